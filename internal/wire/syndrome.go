@@ -1,0 +1,51 @@
+package wire
+
+import "time"
+
+// Syndrome is the first byte of an AETH: what a response says of its request.
+type Syndrome uint8
+
+// The syndromes. Ack carries no credit information; RNR takes a timer code.
+const (
+	Ack               Syndrome = 0x1f
+	RNR               Syndrome = 0x20
+	NakSequence       Syndrome = 0x60
+	NakInvalidRequest Syndrome = 0x61
+	NakAccess         Syndrome = 0x62
+	NakOperation      Syndrome = 0x63
+	NakInvalidXRC     Syndrome = 0x64
+)
+
+// IsAck reports whether s is a positive acknowledgement.
+func (s Syndrome) IsAck() bool { return s <= Ack }
+
+// IsRNR reports whether s says that the receiver is not ready.
+func (s Syndrome) IsRNR() bool { return s&^0x1f == RNR }
+
+// Credits returns how many receives an ACK says are posted, if it says.
+func (s Syndrome) Credits() (count uint32, known bool) {
+	if s >= Ack {
+		return 0, false
+	}
+	return halfOctaves(uint8(s)), true
+}
+
+// RNRDelay returns how long an RNR NAK asks the requester to wait.
+func (s Syndrome) RNRDelay() time.Duration {
+	code := uint8(s & 0x1f)
+	if code == 0 {
+		code = 32
+	}
+	return time.Duration(halfOctaves(code)) * 10 * time.Microsecond
+}
+
+// halfOctaves decodes the scale of credits and RNR timers: 0, 1, 2, 3, 4, 6, 8, 12...
+func halfOctaves(code uint8) uint32 {
+	if code < 2 {
+		return uint32(code)
+	}
+	return uint32(2+code&1) << (code/2 - 1)
+}
+
+// Timeout decodes the exponent in which ACK and CM timeouts are given.
+func Timeout(code uint8) time.Duration { return 4096 * time.Nanosecond << code }

@@ -1,0 +1,137 @@
+package wire
+
+import (
+	"encoding/binary"
+	"net/netip"
+)
+
+const (
+	ethernetLen = 14
+	vlanLen     = 4
+	ipv4Len     = 20
+	ipv6Len     = 40
+	udpLen      = 8
+	minFrame    = 60
+
+	etherTypeIPv4 = 0x0800
+	etherTypeIPv6 = 0x86dd
+	etherTypeVLAN = 0x8100
+	protocolUDP   = 17
+	dontFragment  = 0x4000
+)
+
+// Envelope holds what a frame says before its BTH.
+type Envelope struct {
+	SourceMAC, DestMAC MAC
+	VLAN               VLAN
+	// Priority is the VLAN tag's. An untagged frame has none.
+	Priority     uint8
+	Source, Dest netip.Addr
+	TrafficClass uint8
+	HopLimit     uint8
+	FlowLabel    uint32
+	SourcePort   uint16
+}
+
+// SourcePort spreads flows over paths as Linux does, from the flow label or,
+// without one, from the two QP numbers.
+func SourcePort(flowLabel uint32, local, peer QPN) uint16 {
+	if flowLabel == 0 {
+		v := uint64(local) * uint64(peer)
+		v ^= v >> 20
+		v ^= v >> 40
+		flowLabel = uint32(v & 0xfffff)
+	}
+	return uint16(0xc000 | (flowLabel^flowLabel>>14)&0x3fff)
+}
+
+// Template is an Envelope in wire form, with its lengths and checksum left 0.
+type Template struct {
+	bytes        [ethernetLen + vlanLen + ipv6Len + udpLen]byte
+	network, bth uint8 // offsets in bytes
+	ipv6         bool
+	partialSum   uint32 // of the IPv4 header
+}
+
+// Template encodes the envelope.
+func (e *Envelope) Template() Template {
+	t := Template{ipv6: e.Source.Is6()}
+	b := append(append(t.bytes[:0], e.DestMAC[:]...), e.SourceMAC[:]...)
+	if e.VLAN != 0 {
+		b = be.AppendUint32(b, etherTypeVLAN<<16|uint32(e.Priority&7)<<13|uint32(e.VLAN))
+	}
+	t.network = uint8(len(b) + 2)
+	if t.ipv6 {
+		b = be.AppendUint16(b, etherTypeIPv6)
+		b = be.AppendUint32(b, 6<<28|uint32(e.TrafficClass)<<20|e.FlowLabel&0xfffff)
+		b = append(b, 0, 0, protocolUDP, e.HopLimit)
+	} else {
+		b = be.AppendUint16(b, etherTypeIPv4)
+		b = append(b, 0x45, e.TrafficClass, 0, 0, 0, 0, dontFragment>>8, 0, e.HopLimit, protocolUDP, 0, 0)
+	}
+	b = append(append(b, e.Source.AsSlice()...), e.Dest.AsSlice()...)
+	t.partialSum = sum16(b[t.network:])
+	b = be.AppendUint64(b, uint64(e.SourcePort)<<48|UDPPort<<32)
+	t.bth = uint8(len(b))
+	return t
+}
+
+// Link returns the Ethernet header and any VLAN tag.
+func (t *Template) Link() []byte { return t.bytes[:t.network] }
+
+// Network returns the IP and UDP headers.
+func (t *Template) Network() []byte { return t.bytes[t.network:t.bth] }
+
+// Begin writes a packet's headers to frame and returns where its payload of
+// the given length goes. Seal finishes the frame once the payload is there.
+func (t *Template) Begin(frame []byte, h *Header, length int) (payload []byte) {
+	*(*[len(t.bytes)]byte)(frame) = t.bytes
+	l := h.Opcode.Layout()
+	h.put(frame[t.bth:], l, -length&3)
+	start := int(t.bth) + int(l.Payload)
+	return frame[start : start+length]
+}
+
+// Seal adds the pad, the lengths and both checks to a frame that Begin started,
+// and returns the frame's length.
+func (t *Template) Seal(frame []byte, length int) int {
+	end := int(t.bth) + int(Opcode(frame[t.bth]).Layout().Payload) + length
+	be.PutUint32(frame[end:], 0)
+	end += -length & 3
+
+	ip, udp := frame[t.network:end], frame[t.bth-udpLen:end]
+	be.PutUint16(udp[4:], uint16(len(udp)+ICRCLen))
+	if t.ipv6 {
+		be.PutUint16(ip[4:], uint16(len(udp)+ICRCLen))
+	} else {
+		total := uint16(len(ip) + ICRCLen)
+		be.PutUint16(ip[2:], total)
+		be.PutUint16(ip[10:], checksum(t.partialSum+uint32(total)))
+	}
+	binary.LittleEndian.PutUint32(frame[end:], ICRC(ip))
+	end += ICRCLen
+	if end < minFrame {
+		clear(frame[end:minFrame])
+		return minFrame
+	}
+	return end
+}
+
+// Frame returns a whole new frame. The data path uses Begin and Seal instead.
+func (t *Template) Frame(h *Header, payload []byte) []byte {
+	frame := make([]byte, ethernetLen+vlanLen+MaxOverhead+atomicETHLen+len(payload))
+	copy(t.Begin(frame, h, len(payload)), payload)
+	return frame[:t.Seal(frame, len(payload))]
+}
+
+func sum16(b []byte) (sum uint32) {
+	for ; len(b) >= 2; b = b[2:] {
+		sum += uint32(be.Uint16(b))
+	}
+	return sum
+}
+
+func checksum(sum uint32) uint16 {
+	sum = sum>>16 + sum&0xffff
+	return ^uint16(sum + sum>>16)
+}

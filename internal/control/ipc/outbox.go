@@ -1,0 +1,99 @@
+package ipc
+
+import (
+	"errors"
+	"net"
+	"os"
+	"sync"
+)
+
+// maxBacklog bounds the bytes that wait for a peer that is not reading.
+const maxBacklog = 4 << 20
+
+var errBacklog = errors.New("the other end has stopped reading")
+
+type parcel struct {
+	key   string
+	frame []byte
+	files []*os.File
+}
+
+// An outbox lets any goroutine send without waiting for the peer.
+type outbox struct {
+	mu      sync.Mutex
+	changed sync.Cond
+	queue   []*parcel
+	keyed   map[string]*parcel
+	bytes   int
+	closed  bool
+}
+
+func newOutbox() *outbox {
+	o := &outbox{keyed: map[string]*parcel{}}
+	o.changed.L = &o.mu
+	return o
+}
+
+// put queues p and takes its files. If a parcel with the same non-empty key is
+// still waiting, p's frame replaces that one's.
+func (o *outbox) put(p *parcel) error {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.closed {
+		CloseFiles(p.files)
+		return ErrClosed
+	}
+	if o.bytes > maxBacklog {
+		CloseFiles(p.files)
+		return errBacklog
+	}
+	o.bytes += len(p.frame)
+	if old := o.keyed[p.key]; old != nil {
+		o.bytes -= len(old.frame)
+		old.frame = p.frame
+		return nil
+	}
+	if p.key != "" {
+		o.keyed[p.key] = p
+	}
+	o.queue = append(o.queue, p)
+	o.changed.Signal()
+	return nil
+}
+
+// take waits for the next parcel. It returns nil once the outbox is closed and empty.
+func (o *outbox) take() *parcel {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	for len(o.queue) == 0 {
+		if o.closed {
+			return nil
+		}
+		o.changed.Wait()
+	}
+	p := o.queue[0]
+	o.queue[0], o.queue = nil, o.queue[1:]
+	o.bytes -= len(p.frame)
+	delete(o.keyed, p.key)
+	return p
+}
+
+func (o *outbox) close() {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.closed = true
+	o.changed.Signal()
+}
+
+// drain writes parcels until the outbox is closed and empty.
+func (o *outbox) drain(socket *net.UnixConn) {
+	var err error
+	for p := o.take(); p != nil; p = o.take() {
+		if err == nil {
+			if err = writeFrame(socket, p.frame, p.files); err != nil {
+				_ = socket.CloseRead() // the reader finishes what has arrived, then ends the Conn
+			}
+		}
+		CloseFiles(p.files)
+	}
+}

@@ -1,0 +1,133 @@
+/* SPDX-License-Identifier: MIT */
+/* Carrying out a plan: here, or by handing it to the library. */
+#pragma once
+
+#include "inbox.h"
+#include "receive.h"
+#include "reply.h"
+
+/* How often a QP reports CE marks on packets that would not otherwise be reported. */
+enum { CONGESTION_REPORT_NS = 50000 };
+
+/* Does the operation on device memory, and builds any reply. */
+STAGE execute(struct packet *p NONNULL, struct qp *qp NONNULL)
+{
+	struct record *r = &p->record;
+	bool touches_memory = r->action != ACTION_NONE || r->read_length;
+
+	if (!p->plan.needs_library) {
+		if (r->action == ACTION_ATOMIC ? run_atomic(p, qp) : r->action && place_payload(p))
+			return STOP;
+		if (touches_memory)
+			COUNT(placed_in_xdp);
+		r->action = ACTION_NONE;
+	}
+	if (r->reply && build_reply(p, qp))
+		return STOP;
+	r->reply = REPLY_NONE;
+	return GO_ON;
+}
+
+/* Makes the plan's state the QP's. Nothing can fail from here on. */
+STAGE advance(struct packet *p NONNULL, struct qp *qp NONNULL)
+{
+	const struct record *r = &p->record;
+	struct responder *next = &p->next;
+	struct key *k;
+
+	if (r->flags & FLAG_QUEUED) {
+		next->queued++;
+		next->reads_queued += !!(r->flags & FLAG_TAKES_READ_SLOT);
+		next->ack_queued = r->reply == REPLY_ACK && r->syndrome == SYNDROME_ACK;
+	}
+	if (next->next_replay != qp->responder.next_replay && !r->fault)
+		qp->replay_psns[r->replay_slot % MAX_READS] = p->h.psn + 1;
+	if (p->plan.invalidates && (k = key_record(p, p->h.immediate)))
+		WRITE_ONCE(k->access, 0);
+	if (r->notices)
+		__sync_fetch_and_and(&qp->notices, ~(__u32)r->notices);
+	if (p->plan.claims_receive)
+		finish_claim(p, true);
+	next->arrived_at = r->arrived_at;
+	qp->responder = *next;
+	return GO_ON;
+}
+
+static __always_inline bool worth_reporting(struct packet *p)
+{
+	const struct record *r = &p->record;
+
+	if (r->flags & FLAG_CONGESTED &&
+	    r->arrived_at - p->next.congestion_reported_at >= CONGESTION_REPORT_NS) {
+		p->next.congestion_reported_at = r->arrived_at;
+		return true;
+	}
+	return r->flags & (FLAG_QUEUED | FLAG_COMPLETES) || r->fault || r->notices ||
+	       p->plan.needs_library;
+}
+
+/* Reserves inbox space before changing anything, so that a full inbox is only a loss. */
+STAGE commit_with_record(struct packet *p NONNULL, struct qp *qp NONNULL)
+{
+	void *inbox = element(&xr_inboxes, p->plan.slot);
+	const struct record *r = &p->record;
+	bool queued = r->flags & FLAG_QUEUED;
+	__u32 length = 0, grh_length = 0;
+	struct bpf_dynptr entry;
+	__u64 fill;
+
+	if (!inbox)
+		return DROP(bad_state);
+	if ((queued || p->plan.needs_library) &&
+	    (r->action == ACTION_WRITE || r->action == ACTION_RECEIVE)) {
+		length = p->h.payload_length;
+		grh_length = p->h.op.deth ? GRH_LEN : 0;
+	}
+	fill = inbox_fill(inbox);
+	if (fill > INBOX_REQUEST_SHARE)
+		return DROP(inbox_full);
+	if (bpf_ringbuf_reserve_dynptr(inbox, sizeof(*r) + grh_length + length, 0, &entry)) {
+		bpf_ringbuf_discard_dynptr(&entry, BPF_RB_NO_WAKEUP);
+		return DROP(inbox_full);
+	}
+	if (!queued && execute(p, qp)) {
+		bpf_ringbuf_discard_dynptr(&entry, BPF_RB_NO_WAKEUP);
+		return DROP(bad_state);
+	}
+	advance(p, qp);
+	fill_entry(&entry, p, grh_length, length);
+	bpf_ringbuf_submit_dynptr(&entry, wake_flags(p, fill > INBOX_BACKLOG));
+	if (queued || p->plan.needs_library)
+		COUNT(passed_to_library);
+	return GO_ON;
+}
+
+/*
+ * A SEND to ordinary memory can be acknowledged from the inbox, because its
+ * bytes may not be looked at before the completion that follows them there.
+ */
+static __always_inline bool can_answer_now(const struct packet *p)
+{
+	void *inbox;
+
+	if (p->plan.behind)
+		return false;
+	if (!p->plan.needs_library)
+		return true;
+	if (!p->plan.may_ack_early)
+		return false;
+	inbox = element(&xr_inboxes, p->plan.slot);
+	return inbox && inbox_fill(inbox) < INBOX_BACKLOG;
+}
+
+STAGE commit(struct xdp_md *ctx, struct packet *p NONNULL, struct qp *qp NONNULL)
+{
+	struct record *r = &p->record;
+
+	r->msn = p->next.msn;
+	if (!can_answer_now(p) || (r->reply && make_room(ctx, p, qp)))
+		r->flags |= FLAG_QUEUED;
+	if (worth_reporting(p))
+		return commit_with_record(p, qp);
+	return execute(p, qp) ? DROP(bad_state) : advance(p, qp);
+}

@@ -1,0 +1,69 @@
+/* SPDX-License-Identifier: MIT */
+/* What only the agent writes. No application can reach these records. */
+#pragma once
+
+#include <linux/types.h>
+
+enum limit {
+	/* Raise this with any change to a record that Go or a running agent shares. */
+	LAYOUT_VERSION = 1,
+
+	/* A QP number is its context's slot, then its index within the context. */
+	QP_INDEX_BITS = 14,
+	MAX_QPS = 1 << QP_INDEX_BITS,
+	/* The last slot would hold the multicast QP number. */
+	MAX_CONTEXTS = (1 << (24 - QP_INDEX_BITS)) - 1,
+	MAX_SRQS = 4096,
+	/* A key is 8 random bits, the index of its record, and the 8-bit tag. */
+	MAX_KEYS = 1 << 16,
+	/* READs and atomics that one QP may have outstanding. */
+	MAX_READS = 16,
+	MAX_CPUS = 1024,
+
+	/* Device memory is segments of pages; an address is segment << 32 | offset. */
+	PAGE_BYTES = 2 << 20,
+	MAX_SEGMENTS = 64,
+	INBOX_BYTES = 4 << 20,
+
+	MAX_ADDRESSES = 1024,
+	MAX_GROUPS = 1024,
+	MAX_GROUP_MEMBERS = 64,
+};
+
+struct device {
+	__u32 layout_version;
+	/* Whether XDP_TX works here. If not, the library sends every answer. */
+	__u32 replies;
+	/* If not 0, the time to stamp on packets: a simulated network sets it. */
+	__u64 frozen_clock;
+};
+
+/* Who holds a context slot. */
+struct owner {
+	__u32 live;
+	__u32 pid;
+	__u32 uid;
+	/* The queue that its AF_XDP socket holds, or -1. */
+	__s32 queue;
+	__u64 secret;
+};
+
+/* Precedes a frame that an application delivers to a local address. */
+struct ticket {
+	__u64 slot;
+	__u64 secret;
+};
+
+/* An IPv6 address, or an IPv4 one as ::ffff:a.b.c.d. */
+struct gid {
+	__u8 bytes[16];
+} __attribute__((aligned(4)));
+
+struct address {
+	__u32 vlan;
+};
+
+struct group {
+	__u32 count;
+	__u32 qpns[MAX_GROUP_MEMBERS];
+};

@@ -1,0 +1,5 @@
+// Package bpf holds the XDP program and the Go types generated from its
+// records. Use packages loader and maps, which give those types their meaning.
+package bpf
+
+//go:generate go tool bpf2go -cc clang-19 -strip llvm-strip-19 -target bpfel -no-global-types -output-stem xroce -type accepts -type access -type action -type fault -type flag -type limit -type notice -type operation -type receive_kind -type reply -type routing -type wake -type address -type context -type counters -type device -type gid -type group -type key -type library_counters -type opcode -type owner -type path -type qp -type receive -type record -type recv_queue -type responder -type ticket XDP xroce.c -- -O2 -mcpu=v3 -Wall -Werror -fdebug-compilation-dir=. -idirafter /usr/include/x86_64-linux-gnu -idirafter /usr/include/aarch64-linux-gnu

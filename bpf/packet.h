@@ -1,0 +1,177 @@
+/* SPDX-License-Identifier: MIT */
+/* The per-CPU workspace in which a packet is checked, from parsing to its reply. */
+#pragma once
+
+#include <bpf/bpf_endian.h>
+
+#include "opcode.h"
+#include "sync.h"
+
+/* The verifier checks a global function once, whoever calls it and however often. */
+#define STAGE __noinline int
+#define NONNULL __attribute__((btf_decl_tag("arg:nonnull")))
+
+/* A stage returns GO_ON, or STOP once it has counted why. */
+enum { GO_ON, STOP };
+#define DROP(reason) (COUNT(drop_##reason), STOP)
+
+enum {
+	ETH_LEN = 14,
+	VLAN_LEN = 4,
+	IPV4_LEN = 20,
+	IPV6_LEN = 40,
+	UDP_LEN = 8,
+	BTH_LEN = 12,
+	AETH_LEN = 4,
+	ICRC_LEN = 4,
+	GRH_LEN = 40,
+
+	MAX_PAYLOAD = 4096,
+	/* From the IP header to the ICRC. */
+	MAX_DATAGRAM = MAX_PAYLOAD + 128,
+	/* The longest READ that fits in the frame that asked for it. */
+	MAX_INSTANT_READ = 256,
+	BLOCK_LEN = 512,
+	/* The degree of the polynomial in icrc.h, rounded up to a cache line. */
+	FOLD_HISTORY = 320,
+
+	PSN_MASK = 0xffffff,
+	PSN_HALF = 1 << 23,
+	MULTICAST_QPN = 0xffffff,
+};
+
+#define MAX_MESSAGE (1u << 31)
+
+enum {
+	BTH_SOLICITED = 0x80,
+	BTH_MIGREQ = 0x40,
+	BTH_VERSION = 0x0f,
+	BTH_ACKREQ = 0x80,
+};
+
+enum {
+	SYNDROME_ACK = 0x1f,
+	SYNDROME_RNR = 0x20,
+	SYNDROME_SEQUENCE = 0x60,
+	SYNDROME_INVALID_REQUEST = 0x61,
+	SYNDROME_ACCESS = 0x62,
+	SYNDROME_OPERATION = 0x63,
+	SYNDROME_INVALID_XRC = 0x64,
+};
+
+/* As much as the CRC tables take in one go. */
+struct block {
+	__u8 bytes[BLOCK_LEN];
+} __attribute__((aligned(8)));
+
+/* What holds for every packet of a frame. */
+struct envelope {
+	__u64 arrived_at;
+	struct gid source, dest;
+	/* The slot of the application that delivered it, if local. */
+	__u32 caller;
+	__u32 length;
+	__u8 local;
+	__u8 may_reply;
+	__u8 ipv6;
+	__u8 multicast;
+	__u8 congested;
+};
+
+/* A packet's fields, in host order. Those that its opcode lacks are stale. */
+struct headers {
+	struct opcode op;
+	__u64 address, operand, compare;
+	__u32 dest_qpn, psn, key, length, immediate, srq, qkey, source_qpn, msn;
+	/* Where in the datagram the payload is. */
+	__u32 payload_at, payload_length;
+	__u16 pkey;
+	__u8 opcode, flags, ack_wanted, syndrome, flush_scope;
+};
+
+/* What the checks have learned, besides the record, for commit to act on. */
+struct plan {
+	/* Where in device memory the operation works, unless it needs the library. */
+	__u64 target;
+	__u32 slot;
+	/* The PD in which keys count. */
+	__u32 pd;
+	__u32 path;
+	/* Earlier operations wait in the inbox, so this one must too. */
+	__u8 behind;
+	__u8 needs_library;
+	/* The library's copy cannot fail, and nothing can look before it is done. */
+	__u8 may_ack_early;
+	__u8 claims_receive;
+	__u8 holds_srq_lock;
+	__u8 invalidates;
+};
+
+struct packet {
+	/* The frame from its IP header on. The slack lets the verifier bound reads. */
+	__u8 datagram[MAX_DATAGRAM + MAX_PAYLOAD + 64];
+	__u8 quotient[FOLD_HISTORY + MAX_DATAGRAM + 256];
+	struct block remainder;
+
+	/* The frame's one reply, from its IP header on. */
+	struct block reply;
+	struct path reply_path;
+	__u32 reply_length;
+	__u32 fence;
+
+	struct envelope envelope;
+	struct headers h;
+	struct plan plan;
+	struct record record;
+	/* The responder as it will be if the packet is committed. */
+	struct responder next;
+};
+
+MAP(xr_workspace, PERCPU_ARRAY, __u32, struct packet, 1);
+
+/* Keeps the compiler from moving a bound check away from the register it bounds. */
+#define AT_MOST(value, limit) \
+	({ \
+		__u64 bounded = (value); \
+		barrier_var(bounded); \
+		if (bounded > (limit)) \
+			bounded = (limit); \
+		barrier_var(bounded); \
+		bounded; \
+	})
+
+static __always_inline __u16 be16(const __u8 *at)
+{
+	return bpf_ntohs(*(const __u16 *)at);
+}
+
+static __always_inline __u32 be32(const __u8 *at)
+{
+	return bpf_ntohl(*(const __u32 *)at);
+}
+
+static __always_inline __u64 be64(const __u8 *at)
+{
+	return bpf_be64_to_cpu(*(const __u64 *)at);
+}
+
+static __always_inline __u8 *payload(struct packet *p)
+{
+	return p->datagram + AT_MOST(p->h.payload_at, MAX_DATAGRAM);
+}
+
+static __always_inline __u32 psn_add(__u32 psn, __u32 n)
+{
+	return (psn + n) & PSN_MASK;
+}
+
+/* The one's complement sum of an IPv4 header with no options. */
+static __always_inline __u16 ipv4_sum(const __u8 *ip)
+{
+	const __u32 *words = (const __u32 *)ip;
+	__u64 sum = (__u64)words[0] + words[1] + words[2] + words[3] + words[4];
+
+	sum = (sum >> 16) + (sum & 0xffff);
+	sum = (sum >> 16) + (sum & 0xffff);
+	return sum + (sum >> 16);
+}

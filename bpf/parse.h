@@ -1,0 +1,175 @@
+/* SPDX-License-Identifier: MIT */
+/* From a frame's bytes to its fields. */
+#pragma once
+
+#include "packet.h"
+
+enum {
+	ETHERTYPE_IPV4 = 0x0800,
+	ETHERTYPE_IPV6 = 0x86dd,
+	ETHERTYPE_VLAN = 0x8100,
+	VLAN_ID = 0x0fff,
+	PROTOCOL_UDP = 17,
+	IPV4_MORE_FRAGMENTS = 0x2000,
+	IPV4_FRAGMENT_OFFSET = 0x1fff,
+	ECN_CE = 3,
+	ROCE_PORT = 4791,
+};
+
+static __always_inline void map_ipv4(struct gid *gid, const __u8 *address)
+{
+	__u32 *words = (__u32 *)gid->bytes;
+
+	words[0] = words[1] = 0;
+	words[2] = bpf_htonl(0xffff);
+	words[3] = *(const __u32 *)address;
+}
+
+/* Finds a datagram to UDP port 4791, and returns its IP header's offset or else 0. */
+static __always_inline __u32 find_roce(struct xdp_md *ctx, __u32 *vlan)
+{
+	const __u8 *frame = (void *)(long)ctx->data, *end = (void *)(long)ctx->data_end;
+	const __u8 *ip = frame + ETH_LEN, *udp;
+	__u32 offset = ETH_LEN;
+
+	if (frame + ETH_LEN + VLAN_LEN + IPV4_LEN > end)
+		return 0;
+	if (be16(ip - 2) == ETHERTYPE_VLAN) {
+		*vlan = be16(ip) & VLAN_ID;
+		ip += VLAN_LEN;
+		offset += VLAN_LEN;
+	}
+	if (be16(ip - 2) == ETHERTYPE_IPV4 && ip[0] >> 4 == 4 && ip[9] == PROTOCOL_UDP &&
+	    !(be16(ip + 6) & IPV4_FRAGMENT_OFFSET))
+		udp = ip + (ip[0] & 0xf) * 4;
+	else if (be16(ip - 2) == ETHERTYPE_IPV6 && ip[0] >> 4 == 6 && ip[6] == PROTOCOL_UDP)
+		udp = ip + IPV6_LEN;
+	else
+		return 0;
+	barrier_var(udp);
+	return udp + UDP_LEN <= end && be16(udp + 2) == ROCE_PORT ? offset : 0;
+}
+
+/* Copies the datagram into the workspace, fragments and all, and reads its addresses. */
+STAGE load_datagram(struct xdp_md *ctx, struct packet *p NONNULL, __u32 offset)
+{
+	struct envelope *e = &p->envelope;
+	const __u8 *ip = p->datagram;
+	__u64 length = AT_MOST(bpf_xdp_get_buff_len(ctx) - offset, MAX_DATAGRAM);
+
+	if (!length || bpf_xdp_load_bytes(ctx, offset, p->datagram, length))
+		return STOP;
+	e->length = length;
+	e->ipv6 = ip[0] >> 4 == 6;
+	if (e->ipv6) {
+		e->source = *(const struct gid *)(ip + 8);
+		e->dest = *(const struct gid *)(ip + 24);
+		e->multicast = ip[24] == 0xff;
+		e->congested = (ip[1] >> 4 & ECN_CE) == ECN_CE;
+	} else {
+		map_ipv4(&e->source, ip + 12);
+		map_ipv4(&e->dest, ip + 16);
+		e->multicast = ip[16] >> 4 == 0xe;
+		e->congested = (ip[1] & ECN_CE) == ECN_CE;
+	}
+	return GO_ON;
+}
+
+/* Priority-tagged frames, and those whose tag the driver took, count as untagged. */
+static __always_inline bool addressed_to_us(const struct envelope *e, __u32 vlan)
+{
+	const struct address *address;
+
+	if (e->multicast)
+		return bpf_map_lookup_elem(&xr_groups, &e->dest);
+	address = bpf_map_lookup_elem(&xr_addresses, &e->dest);
+	return address && (!vlan || vlan == address->vlan);
+}
+
+static __always_inline __u32 bth_offset(bool ipv6)
+{
+	return (ipv6 ? IPV6_LEN : IPV4_LEN) + UDP_LEN;
+}
+
+/* Checks IP and UDP, and cuts Ethernet's padding off the datagram. */
+STAGE check_envelope(struct packet *p NONNULL)
+{
+	struct envelope *e = &p->envelope;
+	const __u8 *ip = p->datagram;
+	__u32 length, udp_length;
+
+	if (e->ipv6) {
+		length = IPV6_LEN + be16(ip + 4);
+		udp_length = IPV6_LEN + be16(ip + IPV6_LEN + 4);
+	} else {
+		if (ip[0] != 0x45 || be16(ip + 6) & IPV4_MORE_FRAGMENTS || ipv4_sum(ip) != 0xffff)
+			return DROP(bad_ip_header);
+		length = be16(ip + 2);
+		udp_length = IPV4_LEN + be16(ip + IPV4_LEN + 4);
+	}
+	if (length != udp_length || length > e->length || length % 4 ||
+	    length < bth_offset(e->ipv6) + BTH_LEN + ICRC_LEN)
+		return DROP(bad_length);
+	e->length = length;
+	return GO_ON;
+}
+
+static __always_inline void parse_extensions(struct headers *h, const __u8 *bth)
+{
+	const struct opcode *op = &h->op;
+	__u8 at;
+
+	if ((at = op->reth)) {
+		h->address = be64(bth + at);
+		h->key = be32(bth + at + 8);
+		h->length = be32(bth + at + 12);
+	} else if ((at = op->atomiceth)) {
+		h->address = be64(bth + at);
+		h->key = be32(bth + at + 8);
+		h->length = sizeof(__u64);
+		h->operand = be64(bth + at + 12);
+		h->compare = be64(bth + at + 20);
+	} else if ((at = op->aeth)) {
+		h->syndrome = bth[at];
+		h->msn = be32(bth + at) & PSN_MASK;
+	} else if ((at = op->deth)) {
+		h->qkey = be32(bth + at);
+		h->source_qpn = be32(bth + at + 4) & PSN_MASK;
+	}
+	if ((at = op->imm | op->ieth))
+		h->immediate = be32(bth + at);
+	if ((at = op->xrceth))
+		h->srq = be32(bth + at) & PSN_MASK;
+	if ((at = op->feth))
+		h->flush_scope = bth[at + 3];
+	if ((at = op->atomicacketh))
+		h->operand = be64(bth + at);
+}
+
+/* Reads the packet of length bytes, from BTH through pad, at offset in the datagram. */
+STAGE parse_transport(struct packet *p NONNULL, __u32 offset, __u32 length)
+{
+	const __u8 *bth = p->datagram + AT_MOST(offset, MAX_DATAGRAM);
+	const struct opcode *row = (const struct opcode *)&opcodes[bth[0]];
+	struct headers *h = &p->h;
+	__u32 overhead;
+
+	barrier_var(row);
+	h->op = *row;
+	h->opcode = bth[0];
+	h->flags = bth[1];
+	h->pkey = be16(bth + 2);
+	h->dest_qpn = be32(bth + 4) & PSN_MASK;
+	h->ack_wanted = bth[8] & BTH_ACKREQ;
+	h->psn = be32(bth + 8) & PSN_MASK;
+	if (h->flags & BTH_VERSION)
+		return DROP(bad_version);
+
+	overhead = h->op.payload + (h->flags >> 4 & 3);
+	if (length < overhead)
+		return DROP(bad_length);
+	h->payload_at = offset + h->op.payload;
+	h->payload_length = length - overhead;
+	parse_extensions(h, bth);
+	return GO_ON;
+}

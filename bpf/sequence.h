@@ -1,0 +1,209 @@
+/* SPDX-License-Identifier: MIT */
+/* What each service makes of a request's PSN, and of a check that fails. */
+#pragma once
+
+#include "request.h"
+
+/* Replaces whatever was planned with a bare ACK or NAK. */
+static __always_inline void only_answer(struct packet *p, __u8 syndrome, __u32 psn)
+{
+	struct record *r = &p->record;
+
+	r->action = ACTION_NONE;
+	r->reply = REPLY_ACK;
+	r->syndrome = syndrome;
+	r->psn = psn;
+	r->read_length = 0;
+	r->flags &= ~FLAG_TAKES_READ_SLOT;
+	p->plan.needs_library = false;
+}
+
+STAGE nak_for(__u32 fault)
+{
+	switch (fault) {
+	case FAULT_UNKNOWN_KEY:
+	case FAULT_RIGHTS:
+	case FAULT_RANGE:
+		COUNT(nak_remote_access);
+		return SYNDROME_ACCESS;
+	case FAULT_BAD_RECEIVE:
+		COUNT(nak_remote_operation);
+		return SYNDROME_OPERATION;
+	default:
+		COUNT(nak_invalid_request);
+		return fault == FAULT_BAD_SRQ ? SYNDROME_INVALID_XRC : SYNDROME_INVALID_REQUEST;
+	}
+}
+
+/* Stops the responder. The library moves the QP to the error state. */
+static __always_inline void fail(struct packet *p, __u32 fault)
+{
+	p->record.action = ACTION_NONE;
+	p->record.fault = fault;
+	p->plan.needs_library = false;
+	p->next.failed = true;
+	if (p->next.holds_receive)
+		complete_receive(p);
+}
+
+/* A READ takes a PSN for each packet of its response. */
+static __always_inline __u32 psns_taken(const struct packet *p, const struct qp *qp)
+{
+	return p->h.op.operation == OP_READ && p->h.length ? (p->h.length - 1) / qp->mtu + 1 : 1;
+}
+
+STAGE plan_expected(struct packet *p NONNULL, const struct qp *qp NONNULL)
+{
+	struct responder *next = &p->next;
+	int outcome = check_request(p, qp);
+
+	if (outcome == DROPPED)
+		return STOP;
+	if (outcome == NOT_READY) {
+		COUNT(nak_rnr);
+		*next = qp->responder;
+		next->nak_sent = true;
+		only_answer(p, SYNDROME_RNR | (qp->min_rnr_timer & 0x1f), p->h.psn);
+		return GO_ON;
+	}
+	if (outcome) {
+		fail(p, outcome);
+		only_answer(p, nak_for(outcome), p->h.psn);
+		return GO_ON;
+	}
+	next->nak_sent = false;
+	next->expected_psn = psn_add(p->h.psn, psns_taken(p, qp));
+	next->msn = psn_add(next->msn, p->h.op.last);
+	if (!p->record.reply && p->h.ack_wanted)
+		p->record.reply = REPLY_ACK;
+	return GO_ON;
+}
+
+/* Finds the newest atomic with the PSN, and returns its slot or -1. */
+STAGE find_replay(const struct qp *qp NONNULL, __u32 psn)
+{
+	for (__u32 age = 1; age <= MAX_READS; age++) {
+		__u32 slot = (qp->responder.next_replay - age) % MAX_READS;
+
+		if (qp->replay_psns[slot] == psn + 1)
+			return slot;
+	}
+	return -1;
+}
+
+/* A duplicate is answered again and changes nothing. */
+STAGE plan_duplicate(struct packet *p NONNULL, const struct qp *qp NONNULL)
+{
+	__u32 age = (p->next.expected_psn - p->h.psn) & PSN_MASK;
+	struct record *r = &p->record;
+	int found;
+
+	COUNT(duplicate_requests);
+	r->flags |= FLAG_DUPLICATE;
+	switch (p->h.op.operation) {
+	case OP_SEND:
+	case OP_WRITE:
+		if (p->plan.behind && p->next.ack_queued)
+			return STOP;
+		only_answer(p, SYNDROME_ACK, psn_add(p->next.expected_psn, -1));
+		return GO_ON;
+	case OP_READ:
+		if (psns_taken(p, qp) > age || !(qp->access & ACCESS_REMOTE_READ))
+			return DROP(stale_duplicate);
+		if (p->h.op.xrceth) {
+			const struct recv_queue *srq = recv_queue(p, p->h.srq);
+
+			if (!srq || srq->xrc_domain != qp->pd)
+				return DROP(stale_duplicate);
+			p->plan.pd = srq->pd;
+		}
+		/* The network may have held it until its key was gone, so the QP lives on. */
+		if ((found = check_read(p)))
+			only_answer(p, nak_for(found), p->h.psn);
+		return GO_ON;
+	case OP_COMPARE_SWAP:
+	case OP_FETCH_ADD:
+		if ((found = find_replay(qp, p->h.psn)) < 0)
+			return DROP(stale_duplicate);
+		r->reply = REPLY_ATOMIC;
+		r->replay_slot = found;
+		return GO_ON;
+	case OP_FLUSH:
+	case OP_ATOMIC_WRITE:
+		r->reply = REPLY_READ;
+		return GO_ON;
+	default:
+		return DROP(stale_duplicate);
+	}
+}
+
+STAGE plan_reliable(struct packet *p NONNULL, const struct qp *qp NONNULL)
+{
+	__u32 ahead = (p->h.psn - p->next.expected_psn) & PSN_MASK;
+
+	p->record.psn = p->h.psn;
+	p->record.syndrome = SYNDROME_ACK;
+	if (!ahead)
+		return plan_expected(p, qp);
+	if (ahead >= PSN_HALF)
+		return plan_duplicate(p, qp);
+
+	COUNT(drop_out_of_sequence);
+	if (p->next.nak_sent)
+		return STOP;
+	COUNT(nak_sequence);
+	p->next.nak_sent = true;
+	only_answer(p, SYNDROME_SEQUENCE, p->next.expected_psn);
+	return GO_ON;
+}
+
+/* Without a requester to tell, only a fault of the receiver's own stops the QP. */
+static __always_inline int settle_unreliable(struct packet *p, int outcome)
+{
+	switch (outcome) {
+	case FAULT_NONE:
+		return GO_ON;
+	case FAULT_BAD_RECEIVE:
+		fail(p, outcome);
+		return GO_ON;
+	case NOT_READY:
+		return DROP(no_receive);
+	case DROPPED:
+		return STOP;
+	default:
+		return DROP(invalid_unreliable);
+	}
+}
+
+/* UC takes the PSN of any packet that starts a message, and abandons one with a gap. */
+STAGE plan_unreliable(struct packet *p NONNULL, struct qp *qp NONNULL)
+{
+	/* Unless this packet is committed, the message under way is over. */
+	qp->responder.operation = OP_UNDEFINED;
+	if (p->h.op.first)
+		p->next.operation = OP_UNDEFINED;
+	else if (p->h.psn != p->next.expected_psn || !p->next.operation)
+		return DROP(out_of_sequence);
+	p->next.expected_psn = psn_add(p->h.psn, 1);
+	return settle_unreliable(p, check_request(p, qp));
+}
+
+/* The library places every datagram: it has to report each one anyway. */
+STAGE plan_datagram(struct packet *p NONNULL, const struct qp *qp NONNULL)
+{
+	int outcome;
+
+	if (p->h.op.operation != OP_SEND || !fits_opcode(&p->h, MAX_PAYLOAD))
+		return DROP(invalid_unreliable);
+	if (p->h.qkey != qp->qkey)
+		return DROP(bad_qkey);
+	p->next.receive_queue = qp->recv_queue;
+	p->next.received = 0;
+	outcome = need_receive(p) ?: check_receive(p, GRH_LEN + p->h.payload_length);
+	if (!outcome) {
+		complete_receive(p);
+		p->record.source_qpn = p->h.source_qpn;
+		p->plan.needs_library = p->plan.may_ack_early = true;
+	}
+	return settle_unreliable(p, outcome);
+}

@@ -1,0 +1,192 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * What XDP shares with one application. The application may write anything
+ * here, so nothing read from these records may lead outside its own context.
+ */
+#pragma once
+
+#include "counters.h"
+#include "device.h"
+
+/* The rights have the values of their libibverbs counterparts. */
+enum access {
+	ACCESS_LOCAL_WRITE = 1 << 0,
+	ACCESS_REMOTE_WRITE = 1 << 1,
+	ACCESS_REMOTE_READ = 1 << 2,
+	ACCESS_REMOTE_ATOMIC = 1 << 3,
+	/* The memory may be unmapped at any time, so copying to it can fail. */
+	ACCESS_ON_DEMAND = 1 << 6,
+	ACCESS_FLUSH_GLOBAL = 1 << 8,
+	ACCESS_FLUSH_PERSISTENT = 1 << 9,
+
+	ACCESS_LIVE = 1 << 16,
+	ACCESS_DEVICE_MEMORY = 1 << 17,
+	/* A type 2 window: it serves one QP, whose peer may invalidate it. */
+	ACCESS_ONE_QP = 1 << 18,
+};
+
+/* A memory region or window. The library writes it; XDP only clears access. */
+struct key {
+	/* Written last. The rest holds still while ACCESS_LIVE is set. */
+	__u32 access;
+	__u32 key;
+	__u32 generation;
+	__u32 pd;
+	/* For a window, the key of its region. */
+	__u32 parent;
+	__u32 qp;
+	__u64 iova;
+	__u64 length;
+	/* Where the first byte is: in device memory, or else in the process. */
+	__u64 base;
+};
+
+enum receive_kind {
+	/* One buffer, which XDP checks by its key. */
+	RECEIVE_SINGLE,
+	/* Several buffers, which only the library knows. */
+	RECEIVE_SCATTERED,
+	/* Several buffers, one of which the library found fault with. */
+	RECEIVE_INVALID,
+};
+
+/* A posted receive. Its size divides a page, so it never spans two. */
+struct receive {
+	__u64 address;
+	__u32 length;
+	__u32 key;
+	/* The library's name for the work request. */
+	__u32 slot;
+	__u32 kind;
+	__u64 unused;
+};
+
+/* A ring of receives in device memory: a QP's own, or an SRQ. */
+struct recv_queue {
+	/* The ring's address, plus the logarithm of its size. 0 if there is no queue. */
+	__u64 ring;
+	__u32 shared;
+	__u32 pd;
+	__u32 xrc_domain;
+	__u32 posted;
+	/* XDP writes the rest. */
+	__u32 claimed;
+	__u32 lock;
+	__u64 unused[4];
+};
+
+/* The headers of the frames that a QP sends, which also say whom it hears. */
+struct path {
+	/* IP and UDP, with the lengths and the checksum 0. */
+	__u8 network[48];
+	__u8 link[18];
+	__u8 tagged;
+	__u8 loopback;
+	__u32 unused;
+} __attribute__((aligned(8)));
+
+enum accepts {
+	ACCEPTS_REQUESTS = 1 << 0,
+	ACCEPTS_RESPONSES = 1 << 1,
+};
+
+enum routing {
+	/* Which of the two paths is in use. */
+	ROUTING_CURRENT = 1 << 0,
+	/* The other holds an alternate path, and packets carry MigReq 0. */
+	ROUTING_ALTERNATE = 1 << 1,
+};
+
+/* Things of which the library wants to hear once, even if XDP does all the work. */
+enum notice {
+	NOTICE_FIRST_REQUEST = 1 << 0,
+	NOTICE_PEER_REARMED = 1 << 1,
+	NOTICE_PEER_MIGRATED = 1 << 2,
+};
+
+/* XDP writes this under the QP's lock; the library, only while the QP accepts nothing. */
+struct responder {
+	__u32 expected_psn;
+	__u32 msn;
+	/* Operations, and the READs and atomics among them, left to the library. */
+	__u32 queued;
+	__u32 reads_queued;
+
+	/* The message under way, if operation is not OP_UNDEFINED. */
+	__u64 address;
+	__u32 key;
+	__u32 remaining;
+	__u32 received;
+	__u8 operation;
+
+	/* One NAK has answered the gap, so later packets draw none. */
+	__u8 nak_sent;
+	/* The newest queued operation already acknowledges any duplicate. */
+	__u8 ack_queued;
+	__u8 failed;
+
+	struct receive receive;
+	__u32 receive_queue;
+	__u8 holds_receive;
+	__u8 next_replay;
+	__u16 unused;
+
+	__u64 arrived_at;
+	__u64 congestion_reported_at;
+};
+
+struct qp {
+	/* The library writes these, accepts last. */
+	__u32 accepts;
+	__u32 generation;
+	/* For an XRC target, its domain. */
+	__u32 pd;
+	__u32 access;
+	__u32 peer_qpn;
+	__u32 qkey;
+	__u32 recv_queue;
+	__u32 mtu;
+	__u32 max_reads;
+	__u32 routing;
+	/* XDP clears each bit as it reports it. */
+	__u32 notices;
+	__u16 pkey;
+	__u8 service;
+	__u8 min_rnr_timer;
+	/* The library's side of responder.queued and responder.reads_queued. */
+	__u32 retired;
+	__u32 reads_retired;
+	__u64 unused;
+	struct path paths[2];
+
+	/* Only XDP takes the lock. */
+	__u32 lock;
+	__u32 unused_after_lock[3];
+	struct responder responder;
+
+	/* The newest atomics. XDP sets the PSN, plus 1; whoever executes sets the result. */
+	__u32 replay_psns[MAX_READS];
+	__u64 replay_results[MAX_READS];
+};
+
+_Static_assert(sizeof(struct qp) % 64 == 0, "QPs must not share cache lines");
+
+/* Which inbox records wake the library. XDP clears the word as it wakes it. */
+enum wake {
+	/* Work that the application does not know of, and so would not poll for. */
+	WAKE_ON_WORK = 1 << 0,
+	WAKE_ON_ANY = 1 << 1,
+};
+
+/* Odd while a CPU handles a request, so that the library can wait it out. */
+struct cpu_phase {
+	__u64 count;
+	__u64 unused[7];
+};
+
+struct context {
+	__u32 wake;
+	__u32 unused[15];
+	struct cpu_phase phases[MAX_CPUS];
+	struct library_counters counters;
+};

@@ -1,0 +1,96 @@
+// SPDX-License-Identifier: MIT
+//go:build ignore
+
+/*
+ * The NIC. A frame meets the stages in this order:
+ *
+ *   parse.h     is it RoCE, and for us?
+ *   icrc.h      is it intact?
+ *   deliver.h   which QP, and may this sender reach it?
+ *   sequence.h  new, duplicate or early?
+ *   request.h   opcode order, rights, receive, length, key
+ *   commit.h    execute it here (memory.h, reply.h) or in the library (inbox.h)
+ */
+#include "deliver.h"
+
+char LICENSE[] SEC("license") = "Dual MIT/GPL";
+
+/* Clang describes a type in full only if a variable uses it. Go's types come from that. */
+#define DESCRIBE(kind, name) const kind name *described_##name __attribute__((unused))
+DESCRIBE(enum, accepts);
+DESCRIBE(enum, access);
+DESCRIBE(enum, action);
+DESCRIBE(enum, fault);
+DESCRIBE(enum, flag);
+DESCRIBE(enum, limit);
+DESCRIBE(enum, notice);
+DESCRIBE(enum, operation);
+DESCRIBE(enum, receive_kind);
+DESCRIBE(enum, reply);
+DESCRIBE(enum, routing);
+DESCRIBE(enum, wake);
+DESCRIBE(struct, context);
+DESCRIBE(struct, key);
+DESCRIBE(struct, page_bytes);
+DESCRIBE(struct, qp);
+DESCRIBE(struct, recv_queue);
+DESCRIBE(struct, ticket);
+
+/* Returns the verdict on a RoCE frame, whose IP header is at offset. */
+STAGE handle_frame(struct xdp_md *ctx, struct packet *p NONNULL, __u32 offset, __u32 vlan)
+{
+	const struct device *device = element(&xr_device, 0);
+	struct counters *counters = element(&xr_counters, 0);
+	struct envelope *e = &p->envelope;
+	__u32 bth;
+
+	if (!device || !counters || load_datagram(ctx, p, offset) || !addressed_to_us(e, vlan))
+		return XDP_PASS;
+	counters->rx_packets++;
+	counters->rx_bytes += offset + e->length;
+	if (check_envelope(p) || check_icrc(p))
+		return XDP_DROP;
+	counters->ce_marked += e->congested;
+	e->arrived_at = device->frozen_clock ?: bpf_ktime_get_ns();
+	e->may_reply = e->local || device->replies;
+
+	p->reply_length = 0;
+	bth = bth_offset(e->ipv6);
+	handle_packet(ctx, p, bth, e->length - bth - ICRC_LEN);
+	return p->reply_length ? send_reply(ctx, p) : XDP_DROP;
+}
+
+static __always_inline int receive_frame(struct xdp_md *ctx, bool local, __u32 caller)
+{
+	__u32 vlan = 0, offset = find_roce(ctx, &vlan);
+	struct packet *p;
+
+	if (!offset || !(p = element(&xr_workspace, 0)))
+		return XDP_PASS;
+	p->envelope.local = local;
+	p->envelope.caller = caller;
+	return handle_frame(ctx, p, offset, vlan);
+}
+
+/* Attached to the interface. */
+SEC("xdp.frags")
+int xroce_receive(struct xdp_md *ctx)
+{
+	return receive_frame(ctx, false, 0);
+}
+
+/* Run by applications, for frames to the device's own addresses. */
+SEC("xdp.frags")
+int xroce_local(struct xdp_md *ctx)
+{
+	const struct owner *owner;
+	struct ticket ticket;
+
+	if (bpf_xdp_load_bytes(ctx, 0, &ticket, sizeof(ticket)) || ticket.slot >= MAX_CONTEXTS ||
+	    !(owner = element(&xr_owners, ticket.slot)) || !owner->live ||
+	    owner->secret != ticket.secret || bpf_xdp_adjust_head(ctx, sizeof(ticket))) {
+		COUNT(drop_bad_ticket);
+		return XDP_DROP;
+	}
+	return receive_frame(ctx, true, ticket.slot) == XDP_TX ? XDP_TX : XDP_DROP;
+}

@@ -1,0 +1,141 @@
+package maps
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/cilium/ebpf"
+	"golang.org/x/sys/unix"
+)
+
+// Files are the descriptors of one context's maps. Memory is segment 0.
+type Files struct {
+	Context, QPs, Keys, RecvQueues, Memory, Inbox *os.File
+}
+
+// FileCount is the length of Files.List.
+const FileCount = 6
+
+// List returns the files in the order that FilesFrom expects.
+func (f Files) List() []*os.File {
+	return []*os.File{f.Context, f.QPs, f.Keys, f.RecvQueues, f.Memory, f.Inbox}
+}
+
+// FilesFrom is the inverse of List.
+func FilesFrom(list []*os.File) (Files, error) {
+	if len(list) != FileCount {
+		return Files{}, fmt.Errorf("a context has %d maps, not %d", FileCount, len(list))
+	}
+	return Files{list[0], list[1], list[2], list[3], list[4], list[5]}, nil
+}
+
+// Close closes every file.
+func (f Files) Close() error {
+	var errs []error
+	for _, file := range f.List() {
+		errs = append(errs, file.Close())
+	}
+	return errors.Join(errs...)
+}
+
+// State is a context's maps, mapped into this process. Nothing that it points
+// to may be touched after Close.
+type State struct {
+	Slot       Slot
+	Context    *Context
+	QPs        []QP
+	Keys       []Key
+	RecvQueues []RecvQueue
+	Inbox      Inbox
+
+	files        Files
+	firstSegment []byte
+	mappings     [][]byte
+	cpus         int
+}
+
+var possibleCPUs = sync.OnceValues(ebpf.PossibleCPU)
+
+// Open maps a context's files, which it owns from then on, even if it fails.
+func Open(slot Slot, files Files) (*State, error) {
+	cpus, err := possibleCPUs()
+	s := &State{Slot: slot, files: files, cpus: min(cpus, MaxCPUs)}
+	mmap := func(file *os.File, offset, size, protection int) (b []byte) {
+		if err == nil {
+			b, err = unix.Mmap(int(file.Fd()), int64(offset), size, protection, unix.MAP_SHARED)
+		}
+		if err == nil {
+			s.mappings = append(s.mappings, b)
+		}
+		return b
+	}
+	shared := func(file *os.File, size int) []byte { return mmap(file, 0, size, readWrite) }
+
+	page := os.Getpagesize()
+	contexts := records[Context](shared, files.Context, 1)
+	s.QPs = records[QP](shared, files.QPs, MaxQPs)
+	s.Keys = records[Key](shared, files.Keys, MaxKeys)
+	s.RecvQueues = records[RecvQueue](shared, files.RecvQueues, MaxQPs+MaxSRQs)
+	s.firstSegment = shared(files.Memory, FirstSegmentSize)
+	consumer := shared(files.Inbox, page)
+	// The kernel maps the ring twice over, so that no entry wraps.
+	producer := mmap(files.Inbox, page, page+2*InboxSize, unix.PROT_READ)
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("map the state shared with XDP: %w", err), s.Close())
+	}
+	s.Context = &contexts[0]
+	s.Inbox = Inbox{
+		consumer: (*atomic.Uint64)(unsafe.Pointer(&consumer[0])),
+		producer: (*atomic.Uint64)(unsafe.Pointer(&producer[0])),
+		ring:     producer[page:],
+		file:     files.Inbox,
+	}
+	return s, nil
+}
+
+const readWrite = unix.PROT_READ | unix.PROT_WRITE
+
+func records[T Context | QP | Key | RecvQueue](mmap func(*os.File, int) []byte, file *os.File, n int) []T {
+	var record T
+	b := mmap(file, n*int(unsafe.Sizeof(record)))
+	if b == nil {
+		return nil
+	}
+	return unsafe.Slice((*T)(unsafe.Pointer(&b[0])), n)
+}
+
+// MapSegment maps a further array of device memory. Release it with unix.Munmap.
+func MapSegment(file *os.File, size int) ([]byte, error) {
+	return unix.Mmap(int(file.Fd()), 0, size, readWrite, unix.MAP_SHARED)
+}
+
+// FirstSegment returns segment 0 of device memory, frame area included.
+func (s *State) FirstSegment() []byte { return s.firstSegment }
+
+// Quiesce waits until every request that XDP was handling has been handled.
+// Later ones see all that was stored, atomically, before the call.
+func (s *State) Quiesce() {
+	for cpu := range s.cpus {
+		phase := &s.Context.Phases[cpu].Count
+		if was := atomic.LoadUint64(phase); was%2 == 1 {
+			for atomic.LoadUint64(phase) == was {
+				runtime.Gosched()
+			}
+		}
+	}
+}
+
+// Close unmaps the state and closes its files.
+func (s *State) Close() error {
+	errs := []error{s.files.Close()}
+	for _, b := range s.mappings {
+		errs = append(errs, unix.Munmap(b))
+	}
+	s.mappings = nil
+	return errors.Join(errs...)
+}

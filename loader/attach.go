@@ -1,0 +1,288 @@
+package loader
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/cilium/ebpf"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// peerGrace is how long a veth stays native while its peer cannot take XDP_TX
+// frames. A peer that fell back to generic mode sees us within it, and returns.
+const peerGrace = 1500 * time.Millisecond
+
+// AttachOptions configure Attach.
+type AttachOptions struct {
+	Mode Mode
+	// Tagged is the first value for SetTagged.
+	Tagged bool
+	// Moved, if not nil, hears of each later change of Placement.
+	Moved func(Placement)
+	// Lost, if not nil, hears that the program is no longer attached.
+	Lost func(cause error)
+}
+
+// An Attachment keeps a Device's program on an interface, in the best mode that
+// works. It is safe for concurrent use. Its callbacks must not call it.
+//
+// A native XDP_TX on a veth vanishes unless the peer has native XDP or GRO, and
+// the NDO_XMIT feature of our own end says whether it has. Both ends follow that
+// feature, so they end up native in whichever order they attach.
+type Attachment struct {
+	device    *Device
+	programID ebpf.ProgramID
+	options   AttachOptions
+	hook      *hook
+	netdev    *netdev
+	veth      bool
+
+	recheck chan struct{}
+	closing chan struct{}
+	workers sync.WaitGroup
+
+	mu        sync.Mutex
+	placement Placement // its Mode is Auto while nothing is attached
+	// refusal is why the driver turned native mode down, and refusedMTU the MTU it had.
+	refusal    error
+	refusedMTU int
+	peerReady  bool
+	graceEnds  time.Time
+	tagged     atomic.Bool
+}
+
+// Attach puts the device's program on an interface of the calling thread's
+// network namespace. It replaces an xroce program that is there already, so the
+// caller must know that no agent is alive on the interface.
+func (d *Device) Attach(index int, options AttachOptions) (*Attachment, error) {
+	info, err := d.Receive.Info()
+	if err != nil {
+		return nil, fmt.Errorf("inspect the XDP program: %w", err)
+	}
+	a := &Attachment{device: d, options: options, recheck: make(chan struct{}, 1), closing: make(chan struct{})}
+	a.programID, _ = info.ID()
+	a.tagged.Store(options.Tagged)
+	if a.hook, err = openHook(index); err != nil {
+		return nil, err
+	}
+	if a.netdev, err = openNetdev(); err != nil {
+		a.hook.close()
+		return nil, err
+	}
+	if err := a.start(); err != nil {
+		return nil, errors.Join(err, a.Close())
+	}
+	a.workers.Go(func() { a.netdev.watch(a.Recheck) })
+	a.workers.Go(a.follow)
+	return a, nil
+}
+
+func (a *Attachment) start() error {
+	link, err := a.hook.link()
+	if err != nil {
+		return err
+	}
+	a.veth = link.Type() == "veth"
+	a.graceEnds = time.Now().Add(peerGrace)
+	old, oldMode, err := a.hook.leftover()
+	if err != nil {
+		return err
+	}
+	if old == nil {
+		return a.settle(link)
+	}
+	defer old.Close()
+	if err := a.hook.swap(oldMode, old, nil); err != nil {
+		return fmt.Errorf("remove the program of the previous agent: %w", err)
+	}
+	if err = a.settle(link); err != nil && a.placement.Mode == Auto {
+		err = errors.Join(err, a.hook.swap(oldMode, nil, old))
+	}
+	return err
+}
+
+// Placement returns how the program is attached.
+func (a *Attachment) Placement() Placement {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.placement
+}
+
+// Recheck has the choice of mode reviewed, as after a change to the interface.
+// It does not block.
+func (a *Attachment) Recheck() {
+	select {
+	case a.recheck <- struct{}{}:
+	default:
+	}
+}
+
+// SetTagged says whether the device has addresses on VLANs. It does not block.
+func (a *Attachment) SetTagged(tagged bool) {
+	if a.tagged.Swap(tagged) != tagged {
+		a.Recheck()
+	}
+}
+
+func (a *Attachment) follow() {
+	grace := time.NewTimer(peerGrace)
+	defer grace.Stop()
+	for {
+		select {
+		case <-a.closing:
+			return
+		case <-a.recheck:
+		case <-grace.C:
+		}
+		began := time.Now()
+		if err := a.review(); err != nil {
+			if a.options.Lost != nil {
+				a.options.Lost(err)
+			}
+			return
+		}
+		if a.graceEnds.After(began) { // only this goroutine writes it
+			grace.Reset(time.Until(a.graceEnds))
+		}
+	}
+}
+
+func (a *Attachment) review() error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	link, err := a.hook.link()
+	if err != nil {
+		return fmt.Errorf("the interface is gone: %w", err)
+	}
+	if id, _ := occupant(link); id != a.programID {
+		a.placement.Mode = Auto
+		return errors.New("someone else removed or replaced the XDP program")
+	}
+	before := a.placement
+	if err := a.settle(link); err != nil {
+		return err
+	}
+	if a.placement != before && a.options.Moved != nil {
+		a.options.Moved(a.placement)
+	}
+	return nil
+}
+
+// settle moves the program to the mode that suits the interface now.
+func (a *Attachment) settle(link netlink.Link) error {
+	features, err := a.netdev.features(a.hook.index)
+	if err != nil {
+		return err
+	}
+	peerReady := !a.veth || features&featureNDOXmit != 0
+	if a.peerReady && !peerReady {
+		a.graceEnds = time.Now().Add(peerGrace)
+	}
+	mtu := link.Attrs().MTU
+	if peerReady != a.peerReady || mtu != a.refusedMTU {
+		a.refusal = nil
+	}
+	a.peerReady = peerReady
+
+	next := a.choose()
+	err = a.place(next)
+	if err != nil && next.Mode == Native {
+		a.refusal, a.refusedMTU = explainRefusal(err, features, mtu), mtu
+		if a.options.Mode == Native {
+			return fmt.Errorf("%s cannot run XDP natively: %w; use --mode auto or generic", link.Attrs().Name, a.refusal)
+		}
+		err = a.place(a.choose())
+	}
+	if err != nil {
+		return fmt.Errorf("attach the XDP program to %s: %w", link.Attrs().Name, err)
+	}
+	return nil
+}
+
+func (a *Attachment) choose() Placement {
+	const deafPeer = "the veth's peer has neither native XDP nor GRO, so it would drop what native XDP sends"
+	switch {
+	case a.options.Mode == Generic:
+		return a.generic("chosen by --mode")
+	case a.options.Mode == Native && a.peerReady:
+		return Placement{Native, "chosen by --mode", true}
+	case a.options.Mode == Native:
+		return Placement{Native, "chosen by --mode; applications send all answers, as " + deafPeer, false}
+	case a.refusal != nil:
+		return a.generic(a.refusal.Error())
+	case a.peerReady:
+		return Placement{Native, "the driver supports it", true}
+	case time.Now().Before(a.graceEnds):
+		return Placement{Native, "waiting a moment for the veth's peer to attach too", false}
+	}
+	return a.generic(deafPeer)
+}
+
+// generic allows for VLAN offload. A tag that was stripped from a request stays
+// on its socket buffer, unseen by the program, and would be added to an answer
+// that has one already.
+func (a *Attachment) generic(reason string) Placement {
+	if a.tagged.Load() {
+		return Placement{Generic, reason + "; applications send all answers, as generic XDP could tag them twice", false}
+	}
+	return Placement{Generic, reason, true}
+}
+
+func explainRefusal(err error, features xdpFeatures, mtu int) error {
+	switch {
+	case features&featureBasic == 0 && errors.Is(err, unix.EOPNOTSUPP):
+		return fmt.Errorf("the driver has no native XDP here (%w)", err)
+	case features&featureFrags == 0:
+		return fmt.Errorf("the driver, which has no multi-buffer XDP, refused native mode at MTU %d (%w)", mtu, err)
+	}
+	return fmt.Errorf("the driver refused native mode (%w)", err)
+}
+
+// place carries out a choice. The kernel cannot run both modes at once, so a
+// move leaves a short gap, in which RoCE packets are lost as on a wire.
+func (a *Attachment) place(next Placement) error {
+	if next.Mode != a.placement.Mode {
+		if err := a.remove(); err != nil {
+			return err
+		}
+	}
+	if err := a.device.SetReplies(next.Replies); err != nil {
+		return err
+	}
+	if next.Mode != a.placement.Mode {
+		if err := a.hook.swap(next.Mode, nil, a.device.Receive); err != nil {
+			return err
+		}
+	}
+	a.placement = next
+	return nil
+}
+
+func (a *Attachment) remove() error {
+	if a.placement.Mode == Auto {
+		return nil
+	}
+	// The program went with a deleted interface, or was taken off by someone else.
+	err := a.hook.swap(a.placement.Mode, a.device.Receive, nil)
+	if err != nil && !errors.Is(err, unix.ENODEV) && !errors.Is(err, unix.EEXIST) {
+		return fmt.Errorf("remove the XDP program: %w", err)
+	}
+	a.placement.Mode = Auto
+	return nil
+}
+
+// Close takes the program off the interface.
+func (a *Attachment) Close() error {
+	close(a.closing)
+	a.netdev.events.Close()
+	a.workers.Wait()
+	a.netdev.close()
+	defer a.hook.close()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.remove()
+}

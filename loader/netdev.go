@@ -1,0 +1,101 @@
+package loader
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// From linux/netdev.h.
+const (
+	netdevGet          = 1
+	netdevAttrIndex    = 1
+	netdevAttrFeatures = 3
+)
+
+// xdpFeatures is what a driver says that it can do with XDP.
+type xdpFeatures uint64
+
+const (
+	featureBasic    xdpFeatures = 1 << 0
+	featureNDOXmit  xdpFeatures = 1 << 2
+	featureZeroCopy xdpFeatures = 1 << 3
+	featureFrags    xdpFeatures = 1 << 5
+)
+
+// netdev reads an interface's XDP features from the generic netlink family of
+// that name, in the network namespace in which it was opened.
+type netdev struct {
+	family   uint16
+	requests *nl.SocketHandle
+	events   *nl.SocketHandle
+}
+
+func openNetdev() (*netdev, error) {
+	family, err := netlink.GenlFamilyGet("netdev")
+	if err != nil {
+		return nil, oldKernel("the netdev netlink family", "6.3", err)
+	}
+	group := slices.IndexFunc(family.Groups, func(g netlink.GenlMulticastGroup) bool { return g.Name == "mgmt" })
+	if group < 0 {
+		return nil, oldKernel("events for XDP features", "6.3", unix.ENOENT)
+	}
+	d := &netdev{family: family.ID}
+	if d.requests, err = openNetlink(unix.NETLINK_GENERIC); err != nil {
+		return nil, err
+	}
+	if d.events, err = openNetlink(unix.NETLINK_GENERIC); err != nil {
+		d.requests.Close()
+		return nil, err
+	}
+	err = unix.SetsockoptInt(d.events.Socket.GetFd(), unix.SOL_NETLINK, unix.NETLINK_ADD_MEMBERSHIP, int(family.Groups[group].ID))
+	if err != nil {
+		d.close()
+		return nil, fmt.Errorf("subscribe to XDP features: %w", err)
+	}
+	return d, nil
+}
+
+func (d *netdev) close() {
+	d.requests.Close()
+	d.events.Close()
+}
+
+func (d *netdev) features(index int) (xdpFeatures, error) {
+	request := nl.NewNetlinkRequest(int(d.family), 0)
+	request.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_GENERIC: d.requests}
+	request.AddData(genlHeader{netdevGet, 1})
+	request.AddData(nl.NewRtAttr(netdevAttrIndex, nl.Uint32Attr(uint32(index))))
+	replies, err := request.Execute(unix.NETLINK_GENERIC, d.family)
+	if err != nil {
+		return 0, fmt.Errorf("read XDP features: %w", err)
+	}
+	for _, reply := range replies {
+		attrs, err := nl.ParseRouteAttrAsMap(reply[nl.SizeofGenlmsg:])
+		if value := attrs[netdevAttrFeatures].Value; err == nil && len(value) == 8 {
+			return xdpFeatures(nl.NativeEndian().Uint64(value)), nil
+		}
+	}
+	return 0, errors.New("read XDP features: the kernel's reply has none")
+}
+
+// genlHeader stands in for nl.Genlmsg, which sends two bytes from beyond its own
+// end as the reserved field. This family insists that they are zero.
+type genlHeader struct{ command, version uint8 }
+
+func (genlHeader) Len() int            { return nl.SizeofGenlmsg }
+func (h genlHeader) Serialize() []byte { return []byte{h.command, h.version, 0, 0} }
+
+// watch calls changed whenever any interface's features may have changed, until close.
+func (d *netdev) watch(changed func()) {
+	for {
+		if _, _, err := d.events.Socket.Receive(); err != nil && !errors.Is(err, unix.ENOBUFS) {
+			return
+		}
+		changed()
+	}
+}

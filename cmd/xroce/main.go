@@ -14,7 +14,10 @@ import (
 
 func commands() []*cli.Command {
 	return []*cli.Command{
-		// in the order that help lists them
+		attachCommand(),
+		detachCommand(),
+		statusCommand(),
+		statsCommand(),
 	}
 }
 

@@ -36,6 +36,8 @@ type Conn struct {
 	limits  Limits
 	out     *outbox
 	running chan struct{} // holds a token for each call being served
+	ctx     context.Context
+	cancel  context.CancelFunc
 	done    chan struct{}
 
 	mu       sync.Mutex
@@ -46,7 +48,10 @@ type Conn struct {
 
 // New takes over socket. Nothing crosses it until Run is called.
 func New(socket *net.UnixConn, limits Limits) *Conn {
+	ctx, cancel := context.WithCancel(context.Background())
 	return &Conn{
+		ctx:      ctx,
+		cancel:   cancel,
 		socket:   socket,
 		limits:   limits,
 		out:      newOutbox(),
@@ -62,15 +67,14 @@ func New(socket *net.UnixConn, limits Limits) *Conn {
 func (c *Conn) Run() {
 	var writer, calls sync.WaitGroup
 	writer.Go(func() { c.out.drain(c.socket) })
-	ctx, cancel := context.WithCancel(context.Background())
 	for {
 		m, err := readMessage(c.socket, c.limits)
 		if err != nil {
 			break
 		}
-		c.dispatch(ctx, m, &calls)
+		c.dispatch(c.ctx, m, &calls)
 	}
-	cancel()
+	c.cancel()
 	c.failWaiting()
 	calls.Wait()
 	c.out.close()
@@ -87,6 +91,9 @@ func (c *Conn) Run() {
 func (c *Conn) Close() {
 	_ = c.socket.SetReadDeadline(time.Unix(0, 1)) // fails only if already closed
 }
+
+// Context is cancelled as soon as the connection starts to end.
+func (c *Conn) Context() context.Context { return c.ctx }
 
 // Done is closed when Run has finished.
 func (c *Conn) Done() <-chan struct{} { return c.done }

@@ -1,0 +1,111 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/xroce/xroce/internal/control"
+)
+
+func statusCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "status",
+		Usage:     "show a device's mode, addresses and contexts, or those of every device",
+		ArgsUsage: "[IFACE]",
+		Flags:     []cli.Flag{jsonFlag()},
+		Action:    showStatus,
+	}
+}
+
+func showStatus(c *cli.Context) error {
+	name, err := optionalInterface(c)
+	if err != nil {
+		return err
+	}
+	var names []string
+	if name == "" {
+		if names, err = control.List(); err != nil {
+			return err
+		}
+	}
+	if len(names) == 0 {
+		names = []string{name} // with no device, asking for "" says how to make one
+	}
+	for i, name := range names {
+		status, err := control.Ask(name, control.GetStatus)
+		if err != nil {
+			return err
+		}
+		if c.Bool("json") {
+			err = printJSON(c, status)
+		} else {
+			if i > 0 {
+				fmt.Fprintln(c.App.Writer)
+			}
+			err = printStatus(c.App.Writer, &status)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func printStatus(w io.Writer, s *control.Status) error {
+	state := "down"
+	if s.Up {
+		state = "up"
+	}
+	fmt.Fprintf(w, "%s: %s, %s\n", printable(s.Interface), state, s.MAC)
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	row := func(label, text string) { fmt.Fprintf(table, "  %s\t%s\n", label, printable(text)) }
+
+	row("mode", s.Mode+": "+s.ModeReason)
+	row("MTU", describeMTU(s))
+	users := "root"
+	if s.Group != "" {
+		users += " and group " + s.Group
+	}
+	row("agent", fmt.Sprintf("pid %d, serving %s", s.AgentPID, users))
+	pkeys := make([]string, len(s.PKeys))
+	for i, pkey := range s.PKeys {
+		pkeys[i] = fmt.Sprintf("%#04x", uint16(pkey))
+	}
+	row("P_Keys", strings.Join(pkeys, " "))
+	for _, a := range s.Addresses {
+		text := a.Address.String()
+		if a.VLAN != 0 {
+			text += fmt.Sprintf(" on VLAN %d", a.VLAN)
+		}
+		row(fmt.Sprint("GID ", a.GID), text)
+	}
+	if len(s.Addresses) == 0 {
+		row("GIDs", "none; give the interface an address with `ip address add`")
+	}
+	for _, c := range s.Contexts {
+		row(fmt.Sprint("context ", c.Slot), fmt.Sprintf("%s (pid %d, uid %d), %d MiB of device memory, sends by %s",
+			c.Command, c.PID, c.UID, c.DeviceMemory>>20, describeTransmit(&c)))
+	}
+	if len(s.Contexts) == 0 {
+		row("contexts", "none")
+	}
+	return table.Flush()
+}
+
+func describeMTU(s *control.Status) string {
+	if s.PathMTU == 0 {
+		return fmt.Sprintf("link %d, too small for RoCE; raise it with `ip link set`", s.LinkMTU)
+	}
+	return fmt.Sprintf("link %d, path up to %d", s.LinkMTU, s.PathMTU)
+}
+
+func describeTransmit(c *control.ContextStatus) string {
+	if c.Queue == nil {
+		return "packet socket"
+	}
+	return fmt.Sprintf("AF_XDP on queue %d, copy mode", *c.Queue)
+}

@@ -1,0 +1,115 @@
+package agent
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/control/ipc"
+	"github.com/xroce/xroce/internal/wire"
+)
+
+// maxNamed is how many processes a refusal to detach lists.
+const maxNamed = 8
+
+func startAdminSession(a *Agent, p *peer) func() {
+	control.GetStatus.Handle(p.conn, func(context.Context, ipc.None) (control.Status, error) {
+		return a.Status(), nil
+	})
+	control.GetCounters.Handle(p.conn, func(context.Context, ipc.None) (map[string]uint64, error) {
+		return a.Counters()
+	})
+	control.Detach.Handle(p.conn, func(_ context.Context, request control.DetachRequest) (ipc.None, error) {
+		if !p.Privileged() {
+			return ipc.None{}, fmt.Errorf("only root may detach xroce from %s; use sudo", a.name())
+		}
+		return ipc.None{}, a.detach(request.Force)
+	})
+	return nil
+}
+
+// Counters returns the device's counters, which include those of contexts that
+// have closed. It must not be called after Close.
+func (a *Agent) Counters() (map[string]uint64, error) { return a.device.Counters() }
+
+// Status describes the device. It must not be called after Close.
+func (a *Agent) Status() control.Status {
+	a.warn("cannot read the interface's configuration", a.network.Refresh())
+	placement := a.attachment.Placement()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	port := a.port
+	status := control.Status{
+		Interface:  a.state.Name,
+		Index:      a.index,
+		AgentPID:   os.Getpid(),
+		Group:      a.config.Group,
+		Mode:       placement.Mode.String(),
+		ModeReason: placement.Reason,
+		XDPReplies: placement.Replies,
+		Up:         port.Up,
+		MAC:        port.MAC.String(),
+		LinkMTU:    port.LinkMTU,
+		PathMTU:    wire.MTUForLink(port.LinkMTU),
+		Addresses:  []control.AddressStatus{},
+		PKeys:      port.PKeys,
+		Contexts:   a.contexts(),
+	}
+	for gid, addr := range port.Addresses {
+		if addr.IsValid() {
+			status.Addresses = append(status.Addresses, control.AddressStatus{GID: gid, Address: addr, VLAN: a.state.VLANs[addr]})
+		}
+	}
+	return status
+}
+
+// contexts needs a.mu.
+func (a *Agent) contexts() []control.ContextStatus {
+	contexts := []control.ContextStatus{}
+	for _, t := range a.sortedTenants() {
+		if t.peer.own || t.transmit == "" {
+			continue
+		}
+		status := control.ContextStatus{
+			Slot: t.slot, PID: t.peer.PID, UID: t.peer.UID, Command: t.command,
+			Transmit: t.transmit, DeviceMemory: t.memory,
+		}
+		if t.queue != noQueue {
+			status.Queue = new(t.queue)
+		}
+		contexts = append(contexts, status)
+	}
+	return contexts
+}
+
+func (a *Agent) detach(force bool) error {
+	if err := a.stopUnlessUsed(force); err != nil {
+		return err
+	}
+	<-a.released
+	return a.releaseErr
+}
+
+func (a *Agent) stopUnlessUsed(force bool) error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	var users []string
+	named := map[int]bool{}
+	for _, t := range a.sortedTenants() {
+		if t.peer.own || t.peer.conn.Context().Err() != nil || named[t.peer.PID] {
+			continue
+		}
+		named[t.peer.PID] = true
+		users = append(users, fmt.Sprintf("%q (pid %d)", t.command, t.peer.PID))
+	}
+	if force || len(users) == 0 {
+		a.stopLocked(nil)
+		return nil
+	}
+	if len(users) > maxNamed {
+		users = append(users[:maxNamed], fmt.Sprintf("and %d more", len(users)-maxNamed))
+	}
+	return fmt.Errorf("%s is in use by %s; end them, or detach with --force", a.state.Name, strings.Join(users, ", "))
+}

@@ -1,0 +1,228 @@
+// Package agent is the driver of one device. It attaches the XDP program, hands
+// out contexts on its socket, follows the network for them, and cleans up after
+// them. It is never on the data path.
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"go.uber.org/zap"
+
+	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/driver"
+	"github.com/xroce/xroce/internal/hostnet"
+	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/loader"
+	"github.com/xroce/xroce/maps"
+)
+
+// An Agent serves one interface. It is safe for concurrent use.
+type Agent struct {
+	config  Config
+	groupID []uint32 // at most one
+	log     *zap.Logger
+	index   int
+
+	namespace *hostnet.Namespace
+	listener  *net.UnixListener
+	device    *loader.Device
+	network   *hostnet.Network
+	queues    *queuePool
+	groups    *groupTable
+
+	accepting, serving sync.WaitGroup
+	stopping           chan struct{}
+	released           chan struct{} // closed once the interface is as it was
+	releaseErr         error
+	done               chan struct{}
+
+	// mu is taken inside the network's lock, so its holder must not call the network.
+	mu         sync.Mutex
+	attachment *loader.Attachment
+	stopped    bool
+	cause      error // why it stopped, unless it was asked to
+	state      hostnet.State
+	port       driver.Port
+	installed  map[netip.Addr]wire.VLAN // the addresses that XDP has
+	peers      map[*peer]struct{}
+	users      map[uint32]*usage
+	tenants    map[maps.Slot]*tenant
+	lastSlot   maps.Slot
+}
+
+// Start attaches to an interface of the calling thread's network namespace, and
+// returns once the device can be opened. If it fails, the interface is as it was.
+func Start(config Config) (*Agent, error) {
+	iface, err := control.FindInterface(config.Interface)
+	if err != nil {
+		return nil, err
+	}
+	if err := checkInterface(iface); err != nil {
+		return nil, err
+	}
+	if config, err = config.withDefaults(); err != nil {
+		return nil, err
+	}
+	groupID, err := lookUpGroup(config.Group)
+	if err != nil {
+		return nil, err
+	}
+	if err := loader.Probe(); err != nil {
+		return nil, fmt.Errorf("attach to %s: %w", iface.Name, err)
+	}
+	a := &Agent{
+		config:    config,
+		groupID:   groupID,
+		log:       config.Log.With(zap.String("interface", iface.Name)),
+		index:     iface.Index,
+		queues:    newQueuePool(),
+		stopping:  make(chan struct{}),
+		released:  make(chan struct{}),
+		done:      make(chan struct{}),
+		installed: map[netip.Addr]wire.VLAN{},
+		peers:     map[*peer]struct{}{},
+		users:     map[uint32]*usage{},
+		tenants:   map[maps.Slot]*tenant{},
+	}
+	if err := a.setUp(iface); err != nil {
+		a.stop(err)
+		a.tearDown()
+		return nil, errors.Join(err, a.releaseErr)
+	}
+	a.accepting.Go(a.accept)
+	go func() {
+		<-a.stopping
+		a.tearDown()
+	}()
+	return a, nil
+}
+
+// setUp touches the interface last, when little is left that can fail.
+func (a *Agent) setUp(iface *net.Interface) (err error) {
+	if a.namespace, err = hostnet.CurrentNamespace(); err != nil {
+		return err
+	}
+	// Holding the socket proves that any xroce program found here has no agent.
+	if a.listener, err = control.Listen(iface); err != nil {
+		return err
+	}
+	if a.device, err = loader.Load(); err != nil {
+		return err
+	}
+	if a.network, err = hostnet.Open(a.index, (*observer)(a), a.log); err != nil {
+		return err
+	}
+	a.groups = newGroupTable(a)
+	return a.attach()
+}
+
+func (a *Agent) attach() error {
+	logPlacement := func(p loader.Placement) {
+		a.log.Info("attached", zap.Stringer("mode", p.Mode), zap.String("reason", p.Reason))
+	}
+	a.mu.Lock() // so that no change of the link falls between the attachment and its observer
+	defer a.mu.Unlock()
+	attachment, err := a.device.Attach(a.index, loader.AttachOptions{
+		Mode:   a.config.Mode,
+		Tagged: a.hasVLANs(),
+		Moved:  logPlacement,
+		Lost:   a.stop,
+	})
+	if err != nil {
+		return err
+	}
+	a.attachment = attachment
+	logPlacement(attachment.Placement())
+	return nil
+}
+
+// Done is closed when the agent has stopped, whether by Close, by `xroce
+// detach`, or because its interface went away.
+func (a *Agent) Done() <-chan struct{} { return a.done }
+
+// Close tells open contexts that the device is gone, and detaches. If the agent
+// had stopped without being asked to, Close returns the reason.
+func (a *Agent) Close() error {
+	a.stop(nil)
+	<-a.done
+	return errors.Join(a.cause, a.releaseErr)
+}
+
+func (a *Agent) stop(cause error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.stopLocked(cause)
+}
+
+func (a *Agent) stopLocked(cause error) {
+	if !a.stopped {
+		a.stopped, a.cause = true, cause
+		close(a.stopping)
+	}
+}
+
+// tearDown undoes as much of setUp as was done. Connections without a context
+// close last, so that whoever asked to detach hears how it went.
+func (a *Agent) tearDown() {
+	a.evictTenants()
+	if a.attachment != nil {
+		a.releaseErr = a.attachment.Close()
+	}
+	if a.listener != nil {
+		_ = a.listener.Close()
+	}
+	a.accepting.Wait()
+	close(a.released)
+
+	a.mu.Lock()
+	for p := range a.peers {
+		p.conn.Close()
+	}
+	a.mu.Unlock()
+	a.serving.Wait()
+	if a.network != nil {
+		a.network.Close()
+	}
+	if a.device != nil {
+		a.warn("cannot unload the program", a.device.Close())
+	}
+	if a.namespace != nil {
+		_ = a.namespace.Close()
+	}
+	a.log.Info("stopped", zap.Error(a.cause))
+	close(a.done)
+}
+
+func (a *Agent) evictTenants() {
+	a.mu.Lock()
+	tenants := a.sortedTenants()
+	a.mu.Unlock()
+	for _, t := range tenants {
+		t.evict()
+	}
+	for _, t := range tenants {
+		<-t.reclaimed
+	}
+}
+
+// sortedTenants needs a.mu.
+func (a *Agent) sortedTenants() []*tenant {
+	tenants := make([]*tenant, 0, len(a.tenants))
+	for _, t := range a.tenants {
+		tenants = append(tenants, t)
+	}
+	slices.SortFunc(tenants, func(x, y *tenant) int { return int(x.slot) - int(y.slot) })
+	return tenants
+}
+
+// warn logs a failure that there is nobody to return to.
+func (a *Agent) warn(what string, err error) {
+	if err != nil {
+		a.log.Warn(what, zap.Error(err))
+	}
+}

@@ -1,0 +1,96 @@
+package agent
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"os"
+
+	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/control/ipc"
+	"github.com/xroce/xroce/internal/driver"
+	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/maps"
+)
+
+// handleRequests serves an open context. Nothing that arrives is trusted.
+func (t *tenant) handleRequests() {
+	conn := t.peer.conn
+	control.CloseContext.Handle(conn, func(context.Context, ipc.None) (ipc.None, error) {
+		t.reclaim()
+		return ipc.None{}, nil
+	})
+	control.Resolve.Handle(conn, func(_ context.Context, ends driver.Ends) (route control.Route, err error) {
+		err = t.whileAlive(func() error {
+			found, err := t.routes.Resolve(t.alive, ends)
+			route = control.Route(found)
+			return err
+		})
+		return route, err
+	})
+	control.Forget.Handle(conn, func(r control.Release) { t.routes.Forget(r.Ends, r.Count) })
+	control.Suspect.Handle(conn, t.routes.Suspect)
+	control.AddSegment.HandleWithFiles(conn, func(_ context.Context, r control.SegmentRequest) (_ ipc.None, files []*os.File, err error) {
+		err = t.whileAlive(func() error {
+			file, err := t.addSegment(r.Segment, r.Size)
+			files = []*os.File{file}
+			return err
+		})
+		return ipc.None{}, files, err
+	})
+	handle(t, control.RemoveSegment, t.removeSegment)
+	handle(t, control.Join, func(m control.Membership) error { return t.changeGroup(m, t.agent.groups.join) })
+	handle(t, control.Leave, func(m control.Membership) error { return t.changeGroup(m, t.agent.groups.leave) })
+}
+
+func handle[Request any](t *tenant, method ipc.Method[Request, ipc.None], serve func(Request) error) {
+	method.Handle(t.peer.conn, func(_ context.Context, request Request) (ipc.None, error) {
+		return ipc.None{}, t.whileAlive(func() error { return serve(request) })
+	})
+}
+
+// whileAlive runs f unless the context is closing, and keeps it from being reclaimed meanwhile.
+func (t *tenant) whileAlive(f func() error) error {
+	t.busy.RLock()
+	defer t.busy.RUnlock()
+	if t.alive.Err() != nil {
+		return errContextClosed
+	}
+	return f()
+}
+
+func (t *tenant) addSegment(segment maps.Segment, size int) (*os.File, error) {
+	if size <= 0 {
+		return nil, fmt.Errorf("a segment of device memory cannot be %d bytes", size)
+	}
+	t.segmentsMu.Lock()
+	defer t.segmentsMu.Unlock()
+	if err := t.agent.charge(t, size); err != nil {
+		return nil, err
+	}
+	file, err := t.context.AddSegment(segment, size)
+	if err != nil {
+		t.agent.refund(t, size)
+		return nil, err
+	}
+	t.segments[segment] = size
+	return file, nil
+}
+
+func (t *tenant) removeSegment(segment maps.Segment) error {
+	t.segmentsMu.Lock()
+	defer t.segmentsMu.Unlock()
+	if err := t.context.RemoveSegment(segment); err != nil {
+		return err
+	}
+	t.agent.refund(t, t.segments[segment])
+	delete(t.segments, segment)
+	return nil
+}
+
+func (t *tenant) changeGroup(m control.Membership, change func(netip.Addr, wire.QPN) error) error {
+	if maps.SlotOf(m.QPN) != t.slot {
+		return fmt.Errorf("QP %#x belongs to another context", uint32(m.QPN))
+	}
+	return change(m.Group.Unmap().WithZone(""), m.QPN)
+}

@@ -1,0 +1,174 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/control/ipc"
+)
+
+const (
+	// helloTimeout is how long a connection may stay without a session.
+	helloTimeout = 30 * time.Second
+	// The connections that a permitted user may hold, and that all others may
+	// hold between them while they are told no.
+	maxUserConnections     = 4096
+	maxStrangerConnections = 64
+	// strangers is the account of every user who is not permitted. No user has this ID.
+	strangers = ^uint32(0)
+)
+
+// A sessionKind starts a session for a permitted peer, by registering handlers on
+// its connection. The result, if not nil, runs when the connection has ended and
+// every handler has returned.
+type sessionKind func(a *Agent, p *peer) (end func())
+
+var sessionKinds = map[control.Kind]sessionKind{
+	control.ContextSession: startContextSession,
+	control.AdminSession:   startAdminSession,
+}
+
+// A peer is one connection. It ends when its socket closes or its process exits.
+type peer struct {
+	control.Credentials
+	conn *ipc.Conn
+	// own is set for the agent's connection to itself.
+	own bool
+}
+
+func (a *Agent) accept() {
+	for {
+		socket, err := a.listener.AcceptUnix()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err != nil {
+			a.warn("cannot accept a connection", err)
+			time.Sleep(100 * time.Millisecond) // out of descriptors, most likely
+			continue
+		}
+		if err := a.admit(socket, false); err != nil {
+			a.log.Debug("refused a connection: " + err.Error())
+		}
+	}
+}
+
+// admit takes a socket and serves it in the background.
+func (a *Agent) admit(socket *net.UnixConn, own bool) error {
+	credentials, err := control.PeerCredentials(socket)
+	if err != nil {
+		return errors.Join(err, socket.Close())
+	}
+	process, err := control.PeerProcess(socket)
+	if err != nil {
+		return errors.Join(err, socket.Close())
+	}
+	p := &peer{Credentials: credentials, conn: ipc.New(socket, control.AgentLimits), own: own}
+	account, limit := p.UID, maxUserConnections
+	if !a.permits(p) {
+		account, limit = strangers, maxStrangerConnections
+	}
+
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.usage(account).connections >= limit {
+		return errors.Join(fmt.Errorf("user %d has too many", p.UID), process.Close(), socket.Close())
+	}
+	a.usage(account).connections++
+	a.peers[p] = struct{}{}
+	a.serving.Go(func() {
+		a.serve(p, process)
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		a.usage(account).connections--
+		delete(a.peers, p)
+	})
+	return nil
+}
+
+func (a *Agent) permits(p *peer) bool {
+	return p.Privileged() || slices.ContainsFunc(a.groupID, func(gid uint32) bool { return slices.Contains(p.Groups, gid) })
+}
+
+func (a *Agent) serve(p *peer, process *os.File) {
+	// A forked child keeps the socket open, so only the pidfd shows the death.
+	var watcher sync.WaitGroup
+	watcher.Go(func() {
+		awaitExit(process)
+		p.conn.Close()
+	})
+	defer watcher.Wait()
+	defer process.Close()
+
+	silence := time.AfterFunc(helloTimeout, p.conn.Close)
+	defer silence.Stop()
+	var end func()
+	var greeted sync.Once
+	control.Hello.Handle(p.conn, func(_ context.Context, greeting control.Greeting) (ipc.None, error) {
+		start, err := a.checkGreeting(p, greeting)
+		if err != nil {
+			p.conn.Close()
+			return ipc.None{}, err
+		}
+		err = errors.New("this connection already has a session")
+		greeted.Do(func() {
+			silence.Stop()
+			end, err = start(a, p), nil
+		})
+		return ipc.None{}, err
+	})
+	p.conn.Run()
+	if end != nil {
+		end()
+	}
+}
+
+func (a *Agent) checkGreeting(p *peer, greeting control.Greeting) (sessionKind, error) {
+	name := a.name()
+	switch start := sessionKinds[greeting.Kind]; {
+	case !a.permits(p) && a.config.Group == "":
+		return nil, fmt.Errorf("only root may use xroce on %s; use sudo, or attach with --group", name)
+	case !a.permits(p):
+		return nil, fmt.Errorf("only root and group %s may use xroce on %s; use sudo, or join that group and log in again", a.config.Group, name)
+	case greeting.Version != control.Version || start == nil:
+		return nil, a.versionError()
+	default:
+		return start, nil
+	}
+}
+
+func (a *Agent) versionError() error {
+	return fmt.Errorf("the agent of %s is from another version of xroce than this program; use the same build, or end the agent (process %d) and attach again",
+		a.name(), os.Getpid())
+}
+
+func (a *Agent) name() string {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.state.Name
+}
+
+// awaitExit returns when the process of a pidfd has exited, or the pidfd is closed.
+func awaitExit(process *os.File) {
+	raw, err := process.SyscallConn()
+	if err != nil {
+		return
+	}
+	_ = raw.Read(func(fd uintptr) bool {
+		for {
+			ready, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+			if !errors.Is(err, unix.EINTR) {
+				return ready > 0
+			}
+		}
+	})
+}

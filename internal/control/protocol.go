@@ -1,0 +1,118 @@
+// Package control is the protocol of an agent's socket, and its client.
+//
+// A connection starts with Hello, which names the Kind of session that follows.
+// Each kind has methods and notices of its own, declared with package ipc and
+// served by package agent.
+package control
+
+import (
+	"net"
+	"net/netip"
+	"strconv"
+
+	"github.com/xroce/xroce/internal/control/ipc"
+	"github.com/xroce/xroce/internal/driver"
+	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/maps"
+)
+
+// Version changes whenever a message changes its meaning.
+const Version = 1
+
+// The limits on what each end accepts.
+var (
+	AgentLimits  = ipc.Limits{Bytes: 8 << 10}
+	clientLimits = ipc.Limits{Bytes: 16 << 20, Files: 16}
+)
+
+// Address returns where the agent of an interface listens. An abstract name
+// belongs to the network namespace and vanishes with its process; an index
+// survives renaming.
+func Address(index int) *net.UnixAddr {
+	return &net.UnixAddr{Net: "unix", Name: "@xroce/" + strconv.Itoa(index)}
+}
+
+// Kind is what a connection is for.
+type Kind string
+
+// The kinds of session.
+const (
+	ContextSession Kind = "context"
+	AdminSession   Kind = "admin"
+)
+
+// Greeting opens a session.
+type Greeting struct {
+	Version int
+	Kind    Kind
+}
+
+// Hello must be the first call on a connection.
+const Hello ipc.Method[Greeting, ipc.None] = "hello"
+
+// The messages of a ContextSession. The context lasts as long as the connection
+// and the process that made it. A PortChanged precedes the reply to OpenContext.
+const (
+	OpenContext   ipc.Method[OpenRequest, Grant]       = "open"
+	CloseContext  ipc.Method[ipc.None, ipc.None]       = "close"
+	Resolve       ipc.Method[driver.Ends, Route]       = "resolve"
+	AddSegment    ipc.Method[SegmentRequest, ipc.None] = "add segment"
+	RemoveSegment ipc.Method[maps.Segment, ipc.None]   = "remove segment"
+	Join          ipc.Method[Membership, ipc.None]     = "join"
+	Leave         ipc.Method[Membership, ipc.None]     = "leave"
+
+	Forget  ipc.Notice[Release]     = "forget"
+	Suspect ipc.Notice[driver.Ends] = "suspect"
+
+	PortChanged  ipc.Notice[driver.Port] = "port"
+	RouteChanged ipc.Notice[Route]       = "route"
+	Removed      ipc.Notice[ipc.None]    = "removed"
+)
+
+// OpenRequest asks for a context.
+type OpenRequest struct {
+	// Layout is the client's maps.LayoutVersion.
+	Layout int
+}
+
+// Transmit is how a context's frames leave.
+type Transmit string
+
+// The ways to transmit.
+const (
+	XSKCopy      Transmit = "af_xdp"
+	PacketSocket Transmit = "packet"
+)
+
+// Grant describes a new context. Its descriptors are the transmit socket, the
+// local program, and then maps.Files.
+type Grant struct {
+	Name     string
+	Slot     maps.Slot
+	Secret   maps.Secret
+	Transmit Transmit
+}
+
+// Route is a driver.Route with a number that is larger in any newer one.
+type Route struct {
+	driver.Route
+	Version uint64
+}
+
+// Release undoes Count calls of Resolve.
+type Release struct {
+	driver.Ends
+	Count int
+}
+
+// SegmentRequest asks for device memory. The reply carries its descriptor.
+type SegmentRequest struct {
+	Segment maps.Segment
+	Size    int
+}
+
+// Membership names a QP's place in a multicast group.
+type Membership struct {
+	Group netip.Addr
+	QPN   wire.QPN
+}

@@ -1,0 +1,82 @@
+package control
+
+import "github.com/xroce/xroce/internal/driver"
+
+type heldRoute struct {
+	Route
+	users int // the library's calls of Resolve
+	holds int // how many of those reached the agent
+}
+
+// A routeTable holds the newest version of each route that a context follows.
+// It is not safe for concurrent use.
+type routeTable struct {
+	held map[driver.Ends]*heldRoute
+	// recent keeps the changes heard while calls of Resolve are under way, because
+	// a change can overtake the reply that it corrects.
+	recent    map[driver.Ends]Route
+	resolving int
+}
+
+func newRouteTable() routeTable {
+	return routeTable{held: map[driver.Ends]*heldRoute{}, recent: map[driver.Ends]Route{}}
+}
+
+func (t *routeTable) begin() { t.resolving++ }
+
+func (t *routeTable) end() {
+	if t.resolving--; t.resolving == 0 {
+		clear(t.recent)
+	}
+}
+
+// share adds a user to a route that is already held.
+func (t *routeTable) share(ends driver.Ends) (driver.Route, bool) {
+	r := t.held[ends]
+	if r == nil {
+		return driver.Route{}, false
+	}
+	r.users++
+	return r.Route.Route, true
+}
+
+// add records the agent's reply to Resolve, and returns the newest version of it.
+func (t *routeTable) add(route Route) driver.Route {
+	r := t.held[route.Ends]
+	if r == nil {
+		r = &heldRoute{Route: route}
+		if recent := t.recent[route.Ends]; recent.Version > route.Version {
+			r.Route = recent
+		}
+		t.held[route.Ends] = r
+	}
+	r.users++
+	r.holds++
+	return r.Route.Route
+}
+
+// update records a change, and reports whether it is news about a held route.
+func (t *routeTable) update(route Route) bool {
+	if t.resolving > 0 {
+		t.recent[route.Ends] = route
+	}
+	r := t.held[route.Ends]
+	if r == nil || r.Version >= route.Version {
+		return false
+	}
+	r.Route = route
+	return true
+}
+
+// release removes a user. After the last it returns the holds to give back.
+func (t *routeTable) release(ends driver.Ends) (holds int) {
+	r := t.held[ends]
+	if r == nil {
+		return 0
+	}
+	if r.users--; r.users > 0 {
+		return 0
+	}
+	delete(t.held, ends)
+	return r.holds
+}

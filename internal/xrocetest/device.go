@@ -1,0 +1,52 @@
+// Package xrocetest puts devices on the hosts of a test network. Every helper
+// fails the test if it cannot do its job, and undoes its work when the test ends.
+package xrocetest
+
+import (
+	"testing"
+
+	"github.com/xroce/xroce/internal/agent"
+	"github.com/xroce/xroce/testenv"
+)
+
+// Attach runs an agent for a host inside this process. The interface defaults
+// to the host's own.
+func Attach(tb testing.TB, host *testenv.Host, config agent.Config) *agent.Agent {
+	tb.Helper()
+	if config.Interface == "" {
+		config.Interface = host.Interface
+	}
+	var a *agent.Agent
+	Do(tb, host.Namespace, func() (err error) {
+		a, err = agent.Start(config)
+		return err
+	})
+	tb.Cleanup(func() {
+		if err := a.Close(); err != nil {
+			tb.Errorf("detach from %s: %v", config.Interface, err)
+		}
+	})
+	return a
+}
+
+// AttachPair attaches both ends of a veth pair, and returns once both run
+// natively and answer from XDP.
+func AttachPair(tb testing.TB, pair *testenv.Pair) (a, b *agent.Agent) {
+	tb.Helper()
+	a, b = Attach(tb, pair.A, agent.Config{}), Attach(tb, pair.B, agent.Config{})
+	for _, end := range []*agent.Agent{a, b} {
+		Eventually(tb, "native mode at both ends", func() bool {
+			status := end.Status()
+			return status.Mode == "native" && status.XDPReplies
+		})
+	}
+	return a, b
+}
+
+// Do calls f inside a namespace.
+func Do(tb testing.TB, ns *testenv.Namespace, f func() error) {
+	tb.Helper()
+	if err := ns.Do(f); err != nil {
+		tb.Fatal(err)
+	}
+}

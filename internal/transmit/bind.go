@@ -25,6 +25,25 @@ const sendBuffer = 8 << 20
 // The error matches unix.EBUSY if the queue is taken. The kernel frees a queue
 // some milliseconds after its last socket closes.
 func BindXSK(ifindex, queue int, umem []byte) (*os.File, error) {
+	return bindXSK(ifindex, queue, umem, unix.XDP_COPY|unix.XDP_USE_SG)
+}
+
+// BindZeroCopyXSK is BindXSK for a driver that sends straight from umem. Such a
+// driver also takes the queue's receive buffers from the socket, which supplies
+// none: whatever arrives on the queue is lost while the socket lives.
+//
+// Unless every frame, at most longestFrame bytes, fits one descriptor, the
+// driver must support multi-buffer zero-copy.
+func BindZeroCopyXSK(ifindex, queue int, umem []byte, longestFrame int) (*os.File, error) {
+	// Without XDP_USE_NEED_WAKEUP, the driver would poll the empty fill ring for ever.
+	flags := uint16(unix.XDP_ZEROCOPY | unix.XDP_USE_NEED_WAKEUP)
+	if longestFrame > chunkSize-(colours-1)*colourStep {
+		flags |= unix.XDP_USE_SG
+	}
+	return bindXSK(ifindex, queue, umem, flags)
+}
+
+func bindXSK(ifindex, queue int, umem []byte, flags uint16) (*os.File, error) {
 	if len(umem) < FrameArea {
 		return nil, fmt.Errorf("a UMEM of %d bytes is too small: frames need %d", len(umem), FrameArea)
 	}
@@ -32,10 +51,8 @@ func BindXSK(ifindex, queue int, umem []byte) (*os.File, error) {
 		if err := configureXSK(fd, umem); err != nil {
 			return err
 		}
-		// Zero-copy differs here alone, by XDP_ZEROCOPY for XDP_COPY: the link
-		// already keeps a frame intact until its completion.
 		address := unix.SockaddrXDP{
-			Flags:   unix.XDP_COPY | unix.XDP_USE_SG,
+			Flags:   flags,
 			Ifindex: uint32(ifindex),
 			QueueID: uint32(queue),
 		}

@@ -19,6 +19,8 @@ type xskLink struct {
 	fd     uintptr
 	frames []byte
 	slots  slots
+	// zeroCopy is set if the driver reads the ring, in its own time.
+	zeroCopy bool
 
 	tx ring[unix.XDPDesc] // The link produces and the kernel consumes.
 	// Three indices into tx, in falling order: where the next descriptor goes,
@@ -38,6 +40,11 @@ func NewXSK(socket *os.File, frames []byte) (driver.Link, error) {
 	l := &xskLink{socket: socket, fd: socket.Fd(), frames: frames}
 	l.slots.reset()
 	fd := int(l.fd)
+	options, err := unix.GetsockoptInt(fd, unix.SOL_XDP, unix.XDP_OPTIONS)
+	if err != nil {
+		return nil, fmt.Errorf("read the AF_XDP socket's options: %w", err)
+	}
+	l.zeroCopy = options&unix.XDP_OPTIONS_ZEROCOPY != 0
 	layouts, err := ringLayouts(fd)
 	if err != nil {
 		return nil, err
@@ -95,6 +102,9 @@ func (l *xskLink) kick() {
 	retries := (l.queued - l.sent) / smallestBudget
 	for {
 		_, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, l.fd, 0, 0, unix.MSG_DONTWAIT, 0, 0)
+		if l.zeroCopy {
+			return // The call only wakes the driver, and no frame can be taken back from it.
+		}
 		switch errno {
 		case unix.ENETDOWN:
 			l.withdraw()

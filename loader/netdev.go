@@ -83,6 +83,18 @@ func (d *netdev) features(index int) (xdpFeatures, error) {
 	return 0, errors.New("read XDP features: the kernel's reply has none")
 }
 
+// HasZeroCopy reports whether the driver of an interface in the calling thread's
+// network namespace has zero-copy AF_XDP.
+func HasZeroCopy(index int) (bool, error) {
+	d, err := openNetdev()
+	if err != nil {
+		return false, err
+	}
+	defer d.close()
+	features, err := d.features(index)
+	return features&featureZeroCopy != 0, err
+}
+
 // genlHeader stands in for nl.Genlmsg, which sends two bytes from beyond its own
 // end as the reserved field. This family insists that they are zero.
 type genlHeader struct{ command, version uint8 }

@@ -39,6 +39,7 @@ func attachCommand() *cli.Command {
 			&cli.StringFlag{Name: "group", Usage: "let members of group `NAME` open the device, besides root"},
 			&cli.StringFlag{Name: "mode", Value: loader.Auto.String(), Usage: "run XDP in `MODE` auto, native or generic"},
 			&cli.StringSliceFlag{Name: "pkey", DefaultText: "0xffff", Usage: "add `PKEY` to the P_Key table; repeat it for more"},
+			&cli.IntSliceFlag{Name: "zero-copy-queue", Usage: "send without copying on `QUEUE`, which must receive nothing; repeat it for more"},
 			&cli.IntFlag{Name: "user-contexts", Value: agent.DefaultUserContexts, Usage: "allow each user `N` contexts"},
 			&cli.IntFlag{Name: "user-memory", DefaultText: "half of RAM", Usage: "allow each user `MiB` of device memory"},
 		},
@@ -77,7 +78,8 @@ func agentConfig(c *cli.Context) (config agent.Config, err error) {
 			return config, fmt.Errorf("--%s is %d; give a number from 1 to %d", limit, n, math.MaxInt32)
 		}
 	}
-	config.Group, config.UserContexts, config.UserMemory = c.String("group"), c.Int("user-contexts"), c.Int("user-memory")<<20
+	config.Group, config.ZeroCopyQueues = c.String("group"), c.IntSlice("zero-copy-queue")
+	config.UserContexts, config.UserMemory = c.Int("user-contexts"), c.Int("user-memory")<<20
 	return config, nil
 }
 

@@ -104,8 +104,11 @@ func describeMTU(s *control.Status) string {
 }
 
 func describeTransmit(c *control.ContextStatus) string {
-	if c.Queue == nil {
+	switch {
+	case c.Queue == nil:
 		return "packet socket"
+	case c.Transmit == control.XSKZeroCopy:
+		return fmt.Sprintf("AF_XDP on queue %d, zero-copy", *c.Queue)
 	}
 	return fmt.Sprintf("AF_XDP on queue %d, copy mode", *c.Queue)
 }

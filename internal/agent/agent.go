@@ -111,6 +111,9 @@ func (a *Agent) setUp(iface *net.Interface) (err error) {
 	if a.listener, err = control.Listen(iface); err != nil {
 		return err
 	}
+	if err := a.checkZeroCopy(iface.Name); err != nil {
+		return err
+	}
 	if a.device, err = loader.Load(); err != nil {
 		return err
 	}

@@ -31,6 +31,8 @@ type Config struct {
 	Group string
 	// PKeys is the P_Key table. It defaults to wire.DefaultPKey alone.
 	PKeys []wire.PKey
+	// ZeroCopyQueues are queues on which nothing is received, set aside for zero-copy.
+	ZeroCopyQueues []int
 	// UserContexts is how many contexts one user may hold.
 	UserContexts int
 	// UserMemory is how many bytes of device memory one user may hold. It

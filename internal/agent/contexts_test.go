@@ -146,11 +146,7 @@ func TestContextsHearOfRemoval(t *testing.T) {
 	} {
 		t.Run(reason, func(t *testing.T) {
 			pair := testenv.StartPair(t, testenv.Options{})
-			var a *agent.Agent
-			xrocetest.Do(t, pair.A.Namespace, func() (err error) {
-				a, err = agent.Start(agent.Config{Interface: pair.A.Interface, Mode: loader.Generic})
-				return err
-			})
+			a := start(t, pair.A, agent.Config{Interface: pair.A.Interface, Mode: loader.Generic})
 			c := open(t, pair.A)
 			xrocetest.IP(t, pair.A.Namespace, command)
 			c.await(t, "the notice of removal", func() bool { return c.removed })

@@ -86,6 +86,17 @@ func attached(t *testing.T, config agent.Config) (*testenv.Pair, *agent.Agent) {
 	return pair, xrocetest.Attach(t, pair.A, config)
 }
 
+// start runs an agent that is expected to stop by itself.
+func start(t *testing.T, host *testenv.Host, config agent.Config) (a *agent.Agent) {
+	t.Helper()
+	xrocetest.Do(t, host.Namespace, func() (err error) {
+		a, err = agent.Start(config)
+		return err
+	})
+	t.Cleanup(func() { _ = a.Close() })
+	return a
+}
+
 func check(t *testing.T, err error) {
 	t.Helper()
 	if err != nil {

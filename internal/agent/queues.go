@@ -28,13 +28,13 @@ func newQueuePool() *queuePool {
 	return &queuePool{taken: map[int]bool{}, released: map[int]time.Time{}}
 }
 
-// bind makes a socket on the first of count queues that is free. If none is, it
+// bind makes a socket on the first of the queues that is free. If none is, it
 // returns noQueue and no error.
-func (p *queuePool) bind(count int, bind func(queue int) (*os.File, error)) (*os.File, int, error) {
+func (p *queuePool) bind(queues []int, bind func(queue int) (*os.File, error)) (*os.File, int, error) {
 	draining := noQueue // kept taken, so that only one caller waits for it
 	var drained time.Time
 	defer func() { p.putBack(draining) }()
-	for queue := range count {
+	for _, queue := range queues {
 		released, ok := p.take(queue)
 		if !ok {
 			continue

@@ -10,12 +10,10 @@ import (
 	"sync/atomic"
 
 	"go.uber.org/zap"
-	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/internal/control"
 	"github.com/xroce/xroce/internal/control/ipc"
 	"github.com/xroce/xroce/internal/hostnet"
-	"github.com/xroce/xroce/internal/transmit"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
 )
@@ -135,43 +133,6 @@ func (t *tenant) create() ([]*os.File, error) {
 		return nil, errors.Join(err, local.Close(), shared.Close())
 	}
 	return append([]*os.File{socket, local}, shared.List()...), nil
-}
-
-// bindSocket makes the context's transmit socket. The agent's own context sends
-// little, and leaves the queues to applications.
-func (t *tenant) bindSocket(memory *os.File) (*os.File, error) {
-	a := t.agent
-	if !t.peer.own {
-		socket, queue, err := a.bindXSK(memory)
-		a.warn("cannot use AF_XDP, so a context sends through a packet socket", err)
-		if socket != nil {
-			t.setTransmit(control.XSKCopy, queue)
-			a.warn("cannot record a context's queue", t.context.SetQueue(queue))
-			return socket, nil
-		}
-	}
-	t.setTransmit(control.PacketSocket, noQueue)
-	return transmit.BindPacket(a.index)
-}
-
-// bindXSK returns no socket and no error if every queue is taken.
-func (a *Agent) bindXSK(memory *os.File) (*os.File, int, error) {
-	count, err := a.network.TransmitQueues()
-	if err != nil {
-		return nil, noQueue, err
-	}
-	umem, err := maps.MapSegment(memory, maps.FirstSegmentSize)
-	if err != nil {
-		return nil, noQueue, err
-	}
-	defer func() { a.warn("cannot unmap a UMEM", unix.Munmap(umem)) }()
-	return a.queues.bind(count, func(queue int) (*os.File, error) { return transmit.BindXSK(a.index, queue, umem) })
-}
-
-func (t *tenant) setTransmit(how control.Transmit, queue int) {
-	t.agent.mu.Lock()
-	defer t.agent.mu.Unlock()
-	t.transmit, t.queue = how, queue
 }
 
 // evict tells the application that the device is gone, and has the context reclaimed.

@@ -81,6 +81,7 @@ type Transmit string
 // The ways to transmit.
 const (
 	XSKCopy      Transmit = "af_xdp"
+	XSKZeroCopy  Transmit = "af_xdp_zero_copy"
 	PacketSocket Transmit = "packet"
 )
 

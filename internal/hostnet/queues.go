@@ -3,30 +3,72 @@ package hostnet
 import (
 	"errors"
 	"fmt"
+	"unsafe"
 
-	"github.com/safchain/ethtool"
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
 
-// TransmitQueues returns how many transmit queues the interface is using. The
-// calling thread must be in the interface's namespace.
-func (n *Network) TransmitQueues() (int, error) {
-	link, err := n.netlink.LinkByIndex(n.index)
+// Queues describes an interface's queues.
+type Queues struct {
+	// Transmit is how many it sends on.
+	Transmit int
+	// RSS is the indirection table, or empty if the driver does not show one.
+	RSS []uint32
+}
+
+// ReadQueues describes an interface of the calling thread's namespace.
+func ReadQueues(index int) (Queues, error) {
+	queues, err := readQueues(index)
 	if err != nil {
-		return 0, fmt.Errorf("count the interface's queues: %w", err)
+		return queues, fmt.Errorf("read the interface's queues: %w", err)
 	}
-	tool, err := ethtool.NewEthtool()
+	return queues, nil
+}
+
+func readQueues(index int) (Queues, error) {
+	link, err := netlink.LinkByIndex(index)
 	if err != nil {
-		return 0, fmt.Errorf("count the interface's queues: %w", err)
+		return Queues{}, err
 	}
-	defer tool.Close()
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return Queues{}, err
+	}
+	defer unix.Close(fd)
+	name := link.Attrs().Name
+
 	// Netlink tells only how many were allocated, which is right if they cannot change.
-	channels, err := tool.GetChannels(link.Attrs().Name)
-	if errors.Is(err, unix.EOPNOTSUPP) {
-		return link.Attrs().NumTxQueues, nil
+	queues := Queues{Transmit: link.Attrs().NumTxQueues}
+	const txCount, combinedCount = 6, 8 // the words of struct ethtool_channels
+	channels := []uint32{unix.ETHTOOL_GCHANNELS, combinedCount: 0}
+	if err := ethtool(fd, name, channels); err == nil {
+		queues.Transmit = int(channels[txCount] + channels[combinedCount])
+	} else if !errors.Is(err, unix.EOPNOTSUPP) {
+		return Queues{}, err
 	}
-	if err != nil {
-		return 0, fmt.Errorf("count the interface's queues: %w", err)
+
+	// Struct ethtool_rxfh_indir is a command, a size, and the table. Size 0 asks for the size.
+	if head := []uint32{unix.ETHTOOL_GRXFHINDIR, 0}; ethtool(fd, name, head) == nil {
+		if table := append(head, make([]uint32, head[1])...); ethtool(fd, name, table) == nil {
+			queues.RSS = table[2:][:table[1]]
+		}
 	}
-	return int(channels.CombinedCount + channels.TxCount), nil
+	return queues, nil
+}
+
+// ethtool runs a command whose structure is all 32-bit words. The usual library
+// for this lets the kernel overrun its fixed buffer for the RSS table.
+func ethtool(fd int, name string, words []uint32) error {
+	var request struct {
+		name [unix.IFNAMSIZ]byte
+		data *uint32
+		_    [16]byte
+	}
+	copy(request.name[:], name)
+	request.data = &words[0]
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), unix.SIOCETHTOOL, uintptr(unsafe.Pointer(&request))); errno != 0 {
+		return errno
+	}
+	return nil
 }

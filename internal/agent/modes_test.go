@@ -1,0 +1,45 @@
+package agent_test
+
+import (
+	"testing"
+
+	"github.com/xroce/xroce/internal/agent"
+	"github.com/xroce/xroce/internal/xrocetest"
+	"github.com/xroce/xroce/loader"
+	"github.com/xroce/xroce/testenv"
+)
+
+func TestAutoModeFollowsTheVethPeer(t *testing.T) {
+	t.Parallel()
+	pair, a := attached(t, agent.Config{})
+	for range 2 {
+		awaitMode(t, a, "generic", true, "peer has neither")
+		b := xrocetest.Attach(t, pair.B, agent.Config{})
+		awaitMode(t, a, "native", true, "supports")
+		awaitMode(t, b, "native", true, "supports")
+		check(t, b.Close())
+	}
+}
+
+func TestForcedModesStay(t *testing.T) {
+	t.Parallel()
+	pair, a := attached(t, agent.Config{Mode: loader.Native})
+	awaitMode(t, a, "native", false, "applications send all answers")
+	b := xrocetest.Attach(t, pair.B, agent.Config{Mode: loader.Native})
+	awaitMode(t, a, "native", true, "--mode")
+	check(t, b.Close())
+	awaitMode(t, a, "native", false, "applications send all answers")
+
+	b = xrocetest.Attach(t, pair.B, agent.Config{Mode: loader.Generic})
+	awaitMode(t, b, "generic", true, "--mode")
+}
+
+func TestMovingAnInterfaceAwayStopsItsAgent(t *testing.T) {
+	t.Parallel()
+	pair := testenv.StartPair(t, testenv.Options{})
+	xrocetest.IP(t, pair.A.Namespace, "link add nomad type veth")
+	a := start(t, pair.A, agent.Config{Interface: "nomad"})
+	xrocetest.IP(t, pair.A.Namespace, "link set nomad netns "+pair.B.Path())
+	<-a.Done()
+	wantError(t, a.Close(), "interface")
+}

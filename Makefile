@@ -1,0 +1,66 @@
+# Each target installs the Debian or Ubuntu packages that it lacks, and uses
+# sudo only for that and for what must run as root. See docs/testing.md.
+
+INSTALL := scripts/install-packages
+AS_ROOT := $(CURDIR)/scripts/as-root
+
+# What to test, and further flags for go test: make test PACKAGES=./verbs TESTFLAGS=-v
+PACKAGES ?= ./...
+TESTFLAGS ?=
+# Tests spin on both ends of a link, so packages take turns.
+GO_TEST = go test -exec "'$(AS_ROOT)'" -p 1 -count=1
+
+LINT_VERSION := v2.15.0
+LINT_DIR := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/xroce/golangci-lint-$(LINT_VERSION)
+LINT := $(LINT_DIR)/golangci-lint
+C_FILES = $(shell find . -name '*.[ch]' -not -path './.git/*')
+SHELL_FILES = .ci/run $(shell grep -rlE '^.(!.*bash| shellcheck shell=)' scripts)
+
+.PHONY: build demo test test-full test-tools generate check-generated bpf-tools lint format clean
+
+build:
+	go build -o bin/xroce ./cmd/xroce
+
+demo: build
+	@"$(AS_ROOT)" bin/xroce demo
+
+test: test-tools
+	$(GO_TEST) $(TESTFLAGS) $(PACKAGES)
+
+test-full: test-tools
+	@$(INSTALL) ucx-utils
+	$(GO_TEST) -tags full -timeout 60m $(TESTFLAGS) $(PACKAGES)
+
+# The last line has sudo ask for a password now, and not amid the tests' output.
+test-tools:
+	@$(INSTALL) tshark nftables iproute2 perftest rdmacm-utils ibverbs-utils
+	@scripts/softroce-vm --prepare
+	@go mod download
+	@"$(AS_ROOT)" true
+
+generate: bpf-tools
+	go generate ./bpf
+
+check-generated: bpf-tools
+	scripts/check-generated
+
+bpf-tools:
+	@$(INSTALL) clang-19 llvm-19 libbpf-dev linux-libc-dev
+
+lint: $(LINT)
+	@$(INSTALL) clang-format-19 shellcheck
+	go vet -tags full ./...
+	$(LINT) run ./...
+	clang-format-19 --dry-run --Werror $(C_FILES)
+	shellcheck $(SHELL_FILES)
+
+format: $(LINT)
+	@$(INSTALL) clang-format-19
+	$(LINT) fmt ./...
+	clang-format-19 -i $(C_FILES)
+
+$(LINT):
+	GOBIN=$(LINT_DIR) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
+
+clean:
+	rm -rf bin dist

@@ -27,8 +27,8 @@ type Bridge struct {
 
 // NewBridge builds a Bridge that carries traffic on return. The caller closes it.
 func NewBridge(hosts int, opts Options) (*Bridge, error) {
-	if hosts < 1 || hosts > MaxHosts {
-		return nil, fmt.Errorf("%d hosts are out of range: use 1 to %d", hosts, MaxHosts)
+	if err := checkHosts(hosts); err != nil {
+		return nil, err
 	}
 	b := new(Bridge)
 	if err := b.build(hosts, opts, b.wire); err != nil {

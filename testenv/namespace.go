@@ -23,7 +23,7 @@ import (
 const threadNamespace = "/proc/thread-self/ns/net"
 
 // ErrNeedRoot reports that the process may not make network namespaces.
-var ErrNeedRoot = errors.New("network namespaces need root: use sudo, and for tests 'make test' or 'go test -exec sudo'")
+var ErrNeedRoot = errors.New("making network namespaces needs root; use sudo")
 
 // A Namespace is a network namespace. It is safe for concurrent use.
 type Namespace struct {

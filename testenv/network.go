@@ -38,6 +38,13 @@ func (o Options) withDefaults() (Options, error) {
 	return o, nil
 }
 
+func checkHosts(hosts int) error {
+	if hosts < 1 || hosts > MaxHosts {
+		return fmt.Errorf("%d hosts are out of range: use 1 to %d", hosts, MaxHosts)
+	}
+	return nil
+}
+
 // network is what every topology has.
 type network struct {
 	// Hosts lists the hosts in the order of their addresses.
@@ -116,6 +123,9 @@ func (n *network) Close() (err error) {
 // closeAfter ties a network that was just built to a test.
 func closeAfter[Network interface{ Close() error }](tb testing.TB, n Network, err error) Network {
 	tb.Helper()
+	if errors.Is(err, ErrNeedRoot) {
+		tb.Fatal("this test makes network namespaces, which needs root; run it with `go test -exec sudo`")
+	}
 	if err != nil {
 		tb.Fatalf("build the test network: %v", err)
 	}
@@ -127,6 +137,8 @@ func closeAfter[Network interface{ Close() error }](tb testing.TB, n Network, er
 	return n
 }
 
+const pairHosts = 2
+
 // A Pair is two hosts at the ends of one veth pair.
 type Pair struct {
 	network
@@ -136,7 +148,7 @@ type Pair struct {
 // NewPair builds a Pair that carries traffic on return. The caller closes it.
 func NewPair(opts Options) (*Pair, error) {
 	p := new(Pair)
-	err := p.build(2, opts, func() error {
+	err := p.build(pairHosts, opts, func() error {
 		p.A, p.B = p.Hosts[0], p.Hosts[1]
 		return p.A.connect(p.B.Namespace, p.B.Interface, p.opts)
 	})

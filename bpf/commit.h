@@ -7,7 +7,9 @@
 #include "reply.h"
 
 /* How often a QP reports CE marks on packets that would not otherwise be reported. */
-enum { CONGESTION_REPORT_NS = 50000 };
+enum {
+	CONGESTION_REPORT_NS = 50000
+};
 
 /* Does the operation on device memory, and builds any reply. */
 STAGE execute(struct packet *p NONNULL, struct qp *qp NONNULL)

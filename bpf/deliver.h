@@ -5,7 +5,9 @@
 #include "commit.h"
 #include "sequence.h"
 
-enum { PKEY_FULL_MEMBER = 0x8000 };
+enum {
+	PKEY_FULL_MEMBER = 0x8000
+};
 
 static __always_inline bool pkeys_match(__u16 ours, __u16 theirs)
 {
@@ -69,7 +71,8 @@ STAGE admit(struct packet *p NONNULL, const struct qp *qp NONNULL, __u32 needed)
 }
 
 /* Runs under the QP's lock. */
-STAGE respond(struct xdp_md *ctx, struct packet *p NONNULL, struct qp *qp NONNULL, __u32 retired)
+static __always_inline int respond(struct xdp_md *ctx, struct packet *p, struct qp *qp,
+				   __u32 retired)
 {
 	int stop;
 
@@ -145,7 +148,7 @@ STAGE deliver(struct xdp_md *ctx, struct packet *p NONNULL, __u32 qpn)
 }
 
 /* The packet was validated once. A QP that cannot take it loses only its own copy. */
-STAGE deliver_to_group(struct xdp_md *ctx, struct packet *p NONNULL)
+static __always_inline int deliver_to_group(struct xdp_md *ctx, struct packet *p)
 {
 	const struct group *group = bpf_map_lookup_elem(&xr_groups, &p->envelope.dest);
 

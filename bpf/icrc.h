@@ -31,7 +31,11 @@ STAGE crc_block(const struct block *block NONNULL, __u32 length, __u32 crc)
  * is its eighth power, whose terms lie whole bytes apart. Dividing by that takes
  * four XORs a word and leaves a remainder of some 300 bytes with the same CRC.
  */
-enum { FOLD_DEGREE = 300, FOLD_NEAREST = 145, FOLD_STEP = 32 };
+enum {
+	FOLD_DEGREE = 300,
+	FOLD_NEAREST = 145,
+	FOLD_STEP = 32
+};
 
 static __always_inline __u64 fold_word(const __u8 *message, const __u8 *quotient, int at)
 {
@@ -64,7 +68,9 @@ STAGE fold_quotient(struct packet *p NONNULL, __u32 steps)
 
 STAGE fold_remainder(struct packet *p NONNULL, __u32 divided)
 {
-	enum { LONGEST = FOLD_DEGREE + FOLD_STEP };
+	enum {
+		LONGEST = FOLD_DEGREE + FOLD_STEP
+	};
 	__u64 from = AT_MOST(divided, MAX_DATAGRAM - FOLD_DEGREE);
 	__u8 *quotient = p->quotient + FOLD_HISTORY + from;
 
@@ -88,7 +94,7 @@ struct variant_fields {
 static __always_inline struct variant_fields mask_variant(__u8 *ip, bool ipv6)
 {
 	__u64 *transport = (__u64 *)(ip + (ipv6 ? IPV6_LEN : IPV4_LEN) + 6);
-	struct variant_fields old = { *(__u64 *)ip, *transport, *(__u32 *)(ip + 8) };
+	struct variant_fields old = {*(__u64 *)ip, *transport, *(__u32 *)(ip + 8)};
 
 	*(__u64 *)ip |= ipv6 ? 0xff000000ffffff0f : 0xff00;
 	*(__u32 *)(ip + 8) |= ipv6 ? 0 : 0xffff00ff;

@@ -31,7 +31,8 @@ static __always_inline void fill_entry(struct bpf_dynptr *entry, struct packet *
 		bpf_dynptr_write(entry, at + GRH_LEN - IPV4_LEN, p->datagram, IPV4_LEN, 0);
 	}
 	if (length)
-		bpf_dynptr_write(entry, at + grh_length, payload(p), AT_MOST(length, MAX_PAYLOAD), 0);
+		bpf_dynptr_write(entry, at + grh_length, payload(p), AT_MOST(length, MAX_PAYLOAD),
+				 0);
 }
 
 /*

@@ -8,12 +8,12 @@
 #include "record.h"
 #include "state.h"
 
-#define MAP(name, kind, key_type, value_type, entries) \
-	struct { \
-		__uint(type, BPF_MAP_TYPE_##kind); \
-		__type(key, key_type); \
-		__type(value, value_type); \
-		__uint(max_entries, entries); \
+#define MAP(name, kind, key_type, value_type, entries)                                             \
+	struct {                                                                                   \
+		__uint(type, BPF_MAP_TYPE_##kind);                                                 \
+		__type(key, key_type);                                                             \
+		__type(value, value_type);                                                         \
+		__uint(max_entries, entries);                                                      \
 	} name SEC(".maps")
 
 MAP(xr_device, ARRAY, __u32, struct device, 1);
@@ -25,21 +25,21 @@ MAP(xr_counters, PERCPU_ARRAY, __u32, struct counters, 1);
 MAP(xr_ended, ARRAY, __u32, struct library_counters, 1);
 
 /* Each context has its own inner map in each of the rest. */
-#define PER_CONTEXT(name, inner, per_context) \
-	struct { \
-		__uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS); \
-		__type(key, __u32); \
-		__uint(max_entries, MAX_CONTEXTS * (per_context)); \
-		__array(values, struct inner); \
+#define PER_CONTEXT(name, inner, per_context)                                                      \
+	struct {                                                                                   \
+		__uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);                                          \
+		__type(key, __u32);                                                                \
+		__uint(max_entries, MAX_CONTEXTS *(per_context));                                  \
+		__array(values, struct inner);                                                     \
 	} name SEC(".maps")
 
-#define SHARED_ARRAY(name, value_type, entries, flags) \
-	struct name { \
-		__uint(type, BPF_MAP_TYPE_ARRAY); \
-		__uint(map_flags, BPF_F_MMAPABLE | (flags)); \
-		__type(key, __u32); \
-		__type(value, value_type); \
-		__uint(max_entries, entries); \
+#define SHARED_ARRAY(name, value_type, entries, flags)                                             \
+	struct name {                                                                              \
+		__uint(type, BPF_MAP_TYPE_ARRAY);                                                  \
+		__uint(map_flags, BPF_F_MMAPABLE | (flags));                                       \
+		__type(key, __u32);                                                                \
+		__type(value, value_type);                                                         \
+		__uint(max_entries, entries);                                                      \
 	}
 
 struct page_bytes {
@@ -77,10 +77,10 @@ static __always_inline void *inner_element(void *outer, __u32 slot, __u32 index)
 	return inner ? element(inner, index) : NULL;
 }
 
-#define COUNT_BY(field, n) \
-	({ \
-		struct counters *counters = element(&xr_counters, 0); \
-		if (counters) \
-			counters->field += (n); \
+#define COUNT_BY(field, n)                                                                         \
+	({                                                                                         \
+		struct counters *counters = element(&xr_counters, 0);                              \
+		if (counters)                                                                      \
+			counters->field += (n);                                                    \
 	})
 #define COUNT(field) COUNT_BY(field, 1)

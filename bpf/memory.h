@@ -78,8 +78,8 @@ static __always_inline __u32 copy_in_page(__u32 slot, __u64 address, void *buffe
 		return 0;
 	n = AT_MOST(length < PAGE_BYTES - offset ? length : PAGE_BYTES - offset, limit);
 	bpf_dynptr_from_mem(page, PAGE_BYTES, 0, &view);
-	if (write ? bpf_dynptr_write(&view, offset, buffer, n, 0) :
-		    bpf_dynptr_read(buffer, n, &view, offset, 0))
+	if (write ? bpf_dynptr_write(&view, offset, buffer, n, 0)
+		  : bpf_dynptr_read(buffer, n, &view, offset, 0))
 		return 0;
 	return n;
 }

@@ -12,7 +12,10 @@
 #define NONNULL __attribute__((btf_decl_tag("arg:nonnull")))
 
 /* A stage returns GO_ON, or STOP once it has counted why. */
-enum { GO_ON, STOP };
+enum {
+	GO_ON,
+	STOP
+};
 #define DROP(reason) (COUNT(drop_##reason), STOP)
 
 enum {
@@ -97,6 +100,7 @@ struct plan {
 	/* The PD in which keys count. */
 	__u32 pd;
 	__u32 path;
+	__u32 claim_queue;
 	/* Earlier operations wait in the inbox, so this one must too. */
 	__u8 behind;
 	__u8 needs_library;
@@ -130,14 +134,14 @@ struct packet {
 MAP(xr_workspace, PERCPU_ARRAY, __u32, struct packet, 1);
 
 /* Keeps the compiler from moving a bound check away from the register it bounds. */
-#define AT_MOST(value, limit) \
-	({ \
-		__u64 bounded = (value); \
-		barrier_var(bounded); \
-		if (bounded > (limit)) \
-			bounded = (limit); \
-		barrier_var(bounded); \
-		bounded; \
+#define AT_MOST(value, limit)                                                                      \
+	({                                                                                         \
+		__u64 bounded = (value);                                                           \
+		barrier_var(bounded);                                                              \
+		if (bounded > (limit))                                                             \
+			bounded = (limit);                                                         \
+		barrier_var(bounded);                                                              \
+		bounded;                                                                           \
 	})
 
 static __always_inline __u16 be16(const __u8 *at)

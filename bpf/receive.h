@@ -4,9 +4,15 @@
 
 #include "memory.h"
 
-enum { RING_ORDER = sizeof(struct receive) - 1 };
+enum {
+	RING_ORDER = sizeof(struct receive) - 1
+};
 
-enum claim { CLAIMED, NOTHING_POSTED, CLAIM_DROPPED };
+enum claim {
+	CLAIMED,
+	NOTHING_POSTED,
+	CLAIM_DROPPED
+};
 
 static __always_inline struct recv_queue *recv_queue(const struct packet *p, __u32 index)
 {
@@ -28,6 +34,7 @@ STAGE claim_receive(struct packet *p NONNULL)
 		return CLAIMED;
 	if (!queue)
 		return NOTHING_POSTED;
+	p->plan.claim_queue = p->next.receive_queue;
 	if (queue->shared) {
 		if (!lock(&queue->lock)) {
 			COUNT(drop_lock_busy);
@@ -43,8 +50,9 @@ STAGE claim_receive(struct packet *p NONNULL)
 		return NOTHING_POSTED;
 
 	index &= (1u << (ring & RING_ORDER)) - 1;
-	if (!copy_in_page(p->plan.slot, (ring & ~(__u64)RING_ORDER) + index * sizeof(struct receive),
-			  &p->next.receive, sizeof(struct receive), sizeof(struct receive), false)) {
+	if (!copy_in_page(
+		    p->plan.slot, (ring & ~(__u64)RING_ORDER) + index * sizeof(struct receive),
+		    &p->next.receive, sizeof(struct receive), sizeof(struct receive), false)) {
 		COUNT(drop_bad_state);
 		return CLAIM_DROPPED;
 	}
@@ -56,7 +64,7 @@ STAGE claim_receive(struct packet *p NONNULL)
 /* Takes the receive off its queue if the packet was committed, and unlocks the queue. */
 STAGE finish_claim(struct packet *p NONNULL, bool committed)
 {
-	struct recv_queue *queue = recv_queue(p, p->next.receive_queue);
+	struct recv_queue *queue = recv_queue(p, p->plan.claim_queue);
 
 	if (!queue)
 		return 0;

@@ -83,7 +83,8 @@ STAGE build_reply(struct packet *p NONNULL, const struct qp *qp NONNULL)
 
 	if (r->reply == REPLY_ATOMIC) {
 		opcode = OPCODE_ATOMIC_ACKNOWLEDGE;
-		*(__u64 *)&words[4] = bpf_cpu_to_be64(qp->replay_results[r->replay_slot % MAX_READS]);
+		*(__u64 *)&words[4] =
+			bpf_cpu_to_be64(qp->replay_results[r->replay_slot % MAX_READS]);
 	} else if (r->reply == REPLY_READ) {
 		opcode = OPCODE_READ_RESPONSE_ONLY;
 		/* The pad must not show what an earlier reply left there. */

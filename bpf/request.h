@@ -7,7 +7,10 @@
 
 #include "receive.h"
 
-enum { NOT_READY = 0x100, DROPPED };
+enum {
+	NOT_READY = 0x100,
+	DROPPED
+};
 
 enum {
 	FLUSH_GLOBAL = 0x01,
@@ -63,7 +66,8 @@ STAGE check_write(struct packet *p NONNULL)
 	    (h->op.last ? length != next->remaining : length >= next->remaining))
 		return FAULT_LENGTH;
 	if (length) {
-		fault = check_key(p, next->key, next->address, next->remaining, ACCESS_REMOTE_WRITE);
+		fault = check_key(p, next->key, next->address, next->remaining,
+				  ACCESS_REMOTE_WRITE);
 		if (fault)
 			return fault;
 		p->record.action = ACTION_WRITE;
@@ -97,8 +101,8 @@ STAGE check_read(struct packet *p NONNULL)
 /* An MR's IOVA need not be aligned as its memory is, so both addresses count. */
 static __always_inline int check_word(struct packet *p, __u32 rights)
 {
-	int fault = p->h.address % 8 ? FAULT_MISALIGNED :
-				       check_key(p, p->h.key, p->h.address, 8, rights);
+	int fault = p->h.address % 8 ? FAULT_MISALIGNED
+				     : check_key(p, p->h.key, p->h.address, 8, rights);
 
 	p->record.address = p->h.address;
 	return fault ?: p->plan.target % 8 ? FAULT_MISALIGNED : FAULT_NONE;

@@ -52,7 +52,7 @@ static __always_inline __u32 psns_taken(const struct packet *p, const struct qp 
 	return p->h.op.operation == OP_READ && p->h.length ? (p->h.length - 1) / qp->mtu + 1 : 1;
 }
 
-STAGE plan_expected(struct packet *p NONNULL, const struct qp *qp NONNULL)
+static __always_inline int plan_expected(struct packet *p, const struct qp *qp)
 {
 	struct responder *next = &p->next;
 	int outcome = check_request(p, qp);

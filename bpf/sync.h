@@ -13,10 +13,10 @@
  * Orders loads through pointer after the load of value, by making the address
  * depend on it. Linux 6.12 has no load-acquire instruction.
  */
-#define LOAD_AFTER(value, pointer) \
-	({ \
-		__u64 zero = (value); \
-		asm volatile("%0 &= 0; %1 += %0" : "+r"(zero), "+r"(pointer)::"memory"); \
+#define LOAD_AFTER(value, pointer)                                                                 \
+	({                                                                                         \
+		__u64 zero = (value);                                                              \
+		asm volatile("%0 &= 0; %1 += %0" : "+r"(zero), "+r"(pointer)::"memory");           \
 	})
 
 /* Only an atomic that returns a value is a full barrier. */
@@ -25,7 +25,9 @@ static __always_inline void full_barrier(__u32 *any)
 	__sync_lock_test_and_set(any, 0);
 }
 
-enum { LOCK_SPINS = 1 << 14 };
+enum {
+	LOCK_SPINS = 1 << 14
+};
 
 static long try_lock(__u32 spin, __u32 **word)
 {

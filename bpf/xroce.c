@@ -37,7 +37,8 @@ DESCRIBE(struct, recv_queue);
 DESCRIBE(struct, ticket);
 
 /* Returns the verdict on a RoCE frame, whose IP header is at offset. */
-STAGE handle_frame(struct xdp_md *ctx, struct packet *p NONNULL, __u32 offset, __u32 vlan)
+static __always_inline int handle_frame(struct xdp_md *ctx, struct packet *p, __u32 offset,
+					__u32 vlan)
 {
 	const struct device *device = element(&xr_device, 0);
 	struct counters *counters = element(&xr_counters, 0);

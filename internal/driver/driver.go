@@ -22,7 +22,14 @@ type Context struct {
 	Control     Control
 	// Clock, if not nil, replaces the real clock. The library then starts no
 	// background thread, and makes progress only when it is called.
-	Clock func() mono.Time
+	Clock Clock
+}
+
+// Clock is the time of a simulated network.
+type Clock interface {
+	Now() mono.Time
+	// WakeAt says when the library next needs to be called, if no packet comes first.
+	WakeAt(deadline mono.Time)
 }
 
 // Control is the slow path. Its methods are safe for concurrent use.

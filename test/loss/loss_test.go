@@ -1,0 +1,49 @@
+// Package loss_test runs random work over a link that misbehaves, and checks the
+// outcome against a model that executes the same work in order.
+package loss_test
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/xroce/xroce/testenv/simnet"
+)
+
+func TestSeededRuns(t *testing.T) {
+	const runs = 1000
+	w := newWorld(t)
+	for seed := range uint64(runs) {
+		if !t.Run(fmt.Sprint("seed", seed), func(t *testing.T) { w.run(t, seed) }) {
+			return
+		}
+	}
+	if w.runs < runs {
+		return // one seed was picked with -run
+	}
+
+	// The runs prove something only if they met what they are about.
+	counters := w.ends[1].Host.Counters()
+	for _, name := range []string{
+		"placed_in_xdp", "placed_by_library", "retransmits", "ack_timeouts", "duplicate_requests",
+		"nak_sequence", "nak_rnr", "drop_bad_icrc", "stale_responses",
+	} {
+		if counters[name] < runs/10 {
+			t.Errorf("%s = %d after %d runs", name, counters[name], runs)
+		}
+	}
+	if w.wraps != 2*runs {
+		t.Errorf("only %d of %d flows crossed the PSN wrap", w.wraps, 2*runs)
+	}
+	t.Logf("%d work requests, %d flows across the wrap, %d packets resent by one end", w.requests, w.wraps, counters["retransmits"])
+}
+
+// faults draws a link with up to 10% loss.
+func faults(random *rand.Rand) simnet.Faults {
+	return simnet.Faults{
+		Loss:      0.10 * random.Float64(),
+		Reorder:   0.10 * random.Float64(),
+		Duplicate: 0.05 * random.Float64(),
+		Corrupt:   0.02 * random.Float64(),
+	}
+}

@@ -1,0 +1,143 @@
+package simnet
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/xroce/xroce/internal/driver"
+	"github.com/xroce/xroce/internal/mono"
+	"github.com/xroce/xroce/internal/transmit"
+	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/loader"
+)
+
+// Host is one interface with the XDP program on it.
+type Host struct {
+	MAC wire.MAC
+	// SecondIPv4 is in another subnet, for an alternate path.
+	IPv4, SecondIPv4, IPv6 netip.Addr
+	// PKeys is the P_Key table of the processes started from now on.
+	PKeys []wire.PKey
+
+	net       *Network
+	device    *loader.Device
+	processes []*Process
+	groups    map[netip.Addr][]wire.QPN
+	frozenAt  mono.Time
+	reply     [driver.MaxFrame]byte
+}
+
+// AddHost adds a host with a link MTU of 9000.
+func (n *Network) AddHost() *Host {
+	n.tb.Helper()
+	device, err := loader.Load()
+	if err != nil {
+		n.tb.Fatalf("a simulated network needs root: %v", err)
+	}
+	n.tb.Cleanup(func() { n.check(device.Close()) })
+	id := byte(len(n.hosts) + 1)
+	h := &Host{
+		MAC:        wire.MAC{2, 0, 0, 0, 0, id},
+		IPv4:       netip.AddrFrom4([4]byte{192, 0, 2, id}),
+		SecondIPv4: netip.AddrFrom4([4]byte{198, 51, 100, id}),
+		IPv6:       netip.AddrFrom16([16]byte{0x20, 0x01, 0x0d, 0xb8, 15: id}),
+		PKeys:      []wire.PKey{wire.DefaultPKey},
+		net:        n, device: device, groups: map[netip.Addr][]wire.QPN{},
+	}
+	for _, addr := range h.addresses() {
+		n.check(device.AddAddress(addr, 0))
+	}
+	n.hosts = append(n.hosts, h)
+	return h
+}
+
+func (n *Network) check(err error) {
+	if err != nil {
+		n.tb.Helper()
+		n.tb.Fatal(err)
+	}
+}
+
+func (h *Host) addresses() []netip.Addr { return []netip.Addr{h.IPv4, h.SecondIPv4, h.IPv6} }
+
+// Counters returns what xroce stats would print.
+func (h *Host) Counters() map[string]uint64 {
+	counters, err := h.device.Counters()
+	h.net.check(err)
+	return counters
+}
+
+// SetReplies says whether XDP may answer by XDP_TX, as it does at first.
+func (h *Host) SetReplies(work bool) { h.net.check(h.device.SetReplies(work)) }
+
+// Verdict is what XDP does with a frame.
+type Verdict = transmit.Verdict
+
+// The verdicts.
+const (
+	Drop  = transmit.Drop
+	Pass  = transmit.Pass
+	Reply = transmit.Reply
+)
+
+// Inject runs the XDP program on a frame, now, and returns its verdict and the
+// frame as the program left it. That frame does not enter the network, and the
+// host's processes run only when the network next does.
+func (h *Host) Inject(frame []byte) (Verdict, []byte) {
+	verdict, out := h.run(frame)
+	return verdict, slices.Clone(out)
+}
+
+func (h *Host) run(frame []byte) (Verdict, []byte) {
+	h.freezeClock()
+	verdict, n, err := transmit.TestRun(h.device.Receive.FD(), frame, h.reply[:])
+	h.net.check(err)
+	h.wakeProcesses()
+	return verdict, h.reply[:n]
+}
+
+func (h *Host) freezeClock() {
+	if h.frozenAt != h.net.now {
+		h.frozenAt = h.net.now
+		h.net.check(h.device.FreezeClock(h.frozenAt))
+	}
+}
+
+func (h *Host) wakeProcesses() {
+	for _, p := range h.processes {
+		if !p.closed && !p.state.Inbox.Empty() {
+			p.wakeAt(h.net.now.Add(p.Latency))
+		}
+	}
+}
+
+func (h *Host) receive(frame []byte) {
+	if verdict, reply := h.run(frame); verdict == Reply {
+		h.net.carry(h, slices.Clone(reply))
+	}
+}
+
+// link is a process's way onto the network.
+type link struct {
+	host  *Host
+	frame [driver.MaxFrame]byte
+}
+
+func (l *link) Room() int     { return 256 }
+func (l *link) Frame() []byte { return l.frame[:] }
+func (l *link) Queue(n int)   { l.host.net.carry(l.host, slices.Clone(l.frame[:n])) }
+func (l *link) Flush() bool   { return true }
+func (l *link) Close() error  { return nil }
+
+// localLink is the real link to the host's own addresses, with nobody listening
+// for the inbox's wake-ups.
+type localLink struct {
+	driver.Link
+	host *Host
+}
+
+func (l localLink) Flush() bool {
+	l.host.freezeClock()
+	defer l.host.wakeProcesses()
+	return l.Link.Flush()
+}

@@ -1,0 +1,122 @@
+package verbs
+
+import (
+	"fmt"
+	"slices"
+	"sync/atomic"
+
+	"github.com/xroce/xroce/internal/answer"
+	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/maps"
+)
+
+func (qp *QP) queueAnswer(record *maps.Record) {
+	a := answer.Answer{
+		Operation: wire.Acknowledge, Syndrome: wire.Syndrome(record.Syndrome),
+		PSN: PSN(record.Psn), End: PSN(record.Psn).Add(qp.attr.MTU.Packets(record.ReadLength)), MSN: record.Msn,
+		HoldsReadSlot: record.Flags&maps.FlagTakesReadSlot != 0,
+	}
+	switch record.Reply {
+	case maps.ReplyAtomic:
+		a.Operation, a.Original = wire.AtomicAcknowledge, qp.shared.ReplayResults[record.ReplaySlot]
+	case maps.ReplyRead:
+		a.Operation, a.Key, a.Generation = wire.ReadResponse, Key(record.Key), record.KeyGeneration
+		a.Address, a.Length = record.Address, record.ReadLength
+		a.Syncing = record.Action == maps.ActionSync
+	}
+	if record.Flags&maps.FlagDuplicate != 0 && (a.Operation != wire.Acknowledge || !a.Syndrome.IsAck()) {
+		qp.answers.Repeat(&a)
+	} else {
+		qp.answers.Add(&a)
+	}
+	if a.Syncing {
+		qp.startSync(record)
+	}
+}
+
+// startSync writes a FLUSH's range back to its file, and then lets the answer go.
+// Disks are slow, so it does not hold the lock meanwhile.
+func (qp *QP) startSync(record *maps.Record) {
+	d, g := qp.dev, qp.dev.current(Key(record.Key), record.KeyGeneration)
+	span, psn, resets := g.memory.Slice(record.Address-g.iova, record.Operand), PSN(record.Psn), qp.resets
+	finish := func(err error) {
+		i := slices.IndexFunc(qp.answers.All(), func(a answer.Answer) bool { return a.Syncing && a.PSN == psn })
+		if i < 0 || qp.resets != resets {
+			return
+		}
+		qp.answers.All()[i].Syncing = false
+		d.answering.push(&qp.answerLink)
+		if err != nil {
+			qp.answers.Refuse(i, wire.NakOperation)
+			qp.broken, qp.owesNAK = true, true
+			qp.fail(fmt.Errorf("write memory back to its file for a FLUSH: %w", err))
+			qp.raise(EventQPFatal)
+		}
+	}
+	if d.clock != nil {
+		finish(span.Sync())
+		return
+	}
+	go func() {
+		err := span.Sync()
+		if d.enter() == nil {
+			finish(err)
+			d.leave()
+		}
+	}()
+}
+
+// sendAnswers takes the QP's turn as a responder, and returns how many packets it sent.
+func (qp *QP) sendAnswers() (sent int) {
+	d := qp.dev
+	for ; qp.answers.Len() > 0; sent++ {
+		a := &qp.answers.All()[0]
+		if a.Syncing {
+			return sent
+		}
+		if sent == quantum {
+			d.answering.push(&qp.answerLink)
+			return sent
+		}
+		if !qp.sendAnswer(a) {
+			continue
+		}
+		if a.HoldsReadSlot {
+			// Before the packet leaves, as the peer may send its next READ at once.
+			atomic.AddUint32(&qp.shared.ReadsRetired, 1)
+		}
+		qp.answers.Pop()
+	}
+	d.retiring.push(&qp.retireLink)
+	return sent
+}
+
+// sendAnswer sends an answer's next packet, and reports whether it was the last.
+func (qp *QP) sendAnswer(a *answer.Answer) (done bool) {
+	d := qp.dev
+	length, position := min(a.Length, uint32(qp.attr.MTU)), wire.Only
+	if a.Operation == wire.ReadResponse && a.Begun {
+		position &^= wire.First
+	}
+	if length < a.Length {
+		position &^= wire.Last
+	}
+	h := qp.header(a.Operation, position, a.PSN)
+	h.Syndrome, h.MSN, h.Original = a.Syndrome, a.MSN, a.Original
+	o := d.begin(qp.path(), &h, length)
+	if length > 0 {
+		// Looking the key up for each packet is what cancels a READ when it is revoked.
+		if g := d.current(a.Key, a.Generation); g == nil || !g.memory.Read(o.payload, a.Address-g.iova) {
+			if qp.answers.Refuse(0, wire.NakAccess) {
+				qp.broken = true
+				qp.failResponder(maps.FaultUnknownKey, false)
+			}
+			return false
+		}
+	}
+	d.send(&o)
+	a.PSN, a.Begun = a.PSN.Add(1), true
+	a.Address += uint64(length)
+	a.Length -= length
+	return a.Length == 0
+}

@@ -1,0 +1,176 @@
+package verbs
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/xroce/xroce/internal/mono"
+	"github.com/xroce/xroce/maps"
+)
+
+const (
+	// A program that polls again within pollGap is taken to be polling in a loop.
+	// It then does all the work, and the background goroutine only takes over if it
+	// stops for between half of watchdog and all of it.
+	pollGap  = 200 * time.Microsecond
+	watchdog = time.Millisecond
+	// After a burst of records the background goroutine looks for more for this
+	// long, since waking it costs the sender more than that.
+	linger      = 50 * time.Microsecond
+	lingerBurst = 4
+)
+
+// background decides who does the work: a caller that polls, or a goroutine that
+// sleeps until XDP or a timer wakes it.
+type background struct {
+	epoll, timer int
+	stopped      chan struct{}
+	timerAt      mono.Time
+
+	lastPoll mono.Time
+	// attended is set while the program polls in a loop, and expecting while its
+	// last poll found nothing, so that it is sure to come back.
+	attended, expecting bool
+	// sleepers are the CQs that are armed or waited on.
+	sleepers map[*CQ]struct{}
+	drained  uint64
+}
+
+func (d *Device) notePoll(now mono.Time, expecting bool) {
+	d.attended = d.attended || now.Sub(d.lastPoll) < pollGap
+	d.lastPoll, d.expecting = now, expecting
+}
+
+// rest arranges for the next pass to happen, whatever the caller does next.
+func (d *Device) rest(now mono.Time) {
+	if d.clock != nil {
+		d.clock.WakeAt(d.nextDue())
+		return
+	}
+	attended := d.attended && len(d.sleepers) == 0
+	wake := maps.WakeOnWork | maps.WakeOnAny
+	if attended {
+		wake = maps.WakeOnWork
+		if d.expecting {
+			wake = 0
+		}
+	}
+	// XDP saw the old word for whatever it had reserved before this store.
+	if d.setWake(wake) && wake != 0 && !d.state.Inbox.Empty() {
+		d.pass(now)
+	}
+
+	if !attended {
+		if due := d.nextDue(); due < d.timerAt {
+			d.setTimer(due)
+		}
+	} else if due := d.lastPoll.Add(watchdog); d.timerAt > due || due.Sub(d.timerAt) > watchdog/2 {
+		d.setTimer(due)
+	}
+}
+
+func (d *Device) setWake(wake uint32) (changed bool) {
+	word := &d.state.Context.Wake
+	if atomic.LoadUint32(word) == wake {
+		return false
+	}
+	atomic.StoreUint32(word, wake)
+	return true
+}
+
+// hush stops the ACKs that a caller is about to draw from waking anyone. On a
+// veth they arrive before sending returns, and rest finds them.
+func (d *Device) hush() {
+	if atomic.LoadUint32(&d.state.Context.Wake)&maps.WakeOnAny != 0 {
+		d.setWake(0)
+	}
+}
+
+func (d *Device) setTimer(at mono.Time) {
+	d.timerAt = at
+	when := unix.ItimerSpec{Value: unix.NsecToTimespec(max(int64(at), 1))} // 0 would disarm it
+	_ = unix.TimerfdSettime(d.timer, unix.TFD_TIMER_ABSTIME, &when, nil)   // the arguments are valid
+}
+
+func (d *Device) startBackground() (err error) {
+	d.sleepers, d.timerAt, d.transmitDue = map[*CQ]struct{}{}, mono.Never, mono.Never
+	if d.clock != nil {
+		return nil
+	}
+	if d.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+		return fmt.Errorf("create an epoll descriptor: %w", err)
+	}
+	if d.timer, err = unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_CLOEXEC); err != nil {
+		return errors.Join(fmt.Errorf("create a timer: %w", err), unix.Close(d.epoll))
+	}
+	for _, fd := range []int{d.timer, d.state.Inbox.FD()} {
+		// Edge-triggered: records that a poller is about to take must wake nobody.
+		event := unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLET}
+		if err := unix.EpollCtl(d.epoll, unix.EPOLL_CTL_ADD, fd, &event); err != nil {
+			return errors.Join(fmt.Errorf("watch the inbox: %w", err), unix.Close(d.timer), unix.Close(d.epoll))
+		}
+	}
+	d.stopped = make(chan struct{})
+	go d.runBackground()
+	return nil
+}
+
+// stopBackground runs once the device is closed.
+func (d *Device) stopBackground() error {
+	if d.clock != nil {
+		return nil
+	}
+	d.setTimer(0)
+	<-d.stopped
+	return errors.Join(unix.Close(d.timer), unix.Close(d.epoll))
+}
+
+func (d *Device) runBackground() {
+	defer close(d.stopped)
+	var events [2]unix.EpollEvent
+	for {
+		_, _ = unix.EpollWait(d.epoll, events[:], -1) // a signal only costs a pass
+		if d.enter() != nil {
+			return
+		}
+		d.counters.Wakeups++
+		if !d.serve() {
+			return
+		}
+		d.mu.Unlock()
+	}
+}
+
+// serve works until there is nothing to do, or a poller is back. It lets go of
+// the lock between passes, and returns false, without it, if the device closes.
+func (d *Device) serve() bool {
+	var lingerUntil mono.Time
+	for {
+		now, before := d.now(), d.drained
+		if now >= d.timerAt {
+			d.timerAt = mono.Never
+		}
+		if now.Sub(d.lastPoll) >= watchdog/2 {
+			d.attended = false
+		}
+		d.hush()
+		d.pass(now)
+		if records := d.drained - before; records >= lingerBurst || records > 0 && now < lingerUntil {
+			lingerUntil = d.now().Add(linger)
+		}
+		if d.attended || now >= lingerUntil && d.nextDue() > now {
+			d.rest(now)
+			return true
+		}
+		d.mu.Unlock()
+		runtime.Gosched()
+		if d.enter() != nil {
+			return false
+		}
+	}
+}

@@ -1,0 +1,198 @@
+package verbs
+
+import (
+	"math/bits"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/maps"
+)
+
+// RecvWR offers buffers for one message.
+type RecvWR struct {
+	// ID comes back in the completion.
+	ID uint64
+	// The message fills Local, and then More. With only Local, in device memory,
+	// XDP places it.
+	Local Buffer
+	More  []Buffer
+}
+
+// recvQueue is a QP's own receive queue, or an SRQ's. XDP claims receives from a
+// ring in order, but the QPs of an SRQ complete them in any, so the requests
+// themselves are in slots.
+type recvQueue struct {
+	pd     *PD
+	cq     *CQ // for an XRC SRQ; otherwise the QP has it
+	srq    *SRQ
+	shared *maps.RecvQueue
+
+	block  *block
+	ring   []maps.Receive
+	posted uint32
+
+	slots      []receive
+	free       []uint32
+	depth      int
+	maxBuffers int
+}
+
+type receive struct {
+	id      uint64
+	buffers []Buffer
+	// status is set if the receive failed before its message ended.
+	status Status
+}
+
+// recvQueue returns the queue with an index in the shared array.
+func (d *Device) recvQueue(index uint32) *recvQueue {
+	if int(index) < MaxQPs {
+		return d.qps.entries[index].recv
+	}
+	return &d.srqs.entries[int(index)-MaxQPs].queue
+}
+
+// allocRing returns the device memory for a queue of some depth.
+func (d *Device) allocRing(depth int) (*block, error) {
+	return d.memory.alloc(int(unsafe.Sizeof(maps.Receive{})) << bits.Len(uint(depth-1)))
+}
+
+// resize moves the queue to a new ring and returns the old one, which XDP may
+// still be reading.
+func (q *recvQueue) resize(b *block, depth int) (old *block) {
+	ring := unsafe.Slice((*maps.Receive)(unsafe.Pointer(&b.bytes[0])), len(b.bytes)/int(unsafe.Sizeof(maps.Receive{})))
+	for n := atomic.LoadUint32(&q.shared.Claimed); n != q.posted; n++ {
+		ring[int(n)%len(ring)] = q.ring[int(n)%len(q.ring)]
+	}
+	old, q.block, q.ring, q.depth = q.block, b, ring, depth
+	atomic.StoreUint64(&q.shared.Ring, uint64(b.address())+uint64(bits.TrailingZeros(uint(len(ring)))))
+
+	buffers := make([]Buffer, max(depth-len(q.slots), 0)*q.maxBuffers)
+	for ; len(buffers) > 0; buffers = buffers[q.maxBuffers:] {
+		q.free = append(q.free, uint32(len(q.slots)))
+		q.slots = append(q.slots, receive{buffers: buffers[:0:q.maxBuffers]})
+	}
+	return old
+}
+
+func (q *recvQueue) outstanding() int { return len(q.slots) - len(q.free) }
+
+func (q *recvQueue) post(wrs []RecvWR) (n int, err error) {
+	for ; n < len(wrs) && err == nil; n++ {
+		err = q.add(&wrs[n])
+	}
+	atomic.StoreUint32(&q.shared.Posted, q.posted)
+	if err != nil {
+		n--
+	}
+	return n, err
+}
+
+func (q *recvQueue) add(wr *RecvWR) error {
+	if q.outstanding() >= q.depth {
+		return ErrQueueFull
+	}
+	slot := q.free[len(q.free)-1]
+	r := &q.slots[slot]
+	length, err := collect(&r.buffers, wr.Local, wr.More)
+	if err != nil {
+		return err
+	}
+	q.free = q.free[:len(q.free)-1]
+	r.id, r.status = wr.ID, Success
+
+	entry := maps.Receive{Length: length, Slot: slot, Kind: maps.ReceiveScattered}
+	if len(r.buffers) == 1 {
+		entry.Kind, entry.Address, entry.Key = maps.ReceiveSingle, r.buffers[0].Addr, uint32(r.buffers[0].Key)
+	} else if !q.pd.usable(r.buffers, LocalWrite) {
+		entry.Kind = maps.ReceiveInvalid
+	}
+	q.ring[int(q.posted)&(len(q.ring)-1)] = entry
+	q.posted++
+	return nil
+}
+
+// takeUnclaimed removes the oldest receive of a queue that XDP is not using.
+func (q *recvQueue) takeUnclaimed() (slot uint32, ok bool) {
+	if q.shared.Claimed == q.posted {
+		return 0, false
+	}
+	slot = q.ring[int(q.shared.Claimed)%len(q.ring)].Slot
+	q.shared.Claimed++
+	return slot, true
+}
+
+// PostRecv queues receives and returns how many it took. If that is not all, the
+// error says why the next one was refused.
+func (qp *QP) PostRecv(wrs ...RecvWR) (int, error) {
+	d := qp.dev
+	if err := d.enterOpen(&qp.closed); err != nil {
+		return 0, err
+	}
+	defer d.mu.Unlock()
+	switch {
+	case qp.recv == nil:
+		return 0, errNoRecvQueue
+	case qp.attr.State == Reset:
+		return 0, errRecvInReset
+	}
+	n, err := qp.recv.post(wrs)
+	if qp.attr.State == Error {
+		qp.flushReceives()
+	}
+	return n, err
+}
+
+var (
+	errNoRecvQueue = errorf(ErrInvalid, "the QP has no receive queue of its own; post to its SRQ")
+	errRecvInReset = errorf(ErrInvalid, "a QP in the Reset state takes no receives; call Init or Connect first")
+)
+
+// finishReceive frees a slot and returns its completion for the caller to add
+// to, or nil if the CQ has overflowed.
+func (qp *QP) finishReceive(q *recvQueue, slot uint32, status Status, solicited bool) *Completion {
+	r := &q.slots[slot]
+	q.free = append(q.free, slot)
+	if q.srq != nil {
+		q.srq.checkLimit()
+	}
+	if r.status != Success {
+		status = r.status
+	}
+	cq := q.cq
+	if cq == nil {
+		cq = qp.config.RecvCQ
+	}
+	entry := cq.add(qp, solicited || status != Success)
+	if entry == nil {
+		return nil
+	}
+	entry.Completion = Completion{ID: r.id, Op: Recv, Status: status, QPN: qp.number}
+	return &entry.Completion
+}
+
+func (qp *QP) completeReceive(record *maps.Record, status Status) {
+	d, layout := qp.dev, wire.Opcode(record.Opcode).Layout()
+	invalidated := status == Success && layout.Has(wire.HasIETH)
+	if g := d.keys.entries[maps.KeyIndex(Key(record.Immediate))]; invalidated && g != nil && g.window != nil {
+		g.window.unbind()
+	}
+	c := qp.finishReceive(d.recvQueue(record.RecvQueue), record.RecvSlot, status, record.Flags&maps.FlagSolicited != 0)
+	if c == nil || c.Status != Success {
+		return
+	}
+	c.Len, c.Time, c.SourceQPN = int(record.MessageLength), int64(record.ArrivedAt), qp.attr.PeerQPN
+	if layout.Operation == wire.Write {
+		c.Op = RecvWriteImm
+	}
+	if layout.Has(wire.HasDETH) {
+		c.Flags, c.SourceQPN = HasGRH, QPN(record.SourceQpn)
+	}
+	if layout.Has(wire.HasImm) {
+		c.Flags, c.Imm = c.Flags|HasImm, record.Immediate
+	}
+	if invalidated {
+		c.Flags, c.Invalidated = HasInvalidated, Key(record.Immediate)
+	}
+}

@@ -1,0 +1,184 @@
+package verbs
+
+import (
+	"encoding/binary"
+
+	"github.com/xroce/xroce/internal/mono"
+	"github.com/xroce/xroce/internal/requester"
+	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/maps"
+)
+
+// sendRequests takes the QP's turn, and returns how much of it was used.
+func (qp *QP) sendRequests(now mono.Time) (used int) {
+	defer qp.advance()
+	r := &qp.requester
+	if !qp.sending() || !r.Ready() {
+		return 0
+	}
+	if slot, ok := r.LocalWork(); ok {
+		qp.doLocalWork(slot)
+		return 1
+	}
+	var packet requester.Packet
+	// A pacer would lower the quota here.
+	for quota := quantum; quota > 0; used++ {
+		r.Next(&packet, now, &quota)
+		if !qp.sendRequest(&packet) {
+			qp.failSend(packet.Slot, ErrLocalProtection)
+			break
+		}
+	}
+	return used
+}
+
+// header returns what all of the QP's packets have in common.
+func (qp *QP) header(operation wire.Operation, traits wire.Trait, psn PSN) wire.Header {
+	return wire.Header{
+		Opcode:  wire.OpcodeFor(qp.service, operation, traits),
+		MigReq:  qp.attr.Migration == Migrated,
+		PKey:    qp.pkey,
+		DestQPN: qp.attr.PeerQPN,
+		PSN:     psn,
+	}
+}
+
+// sendRequest builds a packet. It reports false if a buffer has become unusable.
+func (qp *QP) sendRequest(packet *requester.Packet) bool {
+	d, s := qp.dev, &qp.sends[packet.Slot]
+	kind, traits := &ops[s.op], packet.Position
+	last := traits&wire.Last != 0
+	if last {
+		traits |= kind.lastTraits
+	}
+	h := qp.header(kind.operation, traits, packet.PSN)
+	h.AckReq = packet.AckReq
+	h.Solicited = last && kind.needsReceive && s.flags&Solicited != 0
+	h.Address, h.Key, h.Length = s.remote.Addr, s.remote.Key, s.span
+	h.Imm, h.Operand, h.Compare, h.SRQ, h.Scope = s.imm, s.operand, s.compare, s.srq, s.scope
+	if s.op == Read {
+		h.Address += uint64(packet.Offset)
+		h.Length = packet.Length
+	}
+	route := qp.path()
+	if qp.config.Type == UD {
+		route, h.DestQPN, h.QKey, h.SourceQPN = s.path, s.destQPN, s.qkey, qp.number
+	}
+
+	length := packet.Length
+	if !kind.carriesData {
+		length = 0
+	}
+	o := d.begin(route, &h, length)
+	if len(s.inline) > 0 {
+		copy(o.payload, s.inline[packet.Offset:])
+	} else if !qp.pd.gather(o.payload, s.buffers, packet.Offset) {
+		return false
+	}
+	d.send(&o)
+	if packet.Resend {
+		qp.resends++
+		d.counters.Retransmits++
+	}
+	return true
+}
+
+// handleResponse gives the requester an ACK, a NAK or data that it asked for.
+func (qp *QP) handleResponse(record *maps.Record, payload []byte, now mono.Time) {
+	response := requester.Response{
+		Operation: wire.Opcode(record.Opcode).Layout().Operation,
+		Syndrome:  wire.Syndrome(record.Syndrome),
+		PSN:       PSN(record.Psn),
+		Length:    uint32(len(payload)),
+		ArrivedAt: mono.Time(record.ArrivedAt),
+	}
+	if !qp.sending() || response.Operation == wire.CNP {
+		return
+	}
+	counters := qp.dev.counters
+	outcome, slot, offset := qp.requester.Handle(&response, now)
+	switch {
+	case outcome == requester.Stale:
+		counters.StaleResponses++
+		if !qp.requester.Ready() {
+			return
+		}
+	case outcome == requester.Deliver:
+		var original [8]byte
+		if response.Operation == wire.AtomicAcknowledge {
+			payload = binary.NativeEndian.AppendUint64(original[:0], record.Operand)
+		}
+		if !qp.pd.scatter(qp.sends[slot].buffers, offset, payload) {
+			qp.failSend(slot, ErrLocalProtection)
+		}
+	case response.Syndrome.IsRNR():
+		counters.RnrNaksReceived++
+	case !response.Syndrome.IsAck():
+		counters.NaksReceived++
+	}
+	qp.lastAnswer = response.ArrivedAt
+	qp.advance()
+}
+
+func (qp *QP) failSend(slot requester.Slot, status Status) {
+	qp.sends[slot].status = status
+	qp.requester.Fail(slot)
+}
+
+var failureStatus = [...]Status{
+	requester.RetriesExceeded:      ErrRetryExceeded,
+	requester.RNRRetriesExceeded:   ErrRNRRetryExceeded,
+	requester.RemoteInvalidRequest: ErrRemoteInvalidRequest,
+	requester.RemoteAccess:         ErrRemoteAccess,
+	requester.RemoteOperation:      ErrRemoteOperation,
+	requester.RemoteInvalidXRC:     ErrRemoteInvalidSRQ,
+	requester.BadResponse:          ErrBadResponse,
+	requester.BadResponseLength:    ErrLocalLength,
+}
+
+// advance follows any change to the requester: it completes what is finished,
+// and books the QP's next turn and its timer.
+func (qp *QP) advance() {
+	d, r := qp.dev, &qp.requester
+	if !qp.sending() {
+		return
+	}
+	if r.OutOfRetries() && qp.attr.Migration == Armed {
+		qp.migrate()
+	}
+	for slot, failure, ok := r.Retire(); ok; slot, failure, ok = r.Retire() {
+		status := failureStatus[failure]
+		if failure == requester.Local {
+			status = qp.sends[slot].status
+		}
+		qp.completeSend(slot, status)
+		if status != Success {
+			qp.failRequester(status)
+		}
+		if !qp.sending() {
+			return
+		}
+	}
+	if qp.notifyDrained && r.Drained() {
+		qp.notifyDrained = false
+		qp.raise(EventSendQueueDrained)
+	}
+	qp.charge()
+	if r.Ready() {
+		d.requesting.push(&qp.requestLink)
+	}
+	d.timers.ensure(qp, r.Deadline())
+}
+
+func (qp *QP) completeSend(slot requester.Slot, status Status) {
+	s := &qp.sends[slot]
+	if status == Success && s.flags&Unsignaled != 0 {
+		return
+	}
+	if c := qp.config.SendCQ.add(qp, status != Success); c != nil {
+		c.Completion = Completion{ID: s.id, Op: s.op, Status: status, Len: int(s.length), QPN: qp.number}
+		c.Time = int64(max(qp.lastAnswer, qp.dev.lastPoll))
+		c.sender = qp
+		qp.unpolled++
+	}
+}

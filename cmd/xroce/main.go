@@ -18,6 +18,7 @@ func commands() []*cli.Command {
 		detachCommand(),
 		statusCommand(),
 		statsCommand(),
+		testenvCommand(),
 	}
 }
 

@@ -19,6 +19,7 @@ import (
 	"github.com/xroce/xroce/internal/wire"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
+	"github.com/xroce/xroce/verbs"
 )
 
 // An Agent serves one interface. It is safe for concurrent use.
@@ -34,6 +35,7 @@ type Agent struct {
 	network   *hostnet.Network
 	queues    *queuePool
 	groups    *groupTable
+	self      *verbs.Device
 
 	accepting, serving sync.WaitGroup
 	stopping           chan struct{}
@@ -121,6 +123,9 @@ func (a *Agent) setUp(iface *net.Interface) (err error) {
 		return err
 	}
 	a.groups = newGroupTable(a)
+	if a.self, err = a.openSelf(); err != nil {
+		return err
+	}
 	return a.attach()
 }
 
@@ -172,6 +177,9 @@ func (a *Agent) stopLocked(cause error) {
 // tearDown undoes as much of setUp as was done. Connections without a context
 // close last, so that whoever asked to detach hears how it went.
 func (a *Agent) tearDown() {
+	if a.self != nil {
+		a.warn("cannot close the agent's own context", a.self.Close())
+	}
 	a.evictTenants()
 	if a.attachment != nil {
 		a.releaseErr = a.attachment.Close()

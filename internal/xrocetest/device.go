@@ -3,10 +3,12 @@
 package xrocetest
 
 import (
+	"errors"
 	"testing"
 
 	"github.com/xroce/xroce/internal/agent"
 	"github.com/xroce/xroce/testenv"
+	"github.com/xroce/xroce/verbs"
 )
 
 // Attach runs an agent for a host inside this process. The interface defaults
@@ -41,6 +43,22 @@ func AttachPair(tb testing.TB, pair *testenv.Pair) (a, b *agent.Agent) {
 		})
 	}
 	return a, b
+}
+
+// Open opens the only device of a host.
+func Open(tb testing.TB, host *testenv.Host) *verbs.Device {
+	tb.Helper()
+	var device *verbs.Device
+	Do(tb, host.Namespace, func() (err error) {
+		device, err = verbs.Open("", verbs.Options{})
+		return err
+	})
+	tb.Cleanup(func() {
+		if err := device.Close(); err != nil && !errors.Is(err, verbs.ErrClosed) {
+			tb.Errorf("close %s: %v", device.Name(), err)
+		}
+	})
+	return device
 }
 
 // Do calls f inside a namespace.

@@ -14,8 +14,10 @@ import (
 
 func commands() []*cli.Command {
 	return []*cli.Command{
+		demoCommand(),
 		attachCommand(),
 		detachCommand(),
+		perfCommand(),
 		statusCommand(),
 		statsCommand(),
 		testenvCommand(),

@@ -8,13 +8,8 @@ import (
 	"time"
 
 	"github.com/cilium/ebpf"
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
-
-// peerGrace is how long a veth stays native while its peer cannot take XDP_TX
-// frames. A peer that fell back to generic mode sees us within it, and returns.
-const peerGrace = 1500 * time.Millisecond
 
 // AttachOptions configure Attach.
 type AttachOptions struct {
@@ -140,6 +135,9 @@ func (a *Attachment) follow() {
 		}
 		began := time.Now()
 		if err := a.review(); err != nil {
+			if _, gone := a.hook.link(); gone != nil {
+				err = fmt.Errorf("the interface is gone: %w", gone)
+			}
 			if a.options.Lost != nil {
 				a.options.Lost(err)
 			}
@@ -156,7 +154,7 @@ func (a *Attachment) review() error {
 	defer a.mu.Unlock()
 	link, err := a.hook.link()
 	if err != nil {
-		return fmt.Errorf("the interface is gone: %w", err)
+		return err
 	}
 	if id, _ := occupant(link); id != a.programID {
 		a.placement.Mode = Auto
@@ -170,76 +168,6 @@ func (a *Attachment) review() error {
 		a.options.Moved(a.placement)
 	}
 	return nil
-}
-
-// settle moves the program to the mode that suits the interface now.
-func (a *Attachment) settle(link netlink.Link) error {
-	features, err := a.netdev.features(a.hook.index)
-	if err != nil {
-		return err
-	}
-	peerReady := !a.veth || features&featureNDOXmit != 0
-	if a.peerReady && !peerReady {
-		a.graceEnds = time.Now().Add(peerGrace)
-	}
-	mtu := link.Attrs().MTU
-	if peerReady != a.peerReady || mtu != a.refusedMTU {
-		a.refusal = nil
-	}
-	a.peerReady = peerReady
-
-	next := a.choose()
-	err = a.place(next)
-	if err != nil && next.Mode == Native {
-		a.refusal, a.refusedMTU = explainRefusal(err, features, mtu), mtu
-		if a.options.Mode == Native {
-			return fmt.Errorf("%s cannot run XDP natively: %w; use --mode auto or generic", link.Attrs().Name, a.refusal)
-		}
-		err = a.place(a.choose())
-	}
-	if err != nil {
-		return fmt.Errorf("attach the XDP program to %s: %w", link.Attrs().Name, err)
-	}
-	return nil
-}
-
-func (a *Attachment) choose() Placement {
-	const deafPeer = "the veth's peer has neither native XDP nor GRO, so it would drop what native XDP sends"
-	switch {
-	case a.options.Mode == Generic:
-		return a.generic("chosen by --mode")
-	case a.options.Mode == Native && a.peerReady:
-		return Placement{Native, "chosen by --mode", true}
-	case a.options.Mode == Native:
-		return Placement{Native, "chosen by --mode; applications send all answers, as " + deafPeer, false}
-	case a.refusal != nil:
-		return a.generic(a.refusal.Error())
-	case a.peerReady:
-		return Placement{Native, "the driver supports it", true}
-	case time.Now().Before(a.graceEnds):
-		return Placement{Native, "waiting a moment for the veth's peer to attach too", false}
-	}
-	return a.generic(deafPeer)
-}
-
-// generic allows for VLAN offload. A tag that was stripped from a request stays
-// on its socket buffer, unseen by the program, and would be added to an answer
-// that has one already.
-func (a *Attachment) generic(reason string) Placement {
-	if a.tagged.Load() {
-		return Placement{Generic, reason + "; applications send all answers, as generic XDP could tag them twice", false}
-	}
-	return Placement{Generic, reason, true}
-}
-
-func explainRefusal(err error, features xdpFeatures, mtu int) error {
-	switch {
-	case features&featureBasic == 0 && errors.Is(err, unix.EOPNOTSUPP):
-		return fmt.Errorf("the driver has no native XDP here (%w)", err)
-	case features&featureFrags == 0:
-		return fmt.Errorf("the driver, which has no multi-buffer XDP, refused native mode at MTU %d (%w)", mtu, err)
-	}
-	return fmt.Errorf("the driver refused native mode (%w)", err)
 }
 
 // place carries out a choice. The kernel cannot run both modes at once, so a

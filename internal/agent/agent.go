@@ -37,11 +37,11 @@ type Agent struct {
 	groups    *groupTable
 	self      *verbs.Device
 
-	accepting, serving sync.WaitGroup
-	stopping           chan struct{}
-	released           chan struct{} // closed once the interface is as it was
-	releaseErr         error
-	done               chan struct{}
+	background, serving sync.WaitGroup
+	stopping            chan struct{}
+	released            chan struct{} // closed once the interface is as it was
+	releaseErr          error
+	done                chan struct{}
 
 	// mu is taken inside the network's lock, so its holder must not call the network.
 	mu         sync.Mutex
@@ -96,7 +96,8 @@ func Start(config Config) (*Agent, error) {
 		a.tearDown()
 		return nil, errors.Join(err, a.releaseErr)
 	}
-	a.accepting.Go(a.accept)
+	a.background.Go(a.accept)
+	a.background.Go(a.watchGateways)
 	go func() {
 		<-a.stopping
 		a.tearDown()
@@ -187,7 +188,7 @@ func (a *Agent) tearDown() {
 	if a.listener != nil {
 		_ = a.listener.Close()
 	}
-	a.accepting.Wait()
+	a.background.Wait()
 	close(a.released)
 
 	a.mu.Lock()

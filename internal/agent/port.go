@@ -3,6 +3,7 @@ package agent
 import (
 	"net/netip"
 	"reflect"
+	"slices"
 
 	"github.com/xroce/xroce/internal/control"
 	"github.com/xroce/xroce/maps"
@@ -41,12 +42,12 @@ func updateTable(old, current []netip.Addr) []netip.Addr {
 	for _, addr := range current {
 		unplaced[addr] = true
 	}
-	table := make([]netip.Addr, len(old))
+	table := slices.Clone(old)
 	for i, addr := range old {
-		if unplaced[addr] {
-			table[i] = addr
-			delete(unplaced, addr)
+		if !unplaced[addr] {
+			table[i] = netip.Addr{}
 		}
+		delete(unplaced, addr)
 	}
 	gap := 0
 	for _, addr := range current {

@@ -104,7 +104,7 @@ func (n *Network) await(ctx context.Context, p *path) {
 			return
 		case <-time.After(probeInterval):
 			n.mu.Lock()
-			n.probe(p.neighbor)
+			n.probe(p.neighbor, p.Local)
 			n.mu.Unlock()
 		}
 	}
@@ -123,7 +123,7 @@ func (f *Follower) Suspect(ends driver.Ends) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if f.holds[ends] > 0 {
-		n.probe(n.paths[ends].neighbor)
+		n.probe(n.paths[ends].neighbor, ends.Local)
 	}
 }
 

@@ -2,6 +2,7 @@ package hostnet
 
 import (
 	"errors"
+	"net/netip"
 	"time"
 
 	"github.com/vishvananda/netlink"
@@ -27,7 +28,9 @@ type neighbor struct {
 	mac    wire.MAC
 	known  bool
 	probed time.Time
-	paths  map[*path]struct{}
+	// gateway is set once the neighbour has led to any address but its own.
+	gateway bool
+	paths   map[*path]struct{}
 }
 
 func (n *Network) joinNeighbor(p *path) {
@@ -40,6 +43,7 @@ func (n *Network) joinNeighbor(p *path) {
 		n.neighbors[p.hop] = nb
 		n.freshen(nb)
 	}
+	nb.gateway = nb.gateway || p.hop.addr != p.Peer
 	nb.paths[p] = struct{}{}
 	p.neighbor = nb
 }
@@ -75,9 +79,33 @@ func (n *Network) freshen(nb *neighbor) {
 	}
 }
 
+// UsesGateways reports whether any followed route goes through a gateway.
+func (n *Network) UsesGateways() bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for _, nb := range n.neighbors {
+		if nb.gateway {
+			return true
+		}
+	}
+	return false
+}
+
+// SuspectGateways has every gateway in use probed again.
+func (n *Network) SuspectGateways() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for _, nb := range n.neighbors {
+		if nb.gateway {
+			n.probe(nb, netip.Addr{})
+		}
+	}
+}
+
 // probe asks the whole link who has the neighbour's address. The kernel would
-// first spend seconds asking the MAC that it knows.
-func (n *Network) probe(nb *neighbor) {
+// first spend seconds asking the MAC that it knows. The question comes from
+// local if it can, which renews the neighbour's entry for that address too.
+func (n *Network) probe(nb *neighbor, local netip.Addr) {
 	if nb == nil || time.Since(nb.probed) < probeInterval {
 		return
 	}
@@ -91,10 +119,16 @@ func (n *Network) probe(nb *neighbor) {
 	if state&validStates == 0 {
 		n.use(nb)
 	}
-	if l := n.view.link(nb.link); l != nil {
-		if from, ok := n.view.firstAddress(nb.addr, l); ok {
-			n.report(nb, n.solicitor.solicit(from, nb.addr))
-		}
+	l := n.view.link(nb.link)
+	if l == nil {
+		return
+	}
+	from, ok := address{local, l}, true
+	if n.view.owner(local) != l || local.Is4() != nb.addr.Is4() {
+		from, ok = n.view.firstAddress(nb.addr, l)
+	}
+	if ok {
+		n.report(nb, n.solicitor.solicit(from, nb.addr))
 	}
 }
 

@@ -3,6 +3,7 @@ package hostnet
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"unsafe"
 
 	"github.com/vishvananda/netlink"
@@ -50,7 +51,7 @@ func readQueues(index int) (Queues, error) {
 
 	// Struct ethtool_rxfh_indir is a command, a size, and the table. Size 0 asks for the size.
 	if head := []uint32{unix.ETHTOOL_GRXFHINDIR, 0}; ethtool(fd, name, head) == nil {
-		if table := append(head, make([]uint32, head[1])...); ethtool(fd, name, table) == nil {
+		if table := slices.Concat(head, make([]uint32, head[1])); ethtool(fd, name, table) == nil {
 			queues.RSS = table[2:][:table[1]]
 		}
 	}

@@ -48,9 +48,15 @@ func AttachPair(tb testing.TB, pair *testenv.Pair) (a, b *agent.Agent) {
 // Open opens the only device of a host.
 func Open(tb testing.TB, host *testenv.Host) *verbs.Device {
 	tb.Helper()
+	return OpenInterface(tb, host, "")
+}
+
+// OpenInterface opens one of a host's devices.
+func OpenInterface(tb testing.TB, host *testenv.Host, name string) *verbs.Device {
+	tb.Helper()
 	var device *verbs.Device
 	Do(tb, host.Namespace, func() (err error) {
-		device, err = verbs.Open("", verbs.Options{})
+		device, err = verbs.Open(name, verbs.Options{})
 		return err
 	})
 	tb.Cleanup(func() {

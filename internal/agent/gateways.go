@@ -1,0 +1,31 @@
+package agent
+
+import "time"
+
+const gatewayInterval = 500 * time.Millisecond
+
+// watchGateways does for responders what a requester's timeout does for it. A
+// responder has no timer, and knows that its answers are lost only by requests
+// that come twice. A peer on the link announces itself when it probes us, but a
+// gateway that has changed its MAC has to be asked.
+func (a *Agent) watchGateways() {
+	ticker := time.NewTicker(gatewayInterval)
+	defer ticker.Stop()
+	var seen uint64
+	for {
+		select {
+		case <-a.stopping:
+			return
+		case <-ticker.C:
+		}
+		if !a.network.UsesGateways() {
+			continue
+		}
+		counters, err := a.Counters()
+		a.warn("cannot read the counters", err)
+		if duplicates := counters["duplicate_requests"]; duplicates > seen {
+			seen = duplicates
+			a.network.SuspectGateways()
+		}
+	}
+}

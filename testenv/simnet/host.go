@@ -9,6 +9,8 @@ import (
 	"github.com/xroce/xroce/internal/transmit"
 	"github.com/xroce/xroce/internal/wire"
 	"github.com/xroce/xroce/loader"
+	"github.com/xroce/xroce/maps"
+	"github.com/xroce/xroce/testenv/fabric"
 )
 
 // Host is one interface with the XDP program on it.
@@ -19,36 +21,58 @@ type Host struct {
 	// PKeys is the P_Key table of the processes started from now on.
 	PKeys []wire.PKey
 
+	*program
 	net       *Network
-	device    *loader.Device
+	port      fabric.PortID
+	ownPort   bool
 	processes []*Process
 	groups    map[netip.Addr][]wire.QPN
-	frozenAt  mono.Time
 	reply     [driver.MaxFrame]byte
+}
+
+// program is a loaded XDP program, which several hosts may share.
+type program struct {
+	device   *loader.Device
+	frozenAt mono.Time
+	lastSlot maps.Slot
 }
 
 // AddHost adds a host with a link MTU of 9000.
 func (n *Network) AddHost() *Host {
+	n.tb.Helper()
+	return n.AddHosts(1)[0]
+}
+
+// AddHosts adds up to 341 hosts for the price of one. Each has its own port,
+// addresses and processes, but they share one XDP program, and with it counters,
+// multicast groups, pauses and SetReplies.
+func (n *Network) AddHosts(count int) []*Host {
 	n.tb.Helper()
 	device, err := loader.Load()
 	if err != nil {
 		n.tb.Fatalf("a simulated network needs root: %v", err)
 	}
 	n.tb.Cleanup(func() { n.check(device.Close()) })
-	id := byte(len(n.hosts) + 1)
-	h := &Host{
-		MAC:        wire.MAC{2, 0, 0, 0, 0, id},
-		IPv4:       netip.AddrFrom4([4]byte{192, 0, 2, id}),
-		SecondIPv4: netip.AddrFrom4([4]byte{198, 51, 100, id}),
-		IPv6:       netip.AddrFrom16([16]byte{0x20, 0x01, 0x0d, 0xb8, 15: id}),
-		PKeys:      []wire.PKey{wire.DefaultPKey},
-		net:        n, device: device, groups: map[netip.Addr][]wire.QPN{},
+	shared, groups := &program{device: device}, map[netip.Addr][]wire.QPN{}
+	for range count {
+		id := len(n.hosts) + 1
+		high, low := byte(id>>8), byte(id)
+		h := &Host{
+			MAC:        wire.MAC{2, 0, 0, 0, high, low},
+			IPv4:       netip.AddrFrom4([4]byte{192, 0, 2 + high, low}),
+			SecondIPv4: netip.AddrFrom4([4]byte{198, 51, 100 + high, low}),
+			IPv6:       netip.AddrFrom16([16]byte{0x20, 0x01, 0x0d, 0xb8, 14: high, 15: low}),
+			PKeys:      []wire.PKey{wire.DefaultPKey},
+			program:    shared, net: n, port: n.fabric.AddPort(), groups: groups,
+		}
+		for _, addr := range h.addresses() {
+			n.check(device.AddAddress(addr, 0))
+		}
+		n.fabric.Learn(h.MAC, h.port)
+		n.hosts, n.macs[h.MAC] = append(n.hosts, h), true
 	}
-	for _, addr := range h.addresses() {
-		n.check(device.AddAddress(addr, 0))
-	}
-	n.hosts = append(n.hosts, h)
-	return h
+	n.configurePorts()
+	return slices.Clone(n.hosts[len(n.hosts)-count:])
 }
 
 func (n *Network) check(err error) {
@@ -113,7 +137,7 @@ func (h *Host) wakeProcesses() {
 
 func (h *Host) receive(frame []byte) {
 	if verdict, reply := h.run(frame); verdict == Reply {
-		h.net.carry(h, slices.Clone(reply))
+		h.net.carry(h, reply)
 	}
 }
 
@@ -125,7 +149,7 @@ type link struct {
 
 func (l *link) Room() int     { return 256 }
 func (l *link) Frame() []byte { return l.frame[:] }
-func (l *link) Queue(n int)   { l.host.net.carry(l.host, slices.Clone(l.frame[:n])) }
+func (l *link) Queue(n int)   { l.host.net.carry(l.host, l.frame[:n]) }
 func (l *link) Flush() bool   { return true }
 func (l *link) Close() error  { return nil }
 

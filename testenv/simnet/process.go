@@ -33,7 +33,8 @@ type Process struct {
 func (h *Host) Start() *Process {
 	n := h.net
 	n.tb.Helper()
-	context, err := h.device.NewContext(maps.Slot(len(h.processes)+1), loader.Owner{Queue: -1})
+	h.lastSlot++
+	context, err := h.device.NewContext(h.lastSlot, loader.Owner{Queue: -1})
 	n.check(err)
 	files, err := context.Files()
 	n.check(err)

@@ -48,6 +48,9 @@ STAGE advance(struct packet *p NONNULL, struct qp *qp NONNULL)
 		WRITE_ONCE(k->access, 0);
 	if (r->notices)
 		__sync_fetch_and_and(&qp->notices, ~(__u32)r->notices);
+	p->to.notices = 0;
+	next->packets++;
+	next->bytes += p->h.payload_length;
 	if (p->plan.claims_receive)
 		finish_claim(p, true);
 	next->arrived_at = r->arrived_at;
@@ -71,7 +74,7 @@ static __always_inline bool worth_reporting(struct packet *p)
 /* Reserves inbox space before changing anything, so that a full inbox is only a loss. */
 STAGE commit_with_record(struct packet *p NONNULL, struct qp *qp NONNULL)
 {
-	void *inbox = element(&xr_inboxes, p->plan.slot);
+	void *inbox = element(&xr_inboxes, p->to.slot);
 	const struct record *r = &p->record;
 	bool queued = r->flags & FLAG_QUEUED;
 	__u32 length = 0, grh_length = 0;
@@ -118,7 +121,7 @@ static __always_inline bool can_answer_now(const struct packet *p)
 		return true;
 	if (!p->plan.may_ack_early)
 		return false;
-	inbox = element(&xr_inboxes, p->plan.slot);
+	inbox = element(&xr_inboxes, p->to.slot);
 	return inbox && inbox_fill(inbox) < INBOX_BACKLOG;
 }
 

@@ -16,6 +16,10 @@ struct counters {
 	__u64 ce_marked;
 	__u64 cnp_received;
 	__u64 duplicate_requests;
+	__u64 early_kept;
+	__u64 rx_bundled;
+	__u64 pause_frames;
+	__u64 capture_missed;
 
 	__u64 nak_sequence;
 	__u64 nak_rnr;
@@ -50,6 +54,9 @@ struct library_counters {
 	__u64 placed_by_library;
 	__u64 retransmits;
 	__u64 ack_timeouts;
+	__u64 tail_probes;
+	__u64 tx_bundled;
+	__u64 bundle_fallbacks;
 	__u64 naks_received;
 	__u64 rnr_naks_received;
 	__u64 stale_responses;

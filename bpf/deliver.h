@@ -35,54 +35,85 @@ static __always_inline int check_peer(struct packet *p, const struct qp *qp)
 	bool migreq = p->h.flags & BTH_MIGREQ;
 
 	LOAD_AFTER(routing, qp);
-	if (p->envelope.local && p->envelope.caller != p->plan.slot &&
+	if (p->envelope.local && p->envelope.caller != p->to.slot &&
 	    p->envelope.caller != qp->peer_qpn >> QP_INDEX_BITS)
 		return DROP(wrong_peer);
-	p->plan.path = routing & ROUTING_CURRENT;
+	p->to.path = routing & ROUTING_CURRENT;
 	if (came_by(p, reply_path(p, qp))) {
 		notices = migreq ? 0 : NOTICE_PEER_REARMED;
+	} else if (routing & ROUTING_FORMER) {
+		if (!came_by(p, p->to.path ? &qp->paths[0] : &qp->paths[1]))
+			return DROP(wrong_peer);
 	} else {
-		p->plan.path ^= 1;
+		p->to.path ^= 1;
 		if (!(routing & ROUTING_ALTERNATE) || !migreq || !came_by(p, reply_path(p, qp)))
 			return DROP(wrong_peer);
 		notices = NOTICE_PEER_MIGRATED;
 	}
-	p->record.notices |= notices & READ_ONCE(qp->notices);
+	p->to.notices = (notices | p->to.notices) & READ_ONCE(qp->notices);
 	return GO_ON;
 }
 
-/* Checks that the QP takes such a packet from this sender, and starts its record. */
+static __always_inline bool speaks(const struct qp *qp, const struct headers *h)
+{
+	switch (h->op.operation) {
+	case OP_CNP:
+		return true;
+	case OP_SELECTIVE_ACK:
+		return qp->extensions & EXTENSION_SELECTIVE;
+	case OP_REQUEST_BUNDLE:
+	case OP_RESPONSE_BUNDLE:
+		return qp->extensions & EXTENSION_BUNDLES;
+	default:
+		return h->opcode >> 5 == qp->service;
+	}
+}
+
+/* Checks that the QP takes such a frame from this sender. */
 STAGE admit(struct packet *p NONNULL, const struct qp *qp NONNULL, __u32 needed)
 {
 	__u32 accepts = READ_ONCE(qp->accepts);
 
 	LOAD_AFTER(accepts, qp);
 	if (!(accepts & needed))
-		return qp->generation ? DROP(qp_state) : DROP(unknown_qp);
-	if (p->h.op.operation != OP_CNP && p->h.opcode >> 5 != qp->service)
+		return qp->report.exists ? DROP(qp_state) : DROP(unknown_qp);
+	if (!speaks(qp, &p->h))
 		return DROP(wrong_service);
 	if (!pkeys_match(qp->pkey, p->h.pkey))
 		return DROP(bad_pkey);
-	p->record.generation = qp->generation;
-	p->plan.pd = qp->pd;
+	p->to.generation = qp->generation;
+	p->to.pd = qp->pd;
+	p->to.notices = 0;
 	if (qp->service == SERVICE_UD)
 		return GO_ON;
+	if (needed == ACCEPTS_REQUESTS)
+		p->to.notices = NOTICE_FIRST_REQUEST;
 	return p->envelope.multicast ? DROP(wrong_service) : check_peer(p, qp);
 }
 
-/* Runs under the QP's lock. */
-static __always_inline int respond(struct xdp_md *ctx, struct packet *p, struct qp *qp,
-				   __u32 retired)
+static __always_inline void start_record(struct packet *p)
+{
+	struct record *r = &p->record;
+
+	__builtin_memset(r, 0, sizeof(*r));
+	r->qp = p->to.qpn % MAX_QPS;
+	r->generation = p->to.generation;
+	r->notices = p->to.notices;
+	r->opcode = p->h.opcode;
+	r->arrived_at = p->envelope.arrived_at;
+	r->flags = p->envelope.congested ? FLAG_CONGESTED : 0;
+}
+
+/* The responder: handles the request that has just been parsed, under the QP's lock. */
+STAGE respond(struct xdp_md *ctx, struct packet *p NONNULL, struct qp *qp NONNULL)
 {
 	int stop;
 
-	if (admit(p, qp, ACCEPTS_REQUESTS))
-		return STOP;
 	if (qp->responder.failed)
 		return DROP(qp_state);
+	start_record(p);
 	p->next = qp->responder;
-	p->plan.behind = p->next.queued != retired;
-	p->record.notices |= NOTICE_FIRST_REQUEST & READ_ONCE(qp->notices);
+	p->plan = (struct plan){.pd = p->to.pd, .behind = p->next.queued != p->to.retired};
 
 	if (qp->service == SERVICE_UD)
 		stop = plan_datagram(p, qp);
@@ -97,54 +128,78 @@ static __always_inline int respond(struct xdp_md *ctx, struct packet *p, struct 
 	return stop;
 }
 
+/* Handles a frame's requests, and then the early ones that waited for them. */
+static __always_inline void respond_to_frame(struct xdp_md *ctx, struct packet *p, struct qp *qp)
+{
+	if (p->h.op.operation != OP_REQUEST_BUNDLE) {
+		respond(ctx, p, qp);
+	} else if (!open_bundle(p)) {
+		for (int i = 0; i < MAX_BUNDLE_PACKETS && !next_in_bundle(p, qp->service, false);
+		     i++)
+			respond(ctx, p, qp);
+	}
+	for (int i = 0; i < MAX_EARLY && qp->responder.early_span; i++) {
+		if (next_early(p, &qp->responder) || respond(ctx, p, qp))
+			break;
+	}
+}
+
 /*
  * To revoke a key or a QP, the library changes its record and then waits for
  * every odd phase to move on. The lock's barriers order the phase around all
  * that is read or written in between.
  */
-static __always_inline int deliver_request(struct xdp_md *ctx, struct packet *p, struct qp *qp)
+static __always_inline int deliver_requests(struct xdp_md *ctx, struct packet *p, struct qp *qp)
 {
-	struct context *context = inner_element(&xr_contexts, p->plan.slot, 0);
-	/* Read before the barrier, so that what was retired is seen to be done. */
-	__u32 retired = READ_ONCE(qp->retired);
+	struct context *context = inner_element(&xr_contexts, p->to.slot, 0);
 	__u64 *phase;
-	int stop;
 
 	if (!context)
 		return DROP(unknown_qp);
+	p->to.retired = READ_ONCE(qp->retired);
 	phase = &context->phases[bpf_get_smp_processor_id() % MAX_CPUS].count;
 	WRITE_ONCE(*phase, *phase + 1);
 	if (lock(&qp->lock)) {
-		stop = respond(ctx, p, qp, retired);
+		if (!admit(p, qp, ACCEPTS_REQUESTS))
+			respond_to_frame(ctx, p, qp);
 		unlock(&qp->lock);
 	} else {
-		stop = DROP(lock_busy);
+		COUNT(drop_lock_busy);
 	}
 	WRITE_ONCE(*phase, *phase + 1);
-	return stop;
+	return GO_ON;
+}
+
+STAGE deliver_responses(struct packet *p NONNULL, const struct qp *qp NONNULL)
+{
+	if (admit(p, qp, p->h.op.operation == OP_CNP ? ~0 : ACCEPTS_RESPONSES))
+		return STOP;
+	if (p->h.op.operation != OP_RESPONSE_BUNDLE) {
+		start_record(p);
+		return pass_response(p);
+	}
+	if (open_bundle(p))
+		return STOP;
+	for (int i = 0; i < MAX_BUNDLE_PACKETS && !next_in_bundle(p, qp->service, true); i++) {
+		start_record(p);
+		pass_response(p);
+	}
+	return GO_ON;
 }
 
 STAGE deliver(struct xdp_md *ctx, struct packet *p NONNULL, __u32 qpn)
 {
-	__u32 slot = qpn >> QP_INDEX_BITS, index = qpn % MAX_QPS;
+	__u32 slot = qpn >> QP_INDEX_BITS;
 	const struct owner *owner = element(&xr_owners, slot);
-	struct qp *qp = inner_element(&xr_qps, slot, index);
+	struct qp *qp = inner_element(&xr_qps, slot, qpn % MAX_QPS);
 
 	if (!owner || !owner->live || !qp)
 		return DROP(unknown_qp);
-	__builtin_memset(&p->plan, 0, sizeof(p->plan));
-	__builtin_memset(&p->record, 0, sizeof(p->record));
-	p->plan.slot = slot;
-	p->record.qp = index;
-	p->record.opcode = p->h.opcode;
-	p->record.arrived_at = p->envelope.arrived_at;
-	p->record.flags = p->envelope.congested ? FLAG_CONGESTED : 0;
-
+	p->to.qpn = qpn;
+	p->to.slot = slot;
 	if (p->h.op.operation < OP_RESPONSE)
-		return deliver_request(ctx, p, qp);
-	if (admit(p, qp, p->h.op.operation == OP_CNP ? ~0 : ACCEPTS_RESPONSES))
-		return STOP;
-	return pass_response(p);
+		return deliver_requests(ctx, p, qp);
+	return deliver_responses(p, qp);
 }
 
 /* The packet was validated once. A QP that cannot take it loses only its own copy. */

@@ -19,6 +19,9 @@ enum limit {
 	/* READs and atomics that one QP may have outstanding. */
 	MAX_READS = 16,
 	MAX_CPUS = 1024,
+	/* How far past the expected PSN selective retransmission keeps packets. */
+	MAX_EARLY = 512,
+	MAX_BUNDLE_PACKETS = 128,
 
 	/* Device memory is segments of pages; an address is segment << 32 | offset. */
 	PAGE_BYTES = 2 << 20,
@@ -36,6 +39,22 @@ struct device {
 	__u32 replies;
 	/* If not 0, the time to stamp on packets: a simulated network sets it. */
 	__u64 frozen_clock;
+	/* In Mbit/s: a pause frame's times are in bits. */
+	__u32 link_speed;
+	/* Whether xr_capture holds a ring. */
+	__u32 capturing;
+};
+
+/* Until when the link's other end has paused each priority. Contexts may read it. */
+struct pauses {
+	__u64 until[8];
+};
+
+/* Precedes each frame in the capture ring. */
+struct captured {
+	__u64 at;
+	__u32 length;
+	__u32 outgoing;
 };
 
 /* Who holds a context slot. */

@@ -42,13 +42,13 @@ static __always_inline void fill_entry(struct bpf_dynptr *entry, struct packet *
  */
 STAGE wake_flags(struct packet *p NONNULL, bool backlog)
 {
-	struct context *context = inner_element(&xr_contexts, p->plan.slot, 0);
+	struct context *context = inner_element(&xr_contexts, p->to.slot, 0);
 	const struct record *r = &p->record;
 	__u32 reasons = WAKE_ON_ANY;
 
 	if (!context)
 		return BPF_RB_NO_WAKEUP;
-	if (backlog || r->fault || r->notices ||
+	if (backlog || r->fault || r->notices || r->flags & FLAG_CONGESTED ||
 	    (r->flags & FLAG_QUEUED && r->action != ACTION_RECEIVE))
 		reasons |= WAKE_ON_WORK;
 	full_barrier(&p->fence);
@@ -60,7 +60,7 @@ STAGE wake_flags(struct packet *p NONNULL, bool backlog)
 /* Gives the library a response or a CNP. The requester judges its PSN and length. */
 STAGE pass_response(struct packet *p NONNULL)
 {
-	void *inbox = element(&xr_inboxes, p->plan.slot);
+	void *inbox = element(&xr_inboxes, p->to.slot);
 	struct record *r = &p->record;
 	__u32 length = p->h.payload_length;
 	struct bpf_dynptr entry;

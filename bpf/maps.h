@@ -24,6 +24,14 @@ MAP(xr_counters, PERCPU_ARRAY, __u32, struct counters, 1);
 /* The sum of the counters of contexts that have ended. */
 MAP(xr_ended, ARRAY, __u32, struct library_counters, 1);
 
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(map_flags, BPF_F_MMAPABLE);
+	__type(key, __u32);
+	__type(value, struct pauses);
+	__uint(max_entries, 1);
+} xr_pauses SEC(".maps");
+
 /* Each context has its own inner map in each of the rest. */
 #define PER_CONTEXT(name, inner, per_context)                                                      \
 	struct {                                                                                   \

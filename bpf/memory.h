@@ -6,7 +6,7 @@
 
 static __always_inline struct key *key_record(const struct packet *p, __u32 key)
 {
-	return inner_element(&xr_keys, p->plan.slot, key >> 8 & (MAX_KEYS - 1));
+	return inner_element(&xr_keys, p->to.slot, key >> 8 & (MAX_KEYS - 1));
 }
 
 /*
@@ -87,15 +87,15 @@ static __always_inline __u32 copy_in_page(__u32 slot, __u64 address, void *buffe
 /* Copies length bytes of the payload, starting at from, to the same offset in the target. */
 STAGE place_part(struct packet *p NONNULL, __u32 from, __u32 length)
 {
-	__u8 *source = p->datagram + AT_MOST(p->h.payload_at + from, MAX_DATAGRAM);
+	__u8 *source = p->datagram + AT_MOST(p->h.payload_at + from, LAST_OFFSET);
 
-	return copy_in_page(p->plan.slot, p->plan.target + from, source, length, MAX_PAYLOAD, true);
+	return copy_in_page(p->to.slot, p->plan.target + from, source, length, MAX_PAYLOAD, true);
 }
 
 static __always_inline __u64 *target_word(const struct packet *p, __u64 offset)
 {
 	__u64 address = p->plan.target + offset;
-	struct page_bytes *page = page_at(p->plan.slot, address);
+	struct page_bytes *page = page_at(p->to.slot, address);
 
 	return page ? (__u64 *)(page->bytes + (address & (PAGE_BYTES - 8))) : NULL;
 }
@@ -120,13 +120,14 @@ STAGE place_payload(struct packet *p NONNULL)
 	if (body == length)
 		return GO_ON;
 
-	full_barrier(&p->fence);
+	if (!stores_are_ordered)
+		full_barrier(&p->fence);
 	if (length - body == 1)
 		return place_part(p, body, 1) ? GO_ON : STOP;
 	word = target_word(p, body);
 	if (!word)
 		return STOP;
-	WRITE_ONCE(*word, *(__u64 *)(p->datagram + AT_MOST(p->h.payload_at + body, MAX_DATAGRAM)));
+	WRITE_ONCE(*word, *(__u64 *)(p->datagram + AT_MOST(p->h.payload_at + body, LAST_OFFSET)));
 	return GO_ON;
 }
 
@@ -136,7 +137,7 @@ STAGE fetch_part(struct packet *p NONNULL, __u32 at, __u32 from, __u32 length)
 	/* A second part may reach past the reply, but only in the verifier's eyes. */
 	__u8 *dest = p->reply.bytes + AT_MOST(at + from, BLOCK_LEN);
 
-	return copy_in_page(p->plan.slot, p->plan.target + from, dest, length, MAX_INSTANT_READ,
+	return copy_in_page(p->to.slot, p->plan.target + from, dest, length, MAX_INSTANT_READ,
 			    false);
 }
 

@@ -20,8 +20,12 @@ enum operation {
 	OP_FETCH_ADD,
 	OP_FLUSH,
 	OP_ATOMIC_WRITE,
+	OP_REQUEST_BUNDLE,
+	/* The rest are for the requester. */
 	OP_RESPONSE,
 	OP_CNP,
+	OP_SELECTIVE_ACK,
+	OP_RESPONSE_BUNDLE,
 };
 
 /* Header offsets count from the BTH, so 0 means absent. */

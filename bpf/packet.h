@@ -19,6 +19,7 @@ enum {
 #define DROP(reason) (COUNT(drop_##reason), STOP)
 
 enum {
+	MAC_LEN = 6,
 	ETH_LEN = 14,
 	VLAN_LEN = 4,
 	IPV4_LEN = 20,
@@ -31,7 +32,11 @@ enum {
 
 	MAX_PAYLOAD = 4096,
 	/* From the IP header to the ICRC. */
-	MAX_DATAGRAM = MAX_PAYLOAD + 128,
+	MAX_DATAGRAM = 9216,
+	/* From the BTH through the pad. */
+	MAX_PACKET = MAX_PAYLOAD + 64,
+	/* An early packet whose turn has come is put back after the datagram. */
+	LAST_OFFSET = MAX_DATAGRAM + MAX_PACKET,
 	/* The longest READ that fits in the frame that asked for it. */
 	MAX_INSTANT_READ = 256,
 	BLOCK_LEN = 512,
@@ -74,6 +79,10 @@ struct envelope {
 	/* The slot of the application that delivered it, if local. */
 	__u32 caller;
 	__u32 length;
+	/* Where the next packet of a bundle starts. */
+	__u32 cursor;
+	/* Only if congested: the VLAN ID above the MAC address. */
+	__u64 sender;
 	__u8 local;
 	__u8 may_reply;
 	__u8 ipv6;
@@ -86,20 +95,25 @@ struct headers {
 	struct opcode op;
 	__u64 address, operand, compare;
 	__u32 dest_qpn, psn, key, length, immediate, srq, qkey, source_qpn, msn;
-	/* Where in the datagram the payload is. */
-	__u32 payload_at, payload_length;
+	/* Where in the datagram the packet and its payload are. */
+	__u32 packet_at, packet_length, payload_at, payload_length;
 	__u16 pkey;
 	__u8 opcode, flags, ack_wanted, syndrome, flush_scope;
+};
+
+/* The QP that a frame is for. */
+struct addressee {
+	__u32 qpn, slot, generation, pd, path, notices;
+	/* Read before the lock's barrier, so that what was retired is seen to be done. */
+	__u32 retired;
 };
 
 /* What the checks have learned, besides the record, for commit to act on. */
 struct plan {
 	/* Where in device memory the operation works, unless it needs the library. */
 	__u64 target;
-	__u32 slot;
 	/* The PD in which keys count. */
 	__u32 pd;
-	__u32 path;
 	__u32 claim_queue;
 	/* Earlier operations wait in the inbox, so this one must too. */
 	__u8 behind;
@@ -112,8 +126,8 @@ struct plan {
 };
 
 struct packet {
-	/* The frame from its IP header on. The slack lets the verifier bound reads. */
-	__u8 datagram[MAX_DATAGRAM + MAX_PAYLOAD + 64];
+	/* The frame from its IP header on. */
+	__u8 datagram[LAST_OFFSET];
 	__u8 quotient[FOLD_HISTORY + MAX_DATAGRAM + 256];
 	struct block remainder;
 
@@ -121,10 +135,14 @@ struct packet {
 	struct block reply;
 	struct path reply_path;
 	__u32 reply_length;
+	/* The reply is a plain ACK, which any later reply makes needless. */
+	__u32 reply_yields;
+	__u32 unused;
 	__u32 fence;
 
 	struct envelope envelope;
 	struct headers h;
+	struct addressee to;
 	struct plan plan;
 	struct record record;
 	/* The responder as it will be if the packet is committed. */
@@ -144,6 +162,11 @@ MAP(xr_workspace, PERCPU_ARRAY, __u32, struct packet, 1);
 		bounded;                                                                           \
 	})
 
+static __always_inline __u64 now(const struct device *device)
+{
+	return device->frozen_clock ?: bpf_ktime_get_ns();
+}
+
 static __always_inline __u16 be16(const __u8 *at)
 {
 	return bpf_ntohs(*(const __u16 *)at);
@@ -161,7 +184,7 @@ static __always_inline __u64 be64(const __u8 *at)
 
 static __always_inline __u8 *payload(struct packet *p)
 {
-	return p->datagram + AT_MOST(p->h.payload_at, MAX_DATAGRAM);
+	return p->datagram + AT_MOST(p->h.payload_at, LAST_OFFSET);
 }
 
 static __always_inline __u32 psn_add(__u32 psn, __u32 n)

@@ -149,7 +149,7 @@ static __always_inline void parse_extensions(struct headers *h, const __u8 *bth)
 /* Reads the packet of length bytes, from BTH through pad, at offset in the datagram. */
 STAGE parse_transport(struct packet *p NONNULL, __u32 offset, __u32 length)
 {
-	const __u8 *bth = p->datagram + AT_MOST(offset, MAX_DATAGRAM);
+	const __u8 *bth = p->datagram + AT_MOST(offset, LAST_OFFSET);
 	const struct opcode *row = (const struct opcode *)&opcodes[bth[0]];
 	struct headers *h = &p->h;
 	__u32 overhead;
@@ -168,8 +168,46 @@ STAGE parse_transport(struct packet *p NONNULL, __u32 offset, __u32 length)
 	overhead = h->op.payload + (h->flags >> 4 & 3);
 	if (length < overhead)
 		return DROP(bad_length);
+	h->packet_at = offset;
+	h->packet_length = length;
 	h->payload_at = offset + h->op.payload;
 	h->payload_length = length - overhead;
 	parse_extensions(h, bth);
+	return GO_ON;
+}
+
+enum {
+	BUNDLE_VERSION = 1
+};
+
+/* Starts on the packets of the bundle whose own header has just been parsed. */
+static __always_inline int open_bundle(struct packet *p)
+{
+	p->envelope.cursor = p->h.payload_at;
+	return p->h.psn == BUNDLE_VERSION ? GO_ON : DROP(bad_version);
+}
+
+/*
+ * Reads the next packet of a bundle. It has its length where the destination QP
+ * would be, and must be of the QP's service and travel the bundle's way.
+ */
+STAGE next_in_bundle(struct packet *p NONNULL, __u32 service, bool responses)
+{
+	__u32 at = p->envelope.cursor, left = p->envelope.length - ICRC_LEN - at, length;
+	__u8 operation;
+
+	if (!left)
+		return STOP;
+	length = be32(p->datagram + AT_MOST(at, MAX_DATAGRAM) + 4);
+	if (length < BTH_LEN || length > left || length % 4)
+		return DROP(bad_length);
+	p->envelope.cursor += length;
+	if (parse_transport(p, at, length))
+		return STOP;
+	operation = p->h.op.operation;
+	if (p->h.opcode >> 5 != service ||
+	    (responses ? operation != OP_RESPONSE : operation >= OP_REQUEST_BUNDLE))
+		return DROP(wrong_service);
+	COUNT(rx_bundled);
 	return GO_ON;
 }

@@ -16,7 +16,7 @@ enum claim {
 
 static __always_inline struct recv_queue *recv_queue(const struct packet *p, __u32 index)
 {
-	return inner_element(&xr_recv_queues, p->plan.slot, index);
+	return inner_element(&xr_recv_queues, p->to.slot, index);
 }
 
 /*
@@ -50,9 +50,9 @@ STAGE claim_receive(struct packet *p NONNULL)
 		return NOTHING_POSTED;
 
 	index &= (1u << (ring & RING_ORDER)) - 1;
-	if (!copy_in_page(
-		    p->plan.slot, (ring & ~(__u64)RING_ORDER) + index * sizeof(struct receive),
-		    &p->next.receive, sizeof(struct receive), sizeof(struct receive), false)) {
+	if (!copy_in_page(p->to.slot, (ring & ~(__u64)RING_ORDER) + index * sizeof(struct receive),
+			  &p->next.receive, sizeof(struct receive), sizeof(struct receive),
+			  false)) {
 		COUNT(drop_bad_state);
 		return CLAIM_DROPPED;
 	}

@@ -23,6 +23,8 @@ enum reply {
 	REPLY_NONE,
 	/* An ACK or NAK with the record's syndrome. */
 	REPLY_ACK,
+	/* An ACK, and in operand the early packets that are kept. */
+	REPLY_SELECTIVE,
 	/* The result in replay_slot. */
 	REPLY_ATOMIC,
 	/* read_length bytes at address, under key. */
@@ -61,7 +63,10 @@ enum flag {
 struct record {
 	__u64 arrived_at;
 	__u64 address;
-	/* An atomic's operand or result, or the span of a sync. */
+	/*
+	 * An atomic's operand or result, the span of a sync, or what a selective ACK
+	 * says. For a marked datagram, the VLAN and MAC address that it came from.
+	 */
 	__u64 operand;
 	__u64 compare;
 

@@ -10,19 +10,21 @@ enum {
 	OPCODE_READ_RESPONSE_ONLY = 0x10,
 	OPCODE_ACKNOWLEDGE = 0x11,
 	OPCODE_ATOMIC_ACKNOWLEDGE = 0x12,
+	OPCODE_SELECTIVE_ACK = 0xc0,
 	/* XDP's headroom, less what the kernel keeps there. */
 	USABLE_HEADROOM = 216,
 };
 
 static __always_inline const struct path *reply_path(const struct packet *p, const struct qp *qp)
 {
-	return p->plan.path ? &qp->paths[1] : &qp->paths[0];
+	return p->to.path ? &qp->paths[1] : &qp->paths[0];
 }
 
 /* What follows the reply's AETH, before any pad. */
 static __always_inline __u32 reply_data_length(const struct record *r)
 {
-	return r->reply == REPLY_ATOMIC ? sizeof(__u64) : r->read_length;
+	return r->reply == REPLY_ATOMIC || r->reply == REPLY_SELECTIVE ? sizeof(__u64)
+								       : r->read_length;
 }
 
 /* From the IP header through the ICRC. */
@@ -38,21 +40,21 @@ static __always_inline __u32 link_length(const struct path *path)
 }
 
 /*
- * Gives the frame the reply's length. This can fail, so it comes before any
+ * Grows the frame to hold the reply. This can fail, so it comes before any
  * change of state. A small frame has little tail room, so the head grows too.
  */
 STAGE make_room(struct xdp_md *ctx, struct packet *p NONNULL, const struct qp *qp NONNULL)
 {
 	int growth, head;
 
-	if (!p->envelope.may_reply || p->reply_length)
+	if (!p->envelope.may_reply || (p->reply_length && !p->reply_yields))
 		return STOP;
 	p->reply_path = *reply_path(p, qp);
 	growth = link_length(&p->reply_path) + reply_length(p) - bpf_xdp_get_buff_len(ctx);
-	if (!growth || !bpf_xdp_adjust_tail(ctx, growth))
+	if (growth <= 0 || !bpf_xdp_adjust_tail(ctx, growth))
 		return GO_ON;
 	head = growth < USABLE_HEADROOM ? growth : USABLE_HEADROOM;
-	if (growth < 0 || bpf_xdp_adjust_head(ctx, -head))
+	if (bpf_xdp_adjust_head(ctx, -head))
 		return STOP;
 	return bpf_xdp_adjust_tail(ctx, growth - head) ? STOP : GO_ON;
 }
@@ -79,27 +81,33 @@ STAGE build_reply(struct packet *p NONNULL, const struct qp *qp NONNULL)
 	bool ipv6 = p->envelope.ipv6;
 	__u32 length = reply_length(p), data_at = bth_offset(ipv6) + BTH_LEN + AETH_LEN;
 	__u32 *words = (__u32 *)(p->reply.bytes + bth_offset(ipv6));
-	__u32 opcode = OPCODE_ACKNOWLEDGE, flags = (-r->read_length & 3) << 4;
+	__u32 service = qp->service << 5, opcode = service | OPCODE_ACKNOWLEDGE,
+	      flags = (-r->read_length & 3) << 4;
 
-	if (r->reply == REPLY_ATOMIC) {
-		opcode = OPCODE_ATOMIC_ACKNOWLEDGE;
+	p->reply_length = 0;
+	if (r->reply == REPLY_SELECTIVE) {
+		opcode = OPCODE_SELECTIVE_ACK;
+		*(__u64 *)&words[4] = bpf_cpu_to_be64(r->operand);
+	} else if (r->reply == REPLY_ATOMIC) {
+		opcode = service | OPCODE_ATOMIC_ACKNOWLEDGE;
 		*(__u64 *)&words[4] =
 			bpf_cpu_to_be64(qp->replay_results[r->replay_slot % MAX_READS]);
 	} else if (r->reply == REPLY_READ) {
-		opcode = OPCODE_READ_RESPONSE_ONLY;
+		opcode = service | OPCODE_READ_RESPONSE_ONLY;
 		/* The pad must not show what an earlier reply left there. */
 		*(__u32 *)(p->reply.bytes + AT_MOST(length - ICRC_LEN - 4, BLOCK_LEN - 4)) = 0;
 		if (r->read_length && !fetch(p, data_at, r->read_length))
 			return STOP;
 	}
-	if (!(qp->routing & ROUTING_ALTERNATE) || p->plan.path != (qp->routing & ROUTING_CURRENT))
+	if (!(qp->routing & ROUTING_ALTERNATE) || p->to.path != (qp->routing & ROUTING_CURRENT))
 		flags |= BTH_MIGREQ;
 	put_network(p, length, ipv6);
-	words[0] = bpf_htonl((qp->service << 5 | opcode) << 24 | flags << 16 | qp->pkey);
+	words[0] = bpf_htonl(opcode << 24 | flags << 16 | qp->pkey);
 	words[1] = bpf_htonl(qp->peer_qpn & PSN_MASK);
 	words[2] = bpf_htonl(r->psn);
 	words[3] = bpf_htonl(r->syndrome << 24 | r->msn);
 	p->reply_length = length;
+	p->reply_yields = r->reply <= REPLY_SELECTIVE && r->syndrome == SYNDROME_ACK;
 	return GO_ON;
 }
 
@@ -108,8 +116,9 @@ STAGE send_reply(struct xdp_md *ctx, struct packet *p NONNULL)
 {
 	__u64 link = link_length(&p->reply_path), length = AT_MOST(p->reply_length, BLOCK_LEN);
 	struct counters *counters = element(&xr_counters, 0);
+	int excess = bpf_xdp_get_buff_len(ctx) - link - length;
 
-	if (!length || !counters)
+	if (!length || !counters || (excess && bpf_xdp_adjust_tail(ctx, -excess)))
 		return XDP_DROP;
 	append_icrc(&p->reply, length - ICRC_LEN, p->envelope.ipv6);
 	if (bpf_xdp_store_bytes(ctx, 0, p->reply_path.link, link) ||

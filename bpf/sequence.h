@@ -2,6 +2,7 @@
 /* What each service makes of a request's PSN, and of a check that fails. */
 #pragma once
 
+#include "early.h"
 #include "request.h"
 
 /* Replaces whatever was planned with a bare ACK or NAK. */
@@ -56,6 +57,7 @@ static __always_inline int plan_expected(struct packet *p, const struct qp *qp)
 {
 	struct responder *next = &p->next;
 	int outcome = check_request(p, qp);
+	__u32 taken;
 
 	if (outcome == DROPPED)
 		return STOP;
@@ -72,10 +74,14 @@ static __always_inline int plan_expected(struct packet *p, const struct qp *qp)
 		return GO_ON;
 	}
 	next->nak_sent = false;
-	next->expected_psn = psn_add(p->h.psn, psns_taken(p, qp));
+	taken = psns_taken(p, qp);
+	next->expected_psn = psn_add(p->h.psn, taken);
+	next->laps += next->expected_psn < p->h.psn;
 	next->msn = psn_add(next->msn, p->h.op.last);
-	if (!p->record.reply && p->h.ack_wanted)
+	/* The requester waits to hear that a hole has been filled. */
+	if (!p->record.reply && (p->h.ack_wanted || next->early_span))
 		p->record.reply = REPLY_ACK;
+	next->early_span -= next->early_span < taken ? next->early_span : taken;
 	return GO_ON;
 }
 
@@ -137,6 +143,34 @@ STAGE plan_duplicate(struct packet *p NONNULL, const struct qp *qp NONNULL)
 	}
 }
 
+enum {
+	SELECTIVE_VERSION = 1
+};
+
+/* Keeps an early packet if there is room, and tells the requester either way. */
+STAGE plan_early(struct packet *p NONNULL, const struct qp *qp NONNULL, __u32 ahead)
+{
+	struct responder *next = &p->next;
+	__u32 taken = psns_taken(p, qp), end = psn_add(p->h.psn, taken), run = 0;
+
+	if (taken > MAX_EARLY || ahead > MAX_EARLY - taken)
+		return DROP(out_of_sequence);
+	if (keep_early(p)) {
+		COUNT(drop_out_of_sequence);
+	} else {
+		COUNT(early_kept);
+		run = taken + (p->h.psn == next->run_end ? next->run_length : 0);
+		next->run_length = run = run < ahead + taken ? run : ahead + taken;
+		next->run_end = end;
+		if (next->early_span < ahead + taken)
+			next->early_span = ahead + taken;
+	}
+	only_answer(p, SYNDROME_ACK, psn_add(next->expected_psn, -1));
+	p->record.reply = REPLY_SELECTIVE;
+	p->record.operand = (__u64)(SELECTIVE_VERSION << 24 | psn_add(end, -1)) << 32 | run;
+	return GO_ON;
+}
+
 STAGE plan_reliable(struct packet *p NONNULL, const struct qp *qp NONNULL)
 {
 	__u32 ahead = (p->h.psn - p->next.expected_psn) & PSN_MASK;
@@ -147,6 +181,8 @@ STAGE plan_reliable(struct packet *p NONNULL, const struct qp *qp NONNULL)
 		return plan_expected(p, qp);
 	if (ahead >= PSN_HALF)
 		return plan_duplicate(p, qp);
+	if (qp->extensions & EXTENSION_SELECTIVE && !p->next.nak_sent)
+		return plan_early(p, qp, ahead);
 
 	COUNT(drop_out_of_sequence);
 	if (p->next.nak_sent)
@@ -203,6 +239,7 @@ STAGE plan_datagram(struct packet *p NONNULL, const struct qp *qp NONNULL)
 	if (!outcome) {
 		complete_receive(p);
 		p->record.source_qpn = p->h.source_qpn;
+		p->record.operand = p->envelope.congested ? p->envelope.sender : 0;
 		p->plan.needs_library = p->plan.may_ack_early = true;
 	}
 	return settle_unreliable(p, outcome);

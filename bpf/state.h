@@ -95,6 +95,14 @@ enum routing {
 	ROUTING_CURRENT = 1 << 0,
 	/* The other holds an alternate path, and packets carry MigReq 0. */
 	ROUTING_ALTERNATE = 1 << 1,
+	/* The other is the one just left, which a peer uses until it hears of the move. */
+	ROUTING_FORMER = 1 << 2,
+};
+
+/* What two xroce ends have agreed to add to the wire. A new format takes a new bit. */
+enum extension {
+	EXTENSION_SELECTIVE = 1 << 0,
+	EXTENSION_BUNDLES = 1 << 1,
 };
 
 /* Things of which the library wants to hear once, even if XDP does all the work. */
@@ -131,8 +139,42 @@ struct responder {
 	__u8 next_replay;
 	__u16 unused;
 
+	/* How often expected_psn has wrapped. */
+	__u32 laps;
+	/* Early packets may be kept for this many PSNs from expected_psn. */
+	__u32 early_span;
+	/* The newest unbroken run of them: the PSN after it, and its length. */
+	__u32 run_end;
+	__u32 run_length;
+
+	__u64 packets;
+	__u64 bytes;
 	__u64 arrived_at;
 	__u64 congestion_reported_at;
+};
+
+/* The library's side of a QP, for people to look at. XDP does not read it. */
+struct qp_report {
+	__u8 exists;
+	/* These three have the values of package verbs. */
+	__u8 type;
+	__u8 state;
+	__u8 failed_status;
+	__u8 failed_fault;
+	/* What the requester is waiting out: RNR NAKs, or timeouts. */
+	__u8 peer_not_ready;
+	__u8 retries_used;
+	__u8 unused;
+	__u32 failed_key;
+	__u32 next_psn;
+	__u32 unacked_psn;
+	__u32 window;
+	__u64 round_trip_ns;
+	/* In bits per second, or 0 if nothing paces the QP. */
+	__u64 rate;
+	__u64 packets;
+	__u64 bytes;
+	__u64 resends;
 };
 
 struct qp {
@@ -156,17 +198,20 @@ struct qp {
 	/* The library's side of responder.queued and responder.reads_queued. */
 	__u32 retired;
 	__u32 reads_retired;
-	__u64 unused;
+	__u32 extensions;
+	__u32 unused;
 	struct path paths[2];
 
 	/* Only XDP takes the lock. */
 	__u32 lock;
-	__u32 unused_after_lock[3];
+	__u32 unused_after_lock[11];
 	struct responder responder;
 
 	/* The newest atomics. XDP sets the PSN, plus 1; whoever executes sets the result. */
 	__u32 replay_psns[MAX_READS];
 	__u64 replay_results[MAX_READS];
+
+	struct qp_report report;
 };
 
 _Static_assert(sizeof(struct qp) % 64 == 0, "QPs must not share cache lines");
@@ -186,7 +231,9 @@ struct cpu_phase {
 
 struct context {
 	__u32 wake;
-	__u32 unused[15];
+	/* The agent sets this to have the library show XDP what it sends. */
+	__u32 capturing;
+	__u32 unused[14];
 	struct cpu_phase phases[MAX_CPUS];
 	struct library_counters counters;
 };

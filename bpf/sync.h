@@ -19,6 +19,9 @@
 		asm volatile("%0 &= 0; %1 += %0" : "+r"(zero), "+r"(pointer)::"memory");           \
 	})
 
+/* Set by the loader on CPUs that never reorder two stores. */
+const volatile bool stores_are_ordered;
+
 /* Only an atomic that returns a value is a full barrier. */
 static __always_inline void full_barrier(__u32 *any)
 {

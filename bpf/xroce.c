@@ -8,10 +8,13 @@
  *   icrc.h      is it intact?
  *   deliver.h   which QP, and may this sender reach it?
  *   sequence.h  new, duplicate or early?
+ *   early.h     keeps an early one, if the two ends have agreed to
  *   request.h   opcode order, rights, receive, length, key
  *   commit.h    execute it here (memory.h, reply.h) or in the library (inbox.h)
  */
+#include "capture.h"
 #include "deliver.h"
+#include "pause.h"
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
@@ -20,6 +23,7 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
 DESCRIBE(enum, accepts);
 DESCRIBE(enum, access);
 DESCRIBE(enum, action);
+DESCRIBE(enum, extension);
 DESCRIBE(enum, fault);
 DESCRIBE(enum, flag);
 DESCRIBE(enum, limit);
@@ -29,6 +33,7 @@ DESCRIBE(enum, receive_kind);
 DESCRIBE(enum, reply);
 DESCRIBE(enum, routing);
 DESCRIBE(enum, wake);
+DESCRIBE(struct, captured);
 DESCRIBE(struct, context);
 DESCRIBE(struct, key);
 DESCRIBE(struct, page_bytes);
@@ -45,20 +50,36 @@ static __always_inline int handle_frame(struct xdp_md *ctx, struct packet *p, __
 	struct envelope *e = &p->envelope;
 	__u32 bth;
 
-	if (!device || !counters || load_datagram(ctx, p, offset) || !addressed_to_us(e, vlan))
+	if (!device || !counters || load_datagram(ctx, p, offset))
 		return XDP_PASS;
+	if (!addressed_to_us(e, vlan)) {
+		/* This is how the library shows what it sends to the network. */
+		if (device->capturing && e->local)
+			capture(ctx, p, true);
+		return XDP_PASS;
+	}
+	if (device->capturing)
+		capture(ctx, p, false);
 	counters->rx_packets++;
 	counters->rx_bytes += offset + e->length;
 	if (check_envelope(p) || check_icrc(p))
 		return XDP_DROP;
-	counters->ce_marked += e->congested;
-	e->arrived_at = device->frozen_clock ?: bpf_ktime_get_ns();
+	if (e->congested) {
+		counters->ce_marked++;
+		e->sender = (__u64)vlan << 48;
+		bpf_xdp_load_bytes(ctx, MAC_LEN, &e->sender, MAC_LEN);
+	}
+	e->arrived_at = now(device);
 	e->may_reply = e->local || device->replies;
 
 	p->reply_length = 0;
 	bth = bth_offset(e->ipv6);
 	handle_packet(ctx, p, bth, e->length - bth - ICRC_LEN);
-	return p->reply_length ? send_reply(ctx, p) : XDP_DROP;
+	if (!p->reply_length || send_reply(ctx, p) != XDP_TX)
+		return XDP_DROP;
+	if (device->capturing && !e->local)
+		capture(ctx, p, true);
+	return XDP_TX;
 }
 
 static __always_inline int receive_frame(struct xdp_md *ctx, bool local, __u32 caller)
@@ -66,6 +87,8 @@ static __always_inline int receive_frame(struct xdp_md *ctx, bool local, __u32 c
 	__u32 vlan = 0, offset = find_roce(ctx, &vlan);
 	struct packet *p;
 
+	if (!offset && !local)
+		note_pause(ctx);
 	if (!offset || !(p = element(&xr_workspace, 0)))
 		return XDP_PASS;
 	p->envelope.local = local;

@@ -51,11 +51,19 @@ type XDPAddress struct {
 	Vlan uint32
 }
 
+type XDPCaptured struct {
+	_        structs.HostLayout
+	At       uint64
+	Length   uint32
+	Outgoing uint32
+}
+
 type XDPContext struct {
-	_      structs.HostLayout
-	Wake   uint32
-	Unused [15]uint32
-	Phases [1024]struct {
+	_         structs.HostLayout
+	Wake      uint32
+	Capturing uint32
+	Unused    [14]uint32
+	Phases    [1024]struct {
 		_      structs.HostLayout
 		Count  uint64
 		Unused [7]uint64
@@ -75,6 +83,10 @@ type XDPCounters struct {
 	CeMarked              uint64
 	CnpReceived           uint64
 	DuplicateRequests     uint64
+	EarlyKept             uint64
+	RxBundled             uint64
+	PauseFrames           uint64
+	CaptureMissed         uint64
 	NakSequence           uint64
 	NakRnr                uint64
 	NakInvalidRequest     uint64
@@ -105,7 +117,16 @@ type XDPDevice struct {
 	LayoutVersion uint32
 	Replies       uint32
 	FrozenClock   uint64
+	LinkSpeed     uint32
+	Capturing     uint32
 }
+
+type XDPExtension uint32
+
+const (
+	XDPExtensionEXTENSION_SELECTIVE XDPExtension = 1
+	XDPExtensionEXTENSION_BUNDLES   XDPExtension = 2
+)
 
 type XDPFault uint32
 
@@ -167,6 +188,9 @@ type XDPLibraryCounters struct {
 	PlacedByLibrary uint64
 	Retransmits     uint64
 	AckTimeouts     uint64
+	TailProbes      uint64
+	TxBundled       uint64
+	BundleFallbacks uint64
 	NaksReceived    uint64
 	RnrNaksReceived uint64
 	StaleResponses  uint64
@@ -179,20 +203,22 @@ type XDPLibraryCounters struct {
 type XDPLimit uint32
 
 const (
-	XDPLimitLAYOUT_VERSION    XDPLimit = 1
-	XDPLimitQP_INDEX_BITS     XDPLimit = 14
-	XDPLimitMAX_QPS           XDPLimit = 16384
-	XDPLimitMAX_CONTEXTS      XDPLimit = 1023
-	XDPLimitMAX_SRQS          XDPLimit = 4096
-	XDPLimitMAX_KEYS          XDPLimit = 65536
-	XDPLimitMAX_READS         XDPLimit = 16
-	XDPLimitMAX_CPUS          XDPLimit = 1024
-	XDPLimitPAGE_BYTES        XDPLimit = 2097152
-	XDPLimitMAX_SEGMENTS      XDPLimit = 64
-	XDPLimitINBOX_BYTES       XDPLimit = 4194304
-	XDPLimitMAX_ADDRESSES     XDPLimit = 1024
-	XDPLimitMAX_GROUPS        XDPLimit = 1024
-	XDPLimitMAX_GROUP_MEMBERS XDPLimit = 64
+	XDPLimitLAYOUT_VERSION     XDPLimit = 1
+	XDPLimitQP_INDEX_BITS      XDPLimit = 14
+	XDPLimitMAX_QPS            XDPLimit = 16384
+	XDPLimitMAX_CONTEXTS       XDPLimit = 1023
+	XDPLimitMAX_SRQS           XDPLimit = 4096
+	XDPLimitMAX_KEYS           XDPLimit = 65536
+	XDPLimitMAX_READS          XDPLimit = 16
+	XDPLimitMAX_CPUS           XDPLimit = 1024
+	XDPLimitMAX_EARLY          XDPLimit = 512
+	XDPLimitMAX_BUNDLE_PACKETS XDPLimit = 128
+	XDPLimitPAGE_BYTES         XDPLimit = 2097152
+	XDPLimitMAX_SEGMENTS       XDPLimit = 64
+	XDPLimitINBOX_BYTES        XDPLimit = 4194304
+	XDPLimitMAX_ADDRESSES      XDPLimit = 1024
+	XDPLimitMAX_GROUPS         XDPLimit = 1024
+	XDPLimitMAX_GROUP_MEMBERS  XDPLimit = 64
 )
 
 type XDPNotice uint32
@@ -225,16 +251,19 @@ type XDPOpcode struct {
 type XDPOperation uint32
 
 const (
-	XDPOperationOP_UNDEFINED    XDPOperation = 0
-	XDPOperationOP_SEND         XDPOperation = 1
-	XDPOperationOP_WRITE        XDPOperation = 2
-	XDPOperationOP_READ         XDPOperation = 3
-	XDPOperationOP_COMPARE_SWAP XDPOperation = 4
-	XDPOperationOP_FETCH_ADD    XDPOperation = 5
-	XDPOperationOP_FLUSH        XDPOperation = 6
-	XDPOperationOP_ATOMIC_WRITE XDPOperation = 7
-	XDPOperationOP_RESPONSE     XDPOperation = 8
-	XDPOperationOP_CNP          XDPOperation = 9
+	XDPOperationOP_UNDEFINED       XDPOperation = 0
+	XDPOperationOP_SEND            XDPOperation = 1
+	XDPOperationOP_WRITE           XDPOperation = 2
+	XDPOperationOP_READ            XDPOperation = 3
+	XDPOperationOP_COMPARE_SWAP    XDPOperation = 4
+	XDPOperationOP_FETCH_ADD       XDPOperation = 5
+	XDPOperationOP_FLUSH           XDPOperation = 6
+	XDPOperationOP_ATOMIC_WRITE    XDPOperation = 7
+	XDPOperationOP_REQUEST_BUNDLE  XDPOperation = 8
+	XDPOperationOP_RESPONSE        XDPOperation = 9
+	XDPOperationOP_CNP             XDPOperation = 10
+	XDPOperationOP_SELECTIVE_ACK   XDPOperation = 11
+	XDPOperationOP_RESPONSE_BUNDLE XDPOperation = 12
 )
 
 type XDPOwner struct {
@@ -255,6 +284,11 @@ type XDPPath struct {
 	Unused   uint32
 }
 
+type XDPPauses struct {
+	_     structs.HostLayout
+	Until [8]uint64
+}
+
 type XDPQp struct {
 	_               structs.HostLayout
 	Accepts         uint32
@@ -273,13 +307,36 @@ type XDPQp struct {
 	MinRnrTimer     uint8
 	Retired         uint32
 	ReadsRetired    uint32
-	Unused          uint64
+	Extensions      uint32
+	Unused          uint32
 	Paths           [2]XDPPath
 	Lock            uint32
-	UnusedAfterLock [3]uint32
+	UnusedAfterLock [11]uint32
 	Responder       XDPResponder
 	ReplayPsns      [16]uint32
 	ReplayResults   [16]uint64
+	Report          XDPQpReport
+}
+
+type XDPQpReport struct {
+	_            structs.HostLayout
+	Exists       uint8
+	Type         uint8
+	State        uint8
+	FailedStatus uint8
+	FailedFault  uint8
+	PeerNotReady uint8
+	RetriesUsed  uint8
+	Unused       uint8
+	FailedKey    uint32
+	NextPsn      uint32
+	UnackedPsn   uint32
+	Window       uint32
+	RoundTripNs  uint64
+	Rate         uint64
+	Packets      uint64
+	Bytes        uint64
+	Resends      uint64
 }
 
 type XDPReceive struct {
@@ -343,10 +400,11 @@ type XDPRecvQueue struct {
 type XDPReply uint32
 
 const (
-	XDPReplyREPLY_NONE   XDPReply = 0
-	XDPReplyREPLY_ACK    XDPReply = 1
-	XDPReplyREPLY_ATOMIC XDPReply = 2
-	XDPReplyREPLY_READ   XDPReply = 3
+	XDPReplyREPLY_NONE      XDPReply = 0
+	XDPReplyREPLY_ACK       XDPReply = 1
+	XDPReplyREPLY_SELECTIVE XDPReply = 2
+	XDPReplyREPLY_ATOMIC    XDPReply = 3
+	XDPReplyREPLY_READ      XDPReply = 4
 )
 
 type XDPResponder struct {
@@ -368,6 +426,12 @@ type XDPResponder struct {
 	HoldsReceive         uint8
 	NextReplay           uint8
 	Unused               uint16
+	Laps                 uint32
+	EarlySpan            uint32
+	RunEnd               uint32
+	RunLength            uint32
+	Packets              uint64
+	Bytes                uint64
 	ArrivedAt            uint64
 	CongestionReportedAt uint64
 }
@@ -377,6 +441,7 @@ type XDPRouting uint32
 const (
 	XDPRoutingROUTING_CURRENT   XDPRouting = 1
 	XDPRoutingROUTING_ALTERNATE XDPRouting = 2
+	XDPRoutingROUTING_FORMER    XDPRouting = 4
 )
 
 type XDPTicket struct {
@@ -397,15 +462,18 @@ const (
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
 	XDPMapXrAddresses          = "xr_addresses"
+	XDPMapXrCapture            = "xr_capture"
 	XDPMapXrContexts           = "xr_contexts"
 	XDPMapXrCounters           = "xr_counters"
 	XDPMapXrDevice             = "xr_device"
+	XDPMapXrEarly              = "xr_early"
 	XDPMapXrEnded              = "xr_ended"
 	XDPMapXrGroups             = "xr_groups"
 	XDPMapXrInboxes            = "xr_inboxes"
 	XDPMapXrKeys               = "xr_keys"
 	XDPMapXrMemory             = "xr_memory"
 	XDPMapXrOwners             = "xr_owners"
+	XDPMapXrPauses             = "xr_pauses"
 	XDPMapXrQps                = "xr_qps"
 	XDPMapXrRecvQueues         = "xr_recv_queues"
 	XDPMapXrWorkspace          = "xr_workspace"
@@ -415,7 +483,9 @@ const (
 	XDPVarDescribedAccepts     = "described_accepts"
 	XDPVarDescribedAccess      = "described_access"
 	XDPVarDescribedAction      = "described_action"
+	XDPVarDescribedCaptured    = "described_captured"
 	XDPVarDescribedContext     = "described_context"
+	XDPVarDescribedExtension   = "described_extension"
 	XDPVarDescribedFault       = "described_fault"
 	XDPVarDescribedFlag        = "described_flag"
 	XDPVarDescribedKey         = "described_key"
@@ -431,6 +501,7 @@ const (
 	XDPVarDescribedTicket      = "described_ticket"
 	XDPVarDescribedWake        = "described_wake"
 	XDPVarOpcodes              = "opcodes"
+	XDPVarStoresAreOrdered     = "stores_are_ordered"
 )
 
 // LoadXDP returns the embedded CollectionSpec for XDP.
@@ -484,15 +555,18 @@ type XDPProgramSpecs struct {
 // It can be passed ebpf.CollectionSpec.Assign.
 type XDPMapSpecs struct {
 	XrAddresses  *ebpf.MapSpec `ebpf:"xr_addresses"`
+	XrCapture    *ebpf.MapSpec `ebpf:"xr_capture"`
 	XrContexts   *ebpf.MapSpec `ebpf:"xr_contexts"`
 	XrCounters   *ebpf.MapSpec `ebpf:"xr_counters"`
 	XrDevice     *ebpf.MapSpec `ebpf:"xr_device"`
+	XrEarly      *ebpf.MapSpec `ebpf:"xr_early"`
 	XrEnded      *ebpf.MapSpec `ebpf:"xr_ended"`
 	XrGroups     *ebpf.MapSpec `ebpf:"xr_groups"`
 	XrInboxes    *ebpf.MapSpec `ebpf:"xr_inboxes"`
 	XrKeys       *ebpf.MapSpec `ebpf:"xr_keys"`
 	XrMemory     *ebpf.MapSpec `ebpf:"xr_memory"`
 	XrOwners     *ebpf.MapSpec `ebpf:"xr_owners"`
+	XrPauses     *ebpf.MapSpec `ebpf:"xr_pauses"`
 	XrQps        *ebpf.MapSpec `ebpf:"xr_qps"`
 	XrRecvQueues *ebpf.MapSpec `ebpf:"xr_recv_queues"`
 	XrWorkspace  *ebpf.MapSpec `ebpf:"xr_workspace"`
@@ -506,7 +580,9 @@ type XDPVariableSpecs struct {
 	DescribedAccepts     *ebpf.VariableSpec `ebpf:"described_accepts"`
 	DescribedAccess      *ebpf.VariableSpec `ebpf:"described_access"`
 	DescribedAction      *ebpf.VariableSpec `ebpf:"described_action"`
+	DescribedCaptured    *ebpf.VariableSpec `ebpf:"described_captured"`
 	DescribedContext     *ebpf.VariableSpec `ebpf:"described_context"`
+	DescribedExtension   *ebpf.VariableSpec `ebpf:"described_extension"`
 	DescribedFault       *ebpf.VariableSpec `ebpf:"described_fault"`
 	DescribedFlag        *ebpf.VariableSpec `ebpf:"described_flag"`
 	DescribedKey         *ebpf.VariableSpec `ebpf:"described_key"`
@@ -522,6 +598,7 @@ type XDPVariableSpecs struct {
 	DescribedTicket      *ebpf.VariableSpec `ebpf:"described_ticket"`
 	DescribedWake        *ebpf.VariableSpec `ebpf:"described_wake"`
 	Opcodes              *ebpf.VariableSpec `ebpf:"opcodes"`
+	StoresAreOrdered     *ebpf.VariableSpec `ebpf:"stores_are_ordered"`
 }
 
 // XDPObjects contains all objects after they have been loaded into the kernel.
@@ -545,15 +622,18 @@ func (o *XDPObjects) Close() error {
 // It can be passed to LoadXDPObjects or ebpf.CollectionSpec.LoadAndAssign.
 type XDPMaps struct {
 	XrAddresses  *ebpf.Map `ebpf:"xr_addresses"`
+	XrCapture    *ebpf.Map `ebpf:"xr_capture"`
 	XrContexts   *ebpf.Map `ebpf:"xr_contexts"`
 	XrCounters   *ebpf.Map `ebpf:"xr_counters"`
 	XrDevice     *ebpf.Map `ebpf:"xr_device"`
+	XrEarly      *ebpf.Map `ebpf:"xr_early"`
 	XrEnded      *ebpf.Map `ebpf:"xr_ended"`
 	XrGroups     *ebpf.Map `ebpf:"xr_groups"`
 	XrInboxes    *ebpf.Map `ebpf:"xr_inboxes"`
 	XrKeys       *ebpf.Map `ebpf:"xr_keys"`
 	XrMemory     *ebpf.Map `ebpf:"xr_memory"`
 	XrOwners     *ebpf.Map `ebpf:"xr_owners"`
+	XrPauses     *ebpf.Map `ebpf:"xr_pauses"`
 	XrQps        *ebpf.Map `ebpf:"xr_qps"`
 	XrRecvQueues *ebpf.Map `ebpf:"xr_recv_queues"`
 	XrWorkspace  *ebpf.Map `ebpf:"xr_workspace"`
@@ -562,15 +642,18 @@ type XDPMaps struct {
 func (m *XDPMaps) Close() error {
 	return _XDPClose(
 		m.XrAddresses,
+		m.XrCapture,
 		m.XrContexts,
 		m.XrCounters,
 		m.XrDevice,
+		m.XrEarly,
 		m.XrEnded,
 		m.XrGroups,
 		m.XrInboxes,
 		m.XrKeys,
 		m.XrMemory,
 		m.XrOwners,
+		m.XrPauses,
 		m.XrQps,
 		m.XrRecvQueues,
 		m.XrWorkspace,
@@ -585,7 +668,9 @@ type XDPVariables struct {
 	DescribedAccepts     *ebpf.Variable `ebpf:"described_accepts"`
 	DescribedAccess      *ebpf.Variable `ebpf:"described_access"`
 	DescribedAction      *ebpf.Variable `ebpf:"described_action"`
+	DescribedCaptured    *ebpf.Variable `ebpf:"described_captured"`
 	DescribedContext     *ebpf.Variable `ebpf:"described_context"`
+	DescribedExtension   *ebpf.Variable `ebpf:"described_extension"`
 	DescribedFault       *ebpf.Variable `ebpf:"described_fault"`
 	DescribedFlag        *ebpf.Variable `ebpf:"described_flag"`
 	DescribedKey         *ebpf.Variable `ebpf:"described_key"`
@@ -601,6 +686,7 @@ type XDPVariables struct {
 	DescribedTicket      *ebpf.Variable `ebpf:"described_ticket"`
 	DescribedWake        *ebpf.Variable `ebpf:"described_wake"`
 	Opcodes              *ebpf.Variable `ebpf:"opcodes"`
+	StoresAreOrdered     *ebpf.Variable `ebpf:"stores_are_ordered"`
 }
 
 // XDPPrograms contains all programs after they have been loaded into the kernel.

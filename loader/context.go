@@ -28,12 +28,15 @@ type Context struct {
 	Secret maps.Secret
 
 	device *Device
-	inner  [maps.FileCount]*ebpf.Map // in the order of maps.Files
+	inner  [ownMaps]*ebpf.Map // in the order of maps.Files
 
 	mu       sync.Mutex
 	owner    bpf.XDPOwner
 	segments map[maps.Segment]bool // those after the first
 }
+
+// ownMaps counts all of maps.Files but the last, which is the device's.
+const ownMaps = maps.FileCount - 1
 
 // place is an entry of one of the arrays of maps, and what goes there.
 type place struct {
@@ -120,13 +123,15 @@ func (d *Device) NewContext(slot maps.Slot, owner Owner) (*Context, error) {
 		return nil, fmt.Errorf("context slot %d is not free", slot)
 	}
 
-	var inner [maps.FileCount]*ebpf.Map
+	var inner [ownMaps]*ebpf.Map
 	err := together(c.places(), func(i int, p place) (err error) {
 		inner[i], err = p.fill()
 		return err
 	})
 	d.mu.Lock()
-	c.inner = inner
+	if c.inner = inner; err == nil && d.settings.Capturing != 0 {
+		err = c.setCapturing(true)
+	}
 	d.mu.Unlock()
 	if err == nil {
 		err = c.setOwner(func(o *bpf.XDPOwner) {
@@ -163,7 +168,7 @@ func (c *Context) Disable() error {
 // Files returns new descriptors of the context's maps.
 func (c *Context) Files() (maps.Files, error) {
 	var files []*os.File
-	for _, m := range c.inner {
+	for _, m := range append(c.inner[:], c.device.objects.XrPauses) {
 		file, err := Duplicate(m.FD())
 		if err != nil {
 			for _, file := range files {

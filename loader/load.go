@@ -3,9 +3,11 @@
 package loader
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
+	"runtime"
 	"sync"
 
 	"github.com/cilium/ebpf"
@@ -47,6 +49,7 @@ func Load() (*Device, error) {
 		spec.Assign(&d.specs),
 		spec.Variables[bpf.XDPVarOpcodes].Set(opcodeTable()),
 		spec.Variables[bpf.XDPVarCrcTables].Set(crcTables()),
+		spec.Variables[bpf.XDPVarStoresAreOrdered].Set(flag(runtime.GOARCH == "amd64")),
 	)
 	if err != nil {
 		return nil, fmt.Errorf("prepare the XDP program: %w", err)
@@ -55,8 +58,9 @@ func Load() (*Device, error) {
 		return nil, fmt.Errorf("load the XDP program: %w", err)
 	}
 	d.Receive, d.Local = d.objects.XroceReceive, d.objects.XroceLocal
-	d.settings.LayoutVersion = uint32(maps.LayoutVersion)
-	if err := d.SetReplies(true); err != nil {
+	d.settings.LayoutVersion, d.settings.LinkSpeed = uint32(maps.LayoutVersion), defaultLinkSpeed
+	// Every context maps the pauses, and only XDP may write them.
+	if err := errors.Join(d.objects.XrPauses.Freeze(), d.SetReplies(true)); err != nil {
 		return nil, errors.Join(err, d.Close())
 	}
 	return d, nil
@@ -69,6 +73,15 @@ func (d *Device) Close() error { return d.objects.Close() }
 // leaves every packet that needs an answer to the library.
 func (d *Device) SetReplies(work bool) error {
 	return d.change(func(s *bpf.XDPDevice) { s.Replies = uint32(flag(work)) })
+}
+
+// defaultLinkSpeed is what a veth reports.
+const defaultLinkSpeed = 10_000
+
+// SetLinkSpeed gives XDP the link's speed in Mbit/s, by which it times pause
+// frames, or 0 if that is not known.
+func (d *Device) SetLinkSpeed(speed uint32) error {
+	return d.change(func(s *bpf.XDPDevice) { s.LinkSpeed = cmp.Or(speed, defaultLinkSpeed) })
 }
 
 // FreezeClock makes XDP stamp packets with now, for a simulated network.

@@ -23,6 +23,9 @@ var roles = map[wire.Operation]struct {
 	wire.ReadResponse:      {bpf.XDPOperationOP_RESPONSE, 0},
 	wire.Acknowledge:       {bpf.XDPOperationOP_RESPONSE, 0},
 	wire.AtomicAcknowledge: {bpf.XDPOperationOP_RESPONSE, 0},
+	wire.SelectiveAck:      {bpf.XDPOperationOP_SELECTIVE_ACK, 0},
+	wire.RequestBundle:     {bpf.XDPOperationOP_REQUEST_BUNDLE, 0},
+	wire.ResponseBundle:    {bpf.XDPOperationOP_RESPONSE_BUNDLE, 0},
 	wire.CNP:               {bpf.XDPOperationOP_CNP, 0},
 }
 

@@ -20,6 +20,10 @@ type (
 	QP = bpf.XDPQp
 	// Responder is the part of a QP that XDP writes.
 	Responder = bpf.XDPResponder
+	// Report is the part of a QP that is there only to be looked at.
+	Report = bpf.XDPQpReport
+	// Pauses says until when each priority may not send.
+	Pauses = bpf.XDPPauses
 	// Path is the header template of a QP.
 	Path = bpf.XDPPath
 	// Key is a memory region or window.
@@ -34,18 +38,20 @@ type (
 
 // The limits of the layout.
 const (
-	LayoutVersion   = int(bpf.XDPLimitLAYOUT_VERSION)
-	MaxContexts     = int(bpf.XDPLimitMAX_CONTEXTS)
-	MaxQPs          = int(bpf.XDPLimitMAX_QPS)
-	MaxSRQs         = int(bpf.XDPLimitMAX_SRQS)
-	MaxKeys         = int(bpf.XDPLimitMAX_KEYS)
-	MaxReads        = int(bpf.XDPLimitMAX_READS)
-	MaxCPUs         = int(bpf.XDPLimitMAX_CPUS)
-	MaxSegments     = int(bpf.XDPLimitMAX_SEGMENTS)
-	MaxAddresses    = int(bpf.XDPLimitMAX_ADDRESSES)
-	MaxGroups       = int(bpf.XDPLimitMAX_GROUPS)
-	MaxGroupMembers = int(bpf.XDPLimitMAX_GROUP_MEMBERS)
-	InboxSize       = int(bpf.XDPLimitINBOX_BYTES)
+	LayoutVersion    = int(bpf.XDPLimitLAYOUT_VERSION)
+	MaxContexts      = int(bpf.XDPLimitMAX_CONTEXTS)
+	MaxQPs           = int(bpf.XDPLimitMAX_QPS)
+	MaxSRQs          = int(bpf.XDPLimitMAX_SRQS)
+	MaxKeys          = int(bpf.XDPLimitMAX_KEYS)
+	MaxReads         = int(bpf.XDPLimitMAX_READS)
+	MaxEarly         = int(bpf.XDPLimitMAX_EARLY)
+	MaxBundlePackets = int(bpf.XDPLimitMAX_BUNDLE_PACKETS)
+	MaxCPUs          = int(bpf.XDPLimitMAX_CPUS)
+	MaxSegments      = int(bpf.XDPLimitMAX_SEGMENTS)
+	MaxAddresses     = int(bpf.XDPLimitMAX_ADDRESSES)
+	MaxGroups        = int(bpf.XDPLimitMAX_GROUPS)
+	MaxGroupMembers  = int(bpf.XDPLimitMAX_GROUP_MEMBERS)
+	InboxSize        = int(bpf.XDPLimitINBOX_BYTES)
 
 	// PageSize is the unit in which device memory is made.
 	PageSize = int(bpf.XDPLimitPAGE_BYTES)

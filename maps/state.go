@@ -16,14 +16,16 @@ import (
 // Files are the descriptors of one context's maps. Memory is segment 0.
 type Files struct {
 	Context, QPs, Keys, RecvQueues, Memory, Inbox *os.File
+	// Pauses is the device's, and read-only.
+	Pauses *os.File
 }
 
 // FileCount is the length of Files.List.
-const FileCount = 6
+const FileCount = 7
 
 // List returns the files in the order that FilesFrom expects.
 func (f Files) List() []*os.File {
-	return []*os.File{f.Context, f.QPs, f.Keys, f.RecvQueues, f.Memory, f.Inbox}
+	return []*os.File{f.Context, f.QPs, f.Keys, f.RecvQueues, f.Memory, f.Inbox, f.Pauses}
 }
 
 // FilesFrom is the inverse of List.
@@ -31,7 +33,7 @@ func FilesFrom(list []*os.File) (Files, error) {
 	if len(list) != FileCount {
 		return Files{}, fmt.Errorf("a context has %d maps, not %d", FileCount, len(list))
 	}
-	return Files{list[0], list[1], list[2], list[3], list[4], list[5]}, nil
+	return Files{list[0], list[1], list[2], list[3], list[4], list[5], list[6]}, nil
 }
 
 // Close closes every file.
@@ -52,6 +54,7 @@ type State struct {
 	Keys       []Key
 	RecvQueues []RecvQueue
 	Inbox      Inbox
+	Pauses     *Pauses
 
 	files        Files
 	firstSegment []byte
@@ -85,10 +88,11 @@ func Open(slot Slot, files Files) (*State, error) {
 	consumer := shared(files.Inbox, page)
 	// The kernel maps the ring twice over, so that no entry wraps.
 	producer := mmap(files.Inbox, page, page+2*InboxSize, unix.PROT_READ)
+	pauses := mmap(files.Pauses, 0, page, unix.PROT_READ)
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("map the state shared with XDP: %w", err), s.Close())
 	}
-	s.Context = &contexts[0]
+	s.Context, s.Pauses = &contexts[0], (*Pauses)(unsafe.Pointer(&pauses[0]))
 	s.Inbox = Inbox{
 		consumer: (*atomic.Uint64)(unsafe.Pointer(&consumer[0])),
 		producer: (*atomic.Uint64)(unsafe.Pointer(&producer[0])),

@@ -8,9 +8,16 @@ const (
 	AcceptsResponses = uint32(bpf.XDPAcceptsACCEPTS_RESPONSES)
 )
 
+// Bits of QP.Extensions.
+const (
+	ExtensionSelective = uint32(bpf.XDPExtensionEXTENSION_SELECTIVE)
+	ExtensionBundles   = uint32(bpf.XDPExtensionEXTENSION_BUNDLES)
+)
+
 // Bits of QP.Routing.
 const (
 	RoutingCurrent   = uint32(bpf.XDPRoutingROUTING_CURRENT)
+	RoutingFormer    = uint32(bpf.XDPRoutingROUTING_FORMER)
 	RoutingAlternate = uint32(bpf.XDPRoutingROUTING_ALTERNATE)
 )
 
@@ -60,10 +67,11 @@ const (
 
 // Values of Record.Reply.
 const (
-	ReplyNone   = uint8(bpf.XDPReplyREPLY_NONE)
-	ReplyAck    = uint8(bpf.XDPReplyREPLY_ACK)
-	ReplyAtomic = uint8(bpf.XDPReplyREPLY_ATOMIC)
-	ReplyRead   = uint8(bpf.XDPReplyREPLY_READ)
+	ReplyNone      = uint8(bpf.XDPReplyREPLY_NONE)
+	ReplyAck       = uint8(bpf.XDPReplyREPLY_ACK)
+	ReplySelective = uint8(bpf.XDPReplyREPLY_SELECTIVE)
+	ReplyAtomic    = uint8(bpf.XDPReplyREPLY_ATOMIC)
+	ReplyRead      = uint8(bpf.XDPReplyREPLY_READ)
 )
 
 // Bits of Record.Flags.

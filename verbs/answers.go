@@ -2,10 +2,12 @@ package verbs
 
 import (
 	"fmt"
+	"math"
 	"slices"
 	"sync/atomic"
 
 	"github.com/xroce/xroce/internal/answer"
+	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/wire"
 	"github.com/xroce/xroce/maps"
 )
@@ -17,6 +19,8 @@ func (qp *QP) queueAnswer(record *maps.Record) {
 		HoldsReadSlot: record.Flags&maps.FlagTakesReadSlot != 0,
 	}
 	switch record.Reply {
+	case maps.ReplySelective:
+		a.Operation, a.Original = wire.SelectiveAck, record.Operand
 	case maps.ReplyAtomic:
 		a.Operation, a.Original = wire.AtomicAcknowledge, qp.shared.ReplayResults[record.ReplaySlot]
 	case maps.ReplyRead:
@@ -26,6 +30,7 @@ func (qp *QP) queueAnswer(record *maps.Record) {
 	}
 	if record.Flags&maps.FlagDuplicate != 0 && (a.Operation != wire.Acknowledge || !a.Syndrome.IsAck()) {
 		qp.answers.Repeat(&a)
+		qp.responseFrames.resent(a.PSN, uint32(a.End.Sub(a.PSN)), qp.dev, mono.Time(record.ArrivedAt))
 	} else {
 		qp.answers.Add(&a)
 	}
@@ -66,19 +71,28 @@ func (qp *QP) startSync(record *maps.Record) {
 	}()
 }
 
-// sendAnswers takes the QP's turn as a responder, and returns how many packets it sent.
-func (qp *QP) sendAnswers() (sent int) {
+// sendAnswers takes the QP's turn as a responder, and returns how many frames it used.
+func (qp *QP) sendAnswers(now mono.Time) (frames int) {
 	d := qp.dev
-	for ; qp.answers.Len() > 0; sent++ {
+	t, b := d.startTurn(), bundling{opcode: wire.OpcodeResponseBundle}
+	allowance, paced := math.MaxInt, false
+	for qp.answers.Len() > 0 && !qp.answers.All()[0].Syncing {
 		a := &qp.answers.All()[0]
-		if a.Syncing {
-			return sent
+		// Only data is paced: holding an ACK back would slow the peer's flow.
+		if a.Length > 0 && !paced {
+			if allowance, paced = qp.allowance(qp.path(), now), true; allowance == 0 {
+				break
+			}
 		}
-		if sent == quantum {
+		if t.over(allowance) {
 			d.answering.push(&qp.answerLink)
-			return sent
+			break
 		}
-		if !qp.sendAnswer(a) {
+		b.room, b.more = 0, qp.answers.Len() > 1 || a.Length > uint32(qp.attr.MTU)
+		if a.HoldsReadSlot && !a.Rewound || a.Length == 0 {
+			b.room = qp.bundleRoom(&qp.responseFrames, now)
+		}
+		if !qp.sendAnswer(t, a, b) {
 			continue
 		}
 		if a.HoldsReadSlot {
@@ -87,13 +101,18 @@ func (qp *QP) sendAnswers() (sent int) {
 		}
 		qp.answers.Pop()
 	}
-	d.retiring.push(&qp.retireLink)
-	return sent
+	t.close()
+	if paced && allowance > 0 {
+		qp.spend(t, qp.answers.Len() > 0, now)
+	}
+	if qp.answers.Len() == 0 {
+		d.retiring.push(&qp.retireLink)
+	}
+	return t.frames
 }
 
 // sendAnswer sends an answer's next packet, and reports whether it was the last.
-func (qp *QP) sendAnswer(a *answer.Answer) (done bool) {
-	d := qp.dev
+func (qp *QP) sendAnswer(t *turn, a *answer.Answer, b bundling) (done bool) {
 	length, position := min(a.Length, uint32(qp.attr.MTU)), wire.Only
 	if a.Operation == wire.ReadResponse && a.Begun {
 		position &^= wire.First
@@ -103,18 +122,24 @@ func (qp *QP) sendAnswer(a *answer.Answer) (done bool) {
 	}
 	h := qp.header(a.Operation, position, a.PSN)
 	h.Syndrome, h.MSN, h.Original = a.Syndrome, a.MSN, a.Original
-	o := d.begin(qp.path(), &h, length)
+	if a.Operation == wire.SelectiveAck {
+		b.room = 0
+	}
+	payload := t.reserve(qp.path(), &h, int(length), b)
 	if length > 0 {
 		// Looking the key up for each packet is what cancels a READ when it is revoked.
-		if g := d.current(a.Key, a.Generation); g == nil || !g.memory.Read(o.payload, a.Address-g.iova) {
+		if g := qp.dev.current(a.Key, a.Generation); g == nil || !g.memory.Read(payload, a.Address-g.iova) {
 			if qp.answers.Refuse(0, wire.NakAccess) {
 				qp.broken = true
-				qp.failResponder(maps.FaultUnknownKey, false)
+				qp.failResponder(maps.FaultUnknownKey, a.Key, false)
 			}
 			return false
 		}
 	}
-	d.send(&o)
+	t.commit(h.Opcode, len(payload))
+	if b.room > 0 && length > 0 {
+		qp.responseFrames.sent(a.PSN, t, qp.attr.MTU)
+	}
 	a.PSN, a.Begun = a.PSN.Add(1), true
 	a.Address += uint64(length)
 	a.Length -= length

@@ -54,6 +54,8 @@ type Attr struct {
 	MinRNRTimer uint8
 	// MaxReads and MaxPeerReads limit the READs and atomics that each end has outstanding.
 	MaxReads, MaxPeerReads int
+	// Extensions must be the same at both ends.
+	Extensions Extensions
 }
 
 // AttrMask is a set of the fields of Attr. The values are those of libibverbs.
@@ -82,12 +84,15 @@ const (
 	AttrMigration
 	_
 	AttrPeerQPN
+
+	// AttrExtensions is xroce's own, and optional on the way to ReadyToReceive.
+	AttrExtensions AttrMask = 1 << 30
 )
 
 var attrNames = [32]string{
 	"State", "CurrentState", "NotifyDrained", "Access", "PKeyIndex", "Port", "QKey", "Path", "MTU", "Timeout",
 	"Retries", "RNRRetries", "RecvPSN", "MaxReads", "AltPath", "MinRNRTimer", "SendPSN", "MaxPeerReads",
-	"Migration", "capabilities", "PeerQPN",
+	"Migration", "capabilities", "PeerQPN", 30: "Extensions",
 }
 
 func (m AttrMask) String() string {
@@ -107,11 +112,11 @@ var typeAttrs = func() [len(qpTypeTable)]AttrMask {
 		responder = AttrMaxPeerReads | AttrMinRNRTimer
 	)
 	return [...]AttrMask{
-		RC:           connected | requester | responder,
+		RC:           connected | requester | responder | AttrExtensions,
 		UC:           connected,
 		UD:           common | AttrQKey,
-		XRCInitiator: connected | requester,
-		XRCTarget:    connected | responder | AttrTimeout,
+		XRCInitiator: connected | requester | AttrExtensions,
+		XRCTarget:    connected | responder | AttrTimeout | AttrExtensions,
 	}
 }()
 
@@ -129,7 +134,7 @@ var transitions = map[[2]State]rule{
 	{Init, Init}:  {optional: initAttrs},
 	{Init, ReadyToReceive}: {
 		required: AttrPath | AttrMTU | AttrPeerQPN | AttrRecvPSN | AttrMaxPeerReads | AttrMinRNRTimer,
-		optional: AttrPKeyIndex | AttrAltPath | AttrAccess | AttrQKey,
+		optional: AttrPKeyIndex | AttrAltPath | AttrAccess | AttrQKey | AttrExtensions,
 	},
 	{ReadyToReceive, ReadyToSend}: {required: AttrSendPSN | sendingAttrs, optional: runningAttrs},
 	{ReadyToSend, ReadyToSend}:    {optional: runningAttrs},
@@ -148,6 +153,9 @@ func checkTransition(t QPType, from, to State, mask AttrMask) error {
 		return errorf(ErrInvalid, "a QP cannot go from %s to %s", from, to)
 	}
 	required, allowed := r.required&typeAttrs[t], (r.required|r.optional)&typeAttrs[t]|AttrState
+	if from == SendQueueDrain && !qpTypeTable[t].service.Reliable() {
+		allowed &^= AttrPort
+	}
 	if missing := required &^ mask; missing != 0 {
 		return errorf(ErrInvalid, "a %s QP needs %s to go from %s to %s", t, missing, from, to)
 	}
@@ -175,6 +183,7 @@ func (a Attr) merge(changes *Attr, mask AttrMask) Attr {
 	take(mask&AttrMinRNRTimer, &a.MinRNRTimer, changes.MinRNRTimer)
 	take(mask&AttrMaxPeerReads, &a.MaxPeerReads, changes.MaxPeerReads)
 	take(mask&AttrPeerQPN, &a.PeerQPN, changes.PeerQPN)
+	take(mask&AttrExtensions, &a.Extensions, changes.Extensions)
 	return a
 }
 
@@ -198,6 +207,8 @@ func (d *Device) checkValues(a *Attr, mask AttrMask) error {
 	case mask&AttrMTU != 0 && a.MTU > d.portMTU:
 		return errorf(ErrInvalid, "path MTU %d does not fit the link MTU of %d on %s; use %d, or raise the link MTU to %d",
 			a.MTU, d.port.LinkMTU, d.name, d.portMTU, int(a.MTU)+wire.MaxOverhead)
+	case a.Extensions&^AllExtensions != 0:
+		return errorf(ErrInvalid, "extensions %#x are unknown", uint32(a.Extensions&^AllExtensions))
 	case a.PeerQPN > wire.MulticastQPN:
 		return errorf(ErrInvalid, "QP number %#x has more than 24 bits", uint32(a.PeerQPN))
 	case a.Timeout > 31 || a.MinRNRTimer > 31:

@@ -66,6 +66,7 @@ func (d *Device) rest(now mono.Time) {
 	}
 
 	if !attended {
+		d.correctTimers()
 		if due := d.nextDue(); due < d.timerAt {
 			d.setTimer(due)
 		}

@@ -18,6 +18,8 @@ type Endpoint struct {
 	// MTU and MaxReads are the most that the QP can take.
 	MTU      MTU
 	MaxReads int
+	// Extensions are those that the QP offers.
+	Extensions Extensions
 }
 
 // Endpoint returns the record to give to the peer.
@@ -27,8 +29,15 @@ func (qp *QP) Endpoint() Endpoint {
 	defer d.mu.Unlock()
 	return Endpoint{
 		Addr: cmp.Or(qp.config.Local, d.firstAddress()), QPN: qp.number, PSN: qp.firstPSN,
-		MTU: d.portMTU, MaxReads: MaxReads,
+		MTU: d.portMTU, MaxReads: MaxReads, Extensions: qp.offer(),
 	}
+}
+
+func (qp *QP) offer() Extensions {
+	if qp.config.Standard || !qp.service.Reliable() {
+		return 0
+	}
+	return AllExtensions
 }
 
 // ConnectOptions adjust ConnectWith. The zero value is what Connect uses.
@@ -73,8 +82,9 @@ func (qp *QP) ConnectWith(peer Endpoint, options ConnectOptions) error {
 	}
 	attr := Attr{
 		Path: options.Path, PeerQPN: peer.QPN, RecvPSN: peer.PSN, SendPSN: own.PSN,
-		MTU:      cmp.Or(options.MTU, min(own.MTU, cmp.Or(peer.MTU, own.MTU))),
-		MaxReads: min(cmp.Or(options.MaxReads, MaxReads), cmp.Or(peer.MaxReads, MaxReads)), MaxPeerReads: MaxReads,
+		Extensions: own.Extensions & peer.Extensions,
+		MTU:        cmp.Or(options.MTU, min(own.MTU, cmp.Or(peer.MTU, own.MTU))),
+		MaxReads:   min(cmp.Or(options.MaxReads, MaxReads), cmp.Or(peer.MaxReads, MaxReads)), MaxPeerReads: MaxReads,
 		Timeout: defaultTimeout, Retries: maxRetries, RNRRetries: maxRetries, MinRNRTimer: defaultRNRTimer,
 	}
 	attr.Path.Peer = cmp.Or(attr.Path.Peer, peer.Addr)
@@ -104,7 +114,8 @@ func (qp *QP) bringUp(attr Attr) error {
 	}
 	for from := Init; err == nil && from < ReadyToSend; from++ {
 		attr.State = from + 1
-		err = qp.Modify(attr, AttrState|transitions[[2]State{from, attr.State}].required&typeAttrs[qp.config.Type])
+		r := transitions[[2]State{from, attr.State}]
+		err = qp.Modify(attr, AttrState|(r.required|r.optional&AttrExtensions)&typeAttrs[qp.config.Type])
 	}
 	return err
 }

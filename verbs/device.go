@@ -12,6 +12,7 @@ import (
 	"github.com/xroce/xroce/internal/notify"
 	"github.com/xroce/xroce/internal/wire"
 	"github.com/xroce/xroce/maps"
+	"github.com/xroce/xroce/verbs/congestion"
 )
 
 // Device is one program's context on an interface.
@@ -36,6 +37,10 @@ type Device struct {
 	keys       table[grant]
 	lastDomain domainID
 	routes     routeCache
+	algorithm  congestion.Algorithm
+	// cnpPath is made afresh for each CNP.
+	cnpPath        path
+	spareResponses [][]byte
 
 	scheduler
 	timers  timers
@@ -63,7 +68,12 @@ func NewDevice(c driver.Context) (*Device, error) {
 	d.memory.init(c.Control, c.State.FirstSegment())
 	d.routes.init()
 
+	d.cnpPath.route, d.peers = &route{}, map[peerContext]*peerLoad{}
+
 	var err error
+	if d.algorithm, err = congestion.Named(c.Control.Port().Congestion); err != nil {
+		return nil, errors.Join(err, d.release())
+	}
 	if d.events.queue, err = notify.New[Event](); err != nil {
 		return nil, errors.Join(err, d.release())
 	}

@@ -1,6 +1,8 @@
 package verbs
 
 import (
+	"sync/atomic"
+
 	"github.com/xroce/xroce/internal/answer"
 	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/wire"
@@ -13,7 +15,7 @@ func (qp *QP) handle(record *maps.Record, payload []byte, now mono.Time) {
 		qp.handleNotices(record.Notices)
 	}
 	if record.Flags&maps.FlagCongested != 0 {
-		qp.congestionReports++
+		qp.handleMark(record, payload, now)
 	}
 	if record.Action == maps.ActionResponse {
 		qp.handleResponse(record, payload, now)
@@ -34,6 +36,7 @@ func (qp *QP) handle(record *maps.Record, payload []byte, now mono.Time) {
 }
 
 func (qp *QP) handleNotices(notices uint8) {
+	atomic.AndUint32(&qp.shared.Notices, ^uint32(notices)) // XDP does so only for requests
 	if notices&maps.NoticeFirstRequest != 0 && qp.attr.State == ReadyToReceive {
 		qp.raise(EventEstablished)
 	}
@@ -49,6 +52,9 @@ func (qp *QP) handleNotices(notices uint8) {
 // execute does what XDP could not, queues the answer, and returns the status of
 // the receive, if the record has one.
 func (qp *QP) execute(record *maps.Record, payload []byte) Status {
+	if qp.service == wire.UC && record.Action == maps.ActionWrite {
+		return qp.writeUnreliably(record, payload)
+	}
 	if !qp.act(record, payload) {
 		return qp.failExecution(record)
 	}
@@ -59,8 +65,20 @@ func (qp *QP) execute(record *maps.Record, payload []byte) Status {
 		qp.queueAnswer(record)
 	}
 	if record.Fault != maps.FaultNone {
-		return qp.failResponder(record.Fault, record.Flags&maps.FlagCompletes != 0)
+		return qp.failResponder(record.Fault, Key(record.Key), record.Flags&maps.FlagCompletes != 0)
 	}
+	return Success
+}
+
+// writeUnreliably loses a UC WRITE that meets a hole in memory, and keeps the QP up.
+func (qp *QP) writeUnreliably(record *maps.Record, payload []byte) Status {
+	if wire.Opcode(record.Opcode).Layout().Has(wire.First) {
+		qp.messageLost = false
+	}
+	if qp.messageLost = qp.messageLost || !qp.act(record, payload); qp.messageLost {
+		return ErrLocalAccess
+	}
+	qp.dev.counters.PlacedByLibrary++
 	return Success
 }
 
@@ -96,7 +114,7 @@ func (qp *QP) act(record *maps.Record, payload []byte) bool {
 }
 
 // failExecution handles memory that is no longer there. XDP has moved the PSN
-// on, so a reliable QP cannot go on; an unreliable one loses the message.
+// on, so the QP cannot continue.
 func (qp *QP) failExecution(record *maps.Record) Status {
 	fault, syndrome := maps.FaultUnknownKey, wire.NakAccess
 	if record.Action == maps.ActionReceive {
@@ -108,5 +126,5 @@ func (qp *QP) failExecution(record *maps.Record) Status {
 		qp.answers.Add(&answer.Answer{Operation: wire.Acknowledge, Syndrome: syndrome, PSN: PSN(record.Psn), MSN: record.Msn})
 	}
 	qp.broken = true
-	return qp.failResponder(fault, completes || record.Action == maps.ActionReceive)
+	return qp.failResponder(fault, Key(record.Key), completes || record.Action == maps.ActionReceive)
 }

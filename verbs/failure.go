@@ -12,52 +12,44 @@ import (
 var faults = [...]struct {
 	status Status
 	event  EventType
-	err    error
 }{
-	maps.FaultOpcode: {ErrRemoteInvalidRequest, EventInvalidRequest,
-		errors.New("the peer sent an unknown opcode, or one out of order")},
-	maps.FaultDisabled: {ErrRemoteInvalidRequest, EventInvalidRequest,
-		errors.New("the peer used an operation that the QP's access flags do not allow")},
-	maps.FaultLength: {ErrRemoteInvalidRequest, EventAccessError,
-		errors.New("the peer sent a payload of the wrong length; the two ends' path MTUs may differ")},
-	maps.FaultMisaligned: {ErrRemoteInvalidRequest, EventAccessError,
-		errors.New("the peer's atomic was not aligned to 8 bytes")},
-	maps.FaultTooManyReads: {ErrRemoteInvalidRequest, EventAccessError,
-		errors.New("the peer has more READs and atomics outstanding than the QP's MaxPeerReads")},
-	maps.FaultSendTooLong: {ErrLocalLength, EventAccessError,
-		errors.New("the peer's SEND was longer than the receive")},
-	maps.FaultUnknownKey: {ErrLocalAccess, EventAccessError,
-		errors.New("the peer's R_Key names no memory that this QP can reach")},
-	maps.FaultRights: {ErrLocalAccess, EventAccessError,
-		errors.New("the peer's R_Key does not allow the operation")},
-	maps.FaultRange: {ErrLocalAccess, EventAccessError,
-		errors.New("the peer's request lay outside the range of its R_Key")},
-	maps.FaultBadReceive: {ErrLocalProtection, EventQPFatal,
-		errors.New("a receive named memory that is not registered for local writes")},
-	maps.FaultBadInvalidate: {ErrLocalAccess, EventAccessError,
-		errors.New("the peer tried to invalidate a key that is not a type 2 window of this QP")},
-	maps.FaultBadSRQ: {ErrRemoteInvalidRequest, EventInvalidRequest,
-		errors.New("the peer named an SRQ that is not in the QP's XRC domain")},
+	maps.FaultOpcode:        {ErrRemoteInvalidRequest, EventInvalidRequest},
+	maps.FaultDisabled:      {ErrRemoteInvalidRequest, EventInvalidRequest},
+	maps.FaultLength:        {ErrRemoteInvalidRequest, EventAccessError},
+	maps.FaultMisaligned:    {ErrRemoteInvalidRequest, EventAccessError},
+	maps.FaultTooManyReads:  {ErrRemoteInvalidRequest, EventAccessError},
+	maps.FaultSendTooLong:   {ErrLocalLength, EventAccessError},
+	maps.FaultUnknownKey:    {ErrLocalAccess, EventAccessError},
+	maps.FaultRights:        {ErrLocalAccess, EventAccessError},
+	maps.FaultRange:         {ErrLocalAccess, EventAccessError},
+	maps.FaultBadReceive:    {ErrLocalProtection, EventQPFatal},
+	maps.FaultBadInvalidate: {ErrLocalAccess, EventAccessError},
+	maps.FaultBadSRQ:        {ErrRemoteInvalidRequest, EventInvalidRequest},
 }
 
 // failResponder stops the QP, and returns the status for its receive.
-func (qp *QP) failResponder(fault uint8, inReceive bool) Status {
+func (qp *QP) failResponder(fault uint8, key Key, inReceive bool) Status {
 	f := &faults[fault]
 	if !inReceive {
 		qp.raise(f.event)
 	}
 	qp.owesNAK = true
-	qp.fail(f.err)
+	if qp.attr.State != Error {
+		qp.shared.Report.FailedFault, qp.shared.Report.FailedKey = fault, uint32(key)
+	}
+	qp.fail(errors.New(maps.DescribeFault(fault, key)))
 	return f.status
 }
 
 // failRequester follows a send's failure. An unreliable QP goes on receiving.
 func (qp *QP) failRequester(status Status) {
+	qp.shared.Report.FailedStatus = uint8(status)
 	if qp.service.Reliable() {
 		qp.fail(status)
 	} else if qp.sending() {
 		qp.attr.State, qp.err = SendQueueError, status
 	}
+	qp.report()
 	qp.flushSends()
 }
 
@@ -70,7 +62,7 @@ func (qp *QP) fail(cause error) {
 	if qp.err = cause; cause != nil {
 		qp.dev.counters.QpErrors++
 	}
-	qp.attr.State = Error
+	qp.attr.State, qp.shared.Report.State = Error, uint8(Error)
 	qp.stopAccepting()
 	qp.dev.failing = append(qp.dev.failing, qp)
 }
@@ -106,7 +98,7 @@ func (qp *QP) flush() {
 // far as one turn allows, and drops the rest.
 func (qp *QP) sendLastAnswers() {
 	if qp.answers.Len() > 0 && qp.dev.makeRoom() {
-		qp.sendAnswers()
+		qp.sendAnswers(qp.dev.now())
 	}
 	qp.answers.Clear()
 }

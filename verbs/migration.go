@@ -33,6 +33,7 @@ func (qp *QP) setPath(which uint32, p *path) {
 	qp.paths[which] = p
 	if p != nil {
 		p.qp, p.sourcePort = qp, wire.SourcePort(p.FlowLabel, qp.number, qp.attr.PeerQPN)
+		p.ecn = qp.controller != nil
 		p.build()
 	}
 }
@@ -83,7 +84,7 @@ func (qp *QP) migrate() {
 	qp.current ^= 1
 	qp.attr.Migration = Migrated
 	atomic.AndUint32(&qp.shared.Notices, ^migrationNotices)
-	qp.shareRouting()
+	atomic.StoreUint32(&qp.shared.Routing, qp.current|maps.RoutingFormer)
 	qp.setPath(qp.current^1, nil)
 	qp.requester.Migrate()
 	qp.dev.counters.PathMigrations++

@@ -97,6 +97,10 @@ func (qp *QP) apply(attr *Attr, mask AttrMask, paths [2]*path) {
 	if mask&AttrPKeyIndex != 0 {
 		qp.pkey = qp.dev.port.PKeys[merged.PKeyIndex]
 	}
+	if merged.State == ReadyToReceive {
+		qp.controller = qp.dev.newController(merged.MTU, paths[0])
+		qp.requester.Controller = qp.controller
+	}
 	if paths[0] != nil {
 		qp.setPath(qp.current, paths[0])
 	}
@@ -110,6 +114,9 @@ func (qp *QP) apply(attr *Attr, mask AttrMask, paths [2]*path) {
 	if merged.State == ReadyToReceive {
 		qp.startResponder()
 	}
+	if merged.State == ReadyToReceive && qp.service.Reliable() {
+		qp.joinPeer()
+	}
 	if mask&AttrSendPSN != 0 {
 		qp.requester.Start(merged.SendPSN)
 	}
@@ -118,6 +125,7 @@ func (qp *QP) apply(attr *Attr, mask AttrMask, paths [2]*path) {
 	}
 	qp.requester.Pause(merged.State == SendQueueDrain)
 	qp.notifyDrained = from == ReadyToSend && mask&AttrNotifyDrained != 0 && attr.NotifyDrained
+	qp.report()
 	qp.advance()
 }
 
@@ -125,6 +133,7 @@ func (qp *QP) requesterConfig() requester.Config {
 	a := &qp.attr
 	config := requester.Config{
 		Reliable: qp.service.Reliable(), MTU: a.MTU, Retries: a.Retries, RNRRetries: a.RNRRetries, MaxReads: a.MaxReads,
+		Selective: a.Extensions&Selective != 0,
 	}
 	if a.Timeout != 0 {
 		config.Timeout = wire.Timeout(a.Timeout)
@@ -146,6 +155,7 @@ func (qp *QP) share() {
 		s.RecvQueue = uint32(srq.Number())
 	}
 	s.Access, s.PeerQpn, s.Qkey, s.Pkey = uint32(a.Access), uint32(a.PeerQPN), uint32(a.QKey), uint16(qp.pkey)
+	s.Extensions = uint32(a.Extensions)
 	s.Mtu, s.MaxReads, s.MinRnrTimer = uint32(a.MTU), uint32(a.MaxPeerReads), a.MinRNRTimer
 }
 
@@ -175,7 +185,10 @@ func (qp *QP) reset() {
 	qp.broken, qp.owesNAK, qp.notifyDrained = false, false, false
 
 	qp.requester.Reset()
+	qp.pacing, qp.requestFrames, qp.responseFrames, qp.kept = pacing{}, largeFrames{}, largeFrames{}, nil
+	qp.shared.Report = maps.Report{Exists: 1, Type: uint8(qp.config.Type)}
 	qp.charge()
+	qp.leavePeer()
 	if held := &qp.shared.Responder; held.HoldsReceive != 0 {
 		held.HoldsReceive = 0
 		if q := d.recvQueue(held.ReceiveQueue); q.srq != nil {

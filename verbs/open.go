@@ -1,18 +1,28 @@
 package verbs
 
-import "github.com/xroce/xroce/internal/control"
+import (
+	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/verbs/congestion"
+)
 
 // Options adjust Open. The zero value is the default.
-type Options struct{}
+type Options struct {
+	// Congestion, if set, takes the place of the interface's default algorithm.
+	Congestion congestion.Algorithm
+}
 
 // Open makes a context on an interface of the calling thread's network
 // namespace. The name "" picks the only interface that has an agent.
-func Open(name string, _ Options) (*Device, error) {
+func Open(name string, options Options) (*Device, error) {
 	context, err := control.Open(name)
 	if err != nil {
 		return nil, err
 	}
-	return NewDevice(context)
+	d, err := NewDevice(context)
+	if err == nil && options.Congestion != nil {
+		d.SetCongestion(options.Congestion)
+	}
+	return d, err
 }
 
 // Devices returns the names of the interfaces that have an agent.

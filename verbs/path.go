@@ -26,6 +26,7 @@ type Path struct {
 const (
 	defaultHopLimit = 64
 	ecnBits         = 3
+	ecnCapable      = 2
 )
 
 // path is a Path with its route found. Its template follows the route.
@@ -35,7 +36,9 @@ type path struct {
 	multicast bool
 	template  wire.Template
 	// qp, if set, has the template in its shared record too.
-	qp         *QP
+	qp *QP
+	// ecn is set if whoever sends on the path slows down for CNPs.
+	ecn        bool
 	sourcePort uint16
 }
 
@@ -142,14 +145,32 @@ func (d *Device) dropPath(p *path) {
 	}
 }
 
-func (p *path) build() {
-	envelope := wire.Envelope{
+func (p *path) envelope() wire.Envelope {
+	e := wire.Envelope{
 		SourceMAC: p.route.SourceMAC, DestMAC: p.route.NextHop, VLAN: p.route.VLAN, Priority: p.ServiceLevel,
 		Source: p.Local, Dest: p.Peer, FlowLabel: p.FlowLabel, SourcePort: p.sourcePort,
-		// Only a sender that slows down for CNPs may claim to be ECN-capable.
-		TrafficClass: p.TrafficClass &^ ecnBits,
-		HopLimit:     cmp.Or(p.HopLimit, defaultHopLimit),
+		TrafficClass: p.TrafficClass &^ ecnBits, HopLimit: cmp.Or(p.HopLimit, defaultHopLimit),
 	}
+	if p.ecn {
+		e.TrafficClass |= ecnCapable
+	}
+	return e
+}
+
+// overhead returns what a frame adds to a packet.
+func (p *path) overhead() int { return p.template.BTHOffset() + wire.ICRCLen }
+
+// priority returns the class that a switch puts the packets in: by the VLAN tag,
+// or else by the top bits of the DSCP.
+func (p *path) priority() uint8 {
+	if p.route.VLAN != 0 {
+		return p.ServiceLevel & 7
+	}
+	return p.TrafficClass >> 5
+}
+
+func (p *path) build() {
+	envelope := p.envelope()
 	p.template = envelope.Template()
 	if p.qp != nil {
 		p.qp.sharePath(p)
@@ -177,7 +198,7 @@ func (pd *PD) NewAH(to Path) (*AH, error) {
 		pd.users--
 		return nil, err
 	}
-	p.sourcePort = wire.SourcePort(to.FlowLabel, QPN(random()), 1)
+	p.sourcePort, p.ecn = wire.SourcePort(to.FlowLabel, QPN(random()), 1), !p.multicast && d.newController(0, p) != nil
 	p.build()
 	return &AH{pd: pd, path: p}, nil
 }

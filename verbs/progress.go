@@ -1,9 +1,11 @@
 package verbs
 
 import (
+	"cmp"
 	"container/heap"
 
 	"github.com/xroce/xroce/internal/mono"
+	"github.com/xroce/xroce/internal/requester"
 )
 
 // Progress does what XDP has left for the library, once, without blocking. No
@@ -62,11 +64,39 @@ func (d *Device) expire(now mono.Time) {
 	for d.timers.next() <= now {
 		qp := d.timers[0]
 		d.timers.remove(qp)
-		if qp.sending() && qp.requester.Expire(now) {
-			d.counters.AckTimeouts++
-			d.control.Suspect(qp.path().route.Ends)
+		if qp.sending() {
+			switch qp.requester.Expire(now) {
+			case requester.AckTimeout:
+				d.counters.AckTimeouts++
+				d.control.Suspect(qp.path().route.Ends)
+			case requester.TailProbe:
+				d.counters.TailProbes++
+			case requester.NoExpiry:
+			}
 		}
-		qp.advance()
+		if qp.pacedUntil > now {
+			d.timers.ensure(qp, qp.pacedUntil)
+			qp.advance()
+		} else {
+			qp.resume()
+		}
+	}
+}
+
+// correctTimers puts right the first of the timers, so that nobody is woken for
+// a deadline that has since moved.
+func (d *Device) correctTimers() {
+	for len(d.timers) > 0 {
+		qp := d.timers[0]
+		deadline := cmp.Or(qp.pacedUntil, mono.Never)
+		if qp.sending() {
+			deadline = min(deadline, qp.requester.Deadline())
+		}
+		if deadline <= qp.timerAt {
+			return
+		}
+		d.timers.remove(qp)
+		d.timers.ensure(qp, deadline)
 	}
 }
 

@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/xroce/xroce/internal/answer"
 	"github.com/xroce/xroce/internal/mono"
@@ -69,6 +68,8 @@ type QPConfig struct {
 	SendDepth, RecvDepth, MaxBuffers, MaxInline int
 	// Local is the address for Endpoint and Connect. It defaults to the device's first.
 	Local netip.Addr
+	// Standard offers the peer no Extensions, in Endpoint or through package cm.
+	Standard bool
 	// QKey is for Init and Activate on a UD QP.
 	QKey QKey
 }
@@ -104,7 +105,10 @@ type QP struct {
 	unpolled      int
 	lastAnswer    mono.Time
 	notifyDrained bool
-	resends       uint64
+	kept          []keptResponse
+
+	pacing
+	requestFrames, responseFrames largeFrames
 
 	recv    *recvQueue
 	answers answer.Queue
@@ -113,9 +117,12 @@ type QP struct {
 	// broken stops later operations after one could not be executed. owesNAK keeps
 	// the answers of a failed responder, which end in its NAK.
 	broken, owesNAK   bool
+	messageLost       bool
 	congestionReports uint64
 
 	requestLink, answerLink, retireLink queueLink
+	peer                                *peerLoad
+	owed                                int
 	charged                             int
 	flightEpoch                         uint64
 	timerAt                             mono.Time
@@ -234,6 +241,7 @@ func (qp *QP) install(ring *block) (err error) {
 		qp.recv.resize(ring, qp.config.RecvDepth)
 	}
 	qp.newGeneration()
+	qp.shared.Report = maps.Report{Exists: 1, Type: uint8(qp.config.Type)}
 	qp.hold(1)
 	return nil
 }
@@ -280,6 +288,7 @@ func (qp *QP) Close() error {
 		d.events.queue.Remove(Event{Type: t, QP: qp})
 	}
 	qp.hold(-1)
+	qp.shared.Report.Exists = 0
 	qp.closed = true
 	d.leave()
 
@@ -304,47 +313,3 @@ func (qp *QP) sending() bool { return qp.attr.State == ReadyToSend || qp.attr.St
 
 // responding reports whether XDP may be taking requests.
 func (qp *QP) responding() bool { return qp.attr.State >= ReadyToReceive && qp.attr.State != Error }
-
-// QPInfo is the state of a QP. SendPSN and RecvPSN are the next ones to be used.
-type QPInfo struct {
-	Attr
-	// Draining is set in SendQueueDrain until the last message has completed.
-	Draining bool
-	// LastRequest is when the newest request arrived, in nanoseconds of
-	// CLOCK_MONOTONIC, or 0 if none has.
-	LastRequest int64
-	RoundTrip   time.Duration
-	Resends     uint64
-	// CongestionReports counts the CE marks that XDP passed on.
-	CongestionReports uint64
-	// Err is why the QP failed, if it has.
-	Err error
-}
-
-// Query returns the state of the QP.
-func (qp *QP) Query() (QPInfo, error) {
-	d := qp.dev
-	if err := d.enterOpen(&qp.closed); err != nil {
-		return QPInfo{}, err
-	}
-	defer d.leave()
-	d.drain(d.now())
-	info := QPInfo{
-		Attr: qp.attr, Draining: qp.attr.State == SendQueueDrain && !qp.requester.Drained(),
-		RoundTrip: qp.requester.RoundTrip(), Resends: qp.resends, CongestionReports: qp.congestionReports, Err: qp.err,
-	}
-	info.CurrentState = info.State
-	if qp.attr.State >= ReadyToReceive {
-		info.RecvPSN, info.LastRequest = PSN(qp.shared.Responder.ExpectedPsn), int64(qp.shared.Responder.ArrivedAt)
-	}
-	if qp.sending() {
-		info.SendPSN = qp.requester.NextPSN()
-	}
-	if p := qp.path(); p != nil {
-		info.Path = p.Path
-	}
-	if p := qp.paths[qp.current^1]; p != nil {
-		info.AltPath = p.Path
-	}
-	return info, nil
-}

@@ -9,27 +9,47 @@ import (
 	"github.com/xroce/xroce/maps"
 )
 
-// sendRequests takes the QP's turn, and returns how much of it was used.
-func (qp *QP) sendRequests(now mono.Time) (used int) {
+// sendRequests takes the QP's turn, and returns how many frames it used.
+func (qp *QP) sendRequests(now mono.Time) (frames int) {
 	defer qp.advance()
 	r := &qp.requester
 	if !qp.sending() || !r.Ready() {
 		return 0
 	}
-	if slot, ok := r.LocalWork(); ok {
+	slot, local := r.LocalWork()
+	if local {
 		qp.doLocalWork(slot)
 		return 1
 	}
+	route := qp.path()
+	if qp.config.Type == UD {
+		route = qp.sends[slot].path
+	}
+	allowance := qp.allowance(route, now)
+	if allowance == 0 {
+		return 0
+	}
+	r.Limit(qp.windowLeft(), allowance/int(r.MTU))
+
+	t, b := qp.dev.startTurn(), bundling{opcode: wire.OpcodeRequestBundle, room: qp.bundleRoom(&qp.requestFrames, now)}
 	var packet requester.Packet
-	// A pacer would lower the quota here.
-	for quota := quantum; quota > 0; used++ {
-		r.Next(&packet, now, &quota)
-		if !qp.sendRequest(&packet) {
+	for more := r.Ready(); more && !t.over(allowance); {
+		r.Next(&packet, now)
+		if more = r.Ready(); more {
+			_, local = r.LocalWork()
+			more = !local
+		}
+		if b.more = more; !qp.sendRequest(t, &packet, b, now) {
 			qp.failSend(packet.Slot, ErrLocalProtection)
 			break
 		}
 	}
-	return used
+	if r.Reliable {
+		t.askForAck()
+	}
+	t.close()
+	qp.spend(t, r.Backlogged(), now)
+	return t.frames
 }
 
 // header returns what all of the QP's packets have in common.
@@ -44,7 +64,7 @@ func (qp *QP) header(operation wire.Operation, traits wire.Trait, psn PSN) wire.
 }
 
 // sendRequest builds a packet. It reports false if a buffer has become unusable.
-func (qp *QP) sendRequest(packet *requester.Packet) bool {
+func (qp *QP) sendRequest(t *turn, packet *requester.Packet, b bundling, now mono.Time) bool {
 	d, s := qp.dev, &qp.sends[packet.Slot]
 	kind, traits := &ops[s.op], packet.Position
 	last := traits&wire.Last != 0
@@ -52,7 +72,8 @@ func (qp *QP) sendRequest(packet *requester.Packet) bool {
 		traits |= kind.lastTraits
 	}
 	h := qp.header(kind.operation, traits, packet.PSN)
-	h.AckReq = packet.AckReq
+	fetches := kind.operation >= wire.Read
+	h.AckReq = fetches
 	h.Solicited = last && kind.needsReceive && s.flags&Solicited != 0
 	h.Address, h.Key, h.Length = s.remote.Addr, s.remote.Key, s.span
 	h.Imm, h.Operand, h.Compare, h.SRQ, h.Scope = s.imm, s.operand, s.compare, s.srq, s.scope
@@ -69,16 +90,31 @@ func (qp *QP) sendRequest(packet *requester.Packet) bool {
 	if !kind.carriesData {
 		length = 0
 	}
-	o := d.begin(route, &h, length)
+	if packet.Resend {
+		b.room = 0
+	}
+	b.more = b.more && !fetches
+	payload := t.reserve(route, &h, int(length), b)
 	if len(s.inline) > 0 {
-		copy(o.payload, s.inline[packet.Offset:])
-	} else if !qp.pd.gather(o.payload, s.buffers, packet.Offset) {
+		copy(payload, s.inline[packet.Offset:])
+	} else if !qp.pd.gather(payload, s.buffers, packet.Offset) {
 		return false
 	}
-	d.send(&o)
+	t.commit(h.Opcode, len(payload))
 	if packet.Resend {
-		qp.resends++
+		qp.shared.Report.Resends++
 		d.counters.Retransmits++
+		qp.requestFrames.resent(packet.PSN, 1, d, now)
+	} else if b.room > 0 {
+		qp.requestFrames.sent(packet.PSN, t, qp.attr.MTU)
+	}
+	if fetches {
+		// XDP has one reply to a frame, so each of these ends its own.
+		t.close()
+	}
+	if s.op == Read {
+		t.payload += int(packet.Length)
+		t.wireBytes += int(packet.Length) + int(qp.attr.MTU.Packets(packet.Length)-1)*(route.overhead()+wire.BTHLen)
 	}
 	return true
 }
@@ -90,23 +126,36 @@ func (qp *QP) handleResponse(record *maps.Record, payload []byte, now mono.Time)
 		Syndrome:  wire.Syndrome(record.Syndrome),
 		PSN:       PSN(record.Psn),
 		Length:    uint32(len(payload)),
+		Kept:      wire.Kept(record.Operand),
 		ArrivedAt: mono.Time(record.ArrivedAt),
 	}
-	if !qp.sending() || response.Operation == wire.CNP {
+	if response.Operation == wire.CNP {
+		qp.notified(now)
 		return
 	}
+	if !qp.sending() {
+		return
+	}
+	qp.judge(&response, record.Operand, payload, now)
+	if len(qp.kept) > 0 {
+		qp.deliverKept(now)
+	}
+	qp.lastAnswer = response.ArrivedAt
+	qp.advance()
+}
+
+func (qp *QP) judge(response *requester.Response, original uint64, payload []byte, now mono.Time) {
 	counters := qp.dev.counters
-	outcome, slot, offset := qp.requester.Handle(&response, now)
+	outcome, slot, offset := qp.requester.Handle(response, now)
 	switch {
 	case outcome == requester.Stale:
 		counters.StaleResponses++
-		if !qp.requester.Ready() {
-			return
-		}
+	case outcome == requester.Keep:
+		qp.keep(response, original, payload)
 	case outcome == requester.Deliver:
-		var original [8]byte
+		var word [8]byte
 		if response.Operation == wire.AtomicAcknowledge {
-			payload = binary.NativeEndian.AppendUint64(original[:0], record.Operand)
+			payload = binary.NativeEndian.AppendUint64(word[:0], original)
 		}
 		if !qp.pd.scatter(qp.sends[slot].buffers, offset, payload) {
 			qp.failSend(slot, ErrLocalProtection)
@@ -116,8 +165,6 @@ func (qp *QP) handleResponse(record *maps.Record, payload []byte, now mono.Time)
 	case !response.Syndrome.IsAck():
 		counters.NaksReceived++
 	}
-	qp.lastAnswer = response.ArrivedAt
-	qp.advance()
 }
 
 func (qp *QP) failSend(slot requester.Slot, status Status) {
@@ -164,9 +211,10 @@ func (qp *QP) advance() {
 		qp.raise(EventSendQueueDrained)
 	}
 	qp.charge()
-	if r.Ready() {
+	if qp.pacedUntil == 0 && r.Ready() {
 		d.requesting.push(&qp.requestLink)
 	}
+	qp.report()
 	d.timers.ensure(qp, r.Deadline())
 }
 

@@ -6,22 +6,16 @@ import (
 
 	"github.com/xroce/xroce/internal/driver"
 	"github.com/xroce/xroce/internal/mono"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/pacer"
 )
 
 const (
-	// quantum is how many packets a QP sends before the next has its turn.
-	quantum = 16
-	// passLimit bounds how long one pass holds the lock and neglects the inbox.
+	// A QP's turn ends at this many frames, or this much payload.
+	quantum, quantumBytes = 16, 64 << 10
+	// passLimit bounds the frames of one pass, which holds the lock and neglects the inbox.
 	passLimit = 128
 	// A batch goes to the kernel at whichever of these comes first.
 	batchFrames, batchBytes = 32, 48 << 10
-	// flightBudget stops new turns. With the turn that crosses it, all that the
-	// context has in flight fits a veth's ring of 256 and the peer's inbox.
-	flightBudget = 160
-	// Packets unanswered for this long are in no ring, and stop counting against
-	// the budget, so that a dead peer cannot hold up the other QPs.
-	flightExpiry = 10 * time.Millisecond
 	// linkRetry is how soon a link that had no room is tried again.
 	linkRetry = 50 * time.Microsecond
 )
@@ -34,10 +28,12 @@ type scheduler struct {
 	// retiring QPs have sent every answer, if only the links take them.
 	retiring qpQueue
 
-	inFlight     int
-	flightEpoch  uint64
-	blockedSince mono.Time // 0 unless the budget is spent
+	budget
 
+	// limit paces the whole context.
+	limit pacer.Pacer
+
+	turn                        turn
 	batchedFrames, batchedBytes int
 	unflushed                   bool
 	transmitDue                 mono.Time
@@ -81,13 +77,14 @@ func (d *Device) transmit(now mono.Time) {
 	d.flushFailed()
 	due := mono.Never
 	for sent := 0; due == mono.Never; {
-		requests := !d.requesting.empty() && d.withinBudget(now)
+		if sent > 0 && !d.requesting.empty() {
+			now = d.now() // for the packets' send times
+		}
+		blockedUntil := d.requestsBlocked(now)
+		requests := blockedUntil == 0
 		switch {
 		case d.answering.empty() && !requests:
-			if !d.requesting.empty() {
-				due = d.blockedSince.Add(flightExpiry)
-			}
-			d.finishTransmit(now, due)
+			d.finishTransmit(now, blockedUntil)
 			return
 		case sent >= passLimit:
 			due = now
@@ -96,7 +93,7 @@ func (d *Device) transmit(now mono.Time) {
 		default:
 			// They alternate, so that a long READ response starves no request.
 			if !d.answering.empty() {
-				sent += d.answering.pop().sendAnswers()
+				sent += d.answering.pop().sendAnswers(now)
 			}
 			if requests && d.makeRoom() {
 				sent += d.requesting.pop().sendRequests(now)
@@ -117,31 +114,17 @@ func (d *Device) finishTransmit(now, due mono.Time) {
 	d.transmitDue = due
 }
 
-func (d *Device) withinBudget(now mono.Time) bool {
-	switch {
-	case d.inFlight < flightBudget:
-	case d.blockedSince == 0:
-		d.blockedSince = now
-		return false
-	case now.Sub(d.blockedSince) < flightExpiry:
-		return false
-	default:
-		d.inFlight = 0
-		d.flightEpoch++
+// requestsBlocked returns until when no QP can send a request, or 0 if one can.
+// They wait here, in line, so that they take turns when the wait is over.
+func (d *Device) requestsBlocked(now mono.Time) mono.Time {
+	if d.requesting.empty() {
+		return mono.Never
 	}
-	d.blockedSince = 0
-	return true
-}
-
-// charge brings the QP's share of the flight budget up to date.
-func (qp *QP) charge() {
-	d := qp.dev
-	if qp.flightEpoch != d.flightEpoch {
-		qp.flightEpoch, qp.charged = d.flightEpoch, 0
+	if !d.withinBudget(now) {
+		return d.blockedSince.Add(flightExpiry)
 	}
-	inFlight := qp.requester.InFlight()
-	d.inFlight += inFlight - qp.charged
-	qp.charged = inFlight
+	_, at := d.limit.Allowance(now, limitCatchUp)
+	return at
 }
 
 // makeRoom reports whether the links can take a whole turn.
@@ -170,36 +153,4 @@ func (d *Device) flush() bool {
 		}
 	}
 	return true
-}
-
-// outgoing is a frame that is being built.
-type outgoing struct {
-	path           *path
-	link           driver.Link
-	frame, payload []byte
-}
-
-// begin starts a frame with room for length bytes of payload. If send is not
-// called, the next frame takes its place.
-func (d *Device) begin(p *path, h *wire.Header, length uint32) outgoing {
-	link := d.wire
-	if p.route.Loopback {
-		link = d.local
-	}
-	frame := link.Frame()
-	return outgoing{p, link, frame, p.template.Begin(frame, h, int(length))}
-}
-
-func (d *Device) send(o *outgoing) {
-	n := o.path.template.Seal(o.frame, len(o.payload))
-	if o.path.multicast && o.link != d.local {
-		// No network sends a frame back to where it came from.
-		d.local.Queue(copy(d.local.Frame(), o.frame[:n]))
-	}
-	o.link.Queue(n)
-	d.unflushed = true
-	d.batchedFrames++
-	d.batchedBytes += n
-	d.counters.TxPackets++
-	d.counters.TxBytes += uint64(n)
 }

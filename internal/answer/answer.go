@@ -14,13 +14,15 @@ const limit = 4*16 + 1
 
 // Answer is one response. That of a READ is any number of packets.
 type Answer struct {
-	// Operation is Acknowledge, AtomicAcknowledge or ReadResponse.
+	// Operation is Acknowledge, SelectiveAck, AtomicAcknowledge or ReadResponse.
 	Operation wire.Operation
 	Syndrome  wire.Syndrome
 	// HoldsReadSlot marks the first answer to a READ or atomic.
 	HoldsReadSlot bool
 	// Begun is set once the first packet of a READ's response has gone.
 	Begun bool
+	// Rewound is set once a duplicate has made it go back.
+	Rewound bool
 	// Syncing holds back a FLUSH's answer, and so all later ones.
 	Syncing bool
 	// PSN is that of the next packet, and End the one after the last.
@@ -33,7 +35,7 @@ type Answer struct {
 	Length     uint32
 	Address    uint64
 
-	// Original is an atomic's result.
+	// Original is an atomic's result, or what a selective ACK says is kept.
 	Original uint64
 }
 
@@ -57,6 +59,10 @@ func (q *Queue) Clear() { q.answers = q.answers[:0] }
 // Add queues the answer to a new request, or an ACK or NAK. It replaces an ACK
 // before it, which says less. A NAK gives way only to news of later packets.
 func (q *Queue) Add(a *Answer) {
+	if a.Operation == wire.SelectiveAck {
+		q.addSelective(a)
+		return
+	}
 	if n := len(q.answers); n > 0 && q.answers[n-1].Operation == wire.Acknowledge {
 		last := &q.answers[n-1]
 		if last.Syndrome.IsAck() || a.PSN.Sub(last.PSN) >= 0 {
@@ -70,6 +76,21 @@ func (q *Queue) Add(a *Answer) {
 	q.answers = append(q.answers, *a)
 }
 
+// addSelective replaces a selective ACK whose run this one extends. Another will
+// follow, so one that finds the queue full is dropped.
+func (q *Queue) addSelective(a *Answer) {
+	if n := len(q.answers); n > 0 && q.answers[n-1].Operation == wire.SelectiveAck {
+		before, _, _ := wire.Kept(q.answers[n-1].Original).Run()
+		if last, length, _ := wire.Kept(a.Original).Run(); uint32(last.Sub(before)) < length {
+			q.answers[n-1] = *a
+			return
+		}
+	}
+	if len(q.answers) < limit {
+		q.answers = append(q.answers, *a)
+	}
+}
+
 // Repeat queues the answer to a duplicate READ or atomic, in its place. If that
 // answer is already waiting it only goes back to the packet asked for: what it
 // would send next is of no use to a requester that has missed one.
@@ -81,7 +102,7 @@ func (q *Queue) Repeat(a *Answer) {
 			if a.PSN.Sub(waiting.PSN) < 0 {
 				holds := waiting.HoldsReadSlot
 				*waiting = *a
-				waiting.HoldsReadSlot = holds
+				waiting.HoldsReadSlot, waiting.Rewound = holds, true
 			}
 			waiting.Begun = waiting.Begun && a.PSN != waiting.PSN
 			return

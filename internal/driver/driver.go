@@ -86,6 +86,8 @@ type Port struct {
 	Addresses []netip.Addr
 	// PKeys is the P_Key table. Entry 0 is wire.DefaultPKey unless configured.
 	PKeys []wire.PKey
+	// Congestion names the default algorithm, for congestion.Named.
+	Congestion string
 }
 
 // Ends names a route. IPv4 addresses are unmapped and zones are stripped.

@@ -11,14 +11,15 @@ import (
 
 	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/verbs/congestion"
 )
 
 const (
-	// Window is how many PSNs may be unacknowledged: half of a veth's ring.
+	// Window is the most packets in flight: half of a veth's ring.
 	Window = 128
-	// ReadChunk is the most packets that one READ request asks for. Nothing paces
-	// a response, so a longer READ goes as several requests, within the window.
-	ReadChunk = Window / 2
+	// Span is how many PSNs may be unacknowledged. It exceeds the window only with
+	// selective retransmission, while packets wait behind a hole.
+	Span = 512
 	// MaxReads is the most that Config.MaxReads may be.
 	MaxReads = 16
 	// EndlessRNR is the RNR retry count that never runs out.
@@ -45,6 +46,8 @@ type Config struct {
 	Timeout             time.Duration
 	Retries, RNRRetries uint8
 	MaxReads            int
+	// Selective resends only what is missing, in place of going back N.
+	Selective bool
 }
 
 // Order says which earlier work a request waits for.
@@ -81,7 +84,9 @@ type entry struct {
 // Requester is not safe for concurrent use.
 type Requester struct {
 	Config
-	firstPSN wire.PSN
+	// Controller, if set, hears of ACKs and losses.
+	Controller congestion.Controller
+	firstPSN   wire.PSN
 
 	queue []entry
 	// head <= acked <= cursor <= started <= tail. Work before acked is finished,
@@ -97,18 +102,19 @@ type Requester struct {
 	reads                  [MaxReads]seq
 	oldestRead, newestRead uint
 
+	window, readChunk int
+	// deadline is the ACK timeout or the end of an RNR wait.
 	deadline             mono.Time
 	retriesLeft, rnrLeft uint8
 	waitingRNR           bool
 	recovering           bool // has gone back once for the present loss
-	probing              bool // sends one packet, until it is answered
+	cautious             bool // sends one packet, until it is answered
 	paused               bool
 	outOfRetries         bool
 	failedAt             count
 	failure              Failure
-	sentAt               [Window]mono.Time
-	resentBelow          seq
-	roundTrip            time.Duration
+
+	history
 }
 
 // New returns a requester with room for at least depth work requests.
@@ -121,6 +127,8 @@ func New(depth int) Requester {
 // Reset forgets all work.
 func (r *Requester) Reset() {
 	*r = Requester{queue: r.queue, deadline: mono.Never, creditLimit: unlimited, failedAt: unlimited}
+	r.probeAt = mono.Never
+	r.Limit(Window, Window)
 }
 
 // Start sets the first PSN. It comes before any work is posted.
@@ -137,8 +145,35 @@ func (r *Requester) Slots() int { return len(r.queue) }
 // Queued returns how many work requests have not been retired.
 func (r *Requester) Queued() int { return int(r.tail - r.head) }
 
-// InFlight returns how many PSNs await an answer and are not due to be resent.
-func (r *Requester) InFlight() int { return int(r.next - r.unacked) }
+// InFlight returns how many packets are thought to be on their way, either way.
+func (r *Requester) InFlight() int { return int(r.next-r.unacked) - r.arrived - r.lost }
+
+// Outstanding returns how many packets may be waiting for the responder's process.
+func (r *Requester) Outstanding() int {
+	if notReady, _ := r.Waiting(); notReady {
+		return r.InFlight()
+	}
+	return int(r.sent-r.unacked) - r.arrived
+}
+
+// Limit sets how many packets may be in flight, and how many may leave at once.
+// Nothing paces a response, so a long READ goes as several requests within both.
+func (r *Requester) Limit(window, burst int) {
+	r.window = max(1, min(window, Window))
+	r.readChunk = max(1, min(r.window/2, burst))
+}
+
+// Backlogged reports whether any work has packets still to send.
+func (r *Requester) Backlogged() bool { return r.next < r.posted }
+
+// UnackedPSN returns the oldest PSN that has not been acknowledged.
+func (r *Requester) UnackedPSN() wire.PSN { return r.psn(r.unacked) }
+
+// Waiting reports whether the peer last said that it has no receive, and how many
+// retries have gone by without progress.
+func (r *Requester) Waiting() (notReady bool, retriesUsed uint8) {
+	return r.waitingRNR || r.cautious && r.retriesLeft == r.Retries, r.Retries - r.retriesLeft
+}
 
 // NextPSN returns the PSN that the next work to be posted will start with.
 func (r *Requester) NextPSN() wire.PSN { return r.psn(r.posted) }
@@ -147,7 +182,7 @@ func (r *Requester) NextPSN() wire.PSN { return r.psn(r.posted) }
 func (r *Requester) RoundTrip() time.Duration { return r.roundTrip }
 
 // Deadline returns when Expire is next due.
-func (r *Requester) Deadline() mono.Time { return r.deadline }
+func (r *Requester) Deadline() mono.Time { return min(r.deadline, r.probeAt) }
 
 // Pause stops new messages from starting, or lets them again.
 func (r *Requester) Pause(paused bool) { r.paused = paused }
@@ -240,8 +275,9 @@ func (r *Requester) Retire() (slot Slot, failure Failure, ok bool) {
 // new work goes on from the next unused PSN, as after an unreliable QP's error.
 func (r *Requester) Discard() (slot Slot, ok bool) {
 	if r.head == r.tail {
-		config, next := r.Config, r.psn(r.sent)
+		config, controller, next := r.Config, r.Controller, r.psn(r.sent)
 		r.Reset()
+		r.Controller = controller
 		r.Configure(config)
 		r.Start(next)
 		return 0, false

@@ -12,6 +12,8 @@ type Response struct {
 	PSN       wire.PSN
 	// Length is the length of the payload.
 	Length uint32
+	// Kept is for a selective ACK.
+	Kept wire.Kept
 	// ArrivedAt is when XDP saw it, which may be well before now.
 	ArrivedAt mono.Time
 }
@@ -26,6 +28,8 @@ const (
 	Noted
 	// Deliver asks the caller to copy the response's data into the work's buffers.
 	Deliver
+	// Keep asks the caller to keep a response that is early, until NextKept.
+	Keep
 )
 
 // unwrap returns the sequence number nearest to the window that has this PSN.
@@ -34,6 +38,9 @@ func (r *Requester) unwrap(psn wire.PSN) seq { return r.unacked + seq(psn.Sub(r.
 // Handle judges a response. With Deliver it says where the data goes.
 func (r *Requester) Handle(response *Response, now mono.Time) (_ Outcome, _ Slot, offset uint32) {
 	s, syndrome := r.unwrap(response.PSN), response.Syndrome
+	if response.Operation == wire.SelectiveAck {
+		return r.handleSelective(s+1, response, now), 0, 0
+	}
 	isAck := response.Operation == wire.Acknowledge
 	if s == r.unacked-1 && isAck && syndrome.IsAck() {
 		r.noteCredits(syndrome)
@@ -49,8 +56,7 @@ func (r *Requester) Handle(response *Response, now mono.Time) (_ Outcome, _ Slot
 		covered++
 	}
 	if !r.acknowledge(covered, response, now) {
-		r.loss()
-		return Noted, 0, 0
+		return r.skipped(covered, response, now), 0, 0
 	}
 	switch {
 	case !isAck:
@@ -60,11 +66,49 @@ func (r *Requester) Handle(response *Response, now mono.Time) (_ Outcome, _ Slot
 	case syndrome.IsRNR():
 		r.notReady(syndrome, now)
 	case syndrome == wire.NakSequence:
-		r.loss()
+		r.loss(now)
 	default:
 		r.fail(r.acked, fatal(syndrome))
 	}
 	return Noted, 0, 0
+}
+
+func (r *Requester) handleSelective(covered seq, response *Response, now mono.Time) Outcome {
+	if covered > r.sent || !response.Syndrome.IsAck() || r.acked >= r.failedAt || r.outOfRetries {
+		return Stale
+	}
+	if covered > r.unacked && !r.acknowledge(covered, response, now) {
+		r.noteExecuted(covered)
+	}
+	r.noteKept(response, now)
+	return Noted
+}
+
+// skipped handles a response that has overtaken that of a READ or atomic. On the
+// standard wire it is an implied NAK.
+func (r *Requester) skipped(covered seq, response *Response, now mono.Time) Outcome {
+	s := r.unwrap(response.PSN)
+	if !r.Selective {
+		r.loss(now)
+		return Noted
+	}
+	if s >= r.next {
+		return Stale // it will be asked for again
+	}
+	const wanted = fetch | arrived
+	keep := response.Operation != wire.Acknowledge && r.marks[s%Span]&wanted == fetch
+	if keep {
+		covered = r.requestEnd(s)
+		r.delivered(s, 1, response, now)
+		r.restartProbe(now)
+	}
+	r.noteExecuted(covered)
+	r.findLosses(s, response, now)
+	if !keep {
+		return Noted
+	}
+	r.setFate(s, arrived)
+	return Keep
 }
 
 func fatal(syndrome wire.Syndrome) Failure {
@@ -96,13 +140,15 @@ func (r *Requester) acknowledge(end seq, response *Response, now mono.Time) bool
 }
 
 func (r *Requester) advance(to seq, response *Response, now mono.Time) {
-	// An answer to a resent packet could be to either copy, so it times nothing.
-	if to > r.resentBelow {
-		sample := response.ArrivedAt.Sub(r.sentAt[(to-1)%Window])
-		if r.roundTrip == 0 {
-			r.roundTrip = sample
+	packets := int(to - r.unacked)
+	for s := r.unacked; r.arrived > 0 && s < to; s++ {
+		if r.marks[s%Span]&arrived != 0 {
+			packets--
 		}
-		r.roundTrip += (sample - r.roundTrip) / 8
+	}
+	r.delivered(to-1, packets, response, now)
+	for s := r.unacked; r.arrived+r.lost > 0 && s < to; s++ {
+		r.setFate(s, 0)
 	}
 	r.unacked, r.next = to, max(r.next, to)
 	for r.oldestRead != r.newestRead && r.reads[r.oldestRead%MaxReads] <= to {
@@ -110,7 +156,7 @@ func (r *Requester) advance(to seq, response *Response, now mono.Time) {
 	}
 	r.settle()
 	r.retriesLeft, r.rnrLeft = r.Retries, r.RNRRetries
-	r.recovering, r.probing, r.waitingRNR = false, false, false
+	r.recovering, r.cautious, r.waitingRNR = false, false, false
 	r.restartTimer(now)
 }
 
@@ -133,16 +179,20 @@ func (r *Requester) fetched(response *Response, now mono.Time) (_ Outcome, _ Slo
 	case response.Length != length:
 		r.fail(n, BadResponseLength)
 	default:
+		if r.Selective {
+			r.noteExecuted(r.requestEnd(r.unacked))
+		}
 		r.advance(r.unacked+1, response, now)
+		r.acknowledge(r.executed, response, now)
 		return Deliver, r.slot(n), offset
 	}
 	return Noted, 0, 0
 }
 
 // loss goes back once. Further signs of the same loss are already on their way.
-func (r *Requester) loss() {
+func (r *Requester) loss(now mono.Time) {
 	if !r.recovering {
-		r.resend()
+		r.resend(now, false)
 	}
 }
 
@@ -159,7 +209,7 @@ func (r *Requester) notReady(syndrome wire.Syndrome, now mono.Time) {
 	}
 	r.rewind()
 	r.retriesLeft = r.Retries // the peer is there
-	r.waitingRNR, r.recovering, r.probing = true, true, true
+	r.waitingRNR, r.recovering, r.cautious = true, true, true
 	r.deadline = now.Add(syndrome.RNRDelay())
 }
 

@@ -5,7 +5,8 @@ import (
 	"github.com/xroce/xroce/internal/wire"
 )
 
-// Packet is a request packet to build and send.
+// Packet is a request packet to build and send. The caller asks for an ACK on the
+// last of each burst.
 type Packet struct {
 	Slot Slot
 	PSN  wire.PSN
@@ -14,13 +15,18 @@ type Packet struct {
 	// Offset and Length give the part of the message that the packet carries or,
 	// for a READ, asks for.
 	Offset, Length uint32
-	AckReq         bool
 	Resend         bool
 }
 
 // Ready reports whether there is a packet to send, or local work to do.
 func (r *Requester) Ready() bool {
-	if r.cursor == r.tail || r.cursor >= r.failedAt || r.waitingRNR || r.outOfRetries {
+	if r.waitingRNR || r.outOfRetries {
+		return false
+	}
+	if r.lost > 0 {
+		return r.InFlight() < r.window || r.marks[r.unacked%Span]&lost != 0 || r.probing
+	}
+	if r.cursor == r.tail || r.cursor >= r.failedAt {
 		return false
 	}
 	e := r.at(r.cursor)
@@ -31,28 +37,33 @@ func (r *Requester) Ready() bool {
 		return true
 	}
 	// Work past the peer's credits goes alone, to draw an ACK with fresh ones.
-	if r.probing || e.NeedsReceive && r.next == e.first && e.receives >= r.creditLimit {
+	if r.cautious || e.NeedsReceive && r.next == e.first && e.receives >= r.creditLimit {
 		return false
 	}
 	if e.fetches() && int(r.newestRead-r.oldestRead) >= r.MaxReads {
 		return false
 	}
-	return r.next+r.span(e)-r.unacked <= Window
+	span := r.span(e)
+	return r.InFlight()+int(span) <= r.window && r.next+span-r.unacked <= Span
 }
 
-// span returns how many PSNs the next packet of e takes. Chunks are fixed, so
-// that a resent READ is always the tail of one that was sent before.
+// span returns how many PSNs the next packet of e takes. The responder accepts a
+// READ again only within a request that it has had, so a resend ends where that did.
 func (r *Requester) span(e *entry) seq {
-	if e.Operation != wire.Read {
+	switch {
+	case e.Operation != wire.Read:
 		return 1
+	case r.next < r.sent:
+		return r.requestEnd(r.next) - r.next
+	default:
+		return min(seq(r.readChunk), e.end-r.next)
 	}
-	return min(ReadChunk-(r.next-e.first)%ReadChunk, e.end-r.next)
 }
 
 // LocalWork reports whether what is Ready is local work. The caller does it and
 // calls LocalDone or Fail.
 func (r *Requester) LocalWork() (Slot, bool) {
-	return r.slot(r.cursor), r.at(r.cursor).Operation == wire.Undefined
+	return r.slot(r.cursor), r.lost == 0 && r.at(r.cursor).Operation == wire.Undefined
 }
 
 // LocalDone moves past the work that LocalWork returned.
@@ -61,48 +72,62 @@ func (r *Requester) LocalDone() {
 	r.settle()
 }
 
-// Next fills p with the packet that is Ready. *quota is how many more PSNs the
-// QP may use in this turn; Next lowers it, to 0 if no packet can follow. Only
-// the last packet of a turn asks for an ACK.
-func (r *Requester) Next(p *Packet, now mono.Time, quota *int) {
+// Next fills p with the packet that is Ready.
+func (r *Requester) Next(p *Packet, now mono.Time) {
+	if r.lost > 0 {
+		r.nextLost(p, now)
+		return
+	}
 	e := r.at(r.cursor)
-	span := r.span(e)
-	offset := uint32(r.next-e.first) * uint32(r.MTU)
-	*p = Packet{
-		Slot:   r.slot(r.cursor),
-		PSN:    r.psn(r.next),
-		Offset: offset,
-		Length: min(e.Length-offset, uint32(span)*uint32(r.MTU)),
-		Resend: r.next < r.sent,
-	}
-	if r.next == e.first || e.fetches() {
-		p.Position = wire.First
-	}
-	for range span {
-		r.sentAt[r.next%Window] = now
-		r.next++
-	}
-	if r.next == e.end || e.fetches() {
-		p.Position |= wire.Last
-	}
-	if e.fetches() {
-		r.reads[r.newestRead%MaxReads] = r.next
-		r.newestRead++
+	from, span := r.next, r.span(e)
+	r.describe(p, r.cursor, from, span)
+	r.next += span
+	r.started = max(r.started, r.cursor+1)
+	if r.Reliable {
+		r.noteSent(e, from, span, now)
+	} else {
+		r.unacked = r.next
 	}
 	r.sent = max(r.sent, r.next)
-	r.started = max(r.started, r.cursor+1)
-	if !r.Reliable {
-		r.unacked = r.next
-	} else if r.deadline == mono.Never {
+	r.settle()
+}
+
+func (r *Requester) describe(p *Packet, n count, from, span seq) {
+	e := r.at(n)
+	offset := uint32(from-e.first) * uint32(r.MTU)
+	*p = Packet{
+		Slot:   r.slot(n),
+		PSN:    r.psn(from),
+		Offset: offset,
+		Length: min(e.Length-offset, uint32(span)*uint32(r.MTU)),
+		Resend: from < r.sent,
+	}
+	if from == e.first || e.fetches() {
+		p.Position = wire.First
+	}
+	if from+span == e.end || e.fetches() {
+		p.Position |= wire.Last
+	}
+}
+
+func (r *Requester) noteSent(e *entry, from, span seq, now mono.Time) {
+	var marks mark
+	if from < r.sent {
+		marks = untimed
+	}
+	if e.fetches() {
+		marks |= fetch
+		r.reads[r.newestRead%MaxReads] = from + span
+		r.newestRead++
+	}
+	at := r.stamp(now)
+	for s := from; s < from+span; s++ {
+		r.sentAt[s%Span], r.marks[s%Span] = at, marks
+	}
+	r.marks[(from+span-1)%Span] |= endsRequest
+	if from == r.unacked {
 		r.restartTimer(now)
 	}
-	r.settle()
-
-	*quota -= int(span)
-	if *quota <= 0 || !r.Ready() || r.at(r.cursor).Operation == wire.Undefined {
-		*quota = 0
-	}
-	p.AckReq = r.Reliable && (*quota == 0 || e.fetches())
 }
 
 // settle moves the counts of work up to the sequence numbers.
@@ -115,9 +140,6 @@ func (r *Requester) settle() {
 	}
 }
 
-// SentAt returns when the packet with a PSN in flight last left.
-func (r *Requester) SentAt(psn wire.PSN) mono.Time { return r.sentAt[r.unwrap(psn)&(Window-1)] }
-
 func (r *Requester) restartTimer(now mono.Time) {
 	r.deadline = mono.Never
 	if r.next > r.unacked && r.Timeout > 0 {
@@ -125,43 +147,58 @@ func (r *Requester) restartTimer(now mono.Time) {
 		// rides out a peer whose process has lost its CPU for a while.
 		r.deadline = now.Add(r.Timeout << min(r.Retries-r.retriesLeft, 2))
 	}
+	r.restartProbe(now)
 }
 
 // rewind goes back to the first unacknowledged packet.
 func (r *Requester) rewind() {
+	r.forgetHoles()
 	r.next, r.cursor = r.unacked, r.acked
 	r.oldestRead = r.newestRead
-	r.resentBelow = r.sent
 	if !r.waitingRNR {
 		r.deadline = mono.Never
 	}
 }
 
-// Expire acts on a deadline that has passed, and reports whether it was the ACK
-// timeout.
-func (r *Requester) Expire(now mono.Time) (timedOut bool) {
+// Expiry is what Expire found.
+type Expiry uint8
+
+// The expiries.
+const (
+	NoExpiry Expiry = iota
+	TailProbe
+	AckTimeout
+)
+
+// Expire acts on a deadline that has passed.
+func (r *Requester) Expire(now mono.Time) Expiry {
 	if now < r.deadline {
-		return false
+		if now < r.probeAt {
+			return NoExpiry
+		}
+		r.probe(now)
+		return TailProbe
 	}
 	r.deadline = mono.Never
 	if r.waitingRNR {
 		r.waitingRNR = false
-		return false
+		return NoExpiry
 	}
-	r.probing = true
-	r.resend()
-	return true
+	r.cautious = true
+	r.resend(now, true)
+	return AckTimeout
 }
 
 // resend spends a retry on going back.
-func (r *Requester) resend() {
+func (r *Requester) resend(now mono.Time, timedOut bool) {
 	if r.retriesLeft == 0 {
-		r.outOfRetries = true
+		r.outOfRetries, r.probeAt = true, mono.Never
 		return
 	}
 	r.retriesLeft--
-	r.recovering = true
+	r.recovering, r.doubtedAt = true, r.stamp(now)
 	r.rewind()
+	r.reportLoss(now, timedOut)
 }
 
 // Migrate starts afresh on another path: it resends what is unanswered, with a

@@ -24,7 +24,7 @@ func (s Service) Reliable() bool { return s == RC || s == XRC }
 // Operation is what a message does, whichever of its packets is at hand.
 type Operation uint8
 
-// The operations. Those from ReadResponse on travel to the requester.
+// The operations. Those from ReadResponse to CNP travel to the requester.
 const (
 	Undefined Operation = iota
 	Send
@@ -38,6 +38,10 @@ const (
 	Acknowledge
 	AtomicAcknowledge
 	CNP
+	// The rest are xroce's own, and pass only between ends that have agreed to them.
+	SelectiveAck
+	RequestBundle
+	ResponseBundle
 )
 
 // Trait is a set of properties of a packet: its place in the message and the
@@ -92,6 +96,12 @@ func (o Opcode) String() string {
 		return fmt.Sprintf("opcode %#02x", uint8(o))
 	case CNP:
 		return "CNP"
+	case SelectiveAck:
+		return "xroce Selective Acknowledge"
+	case RequestBundle:
+		return "xroce Request Bundle"
+	case ResponseBundle:
+		return "xroce Response Bundle"
 	default:
 		return o.Service().String() + " " + rows[o&0x1f].name
 	}
@@ -100,6 +110,9 @@ func (o Opcode) String() string {
 // OpcodeFor finds the opcode of an operation's packet. Of traits, only First,
 // Last, HasImm and HasIETH count. The service may not define the result.
 func OpcodeFor(service Service, operation Operation, traits Trait) Opcode {
+	if operation == SelectiveAck {
+		return OpcodeSelectiveAck
+	}
 	return Opcode(service)<<5 | rowIndex[operation][variant(traits)]
 }
 
@@ -171,6 +184,12 @@ func describe(o Opcode) (Operation, Trait) {
 	switch service := o.Service(); {
 	case o == OpcodeCNP:
 		return CNP, Only | hasCNPReserved
+	case o == OpcodeSelectiveAck:
+		return SelectiveAck, Only | HasAETH | HasAtomicAckETH
+	case o == OpcodeRequestBundle:
+		return RequestBundle, Only | HasPayload
+	case o == OpcodeResponseBundle:
+		return ResponseBundle, Only | HasPayload
 	case operation == Undefined:
 	case service == RC, service == UC && plain, service == XRC && operation >= ReadResponse:
 		return operation, traits

@@ -49,7 +49,15 @@ func (p *Packet) Parse(frame []byte) error {
 	if end < udpLen+BTHLen || end+ICRCLen > len(udp) {
 		return ErrMalformed
 	}
-	transport := udp[udpLen:end]
+	p.ICRCOK = ICRC(ip[:ipLen+end]) == binary.LittleEndian.Uint32(udp[end:])
+	return p.getTransport(udp[udpLen:end])
+}
+
+// getTransport reads a packet from its BTH through its pad.
+func (p *Packet) getTransport(transport []byte) error {
+	if len(transport) < BTHLen {
+		return ErrMalformed
+	}
 	l := Opcode(transport[0]).Layout()
 	payloadEnd := len(transport) - int(transport[1]>>4&3)
 	if payloadEnd < int(l.Payload) {
@@ -57,7 +65,6 @@ func (p *Packet) Parse(frame []byte) error {
 	}
 	p.get(transport, l)
 	p.Payload = transport[l.Payload:payloadEnd]
-	p.ICRCOK = ICRC(ip[:ipLen+end]) == binary.LittleEndian.Uint32(udp[end:])
 	return nil
 }
 

@@ -92,6 +92,12 @@ func (t *Template) Begin(frame []byte, h *Header, length int) (payload []byte) {
 	return frame[start : start+length]
 }
 
+// BTHOffset returns where in a frame the BTH is.
+func (t *Template) BTHOffset() int { return int(t.bth) }
+
+// AskForAck sets the AckReq bit of a BTH in a frame that is not yet sealed.
+func AskForAck(bth []byte) { bth[8] |= ackReqBit >> 24 }
+
 // Seal adds the pad, the lengths and both checks to a frame that Begin started,
 // and returns the frame's length.
 func (t *Template) Seal(frame []byte, length int) int {

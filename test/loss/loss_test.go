@@ -26,7 +26,7 @@ func TestSeededRuns(t *testing.T) {
 	counters := w.ends[1].Host.Counters()
 	for _, name := range []string{
 		"placed_in_xdp", "placed_by_library", "retransmits", "ack_timeouts", "duplicate_requests",
-		"nak_sequence", "nak_rnr", "drop_bad_icrc", "stale_responses",
+		"nak_sequence", "nak_rnr", "drop_bad_icrc", "stale_responses", "early_kept", "tail_probes", "rx_bundled",
 	} {
 		if counters[name] < runs/10 {
 			t.Errorf("%s = %d after %d runs", name, counters[name], runs)

@@ -136,6 +136,7 @@ func (w *world) connect(t *testing.T, random *rand.Rand) (flows [2]*flow) {
 		Timeout: 7, Retries: 7, RNRRetries: 7, MinRNRTimer: uint8(1 + random.IntN(8)),
 	}
 	attr.MaxPeerReads = attr.MaxReads
+	attr.Extensions = []verbs.Extensions{0, 0, verbs.Selective, verbs.Bundles, verbs.AllExtensions}[random.IntN(5)]
 	ipv6 := random.IntN(2) == 0
 	for i, f := range flows {
 		if attr.Path.Peer = f.to.Host.IPv4; ipv6 {
@@ -160,7 +161,7 @@ func (w *world) connect(t *testing.T, random *rand.Rand) (flows [2]*flow) {
 
 func bringUp(t *testing.T, qp *verbs.QP, attr verbs.Attr) {
 	const (
-		path      = verbs.AttrState | verbs.AttrPath | verbs.AttrMTU | verbs.AttrPeerQPN | verbs.AttrRecvPSN
+		path      = verbs.AttrState | verbs.AttrPath | verbs.AttrMTU | verbs.AttrPeerQPN | verbs.AttrRecvPSN | verbs.AttrExtensions
 		responder = verbs.AttrMaxPeerReads | verbs.AttrMinRNRTimer
 		requester = verbs.AttrState | verbs.AttrSendPSN | verbs.AttrTimeout | verbs.AttrRetries |
 			verbs.AttrRNRRetries | verbs.AttrMaxReads

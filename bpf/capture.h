@@ -1,0 +1,34 @@
+/* SPDX-License-Identifier: MIT */
+/* Copies of frames for xroce capture, since tcpdump sees none of them. */
+#pragma once
+
+#include "packet.h"
+
+/* A real ring may have any size. */
+struct capture_ring {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, 4096);
+};
+
+/* The ring exists only while someone captures. */
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
+	__type(key, __u32);
+	__uint(max_entries, 1);
+	__array(values, struct capture_ring);
+} xr_capture SEC(".maps");
+
+STAGE capture(struct xdp_md *ctx, struct packet *p NONNULL, bool outgoing)
+{
+	/* Outside check_icrc the quotient is spare, but for the zeros that lead it. */
+	struct captured *entry = (struct captured *)(p->quotient + FOLD_HISTORY);
+	__u64 length = AT_MOST(bpf_xdp_get_buff_len(ctx), MAX_DATAGRAM);
+	void *ring = element(&xr_capture, 0);
+
+	if (!ring || !length || bpf_xdp_load_bytes(ctx, 0, entry + 1, length))
+		return STOP;
+	*entry = (struct captured){bpf_ktime_get_ns(), length, outgoing};
+	if (bpf_ringbuf_output(ring, entry, sizeof(*entry) + length, 0))
+		COUNT(capture_missed);
+	return GO_ON;
+}

@@ -1,0 +1,89 @@
+package requester
+
+import (
+	"time"
+
+	"github.com/xroce/xroce/internal/mono"
+	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/verbs/congestion"
+)
+
+// mark is what is known of one PSN that has been sent.
+type mark uint8
+
+const (
+	// fetch: only its own response acknowledges it.
+	fetch mark = 1 << iota
+	endsRequest
+	// untimed: the time to its answer is no round trip.
+	untimed
+	// The rest are for selective retransmission, and exclude each other.
+	lost
+	// arrived: the responder has the packet or, for a fetch, the caller has the response.
+	arrived
+	// held: the responder keeps the request of this fetch, behind a hole.
+	held
+
+	fates = lost | arrived | held
+)
+
+// history is what the requester remembers of the packets from unacked to sent.
+type history struct {
+	// sentAt is unique to each packet, so it also gives the order of sending.
+	sentAt   [Span]mono.Time
+	marks    [Span]mark
+	lastSent mono.Time
+	// doubtedAt is when packets were last resent for want of an answer. The answer
+	// to one that left before then may have been drawn by a later one.
+	doubtedAt                      mono.Time
+	roundTrip, jitter, fastestTrip time.Duration
+
+	// lost and arrived count those marks.
+	lost, arrived int
+	// executed is how far cumulative ACKs have got, past any missing response.
+	executed seq
+	probeAt  mono.Time
+	probes   uint8
+	probing  bool
+}
+
+func (h *history) stamp(now mono.Time) mono.Time {
+	h.lastSent = max(now, h.lastSent+1)
+	return h.lastSent
+}
+
+// SentAt returns when the packet with a PSN in flight last left.
+func (r *Requester) SentAt(psn wire.PSN) mono.Time { return r.sentAt[r.unwrap(psn)&(Span-1)] }
+
+// requestEnd returns the PSN after those of the request that s belongs to.
+func (r *Requester) requestEnd(s seq) seq {
+	for r.marks[s%Span]&endsRequest == 0 {
+		s++
+	}
+	return s + 1
+}
+
+// delivered follows news that packets have got through, of which s is the newest.
+// It runs before their marks change.
+func (r *Requester) delivered(s seq, packets int, response *Response, now mono.Time) {
+	var sample time.Duration
+	if sent := r.sentAt[s%Span]; r.marks[s%Span]&(untimed|arrived) == 0 && sent > r.doubtedAt {
+		sample = max(response.ArrivedAt.Sub(sent), 1)
+		if r.roundTrip == 0 {
+			r.roundTrip, r.jitter, r.fastestTrip = sample, sample/2, sample
+		}
+		r.jitter += ((sample - r.roundTrip).Abs() - r.jitter) / 4
+		r.roundTrip += (sample - r.roundTrip) / 8
+		r.fastestTrip = min(r.fastestTrip, sample)
+	}
+	r.probes = 0
+	if r.Controller != nil && packets > 0 {
+		r.Controller.Acked(time.Duration(now), congestion.Ack{Packets: packets, RoundTrip: sample, InFlight: r.InFlight()})
+	}
+}
+
+func (r *Requester) reportLoss(now mono.Time, timedOut bool) {
+	if r.Controller != nil {
+		r.Controller.Lost(time.Duration(now), timedOut)
+	}
+}

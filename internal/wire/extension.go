@@ -1,0 +1,53 @@
+package wire
+
+// The opcodes of xroce's extensions are in the range that the standard leaves to
+// vendors. docs/extensions.md has their formats.
+const (
+	OpcodeSelectiveAck   Opcode = 0xc0
+	OpcodeRequestBundle  Opcode = 0xc1
+	OpcodeResponseBundle Opcode = 0xc2
+
+	// BundleVersion goes in the PSN field of a bundle's own BTH.
+	BundleVersion    PSN = 1
+	selectiveVersion     = 1
+)
+
+// Kept is what a selective ACK adds to its AETH, in the place of Header.Original.
+type Kept uint64
+
+// Run returns the early packet that drew the ACK, and how many PSNs the responder
+// keeps, without a gap, up to that one. A length of 0 means that it had no room.
+func (k Kept) Run() (last PSN, length uint32, ok bool) {
+	return PSN(k>>32) & MaxPSN, uint32(k), k>>56 == selectiveVersion
+}
+
+// PacketLen returns the length of a packet from its BTH through its pad.
+func PacketLen(o Opcode, payload int) int { return int(o.Layout().Payload) + (payload+3)&^3 }
+
+// PutBundled writes a packet's headers and pad at the start of b, as part of a
+// bundle, and returns where its payload goes. The packet has its own length in
+// place of the destination QP, which the bundle names.
+func PutBundled(b []byte, h *Header, length int) (payload []byte) {
+	l, size := h.Opcode.Layout(), PacketLen(h.Opcode, length)
+	be.PutUint32(b[size-4:], 0)
+	h.put(b, l, -length&3)
+	be.PutUint32(b[4:], uint32(size))
+	return b[l.Payload:][:length]
+}
+
+// Unbundle returns the packets in a bundle, which share its envelope and its ICRC.
+func (p *Packet) Unbundle() ([]Packet, error) {
+	var packets []Packet
+	for rest := p.Payload; len(rest) > 0; {
+		if len(rest) < BTHLen || uint64(be.Uint32(rest[4:])) > uint64(len(rest)) {
+			return packets, ErrMalformed
+		}
+		size, inner := be.Uint32(rest[4:]), *p
+		if err := inner.getTransport(rest[:size]); err != nil {
+			return packets, err
+		}
+		inner.DestQPN = p.DestQPN
+		packets, rest = append(packets, inner), rest[size:]
+	}
+	return packets, nil
+}

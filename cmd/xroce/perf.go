@@ -76,7 +76,7 @@ func perfFlags(iface *string, o *perf.Options) []cli.Flag {
 		valueFlag("duration D", &o.Duration, perf.ParseDuration, "run for `SECONDS` in place of a count"),
 		valueFlag("mtu m", &o.MTU, perf.ParseMTU, "path `MTU`, from 256 to 4096 (default: the largest that fits both ends)"),
 		valueFlag("connection c", &o.Connection, perf.ParseConnection, "`SERVICE`: RC, UC, UD or XRC (default: RC)"),
-		valueFlag("qp q", &o.QPs, between(1, verbs.MaxQPs), "use `N` QPs (default: 1)"),
+		valueFlag("qp q", &o.QPCount, between(1, verbs.MaxQPs), "use `N` QPs (default: 1)"),
 		switchFlag("bidirectional b", &o.Bidirectional, "send both ways at once"),
 		valueFlag("atomic_type atomic-type A", &o.Atomic, perf.ParseAtomicType, "`TYPE`: FETCH_AND_ADD or CMP_AND_SWAP (default: FETCH_AND_ADD)"),
 		valueFlag("tx-depth t", &o.SendDepth, between(1, verbs.MaxQueueDepth), "send queue `DEPTH` (default: 128)"),

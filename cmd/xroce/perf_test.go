@@ -31,7 +31,7 @@ func parsePerfLine(line string) (iface string, options perf.Options, err error) 
 func TestPerfFlags(t *testing.T) {
 	sendBW := perf.Test{Verb: perf.Send}
 	full := perf.Options{
-		Test: sendBW, Server: "host", Port: 99, Size: new(65536), Iterations: 10, MTU: 1024, QPs: 2, SendDepth: 8, RecvDepth: 9,
+		Test: sendBW, Server: "host", Port: 99, Size: new(65536), Iterations: 10, MTU: 1024, QPCount: 2, SendDepth: 8, RecvDepth: 9,
 		Bidirectional: true, Events: true, Inline: 64, PostList: 4, CQModeration: 2, MaxReads: 3, GIDIndex: new(0), Timeout: new(17),
 		Connection: perf.UC, Atomic: perf.CompareSwap,
 	}

@@ -24,7 +24,7 @@ func TestDifferingOptionsAreNamed(t *testing.T) {
 		"-a":       {Test: test, AllSizes: true},
 		"-n":       {Test: test, Iterations: 7},
 		"-D":       {Test: test, Duration: time.Second},
-		"-q":       {Test: test, QPs: 2},
+		"-q":       {Test: test, QPCount: 2},
 		"-b":       {Test: test, Bidirectional: true},
 		"-c":       {Test: test, Connection: UC},
 		"-g":       {Test: test, Multicast: true},

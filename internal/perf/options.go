@@ -38,7 +38,7 @@ type Options struct {
 
 	Connection    Connection
 	Atomic        AtomicType
-	QPs           int
+	QPCount       int
 	Bidirectional bool
 	SRQ           bool
 	// Multicast sends to a group. The server joins Group, and the client of
@@ -89,7 +89,7 @@ func (o Options) resolve() (Options, error) {
 	o.Port = cmp.Or(o.Port, DefaultPort)
 	o.Atomic = cmp.Or(o.Atomic, FetchAdd)
 	o.Memory = cmp.Or(o.Memory, DeviceMemory)
-	o.QPs = cmp.Or(o.QPs, 1)
+	o.QPCount = cmp.Or(o.QPCount, 1)
 	o.SendDepth = cmp.Or(o.SendDepth, max(128, o.PostList))
 	if err := o.conflict(); err != nil {
 		return o, err
@@ -116,15 +116,15 @@ func (o Options) conflict() error {
 		{test == Test{Write, true} && o.Size != nil && *o.Size == 0, "write_lat watches a message's last byte: give -s at least 1"},
 		{test == Test{Write, true} && o.Events, "write_lat watches memory, which raises no event: leave out -e"},
 		{test.Latency && o.Bidirectional, "-b is for the bandwidth tests: leave it out"},
-		{test.Latency && o.QPs > 1, "latency tests use one QP: leave out -q"},
+		{test.Latency && o.QPCount > 1, "latency tests use one QP: leave out -q"},
 		{test.Latency && o.PostList > 1, "latency tests post one request at a time: leave out -l"},
 		{o.Multicast && test.Verb != Send, "multicast carries only SEND: use send_bw or send_lat, or leave out -g"},
 		{o.Multicast && o.Connection != UD, "multicast is UD: leave out -c"},
-		{o.Multicast && (o.Bidirectional || o.QPs > 1), "multicast runs one way on one QP: leave out -b and -q"},
+		{o.Multicast && (o.Bidirectional || o.QPCount > 1), "multicast runs one way on one QP: leave out -b and -q"},
 		{o.Connection == UD && test.Verb != Send, "UD carries only SEND: use send_bw or send_lat, or another -c"},
 		{o.Connection == UC && test.fetches(), "UC has no READ or atomics: use -c RC or -c XRC"},
 		{o.SRQ && test.Verb != Send, "only SEND uses receives: use send_bw or send_lat, or leave out --use-srq"},
-		{o.sharesReceives() && o.RecvDepth > 0 && o.RecvDepth < o.QPs, "an SRQ needs a receive for each QP: give -r at least as much as -q"},
+		{o.sharesReceives() && o.RecvDepth > 0 && o.RecvDepth < o.QPCount, "an SRQ needs a receive for each QP: give -r at least as much as -q"},
 		{o.PostList > o.SendDepth, "a post list must fit the send queue: give -t at least as much as -l"},
 		{o.PostList > 1 && o.CQModeration > 0 && o.PostList%o.CQModeration != 0, "a post list must end with a completion: make -l a multiple of -Q"},
 	} {
@@ -212,7 +212,7 @@ func (o Options) shared() []handshake.Setting {
 		{Flag: "-s (--size)", Value: strconv.Itoa(o.size())},
 		{Flag: "-D (--duration)", Value: duration},
 		{Flag: "-n (--iters)", Value: strconv.Itoa(o.Iterations)},
-		{Flag: "-q (--qp)", Value: strconv.Itoa(o.QPs)},
+		{Flag: "-q (--qp)", Value: strconv.Itoa(o.QPCount)},
 		{Flag: "-b (--bidirectional)", Value: onOff[o.Bidirectional]},
 		{Flag: "-A (--atomic_type)", Value: string(o.Atomic)},
 		{Flag: "--verify", Value: onOff[o.Verify]},

@@ -73,7 +73,7 @@ func Run(ctx context.Context, dev *verbs.Device, options Options, out Output) ([
 	}
 	if err != nil {
 		// The peer finds a mismatch for itself, and words it from its own side.
-		if _, mismatch := errors.AsType[handshake.Mismatch](err); !mismatch {
+		if _, mismatch := errors.AsType[handshake.MismatchError](err); !mismatch {
 			s.peer.Fail(err)
 		}
 		return s.results, err
@@ -178,7 +178,7 @@ func (s *session) facts(peer handshake.Key) [][2]string {
 		{"Device", s.dev.Name()},
 		{"Memory", string(s.Memory)},
 		{"Connection type", connection},
-		{"Number of qps", strconv.Itoa(s.QPs)},
+		{"Number of qps", strconv.Itoa(s.QPCount)},
 		{"Mtu", fmt.Sprintf("%d[B]", s.terms.MTU)},
 		{"Local address", fmt.Sprintf("%s QPN %#06x", s.keys[0].GID, uint32(s.keys[0].QPN))},
 		{"Remote address", fmt.Sprintf("%s QPN %#06x (%s)", peer.GID, uint32(peer.QPN), kind)},

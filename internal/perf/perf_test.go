@@ -70,7 +70,7 @@ func (r rig) run(t *testing.T, o Options) []Result {
 		t.Fatal("no result")
 	}
 	for _, result := range client.results {
-		if want := uint64(o.Iterations * max(1, o.QPs)); result.Iterations == 0 || want > 0 && result.Iterations != want {
+		if want := uint64(o.Iterations * max(1, o.QPCount)); result.Iterations == 0 || want > 0 && result.Iterations != want {
 			t.Errorf("%d iterations, want %d", result.Iterations, want)
 		}
 		if result.Verified != o.Verify {
@@ -139,9 +139,9 @@ func TestFlags(t *testing.T) {
 	r := newRig(t)
 	variants := map[string]Options{
 		"-b":             {Bidirectional: true},
-		"-q 3":           {QPs: 3},
-		"-b -q 3 XRC":    {Bidirectional: true, QPs: 3, Connection: XRC},
-		"-q 3 --use-srq": {QPs: 3, SRQ: true},
+		"-q 3":           {QPCount: 3},
+		"-b -q 3 XRC":    {Bidirectional: true, QPCount: 3, Connection: XRC},
+		"-q 3 --use-srq": {QPCount: 3, SRQ: true},
 		"-D":             {Duration: 30 * time.Millisecond, Size: new(8)},
 		"-D -b":          {Duration: 30 * time.Millisecond, Bidirectional: true},
 		"-e":             {Events: true},

@@ -50,7 +50,7 @@ func newPlan(o Options, terms handshake.Terms, xrocePeer bool) (plan, error) {
 	if err != nil {
 		return plan{}, err
 	}
-	p := plan{sizes: sizes, lanes: o.QPs, laneSize: terms.Page}
+	p := plan{sizes: sizes, lanes: o.QPCount, laneSize: terms.Page}
 	p.verifies = o.Verify && (xrocePeer || o.Test.Verb == Atomic && o.posts())
 	if o.Connection == UD {
 		p.headroom = verbs.GRHLen

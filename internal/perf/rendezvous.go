@@ -127,4 +127,4 @@ func dialPatiently[Conn any](ctx context.Context, o Options, refused error, dial
 
 func (overTCP) connectEarly(context.Context, *session) error { return nil }
 
-func (overTCP) connectLate(s *session, theirs []handshake.Key) error { return s.connectQPs(theirs) }
+func (overTCP) connectLate(s *session, theirs []handshake.Key) error { return s.connectLanes(theirs) }

@@ -15,10 +15,10 @@ import (
 // qKey is perftest's.
 const qKey verbs.QKey = 0x11111111
 
-// The IPv6 group is the one that stock perftest joins. It has none for IPv4.
+// Stock perftest's own group has interface-local scope, so it reaches no other host.
 var (
 	defaultGroup4 = netip.MustParseAddr("239.255.201.133")
-	defaultGroup6 = netip.MustParseAddr("ff01:0:2:c985::")
+	defaultGroup6 = netip.MustParseAddr("ff05:0:2:c985::")
 )
 
 // resources are a test's verbs objects.
@@ -58,10 +58,10 @@ func (s *session) acquire() (err error) {
 	}
 	depth := 1
 	if s.posts() {
-		depth += s.QPs * s.SendDepth
+		depth += s.QPCount * s.SendDepth
 	}
 	if s.receives() {
-		depth += s.QPs * s.recvDepth
+		depth += s.QPCount * s.recvDepth
 	}
 	if s.cq, err = s.dev.NewCQ(depth); s.keep(s.cq, err) != nil {
 		return fmt.Errorf("%w: give a smaller -q, -t or -r", err)
@@ -72,7 +72,7 @@ func (s *session) acquire() (err error) {
 	if err := s.acquireSRQ(); err != nil {
 		return err
 	}
-	return s.acquireQPs()
+	return s.acquireLanes()
 }
 
 func (s *session) acquireMemory() (err error) {
@@ -114,7 +114,7 @@ func (s *session) newArea(access verbs.Access) (mr *verbs.MR, err error) {
 func (s *session) acquireSRQ() (err error) {
 	config := verbs.SRQConfig{Depth: 1, MaxBuffers: 1}
 	if s.receives() {
-		config.Depth = s.QPs * s.recvDepth
+		config.Depth = s.QPCount * s.recvDepth
 	}
 	switch {
 	case s.Connection == XRC:
@@ -133,18 +133,18 @@ func (s *session) acquireSRQ() (err error) {
 // firstTarget returns the index of the QP that the peer's first lane sends to.
 func (s *session) firstTarget() int {
 	if s.Connection == XRC && (s.Bidirectional || s.Test.Latency) {
-		return s.QPs
+		return s.QPCount
 	}
 	return 0
 }
 
-func (s *session) acquireQPs() error {
-	for i := range s.firstTarget() + s.QPs {
+func (s *session) acquireLanes() error {
+	for i := range s.firstTarget() + s.QPCount {
 		qp, err := s.pd.NewQP(s.qpConfig(i))
 		if s.keep(qp, err) != nil {
 			return err
 		}
-		s.qps, s.keys = append(s.qps, qp), append(s.keys, s.key(qp, i%s.QPs))
+		s.qps, s.keys = append(s.qps, qp), append(s.keys, s.key(qp, i%s.QPCount))
 		if s.Connection == UD {
 			if err := qp.Activate(); err != nil {
 				return err
@@ -223,8 +223,8 @@ func (s *session) path(peer netip.Addr) verbs.Path {
 	return verbs.Path{Local: s.local, Peer: peer, ServiceLevel: uint8(s.ServiceLevel), TrafficClass: uint8(s.TrafficClass)}
 }
 
-// connectQPs connects each QP to its twin among the peer's keys.
-func (s *session) connectQPs(theirs []handshake.Key) error {
+// connectLanes connects each QP to its twin among the peer's keys.
+func (s *session) connectLanes(theirs []handshake.Key) error {
 	if peer := theirs[0].GID; peer.Is4() != s.local.Is4() {
 		return fmt.Errorf("this end uses %s and the peer %s: choose one IP version on both, with --ipv6 or -x", s.local, peer)
 	}

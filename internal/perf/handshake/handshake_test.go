@@ -170,10 +170,10 @@ func TestBothEndsNameTheMismatch(t *testing.T) {
 	client, server := xrocePair(t)
 	answered := make(chan error)
 	go func() { answered <- server.Agree(t.Context(), []Setting{{"-n", "5"}, {"-s", "8"}}) }()
-	if err := client.Agree(t.Context(), []Setting{{"-n", "5"}, {"-s", "64"}}); !errors.Is(err, Mismatch{"-s", "64", "8"}) {
+	if err := client.Agree(t.Context(), []Setting{{"-n", "5"}, {"-s", "64"}}); !errors.Is(err, MismatchError{"-s", "64", "8"}) {
 		t.Errorf("client: %v", err)
 	}
-	if err := <-answered; !errors.Is(err, Mismatch{"-s", "8", "64"}) {
+	if err := <-answered; !errors.Is(err, MismatchError{"-s", "8", "64"}) {
 		t.Errorf("server: %v", err)
 	}
 }
@@ -187,7 +187,7 @@ func TestFailureFollowsEarlierMessages(t *testing.T) {
 	if n, err := client.Hear(t.Context()); n != 7 || err != nil {
 		t.Errorf("heard %d, %v", n, err)
 	}
-	if _, err := client.Hear(t.Context()); !errors.Is(err, Failure("out of memory")) {
+	if _, err := client.Hear(t.Context()); !errors.Is(err, PeerError("out of memory")) {
 		t.Errorf("got %v", err)
 	}
 }

@@ -16,14 +16,14 @@ type Setting struct{ Flag, Value string }
 // valueSize is the room for a Setting's value on the wire.
 const valueSize = 24
 
-// Mismatch is a Setting that the ends disagree on.
-type Mismatch struct{ Flag, Mine, Theirs string }
+// MismatchError is a Setting that the ends disagree on.
+type MismatchError struct{ Flag, Mine, Theirs string }
 
-func (m Mismatch) Error() string {
+func (m MismatchError) Error() string {
 	return fmt.Sprintf("%s is %s here and %s on the peer: give both ends the same", m.Flag, m.Mine, m.Theirs)
 }
 
-// Agree returns a Mismatch for the first setting that the peer has otherwise.
+// Agree returns a MismatchError for the first setting that the peer has otherwise.
 func (p *Peer) Agree(ctx context.Context, settings []Setting) error {
 	var mine []byte
 	for _, s := range settings {
@@ -41,7 +41,7 @@ func (p *Peer) Agree(ctx context.Context, settings []Setting) error {
 		if strings.ContainsFunc(value, func(r rune) bool { return r > unicode.MaxASCII || !unicode.IsPrint(r) }) {
 			value = fmt.Sprintf("%q", value)
 		}
-		return Mismatch{Flag: s.Flag, Mine: s.Value, Theirs: value}
+		return MismatchError{Flag: s.Flag, Mine: s.Value, Theirs: value}
 	}
 	return nil
 }

@@ -14,10 +14,10 @@ import (
 // ErrGone says that the connection to the peer has ended.
 var ErrGone = errors.New("the peer went away")
 
-// Failure is why an xroce peer gave up, in its own words.
-type Failure string
+// PeerError is why an xroce peer gave up, in its own words.
+type PeerError string
 
-func (f Failure) Error() string {
+func (f PeerError) Error() string {
 	return "the peer failed: " + strconv.Quote(string(f))
 }
 
@@ -67,7 +67,7 @@ func (p *Peer) Xroce() bool { return p.xroce }
 // Spoke reports whether a message waits to be read.
 func (p *Peer) Spoke() bool { return len(p.unread) > 0 || len(p.chunks) > 0 }
 
-// Err returns nil while the connection lasts, then ErrGone or a Failure.
+// Err returns nil while the connection lasts, then ErrGone or a PeerError.
 func (p *Peer) Err() error {
 	select {
 	case <-p.ended:
@@ -123,7 +123,7 @@ func (p *Peer) pump() error {
 			return ErrGone
 		}
 	}
-	if _, ok := errors.AsType[Failure](err); ok {
+	if _, ok := errors.AsType[PeerError](err); ok {
 		return err
 	}
 	return gone(err)
@@ -152,7 +152,7 @@ func (p *Peer) readFrame() ([]byte, error) {
 		return nil, err
 	}
 	if header[0] != frameData {
-		return nil, Failure(body)
+		return nil, PeerError(body)
 	}
 	return body, nil
 }

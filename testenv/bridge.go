@@ -54,7 +54,7 @@ func (b *Bridge) wire() (err error) {
 		return err
 	}
 	for i, host := range b.Hosts {
-		host.Port = fmt.Sprintf("port%d", i+1)
+		host.Port = portName(i)
 		if err := host.connect(b.Switch, host.Port, b.opts); err != nil {
 			return err
 		}
@@ -65,10 +65,15 @@ func (b *Bridge) wire() (err error) {
 	return nil
 }
 
+func portName(host int) string { return fmt.Sprintf("port%d", host+1) }
+
+// disableIPv6 keeps the interfaces to come from sending anything of their own.
+func disableIPv6() error { return setSysctls("1", "ipv6/conf/default/disable_ipv6") }
+
 // prepareSwitch makes a bridge that floods multicast, adds no traffic of its
 // own, and passes frames on without judging their IP headers.
 func (b *Bridge) prepareSwitch() error {
-	if err := setSysctls("1", "ipv6/conf/default/disable_ipv6"); err != nil {
+	if err := disableIPv6(); err != nil {
 		return err
 	}
 	err := setSysctls("0", "bridge/bridge-nf-call-iptables", "bridge/bridge-nf-call-ip6tables")

@@ -16,6 +16,7 @@ import (
 const (
 	enterRole    = "testenv-enter"
 	watchdogRole = "testenv-watchdog"
+	switchRole   = "testenv-switch"
 	thisProgram  = "/proc/self/exe"
 )
 
@@ -29,6 +30,8 @@ func init() {
 		err = enterAndExec(os.Args[1], os.Args[2], os.Args[3], os.Args[4:])
 	case watchdogRole:
 		err = watch(os.Args[1:])
+	case switchRole:
+		err = runSwitch(os.Args[1])
 	default:
 		return
 	}

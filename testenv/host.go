@@ -30,7 +30,7 @@ type Host struct {
 	// IPv4 is 192.0.2.N/24 and IPv6 is 2001:db8::N/64, counting hosts from 1.
 	// Below an MTU of 1280 there is no IPv6.
 	IPv4, IPv6 netip.Addr
-	// Port names the other end of the veth pair on a Bridge's Switch.
+	// Port names the other end of the veth pair on a Bridge or a Switch.
 	Port string
 }
 

@@ -18,7 +18,7 @@ const (
 	// namesDir is where 'ip netns' looks for namespaces.
 	namesDir   = "/run/netns"
 	namePrefix = "xroce-"
-	// SwitchName names the namespace of a lasting network's bridge.
+	// SwitchName names the namespace of a lasting network's bridge or switch.
 	SwitchName = namePrefix + "switch"
 )
 
@@ -39,7 +39,9 @@ type NamedHost struct {
 // Up builds the lasting network, whose namespaces have names and stay until
 // Down. Two hosts make a Pair, and any other number a Bridge. If that same
 // network exists, Up only describes it.
-func Up(hosts int, opts Options) ([]NamedHost, error) {
+func Up(hosts int, opts Options) ([]NamedHost, error) { return up(hosts, opts, nil) }
+
+func up(hosts int, opts Options, switched *SwitchConfig) ([]NamedHost, error) {
 	opts, err := opts.withDefaults()
 	if err = cmp.Or(err, checkHosts(hosts)); err != nil {
 		return nil, err
@@ -50,9 +52,12 @@ func Up(hosts int, opts Options) ([]NamedHost, error) {
 	}
 	defer unlock()
 	if len(existingNames()) == 0 {
-		if err := buildNamed(hosts, opts); err != nil {
+		if err := buildNamed(hosts, opts, switched); err != nil {
 			return nil, errors.Join(err, removeNames())
 		}
+	}
+	if !slices.Equal(existingNames(), namesFor(hosts, hosts != pairHosts || switched != nil)) || !runsSwitch(switched) {
+		return nil, ErrDifferent
 	}
 	return describeNamed(hosts, opts)
 }
@@ -88,25 +93,28 @@ func lockNames() (unlock func(), err error) {
 }
 
 // namesFor lists a network's names, in the order that it makes its namespaces.
-func namesFor(hosts int) []string {
+func namesFor(hosts int, withSwitch bool) []string {
 	var names []string
 	for i := range hosts {
 		names = append(names, HostName(i+1))
 	}
-	if hosts != pairHosts {
+	if withSwitch {
 		names = append(names, SwitchName)
 	}
 	return names
 }
 
 func existingNames() []string {
-	return slices.DeleteFunc(namesFor(MaxHosts), func(name string) bool {
+	return slices.DeleteFunc(namesFor(MaxHosts, true), func(name string) bool {
 		_, err := os.Stat(filepath.Join(namesDir, name))
 		return errors.Is(err, fs.ErrNotExist)
 	})
 }
 
-func buildNamed(hosts int, opts Options) error {
+func buildNamed(hosts int, opts Options, switched *SwitchConfig) error {
+	if switched != nil {
+		return buildNamedSwitch(*switched, opts)
+	}
 	if hosts == pairHosts {
 		pair, err := NewPair(opts)
 		if err != nil {
@@ -126,7 +134,7 @@ func (n *network) name() error {
 	if err := shareNames(); err != nil {
 		return fmt.Errorf("make %s a shared mount: %w", namesDir, err)
 	}
-	for i, name := range namesFor(len(n.Hosts)) {
+	for i, name := range namesFor(len(n.Hosts), len(n.namespaces) > len(n.Hosts)) {
 		path := filepath.Join(namesDir, name)
 		if err := os.WriteFile(path, nil, 0o444); err != nil {
 			return err
@@ -152,14 +160,11 @@ func shareNames() error {
 }
 
 func describeNamed(hosts int, opts Options) ([]NamedHost, error) {
-	if !slices.Equal(existingNames(), namesFor(hosts)) {
-		return nil, ErrDifferent
-	}
 	named := make([]NamedHost, hosts)
 	for i := range named {
 		host := &named[i]
 		host.Name, host.Interface = HostName(i+1), hostInterface
-		err := withNamedLink(host.Name, func(link netlink.Link) error {
+		err := withNamedLink(host.Name, hostInterface, func(link netlink.Link) error {
 			if link.Attrs().MTU != opts.MTU || link.Attrs().NumTxQueues != opts.Queues {
 				return ErrDifferent
 			}
@@ -173,15 +178,15 @@ func describeNamed(hosts int, opts Options) ([]NamedHost, error) {
 	return named, nil
 }
 
-// withNamedLink calls f in a named host, with that host's interface.
-func withNamedLink(name string, f func(netlink.Link) error) error {
+// withNamedLink calls f in a named namespace, with one of its interfaces.
+func withNamedLink(name, iface string, f func(netlink.Link) error) error {
 	ns, err := openNamespace(filepath.Join(namesDir, name))
 	if err != nil {
 		return err
 	}
 	defer ns.file.Close()
 	return ns.Do(func() error {
-		link, err := netlink.LinkByName(hostInterface)
+		link, err := netlink.LinkByName(iface)
 		if err != nil {
 			return err
 		}
@@ -190,10 +195,11 @@ func withNamedLink(name string, f func(netlink.Link) error) error {
 }
 
 func removeNames() (err error) {
+	_ = stopSwitchProcess() // If there is one and this fails, it ends with its ports.
 	for _, name := range existingNames() {
 		// An agent would keep its namespace alive, but ends with its interface.
 		// These two steps fail where there is nothing left for them to do.
-		_ = withNamedLink(name, netlink.LinkDel)
+		_ = withNamedLink(name, hostInterface, netlink.LinkDel)
 		path := filepath.Join(namesDir, name)
 		_ = unix.Unmount(path, unix.MNT_DETACH)
 		err = errors.Join(err, os.Remove(path))

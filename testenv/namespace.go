@@ -1,14 +1,15 @@
 // Package testenv builds networks of Linux namespaces for tests and
-// demonstrations: two hosts on a veth pair, or several on a bridge. It needs
-// root, and never touches the machine's own interfaces.
+// demonstrations: two hosts on a veth pair, or several on a bridge or on a
+// switch that delays, drops and marks. It needs root, and never touches the
+// machine's own interfaces.
 //
 // A network leaves nothing behind, even if its process is killed. Its
 // namespaces have no names and last only while something holds them, and a
 // watchdog process ends whatever still runs in them.
 //
-// The watchdog, and the first moments of each Command, are the importing
-// program started again under a special name. This package's init function
-// takes those runs over, so they never reach main.
+// The watchdog, the lasting network's switch and the first moments of each
+// Command are the importing program started again under a special name. This
+// package's init function takes those runs over, so they never reach main.
 package testenv
 
 import (

@@ -20,13 +20,18 @@ func testenvCommand() *cli.Command {
 			{
 				Name:  "up",
 				Usage: "build the test network, unless it exists",
-				Flags: []cli.Flag{
+				Flags: append([]cli.Flag{
 					&cli.IntFlag{Name: "hosts", Value: 2, Usage: "two hosts share a veth pair; any other number, a bridge"},
 					&cli.IntFlag{Name: "mtu", Value: testenv.DefaultMTU, Usage: "MTU of every link"},
 					&cli.IntFlag{Name: "queues", Value: 1, Usage: "queues of every link"},
-				},
-				Before: refuseOperands,
-				Action: testenvUp,
+				}, switchFlags()...),
+				Description: switchHelp,
+				Before:      refuseOperands,
+				Action:      testenvUp,
+			},
+			{
+				Name: "stats", Usage: "print the counts of the test switch's ports",
+				Flags: []cli.Flag{jsonFlag()}, Before: refuseOperands, Action: testenvStats,
 			},
 			{Name: "down", Usage: "remove the test network, if it exists", Before: refuseOperands, Action: testenvDown},
 		},
@@ -41,7 +46,7 @@ func refuseOperands(c *cli.Context) error {
 }
 
 func testenvUp(c *cli.Context) error {
-	hosts, err := testenv.Up(c.Int("hosts"), testenv.Options{MTU: c.Int("mtu"), Queues: c.Int("queues")})
+	hosts, err := buildTestenv(c)
 	if errors.Is(err, testenv.ErrDifferent) {
 		return fmt.Errorf("%w; remove it with `xroce testenv down`", err)
 	}
@@ -53,6 +58,18 @@ func testenvUp(c *cli.Context) error {
 	}
 	printNextSteps(c.App.Writer, hosts)
 	return nil
+}
+
+func buildTestenv(c *cli.Context) ([]testenv.NamedHost, error) {
+	opts := testenv.Options{MTU: c.Int("mtu"), Queues: c.Int("queues")}
+	if !wantsSwitch(c) {
+		return testenv.Up(c.Int("hosts"), opts)
+	}
+	config, err := switchConfig(c)
+	if err != nil {
+		return nil, err
+	}
+	return testenv.UpSwitch(config, opts)
 }
 
 func printHosts(w io.Writer, hosts []testenv.NamedHost) error {

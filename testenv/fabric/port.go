@@ -1,7 +1,6 @@
 package fabric
 
 import (
-	"errors"
 	"fmt"
 	"time"
 
@@ -82,8 +81,6 @@ func (p Port) Check() error {
 		return fmt.Errorf("ECN thresholds of %d and %d bytes are out of order: give the lower first", p.ECN.Min, p.ECN.Max)
 	case p.PFC.XOn < 0 || p.PFC.XOn > p.PFC.XOff:
 		return fmt.Errorf("PFC cannot pause at %d bytes and resume at %d: resume at fewer", p.PFC.XOff, p.PFC.XOn)
-	case p.Rate == 0 && (p.ECN.Max > 0 || p.QueueLimit > 0):
-		return errors.New("a port without a rate has no queue to limit or mark: give it a rate")
 	}
 	return nil
 }

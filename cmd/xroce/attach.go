@@ -38,6 +38,7 @@ func attachCommand() *cli.Command {
 			&cli.BoolFlag{Name: "foreground", Usage: "run the agent in this process, and log to standard error"},
 			&cli.StringFlag{Name: "group", Usage: "let members of group `NAME` open the device, besides root"},
 			&cli.StringFlag{Name: "mode", Value: loader.Auto.String(), Usage: "run XDP in `MODE` auto, native or generic"},
+			&cli.StringFlag{Name: "cc", Usage: "control congestion by `ALGORITHM` delay, dcqcn or none"},
 			&cli.StringSliceFlag{Name: "pkey", DefaultText: "0xffff", Usage: "add `PKEY` to the P_Key table; repeat it for more"},
 			&cli.IntSliceFlag{Name: "zero-copy-queue", Usage: "send without copying on `QUEUE`, which must receive nothing; repeat it for more"},
 			&cli.IntFlag{Name: "user-contexts", Value: agent.DefaultUserContexts, Usage: "allow each user `N` contexts"},
@@ -79,6 +80,7 @@ func agentConfig(c *cli.Context) (config agent.Config, err error) {
 		}
 	}
 	config.Group, config.ZeroCopyQueues = c.String("group"), c.IntSlice("zero-copy-queue")
+	config.Congestion = strings.ToLower(c.String("cc"))
 	config.UserContexts, config.UserMemory = c.Int("user-contexts"), c.Int("user-memory")<<20
 	return config, nil
 }

@@ -128,6 +128,7 @@ func TestBadInput(t *testing.T) {
 		"attach xr0 --pkey 1 --pkey 1":     `given twice`,
 		"attach xr0 --user-memory 0":       `give a number from 1`,
 		"attach xr0 --zero-copy-queue 1":   `no zero-copy`,
+		"attach xr0 --cc reno":             `no congestion control called "reno"`,
 		"detach xr0":                       `not attached`,
 		"stats xr0":                        `no xroce agent.*xroce attach xr0`,
 		"stats":                            `no xroce agent.*xroce attach`,
@@ -164,10 +165,10 @@ func TestForegroundAgentDetachesOnASignal(t *testing.T) {
 	t.Parallel()
 	host := testenv.StartPair(t, testenv.Options{}).A
 	bare := describeLinks(t, host)
-	agent := xrocetest.Start(t, host.Namespace, xrocetest.Binary(t), "attach", "xr0", "--foreground", "--pkey", "0x8001", "--pkey=0xffff")
+	agent := xrocetest.Start(t, host.Namespace, xrocetest.Binary(t), "attach", "xr0", "--foreground", "--cc", "none", "--pkey", "0x8001", "--pkey=0xffff")
 	agent.Await("attached")
 	status := succeed(t, host, "status")
-	for _, want := range []string{"xr0: up", fmt.Sprint("pid ", agent.Pid), "0x8001 0xffff", "GID 0     192.0.2.1", "path up to 4096"} {
+	for _, want := range []string{"xr0: up", fmt.Sprint("pid ", agent.Pid), "0x8001 0xffff", "cc        none", "GID 0     192.0.2.1", "path up to 4096"} {
 		if !strings.Contains(status, want) {
 			t.Errorf("%q is missing from\n%s", want, status)
 		}

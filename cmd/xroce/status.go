@@ -66,6 +66,7 @@ func printStatus(w io.Writer, s *control.Status) error {
 
 	row("mode", s.Mode+": "+s.ModeReason)
 	row("MTU", describeMTU(s))
+	row("cc", s.Congestion)
 	users := "root"
 	if s.Group != "" {
 		users += " and group " + s.Group

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -55,6 +56,7 @@ func (a *Agent) Status() control.Status {
 		PathMTU:    wire.MTUForLink(port.LinkMTU),
 		Addresses:  []control.AddressStatus{},
 		PKeys:      port.PKeys,
+		Congestion: cmp.Or(port.Congestion, "default"),
 		Contexts:   a.contexts(),
 	}
 	for gid, addr := range port.Addresses {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/xroce/xroce/internal/wire"
 	"github.com/xroce/xroce/loader"
+	"github.com/xroce/xroce/verbs/congestion"
 )
 
 const (
@@ -31,6 +32,8 @@ type Config struct {
 	Group string
 	// PKeys is the P_Key table. It defaults to wire.DefaultPKey alone.
 	PKeys []wire.PKey
+	// Congestion names the algorithm that programs get unless they choose one.
+	Congestion string
 	// ZeroCopyQueues are queues on which nothing is received, set aside for zero-copy.
 	ZeroCopyQueues []int
 	// UserContexts is how many contexts one user may hold.
@@ -53,6 +56,9 @@ func (c Config) withDefaults() (Config, error) {
 	}
 	if len(c.PKeys) == 0 {
 		c.PKeys = []wire.PKey{wire.DefaultPKey}
+	}
+	if _, err := congestion.Named(c.Congestion); err != nil {
+		return c, err
 	}
 	return c, checkPKeys(c.PKeys)
 }

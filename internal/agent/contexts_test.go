@@ -100,11 +100,11 @@ func TestMulticastMembership(t *testing.T) {
 	}
 }
 
-func TestPKeyTable(t *testing.T) {
+func TestPortCarriesTheConfiguration(t *testing.T) {
 	pkeys := []wire.PKey{0x8001, wire.DefaultPKey}
-	pair, _ := attached(t, agent.Config{PKeys: pkeys})
-	if got := open(t, pair.A).Port().PKeys; !slices.Equal(got, pkeys) {
-		t.Errorf("got %v, want %v", got, pkeys)
+	pair, _ := attached(t, agent.Config{PKeys: pkeys, Congestion: "none"})
+	if got := open(t, pair.A).Port(); !slices.Equal(got.PKeys, pkeys) || got.Congestion != "none" {
+		t.Errorf("got %+v", got)
 	}
 }
 

@@ -14,7 +14,7 @@ import (
 // that GID 0 is otherwise the best address. It needs a.mu.
 func (a *Agent) updatePort() {
 	port := a.state.Port
-	port.PKeys = a.config.PKeys
+	port.PKeys, port.Congestion = a.config.PKeys, a.config.Congestion
 	for slot := range a.tenants {
 		if slot != maps.AgentSlot {
 			port.Addresses = updateTable(a.port.Addresses, port.Addresses)

@@ -40,6 +40,7 @@ type Status struct {
 	PathMTU    wire.MTU        `json:"path_mtu"`
 	Addresses  []AddressStatus `json:"addresses"`
 	PKeys      []wire.PKey     `json:"pkeys"`
+	Congestion string          `json:"congestion"`
 	// Contexts leaves out the agent's own.
 	Contexts []ContextStatus `json:"contexts"`
 }

@@ -65,7 +65,7 @@ func TestSwitchCarriesTheKernelsTraffic(t *testing.T) {
 			frame, info, err := capture.ReadPacketData()
 			must(t, err)
 			if bytes.HasSuffix(frame, payload) {
-				if len(info.AncillaryData) != 1 || info.AncillaryData[0] != 0x6007 {
+				if len(info.AncillaryData) != 1 || info.AncillaryData[0] != 7 {
 					t.Errorf("the tag came as %v", info.AncillaryData)
 				}
 				return

@@ -37,7 +37,7 @@ func (n *Network) receiveEvents() {
 		}
 		switch {
 		case errors.Is(err, unix.ENOBUFS): // events were lost
-			n.observer.LinkChanged()
+			n.linkChanged()
 			n.markOutdated()
 		case err != nil:
 			n.observer.Lost(fmt.Errorf("receive the kernel's events: %w", err))
@@ -60,12 +60,17 @@ func (n *Network) handleEvent(event *syscall.NetlinkMessage) {
 	case unix.RTM_DELNEIGH, unix.RTM_GETNEIGH:
 	case unix.RTM_NEWLINK:
 		if int(nl.DeserializeIfInfomsg(event.Data).Index) == n.index {
-			n.observer.LinkChanged()
+			n.linkChanged()
 		}
 		n.markOutdated()
 	default:
 		n.markOutdated()
 	}
+}
+
+func (n *Network) linkChanged() {
+	n.speedKnown.Store(false)
+	n.observer.LinkChanged()
 }
 
 func (n *Network) neighborChanged(h hop) {

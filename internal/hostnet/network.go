@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"reflect"
 	"sync"
+	"sync/atomic"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -24,6 +25,8 @@ type State struct {
 	Name string
 	// Port has no P_Keys, and its addresses are in order with no gaps.
 	Port driver.Port
+	// Speed is in Mbit/s, or 0 if the driver does not know it.
+	Speed uint32
 	// VLANs has the tag of each address in Port, or 0 for none.
 	VLANs map[netip.Addr]wire.VLAN
 }
@@ -49,9 +52,11 @@ type Network struct {
 	events    *nl.NetlinkSocket
 	solicitor *solicitor
 
-	outdated chan struct{}
-	closing  chan struct{}
-	workers  sync.WaitGroup
+	// speedKnown spares most readings a question that some drivers put to their firmware.
+	speedKnown atomic.Bool
+	outdated   chan struct{}
+	closing    chan struct{}
+	workers    sync.WaitGroup
 
 	mu        sync.Mutex
 	view      *view
@@ -137,7 +142,11 @@ func (n *Network) refresh() error {
 		return err
 	}
 	n.view = v
-	if state := v.state(); !reflect.DeepEqual(state, n.state) {
+	state := v.state()
+	if state.Speed = n.state.Speed; !n.speedKnown.Swap(true) {
+		state.Speed = readSpeed(n.requests.Socket.GetFd(), state.Name)
+	}
+	if !reflect.DeepEqual(state, n.state) {
 		n.state = state
 		n.observer.StateChanged(state)
 	}

@@ -58,6 +58,18 @@ func readQueues(index int) (Queues, error) {
 	return queues, nil
 }
 
+// readSpeed asks through any socket of the interface's namespace.
+func readSpeed(fd int, name string) uint32 {
+	const low, high, last = 3, 7, 10 // the words of struct ethtool_cmd, which splits the speed
+	settings := []uint32{unix.ETHTOOL_GSET, last: 0}
+	err := ethtool(fd, name, settings)
+	speed := settings[low]&0xffff | settings[high]<<16
+	if err != nil || int32(speed) == unix.SPEED_UNKNOWN {
+		return 0
+	}
+	return speed
+}
+
 // ethtool runs a command whose structure is all 32-bit words. The usual library
 // for this lets the kernel overrun its fixed buffer for the RSS table.
 func ethtool(fd int, name string, words []uint32) error {

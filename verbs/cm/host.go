@@ -1,0 +1,150 @@
+package cm
+
+import (
+	"errors"
+	"io"
+	"maps"
+	"slices"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/xroce/xroce/internal/cmcore"
+	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/hostnet"
+	"github.com/xroce/xroce/verbs"
+)
+
+// Host is a program's link to the connection managers of a network namespace.
+// One is enough for any number of connections.
+type Host struct {
+	namespace *hostnet.Namespace
+	links     []*link
+	watchers  sync.WaitGroup
+
+	// opening guards devices, which is nil once the host is closed.
+	opening sync.Mutex
+	devices map[string]*verbs.Device
+
+	// mu guards the rest, the links' IDs, and each ID's mailbox. Nothing blocks under it.
+	mu         sync.Mutex
+	closed     bool
+	lastHandle cmcore.Handle
+	// dependents use the shared devices, and must close before those do.
+	dependents map[io.Closer]struct{}
+}
+
+// Open reaches the agents of the named interfaces, in the calling thread's network
+// namespace. With no names, it reaches all that have an agent at the time.
+func Open(interfaces ...string) (_ *Host, err error) {
+	if len(interfaces) == 0 {
+		if interfaces, err = control.List(); err != nil {
+			return nil, err
+		}
+	}
+	if len(interfaces) == 0 {
+		return nil, fail(unix.ENODEV, "no xroce agent is running in this network namespace; start one with `sudo xroce attach IFACE`")
+	}
+	h := &Host{lastHandle: 1, devices: map[string]*verbs.Device{}, dependents: map[io.Closer]struct{}{}}
+	if h.namespace, err = hostnet.CurrentNamespace(); err != nil {
+		return nil, err
+	}
+	// An agent that refuses this user must not hide those that do not.
+	var refusal error
+	for _, name := range interfaces {
+		session, err := control.Dial(name, control.CMSession)
+		if err != nil {
+			refusal = err
+			continue
+		}
+		h.links = append(h.links, newLink(h, session))
+	}
+	if len(h.links) == 0 {
+		return nil, errors.Join(refusal, h.Close())
+	}
+	return h, nil
+}
+
+// Device returns a context on one of the host's interfaces, which all callers
+// share and Close closes. QPs from the program's other contexts serve as well.
+func (h *Host) Device(name string) (*verbs.Device, error) {
+	h.opening.Lock()
+	defer h.opening.Unlock()
+	if h.devices == nil {
+		return nil, errClosed
+	}
+	if h.devices[name] != nil {
+		return h.devices[name], nil
+	}
+	var device *verbs.Device
+	err := h.namespace.Do(func() (err error) {
+		device, err = verbs.Open(name, verbs.Options{})
+		return err
+	})
+	if err == nil {
+		h.devices[name] = device
+	}
+	return device, err
+}
+
+// Close ends every connection and listener of the host, and closes its devices.
+func (h *Host) Close() error {
+	h.mu.Lock()
+	wasClosed, dependents := h.closed, slices.Collect(maps.Keys(h.dependents))
+	h.closed = true
+	h.mu.Unlock()
+	if wasClosed {
+		return nil
+	}
+	var closing sync.WaitGroup
+	for _, dependent := range dependents {
+		closing.Go(func() { _ = dependent.Close() }) // its own calls report what was lost
+	}
+	closing.Wait()
+	for _, l := range h.links {
+		l.session.Close()
+	}
+	h.watchers.Wait()
+
+	h.opening.Lock()
+	defer h.opening.Unlock()
+	err := h.namespace.Close()
+	for _, device := range h.devices {
+		err = errors.Join(err, device.Close())
+	}
+	h.devices = nil
+	return err
+}
+
+// adopt has Close close a dependent first.
+func (h *Host) adopt(dependent io.Closer) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.closed {
+		return errClosed
+	}
+	h.dependents[dependent] = struct{}{}
+	return nil
+}
+
+func (h *Host) disown(dependent io.Closer) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	delete(h.dependents, dependent)
+}
+
+func (h *Host) newHandle() cmcore.Handle {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.lastHandle += 2
+	return h.lastHandle
+}
+
+// liveLinks returns the links whose agents are still there.
+func (h *Host) liveLinks() ([]*link, error) {
+	live := slices.DeleteFunc(slices.Clone(h.links), (*link).lost)
+	if len(live) == 0 {
+		return nil, h.links[0].lostError()
+	}
+	return live, nil
+}

@@ -1,0 +1,115 @@
+package cm
+
+import (
+	"errors"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/xroce/xroce/internal/cmcore"
+	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/control/ipc"
+)
+
+// A link is the session with the agent of one interface.
+type link struct {
+	host    *Host
+	session *control.Session
+	ids     map[cmcore.Handle]*ID // guarded by host.mu
+}
+
+func newLink(h *Host, session *control.Session) *link {
+	l := &link{host: h, session: session, ids: map[cmcore.Handle]*ID{}}
+	control.CMEvent.Handle(session.Conn, l.receive)
+	h.watchers.Go(l.watch)
+	return l
+}
+
+func (l *link) lost() bool { return l.session.Context().Err() != nil }
+
+func (l *link) lostError() error {
+	l.host.mu.Lock()
+	defer l.host.mu.Unlock()
+	return l.lostErrorLocked()
+}
+
+func (l *link) lostErrorLocked() error {
+	if l.host.closed {
+		return errClosed
+	}
+	return fail(unix.ENODEV, "%v", l.session.Explain(ipc.ErrClosed))
+}
+
+// call runs a command and waits for the outcome.
+func (l *link) call(command cmcore.Command) (port uint16, err error) {
+	result, err := control.Call(l.session, control.CMCall, command)
+	switch {
+	case errors.Is(err, control.ErrNoAgent):
+		return 0, l.lostError()
+	case err == nil && result.Err != nil:
+		return 0, result.Err
+	}
+	return result.Port, err
+}
+
+// tell sends a command whose outcome is an event.
+func (l *link) tell(command cmcore.Command) error {
+	if l.lost() {
+		return l.lostError()
+	}
+	control.CMTell.Send(l.session.Conn, command)
+	return nil
+}
+
+func (l *link) receive(news cmcore.Event) {
+	l.host.mu.Lock()
+	defer l.host.mu.Unlock()
+	id := l.ids[news.ID]
+	switch {
+	case news.Type == cmcore.Requested:
+		l.receiveRequest(news)
+	case id == nil:
+	case news.Type == cmcore.Unconfirmed:
+		go id.confirmByData()
+	default:
+		id.post(newEvent(id, news))
+	}
+}
+
+func (l *link) receiveRequest(news cmcore.Event) {
+	listener := l.ids[news.Listener]
+	if listener == nil { // it closed while the news was on its way
+		control.CMTell.Send(l.session.Conn, cmcore.Command{Op: cmcore.Close, ID: news.ID})
+		return
+	}
+	id := newRequestID(listener, l, news)
+	l.ids[news.ID] = id
+	event := newEvent(id, news)
+	event.Listener = listener
+	listener.post(event)
+}
+
+// watch tells each ID when the last of its devices has gone.
+func (l *link) watch() {
+	<-l.session.Done()
+	l.host.mu.Lock()
+	defer l.host.mu.Unlock()
+	ids := l.ids
+	l.ids = map[cmcore.Handle]*ID{}
+	for handle, id := range ids {
+		if !slices.ContainsFunc(l.host.links, func(other *link) bool { return other.ids[handle] == id }) {
+			id.post(&Event{Type: EventDeviceRemoval, ID: id, Err: l.lostErrorLocked()})
+		}
+	}
+}
+
+// enrol routes a handle's events to an ID or, given nil, to nobody.
+func (l *link) enrol(handle cmcore.Handle, id *ID) {
+	l.host.mu.Lock()
+	defer l.host.mu.Unlock()
+	if id == nil {
+		delete(l.ids, handle)
+	} else {
+		l.ids[handle] = id
+	}
+}

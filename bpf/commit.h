@@ -18,7 +18,8 @@ STAGE execute(struct packet *p NONNULL, struct qp *qp NONNULL)
 	bool touches_memory = r->action != ACTION_NONE || r->read_length;
 
 	if (!p->plan.needs_library) {
-		if (r->action == ACTION_ATOMIC ? run_atomic(p, qp) : r->action && place_payload(p))
+		if (r->action == ACTION_ATOMIC ? run_atomic(p, qp)
+					       : r->action && place_short(p) && place_payload(p))
 			return STOP;
 		if (touches_memory)
 			COUNT(placed_in_xdp);
@@ -31,7 +32,7 @@ STAGE execute(struct packet *p NONNULL, struct qp *qp NONNULL)
 }
 
 /* Makes the plan's state the QP's. Nothing can fail from here on. */
-STAGE advance(struct packet *p NONNULL, struct qp *qp NONNULL)
+STEP advance(struct packet *p, struct qp *qp)
 {
 	const struct record *r = &p->record;
 	struct responder *next = &p->next;
@@ -125,7 +126,7 @@ static __always_inline bool can_answer_now(const struct packet *p)
 	return inbox && inbox_fill(inbox) < INBOX_BACKLOG;
 }
 
-STAGE commit(struct xdp_md *ctx, struct packet *p NONNULL, struct qp *qp NONNULL)
+STEP commit(struct xdp_md *ctx, struct packet *p, struct qp *qp)
 {
 	struct record *r = &p->record;
 

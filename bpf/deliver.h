@@ -16,7 +16,7 @@ static __always_inline bool pkeys_match(__u16 ours, __u16 theirs)
 }
 
 /* Whether the packet's addresses are the path's, reversed. */
-STAGE came_by(const struct packet *p NONNULL, const struct path *path NONNULL)
+STEP came_by(const struct packet *p, const struct path *path)
 {
 	const __u64 *got = (const __u64 *)p->datagram, *sent = (const __u64 *)path->network;
 	const __u32 *got4 = (const __u32 *)got, *sent4 = (const __u32 *)sent;
@@ -70,7 +70,7 @@ static __always_inline bool speaks(const struct qp *qp, const struct headers *h)
 }
 
 /* Checks that the QP takes such a frame from this sender. */
-STAGE admit(struct packet *p NONNULL, const struct qp *qp NONNULL, __u32 needed)
+STEP admit(struct packet *p, const struct qp *qp, __u32 needed)
 {
 	__u32 accepts = READ_ONCE(qp->accepts);
 
@@ -149,7 +149,7 @@ static __always_inline void respond_to_frame(struct xdp_md *ctx, struct packet *
  * every odd phase to move on. The lock's barriers order the phase around all
  * that is read or written in between.
  */
-static __always_inline int deliver_requests(struct xdp_md *ctx, struct packet *p, struct qp *qp)
+STEP deliver_requests(struct xdp_md *ctx, struct packet *p, struct qp *qp)
 {
 	struct context *context = inner_element(&xr_contexts, p->to.slot, 0);
 	__u64 *phase;
@@ -170,7 +170,7 @@ static __always_inline int deliver_requests(struct xdp_md *ctx, struct packet *p
 	return GO_ON;
 }
 
-STAGE deliver_responses(struct packet *p NONNULL, const struct qp *qp NONNULL)
+STEP deliver_responses(struct packet *p, const struct qp *qp)
 {
 	if (admit(p, qp, p->h.op.operation == OP_CNP ? ~0 : ACCEPTS_RESPONSES))
 		return STOP;
@@ -203,7 +203,7 @@ STAGE deliver(struct xdp_md *ctx, struct packet *p NONNULL, __u32 qpn)
 }
 
 /* The packet was validated once. A QP that cannot take it loses only its own copy. */
-static __always_inline int deliver_to_group(struct xdp_md *ctx, struct packet *p)
+STEP deliver_to_group(struct xdp_md *ctx, struct packet *p)
 {
 	const struct group *group = bpf_map_lookup_elem(&xr_groups, &p->envelope.dest);
 
@@ -215,8 +215,7 @@ static __always_inline int deliver_to_group(struct xdp_md *ctx, struct packet *p
 }
 
 /* Handles the packet of length bytes, from BTH through pad, at offset in the datagram. */
-static __always_inline int handle_packet(struct xdp_md *ctx, struct packet *p, __u32 offset,
-					 __u32 length)
+STEP handle_packet(struct xdp_md *ctx, struct packet *p, __u32 offset, __u32 length)
 {
 	if (parse_transport(p, offset, length))
 		return STOP;

@@ -53,7 +53,7 @@ static __always_inline void fold_step(__u8 *out, const __u8 *message, const __u8
 }
 
 /* Divides the first steps * FOLD_STEP bytes of the datagram. */
-STAGE fold_quotient(struct packet *p NONNULL, __u32 steps)
+STEP fold_quotient(struct packet *p, __u32 steps)
 {
 	const __u8 *message = p->datagram;
 	__u8 *quotient = p->quotient + FOLD_HISTORY;
@@ -66,7 +66,7 @@ STAGE fold_quotient(struct packet *p NONNULL, __u32 steps)
 	return 0;
 }
 
-STAGE fold_remainder(struct packet *p NONNULL, __u32 divided)
+STEP fold_remainder(struct packet *p, __u32 divided)
 {
 	enum {
 		LONGEST = FOLD_DEGREE + FOLD_STEP
@@ -109,7 +109,7 @@ static __always_inline void unmask_variant(__u8 *ip, bool ipv6, struct variant_f
 	*(__u64 *)(ip + (ipv6 ? IPV6_LEN : IPV4_LEN) + 6) = old.transport;
 }
 
-STAGE check_icrc(struct packet *p NONNULL)
+STEP check_icrc(struct packet *p)
 {
 	__u64 length = AT_MOST(p->envelope.length - ICRC_LEN, MAX_DATAGRAM);
 	__u32 claimed = *(__u32 *)(p->datagram + length);

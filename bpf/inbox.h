@@ -40,7 +40,7 @@ static __always_inline void fill_entry(struct bpf_dynptr *entry, struct packet *
  * sets the wake word and then looks for reserved entries, so with a full barrier
  * on each side one of the two sees the other.
  */
-STAGE wake_flags(struct packet *p NONNULL, bool backlog)
+STEP wake_flags(struct packet *p, bool backlog)
 {
 	struct context *context = inner_element(&xr_contexts, p->to.slot, 0);
 	const struct record *r = &p->record;

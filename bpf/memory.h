@@ -100,6 +100,37 @@ static __always_inline __u64 *target_word(const struct packet *p, __u64 offset)
 	return page ? (__u64 *)(page->bytes + (address & (PAGE_BYTES - 8))) : NULL;
 }
 
+enum {
+	SHORT_COPY = 256
+};
+
+/*
+ * Places a short payload a word at a time, which takes less than calling a helper.
+ * The last store holds the last byte, and no earlier one does.
+ */
+STEP place_short(struct packet *p)
+{
+	__u64 length = p->h.payload_length, offset = p->plan.target % PAGE_BYTES;
+	const __u8 *from = payload(p);
+	struct page_bytes *page;
+	__u8 *to;
+
+	barrier_var(offset);
+	barrier_var(length);
+	if (length < 8 || length > SHORT_COPY || offset > PAGE_BYTES - SHORT_COPY ||
+	    !(page = page_at(p->to.slot, p->plan.target)))
+		return STOP;
+	to = page->bytes + offset;
+	length -= 8;
+	barrier_var(length);
+	for (__u64 at = 0; at < length; at += 8)
+		WRITE_ONCE(*(__u64 *)(to + at), *(const __u64 *)(from + at));
+	if (!stores_are_ordered)
+		full_barrier(&p->fence);
+	WRITE_ONCE(*(__u64 *)(to + length), *(const __u64 *)(from + length));
+	return GO_ON;
+}
+
 /*
  * Programs spin on the end of a message, so that becomes visible last, and in
  * one store if it is an aligned word.

@@ -7,11 +7,15 @@
 #include "opcode.h"
 #include "sync.h"
 
-/* The verifier checks a global function once, whoever calls it and however often. */
+/*
+ * A stage is a global function, which the verifier checks once whoever calls it.
+ * A step is inlined: with return thunks, a call costs more than most checks do.
+ */
 #define STAGE __noinline int
+#define STEP static __always_inline int
 #define NONNULL __attribute__((btf_decl_tag("arg:nonnull")))
 
-/* A stage returns GO_ON, or STOP once it has counted why. */
+/* Unless it says otherwise, each returns GO_ON, or STOP once it has counted why. */
 enum {
 	GO_ON,
 	STOP

@@ -51,7 +51,7 @@ static __always_inline __u32 find_roce(struct xdp_md *ctx, __u32 *vlan)
 }
 
 /* Copies the datagram into the workspace, fragments and all, and reads its addresses. */
-STAGE load_datagram(struct xdp_md *ctx, struct packet *p NONNULL, __u32 offset)
+STEP load_datagram(struct xdp_md *ctx, struct packet *p, __u32 offset)
 {
 	struct envelope *e = &p->envelope;
 	const __u8 *ip = p->datagram;
@@ -92,7 +92,7 @@ static __always_inline __u32 bth_offset(bool ipv6)
 }
 
 /* Checks IP and UDP, and cuts Ethernet's padding off the datagram. */
-STAGE check_envelope(struct packet *p NONNULL)
+STEP check_envelope(struct packet *p)
 {
 	struct envelope *e = &p->envelope;
 	const __u8 *ip = p->datagram;
@@ -191,7 +191,7 @@ static __always_inline int open_bundle(struct packet *p)
  * Reads the next packet of a bundle. It has its length where the destination QP
  * would be, and must be of the QP's service and travel the bundle's way.
  */
-STAGE next_in_bundle(struct packet *p NONNULL, __u32 service, bool responses)
+STEP next_in_bundle(struct packet *p, __u32 service, bool responses)
 {
 	__u32 at = p->envelope.cursor, left = p->envelope.length - ICRC_LEN - at, length;
 	__u8 operation;

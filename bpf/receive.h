@@ -62,7 +62,7 @@ STAGE claim_receive(struct packet *p NONNULL)
 }
 
 /* Takes the receive off its queue if the packet was committed, and unlocks the queue. */
-STAGE finish_claim(struct packet *p NONNULL, bool committed)
+STEP finish_claim(struct packet *p, bool committed)
 {
 	struct recv_queue *queue = recv_queue(p, p->plan.claim_queue);
 
@@ -77,7 +77,7 @@ STAGE finish_claim(struct packet *p NONNULL, bool committed)
 }
 
 /* Checks that length more bytes fit the held receive. Returns the fault, if any. */
-STAGE check_receive(struct packet *p NONNULL, __u32 length)
+STEP check_receive(struct packet *p, __u32 length)
 {
 	const struct recv_queue *queue = recv_queue(p, p->next.receive_queue);
 	const struct receive *receive = &p->next.receive;

@@ -112,7 +112,7 @@ STAGE build_reply(struct packet *p NONNULL, const struct qp *qp NONNULL)
 }
 
 /* Writes the reply over the frame, and returns the frame's verdict. */
-STAGE send_reply(struct xdp_md *ctx, struct packet *p NONNULL)
+STEP send_reply(struct xdp_md *ctx, struct packet *p)
 {
 	__u64 link = link_length(&p->reply_path), length = AT_MOST(p->reply_length, BLOCK_LEN);
 	struct counters *counters = element(&xr_counters, 0);

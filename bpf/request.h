@@ -26,7 +26,7 @@ static __always_inline int need_receive(struct packet *p)
 	return claim == CLAIMED ? FAULT_NONE : claim == NOTHING_POSTED ? NOT_READY : DROPPED;
 }
 
-STAGE check_send(struct packet *p NONNULL)
+STEP check_send(struct packet *p)
 {
 	const struct headers *h = &p->h;
 	int fault = need_receive(p);
@@ -48,7 +48,7 @@ STAGE check_send(struct packet *p NONNULL)
 }
 
 /* The key must cover all that is to come, so a bad range changes no byte. */
-STAGE check_write(struct packet *p NONNULL)
+STEP check_write(struct packet *p)
 {
 	const struct headers *h = &p->h;
 	struct responder *next = &p->next;
@@ -165,7 +165,7 @@ STAGE check_flush(struct packet *p NONNULL, const struct qp *qp NONNULL)
 }
 
 /* Finds where receives come from and in which PD keys count. XRC says so per message. */
-STAGE select_queue(struct packet *p NONNULL, const struct qp *qp NONNULL)
+STEP select_queue(struct packet *p, const struct qp *qp)
 {
 	const struct recv_queue *srq;
 
@@ -193,7 +193,7 @@ static __always_inline bool fits_opcode(const struct headers *h, __u32 mtu)
 }
 
 /* In the standard's order: opcode sequence, permission, resources, length, key. */
-STAGE check_request(struct packet *p NONNULL, const struct qp *qp NONNULL)
+STEP check_request(struct packet *p, const struct qp *qp)
 {
 	const struct opcode *op = &p->h.op;
 	struct responder *next = &p->next;

@@ -53,7 +53,7 @@ static __always_inline __u32 psns_taken(const struct packet *p, const struct qp 
 	return p->h.op.operation == OP_READ && p->h.length ? (p->h.length - 1) / qp->mtu + 1 : 1;
 }
 
-static __always_inline int plan_expected(struct packet *p, const struct qp *qp)
+STEP plan_expected(struct packet *p, const struct qp *qp)
 {
 	struct responder *next = &p->next;
 	int outcome = check_request(p, qp);
@@ -171,7 +171,7 @@ STAGE plan_early(struct packet *p NONNULL, const struct qp *qp NONNULL, __u32 ah
 	return GO_ON;
 }
 
-STAGE plan_reliable(struct packet *p NONNULL, const struct qp *qp NONNULL)
+STEP plan_reliable(struct packet *p, const struct qp *qp)
 {
 	__u32 ahead = (p->h.psn - p->next.expected_psn) & PSN_MASK;
 

@@ -42,8 +42,7 @@ DESCRIBE(struct, recv_queue);
 DESCRIBE(struct, ticket);
 
 /* Returns the verdict on a RoCE frame, whose IP header is at offset. */
-static __always_inline int handle_frame(struct xdp_md *ctx, struct packet *p, __u32 offset,
-					__u32 vlan)
+STEP handle_frame(struct xdp_md *ctx, struct packet *p, __u32 offset, __u32 vlan)
 {
 	const struct device *device = element(&xr_device, 0);
 	struct counters *counters = element(&xr_counters, 0);

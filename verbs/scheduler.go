@@ -142,7 +142,8 @@ func (d *Device) makeRoom() bool {
 func (d *Device) flush() bool {
 	d.batchedFrames, d.batchedBytes = 0, 0
 	if d.unflushed {
-		wireDone, localDone := d.wire.Flush(), d.local.Flush()
+		// Local first, so that a capture shows a request before the ACK that it draws.
+		localDone, wireDone := d.local.Flush(), d.wire.Flush()
 		if d.unflushed = !wireDone || !localDone; d.unflushed {
 			return false
 		}

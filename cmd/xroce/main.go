@@ -18,6 +18,7 @@ func commands() []*cli.Command {
 		attachCommand(),
 		detachCommand(),
 		perfCommand(),
+		runCommand(),
 		statusCommand(),
 		statsCommand(),
 		testenvCommand(),

@@ -1,0 +1,152 @@
+package main
+
+// #include "abi.h"
+import "C"
+
+import (
+	"fmt"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/xroce/xroce/verbs"
+)
+
+// completionChannel is an ibv_comp_channel.
+type completionChannel struct {
+	*verbs.Channel
+	cqs sources[*verbs.CQ]
+}
+
+//export coreCreateChannel
+func coreCreateChannel(context *C.struct_ibv_context, out **C.struct_ibv_comp_channel) C.int {
+	channel, err := verbs.NewChannel()
+	if err == nil {
+		*out = expose[C.struct_ibv_comp_channel](&completionChannel{Channel: channel})
+		(*out).context, (*out).fd = context, C.int(channel.FD())
+	}
+	return code(err)
+}
+
+//export coreDestroyChannel
+func coreDestroyChannel(public *C.struct_ibv_comp_channel) C.int {
+	channel := behind[completionChannel](public)
+	channel.cqs.mu.Lock()
+	defer channel.cqs.mu.Unlock()
+	if n := len(channel.cqs.objects); n > 0 {
+		return code(fmt.Errorf("%d CQs still use the channel: %w", n, unix.EBUSY))
+	}
+	return destroyed(public, channel.Close())
+}
+
+//export coreNextCQEvent
+func coreNextCQEvent(public *C.struct_ibv_comp_channel, out **C.struct_ibv_cq) C.int {
+	channel := ifAlive[completionChannel](public)
+	if channel == nil {
+		return C.EBADF
+	}
+	cq, _ := channel.Next() // nil is not among the sources
+	if *out = (*C.struct_ibv_cq)(channel.cqs.deliver(cq)); *out == nil {
+		return C.EAGAIN
+	}
+	return 0
+}
+
+//export coreCreateCQ
+func coreCreateCQ(context *C.struct_ibv_context, depth C.int, channel *C.struct_ibv_comp_channel, vector C.int, out **C.struct_ibv_cq) C.int {
+	if vector < 0 || vector >= context.num_comp_vectors {
+		return code(invalid(fmt.Sprintf("there is no completion vector %d", vector)))
+	}
+	c := contextOf(context)
+	cq, err := c.NewCQ(int(depth))
+	if err != nil {
+		return code(err)
+	}
+	public := as[C.struct_ibv_cq](expose[C.struct_ibv_cq_ex](cq))
+	public.context, public.channel, public.cqe = context, channel, depth
+	c.sources.add(verbs.Event{CQ: cq}, unsafe.Pointer(public))
+	if channel != nil {
+		behind[completionChannel](channel).cqs.add(cq, unsafe.Pointer(public))
+	}
+	*out = public
+	return 0
+}
+
+//export coreResizeCQ
+func coreResizeCQ(public *C.struct_ibv_cq, depth C.int) C.int {
+	err := behind[verbs.CQ](public).Resize(int(depth))
+	if err == nil {
+		public.cqe = depth
+	}
+	return code(err)
+}
+
+//export coreDestroyCQ
+func coreDestroyCQ(public *C.struct_ibv_cq) C.int {
+	cq := behind[verbs.CQ](public)
+	if err := cq.Close(); err != nil {
+		return code(err)
+	}
+	contextOf(public.context).sources.remove(verbs.Event{CQ: cq})
+	if public.channel != nil {
+		behind[completionChannel](public.channel).cqs.remove(cq)
+	}
+	return destroyed(public, nil)
+}
+
+//export coreNotifyCQ
+func coreNotifyCQ(public *C.struct_ibv_cq, solicitedOnly C.int) C.int {
+	if public.channel == nil {
+		return 0 // programs arm CQs that have nobody to tell, and devices let them
+	}
+	return code(behind[verbs.CQ](public).Notify(behind[completionChannel](public.channel).Channel, solicitedOnly != 0))
+}
+
+var completionOpcodes = [...]uint32{
+	verbs.Send: C.IBV_WC_SEND, verbs.SendImm: C.IBV_WC_SEND, verbs.SendInvalidate: C.IBV_WC_SEND,
+	verbs.Write: C.IBV_WC_RDMA_WRITE, verbs.WriteImm: C.IBV_WC_RDMA_WRITE, verbs.Read: C.IBV_WC_RDMA_READ,
+	verbs.CompareSwap: C.IBV_WC_COMP_SWAP, verbs.FetchAdd: C.IBV_WC_FETCH_ADD,
+	verbs.AtomicWrite: C.IBV_WC_ATOMIC_WRITE, verbs.Flush: C.WC_FLUSH,
+	verbs.Bind: C.IBV_WC_BIND_MW, verbs.Invalidate: C.IBV_WC_LOCAL_INV,
+	verbs.Recv: C.IBV_WC_RECV, verbs.RecvWriteImm: C.IBV_WC_RECV_RDMA_WITH_IMM,
+}
+
+func translateCompletion(wc *C.struct_ibv_wc, c *verbs.Completion) {
+	*wc = C.struct_ibv_wc{
+		wr_id: C.uint64_t(c.ID), status: uint32(c.Status), opcode: completionOpcodes[c.Op],
+		byte_len: C.uint32_t(c.Len), qp_num: C.uint32_t(c.QPN), src_qp: C.uint32_t(c.SourceQPN),
+	}
+	if c.Flags&verbs.HasGRH != 0 {
+		wc.wc_flags |= C.IBV_WC_GRH
+	}
+	if c.Flags&verbs.HasImm != 0 {
+		wc.wc_flags |= C.IBV_WC_WITH_IMM
+		*as[uint32](&wc.anon0) = swap32(c.Imm)
+	}
+	if c.Flags&verbs.HasInvalidated != 0 {
+		wc.wc_flags |= C.IBV_WC_WITH_INV
+		*as[verbs.Key](&wc.anon0) = c.Invalidated
+	}
+}
+
+// corePollCQ gives the count of completions, and the time of the last.
+//
+//export corePollCQ
+func corePollCQ(public *C.struct_ibv_cq, room C.int, wcs *C.struct_ibv_wc, count *C.int, time *C.int64_t) C.int {
+	cq, out := behind[verbs.CQ](public), unsafe.Slice(wcs, max(room, 0))
+	var batch [32]verbs.Completion
+	for {
+		n, err := cq.Poll(batch[:min(len(out), len(batch))])
+		if n == 0 && *count == 0 {
+			return code(err)
+		}
+		for i := range n {
+			translateCompletion(&out[i], &batch[i])
+			*time = C.int64_t(batch[i].Time)
+		}
+		*count += C.int(n)
+		if out = out[n:]; n < len(batch) || len(out) == 0 {
+			return 0
+		}
+	}
+}

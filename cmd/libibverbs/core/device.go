@@ -1,0 +1,121 @@
+package main
+
+// #include "abi.h"
+import "C"
+
+import (
+	"net"
+	"sync"
+	"unsafe"
+
+	"github.com/xroce/xroce/cmd/libibverbs/sysfs"
+	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/verbs"
+)
+
+// devices holds every ibv_device that was ever listed. They are never freed, and
+// have no Go side, so they outlast their list and work in a forked child.
+var devices = struct {
+	sync.Mutex
+	known map[string]*C.struct_device
+}{known: map[string]*C.struct_device{}}
+
+func deviceFor(name string) (*C.struct_ibv_device, error) {
+	iface, err := control.FindInterface(name)
+	if err != nil {
+		return nil, err
+	}
+	devices.Lock()
+	defer devices.Unlock()
+	d := devices.known[name]
+	if d == nil {
+		d = (*C.struct_device)(allocate(C.sizeof_struct_device))
+		d.public.node_type, d.public.transport_type = C.IBV_NODE_CA, C.IBV_TRANSPORT_IB
+		setText(d.public.name[:], sysfs.DeviceName(name))
+		setText(d.public.dev_name[:], sysfs.DeviceName(name))
+		setText(d.public.dev_path[:], sysfs.VerbsPath(name))
+		setText(d.public.ibdev_path[:], sysfs.DevicePath(name))
+		devices.known[name] = d
+	}
+	d.guid, d.index = guid(iface.HardwareAddr), C.int(iface.Index)
+	return &d.public, nil
+}
+
+// guid returns the modified EUI-64 of a MAC address, as RoCE devices do.
+func guid(address net.HardwareAddr) C.__be64 {
+	var mac [6]byte
+	copy(mac[:], address)
+	return *as[C.__be64](&[8]byte{mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]})
+}
+
+//export coreGetDeviceList
+func coreGetDeviceList(out ***C.struct_ibv_device, count *C.int) C.int {
+	names, err := verbs.Devices()
+	if err != nil {
+		return loudCode(err)
+	}
+	found := make([]*C.struct_ibv_device, len(names))
+	for i, name := range names {
+		if found[i], err = deviceFor(name); err != nil {
+			return loudCode(err)
+		}
+	}
+	*out, *count = listFor(found), C.int(len(found))
+	return 0
+}
+
+// context is an ibv_context.
+type context struct {
+	*verbs.Device
+	sources sources[verbs.Event]
+	domains sharedDomains
+	posting posting
+}
+
+func extended(public *C.struct_ibv_context) *C.struct_verbs_context {
+	return (*C.struct_verbs_context)(unsafe.Add(unsafe.Pointer(public), -int(unsafe.Offsetof(contextTemplate.context))))
+}
+
+func contextOf(public *C.struct_ibv_context) *context { return behind[context](extended(public)) }
+
+//export coreOpenDevice
+func coreOpenDevice(device *C.struct_ibv_device, out **C.struct_ibv_context) C.int {
+	opened, err := verbs.Open(sysfs.Interface(C.GoString(&device.name[0])), verbs.Options{})
+	if err != nil {
+		return loudCode(err)
+	}
+	public := expose[C.struct_verbs_context](&context{Device: opened})
+	*public = *contextTemplate
+	public.context.device, public.context.async_fd = device, C.int(opened.Events().FD())
+	*out = &public.context
+	return 0
+}
+
+//export coreCloseDevice
+func coreCloseDevice(public *C.struct_ibv_context) C.int {
+	c := contextOf(public)
+	c.domains.releaseAll()
+	// The context is gone even if some part of closing it fails.
+	loudCode(c.Close())
+	return destroyed(extended(public), nil)
+}
+
+//export coreNextAsyncEvent
+func coreNextAsyncEvent(public *C.struct_ibv_context, out *C.struct_ibv_async_event) C.int {
+	c := ifAlive[context](extended(public))
+	if c == nil {
+		return C.EBADF
+	}
+	event, ok := c.Events().Next()
+	if !ok {
+		return C.EAGAIN
+	}
+	element := uintptr(portNumber)
+	if source := (verbs.Event{QP: event.QP, CQ: event.CQ, SRQ: event.SRQ}); source != (verbs.Event{}) {
+		if element = uintptr(c.sources.deliver(source)); element == 0 {
+			return C.EAGAIN
+		}
+	}
+	*as[uintptr](&out.element), out.event_type = element, uint32(event.Type)
+	return 0
+}

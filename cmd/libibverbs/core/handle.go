@@ -1,0 +1,104 @@
+package main
+
+// #include "abi.h"
+import "C"
+
+import (
+	"encoding/binary"
+	"runtime"
+	"sync"
+	"unsafe"
+)
+
+// exposed keeps the objects that C points to alive. Finding one never touches it.
+var exposed = struct {
+	sync.Mutex
+	pinners map[*C.struct_handle]*runtime.Pinner
+}{pinners: map[*C.struct_handle]*runtime.Pinner{}}
+
+// expose returns a zeroed Public in C's memory, behind a handle that leads to
+// object. The front frees it, after withdraw.
+func expose[Public, Object any](object *Object) *Public {
+	var public *Public
+	h := (*C.struct_handle)(allocate(C.sizeof_struct_handle + unsafe.Sizeof(*public)))
+	pinner := new(runtime.Pinner)
+	pinner.Pin(object)
+	h.object, h.epoch = unsafe.Pointer(object), epoch
+	exposed.Lock()
+	defer exposed.Unlock()
+	exposed.pinners[h] = pinner
+	return (*Public)(unsafe.Add(unsafe.Pointer(h), C.sizeof_struct_handle))
+}
+
+func withdraw[Public any](public *Public) {
+	h := handleOf(public)
+	h.object = nil
+	exposed.Lock()
+	defer exposed.Unlock()
+	exposed.pinners[h].Unpin()
+	delete(exposed.pinners, h)
+}
+
+// destroyed withdraws an object if err, the result of closing it, is nil.
+func destroyed[Public any](public *Public, err error) C.int {
+	if err == nil {
+		withdraw(public)
+	}
+	return code(err)
+}
+
+func handleOf[Public any](public *Public) *C.struct_handle {
+	return (*C.struct_handle)(unsafe.Add(unsafe.Pointer(public), -C.sizeof_struct_handle))
+}
+
+// behind returns the Object that was exposed as public, or nil for nil.
+func behind[Object, Public any](public *Public) *Object {
+	if public == nil {
+		return nil
+	}
+	return (*Object)(handleOf(public).object)
+}
+
+// ifAlive is behind for a thread that has slept on an object's descriptor, while
+// another may have destroyed the object. It then returns nil.
+func ifAlive[Object, Public any](public *Public) *Object {
+	exposed.Lock()
+	defer exposed.Unlock()
+	if exposed.pinners[handleOf(public)] == nil {
+		return nil
+	}
+	return behind[Object](public)
+}
+
+// allocate returns zeroed C memory. Like Go's own allocator, it does not fail.
+func allocate(size uintptr) unsafe.Pointer {
+	memory := C.malloc(C.size_t(size))
+	clear(unsafe.Slice((*byte)(memory), size))
+	return memory
+}
+
+// listFor returns a copy of items in C's memory, with a NULL after the last.
+func listFor[T any](items []*T) **T {
+	list := (**T)(allocate(uintptr(len(items)+1) * unsafe.Sizeof((*T)(nil))))
+	copy(unsafe.Slice(list, len(items)), items)
+	return list
+}
+
+// as views a union, or a struct that begins with a T, as a T.
+func as[T, From any](from *From) *T { return (*T)(unsafe.Pointer(from)) }
+
+// setText copies text into a zeroed C array, cut to fit with its NUL.
+func setText(array []C.char, text string) {
+	copy(unsafe.Slice(as[byte](&array[0]), len(array)-1), text)
+}
+
+// swap16 and swap32 convert between this machine's byte order and the network's.
+func swap16(n uint16) uint16 { return binary.BigEndian.Uint16(as[[2]byte](&n)[:]) }
+func swap32(n uint32) uint32 { return binary.BigEndian.Uint32(as[[4]byte](&n)[:]) }
+
+func flag(set bool) C.uint8_t {
+	if set {
+		return 1
+	}
+	return 0
+}

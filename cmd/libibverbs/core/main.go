@@ -1,0 +1,96 @@
+// Command core is the Go half of the replacement for libibverbs and librdmacm. It
+// is built as a shared library, which the front library in ../front loads at a
+// program's first call.
+//
+// Each exported function returns 0 or an errno, and leaves it to the front to
+// report that in the way of the call that it stands for. None waits for an event:
+// the front does that, so that signals and cancellation work.
+package main
+
+// #include "abi.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/xroce/xroce/cmd/libibverbs/sysfs"
+	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/verbs"
+)
+
+var (
+	// contextTemplate holds the front's function pointers.
+	contextTemplate *C.struct_verbs_context
+	epoch           C.uint32_t
+	verbose         = os.Getenv(sysfs.VerboseVariable) != ""
+)
+
+func main() {}
+
+//export coreStart
+func coreStart(template *C.struct_verbs_context, processEpoch C.uint32_t) {
+	contextTemplate, epoch = template, processEpoch
+	// The background goroutine must never wait for a thread that polls.
+	runtime.GOMAXPROCS(max(runtime.NumCPU(), 2))
+}
+
+// coreAdoptThread keeps the runtime from starting threads as clones of the
+// calling one, which the program may have bound to the CPU that it spins on.
+//
+//export coreAdoptThread
+func coreAdoptThread() { runtime.LockOSThread() }
+
+var errnos = [...]struct {
+	kind  error
+	errno unix.Errno
+}{
+	{verbs.ErrInvalid, unix.EINVAL},
+	{verbs.ErrLimit, unix.EINVAL},
+	{verbs.ErrBusy, unix.EBUSY},
+	{verbs.ErrClosed, unix.ENODEV},
+	{verbs.ErrOverflow, unix.EOVERFLOW},
+	{control.ErrNoAgent, unix.ENODEV},
+}
+
+// code returns the errno for an error, or 0 for nil.
+func code(err error) C.int { return codeOr(err, unix.EIO) }
+
+// codeOr is code with the errno for an error of no known kind.
+func codeOr(err error, otherwise unix.Errno) C.int {
+	if err == nil {
+		return 0
+	}
+	if errors.Is(err, verbs.ErrQueueFull) {
+		return C.ENOMEM
+	}
+	if verbose {
+		report(err)
+	}
+	for _, e := range errnos {
+		if errors.Is(err, e.kind) {
+			return C.int(e.errno)
+		}
+	}
+	if errno, ok := errors.AsType[unix.Errno](err); ok {
+		return C.int(errno)
+	}
+	return C.int(otherwise)
+}
+
+// loudCode is code for failures that end most programs with no useful word.
+func loudCode(err error) C.int {
+	if err != nil && !verbose {
+		report(err)
+	}
+	return code(err)
+}
+
+func report(err error) { fmt.Fprintln(os.Stderr, "xroce:", err) }
+
+func invalid(what string) error     { return fmt.Errorf("%s: %w", what, unix.EINVAL) }
+func unsupported(what string) error { return fmt.Errorf("%s: %w", what, unix.EOPNOTSUPP) }

@@ -1,0 +1,150 @@
+package main
+
+// #include "abi.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/xroce/xroce/verbs"
+)
+
+//export coreAllocPD
+func coreAllocPD(context *C.struct_ibv_context, out **C.struct_ibv_pd) C.int {
+	pd, err := contextOf(context).NewPD()
+	if err == nil {
+		*out = expose[C.struct_ibv_pd](pd)
+		(*out).context = context
+	}
+	return code(err)
+}
+
+//export coreDeallocPD
+func coreDeallocPD(pd *C.struct_ibv_pd) C.int { return destroyed(pd, behind[verbs.PD](pd).Close()) }
+
+// region is an ibv_mr.
+type region struct {
+	*verbs.MR
+	access verbs.Access
+}
+
+// accessOf drops the flags that are only hints.
+func accessOf(flags C.uint) verbs.Access {
+	return verbs.Access(flags &^ (C.IBV_ACCESS_OPTIONAL_RANGE | C.IBV_ACCESS_HUGETLB))
+}
+
+// memoryAt returns a program's memory. Unless it is paged on demand, it is faulted
+// in as pinning would, so that a bad range fails now and not under a peer's WRITE.
+func memoryAt(addr C.uintptr_t, length C.size_t, access verbs.Access) ([]byte, error) {
+	onDemand := access&verbs.OnDemand != 0
+	switch {
+	case length == 0:
+		return nil, nil
+	case onDemand && addr == 0 && length == math.MaxUint64:
+		return nil, unsupported("implicit on-demand paging")
+	case length > math.MaxInt64 || addr+C.uintptr_t(length) < addr:
+		return nil, invalid("the range runs past the end of the address space")
+	}
+	page := C.uintptr_t(os.Getpagesize())
+	if addr < page {
+		return nil, fmt.Errorf("register address %#x: %w", addr, unix.EFAULT)
+	}
+	if !onDemand {
+		advice, use := unix.MADV_POPULATE_READ, "readable"
+		if access&(verbs.LocalWrite|verbs.BindWindows) != 0 {
+			advice, use = unix.MADV_POPULATE_WRITE, "writable"
+		}
+		start := addr &^ (page - 1)
+		if _, _, errno := unix.Syscall(unix.SYS_MADVISE, uintptr(start), uintptr(addr-start)+uintptr(length), uintptr(advice)); errno != 0 {
+			return nil, fmt.Errorf("%d bytes at %#x are not all mapped and %s: %w", length, addr, use, unix.EFAULT)
+		}
+	}
+	return unsafe.Slice(*as[*byte](&addr), length), nil
+}
+
+// creationCode is code for calls that take no size, where a limit means a full table.
+func creationCode(err error) C.int {
+	errno := code(err)
+	if errors.Is(err, verbs.ErrLimit) {
+		return C.ENOMEM
+	}
+	return errno
+}
+
+func exposeMR(pd *C.struct_ibv_pd, mr *verbs.MR, access verbs.Access) *C.struct_ibv_mr {
+	public := expose[C.struct_ibv_mr](&region{mr, access})
+	public.context, public.pd = pd.context, pd
+	public.addr, public.length = unsafe.Pointer(unsafe.SliceData(mr.Bytes())), C.size_t(len(mr.Bytes()))
+	public.lkey, public.rkey = C.uint32_t(mr.Key()), C.uint32_t(mr.Key())
+	return public
+}
+
+//export coreRegisterMR
+func coreRegisterMR(pd *C.struct_ibv_pd, addr C.uintptr_t, length C.size_t, iova C.uint64_t, flags C.uint, out **C.struct_ibv_mr) C.int {
+	access := accessOf(flags)
+	memory, err := memoryAt(addr, length, access)
+	if err != nil {
+		return code(err)
+	}
+	mr, err := behind[verbs.PD](pd).RegisterAt(memory, uint64(iova), access)
+	if err == nil {
+		*out = exposeMR(pd, mr, access)
+		*as[C.uintptr_t](&(*out).addr) = addr
+	}
+	return creationCode(err)
+}
+
+//export coreAllocMR
+func coreAllocMR(pd *C.struct_ibv_pd, length C.size_t, flags C.uint, out **C.struct_ibv_mr) C.int {
+	mr, err := behind[verbs.PD](pd).Alloc(int(length), accessOf(flags))
+	if err == nil {
+		*out = exposeMR(pd, mr, accessOf(flags))
+	}
+	return creationCode(err)
+}
+
+//export coreReregisterMR
+func coreReregisterMR(public *C.struct_ibv_mr, changes C.int, pd *C.struct_ibv_pd, addr C.uintptr_t, length C.size_t, flags C.uint) C.int {
+	mr := behind[region](public)
+	iova, access := uint64(addr), accessOf(flags)
+	if changes&C.IBV_REREG_MR_CHANGE_TRANSLATION == 0 {
+		addr, length, iova = *as[C.uintptr_t](&public.addr), public.length, mr.Addr()
+	}
+	if changes&C.IBV_REREG_MR_CHANGE_ACCESS == 0 {
+		access = mr.access
+	}
+	if changes&C.IBV_REREG_MR_CHANGE_PD == 0 {
+		pd = public.pd
+	}
+	memory, err := memoryAt(addr, length, access)
+	if err == nil {
+		err = mr.Reregister(behind[verbs.PD](pd), memory, iova, access)
+	}
+	if err == nil {
+		mr.access, public.pd, public.length = access, pd, length
+		*as[C.uintptr_t](&public.addr) = addr
+	}
+	return code(err)
+}
+
+//export coreDeregisterMR
+func coreDeregisterMR(mr *C.struct_ibv_mr) C.int { return destroyed(mr, behind[region](mr).Close()) }
+
+//export coreAllocMW
+func coreAllocMW(pd *C.struct_ibv_pd, kind C.enum_ibv_mw_type, out **C.struct_ibv_mw) C.int {
+	window, err := behind[verbs.PD](pd).NewWindow(verbs.WindowType(min(kind, math.MaxUint8)))
+	if err == nil {
+		*out = expose[C.struct_ibv_mw](window)
+		**out = C.struct_ibv_mw{context: pd.context, pd: pd, rkey: C.uint32_t(window.Region().Key), _type: uint32(kind)}
+	}
+	return creationCode(err)
+}
+
+//export coreDeallocMW
+func coreDeallocMW(mw *C.struct_ibv_mw) C.int { return destroyed(mw, behind[verbs.Window](mw).Close()) }

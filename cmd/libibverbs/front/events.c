@@ -1,0 +1,108 @@
+/* Waiting for events, and for the program to be done with them. */
+#include <unistd.h>
+
+#include "front.h"
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t acknowledged = PTHREAD_COND_INITIALIZER;
+
+static void reset_in_child(void)
+{
+	lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+	acknowledged = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+	pthread_atfork(NULL, NULL, reset_in_child);
+}
+
+/* A plain read gives programs the EINTR, EAGAIN and cancellation that they expect. */
+int await_event(int fd)
+{
+	uint64_t count;
+
+	return read(fd, &count, sizeof(count)) < 0 ? errno : 0;
+}
+
+void acknowledge(struct handle *handle, unsigned int events)
+{
+	pthread_mutex_lock(&lock);
+	handle->acknowledged += events;
+	pthread_cond_broadcast(&acknowledged);
+	pthread_mutex_unlock(&lock);
+}
+
+static void unlock(void *mutex)
+{
+	pthread_mutex_unlock(mutex);
+}
+
+void await_acknowledgements(struct handle *handle)
+{
+	pthread_mutex_lock(&lock);
+	pthread_cleanup_push(unlock, &lock);
+	while ((int32_t)(handle->events - handle->acknowledged) > 0)
+		pthread_cond_wait(&acknowledged, &lock);
+	pthread_cleanup_pop(true);
+}
+
+int release(struct handle *handle)
+{
+	await_acknowledgements(handle);
+	free(handle->extension);
+	handle->epoch = 0;
+	free(handle);
+	return 0;
+}
+
+int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
+{
+	return as_status(NEXT_EVENT(context->async_fd, coreNextAsyncEvent, context, event));
+}
+
+void ibv_ack_async_event(struct ibv_async_event *event)
+{
+	switch (event->event_type) {
+	case IBV_EVENT_CQ_ERR:
+		acknowledge(HANDLE(event->element.cq), 1);
+		break;
+	case IBV_EVENT_SRQ_LIMIT_REACHED:
+		acknowledge(HANDLE(event->element.srq), 1);
+		break;
+	case IBV_EVENT_QP_FATAL ... IBV_EVENT_PATH_MIG_ERR:
+	case IBV_EVENT_QP_LAST_WQE_REACHED:
+		acknowledge(HANDLE(event->element.qp), 1);
+		break;
+	default:
+		break;
+	}
+}
+
+struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
+{
+	struct ibv_comp_channel *channel = NULL;
+
+	return AS_POINTER(CALL_ON(coreCreateChannel, context, &channel), channel);
+}
+
+int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
+{
+	return as_code(DESTROY(coreDestroyChannel, channel));
+}
+
+int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **cq_context)
+{
+	struct ibv_cq *found = NULL;
+
+	if (as_code(NEXT_EVENT(channel->fd, coreNextCQEvent, channel, &found)))
+		return -1;
+	*cq = found;
+	*cq_context = found->cq_context;
+	return 0;
+}
+
+void ibv_ack_cq_events(struct ibv_cq *cq, unsigned int events)
+{
+	acknowledge(HANDLE(cq), events);
+}

@@ -1,0 +1,128 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/xroce/xroce/cmd/libibverbs/sysfs"
+	"github.com/xroce/xroce/internal/control"
+)
+
+const (
+	verbsLibrary = "libibverbs.so.1"
+	// The statuses of a shell for a program that it cannot start, or find.
+	statusCannotRun, statusNotFound = 126, 127
+)
+
+func runCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "run",
+		Usage:     "run an unmodified libibverbs or librdmacm program on xroce",
+		ArgsUsage: "[--] PROGRAM [ARGUMENT...]",
+		Description: "The program, and all that it starts, see each attached interface as the device xroce_IFACE.\n" +
+			"Set " + sysfs.VerboseVariable + "=1 to be told why each failed call failed.",
+		SkipFlagParsing: true, // the flags are the program's
+		Action:          runProgram,
+	}
+}
+
+// runProgram becomes the program, so signals and the exit status need no passing on.
+func runProgram(c *cli.Context) error {
+	args := c.Args().Slice()
+	switch first := c.Args().First(); {
+	case first == "--":
+		args = args[1:]
+	case first == "-h" || first == "--help":
+		cli.HelpPrinter(c.App.Writer, cli.CommandHelpTemplate, c.Command)
+		return nil
+	case strings.HasPrefix(first, "-"):
+		return usageError(c, fmt.Errorf("%s comes before the program, and run has no flags of its own", first), false)
+	}
+	if len(args) == 0 {
+		return usageError(c, errors.New("name a program, as in `xroce run -- ibv_devinfo`"), false)
+	}
+	program, err := exec.LookPath(args[0])
+	if errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist) {
+		return cli.Exit(fmt.Sprintf("there is no program %q; install it, or give its path", args[0]), statusNotFound)
+	}
+	if err != nil {
+		return cli.Exit(err, statusCannotRun)
+	}
+	if err := prepareEnvironment(); err != nil {
+		return err
+	}
+	return cli.Exit(fmt.Errorf("run %s: %w", program, syscall.Exec(program, args, os.Environ())), statusCannotRun)
+}
+
+func prepareEnvironment() error {
+	interfaces, err := usableInterfaces()
+	if err != nil {
+		return err
+	}
+	dir, err := libraryDirectory()
+	if err != nil {
+		return err
+	}
+	tree, err := sysfs.Tree(interfaces)
+	if err != nil {
+		return fmt.Errorf("make the device's files: %w; set TMPDIR to another directory", err)
+	}
+	// Preloading beats a program's own search path, and covers the C library's calls.
+	preload := filepath.Join(dir, verbsLibrary)
+	if strings.Contains(dir, " ") { // a separator in LD_PRELOAD, but not in LD_LIBRARY_PATH
+		preload = verbsLibrary
+	}
+	return errors.Join(
+		os.Setenv(sysfs.RootVariable, tree),
+		os.Setenv("LD_LIBRARY_PATH", joinList(dir, os.Getenv("LD_LIBRARY_PATH"))),
+		// A sanitizer's runtime has to stay first.
+		os.Setenv("LD_PRELOAD", joinList(os.Getenv("LD_PRELOAD"), preload)),
+	)
+}
+
+// joinList adds no empty element, which the loader would take for the working directory.
+func joinList(first, second string) string { return strings.Trim(first+":"+second, ":") }
+
+// usableInterfaces returns those that have an agent, if any of them lets this user in.
+func usableInterfaces() ([]string, error) {
+	interfaces, err := control.List()
+	if err != nil {
+		return nil, err
+	}
+	err = fmt.Errorf("%w in this network namespace; start one with `sudo xroce attach IFACE`", control.ErrNoAgent)
+	for _, iface := range interfaces {
+		var session *control.Session
+		if session, err = control.Dial(iface, control.AdminSession); err == nil {
+			session.Close()
+			break
+		}
+	}
+	return interfaces, err
+}
+
+// libraryDirectory looks where `make build` puts the library, and where a package does.
+func libraryDirectory() (string, error) {
+	self, err := os.Executable()
+	if err != nil {
+		return "", fmt.Errorf("find this program's directory: %w", err)
+	}
+	places := []string{filepath.Join(self, "../lib"), filepath.Join(self, "../../lib/xroce"), "/usr/lib/xroce"}
+	for _, dir := range places {
+		if _, err := os.Stat(filepath.Join(dir, "libxroce-core.so")); err != nil {
+			continue
+		}
+		if strings.ContainsAny(dir, ":;$") {
+			return "", fmt.Errorf("the dynamic loader cannot search %s; move xroce to a path with no ':', ';' or '$'", dir)
+		}
+		return dir, nil
+	}
+	return "", fmt.Errorf("xroce's libibverbs is in none of %s; run `make build` and use bin/xroce, or install the package", strings.Join(places, ", "))
+}

@@ -138,6 +138,9 @@ static __always_inline void respond_to_frame(struct xdp_md *ctx, struct packet *
 		     i++)
 			respond(ctx, p, qp);
 	}
+	/* The next member of a group still needs the datagram as it was parsed. */
+	if (p->envelope.multicast)
+		return;
 	for (int i = 0; i < MAX_EARLY && qp->responder.early_span; i++) {
 		if (next_early(p, &qp->responder) || respond(ctx, p, qp))
 			break;
@@ -159,7 +162,7 @@ STEP deliver_requests(struct xdp_md *ctx, struct packet *p, struct qp *qp)
 	p->to.retired = READ_ONCE(qp->retired);
 	phase = &context->phases[bpf_get_smp_processor_id() % MAX_CPUS].count;
 	WRITE_ONCE(*phase, *phase + 1);
-	if (lock(&qp->lock)) {
+	if (lock(p, &qp->lock)) {
 		if (!admit(p, qp, ACCEPTS_REQUESTS))
 			respond_to_frame(ctx, p, qp);
 		unlock(&qp->lock);
@@ -209,6 +212,8 @@ STEP deliver_to_group(struct xdp_md *ctx, struct packet *p)
 
 	if (!group || p->h.dest_qpn != MULTICAST_QPN)
 		return DROP(unknown_qp);
+	if (!p->h.op.deth)
+		return DROP(wrong_service);
 	for (__u32 i = 0; i < MAX_GROUP_MEMBERS && i < group->count; i++)
 		deliver(ctx, p, group->qpns[i]);
 	return GO_ON;

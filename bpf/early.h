@@ -57,12 +57,6 @@ static __always_inline bool holds(const struct early_packet *entry, const struct
 	       entry->name.secret == name->secret;
 }
 
-/* Another CPU is busy with the entry, so it counts as taken. */
-static __always_inline bool try_entry(struct early_packet *entry)
-{
-	return entry && !__sync_val_compare_and_swap(&entry->lock, 0, 1);
-}
-
 STAGE keep_early(struct packet *p NONNULL)
 {
 	struct early_name name =
@@ -75,7 +69,7 @@ STAGE keep_early(struct packet *p NONNULL)
 		struct early_packet *entry = early_entry(&name, way);
 		bool free;
 
-		if (!try_entry(entry))
+		if (!entry || !try_lock(&entry->lock))
 			continue;
 		free = !entry->length || entry->name.qpn == name.qpn ||
 		       (__s64)(now - entry->kept_at) > EARLY_LIFETIME_NS;
@@ -103,7 +97,7 @@ STAGE next_early(struct packet *p NONNULL, const struct responder *responder NON
 		struct early_packet *entry = early_entry(&name, way);
 		__u64 length = 0;
 
-		if (!entry || !holds(entry, &name) || !lock(&entry->lock))
+		if (!entry || !holds(entry, &name) || !lock(p, &entry->lock))
 			continue;
 		if (holds(entry, &name)) {
 			length = AT_MOST(entry->length, MAX_PACKET);

@@ -74,8 +74,8 @@ STAGE pass_response(struct packet *p NONNULL)
 	r->action = ACTION_RESPONSE;
 	r->psn = p->h.psn;
 	r->syndrome = p->h.op.aeth ? p->h.syndrome : SYNDROME_ACK;
-	r->msn = p->h.op.aeth ? p->h.msn : 0;
-	r->operand = p->h.op.atomicacketh ? p->h.operand : 0;
+	r->msn = p->h.msn;
+	r->operand = p->h.operand;
 	if (bpf_ringbuf_reserve_dynptr(inbox, sizeof(*r) + length, 0, &entry)) {
 		bpf_ringbuf_discard_dynptr(&entry, BPF_RB_NO_WAKEUP);
 		return DROP(inbox_full);

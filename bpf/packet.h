@@ -92,9 +92,11 @@ struct envelope {
 	__u8 ipv6;
 	__u8 multicast;
 	__u8 congested;
+	/* The frame has waited for a lock in vain, and waits for no other. */
+	__u8 impatient;
 };
 
-/* A packet's fields, in host order. Those that its opcode lacks are stale. */
+/* A packet's fields, in host order. Those that its opcode lacks are 0. */
 struct headers {
 	struct opcode op;
 	__u64 address, operand, compare;
@@ -165,6 +167,14 @@ MAP(xr_workspace, PERCPU_ARRAY, __u32, struct packet, 1);
 		barrier_var(bounded);                                                              \
 		bounded;                                                                           \
 	})
+
+static __always_inline bool lock(struct packet *p, __u32 *word)
+{
+	if (try_lock(word) || (!p->envelope.impatient && wait_for_lock(word)))
+		return true;
+	p->envelope.impatient = true;
+	return false;
+}
 
 static __always_inline __u64 now(const struct device *device)
 {

@@ -155,7 +155,8 @@ STAGE parse_transport(struct packet *p NONNULL, __u32 offset, __u32 length)
 	__u32 overhead;
 
 	barrier_var(row);
-	h->op = *row;
+	/* The previous packet on this CPU may have been another context's. */
+	*h = (struct headers){.op = *row};
 	h->opcode = bth[0];
 	h->flags = bth[1];
 	h->pkey = be16(bth + 2);

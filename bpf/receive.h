@@ -36,7 +36,7 @@ STAGE claim_receive(struct packet *p NONNULL)
 		return NOTHING_POSTED;
 	p->plan.claim_queue = p->next.receive_queue;
 	if (queue->shared) {
-		if (!lock(&queue->lock)) {
+		if (!lock(p, &queue->lock)) {
 			COUNT(drop_lock_busy);
 			return CLAIM_DROPPED;
 		}

@@ -28,26 +28,28 @@ static __always_inline void full_barrier(__u32 *any)
 	__sync_lock_test_and_set(any, 0);
 }
 
+/* Mapped arrays cannot hold a bpf_spin_lock. Success is a full barrier. */
+static __always_inline bool try_lock(__u32 *word)
+{
+	return !__sync_val_compare_and_swap(word, 0, 1);
+}
+
 enum {
 	LOCK_SPINS = 1 << 14
 };
 
-static long try_lock(__u32 spin, __u32 **word)
+static long spin_once(__u32 spin, __u32 **word)
 {
 	/* The last turn takes nothing, so that stopping early always means success. */
 	if (spin == LOCK_SPINS - 1 || READ_ONCE(**word))
 		return 0;
-	return __sync_val_compare_and_swap(*word, 0, 1) ? 0 : 1;
+	return try_lock(*word) ? 1 : 0;
 }
 
-/*
- * Mapped arrays cannot hold a bpf_spin_lock. The wait is bounded because the
- * application can write the word too. Success is a full barrier.
- */
-static __always_inline bool lock(__u32 *word)
+/* The wait is bounded, because the application can write the word too. */
+static __always_inline bool wait_for_lock(__u32 *word)
 {
-	return !__sync_val_compare_and_swap(word, 0, 1) ||
-	       bpf_loop(LOCK_SPINS, try_lock, &word, 0) < LOCK_SPINS;
+	return bpf_loop(LOCK_SPINS, spin_once, &word, 0) < LOCK_SPINS;
 }
 
 static __always_inline void unlock(__u32 *word)

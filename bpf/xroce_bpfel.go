@@ -267,12 +267,13 @@ const (
 )
 
 type XDPOwner struct {
-	_      structs.HostLayout
-	Live   uint32
-	Pid    uint32
-	Uid    uint32
-	Queue  int32
-	Secret uint64
+	_       structs.HostLayout
+	Live    uint32
+	Pid     uint32
+	Uid     uint32
+	Queue   int32
+	Secret  uint64
+	Process uint64
 }
 
 type XDPPath struct {

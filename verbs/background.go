@@ -15,10 +15,11 @@ import (
 
 const (
 	// A program that polls again within pollGap is taken to be polling in a loop.
-	// It then does all the work, and the background goroutine only takes over if it
-	// stops for between half of watchdog and all of it.
-	pollGap  = 200 * time.Microsecond
-	watchdog = time.Millisecond
+	// It then does all the work, and keeps putting off a watchdog, on which the
+	// background goroutine would take over. Doing so costs up to 20 µs in a virtual
+	// machine, so the watchdog grows to an eighth of the time spent polling.
+	pollGap                  = 200 * time.Microsecond
+	minWatchdog, maxWatchdog = time.Millisecond, 16 * time.Millisecond
 	// After a burst of records the background goroutine looks for more for this
 	// long, since waking it costs the sender more than that.
 	linger      = 50 * time.Microsecond
@@ -32,7 +33,7 @@ type background struct {
 	stopped      chan struct{}
 	timerAt      mono.Time
 
-	lastPoll mono.Time
+	lastPoll, attendedSince mono.Time
 	// attended is set while the program polls in a loop, and expecting while its
 	// last poll found nothing, so that it is sure to come back.
 	attended, expecting bool
@@ -42,7 +43,9 @@ type background struct {
 }
 
 func (d *Device) notePoll(now mono.Time, expecting bool) {
-	d.attended = d.attended || now.Sub(d.lastPoll) < pollGap
+	if !d.attended && now.Sub(d.lastPoll) < pollGap {
+		d.attended, d.attendedSince = true, now
+	}
 	d.lastPoll, d.expecting = now, expecting
 }
 
@@ -70,7 +73,10 @@ func (d *Device) rest(now mono.Time) {
 		if due := d.nextDue(); due < d.timerAt {
 			d.setTimer(due)
 		}
-	} else if due := d.lastPoll.Add(watchdog); d.timerAt > due || due.Sub(d.timerAt) > watchdog/2 {
+		return
+	}
+	watchdog := min(max(d.lastPoll.Sub(d.attendedSince)/8, minWatchdog), maxWatchdog)
+	if due := d.lastPoll.Add(watchdog); d.timerAt > due || d.timerAt.Sub(d.lastPoll) < minWatchdog/2 && d.timerAt != due {
 		d.setTimer(due)
 	}
 }
@@ -156,7 +162,7 @@ func (d *Device) serve() bool {
 		if now >= d.timerAt {
 			d.timerAt = mono.Never
 		}
-		if now.Sub(d.lastPoll) >= watchdog/2 {
+		if now.Sub(d.lastPoll) >= minWatchdog/2 {
 			d.attended = false
 		}
 		d.hush()

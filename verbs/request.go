@@ -29,9 +29,11 @@ func (qp *QP) sendRequests(now mono.Time) (frames int) {
 	if allowance == 0 {
 		return 0
 	}
-	r.Limit(qp.windowLeft(), allowance/int(r.MTU))
-
 	t, b := qp.dev.startTurn(), bundling{opcode: wire.OpcodeRequestBundle, room: qp.bundleRoom(&qp.requestFrames, now)}
+	if r.RoundTrip() > longRoundTrip {
+		t.share = quantum * int(r.MTU)
+	}
+	r.Limit(qp.windowLeft(), min(allowance/int(r.MTU), max(t.share/int(r.MTU), qp.window/max(r.MaxReads, 1))))
 	var packet requester.Packet
 	for more := r.Ready(); more && !t.over(allowance); {
 		r.Next(&packet, now)
@@ -44,7 +46,7 @@ func (qp *QP) sendRequests(now mono.Time) (frames int) {
 			break
 		}
 	}
-	if r.Reliable {
+	if r.EndBurst(now) {
 		t.askForAck()
 	}
 	t.close()

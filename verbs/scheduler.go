@@ -12,6 +12,9 @@ import (
 const (
 	// A QP's turn ends at this many frames, or this much payload.
 	quantum, quantumBytes = 16, 64 << 10
+	// Past this round trip the window is what limits a QP, and bundles must not
+	// make its ACKs scarce.
+	longRoundTrip = 300 * time.Microsecond
 	// passLimit bounds the frames of one pass, which holds the lock and neglects the inbox.
 	passLimit = 128
 	// A batch goes to the kernel at whichever of these comes first.

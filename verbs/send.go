@@ -96,7 +96,7 @@ func (qp *QP) post(wr *SendWR) error {
 		return err
 	}
 
-	work := requester.Work{Operation: kind.operation, NeedsReceive: kind.needsReceive, Length: s.length}
+	work := requester.Work{Operation: kind.operation, NeedsReceive: kind.needsReceive, Unsignaled: wr.Flags&Unsignaled != 0, Length: s.length}
 	if wr.Op == Invalidate {
 		work.Order = requester.AfterAll
 	} else if wr.Flags&Fence != 0 {

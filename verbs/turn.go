@@ -15,6 +15,8 @@ type turn struct {
 	// frames, payload and wireBytes count what has been added. wireBytes is what
 	// the standard wire would carry, so that rates mean the same with bundles.
 	frames, payload, wireBytes int
+	// share is the payload at which the turn ends.
+	share int
 
 	path  *path
 	link  driver.Link
@@ -27,13 +29,13 @@ type turn struct {
 }
 
 func (d *Device) startTurn() *turn {
-	d.turn = turn{dev: d}
+	d.turn = turn{dev: d, share: quantumBytes}
 	return &d.turn
 }
 
 // over reports whether the turn has had its share, given what its pacers allow.
 func (t *turn) over(allowance int) bool {
-	return t.frames >= quantum || t.payload >= quantumBytes || t.wireBytes >= allowance
+	return t.frames >= quantum || t.payload >= t.share || t.wireBytes >= allowance
 }
 
 // bundling says how a packet may share a frame with the ones after it.

@@ -75,8 +75,9 @@ func (r *Requester) delivered(s seq, packets int, response *Response, now mono.T
 		r.jitter += ((sample - r.roundTrip).Abs() - r.jitter) / 4
 		r.roundTrip += (sample - r.roundTrip) / 8
 		r.fastestTrip = min(r.fastestTrip, sample)
+		// Only now, or a round trip that has grown would never be measured again.
+		r.probes = 0
 	}
-	r.probes = 0
 	if r.Controller != nil && packets > 0 {
 		r.Controller.Acked(time.Duration(now), congestion.Ack{Packets: packets, RoundTrip: sample, InFlight: r.InFlight()})
 	}

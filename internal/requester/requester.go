@@ -66,7 +66,9 @@ type Work struct {
 	Operation    wire.Operation
 	Order        Order
 	NeedsReceive bool
-	Length       uint32
+	// Unsignaled is set if nobody waits to hear of its success.
+	Unsignaled bool
+	Length     uint32
 }
 
 // fetches reports whether only its own response can complete the work.
@@ -115,6 +117,7 @@ type Requester struct {
 	failure              Failure
 
 	history
+	asking
 }
 
 // New returns a requester with room for at least depth work requests.
@@ -214,6 +217,9 @@ func (r *Requester) Post(w Work) {
 	e.end = r.posted
 	if w.fetches() {
 		r.lastFetchEnd = e.end
+	}
+	if !w.Unsignaled || w.fetches() || w.Order != Unordered {
+		r.awaited = e.end
 	}
 	if w.NeedsReceive {
 		r.receives++

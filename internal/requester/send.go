@@ -5,8 +5,7 @@ import (
 	"github.com/xroce/xroce/internal/wire"
 )
 
-// Packet is a request packet to build and send. The caller asks for an ACK on the
-// last of each burst.
+// Packet is a request packet to build and send.
 type Packet struct {
 	Slot Slot
 	PSN  wire.PSN
@@ -102,6 +101,7 @@ func (r *Requester) describe(p *Packet, n count, from, span seq) {
 		Length: min(e.Length-offset, uint32(span)*uint32(r.MTU)),
 		Resend: from < r.sent,
 	}
+	r.burstEnd, r.resent = from+span, r.resent || p.Resend
 	if from == e.first || e.fetches() {
 		p.Position = wire.First
 	}

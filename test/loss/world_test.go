@@ -133,7 +133,7 @@ func (w *world) connect(t *testing.T, random *rand.Rand) (flows [2]*flow) {
 
 	attr := verbs.Attr{
 		MTU: wire.MinMTU << random.IntN(5), MaxReads: 1 + random.IntN(verbs.MaxReads),
-		Timeout: 7, Retries: 7, RNRRetries: 7, MinRNRTimer: uint8(1 + random.IntN(8)),
+		Timeout: []uint8{7, 11}[random.IntN(2)], Retries: 7, RNRRetries: 7, MinRNRTimer: uint8(1 + random.IntN(8)),
 	}
 	attr.MaxPeerReads = attr.MaxReads
 	attr.Extensions = []verbs.Extensions{0, 0, verbs.Selective, verbs.Bundles, verbs.AllExtensions}[random.IntN(5)]

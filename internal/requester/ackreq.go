@@ -1,0 +1,48 @@
+package requester
+
+import (
+	"time"
+
+	"github.com/xroce/xroce/internal/mono"
+)
+
+// An ACK costs as much as the packet that it answers. So a run of unsignalled
+// messages, posted in quick succession, asks for one only now and then. If the run
+// stops, its last packet is sent again to ask.
+const (
+	quickSuccession = 100 * time.Microsecond
+	maxUnasked      = 16
+	askDelay        = time.Millisecond
+	// With a shorter ACK timeout, the wait to ask could use it up.
+	minLazyTimeout = 8 * askDelay
+)
+
+type asking struct {
+	// asked is how far the ACKs that were asked for reach, and awaited the end of
+	// the newest work whose completion someone waits for.
+	asked, awaited seq
+	burstEnd       seq
+	lastBurst      mono.Time
+	resent         bool
+}
+
+// EndBurst follows the last of some calls to Next, and reports whether that
+// packet must have AckReq set. No other need have.
+func (r *Requester) EndBurst(now mono.Time) (ask bool) {
+	if !r.Reliable {
+		return false
+	}
+	wasAsking := r.asked > r.unacked
+	ask = r.resent || r.awaited > r.asked || r.Backlogged() ||
+		now.Sub(r.lastBurst) > quickSuccession || r.Timeout > 0 && r.Timeout < minLazyTimeout ||
+		int(r.next-r.asked) >= min(maxUnasked, r.window/4) || r.Queued() >= len(r.queue)/4
+	// A hole's ACK says nothing of the newest packets, unless it was one of them.
+	if ask && r.burstEnd > r.asked {
+		r.asked = r.burstEnd
+	}
+	r.lastBurst, r.resent = now, false
+	if !wasAsking {
+		r.restartProbe(now)
+	}
+	return ask
+}

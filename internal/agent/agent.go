@@ -36,6 +36,9 @@ type Agent struct {
 	queues    *queuePool
 	groups    *groupTable
 	self      *verbs.Device
+	cm        *manager
+
+	inspection inspection
 
 	background, serving sync.WaitGroup
 	stopping            chan struct{}
@@ -127,6 +130,9 @@ func (a *Agent) setUp(iface *net.Interface) (err error) {
 	if a.self, err = a.openSelf(); err != nil {
 		return err
 	}
+	if a.cm, err = startManager(a); err != nil {
+		return err
+	}
 	return a.attach()
 }
 
@@ -178,6 +184,9 @@ func (a *Agent) stopLocked(cause error) {
 // tearDown undoes as much of setUp as was done. Connections without a context
 // close last, so that whoever asked to detach hears how it went.
 func (a *Agent) tearDown() {
+	if a.cm != nil {
+		a.cm.close()
+	}
 	if a.self != nil {
 		a.warn("cannot close the agent's own context", a.self.Close())
 	}

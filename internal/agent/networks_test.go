@@ -204,17 +204,3 @@ func TestDriverWithoutMultiBuffer(t *testing.T) {
 		xrocetest.Connect(t, xrocetest.Open(t, pair.A), addr("10.0.0.1"), xrocetest.Open(t, pair.B), addr("10.0.0.2"))
 	}
 }
-
-func TestAgentOwnsQP1(t *testing.T) {
-	t.Parallel()
-	_, a := attached(t, agent.Config{})
-	pd, err := a.Device().NewPD()
-	check(t, err)
-	cq, err := a.Device().NewCQ(1)
-	check(t, err)
-	qp, err := pd.NewQP(verbs.QPConfig{Type: verbs.UD, SendCQ: cq, RecvCQ: cq})
-	check(t, err)
-	if qp.Number() != wire.ManagementQPN {
-		t.Errorf("the agent's first UD QP is %d", qp.Number())
-	}
-}

@@ -33,6 +33,3 @@ func (a *Agent) openSelf() (*verbs.Device, error) {
 	}
 	return device, nil
 }
-
-// Device returns the agent's own context. The first UD QP made on it is QP1.
-func (a *Agent) Device() *verbs.Device { return a.self }

@@ -35,6 +35,7 @@ type sessionKind func(a *Agent, p *peer) (end func())
 var sessionKinds = map[control.Kind]sessionKind{
 	control.ContextSession: startContextSession,
 	control.AdminSession:   startAdminSession,
+	control.CMSession:      startCMSession,
 }
 
 // A peer is one connection. It ends when its socket closes or its process exits.

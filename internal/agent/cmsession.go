@@ -1,0 +1,85 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/xroce/xroce/internal/cmcore"
+	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/driver"
+	"github.com/xroce/xroce/internal/hostnet"
+	"github.com/xroce/xroce/internal/mono"
+	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/maps"
+)
+
+func startCMSession(a *Agent, p *peer) func() {
+	m := a.cm
+	client := &cmcore.Client{
+		User:   p.UID,
+		OwnsQP: func(qpn wire.QPN) bool { return a.ownsQP(p, qpn) },
+		Notify: func(event cmcore.Event) { control.CMEvent.Send(p.conn, event) },
+	}
+	m.run(func(mono.Time) { m.clients[client] = struct{}{} })
+	do := func(command cmcore.Command) (result control.CMResult) {
+		if !m.run(func(now mono.Time) { result.Port, result.Err = m.core.Do(now, client, command) }) {
+			result.Err = cmcore.Errorf(unix.ENODEV, "xroce is detaching from %s; attach it again", a.name())
+		}
+		return result
+	}
+	control.CMCall.Handle(p.conn, func(_ context.Context, command cmcore.Command) (control.CMResult, error) {
+		result := do(command)
+		// The caller may have added the address a moment ago.
+		if result.Err != nil && result.Err.Errno == unix.EADDRNOTAVAIL && a.network.Refresh() == nil {
+			result = do(command)
+		}
+		return result, nil
+	})
+	control.CMTell.Handle(p.conn, func(command cmcore.Command) {
+		if err := do(command).Err; err != nil {
+			client.Notify(cmcore.Event{Type: cmcore.Failed, ID: command.ID, Err: err})
+		}
+	})
+	routes := a.network.NewFollower(func(hostnet.Route) {})
+	control.CMResolve.Handle(p.conn, func(ctx context.Context, ends driver.Ends) (control.CMRoute, error) {
+		if ends.Peer.IsLoopback() || ends.Peer.IsUnspecified() {
+			ends.Peer = cmp.Or(ends.Local, a.firstAddress(ends.Peer.Is4()), ends.Peer)
+		}
+		route, err := routes.Resolve(ctx, ends)
+		if err != nil {
+			return control.CMRoute{Err: &cmcore.Error{Errno: unix.EHOSTUNREACH, Text: err.Error()}}, nil
+		}
+		routes.Forget(route.Ends, 1)
+		return control.CMRoute{Ends: route.Ends, Terms: m.terms()}, nil
+	})
+	return func() {
+		routes.Close()
+		m.run(func(now mono.Time) {
+			m.core.Drop(now, client)
+			delete(m.clients, client)
+		})
+	}
+}
+
+// ownsQP reports whether a QP number belongs to a context of the peer's process.
+func (a *Agent) ownsQP(p *peer, qpn wire.QPN) bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	t := a.tenants[maps.SlotOf(qpn)]
+	return t != nil && !t.peer.own && t.peer.UID == p.UID && t.peer.PID == p.PID
+}
+
+// firstAddress returns the device's best address of an IP version, if it has one.
+func (a *Agent) firstAddress(v4 bool) netip.Addr {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	addresses := a.state.Port.Addresses
+	if i := slices.IndexFunc(addresses, func(addr netip.Addr) bool { return addr.Is4() == v4 }); i >= 0 {
+		return addresses[i]
+	}
+	return netip.Addr{}
+}

@@ -17,6 +17,7 @@ import (
 	"go.uber.org/zap/zapcore"
 
 	"github.com/xroce/xroce/internal/agent"
+	"github.com/xroce/xroce/internal/metrics"
 	"github.com/xroce/xroce/internal/wire"
 	"github.com/xroce/xroce/loader"
 )
@@ -39,6 +40,7 @@ func attachCommand() *cli.Command {
 			&cli.StringFlag{Name: "group", Usage: "let members of group `NAME` open the device, besides root"},
 			&cli.StringFlag{Name: "mode", Value: loader.Auto.String(), Usage: "run XDP in `MODE` auto, native or generic"},
 			&cli.StringFlag{Name: "cc", Usage: "control congestion by `ALGORITHM` delay, dcqcn or none"},
+			&cli.StringFlag{Name: "metrics", DefaultText: "off", Usage: "serve Prometheus metrics at `ADDRESS`, a host:port or a port of localhost"},
 			&cli.StringSliceFlag{Name: "pkey", DefaultText: "0xffff", Usage: "add `PKEY` to the P_Key table; repeat it for more"},
 			&cli.IntSliceFlag{Name: "zero-copy-queue", Usage: "send without copying on `QUEUE`, which must receive nothing; repeat it for more"},
 			&cli.IntFlag{Name: "user-contexts", Value: agent.DefaultUserContexts, Usage: "allow each user `N` contexts"},
@@ -51,9 +53,9 @@ func attachCommand() *cli.Command {
 				return err
 			case c.Bool("foreground"):
 				config.Log = newLogger(c.App.ErrWriter)
-				return runAgent(config, func() {})
+				return runAgent(config, c.String("metrics"), func() {})
 			case os.Getenv(backgroundVariable) != "":
-				return runBackgroundAgent(config)
+				return runBackgroundAgent(config, c.String("metrics"))
 			}
 			return startBackgroundAgent()
 		},
@@ -91,7 +93,14 @@ func newLogger(w io.Writer) *zap.Logger {
 }
 
 // runAgent serves until the device is detached or a signal asks for that.
-func runAgent(config agent.Config, ready func()) error {
+func runAgent(config agent.Config, metricsAddress string, ready func()) error {
+	if metricsAddress != "" {
+		server, err := metrics.Serve(metricsAddress, config.Interface)
+		if err != nil {
+			return err
+		}
+		defer server.Close()
+	}
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
 	if !signal.Ignored(syscall.SIGHUP) { // as under nohup
@@ -109,9 +118,9 @@ func runAgent(config agent.Config, ready func()) error {
 	return a.Close()
 }
 
-func runBackgroundAgent(config agent.Config) error {
+func runBackgroundAgent(config agent.Config, metricsAddress string) error {
 	report := os.NewFile(reportFD, "report")
-	err := runAgent(config, func() {
+	err := runAgent(config, metricsAddress, func() {
 		fmt.Fprint(report, readyReport)
 		report.Close()
 	})

@@ -21,6 +21,11 @@ func commands() []*cli.Command {
 		runCommand(),
 		statusCommand(),
 		statsCommand(),
+		qpCommand(),
+		mrCommand(),
+		topCommand(),
+		captureCommand(),
+		decodeCommand(),
 		testenvCommand(),
 	}
 }

@@ -22,18 +22,9 @@ func statusCommand() *cli.Command {
 }
 
 func showStatus(c *cli.Context) error {
-	name, err := optionalInterface(c)
+	names, err := namedOrAllDevices(c)
 	if err != nil {
 		return err
-	}
-	var names []string
-	if name == "" {
-		if names, err = control.List(); err != nil {
-			return err
-		}
-	}
-	if len(names) == 0 {
-		names = []string{name} // with no device, asking for "" says how to make one
 	}
 	for i, name := range names {
 		status, err := control.Ask(name, control.GetStatus)

@@ -35,9 +35,18 @@ func (p *Packet) Parse(frame []byte) error {
 		rest = rest[vlanLen:]
 	}
 	etherType, ip := be.Uint16(rest), rest[2:]
+	if len(ip) > 0 && (etherType == etherTypeIPv4 && ip[0]>>4 == 4 || etherType == etherTypeIPv6 && ip[0]>>4 == 6) {
+		return p.ParseIP(ip)
+	}
+	return ErrNotRoCE
+}
+
+// ParseIP is Parse for a packet that starts at its IP header. It leaves the
+// link's part of the Envelope alone.
+func (p *Packet) ParseIP(ip []byte) error {
 	ipLen := p.getIP(ip)
-	overIPv4 := etherType == etherTypeIPv4 && ipLen == ipv4Len && ip[9] == protocolUDP
-	overIPv6 := etherType == etherTypeIPv6 && ipLen == ipv6Len && ip[6] == protocolUDP
+	overIPv4 := ipLen == ipv4Len && ip[9] == protocolUDP
+	overIPv6 := ipLen == ipv6Len && ip[6] == protocolUDP
 	udp := ip[ipLen:]
 	if !overIPv4 && !overIPv6 || len(udp) < udpLen || be.Uint16(udp[2:]) != UDPPort {
 		return ErrNotRoCE

@@ -1,0 +1,107 @@
+package main
+
+import (
+	"bufio"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"syscall"
+
+	"github.com/urfave/cli/v2"
+	"golang.org/x/term"
+
+	"github.com/xroce/xroce/internal/decode"
+)
+
+func decodeCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "decode",
+		Usage:     "explain the RoCEv2 packets and flows of a pcap or pcapng file, and check their ICRCs",
+		ArgsUsage: "FILE",
+		Flags:     []cli.Flag{jsonFlag(), &cli.BoolFlag{Name: "flows", Usage: "print the flows alone, and not their packets"}},
+		Action:    runDecode,
+	}
+}
+
+func runDecode(c *cli.Context) (err error) {
+	if c.NArg() != 1 {
+		return usageError(c, errors.New("name one capture file, or - for standard input"), false)
+	}
+	name, file := c.Args().First(), os.Stdin
+	switch {
+	case name != "-":
+		if file, err = openCapture(name); err != nil {
+			return err
+		}
+		defer file.Close()
+	case term.IsTerminal(syscall.Stdin):
+		return errors.New("standard input is a terminal; name a file, or pipe a capture in")
+	default:
+		name = "standard input"
+	}
+	out := bufio.NewWriter(c.App.Writer)
+	if err = explainCapture(flushFirst{file, out}, out, c.Bool("json"), c.Bool("flows")); err != nil {
+		err = fmt.Errorf("%s: %w", name, err)
+	}
+	if err := out.Flush(); err != nil { // then it was not the capture's fault
+		return err
+	}
+	return err
+}
+
+func openCapture(name string) (*os.File, error) {
+	if info, err := os.Stat(name); err == nil && info.IsDir() {
+		return nil, fmt.Errorf("%s is a directory; name a capture file", name)
+	}
+	return os.Open(name)
+}
+
+// flushFirst shows what has been decoded before it waits for more of a live capture.
+type flushFirst struct {
+	in  io.Reader
+	out *bufio.Writer
+}
+
+func (f flushFirst) Read(b []byte) (int, error) {
+	if err := f.out.Flush(); err != nil {
+		return 0, err
+	}
+	return f.in.Read(b)
+}
+
+// explainCapture prints all that comes before a break in the file, flows included.
+func explainCapture(in io.Reader, out *bufio.Writer, asJSON, flowsOnly bool) error {
+	decoder, err := decode.New(in)
+	if err != nil {
+		return err
+	}
+	encoder := json.NewEncoder(out)
+	for err == nil {
+		var packets []decode.Packet
+		packets, err = decoder.Next()
+		for i := 0; i < len(packets) && !flowsOnly && err == nil; i++ {
+			if asJSON {
+				err = encoder.Encode(packets[i].Record())
+			} else {
+				_, err = fmt.Fprintln(out, packets[i].Line(decoder.Start()))
+			}
+		}
+	}
+	if errors.Is(err, io.EOF) {
+		err = nil
+	}
+	switch summary := decoder.Summary(); {
+	case !asJSON:
+		if !flowsOnly && summary.RoCEFrames > 0 {
+			fmt.Fprintln(out)
+		}
+		return errors.Join(err, summary.Print(out))
+	case flowsOnly:
+		for _, flow := range summary.Flows {
+			err = errors.Join(err, encoder.Encode(flow))
+		}
+	}
+	return err
+}

@@ -1,0 +1,125 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/control/ipc"
+	"github.com/xroce/xroce/verbs"
+)
+
+func qpCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "qp",
+		Usage:     "list queue pairs, with what holds each up or why it failed",
+		ArgsUsage: "[IFACE]",
+		Flags:     []cli.Flag{jsonFlag()},
+		Action:    func(c *cli.Context) error { return showList(c, (*control.Session).QPs, printQPs) },
+	}
+}
+
+// showList prints the QPs or MRs of the named device, or of every device.
+func showList[T control.QPStatus | control.MRStatus](c *cli.Context,
+	list func(*control.Session, *control.Status) ([]T, error), printText func(io.Writer, []T) error,
+) error {
+	names, err := namedOrAllDevices(c)
+	if err != nil {
+		return err
+	}
+	var all []T
+	for _, name := range names {
+		some, err := listDevice(name, list)
+		if err != nil {
+			return err
+		}
+		all = append(all, some...)
+	}
+	if !c.Bool("json") {
+		return printText(c.App.Writer, all)
+	}
+	for i := range all {
+		if err := printJSON(c, &all[i]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func listDevice[T control.QPStatus | control.MRStatus](name string, list func(*control.Session, *control.Status) ([]T, error)) ([]T, error) {
+	session, err := control.Dial(name, control.AdminSession)
+	if err != nil {
+		return nil, err
+	}
+	defer session.Close()
+	status, err := control.Call(session, control.GetStatus, ipc.None{})
+	if err != nil {
+		return nil, err
+	}
+	return list(session, &status)
+}
+
+// namedOrAllDevices returns the command's operand, or else every device. With no
+// device it returns "", and asking for that says how to make one.
+func namedOrAllDevices(c *cli.Context) ([]string, error) {
+	name, err := optionalInterface(c)
+	if name != "" || err != nil {
+		return []string{name}, err
+	}
+	names, err := control.List()
+	if len(names) == 0 {
+		names = []string{""}
+	}
+	return names, err
+}
+
+func printQPs(w io.Writer, qps []control.QPStatus) error {
+	if len(qps) == 0 {
+		_, err := fmt.Fprintln(w, "no QPs")
+		return err
+	}
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "DEVICE\tPROCESS\tQP\tTYPE\tSTATE\tPEER\tMTU\tNEXT PSN\tUNACKED\tEXPECTS\tRATE\tRTT\tRESENDS\tNOTE")
+	for i := range qps {
+		qp := &qps[i]
+		mtu, rate := "-", "unpaced"
+		if qp.MTU != 0 {
+			mtu = fmt.Sprint(qp.MTU)
+		}
+		if qp.Rate != 0 {
+			rate = verbs.Rate(qp.Rate).String()
+		}
+		fmt.Fprintf(table, "%s\t%s\t%#06x\t%s\t%s\t%s\t%s\t%d\t%d\t%d\t%s\t%s\t%d\t%s\n",
+			printable(qp.Interface), describeHolder(&qp.Holder), uint32(qp.QPN), qp.Type, qp.State, describePeer(qp), mtu,
+			qp.NextPSN, qp.UnackedPSN, qp.ExpectedPSN, rate, describeRoundTrip(qp.RoundTrip), qp.Resends, describeTrouble(qp))
+	}
+	return table.Flush()
+}
+
+func describeHolder(h *control.Holder) string {
+	return fmt.Sprintf("%s[%d]", printable(h.Command), h.PID)
+}
+
+func describePeer(qp *control.QPStatus) string {
+	if !qp.Peer.IsValid() {
+		return "-"
+	}
+	return fmt.Sprintf("%s %#06x", qp.Peer, uint32(qp.PeerQPN))
+}
+
+func describeRoundTrip(d time.Duration) string {
+	if d == 0 {
+		return "-"
+	}
+	return strings.Replace(d.Round(100*time.Nanosecond).String(), "µ", "u", 1)
+}
+
+func describeTrouble(qp *control.QPStatus) string {
+	return printable(cmp.Or(qp.Error, qp.Waiting, "-"))
+}

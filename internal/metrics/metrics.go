@@ -1,0 +1,127 @@
+// Package metrics serves a device's counters to Prometheus. It reads them at
+// each scrape, as a client of the agent's socket, so it costs nothing between.
+package metrics
+
+import (
+	"fmt"
+	"maps"
+	"net"
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"golang.org/x/net/netutil"
+
+	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/verbs"
+)
+
+// Scrapers are not authenticated, and must not use up the agent's descriptors or time.
+const (
+	maxConnections = 64
+	maxScrapes     = 4
+	timeout        = 30 * time.Second
+)
+
+// A Server serves /metrics for one interface of the process's network namespace.
+type Server struct{ server http.Server }
+
+// Serve starts a Server at "host:port". A bare port means that of localhost.
+func Serve(address, iface string) (*Server, error) {
+	link, err := control.FindInterface(iface)
+	if err != nil {
+		return nil, err
+	}
+	hostPort := strings.TrimSuffix(strings.TrimSuffix(strings.TrimPrefix(address, "http://"), "/metrics"), "/")
+	if _, err := strconv.Atoi(hostPort); err == nil {
+		hostPort = "127.0.0.1:" + hostPort
+	}
+	listener, err := net.Listen("tcp", hostPort)
+	if err != nil {
+		return nil, fmt.Errorf("cannot serve metrics (%w); give --metrics a free address such as 127.0.0.1:9479", err)
+	}
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collector{link.Index})
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}))
+	s := &Server{http.Server{Handler: mux, ReadTimeout: timeout, WriteTimeout: timeout}}
+	go func() { _ = s.server.Serve(netutil.LimitListener(listener, maxConnections)) }() // until Close
+	return s, nil
+}
+
+// Close stops serving.
+func (s *Server) Close() error { return s.server.Close() }
+
+// collector holds the interface's index, which outlasts a change of name.
+type collector struct{ index int }
+
+// Describe sends nothing, since the counters' names come from the XDP program.
+func (collector) Describe(chan<- *prometheus.Desc) {}
+
+func (c collector) Collect(out chan<- prometheus.Metric) {
+	snapshot, err := c.snapshot()
+	if err != nil {
+		out <- prometheus.NewInvalidMetric(prometheus.NewInvalidDesc(err), err)
+		return
+	}
+	status := &snapshot.Status
+	emit := func(kind prometheus.ValueType, name, help string, value float64, labels prometheus.Labels) {
+		all := prometheus.Labels{"interface": strings.ToValidUTF8(status.Interface, "?")}
+		maps.Copy(all, labels)
+		out <- prometheus.MustNewConstMetric(prometheus.NewDesc("xroce_"+name, help, nil, all), kind, value)
+	}
+
+	for name, count := range snapshot.Counters {
+		switch family, reason, _ := strings.Cut(name, "_"); family {
+		case "drop":
+			emit(prometheus.CounterValue, "drops_total", "Packets that XDP dropped.", float64(count), prometheus.Labels{"reason": reason})
+		case "nak":
+			emit(prometheus.CounterValue, "naks_sent_total", "Requests that XDP refused.", float64(count), prometheus.Labels{"reason": reason})
+		default:
+			emit(prometheus.CounterValue, name+"_total", "The counter "+name+" of xroce stats.", float64(count), nil)
+		}
+	}
+
+	gauge := func(name, help string, value int, labels prometheus.Labels) {
+		emit(prometheus.GaugeValue, name, help, float64(value), labels)
+	}
+	gauge("link_up", "Whether the interface has a carrier.", oneIf(status.Up), nil)
+	gauge("xdp_native", "Whether XDP runs in the driver.", oneIf(status.Mode == "native"), nil)
+	gauge("xdp_replies", "Whether XDP sends answers itself.", oneIf(status.XDPReplies), nil)
+	gauge("contexts", "Open contexts.", len(status.Contexts), nil)
+	memory := 0
+	for _, context := range status.Contexts {
+		memory += context.DeviceMemory
+	}
+	gauge("device_memory_bytes", "Device memory of all contexts.", memory, nil)
+	inState := map[string]int{}
+	for i := range snapshot.QPs {
+		inState[snapshot.QPs[i].State]++
+	}
+	for state := verbs.Reset; state <= verbs.Error; state++ {
+		gauge("qps", "Queue pairs.", inState[state.String()], prometheus.Labels{"state": state.String()})
+	}
+}
+
+func (c collector) snapshot() (control.Snapshot, error) {
+	link, err := net.InterfaceByIndex(c.index)
+	if err != nil {
+		return control.Snapshot{}, err
+	}
+	session, err := control.Dial(link.Name, control.AdminSession)
+	if err != nil {
+		return control.Snapshot{}, err
+	}
+	defer session.Close()
+	return session.Snapshot()
+}
+
+func oneIf(condition bool) int {
+	if condition {
+		return 1
+	}
+	return 0
+}

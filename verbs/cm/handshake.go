@@ -79,7 +79,7 @@ func (id *ID) makeOffer(p *Params) error {
 	}
 	o.InitiatorDepth = min(o.InitiatorDepth, p.InitiatorDepth)
 	o.RNRRetries, o.FlowControl = min(p.RNRRetries, maxRetries), p.FlowControl
-	o.ECE = id.options.ece.or(id.defaultECE())
+	o.ECE = id.offeredECE()
 	if id.datagram() {
 		o.QKey = cmp.Or(p.QKey, QKey)
 	}

@@ -141,7 +141,7 @@ func (id *ID) path() verbs.Path {
 
 func (id *ID) attributes(state verbs.State) (verbs.Attr, verbs.AttrMask) {
 	ours, theirs := &id.ours, &id.theirs
-	attr := verbs.Attr{State: state, Port: 1}
+	attr, mask := verbs.Attr{State: state, Port: 1}, verbs.AttrState|stateAttrs[id.qpType][state-verbs.Init]
 	switch state {
 	case verbs.Init:
 		if id.datagram() {
@@ -155,12 +155,40 @@ func (id *ID) attributes(state verbs.State) (verbs.Attr, verbs.AttrMask) {
 		if ours.RNRRetries == maxRetries {
 			attr.MinRNRTimer = shortRNRTimer
 		}
+		if attr.Extensions = extensionsOf(id.offeredECE()) & extensionsOf(theirs.ECE); attr.Extensions != 0 {
+			mask |= verbs.AttrExtensions
+		}
 	default:
 		attr.SendPSN, attr.Timeout = theirs.PSN, id.options.ackTimeout.or(ours.ACKTimeout)
 		attr.Retries, attr.RNRRetries, attr.MaxReads = ours.Retries, theirs.RNRRetries, int(ours.InitiatorDepth)
 	}
-	return attr, verbs.AttrState | stateAttrs[id.qpType][state-verbs.Init]
+	return attr, mask
 }
 
-// defaultECE is what the ID offers unless it is told otherwise.
-func (id *ID) defaultECE() ECE { return ECE{} }
+// offeredECE is what the ID says, or will say, in its request or reply.
+func (id *ID) offeredECE() ECE {
+	if !slices.Contains(unsettled, id.state) {
+		return id.ours.ECE
+	}
+	var ece ECE
+	if id.qp != nil {
+		ece = ECE{Vendor: Vendor, Options: uint32(id.qp.Endpoint().Extensions)}
+	}
+	if ece = id.options.ece.or(ece); ece.Vendor != Vendor {
+		return ece
+	}
+	if id.heard { // a reply names only what both ends have
+		ece.Options &= uint32(extensionsOf(id.theirs.ECE))
+	}
+	if ece.Options == 0 {
+		return ECE{}
+	}
+	return ece
+}
+
+func extensionsOf(ece ECE) verbs.Extensions {
+	if ece.Vendor != Vendor {
+		return 0
+	}
+	return verbs.Extensions(ece.Options) & verbs.AllExtensions
+}

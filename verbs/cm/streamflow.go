@@ -1,0 +1,163 @@
+package cm
+
+import (
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/xroce/xroce/verbs"
+)
+
+// Every message of a stream is a WRITE with immediate, to the next bytes of the
+// peer's ring. It takes one of the peer's receives, and its immediate gives credit.
+const (
+	ringSize   = 512 << 10
+	maxMessage = 64 << 10
+	// streamReceives is how many receives each end keeps posted.
+	streamReceives = 256
+
+	// The immediate: whether this ends the stream, the receives that have been posted
+	// again, and the bytes that have been read, both since the last message.
+	finishedBit   = 1 << 31
+	receivesShift = 20
+	receivesMask  = 1<<11 - 1
+	bytesMask     = 1<<receivesShift - 1
+
+	// Credit gets a message of its own when this much is owed.
+	receivesOwed = streamReceives / 4
+	bytesOwed    = ringSize / 4
+	// Data leaves the peer's last receives for the end of the stream and for credit.
+	// A whole ring draws no more than ringSize/bytesOwed messages of credit.
+	spareReceives = 8
+	// streamSendDepth allows for ACKs that lag behind the peer's credit.
+	streamSendDepth = 2 * streamReceives
+)
+
+// window is the arithmetic of a stream's flow control. Bytes count from its start.
+type window struct {
+	// Of the bytes written, the peer's device has acknowledged some, and its
+	// application has read and credited some.
+	written, acknowledged, credited uint64
+	unacknowledged                  int // messages
+	// receivesTaken counts the peer's receives that it has not given back.
+	receivesTaken int
+
+	arrived, read, reported uint64
+	reposted                int
+	peerFinished            bool
+}
+
+// room returns how many of so many bytes the next message may carry.
+func (w *window) room(want int) int {
+	if w.receivesTaken >= streamReceives-spareReceives || w.unacknowledged >= streamSendDepth-spareReceives {
+		return 0
+	}
+	free := ringSize - (w.written - min(w.acknowledged, w.credited))
+	return min(want, maxMessage, int(free), int(ringSize-w.written%ringSize))
+}
+
+// owesCredit reports whether credit should go now, in a message of its own. One
+// receive is kept for the end of the stream, and one more for a message that gives
+// receives back, so that the two ends never both run out.
+func (w *window) owesCredit(finished bool) bool {
+	left := min(streamReceives-w.receivesTaken, streamSendDepth-w.unacknowledged)
+	if !finished {
+		left--
+	}
+	return left > 0 && w.reposted >= receivesOwed || left > 2 && w.read-w.reported >= bytesOwed
+}
+
+// send accounts for a message, and returns its immediate.
+func (w *window) send(size int, finished bool) uint32 {
+	imm := uint32(w.reposted)<<receivesShift | uint32(w.read-w.reported)
+	if finished {
+		imm |= finishedBit
+	}
+	w.reposted, w.reported = 0, w.read
+	w.written += uint64(size)
+	w.receivesTaken++
+	w.unacknowledged++
+	return imm
+}
+
+// receive accounts for a message, and reports whether it keeps to the rules.
+func (w *window) receive(size int, imm uint32) bool {
+	arrived, credited := w.arrived+uint64(size), w.credited+uint64(imm&bytesMask)
+	taken := w.receivesTaken - int(imm>>receivesShift&receivesMask)
+	if arrived-w.reported > ringSize || credited > w.written || taken < 0 || w.peerFinished && size > 0 || w.reposted == streamReceives {
+		return false
+	}
+	w.arrived, w.credited, w.receivesTaken = arrived, credited, taken
+	w.reposted++
+	w.peerFinished = w.peerFinished || imm&finishedBit != 0
+	return true
+}
+
+// send posts the next size bytes of the outbound ring, and reports whether it could.
+func (s *Stream) send(size int, finished bool) bool {
+	offset := int(s.window.written % ringSize)
+	wr := verbs.SendWR{Op: verbs.WriteImm, Imm: s.window.send(size, finished), Remote: s.peerRing.At(offset)}
+	wr.ID = s.window.written
+	if size > 0 {
+		wr.Local = s.outbound.Slice(offset, size)
+	}
+	_, err := s.qp.PostSend(wr)
+	if err != nil {
+		s.fail(err)
+	}
+	return err == nil
+}
+
+func (s *Stream) returnCredit() {
+	if s.broken == nil && !s.released && s.window.owesCredit(s.writeClosed) {
+		s.send(0, false)
+	}
+}
+
+var errProtocol = fail(unix.EPROTO, "the peer broke the stream's flow control")
+
+func (s *Stream) complete(done []verbs.Completion) {
+	taken := 0
+	for i := range done {
+		switch c := &done[i]; {
+		case c.Status != verbs.Success:
+			s.fail(s.explain(c.Status))
+		case c.Op == verbs.WriteImm:
+			s.window.acknowledged = c.ID
+			s.window.unacknowledged--
+		case c.Op == verbs.RecvWriteImm && s.window.receive(c.Len, c.Imm):
+			taken++
+		default:
+			s.fail(errProtocol)
+		}
+	}
+	if taken > 0 && s.broken == nil {
+		if _, err := s.qp.PostRecv(s.receives[:taken]...); err != nil {
+			s.fail(err)
+		}
+	}
+	s.returnCredit()
+}
+
+// explain says why work has failed.
+func (s *Stream) explain(status verbs.Status) error {
+	if s.broken != nil {
+		return s.broken
+	}
+	info, _ := s.qp.Query() // a closed QP leaves nothing to add
+	switch {
+	case status == verbs.ErrRetryExceeded:
+		return fmt.Errorf("%w: %w", unix.ETIMEDOUT, status)
+	case info.Err != nil:
+		return info.Err
+	default:
+		return ErrDisconnected
+	}
+}
+
+func (s *Stream) fail(cause error) {
+	if s.broken == nil {
+		s.broken = cause
+		s.interrupt()
+	}
+}

@@ -66,6 +66,12 @@ func (d *Device) rest(now mono.Time) {
 	// XDP saw the old word for whatever it had reserved before this store.
 	if d.setWake(wake) && wake != 0 && !d.state.Inbox.Empty() {
 		d.pass(now)
+		// That may have taken a record for which XDP cleared the word, and epoll
+		// drops a wake-up that finds the inbox empty.
+		if d.setWake(wake) && !d.state.Inbox.Empty() {
+			d.setTimer(now)
+			return
+		}
 	}
 
 	if !attended {

@@ -15,6 +15,7 @@
 #include "capture.h"
 #include "deliver.h"
 #include "pause.h"
+#include "stream.h"
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
@@ -74,6 +75,8 @@ STEP handle_frame(struct xdp_md *ctx, struct packet *p, __u32 offset, __u32 vlan
 	p->reply_length = 0;
 	bth = bth_offset(e->ipv6);
 	handle_packet(ctx, p, bth, e->length - bth - ICRC_LEN);
+	if (!e->local)
+		note_stream(p, counters);
 	if (!p->reply_length || send_reply(ctx, p) != XDP_TX)
 		return XDP_DROP;
 	if (device->capturing && !e->local)

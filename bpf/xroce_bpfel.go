@@ -83,6 +83,7 @@ type XDPCounters struct {
 	CeMarked              uint64
 	CnpReceived           uint64
 	DuplicateRequests     uint64
+	StreamedBytes         uint64
 	EarlyKept             uint64
 	RxBundled             uint64
 	PauseFrames           uint64
@@ -477,6 +478,7 @@ const (
 	XDPMapXrPauses             = "xr_pauses"
 	XDPMapXrQps                = "xr_qps"
 	XDPMapXrRecvQueues         = "xr_recv_queues"
+	XDPMapXrStreams            = "xr_streams"
 	XDPMapXrWorkspace          = "xr_workspace"
 	XDPProgXroceLocal          = "xroce_local"
 	XDPProgXroceReceive        = "xroce_receive"
@@ -570,6 +572,7 @@ type XDPMapSpecs struct {
 	XrPauses     *ebpf.MapSpec `ebpf:"xr_pauses"`
 	XrQps        *ebpf.MapSpec `ebpf:"xr_qps"`
 	XrRecvQueues *ebpf.MapSpec `ebpf:"xr_recv_queues"`
+	XrStreams    *ebpf.MapSpec `ebpf:"xr_streams"`
 	XrWorkspace  *ebpf.MapSpec `ebpf:"xr_workspace"`
 }
 
@@ -637,6 +640,7 @@ type XDPMaps struct {
 	XrPauses     *ebpf.Map `ebpf:"xr_pauses"`
 	XrQps        *ebpf.Map `ebpf:"xr_qps"`
 	XrRecvQueues *ebpf.Map `ebpf:"xr_recv_queues"`
+	XrStreams    *ebpf.Map `ebpf:"xr_streams"`
 	XrWorkspace  *ebpf.Map `ebpf:"xr_workspace"`
 }
 
@@ -657,6 +661,7 @@ func (m *XDPMaps) Close() error {
 		m.XrPauses,
 		m.XrQps,
 		m.XrRecvQueues,
+		m.XrStreams,
 		m.XrWorkspace,
 	)
 }

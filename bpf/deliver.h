@@ -44,6 +44,7 @@ static __always_inline int check_peer(struct packet *p, const struct qp *qp)
 	} else if (routing & ROUTING_FORMER) {
 		if (!came_by(p, p->to.path ? &qp->paths[0] : &qp->paths[1]))
 			return DROP(wrong_peer);
+		p->to.by_former_path = true;
 	} else {
 		p->to.path ^= 1;
 		if (!(routing & ROUTING_ALTERNATE) || !migreq || !came_by(p, reply_path(p, qp)))
@@ -83,7 +84,7 @@ STEP admit(struct packet *p, const struct qp *qp, __u32 needed)
 		return DROP(bad_pkey);
 	p->to.generation = qp->generation;
 	p->to.pd = qp->pd;
-	p->to.notices = 0;
+	p->to.notices = p->to.by_former_path = 0;
 	if (qp->service == SERVICE_UD)
 		return GO_ON;
 	if (needed == ACCEPTS_REQUESTS)

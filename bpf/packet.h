@@ -112,6 +112,8 @@ struct addressee {
 	__u32 qpn, slot, generation, pd, path, notices;
 	/* Read before the lock's barrier, so that what was retired is seen to be done. */
 	__u32 retired;
+	/* It came by the path that the QP has left, so the answer goes another way. */
+	__u32 by_former_path;
 };
 
 /* What the checks have learned, besides the record, for commit to act on. */

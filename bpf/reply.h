@@ -47,7 +47,7 @@ STAGE make_room(struct xdp_md *ctx, struct packet *p NONNULL, const struct qp *q
 {
 	int growth, head;
 
-	if (!p->envelope.may_reply || (p->reply_length && !p->reply_yields))
+	if (!p->envelope.may_reply || p->to.by_former_path || (p->reply_length && !p->reply_yields))
 		return STOP;
 	p->reply_path = *reply_path(p, qp);
 	growth = link_length(&p->reply_path) + reply_length(p) - bpf_xdp_get_buff_len(ctx);

@@ -57,6 +57,8 @@ const (
 	HasGRH CompletionFlags = 1 << iota
 	HasImm
 	HasInvalidated
+	// OverIPv4 goes with HasGRH if that header is an IPv4 one, in the second half.
+	OverIPv4
 )
 
 // Completion reports a finished work request. If it failed, only ID, Status and

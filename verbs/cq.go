@@ -27,6 +27,8 @@ type cqEntry struct {
 	Completion
 	// sender has a place in its send queue taken until this is polled.
 	sender *QP
+	// receiver is set if the receive was from the QP's own queue.
+	receiver *QP
 }
 
 func checkCQDepth(depth int) error {
@@ -111,8 +113,8 @@ func (cq *CQ) poll(out []Completion) (n int, err error) {
 		out[i] = entry.Completion
 		if entry.sender != nil {
 			entry.sender.unpolled--
-			entry.sender = nil
 		}
+		entry.sender, entry.receiver = nil, nil
 	}
 	cq.head, cq.count = cq.index(n), cq.count-n
 	d.notePoll(now, n == 0)
@@ -195,6 +197,23 @@ func (cq *CQ) add(qp *QP, solicited bool) *cqEntry {
 		qp.fail(ErrOverflow)
 	}
 	return nil
+}
+
+// purge removes the completions of a QP's own work. cq may be nil.
+func (cq *CQ) purge(qp *QP) {
+	if cq == nil {
+		return
+	}
+	kept := 0
+	for i := range cq.count {
+		entry := cq.ring[cq.index(i)]
+		cq.ring[cq.index(i)] = cqEntry{}
+		if entry.sender != qp && entry.receiver != qp {
+			cq.ring[cq.index(kept)] = entry
+			kept++
+		}
+	}
+	cq.count = kept
 }
 
 func (cq *CQ) wakeWaiter() {

@@ -27,7 +27,7 @@ func (qp *QP) handle(record *maps.Record, payload []byte, now mono.Time) {
 		status = qp.execute(record, payload)
 	}
 	if record.Flags&maps.FlagCompletes != 0 {
-		qp.completeReceive(record, status)
+		qp.completeReceive(record, payload, status)
 	}
 	if record.Flags&maps.FlagQueued != 0 {
 		qp.executed++

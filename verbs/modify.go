@@ -87,6 +87,10 @@ func (qp *QP) apply(attr *Attr, mask AttrMask, paths [2]*path) {
 	switch merged.State {
 	case Reset:
 		qp.reset()
+		// They would be taken for those of the QP's next life.
+		qp.config.SendCQ.purge(qp)
+		qp.config.RecvCQ.purge(qp)
+		qp.unpolled = 0
 		return
 	case Error:
 		qp.fail(nil)

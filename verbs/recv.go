@@ -168,11 +168,14 @@ func (qp *QP) finishReceive(q *recvQueue, slot uint32, status Status, solicited 
 	if entry == nil {
 		return nil
 	}
+	if q.srq == nil {
+		entry.receiver = qp
+	}
 	entry.Completion = Completion{ID: r.id, Op: Recv, Status: status, QPN: qp.number}
 	return &entry.Completion
 }
 
-func (qp *QP) completeReceive(record *maps.Record, status Status) {
+func (qp *QP) completeReceive(record *maps.Record, payload []byte, status Status) {
 	d, layout := qp.dev, wire.Opcode(record.Opcode).Layout()
 	invalidated := status == Success && layout.Has(wire.HasIETH)
 	if g := d.keys.entries[maps.KeyIndex(Key(record.Immediate))]; invalidated && g != nil && g.window != nil {
@@ -188,6 +191,9 @@ func (qp *QP) completeReceive(record *maps.Record, status Status) {
 	}
 	if layout.Has(wire.HasDETH) {
 		c.Flags, c.SourceQPN = HasGRH, QPN(record.SourceQpn)
+		if payload[0] == 0 {
+			c.Flags |= OverIPv4
+		}
 	}
 	if layout.Has(wire.HasImm) {
 		c.Flags, c.Imm = c.Flags|HasImm, record.Immediate

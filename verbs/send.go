@@ -74,6 +74,17 @@ func (qp *QP) PostSend(wrs ...SendWR) (n int, err error) {
 	return n, err
 }
 
+// SendRoom returns how many requests the send queue can take now.
+func (qp *QP) SendRoom() int {
+	d := qp.dev
+	if d.enterOpen(&qp.closed) != nil {
+		return 0
+	}
+	defer d.leave()
+	d.drain(d.now())
+	return qp.sendRoom()
+}
+
 func (qp *QP) sendRoom() int { return qp.config.SendDepth - qp.requester.Queued() - qp.unpolled }
 
 func (qp *QP) post(wr *SendWR) error {

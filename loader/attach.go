@@ -35,6 +35,7 @@ type Attachment struct {
 	hook      *hook
 	netdev    *netdev
 	veth      bool
+	threading *threading // nil unless it is a veth
 
 	recheck chan struct{}
 	closing chan struct{}
@@ -51,8 +52,9 @@ type Attachment struct {
 }
 
 // Attach puts the device's program on an interface of the calling thread's
-// network namespace. It replaces an xroce program that is there already, so the
-// caller must know that no agent is alive on the interface.
+// network namespace. It replaces an xroce program that is there already, in one
+// step, so the caller must know that no agent is alive on the interface. If it
+// then fails, the interface still has one of the two.
 func (d *Device) Attach(index int, options AttachOptions) (*Attachment, error) {
 	info, err := d.Receive.Info()
 	if err != nil {
@@ -69,10 +71,15 @@ func (d *Device) Attach(index int, options AttachOptions) (*Attachment, error) {
 		return nil, err
 	}
 	if err := a.start(); err != nil {
-		return nil, errors.Join(err, a.Close())
+		a.Abandon()
+		return nil, err
 	}
 	a.workers.Go(func() { a.netdev.watch(a.Recheck) })
 	a.workers.Go(a.follow)
+	if link, err := a.hook.link(); err == nil && a.veth {
+		// Without the privilege, as in many containers, streams are only slower.
+		a.threading, _ = d.startThreading(link.Attrs().Name)
+	}
 	return a, nil
 }
 
@@ -91,9 +98,11 @@ func (a *Attachment) start() error {
 		return a.settle(link)
 	}
 	defer old.Close()
-	if err := a.hook.swap(oldMode, old, nil); err != nil {
-		return fmt.Errorf("remove the program of the previous agent: %w", err)
+	if err := a.hook.swap(oldMode, old, a.device.Receive); err != nil {
+		return fmt.Errorf("replace the program of the previous agent: %w", err)
 	}
+	// Any peer has long had its chance to attach, and a needless move loses packets.
+	a.placement.Mode, a.graceEnds = oldMode, time.Time{}
 	if err = a.settle(link); err != nil && a.placement.Mode == Auto {
 		err = errors.Join(err, a.hook.swap(oldMode, nil, old))
 	}
@@ -205,12 +214,23 @@ func (a *Attachment) remove() error {
 
 // Close takes the program off the interface.
 func (a *Attachment) Close() error {
-	close(a.closing)
-	a.netdev.events.Close()
-	a.workers.Wait()
-	a.netdev.close()
+	a.stopFollowing()
 	defer a.hook.close()
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	return a.remove()
+}
+
+// Abandon is Close that leaves the program at work, for the next agent.
+func (a *Attachment) Abandon() {
+	a.stopFollowing()
+	a.hook.close()
+}
+
+func (a *Attachment) stopFollowing() {
+	close(a.closing)
+	a.threading.close()
+	a.netdev.events.Close()
+	a.workers.Wait()
+	a.netdev.close()
 }

@@ -46,7 +46,8 @@ func (d *Device) setCapturing(on bool) error {
 	defer d.mu.Unlock()
 	for _, c := range d.contexts {
 		if c.inner[0] != nil {
-			err = errors.Join(err, c.setCapturing(on))
+			// This fails if the owner has frozen the map, which must not stop the capture.
+			_ = c.setCapturing(on)
 		}
 	}
 	return err

@@ -20,6 +20,12 @@ type Owner struct {
 	PID, UID int
 	// Queue is the one that the context's AF_XDP socket holds, or -1.
 	Queue int
+	// Process is the inode number of a pidfd, which no later process has.
+	Process uint64
+}
+
+func ownerFrom(record bpf.XDPOwner) Owner {
+	return Owner{PID: int(record.Pid), UID: int(record.Uid), Queue: int(record.Queue), Process: record.Process}
 }
 
 // Context is one application's maps. It is safe for concurrent use.
@@ -32,7 +38,7 @@ type Context struct {
 
 	mu       sync.Mutex
 	owner    bpf.XDPOwner
-	segments map[maps.Segment]bool // those after the first
+	segments map[maps.Segment]Block // those after the first
 }
 
 // ownMaps counts all of maps.Files but the last, which is the device's.
@@ -67,7 +73,11 @@ func (c *Context) segmentPlace(segment maps.Segment, size int) place {
 	spec := c.device.specs.XrMemory.InnerMap.Copy()
 	spec.Name = fmt.Sprintf("xr%d_mem%d", c.Slot, segment)
 	spec.MaxEntries = uint32(size / maps.PageSize)
-	return place{c.device.objects.XrMemory, uint32(c.Slot)*uint32(maps.MaxSegments) + uint32(segment), spec}
+	return place{c.device.objects.XrMemory, segmentIndex(c.Slot, segment), spec}
+}
+
+func segmentIndex(slot maps.Slot, segment maps.Segment) uint32 {
+	return uint32(slot)*uint32(maps.MaxSegments) + uint32(segment)
 }
 
 func (p place) fill() (*ebpf.Map, error) {
@@ -111,7 +121,7 @@ func (d *Device) NewContext(slot maps.Slot, owner Owner) (*Context, error) {
 	_, _ = rand.Read(secret[:]) // never fails
 	c := &Context{
 		Slot: slot, Secret: maps.Secret(binary.NativeEndian.Uint64(secret[:])),
-		device: d, segments: map[maps.Segment]bool{},
+		device: d, segments: map[maps.Segment]Block{},
 	}
 	d.mu.Lock()
 	free := d.contexts[slot] == nil && int(slot) < maps.MaxContexts
@@ -135,7 +145,7 @@ func (d *Device) NewContext(slot maps.Slot, owner Owner) (*Context, error) {
 	d.mu.Unlock()
 	if err == nil {
 		err = c.setOwner(func(o *bpf.XDPOwner) {
-			o.Live, o.Secret = 1, uint64(c.Secret)
+			o.Live, o.Secret, o.Process = 1, uint64(c.Secret), owner.Process
 			o.Pid, o.Uid, o.Queue = uint32(owner.PID), uint32(owner.UID), int32(owner.Queue)
 		})
 	}
@@ -153,6 +163,13 @@ func (c *Context) setOwner(edit func(*bpf.XDPOwner)) error {
 		return fmt.Errorf("record the owner of context %d: %w", c.Slot, err)
 	}
 	return nil
+}
+
+// Owner returns who holds the context.
+func (c *Context) Owner() Owner {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return ownerFrom(c.owner)
 }
 
 // SetQueue records which queue the context's AF_XDP socket holds, or -1.
@@ -196,9 +213,10 @@ func (c *Context) AddSegment(segment maps.Segment, size int) (*os.File, error) {
 		return nil, fmt.Errorf("a segment of device memory cannot be %d bytes", size)
 	}
 	c.mu.Lock()
-	free := c.segments != nil && segment > 0 && int(segment) < maps.MaxSegments && !c.segments[segment]
+	_, taken := c.segments[segment]
+	free := c.segments != nil && segment > 0 && int(segment) < maps.MaxSegments && !taken
 	if free {
-		c.segments[segment] = true
+		c.segments[segment] = Block{}
 	}
 	c.mu.Unlock()
 	if !free {
@@ -211,13 +229,24 @@ func (c *Context) AddSegment(segment maps.Segment, size int) (*os.File, error) {
 		return nil, errors.Join(err, c.RemoveSegment(segment))
 	}
 	defer m.Close()
-	return Duplicate(m.FD())
+	block, err := blockOf(m, size)
+	var file *os.File
+	if err == nil {
+		file, err = Duplicate(m.FD())
+	}
+	if err != nil {
+		return nil, errors.Join(err, c.RemoveSegment(segment))
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.segments[segment] = block
+	return file, nil
 }
 
 // RemoveSegment undoes AddSegment.
 func (c *Context) RemoveSegment(segment maps.Segment) error {
 	c.mu.Lock()
-	exists := c.segments[segment]
+	_, exists := c.segments[segment]
 	delete(c.segments, segment)
 	c.mu.Unlock()
 	if !exists {
@@ -236,7 +265,11 @@ func (c *Context) Close() error {
 	}
 	c.segments = nil
 	errs = append(errs, together(places, func(_ int, p place) error { return p.empty() }))
-	errs = append(errs, c.device.retire(c))
+	return errors.Join(append(errs, c.device.retire(c), c.closeMaps())...)
+}
+
+func (c *Context) closeMaps() error {
+	var errs []error
 	for _, m := range c.inner {
 		errs = append(errs, m.Close())
 	}

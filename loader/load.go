@@ -35,6 +35,20 @@ type Device struct {
 
 // Load loads the program, which answers by XDP_TX until SetReplies says not to.
 func Load() (*Device, error) {
+	d, err := load(nil)
+	if err != nil {
+		return nil, err
+	}
+	d.settings.LayoutVersion, d.settings.LinkSpeed = uint32(maps.LayoutVersion), defaultLinkSpeed
+	// Every context maps the pauses, and only XDP may write them.
+	if err := errors.Join(d.objects.XrPauses.Freeze(), d.SetReplies(true)); err != nil {
+		return nil, errors.Join(err, d.Close())
+	}
+	return d, nil
+}
+
+// load makes the maps that state lacks.
+func load(state stateMaps) (*Device, error) {
 	if cpus, err := ebpf.PossibleCPU(); err != nil {
 		return nil, fmt.Errorf("count CPUs: %w", err)
 	} else if cpus > maps.MaxCPUs {
@@ -54,20 +68,33 @@ func Load() (*Device, error) {
 	if err != nil {
 		return nil, fmt.Errorf("prepare the XDP program: %w", err)
 	}
-	if err := spec.LoadAndAssign(&d.objects, nil); err != nil {
+	for name := range state {
+		if spec.Maps[name] == nil {
+			return nil, &LayoutError{"it has a map called " + name}
+		}
+	}
+	if err := spec.LoadAndAssign(&d.objects, &ebpf.CollectionOptions{MapReplacements: state}); err != nil {
 		return nil, fmt.Errorf("load the XDP program: %w", err)
 	}
 	d.Receive, d.Local = d.objects.XroceReceive, d.objects.XroceLocal
-	d.settings.LayoutVersion, d.settings.LinkSpeed = uint32(maps.LayoutVersion), defaultLinkSpeed
-	// Every context maps the pauses, and only XDP may write them.
-	if err := errors.Join(d.objects.XrPauses.Freeze(), d.SetReplies(true)); err != nil {
-		return nil, errors.Join(err, d.Close())
+	// The program does not use this map, which must outlive the agent all the same.
+	if err := d.Receive.BindMap(d.objects.XrEnded); err != nil {
+		return nil, errors.Join(fmt.Errorf("tie the counters to the XDP program: %w", err), d.Close())
 	}
 	return d, nil
 }
 
-// Close drops this process's references. An attached program lives on.
-func (d *Device) Close() error { return d.objects.Close() }
+// Close drops this process's references. An attached program lives on, with the
+// contexts that have not been closed.
+func (d *Device) Close() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	errs := []error{d.objects.Close()}
+	for _, c := range d.contexts {
+		errs = append(errs, c.closeMaps())
+	}
+	return errors.Join(errs...)
+}
 
 // SetReplies says whether XDP_TX works on the interface. While it does not, XDP
 // leaves every packet that needs an answer to the library.

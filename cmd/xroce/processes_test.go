@@ -126,7 +126,7 @@ func TestKilledAgent(t *testing.T) {
 	xrocetest.Connect(t, a, pair.A.IPv4, xrocetest.Open(t, pair.B), pair.B.IPv4)
 
 	killAgent(t, pair.B)
-	succeed(t, pair.B, "detach xr0")
+	succeed(t, pair.B, "detach xr0 --force")
 	if links := describeLinks(t, pair.B); strings.Contains(links, "xdp") {
 		t.Errorf("the program is still there:\n%s", links)
 	}

@@ -5,15 +5,11 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"strings"
 
 	"github.com/xroce/xroce/internal/control"
 	"github.com/xroce/xroce/internal/control/ipc"
 	"github.com/xroce/xroce/internal/wire"
 )
-
-// maxNamed is how many processes a refusal to detach lists.
-const maxNamed = 8
 
 func startAdminSession(a *Agent, p *peer) func() {
 	control.GetStatus.Handle(p.conn, func(context.Context, ipc.None) (control.Status, error) {
@@ -26,9 +22,13 @@ func startAdminSession(a *Agent, p *peer) func() {
 		if !p.Privileged() {
 			return ipc.None{}, fmt.Errorf("only root may detach xroce from %s; use sudo", a.name())
 		}
-		return ipc.None{}, a.detach(request.Force)
+		return ipc.None{}, a.detach(p, request.Force)
 	})
-	return nil
+	control.HandOver.HandleWithFiles(p.conn, func(_ context.Context, build control.Build) (ipc.None, []*os.File, error) {
+		listener, err := a.handOver(p, build)
+		return ipc.None{}, []*os.File{listener}, err
+	})
+	return a.serveInspection(p)
 }
 
 // Counters returns the device's counters, which include those of contexts that
@@ -86,32 +86,35 @@ func (a *Agent) contexts() []control.ContextStatus {
 	return contexts
 }
 
-func (a *Agent) detach(force bool) error {
-	if err := a.stopUnlessUsed(force); err != nil {
+func (a *Agent) detach(p *peer, force bool) error {
+	if err := a.stopUnlessUsed(p, force); err != nil {
 		return err
 	}
 	<-a.released
 	return a.releaseErr
 }
 
-func (a *Agent) stopUnlessUsed(force bool) error {
+func (a *Agent) stopUnlessUsed(p *peer, force bool) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	var users []string
-	named := map[int]bool{}
+	var users []holder
 	for _, t := range a.sortedTenants() {
-		if t.peer.own || t.peer.conn.Context().Err() != nil || named[t.peer.PID] {
-			continue
+		if !force && !t.peer.own && t.alive.Err() == nil {
+			users = append(users, holder{t.command, t.peer.PID})
 		}
-		named[t.peer.PID] = true
-		users = append(users, fmt.Sprintf("%q (pid %d)", t.command, t.peer.PID))
 	}
-	if force || len(users) == 0 {
-		a.stopLocked(nil)
-		return nil
+	if len(users) > 0 {
+		return inUse(a.state.Name, users)
 	}
-	if len(users) > maxNamed {
-		users = append(users[:maxNamed], fmt.Sprintf("and %d more", len(users)-maxNamed))
+	return a.stopFor(p)
+}
+
+// stopFor stops the agent for a peer that then waits for a.released. It needs a.mu.
+func (a *Agent) stopFor(p *peer) error {
+	if a.stopped {
+		return fmt.Errorf("the agent of %s is stopping already; try again", a.state.Name)
 	}
-	return fmt.Errorf("%s is in use by %s; end them, or detach with --force", a.state.Name, strings.Join(users, ", "))
+	a.petitioner = p
+	a.stopLocked(nil)
+	return nil
 }

@@ -10,10 +10,12 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"go.uber.org/zap"
 
 	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/control/ipc"
 	"github.com/xroce/xroce/internal/driver"
 	"github.com/xroce/xroce/internal/hostnet"
 	"github.com/xroce/xroce/internal/wire"
@@ -45,11 +47,14 @@ type Agent struct {
 	released            chan struct{} // closed once the interface is as it was
 	releaseErr          error
 	done                chan struct{}
+	// leaving is set when the program and the contexts are to stay, for another agent.
+	leaving atomic.Bool
 
 	// mu is taken inside the network's lock, so its holder must not call the network.
 	mu         sync.Mutex
 	attachment *loader.Attachment
 	stopped    bool
+	petitioner *peer // who asked it to stop, and waits for the answer
 	cause      error // why it stopped, unless it was asked to
 	state      hostnet.State
 	port       driver.Port
@@ -61,7 +66,9 @@ type Agent struct {
 }
 
 // Start attaches to an interface of the calling thread's network namespace, and
-// returns once the device can be opened. If it fails, the interface is as it was.
+// returns once the device can be opened. It takes over the contexts of an agent
+// that has died, or that is of another build. If it fails, the interface is as it
+// was, though such an agent may have stopped.
 func Start(config Config) (*Agent, error) {
 	iface, err := control.FindInterface(config.Interface)
 	if err != nil {
@@ -95,12 +102,15 @@ func Start(config Config) (*Agent, error) {
 		tenants:   map[maps.Slot]*tenant{},
 	}
 	if err := a.setUp(iface); err != nil {
+		a.leaving.Store(true)
 		a.stop(err)
 		a.tearDown()
 		return nil, errors.Join(err, a.releaseErr)
 	}
 	a.background.Go(a.accept)
 	a.background.Go(a.watchGateways)
+	names := a.namespace.Names()
+	a.background.Go(func() { a.watchNamespace(names) })
 	go func() {
 		<-a.stopping
 		a.tearDown()
@@ -113,20 +123,23 @@ func (a *Agent) setUp(iface *net.Interface) (err error) {
 	if a.namespace, err = hostnet.CurrentNamespace(); err != nil {
 		return err
 	}
-	// Holding the socket proves that any xroce program found here has no agent.
-	if a.listener, err = control.Listen(iface); err != nil {
-		return err
-	}
 	if err := a.checkZeroCopy(iface.Name); err != nil {
 		return err
 	}
-	if a.device, err = loader.Load(); err != nil {
+	estate, err := a.claim(iface)
+	if err != nil {
 		return err
+	}
+	if estate.Addresses != nil {
+		a.installed = estate.Addresses
 	}
 	if a.network, err = hostnet.Open(a.index, (*observer)(a), a.log); err != nil {
 		return err
 	}
 	a.groups = newGroupTable(a)
+	if err := a.adopt(estate); err != nil {
+		return err
+	}
 	if a.self, err = a.openSelf(); err != nil {
 		return err
 	}
@@ -181,33 +194,37 @@ func (a *Agent) stopLocked(cause error) {
 	}
 }
 
-// tearDown undoes as much of setUp as was done. Connections without a context
-// close last, so that whoever asked to detach hears how it went.
+// tearDown undoes as much of setUp as was done. Whoever asked for it hears how it
+// went once nothing here writes to the device any more, and is disconnected last.
 func (a *Agent) tearDown() {
+	leaving := a.leaving.Load()
+	if leaving {
+		a.closeListener() // so that those who are cut off next reach the successor
+	}
 	if a.cm != nil {
-		a.cm.close()
+		a.cm.close(!leaving)
 	}
 	if a.self != nil {
 		a.warn("cannot close the agent's own context", a.self.Close())
 	}
 	a.evictTenants()
-	if a.attachment != nil {
+	if a.attachment != nil && leaving {
+		a.attachment.Abandon()
+	} else if a.attachment != nil {
 		a.releaseErr = a.attachment.Close()
 	}
-	if a.listener != nil {
-		_ = a.listener.Close()
-	}
+	a.closeListener()
 	a.background.Wait()
-	close(a.released)
-
-	a.mu.Lock()
-	for p := range a.peers {
-		p.conn.Close()
-	}
-	a.mu.Unlock()
-	a.serving.Wait()
+	a.disconnect(func(p *peer) bool { return p != a.petitioner })
 	if a.network != nil {
 		a.network.Close()
+	}
+	close(a.released)
+
+	a.disconnect(func(*peer) bool { return true })
+	a.serving.Wait()
+	if a.groups != nil {
+		a.groups.close()
 	}
 	if a.device != nil {
 		a.warn("cannot unload the program", a.device.Close())
@@ -217,6 +234,36 @@ func (a *Agent) tearDown() {
 	}
 	a.log.Info("stopped", zap.Error(a.cause))
 	close(a.done)
+}
+
+func (a *Agent) closeListener() {
+	if a.listener != nil {
+		_ = a.listener.Close()
+	}
+}
+
+// disconnect ends the chosen connections, and waits until they are cleaned up.
+func (a *Agent) disconnect(chosen func(*peer) bool) {
+	var ending []*peer
+	a.mu.Lock()
+	for p := range a.peers {
+		if chosen(p) {
+			a.sendAway(p)
+			ending = append(ending, p)
+		}
+	}
+	a.mu.Unlock()
+	for _, p := range ending {
+		<-p.served
+	}
+}
+
+// sendAway ends a connection because the agent is stopping.
+func (a *Agent) sendAway(p *peer) {
+	if !a.leaving.Load() {
+		control.Removed.Send(p.conn, ipc.None{})
+	}
+	p.conn.Close()
 }
 
 func (a *Agent) evictTenants() {

@@ -34,6 +34,11 @@ func startManager(a *Agent) (*manager, error) {
 	var seed [32]byte
 	_, _ = cryptorand.Read(seed[:]) // it never fails
 	m.core = cmcore.New(m, guidOf(wire.MAC(a.self.Port().MAC)), rand.NewChaCha8(seed))
+	a.mu.Lock()
+	if len(a.tenants) > 1 { // contexts besides its own can only have been inherited
+		m.core.TakeOver(mono.Now())
+	}
+	a.mu.Unlock()
 	m.timer = time.AfterFunc(time.Hour, func() {
 		m.run(func(now mono.Time) {
 			m.timerAt = mono.Never
@@ -72,11 +77,13 @@ func (m *manager) run(step func(now mono.Time)) bool {
 	return true
 }
 
-// close says goodbye to every peer, once.
-func (m *manager) close() {
+// close says goodbye to every peer, once, unless their connections are to go on.
+func (m *manager) close(farewell bool) {
 	m.run(func(now mono.Time) {
 		for client := range m.clients {
-			m.core.Drop(now, client)
+			if farewell {
+				m.core.Drop(now, client)
+			}
 		}
 		m.closed = true
 	})

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/xroce/xroce/internal/control"
 	"github.com/xroce/xroce/internal/wire"
 	"github.com/xroce/xroce/maps"
 )
@@ -35,21 +36,27 @@ func (t *groupTable) join(addr netip.Addr, qpn wire.QPN) error {
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	g := t.groups[addr]
-	if g == nil {
-		g = &group{}
-		if err := t.agent.namespace.Do(func() (err error) {
-			g.membership, err = t.agent.network.Join(addr)
-			return err
-		}); err != nil {
-			return err
-		}
-		t.groups[addr] = g
-	}
-	if slices.Contains(g.members, qpn) {
-		return nil
+	g, err := t.find(addr)
+	if err != nil || slices.Contains(g.members, qpn) {
+		return err
 	}
 	return t.setMembers(addr, g, append(slices.Clone(g.members), qpn))
+}
+
+// find makes the group if need be. It needs t.mu.
+func (t *groupTable) find(addr netip.Addr) (*group, error) {
+	if g := t.groups[addr]; g != nil {
+		return g, nil
+	}
+	g := &group{}
+	if err := t.agent.namespace.Do(func() (err error) {
+		g.membership, err = t.agent.network.Join(addr)
+		return err
+	}); err != nil {
+		return nil, err
+	}
+	t.groups[addr] = g
+	return g, nil
 }
 
 func (t *groupTable) leave(addr netip.Addr, qpn wire.QPN) error {
@@ -90,4 +97,36 @@ func (t *groupTable) setMembers(addr netip.Addr, g *group, members []wire.QPN) e
 		err = errors.Join(err, g.membership.Close())
 	}
 	return err
+}
+
+// memberships returns the places of a context's QPs.
+func (t *groupTable) memberships(slot maps.Slot) (found []control.Membership) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for addr, g := range t.groups {
+		for _, member := range g.members {
+			if maps.SlotOf(member) == slot {
+				found = append(found, control.Membership{Group: addr, QPN: member})
+			}
+		}
+	}
+	return found
+}
+
+// restore takes over a group that XDP has already.
+func (t *groupTable) restore(addr netip.Addr, members []wire.QPN) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	g, err := t.find(addr)
+	if err != nil {
+		return err
+	}
+	return t.setMembers(addr, g, members)
+}
+
+// close ends the interface's memberships, and leaves XDP's groups alone.
+func (t *groupTable) close() {
+	for _, g := range t.groups {
+		_ = g.membership.Close() // only a socket
+	}
 }

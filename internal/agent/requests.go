@@ -73,18 +73,17 @@ func (t *tenant) addSegment(segment maps.Segment, size int) (*os.File, error) {
 		t.agent.refund(t, size)
 		return nil, err
 	}
-	t.segments[segment] = size
 	return file, nil
 }
 
 func (t *tenant) removeSegment(segment maps.Segment) error {
 	t.segmentsMu.Lock()
 	defer t.segmentsMu.Unlock()
+	block := t.context.Segments()[segment]
 	if err := t.context.RemoveSegment(segment); err != nil {
 		return err
 	}
-	t.agent.refund(t, t.segments[segment])
-	delete(t.segments, segment)
+	t.agent.refundLater(t, block)
 	return nil
 }
 

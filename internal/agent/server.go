@@ -34,6 +34,7 @@ type sessionKind func(a *Agent, p *peer) (end func())
 
 var sessionKinds = map[control.Kind]sessionKind{
 	control.ContextSession: startContextSession,
+	control.ResumeSession:  startResumeSession,
 	control.AdminSession:   startAdminSession,
 	control.CMSession:      startCMSession,
 }
@@ -41,7 +42,11 @@ var sessionKinds = map[control.Kind]sessionKind{
 // A peer is one connection. It ends when its socket closes or its process exits.
 type peer struct {
 	control.Credentials
-	conn *ipc.Conn
+	// process is the process's control.ProcessID.
+	process uint64
+	conn    *ipc.Conn
+	// served is closed once the connection has been cleaned up after.
+	served chan struct{}
 	// own is set for the agent's connection to itself.
 	own bool
 }
@@ -73,20 +78,27 @@ func (a *Agent) admit(socket *net.UnixConn, own bool) error {
 	if err != nil {
 		return errors.Join(err, socket.Close())
 	}
-	p := &peer{Credentials: credentials, conn: ipc.New(socket, control.AgentLimits), own: own}
-	account, limit := p.UID, maxUserConnections
-	if !a.permits(p) {
-		account, limit = strangers, maxStrangerConnections
+	p := &peer{Credentials: credentials, served: make(chan struct{}), own: own}
+	if p.process, err = control.ProcessID(process); err != nil {
+		return errors.Join(err, process.Close(), socket.Close())
 	}
 
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	account, limit := p.UID, maxUserConnections
+	if !a.permits(p) && !a.hasOrphan(p.process) {
+		account, limit = strangers, maxStrangerConnections
+	}
 	if a.usage(account).connections >= limit {
 		return errors.Join(fmt.Errorf("user %d has too many", p.UID), process.Close(), socket.Close())
 	}
 	a.usage(account).connections++
+	limits := control.AgentLimits
+	limits.Budget = &a.usage(account).budget
+	p.conn = ipc.New(socket, limits)
 	a.peers[p] = struct{}{}
 	a.serving.Go(func() {
+		defer close(p.served)
 		a.serve(p, process)
 		a.mu.Lock()
 		defer a.mu.Unlock()
@@ -135,10 +147,12 @@ func (a *Agent) serve(p *peer, process *os.File) {
 
 func (a *Agent) checkGreeting(p *peer, greeting control.Greeting) (sessionKind, error) {
 	name := a.name()
+	// A process may have dropped its privileges since it opened the context to resume.
+	permitted := a.permits(p) || greeting.Kind == control.ResumeSession
 	switch start := sessionKinds[greeting.Kind]; {
-	case !a.permits(p) && a.config.Group == "":
+	case !permitted && a.config.Group == "":
 		return nil, fmt.Errorf("only root may use xroce on %s; use sudo, or attach with --group", name)
-	case !a.permits(p):
+	case !permitted:
 		return nil, fmt.Errorf("only root and group %s may use xroce on %s; use sudo, or join that group and log in again", a.config.Group, name)
 	case greeting.Version != control.Version || start == nil:
 		return nil, a.versionError()
@@ -148,7 +162,7 @@ func (a *Agent) checkGreeting(p *peer, greeting control.Greeting) (sessionKind, 
 }
 
 func (a *Agent) versionError() error {
-	return fmt.Errorf("the agent of %s is from another version of xroce than this program; use the same build, or end the agent (process %d) and attach again",
+	return fmt.Errorf("the agent of %s is from another version of xroce than this program; use the same build, or kill -9 the agent (process %d) and attach again",
 		a.name(), os.Getpid())
 }
 

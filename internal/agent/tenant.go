@@ -12,7 +12,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/control/ipc"
 	"github.com/xroce/xroce/internal/hostnet"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
@@ -38,9 +37,10 @@ type tenant struct {
 	// everything is given back.
 	disabled, reclaimed chan struct{}
 	reclaim             func()
+	// stays says, once disabled is closed, that the context is left for the next agent instead.
+	stays bool
 
 	segmentsMu sync.Mutex
-	segments   map[maps.Segment]int
 
 	// Guarded by agent.mu.
 	transmit control.Transmit // empty until the context is open
@@ -48,18 +48,23 @@ type tenant struct {
 	memory   int
 }
 
-func startContextSession(a *Agent, p *peer) func() {
+// newTenant returns a tenant with no context yet, that lives no longer than life.
+func newTenant(life context.Context, a *Agent, p *peer) *tenant {
 	t := &tenant{
 		agent:     a,
 		peer:      p,
 		command:   commandOf(p.PID),
 		disabled:  make(chan struct{}),
 		reclaimed: make(chan struct{}),
-		segments:  map[maps.Segment]int{},
 		queue:     noQueue,
 	}
-	t.alive, t.cancel = context.WithCancel(p.conn.Context())
+	t.alive, t.cancel = context.WithCancel(life)
 	t.reclaim = func() {}
+	return t
+}
+
+func startContextSession(a *Agent, p *peer) func() {
+	t := newTenant(p.conn.Context(), a, p)
 	var asked atomic.Bool
 	control.OpenContext.HandleWithFiles(p.conn, func(_ context.Context, request control.OpenRequest) (control.Grant, []*os.File, error) {
 		if request.Layout != maps.LayoutVersion {
@@ -104,18 +109,13 @@ func (t *tenant) open() (control.Grant, []*os.File, error) {
 // create returns the descriptors of a control.Grant.
 func (t *tenant) create() ([]*os.File, error) {
 	a := t.agent
-	t.routes = a.network.NewFollower(func(route hostnet.Route) {
-		control.RouteChanged.Update(t.peer.conn, fmt.Sprint(route.Ends), control.Route(route))
-	})
+	t.followRoutes()
 	var err error
-	if t.context, err = a.device.NewContext(t.slot, loader.Owner{PID: t.peer.PID, UID: int(t.peer.UID), Queue: noQueue}); err != nil {
+	owner := loader.Owner{PID: t.peer.PID, UID: int(t.peer.UID), Queue: noQueue, Process: t.peer.process}
+	if t.context, err = a.device.NewContext(t.slot, owner); err != nil {
 		return nil, err
 	}
-	// This must not wait for requests in progress, which can take seconds.
-	context.AfterFunc(t.alive, func() {
-		a.warn("cannot disable a context", t.context.Disable())
-		close(t.disabled)
-	})
+	t.disableAtEnd()
 	shared, err := t.context.Files()
 	if err != nil {
 		return nil, err
@@ -135,10 +135,29 @@ func (t *tenant) create() ([]*os.File, error) {
 	return append([]*os.File{socket, local}, shared.List()...), nil
 }
 
-// evict tells the application that the device is gone, and has the context reclaimed.
+func (t *tenant) followRoutes() {
+	t.routes = t.agent.network.NewFollower(func(route hostnet.Route) {
+		control.RouteChanged.Update(t.peer.conn, fmt.Sprint(route.Ends), control.Route(route))
+	})
+}
+
+// disableAtEnd does not wait for requests in progress, which can take seconds.
+func (t *tenant) disableAtEnd() {
+	context.AfterFunc(t.alive, func() {
+		if t.stays = t.agent.leaving.Load() && !t.peer.own; !t.stays {
+			t.agent.warn("cannot disable a context", t.context.Disable())
+		}
+		close(t.disabled)
+	})
+}
+
+// evict ends the tenant because the agent is stopping.
 func (t *tenant) evict() {
-	control.Removed.Send(t.peer.conn, ipc.None{})
-	t.peer.conn.Close()
+	if t.orphaned() {
+		t.cancel()
+	} else {
+		t.agent.sendAway(t.peer)
+	}
 }
 
 func (t *tenant) giveBack() {
@@ -150,14 +169,27 @@ func (t *tenant) giveBack() {
 	t.busy.Lock()
 	defer t.busy.Unlock()
 	t.routes.Close()
+	var debts []debt
 	if t.context != nil {
-		<-t.disabled
-		a.warn("cannot leave a context's groups", a.groups.leaveAll(t.slot))
-		a.warn("cannot free a context", t.context.Close())
+		if <-t.disabled; !t.stays {
+			debts = t.closeContext()
+		}
 	}
-	a.dismiss(t)
-	a.log.Info("context closed", t.logFields()...)
+	a.dismiss(t, debts)
 	close(t.reclaimed)
+}
+
+// closeContext returns the maps that the process may still be holding on to.
+func (t *tenant) closeContext() []debt {
+	a := t.agent
+	base, err := t.context.Base()
+	debts := []debt{{base, true}}
+	for _, block := range t.context.Segments() {
+		debts = append(debts, debt{Block: block})
+	}
+	a.warn("cannot free a context", errors.Join(err, a.groups.leaveAll(t.slot), t.context.Close()))
+	a.log.Info("context closed", t.logFields()...)
+	return debts
 }
 
 func (t *tenant) logFields() []zap.Field {

@@ -2,12 +2,49 @@ package agent
 
 import (
 	"fmt"
+	"slices"
 
+	"github.com/xroce/xroce/internal/control/ipc"
+	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
 )
 
 // usage is what one user holds.
-type usage struct{ connections, contexts, memory int }
+type usage struct {
+	connections, contexts, memory int
+	// debts are still counted in contexts and memory.
+	debts  []debt
+	budget ipc.Budget
+}
+
+// A debt is memory that was given back to the agent, but that a process may still
+// have mapped. Forgiving it then would let a user take any amount.
+type debt struct {
+	loader.Block
+	isContext bool
+}
+
+func (u *usage) owe(d debt) {
+	u.debts = append(u.debts, d)
+	u.memory += d.Size
+	if d.isContext {
+		u.contexts++
+	}
+}
+
+// settle stops counting what the kernel has freed.
+func (u *usage) settle() {
+	u.debts = slices.DeleteFunc(u.debts, func(d debt) bool {
+		if d.Held() {
+			return false
+		}
+		u.memory -= d.Size
+		if d.isContext {
+			u.contexts--
+		}
+		return true
+	})
+}
 
 // usage needs a.mu.
 func (a *Agent) usage(uid uint32) *usage {
@@ -38,7 +75,7 @@ func (a *Agent) enrol(t *tenant) error {
 // for as long as they can while its peers may still be sending.
 func (a *Agent) takeSlot(t *tenant) error {
 	user := a.usage(t.peer.UID)
-	if user.contexts >= a.config.UserContexts {
+	if user.settle(); user.contexts >= a.config.UserContexts {
 		return fmt.Errorf("user %d has %d contexts on %s, which is the limit; close some, or attach with a larger --user-contexts",
 			t.peer.UID, user.contexts, a.state.Name)
 	}
@@ -57,8 +94,8 @@ func (a *Agent) takeSlot(t *tenant) error {
 	return fmt.Errorf("%s has %d contexts, which is all that a device can; close some", a.state.Name, maps.MaxContexts-1)
 }
 
-// dismiss undoes enrol and every charge.
-func (a *Agent) dismiss(t *tenant) {
+// dismiss undoes enrol and every charge, but for the debts.
+func (a *Agent) dismiss(t *tenant, debts []debt) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	delete(a.tenants, t.slot)
@@ -67,6 +104,9 @@ func (a *Agent) dismiss(t *tenant) {
 		user := a.usage(t.peer.UID)
 		user.contexts--
 		user.memory -= t.memory
+		for _, d := range debts {
+			user.owe(d)
+		}
 	}
 }
 
@@ -74,6 +114,7 @@ func (a *Agent) dismiss(t *tenant) {
 func (a *Agent) charge(t *tenant, bytes int) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	a.usage(t.peer.UID).settle()
 	return a.chargeLocked(t, bytes)
 }
 
@@ -82,7 +123,7 @@ func (a *Agent) chargeLocked(t *tenant, bytes int) error {
 		return nil
 	}
 	user := a.usage(t.peer.UID)
-	if bytes > a.config.UserMemory-user.memory {
+	if bytes > 0 && bytes > a.config.UserMemory-user.memory {
 		return fmt.Errorf("user %d has %d MiB of device memory on %s, and %d MiB more would pass the limit of %d MiB; register ordinary memory, or attach with a larger --user-memory",
 			t.peer.UID, user.memory>>20, a.state.Name, bytes>>20, a.config.UserMemory>>20)
 	}
@@ -94,4 +135,14 @@ func (a *Agent) chargeLocked(t *tenant, bytes int) error {
 // refund undoes charge.
 func (a *Agent) refund(t *tenant, bytes int) {
 	_ = a.charge(t, -bytes) // giving back never passes the limit
+}
+
+// refundLater undoes charge once the kernel has freed the block.
+func (a *Agent) refundLater(t *tenant, block loader.Block) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	_ = a.chargeLocked(t, -block.Size) // giving back never passes the limit
+	if !t.peer.own {
+		a.usage(t.peer.UID).owe(debt{Block: block})
+	}
 }

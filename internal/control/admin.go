@@ -14,7 +14,13 @@ const (
 	GetStatus   ipc.Method[ipc.None, Status]            = "status"
 	GetCounters ipc.Method[ipc.None, map[string]uint64] = "counters"
 	Detach      ipc.Method[DetachRequest, ipc.None]     = "detach"
+	// HandOver stops an agent of another build than the one named, and leaves the
+	// program and the contexts at work. The reply carries the listening socket.
+	HandOver ipc.Method[Build, ipc.None] = "hand over"
 )
+
+// Build tells one xroce executable from another.
+type Build string
 
 // DetachRequest asks the agent to stop.
 type DetachRequest struct {

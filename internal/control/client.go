@@ -19,15 +19,24 @@ import (
 const segmentTimeout = 5 * time.Minute
 
 // client is the driver.Control of a context that an agent serves. If the agent
-// dies, the port and the routes stay as they were last heard.
+// dies, the port and the routes stay as they were last heard, until another comes.
 type client struct {
-	session  *Session
 	suspects chan driver.Ends
 	news     chan struct{}
-	closed   chan struct{}
+	alive    context.Context
+	cancel   context.CancelFunc
 	close    func() error
+	claim    Claim
+
+	// calls is shared by the calls in progress, and is taken before mu. Replacing
+	// the session takes both.
+	calls   sync.RWMutex
+	session *Session
+	// The keys are each maps.Segment and Membership that the library holds.
+	segments, groups sync.Map
 
 	mu      sync.Mutex
+	resumed bool
 	port    driver.Port
 	routes  routeTable
 	watcher driver.Watcher
@@ -41,13 +50,22 @@ func newClient(session *Session) *client {
 		session:       session,
 		suspects:      make(chan driver.Ends, 64),
 		news:          make(chan struct{}, 1),
-		closed:        make(chan struct{}),
 		routes:        newRouteTable(),
 		changedRoutes: map[driver.Ends]struct{}{},
 	}
+	c.alive, c.cancel = context.WithCancel(context.Background())
 	c.close = sync.OnceValue(c.giveBack)
+	c.listen(session)
+	go c.relay()
+	return c
+}
+
+func (c *client) listen(session *Session) {
 	PortChanged.Handle(session.Conn, func(port driver.Port) {
 		c.record(func() {
+			if c.resumed { // this agent never knew which GID indices the library has seen
+				port.Addresses = UpdateTable(c.port.Addresses, port.Addresses)
+			}
 			c.portChanged = c.port.Index != 0 // the first is no change
 			c.port = port
 		})
@@ -59,11 +77,6 @@ func newClient(session *Session) *client {
 			}
 		})
 	})
-	Removed.Handle(session.Conn, func(ipc.None) {
-		c.record(func() { c.removed = true })
-	})
-	go c.relay()
-	return c
 }
 
 // record applies a change and has the watcher told. The watcher runs on another
@@ -81,10 +94,10 @@ func (c *client) record(change func()) {
 func (c *client) relay() {
 	for {
 		select {
-		case <-c.closed:
+		case <-c.alive.Done():
 			return
 		case ends := <-c.suspects:
-			Suspect.Update(c.session.Conn, fmt.Sprint(ends), ends)
+			Suspect.Update(c.current().Conn, fmt.Sprint(ends), ends)
 		case <-c.news:
 			c.tellWatcher()
 		}
@@ -128,37 +141,57 @@ func (c *client) Port() driver.Port {
 }
 
 func (c *client) Resolve(ends driver.Ends) (driver.Route, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if route, ok := c.routes.share(ends); ok {
+	route, ok := c.share(ends)
+	if ok {
 		return route, nil
 	}
-	c.routes.begin()
-	defer c.routes.end()
-
-	c.mu.Unlock()
-	route, err := Call(c.session, Resolve, ends)
-	c.mu.Lock()
-
-	if err == nil {
-		return c.routes.add(route), nil
-	}
+	err := c.insist(func(s *Session) (err error) {
+		route, err = c.ask(s, ends)
+		return err
+	})
 	if errors.Is(err, ErrNoAgent) && !ends.Local.IsValid() {
-		for _, ends.Local = range c.port.Addresses {
-			if route, ok := c.routes.share(ends); ok {
+		for _, ends.Local = range c.Port().Addresses {
+			if route, ok := c.share(ends); ok {
 				return route, nil
 			}
 		}
 	}
-	return driver.Route{}, err
+	return route, err
+}
+
+func (c *client) share(ends driver.Ends) (driver.Route, bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.routes.share(ends)
+}
+
+// ask has the agent resolve a route, which gains a user.
+func (c *client) ask(s *Session, ends driver.Ends) (route driver.Route, err error) {
+	c.mu.Lock()
+	c.routes.begin()
+	c.mu.Unlock()
+	reply, err := Call(s, Resolve, ends)
+	c.record(func() {
+		defer c.routes.end()
+		if err != nil {
+			return
+		}
+		if c.routes.held[reply.Ends] != nil { // its other users may know an older way
+			c.changedRoutes[reply.Ends] = struct{}{}
+		}
+		route = c.routes.add(reply)
+	})
+	return route, err
 }
 
 func (c *client) Forget(ends driver.Ends) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if count := c.routes.release(ends); count > 0 {
-		delete(c.changedRoutes, ends)
 		Forget.Send(c.session.Conn, Release{ends, count})
+	}
+	if c.routes.held[ends] == nil {
+		delete(c.changedRoutes, ends)
 	}
 }
 
@@ -169,50 +202,76 @@ func (c *client) Suspect(ends driver.Ends) {
 	}
 }
 
-func (c *client) AddSegment(segment maps.Segment, size int) (*os.File, error) {
+func (c *client) AddSegment(segment maps.Segment, size int) (file *os.File, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), segmentTimeout)
 	defer cancel()
-	_, files, err := AddSegment.CallForFiles(ctx, c.session.Conn, SegmentRequest{segment, size})
-	if err != nil {
-		return nil, c.session.Explain(err)
-	}
-	if len(files) != 1 {
-		ipc.CloseFiles(files)
-		return nil, fmt.Errorf("the agent sent %d descriptors for one segment", len(files))
-	}
-	return files[0], nil
+	err = c.insist(func(s *Session) error {
+		_, files, err := AddSegment.CallForFiles(ctx, s.Conn, SegmentRequest{segment, size})
+		if err != nil {
+			return s.Explain(err)
+		}
+		if len(files) != 1 {
+			ipc.CloseFiles(files)
+			return fmt.Errorf("the agent sent %d descriptors for one segment", len(files))
+		}
+		file = files[0]
+		c.segments.Store(segment, nil)
+		return nil
+	})
+	return file, err
 }
 
 func (c *client) RemoveSegment(segment maps.Segment) error {
-	return undo(c.session, RemoveSegment, segment)
+	return undo(c, RemoveSegment, &c.segments, segment)
 }
 
 func (c *client) Join(group netip.Addr, qpn wire.QPN) error {
-	_, err := Call(c.session, Join, Membership{group, qpn})
-	return err
+	return c.insist(func(s *Session) error {
+		_, err := Call(s, Join, Membership{group, qpn})
+		if err == nil {
+			c.groups.Store(Membership{group, qpn}, nil)
+		}
+		return err
+	})
 }
 
 func (c *client) Leave(group netip.Addr, qpn wire.QPN) error {
-	return undo(c.session, Leave, Membership{group, qpn})
+	return undo(c, Leave, &c.groups, Membership{group, qpn})
 }
 
 func (c *client) Close() error { return c.close() }
 
 func (c *client) giveBack() error {
+	c.cancel()
 	defer c.hangUp()
-	return undo(c.session, CloseContext, ipc.None{})
+	return ignoreNoAgent(c.insist(func(s *Session) error {
+		_, err := Call(s, CloseContext, ipc.None{})
+		return err
+	}))
 }
 
 func (c *client) hangUp() {
-	close(c.closed)
+	c.cancel()
+	c.current().Close() // which ends the calls in progress
+	c.calls.Lock()
+	defer c.calls.Unlock()
 	c.session.Close()
 }
 
-// undo gives something back. With no agent there is nobody to take it, and an
-// application must still be able to wind down.
-func undo[Request any](s *Session, method ipc.Method[Request, ipc.None], request Request) error {
-	if _, err := Call(s, method, request); !errors.Is(err, ErrNoAgent) {
+// undo gives something back. With no agent, it is enough that the next one
+// finds it missing from held.
+func undo[Request any](c *client, method ipc.Method[Request, ipc.None], held *sync.Map, request Request) error {
+	return ignoreNoAgent(c.once(func(s *Session) error {
+		held.Delete(request)
+		_, err := Call(s, method, request)
 		return err
+	}))
+}
+
+// ignoreNoAgent lets an application wind down with no agent.
+func ignoreNoAgent(err error) error {
+	if errors.Is(err, ErrNoAgent) {
+		return nil
 	}
-	return nil
+	return err
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net"
 	"os"
+	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -82,4 +83,14 @@ func withDescriptor(socket *net.UnixConn, f func(fd int) error) error {
 		return err
 	}
 	return result
+}
+
+// ProcessID returns a number for the process of a pidfd that no other process has
+// or will have, until the machine restarts.
+func ProcessID(process *os.File) (uint64, error) {
+	info, err := process.Stat()
+	if err != nil {
+		return 0, err
+	}
+	return info.Sys().(*syscall.Stat_t).Ino, nil
 }

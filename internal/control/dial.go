@@ -6,11 +6,14 @@ import (
 	"fmt"
 	"net"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/internal/control/ipc"
+	"github.com/xroce/xroce/internal/hostnet"
 )
 
 // ErrNoAgent matches the error for an interface that xroce is not attached to.
@@ -117,7 +120,15 @@ func Listen(iface *net.Interface) (*net.UnixListener, error) {
 	if err != nil {
 		return nil, err
 	}
-	return nil, errors.Join(fmt.Errorf("xroce is already attached to %s; see `xroce status %[1]s`, or run `xroce detach %[1]s` first", iface.Name), socket.Close())
+	return nil, errors.Join(AlreadyAttached(iface.Name), socket.Close())
+}
+
+// ErrAttached matches the error of Listen on an interface that has an agent.
+var ErrAttached = errors.New("xroce is already attached")
+
+// AlreadyAttached returns that error.
+func AlreadyAttached(name string) error {
+	return fmt.Errorf("%w to %s; see `xroce status %[2]s`, or run `xroce detach %[2]s` first", ErrAttached, name)
 }
 
 // A Session is a connection to an agent.
@@ -125,6 +136,13 @@ type Session struct {
 	*ipc.Conn
 	// Interface is the name that the interface had when the session began.
 	Interface string
+
+	kind    Kind
+	index   int
+	removed atomic.Bool
+	// home is where a successor is to be found, and nil once the session is closed.
+	homeMu sync.Mutex
+	home   *hostnet.Namespace
 }
 
 // Dial starts a session with the agent of an interface in the calling thread's
@@ -140,16 +158,36 @@ func Dial(name string, kind Kind) (*Session, error) {
 	if err != nil {
 		return nil, err
 	}
+	s, err := open(iface)
+	if err != nil {
+		return nil, err
+	}
+	return s.greet(kind)
+}
+
+func open(iface *net.Interface) (*Session, error) {
 	socket, err := connect(iface)
 	if err != nil {
 		return nil, err
 	}
-	return Greet(socket, iface.Name, kind)
+	home, err := hostnet.CurrentNamespace()
+	if err != nil {
+		return nil, errors.Join(err, socket.Close())
+	}
+	return &Session{Conn: ipc.New(socket, clientLimits), Interface: iface.Name, index: iface.Index, home: home}, nil
 }
 
 // Greet starts a session on a socket that leads to an agent, and takes the socket.
+// Such a session has no successor.
 func Greet(socket *net.UnixConn, iface string, kind Kind) (*Session, error) {
 	s := &Session{Conn: ipc.New(socket, clientLimits), Interface: iface}
+	s.removed.Store(true)
+	return s.greet(kind)
+}
+
+func (s *Session) greet(kind Kind) (*Session, error) {
+	s.kind = kind
+	Removed.Handle(s.Conn, func(ipc.None) { s.removed.Store(true) })
 	go s.Run()
 	if _, err := Call(s, Hello, Greeting{Version: Version, Kind: kind}); err != nil {
 		s.Close()
@@ -158,8 +196,14 @@ func Greet(socket *net.UnixConn, iface string, kind Kind) (*Session, error) {
 	return s, nil
 }
 
-// Close ends the session and waits until its socket is closed.
+// Close ends the session and waits until its socket is closed. It may be called twice.
 func (s *Session) Close() {
+	s.homeMu.Lock()
+	if s.home != nil {
+		_ = s.home.Close() // only a descriptor
+		s.home = nil
+	}
+	s.homeMu.Unlock()
 	s.Conn.Close()
 	<-s.Done()
 }
@@ -176,7 +220,7 @@ func Call[Request, Reply any](s *Session, method ipc.Method[Request, Reply], req
 func (s *Session) Explain(err error) error {
 	switch {
 	case errors.Is(err, ipc.ErrClosed):
-		return fmt.Errorf("%w on %s any more; start one with `sudo xroce attach %[2]s` and open the device again", ErrNoAgent, s.Interface)
+		return fmt.Errorf("%w on %s any more; start one with `sudo xroce attach %[2]s`", ErrNoAgent, s.Interface)
 	case errors.Is(err, context.DeadlineExceeded):
 		return fmt.Errorf("the agent of %s does not answer (%w); check that its process is not stopped", s.Interface, err)
 	}

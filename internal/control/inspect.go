@@ -36,10 +36,10 @@ type Holder struct {
 // moments, and are only as true as the application.
 type QPStatus struct {
 	Holder
-	QPN    wire.QPN `json:"qpn"`
-	Type   string   `json:"type"`
-	State  string   `json:"state"`
-	PD     uint32   `json:"pd"`
+	QPN   wire.QPN `json:"qpn"`
+	Type  string   `json:"type"`
+	State string   `json:"state"`
+	PD    uint32   `json:"pd"`
 
 	Local      netip.Addr `json:"local,omitzero"`
 	Peer       netip.Addr `json:"peer,omitzero"`

@@ -37,7 +37,8 @@ func OpenOn(session *Session) (driver.Context, error) {
 		c.hangUp()
 		return driver.Context{}, fmt.Errorf("open a context on %s: %w", grant.Name, err)
 	}
-	opened.Control = c
+	opened.Control, c.claim = c, Claim{grant.Slot, grant.Secret}
+	go c.outlive(c.alive)
 	return opened, nil
 }
 

@@ -38,7 +38,9 @@ type Kind string
 // The kinds of session.
 const (
 	ContextSession Kind = "context"
-	AdminSession   Kind = "admin"
+	// ResumeSession is a ContextSession that starts with Resume, not OpenContext.
+	ResumeSession Kind = "resume"
+	AdminSession  Kind = "admin"
 )
 
 // Greeting opens a session.
@@ -54,6 +56,7 @@ const Hello ipc.Method[Greeting, ipc.None] = "hello"
 // and the process that made it. A PortChanged precedes the reply to OpenContext.
 const (
 	OpenContext   ipc.Method[OpenRequest, Grant]       = "open"
+	Resume        ipc.Method[Claim, Holdings]          = "resume"
 	CloseContext  ipc.Method[ipc.None, ipc.None]       = "close"
 	Resolve       ipc.Method[driver.Ends, Route]       = "resolve"
 	AddSegment    ipc.Method[SegmentRequest, ipc.None] = "add segment"
@@ -66,8 +69,24 @@ const (
 
 	PortChanged  ipc.Notice[driver.Port] = "port"
 	RouteChanged ipc.Notice[Route]       = "route"
-	Removed      ipc.Notice[ipc.None]    = "removed"
 )
+
+// Removed precedes the end of any session, if the device is going too.
+const Removed ipc.Notice[ipc.None] = "removed"
+
+// Claim asks for a context that the same process had from an earlier agent.
+type Claim struct {
+	Slot   maps.Slot
+	Secret maps.Secret
+}
+
+// Holdings answers a Claim with what the context has.
+type Holdings struct {
+	// Known is false if there is no such context.
+	Known    bool
+	Segments []maps.Segment
+	Groups   []Membership
+}
 
 // OpenRequest asks for a context.
 type OpenRequest struct {

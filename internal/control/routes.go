@@ -44,15 +44,34 @@ func (t *routeTable) share(ends driver.Ends) (driver.Route, bool) {
 func (t *routeTable) add(route Route) driver.Route {
 	r := t.held[route.Ends]
 	if r == nil {
-		r = &heldRoute{Route: route}
-		if recent := t.recent[route.Ends]; recent.Version > route.Version {
-			r.Route = recent
-		}
+		r = &heldRoute{}
 		t.held[route.Ends] = r
+	}
+	for _, heard := range []Route{route, t.recent[route.Ends]} {
+		if heard.Version > r.Version {
+			r.Route = heard
+		}
 	}
 	r.users++
 	r.holds++
 	return r.Route.Route
+}
+
+// orphan forgets all that tied the routes to an agent that has gone.
+func (t *routeTable) orphan() {
+	for _, r := range t.held {
+		r.Version, r.holds = 0, 0
+	}
+}
+
+// orphans returns the routes that no agent follows.
+func (t *routeTable) orphans() (orphans []driver.Ends) {
+	for ends, r := range t.held {
+		if r.holds == 0 {
+			orphans = append(orphans, ends)
+		}
+	}
+	return orphans
 }
 
 // update records a change, and reports whether it is news about a held route.

@@ -2,9 +2,12 @@ package hostnet
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
 	"runtime"
 
 	"github.com/vishvananda/netns"
+	"golang.org/x/sys/unix"
 )
 
 // A Namespace lets any goroutine make sockets in one network namespace.
@@ -53,3 +56,24 @@ func (n *Namespace) Do(f func() error) error {
 
 // Close lets the namespace go.
 func (n *Namespace) Close() error { return n.handle.Close() }
+
+// nameDir is where `ip netns` keeps the names of namespaces.
+const nameDir = "/run/netns"
+
+// Names returns what `ip netns` calls the namespace.
+func (n *Namespace) Names() (names []string) {
+	entries, _ := os.ReadDir(nameDir) // it exists only once some namespace has a name
+	for _, entry := range entries {
+		if n.HasName(entry.Name()) {
+			names = append(names, entry.Name())
+		}
+	}
+	return names
+}
+
+// HasName reports whether name is one of Names.
+func (n *Namespace) HasName(name string) bool {
+	var own, named unix.Stat_t
+	return unix.Fstat(int(n.handle), &own) == nil && unix.Stat(filepath.Join(nameDir, name), &named) == nil &&
+		own.Dev == named.Dev && own.Ino == named.Ino
+}

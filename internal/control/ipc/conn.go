@@ -10,6 +10,7 @@ import (
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -26,7 +27,11 @@ const (
 )
 
 // Limits bounds each message that a Conn accepts.
-type Limits struct{ Bytes, Files int }
+type Limits struct {
+	Bytes, Files int
+	// Budget, if not nil, is shared with other connections.
+	Budget *Budget
+}
 
 type handler func(ctx context.Context, m *message) (reply *message, err error)
 
@@ -35,7 +40,7 @@ type Conn struct {
 	socket  *net.UnixConn
 	limits  Limits
 	out     *outbox
-	running chan struct{} // holds a token for each call being served
+	running atomic.Int32 // the calls being served
 	ctx     context.Context
 	cancel  context.CancelFunc
 	done    chan struct{}
@@ -48,14 +53,16 @@ type Conn struct {
 
 // New takes over socket. Nothing crosses it until Run is called.
 func New(socket *net.UnixConn, limits Limits) *Conn {
+	if limits.Budget == nil {
+		limits.Budget = new(Budget)
+	}
 	ctx, cancel := context.WithCancel(context.Background())
 	return &Conn{
 		ctx:      ctx,
 		cancel:   cancel,
 		socket:   socket,
 		limits:   limits,
-		out:      newOutbox(),
-		running:  make(chan struct{}, maxCalls),
+		out:      newOutbox(limits.Budget),
 		done:     make(chan struct{}),
 		handlers: map[string]handler{},
 		waiting:  map[uint64]chan *message{},
@@ -108,16 +115,19 @@ func (c *Conn) dispatch(ctx context.Context, m *message, calls *sync.WaitGroup) 
 		_, _ = c.serve(ctx, m) // a notice has nobody to complain to
 		return
 	}
-	select {
-	case c.running <- struct{}{}:
-		calls.Go(func() {
-			reply, err := c.serve(ctx, m)
-			<-c.running
-			c.reply(m.ID, reply, err)
-		})
-	default:
+	shared := &c.limits.Budget.calls
+	if c.running.Load() >= maxCalls || c.running.Load() > 0 && shared.Load() >= sharedCalls {
 		c.reply(m.ID, nil, fmt.Errorf("more than %d requests are in progress; wait for some to finish", maxCalls))
+		return
 	}
+	c.running.Add(1)
+	shared.Add(1)
+	calls.Go(func() {
+		reply, err := c.serve(ctx, m)
+		c.running.Add(-1)
+		shared.Add(-1)
+		c.reply(m.ID, reply, err)
+	})
 }
 
 func (c *Conn) serve(ctx context.Context, m *message) (*message, error) {

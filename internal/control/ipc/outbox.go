@@ -26,10 +26,12 @@ type outbox struct {
 	keyed   map[string]*parcel
 	bytes   int
 	closed  bool
+	// budget also counts the parcel that is being written.
+	budget *Budget
 }
 
-func newOutbox() *outbox {
-	o := &outbox{keyed: map[string]*parcel{}}
+func newOutbox(budget *Budget) *outbox {
+	o := &outbox{budget: budget, keyed: map[string]*parcel{}}
 	o.changed.L = &o.mu
 	return o
 }
@@ -43,13 +45,15 @@ func (o *outbox) put(p *parcel) error {
 		CloseFiles(p.files)
 		return ErrClosed
 	}
-	if o.bytes > maxBacklog {
+	if o.bytes > maxBacklog || o.bytes+len(p.frame) > assuredBacklog && o.budget.backlog.Load() > sharedBacklog {
 		CloseFiles(p.files)
 		return errBacklog
 	}
 	o.bytes += len(p.frame)
+	o.budget.backlog.Add(int64(len(p.frame)))
 	if old := o.keyed[p.key]; old != nil {
 		o.bytes -= len(old.frame)
+		o.budget.backlog.Add(-int64(len(old.frame)))
 		old.frame = p.frame
 		return nil
 	}
@@ -94,6 +98,7 @@ func (o *outbox) drain(socket *net.UnixConn) {
 				_ = socket.CloseRead() // the reader finishes what has arrived, then ends the Conn
 			}
 		}
+		o.budget.backlog.Add(-int64(len(p.frame)))
 		CloseFiles(p.files)
 	}
 }

@@ -1,0 +1,202 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/loader"
+	"github.com/xroce/xroce/maps"
+)
+
+// orphanInterval is how often an orphan is checked for having been closed. Only a
+// process that is stopped, or that has not noticed this agent yet, has an orphan.
+const orphanInterval = 50 * time.Millisecond
+
+// orphaned reports that the tenant is a context of an earlier agent, which its
+// process has yet to resume.
+func (t *tenant) orphaned() bool { return t.peer.conn == nil }
+
+// adopt takes over an earlier agent's contexts and groups.
+func (a *Agent) adopt(estate loader.Estate) error {
+	type orphan struct {
+		*tenant
+		process *os.File
+	}
+	var orphans []orphan
+	kept := map[maps.Slot]bool{}
+	var closing sync.WaitGroup
+	for _, c := range estate.Contexts {
+		process, living := findProcess(c.Owner())
+		if living && c.InUse() {
+			orphans, kept[c.Slot] = append(orphans, orphan{a.enrolOrphan(c), process}), true
+			continue
+		}
+		_ = process.Close()
+		closing.Go(func() { a.warn("cannot free a context", c.Close()) })
+	}
+	closing.Wait()
+
+	var err error
+	for addr, members := range estate.Groups {
+		members = slices.DeleteFunc(members, func(member wire.QPN) bool { return !kept[maps.SlotOf(member)] })
+		err = errors.Join(err, a.groups.restore(addr, members))
+	}
+	for _, o := range orphans {
+		a.serving.Go(func() { o.foster(o.process) })
+	}
+	return err
+}
+
+// findProcess returns a pidfd for an owner that has not exited. One outside this
+// PID namespace counts as living, and has none.
+func findProcess(owner loader.Owner) (process *os.File, living bool) {
+	if owner.PID == 0 {
+		return nil, true
+	}
+	pidfd, err := unix.PidfdOpen(owner.PID, unix.PIDFD_NONBLOCK)
+	if err != nil {
+		return nil, !errors.Is(err, unix.ESRCH) && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.ENOENT)
+	}
+	process = os.NewFile(uintptr(pidfd), "pidfd")
+	if id, err := control.ProcessID(process); err == nil && id != owner.Process {
+		_ = process.Close()
+		return nil, false
+	}
+	return process, true
+}
+
+// enrolOrphan counts a context against its user even if that passes a limit.
+func (a *Agent) enrolOrphan(c *loader.Context) *tenant {
+	owner := c.Owner()
+	t := newTenant(context.Background(), a, &peer{
+		Credentials: control.Credentials{PID: owner.PID, UID: uint32(owner.UID)}, process: owner.Process,
+	})
+	t.slot, t.context, t.queue, t.memory = c.Slot, c, owner.Queue, maps.FirstSegmentSize
+	for _, block := range c.Segments() {
+		t.memory += block.Size
+	}
+	switch {
+	case t.queue == noQueue:
+		t.transmit = control.PacketSocket
+	case slices.Contains(a.config.ZeroCopyQueues, t.queue):
+		t.transmit = control.XSKZeroCopy
+	default:
+		t.transmit = control.XSKCopy
+	}
+	if t.queue != noQueue {
+		a.queues.take(t.queue)
+	}
+	t.followRoutes()
+
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.tenants[t.slot], a.lastSlot = t, t.slot
+	user := a.usage(t.peer.UID)
+	user.contexts++
+	user.memory += t.memory
+	a.log.Info("context adopted", t.logFields()...)
+	return t
+}
+
+// foster looks after an orphan until it is resumed, or else reclaims it.
+func (t *tenant) foster(process *os.File) {
+	a := t.agent
+	if process != nil {
+		defer process.Close()
+		a.serving.Go(func() {
+			awaitExit(process)
+			t.cancel()
+		})
+	}
+	ticker := time.NewTicker(orphanInterval)
+	defer ticker.Stop()
+	for t.alive.Err() == nil {
+		select {
+		case <-t.alive.Done():
+		case <-ticker.C:
+			if !t.context.InUse() {
+				t.cancel()
+			}
+		}
+	}
+	a.mu.Lock()
+	resumed := a.tenants[t.slot] != t
+	a.mu.Unlock()
+	if !resumed {
+		t.disableAtEnd()
+		t.giveBack()
+	}
+}
+
+// hasOrphan needs a.mu.
+func (a *Agent) hasOrphan(process uint64) bool {
+	for _, t := range a.tenants {
+		if t.orphaned() && t.peer.process == process {
+			return true
+		}
+	}
+	return false
+}
+
+func startResumeSession(a *Agent, p *peer) func() {
+	t := newTenant(p.conn.Context(), a, p)
+	var asked atomic.Bool
+	control.Resume.Handle(p.conn, func(_ context.Context, claim control.Claim) (control.Holdings, error) {
+		if asked.Swap(true) {
+			return control.Holdings{}, errors.New("a connection can resume only one context")
+		}
+		t.followRoutes()
+		if err := t.succeed(claim); err != nil {
+			p.conn.Close()
+			if errors.Is(err, errUnknownContext) {
+				return control.Holdings{}, nil
+			}
+			return control.Holdings{}, err
+		}
+		t.reclaim = sync.OnceFunc(t.giveBack)
+		t.disableAtEnd()
+		t.handleRequests()
+		a.log.Info("context resumed", t.logFields()...)
+		held := control.Holdings{Known: true, Groups: a.groups.memberships(t.slot)}
+		for segment := range t.context.Segments() {
+			held.Segments = append(held.Segments, segment)
+		}
+		return held, nil
+	})
+	return func() { t.reclaim() }
+}
+
+var errUnknownContext = errors.New("the process has no such context")
+
+// succeed puts the tenant in the place of the claimed orphan, which only the
+// process that opened it may do. The context stays with the user who did so.
+func (t *tenant) succeed(claim control.Claim) error {
+	a := t.agent
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.stopped {
+		return errors.New("the agent is stopping")
+	}
+	orphan := a.tenants[claim.Slot]
+	if orphan == nil || !orphan.orphaned() || orphan.alive.Err() != nil ||
+		orphan.peer.process != t.peer.process || orphan.context.Secret != claim.Secret {
+		return errUnknownContext
+	}
+	orphan.cancel()
+	heir := *t.peer
+	heir.UID = orphan.peer.UID
+	t.peer, t.slot, t.context = &heir, orphan.slot, orphan.context
+	t.transmit, t.queue, t.memory = orphan.transmit, orphan.queue, orphan.memory
+	a.tenants[t.slot] = t
+	t.sendPort()
+	return nil
+}

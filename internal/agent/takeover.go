@@ -1,0 +1,185 @@
+package agent
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/control/ipc"
+	"github.com/xroce/xroce/loader"
+)
+
+// handOverTimeout allows for an agent that is in the middle of making device memory.
+const handOverTimeout = 2 * time.Minute
+
+// thisBuild reads the running executable, even if a newer one has taken its name.
+var thisBuild = sync.OnceValues(func() (control.Build, error) {
+	executable, err := os.Open("/proc/self/exe")
+	if err != nil {
+		return "", fmt.Errorf("identify this build: %w", err)
+	}
+	defer executable.Close()
+	digest := sha256.New()
+	_, err = io.Copy(digest, executable)
+	return control.Build(fmt.Sprintf("%x", digest.Sum(nil))), err
+})
+
+// claim gets the interface's socket and a loaded program. Holding the socket
+// proves that no other agent writes to the maps. A running agent is asked for it
+// only once the kernel has accepted this build's program.
+func (a *Agent) claim(iface *net.Interface) (estate loader.Estate, err error) {
+	a.listener, err = control.Listen(iface)
+	occupied := errors.Is(err, control.ErrAttached)
+	if err != nil && !occupied {
+		return estate, err
+	}
+	a.device, err = loader.Inherit(a.index)
+	if _, differs := errors.AsType[*loader.LayoutError](err); differs {
+		return estate, fmt.Errorf("%s: %w; end the programs that use it, run `xroce detach --force %[1]s` with either build, and attach again", iface.Name, err)
+	}
+	switch {
+	case err != nil:
+		return estate, err
+	case a.device == nil && occupied: // it is only just starting
+		return estate, control.AlreadyAttached(iface.Name)
+	case a.device == nil:
+		a.device, err = loader.Load()
+		return estate, err
+	case occupied:
+		if a.listener, err = askToHandOver(iface.Name); err != nil {
+			return estate, err
+		}
+	}
+	return a.device.Adopt()
+}
+
+// askToHandOver returns the old agent's own socket, so that programs which connect
+// in between wait, and no stranger can take the name.
+func askToHandOver(name string) (*net.UnixListener, error) {
+	build, err := thisBuild()
+	if err != nil {
+		return nil, err
+	}
+	session, err := control.Dial(name, control.AdminSession)
+	if err != nil {
+		return nil, err
+	}
+	defer session.Close()
+	ctx, cancel := context.WithTimeout(context.Background(), handOverTimeout)
+	defer cancel()
+	_, files, err := control.HandOver.CallForFiles(ctx, session.Conn, build)
+	if err != nil {
+		return nil, session.Explain(err)
+	}
+	defer ipc.CloseFiles(files)
+	if len(files) != 1 {
+		return nil, fmt.Errorf("the agent of %s sent %d descriptors for its socket; attach again", name, len(files))
+	}
+	listener, err := net.FileListener(files[0])
+	if err != nil {
+		return nil, fmt.Errorf("take over the socket of %s: %w; attach again", name, err)
+	}
+	return listener.(*net.UnixListener), nil
+}
+
+// handOver is the old agent's side of askToHandOver.
+func (a *Agent) handOver(p *peer, successor control.Build) (*os.File, error) {
+	if !p.Privileged() {
+		return nil, fmt.Errorf("only root may replace the agent of %s; use sudo", a.name())
+	}
+	if build, err := thisBuild(); err != nil {
+		return nil, err
+	} else if build == successor {
+		return nil, control.AlreadyAttached(a.name())
+	}
+	listener, err := a.listener.File()
+	if err != nil {
+		return nil, err
+	}
+	a.mu.Lock()
+	if !a.stopped {
+		a.leaving.Store(true)
+	}
+	err = a.stopFor(p)
+	a.mu.Unlock()
+	if err != nil {
+		return nil, errors.Join(err, listener.Close())
+	}
+	a.log.Info("handing over to another build")
+	<-a.released
+	return listener, nil
+}
+
+// RemoveLeftover detaches from an interface, of the calling thread's network
+// namespace, whose agent has died. Unless forced, it refuses while that agent's
+// contexts are in use.
+func RemoveLeftover(iface *net.Interface, force bool) error {
+	if err := loader.CheckPrivileges(); err != nil {
+		return fmt.Errorf("detach from %s: %w", iface.Name, err)
+	}
+	claim, err := control.Listen(iface) // keeps a new agent from starting meanwhile
+	if err != nil {
+		return err
+	}
+	defer claim.Close()
+	if !force {
+		err = checkUnused(iface)
+	}
+	removed := false
+	if err == nil {
+		removed, err = loader.RemoveLeftover(iface.Index)
+	}
+	if _, foreign := errors.AsType[*loader.ForeignProgramError](err); foreign || err == nil && !removed {
+		return fmt.Errorf("xroce is not attached to %s; `xroce status` lists the devices", iface.Name)
+	}
+	return err
+}
+
+func checkUnused(iface *net.Interface) error {
+	owners, err := loader.LeftoverOwners(iface.Index)
+	if _, differs := errors.AsType[*loader.LayoutError](err); differs {
+		return fmt.Errorf("cannot tell who uses %s: %w; detach with --force", iface.Name, err)
+	}
+	var holders []holder
+	for _, owner := range owners {
+		if process, living := findProcess(owner); living {
+			_ = process.Close()
+			holders = append(holders, holder{commandOf(owner.PID), owner.PID})
+		}
+	}
+	if len(holders) > 0 {
+		return inUse(iface.Name, holders)
+	}
+	return err
+}
+
+// A holder is a process with a context.
+type holder struct {
+	command string
+	pid     int
+}
+
+// maxNamed is how many processes a refusal to detach lists.
+const maxNamed = 8
+
+func inUse(iface string, holders []holder) error {
+	var names []string
+	for i, h := range holders {
+		if !slices.Contains(holders[:i], h) {
+			names = append(names, fmt.Sprintf("%q (pid %d)", h.command, h.pid))
+		}
+	}
+	if len(names) > maxNamed {
+		names = append(names[:maxNamed], fmt.Sprintf("and %d more", len(names)-maxNamed))
+	}
+	return fmt.Errorf("%s is in use by %s; end them, or detach with --force", iface, strings.Join(names, ", "))
+}

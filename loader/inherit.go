@@ -1,0 +1,236 @@
+package loader
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
+
+	"github.com/cilium/ebpf"
+
+	"github.com/xroce/xroce/bpf"
+	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/maps"
+)
+
+// mapPrefix starts the name of each of a device's maps.
+const mapPrefix = "xr_"
+
+// A LayoutError says that the attached program keeps its state in a form that
+// this build cannot use.
+type LayoutError struct{ difference string }
+
+func (e *LayoutError) Error() string {
+	return "the attached xroce lays out its shared state differently from this build (" + e.difference + ")"
+}
+
+// stateMaps are the maps, by name, that pass from one program to the next.
+type stateMaps map[string]*ebpf.Map
+
+func (s stateMaps) close() {
+	for _, m := range s {
+		_ = m.Close() // only a descriptor
+	}
+}
+
+// findState returns nil if the interface has no XDP program.
+func findState(index int) (_ stateMaps, err error) {
+	h, err := openHook(index)
+	if err != nil {
+		return nil, err
+	}
+	defer h.close()
+	program, _, err := h.leftover()
+	if program == nil {
+		return nil, err
+	}
+	defer program.Close()
+	info, err := program.Info()
+	if err != nil {
+		return nil, fmt.Errorf("inspect the attached program: %w", err)
+	}
+	state := stateMaps{}
+	defer func() {
+		if err != nil {
+			state.close()
+		}
+	}()
+	ids, _ := info.MapIDs()
+	for _, id := range ids {
+		if err := state.add(id); err != nil {
+			return nil, fmt.Errorf("inspect map %d of the attached program: %w", id, err)
+		}
+	}
+	return state, state.checkLayout()
+}
+
+func (s stateMaps) add(id ebpf.MapID) error {
+	m, err := ebpf.NewMapFromID(id)
+	if err != nil {
+		return err
+	}
+	info, err := m.Info()
+	// The workspace holds nothing between packets, so each build has its own.
+	if err != nil || !strings.HasPrefix(info.Name, mapPrefix) || info.Name == bpf.XDPMapXrWorkspace {
+		return errors.Join(err, m.Close())
+	}
+	s[info.Name] = m
+	return nil
+}
+
+// checkLayout relies only on what every layout has: its version comes first.
+func (s stateMaps) checkLayout() error {
+	m := s[bpf.XDPMapXrDevice]
+	if m == nil || m.ValueSize() < 4 || m.ValueSize()%4 != 0 {
+		return &LayoutError{"it has no version"}
+	}
+	words := make([]uint32, m.ValueSize()/4)
+	if err := m.Lookup(uint32(0), words); err != nil {
+		return fmt.Errorf("read the attached program's settings: %w", err)
+	}
+	if int(words[0]) != maps.LayoutVersion {
+		return &LayoutError{fmt.Sprintf("version %d, not %d", words[0], maps.LayoutVersion)}
+	}
+	return nil
+}
+
+// Inherit loads this build's program on the maps of the xroce program that an
+// interface of the calling thread's network namespace runs. It returns nil if the
+// interface runs none. It changes nothing, so an agent may still be alive there.
+func Inherit(index int) (*Device, error) {
+	state, err := findState(index)
+	if state == nil || err != nil {
+		return nil, err
+	}
+	defer state.close()
+	d, err := load(state)
+	if errors.Is(err, ebpf.ErrMapIncompatible) {
+		return nil, &LayoutError{err.Error()}
+	}
+	return d, err
+}
+
+// LeftoverOwners returns who still uses the program that a dead agent left on an
+// interface of the calling thread's network namespace.
+func LeftoverOwners(index int) ([]Owner, error) {
+	state, err := findState(index)
+	if state == nil || err != nil {
+		return nil, err
+	}
+	defer state.close()
+	var owners []Owner
+	err = visitOwners(state[bpf.XDPMapXrOwners], func(slot maps.Slot, record bpf.XDPOwner) error {
+		var shared *ebpf.Map
+		if record.Live == 0 || slot == maps.AgentSlot || state[bpf.XDPMapXrContexts].Lookup(uint32(slot), &shared) != nil {
+			return nil
+		}
+		if mapped(shared) {
+			owners = append(owners, ownerFrom(record))
+		}
+		return shared.Close()
+	})
+	return owners, err
+}
+
+func visitOwners(owners *ebpf.Map, visit func(maps.Slot, bpf.XDPOwner) error) error {
+	for slot := range maps.Slot(maps.MaxContexts) {
+		var record bpf.XDPOwner
+		if err := owners.Lookup(uint32(slot), &record); err != nil {
+			return fmt.Errorf("read the owner of context %d: %w", slot, err)
+		}
+		if err := visit(slot, record); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// An Estate is what the previous agent of an inherited Device had set up.
+type Estate struct {
+	Contexts  []*Context
+	Addresses map[netip.Addr]wire.VLAN
+	Groups    map[netip.Addr][]wire.QPN
+}
+
+// Adopt makes an inherited Device this process's to write. It clears away the
+// previous agent's own context, its capture, and contexts that it had only half
+// made or half closed. The caller must know that no agent is alive.
+func (d *Device) Adopt() (Estate, error) {
+	estate := Estate{Addresses: map[netip.Addr]wire.VLAN{}, Groups: map[netip.Addr][]wire.QPN{}}
+	if err := d.objects.XrDevice.Lookup(uint32(0), &d.settings); err != nil {
+		return estate, fmt.Errorf("read the device's settings: %w", err)
+	}
+	err := visitOwners(d.objects.XrOwners, func(slot maps.Slot, record bpf.XDPOwner) error {
+		c, err := d.recoverContext(slot, record)
+		if c == nil || err != nil {
+			return err
+		}
+		if record.Live == 0 || slot == maps.AgentSlot {
+			return c.Close()
+		}
+		estate.Contexts = append(estate.Contexts, c)
+		return nil
+	})
+	if err == nil && d.settings.Capturing != 0 {
+		err = d.StopCapture()
+	}
+	if err != nil {
+		return estate, err
+	}
+
+	var key bpf.XDPGid
+	var address bpf.XDPAddress
+	var group bpf.XDPGroup
+	addresses, groups := d.objects.XrAddresses.Iterate(), d.objects.XrGroups.Iterate()
+	for addresses.Next(&key, &address) {
+		estate.Addresses[netip.AddrFrom16(key.Bytes).Unmap()] = wire.VLAN(address.Vlan)
+	}
+	for groups.Next(&key, &group) {
+		addr := netip.AddrFrom16(key.Bytes).Unmap()
+		for _, qpn := range group.Qpns[:group.Count] {
+			estate.Groups[addr] = append(estate.Groups[addr], wire.QPN(qpn))
+		}
+	}
+	return estate, errors.Join(addresses.Err(), groups.Err())
+}
+
+// recoverContext returns nil for a slot that has no maps.
+func (d *Device) recoverContext(slot maps.Slot, record bpf.XDPOwner) (*Context, error) {
+	c := &Context{Slot: slot, Secret: maps.Secret(record.Secret), device: d, owner: record, segments: map[maps.Segment]Block{}}
+	places := c.places()
+	found := 0
+	for i, p := range places {
+		var err error
+		if c.inner[i], err = p.find(); err != nil {
+			return nil, err
+		} else if c.inner[i] != nil {
+			found++
+		}
+	}
+	for segment := maps.Segment(1); int(segment) < maps.MaxSegments; segment++ {
+		m, err := place{outer: d.objects.XrMemory, index: segmentIndex(slot, segment)}.find()
+		if m != nil {
+			c.segments[segment], err = blockOf(m, int(m.MaxEntries())*maps.PageSize)
+			err = errors.Join(err, m.Close())
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	if found == 0 && len(c.segments) == 0 {
+		return nil, nil
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.contexts[slot] = c
+	return c, nil
+}
+
+// find returns nil for an empty place.
+func (p place) find() (*ebpf.Map, error) {
+	var m *ebpf.Map
+	if err := p.outer.Lookup(p.index, &m); err != nil && !errors.Is(err, ebpf.ErrKeyNotExist) {
+		return nil, fmt.Errorf("find a context's map: %w", err)
+	}
+	return m, nil
+}

@@ -61,6 +61,11 @@ func (e *End) Connect(peer Offer) error {
 	return e.QP.ConnectWith(peer.Endpoint, verbs.ConnectOptions{Timeout: 250 * time.Millisecond})
 }
 
+// Close frees the End before its device does.
+func (e *End) Close() error {
+	return errors.Join(e.QP.Close(), e.cq.Close(), e.mr.Close(), e.QP.PD().Close())
+}
+
 // Transfer WRITEs new bytes to the peer, READs them back and checks every one.
 func (e *End) Transfer() error {
 	const out, back, remote = 0, TransferSize, 2 * TransferSize

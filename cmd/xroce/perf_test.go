@@ -4,6 +4,8 @@ import (
 	"encoding/json"
 	"io"
 	"net/netip"
+	"os"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
@@ -19,8 +21,8 @@ import (
 )
 
 func parsePerfLine(line string) (iface string, options perf.Options, err error) {
-	app := newApp([]*cli.Command{newPerfCommand(func(_ *cli.Context, name string, o perf.Options) error {
-		iface, options = name, o
+	app := newApp([]*cli.Command{newPerfCommand(func(_ *cli.Context, parsed perfLine) error {
+		iface, options = parsed.Interface, parsed.Options
 		return nil
 	})})
 	app.Writer = io.Discard
@@ -43,6 +45,7 @@ func TestPerfFlags(t *testing.T) {
 		"write_lat -d eth0 -a --verify --memory heap --json --report_gbits": {
 			Test: perf.Test{Verb: perf.Write, Latency: true}, AllSizes: true, Verify: true, Memory: perf.HeapMemory, JSON: true, Gbits: true,
 		},
+		"send_bw -d eth0 -R --standard --cc dcqcn --rate_limit=0.5": {Test: sendBW, CM: true, Standard: true, Congestion: "dcqcn", RateLimit: 0.5},
 		"send_bw -d eth0 -D 2 -g -M 239.1.2.3 --use-srq 2001:db8::2": {
 			Test: sendBW, Server: "2001:db8::2", Duration: 2 * time.Second, Multicast: true, Group: netip.MustParseAddr("239.1.2.3"), SRQ: true,
 		},
@@ -68,6 +71,12 @@ func TestPerfBadFlags(t *testing.T) {
 		"write_bw -m 1500":         "256, 512, 1024, 2048 or 4096",
 		"write_bw -I 1M":           "inline",
 		"write_bw --memory gpu":    "device, heap",
+		"write_bw --rate_limit 0":  "Gbit/s",
+		"write_bw --cc bbr":        "dcqcn",
+		"send_bw -R -c UC":         "-R connects RC",
+		"write_bw --plot a.svg":    "add -a",
+		"write_bw -a --plot a":     ".svg",
+		"write_bw -H":              "latency tests",
 		"write_bw -c DC":           "RC, UC, UD, XRC",
 		"write_bw -n 5 -D 1":       "-n and -D",
 		"write_bw -c UD":           "UD carries only SEND",
@@ -135,6 +144,16 @@ func TestPerfProcesses(t *testing.T) {
 			}
 		}
 	})
+	t.Run("histogram and plot", func(t *testing.T) {
+		path := filepath.Join(t.TempDir(), "sweep.svg")
+		out := run(t, "read_lat -a -n 2 -H --plot "+path)
+		if got := len(regexp.MustCompile(`up to \[usec\] +samples\n +[\d.]+ +[12]  #`).FindAllString(out, -1)); got != 23 {
+			t.Errorf("%d histograms in:\n%s", got, out)
+		}
+		if svg, err := os.ReadFile(path); err != nil || !strings.Contains(string(svg), "xroce perf read_lat") {
+			t.Errorf("the plot: %v", err)
+		}
+	})
 	t.Run("mismatch", func(t *testing.T) {
 		client, server := startPerf(t, pair.A, "write_bw -s 8"+server), startPerf(t, pair.B, "write_bw -s 16")
 		wantLastWords(t, client, "-s .* is 8 here and 16 on the peer")
@@ -144,8 +163,8 @@ func TestPerfProcesses(t *testing.T) {
 		flags      string
 		killClient bool
 	}{
-		{"write_bw", true}, {"read_bw", true}, {"send_bw -e", true}, {"write_lat", true},
-		{"write_bw", false}, {"send_lat", false}, {"send_bw -c UD", false},
+		{"write_bw", true}, {"read_bw", true}, {"send_bw -e", true}, {"write_lat", true}, {"write_bw -R", true},
+		{"write_bw", false}, {"send_lat", false}, {"send_lat -R", false}, {"send_bw -c UD", false},
 	} {
 		t.Run("peer dies/"+c.flags, func(t *testing.T) {
 			victim, survivor := startPerf(t, pair.B, c.flags+" -D 600"), startPerf(t, pair.A, c.flags+" -D 600"+server)

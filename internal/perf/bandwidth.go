@@ -2,6 +2,7 @@ package perf
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"github.com/xroce/xroce/internal/mono"
@@ -39,9 +40,16 @@ func (s *session) stream(ctx context.Context, r round, sent func() error) error 
 	}
 	for s.receives() && s.receiver.count/s.lanes < r.count {
 		quiet, err := s.streamOnce(&r)
-		if err != nil || quiet > stragglers && s.peerHasStopped(r, quiet) {
+		if err != nil {
 			return err
 		}
+		if quiet <= stragglers || !s.peerHasStopped(quiet) {
+			continue
+		}
+		if r.count != unlimited && s.Connection.reliable() {
+			return fmt.Errorf("the peer stopped after %d of %d messages: give both ends the same -n", s.receiver.count, r.count*s.lanes)
+		}
+		break
 	}
 	return nil
 }
@@ -99,13 +107,8 @@ func (s *session) reap(done []verbs.Completion) (sent, received int, err error) 
 
 // peerHasStopped reports whether a receiver that has been quiet for a while, and
 // is short of its count, should expect no more.
-func (s *session) peerHasStopped(r round, quiet time.Duration) bool {
-	switch {
-	case r.count != unlimited && s.Connection.reliable():
-		return false
-	case s.peer.Spoke():
-		return true
-	}
+func (s *session) peerHasStopped(quiet time.Duration) bool {
 	// A stock server never speaks first.
-	return !s.peer.Xroce() && s.client() && quiet > lossLimit
+	unsaid := !s.peer.Xroce() && s.client() && (s.Duration > 0 || !s.Connection.reliable())
+	return s.peer.Spoke() || unsaid && quiet > lossLimit
 }

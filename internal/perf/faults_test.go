@@ -53,6 +53,27 @@ func TestMixedIPVersions(t *testing.T) {
 	wantError(t, "server", server.err, "--ipv6")
 }
 
+func TestServerOutlastsAPortCheck(t *testing.T) {
+	r, server := newRig(t), Options{Test: Test{Verb: Write}, Iterations: 1}
+	served := make(chan outcome, 1)
+	go func() { served <- runOn(t.Context(), r.B, r.server, server) }()
+	client := server
+	client.Server, client.Port = r.B.IPv4.String(), DefaultPort
+	xrocetest.Do(t, r.A.Namespace, func() error {
+		conn, err := overTCP{options: client}.dial(t.Context())
+		if err != nil {
+			return err
+		}
+		return conn.Close()
+	})
+	if err := runOn(t.Context(), r.A, r.client, client).err; err != nil {
+		t.Fatal(err)
+	}
+	if err := (<-served).err; err != nil {
+		t.Error(err)
+	}
+}
+
 // keyAddress matches a key up to the last digit of its address.
 var keyAddress = regexp.MustCompile(`(:[0-9a-f]{8}:[0-9a-f]{15})0:`)
 
@@ -162,8 +183,8 @@ func TestLossyLink(t *testing.T) {
 	bridge := testenv.StartBridge(t, 2, testenv.Options{})
 	a, b := bridge.Hosts[0], bridge.Hosts[1]
 	xrocetest.Attach(t, a, agent.Config{})
-	xrocetest.Attach(t, b, agent.Config{})
-	r := rig{&testenv.Pair{A: a, B: b}, xrocetest.Open(t, a), xrocetest.Open(t, b)}
+	serverAgent := xrocetest.Attach(t, b, agent.Config{})
+	r := rig{&testenv.Pair{A: a, B: b}, xrocetest.Open(t, a), xrocetest.Open(t, b), serverAgent}
 	setLoss := func(fraction float64) {
 		if err := bridge.SetLoss(fraction); err != nil {
 			t.Fatal(err)
@@ -215,6 +236,7 @@ func TestEndsThatCannotStart(t *testing.T) {
 		"give -s at most 1024":      {Test: test, Connection: UD, Size: new(1025)},
 		"has no GID 9":              {Test: test, GIDIndex: new(9)},
 		"refused: start":            {Test: test, Server: pair.B.IPv4.String()},
+		"refused: start `":          {Test: test, Server: pair.A.IPv4.String(), CM: true},
 		"cannot reach the server":   {Test: test, Server: "198.51.100.1"},
 	} {
 		wantError(t, "the only end", runOn(t.Context(), pair.A, dev, o).err, want)

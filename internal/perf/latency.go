@@ -24,7 +24,8 @@ func (s *session) takeTurns(ctx context.Context, r round, samples samples) error
 	if err != nil && !errors.Is(err, errTimeUp) {
 		return err
 	}
-	return s.awaitSends(0)
+	// A timed test may end on unsignalled requests.
+	return s.awaitSends(s.sender.signalEvery - s.sender.lanes[0].untilSignal)
 }
 
 func (s *session) turns(ctx context.Context, r round, samples samples, leads bool) error {

@@ -28,6 +28,8 @@ type Options struct {
 	// Server is the host to connect to. An end with none is the server.
 	Server string
 	Port   int
+	// CM connects through the connection manager, and needs no TCP.
+	CM bool
 
 	// Size is the length of each message. AllSizes runs every power of two from 2.
 	Size     *int
@@ -55,6 +57,13 @@ type Options struct {
 	// Timeout is the QPs' ACK timeout, as the standard's exponent.
 	Timeout *int
 
+	// Standard keeps xroce's extensions off the wire, whatever the peer offers.
+	Standard bool
+	// Congestion names an algorithm to use in place of the interface's.
+	Congestion string
+	// RateLimit is the most payload that each QP moves, in Gbit/s.
+	RateLimit float64
+
 	SendDepth, RecvDepth int
 	// PostList is how many work requests go to one PostSend. Its default is as
 	// many as the queue has room for.
@@ -69,6 +78,8 @@ type Options struct {
 
 	Memory Memory
 	Verify bool
+	// Histogram adds the distribution to each latency.
+	Histogram bool
 	// Gbits prints Gbit/s in place of MiB/s, and JSON objects in place of the table.
 	Gbits, JSON bool
 }
@@ -90,7 +101,11 @@ func (o Options) resolve() (Options, error) {
 	o.Atomic = cmp.Or(o.Atomic, FetchAdd)
 	o.Memory = cmp.Or(o.Memory, DeviceMemory)
 	o.QPCount = cmp.Or(o.QPCount, 1)
-	o.SendDepth = cmp.Or(o.SendDepth, max(128, o.PostList))
+	depth := 128
+	if o.RateLimit > 0 {
+		depth = min(depth, o.limitedDepth())
+	}
+	o.SendDepth = cmp.Or(o.SendDepth, max(depth, o.PostList))
 	if err := o.conflict(); err != nil {
 		return o, err
 	}
@@ -118,11 +133,14 @@ func (o Options) conflict() error {
 		{test.Latency && o.Bidirectional, "-b is for the bandwidth tests: leave it out"},
 		{test.Latency && o.QPCount > 1, "latency tests use one QP: leave out -q"},
 		{test.Latency && o.PostList > 1, "latency tests post one request at a time: leave out -l"},
+		{test.Latency && o.RateLimit > 0, "--rate_limit is for the bandwidth tests: leave it out"},
+		{!test.Latency && o.Histogram, "-H is for the latency tests: leave it out"},
 		{o.Multicast && test.Verb != Send, "multicast carries only SEND: use send_bw or send_lat, or leave out -g"},
 		{o.Multicast && o.Connection != UD, "multicast is UD: leave out -c"},
 		{o.Multicast && (o.Bidirectional || o.QPCount > 1), "multicast runs one way on one QP: leave out -b and -q"},
 		{o.Connection == UD && test.Verb != Send, "UD carries only SEND: use send_bw or send_lat, or another -c"},
 		{o.Connection == UC && test.fetches(), "UC has no READ or atomics: use -c RC or -c XRC"},
+		{o.CM && o.Connection != RC, "-R connects RC QPs only: leave out -R, or -c and -g"},
 		{o.SRQ && test.Verb != Send, "only SEND uses receives: use send_bw or send_lat, or leave out --use-srq"},
 		{o.sharesReceives() && o.RecvDepth > 0 && o.RecvDepth < o.QPCount, "an SRQ needs a receive for each QP: give -r at least as much as -q"},
 		{o.PostList > o.SendDepth, "a post list must fit the send queue: give -t at least as much as -l"},
@@ -147,6 +165,15 @@ func (o Options) serves() bool { return !o.client() || o.Bidirectional || o.Test
 func (o Options) receives() bool { return o.Test.Verb == Send && o.serves() }
 
 func (o Options) sharesReceives() bool { return o.SRQ || o.Connection == XRC }
+
+// timeoutCode returns the exponent of the ACK timeout, or 0 for the default. To
+// perftest 0 means no timeout, and 31 is hours.
+func (o Options) timeoutCode() uint8 {
+	if o.Timeout == nil {
+		return 0
+	}
+	return uint8(cmp.Or(*o.Timeout, 31))
+}
 
 // size returns the length of a message, unless the test is a sweep.
 func (o Options) size() int {
@@ -184,13 +211,15 @@ func (o Options) sizesFor(mtu wire.MTU) ([]int, error) {
 func (o Options) signalEvery(size int) int {
 	every := 100
 	switch {
-	case o.Test.Latency:
+	case o.Test.Latency && o.Test.fetches():
 		every = 1
 	case o.CQModeration > 0:
 		every = o.CQModeration
+	case o.Test.Latency:
+		every = 16 // on a veth, an ACK for every message takes a third of the round trip
 	case o.PostList > 1:
 		every = o.PostList
-	case size > 8192:
+	case size > 8192 || o.RateLimit > 0:
 		every = 1
 	}
 	return min(every, o.SendDepth)

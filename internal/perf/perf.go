@@ -14,6 +14,7 @@ import (
 	"github.com/xroce/xroce/internal/perf/handshake"
 	"github.com/xroce/xroce/internal/wire"
 	"github.com/xroce/xroce/verbs"
+	"github.com/xroce/xroce/verbs/congestion"
 )
 
 // session is one end of one test.
@@ -26,11 +27,16 @@ type session struct {
 	terms handshake.Terms
 	// local is the address that the QPs send from.
 	local netip.Addr
+	// extensions are what the peer offers, and once the QPs are connected what they use.
+	extensions verbs.Extensions
 	plan
 	resources
 	sender   sender
 	receiver receiver
 	watch    watch
+
+	progress     progress
+	firstOfRound int
 
 	results []Result
 }
@@ -43,10 +49,22 @@ func Run(ctx context.Context, dev *verbs.Device, options Options, out Output) ([
 		return nil, err
 	}
 	s := &session{Options: options, dev: dev, out: printer{Output: out, json: options.JSON, unit: mebibytes}}
+	s.watch.onLook = s.noteProgress
 	if s.Gbits {
 		s.out.unit = gigabits
 	}
+	if s.CM && (s.MTU != 0 || s.GIDIndex != nil || s.IPv6 || s.MaxReads != 0 || s.ServiceLevel != 0) {
+		s.out.note("-R: the connection manager chooses the path, so -m, -x, --ipv6, -S and -o have no effect")
+		s.MTU, s.GIDIndex, s.IPv6 = 0, nil, false
+	}
 	// What this end can get wrong by itself fails before anyone waits for it.
+	if s.Congestion != "" {
+		algorithm, err := congestion.Named(s.Congestion)
+		if err != nil {
+			return nil, err
+		}
+		dev.SetCongestion(algorithm)
+	}
 	mtu, err := s.offeredMTU()
 	if err != nil {
 		return nil, err
@@ -59,6 +77,7 @@ func Run(ctx context.Context, dev *verbs.Device, options Options, out Output) ([
 	}
 
 	how := s.rendezvous()
+	defer how.close()
 	met, err := how.meet(ctx)
 	if err != nil {
 		return nil, err
@@ -84,6 +103,9 @@ func Run(ctx context.Context, dev *verbs.Device, options Options, out Output) ([
 
 func (s *session) rendezvous() rendezvous {
 	listening := func() { s.out.note("Waiting for a client on port %d", s.Port) }
+	if s.CM {
+		return &overCM{options: s.Options, device: s.dev.Name(), listening: listening}
+	}
 	return overTCP{options: s.Options, hasIPv6: slices.ContainsFunc(s.dev.Port().Addresses, netip.Addr.Is6), listening: listening}
 }
 
@@ -148,12 +170,26 @@ func (s *session) setUp(ctx context.Context, how rendezvous, mtu wire.MTU, towar
 	if err := s.acquire(); err != nil {
 		return err
 	}
+	if s.peer.Xroce() {
+		offer, err := s.peer.Swap(ctx, uint64(s.qps[0].Endpoint().Extensions))
+		if err != nil {
+			return err
+		}
+		s.extensions = verbs.Extensions(offer)
+	}
 	if err := how.connectEarly(ctx, s); err != nil {
 		return err
 	}
 	theirs, err := s.exchangeKeys(ctx, how)
 	if err != nil {
 		return err
+	}
+	info, err := s.qps[0].Query()
+	if err != nil {
+		return err
+	}
+	if s.extensions = info.Extensions; s.CM {
+		s.terms.MTU = info.MTU
 	}
 	if err := s.sender.aim(s, theirs); err != nil {
 		return err
@@ -171,6 +207,9 @@ func (s *session) facts(peer handshake.Key) [][2]string {
 	if s.SRQ {
 		connection += " with an SRQ"
 	}
+	if s.CM {
+		connection += ", through the CM"
+	}
 	if s.Bidirectional {
 		connection += ", bidirectional"
 	}
@@ -180,6 +219,7 @@ func (s *session) facts(peer handshake.Key) [][2]string {
 		{"Connection type", connection},
 		{"Number of qps", strconv.Itoa(s.QPCount)},
 		{"Mtu", fmt.Sprintf("%d[B]", s.terms.MTU)},
+		{"Wire", map[bool]string{true: "standard", false: "with xroce's extensions"}[s.extensions == 0]},
 		{"Local address", fmt.Sprintf("%s QPN %#06x", s.keys[0].GID, uint32(s.keys[0].QPN))},
 		{"Remote address", fmt.Sprintf("%s QPN %#06x (%s)", peer.GID, uint32(peer.QPN), kind)},
 	}

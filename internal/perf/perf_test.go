@@ -6,12 +6,14 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
+	"regexp"
 	"runtime"
 	"strings"
 	"sync"
 	"testing"
 	"time"
 
+	"github.com/xroce/xroce/internal/agent"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/verbs"
@@ -21,13 +23,14 @@ import (
 type rig struct {
 	*testenv.Pair
 	client, server *verbs.Device
+	serverAgent    *agent.Agent
 }
 
 func newRig(t *testing.T) rig {
 	t.Helper()
 	pair := testenv.StartPair(t, testenv.Options{})
-	xrocetest.AttachPair(t, pair)
-	return rig{pair, xrocetest.Open(t, pair.A), xrocetest.Open(t, pair.B)}
+	_, serverAgent := xrocetest.AttachPair(t, pair)
+	return rig{pair, xrocetest.Open(t, pair.A), xrocetest.Open(t, pair.B), serverAgent}
 }
 
 type outcome struct {
@@ -38,7 +41,7 @@ type outcome struct {
 func runOn(ctx context.Context, host *testenv.Host, dev *verbs.Device, o Options) (out outcome) {
 	o.Timeout = cmp.Or(o.Timeout, new(18)) // a second: the machine may be busy
 	out.err = host.Do(func() (err error) {
-		out.results, err = Run(ctx, dev, o, Output{io.Discard, io.Discard})
+		out.results, err = Run(ctx, dev, o, Output{Results: io.Discard, Notes: io.Discard})
 		return err
 	})
 	return out
@@ -112,6 +115,7 @@ func TestServices(t *testing.T) {
 	variants := map[string]Options{
 		"UC": {Connection: UC}, "UD": {Connection: UD}, "XRC": {Connection: XRC},
 		"RC+SRQ": {SRQ: true}, "UD+SRQ": {Connection: UD, SRQ: true}, "multicast": {Multicast: true},
+		"CM+SRQ": {CM: true, SRQ: true},
 	}
 	for name, o := range variants {
 		for _, o.Test = range Tests() {
@@ -156,6 +160,10 @@ func TestFlags(t *testing.T) {
 		"-n 1":           {Iterations: 1},
 		"several rounds": {Size: new(3 << 20), Iterations: 5},
 		"-A":             {Atomic: CompareSwap, Size: new(8), Iterations: roundMessages + 5},
+		"-R":             {CM: true},
+		"-R -b -q 3 -e":  {CM: true, Bidirectional: true, QPCount: 3, Events: true},
+		"--standard":     {Standard: true},
+		"--cc none":      {Congestion: "none"},
 		"--ipv6":         {IPv6: true},
 	}
 	for name, variant := range variants {
@@ -197,6 +205,56 @@ func TestSweep(t *testing.T) {
 		if size != c.last {
 			t.Errorf("%s stopped at %d, want %d", c.Test, size, c.last)
 		}
+	}
+}
+
+func TestEitherEndKeepsTheWireStandard(t *testing.T) {
+	r := newRig(t)
+	for _, throughCM := range []bool{false, true} {
+		plain := Options{Test: Test{Verb: Write}, Iterations: 10, CM: throughCM, Verify: true}
+		standard := plain
+		standard.Standard = true
+		for _, ends := range [][2]Options{{plain, plain}, {standard, plain}, {plain, standard}} {
+			client, server := r.runApart(t, ends[0], ends[1])
+			if client.err != nil || server.err != nil {
+				t.Fatalf("client: %v\nserver: %v", client.err, server.err)
+			}
+			if want := ends[0].Standard == ends[1].Standard; client.results[0].Extensions != want || server.results[0].Extensions != want {
+				t.Errorf("-R %v, --standard %v and %v: extensions are not %v", throughCM, ends[0].Standard, ends[1].Standard, want)
+			}
+		}
+	}
+}
+
+// Only the upper bound holds on a busy machine.
+func TestRateLimit(t *testing.T) {
+	const limit = 0.02
+	r := newRig(t)
+	for _, verb := range []Verb{Write, Read, Send} {
+		o := Options{Test: Test{Verb: verb}, Size: new(1000), Iterations: 500, RateLimit: limit}
+		if got := r.run(t, o)[0].Gbits; got > limit*1.1 {
+			t.Errorf("%s ran at %.4f Gbit/s", verb, got)
+		}
+	}
+}
+
+func TestProgress(t *testing.T) {
+	r := newRig(t)
+	// The limit makes this last for a second at least.
+	o := Options{Test: Test{Verb: Write}, Size: new(1000), Iterations: 1250, RateLimit: 0.01}
+	served := make(chan outcome, 1)
+	go func(o Options) { served <- runOn(t.Context(), r.B, r.server, o) }(o)
+	var terminal strings.Builder
+	o.Server = r.B.IPv4.String()
+	xrocetest.Do(t, r.A.Namespace, func() error {
+		_, err := Run(t.Context(), r.client, o, Output{Results: io.Discard, Notes: io.Discard, Progress: &terminal})
+		return err
+	})
+	if err := (<-served).err; err != nil {
+		t.Error(err)
+	}
+	if drawn := terminal.String(); !regexp.MustCompile(`1000 bytes +[1-9]\d?%`).MatchString(drawn) || !strings.HasSuffix(drawn, " \r") {
+		t.Errorf("no bar was drawn and erased: %q", drawn)
 	}
 }
 

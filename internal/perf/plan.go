@@ -72,14 +72,15 @@ func (p plan) receiveDepth(o Options) int {
 	if p.verifies {
 		return p.slots(p.sizes[0])
 	}
+	queues := p.lanes
+	if o.sharesReceives() {
+		queues = 1
+	}
 	depth := reliableDepth
 	if !o.Connection.reliable() && !o.Test.Latency {
-		depth = max(depth, unreliableDepth/p.lanes)
+		depth = max(depth, unreliableDepth/queues)
 	}
-	depth = cmp.Or(o.RecvDepth, depth)
-	if o.sharesReceives() {
-		depth = max(1, depth/p.lanes)
-	}
+	depth = max(1, cmp.Or(o.RecvDepth, depth)*queues/p.lanes)
 	return min(depth, max(1, verbs.MaxCQDepth/2/p.lanes))
 }
 

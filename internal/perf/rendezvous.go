@@ -1,6 +1,7 @@
 package perf
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -36,6 +37,8 @@ type rendezvous interface {
 	// One of them connects the QPs.
 	connectEarly(ctx context.Context, s *session) error
 	connectLate(s *session, theirs []handshake.Key) error
+	// close follows that of the stream and the QPs.
+	close()
 }
 
 type meeting struct {
@@ -93,11 +96,31 @@ func (t overTCP) accept(ctx context.Context) (net.Conn, error) {
 	defer listener.Close()
 	defer context.AfterFunc(ctx, func() { _ = listener.Close() })()
 	t.listening()
-	conn, err := listener.Accept()
-	if err != nil && ctx.Err() != nil {
-		return nil, context.Cause(ctx)
+	for {
+		conn, err := listener.Accept()
+		if err != nil {
+			return nil, cmp.Or(context.Cause(ctx), err)
+		}
+		if speaks(conn.(*net.TCPConn)) {
+			return conn, nil
+		}
+		_ = conn.Close() // nothing was written
 	}
-	return conn, err
+}
+
+// speaks tells a client from someone who only checks that the port is open.
+func speaks(conn *net.TCPConn) bool {
+	socket, err := conn.SyscallConn()
+	if err != nil || conn.SetReadDeadline(time.Now().Add(dialLimit)) != nil {
+		return false
+	}
+	var waiting int
+	err = socket.Read(func(fd uintptr) bool {
+		var err error
+		waiting, _, err = unix.Recvfrom(int(fd), make([]byte, 1), unix.MSG_PEEK)
+		return !errors.Is(err, unix.EAGAIN)
+	})
+	return err == nil && waiting > 0 && conn.SetReadDeadline(time.Time{}) == nil
 }
 
 func (t overTCP) dial(ctx context.Context) (net.Conn, error) {
@@ -128,3 +151,5 @@ func dialPatiently[Conn any](ctx context.Context, o Options, refused error, dial
 func (overTCP) connectEarly(context.Context, *session) error { return nil }
 
 func (overTCP) connectLate(s *session, theirs []handshake.Key) error { return s.connectLanes(theirs) }
+
+func (overTCP) close() {}

@@ -11,8 +11,9 @@ import (
 )
 
 // Output is where a test writes. Results gets the table or the JSON objects,
-// and Notes whatever a program that reads those would not expect.
-type Output struct{ Results, Notes io.Writer }
+// and Notes whatever a program that reads those would not expect. Progress, unless
+// it is nil, is a terminal to draw a bar on.
+type Output struct{ Results, Notes, Progress io.Writer }
 
 var rule = strings.Repeat("-", 87)
 
@@ -92,6 +93,9 @@ func (p *printer) row(r Result) error {
 		row = columns + "\n" + row
 	}
 	_, err := fmt.Fprintln(p.Results, row)
+	if r.Latency != nil && r.Histogram != nil {
+		printHistogram(p.Results, r.Histogram)
+	}
 	return err
 }
 

@@ -159,7 +159,7 @@ func (s *session) acquireLanes() error {
 }
 
 func (s *session) qpConfig(index int) verbs.QPConfig {
-	config := verbs.QPConfig{SendCQ: s.cq, SendDepth: 1, MaxBuffers: 1, MaxInline: s.Inline, Local: s.local}
+	config := verbs.QPConfig{SendCQ: s.cq, SendDepth: 1, MaxBuffers: 1, MaxInline: s.Inline, Local: s.local, Standard: s.Standard}
 	if s.posts() {
 		config.SendDepth = s.SendDepth
 	}
@@ -169,7 +169,7 @@ func (s *session) qpConfig(index int) verbs.QPConfig {
 			config.Type = verbs.XRCInitiator
 			return config
 		}
-		return verbs.QPConfig{Type: verbs.XRCTarget, Domain: s.domain}
+		return verbs.QPConfig{Type: verbs.XRCTarget, Domain: s.domain, Standard: s.Standard}
 	case UC:
 		config.Type = verbs.UC
 	case UD:
@@ -233,7 +233,10 @@ func (s *session) connectLanes(theirs []handshake.Key) error {
 	}
 	for i, qp := range s.qps {
 		key := theirs[(i+s.firstTarget())%len(theirs)]
-		peer := verbs.Endpoint{Addr: key.GID, QPN: key.QPN, PSN: key.PSN, MTU: s.terms.MTU, MaxReads: max(1, min(key.MaxReads, s.maxReads()))}
+		peer := verbs.Endpoint{
+			Addr: key.GID, QPN: key.QPN, PSN: key.PSN, MTU: s.terms.MTU,
+			MaxReads: max(1, min(key.MaxReads, s.maxReads())), Extensions: s.extensions,
+		}
 		if err := qp.ConnectWith(peer, s.connectOptions(key.GID)); err != nil {
 			return err
 		}
@@ -244,8 +247,7 @@ func (s *session) connectLanes(theirs []handshake.Key) error {
 func (s *session) connectOptions(peer netip.Addr) verbs.ConnectOptions {
 	options := verbs.ConnectOptions{Path: s.path(peer), MTU: s.terms.MTU}
 	if s.Timeout != nil {
-		// The exponent 0 stands for no timeout, and 31 is hours.
-		options.Timeout = wire.Timeout(uint8(cmp.Or(*s.Timeout, 31)))
+		options.Timeout = wire.Timeout(s.timeoutCode())
 	}
 	return options
 }

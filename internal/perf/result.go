@@ -15,7 +15,9 @@ type Result struct {
 	Connection Connection `json:"connection"`
 	Memory     Memory     `json:"memory"`
 	MTU        int        `json:"mtu"`
-	Size       int        `json:"size"`
+	// Extensions says whether the QPs used xroce's additions to the wire.
+	Extensions bool `json:"extensions"`
+	Size       int  `json:"size"`
 	// Iterations counts the messages of all QPs in one direction.
 	Iterations uint64 `json:"iterations"`
 	*Latency
@@ -35,6 +37,8 @@ type Latency struct {
 	P50   float64 `json:"lat_p50_us"`
 	P99   float64 `json:"lat_p99_us"`
 	P999  float64 `json:"lat_p999_us"`
+	// Histogram is there only if Options.Histogram asks for it.
+	Histogram []Bin `json:"histogram,omitempty"`
 }
 
 // Bandwidth counts payload only. In a bidirectional test it sums both directions.
@@ -63,13 +67,15 @@ func (s samples) add(roundTrip time.Duration) {
 
 // latency summarises the samples, each of which was made of so many legs.
 func (s samples) latency(legs float64) *Latency {
-	micros := func(nanos float64) float64 { return math.Round(nanos/legs) / 1e3 }
-	percentile := func(p float64) float64 { return micros(float64(s.ValueAtPercentile(p))) }
+	percentile := func(p float64) float64 { return micros(float64(s.ValueAtPercentile(p)), legs) }
 	return &Latency{
-		Min: micros(float64(s.Min())), Max: micros(float64(s.Max())), Mean: micros(s.Mean()), Stdev: micros(s.StdDev()),
+		Min: micros(float64(s.Min()), legs), Max: micros(float64(s.Max()), legs),
+		Mean: micros(s.Mean(), legs), Stdev: micros(s.StdDev(), legs),
 		P50: percentile(50), P99: percentile(99), P999: percentile(99.9),
 	}
 }
+
+func micros(nanos, legs float64) float64 { return math.Round(nanos/legs) / 1e3 }
 
 // peakSpan is the shortest time over which a rate counts as a peak.
 const peakSpan = 10 * time.Millisecond

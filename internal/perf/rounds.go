@@ -35,6 +35,12 @@ func (s *session) measure(ctx context.Context, size int) (Result, error) {
 	if err := s.readCounters(ctx); err != nil {
 		return Result{}, err
 	}
+	if err := s.limitRate(size); err != nil {
+		return Result{}, err
+	}
+	if s.out.Progress != nil && !s.passive() {
+		defer s.progress.show(s.out.Progress, s.Options, size)()
+	}
 	total, end := s.Iterations, mono.Never
 	if s.Duration > 0 {
 		total, end = unlimited, mono.Now().Add(s.Duration)
@@ -58,6 +64,8 @@ func (s *session) measure(ctx context.Context, size int) (Result, error) {
 func (s *session) runRound(ctx context.Context, r round, end mono.Time, t *tally) (timeUp bool, err error) {
 	s.sender.begin(s, r)
 	s.receiver.begin(r)
+	s.firstOfRound = r.first
+	s.noteProgress()
 	if err := s.prepare(r); err != nil {
 		return false, err
 	}
@@ -127,6 +135,9 @@ func (s *session) summarise(ctx context.Context, size int, t tally) (Result, err
 			legs = 2
 		}
 		result.Iterations, result.Latency = uint64(t.sent), t.samples.latency(legs)
+		if s.Histogram {
+			result.Histogram = t.samples.histogram(legs)
+		}
 	case s.Test.Latency:
 	case s.posts():
 		result.Iterations, result.Bandwidth = s.sender.meter.messages, s.sender.meter.bandwidth(size)

@@ -140,7 +140,7 @@ func (s *session) reportUnit() unit {
 func (s *session) newResult(size int) Result {
 	return Result{
 		Test: s.Test.String(), Connection: s.Connection, Memory: s.Memory,
-		MTU: int(s.terms.MTU), Size: size, Verified: s.verifies,
+		MTU: int(s.terms.MTU), Extensions: s.extensions != 0, Size: size, Verified: s.verifies,
 	}
 }
 

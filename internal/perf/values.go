@@ -58,6 +58,14 @@ func ParseDuration(text string) (time.Duration, error) {
 	return d, nil
 }
 
+// ParseRate takes a number of Gbit/s, from 0.000001 to 10000.
+func ParseRate(text string) (float64, error) {
+	if rate, err := strconv.ParseFloat(strings.TrimSpace(text), 64); err == nil && rate >= 1e-6 && rate <= 1e4 {
+		return rate, nil
+	}
+	return 0, fmt.Errorf("%q is not a number of Gbit/s such as 2 or 0.01", text)
+}
+
 // ParseGroup takes a multicast address, or perftest's form of one: sixteen
 // numbers with colons between them.
 func ParseGroup(text string) (netip.Addr, error) {

@@ -1,10 +1,13 @@
 package perf
 
 import (
+	"math"
 	"net/netip"
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/google/go-cmp/cmp"
 
 	"github.com/xroce/xroce/internal/mono"
 )
@@ -60,8 +63,17 @@ func TestLatencyOfKnownSamples(t *testing.T) {
 		s.add(time.Duration(i+1) * 2 * time.Nanosecond)
 	}
 	want := Latency{Min: 0.001, Max: 1, Mean: 0.501, Stdev: 0.289, P50: 0.5, P99: 0.99, P999: 0.999}
-	if got := *s.latency(2); got != want {
+	if got := *s.latency(2); !cmp.Equal(got, want) {
 		t.Errorf("got %+v, want %+v", got, want)
+	}
+	var below int64
+	for _, bin := range s.histogram(2) {
+		if below += bin.Count; below != int64(math.Round(bin.UpTo*1000)) {
+			t.Errorf("%d samples up to %v µs", below, bin.UpTo)
+		}
+	}
+	if below != 1000 {
+		t.Errorf("the histogram has %d samples", below)
 	}
 }
 

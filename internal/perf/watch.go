@@ -38,6 +38,8 @@ type watch struct {
 	cq     *verbs.CQ
 	events bool
 	limit  time.Duration
+	// onLook runs whenever the loop looks for a reason to stop.
+	onLook func()
 
 	batch [pollBatch]verbs.Completion
 	spins int
@@ -54,7 +56,11 @@ type watch struct {
 func (w *watch) begin(ctx context.Context, s *session, inFlight int) mono.Time {
 	now := mono.Now()
 	w.ctx, w.peer, w.cq, w.events = ctx, s.peer, s.cq, s.Events
-	w.limit = patience + time.Duration(inFlight/slowestLink)*time.Second
+	slowest := float64(slowestLink)
+	if s.RateLimit > 0 {
+		slowest = min(slowest, s.RateLimit*1e9/8)
+	}
+	w.limit = patience + time.Duration(min(float64(inFlight)/slowest, maxDuration.Seconds()))*time.Second
 	w.moved, w.looked = now, now
 	return now
 }
@@ -147,6 +153,7 @@ func (w *watch) spin() bool {
 // look returns the reason to stop, if there is one.
 func (w *watch) look(now mono.Time) error {
 	w.looked = now
+	w.onLook()
 	if w.ctx.Err() != nil {
 		return context.Cause(w.ctx)
 	}

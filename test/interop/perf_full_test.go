@@ -25,6 +25,7 @@ func TestPerfFlagsAgainstStockTools(t *testing.T) {
 		{test: "send_bw", flags: "-q 4 --use-srq -s 64 -n 200", size: 64, iterations: 800},
 		{test: "write_bw", flags: "-D 1 -s 1024", size: 1024},
 		{test: "send_bw", flags: "-D 1 -s 1024", size: 1024},
+		{test: "write_bw", flags: "-R -D 3 -s 1024", size: 1024}, // long enough to probe the peer
 		{test: "write_lat", flags: "-D 1", size: 2},
 		{test: "send_lat", flags: "-D 1", size: 2},
 		{test: "read_lat", flags: "-n 20", ownFlags: "-e", size: 2, iterations: 20},

@@ -138,6 +138,14 @@ func TestPerfAgainstStockTools(t *testing.T) {
 	}
 }
 
+func TestPerfThroughTheCM(t *testing.T) {
+	l := startLab(t)
+	for _, test := range perf.Tests() {
+		l.runPerfCase(t, plainCase(test, "-R"))
+	}
+	l.runPerfCase(t, perfCase{test: "read_bw", flags: "-R -b -q 3 -s 64 -n 20", size: 64, iterations: 60})
+}
+
 func TestPerfWithXroceInTheGuest(t *testing.T) {
 	l, binary := startLab(t), xrocetest.Binary(t)
 	// XDP takes the packets before Soft-RoCE could, so it can stay.

@@ -158,8 +158,9 @@ func (t *threading) close() {
 		return
 	}
 	close(t.closing)
-	_ = t.ticks.Close()
+	_ = t.ticks.Flush() // ends a read that waits
 	<-t.done
+	_ = t.ticks.Close()
 	t.set(t.was[0])
 	_ = t.setting.Close()
 }

@@ -40,7 +40,7 @@ func (m *Manager) connect(e *endpoint, c *Command) *Error {
 	if err := CheckPrivate(request.Kind, c.Private); err != nil {
 		return err
 	}
-	if err := e.checkQP(c.Offer.QPN); err != nil && !datagram { // a lookup names no QP
+	if err := e.client.checkQP(c.Offer.QPN); err != nil && !datagram { // a lookup names no QP
 		return err
 	}
 	header := mad.IPHeader{Source: netip.AddrPortFrom(c.Local, e.binding.Addr.Port()), Dest: c.Peer.Addr()}
@@ -81,7 +81,7 @@ func (m *Manager) onREP(e *endpoint, reply *mad.Message) {
 		return
 	}
 	m.awaitClient(e)
-	e.notify(Event{Type: Replied, Offer: offer, Private: reply.Private})
+	e.notify(Event{Type: Replied, Offer: offer, Private: reply.Private, Memo: e.memo()})
 }
 
 func (m *Manager) onSIDRREP(e *endpoint, reply *mad.Message) {

@@ -118,8 +118,8 @@ func (e *endpoint) leaveBacklog() {
 	}
 }
 
-func (e *endpoint) checkQP(qpn wire.QPN) *Error {
-	if !e.client.OwnsQP(qpn) {
+func (c *Client) checkQP(qpn wire.QPN) *Error {
+	if !c.OwnsQP(qpn) {
 		return Errorf(unix.EPERM, "QP %#x is not in a context that this process has on the device; make the QP there", uint32(qpn))
 	}
 	return nil
@@ -180,6 +180,7 @@ func (m *Manager) releasePeerQP(e *endpoint) {
 func (m *Manager) close(e *endpoint) {
 	delete(e.client.ids, e.handle)
 	e.client = nil
+	e.leaveBacklog()
 	m.unbind(e)
 	switch e.state {
 	case requestSent:

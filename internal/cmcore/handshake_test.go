@@ -140,18 +140,38 @@ func TestRestartedHostMeetsItsStaleConnection(t *testing.T) {
 
 func TestRestartedServerReusesAQP(t *testing.T) {
 	w := newWorld(t)
-	w.establish(1, 5)
+	old := acceptCommand(w.establish(1, 5))
 	w.b = w.newNode("192.0.2.2", 2)
 	w.b.do(Command{Op: Bind, ID: server, Binding: bindingOf("[::]:7471")})
 	w.b.do(Command{Op: Listen, ID: server})
 	w.dial(w.connectCommand(3, 6))
-	w.b.do(acceptCommand(w.b.expect(Requested).ID))
+	old.ID = w.b.expect(Requested).ID
+	w.b.do(old)
 	if e := w.a.expect(Disconnected); e.ID != 1 {
 		t.Errorf("got %+v", e)
 	}
 	w.run(2 * staleDelay)
 	w.b.do(acceptCommand(w.b.expect(Rejected, Requested).ID))
 	w.a.expect(Replied)
+}
+
+func TestDREQWaitsForATakeover(t *testing.T) {
+	w := newWorld(t)
+	w.dial(w.connectCommand(1, 5))
+	request := w.b.expect(Requested)
+	restore := acceptCommand(request.ID)
+	w.b.do(restore)
+	w.a.do(Command{Op: Establish, ID: 1})
+
+	w.b = w.newNode("192.0.2.2", 2)
+	w.b.TakeOver(w.now)
+	w.a.do(Command{Op: Disconnect, ID: 1})
+	w.run(takeoverGrace / 2)
+	restore.Op, restore.Memo = Restore, request.Memo
+	w.b.do(restore)
+	w.run(takeoverGrace)
+	w.b.expect(Disconnected)
+	w.wantEmpty()
 }
 
 func TestTermsAreLoweredToSuitThePeer(t *testing.T) {

@@ -1,6 +1,8 @@
 package cmcore
 
 import (
+	"maps"
+	"slices"
 	"testing"
 	"time"
 
@@ -47,7 +49,7 @@ func TestPorts(t *testing.T) {
 
 func TestClientsKeepToTheirOwn(t *testing.T) {
 	w := newWorld(t)
-	if _, err := w.b.Do(w.now, &Client{}, Command{Op: Close, ID: server}); err == nil {
+	if _, _ = w.b.Do(w.now, &Client{}, Command{Op: Close, ID: server}); w.b.Stats().Ports != 1 {
 		t.Error("a client closed another's listener")
 	}
 	w.dial(w.connectCommand(1, 5))
@@ -79,11 +81,29 @@ func TestFloodIsBounded(t *testing.T) {
 			w.run(time.Second / requests)
 		}
 		stats := w.b.Stats()
-		if stats.Connections > defaultBacklog || len(w.b.events) > defaultBacklog || stats.Throttled == 0 || len(w.b.sent) > AnswerRate+AnswerBurst {
+		if stats.Connections > defaultBacklog || len(w.b.events) > defaultBacklog || stats.Throttled == 0 || len(w.b.sent) > answerRate+answerBurst {
 			t.Errorf("%s: a second's flood drew %d answers and %d events, and left %+v", name, len(w.b.sent), len(w.b.events), stats)
 		}
 		w.wantEmpty()
 	}
+}
+
+func TestWithdrawnRequestsCannotPileUp(t *testing.T) {
+	w := newWorld(t)
+	withdraw := func() {
+		w.dial(w.connectCommand(1, 5))
+		w.a.do(Command{Op: Close, ID: 1})
+	}
+	for range defaultBacklog + 10 {
+		withdraw()
+	}
+	if stats := w.b.Stats(); stats.IDs != 1+defaultBacklog || stats.Deferred != 10 {
+		t.Errorf("a listener that reads nothing holds %+v", stats)
+	}
+	w.b.do(Command{Op: Close, ID: w.b.events[0].ID})
+	w.b.events = nil
+	withdraw()
+	w.b.expect(Requested, Rejected)
 }
 
 // FuzzManager mixes commands with altered copies of the messages so far. Whatever
@@ -103,7 +123,11 @@ func FuzzManager(f *testing.F) {
 			switch x, y := script[1], script[2]; script[0] & 6 {
 			case 0:
 				command := w.connectCommand(Handle(y%8), wire.QPN(y/8))
-				command.Op, command.Binding = Op(x%10), bindingOf("0.0.0.0:0")
+				if ids := slices.Sorted(maps.Keys(from.client.ids)); x >= 128 && len(ids) > 0 {
+					command.ID = ids[int(y)%len(ids)]
+				}
+				command.Memo = Memo{Route: Route{Local: from.addr, Peer: to.addr}, ID: mad.CommID(y)}
+				command.Op, command.Binding = Op(x%11), bindingOf("0.0.0.0:0")
 				_ = from.try(command) // most make no sense
 			case 2:
 				b := from.sent[int(script[0]>>3)%len(from.sent)].Encode()

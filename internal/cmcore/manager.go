@@ -93,8 +93,8 @@ func New(device Device, guid mad.GUID, random rand.Source) *Manager {
 		device: device, guid: guid, random: rand.New(random),
 		ports: map[mad.Service][]*endpoint{}, users: map[uint32]int{},
 		byID: map[mad.CommID]*endpoint{}, byRequest: map[requestKey]*endpoint{}, byPeerQP: map[peerQP]*endpoint{},
-		answers:    bucket{rate: AnswerRate, burst: AnswerBurst},
-		admissions: bucket{rate: AdmissionRate, burst: maxBacklog},
+		answers:    bucket{rate: answerRate, burst: answerBurst},
+		admissions: bucket{rate: admissionRate, burst: maxBacklog},
 	}
 }
 
@@ -111,11 +111,15 @@ func (m *Manager) Stats() Stats {
 // Do runs a client's command. For Bind it returns the port.
 func (m *Manager) Do(now mono.Time, c *Client, command Command) (uint16, *Error) {
 	m.now = now
-	if command.Op == Bind {
-		return m.bind(c, command.ID, command.Binding)
-	}
 	e := c.ids[command.ID]
-	if e == nil {
+	switch {
+	case command.Op == Bind:
+		return m.bind(c, command.ID, command.Binding)
+	case command.Op == Restore:
+		return 0, m.restore(c, &command)
+	case e == nil && (command.Op == Disconnect || command.Op == Close):
+		return 0, nil // it ended under an earlier Manager
+	case e == nil:
 		return 0, Errorf(unix.EINVAL, "there is no ID %d", command.ID)
 	}
 	var err *Error

@@ -56,7 +56,7 @@ func (m *Manager) onRequest(from Route, request *mad.Message) {
 	m.register(e)
 	m.awaitClient(e)
 	e.notify(Event{
-		Type: Requested, Listener: listener.handle, Offer: request.Offer, Private: private,
+		Type: Requested, Listener: listener.handle, Offer: request.Offer, Private: private, Memo: e.memo(),
 		Local: netip.AddrPortFrom(from.Local, request.Service.Port()), Peer: netip.AddrPortFrom(from.Peer, header.Source.Port()),
 	})
 }
@@ -67,7 +67,11 @@ func (m *Manager) admit(listener *endpoint) *endpoint {
 		return nil
 	}
 	c := listener.client
-	c.lastRequest += 2
+	// The clock keeps it apart from the handles that an earlier Manager gave out.
+	c.lastRequest = max(c.lastRequest, 2*Handle(m.now)) + 2
+	if c.ids[c.lastRequest] != nil {
+		return nil
+	}
 	e, err := m.newEndpoint(c, c.lastRequest)
 	if err == nil {
 		e.state, e.listener = requestReceived, listener
@@ -110,7 +114,7 @@ func (m *Manager) accept(e *endpoint, c *Command) *Error {
 	if err := CheckPrivate(reply.Kind, c.Private); err != nil {
 		return err
 	}
-	if err := e.checkQP(c.Offer.QPN); err != nil {
+	if err := e.client.checkQP(c.Offer.QPN); err != nil {
 		return err
 	}
 	if e.datagram {

@@ -33,6 +33,8 @@ const (
 	Disconnect
 	// Close forgets an ID, and ends whatever it was doing.
 	Close
+	// Restore makes an ID of a connection that an earlier Manager established.
+	Restore
 )
 
 // Binding is a claim to a port.
@@ -61,6 +63,7 @@ type Command struct {
 	Offer   mad.Offer      `json:",omitzero"`
 	Reason  mad.Reason     `json:",omitzero"`
 	Private []byte         `json:",omitzero"`
+	Memo    Memo           `json:",omitzero"`
 }
 
 // EventType is the kind of an Event.
@@ -96,6 +99,8 @@ type Event struct {
 	Status  mad.Status `json:",omitzero"`
 	Private []byte     `json:",omitzero"`
 	Err     *Error     `json:",omitzero"`
+	// Memo comes with Requested and Replied.
+	Memo Memo `json:",omitzero"`
 }
 
 // An Error is an error that keeps its errno on the way to another process.

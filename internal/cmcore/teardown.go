@@ -88,8 +88,11 @@ func (m *Manager) finishWith(e *endpoint, message *mad.Message, event Event) {
 func (m *Manager) finish(e *endpoint, event Event) { m.enterTimeWait(e, nil, event) }
 
 func (m *Manager) enterTimeWait(e *endpoint, last *mad.Message, event Event) {
+	// A request that ends unanswered takes room until the client has seen to it.
+	if e.state != requestReceived || event.Type == 0 {
+		e.leaveBacklog()
+	}
 	e.state, e.last = timeWait, last
-	e.leaveBacklog()
 	m.releasePeerQP(e)
 	if e.client == nil {
 		m.uncount(e)

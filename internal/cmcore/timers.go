@@ -24,11 +24,11 @@ const (
 	// maxExtension bounds what an MRA can add to that.
 	maxExtension = 5 * time.Minute
 
-	// AnswerRate and AnswerBurst limit the messages a second that answer duplicates
-	// and strangers, and AdmissionRate the requests that reach listeners.
-	AnswerRate    = 2000
-	AnswerBurst   = 256
-	AdmissionRate = 20000
+	// The messages a second that answer duplicates and strangers, and the requests
+	// that reach listeners.
+	answerRate    = 2000
+	answerBurst   = 256
+	admissionRate = 20000
 )
 
 // Deadline returns when Expire next has work.
@@ -147,6 +147,10 @@ type bucket struct {
 	rate, burst int
 	// full is when it will be full again.
 	full mono.Time
+}
+
+func (b *bucket) emptyUntil(t mono.Time) {
+	b.full = t.Add(time.Duration(b.burst) * time.Second / time.Duration(b.rate))
 }
 
 func (b *bucket) take(now mono.Time) bool {

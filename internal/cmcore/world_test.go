@@ -150,7 +150,7 @@ func (w *world) dial(command Command) {
 }
 
 func acceptCommand(id Handle) Command {
-	return Command{Op: Accept, ID: id, Offer: mad.Offer{QPN: 100 + wire.QPN(id)}}
+	return Command{Op: Accept, ID: id, Offer: mad.Offer{QPN: 100 + wire.QPN(id%1_000_003)}}
 }
 
 // establish connects a's ID, and returns b's.

@@ -67,18 +67,17 @@ func (id *ID) bind(addr netip.AddrPort) error {
 
 // bindOn takes the same port on all the links, or on none.
 func (id *ID) bindOn(links []*link, addr netip.AddrPort) error {
+	binding := cmcore.Binding{Space: id.space, Addr: addr, V6Only: id.options.v6Only, Reuse: id.options.reuse, Datagram: id.datagram()}
 	for i, l := range links {
-		port, err := l.call(cmcore.Command{Op: cmcore.Bind, ID: id.handle, Binding: cmcore.Binding{
-			Space: id.space, Addr: addr, V6Only: id.options.v6Only, Reuse: id.options.reuse, Datagram: id.datagram(),
-		}})
+		port, err := l.call(cmcore.Command{Op: cmcore.Bind, ID: id.handle, Binding: binding})
 		if err != nil {
 			id.release(links[:i])
 			return err
 		}
 		l.enrol(id.handle, id)
-		addr = netip.AddrPortFrom(addr.Addr(), port)
+		binding.Addr = netip.AddrPortFrom(addr.Addr(), port)
 	}
-	id.links, id.local = links, addr
+	id.links, id.binding, id.local = links, binding, binding.Addr
 	if specific(addr.Addr()) {
 		id.device = links[0]
 	}
@@ -107,7 +106,7 @@ func (id *ID) Listen(backlog int) error {
 		if _, err := l.call(cmcore.Command{Op: cmcore.Listen, ID: id.handle, Backlog: backlog}); err != nil {
 			return err
 		}
-		id.state = listening
+		id.state, id.backlog = listening, backlog
 	}
 	return nil
 }
@@ -215,10 +214,10 @@ func (h *Host) route(ctx context.Context, links []*link, local, peer netip.Addr)
 }
 
 func (l *link) resolve(ctx context.Context, ends driver.Ends) (control.CMRoute, error) {
-	route, err := control.CMResolve.Call(ctx, l.session.Conn, ends)
+	route, err := control.CMResolve.Call(ctx, l.current().Conn, ends)
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
-		err = fail(unix.ETIMEDOUT, "%s did not answer in time on %s; check the address", ends.Peer, l.session.Interface)
+		err = fail(unix.ETIMEDOUT, "%s did not answer in time on %s; check the address", ends.Peer, l.name)
 	case err != nil && l.lost():
 		err = l.lostError()
 	case err == nil && route.Err != nil:

@@ -64,7 +64,7 @@ func newConn(id *ID, qp *verbs.QP, peer Params) *Conn {
 		case EventDisconnected:
 			_ = c.finish(ErrDisconnected) // Close returns nothing that the peer's leaving caused
 		case EventDeviceRemoval:
-			c.end(e.Err) // without an agent, the QP may well go on working
+			c.end(e.Err)
 		default:
 		}
 	})
@@ -86,7 +86,7 @@ func (c *Conn) RemoteAddr() netip.AddrPort { return c.id.RemoteAddr() }
 // Done is closed when the connection has ended, and Err then says why.
 func (c *Conn) Done() <-chan struct{} { return c.ended.Done() }
 
-// Err returns nil, ErrDisconnected, net.ErrClosed, or the loss of the agent.
+// Err returns nil, ErrDisconnected, net.ErrClosed, or the removal of the device.
 func (c *Conn) Err() error { return context.Cause(c.ended) }
 
 // Close disconnects, without waiting for the peer or for outstanding work. The QP
@@ -136,7 +136,7 @@ func (h *Host) DeviceFor(ctx context.Context, address string) (*verbs.Device, er
 }
 
 func (h *Host) linkOf(name string) (*link, error) {
-	i := slices.IndexFunc(h.links, func(l *link) bool { return l.session.Interface == name })
+	i := slices.IndexFunc(h.links, func(l *link) bool { return l.name == name })
 	if i < 0 {
 		return nil, fail(unix.ENODEV, "the host was opened without %s; open it again", name)
 	}

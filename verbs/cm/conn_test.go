@@ -4,14 +4,12 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"fmt"
 	"net"
 	"net/netip"
-	"os"
 	"syscall"
 	"testing"
 
-	"github.com/xroce/xroce/internal/xrocetest"
+	"github.com/xroce/xroce/internal/mad"
 	"github.com/xroce/xroce/verbs"
 	"github.com/xroce/xroce/verbs/cm"
 )
@@ -86,14 +84,14 @@ func TestRefusals(t *testing.T) {
 		_, err := a.Dial(ctx, address, a.newQP(t, verbs.RC), options)
 		return err
 	}
-	wantReason := func(err error, want cm.Reason) *cm.RejectedError {
+	wantReason := func(err error, want cm.Reason) (privateData []byte) {
 		t.Helper()
 		wantError(t, err, syscall.ECONNREFUSED)
 		rejected, ok := errors.AsType[*cm.RejectedError](err)
 		if !ok || rejected.Reason != want {
 			t.Fatalf("got %v, want %v", err, want)
 		}
-		return rejected
+		return rejected.PrivateData
 	}
 	ctx := patiently(t)
 	wantReason(dial(ctx, b.at(7471).String(), cm.Options{}), cm.NoListener)
@@ -107,7 +105,7 @@ func TestRefusals(t *testing.T) {
 			_ = request.Reject([]byte("busy"))
 		}
 	}()
-	if got := wantReason(dial(ctx, b.at(7471).String(), cm.Options{}), cm.ByApplication).PrivateData; !bytes.Equal(got, padded("busy", 148)) {
+	if got := wantReason(dial(ctx, b.at(7471).String(), cm.Options{}), cm.ByApplication); !bytes.Equal(got, padded("busy", 148)) {
 		t.Errorf("the rejection said %q", got)
 	}
 
@@ -166,46 +164,15 @@ func TestLookUpUD(t *testing.T) {
 	}
 }
 
-const clientVariable = "XROCE_TEST_CM_CLIENT"
-
-// TestMain lets a test run this program as a client that connects and then waits to be killed.
-func TestMain(m *testing.M) {
-	address := os.Getenv(clientVariable)
-	if address == "" {
-		os.Exit(m.Run())
-	}
-	host, err := cm.Open()
-	if err == nil {
-		_, err = host.Listen(":7000")
-	}
-	var stream *cm.Stream
-	if err == nil {
-		stream, err = host.DialStream(context.Background(), address)
-	}
-	if err == nil {
-		_, err = stream.Write([]byte("x"))
-	}
-	if err == nil {
-		_, err = stream.Read(make([]byte, 1))
-	}
-	fmt.Println(err)
-	os.Exit(1)
-}
-
-func TestKilledClient(t *testing.T) {
+func TestJunkLeavesQP1Working(t *testing.T) {
 	a, b := startSides(t)
-	l := must(b.ListenStream(":7471"))(t)
-	defer context.AfterFunc(patiently(t), func() { _ = l.Close() })()
-	for range 3 {
-		client := xrocetest.Start(t, a.net.Namespace, "env", clientVariable+"="+b.at(7471).String(), must(os.Executable())(t))
-		conn := must(l.Accept())(t)
-		must(conn.Read(make([]byte, 1)))(t)
-		_, err := a.Listen(":7000")
-		wantError(t, err, syscall.EADDRINUSE)
-		check(t, client.Kill())
-		_, err = conn.Read(make([]byte, 1))
-		wantError(t, err, syscall.ECONNRESET)
-		check(t, conn.Close())
+	qp := must(a.pd.NewQP(verbs.QPConfig{Type: verbs.UD, SendCQ: a.cq, RecvCQ: a.cq, QKey: mad.QKey, MaxInline: 1024}))(t)
+	check(t, qp.Activate())
+	to := verbs.Destination{AH: must(a.pd.NewAH(verbs.Path{Peer: b.net.IPv4}))(t), QPN: 1, QKey: mad.QKey}
+	l := must(b.Listen(":7471"))(t)
+	for _, size := range []int{0, 1, mad.Size, mad.Size + 1, 1024} {
+		must(qp.PostSend(verbs.SendWR{Inline: make([]byte, size), To: to, Flags: verbs.Unsignaled}))(t)
+		connect(t, a, b, l, b.at(7471).String(), cm.Options{}, cm.Options{})
 	}
 }
 

@@ -115,6 +115,10 @@ func (id *ID) tell(command cmcore.Command) error {
 
 // takeReply acts on a REP or SIDR_REP, and turns its event into the outcome.
 func (id *ID) takeReply(e *Event) {
+	if id.state == failed { // the agent has stopped since
+		e.Type, e.Err = EventConnectError, id.device.lostError()
+		return
+	}
 	id.theirs, id.heard, id.state = e.news.Offer, true, replied
 	if id.datagram() {
 		id.state, e.Type, e.Path = connected, EventEstablished, id.path()
@@ -229,5 +233,9 @@ func (id *ID) Disconnect() error {
 		return err
 	}
 	id.stopQP()
-	return id.tell(cmcore.Command{Op: cmcore.Disconnect})
+	id.disconnecting = true
+	if id.tell(cmcore.Command{Op: cmcore.Disconnect}) != nil {
+		id.disconnectAlone()
+	}
+	return nil
 }

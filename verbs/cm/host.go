@@ -1,6 +1,7 @@
 package cm
 
 import (
+	"context"
 	"errors"
 	"io"
 	"maps"
@@ -20,7 +21,8 @@ import (
 type Host struct {
 	namespace *hostnet.Namespace
 	links     []*link
-	watchers  sync.WaitGroup
+	followers sync.WaitGroup
+	hangUp    context.CancelFunc
 
 	// opening guards devices, which is nil once the host is closed.
 	opening sync.Mutex
@@ -60,7 +62,12 @@ func Open(interfaces ...string) (_ *Host, err error) {
 		h.links = append(h.links, newLink(h, session))
 	}
 	if len(h.links) == 0 {
-		return nil, errors.Join(refusal, h.Close())
+		return nil, errors.Join(refusal, h.namespace.Close())
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	h.hangUp = cancel
+	for _, l := range h.links {
+		h.followers.Go(func() { l.follow(ctx) })
 	}
 	return h, nil
 }
@@ -101,10 +108,8 @@ func (h *Host) Close() error {
 		closing.Go(func() { _ = dependent.Close() }) // its own calls report what was lost
 	}
 	closing.Wait()
-	for _, l := range h.links {
-		l.session.Close()
-	}
-	h.watchers.Wait()
+	h.hangUp()
+	h.followers.Wait()
 
 	h.opening.Lock()
 	defer h.opening.Unlock()

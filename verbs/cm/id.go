@@ -61,6 +61,7 @@ type ID struct {
 	qpType  verbs.QPType
 	handle  cmcore.Handle
 	mailbox mailbox
+	history history
 
 	// mu guards the rest. It is held while an agent is asked, so whatever reads an
 	// agent's socket must not take it.
@@ -70,6 +71,8 @@ type ID struct {
 	links       []*link
 	device      *link
 	local, peer netip.AddrPort
+	binding     cmcore.Binding
+	backlog     int
 	// claimed is set if the program chose the port, and may want it again at once.
 	claimed       bool
 	cancelResolve context.CancelFunc
@@ -78,8 +81,9 @@ type ID struct {
 	// ours.Terms are those of the connection.
 	ours, theirs mad.Offer
 	// heard is set once theirs is.
-	heard  bool
-	groups map[netip.Addr]membership
+	heard         bool
+	disconnecting bool
+	groups        map[netip.Addr]membership
 }
 
 // NewID returns an ID whose events go to channel or, if that is nil, to ID.Wait.
@@ -139,7 +143,7 @@ func (id *ID) Interface() string {
 	if id.device == nil {
 		return ""
 	}
-	return id.device.session.Interface
+	return id.device.name
 }
 
 // LocalAddr returns this end's address, once it has one.
@@ -181,15 +185,15 @@ func (id *ID) Close() error {
 	return err
 }
 
-// release gives the ID's port back on some links. An agent that has gone holds nothing.
+// release gives the ID's port back on some links.
 func (id *ID) release(links []*link) {
 	command := cmcore.Command{Op: cmcore.Close, ID: id.handle}
 	for _, l := range links {
 		l.enrol(id.handle, nil)
-		if id.claimed {
-			_, _ = l.call(command)
-		} else {
-			_ = l.tell(command)
+		if !id.claimed {
+			l.remind(command)
+		} else if _, err := l.call(command); err != nil {
+			l.remind(command)
 		}
 	}
 }

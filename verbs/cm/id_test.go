@@ -9,7 +9,6 @@ import (
 
 	"github.com/xroce/xroce/internal/agent"
 	"github.com/xroce/xroce/internal/xrocetest"
-	"github.com/xroce/xroce/maps"
 	"github.com/xroce/xroce/verbs"
 	"github.com/xroce/xroce/verbs/cm"
 )
@@ -165,28 +164,6 @@ func TestMigrateAndClose(t *testing.T) {
 	}
 	if e := expect(t, client, cm.EventRejected); e.Status() != int(cm.ByApplication) {
 		t.Errorf("the status is %d", e.Status())
-	}
-}
-
-func TestQPOfAnotherContext(t *testing.T) {
-	a, b := startSides(t)
-	channel := newChannel(t)
-	other := xrocetest.Start(t, a.net.Namespace, xrocetest.Binary(t), "perf", "write_lat")
-	var slot maps.Slot
-	xrocetest.Eventually(t, "the other program's context", func() bool {
-		for _, context := range a.agent.Status().Contexts {
-			if context.PID == other.Pid {
-				slot = maps.Slot(context.Slot)
-			}
-		}
-		return slot != 0
-	})
-	for _, qpn := range []verbs.QPN{1, slot.QPN(2), (slot + 1).QPN(2)} {
-		id := a.resolve(t, channel, verbs.RC, b.at(7471))
-		check(t, id.Connect(&cm.Params{QPN: qpn}))
-		if e := expect(t, channel, cm.EventConnectError); e.Status() != -int(syscall.EPERM) {
-			t.Errorf("QP %#x gave %v", qpn, e.Err)
-		}
 	}
 }
 

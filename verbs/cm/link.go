@@ -2,7 +2,7 @@ package cm
 
 import (
 	"errors"
-	"slices"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -11,21 +11,29 @@ import (
 	"github.com/xroce/xroce/internal/control/ipc"
 )
 
-// A link is the session with the agent of one interface.
+// A link is the way to the agent of one interface.
 type link struct {
 	host    *Host
-	session *control.Session
-	ids     map[cmcore.Handle]*ID // guarded by host.mu
+	name    string
+	session atomic.Pointer[control.Session]
+
+	// Guarded by host.mu.
+	ids map[cmcore.Handle]*ID
+	// reminders wait for the next agent, unless the device has been removed.
+	reminders []cmcore.Command
+	removed   bool
 }
 
 func newLink(h *Host, session *control.Session) *link {
-	l := &link{host: h, session: session, ids: map[cmcore.Handle]*ID{}}
+	l := &link{host: h, name: session.Interface, ids: map[cmcore.Handle]*ID{}}
+	l.session.Store(session)
 	control.CMEvent.Handle(session.Conn, l.receive)
-	h.watchers.Go(l.watch)
 	return l
 }
 
-func (l *link) lost() bool { return l.session.Context().Err() != nil }
+func (l *link) current() *control.Session { return l.session.Load() }
+
+func (l *link) lost() bool { return l.current().Context().Err() != nil }
 
 func (l *link) lostError() error {
 	l.host.mu.Lock()
@@ -37,12 +45,12 @@ func (l *link) lostErrorLocked() error {
 	if l.host.closed {
 		return errClosed
 	}
-	return fail(unix.ENODEV, "%v", l.session.Explain(ipc.ErrClosed))
+	return fail(unix.ENODEV, "%v", l.current().Explain(ipc.ErrClosed))
 }
 
 // call runs a command and waits for the outcome.
 func (l *link) call(command cmcore.Command) (port uint16, err error) {
-	result, err := control.Call(l.session, control.CMCall, command)
+	result, err := control.Call(l.current(), control.CMCall, command)
 	switch {
 	case errors.Is(err, control.ErrNoAgent):
 		return 0, l.lostError()
@@ -57,7 +65,7 @@ func (l *link) tell(command cmcore.Command) error {
 	if l.lost() {
 		return l.lostError()
 	}
-	control.CMTell.Send(l.session.Conn, command)
+	control.CMTell.Send(l.current().Conn, command)
 	return nil
 }
 
@@ -72,6 +80,7 @@ func (l *link) receive(news cmcore.Event) {
 	case news.Type == cmcore.Unconfirmed:
 		go id.confirmByData()
 	default:
+		id.history.note(news)
 		id.post(newEvent(id, news))
 	}
 }
@@ -79,28 +88,15 @@ func (l *link) receive(news cmcore.Event) {
 func (l *link) receiveRequest(news cmcore.Event) {
 	listener := l.ids[news.Listener]
 	if listener == nil { // it closed while the news was on its way
-		control.CMTell.Send(l.session.Conn, cmcore.Command{Op: cmcore.Close, ID: news.ID})
+		control.CMTell.Send(l.current().Conn, cmcore.Command{Op: cmcore.Close, ID: news.ID})
 		return
 	}
 	id := newRequestID(listener, l, news)
 	l.ids[news.ID] = id
+	id.history.note(news)
 	event := newEvent(id, news)
 	event.Listener = listener
 	listener.post(event)
-}
-
-// watch tells each ID when the last of its devices has gone.
-func (l *link) watch() {
-	<-l.session.Done()
-	l.host.mu.Lock()
-	defer l.host.mu.Unlock()
-	ids := l.ids
-	l.ids = map[cmcore.Handle]*ID{}
-	for handle, id := range ids {
-		if !slices.ContainsFunc(l.host.links, func(other *link) bool { return other.ids[handle] == id }) {
-			id.post(&Event{Type: EventDeviceRemoval, ID: id, Err: l.lostErrorLocked()})
-		}
-	}
 }
 
 // enrol routes a handle's events to an ID or, given nil, to nobody.

@@ -57,8 +57,8 @@ func (id *ID) SetQP(qp *verbs.QP) error {
 	switch name := qp.PD().Device().Name(); {
 	case id.device == nil:
 		return fail(unix.EINVAL, "the ID has no device yet; resolve an address, or bind to one, before giving it a QP")
-	case name != id.device.session.Interface:
-		return fail(unix.EINVAL, "the QP is on %s and the connection on %s; make the QP there", name, id.device.session.Interface)
+	case name != id.device.name:
+		return fail(unix.EINVAL, "the QP is on %s and the connection on %s; make the QP there", name, id.device.name)
 	case qp.Config().Type != id.qpType:
 		return fail(unix.EINVAL, "the connection needs a QP of type %s, not %s", id.qpType, qp.Config().Type)
 	}

@@ -18,8 +18,8 @@ import (
 // Stream is a net.Conn over an RC QP. Each end WRITEs into a ring at the other and
 // sends only what that has room for, so neither ever sees an RNR NAK.
 //
-// A Stream has no goroutine: whichever call is waiting polls for all of them. Each
-// Write is sent at once, as with TCP_NODELAY.
+// Whichever call is waiting polls for all of them. A Write is sent at once, except
+// that those of a quick burst share messages. Nothing waits for an ACK or a timer.
 type Stream struct {
 	host *Host
 	conn *Conn
@@ -33,6 +33,7 @@ type Stream struct {
 	mu       sync.Mutex
 	changed  sync.Cond
 	window   window
+	burst    burst
 	peerRing verbs.Region
 	// polling is set while a call waits on the CQ, which cancelling poll interrupts.
 	polling    bool
@@ -74,6 +75,8 @@ func (s *Stream) Read(p []byte) (int, error) {
 	defer s.reading.Unlock()
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.burst.writes = 0
+	s.flush() // the peer may need it to answer
 	for w := &s.window; ; s.wait() {
 		switch err := s.interrupted(&s.readDeadline); {
 		case err != nil || len(p) == 0:
@@ -93,7 +96,7 @@ func (s *Stream) Read(p []byte) (int, error) {
 }
 
 // Write returns once p is on its way. It waits while the peer has 512 KiB unread,
-// or about 250 writes that no call of its own has yet noticed.
+// or about 250 messages that no call of its own has yet noticed.
 func (s *Stream) Write(p []byte) (n int, err error) {
 	s.writing.Lock()
 	defer s.writing.Unlock()
@@ -107,21 +110,21 @@ func (s *Stream) Write(p []byte) (n int, err error) {
 			return n, s.opError("write", unix.EPIPE)
 		case s.broken != nil:
 			return n, s.opError("write", s.broken)
-		case n == len(p):
-			return n, nil
+		case len(p) == 0:
+			return 0, nil
 		}
 		size := w.room(len(p) - n)
-		if size == 0 {
+		if size == 0 && w.held == 0 {
 			s.wait()
 			continue
 		}
-		copy(s.outbound.Bytes()[w.written%ringSize:], p[n:n+size])
-		if s.send(size, false) {
-			n += size
+		copy(s.outbound.Bytes()[int(w.written%ringSize)+w.held:], p[n:n+size])
+		w.held += size
+		if n += size; n == len(p) {
+			s.finishWrite()
+			return n, s.opError("write", s.broken)
 		}
-		if n == len(p) {
-			return n, nil
-		}
+		s.flush()
 	}
 }
 
@@ -154,7 +157,7 @@ func (s *Stream) finishWriting() {
 	s.writeClosed = true
 	s.interrupt()
 	if s.broken == nil {
-		s.send(0, true) // data always leaves room for this
+		s.send(true) // data always leaves room for this
 	}
 }
 

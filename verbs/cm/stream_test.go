@@ -113,8 +113,10 @@ func TestStreamWaitsForAnIdleReader(t *testing.T) {
 		client, server := streamPair(t, a, b)
 		check(t, client.SetWriteDeadline(time.Now().Add(50*time.Millisecond)))
 		written, err := 0, error(nil)
-		for n := 0; err == nil; written += n {
+		for err == nil {
+			var n int
 			n, err = client.Write(make([]byte, size))
+			written += n
 		}
 		wantError(t, err, os.ErrDeadlineExceeded)
 		// Closing needs nothing of the reader, who still gets every byte.

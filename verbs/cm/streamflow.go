@@ -2,9 +2,11 @@ package cm
 
 import (
 	"fmt"
+	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/verbs"
 )
 
@@ -39,6 +41,8 @@ type window struct {
 	// application has read and credited some.
 	written, acknowledged, credited uint64
 	unacknowledged                  int // messages
+	// held counts the bytes after those written that wait for the next message.
+	held int
 	// receivesTaken counts the peer's receives that it has not given back.
 	receivesTaken int
 
@@ -47,13 +51,13 @@ type window struct {
 	peerFinished            bool
 }
 
-// room returns how many of so many bytes the next message may carry.
+// room returns how many of so many bytes may join the next message.
 func (w *window) room(want int) int {
 	if w.receivesTaken >= streamReceives-spareReceives || w.unacknowledged >= streamSendDepth-spareReceives {
 		return 0
 	}
 	free := ringSize - (w.written - min(w.acknowledged, w.credited))
-	return min(want, maxMessage, int(free), int(ringSize-w.written%ringSize))
+	return min(want, min(maxMessage, int(free), int(ringSize-w.written%ringSize))-w.held)
 }
 
 // owesCredit reports whether credit should go now, in a message of its own. One
@@ -68,13 +72,13 @@ func (w *window) owesCredit(finished bool) bool {
 }
 
 // send accounts for a message, and returns its immediate.
-func (w *window) send(size int, finished bool) uint32 {
+func (w *window) send(finished bool) uint32 {
 	imm := uint32(w.reposted)<<receivesShift | uint32(w.read-w.reported)
 	if finished {
 		imm |= finishedBit
 	}
 	w.reposted, w.reported = 0, w.read
-	w.written += uint64(size)
+	w.written, w.held = w.written+uint64(w.held), 0
 	w.receivesTaken++
 	w.unacknowledged++
 	return imm
@@ -93,24 +97,63 @@ func (w *window) receive(size int, imm uint32) bool {
 	return true
 }
 
-// send posts the next size bytes of the outbound ring, and reports whether it could.
-func (s *Stream) send(size int, finished bool) bool {
-	offset := int(s.window.written % ringSize)
-	wr := verbs.SendWR{Op: verbs.WriteImm, Imm: s.window.send(size, finished), Remote: s.peerRing.At(offset)}
+// send posts a message, with whatever bytes are held.
+func (s *Stream) send(finished bool) {
+	offset, size := int(s.window.written%ringSize), s.window.held
+	wr := verbs.SendWR{Op: verbs.WriteImm, Imm: s.window.send(finished), Remote: s.peerRing.At(offset)}
 	wr.ID = s.window.written
 	if size > 0 {
 		wr.Local = s.outbound.Slice(offset, size)
 	}
-	_, err := s.qp.PostSend(wr)
-	if err != nil {
+	if _, err := s.qp.PostSend(wr); err != nil {
 		s.fail(err)
 	}
-	return err == nil
+}
+
+func (s *Stream) flush() {
+	if s.window.held > 0 && s.broken == nil {
+		s.send(false)
+	}
+}
+
+// A burst is a run of writes that follow each other closely, with no Read between.
+type burst struct {
+	writes int
+	last   mono.Time
+	// flushing is set while a goroutine is on its way to send what is held.
+	flushing bool
+}
+
+const (
+	burstGap    = 50 * time.Microsecond
+	burstWrites = 4
+)
+
+// finishWrite sends the end of a write at once, unless more is likely to follow.
+// Then another goroutine does, and what is written until that runs shares the message.
+func (s *Stream) finishWrite() {
+	b := &s.burst
+	if b.writes++; mono.Now().Sub(b.last) > burstGap {
+		b.writes = 1
+	}
+	switch {
+	case b.writes <= burstWrites:
+		s.flush()
+	case !b.flushing:
+		b.flushing = true
+		go func() {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			b.flushing = false
+			s.flush()
+		}()
+	}
+	b.last = mono.Now()
 }
 
 func (s *Stream) returnCredit() {
 	if s.broken == nil && !s.released && s.window.owesCredit(s.writeClosed) {
-		s.send(0, false)
+		s.send(false)
 	}
 }
 

@@ -116,6 +116,8 @@ func (m *Manager) onREJ(from Route, rejection *mad.Message) {
 		if e.state != requestSent || !m.redial(e, rejection.Reason) {
 			m.finish(e, Event{Type: Rejected, Reason: rejection.Reason, Private: rejection.Private})
 		}
+	case early:
+		m.dropEarly(e)
 	case established, disconnectSent:
 		// The peer never saw the RTU, and has given up.
 		m.finish(e, Event{Type: Disconnected})

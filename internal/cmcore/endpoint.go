@@ -15,6 +15,8 @@ type state uint8
 const (
 	bound state = iota
 	listening
+	// early is a request, kept in last, that waits for a listener.
+	early
 	requestSent
 	replyReceived
 	requestReceived
@@ -51,6 +53,7 @@ type endpoint struct {
 	terms       mad.Terms
 	service     mad.Service
 	transaction uint64
+	visit       visit
 	// opened is set once there has been a connection whose time-wait is news.
 	opened bool
 	// redials counts the REQs that were rejected for a reason that can be put right.

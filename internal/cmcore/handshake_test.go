@@ -47,6 +47,23 @@ func TestClosedPortIsRefusedAtOnce(t *testing.T) {
 	}
 }
 
+func TestConnectedPeerMayBeatTheListener(t *testing.T) {
+	w := newWorld(t)
+	w.establish(1, 5)
+	w.b.do(Command{Op: Close, ID: server})
+	w.dial(w.connectCommand(3, 6))
+	w.run(earlyWait)
+	if e := w.a.expect(Rejected); e.Reason != mad.NoListener {
+		t.Errorf("with no listener in time, got %+v", e)
+	}
+	w.dial(w.connectCommand(5, 7))
+	w.b.do(Command{Op: Bind, ID: server, Binding: bindingOf("[::]:7471")})
+	w.b.do(Command{Op: Listen, ID: server})
+	w.b.expect(Requested)
+	w.a.expect()
+	w.wantEmpty()
+}
+
 func TestSilenceEndsInUnreachable(t *testing.T) {
 	w := newWorld(t)
 	w.lose(mad.REQ, 1000)

@@ -67,6 +67,8 @@ type Manager struct {
 	byRequest map[requestKey]*endpoint
 	byPeerQP  map[peerQP]*endpoint
 	timers    timers
+	visits    map[visit]int
+	early     []*endpoint
 
 	answers, admissions bucket
 	stats               Stats
@@ -91,7 +93,7 @@ type (
 func New(device Device, guid mad.GUID, random rand.Source) *Manager {
 	return &Manager{
 		device: device, guid: guid, random: rand.New(random),
-		ports: map[mad.Service][]*endpoint{}, users: map[uint32]int{},
+		ports: map[mad.Service][]*endpoint{}, users: map[uint32]int{}, visits: map[visit]int{},
 		byID: map[mad.CommID]*endpoint{}, byRequest: map[requestKey]*endpoint{}, byPeerQP: map[peerQP]*endpoint{},
 		answers:    bucket{rate: answerRate, burst: answerBurst},
 		admissions: bucket{rate: admissionRate, burst: maxBacklog},

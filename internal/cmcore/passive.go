@@ -24,6 +24,8 @@ func (m *Manager) onRequest(from Route, request *mad.Message) {
 	qp := peerQP{from.Peer, request.GUID, request.QPN}
 	var reason mad.Reason
 	switch {
+	case listener == nil && valid && m.holdEarly(from, key, request):
+		return
 	case listener == nil || !valid:
 		reason = mad.NoListener
 	case datagram:
@@ -125,6 +127,7 @@ func (m *Manager) accept(e *endpoint, c *Command) *Error {
 		reply.QPN, reply.EECN, reply.SRQ = 0, reply.QPN, true
 	}
 	e.state, e.qpn = replySent, c.Offer.QPN
+	m.startVisit(e)
 	m.insist(e, reply)
 	return nil
 }

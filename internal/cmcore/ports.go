@@ -103,6 +103,7 @@ func (m *Manager) listen(e *endpoint, backlog int) *Error {
 		backlog = defaultBacklog
 	}
 	e.state, e.backlog = listening, min(max(backlog, minBacklog), maxBacklog)
+	m.admitEarly()
 	return nil
 }
 

@@ -93,6 +93,7 @@ func (m *Manager) enterTimeWait(e *endpoint, last *mad.Message, event Event) {
 		e.leaveBacklog()
 	}
 	e.state, e.last = timeWait, last
+	m.endVisit(e)
 	m.releasePeerQP(e)
 	if e.client == nil {
 		m.uncount(e)

@@ -46,6 +46,8 @@ func (m *Manager) Expire(now mono.Time) {
 		switch e := m.timers[0]; {
 		case e.state == timeWait:
 			m.leaveTimeWait(e)
+		case e.state == early:
+			m.refuseEarly(e)
 		case now < e.giveUp:
 			m.stats.Resent++
 			m.transmit(e)

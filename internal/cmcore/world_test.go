@@ -197,7 +197,7 @@ func (w *world) wantEmpty() {
 	w.b.Drop(w.now, w.b.client)
 	w.run(2 * Patience)
 	for _, n := range []*node{w.a, w.b} {
-		if left := len(n.ports) + len(n.users) + len(n.byID) + len(n.byRequest) + len(n.byPeerQP) + len(n.timers); left != 0 || n.stats.TimeWait != 0 {
+		if left := len(n.ports) + len(n.users) + len(n.byID) + len(n.byRequest) + len(n.byPeerQP) + len(n.timers) + len(n.visits) + len(n.early); left != 0 || n.stats.TimeWait != 0 {
 			w.t.Fatalf("%s still holds %+v", n.addr, *n.Manager)
 		}
 	}

@@ -35,6 +35,7 @@ type Attachment struct {
 	hook      *hook
 	netdev    *netdev
 	veth      bool
+	inherited bool
 	threading *threading // nil unless it is a veth
 
 	recheck chan struct{}
@@ -78,7 +79,7 @@ func (d *Device) Attach(index int, options AttachOptions) (*Attachment, error) {
 	a.workers.Go(a.follow)
 	if link, err := a.hook.link(); err == nil && a.veth {
 		// Without the privilege, as in many containers, streams are only slower.
-		a.threading, _ = d.startThreading(link.Attrs().Name)
+		a.threading, _ = d.startThreading(link.Attrs().Name, a.inherited)
 	}
 	return a, nil
 }
@@ -98,6 +99,7 @@ func (a *Attachment) start() error {
 		return a.settle(link)
 	}
 	defer old.Close()
+	a.inherited = true
 	if err := a.hook.swap(oldMode, old, a.device.Receive); err != nil {
 		return fmt.Errorf("replace the program of the previous agent: %w", err)
 	}

@@ -42,7 +42,7 @@ type threading struct {
 
 // startThreading takes over the setting of an interface in the calling thread's
 // network namespace. It needs CAP_SYS_ADMIN.
-func (d *Device) startThreading(name string) (_ *threading, err error) {
+func (d *Device) startThreading(name string, inherited bool) (_ *threading, err error) {
 	t := &threading{device: d, closing: make(chan struct{}), done: make(chan struct{})}
 	if t.setting, err = openSysfs("class/net/" + name + "/threaded"); err != nil {
 		return nil, fmt.Errorf("open the threaded NAPI setting: %w", err)
@@ -52,6 +52,9 @@ func (d *Device) startThreading(name string) (_ *threading, err error) {
 	}
 	if err != nil {
 		return nil, errors.Join(err, t.setting.Close())
+	}
+	if inherited {
+		t.was[0] = '0' // the last agent may have died in the middle of a stream
 	}
 	go t.run()
 	return t, nil

@@ -55,7 +55,6 @@ func (r *Requester) noteKept(response *Response, now mono.Time) {
 		r.delivered(last, news, response, now)
 		r.restartProbe(now)
 	}
-	r.findLosses(last, response, now)
 	for s := first; s <= last; s++ {
 		if m := &r.marks[s%Span]; *m&fetch == 0 {
 			r.setFate(s, arrived)
@@ -64,6 +63,7 @@ func (r *Requester) noteKept(response *Response, now mono.Time) {
 			*m |= untimed
 		}
 	}
+	r.findLosses(last, response, now)
 }
 
 // noteExecuted takes a cumulative ACK that reaches past a missing response.

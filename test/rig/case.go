@@ -64,12 +64,20 @@ func (c *Case) Addr(n *Node) netip.Addr {
 	return n.IPv4
 }
 
-// Group returns a multicast group of the case's IP version.
-func (c *Case) Group() netip.Addr {
-	if c.IPv6 {
+// Group returns a multicast group of the variant's IP version.
+func (v Variant) Group() netip.Addr {
+	if v.IPv6 {
 		return netip.MustParseAddr("ff0e::1:2:3")
 	}
 	return netip.MustParseAddr("239.129.2.3")
+}
+
+// GRHFlags returns the flags of every UD receive.
+func (v Variant) GRHFlags() verbs.CompletionFlags {
+	if v.IPv6 {
+		return verbs.HasGRH
+	}
+	return verbs.HasGRH | verbs.OverIPv4
 }
 
 // NewMR returns zeroed memory of the case's kind.

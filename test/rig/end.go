@@ -2,6 +2,7 @@ package rig
 
 import (
 	"context"
+	"net/netip"
 
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/verbs"
@@ -57,7 +58,7 @@ func (c *Case) Connect(kind verbs.QPType) (a, b *End) {
 	return a, b
 }
 
-// Join takes two QPs to ReadyToSend by the standard's steps, with no extensions.
+// Join takes two QPs to ReadyToSend by the standard's steps.
 func (c *Case) Join(a, b *End) {
 	c.Helper()
 	a.Raise(verbs.ReadyToSend, b)
@@ -84,13 +85,24 @@ var Required = map[verbs.QPType][verbs.ReadyToSend + 1]verbs.AttrMask{
 // Raise takes the QP up to a state, with the case's attributes.
 func (e *End) Raise(to verbs.State, peer *End) {
 	e.c.Helper()
+	e.peer = peer
+	e.RaiseTo(to, e.c.Addr(peer.Node), peer.Number())
+}
+
+// RaiseTo is Raise for a peer that is not an End.
+func (e *End) RaiseTo(to verbs.State, peer netip.Addr, qpn verbs.QPN) {
+	e.c.Helper()
 	attr, kind := e.c.Attr, e.Config().Type
-	attr.Path.Peer, attr.PeerQPN, e.peer = e.c.Addr(peer.Node), peer.Number(), peer
+	attr.Path.Peer, attr.PeerQPN = peer, qpn
 	for attr.State = e.State() + 1; attr.State <= to; attr.State++ {
-		e.c.Check(e.Modify(attr, Required[kind][attr.State]))
+		mask := Required[kind][attr.State]
+		if attr.State == verbs.ReadyToReceive && attr.Extensions != 0 {
+			mask |= verbs.AttrExtensions
+		}
+		e.c.Check(e.Modify(attr, mask))
 	}
 	if kind == verbs.UD {
-		e.to = verbs.Destination{AH: Keep(e.c, Must(e.Node.PD.NewAH(attr.Path))), QPN: peer.Number(), QKey: attr.QKey}
+		e.to = verbs.Destination{AH: Keep(e.c, Must(e.Node.PD.NewAH(attr.Path))), QPN: qpn, QKey: attr.QKey}
 	}
 }
 
@@ -102,6 +114,10 @@ func (e *End) Move(to verbs.State) {
 
 // State returns the QP's state.
 func (e *End) State() verbs.State { return Must(e.Query()).State }
+
+// Synchronize orders the caller with the device's background goroutine. Packets
+// do that too, but the race detector cannot see them.
+func (e *End) Synchronize() { e.Node.Port() }
 
 // WantState checks the QP's state.
 func (e *End) WantState(want verbs.State) {

@@ -67,7 +67,7 @@ func TestTransfersIn(t *testing.T) {
 		want, status, start, key := x.receive, verbs.Success, 0, p.qp.MR.Key()
 		switch {
 		case service == verbs.UD:
-			want.Flags, start = want.Flags|verbs.HasGRH, verbs.GRHLen
+			want.Flags, start = want.Flags|c.GRHFlags(), verbs.GRHLen
 		case x.op == verbs.SendInvalidate && service == verbs.RC:
 			key = p.qp.Bind(p.qp.NewWindow(verbs.Type2), 0, 8, verbs.RemoteRead).Key
 			want.Invalidated = key

@@ -13,16 +13,36 @@ GO_TEST = go test -exec "'$(AS_ROOT)'" -p 1 -count=1
 LINT_VERSION := v2.15.0
 LINT_DIR := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/xroce/golangci-lint-$(LINT_VERSION)
 LINT := $(LINT_DIR)/golangci-lint
+NFPM_VERSION := v2.48.0
+NFPM := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/xroce/nfpm-$(NFPM_VERSION)/nfpm
+DIST ?= dist
 C_FILES = $(shell find . -name '*.[ch]' -not -path './.git/*')
-SHELL_FILES = .ci/run $(shell grep -rlE '^.(!.*bash| shellcheck shell=)' scripts)
+SHELL_FILES = .ci/run packaging/build-deb $(shell grep -rlE '^.(!.*bash| shellcheck shell=)' scripts)
 
-.PHONY: build demo test test-full test-tools generate check-generated bpf-tools lint format clean
+.PHONY: build bench package cross demo test test-full test-tools generate check-generated bpf-tools lint format clean
 
 build:
 	go build -o bin/xroce ./cmd/xroce
 
+package: $(NFPM)
+	@$(INSTALL) gcc libc6-dev binutils libibverbs-dev librdmacm-dev
+	packaging/build-deb "$(NFPM)" "$(DIST)"
+
+$(NFPM):
+	GOBIN=$(@D) go install github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION)
+
+cross:
+	CGO_ENABLED=0 GOARCH=arm64 go build -o bin/arm64/ ./cmd/xroce ./examples/...
+
 demo: build
 	@"$(AS_ROOT)" bin/xroce demo
+
+# See docs/performance.md: make bench BENCHFLAGS="-only peers"
+bench: build
+	@$(INSTALL) ucx-utils libfabric-bin iperf3 perftest iproute2
+	@scripts/softroce-vm --prepare
+	go build -o bin/bench ./bench
+	@"$(AS_ROOT)" bin/bench $(BENCHFLAGS)
 
 test: test-tools
 	$(GO_TEST) $(TESTFLAGS) $(PACKAGES)
@@ -33,7 +53,7 @@ test-full: test-tools
 
 # The last line has sudo ask for a password now, and not amid the tests' output.
 test-tools:
-	@$(INSTALL) tshark nftables iproute2 perftest rdmacm-utils ibverbs-utils
+	@$(INSTALL) tshark tcpdump bpftool jq ethtool nftables iproute2 perftest rdmacm-utils ibverbs-utils gcc libibverbs-dev
 	@scripts/softroce-vm --prepare
 	@go mod download
 	@"$(AS_ROOT)" true

@@ -24,9 +24,12 @@ func commands() []*cli.Command {
 		qpCommand(),
 		mrCommand(),
 		topCommand(),
+		doctorCommand(),
 		captureCommand(),
 		decodeCommand(),
 		testenvCommand(),
+		completionCommand(),
+		manualCommand(),
 	}
 }
 

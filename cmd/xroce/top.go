@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"math"
 	"os"
 	"os/signal"
 	"slices"
@@ -194,4 +195,4 @@ func bitRate(bytesPerSecond float64) string {
 	return humanize.SIWithDigits(8*bytesPerSecond, 2, "bit/s")
 }
 
-func perSecond(rate float64) string { return humanize.CommafWithDigits(rate, 1) }
+func perSecond(rate float64) string { return humanize.Commaf(math.Round(10*rate) / 10) }

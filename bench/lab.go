@@ -1,0 +1,176 @@
+package main
+
+import (
+	"context"
+	"debug/buildinfo"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"runtime"
+	"strings"
+	"time"
+
+	"github.com/prometheus/procfs"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/xroce/xroce/bench/report"
+	"github.com/xroce/xroce/testenv"
+)
+
+// network is what a trial runs on.
+type network int
+
+const (
+	// attached is the lab's veth pair with xroce on both ends, and bare is that
+	// pair with no XDP program.
+	attached network = iota
+	bare
+	// softRoCE is the guest's other pair, with an rxe device on each end.
+	softRoCE
+)
+
+// A lab is the network of one section. Clients run on A, and servers on B.
+type lab struct {
+	*testenv.Pair
+	xroce    string
+	duration time.Duration
+	// slowdown is about how many times slower than hardware the machine is.
+	slowdown int
+	attached bool
+	// links reaches A's interfaces.
+	links *netlink.Handle
+}
+
+func newLab(o options) (_ *lab, err error) {
+	l := &lab{xroce: o.xroce, duration: o.duration, slowdown: 1}
+	if o.guestResults != "" {
+		l.slowdown = guestSlowdown
+	}
+	if l.Pair, err = testenv.NewPair(testenv.Options{}); err != nil {
+		return nil, err
+	}
+	err = l.A.Do(func() (err error) {
+		l.links, err = netlink.NewHandle(unix.NETLINK_ROUTE)
+		return err
+	})
+	if err != nil {
+		return nil, errors.Join(err, l.Close())
+	}
+	return l, nil
+}
+
+func (l *lab) close() {
+	l.links.Close()
+	l.Close()
+}
+
+// patience bounds one turn of a trial.
+func (l *lab) patience() time.Duration {
+	return 20*time.Second + time.Duration(l.slowdown)*2*time.Second + 10*l.duration
+}
+
+func (l *lab) setAttached(ctx context.Context, want bool) error {
+	if l.attached == want {
+		return nil
+	}
+	args := []string{"detach"}
+	if want {
+		args = []string{"attach", "--mode", "native"}
+	}
+	for _, host := range l.Hosts {
+		if _, err := output(host.Command(ctx, l.xroce, append(args, host.Interface)...)); err != nil {
+			return err
+		}
+	}
+	l.attached = want
+	return nil
+}
+
+// link returns the state of the client's interface.
+func (l *lab) link(n network) (*netlink.LinkAttrs, error) {
+	byName, name := l.links.LinkByName, l.A.Interface
+	if n == softRoCE {
+		byName, name = netlink.LinkByName, softRoCEInterface
+	}
+	link, err := byName(name)
+	if err != nil {
+		return nil, err
+	}
+	return link.Attrs(), nil
+}
+
+// measure runs a trial once, and requires that its payload crossed the link.
+func (l *lab) measure(ctx context.Context, t trial) (sample report.Sample, err error) {
+	if t.network != softRoCE {
+		if err := l.setAttached(ctx, t.network == attached); err != nil {
+			return sample, err
+		}
+	}
+	link, err := l.link(t.network)
+	if err != nil {
+		return sample, err
+	}
+	if hasXDP := link.Xdp != nil && link.Xdp.Attached; hasXDP != (t.network == attached) {
+		return sample, fmt.Errorf("whether %s has an XDP program is %v, which is wrong for this case", link.Name, hasXDP)
+	}
+	if t.unmetered {
+		return t.run(ctx, l)
+	}
+	if sample, err = l.meter(ctx, t); err != nil {
+		return sample, err
+	}
+	if payload := sample.Messages * uint64(sample.Size); payload == 0 || sample.LinkBytes < payload {
+		return sample, fmt.Errorf("it reports %d bytes of payload, and %d crossed the link", payload, sample.LinkBytes)
+	}
+	return sample, nil
+}
+
+func describeRun(ctx context.Context, o options) (report.Run, error) {
+	build, err := buildinfo.ReadFile(o.xroce)
+	if err != nil {
+		return report.Run{}, fmt.Errorf("%w; run make build", err)
+	}
+	packages, err := output(exec.CommandContext(ctx, "dpkg-query", "-Wf", ", ${Package} ${source:Upstream-Version}",
+		"ucx-utils", "libfabric-bin", "iperf3", "perftest"))
+	if err != nil {
+		return report.Run{}, fmt.Errorf("%w; make bench installs the peers", err)
+	}
+	proc, err := procfs.NewDefaultFS()
+	if err != nil {
+		return report.Run{}, err
+	}
+	cpus, err := proc.CPUInfo()
+	if err != nil {
+		return report.Run{}, err
+	}
+	release, err := os.ReadFile("/proc/sys/kernel/osrelease")
+	return report.Run{
+		Time:     time.Now().UTC(),
+		Command:  commandLine(),
+		Hardware: fmt.Sprintf("%d CPUs, %s", runtime.NumCPU(), cpus[0].ModelName),
+		Kernel:   "Linux " + strings.TrimSpace(string(release)),
+		Software: "xroce " + build.Main.Version + packages,
+		Rounds:   o.rounds,
+		Seconds:  o.duration.Seconds(),
+	}, err
+}
+
+// commandLine returns what repeats this run.
+func commandLine() string {
+	if len(os.Args) == 1 {
+		return "make bench"
+	}
+	return `make bench BENCHFLAGS="` + shellWords(os.Args[1:]...) + `"`
+}
+
+func shellWords(words ...string) string {
+	quoted := make([]string, len(words))
+	for i, word := range words {
+		if quoted[i] = word; word == "" || strings.ContainsAny(word, " \t\n'\"\\$`|&;<>()[]{}*?#~!^") {
+			quoted[i] = "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
+		}
+	}
+	return strings.Join(quoted, " ")
+}

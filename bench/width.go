@@ -117,8 +117,8 @@ func stockGaps() (rows []row) {
 	}{
 		{"write_lat", 1, "-c UC"},
 		{"send_lat", 1, "-c UD"},
-		{"send_lat", 1, "-e"},
-		{"read_lat", 1, ""},
+		{"read_lat", 1, "-e"},
+		{"send_lat", 1, ""},
 		{"atomic_bw", 8, ""},
 		{"send_bw", 63, "-c XRC"},
 		{"write_bw", oddSize, "-m 1024"},

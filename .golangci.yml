@@ -35,6 +35,10 @@ linters:
     presets:
       # Errors from Close and from printing may go unchecked.
       - std-error-handling
+    rules:
+      # QPs are queue pairs, not queries per second.
+      - linters: [revive]
+        text: "should be \\w*QPS"
 
 formatters:
   enable: [gofmt, goimports]

@@ -131,7 +131,7 @@ func (qp *QP) sendAnswer(t *turn, a *answer.Answer, b bundling) (done bool) {
 		if g := qp.dev.current(a.Key, a.Generation); g == nil || !g.memory.Read(payload, a.Address-g.iova) {
 			if qp.answers.Refuse(0, wire.NakAccess) {
 				qp.broken = true
-				qp.failResponder(maps.FaultUnknownKey, a.Key, false)
+				_ = qp.failResponder(maps.FaultUnknownKey, a.Key, false)
 			}
 			return false
 		}

@@ -4,11 +4,11 @@ import "fmt"
 
 // Status is how a work request ended. Every Status but Success is an error. The
 // values are those of libibverbs.
-type Status uint8
+type Status uint8 //nolint:errname // like syscall.Errno
 
 // The statuses.
 const (
-	Success                 Status = 0
+	Success                 Status = 0 //nolint:errname // it is no error
 	ErrLocalLength          Status = 1
 	ErrLocalOperation       Status = 2
 	ErrLocalProtection      Status = 4

@@ -91,7 +91,7 @@ func NewDevice(c driver.Context) (*Device, error) {
 // from PD.Alloc must not be touched afterwards.
 func (d *Device) Close() error {
 	if d.enter() != nil {
-		return nil
+		return nil //nolint:nilerr // closing twice is harmless
 	}
 	for qp := range d.qps.all {
 		qp.stopAccepting()

@@ -15,7 +15,7 @@ const (
 	// Migrated is the state with no alternate path in play. Setting it on an
 	// Armed QP moves the connection at once.
 	Migrated MigrationState = iota
-	// Rearm, set once an AltPath is loaded, offers migration to the peer.
+	// Rearm offers migration to the peer. Set it once an AltPath is loaded.
 	Rearm
 	// Armed follows when the peer has done the same. The QP then moves to the
 	// alternate path when its retries run out, or when the peer does.

@@ -25,8 +25,9 @@ const (
 	// UD sends and receives single packets, to and from anyone.
 	UD
 	// XRCInitiator is the sending half of a reliable connection that can reach
-	// many SRQs, and XRCTarget is the receiving half.
+	// many SRQs.
 	XRCInitiator
+	// XRCTarget is the receiving half.
 	XRCTarget
 )
 

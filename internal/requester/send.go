@@ -1,6 +1,8 @@
 package requester
 
 import (
+	"time"
+
 	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/wire"
 )
@@ -140,12 +142,15 @@ func (r *Requester) settle() {
 	}
 }
 
+// maxBackoff keeps a long timeout from delaying the news of a dead peer further.
+const maxBackoff = 300 * time.Millisecond
+
 func (r *Requester) restartTimer(now mono.Time) {
 	r.deadline = mono.Never
 	if r.next > r.unacked && r.Timeout > 0 {
 		// The standard allows up to four times the timeout. Backing off that far
 		// rides out a peer whose process has lost its CPU for a while.
-		r.deadline = now.Add(r.Timeout << min(r.Retries-r.retriesLeft, 2))
+		r.deadline = now.Add(max(r.Timeout, min(r.Timeout<<min(r.Retries-r.retriesLeft, 2), maxBackoff)))
 	}
 	r.restartProbe(now)
 }

@@ -8,9 +8,10 @@ const (
 	OpcodeResponseBundle Opcode = 0xc2
 
 	// BundleVersion goes in the PSN field of a bundle's own BTH.
-	BundleVersion    PSN = 1
-	selectiveVersion     = 1
+	BundleVersion PSN = 1
 )
+
+const selectiveVersion = 1
 
 // Kept is what a selective ACK adds to its AETH, in the place of Header.Original.
 type Kept uint64

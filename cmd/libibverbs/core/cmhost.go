@@ -22,7 +22,9 @@ var shared = struct {
 	host *cm.Host
 	// pds has the default PD, and through it the context, of each interface.
 	pds map[string]*C.struct_ibv_pd
-}{pds: map[string]*C.struct_ibv_pd{}}
+	// xrcds are the default XRC domains, made when first needed.
+	xrcds map[*C.struct_ibv_context]*C.struct_ibv_xrcd
+}{pds: map[string]*C.struct_ibv_pd{}, xrcds: map[*C.struct_ibv_context]*C.struct_ibv_xrcd{}}
 
 func sharedHost() (host *cm.Host, err error) {
 	shared.Lock()
@@ -49,6 +51,18 @@ func sharedPD(iface string) (pd *C.struct_ibv_pd, errno C.int) {
 	}
 	shared.pds[iface] = pd
 	return pd, errno
+}
+
+//export coreGetSharedXRCD
+func coreGetSharedXRCD(context *C.struct_ibv_context, out **C.struct_ibv_xrcd) (errno C.int) {
+	shared.Lock()
+	defer shared.Unlock()
+	if *out = shared.xrcds[context]; *out == nil {
+		attr := C.struct_ibv_xrcd_init_attr{comp_mask: xrcdFields, fd: -1, oflags: unix.O_CREAT}
+		errno = coreOpenXRCD(context, &attr, out)
+		shared.xrcds[context] = *out
+	}
+	return errno
 }
 
 //export coreGetSharedContexts

@@ -111,6 +111,10 @@ var completionOpcodes = [...]uint32{
 	verbs.Recv: C.IBV_WC_RECV, verbs.RecvWriteImm: C.IBV_WC_RECV_RDMA_WITH_IMM,
 }
 
+// Ethernet has no service level, so ConnectX devices put the kind of packet in that
+// field of a datagram's completion. UCX expects it of every device.
+const overUDPv6, overUDPv4 = 0x9, 0xa
+
 func translateCompletion(wc *C.struct_ibv_wc, c *verbs.Completion) {
 	*wc = C.struct_ibv_wc{
 		wr_id: C.uint64_t(c.ID), status: uint32(c.Status), opcode: completionOpcodes[c.Op],
@@ -118,6 +122,9 @@ func translateCompletion(wc *C.struct_ibv_wc, c *verbs.Completion) {
 	}
 	if c.Flags&verbs.HasGRH != 0 {
 		wc.wc_flags |= C.IBV_WC_GRH
+		if wc.sl = overUDPv6; c.Flags&verbs.OverIPv4 != 0 {
+			wc.sl = overUDPv4
+		}
 	}
 	if c.Flags&verbs.HasImm != 0 {
 		wc.wc_flags |= C.IBV_WC_WITH_IMM

@@ -87,6 +87,8 @@ func coreOpenDevice(device *C.struct_ibv_device, out **C.struct_ibv_context) C.i
 	public := expose[C.struct_verbs_context](&context{Device: opened})
 	*public = *contextTemplate
 	public.context.device, public.context.async_fd = device, C.int(opened.Events().FD())
+	// There is no command descriptor, but programs duplicate it before they learn that.
+	public.context.cmd_fd = public.context.async_fd
 	*out = &public.context
 	return 0
 }

@@ -23,8 +23,9 @@ func (c *context) pathOf(attr *C.struct_ibv_ah_attr) (verbs.Path, error) {
 	if int(route.sgid_index) >= len(table) || !table[route.sgid_index].IsValid() {
 		return verbs.Path{}, invalid(fmt.Sprintf("GID %d is empty; `xroce status` lists the GIDs", route.sgid_index))
 	}
+	// UCX leaves the flow label's unused bits set, and devices ignore them.
 	return verbs.Path{
-		Local: table[route.sgid_index], Peer: addrOf(route.dgid), FlowLabel: uint32(route.flow_label),
+		Local: table[route.sgid_index], Peer: addrOf(route.dgid), FlowLabel: uint32(route.flow_label & C.IB_GRH_FLOWLABEL_MASK),
 		TrafficClass: uint8(route.traffic_class), HopLimit: uint8(route.hop_limit), ServiceLevel: uint8(attr.sl),
 	}, nil
 }

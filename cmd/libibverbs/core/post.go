@@ -185,14 +185,18 @@ func translateFlush(wr *verbs.SendWR, in *C.wr_flush) error {
 	return nil
 }
 
-// corePostSend counts the requests that it took.
+// corePostSend counts the requests that it took. It takes none unless the queue
+// has room for needed.
 //
 //export corePostSend
-func corePostSend(public *C.struct_ibv_qp, wr *C.struct_ibv_send_wr, taken *C.int) C.int {
+func corePostSend(public *C.struct_ibv_qp, wr *C.struct_ibv_send_wr, taken *C.int, needed C.int) C.int {
 	qp := behind[queuePair](public)
 	p := &qp.context.posting
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if needed > 1 && qp.SendRoom() < int(needed) {
+		return C.ENOMEM
+	}
 	var refusal error
 	for wr != nil && refusal == nil {
 		n := 0

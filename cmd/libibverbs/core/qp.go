@@ -32,8 +32,8 @@ const (
 	reliableOperations = connectedOperations | C.IBV_QP_EX_WITH_RDMA_READ | C.IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP |
 		C.IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD | C.IBV_QP_EX_WITH_SEND_WITH_INV | C.IBV_QP_EX_WITH_ATOMIC_WRITE | C.QP_EX_WITH_FLUSH
 
-	// minInline has room for the word of an ATOMIC WRITE, which travels that way.
-	minInline = 8
+	// Devices round the inline size up, and some programs count on it.
+	minInline = 64
 )
 
 var qpTypes = map[uint32]struct {

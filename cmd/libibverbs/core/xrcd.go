@@ -14,6 +14,8 @@ import (
 	"github.com/xroce/xroce/verbs"
 )
 
+const xrcdFields = C.IBV_XRCD_INIT_ATTR_FD | C.IBV_XRCD_INIT_ATTR_OFLAGS
+
 // xrcDomain is behind every ibv_xrcd that was opened with the same file.
 type xrcDomain struct {
 	*verbs.XRCDomain
@@ -96,7 +98,7 @@ func (s *sharedDomains) releaseAll() {
 
 //export coreOpenXRCD
 func coreOpenXRCD(public *C.struct_ibv_context, attr *C.struct_ibv_xrcd_init_attr, out **C.struct_ibv_xrcd) C.int {
-	if attr.comp_mask != C.IBV_XRCD_INIT_ATTR_FD|C.IBV_XRCD_INIT_ATTR_OFLAGS {
+	if attr.comp_mask != xrcdFields {
 		return code(invalid("an XRC domain needs a descriptor and flags"))
 	}
 	c := contextOf(public)

@@ -1,4 +1,4 @@
-/* The ibv_wr_* calls, which build a list for one ibv_post_send. */
+/* The ibv_wr_* calls, which build a list to post at once. */
 #include "front.h"
 
 /* The QP's mutex guards a builder from ibv_wr_start to its end. */
@@ -199,12 +199,11 @@ static void finish(struct ibv_qp_ex *qp)
 static int complete(struct ibv_qp_ex *qp)
 {
 	struct builder *builder = builder_of(qp);
-	int error = builder->error;
-	struct ibv_send_wr *bad;
+	int error = builder->error, taken = 0;
 
 	if (!error && builder->count) {
 		builder->wrs[builder->count - 1].next = NULL;
-		error = ibv_post_send(&qp->qp_base, builder->wrs, &bad);
+		error = CALL_ON(corePostSend, &qp->qp_base, builder->wrs, &taken, builder->count);
 	}
 	finish(qp);
 	return as_code(error);

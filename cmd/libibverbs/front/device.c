@@ -149,7 +149,6 @@ void install_device_ops(struct verbs_context *context)
 {
 	context->sz = sizeof(*context);
 	context->context.abi_compat = __VERBS_ABI_IS_EXTENDED;
-	context->context.cmd_fd = -1;
 	context->context.num_comp_vectors = 1;
 	context->context.ops._compat_query_device = ibv_query_device;
 	context->context.ops._compat_query_port = ibv_query_port;

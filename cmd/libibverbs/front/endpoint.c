@@ -38,6 +38,15 @@ static int choose_pd(struct rdma_cm_id *id, bool given, struct ibv_pd **pd)
 	return *pd && (*pd)->context == id->verbs ? 0 : EINVAL;
 }
 
+/* Defaults the XRC domain to the device's own. Returns 0 or an errno. */
+static int choose_xrcd(struct rdma_cm_id *id, bool given, struct ibv_xrcd **xrcd)
+{
+	if (given && *xrcd)
+		return 0;
+	*xrcd = NULL;
+	return CALL_ON(coreGetSharedXRCD, id->verbs, xrcd);
+}
+
 int rdma_create_qp_ex(struct rdma_cm_id *id, struct ibv_qp_init_attr_ex *attr)
 {
 	bool sends = attr->qp_type != IBV_QPT_XRC_RECV;
@@ -52,9 +61,14 @@ int rdma_create_qp_ex(struct rdma_cm_id *id, struct ibv_qp_init_attr_ex *attr)
 	    as_code(choose_pd(id, attr->comp_mask & IBV_QP_INIT_ATTR_PD, &attr->pd)))
 		return -1;
 	attr->comp_mask |= IBV_QP_INIT_ATTR_PD;
+	if (!sends) {
+		if (as_code(choose_xrcd(id, attr->comp_mask & IBV_QP_INIT_ATTR_XRCD, &attr->xrcd)))
+			return -1;
+		attr->comp_mask |= IBV_QP_INIT_ATTR_XRCD;
+	}
 	if (receives && !attr->srq)
 		attr->srq = id->srq;
-	error = attr->srq ? ibv_query_srq(attr->srq, &shared) : 0;
+	error = receives && attr->srq ? ibv_query_srq(attr->srq, &shared) : 0;
 	full = *attr;
 	if (!error && sends)
 		error = provide_cq(id, full.cap.max_send_wr, &id->send_cq_channel, &id->send_cq,
@@ -112,7 +126,9 @@ int rdma_create_srq_ex(struct rdma_cm_id *id, struct ibv_srq_init_attr_ex *attr)
 	if (xrc) {
 		if (!(attr->comp_mask & IBV_SRQ_INIT_ATTR_CQ))
 			attr->cq = NULL;
-		attr->comp_mask |= IBV_SRQ_INIT_ATTR_CQ;
+		if (as_code(choose_xrcd(id, attr->comp_mask & IBV_SRQ_INIT_ATTR_XRCD, &attr->xrcd)))
+			return -1;
+		attr->comp_mask |= IBV_SRQ_INIT_ATTR_CQ | IBV_SRQ_INIT_ATTR_XRCD;
 		error = provide_cq(id, attr->attr.max_wr, &id->recv_cq_channel, &id->recv_cq,
 				   &attr->cq);
 	}

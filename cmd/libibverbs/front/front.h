@@ -43,8 +43,8 @@ static inline void *find_entry(struct entry *entry)
 /* CALL calls the core, loading it if need be, and gives 0 or an errno. */
 #define CALL(name, ...)                                                                            \
 	({                                                                                         \
-		static struct entry site = {#name, NULL, 0};                                      \
-		__typeof__(&name) function = find_entry(&site);                                   \
+		static struct entry site = {#name, NULL, 0};                                       \
+		__typeof__(&name) function = find_entry(&site);                                    \
 		function ? function(__VA_ARGS__) : ELIBACC;                                        \
 	})
 

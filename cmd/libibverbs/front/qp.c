@@ -71,9 +71,9 @@ int ibv_query_qp_data_in_order(struct ibv_qp *qp, enum ibv_wr_opcode opcode, uin
 	return 0;
 }
 
-#define POST(name, queue, wr, bad)                                                                 \
+#define POST(name, queue, wr, bad, ...)                                                            \
 	({                                                                                         \
-		int taken = 0, error = CALL_ON(name, queue, wr, &taken);                           \
+		int taken = 0, error = CALL_ON(name, queue, wr, &taken, ##__VA_ARGS__);            \
 		if (error && bad)                                                                  \
 			for (*bad = wr; taken > 0; taken--)                                        \
 				*bad = (*bad)->next;                                               \
@@ -82,7 +82,7 @@ int ibv_query_qp_data_in_order(struct ibv_qp *qp, enum ibv_wr_opcode opcode, uin
 
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
 {
-	return POST(corePostSend, qp, wr, bad);
+	return POST(corePostSend, qp, wr, bad, 0);
 }
 
 static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)

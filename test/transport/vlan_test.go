@@ -3,15 +3,15 @@
 package transport_test
 
 import (
+	"encoding/binary"
 	"fmt"
+	"net"
 	"net/netip"
 	"os"
-	"slices"
 	"strings"
 	"testing"
-	"time"
 
-	"github.com/gopacket/gopacket/pcapgo"
+	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/internal/agent"
 	"github.com/xroce/xroce/internal/wire"
@@ -45,29 +45,44 @@ func TestServiceLevelIsTheVLANPriority(t *testing.T) {
 	}
 	w := &rig.World{A: nodes[0], B: nodes[1]}
 	w.Each(t, "of a request and its ACK", func(c *rig.Case) {
-		var tap *pcapgo.EthernetHandle
-		xrocetest.Do(c.T, bridge.Switch, func() (err error) {
-			tap, err = pcapgo.NewEthernetHandle(bridge.Hosts[0].Port)
-			return err
-		})
-		defer tap.Close()
-		defer time.AfterFunc(xrocetest.Patience, func() { _ = tap.Close() }).Stop()
-
+		read := tap(c, bridge.Switch, bridge.Hosts[0].Port)
 		c.Attr.Path = verbs.Path{ServiceLevel: level, TrafficClass: dscp << 2, HopLimit: hops}
 		a, b := c.Connect(verbs.RC)
 		move(c, a, b, verbs.Write, 8)
 		for acknowledged := false; !acknowledged; {
-			frame, info, err := tap.ReadPacketData()
-			c.Check(err)
+			frame, tag := read()
 			var p wire.Packet
 			if p.Parse(frame) != nil {
 				continue
 			}
-			// The kernel hands the tag over apart from the frame.
-			if !slices.Contains(info.AncillaryData, any(level<<13|vlan)) || p.TrafficClass>>2 != dscp || p.HopLimit != hops {
-				c.Errorf("%s has the tag %#x and the envelope %+v", p.Opcode, info.AncillaryData, p.Envelope)
+			if tag != level<<13|vlan || p.TrafficClass>>2 != dscp || p.HopLimit != hops {
+				c.Errorf("%s has the tag %#x and the envelope %+v", p.Opcode, tag, p.Envelope)
 			}
 			acknowledged = p.Opcode.Layout().Operation == wire.Acknowledge
 		}
 	})
+}
+
+// tap returns a function that reads a port's next frame and its VLAN tag. The kernel
+// hands the tag over apart from the frame, and pcapgo would keep only the ID.
+func tap(c *rig.Case, ns *testenv.Namespace, port string) (read func() ([]byte, uint16)) {
+	var fd int
+	xrocetest.Do(c.T, ns, func() error {
+		fd = rig.Must(unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0))
+		all := binary.NativeEndian.Uint16([]byte{0, unix.ETH_P_ALL})
+		return unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: all, Ifindex: rig.Must(net.InterfaceByName(port)).Index})
+	})
+	c.Cleanup(func() { c.Check(unix.Close(fd)) })
+	c.Check(unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_AUXDATA, 1))
+	return func() ([]byte, uint16) {
+		if !readable(c, fd, xrocetest.Patience) {
+			c.Fatal("no frame came")
+		}
+		frame, control := make([]byte, 2048), make([]byte, 128)
+		n, controlLen, _, _, err := unix.Recvmsg(fd, frame, control, 0)
+		c.Check(err)
+		var aux unix.TpacketAuxdata
+		rig.Must(binary.Decode(rig.Must(unix.ParseSocketControlMessage(control[:controlLen]))[0].Data, binary.NativeEndian, &aux))
+		return frame[:n], aux.Vlan_tci
+	}
 }

@@ -19,13 +19,21 @@ DIST ?= dist
 C_FILES = $(shell find . -name '*.[ch]' -not -path './.git/*')
 SHELL_FILES = .ci/run packaging/build-deb $(shell grep -rlE '^.(!.*bash| shellcheck shell=)' scripts)
 
-.PHONY: build bench package cross demo test test-full test-tools generate check-generated bpf-tools lint format clean
+.PHONY: build command library library-tools bench package cross demo test test-full test-tools generate check-generated bpf-tools lint format clean
 
-build:
+build: command library
+
+command:
 	go build -o bin/xroce ./cmd/xroce
 
-package: $(NFPM)
+# What xroce run loads into programs.
+library: library-tools
+	scripts/build-libibverbs bin/lib
+
+library-tools:
 	@$(INSTALL) gcc libc6-dev binutils libibverbs-dev librdmacm-dev
+
+package: $(NFPM) library-tools
 	packaging/build-deb "$(NFPM)" "$(DIST)"
 
 $(NFPM):
@@ -34,7 +42,7 @@ $(NFPM):
 cross:
 	CGO_ENABLED=0 GOARCH=arm64 go build -o bin/arm64/ ./cmd/xroce ./examples/...
 
-demo: build
+demo: command
 	@"$(AS_ROOT)" bin/xroce demo
 
 # See docs/performance.md: make bench BENCHFLAGS="-only peers"
@@ -48,12 +56,13 @@ test: test-tools
 	$(GO_TEST) $(TESTFLAGS) $(PACKAGES)
 
 test-full: test-tools
-	@$(INSTALL) ucx-utils
+	@$(INSTALL) openmpi-bin libopenmpi-dev
 	$(GO_TEST) -tags full -timeout 60m $(TESTFLAGS) $(PACKAGES)
 
 # The last line has sudo ask for a password now, and not amid the tests' output.
-test-tools:
-	@$(INSTALL) tshark tcpdump bpftool jq ethtool nftables iproute2 perftest rdmacm-utils ibverbs-utils gcc libibverbs-dev
+test-tools: library-tools
+	@$(INSTALL) tshark tcpdump bpftool jq ethtool nftables iproute2 perftest rdmacm-utils ibverbs-utils
+	@$(INSTALL) qperf fio ucx-utils libfabric-bin python3-pyverbs
 	@scripts/softroce-vm --prepare
 	@go mod download
 	@"$(AS_ROOT)" true
@@ -67,7 +76,7 @@ check-generated: bpf-tools
 bpf-tools:
 	@$(INSTALL) clang-19 llvm-19 libbpf-dev linux-libc-dev
 
-lint: $(LINT)
+lint: $(LINT) library-tools
 	@$(INSTALL) clang-format-19 shellcheck
 	go vet -tags full ./...
 	$(LINT) run ./...

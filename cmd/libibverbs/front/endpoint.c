@@ -146,7 +146,8 @@ int rdma_create_srq(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_srq_ini
 	struct ibv_srq_init_attr_ex extended = {
 		.srq_context = attr->srq_context,
 		.attr = attr->attr,
-		.comp_mask = IBV_SRQ_INIT_ATTR_PD,
+		.comp_mask = IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_TYPE,
+		.srq_type = id->qp_type == IBV_QPT_XRC_RECV ? IBV_SRQT_XRC : IBV_SRQT_BASIC,
 		.pd = pd,
 	};
 	int status = rdma_create_srq_ex(id, &extended);

@@ -1,0 +1,199 @@
+/* Events, signals, threads and forks: how the library lives in a C process. */
+#include <dirent.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/resource.h>
+#include <sys/time.h>
+#include <sys/wait.h>
+#include <rdma/rdma_cma.h>
+
+#include "checks.h"
+
+static bool readable(int fd, int milliseconds)
+{
+	return poll(&(struct pollfd){fd, POLLIN}, 1, milliseconds) == 1;
+}
+
+CHECK(pollable_descriptors)
+{
+	struct rdma_event_channel *cm = rdma_create_event_channel();
+	struct ibv_async_event event;
+	struct rdma_cm_event *cm_event;
+	struct ibv_mr wrong;
+	struct ibv_cq *cq;
+	struct end a, b;
+	void *context;
+
+	open_ends(&a, &b);
+	REQUIRE(cm && !fcntl(cm->fd, F_SETFL, O_NONBLOCK));
+	REQUIRE(rdma_get_cm_event(cm, &cm_event) == -1 && errno == EAGAIN);
+
+	REQUIRE(!fcntl(b.channel->fd, F_SETFL, O_NONBLOCK) && !ibv_req_notify_cq(b.cq, 0));
+	REQUIRE(ibv_get_cq_event(b.channel, &cq, &context) == -1 && errno == EAGAIN);
+	post_receive(&b);
+	post(&a, IBV_WR_SEND, b.mr, 8);
+	REQUIRE(readable(b.channel->fd, -1) && !ibv_get_cq_event(b.channel, &cq, &context));
+	REQUIRE(cq == b.cq && context == (void *)1 && !readable(b.channel->fd, 0));
+	ibv_ack_cq_events(cq, 1);
+	REQUIRE(!await_completion(&a).status);
+
+	wrong = *b.mr;
+	wrong.rkey++;
+	post(&a, IBV_WR_RDMA_WRITE, &wrong, 8);
+	REQUIRE(await_completion(&a).status == IBV_WC_REM_ACCESS_ERR);
+	do { /* the port may have news too */
+		REQUIRE(readable(b.context->async_fd, -1) &&
+			!ibv_get_async_event(b.context, &event));
+		ibv_ack_async_event(&event);
+	} while (event.event_type != IBV_EVENT_QP_ACCESS_ERR);
+	REQUIRE(event.element.qp == b.qp);
+
+	REQUIRE(ibv_destroy_comp_channel(b.channel) == EBUSY && ibv_destroy_cq(b.cq) == EBUSY);
+	REQUIRE(!ibv_destroy_qp(b.qp) && !ibv_destroy_cq(b.cq) &&
+		!ibv_destroy_comp_channel(b.channel));
+	REQUIRE(!ibv_dereg_mr(b.mr) && !ibv_dealloc_pd(b.pd) && !ibv_close_device(b.context));
+}
+
+static volatile sig_atomic_t alarms;
+
+static void use_much_stack(int number)
+{
+	volatile char room[100000];
+
+	for (size_t i = 0; i < sizeof(room); i += 64)
+		room[i] = 1;
+	alarms++;
+}
+
+static void start_alarms(void)
+{
+	REQUIRE(!setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, NULL));
+}
+
+/* Most of these signals arrive while the thread is in Go. */
+CHECK(handler_during_calls)
+{
+	struct end a, b;
+
+	open_ends(&a, &b);
+	signal(SIGALRM, use_much_stack);
+	start_alarms();
+	while (alarms < 300)
+		verify_transfer(&a, b.mr);
+}
+
+static void *await_event(void *channel)
+{
+	struct ibv_cq *cq;
+	void *context;
+
+	REQUIRE(ibv_get_cq_event(channel, &cq, &context) == -1 && errno == EINTR);
+	return NULL;
+}
+
+CHECK(interrupted_waits)
+{
+	struct end a = open_end();
+	pthread_t thread;
+	void *result;
+
+	REQUIRE(!pthread_create(&thread, NULL, await_event, a.channel) && !pthread_cancel(thread));
+	REQUIRE(!pthread_join(thread, &result) && result == PTHREAD_CANCELED);
+	sigaction(SIGALRM, &(struct sigaction){.sa_handler = use_much_stack}, NULL);
+	start_alarms();
+	await_event(a.channel);
+}
+
+CHECK(sigwait_after_load)
+{
+	sigset_t set;
+	int number;
+
+	open_end();
+	sigemptyset(&set);
+	sigaddset(&set, SIGTERM);
+	sigprocmask(SIG_BLOCK, &set, NULL);
+	kill(getpid(), SIGTERM);
+	usleep(50000);
+	REQUIRE(!sigwait(&set, &number) && number == SIGTERM);
+}
+
+/* The program keeps its CPU and its limit, and the library's threads get every CPU. */
+CHECK(affinity_and_limits)
+{
+	struct rlimit files = {1024, 4096};
+	cpu_set_t all, one, now;
+	struct dirent *task;
+	struct end a, b;
+	int others = 0;
+	DIR *tasks;
+
+	REQUIRE(!sched_getaffinity(0, sizeof(all), &all) && !setrlimit(RLIMIT_NOFILE, &files));
+	CPU_ZERO(&one);
+	CPU_SET(sched_getcpu(), &one);
+	REQUIRE(!sched_setaffinity(0, sizeof(one), &one));
+	open_ends(&a, &b);
+	verify_transfer(&a, b.mr);
+
+	REQUIRE(!getrlimit(RLIMIT_NOFILE, &files) && files.rlim_cur == 1024);
+	REQUIRE(tasks = opendir("/proc/self/task"));
+	while ((task = readdir(tasks))) {
+		pid_t id = atoi(task->d_name);
+
+		if (!id || sched_getaffinity(id, sizeof(now), &now))
+			continue;
+		others += id != getpid();
+		REQUIRE(id == getpid() ? CPU_EQUAL(&now, &one)
+				       : CPU_COUNT(&now) >= CPU_COUNT(&all));
+	}
+	REQUIRE(others);
+}
+
+static void *transfer(void *unused)
+{
+	struct end a, b;
+
+	open_ends(&a, &b);
+	for (int i = 0; i < 20; i++)
+		verify_transfer(&a, b.mr);
+	return NULL;
+}
+
+CHECK(first_calls_on_many_threads)
+{
+	pthread_t threads[4];
+
+	for (int round = 0; round < 2; round++) {
+		for (int i = 0; i < 4; i++)
+			REQUIRE(!pthread_create(&threads[i], NULL, transfer, NULL));
+		for (int i = 0; i < 4; i++)
+			REQUIRE(!pthread_join(threads[i], NULL));
+	}
+}
+
+static void fork_and_transfer(int generations)
+{
+	struct end a, b;
+	pid_t child;
+	int status;
+
+	open_ends(&a, &b);
+	if (generations) {
+		REQUIRE((child = fork()) >= 0);
+		if (!child) {
+			REQUIRE(!ibv_alloc_pd(a.context) && errno == EBADF);
+			REQUIRE(ibv_destroy_qp(a.qp) == EBADF);
+			fork_and_transfer(generations - 1);
+			exit(0);
+		}
+		REQUIRE(waitpid(child, &status, 0) == child && !status);
+	}
+	verify_transfer(&a, b.mr);
+}
+
+CHECK(fork_after_use)
+{
+	fork_and_transfer(2);
+}

@@ -51,7 +51,7 @@ func startCMSession(a *Agent, p *peer) func() {
 		}
 		route, err := routes.Resolve(ctx, ends)
 		if err != nil {
-			return control.CMRoute{Err: &cmcore.Error{Errno: unix.EHOSTUNREACH, Text: err.Error()}}, nil
+			return control.CMRoute{Err: &cmcore.Error{Errno: unix.EHOSTUNREACH, Text: err.Error()}}, nil //nolint:nilerr // the reply carries it, with its errno
 		}
 		routes.Forget(route.Ends, 1)
 		return control.CMRoute{Ends: route.Ends, Terms: m.terms()}, nil

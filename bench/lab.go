@@ -66,9 +66,9 @@ func (l *lab) close() {
 	l.Close()
 }
 
-// patience bounds one turn of a trial.
-func (l *lab) patience() time.Duration {
-	return 20*time.Second + time.Duration(l.slowdown)*2*time.Second + 10*l.duration
+// patiently bounds one step of a trial.
+func (l *lab) patiently(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(ctx, 20*time.Second+time.Duration(l.slowdown)*time.Second+10*l.duration)
 }
 
 func (l *lab) setAttached(ctx context.Context, want bool) error {
@@ -115,6 +115,8 @@ func (l *lab) measure(ctx context.Context, t trial) (sample report.Sample, err e
 	if hasXDP := link.Xdp != nil && link.Xdp.Attached; hasXDP != (t.network == attached) {
 		return sample, fmt.Errorf("whether %s has an XDP program is %v, which is wrong for this case", link.Name, hasXDP)
 	}
+	ctx, cancel := l.patiently(ctx)
+	defer cancel()
 	if t.unmetered {
 		return t.run(ctx, l)
 	}

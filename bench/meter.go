@@ -107,7 +107,7 @@ func counted(t trial, size int, run func(ctx context.Context, l *lab, count uint
 	}
 	t.pace = func(ctx context.Context, l *lab) (err error) {
 		if rate == 0 {
-			_, err = paced(ctx, l, min(10_000, 128<<20/size)/l.slowdown)
+			_, err = paced(ctx, l, min(2000, 128<<20/size)/l.slowdown)
 		}
 		return err
 	}

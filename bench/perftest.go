@@ -46,7 +46,8 @@ func xrocePerf(test string, size int, flags ...string) trial {
 		if test == "send_bw" && (slices.Contains(args, "UC") || slices.Contains(args, "UD")) {
 			client = server // Only what arrived counts.
 		}
-		return result, json.Unmarshal([]byte(client), &result)
+		err = json.Unmarshal([]byte(client), &result)
+		return result, withLastWords(err, client+server)
 	}
 	return trial{
 		name: "xroce " + strings.Join(args, " "),

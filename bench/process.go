@@ -60,6 +60,7 @@ func (l *lab) converse(ctx context.Context, x exchange) (client, server string, 
 		serverErr = cmd.Wait()
 		exited()
 	}()
+	err = errors.New("its server never listened")
 	for alive.Err() == nil {
 		time.Sleep(time.Duration(l.slowdown) * 5 * time.Millisecond)
 		if x.port != 0 && !listening(cmd.Process.Pid, x.port) {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"log"
+	"math"
 	"slices"
 	"time"
 
@@ -108,10 +109,15 @@ func (t trial) takeTurn(ctx context.Context, l *lab, c *report.Case) {
 	if c.Failure != "" {
 		return
 	}
-	ctx, cancel := context.WithTimeout(ctx, l.patience())
-	defer cancel()
 	sample, err := l.measure(ctx, t)
+	for metric, value := range sample.Figures {
+		if err == nil && (math.IsNaN(value) || math.IsInf(value, 0)) {
+			err = fmt.Errorf("its %s is %v; give it more -time", metric, value)
+		}
+	}
 	if err == nil && t.verify != nil && !c.Verified {
+		ctx, cancel := l.patiently(ctx)
+		defer cancel()
 		if err = t.verify(ctx, l); err != nil {
 			err = fmt.Errorf("with --verify: %w", err)
 		}

@@ -88,6 +88,7 @@ func listening(pid int, port uint64) bool {
 	if err != nil {
 		return false
 	}
+	//nolint:staticcheck // Netlink would need a socket in the namespace, and inet_diag in the guest.
 	for _, table := range []func() (procfs.NetTCP, error){proc.NetTCP, proc.NetTCP6} {
 		sockets, _ := table() // A process that has exited has none.
 		for _, s := range sockets {

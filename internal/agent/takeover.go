@@ -18,8 +18,12 @@ import (
 	"github.com/xroce/xroce/loader"
 )
 
-// handOverTimeout allows for an agent that is in the middle of making device memory.
-const handOverTimeout = 2 * time.Minute
+const (
+	// handOverTimeout allows for an agent that is in the middle of making device memory.
+	handOverTimeout = 2 * time.Minute
+	// deathTime is how long a killed agent may take to let go of its socket.
+	deathTime = 5 * time.Second
+)
 
 // thisBuild reads the running executable, even if a newer one has taken its name.
 var thisBuild = sync.OnceValues(func() (control.Build, error) {
@@ -55,11 +59,25 @@ func (a *Agent) claim(iface *net.Interface) (estate loader.Estate, err error) {
 		a.device, err = loader.Load()
 		return estate, err
 	case occupied:
-		if a.listener, err = askToHandOver(iface.Name); err != nil {
+		if a.listener, err = displace(iface); err != nil {
 			return estate, err
 		}
 	}
 	return a.device.Adopt()
+}
+
+// displace gets the socket from the agent that has it. One that has just been
+// killed still takes connections for a moment.
+func displace(iface *net.Interface) (*net.UnixListener, error) {
+	for deadline := time.Now().Add(deathTime); ; time.Sleep(10 * time.Millisecond) {
+		listener, err := askToHandOver(iface.Name)
+		if errors.Is(err, control.ErrNoAgent) {
+			if listener, err = control.Listen(iface); err != nil && time.Now().Before(deadline) {
+				continue
+			}
+		}
+		return listener, err
+	}
 }
 
 // askToHandOver returns the old agent's own socket, so that programs which connect

@@ -24,6 +24,7 @@ type Process struct {
 	Latency time.Duration
 
 	state   *maps.State
+	local   driver.Link
 	due     mono.Time
 	stopped bool
 	closed  bool
@@ -44,17 +45,27 @@ func (h *Host) Start() *Process {
 	n.check(err)
 
 	p := &Process{Host: h, Latency: time.Microsecond, state: state, due: mono.Never}
+	p.local = localLink{transmit.NewLocal(program, maps.NewTicket(context.Slot, context.Secret)), h}
 	h.processes = append(h.processes, p)
 	p.Device, err = verbs.NewDevice(driver.Context{
 		Name: "sim0", State: state,
 		Wire:    &link{host: h},
-		Local:   localLink{transmit.NewLocal(program, maps.NewTicket(context.Slot, context.Secret)), h},
+		Local:   p.local,
 		Control: &agent{process: p, context: context, pkeys: slices.Clone(h.PKeys)},
 		Clock:   clock{p},
 	})
 	n.check(err)
 	n.tb.Cleanup(func() { n.check(p.Close()) })
 	return p
+}
+
+// State returns the maps that the process shares with XDP.
+func (p *Process) State() *maps.State { return p.state }
+
+// InjectLocal runs any frame through the local program, with the process's ticket.
+func (p *Process) InjectLocal(frame []byte) {
+	p.local.Queue(copy(p.local.Frame(), frame))
+	p.local.Flush()
 }
 
 // Stop keeps the network from running the process, as SIGSTOP would. XDP goes on.

@@ -1,0 +1,7 @@
+//go:build full
+
+package safety_test
+
+import "testing"
+
+func TestAThousandRestarts(t *testing.T) { restart(t, 1000) }

@@ -106,6 +106,10 @@ func TestNoByteLandsAfterRevocation(t *testing.T) {
 					if !bytes.Equal(b.Bytes(next*slotSize, slotSize), zeros) {
 						c.Fatalf("bytes landed after revocation %d", round+1-slots)
 					}
+					// A WRITE has just ended, so without this every call would fall between two.
+					for start := time.Now(); time.Since(start) < time.Duration(round%1000)*10*time.Nanosecond; {
+						lastWord(slot).Load()
+					}
 					remote := lend(next)
 					// The last word first: a WRITE still under way would store that last.
 					lastWord(slot).Store(0)

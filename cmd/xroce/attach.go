@@ -1,6 +1,8 @@
 package main
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -95,11 +97,11 @@ func newLogger(w io.Writer) *zap.Logger {
 // runAgent serves until the device is detached or a signal asks for that.
 func runAgent(config agent.Config, metricsAddress string, ready func()) error {
 	if metricsAddress != "" {
-		server, err := metrics.Serve(metricsAddress, config.Interface)
-		if err != nil {
+		ctx, cancel := context.WithCancel(context.Background())
+		defer cancel()
+		if err := metrics.Serve(ctx, metricsAddress, config.Interface, cmp.Or(config.Log, zap.NewNop())); err != nil {
 			return err
 		}
-		defer server.Close()
 	}
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)

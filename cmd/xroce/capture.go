@@ -76,8 +76,8 @@ func runCapture(c *cli.Context) error {
 	defer running.Close()
 	file := os.Stdout
 	if path := c.String("write"); path != "-" {
-		// Only now, so that a refusal leaves an older capture alone. Frames hold R_Keys.
-		if file, err = os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600); err != nil {
+		// Only now, so that a refusal leaves an older capture alone.
+		if file, err = createPrivate(path); err != nil {
 			return err
 		}
 	}
@@ -88,4 +88,17 @@ func runCapture(c *cli.Context) error {
 	}
 	fmt.Fprintf(c.App.ErrWriter, "%d frames written, %d filtered out, %d missed\n", totals.Written, totals.Filtered, totals.Missed)
 	return nil
+}
+
+// createPrivate keeps other users out, since frames hold payloads and R_Keys.
+func createPrivate(path string) (*os.File, error) {
+	const mode = 0o600
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, mode)
+	if err != nil {
+		return nil, err
+	}
+	if info, err := file.Stat(); err == nil && info.Mode().IsRegular() {
+		_ = file.Chmod(mode) // it may have existed; some file systems have no modes
+	}
+	return file, nil
 }

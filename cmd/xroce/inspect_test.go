@@ -220,30 +220,50 @@ func TestTopOnATerminal(t *testing.T) {
 	refuse(t, w.A, "top -d 0", `--delay is 0`)
 }
 
-func TestMetrics(t *testing.T) {
-	w := startWired(t, "--metrics 9479")
-	w.connect(t)
-	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true, Dial: func(network, address string) (conn net.Conn, err error) {
-		err = w.A.Do(func() error {
+func scrape(t *testing.T, host *testenv.Host) string {
+	t.Helper()
+	dial := func(_ context.Context, network, address string) (conn net.Conn, err error) {
+		err = host.Do(func() error {
 			conn, err = net.Dial(network, address)
 			return err
 		})
 		return conn, err
-	}}}
-	response, err := client.Get("http://127.0.0.1:9479/metrics")
-	check(t, err)
-	defer response.Body.Close()
-	page, err := io.ReadAll(response.Body)
-	check(t, err)
-	wantMatches(t, string(page), `^xroce_qps\{interface="xr0",state="RTS"\} 1$`, `^xroce_contexts\{interface="xr0"\} 1$`,
+	}
+	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true, DialContext: dial}}
+	var page []byte
+	xrocetest.Eventually(t, "the metrics", func() bool {
+		response, err := client.Get("http://127.0.0.1:9479/metrics")
+		if err != nil {
+			return false
+		}
+		defer response.Body.Close()
+		page, err = io.ReadAll(response.Body)
+		return err == nil && response.StatusCode == http.StatusOK
+	})
+	return string(page)
+}
+
+func TestMetrics(t *testing.T) {
+	w := startWired(t, "--metrics 9479")
+	w.connect(t)
+	page := scrape(t, w.A)
+	wantMatches(t, page, `^xroce_qps\{interface="xr0",state="RTS"\} 1$`, `^xroce_contexts\{interface="xr0"\} 1$`,
 		`^xroce_drops_total\{interface="xr0",reason="bad_icrc"\} 0$`, `^xroce_rx_packets_total\{interface="xr0"\} [1-9]`)
-	problems, err := promlint.New(strings.NewReader(string(page))).Lint()
+	problems, err := promlint.New(strings.NewReader(page)).Lint()
 	if len(problems) > 0 || err != nil {
 		t.Errorf("Prometheus objects: %v %v", problems, err)
 	}
 	wantMatches(t, xrocetest.Run(t, w.A.Namespace, "ss", "-Hltn"), `\ALISTEN .* 127\.0\.0\.1:9479 .*\n\z`)
 
+	// Any other file is another build, which takes over the device and then the port.
+	upgrade := install(t, xrocetest.Binary(t), "xroce")
+	xrocetest.Run(t, w.A.Namespace, "sh", "-c", `echo >>"$0" && "$0" attach xr0 --metrics 9479`, upgrade)
+	owner := fmt.Sprintf("pid=%d,", statusOf(t, w.A).AgentPID)
+	xrocetest.Eventually(t, "the new agent to listen", func() bool { return strings.Contains(xrocetest.Run(t, w.A.Namespace, "ss", "-Hltnp"), owner) })
+	wantMatches(t, scrape(t, w.A), `^xroce_qps\{interface="xr0",state="RTS"\} 1$`)
+
 	succeed(t, w.A, "detach xr0 --force")
+	xrocetest.Eventually(t, "the port to close", func() bool { return xrocetest.Run(t, w.A.Namespace, "ss", "-Hltn") == "" })
 	refuse(t, w.A, "attach xr0 --metrics 192.0.2.77:9479", `cannot serve metrics.*--metrics`)
 	succeed(t, w.A, "attach xr0")
 	wantMatches(t, xrocetest.Run(t, w.A.Namespace, "ss", "-Hltn"), `\A\z`)

@@ -39,7 +39,8 @@ func (a *Agent) serveInspection(p *peer) (end func()) {
 	}
 }
 
-// handleList answers with nothing for a context that has just closed.
+// handleList answers with nothing for a context that has just closed, or whose
+// owner has frozen its maps: one user must not spoil the list for all.
 func handleList[T control.QPStatus | control.MRStatus](a *Agent, p *peer, method ipc.Method[maps.Slot, []T], list func(describe.Context) []T) {
 	method.Handle(p.conn, func(_ context.Context, slot maps.Slot) (found []T, err error) {
 		t := a.openTenant(slot)
@@ -60,7 +61,7 @@ func handleList[T control.QPStatus | control.MRStatus](a *Agent, p *peer, method
 			found = list(describe.Context{State: state, ShowKeys: p.Privileged() || p.UID == t.peer.UID})
 			return state.Close()
 		})
-		if errors.Is(err, errContextClosed) {
+		if errors.Is(err, errContextClosed) || errors.Is(err, os.ErrPermission) {
 			return nil, nil
 		}
 		return found, err

@@ -140,7 +140,7 @@ func (c *Capture) Record(ctx context.Context, w io.Writer) (Totals, error) {
 		err = errors.Join(file.WriteInterfaceStats(0, statistics), file.Flush())
 	}
 	if errors.Is(stopErr, control.ErrNoAgent) {
-		stopErr = fmt.Errorf("xroce was detached from %s, so how many frames were missed is unknown", c.Interface)
+		stopErr = fmt.Errorf("the agent of %s has stopped, so how many frames were missed is unknown", c.Interface)
 	}
 	return totals, errors.Join(err, stopErr)
 }

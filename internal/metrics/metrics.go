@@ -3,16 +3,21 @@
 package metrics
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"net"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"go.uber.org/zap"
 	"golang.org/x/net/netutil"
 
 	"github.com/xroce/xroce/internal/control"
@@ -26,34 +31,54 @@ const (
 	timeout        = 30 * time.Second
 )
 
-// A Server serves /metrics for one interface of the process's network namespace.
-type Server struct{ server http.Server }
+const retryDelay = 100 * time.Millisecond
 
-// Serve starts a Server at "host:port". A bare port means that of localhost.
-func Serve(address, iface string) (*Server, error) {
+// Serve serves /metrics for an interface of the process's network namespace at
+// "host:port", until ctx ends. A bare port means that of localhost. If an agent is
+// running there, it may be the one that holds the port, and Serve waits for it in
+// the background: an upgrade must not fail for that.
+func Serve(ctx context.Context, address, iface string, log *zap.Logger) error {
 	link, err := control.FindInterface(iface)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	hostPort := strings.TrimSuffix(strings.TrimSuffix(strings.TrimPrefix(address, "http://"), "/metrics"), "/")
 	if _, err := strconv.Atoi(hostPort); err == nil {
 		hostPort = "127.0.0.1:" + hostPort
 	}
 	listener, err := net.Listen("tcp", hostPort)
-	if err != nil {
-		return nil, fmt.Errorf("cannot serve metrics (%w); give --metrics a free address such as 127.0.0.1:9479", err)
+	if errors.Is(err, syscall.EADDRINUSE) && hasAgent(link.Name) {
+		log.Warn("metrics wait for their port", zap.Error(err))
+	} else if err != nil {
+		return fmt.Errorf("cannot serve metrics (%w); give --metrics a free address such as 127.0.0.1:9479", err)
 	}
-	registry := prometheus.NewRegistry()
-	registry.MustRegister(collector{link.Index})
-	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}))
-	s := &Server{http.Server{Handler: mux, ReadTimeout: timeout, WriteTimeout: timeout}}
-	go func() { _ = s.server.Serve(netutil.LimitListener(listener, maxConnections)) }() // until Close
-	return s, nil
+	server := &http.Server{Handler: handler(link.Index), ReadTimeout: timeout, WriteTimeout: timeout}
+	context.AfterFunc(ctx, func() { _ = server.Close() })
+	go func() {
+		for listener == nil {
+			if time.Sleep(retryDelay); ctx.Err() != nil {
+				return
+			}
+			listener, _ = net.Listen("tcp", hostPort)
+		}
+		log.Info("serving metrics", zap.Stringer("address", listener.Addr()))
+		_ = server.Serve(netutil.LimitListener(listener, maxConnections)) // until Close
+	}()
+	return nil
 }
 
-// Close stops serving.
-func (s *Server) Close() error { return s.server.Close() }
+func hasAgent(iface string) bool {
+	names, _ := control.List()
+	return slices.Contains(names, iface)
+}
+
+func handler(index int) http.Handler {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collector{index})
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}))
+	return mux
+}
 
 // collector holds the interface's index, which outlasts a change of name.
 type collector struct{ index int }

@@ -135,7 +135,7 @@ static __always_inline void respond_to_frame(struct xdp_md *ctx, struct packet *
 	if (p->h.op.operation != OP_REQUEST_BUNDLE) {
 		respond(ctx, p, qp);
 	} else if (!open_bundle(p)) {
-		for (int i = 0; i < MAX_BUNDLE_PACKETS && !next_in_bundle(p, qp->service, false);
+		for (int i = 0; i <= MAX_BUNDLE_PACKETS && !next_in_bundle(p, qp->service, false);
 		     i++)
 			respond(ctx, p, qp);
 	}
@@ -184,7 +184,7 @@ STEP deliver_responses(struct packet *p, const struct qp *qp)
 	}
 	if (open_bundle(p))
 		return STOP;
-	for (int i = 0; i < MAX_BUNDLE_PACKETS && !next_in_bundle(p, qp->service, true); i++) {
+	for (int i = 0; i <= MAX_BUNDLE_PACKETS && !next_in_bundle(p, qp->service, true); i++) {
 		start_record(p);
 		pass_response(p);
 	}

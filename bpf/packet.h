@@ -85,6 +85,7 @@ struct envelope {
 	__u32 length;
 	/* Where the next packet of a bundle starts. */
 	__u32 cursor;
+	__u32 bundled;
 	/* Only if congested: the VLAN ID above the MAC address. */
 	__u64 sender;
 	__u8 local;

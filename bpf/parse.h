@@ -185,6 +185,9 @@ enum {
 static __always_inline int open_bundle(struct packet *p)
 {
 	p->envelope.cursor = p->h.payload_at;
+	p->envelope.bundled = 0;
+	if (!p->h.payload_length || p->h.payload_length % 4)
+		return DROP(bad_length);
 	return p->h.psn == BUNDLE_VERSION ? GO_ON : DROP(bad_version);
 }
 
@@ -200,7 +203,8 @@ STEP next_in_bundle(struct packet *p, __u32 service, bool responses)
 	if (!left)
 		return STOP;
 	length = be32(p->datagram + AT_MOST(at, MAX_DATAGRAM) + 4);
-	if (length < BTH_LEN || length > left || length % 4)
+	if (p->envelope.bundled++ == MAX_BUNDLE_PACKETS || length < BTH_LEN || length > left ||
+	    length % 4)
 		return DROP(bad_length);
 	p->envelope.cursor += length;
 	if (parse_transport(p, at, length))

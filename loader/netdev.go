@@ -3,9 +3,7 @@ package loader
 import (
 	"errors"
 	"fmt"
-	"slices"
 
-	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 )
@@ -36,15 +34,11 @@ type netdev struct {
 }
 
 func openNetdev() (*netdev, error) {
-	family, err := netlink.GenlFamilyGet("netdev")
+	family, group, err := findFamily("netdev", "mgmt")
 	if err != nil {
 		return nil, oldKernel("the netdev netlink family", "6.3", err)
 	}
-	group := slices.IndexFunc(family.Groups, func(g netlink.GenlMulticastGroup) bool { return g.Name == "mgmt" })
-	if group < 0 {
-		return nil, oldKernel("events for XDP features", "6.3", unix.ENOENT)
-	}
-	d := &netdev{family: family.ID}
+	d := &netdev{family: family}
 	if d.requests, err = openNetlink(unix.NETLINK_GENERIC); err != nil {
 		return nil, err
 	}
@@ -52,12 +46,35 @@ func openNetdev() (*netdev, error) {
 		d.requests.Close()
 		return nil, err
 	}
-	err = unix.SetsockoptInt(d.events.Socket.GetFd(), unix.SOL_NETLINK, unix.NETLINK_ADD_MEMBERSHIP, int(family.Groups[group].ID))
+	err = unix.SetsockoptInt(d.events.Socket.GetFd(), unix.SOL_NETLINK, unix.NETLINK_ADD_MEMBERSHIP, int(group))
 	if err != nil {
 		d.close()
 		return nil, fmt.Errorf("subscribe to XDP features: %w", err)
 	}
 	return d, nil
+}
+
+// findFamily is netlink.GenlFamilyGet with a sound header; see genlHeader.
+func findFamily(name, groupName string) (family uint16, group uint32, err error) {
+	request := nl.NewNetlinkRequest(nl.GENL_ID_CTRL, 0)
+	request.AddData(genlHeader{nl.GENL_CTRL_CMD_GETFAMILY, nl.GENL_CTRL_VERSION})
+	request.AddData(nl.NewRtAttr(nl.GENL_CTRL_ATTR_FAMILY_NAME, nl.ZeroTerminated(name)))
+	replies, err := request.Execute(unix.NETLINK_GENERIC, 0)
+	if err != nil {
+		return 0, 0, err
+	}
+	for _, reply := range replies {
+		attrs, _ := nl.ParseRouteAttrAsMap(reply[nl.SizeofGenlmsg:]) // a bad reply names no group
+		groups, _ := nl.ParseRouteAttr(attrs[nl.GENL_CTRL_ATTR_MCAST_GROUPS].Value)
+		for _, g := range groups {
+			fields, _ := nl.ParseRouteAttrAsMap(g.Value)
+			if unix.ByteSliceToString(fields[nl.GENL_CTRL_ATTR_MCAST_GRP_NAME].Value) == groupName {
+				return nl.NativeEndian().Uint16(attrs[nl.GENL_CTRL_ATTR_FAMILY_ID].Value),
+					nl.NativeEndian().Uint32(fields[nl.GENL_CTRL_ATTR_MCAST_GRP_ID].Value), nil
+			}
+		}
+	}
+	return 0, 0, unix.ENOENT
 }
 
 func (d *netdev) close() {

@@ -94,6 +94,9 @@ func (qp *QP) allowance(p *path, now mono.Time) int {
 	at := max(ownAt, sharedAt, controlledAt)
 	if until := mono.Time(atomic.LoadUint64(&d.state.Pauses.Until[p.priority()])); until > now && !p.route.Loopback {
 		at = max(at, min(until, now.Add(pausePoll)))
+		qp.limit.Idle()
+		qp.controlled.Idle()
+		d.limit.Idle()
 	}
 	if at != 0 {
 		qp.pacedUntil = at

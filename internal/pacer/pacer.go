@@ -46,6 +46,9 @@ func (p *Pacer) Spend(bytes int, waiting bool) {
 	}
 }
 
+// Idle says that the sender is held up by something else, so has nothing to make up for.
+func (p *Pacer) Idle() { p.waiting = false }
+
 // SetRate changes the rate, also for what is still owed at the old one.
 func (p *Pacer) SetRate(rate congestion.Rate, now mono.Time) {
 	if rate == p.Rate {

@@ -108,6 +108,7 @@ type Requester struct {
 	// deadline is the ACK timeout or the end of an RNR wait.
 	deadline             mono.Time
 	retriesLeft, rnrLeft uint8
+	rnrWait              time.Duration
 	waitingRNR           bool
 	recovering           bool // has gone back once for the present loss
 	cautious             bool // sends one packet, until it is answered

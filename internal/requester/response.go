@@ -1,6 +1,8 @@
 package requester
 
 import (
+	"time"
+
 	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/wire"
 )
@@ -157,6 +159,7 @@ func (r *Requester) advance(to seq, response *Response, now mono.Time) {
 	r.settle()
 	r.retriesLeft, r.rnrLeft = r.Retries, r.RNRRetries
 	r.recovering, r.cautious, r.waitingRNR = false, false, false
+	r.rnrWait = 0
 	r.restartTimer(now)
 }
 
@@ -196,6 +199,8 @@ func (r *Requester) loss(now mono.Time) {
 	}
 }
 
+const maxRNRBackoff = time.Millisecond
+
 func (r *Requester) notReady(syndrome wire.Syndrome, now mono.Time) {
 	if r.waitingRNR {
 		return
@@ -210,7 +215,10 @@ func (r *Requester) notReady(syndrome wire.Syndrome, now mono.Time) {
 	r.rewind()
 	r.retriesLeft = r.Retries // the peer is there
 	r.waitingRNR, r.recovering, r.cautious = true, true, true
-	r.deadline = now.Add(syndrome.RNRDelay())
+	// The peer names only the least wait. Keeping to a short one would take the CPU
+	// that a slow receiver needs.
+	r.rnrWait = max(syndrome.RNRDelay(), min(2*r.rnrWait, maxRNRBackoff))
+	r.deadline = now.Add(r.rnrWait)
 }
 
 // noteCredits takes the count of receives that the peer has beyond those that

@@ -91,7 +91,7 @@ func (r *Requester) findLosses(s seq, response *Response, now mono.Time) {
 			r.setFate(earlier, lost)
 		}
 	}
-	if r.lost > before {
+	for range r.lost - before {
 		r.reportLoss(now, false)
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"context"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/xroce/xroce/internal/agent"
 	"github.com/xroce/xroce/internal/xrocetest"
@@ -26,7 +27,7 @@ func startLab(t *testing.T) lab {
 	t.Helper()
 	bridge := testenv.StartBridge(t, 1, testenv.Options{})
 	host := bridge.Hosts[0]
-	return lab{bridge, host, xrocetest.Attach(t, host, agent.Config{}), guest.Boot(t, guest.Options{Bridge: bridge})}
+	return lab{bridge, host, xrocetest.Attach(t, host, agent.Config{}), guest.Boot(t, guest.Options{Bridge: bridge, Lifetime: 15 * time.Minute})}
 }
 
 // patiently returns a context that ends only if a case hangs.

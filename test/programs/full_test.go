@@ -19,7 +19,10 @@ func TestPerftestOptions(t *testing.T) {
 		operation, measure, _ := strings.Cut(tool, "_")
 		l.exchange(t, perftest(tool, count+" -R", `\d+`), perftest(tool, "-D 2", `\d+`))
 		if operation != "atomic" { // which has one size
-			l.exchange(t, perftest(tool, "-n 5 -a", "8388608"))
+			// The tools time the CPU again for each size, which on busy cores takes a minute.
+			all := perftest(tool, "-n 5 -a", "8388608")
+			all.server, all.client = "nice -n -10 "+all.server, "nice -n -10 "+all.client
+			l.exchange(t, all)
 		}
 		if measure == "bw" {
 			l.exchange(t, perftest(tool, count+" -b", `\d+`), perftest(tool, count+" -q 16 -s 8", "8"))

@@ -112,6 +112,11 @@ func (n node) serve(t *testing.T, command string) *xrocetest.Process {
 	xrocetest.Eventually(t, "the last case's ports to be freed", func() bool { return n.agent.CMStats().Ports == 0 })
 	p := n.start(t, command)
 	xrocetest.Eventually(t, "the server to listen", func() bool {
+		// The process starts as this program, outside the namespace.
+		own, _ := os.Readlink("/proc/self/exe")
+		if running, _ := os.Readlink(fmt.Sprintf("/proc/%d/exe", p.Pid)); running == own {
+			return false
+		}
 		var sockets []byte
 		for _, table := range []string{"tcp", "tcp6"} {
 			text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/net/%s", p.Pid, table)) // its end is noticed below
@@ -120,10 +125,7 @@ func (n node) serve(t *testing.T, command string) *xrocetest.Process {
 		if len(sockets) == 0 {
 			t.Fatalf("%s ended before it listened: %v", command, p.Wait())
 		}
-		// Until it is xroce or the program, the process is not in its namespace yet.
-		own, _ := os.Readlink("/proc/self/exe")
-		running, _ := os.Readlink(fmt.Sprintf("/proc/%d/exe", p.Pid))
-		return running != own && listeningSocket.Match(sockets) || n.agent.CMStats().Ports > 0
+		return listeningSocket.Match(sockets) || n.agent.CMStats().Ports > 0
 	})
 	return p
 }

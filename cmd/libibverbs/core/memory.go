@@ -48,7 +48,7 @@ func memoryAt(addr C.uintptr_t, length C.size_t, access verbs.Access) ([]byte, e
 		return nil, nil
 	case onDemand && addr == 0 && length == math.MaxUint64:
 		return nil, unsupported("implicit on-demand paging")
-	case length > math.MaxInt64 || addr+C.uintptr_t(length) < addr:
+	case length > math.MaxInt64 || addr+length < addr:
 		return nil, invalid("the range runs past the end of the address space")
 	}
 	page := C.uintptr_t(os.Getpagesize())
@@ -141,7 +141,7 @@ func coreAllocMW(pd *C.struct_ibv_pd, kind C.enum_ibv_mw_type, out **C.struct_ib
 	window, err := behind[verbs.PD](pd).NewWindow(verbs.WindowType(min(kind, math.MaxUint8)))
 	if err == nil {
 		*out = expose[C.struct_ibv_mw](window)
-		**out = C.struct_ibv_mw{context: pd.context, pd: pd, rkey: C.uint32_t(window.Region().Key), _type: uint32(kind)}
+		**out = C.struct_ibv_mw{context: pd.context, pd: pd, rkey: C.uint32_t(window.Region().Key), _type: kind}
 	}
 	return creationCode(err)
 }

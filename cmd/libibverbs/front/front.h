@@ -105,7 +105,7 @@ HIDDEN void install_qp_ops(struct verbs_context *context);
 /* add_builder gives a new QP the ibv_wr_* calls. */
 HIDDEN int add_builder(struct ibv_qp *qp, const struct ibv_qp_cap *cap);
 
-HIDDEN void enlarge_signal_stack(void);
+HIDDEN void protect_from_signals(void);
 
 HIDDEN int create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id, void *context,
 		     enum rdma_port_space space, enum ibv_qp_type type);

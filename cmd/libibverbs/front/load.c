@@ -131,7 +131,7 @@ void *resolve_entry(struct entry *entry)
 
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellable);
 	if (thread_epoch != epoch)
-		enlarge_signal_stack();
+		protect_from_signals();
 	pthread_mutex_lock(&lock);
 	if (!tried)
 		load_core();

@@ -2,6 +2,8 @@
  * A signal may arrive while a thread is in the core, on a goroutine's stack of a
  * few kilobytes. So every handler that the program installs is told to use the
  * alternate stack, and threads that call the core get one that is large enough.
+ * Go does the same for the handlers that it finds, so this starts when it loads,
+ * and a process that never uses RDMA is left alone.
  */
 #include <dlfcn.h>
 #include <signal.h>
@@ -15,12 +17,13 @@ enum {
 };
 
 static pthread_key_t stack_key;
+static _Atomic bool core_used;
 
 int sigaction(int number, const struct sigaction *action, struct sigaction *old)
 {
 	struct sigaction changed;
 
-	if (action && action->sa_handler != SIG_DFL && action->sa_handler != SIG_IGN) {
+	if (core_used && action && action->sa_handler != SIG_DFL && action->sa_handler != SIG_IGN) {
 		changed = *action;
 		changed.sa_flags |= SA_ONSTACK;
 		action = &changed;
@@ -33,7 +36,7 @@ static sighandler_t move_to_signal_stack(int number, sighandler_t previous)
 {
 	struct sigaction action;
 
-	if (previous != SIG_ERR && sigaction(number, NULL, &action) == 0)
+	if (core_used && previous != SIG_ERR && sigaction(number, NULL, &action) == 0)
 		sigaction(number, &action, NULL);
 	return previous;
 }
@@ -63,12 +66,13 @@ __attribute__((constructor)) static void create_stack_key(void)
 	pthread_key_create(&stack_key, free_signal_stack);
 }
 
-/* If this fails, or the thread has its own, Go sees to it that there is a small one. */
-void enlarge_signal_stack(void)
+/* A thread keeps a stack of its own. If none can be mapped, Go gives it a small one. */
+void protect_from_signals(void)
 {
 	stack_t stack;
 	char *memory;
 
+	core_used = true;
 	if (sigaltstack(NULL, &stack) != 0 || !(stack.ss_flags & SS_DISABLE))
 		return;
 	memory = mmap(NULL, GUARD_SIZE + STACK_SIZE, PROT_READ | PROT_WRITE,

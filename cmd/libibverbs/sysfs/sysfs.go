@@ -18,7 +18,7 @@ import (
 const (
 	// RootVariable names the tree to the front library.
 	RootVariable = "XROCE_SYSFS"
-	// VerboseVariable, if set, has the library print why each failed call failed.
+	// VerboseVariable asks the library to print why each failed call failed.
 	VerboseVariable = "XROCE_VERBOSE"
 	// GIDs is the length of a device's GID table.
 	GIDs = 64

@@ -33,7 +33,7 @@ func (qp *QP) sendRequests(now mono.Time) (frames int) {
 	if r.RoundTrip() > longRoundTrip {
 		t.share = quantum * int(r.MTU)
 	}
-	r.Limit(qp.windowLeft(), min(allowance/int(r.MTU), max(t.share/int(r.MTU), qp.window/max(r.MaxReads, 1))))
+	r.Limit(qp.windowLeft(), qp.readBurst(t.share, allowance))
 	var packet requester.Packet
 	for more := r.Ready(); more && !t.over(allowance); {
 		r.Next(&packet, now)
@@ -52,6 +52,18 @@ func (qp *QP) sendRequests(now mono.Time) (frames int) {
 	t.close()
 	qp.spend(t, r.Backlogged(), now)
 	return t.frames
+}
+
+// readBurst returns how many packets a READ request may ask for at once. They
+// must be enough for MaxReads requests to fill the window.
+func (qp *QP) readBurst(share, allowance int) int {
+	mtu, reads := int(qp.requester.MTU), max(qp.attr.MaxReads, 1)
+	burst := min(allowance/mtu, max(share/mtu, qp.window/reads))
+	if qp.window < requester.Window {
+		// A controller is at work, and requests wait behind holes. The pacer repays it.
+		burst = max(burst, (3*qp.window+reads-1)/reads)
+	}
+	return burst
 }
 
 // header returns what all of the QP's packets have in common.

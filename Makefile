@@ -19,7 +19,7 @@ DIST ?= dist
 C_FILES = $(shell find . -name '*.[ch]' -not -path './.git/*')
 SHELL_FILES = .ci/run packaging/build-deb $(shell grep -rlE '^.(!.*bash| shellcheck shell=)' scripts)
 
-.PHONY: build command library library-tools bench package cross demo test test-full test-tools generate check-generated bpf-tools lint format clean
+.PHONY: build command library library-tools bench bench-congestion package cross demo test test-full soak fuzz test-tools generate check-generated bpf-tools lint format clean
 
 build: command library
 
@@ -52,12 +52,30 @@ bench: build
 	go build -o bin/bench ./bench
 	@"$(AS_ROOT)" bin/bench $(BENCHFLAGS)
 
+# See docs/congestion.md: make bench-congestion BENCHFLAGS="-only incast -charts docs"
+bench-congestion: command
+	go build -o bin/bench-congestion ./bench/congestion
+	@"$(AS_ROOT)" bin/bench-congestion -charts bin $(BENCHFLAGS)
+
 test: test-tools
 	$(GO_TEST) $(TESTFLAGS) $(PACKAGES)
 
 test-full: test-tools
 	@$(INSTALL) openmpi-bin libopenmpi-dev
 	$(GO_TEST) -tags full -timeout 60m $(TESTFLAGS) $(PACKAGES)
+
+# See docs/security.md: make soak SOAKTIME=1h; make fuzz FUZZTIME=10m FUZZ=Responder
+SOAKTIME ?= 10m
+FUZZTIME ?= 1m
+FUZZ ?= .
+
+soak:
+	@$(INSTALL) nftables iproute2
+	$(GO_TEST) -v -timeout 0 $(TESTFLAGS) ./test/soak -duration $(SOAKTIME)
+
+fuzz:
+	@$(INSTALL) iproute2
+	scripts/fuzz '$(FUZZTIME)' '$(FUZZ)' $(TESTFLAGS)
 
 # The last line has sudo ask for a password now, and not amid the tests' output.
 test-tools: library-tools

@@ -30,7 +30,8 @@ const smallMessage = 8 << 10
 
 func converge(n Network, senders int, op verbs.Op, algorithm congestion.Algorithm) (flows Flows) {
 	hosts := n.Hosts()
-	for _, sender := range hosts[1 : 1+senders] {
+	for i := range senders {
+		sender := hosts[1+i%(len(hosts)-1)]
 		flows = append(flows, NewFlow(sender, hosts[0], Traffic{Op: op, Size: smallMessage, Depth: 128, Congestion: algorithm}))
 	}
 	return flows
@@ -47,8 +48,8 @@ type IncastResult struct {
 	Overflows uint64
 }
 
-// Incast has several hosts start at the same moment to send to one. The error is
-// that of the first QP to fail.
+// Incast has several QPs, spread over the other hosts, start at the same moment to
+// send to the first. The error is that of the first QP to fail.
 func Incast(n Network, link Link, senders int, op verbs.Op, algorithm congestion.Algorithm, length time.Duration) (IncastResult, error) {
 	Prepare(n, link)
 	flows, before := converge(n, senders, op, algorithm), n.Hosts()[0].PortStats()

@@ -8,8 +8,9 @@ import (
 )
 
 const (
-	// Tick is the resolution of a Trace's progress, and QueueTick that of its queue.
-	Tick      = 5 * time.Millisecond
+	// Tick is the resolution of a Trace's progress.
+	Tick = 5 * time.Millisecond
+	// QueueTick is that of its queue.
 	QueueTick = 100 * time.Microsecond
 )
 

@@ -43,7 +43,8 @@ type Controller interface {
 	Acked(now time.Duration, ack Ack)
 	// Notified reports a CNP or, for READs, a response that was marked.
 	Notified(now time.Duration)
-	// Lost reports that packets are to be resent, and whether that took a timeout.
+	// Lost reports a lost packet, or all that are resent by going back N, and whether
+	// finding that out took a timeout.
 	Lost(now time.Duration, timedOut bool)
 }
 

@@ -41,7 +41,7 @@ func (p Delay) Algorithm() Algorithm {
 	unacknowledged := p.Unacknowledged.withDefaults()
 	return func(flow Flow) Controller {
 		c := &delay{
-			params: &p, maxWindow: float64(flow.MaxWindow), ackedAt: -ackMemory, calmRounds: calmRounds,
+			params: &p, maxWindow: float64(flow.MaxWindow), ackedAt: -ackMemory, calmRounds: fullyCalm,
 			unacknowledged: dcqcn{params: unacknowledged, packetBytes: int32(flow.PacketBytes)},
 		}
 		c.resize(p.InitialWindow)
@@ -56,12 +56,14 @@ const (
 	// A paced flow has few rounds, so its gain goes by time: all the way in this long.
 	pacedGainTime, maxGain = 100 * time.Millisecond, 0.4
 
-	// calmRounds in a row with no sign of congestion mean that there is room to grow fast.
-	calmRounds, calmGrowth = 4, 1.5
-	// Otherwise a round adds at most so many packets.
-	maxIncrease = 2
+	// After calmRounds in a row with no sign of congestion there may be room. Growth
+	// then doubles with each, up to half the window at fullyCalm.
+	calmRounds, fullyCalm = 4, 7
+	// Otherwise a round adds at most so many packets, or far fewer if it may be at the
+	// brim of a buffer: there is a queue, and there has been some loss.
+	maxIncrease, brimIncrease, someLoss = 2, 0.05, 0.01
 
-	markCut, lossCut, heavyLossCut, deepestCut = 0.9, 0.85, 0.6, 0.25
+	markCut, lossCut, deepestCut = 0.9, 0.6, 0.25
 	// heavyLoss is more than a link that is merely bad loses. It is judged over lossMemory packets.
 	heavyLoss, lossMemory = 0.15, 256
 
@@ -82,6 +84,8 @@ type round struct {
 	remaining, packets, losses int32
 	// filled is set if the window was at least half used.
 	marked, filled bool
+	// wasBlind is set if the round before had no sample.
+	wasBlind bool
 }
 
 type delay struct {
@@ -127,10 +131,15 @@ func (c *delay) Notified(now time.Duration) {
 
 func (c *delay) Lost(_ time.Duration, timedOut bool) {
 	if c.losses++; timedOut {
-		// Pacing would only hold up the next try, so a timeout leaves a whole packet.
-		c.calmRounds = 0
-		c.resize(min(c.window, max(min(c.window/2, c.params.InitialWindow), 1)))
+		c.halve()
 	}
+}
+
+// halve leaves a whole packet: with no round trip to go by, pacing would only hold
+// up the next try.
+func (c *delay) halve() {
+	c.calmRounds = 0
+	c.resize(min(c.window, max(min(c.window/2, c.params.InitialWindow), 1)))
 }
 
 func (c *delay) Acked(now time.Duration, ack Ack) {
@@ -156,41 +165,44 @@ func (c *delay) Acked(now time.Duration, ack Ack) {
 		}
 		c.previous, c.judgedAt = c.fastest, now
 	}
-	c.round = round{remaining: int32(ack.InFlight-ack.Packets) + 1}
+	c.round = round{remaining: int32(ack.InFlight-ack.Packets) + 1, wasBlind: c.fastest == 0}
 }
 
 // uneventful is true of nearly every round on an uncongested path.
 func (c *delay) uneventful() bool {
-	return c.calmRounds == calmRounds && c.floor == 0 && c.draining == 0 && !c.marked && c.losses == 0 && c.lossRate == 0 &&
+	return c.calmRounds == fullyCalm && c.floor == 0 && c.draining == 0 && !c.marked && c.losses == 0 && c.lossRate == 0 &&
 		(!c.filled || c.window == c.maxWindow)
 }
 
-// judgeBlind ends a round in which everything was resent. That is overflow unless
-// the path was last seen empty.
+// judgeBlind ends a round in which everything was resent. That is overflow, unless
+// the path was last seen empty or the QP is still going back over the same loss.
 func (c *delay) judgeBlind() {
-	if c.previous == 0 || c.floor != 0 {
-		c.calmRounds = 0
-		c.resize(c.window / 2)
+	if (c.previous == 0 || c.floor != 0) && (c.losses > 0 || !c.wasBlind) {
+		c.halve()
 	}
 }
 
 func (c *delay) judge(now time.Duration) {
 	queue := max(c.fastest-c.empty(c.params.Target), 0)
-	if queue > 0 && c.calmRounds == calmRounds && c.base != 0 && !c.marked && c.losses == 0 {
+	if queue > 0 && c.calmRounds >= calmRounds && c.base != 0 && !c.marked && c.losses == 0 {
 		// One slow round out of the blue is what a descheduled peer looks like.
-		c.calmRounds--
+		c.calmRounds = calmRounds - 1
 		return
 	}
 	cut := c.cutForSignals()
-	if queue > 0 || cut < 1 {
+	brimming := c.lossRate > someLoss && c.hasSomeQueue()
+	if queue > 0 || cut < 1 || brimming {
 		c.calmRounds = 0
 	} else {
-		c.calmRounds = min(c.calmRounds+1, calmRounds)
+		c.calmRounds = min(c.calmRounds+1, fullyCalm)
 	}
 
-	factor := calmGrowth
-	if c.calmRounds < calmRounds {
-		factor = c.towardsGoal(now, queue)
+	factor := c.towardsGoal(now, queue)
+	if c.calmRounds >= calmRounds {
+		factor = max(factor, 1+0.5/float64(int(1)<<(fullyCalm-c.calmRounds)))
+	}
+	if brimming {
+		factor = min(factor, 1+brimIncrease/max(c.window, 1))
 	}
 	if wasDraining := c.planDrain(now, queue); wasDraining || cut < 1 || !c.filled {
 		factor = min(factor, cut)
@@ -205,7 +217,8 @@ func (c *delay) towardsGoal(now, queue time.Duration) (factor float64) {
 		g = min(max(float64(now-c.judgedAt)/float64(pacedGainTime), gain), maxGain)
 	}
 	excess := (c.scale()+float64(queue))/(c.scale()+c.goalQueue()) - 1
-	return min(max(1-4*g*excess, deepestCut), 1+min(2*g, maxIncrease/c.window))
+	emptying := min(float64(c.base)/float64(c.fastest), 0.9) // Any deeper would idle the link.
+	return min(max(1-4*g*excess, emptying, deepestCut), 1+min(2*g, maxIncrease/c.window))
 }
 
 func (c *delay) scale() float64 { return float64(max(c.params.Scale, c.base/2)) }
@@ -225,8 +238,8 @@ func (c *delay) cutForSignals() float64 {
 	}
 	switch {
 	case c.losses > 0 && c.lossRate > heavyLoss:
-		return heavyLossCut
-	case c.losses > 0 && c.base != 0 && c.fastest > c.base+c.empty(c.params.Target)/4:
+		return lossCut
+	case c.losses > 0 && c.hasSomeQueue():
 		return max(float64(c.base)/float64(c.fastest), lossCut)
 	case c.marked:
 		return markCut
@@ -235,11 +248,16 @@ func (c *delay) cutForSignals() float64 {
 	}
 }
 
+// hasSomeQueue is more sensitive than the target, which a shallow buffer never reaches.
+func (c *delay) hasSomeQueue() bool {
+	return c.base != 0 && c.fastest > c.base+c.empty(c.params.Target)/4
+}
+
 // planDrain reports whether the round's sample, or the next, is that of a drain.
 func (c *delay) planDrain(now, queue time.Duration) (draining bool) {
 	// Draining alone would empty nothing, so a flow joins in when it sees the delay fall.
 	period, waited := max(drainPeriod, drainTrips*c.fastest), now-c.emptyAt
-	due := queue > 0 && waited > period || c.fastest < c.previous*7/10 && waited > period/4
+	due := queue > 0 && waited > period || c.fastest < c.previous*7/10 && waited > period/4 && c.calmRounds < calmRounds
 	if queue == 0 {
 		c.emptyAt = now
 	}

@@ -1,0 +1,124 @@
+package main
+
+import (
+	"fmt"
+	"strconv"
+	"time"
+
+	"github.com/xroce/xroce/internal/scenario"
+	"github.com/xroce/xroce/verbs"
+	"github.com/xroce/xroce/verbs/congestion"
+)
+
+var (
+	delay = congestion.Delay{}.Algorithm()
+	dcqcn = congestion.DCQCN{}.Algorithm()
+)
+
+// A setting is an algorithm on a link.
+type setting struct {
+	name      string
+	algorithm congestion.Algorithm
+	link      scenario.Link
+}
+
+var controlled = []setting{
+	{"delay", delay, scenario.Bottleneck},
+	{"delay, ECN", delay, scenario.Marking},
+	{"dcqcn, ECN", dcqcn, scenario.Marking},
+}
+
+func incast(l *lab) error {
+	printHeading("8-to-1 incast", "Control", "Goodput, of the link", "Fairness", "Queue, 99th percentile", "Of none's", "Dropped", "QP errors")
+	var columns []column
+	var uncontrolled int
+	for i, s := range append([]setting{{"none", congestion.None, scenario.Bottleneck}}, controlled...) {
+		r, err := scenario.Incast(l, s.link, senders, verbs.Write, s.algorithm, 3*time.Second)
+		failure := "none"
+		if err != nil {
+			failure = err.Error()
+		}
+		if i == 0 {
+			uncontrolled = r.Queue99
+		}
+		printRow(s.name, percent(r.Utilization), fmt.Sprintf("%.3f", r.Fairness), fmt.Sprintf("%d kB", r.Queue99/1000),
+			percent(float64(r.Queue99)/float64(uncontrolled)), strconv.FormatUint(r.Overflows, 10), failure)
+		columns = append(columns, column{s.name, r.Trace})
+	}
+	return draw("congestion-incast.svg", columns, 500*time.Millisecond)
+}
+
+func churn(l *lab) error {
+	const flows = 4
+	printHeading("Time to fair shares", "Control", "2nd joins", "3rd joins", "4th joins", "1st leaves", "2nd leaves", "3rd leaves")
+	var columns []column
+	for _, s := range controlled {
+		trace, changes, err := scenario.Churn(l, s.link, flows, s.algorithm)
+		if err != nil {
+			return err
+		}
+		row := []string{s.name}
+		for _, change := range changes {
+			cell := fmt.Sprintf("%d ms", change.Settled.Milliseconds())
+			if change.Settled == scenario.Phase {
+				cell = "over " + cell
+			}
+			row = append(row, cell)
+		}
+		printRow(row...)
+		columns = append(columns, column{s.name, trace})
+	}
+	return draw("congestion-churn.svg", columns, columns[0].trace.Length())
+}
+
+func limit(l *lab) error {
+	printHeading("Rate limits", "Limit", "Error on average", "In the worst 100 ms")
+	for _, rate := range []congestion.Rate{10 * congestion.Mbps, 100 * congestion.Mbps, congestion.Gbps, 4 * congestion.Gbps} {
+		average, worst, err := scenario.Limited(l, rate, delay, 2*time.Second)
+		if err != nil {
+			return err
+		}
+		printRow(rate.String(), fmt.Sprintf("%+.2f%%", 100*average), fmt.Sprintf("%+.2f%%", 100*worst))
+	}
+	return nil
+}
+
+func loss(l *lab) error {
+	const length = 2500 * time.Millisecond
+	type measure func(scenario.Link) (congestion.Rate, error)
+	roce := func(op verbs.Op, standard bool, algorithm congestion.Algorithm) measure {
+		return func(link scenario.Link) (congestion.Rate, error) {
+			return scenario.Goodput(l, link, scenario.Traffic{Op: op, Size: 64 << 10, Standard: standard, Congestion: algorithm}, length)
+		}
+	}
+	tcp := func(algorithm string) measure {
+		return func(link scenario.Link) (congestion.Rate, error) { return l.tcpGoodput(link, algorithm, length) }
+	}
+	printHeading("Goodput in Mbit/s under loss", "Traffic", "No loss", "0.1%", "1%", "5%")
+	for _, traffic := range []struct {
+		name string
+		measure
+	}{
+		{"WRITE", roce(verbs.Write, false, delay)},
+		{"SEND", roce(verbs.Send, false, delay)},
+		{"READ", roce(verbs.Read, false, delay)},
+		{"WRITE, go-back-N", roce(verbs.Write, true, delay)},
+		{"WRITE, go-back-N, no control", roce(verbs.Write, true, congestion.None)},
+		{"TCP, CUBIC", tcp("cubic")},
+		{"TCP, BBR", tcp("bbr")},
+	} {
+		row := []string{traffic.name}
+		for _, chance := range []float64{0, 0.001, 0.01, 0.05} {
+			rate, err := traffic.measure(scenario.Lossy(chance))
+			cell := strconv.Itoa(int(rate / congestion.Mbps))
+			if err != nil {
+				cell = err.Error()
+			}
+			row = append(row, cell)
+		}
+		printRow(row...)
+	}
+	return nil
+}
+
+func percent(fraction float64) string { return fmt.Sprintf("%.1f%%", 100*fraction) }

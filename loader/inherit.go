@@ -120,9 +120,12 @@ func LeftoverOwners(index int) ([]Owner, error) {
 	defer state.close()
 	var owners []Owner
 	err = visitOwners(state[bpf.XDPMapXrOwners], func(slot maps.Slot, record bpf.XDPOwner) error {
-		var shared *ebpf.Map
-		if record.Live == 0 || slot == maps.AgentSlot || state[bpf.XDPMapXrContexts].Lookup(uint32(slot), &shared) != nil {
+		if record.Live == 0 || slot == maps.AgentSlot {
 			return nil
+		}
+		shared, err := place{outer: state[bpf.XDPMapXrContexts], index: uint32(slot)}.find()
+		if shared == nil {
+			return err
 		}
 		if mapped(shared) {
 			owners = append(owners, ownerFrom(record))

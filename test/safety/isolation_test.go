@@ -162,18 +162,21 @@ func TestMemberCannotReachAnotherContext(t *testing.T) {
 		wantWords(t, err, "only root")
 	})
 
-	t.Run("by its ports", func(t *testing.T) {
-		listen(t, pair.B, ":7471")
-		session := memberSession(t, pair.B, control.CMSession)
-		for port, want := range map[uint16]unix.Errno{7471: unix.EADDRINUSE, 80: unix.EACCES} {
-			binding := cmcore.Binding{Space: mad.SpaceTCP, Addr: netip.AddrPortFrom(pair.B.IPv4, port), Reuse: true}
-			result := rig.Must(control.Call(session, control.CMCall, cmcore.Command{Op: cmcore.Bind, ID: 1, Binding: binding}))
-			if result.Err == nil || result.Err.Errno != want {
-				t.Errorf("binding port %d: %v, want %v", port, result.Err, want)
-			}
-		}
-	})
 	check(t, errors.Join(remote.count(), neighbour.count())) // from 0, so nothing was written
+}
+
+func TestMemberCannotTakeAPort(t *testing.T) {
+	t.Parallel()
+	pair := attachProcesses(t, "--group "+memberGroup)
+	listen(t, pair.B, ":7471")
+	session := memberSession(t, pair.B, control.CMSession)
+	for port, want := range map[uint16]unix.Errno{7471: unix.EADDRINUSE, 80: unix.EACCES} {
+		binding := cmcore.Binding{Space: mad.SpaceTCP, Addr: netip.AddrPortFrom(pair.B.IPv4, port), Reuse: true}
+		result := rig.Must(control.Call(session, control.CMCall, cmcore.Command{Op: cmcore.Bind, ID: 1, Binding: binding}))
+		if result.Err == nil || result.Err.Errno != want {
+			t.Errorf("binding port %d: %v, want %v", port, result.Err, want)
+		}
+	}
 }
 
 func listen(t *testing.T, host *testenv.Host, address string) {

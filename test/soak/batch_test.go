@@ -60,7 +60,7 @@ func (c *connection) reliableBatch() error {
 		switch {
 		case err != nil:
 		case failure != nil && done.Status != verbs.ErrFlushed:
-			err = fmt.Errorf("after a failure, work %d ended with %q", wr.ID, done.Status)
+			err = fmt.Errorf("after a failure, work %d ended with %q", wr.ID, done.Status.Error())
 		case done.Status == verbs.Success:
 			err = c.checkOutcome(wr)
 		default:

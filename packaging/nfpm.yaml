@@ -20,6 +20,6 @@ contents:
   - { src: lib, dst: /usr/lib/xroce, type: tree }
   - { src: xroce.h, dst: /usr/include/xroce.h }
   - { src: xroce@.service, dst: /usr/lib/systemd/system/xroce@.service }
-  - { src: completion, dst: /usr/share/bash-completion/completions/xroce }
+  - { src: xroce.bash, dst: /usr/share/bash-completion/completions/xroce }
   - { src: xroce.1.gz, dst: /usr/share/man/man1/xroce.1.gz }
   - { src: doc, dst: /usr/share/doc/xroce, type: tree }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"strings"
@@ -30,7 +31,13 @@ func manualCommand() *cli.Command {
 		Usage:  "print the man page",
 		Hidden: true,
 		Action: func(c *cli.Context) error {
-			page, err := newApp(commands()).ToManWithSection(1) // c.App has gained help commands
+			app := newApp(commands()) // c.App has gained help commands
+			app.UsageText = "xroce COMMAND [FLAGS] [OPERANDS]"
+			app.Description = "xroce makes an Ethernet interface an RDMA device. The manual is in /usr/share/doc/xroce."
+			for _, command := range app.Commands {
+				command.UsageText = cmp.Or(command.UsageText, strings.TrimSpace("xroce "+command.Name+" "+command.ArgsUsage))
+			}
+			page, err := app.ToManWithSection(1)
 			if err == nil {
 				_, err = io.WriteString(c.App.Writer, page)
 			}

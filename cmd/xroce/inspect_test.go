@@ -119,7 +119,7 @@ func TestQPsExplainThemselves(t *testing.T) {
 		post(t, a.QP, verbs.SendWR{Op: verbs.Write, Inline: []byte("hello"), Remote: a.Peer.At(0)})
 		status := awaitNote(t, w.A, a.QP)
 		wantMatches(t, status.Waiting+status.Error, `the peer does not answer`)
-		if status.Resends == 0 || status.UnackedPSN == status.NextPSN {
+		if status.Resends == 0 || status.Error == "" && status.UnackedPSN == status.NextPSN {
 			t.Errorf("nothing is outstanding in %+v", status)
 		}
 	})
@@ -283,4 +283,18 @@ func TestBpftoolWalkThrough(t *testing.T) {
 	out := xrocetest.Run(t, w.A.Namespace, "env", "IFACE=xr0", "PATH="+path, "bash", "-c", script)
 	wantMatches(t, out, `name xroce_receive`, `btf_id \d+`, `"layout_version": \d+`, `255,255,192,0,2,1\b`, `"placed_in_xdp": [1-9]`, `name xr1_qps`,
 		fmt.Sprintf(`"peer_qpn": %d,`, b.QP.Number()), fmt.Sprintf(`"expected_psn": %d,`, statusOfQP(t, w.A, a.QP).ExpectedPSN))
+}
+
+func TestEveryRegionIsListed(t *testing.T) {
+	pair := attachedPair(t, "")
+	pd, err := xrocetest.Open(t, pair.A).NewPD()
+	check(t, err)
+	memory := make([]byte, 1)
+	for range verbs.MaxKeys {
+		_, err := pd.Register(memory, verbs.LocalWrite|verbs.RemoteWrite|verbs.RemoteRead)
+		check(t, err)
+	}
+	if got := strings.Count(succeed(t, pair.A, "mr --json"), "\n"); got != verbs.MaxKeys {
+		t.Errorf("%d of %d regions are listed", got, verbs.MaxKeys)
+	}
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"fmt"
@@ -100,7 +101,7 @@ func takeTerminal(quit context.CancelFunc) (restore func(), err error) {
 	fmt.Print(enter)
 	go func() {
 		defer quit()
-		for key := []byte{0}; !strings.Contains("qQ\x03\x04", string(key)); {
+		for key := []byte{0}; !bytes.ContainsAny(key, "qQ\x03\x04"); {
 			if _, err := os.Stdin.Read(key); err != nil {
 				return
 			}

@@ -24,8 +24,8 @@ const (
 
 // Holder says whose a QP or an MR is.
 type Holder struct {
-	Interface string    `json:"interface"`
-	Context   maps.Slot `json:"context"`
+	Interface string    `json:"interface,omitzero"`
+	Context   maps.Slot `json:"context,omitzero"`
 	PID       int       `json:"pid"`
 	// Command is chosen by the process: escape it before showing it.
 	Command string `json:"command"`

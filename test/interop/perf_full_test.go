@@ -12,6 +12,7 @@ func TestPerfFlagsAgainstStockTools(t *testing.T) {
 	const group = "255:5:0:0:0:0:0:0:0:0:0:0:0:0:0:7"
 	l := startLab(t)
 	// Soft-RoCE joins a group's MAC address only, so its IP stack would drop the packets.
+	// The guest then sends nothing out to this group, so xroce listens to another.
 	if _, err := l.guest.Run(patiently(t), "ip address add ff05::7/128 autojoin dev "+guest.Interface); err != nil {
 		t.Fatal(err)
 	}
@@ -33,8 +34,8 @@ func TestPerfFlagsAgainstStockTools(t *testing.T) {
 		{test: "send_lat", flags: "-c UC -s 9001 -n 20", size: 9001, iterations: 20},
 		{test: "send_bw", flags: "-c UD -a -n 10 -m 256", size: 256, iterations: 10},
 		{test: "send_lat", flags: "-c UD -a -n 10 -m 256", ipv6: true, size: 256, iterations: 10},
-		{test: "send_bw", flags: "-g -s 64 -n 20 -M " + group, ipv6: true, size: 64, iterations: 20},
-		{test: "send_lat", flags: "-g -n 20 -M " + group, ipv6: true, size: 2, iterations: 20},
+		{test: "send_bw", flags: "-g -s 64 -n 20 -M " + group, ownFlags: "-M ff05::17", ipv6: true, size: 64, iterations: 20},
+		{test: "send_lat", flags: "-g -n 20 -M " + group, ownFlags: "-M ff05::17", ipv6: true, size: 2, iterations: 20},
 	} {
 		l.runPerfCase(t, c)
 	}

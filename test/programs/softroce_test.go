@@ -68,6 +68,6 @@ func (s softRoCE) exchange(t *testing.T, exchanges ...exchange) {
 func TestWithSoftRoCE(t *testing.T) {
 	startSoftRoCE(t).exchange(t,
 		exchange{server: "rping -s -V -C 10 -S 5000 -p PORT -a SERVER", client: "rping -c -V -v -C 10 -S 5000 -p PORT -a SERVER", want: "rdma-ping-9: "},
-		perftest("write_bw", "-u 18 -n 20 GID", "65536"),
+		perftest("read_bw", "-u 18 -n 20 GID", "65536"),
 	)
 }

@@ -135,7 +135,9 @@ func coreModifyQP(public *C.struct_ibv_qp, in *C.struct_ibv_qp_attr, fields C.in
 		Migration: verbs.MigrationState(narrow(in.path_mig_state)), MTU: mtuOf(in.path_mtu),
 		PeerQPN: verbs.QPN(in.dest_qp_num), RecvPSN: verbs.PSN(in.rq_psn), SendPSN: verbs.PSN(in.sq_psn),
 		Timeout: uint8(in.timeout), Retries: uint8(in.retry_cnt), RNRRetries: uint8(in.rnr_retry),
-		MinRNRTimer: uint8(in.min_rnr_timer), MaxReads: int(in.max_rd_atomic), MaxPeerReads: int(in.max_dest_rd_atomic),
+		MinRNRTimer: uint8(in.min_rnr_timer), MaxPeerReads: int(in.max_dest_rd_atomic),
+		// perftest gives the peer's limit here. Keeping below it is always allowed.
+		MaxReads: min(int(in.max_rd_atomic), verbs.MaxReads),
 	}
 	var err error
 	if mask&verbs.AttrExtensions != 0 {

@@ -70,8 +70,8 @@ func TestSlowReceiverWithTheShortestRNRTimer(t *testing.T) {
 		for id := range uint64(messages) {
 			time.Sleep(pause)
 			b.Recv(id, 0, 3000)
+			b.Received(id, verbs.Success) // first, so that only its timers move the sender
 			a.Sent(id, verbs.Success)
-			b.Received(id, verbs.Success)
 		}
 		elapsed, naks := time.Since(began), c.Counted(w.B, "nak_rnr")
 		c.Logf("%d RNR NAKs and %v of CPU in %v", naks, cpuTime()-spent, elapsed)

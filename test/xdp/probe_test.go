@@ -10,6 +10,7 @@ import (
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/testenv/simnet"
 	"github.com/xroce/xroce/verbs"
+	"github.com/xroce/xroce/verbs/congestion"
 )
 
 const (
@@ -35,6 +36,7 @@ func probeResponder(c *rig.Case, service verbs.QPType) *probe {
 }
 
 func probeRequester(c *rig.Case, service verbs.QPType) *probe {
+	c.A.SetCongestion(congestion.None) // a scripted peer is slow, and would get the QP paced
 	qp, peer := c.Connect(service)
 	return newProbe(c, qp, peer)
 }

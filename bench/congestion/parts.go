@@ -86,9 +86,10 @@ func limit(l *lab) error {
 func loss(l *lab) error {
 	const length = 2500 * time.Millisecond
 	type measure func(scenario.Link) (congestion.Rate, error)
-	roce := func(op verbs.Op, standard bool, algorithm congestion.Algorithm) measure {
+	roce := func(op verbs.Op, mtu verbs.MTU, standard bool, algorithm congestion.Algorithm) measure {
 		return func(link scenario.Link) (congestion.Rate, error) {
-			return scenario.Goodput(l, link, scenario.Traffic{Op: op, Size: 64 << 10, Standard: standard, Congestion: algorithm}, length)
+			traffic := scenario.Traffic{Op: op, Size: 64 << 10, MTU: mtu, Standard: standard, Congestion: algorithm}
+			return scenario.Goodput(l, link, traffic, length)
 		}
 	}
 	tcp := func(algorithm string) measure {
@@ -99,11 +100,13 @@ func loss(l *lab) error {
 		name string
 		measure
 	}{
-		{"WRITE", roce(verbs.Write, false, delay)},
-		{"SEND", roce(verbs.Send, false, delay)},
-		{"READ", roce(verbs.Read, false, delay)},
-		{"WRITE, go-back-N", roce(verbs.Write, true, delay)},
-		{"WRITE, go-back-N, no control", roce(verbs.Write, true, congestion.None)},
+		{"WRITE", roce(verbs.Write, 4096, false, delay)},
+		{"SEND", roce(verbs.Send, 4096, false, delay)},
+		{"READ", roce(verbs.Read, 4096, false, delay)},
+		{"WRITE, go-back-N", roce(verbs.Write, 4096, true, delay)},
+		{"WRITE, go-back-N, `none`", roce(verbs.Write, 4096, true, congestion.None)},
+		{"WRITE, MTU 1024", roce(verbs.Write, 1024, false, delay)},
+		{"WRITE, MTU 1024, go-back-N", roce(verbs.Write, 1024, true, delay)},
 		{"TCP, CUBIC", tcp("cubic")},
 		{"TCP, BBR", tcp("bbr")},
 	} {

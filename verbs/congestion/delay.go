@@ -60,7 +60,7 @@ const (
 	// then doubles with each, up to half the window at fullyCalm.
 	calmRounds, fullyCalm = 4, 7
 	// Otherwise a round adds at most so many packets, or far fewer if it may be at the
-	// brim of a buffer: there is a queue, and there has been some loss.
+	// brim of a buffer: there has been some loss, and a queue too short for the target.
 	maxIncrease, brimIncrease, someLoss = 2, 0.05, 0.01
 
 	markCut, lossCut, deepestCut = 0.9, 0.6, 0.25
@@ -190,7 +190,7 @@ func (c *delay) judge(now time.Duration) {
 		return
 	}
 	cut := c.cutForSignals()
-	brimming := c.lossRate > someLoss && c.hasSomeQueue()
+	brimming := queue == 0 && c.lossRate > someLoss && c.hasSomeQueue()
 	if queue > 0 || cut < 1 || brimming {
 		c.calmRounds = 0
 	} else {

@@ -6,11 +6,11 @@ import "fmt"
 // default parameters. The name "" is the default algorithm.
 func Named(name string) (Algorithm, error) {
 	switch name {
-	case "delay":
+	case "", "delay":
 		return Delay{}.Algorithm(), nil
 	case "dcqcn":
 		return DCQCN{}.Algorithm(), nil
-	case "", "none":
+	case "none":
 		return None, nil
 	default:
 		return nil, fmt.Errorf("there is no congestion control called %q; use delay, dcqcn or none", name)

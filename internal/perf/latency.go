@@ -74,7 +74,7 @@ func (s *session) turns(ctx context.Context, r round, samples samples, leads boo
 
 func (s *session) postTurn(r round, turn int) error {
 	if s.Test.Verb == Write && !s.verifies {
-		s.source.Bytes()[r.size-1] = byte(turn + 1) // as a stock peer expects
+		poke(&s.source.Bytes()[r.size-1], byte(turn+1)) // as a stock peer expects
 	}
 	return s.sender.post(0, 1)
 }
@@ -112,6 +112,13 @@ func (s *session) awaitAnswer(r round, turn int) error {
 //go:norace
 //go:noinline
 func peek(b *byte) byte { return *b }
+
+// poke changes a byte of a message that the library may still resend. The peer
+// has answered that message, so it would discard the copy.
+//
+//go:norace
+//go:noinline
+func poke(b *byte, value byte) { *b = value }
 
 // awaitPeer is one pass of a wait for the peer's message.
 func (s *session) awaitPeer(r round, turn int) error {

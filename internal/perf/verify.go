@@ -67,6 +67,7 @@ func (s *session) prepare(r round) error {
 	if !s.verifies {
 		return nil
 	}
+	defer s.meetLibrary()
 	for lane := range s.lanes {
 		for slot := range r.count {
 			switch {
@@ -87,8 +88,13 @@ func (s *session) prepare(r round) error {
 	return nil
 }
 
+// meetLibrary orders this goroutine's use of the buffers with that of the library's
+// background goroutine. A sleeping target has nothing else that does.
+func (s *session) meetLibrary() { s.dev.Progress() }
+
 // check looks at everything that arrived in a round, and counts the whole messages.
 func (s *session) check(r round) (arrived int, err error) {
+	s.meetLibrary()
 	switch {
 	case !s.verifies:
 		return s.receiver.count, nil
@@ -101,6 +107,7 @@ func (s *session) check(r round) (arrived int, err error) {
 		arrived, err = s.checkSlots(r)
 		if err == nil && arrived < r.count*s.lanes {
 			time.Sleep(stragglers)
+			s.meetLibrary()
 			arrived, err = s.checkSlots(r)
 		}
 	}

@@ -52,10 +52,10 @@ bench: build
 	go build -o bin/bench ./bench
 	@"$(AS_ROOT)" bin/bench $(BENCHFLAGS)
 
-# See docs/congestion.md: make bench-congestion BENCHFLAGS="-only incast -charts docs"
+# See docs/congestion.md: make bench-congestion BENCHFLAGS="-only incast"
 bench-congestion: command
 	go build -o bin/bench-congestion ./bench/congestion
-	@"$(AS_ROOT)" bin/bench-congestion -charts bin $(BENCHFLAGS)
+	@"$(AS_ROOT)" bin/bench-congestion $(BENCHFLAGS)
 
 test: test-tools
 	$(GO_TEST) $(TESTFLAGS) $(PACKAGES)

@@ -34,7 +34,7 @@ type column struct {
 }
 
 // draw writes the first part of each trace side by side, rates above queue depths.
-func draw(name string, columns []column, length time.Duration) error {
+func draw(t *table, name string, columns []column, length time.Duration) error {
 	plot.DefaultFont = font.Font{Typeface: "Liberation", Variant: "Sans"}
 	rows := make([][]*plot.Plot, 2)
 	for _, c := range columns {
@@ -72,7 +72,8 @@ func draw(name string, columns []column, length time.Duration) error {
 	if _, err := svg.WriteTo(&text); err != nil {
 		return err
 	}
-	return os.WriteFile(filepath.Join(*charts, name), text.Bytes(), 0o644)
+	t.line("\n![Each flow's rate, and the depth of the queue](" + name + ")")
+	return os.WriteFile(filepath.Join(*docs, name), text.Bytes(), 0o644)
 }
 
 func addLine(p *plot.Plot, points plotter.XYs, colour color.Color) {

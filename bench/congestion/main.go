@@ -1,6 +1,7 @@
 // Congestion measures congestion control, rate limits and recovery from loss
-// between real namespaces, across the test switch. It prints Markdown tables, and
-// draws rates and queue depths as SVG. It needs root, and a quiet machine.
+// between real namespaces, across the test switch. It prints its tables, puts them
+// in docs/congestion.md, and draws rates and queue depths beside it as SVG. It needs
+// root, and a quiet machine.
 package main
 
 import (
@@ -14,14 +15,14 @@ import (
 )
 
 var (
-	charts  = flag.String("charts", ".", "directory for the SVG files")
+	docs    = flag.String("docs", "docs", "the directory of congestion.md, and for its charts")
 	program = flag.String("xroce", "bin/xroce", "the xroce program")
 	only    = flag.String("only", "", "parts to run, of incast,churn,limit,loss,overhead")
 )
 
 type part struct {
 	name string
-	run  func(*lab) error
+	run  func(*lab, *table) error
 }
 
 var parts = []part{{"incast", incast}, {"churn", churn}, {"limit", limit}, {"loss", loss}, {"overhead", overhead}}
@@ -49,24 +50,26 @@ func run() (err error) {
 			chosen = append(chosen, parts[i])
 		}
 	}
+	for _, p := range chosen {
+		if _, _, err := findBlock(p.name); err != nil {
+			return err
+		}
+	}
 	l, err := newLab()
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, l.close()) }()
 	for _, p := range chosen {
-		if err := p.run(l); err != nil {
+		fmt.Printf("\n## %s\n\n", p.name)
+		var t table
+		if err := p.run(l, &t); err != nil {
 			return fmt.Errorf("%s: %w", p.name, err)
+		}
+		if err := t.save(p.name); err != nil {
+			return err
 		}
 	}
 	fmt.Printf("\nThe switch: %v.\n", l.Accuracy())
 	return nil
 }
-
-func printHeading(title string, columns ...string) {
-	fmt.Printf("\n## %s\n\n", title)
-	printRow(columns...)
-	fmt.Println(strings.Repeat("|---", len(columns)) + "|")
-}
-
-func printRow(cells ...string) { fmt.Println("|", strings.Join(cells, " | "), "|") }

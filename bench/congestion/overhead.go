@@ -17,7 +17,7 @@ import (
 const repeats = 7
 
 // overhead runs xroce perf on a plain veth pair, where nothing is congested.
-func overhead(l *lab) error {
+func overhead(l *lab, t *table) error {
 	pair, err := testenv.NewPair(testenv.Options{})
 	if err != nil {
 		return err
@@ -26,7 +26,7 @@ func overhead(l *lab) error {
 	if err := errors.Join(l.attach(pair.A), l.attach(pair.B)); err != nil {
 		return err
 	}
-	printHeading("xroce perf without congestion", "Test", "none", "Its quartiles", "delay", "dcqcn")
+	t.heading("Test", "none", "Its quartiles", "delay", "dcqcn")
 	for _, test := range []struct {
 		args, figure, unit string
 		scale              float64
@@ -52,7 +52,7 @@ func overhead(l *lab) error {
 		}
 		base := figures[0][repeats/2]
 		change := func(figure float64) string { return fmt.Sprintf("%+.1f%%", 100*(figure/base-1)) }
-		printRow("`"+test.args+"`", fmt.Sprintf("%.2f %s", base, test.unit),
+		t.row("`"+test.args+"`", fmt.Sprintf("%.2f %s", base, test.unit),
 			change(figures[0][repeats/4])+", "+change(figures[0][repeats-1-repeats/4]),
 			change(figures[1][repeats/2]), change(figures[2][repeats/2]))
 	}

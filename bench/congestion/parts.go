@@ -28,8 +28,8 @@ var controlled = []setting{
 	{"dcqcn, ECN", dcqcn, scenario.Marking},
 }
 
-func incast(l *lab) error {
-	printHeading("8-to-1 incast", "Control", "Goodput, of the link", "Fairness", "Queue, 99th percentile", "Of none's", "Dropped", "QP errors")
+func incast(l *lab, t *table) error {
+	t.heading("Control", "Goodput, of the link", "Fairness", "Queue, 99th percentile", "Of none's", "Dropped", "QP errors")
 	var columns []column
 	var uncontrolled int
 	for i, s := range append([]setting{{"none", congestion.None, scenario.Bottleneck}}, controlled...) {
@@ -41,16 +41,16 @@ func incast(l *lab) error {
 		if i == 0 {
 			uncontrolled = r.Queue99
 		}
-		printRow(s.name, percent(r.Utilization), fmt.Sprintf("%.3f", r.Fairness), fmt.Sprintf("%d kB", r.Queue99/1000),
+		t.row(s.name, percent(r.Utilization), fmt.Sprintf("%.3f", r.Fairness), fmt.Sprintf("%d kB", r.Queue99/1000),
 			percent(float64(r.Queue99)/float64(uncontrolled)), strconv.FormatUint(r.Overflows, 10), failure)
 		columns = append(columns, column{s.name, r.Trace})
 	}
-	return draw("congestion-incast.svg", columns, 500*time.Millisecond)
+	return draw(t, "congestion-incast.svg", columns, 500*time.Millisecond)
 }
 
-func churn(l *lab) error {
+func churn(l *lab, t *table) error {
 	const flows = 4
-	printHeading("Time to fair shares", "Control", "2nd joins", "3rd joins", "4th joins", "1st leaves", "2nd leaves", "3rd leaves")
+	t.heading("Control", "2nd joins", "3rd joins", "4th joins", "1st leaves", "2nd leaves", "3rd leaves")
 	var columns []column
 	for _, s := range controlled {
 		trace, changes, err := scenario.Churn(l, s.link, flows, s.algorithm)
@@ -65,25 +65,25 @@ func churn(l *lab) error {
 			}
 			row = append(row, cell)
 		}
-		printRow(row...)
+		t.row(row...)
 		columns = append(columns, column{s.name, trace})
 	}
-	return draw("congestion-churn.svg", columns, columns[0].trace.Length())
+	return draw(t, "congestion-churn.svg", columns, columns[0].trace.Length())
 }
 
-func limit(l *lab) error {
-	printHeading("Rate limits", "Limit", "Error on average", "In the worst 100 ms")
+func limit(l *lab, t *table) error {
+	t.heading("Limit", "Error on average", "In the worst 100 ms")
 	for _, rate := range []congestion.Rate{10 * congestion.Mbps, 100 * congestion.Mbps, congestion.Gbps, 4 * congestion.Gbps} {
 		average, worst, err := scenario.Limited(l, rate, delay, 2*time.Second)
 		if err != nil {
 			return err
 		}
-		printRow(rate.String(), fmt.Sprintf("%+.2f%%", 100*average), fmt.Sprintf("%+.2f%%", 100*worst))
+		t.row(rate.String(), fmt.Sprintf("%+.2f%%", 100*average), fmt.Sprintf("%+.2f%%", 100*worst))
 	}
 	return nil
 }
 
-func loss(l *lab) error {
+func loss(l *lab, t *table) error {
 	const length = 2500 * time.Millisecond
 	type measure func(scenario.Link) (congestion.Rate, error)
 	roce := func(op verbs.Op, mtu verbs.MTU, standard bool, algorithm congestion.Algorithm) measure {
@@ -95,7 +95,7 @@ func loss(l *lab) error {
 	tcp := func(algorithm string) measure {
 		return func(link scenario.Link) (congestion.Rate, error) { return l.tcpGoodput(link, algorithm, length) }
 	}
-	printHeading("Goodput in Mbit/s under loss", "Traffic", "No loss", "0.1%", "1%", "5%")
+	t.heading("Traffic", "No loss", "0.1%", "1%", "5%")
 	for _, traffic := range []struct {
 		name string
 		measure
@@ -119,7 +119,7 @@ func loss(l *lab) error {
 			}
 			row = append(row, cell)
 		}
-		printRow(row...)
+		t.row(row...)
 	}
 	return nil
 }

@@ -153,11 +153,15 @@ STAGE check_flush(struct packet *p NONNULL, const struct qp *qp NONNULL)
 	r->operand = length;
 	if (selectivity == FLUSH_WHOLE_REGION && k) {
 		r->address = k->iova;
-		r->operand = k->length;
 		length = 0;
 	}
 	if ((fault = check_key(p, h->key, r->address, length, rights)))
 		return fault;
+	/* Only now does the record hold still. */
+	if (selectivity == FLUSH_WHOLE_REGION && k) {
+		r->address = READ_ONCE(k->iova);
+		r->operand = READ_ONCE(k->length);
+	}
 	p->plan.needs_library = rights & ACCESS_FLUSH_PERSISTENT ? true : false;
 	r->action = p->plan.needs_library ? ACTION_SYNC : ACTION_NONE;
 	r->reply = REPLY_READ;

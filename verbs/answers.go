@@ -80,6 +80,9 @@ func (qp *QP) sendAnswers(now mono.Time) (frames int) {
 		a := &qp.answers.All()[0]
 		// Only data is paced: holding an ACK back would slow the peer's flow.
 		if a.Length > 0 && !paced {
+			if qp.answersHadTurn && qp.requestLink.queued {
+				break // sendRequests books the next turn
+			}
 			if allowance, paced = qp.allowance(qp.path(), now), true; allowance == 0 {
 				break
 			}
@@ -104,6 +107,7 @@ func (qp *QP) sendAnswers(now mono.Time) (frames int) {
 	t.close()
 	if paced && allowance > 0 {
 		qp.spend(t, qp.answers.Len() > 0, now)
+		qp.answersHadTurn, d.requestsFirst = allowance != math.MaxInt, d.limit.Rate != 0
 	}
 	if qp.answers.Len() == 0 {
 		d.retiring.push(&qp.retireLink)

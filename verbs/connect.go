@@ -22,7 +22,8 @@ type Endpoint struct {
 	Extensions Extensions
 }
 
-// Endpoint returns the record to give to the peer.
+// Endpoint returns the record to give to the peer. It changes when a QP that has
+// been connected is reset.
 func (qp *QP) Endpoint() Endpoint {
 	d := qp.dev
 	d.mu.Lock()

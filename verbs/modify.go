@@ -183,6 +183,10 @@ func (qp *QP) reset() {
 	d.flushFailed()
 	qp.sendLastAnswers()
 	d.flushFailed()
+	if qp.attr.State >= ReadyToSend {
+		// Packets of the old connection may still be on their way.
+		qp.firstPSN = PSN(random()) & wire.MaxPSN
+	}
 	qp.attr, qp.err = Attr{}, nil
 	qp.newGeneration()
 	qp.resets++

@@ -37,7 +37,9 @@ type pacing struct {
 	window            int
 	// pacedUntil is when the QP gets its next turn, or 0 if it is not waiting.
 	pacedUntil mono.Time
-	nextCNP    mono.Time
+	// answersHadTurn is set if READ responses spent the last allowance of a pacer.
+	answersHadTurn bool
+	nextCNP        mono.Time
 }
 
 // SetRateLimit limits what the QP sends, and what it fetches by READs.

@@ -12,6 +12,10 @@ import (
 // sendRequests takes the QP's turn, and returns how many frames it used.
 func (qp *QP) sendRequests(now mono.Time) (frames int) {
 	defer qp.advance()
+	qp.answersHadTurn = false
+	if qp.answers.Len() > 0 {
+		qp.dev.answering.push(&qp.answerLink)
+	}
 	r := &qp.requester
 	if !qp.sending() || !r.Ready() {
 		return 0
@@ -34,19 +38,24 @@ func (qp *QP) sendRequests(now mono.Time) (frames int) {
 		t.share = quantum * int(r.MTU)
 	}
 	r.Limit(qp.windowLeft(), qp.readBurst(t.share, allowance))
+	if !r.Ready() { // the window has shrunk
+		return 0
+	}
 	var packet requester.Packet
-	for more := r.Ready(); more && !t.over(allowance); {
+	for more := true; more && !t.over(allowance); {
 		r.Next(&packet, now)
 		if more = r.Ready(); more {
 			_, local = r.LocalWork()
 			more = !local
 		}
-		if b.more = more; !qp.sendRequest(t, &packet, b, now) {
+		if packet.OnlyAsks {
+			qp.sendAsk(t, packet.PSN)
+		} else if b.more = more; !qp.sendRequest(t, &packet, b, now) {
 			qp.failSend(packet.Slot, ErrLocalProtection)
 			break
 		}
 	}
-	if r.EndBurst(now) {
+	if r.EndBurst(now, qp.dev.inFlight >= flightBudget/2) {
 		t.askForAck()
 	}
 	t.close()
@@ -75,6 +84,15 @@ func (qp *QP) header(operation wire.Operation, traits wire.Trait, psn PSN) wire.
 		DestQPN: qp.attr.PeerQPN,
 		PSN:     psn,
 	}
+}
+
+// sendAsk sends an empty WRITE with a PSN that the peer has already had. It is not
+// executed, and like any duplicate it draws an ACK of all that has arrived.
+func (qp *QP) sendAsk(t *turn, psn PSN) {
+	h := qp.header(wire.Write, wire.Only, psn)
+	h.AckReq = true
+	t.reserve(qp.path(), &h, 0, bundling{})
+	t.commit(h.Opcode, 0)
 }
 
 // sendRequest builds a packet. It reports false if a buffer has become unusable.

@@ -35,6 +35,8 @@ type scheduler struct {
 
 	// limit paces the whole context.
 	limit pacer.Pacer
+	// requestsFirst is set if READ responses spent its last allowance.
+	requestsFirst bool
 
 	turn                        turn
 	batchedFrames, batchedBytes int
@@ -93,6 +95,9 @@ func (d *Device) transmit(now mono.Time) {
 			due = now
 		case !d.makeRoom():
 			due = now.Add(linkRetry)
+		case requests && d.requestsFirst:
+			d.requestsFirst = false
+			sent += d.requesting.pop().sendRequests(now)
 		default:
 			// They alternate, so that a long READ response starves no request.
 			if !d.answering.empty() {

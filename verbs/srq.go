@@ -174,13 +174,14 @@ func (srq *SRQ) Close() error {
 	d.fence()
 	if srq.domain != nil {
 		for qp := range d.qps.all {
-			// With the ring gone, XDP takes nothing more from it and finishes nothing.
+			// With the ring gone, XDP takes nothing more from it.
 			if r := &qp.shared.Responder; r.HoldsReceive != 0 && SRQN(r.ReceiveQueue) == srq.Number() {
 				qp.raise(EventQPFatal)
 				qp.fail(errorf(ErrClosed, "the SRQ was closed in the middle of a message"))
 			}
 		}
 	}
+	d.fence() // for a message that XDP has failed since the first
 	d.flushFailed()
 	d.srqs.remove(srq.index)
 	d.memory.release(srq.queue.block)

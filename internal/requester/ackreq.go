@@ -8,7 +8,7 @@ import (
 
 // An ACK costs as much as the packet that it answers. So a run of unsignalled
 // messages, posted in quick succession, asks for one only now and then. If the run
-// stops, its last packet is sent again to ask.
+// stops, an empty duplicate asks.
 const (
 	quickSuccession = 100 * time.Microsecond
 	maxUnasked      = 16
@@ -23,17 +23,19 @@ type asking struct {
 	asked, awaited seq
 	burstEnd       seq
 	lastBurst      mono.Time
+	mustAsk        bool
 	resent         bool
 }
 
 // EndBurst follows the last of some calls to Next, and reports whether that
-// packet must have AckReq set. No other need have.
-func (r *Requester) EndBurst(now mono.Time) (ask bool) {
+// packet must have AckReq set. No other need have. crowded says that the caller
+// needs the packets in flight to be acknowledged soon.
+func (r *Requester) EndBurst(now mono.Time, crowded bool) (ask bool) {
 	if !r.Reliable {
 		return false
 	}
 	wasAsking := r.asked > r.unacked
-	ask = r.resent || r.awaited > r.asked || r.Backlogged() ||
+	ask = crowded || r.resent || r.awaited > r.asked || r.Backlogged() ||
 		now.Sub(r.lastBurst) > quickSuccession || r.Timeout > 0 && r.Timeout < minLazyTimeout ||
 		int(r.next-r.asked) >= min(maxUnasked, r.window/4) || r.Queued() >= len(r.queue)/4
 	// A hole's ACK says nothing of the newest packets, unless it was one of them.
@@ -45,4 +47,13 @@ func (r *Requester) EndBurst(now mono.Time) (ask bool) {
 		r.restartProbe(now)
 	}
 	return ask
+}
+
+// unasked reports whether packets are in flight, and no ACK is due for any.
+func (r *Requester) unasked() bool { return r.next > r.unacked && r.asked <= r.unacked }
+
+// ask has Next ask for an ACK. The timeout runs from now, since none was due before.
+func (r *Requester) ask(now mono.Time) {
+	r.mustAsk, r.asked = true, r.next
+	r.restartTimer(now)
 }

@@ -39,6 +39,9 @@ func wantSent(t *testing.T, r *requester.Requester, from, to uint32) {
 		r.Next(&p, now)
 		got = append(got, p.PSN)
 	}
+	if len(got) > 0 {
+		r.EndBurst(now, false)
+	}
 	for n := from; n < to; n++ {
 		want = append(want, first.Add(n))
 	}
@@ -100,5 +103,29 @@ func TestALongREADStaysWithinTheWindow(t *testing.T) {
 	}
 	if asked != requester.Window*uint32(mtu) {
 		t.Errorf("asked for %d bytes", asked)
+	}
+}
+
+func TestAnAckThatWasNotAskedForCostsNoRetry(t *testing.T) {
+	r := requester.New(64)
+	r.Configure(requester.Config{Reliable: true, MTU: mtu, Timeout: 10 * time.Millisecond})
+	r.Start(first)
+	var p requester.Packet
+	send := func(crowded bool) (asked bool) {
+		r.Post(requester.Work{Operation: wire.Write, Unsignaled: true})
+		r.Next(&p, now)
+		return r.EndBurst(now, crowded)
+	}
+	if lone, crowded, inRun := send(false), send(true), send(false); !lone || !crowded || inRun {
+		t.Fatalf("asked for an ACK: alone %t, when crowded %t, in a run %t", lone, crowded, inRun)
+	}
+	answer(&r, wire.Ack, 1)
+
+	timeOut(&r) // the process comes back long after both deadlines
+	if r.OutOfRetries() || !r.Ready() {
+		t.Fatal("the QP gave up on an ACK that it never asked for")
+	}
+	if r.Next(&p, now); !p.OnlyAsks || p.PSN != first.Add(1) {
+		t.Errorf("sent %+v, want an empty duplicate", p)
 	}
 }

@@ -139,7 +139,7 @@ func (r *Requester) Keeping() bool { return r.arrived > 0 }
 
 func (r *Requester) restartProbe(now mono.Time) {
 	r.probeAt = mono.Never
-	if r.next > r.unacked && r.asked <= r.unacked {
+	if r.unasked() {
 		r.probeAt = max(now, r.lastBurst.Add(askDelay))
 		return
 	}
@@ -157,11 +157,6 @@ func (r *Requester) restartProbe(now mono.Time) {
 // loss nothing else reveals it. It costs no retry: the ACK timeout still runs.
 func (r *Requester) probe(now mono.Time) {
 	last := r.next - 1
-	if r.asked <= r.unacked {
-		r.setFate(last, lost)
-		r.probing, r.probeAt = true, mono.Never
-		return
-	}
 	for last > r.unacked && r.marks[last%Span]&(arrived|held) != 0 {
 		last--
 	}

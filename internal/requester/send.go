@@ -17,12 +17,17 @@ type Packet struct {
 	// for a READ, asks for.
 	Offset, Length uint32
 	Resend         bool
+	// OnlyAsks stands for no work, but for an empty duplicate that draws an ACK.
+	OnlyAsks bool
 }
 
 // Ready reports whether there is a packet to send, or local work to do.
 func (r *Requester) Ready() bool {
 	if r.waitingRNR || r.outOfRetries {
 		return false
+	}
+	if r.mustAsk {
+		return true
 	}
 	if r.lost > 0 {
 		return r.InFlight() < r.window || r.marks[r.unacked%Span]&lost != 0 || r.probing
@@ -64,7 +69,7 @@ func (r *Requester) span(e *entry) seq {
 // LocalWork reports whether what is Ready is local work. The caller does it and
 // calls LocalDone or Fail.
 func (r *Requester) LocalWork() (Slot, bool) {
-	return r.slot(r.cursor), r.lost == 0 && r.at(r.cursor).Operation == wire.Undefined
+	return r.slot(r.cursor), r.lost == 0 && !r.mustAsk && r.at(r.cursor).Operation == wire.Undefined
 }
 
 // LocalDone moves past the work that LocalWork returned.
@@ -75,6 +80,10 @@ func (r *Requester) LocalDone() {
 
 // Next fills p with the packet that is Ready.
 func (r *Requester) Next(p *Packet, now mono.Time) {
+	if r.mustAsk {
+		*p, r.mustAsk = Packet{PSN: r.psn(r.unacked - 1), OnlyAsks: true}, false
+		return
+	}
 	if r.lost > 0 {
 		r.nextLost(p, now)
 		return
@@ -177,6 +186,10 @@ const (
 
 // Expire acts on a deadline that has passed.
 func (r *Requester) Expire(now mono.Time) Expiry {
+	if r.unasked() && now >= r.Deadline() {
+		r.ask(now)
+		return TailProbe
+	}
 	if now < r.deadline {
 		if now < r.probeAt {
 			return NoExpiry

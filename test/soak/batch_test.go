@@ -97,8 +97,6 @@ func (c *connection) checkOutcome(wr verbs.SendWR) error {
 		if done.Status != verbs.Success || done.Imm != wr.Imm || done.Len != length {
 			return fmt.Errorf("message %d of %d bytes arrived as %+v", wr.ID, length, done)
 		}
-	default:
-		c.to.qp.PD().Device().Progress() // for the race detector, which cannot see that an ACK orders memory
 	}
 	return c.checkData(wr.ID, c.to.bytes(slot, length))
 }

@@ -11,6 +11,8 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/verbs"
 )
@@ -116,7 +118,7 @@ func (c *connection) openSide(s *side, device *verbs.Device, kind verbs.QPType, 
 	if c.random.IntN(2) == 0 {
 		s.mr, err = pd.Alloc(counterAt+8, rights)
 	} else {
-		s.mr, err = pd.Register(make([]byte, counterAt+8), rights)
+		s.mr, err = c.registerOrdinary(pd)
 	}
 	if c.keep(s.mr, err) != nil {
 		return err
@@ -135,6 +137,20 @@ func (c *connection) openSide(s *side, device *verbs.Device, kind verbs.QPType, 
 	}
 	s.qp, err = pd.NewQP(config)
 	return c.keep(s.qp, err)
+}
+
+// A mapping is outside Go's heap, and so hidden from the race detector, which
+// cannot know that packets order the accesses to it.
+type mapping []byte
+
+func (m mapping) Close() error { return unix.Munmap(m) }
+
+func (c *connection) registerOrdinary(pd *verbs.PD) (*verbs.MR, error) {
+	memory, err := unix.Mmap(-1, 0, counterAt+8, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if c.keep(mapping(memory), err) != nil {
+		return nil, err
+	}
+	return pd.Register(memory, rights)
 }
 
 func (s *side) bytes(slot, length int) []byte { return s.mr.Bytes()[slot*slotSize:][:length] }

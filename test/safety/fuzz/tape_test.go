@@ -5,6 +5,7 @@ package fuzz_test
 
 import (
 	"encoding/binary"
+	"flag"
 	"math/rand/v2"
 	"testing"
 )
@@ -53,8 +54,12 @@ const (
 // fuzz runs check on seeded tapes, or on the fuzzer's. What setUp makes lasts for all.
 func fuzz(f *testing.F, setUp func(testing.TB) (check func(*testing.T, *tape))) {
 	random := rand.NewChaCha8([32]byte{})
-	for i := range seedCount {
-		seed := make([]byte, (i+1)*maxTape/seedCount)
+	seeds := seedCount
+	if flag.Lookup("test.fuzz").Value.String() != "" {
+		seeds /= 20 // the fuzzer starts only once it has run them all
+	}
+	for i := range seeds {
+		seed := make([]byte, (i+1)*maxTape/seeds)
 		_, _ = random.Read(seed) // it never fails
 		f.Add(seed)
 	}

@@ -103,6 +103,8 @@ static __always_inline void start_record(struct packet *p)
 	r->opcode = p->h.opcode;
 	r->arrived_at = p->envelope.arrived_at;
 	r->flags = p->envelope.congested ? FLAG_CONGESTED : 0;
+	if (p->envelope.bundled && p->envelope.cursor + ICRC_LEN < p->envelope.length)
+		r->flags |= FLAG_MORE_IN_FRAME;
 }
 
 /* The responder: handles the request that has just been parsed, under the QP's lock. */
@@ -167,6 +169,7 @@ STEP deliver_requests(struct xdp_md *ctx, struct packet *p, struct qp *qp)
 		if (!admit(p, qp, ACCEPTS_REQUESTS))
 			respond_to_frame(ctx, p, qp);
 		unlock(&qp->lock);
+		p->receiver_has_sent = qp->report.packets;
 	} else {
 		COUNT(drop_lock_busy);
 	}

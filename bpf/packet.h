@@ -149,6 +149,9 @@ struct packet {
 	__u32 unused;
 	__u32 fence;
 
+	/* How many frames the QP of this request, and that of the last, had sent. */
+	__u64 receiver_has_sent, receiver_had_sent;
+
 	struct envelope envelope;
 	struct headers h;
 	struct addressee to;

@@ -185,7 +185,6 @@ enum {
 static __always_inline int open_bundle(struct packet *p)
 {
 	p->envelope.cursor = p->h.payload_at;
-	p->envelope.bundled = 0;
 	if (!p->h.payload_length || p->h.payload_length % 4)
 		return DROP(bad_length);
 	return p->h.psn == BUNDLE_VERSION ? GO_ON : DROP(bad_version);

@@ -153,7 +153,7 @@ struct responder {
 	__u64 congestion_reported_at;
 };
 
-/* The library's side of a QP, for people to look at. XDP does not read it. */
+/* The library's side of a QP, for people to look at. No check reads it. */
 struct qp_report {
 	__u8 exists;
 	/* These three have the values of package verbs. */

@@ -94,6 +94,7 @@ static __always_inline int receive_frame(struct xdp_md *ctx, bool local, __u32 c
 	if (!offset || !(p = element(&xr_workspace, 0)))
 		return XDP_PASS;
 	p->envelope.impatient = false;
+	p->envelope.bundled = 0;
 	p->envelope.local = local;
 	p->envelope.caller = caller;
 	return handle_frame(ctx, p, offset, vlan);

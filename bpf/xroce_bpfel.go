@@ -156,6 +156,7 @@ const (
 	XDPFlagFLAG_COMPLETES       XDPFlag = 8
 	XDPFlagFLAG_SOLICITED       XDPFlag = 16
 	XDPFlagFLAG_CONGESTED       XDPFlag = 32
+	XDPFlagFLAG_MORE_IN_FRAME   XDPFlag = 64
 )
 
 type XDPGid struct {

@@ -78,8 +78,8 @@ func (d *Device) Attach(index int, options AttachOptions) (*Attachment, error) {
 	a.workers.Go(func() { a.netdev.watch(a.Recheck) })
 	a.workers.Go(a.follow)
 	if link, err := a.hook.link(); err == nil && a.veth {
-		// Without the privilege, as in many containers, streams are only slower.
-		a.threading, _ = d.startThreading(link.Attrs().Name, a.inherited)
+		// Without it, streams are only slower.
+		a.threading, _ = d.startThreading(link.Attrs().Name, index, a.inherited)
 	}
 	return a, nil
 }

@@ -82,12 +82,18 @@ func (d *netdev) close() {
 	d.events.Close()
 }
 
-func (d *netdev) features(index int) (xdpFeatures, error) {
-	request := nl.NewNetlinkRequest(int(d.family), 0)
+func (d *netdev) ask(command uint8, flags int, attrs ...*nl.RtAttr) ([][]byte, error) {
+	request := nl.NewNetlinkRequest(int(d.family), flags)
 	request.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_GENERIC: d.requests}
-	request.AddData(genlHeader{netdevGet, 1})
-	request.AddData(nl.NewRtAttr(netdevAttrIndex, nl.Uint32Attr(uint32(index))))
-	replies, err := request.Execute(unix.NETLINK_GENERIC, d.family)
+	request.AddData(genlHeader{command, 1})
+	for _, attr := range attrs {
+		request.AddData(attr)
+	}
+	return request.Execute(unix.NETLINK_GENERIC, d.family)
+}
+
+func (d *netdev) features(index int) (xdpFeatures, error) {
+	replies, err := d.ask(netdevGet, 0, nl.NewRtAttr(netdevAttrIndex, nl.Uint32Attr(uint32(index))))
 	if err != nil {
 		return 0, fmt.Errorf("read XDP features: %w", err)
 	}

@@ -1,13 +1,10 @@
 package loader
 
 import (
-	"errors"
 	"fmt"
-	"os"
 	"time"
 
 	"github.com/cilium/ebpf/ringbuf"
-	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/bpf"
 )
@@ -33,66 +30,30 @@ const (
 // stream is tried both ways.
 type threading struct {
 	device  *Device
-	setting *os.File
-	was     [1]byte
+	thread  *napiThread
 	ticks   *ringbuf.Reader
 	closing chan struct{}
 	done    chan struct{}
 }
 
 // startThreading takes over the setting of an interface in the calling thread's
-// network namespace. It needs CAP_SYS_ADMIN.
-func (d *Device) startThreading(name string, inherited bool) (_ *threading, err error) {
+// network namespace.
+func (d *Device) startThreading(name string, index int, inherited bool) (_ *threading, err error) {
 	t := &threading{device: d, closing: make(chan struct{}), done: make(chan struct{})}
-	if t.setting, err = openSysfs("class/net/" + name + "/threaded"); err != nil {
-		return nil, fmt.Errorf("open the threaded NAPI setting: %w", err)
+	if t.thread, err = openNAPIThread(name, index, inherited); err != nil {
+		return nil, err
 	}
-	if _, err = t.setting.Read(t.was[:]); err == nil {
-		t.ticks, err = ringbuf.NewReader(d.objects.XrStreams)
-	}
-	if err != nil {
-		return nil, errors.Join(err, t.setting.Close())
-	}
-	if inherited {
-		t.was[0] = '0' // the last agent may have died in the middle of a stream
+	if t.ticks, err = ringbuf.NewReader(d.objects.XrStreams); err != nil {
+		t.thread.close()
+		return nil, fmt.Errorf("watch for streams: %w", err)
 	}
 	go t.run()
 	return t, nil
 }
 
-// openSysfs opens a file of the calling thread's network namespace, which the
-// process's own /sys may not show.
-func openSysfs(path string) (*os.File, error) {
-	filesystem, err := unix.Fsopen("sysfs", unix.FSOPEN_CLOEXEC)
-	if err != nil {
-		return nil, err
-	}
-	defer unix.Close(filesystem)
-	if err := unix.FsconfigCreate(filesystem); err != nil {
-		return nil, err
-	}
-	mount, err := unix.Fsmount(filesystem, unix.FSMOUNT_CLOEXEC, 0)
-	if err != nil {
-		return nil, err
-	}
-	defer unix.Close(mount)
-	fd, err := unix.Openat(mount, path, unix.O_RDWR|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return nil, err
-	}
-	return os.NewFile(uintptr(fd), path), nil
-}
-
-// set reports whether it worked. It does not in generic mode, which has no NAPI,
-// or once the interface is gone.
-func (t *threading) set(value byte) bool {
-	_, err := t.setting.WriteAt([]byte{value}, 0)
-	return err == nil
-}
-
 func (t *threading) run() {
 	defer close(t.done)
-	t.set('0')
+	t.thread.stop()
 	var tick ringbuf.Record
 	for pause := minThreadingPause; t.ticks.ReadInto(&tick) == nil; {
 		if inline := t.rate(inlineSample); inline < minStreamRate {
@@ -113,10 +74,10 @@ func (t *threading) run() {
 
 // try threads for as long as that is faster, and reports whether it was.
 func (t *threading) try(inline float64) bool {
-	if !t.set('1') {
+	if !t.thread.start() {
 		return false
 	}
-	defer t.set('0')
+	defer t.thread.stop()
 	good := 0
 	for poor := 0; poor < 2; {
 		if t.rate(threadedSample) > inline*threadingGain {
@@ -164,6 +125,5 @@ func (t *threading) close() {
 	_ = t.ticks.Flush() // ends a read that waits
 	<-t.done
 	_ = t.ticks.Close()
-	t.set(t.was[0])
-	_ = t.setting.Close()
+	t.thread.close()
 }

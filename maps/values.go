@@ -81,6 +81,7 @@ const (
 	FlagDuplicate     = uint8(bpf.XDPFlagFLAG_DUPLICATE)
 	FlagCompletes     = uint8(bpf.XDPFlagFLAG_COMPLETES)
 	FlagSolicited     = uint8(bpf.XDPFlagFLAG_SOLICITED)
+	FlagMoreInFrame   = uint8(bpf.XDPFlagFLAG_MORE_IN_FRAME)
 	FlagCongested     = uint8(bpf.XDPFlagFLAG_CONGESTED)
 )
 

@@ -38,8 +38,9 @@ type background struct {
 	// last poll found nothing, so that it is sure to come back.
 	attended, expecting bool
 	// sleepers are the CQs that are armed or waited on.
-	sleepers map[*CQ]struct{}
-	drained  uint64
+	sleepers    map[*CQ]struct{}
+	lookAgainAt mono.Time
+	drained     uint64
 }
 
 func (d *Device) notePoll(now mono.Time, expecting bool) {

@@ -93,6 +93,10 @@ func Open(slot Slot, files Files) (*State, error) {
 		return nil, errors.Join(fmt.Errorf("map the state shared with XDP: %w", err), s.Close())
 	}
 	s.Context, s.Pauses = &contexts[0], (*Pauses)(unsafe.Pointer(&pauses[0]))
+	// Under some hypervisors the first touch of each page takes 20 µs, mapped or not.
+	for at := 0; at < page+InboxSize; at += page {
+		atomic.LoadUint32((*uint32)(unsafe.Pointer(&producer[at])))
+	}
 	s.Inbox = Inbox{
 		consumer: (*atomic.Uint64)(unsafe.Pointer(&consumer[0])),
 		producer: (*atomic.Uint64)(unsafe.Pointer(&producer[0])),

@@ -37,7 +37,7 @@ func (r *Requester) EndBurst(now mono.Time, crowded bool) (ask bool) {
 	wasAsking := r.asked > r.unacked
 	ask = crowded || r.resent || r.awaited > r.asked || r.Backlogged() ||
 		now.Sub(r.lastBurst) > quickSuccession || r.Timeout > 0 && r.Timeout < minLazyTimeout ||
-		int(r.next-r.asked) >= min(maxUnasked, r.window/4) || r.Queued() >= len(r.queue)/4
+		int(r.next-r.asked) >= min(maxUnasked, r.window) || r.Queued() >= len(r.queue)/4
 	// A hole's ACK says nothing of the newest packets, unless it was one of them.
 	if ask && r.burstEnd > r.asked {
 		r.asked = r.burstEnd

@@ -83,7 +83,7 @@ func (qp *QP) sendAnswers(now mono.Time) (frames int) {
 			if qp.answersHadTurn && qp.requestLink.queued {
 				break // sendRequests books the next turn
 			}
-			if allowance, paced = qp.allowance(qp.path(), now), true; allowance == 0 {
+			if allowance, paced = qp.allowance(qp.path(), true, now), true; allowance == 0 {
 				break
 			}
 		}

@@ -2,6 +2,7 @@ package verbs
 
 import (
 	"cmp"
+	"math"
 	"sync/atomic"
 	"time"
 
@@ -35,6 +36,8 @@ type pacing struct {
 	controller        congestion.Controller
 	limit, controlled pacer.Pacer
 	window            int
+	// exempt is set for a turn of READ responses that the controller does not pace.
+	exempt bool
 	// pacedUntil is when the QP gets its next turn, or 0 if it is not waiting.
 	pacedUntil mono.Time
 	// answersHadTurn is set if READ responses spent the last allowance of a pacer.
@@ -82,17 +85,21 @@ func (d *Device) newController(mtu MTU, p *path) congestion.Controller {
 
 // allowance returns how many bytes the QP may start to send on a path. If none,
 // it books the QP's next turn.
-func (qp *QP) allowance(p *path, now mono.Time) int {
+func (qp *QP) allowance(p *path, responses bool, now mono.Time) int {
 	d := qp.dev
-	qp.window = requester.Window
+	qp.window, qp.exempt = requester.Window, false
 	if qp.controller != nil {
 		limits := qp.controller.Limits(time.Duration(now))
 		qp.window = min(cmp.Or(limits.Window, requester.Window), requester.Window)
 		qp.controlled.SetRate(limits.Rate, now)
+		qp.exempt = responses && limits.RequestsOnly
 	}
 	own, ownAt := qp.limit.Allowance(now, limitCatchUp)
 	shared, sharedAt := d.limit.Allowance(now, limitCatchUp)
-	controlled, controlledAt := qp.controlled.Allowance(now, controllerCatchUp)
+	controlled, controlledAt := math.MaxInt, mono.Time(0)
+	if !qp.exempt {
+		controlled, controlledAt = qp.controlled.Allowance(now, controllerCatchUp)
+	}
 	at := max(ownAt, sharedAt, controlledAt)
 	if until := mono.Time(atomic.LoadUint64(&d.state.Pauses.Until[p.priority()])); until > now && !p.route.Loopback {
 		at = max(at, min(until, now.Add(pausePoll)))
@@ -112,7 +119,9 @@ func (qp *QP) allowance(p *path, now mono.Time) int {
 func (qp *QP) spend(t *turn, more bool, now mono.Time) {
 	d := qp.dev
 	qp.limit.Spend(t.wireBytes, more)
-	qp.controlled.Spend(t.wireBytes, more)
+	if !qp.exempt {
+		qp.controlled.Spend(t.wireBytes, more)
+	}
 	d.limit.Spend(t.wireBytes, more || !d.requesting.empty())
 	if qp.controller != nil {
 		qp.controller.Sent(time.Duration(now), t.wireBytes)

@@ -29,7 +29,7 @@ func (qp *QP) sendRequests(now mono.Time) (frames int) {
 	if qp.config.Type == UD {
 		route = qp.sends[slot].path
 	}
-	allowance := qp.allowance(route, now)
+	allowance := qp.allowance(route, false, now)
 	if allowance == 0 {
 		return 0
 	}

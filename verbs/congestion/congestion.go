@@ -15,6 +15,9 @@ type Limits struct {
 	// Rate paces packets. It also applies to READ responses that the QP sends, and
 	// is the only limit on UC and UD, which get no ACKs.
 	Rate Rate
+	// RequestsOnly exempts READ responses from Rate. Set it if Rate comes from round
+	// trips: pacing responses lengthens the peer's, and two ends would starve each other.
+	RequestsOnly bool
 }
 
 // Flow describes the QP that a controller is made for.

@@ -285,7 +285,7 @@ func (c *delay) resize(window float64) {
 	}
 	if window >= 1 {
 		whole, fraction := math.Modf(window + float64(c.carry))
-		c.limits, c.carry = Limits{Window: int(whole)}, float32(fraction)
+		c.limits, c.carry = Limits{Window: int(whole), RequestsOnly: true}, float32(fraction)
 		// The packets of a burst queue behind each other, which would pass for congestion.
 		path := cmp.Or(c.base, c.floor)
 		if path != 0 && c.calmRounds < calmRounds || path > c.params.Target && window < c.maxWindow {
@@ -296,7 +296,7 @@ func (c *delay) resize(window float64) {
 	// Pacing by the last sample alone would have a crowd of flows swing together.
 	goal := float64(c.empty(c.params.Target)) + c.goalQueue()
 	roundTrip := time.Duration(0.7*goal + 0.3*float64(c.fastest))
-	c.limits = Limits{Window: 1, Rate: c.rate(window, roundTrip)}
+	c.limits = Limits{Window: 1, Rate: c.rate(window, roundTrip), RequestsOnly: true}
 }
 
 func (c *delay) rate(window float64, roundTrip time.Duration) Rate {

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/xroce/xroce/internal/agent"
+	"github.com/xroce/xroce/internal/control"
 	"github.com/xroce/xroce/internal/wire"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/testenv"
@@ -73,17 +74,37 @@ func Veth(t *testing.T) *World {
 	return &World{A: Open(t, pair.A, a), B: Open(t, pair.B, b)}
 }
 
+// VethApart is Veth with each agent in a process of its own.
+func VethApart(t *testing.T) *World {
+	pair := testenv.StartPair(t, testenv.Options{})
+	for _, host := range pair.Hosts {
+		xrocetest.Run(t, host.Namespace, xrocetest.Binary(t), "attach", host.Interface, "--mode", "native")
+	}
+	node := func(host *testenv.Host) *Node {
+		return open(t, host, func() (counters map[string]uint64, err error) {
+			err = host.Do(func() error {
+				counters, err = control.Ask(host.Interface, control.GetCounters)
+				return err
+			})
+			return counters, err
+		})
+	}
+	return &World{A: node(pair.A), B: node(pair.B)}
+}
+
 // Attach attaches xroce to a real host and opens it.
 func Attach(t *testing.T, host *testenv.Host, config agent.Config) *Node {
 	return Open(t, host, xrocetest.Attach(t, host, config))
 }
 
 // Open opens the device that an agent serves.
-func Open(t *testing.T, host *testenv.Host, a *agent.Agent) *Node {
+func Open(t *testing.T, host *testenv.Host, a *agent.Agent) *Node { return open(t, host, a.Counters) }
+
+func open(t *testing.T, host *testenv.Host, counters func() (map[string]uint64, error)) *Node {
 	d := xrocetest.Open(t, host)
 	return &Node{
 		Device: d, PD: Must(d.NewPD()), IPv4: host.IPv4, IPv6: host.IPv6, Host: host,
-		counters: func() map[string]uint64 { return Must(a.Counters()) },
+		counters: func() map[string]uint64 { return Must(counters()) },
 	}
 }
 

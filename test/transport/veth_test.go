@@ -58,7 +58,8 @@ func wires(t *testing.T, w *rig.World, name string, run func(*rig.Case)) {
 }
 
 func TestPostAndPollDoNotAllocate(t *testing.T) {
-	wires(t, rig.Veth(t), "RC", func(c *rig.Case) {
+	// Allocations are counted for the whole process, and an agent makes some.
+	wires(t, rig.VethApart(t), "RC", func(c *rig.Case) {
 		a, b := c.Connect(verbs.RC)
 		collect := func(cq *verbs.CQ, want int) {
 			var done [8]verbs.Completion

@@ -45,11 +45,15 @@ STEP wake_flags(struct packet *p, bool backlog)
 	struct context *context = inner_element(&xr_contexts, p->to.slot, 0);
 	const struct record *r = &p->record;
 	__u32 reasons = WAKE_ON_ANY;
+	bool urgent;
 
 	if (!context)
 		return BPF_RB_NO_WAKEUP;
-	if (backlog || r->fault || r->notices || r->flags & FLAG_CONGESTED ||
-	    (r->flags & FLAG_QUEUED && r->action != ACTION_RECEIVE))
+	urgent = backlog || r->fault || r->notices || r->flags & FLAG_CONGESTED;
+	/* A wake-up costs more than several packets, so it waits for one that ends something. */
+	if (!urgent && !p->h.op.last && !r->reply)
+		return BPF_RB_NO_WAKEUP;
+	if (urgent || (r->flags & FLAG_QUEUED && r->action != ACTION_RECEIVE))
 		reasons |= WAKE_ON_WORK;
 	full_barrier(&p->fence);
 	if (READ_ONCE(context->wake) & reasons && __sync_lock_test_and_set(&context->wake, 0))

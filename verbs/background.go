@@ -20,10 +20,15 @@ const (
 	// machine, so the watchdog grows to an eighth of the time spent polling.
 	pollGap                  = 200 * time.Microsecond
 	minWatchdog, maxWatchdog = time.Millisecond, 16 * time.Millisecond
-	// After a burst of records the background goroutine looks for more for this
-	// long, since waking it costs the sender more than that.
-	linger      = 50 * time.Microsecond
-	lingerBurst = 4
+	// While work comes within busyGap of the last, and the program itself has not
+	// called for passiveAfter, the background goroutine looks for more before it
+	// sleeps: waking it costs the sender more than that. It does so for minLinger or,
+	// on a slow machine, for as long as some passes take.
+	busyGap, passiveAfter = 2 * time.Millisecond, 10 * time.Millisecond
+	minLinger, maxLinger  = 50 * time.Microsecond, time.Millisecond
+	lingerPasses          = 16
+	// backgroundSlice is the shortest that the scheduler allows.
+	backgroundSlice = 100 * time.Microsecond
 )
 
 // background decides who does the work: a caller that polls, or a goroutine that
@@ -38,9 +43,10 @@ type background struct {
 	// last poll found nothing, so that it is sure to come back.
 	attended, expecting bool
 	// sleepers are the CQs that are armed or waited on.
-	sleepers    map[*CQ]struct{}
-	lookAgainAt mono.Time
-	drained     uint64
+	sleepers             map[*CQ]struct{}
+	lastPost, lastServed mono.Time
+	lookAgainAt          mono.Time
+	drained              uint64
 }
 
 func (d *Device) notePoll(now mono.Time, expecting bool) {
@@ -146,6 +152,13 @@ func (d *Device) stopBackground() error {
 
 func (d *Device) runBackground() {
 	defer close(d.stopped)
+	// A short time slice lets the thread preempt a program that spins, and takes no
+	// privilege. The thread ends with the goroutine, so nothing else inherits it.
+	runtime.LockOSThread()
+	if attr, err := unix.SchedGetAttr(0, 0); err == nil {
+		attr.Runtime = uint64(backgroundSlice)
+		_ = unix.SchedSetAttr(0, attr, 0) // without it, wake-ups are only slower
+	}
 	var events [2]unix.EpollEvent
 	for {
 		_, _ = unix.EpollWait(d.epoll, events[:], -1) // a signal only costs a pass
@@ -174,15 +187,21 @@ func (d *Device) serve() bool {
 		}
 		d.hush()
 		d.pass(now)
-		if records := d.drained - before; records >= lingerBurst || records > 0 && now < lingerUntil {
-			lingerUntil = d.now().Add(linger)
+		if records := d.drained - before; records > 0 {
+			done := d.now()
+			if now.Sub(d.lastServed) < busyGap && now.Sub(max(d.lastPoll, d.lastPost)) > passiveAfter {
+				lingerUntil = done.Add(min(max(lingerPasses*done.Sub(now)/time.Duration(records), minLinger), maxLinger))
+			}
+			d.lastServed = done
 		}
 		if d.attended || now >= lingerUntil && d.nextDue() > now {
 			d.rest(now)
 			return true
 		}
 		d.mu.Unlock()
-		runtime.Gosched()
+		if runtime.GOMAXPROCS(0) == 1 {
+			runtime.Gosched()
+		}
 		if d.enter() != nil {
 			return false
 		}

@@ -59,6 +59,7 @@ func (qp *QP) sendRequests(now mono.Time) (frames int) {
 		t.askForAck()
 	}
 	t.close()
+	qp.dev.lastSender = qp
 	qp.spend(t, r.Backlogged(), now)
 	return t.frames
 }

@@ -53,6 +53,7 @@ func (qp *QP) PostSend(wrs ...SendWR) (n int, err error) {
 		return 0, err
 	}
 	now := d.now()
+	d.lastPost = now
 	if len(wrs) > qp.sendRoom() {
 		d.drain(now)
 		d.flushFailed()

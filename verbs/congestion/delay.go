@@ -285,11 +285,11 @@ func (c *delay) resize(window float64) {
 	}
 	if window >= 1 {
 		whole, fraction := math.Modf(window + float64(c.carry))
-		c.limits, c.carry = Limits{Window: int(whole), RequestsOnly: true}, float32(fraction)
+		c.limits, c.carry = Limits{Window: int(whole)}, float32(fraction)
 		// The packets of a burst queue behind each other, which would pass for congestion.
 		path := cmp.Or(c.base, c.floor)
 		if path != 0 && c.calmRounds < calmRounds || path > c.params.Target && window < c.maxWindow {
-			c.limits.Rate = c.rate(1.25*window, path)
+			c.limits.Rate, c.limits.RequestsOnly = c.rate(1.25*window, path), true
 		}
 		return
 	}

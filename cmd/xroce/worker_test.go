@@ -34,19 +34,8 @@ func TestMain(m *testing.M) {
 // work connects to the peer of an offer, prints its own, and serves until the
 // device goes. It first leaves its descriptors to the command heir, if any.
 func work(offer string, heir []string) error {
-	var peer xrocetest.Offer
-	if err := json.Unmarshal([]byte(offer), &peer); err != nil {
-		return err
-	}
-	device, err := verbs.Open("", verbs.Options{})
+	device, end, err := xrocetest.TakeOffer(offer)
 	if err != nil {
-		return err
-	}
-	end, err := xrocetest.NewEnd(device, netip.Addr{})
-	if err != nil {
-		return err
-	}
-	if err := end.Connect(peer); err != nil {
 		return err
 	}
 	if len(heir) > 0 {

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
-	"net/netip"
 	"os"
 	"strings"
 	"sync/atomic"
@@ -105,19 +104,8 @@ func TestMain(m *testing.M) {
 }
 
 func beVictim(offer string) error {
-	var peer xrocetest.Offer
-	if err := json.Unmarshal([]byte(offer), &peer); err != nil {
-		return err
-	}
-	device, err := verbs.Open("", verbs.Options{})
+	_, end, err := xrocetest.TakeOffer(offer)
 	if err != nil {
-		return err
-	}
-	end, err := xrocetest.NewEnd(device, netip.Addr{})
-	if err != nil {
-		return err
-	}
-	if err := end.Connect(peer); err != nil {
 		return err
 	}
 	for err = json.NewEncoder(os.Stdout).Encode(end.Offer); err == nil; time.Sleep(time.Millisecond) {

@@ -12,7 +12,7 @@ enum {
 };
 
 /* Does the operation on device memory, and builds any reply. */
-STAGE execute(struct packet *p NONNULL, struct qp *qp NONNULL)
+STEP execute(struct packet *p, struct qp *qp)
 {
 	struct record *r = &p->record;
 	bool touches_memory = r->action != ACTION_NONE || r->read_length;
@@ -53,8 +53,7 @@ STEP advance(struct packet *p, struct qp *qp)
 	next->packets++;
 	next->bytes += p->h.payload_length;
 	if (p->plan.claims_receive)
-		finish_claim(p, true);
-	next->arrived_at = r->arrived_at;
+		finish_claim(p);
 	qp->responder = *next;
 	return GO_ON;
 }
@@ -64,48 +63,12 @@ static __always_inline bool worth_reporting(struct packet *p)
 	const struct record *r = &p->record;
 
 	if (r->flags & FLAG_CONGESTED &&
-	    r->arrived_at - p->next.congestion_reported_at >= CONGESTION_REPORT_NS) {
-		p->next.congestion_reported_at = r->arrived_at;
+	    arrival_time(p) - p->next.congestion_reported_at >= CONGESTION_REPORT_NS) {
+		p->next.congestion_reported_at = arrival_time(p);
 		return true;
 	}
 	return r->flags & (FLAG_QUEUED | FLAG_COMPLETES) || r->fault || r->notices ||
 	       p->plan.needs_library;
-}
-
-/* Reserves inbox space before changing anything, so that a full inbox is only a loss. */
-STAGE commit_with_record(struct packet *p NONNULL, struct qp *qp NONNULL)
-{
-	void *inbox = element(&xr_inboxes, p->to.slot);
-	const struct record *r = &p->record;
-	bool queued = r->flags & FLAG_QUEUED;
-	__u32 length = 0, grh_length = 0;
-	struct bpf_dynptr entry;
-	__u64 fill;
-
-	if (!inbox)
-		return DROP(bad_state);
-	if ((queued || p->plan.needs_library) &&
-	    (r->action == ACTION_WRITE || r->action == ACTION_RECEIVE)) {
-		length = p->h.payload_length;
-		grh_length = p->h.op.deth ? GRH_LEN : 0;
-	}
-	fill = inbox_fill(inbox);
-	if (fill > INBOX_REQUEST_SHARE)
-		return DROP(inbox_full);
-	if (bpf_ringbuf_reserve_dynptr(inbox, sizeof(*r) + grh_length + length, 0, &entry)) {
-		bpf_ringbuf_discard_dynptr(&entry, BPF_RB_NO_WAKEUP);
-		return DROP(inbox_full);
-	}
-	if (!queued && execute(p, qp)) {
-		bpf_ringbuf_discard_dynptr(&entry, BPF_RB_NO_WAKEUP);
-		return DROP(bad_state);
-	}
-	advance(p, qp);
-	fill_entry(&entry, p, grh_length, length);
-	bpf_ringbuf_submit_dynptr(&entry, wake_flags(p, fill > INBOX_BACKLOG));
-	if (queued || p->plan.needs_library)
-		COUNT(passed_to_library);
-	return GO_ON;
 }
 
 /*
@@ -114,26 +77,31 @@ STAGE commit_with_record(struct packet *p NONNULL, struct qp *qp NONNULL)
  */
 static __always_inline bool can_answer_now(const struct packet *p)
 {
-	void *inbox;
-
 	if (p->plan.behind)
 		return false;
-	if (!p->plan.needs_library)
-		return true;
-	if (!p->plan.may_ack_early)
-		return false;
-	inbox = element(&xr_inboxes, p->to.slot);
-	return inbox && inbox_fill(inbox) < INBOX_BACKLOG;
+	return !p->plan.needs_library || (p->plan.may_ack_early && p->inbox.fill < INBOX_BACKLOG);
 }
 
+/* Makes sure of inbox space before changing anything, so that a full inbox is only a loss. */
 STEP commit(struct xdp_md *ctx, struct packet *p, struct qp *qp)
 {
 	struct record *r = &p->record;
 
 	r->msn = p->next.msn;
+	if (p->plan.needs_library && open_inbox(p))
+		return STOP;
 	if (!can_answer_now(p) || (r->reply && make_room(ctx, p, qp)))
 		r->flags |= FLAG_QUEUED;
-	if (worth_reporting(p))
-		return commit_with_record(p, qp);
-	return execute(p, qp) ? DROP(bad_state) : advance(p, qp);
+	p->plan.reported = worth_reporting(p);
+	if (p->plan.reported && reserve_entry(p, INBOX_REQUEST_SHARE))
+		return STOP;
+	if (!(r->flags & FLAG_QUEUED) && execute(p, qp))
+		return DROP(bad_state);
+	advance(p, qp);
+	if (!p->plan.reported)
+		return GO_ON;
+	if (r->flags & FLAG_QUEUED || p->plan.needs_library)
+		COUNT(passed_to_library);
+	/* execute has cleared the action if it did it. */
+	return append_entry(p, r->action == ACTION_WRITE || r->action == ACTION_RECEIVE);
 }

@@ -101,14 +101,11 @@ static __always_inline void start_record(struct packet *p)
 	r->generation = p->to.generation;
 	r->notices = p->to.notices;
 	r->opcode = p->h.opcode;
-	r->arrived_at = p->envelope.arrived_at;
 	r->flags = p->envelope.congested ? FLAG_CONGESTED : 0;
-	if (p->envelope.bundled && p->envelope.cursor + ICRC_LEN < p->envelope.length)
-		r->flags |= FLAG_MORE_IN_FRAME;
 }
 
 /* The responder: handles the request that has just been parsed, under the QP's lock. */
-STAGE respond(struct xdp_md *ctx, struct packet *p NONNULL, struct qp *qp NONNULL)
+STEP respond(struct xdp_md *ctx, struct packet *p, struct qp *qp)
 {
 	int stop;
 
@@ -124,30 +121,33 @@ STAGE respond(struct xdp_md *ctx, struct packet *p NONNULL, struct qp *qp NONNUL
 		stop = plan_unreliable(p, qp);
 	else
 		stop = plan_reliable(p, qp);
-	if (!stop)
-		stop = commit(ctx, p, qp);
-	if (p->plan.holds_srq_lock)
-		finish_claim(p, false);
-	return stop;
+	return stop ?: commit(ctx, p, qp);
 }
 
-/* Handles a frame's requests, and then the early ones that waited for them. */
-static __always_inline void respond_to_frame(struct xdp_md *ctx, struct packet *p, struct qp *qp)
+/* Parses the next request: of the bundle, or else an early one that waited for the frame. */
+STEP next_request(struct packet *p, const struct qp *qp)
 {
-	if (p->h.op.operation != OP_REQUEST_BUNDLE) {
-		respond(ctx, p, qp);
-	} else if (!open_bundle(p)) {
-		for (int i = 0; i <= MAX_BUNDLE_PACKETS && !next_in_bundle(p, qp->service, false);
-		     i++)
-			respond(ctx, p, qp);
-	}
+	bool bundled = p->envelope.left;
+	__u32 at = MAX_DATAGRAM, length = 0;
+
 	/* The next member of a group still needs the datagram as it was parsed. */
-	if (p->envelope.multicast)
-		return;
-	for (int i = 0; i < MAX_EARLY && qp->responder.early_span; i++) {
-		if (next_early(p, &qp->responder) || respond(ctx, p, qp))
-			break;
-	}
+	if (bundled)
+		length = take_bundled(p, &at);
+	else if (qp->responder.early_span && !p->envelope.multicast)
+		length = take_early(p, &qp->responder);
+	if (!length || parse_transport(p, at, length))
+		return STOP;
+	return at < MAX_DATAGRAM ? check_bundled(p, qp->service, false) : GO_ON;
+}
+
+/* Responds to the packet that has been parsed, and parses the next. */
+STAGE request_step(struct xdp_md *ctx, struct packet *p NONNULL, struct qp *qp NONNULL)
+{
+	if (p->h.op.operation != OP_REQUEST_BUNDLE)
+		respond(ctx, p, qp);
+	else if (open_bundle(p))
+		return STOP;
+	return next_request(p, qp);
 }
 
 /*
@@ -167,7 +167,9 @@ STEP deliver_requests(struct xdp_md *ctx, struct packet *p, struct qp *qp)
 	WRITE_ONCE(*phase, *phase + 1);
 	if (lock(p, &qp->lock)) {
 		if (!admit(p, qp, ACCEPTS_REQUESTS))
-			respond_to_frame(ctx, p, qp);
+			while (!request_step(ctx, p, qp) && may_loop())
+				;
+		close_inbox(p);
 		unlock(&qp->lock);
 		p->receiver_has_sent = qp->report.packets;
 	} else {
@@ -177,21 +179,25 @@ STEP deliver_requests(struct xdp_md *ctx, struct packet *p, struct qp *qp)
 	return GO_ON;
 }
 
+STAGE next_response(struct packet *p NONNULL, const struct qp *qp NONNULL)
+{
+	__u32 at = 0, length = take_bundled(p, &at);
+
+	return !length || parse_transport(p, at, length) || check_bundled(p, qp->service, true);
+}
+
 STEP deliver_responses(struct packet *p, const struct qp *qp)
 {
-	if (admit(p, qp, p->h.op.operation == OP_CNP ? ~0 : ACCEPTS_RESPONSES))
+	if (admit(p, qp, p->h.op.operation == OP_CNP ? ~0 : ACCEPTS_RESPONSES) ||
+	    (p->h.op.operation == OP_RESPONSE_BUNDLE && open_bundle(p)))
 		return STOP;
-	if (p->h.op.operation != OP_RESPONSE_BUNDLE) {
-		start_record(p);
-		return pass_response(p);
-	}
-	if (open_bundle(p))
-		return STOP;
-	for (int i = 0; i <= MAX_BUNDLE_PACKETS && !next_in_bundle(p, qp->service, true); i++) {
-		start_record(p);
-		pass_response(p);
-	}
-	return GO_ON;
+	do {
+		if (p->h.op.operation != OP_RESPONSE_BUNDLE) {
+			start_record(p);
+			pass_response(p);
+		}
+	} while (p->envelope.left && !next_response(p, qp) && may_loop());
+	return close_inbox(p);
 }
 
 STAGE deliver(struct xdp_md *ctx, struct packet *p NONNULL, __u32 qpn)

@@ -6,7 +6,7 @@
 
 enum limit {
 	/* Raise this with any change to a record that Go or a running agent shares. */
-	LAYOUT_VERSION = 1,
+	LAYOUT_VERSION = 2,
 
 	/* A QP number is its context's slot, then its index within the context. */
 	QP_INDEX_BITS = 14,
@@ -27,6 +27,10 @@ enum limit {
 	PAGE_BYTES = 2 << 20,
 	MAX_SEGMENTS = 64,
 	INBOX_BYTES = 4 << 20,
+	/* An entry of the inbox is a record and its payload, in whole cache lines. */
+	ENTRY_ALIGN = 64,
+	MAX_ENTRY = 4096 + 3 * ENTRY_ALIGN,
+	DOORBELL_BYTES = 64 << 10,
 
 	MAX_ADDRESSES = 1024,
 	MAX_GROUPS = 1024,
@@ -43,6 +47,8 @@ struct device {
 	__u32 link_speed;
 	/* Whether xr_capture holds a ring. */
 	__u32 capturing;
+	/* Never 0. It changes after each change to xr_addresses. */
+	__u64 addresses_version;
 };
 
 /* Until when the link's other end has paused each priority. Contexts may read it. */

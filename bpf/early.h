@@ -62,7 +62,7 @@ STAGE keep_early(struct packet *p NONNULL)
 	struct early_name name =
 		early_name(p, p->next.laps + (p->h.psn < p->next.expected_psn), p->h.psn);
 	__u8 *packet = p->datagram + AT_MOST(p->h.packet_at, MAX_DATAGRAM);
-	__u64 length = AT_MOST(p->h.packet_length, MAX_PACKET), now = p->envelope.arrived_at;
+	__u64 length = AT_MOST(p->h.packet_length, MAX_PACKET), now = arrival_time(p);
 	struct bpf_dynptr view;
 
 	for (__u32 way = 0; way < EARLY_WAYS && length == p->h.packet_length; way++) {
@@ -87,8 +87,9 @@ STAGE keep_early(struct packet *p NONNULL)
 	return STOP;
 }
 
-/* Takes the packet with the expected PSN out of the cache, if it is there, and parses it. */
-STAGE next_early(struct packet *p NONNULL, const struct responder *responder NONNULL)
+/* Moves the packet with the expected PSN from the cache to MAX_DATAGRAM. Returns its length or 0.
+ */
+STAGE take_early(struct packet *p NONNULL, const struct responder *responder NONNULL)
 {
 	struct early_name name = early_name(p, responder->laps, responder->expected_psn);
 	struct bpf_dynptr view;
@@ -107,7 +108,7 @@ STAGE next_early(struct packet *p NONNULL, const struct responder *responder NON
 		}
 		unlock(&entry->lock);
 		if (length)
-			return parse_transport(p, MAX_DATAGRAM, length);
+			return length;
 	}
-	return STOP;
+	return 0;
 }

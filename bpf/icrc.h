@@ -17,7 +17,7 @@ static __always_inline __u32 crc_word(__u32 word, int zeros)
 }
 
 /* Runs the CRC register over length bytes, a multiple of 4. */
-STAGE crc_block(const struct block *block NONNULL, __u32 length, __u32 crc)
+static __always_inline __u32 crc_block(const struct block *block, __u32 length, __u32 crc)
 {
 	const __u32 *words = (const __u32 *)block->bytes;
 
@@ -84,6 +84,17 @@ STEP fold_remainder(struct packet *p, __u32 divided)
 	return 0;
 }
 
+/* Divides the first length bytes of the datagram, and returns the remainder's length. */
+STAGE fold(struct packet *p NONNULL, __u32 length)
+{
+	__u32 steps = (length - FOLD_DEGREE) / FOLD_STEP;
+
+	*(__u32 *)p->datagram ^= ICRC_SEED;
+	fold_quotient(p, steps);
+	fold_remainder(p, steps * FOLD_STEP);
+	return length - steps * FOLD_STEP;
+}
+
 /* The header bytes that hold the fields which routers may change. */
 struct variant_fields {
 	__u64 ip, transport;
@@ -115,18 +126,15 @@ STEP check_icrc(struct packet *p)
 	__u32 claimed = *(__u32 *)(p->datagram + length);
 	bool ipv6 = p->envelope.ipv6;
 	struct variant_fields old = mask_variant(p->datagram, ipv6);
-	__u32 crc;
+	const struct block *rest = (struct block *)p->datagram;
+	__u32 crc = ICRC_SEED;
 
-	if (length < BLOCK_LEN) {
-		crc = crc_block((struct block *)p->datagram, length, ICRC_SEED);
-	} else {
-		__u32 steps = (length - FOLD_DEGREE) / FOLD_STEP;
-
-		*(__u32 *)p->datagram ^= ICRC_SEED;
-		fold_quotient(p, steps);
-		fold_remainder(p, steps * FOLD_STEP);
-		crc = crc_block(&p->remainder, length - steps * FOLD_STEP, 0);
+	if (length >= BLOCK_LEN) {
+		length = fold(p, length);
+		rest = &p->remainder;
+		crc = 0;
 	}
+	crc = crc_block(rest, length, crc);
 	unmask_variant(p->datagram, ipv6, old);
 	return ~crc == claimed ? GO_ON : DROP(bad_icrc);
 }

@@ -1,77 +1,152 @@
 /* SPDX-License-Identifier: MIT */
-/* The ring buffer from XDP to the library. */
+/*
+ * The ring from XDP to the library. A frame holds it from its first record to its
+ * end, so a bundle pays for one lock and one barrier, and calls no helper.
+ */
 #pragma once
 
-#include "packet.h"
+#include "copy.h"
 
 enum {
 	/* The rest is kept for responses, which is more than a context ever awaits. */
 	INBOX_REQUEST_SHARE = INBOX_BYTES / 4 * 3,
+	INBOX_RESPONSE_SHARE = INBOX_BYTES - MAX_ENTRY,
 	/* Past this the library has fallen behind: wake it, and let it pace the ACKs. */
 	INBOX_BACKLOG = INBOX_BYTES / 4,
+	/* This much of the ring stays in the caches and the TLB. */
+	INBOX_HOT_BYTES = 32 << 10,
 };
 
-static __always_inline __u64 inbox_fill(void *inbox)
+_Static_assert(sizeof(struct record) + GRH_LEN + MAX_PAYLOAD <= MAX_ENTRY, "an entry must fit");
+
+static __always_inline struct inbox *inbox_of(const struct packet *p)
 {
-	return bpf_ringbuf_query(inbox, BPF_RB_AVAIL_DATA);
+	return inner_element(&xr_inboxes, p->to.slot, 0);
 }
 
-/* Fills a reserved entry with the record, a UD packet's IP header, and the payload. */
-static __always_inline void fill_entry(struct bpf_dynptr *entry, struct packet *p, __u32 grh_length,
-				       __u32 length)
+/* Learns how far the library has got. If that is all the way, the ring starts over. */
+static __always_inline void catch_up(struct inbox *inbox)
 {
-	__u32 at = sizeof(p->record);
+	__u64 released = READ_ONCE(inbox->released);
 
-	bpf_dynptr_write(entry, 0, &p->record, sizeof(p->record), 0);
-	if (grh_length && p->envelope.ipv6) {
-		bpf_dynptr_write(entry, at, p->datagram, IPV6_LEN, 0);
-	} else if (grh_length) {
-		/* The division in icrc.h keeps zeros before its quotient. */
-		bpf_dynptr_write(entry, at, p->quotient, GRH_LEN - IPV4_LEN, 0);
-		bpf_dynptr_write(entry, at + GRH_LEN - IPV4_LEN, p->datagram, IPV4_LEN, 0);
+	if (released == inbox->head) {
+		released = (released + INBOX_BYTES - 1) & -(__u64)INBOX_BYTES;
+		inbox->head = inbox->start = released;
 	}
-	if (length)
-		bpf_dynptr_write(entry, at + grh_length, payload(p), AT_MOST(length, MAX_PAYLOAD),
-				 0);
+	if (released > inbox->known_released)
+		inbox->known_released = released;
+}
+
+/* Locks the inbox until close_inbox, unless the frame has it already. */
+STEP open_inbox(struct packet *p)
+{
+	struct inbox *inbox;
+
+	if (p->inbox.open)
+		return GO_ON;
+	if (!(inbox = inbox_of(p)))
+		return DROP(bad_state);
+	if (!lock(p, &inbox->lock))
+		return DROP(lock_busy);
+	if (inbox->head - inbox->known_released >= INBOX_HOT_BYTES)
+		catch_up(inbox);
+	p->inbox = (struct opened_inbox){.fill = inbox->head - inbox->known_released, .open = true};
+	return GO_ON;
+}
+
+/* Makes sure of room for one entry. */
+static __always_inline int reserve_entry(struct packet *p, __u64 share)
+{
+	return open_inbox(p) ?: p->inbox.fill > share ? DROP(inbox_full) : GO_ON;
+}
+
+/* Which sleepers the record should wake. */
+static __always_inline __u32 wake_reasons(const struct packet *p)
+{
+	const struct record *r = &p->record;
+
+	if (r->fault || r->notices || r->flags & FLAG_CONGESTED || p->inbox.fill > INBOX_BACKLOG)
+		return WAKE_ON_ANY | WAKE_ON_WORK;
+	/* A wake-up costs more than several packets, so it waits for one that ends something. */
+	if (!p->h.op.last && !r->reply)
+		return 0;
+	return r->flags & FLAG_QUEUED && r->action != ACTION_RECEIVE ? WAKE_ON_ANY | WAKE_ON_WORK
+								     : WAKE_ON_ANY;
+}
+
+/* Writes the room for an IP header with which a UD receive starts. */
+STAGE put_grh(const struct packet *p NONNULL, struct grh *grh NONNULL)
+{
+	if (p->envelope.ipv6) {
+		*grh = *(const struct grh *)p->datagram;
+		return 0;
+	}
+	*grh = (struct grh){};
+	__builtin_memcpy(&grh->words[(GRH_LEN - IPV4_LEN) / 4], (const __u32 *)p->datagram,
+			 IPV4_LEN);
+	return 0;
+}
+
+/* Fills the reserved entry with the record and, if asked, the packet's payload. */
+STEP append_entry(struct packet *p, bool with_payload)
+{
+	struct inbox *inbox = inbox_of(p);
+	struct record *r = &p->record;
+	__u32 size;
+	__u8 *entry;
+
+	if (!inbox)
+		return STOP;
+	entry = inbox->ring + inbox->head % INBOX_BYTES;
+	if (with_payload) {
+		__u8 *data = entry + sizeof(*r);
+
+		if (p->h.op.deth) {
+			put_grh(p, (struct grh *)data);
+			data += GRH_LEN;
+			r->payload_length = GRH_LEN;
+		}
+		r->payload_length += p->h.payload_length;
+		copy_payload(data, p);
+	}
+	r->arrived_at = arrival_time(p);
+	*(struct record *)entry = *r;
+	size = (sizeof(*r) + r->payload_length + ENTRY_ALIGN - 1) & -ENTRY_ALIGN;
+	inbox->head += size;
+	p->inbox.fill += size;
+	p->inbox.wake_reasons |= wake_reasons(p);
+	return GO_ON;
 }
 
 /*
- * Decides, between reserving and submitting, whether to wake the library. It
- * sets the wake word and then looks for reserved entries, so with a full barrier
- * on each side one of the two sees the other.
+ * Shows the library the frame's records. It sets the wake word and then looks for
+ * records, so with a full barrier on each side one of the two sees the other.
  */
-STEP wake_flags(struct packet *p, bool backlog)
+STEP close_inbox(struct packet *p)
 {
-	struct context *context = inner_element(&xr_contexts, p->to.slot, 0);
-	const struct record *r = &p->record;
-	__u32 reasons = WAKE_ON_ANY;
-	bool urgent;
+	struct inbox *inbox;
+	void *doorbell;
 
-	if (!context)
-		return BPF_RB_NO_WAKEUP;
-	urgent = backlog || r->fault || r->notices || r->flags & FLAG_CONGESTED;
-	/* A wake-up costs more than several packets, so it waits for one that ends something. */
-	if (!urgent && !p->h.op.last && !r->reply)
-		return BPF_RB_NO_WAKEUP;
-	if (urgent || (r->flags & FLAG_QUEUED && r->action != ACTION_RECEIVE))
-		reasons |= WAKE_ON_WORK;
-	full_barrier(&p->fence);
-	if (READ_ONCE(context->wake) & reasons && __sync_lock_test_and_set(&context->wake, 0))
-		return BPF_RB_FORCE_WAKEUP;
-	return BPF_RB_NO_WAKEUP;
+	if (!p->inbox.open)
+		return 0;
+	p->inbox.open = false;
+	if (!(inbox = inbox_of(p)))
+		return 0;
+	__sync_lock_test_and_set(&inbox->published, inbox->head);
+	WRITE_ONCE(inbox->lock, 0);
+	if (p->inbox.wake_reasons && READ_ONCE(inbox->wake) & p->inbox.wake_reasons &&
+	    __sync_lock_test_and_set(&inbox->wake, 0) &&
+	    (doorbell = element(&xr_doorbells, p->to.slot)))
+		bpf_ringbuf_output(doorbell, &p->to.qpn, sizeof(p->to.qpn), BPF_RB_FORCE_WAKEUP);
+	return 0;
 }
 
 /* Gives the library a response or a CNP. The requester judges its PSN and length. */
 STAGE pass_response(struct packet *p NONNULL)
 {
-	void *inbox = element(&xr_inboxes, p->to.slot);
 	struct record *r = &p->record;
-	__u32 length = p->h.payload_length;
-	struct bpf_dynptr entry;
 
-	if (!inbox)
-		return DROP(bad_state);
-	if (length > (p->h.op.has_payload ? MAX_PAYLOAD : 0))
+	if (p->h.payload_length > (p->h.op.has_payload ? MAX_PAYLOAD : 0))
 		return DROP(bad_length);
 	if (p->h.op.operation == OP_CNP)
 		COUNT(cnp_received);
@@ -80,11 +155,5 @@ STAGE pass_response(struct packet *p NONNULL)
 	r->syndrome = p->h.op.aeth ? p->h.syndrome : SYNDROME_ACK;
 	r->msn = p->h.msn;
 	r->operand = p->h.operand;
-	if (bpf_ringbuf_reserve_dynptr(inbox, sizeof(*r) + length, 0, &entry)) {
-		bpf_ringbuf_discard_dynptr(&entry, BPF_RB_NO_WAKEUP);
-		return DROP(inbox_full);
-	}
-	fill_entry(&entry, p, 0, length);
-	bpf_ringbuf_submit_dynptr(&entry, wake_flags(p, false));
-	return GO_ON;
+	return reserve_entry(p, INBOX_RESPONSE_SHARE) ?: append_entry(p, true);
 }

@@ -60,10 +60,12 @@ SHARED_ARRAY(key_array, struct key, MAX_KEYS, 0);
 /* A QP's own queue has the QP's index. The SRQs follow. */
 SHARED_ARRAY(recv_queue_array, struct recv_queue, MAX_QPS + MAX_SRQS, 0);
 SHARED_ARRAY(segment, struct page_bytes, 1, BPF_F_INNER_MAP);
+SHARED_ARRAY(inbox_array, struct inbox, 1, 0);
 
-struct inbox {
+/* Its entries say nothing. Writing one is how XDP wakes a thread. */
+struct doorbell {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
-	__uint(max_entries, INBOX_BYTES);
+	__uint(max_entries, DOORBELL_BYTES);
 };
 
 PER_CONTEXT(xr_contexts, context_array, 1);
@@ -71,7 +73,8 @@ PER_CONTEXT(xr_qps, qp_array, 1);
 PER_CONTEXT(xr_keys, key_array, 1);
 PER_CONTEXT(xr_recv_queues, recv_queue_array, 1);
 PER_CONTEXT(xr_memory, segment, MAX_SEGMENTS);
-PER_CONTEXT(xr_inboxes, inbox, 1);
+PER_CONTEXT(xr_inboxes, inbox_array, 1);
+PER_CONTEXT(xr_doorbells, doorbell, 1);
 
 static __always_inline void *element(void *map, __u32 index)
 {

@@ -2,7 +2,7 @@
 /* Keys, and the device memory behind them. */
 #pragma once
 
-#include "packet.h"
+#include "copy.h"
 
 static __always_inline struct key *key_record(const struct packet *p, __u32 key)
 {
@@ -13,7 +13,7 @@ static __always_inline struct key *key_record(const struct packet *p, __u32 key)
  * Checks that a key grants rights to length bytes at address, and notes where
  * they are. Returns the fault, if any.
  */
-STAGE check_key(struct packet *p NONNULL, __u32 key, __u64 address, __u32 length, __u32 rights)
+STEP check_key(struct packet *p, __u32 key, __u64 address, __u32 length, __u32 rights)
 {
 	const struct key *k = key_record(p, key);
 	__u64 offset;
@@ -100,33 +100,40 @@ static __always_inline __u64 *target_word(const struct packet *p, __u64 offset)
 	return page ? (__u64 *)(page->bytes + (address & (PAGE_BYTES - 8))) : NULL;
 }
 
-enum {
-	SHORT_COPY = 256
-};
-
-/*
- * Places a short payload a word at a time, which takes less than calling a helper.
- * The last store holds the last byte, and no earlier one does.
- */
-STEP place_short(struct packet *p)
+/* Returns the target, if a short copy of length bytes there stays within one page. */
+static __always_inline __u8 *short_target(const struct packet *p, __u32 length)
 {
-	__u64 length = p->h.payload_length, offset = p->plan.target % PAGE_BYTES;
-	const __u8 *from = payload(p);
+	__u64 offset = p->plan.target % PAGE_BYTES;
 	struct page_bytes *page;
-	__u8 *to;
 
 	barrier_var(offset);
-	barrier_var(length);
-	if (length < 8 || length > SHORT_COPY || offset > PAGE_BYTES - SHORT_COPY ||
+	if (length > SHORT_COPY || offset > PAGE_BYTES - SHORT_COPY ||
 	    !(page = page_at(p->to.slot, p->plan.target)))
+		return NULL;
+	return page->bytes + offset;
+}
+
+/* The last store holds the last byte, and no earlier one does. */
+STEP place_short(struct packet *p)
+{
+	__u64 length = AT_MOST(p->h.payload_length, SHORT_COPY);
+	__u8 *to = short_target(p, p->h.payload_length);
+	const __u8 *from = payload(p);
+
+	if (!to)
 		return STOP;
-	to = page->bytes + offset;
+	if (length < 8) {
+		for (__u64 at = 0; at < length; at++) {
+			order_stores(&p->fence);
+			WRITE_ONCE(to[at], from[at]);
+		}
+		return GO_ON;
+	}
 	length -= 8;
 	barrier_var(length);
 	for (__u64 at = 0; at < length; at += 8)
 		WRITE_ONCE(*(__u64 *)(to + at), *(const __u64 *)(from + at));
-	if (!stores_are_ordered)
-		full_barrier(&p->fence);
+	order_stores(&p->fence);
 	WRITE_ONCE(*(__u64 *)(to + length), *(const __u64 *)(from + length));
 	return GO_ON;
 }
@@ -151,8 +158,7 @@ STAGE place_payload(struct packet *p NONNULL)
 	if (body == length)
 		return GO_ON;
 
-	if (!stores_are_ordered)
-		full_barrier(&p->fence);
+	order_stores(&p->fence);
 	if (length - body == 1)
 		return place_part(p, body, 1) ? GO_ON : STOP;
 	word = target_word(p, body);
@@ -174,8 +180,14 @@ STAGE fetch_part(struct packet *p NONNULL, __u32 at, __u32 from, __u32 length)
 
 static __always_inline bool fetch(struct packet *p, __u32 at, __u32 length)
 {
-	__u32 done = fetch_part(p, at, 0, length);
+	const __u8 *from = short_target(p, length);
+	__u32 done;
 
+	if (from && length % 4 == 0) {
+		copy_words(p->reply.bytes + at, from, length);
+		return true;
+	}
+	done = fetch_part(p, at, 0, length);
 	return done == length || done + fetch_part(p, at, done, length - done) == length;
 }
 

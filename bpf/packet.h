@@ -76,15 +76,21 @@ struct block {
 	__u8 bytes[BLOCK_LEN];
 } __attribute__((aligned(8)));
 
+struct grh {
+	__u32 words[GRH_LEN / 4];
+};
+
 /* What holds for every packet of a frame. */
 struct envelope {
+	/* 0 until someone asks. */
 	__u64 arrived_at;
 	struct gid source, dest;
 	/* The slot of the application that delivered it, if local. */
 	__u32 caller;
-	__u32 length;
-	/* Where the next packet of a bundle starts. */
-	__u32 cursor;
+	/* Of the datagram, and of the frame as it now is. */
+	__u32 length, frame_length;
+	/* Where the next packet of a bundle starts, and how many bytes are left there. */
+	__u32 cursor, left;
 	__u32 bundled;
 	/* Only if congested: the VLAN ID above the MAC address. */
 	__u64 sender;
@@ -123,15 +129,28 @@ struct plan {
 	__u64 target;
 	/* The PD in which keys count. */
 	__u32 pd;
-	__u32 claim_queue;
 	/* Earlier operations wait in the inbox, so this one must too. */
 	__u8 behind;
 	__u8 needs_library;
 	/* The library's copy cannot fail, and nothing can look before it is done. */
 	__u8 may_ack_early;
 	__u8 claims_receive;
-	__u8 holds_srq_lock;
 	__u8 invalidates;
+	/* The library gets the record. */
+	__u8 reported;
+};
+
+struct opened_inbox {
+	__u64 fill;
+	__u32 wake_reasons;
+	__u32 open;
+};
+
+/* The last address that xr_addresses was found to hold. */
+struct known_address {
+	__u64 version;
+	struct gid gid;
+	struct address address;
 };
 
 struct packet {
@@ -152,7 +171,10 @@ struct packet {
 	/* How many frames the QP of this request, and that of the last, had sent. */
 	__u64 receiver_has_sent, receiver_had_sent;
 
+	struct known_address known;
+
 	struct envelope envelope;
+	struct opened_inbox inbox;
 	struct headers h;
 	struct addressee to;
 	struct plan plan;
@@ -174,6 +196,15 @@ MAP(xr_workspace, PERCPU_ARRAY, __u32, struct packet, 1);
 		bounded;                                                                           \
 	})
 
+/* Lets a loop go on. The verifier then checks its body once, and the kernel bounds it. */
+static __always_inline bool may_loop(void)
+{
+	asm volatile goto("may_goto %l[spent]" :: ::spent);
+	return true;
+spent:
+	return false;
+}
+
 static __always_inline bool lock(struct packet *p, __u32 *word)
 {
 	if (try_lock(word) || (!p->envelope.impatient && wait_for_lock(word)))
@@ -185,6 +216,13 @@ static __always_inline bool lock(struct packet *p, __u32 *word)
 static __always_inline __u64 now(const struct device *device)
 {
 	return device->frozen_clock ?: bpf_ktime_get_ns();
+}
+
+static __always_inline __u64 arrival_time(struct packet *p)
+{
+	if (!p->envelope.arrived_at)
+		p->envelope.arrived_at = bpf_ktime_get_ns();
+	return p->envelope.arrived_at;
 }
 
 static __always_inline __u16 be16(const __u8 *at)

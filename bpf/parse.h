@@ -2,7 +2,7 @@
 /* From a frame's bytes to its fields. */
 #pragma once
 
-#include "packet.h"
+#include "copy.h"
 
 enum {
 	ETHERTYPE_IPV4 = 0x0800,
@@ -50,15 +50,37 @@ static __always_inline __u32 find_roce(struct xdp_md *ctx, __u32 *vlan)
 	return udp + UDP_LEN <= end && be16(udp + 2) == ROCE_PORT ? offset : 0;
 }
 
+static __always_inline __u32 claimed_length(const __u8 *ip)
+{
+	return ip[0] >> 4 == 6 ? IPV6_LEN + be16(ip + 4) : be16(ip + 2);
+}
+
+/* Copies a short datagram that lies in one piece, and returns the bytes there, or else 0. */
+static __always_inline __u64 load_short(struct xdp_md *ctx, struct packet *p, __u32 offset)
+{
+	const __u8 *ip = (__u8 *)(long)ctx->data + offset, *end = (void *)(long)ctx->data_end;
+	__u64 length = end - ip;
+
+	if (length > SHORT_COPY ||
+	    !copy_words_within(p->datagram, ip, length & ~3, SHORT_COPY, ip, end, true))
+		return 0;
+	return claimed_length(p->datagram) <= length ? length : 0;
+}
+
 /* Copies the datagram into the workspace, fragments and all, and reads its addresses. */
 STEP load_datagram(struct xdp_md *ctx, struct packet *p, __u32 offset)
 {
 	struct envelope *e = &p->envelope;
 	const __u8 *ip = p->datagram;
-	__u64 length = AT_MOST(bpf_xdp_get_buff_len(ctx) - offset, MAX_DATAGRAM);
+	__u64 length = load_short(ctx, p, offset);
 
-	if (!length || bpf_xdp_load_bytes(ctx, offset, p->datagram, length))
-		return STOP;
+	e->frame_length = offset + length;
+	if (!length) {
+		e->frame_length = bpf_xdp_get_buff_len(ctx);
+		length = AT_MOST(e->frame_length - offset, MAX_DATAGRAM);
+		if (!length || bpf_xdp_load_bytes(ctx, offset, p->datagram, length))
+			return STOP;
+	}
 	e->length = length;
 	e->ipv6 = ip[0] >> 4 == 6;
 	if (e->ipv6) {
@@ -75,15 +97,30 @@ STEP load_datagram(struct xdp_md *ctx, struct packet *p, __u32 offset)
 	return GO_ON;
 }
 
-/* Priority-tagged frames, and those whose tag the driver took, count as untagged. */
-static __always_inline bool addressed_to_us(const struct envelope *e, __u32 vlan)
+static __always_inline bool same_gid(const struct gid *a, const struct gid *b)
 {
+	const __u32 *x = (const __u32 *)a, *y = (const __u32 *)b;
+
+	return !((x[0] ^ y[0]) | (x[1] ^ y[1]) | (x[2] ^ y[2]) | (x[3] ^ y[3]));
+}
+
+/* Priority-tagged frames, and those whose tag the driver took, count as untagged. */
+static __always_inline bool addressed_to_us(struct packet *p, const struct device *device,
+					    __u32 vlan)
+{
+	const struct gid *dest = &p->envelope.dest;
+	__u64 version = READ_ONCE(device->addresses_version);
 	const struct address *address;
 
-	if (e->multicast)
-		return bpf_map_lookup_elem(&xr_groups, &e->dest);
-	address = bpf_map_lookup_elem(&xr_addresses, &e->dest);
-	return address && (!vlan || vlan == address->vlan);
+	if (p->envelope.multicast)
+		return bpf_map_lookup_elem(&xr_groups, dest);
+	if (p->known.version != version || !same_gid(&p->known.gid, dest)) {
+		full_barrier(&p->fence);
+		if (!(address = bpf_map_lookup_elem(&xr_addresses, dest)))
+			return false;
+		p->known = (struct known_address){version, *dest, *address};
+	}
+	return !vlan || vlan == p->known.address.vlan;
 }
 
 static __always_inline __u32 bth_offset(bool ipv6)
@@ -96,15 +133,13 @@ STEP check_envelope(struct packet *p)
 {
 	struct envelope *e = &p->envelope;
 	const __u8 *ip = p->datagram;
-	__u32 length, udp_length;
+	__u32 length = claimed_length(ip), udp_length;
 
 	if (e->ipv6) {
-		length = IPV6_LEN + be16(ip + 4);
 		udp_length = IPV6_LEN + be16(ip + IPV6_LEN + 4);
 	} else {
 		if (ip[0] != 0x45 || be16(ip + 6) & IPV4_MORE_FRAGMENTS || ipv4_sum(ip) != 0xffff)
 			return DROP(bad_ip_header);
-		length = be16(ip + 2);
 		udp_length = IPV4_LEN + be16(ip + IPV4_LEN + 4);
 	}
 	if (length != udp_length || length > e->length || length % 4 ||
@@ -147,7 +182,7 @@ static __always_inline void parse_extensions(struct headers *h, const __u8 *bth)
 }
 
 /* Reads the packet of length bytes, from BTH through pad, at offset in the datagram. */
-STAGE parse_transport(struct packet *p NONNULL, __u32 offset, __u32 length)
+STEP parse_transport(struct packet *p, __u32 offset, __u32 length)
 {
 	const __u8 *bth = p->datagram + AT_MOST(offset, LAST_OFFSET);
 	const struct opcode *row = (const struct opcode *)&opcodes[bth[0]];
@@ -156,7 +191,8 @@ STAGE parse_transport(struct packet *p NONNULL, __u32 offset, __u32 length)
 
 	barrier_var(row);
 	/* The previous packet on this CPU may have been another context's. */
-	*h = (struct headers){.op = *row};
+	__builtin_memset(h, 0, sizeof(*h));
+	h->op = *row;
 	h->opcode = bth[0];
 	h->flags = bth[1];
 	h->pkey = be16(bth + 2);
@@ -184,31 +220,38 @@ enum {
 /* Starts on the packets of the bundle whose own header has just been parsed. */
 static __always_inline int open_bundle(struct packet *p)
 {
-	p->envelope.cursor = p->h.payload_at;
 	if (!p->h.payload_length || p->h.payload_length % 4)
 		return DROP(bad_length);
-	return p->h.psn == BUNDLE_VERSION ? GO_ON : DROP(bad_version);
+	if (p->h.psn != BUNDLE_VERSION)
+		return DROP(bad_version);
+	p->envelope.cursor = p->h.payload_at;
+	p->envelope.left = p->h.payload_length;
+	return GO_ON;
 }
 
-/*
- * Reads the next packet of a bundle. It has its length where the destination QP
- * would be, and must be of the QP's service and travel the bundle's way.
- */
-STEP next_in_bundle(struct packet *p, __u32 service, bool responses)
+/* Takes the next packet off a bundle, and returns its length or else 0. */
+static __always_inline __u32 take_bundled(struct packet *p, __u32 *at)
 {
-	__u32 at = p->envelope.cursor, left = p->envelope.length - ICRC_LEN - at, length;
-	__u8 operation;
+	struct envelope *e = &p->envelope;
+	/* The length is where the destination QP would be. */
+	__u32 length = be32(p->datagram + AT_MOST(e->cursor, MAX_DATAGRAM) + 4);
 
-	if (!left)
-		return STOP;
-	length = be32(p->datagram + AT_MOST(at, MAX_DATAGRAM) + 4);
-	if (p->envelope.bundled++ == MAX_BUNDLE_PACKETS || length < BTH_LEN || length > left ||
-	    length % 4)
-		return DROP(bad_length);
-	p->envelope.cursor += length;
-	if (parse_transport(p, at, length))
-		return STOP;
-	operation = p->h.op.operation;
+	if (e->bundled++ == MAX_BUNDLE_PACKETS || length < BTH_LEN || length > e->left ||
+	    length % 4) {
+		COUNT(drop_bad_length);
+		return 0;
+	}
+	*at = e->cursor;
+	e->cursor += length;
+	e->left -= length;
+	return length;
+}
+
+/* A bundled packet must be of the QP's service, and travel the bundle's way. */
+static __always_inline int check_bundled(struct packet *p, __u32 service, bool responses)
+{
+	__u8 operation = p->h.op.operation;
+
 	if (p->h.opcode >> 5 != service ||
 	    (responses ? operation != OP_RESPONSE : operation >= OP_REQUEST_BUNDLE))
 		return DROP(wrong_service);

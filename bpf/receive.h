@@ -2,6 +2,7 @@
 /* Claiming posted receives. */
 #pragma once
 
+#include "inbox.h"
 #include "memory.h"
 
 enum {
@@ -20,60 +21,50 @@ static __always_inline struct recv_queue *recv_queue(const struct packet *p, __u
 }
 
 /*
- * Makes p->next hold a receive from its receive_queue. The queue itself changes
- * only in finish_claim, and an SRQ stays locked until then.
+ * Makes p->next hold a receive from its receive_queue, which only finish_claim
+ * takes off it. For an SRQ, the inbox's lock keeps other QPs out until then.
  */
-STAGE claim_receive(struct packet *p NONNULL)
+STEP claim_receive(struct packet *p)
 {
 	struct recv_queue *queue = recv_queue(p, p->next.receive_queue);
+	struct page_bytes *page;
 	__u32 posted, index;
-	__u64 ring;
+	__u64 ring, at;
 
 	/* UC keeps the receive of a message that it abandoned. */
 	if (p->next.holds_receive)
 		return CLAIMED;
 	if (!queue)
 		return NOTHING_POSTED;
-	p->plan.claim_queue = p->next.receive_queue;
-	if (queue->shared) {
-		if (!lock(p, &queue->lock)) {
-			COUNT(drop_lock_busy);
-			return CLAIM_DROPPED;
-		}
-		p->plan.holds_srq_lock = true;
-	}
-	posted = READ_ONCE(queue->posted);
+	if (queue->shared && open_inbox(p))
+		return CLAIM_DROPPED;
+	index = queue->claimed;
+	posted = queue->known_posted;
+	if ((__s32)(posted - index) <= 0)
+		queue->known_posted = posted = READ_ONCE(queue->posted);
 	LOAD_AFTER(posted, queue);
 	ring = READ_ONCE(queue->ring);
-	index = queue->claimed;
 	if (index == posted || !ring)
 		return NOTHING_POSTED;
 
 	index &= (1u << (ring & RING_ORDER)) - 1;
-	if (!copy_in_page(p->to.slot, (ring & ~(__u64)RING_ORDER) + index * sizeof(struct receive),
-			  &p->next.receive, sizeof(struct receive), sizeof(struct receive),
-			  false)) {
+	at = ring + index * sizeof(struct receive);
+	if (!(page = page_at(p->to.slot, at))) {
 		COUNT(drop_bad_state);
 		return CLAIM_DROPPED;
 	}
+	p->next.receive = *(struct receive *)(page->bytes + (at & (PAGE_BYTES - 1 - RING_ORDER)));
 	p->next.holds_receive = true;
 	p->plan.claims_receive = true;
 	return CLAIMED;
 }
 
-/* Takes the receive off its queue if the packet was committed, and unlocks the queue. */
-STEP finish_claim(struct packet *p, bool committed)
+static __always_inline void finish_claim(struct packet *p)
 {
-	struct recv_queue *queue = recv_queue(p, p->plan.claim_queue);
+	struct recv_queue *queue = recv_queue(p, p->next.receive_queue);
 
-	if (!queue)
-		return 0;
-	if (committed && p->plan.claims_receive)
+	if (queue)
 		WRITE_ONCE(queue->claimed, queue->claimed + 1);
-	if (p->plan.holds_srq_lock)
-		unlock(&queue->lock);
-	p->plan.claims_receive = p->plan.holds_srq_lock = false;
-	return 0;
 }
 
 /* Checks that length more bytes fit the held receive. Returns the fault, if any. */

@@ -58,8 +58,6 @@ enum flag {
 	FLAG_COMPLETES = 1 << 3,
 	FLAG_SOLICITED = 1 << 4,
 	FLAG_CONGESTED = 1 << 5,
-	/* XDP is in the middle of a bundle. */
-	FLAG_MORE_IN_FRAME = 1 << 6,
 };
 
 struct record {
@@ -86,6 +84,8 @@ struct record {
 	__u32 source_qpn;
 	__u32 recv_queue;
 	__u32 recv_slot;
+	__u32 payload_length;
+	__u32 unused;
 
 	__u8 opcode;
 	__u8 action;

@@ -43,20 +43,26 @@ static __always_inline __u32 link_length(const struct path *path)
  * Grows the frame to hold the reply. This can fail, so it comes before any
  * change of state. A small frame has little tail room, so the head grows too.
  */
-STAGE make_room(struct xdp_md *ctx, struct packet *p NONNULL, const struct qp *qp NONNULL)
+STEP make_room(struct xdp_md *ctx, struct packet *p, const struct qp *qp)
 {
 	int growth, head;
 
 	if (!p->envelope.may_reply || p->to.by_former_path || (p->reply_length && !p->reply_yields))
 		return STOP;
 	p->reply_path = *reply_path(p, qp);
-	growth = link_length(&p->reply_path) + reply_length(p) - bpf_xdp_get_buff_len(ctx);
-	if (growth <= 0 || !bpf_xdp_adjust_tail(ctx, growth))
+	growth = link_length(&p->reply_path) + reply_length(p) - p->envelope.frame_length;
+	if (growth <= 0)
 		return GO_ON;
-	head = growth < USABLE_HEADROOM ? growth : USABLE_HEADROOM;
-	if (bpf_xdp_adjust_head(ctx, -head))
-		return STOP;
-	return bpf_xdp_adjust_tail(ctx, growth - head) ? STOP : GO_ON;
+	if (bpf_xdp_adjust_tail(ctx, growth)) {
+		head = growth < USABLE_HEADROOM ? growth : USABLE_HEADROOM;
+		if (bpf_xdp_adjust_head(ctx, -head))
+			return STOP;
+		p->envelope.frame_length += head;
+		if (bpf_xdp_adjust_tail(ctx, growth -= head))
+			return STOP;
+	}
+	p->envelope.frame_length += growth;
+	return GO_ON;
 }
 
 static __always_inline void put_network(struct packet *p, __u32 length, bool ipv6)
@@ -111,18 +117,33 @@ STAGE build_reply(struct packet *p NONNULL, const struct qp *qp NONNULL)
 	return GO_ON;
 }
 
+/* Writes a reply whose frame is in one piece. */
+static __always_inline bool store_short(struct xdp_md *ctx, struct packet *p, __u64 link,
+					__u64 length)
+{
+	__u8 *frame = (void *)(long)ctx->data, *end = (void *)(long)ctx->data_end;
+
+	if (frame + ETH_LEN + VLAN_LEN > end)
+		return false;
+	/* Without a tag, the datagram overwrites the last four bytes. */
+	__builtin_memcpy((__u16 *)frame, (const __u16 *)p->reply_path.link, ETH_LEN + VLAN_LEN);
+	frame += link;
+	return copy_words_within(frame, p->reply.bytes, length, BLOCK_LEN, frame, end, true);
+}
+
 /* Writes the reply over the frame, and returns the frame's verdict. */
 STEP send_reply(struct xdp_md *ctx, struct packet *p)
 {
 	__u64 link = link_length(&p->reply_path), length = AT_MOST(p->reply_length, BLOCK_LEN);
 	struct counters *counters = element(&xr_counters, 0);
-	int excess = bpf_xdp_get_buff_len(ctx) - link - length;
+	int excess = p->envelope.frame_length - link - length;
 
 	if (!length || !counters || (excess && bpf_xdp_adjust_tail(ctx, -excess)))
 		return XDP_DROP;
 	append_icrc(&p->reply, length - ICRC_LEN, p->envelope.ipv6);
-	if (bpf_xdp_store_bytes(ctx, 0, p->reply_path.link, link) ||
-	    bpf_xdp_store_bytes(ctx, link, p->reply.bytes, length))
+	if (!store_short(ctx, p, link, length) &&
+	    (bpf_xdp_store_bytes(ctx, 0, p->reply_path.link, link) ||
+	     bpf_xdp_store_bytes(ctx, link, p->reply.bytes, length)))
 		return XDP_DROP;
 	counters->answered_in_xdp++;
 	counters->tx_packets++;

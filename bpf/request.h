@@ -82,7 +82,7 @@ STEP check_write(struct packet *p)
 }
 
 /* Also checks a duplicate, which reads memory again. */
-STAGE check_read(struct packet *p NONNULL)
+STEP check_read(struct packet *p)
 {
 	const struct headers *h = &p->h;
 	int fault;

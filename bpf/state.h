@@ -68,11 +68,13 @@ struct recv_queue {
 	__u32 shared;
 	__u32 pd;
 	__u32 xrc_domain;
-	__u32 posted;
-	/* XDP writes the rest. */
+	/* XDP writes these two, and looks at posted only when it has claimed all it knows of. */
 	__u32 claimed;
-	__u32 lock;
-	__u64 unused[4];
+	__u32 known_posted;
+	__u32 unused[9];
+
+	__u32 posted;
+	__u32 unused_after_posted[15];
 };
 
 /* The headers of the frames that a QP sends, which also say whom it hears. */
@@ -149,7 +151,6 @@ struct responder {
 
 	__u64 packets;
 	__u64 bytes;
-	__u64 arrived_at;
 	__u64 congestion_reported_at;
 };
 
@@ -204,7 +205,7 @@ struct qp {
 
 	/* Only XDP takes the lock. */
 	__u32 lock;
-	__u32 unused_after_lock[11];
+	__u32 unused_after_lock[13];
 	struct responder responder;
 
 	/* The newest atomics. XDP sets the PSN, plus 1; whoever executes sets the result. */
@@ -223,6 +224,31 @@ enum wake {
 	WAKE_ON_ANY = 1 << 1,
 };
 
+/*
+ * Positions count bytes and never wrap. An entry starts at its position modulo
+ * INBOX_BYTES, and is never split. Each group of fields has a cache line.
+ */
+struct inbox {
+	/* Only XDP uses these. The lock also guards the context's SRQs. */
+	__u64 head;
+	__u64 known_released;
+	__u32 lock;
+	__u32 unused_after_lock[11];
+
+	/* Entries lie before published. None lies before start, which skips the ring's cold part.
+	 */
+	__u64 published;
+	__u64 start;
+	__u64 unused_after_start[6];
+
+	/* The library has finished with all before released. */
+	__u64 released;
+	__u32 wake;
+	__u32 unused_after_wake[13];
+
+	__u8 ring[INBOX_BYTES + MAX_ENTRY];
+};
+
 /* Odd while a CPU handles a request, so that the library can wait it out. */
 struct cpu_phase {
 	__u64 count;
@@ -230,10 +256,9 @@ struct cpu_phase {
 };
 
 struct context {
-	__u32 wake;
 	/* The agent sets this to have the library show XDP what it sends. */
 	__u32 capturing;
-	__u32 unused[14];
+	__u32 unused[15];
 	struct cpu_phase phases[MAX_CPUS];
 	struct library_counters counters;
 };

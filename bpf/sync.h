@@ -28,6 +28,12 @@ static __always_inline void full_barrier(__u32 *any)
 	__sync_lock_test_and_set(any, 0);
 }
 
+static __always_inline void order_stores(__u32 *any)
+{
+	if (!stores_are_ordered)
+		full_barrier(any);
+}
+
 /* Mapped arrays cannot hold a bpf_spin_lock. Success is a full barrier. */
 static __always_inline bool try_lock(__u32 *word)
 {

@@ -36,6 +36,7 @@ DESCRIBE(enum, routing);
 DESCRIBE(enum, wake);
 DESCRIBE(struct, captured);
 DESCRIBE(struct, context);
+DESCRIBE(struct, inbox);
 DESCRIBE(struct, key);
 DESCRIBE(struct, page_bytes);
 DESCRIBE(struct, qp);
@@ -52,7 +53,7 @@ STEP handle_frame(struct xdp_md *ctx, struct packet *p, __u32 offset, __u32 vlan
 
 	if (!device || !counters || load_datagram(ctx, p, offset))
 		return XDP_PASS;
-	if (!addressed_to_us(e, vlan)) {
+	if (!addressed_to_us(p, device, vlan)) {
 		/* This is how the library shows what it sends to the network. */
 		if (device->capturing && e->local)
 			capture(ctx, p, true);
@@ -69,7 +70,7 @@ STEP handle_frame(struct xdp_md *ctx, struct packet *p, __u32 offset, __u32 vlan
 		e->sender = (__u64)vlan << 48;
 		bpf_xdp_load_bytes(ctx, MAC_LEN, &e->sender, MAC_LEN);
 	}
-	e->arrived_at = now(device);
+	e->arrived_at = device->frozen_clock;
 	e->may_reply = e->local || device->replies;
 
 	p->reply_length = 0;
@@ -94,7 +95,7 @@ static __always_inline int receive_frame(struct xdp_md *ctx, bool local, __u32 c
 	if (!offset || !(p = element(&xr_workspace, 0)))
 		return XDP_PASS;
 	p->envelope.impatient = false;
-	p->envelope.bundled = 0;
+	p->envelope.bundled = p->envelope.left = 0;
 	p->envelope.local = local;
 	p->envelope.caller = caller;
 	return handle_frame(ctx, p, offset, vlan);

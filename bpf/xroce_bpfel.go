@@ -60,9 +60,8 @@ type XDPCaptured struct {
 
 type XDPContext struct {
 	_         structs.HostLayout
-	Wake      uint32
 	Capturing uint32
-	Unused    [14]uint32
+	Unused    [15]uint32
 	Phases    [1024]struct {
 		_      structs.HostLayout
 		Count  uint64
@@ -114,12 +113,13 @@ type XDPCounters struct {
 }
 
 type XDPDevice struct {
-	_             structs.HostLayout
-	LayoutVersion uint32
-	Replies       uint32
-	FrozenClock   uint64
-	LinkSpeed     uint32
-	Capturing     uint32
+	_                structs.HostLayout
+	LayoutVersion    uint32
+	Replies          uint32
+	FrozenClock      uint64
+	LinkSpeed        uint32
+	Capturing        uint32
+	AddressesVersion uint64
 }
 
 type XDPExtension uint32
@@ -156,7 +156,6 @@ const (
 	XDPFlagFLAG_COMPLETES       XDPFlag = 8
 	XDPFlagFLAG_SOLICITED       XDPFlag = 16
 	XDPFlagFLAG_CONGESTED       XDPFlag = 32
-	XDPFlagFLAG_MORE_IN_FRAME   XDPFlag = 64
 )
 
 type XDPGid struct {
@@ -168,6 +167,21 @@ type XDPGroup struct {
 	_     structs.HostLayout
 	Count uint32
 	Qpns  [64]uint32
+}
+
+type XDPInbox struct {
+	_                structs.HostLayout
+	Head             uint64
+	KnownReleased    uint64
+	Lock             uint32
+	UnusedAfterLock  [11]uint32
+	Published        uint64
+	Start            uint64
+	UnusedAfterStart [6]uint64
+	Released         uint64
+	Wake             uint32
+	UnusedAfterWake  [13]uint32
+	Ring             [4198592]uint8
 }
 
 type XDPKey struct {
@@ -205,7 +219,7 @@ type XDPLibraryCounters struct {
 type XDPLimit uint32
 
 const (
-	XDPLimitLAYOUT_VERSION     XDPLimit = 1
+	XDPLimitLAYOUT_VERSION     XDPLimit = 2
 	XDPLimitQP_INDEX_BITS      XDPLimit = 14
 	XDPLimitMAX_QPS            XDPLimit = 16384
 	XDPLimitMAX_CONTEXTS       XDPLimit = 1023
@@ -218,6 +232,9 @@ const (
 	XDPLimitPAGE_BYTES         XDPLimit = 2097152
 	XDPLimitMAX_SEGMENTS       XDPLimit = 64
 	XDPLimitINBOX_BYTES        XDPLimit = 4194304
+	XDPLimitENTRY_ALIGN        XDPLimit = 64
+	XDPLimitMAX_ENTRY          XDPLimit = 4288
+	XDPLimitDOORBELL_BYTES     XDPLimit = 65536
 	XDPLimitMAX_ADDRESSES      XDPLimit = 1024
 	XDPLimitMAX_GROUPS         XDPLimit = 1024
 	XDPLimitMAX_GROUP_MEMBERS  XDPLimit = 64
@@ -314,7 +331,7 @@ type XDPQp struct {
 	Unused          uint32
 	Paths           [2]XDPPath
 	Lock            uint32
-	UnusedAfterLock [11]uint32
+	UnusedAfterLock [13]uint32
 	Responder       XDPResponder
 	ReplayPsns      [16]uint32
 	ReplayResults   [16]uint64
@@ -378,6 +395,8 @@ type XDPRecord struct {
 	SourceQpn     uint32
 	RecvQueue     uint32
 	RecvSlot      uint32
+	PayloadLength uint32
+	Unused        uint32
 	Opcode        uint8
 	Action        uint8
 	Reply         uint8
@@ -389,15 +408,16 @@ type XDPRecord struct {
 }
 
 type XDPRecvQueue struct {
-	_         structs.HostLayout
-	Ring      uint64
-	Shared    uint32
-	Pd        uint32
-	XrcDomain uint32
-	Posted    uint32
-	Claimed   uint32
-	Lock      uint32
-	Unused    [4]uint64
+	_                 structs.HostLayout
+	Ring              uint64
+	Shared            uint32
+	Pd                uint32
+	XrcDomain         uint32
+	Claimed           uint32
+	KnownPosted       uint32
+	Unused            [9]uint32
+	Posted            uint32
+	UnusedAfterPosted [15]uint32
 }
 
 type XDPReply uint32
@@ -435,7 +455,6 @@ type XDPResponder struct {
 	RunLength            uint32
 	Packets              uint64
 	Bytes                uint64
-	ArrivedAt            uint64
 	CongestionReportedAt uint64
 }
 
@@ -469,6 +488,7 @@ const (
 	XDPMapXrContexts           = "xr_contexts"
 	XDPMapXrCounters           = "xr_counters"
 	XDPMapXrDevice             = "xr_device"
+	XDPMapXrDoorbells          = "xr_doorbells"
 	XDPMapXrEarly              = "xr_early"
 	XDPMapXrEnded              = "xr_ended"
 	XDPMapXrGroups             = "xr_groups"
@@ -492,6 +512,7 @@ const (
 	XDPVarDescribedExtension   = "described_extension"
 	XDPVarDescribedFault       = "described_fault"
 	XDPVarDescribedFlag        = "described_flag"
+	XDPVarDescribedInbox       = "described_inbox"
 	XDPVarDescribedKey         = "described_key"
 	XDPVarDescribedLimit       = "described_limit"
 	XDPVarDescribedNotice      = "described_notice"
@@ -563,6 +584,7 @@ type XDPMapSpecs struct {
 	XrContexts   *ebpf.MapSpec `ebpf:"xr_contexts"`
 	XrCounters   *ebpf.MapSpec `ebpf:"xr_counters"`
 	XrDevice     *ebpf.MapSpec `ebpf:"xr_device"`
+	XrDoorbells  *ebpf.MapSpec `ebpf:"xr_doorbells"`
 	XrEarly      *ebpf.MapSpec `ebpf:"xr_early"`
 	XrEnded      *ebpf.MapSpec `ebpf:"xr_ended"`
 	XrGroups     *ebpf.MapSpec `ebpf:"xr_groups"`
@@ -590,6 +612,7 @@ type XDPVariableSpecs struct {
 	DescribedExtension   *ebpf.VariableSpec `ebpf:"described_extension"`
 	DescribedFault       *ebpf.VariableSpec `ebpf:"described_fault"`
 	DescribedFlag        *ebpf.VariableSpec `ebpf:"described_flag"`
+	DescribedInbox       *ebpf.VariableSpec `ebpf:"described_inbox"`
 	DescribedKey         *ebpf.VariableSpec `ebpf:"described_key"`
 	DescribedLimit       *ebpf.VariableSpec `ebpf:"described_limit"`
 	DescribedNotice      *ebpf.VariableSpec `ebpf:"described_notice"`
@@ -631,6 +654,7 @@ type XDPMaps struct {
 	XrContexts   *ebpf.Map `ebpf:"xr_contexts"`
 	XrCounters   *ebpf.Map `ebpf:"xr_counters"`
 	XrDevice     *ebpf.Map `ebpf:"xr_device"`
+	XrDoorbells  *ebpf.Map `ebpf:"xr_doorbells"`
 	XrEarly      *ebpf.Map `ebpf:"xr_early"`
 	XrEnded      *ebpf.Map `ebpf:"xr_ended"`
 	XrGroups     *ebpf.Map `ebpf:"xr_groups"`
@@ -652,6 +676,7 @@ func (m *XDPMaps) Close() error {
 		m.XrContexts,
 		m.XrCounters,
 		m.XrDevice,
+		m.XrDoorbells,
 		m.XrEarly,
 		m.XrEnded,
 		m.XrGroups,
@@ -680,6 +705,7 @@ type XDPVariables struct {
 	DescribedExtension   *ebpf.Variable `ebpf:"described_extension"`
 	DescribedFault       *ebpf.Variable `ebpf:"described_fault"`
 	DescribedFlag        *ebpf.Variable `ebpf:"described_flag"`
+	DescribedInbox       *ebpf.Variable `ebpf:"described_inbox"`
 	DescribedKey         *ebpf.Variable `ebpf:"described_key"`
 	DescribedLimit       *ebpf.Variable `ebpf:"described_limit"`
 	DescribedNotice      *ebpf.Variable `ebpf:"described_notice"`

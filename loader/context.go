@@ -66,6 +66,7 @@ func (c *Context) places() []place {
 		at(o.XrRecvQueues, s.XrRecvQueues, "recvqs"),
 		c.segmentPlace(0, maps.FirstSegmentSize),
 		at(o.XrInboxes, s.XrInboxes, "inbox"),
+		at(o.XrDoorbells, s.XrDoorbells, "bell"),
 	}
 }
 

@@ -40,6 +40,7 @@ func Load() (*Device, error) {
 		return nil, err
 	}
 	d.settings.LayoutVersion, d.settings.LinkSpeed = uint32(maps.LayoutVersion), defaultLinkSpeed
+	d.settings.AddressesVersion = 1
 	// Every context maps the pauses, and only XDP may write them.
 	if err := errors.Join(d.objects.XrPauses.Freeze(), d.SetReplies(true)); err != nil {
 		return nil, errors.Join(err, d.Close())
@@ -131,12 +132,17 @@ func (d *Device) AddAddress(addr netip.Addr, vlan wire.VLAN) error {
 	if err := d.objects.XrAddresses.Put(gid(addr), bpf.XDPAddress{Vlan: uint32(vlan)}); err != nil {
 		return fmt.Errorf("add address %s (the limit is %d): %w", addr, maps.MaxAddresses, err)
 	}
-	return nil
+	return d.addressesChanged()
 }
 
 // RemoveAddress undoes AddAddress.
 func (d *Device) RemoveAddress(addr netip.Addr) error {
-	return remove(d.objects.XrAddresses, addr)
+	return errors.Join(remove(d.objects.XrAddresses, addr), d.addressesChanged())
+}
+
+// addressesChanged makes each CPU forget the address that it last looked up.
+func (d *Device) addressesChanged() error {
+	return d.change(func(s *bpf.XDPDevice) { s.AddressesVersion++ })
 }
 
 // SetGroup replaces the QPs that receive a multicast group. With none, XDP

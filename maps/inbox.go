@@ -5,49 +5,60 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"golang.org/x/sys/unix"
+	"github.com/xroce/xroce/bpf"
 )
 
-// Inbox reads the ring buffer from XDP in place, where cilium/ebpf's reader
-// would copy each entry and make a system call whenever the ring is empty.
-// It is not safe for concurrent use.
+// Inbox reads the ring from XDP in place. It is not safe for concurrent use.
 type Inbox struct {
-	consumer *atomic.Uint64 // written by Release
-	producer *atomic.Uint64 // written by the kernel, as it reserves
-	ring     []byte
-	file     *os.File
-	next     uint64
+	shared *bpf.XDPInbox
+	next   uint64
 }
 
-const recordSize = uint64(unsafe.Sizeof(Record{}))
-
-// FD returns a descriptor that epoll reports when XDP asks for a wake-up.
-func (in *Inbox) FD() int { return int(in.file.Fd()) }
+const (
+	recordSize = uint64(unsafe.Sizeof(Record{}))
+	entryAlign = uint64(bpf.XDPLimitENTRY_ALIGN)
+)
 
 // End returns the position after the newest entry, to give to Next.
-func (in *Inbox) End() uint64 { return in.producer.Load() }
+func (in *Inbox) End() uint64 {
+	end := atomic.LoadUint64(&in.shared.Published)
+	in.next = max(in.next, atomic.LoadUint64(&in.shared.Start))
+	return end
+}
 
 // Empty reports whether every entry has been read.
-func (in *Inbox) Empty() bool { return in.next == in.End() }
+func (in *Inbox) Empty() bool { return in.next >= atomic.LoadUint64(&in.shared.Published) }
 
 // Next returns the oldest unread entry before end, or nil. Record and payload
-// are read-only, and valid until Release.
+// are valid until Release.
 func (in *Inbox) Next(end uint64) (*Record, []byte) {
-	for in.next < end {
-		entry := in.ring[in.next%uint64(InboxSize):]
-		header := atomic.LoadUint32((*uint32)(unsafe.Pointer(&entry[0])))
-		if header&unix.BPF_RINGBUF_BUSY_BIT != 0 {
-			continue // XDP is filling it on another CPU, and cannot be preempted
-		}
-		size := unix.BPF_RINGBUF_HDR_SZ + uint64(header&^unix.BPF_RINGBUF_DISCARD_BIT)
-		in.next += (size + 7) &^ 7
-		if header&unix.BPF_RINGBUF_DISCARD_BIT == 0 {
-			body := entry[unix.BPF_RINGBUF_HDR_SZ:size]
-			return (*Record)(unsafe.Pointer(&body[0])), body[recordSize:]
-		}
+	if in.next >= end {
+		return nil, nil
 	}
-	return nil, nil
+	entry := in.shared.Ring[in.next%uint64(InboxSize):]
+	record := (*Record)(unsafe.Pointer(&entry[0]))
+	size := recordSize + uint64(record.PayloadLength)
+	in.next += (size + entryAlign - 1) &^ (entryAlign - 1)
+	return record, entry[recordSize:size]
 }
 
 // Release gives the space of all entries read so far back to XDP.
-func (in *Inbox) Release() { in.consumer.Store(in.next) }
+func (in *Inbox) Release() { atomic.StoreUint64(&in.shared.Released, in.next) }
+
+// Wake returns which records would ring the doorbell. XDP clears it as it rings.
+func (in *Inbox) Wake() uint32 { return atomic.LoadUint32(&in.shared.Wake) }
+
+// SetWake holds for every record that Empty does not see afterwards.
+func (in *Inbox) SetWake(reasons uint32) { atomic.StoreUint32(&in.shared.Wake, reasons) }
+
+// Doorbell is a BPF ring buffer, by which XDP wakes a thread that waits for the inbox.
+type Doorbell struct {
+	consumer, producer *atomic.Uint64
+	file               *os.File
+}
+
+// FD returns a descriptor that epoll reports once the doorbell has rung.
+func (d *Doorbell) FD() int { return int(d.file.Fd()) }
+
+// Answer forgets that it has rung.
+func (d *Doorbell) Answer() { d.consumer.Store(d.producer.Load()) }

@@ -12,7 +12,7 @@ import (
 
 // The shared records.
 type (
-	// Context holds the wake word, the CPUs' phases and the library's counters.
+	// Context holds the CPUs' phases and the library's counters.
 	Context = bpf.XDPContext
 	// Counters are what the library counts.
 	Counters = bpf.XDPLibraryCounters

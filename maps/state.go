@@ -11,21 +11,23 @@ import (
 
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
+
+	"github.com/xroce/xroce/bpf"
 )
 
 // Files are the descriptors of one context's maps. Memory is segment 0.
 type Files struct {
-	Context, QPs, Keys, RecvQueues, Memory, Inbox *os.File
+	Context, QPs, Keys, RecvQueues, Memory, Inbox, Doorbell *os.File
 	// Pauses is the device's, and read-only.
 	Pauses *os.File
 }
 
 // FileCount is the length of Files.List.
-const FileCount = 7
+const FileCount = 8
 
 // List returns the files in the order that FilesFrom expects.
 func (f Files) List() []*os.File {
-	return []*os.File{f.Context, f.QPs, f.Keys, f.RecvQueues, f.Memory, f.Inbox, f.Pauses}
+	return []*os.File{f.Context, f.QPs, f.Keys, f.RecvQueues, f.Memory, f.Inbox, f.Doorbell, f.Pauses}
 }
 
 // FilesFrom is the inverse of List.
@@ -33,7 +35,7 @@ func FilesFrom(list []*os.File) (Files, error) {
 	if len(list) != FileCount {
 		return Files{}, fmt.Errorf("a context has %d maps, not %d", FileCount, len(list))
 	}
-	return Files{list[0], list[1], list[2], list[3], list[4], list[5], list[6]}, nil
+	return Files{list[0], list[1], list[2], list[3], list[4], list[5], list[6], list[7]}, nil
 }
 
 // Close closes every file.
@@ -54,6 +56,7 @@ type State struct {
 	Keys       []Key
 	RecvQueues []RecvQueue
 	Inbox      Inbox
+	Doorbell   Doorbell
 	Pauses     *Pauses
 
 	files        Files
@@ -85,30 +88,26 @@ func Open(slot Slot, files Files) (*State, error) {
 	s.Keys = records[Key](shared, files.Keys, MaxKeys)
 	s.RecvQueues = records[RecvQueue](shared, files.RecvQueues, MaxQPs+MaxSRQs)
 	s.firstSegment = shared(files.Memory, FirstSegmentSize)
-	consumer := shared(files.Inbox, page)
-	// The kernel maps the ring twice over, so that no entry wraps.
-	producer := mmap(files.Inbox, page, page+2*InboxSize, unix.PROT_READ)
+	inboxes := records[bpf.XDPInbox](shared, files.Inbox, 1)
+	consumer := shared(files.Doorbell, page)
+	producer := mmap(files.Doorbell, page, page, unix.PROT_READ)
 	pauses := mmap(files.Pauses, 0, page, unix.PROT_READ)
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("map the state shared with XDP: %w", err), s.Close())
 	}
 	s.Context, s.Pauses = &contexts[0], (*Pauses)(unsafe.Pointer(&pauses[0]))
-	// Under some hypervisors the first touch of each page takes 20 µs, mapped or not.
-	for at := 0; at < page+InboxSize; at += page {
-		atomic.LoadUint32((*uint32)(unsafe.Pointer(&producer[at])))
-	}
-	s.Inbox = Inbox{
+	s.Inbox = Inbox{shared: &inboxes[0]}
+	s.Doorbell = Doorbell{
 		consumer: (*atomic.Uint64)(unsafe.Pointer(&consumer[0])),
 		producer: (*atomic.Uint64)(unsafe.Pointer(&producer[0])),
-		ring:     producer[page:],
-		file:     files.Inbox,
+		file:     files.Doorbell,
 	}
 	return s, nil
 }
 
 const readWrite = unix.PROT_READ | unix.PROT_WRITE
 
-func records[T Context | QP | Key | RecvQueue](mmap func(*os.File, int) []byte, file *os.File, n int) []T {
+func records[T Context | QP | Key | RecvQueue | bpf.XDPInbox](mmap func(*os.File, int) []byte, file *os.File, n int) []T {
 	var record T
 	b := mmap(file, n*int(unsafe.Sizeof(record)))
 	if b == nil {

@@ -49,7 +49,7 @@ const (
 	ReceiveInvalid   = uint32(bpf.XDPReceiveKindRECEIVE_INVALID)
 )
 
-// Bits of Context.Wake.
+// Bits of Inbox.Wake.
 const (
 	WakeOnWork = uint32(bpf.XDPWakeWAKE_ON_WORK)
 	WakeOnAny  = uint32(bpf.XDPWakeWAKE_ON_ANY)
@@ -81,7 +81,6 @@ const (
 	FlagDuplicate     = uint8(bpf.XDPFlagFLAG_DUPLICATE)
 	FlagCompletes     = uint8(bpf.XDPFlagFLAG_COMPLETES)
 	FlagSolicited     = uint8(bpf.XDPFlagFLAG_SOLICITED)
-	FlagMoreInFrame   = uint8(bpf.XDPFlagFLAG_MORE_IN_FRAME)
 	FlagCongested     = uint8(bpf.XDPFlagFLAG_CONGESTED)
 )
 

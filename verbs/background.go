@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -45,7 +44,6 @@ type background struct {
 	// sleepers are the CQs that are armed or waited on.
 	sleepers             map[*CQ]struct{}
 	lastPost, lastServed mono.Time
-	lookAgainAt          mono.Time
 	drained              uint64
 }
 
@@ -70,15 +68,9 @@ func (d *Device) rest(now mono.Time) {
 			wake = 0
 		}
 	}
-	// XDP saw the old word for whatever it had reserved before this store.
+	// XDP saw the old word for whatever it had published before this store.
 	if d.setWake(wake) && wake != 0 && !d.state.Inbox.Empty() {
 		d.pass(now)
-		// That may have taken a record for which XDP cleared the word, and epoll
-		// drops a wake-up that finds the inbox empty.
-		if d.setWake(wake) && !d.state.Inbox.Empty() {
-			d.setTimer(now)
-			return
-		}
 	}
 
 	if !attended {
@@ -95,18 +87,17 @@ func (d *Device) rest(now mono.Time) {
 }
 
 func (d *Device) setWake(wake uint32) (changed bool) {
-	word := &d.state.Context.Wake
-	if atomic.LoadUint32(word) == wake {
+	if d.state.Inbox.Wake() == wake {
 		return false
 	}
-	atomic.StoreUint32(word, wake)
+	d.state.Inbox.SetWake(wake)
 	return true
 }
 
 // hush stops the ACKs that a caller is about to draw from waking anyone. On a
 // veth they arrive before sending returns, and rest finds them.
 func (d *Device) hush() {
-	if atomic.LoadUint32(&d.state.Context.Wake)&maps.WakeOnAny != 0 {
+	if d.state.Inbox.Wake()&maps.WakeOnAny != 0 {
 		d.setWake(0)
 	}
 }
@@ -128,8 +119,8 @@ func (d *Device) startBackground() (err error) {
 	if d.timer, err = unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_CLOEXEC); err != nil {
 		return errors.Join(fmt.Errorf("create a timer: %w", err), unix.Close(d.epoll))
 	}
-	for _, fd := range []int{d.timer, d.state.Inbox.FD()} {
-		// Edge-triggered: records that a poller is about to take must wake nobody.
+	for _, fd := range []int{d.timer, d.state.Doorbell.FD()} {
+		// Edge-triggered, so that the timer need not be read.
 		event := unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLET}
 		if err := unix.EpollCtl(d.epoll, unix.EPOLL_CTL_ADD, fd, &event); err != nil {
 			return errors.Join(fmt.Errorf("watch the inbox: %w", err), unix.Close(d.timer), unix.Close(d.epoll))
@@ -165,6 +156,7 @@ func (d *Device) runBackground() {
 		if d.enter() != nil {
 			return
 		}
+		d.state.Doorbell.Answer()
 		d.counters.Wakeups++
 		if !d.serve() {
 			return

@@ -106,7 +106,7 @@ func (cq *CQ) Poll(out []Completion) (int, error) {
 func (cq *CQ) poll(out []Completion) (n int, err error) {
 	d := cq.dev
 	now := d.now()
-	d.pollPass(now)
+	d.pass(now)
 	n = min(len(out), cq.count)
 	for i := range n {
 		entry := &cq.ring[cq.index(i)]

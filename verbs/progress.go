@@ -3,11 +3,9 @@ package verbs
 import (
 	"cmp"
 	"container/heap"
-	"time"
 
 	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/requester"
-	"github.com/xroce/xroce/maps"
 )
 
 // Progress does what XDP has left for the library, once, without blocking. No
@@ -18,7 +16,7 @@ func (d *Device) Progress() {
 		return
 	}
 	now := d.now()
-	d.pollPass(now)
+	d.pass(now)
 	d.notePoll(now, true)
 	d.rest(now)
 	d.mu.Unlock()
@@ -34,17 +32,6 @@ func (d *Device) pass(now mono.Time) {
 	d.transmit(now)
 }
 
-// A poller that follows XDP record by record takes the inbox's cache lines from it
-// each time, and halves its speed. So in the middle of a bundle it lets XDP get ahead.
-const bundleHeadStart, smallPayload = 4 * time.Microsecond, 1024
-
-// pollPass is pass for a caller that will come back if it finds nothing.
-func (d *Device) pollPass(now mono.Time) {
-	if now >= d.lookAgainAt || !d.attended || len(d.sleepers) > 0 || d.clock != nil {
-		d.pass(now)
-	}
-}
-
 // releaseEvery is how many inbox entries are read before XDP gets their space back.
 const releaseEvery = 32
 
@@ -58,9 +45,6 @@ func (d *Device) drain(now mono.Time) {
 	for record, payload := inbox.Next(end); record != nil; record, payload = inbox.Next(end) {
 		if qp := d.qps.entries[record.Qp]; qp != nil && qp.generation == record.Generation {
 			qp.handle(record, payload, now)
-		}
-		if d.lookAgainAt = 0; record.Flags&maps.FlagMoreInFrame != 0 && len(payload) < smallPayload {
-			d.lookAgainAt = now.Add(bundleHeadStart)
 		}
 		if d.drained++; d.drained%releaseEvery == 0 {
 			inbox.Release()

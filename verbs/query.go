@@ -7,11 +7,10 @@ type QPInfo struct {
 	Attr
 	// Draining is set in SendQueueDrain until the last message has completed.
 	Draining bool
-	// LastRequest is when the newest request arrived, in nanoseconds of
-	// CLOCK_MONOTONIC, or 0 if none has.
-	LastRequest int64
-	RoundTrip   time.Duration
-	Resends     uint64
+	// Requests counts the request packets that the QP has accepted.
+	Requests  uint64
+	RoundTrip time.Duration
+	Resends   uint64
 	// RateLimit is what SetRateLimit set.
 	RateLimit Rate
 	// CongestionReports counts the CE marks that XDP passed on.
@@ -35,7 +34,7 @@ func (qp *QP) Query() (QPInfo, error) {
 	}
 	info.CurrentState = info.State
 	if qp.attr.State >= ReadyToReceive {
-		info.RecvPSN, info.LastRequest = PSN(qp.shared.Responder.ExpectedPsn), int64(qp.shared.Responder.ArrivedAt)
+		info.RecvPSN, info.Requests = PSN(qp.shared.Responder.ExpectedPsn), qp.shared.Responder.Packets
 	}
 	if qp.sending() {
 		info.SendPSN = qp.requester.NextPSN()

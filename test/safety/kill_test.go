@@ -98,7 +98,7 @@ func restart(t *testing.T, times int) {
 
 // wantNoMapsBut requires that XDP can reach the maps of only one context.
 func wantNoMapsBut(t *testing.T, host *testenv.Host, slot maps.Slot) {
-	for _, name := range []string{"xr_contexts", "xr_qps", "xr_keys", "xr_recv_queues", "xr_memory", "xr_inboxes"} {
+	for _, name := range []string{"xr_contexts", "xr_qps", "xr_keys", "xr_recv_queues", "xr_memory", "xr_inboxes", "xr_doorbells"} {
 		outer := deviceMap(t, host, name)
 		var index, id uint32
 		entries := outer.Iterate()

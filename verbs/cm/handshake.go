@@ -215,7 +215,7 @@ func (id *ID) confirmByData() {
 	if id.state != accepted || id.qp == nil {
 		return
 	}
-	if info, err := id.qp.Query(); err == nil && info.LastRequest != 0 {
+	if info, err := id.qp.Query(); err == nil && info.Requests > 0 {
 		_ = id.tell(cmcore.Command{Op: cmcore.Establish}) // a lost agent makes an event of its own
 	}
 }

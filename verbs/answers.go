@@ -124,7 +124,8 @@ func (qp *QP) sendAnswer(t *turn, a *answer.Answer, b bundling) (done bool) {
 	if length < a.Length {
 		position &^= wire.Last
 	}
-	h := qp.header(a.Operation, position, a.PSN)
+	var h wire.Header
+	qp.address(&h, a.Operation, position, a.PSN)
 	h.Syndrome, h.MSN, h.Original = a.Syndrome, a.MSN, a.Original
 	if a.Operation == wire.SelectiveAck {
 		b.room = 0

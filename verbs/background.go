@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -26,6 +27,8 @@ const (
 	busyGap, passiveAfter = 2 * time.Millisecond, 10 * time.Millisecond
 	minLinger, maxLinger  = 50 * time.Microsecond, time.Millisecond
 	lingerPasses          = 16
+	// lockRetry is how long the background goroutine leaves the holder of the lock alone.
+	lockRetry = 50 * time.Microsecond
 	// backgroundSlice is the shortest that the scheduler allows.
 	backgroundSlice = 100 * time.Microsecond
 )
@@ -36,6 +39,8 @@ type background struct {
 	epoll, timer int
 	stopped      chan struct{}
 	timerAt      mono.Time
+	// shutOut is set while the goroutine has been woken, and cannot get the lock.
+	shutOut atomic.Bool
 
 	lastPoll, attendedSince mono.Time
 	// attended is set while the program polls in a loop, and expecting while its
@@ -45,13 +50,17 @@ type background struct {
 	sleepers             map[*CQ]struct{}
 	lastPost, lastServed mono.Time
 	drained              uint64
+	// serving is set while the background goroutine has the lock.
+	serving      atomic.Bool
+	anticipation anticipation
 }
 
+// notePoll follows a poll that began at now.
 func (d *Device) notePoll(now mono.Time, expecting bool) {
 	if !d.attended && now.Sub(d.lastPoll) < pollGap {
 		d.attended, d.attendedSince = true, now
 	}
-	d.lastPoll, d.expecting = now, expecting
+	d.lastPoll, d.expecting = d.latest, expecting
 }
 
 // rest arranges for the next pass to happen, whatever the caller does next.
@@ -59,6 +68,10 @@ func (d *Device) rest(now mono.Time) {
 	if d.clock != nil {
 		d.clock.WakeAt(d.nextDue())
 		return
+	}
+	if d.shutOut.Load() {
+		d.shutOut.Store(false)
+		d.timerAt = mono.Never // it may have fired
 	}
 	attended := d.attended && len(d.sleepers) == 0
 	wake := maps.WakeOnWork | maps.WakeOnAny
@@ -150,26 +163,45 @@ func (d *Device) runBackground() {
 		attr.Runtime = uint64(backgroundSlice)
 		_ = unix.SchedSetAttr(0, attr, 0) // without it, wake-ups are only slower
 	}
+	_ = unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(lockRetry), 0, 0, 0) // cannot fail
 	var events [2]unix.EpollEvent
 	for {
 		_, _ = unix.EpollWait(d.epoll, events[:], -1) // a signal only costs a pass
-		if d.enter() != nil {
-			return
-		}
 		d.state.Doorbell.Answer()
-		d.counters.Wakeups++
-		if !d.serve() {
+		if !d.takeOver() {
+			continue
+		}
+		if d.closed {
+			d.mu.Unlock()
 			return
 		}
-		d.mu.Unlock()
+		d.counters.Wakeups++
+		d.serve()
 	}
 }
 
-// serve works until there is nothing to do, or a poller is back. It lets go of
-// the lock between passes, and returns false, without it, if the device closes.
-func (d *Device) serve() bool {
+// takeOver takes the lock, unless a caller that holds it rests first, which leaves
+// nothing to take over. Waiting for the lock would have the runtime pass this thread
+// and the caller's between several others.
+func (d *Device) takeOver() bool {
+	if d.mu.TryLock() {
+		return true
+	}
+	pause := unix.NsecToTimespec(int64(lockRetry))
+	for d.shutOut.Store(true); d.shutOut.Load(); _ = unix.Nanosleep(&pause, nil) {
+		if d.mu.TryLock() {
+			return true
+		}
+	}
+	return false
+}
+
+// serve works until there is nothing to do, or a caller is back. It lets go of the
+// lock between passes, and returns without it.
+func (d *Device) serve() {
 	var lingerUntil mono.Time
-	for {
+	alone := runtime.GOMAXPROCS(0) == 1
+	for d.serving.Store(true); !d.closed; d.serving.Store(true) {
 		now, before := d.now(), d.drained
 		if now >= d.timerAt {
 			d.timerAt = mono.Never
@@ -188,14 +220,31 @@ func (d *Device) serve() bool {
 		}
 		if d.attended || now >= lingerUntil && d.nextDue() > now {
 			d.rest(now)
-			return true
+			break
 		}
-		d.mu.Unlock()
-		if runtime.GOMAXPROCS(0) == 1 {
+		d.handBack()
+		if alone {
 			runtime.Gosched()
 		}
-		if d.enter() != nil {
-			return false
+		if !d.takeOver() {
+			return
 		}
 	}
+	d.handBack()
+}
+
+func (d *Device) handBack() {
+	d.serving.Store(false)
+	d.mu.Unlock()
+}
+
+// outwaitSpins is about as long as it takes to send a few frames.
+const outwaitSpins = 20000
+
+// lock is for a caller that has found the lock taken. The background goroutine has
+// mostly just delivered what the caller is reacting to, and is sending the ACK.
+func (d *Device) lock() {
+	for spins := 0; spins < outwaitSpins && d.serving.Load(); spins++ {
+	}
+	d.mu.Lock()
 }

@@ -107,7 +107,9 @@ func (cq *CQ) poll(out []Completion) (n int, err error) {
 	d := cq.dev
 	now := d.now()
 	d.pass(now)
-	n = min(len(out), cq.count)
+	if cq.count > 0 && !cq.holdsBack(now) {
+		n = min(len(out), cq.count)
+	}
 	for i := range n {
 		entry := &cq.ring[cq.index(i)]
 		out[i] = entry.Completion
@@ -175,7 +177,7 @@ func (cq *CQ) index(i int) int {
 	return i
 }
 
-// add returns a new entry for the caller to fill, or nil if there is no room,
+// add returns an entry of the QP for the caller to fill, or nil if there is no room,
 // which is fatal to the QP. Errors count as solicited.
 func (cq *CQ) add(qp *QP, solicited bool) *cqEntry {
 	if cq.armed && (solicited || !cq.solicitedOnly) {
@@ -186,7 +188,10 @@ func (cq *CQ) add(qp *QP, solicited bool) *cqEntry {
 	cq.wakeWaiter()
 	if cq.count < len(cq.ring) && !cq.overflowed {
 		cq.count++
-		return &cq.ring[cq.index(cq.count-1)]
+		entry := &cq.ring[cq.index(cq.count-1)]
+		entry.Completion = Completion{}
+		entry.QPN = qp.number
+		return entry
 	}
 	if !cq.overflowed {
 		cq.overflowed = true

@@ -31,6 +31,8 @@ type Device struct {
 	counters *maps.Counters
 	port     driver.Port
 	portMTU  MTU
+	// latest is the newest reading of the clock.
+	latest mono.Time
 
 	qps        table[QP]
 	srqs       table[SRQ]
@@ -111,7 +113,9 @@ func (d *Device) release() error {
 
 // enter takes the lock, unless the device is closed.
 func (d *Device) enter() error {
-	d.mu.Lock()
+	if !d.mu.TryLock() {
+		d.lock()
+	}
 	if d.closed {
 		d.mu.Unlock()
 		return ErrClosed
@@ -141,9 +145,11 @@ func (d *Device) leave() {
 
 func (d *Device) now() mono.Time {
 	if d.clock != nil {
-		return d.clock.Now()
+		d.latest = d.clock.Now()
+	} else {
+		d.latest = mono.Now()
 	}
-	return mono.Now()
+	return d.latest
 }
 
 // Name returns the name of the interface.

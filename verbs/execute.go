@@ -28,6 +28,9 @@ func (qp *QP) handle(record *maps.Record, payload []byte, now mono.Time) {
 	}
 	if record.Flags&maps.FlagCompletes != 0 {
 		qp.completeReceive(record, payload, status)
+	} else if record.Action == maps.ActionWrite && wire.Opcode(record.Opcode).Layout().Has(wire.Last) {
+		d := qp.dev
+		d.anticipation.noteWrite(now.Sub(d.lastPost), now.Sub(mono.Time(record.ArrivedAt)), d.serving.Load())
 	}
 	if record.Flags&maps.FlagQueued != 0 {
 		qp.executed++

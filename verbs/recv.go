@@ -102,13 +102,13 @@ func (q *recvQueue) add(wr *RecvWR) error {
 	q.free = q.free[:len(q.free)-1]
 	r.id, r.status = wr.ID, Success
 
-	entry := maps.Receive{Length: length, Slot: slot, Kind: maps.ReceiveScattered}
+	entry := &q.ring[int(q.posted)&(len(q.ring)-1)]
+	entry.Length, entry.Slot, entry.Kind = length, slot, maps.ReceiveScattered
 	if len(r.buffers) == 1 {
 		entry.Kind, entry.Address, entry.Key = maps.ReceiveSingle, r.buffers[0].Addr, uint32(r.buffers[0].Key)
 	} else if !q.pd.usable(r.buffers, LocalWrite) {
 		entry.Kind = maps.ReceiveInvalid
 	}
-	q.ring[int(q.posted)&(len(q.ring)-1)] = entry
 	q.posted++
 	return nil
 }
@@ -171,7 +171,7 @@ func (qp *QP) finishReceive(q *recvQueue, slot uint32, status Status, solicited 
 	if q.srq == nil {
 		entry.receiver = qp
 	}
-	entry.Completion = Completion{ID: r.id, Op: Recv, Status: status, QPN: qp.number}
+	entry.ID, entry.Op, entry.Status = r.id, Recv, status
 	return &entry.Completion
 }
 

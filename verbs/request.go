@@ -55,7 +55,7 @@ func (qp *QP) sendRequests(now mono.Time) (frames int) {
 			break
 		}
 	}
-	if r.EndBurst(now, qp.dev.inFlight >= flightBudget/2) {
+	if r.EndBurst(now, qp.dev.inFlight-qp.charged >= flightBudget/2) {
 		t.askForAck()
 	}
 	t.close()
@@ -76,22 +76,17 @@ func (qp *QP) readBurst(share, allowance int) int {
 	return burst
 }
 
-// header returns what all of the QP's packets have in common.
-func (qp *QP) header(operation wire.Operation, traits wire.Trait, psn PSN) wire.Header {
-	return wire.Header{
-		Opcode:  wire.OpcodeFor(qp.service, operation, traits),
-		MigReq:  qp.attr.Migration == Migrated,
-		PKey:    qp.pkey,
-		DestQPN: qp.attr.PeerQPN,
-		PSN:     psn,
-	}
+// address fills in what all of the QP's packets have in common.
+func (qp *QP) address(h *wire.Header, operation wire.Operation, traits wire.Trait, psn PSN) {
+	h.Opcode, h.PSN = wire.OpcodeFor(qp.service, operation, traits), psn
+	h.MigReq, h.PKey, h.DestQPN = qp.attr.Migration == Migrated, qp.pkey, qp.attr.PeerQPN
 }
 
 // sendAsk sends an empty WRITE with a PSN that the peer has already had. It is not
 // executed, and like any duplicate it draws an ACK of all that has arrived.
 func (qp *QP) sendAsk(t *turn, psn PSN) {
-	h := qp.header(wire.Write, wire.Only, psn)
-	h.AckReq = true
+	h := wire.Header{AckReq: true}
+	qp.address(&h, wire.Write, wire.Only, psn)
 	t.reserve(qp.path(), &h, 0, bundling{})
 	t.commit(h.Opcode, 0)
 }
@@ -104,7 +99,8 @@ func (qp *QP) sendRequest(t *turn, packet *requester.Packet, b bundling, now mon
 	if last {
 		traits |= kind.lastTraits
 	}
-	h := qp.header(kind.operation, traits, packet.PSN)
+	var h wire.Header
+	qp.address(&h, kind.operation, traits, packet.PSN)
 	fetches := kind.operation >= wire.Read
 	h.AckReq = fetches
 	h.Solicited = last && kind.needsReceive && s.flags&Solicited != 0
@@ -257,9 +253,8 @@ func (qp *QP) completeSend(slot requester.Slot, status Status) {
 		return
 	}
 	if c := qp.config.SendCQ.add(qp, status != Success); c != nil {
-		c.Completion = Completion{ID: s.id, Op: s.op, Status: status, Len: int(s.length), QPN: qp.number}
-		c.Time = int64(max(qp.lastAnswer, qp.dev.lastPoll))
-		c.sender = qp
+		c.ID, c.Op, c.Status, c.Len = s.id, s.op, status, int(s.length)
+		c.Time, c.sender = int64(max(qp.lastAnswer, qp.dev.lastPoll)), qp
 		qp.unpolled++
 	}
 }

@@ -54,6 +54,7 @@ func (qp *QP) PostSend(wrs ...SendWR) (n int, err error) {
 	}
 	now := d.now()
 	d.lastPost = now
+	d.anticipation.endRound(now)
 	if len(wrs) > qp.sendRoom() {
 		d.drain(now)
 		d.flushFailed()
@@ -70,6 +71,11 @@ func (qp *QP) PostSend(wrs ...SendWR) (n int, err error) {
 	}
 	d.hush()
 	d.transmit(now)
+	if d.attended {
+		// A run of posts between two polls is no absence.
+		d.pass(now)
+		d.lastPoll = d.latest
+	}
 	d.rest(now)
 	d.mu.Unlock()
 	return n, err

@@ -11,7 +11,7 @@ import (
 // stops, an empty duplicate asks.
 const (
 	quickSuccession = 100 * time.Microsecond
-	maxUnasked      = 16
+	maxUnasked      = 16 // or a quarter of the window
 	askDelay        = time.Millisecond
 	// With a shorter ACK timeout, the wait to ask could use it up.
 	minLazyTimeout = 8 * askDelay
@@ -35,9 +35,9 @@ func (r *Requester) EndBurst(now mono.Time, crowded bool) (ask bool) {
 		return false
 	}
 	wasAsking := r.asked > r.unacked
-	ask = crowded || r.resent || r.awaited > r.asked || r.Backlogged() ||
+	ask = crowded || r.resent || r.awaited > r.asked || r.Backlogged() && (r.window < Window || !r.Ready()) ||
 		now.Sub(r.lastBurst) > quickSuccession || r.Timeout > 0 && r.Timeout < minLazyTimeout ||
-		int(r.next-r.asked) >= min(maxUnasked, r.window) || r.Queued() >= len(r.queue)/4
+		int(r.next-r.asked) >= min(max(maxUnasked, r.window/4), r.window, len(r.queue)/4)
 	// A hole's ACK says nothing of the newest packets, unless it was one of them.
 	if ask && r.burstEnd > r.asked {
 		r.asked = r.burstEnd

@@ -204,7 +204,9 @@ func (r *Requester) NextSlot() Slot { return r.slot(r.tail) }
 // Post queues work. Queued must be less than Slots.
 func (r *Requester) Post(w Work) {
 	e := r.at(r.tail)
-	*e = entry{Work: w, first: r.posted, receives: r.receives}
+	// Field by field: a whole struct would be copied by wide loads of narrow stores, which stall.
+	e.Operation, e.Order, e.NeedsReceive, e.Unsignaled, e.Length = w.Operation, w.Order, w.NeedsReceive, w.Unsignaled, w.Length
+	e.first, e.after, e.receives = r.posted, 0, r.receives
 	switch w.Order {
 	case AfterReads:
 		e.after = r.lastFetchEnd
@@ -216,10 +218,10 @@ func (r *Requester) Post(w Work) {
 		r.posted += seq(r.MTU.Packets(w.Length))
 	}
 	e.end = r.posted
-	if w.fetches() {
+	if e.fetches() {
 		r.lastFetchEnd = e.end
 	}
-	if !w.Unsignaled || w.fetches() || w.Order != Unordered {
+	if !w.Unsignaled || e.fetches() || w.Order != Unordered {
 		r.awaited = e.end
 	}
 	if w.NeedsReceive {

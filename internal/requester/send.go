@@ -105,13 +105,8 @@ func (r *Requester) Next(p *Packet, now mono.Time) {
 func (r *Requester) describe(p *Packet, n count, from, span seq) {
 	e := r.at(n)
 	offset := uint32(from-e.first) * uint32(r.MTU)
-	*p = Packet{
-		Slot:   r.slot(n),
-		PSN:    r.psn(from),
-		Offset: offset,
-		Length: min(e.Length-offset, uint32(span)*uint32(r.MTU)),
-		Resend: from < r.sent,
-	}
+	p.Slot, p.PSN, p.Position, p.Resend, p.OnlyAsks = r.slot(n), r.psn(from), 0, from < r.sent, false
+	p.Offset, p.Length = offset, min(e.Length-offset, uint32(span)*uint32(r.MTU))
 	r.burstEnd, r.resent = from+span, r.resent || p.Resend
 	if from == e.first || e.fetches() {
 		p.Position = wire.First

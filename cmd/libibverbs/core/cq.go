@@ -141,7 +141,7 @@ func translateCompletion(wc *C.struct_ibv_wc, c *verbs.Completion) {
 //export corePollCQ
 func corePollCQ(public *C.struct_ibv_cq, room C.int, wcs *C.struct_ibv_wc, count *C.int, time *C.int64_t) C.int {
 	cq, out := behind[verbs.CQ](public), unsafe.Slice(wcs, max(room, 0))
-	var batch [32]verbs.Completion
+	var batch [4]verbs.Completion // most polls find nothing, and clearing more would slow them
 	for {
 		n, err := cq.Poll(batch[:min(len(out), len(batch))])
 		if n == 0 && *count == 0 {

@@ -84,6 +84,7 @@ func coreOpenDevice(device *C.struct_ibv_device, out **C.struct_ibv_context) C.i
 	if err != nil {
 		return loudCode(err)
 	}
+	addProcessorUser()
 	public := expose[C.struct_verbs_context](&context{Device: opened})
 	*public = *contextTemplate
 	public.context.device, public.context.async_fd = device, C.int(opened.Events().FD())

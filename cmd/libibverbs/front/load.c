@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/sendfile.h>
 #include <unistd.h>
@@ -13,6 +14,7 @@
 #include "front.h"
 
 #define CORE_FILE "libxroce-core.so"
+#define RUNTIME_SLACK_NS 4000000UL
 
 uint32_t epoch = 1;
 THREAD_LOCAL uint32_t thread_epoch;
@@ -101,12 +103,16 @@ static void *open_core(void)
  * Go's threads inherit the signal mask and the CPUs of the thread that loads it.
  * They must take none of the program's signals, and must not be confined to a CPU
  * on which it spins. Go also raises the limit on descriptors, which select(2) minds.
+ *
+ * They inherit the timer slack too. Go's monitor takes a thread that is back in the
+ * program for one that is blocked, and would wake every 20 us to look at it.
  */
 static void load_core(void)
 {
 	cpu_set_t cpus, all_cpus;
 	sigset_t signals, all_signals;
 	struct rlimit files;
+	int slack = prctl(PR_GET_TIMERSLACK);
 	bool has_cpus = sched_getaffinity(0, sizeof(cpus), &cpus) == 0;
 
 	memset(&all_cpus, 0xff, sizeof(all_cpus));
@@ -115,9 +121,11 @@ static void load_core(void)
 	getrlimit(RLIMIT_NOFILE, &files);
 	if (has_cpus)
 		sched_setaffinity(0, sizeof(all_cpus), &all_cpus);
+	prctl(PR_SET_TIMERSLACK, RUNTIME_SLACK_NS);
 
 	core = open_core();
 
+	prctl(PR_SET_TIMERSLACK, slack);
 	if (has_cpus)
 		sched_setaffinity(0, sizeof(cpus), &cpus);
 	setrlimit(RLIMIT_NOFILE, &files);

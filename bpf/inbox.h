@@ -15,6 +15,7 @@ enum {
 	INBOX_BACKLOG = INBOX_BYTES / 4,
 	/* This much of the ring stays in the caches and the TLB. */
 	INBOX_HOT_BYTES = 32 << 10,
+	CLAIM_SPAN = 2048,
 };
 
 _Static_assert(sizeof(struct record) + GRH_LEN + MAX_PAYLOAD <= MAX_ENTRY, "an entry must fit");
@@ -87,6 +88,19 @@ STAGE put_grh(const struct packet *p NONNULL, struct grh *grh NONNULL)
 	return 0;
 }
 
+/*
+ * Stores leave the CPU in order, so each record would wait for its cache lines to
+ * come back from the reader. Asked for together, they come together.
+ */
+static __always_inline void claim_lines(struct inbox *inbox, __u64 from)
+{
+	__u8 *span = inbox->ring + (from & (INBOX_BYTES - CLAIM_SPAN));
+
+#pragma unroll
+	for (int at = 0; at < CLAIM_SPAN; at += ENTRY_ALIGN)
+		WRITE_ONCE(span[at], 0);
+}
+
 /* Fills the reserved entry with the record and, if asked, the packet's payload. */
 STEP append_entry(struct packet *p, bool with_payload)
 {
@@ -113,6 +127,9 @@ STEP append_entry(struct packet *p, bool with_payload)
 	*(struct record *)entry = *r;
 	size = (sizeof(*r) + r->payload_length + ENTRY_ALIGN - 1) & -ENTRY_ALIGN;
 	inbox->head += size;
+	if (p->envelope.left && size < CLAIM_SPAN && inbox->head % CLAIM_SPAN < size &&
+	    p->inbox.fill < INBOX_BACKLOG)
+		claim_lines(inbox, inbox->head + CLAIM_SPAN);
 	p->inbox.fill += size;
 	p->inbox.wake_reasons |= wake_reasons(p);
 	return GO_ON;

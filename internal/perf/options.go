@@ -209,7 +209,7 @@ func (o Options) sizesFor(mtu wire.MTU) ([]int, error) {
 
 // signalEvery returns how many work requests make one completion.
 func (o Options) signalEvery(size int) int {
-	every := 100
+	every := 32 // a quarter of the default queue, so that it is refilled before it runs dry
 	switch {
 	case o.Test.Latency && o.Test.fetches():
 		every = 1

@@ -48,7 +48,7 @@ func bindXSK(ifindex, queue int, umem []byte, flags uint16) (*os.File, error) {
 		return nil, fmt.Errorf("a UMEM of %d bytes is too small: frames need %d", len(umem), FrameArea)
 	}
 	return newSocket(unix.AF_XDP, "AF_XDP", func(fd int) error {
-		if err := configureXSK(fd, umem); err != nil {
+		if err := configureXSK(fd, umem, flags&unix.XDP_COPY != 0); err != nil {
 			return err
 		}
 		address := unix.SockaddrXDP{
@@ -63,11 +63,14 @@ func bindXSK(ifindex, queue int, umem []byte, flags uint16) (*os.File, error) {
 	})
 }
 
-func configureXSK(fd int, umem []byte) error {
+func configureXSK(fd int, umem []byte, copies bool) error {
 	region := unix.XDPUmemReg{
 		Addr: uint64(uintptr(unsafe.Pointer(&umem[0]))),
 		Len:  uint64(len(umem)),
 		Size: chunkSize,
+	}
+	if copies {
+		region.Flags = unix.XDP_UMEM_UNALIGNED_CHUNK_FLAG
 	}
 	value := unsafe.String((*byte)(unsafe.Pointer(&region)), unsafe.Sizeof(region))
 	if err := unix.SetsockoptString(fd, unix.SOL_XDP, unix.XDP_UMEM_REG, value); err != nil {

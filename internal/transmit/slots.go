@@ -1,7 +1,8 @@
 package transmit
 
 const (
-	// chunkSize is the most that one descriptor covers. None may span two chunks.
+	// chunkSize is the most that one descriptor covers. For a zero-copy driver, none
+	// may span two chunks.
 	chunkSize = 4096
 	slotSize  = 3 * chunkSize
 	slotCount = 256

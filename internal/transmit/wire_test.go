@@ -266,7 +266,7 @@ func benchmark(b *testing.B, link driver.Link, to net.HardwareAddr, size, batch 
 func BenchmarkLink(b *testing.B) {
 	dropAll := loadProgram(b, asm.Instructions{asm.Mov.Imm(asm.R0, int32(Drop)), asm.Return()})
 	for _, kind := range []string{"xsk", "packet", "local"} {
-		for _, c := range []struct{ size, batch int }{{138, 1}, {138, 32}, {4174, 32}} {
+		for _, c := range []struct{ size, batch int }{{138, 1}, {138, 32}, {4174, 32}, {8290, 32}} {
 			b.Run(fmt.Sprintf("%s/size=%d/batch=%d", kind, c.size, c.batch), func(b *testing.B) {
 				if kind == "local" {
 					benchmark(b, newLocal(b, dropAll), nil, c.size, c.batch)

@@ -14,6 +14,9 @@ import (
 // without XDP_MAX_TX_SKB_BUDGET.
 const smallestBudget = 32
 
+// longestHeaders is what drivers and filters expect to find in one piece.
+const longestHeaders = 128
+
 type xskLink struct {
 	socket *os.File
 	fd     uintptr
@@ -72,12 +75,22 @@ func (l *xskLink) Queue(n int) {
 	start := l.slots.next()
 	end := start + n
 	first := l.queued
-	for boundary := start&^(chunkSize-1) + chunkSize; boundary < end; boundary += chunkSize {
+	for boundary := start + l.firstPiece(start, n); boundary < end; boundary += chunkSize {
 		l.describe(start, boundary, unix.XDP_PKT_CONTD)
 		start = boundary
 	}
 	l.describe(start, end, 0)
 	l.slots.take(uint8(l.queued - first))
+}
+
+// firstPiece returns how much of a frame its first descriptor may cover. In copy
+// mode the kernel allocates and zeroes a page for each later one, and for the first
+// up to twice its length. So the first is as short as it can be.
+func (l *xskLink) firstPiece(start, length int) int {
+	if l.zeroCopy {
+		return chunkSize - start%chunkSize
+	}
+	return max((length-1)%chunkSize+1, longestHeaders)
 }
 
 func (l *xskLink) describe(start, end int, options uint32) {

@@ -4,7 +4,6 @@ import (
 	"time"
 
 	"github.com/xroce/xroce/internal/mono"
-	"github.com/xroce/xroce/internal/wire"
 	"github.com/xroce/xroce/verbs/congestion"
 )
 
@@ -51,9 +50,6 @@ func (h *history) stamp(now mono.Time) mono.Time {
 	h.lastSent = max(now, h.lastSent+1)
 	return h.lastSent
 }
-
-// SentAt returns when the packet with a PSN in flight last left.
-func (r *Requester) SentAt(psn wire.PSN) mono.Time { return r.sentAt[r.unwrap(psn)&(Span-1)] }
 
 // BatchLeft says that the newest burst ended a batch of frames that has only now
 // left. The time that the others took is this host's, and no part of the round trip.

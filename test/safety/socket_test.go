@@ -22,7 +22,7 @@ import (
 // a colon for a call or an exclamation mark for a notice, and its body.
 var scripts = []string{
 	`context
-open:{"Layout":1}
+open:{"Layout":2}
 add segment:{"Segment":1,"Size":2097152}
 add segment:{"Segment":63,"Size":-1}
 remove segment:1
@@ -31,14 +31,14 @@ leave:{"Group":"ff0e::1","QPN":16384}
 close:{}
 add segment:{"Segment":2,"Size":2097152}`,
 	`context
-open:{"Layout":1}
+open:{"Layout":2}
 resolve:{"Local":"192.0.2.2","Peer":"192.0.2.1"}
 resolve:{"Peer":"2001:db8::1"}
 resolve:{"Local":"::ffff:192.0.2.2","Peer":"239.0.0.1"}
 resolve:{}
 suspect!{"Local":"192.0.2.2","Peer":"192.0.2.1"}
 forget!{"Local":"192.0.2.2","Peer":"192.0.2.1","Count":9}
-open:{"Layout":1}`,
+open:{"Layout":2}`,
 	`resume
 resume:{"Slot":1,"Secret":1}`,
 	`admin
@@ -58,8 +58,9 @@ cm tell!{"Op":3,"ID":3,"Local":"192.0.2.2","Peer":"192.0.2.2:7471","Offer":{"QPN
 cm tell!{"Op":4,"ID":2,"Offer":{"QPN":16385}}
 cm call:{"Op":9,"ID":5,"Local":"192.0.2.2","Peer":"192.0.2.1:1","Memo":{}}
 cm call:{"Op":8,"ID":1}`,
-	"\x00\x00\x00\x38" + `{"name":"hello","id":1,"body":{"Version":1,"Kind":"cm"}}` + "\x00\x00\x00\x08" + `{"id":7}`,
-	"\xff\xff\xff\xff",
+	"\x00\x00\x00\x1e" + "\x00\x00\x00\x00\x00\x00\x00\x01\x00\x05" + `hello{"Version":1,"Kind":"cm"}` +
+		"\x00\x00\x00\x00" + "\x00\x00\x00\x00\x00\x00\x00\x07\x03\x00",
+	strings.Repeat("\xff", 14),
 }
 
 // FuzzAgentSocket sends a member's script, and its bare bytes too. The agent must

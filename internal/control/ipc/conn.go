@@ -74,13 +74,15 @@ func New(socket *net.UnixConn, limits Limits) *Conn {
 func (c *Conn) Run() {
 	var writer, calls sync.WaitGroup
 	writer.Go(func() { c.out.drain(c.socket) })
+	in := newReader(c.socket, c.limits)
 	for {
-		m, err := readMessage(c.socket, c.limits)
+		m, err := in.next()
 		if err != nil {
 			break
 		}
 		c.dispatch(c.ctx, m, &calls)
 	}
+	in.close()
 	c.cancel()
 	c.failWaiting()
 	calls.Wait()

@@ -1,39 +1,54 @@
 package ipc
 
 import (
+	"bufio"
 	"encoding/binary"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"net"
 	"os"
 
 	"golang.org/x/sys/unix"
 )
 
-// A message crosses the stream as a 32-bit big-endian length and that much
-// JSON. Its descriptors travel with the first byte.
+// A message crosses the stream as a header, its name, and its body or its error.
+// Its descriptors travel with the first byte.
 type message struct {
 	// Name is the method or notice. A reply has none.
-	Name string `json:"name,omitempty"`
+	Name string
 	// ID pairs a call with its reply. A notice has none.
-	ID    uint64          `json:"id,omitempty"`
-	Body  json.RawMessage `json:"body,omitempty"`
-	Error string          `json:"error,omitempty"`
+	ID uint64
+	// Body is JSON.
+	Body  []byte
+	Error string
 
 	files []*os.File
 }
 
-const headerSize = 4
+// The header is big-endian: 32 bits of length for what follows it, 64 of ID, 8 of
+// flags, and 8 for the length of the name.
+const (
+	headerSize         = 14
+	isError, withFiles = 1, 2
+)
 
 func (m *message) encode() ([]byte, error) {
-	text, err := json.Marshal(m)
-	if err != nil {
-		return nil, err
+	if len(m.Name) > math.MaxUint8 {
+		return nil, fmt.Errorf("the name %q is too long", m.Name)
 	}
-	frame := binary.BigEndian.AppendUint32(make([]byte, 0, headerSize+len(text)), uint32(len(text)))
-	return append(frame, text...), nil
+	text, flags := m.Body, byte(0)
+	if m.Error != "" {
+		text, flags = []byte(m.Error), isError
+	}
+	if len(m.files) > 0 {
+		flags |= withFiles
+	}
+	size := len(m.Name) + len(text)
+	frame := binary.BigEndian.AppendUint32(make([]byte, 0, headerSize+size), uint32(size))
+	frame = append(binary.BigEndian.AppendUint64(frame, m.ID), flags, byte(len(m.Name)))
+	return append(append(frame, m.Name...), text...), nil
 }
 
 func writeFrame(socket *net.UnixConn, frame []byte, files []*os.File) error {
@@ -59,44 +74,82 @@ func writeFrame(socket *net.UnixConn, frame []byte, files []*os.File) error {
 	return err
 }
 
-func readMessage(socket *net.UnixConn, limits Limits) (*message, error) {
-	var header [headerSize]byte
-	var rights []byte // without room for them, the kernel discards descriptors
+// A reader takes as many messages in one system call as have arrived.
+type reader struct {
+	buffer *bufio.Reader
+	limit  int
+	source source
+}
+
+// A source is the stream's bytes, and the descriptors that have come among them.
+type source struct {
+	socket *net.UnixConn
+	// rights is room for descriptors. Without it the kernel discards them.
+	rights  []byte
+	waiting []enclosure
+}
+
+type enclosure struct {
+	files     []*os.File
+	truncated bool
+}
+
+func newReader(socket *net.UnixConn, limits Limits) *reader {
+	r := &reader{limit: limits.Bytes, source: source{socket: socket}}
 	if limits.Files > 0 {
-		rights = make([]byte, unix.CmsgSpace(4*limits.Files))
+		r.source.rights = make([]byte, unix.CmsgSpace(4*limits.Files))
 	}
-	n, rightsLen, flags, _, err := socket.ReadMsgUnix(header[:], rights)
+	r.buffer = bufio.NewReader(&r.source)
+	return r
+}
+
+// Read ends, as the kernel has it, with the first message that has descriptors.
+func (s *source) Read(b []byte) (int, error) {
+	n, rightsLen, flags, _, err := s.socket.ReadMsgUnix(b, s.rights)
 	if err != nil {
+		return 0, err
+	}
+	if truncated := flags&unix.MSG_CTRUNC != 0; s.rights != nil && (rightsLen > 0 || truncated) {
+		files, err := parseRights(s.rights[:rightsLen])
+		s.waiting = append(s.waiting, enclosure{files, truncated})
+		if len(s.waiting) > 2 {
+			err = errors.New("descriptors have come with no message")
+		}
+		return n, err
+	}
+	return n, nil
+}
+
+func (r *reader) next() (*message, error) {
+	var header [headerSize]byte
+	if _, err := io.ReadFull(r.buffer, header[:]); err != nil {
 		return nil, err
 	}
-	m := &message{}
-	if m.files, err = parseRights(rights[:rightsLen]); err == nil {
-		err = m.readRest(socket, header, n, limits.Bytes)
+	size, flags, nameLen := binary.BigEndian.Uint32(header[:]), header[12], header[13]
+	if int64(size) > int64(r.limit) || uint32(nameLen) > size {
+		return nil, fmt.Errorf("a message of %d bytes is cut short, or exceeds the limit of %d", size, r.limit)
 	}
-	if err != nil {
-		CloseFiles(m.files)
+	text := make([]byte, size)
+	if _, err := io.ReadFull(r.buffer, text); err != nil {
 		return nil, err
 	}
-	if flags&unix.MSG_CTRUNC != 0 {
-		m.Error = "this process has too many open files; raise its limit with `ulimit -n`"
+	m := &message{ID: binary.BigEndian.Uint64(header[4:]), Name: string(text[:nameLen]), Body: text[nameLen:]}
+	if flags&isError != 0 {
+		m.Body, m.Error = nil, string(m.Body)
+	}
+	if waiting := r.source.waiting; flags&withFiles != 0 && len(waiting) > 0 {
+		if m.files, r.source.waiting = waiting[0].files, waiting[1:]; waiting[0].truncated {
+			m.Error = "this process has too many open files; raise its limit with `ulimit -n`"
+		}
 	}
 	return m, nil
 }
 
-// readRest finishes a message of which the first n bytes are in header.
-func (m *message) readRest(r io.Reader, header [headerSize]byte, n, limit int) error {
-	if _, err := io.ReadFull(r, header[n:]); err != nil {
-		return err
+// close closes the descriptors that no message has taken.
+func (r *reader) close() {
+	for _, e := range r.source.waiting {
+		CloseFiles(e.files)
 	}
-	size := binary.BigEndian.Uint32(header[:])
-	if int64(size) > int64(limit) {
-		return fmt.Errorf("a message of %d bytes exceeds the limit of %d", size, limit)
-	}
-	text := make([]byte, size)
-	if _, err := io.ReadFull(r, text); err != nil {
-		return err
-	}
-	return json.Unmarshal(text, m)
 }
 
 func parseRights(rights []byte) ([]*os.File, error) {

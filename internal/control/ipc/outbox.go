@@ -10,6 +10,8 @@ import (
 // maxBacklog bounds the bytes that wait for a peer that is not reading.
 const maxBacklog = 4 << 20
 
+const maxWrite = 16 << 10
+
 var errBacklog = errors.New("the other end has stopped reading")
 
 type parcel struct {
@@ -65,7 +67,8 @@ func (o *outbox) put(p *parcel) error {
 	return nil
 }
 
-// take waits for the next parcel. It returns nil once the outbox is closed and empty.
+// take waits for the next parcel, and packs into it those behind that fit one write.
+// It returns nil once the outbox is closed and empty.
 func (o *outbox) take() *parcel {
 	o.mu.Lock()
 	defer o.mu.Unlock()
@@ -75,6 +78,14 @@ func (o *outbox) take() *parcel {
 		}
 		o.changed.Wait()
 	}
+	p := o.pop()
+	for len(o.queue) > 0 && len(o.queue[0].files) == 0 && len(p.frame)+len(o.queue[0].frame) <= maxWrite {
+		p.frame = append(p.frame, o.pop().frame...)
+	}
+	return p
+}
+
+func (o *outbox) pop() *parcel {
 	p := o.queue[0]
 	o.queue[0], o.queue = nil, o.queue[1:]
 	o.bytes -= len(p.frame)

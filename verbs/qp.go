@@ -101,6 +101,7 @@ type QP struct {
 	windows    int
 
 	requester     requester.Requester
+	storage       *storage
 	sends         []send
 	bindings      []Binding
 	unpolled      int
@@ -196,7 +197,8 @@ func (pd *PD) NewQP(config QPConfig) (*QP, error) {
 		firstPSN: PSN(random()) & wire.MaxPSN, requester: requester.New(config.SendDepth), timerAt: mono.Never,
 	}
 	qp.requestLink.qp, qp.answerLink.qp, qp.retireLink.qp = qp, qp, qp
-	qp.makeSendQueue()
+	qp.storage = newStorage(shape{qp.requester.Slots(), config.RecvDepth, config.MaxBuffers, config.MaxInline})
+	qp.sends = qp.storage.sends
 	var ring *block
 	if config.RecvDepth > 0 {
 		var err error
@@ -209,16 +211,6 @@ func (pd *PD) NewQP(config QPConfig) (*QP, error) {
 		return nil, err
 	}
 	return qp, nil
-}
-
-func (qp *QP) makeSendQueue() {
-	slots, buffers, inline := qp.requester.Slots(), qp.config.MaxBuffers, qp.config.MaxInline
-	allBuffers, allInline := make([]Buffer, slots*buffers), make([]byte, slots*inline)
-	qp.sends = make([]send, slots)
-	for i := range qp.sends {
-		qp.sends[i].buffers = allBuffers[i*buffers:][:0:buffers]
-		qp.sends[i].inline = allInline[i*inline:][:0:inline]
-	}
 }
 
 // install gives the QP its number and its shared records.
@@ -239,6 +231,7 @@ func (qp *QP) install(ring *block) (err error) {
 	if ring != nil {
 		qp.recv = &recvQueue{pd: qp.pd, shared: &d.state.RecvQueues[qp.index], maxBuffers: qp.config.MaxBuffers}
 		*qp.recv.shared = maps.RecvQueue{Pd: qp.pd.id}
+		qp.recv.addSlots(qp.storage.receives)
 		qp.recv.resize(ring, qp.config.RecvDepth)
 	}
 	qp.newGeneration()
@@ -285,6 +278,7 @@ func (qp *QP) Close() error {
 	if qp.recv != nil {
 		d.memory.release(qp.recv.block)
 	}
+	qp.releaseStorage()
 	for t := range eventNames {
 		d.events.queue.Remove(Event{Type: t, QP: qp})
 	}

@@ -2,6 +2,7 @@ package verbs
 
 import (
 	"math/bits"
+	"slices"
 	"sync/atomic"
 	"unsafe"
 
@@ -68,12 +69,22 @@ func (q *recvQueue) resize(b *block, depth int) (old *block) {
 	old, q.block, q.ring, q.depth = q.block, b, ring, depth
 	atomic.StoreUint64(&q.shared.Ring, uint64(b.address())+uint64(bits.TrailingZeros(uint(len(ring)))))
 
-	buffers := make([]Buffer, max(depth-len(q.slots), 0)*q.maxBuffers)
-	for ; len(buffers) > 0; buffers = buffers[q.maxBuffers:] {
-		q.free = append(q.free, uint32(len(q.slots)))
-		q.slots = append(q.slots, receive{buffers: buffers[:0:q.maxBuffers]})
+	if missing := depth - len(q.slots); missing > 0 {
+		q.addSlots(newReceives(missing, q.maxBuffers))
 	}
 	return old
+}
+
+// addSlots takes over the slice.
+func (q *recvQueue) addSlots(slots []receive) {
+	q.free = slices.Grow(q.free, len(slots))
+	for i := range slots {
+		q.free = append(q.free, uint32(len(q.slots)+i))
+	}
+	if q.slots != nil {
+		slots = slices.Concat(q.slots, slots)
+	}
+	q.slots = slots
 }
 
 func (q *recvQueue) outstanding() int { return len(q.slots) - len(q.free) }

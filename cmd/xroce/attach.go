@@ -10,13 +10,16 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"runtime"
 	"strconv"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/urfave/cli/v2"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
+	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/internal/agent"
 	"github.com/xroce/xroce/internal/metrics"
@@ -132,6 +135,8 @@ func runBackgroundAgent(config agent.Config, metricsAddress string) error {
 	return err
 }
 
+const agentTimerSlack = 500 * time.Microsecond
+
 // startBackgroundAgent runs this command again in a session of its own, and
 // waits until that copy serves or has failed.
 func startBackgroundAgent() error {
@@ -149,6 +154,11 @@ func startBackgroundAgent() error {
 	child.Dir = "/"
 	child.ExtraFiles = []*os.File{report}
 	child.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	// The child inherits this thread's slack. With the default, Go's monitor thread wakes
+	// every 20 µs while the agent is busy, and costs it a fifth of its connection rate.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	_ = unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(agentTimerSlack), 0, 0, 0) // cannot fail
 	if err := errors.Join(child.Start(), report.Close()); err != nil {
 		return fmt.Errorf("start the agent: %w; try --foreground", err)
 	}

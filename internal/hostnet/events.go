@@ -82,6 +82,7 @@ func (n *Network) neighborChanged(h hop) {
 }
 
 func (n *Network) markOutdated() {
+	n.waysOutdated.Store(true)
 	select {
 	case n.outdated <- struct{}{}:
 	default:

@@ -54,16 +54,20 @@ type Network struct {
 
 	// speedKnown spares most readings a question that some drivers put to their firmware.
 	speedKnown atomic.Bool
-	outdated   chan struct{}
-	closing    chan struct{}
-	workers    sync.WaitGroup
+	// waysOutdated is set by an event, before the reading that it causes.
+	waysOutdated atomic.Bool
+	outdated     chan struct{}
+	closing      chan struct{}
+	workers      sync.WaitGroup
 
 	mu        sync.Mutex
 	view      *view
 	state     State
 	paths     map[driver.Ends]*path
 	neighbors map[hop]*neighbor
-	version   uint64
+	// ways are the kernel's answers since the last event or reading.
+	ways    map[driver.Ends]way
+	version uint64
 }
 
 // Open starts to follow an interface of the calling thread's network namespace.
@@ -77,6 +81,7 @@ func Open(index int, observer Observer, log *zap.Logger) (*Network, error) {
 		closing:   make(chan struct{}),
 		paths:     map[driver.Ends]*path{},
 		neighbors: map[hop]*neighbor{},
+		ways:      map[driver.Ends]way{},
 	}
 	err := n.openSockets()
 	if err == nil {
@@ -142,6 +147,7 @@ func (n *Network) refresh() error {
 		return err
 	}
 	n.view = v
+	clear(n.ways)
 	state := v.state()
 	if state.Speed = n.state.Speed; !n.speedKnown.Swap(true) {
 		state.Speed = readSpeed(n.requests.Socket.GetFd(), state.Name)

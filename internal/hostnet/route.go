@@ -11,6 +11,9 @@ import (
 	"github.com/xroce/xroce/internal/wire"
 )
 
+// maxWays bounds the routes that are remembered for the next connection.
+const maxWays = 1024
+
 // A hop names a neighbour.
 type hop struct {
 	link int
@@ -53,7 +56,16 @@ func (n *Network) findWay(ends driver.Ends) (way, error) {
 		w.NextHop = mac
 		return w, nil
 	}
-	return n.routedWay(ends)
+	if n.waysOutdated.Swap(false) || len(n.ways) >= maxWays {
+		clear(n.ways)
+	}
+	if w, ok := n.ways[ends]; ok {
+		return w, nil
+	}
+	if w, err = n.routedWay(ends); err == nil {
+		n.ways[ends] = w
+	}
+	return w, err
 }
 
 // source checks the ends, and returns the local address to use if routing has no say.

@@ -1,0 +1,46 @@
+package verbs
+
+import "sync"
+
+// storage holds a QP's work requests. It is most of a QP's memory, so a closed QP
+// leaves it to the next of the same shape, and connections that come and go do not
+// keep the collector running.
+type storage struct {
+	shape    shape
+	sends    []send
+	receives []receive
+}
+
+type shape struct{ sends, receives, buffers, inline int }
+
+var spareStorage sync.Pool
+
+func newStorage(shape shape) *storage {
+	if s, ok := spareStorage.Get().(*storage); ok && s.shape == shape {
+		return s
+	}
+	s := &storage{shape: shape, sends: make([]send, shape.sends), receives: newReceives(shape.receives, shape.buffers)}
+	buffers, inline := make([]Buffer, shape.sends*shape.buffers), make([]byte, shape.sends*shape.inline)
+	for i := range s.sends {
+		s.sends[i].buffers = buffers[i*shape.buffers:][:0:shape.buffers]
+		s.sends[i].inline = inline[i*shape.inline:][:0:shape.inline]
+	}
+	return s
+}
+
+func newReceives(count, maxBuffers int) []receive {
+	receives, buffers := make([]receive, count), make([]Buffer, count*maxBuffers)
+	for i := range receives {
+		receives[i].buffers = buffers[i*maxBuffers:][:0:maxBuffers]
+	}
+	return receives
+}
+
+// releaseStorage is for a QP that has been reset for the last time.
+func (qp *QP) releaseStorage() {
+	for i := range qp.sends {
+		qp.sends[i].path = nil // it leads to the device
+	}
+	spareStorage.Put(qp.storage)
+	qp.storage, qp.sends, qp.recv = nil, nil, nil
+}

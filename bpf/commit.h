@@ -25,9 +25,12 @@ STEP execute(struct packet *p, struct qp *qp)
 			COUNT(placed_in_xdp);
 		r->action = ACTION_NONE;
 	}
-	if (r->reply && build_reply(p, qp))
+	if (!r->reply)
+		return GO_ON;
+	if (build_reply(p, qp))
 		return STOP;
 	r->reply = REPLY_NONE;
+	r->flags |= FLAG_ANSWERED;
 	return GO_ON;
 }
 

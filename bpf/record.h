@@ -58,6 +58,8 @@ enum flag {
 	FLAG_COMPLETES = 1 << 3,
 	FLAG_SOLICITED = 1 << 4,
 	FLAG_CONGESTED = 1 << 5,
+	/* XDP has given the reply. */
+	FLAG_ANSWERED = 1 << 6,
 };
 
 struct record {

@@ -156,6 +156,7 @@ const (
 	XDPFlagFLAG_COMPLETES       XDPFlag = 8
 	XDPFlagFLAG_SOLICITED       XDPFlag = 16
 	XDPFlagFLAG_CONGESTED       XDPFlag = 32
+	XDPFlagFLAG_ANSWERED        XDPFlag = 64
 )
 
 type XDPGid struct {

@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/xroce/xroce/internal/answer"
 	"github.com/xroce/xroce/internal/mono"
@@ -37,6 +38,26 @@ func (qp *QP) queueAnswer(record *maps.Record) {
 	if a.Syncing {
 		qp.startSync(record)
 	}
+}
+
+// A recentAck is one that XDP has given, and that may not have left until then.
+type recentAck struct {
+	psn   PSN
+	msn   uint32
+	until mono.Time
+}
+
+const ackUnderWay = 4 * time.Millisecond
+
+// repeatAck keeps a program's reply to a message behind that message's ACK. XDP's
+// own leaves only after the doorbell has rung, which takes longer than a reply, and
+// programs that wait for events count on the order that hardware gives them.
+func (qp *QP) repeatAck(now mono.Time) {
+	if r := qp.recentAck; now < r.until && qp.answers.Len() == 0 && qp.sending() {
+		qp.answers.Add(&answer.Answer{Operation: wire.Acknowledge, Syndrome: wire.Ack, PSN: r.psn, End: r.psn.Add(1), MSN: r.msn})
+		qp.dev.answering.push(&qp.answerLink)
+	}
+	qp.recentAck.until = 0
 }
 
 // startSync writes a FLUSH's range back to its file, and then lets the answer go.

@@ -53,6 +53,7 @@ type background struct {
 	// serving is set while the background goroutine has the lock.
 	serving      atomic.Bool
 	anticipation anticipation
+	spinner      spinner
 }
 
 // notePoll follows a poll that began at now.
@@ -73,7 +74,7 @@ func (d *Device) rest(now mono.Time) {
 		d.shutOut.Store(false)
 		d.timerAt = mono.Never // it may have fired
 	}
-	attended := d.attended && len(d.sleepers) == 0
+	attended := d.attended && (len(d.sleepers) == 0 || d.spinner.spinning > 0)
 	wake := maps.WakeOnWork | maps.WakeOnAny
 	if attended {
 		wake = maps.WakeOnWork

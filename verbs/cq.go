@@ -127,22 +127,24 @@ func (cq *CQ) poll(out []Completion) (n int, err error) {
 	return n, nil
 }
 
-// spinsBeforeSleep is about as many polls as going to sleep and waking would cost.
-const spinsBeforeSleep = 400
-
 // Wait is Poll that blocks until there is a completion or ctx ends.
 func (cq *CQ) Wait(ctx context.Context, out []Completion) (int, error) {
 	if len(out) == 0 {
 		return 0, errNoRoom
 	}
-	for range spinsBeforeSleep {
-		if n, err := cq.Poll(out); n > 0 || err != nil {
+	d := cq.dev
+	if err := d.enterOpen(&cq.closed); err != nil {
+		return 0, err
+	}
+	defer d.mu.Unlock()
+	if cq.count == 0 {
+		d.spin(func() bool { return cq.count > 0 || cq.closed })
+	}
+	if cq.count > 0 && !cq.closed && !d.closed {
+		if n, err := cq.poll(out); n > 0 {
 			return n, err
 		}
 	}
-	d := cq.dev
-	d.mu.Lock()
-	defer d.mu.Unlock()
 	cq.waiters++
 	cq.noteSleepers()
 	defer func() {

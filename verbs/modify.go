@@ -190,7 +190,7 @@ func (qp *QP) reset() {
 	qp.attr, qp.err = Attr{}, nil
 	qp.newGeneration()
 	qp.resets++
-	qp.broken, qp.owesNAK, qp.notifyDrained = false, false, false
+	qp.broken, qp.owesNAK, qp.notifyDrained, qp.recentAck = false, false, false, recentAck{}
 
 	qp.requester.Reset()
 	qp.pacing, qp.requestFrames, qp.responseFrames, qp.kept = pacing{}, largeFrames{}, largeFrames{}, nil

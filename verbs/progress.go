@@ -15,10 +15,7 @@ func (d *Device) Progress() {
 	if d.enter() != nil {
 		return
 	}
-	now := d.now()
-	d.pass(now)
-	d.notePoll(now, true)
-	d.rest(now)
+	d.pollOnce(d.now())
 	d.mu.Unlock()
 }
 

@@ -112,8 +112,9 @@ type QP struct {
 	pacing
 	requestFrames, responseFrames largeFrames
 
-	recv    *recvQueue
-	answers answer.Queue
+	recv      *recvQueue
+	answers   answer.Queue
+	recentAck recentAck
 	// executed counts the queued operations that have been taken from the inbox.
 	executed uint32
 	// broken stops later operations after one could not be executed. owesNAK keeps

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/wire"
 	"github.com/xroce/xroce/maps"
 )
@@ -197,6 +198,9 @@ func (qp *QP) completeReceive(record *maps.Record, payload []byte, status Status
 		return
 	}
 	c.Len, c.Time, c.SourceQPN = int(record.MessageLength), int64(record.ArrivedAt), qp.attr.PeerQPN
+	if cq := qp.config.RecvCQ; record.Flags&maps.FlagAnswered != 0 && cq != nil && cq.channel != nil {
+		qp.recentAck = recentAck{PSN(record.Psn), record.Msn, mono.Time(record.ArrivedAt).Add(ackUnderWay)}
+	}
 	if layout.Operation == wire.Write {
 		c.Op = RecvWriteImm
 	}

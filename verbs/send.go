@@ -69,6 +69,7 @@ func (qp *QP) PostSend(wrs ...SendWR) (n int, err error) {
 	} else if n > 0 {
 		qp.flushSends()
 	}
+	qp.repeatAck(now)
 	d.hush()
 	d.transmit(now)
 	if d.attended {

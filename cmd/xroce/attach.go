@@ -124,6 +124,8 @@ func runAgent(config agent.Config, metricsAddress string, ready func()) error {
 }
 
 func runBackgroundAgent(config agent.Config, metricsAddress string) error {
+	// The device's goroutine keeps a processor while it sleeps, and the monitor is slow to take it back.
+	runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), 2))
 	report := os.NewFile(reportFD, "report")
 	err := runAgent(config, metricsAddress, func() {
 		fmt.Fprint(report, readyReport)

@@ -38,6 +38,13 @@ func New[Event comparable]() (*Queue[Event], error) {
 // may wait by reading from it, if it calls Next after each read.
 func (q *Queue[Event]) FD() int { return q.fd }
 
+// Ready reports whether an event waits.
+func (q *Queue[Event]) Ready() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.order.Len() > 0
+}
+
 // Next removes the oldest event, if there is one.
 func (q *Queue[Event]) Next() (event Event, ok bool) {
 	q.mu.Lock()

@@ -15,14 +15,15 @@ import (
 // completionChannel is an ibv_comp_channel.
 type completionChannel struct {
 	*verbs.Channel
-	cqs sources[*verbs.CQ]
+	device *verbs.Device
+	cqs    sources[*verbs.CQ]
 }
 
 //export coreCreateChannel
 func coreCreateChannel(context *C.struct_ibv_context, out **C.struct_ibv_comp_channel) C.int {
 	channel, err := verbs.NewChannel()
 	if err == nil {
-		*out = expose[C.struct_ibv_comp_channel](&completionChannel{Channel: channel})
+		*out = expose[C.struct_ibv_comp_channel](&completionChannel{Channel: channel, device: contextOf(context).Device})
 		(*out).context, (*out).fd = context, C.int(channel.FD())
 	}
 	return code(err)
@@ -37,6 +38,14 @@ func coreDestroyChannel(public *C.struct_ibv_comp_channel) C.int {
 		return code(fmt.Errorf("%d CQs still use the channel: %w", n, unix.EBUSY))
 	}
 	return destroyed(public, channel.Close())
+}
+
+//export coreSpinOnChannel
+func coreSpinOnChannel(public *C.struct_ibv_comp_channel) C.int {
+	if channel := ifAlive[completionChannel](public); channel != nil {
+		channel.device.Spin(channel.Channel)
+	}
+	return 0
 }
 
 //export coreNextCQEvent

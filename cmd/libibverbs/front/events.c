@@ -1,4 +1,5 @@
 /* Waiting for events, and for the program to be done with them. */
+#include <fcntl.h>
 #include <unistd.h>
 
 #include "front.h"
@@ -95,6 +96,8 @@ int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void 
 {
 	struct ibv_cq *found = NULL;
 
+	if (!CHECK(channel) && !(fcntl(channel->fd, F_GETFL) & O_NONBLOCK))
+		CALL(coreSpinOnChannel, channel);
 	if (as_code(NEXT_EVENT(channel->fd, coreNextCQEvent, channel, &found)))
 		return -1;
 	*cq = found;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "commit.h"
+#include "knock.h"
 #include "sequence.h"
 
 enum {
@@ -166,9 +167,11 @@ STEP deliver_requests(struct xdp_md *ctx, struct packet *p, struct qp *qp)
 	phase = &context->phases[bpf_get_smp_processor_id() % MAX_CPUS].count;
 	WRITE_ONCE(*phase, *phase + 1);
 	if (lock(p, &qp->lock)) {
-		if (!admit(p, qp, ACCEPTS_REQUESTS))
+		if (!admit(p, qp, ACCEPTS_REQUESTS)) {
 			while (!request_step(ctx, p, qp) && may_loop())
 				;
+			note_knock(p, qp);
+		}
 		close_inbox(p);
 		unlock(&qp->lock);
 		p->receiver_has_sent = qp->report.packets;
@@ -186,7 +189,7 @@ STAGE next_response(struct packet *p NONNULL, const struct qp *qp NONNULL)
 	return !length || parse_transport(p, at, length) || check_bundled(p, qp->service, true);
 }
 
-STEP deliver_responses(struct packet *p, const struct qp *qp)
+STEP deliver_responses(struct packet *p, struct qp *qp)
 {
 	if (admit(p, qp, p->h.op.operation == OP_CNP ? ~0 : ACCEPTS_RESPONSES) ||
 	    (p->h.op.operation == OP_RESPONSE_BUNDLE && open_bundle(p)))
@@ -197,6 +200,7 @@ STEP deliver_responses(struct packet *p, const struct qp *qp)
 			pass_response(p);
 		}
 	} while (p->envelope.left && !next_response(p, qp) && may_loop());
+	note_knock(p, qp);
 	return close_inbox(p);
 }
 

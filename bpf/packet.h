@@ -94,6 +94,9 @@ struct envelope {
 	__u32 bundled;
 	/* Only if congested: the VLAN ID above the MAC address. */
 	__u64 sender;
+	/* If not 0, the frame is to become a knock. */
+	__u16 knock_port;
+	__u8 resized;
 	__u8 local;
 	__u8 may_reply;
 	__u8 ipv6;
@@ -135,6 +138,7 @@ struct plan {
 	/* The library's copy cannot fail, and nothing can look before it is done. */
 	__u8 may_ack_early;
 	__u8 claims_receive;
+	__u8 few_receives_left;
 	__u8 invalidates;
 	/* The library gets the record. */
 	__u8 reported;

@@ -128,6 +128,20 @@ static __always_inline __u32 bth_offset(bool ipv6)
 	return (ipv6 ? IPV6_LEN : IPV4_LEN) + UDP_LEN;
 }
 
+/* Fills in the lengths and the checksum of a datagram's IP and UDP headers. */
+static __always_inline void set_lengths(__u8 *ip, __u32 length, bool ipv6)
+{
+	if (ipv6) {
+		*(__u16 *)(ip + 4) = *(__u16 *)(ip + IPV6_LEN + 4) = bpf_htons(length - IPV6_LEN);
+		return;
+	}
+	*(__u16 *)(ip + 2) = bpf_htons(length);
+	*(__u16 *)(ip + 10) = 0;
+	barrier();
+	*(__u16 *)(ip + 10) = ~ipv4_sum(ip);
+	*(__u16 *)(ip + IPV4_LEN + 4) = bpf_htons(length - IPV4_LEN);
+}
+
 /* Checks IP and UDP, and cuts Ethernet's padding off the datagram. */
 STEP check_envelope(struct packet *p)
 {

@@ -53,6 +53,7 @@ STEP make_room(struct xdp_md *ctx, struct packet *p, const struct qp *qp)
 	growth = link_length(&p->reply_path) + reply_length(p) - p->envelope.frame_length;
 	if (growth <= 0)
 		return GO_ON;
+	p->envelope.resized = true;
 	if (bpf_xdp_adjust_tail(ctx, growth)) {
 		head = growth < USABLE_HEADROOM ? growth : USABLE_HEADROOM;
 		if (bpf_xdp_adjust_head(ctx, -head))
@@ -67,17 +68,10 @@ STEP make_room(struct xdp_md *ctx, struct packet *p, const struct qp *qp)
 
 static __always_inline void put_network(struct packet *p, __u32 length, bool ipv6)
 {
-	__u8 *ip = p->reply.bytes;
-
-	if (ipv6) {
-		__builtin_memcpy(ip, p->reply_path.network, IPV6_LEN + UDP_LEN);
-		*(__u16 *)(ip + 4) = *(__u16 *)(ip + IPV6_LEN + 4) = bpf_htons(length - IPV6_LEN);
-		return;
-	}
-	__builtin_memcpy(ip, p->reply_path.network, IPV4_LEN + UDP_LEN);
-	*(__u16 *)(ip + 2) = bpf_htons(length);
-	*(__u16 *)(ip + 10) = ~ipv4_sum(ip);
-	*(__u16 *)(ip + IPV4_LEN + 4) = bpf_htons(length - IPV4_LEN);
+	__builtin_memcpy(p->reply.bytes, p->reply_path.network, IPV4_LEN + UDP_LEN);
+	if (ipv6)
+		__builtin_memcpy(p->reply.bytes, p->reply_path.network, IPV6_LEN + UDP_LEN);
+	set_lengths(p->reply.bytes, length, ipv6);
 }
 
 /* Builds the reply that the record describes. make_room has succeeded. */

@@ -200,7 +200,8 @@ struct qp {
 	__u32 retired;
 	__u32 reads_retired;
 	__u32 extensions;
-	__u32 unused;
+	/* If not 0, the UDP port that wants a knock. XDP clears it. */
+	__u32 knock_port;
 	struct path paths[2];
 
 	/* Only XDP takes the lock. */
@@ -244,7 +245,9 @@ struct inbox {
 	/* The library has finished with all before released. */
 	__u64 released;
 	__u32 wake;
-	__u32 unused_after_wake[13];
+	/* Set while the library runs the receive path itself, and so posts no receives. */
+	__u32 polling;
+	__u32 unused_after_polling[12];
 
 	__u8 ring[INBOX_BYTES + MAX_ENTRY];
 };

@@ -16,23 +16,21 @@ enum {
 
 /*
  * Follows a frame from the network. Only a reliable sender has a window, which is
- * what keeps it from overrunning a receiver that runs in a thread of its own.
+ * what keeps it from overrunning a receiver that runs in a thread of its own. What
+ * keeps the library busy does not count: that runs the receive path itself.
  */
 static __always_inline void note_stream(struct packet *p, struct counters *counters)
 {
 	__u64 before = counters->streamed_bytes;
-	__u32 service = p->h.opcode >> 5;
+	__u32 service = p->h.opcode >> 5, operation = p->h.op.operation;
 	/* In a ping-pong the receiver sends between any two packets. */
 	bool in_burst = p->envelope.bundled || !p->h.op.last ||
-			(!p->h.ack_wanted && p->h.op.operation != OP_RESPONSE &&
-			 p->receiver_had_sent == p->receiver_has_sent);
+			(!p->h.ack_wanted && p->receiver_had_sent == p->receiver_has_sent);
 
 	p->receiver_had_sent = p->receiver_has_sent;
-	if (!p->h.op.has_payload || !in_burst || (service != SERVICE_RC && service != SERVICE_XRC))
+	if (!in_burst || p->plan.needs_library || (service != SERVICE_RC && service != SERVICE_XRC))
 		return;
-	/* Small records keep the receiving process busy, and it needs the other core more. */
-	if (p->h.payload_length < SMALL_PAYLOAD &&
-	    (p->h.op.operation != OP_WRITE || p->plan.needs_library))
+	if (operation != OP_WRITE && (operation != OP_SEND || p->h.payload_length < SMALL_PAYLOAD))
 		return;
 	counters->streamed_bytes += p->envelope.length;
 	if (before / BYTES_PER_TICK != counters->streamed_bytes / BYTES_PER_TICK)

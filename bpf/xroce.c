@@ -78,6 +78,8 @@ STEP handle_frame(struct xdp_md *ctx, struct packet *p, __u32 offset, __u32 vlan
 	handle_packet(ctx, p, bth, e->length - bth - ICRC_LEN);
 	if (!e->local)
 		note_stream(p, counters);
+	if (e->knock_port)
+		return knock(ctx, p, offset) == XDP_PASS ? XDP_PASS : XDP_DROP;
 	if (!p->reply_length || send_reply(ctx, p) != XDP_TX)
 		return XDP_DROP;
 	if (device->capturing && !e->local)
@@ -94,7 +96,8 @@ static __always_inline int receive_frame(struct xdp_md *ctx, bool local, __u32 c
 		note_pause(ctx);
 	if (!offset || !(p = element(&xr_workspace, 0)))
 		return XDP_PASS;
-	p->envelope.impatient = false;
+	p->envelope.impatient = p->envelope.resized = false;
+	p->envelope.knock_port = 0;
 	p->envelope.bundled = p->envelope.left = 0;
 	p->envelope.local = local;
 	p->envelope.caller = caller;

@@ -83,6 +83,7 @@ type XDPCounters struct {
 	CnpReceived           uint64
 	DuplicateRequests     uint64
 	StreamedBytes         uint64
+	Knocks                uint64
 	EarlyKept             uint64
 	RxBundled             uint64
 	PauseFrames           uint64
@@ -171,18 +172,19 @@ type XDPGroup struct {
 }
 
 type XDPInbox struct {
-	_                structs.HostLayout
-	Head             uint64
-	KnownReleased    uint64
-	Lock             uint32
-	UnusedAfterLock  [11]uint32
-	Published        uint64
-	Start            uint64
-	UnusedAfterStart [6]uint64
-	Released         uint64
-	Wake             uint32
-	UnusedAfterWake  [13]uint32
-	Ring             [4198592]uint8
+	_                  structs.HostLayout
+	Head               uint64
+	KnownReleased      uint64
+	Lock               uint32
+	UnusedAfterLock    [11]uint32
+	Published          uint64
+	Start              uint64
+	UnusedAfterStart   [6]uint64
+	Released           uint64
+	Wake               uint32
+	Polling            uint32
+	UnusedAfterPolling [12]uint32
+	Ring               [4198592]uint8
 }
 
 type XDPKey struct {
@@ -329,7 +331,7 @@ type XDPQp struct {
 	Retired         uint32
 	ReadsRetired    uint32
 	Extensions      uint32
-	Unused          uint32
+	KnockPort       uint32
 	Paths           [2]XDPPath
 	Lock            uint32
 	UnusedAfterLock [13]uint32

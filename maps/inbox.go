@@ -51,6 +51,15 @@ func (in *Inbox) Wake() uint32 { return atomic.LoadUint32(&in.shared.Wake) }
 // SetWake holds for every record that Empty does not see afterwards.
 func (in *Inbox) SetWake(reasons uint32) { atomic.StoreUint32(&in.shared.Wake, reasons) }
 
+// SetPolling tells XDP whether the library is running the receive path itself.
+func (in *Inbox) SetPolling(polling bool) {
+	var word uint32
+	if polling {
+		word = 1
+	}
+	atomic.StoreUint32(&in.shared.Polling, word)
+}
+
 // Doorbell is a BPF ring buffer, by which XDP wakes a thread that waits for the inbox.
 type Doorbell struct {
 	consumer, producer *atomic.Uint64

@@ -211,15 +211,18 @@ func (d *Device) serve() {
 			d.attended = false
 		}
 		d.hush()
+		d.pull()
 		d.pass(now)
+		passive := now.Sub(max(d.lastPoll, d.lastPost)) > passiveAfter
 		if records := d.drained - before; records > 0 {
 			done := d.now()
-			if now.Sub(d.lastServed) < busyGap && now.Sub(max(d.lastPoll, d.lastPost)) > passiveAfter {
+			if now.Sub(d.lastServed) < busyGap && passive {
 				lingerUntil = done.Add(min(max(lingerPasses*done.Sub(now)/time.Duration(records), minLinger), maxLinger))
 			}
 			d.lastServed = done
 		}
-		if d.attended || now >= lingerUntil && d.nextDue() > now {
+		lingers := now < lingerUntil || passive && d.intake.patience > 0
+		if d.attended || !lingers && d.nextDue() > now {
 			d.rest(now)
 			break
 		}

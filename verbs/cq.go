@@ -106,6 +106,9 @@ func (cq *CQ) Poll(out []Completion) (int, error) {
 func (cq *CQ) poll(out []Completion) (n int, err error) {
 	d := cq.dev
 	now := d.now()
+	if cq.count == 0 {
+		d.pull()
+	}
 	d.pass(now)
 	if cq.count > 0 && !cq.holdsBack(now) {
 		n = min(len(out), cq.count)

@@ -45,6 +45,7 @@ type Device struct {
 	spareResponses [][]byte
 
 	scheduler
+	intake  intake
 	timers  timers
 	failing []*QP
 	background
@@ -66,7 +67,7 @@ func NewDevice(c driver.Context) (*Device, error) {
 	if c.State.Slot == maps.AgentSlot {
 		d.qps.next = int(wire.ManagementQPN)
 	}
-	d.wire, d.local = c.Wire, c.Local
+	d.wire, d.local, d.intake.poller = c.Wire, c.Local, c.Poller
 	d.memory.init(c.Control, c.State.FirstSegment())
 	d.routes.init()
 
@@ -107,8 +108,11 @@ func (d *Device) Close() error {
 	return errors.Join(d.stopBackground(), d.events.queue.Close(), d.release())
 }
 
-func (d *Device) release() error {
-	return errors.Join(d.wire.Close(), d.local.Close(), d.memory.close(), d.state.Close(), d.control.Close())
+func (d *Device) release() (err error) {
+	if d.intake.poller != nil {
+		err = d.intake.poller.Close()
+	}
+	return errors.Join(err, d.wire.Close(), d.local.Close(), d.memory.close(), d.state.Close(), d.control.Close())
 }
 
 // enter takes the lock, unless the device is closed.

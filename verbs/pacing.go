@@ -3,6 +3,7 @@ package verbs
 import (
 	"cmp"
 	"math"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -80,8 +81,24 @@ func (d *Device) newController(mtu MTU, p *path) congestion.Controller {
 		return nil
 	}
 	const headers = 58 // over IPv4
-	return d.algorithm(congestion.Flow{PacketBytes: int(cmp.Or(mtu, d.portMTU)) + headers, MaxWindow: requester.Window})
+	flow := congestion.Flow{PacketBytes: int(cmp.Or(mtu, d.portMTU)) + headers, MaxWindow: requester.Window}
+	if d.clock == nil {
+		flow.PacketTime = packetTime()
+	}
+	return d.algorithm(flow)
 }
+
+// packetTime is judged by the longest packet's ICRC. It matters on an emulated CPU,
+// where that is about a quarter of a packet's cost and a hundred times slower.
+var packetTime = sync.OnceValue(func() time.Duration {
+	packet, fastest := make([]byte, wire.MaxMTU), time.Duration(math.MaxInt64)
+	for range 8 {
+		began := mono.Now()
+		wire.ICRC(packet)
+		fastest = min(fastest, mono.Now().Sub(began))
+	}
+	return 4 * fastest
+})
 
 // allowance returns how many bytes the QP may start to send on a path. If none,
 // it books the QP's next turn.

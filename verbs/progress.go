@@ -41,6 +41,7 @@ func (d *Device) drain(now mono.Time) {
 	end := inbox.End()
 	for record, payload := inbox.Next(end); record != nil; record, payload = inbox.Next(end) {
 		if qp := d.qps.entries[record.Qp]; qp != nil && qp.generation == record.Generation {
+			qp.noteArrival(record, now)
 			qp.handle(record, payload, now)
 		}
 		if d.drained++; d.drained%releaseEvery == 0 {

@@ -193,7 +193,9 @@ func (qp *QP) completeReceive(record *maps.Record, payload []byte, status Status
 	if g := d.keys.entries[maps.KeyIndex(Key(record.Immediate))]; invalidated && g != nil && g.window != nil {
 		g.window.unbind()
 	}
-	c := qp.finishReceive(d.recvQueue(record.RecvQueue), record.RecvSlot, status, record.Flags&maps.FlagSolicited != 0)
+	q := d.recvQueue(record.RecvQueue)
+	d.intake.noteReceives(q, qp.attr.MTU.Packets(record.MessageLength))
+	c := qp.finishReceive(q, record.RecvSlot, status, record.Flags&maps.FlagSolicited != 0)
 	if c == nil || c.Status != Success {
 		return
 	}

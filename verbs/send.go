@@ -55,6 +55,7 @@ func (qp *QP) PostSend(wrs ...SendWR) (n int, err error) {
 	now := d.now()
 	d.lastPost = now
 	d.anticipation.endRound(now)
+	d.intake.notePost()
 	if len(wrs) > qp.sendRoom() {
 		d.drain(now)
 		d.flushFailed()

@@ -59,6 +59,7 @@ func (d *Device) spin(ready func() bool) (found bool) {
 
 // pollOnce is a pass for a caller that will come back.
 func (d *Device) pollOnce(now mono.Time) {
+	d.pull()
 	d.pass(now)
 	d.notePoll(now, true)
 	d.rest(now)

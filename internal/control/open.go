@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 
+	"github.com/xroce/xroce/internal/busypoll"
 	"github.com/xroce/xroce/internal/control/ipc"
 	"github.com/xroce/xroce/internal/driver"
 	"github.com/xroce/xroce/internal/transmit"
@@ -19,7 +20,14 @@ func Open(iface string) (driver.Context, error) {
 	if err != nil {
 		return driver.Context{}, err
 	}
-	return OpenOn(session)
+	opened, err := OpenOn(session)
+	if err != nil {
+		return opened, err
+	}
+	if poller, err := busypoll.Open(); err == nil { // without it, streams are only slower
+		opened.Poller = poller
+	}
+	return opened, nil
 }
 
 // OpenOn asks for a context in a ContextSession, and takes the session.

@@ -12,17 +12,30 @@ import (
 )
 
 // Context is one application's share of a device. The library takes ownership
-// of every part, and closes the links, then State, then Control.
+// of every part, and closes the links and Poller, then State, then Control.
 type Context struct {
 	// Name is the name of the network interface.
 	Name  string
 	State *maps.State
 	// Wire reaches the network and Local reaches the device's own addresses.
 	Wire, Local Link
-	Control     Control
+	// Poller may be nil.
+	Poller  Poller
+	Control Control
 	// Clock, if not nil, replaces the real clock. The library then starts no
 	// background thread, and makes progress only when it is called.
 	Clock Clock
+}
+
+// A Poller runs the interface's receive path on the calling thread. It never blocks
+// or allocates, and is not safe for concurrent use.
+type Poller interface {
+	// Expect returns the UDP port at which XDP should knock with a frame from the
+	// peer, or 0. link is the interface's index.
+	Expect(peer netip.Addr, link int) (port uint16)
+	// Poll handles the frames that wait in the queue by which the last knock came.
+	Poll()
+	Close() error
 }
 
 // Clock is the time of a simulated network.

@@ -33,7 +33,7 @@ func (s Span) Read(dst []byte, offset uint64) bool {
 	if s.OnDemand {
 		return copyChecked(unix.SYS_PROCESS_VM_READV, dst, src)
 	}
-	copy(dst, src)
+	move(dst, src)
 	return true
 }
 
@@ -65,8 +65,19 @@ func (s Span) copyTo(dst, src []byte) bool {
 	if s.OnDemand {
 		return copyChecked(unix.SYS_PROCESS_VM_WRITEV, src, dst)
 	}
-	copy(dst, src)
+	move(dst, src)
 	return true
+}
+
+// move is copy in pieces that are too short for the runtime to use a string
+// instruction, which is slow on a CPU that is old or emulated.
+func move(dst, src []byte) {
+	const piece = 2048
+	for len(src) > piece {
+		copy(dst, src[:piece])
+		dst, src = dst[piece:], src[piece:]
+	}
+	copy(dst, src)
 }
 
 // FetchAdd adds to the word at offset, and returns what it held.

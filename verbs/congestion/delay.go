@@ -21,10 +21,11 @@ import (
 // packet; a host that was busy for a moment delays only some.
 type Delay struct {
 	// Target is the round trip up to which there is taken to be no queue. A longer
-	// path is measured. The default is 400 µs, which covers the jitter of software.
+	// path is measured. The default is 400 µs, which covers the jitter of software, or
+	// on a slow host the time that it takes to make a window of packets.
 	Target time.Duration
 	// Scale is the queue at which the window is a sixteenth of the most. Half the
-	// path's round trip is used if that is longer. The default is 500 µs.
+	// path's round trip is used if that is longer. The default is 500 µs, or that same time.
 	Scale time.Duration
 	// InitialWindow defaults to 8 packets, and MinWindow to 1/16. A window below one
 	// packet is kept by pacing.
@@ -36,12 +37,14 @@ type Delay struct {
 
 // Algorithm returns the algorithm with these parameters.
 func (p Delay) Algorithm() Algorithm {
-	p.Target, p.Scale = positiveOr(p.Target, 400*time.Microsecond), positiveOr(p.Scale, 500*time.Microsecond)
 	p.InitialWindow, p.MinWindow = positiveOr(p.InitialWindow, 8), positiveOr(p.MinWindow, 1.0/16)
 	unacknowledged := p.Unacknowledged.withDefaults()
 	return func(flow Flow) Controller {
+		params := p
+		params.Target = positiveOr(p.Target, max(400*time.Microsecond, time.Duration(flow.MaxWindow)*flow.PacketTime))
+		params.Scale = positiveOr(p.Scale, max(500*time.Microsecond, time.Duration(flow.MaxWindow)*flow.PacketTime))
 		c := &delay{
-			params: &p, maxWindow: float64(flow.MaxWindow), ackedAt: -ackMemory, calmRounds: fullyCalm,
+			params: &params, maxWindow: float64(flow.MaxWindow), ackedAt: -ackMemory, calmRounds: fullyCalm,
 			unacknowledged: dcqcn{params: unacknowledged, packetBytes: int32(flow.PacketBytes)},
 		}
 		c.resize(p.InitialWindow)

@@ -16,7 +16,7 @@ const (
 	// streamPatience passes that find nothing.
 	streamRecords, streamPatience = 8, 256
 	// A receive queue that could not take a window of packets ends it for this many records.
-	starvedRecords = 4096
+	starvedRecords = 256
 	// knockInterval is how soon a stream that has moved to another queue is followed.
 	knockInterval = time.Second
 )

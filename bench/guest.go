@@ -16,6 +16,8 @@ import (
 const (
 	guestSection  = "guest"
 	guestSlowdown = 40
+	// The emulator translates each new process's code afresh, which takes tenths of a second.
+	guestStretch = 4
 
 	// The interface and the address are those of scripts/softroce-veth.
 	softRoCEInterface    = "v0"

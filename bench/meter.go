@@ -57,7 +57,7 @@ func (l *lab) meter(ctx context.Context, t trial) (report.Sample, error) {
 		ended <- err
 	}()
 	// Reading takes time from the trial, and more of it under emulation.
-	ticks := time.NewTicker(time.Duration(40*min(l.slowdown, 4)) * time.Millisecond)
+	ticks := time.NewTicker(time.Duration(40*min(l.slowdown, 10)) * time.Millisecond)
 	defer ticks.Stop()
 	readings, last := []reading{first}, first
 	for running := true; running; {

@@ -49,7 +49,10 @@ func contests() []contest {
 }
 
 func peersRows() (rows []row) {
-	for i, wire := range []struct{ column, flag string }{{"Standard wire", standard}, {"Two xroce ends", ""}} {
+	for i, wire := range []struct {
+		column, flag string
+		framePayload int
+	}{{"Standard wire", standard, 4 * kib}, {"Two xroce ends", "", 8 * kib}} {
 		in := func(title string) table { return table{title, wire.column} }
 		for _, c := range contests() {
 			ours := xrocePerf(c.test, c.size, wire.flag)
@@ -66,6 +69,11 @@ func peersRows() (rows []row) {
 				rows = append(rows, in("Ordinary against device memory").row(work, c.metric, atLeast(0.6), ordinary, ours))
 			}
 		}
+		limit := in("Against the bare link on one core")
+		rows = append(rows,
+			limit.row("8 B WRITE latency", report.Mean, noTarget, xrocePerf("write_lat", 8, wire.flag), bareLink(8, 1)),
+			limit.row("64 B WRITE rate", report.Rate, noTarget, xrocePerf("write_bw", 64, wire.flag), bareLink(64, linkBatch)),
+			limit.row("1 MiB WRITE", report.Bandwidth, noTarget, xrocePerf("write_bw", mib, wire.flag), bareLink(wire.framePayload, linkBatch)))
 		defaults := in("Against UCX at its defaults")
 		rows = append(rows,
 			defaults.row("8 B WRITE latency", report.Mean, atLeast(2), xrocePerf("write_lat", 8, wire.flag), ucx("tag_lat", 8)),

@@ -65,6 +65,9 @@ func (s section) run(ctx context.Context, o options, rows []row) (results report
 	if s.survey {
 		o.rounds, o.duration = 1, o.duration/2
 	}
+	if s.name == guestSection {
+		o.duration *= guestStretch
+	}
 	l, err := newLab(o)
 	if err != nil {
 		return results, err

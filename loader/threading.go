@@ -58,10 +58,9 @@ func (t *threading) run() {
 	for pause := minThreadingPause; t.ticks.ReadInto(&tick) == nil; {
 		if inline := t.rate(inlineSample); inline < minStreamRate {
 			t.sleep(minThreadingPause)
-		} else if t.try(inline) {
+		} else if t.try(inline) || !t.outlasts(pause) {
 			pause = minThreadingPause
 		} else {
-			t.sleep(pause)
 			pause = min(2*pause, maxThreadingPause)
 		}
 		for t.ticks.AvailableBytes() > 0 {
@@ -87,6 +86,16 @@ func (t *threading) try(inline float64) bool {
 		}
 	}
 	return good >= keptSamples
+}
+
+// outlasts waits for so long, unless the stream ends first. The next may differ.
+func (t *threading) outlasts(pause time.Duration) bool {
+	for ; pause > 0; pause -= 2 * threadedSample {
+		if t.rate(2*threadedSample) < minStreamRate {
+			return false
+		}
+	}
+	return true
 }
 
 // rate measures the streamed bytes a second. It is 0 once closing.

@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"strings"
+	"sync"
 	"testing"
 
 	"go.uber.org/goleak"
@@ -161,4 +162,33 @@ func TestPeerThatStopsReadingIsDropped(t *testing.T) {
 	}
 	<-server.Context().Done()
 	run(t, client)
+}
+
+// Replies share writes and reads, and each must still get its own descriptor.
+func TestFilesKeepToTheirReplies(t *testing.T) {
+	client, server := ends(t)
+	pipe.HandleWithFiles(server, func(_ context.Context, text string) (None, []*os.File, error) {
+		news.Send(server, text)
+		r, w, err := os.Pipe()
+		if err != nil {
+			return None{}, nil, err
+		}
+		_, err = w.WriteString(text)
+		return None{}, []*os.File{r}, errors.Join(err, w.Close())
+	})
+	run(t, client, server)
+	var calls sync.WaitGroup
+	for i := range 200 {
+		calls.Go(func() {
+			want := strings.Repeat("x", i)
+			_, files, err := pipe.CallForFiles(t.Context(), client, want)
+			defer CloseFiles(files)
+			if err != nil || len(files) != 1 {
+				t.Errorf("got %d files, %v", len(files), err)
+			} else if text, err := io.ReadAll(files[0]); string(text) != want {
+				t.Errorf("call %d read %d bytes, %v", i, len(text), err)
+			}
+		})
+	}
+	calls.Wait()
 }

@@ -10,7 +10,7 @@ enum {
 
 /*
  * Copies length bytes, a multiple of 4 and at most limit, and reports whether it
- * could: checked, which is to or from, must stay below end. A NULL end checks nothing.
+ * could: with check, the side that is a frame, given again as checked, must stay below end.
  */
 static __always_inline bool copy_words_within(__u8 *to, const __u8 *from, __u64 length, __u64 limit,
 					      const __u8 *checked, const __u8 *end, bool check)

@@ -128,13 +128,14 @@ STEP respond(struct xdp_md *ctx, struct packet *p, struct qp *qp)
 /* Parses the next request: of the bundle, or else an early one that waited for the frame. */
 STEP next_request(struct packet *p, const struct qp *qp)
 {
-	bool bundled = p->envelope.left;
 	__u32 at = MAX_DATAGRAM, length = 0;
 
-	/* The next member of a group still needs the datagram as it was parsed. */
-	if (bundled)
+	/* In a group, the next member still needs the packet as it was parsed. */
+	if (p->envelope.multicast)
+		return STOP;
+	if (p->envelope.left)
 		length = take_bundled(p, &at);
-	else if (qp->responder.early_span && !p->envelope.multicast)
+	else if (qp->responder.early_span)
 		length = take_early(p, &qp->responder);
 	if (!length || parse_transport(p, at, length))
 		return STOP;

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
  * The ring from XDP to the library. A frame holds it from its first record to its
- * end, so a bundle pays for one lock and one barrier, and calls no helper.
+ * end, so a bundle pays for one lock and one barrier.
  */
 #pragma once
 
@@ -108,7 +108,7 @@ static __always_inline void claim_lines(struct inbox *inbox, __u64 from)
 		WRITE_ONCE(span[at], 0);
 }
 
-/* Fills the reserved entry with the record and, if asked, the packet's payload. */
+/* After reserve_entry, adds the record and, if asked, the packet's payload. */
 STEP append_entry(struct packet *p, bool with_payload)
 {
 	struct inbox *inbox = inbox_of(p);

@@ -4,6 +4,10 @@
 
 #include "parse.h"
 
+enum {
+	FIRST_UNPRIVILEGED_PORT = 1024
+};
+
 /* Takes the QP's request for a knock, if this frame from its peer can serve. */
 static __always_inline void note_knock(struct packet *p, struct qp *qp)
 {
@@ -21,6 +25,9 @@ STAGE knock(struct xdp_md *ctx, struct packet *p NONNULL, __u32 offset)
 	__u8 *ip = p->datagram;
 	__u16 *udp = (__u16 *)(ip + (ipv6 ? IPV6_LEN : IPV4_LEN));
 
+	/* The application chose it. */
+	if (p->envelope.knock_port < FIRST_UNPRIVILEGED_PORT)
+		return XDP_DROP;
 	set_lengths(ip, bth_offset(ipv6), ipv6);
 	udp[0] = bpf_htons(ROCE_PORT);
 	udp[1] = bpf_htons(p->envelope.knock_port);

@@ -184,7 +184,7 @@ static __always_inline bool fetch(struct packet *p, __u32 at, __u32 length)
 	__u32 done;
 
 	if (from && length % 4 == 0) {
-		copy_words(p->reply.bytes + at, from, length);
+		copy_words(p->reply.bytes + AT_MOST(at, BLOCK_LEN), from, length);
 		return true;
 	}
 	done = fetch_part(p, at, 0, length);

@@ -169,7 +169,8 @@ struct packet {
 	__u32 reply_length;
 	/* The reply is a plain ACK, which any later reply makes needless. */
 	__u32 reply_yields;
-	__u32 unused;
+	/* The reply is a bundle, which later ones join. */
+	__u32 replies_bundled;
 	__u32 fence;
 
 	/* How many frames the QP of this request, and that of the last, had sent. */

@@ -11,6 +11,7 @@ enum {
 	OPCODE_ACKNOWLEDGE = 0x11,
 	OPCODE_ATOMIC_ACKNOWLEDGE = 0x12,
 	OPCODE_SELECTIVE_ACK = 0xc0,
+	OPCODE_RESPONSE_BUNDLE = 0xc2,
 	/* XDP's headroom, less what the kernel keeps there. */
 	USABLE_HEADROOM = 216,
 };
@@ -27,11 +28,36 @@ static __always_inline __u32 reply_data_length(const struct record *r)
 								       : r->read_length;
 }
 
+/* Whether the reply goes in a bundle: one has been started, or more requests follow a fetch. */
+static __always_inline bool reply_is_bundled(const struct packet *p)
+{
+	__u8 reply = p->record.reply;
+
+	return reply != REPLY_SELECTIVE &&
+	       (p->replies_bundled || (p->envelope.left && reply != REPLY_ACK));
+}
+
+/* Where the reply's BTH goes. */
+static __always_inline __u32 reply_offset(const struct packet *p)
+{
+	if (p->replies_bundled)
+		return p->reply_length - ICRC_LEN;
+	return bth_offset(p->envelope.ipv6) + (reply_is_bundled(p) ? BTH_LEN : 0);
+}
+
 /* From the IP header through the ICRC. */
 static __always_inline __u32 reply_length(const struct packet *p)
 {
-	return bth_offset(p->envelope.ipv6) + BTH_LEN + AETH_LEN +
-	       ((reply_data_length(&p->record) + 3) & ~3) + ICRC_LEN;
+	return reply_offset(p) + BTH_LEN + AETH_LEN + ((reply_data_length(&p->record) + 3) & ~3) +
+	       ICRC_LEN;
+}
+
+/* Whether the reply can join or replace what the frame is to carry so far. */
+static __always_inline bool reply_fits(const struct packet *p)
+{
+	if (p->replies_bundled)
+		return reply_is_bundled(p) && reply_length(p) <= BLOCK_LEN;
+	return !p->reply_length || p->reply_yields;
 }
 
 static __always_inline __u32 link_length(const struct path *path)
@@ -47,7 +73,7 @@ STEP make_room(struct xdp_md *ctx, struct packet *p, const struct qp *qp)
 {
 	int growth, head;
 
-	if (!p->envelope.may_reply || p->to.by_former_path || (p->reply_length && !p->reply_yields))
+	if (!p->envelope.may_reply || p->to.by_former_path || !reply_fits(p))
 		return STOP;
 	p->reply_path = *reply_path(p, qp);
 	growth = link_length(&p->reply_path) + reply_length(p) - p->envelope.frame_length;
@@ -78,13 +104,15 @@ static __always_inline void put_network(struct packet *p, __u32 length, bool ipv
 STAGE build_reply(struct packet *p NONNULL, const struct qp *qp NONNULL)
 {
 	const struct record *r = &p->record;
-	bool ipv6 = p->envelope.ipv6;
-	__u32 length = reply_length(p), data_at = bth_offset(ipv6) + BTH_LEN + AETH_LEN;
-	__u32 *words = (__u32 *)(p->reply.bytes + bth_offset(ipv6));
+	bool ipv6 = p->envelope.ipv6, bundled = reply_is_bundled(p);
+	__u64 at = AT_MOST(reply_offset(p), BLOCK_LEN - BTH_LEN - AETH_LEN);
+	__u32 length = reply_length(p), data_at = at + BTH_LEN + AETH_LEN;
+	__u32 *words = (__u32 *)(p->reply.bytes + at);
+	__u32 *outer = (__u32 *)(p->reply.bytes + bth_offset(ipv6));
 	__u32 service = qp->service << 5, opcode = service | OPCODE_ACKNOWLEDGE,
 	      flags = (-r->read_length & 3) << 4;
 
-	p->reply_length = 0;
+	p->reply_length = p->replies_bundled = 0;
 	if (r->reply == REPLY_SELECTIVE) {
 		opcode = OPCODE_SELECTIVE_ACK;
 		*(__u64 *)&words[4] = bpf_cpu_to_be64(r->operand);
@@ -106,7 +134,15 @@ STAGE build_reply(struct packet *p NONNULL, const struct qp *qp NONNULL)
 	words[1] = bpf_htonl(qp->peer_qpn & PSN_MASK);
 	words[2] = bpf_htonl(r->psn);
 	words[3] = bpf_htonl(r->syndrome << 24 | r->msn);
+	if (bundled) {
+		outer[0] = bpf_htonl((__u32)OPCODE_RESPONSE_BUNDLE << 24 |
+				     (flags & BTH_MIGREQ) << 16 | qp->pkey);
+		outer[1] = words[1];
+		outer[2] = bpf_htonl(BUNDLE_VERSION);
+		words[1] = bpf_htonl(length - ICRC_LEN - at);
+	}
 	p->reply_length = length;
+	p->replies_bundled = bundled;
 	p->reply_yields = r->reply <= REPLY_SELECTIVE && r->syndrome == SYNDROME_ACK;
 	return GO_ON;
 }

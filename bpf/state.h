@@ -68,7 +68,8 @@ struct recv_queue {
 	__u32 shared;
 	__u32 pd;
 	__u32 xrc_domain;
-	/* XDP writes these two, and looks at posted only when it has claimed all it knows of. */
+	/* XDP writes these two while any QP uses the queue. It looks at posted only when it runs
+	 * low. */
 	__u32 claimed;
 	__u32 known_posted;
 	__u32 unused[9];

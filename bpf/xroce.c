@@ -73,11 +73,12 @@ STEP handle_frame(struct xdp_md *ctx, struct packet *p, __u32 offset, __u32 vlan
 	e->arrived_at = device->frozen_clock;
 	e->may_reply = e->local || device->replies;
 
-	p->reply_length = 0;
+	p->reply_length = p->replies_bundled = 0;
 	bth = bth_offset(e->ipv6);
 	handle_packet(ctx, p, bth, e->length - bth - ICRC_LEN);
 	if (!e->local)
 		note_stream(p, counters);
+	/* The verifier knows nothing of what a stage returns. */
 	if (e->knock_port)
 		return knock(ctx, p, offset) == XDP_PASS ? XDP_PASS : XDP_DROP;
 	if (!p->reply_length || send_reply(ctx, p) != XDP_TX)

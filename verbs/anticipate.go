@@ -80,7 +80,8 @@ func (a *anticipation) noteWrite(sincePost, sinceArrival time.Duration, inBackgr
 }
 
 // holdsBack reports whether a poll should leave the CQ's completions where they are.
-// Only a lone one is held, of a request that succeeded, with nothing else under way.
+// Only a lone one is held, of a request that succeeded, with nothing else under way,
+// and never one that an event may have announced.
 func (cq *CQ) holdsBack(now mono.Time) bool {
 	d, next := cq.dev, &cq.ring[cq.head]
 	a := &d.anticipation
@@ -89,7 +90,8 @@ func (cq *CQ) holdsBack(now mono.Time) bool {
 	case a.patience == 0:
 		a.collectedAt = now
 	case !a.replied && now.Sub(d.lastPost) < a.patience &&
-		cq.count == 1 && next.sender != nil && next.Status == Success && d.inFlight == 0 && len(d.sleepers) == 0:
+		cq.count == 1 && next.sender != nil && next.Status == Success && d.inFlight == 0 &&
+		len(d.sleepers) == 0 && cq.channel == nil:
 		return true
 	default:
 		a.collectedAt = d.now() // the time spent on the reply's ACK is not the program's

@@ -98,3 +98,11 @@ func TestFailuresAreNeverHeld(t *testing.T) {
 		t.Errorf("held for %v", held)
 	}
 }
+
+func TestAnnouncedCompletionsAreNeverHeld(t *testing.T) {
+	p := newPlayer()
+	p.cq.channel = &Channel{}
+	if held, _ := p.play(10, promptly, 0); held != 0 {
+		t.Errorf("%d were held", held)
+	}
+}

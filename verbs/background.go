@@ -198,7 +198,7 @@ func (d *Device) takeOver() bool {
 }
 
 // serve works until there is nothing to do, or a caller is back. It lets go of the
-// lock between passes, and returns without it.
+// lock between passes, and returns without it, at once if a caller takes over.
 func (d *Device) serve() {
 	var lingerUntil mono.Time
 	alone := runtime.GOMAXPROCS(0) == 1
@@ -248,7 +248,10 @@ const outwaitSpins = 20000
 // lock is for a caller that has found the lock taken. The background goroutine has
 // mostly just delivered what the caller is reacting to, and is sending the ACK.
 func (d *Device) lock() {
-	for spins := 0; spins < outwaitSpins && d.serving.Load(); spins++ {
+	for range outwaitSpins {
+		if !d.serving.Load() {
+			break
+		}
 	}
 	d.mu.Lock()
 }

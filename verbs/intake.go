@@ -29,6 +29,8 @@ type intake struct {
 	// run counts records since the last post, and patience the passes left to the stream.
 	run, patience int
 	nextKnock     mono.Time
+	// knocker is the QP that was last asked for a knock.
+	knocker *maps.QP
 }
 
 // noteArrival follows each record. Only a reliable sender has a window, which keeps
@@ -48,7 +50,10 @@ func (qp *QP) noteArrival(record *maps.Record, now mono.Time) {
 	}
 	in.patience = streamPatience
 	if now >= in.nextKnock {
-		in.nextKnock = now.Add(knockInterval)
+		if in.knocker != nil { // its port is about to be given up
+			atomic.StoreUint32(&in.knocker.KnockPort, 0)
+		}
+		in.knocker, in.nextKnock = qp.shared, now.Add(knockInterval)
 		atomic.StoreUint32(&qp.shared.KnockPort, uint32(in.poller.Expect(path.Peer, d.port.Index)))
 	}
 }
@@ -65,8 +70,11 @@ func (in *intake) notePost() { in.run = min(in.run, 0) }
 
 // pull is for a pass that has nothing else to do.
 func (d *Device) pull() {
-	if in := &d.intake; in.patience > 0 && d.transmitDue == mono.Never && d.requesting.empty() && d.state.Inbox.Empty() {
-		in.patience--
+	in := &d.intake
+	if in.patience == 0 || !d.state.Inbox.Empty() {
+		return
+	}
+	if in.patience--; d.transmitDue == mono.Never && d.requesting.empty() {
 		d.state.Inbox.SetPolling(true)
 		in.poller.Poll()
 		d.state.Inbox.SetPolling(false)

@@ -187,7 +187,7 @@ func (qp *QP) reset() {
 		// Packets of the old connection may still be on their way.
 		qp.firstPSN = PSN(random()) & wire.MaxPSN
 	}
-	qp.attr, qp.err = Attr{}, nil
+	qp.attr, qp.err, qp.shared.KnockPort = Attr{}, nil, 0
 	qp.newGeneration()
 	qp.resets++
 	qp.broken, qp.owesNAK, qp.notifyDrained, qp.recentAck = false, false, false, recentAck{}

@@ -122,7 +122,13 @@ func (qp *QP) sendRequest(t *turn, packet *requester.Packet, b bundling, now mon
 	if packet.Resend {
 		b.room = 0
 	}
-	b.more = b.more && !fetches
+	weight := 0
+	if fetches {
+		if weight = wire.ReplyWeight(max(packet.Length, 8)); t.replies > 0 && t.replies+weight > wire.ReplyRoom {
+			t.close()
+		}
+		b.more = b.more && 2*weight <= wire.ReplyRoom
+	}
 	payload := t.reserve(route, &h, int(length), b)
 	if len(s.inline) > 0 {
 		copy(payload, s.inline[packet.Offset:])
@@ -137,9 +143,8 @@ func (qp *QP) sendRequest(t *turn, packet *requester.Packet, b bundling, now mon
 	} else if b.room > 0 {
 		qp.requestFrames.sent(packet.PSN, t, qp.attr.MTU)
 	}
-	if fetches {
-		// XDP has one reply to a frame, so each of these ends its own.
-		t.close()
+	if t.replies += weight; t.replies > wire.ReplyRoom-weight {
+		t.close() // another like it would not fit
 	}
 	if s.op == Read {
 		t.payload += int(packet.Length)

@@ -26,6 +26,8 @@ type turn struct {
 	// room is what a bundle may hold, and 0 for a plain frame.
 	room, packets int
 	newestBTH     int
+	// replies is the wire.ReplyWeight of the open frame's fetches.
+	replies int
 }
 
 func (d *Device) startTurn() *turn {
@@ -57,7 +59,7 @@ func (t *turn) reserve(p *path, h *wire.Header, length int, b bundling) (payload
 		if p.route.Loopback {
 			t.link = t.dev.local
 		}
-		t.frame, t.length, t.room, t.packets = t.link.Frame(), 0, 0, 0
+		t.frame, t.length, t.room, t.packets, t.replies = t.link.Frame(), 0, 0, 0, 0
 		if !b.more || 2*size > b.room {
 			return p.template.Begin(t.frame, h, length)
 		}

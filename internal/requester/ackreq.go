@@ -11,7 +11,7 @@ import (
 // stops, an empty duplicate asks.
 const (
 	quickSuccession = 100 * time.Microsecond
-	maxUnasked      = 16 // or a quarter of the window
+	maxUnasked      = 16 // or a quarter of the window, but at most a quarter of the queue
 	askDelay        = time.Millisecond
 	// With a shorter ACK timeout, the wait to ask could use it up.
 	minLazyTimeout = 8 * askDelay

@@ -25,6 +25,18 @@ func (k Kept) Run() (last PSN, length uint32, ok bool) {
 // PacketLen returns the length of a packet from its BTH through its pad.
 func PacketLen(o Opcode, payload int) int { return int(o.Layout().Payload) + (payload+3)&^3 }
 
+// ReplyRoom is the total ReplyWeight of the fetches that one bundle may hold. XDP
+// answers them in the frame that asked, which can grow by 216 bytes, to at most 512
+// from the IP header on. That leaves room for a last ACK.
+const ReplyRoom = 212
+
+// ReplyWeight is for a request whose response has so many bytes after its AETH: the
+// larger of the growth that it needs, and half of that response.
+func ReplyWeight(data uint32) int {
+	response := BTHLen + aethLen + int(data+3)&^3
+	return max(response-BTHLen-rethLen, response/2)
+}
+
 // PutBundled writes a packet's headers and pad at the start of b, as part of a
 // bundle, and returns where its payload goes. The packet has its own length in
 // place of the destination QP, which the bundle names.

@@ -18,6 +18,7 @@ import (
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/verbs"
+	"github.com/xroce/xroce/verbs/congestion"
 )
 
 // A test run has room that a real frame may lack, so this needs real ones.
@@ -268,5 +269,32 @@ func TestPortEvents(t *testing.T) {
 				c.Errorf("after %q the port is %+v", step.command, c.A.Port())
 			}
 		}
+	})
+}
+
+// However many share a frame, their answers must fit the room that a real one has.
+func TestXDPAnswersEveryBundleOfShortREADs(t *testing.T) {
+	rig.Veth(t).Once(t, "IPv6", func(c *rig.Case) {
+		c.IPv6, c.Attr.Extensions = true, verbs.AllExtensions
+		c.A.SetCongestion(congestion.None)
+		a, b := c.Connect(verbs.RC)
+		const seed, reads = pattern.Seed(4), 16
+		seed.Fill(b.MR.Bytes())
+		for length := 1; length <= 256; length++ {
+			clear(a.MR.Bytes())
+			var wrs []verbs.SendWR
+			for i := range reads {
+				wrs = append(wrs, verbs.SendWR{Op: verbs.Read, Local: a.MR.Slice(i*length, length), Remote: b.At(i * length)})
+			}
+			a.Post(wrs...)
+			for range reads {
+				a.Sent(0, verbs.Success)
+			}
+			c.Holds(a.Bytes(0, reads*length), seed)
+		}
+		if bundled := c.Counted(c.A, "rx_bundled"); bundled < 100*reads {
+			c.Errorf("only %d responses came in bundles", bundled)
+		}
+		c.WantCount(c.B, "passed_to_library", 0)
 	})
 }

@@ -123,3 +123,30 @@ func TestMalformedBundles(t *testing.T) {
 		c.WantCount(c.B, "drop_wrong_service", 1)
 	})
 }
+
+func TestXDPAnswersABundleOfFetchesWithOne(t *testing.T) {
+	rig.Simulated(t).Once(t, "READ, WRITE and READ again", func(c *rig.Case) {
+		c.Attr.Extensions = verbs.Bundles
+		p := probeResponder(c, verbs.RC)
+		pattern.Seed(9).Fill(p.qp.Bytes(0, 8))
+		p.qp.Node.Sim.Stop()
+		defer p.qp.Node.Sim.Resume()
+		frame := p.frame(p.bundleHeader(wire.OpcodeRequestBundle),
+			slices.Concat(bundled(p.header(0x0c, 5), nil), p.bundledWrite(0), bundled(p.header(0x0c, 8), nil)))
+		verdict, out := p.qp.Node.Sim.Host.Inject(frame)
+		p.wantVerdict(verdict, simnet.Reply)
+		var outer wire.Packet
+		c.Check(outer.Parse(out))
+		answers := rig.Must(outer.Unbundle())
+		if outer.Opcode != wire.OpcodeResponseBundle || outer.DestQPN != p.peer.Number() || len(answers) != 3 {
+			c.Fatalf("the answer is %+v, with %+v", outer, answers)
+		}
+		for i, opcode := range []wire.Opcode{0x10, 0x11, 0x10} {
+			if a := answers[i]; a.Opcode != opcode || a.PSN != rig.FirstPSN.Add(uint32(i)) || a.MSN != uint32(i+1) {
+				c.Errorf("answer %d is %+v", i, a)
+			}
+		}
+		p.wantData(answers[0].Payload, 9, 5)
+		p.wantData(answers[2].Payload, 0, 8)
+	})
+}

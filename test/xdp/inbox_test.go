@@ -17,24 +17,21 @@ import (
 func TestInboxKeepsEveryEntry(t *testing.T) {
 	rig.Simulated(t).Once(t, "WRITEs", func(c *rig.Case) {
 		c.Ordinary = true
+		c.Attr.Extensions = verbs.Bundles
 		p, random := probeResponder(c, verbs.RC), rand.New(rand.NewPCG(1, 2))
 		state := p.qp.Node.Sim.State()
 		p.qp.Node.Sim.Stop()
-		state.QPs[int(p.qp.Number())%verbs.MaxQPs].Extensions = maps.ExtensionBundles
 
 		var lengths []int
 		var read, bytes int
 		write := func() {
-			template := p.envelope.Template()
-			frame, size := make([]byte, 9000), 0
-			template.Begin(frame, &wire.Header{Opcode: wire.OpcodeRequestBundle, MigReq: true, PKey: wire.DefaultPKey, DestQPN: p.qp.Number(), PSN: wire.BundleVersion}, 0)
+			var packets []byte
 			for range 1 + random.IntN(8) {
 				length := 1 + random.IntN(mtu>>random.IntN(3))
-				h := p.header(0x0a, length)
-				pattern.Seed(len(lengths)).Fill(wire.PutBundled(frame[template.BTHOffset()+wire.BTHLen+size:], &h, length))
-				lengths, size, bytes = append(lengths, length), size+wire.PacketLen(h.Opcode, length), bytes+length
+				packets = append(packets, bundled(p.header(0x0a, length), message(pattern.Seed(len(lengths)), length))...)
+				lengths, bytes = append(lengths, length), bytes+length
 			}
-			p.wantVerdict(p.inject(frame[:template.Seal(frame, size)]), simnet.Drop)
+			p.wantVerdict(p.inject(p.frame(p.bundleHeader(wire.OpcodeRequestBundle), packets)), simnet.Drop)
 		}
 		readAllBut := func(lag int) {
 			for inbox := &state.Inbox; read < len(lengths)-lag; read++ {

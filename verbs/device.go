@@ -17,11 +17,12 @@ import (
 
 // Device is one program's context on an interface.
 type Device struct {
-	name    string
-	control driver.Control
-	clock   driver.Clock // nil for the real one
-	events  Events
-	memory  deviceMemory
+	name         string
+	control      driver.Control
+	clock        driver.Clock // nil for the real one
+	events       Events
+	memory       deviceMemory
+	spareStorage chan *storage
 
 	// mu guards the rest, and every object made from the device.
 	mu       sync.Mutex
@@ -60,9 +61,10 @@ func NewDevice(c driver.Context) (*Device, error) {
 	d := &Device{
 		name: c.Name, control: c.Control, clock: c.Clock,
 		state: c.State, counters: &c.State.Context.Counters,
-		qps:  newTable[QP](MaxQPs, "MaxQPs"),
-		srqs: newTable[SRQ](MaxSRQs, "MaxSRQs"),
-		keys: newTable[grant](MaxKeys, "MaxKeys"),
+		spareStorage: make(chan *storage, maxSpareStorage),
+		qps:          newTable[QP](MaxQPs, "MaxQPs"),
+		srqs:         newTable[SRQ](MaxSRQs, "MaxSRQs"),
+		keys:         newTable[grant](MaxKeys, "MaxKeys"),
 	}
 	if c.State.Slot == maps.AgentSlot {
 		d.qps.next = int(wire.ManagementQPN)

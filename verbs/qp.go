@@ -198,7 +198,7 @@ func (pd *PD) NewQP(config QPConfig) (*QP, error) {
 		firstPSN: PSN(random()) & wire.MaxPSN, requester: requester.New(config.SendDepth), timerAt: mono.Never,
 	}
 	qp.requestLink.qp, qp.answerLink.qp, qp.retireLink.qp = qp, qp, qp
-	qp.storage = newStorage(shape{qp.requester.Slots(), config.RecvDepth, config.MaxBuffers, config.MaxInline})
+	qp.storage = d.newStorage(shape{qp.requester.Slots(), config.RecvDepth, config.MaxBuffers, config.MaxInline})
 	qp.sends = qp.storage.sends
 	var ring *block
 	if config.RecvDepth > 0 {

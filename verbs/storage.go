@@ -1,7 +1,5 @@
 package verbs
 
-import "sync"
-
 // storage holds a QP's work requests. It is most of a QP's memory, so a closed QP
 // leaves it to the next of the same shape, and connections that come and go do not
 // keep the collector running.
@@ -13,11 +11,16 @@ type storage struct {
 
 type shape struct{ sends, receives, buffers, inline int }
 
-var spareStorage sync.Pool
+// A device keeps so many, of queues that are no deeper than this.
+const maxSpareStorage, maxSpareDepth = 32, 512
 
-func newStorage(shape shape) *storage {
-	if s, ok := spareStorage.Get().(*storage); ok && s.shape == shape {
-		return s
+func (d *Device) newStorage(shape shape) *storage {
+	select {
+	case s := <-d.spareStorage:
+		if s.shape == shape {
+			return s
+		}
+	default:
 	}
 	s := &storage{shape: shape, sends: make([]send, shape.sends), receives: newReceives(shape.receives, shape.buffers)}
 	buffers, inline := make([]Buffer, shape.sends*shape.buffers), make([]byte, shape.sends*shape.inline)
@@ -38,9 +41,11 @@ func newReceives(count, maxBuffers int) []receive {
 
 // releaseStorage is for a QP that has been reset for the last time.
 func (qp *QP) releaseStorage() {
-	for i := range qp.sends {
-		qp.sends[i].path = nil // it leads to the device
+	if shape := qp.storage.shape; max(shape.sends, shape.receives) <= maxSpareDepth {
+		select {
+		case qp.dev.spareStorage <- qp.storage:
+		default:
+		}
 	}
-	spareStorage.Put(qp.storage)
 	qp.storage, qp.sends, qp.recv = nil, nil, nil
 }

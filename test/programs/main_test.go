@@ -11,6 +11,8 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/xroce/xroce/internal/agent"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/testenv"
@@ -122,7 +124,9 @@ func (n node) serve(t *testing.T, command string) *xrocetest.Process {
 			text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/net/%s", p.Pid, table)) // its end is noticed below
 			sockets = append(sockets, text...)
 		}
-		if len(sockets) == 0 {
+		// The tables also vanish for a moment while xroce run executes the program.
+		var exit unix.Siginfo
+		if unix.Waitid(unix.P_PID, p.Pid, &exit, unix.WEXITED|unix.WNOHANG|unix.WNOWAIT, nil) != nil || exit.Signo != 0 {
 			t.Fatalf("%s ended before it listened: %v", command, p.Wait())
 		}
 		return listeningSocket.Match(sockets) || n.agent.CMStats().Ports > 0

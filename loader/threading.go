@@ -12,9 +12,11 @@ import (
 const (
 	inlineSample   = 4 * time.Millisecond
 	threadedSample = 10 * time.Millisecond
-	// minStreamRate, in bytes a second, is about a tenth of what one core can send
-	// of the smallest packets.
-	minStreamRate = 5e6
+	// minStreamRate, in small frames' worth of work a second, is about a third of what one
+	// core does. Something else limits a slower stream, and a thread would only take a core.
+	minStreamRate = 150e3
+	// So many bundled packets, or bytes, cost about as much as a small frame.
+	packetsPerFrame, bytesPerFrame = 8, 8 << 10
 	// Threading stays while it beats the inline rate by this factor, with at most
 	// one poor sample in a row. If it lasts for fewer than keptSamples it has failed.
 	threadingGain = 1.05
@@ -91,29 +93,36 @@ func (t *threading) try(inline float64) bool {
 // outlasts waits for so long, unless the stream ends first. The next may differ.
 func (t *threading) outlasts(pause time.Duration) bool {
 	for ; pause > 0; pause -= 2 * threadedSample {
-		if t.rate(2*threadedSample) < minStreamRate {
+		if t.rate(2*threadedSample) == 0 {
 			return false
 		}
 	}
 	return true
 }
 
-// rate measures the streamed bytes a second. It is 0 once closing.
+// rate measures the work a second. It is 0 without a stream, and once closing.
 func (t *threading) rate(period time.Duration) float64 {
-	before, began := t.streamed(), time.Now()
+	streamedBefore, workBefore := t.totals()
+	began := time.Now()
 	if !t.sleep(period) {
 		return 0
 	}
-	return float64(int64(t.streamed()-before)) / time.Since(began).Seconds()
+	streamed, work := t.totals()
+	if streamed == streamedBefore {
+		return 0
+	}
+	return float64(int64(work-workBefore)) / time.Since(began).Seconds()
 }
 
-func (t *threading) streamed() (sum uint64) {
+func (t *threading) totals() (streamed, work uint64) {
 	var perCPU []bpf.XDPCounters
 	_ = t.device.objects.XrCounters.Lookup(uint32(0), &perCPU) // a failure reads as no stream
 	for i := range perCPU {
-		sum += perCPU[i].StreamedBytes
+		c := &perCPU[i]
+		streamed += c.StreamedBytes
+		work += c.RxPackets + c.RxBundled/packetsPerFrame + c.StreamedBytes/bytesPerFrame
 	}
-	return sum
+	return streamed, work
 }
 
 func (t *threading) sleep(period time.Duration) bool {

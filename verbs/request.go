@@ -59,7 +59,6 @@ func (qp *QP) sendRequests(now mono.Time) (frames int) {
 		t.askForAck()
 	}
 	t.close()
-	qp.dev.lastSender = qp
 	qp.spend(t, r.Backlogged(), now)
 	return t.frames
 }

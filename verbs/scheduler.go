@@ -38,8 +38,6 @@ type scheduler struct {
 	// requestsFirst is set if READ responses spent its last allowance.
 	requestsFirst bool
 
-	// lastSender had the batch's last turn as a requester.
-	lastSender                  *QP
 	turn                        turn
 	batchedFrames, batchedBytes int
 	unflushed                   bool
@@ -150,16 +148,16 @@ func (d *Device) makeRoom() bool {
 // flush hands the batch to the kernel. Only then may XDP answer again for the
 // QPs that had answers waiting, or its answer could overtake theirs.
 func (d *Device) flush() bool {
-	frames, last := d.batchedFrames, d.lastSender
-	d.batchedFrames, d.batchedBytes, d.lastSender = 0, 0, nil
+	frames := d.batchedFrames
+	d.batchedFrames, d.batchedBytes = 0, 0
 	if d.unflushed {
 		// Local first, so that a capture shows a request before the ACK that it draws.
 		localDone, wireDone := d.local.Flush(), d.wire.Flush()
 		if d.unflushed = !wireDone || !localDone; d.unflushed {
 			return false
 		}
-		if last != nil && frames > 1 && last.sending() {
-			last.requester.BatchLeft(frames, d.now())
+		if frames > 1 {
+			d.now() // so that the time spent here is not taken for the caller's absence
 		}
 	}
 	for !d.retiring.empty() {

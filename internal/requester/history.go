@@ -51,15 +51,6 @@ func (h *history) stamp(now mono.Time) mono.Time {
 	return h.lastSent
 }
 
-// BatchLeft says that the newest burst ended a batch of frames that has only now
-// left. The time that the others took is this host's, and no part of the round trip.
-func (r *Requester) BatchLeft(frames int, now mono.Time) {
-	last := (r.next - 1) & (Span - 1)
-	if r.next > r.unacked && r.sentAt[last] == r.lastSent && r.marks[last]&fetch == 0 && now > r.lastSent {
-		r.sentAt[last] = r.stamp(now.Add(-now.Sub(r.lastSent) / time.Duration(frames)))
-	}
-}
-
 // requestEnd returns the PSN after those of the request that s belongs to.
 func (r *Requester) requestEnd(s seq) seq {
 	for r.marks[s%Span]&endsRequest == 0 {

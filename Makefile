@@ -19,7 +19,7 @@ DIST ?= dist
 C_FILES = $(shell find . -name '*.[ch]' -not -path './.git/*')
 SHELL_FILES = .ci/run packaging/build-deb $(shell grep -rlE '^.(!.*bash| shellcheck shell=)' scripts)
 
-.PHONY: build command library library-tools bench bench-congestion package cross demo test test-full soak fuzz test-tools generate check-generated bpf-tools lint format clean
+.PHONY: build command library library-tools bench bench-congestion package cross demo test test-full soak fuzz test-tools generate check-modules check-generated bpf-tools lint format clean
 
 build: command library
 
@@ -87,6 +87,9 @@ test-tools: library-tools
 
 generate: bpf-tools
 	go generate ./bpf
+
+check-modules:
+	go mod tidy -diff
 
 check-generated: bpf-tools
 	scripts/check-generated

@@ -8,12 +8,11 @@ import (
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
-	"github.com/cilium/ebpf/link"
+	bpflink "github.com/cilium/ebpf/link"
 	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/bench/report"
-	"github.com/xroce/xroce/internal/driver"
-	"github.com/xroce/xroce/internal/transmit"
+	"github.com/xroce/xroce/internal/link"
 )
 
 const (
@@ -31,7 +30,7 @@ func bareLink(payload, batch int) trial {
 			return sample, err
 		}
 		defer dropper.Close()
-		umem, err := unix.Mmap(-1, 0, transmit.FrameArea, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_POPULATE)
+		umem, err := unix.Mmap(-1, 0, link.FrameArea, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_POPULATE)
 		if err != nil {
 			return sample, err
 		}
@@ -57,29 +56,29 @@ func bareLink(payload, batch int) trial {
 	return trial{name: fmt.Sprintf("bare link, %s a frame, %d a call", sizeName(payload), batch), network: bare, run: run}
 }
 
-func (l *lab) dropAtB() (attached link.Link, err error) {
+func (l *lab) dropAtB() (attached bpflink.Link, err error) {
 	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{
 		Type: ebpf.XDP, AttachType: ebpf.AttachXDP, Flags: unix.BPF_F_XDP_HAS_FRAGS,
-		Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, int32(transmit.Drop)), asm.Return()},
+		Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, int32(link.Drop)), asm.Return()},
 	})
 	if err != nil {
 		return nil, err
 	}
 	defer program.Close()
 	err = l.B.Do(func() (err error) {
-		attached, err = link.AttachXDP(link.XDPOptions{Program: program, Interface: l.B.Index, Flags: link.XDPDriverMode})
+		attached, err = bpflink.AttachXDP(bpflink.XDPOptions{Program: program, Interface: l.B.Index, Flags: bpflink.XDPDriverMode})
 		return err
 	})
 	return attached, err
 }
 
 // bindAtA waits for the queue, which the kernel frees a while after its last socket.
-func (l *lab) bindAtA(umem []byte) (wire driver.Link, err error) {
+func (l *lab) bindAtA(umem []byte) (wire link.Link, err error) {
 	for range 100 {
 		err = l.A.Do(func() error {
-			socket, err := transmit.BindXSK(l.A.Index, 0, umem)
+			socket, err := link.BindXSK(l.A.Index, 0, umem)
 			if err == nil {
-				wire, err = transmit.NewXSK(socket, umem)
+				wire, err = link.NewXSK(socket, umem)
 			}
 			return err
 		})

@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/xroce/xroce/bench/report"
-	"github.com/xroce/xroce/internal/perf"
+	"github.com/xroce/xroce/cmd/xroce/perf"
 )
 
 const perftestPort, fewestIterations = 18515, 5

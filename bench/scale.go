@@ -12,7 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/bench/report"
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/verbs"
 )
 
@@ -90,7 +91,7 @@ func idleLoad(_ context.Context, l *lab) (sample report.Sample, err error) {
 	pids := []int{os.Getpid()}
 	for _, host := range l.Hosts {
 		err := host.Do(func() error {
-			status, err := control.Ask(host.Interface, control.GetStatus)
+			status, err := client.Ask(host.Interface, protocol.GetStatus)
 			pids = append(pids, status.AgentPID)
 			return err
 		})

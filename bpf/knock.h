@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Shows a library's socket which queue to busy-poll. See internal/busypoll. */
+/* Shows a library's socket which queue to busy-poll. See internal/link/busypoll. */
 #pragma once
 
 #include "parse.h"

@@ -4,7 +4,7 @@ import (
 	"hash/crc32"
 
 	"github.com/xroce/xroce/bpf"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
 

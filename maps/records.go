@@ -7,7 +7,7 @@ import (
 	"encoding/binary"
 
 	"github.com/xroce/xroce/bpf"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/wire"
 )
 
 // The shared records.

@@ -14,8 +14,8 @@ import (
 	"github.com/gopacket/gopacket/pcapgo"
 
 	"github.com/xroce/xroce/internal/agent"
+	"github.com/xroce/xroce/internal/link"
 	"github.com/xroce/xroce/internal/pattern"
-	"github.com/xroce/xroce/internal/transmit"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/testenv/fabric"
@@ -54,7 +54,7 @@ func TestSwitchCarriesTheKernelsTraffic(t *testing.T) {
 		defer time.AfterFunc(patience, func() { capture.Close() }).Stop()
 		var socket *os.File
 		must(t, s.Hosts[0].Do(func() (err error) {
-			socket, err = transmit.BindPacket(s.Hosts[0].Index)
+			socket, err = link.BindPacket(s.Hosts[0].Index)
 			return err
 		}))
 		defer socket.Close()

@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/wire"
 )
 
 // Endpoint is what a QP's peer must know to connect to it. Send it by any

@@ -7,10 +7,10 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/xroce/xroce/internal/driver"
 	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/notify"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/driver"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 	"github.com/xroce/xroce/verbs/congestion"
 )

@@ -9,9 +9,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/arena"
-	"github.com/xroce/xroce/internal/driver"
-	"github.com/xroce/xroce/internal/memory"
+	"github.com/xroce/xroce/internal/rdma/arena"
+	"github.com/xroce/xroce/internal/rdma/memory"
+	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/maps"
 )
 

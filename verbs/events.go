@@ -6,8 +6,8 @@ import (
 	"os"
 	"slices"
 
-	"github.com/xroce/xroce/internal/driver"
 	"github.com/xroce/xroce/internal/notify"
+	"github.com/xroce/xroce/internal/roce/driver"
 )
 
 // EventType is the kind of an asynchronous event. The values are those of libibverbs.

@@ -3,9 +3,9 @@ package verbs
 import (
 	"sync/atomic"
 
-	"github.com/xroce/xroce/internal/answer"
 	"github.com/xroce/xroce/internal/mono"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/answer"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
 

@@ -4,10 +4,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/xroce/xroce/internal/driver"
+	"github.com/xroce/xroce/internal/link"
 	"github.com/xroce/xroce/internal/mono"
-	"github.com/xroce/xroce/internal/requester"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/requester"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
 
@@ -51,7 +51,7 @@ func (qp *QP) bundleRoom(l *largeFrames, now mono.Time) int {
 	}
 	const linkHeader = 18
 	ipHeaders := len(qp.path().template.Network())
-	return min(qp.dev.port.LinkMTU, driver.MaxFrame-linkHeader) - ipHeaders - wire.BTHLen - wire.ICRCLen
+	return min(qp.dev.port.LinkMTU, link.MaxFrame-linkHeader) - ipHeaders - wire.BTHLen - wire.ICRCLen
 }
 
 // sent follows a packet's first transmission.

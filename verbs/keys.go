@@ -3,7 +3,7 @@ package verbs
 import (
 	"sync/atomic"
 
-	"github.com/xroce/xroce/internal/memory"
+	"github.com/xroce/xroce/internal/rdma/memory"
 	"github.com/xroce/xroce/maps"
 )
 

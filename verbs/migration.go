@@ -3,7 +3,7 @@ package verbs
 import (
 	"sync/atomic"
 
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
 

@@ -3,8 +3,8 @@ package verbs
 import (
 	"sync/atomic"
 
-	"github.com/xroce/xroce/internal/requester"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/requester"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
 

@@ -1,7 +1,7 @@
 package verbs
 
 import (
-	"github.com/xroce/xroce/internal/memory"
+	"github.com/xroce/xroce/internal/rdma/memory"
 	"github.com/xroce/xroce/maps"
 )
 

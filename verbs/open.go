@@ -1,7 +1,7 @@
 package verbs
 
 import (
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/verbs/congestion"
 )
 
@@ -14,7 +14,7 @@ type Options struct {
 // Open makes a context on an interface of the calling thread's network
 // namespace. The name "" picks the only interface that has an agent.
 func Open(name string, options Options) (*Device, error) {
-	context, err := control.Open(name)
+	context, err := client.Open(name)
 	if err != nil {
 		return nil, err
 	}
@@ -26,4 +26,4 @@ func Open(name string, options Options) (*Device, error) {
 }
 
 // Devices returns the names of the interfaces that have an agent.
-func Devices() ([]string, error) { return control.List() }
+func Devices() ([]string, error) { return client.List() }

@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"github.com/xroce/xroce/internal/mono"
-	"github.com/xroce/xroce/internal/pacer"
-	"github.com/xroce/xroce/internal/requester"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/pacer"
+	"github.com/xroce/xroce/internal/roce/requester"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 	"github.com/xroce/xroce/verbs/congestion"
 )

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"net/netip"
 
-	"github.com/xroce/xroce/internal/driver"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/driver"
+	"github.com/xroce/xroce/internal/roce/wire"
 )
 
 // Path says where packets go and how they are marked: an address vector.

@@ -5,7 +5,7 @@ import (
 	"container/heap"
 
 	"github.com/xroce/xroce/internal/mono"
-	"github.com/xroce/xroce/internal/requester"
+	"github.com/xroce/xroce/internal/roce/requester"
 )
 
 // Progress does what XDP has left for the library, once, without blocking. No

@@ -7,10 +7,10 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/xroce/xroce/internal/answer"
 	"github.com/xroce/xroce/internal/mono"
-	"github.com/xroce/xroce/internal/requester"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/answer"
+	"github.com/xroce/xroce/internal/roce/requester"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
 

@@ -4,8 +4,8 @@ import (
 	"encoding/binary"
 
 	"github.com/xroce/xroce/internal/mono"
-	"github.com/xroce/xroce/internal/requester"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/requester"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
 

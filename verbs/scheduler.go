@@ -4,9 +4,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/xroce/xroce/internal/driver"
+	"github.com/xroce/xroce/internal/link"
 	"github.com/xroce/xroce/internal/mono"
-	"github.com/xroce/xroce/internal/pacer"
+	"github.com/xroce/xroce/internal/roce/pacer"
 )
 
 const (
@@ -25,7 +25,7 @@ const (
 
 // scheduler shares the links among a context's QPs, round robin. Answers go first.
 type scheduler struct {
-	wire, local driver.Link
+	wire, local link.Link
 
 	answering, requesting qpQueue
 	// retiring QPs have sent every answer, if only the links take them.

@@ -1,8 +1,8 @@
 package verbs
 
 import (
-	"github.com/xroce/xroce/internal/requester"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/requester"
+	"github.com/xroce/xroce/internal/roce/wire"
 )
 
 // send is a posted SendWR.

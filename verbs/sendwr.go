@@ -1,6 +1,6 @@
 package verbs
 
-import "github.com/xroce/xroce/internal/wire"
+import "github.com/xroce/xroce/internal/roce/wire"
 
 // Op is what a work request does.
 type Op uint8

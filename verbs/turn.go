@@ -3,8 +3,8 @@ package verbs
 import (
 	"sync/atomic"
 
-	"github.com/xroce/xroce/internal/driver"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/link"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
 
@@ -19,7 +19,7 @@ type turn struct {
 	share int
 
 	path  *path
-	link  driver.Link
+	link  link.Link
 	frame []byte // nil unless one is open
 	// length is that of the frame's payload, which for a bundle is its packets.
 	length int

@@ -1,7 +1,7 @@
 package verbs
 
 import (
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
 

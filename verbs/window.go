@@ -1,7 +1,7 @@
 package verbs
 
 import (
-	"github.com/xroce/xroce/internal/requester"
+	"github.com/xroce/xroce/internal/roce/requester"
 	"github.com/xroce/xroce/maps"
 )
 

@@ -15,7 +15,7 @@ import (
 	vgdraw "gonum.org/v1/plot/vg/draw"
 	"gonum.org/v1/plot/vg/vgsvg"
 
-	"github.com/xroce/xroce/internal/scenario"
+	"github.com/xroce/xroce/test/scenario"
 	"github.com/xroce/xroce/verbs/congestion"
 )
 

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/xroce/xroce/internal/agent"
-	"github.com/xroce/xroce/internal/scenario"
+	"github.com/xroce/xroce/test/scenario"
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/testenv/fabric"
 	"github.com/xroce/xroce/verbs"

@@ -5,7 +5,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/xroce/xroce/internal/scenario"
+	"github.com/xroce/xroce/test/scenario"
 	"github.com/xroce/xroce/verbs"
 	"github.com/xroce/xroce/verbs/congestion"
 )

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/scenario"
+	"github.com/xroce/xroce/test/scenario"
 	"github.com/xroce/xroce/verbs/congestion"
 )
 

@@ -21,9 +21,9 @@ import (
 	"go.uber.org/zap/zapcore"
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/cmd/xroce/metrics"
 	"github.com/xroce/xroce/internal/agent"
-	"github.com/xroce/xroce/internal/metrics"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/loader"
 )
 

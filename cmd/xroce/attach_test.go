@@ -15,7 +15,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/testenv"
 )
@@ -50,7 +50,7 @@ func describeLinks(t *testing.T, host *testenv.Host) string {
 	return xrocetest.Run(t, host.Namespace, "ip", "link", "show")
 }
 
-func statusOf(t *testing.T, host *testenv.Host) (status control.Status) {
+func statusOf(t *testing.T, host *testenv.Host) (status protocol.Status) {
 	t.Helper()
 	check(t, json.Unmarshal([]byte(succeed(t, host, "status xr0 --json")), &status))
 	return status

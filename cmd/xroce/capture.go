@@ -14,8 +14,8 @@ import (
 	"github.com/urfave/cli/v2"
 	"golang.org/x/term"
 
-	"github.com/xroce/xroce/internal/capture"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/cmd/xroce/capture"
+	"github.com/xroce/xroce/internal/roce/wire"
 )
 
 func captureCommand() *cli.Command {

@@ -13,10 +13,10 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/xroce/xroce/cmd/xroce/capture"
+	"github.com/xroce/xroce/cmd/xroce/decode"
 	"github.com/xroce/xroce/internal/agent"
-	"github.com/xroce/xroce/internal/capture"
-	"github.com/xroce/xroce/internal/decode"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/testenv"

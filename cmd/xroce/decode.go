@@ -12,7 +12,7 @@ import (
 	"github.com/urfave/cli/v2"
 	"golang.org/x/term"
 
-	"github.com/xroce/xroce/internal/decode"
+	"github.com/xroce/xroce/cmd/xroce/decode"
 )
 
 func decodeCommand() *cli.Command {

@@ -7,7 +7,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
-	"github.com/xroce/xroce/internal/demo"
+	"github.com/xroce/xroce/cmd/xroce/demo"
 )
 
 func demoCommand() *cli.Command {

@@ -6,7 +6,8 @@ import (
 	"github.com/urfave/cli/v2"
 
 	"github.com/xroce/xroce/internal/agent"
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/protocol"
 )
 
 func detachCommand() *cli.Command {
@@ -28,18 +29,18 @@ func detachCommand() *cli.Command {
 }
 
 func detach(name string, force bool) error {
-	iface, err := control.FindInterface(name)
+	iface, err := client.FindInterface(name)
 	if err != nil {
 		return err
 	}
-	session, err := control.Dial(iface.Name, control.AdminSession)
-	if errors.Is(err, control.ErrNoAgent) {
+	session, err := client.Dial(iface.Name, protocol.AdminSession)
+	if errors.Is(err, client.ErrNoAgent) {
 		return agent.RemoveLeftover(iface, force)
 	}
 	if err != nil {
 		return err
 	}
 	defer session.Close()
-	_, err = control.Call(session, control.Detach, control.DetachRequest{Force: force})
+	_, err = client.Call(session, protocol.Detach, protocol.DetachRequest{Force: force})
 	return err
 }

@@ -7,7 +7,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
-	"github.com/xroce/xroce/internal/doctor"
+	"github.com/xroce/xroce/cmd/xroce/doctor"
 )
 
 func doctorCommand() *cli.Command {

@@ -19,7 +19,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/testutil/promlint"
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/verbs"
@@ -44,10 +45,10 @@ func wantMatches(t *testing.T, text string, patterns ...string) {
 	}
 }
 
-func statusOfQP(t *testing.T, host *testenv.Host, qp *verbs.QP) control.QPStatus {
+func statusOfQP(t *testing.T, host *testenv.Host, qp *verbs.QP) protocol.QPStatus {
 	t.Helper()
-	all := parseLines[control.QPStatus](t, succeed(t, host, "qp xr0 --json"))
-	i := slices.IndexFunc(all, func(s control.QPStatus) bool { return s.QPN == qp.Number() })
+	all := parseLines[protocol.QPStatus](t, succeed(t, host, "qp xr0 --json"))
+	i := slices.IndexFunc(all, func(s protocol.QPStatus) bool { return s.QPN == qp.Number() })
 	if i < 0 {
 		t.Fatalf("QP %#x is not among %+v", qp.Number(), all)
 	}
@@ -78,7 +79,7 @@ func post(t *testing.T, qp *verbs.QP, wr verbs.SendWR) {
 }
 
 // awaitNote waits until xroce qp has something to say of a QP.
-func awaitNote(t *testing.T, host *testenv.Host, qp *verbs.QP) (status control.QPStatus) {
+func awaitNote(t *testing.T, host *testenv.Host, qp *verbs.QP) (status protocol.QPStatus) {
 	t.Helper()
 	xrocetest.Eventually(t, "a note on the QP", func() bool {
 		status = statusOfQP(t, host, qp)
@@ -170,13 +171,13 @@ func TestProcessNamesAreEscaped(t *testing.T) {
 
 func TestTopRates(t *testing.T) {
 	at := time.Now()
-	before := control.Snapshot{
+	before := client.Snapshot{
 		At: at, Counters: map[string]uint64{"tx_bytes": 1e6, "retransmits": 5, "drop_bad_icrc": 7},
-		QPs: []control.QPStatus{{QPN: 1, SentBytes: 500}, {QPN: 2, SentBytes: 1e6}, {QPN: 3, SentBytes: 9e9}},
+		QPs: []protocol.QPStatus{{QPN: 1, SentBytes: 500}, {QPN: 2, SentBytes: 1e6}, {QPN: 3, SentBytes: 9e9}},
 	}
-	after := control.Snapshot{
+	after := client.Snapshot{
 		At: at.Add(2 * time.Second), Counters: map[string]uint64{"tx_bytes": 251e6, "tx_packets": 5000, "retransmits": 11, "drop_bad_icrc": 7},
-		QPs: []control.QPStatus{{QPN: 1, SentBytes: 500}, {QPN: 2, SentBytes: 2e6, ReceivedBytes: 250}, {QPN: 3, SentBytes: 1000}},
+		QPs: []protocol.QPStatus{{QPN: 1, SentBytes: 500}, {QPN: 2, SentBytes: 2e6, ReceivedBytes: 250}, {QPN: 3, SentBytes: 1000}},
 	}
 	wantMatches(t, interval{&before, &after}.page(), `^tx: 1 Gbit/s, 2,500 frames/s$`, `^trouble/s: retransmits 3$`,
 		`0x000002 .* 4 Mbit/s +1 kbit/s.*\n.*0x000003 .* 4 kbit/s.*\n.*0x000001 .* 0 bit/s`)

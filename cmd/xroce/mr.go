@@ -9,7 +9,8 @@ import (
 
 	"github.com/urfave/cli/v2"
 
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/protocol"
 )
 
 func mrCommand() *cli.Command {
@@ -18,11 +19,11 @@ func mrCommand() *cli.Command {
 		Usage:     "list memory regions and bound windows",
 		ArgsUsage: "[IFACE]",
 		Flags:     []cli.Flag{jsonFlag()},
-		Action:    func(c *cli.Context) error { return showList(c, (*control.Session).MRs, printMRs) },
+		Action:    func(c *cli.Context) error { return showList(c, (*client.Session).MRs, printMRs) },
 	}
 }
 
-func printMRs(w io.Writer, mrs []control.MRStatus) error {
+func printMRs(w io.Writer, mrs []protocol.MRStatus) error {
 	if len(mrs) == 0 {
 		_, err := fmt.Fprintln(w, "no memory regions")
 		return err

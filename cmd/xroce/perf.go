@@ -8,8 +8,8 @@ import (
 	"github.com/urfave/cli/v2"
 	"golang.org/x/term"
 
-	"github.com/xroce/xroce/internal/perf"
-	"github.com/xroce/xroce/internal/perf/chart"
+	"github.com/xroce/xroce/cmd/xroce/perf"
+	"github.com/xroce/xroce/cmd/xroce/perf/chart"
 	"github.com/xroce/xroce/verbs"
 )
 

@@ -15,7 +15,7 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 	"github.com/urfave/cli/v2"
 
-	"github.com/xroce/xroce/internal/perf"
+	"github.com/xroce/xroce/cmd/xroce/perf"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/testenv"
 )

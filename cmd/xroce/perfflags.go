@@ -8,8 +8,8 @@ import (
 
 	"github.com/urfave/cli/v2"
 
-	"github.com/xroce/xroce/internal/perf"
-	"github.com/xroce/xroce/internal/perf/chart"
+	"github.com/xroce/xroce/cmd/xroce/perf"
+	"github.com/xroce/xroce/cmd/xroce/perf/chart"
 	"github.com/xroce/xroce/verbs"
 	"github.com/xroce/xroce/verbs/congestion"
 )

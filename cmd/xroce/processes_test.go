@@ -9,7 +9,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/verbs"
@@ -36,11 +37,11 @@ func TestProcessesShareOneQueue(t *testing.T) {
 	for range workers {
 		check(t, <-results)
 	}
-	var got []control.Transmit
+	var got []protocol.Transmit
 	for _, c := range statusOf(t, pair.B).Contexts {
 		got = append(got, c.Transmit)
 	}
-	if want := []control.Transmit{control.XSKCopy, control.PacketSocket, control.PacketSocket, control.PacketSocket}; !slices.Equal(got, want) {
+	if want := []protocol.Transmit{protocol.XSKCopy, protocol.PacketSocket, protocol.PacketSocket, protocol.PacketSocket}; !slices.Equal(got, want) {
 		t.Errorf("the contexts send by %v, want %v", got, want)
 	}
 }
@@ -80,7 +81,7 @@ func TestGroup(t *testing.T) {
 	pair := attachedPair(t, "--group 4242")
 	device := xrocetest.Open(t, pair.A)
 	member := startWorker(t, pair.B, device, asUser("17,4242")).connect(t)
-	if c := statusOf(t, pair.B).Contexts[0]; c.UID != 4000 || c.PID != member.Pid || c.Transmit != control.XSKCopy {
+	if c := statusOf(t, pair.B).Contexts[0]; c.UID != 4000 || c.PID != member.Pid || c.Transmit != protocol.XSKCopy {
 		t.Errorf("the member's context is %+v", c)
 	}
 	stranger := startWorker(t, pair.B, device, asUser("17"))
@@ -106,9 +107,9 @@ func killAgent(t *testing.T, host *testenv.Host) {
 	check(t, syscall.Kill(statusOf(t, host).AgentPID, syscall.SIGKILL))
 	xrocetest.Eventually(t, "the agent to die", func() bool {
 		return errors.Is(host.Do(func() error {
-			_, err := control.Ask("", control.GetStatus)
+			_, err := client.Ask("", protocol.GetStatus)
 			return err
-		}), control.ErrNoAgent)
+		}), client.ErrNoAgent)
 	})
 }
 

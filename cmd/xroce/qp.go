@@ -10,8 +10,9 @@ import (
 
 	"github.com/urfave/cli/v2"
 
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/control/ipc"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/ipc"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/verbs"
 )
 
@@ -21,13 +22,13 @@ func qpCommand() *cli.Command {
 		Usage:     "list queue pairs, with what holds each up or why it failed",
 		ArgsUsage: "[IFACE]",
 		Flags:     []cli.Flag{jsonFlag()},
-		Action:    func(c *cli.Context) error { return showList(c, (*control.Session).QPs, printQPs) },
+		Action:    func(c *cli.Context) error { return showList(c, (*client.Session).QPs, printQPs) },
 	}
 }
 
 // showList prints the QPs or MRs of the named device, or of every device.
-func showList[T control.QPStatus | control.MRStatus](c *cli.Context,
-	list func(*control.Session, *control.Status) ([]T, error), printText func(io.Writer, []T) error,
+func showList[T protocol.QPStatus | protocol.MRStatus](c *cli.Context,
+	list func(*client.Session, *protocol.Status) ([]T, error), printText func(io.Writer, []T) error,
 ) error {
 	names, err := namedOrAllDevices(c)
 	if err != nil {
@@ -52,13 +53,13 @@ func showList[T control.QPStatus | control.MRStatus](c *cli.Context,
 	return nil
 }
 
-func listDevice[T control.QPStatus | control.MRStatus](name string, list func(*control.Session, *control.Status) ([]T, error)) ([]T, error) {
-	session, err := control.Dial(name, control.AdminSession)
+func listDevice[T protocol.QPStatus | protocol.MRStatus](name string, list func(*client.Session, *protocol.Status) ([]T, error)) ([]T, error) {
+	session, err := client.Dial(name, protocol.AdminSession)
 	if err != nil {
 		return nil, err
 	}
 	defer session.Close()
-	status, err := control.Call(session, control.GetStatus, ipc.None{})
+	status, err := client.Call(session, protocol.GetStatus, ipc.None{})
 	if err != nil {
 		return nil, err
 	}
@@ -72,14 +73,14 @@ func namedOrAllDevices(c *cli.Context) ([]string, error) {
 	if name != "" || err != nil {
 		return []string{name}, err
 	}
-	names, err := control.List()
+	names, err := client.List()
 	if len(names) == 0 {
 		names = []string{""}
 	}
 	return names, err
 }
 
-func printQPs(w io.Writer, qps []control.QPStatus) error {
+func printQPs(w io.Writer, qps []protocol.QPStatus) error {
 	if len(qps) == 0 {
 		_, err := fmt.Fprintln(w, "no QPs")
 		return err
@@ -102,11 +103,11 @@ func printQPs(w io.Writer, qps []control.QPStatus) error {
 	return table.Flush()
 }
 
-func describeHolder(h *control.Holder) string {
+func describeHolder(h *protocol.Holder) string {
 	return fmt.Sprintf("%s[%d]", printable(h.Command), h.PID)
 }
 
-func describePeer(qp *control.QPStatus) string {
+func describePeer(qp *protocol.QPStatus) string {
 	if !qp.Peer.IsValid() {
 		return "-"
 	}
@@ -120,6 +121,6 @@ func describeRoundTrip(d time.Duration) string {
 	return strings.Replace(d.Round(100*time.Nanosecond).String(), "µ", "u", 1)
 }
 
-func describeTrouble(qp *control.QPStatus) string {
+func describeTrouble(qp *protocol.QPStatus) string {
 	return printable(cmp.Or(qp.Error, qp.Waiting, "-"))
 }

@@ -13,7 +13,8 @@ import (
 	"github.com/urfave/cli/v2"
 
 	"github.com/xroce/xroce/cmd/libibverbs/sysfs"
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/protocol"
 )
 
 const (
@@ -93,14 +94,14 @@ func joinList(first, second string) string { return strings.Trim(first+":"+secon
 
 // usableInterfaces returns those that have an agent, if any of them lets this user in.
 func usableInterfaces() ([]string, error) {
-	interfaces, err := control.List()
+	interfaces, err := client.List()
 	if err != nil {
 		return nil, err
 	}
-	err = fmt.Errorf("%w in this network namespace; start one with `sudo xroce attach IFACE`", control.ErrNoAgent)
+	err = fmt.Errorf("%w in this network namespace; start one with `sudo xroce attach IFACE`", client.ErrNoAgent)
 	for _, iface := range interfaces {
-		var session *control.Session
-		if session, err = control.Dial(iface, control.AdminSession); err == nil {
+		var session *client.Session
+		if session, err = client.Dial(iface, protocol.AdminSession); err == nil {
 			session.Close()
 			break
 		}

@@ -8,7 +8,8 @@ import (
 
 	"github.com/urfave/cli/v2"
 
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/protocol"
 )
 
 func statsCommand() *cli.Command {
@@ -22,7 +23,7 @@ func statsCommand() *cli.Command {
 			if err != nil {
 				return err
 			}
-			counters, err := control.Ask(name, control.GetCounters)
+			counters, err := client.Ask(name, protocol.GetCounters)
 			if err != nil {
 				return err
 			}

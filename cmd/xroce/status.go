@@ -8,7 +8,8 @@ import (
 
 	"github.com/urfave/cli/v2"
 
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/protocol"
 )
 
 func statusCommand() *cli.Command {
@@ -27,7 +28,7 @@ func showStatus(c *cli.Context) error {
 		return err
 	}
 	for i, name := range names {
-		status, err := control.Ask(name, control.GetStatus)
+		status, err := client.Ask(name, protocol.GetStatus)
 		if err != nil {
 			return err
 		}
@@ -46,7 +47,7 @@ func showStatus(c *cli.Context) error {
 	return nil
 }
 
-func printStatus(w io.Writer, s *control.Status) error {
+func printStatus(w io.Writer, s *protocol.Status) error {
 	state := "down"
 	if s.Up {
 		state = "up"
@@ -88,18 +89,18 @@ func printStatus(w io.Writer, s *control.Status) error {
 	return table.Flush()
 }
 
-func describeMTU(s *control.Status) string {
+func describeMTU(s *protocol.Status) string {
 	if s.PathMTU == 0 {
 		return fmt.Sprintf("link %d, too small for RoCE; raise it with `ip link set`", s.LinkMTU)
 	}
 	return fmt.Sprintf("link %d, path up to %d", s.LinkMTU, s.PathMTU)
 }
 
-func describeTransmit(c *control.ContextStatus) string {
+func describeTransmit(c *protocol.ContextStatus) string {
 	switch {
 	case c.Queue == nil:
 		return "packet socket"
-	case c.Transmit == control.XSKZeroCopy:
+	case c.Transmit == protocol.XSKZeroCopy:
 		return fmt.Sprintf("AF_XDP on queue %d, zero-copy", *c.Queue)
 	}
 	return fmt.Sprintf("AF_XDP on queue %d, copy mode", *c.Queue)

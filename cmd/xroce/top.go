@@ -20,8 +20,9 @@ import (
 	"github.com/urfave/cli/v2"
 	"golang.org/x/term"
 
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/roce/wire"
 )
 
 const minTopDelay, maxTopDelay = 0.05, 3600.0
@@ -48,7 +49,7 @@ func runTop(c *cli.Context) error {
 	if !(delay >= minTopDelay && delay <= maxTopDelay) {
 		return fmt.Errorf("--delay is %v; give from %v to %v seconds", delay, minTopDelay, maxTopDelay)
 	}
-	session, err := control.Dial(name, control.AdminSession)
+	session, err := client.Dial(name, protocol.AdminSession)
 	if err != nil {
 		return err
 	}
@@ -123,7 +124,7 @@ func redraw(page string) {
 }
 
 // An interval is the time between two snapshots of a device.
-type interval struct{ before, after *control.Snapshot }
+type interval struct{ before, after *client.Snapshot }
 
 // rate allows for a QP that was reset, and so counts from 0 again.
 func (in interval) rate(before, after uint64) float64 {
@@ -164,10 +165,10 @@ func (in interval) trouble() (moved []string) {
 
 func (in interval) printQPs(w io.Writer) {
 	type row struct {
-		*control.QPStatus
+		*protocol.QPStatus
 		sent, received, resends float64
 	}
-	earlier := map[wire.QPN]control.QPStatus{}
+	earlier := map[wire.QPN]protocol.QPStatus{}
 	for _, qp := range in.before.QPs {
 		earlier[qp.QPN] = qp
 	}

@@ -6,25 +6,25 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/control/ipc"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/agent/ipc"
+	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/roce/wire"
 )
 
 func startAdminSession(a *Agent, p *peer) func() {
-	control.GetStatus.Handle(p.conn, func(context.Context, ipc.None) (control.Status, error) {
+	protocol.GetStatus.Handle(p.conn, func(context.Context, ipc.None) (protocol.Status, error) {
 		return a.Status(), nil
 	})
-	control.GetCounters.Handle(p.conn, func(context.Context, ipc.None) (map[string]uint64, error) {
+	protocol.GetCounters.Handle(p.conn, func(context.Context, ipc.None) (map[string]uint64, error) {
 		return a.Counters()
 	})
-	control.Detach.Handle(p.conn, func(_ context.Context, request control.DetachRequest) (ipc.None, error) {
+	protocol.Detach.Handle(p.conn, func(_ context.Context, request protocol.DetachRequest) (ipc.None, error) {
 		if !p.Privileged() {
 			return ipc.None{}, fmt.Errorf("only root may detach xroce from %s; use sudo", a.name())
 		}
 		return ipc.None{}, a.detach(p, request.Force)
 	})
-	control.HandOver.HandleWithFiles(p.conn, func(_ context.Context, build control.Build) (ipc.None, []*os.File, error) {
+	protocol.HandOver.HandleWithFiles(p.conn, func(_ context.Context, build protocol.Build) (ipc.None, []*os.File, error) {
 		listener, err := a.handOver(p, build)
 		return ipc.None{}, []*os.File{listener}, err
 	})
@@ -36,13 +36,13 @@ func startAdminSession(a *Agent, p *peer) func() {
 func (a *Agent) Counters() (map[string]uint64, error) { return a.device.Counters() }
 
 // Status describes the device. It must not be called after Close.
-func (a *Agent) Status() control.Status {
+func (a *Agent) Status() protocol.Status {
 	a.warn("cannot read the interface's configuration", a.network.Refresh())
 	placement := a.attachment.Placement()
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	port := a.port
-	status := control.Status{
+	status := protocol.Status{
 		Interface:  a.state.Name,
 		Index:      a.index,
 		AgentPID:   os.Getpid(),
@@ -54,27 +54,27 @@ func (a *Agent) Status() control.Status {
 		MAC:        port.MAC.String(),
 		LinkMTU:    port.LinkMTU,
 		PathMTU:    wire.MTUForLink(port.LinkMTU),
-		Addresses:  []control.AddressStatus{},
+		Addresses:  []protocol.AddressStatus{},
 		PKeys:      port.PKeys,
 		Congestion: cmp.Or(port.Congestion, "default"),
 		Contexts:   a.contexts(),
 	}
 	for gid, addr := range port.Addresses {
 		if addr.IsValid() {
-			status.Addresses = append(status.Addresses, control.AddressStatus{GID: gid, Address: addr, VLAN: a.state.VLANs[addr]})
+			status.Addresses = append(status.Addresses, protocol.AddressStatus{GID: gid, Address: addr, VLAN: a.state.VLANs[addr]})
 		}
 	}
 	return status
 }
 
 // contexts needs a.mu.
-func (a *Agent) contexts() []control.ContextStatus {
-	contexts := []control.ContextStatus{}
+func (a *Agent) contexts() []protocol.ContextStatus {
+	contexts := []protocol.ContextStatus{}
 	for _, t := range a.sortedTenants() {
 		if t.peer.own || t.transmit == "" {
 			continue
 		}
-		status := control.ContextStatus{
+		status := protocol.ContextStatus{
 			Slot: t.slot, PID: t.peer.PID, UID: t.peer.UID, Command: t.command,
 			Transmit: t.transmit, DeviceMemory: t.memory,
 		}

@@ -14,11 +14,12 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/control/ipc"
-	"github.com/xroce/xroce/internal/driver"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/ipc"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/hostnet"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/driver"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
 	"github.com/xroce/xroce/verbs"
@@ -70,7 +71,7 @@ type Agent struct {
 // that has died, or that is of another build. If it fails, the interface is as it
 // was, though such an agent may have stopped.
 func Start(config Config) (*Agent, error) {
-	iface, err := control.FindInterface(config.Interface)
+	iface, err := client.FindInterface(config.Interface)
 	if err != nil {
 		return nil, err
 	}
@@ -261,7 +262,7 @@ func (a *Agent) disconnect(chosen func(*peer) bool) {
 // sendAway ends a connection because the agent is stopping.
 func (a *Agent) sendAway(p *peer) {
 	if !a.leaving.Load() {
-		control.Removed.Send(p.conn, ipc.None{})
+		protocol.Removed.Send(p.conn, ipc.None{})
 	}
 	p.conn.Close()
 }

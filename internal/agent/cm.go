@@ -9,10 +9,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/xroce/xroce/internal/cmcore"
-	"github.com/xroce/xroce/internal/mad"
 	"github.com/xroce/xroce/internal/mono"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/cmcore"
+	"github.com/xroce/xroce/internal/roce/mad"
+	"github.com/xroce/xroce/internal/roce/wire"
 )
 
 // A manager runs the connection manager's state machines on QP1 and the real clock.

@@ -9,9 +9,9 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/xroce/xroce/internal/cmcore"
-	"github.com/xroce/xroce/internal/mad"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/cmcore"
+	"github.com/xroce/xroce/internal/roce/mad"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/verbs"
 )
 

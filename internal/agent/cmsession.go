@@ -8,12 +8,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/cmcore"
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/driver"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/hostnet"
 	"github.com/xroce/xroce/internal/mono"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/cmcore"
+	"github.com/xroce/xroce/internal/roce/driver"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
 
@@ -22,16 +22,16 @@ func startCMSession(a *Agent, p *peer) func() {
 	client := &cmcore.Client{
 		User:   p.UID,
 		OwnsQP: func(qpn wire.QPN) bool { return a.ownsQP(p, qpn) },
-		Notify: func(event cmcore.Event) { control.CMEvent.Send(p.conn, event) },
+		Notify: func(event cmcore.Event) { protocol.CMEvent.Send(p.conn, event) },
 	}
 	m.run(func(mono.Time) { m.clients[client] = struct{}{} })
-	do := func(command cmcore.Command) (result control.CMResult) {
+	do := func(command cmcore.Command) (result protocol.CMResult) {
 		if !m.run(func(now mono.Time) { result.Port, result.Err = m.core.Do(now, client, command) }) {
 			result.Err = cmcore.Errorf(unix.ENODEV, "xroce is detaching from %s; attach it again", a.name())
 		}
 		return result
 	}
-	control.CMCall.Handle(p.conn, func(_ context.Context, command cmcore.Command) (control.CMResult, error) {
+	protocol.CMCall.Handle(p.conn, func(_ context.Context, command cmcore.Command) (protocol.CMResult, error) {
 		result := do(command)
 		// The caller may have added the address a moment ago.
 		if result.Err != nil && result.Err.Errno == unix.EADDRNOTAVAIL && a.network.Refresh() == nil {
@@ -39,22 +39,22 @@ func startCMSession(a *Agent, p *peer) func() {
 		}
 		return result, nil
 	})
-	control.CMTell.Handle(p.conn, func(command cmcore.Command) {
+	protocol.CMTell.Handle(p.conn, func(command cmcore.Command) {
 		if err := do(command).Err; err != nil {
 			client.Notify(cmcore.Event{Type: cmcore.Failed, ID: command.ID, Err: err})
 		}
 	})
 	routes := a.network.NewFollower(func(hostnet.Route) {})
-	control.CMResolve.Handle(p.conn, func(ctx context.Context, ends driver.Ends) (control.CMRoute, error) {
+	protocol.CMResolve.Handle(p.conn, func(ctx context.Context, ends driver.Ends) (protocol.CMRoute, error) {
 		if ends.Peer.IsLoopback() || ends.Peer.IsUnspecified() {
 			ends.Peer = cmp.Or(ends.Local, a.firstAddress(ends.Peer.Is4()), ends.Peer)
 		}
 		route, err := routes.Resolve(ctx, ends)
 		if err != nil {
-			return control.CMRoute{Err: &cmcore.Error{Errno: unix.EHOSTUNREACH, Text: err.Error()}}, nil //nolint:nilerr // the reply carries it, with its errno
+			return protocol.CMRoute{Err: &cmcore.Error{Errno: unix.EHOSTUNREACH, Text: err.Error()}}, nil //nolint:nilerr // the reply carries it, with its errno
 		}
 		routes.Forget(route.Ends, 1)
-		return control.CMRoute{Ends: route.Ends, Terms: m.terms()}, nil
+		return protocol.CMRoute{Ends: route.Ends, Terms: m.terms()}, nil
 	})
 	return func() {
 		routes.Close()

@@ -11,9 +11,10 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/xroce/xroce/internal/agent"
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/control/ipc"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/ipc"
+	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
@@ -24,14 +25,14 @@ func TestContextsTakeFreeQueuesThenPacketSockets(t *testing.T) {
 	pair := testenv.StartPair(t, testenv.Options{Queues: 2})
 	a := xrocetest.Attach(t, pair.A, agent.Config{})
 	first, _, _ := open(t, pair.A), open(t, pair.A), open(t, pair.A)
-	var got []control.Transmit
+	var got []protocol.Transmit
 	for _, c := range a.Status().Contexts {
 		got = append(got, c.Transmit)
 		if c.PID != os.Getpid() || c.DeviceMemory != maps.FirstSegmentSize {
 			t.Errorf("wrong description: %+v", c)
 		}
 	}
-	if want := []control.Transmit{control.XSKCopy, control.XSKCopy, control.PacketSocket}; !slices.Equal(got, want) {
+	if want := []protocol.Transmit{protocol.XSKCopy, protocol.XSKCopy, protocol.PacketSocket}; !slices.Equal(got, want) {
 		t.Errorf("contexts send by %v, want %v", got, want)
 	}
 
@@ -56,7 +57,7 @@ func TestUserLimits(t *testing.T) {
 	_, err := tryOpen(t, pair.A)
 	wantError(t, err, "2 contexts", "--user-contexts")
 
-	add := func(c *client, segment maps.Segment, size int) error {
+	add := func(c *program, segment maps.Segment, size int) error {
 		file, err := c.AddSegment(segment, size)
 		if err != nil {
 			return err
@@ -77,13 +78,13 @@ func TestUserLimits(t *testing.T) {
 func TestMulticastMembership(t *testing.T) {
 	pair, _ := attached(t, agent.Config{})
 	first, second := open(t, pair.A), open(t, pair.A)
-	qpn := func(c *client) wire.QPN { return wire.QPN(int(c.context.State.Slot)*maps.MaxQPs + 7) }
+	qpn := func(c *program) wire.QPN { return wire.QPN(int(c.context.State.Slot)*maps.MaxQPs + 7) }
 	member := func(group string) bool {
 		return strings.Contains(xrocetest.Run(t, pair.A.Namespace, "ip", "maddress", "show", "dev", pair.A.Interface), group)
 	}
 	groups := []string{"239.1.2.3", "ff0e::123"}
 	for _, group := range groups {
-		for _, c := range []*client{first, first, second} {
+		for _, c := range []*program{first, first, second} {
 			check(t, c.Join(addr(group), qpn(c)))
 		}
 		wantError(t, first.Leave(addr(group), qpn(second)), "another context")
@@ -111,14 +112,14 @@ func TestPortCarriesTheConfiguration(t *testing.T) {
 func TestOtherVersionsAreRefused(t *testing.T) {
 	pair, _ := attached(t, agent.Config{})
 	xrocetest.Do(t, pair.A.Namespace, func() error {
-		_, err := control.Dial("", "a kind from the future")
+		_, err := client.Dial("", "a kind from the future")
 		wantError(t, err, "another version")
-		session, err := control.Dial("", control.ContextSession)
+		session, err := client.Dial("", protocol.ContextSession)
 		check(t, err)
 		defer session.Close()
-		_, err = control.Call(session, control.OpenContext, control.OpenRequest{Layout: maps.LayoutVersion + 1})
+		_, err = client.Call(session, protocol.OpenContext, protocol.OpenRequest{Layout: maps.LayoutVersion + 1})
 		wantError(t, err, "another version")
-		_, err = control.Call(session, control.GetStatus, ipc.None{})
+		_, err = client.Call(session, protocol.GetStatus, ipc.None{})
 		wantError(t, err, "unknown request")
 		return nil
 	})
@@ -126,7 +127,7 @@ func TestOtherVersionsAreRefused(t *testing.T) {
 
 func TestChoosingADevice(t *testing.T) {
 	pair := testenv.StartPair(t, testenv.Options{})
-	if _, err := tryOpen(t, pair.A); !errors.Is(err, control.ErrNoAgent) {
+	if _, err := tryOpen(t, pair.A); !errors.Is(err, client.ErrNoAgent) {
 		t.Errorf("with no agent: %v", err)
 	}
 	xrocetest.IP(t, pair.A.Namespace, "link add second type veth")
@@ -134,7 +135,7 @@ func TestChoosingADevice(t *testing.T) {
 	xrocetest.Attach(t, pair.A, agent.Config{Interface: "second"})
 	_, err := tryOpen(t, pair.A)
 	wantError(t, err, "several", pair.A.Interface, "second")
-	if _, err := tryOpen(t, pair.B); !errors.Is(err, control.ErrNoAgent) {
+	if _, err := tryOpen(t, pair.B); !errors.Is(err, client.ErrNoAgent) {
 		t.Errorf("in another namespace: %v", err)
 	}
 }

@@ -8,8 +8,8 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
 
@@ -100,13 +100,13 @@ func (t *groupTable) setMembers(addr netip.Addr, g *group, members []wire.QPN) e
 }
 
 // memberships returns the places of a context's QPs.
-func (t *groupTable) memberships(slot maps.Slot) (found []control.Membership) {
+func (t *groupTable) memberships(slot maps.Slot) (found []protocol.Membership) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for addr, g := range t.groups {
 		for _, member := range g.members {
 			if maps.SlotOf(member) == slot {
-				found = append(found, control.Membership{Group: addr, QPN: member})
+				found = append(found, protocol.Membership{Group: addr, QPN: member})
 			}
 		}
 	}

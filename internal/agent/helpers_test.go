@@ -8,16 +8,16 @@ import (
 	"testing"
 
 	"github.com/xroce/xroce/internal/agent"
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/driver"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/testenv"
 )
 
 var addr = netip.MustParseAddr
 
-// A client is a bare context, and the Watcher that remembers what it was told.
-type client struct {
+// A program is a bare context, and the Watcher that remembers what it was told.
+type program struct {
 	driver.Control
 	context driver.Context
 	close   func() error
@@ -28,11 +28,11 @@ type client struct {
 	removed bool
 }
 
-func tryOpen(t *testing.T, host *testenv.Host) (*client, error) {
+func tryOpen(t *testing.T, host *testenv.Host) (*program, error) {
 	t.Helper()
-	c := &client{routes: map[driver.Ends]driver.Route{}}
+	c := &program{routes: map[driver.Ends]driver.Route{}}
 	if err := host.Do(func() (err error) {
-		c.context, err = control.Open("")
+		c.context, err = client.Open("")
 		return err
 	}); err != nil {
 		return nil, err
@@ -46,25 +46,25 @@ func tryOpen(t *testing.T, host *testenv.Host) (*client, error) {
 	return c, nil
 }
 
-func open(t *testing.T, host *testenv.Host) *client {
+func open(t *testing.T, host *testenv.Host) *program {
 	t.Helper()
 	c, err := tryOpen(t, host)
 	check(t, err)
 	return c
 }
 
-func (c *client) PortChanged(port driver.Port)    { c.locked(func() { c.port = port }) }
-func (c *client) RouteChanged(route driver.Route) { c.locked(func() { c.routes[route.Ends] = route }) }
-func (c *client) Removed()                        { c.locked(func() { c.removed = true }) }
+func (c *program) PortChanged(port driver.Port)    { c.locked(func() { c.port = port }) }
+func (c *program) RouteChanged(route driver.Route) { c.locked(func() { c.routes[route.Ends] = route }) }
+func (c *program) Removed()                        { c.locked(func() { c.removed = true }) }
 
-func (c *client) locked(f func()) {
+func (c *program) locked(f func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	f()
 }
 
-// await waits until what the client has been told satisfies holds.
-func (c *client) await(t *testing.T, what string, holds func() bool) {
+// await waits until what the program has been told satisfies holds.
+func (c *program) await(t *testing.T, what string, holds func() bool) {
 	t.Helper()
 	xrocetest.Eventually(t, what, func() (ok bool) {
 		c.locked(func() { ok = holds() })
@@ -72,7 +72,7 @@ func (c *client) await(t *testing.T, what string, holds func() bool) {
 	})
 }
 
-func (c *client) resolve(t *testing.T, peer netip.Addr) driver.Route {
+func (c *program) resolve(t *testing.T, peer netip.Addr) driver.Route {
 	t.Helper()
 	route, err := c.Resolve(driver.Ends{Peer: peer})
 	check(t, err)

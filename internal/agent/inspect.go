@@ -7,9 +7,9 @@ import (
 	"os"
 	"sync"
 
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/control/ipc"
-	"github.com/xroce/xroce/internal/describe"
+	"github.com/xroce/xroce/internal/agent/describe"
+	"github.com/xroce/xroce/internal/agent/ipc"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
 )
@@ -26,13 +26,13 @@ type inspection struct {
 
 // serveInspection adds to an admin session. The result runs when that ends.
 func (a *Agent) serveInspection(p *peer) (end func()) {
-	handleList(a, p, control.GetQPs, describe.Context.ListQPs)
-	handleList(a, p, control.GetMRs, describe.Context.ListMRs)
-	control.StartCapture.HandleWithFiles(p.conn, func(context.Context, ipc.None) (ipc.None, []*os.File, error) {
+	handleList(a, p, protocol.GetQPs, describe.Context.ListQPs)
+	handleList(a, p, protocol.GetMRs, describe.Context.ListMRs)
+	protocol.StartCapture.HandleWithFiles(p.conn, func(context.Context, ipc.None) (ipc.None, []*os.File, error) {
 		ring, err := a.startCapture(p)
 		return ipc.None{}, []*os.File{ring}, err
 	})
-	control.StopCapture.Handle(p.conn, func(context.Context, ipc.None) (uint64, error) { return a.stopCapture(p) })
+	protocol.StopCapture.Handle(p.conn, func(context.Context, ipc.None) (uint64, error) { return a.stopCapture(p) })
 	return func() {
 		_, err := a.stopCapture(p)
 		a.warn("cannot stop a capture", err)
@@ -41,7 +41,7 @@ func (a *Agent) serveInspection(p *peer) (end func()) {
 
 // handleList answers with nothing for a context that has just closed, or whose
 // owner has frozen its maps: one user must not spoil the list for all.
-func handleList[T control.QPStatus | control.MRStatus](a *Agent, p *peer, method ipc.Method[maps.Slot, []T], list func(describe.Context) []T) {
+func handleList[T protocol.QPStatus | protocol.MRStatus](a *Agent, p *peer, method ipc.Method[maps.Slot, []T], list func(describe.Context) []T) {
 	method.Handle(p.conn, func(_ context.Context, slot maps.Slot) (found []T, err error) {
 		t := a.openTenant(slot)
 		if t == nil {

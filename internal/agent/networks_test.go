@@ -10,8 +10,8 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/xroce/xroce/internal/agent"
-	"github.com/xroce/xroce/internal/driver"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/link"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/testenv"
@@ -172,7 +172,7 @@ func tap(t *testing.T, host *testenv.Host, prefix string) (cable *os.File) {
 }
 
 func relay(from, to *os.File) {
-	frame := make([]byte, driver.MaxFrame)
+	frame := make([]byte, link.MaxFrame)
 	for {
 		n, err := from.Read(frame)
 		if err != nil {

@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
 )
@@ -67,7 +67,7 @@ func findProcess(owner loader.Owner) (process *os.File, living bool) {
 		return nil, !errors.Is(err, unix.ESRCH) && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.ENOENT)
 	}
 	process = os.NewFile(uintptr(pidfd), "pidfd")
-	if id, err := control.ProcessID(process); err == nil && id != owner.Process {
+	if id, err := protocol.ProcessID(process); err == nil && id != owner.Process {
 		_ = process.Close()
 		return nil, false
 	}
@@ -78,7 +78,7 @@ func findProcess(owner loader.Owner) (process *os.File, living bool) {
 func (a *Agent) enrolOrphan(c *loader.Context) *tenant {
 	owner := c.Owner()
 	t := newTenant(context.Background(), a, &peer{
-		Credentials: control.Credentials{PID: owner.PID, UID: uint32(owner.UID)}, process: owner.Process,
+		Credentials: protocol.Credentials{PID: owner.PID, UID: uint32(owner.UID)}, process: owner.Process,
 	})
 	t.slot, t.context, t.queue, t.memory = c.Slot, c, owner.Queue, maps.FirstSegmentSize
 	for _, block := range c.Segments() {
@@ -86,11 +86,11 @@ func (a *Agent) enrolOrphan(c *loader.Context) *tenant {
 	}
 	switch {
 	case t.queue == noQueue:
-		t.transmit = control.PacketSocket
+		t.transmit = protocol.PacketSocket
 	case slices.Contains(a.config.ZeroCopyQueues, t.queue):
-		t.transmit = control.XSKZeroCopy
+		t.transmit = protocol.XSKZeroCopy
 	default:
-		t.transmit = control.XSKCopy
+		t.transmit = protocol.XSKCopy
 	}
 	if t.queue != noQueue {
 		a.queues.take(t.queue)
@@ -150,23 +150,23 @@ func (a *Agent) hasOrphan(process uint64) bool {
 func startResumeSession(a *Agent, p *peer) func() {
 	t := newTenant(p.conn.Context(), a, p)
 	var asked atomic.Bool
-	control.Resume.Handle(p.conn, func(_ context.Context, claim control.Claim) (control.Holdings, error) {
+	protocol.Resume.Handle(p.conn, func(_ context.Context, claim protocol.Claim) (protocol.Holdings, error) {
 		if asked.Swap(true) {
-			return control.Holdings{}, errors.New("a connection can resume only one context")
+			return protocol.Holdings{}, errors.New("a connection can resume only one context")
 		}
 		t.followRoutes()
 		if err := t.succeed(claim); err != nil {
 			p.conn.Close()
 			if errors.Is(err, errUnknownContext) {
-				return control.Holdings{}, nil
+				return protocol.Holdings{}, nil
 			}
-			return control.Holdings{}, err
+			return protocol.Holdings{}, err
 		}
 		t.reclaim = sync.OnceFunc(t.giveBack)
 		t.disableAtEnd()
 		t.handleRequests()
 		a.log.Info("context resumed", t.logFields()...)
-		held := control.Holdings{Known: true, Groups: a.groups.memberships(t.slot)}
+		held := protocol.Holdings{Known: true, Groups: a.groups.memberships(t.slot)}
 		for segment := range t.context.Segments() {
 			held.Segments = append(held.Segments, segment)
 		}
@@ -179,7 +179,7 @@ var errUnknownContext = errors.New("the process has no such context")
 
 // succeed puts the tenant in the place of the claimed orphan, which only the
 // process that opened it may do. The context stays with the user who did so.
-func (t *tenant) succeed(claim control.Claim) error {
+func (t *tenant) succeed(claim protocol.Claim) error {
 	a := t.agent
 	a.mu.Lock()
 	defer a.mu.Unlock()

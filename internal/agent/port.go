@@ -3,7 +3,7 @@ package agent
 import (
 	"reflect"
 
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/maps"
 )
 
@@ -15,7 +15,7 @@ func (a *Agent) updatePort() {
 	port.PKeys, port.Congestion = a.config.PKeys, a.config.Congestion
 	for slot := range a.tenants {
 		if slot != maps.AgentSlot {
-			port.Addresses = control.UpdateTable(a.port.Addresses, port.Addresses)
+			port.Addresses = protocol.UpdateTable(a.port.Addresses, port.Addresses)
 			break
 		}
 	}
@@ -31,6 +31,6 @@ func (a *Agent) updatePort() {
 // sendPort needs the agent's mu, which keeps the notices in order.
 func (t *tenant) sendPort() {
 	if !t.orphaned() {
-		control.PortChanged.Update(t.peer.conn, "", t.agent.port)
+		protocol.PortChanged.Update(t.peer.conn, "", t.agent.port)
 	}
 }

@@ -6,31 +6,31 @@ import (
 	"net/netip"
 	"os"
 
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/control/ipc"
-	"github.com/xroce/xroce/internal/driver"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/agent/ipc"
+	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/roce/driver"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
 
 // handleRequests serves an open context. Nothing that arrives is trusted.
 func (t *tenant) handleRequests() {
 	conn := t.peer.conn
-	control.CloseContext.Handle(conn, func(context.Context, ipc.None) (ipc.None, error) {
+	protocol.CloseContext.Handle(conn, func(context.Context, ipc.None) (ipc.None, error) {
 		t.reclaim()
 		return ipc.None{}, nil
 	})
-	control.Resolve.Handle(conn, func(_ context.Context, ends driver.Ends) (route control.Route, err error) {
+	protocol.Resolve.Handle(conn, func(_ context.Context, ends driver.Ends) (route protocol.Route, err error) {
 		err = t.whileAlive(func() error {
 			found, err := t.routes.Resolve(t.alive, ends)
-			route = control.Route(found)
+			route = protocol.Route(found)
 			return err
 		})
 		return route, err
 	})
-	control.Forget.Handle(conn, func(r control.Release) { t.routes.Forget(r.Ends, r.Count) })
-	control.Suspect.Handle(conn, t.routes.Suspect)
-	control.AddSegment.HandleWithFiles(conn, func(_ context.Context, r control.SegmentRequest) (_ ipc.None, files []*os.File, err error) {
+	protocol.Forget.Handle(conn, func(r protocol.Release) { t.routes.Forget(r.Ends, r.Count) })
+	protocol.Suspect.Handle(conn, t.routes.Suspect)
+	protocol.AddSegment.HandleWithFiles(conn, func(_ context.Context, r protocol.SegmentRequest) (_ ipc.None, files []*os.File, err error) {
 		err = t.whileAlive(func() error {
 			file, err := t.addSegment(r.Segment, r.Size)
 			files = []*os.File{file}
@@ -38,9 +38,9 @@ func (t *tenant) handleRequests() {
 		})
 		return ipc.None{}, files, err
 	})
-	handle(t, control.RemoveSegment, t.removeSegment)
-	handle(t, control.Join, func(m control.Membership) error { return t.changeGroup(m, t.agent.groups.join) })
-	handle(t, control.Leave, func(m control.Membership) error { return t.changeGroup(m, t.agent.groups.leave) })
+	handle(t, protocol.RemoveSegment, t.removeSegment)
+	handle(t, protocol.Join, func(m protocol.Membership) error { return t.changeGroup(m, t.agent.groups.join) })
+	handle(t, protocol.Leave, func(m protocol.Membership) error { return t.changeGroup(m, t.agent.groups.leave) })
 }
 
 func handle[Request any](t *tenant, method ipc.Method[Request, ipc.None], serve func(Request) error) {
@@ -87,7 +87,7 @@ func (t *tenant) removeSegment(segment maps.Segment) error {
 	return nil
 }
 
-func (t *tenant) changeGroup(m control.Membership, change func(netip.Addr, wire.QPN) error) error {
+func (t *tenant) changeGroup(m protocol.Membership, change func(netip.Addr, wire.QPN) error) error {
 	if maps.SlotOf(m.QPN) != t.slot {
 		return fmt.Errorf("QP %#x belongs to another context", uint32(m.QPN))
 	}

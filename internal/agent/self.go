@@ -4,26 +4,27 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/control/ipc"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/ipc"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/verbs"
 )
 
 // openSelf opens the context in maps.AgentSlot, which owns QP1. The agent asks
 // for it as any application would, over a connection to itself.
 func (a *Agent) openSelf() (*verbs.Device, error) {
-	client, server, err := ipc.Pair()
+	near, far, err := ipc.Pair()
 	if err != nil {
 		return nil, err
 	}
-	if err := a.admit(server, true); err != nil {
-		return nil, errors.Join(err, client.Close())
+	if err := a.admit(far, true); err != nil {
+		return nil, errors.Join(err, near.Close())
 	}
-	session, err := control.Greet(client, a.name(), control.ContextSession)
+	session, err := client.Greet(near, a.name(), protocol.ContextSession)
 	if err != nil {
 		return nil, err
 	}
-	context, err := control.OpenOn(session)
+	context, err := client.OpenOn(session)
 	if err != nil {
 		return nil, err
 	}

@@ -12,8 +12,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/control/ipc"
+	"github.com/xroce/xroce/internal/agent/ipc"
+	"github.com/xroce/xroce/internal/agent/protocol"
 )
 
 const (
@@ -32,17 +32,17 @@ const (
 // every handler has returned.
 type sessionKind func(a *Agent, p *peer) (end func())
 
-var sessionKinds = map[control.Kind]sessionKind{
-	control.ContextSession: startContextSession,
-	control.ResumeSession:  startResumeSession,
-	control.AdminSession:   startAdminSession,
-	control.CMSession:      startCMSession,
+var sessionKinds = map[protocol.Kind]sessionKind{
+	protocol.ContextSession: startContextSession,
+	protocol.ResumeSession:  startResumeSession,
+	protocol.AdminSession:   startAdminSession,
+	protocol.CMSession:      startCMSession,
 }
 
 // A peer is one connection. It ends when its socket closes or its process exits.
 type peer struct {
-	control.Credentials
-	// process is the process's control.ProcessID.
+	protocol.Credentials
+	// process is the process's protocol.ProcessID.
 	process uint64
 	conn    *ipc.Conn
 	// served is closed once the connection has been cleaned up after.
@@ -70,16 +70,16 @@ func (a *Agent) accept() {
 
 // admit takes a socket and serves it in the background.
 func (a *Agent) admit(socket *net.UnixConn, own bool) error {
-	credentials, err := control.PeerCredentials(socket)
+	credentials, err := protocol.PeerCredentials(socket)
 	if err != nil {
 		return errors.Join(err, socket.Close())
 	}
-	process, err := control.PeerProcess(socket)
+	process, err := protocol.PeerProcess(socket)
 	if err != nil {
 		return errors.Join(err, socket.Close())
 	}
 	p := &peer{Credentials: credentials, served: make(chan struct{}), own: own}
-	if p.process, err = control.ProcessID(process); err != nil {
+	if p.process, err = protocol.ProcessID(process); err != nil {
 		return errors.Join(err, process.Close(), socket.Close())
 	}
 
@@ -93,7 +93,7 @@ func (a *Agent) admit(socket *net.UnixConn, own bool) error {
 		return errors.Join(fmt.Errorf("user %d has too many", p.UID), process.Close(), socket.Close())
 	}
 	a.usage(account).connections++
-	limits := control.AgentLimits
+	limits := protocol.AgentLimits
 	limits.Budget = &a.usage(account).budget
 	p.conn = ipc.New(socket, limits)
 	a.peers[p] = struct{}{}
@@ -126,7 +126,7 @@ func (a *Agent) serve(p *peer, process *os.File) {
 	defer silence.Stop()
 	var end func()
 	var greeted sync.Once
-	control.Hello.Handle(p.conn, func(_ context.Context, greeting control.Greeting) (ipc.None, error) {
+	protocol.Hello.Handle(p.conn, func(_ context.Context, greeting protocol.Greeting) (ipc.None, error) {
 		start, err := a.checkGreeting(p, greeting)
 		if err != nil {
 			p.conn.Close()
@@ -145,16 +145,16 @@ func (a *Agent) serve(p *peer, process *os.File) {
 	}
 }
 
-func (a *Agent) checkGreeting(p *peer, greeting control.Greeting) (sessionKind, error) {
+func (a *Agent) checkGreeting(p *peer, greeting protocol.Greeting) (sessionKind, error) {
 	name := a.name()
 	// A process may have dropped its privileges since it opened the context to resume.
-	permitted := a.permits(p) || greeting.Kind == control.ResumeSession
+	permitted := a.permits(p) || greeting.Kind == protocol.ResumeSession
 	switch start := sessionKinds[greeting.Kind]; {
 	case !permitted && a.config.Group == "":
 		return nil, fmt.Errorf("only root may use xroce on %s; use sudo, or attach with --group", name)
 	case !permitted:
 		return nil, fmt.Errorf("only root and group %s may use xroce on %s; use sudo, or join that group and log in again", a.config.Group, name)
-	case greeting.Version != control.Version || start == nil:
+	case greeting.Version != protocol.Version || start == nil:
 		return nil, a.versionError()
 	default:
 		return start, nil

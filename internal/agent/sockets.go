@@ -8,9 +8,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/hostnet"
-	"github.com/xroce/xroce/internal/transmit"
+	"github.com/xroce/xroce/internal/link"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
 )
@@ -30,8 +30,8 @@ func (t *tenant) bindSocket(memory *os.File) (*os.File, error) {
 		}
 		a.warn("cannot use AF_XDP, so a context sends through a packet socket", err)
 	}
-	t.setTransmit(control.PacketSocket, noQueue)
-	return transmit.BindPacket(a.index)
+	t.setTransmit(protocol.PacketSocket, noQueue)
+	return link.BindPacket(a.index)
 }
 
 // bindXSK returns no socket and no error if every queue is taken.
@@ -47,18 +47,18 @@ func (t *tenant) bindXSK(memory *os.File) (*os.File, error) {
 	}
 	defer func() { a.warn("cannot unmap a UMEM", unix.Munmap(umem)) }()
 
-	var how control.Transmit
+	var how protocol.Transmit
 	socket, queue, err := a.queues.bind(queueOrder(queues, a.config.ZeroCopyQueues), func(queue int) (*os.File, error) {
 		if slices.Contains(a.config.ZeroCopyQueues, queue) {
-			how = control.XSKZeroCopy
+			how = protocol.XSKZeroCopy
 			socket, err := a.bindZeroCopy(queues, queue, umem)
 			if err == nil || errors.Is(err, unix.EBUSY) {
 				return socket, err
 			}
 			a.warn("cannot use zero-copy, so a context uses copy mode", err)
 		}
-		how = control.XSKCopy
-		return transmit.BindXSK(a.index, queue, umem)
+		how = protocol.XSKCopy
+		return link.BindXSK(a.index, queue, umem)
 	})
 	if socket != nil {
 		t.setTransmit(how, queue)
@@ -67,7 +67,7 @@ func (t *tenant) bindXSK(memory *os.File) (*os.File, error) {
 	return socket, err
 }
 
-func (t *tenant) setTransmit(how control.Transmit, queue int) {
+func (t *tenant) setTransmit(how protocol.Transmit, queue int) {
 	t.agent.mu.Lock()
 	defer t.agent.mu.Unlock()
 	t.transmit, t.queue = how, queue
@@ -93,7 +93,7 @@ func (a *Agent) bindZeroCopy(queues hostnet.Queues, queue int, umem []byte) (*os
 	a.mu.Lock()
 	mtu := a.port.LinkMTU
 	a.mu.Unlock()
-	return transmit.BindZeroCopyXSK(a.index, queue, umem, mtu+linkOverhead)
+	return link.BindZeroCopyXSK(a.index, queue, umem, mtu+linkOverhead)
 }
 
 // checkZeroCopy refuses a configuration whose zero-copy queues cannot work. It

@@ -13,8 +13,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/control/ipc"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/ipc"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/loader"
 )
 
@@ -26,7 +27,7 @@ const (
 )
 
 // thisBuild reads the running executable, even if a newer one has taken its name.
-var thisBuild = sync.OnceValues(func() (control.Build, error) {
+var thisBuild = sync.OnceValues(func() (protocol.Build, error) {
 	executable, err := os.Open("/proc/self/exe")
 	if err != nil {
 		return "", fmt.Errorf("identify this build: %w", err)
@@ -34,15 +35,15 @@ var thisBuild = sync.OnceValues(func() (control.Build, error) {
 	defer executable.Close()
 	digest := sha256.New()
 	_, err = io.Copy(digest, executable)
-	return control.Build(fmt.Sprintf("%x", digest.Sum(nil))), err
+	return protocol.Build(fmt.Sprintf("%x", digest.Sum(nil))), err
 })
 
 // claim gets the interface's socket and a loaded program. Holding the socket
 // proves that no other agent writes to the maps. A running agent is asked for it
 // only once the kernel has accepted this build's program.
 func (a *Agent) claim(iface *net.Interface) (estate loader.Estate, err error) {
-	a.listener, err = control.Listen(iface)
-	occupied := errors.Is(err, control.ErrAttached)
+	a.listener, err = client.Listen(iface)
+	occupied := errors.Is(err, client.ErrAttached)
 	if err != nil && !occupied {
 		return estate, err
 	}
@@ -54,7 +55,7 @@ func (a *Agent) claim(iface *net.Interface) (estate loader.Estate, err error) {
 	case err != nil:
 		return estate, err
 	case a.device == nil && occupied: // it is only just starting
-		return estate, control.AlreadyAttached(iface.Name)
+		return estate, client.AlreadyAttached(iface.Name)
 	case a.device == nil:
 		a.device, err = loader.Load()
 		return estate, err
@@ -71,8 +72,8 @@ func (a *Agent) claim(iface *net.Interface) (estate loader.Estate, err error) {
 func displace(iface *net.Interface) (*net.UnixListener, error) {
 	for deadline := time.Now().Add(deathTime); ; time.Sleep(10 * time.Millisecond) {
 		listener, err := askToHandOver(iface.Name)
-		if errors.Is(err, control.ErrNoAgent) {
-			if listener, err = control.Listen(iface); err != nil && time.Now().Before(deadline) {
+		if errors.Is(err, client.ErrNoAgent) {
+			if listener, err = client.Listen(iface); err != nil && time.Now().Before(deadline) {
 				continue
 			}
 		}
@@ -87,14 +88,14 @@ func askToHandOver(name string) (*net.UnixListener, error) {
 	if err != nil {
 		return nil, err
 	}
-	session, err := control.Dial(name, control.AdminSession)
+	session, err := client.Dial(name, protocol.AdminSession)
 	if err != nil {
 		return nil, err
 	}
 	defer session.Close()
 	ctx, cancel := context.WithTimeout(context.Background(), handOverTimeout)
 	defer cancel()
-	_, files, err := control.HandOver.CallForFiles(ctx, session.Conn, build)
+	_, files, err := protocol.HandOver.CallForFiles(ctx, session.Conn, build)
 	if err != nil {
 		return nil, session.Explain(err)
 	}
@@ -110,14 +111,14 @@ func askToHandOver(name string) (*net.UnixListener, error) {
 }
 
 // handOver is the old agent's side of askToHandOver.
-func (a *Agent) handOver(p *peer, successor control.Build) (*os.File, error) {
+func (a *Agent) handOver(p *peer, successor protocol.Build) (*os.File, error) {
 	if !p.Privileged() {
 		return nil, fmt.Errorf("only root may replace the agent of %s; use sudo", a.name())
 	}
 	if build, err := thisBuild(); err != nil {
 		return nil, err
 	} else if build == successor {
-		return nil, control.AlreadyAttached(a.name())
+		return nil, client.AlreadyAttached(a.name())
 	}
 	listener, err := a.listener.File()
 	if err != nil {
@@ -144,7 +145,7 @@ func RemoveLeftover(iface *net.Interface, force bool) error {
 	if err := loader.CheckPrivileges(); err != nil {
 		return fmt.Errorf("detach from %s: %w", iface.Name, err)
 	}
-	claim, err := control.Listen(iface) // keeps a new agent from starting meanwhile
+	claim, err := client.Listen(iface) // keeps a new agent from starting meanwhile
 	if err != nil {
 		return err
 	}

@@ -11,7 +11,7 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/hostnet"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
@@ -43,7 +43,7 @@ type tenant struct {
 	segmentsMu sync.Mutex
 
 	// Guarded by agent.mu.
-	transmit control.Transmit // empty until the context is open
+	transmit protocol.Transmit // empty until the context is open
 	queue    int
 	memory   int
 }
@@ -66,12 +66,12 @@ func newTenant(life context.Context, a *Agent, p *peer) *tenant {
 func startContextSession(a *Agent, p *peer) func() {
 	t := newTenant(p.conn.Context(), a, p)
 	var asked atomic.Bool
-	control.OpenContext.HandleWithFiles(p.conn, func(_ context.Context, request control.OpenRequest) (control.Grant, []*os.File, error) {
+	protocol.OpenContext.HandleWithFiles(p.conn, func(_ context.Context, request protocol.OpenRequest) (protocol.Grant, []*os.File, error) {
 		if request.Layout != maps.LayoutVersion {
-			return control.Grant{}, nil, a.versionError()
+			return protocol.Grant{}, nil, a.versionError()
 		}
 		if asked.Swap(true) {
-			return control.Grant{}, nil, errors.New("a connection can open only one context")
+			return protocol.Grant{}, nil, errors.New("a connection can open only one context")
 		}
 		return t.open()
 	})
@@ -86,27 +86,27 @@ func commandOf(pid int) string {
 	return strings.TrimSuffix(string(name), "\n")
 }
 
-func (t *tenant) open() (control.Grant, []*os.File, error) {
+func (t *tenant) open() (protocol.Grant, []*os.File, error) {
 	a := t.agent
 	// The caller may have added an address a moment ago.
 	if err := a.network.Refresh(); err != nil {
-		return control.Grant{}, nil, err
+		return protocol.Grant{}, nil, err
 	}
 	if err := a.enrol(t); err != nil {
-		return control.Grant{}, nil, err
+		return protocol.Grant{}, nil, err
 	}
 	t.reclaim = sync.OnceFunc(t.giveBack)
 	files, err := t.create()
 	if err != nil {
 		t.reclaim()
-		return control.Grant{}, nil, fmt.Errorf("open a context on %s: %w", a.name(), err)
+		return protocol.Grant{}, nil, fmt.Errorf("open a context on %s: %w", a.name(), err)
 	}
 	t.handleRequests()
 	a.log.Info("context opened", t.logFields()...)
-	return control.Grant{Name: a.name(), Slot: t.slot, Secret: t.context.Secret, Transmit: t.transmit}, files, nil
+	return protocol.Grant{Name: a.name(), Slot: t.slot, Secret: t.context.Secret, Transmit: t.transmit}, files, nil
 }
 
-// create returns the descriptors of a control.Grant.
+// create returns the descriptors of a protocol.Grant.
 func (t *tenant) create() ([]*os.File, error) {
 	a := t.agent
 	t.followRoutes()
@@ -137,7 +137,7 @@ func (t *tenant) create() ([]*os.File, error) {
 
 func (t *tenant) followRoutes() {
 	t.routes = t.agent.network.NewFollower(func(route hostnet.Route) {
-		control.RouteChanged.Update(t.peer.conn, fmt.Sprint(route.Ends), control.Route(route))
+		protocol.RouteChanged.Update(t.peer.conn, fmt.Sprint(route.Ends), protocol.Route(route))
 	})
 }
 

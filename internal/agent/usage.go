@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/xroce/xroce/internal/control/ipc"
+	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
 )

@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/xroce/xroce/internal/agent"
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/testenv"
@@ -31,7 +31,7 @@ func TestVLANs(t *testing.T) {
 		if counter(t, b, "answered_in_xdp") == 0 {
 			t.Error("XDP answered nothing")
 		}
-		if !slices.ContainsFunc(a.Status().Addresses, func(s control.AddressStatus) bool { return s.Address == pair.A.IPv4 && s.VLAN == 10 }) {
+		if !slices.ContainsFunc(a.Status().Addresses, func(s protocol.AddressStatus) bool { return s.Address == pair.A.IPv4 && s.VLAN == 10 }) {
 			t.Errorf("the addresses are %v", a.Status().Addresses)
 		}
 	})
@@ -51,7 +51,7 @@ func TestVLANs(t *testing.T) {
 		addVLAN(t, pair.Hosts)
 		_, parent := xrocetest.AttachPair(t, pair)
 		device := attachAndOpen(t, pair.B, "vlan10")
-		if slices.ContainsFunc(parent.Status().Addresses, func(s control.AddressStatus) bool { return s.VLAN != 0 }) {
+		if slices.ContainsFunc(parent.Status().Addresses, func(s protocol.AddressStatus) bool { return s.VLAN != 0 }) {
 			t.Errorf("the parent still serves %v", parent.Status().Addresses)
 		}
 		xrocetest.Connect(t, xrocetest.Open(t, pair.A), pair.A.IPv4, device, pair.B.IPv4)

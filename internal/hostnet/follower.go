@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/xroce/xroce/internal/driver"
+	"github.com/xroce/xroce/internal/roce/driver"
 )
 
 const (

@@ -7,8 +7,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/driver"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/driver"
+	"github.com/xroce/xroce/internal/roce/wire"
 )
 
 // maxWays bounds the routes that are remembered for the next connection.

@@ -4,7 +4,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/xroce/xroce/internal/scenario"
+	"github.com/xroce/xroce/test/scenario"
 	"github.com/xroce/xroce/verbs"
 	"github.com/xroce/xroce/verbs/congestion"
 )

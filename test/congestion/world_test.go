@@ -6,8 +6,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/xroce/xroce/internal/scenario"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/wire"
+	"github.com/xroce/xroce/test/scenario"
 	"github.com/xroce/xroce/testenv/simnet"
 	"github.com/xroce/xroce/verbs"
 	"github.com/xroce/xroce/verbs/congestion"

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/xroce/xroce/internal/perf"
+	"github.com/xroce/xroce/cmd/xroce/perf"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/testenv/guest"
 )

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/xroce/xroce/internal/pattern"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/verbs"
 )
 

@@ -8,8 +8,9 @@ import (
 	"testing"
 
 	"github.com/xroce/xroce/internal/agent"
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/testenv/simnet"
@@ -83,7 +84,7 @@ func VethApart(t *testing.T) *World {
 	node := func(host *testenv.Host) *Node {
 		return open(t, host, func() (counters map[string]uint64, err error) {
 			err = host.Do(func() error {
-				counters, err = control.Ask(host.Interface, control.GetCounters)
+				counters, err = client.Ask(host.Interface, protocol.GetCounters)
 				return err
 			})
 			return counters, err

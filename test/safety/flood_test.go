@@ -10,10 +10,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/xroce/xroce/internal/driver"
-	"github.com/xroce/xroce/internal/mad"
-	"github.com/xroce/xroce/internal/transmit"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/link"
+	"github.com/xroce/xroce/internal/roce/mad"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/testenv"
@@ -59,11 +58,11 @@ const (
 	floodTime   = 2 * time.Second
 )
 
-func flood(link driver.Link, frame func(i int) []byte) {
+func flood(sender link.Link, frame func(i int) []byte) {
 	end := time.Now().Add(floodTime)
-	for i := 0; i < floodFrames && time.Now().Before(end); link.Flush() {
-		for range link.Room() {
-			link.Queue(copy(link.Frame(), frame(i)))
+	for i := 0; i < floodFrames && time.Now().Before(end); sender.Flush() {
+		for range sender.Room() {
+			sender.Queue(copy(sender.Frame(), frame(i)))
 			i++
 		}
 	}
@@ -91,11 +90,11 @@ func TestFloods(t *testing.T) {
 	listen(t, pair.B, ":7471")
 	var socket *os.File
 	xrocetest.Do(t, pair.A.Namespace, func() (err error) {
-		socket, err = transmit.BindPacket(pair.A.Index)
+		socket, err = link.BindPacket(pair.A.Index)
 		return err
 	})
-	link := transmit.NewPacket(socket)
-	defer link.Close()
+	sender := link.NewPacket(socket)
+	defer sender.Close()
 
 	expected, peer := rig.Must(idle.Query()).RecvPSN, pair.A.IPv4
 	write := func(source netip.Addr, qpn wire.QPN, i int) []byte {
@@ -124,7 +123,7 @@ func TestFloods(t *testing.T) {
 			rdma, tcp := startTraffic(t, established.count), startTraffic(t, startTCP(t, pair))
 			rdma.flows(t)
 			steps := [2]int64{rdma.steps.Load(), tcp.steps.Load()}
-			flood(link, c.frame)
+			flood(sender, c.frame)
 			if rdma.steps.Load() == steps[0] || tcp.steps.Load() == steps[1] {
 				t.Error("the other traffic stood still")
 			}

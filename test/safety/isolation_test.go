@@ -15,12 +15,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/bpf"
-	"github.com/xroce/xroce/internal/cmcore"
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/control/ipc"
-	"github.com/xroce/xroce/internal/mad"
-	"github.com/xroce/xroce/internal/transmit"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/ipc"
+	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/link"
+	"github.com/xroce/xroce/internal/roce/cmcore"
+	"github.com/xroce/xroce/internal/roce/mad"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/maps"
 	"github.com/xroce/xroce/test/rig"
@@ -31,21 +32,21 @@ import (
 
 // A member is all that the agent hands to a user of its group, with no library around it.
 type member struct {
-	*control.Session
-	control.Grant
+	*client.Session
+	protocol.Grant
 	socket, program *os.File
 	maps            maps.Files
 }
 
-func dialAsMember(host *testenv.Host, kind control.Kind) (session *control.Session, err error) {
+func dialAsMember(host *testenv.Host, kind protocol.Kind) (session *client.Session, err error) {
 	err = becomeMember(host, func() error {
-		session, err = control.Dial(host.Interface, kind)
+		session, err = client.Dial(host.Interface, kind)
 		return err
 	})
 	return session, err
 }
 
-func memberSession(t *testing.T, host *testenv.Host, kind control.Kind) *control.Session {
+func memberSession(t *testing.T, host *testenv.Host, kind protocol.Kind) *client.Session {
 	t.Helper()
 	session, err := dialAsMember(host, kind)
 	check(t, err)
@@ -54,8 +55,8 @@ func memberSession(t *testing.T, host *testenv.Host, kind control.Kind) *control
 }
 
 func tryMember(t *testing.T, host *testenv.Host) (*member, error) {
-	session := memberSession(t, host, control.ContextSession)
-	grant, files, err := control.OpenContext.CallForFiles(t.Context(), session.Conn, control.OpenRequest{Layout: maps.LayoutVersion})
+	session := memberSession(t, host, protocol.ContextSession)
+	grant, files, err := protocol.OpenContext.CallForFiles(t.Context(), session.Conn, protocol.OpenRequest{Layout: maps.LayoutVersion})
 	if err != nil {
 		return nil, err
 	}
@@ -64,7 +65,7 @@ func tryMember(t *testing.T, host *testenv.Host) (*member, error) {
 }
 
 func (m *member) addSegment(t *testing.T, segment maps.Segment, size int) (*os.File, error) {
-	_, files, err := control.AddSegment.CallForFiles(t.Context(), m.Conn, control.SegmentRequest{Segment: segment, Size: size})
+	_, files, err := protocol.AddSegment.CallForFiles(t.Context(), m.Conn, protocol.SegmentRequest{Segment: segment, Size: size})
 	if err != nil {
 		return nil, err
 	}
@@ -75,11 +76,11 @@ func (m *member) addSegment(t *testing.T, segment maps.Segment, size int) (*os.F
 func TestOnlyRootMayOpenByDefault(t *testing.T) {
 	t.Parallel()
 	host := attachProcesses(t, "").B
-	for _, kind := range []control.Kind{control.ContextSession, control.CMSession, control.AdminSession} {
+	for _, kind := range []protocol.Kind{protocol.ContextSession, protocol.CMSession, protocol.AdminSession} {
 		_, err := dialAsMember(host, kind)
 		wantWords(t, err, "only root", "--group")
 	}
-	_, err := control.Call(memberSession(t, host, control.ResumeSession), control.OpenContext, control.OpenRequest{Layout: maps.LayoutVersion})
+	_, err := client.Call(memberSession(t, host, protocol.ResumeSession), protocol.OpenContext, protocol.OpenRequest{Layout: maps.LayoutVersion})
 	wantWords(t, err, "unknown request")
 }
 
@@ -102,8 +103,8 @@ func TestMemberCannotReachAnotherContext(t *testing.T) {
 					Key: victim.mr.Key(), Address: victim.mr.Addr(), Length: 4,
 				}, []byte("mine"))
 				check(t, becomeMember(pair.B, func() error {
-					verdict, _, err := transmit.TestRun(int(m.program.Fd()), slices.Concat(ticket[:], frame), nil)
-					if verdict != transmit.Drop {
+					verdict, _, err := link.TestRun(int(m.program.Fd()), slices.Concat(ticket[:], frame), nil)
+					if verdict != link.Drop {
 						t.Errorf("verdict %v", verdict)
 					}
 					return err
@@ -134,7 +135,7 @@ func TestMemberCannotReachAnotherContext(t *testing.T) {
 	t.Run("by its packet socket", func(t *testing.T) {
 		fd := int(m.socket.Fd())
 		check(t, becomeMember(pair.B, func() error {
-			if err := unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_DETACH_FILTER, 0); m.Transmit != control.PacketSocket || err == nil {
+			if err := unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_DETACH_FILTER, 0); m.Transmit != protocol.PacketSocket || err == nil {
 				t.Errorf("the filter of a %s socket came off", m.Transmit)
 			}
 			const everyProtocol = unix.ETH_P_ALL << 8
@@ -148,17 +149,17 @@ func TestMemberCannotReachAnotherContext(t *testing.T) {
 	})
 
 	t.Run("by asking the agent", func(t *testing.T) {
-		_, err := control.Call(m.Session, control.Join, control.Membership{Group: netip.MustParseAddr("239.1.1.1"), QPN: overWire.Number()})
+		_, err := client.Call(m.Session, protocol.Join, protocol.Membership{Group: netip.MustParseAddr("239.1.1.1"), QPN: overWire.Number()})
 		wantWords(t, err, "another context")
 		_, err = m.addSegment(t, maps.Segment(maps.MaxSegments), maps.PageSize) // where the next slot's segment 0 is
 		wantWords(t, err, "not free")
-		_, err = control.Call(m.Session, control.RemoveSegment, maps.Segment(maps.MaxSegments))
+		_, err = client.Call(m.Session, protocol.RemoveSegment, maps.Segment(maps.MaxSegments))
 		wantWords(t, err, "no segment")
 
-		admin := memberSession(t, pair.B, control.AdminSession)
-		_, err = control.Call(admin, control.HandOver, "another")
+		admin := memberSession(t, pair.B, protocol.AdminSession)
+		_, err = client.Call(admin, protocol.HandOver, "another")
 		wantWords(t, err, "only root")
-		_, err = control.Call(admin, control.StartCapture, ipc.None{})
+		_, err = client.Call(admin, protocol.StartCapture, ipc.None{})
 		wantWords(t, err, "only root")
 	})
 
@@ -169,10 +170,10 @@ func TestMemberCannotTakeAPort(t *testing.T) {
 	t.Parallel()
 	pair := attachProcesses(t, "--group "+memberGroup)
 	listen(t, pair.B, ":7471")
-	session := memberSession(t, pair.B, control.CMSession)
+	session := memberSession(t, pair.B, protocol.CMSession)
 	for port, want := range map[uint16]unix.Errno{7471: unix.EADDRINUSE, 80: unix.EACCES} {
 		binding := cmcore.Binding{Space: mad.SpaceTCP, Addr: netip.AddrPortFrom(pair.B.IPv4, port), Reuse: true}
-		result := rig.Must(control.Call(session, control.CMCall, cmcore.Command{Op: cmcore.Bind, ID: 1, Binding: binding}))
+		result := rig.Must(client.Call(session, protocol.CMCall, cmcore.Command{Op: cmcore.Bind, ID: 1, Binding: binding}))
 		if result.Err == nil || result.Err.Errno != want {
 			t.Errorf("binding port %d: %v, want %v", port, result.Err, want)
 		}
@@ -201,7 +202,7 @@ func TestOnlyItsProcessResumesAContext(t *testing.T) {
 	slot := status(t, pair.B).Contexts[0].Slot
 	var owner bpf.XDPOwner
 	check(t, deviceMap(t, pair.B, "xr_owners").Lookup(uint32(slot), &owner))
-	held, err := control.Call(memberSession(t, pair.B, control.ResumeSession), control.Resume, control.Claim{Slot: slot, Secret: maps.Secret(owner.Secret)})
+	held, err := client.Call(memberSession(t, pair.B, protocol.ResumeSession), protocol.Resume, protocol.Claim{Slot: slot, Secret: maps.Secret(owner.Secret)})
 	if held.Known || err != nil {
 		t.Errorf("the same user, with the secret, got %+v, %v", held, err)
 	}
@@ -233,14 +234,14 @@ func TestLimitsCountWhatAUserKeeps(t *testing.T) {
 	host := attachProcesses(t, "--user-contexts 2 --user-memory 20 --group "+memberGroup).B
 	m := rig.Must(tryMember(t, host))
 	kept := rig.Must(m.addSegment(t, 1, 8<<20))
-	rig.Must(control.Call(m.Session, control.RemoveSegment, 1))
+	rig.Must(client.Call(m.Session, protocol.RemoveSegment, 1))
 	_, err := m.addSegment(t, 1, 8<<20)
 	wantWords(t, err, "14 MiB", "--user-memory")
 	check(t, kept.Close())
 	check(t, rig.Must(m.addSegment(t, 1, 8<<20)).Close())
 
 	closed := rig.Must(tryMember(t, host))
-	rig.Must(control.Call(closed.Session, control.CloseContext, ipc.None{}))
+	rig.Must(client.Call(closed.Session, protocol.CloseContext, ipc.None{}))
 	_, err = tryMember(t, host)
 	wantWords(t, err, "2 contexts", "--user-contexts")
 	xrocetest.Open(t, host) // another user has limits of its own
@@ -270,7 +271,7 @@ func TestSquatterIsNamedAndToldNothing(t *testing.T) {
 	killAgent(t, pair.B)
 	var squatter *net.UnixListener
 	check(t, becomeMember(pair.B, func() (err error) {
-		squatter, err = net.ListenUnix("unix", control.Address(pair.B.Index))
+		squatter, err = net.ListenUnix("unix", protocol.Address(pair.B.Index))
 		return err
 	}))
 	defer squatter.Close()

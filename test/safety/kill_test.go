@@ -8,7 +8,7 @@ import (
 
 	"github.com/cilium/ebpf"
 
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/maps"
 	"github.com/xroce/xroce/test/rig"
@@ -64,7 +64,7 @@ func restart(t *testing.T, times int) {
 		server, e := startServer(t, pair.B, device)
 		// With one queue, a queue that stayed busy would show as a packet socket.
 		c := status(t, pair.B).Contexts[0]
-		if c.Transmit != control.XSKCopy {
+		if c.Transmit != protocol.XSKCopy {
 			t.Errorf("the context sends by %s", c.Transmit)
 		}
 		var id uint32

@@ -13,7 +13,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/verbs"
@@ -102,10 +103,10 @@ func newerBuild(t *testing.T) string {
 	return path
 }
 
-func status(t *testing.T, host *testenv.Host) (s control.Status) {
+func status(t *testing.T, host *testenv.Host) (s protocol.Status) {
 	t.Helper()
 	xrocetest.Do(t, host.Namespace, func() (err error) {
-		s, err = control.Ask("", control.GetStatus)
+		s, err = client.Ask("", protocol.GetStatus)
 		return err
 	})
 	return s
@@ -114,7 +115,7 @@ func status(t *testing.T, host *testenv.Host) (s control.Status) {
 func counters(t *testing.T, host *testenv.Host) (c map[string]uint64) {
 	t.Helper()
 	xrocetest.Do(t, host.Namespace, func() (err error) {
-		c, err = control.Ask("", control.GetCounters)
+		c, err = client.Ask("", protocol.GetCounters)
 		return err
 	})
 	return c

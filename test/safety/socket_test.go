@@ -11,8 +11,9 @@ import (
 	"time"
 
 	"github.com/xroce/xroce/internal/agent"
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/control/ipc"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/ipc"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/testenv"
@@ -76,7 +77,7 @@ func FuzzAgentSocket(f *testing.F) {
 	f.Fuzz(func(t *testing.T, script string) {
 		sendBytes(t, pair.B, script)
 		kind, messages, _ := strings.Cut(script, "\n")
-		if session, err := dialAsMember(pair.B, control.Kind(kind)); err == nil {
+		if session, err := dialAsMember(pair.B, protocol.Kind(kind)); err == nil {
 			sendMessages(session, messages)
 			session.Close()
 		}
@@ -88,7 +89,7 @@ func FuzzAgentSocket(f *testing.F) {
 func sendBytes(t *testing.T, host *testenv.Host, text string) {
 	var socket *net.UnixConn
 	check(t, becomeMember(host, func() error {
-		socket = rig.Must(net.DialUnix("unix", nil, control.Address(host.Index)))
+		socket = rig.Must(net.DialUnix("unix", nil, protocol.Address(host.Index)))
 		return socket.SetDeadline(time.Now().Add(xrocetest.Patience))
 	}))
 	defer socket.Close()
@@ -99,7 +100,7 @@ func sendBytes(t *testing.T, host *testenv.Host, text string) {
 	}
 }
 
-func sendMessages(session *control.Session, messages string) {
+func sendMessages(session *client.Session, messages string) {
 	for line := range strings.Lines(messages) {
 		i := strings.IndexAny(line, ":!")
 		if i < 0 || !json.Valid([]byte(line[i+1:])) {

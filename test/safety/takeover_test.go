@@ -12,8 +12,8 @@ import (
 	"github.com/cilium/ebpf"
 	"github.com/vishvananda/netlink"
 
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/maps"
 	"github.com/xroce/xroce/test/rig"
@@ -94,7 +94,7 @@ func TestConnectionsOutliveTheirAgent(t *testing.T) {
 	}
 }
 
-func describe(contexts []control.ContextStatus) (text string) {
+func describe(contexts []protocol.ContextStatus) (text string) {
 	for _, c := range contexts {
 		text += fmt.Sprintf("[slot %d pid %d uid %d %s %d bytes]", c.Slot, c.PID, c.UID, c.Transmit, c.DeviceMemory)
 	}

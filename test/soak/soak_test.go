@@ -14,7 +14,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/verbs"
@@ -144,7 +145,7 @@ type footprint struct{ HeapKiB, Descriptors, Goroutines, AgentKiB, DeviceKiB int
 
 func (s *soak) measure() (f footprint) {
 	for i, h := range s.hosts {
-		var status control.Status
+		var status protocol.Status
 		xrocetest.Eventually(s, "the dead to be reclaimed", func() bool {
 			status = s.status(h)
 			return len(status.Contexts) == 1
@@ -163,7 +164,7 @@ func (s *soak) measure() (f footprint) {
 	return f
 }
 
-func (s *soak) status(h *host) control.Status {
+func (s *soak) status(h *host) protocol.Status {
 	status, err := askStatus(h)
 	if err != nil {
 		s.Fatal(err)
@@ -171,9 +172,9 @@ func (s *soak) status(h *host) control.Status {
 	return status
 }
 
-func askStatus(h *host) (status control.Status, err error) {
+func askStatus(h *host) (status protocol.Status, err error) {
 	err = h.Do(func() error {
-		status, err = control.Ask("", control.GetStatus)
+		status, err = client.Ask("", protocol.GetStatus)
 		return err
 	})
 	return status, err

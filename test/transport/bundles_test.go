@@ -4,7 +4,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/verbs"
 )

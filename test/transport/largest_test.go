@@ -5,7 +5,7 @@ package transport_test
 import (
 	"testing"
 
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/verbs"
 )

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/verbs"
 )

@@ -12,7 +12,7 @@ import (
 
 	"github.com/xroce/xroce/internal/agent"
 	"github.com/xroce/xroce/internal/pattern"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/test/rig"

@@ -4,8 +4,8 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/xroce/xroce/internal/transmit"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/link"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/test/rig"
 )
@@ -15,7 +15,7 @@ func TestSoftRoCEsFramesPassTheICRC(t *testing.T) {
 	device := rig.Must(loader.Load())
 	defer device.Close()
 	var frames uint64
-	for _, path := range rig.Must(filepath.Glob("../../internal/wire/testdata/*.pcap")) {
+	for _, path := range rig.Must(filepath.Glob("../../internal/roce/wire/testdata/*.pcap")) {
 		for _, frame := range rig.ReadCapture(t, path) {
 			var p wire.Packet
 			err := p.Parse(frame)
@@ -25,7 +25,7 @@ func TestSoftRoCEsFramesPassTheICRC(t *testing.T) {
 				err = device.AddAddress(p.Dest, 0)
 			}
 			if err == nil {
-				_, _, err = transmit.TestRun(device.Receive.FD(), frame, make([]byte, len(frame)))
+				_, _, err = link.TestRun(device.Receive.FD(), frame, make([]byte, len(frame)))
 			}
 			if err != nil {
 				t.Fatalf("%s: %v", path, err)

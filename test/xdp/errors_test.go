@@ -3,7 +3,7 @@ package xdp_test
 import (
 	"testing"
 
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/testenv/simnet"
 	"github.com/xroce/xroce/verbs"

@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/testenv/fabric"
 	"github.com/xroce/xroce/verbs/congestion"
 )

@@ -4,10 +4,9 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/xroce/xroce/internal/driver"
+	"github.com/xroce/xroce/internal/link"
 	"github.com/xroce/xroce/internal/mono"
-	"github.com/xroce/xroce/internal/transmit"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
 	"github.com/xroce/xroce/testenv/fabric"
@@ -27,7 +26,7 @@ type Host struct {
 	ownPort   bool
 	processes []*Process
 	groups    map[netip.Addr][]wire.QPN
-	reply     [driver.MaxFrame]byte
+	reply     [link.MaxFrame]byte
 }
 
 // program is a loaded XDP program, which several hosts may share.
@@ -95,13 +94,13 @@ func (h *Host) Counters() map[string]uint64 {
 func (h *Host) SetReplies(work bool) { h.net.check(h.device.SetReplies(work)) }
 
 // Verdict is what XDP does with a frame.
-type Verdict = transmit.Verdict
+type Verdict = link.Verdict
 
 // The verdicts.
 const (
-	Drop  = transmit.Drop
-	Pass  = transmit.Pass
-	Reply = transmit.Reply
+	Drop  = link.Drop
+	Pass  = link.Pass
+	Reply = link.Reply
 )
 
 // Inject runs the XDP program on a frame, now, and returns its verdict and the
@@ -114,7 +113,7 @@ func (h *Host) Inject(frame []byte) (Verdict, []byte) {
 
 func (h *Host) run(frame []byte) (Verdict, []byte) {
 	h.freezeClock()
-	verdict, n, err := transmit.TestRun(h.device.Receive.FD(), frame, h.reply[:])
+	verdict, n, err := link.TestRun(h.device.Receive.FD(), frame, h.reply[:])
 	h.net.check(err)
 	h.wakeProcesses()
 	return verdict, h.reply[:n]
@@ -141,22 +140,22 @@ func (h *Host) receive(frame []byte) {
 	}
 }
 
-// link is a process's way onto the network.
-type link struct {
+// wireLink is a process's way onto the network.
+type wireLink struct {
 	host  *Host
-	frame [driver.MaxFrame]byte
+	frame [link.MaxFrame]byte
 }
 
-func (l *link) Room() int     { return 256 }
-func (l *link) Frame() []byte { return l.frame[:] }
-func (l *link) Queue(n int)   { l.host.net.carry(l.host, l.frame[:n]) }
-func (l *link) Flush() bool   { return true }
-func (l *link) Close() error  { return nil }
+func (l *wireLink) Room() int     { return 256 }
+func (l *wireLink) Frame() []byte { return l.frame[:] }
+func (l *wireLink) Queue(n int)   { l.host.net.carry(l.host, l.frame[:n]) }
+func (l *wireLink) Flush() bool   { return true }
+func (l *wireLink) Close() error  { return nil }
 
 // localLink is the real link to the host's own addresses, with nobody listening
 // for the inbox's wake-ups.
 type localLink struct {
-	driver.Link
+	link.Link
 	host *Host
 }
 

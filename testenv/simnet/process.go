@@ -7,10 +7,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/xroce/xroce/internal/driver"
+	"github.com/xroce/xroce/internal/link"
 	"github.com/xroce/xroce/internal/mono"
-	"github.com/xroce/xroce/internal/transmit"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/driver"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
 	"github.com/xroce/xroce/verbs"
@@ -24,7 +24,7 @@ type Process struct {
 	Latency time.Duration
 
 	state   *maps.State
-	local   driver.Link
+	local   link.Link
 	due     mono.Time
 	stopped bool
 	closed  bool
@@ -45,11 +45,11 @@ func (h *Host) Start() *Process {
 	n.check(err)
 
 	p := &Process{Host: h, Latency: time.Microsecond, state: state, due: mono.Never}
-	p.local = localLink{transmit.NewLocal(program, maps.NewTicket(context.Slot, context.Secret)), h}
+	p.local = localLink{link.NewLocal(program, maps.NewTicket(context.Slot, context.Secret)), h}
 	h.processes = append(h.processes, p)
 	p.Device, err = verbs.NewDevice(driver.Context{
 		Name: "sim0", State: state,
-		Wire:    &link{host: h},
+		Wire:    &wireLink{host: h},
 		Local:   p.local,
 		Control: &agent{process: p, context: context, pkeys: slices.Clone(h.PKeys)},
 		Clock:   clock{p},

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/xroce/xroce/internal/mono"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/testenv/fabric"
 	"github.com/xroce/xroce/testenv/internal/agenda"
 )

@@ -11,9 +11,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/cmcore"
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/driver"
+	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/roce/cmcore"
+	"github.com/xroce/xroce/internal/roce/driver"
 )
 
 // bindAttempts bounds the search for a port that is free on every device.
@@ -159,7 +159,7 @@ func (id *ID) ResolveAddr(src, dst netip.AddrPort, timeout time.Duration) error 
 }
 
 // takeRoute ties the ID to the device and the local address of a route.
-func (id *ID) takeRoute(l *link, route control.CMRoute, port uint16) error {
+func (id *ID) takeRoute(l *link, route protocol.CMRoute, port uint16) error {
 	if id.links == nil {
 		if err := id.bindOn([]*link{l}, netip.AddrPortFrom(route.Local, 0)); err != nil {
 			return err
@@ -190,7 +190,7 @@ func (id *ID) ResolveRoute() error {
 }
 
 // route finds the first of some links, or of all if they are nil, that reaches a peer.
-func (h *Host) route(ctx context.Context, links []*link, local, peer netip.Addr) (_ *link, route control.CMRoute, err error) {
+func (h *Host) route(ctx context.Context, links []*link, local, peer netip.Addr) (_ *link, route protocol.CMRoute, err error) {
 	if links == nil {
 		if links, err = h.liveLinks(); err != nil {
 			return nil, route, err
@@ -213,8 +213,8 @@ func (h *Host) route(ctx context.Context, links []*link, local, peer netip.Addr)
 	return nil, route, first
 }
 
-func (l *link) resolve(ctx context.Context, ends driver.Ends) (control.CMRoute, error) {
-	route, err := control.CMResolve.Call(ctx, l.current().Conn, ends)
+func (l *link) resolve(ctx context.Context, ends driver.Ends) (protocol.CMRoute, error) {
+	route, err := protocol.CMResolve.Call(ctx, l.current().Conn, ends)
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
 		err = fail(unix.ETIMEDOUT, "%s did not answer in time on %s; check the address", ends.Peer, l.name)

@@ -13,7 +13,7 @@ import (
 
 	"github.com/cilium/ebpf"
 
-	"github.com/xroce/xroce/internal/cmcore"
+	"github.com/xroce/xroce/internal/roce/cmcore"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/verbs"
 	"github.com/xroce/xroce/verbs/cm"

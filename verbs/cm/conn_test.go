@@ -9,7 +9,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/xroce/xroce/internal/mad"
+	"github.com/xroce/xroce/internal/roce/mad"
 	"github.com/xroce/xroce/verbs"
 	"github.com/xroce/xroce/verbs/cm"
 )

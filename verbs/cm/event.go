@@ -5,8 +5,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/cmcore"
-	"github.com/xroce/xroce/internal/mad"
+	"github.com/xroce/xroce/internal/roce/cmcore"
+	"github.com/xroce/xroce/internal/roce/mad"
 	"github.com/xroce/xroce/verbs"
 )
 

@@ -10,9 +10,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/cmcore"
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/hostnet"
+	"github.com/xroce/xroce/internal/roce/cmcore"
 	"github.com/xroce/xroce/verbs"
 )
 
@@ -40,7 +41,7 @@ type Host struct {
 // namespace. With no names, it reaches all that have an agent at the time.
 func Open(interfaces ...string) (_ *Host, err error) {
 	if len(interfaces) == 0 {
-		if interfaces, err = control.List(); err != nil {
+		if interfaces, err = client.List(); err != nil {
 			return nil, err
 		}
 	}
@@ -54,7 +55,7 @@ func Open(interfaces ...string) (_ *Host, err error) {
 	// An agent that refuses this user must not hide those that do not.
 	var refusal error
 	for _, name := range interfaces {
-		session, err := control.Dial(name, control.CMSession)
+		session, err := client.Dial(name, protocol.CMSession)
 		if err != nil {
 			refusal = err
 			continue

@@ -6,16 +6,17 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/cmcore"
-	"github.com/xroce/xroce/internal/control"
-	"github.com/xroce/xroce/internal/control/ipc"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/ipc"
+	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/roce/cmcore"
 )
 
 // A link is the way to the agent of one interface.
 type link struct {
 	host    *Host
 	name    string
-	session atomic.Pointer[control.Session]
+	session atomic.Pointer[client.Session]
 
 	// Guarded by host.mu.
 	ids map[cmcore.Handle]*ID
@@ -24,14 +25,14 @@ type link struct {
 	removed   bool
 }
 
-func newLink(h *Host, session *control.Session) *link {
+func newLink(h *Host, session *client.Session) *link {
 	l := &link{host: h, name: session.Interface, ids: map[cmcore.Handle]*ID{}}
 	l.session.Store(session)
-	control.CMEvent.Handle(session.Conn, l.receive)
+	protocol.CMEvent.Handle(session.Conn, l.receive)
 	return l
 }
 
-func (l *link) current() *control.Session { return l.session.Load() }
+func (l *link) current() *client.Session { return l.session.Load() }
 
 func (l *link) lost() bool { return l.current().Context().Err() != nil }
 
@@ -50,9 +51,9 @@ func (l *link) lostErrorLocked() error {
 
 // call runs a command and waits for the outcome.
 func (l *link) call(command cmcore.Command) (port uint16, err error) {
-	result, err := control.Call(l.current(), control.CMCall, command)
+	result, err := client.Call(l.current(), protocol.CMCall, command)
 	switch {
-	case errors.Is(err, control.ErrNoAgent):
+	case errors.Is(err, client.ErrNoAgent):
 		return 0, l.lostError()
 	case err == nil && result.Err != nil:
 		return 0, result.Err
@@ -65,7 +66,7 @@ func (l *link) tell(command cmcore.Command) error {
 	if l.lost() {
 		return l.lostError()
 	}
-	control.CMTell.Send(l.current().Conn, command)
+	protocol.CMTell.Send(l.current().Conn, command)
 	return nil
 }
 
@@ -88,7 +89,7 @@ func (l *link) receive(news cmcore.Event) {
 func (l *link) receiveRequest(news cmcore.Event) {
 	listener := l.ids[news.Listener]
 	if listener == nil { // it closed while the news was on its way
-		control.CMTell.Send(l.current().Conn, cmcore.Command{Op: cmcore.Close, ID: news.ID})
+		protocol.CMTell.Send(l.current().Conn, cmcore.Command{Op: cmcore.Close, ID: news.ID})
 		return
 	}
 	id := newRequestID(listener, l, news)

@@ -3,7 +3,7 @@ package cm
 import (
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/mad"
+	"github.com/xroce/xroce/internal/roce/mad"
 )
 
 // ECE is an offer of enhanced connection establishment: 32 bits of options whose

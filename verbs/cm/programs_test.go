@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/verbs"
 	"github.com/xroce/xroce/verbs/cm"
@@ -90,7 +90,7 @@ func TestQPOfAnotherContext(t *testing.T) {
 	a, b := startSides(t)
 	other, _ := startVictim(t, a, must(b.ListenStream(b.at(7471).String()))(t))
 	contexts := a.agent.Status().Contexts
-	slot := contexts[slices.IndexFunc(contexts, func(c control.ContextStatus) bool { return c.PID == other.Pid })].Slot
+	slot := contexts[slices.IndexFunc(contexts, func(c protocol.ContextStatus) bool { return c.PID == other.Pid })].Slot
 	channel := newChannel(t)
 	for _, qpn := range []verbs.QPN{1, slot.QPN(2), (slot + 1).QPN(2)} {
 		id := a.resolve(t, channel, verbs.RC, b.at(7471))

@@ -6,8 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/mad"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/mad"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/verbs"
 )
 

@@ -7,8 +7,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/cmcore"
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/roce/cmcore"
 )
 
 // An agent that is killed or replaced takes the connection manager's state with it,
@@ -38,7 +39,7 @@ func (l *link) follow(ctx context.Context) {
 		case <-session.Done():
 		case <-ctx.Done():
 		}
-		var next *control.Session
+		var next *client.Session
 		if ctx.Err() == nil {
 			l.suspend()
 			next, _ = session.AwaitSuccessor(ctx) // either reason to fail is final
@@ -102,15 +103,15 @@ func (l *link) remind(command cmcore.Command) {
 	l.host.mu.Lock()
 	defer l.host.mu.Unlock()
 	if !l.lost() {
-		control.CMTell.Send(l.current().Conn, command)
+		protocol.CMTell.Send(l.current().Conn, command)
 	} else if !l.removed {
 		l.reminders = append(l.reminders, command)
 	}
 }
 
 // resume waits for each reminder, since all at once could be more than a socket may queue.
-func (l *link) resume(session *control.Session) {
-	control.CMEvent.Handle(session.Conn, l.receive)
+func (l *link) resume(session *client.Session) {
+	protocol.CMEvent.Handle(session.Conn, l.receive)
 	l.host.mu.Lock()
 	defer l.host.mu.Unlock()
 	for len(l.reminders) > 0 {
@@ -119,7 +120,7 @@ func (l *link) resume(session *control.Session) {
 		l.host.mu.Unlock()
 		// If this agent has gone too, its successor is told everything again. A
 		// connection that cannot be restored still carries data, so only a lost port is news.
-		if result, _ := control.Call(session, control.CMCall, command); result.Err != nil && command.Op == cmcore.Bind {
+		if result, _ := client.Call(session, protocol.CMCall, command); result.Err != nil && command.Op == cmcore.Bind {
 			l.receive(cmcore.Event{Type: cmcore.Failed, ID: command.ID, Err: result.Err})
 		}
 		l.host.mu.Lock()

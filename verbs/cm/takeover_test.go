@@ -5,7 +5,8 @@ import (
 	"testing"
 
 	"github.com/xroce/xroce/internal/agent"
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/verbs"
@@ -17,7 +18,7 @@ func TestConnectionsOutliveTheAgent(t *testing.T) {
 	doomed := xrocetest.Start(t, pair.B.Namespace, xrocetest.Binary(t), "attach", "--foreground", pair.B.Interface)
 	xrocetest.Eventually(t, "the agent to serve", func() bool {
 		return pair.B.Do(func() error {
-			_, err := control.Ask(pair.B.Interface, control.GetStatus)
+			_, err := client.Ask(pair.B.Interface, protocol.GetStatus)
 			return err
 		}) == nil
 	})

@@ -9,7 +9,7 @@ import (
 	"unsafe"
 
 	"github.com/xroce/xroce/cmd/libibverbs/sysfs"
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/verbs"
 )
 
@@ -21,7 +21,7 @@ var devices = struct {
 }{known: map[string]*C.struct_device{}}
 
 func deviceFor(name string) (*C.struct_ibv_device, error) {
-	iface, err := control.FindInterface(name)
+	iface, err := client.FindInterface(name)
 	if err != nil {
 		return nil, err
 	}

@@ -20,7 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/cmd/libibverbs/sysfs"
-	"github.com/xroce/xroce/internal/control"
+	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/verbs"
 )
 
@@ -69,7 +69,7 @@ var errnos = [...]struct {
 	{verbs.ErrBusy, unix.EBUSY},
 	{verbs.ErrClosed, unix.ENODEV},
 	{verbs.ErrOverflow, unix.EOVERFLOW},
-	{control.ErrNoAgent, unix.ENODEV},
+	{client.ErrNoAgent, unix.ENODEV},
 }
 
 // code returns the errno for an error, or 0 for nil.

@@ -5,8 +5,8 @@ import (
 	"encoding/binary"
 
 	"github.com/xroce/xroce/bpf"
-	"github.com/xroce/xroce/internal/driver"
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/link"
+	"github.com/xroce/xroce/internal/roce/wire"
 )
 
 type packet struct {
@@ -113,7 +113,7 @@ func (q *target) response(t *tape, psn wire.PSN) packet {
 	return p
 }
 
-var filler = bytes.Repeat([]byte{0x33}, driver.MaxFrame)
+var filler = bytes.Repeat([]byte{0x33}, link.MaxFrame)
 
 // maxPayload leaves room in a frame for any headers.
 const maxPayload = 8900

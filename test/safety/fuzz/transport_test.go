@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/xroce/xroce/internal/wire"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/testenv/simnet"
 	"github.com/xroce/xroce/verbs"

@@ -1,0 +1,205 @@
+// Package doctor says whether xroce can run on an interface, how well, and what
+// to do about whatever is in the way. It changes nothing.
+package doctor
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"strings"
+	"sync"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/hostnet"
+	"github.com/xroce/xroce/internal/roce/wire"
+	"github.com/xroce/xroce/loader"
+)
+
+// Verdict is the outcome of a check.
+type Verdict string
+
+// Warn is for what works but could work better, and Fail for what does not work.
+const (
+	OK   Verdict = "ok"
+	Warn Verdict = "warn"
+	Fail Verdict = "fail"
+)
+
+// A Finding is the result of one check. All but OK ones have a remedy.
+type Finding struct {
+	Check   string  `json:"check"`
+	Verdict Verdict `json:"verdict"`
+	Detail  string  `json:"detail"`
+	Remedy  string  `json:"remedy,omitzero"`
+}
+
+// A Report is what `xroce doctor --json` prints for an interface.
+type Report struct {
+	Interface string `json:"interface"`
+	// OK says that no check failed.
+	OK       bool      `json:"ok"`
+	Findings []Finding `json:"checks"`
+}
+
+func ok(format string, args ...any) Finding {
+	return Finding{Verdict: OK, Detail: fmt.Sprintf(format, args...)}
+}
+
+func warn(detail, remedy string) Finding {
+	return Finding{Verdict: Warn, Detail: detail, Remedy: remedy}
+}
+func fail(detail, remedy string) Finding {
+	return Finding{Verdict: Fail, Detail: detail, Remedy: remedy}
+}
+
+// fromError splits one of xroce's errors, which read "cause; remedy".
+func fromError(verdict Verdict, err error) Finding {
+	text, _, _ := strings.Cut(err.Error(), "\n")
+	cause, remedy, found := strings.Cut(text, "; ")
+	if !found {
+		remedy = "look in the kernel's log, `dmesg`, for the reason"
+	}
+	return Finding{Verdict: verdict, Detail: cause, Remedy: remedy}
+}
+
+// A patient is all that is known of an interface.
+type patient struct {
+	name       string
+	link       netlink.Link
+	state      hostnet.State
+	privileges error
+	survey     loader.Survey
+	surveyErr  error
+	// device is valid if agentErr is nil.
+	device   client.Snapshot
+	agentErr error
+}
+
+// Candidates returns the interfaces that have an agent or, if none has, all the
+// Ethernet ones.
+func Candidates() ([]string, error) {
+	names, err := client.List()
+	if len(names) > 0 || err != nil {
+		return names, err
+	}
+	all, err := net.Interfaces()
+	for _, iface := range all {
+		if isEthernet(iface.HardwareAddr) {
+			names = append(names, iface.Name)
+		}
+	}
+	if len(names) == 0 && err == nil {
+		err = errors.New("this network namespace has no Ethernet interface; make a pair with `xroce testenv up`")
+	}
+	return names, err
+}
+
+func isEthernet(address net.HardwareAddr) bool { return len(address) == len(wire.MAC{}) }
+
+// Examine checks an interface of the calling thread's network namespace.
+func Examine(name string) (Report, error) {
+	p, err := admit(name)
+	if err != nil {
+		return Report{}, err
+	}
+	report := Report{Interface: p.name, OK: true}
+	run := func(name string, check func() Finding) {
+		finding := check()
+		finding.Check = name
+		report.Findings, report.OK = append(report.Findings, finding), report.OK && finding.Verdict != Fail
+	}
+	run("privileges", p.checkPrivileges)
+	run("kernel", p.checkKernel)
+	run("link", p.checkLink)
+	if isEthernet(p.link.Attrs().HardwareAddr) {
+		run("mode", p.checkMode)
+		run("mtu", p.checkMTU)
+		run("offloads", p.checkOffloads)
+		run("addresses", p.checkAddresses)
+		run("programs", p.checkPrograms)
+		run("rdma", p.checkOtherRDMA)
+		run("agent", p.checkAgent)
+	}
+	if p.agentErr == nil {
+		run("traffic", p.checkTraffic)
+	}
+	return report, nil
+}
+
+func admit(name string) (*patient, error) {
+	iface, err := client.FindInterface(name)
+	if err != nil {
+		return nil, err
+	}
+	p := &patient{name: iface.Name, privileges: loader.CheckPrivileges()}
+	if p.link, err = netlink.LinkByIndex(iface.Index); err != nil {
+		return nil, fmt.Errorf("read %s: %w", p.name, err)
+	}
+	if isEthernet(iface.HardwareAddr) {
+		if p.state, err = hostnet.ReadState(iface.Index); err != nil {
+			return nil, err
+		}
+	}
+	p.survey, p.surveyErr = loader.SurveyInterface(iface.Index)
+	session, err := client.Dial(p.name, protocol.AdminSession)
+	if err == nil {
+		defer session.Close()
+		p.device, err = session.Snapshot()
+	}
+	p.agentErr = err
+	return p, nil
+}
+
+func (p *patient) checkPrivileges() Finding {
+	switch {
+	case p.privileges == nil:
+		return ok("enough to attach")
+	case p.agentErr == nil:
+		return ok("enough to use the device, though not to attach")
+	}
+	return fromError(Fail, p.privileges)
+}
+
+// tryProgram goes beyond probes, since verifiers differ from kernel to kernel.
+var tryProgram = sync.OnceValue(func() error {
+	if err := loader.Probe(); err != nil {
+		return err
+	}
+	device, err := loader.Load()
+	if err != nil {
+		return err
+	}
+	return device.Close()
+})
+
+func (p *patient) checkKernel() Finding {
+	var system unix.Utsname
+	_ = unix.Uname(&system) // fails only for a bad pointer
+	kernel := "Linux " + unix.ByteSliceToString(system.Release[:])
+	switch {
+	case p.agentErr == nil:
+		return ok("%s runs the XDP program", kernel)
+	case p.privileges != nil:
+		return warn(kernel+" cannot be probed without privileges", "run `sudo xroce doctor "+p.name+"`")
+	}
+	if err := tryProgram(); err != nil {
+		return fromError(Fail, err)
+	}
+	return ok("%s has every feature, and accepts the XDP program", kernel)
+}
+
+func (p *patient) checkAgent() Finding {
+	switch status := &p.device.Status; {
+	case p.agentErr == nil:
+		return ok("process %d; contexts: %d, QPs: %d", status.AgentPID, len(status.Contexts), len(p.device.QPs))
+	case !errors.Is(p.agentErr, client.ErrNoAgent):
+		return fromError(Fail, p.agentErr)
+	case p.survey.Xroce:
+		return fail("it has died, and left its program attached", "run `sudo xroce attach "+p.name+"` again, or `sudo xroce detach "+p.name+"`")
+	}
+	return warn("xroce is not attached", "run `sudo xroce attach "+p.name+"`")
+}

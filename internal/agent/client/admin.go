@@ -1,0 +1,66 @@
+package client
+
+import (
+	"time"
+
+	"github.com/xroce/xroce/internal/agent/ipc"
+	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/maps"
+)
+
+// Ask makes one call in an AdminSession of its own.
+func Ask[Reply any](iface string, method ipc.Method[ipc.None, Reply]) (Reply, error) {
+	s, err := Dial(iface, protocol.AdminSession)
+	if err != nil {
+		var none Reply
+		return none, err
+	}
+	defer s.Close()
+	return Call(s, method, ipc.None{})
+}
+
+// QPs lists the QPs of the contexts in a status.
+func (s *Session) QPs(status *protocol.Status) ([]protocol.QPStatus, error) {
+	return gather(s, status, protocol.GetQPs, func(qp *protocol.QPStatus) *protocol.Holder { return &qp.Holder })
+}
+
+// MRs lists the regions and windows of the contexts in a status.
+func (s *Session) MRs(status *protocol.Status) ([]protocol.MRStatus, error) {
+	return gather(s, status, protocol.GetMRs, func(mr *protocol.MRStatus) *protocol.Holder { return &mr.Holder })
+}
+
+func gather[T protocol.QPStatus | protocol.MRStatus](s *Session, status *protocol.Status, method ipc.Method[maps.Slot, []T], holder func(*T) *protocol.Holder) ([]T, error) {
+	var all []T
+	for _, c := range status.Contexts {
+		some, err := Call(s, method, c.Slot)
+		if err != nil {
+			return nil, err
+		}
+		for i := range some {
+			*holder(&some[i]) = protocol.Holder{Interface: status.Interface, Context: c.Slot, PID: c.PID, Command: c.Command}
+		}
+		all = append(all, some...)
+	}
+	return all, nil
+}
+
+// A Snapshot is all that moves on a device, at about one time.
+type Snapshot struct {
+	At       time.Time
+	Status   protocol.Status
+	Counters map[string]uint64
+	QPs      []protocol.QPStatus
+}
+
+// Snapshot reads the device's status, its counters and its QPs.
+func (s *Session) Snapshot() (snapshot Snapshot, err error) {
+	if snapshot.Status, err = Call(s, protocol.GetStatus, ipc.None{}); err != nil {
+		return snapshot, err
+	}
+	if snapshot.Counters, err = Call(s, protocol.GetCounters, ipc.None{}); err != nil {
+		return snapshot, err
+	}
+	snapshot.At = time.Now()
+	snapshot.QPs, err = s.QPs(&snapshot.Status)
+	return snapshot, err
+}

@@ -1,0 +1,83 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/xroce/xroce/internal/agent/ipc"
+	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/link"
+	"github.com/xroce/xroce/internal/link/busypoll"
+	"github.com/xroce/xroce/internal/roce/driver"
+	"github.com/xroce/xroce/maps"
+)
+
+// Open asks the agent of an interface in the calling thread's network namespace
+// for a context. The name "" picks the only interface that has an agent.
+func Open(iface string) (driver.Context, error) {
+	session, err := Dial(iface, protocol.ContextSession)
+	if err != nil {
+		return driver.Context{}, err
+	}
+	opened, err := OpenOn(session)
+	if err != nil {
+		return opened, err
+	}
+	if poller, err := busypoll.Open(); err == nil { // without it, streams are only slower
+		opened.Poller = poller
+	}
+	return opened, nil
+}
+
+// OpenOn asks for a context in a ContextSession, and takes the session.
+func OpenOn(session *Session) (driver.Context, error) {
+	c := newControl(session)
+	ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
+	defer cancel()
+	grant, files, err := protocol.OpenContext.CallForFiles(ctx, session.Conn, protocol.OpenRequest{Layout: maps.LayoutVersion})
+	if err != nil {
+		c.hangUp()
+		return driver.Context{}, session.Explain(err)
+	}
+	opened, err := assemble(grant, files)
+	if err != nil {
+		c.hangUp()
+		return driver.Context{}, fmt.Errorf("open a context on %s: %w", grant.Name, err)
+	}
+	opened.Control, c.claim = c, protocol.Claim{Slot: grant.Slot, Secret: grant.Secret}
+	go c.outlive(c.alive)
+	return opened, nil
+}
+
+// assemble takes the files, and closes them if it fails.
+func assemble(grant protocol.Grant, files []*os.File) (driver.Context, error) {
+	if len(files) != 2+maps.FileCount {
+		ipc.CloseFiles(files)
+		return driver.Context{}, fmt.Errorf("the agent sent %d descriptors, not %d", len(files), 2+maps.FileCount)
+	}
+	socket, program := files[0], files[1]
+	shared, err := maps.FilesFrom(files[2:])
+	var state *maps.State
+	if err == nil {
+		state, err = maps.Open(grant.Slot, shared)
+	}
+	if err != nil {
+		ipc.CloseFiles(files)
+		return driver.Context{}, err
+	}
+	wire, err := newWire(grant.Transmit, socket, state)
+	if err != nil {
+		return driver.Context{}, errors.Join(err, state.Close(), socket.Close(), program.Close())
+	}
+	local := link.NewLocal(program, maps.NewTicket(grant.Slot, grant.Secret))
+	return driver.Context{Name: grant.Name, State: state, Wire: wire, Local: local}, nil
+}
+
+func newWire(how protocol.Transmit, socket *os.File, state *maps.State) (link.Link, error) {
+	if how == protocol.PacketSocket {
+		return link.NewPacket(socket), nil
+	}
+	return link.NewXSK(socket, state.FirstSegment()[:maps.FrameAreaSize])
+}

@@ -1,0 +1,39 @@
+package protocol
+
+import (
+	"github.com/xroce/xroce/internal/agent/ipc"
+	"github.com/xroce/xroce/internal/roce/cmcore"
+	"github.com/xroce/xroce/internal/roce/driver"
+	"github.com/xroce/xroce/internal/roce/mad"
+)
+
+// CMSession is a connection to the connection manager. Its IDs last as long as
+// the connection and the process that made it.
+const CMSession Kind = "cm"
+
+// The messages of a CMSession.
+const (
+	// CMCall runs a command and waits. CMTell does not, and a failure becomes an event.
+	CMCall ipc.Method[cmcore.Command, CMResult] = "cm call"
+	CMTell ipc.Notice[cmcore.Command]           = "cm tell"
+	// CMResolve finds a peer's neighbour. It picks the local address if that is
+	// zero, and takes a loopback or unspecified peer to mean the device itself.
+	CMResolve ipc.Method[driver.Ends, CMRoute] = "cm resolve"
+
+	CMEvent ipc.Notice[cmcore.Event] = "cm event"
+)
+
+// CMResult is the outcome of a command.
+type CMResult struct {
+	// Port is what Bind has bound.
+	Port uint16        `json:",omitzero"`
+	Err  *cmcore.Error `json:",omitzero"`
+}
+
+// CMRoute is a way to a peer.
+type CMRoute struct {
+	driver.Ends
+	// Terms holds the MTU and the P_Key.
+	Terms mad.Terms
+	Err   *cmcore.Error `json:",omitzero"`
+}

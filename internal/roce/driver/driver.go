@@ -1,0 +1,118 @@
+// Package driver is the contract between the verbs library and whatever gives
+// it a context: the agent, or a simulated network in tests.
+package driver
+
+import (
+	"net/netip"
+	"os"
+
+	"github.com/xroce/xroce/internal/link"
+	"github.com/xroce/xroce/internal/mono"
+	"github.com/xroce/xroce/internal/roce/wire"
+	"github.com/xroce/xroce/maps"
+)
+
+// Context is one application's share of a device. The library takes ownership
+// of every part, and closes the links and Poller, then State, then Control.
+type Context struct {
+	// Name is the name of the network interface.
+	Name  string
+	State *maps.State
+	// Wire reaches the network and Local reaches the device's own addresses.
+	Wire, Local link.Link
+	// Poller may be nil.
+	Poller  Poller
+	Control Control
+	// Clock, if not nil, replaces the real clock. The library then starts no
+	// background thread, and makes progress only when it is called.
+	Clock Clock
+}
+
+// A Poller runs the interface's receive path on the calling thread. It never blocks
+// or allocates, and is not safe for concurrent use.
+type Poller interface {
+	// Expect returns the UDP port at which XDP should knock with a frame from the
+	// peer, or 0. link is the interface's index.
+	Expect(peer netip.Addr, link int) (port uint16)
+	// Poll handles the frames that wait in the queue by which the last knock came.
+	Poll()
+	Close() error
+}
+
+// Clock is the time of a simulated network.
+type Clock interface {
+	Now() mono.Time
+	// WakeAt says when the library next needs to be called, if no packet comes first.
+	WakeAt(deadline mono.Time)
+}
+
+// Control is the slow path. Its methods are safe for concurrent use.
+type Control interface {
+	// Port returns the newest known state of the interface without blocking.
+	Port() Port
+	// Resolve finds the next hop between two addresses and follows it until
+	// Forget. It may block for the few seconds that neighbour discovery takes.
+	// If ends.Local is the zero Addr it picks one, and follows the Ends that it
+	// returns. Calls are counted: each success needs its own Forget.
+	Resolve(ends Ends) (Route, error)
+	// Forget undoes one Resolve. It does not block.
+	Forget(ends Ends)
+	// Suspect reports that packets on a resolved route go unanswered, so that
+	// its neighbour is probed again. It does not block or allocate.
+	Suspect(ends Ends)
+	// AddSegment creates a further array of device memory, of size bytes, a
+	// multiple of maps.PageSize. XDP can reach it on return.
+	AddSegment(segment maps.Segment, size int) (*os.File, error)
+	// RemoveSegment undoes AddSegment.
+	RemoveSegment(segment maps.Segment) error
+	// Join delivers a multicast group to one of the context's QPs, and keeps
+	// the interface a member of it. Joining twice is the same as joining once.
+	Join(group netip.Addr, qpn wire.QPN) error
+	// Leave undoes Join.
+	Leave(group netip.Addr, qpn wire.QPN) error
+	// Watch registers the receiver of changes. Calls to it come one at a time,
+	// and it may block on a lock that is held during any other method here.
+	Watch(w Watcher)
+	// Close gives the context back.
+	Close() error
+}
+
+// A Watcher hears of changes to the device.
+type Watcher interface {
+	// PortChanged follows any change to what Control.Port returns.
+	PortChanged(port Port)
+	// RouteChanged replaces a route that Resolve returned.
+	RouteChanged(route Route)
+	// Removed says that the device is gone for good.
+	Removed()
+}
+
+// Port describes the interface.
+type Port struct {
+	Index int
+	MAC   wire.MAC
+	Up    bool
+	// LinkMTU is the largest IP packet that the device can send and receive.
+	LinkMTU int
+	// Addresses is the GID table: IPv4 addresses first, then IPv6 ones, link-local
+	// last, with no zones. An address keeps its index while it exists, so a
+	// removed one leaves a zero Addr behind.
+	Addresses []netip.Addr
+	// PKeys is the P_Key table. Entry 0 is wire.DefaultPKey unless configured.
+	PKeys []wire.PKey
+	// Congestion names the default algorithm, for congestion.Named.
+	Congestion string
+}
+
+// Ends names a route. IPv4 addresses are unmapped and zones are stripped.
+type Ends struct{ Local, Peer netip.Addr }
+
+// Route says how frames get from one end to the other.
+type Route struct {
+	Ends
+	// Loopback is set when the peer is one of this device's own addresses.
+	Loopback           bool
+	SourceMAC, NextHop wire.MAC
+	// VLAN is the tag that frames need, or 0 for none.
+	VLAN wire.VLAN
+}

@@ -1,0 +1,175 @@
+package requester
+
+import (
+	"time"
+
+	"github.com/xroce/xroce/internal/mono"
+	"github.com/xroce/xroce/internal/roce/wire"
+)
+
+const (
+	// A probe waits at least this long, since waking a peer's process can.
+	minProbeDelay = 250 * time.Microsecond
+	// firstProbeDelay serves until a round trip has been measured.
+	firstProbeDelay = 10 * time.Millisecond
+	maxProbeBackoff = 16
+)
+
+func (r *Requester) setFate(s seq, fate mark) {
+	m := &r.marks[s%Span]
+	r.tally(*m, -1)
+	*m = *m&^fates | fate
+	r.tally(*m, 1)
+}
+
+func (r *Requester) tally(m mark, n int) {
+	if m&lost != 0 {
+		r.lost += n
+	} else if m&arrived != 0 {
+		r.arrived += n
+	}
+}
+
+func (r *Requester) forgetHoles() {
+	for s := r.unacked; s < r.next; s++ {
+		r.setFate(s, 0)
+	}
+	r.probeAt, r.probing = mono.Never, false
+}
+
+// noteKept takes a selective ACK's run of early packets.
+func (r *Requester) noteKept(response *Response, now mono.Time) {
+	psn, length, ok := response.Kept.Run()
+	last := r.unwrap(psn)
+	if !ok || last <= r.unacked || last >= r.next {
+		return
+	}
+	first := max(last-seq(length)+1, r.unacked, r.executed)
+	news := 0
+	for s := first; s <= last; s++ {
+		if r.marks[s%Span]&(arrived|fetch) == 0 {
+			news++
+		}
+	}
+	if r.marks[last%Span]&(arrived|held) == 0 {
+		r.delivered(last, news, response, now)
+		r.restartProbe(now)
+	}
+	for s := first; s <= last; s++ {
+		if m := &r.marks[s%Span]; *m&fetch == 0 {
+			r.setFate(s, arrived)
+		} else if *m&arrived == 0 {
+			r.setFate(s, held)
+			*m |= untimed
+		}
+	}
+	r.findLosses(last, response, now)
+}
+
+// noteExecuted takes a cumulative ACK that reaches past a missing response.
+func (r *Requester) noteExecuted(end seq) {
+	for s := max(r.unacked, r.executed); s < min(end, r.next); s++ {
+		if m := r.marks[s%Span]; m&fetch == 0 {
+			r.setFate(s, arrived)
+		} else if m&held != 0 {
+			r.setFate(s, 0) // its response is now due like any other
+		}
+	}
+	r.executed = max(r.executed, end)
+}
+
+// findLosses judges by the arrival of s: packets are executed and answered in
+// order, so any before it that also left before it are lost.
+func (r *Requester) findLosses(s seq, response *Response, now mono.Time) {
+	sent := r.sentAt[s%Span]
+	if r.marks[s%Span]&untimed != 0 && response.ArrivedAt.Sub(sent) < r.fastestTrip/2 {
+		return // too soon to be the answer to the latest copy
+	}
+	before := r.lost
+	for earlier := r.unacked; earlier < min(s, r.next); earlier++ {
+		if r.marks[earlier%Span]&fates == 0 && r.sentAt[earlier%Span] <= sent && !r.sameUnseenRequest(earlier, s) {
+			r.setFate(earlier, lost)
+		}
+	}
+	for range r.lost - before {
+		r.reportLoss(now, false)
+	}
+}
+
+// sameUnseenRequest reports whether two PSNs are of one READ that has not been
+// executed. Its request has just arrived, so none of it is lost.
+func (r *Requester) sameUnseenRequest(earlier, s seq) bool {
+	return earlier >= r.executed && r.marks[earlier%Span]&fetch != 0 && r.requestEnd(earlier) > s
+}
+
+// nextLost fills p with the oldest packet that is to be resent.
+func (r *Requester) nextLost(p *Packet, now mono.Time) {
+	from := r.unacked
+	for r.marks[from%Span]&lost == 0 {
+		from++
+	}
+	// A READ that may not have been executed must be asked for again whole.
+	end := from + 1
+	for whole := r.requestEnd(from); end < whole && (from >= r.executed || r.marks[end%Span]&lost != 0); {
+		end++
+	}
+	n := r.acked
+	for r.at(n).end <= from {
+		n++
+	}
+	r.describe(p, n, from, end-from)
+	at := r.stamp(now)
+	for s := from; s < end; s++ {
+		r.setFate(s, 0)
+		r.sentAt[s%Span] = at
+		r.marks[s%Span] |= untimed
+	}
+	r.probing = r.probing && r.lost > 0
+}
+
+// NextKept returns the PSN of a response that Handle had the caller Keep, and
+// whose turn has come. The caller gives it to Handle again.
+func (r *Requester) NextKept() (wire.PSN, bool) {
+	const kept = fetch | arrived
+	return r.psn(r.unacked), r.arrived > 0 && r.marks[r.unacked%Span]&kept == kept && r.acked < r.failedAt && !r.outOfRetries
+}
+
+// Keeping reports whether any response that the caller has kept may still be needed.
+func (r *Requester) Keeping() bool { return r.arrived > 0 }
+
+func (r *Requester) restartProbe(now mono.Time) {
+	r.probeAt = mono.Never
+	if r.unasked() {
+		r.probeAt = max(now, r.lastBurst.Add(askDelay))
+		return
+	}
+	if !r.Selective || r.next == r.unacked {
+		return
+	}
+	delay := firstProbeDelay
+	if r.roundTrip > 0 {
+		delay = max(r.roundTrip+max(r.roundTrip, 4*r.jitter), minProbeDelay)
+	}
+	r.probeAt = now.Add(delay << r.probes)
+}
+
+// probe resends the first and the last request, since with nothing sent after a
+// loss nothing else reveals it. It costs no retry: the ACK timeout still runs.
+func (r *Requester) probe(now mono.Time) {
+	last := r.next - 1
+	for last > r.unacked && r.marks[last%Span]&(arrived|held) != 0 {
+		last--
+	}
+	first := last
+	for first > r.unacked && r.marks[(first-1)%Span]&(endsRequest|arrived) == 0 {
+		first--
+	}
+	for s := first; s <= last; s++ {
+		r.setFate(s, lost)
+	}
+	// Even if it was kept, for the responder may have had to let it go.
+	r.setFate(r.unacked, lost)
+	r.probing, r.doubtedAt = true, r.stamp(now)
+	r.probes = min(r.probes+1, maxProbeBackoff)
+	r.restartProbe(now)
+}

@@ -18,6 +18,7 @@ import (
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/hostnet"
+	"github.com/xroce/xroce/internal/namespace"
 	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/loader"
@@ -32,7 +33,7 @@ type Agent struct {
 	log     *zap.Logger
 	index   int
 
-	namespace *hostnet.Namespace
+	namespace *namespace.Handle
 	listener  *net.UnixListener
 	device    *loader.Device
 	network   *hostnet.Network
@@ -121,7 +122,7 @@ func Start(config Config) (*Agent, error) {
 
 // setUp touches the interface last, when little is left that can fail.
 func (a *Agent) setUp(iface *net.Interface) (err error) {
-	if a.namespace, err = hostnet.CurrentNamespace(); err != nil {
+	if a.namespace, err = namespace.Current(); err != nil {
 		return err
 	}
 	if err := a.checkZeroCopy(iface.Name); err != nil {

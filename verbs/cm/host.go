@@ -12,7 +12,7 @@ import (
 
 	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/internal/agent/protocol"
-	"github.com/xroce/xroce/internal/hostnet"
+	"github.com/xroce/xroce/internal/namespace"
 	"github.com/xroce/xroce/internal/roce/cmcore"
 	"github.com/xroce/xroce/verbs"
 )
@@ -20,7 +20,7 @@ import (
 // Host is a program's link to the connection managers of a network namespace.
 // One is enough for any number of connections.
 type Host struct {
-	namespace *hostnet.Namespace
+	namespace *namespace.Handle
 	links     []*link
 	followers sync.WaitGroup
 	hangUp    context.CancelFunc
@@ -49,7 +49,7 @@ func Open(interfaces ...string) (_ *Host, err error) {
 		return nil, fail(unix.ENODEV, "no xroce agent is running in this network namespace; start one with `sudo xroce attach IFACE`")
 	}
 	h := &Host{lastHandle: 1, devices: map[string]*verbs.Device{}, dependents: map[io.Closer]struct{}{}}
-	if h.namespace, err = hostnet.CurrentNamespace(); err != nil {
+	if h.namespace, err = namespace.Current(); err != nil {
 		return nil, err
 	}
 	// An agent that refuses this user must not hide those that do not.

@@ -14,7 +14,7 @@ import (
 
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
-	"github.com/xroce/xroce/internal/hostnet"
+	"github.com/xroce/xroce/internal/namespace"
 )
 
 // ErrNoAgent matches the error for an interface that xroce is not attached to.
@@ -143,7 +143,7 @@ type Session struct {
 	removed atomic.Bool
 	// home is where a successor is to be found, and nil once the session is closed.
 	homeMu sync.Mutex
-	home   *hostnet.Namespace
+	home   *namespace.Handle
 }
 
 // Dial starts a session with the agent of an interface in the calling thread's
@@ -171,7 +171,7 @@ func open(iface *net.Interface) (*Session, error) {
 	if err != nil {
 		return nil, err
 	}
-	home, err := hostnet.CurrentNamespace()
+	home, err := namespace.Current()
 	if err != nil {
 		return nil, errors.Join(err, socket.Close())
 	}

@@ -1,4 +1,5 @@
-package hostnet
+// Package namespace holds on to a network namespace, so that any goroutine can work in it.
+package namespace
 
 import (
 	"fmt"
@@ -10,16 +11,16 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A Namespace lets any goroutine make sockets in one network namespace.
-type Namespace struct{ handle netns.NsHandle }
+// A Handle lets any goroutine make sockets in one network namespace.
+type Handle struct{ handle netns.NsHandle }
 
-// CurrentNamespace returns the network namespace of the calling thread.
-func CurrentNamespace() (*Namespace, error) {
+// Current returns the network namespace of the calling thread.
+func Current() (*Handle, error) {
 	handle, err := currentHandle()
 	if err != nil {
 		return nil, err
 	}
-	return &Namespace{handle}, nil
+	return &Handle{handle}, nil
 }
 
 func currentHandle() (netns.NsHandle, error) {
@@ -32,7 +33,7 @@ func currentHandle() (netns.NsHandle, error) {
 
 // Do runs f on a thread inside the namespace. It needs CAP_SYS_ADMIN only if
 // the caller's thread is somewhere else.
-func (n *Namespace) Do(f func() error) error {
+func (n *Handle) Do(f func() error) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	home, err := currentHandle()
@@ -55,13 +56,13 @@ func (n *Namespace) Do(f func() error) error {
 }
 
 // Close lets the namespace go.
-func (n *Namespace) Close() error { return n.handle.Close() }
+func (n *Handle) Close() error { return n.handle.Close() }
 
 // nameDir is where `ip netns` keeps the names of namespaces.
 const nameDir = "/run/netns"
 
 // Names returns what `ip netns` calls the namespace.
-func (n *Namespace) Names() (names []string) {
+func (n *Handle) Names() (names []string) {
 	entries, _ := os.ReadDir(nameDir) // it exists only once some namespace has a name
 	for _, entry := range entries {
 		if n.HasName(entry.Name()) {
@@ -72,7 +73,7 @@ func (n *Namespace) Names() (names []string) {
 }
 
 // HasName reports whether name is one of Names.
-func (n *Namespace) HasName(name string) bool {
+func (n *Handle) HasName(name string) bool {
 	var own, named unix.Stat_t
 	return unix.Fstat(int(n.handle), &own) == nil && unix.Stat(filepath.Join(nameDir, name), &named) == nil &&
 		own.Dev == named.Dev && own.Ino == named.Ino

@@ -17,6 +17,10 @@ type Link interface {
 	// Flush hands the batch to the kernel and reports whether all of it went.
 	// If not, the caller tries again shortly.
 	Flush() bool
+	// Drained reports whether every frame flushed so far has left the
+	// interface's transmit queue, so that none sent later by another queue can
+	// overtake it. Nothing signals the change: the caller asks again shortly.
+	Drained() bool
 	// Close releases the link.
 	Close() error
 }

@@ -42,4 +42,6 @@ func (l *localLink) Flush() bool {
 	return true
 }
 
+func (l *localLink) Drained() bool { return true }
+
 func (l *localLink) Close() error { return l.program.Close() }

@@ -11,7 +11,9 @@ type packetLink struct {
 	batch
 	socket   *os.File
 	fd       uintptr
-	sent     int // How many frames of the batch have gone.
+	sent     int  // How many frames of the batch have gone.
+	refused  bool // The last Flush left frames behind.
+	inFlight bool // The kernel may still hold a frame.
 	vectors  [batchSize]unix.Iovec
 	messages [batchSize]unix.Mmsghdr
 }
@@ -38,7 +40,9 @@ func (l *packetLink) Flush() bool {
 		switch errno {
 		case 0:
 			l.sent += int(n)
+			l.inFlight = true
 		case unix.EAGAIN:
+			l.refused = true
 			return false
 		default:
 			// An error speaks of the first frame alone, which is lost.
@@ -46,8 +50,19 @@ func (l *packetLink) Flush() bool {
 		}
 	}
 	l.sent = 0
+	l.refused = false
 	l.clear()
 	return true
+}
+
+// A frame is charged to the socket until the driver has completed it.
+func (l *packetLink) Drained() bool {
+	if l.inFlight {
+		var charged int32
+		_, _, errno := unix.RawSyscall(unix.SYS_IOCTL, l.fd, unix.SIOCOUTQ, uintptr(unsafe.Pointer(&charged)))
+		l.inFlight = errno == 0 && charged > 0
+	}
+	return !l.inFlight && !l.refused
 }
 
 func (l *packetLink) Close() error { return l.socket.Close() }

@@ -54,18 +54,23 @@ var wireLinks = map[string]func(tb testing.TB, ifindex int) Link{
 	},
 }
 
-// A rig is a link on host A of a pair.
+// A rig is a link from one host to another.
 type rig struct {
 	Link
 	tb       testing.TB
-	pair     *testenv.Pair
+	from, to *testenv.Host
 	capacity int
 }
 
 func newRig(tb testing.TB, kind string, mtu int) *rig {
-	r := &rig{tb: tb, pair: testenv.StartPair(tb, testenv.Options{MTU: mtu})}
-	must(tb, r.pair.A.Do(func() error {
-		r.Link = wireLinks[kind](tb, r.pair.A.Index)
+	pair := testenv.StartPair(tb, testenv.Options{MTU: mtu})
+	return rigBetween(tb, kind, pair.A, pair.B)
+}
+
+func rigBetween(tb testing.TB, kind string, from, to *testenv.Host) *rig {
+	r := &rig{tb: tb, from: from, to: to}
+	must(tb, r.from.Do(func() error {
+		r.Link = wireLinks[kind](tb, r.from.Index)
 		return nil
 	}))
 	tb.Cleanup(func() { must(tb, r.Close()) })
@@ -84,7 +89,7 @@ func (r *rig) fill(frame []byte, serial int) []byte {
 	for i := range frame {
 		frame[i] = byte(serial + i + i>>8)
 	}
-	copy(frame, r.pair.B.MAC)
+	copy(frame, r.to.MAC)
 	binary.BigEndian.PutUint16(frame[headerSize-2:], etherType)
 	return frame
 }
@@ -94,7 +99,7 @@ func (r *rig) queue(serial, size int) { r.Queue(len(r.fill(r.Frame()[:size], ser
 // drain flushes until the link is empty and has all its room back.
 func (r *rig) drain() {
 	r.tb.Helper()
-	for deadline := time.Now().Add(patience); !r.Flush() || r.Room() != r.capacity; {
+	for deadline := time.Now().Add(patience); !r.Flush() || !r.Drained() || r.Room() != r.capacity; {
 		if time.Now().After(deadline) {
 			r.tb.Fatalf("room for %d of %d frames", r.Room(), r.capacity)
 		}
@@ -112,10 +117,10 @@ func networkOrder(v uint16) uint16 {
 	return binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, v))
 }
 
-// listen returns a function that checks the next frame to reach host B.
+// listen returns a function that checks the next frame to reach the far host.
 func (r *rig) listen() func(serial, size int) {
 	var fd int
-	must(r.tb, r.pair.B.Do(func() (err error) {
+	must(r.tb, r.to.Do(func() (err error) {
 		fd, err = unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, int(networkOrder(etherType)))
 		return err
 	}))
@@ -178,13 +183,14 @@ func TestOutageLosesFramesAndNoRoom(t *testing.T) {
 	for name, end := range map[string]int{"down": 0, "no carrier": 1} {
 		t.Run(name, func(t *testing.T) {
 			eachWire(t, 0, func(_ *testing.T, r *rig) {
-				r.change(r.pair.Hosts[end], netlink.LinkSetDown)
+				host := []*testenv.Host{r.from, r.to}[end]
+				r.change(host, netlink.LinkSetDown)
 				for i := range ringSize {
 					r.queue(i, 5000)
 					r.queue(i, 60)
 					r.drain()
 				}
-				r.change(r.pair.Hosts[end], netlink.LinkSetUp)
+				r.change(host, netlink.LinkSetUp)
 				expect := r.listen()
 				r.queue(7, 100)
 				r.drain()
@@ -198,7 +204,7 @@ func TestDeletedInterfaceSwallowsFrames(t *testing.T) {
 	eachWire(t, 0, func(_ *testing.T, r *rig) {
 		r.queue(0, 60)
 		r.drain()
-		r.change(r.pair.A, netlink.LinkDel)
+		r.change(r.from, netlink.LinkDel)
 		for i := range ringSize {
 			r.queue(i, 5000)
 			r.drain()
@@ -215,7 +221,7 @@ func TestSendingDoesNotAllocate(t *testing.T) {
 }
 
 func TestTakenQueueIsBusy(t *testing.T) {
-	host := newRig(t, "xsk", 0).pair.A
+	host := newRig(t, "xsk", 0).from
 	err := host.Do(func() error {
 		_, err := BindXSK(host.Index, 0, newUMEM(t))
 		return err
@@ -228,8 +234,8 @@ func TestTakenQueueIsBusy(t *testing.T) {
 func TestPacketSocketCannotListen(t *testing.T) {
 	r := newRig(t, "xsk", 0)
 	var socket *os.File
-	must(t, r.pair.B.Do(func() (err error) {
-		socket, err = BindPacket(r.pair.B.Index)
+	must(t, r.to.Do(func() (err error) {
+		socket, err = BindPacket(r.to.Index)
 		return err
 	}))
 	defer socket.Close()
@@ -237,7 +243,7 @@ func TestPacketSocketCannotListen(t *testing.T) {
 	if err := unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_DETACH_FILTER, 0); !errors.Is(err, unix.EPERM) {
 		t.Errorf("removing the filter: got %v, want EPERM", err)
 	}
-	must(t, unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: r.pair.B.Index, Protocol: networkOrder(unix.ETH_P_ALL)}))
+	must(t, unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: r.to.Index, Protocol: networkOrder(unix.ETH_P_ALL)}))
 	expect := r.listen()
 	r.queue(0, 60)
 	r.drain()
@@ -272,8 +278,8 @@ func BenchmarkLink(b *testing.B) {
 					return
 				}
 				r := newRig(b, kind, 0)
-				r.change(r.pair.B, func(l netlink.Link) error { return netlink.LinkSetXdpFd(l, dropAll.FD()) })
-				benchmark(b, r.Link, r.pair.B.MAC, c.size, c.batch)
+				r.change(r.to, func(l netlink.Link) error { return netlink.LinkSetXdpFd(l, dropAll.FD()) })
+				benchmark(b, r.Link, r.to.MAC, c.size, c.batch)
 			})
 		}
 	}

@@ -27,6 +27,8 @@ type xskLink struct {
 	// Three indices into tx, in falling order: where the next descriptor goes,
 	// how far the kernel may have read, and how far it is known to have sent.
 	queued, offered, sent uint32
+	// unflushed counts the frames queued since the last Flush.
+	unflushed int
 
 	completions ring[uint64] // The kernel produces and the link consumes.
 	reaped      uint32
@@ -79,6 +81,7 @@ func (l *xskLink) Queue(n int) {
 	}
 	l.describe(start, end, 0)
 	l.slots.take(uint8(l.queued - first))
+	l.unflushed++
 }
 
 // firstPiece returns how much of a frame its first descriptor may cover. In copy
@@ -100,11 +103,15 @@ func (l *xskLink) Flush() bool {
 	if l.sent == l.queued {
 		return true
 	}
+	l.unflushed = 0
 	l.tx.producer.Store(l.queued)
 	l.kick()
 	l.sent = l.tx.consumer.Load()
 	return l.sent == l.queued
 }
+
+// A frame keeps its slot until the driver has completed it.
+func (l *xskLink) Drained() bool { return l.Room()+l.unflushed == slotCount }
 
 // kick has the kernel send what the ring holds.
 func (l *xskLink) kick() {

@@ -162,6 +162,8 @@ struct packet {
 	__u8 datagram[LAST_OFFSET];
 	__u8 quotient[FOLD_HISTORY + MAX_DATAGRAM + 256];
 	struct block remainder;
+	/* Never written. */
+	__u8 zeros[1024];
 
 	/* The frame's one reply, from its IP header on. */
 	struct block reply;

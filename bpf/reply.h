@@ -85,7 +85,8 @@ STEP make_room(struct xdp_md *ctx, struct packet *p, const struct qp *qp)
 		if (bpf_xdp_adjust_head(ctx, -head))
 			return STOP;
 		p->envelope.frame_length += head;
-		if (bpf_xdp_adjust_tail(ctx, growth -= head))
+		growth -= head;
+		if (growth && bpf_xdp_adjust_tail(ctx, growth))
 			return STOP;
 	}
 	p->envelope.frame_length += growth;
@@ -161,14 +162,44 @@ static __always_inline bool store_short(struct xdp_md *ctx, struct packet *p, __
 	return copy_words_within(frame, p->reply.bytes, length, BLOCK_LEN, frame, end, true);
 }
 
+/* Zeroes the frame from offset at to its end. */
+STAGE clear_padding(struct xdp_md *ctx, struct packet *p NONNULL, __u32 at)
+{
+	do {
+		__u64 length = AT_MOST(bpf_xdp_get_buff_len(ctx) - at, sizeof(p->zeros));
+
+		if (!length)
+			return GO_ON;
+		if (bpf_xdp_store_bytes(ctx, at, p->zeros, length))
+			return STOP;
+		at += length;
+	} while (may_loop());
+	return STOP;
+}
+
+/*
+ * Cuts the frame down towards length bytes. Fragments are never cut: many kernels
+ * and drivers then free a page wrongly, or go on to send the old length. They stay
+ * as Ethernet padding, and only the first buffer shrinks, from its front.
+ */
+STEP trim_frame(struct xdp_md *ctx, struct packet *p, int length)
+{
+	int linear = (long)ctx->data_end - (long)ctx->data;
+
+	if (bpf_xdp_get_buff_len(ctx) == linear)
+		return linear != length && bpf_xdp_adjust_tail(ctx, length - linear);
+	if (linear > length && bpf_xdp_adjust_head(ctx, linear - length))
+		return STOP;
+	return clear_padding(ctx, p, length);
+}
+
 /* Writes the reply over the frame, and returns the frame's verdict. */
 STEP send_reply(struct xdp_md *ctx, struct packet *p)
 {
 	__u64 link = link_length(&p->reply_path), length = AT_MOST(p->reply_length, BLOCK_LEN);
 	struct counters *counters = element(&xr_counters, 0);
-	int excess = p->envelope.frame_length - link - length;
 
-	if (!length || !counters || (excess && bpf_xdp_adjust_tail(ctx, -excess)))
+	if (!length || !counters || trim_frame(ctx, p, link + length))
 		return XDP_DROP;
 	append_icrc(&p->reply, length - ICRC_LEN, p->envelope.ipv6);
 	if (!store_short(ctx, p, link, length) &&

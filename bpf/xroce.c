@@ -62,7 +62,8 @@ STEP handle_frame(struct xdp_md *ctx, struct packet *p, __u32 offset, __u32 vlan
 	if (device->capturing)
 		capture(ctx, p, false);
 	counters->rx_packets++;
-	counters->rx_bytes += offset + e->length;
+	/* Like tx_bytes, it leaves out Ethernet's padding. */
+	counters->rx_bytes += offset + AT_MOST(claimed_length(p->datagram), e->length);
 	if (check_envelope(p) || check_icrc(p))
 		return XDP_DROP;
 	if (e->congested) {

@@ -6,8 +6,8 @@ import (
 
 const (
 	ticketSize = 16
-	// maxReply bounds a frame that the program answers with.
-	maxReply = 512
+	// maxReply bounds an answer, which keeps its request's fragments as padding.
+	maxReply = MaxFrame
 )
 
 type localLink struct {

@@ -55,7 +55,7 @@ func TestUserLimits(t *testing.T) {
 	pair, _ := attached(t, agent.Config{UserContexts: 2, UserMemory: 2*maps.FirstSegmentSize + spare})
 	first, second := open(t, pair.A), open(t, pair.A)
 	_, err := tryOpen(t, pair.A)
-	wantError(t, err, "2 contexts", "--user-contexts")
+	wantNoMemory(t, err, "2 contexts", "--user-contexts")
 
 	add := func(c *program, segment maps.Segment, size int) error {
 		file, err := c.AddSegment(segment, size)
@@ -67,7 +67,7 @@ func TestUserLimits(t *testing.T) {
 	wantError(t, add(first, 1, -maps.PageSize), "cannot be")
 	wantError(t, add(first, 0, spare), "not free")
 	check(t, add(first, 1, spare))
-	wantError(t, add(second, 1, maps.PageSize), "--user-memory")
+	wantNoMemory(t, add(second, 1, maps.PageSize), "--user-memory")
 	check(t, first.RemoveSegment(1))
 	check(t, add(second, 1, spare))
 

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
@@ -40,7 +41,12 @@ func (t *groupTable) join(addr netip.Addr, qpn wire.QPN) error {
 	if err != nil || slices.Contains(g.members, qpn) {
 		return err
 	}
-	return t.setMembers(addr, g, append(slices.Clone(g.members), qpn))
+	full := len(g.members) >= maps.MaxGroupMembers || len(t.groups) > maps.MaxGroups
+	err = t.setMembers(addr, g, append(slices.Clone(g.members), qpn))
+	if err != nil && full {
+		return ipc.NoMemory("%v", err)
+	}
+	return err
 }
 
 // find makes the group if need be. It needs t.mu.

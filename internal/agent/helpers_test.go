@@ -7,6 +7,8 @@ import (
 	"sync"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/xroce/xroce/internal/agent"
 	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/internal/roce/driver"
@@ -110,6 +112,14 @@ func wantError(t *testing.T, err error, words ...string) {
 		if err == nil || !strings.Contains(err.Error(), word) {
 			t.Errorf("got error %v, want one with %q", err, word)
 		}
+	}
+}
+
+func wantNoMemory(t *testing.T, err error, words ...string) {
+	t.Helper()
+	wantError(t, err, words...)
+	if !errors.Is(err, unix.ENOMEM) {
+		t.Errorf("got error %v, which is not ENOMEM", err)
 	}
 }
 

@@ -42,13 +42,16 @@ func (a *Agent) serveInspection(p *peer) (end func()) {
 // handleList answers with nothing for a context that has just closed, or whose
 // owner has frozen its maps: one user must not spoil the list for all.
 func handleList[T protocol.QPStatus | protocol.MRStatus](a *Agent, p *peer, method ipc.Method[maps.Slot, []T], list func(describe.Context) []T) {
-	method.Handle(p.conn, func(_ context.Context, slot maps.Slot) (found []T, err error) {
+	method.Handle(p.conn, func(ctx context.Context, slot maps.Slot) (found []T, err error) {
 		t := a.openTenant(slot)
 		if t == nil {
 			return nil, nil
 		}
 		a.inspection.listing.Lock()
 		defer a.inspection.listing.Unlock()
+		if ctx.Err() != nil { // the caller left while it waited
+			return nil, ctx.Err()
+		}
 		err = t.whileAlive(func() error {
 			files, err := t.context.Files()
 			if err != nil {

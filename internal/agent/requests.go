@@ -31,7 +31,7 @@ func (t *tenant) handleRequests() {
 	protocol.Forget.Handle(conn, func(r protocol.Release) { t.routes.Forget(r.Ends, r.Count) })
 	protocol.Suspect.Handle(conn, t.routes.Suspect)
 	protocol.AddSegment.HandleWithFiles(conn, func(_ context.Context, r protocol.SegmentRequest) (_ ipc.None, files []*os.File, err error) {
-		err = t.whileAlive(func() error {
+		err = t.inTurn(func() error {
 			file, err := t.addSegment(r.Segment, r.Size)
 			files = []*os.File{file}
 			return err
@@ -45,7 +45,7 @@ func (t *tenant) handleRequests() {
 
 func handle[Request any](t *tenant, method ipc.Method[Request, ipc.None], serve func(Request) error) {
 	method.Handle(t.peer.conn, func(_ context.Context, request Request) (ipc.None, error) {
-		return ipc.None{}, t.whileAlive(func() error { return serve(request) })
+		return ipc.None{}, t.inTurn(func() error { return serve(request) })
 	})
 }
 
@@ -59,12 +59,18 @@ func (t *tenant) whileAlive(f func() error) error {
 	return f()
 }
 
+// inTurn is whileAlive for one request at a time. Each can take seconds, so those
+// that still wait when the context starts to close are not served.
+func (t *tenant) inTurn(f func() error) error {
+	t.turn.Lock()
+	defer t.turn.Unlock()
+	return t.whileAlive(f)
+}
+
 func (t *tenant) addSegment(segment maps.Segment, size int) (*os.File, error) {
 	if size <= 0 {
 		return nil, fmt.Errorf("a segment of device memory cannot be %d bytes", size)
 	}
-	t.segmentsMu.Lock()
-	defer t.segmentsMu.Unlock()
 	if err := t.agent.charge(t, size); err != nil {
 		return nil, err
 	}
@@ -77,8 +83,6 @@ func (t *tenant) addSegment(segment maps.Segment, size int) (*os.File, error) {
 }
 
 func (t *tenant) removeSegment(segment maps.Segment) error {
-	t.segmentsMu.Lock()
-	defer t.segmentsMu.Unlock()
 	block := t.context.Segments()[segment]
 	if err := t.context.RemoveSegment(segment); err != nil {
 		return err

@@ -19,10 +19,11 @@ import (
 const (
 	// helloTimeout is how long a connection may stay without a session.
 	helloTimeout = 30 * time.Second
-	// The connections that a permitted user may hold, and that all others may
-	// hold between them while they are told no.
-	maxUserConnections     = 4096
-	maxStrangerConnections = 64
+	// maxUserConnections is how many a permitted user may hold.
+	maxUserConnections = 4096
+	// maxRefusedConnections is how many more are kept only to be told why not: for
+	// each permitted user, and for all the others together.
+	maxRefusedConnections = 64
 	// strangers is the account of every user who is not permitted. No user has this ID.
 	strangers = ^uint32(0)
 )
@@ -49,6 +50,8 @@ type peer struct {
 	served chan struct{}
 	// own is set for the agent's connection to itself.
 	own bool
+	// excess is set for a connection past its user's limit.
+	excess bool
 }
 
 func (a *Agent) accept() {
@@ -87,11 +90,12 @@ func (a *Agent) admit(socket *net.UnixConn, own bool) error {
 	defer a.mu.Unlock()
 	account, limit := p.UID, maxUserConnections
 	if !a.permits(p) && !a.hasOrphan(p.process) {
-		account, limit = strangers, maxStrangerConnections
+		account, limit = strangers, 0
 	}
-	if a.usage(account).connections >= limit {
+	if a.usage(account).connections >= limit+maxRefusedConnections {
 		return errors.Join(fmt.Errorf("user %d has too many", p.UID), process.Close(), socket.Close())
 	}
+	p.excess = a.usage(account).connections >= limit
 	a.usage(account).connections++
 	limits := protocol.AgentLimits
 	limits.Budget = &a.usage(account).budget
@@ -154,6 +158,8 @@ func (a *Agent) checkGreeting(p *peer, greeting protocol.Greeting) (sessionKind,
 		return nil, fmt.Errorf("only root may use xroce on %s; use sudo, or attach with --group", name)
 	case !permitted:
 		return nil, fmt.Errorf("only root and group %s may use xroce on %s; use sudo, or join that group and log in again", a.config.Group, name)
+	case p.excess && a.permits(p):
+		return nil, ipc.NoMemory("user %d has %d connections to the agent of %s, which is the limit; close some", p.UID, maxUserConnections, name)
 	case greeting.Version != protocol.Version || start == nil:
 		return nil, a.versionError()
 	default:

@@ -40,7 +40,8 @@ type tenant struct {
 	// stays says, once disabled is closed, that the context is left for the next agent instead.
 	stays bool
 
-	segmentsMu sync.Mutex
+	// turn is held by a request that changes the context, and is taken before busy.
+	turn sync.Mutex
 
 	// Guarded by agent.mu.
 	transmit protocol.Transmit // empty until the context is open

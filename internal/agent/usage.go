@@ -76,7 +76,7 @@ func (a *Agent) enrol(t *tenant) error {
 func (a *Agent) takeSlot(t *tenant) error {
 	user := a.usage(t.peer.UID)
 	if user.settle(); user.contexts >= a.config.UserContexts {
-		return fmt.Errorf("user %d has %d contexts on %s, which is the limit; close some, or attach with a larger --user-contexts",
+		return ipc.NoMemory("user %d has %d contexts on %s, which is the limit; close some, or attach with a larger --user-contexts",
 			t.peer.UID, user.contexts, a.state.Name)
 	}
 	for range maps.MaxContexts {
@@ -91,7 +91,7 @@ func (a *Agent) takeSlot(t *tenant) error {
 		user.contexts++
 		return nil
 	}
-	return fmt.Errorf("%s has %d contexts, which is all that a device can; close some", a.state.Name, maps.MaxContexts-1)
+	return ipc.NoMemory("%s has %d contexts, which is all that a device can; close some", a.state.Name, maps.MaxContexts-1)
 }
 
 // dismiss undoes enrol and every charge, but for the debts.
@@ -124,7 +124,7 @@ func (a *Agent) chargeLocked(t *tenant, bytes int) error {
 	}
 	user := a.usage(t.peer.UID)
 	if bytes > 0 && bytes > a.config.UserMemory-user.memory {
-		return fmt.Errorf("user %d has %d MiB of device memory on %s, and %d MiB more would pass the limit of %d MiB; register ordinary memory, or attach with a larger --user-memory",
+		return ipc.NoMemory("user %d has %d MiB of device memory on %s, and %d MiB more would pass the limit of %d MiB; register ordinary memory, or attach with a larger --user-memory",
 			t.peer.UID, user.memory>>20, a.state.Name, bytes>>20, a.config.UserMemory>>20)
 	}
 	user.memory += bytes

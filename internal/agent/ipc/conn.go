@@ -16,9 +16,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// ErrClosed is the result of a call on a connection that has ended.
-var ErrClosed = errors.New("the connection is closed")
-
 const (
 	// maxCalls bounds the calls that one peer may have running.
 	maxCalls = 1024
@@ -35,6 +32,13 @@ type Limits struct {
 
 type handler func(ctx context.Context, m *message) (reply *message, err error)
 
+// A route is where a message goes. Calls and notices never reach each other's
+// handlers: a call may block, and so must not run on the reader.
+type route struct {
+	name   string
+	notice bool
+}
+
 // A Conn is one end of a connection. It is safe for concurrent use.
 type Conn struct {
 	socket  *net.UnixConn
@@ -46,7 +50,7 @@ type Conn struct {
 	done    chan struct{}
 
 	mu       sync.Mutex
-	handlers map[string]handler
+	handlers map[route]handler
 	waiting  map[uint64]chan *message // nil once the connection has ended
 	lastID   uint64
 }
@@ -64,7 +68,7 @@ func New(socket *net.UnixConn, limits Limits) *Conn {
 		limits:   limits,
 		out:      newOutbox(limits.Budget),
 		done:     make(chan struct{}),
-		handlers: map[string]handler{},
+		handlers: map[route]handler{},
 		waiting:  map[uint64]chan *message{},
 	}
 }
@@ -98,6 +102,7 @@ func (c *Conn) Run() {
 // Close makes Run finish. It does not wait, so a handler may call it, and that
 // handler's reply is still sent.
 func (c *Conn) Close() {
+	c.cancel()                                    // now, since the reader may be busy with a notice
 	_ = c.socket.SetReadDeadline(time.Unix(0, 1)) // fails only if already closed
 }
 
@@ -119,7 +124,7 @@ func (c *Conn) dispatch(ctx context.Context, m *message, calls *sync.WaitGroup) 
 	}
 	shared := &c.limits.Budget.calls
 	if c.running.Load() >= maxCalls || c.running.Load() > 0 && shared.Load() >= sharedCalls {
-		c.reply(m.ID, nil, fmt.Errorf("more than %d requests are in progress; wait for some to finish", maxCalls))
+		c.reply(m.ID, nil, NoMemory("more than %d requests are in progress; wait for some to finish", maxCalls))
 		return
 	}
 	c.running.Add(1)
@@ -134,7 +139,7 @@ func (c *Conn) dispatch(ctx context.Context, m *message, calls *sync.WaitGroup) 
 
 func (c *Conn) serve(ctx context.Context, m *message) (*message, error) {
 	c.mu.Lock()
-	handle := c.handlers[m.Name]
+	handle := c.handlers[route{name: m.Name, notice: m.ID == 0}]
 	c.mu.Unlock()
 	if handle == nil {
 		return nil, fmt.Errorf("unknown request %q", m.Name)
@@ -144,7 +149,7 @@ func (c *Conn) serve(ctx context.Context, m *message) (*message, error) {
 
 func (c *Conn) reply(id uint64, reply *message, err error) {
 	if err != nil {
-		reply = &message{Error: err.Error()}
+		reply = errorReply(err)
 	}
 	reply.ID = id
 	_ = c.send(reply, "") // a failure ends the connection
@@ -163,10 +168,10 @@ func (c *Conn) send(m *message, key string) error {
 	return err
 }
 
-func (c *Conn) register(name string, h handler) {
+func (c *Conn) register(r route, h handler) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.handlers[name] = h
+	c.handlers[r] = h
 }
 
 func (c *Conn) call(ctx context.Context, m *message) (*message, error) {
@@ -192,7 +197,7 @@ func (c *Conn) call(ctx context.Context, m *message) (*message, error) {
 		return nil, ErrClosed
 	case reply.Error != "":
 		CloseFiles(reply.files)
-		return nil, errors.New(reply.Error)
+		return nil, reply.err()
 	}
 	return reply, nil
 }

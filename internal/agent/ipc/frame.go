@@ -23,15 +23,21 @@ type message struct {
 	// Body is JSON.
 	Body  []byte
 	Error string
+	// NoMemory says that the Error is unix.ENOMEM.
+	NoMemory bool
 
 	files []*os.File
 }
 
 // The header is big-endian: 32 bits of length for what follows it, 64 of ID, 8 of
 // flags, and 8 for the length of the name.
+const headerSize = 14
+
+// The flags. A reader ignores those that it does not know.
 const (
-	headerSize         = 14
-	isError, withFiles = 1, 2
+	isError = 1 << iota
+	withFiles
+	isNoMemory
 )
 
 func (m *message) encode() ([]byte, error) {
@@ -41,6 +47,9 @@ func (m *message) encode() ([]byte, error) {
 	text, flags := m.Body, byte(0)
 	if m.Error != "" {
 		text, flags = []byte(m.Error), isError
+	}
+	if m.NoMemory {
+		flags |= isNoMemory
 	}
 	if len(m.files) > 0 {
 		flags |= withFiles
@@ -136,6 +145,7 @@ func (r *reader) next() (*message, error) {
 	m := &message{ID: binary.BigEndian.Uint64(header[4:]), Name: string(text[:nameLen]), Body: text[nameLen:]}
 	if flags&isError != 0 {
 		m.Body, m.Error = nil, string(m.Body)
+		m.NoMemory = flags&isNoMemory != 0
 	}
 	if waiting := r.source.waiting; flags&withFiles != 0 && len(waiting) > 0 {
 		if m.files, r.source.waiting = waiting[0].files, waiting[1:]; waiting[0].truncated {

@@ -50,7 +50,7 @@ func (m Method[Request, Reply]) Handle(c *Conn, serve func(context.Context, Requ
 // HandleWithFiles is Handle for a reply that carries descriptors, which are
 // closed at this end once they are sent.
 func (m Method[Request, Reply]) HandleWithFiles(c *Conn, serve func(context.Context, Request) (Reply, []*os.File, error)) {
-	c.register(string(m), func(ctx context.Context, call *message) (*message, error) {
+	c.register(route{name: string(m)}, func(ctx context.Context, call *message) (*message, error) {
 		var request Request
 		if err := json.Unmarshal(call.Body, &request); err != nil {
 			return nil, fmt.Errorf("malformed %s request: %w", m, err)
@@ -91,9 +91,10 @@ func (n Notice[Body]) send(c *Conn, key string, body Body) {
 	_ = c.send(&message{Name: string(n), Body: text}, key) // a failure ends the connection
 }
 
-// Handle receives the notice on c. Nothing else is read until receive returns.
+// Handle receives the notice on c. Nothing else is read until receive returns,
+// so it must not wait for anything that a peer can prolong.
 func (n Notice[Body]) Handle(c *Conn, receive func(Body)) {
-	c.register(string(n), func(_ context.Context, m *message) (*message, error) {
+	c.register(route{name: string(n), notice: true}, func(_ context.Context, m *message) (*message, error) {
 		var body Body
 		if err := json.Unmarshal(m.Body, &body); err != nil {
 			return nil, err

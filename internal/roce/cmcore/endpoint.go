@@ -75,7 +75,7 @@ type timer struct {
 
 func (m *Manager) newEndpoint(c *Client, handle Handle) (*endpoint, *Error) {
 	if m.users[c.User] >= MaxUserIDs {
-		return nil, Errorf(unix.EMFILE, "user %d has %d connections and ports on the device, which is the limit; close some", c.User, MaxUserIDs)
+		return nil, Errorf(unix.ENOMEM, "user %d has %d connections and ports on the device, which is the limit; close some", c.User, MaxUserIDs)
 	}
 	if c.ids == nil {
 		c.ids = map[Handle]*endpoint{}

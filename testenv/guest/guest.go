@@ -23,8 +23,21 @@ import (
 	"github.com/xroce/xroce/testenv"
 )
 
-// Interface is the guest's virtio-net interface, which has the device rxe0.
+// Interface is the guest's first interface, which has the device rxe0.
 const Interface = "eth0"
+
+// A NIC is a model of network card that the machine emulates.
+type NIC string
+
+// The guest runs each with Linux's own driver.
+const (
+	VirtioNet NIC = "virtio-net"
+	E1000E    NIC = "e1000e"
+	VMXNet3   NIC = "vmxnet3"
+)
+
+// shutdownTime is how long a guest has to power off before it counts as hung.
+const shutdownTime = time.Minute
 
 // commandLoop runs in the guest. For each number that it reads, it starts that
 // script of the shared folder in a session of its own, and reports on it.
@@ -43,6 +56,11 @@ done`
 type Options struct {
 	// Bridge, if not nil, is the network that Interface joins, at its MTU.
 	Bridge *testenv.Bridge
+	// NIC defaults to VirtioNet.
+	NIC NIC
+	// BareNICs, if positive, gives the guest that many interfaces on Bridge,
+	// from eth0 on. They are down, with no addresses and no Soft-RoCE.
+	BareNICs int
 	// CPUs defaults to 1, and MemoryMiB to 1024.
 	CPUs, MemoryMiB int
 	// Lifetime bounds the boot and all commands together. It defaults to 5 minutes.
@@ -56,10 +74,11 @@ type Guest struct {
 	// Share is a folder that both sides can write, at the same path.
 	Share string
 
-	requests io.Writer
+	requests io.WriteCloser
 	ready    chan struct{}
 	stopped  chan struct{}
 	failure  error // Why the machine stopped. Set before stopped is closed.
+	clean    bool  // It powered off when asked, with a sound kernel. Set likewise.
 
 	mu   sync.Mutex
 	jobs []*Job
@@ -67,6 +86,9 @@ type Guest struct {
 
 // Boot starts a guest that lasts as long as the test, and returns once it takes
 // commands. That takes several seconds, so give each guest many cases.
+//
+// The test fails if the guest crashes, or if its kernel ends up tainted or has
+// logged a BUG or WARNING.
 func Boot(tb testing.TB, opts Options) *Guest {
 	tb.Helper()
 	g := &Guest{Share: tb.TempDir(), ready: make(chan struct{}), stopped: make(chan struct{})}
@@ -80,13 +102,19 @@ func Boot(tb testing.TB, opts Options) *Guest {
 		tb.Fatalf("start the guest: %v", err)
 	}
 	tb.Cleanup(func() {
-		stop()
+		defer stop()
+		hung := time.AfterFunc(shutdownTime, stop)
+		defer hung.Stop()
+		_ = g.requests.Close() // It is closed already if the machine has stopped.
 		<-g.stopped
+		if !g.clean {
+			tb.Error(g.failure)
+		}
 	})
 	select {
 	case <-g.ready:
 	case <-g.stopped:
-		tb.Fatal(g.failure)
+		tb.FailNow() // The clean-up says why.
 	}
 	return g
 }
@@ -101,6 +129,7 @@ func (g *Guest) command(ctx context.Context, opts Options) (*exec.Cmd, error) {
 	lifetime := cmp.Or(opts.Lifetime, 5*time.Minute)
 	args := []string{
 		Script("softroce-vm"), "--quiet", "--input", "--share", g.Share,
+		"--nic", string(cmp.Or(opts.NIC, VirtioNet)),
 		"--cpus", strconv.Itoa(cmp.Or(opts.CPUs, 1)),
 		"--mem", strconv.Itoa(cmp.Or(opts.MemoryMiB, 1024)),
 		"--timeout", strconv.Itoa(int((lifetime + time.Second - 1) / time.Second)),
@@ -108,12 +137,19 @@ func (g *Guest) command(ctx context.Context, opts Options) (*exec.Cmd, error) {
 	if opts.Bridge == nil {
 		return exec.CommandContext(ctx, "bash", append(args, commandLoop)...), nil
 	}
-	tap, err := opts.Bridge.AddTap()
-	if err != nil {
-		return nil, err
+	for range max(opts.BareNICs, 1) {
+		tap, err := opts.Bridge.AddTap()
+		if err != nil {
+			return nil, err
+		}
+		args = append(args, "--tap", tap.Interface)
+		if opts.BareNICs > 0 {
+			args = append(args, "--bare")
+			continue
+		}
+		g.IPv4, g.IPv6 = tap.IPv4.Addr(), tap.IPv6.Addr()
+		args = append(args, "--addr", tap.IPv4.String(), "--addr", tap.IPv6.String())
 	}
-	g.IPv4, g.IPv6 = tap.IPv4.Addr(), tap.IPv6.Addr()
-	args = append(args, "--tap", tap.Interface, "--addr", tap.IPv4.String(), "--addr", tap.IPv6.String())
 	return opts.Bridge.Switch.Command(ctx, "bash", append(args, commandLoop)...), nil
 }
 
@@ -142,7 +178,7 @@ func (g *Guest) start(machine *exec.Cmd) (err error) {
 		for lines := bufio.NewScanner(reports); lines.Scan(); {
 			g.handle(lines.Text())
 		}
-		_ = machine.Wait()
+		g.clean = machine.Wait() == nil
 		g.failure = fmt.Errorf("the guest stopped (%v): %s", machine.ProcessState, readText(logPath))
 		close(g.stopped)
 	}()

@@ -69,13 +69,6 @@ func TestGuest(t *testing.T) {
 		checkReach(t, g, host, host.IPv4)
 		checkReach(t, g, host, host.IPv6)
 	})
-
-	t.Run("crash", func(t *testing.T) {
-		_, err := g.Run(t.Context(), "/run/busybox poweroff -f; sleep 1000")
-		if err == nil || !strings.Contains(err.Error(), "the guest stopped") {
-			t.Errorf("got %v", err)
-		}
-	})
 }
 
 func checkReach(t *testing.T, g *guest.Guest, host *testenv.Host, addr netip.Addr) {

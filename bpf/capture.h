@@ -7,7 +7,7 @@
 /* A real ring may have any size. */
 struct capture_ring {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
-	__uint(max_entries, 4096);
+	__uint(max_entries, SMALLEST_RING);
 };
 
 /* The ring exists only while someone captures. */

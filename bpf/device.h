@@ -30,7 +30,9 @@ enum limit {
 	/* An entry of the inbox is a record and its payload, in whole cache lines. */
 	ENTRY_ALIGN = 64,
 	MAX_ENTRY = 4096 + 3 * ENTRY_ALIGN,
-	DOORBELL_BYTES = 64 << 10,
+	/* A BPF ring buffer is whole pages, which on arm64 can be this large. */
+	SMALLEST_RING = 64 << 10,
+	DOORBELL_BYTES = SMALLEST_RING,
 
 	MAX_ADDRESSES = 1024,
 	MAX_GROUPS = 1024,

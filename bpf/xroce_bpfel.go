@@ -237,6 +237,7 @@ const (
 	XDPLimitINBOX_BYTES        XDPLimit = 4194304
 	XDPLimitENTRY_ALIGN        XDPLimit = 64
 	XDPLimitMAX_ENTRY          XDPLimit = 4288
+	XDPLimitSMALLEST_RING      XDPLimit = 65536
 	XDPLimitDOORBELL_BYTES     XDPLimit = 65536
 	XDPLimitMAX_ADDRESSES      XDPLimit = 1024
 	XDPLimitMAX_GROUPS         XDPLimit = 1024

@@ -70,8 +70,8 @@ func (s stateMaps) add(id ebpf.MapID) error {
 		return err
 	}
 	info, err := m.Info()
-	// The workspace holds nothing between packets, so each build has its own.
-	if err != nil || !strings.HasPrefix(info.Name, mapPrefix) || info.Name == bpf.XDPMapXrWorkspace {
+	// These two hold nothing that lasts, so each build has its own, of any size.
+	if err != nil || !strings.HasPrefix(info.Name, mapPrefix) || info.Name == bpf.XDPMapXrWorkspace || info.Name == bpf.XDPMapXrStreams {
 		return errors.Join(err, m.Close())
 	}
 	s[info.Name] = m

@@ -14,6 +14,8 @@ enum {
 	IPV4_FRAGMENT_OFFSET = 0x1fff,
 	ECN_CE = 3,
 	ROCE_PORT = 4791,
+	/* Through UDP, behind the longest IPv4 header. */
+	MAX_HEADERS = ETH_LEN + VLAN_LEN + 60 + UDP_LEN,
 };
 
 static __always_inline void map_ipv4(struct gid *gid, const __u8 *address)
@@ -26,9 +28,8 @@ static __always_inline void map_ipv4(struct gid *gid, const __u8 *address)
 }
 
 /* Finds a datagram to UDP port 4791, and returns its IP header's offset or else 0. */
-static __always_inline __u32 find_roce(struct xdp_md *ctx, __u32 *vlan)
+static __always_inline __u32 find_roce(const __u8 *frame, const __u8 *end, __u32 *vlan)
 {
-	const __u8 *frame = (void *)(long)ctx->data, *end = (void *)(long)ctx->data_end;
 	const __u8 *ip = frame + ETH_LEN, *udp;
 	__u32 offset = ETH_LEN;
 

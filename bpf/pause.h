@@ -12,16 +12,15 @@ enum {
 	BITS_PER_QUANTUM = 512,
 };
 
-static __always_inline void note_pause(struct xdp_md *ctx)
+static __always_inline void note_pause(const __u8 *frame, const __u8 *end)
 {
-	const __u8 *frame = (void *)(long)ctx->data, *control = frame + ETH_LEN;
+	const __u8 *control = frame + ETH_LEN;
 	const struct device *device;
 	struct pauses *pauses;
 	bool all;
 	__u64 at;
 
-	if (control + 4 + 2 * PRIORITIES > (__u8 *)(long)ctx->data_end ||
-	    be16(control - 2) != ETHERTYPE_MAC_CONTROL)
+	if (control + 4 + 2 * PRIORITIES > end || be16(control - 2) != ETHERTYPE_MAC_CONTROL)
 		return;
 	/* No bridge forwards this address, so the frame is from the link's other end. */
 	if (be32(frame) != 0x0180c200 || be16(frame + 4) != 0x0001)

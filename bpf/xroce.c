@@ -89,13 +89,38 @@ STEP handle_frame(struct xdp_md *ctx, struct packet *p, __u32 offset, __u32 vlan
 	return XDP_TX;
 }
 
+/* Is find_roce for headers that may lie in fragments: mlx5 leaves the first buffer empty. */
+static __noinline __u32 classify_copy(struct xdp_md *ctx, bool local, __u32 *vlan)
+{
+	__u8 headers[MAX_HEADERS] __attribute__((aligned(8))) = {};
+	__u64 length = AT_MOST(bpf_xdp_get_buff_len(ctx), sizeof(headers));
+
+	if (!length || bpf_xdp_load_bytes(ctx, 0, headers, length))
+		return 0;
+	if (!local)
+		note_pause(headers, headers + length);
+	return find_roce(headers, headers + length, vlan);
+}
+
+/* Returns the offset of a RoCE frame's IP header, or else 0. It notes a pause frame. */
+static __always_inline __u32 classify(struct xdp_md *ctx, bool local, __u32 *vlan)
+{
+	const __u8 *frame = (void *)(long)ctx->data, *end = (void *)(long)ctx->data_end;
+	__u32 offset = find_roce(frame, end, vlan);
+
+	if (offset)
+		return offset;
+	if (frame + ETH_LEN > end || be16(frame + ETH_LEN - 2) == ETHERTYPE_MAC_CONTROL ||
+	    (frame + MAX_HEADERS > end && bpf_xdp_get_buff_len(ctx) > end - frame))
+		return classify_copy(ctx, local, vlan);
+	return 0;
+}
+
 static __always_inline int receive_frame(struct xdp_md *ctx, bool local, __u32 caller)
 {
-	__u32 vlan = 0, offset = find_roce(ctx, &vlan);
+	__u32 vlan = 0, offset = classify(ctx, local, &vlan);
 	struct packet *p;
 
-	if (!offset && !local)
-		note_pause(ctx);
 	if (!offset || !(p = element(&xr_workspace, 0)))
 		return XDP_PASS;
 	p->envelope.impatient = p->envelope.resized = false;

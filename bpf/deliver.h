@@ -166,6 +166,9 @@ STEP deliver_requests(struct xdp_md *ctx, struct packet *p, struct qp *qp)
 		return DROP(unknown_qp);
 	p->to.retired = READ_ONCE(qp->retired);
 	phase = &context->phases[bpf_get_smp_processor_id() % MAX_CPUS].count;
+	/* This run has interrupted one of another program, as a takeover leaves in applications. */
+	if (*phase % 2)
+		return DROP(lock_busy);
 	WRITE_ONCE(*phase, *phase + 1);
 	if (lock(p, &qp->lock)) {
 		if (!admit(p, qp, ACCEPTS_REQUESTS)) {

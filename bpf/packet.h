@@ -158,6 +158,9 @@ struct known_address {
 };
 
 struct packet {
+	/* Set while a run uses the workspace. */
+	__u32 claimed;
+	__u32 unused;
 	/* The frame from its IP header on. */
 	__u8 datagram[LAST_OFFSET];
 	__u8 quotient[FOLD_HISTORY + MAX_DATAGRAM + 256];
@@ -191,6 +194,27 @@ struct packet {
 };
 
 MAP(xr_workspace, PERCPU_ARRAY, __u32, struct packet, 1);
+
+/*
+ * Returns this CPU's workspace, unless the run has interrupted one that is using it.
+ * That happens on PREEMPT_RT, and to test runs before Linux 6.3.
+ */
+static __always_inline struct packet *claim_workspace(void)
+{
+	struct packet *p = element(&xr_workspace, 0);
+
+	if (p && try_lock(&p->claimed))
+		return p;
+	COUNT(drop_lock_busy);
+	return NULL;
+}
+
+/* No other CPU looks, so this needs no fence. */
+static __always_inline void release_workspace(struct packet *p)
+{
+	barrier();
+	WRITE_ONCE(p->claimed, 0);
+}
 
 /* Keeps the compiler from moving a bound check away from the register it bounds. */
 #define AT_MOST(value, limit)                                                                      \

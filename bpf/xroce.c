@@ -120,15 +120,20 @@ static __always_inline int receive_frame(struct xdp_md *ctx, bool local, __u32 c
 {
 	__u32 vlan = 0, offset = classify(ctx, local, &vlan);
 	struct packet *p;
+	int verdict;
 
-	if (!offset || !(p = element(&xr_workspace, 0)))
+	if (!offset)
 		return XDP_PASS;
+	if (!(p = claim_workspace()))
+		return XDP_DROP;
 	p->envelope.impatient = p->envelope.resized = false;
 	p->envelope.knock_port = 0;
 	p->envelope.bundled = p->envelope.left = 0;
 	p->envelope.local = local;
 	p->envelope.caller = caller;
-	return handle_frame(ctx, p, offset, vlan);
+	verdict = handle_frame(ctx, p, offset, vlan);
+	release_workspace(p);
+	return verdict;
 }
 
 /* Attached to the interface. */

@@ -15,7 +15,7 @@ import (
 func TestOnGuestKernel(t *testing.T) {
 	self, err := os.Executable()
 	must(t, err)
-	result, err := guest.Boot(t, guest.Options{}).Run(t.Context(), self+" -test.v -test.skip "+t.Name())
+	result, err := guest.Boot(t, guest.Options{CPUs: 2}).Run(t.Context(), self+" -test.v -test.skip "+t.Name())
 	must(t, err)
 	if !strings.Contains(result.Stdout, "--- PASS: TestFullBatchesArriveIntact") {
 		t.Errorf("the links were not tested:\n%s", result.Stdout)

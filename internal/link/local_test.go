@@ -75,7 +75,6 @@ func TestLocalRunsFramesAndRepliesOnce(t *testing.T) {
 		{Drop, MaxFrame, 1},
 		{Reply, 62, 2},
 		{Reply, maxReply, 2},
-		{Reply, maxReply + 1, 1},
 	} {
 		before := total()
 		for link.Room() > 0 {

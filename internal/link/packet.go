@@ -1,68 +1,155 @@
 package link
 
 import (
+	"encoding/binary"
 	"os"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/xroce/xroce/internal/mono"
 )
+
+// The kernel says ENOBUFS both for a full ring and for a frame that it will
+// never take, as on a link with no carrier. Only time tells them apart.
+const (
+	// ownBacklogTime is how long to wait behind the socket's own frames. By then
+	// a requester would resend anyway.
+	ownBacklogTime = 100 * time.Millisecond
+	// otherBacklogTime is how long to wait when it has none queued. A NIC that
+	// others have filled frees a part of its ring sooner, even at 1 Gbit/s.
+	otherBacklogTime = 2 * time.Millisecond
+)
+
+// reorderTime is the longest wait for one transmit queue to empty before another
+// is used. Any longer would cost more than the resend that it saves.
+const reorderTime = 10 * time.Millisecond
+
+const etherTypeOffset = 12
 
 type packetLink struct {
 	batch
-	socket   *os.File
-	fd       uintptr
-	sent     int  // How many frames of the batch have gone.
-	refused  bool // The last Flush left frames behind.
-	inFlight bool // The kernel may still hold a frame.
-	vectors  [batchSize]unix.Iovec
-	messages [batchSize]unix.Mmsghdr
+	socket    *os.File
+	fd        uintptr
+	vectors   [batchSize]unix.Iovec
+	addresses [batchSize]unix.RawSockaddrLinklayer
+	messages  [batchSize]unix.Mmsghdr
+
+	// Two counts of the batch's frames: those flushed, and those that have gone.
+	flushed, sent int
+	// inFlight is false once the kernel is known to hold no frame.
+	inFlight bool
+	// cpu is where the last frame was sent from.
+	cpu uint32
+
+	ownBacklog, otherBacklog, reorder wait
 }
 
 // NewPacket returns the link over a socket from BindPacket, which it owns.
 func NewPacket(socket *os.File) Link {
 	l := &packetLink{batch: newBatch(), socket: socket, fd: socket.Fd()}
+	bound, _ := unix.Getsockname(int(l.fd)) // Any other socket has every frame refused.
 	for i := range l.messages {
-		l.messages[i].Hdr.Iov = &l.vectors[i]
-		l.messages[i].Hdr.SetIovlen(1)
+		if bound, ok := bound.(*unix.SockaddrLinklayer); ok {
+			l.addresses[i] = unix.RawSockaddrLinklayer{Family: unix.AF_PACKET, Ifindex: int32(bound.Ifindex)}
+		}
+		header := &l.messages[i].Hdr
+		header.Name = (*byte)(unsafe.Pointer(&l.addresses[i]))
+		header.Namelen = unix.SizeofSockaddrLinklayer
+		header.Iov = &l.vectors[i]
+		header.SetIovlen(1)
 	}
 	return l
 }
 
 func (l *packetLink) Flush() bool {
-	for i := l.sent; i < l.count; i++ {
-		frame := l.frame(i, 0)
-		l.vectors[i].Base = unsafe.SliceData(frame)
-		l.vectors[i].SetLen(len(frame))
+	if l.count == 0 {
+		return true
+	}
+	for ; l.flushed < l.count; l.flushed++ {
+		l.describe(l.flushed)
+	}
+	if !l.keepsOrder() {
+		return false
 	}
 	for l.sent < l.count {
 		n, _, errno := unix.RawSyscall6(unix.SYS_SENDMMSG, l.fd, uintptr(unsafe.Pointer(&l.messages[l.sent])),
 			uintptr(l.count-l.sent), unix.MSG_DONTWAIT, 0, 0)
-		switch errno {
-		case 0:
+		switch {
+		case errno == 0:
 			l.sent += int(n)
 			l.inFlight = true
-		case unix.EAGAIN:
-			l.refused = true
+			l.ownBacklog.end()
+			l.otherBacklog.end()
+		case errno == unix.EAGAIN, errno == unix.ENOBUFS && l.expectsRoom():
 			return false
 		default:
 			// An error speaks of the first frame alone, which is lost.
 			l.sent++
 		}
 	}
-	l.sent = 0
-	l.refused = false
+	l.flushed, l.sent = 0, 0
 	l.clear()
 	return true
 }
 
+// describe makes the i'th frame's message. It names the protocol, which the
+// kernel does not read from the frame on every device, and which a bond needs
+// for its hash.
+func (l *packetLink) describe(i int) {
+	frame := l.frame(i, 0)
+	l.vectors[i].Base = unsafe.SliceData(frame)
+	l.vectors[i].SetLen(len(frame))
+	l.addresses[i].Protocol = binary.NativeEndian.Uint16(frame[etherTypeOffset : etherTypeOffset+2])
+}
+
+// keepsOrder reports whether a frame sent now stays behind the earlier ones. The
+// kernel picks the transmit queue by the current CPU, and a socket cannot pin it.
+func (l *packetLink) keepsOrder() bool {
+	var cpu uint32
+	_, _, _ = unix.RawSyscall(unix.SYS_GETCPU, uintptr(unsafe.Pointer(&cpu)), 0, 0) // Fails only for a bad pointer.
+	if cpu != l.cpu && l.kernelHoldsFrames() && l.reorder.within(reorderTime) {
+		return false
+	}
+	l.cpu = cpu
+	l.reorder.end()
+	return true
+}
+
+// expectsRoom reports whether a refused frame is worth another try. Once it is
+// not, neither are later ones, until the kernel takes a frame.
+func (l *packetLink) expectsRoom() bool {
+	if l.kernelHoldsFrames() {
+		return l.ownBacklog.within(ownBacklogTime)
+	}
+	return l.otherBacklog.within(otherBacklogTime)
+}
+
 // A frame is charged to the socket until the driver has completed it.
-func (l *packetLink) Drained() bool {
+func (l *packetLink) kernelHoldsFrames() bool {
 	if l.inFlight {
 		var charged int32
 		_, _, errno := unix.RawSyscall(unix.SYS_IOCTL, l.fd, unix.SIOCOUTQ, uintptr(unsafe.Pointer(&charged)))
 		l.inFlight = errno == 0 && charged > 0
 	}
-	return !l.inFlight && !l.refused
+	return l.inFlight
 }
 
+func (l *packetLink) Drained() bool { return l.sent == l.flushed && !l.kernelHoldsFrames() }
+
 func (l *packetLink) Close() error { return l.socket.Close() }
+
+// A wait times something that its owner polls for. The zero value is not waiting.
+type wait struct{ since mono.Time }
+
+// within starts the wait if need be, and reports whether it has lasted less than limit.
+func (w *wait) within(limit time.Duration) bool {
+	now := mono.Now()
+	if w.since == 0 {
+		w.since = now
+	}
+	return now.Sub(w.since) < limit
+}
+
+func (w *wait) end() { w.since = 0 }

@@ -96,6 +96,16 @@ func (r *rig) fill(frame []byte, serial int) []byte {
 
 func (r *rig) queue(serial, size int) { r.Queue(len(r.fill(r.Frame()[:size], serial))) }
 
+// flush tries until the link has given up every frame.
+func (r *rig) flush() {
+	r.tb.Helper()
+	for deadline := time.Now().Add(patience); !r.Flush(); {
+		if time.Now().After(deadline) {
+			r.tb.Fatal("the link still holds frames")
+		}
+	}
+}
+
 // drain flushes until the link is empty and has all its room back.
 func (r *rig) drain() {
 	r.tb.Helper()

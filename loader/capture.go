@@ -41,7 +41,7 @@ func (d *Device) StopCapture() error {
 }
 
 func (d *Device) setCapturing(on bool) error {
-	err := d.change(func(s *bpf.XDPDevice) { s.Capturing = uint32(flag(on)) })
+	err := d.SetCapturing(on)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, c := range d.contexts {
@@ -59,6 +59,10 @@ func (c *Context) setCapturing(on bool) error {
 	if err != nil {
 		return fmt.Errorf("map context %d: %w", c.Slot, err)
 	}
-	atomic.StoreUint32((*uint32)(unsafe.Pointer(&page[unsafe.Offsetof(maps.Context{}.Capturing)])), uint32(flag(on)))
+	var word uint32
+	if on {
+		word = 1
+	}
+	atomic.StoreUint32((*uint32)(unsafe.Pointer(&page[unsafe.Offsetof(maps.Context{}.Capturing)])), word)
 	return unix.Munmap(page)
 }

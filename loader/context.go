@@ -140,7 +140,7 @@ func (d *Device) NewContext(slot maps.Slot, owner Owner) (*Context, error) {
 		return err
 	})
 	d.mu.Lock()
-	if c.inner = inner; err == nil && d.settings.Capturing != 0 {
+	if c.inner = inner; err == nil && d.Capturing() {
 		err = c.setCapturing(true)
 	}
 	d.mu.Unlock()

@@ -2,25 +2,15 @@ package loader
 
 import (
 	"fmt"
-	"unsafe"
 
-	"github.com/cilium/ebpf"
-	"github.com/cilium/ebpf/btf"
-
-	"github.com/xroce/xroce/bpf"
+	"github.com/xroce/xroce/internal/roce/setup"
 	"github.com/xroce/xroce/maps"
-)
-
-// The two records of counters, as the vectors that they are.
-type (
-	xdpCounts     [unsafe.Sizeof(bpf.XDPCounters{}) / 8]uint64
-	libraryCounts [unsafe.Sizeof(maps.Counters{}) / 8]uint64
 )
 
 // Counters returns the counters of XDP and of all contexts, open or ended, by
 // the names of their fields in bpf/counters.h.
 func (d *Device) Counters() (map[string]uint64, error) {
-	var perCPU []xdpCounts
+	var perCPU []setup.ResponderCounts
 	if err := d.objects.XrCounters.Lookup(uint32(0), &perCPU); err != nil {
 		return nil, fmt.Errorf("read XDP's counters: %w", err)
 	}
@@ -35,23 +25,10 @@ func (d *Device) Counters() (map[string]uint64, error) {
 			return nil, err
 		}
 	}
-
-	counters := map[string]uint64{}
-	addByName(counters, d.specs.XrEnded, library[:])
-	for i := range perCPU {
-		addByName(counters, d.specs.XrCounters, perCPU[i][:])
-	}
-	return counters, nil
+	return setup.NameCounters(&d.specs, perCPU, &library), nil
 }
 
-func addByName(counters map[string]uint64, spec *ebpf.MapSpec, counts []uint64) {
-	record, _ := btf.As[*btf.Struct](spec.Value)
-	for i, field := range record.Members {
-		counters[field.Name] += counts[i]
-	}
-}
-
-func (d *Device) ended() (counts libraryCounts, err error) {
+func (d *Device) ended() (counts setup.LibraryCounts, err error) {
 	if err := d.objects.XrEnded.Lookup(uint32(0), &counts); err != nil {
 		return counts, fmt.Errorf("read the counters of ended contexts: %w", err)
 	}
@@ -59,7 +36,7 @@ func (d *Device) ended() (counts libraryCounts, err error) {
 }
 
 // addCounters runs under the device's lock.
-func (c *Context) addCounters(sum *libraryCounts) error {
+func (c *Context) addCounters(sum *setup.LibraryCounts) error {
 	if c.inner[0] == nil {
 		return nil // still being made
 	}
@@ -67,9 +44,7 @@ func (c *Context) addCounters(sum *libraryCounts) error {
 	if err := c.inner[0].Lookup(uint32(0), context); err != nil {
 		return fmt.Errorf("read the counters of context %d: %w", c.Slot, err)
 	}
-	for i, count := range (*libraryCounts)(unsafe.Pointer(&context.Counters)) {
-		sum[i] += count
-	}
+	sum.Add(&context.Counters)
 	return nil
 }
 

@@ -160,8 +160,8 @@ type Estate struct {
 // made or half closed. The caller must know that no agent is alive.
 func (d *Device) Adopt() (Estate, error) {
 	estate := Estate{Addresses: map[netip.Addr]wire.VLAN{}, Groups: map[netip.Addr][]wire.QPN{}}
-	if err := d.objects.XrDevice.Lookup(uint32(0), &d.settings); err != nil {
-		return estate, fmt.Errorf("read the device's settings: %w", err)
+	if err := d.Resume(); err != nil {
+		return estate, err
 	}
 	err := visitOwners(d.objects.XrOwners, func(slot maps.Slot, record bpf.XDPOwner) error {
 		c, err := d.recoverContext(slot, record)
@@ -174,7 +174,7 @@ func (d *Device) Adopt() (Estate, error) {
 		estate.Contexts = append(estate.Contexts, c)
 		return nil
 	})
-	if err == nil && d.settings.Capturing != 0 {
+	if err == nil && d.Capturing() {
 		err = d.StopCapture()
 	}
 	if err != nil {

@@ -1,12 +1,36 @@
-package loader
+// Package setup is what a responder must be told, the same in the kernel and in a
+// process: its constants, settings, addresses and groups. It also names its counters.
+package setup
 
 import (
+	"errors"
+	"fmt"
 	"hash/crc32"
+	"runtime"
+
+	"github.com/cilium/ebpf"
 
 	"github.com/xroce/xroce/bpf"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
+
+// Spec returns the program with its constants filled in.
+func Spec() (*ebpf.CollectionSpec, error) {
+	spec, err := bpf.LoadXDP()
+	if err != nil {
+		return nil, err
+	}
+	err = errors.Join(
+		spec.Variables[bpf.XDPVarOpcodes].Set(opcodeTable()),
+		spec.Variables[bpf.XDPVarCrcTables].Set(crcTables()),
+		spec.Variables[bpf.XDPVarStoresAreOrdered].Set(flag(runtime.GOARCH == "amd64")),
+	)
+	if err != nil {
+		return nil, fmt.Errorf("prepare the XDP program: %w", err)
+	}
+	return spec, nil
+}
 
 // roles says what XDP makes of each operation. A FLUSH's rights depend on its FETH.
 var roles = map[wire.Operation]struct {

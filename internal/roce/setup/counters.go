@@ -1,0 +1,43 @@
+package setup
+
+import (
+	"unsafe"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/btf"
+
+	"github.com/xroce/xroce/bpf"
+	"github.com/xroce/xroce/maps"
+)
+
+// The two records of counters, as the vectors that they are.
+type (
+	// ResponderCounts are those of one CPU.
+	ResponderCounts [unsafe.Sizeof(bpf.XDPCounters{}) / 8]uint64
+	// LibraryCounts are those of any number of contexts.
+	LibraryCounts [unsafe.Sizeof(maps.Counters{}) / 8]uint64
+)
+
+// Add adds a context's counters.
+func (sum *LibraryCounts) Add(counters *maps.Counters) {
+	for i, count := range (*LibraryCounts)(unsafe.Pointer(counters)) {
+		sum[i] += count
+	}
+}
+
+// NameCounters returns the totals, by the names of the fields in bpf/counters.h.
+func NameCounters(specs *bpf.XDPMapSpecs, perCPU []ResponderCounts, library *LibraryCounts) map[string]uint64 {
+	counters := map[string]uint64{}
+	addByName(counters, specs.XrEnded, library[:])
+	for i := range perCPU {
+		addByName(counters, specs.XrCounters, perCPU[i][:])
+	}
+	return counters
+}
+
+func addByName(counters map[string]uint64, spec *ebpf.MapSpec, counts []uint64) {
+	record, _ := btf.As[*btf.Struct](spec.Value)
+	for i, field := range record.Members {
+		counters[field.Name] += counts[i]
+	}
+}

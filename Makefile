@@ -86,7 +86,7 @@ test-tools: library-tools
 	@"$(AS_ROOT)" true
 
 generate: bpf-tools
-	go generate ./bpf
+	go generate ./bpf ./internal/roce/responder
 
 check-modules:
 	go mod tidy -diff

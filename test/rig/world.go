@@ -52,8 +52,17 @@ const (
 )
 
 // Simulated returns two hosts whose clock moves only while a case waits.
-func Simulated(t *testing.T) *World {
-	w := &World{Net: simnet.New(t)}
+func Simulated(t *testing.T) *World { return simulated(simnet.New(t)) }
+
+// InKernel is Simulated with the XDP program in the kernel, which needs root.
+func InKernel(t *testing.T) *World {
+	net := simnet.New(t)
+	net.InKernel = true
+	return simulated(net)
+}
+
+func simulated(net *simnet.Network) *World {
+	w := &World{Net: net}
 	for _, node := range []**Node{&w.A, &w.B} {
 		host := w.Net.AddHost()
 		host.PKeys = []wire.PKey{wire.DefaultPKey, 0x7fff, 0x8123, 0x0123}

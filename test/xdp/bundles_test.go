@@ -46,7 +46,7 @@ func (p *probe) wantWritten(n int) {
 }
 
 func TestMalformedBundles(t *testing.T) {
-	w := rig.Simulated(t)
+	w := rig.InKernel(t)
 	sized := func(size uint32) func([]byte) []byte {
 		return func(packet []byte) []byte {
 			binary.BigEndian.PutUint32(packet[4:], size)
@@ -125,7 +125,7 @@ func TestMalformedBundles(t *testing.T) {
 }
 
 func TestXDPAnswersABundleOfFetchesWithOne(t *testing.T) {
-	rig.Simulated(t).Once(t, "READ, WRITE and READ again", func(c *rig.Case) {
+	rig.InKernel(t).Once(t, "READ, WRITE and READ again", func(c *rig.Case) {
 		c.Attr.Extensions = verbs.Bundles
 		p := probeResponder(c, verbs.RC)
 		pattern.Seed(9).Fill(p.qp.Bytes(0, 8))

@@ -142,7 +142,7 @@ var refusals = []refusal{
 }
 
 func TestRefusals(t *testing.T) {
-	w := rig.Simulated(t)
+	w := rig.InKernel(t)
 	for _, r := range refusals {
 		for _, service := range reliable {
 			w.Each(t, service.String()+"/"+r.name, func(c *rig.Case) { r.run(probeResponder(c, service)) })
@@ -181,7 +181,7 @@ func (r *refusal) run(p *probe) {
 }
 
 func TestSequence(t *testing.T) {
-	w := rig.Simulated(t)
+	w := rig.InKernel(t)
 	w.Each(t, "one NAK for a gap", func(c *rig.Case) {
 		p := probeResponder(c, verbs.RC)
 		first, second, third := p.header(0x0a, 8), p.header(0x0a, 8), p.header(0x0a, 8)
@@ -265,7 +265,7 @@ func TestSequence(t *testing.T) {
 // The requester's side of the error table. Work 1 is a WRITE that the response
 // acknowledges, 2 is what it answers, and 3 is flushed although it is unsignalled.
 func TestFatalResponses(t *testing.T) {
-	w := rig.Simulated(t)
+	w := rig.InKernel(t)
 	for _, r := range []struct {
 		name     string
 		op       verbs.Op
@@ -312,7 +312,7 @@ func TestFatalResponses(t *testing.T) {
 }
 
 func TestResponsesThatEndNothing(t *testing.T) {
-	w := rig.Simulated(t)
+	w := rig.InKernel(t)
 	w.Once(t, "stale and reserved", func(c *rig.Case) {
 		p := probeRequester(c, verbs.RC)
 		p.qp.Post(verbs.SendWR{ID: 1, Op: verbs.Write})

@@ -19,7 +19,7 @@ import (
 
 // A test run puts at most a page in the first buffer, and the rest in fragments.
 func TestFragmentsStayAsZeroedPadding(t *testing.T) {
-	rig.Simulated(t).Each(t, "SEND", func(c *rig.Case) {
+	rig.InKernel(t).Each(t, "SEND", func(c *rig.Case) {
 		c.Attr.MTU = wire.MaxMTU
 		p := probeResponder(c, verbs.RC)
 		for _, trailer := range []int{0, link.MaxFrame / 2} {

@@ -40,7 +40,7 @@ func (p *probe) reseal(frame []byte) []byte {
 }
 
 func TestSilentDrops(t *testing.T) {
-	w := rig.Simulated(t)
+	w := rig.InKernel(t)
 	for _, d := range []struct {
 		name, counter string
 		// header edits the fields, and frame the bytes.
@@ -106,7 +106,7 @@ func TestSilentDrops(t *testing.T) {
 }
 
 func TestOtherTrafficPassesUntouched(t *testing.T) {
-	rig.Simulated(t).Each(t, "frames", func(c *rig.Case) {
+	rig.InKernel(t).Each(t, "frames", func(c *rig.Case) {
 		p := probeResponder(c, verbs.RC)
 		h, ours := p.header(0x0a, 8), p.envelope
 		edited := func(at int, value byte) []byte {
@@ -145,7 +145,7 @@ func TestOtherTrafficPassesUntouched(t *testing.T) {
 }
 
 func TestWhatTheICRCCovers(t *testing.T) {
-	w := rig.Simulated(t)
+	w := rig.InKernel(t)
 	// The two lengths take the two ways of computing it.
 	for name, length := range map[string]int{"short": 61, "long": mtu} {
 		w.Each(t, name+"/every other bit", func(c *rig.Case) {
@@ -189,7 +189,7 @@ func (p *probe) variantBits() map[int]byte {
 
 // Device memory is made of 2 MiB pages, and XDP splits a copy where they meet.
 func TestEveryLengthAcrossAPageBoundary(t *testing.T) {
-	rig.Simulated(t).Each(t, "WRITE and READ", func(c *rig.Case) {
+	rig.InKernel(t).Each(t, "WRITE and READ", func(c *rig.Case) {
 		c.Attr.MTU = wire.MaxMTU
 		p := probeResponder(c, verbs.RC)
 		// An MR larger than the first segment starts one of its own.
@@ -221,7 +221,7 @@ func TestEveryLengthAcrossAPageBoundary(t *testing.T) {
 }
 
 func TestPadShowsNothing(t *testing.T) {
-	rig.Simulated(t).Each(t, "READ", func(c *rig.Case) {
+	rig.InKernel(t).Each(t, "READ", func(c *rig.Case) {
 		p := probeResponder(c, verbs.RC)
 		pattern.Seed(1).Fill(p.qp.MR.Bytes())
 		for _, length := range []int{64, 61, 1000, 997} {

@@ -15,7 +15,7 @@ import (
 // The reader first lags, so that the ring wraps, and then often catches up, so that
 // it starts over. Bundles make XDP claim the lines ahead of it.
 func TestInboxKeepsEveryEntry(t *testing.T) {
-	rig.Simulated(t).Once(t, "WRITEs", func(c *rig.Case) {
+	rig.InKernel(t).Once(t, "WRITEs", func(c *rig.Case) {
 		c.Ordinary = true
 		c.Attr.Extensions = verbs.Bundles
 		p, random := probeResponder(c, verbs.RC), rand.New(rand.NewPCG(1, 2))

@@ -52,7 +52,7 @@ var (
 func (x *transfer) length() int { return (len(x.opcodes)-1)*mtu + 101 }
 
 func eachTransfer(t *testing.T, run func(*rig.Case, verbs.QPType, *transfer)) {
-	w := rig.Simulated(t)
+	w := rig.InKernel(t)
 	for _, x := range transfers {
 		for _, service := range x.services {
 			w.Each(t, fmt.Sprintf("%s/%x", service, x.opcodes), func(c *rig.Case) { run(c, service, &x) })
@@ -171,7 +171,7 @@ var fetches = []fetch{
 }
 
 func eachFetch(t *testing.T, run func(*rig.Case, verbs.QPType, *fetch)) {
-	w := rig.Simulated(t)
+	w := rig.InKernel(t)
 	for _, f := range fetches {
 		for _, service := range reliable {
 			w.Each(t, fmt.Sprintf("%s/%s,%d,%d", service, f.op, f.length, f.compare), func(c *rig.Case) { run(c, service, &f) })
@@ -274,7 +274,7 @@ func defined(service verbs.QPType) (opcodes []wire.Opcode) {
 }
 
 func TestEveryOtherOpcode(t *testing.T) {
-	w := rig.Simulated(t)
+	w := rig.InKernel(t)
 	for _, service := range everyService {
 		w.Once(t, service.String()+"/of another service", func(c *rig.Case) {
 			p := probeResponder(c, service)

@@ -13,7 +13,7 @@ import (
 )
 
 func TestOneSpentFrameOfThePeerKnocks(t *testing.T) {
-	rig.Simulated(t).Each(t, "WRITE", func(c *rig.Case) {
+	rig.InKernel(t).Each(t, "WRITE", func(c *rig.Case) {
 		const port = 40000
 		p := probeResponder(c, verbs.RC)
 		p.qp.Node.Sim.State().QPs[int(p.qp.Number())%verbs.MaxQPs].KnockPort = port
@@ -47,7 +47,7 @@ func TestOneSpentFrameOfThePeerKnocks(t *testing.T) {
 }
 
 func TestPollingLibraryAcknowledgesWhenReceivesRunLow(t *testing.T) {
-	rig.Simulated(t).Each(t, "SEND", func(c *rig.Case) {
+	rig.InKernel(t).Each(t, "SEND", func(c *rig.Case) {
 		p := probeResponder(c, verbs.RC)
 		inbox := &p.qp.Node.Sim.State().Inbox
 		for _, want := range []simnet.Verdict{simnet.Drop, simnet.Reply} {
@@ -64,7 +64,7 @@ func TestPollingLibraryAcknowledgesWhenReceivesRunLow(t *testing.T) {
 
 // XDP's own ACK may still be on its way out when the program replies.
 func TestReplyOfAProgramThatUsesEventsFollowsAnACK(t *testing.T) {
-	rig.Simulated(t).Each(t, "SEND", func(c *rig.Case) {
+	rig.InKernel(t).Each(t, "SEND", func(c *rig.Case) {
 		p := probeResponder(c, verbs.RC)
 		c.Check(p.qp.RecvCQ.Notify(rig.Keep(c, rig.Must(verbs.NewChannel())), false))
 		p.qp.Recv(1, 0, 8)

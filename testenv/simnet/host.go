@@ -7,7 +7,6 @@ import (
 	"github.com/xroce/xroce/internal/link"
 	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/roce/wire"
-	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
 	"github.com/xroce/xroce/testenv/fabric"
 )
@@ -29,9 +28,9 @@ type Host struct {
 	reply     [link.MaxFrame]byte
 }
 
-// program is a loaded XDP program, which several hosts may share.
+// program is an instance of the XDP program, which several hosts may share.
 type program struct {
-	device   *loader.Device
+	device   device
 	frozenAt mono.Time
 	lastSlot maps.Slot
 }
@@ -47,10 +46,8 @@ func (n *Network) AddHost() *Host {
 // multicast groups, pauses and SetReplies.
 func (n *Network) AddHosts(count int) []*Host {
 	n.tb.Helper()
-	device, err := loader.Load()
-	if err != nil {
-		n.tb.Fatalf("a simulated network needs root: %v", err)
-	}
+	device, err := newDevice(n.InKernel)
+	n.check(err)
 	n.tb.Cleanup(func() { n.check(device.Close()) })
 	shared, groups := &program{device: device}, map[netip.Addr][]wire.QPN{}
 	for range count {
@@ -113,7 +110,7 @@ func (h *Host) Inject(frame []byte) (Verdict, []byte) {
 
 func (h *Host) run(frame []byte) (Verdict, []byte) {
 	h.freezeClock()
-	verdict, n, err := link.TestRun(h.device.Receive.FD(), frame, h.reply[:])
+	verdict, n, err := h.device.Receive(frame, h.reply[:])
 	h.net.check(err)
 	h.wakeProcesses()
 	return verdict, h.reply[:n]
@@ -158,6 +155,11 @@ func (l *wireLink) Close() error  { return nil }
 type localLink struct {
 	link.Link
 	host *Host
+}
+
+func (l localLink) Queue(n int) {
+	l.host.freezeClock()
+	l.Link.Queue(n)
 }
 
 func (l localLink) Flush() bool {

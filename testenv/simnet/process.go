@@ -11,7 +11,6 @@ import (
 	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/internal/roce/wire"
-	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
 	"github.com/xroce/xroce/verbs"
 )
@@ -35,17 +34,13 @@ func (h *Host) Start() *Process {
 	n := h.net
 	n.tb.Helper()
 	h.lastSlot++
-	context, err := h.device.NewContext(h.lastSlot, loader.Owner{Queue: -1})
+	context, files, local, err := h.device.open(h.lastSlot)
 	n.check(err)
-	files, err := context.Files()
-	n.check(err)
-	state, err := maps.Open(context.Slot, files)
-	n.check(err)
-	program, err := loader.Duplicate(h.device.Local.FD())
+	state, err := maps.Open(h.lastSlot, files)
 	n.check(err)
 
 	p := &Process{Host: h, Latency: time.Microsecond, state: state, due: mono.Never}
-	p.local = localLink{link.NewLocal(program, maps.NewTicket(context.Slot, context.Secret)), h}
+	p.local = localLink{local, h}
 	h.processes = append(h.processes, p)
 	p.Device, err = verbs.NewDevice(driver.Context{
 		Name: "sim0", State: state,
@@ -99,7 +94,7 @@ func (c clock) WakeAt(at mono.Time) { c.process.wakeAt(at) }
 // agent is the slow path of a network that never changes.
 type agent struct {
 	process *Process
-	context *loader.Context
+	context context
 	pkeys   []wire.PKey
 }
 

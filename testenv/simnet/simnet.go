@@ -1,10 +1,10 @@
-// Package simnet joins real verbs Devices and real XDP programs by a simulated
+// Package simnet joins real verbs Devices and real responders by a simulated
 // switch, on a clock that the test moves. The switch queues, marks, drops,
 // duplicates, reorders and corrupts frames from a seed, so that a run can be
 // repeated exactly.
 //
-// It needs root, to load the program, but no interface: frames enter by test
-// runs. Nothing happens between calls, and a Network is not safe for concurrent use.
+// It needs no privilege and no interface: the responder is the XDP program,
+// translated to Go. Nothing happens between calls, and a Network is not safe for concurrent use.
 package simnet
 
 import (
@@ -28,6 +28,9 @@ type Network struct {
 	// Tap, if set, sees each frame as it is sent, and may change it or, by
 	// returning false, drop it.
 	Tap func(from *Host, frame []byte) bool
+	// InKernel makes the hosts added from now on load the XDP program itself, and give
+	// it frames by test runs. That needs root.
+	InKernel bool
 
 	tb     testing.TB
 	now    mono.Time

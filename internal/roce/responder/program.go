@@ -13,6 +13,8 @@ var mapNames = []string{
 	"xr_capture",
 	"xr_counters",
 	"xr_keys",
+	"xr_device",
+	"xr_pauses",
 	"xr_owners",
 	"xr_qps",
 	"xr_contexts",
@@ -22,11 +24,9 @@ var mapNames = []string{
 	".rodata",
 	"xr_recv_queues",
 	"xr_workspace",
-	"xr_device",
 	"xr_addresses",
 	"xr_groups",
 	"xr_streams",
-	"xr_pauses",
 }
 
 func callback(pointer uint64) vm.Func {
@@ -40,15 +40,15 @@ func callback(pointer uint64) vm.Func {
 func bpf_build_reply(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
-	r4 = vm.Load[uint8](r1 + 25706)
+	r4 = vm.Load[uint8](r1 + 25714)
 	r7 = 0x1
 	if uint32(r4) != 0x2 {
 		goto L4
 	}
 	r7 = 0x0
 L4: // reply.h:34
-	r3 = vm.Load[uint32](r1 + 25296)
-	r9 = vm.Load[uint8](r1 + 25429)
+	r3 = vm.Load[uint32](r1 + 25304)
+	r9 = vm.Load[uint8](r1 + 25437)
 	if uint32(r4) == 0x2 {
 		goto L11
 	}
@@ -56,7 +56,7 @@ L4: // reply.h:34
 		goto L18
 	}
 L8: // reply.h:44
-	r0 = vm.Load[uint32](r1 + 25288)
+	r0 = vm.Load[uint32](r1 + 25296)
 	r0 = uint64(uint32(r0) + 0xfffffffc)
 	goto L35
 L11: // reply.h:43
@@ -68,7 +68,7 @@ L11: // reply.h:43
 		goto L15
 	}
 	r3 = 0x30
-L15: // parse.h:128
+L15: // parse.h:129
 	r7 = 0x0
 	r0 = 0x0
 	goto L34
@@ -79,7 +79,7 @@ L18: // reply.h:36
 		goto L22
 	}
 	r3 = 0x30
-L22: // parse.h:128
+L22: // parse.h:129
 	r0 = 0x0
 	r5 = 0x1
 	r7 = 0x1
@@ -88,7 +88,7 @@ L22: // parse.h:128
 	}
 	r7 = 0x0
 L27: // reply.h:37
-	r4 = vm.Load[uint32](r1 + 25408)
+	r4 = vm.Load[uint32](r1 + 25416)
 	if uint32(r4) != 0x0 {
 		goto L30
 	}
@@ -108,22 +108,22 @@ L35: // reply.h:109
 	}
 	r0 = 0x1f0
 L37: // reply.h:51
-	r3 = vm.Load[uint8](r1 + 25706)
-	r4 = vm.Load[uint32](r1 + 25296)
+	r3 = vm.Load[uint8](r1 + 25714)
+	r4 = vm.Load[uint32](r1 + 25304)
 	if uint32(r4) == 0x0 {
 		goto L43
 	}
-	r5 = vm.Load[uint32](r1 + 25288)
+	r5 = vm.Load[uint32](r1 + 25296)
 	r5 = uint64(uint32(r5) + 0xfffffffc)
 	goto L64
 L43: // reply.h:45
-	r5 = vm.Load[uint8](r1 + 25429)
+	r5 = vm.Load[uint8](r1 + 25437)
 	r4 = 0x1c
 	if uint32(r5) == 0x0 {
 		goto L47
 	}
 	r4 = 0x30
-L47: // parse.h:128
+L47: // parse.h:129
 	r6 = 0x0
 	if uint32(r3) == 0x2 {
 		goto L62
@@ -136,7 +136,7 @@ L47: // parse.h:128
 	}
 	r5 = 0x0
 L54: // reply.h:37
-	r6 = vm.Load[uint32](r1 + 25408)
+	r6 = vm.Load[uint32](r1 + 25416)
 	if uint32(r6) != 0x0 {
 		goto L57
 	}
@@ -162,7 +162,7 @@ L64: // reply.h:45
 L68: // reply.h:112
 	vm.Store[uint64](r10-80, r4)
 	vm.Store[uint32](r10-72, r7)
-	r8 = vm.Load[uint32](r1 + 25672)
+	r8 = vm.Load[uint32](r1 + 25680)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0xfe)
 	r9 = 0x8
@@ -176,10 +176,10 @@ L78: // reply.h:51
 	vm.Store[uint64](r10-56, r2)
 	r7 = vm.Load[uint8](r2 + 46)
 	r4 = 0x0
+	vm.Store[uint32](r1+25304, r4)
 	vm.Store[uint32](r1+25296, r4)
-	vm.Store[uint32](r1+25288, r4)
 	r6 = r1
-	r6 = r6 + 0x6080
+	r6 = r6 + 0x6088
 	r4 = r6
 	r4 = r4 + r0
 	vm.Store[uint64](r10-32, r4)
@@ -204,14 +204,14 @@ L78: // reply.h:51
 	if uint32(r3) != 0x2 {
 		goto L246
 	}
-	r3 = vm.Load[uint64](r1 + 25632)
+	r3 = vm.Load[uint64](r1 + 25640)
 	r3 = bits.ReverseBytes64(r3)
 	r4 = vm.Load[uint64](r10 - 32)
 	vm.Store[uint64](r4+16, r3)
 	r7 = 0xc0
 	goto L246
 L109: // reply.h:123
-	r3 = vm.Load[uint8](r1 + 25711)
+	r3 = vm.Load[uint8](r1 + 25719)
 	r3 = r3 & 0xf
 	r3 = r3 << 3
 	r2 = vm.Load[uint64](r10 - 56)
@@ -237,7 +237,7 @@ L126: // reply.h:127
 	r3 = 0x0
 	vm.Store[uint32](r4, r3)
 	r7 = uint64(uint32(r7) | 0x10)
-	r4 = vm.Load[uint32](r1 + 25672)
+	r4 = vm.Load[uint32](r1 + 25680)
 	r2 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint32](r10 - 24)
 	if uint32(r4) == 0x0 {
@@ -247,7 +247,7 @@ L126: // reply.h:127
 	r2 = vm.Load[uint64](r10 - 64)
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) + 0x10)
-	r5 = vm.Load[uint64](r1 + 25592)
+	r5 = vm.Load[uint64](r1 + 25600)
 	r5 = r5 & 0x1fffff
 	vm.Store[uint64](r10-96, r1)
 	vm.Store[uint64](r10-88, r4)
@@ -258,9 +258,9 @@ L126: // reply.h:127
 	if r5 > 0x1fff00 {
 		goto L219
 	}
-	r2 = vm.Load[uint32](r1 + 25564)
+	r2 = vm.Load[uint32](r1 + 25572)
 	r2 = uint64(uint32(r2) << 6)
-	r1 = vm.Load[uint64](r1 + 25592)
+	r1 = vm.Load[uint64](r1 + 25600)
 	vm.Store[uint64](r10-120, r1)
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
@@ -396,7 +396,7 @@ L246: // reply.h:128
 		goto L255
 	}
 	r3 = uint64(uint32(r3) & 0x1)
-	r4 = vm.Load[uint32](r1 + 25576)
+	r4 = vm.Load[uint32](r1 + 25584)
 	if uint32(r4) == uint32(r3) {
 		goto L256
 	}
@@ -405,13 +405,13 @@ L255: // reply.h:132
 L256: // reply.h:132
 	r4 = vm.Load[uint64](r10 - 16)
 	r4 = uint64(uint32(r4) + 0x14)
-	r3 = vm.Load[uint32](r1 + 25240)
+	r3 = vm.Load[uint32](r1 + 25248)
 	vm.Store[uint32](r6+24, r3)
-	r3 = vm.Load[uint64](r1 + 25232)
+	r3 = vm.Load[uint64](r1 + 25240)
 	vm.Store[uint64](r6+16, r3)
-	r3 = vm.Load[uint64](r1 + 25224)
+	r3 = vm.Load[uint64](r1 + 25232)
 	vm.Store[uint64](r6+8, r3)
-	r3 = vm.Load[uint64](r1 + 25216)
+	r3 = vm.Load[uint64](r1 + 25224)
 	vm.Store[uint64](r6, r3)
 	r3 = vm.Load[uint32](r10 - 40)
 	vm.Store[uint64](r10-16, r4)
@@ -419,7 +419,7 @@ L256: // reply.h:132
 		goto L289
 	}
 	r3 = r1
-	r3 = r3 + 0x6280
+	r3 = r3 + 0x6288
 	r4 = vm.Load[uint64](r3 + 40)
 	vm.Store[uint64](r6+40, r4)
 	r4 = vm.Load[uint64](r3 + 32)
@@ -435,23 +435,23 @@ L256: // reply.h:132
 	r9 = vm.Load[uint64](r10 - 48)
 	r9 = uint64(uint32(r9) + 0xffffffdc)
 	r9 = uint64(bits.ReverseBytes16(uint16(r9)))
-	vm.Store[uint16](r1+24748, r9)
-	r3 = 0x6084
+	vm.Store[uint16](r1+24756, r9)
+	r3 = 0x608c
 	goto L320
-L289: // parse.h:135
+L289: // parse.h:136
 	r3 = 0x0
-	vm.Store[uint16](r1+24714, r3)
+	vm.Store[uint16](r1+24722, r3)
 	r3 = r4
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
-	vm.Store[uint16](r1+24706, r3)
-	r4 = vm.Load[uint32](r1 + 24704)
-	r3 = vm.Load[uint32](r1 + 24708)
-	r3 = r3 + r4
+	vm.Store[uint16](r1+24714, r3)
 	r4 = vm.Load[uint32](r1 + 24712)
-	r3 = r3 + r4
-	r4 = vm.Load[uint32](r1 + 24716)
+	r3 = vm.Load[uint32](r1 + 24716)
 	r3 = r3 + r4
 	r4 = vm.Load[uint32](r1 + 24720)
+	r3 = r3 + r4
+	r4 = vm.Load[uint32](r1 + 24724)
+	r3 = r3 + r4
+	r4 = vm.Load[uint32](r1 + 24728)
 	r3 = r3 + r4
 	r4 = r3
 	r4 = r4 & 0xffff
@@ -465,12 +465,12 @@ L289: // parse.h:135
 	r4 = uint64(uint32(r4) >> 16)
 	r4 = uint64(uint32(r4) + uint32(r3))
 	r4 = uint64(uint32(r4) ^ 0xffffffff)
-	vm.Store[uint16](r1+24714, r4)
+	vm.Store[uint16](r1+24722, r4)
 	r3 = vm.Load[uint32](r10 - 24)
 	r9 = uint64(uint32(r9) + uint32(r3))
-	r3 = 0x6098
+	r3 = 0x60a0
 	r9 = uint64(bits.ReverseBytes16(uint16(r9)))
-L320: // parse.h:142
+L320: // parse.h:143
 	r0 = vm.Load[uint64](r10 - 64)
 	r4 = r1
 	r4 = r4 + r3
@@ -488,11 +488,11 @@ L320: // parse.h:142
 	r2 = uint64(uint32(r2) & 0xffffff)
 	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
 	vm.Store[uint32](r7+4, r2)
-	r2 = vm.Load[uint32](r1 + 25656)
+	r2 = vm.Load[uint32](r1 + 25664)
 	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
 	vm.Store[uint32](r7+8, r2)
-	r4 = vm.Load[uint32](r1 + 25660)
-	r2 = vm.Load[uint8](r1 + 25707)
+	r4 = vm.Load[uint32](r1 + 25668)
+	r2 = vm.Load[uint8](r1 + 25715)
 	r5 = uint64(uint32(r2))
 	r5 = uint64(uint32(r5) << 24)
 	r5 = uint64(uint32(r5) | uint32(r4))
@@ -524,9 +524,9 @@ L320: // parse.h:142
 	vm.Store[uint32](r7+4, r3)
 L365: // reply.h:145
 	r3 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r1+25288, r3)
-	vm.Store[uint32](r1+25296, r5)
-	r5 = vm.Load[uint8](r1 + 25706)
+	vm.Store[uint32](r1+25296, r3)
+	vm.Store[uint32](r1+25304, r5)
+	r5 = vm.Load[uint8](r1 + 25714)
 	r0 = 0x0
 	r4 = 0x1
 	r3 = 0x1
@@ -542,7 +542,7 @@ L374: // reply.h:147
 	r4 = 0x0
 L377: // reply.h:147
 	r3 = uint64(uint32(r3) & uint32(r4))
-	vm.Store[uint32](r1+25292, r3)
+	vm.Store[uint32](r1+25300, r3)
 L379: // reply.h:149
 	return
 }
@@ -577,7 +577,7 @@ L7: // capture.h:25
 		goto L51
 	}
 	r3 = vm.Load[uint64](r10 - 16)
-	r3 = r3 + 0x3590
+	r3 = r3 + 0x3598
 	r1 = r8
 	r2 = 0x0
 	r4 = uint64(uint32(r7))
@@ -587,12 +587,12 @@ L7: // capture.h:25
 	}
 	r9 = vm.Load[uint64](r10 - 16)
 	r8 = r9
-	r8 = r8 + 0x3580
+	r8 = r8 + 0x3588
 	r0 = c.KtimeGetNs()
 	r1 = vm.Load[uint32](r10 - 24)
-	vm.Store[uint32](r9+13708, r1)
-	vm.Store[uint32](r9+13704, r7)
-	vm.Store[uint64](r9+13696, r0)
+	vm.Store[uint32](r9+13716, r1)
+	vm.Store[uint32](r9+13712, r7)
+	vm.Store[uint64](r9+13704, r0)
 	r7 = r7 + 0x10
 	r1 = r6
 	r2 = r8
@@ -626,27 +626,27 @@ func bpf_check_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r6 = r1
 	r1 = 0x3
-	vm.Store[uint8](r6+25706, r1)
-	vm.Store[uint8](r6+25705, r1)
-	r1 = vm.Load[uint64](r6 + 25480)
-	vm.Store[uint64](r6+25632, r1)
+	vm.Store[uint8](r6+25714, r1)
+	vm.Store[uint8](r6+25713, r1)
 	r1 = vm.Load[uint64](r6 + 25488)
 	vm.Store[uint64](r6+25640, r1)
-	r1 = vm.Load[uint8](r6 + 25789)
+	r1 = vm.Load[uint64](r6 + 25496)
+	vm.Store[uint64](r6+25648, r1)
+	r1 = vm.Load[uint8](r6 + 25797)
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) + 0x1)
-	vm.Store[uint8](r6+25789, r2)
+	vm.Store[uint8](r6+25797, r2)
 	r1 = uint64(uint32(r1) & 0xf)
-	vm.Store[uint8](r6+25711, r1)
+	vm.Store[uint8](r6+25719, r1)
 	r0 = 0x4
-	r7 = vm.Load[uint64](r6 + 25472)
+	r7 = vm.Load[uint64](r6 + 25480)
 	r1 = r7
 	r1 = r1 & 0x7
 	if r1 != 0x0 {
 		goto L73
 	}
-	r8 = vm.Load[uint32](r6 + 25504)
-	r1 = vm.Load[uint32](r6 + 25564)
+	r8 = vm.Load[uint32](r6 + 25512)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -655,7 +655,7 @@ func bpf_check_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r0 != 0x0 {
 		goto L31
 	}
-	vm.Store[uint32](r6+25664, r8)
+	vm.Store[uint32](r6+25672, r8)
 	r0 = 0x7
 	goto L73
 L31: // memory.h:9
@@ -668,7 +668,7 @@ L31: // memory.h:9
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r0
-	vm.Store[uint32](r6+25664, r8)
+	vm.Store[uint32](r6+25672, r8)
 	r0 = 0x7
 	if r1 == 0x0 {
 		goto L73
@@ -695,7 +695,7 @@ L31: // memory.h:9
 	if uint32(r3) != uint32(r8) {
 		goto L73
 	}
-	r3 = vm.Load[uint32](r6 + 25600)
+	r3 = vm.Load[uint32](r6 + 25608)
 	r4 = vm.Load[uint32](r1 + 12)
 	if uint32(r4) != uint32(r3) {
 		goto L73
@@ -705,7 +705,7 @@ L31: // memory.h:9
 	if uint32(r3) == 0x0 {
 		goto L61
 	}
-	r3 = vm.Load[uint32](r6 + 25648)
+	r3 = vm.Load[uint32](r6 + 25656)
 	r4 = vm.Load[uint32](r1 + 20)
 	if uint32(r4) != uint32(r3) {
 		goto L73
@@ -732,13 +732,13 @@ L61: // memory.h:27
 		goto L76
 	}
 L73: // request.h:107
-	r1 = vm.Load[uint64](r6 + 25472)
-	vm.Store[uint64](r6+25624, r1)
+	r1 = vm.Load[uint64](r6 + 25480)
+	vm.Store[uint64](r6+25632, r1)
 L75: // request.h:120
 	return
 L76: // memory.h:36
 	r3 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r6+25668, r3)
+	vm.Store[uint32](r6+25676, r3)
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x40)
 	r0 = 0x1
@@ -748,7 +748,7 @@ L76: // memory.h:36
 	}
 	r4 = 0x0
 L84: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25456)
+	r5 = vm.Load[uint8](r6 + 25464)
 	r3 = 0x1
 	if uint32(r5) == 0x1 {
 		goto L88
@@ -764,12 +764,12 @@ L88: // memory.h:39
 	r4 = 0x0
 L93: // memory.h:37
 	r1 = vm.Load[uint64](r1 + 40)
-	vm.Store[uint8](r6+25605, r4)
-	vm.Store[uint8](r6+25606, r3)
-	r2 = vm.Load[uint64](r6 + 25472)
-	vm.Store[uint64](r6+25624, r2)
+	vm.Store[uint8](r6+25613, r4)
+	vm.Store[uint8](r6+25614, r3)
+	r2 = vm.Load[uint64](r6 + 25480)
+	vm.Store[uint64](r6+25632, r2)
 	r1 = r1 + r7
-	vm.Store[uint64](r6+25592, r1)
+	vm.Store[uint64](r6+25600, r1)
 	r1 = r1 & 0x7
 	if r1 != 0x0 {
 		goto L103
@@ -786,27 +786,27 @@ func bpf_check_atomic_write(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint6
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
 	r0 = 0x3
-	r2 = vm.Load[uint32](r1 + 25508)
+	r2 = vm.Load[uint32](r1 + 25516)
 	if uint32(r2) != 0x8 {
 		goto L72
 	}
-	r2 = vm.Load[uint32](r1 + 25544)
+	r2 = vm.Load[uint32](r1 + 25552)
 	if uint32(r2) != 0x8 {
 		goto L72
 	}
 	r2 = 0x1
-	vm.Store[uint8](r1+25705, r2)
+	vm.Store[uint8](r1+25713, r2)
 	r0 = 0x4
-	vm.Store[uint8](r1+25706, r0)
-	r6 = vm.Load[uint64](r1 + 25472)
+	vm.Store[uint8](r1+25714, r0)
+	r6 = vm.Load[uint64](r1 + 25480)
 	r2 = r6
 	r2 = r2 & 0x7
 	if r2 != 0x0 {
 		goto L70
 	}
-	r7 = vm.Load[uint32](r1 + 25504)
+	r7 = vm.Load[uint32](r1 + 25512)
 	r8 = r1
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -816,7 +816,7 @@ func bpf_check_atomic_write(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint6
 		goto L27
 	}
 	r1 = r8
-	vm.Store[uint32](r1+25664, r7)
+	vm.Store[uint32](r1+25672, r7)
 	r0 = 0x7
 	goto L70
 L27: // memory.h:9
@@ -830,7 +830,7 @@ L27: // memory.h:9
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r0
 	r1 = r8
-	vm.Store[uint32](r1+25664, r7)
+	vm.Store[uint32](r1+25672, r7)
 	r0 = 0x7
 	if r2 == 0x0 {
 		goto L70
@@ -857,7 +857,7 @@ L27: // memory.h:9
 	if uint32(r4) != uint32(r7) {
 		goto L70
 	}
-	r4 = vm.Load[uint32](r1 + 25600)
+	r4 = vm.Load[uint32](r1 + 25608)
 	r5 = vm.Load[uint32](r2 + 12)
 	if uint32(r5) != uint32(r4) {
 		goto L70
@@ -867,7 +867,7 @@ L27: // memory.h:9
 	if uint32(r4) == 0x0 {
 		goto L58
 	}
-	r4 = vm.Load[uint32](r1 + 25648)
+	r4 = vm.Load[uint32](r1 + 25656)
 	r5 = vm.Load[uint32](r2 + 20)
 	if uint32(r5) != uint32(r4) {
 		goto L70
@@ -894,13 +894,13 @@ L58: // memory.h:27
 		goto L73
 	}
 L70: // request.h:107
-	r2 = vm.Load[uint64](r1 + 25472)
-	vm.Store[uint64](r1+25624, r2)
+	r2 = vm.Load[uint64](r1 + 25480)
+	vm.Store[uint64](r1+25632, r2)
 L72: // request.h:130
 	return
 L73: // memory.h:36
 	r4 = vm.Load[uint32](r2 + 8)
-	vm.Store[uint32](r1+25668, r4)
+	vm.Store[uint32](r1+25676, r4)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40)
 	r0 = 0x1
@@ -910,7 +910,7 @@ L73: // memory.h:36
 	}
 	r5 = 0x0
 L81: // memory.h:39
-	r7 = vm.Load[uint8](r1 + 25456)
+	r7 = vm.Load[uint8](r1 + 25464)
 	r4 = 0x1
 	if uint32(r7) == 0x1 {
 		goto L85
@@ -926,12 +926,12 @@ L85: // memory.h:39
 	r5 = 0x0
 L90: // memory.h:37
 	r2 = vm.Load[uint64](r2 + 40)
-	vm.Store[uint8](r1+25605, r5)
-	vm.Store[uint8](r1+25606, r4)
-	r3 = vm.Load[uint64](r1 + 25472)
-	vm.Store[uint64](r1+25624, r3)
+	vm.Store[uint8](r1+25613, r5)
+	vm.Store[uint8](r1+25614, r4)
+	r3 = vm.Load[uint64](r1 + 25480)
+	vm.Store[uint64](r1+25632, r3)
 	r2 = r2 + r6
-	vm.Store[uint64](r1+25592, r2)
+	vm.Store[uint64](r1+25600, r2)
 	r2 = r2 & 0x7
 	if r2 != 0x0 {
 		goto L100
@@ -949,8 +949,8 @@ func bpf_check_flush(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r7 = r2
 	r6 = r1
-	r8 = vm.Load[uint32](r6 + 25504)
-	r1 = vm.Load[uint32](r6 + 25564)
+	r8 = vm.Load[uint32](r6 + 25512)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -969,7 +969,7 @@ func bpf_check_flush(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r0 = c.MapLookupElem(r1, r2)
 L19: // maps.h:81
 	r1 = 0x1
-	r9 = vm.Load[uint8](r6 + 25554)
+	r9 = vm.Load[uint8](r6 + 25562)
 	r2 = uint64(uint32(r9))
 	r2 = uint64(uint32(r2) & 0x30)
 	if uint32(r2) > 0x10 {
@@ -987,7 +987,7 @@ L19: // maps.h:81
 	if uint32(r3) != uint32(r8) {
 		goto L62
 	}
-	r4 = vm.Load[uint32](r6 + 25508)
+	r4 = vm.Load[uint32](r6 + 25516)
 	r3 = 0x1
 	r1 = 0x1
 	if r0 != 0x0 {
@@ -1000,23 +1000,23 @@ L37: // request.h:154
 	}
 	r3 = 0x0
 L39: // request.h:153
-	vm.Store[uint64](r6+25632, r4)
-	r2 = vm.Load[uint64](r6 + 25472)
-	vm.Store[uint64](r6+25624, r2)
+	vm.Store[uint64](r6+25640, r4)
+	r2 = vm.Load[uint64](r6 + 25480)
+	vm.Store[uint64](r6+25632, r2)
 	r3 = uint64(uint32(r3) & uint32(r1))
 	vm.Store[uint32](r10-40, r3)
 	if uint32(r3) != 0x1 {
 		goto L48
 	}
 	r2 = vm.Load[uint64](r0 + 24)
-	vm.Store[uint64](r6+25624, r2)
+	vm.Store[uint64](r6+25632, r2)
 	r4 = 0x0
 L48: // request.h:155
 	vm.Store[uint64](r10-32, r4)
 	vm.Store[uint64](r10-24, r2)
 	vm.Store[uint64](r10-16, r0)
-	r7 = vm.Load[uint32](r6 + 25504)
-	r1 = vm.Load[uint32](r6 + 25564)
+	r7 = vm.Load[uint32](r6 + 25512)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -1025,7 +1025,7 @@ L48: // request.h:155
 	if r0 != 0x0 {
 		goto L64
 	}
-	vm.Store[uint32](r6+25664, r7)
+	vm.Store[uint32](r6+25672, r7)
 	r1 = 0x7
 L62: // request.h:169
 	r0 = uint64(uint32(r1))
@@ -1039,7 +1039,7 @@ L64: // memory.h:9
 	r2 = r2 + 0xfffffffffffffffc
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25664, r7)
+	vm.Store[uint32](r6+25672, r7)
 	r1 = 0x7
 	r2 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
@@ -1067,7 +1067,7 @@ L64: // memory.h:9
 	if uint32(r4) != uint32(r7) {
 		goto L62
 	}
-	r4 = vm.Load[uint32](r6 + 25600)
+	r4 = vm.Load[uint32](r6 + 25608)
 	r5 = vm.Load[uint32](r0 + 12)
 	if uint32(r5) != uint32(r4) {
 		goto L62
@@ -1077,7 +1077,7 @@ L64: // memory.h:9
 	if uint32(r4) == 0x0 {
 		goto L94
 	}
-	r4 = vm.Load[uint32](r6 + 25648)
+	r4 = vm.Load[uint32](r6 + 25656)
 	r5 = vm.Load[uint32](r0 + 20)
 	if uint32(r5) != uint32(r4) {
 		goto L62
@@ -1115,7 +1115,7 @@ L94: // memory.h:27
 	}
 	r4 = 0x0
 L115: // memory.h:39
-	r3 = vm.Load[uint8](r6 + 25456)
+	r3 = vm.Load[uint8](r6 + 25464)
 	if uint32(r3) == 0x1 {
 		goto L118
 	}
@@ -1123,31 +1123,367 @@ L115: // memory.h:39
 L118: // memory.h:39
 	r9 = uint64(uint32(r9) & 0x2)
 	r3 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25668, r3)
+	vm.Store[uint32](r6+25676, r3)
 	r1 = uint64(uint32(r1) & uint32(r4))
 	r3 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25606, r1)
+	vm.Store[uint8](r6+25614, r1)
 	r3 = r3 + r5
-	vm.Store[uint64](r6+25592, r3)
+	vm.Store[uint64](r6+25600, r3)
 	r1 = vm.Load[uint32](r10 - 40)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
 		goto L133
 	}
 	r1 = vm.Load[uint64](r2 + 24)
-	vm.Store[uint64](r6+25624, r1)
-	r1 = vm.Load[uint64](r2 + 32)
 	vm.Store[uint64](r6+25632, r1)
+	r1 = vm.Load[uint64](r2 + 32)
+	vm.Store[uint64](r6+25640, r1)
 L133: // request.h:163
 	r1 = 0x4
-	vm.Store[uint8](r6+25706, r1)
+	vm.Store[uint8](r6+25714, r1)
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) << 1)
-	vm.Store[uint8](r6+25705, r1)
+	vm.Store[uint8](r6+25713, r1)
 	r9 = uint64(uint32(r9) >> 1)
-	vm.Store[uint8](r6+25605, r9)
+	vm.Store[uint8](r6+25613, r9)
 	r1 = 0x0
 	goto L62
+}
+
+//go:norace
+//go:nocheckptr
+func bpf_classify_copy(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
+	var r6, r7, r8, r9 uint64
+	_, _, _, _ = r6, r7, r8, r9
+	vm.Store[uint64](r10-104, r3)
+	r9 = uint64(uint32(r2))
+	r8 = r1
+	r1 = 0x0
+	vm.Store[uint64](r10-24, r1)
+	vm.Store[uint64](r10-32, r1)
+	vm.Store[uint64](r10-40, r1)
+	vm.Store[uint64](r10-48, r1)
+	vm.Store[uint64](r10-56, r1)
+	vm.Store[uint64](r10-64, r1)
+	vm.Store[uint64](r10-72, r1)
+	vm.Store[uint64](r10-80, r1)
+	vm.Store[uint64](r10-88, r1)
+	vm.Store[uint64](r10-96, r1)
+	r6 = 0x0
+	vm.Store[uint16](r10-12, r6)
+	vm.Store[uint32](r10-16, r6)
+	r1 = r8
+	r0 = c.XdpGetBuffLen()
+	r7 = r0
+	if r7 < 0x56 {
+		goto L22
+	}
+	r7 = 0x56
+L22: // xroce.c:98
+	if r7 == 0x0 {
+		goto L244
+	}
+	r3 = r10
+	r3 = r3 + 0xffffffffffffffa0
+	r1 = r8
+	r2 = 0x0
+	r4 = uint64(uint32(r7))
+	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
+	if r0 != 0x0 {
+		goto L244
+	}
+	if uint32(r9) != 0x0 {
+		goto L198
+	}
+	if int64(r7) < 34 {
+		goto L198
+	}
+	r1 = vm.Load[uint16](r10 - 84)
+	if uint32(r1) != 0x888 {
+		goto L198
+	}
+	r1 = vm.Load[uint32](r10 - 96)
+	if uint32(r1) != 0xc28001 {
+		goto L198
+	}
+	r1 = vm.Load[uint16](r10 - 92)
+	if uint32(r1) != 0x100 {
+		goto L198
+	}
+	r8 = vm.Load[uint16](r10 - 82)
+	r9 = 0x0
+	vm.Store[uint32](r10-4, r9)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[4].Handle() // xr_device
+	r0 = c.MapLookupElem(r1, r2)
+	vm.Store[uint32](r10-4, r9)
+	r9 = r0
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[5].Handle() // xr_pauses
+	r0 = c.MapLookupElem(r1, r2)
+	if r9 == 0x0 {
+		goto L198
+	}
+	if r0 == 0x0 {
+		goto L198
+	}
+	if uint32(r8) == 0x100 {
+		goto L58
+	}
+	r1 = vm.Load[uint16](r10 - 82)
+	if uint32(r1) != 0x101 {
+		goto L198
+	}
+L58: // pause.h:31
+	vm.Store[uint64](r10-112, r0)
+	r1 = 0x0
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L70
+	}
+	r1 = vm.Load[uint64](r0 + 112)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+112, r1)
+L70: // packet.h:249
+	r0 = vm.Load[uint64](r9 + 8)
+	if r0 != 0x0 {
+		goto L73
+	}
+	r0 = c.KtimeGetNs()
+L73: // packet.h:249
+	r1 = vm.Load[uint16](r10 - 80)
+	if uint32(r8) != 0x100 {
+		goto L115
+	}
+	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
+	r3 = vm.Load[uint32](r9 + 16)
+	r2 = r1
+	r2 = r2 * 0x7d000
+	r4 = r2
+	r4 = vm.Div(r4, r3)
+	r4 = r4 + r0
+	r5 = vm.Load[uint64](r10 - 112)
+	vm.Store[uint64](r5, r4)
+	r3 = vm.Load[uint32](r9 + 16)
+	r4 = r2
+	r4 = vm.Div(r4, r3)
+	r4 = r4 + r0
+	vm.Store[uint64](r5+8, r4)
+	r3 = vm.Load[uint32](r9 + 16)
+	r4 = r2
+	r4 = vm.Div(r4, r3)
+	r4 = r4 + r0
+	vm.Store[uint64](r5+16, r4)
+	r3 = vm.Load[uint32](r9 + 16)
+	r4 = r2
+	r4 = vm.Div(r4, r3)
+	r4 = r4 + r0
+	vm.Store[uint64](r5+24, r4)
+	r3 = vm.Load[uint32](r9 + 16)
+	r4 = r2
+	r4 = vm.Div(r4, r3)
+	r4 = r4 + r0
+	vm.Store[uint64](r5+32, r4)
+	r3 = vm.Load[uint32](r9 + 16)
+	r4 = r2
+	r4 = vm.Div(r4, r3)
+	r4 = r4 + r0
+	vm.Store[uint64](r5+40, r4)
+	r3 = vm.Load[uint32](r9 + 16)
+	r2 = vm.Div(r2, r3)
+	r3 = r5
+	r2 = r2 + r0
+	vm.Store[uint64](r3+48, r2)
+	goto L192
+L115: // pause.h:39
+	r1 = uint64(uint32(r1) & 0x100)
+	r3 = vm.Load[uint64](r10 - 112)
+	if uint32(r1) == 0x0 {
+		goto L125
+	}
+	r1 = vm.Load[uint32](r9 + 16)
+	r2 = vm.Load[uint16](r10 - 78)
+	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
+	r2 = r2 * 0x7d000
+	r2 = vm.Div(r2, r1)
+	r2 = r2 + r0
+	vm.Store[uint64](r3, r2)
+L125: // pause.h:39
+	r1 = vm.Load[uint8](r10 - 79)
+	r1 = uint64(uint32(r1) & 0x2)
+	if uint32(r1) == 0x0 {
+		goto L135
+	}
+	r1 = vm.Load[uint32](r9 + 16)
+	r2 = vm.Load[uint16](r10 - 76)
+	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
+	r2 = r2 * 0x7d000
+	r2 = vm.Div(r2, r1)
+	r2 = r2 + r0
+	vm.Store[uint64](r3+8, r2)
+L135: // pause.h:39
+	r1 = vm.Load[uint8](r10 - 79)
+	r1 = uint64(uint32(r1) & 0x4)
+	if uint32(r1) == 0x0 {
+		goto L145
+	}
+	r1 = vm.Load[uint32](r9 + 16)
+	r2 = vm.Load[uint16](r10 - 74)
+	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
+	r2 = r2 * 0x7d000
+	r2 = vm.Div(r2, r1)
+	r2 = r2 + r0
+	vm.Store[uint64](r3+16, r2)
+L145: // pause.h:39
+	r1 = vm.Load[uint8](r10 - 79)
+	r1 = uint64(uint32(r1) & 0x8)
+	if uint32(r1) == 0x0 {
+		goto L155
+	}
+	r1 = vm.Load[uint32](r9 + 16)
+	r2 = vm.Load[uint16](r10 - 72)
+	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
+	r2 = r2 * 0x7d000
+	r2 = vm.Div(r2, r1)
+	r2 = r2 + r0
+	vm.Store[uint64](r3+24, r2)
+L155: // pause.h:39
+	r1 = vm.Load[uint8](r10 - 79)
+	r1 = uint64(uint32(r1) & 0x10)
+	if uint32(r1) == 0x0 {
+		goto L165
+	}
+	r1 = vm.Load[uint32](r9 + 16)
+	r2 = vm.Load[uint16](r10 - 70)
+	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
+	r2 = r2 * 0x7d000
+	r2 = vm.Div(r2, r1)
+	r2 = r2 + r0
+	vm.Store[uint64](r3+32, r2)
+L165: // pause.h:39
+	r1 = vm.Load[uint8](r10 - 79)
+	r1 = uint64(uint32(r1) & 0x20)
+	if uint32(r1) == 0x0 {
+		goto L175
+	}
+	r1 = vm.Load[uint32](r9 + 16)
+	r2 = vm.Load[uint16](r10 - 68)
+	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
+	r2 = r2 * 0x7d000
+	r2 = vm.Div(r2, r1)
+	r2 = r2 + r0
+	vm.Store[uint64](r3+40, r2)
+L175: // pause.h:39
+	r2 = vm.Load[uint8](r10 - 79)
+	r1 = uint64(uint32(r2))
+	r1 = uint64(uint32(r1) & 0x40)
+	if uint32(r1) == 0x0 {
+		goto L187
+	}
+	r1 = vm.Load[uint32](r9 + 16)
+	r2 = vm.Load[uint16](r10 - 66)
+	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
+	r2 = r2 * 0x7d000
+	r2 = vm.Div(r2, r1)
+	r2 = r2 + r0
+	vm.Store[uint64](r3+48, r2)
+	r2 = vm.Load[uint8](r10 - 79)
+L187: // packet.h:261
+	r1 = vm.Load[uint16](r10 - 64)
+	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
+	r2 = uint64(uint32(r2) << 24)
+	r2 = uint64(uint32(int32(r2) >> 24))
+	if int32(r2) > -1 {
+		goto L198
+	}
+L192: // pause.h:40
+	r2 = vm.Load[uint32](r9 + 16)
+	r1 = uint64(uint32(r1))
+	r1 = r1 * 0x7d000
+	r1 = vm.Div(r1, r2)
+	r1 = r1 + r0
+	vm.Store[uint64](r3+56, r1)
+L198: // pause.h:40
+	r1 = r10
+	r1 = r1 + 0xffffffffffffffa0
+	if int64(r7) < 38 {
+		goto L244
+	}
+	r2 = r10
+	r2 = r2 + 0xffffffffffffffae
+	r3 = 0xe
+	r4 = vm.Load[uint16](r10 - 84)
+	if uint32(r4) != 0x81 {
+		goto L214
+	}
+	r2 = r10
+	r2 = r2 + 0xffffffffffffffb2
+	r3 = vm.Load[uint16](r10 - 82)
+	r3 = uint64(uint32(r3) & 0xff0f)
+	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
+	r4 = vm.Load[uint64](r10 - 104)
+	vm.Store[uint32](r4, r3)
+	r3 = 0x12
+L214: // packet.h:261
+	r4 = vm.Load[uint16](r2 - 2)
+	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
+	if uint32(r4) == 0x86dd {
+		goto L230
+	}
+	if uint32(r4) != 0x800 {
+		goto L244
+	}
+	r4 = vm.Load[uint8](r2)
+	r5 = uint64(uint32(r4))
+	r5 = uint64(uint32(r5) & 0xf0)
+	if uint32(r5) != 0x40 {
+		goto L244
+	}
+	r5 = vm.Load[uint8](r2 + 9)
+	if uint32(r5) != 0x11 {
+		goto L244
+	}
+	r5 = vm.Load[uint16](r2 + 6)
+	r5 = uint64(uint32(r5) & 0xff1f)
+	if uint32(r5) != 0x0 {
+		goto L244
+	}
+	r4 = uint64(uint32(r4) << 2)
+	r4 = r4 & 0xfc
+	goto L236
+L230: // parse.h:46
+	r4 = vm.Load[uint8](r2)
+	r4 = uint64(uint32(r4) & 0xf0)
+	if uint32(r4) != 0x60 {
+		goto L244
+	}
+	r4 = 0x28
+	r5 = vm.Load[uint8](r2 + 6)
+	if uint32(r5) != 0x11 {
+		goto L244
+	}
+L236: // xroce.c:102
+	r1 = r1 + r7
+	r2 = r2 + r4
+	r4 = r2
+	r4 = r4 + 0x8
+	if r4 > r1 {
+		goto L244
+	}
+	r1 = vm.Load[uint16](r2 + 2)
+	if uint32(r1) != 0xb712 {
+		goto L244
+	}
+	r6 = uint64(uint32(r3))
+L244: // xroce.c:103
+	r0 = uint64(uint32(r6))
+	return
 }
 
 //go:norace
@@ -1159,7 +1495,7 @@ func bpf_clear_padding(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r6 = uint64(uint32(r3))
 	r7 = r2
 	r8 = r1
-	r7 = r7 + 0x5c80
+	r7 = r7 + 0x5c88
 	goto L17
 L5: // reply.h:173
 	r0 = 0x0
@@ -1204,18 +1540,18 @@ func bpf_deliver(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r8 = uint64(uint32(r3))
 	r6 = r2
 	vm.Store[uint64](r10-16, r1)
-	r9 = uint64(uint32(r8))
-	r9 = uint64(uint32(r9) >> 14)
-	vm.Store[uint32](r10-8, r9)
+	r7 = uint64(uint32(r8))
+	r7 = uint64(uint32(r7) >> 14)
+	vm.Store[uint32](r10-8, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[4].Handle() // xr_owners
+	r1 = c.Maps[6].Handle() // xr_owners
 	r0 = c.MapLookupElem(r1, r2)
-	r7 = r0
-	vm.Store[uint32](r10-8, r9)
+	r9 = r0
+	vm.Store[uint32](r10-8, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[5].Handle() // xr_qps
+	r1 = c.Maps[7].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
 	r5 = 0x0
 	if r0 == 0x0 {
@@ -1229,14 +1565,14 @@ func bpf_deliver(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r5 = r0
-L28: // deliver.h:214
-	if r7 == 0x0 {
+L28: // deliver.h:217
+	if r9 == 0x0 {
 		goto L32
 	}
-	if r7 == c.Context {
+	if r9 == c.Context {
 		r1 = c.Data
 	} else {
-		r1 = vm.Load[uint32](r7)
+		r1 = vm.Load[uint32](r9)
 	}
 	if uint32(r1) == 0x0 {
 		goto L32
@@ -1244,7 +1580,7 @@ L28: // deliver.h:214
 	if r5 != 0x0 {
 		goto L46
 	}
-L32: // deliver.h:214
+L32: // deliver.h:217
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1256,26 +1592,26 @@ L32: // deliver.h:214
 	if r1 == 0x0 {
 		goto L45
 	}
-L42: // deliver.h:215
+L42: // deliver.h:218
 	r2 = vm.Load[uint64](r1 + 200)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+200, r2)
-L45: // deliver.h:221
+L45: // deliver.h:224
 	return
-L46: // deliver.h:217
-	vm.Store[uint32](r6+25564, r9)
-	vm.Store[uint32](r6+25560, r8)
+L46: // deliver.h:220
+	vm.Store[uint32](r6+25572, r7)
+	vm.Store[uint32](r6+25568, r8)
 	r8 = r6
-	r8 = r8 + 0x63d8
-	r1 = vm.Load[uint8](r6 + 25456)
+	r8 = r8 + 0x63e0
+	r1 = vm.Load[uint8](r6 + 25464)
 	vm.Store[uint64](r10-24, r5)
 	if uint32(r1) > 0x8 {
 		goto L79
 	}
-	vm.Store[uint32](r10-8, r9)
+	vm.Store[uint32](r10-8, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[6].Handle() // xr_contexts
+	r1 = c.Maps[8].Handle() // xr_contexts
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L68
@@ -1333,7 +1669,7 @@ L82: // deliver.h:77
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r0
 	if uint32(r6) == 0x0 {
-		goto L235
+		goto L236
 	}
 	r0 = 0x1
 	if r1 == 0x0 {
@@ -1344,131 +1680,85 @@ L82: // deliver.h:77
 	vm.Store[uint64](r1+208, r2)
 	goto L45
 L105: // deliver.h:61
-	r0 = vm.Load[uint8](r6 + 25456)
+	r0 = vm.Load[uint8](r6 + 25464)
 	if int32(r0) > 10 {
-		goto L169
+		goto L139
 	}
 	if uint32(r0) == 0x8 {
-		goto L171
+		goto L141
 	}
 	if uint32(r0) == 0xa {
-		goto L174
+		goto L144
 	}
 L109: // deliver.h:70
 	r3 = vm.Load[uint8](r1 + 46)
-	r4 = vm.Load[uint8](r6 + 25550)
+	r4 = vm.Load[uint8](r6 + 25558)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) == uint32(r3) {
-		goto L174
+		goto L144
 	}
-	goto L241
+	goto L242
 L114: // deliver.h:82
 	r7 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint32](r7 + 48)
-	vm.Store[uint32](r6+25584, r1)
+	vm.Store[uint32](r6+25592, r1)
 	r0 = c.GetSmpProcessorId()
-	r4 = r7
 	r0 = uint64(uint32(r0) & 0x3ff)
 	r0 = r0 << 6
 	r9 = r9 + r0
 	r1 = vm.Load[uint64](r9 + 64)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r9+64, r1)
-	r1 = 0x1
-	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r4+208, r0, r1)
-	if uint32(r0) == 0x0 {
-		goto L130
+	r2 = r1
+	r2 = r2 & 0x1
+	if r2 == 0x0 {
+		goto L169
 	}
-	r1 = 0x0
-L130: // deliver.h:168
-	r9 = r9 + 0x40
-	r1 = uint64(uint32(r1) & 0x1)
-	r7 = vm.Load[uint64](r10 - 16)
-	if uint32(r1) != 0x0 {
-		goto L148
-	}
-	r1 = vm.Load[uint8](r6 + 25432)
-	if uint32(r1) != 0x0 {
-		goto L221
-	}
-	r1 = r4
-	r1 = r1 + 0xd0
-	vm.Store[uint64](r10-8, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff8
-	r1 = 0x4000
-	r2 = 0 // spin_once
-	r4 = 0x0
-	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	r4 = vm.Load[uint64](r10 - 24)
-	if int64(r0) > 16383 {
-		goto L221
-	}
-L148: // deliver.h:77
-	if r4 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r4)
-	}
-	r3 = r2
-	r1 = r4
-	r3 = 0
-	vm.Acquire()
-	r1 = r1 + r3
-	r2 = uint64(uint32(r2) & 0x1)
-	if uint32(r2) != 0x0 {
-		goto L255
-	}
-	r7 = vm.Load[uint8](r1 + 576)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	if uint32(r7) == 0x0 {
-		goto L292
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L45
 	}
-	if r0 == 0x0 {
-		goto L333
-	}
-	r1 = vm.Load[uint64](r0 + 208)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+208, r1)
-	goto L333
-L169: // deliver.h:61
+	r2 = vm.Load[uint64](r1 + 256)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+256, r2)
+	goto L45
+L139: // deliver.h:61
 	if uint32(r0) == 0xb {
-		goto L238
+		goto L239
 	}
 	if uint32(r0) != 0xc {
 		goto L109
 	}
-L171: // deliver.h:68
+L141: // deliver.h:68
 	r3 = vm.Load[uint32](r1 + 56)
 	r3 = uint64(uint32(r3) & 0x2)
 	if uint32(r3) == 0x0 {
-		goto L241
+		goto L242
 	}
-L174: // deliver.h:84
+L144: // deliver.h:84
 	r4 = vm.Load[uint16](r1 + 44)
-	r3 = vm.Load[uint16](r6 + 25548)
+	r3 = vm.Load[uint16](r6 + 25556)
 	r5 = uint64(uint32(r3))
 	r5 = uint64(uint32(r5) | uint32(r4))
 	if uint32(r5) < 0x8000 {
-		goto L185
+		goto L155
 	}
 	r5 = uint64(uint32(r4))
 	r5 = uint64(uint32(r5) & 0x7fff)
 	if uint32(r5) == 0x0 {
-		goto L185
+		goto L155
 	}
 	r3 = uint64(uint32(r3) ^ uint32(r4))
 	r3 = uint64(uint32(r3) & 0x7fff)
 	if uint32(r3) == 0x0 {
-		goto L199
+		goto L214
 	}
-L185: // deliver.h:15
+L155: // deliver.h:15
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1484,25 +1774,90 @@ L185: // deliver.h:15
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+224, r2)
 	goto L45
-L199: // deliver.h:86
+L169: // deliver.h:85
+	r9 = r9 + 0x40
+	r1 = r1 | 0x1
+	vm.Store[uint64](r9, r1)
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r7+208, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L177
+	}
+	r1 = 0x0
+L177: // packet.h:241
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L193
+	}
+	r1 = vm.Load[uint8](r6 + 25440)
+	if uint32(r1) != 0x0 {
+		goto L256
+	}
+	r1 = r7
+	r1 = r1 + 0xd0
+	vm.Store[uint64](r10-8, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff8
+	r1 = 0x4000
+	r2 = 0 // spin_once
+	r4 = 0x0
+	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
+	r7 = vm.Load[uint64](r10 - 24)
+	if int64(r0) > 16383 {
+		goto L256
+	}
+L193: // deliver.h:77
+	if r7 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r7)
+	}
+	r3 = r2
+	r1 = r7
+	r3 = 0
+	vm.Acquire()
+	r1 = r1 + r3
+	r2 = uint64(uint32(r2) & 0x1)
+	if uint32(r2) != 0x0 {
+		goto L270
+	}
+	r7 = vm.Load[uint8](r1 + 576)
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if uint32(r7) == 0x0 {
+		goto L309
+	}
+	if r0 == 0x0 {
+		goto L350
+	}
+	r1 = vm.Load[uint64](r0 + 208)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+208, r1)
+	goto L350
+L214: // deliver.h:86
 	if r1 == c.Context {
 		r3 = c.DataEnd
 	} else {
 		r3 = vm.Load[uint32](r1 + 4)
 	}
-	vm.Store[uint32](r6+25568, r3)
+	vm.Store[uint32](r6+25576, r3)
 	r3 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r6+25572, r3)
-	r3 = 0x0
-	vm.Store[uint32](r6+25588, r3)
 	vm.Store[uint32](r6+25580, r3)
+	r3 = 0x0
+	vm.Store[uint32](r6+25596, r3)
+	vm.Store[uint32](r6+25588, r3)
 	r3 = vm.Load[uint8](r1 + 46)
 	if uint32(r3) == 0x3 {
-		goto L718
+		goto L737
 	}
-	r2 = vm.Load[uint8](r6 + 25430)
+	r2 = vm.Load[uint8](r6 + 25438)
 	if uint32(r2) == 0x0 {
-		goto L588
+		goto L607
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -1515,36 +1870,20 @@ L199: // deliver.h:86
 	if r1 == 0x0 {
 		goto L45
 	}
-	goto L251
-L221: // deliver.h:93
-	r1 = 0x1
-	vm.Store[uint8](r6+25432, r1)
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L381
-	}
-	r1 = vm.Load[uint64](r0 + 256)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+256, r1)
-	goto L381
-L235: // deliver.h:180
+	goto L252
+L236: // deliver.h:93
 	r0 = 0x1
 	if r1 == 0x0 {
 		goto L45
 	}
 	goto L42
-L238: // deliver.h:65
+L239: // deliver.h:65
 	r3 = vm.Load[uint32](r1 + 56)
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) != 0x0 {
-		goto L174
+		goto L144
 	}
-L241: // deliver.h:82
+L242: // deliver.h:82
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1556,62 +1895,14 @@ L241: // deliver.h:82
 	if r1 == 0x0 {
 		goto L45
 	}
-L251: // deliver.h:83
+L252: // deliver.h:83
 	r2 = vm.Load[uint64](r1 + 216)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+216, r2)
 	goto L45
-L255: // deliver.h:61
-	r2 = vm.Load[uint8](r6 + 25456)
-	if int32(r2) > 10 {
-		goto L264
-	}
-	if uint32(r2) == 0x8 {
-		goto L266
-	}
-	if uint32(r2) == 0xa {
-		goto L269
-	}
-L259: // deliver.h:70
-	r2 = vm.Load[uint8](r1 + 46)
-	r3 = vm.Load[uint8](r6 + 25550)
-	r3 = uint64(uint32(r3) >> 5)
-	if uint32(r3) == uint32(r2) {
-		goto L269
-	}
-	goto L322
-L264: // deliver.h:61
-	if uint32(r2) == 0xb {
-		goto L319
-	}
-	if uint32(r2) != 0xc {
-		goto L259
-	}
-L266: // deliver.h:68
-	r2 = vm.Load[uint32](r1 + 56)
-	r2 = uint64(uint32(r2) & 0x2)
-	if uint32(r2) == 0x0 {
-		goto L322
-	}
-L269: // deliver.h:84
-	r3 = vm.Load[uint16](r1 + 44)
-	r2 = vm.Load[uint16](r6 + 25548)
-	r4 = uint64(uint32(r2))
-	r4 = uint64(uint32(r4) | uint32(r3))
-	if uint32(r4) < 0x8000 {
-		goto L280
-	}
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0x7fff)
-	if uint32(r4) == 0x0 {
-		goto L280
-	}
-	r2 = uint64(uint32(r2) ^ uint32(r3))
-	r2 = uint64(uint32(r2) & 0x7fff)
-	if uint32(r2) == 0x0 {
-		goto L297
-	}
-L280: // deliver.h:15
+L256: // deliver.h:83
+	r1 = 0x1
+	vm.Store[uint8](r6+25440, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1619,41 +1910,107 @@ L280: // deliver.h:15
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L333
+		goto L398
+	}
+	r1 = vm.Load[uint64](r0 + 256)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+256, r1)
+	goto L398
+L270: // deliver.h:61
+	r2 = vm.Load[uint8](r6 + 25464)
+	if int32(r2) > 10 {
+		goto L280
+	}
+	r7 = vm.Load[uint64](r10 - 16)
+	if uint32(r2) == 0x8 {
+		goto L283
+	}
+	if uint32(r2) == 0xa {
+		goto L286
+	}
+L275: // deliver.h:70
+	r2 = vm.Load[uint8](r1 + 46)
+	r3 = vm.Load[uint8](r6 + 25558)
+	r3 = uint64(uint32(r3) >> 5)
+	if uint32(r3) == uint32(r2) {
+		goto L286
+	}
+	goto L339
+L280: // deliver.h:82
+	r7 = vm.Load[uint64](r10 - 16)
+	if uint32(r2) == 0xb {
+		goto L336
+	}
+	if uint32(r2) != 0xc {
+		goto L275
+	}
+L283: // deliver.h:68
+	r2 = vm.Load[uint32](r1 + 56)
+	r2 = uint64(uint32(r2) & 0x2)
+	if uint32(r2) == 0x0 {
+		goto L339
+	}
+L286: // deliver.h:84
+	r3 = vm.Load[uint16](r1 + 44)
+	r2 = vm.Load[uint16](r6 + 25556)
+	r4 = uint64(uint32(r2))
+	r4 = uint64(uint32(r4) | uint32(r3))
+	if uint32(r4) < 0x8000 {
+		goto L297
+	}
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x7fff)
+	if uint32(r4) == 0x0 {
+		goto L297
+	}
+	r2 = uint64(uint32(r2) ^ uint32(r3))
+	r2 = uint64(uint32(r2) & 0x7fff)
+	if uint32(r2) == 0x0 {
+		goto L314
+	}
+L297: // deliver.h:15
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L350
 	}
 	r1 = vm.Load[uint64](r0 + 224)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+224, r1)
-	goto L333
-L292: // deliver.h:81
+	goto L350
+L309: // deliver.h:81
 	if r0 == 0x0 {
-		goto L333
+		goto L350
 	}
 	r1 = vm.Load[uint64](r0 + 200)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+200, r1)
-	goto L333
-L297: // deliver.h:86
+	goto L350
+L314: // deliver.h:86
 	if r1 == c.Context {
 		r2 = c.DataEnd
 	} else {
 		r2 = vm.Load[uint32](r1 + 4)
 	}
-	vm.Store[uint32](r6+25568, r2)
+	vm.Store[uint32](r6+25576, r2)
 	r2 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r6+25572, r2)
-	r2 = 0x0
-	vm.Store[uint32](r6+25588, r2)
 	vm.Store[uint32](r6+25580, r2)
+	r2 = 0x0
+	vm.Store[uint32](r6+25596, r2)
+	vm.Store[uint32](r6+25588, r2)
 	r2 = vm.Load[uint8](r1 + 46)
 	if uint32(r2) == 0x3 {
-		goto L520
+		goto L536
 	}
 	r2 = 0x1
-	vm.Store[uint32](r6+25580, r2)
-	r2 = vm.Load[uint8](r6 + 25430)
+	vm.Store[uint32](r6+25588, r2)
+	r2 = vm.Load[uint8](r6 + 25438)
 	if uint32(r2) == 0x0 {
-		goto L386
+		goto L403
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -1662,16 +2019,16 @@ L297: // deliver.h:86
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L333
+		goto L350
 	}
-	goto L330
-L319: // deliver.h:65
+	goto L347
+L336: // deliver.h:65
 	r2 = vm.Load[uint32](r1 + 56)
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) != 0x0 {
-		goto L269
+		goto L286
 	}
-L322: // deliver.h:82
+L339: // deliver.h:82
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1679,27 +2036,27 @@ L322: // deliver.h:82
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L333
+		goto L350
 	}
-L330: // deliver.h:83
+L347: // deliver.h:83
 	r1 = vm.Load[uint64](r0 + 216)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
-L333: // inbox.h:154
-	r1 = vm.Load[uint32](r6 + 25452)
+L350: // inbox.h:154
+	r1 = vm.Load[uint32](r6 + 25460)
 	if uint32(r1) == 0x0 {
-		goto L376
+		goto L393
 	}
 	r7 = 0x0
-	vm.Store[uint32](r6+25452, r7)
-	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint32](r6+25460, r7)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[7].Handle() // xr_inboxes
+	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L376
+		goto L393
 	}
 	vm.Store[uint32](r10-8, r7)
 	r2 = r10
@@ -1707,75 +2064,74 @@ L333: // inbox.h:154
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L376
+		goto L393
 	}
 	r1 = vm.Load[uint64](r0)
 	r1 = vm.Swap[uint64](r0+64, r1)
 	r1 = 0x0
 	vm.Store[uint32](r0+16, r1)
-	r1 = vm.Load[uint32](r6 + 25448)
+	r1 = vm.Load[uint32](r6 + 25456)
 	if uint32(r1) == 0x0 {
-		goto L376
+		goto L393
 	}
 	r2 = vm.Load[uint32](r0 + 136)
 	r2 = uint64(uint32(r2) & uint32(r1))
 	if uint32(r2) == 0x0 {
-		goto L376
+		goto L393
 	}
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r0+136, r1)
 	if uint32(r1) == 0x0 {
-		goto L376
+		goto L393
 	}
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[8].Handle() // xr_doorbells
+	r1 = c.Maps[10].Handle() // xr_doorbells
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L376
+		goto L393
 	}
 	r1 = r0
 	r2 = r8
 	r3 = 0x4
 	r4 = 0x2
 	r0 = c.RingbufOutput(r1, r2, r3)
-L376: // inbox.h:164
+L393: // inbox.h:164
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Swap[uint32](r2+208, r1)
 	r1 = vm.Load[uint64](r2 + 616)
-	vm.Store[uint64](r6+25304, r1)
-L381: // deliver.h:182
+	vm.Store[uint64](r6+25312, r1)
+L398: // deliver.h:185
 	r1 = vm.Load[uint64](r9)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r9, r1)
-L384: // deliver.h:182
+L401: // deliver.h:185
 	r0 = 0x0
 	goto L45
-L386: // deliver.h:35
+L403: // deliver.h:35
 	r5 = vm.Load[uint32](r1 + 36)
-	r4 = vm.Load[uint8](r6 + 25551)
+	r4 = vm.Load[uint8](r6 + 25559)
 	r2 = r5
 	r2 = 0
 	vm.Acquire()
 	r1 = r1 + r2
 	r2 = r1
-	r3 = vm.Load[uint8](r6 + 25427)
-	vm.Store[uint32](r10-40, r3)
+	r3 = vm.Load[uint8](r6 + 25435)
 	if uint32(r3) == 0x0 {
-		goto L413
+		goto L429
 	}
-	r0 = vm.Load[uint32](r6 + 25392)
-	r7 = vm.Load[uint32](r6 + 25564)
+	r0 = vm.Load[uint32](r6 + 25400)
+	r7 = vm.Load[uint32](r6 + 25572)
 	if uint32(r0) == uint32(r7) {
-		goto L413
+		goto L429
 	}
 	r7 = vm.Load[uint32](r2 + 16)
 	r7 = uint64(uint32(r7) >> 14)
 	if uint32(r0) == uint32(r7) {
-		goto L413
+		goto L429
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -1784,307 +2140,310 @@ L386: // deliver.h:35
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L333
+		goto L350
 	}
-L409: // deliver.h:41
+L425: // deliver.h:41
 	r1 = vm.Load[uint64](r0 + 240)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+240, r1)
-	goto L333
-L413: // deliver.h:41
+	goto L350
+L429: // deliver.h:41
 	vm.Store[uint64](r10-48, r2)
+	vm.Store[uint64](r10-40, r9)
 	vm.Store[uint64](r10-32, r8)
-	r7 = uint64(uint32(r5))
-	r7 = uint64(uint32(r7) & 0x1)
+	r9 = uint64(uint32(r5))
+	r9 = uint64(uint32(r9) & 0x1)
 	r0 = 0x40
-	if uint32(r7) == 0x0 {
-		goto L420
+	if uint32(r9) == 0x0 {
+		goto L437
 	}
 	r0 = 0x88
-L420: // reply.h:21
+L437: // reply.h:21
 	r4 = uint64(uint32(r4) & 0x40)
-	r8 = r1
-	r8 = r8 + r0
-	vm.Store[uint32](r6+25576, r7)
-	r3 = vm.Load[uint8](r6)
-	r2 = vm.Load[uint8](r8)
-	r0 = uint64(uint32(r3))
-	r0 = uint64(uint32(r0) ^ uint32(r2))
+	r7 = r1
+	r7 = r7 + r0
+	vm.Store[uint32](r6+25584, r9)
+	r2 = vm.Load[uint8](r6 + 8)
+	r8 = vm.Load[uint8](r7)
+	r0 = uint64(uint32(r2))
+	r0 = uint64(uint32(r0) ^ uint32(r8))
 	r0 = uint64(uint32(r0) & 0xff)
 	if uint32(r0) > 0xf {
-		goto L441
+		goto L457
 	}
-	r2 = vm.Load[uint8](r8 + 67)
-	r0 = vm.Load[uint32](r10 - 40)
-	if uint32(r2) != uint32(r0) {
-		goto L441
+	r0 = vm.Load[uint8](r7 + 67)
+	if uint32(r0) != uint32(r3) {
+		goto L457
 	}
-	r2 = vm.Load[uint8](r6 + 25429)
-	if uint32(r2) != 0x0 {
-		goto L498
+	r0 = vm.Load[uint8](r6 + 25437)
+	if uint32(r0) != 0x0 {
+		goto L513
 	}
-	r2 = vm.Load[uint32](r8 + 16)
-	r0 = vm.Load[uint32](r6 + 12)
-	if uint32(r0) != uint32(r2) {
-		goto L441
+	r0 = vm.Load[uint32](r7 + 16)
+	r8 = vm.Load[uint32](r6 + 20)
+	if uint32(r8) != uint32(r0) {
+		goto L457
 	}
-	r2 = vm.Load[uint32](r8 + 12)
-	r0 = vm.Load[uint32](r6 + 16)
-	if uint32(r0) == uint32(r2) {
-		goto L510
+	r0 = vm.Load[uint32](r7 + 12)
+	r7 = vm.Load[uint32](r6 + 24)
+	if uint32(r7) == uint32(r0) {
+		goto L525
 	}
-L441: // deliver.h:45
-	r2 = uint64(uint32(r5))
-	r2 = uint64(uint32(r2) & 0x4)
-	if uint32(r2) == 0x0 {
-		goto L469
+L457: // deliver.h:45
+	r0 = uint64(uint32(r5))
+	r0 = uint64(uint32(r0) & 0x4)
+	if uint32(r0) == 0x0 {
+		goto L485
 	}
 	r4 = 0x88
 	r8 = vm.Load[uint64](r10 - 32)
-	if uint32(r7) == 0x0 {
-		goto L448
+	if uint32(r9) == 0x0 {
+		goto L464
 	}
 	r4 = 0x40
-L448: // deliver.h:46
+L464: // deliver.h:46
 	r1 = r1 + r4
-	r2 = vm.Load[uint8](r1)
-	r2 = uint64(uint32(r2) ^ uint32(r3))
-	r2 = uint64(uint32(r2) & 0xff)
-	if uint32(r2) > 0xf {
-		goto L556
+	r4 = vm.Load[uint8](r1)
+	r4 = uint64(uint32(r4) ^ uint32(r2))
+	r4 = uint64(uint32(r4) & 0xff)
+	if uint32(r4) > 0xf {
+		goto L573
 	}
 	r2 = vm.Load[uint8](r1 + 67)
-	r3 = vm.Load[uint32](r10 - 40)
 	if uint32(r2) != uint32(r3) {
-		goto L556
+		goto L573
 	}
-	r2 = vm.Load[uint8](r6 + 25429)
+	r2 = vm.Load[uint8](r6 + 25437)
 	if uint32(r2) != 0x0 {
-		goto L544
+		goto L560
 	}
 	r2 = vm.Load[uint32](r1 + 16)
-	r3 = vm.Load[uint32](r6 + 12)
+	r3 = vm.Load[uint32](r6 + 20)
+	r8 = vm.Load[uint64](r10 - 32)
 	if uint32(r3) != uint32(r2) {
-		goto L556
+		goto L573
 	}
 	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint32](r6 + 16)
+	r2 = vm.Load[uint32](r6 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L465
+		goto L481
 	}
-	goto L556
-L465: // deliver.h:46
+	goto L573
+L481: // deliver.h:46
 	r1 = 0x1
-	vm.Store[uint32](r6+25588, r1)
+	vm.Store[uint32](r6+25596, r1)
 	r4 = 0x0
-	goto L513
-L469: // deliver.h:50
-	r2 = uint64(uint32(r7))
-	r2 = uint64(uint32(r2) ^ 0x1)
-	vm.Store[uint32](r6+25576, r2)
+	goto L528
+L485: // deliver.h:50
+	r0 = uint64(uint32(r9))
+	r0 = uint64(uint32(r0) ^ 0x1)
+	vm.Store[uint32](r6+25584, r0)
 	r5 = uint64(uint32(r5) & 0x2)
 	r8 = vm.Load[uint64](r10 - 32)
 	if uint32(r5) == 0x0 {
-		goto L579
+		goto L597
 	}
 	if uint32(r4) == 0x0 {
-		goto L579
+		goto L597
 	}
 	r4 = 0x88
-	if uint32(r7) == 0x0 {
-		goto L479
+	if uint32(r9) == 0x0 {
+		goto L495
 	}
 	r4 = 0x40
-L479: // reply.h:21
+L495: // reply.h:21
 	r1 = r1 + r4
-	r2 = vm.Load[uint8](r1)
-	r2 = uint64(uint32(r2) ^ uint32(r3))
-	r2 = uint64(uint32(r2) & 0xff)
-	if uint32(r2) > 0xf {
-		goto L579
+	r4 = vm.Load[uint8](r1)
+	r4 = uint64(uint32(r4) ^ uint32(r2))
+	r4 = uint64(uint32(r4) & 0xff)
+	if uint32(r4) > 0xf {
+		goto L597
 	}
 	r2 = vm.Load[uint8](r1 + 67)
-	r3 = vm.Load[uint32](r10 - 40)
 	if uint32(r2) != uint32(r3) {
-		goto L579
+		goto L597
 	}
-	r2 = vm.Load[uint8](r6 + 25429)
+	r2 = vm.Load[uint8](r6 + 25437)
 	if uint32(r2) != 0x0 {
-		goto L565
+		goto L583
 	}
 	r2 = vm.Load[uint32](r1 + 16)
-	r3 = vm.Load[uint32](r6 + 12)
+	r3 = vm.Load[uint32](r6 + 20)
 	r8 = vm.Load[uint64](r10 - 32)
 	if uint32(r3) != uint32(r2) {
-		goto L579
+		goto L597
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint32](r6 + 16)
+	r2 = vm.Load[uint32](r6 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L513
+		goto L528
 	}
-	goto L579
-L498: // deliver.h:29
-	r2 = vm.Load[uint64](r8 + 24)
-	r0 = vm.Load[uint64](r6 + 8)
-	if r0 != r2 {
-		goto L441
+	goto L597
+L513: // deliver.h:29
+	r0 = vm.Load[uint64](r7 + 24)
+	r8 = vm.Load[uint64](r6 + 16)
+	if r8 != r0 {
+		goto L457
 	}
-	r2 = vm.Load[uint64](r8 + 32)
-	r0 = vm.Load[uint64](r6 + 16)
-	if r0 != r2 {
-		goto L441
+	r0 = vm.Load[uint64](r7 + 32)
+	r8 = vm.Load[uint64](r6 + 24)
+	if r8 != r0 {
+		goto L457
 	}
-	r2 = vm.Load[uint64](r8 + 8)
-	r0 = vm.Load[uint64](r6 + 24)
-	if r0 != r2 {
-		goto L441
+	r0 = vm.Load[uint64](r7 + 8)
+	r8 = vm.Load[uint64](r6 + 32)
+	if r8 != r0 {
+		goto L457
 	}
-	r2 = vm.Load[uint64](r8 + 16)
-	r0 = vm.Load[uint64](r6 + 32)
-	if r0 != r2 {
-		goto L441
+	r0 = vm.Load[uint64](r7 + 16)
+	r7 = vm.Load[uint64](r6 + 40)
+	if r7 != r0 {
+		goto L457
 	}
-L510: // deliver.h:44
+L525: // deliver.h:44
 	r4 = uint64(uint32(r4) >> 5)
 	r4 = uint64(uint32(r4) ^ 0x2)
 	r8 = vm.Load[uint64](r10 - 32)
-L513: // deliver.h:55
-	r1 = vm.Load[uint32](r6 + 25580)
+L528: // deliver.h:55
+	r1 = vm.Load[uint32](r6 + 25588)
 	r1 = uint64(uint32(r1) | uint32(r4))
 	r2 = vm.Load[uint64](r10 - 48)
 	r2 = vm.Load[uint32](r2 + 40)
 	r1 = uint64(uint32(r1) & uint32(r2))
-	vm.Store[uint32](r6+25580, r1)
+	vm.Store[uint32](r6+25588, r1)
+	r9 = vm.Load[uint64](r10 - 40)
 	r7 = vm.Load[uint64](r10 - 16)
-L520: // deliver.h:172
+L536: // deliver.h:175
 	r1 = r7
 	r2 = r6
 	r3 = vm.Load[uint64](r10 - 24)
 	r0 = bpf_request_step(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L527
+		goto L543
 	}
 	if loops++; loops > vm.MaxLoops {
-		goto L527
+		goto L543
 	}
-	goto L520
-L527: // knock.h:16
+	goto L536
+L543: // knock.h:16
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint32](r1 + 60)
 	if uint32(r1) == 0x0 {
-		goto L333
+		goto L350
 	}
-	r1 = vm.Load[uint32](r6 + 25288)
+	r1 = vm.Load[uint32](r6 + 25296)
 	if uint32(r1) != 0x0 {
-		goto L333
+		goto L350
 	}
-	r1 = vm.Load[uint8](r6 + 25426)
+	r1 = vm.Load[uint8](r6 + 25434)
 	if uint32(r1) != 0x0 {
-		goto L333
+		goto L350
 	}
-	r1 = vm.Load[uint8](r6 + 25427)
+	r1 = vm.Load[uint8](r6 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L333
+		goto L350
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 46)
 	if uint32(r1) == 0x3 {
-		goto L333
+		goto L350
 	}
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Swap[uint32](r2+60, r1)
-	vm.Store[uint16](r6+25424, r1)
-	goto L333
-L544: // deliver.h:29
+	vm.Store[uint16](r6+25432, r1)
+	goto L350
+L560: // deliver.h:29
 	r2 = vm.Load[uint64](r1 + 24)
-	r3 = vm.Load[uint64](r6 + 8)
+	r3 = vm.Load[uint64](r6 + 16)
+	r8 = vm.Load[uint64](r10 - 32)
 	if r3 != r2 {
-		goto L556
+		goto L573
 	}
 	r2 = vm.Load[uint64](r1 + 32)
-	r3 = vm.Load[uint64](r6 + 16)
-	if r3 != r2 {
-		goto L556
-	}
-	r2 = vm.Load[uint64](r1 + 8)
 	r3 = vm.Load[uint64](r6 + 24)
 	if r3 != r2 {
-		goto L556
+		goto L573
+	}
+	r2 = vm.Load[uint64](r1 + 8)
+	r3 = vm.Load[uint64](r6 + 32)
+	if r3 != r2 {
+		goto L573
 	}
 	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r6 + 32)
+	r2 = vm.Load[uint64](r6 + 40)
 	if r2 == r1 {
-		goto L465
+		goto L481
 	}
-L556: // deliver.h:46
+L573: // deliver.h:46
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
+	r9 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L333
+		goto L350
 	}
-	goto L409
-L565: // deliver.h:29
+	goto L425
+L583: // deliver.h:29
 	r2 = vm.Load[uint64](r1 + 24)
-	r3 = vm.Load[uint64](r6 + 8)
+	r3 = vm.Load[uint64](r6 + 16)
 	r8 = vm.Load[uint64](r10 - 32)
 	if r3 != r2 {
-		goto L579
+		goto L597
 	}
 	r2 = vm.Load[uint64](r1 + 32)
-	r3 = vm.Load[uint64](r6 + 16)
-	if r3 != r2 {
-		goto L579
-	}
-	r2 = vm.Load[uint64](r1 + 8)
 	r3 = vm.Load[uint64](r6 + 24)
 	if r3 != r2 {
-		goto L579
+		goto L597
+	}
+	r2 = vm.Load[uint64](r1 + 8)
+	r3 = vm.Load[uint64](r6 + 32)
+	if r3 != r2 {
+		goto L597
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r6 + 32)
+	r2 = vm.Load[uint64](r6 + 40)
 	if r2 == r1 {
-		goto L513
+		goto L528
 	}
-L579: // deliver.h:51
+L597: // deliver.h:51
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
+	r9 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L333
+		goto L350
 	}
-	goto L409
-L588: // deliver.h:35
+	goto L425
+L607: // deliver.h:35
 	r5 = vm.Load[uint32](r1 + 36)
-	r4 = vm.Load[uint8](r6 + 25551)
+	r4 = vm.Load[uint8](r6 + 25559)
 	r2 = r5
 	r2 = 0
 	vm.Acquire()
 	r1 = r1 + r2
 	r2 = r1
-	r3 = vm.Load[uint8](r6 + 25427)
+	r3 = vm.Load[uint8](r6 + 25435)
 	if uint32(r3) == 0x0 {
-		goto L616
+		goto L635
 	}
-	r0 = vm.Load[uint32](r6 + 25392)
-	r7 = vm.Load[uint32](r6 + 25564)
+	r0 = vm.Load[uint32](r6 + 25400)
+	r7 = vm.Load[uint32](r6 + 25572)
 	if uint32(r0) == uint32(r7) {
-		goto L616
+		goto L635
 	}
 	r7 = vm.Load[uint32](r2 + 16)
 	r7 = uint64(uint32(r7) >> 14)
 	if uint32(r0) == uint32(r7) {
-		goto L616
+		goto L635
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2097,189 +2456,189 @@ L588: // deliver.h:35
 	if r1 == 0x0 {
 		goto L45
 	}
-L612: // deliver.h:41
+L631: // deliver.h:41
 	r2 = vm.Load[uint64](r1 + 240)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+240, r2)
 	goto L45
-L616: // deliver.h:41
+L635: // deliver.h:41
 	vm.Store[uint64](r10-16, r2)
 	vm.Store[uint64](r10-32, r8)
-	r7 = uint64(uint32(r5))
-	r7 = uint64(uint32(r7) & 0x1)
+	r9 = uint64(uint32(r5))
+	r9 = uint64(uint32(r9) & 0x1)
 	r0 = 0x40
-	if uint32(r7) == 0x0 {
-		goto L623
+	if uint32(r9) == 0x0 {
+		goto L642
 	}
 	r0 = 0x88
-L623: // reply.h:21
+L642: // reply.h:21
 	r4 = uint64(uint32(r4) & 0x40)
-	r8 = r1
-	r8 = r8 + r0
-	vm.Store[uint32](r6+25576, r7)
-	r2 = vm.Load[uint8](r6)
-	r9 = vm.Load[uint8](r8)
+	r7 = r1
+	r7 = r7 + r0
+	vm.Store[uint32](r6+25584, r9)
+	r2 = vm.Load[uint8](r6 + 8)
+	r8 = vm.Load[uint8](r7)
 	r0 = uint64(uint32(r2))
-	r0 = uint64(uint32(r0) ^ uint32(r9))
+	r0 = uint64(uint32(r0) ^ uint32(r8))
 	r0 = uint64(uint32(r0) & 0xff)
 	if uint32(r0) > 0xf {
-		goto L643
+		goto L662
 	}
-	r0 = vm.Load[uint8](r8 + 67)
+	r0 = vm.Load[uint8](r7 + 67)
 	if uint32(r0) != uint32(r3) {
-		goto L643
+		goto L662
 	}
-	r0 = vm.Load[uint8](r6 + 25429)
+	r0 = vm.Load[uint8](r6 + 25437)
 	if uint32(r0) != 0x0 {
-		goto L696
+		goto L715
 	}
-	r0 = vm.Load[uint32](r8 + 16)
-	r9 = vm.Load[uint32](r6 + 12)
-	if uint32(r9) != uint32(r0) {
-		goto L643
+	r0 = vm.Load[uint32](r7 + 16)
+	r8 = vm.Load[uint32](r6 + 20)
+	if uint32(r8) != uint32(r0) {
+		goto L662
 	}
-	r0 = vm.Load[uint32](r8 + 12)
-	r8 = vm.Load[uint32](r6 + 16)
-	if uint32(r8) == uint32(r0) {
-		goto L708
+	r0 = vm.Load[uint32](r7 + 12)
+	r7 = vm.Load[uint32](r6 + 24)
+	if uint32(r7) == uint32(r0) {
+		goto L727
 	}
-L643: // deliver.h:45
+L662: // deliver.h:45
 	r0 = uint64(uint32(r5))
 	r0 = uint64(uint32(r0) & 0x4)
 	if uint32(r0) == 0x0 {
-		goto L669
+		goto L688
 	}
 	r4 = 0x88
-	if uint32(r7) == 0x0 {
-		goto L649
+	if uint32(r9) == 0x0 {
+		goto L668
 	}
 	r4 = 0x40
-L649: // deliver.h:46
+L668: // deliver.h:46
 	r1 = r1 + r4
 	r4 = vm.Load[uint8](r1)
 	r4 = uint64(uint32(r4) ^ uint32(r2))
 	r4 = uint64(uint32(r4) & 0xff)
 	if uint32(r4) > 0xf {
-		goto L876
+		goto L895
 	}
 	r2 = vm.Load[uint8](r1 + 67)
 	if uint32(r2) != uint32(r3) {
-		goto L876
+		goto L895
 	}
-	r2 = vm.Load[uint8](r6 + 25429)
+	r2 = vm.Load[uint8](r6 + 25437)
 	if uint32(r2) != 0x0 {
-		goto L864
+		goto L883
 	}
 	r2 = vm.Load[uint32](r1 + 16)
-	r3 = vm.Load[uint32](r6 + 12)
+	r3 = vm.Load[uint32](r6 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L876
+		goto L895
 	}
 	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint32](r6 + 16)
+	r2 = vm.Load[uint32](r6 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L665
+		goto L684
 	}
-	goto L876
-L665: // deliver.h:46
+	goto L895
+L684: // deliver.h:46
 	r1 = 0x1
-	vm.Store[uint32](r6+25588, r1)
+	vm.Store[uint32](r6+25596, r1)
 	r4 = 0x0
-	goto L710
-L669: // deliver.h:50
-	r0 = uint64(uint32(r7))
+	goto L729
+L688: // deliver.h:50
+	r0 = uint64(uint32(r9))
 	r0 = uint64(uint32(r0) ^ 0x1)
-	vm.Store[uint32](r6+25576, r0)
+	vm.Store[uint32](r6+25584, r0)
 	r5 = uint64(uint32(r5) & 0x2)
 	r8 = vm.Load[uint64](r10 - 32)
 	if uint32(r5) == 0x0 {
-		goto L900
+		goto L919
 	}
 	if uint32(r4) == 0x0 {
-		goto L900
+		goto L919
 	}
 	r4 = 0x88
-	if uint32(r7) == 0x0 {
-		goto L679
+	if uint32(r9) == 0x0 {
+		goto L698
 	}
 	r4 = 0x40
-L679: // reply.h:21
+L698: // reply.h:21
 	r1 = r1 + r4
 	r4 = vm.Load[uint8](r1)
 	r4 = uint64(uint32(r4) ^ uint32(r2))
 	r4 = uint64(uint32(r4) & 0xff)
 	if uint32(r4) > 0xf {
-		goto L900
+		goto L919
 	}
 	r2 = vm.Load[uint8](r1 + 67)
 	if uint32(r2) != uint32(r3) {
-		goto L900
+		goto L919
 	}
-	r2 = vm.Load[uint8](r6 + 25429)
+	r2 = vm.Load[uint8](r6 + 25437)
 	if uint32(r2) != 0x0 {
-		goto L887
+		goto L906
 	}
 	r2 = vm.Load[uint32](r1 + 16)
-	r3 = vm.Load[uint32](r6 + 12)
+	r3 = vm.Load[uint32](r6 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L900
+		goto L919
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint32](r6 + 16)
+	r2 = vm.Load[uint32](r6 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L711
+		goto L730
 	}
-	goto L900
-L696: // deliver.h:29
-	r0 = vm.Load[uint64](r8 + 24)
-	r9 = vm.Load[uint64](r6 + 8)
-	if r9 != r0 {
-		goto L643
+	goto L919
+L715: // deliver.h:29
+	r0 = vm.Load[uint64](r7 + 24)
+	r8 = vm.Load[uint64](r6 + 16)
+	if r8 != r0 {
+		goto L662
 	}
-	r0 = vm.Load[uint64](r8 + 32)
-	r9 = vm.Load[uint64](r6 + 16)
-	if r9 != r0 {
-		goto L643
+	r0 = vm.Load[uint64](r7 + 32)
+	r8 = vm.Load[uint64](r6 + 24)
+	if r8 != r0 {
+		goto L662
 	}
-	r0 = vm.Load[uint64](r8 + 8)
-	r9 = vm.Load[uint64](r6 + 24)
-	if r9 != r0 {
-		goto L643
-	}
-	r0 = vm.Load[uint64](r8 + 16)
+	r0 = vm.Load[uint64](r7 + 8)
 	r8 = vm.Load[uint64](r6 + 32)
 	if r8 != r0 {
-		goto L643
+		goto L662
 	}
-L708: // deliver.h:44
+	r0 = vm.Load[uint64](r7 + 16)
+	r7 = vm.Load[uint64](r6 + 40)
+	if r7 != r0 {
+		goto L662
+	}
+L727: // deliver.h:44
 	r4 = uint64(uint32(r4) >> 5)
 	r4 = uint64(uint32(r4) ^ 0x2)
-L710: // deliver.h:44
+L729: // deliver.h:44
 	r8 = vm.Load[uint64](r10 - 32)
-L711: // deliver.h:55
-	r1 = vm.Load[uint32](r6 + 25580)
+L730: // deliver.h:55
+	r1 = vm.Load[uint32](r6 + 25588)
 	r1 = uint64(uint32(r1) | uint32(r4))
 	r2 = vm.Load[uint64](r10 - 16)
 	r2 = vm.Load[uint32](r2 + 40)
 	r1 = uint64(uint32(r1) & uint32(r2))
-	vm.Store[uint32](r6+25580, r1)
-	r0 = vm.Load[uint8](r6 + 25456)
-L718: // deliver.h:196
+	vm.Store[uint32](r6+25588, r1)
+	r0 = vm.Load[uint8](r6 + 25464)
+L737: // deliver.h:199
 	r2 = vm.Load[uint64](r10 - 24)
 	if uint32(r0) != 0xc {
-		goto L758
+		goto L777
 	}
-	r1 = vm.Load[uint32](r6 + 25544)
+	r1 = vm.Load[uint32](r6 + 25552)
 	if uint32(r1) == 0x0 {
-		goto L725
+		goto L744
 	}
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x3)
 	if uint32(r3) == 0x0 {
-		goto L739
+		goto L758
 	}
-L725: // parse.h:237
+L744: // parse.h:238
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2295,10 +2654,10 @@ L725: // parse.h:237
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+176, r2)
 	goto L45
-L739: // parse.h:239
-	r3 = vm.Load[uint32](r6 + 25500)
+L758: // parse.h:240
+	r3 = vm.Load[uint32](r6 + 25508)
 	if uint32(r3) == 0x1 {
-		goto L755
+		goto L774
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2315,105 +2674,105 @@ L739: // parse.h:239
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+192, r2)
 	goto L45
-L755: // parse.h:242
-	vm.Store[uint32](r6+25408, r1)
-	r1 = vm.Load[uint32](r6 + 25540)
-	vm.Store[uint32](r6+25404, r1)
-L758: // parse.h:241
-	r7 = r6
-	r7 = r7 + 0x6410
-	r9 = 0x0
-	goto L769
-L762: // deliver.h:203
-	r1 = vm.Load[uint32](r6 + 25408)
+L774: // parse.h:243
+	vm.Store[uint32](r6+25416, r1)
+	r1 = vm.Load[uint32](r6 + 25548)
+	vm.Store[uint32](r6+25412, r1)
+L777: // parse.h:242
+	r9 = r6
+	r9 = r9 + 0x6418
+	r7 = 0x0
+	goto L788
+L781: // deliver.h:206
+	r1 = vm.Load[uint32](r6 + 25416)
 	if uint32(r1) == 0x0 {
-		goto L802
+		goto L821
 	}
 	r1 = r6
 	r0 = bpf_next_response(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = vm.Load[uint64](r10 - 24)
 	if uint32(r0) != 0x0 {
-		goto L802
+		goto L821
 	}
 	if loops++; loops > vm.MaxLoops {
-		goto L802
+		goto L821
 	}
-L769: // deliver.h:199
-	r1 = vm.Load[uint8](r6 + 25456)
+L788: // deliver.h:202
+	r1 = vm.Load[uint8](r6 + 25464)
 	if uint32(r1) == 0xc {
-		goto L762
+		goto L781
 	}
-	vm.Store[uint64](r7+88, r9)
-	vm.Store[uint64](r7+80, r9)
-	vm.Store[uint64](r7+72, r9)
-	vm.Store[uint64](r7+64, r9)
-	vm.Store[uint64](r7+56, r9)
-	vm.Store[uint64](r7+48, r9)
-	vm.Store[uint64](r7+40, r9)
-	vm.Store[uint64](r7+32, r9)
-	vm.Store[uint64](r7+24, r9)
-	vm.Store[uint64](r7+16, r9)
-	vm.Store[uint64](r7+8, r9)
-	vm.Store[uint64](r7, r9)
-	r2 = vm.Load[uint8](r6 + 25431)
+	vm.Store[uint64](r9+88, r7)
+	vm.Store[uint64](r9+80, r7)
+	vm.Store[uint64](r9+72, r7)
+	vm.Store[uint64](r9+64, r7)
+	vm.Store[uint64](r9+56, r7)
+	vm.Store[uint64](r9+48, r7)
+	vm.Store[uint64](r9+40, r7)
+	vm.Store[uint64](r9+32, r7)
+	vm.Store[uint64](r9+24, r7)
+	vm.Store[uint64](r9+16, r7)
+	vm.Store[uint64](r9+8, r7)
+	vm.Store[uint64](r9, r7)
+	r2 = vm.Load[uint8](r6 + 25439)
 	r1 = 0x1
 	if uint32(r2) != 0x0 {
-		goto L787
+		goto L806
 	}
 	r1 = 0x0
-L787: // deliver.h:102
+L806: // deliver.h:102
+	r2 = vm.Load[uint32](r6 + 25576)
+	vm.Store[uint32](r6+25660, r2)
+	r2 = vm.Load[uint32](r6 + 25588)
+	vm.Store[uint8](r6+25718, r2)
+	r2 = vm.Load[uint8](r6 + 25558)
+	vm.Store[uint8](r6+25712, r2)
 	r2 = vm.Load[uint32](r6 + 25568)
-	vm.Store[uint32](r6+25652, r2)
-	r2 = vm.Load[uint32](r6 + 25580)
-	vm.Store[uint8](r6+25710, r2)
-	r2 = vm.Load[uint8](r6 + 25550)
-	vm.Store[uint8](r6+25704, r2)
-	r2 = vm.Load[uint32](r6 + 25560)
 	r2 = uint64(uint32(r2) & 0x3fff)
-	vm.Store[uint32](r6+25648, r2)
+	vm.Store[uint32](r6+25656, r2)
 	r1 = uint64(uint32(r1) << 5)
-	vm.Store[uint8](r6+25709, r1)
+	vm.Store[uint8](r6+25717, r1)
 	r1 = r6
 	r0 = bpf_pass_response(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r2 = vm.Load[uint64](r10 - 24)
-	goto L762
-L802: // knock.h:16
+	goto L781
+L821: // knock.h:16
 	r1 = vm.Load[uint32](r2 + 60)
 	if uint32(r1) == 0x0 {
-		goto L815
+		goto L834
 	}
-	r1 = vm.Load[uint32](r6 + 25288)
+	r1 = vm.Load[uint32](r6 + 25296)
 	if uint32(r1) != 0x0 {
-		goto L815
+		goto L834
 	}
-	r1 = vm.Load[uint8](r6 + 25426)
+	r1 = vm.Load[uint8](r6 + 25434)
 	if uint32(r1) != 0x0 {
-		goto L815
+		goto L834
 	}
-	r1 = vm.Load[uint8](r6 + 25427)
+	r1 = vm.Load[uint8](r6 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L815
+		goto L834
 	}
 	r1 = vm.Load[uint8](r2 + 46)
 	if uint32(r1) == 0x3 {
-		goto L815
+		goto L834
 	}
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r2+60, r1)
-	vm.Store[uint16](r6+25424, r1)
-L815: // knock.h:18
+	vm.Store[uint16](r6+25432, r1)
+L834: // knock.h:18
 	r0 = 0x0
-	r1 = vm.Load[uint32](r6 + 25452)
+	r1 = vm.Load[uint32](r6 + 25460)
 	if uint32(r1) == 0x0 {
 		goto L45
 	}
 	r1 = 0x0
-	vm.Store[uint32](r6+25452, r1)
-	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint32](r6+25460, r1)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[7].Handle() // xr_inboxes
+	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r0
 	r0 = 0x0
@@ -2433,7 +2792,7 @@ L815: // knock.h:18
 	r2 = vm.Load[uint64](r1)
 	r2 = vm.Swap[uint64](r1+64, r2)
 	vm.Store[uint32](r1+16, r0)
-	r2 = vm.Load[uint32](r6 + 25448)
+	r2 = vm.Load[uint32](r6 + 25456)
 	if uint32(r2) == 0x0 {
 		goto L45
 	}
@@ -2447,11 +2806,11 @@ L815: // knock.h:18
 	if uint32(r2) == 0x0 {
 		goto L45
 	}
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[8].Handle() // xr_doorbells
+	r1 = c.Maps[10].Handle() // xr_doorbells
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r0
 	r0 = 0x0
@@ -2462,29 +2821,29 @@ L815: // knock.h:18
 	r3 = 0x4
 	r4 = 0x2
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L384
-L864: // deliver.h:29
+	goto L401
+L883: // deliver.h:29
 	r2 = vm.Load[uint64](r1 + 24)
-	r3 = vm.Load[uint64](r6 + 8)
-	if r3 != r2 {
-		goto L876
-	}
-	r2 = vm.Load[uint64](r1 + 32)
 	r3 = vm.Load[uint64](r6 + 16)
 	if r3 != r2 {
-		goto L876
+		goto L895
 	}
-	r2 = vm.Load[uint64](r1 + 8)
+	r2 = vm.Load[uint64](r1 + 32)
 	r3 = vm.Load[uint64](r6 + 24)
 	if r3 != r2 {
-		goto L876
+		goto L895
+	}
+	r2 = vm.Load[uint64](r1 + 8)
+	r3 = vm.Load[uint64](r6 + 32)
+	if r3 != r2 {
+		goto L895
 	}
 	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r6 + 32)
+	r2 = vm.Load[uint64](r6 + 40)
 	if r2 == r1 {
-		goto L665
+		goto L684
 	}
-L876: // deliver.h:46
+L895: // deliver.h:46
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2496,30 +2855,30 @@ L876: // deliver.h:46
 	if r1 == 0x0 {
 		goto L45
 	}
-	goto L612
-L887: // deliver.h:29
+	goto L631
+L906: // deliver.h:29
 	r2 = vm.Load[uint64](r1 + 24)
-	r3 = vm.Load[uint64](r6 + 8)
-	if r3 != r2 {
-		goto L900
-	}
-	r2 = vm.Load[uint64](r1 + 32)
 	r3 = vm.Load[uint64](r6 + 16)
 	if r3 != r2 {
-		goto L900
+		goto L919
 	}
-	r2 = vm.Load[uint64](r1 + 8)
+	r2 = vm.Load[uint64](r1 + 32)
 	r3 = vm.Load[uint64](r6 + 24)
 	if r3 != r2 {
-		goto L900
+		goto L919
+	}
+	r2 = vm.Load[uint64](r1 + 8)
+	r3 = vm.Load[uint64](r6 + 32)
+	if r3 != r2 {
+		goto L919
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r6 + 32)
+	r2 = vm.Load[uint64](r6 + 40)
 	if r2 == r1 {
-		goto L711
+		goto L730
 	}
-L900: // deliver.h:51
+L919: // deliver.h:51
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2531,7 +2890,7 @@ L900: // deliver.h:51
 	if r1 == 0x0 {
 		goto L45
 	}
-	goto L612
+	goto L631
 }
 
 //go:norace
@@ -2549,12 +2908,12 @@ func bpf_fetch_part(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r9 = 0x200
 L6: // memory.h:177
 	r1 = uint64(uint32(r3))
-	r7 = vm.Load[uint64](r6 + 25592)
+	r7 = vm.Load[uint64](r6 + 25600)
 	r7 = r7 + r1
 	r1 = r7
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
-	r2 = vm.Load[uint32](r6 + 25564)
+	r2 = vm.Load[uint32](r6 + 25572)
 	r2 = uint64(uint32(r2) << 6)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	vm.Store[uint32](r10-16, r1)
@@ -2588,7 +2947,7 @@ L24: // memory.h:62
 	}
 	r1 = uint64(uint32(r8))
 L39: // memory.h:79
-	r6 = r6 + 0x6080
+	r6 = r6 + 0x6088
 	r8 = uint64(uint32(r1))
 	if r8 < 0x100 {
 		goto L43
@@ -2874,556 +3233,555 @@ L146: // sequence.h:98
 func bpf_fold(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
-	r0 = uint64(uint32(r2))
-	if r1 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r1)
-	}
-	r2 = uint64(uint32(r2) ^ 0xdebb20e3)
-	vm.Store[uint32](r1, r2)
-	r2 = uint64(uint32(r0))
-	r2 = uint64(uint32(r2) + 0xfffffed4)
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) >> 5)
-	if r3 < 0x120 {
+	r3 = vm.Load[uint32](r1 + 8)
+	r3 = uint64(uint32(r3) ^ 0xdebb20e3)
+	vm.Store[uint32](r1+8, r3)
+	vm.Store[uint32](r10-8, r2)
+	r4 = uint64(uint32(r2))
+	r4 = uint64(uint32(r4) + 0xfffffed4)
+	r0 = r4
+	r4 = uint64(uint32(r4) >> 5)
+	if r4 < 0x120 {
 		goto L10
 	}
-	r3 = 0x120
-L10: // icrc.h:61
-	if r3 == 0x0 {
-		goto L55
-	}
-	r4 = r1
-L12: // icrc.h:43
-	r6 = vm.Load[uint64](r4 + 8)
-	r5 = vm.Load[uint64](r4 + 13404)
-	r5 = r5 ^ r6
-	r6 = vm.Load[uint64](r4 + 13493)
-	r5 = r5 ^ r6
-	r6 = vm.Load[uint64](r4 + 13521)
-	r5 = r5 ^ r6
-	r6 = vm.Load[uint64](r4 + 13559)
-	r5 = r5 ^ r6
-	r6 = vm.Load[uint64](r4)
-	r7 = vm.Load[uint64](r4 + 13396)
-	r7 = r7 ^ r6
-	r6 = vm.Load[uint64](r4 + 13485)
-	r7 = r7 ^ r6
-	r6 = vm.Load[uint64](r4 + 13513)
-	r7 = r7 ^ r6
-	r6 = vm.Load[uint64](r4 + 13551)
-	r7 = r7 ^ r6
-	vm.Store[uint64](r4+13696, r7)
-	vm.Store[uint64](r4+13704, r5)
-	r6 = vm.Load[uint64](r4 + 16)
-	r5 = vm.Load[uint64](r4 + 13412)
-	r5 = r5 ^ r6
-	r6 = vm.Load[uint64](r4 + 13501)
-	r5 = r5 ^ r6
-	r6 = vm.Load[uint64](r4 + 13567)
-	r7 = vm.Load[uint64](r4 + 13529)
-	r8 = vm.Load[uint64](r4 + 24)
-	r9 = vm.Load[uint64](r4 + 13420)
-	r9 = r9 ^ r8
-	r8 = vm.Load[uint64](r4 + 13509)
-	r9 = r9 ^ r8
-	r8 = vm.Load[uint64](r4 + 13537)
-	r9 = r9 ^ r8
-	r5 = r5 ^ r7
-	r5 = r5 ^ r6
-	vm.Store[uint64](r4+13712, r5)
-	r5 = vm.Load[uint64](r4 + 13575)
-	r9 = r9 ^ r5
-	vm.Store[uint64](r4+13720, r9)
-	r4 = r4 + 0x20
-	r3 = r3 + 0xffffffffffffffff
-	if r3 != 0x0 {
-		goto L12
-	}
-L55: // icrc.h:61
+	r4 = 0x120
+L10: // icrc.h:92
 	r3 = r1
-	r3 = r3 + 0x3580
-	r2 = uint64(uint32(r2) & 0xffffffe0)
-	r5 = r2
+	r3 = r3 + 0x8
+	if r4 == 0x0 {
+		goto L57
+	}
+	r5 = r3
+L14: // icrc.h:43
+	r7 = vm.Load[uint64](r5 + 8)
+	r6 = vm.Load[uint64](r5 + 13404)
+	r6 = r6 ^ r7
+	r7 = vm.Load[uint64](r5 + 13493)
+	r6 = r6 ^ r7
+	r7 = vm.Load[uint64](r5 + 13521)
+	r6 = r6 ^ r7
+	r7 = vm.Load[uint64](r5 + 13559)
+	r6 = r6 ^ r7
+	r7 = vm.Load[uint64](r5)
+	r8 = vm.Load[uint64](r5 + 13396)
+	r8 = r8 ^ r7
+	r7 = vm.Load[uint64](r5 + 13485)
+	r8 = r8 ^ r7
+	r7 = vm.Load[uint64](r5 + 13513)
+	r8 = r8 ^ r7
+	r7 = vm.Load[uint64](r5 + 13551)
+	r8 = r8 ^ r7
+	vm.Store[uint64](r5+13696, r8)
+	vm.Store[uint64](r5+13704, r6)
+	r7 = vm.Load[uint64](r5 + 16)
+	r6 = vm.Load[uint64](r5 + 13412)
+	r6 = r6 ^ r7
+	r7 = vm.Load[uint64](r5 + 13501)
+	r6 = r6 ^ r7
+	r7 = vm.Load[uint64](r5 + 13567)
+	r8 = vm.Load[uint64](r5 + 13529)
+	r9 = vm.Load[uint64](r5 + 24)
+	r2 = vm.Load[uint64](r5 + 13420)
+	r2 = r2 ^ r9
+	r9 = vm.Load[uint64](r5 + 13509)
+	r2 = r2 ^ r9
+	r9 = vm.Load[uint64](r5 + 13537)
+	r2 = r2 ^ r9
+	r6 = r6 ^ r8
+	r6 = r6 ^ r7
+	vm.Store[uint64](r5+13712, r6)
+	r6 = vm.Load[uint64](r5 + 13575)
+	r2 = r2 ^ r6
+	vm.Store[uint64](r5+13720, r2)
+	r5 = r5 + 0x20
+	r4 = r4 + 0xffffffffffffffff
+	if r4 != 0x0 {
+		goto L14
+	}
+L57: // icrc.h:61
+	r4 = r1
+	r4 = r4 + 0x3588
+	r7 = r0
+	r7 = uint64(uint32(r7) & 0xffffffe0)
+	r5 = r7
 	if r5 < 0x22d4 {
-		goto L61
+		goto L64
 	}
 	r5 = 0x22d4
-L61: // icrc.h:75
-	r3 = r3 + r5
-	r4 = 0x0
-	vm.Store[uint64](r3, r4)
-	vm.Store[uint64](r3+8, r4)
-	vm.Store[uint64](r3+16, r4)
-	vm.Store[uint64](r3+24, r4)
-	vm.Store[uint64](r3+32, r4)
-	vm.Store[uint64](r3+40, r4)
-	vm.Store[uint64](r3+48, r4)
-	vm.Store[uint64](r3+56, r4)
-	vm.Store[uint64](r3+64, r4)
-	vm.Store[uint64](r3+72, r4)
-	vm.Store[uint64](r3+80, r4)
-	vm.Store[uint64](r3+88, r4)
-	vm.Store[uint64](r3+96, r4)
-	vm.Store[uint64](r3+104, r4)
-	vm.Store[uint64](r3+112, r4)
-	vm.Store[uint64](r3+120, r4)
-	vm.Store[uint64](r3+128, r4)
-	vm.Store[uint64](r3+136, r4)
-	vm.Store[uint64](r3+144, r4)
-	vm.Store[uint64](r3+152, r4)
-	vm.Store[uint64](r3+160, r4)
-	vm.Store[uint64](r3+168, r4)
-	vm.Store[uint64](r3+176, r4)
-	vm.Store[uint64](r3+184, r4)
-	vm.Store[uint64](r3+192, r4)
-	vm.Store[uint64](r3+200, r4)
-	vm.Store[uint64](r3+208, r4)
-	vm.Store[uint64](r3+216, r4)
-	r4 = r1
+L64: // icrc.h:75
 	r4 = r4 + r5
-	r5 = vm.Load[uint64](r4)
-	r6 = vm.Load[uint64](r3 - 300)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 211)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 183)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 145)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23168, r6)
-	r5 = vm.Load[uint64](r4 + 8)
-	r6 = vm.Load[uint64](r3 - 292)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 203)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 175)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 137)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23176, r6)
-	r5 = vm.Load[uint64](r4 + 16)
-	r6 = vm.Load[uint64](r3 - 284)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 195)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 167)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 129)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23184, r6)
-	r5 = vm.Load[uint64](r4 + 24)
-	r6 = vm.Load[uint64](r3 - 276)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 187)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 159)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 121)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23192, r6)
-	r5 = vm.Load[uint64](r4 + 32)
-	r6 = vm.Load[uint64](r3 - 268)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 179)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 151)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 113)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23200, r6)
-	r5 = vm.Load[uint64](r4 + 40)
-	r6 = vm.Load[uint64](r3 - 260)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 171)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 143)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 105)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23208, r6)
-	r5 = vm.Load[uint64](r4 + 48)
-	r6 = vm.Load[uint64](r3 - 252)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 163)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 135)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 97)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23216, r6)
-	r5 = vm.Load[uint64](r4 + 56)
-	r6 = vm.Load[uint64](r3 - 244)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 155)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 127)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 89)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23224, r6)
-	r5 = vm.Load[uint64](r4 + 64)
-	r6 = vm.Load[uint64](r3 - 236)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 147)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 119)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 81)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23232, r6)
-	r5 = vm.Load[uint64](r4 + 72)
-	r6 = vm.Load[uint64](r3 - 228)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 139)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 111)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 73)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23240, r6)
-	r5 = vm.Load[uint64](r4 + 80)
-	r6 = vm.Load[uint64](r3 - 220)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 131)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 103)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 65)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23248, r6)
-	r5 = vm.Load[uint64](r4 + 88)
-	r6 = vm.Load[uint64](r3 - 212)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 123)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 95)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 57)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23256, r6)
-	r5 = vm.Load[uint64](r4 + 96)
-	r6 = vm.Load[uint64](r3 - 204)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 115)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 87)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 49)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23264, r6)
-	r5 = vm.Load[uint64](r4 + 104)
-	r6 = vm.Load[uint64](r3 - 196)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 107)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 79)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 41)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23272, r6)
-	r5 = vm.Load[uint64](r4 + 112)
-	r6 = vm.Load[uint64](r3 - 188)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 99)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 71)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 33)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23280, r6)
-	r5 = vm.Load[uint64](r4 + 120)
-	r6 = vm.Load[uint64](r3 - 180)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 91)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 63)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 25)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23288, r6)
-	r5 = vm.Load[uint64](r4 + 128)
-	r6 = vm.Load[uint64](r3 - 172)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 83)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 55)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 17)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23296, r6)
-	r5 = vm.Load[uint64](r4 + 136)
-	r6 = vm.Load[uint64](r3 - 164)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 75)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 47)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 9)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23304, r6)
-	r5 = vm.Load[uint64](r4 + 144)
-	r6 = vm.Load[uint64](r3 - 156)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 67)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 39)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 1)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23312, r6)
-	r5 = vm.Load[uint64](r4 + 152)
-	r6 = vm.Load[uint64](r3 - 148)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 59)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 31)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 7)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23320, r6)
-	r5 = vm.Load[uint64](r4 + 160)
-	r6 = vm.Load[uint64](r3 - 140)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 51)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 23)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 15)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23328, r6)
-	r5 = vm.Load[uint64](r4 + 168)
-	r6 = vm.Load[uint64](r3 - 132)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 43)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 15)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 23)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23336, r6)
-	r5 = vm.Load[uint64](r4 + 176)
-	r6 = vm.Load[uint64](r3 - 124)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 35)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 7)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 31)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23344, r6)
-	r5 = vm.Load[uint64](r4 + 184)
-	r6 = vm.Load[uint64](r3 - 116)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 27)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 1)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 39)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23352, r6)
-	r5 = vm.Load[uint64](r4 + 192)
-	r6 = vm.Load[uint64](r3 - 108)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 19)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 9)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 47)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23360, r6)
-	r5 = vm.Load[uint64](r4 + 200)
-	r6 = vm.Load[uint64](r3 - 100)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 11)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 17)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 55)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23368, r6)
-	r5 = vm.Load[uint64](r4 + 208)
-	r6 = vm.Load[uint64](r3 - 92)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 - 3)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 25)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 63)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23376, r6)
-	r5 = vm.Load[uint64](r4 + 216)
-	r6 = vm.Load[uint64](r3 - 84)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 5)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 33)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 71)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23384, r6)
-	r5 = vm.Load[uint64](r4 + 224)
-	r6 = vm.Load[uint64](r3 - 76)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 13)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 41)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 79)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23392, r6)
-	r5 = vm.Load[uint64](r4 + 232)
-	r6 = vm.Load[uint64](r3 - 68)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 21)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 49)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 87)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23400, r6)
-	r5 = vm.Load[uint64](r4 + 240)
-	r6 = vm.Load[uint64](r3 - 60)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 29)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 57)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 95)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23408, r6)
-	r5 = vm.Load[uint64](r4 + 248)
-	r6 = vm.Load[uint64](r3 - 52)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 37)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 65)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 103)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23416, r6)
-	r5 = vm.Load[uint64](r4 + 256)
-	r6 = vm.Load[uint64](r3 - 44)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 45)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 73)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 111)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23424, r6)
-	r5 = vm.Load[uint64](r4 + 264)
-	r6 = vm.Load[uint64](r3 - 36)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 53)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 81)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 119)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23432, r6)
-	r5 = vm.Load[uint64](r4 + 272)
-	r6 = vm.Load[uint64](r3 - 28)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 61)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 89)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 127)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23440, r6)
-	r5 = vm.Load[uint64](r4 + 280)
-	r6 = vm.Load[uint64](r3 - 20)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 69)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 97)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 135)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23448, r6)
-	r5 = vm.Load[uint64](r4 + 288)
-	r6 = vm.Load[uint64](r3 - 12)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 77)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 105)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 143)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23456, r6)
-	r5 = vm.Load[uint64](r4 + 296)
-	r6 = vm.Load[uint64](r3 - 4)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 85)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 113)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 151)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23464, r6)
-	r5 = vm.Load[uint64](r4 + 304)
-	r6 = vm.Load[uint64](r3 + 4)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 93)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 121)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 159)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23472, r6)
-	r5 = vm.Load[uint64](r4 + 312)
-	r6 = vm.Load[uint64](r3 + 12)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 101)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 129)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 167)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23480, r6)
-	r5 = vm.Load[uint64](r4 + 320)
-	r6 = vm.Load[uint64](r3 + 20)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 109)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 137)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 175)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23488, r6)
-	r5 = vm.Load[uint64](r4 + 328)
-	r6 = vm.Load[uint64](r3 + 28)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 117)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 145)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 183)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23496, r6)
-	r5 = vm.Load[uint64](r4 + 336)
-	r6 = vm.Load[uint64](r3 + 36)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 125)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 153)
-	r6 = r6 ^ r5
-	r5 = vm.Load[uint64](r3 + 191)
-	r6 = r6 ^ r5
-	vm.Store[uint64](r1+23504, r6)
-	r4 = vm.Load[uint64](r4 + 344)
-	r5 = vm.Load[uint64](r3 + 44)
-	r5 = r5 ^ r4
-	r4 = vm.Load[uint64](r3 + 133)
-	r5 = r5 ^ r4
-	r4 = vm.Load[uint64](r3 + 161)
-	r5 = r5 ^ r4
-	r3 = vm.Load[uint64](r3 + 199)
-	r5 = r5 ^ r3
+	r6 = 0x0
+	vm.Store[uint64](r4, r6)
+	vm.Store[uint64](r4+8, r6)
+	vm.Store[uint64](r4+16, r6)
+	vm.Store[uint64](r4+24, r6)
+	vm.Store[uint64](r4+32, r6)
+	vm.Store[uint64](r4+40, r6)
+	vm.Store[uint64](r4+48, r6)
+	vm.Store[uint64](r4+56, r6)
+	vm.Store[uint64](r4+64, r6)
+	vm.Store[uint64](r4+72, r6)
+	vm.Store[uint64](r4+80, r6)
+	vm.Store[uint64](r4+88, r6)
+	vm.Store[uint64](r4+96, r6)
+	vm.Store[uint64](r4+104, r6)
+	vm.Store[uint64](r4+112, r6)
+	vm.Store[uint64](r4+120, r6)
+	vm.Store[uint64](r4+128, r6)
+	vm.Store[uint64](r4+136, r6)
+	vm.Store[uint64](r4+144, r6)
+	vm.Store[uint64](r4+152, r6)
+	vm.Store[uint64](r4+160, r6)
+	vm.Store[uint64](r4+168, r6)
+	vm.Store[uint64](r4+176, r6)
+	vm.Store[uint64](r4+184, r6)
+	vm.Store[uint64](r4+192, r6)
+	vm.Store[uint64](r4+200, r6)
+	vm.Store[uint64](r4+208, r6)
+	vm.Store[uint64](r4+216, r6)
+	r3 = r3 + r5
+	r2 = vm.Load[uint64](r3)
+	r5 = vm.Load[uint64](r4 - 300)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 211)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 183)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 145)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23176, r5)
+	r2 = vm.Load[uint64](r3 + 8)
+	r5 = vm.Load[uint64](r4 - 292)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 203)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 175)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 137)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23184, r5)
+	r2 = vm.Load[uint64](r3 + 16)
+	r5 = vm.Load[uint64](r4 - 284)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 195)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 167)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 129)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23192, r5)
+	r2 = vm.Load[uint64](r3 + 24)
+	r5 = vm.Load[uint64](r4 - 276)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 187)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 159)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 121)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23200, r5)
+	r2 = vm.Load[uint64](r3 + 32)
+	r5 = vm.Load[uint64](r4 - 268)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 179)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 151)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 113)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23208, r5)
+	r2 = vm.Load[uint64](r3 + 40)
+	r5 = vm.Load[uint64](r4 - 260)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 171)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 143)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 105)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23216, r5)
+	r2 = vm.Load[uint64](r3 + 48)
+	r5 = vm.Load[uint64](r4 - 252)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 163)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 135)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 97)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23224, r5)
+	r2 = vm.Load[uint64](r3 + 56)
+	r5 = vm.Load[uint64](r4 - 244)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 155)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 127)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 89)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23232, r5)
+	r2 = vm.Load[uint64](r3 + 64)
+	r5 = vm.Load[uint64](r4 - 236)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 147)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 119)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 81)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23240, r5)
+	r2 = vm.Load[uint64](r3 + 72)
+	r5 = vm.Load[uint64](r4 - 228)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 139)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 111)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 73)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23248, r5)
+	r2 = vm.Load[uint64](r3 + 80)
+	r5 = vm.Load[uint64](r4 - 220)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 131)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 103)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 65)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23256, r5)
+	r2 = vm.Load[uint64](r3 + 88)
+	r5 = vm.Load[uint64](r4 - 212)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 123)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 95)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 57)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23264, r5)
+	r2 = vm.Load[uint64](r3 + 96)
+	r5 = vm.Load[uint64](r4 - 204)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 115)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 87)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 49)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23272, r5)
+	r2 = vm.Load[uint64](r3 + 104)
+	r5 = vm.Load[uint64](r4 - 196)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 107)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 79)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 41)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23280, r5)
+	r2 = vm.Load[uint64](r3 + 112)
+	r5 = vm.Load[uint64](r4 - 188)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 99)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 71)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 33)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23288, r5)
+	r2 = vm.Load[uint64](r3 + 120)
+	r5 = vm.Load[uint64](r4 - 180)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 91)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 63)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 25)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23296, r5)
+	r2 = vm.Load[uint64](r3 + 128)
+	r5 = vm.Load[uint64](r4 - 172)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 83)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 55)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 17)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23304, r5)
+	r2 = vm.Load[uint64](r3 + 136)
+	r5 = vm.Load[uint64](r4 - 164)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 75)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 47)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 9)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23312, r5)
+	r2 = vm.Load[uint64](r3 + 144)
+	r5 = vm.Load[uint64](r4 - 156)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 67)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 39)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 1)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23320, r5)
+	r2 = vm.Load[uint64](r3 + 152)
+	r5 = vm.Load[uint64](r4 - 148)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 59)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 31)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 7)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23328, r5)
+	r2 = vm.Load[uint64](r3 + 160)
+	r5 = vm.Load[uint64](r4 - 140)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 51)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 23)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 15)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23336, r5)
+	r2 = vm.Load[uint64](r3 + 168)
+	r5 = vm.Load[uint64](r4 - 132)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 43)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 15)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 23)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23344, r5)
+	r2 = vm.Load[uint64](r3 + 176)
+	r5 = vm.Load[uint64](r4 - 124)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 35)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 7)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 31)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23352, r5)
+	r2 = vm.Load[uint64](r3 + 184)
+	r5 = vm.Load[uint64](r4 - 116)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 27)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 1)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 39)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23360, r5)
+	r2 = vm.Load[uint64](r3 + 192)
+	r5 = vm.Load[uint64](r4 - 108)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 19)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 9)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 47)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23368, r5)
+	r2 = vm.Load[uint64](r3 + 200)
+	r5 = vm.Load[uint64](r4 - 100)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 11)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 17)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 55)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23376, r5)
+	r2 = vm.Load[uint64](r3 + 208)
+	r5 = vm.Load[uint64](r4 - 92)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 - 3)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 25)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 63)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23384, r5)
+	r2 = vm.Load[uint64](r3 + 216)
+	r5 = vm.Load[uint64](r4 - 84)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 5)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 33)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 71)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23392, r5)
+	r2 = vm.Load[uint64](r3 + 224)
+	r5 = vm.Load[uint64](r4 - 76)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 13)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 41)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 79)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23400, r5)
+	r2 = vm.Load[uint64](r3 + 232)
+	r5 = vm.Load[uint64](r4 - 68)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 21)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 49)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 87)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23408, r5)
+	r2 = vm.Load[uint64](r3 + 240)
+	r5 = vm.Load[uint64](r4 - 60)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 29)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 57)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 95)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23416, r5)
+	r2 = vm.Load[uint64](r3 + 248)
+	r5 = vm.Load[uint64](r4 - 52)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 37)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 65)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 103)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23424, r5)
+	r2 = vm.Load[uint64](r3 + 256)
+	r5 = vm.Load[uint64](r4 - 44)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 45)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 73)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 111)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23432, r5)
+	r2 = vm.Load[uint64](r3 + 264)
+	r5 = vm.Load[uint64](r4 - 36)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 53)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 81)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 119)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23440, r5)
+	r2 = vm.Load[uint64](r3 + 272)
+	r5 = vm.Load[uint64](r4 - 28)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 61)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 89)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 127)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23448, r5)
+	r2 = vm.Load[uint64](r3 + 280)
+	r5 = vm.Load[uint64](r4 - 20)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 69)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 97)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 135)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23456, r5)
+	r2 = vm.Load[uint64](r3 + 288)
+	r5 = vm.Load[uint64](r4 - 12)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 77)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 105)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 143)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23464, r5)
+	r2 = vm.Load[uint64](r3 + 296)
+	r5 = vm.Load[uint64](r4 - 4)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 85)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 113)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 151)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23472, r5)
+	r2 = vm.Load[uint64](r3 + 304)
+	r5 = vm.Load[uint64](r4 + 4)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 93)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 121)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 159)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23480, r5)
+	r2 = vm.Load[uint64](r3 + 312)
+	r5 = vm.Load[uint64](r4 + 12)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 101)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 129)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 167)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23488, r5)
+	r2 = vm.Load[uint64](r3 + 320)
+	r5 = vm.Load[uint64](r4 + 20)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 109)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 137)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 175)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23496, r5)
+	r2 = vm.Load[uint64](r3 + 328)
+	r5 = vm.Load[uint64](r4 + 28)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 117)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 145)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 183)
+	r5 = r5 ^ r2
+	vm.Store[uint64](r1+23504, r5)
+	r2 = vm.Load[uint64](r3 + 336)
+	r5 = vm.Load[uint64](r4 + 36)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 125)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 153)
+	r5 = r5 ^ r2
+	r2 = vm.Load[uint64](r4 + 191)
+	r5 = r5 ^ r2
 	vm.Store[uint64](r1+23512, r5)
-	r0 = uint64(uint32(r0) - uint32(r2))
+	r2 = vm.Load[uint64](r3 + 344)
+	r3 = vm.Load[uint64](r4 + 44)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r4 + 133)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r4 + 161)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r4 + 199)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r1+23520, r3)
+	r0 = vm.Load[uint32](r10 - 8)
+	r0 = uint64(uint32(r0) - uint32(r7))
 	return
 }
 
@@ -3433,8 +3791,8 @@ func bpf_keep_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
 	r6 = r1
-	r1 = vm.Load[uint32](r6 + 25712)
-	r2 = vm.Load[uint32](r6 + 25500)
+	r1 = vm.Load[uint32](r6 + 25720)
+	r2 = vm.Load[uint32](r6 + 25508)
 	r3 = 0x1
 	vm.Store[uint32](r10-32, r2)
 	if uint32(r2) < uint32(r1) {
@@ -3443,13 +3801,13 @@ func bpf_keep_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r3 = 0x0
 L7: // early.h:63
 	vm.Store[uint32](r10-64, r3)
-	r1 = vm.Load[uint32](r6 + 25792)
+	r1 = vm.Load[uint32](r6 + 25800)
 	vm.Store[uint32](r10-48, r1)
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[4].Handle() // xr_owners
+	r1 = c.Maps[6].Handle() // xr_owners
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x0
 	if r0 == 0x0 {
@@ -3457,35 +3815,35 @@ L7: // early.h:63
 	}
 	r1 = vm.Load[uint64](r0 + 16)
 L20: // early.h:64
-	r8 = vm.Load[uint32](r6 + 25532)
+	r8 = vm.Load[uint32](r6 + 25540)
 	if r8 < 0x2400 {
 		goto L23
 	}
 	r8 = 0x2400
 L23: // early.h:64
 	vm.Store[uint64](r10-56, r1)
-	r7 = vm.Load[uint32](r6 + 25536)
+	r7 = vm.Load[uint32](r6 + 25544)
 	if r7 < 0x1040 {
 		goto L27
 	}
 	r7 = 0x1040
 L27: // early.h:65
-	r1 = vm.Load[uint32](r6 + 25568)
+	r1 = vm.Load[uint32](r6 + 25576)
 	vm.Store[uint32](r10-72, r1)
-	r1 = vm.Load[uint32](r6 + 25560)
+	r1 = vm.Load[uint32](r6 + 25568)
 	vm.Store[uint32](r10-24, r1)
-	r0 = vm.Load[uint64](r6 + 25352)
+	r0 = vm.Load[uint64](r6 + 25360)
 	if r0 != 0x0 {
 		goto L35
 	}
 	r0 = c.KtimeGetNs()
-	vm.Store[uint64](r6+25352, r0)
-L35: // packet.h:231
+	vm.Store[uint64](r6+25360, r0)
+L35: // packet.h:255
 	vm.Store[uint64](r10-40, r0)
 	r0 = 0x1
-	r1 = vm.Load[uint32](r6 + 25536)
+	r1 = vm.Load[uint32](r6 + 25544)
 	if r7 != r1 {
-		goto L203
+		goto L204
 	}
 	r9 = vm.Load[uint32](r10 - 24)
 	r9 = uint64(uint32(r9) * 0xe3779b1)
@@ -3497,11 +3855,11 @@ L35: // packet.h:231
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_early
+	r1 = c.Maps[11].Handle() // xr_early
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = r0
 	if r3 == 0x0 {
-		goto L106
+		goto L107
 	}
 	r1 = 0x1
 	r0 = 0x0
@@ -3512,7 +3870,7 @@ L35: // packet.h:231
 	r1 = 0x0
 L59: // early.h:72
 	if uint32(r1) != 0x1 {
-		goto L106
+		goto L107
 	}
 	if r3 == c.Context {
 		r1 = c.DataEnd
@@ -3531,14 +3889,15 @@ L59: // early.h:72
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = r2 - r1
 	if int64(r2) < 200000001 {
-		goto L104
+		goto L105
 	}
 L69: // early.h:76
 	vm.Store[uint64](r10-88, r3)
+	r6 = r6 + r8
 	r9 = vm.Load[uint32](r10 - 48)
 	r1 = vm.Load[uint32](r10 - 64)
 	r9 = uint64(uint32(r9) + uint32(r1))
-	r6 = r6 + r8
+	r6 = r6 + 0x8
 	r3 = r3 + 0x28
 	r8 = r10
 	r8 = r8 + 0xfffffffffffffff0
@@ -3568,15 +3927,15 @@ L69: // early.h:76
 	r1 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r3+8, r1)
 	vm.Store[uint32](r3+4, r7)
-	goto L200
-L104: // early.h:79
+	goto L201
+L105: // early.h:79
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
-L106: // early.h:68
-	r1 = vm.Load[uint32](r6 + 25536)
+L107: // early.h:68
+	r1 = vm.Load[uint32](r6 + 25544)
 	r0 = 0x1
 	if r7 != r1 {
-		goto L203
+		goto L204
 	}
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) + 0x400)
@@ -3584,22 +3943,22 @@ L106: // early.h:68
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_early
+	r1 = c.Maps[11].Handle() // xr_early
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = r0
 	if r3 == 0x0 {
-		goto L137
+		goto L138
 	}
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r3, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L125
+		goto L126
 	}
 	r1 = 0x0
-L125: // early.h:72
+L126: // early.h:72
 	if uint32(r1) != 0x1 {
-		goto L137
+		goto L138
 	}
 	if r3 == c.Context {
 		r1 = c.DataEnd
@@ -3622,11 +3981,11 @@ L125: // early.h:72
 	}
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
-L137: // early.h:68
-	r1 = vm.Load[uint32](r6 + 25536)
+L138: // early.h:68
+	r1 = vm.Load[uint32](r6 + 25544)
 	r0 = 0x1
 	if r7 != r1 {
-		goto L203
+		goto L204
 	}
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) & 0xfff)
@@ -3634,22 +3993,22 @@ L137: // early.h:68
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_early
+	r1 = c.Maps[11].Handle() // xr_early
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = r0
 	if r3 == 0x0 {
-		goto L168
+		goto L169
 	}
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r3, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L156
+		goto L157
 	}
 	r1 = 0x0
-L156: // early.h:72
+L157: // early.h:72
 	if uint32(r1) != 0x1 {
-		goto L168
+		goto L169
 	}
 	if r3 == c.Context {
 		r1 = c.DataEnd
@@ -3672,35 +4031,35 @@ L156: // early.h:72
 	}
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
-L168: // early.h:68
-	r1 = vm.Load[uint32](r6 + 25536)
+L169: // early.h:68
+	r1 = vm.Load[uint32](r6 + 25544)
 	r0 = 0x1
 	if r7 != r1 {
-		goto L203
+		goto L204
 	}
 	r9 = uint64(uint32(r9) + 0xc00)
 	r9 = uint64(uint32(r9) & 0xfff)
 	vm.Store[uint32](r10-16, r9)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_early
+	r1 = c.Maps[11].Handle() // xr_early
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = r0
 	r0 = 0x1
 	if r3 == 0x0 {
-		goto L203
+		goto L204
 	}
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r3, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L187
+		goto L188
 	}
 	r1 = 0x0
-L187: // sync.h:40
+L188: // sync.h:40
 	r0 = 0x1
 	if uint32(r1) != 0x1 {
-		goto L203
+		goto L204
 	}
 	if r3 == c.Context {
 		r1 = c.DataEnd
@@ -3723,11 +4082,11 @@ L187: // sync.h:40
 	if int64(r2) > 200000000 {
 		goto L69
 	}
-L200: // early.h:76
+L201: // early.h:76
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
 	r0 = vm.Load[uint32](r10 - 80)
-L203: // early.h:88
+L204: // early.h:88
 	return
 }
 
@@ -3736,106 +4095,99 @@ L203: // early.h:88
 func bpf_knock(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
-	r7 = uint64(uint32(r3))
-	r6 = r2
-	r4 = vm.Load[uint8](r6 + 25429)
-	r5 = 0x14
-	if uint32(r4) == 0x0 {
-		goto L6
+	r6 = uint64(uint32(r3))
+	r5 = vm.Load[uint8](r2 + 25437)
+	r9 = 0x14
+	if uint32(r5) == 0x0 {
+		goto L5
 	}
-	r5 = 0x28
-L6: // knock.h:26
+	r9 = 0x28
+L5: // knock.h:26
 	r0 = 0x1
-	r3 = vm.Load[uint16](r6 + 25424)
-	if uint32(r3) < 0x400 {
-		goto L75
+	r4 = vm.Load[uint16](r2 + 25432)
+	if uint32(r4) < 0x400 {
+		goto L76
 	}
+	r7 = r2
+	r7 = r7 + 0x8
 	r8 = 0x1c
-	if uint32(r4) == 0x0 {
-		goto L12
+	if uint32(r5) == 0x0 {
+		goto L13
 	}
 	r8 = 0x30
-L12: // parse.h:128
-	r2 = r6
-	r2 = r2 + r5
-	if uint32(r4) == 0x0 {
-		goto L20
+L13: // parse.h:129
+	r3 = r7
+	r3 = r3 + r9
+	if uint32(r5) == 0x0 {
+		goto L21
 	}
 	r9 = r1
 	r1 = 0x800
-	vm.Store[uint16](r6+4, r1)
-	vm.Store[uint16](r6+44, r1)
-	goto L50
-L20: // parse.h:136
+	vm.Store[uint16](r2+12, r1)
+	vm.Store[uint16](r2+52, r1)
+	goto L51
+L21: // parse.h:137
 	r9 = r1
 	r1 = 0x0
-	vm.Store[uint16](r6+10, r1)
+	vm.Store[uint16](r2+18, r1)
 	r1 = 0x1c00
-	vm.Store[uint16](r6+2, r1)
-	if r6 == c.Context {
-		r3 = c.Data
-	} else {
-		r3 = vm.Load[uint32](r6)
-	}
-	if r6 == c.Context {
-		r1 = c.DataEnd
-	} else {
-		r1 = vm.Load[uint32](r6 + 4)
-	}
-	r1 = r1 + r3
-	r3 = vm.Load[uint32](r6 + 8)
-	r1 = r1 + r3
-	r3 = vm.Load[uint32](r6 + 12)
-	r1 = r1 + r3
-	r3 = vm.Load[uint32](r6 + 16)
-	r1 = r1 + r3
-	r3 = 0x800
-	vm.Store[uint16](r6+24, r3)
-	r3 = r1
-	r3 = r3 & 0xffff
+	vm.Store[uint16](r2+10, r1)
+	r4 = vm.Load[uint32](r2 + 8)
+	r1 = vm.Load[uint32](r2 + 12)
+	r1 = r1 + r4
+	r4 = vm.Load[uint32](r2 + 16)
+	r1 = r1 + r4
+	r4 = vm.Load[uint32](r2 + 20)
+	r1 = r1 + r4
+	r4 = vm.Load[uint32](r2 + 24)
+	r1 = r1 + r4
+	r4 = 0x800
+	vm.Store[uint16](r2+32, r4)
+	r4 = r1
+	r4 = r4 & 0xffff
 	r1 = r1 >> 16
-	r1 = r1 + r3
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) & 0xffff)
+	r1 = r1 + r4
+	r4 = uint64(uint32(r1))
+	r4 = uint64(uint32(r4) & 0xffff)
 	r1 = r1 >> 16
-	r1 = uint64(uint32(r1) + uint32(r3))
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) >> 16)
-	r3 = uint64(uint32(r3) + uint32(r1))
-	r3 = uint64(uint32(r3) ^ 0xffffffff)
-	vm.Store[uint16](r6+10, r3)
-	r3 = vm.Load[uint16](r6 + 25424)
-L50: // knock.h:33
+	r1 = uint64(uint32(r1) + uint32(r4))
+	r4 = uint64(uint32(r1))
+	r4 = uint64(uint32(r4) >> 16)
+	r4 = uint64(uint32(r4) + uint32(r1))
+	r4 = uint64(uint32(r4) ^ 0xffffffff)
+	vm.Store[uint16](r2+18, r4)
+	r4 = vm.Load[uint16](r2 + 25432)
+L51: // knock.h:33
 	r1 = 0xb712
-	vm.Store[uint16](r2, r1)
-	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
-	vm.Store[uint16](r2+2, r3)
+	vm.Store[uint16](r3, r1)
+	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
+	vm.Store[uint16](r3+2, r4)
 	r1 = 0x0
-	vm.Store[uint16](r2+6, r1)
+	vm.Store[uint16](r3+6, r1)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L66
+		goto L67
 	}
 	r1 = vm.Load[uint64](r0 + 88)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+88, r1)
-L66: // knock.h:36
+L67: // knock.h:36
 	r1 = r9
-	r2 = uint64(uint32(r7))
-	r3 = r6
+	r2 = uint64(uint32(r6))
+	r3 = r7
 	r4 = uint64(uint32(r8))
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	r1 = r0
 	r0 = 0x2
 	if r1 == 0x0 {
-		goto L75
+		goto L76
 	}
 	r0 = 0x1
-L75: // knock.h:37
+L76: // knock.h:37
 	return
 }
 
@@ -3846,7 +4198,7 @@ func bpf_may_invalidate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r7 = uint64(uint32(r2))
 	r6 = r1
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -3888,7 +4240,7 @@ func bpf_may_invalidate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if uint32(r1) != uint32(r7) {
 		goto L33
 	}
-	r1 = vm.Load[uint32](r6 + 25648)
+	r1 = vm.Load[uint32](r6 + 25656)
 	r2 = vm.Load[uint32](r0 + 20)
 	r8 = 0x1
 	if uint32(r2) == uint32(r1) {
@@ -3975,40 +4327,42 @@ L48: // sequence.h:37
 func bpf_next_response(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
-	r3 = vm.Load[uint32](r1 + 25404)
-	if r3 < 0x2400 {
+	r4 = vm.Load[uint32](r1 + 25412)
+	if r4 < 0x2400 {
 		goto L3
 	}
-	r3 = 0x2400
-L3: // parse.h:251
-	r4 = r1
-	r4 = r4 + r3
-	if r4 == c.Context {
+	r4 = 0x2400
+L3: // parse.h:252
+	r3 = r1
+	r3 = r3 + 0x8
+	r5 = r3
+	r5 = r5 + r4
+	if r5 == c.Context {
 		r5 = c.DataEnd
 	} else {
-		r5 = vm.Load[uint32](r4 + 4)
+		r5 = vm.Load[uint32](r5 + 4)
 	}
-	r3 = vm.Load[uint32](r1 + 25412)
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) + 0x1)
-	vm.Store[uint32](r1+25412, r4)
-	if uint32(r3) == 0x80 {
-		goto L18
+	r4 = vm.Load[uint32](r1 + 25420)
+	r0 = uint64(uint32(r4))
+	r0 = uint64(uint32(r0) + 0x1)
+	vm.Store[uint32](r1+25420, r0)
+	if uint32(r4) == 0x80 {
+		goto L20
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	if uint32(r5) < 0xc {
-		goto L18
+		goto L20
 	}
-	r3 = uint64(uint32(r5))
-	r3 = uint64(uint32(r3) & 0x3)
-	if uint32(r3) != 0x0 {
-		goto L18
+	r4 = uint64(uint32(r5))
+	r4 = uint64(uint32(r4) & 0x3)
+	if uint32(r4) != 0x0 {
+		goto L20
 	}
-	r3 = vm.Load[uint32](r1 + 25408)
-	if uint32(r3) >= uint32(r5) {
-		goto L33
+	r4 = vm.Load[uint32](r1 + 25416)
+	if uint32(r4) >= uint32(r5) {
+		goto L35
 	}
-L18: // parse.h:253
+L20: // parse.h:254
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -4017,37 +4371,37 @@ L18: // parse.h:253
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x1
 	if r0 == 0x0 {
-		goto L31
+		goto L33
 	}
-L27: // parse.h:255
+L29: // parse.h:256
 	r0 = r0 + 0xb0
-L28: // parse.h:255
+L30: // parse.h:256
 	r2 = vm.Load[uint64](r0)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r0, r2)
-L31: // deliver.h:190
+L33: // deliver.h:193
 	r0 = uint64(uint32(r1))
 	return
-L33: // parse.h:260
-	r3 = uint64(uint32(r3) - uint32(r5))
-	vm.Store[uint32](r1+25408, r3)
-	r0 = vm.Load[uint32](r1 + 25404)
-	r3 = uint64(uint32(r0))
-	r3 = uint64(uint32(r3) + uint32(r5))
-	vm.Store[uint32](r1+25404, r3)
+L35: // parse.h:261
+	r4 = uint64(uint32(r4) - uint32(r5))
+	vm.Store[uint32](r1+25416, r4)
+	r0 = vm.Load[uint32](r1 + 25412)
+	r4 = uint64(uint32(r0))
+	r4 = uint64(uint32(r4) + uint32(r5))
+	vm.Store[uint32](r1+25412, r4)
 	r4 = r0
 	if r4 < 0x3440 {
-		goto L42
+		goto L44
 	}
 	r4 = 0x3440
-L42: // parse.h:201
-	r3 = r1
+L44: // parse.h:202
 	r3 = r3 + r4
 	r6 = vm.Load[uint8](r3)
 	r6 = r6 << 4
-	r4 = c.Maps[10].Base() + 0 // .rodata
+	r4 = c.Maps[12].Base() + 0 // .rodata
 	r4 = r4 + r6
 	r6 = 0x0
+	vm.Store[uint64](r1+25560, r6)
 	vm.Store[uint64](r1+25552, r6)
 	vm.Store[uint64](r1+25544, r6)
 	vm.Store[uint64](r1+25536, r6)
@@ -4060,18 +4414,17 @@ L42: // parse.h:201
 	vm.Store[uint64](r1+25480, r6)
 	vm.Store[uint64](r1+25472, r6)
 	vm.Store[uint64](r1+25464, r6)
-	vm.Store[uint64](r1+25456, r6)
 	r6 = vm.Load[uint64](r4)
-	vm.Store[uint64](r1+25456, r6)
+	vm.Store[uint64](r1+25464, r6)
 	r4 = vm.Load[uint64](r4 + 8)
-	vm.Store[uint64](r1+25464, r4)
+	vm.Store[uint64](r1+25472, r4)
 	r4 = vm.Load[uint8](r3)
-	vm.Store[uint8](r1+25550, r4)
+	vm.Store[uint8](r1+25558, r4)
 	r6 = vm.Load[uint8](r3 + 1)
-	vm.Store[uint8](r1+25551, r6)
+	vm.Store[uint8](r1+25559, r6)
 	r7 = vm.Load[uint16](r3 + 2)
 	r7 = uint64(bits.ReverseBytes16(uint16(r7)))
-	vm.Store[uint16](r1+25548, r7)
+	vm.Store[uint16](r1+25556, r7)
 	if r3 == c.Context {
 		r7 = c.DataEnd
 	} else {
@@ -4079,18 +4432,18 @@ L42: // parse.h:201
 	}
 	r7 = uint64(uint32(r7) & 0xffffff00)
 	r7 = uint64(bits.ReverseBytes32(uint32(r7)))
-	vm.Store[uint32](r1+25496, r7)
+	vm.Store[uint32](r1+25504, r7)
 	r7 = vm.Load[uint8](r3 + 8)
 	r7 = uint64(uint32(r7) & 0x80)
-	vm.Store[uint8](r1+25552, r7)
+	vm.Store[uint8](r1+25560, r7)
 	r7 = vm.Load[uint32](r3 + 8)
 	r7 = uint64(uint32(r7) & 0xffffff00)
 	r7 = uint64(bits.ReverseBytes32(uint32(r7)))
-	vm.Store[uint32](r1+25500, r7)
+	vm.Store[uint32](r1+25508, r7)
 	r7 = uint64(uint32(r6))
 	r7 = uint64(uint32(r7) & 0xf)
 	if uint32(r7) == 0x0 {
-		goto L99
+		goto L100
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
@@ -4100,17 +4453,17 @@ L42: // parse.h:201
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x1
 	if r0 == 0x0 {
-		goto L31
+		goto L33
 	}
 	r0 = r0 + 0xc0
-	goto L28
-L99: // parse.h:219
-	r7 = vm.Load[uint8](r1 + 25471)
+	goto L30
+L100: // parse.h:220
+	r7 = vm.Load[uint8](r1 + 25479)
 	r6 = uint64(uint32(r6) >> 4)
 	r6 = uint64(uint32(r6) & 0x3)
 	r6 = uint64(uint32(r6) + uint32(r7))
 	if uint32(r5) >= uint32(r6) {
-		goto L114
+		goto L115
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
@@ -4120,63 +4473,63 @@ L99: // parse.h:219
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x1
 	if r0 == 0x0 {
-		goto L31
+		goto L33
 	}
-	goto L27
-L114: // parse.h:223
-	vm.Store[uint32](r1+25536, r5)
-	r5 = uint64(uint32(r5) - uint32(r6))
+	goto L29
+L115: // parse.h:224
 	vm.Store[uint32](r1+25544, r5)
-	vm.Store[uint32](r1+25532, r0)
-	r0 = uint64(uint32(r0) + uint32(r7))
+	r5 = uint64(uint32(r5) - uint32(r6))
+	vm.Store[uint32](r1+25552, r5)
 	vm.Store[uint32](r1+25540, r0)
-	r5 = vm.Load[uint8](r1 + 25465)
+	r0 = uint64(uint32(r0) + uint32(r7))
+	vm.Store[uint32](r1+25548, r0)
+	r5 = vm.Load[uint8](r1 + 25473)
 	if r5 == 0x0 {
-		goto L134
+		goto L135
 	}
 	r0 = r3
 	r0 = r0 + r5
 	r5 = vm.Load[uint64](r0)
-	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r1+25472, r5)
-	r5 = vm.Load[uint32](r0 + 8)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25504, r5)
-	r5 = vm.Load[uint32](r0 + 12)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25508, r5)
-	goto L175
-L134: // parse.h:175
-	r5 = vm.Load[uint8](r1 + 25466)
-	if r5 == 0x0 {
-		goto L153
-	}
-	r0 = r3
-	r0 = r0 + r5
-	r5 = vm.Load[uint64](r0)
-	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r1+25472, r5)
-	r5 = vm.Load[uint32](r0 + 8)
-	r6 = 0x8
-	vm.Store[uint32](r1+25508, r6)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25504, r5)
-	r5 = vm.Load[uint64](r0 + 12)
 	r5 = bits.ReverseBytes64(r5)
 	vm.Store[uint64](r1+25480, r5)
-	r5 = vm.Load[uint64](r0 + 20)
+	r5 = vm.Load[uint32](r0 + 8)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r1+25512, r5)
+	r5 = vm.Load[uint32](r0 + 12)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r1+25516, r5)
+	goto L176
+L135: // parse.h:176
+	r5 = vm.Load[uint8](r1 + 25474)
+	if r5 == 0x0 {
+		goto L154
+	}
+	r0 = r3
+	r0 = r0 + r5
+	r5 = vm.Load[uint64](r0)
+	r5 = bits.ReverseBytes64(r5)
+	vm.Store[uint64](r1+25480, r5)
+	r5 = vm.Load[uint32](r0 + 8)
+	r6 = 0x8
+	vm.Store[uint32](r1+25516, r6)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r1+25512, r5)
+	r5 = vm.Load[uint64](r0 + 12)
 	r5 = bits.ReverseBytes64(r5)
 	vm.Store[uint64](r1+25488, r5)
-	goto L175
-L153: // parse.h:181
-	r5 = vm.Load[uint8](r1 + 25467)
+	r5 = vm.Load[uint64](r0 + 20)
+	r5 = bits.ReverseBytes64(r5)
+	vm.Store[uint64](r1+25496, r5)
+	goto L176
+L154: // parse.h:182
+	r5 = vm.Load[uint8](r1 + 25475)
 	if r5 == 0x0 {
-		goto L164
+		goto L165
 	}
 	r0 = r3
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0)
-	vm.Store[uint8](r1+25553, r5)
+	vm.Store[uint8](r1+25561, r5)
 	if r0 == c.Context {
 		r5 = c.Data
 	} else {
@@ -4184,12 +4537,12 @@ L153: // parse.h:181
 	}
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25528, r5)
-	goto L175
-L164: // parse.h:184
-	r5 = vm.Load[uint8](r1 + 25463)
+	vm.Store[uint32](r1+25536, r5)
+	goto L176
+L165: // parse.h:185
+	r5 = vm.Load[uint8](r1 + 25471)
 	if r5 == 0x0 {
-		goto L175
+		goto L176
 	}
 	r0 = r3
 	r0 = r0 + r5
@@ -4199,7 +4552,7 @@ L164: // parse.h:184
 		r5 = vm.Load[uint32](r0)
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25520, r5)
+	vm.Store[uint32](r1+25528, r5)
 	if r0 == c.Context {
 		r5 = c.DataEnd
 	} else {
@@ -4207,15 +4560,15 @@ L164: // parse.h:184
 	}
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25524, r5)
-L175: // parse.h:188
-	r0 = vm.Load[uint8](r1 + 25469)
-	r5 = vm.Load[uint8](r1 + 25470)
+	vm.Store[uint32](r1+25532, r5)
+L176: // parse.h:189
+	r0 = vm.Load[uint8](r1 + 25477)
+	r5 = vm.Load[uint8](r1 + 25478)
 	r5 = uint64(uint32(r5) | uint32(r0))
 	r0 = uint64(uint32(r5))
 	r0 = uint64(uint32(r0) & 0xff)
 	if uint32(r0) == 0x0 {
-		goto L187
+		goto L188
 	}
 	r5 = r5 & 0xff
 	r0 = r3
@@ -4226,11 +4579,11 @@ L175: // parse.h:188
 		r5 = vm.Load[uint32](r0)
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25512, r5)
-L187: // parse.h:190
-	r5 = vm.Load[uint8](r1 + 25462)
+	vm.Store[uint32](r1+25520, r5)
+L188: // parse.h:191
+	r5 = vm.Load[uint8](r1 + 25470)
 	if r5 == 0x0 {
-		goto L195
+		goto L196
 	}
 	r0 = r3
 	r0 = r0 + r5
@@ -4241,37 +4594,37 @@ L187: // parse.h:190
 	}
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25516, r5)
-L195: // parse.h:192
-	r5 = vm.Load[uint8](r1 + 25464)
+	vm.Store[uint32](r1+25524, r5)
+L196: // parse.h:193
+	r5 = vm.Load[uint8](r1 + 25472)
 	if r5 == 0x0 {
-		goto L201
+		goto L202
 	}
 	r0 = r3
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0 + 3)
-	vm.Store[uint8](r1+25554, r5)
-L201: // parse.h:194
-	r5 = vm.Load[uint8](r1 + 25468)
+	vm.Store[uint8](r1+25562, r5)
+L202: // parse.h:195
+	r5 = vm.Load[uint8](r1 + 25476)
 	if r5 == 0x0 {
-		goto L207
+		goto L208
 	}
 	r3 = r3 + r5
 	r3 = vm.Load[uint64](r3)
 	r3 = bits.ReverseBytes64(r3)
-	vm.Store[uint64](r1+25480, r3)
-L207: // deliver.h:190
+	vm.Store[uint64](r1+25488, r3)
+L208: // deliver.h:193
 	r2 = vm.Load[uint8](r2 + 46)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) != uint32(r2) {
-		goto L213
+		goto L214
 	}
-	r1 = r1 + 0x6370
+	r1 = r1 + 0x6378
 	r1 = vm.Load[uint8](r1)
 	if uint32(r1) == 0x9 {
-		goto L224
+		goto L225
 	}
-L213: // parse.h:269
+L214: // parse.h:270
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -4280,11 +4633,11 @@ L213: // parse.h:269
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x1
 	if r0 == 0x0 {
-		goto L31
+		goto L33
 	}
 	r0 = r0 + 0xd8
-	goto L28
-L224: // parse.h:271
+	goto L30
+L225: // parse.h:272
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -4293,10 +4646,10 @@ L224: // parse.h:271
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x0
 	if r0 == 0x0 {
-		goto L31
+		goto L33
 	}
 	r0 = r0 + 0x68
-	goto L28
+	goto L30
 }
 
 //go:norace
@@ -4305,7 +4658,7 @@ func bpf_pass_response(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
 	r6 = r1
-	r2 = vm.Load[uint8](r6 + 25459)
+	r2 = vm.Load[uint8](r6 + 25467)
 	r1 = 0x1
 	if uint32(r2) != 0x0 {
 		goto L5
@@ -4313,7 +4666,7 @@ func bpf_pass_response(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = 0x0
 L5: // inbox.h:173
 	r1 = uint64(uint32(r1) << 12)
-	r2 = vm.Load[uint32](r6 + 25544)
+	r2 = vm.Load[uint32](r6 + 25552)
 	if uint32(r2) <= uint32(r1) {
 		goto L22
 	}
@@ -4326,14 +4679,14 @@ L5: // inbox.h:173
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L354
+		goto L356
 	}
 	r2 = vm.Load[uint64](r1 + 176)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+176, r2)
-	goto L354
+	goto L356
 L22: // inbox.h:175
-	r1 = vm.Load[uint8](r6 + 25456)
+	r1 = vm.Load[uint8](r6 + 25464)
 	if uint32(r1) != 0xa {
 		goto L35
 	}
@@ -4351,30 +4704,30 @@ L22: // inbox.h:175
 	vm.Store[uint64](r0+64, r1)
 L35: // inbox.h:176
 	r1 = 0x5
-	vm.Store[uint8](r6+25705, r1)
-	r1 = vm.Load[uint32](r6 + 25500)
-	vm.Store[uint32](r6+25656, r1)
+	vm.Store[uint8](r6+25713, r1)
+	r1 = vm.Load[uint32](r6 + 25508)
+	vm.Store[uint32](r6+25664, r1)
 	r1 = 0x1f
-	r2 = vm.Load[uint8](r6 + 25467)
+	r2 = vm.Load[uint8](r6 + 25475)
 	if uint32(r2) == 0x0 {
 		goto L43
 	}
-	r1 = vm.Load[uint8](r6 + 25553)
+	r1 = vm.Load[uint8](r6 + 25561)
 L43: // inbox.h:179
-	vm.Store[uint8](r6+25707, r1)
-	r1 = vm.Load[uint32](r6 + 25528)
-	vm.Store[uint32](r6+25660, r1)
-	r1 = vm.Load[uint64](r6 + 25480)
-	vm.Store[uint64](r6+25632, r1)
-	r1 = vm.Load[uint32](r6 + 25452)
+	vm.Store[uint8](r6+25715, r1)
+	r1 = vm.Load[uint32](r6 + 25536)
+	vm.Store[uint32](r6+25668, r1)
+	r1 = vm.Load[uint64](r6 + 25488)
+	vm.Store[uint64](r6+25640, r1)
+	r1 = vm.Load[uint32](r6 + 25460)
 	if uint32(r1) != 0x0 {
 		goto L169
 	}
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[7].Handle() // xr_inboxes
+	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L66
@@ -4399,12 +4752,12 @@ L66: // inbox.h:55
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L354
+		goto L356
 	}
 	r2 = vm.Load[uint64](r1 + 304)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+304, r2)
-	goto L354
+	goto L356
 L80: // inbox.h:56
 	r1 = 0x1
 	r0 = 0x0
@@ -4413,12 +4766,12 @@ L80: // inbox.h:56
 		goto L85
 	}
 	r1 = 0x0
-L85: // packet.h:217
+L85: // packet.h:241
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L116
 	}
-	r1 = vm.Load[uint8](r6 + 25432)
+	r1 = vm.Load[uint8](r6 + 25440)
 	if uint32(r1) != 0x0 {
 		goto L100
 	}
@@ -4434,9 +4787,9 @@ L85: // packet.h:217
 	if int64(r0) < 16384 {
 		goto L116
 	}
-L100: // packet.h:217
+L100: // packet.h:241
 	r1 = 0x1
-	vm.Store[uint8](r6+25432, r1)
+	vm.Store[uint8](r6+25440, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -4446,12 +4799,12 @@ L100: // packet.h:217
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L354
+		goto L356
 	}
 	r2 = vm.Load[uint64](r1 + 256)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+256, r2)
-	goto L354
+	goto L356
 L116: // inbox.h:59
 	r2 = vm.Load[uint64](r7 + 8)
 	r1 = vm.Load[uint64](r7)
@@ -4477,24 +4830,24 @@ L128: // inbox.h:44
 	r2 = r3
 L131: // inbox.h:45
 	r3 = 0x100000000
-	vm.Store[uint64](r6+25448, r3)
+	vm.Store[uint64](r6+25456, r3)
 	r1 = r1 - r2
-	vm.Store[uint64](r6+25440, r1)
+	vm.Store[uint64](r6+25448, r1)
 	if r1 < 0x3fef41 {
 		goto L138
 	}
 	goto L171
 L138: // inbox.h:25
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[7].Handle() // xr_inboxes
+	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L354
+		goto L356
 	}
 	r2 = 0x0
 	vm.Store[uint32](r10-16, r2)
@@ -4504,7 +4857,7 @@ L138: // inbox.h:25
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L354
+		goto L356
 	}
 	r9 = r1
 	r9 = r9 + 0xc0
@@ -4515,14 +4868,14 @@ L138: // inbox.h:25
 	r7 = r7 + r1
 	r2 = r7
 	r2 = r2 + 0x60
-	r1 = vm.Load[uint8](r6 + 25463)
+	r1 = vm.Load[uint8](r6 + 25471)
 	if uint32(r1) != 0x0 {
 		goto L185
 	}
-	r1 = vm.Load[uint32](r6 + 25696)
+	r1 = vm.Load[uint32](r6 + 25704)
 	goto L190
 L169: // inbox.h:68
-	r1 = vm.Load[uint64](r6 + 25440)
+	r1 = vm.Load[uint64](r6 + 25448)
 	if r1 < 0x3fef41 {
 		goto L138
 	}
@@ -4536,12 +4889,12 @@ L171: // inbox.h:68
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L354
+		goto L356
 	}
 	r2 = vm.Load[uint64](r1 + 296)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+296, r2)
-	goto L354
+	goto L356
 L185: // inbox.h:126
 	r1 = r6
 	r0 = bpf_put_grh(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -4549,18 +4902,18 @@ L185: // inbox.h:126
 	r2 = r7
 	r2 = r2 + 0x88
 L190: // inbox.h:130
-	r8 = vm.Load[uint32](r6 + 25544)
+	r8 = vm.Load[uint32](r6 + 25552)
 	r1 = uint64(uint32(r1) + uint32(r8))
-	vm.Store[uint32](r6+25696, r1)
+	vm.Store[uint32](r6+25704, r1)
 	if r8 < 0x1000 {
 		goto L195
 	}
 	r8 = 0x1000
 L195: // copy.h:45
 	if r8 > 0x100 {
-		goto L227
+		goto L228
 	}
-	r3 = vm.Load[uint32](r6 + 25540)
+	r3 = vm.Load[uint32](r6 + 25548)
 	if r3 < 0x3440 {
 		goto L199
 	}
@@ -4572,15 +4925,16 @@ L199: // copy.h:46
 		goto L203
 	}
 	r8 = 0x100
-L203: // copy.h:46
+L203: // packet.h:276
 	r1 = r6
 	r1 = r1 + r3
 	r3 = 0x0
+	r1 = r1 + 0x8
 	if r8 < 0x8 {
-		goto L219
+		goto L220
 	}
 	r4 = 0x0
-L208: // copy.h:23
+L209: // copy.h:23
 	r5 = r2
 	r5 = r5 + r4
 	r0 = r1
@@ -4592,13 +4946,13 @@ L208: // copy.h:23
 	r5 = r5 + 0x10
 	r4 = r3
 	if r5 <= r8 {
-		goto L208
+		goto L209
 	}
-L219: // copy.h:25
+L220: // copy.h:25
 	r4 = r3
 	r4 = r4 | 0x4
 	if r4 > r8 {
-		goto L244
+		goto L246
 	}
 	r2 = r2 + r3
 	r1 = r1 + r3
@@ -4608,8 +4962,8 @@ L219: // copy.h:25
 		r1 = vm.Load[uint32](r1)
 	}
 	vm.Store[uint32](r2, r1)
-	goto L244
-L227: // copy.h:30
+	goto L246
+L228: // copy.h:30
 	r4 = r10
 	r4 = r4 + 0xfffffffffffffff0
 	r1 = r2
@@ -4617,30 +4971,31 @@ L227: // copy.h:30
 	r3 = 0x0
 	vm.Store[uint64](r10-32, r4)
 	r0 = c.DynptrFromMem(r1, r2, r3, r4)
-	r1 = vm.Load[uint32](r6 + 25540)
+	r1 = vm.Load[uint32](r6 + 25548)
 	if r1 < 0x3440 {
-		goto L237
+		goto L238
 	}
 	r1 = 0x3440
-L237: // packet.h:252
+L238: // packet.h:276
 	r3 = r6
 	r3 = r3 + r1
+	r3 = r3 + 0x8
 	r1 = vm.Load[uint64](r10 - 32)
 	r2 = 0x0
 	r4 = uint64(uint32(r8))
 	r5 = 0x0
 	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
-L244: // copy.h:50
+L246: // copy.h:50
 	r8 = r6
-	r8 = r8 + 0x6410
-	r0 = vm.Load[uint64](r6 + 25352)
+	r8 = r8 + 0x6418
+	r0 = vm.Load[uint64](r6 + 25360)
 	if r0 != 0x0 {
-		goto L250
+		goto L252
 	}
 	r0 = c.KtimeGetNs()
-	vm.Store[uint64](r6+25352, r0)
-L250: // inbox.h:133
-	vm.Store[uint64](r6+25616, r0)
+	vm.Store[uint64](r6+25360, r0)
+L252: // inbox.h:133
+	vm.Store[uint64](r6+25624, r0)
 	r1 = vm.Load[uint64](r8 + 88)
 	vm.Store[uint64](r7+88, r1)
 	r1 = vm.Load[uint64](r8 + 80)
@@ -4665,28 +5020,28 @@ L250: // inbox.h:133
 	vm.Store[uint64](r7+8, r1)
 	r1 = vm.Load[uint64](r8)
 	vm.Store[uint64](r7, r1)
-	r1 = vm.Load[uint32](r6 + 25696)
+	r1 = vm.Load[uint32](r6 + 25704)
 	r1 = uint64(uint32(r1) + 0x9f)
 	r1 = uint64(uint32(r1) & 0xffffffc0)
 	r2 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint64](r2)
 	r3 = r3 + r1
 	vm.Store[uint64](r2, r3)
-	r2 = vm.Load[uint64](r6 + 25440)
-	r4 = vm.Load[uint32](r6 + 25408)
+	r2 = vm.Load[uint64](r6 + 25448)
+	r4 = vm.Load[uint32](r6 + 25416)
 	if uint32(r4) == 0x0 {
-		goto L327
+		goto L329
 	}
 	if uint32(r1) > 0x7ff {
-		goto L327
+		goto L329
 	}
 	r4 = r3
 	r4 = r4 & 0x7ff
 	if r4 >= r1 {
-		goto L327
+		goto L329
 	}
 	if r2 > 0xfffff {
-		goto L327
+		goto L329
 	}
 	r3 = uint64(uint32(r3) + 0x800)
 	r3 = r3 & 0x3ff800
@@ -4724,54 +5079,54 @@ L250: // inbox.h:133
 	vm.Store[uint8](r9+1856, r2)
 	vm.Store[uint8](r9+1920, r2)
 	vm.Store[uint8](r9+1984, r2)
-	r2 = vm.Load[uint64](r6 + 25440)
-L327: // inbox.h:140
+	r2 = vm.Load[uint64](r6 + 25448)
+L329: // inbox.h:140
 	r2 = r2 + r1
 	r1 = 0x3
-	vm.Store[uint64](r6+25440, r2)
-	r3 = vm.Load[uint8](r6 + 25708)
+	vm.Store[uint64](r6+25448, r2)
+	r3 = vm.Load[uint8](r6 + 25716)
 	if uint32(r3) != 0x0 {
-		goto L350
+		goto L352
 	}
-	r3 = vm.Load[uint8](r6 + 25710)
+	r3 = vm.Load[uint8](r6 + 25718)
 	if uint32(r3) != 0x0 {
-		goto L350
+		goto L352
 	}
-	r3 = vm.Load[uint8](r6 + 25709)
+	r3 = vm.Load[uint8](r6 + 25717)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x20)
 	if uint32(r4) != 0x0 {
-		goto L350
+		goto L352
 	}
 	if r2 > 0x100000 {
-		goto L350
+		goto L352
 	}
-	r1 = vm.Load[uint8](r6 + 25458)
+	r1 = vm.Load[uint8](r6 + 25466)
 	if uint32(r1) != 0x0 {
-		goto L344
+		goto L346
 	}
 	r1 = 0x0
-	r2 = vm.Load[uint8](r6 + 25706)
+	r2 = vm.Load[uint8](r6 + 25714)
 	if uint32(r2) == 0x0 {
-		goto L350
+		goto L352
 	}
-L344: // inbox.h:79
+L346: // inbox.h:79
 	r1 = 0x2
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) == 0x0 {
-		goto L350
+		goto L352
 	}
-	r2 = vm.Load[uint8](r6 + 25705)
+	r2 = vm.Load[uint8](r6 + 25713)
 	if uint32(r2) == 0x2 {
-		goto L350
+		goto L352
 	}
 	r1 = 0x3
-L350: // inbox.h:141
-	r2 = vm.Load[uint32](r6 + 25448)
+L352: // inbox.h:141
+	r2 = vm.Load[uint32](r6 + 25456)
 	r2 = uint64(uint32(r2) | uint32(r1))
-	vm.Store[uint32](r6+25448, r2)
+	vm.Store[uint32](r6+25456, r2)
 	r0 = 0x0
-L354: // inbox.h:183
+L356: // inbox.h:183
 	return
 }
 
@@ -4782,7 +5137,7 @@ func bpf_place_part(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r8 = uint64(uint32(r3))
 	r6 = r1
-	r9 = vm.Load[uint32](r6 + 25540)
+	r9 = vm.Load[uint32](r6 + 25548)
 	r9 = uint64(uint32(r9) + uint32(r2))
 	if r9 < 0x3440 {
 		goto L6
@@ -4790,12 +5145,12 @@ func bpf_place_part(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r9 = 0x3440
 L6: // memory.h:92
 	r1 = uint64(uint32(r2))
-	r7 = vm.Load[uint64](r6 + 25592)
+	r7 = vm.Load[uint64](r6 + 25600)
 	r7 = r7 + r1
 	r1 = r7
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
-	r2 = vm.Load[uint32](r6 + 25564)
+	r2 = vm.Load[uint32](r6 + 25572)
 	r2 = uint64(uint32(r2) << 6)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	vm.Store[uint32](r10-16, r1)
@@ -4807,7 +5162,7 @@ L6: // memory.h:92
 		goto L24
 	}
 	r1 = 0x0
-	goto L58
+	goto L59
 L24: // memory.h:62
 	r1 = uint64(uint32(r7))
 	r1 = uint64(uint32(r1) >> 21)
@@ -4818,23 +5173,24 @@ L24: // memory.h:62
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x0
 	if r0 == 0x0 {
-		goto L58
+		goto L59
 	}
+	r6 = r6 + r9
 	r7 = uint64(uint32(r7) & 0x1fffff)
 	r1 = 0x200000
 	r1 = uint64(uint32(r1) - uint32(r7))
 	if uint32(r1) < uint32(r8) {
-		goto L38
+		goto L39
 	}
 	r1 = uint64(uint32(r8))
-L38: // memory.h:79
-	r6 = r6 + r9
+L39: // memory.h:79
+	r6 = r6 + 0x8
 	r8 = uint64(uint32(r1))
 	if r8 < 0x1000 {
-		goto L42
+		goto L43
 	}
 	r8 = 0x1000
-L42: // memory.h:79
+L43: // memory.h:79
 	r9 = r10
 	r9 = r9 + 0xfffffffffffffff0
 	r1 = r0
@@ -4850,10 +5206,10 @@ L42: // memory.h:79
 	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
 	r1 = 0x0
 	if r0 != 0x0 {
-		goto L58
+		goto L59
 	}
 	r1 = uint64(uint32(r8))
-L58: // memory.h:92
+L59: // memory.h:92
 	r0 = uint64(uint32(r1))
 	return
 }
@@ -4864,8 +5220,8 @@ func bpf_place_payload(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
 	r6 = r1
-	r9 = vm.Load[uint32](r6 + 25544)
-	r1 = vm.Load[uint8](r6 + 25458)
+	r9 = vm.Load[uint32](r6 + 25552)
+	r1 = vm.Load[uint8](r6 + 25466)
 	r7 = uint64(uint32(r9))
 	if uint32(r1) == 0x0 {
 		goto L14
@@ -4874,7 +5230,7 @@ func bpf_place_payload(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if uint32(r9) < 0x8 {
 		goto L13
 	}
-	r1 = vm.Load[uint64](r6 + 25592)
+	r1 = vm.Load[uint64](r6 + 25600)
 	r1 = uint64(uint32(r1) + uint32(r9))
 	r1 = r1 & 0x7
 	r7 = 0xfffffff8
@@ -4914,13 +5270,13 @@ L29: // memory.h:155
 	if uint32(r9) == uint32(r7) {
 		goto L83
 	}
-	r1 = c.Maps[10].Base() + 4096 // .rodata
+	r1 = c.Maps[12].Base() + 4096 // .rodata
 	r1 = vm.Load[uint8](r1)
 	if uint32(r1) != 0x0 {
 		goto L39
 	}
 	r1 = 0x0
-	r1 = vm.Swap[uint32](r6+25300, r1)
+	r1 = vm.Swap[uint32](r6+25308, r1)
 L39: // memory.h:162
 	r9 = uint64(uint32(r9) - uint32(r7))
 	if uint32(r9) != 0x1 {
@@ -4936,12 +5292,12 @@ L39: // memory.h:162
 	}
 	goto L82
 L48: // memory.h:97
-	r8 = vm.Load[uint64](r6 + 25592)
+	r8 = vm.Load[uint64](r6 + 25600)
 	r8 = r8 + r7
 	r1 = r8
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
-	r2 = vm.Load[uint32](r6 + 25564)
+	r2 = vm.Load[uint32](r6 + 25572)
 	r2 = uint64(uint32(r2) << 6)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	vm.Store[uint32](r10-4, r1)
@@ -4964,7 +5320,7 @@ L48: // memory.h:97
 	if r0 == 0x0 {
 		goto L83
 	}
-	r1 = vm.Load[uint32](r6 + 25540)
+	r1 = vm.Load[uint32](r6 + 25548)
 	r1 = uint64(uint32(r1) + uint32(r7))
 	r8 = r8 & 0x1ffff8
 	r0 = r0 + r8
@@ -4974,7 +5330,7 @@ L48: // memory.h:97
 	r1 = 0x3440
 L79: // memory.h:167
 	r6 = r6 + r1
-	r1 = vm.Load[uint64](r6)
+	r1 = vm.Load[uint64](r6 + 8)
 	vm.Store[uint64](r0, r1)
 L82: // memory.h:167
 	r1 = 0x0
@@ -4988,12 +5344,12 @@ L83: // memory.h:169
 func bpf_plan_datagram(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
-	r3 = vm.Load[uint8](r1 + 25456)
+	r3 = vm.Load[uint8](r1 + 25464)
 	if uint32(r3) != 0x1 {
 		goto L90
 	}
-	r3 = vm.Load[uint32](r1 + 25544)
-	r4 = vm.Load[uint8](r1 + 25459)
+	r3 = vm.Load[uint32](r1 + 25552)
+	r4 = vm.Load[uint8](r1 + 25467)
 	if uint32(r4) != 0x0 {
 		goto L7
 	}
@@ -5005,11 +5361,11 @@ L7: // request.h:194
 	if uint32(r3) > 0x1000 {
 		goto L90
 	}
-	r4 = vm.Load[uint8](r1 + 25458)
+	r4 = vm.Load[uint8](r1 + 25466)
 	if uint32(r4) == 0x0 {
 		goto L89
 	}
-	r4 = vm.Load[uint8](r1 + 25457)
+	r4 = vm.Load[uint8](r1 + 25465)
 	if uint32(r4) != 0x0 {
 		goto L14
 	}
@@ -5019,7 +5375,7 @@ L7: // request.h:194
 	goto L90
 L14: // sequence.h:234
 	r3 = vm.Load[uint32](r2 + 20)
-	r4 = vm.Load[uint32](r1 + 25520)
+	r4 = vm.Load[uint32](r1 + 25528)
 	if uint32(r4) == uint32(r3) {
 		goto L31
 	}
@@ -5041,14 +5397,14 @@ L14: // sequence.h:234
 L31: // sequence.h:236
 	r6 = vm.Load[uint32](r2 + 24)
 	r2 = 0x0
-	vm.Store[uint32](r1+25744, r2)
-	vm.Store[uint32](r1+25784, r6)
+	vm.Store[uint32](r1+25752, r2)
+	vm.Store[uint32](r1+25792, r6)
 	r7 = r1
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[11].Handle() // xr_recv_queues
+	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L101
@@ -5059,7 +5415,7 @@ L31: // sequence.h:236
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
-	r1 = vm.Load[uint8](r2 + 25788)
+	r1 = vm.Load[uint8](r2 + 25796)
 	if uint32(r1) == 0x0 {
 		goto L53
 	}
@@ -5072,16 +5428,16 @@ L53: // receive.h:39
 	if uint32(r1) == 0x0 {
 		goto L323
 	}
-	r1 = vm.Load[uint32](r2 + 25452)
+	r1 = vm.Load[uint32](r2 + 25460)
 	if uint32(r1) != 0x0 {
 		goto L323
 	}
 	r8 = r0
-	r1 = vm.Load[uint32](r2 + 25564)
+	r1 = vm.Load[uint32](r2 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[7].Handle() // xr_inboxes
+	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L75
@@ -5132,18 +5488,18 @@ L90: // sequence.h:232
 	goto L144
 L101: // sequence.h:233
 	r2 = r7
-	r1 = vm.Load[uint8](r2 + 25788)
+	r1 = vm.Load[uint8](r2 + 25796)
 	if uint32(r1) == 0x0 {
 		goto L405
 	}
 L104: // receive.h:76
-	r8 = vm.Load[uint32](r2 + 25784)
-	r6 = vm.Load[uint32](r2 + 25544)
-	r1 = vm.Load[uint32](r2 + 25564)
+	r8 = vm.Load[uint32](r2 + 25792)
+	r6 = vm.Load[uint32](r2 + 25552)
+	r1 = vm.Load[uint32](r2 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[11].Handle() // xr_recv_queues
+	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L203
@@ -5156,14 +5512,14 @@ L104: // receive.h:76
 	if r0 == 0x0 {
 		goto L203
 	}
-	r2 = vm.Load[uint32](r7 + 25772)
+	r2 = vm.Load[uint32](r7 + 25780)
 	if uint32(r2) == 0x2 {
 		goto L203
 	}
 	r6 = uint64(uint32(r6) + 0x28)
 	r1 = r7
-	r8 = vm.Load[uint32](r1 + 25744)
-	r9 = vm.Load[uint32](r1 + 25760)
+	r8 = vm.Load[uint32](r1 + 25752)
+	r9 = vm.Load[uint32](r1 + 25768)
 	r3 = uint64(uint32(r9))
 	r3 = uint64(uint32(r3) - uint32(r8))
 	if uint32(r3) < uint32(r6) {
@@ -5172,8 +5528,8 @@ L104: // receive.h:76
 	if uint32(r6) != 0x0 {
 		goto L148
 	}
-	r3 = vm.Load[uint32](r1 + 25768)
-	r4 = vm.Load[uint32](r1 + 25784)
+	r3 = vm.Load[uint32](r1 + 25776)
+	r4 = vm.Load[uint32](r1 + 25792)
 	r2 = uint64(uint32(r8))
 	goto L164
 L134: // receive.h:84
@@ -5196,59 +5552,59 @@ L147: // sequence.h:246
 	return
 L148: // receive.h:87
 	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25600, r3)
+	vm.Store[uint32](r1+25608, r3)
 	if uint32(r2) != 0x1 {
 		goto L189
 	}
 	r2 = 0x1
-	vm.Store[uint8](r1+25605, r2)
-	r4 = vm.Load[uint64](r1 + 25592)
+	vm.Store[uint8](r1+25613, r2)
+	r4 = vm.Load[uint64](r1 + 25600)
 	r2 = uint64(uint32(r8))
 L155: // receive.h:92
 	r3 = 0x2
-	vm.Store[uint8](r1+25705, r3)
+	vm.Store[uint8](r1+25713, r3)
 	r4 = r4 + r8
-	vm.Store[uint64](r1+25624, r8)
-	vm.Store[uint64](r1+25592, r4)
+	vm.Store[uint64](r1+25632, r8)
+	vm.Store[uint64](r1+25600, r4)
 	r2 = uint64(uint32(r2) + uint32(r6))
-	vm.Store[uint32](r1+25744, r2)
-	r3 = vm.Load[uint32](r1 + 25768)
-	r4 = vm.Load[uint32](r1 + 25784)
+	vm.Store[uint32](r1+25752, r2)
+	r3 = vm.Load[uint32](r1 + 25776)
+	r4 = vm.Load[uint32](r1 + 25792)
 L164: // receive.h:108
-	vm.Store[uint32](r1+25692, r3)
-	vm.Store[uint32](r1+25688, r4)
-	vm.Store[uint32](r1+25676, r2)
-	r0 = 0x0
-	vm.Store[uint8](r1+25788, r0)
-	r2 = vm.Load[uint32](r1 + 25512)
-	vm.Store[uint32](r1+25680, r2)
-	r2 = vm.Load[uint32](r1 + 25524)
+	vm.Store[uint32](r1+25700, r3)
+	vm.Store[uint32](r1+25696, r4)
 	vm.Store[uint32](r1+25684, r2)
-	r2 = vm.Load[uint8](r1 + 25551)
+	r0 = 0x0
+	vm.Store[uint8](r1+25796, r0)
+	r2 = vm.Load[uint32](r1 + 25520)
+	vm.Store[uint32](r1+25688, r2)
+	r2 = vm.Load[uint32](r1 + 25532)
+	vm.Store[uint32](r1+25692, r2)
+	r2 = vm.Load[uint8](r1 + 25559)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25709)
+	r3 = vm.Load[uint8](r1 + 25717)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25709, r3)
+	vm.Store[uint8](r1+25717, r3)
 	r2 = 0x0
-	r3 = vm.Load[uint8](r1 + 25431)
+	r3 = vm.Load[uint8](r1 + 25439)
 	if uint32(r3) == 0x0 {
 		goto L184
 	}
-	r2 = vm.Load[uint64](r1 + 25416)
+	r2 = vm.Load[uint64](r1 + 25424)
 L184: // sequence.h:242
-	vm.Store[uint64](r1+25632, r2)
+	vm.Store[uint64](r1+25640, r2)
 	r2 = 0x1
-	vm.Store[uint8](r1+25606, r2)
-	vm.Store[uint8](r1+25605, r2)
+	vm.Store[uint8](r1+25614, r2)
+	vm.Store[uint8](r1+25613, r2)
 	goto L147
 L189: // receive.h:90
-	r2 = vm.Load[uint64](r1 + 25752)
+	r2 = vm.Load[uint64](r1 + 25760)
 	vm.Store[uint64](r10-24, r2)
-	r2 = vm.Load[uint32](r1 + 25764)
+	r2 = vm.Load[uint32](r1 + 25772)
 	vm.Store[uint32](r10-16, r2)
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -5258,35 +5614,35 @@ L189: // receive.h:90
 		goto L270
 	}
 	r1 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r7+25664, r1)
+	vm.Store[uint32](r7+25672, r1)
 L203: // memory.h:22
 	r1 = 0xa
-	vm.Store[uint8](r7+25708, r1)
+	vm.Store[uint8](r7+25716, r1)
 	r1 = 0x1
-	vm.Store[uint8](r7+25751, r1)
+	vm.Store[uint8](r7+25759, r1)
 	r0 = 0x0
-	vm.Store[uint8](r7+25705, r0)
-	vm.Store[uint8](r7+25605, r0)
-	r1 = vm.Load[uint8](r7 + 25788)
+	vm.Store[uint8](r7+25713, r0)
+	vm.Store[uint8](r7+25613, r0)
+	r1 = vm.Load[uint8](r7 + 25796)
 	if uint32(r1) == 0x0 {
 		goto L147
 	}
-	r1 = vm.Load[uint32](r7 + 25784)
+	r1 = vm.Load[uint32](r7 + 25792)
+	vm.Store[uint32](r7+25696, r1)
+	r1 = vm.Load[uint32](r7 + 25776)
+	vm.Store[uint32](r7+25700, r1)
+	r1 = vm.Load[uint32](r7 + 25752)
+	vm.Store[uint32](r7+25684, r1)
+	r1 = vm.Load[uint32](r7 + 25520)
 	vm.Store[uint32](r7+25688, r1)
-	r1 = vm.Load[uint32](r7 + 25768)
-	vm.Store[uint32](r7+25692, r1)
-	r1 = vm.Load[uint32](r7 + 25744)
-	vm.Store[uint32](r7+25676, r1)
-	r1 = vm.Load[uint32](r7 + 25512)
-	vm.Store[uint32](r7+25680, r1)
-	r1 = vm.Load[uint8](r7 + 25551)
+	r1 = vm.Load[uint8](r7 + 25559)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r2 = vm.Load[uint8](r7 + 25709)
+	r2 = vm.Load[uint8](r7 + 25717)
 	r2 = uint64(uint32(r2) | uint32(r1))
 	r2 = uint64(uint32(r2) | 0x8)
-	vm.Store[uint8](r7+25709, r2)
-	vm.Store[uint8](r7+25788, r0)
+	vm.Store[uint8](r7+25717, r2)
+	vm.Store[uint8](r7+25796, r0)
 	goto L147
 L229: // sequence.h:47
 	r1 = 0x1
@@ -5296,14 +5652,14 @@ L229: // sequence.h:47
 		goto L234
 	}
 	r1 = 0x0
-L234: // packet.h:217
+L234: // packet.h:241
 	r1 = uint64(uint32(r1) & 0x1)
 	r2 = r7
 	r0 = r8
 	if uint32(r1) != 0x0 {
 		goto L303
 	}
-	r1 = vm.Load[uint8](r2 + 25432)
+	r1 = vm.Load[uint8](r2 + 25440)
 	if uint32(r1) != 0x0 {
 		goto L254
 	}
@@ -5322,9 +5678,9 @@ L234: // packet.h:217
 	if int64(r1) < 16384 {
 		goto L303
 	}
-L254: // packet.h:217
+L254: // packet.h:241
 	r1 = 0x1
-	vm.Store[uint8](r2+25432, r1)
+	vm.Store[uint8](r2+25440, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -5350,7 +5706,7 @@ L270: // inbox.h:58
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r7+25664, r3)
+	vm.Store[uint32](r7+25672, r3)
 	if r0 == 0x0 {
 		goto L203
 	}
@@ -5376,7 +5732,7 @@ L270: // inbox.h:58
 	if uint32(r2) != uint32(r3) {
 		goto L203
 	}
-	r2 = vm.Load[uint32](r7 + 25600)
+	r2 = vm.Load[uint32](r7 + 25608)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
 		goto L203
@@ -5386,7 +5742,7 @@ L270: // inbox.h:58
 	if uint32(r2) == 0x0 {
 		goto L439
 	}
-	r2 = vm.Load[uint32](r7 + 25648)
+	r2 = vm.Load[uint32](r7 + 25656)
 	r3 = vm.Load[uint32](r0 + 20)
 	if uint32(r3) != uint32(r2) {
 		goto L203
@@ -5422,9 +5778,9 @@ L315: // inbox.h:44
 	r3 = r4
 L318: // inbox.h:45
 	r4 = 0x100000000
-	vm.Store[uint64](r2+25448, r4)
+	vm.Store[uint64](r2+25456, r4)
 	r1 = r1 - r3
-	vm.Store[uint64](r2+25440, r1)
+	vm.Store[uint64](r2+25448, r1)
 L323: // receive.h:44
 	r3 = vm.Load[uint32](r0 + 24)
 	r8 = vm.Load[uint32](r0 + 20)
@@ -5435,11 +5791,11 @@ L323: // receive.h:44
 	}
 	vm.Store[uint64](r10-24, r3)
 	vm.Store[uint64](r10-16, r0)
-	r1 = vm.Load[uint32](r2 + 25564)
+	r1 = vm.Load[uint32](r2 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[7].Handle() // xr_inboxes
+	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	r6 = 0x0
 	if r0 == 0x0 {
@@ -5495,7 +5851,7 @@ L357: // receive.h:47
 	r8 = uint64(uint32(r8) & uint32(r4))
 	r8 = r8 << 5
 	r8 = r8 + r1
-	r1 = vm.Load[uint32](r2 + 25564)
+	r1 = vm.Load[uint32](r2 + 25572)
 	r1 = uint64(uint32(r1) << 6)
 	r2 = r8
 	r2 = r2 >> 32
@@ -5553,16 +5909,16 @@ L419: // receive.h:58
 	r0 = r0 + r8
 	r1 = vm.Load[uint64](r0 + 24)
 	r2 = r7
-	vm.Store[uint64](r2+25776, r1)
+	vm.Store[uint64](r2+25784, r1)
 	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r2+25768, r1)
+	vm.Store[uint64](r2+25776, r1)
 	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r2+25760, r1)
+	vm.Store[uint64](r2+25768, r1)
 	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r2+25752, r1)
+	vm.Store[uint64](r2+25760, r1)
 	r1 = 0x1
-	vm.Store[uint8](r2+25788, r1)
-	vm.Store[uint8](r2+25607, r1)
+	vm.Store[uint8](r2+25796, r1)
+	vm.Store[uint8](r2+25615, r1)
 	r3 = vm.Load[uint32](r9 + 20)
 	r6 = uint64(uint32(r6) - uint32(r3))
 	if uint32(r6) < 0x100 {
@@ -5570,7 +5926,7 @@ L419: // receive.h:58
 	}
 	r1 = 0x0
 L437: // receive.h:61
-	vm.Store[uint8](r2+25608, r1)
+	vm.Store[uint8](r2+25616, r1)
 	goto L104
 L439: // memory.h:30
 	r2 = uint64(uint32(r1))
@@ -5604,7 +5960,7 @@ L442: // memory.h:32
 	}
 	r2 = 0x0
 L458: // memory.h:39
-	r4 = vm.Load[uint8](r7 + 25456)
+	r4 = vm.Load[uint8](r7 + 25464)
 	r5 = 0x1
 	if uint32(r4) == 0x1 {
 		goto L462
@@ -5619,13 +5975,13 @@ L462: // memory.h:38
 L465: // memory.h:36
 	r4 = vm.Load[uint32](r0 + 8)
 	r1 = r7
-	vm.Store[uint32](r1+25668, r4)
+	vm.Store[uint32](r1+25676, r4)
 	r4 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r1+25605, r9)
+	vm.Store[uint8](r1+25613, r9)
 	r5 = uint64(uint32(r5) & uint32(r2))
-	vm.Store[uint8](r1+25606, r5)
+	vm.Store[uint8](r1+25614, r5)
 	r4 = r4 + r3
-	r2 = vm.Load[uint32](r1 + 25744)
+	r2 = vm.Load[uint32](r1 + 25752)
 	goto L155
 }
 
@@ -5636,8 +5992,8 @@ func bpf_plan_duplicate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r7 = r2
 	r6 = r1
-	r8 = vm.Load[uint32](r6 + 25500)
-	r9 = vm.Load[uint32](r6 + 25712)
+	r8 = vm.Load[uint32](r6 + 25508)
+	r9 = vm.Load[uint32](r6 + 25720)
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -5651,10 +6007,10 @@ func bpf_plan_duplicate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+72, r1)
 L15: // sequence.h:108
-	r1 = vm.Load[uint8](r6 + 25709)
+	r1 = vm.Load[uint8](r6 + 25717)
 	r1 = uint64(uint32(r1) | 0x4)
-	vm.Store[uint8](r6+25709, r1)
-	r2 = vm.Load[uint8](r6 + 25456)
+	vm.Store[uint8](r6+25717, r1)
+	r2 = vm.Load[uint8](r6 + 25464)
 	if int32(r2) > 3 {
 		goto L50
 	}
@@ -5671,7 +6027,7 @@ L25: // sequence.h:109
 	r9 = uint64(uint32(r9) - uint32(r8))
 	r9 = uint64(uint32(r9) & 0xffffff)
 	r1 = 0x1
-	r8 = vm.Load[uint32](r6 + 25508)
+	r8 = vm.Load[uint32](r6 + 25516)
 	if uint32(r8) == 0x0 {
 		goto L35
 	}
@@ -5717,7 +6073,7 @@ L56: // sequence.h:109
 	r1 = 0x4
 	goto L93
 L58: // sequence.h:132
-	r2 = vm.Load[uint32](r6 + 25500)
+	r2 = vm.Load[uint32](r6 + 25508)
 	r1 = r7
 	r0 = bpf_find_replay(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if int32(r0) > -1 {
@@ -5736,48 +6092,48 @@ L58: // sequence.h:132
 	}
 	goto L137
 L73: // sequence.h:112
-	r2 = vm.Load[uint8](r6 + 25604)
+	r2 = vm.Load[uint8](r6 + 25612)
 	if uint32(r2) == 0x0 {
 		goto L78
 	}
 	r0 = 0x1
-	r2 = vm.Load[uint8](r6 + 25750)
+	r2 = vm.Load[uint8](r6 + 25758)
 	if uint32(r2) != 0x0 {
 		goto L140
 	}
 L78: // sequence.h:112
 	r2 = 0x1f01
-	vm.Store[uint16](r6+25706, r2)
+	vm.Store[uint16](r6+25714, r2)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25709, r1)
-	r1 = vm.Load[uint32](r6 + 25712)
+	vm.Store[uint8](r6+25717, r1)
+	r1 = vm.Load[uint32](r6 + 25720)
 	r1 = uint64(uint32(r1) + 0xffffffff)
 	r1 = uint64(uint32(r1) & 0xffffff)
-	vm.Store[uint32](r6+25656, r1)
+	vm.Store[uint32](r6+25664, r1)
 L86: // sequence.h:16
 	r0 = 0x0
-	vm.Store[uint8](r6+25705, r0)
-	vm.Store[uint32](r6+25672, r0)
-	vm.Store[uint8](r6+25605, r0)
+	vm.Store[uint8](r6+25713, r0)
+	vm.Store[uint32](r6+25680, r0)
+	vm.Store[uint8](r6+25613, r0)
 	goto L140
 L91: // sequence.h:135
-	vm.Store[uint8](r6+25711, r0)
+	vm.Store[uint8](r6+25719, r0)
 	r1 = 0x3
 L93: // sequence.h:135
-	vm.Store[uint8](r6+25706, r1)
+	vm.Store[uint8](r6+25714, r1)
 	r0 = 0x0
 	goto L140
 L96: // sequence.h:119
-	r1 = vm.Load[uint8](r6 + 25462)
+	r1 = vm.Load[uint8](r6 + 25470)
 	if uint32(r1) == 0x0 {
 		goto L144
 	}
-	r8 = vm.Load[uint32](r6 + 25516)
-	r1 = vm.Load[uint32](r6 + 25564)
+	r8 = vm.Load[uint32](r6 + 25524)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[11].Handle() // xr_recv_queues
+	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L116
@@ -5828,8 +6184,8 @@ L140: // sequence.h:144
 	return
 L141: // sequence.h:124
 	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r6+25600, r1)
-	r8 = vm.Load[uint32](r6 + 25508)
+	vm.Store[uint32](r6+25608, r1)
+	r8 = vm.Load[uint32](r6 + 25516)
 L144: // request.h:90
 	r1 = 0x3
 	if uint32(r8) > 0x80000000 {
@@ -5839,13 +6195,13 @@ L144: // request.h:90
 		goto L161
 	}
 	r2 = 0x0
-	r1 = vm.Load[uint8](r6 + 25605)
+	r1 = vm.Load[uint8](r6 + 25613)
 L149: // request.h:94
 	r3 = 0x4
-	vm.Store[uint8](r6+25706, r3)
-	r3 = vm.Load[uint64](r6 + 25472)
-	vm.Store[uint64](r6+25624, r3)
-	vm.Store[uint32](r6+25672, r2)
+	vm.Store[uint8](r6+25714, r3)
+	r3 = vm.Load[uint64](r6 + 25480)
+	vm.Store[uint64](r6+25632, r3)
+	vm.Store[uint32](r6+25680, r2)
 	r0 = 0x0
 	r3 = 0x1
 	if uint32(r2) > 0x100 {
@@ -5854,12 +6210,12 @@ L149: // request.h:94
 	r3 = 0x0
 L158: // request.h:94
 	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint8](r6+25605, r1)
+	vm.Store[uint8](r6+25613, r1)
 	goto L140
 L161: // request.h:92
-	r7 = vm.Load[uint64](r6 + 25472)
-	r9 = vm.Load[uint32](r6 + 25504)
-	r1 = vm.Load[uint32](r6 + 25564)
+	r7 = vm.Load[uint64](r6 + 25480)
+	r9 = vm.Load[uint32](r6 + 25512)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -5868,18 +6224,18 @@ L161: // request.h:92
 	if r0 != 0x0 {
 		goto L183
 	}
-	vm.Store[uint32](r6+25664, r9)
+	vm.Store[uint32](r6+25672, r9)
 	r1 = 0x7
 L173: // sequence.h:128
 	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	vm.Store[uint8](r6+25707, r0)
+	vm.Store[uint8](r6+25715, r0)
 	r1 = 0x1
-	vm.Store[uint8](r6+25706, r1)
-	r1 = vm.Load[uint32](r6 + 25500)
-	vm.Store[uint32](r6+25656, r1)
-	r1 = vm.Load[uint8](r6 + 25709)
+	vm.Store[uint8](r6+25714, r1)
+	r1 = vm.Load[uint32](r6 + 25508)
+	vm.Store[uint32](r6+25664, r1)
+	r1 = vm.Load[uint8](r6 + 25717)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25709, r1)
+	vm.Store[uint8](r6+25717, r1)
 	goto L86
 L183: // memory.h:9
 	r1 = uint64(uint32(r9))
@@ -5890,7 +6246,7 @@ L183: // memory.h:9
 	r2 = r2 + 0xfffffffffffffffc
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25664, r9)
+	vm.Store[uint32](r6+25672, r9)
 	r1 = 0x7
 	if r0 == 0x0 {
 		goto L173
@@ -5917,7 +6273,7 @@ L183: // memory.h:9
 	if uint32(r3) != uint32(r9) {
 		goto L173
 	}
-	r3 = vm.Load[uint32](r6 + 25600)
+	r3 = vm.Load[uint32](r6 + 25608)
 	r4 = vm.Load[uint32](r0 + 12)
 	if uint32(r4) != uint32(r3) {
 		goto L173
@@ -5927,7 +6283,7 @@ L183: // memory.h:9
 	if uint32(r3) == 0x0 {
 		goto L212
 	}
-	r3 = vm.Load[uint32](r6 + 25648)
+	r3 = vm.Load[uint32](r6 + 25656)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
 		goto L173
@@ -5962,7 +6318,7 @@ L212: // memory.h:27
 	}
 	r3 = 0x0
 L230: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25456)
+	r5 = vm.Load[uint8](r6 + 25464)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
 		goto L234
@@ -5976,13 +6332,13 @@ L234: // memory.h:38
 	r1 = 0x0
 L237: // memory.h:36
 	r2 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25668, r2)
+	vm.Store[uint32](r6+25676, r2)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25606, r4)
+	vm.Store[uint8](r6+25614, r4)
 	r2 = r2 + r7
-	vm.Store[uint64](r6+25592, r2)
-	r2 = vm.Load[uint32](r6 + 25508)
+	vm.Store[uint64](r6+25600, r2)
+	r2 = vm.Load[uint32](r6 + 25516)
 	goto L149
 }
 
@@ -5993,11 +6349,11 @@ func bpf_plan_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r6 = r1
 	r9 = 0x1
-	r1 = vm.Load[uint8](r6 + 25456)
+	r1 = vm.Load[uint8](r6 + 25464)
 	if uint32(r1) != 0x3 {
 		goto L11
 	}
-	r1 = vm.Load[uint32](r6 + 25508)
+	r1 = vm.Load[uint32](r6 + 25516)
 	if uint32(r1) == 0x0 {
 		goto L11
 	}
@@ -6033,7 +6389,7 @@ L15: // sequence.h:156
 	goto L90
 L29: // sequence.h:157
 	vm.Store[uint32](r10-16, r3)
-	r8 = vm.Load[uint32](r6 + 25500)
+	r8 = vm.Load[uint32](r6 + 25508)
 	r8 = uint64(uint32(r8) + uint32(r9))
 	r1 = r6
 	r0 = bpf_keep_early(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
@@ -6066,15 +6422,15 @@ L53: // sequence.h:161
 	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) & 0xffffff)
 	r5 = 0x0
-	r3 = vm.Load[uint32](r6 + 25800)
-	r4 = vm.Load[uint32](r6 + 25500)
+	r3 = vm.Load[uint32](r6 + 25808)
+	r4 = vm.Load[uint32](r6 + 25508)
 	r2 = vm.Load[uint32](r10 - 16)
 	if uint32(r4) != uint32(r3) {
 		goto L61
 	}
-	r5 = vm.Load[uint32](r6 + 25804)
+	r5 = vm.Load[uint32](r6 + 25812)
 L61: // sequence.h:164
-	vm.Store[uint32](r6+25800, r1)
+	vm.Store[uint32](r6+25808, r1)
 	r5 = uint64(uint32(r5) + uint32(r9))
 	r9 = uint64(uint32(r9) + uint32(r2))
 	if uint32(r5) < uint32(r9) {
@@ -6082,33 +6438,33 @@ L61: // sequence.h:164
 	}
 	r5 = uint64(uint32(r9))
 L66: // sequence.h:163
-	vm.Store[uint32](r6+25804, r5)
-	r1 = vm.Load[uint32](r6 + 25796)
+	vm.Store[uint32](r6+25812, r5)
+	r1 = vm.Load[uint32](r6 + 25804)
 	if uint32(r1) >= uint32(r9) {
 		goto L70
 	}
-	vm.Store[uint32](r6+25796, r9)
+	vm.Store[uint32](r6+25804, r9)
 L70: // sequence.h:166
 	r1 = 0x1f02
-	vm.Store[uint16](r6+25706, r1)
-	r1 = vm.Load[uint8](r6 + 25709)
+	vm.Store[uint16](r6+25714, r1)
+	r1 = vm.Load[uint8](r6 + 25717)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25709, r1)
-	r1 = vm.Load[uint32](r6 + 25712)
+	vm.Store[uint8](r6+25717, r1)
+	r1 = vm.Load[uint32](r6 + 25720)
 	r1 = uint64(uint32(r1) + 0xffffffff)
 	r1 = uint64(uint32(r1) & 0xffffff)
-	vm.Store[uint32](r6+25656, r1)
+	vm.Store[uint32](r6+25664, r1)
 	r8 = uint64(uint32(r8) + 0xffffffff)
 	r8 = uint64(uint32(r8) & 0xffffff)
 	r8 = uint64(uint32(r8) | 0x1000000)
 	r8 = r8 << 32
 	r1 = uint64(uint32(r5))
 	r8 = r8 | r1
-	vm.Store[uint64](r6+25632, r8)
+	vm.Store[uint64](r6+25640, r8)
 	r0 = 0x0
-	vm.Store[uint8](r6+25705, r0)
-	vm.Store[uint32](r6+25672, r0)
-	vm.Store[uint8](r6+25605, r0)
+	vm.Store[uint8](r6+25713, r0)
+	vm.Store[uint32](r6+25680, r0)
+	vm.Store[uint8](r6+25613, r0)
 L90: // sequence.h:172
 	return
 }
@@ -6120,16 +6476,16 @@ func bpf_plan_unreliable(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) 
 	_, _, _, _ = r6, r7, r8, r9
 	r3 = 0x0
 	vm.Store[uint8](r2+300, r3)
-	r4 = vm.Load[uint8](r1 + 25457)
+	r4 = vm.Load[uint8](r1 + 25465)
 	if uint32(r4) != 0x0 {
 		goto L23
 	}
-	r3 = vm.Load[uint32](r1 + 25500)
-	r5 = vm.Load[uint32](r1 + 25712)
+	r3 = vm.Load[uint32](r1 + 25508)
+	r5 = vm.Load[uint32](r1 + 25720)
 	if uint32(r3) != uint32(r5) {
 		goto L9
 	}
-	r5 = vm.Load[uint8](r1 + 25748)
+	r5 = vm.Load[uint8](r1 + 25756)
 	if uint32(r5) != 0x0 {
 		goto L45
 	}
@@ -6150,12 +6506,12 @@ L9: // sequence.h:221
 	vm.Store[uint64](r1+264, r2)
 	goto L44
 L23: // sequence.h:220
-	vm.Store[uint8](r1+25748, r3)
-	r3 = vm.Load[uint32](r1 + 25500)
+	vm.Store[uint8](r1+25756, r3)
+	r3 = vm.Load[uint32](r1 + 25508)
 	r3 = uint64(uint32(r3) + 0x1)
 	r3 = uint64(uint32(r3) & 0xffffff)
-	vm.Store[uint32](r1+25712, r3)
-	r3 = vm.Load[uint8](r1 + 25456)
+	vm.Store[uint32](r1+25720, r3)
+	r3 = vm.Load[uint8](r1 + 25464)
 	if uint32(r3) == 0x0 {
 		goto L31
 	}
@@ -6177,11 +6533,11 @@ L31: // request.h:206
 	vm.Store[uint64](r1+288, r2)
 L44: // sequence.h:225
 	return
-L45: // packet.h:257
+L45: // packet.h:281
 	r3 = uint64(uint32(r3) + 0x1)
 	r3 = uint64(uint32(r3) & 0xffffff)
-	vm.Store[uint32](r1+25712, r3)
-	r3 = vm.Load[uint8](r1 + 25456)
+	vm.Store[uint32](r1+25720, r3)
+	r3 = vm.Load[uint8](r1 + 25464)
 	if uint32(r3) == 0x0 {
 		goto L31
 	}
@@ -6192,30 +6548,30 @@ L45: // packet.h:257
 		goto L31
 	}
 L52: // request.h:208
-	r4 = vm.Load[uint16](r1 + 25460)
+	r4 = vm.Load[uint16](r1 + 25468)
 	r5 = vm.Load[uint32](r2 + 12)
 	r5 = uint64(uint32(r5) & uint32(r4))
 	if uint32(r5) != uint32(r4) {
 		goto L31
 	}
-	r4 = vm.Load[uint8](r1 + 25462)
+	r4 = vm.Load[uint8](r1 + 25470)
 	if uint32(r4) != 0x0 {
 		goto L62
 	}
 	r9 = vm.Load[uint32](r2 + 24)
-	vm.Store[uint32](r1+25784, r9)
+	vm.Store[uint32](r1+25792, r9)
 	if uint32(r3) < 0x3 {
 		goto L106
 	}
 	goto L98
 L62: // request.h:180
-	r6 = vm.Load[uint32](r1 + 25516)
-	r3 = vm.Load[uint32](r1 + 25564)
+	r6 = vm.Load[uint32](r1 + 25524)
+	r3 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r3)
 	r3 = r10
 	r3 = r3 + 0xfffffffffffffff8
 	r7 = r1
-	r1 = c.Maps[11].Handle() // xr_recv_queues
+	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r8 = r2
 	r2 = r3
 	r0 = c.MapLookupElem(r1, r2)
@@ -6241,39 +6597,39 @@ L62: // request.h:180
 	if uint32(r4) != uint32(r3) {
 		goto L31
 	}
-	r9 = vm.Load[uint32](r1 + 25516)
-	r3 = vm.Load[uint8](r1 + 25748)
+	r9 = vm.Load[uint32](r1 + 25524)
+	r3 = vm.Load[uint8](r1 + 25756)
 	if uint32(r3) == 0x0 {
 		goto L93
 	}
-	r3 = vm.Load[uint32](r1 + 25784)
+	r3 = vm.Load[uint32](r1 + 25792)
 	if uint32(r9) == uint32(r3) {
 		goto L94
 	}
 	goto L31
 L93: // request.h:185
-	vm.Store[uint32](r1+25784, r9)
+	vm.Store[uint32](r1+25792, r9)
 L94: // request.h:186
 	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25600, r3)
-	r3 = vm.Load[uint8](r1 + 25456)
+	vm.Store[uint32](r1+25608, r3)
+	r3 = vm.Load[uint8](r1 + 25464)
 	if uint32(r3) < 0x3 {
 		goto L106
 	}
 L98: // request.h:213
-	r4 = vm.Load[uint32](r1 + 25724)
+	r4 = vm.Load[uint32](r1 + 25732)
 	r5 = vm.Load[uint32](r2 + 52)
 	r4 = uint64(uint32(r4) - uint32(r5))
 	r5 = vm.Load[uint32](r2 + 32)
 	if uint32(r4) >= uint32(r5) {
 		goto L31
 	}
-	r4 = vm.Load[uint8](r1 + 25709)
+	r4 = vm.Load[uint8](r1 + 25717)
 	r4 = uint64(uint32(r4) | 0x2)
-	vm.Store[uint8](r1+25709, r4)
+	vm.Store[uint8](r1+25717, r4)
 L106: // request.h:215
-	r7 = vm.Load[uint32](r1 + 25544)
-	r4 = vm.Load[uint8](r1 + 25459)
+	r7 = vm.Load[uint32](r1 + 25552)
+	r4 = vm.Load[uint8](r1 + 25467)
 	if uint32(r4) != 0x0 {
 		goto L111
 	}
@@ -6289,11 +6645,11 @@ L111: // request.h:217
 	if uint32(r7) > 0x1000 {
 		goto L31
 	}
-	r5 = vm.Load[uint8](r1 + 25458)
+	r5 = vm.Load[uint8](r1 + 25466)
 	if uint32(r5) == 0x0 {
 		goto L120
 	}
-	r4 = vm.Load[uint8](r1 + 25457)
+	r4 = vm.Load[uint8](r1 + 25465)
 	if uint32(r4) != 0x0 {
 		goto L122
 	}
@@ -6306,22 +6662,22 @@ L120: // request.h:217
 		goto L31
 	}
 L121: // request.h:219
-	r4 = vm.Load[uint8](r1 + 25457)
+	r4 = vm.Load[uint8](r1 + 25465)
 L122: // request.h:219
 	if uint32(r4) == 0x0 {
 		goto L125
 	}
 	r5 = 0x0
-	vm.Store[uint32](r1+25744, r5)
+	vm.Store[uint32](r1+25752, r5)
 L125: // request.h:221
-	r0 = vm.Load[uint8](r1 + 25458)
+	r0 = vm.Load[uint8](r1 + 25466)
 	r5 = uint64(uint32(r3))
 	if uint32(r0) == 0x0 {
 		goto L129
 	}
 	r5 = 0x0
 L129: // request.h:221
-	vm.Store[uint8](r1+25748, r5)
+	vm.Store[uint8](r1+25756, r5)
 	if int32(r3) > 2 {
 		goto L190
 	}
@@ -6336,21 +6692,21 @@ L134: // request.h:58
 	if uint32(r4) == 0x0 {
 		goto L139
 	}
-	r2 = vm.Load[uint64](r1 + 25472)
-	vm.Store[uint64](r1+25728, r2)
-	r2 = vm.Load[uint64](r1 + 25504)
+	r2 = vm.Load[uint64](r1 + 25480)
 	vm.Store[uint64](r1+25736, r2)
+	r2 = vm.Load[uint64](r1 + 25512)
+	vm.Store[uint64](r1+25744, r2)
 L139: // request.h:63
-	r2 = vm.Load[uint8](r1 + 25469)
+	r2 = vm.Load[uint8](r1 + 25477)
 	if uint32(r2) == 0x0 {
 		goto L837
 	}
 	r8 = r1
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[11].Handle() // xr_recv_queues
+	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L834
@@ -6361,7 +6717,7 @@ L139: // request.h:63
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r8
-	r2 = vm.Load[uint8](r1 + 25788)
+	r2 = vm.Load[uint8](r1 + 25796)
 	if uint32(r2) == 0x0 {
 		goto L159
 	}
@@ -6374,16 +6730,16 @@ L159: // receive.h:39
 	if uint32(r2) == 0x0 {
 		goto L722
 	}
-	r2 = vm.Load[uint32](r1 + 25452)
+	r2 = vm.Load[uint32](r1 + 25460)
 	if uint32(r2) != 0x0 {
 		goto L722
 	}
 	r9 = r0
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[7].Handle() // xr_inboxes
+	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L181
@@ -6428,7 +6784,7 @@ L194: // request.h:223
 	}
 	goto L276
 L198: // request.h:90
-	r8 = vm.Load[uint32](r1 + 25508)
+	r8 = vm.Load[uint32](r1 + 25516)
 	if uint32(r8) > 0x80000000 {
 		goto L31
 	}
@@ -6436,13 +6792,13 @@ L198: // request.h:90
 		goto L306
 	}
 	r3 = 0x0
-	r2 = vm.Load[uint8](r1 + 25605)
+	r2 = vm.Load[uint8](r1 + 25613)
 L203: // request.h:94
 	r4 = 0x4
-	vm.Store[uint8](r1+25706, r4)
-	r4 = vm.Load[uint64](r1 + 25472)
-	vm.Store[uint64](r1+25624, r4)
-	vm.Store[uint32](r1+25672, r3)
+	vm.Store[uint8](r1+25714, r4)
+	r4 = vm.Load[uint64](r1 + 25480)
+	vm.Store[uint64](r1+25632, r4)
+	vm.Store[uint32](r1+25680, r3)
 	r0 = 0x0
 	r4 = 0x1
 	if uint32(r3) > 0x100 {
@@ -6451,7 +6807,7 @@ L203: // request.h:94
 	r4 = 0x0
 L212: // request.h:94
 	r2 = uint64(uint32(r2) | uint32(r4))
-	vm.Store[uint8](r1+25605, r2)
+	vm.Store[uint8](r1+25613, r2)
 	goto L44
 L215: // request.h:98
 	r6 = r1
@@ -6473,11 +6829,11 @@ L222: // sequence.h:199
 	goto L44
 L224: // sequence.h:208
 	r6 = r1
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[11].Handle() // xr_recv_queues
+	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L536
@@ -6488,7 +6844,7 @@ L224: // sequence.h:208
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25788)
+	r2 = vm.Load[uint8](r1 + 25796)
 	if uint32(r2) == 0x0 {
 		goto L242
 	}
@@ -6501,16 +6857,16 @@ L242: // receive.h:39
 	if uint32(r2) == 0x0 {
 		goto L436
 	}
-	r2 = vm.Load[uint32](r1 + 25452)
+	r2 = vm.Load[uint32](r1 + 25460)
 	if uint32(r2) != 0x0 {
 		goto L436
 	}
 	r8 = r0
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[7].Handle() // xr_inboxes
+	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L264
@@ -6553,39 +6909,39 @@ L276: // sequence.h:199
 	goto L31
 L280: // sequence.h:199
 	r2 = 0xa
-	vm.Store[uint8](r1+25708, r2)
+	vm.Store[uint8](r1+25716, r2)
 	r2 = 0x1
-	vm.Store[uint8](r1+25751, r2)
+	vm.Store[uint8](r1+25759, r2)
 	r0 = 0x0
-	vm.Store[uint8](r1+25705, r0)
-	vm.Store[uint8](r1+25605, r0)
-	r2 = vm.Load[uint8](r1 + 25788)
+	vm.Store[uint8](r1+25713, r0)
+	vm.Store[uint8](r1+25613, r0)
+	r2 = vm.Load[uint8](r1 + 25796)
 	if uint32(r2) == 0x0 {
 		goto L44
 	}
-	r2 = vm.Load[uint32](r1 + 25784)
-	vm.Store[uint32](r1+25688, r2)
-	r2 = vm.Load[uint32](r1 + 25768)
-	vm.Store[uint32](r1+25692, r2)
-	r2 = vm.Load[uint32](r1 + 25744)
-	vm.Store[uint32](r1+25676, r2)
+	r2 = vm.Load[uint32](r1 + 25792)
+	vm.Store[uint32](r1+25696, r2)
+	r2 = vm.Load[uint32](r1 + 25776)
+	vm.Store[uint32](r1+25700, r2)
+	r2 = vm.Load[uint32](r1 + 25752)
+	vm.Store[uint32](r1+25684, r2)
 L295: // sequence.h:224
-	r2 = vm.Load[uint32](r1 + 25512)
-	vm.Store[uint32](r1+25680, r2)
-	r2 = vm.Load[uint8](r1 + 25551)
+	r2 = vm.Load[uint32](r1 + 25520)
+	vm.Store[uint32](r1+25688, r2)
+	r2 = vm.Load[uint8](r1 + 25559)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25709)
+	r3 = vm.Load[uint8](r1 + 25717)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25709, r3)
-	vm.Store[uint8](r1+25788, r0)
+	vm.Store[uint8](r1+25717, r3)
+	vm.Store[uint8](r1+25796, r0)
 	goto L44
 L306: // request.h:92
-	r7 = vm.Load[uint64](r1 + 25472)
-	r9 = vm.Load[uint32](r1 + 25504)
+	r7 = vm.Load[uint64](r1 + 25480)
+	r9 = vm.Load[uint32](r1 + 25512)
 	r6 = r1
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6603,7 +6959,7 @@ L306: // request.h:92
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r6
-	vm.Store[uint32](r2+25664, r9)
+	vm.Store[uint32](r2+25672, r9)
 	if r0 == 0x0 {
 		goto L31
 	}
@@ -6629,7 +6985,7 @@ L306: // request.h:92
 	if uint32(r3) != uint32(r9) {
 		goto L31
 	}
-	r2 = vm.Load[uint32](r2 + 25600)
+	r2 = vm.Load[uint32](r2 + 25608)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
 		goto L31
@@ -6640,7 +6996,7 @@ L306: // request.h:92
 		goto L667
 	}
 	r2 = r6
-	r2 = vm.Load[uint32](r2 + 25648)
+	r2 = vm.Load[uint32](r2 + 25656)
 	r3 = vm.Load[uint32](r0 + 20)
 	if uint32(r3) != uint32(r2) {
 		goto L31
@@ -6659,12 +7015,12 @@ L351: // memory.h:27
 		goto L356
 	}
 	r1 = 0x0
-L356: // packet.h:217
+L356: // packet.h:241
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L414
 	}
-	r1 = vm.Load[uint8](r6 + 25432)
+	r1 = vm.Load[uint8](r6 + 25440)
 	if uint32(r1) != 0x0 {
 		goto L371
 	}
@@ -6680,9 +7036,9 @@ L356: // packet.h:217
 	if int64(r0) < 16384 {
 		goto L414
 	}
-L371: // packet.h:217
+L371: // packet.h:241
 	r1 = 0x1
-	vm.Store[uint8](r6+25432, r1)
+	vm.Store[uint8](r6+25440, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -6701,12 +7057,12 @@ L382: // inbox.h:58
 		goto L387
 	}
 	r1 = 0x0
-L387: // packet.h:217
+L387: // packet.h:241
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L700
 	}
-	r1 = vm.Load[uint8](r8 + 25432)
+	r1 = vm.Load[uint8](r8 + 25440)
 	if uint32(r1) != 0x0 {
 		goto L402
 	}
@@ -6722,9 +7078,9 @@ L387: // packet.h:217
 	if int64(r0) < 16384 {
 		goto L700
 	}
-L402: // packet.h:217
+L402: // packet.h:241
 	r1 = 0x1
-	vm.Store[uint8](r8+25432, r1)
+	vm.Store[uint8](r8+25440, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -6763,9 +7119,9 @@ L426: // inbox.h:44
 L429: // inbox.h:45
 	r4 = 0x100000000
 	r1 = r6
-	vm.Store[uint64](r1+25448, r4)
+	vm.Store[uint64](r1+25456, r4)
 	r2 = r2 - r3
-	vm.Store[uint64](r1+25440, r2)
+	vm.Store[uint64](r1+25448, r2)
 	r0 = r8
 L436: // receive.h:44
 	r3 = vm.Load[uint32](r0 + 24)
@@ -6777,11 +7133,11 @@ L436: // receive.h:44
 	}
 	vm.Store[uint64](r10-24, r3)
 	vm.Store[uint64](r10-16, r0)
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[7].Handle() // xr_inboxes
+	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x0
 	if r0 == 0x0 {
@@ -6837,7 +7193,7 @@ L470: // receive.h:47
 	r8 = uint64(uint32(r8) & uint32(r4))
 	r8 = r8 << 5
 	r8 = r8 + r2
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	r1 = uint64(uint32(r1) << 6)
 	r2 = r8
 	r2 = r2 >> 32
@@ -6877,16 +7233,16 @@ L516: // receive.h:58
 	r0 = r0 + r8
 	r2 = vm.Load[uint64](r0 + 24)
 	r1 = r6
-	vm.Store[uint64](r1+25776, r2)
+	vm.Store[uint64](r1+25784, r2)
 	r2 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r1+25768, r2)
+	vm.Store[uint64](r1+25776, r2)
 	r2 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r1+25760, r2)
+	vm.Store[uint64](r1+25768, r2)
 	r2 = vm.Load[uint64](r0)
-	vm.Store[uint64](r1+25752, r2)
+	vm.Store[uint64](r1+25760, r2)
 	r2 = 0x1
-	vm.Store[uint8](r1+25788, r2)
-	vm.Store[uint8](r1+25607, r2)
+	vm.Store[uint8](r1+25796, r2)
+	vm.Store[uint8](r1+25615, r2)
 	r3 = vm.Load[uint32](r9 + 20)
 	r7 = uint64(uint32(r7) - uint32(r3))
 	if uint32(r7) < 0x100 {
@@ -6894,22 +7250,22 @@ L516: // receive.h:58
 	}
 	r2 = 0x0
 L534: // receive.h:61
-	vm.Store[uint8](r1+25608, r2)
+	vm.Store[uint8](r1+25616, r2)
 	goto L539
 L536: // receive.h:61
 	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25788)
+	r2 = vm.Load[uint8](r1 + 25796)
 	if uint32(r2) == 0x0 {
 		goto L843
 	}
 L539: // receive.h:76
-	r8 = vm.Load[uint32](r1 + 25784)
-	r7 = vm.Load[uint32](r1 + 25544)
-	r1 = vm.Load[uint32](r1 + 25564)
+	r8 = vm.Load[uint32](r1 + 25792)
+	r7 = vm.Load[uint32](r1 + 25552)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[11].Handle() // xr_recv_queues
+	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r6
 	if r0 == 0x0 {
@@ -6924,12 +7280,12 @@ L539: // receive.h:76
 	if r0 == 0x0 {
 		goto L280
 	}
-	r2 = vm.Load[uint32](r1 + 25772)
+	r2 = vm.Load[uint32](r1 + 25780)
 	if uint32(r2) == 0x2 {
 		goto L280
 	}
-	r8 = vm.Load[uint32](r1 + 25744)
-	r9 = vm.Load[uint32](r1 + 25760)
+	r8 = vm.Load[uint32](r1 + 25752)
+	r9 = vm.Load[uint32](r1 + 25768)
 	r3 = uint64(uint32(r9))
 	r3 = uint64(uint32(r3) - uint32(r8))
 	if uint32(r3) < uint32(r7) {
@@ -6939,49 +7295,49 @@ L539: // receive.h:76
 		goto L584
 	}
 	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25600, r3)
+	vm.Store[uint32](r1+25608, r3)
 	if uint32(r2) != 0x1 {
 		goto L615
 	}
 	r2 = 0x1
-	vm.Store[uint8](r1+25605, r2)
-	r5 = vm.Load[uint64](r1 + 25592)
+	vm.Store[uint8](r1+25613, r2)
+	r5 = vm.Load[uint64](r1 + 25600)
 	r2 = uint64(uint32(r8))
 L572: // receive.h:92
 	r3 = 0x2
-	vm.Store[uint8](r1+25705, r3)
+	vm.Store[uint8](r1+25713, r3)
 	r5 = r5 + r8
-	vm.Store[uint64](r1+25624, r8)
-	vm.Store[uint64](r1+25592, r5)
-	r3 = vm.Load[uint32](r1 + 25784)
-	vm.Store[uint32](r1+25688, r3)
-	r3 = vm.Load[uint32](r1 + 25768)
-	vm.Store[uint32](r1+25692, r3)
+	vm.Store[uint64](r1+25632, r8)
+	vm.Store[uint64](r1+25600, r5)
+	r3 = vm.Load[uint32](r1 + 25792)
+	vm.Store[uint32](r1+25696, r3)
+	r3 = vm.Load[uint32](r1 + 25776)
+	vm.Store[uint32](r1+25700, r3)
 	r2 = uint64(uint32(r2) + uint32(r7))
-	vm.Store[uint32](r1+25744, r2)
+	vm.Store[uint32](r1+25752, r2)
 	r8 = uint64(uint32(r2))
 L584: // receive.h:97
 	r0 = 0x0
-	r2 = vm.Load[uint8](r1 + 25458)
+	r2 = vm.Load[uint8](r1 + 25466)
 	if uint32(r2) == 0x0 {
 		goto L44
 	}
-	r2 = vm.Load[uint8](r1 + 25551)
+	r2 = vm.Load[uint8](r1 + 25559)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25709)
+	r3 = vm.Load[uint8](r1 + 25717)
 	r3 = uint64(uint32(r3) | uint32(r2))
-	vm.Store[uint32](r1+25676, r8)
-	r2 = vm.Load[uint32](r1 + 25784)
-	vm.Store[uint32](r1+25688, r2)
-	r2 = vm.Load[uint32](r1 + 25768)
-	vm.Store[uint32](r1+25692, r2)
+	vm.Store[uint32](r1+25684, r8)
+	r2 = vm.Load[uint32](r1 + 25792)
+	vm.Store[uint32](r1+25696, r2)
+	r2 = vm.Load[uint32](r1 + 25776)
+	vm.Store[uint32](r1+25700, r2)
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25709, r3)
-	vm.Store[uint8](r1+25788, r0)
-	r2 = vm.Load[uint32](r1 + 25512)
-	vm.Store[uint32](r1+25680, r2)
-	r1 = vm.Load[uint8](r1 + 25470)
+	vm.Store[uint8](r1+25717, r3)
+	vm.Store[uint8](r1+25796, r0)
+	r2 = vm.Load[uint32](r1 + 25520)
+	vm.Store[uint32](r1+25688, r2)
+	r1 = vm.Load[uint8](r1 + 25478)
 	if uint32(r1) == 0x0 {
 		goto L44
 	}
@@ -6989,21 +7345,21 @@ L584: // receive.h:97
 	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	r0 = 0x0
-	vm.Store[uint8](r6+25609, r1)
+	vm.Store[uint8](r6+25617, r1)
 	if uint32(r1) != 0x0 {
 		goto L44
 	}
 	r1 = 0x1
-	vm.Store[uint8](r6+25751, r1)
+	vm.Store[uint8](r6+25759, r1)
 	r1 = 0xb
-	vm.Store[uint8](r6+25708, r1)
+	vm.Store[uint8](r6+25716, r1)
 	goto L44
 L615: // receive.h:90
-	r2 = vm.Load[uint64](r1 + 25752)
+	r2 = vm.Load[uint64](r1 + 25760)
 	vm.Store[uint64](r10-24, r2)
-	r2 = vm.Load[uint32](r1 + 25764)
+	r2 = vm.Load[uint32](r1 + 25772)
 	vm.Store[uint32](r10-16, r2)
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -7014,7 +7370,7 @@ L615: // receive.h:90
 	}
 	r1 = r6
 	r2 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r1+25664, r2)
+	vm.Store[uint32](r1+25672, r2)
 	goto L280
 L631: // memory.h:22
 	r1 = vm.Load[uint32](r10 - 16)
@@ -7028,7 +7384,7 @@ L631: // memory.h:22
 	r1 = r6
 	r2 = vm.Load[uint32](r10 - 16)
 	r4 = uint64(uint32(r2))
-	vm.Store[uint32](r1+25664, r2)
+	vm.Store[uint32](r1+25672, r2)
 	if r0 == 0x0 {
 		goto L280
 	}
@@ -7054,7 +7410,7 @@ L631: // memory.h:22
 	if uint32(r3) != uint32(r4) {
 		goto L280
 	}
-	r3 = vm.Load[uint32](r1 + 25600)
+	r3 = vm.Load[uint32](r1 + 25608)
 	r4 = vm.Load[uint32](r0 + 12)
 	if uint32(r4) != uint32(r3) {
 		goto L280
@@ -7065,7 +7421,7 @@ L631: // memory.h:22
 		goto L966
 	}
 	r1 = r6
-	r3 = vm.Load[uint32](r1 + 25648)
+	r3 = vm.Load[uint32](r1 + 25656)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
 		goto L280
@@ -7105,7 +7461,7 @@ L670: // memory.h:32
 	}
 	r3 = 0x0
 L683: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25456)
+	r5 = vm.Load[uint8](r6 + 25464)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
 		goto L687
@@ -7120,13 +7476,13 @@ L687: // memory.h:38
 L690: // memory.h:36
 	r5 = vm.Load[uint32](r0 + 8)
 	r1 = r6
-	vm.Store[uint32](r1+25668, r5)
+	vm.Store[uint32](r1+25676, r5)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	r3 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r1+25606, r4)
+	vm.Store[uint8](r1+25614, r4)
 	r3 = r3 + r7
-	vm.Store[uint64](r1+25592, r3)
-	r3 = vm.Load[uint32](r1 + 25508)
+	vm.Store[uint64](r1+25600, r3)
+	r3 = vm.Load[uint32](r1 + 25516)
 	goto L203
 L700: // inbox.h:59
 	r3 = vm.Load[uint64](r6 + 8)
@@ -7154,9 +7510,9 @@ L712: // inbox.h:44
 L715: // inbox.h:45
 	r4 = 0x100000000
 	r1 = r8
-	vm.Store[uint64](r1+25448, r4)
+	vm.Store[uint64](r1+25456, r4)
 	r2 = r2 - r3
-	vm.Store[uint64](r1+25440, r2)
+	vm.Store[uint64](r1+25448, r2)
 	r0 = r9
 L722: // receive.h:44
 	r3 = vm.Load[uint32](r0 + 24)
@@ -7168,11 +7524,11 @@ L722: // receive.h:44
 	}
 	vm.Store[uint64](r10-32, r3)
 	vm.Store[uint64](r10-16, r0)
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[7].Handle() // xr_inboxes
+	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
@@ -7234,7 +7590,7 @@ L762: // receive.h:47
 	r9 = uint64(uint32(r9) & uint32(r4))
 	r9 = r9 << 5
 	r9 = r9 + r2
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	r1 = uint64(uint32(r1) << 6)
 	r2 = r9
 	r2 = r2 >> 32
@@ -7280,16 +7636,16 @@ L812: // receive.h:58
 	r0 = r0 + r9
 	r1 = vm.Load[uint64](r0 + 24)
 	r3 = r8
-	vm.Store[uint64](r3+25776, r1)
+	vm.Store[uint64](r3+25784, r1)
 	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r3+25768, r1)
+	vm.Store[uint64](r3+25776, r1)
 	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r3+25760, r1)
+	vm.Store[uint64](r3+25768, r1)
 	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r3+25752, r1)
+	vm.Store[uint64](r3+25760, r1)
 	r2 = 0x1
-	vm.Store[uint8](r3+25788, r2)
-	vm.Store[uint8](r3+25607, r2)
+	vm.Store[uint8](r3+25796, r2)
+	vm.Store[uint8](r3+25615, r2)
 	r1 = vm.Load[uint64](r10 - 16)
 	r1 = vm.Load[uint32](r1 + 20)
 	r6 = uint64(uint32(r6) - uint32(r1))
@@ -7299,20 +7655,20 @@ L812: // receive.h:58
 	r2 = 0x0
 L831: // receive.h:61
 	r1 = r8
-	vm.Store[uint8](r1+25608, r2)
+	vm.Store[uint8](r1+25616, r2)
 	goto L837
 L834: // receive.h:61
 	r1 = r8
-	r2 = vm.Load[uint8](r1 + 25788)
+	r2 = vm.Load[uint8](r1 + 25796)
 	if uint32(r2) == 0x0 {
 		goto L843
 	}
 L837: // request.h:65
-	r8 = vm.Load[uint32](r1 + 25740)
+	r8 = vm.Load[uint32](r1 + 25748)
 	if uint32(r8) > 0x80000000 {
 		goto L31
 	}
-	r2 = vm.Load[uint8](r1 + 25458)
+	r2 = vm.Load[uint8](r1 + 25466)
 	if uint32(r2) == 0x0 {
 		goto L857
 	}
@@ -7344,32 +7700,32 @@ L858: // request.h:68
 	if uint32(r7) != 0x0 {
 		goto L876
 	}
-	r2 = vm.Load[uint64](r1 + 25728)
+	r2 = vm.Load[uint64](r1 + 25736)
 L860: // request.h:76
 	r2 = r2 + r7
-	vm.Store[uint64](r1+25728, r2)
+	vm.Store[uint64](r1+25736, r2)
 	r8 = uint64(uint32(r8) - uint32(r7))
-	vm.Store[uint32](r1+25740, r8)
-	r2 = vm.Load[uint32](r1 + 25744)
+	vm.Store[uint32](r1+25748, r8)
+	r2 = vm.Load[uint32](r1 + 25752)
 	r2 = uint64(uint32(r2) + uint32(r7))
 	r0 = 0x0
-	vm.Store[uint32](r1+25744, r2)
-	r3 = vm.Load[uint8](r1 + 25469)
+	vm.Store[uint32](r1+25752, r2)
+	r3 = vm.Load[uint8](r1 + 25477)
 	if uint32(r3) == 0x0 {
 		goto L44
 	}
-	vm.Store[uint32](r1+25676, r2)
-	r2 = vm.Load[uint32](r1 + 25784)
-	vm.Store[uint32](r1+25688, r2)
-	r2 = vm.Load[uint32](r1 + 25768)
-	vm.Store[uint32](r1+25692, r2)
+	vm.Store[uint32](r1+25684, r2)
+	r2 = vm.Load[uint32](r1 + 25792)
+	vm.Store[uint32](r1+25696, r2)
+	r2 = vm.Load[uint32](r1 + 25776)
+	vm.Store[uint32](r1+25700, r2)
 	goto L295
 L876: // request.h:69
-	r2 = vm.Load[uint64](r1 + 25728)
+	r2 = vm.Load[uint64](r1 + 25736)
 	vm.Store[uint64](r10-16, r2)
-	r9 = vm.Load[uint32](r1 + 25736)
+	r9 = vm.Load[uint32](r1 + 25744)
 	r6 = r1
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -7387,7 +7743,7 @@ L876: // request.h:69
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r6
-	vm.Store[uint32](r2+25664, r9)
+	vm.Store[uint32](r2+25672, r9)
 	if r0 == 0x0 {
 		goto L31
 	}
@@ -7413,7 +7769,7 @@ L876: // request.h:69
 	if uint32(r3) != uint32(r9) {
 		goto L31
 	}
-	r2 = vm.Load[uint32](r2 + 25600)
+	r2 = vm.Load[uint32](r2 + 25608)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
 		goto L31
@@ -7424,7 +7780,7 @@ L876: // request.h:69
 		goto L924
 	}
 	r2 = r6
-	r3 = vm.Load[uint32](r2 + 25648)
+	r3 = vm.Load[uint32](r2 + 25656)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
 		goto L31
@@ -7436,7 +7792,7 @@ L876: // request.h:69
 	}
 	goto L31
 L922: // memory.h:27
-	vm.Store[uint32](r6+25664, r9)
+	vm.Store[uint32](r6+25672, r9)
 	goto L31
 L924: // memory.h:30
 	r3 = uint64(uint32(r1))
@@ -7463,7 +7819,7 @@ L928: // memory.h:32
 		goto L31
 	}
 	r3 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r2+25668, r3)
+	vm.Store[uint32](r2+25676, r3)
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x40)
 	r2 = 0x1
@@ -7473,7 +7829,7 @@ L928: // memory.h:32
 	}
 	r4 = 0x0
 L946: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25456)
+	r5 = vm.Load[uint8](r6 + 25464)
 	r3 = 0x1
 	if uint32(r5) == 0x1 {
 		goto L950
@@ -7490,14 +7846,14 @@ L950: // memory.h:39
 L955: // memory.h:37
 	r5 = vm.Load[uint64](r0 + 40)
 	r1 = r6
-	vm.Store[uint8](r1+25605, r4)
-	vm.Store[uint8](r1+25705, r2)
-	vm.Store[uint8](r1+25606, r3)
+	vm.Store[uint8](r1+25613, r4)
+	vm.Store[uint8](r1+25713, r2)
+	vm.Store[uint8](r1+25614, r3)
 	r5 = r5 + r9
-	vm.Store[uint64](r1+25592, r5)
-	r2 = vm.Load[uint64](r1 + 25728)
-	vm.Store[uint64](r1+25624, r2)
-	r8 = vm.Load[uint32](r1 + 25740)
+	vm.Store[uint64](r1+25600, r5)
+	r2 = vm.Load[uint64](r1 + 25736)
+	vm.Store[uint64](r1+25632, r2)
+	r8 = vm.Load[uint32](r1 + 25748)
 	goto L860
 L966: // memory.h:30
 	r3 = uint64(uint32(r2))
@@ -7534,7 +7890,7 @@ L970: // memory.h:32
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 L988: // memory.h:39
-	r1 = vm.Load[uint8](r6 + 25456)
+	r1 = vm.Load[uint8](r6 + 25464)
 	r9 = 0x1
 	if uint32(r1) == 0x1 {
 		goto L992
@@ -7549,14 +7905,14 @@ L992: // memory.h:38
 L995: // memory.h:36
 	r2 = vm.Load[uint32](r0 + 8)
 	r1 = r6
-	vm.Store[uint32](r1+25668, r2)
+	vm.Store[uint32](r1+25676, r2)
 	r5 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r1+25605, r3)
+	vm.Store[uint8](r1+25613, r3)
 	r2 = vm.Load[uint32](r10 - 16)
 	r9 = uint64(uint32(r9) & uint32(r2))
-	vm.Store[uint8](r1+25606, r9)
+	vm.Store[uint8](r1+25614, r9)
 	r5 = r5 + r4
-	r2 = vm.Load[uint32](r1 + 25744)
+	r2 = vm.Load[uint32](r1 + 25752)
 	goto L572
 }
 
@@ -7565,37 +7921,29 @@ L995: // memory.h:36
 func bpf_put_grh(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
-	r3 = vm.Load[uint8](r1 + 25429)
+	r3 = vm.Load[uint8](r1 + 25437)
 	if uint32(r3) == 0x0 {
 		goto L23
 	}
-	r3 = vm.Load[uint32](r1 + 36)
+	r3 = vm.Load[uint32](r1 + 44)
 	vm.Store[uint32](r2+36, r3)
-	r3 = vm.Load[uint32](r1 + 32)
+	r3 = vm.Load[uint32](r1 + 40)
 	vm.Store[uint32](r2+32, r3)
-	r3 = vm.Load[uint32](r1 + 28)
+	r3 = vm.Load[uint32](r1 + 36)
 	vm.Store[uint32](r2+28, r3)
-	r3 = vm.Load[uint32](r1 + 24)
+	r3 = vm.Load[uint32](r1 + 32)
 	vm.Store[uint32](r2+24, r3)
-	r3 = vm.Load[uint32](r1 + 20)
+	r3 = vm.Load[uint32](r1 + 28)
 	vm.Store[uint32](r2+20, r3)
-	r3 = vm.Load[uint32](r1 + 16)
+	r3 = vm.Load[uint32](r1 + 24)
 	vm.Store[uint32](r2+16, r3)
-	r3 = vm.Load[uint32](r1 + 12)
+	r3 = vm.Load[uint32](r1 + 20)
 	vm.Store[uint32](r2+12, r3)
-	r3 = vm.Load[uint32](r1 + 8)
+	r3 = vm.Load[uint32](r1 + 16)
 	vm.Store[uint32](r2+8, r3)
-	if r1 == c.Context {
-		r3 = c.DataEnd
-	} else {
-		r3 = vm.Load[uint32](r1 + 4)
-	}
+	r3 = vm.Load[uint32](r1 + 12)
 	vm.Store[uint32](r2+4, r3)
-	if r1 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r1)
-	}
+	r1 = vm.Load[uint32](r1 + 8)
 	vm.Store[uint32](r2, r1)
 	goto L44
 L23: // inbox.h:90
@@ -7610,23 +7958,15 @@ L23: // inbox.h:90
 	vm.Store[uint32](r2+8, r3)
 	vm.Store[uint32](r2+4, r3)
 	vm.Store[uint32](r2, r3)
-	r3 = vm.Load[uint32](r1 + 16)
+	r3 = vm.Load[uint32](r1 + 24)
 	vm.Store[uint32](r2+36, r3)
-	if r1 == c.Context {
-		r3 = c.Data
-	} else {
-		r3 = vm.Load[uint32](r1)
-	}
-	vm.Store[uint32](r2+20, r3)
-	if r1 == c.Context {
-		r3 = c.DataEnd
-	} else {
-		r3 = vm.Load[uint32](r1 + 4)
-	}
-	vm.Store[uint32](r2+24, r3)
 	r3 = vm.Load[uint32](r1 + 8)
+	vm.Store[uint32](r2+20, r3)
+	r3 = vm.Load[uint32](r1 + 12)
+	vm.Store[uint32](r2+24, r3)
+	r3 = vm.Load[uint32](r1 + 16)
 	vm.Store[uint32](r2+28, r3)
-	r1 = vm.Load[uint32](r1 + 12)
+	r1 = vm.Load[uint32](r1 + 20)
 	vm.Store[uint32](r2+32, r1)
 L44: // inbox.h:96
 	r0 = 0x0
@@ -7640,7 +7980,7 @@ func bpf_request_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r6 = r3
 	r7 = r2
-	r2 = vm.Load[uint8](r7 + 25456)
+	r2 = vm.Load[uint8](r7 + 25464)
 	if uint32(r2) == 0x8 {
 		goto L18
 	}
@@ -7661,8 +8001,8 @@ func bpf_request_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+208, r1)
 	goto L237
-L18: // parse.h:237
-	r1 = vm.Load[uint32](r7 + 25544)
+L18: // parse.h:238
+	r1 = vm.Load[uint32](r7 + 25552)
 	if uint32(r1) == 0x0 {
 		goto L23
 	}
@@ -7671,7 +8011,7 @@ L18: // parse.h:237
 	if uint32(r2) == 0x0 {
 		goto L221
 	}
-L23: // parse.h:237
+L23: // parse.h:238
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -7683,30 +8023,30 @@ L23: // parse.h:237
 		goto L363
 	}
 	goto L359
-L33: // parse.h:255
+L33: // parse.h:256
 	r3 = 0x0
-	vm.Store[uint64](r7+25648, r3)
+	vm.Store[uint64](r7+25656, r3)
+	r4 = vm.Load[uint32](r7 + 25576)
+	vm.Store[uint32](r7+25660, r4)
+	vm.Store[uint64](r7+25712, r3)
+	r4 = vm.Load[uint32](r7 + 25588)
+	vm.Store[uint8](r7+25718, r4)
 	r4 = vm.Load[uint32](r7 + 25568)
-	vm.Store[uint32](r7+25652, r4)
-	vm.Store[uint64](r7+25704, r3)
-	r4 = vm.Load[uint32](r7 + 25580)
-	vm.Store[uint8](r7+25710, r4)
-	r4 = vm.Load[uint32](r7 + 25560)
 	r4 = uint64(uint32(r4) & 0x3fff)
-	vm.Store[uint32](r7+25648, r4)
+	vm.Store[uint32](r7+25656, r4)
+	vm.Store[uint64](r7+25704, r3)
 	vm.Store[uint64](r7+25696, r3)
 	vm.Store[uint64](r7+25688, r3)
 	vm.Store[uint64](r7+25680, r3)
 	vm.Store[uint64](r7+25672, r3)
 	vm.Store[uint64](r7+25664, r3)
-	vm.Store[uint64](r7+25656, r3)
+	vm.Store[uint64](r7+25648, r3)
 	vm.Store[uint64](r7+25640, r3)
 	vm.Store[uint64](r7+25632, r3)
 	vm.Store[uint64](r7+25624, r3)
-	vm.Store[uint64](r7+25616, r3)
-	r4 = vm.Load[uint8](r7 + 25550)
-	vm.Store[uint8](r7+25704, r4)
-	r8 = vm.Load[uint8](r7 + 25431)
+	r4 = vm.Load[uint8](r7 + 25558)
+	vm.Store[uint8](r7+25712, r4)
+	r8 = vm.Load[uint8](r7 + 25439)
 	r5 = 0x0
 	r4 = 0x1
 	r0 = 0x1
@@ -7716,63 +8056,63 @@ L33: // parse.h:255
 	r0 = 0x0
 L61: // deliver.h:105
 	r0 = uint64(uint32(r0) << 5)
-	vm.Store[uint8](r7+25709, r0)
+	vm.Store[uint8](r7+25717, r0)
 	r0 = vm.Load[uint64](r6 + 376)
-	vm.Store[uint64](r7+25824, r0)
+	vm.Store[uint64](r7+25832, r0)
 	r0 = vm.Load[uint64](r6 + 368)
-	vm.Store[uint64](r7+25816, r0)
+	vm.Store[uint64](r7+25824, r0)
 	r0 = vm.Load[uint64](r6 + 360)
-	vm.Store[uint64](r7+25808, r0)
+	vm.Store[uint64](r7+25816, r0)
 	r0 = vm.Load[uint64](r6 + 352)
-	vm.Store[uint64](r7+25800, r0)
+	vm.Store[uint64](r7+25808, r0)
 	r0 = vm.Load[uint64](r6 + 344)
-	vm.Store[uint64](r7+25792, r0)
+	vm.Store[uint64](r7+25800, r0)
 	r0 = vm.Load[uint64](r6 + 336)
-	vm.Store[uint64](r7+25784, r0)
+	vm.Store[uint64](r7+25792, r0)
 	r0 = vm.Load[uint64](r6 + 328)
-	vm.Store[uint64](r7+25776, r0)
+	vm.Store[uint64](r7+25784, r0)
 	r0 = vm.Load[uint64](r6 + 320)
-	vm.Store[uint64](r7+25768, r0)
+	vm.Store[uint64](r7+25776, r0)
 	r0 = vm.Load[uint64](r6 + 312)
-	vm.Store[uint64](r7+25760, r0)
+	vm.Store[uint64](r7+25768, r0)
 	r0 = vm.Load[uint64](r6 + 304)
-	vm.Store[uint64](r7+25752, r0)
+	vm.Store[uint64](r7+25760, r0)
 	r0 = vm.Load[uint64](r6 + 296)
-	vm.Store[uint64](r7+25744, r0)
+	vm.Store[uint64](r7+25752, r0)
 	r0 = vm.Load[uint64](r6 + 288)
-	vm.Store[uint64](r7+25736, r0)
+	vm.Store[uint64](r7+25744, r0)
 	r0 = vm.Load[uint64](r6 + 280)
-	vm.Store[uint64](r7+25728, r0)
+	vm.Store[uint64](r7+25736, r0)
 	r0 = vm.Load[uint64](r6 + 272)
-	vm.Store[uint64](r7+25720, r0)
+	vm.Store[uint64](r7+25728, r0)
 	r0 = vm.Load[uint64](r6 + 264)
-	vm.Store[uint64](r7+25712, r0)
-	r0 = vm.Load[uint32](r7 + 25584)
-	r8 = vm.Load[uint32](r7 + 25720)
+	vm.Store[uint64](r7+25720, r0)
+	r0 = vm.Load[uint32](r7 + 25592)
+	r8 = vm.Load[uint32](r7 + 25728)
 	if uint32(r8) != uint32(r0) {
 		goto L97
 	}
 	r4 = 0x0
 L97: // deliver.h:117
-	vm.Store[uint8](r7+25612, r3)
-	vm.Store[uint8](r7+25611, r3)
-	vm.Store[uint8](r7+25610, r3)
-	vm.Store[uint8](r7+25609, r3)
-	vm.Store[uint8](r7+25608, r3)
-	vm.Store[uint8](r7+25607, r3)
-	vm.Store[uint8](r7+25606, r3)
-	vm.Store[uint8](r7+25605, r3)
-	vm.Store[uint64](r7+25592, r3)
-	vm.Store[uint8](r7+25614, r5)
-	vm.Store[uint8](r7+25613, r5)
-	vm.Store[uint8](r7+25615, r5)
-	r3 = vm.Load[uint32](r7 + 25572)
-	vm.Store[uint32](r7+25600, r3)
-	vm.Store[uint8](r7+25604, r4)
+	vm.Store[uint8](r7+25620, r3)
+	vm.Store[uint8](r7+25619, r3)
+	vm.Store[uint8](r7+25618, r3)
+	vm.Store[uint8](r7+25617, r3)
+	vm.Store[uint8](r7+25616, r3)
+	vm.Store[uint8](r7+25615, r3)
+	vm.Store[uint8](r7+25614, r3)
+	vm.Store[uint8](r7+25613, r3)
+	vm.Store[uint64](r7+25600, r3)
+	vm.Store[uint8](r7+25622, r5)
+	vm.Store[uint8](r7+25621, r5)
+	vm.Store[uint8](r7+25623, r5)
+	r3 = vm.Load[uint32](r7 + 25580)
+	vm.Store[uint32](r7+25608, r3)
+	vm.Store[uint8](r7+25612, r4)
 	r9 = r7
-	r9 = r9 + 0x6405
+	r9 = r9 + 0x640d
 	r3 = r7
-	r3 = r3 + 0x6470
+	r3 = r3 + 0x6478
 	vm.Store[uint64](r10-24, r3)
 	r3 = r6
 	r3 = r3 + 0x108
@@ -7791,7 +8131,7 @@ L97: // deliver.h:117
 	if uint32(r0) != 0x0 {
 		goto L237
 	}
-	goto L491
+	goto L492
 L129: // deliver.h:122
 	r1 = r7
 	r2 = r6
@@ -7799,30 +8139,30 @@ L129: // deliver.h:122
 	if uint32(r0) != 0x0 {
 		goto L237
 	}
-	goto L491
+	goto L492
 L134: // deliver.h:125
 	r1 = 0x1f
-	vm.Store[uint8](r7+25707, r1)
-	r3 = vm.Load[uint32](r7 + 25500)
-	vm.Store[uint32](r7+25656, r3)
-	r1 = vm.Load[uint32](r7 + 25712)
+	vm.Store[uint8](r7+25715, r1)
+	r3 = vm.Load[uint32](r7 + 25508)
+	vm.Store[uint32](r7+25664, r3)
+	r1 = vm.Load[uint32](r7 + 25720)
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r3 = uint64(uint32(r3) & 0xffffff)
 	if uint32(r3) != 0x0 {
-		goto L486
+		goto L487
 	}
 	vm.Store[uint64](r10-40, r9)
 	r1 = r7
-	r1 = r1 + 0x639c
+	r1 = r1 + 0x63a4
 	vm.Store[uint64](r10-48, r1)
 	r5 = 0x1
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L626
+		goto L627
 	}
 	r4 = 0x0
-	r3 = vm.Load[uint8](r7 + 25748)
-	r1 = vm.Load[uint8](r7 + 25457)
+	r3 = vm.Load[uint8](r7 + 25756)
+	r1 = vm.Load[uint8](r7 + 25465)
 	if uint32(r1) != 0x0 {
 		goto L154
 	}
@@ -7830,38 +8170,38 @@ L134: // deliver.h:125
 L154: // request.h:206
 	r1 = 0x1
 	if uint32(r4) != uint32(r3) {
-		goto L626
+		goto L627
 	}
 	r1 = 0x2
-	r3 = vm.Load[uint16](r7 + 25460)
+	r3 = vm.Load[uint16](r7 + 25468)
 	r4 = vm.Load[uint32](r6 + 12)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	if uint32(r4) != uint32(r3) {
-		goto L626
+		goto L627
 	}
-	r1 = vm.Load[uint8](r7 + 25462)
+	r1 = vm.Load[uint8](r7 + 25470)
 	if uint32(r1) != 0x0 {
 		goto L168
 	}
 	r1 = vm.Load[uint32](r6 + 24)
 	r9 = uint64(uint32(r1))
-	vm.Store[uint32](r7+25784, r1)
+	vm.Store[uint32](r7+25792, r1)
 	if uint32(r2) < 0x3 {
 		goto L214
 	}
 	goto L205
 L168: // request.h:180
-	r9 = vm.Load[uint32](r7 + 25516)
-	r1 = vm.Load[uint32](r7 + 25564)
+	r9 = vm.Load[uint32](r7 + 25524)
+	r1 = vm.Load[uint32](r7 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[11].Handle() // xr_recv_queues
+	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	r5 = 0x1
 	r1 = 0xc
 	if r0 == 0x0 {
-		goto L626
+		goto L627
 	}
 	vm.Store[uint32](r10-16, r9)
 	r2 = r10
@@ -7871,64 +8211,64 @@ L168: // request.h:180
 	r5 = 0x1
 	r1 = 0xc
 	if r0 == 0x0 {
-		goto L626
+		goto L627
 	}
 	r2 = vm.Load[uint64](r0)
 	if r2 == 0x0 {
-		goto L626
+		goto L627
 	}
 	r2 = vm.Load[uint32](r6 + 8)
 	r3 = vm.Load[uint32](r0 + 16)
 	if uint32(r3) != uint32(r2) {
-		goto L626
+		goto L627
 	}
-	r3 = vm.Load[uint32](r7 + 25516)
-	r2 = vm.Load[uint8](r7 + 25748)
+	r3 = vm.Load[uint32](r7 + 25524)
+	r2 = vm.Load[uint8](r7 + 25756)
 	if uint32(r2) == 0x0 {
 		goto L199
 	}
-	r2 = vm.Load[uint32](r7 + 25784)
+	r2 = vm.Load[uint32](r7 + 25792)
 	r9 = uint64(uint32(r3))
 	if uint32(r3) == uint32(r2) {
 		goto L201
 	}
-	goto L626
+	goto L627
 L199: // request.h:181
 	r9 = uint64(uint32(r3))
-	vm.Store[uint32](r7+25784, r3)
+	vm.Store[uint32](r7+25792, r3)
 L201: // request.h:186
 	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r7+25600, r1)
-	r2 = vm.Load[uint8](r7 + 25456)
+	vm.Store[uint32](r7+25608, r1)
+	r2 = vm.Load[uint8](r7 + 25464)
 	if uint32(r2) < 0x3 {
 		goto L214
 	}
 L205: // request.h:213
-	r3 = vm.Load[uint32](r7 + 25724)
+	r3 = vm.Load[uint32](r7 + 25732)
 	r1 = vm.Load[uint32](r6 + 52)
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r1 = 0x5
 	r4 = vm.Load[uint32](r6 + 32)
 	if uint32(r3) >= uint32(r4) {
-		goto L626
+		goto L627
 	}
-	r1 = vm.Load[uint8](r7 + 25709)
+	r1 = vm.Load[uint8](r7 + 25717)
 	r1 = uint64(uint32(r1) | 0x2)
-	vm.Store[uint8](r7+25709, r1)
+	vm.Store[uint8](r7+25717, r1)
 L214: // request.h:215
-	r4 = vm.Load[uint32](r7 + 25544)
-	r1 = vm.Load[uint8](r7 + 25459)
+	r4 = vm.Load[uint32](r7 + 25552)
+	r1 = vm.Load[uint8](r7 + 25467)
 	vm.Store[uint64](r10-56, r4)
 	if uint32(r1) != 0x0 {
-		goto L615
+		goto L616
 	}
 	r1 = 0x3
 	if uint32(r4) == 0x0 {
-		goto L1441
+		goto L1445
 	}
-	goto L626
-L221: // parse.h:239
-	r2 = vm.Load[uint32](r7 + 25500)
+	goto L627
+L221: // parse.h:240
+	r2 = vm.Load[uint32](r7 + 25508)
 	if uint32(r2) == 0x1 {
 		goto L234
 	}
@@ -7942,40 +8282,36 @@ L221: // parse.h:239
 	if r0 == 0x0 {
 		goto L363
 	}
-L232: // parse.h:240
+L232: // parse.h:241
 	r0 = r0 + 0xc0
 	goto L360
-L234: // parse.h:242
-	vm.Store[uint32](r7+25408, r1)
-	r1 = vm.Load[uint32](r7 + 25540)
-	vm.Store[uint32](r7+25404, r1)
+L234: // parse.h:243
+	vm.Store[uint32](r7+25416, r1)
+	r1 = vm.Load[uint32](r7 + 25548)
+	vm.Store[uint32](r7+25412, r1)
 L237: // deliver.h:134
-	r1 = vm.Load[uint8](r7 + 25430)
+	r1 = vm.Load[uint8](r7 + 25438)
 	r8 = 0x1
 	if uint32(r1) != 0x0 {
 		goto L363
 	}
-	r1 = vm.Load[uint32](r7 + 25408)
+	r1 = vm.Load[uint32](r7 + 25416)
 	if uint32(r1) == 0x0 {
 		goto L276
 	}
-	r1 = vm.Load[uint32](r7 + 25404)
+	r1 = vm.Load[uint32](r7 + 25412)
 	if r1 < 0x2400 {
 		goto L245
 	}
 	r1 = 0x2400
-L245: // parse.h:251
+L245: // parse.h:252
 	r2 = r7
 	r2 = r2 + r1
-	if r2 == c.Context {
-		r0 = c.DataEnd
-	} else {
-		r0 = vm.Load[uint32](r2 + 4)
-	}
-	r1 = vm.Load[uint32](r7 + 25412)
+	r0 = vm.Load[uint32](r2 + 12)
+	r1 = vm.Load[uint32](r7 + 25420)
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) + 0x1)
-	vm.Store[uint32](r7+25412, r2)
+	vm.Store[uint32](r7+25420, r2)
 	if uint32(r1) == 0x80 {
 		goto L260
 	}
@@ -7988,11 +8324,11 @@ L245: // parse.h:251
 	if uint32(r1) != 0x0 {
 		goto L260
 	}
-	r1 = vm.Load[uint32](r7 + 25408)
+	r1 = vm.Load[uint32](r7 + 25416)
 	if uint32(r1) >= uint32(r0) {
 		goto L269
 	}
-L260: // parse.h:253
+L260: // parse.h:254
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8003,13 +8339,13 @@ L260: // parse.h:253
 		goto L363
 	}
 	goto L359
-L269: // parse.h:260
+L269: // parse.h:261
 	r1 = uint64(uint32(r1) - uint32(r0))
-	vm.Store[uint32](r7+25408, r1)
-	r1 = vm.Load[uint32](r7 + 25404)
+	vm.Store[uint32](r7+25416, r1)
+	r1 = vm.Load[uint32](r7 + 25412)
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) + uint32(r0))
-	vm.Store[uint32](r7+25404, r2)
+	vm.Store[uint32](r7+25412, r2)
 	goto L284
 L276: // deliver.h:138
 	r1 = vm.Load[uint32](r6 + 348)
@@ -8026,18 +8362,18 @@ L276: // deliver.h:138
 	}
 L284: // deliver.h:140
 	r2 = r7
-	r2 = r2 + 0x6370
+	r2 = r2 + 0x6378
 	r4 = r1
 	if r4 < 0x3440 {
 		goto L289
 	}
 	r4 = 0x3440
-L289: // parse.h:201
+L289: // parse.h:202
 	r3 = r7
 	r3 = r3 + r4
-	r5 = vm.Load[uint8](r3)
+	r5 = vm.Load[uint8](r3 + 8)
 	r5 = r5 << 4
-	r4 = c.Maps[10].Base() + 0 // .rodata
+	r4 = c.Maps[12].Base() + 0 // .rodata
 	r4 = r4 + r5
 	r5 = 0x0
 	vm.Store[uint64](r2+96, r5)
@@ -8053,32 +8389,28 @@ L289: // parse.h:201
 	vm.Store[uint64](r2+16, r5)
 	vm.Store[uint64](r2+8, r5)
 	vm.Store[uint64](r2, r5)
-	r5 = vm.Load[uint64](r4 + 8)
-	vm.Store[uint64](r2+8, r5)
-	r4 = vm.Load[uint64](r4)
-	vm.Store[uint64](r2, r4)
-	r4 = vm.Load[uint8](r3)
-	vm.Store[uint8](r7+25550, r4)
-	r5 = vm.Load[uint8](r3 + 1)
-	vm.Store[uint8](r7+25551, r5)
-	r8 = vm.Load[uint16](r3 + 2)
+	r5 = vm.Load[uint64](r4)
+	vm.Store[uint64](r2, r5)
+	r4 = vm.Load[uint64](r4 + 8)
+	vm.Store[uint64](r2+8, r4)
+	r4 = vm.Load[uint8](r3 + 8)
+	vm.Store[uint8](r7+25558, r4)
+	r5 = vm.Load[uint8](r3 + 9)
+	vm.Store[uint8](r7+25559, r5)
+	r8 = vm.Load[uint16](r3 + 10)
 	r8 = uint64(bits.ReverseBytes16(uint16(r8)))
-	vm.Store[uint16](r7+25548, r8)
-	if r3 == c.Context {
-		r8 = c.DataEnd
-	} else {
-		r8 = vm.Load[uint32](r3 + 4)
-	}
+	vm.Store[uint16](r7+25556, r8)
+	r8 = vm.Load[uint32](r3 + 12)
 	r8 = uint64(uint32(r8) & 0xffffff00)
 	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
-	vm.Store[uint32](r7+25496, r8)
-	r8 = vm.Load[uint8](r3 + 8)
+	vm.Store[uint32](r7+25504, r8)
+	r8 = vm.Load[uint8](r3 + 16)
 	r8 = uint64(uint32(r8) & 0x80)
-	vm.Store[uint8](r7+25552, r8)
-	r8 = vm.Load[uint32](r3 + 8)
+	vm.Store[uint8](r7+25560, r8)
+	r8 = vm.Load[uint32](r3 + 16)
 	r8 = uint64(uint32(r8) & 0xffffff00)
 	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
-	vm.Store[uint32](r7+25500, r8)
+	vm.Store[uint32](r7+25508, r8)
 	r8 = uint64(uint32(r5))
 	r8 = uint64(uint32(r8) & 0xf)
 	if uint32(r8) == 0x0 {
@@ -8095,8 +8427,8 @@ L289: // parse.h:201
 		goto L363
 	}
 	goto L232
-L345: // parse.h:219
-	r8 = vm.Load[uint8](r7 + 25471)
+L345: // parse.h:220
+	r8 = vm.Load[uint8](r7 + 25479)
 	r5 = uint64(uint32(r5) >> 4)
 	r5 = uint64(uint32(r5) & 0x3)
 	r5 = uint64(uint32(r5) + uint32(r8))
@@ -8113,70 +8445,71 @@ L345: // parse.h:219
 	if r0 == 0x0 {
 		goto L363
 	}
-L359: // parse.h:221
+L359: // parse.h:222
 	r0 = r0 + 0xb0
-L360: // parse.h:221
+L360: // parse.h:222
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
 L363: // deliver.h:153
 	r0 = uint64(uint32(r8))
 	return
-L365: // parse.h:223
-	vm.Store[uint32](r7+25536, r0)
-	r0 = uint64(uint32(r0) - uint32(r5))
+L365: // deliver.h:153
+	r3 = r3 + 0x8
 	vm.Store[uint32](r7+25544, r0)
-	vm.Store[uint32](r7+25532, r1)
+	r0 = uint64(uint32(r0) - uint32(r5))
+	vm.Store[uint32](r7+25552, r0)
+	vm.Store[uint32](r7+25540, r1)
 	r5 = uint64(uint32(r1))
 	r5 = uint64(uint32(r5) + uint32(r8))
-	vm.Store[uint32](r7+25540, r5)
-	r5 = vm.Load[uint8](r7 + 25465)
+	vm.Store[uint32](r7+25548, r5)
+	r5 = vm.Load[uint8](r7 + 25473)
 	if r5 == 0x0 {
-		goto L386
+		goto L387
 	}
 	r0 = r3
 	r0 = r0 + r5
 	r5 = vm.Load[uint64](r0)
-	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r7+25472, r5)
-	r5 = vm.Load[uint32](r0 + 8)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25504, r5)
-	r5 = vm.Load[uint32](r0 + 12)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25508, r5)
-	goto L427
-L386: // parse.h:175
-	r5 = vm.Load[uint8](r7 + 25466)
-	if r5 == 0x0 {
-		goto L405
-	}
-	r0 = r3
-	r0 = r0 + r5
-	r5 = vm.Load[uint64](r0)
-	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r7+25472, r5)
-	r5 = vm.Load[uint32](r0 + 8)
-	r8 = 0x8
-	vm.Store[uint32](r7+25508, r8)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25504, r5)
-	r5 = vm.Load[uint64](r0 + 12)
 	r5 = bits.ReverseBytes64(r5)
 	vm.Store[uint64](r7+25480, r5)
-	r5 = vm.Load[uint64](r0 + 20)
+	r5 = vm.Load[uint32](r0 + 8)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r7+25512, r5)
+	r5 = vm.Load[uint32](r0 + 12)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r7+25516, r5)
+	goto L428
+L387: // parse.h:176
+	r5 = vm.Load[uint8](r7 + 25474)
+	if r5 == 0x0 {
+		goto L406
+	}
+	r0 = r3
+	r0 = r0 + r5
+	r5 = vm.Load[uint64](r0)
+	r5 = bits.ReverseBytes64(r5)
+	vm.Store[uint64](r7+25480, r5)
+	r5 = vm.Load[uint32](r0 + 8)
+	r8 = 0x8
+	vm.Store[uint32](r7+25516, r8)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r7+25512, r5)
+	r5 = vm.Load[uint64](r0 + 12)
 	r5 = bits.ReverseBytes64(r5)
 	vm.Store[uint64](r7+25488, r5)
-	goto L427
-L405: // parse.h:181
-	r5 = vm.Load[uint8](r7 + 25467)
+	r5 = vm.Load[uint64](r0 + 20)
+	r5 = bits.ReverseBytes64(r5)
+	vm.Store[uint64](r7+25496, r5)
+	goto L428
+L406: // parse.h:182
+	r5 = vm.Load[uint8](r7 + 25475)
 	if r5 == 0x0 {
-		goto L416
+		goto L417
 	}
 	r0 = r3
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0)
-	vm.Store[uint8](r7+25553, r5)
+	vm.Store[uint8](r7+25561, r5)
 	if r0 == c.Context {
 		r5 = c.Data
 	} else {
@@ -8184,12 +8517,12 @@ L405: // parse.h:181
 	}
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25528, r5)
-	goto L427
-L416: // parse.h:184
-	r5 = vm.Load[uint8](r7 + 25463)
+	vm.Store[uint32](r7+25536, r5)
+	goto L428
+L417: // parse.h:185
+	r5 = vm.Load[uint8](r7 + 25471)
 	if r5 == 0x0 {
-		goto L427
+		goto L428
 	}
 	r0 = r3
 	r0 = r0 + r5
@@ -8199,7 +8532,7 @@ L416: // parse.h:184
 		r5 = vm.Load[uint32](r0)
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25520, r5)
+	vm.Store[uint32](r7+25528, r5)
 	if r0 == c.Context {
 		r5 = c.DataEnd
 	} else {
@@ -8207,15 +8540,15 @@ L416: // parse.h:184
 	}
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25524, r5)
-L427: // parse.h:188
-	r0 = vm.Load[uint8](r7 + 25469)
-	r5 = vm.Load[uint8](r7 + 25470)
+	vm.Store[uint32](r7+25532, r5)
+L428: // parse.h:189
+	r0 = vm.Load[uint8](r7 + 25477)
+	r5 = vm.Load[uint8](r7 + 25478)
 	r5 = uint64(uint32(r5) | uint32(r0))
 	r0 = uint64(uint32(r5))
 	r0 = uint64(uint32(r0) & 0xff)
 	if uint32(r0) == 0x0 {
-		goto L439
+		goto L440
 	}
 	r5 = r5 & 0xff
 	r0 = r3
@@ -8226,11 +8559,11 @@ L427: // parse.h:188
 		r5 = vm.Load[uint32](r0)
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25512, r5)
-L439: // parse.h:190
-	r5 = vm.Load[uint8](r7 + 25462)
+	vm.Store[uint32](r7+25520, r5)
+L440: // parse.h:191
+	r5 = vm.Load[uint8](r7 + 25470)
 	if r5 == 0x0 {
-		goto L447
+		goto L448
 	}
 	r0 = r3
 	r0 = r0 + r5
@@ -8241,26 +8574,26 @@ L439: // parse.h:190
 	}
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25516, r5)
-L447: // parse.h:192
-	r5 = vm.Load[uint8](r7 + 25464)
+	vm.Store[uint32](r7+25524, r5)
+L448: // parse.h:193
+	r5 = vm.Load[uint8](r7 + 25472)
 	if r5 == 0x0 {
-		goto L453
+		goto L454
 	}
 	r0 = r3
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0 + 3)
-	vm.Store[uint8](r7+25554, r5)
-L453: // parse.h:194
-	r5 = vm.Load[uint8](r7 + 25468)
+	vm.Store[uint8](r7+25562, r5)
+L454: // parse.h:195
+	r5 = vm.Load[uint8](r7 + 25476)
 	if r5 == 0x0 {
-		goto L459
+		goto L460
 	}
 	r3 = r3 + r5
 	r3 = vm.Load[uint64](r3)
 	r3 = bits.ReverseBytes64(r3)
-	vm.Store[uint64](r7+25480, r3)
-L459: // parse.h:195
+	vm.Store[uint64](r7+25488, r3)
+L460: // parse.h:196
 	r8 = 0x0
 	if uint32(r1) > 0x23ff {
 		goto L363
@@ -8268,13 +8601,13 @@ L459: // parse.h:195
 	r1 = vm.Load[uint8](r6 + 46)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) != uint32(r1) {
-		goto L466
+		goto L467
 	}
 	r1 = vm.Load[uint8](r2)
 	if uint32(r1) < 0x8 {
-		goto L477
+		goto L478
 	}
-L466: // parse.h:269
+L467: // parse.h:270
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8287,7 +8620,7 @@ L466: // parse.h:269
 	}
 	r0 = r0 + 0xd8
 	goto L360
-L477: // parse.h:271
+L478: // parse.h:272
 	vm.Store[uint32](r10-16, r8)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -8298,9 +8631,9 @@ L477: // parse.h:271
 	}
 	r0 = r0 + 0x68
 	goto L360
-L486: // sequence.h:182
+L487: // sequence.h:182
 	if uint32(r3) < 0x800000 {
-		goto L523
+		goto L524
 	}
 	r1 = r7
 	r2 = r6
@@ -8308,27 +8641,27 @@ L486: // sequence.h:182
 	if uint32(r0) != 0x0 {
 		goto L237
 	}
-L491: // deliver.h:125
+L492: // deliver.h:125
 	vm.Store[uint64](r10-40, r9)
-	r2 = vm.Load[uint32](r7 + 25716)
-L493: // commit.h:96
-	vm.Store[uint32](r7+25660, r2)
-	r1 = vm.Load[uint8](r7 + 25605)
+	r2 = vm.Load[uint32](r7 + 25724)
+L494: // commit.h:96
+	vm.Store[uint32](r7+25668, r2)
+	r1 = vm.Load[uint8](r7 + 25613)
 	if uint32(r1) == 0x0 {
-		goto L665
+		goto L666
 	}
-	r1 = vm.Load[uint32](r7 + 25452)
+	r1 = vm.Load[uint32](r7 + 25460)
 	if uint32(r1) != 0x0 {
-		goto L665
+		goto L666
 	}
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r7 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[7].Handle() // xr_inboxes
+	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L514
+		goto L515
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8338,9 +8671,9 @@ L493: // commit.h:96
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
 	if r9 != 0x0 {
-		goto L563
+		goto L564
 	}
-L514: // inbox.h:55
+L515: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8350,16 +8683,16 @@ L514: // inbox.h:55
 	if r0 == 0x0 {
 		goto L237
 	}
-	goto L1639
-L523: // sequence.h:184
+	goto L1643
+L524: // sequence.h:184
 	r1 = vm.Load[uint32](r6 + 56)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L533
+		goto L534
 	}
-	r1 = vm.Load[uint8](r7 + 25749)
+	r1 = vm.Load[uint8](r7 + 25757)
 	if uint32(r1) != 0x0 {
-		goto L533
+		goto L534
 	}
 	r1 = r7
 	r2 = r6
@@ -8367,8 +8700,8 @@ L523: // sequence.h:184
 	if uint32(r0) != 0x0 {
 		goto L237
 	}
-	goto L491
-L533: // deliver.h:125
+	goto L492
+L534: // deliver.h:125
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8376,13 +8709,13 @@ L533: // deliver.h:125
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L544
+		goto L545
 	}
 	r1 = vm.Load[uint64](r0 + 264)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+264, r1)
-L544: // sequence.h:188
-	r1 = vm.Load[uint8](r7 + 25749)
+L545: // sequence.h:188
+	r1 = vm.Load[uint8](r7 + 25757)
 	if uint32(r1) != 0x0 {
 		goto L237
 	}
@@ -8394,33 +8727,33 @@ L544: // sequence.h:188
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L558
+		goto L559
 	}
 	r1 = vm.Load[uint64](r0 + 128)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+128, r1)
-L558: // sequence.h:190
+L559: // sequence.h:190
 	r1 = 0x1
-	vm.Store[uint8](r7+25749, r1)
+	vm.Store[uint8](r7+25757, r1)
 	r0 = 0x60
 	r1 = vm.Load[uint64](r10 - 24)
-	goto L651
-L563: // sequence.h:191
+	goto L652
+L564: // sequence.h:191
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r9+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L568
+		goto L569
 	}
 	r1 = 0x0
-L568: // packet.h:217
+L569: // packet.h:241
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L594
+		goto L595
 	}
-	r1 = vm.Load[uint8](r7 + 25432)
+	r1 = vm.Load[uint8](r7 + 25440)
 	if uint32(r1) != 0x0 {
-		goto L583
+		goto L584
 	}
 	r1 = r9
 	r1 = r1 + 0x10
@@ -8432,11 +8765,11 @@ L568: // packet.h:217
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L594
+		goto L595
 	}
-L583: // packet.h:217
+L584: // packet.h:241
 	r1 = 0x1
-	vm.Store[uint8](r7+25432, r1)
+	vm.Store[uint8](r7+25440, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8446,132 +8779,132 @@ L583: // packet.h:217
 	if r0 == 0x0 {
 		goto L237
 	}
-	goto L1757
-L594: // inbox.h:59
+	goto L1761
+L595: // inbox.h:59
 	r2 = vm.Load[uint64](r9 + 8)
 	r1 = vm.Load[uint64](r9)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L609
+		goto L610
 	}
 	r3 = vm.Load[uint64](r9 + 128)
 	if r3 != r1 {
-		goto L606
+		goto L607
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r9, r1)
 	vm.Store[uint64](r9+72, r1)
 	r3 = r1
-L606: // inbox.h:44
+L607: // inbox.h:44
 	if r3 <= r2 {
-		goto L609
+		goto L610
 	}
 	vm.Store[uint64](r9+8, r3)
 	r2 = r3
-L609: // inbox.h:45
+L610: // inbox.h:45
 	r3 = 0x100000000
-	vm.Store[uint64](r7+25448, r3)
+	vm.Store[uint64](r7+25456, r3)
 	r1 = r1 - r2
-	vm.Store[uint64](r7+25440, r1)
-	goto L665
-L615: // inbox.h:61
+	vm.Store[uint64](r7+25448, r1)
+	goto L666
+L616: // inbox.h:61
 	r3 = vm.Load[uint32](r6 + 28)
 	r1 = 0x3
 	if uint32(r4) > uint32(r3) {
-		goto L626
+		goto L627
 	}
 	r4 = vm.Load[uint64](r10 - 56)
 	if uint32(r4) > 0x1000 {
-		goto L626
+		goto L627
 	}
-	r4 = vm.Load[uint8](r7 + 25458)
+	r4 = vm.Load[uint8](r7 + 25466)
 	if uint32(r4) == 0x0 {
-		goto L1439
+		goto L1443
 	}
-	r3 = vm.Load[uint8](r7 + 25457)
+	r3 = vm.Load[uint8](r7 + 25465)
 	if uint32(r3) != 0x0 {
-		goto L1442
+		goto L1446
 	}
 	r4 = vm.Load[uint64](r10 - 56)
 	if uint32(r4) != 0x0 {
-		goto L1442
+		goto L1446
 	}
-L626: // sequence.h:43
-	vm.Store[uint8](r7+25708, r1)
-	vm.Store[uint8](r7+25751, r5)
+L627: // sequence.h:43
+	vm.Store[uint8](r7+25716, r1)
+	vm.Store[uint8](r7+25759, r5)
 	r2 = 0x0
-	vm.Store[uint8](r7+25705, r2)
-	vm.Store[uint8](r7+25605, r2)
-	r3 = vm.Load[uint8](r7 + 25788)
+	vm.Store[uint8](r7+25713, r2)
+	vm.Store[uint8](r7+25613, r2)
+	r3 = vm.Load[uint8](r7 + 25796)
 	if uint32(r3) == 0x0 {
-		goto L649
+		goto L650
 	}
-	vm.Store[uint8](r7+25788, r2)
-	r2 = vm.Load[uint32](r7 + 25784)
+	vm.Store[uint8](r7+25796, r2)
+	r2 = vm.Load[uint32](r7 + 25792)
+	vm.Store[uint32](r7+25696, r2)
+	r2 = vm.Load[uint32](r7 + 25776)
+	vm.Store[uint32](r7+25700, r2)
+	r2 = vm.Load[uint32](r7 + 25752)
+	vm.Store[uint32](r7+25684, r2)
+	r2 = vm.Load[uint32](r7 + 25520)
 	vm.Store[uint32](r7+25688, r2)
-	r2 = vm.Load[uint32](r7 + 25768)
-	vm.Store[uint32](r7+25692, r2)
-	r2 = vm.Load[uint32](r7 + 25744)
-	vm.Store[uint32](r7+25676, r2)
-	r2 = vm.Load[uint32](r7 + 25512)
-	vm.Store[uint32](r7+25680, r2)
-	r2 = vm.Load[uint8](r7 + 25551)
+	r2 = vm.Load[uint8](r7 + 25559)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r7 + 25709)
+	r3 = vm.Load[uint8](r7 + 25717)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r7+25709, r3)
-L649: // sequence.h:73
-	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
+	vm.Store[uint8](r7+25717, r3)
 L650: // sequence.h:73
-	r1 = vm.Load[uint64](r10 - 48)
+	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 L651: // sequence.h:73
+	r1 = vm.Load[uint64](r10 - 48)
+L652: // sequence.h:73
 	if r1 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r1)
 	}
-	vm.Store[uint8](r7+25707, r0)
+	vm.Store[uint8](r7+25715, r0)
 	r2 = 0x1
-	vm.Store[uint8](r7+25706, r2)
-	vm.Store[uint32](r7+25656, r1)
+	vm.Store[uint8](r7+25714, r2)
+	vm.Store[uint32](r7+25664, r1)
 	r1 = 0x0
-	vm.Store[uint8](r7+25705, r1)
-	vm.Store[uint32](r7+25672, r1)
-	vm.Store[uint8](r7+25605, r1)
-	r1 = vm.Load[uint32](r7 + 25716)
-	vm.Store[uint32](r7+25660, r1)
-	r1 = vm.Load[uint8](r7 + 25709)
+	vm.Store[uint8](r7+25713, r1)
+	vm.Store[uint32](r7+25680, r1)
+	vm.Store[uint8](r7+25613, r1)
+	r1 = vm.Load[uint32](r7 + 25724)
+	vm.Store[uint32](r7+25668, r1)
+	r1 = vm.Load[uint8](r7 + 25717)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r7+25709, r1)
-L665: // commit.h:83
-	r1 = vm.Load[uint8](r7 + 25604)
+	vm.Store[uint8](r7+25717, r1)
+L666: // commit.h:83
+	r1 = vm.Load[uint8](r7 + 25612)
 	if uint32(r1) != 0x0 {
-		goto L718
+		goto L719
 	}
-	r1 = vm.Load[uint8](r7 + 25608)
+	r1 = vm.Load[uint8](r7 + 25616)
 	if uint32(r1) == 0x0 {
-		goto L690
+		goto L691
 	}
-	r1 = vm.Load[uint8](r7 + 25458)
+	r1 = vm.Load[uint8](r7 + 25466)
 	if uint32(r1) == 0x0 {
-		goto L690
+		goto L691
 	}
-	r1 = vm.Load[uint8](r7 + 25706)
+	r1 = vm.Load[uint8](r7 + 25714)
 	if uint32(r1) == 0x0 {
-		goto L690
+		goto L691
 	}
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r7 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[7].Handle() // xr_inboxes
+	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L690
+		goto L691
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8580,144 +8913,144 @@ L665: // commit.h:83
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L690
+		goto L691
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	if uint32(r1) != 0x0 {
-		goto L718
+		goto L719
 	}
-L690: // commit.h:88
+L691: // commit.h:88
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1)
 	if uint32(r1) == 0x0 {
-		goto L697
+		goto L698
 	}
-	r1 = vm.Load[uint8](r7 + 25606)
+	r1 = vm.Load[uint8](r7 + 25614)
 	if uint32(r1) == 0x0 {
-		goto L718
+		goto L719
 	}
-	r1 = vm.Load[uint64](r7 + 25440)
+	r1 = vm.Load[uint64](r7 + 25448)
 	if r1 > 0xfffff {
-		goto L718
+		goto L719
 	}
-L697: // commit.h:99
-	r1 = vm.Load[uint8](r7 + 25706)
+L698: // commit.h:99
+	r1 = vm.Load[uint8](r7 + 25714)
 	if uint32(r1) == 0x0 {
-		goto L721
+		goto L722
 	}
-	r2 = vm.Load[uint8](r7 + 25428)
+	r2 = vm.Load[uint8](r7 + 25436)
 	if uint32(r2) == 0x0 {
-		goto L718
+		goto L719
 	}
-	r2 = vm.Load[uint32](r7 + 25588)
+	r2 = vm.Load[uint32](r7 + 25596)
 	if uint32(r2) != 0x0 {
-		goto L718
+		goto L719
 	}
-	r3 = vm.Load[uint32](r7 + 25296)
+	r3 = vm.Load[uint32](r7 + 25304)
 	if uint32(r3) == 0x0 {
-		goto L945
+		goto L947
 	}
 	if uint32(r1) == 0x2 {
-		goto L718
+		goto L719
 	}
 	r4 = 0x8
-	r2 = vm.Load[uint32](r7 + 25288)
+	r2 = vm.Load[uint32](r7 + 25296)
 	r5 = uint64(uint32(r1))
 	r5 = uint64(uint32(r5) & 0xfe)
 	if uint32(r5) == 0x2 {
-		goto L712
+		goto L713
 	}
-	r4 = vm.Load[uint32](r7 + 25672)
-L712: // reply.h:51
+	r4 = vm.Load[uint32](r7 + 25680)
+L713: // reply.h:51
 	r4 = uint64(uint32(r4) + 0x3)
 	r4 = uint64(uint32(r4) & 0xfffffffc)
 	r5 = uint64(uint32(r2))
 	r5 = uint64(uint32(r5) + uint32(r4))
 	r5 = uint64(uint32(r5) + 0x10)
 	if uint32(r5) < 0x201 {
-		goto L951
+		goto L953
 	}
-L718: // commit.h:100
-	r1 = vm.Load[uint8](r7 + 25709)
+L719: // commit.h:100
+	r1 = vm.Load[uint8](r7 + 25717)
 	r1 = uint64(uint32(r1) | 0x1)
-	vm.Store[uint8](r7+25709, r1)
-L721: // commit.h:68
-	r1 = vm.Load[uint8](r7 + 25709)
+	vm.Store[uint8](r7+25717, r1)
+L722: // commit.h:68
+	r1 = vm.Load[uint8](r7 + 25717)
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x20)
 	if uint32(r2) == 0x0 {
-		goto L734
+		goto L735
 	}
-	r0 = vm.Load[uint64](r7 + 25352)
+	r0 = vm.Load[uint64](r7 + 25360)
 	if r0 != 0x0 {
-		goto L729
+		goto L730
 	}
 	r0 = c.KtimeGetNs()
-	vm.Store[uint64](r7+25352, r0)
-L729: // commit.h:69
-	r1 = vm.Load[uint64](r7 + 25824)
+	vm.Store[uint64](r7+25360, r0)
+L730: // commit.h:69
+	r1 = vm.Load[uint64](r7 + 25832)
 	r2 = r0
 	r2 = r2 - r1
 	if r2 > 0xc34f {
-		goto L746
+		goto L747
 	}
-	r1 = vm.Load[uint8](r7 + 25709)
-L734: // commit.h:73
+	r1 = vm.Load[uint8](r7 + 25717)
+L735: // commit.h:73
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x9)
 	if uint32(r2) != 0x0 {
-		goto L741
+		goto L742
 	}
-	r2 = vm.Load[uint8](r7 + 25708)
+	r2 = vm.Load[uint8](r7 + 25716)
 	if uint32(r2) != 0x0 {
-		goto L741
+		goto L742
 	}
-	r2 = vm.Load[uint8](r7 + 25710)
+	r2 = vm.Load[uint8](r7 + 25718)
 	if uint32(r2) == 0x0 {
-		goto L751
+		goto L752
 	}
-L741: // commit.h:73
+L742: // commit.h:73
 	r1 = 0x1
-	vm.Store[uint8](r7+25610, r1)
+	vm.Store[uint8](r7+25618, r1)
 	r9 = r7
-	r9 = r9 + 0x640a
-	goto L759
-L746: // packet.h:230
+	r9 = r9 + 0x6412
+	goto L760
+L747: // packet.h:254
 	if r0 != 0x0 {
-		goto L749
+		goto L750
 	}
 	r0 = c.KtimeGetNs()
-	vm.Store[uint64](r7+25352, r0)
-L749: // commit.h:70
-	vm.Store[uint64](r7+25824, r0)
-	goto L741
-L751: // commit.h:74
-	r2 = vm.Load[uint8](r7 + 25605)
+	vm.Store[uint64](r7+25360, r0)
+L750: // commit.h:70
+	vm.Store[uint64](r7+25832, r0)
+	goto L742
+L752: // commit.h:74
+	r2 = vm.Load[uint8](r7 + 25613)
 	r3 = 0x1
 	if uint32(r2) != 0x0 {
-		goto L755
+		goto L756
 	}
 	r3 = 0x0
-L755: // commit.h:101
-	vm.Store[uint8](r7+25610, r3)
+L756: // commit.h:101
+	vm.Store[uint8](r7+25618, r3)
 	r9 = r7
-	r9 = r9 + 0x640a
+	r9 = r9 + 0x6412
 	if uint32(r2) == 0x0 {
-		goto L854
+		goto L855
 	}
-L759: // inbox.h:53
-	r1 = vm.Load[uint32](r7 + 25452)
+L760: // inbox.h:53
+	r1 = vm.Load[uint32](r7 + 25460)
 	if uint32(r1) != 0x0 {
-		goto L851
+		goto L852
 	}
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r7 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[7].Handle() // xr_inboxes
+	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L777
+		goto L778
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8727,9 +9060,9 @@ L759: // inbox.h:53
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = r0
 	if r8 != 0x0 {
-		goto L786
+		goto L787
 	}
-L777: // inbox.h:55
+L778: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8739,23 +9072,23 @@ L777: // inbox.h:55
 	if r0 == 0x0 {
 		goto L237
 	}
-	goto L1639
-L786: // commit.h:105
+	goto L1643
+L787: // commit.h:105
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L791
+		goto L792
 	}
 	r1 = 0x0
-L791: // packet.h:217
+L792: // packet.h:241
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L817
+		goto L818
 	}
-	r1 = vm.Load[uint8](r7 + 25432)
+	r1 = vm.Load[uint8](r7 + 25440)
 	if uint32(r1) != 0x0 {
-		goto L806
+		goto L807
 	}
 	r1 = r8
 	r1 = r1 + 0x10
@@ -8767,11 +9100,11 @@ L791: // packet.h:217
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L817
+		goto L818
 	}
-L806: // packet.h:217
+L807: // packet.h:241
 	r1 = 0x1
-	vm.Store[uint8](r7+25432, r1)
+	vm.Store[uint8](r7+25440, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8781,40 +9114,40 @@ L806: // packet.h:217
 	if r0 == 0x0 {
 		goto L237
 	}
-	goto L1757
-L817: // inbox.h:59
+	goto L1761
+L818: // inbox.h:59
 	r2 = vm.Load[uint64](r8 + 8)
 	r1 = vm.Load[uint64](r8)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L832
+		goto L833
 	}
 	r3 = vm.Load[uint64](r8 + 128)
 	if r3 != r1 {
-		goto L829
+		goto L830
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r8, r1)
 	vm.Store[uint64](r8+72, r1)
 	r3 = r1
-L829: // inbox.h:44
+L830: // inbox.h:44
 	if r3 <= r2 {
-		goto L832
+		goto L833
 	}
 	vm.Store[uint64](r8+8, r3)
 	r2 = r3
-L832: // inbox.h:45
+L833: // inbox.h:45
 	r3 = 0x100000000
-	vm.Store[uint64](r7+25448, r3)
+	vm.Store[uint64](r7+25456, r3)
 	r1 = r1 - r2
-	vm.Store[uint64](r7+25440, r1)
+	vm.Store[uint64](r7+25448, r1)
 	if r1 > 0x300000 {
-		goto L839
+		goto L840
 	}
-	goto L853
-L839: // inbox.h:68
+	goto L854
+L840: // inbox.h:68
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8828,49 +9161,49 @@ L839: // inbox.h:68
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+296, r1)
 	goto L237
-L851: // inbox.h:68
-	r1 = vm.Load[uint64](r7 + 25440)
+L852: // inbox.h:68
+	r1 = vm.Load[uint64](r7 + 25448)
 	if r1 > 0x300000 {
-		goto L839
+		goto L840
 	}
-L853: // commit.h:104
-	r1 = vm.Load[uint8](r7 + 25709)
 L854: // commit.h:104
+	r1 = vm.Load[uint8](r7 + 25717)
+L855: // commit.h:104
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) != 0x0 {
-		goto L1032
+		goto L1034
 	}
 	r3 = 0x1
-	r1 = vm.Load[uint8](r7 + 25705)
+	r1 = vm.Load[uint8](r7 + 25713)
 	if uint32(r1) != 0x0 {
-		goto L863
+		goto L864
 	}
-	r2 = vm.Load[uint32](r7 + 25672)
+	r2 = vm.Load[uint32](r7 + 25680)
 	if uint32(r2) != 0x0 {
-		goto L863
+		goto L864
 	}
 	r3 = 0x0
-L863: // commit.h:20
+L864: // commit.h:20
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint8](r2)
 	if uint32(r2) != 0x0 {
-		goto L1019
+		goto L1021
 	}
 	vm.Store[uint32](r10-48, r3)
 	if uint32(r1) == 0x0 {
-		goto L1003
+		goto L1005
 	}
 	if uint32(r1) != 0x3 {
-		goto L882
+		goto L883
 	}
 	r1 = r7
 	r2 = r6
 	r0 = bpf_run_atomic(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) == 0x0 {
-		goto L1003
+		goto L1005
 	}
-L873: // commit.h:21
+L874: // commit.h:21
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8880,28 +9213,28 @@ L873: // commit.h:21
 	if r0 == 0x0 {
 		goto L237
 	}
-	goto L1639
-L882: // memory.h:119
-	r8 = vm.Load[uint32](r7 + 25544)
+	goto L1643
+L883: // memory.h:119
+	r8 = vm.Load[uint32](r7 + 25552)
 	if r8 < 0x100 {
-		goto L885
+		goto L886
 	}
 	r8 = 0x100
-L885: // memory.h:120
-	r1 = vm.Load[uint32](r7 + 25544)
-	r3 = vm.Load[uint64](r7 + 25592)
+L886: // memory.h:120
+	r1 = vm.Load[uint32](r7 + 25552)
+	r3 = vm.Load[uint64](r7 + 25600)
 	r3 = r3 & 0x1fffff
 	r2 = 0x0
 	vm.Store[uint64](r10-56, r2)
 	if uint32(r1) > 0x100 {
-		goto L918
+		goto L919
 	}
 	if r3 > 0x1fff00 {
-		goto L918
+		goto L919
 	}
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r7 + 25572)
 	r1 = uint64(uint32(r1) << 6)
-	r2 = vm.Load[uint64](r7 + 25592)
+	r2 = vm.Load[uint64](r7 + 25600)
 	vm.Store[uint64](r10-72, r2)
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
@@ -8913,7 +9246,7 @@ L885: // memory.h:120
 	vm.Store[uint64](r10-64, r3)
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L918
+		goto L919
 	}
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = uint64(uint32(r1) >> 21)
@@ -8924,33 +9257,34 @@ L885: // memory.h:120
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint64](r10 - 64)
 	if r0 == 0x0 {
-		goto L918
+		goto L919
 	}
 	r0 = r0 + r1
 	vm.Store[uint64](r10-56, r0)
-L918: // packet.h:252
-	r2 = vm.Load[uint32](r7 + 25540)
+L919: // packet.h:276
+	r2 = vm.Load[uint32](r7 + 25548)
 	if r2 < 0x3440 {
-		goto L921
+		goto L922
 	}
 	r2 = 0x3440
-L921: // packet.h:252
+L922: // packet.h:276
 	r0 = vm.Load[uint64](r10 - 56)
 	if r0 == 0x0 {
-		goto L1000
+		goto L1002
 	}
 	r1 = r7
 	r1 = r1 + r2
+	r1 = r1 + 0x8
 	if r8 > 0x7 {
-		goto L978
+		goto L980
 	}
 	if r8 == 0x0 {
-		goto L1003
+		goto L1005
 	}
 	r2 = 0x0
-	r3 = c.Maps[10].Base() + 4096 // .rodata
-	goto L940
-L931: // memory.h:128
+	r3 = c.Maps[12].Base() + 4096 // .rodata
+	goto L942
+L933: // memory.h:128
 	r4 = r0
 	r4 = r4 + r2
 	r5 = r1
@@ -8959,68 +9293,68 @@ L931: // memory.h:128
 	vm.Store[uint8](r4, r5)
 	r2 = r2 + 0x1
 	if r2 < r8 {
-		goto L940
+		goto L942
 	}
-	goto L1003
-L940: // sync.h:33
+	goto L1005
+L942: // sync.h:33
 	r4 = vm.Load[uint8](r3)
 	if uint32(r4) != 0x0 {
-		goto L931
+		goto L933
 	}
 	r4 = 0x0
-	r4 = vm.Swap[uint32](r7+25300, r4)
-	goto L931
-L945: // sync.h:28
+	r4 = vm.Swap[uint32](r7+25308, r4)
+	goto L933
+L947: // sync.h:28
 	r2 = 0x0
-	r4 = vm.Load[uint32](r7 + 25288)
+	r4 = vm.Load[uint32](r7 + 25296)
 	if uint32(r4) == 0x0 {
-		goto L951
+		goto L953
 	}
-	r5 = vm.Load[uint32](r7 + 25292)
+	r5 = vm.Load[uint32](r7 + 25300)
 	r2 = uint64(uint32(r4))
 	if uint32(r5) == 0x0 {
-		goto L718
+		goto L719
 	}
-L951: // reply.h:21
-	r5 = vm.Load[uint32](r7 + 25576)
+L953: // reply.h:21
+	r5 = vm.Load[uint32](r7 + 25584)
 	r4 = 0x40
 	if uint32(r5) == 0x0 {
-		goto L955
+		goto L957
 	}
 	r4 = 0x88
-L955: // reply.h:21
+L957: // reply.h:21
 	r5 = r6
 	r5 = r5 + r4
 	r4 = vm.Load[uint64](r5)
-	vm.Store[uint64](r7+25216, r4)
-	r4 = vm.Load[uint64](r5 + 8)
 	vm.Store[uint64](r7+25224, r4)
-	r4 = vm.Load[uint64](r5 + 16)
+	r4 = vm.Load[uint64](r5 + 8)
 	vm.Store[uint64](r7+25232, r4)
-	r4 = vm.Load[uint64](r5 + 24)
+	r4 = vm.Load[uint64](r5 + 16)
 	vm.Store[uint64](r7+25240, r4)
-	r4 = vm.Load[uint64](r5 + 32)
+	r4 = vm.Load[uint64](r5 + 24)
 	vm.Store[uint64](r7+25248, r4)
-	r4 = vm.Load[uint64](r5 + 40)
+	r4 = vm.Load[uint64](r5 + 32)
 	vm.Store[uint64](r7+25256, r4)
-	r4 = vm.Load[uint64](r5 + 48)
+	r4 = vm.Load[uint64](r5 + 40)
 	vm.Store[uint64](r7+25264, r4)
-	r4 = vm.Load[uint64](r5 + 56)
+	r4 = vm.Load[uint64](r5 + 48)
 	vm.Store[uint64](r7+25272, r4)
-	r4 = vm.Load[uint64](r5 + 64)
+	r4 = vm.Load[uint64](r5 + 56)
 	vm.Store[uint64](r7+25280, r4)
+	r4 = vm.Load[uint64](r5 + 64)
+	vm.Store[uint64](r7+25288, r4)
 	if uint32(r3) == 0x0 {
-		goto L1375
+		goto L1379
 	}
 	r2 = uint64(uint32(r2) + 0xfffffffc)
-	goto L1392
-L978: // memory.h:132
+	goto L1396
+L980: // memory.h:132
 	r8 = r8 + 0xfffffffffffffff8
 	if r8 == 0x0 {
-		goto L989
+		goto L991
 	}
 	r2 = 0x0
-L981: // memory.h:135
+L983: // memory.h:135
 	r3 = r0
 	r3 = r3 + r2
 	r4 = r1
@@ -9029,33 +9363,33 @@ L981: // memory.h:135
 	vm.Store[uint64](r3, r4)
 	r2 = r2 + 0x8
 	if r2 < r8 {
-		goto L981
+		goto L983
 	}
-L989: // sync.h:33
-	r2 = c.Maps[10].Base() + 4096 // .rodata
+L991: // sync.h:33
+	r2 = c.Maps[12].Base() + 4096 // .rodata
 	r2 = vm.Load[uint8](r2)
 	if uint32(r2) != 0x0 {
-		goto L995
+		goto L997
 	}
 	r2 = 0x0
-	r2 = vm.Swap[uint32](r7+25300, r2)
-L995: // memory.h:137
+	r2 = vm.Swap[uint32](r7+25308, r2)
+L997: // memory.h:137
 	r0 = r0 + r8
 	r1 = r1 + r8
 	r1 = vm.Load[uint64](r1)
 	vm.Store[uint64](r0, r1)
-	goto L1003
-L1000: // commit.h:22
+	goto L1005
+L1002: // commit.h:22
 	r1 = r7
 	r0 = bpf_place_payload(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L873
+		goto L874
 	}
-L1003: // commit.h:21
+L1005: // commit.h:21
 	r1 = vm.Load[uint32](r10 - 48)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L1017
+		goto L1019
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9064,93 +9398,93 @@ L1003: // commit.h:21
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1017
+		goto L1019
 	}
 	r1 = vm.Load[uint64](r0 + 32)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+32, r1)
-L1017: // commit.h:25
+L1019: // commit.h:25
 	r1 = 0x0
-	vm.Store[uint8](r7+25705, r1)
-L1019: // commit.h:28
-	r1 = vm.Load[uint8](r7 + 25706)
+	vm.Store[uint8](r7+25713, r1)
+L1021: // commit.h:28
+	r1 = vm.Load[uint8](r7 + 25714)
 	if uint32(r1) != 0x0 {
-		goto L1023
+		goto L1025
 	}
-	r1 = vm.Load[uint8](r7 + 25709)
-	goto L1032
-L1023: // commit.h:30
+	r1 = vm.Load[uint8](r7 + 25717)
+	goto L1034
+L1025: // commit.h:30
 	r1 = r7
 	r2 = r6
 	r0 = bpf_build_reply(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L873
+		goto L874
 	}
 	r1 = 0x0
-	vm.Store[uint8](r7+25706, r1)
-	r1 = vm.Load[uint8](r7 + 25709)
+	vm.Store[uint8](r7+25714, r1)
+	r1 = vm.Load[uint8](r7 + 25717)
 	r1 = uint64(uint32(r1) | 0x40)
-	vm.Store[uint8](r7+25709, r1)
-L1032: // commit.h:44
+	vm.Store[uint8](r7+25717, r1)
+L1034: // commit.h:44
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) == 0x0 {
-		goto L1052
+		goto L1054
 	}
-	r2 = vm.Load[uint32](r7 + 25720)
+	r2 = vm.Load[uint32](r7 + 25728)
 	r2 = uint64(uint32(r2) + 0x1)
-	vm.Store[uint32](r7+25720, r2)
+	vm.Store[uint32](r7+25728, r2)
 	r1 = uint64(uint32(r1) >> 1)
 	r1 = uint64(uint32(r1) & 0x1)
-	r2 = vm.Load[uint32](r7 + 25724)
+	r2 = vm.Load[uint32](r7 + 25732)
 	r2 = uint64(uint32(r2) + uint32(r1))
-	vm.Store[uint32](r7+25724, r2)
+	vm.Store[uint32](r7+25732, r2)
 	r1 = 0x0
-	r2 = vm.Load[uint8](r7 + 25706)
+	r2 = vm.Load[uint8](r7 + 25714)
 	if uint32(r2) != 0x1 {
-		goto L1050
+		goto L1052
 	}
-	r2 = vm.Load[uint8](r7 + 25707)
+	r2 = vm.Load[uint8](r7 + 25715)
 	r1 = 0x1
 	if uint32(r2) == 0x1f {
-		goto L1050
+		goto L1052
 	}
 	r1 = 0x0
-L1050: // commit.h:47
+L1052: // commit.h:47
 	r1 = uint64(uint32(r1) & 0x1)
-	vm.Store[uint8](r7+25750, r1)
-L1052: // commit.h:49
+	vm.Store[uint8](r7+25758, r1)
+L1054: // commit.h:49
 	r1 = vm.Load[uint8](r6 + 341)
-	r2 = vm.Load[uint8](r7 + 25789)
+	r2 = vm.Load[uint8](r7 + 25797)
 	if uint32(r2) == uint32(r1) {
-		goto L1065
+		goto L1067
 	}
-	r1 = vm.Load[uint8](r7 + 25708)
+	r1 = vm.Load[uint8](r7 + 25716)
 	if uint32(r1) != 0x0 {
-		goto L1065
+		goto L1067
 	}
-	r1 = vm.Load[uint8](r7 + 25711)
+	r1 = vm.Load[uint8](r7 + 25719)
 	r1 = r1 & 0xf
 	r1 = r1 << 2
 	r2 = r6
 	r2 = r2 + r1
-	r1 = vm.Load[uint32](r7 + 25500)
+	r1 = vm.Load[uint32](r7 + 25508)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r2+384, r1)
-L1065: // commit.h:51
-	r1 = vm.Load[uint8](r7 + 25609)
+L1067: // commit.h:51
+	r1 = vm.Load[uint8](r7 + 25617)
 	if uint32(r1) == 0x0 {
-		goto L1086
+		goto L1088
 	}
-	r8 = vm.Load[uint32](r7 + 25512)
-	r1 = vm.Load[uint32](r7 + 25564)
+	r8 = vm.Load[uint32](r7 + 25520)
+	r1 = vm.Load[uint32](r7 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1086
+		goto L1088
 	}
 	r8 = uint64(uint32(r8) >> 8)
 	r8 = uint64(uint32(r8) & 0xffff)
@@ -9160,40 +9494,40 @@ L1065: // commit.h:51
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1086
+		goto L1088
 	}
 	r1 = 0x0
 	vm.Store[uint32](r0, r1)
-L1086: // commit.h:53
-	r1 = vm.Load[uint8](r7 + 25710)
+L1088: // commit.h:53
+	r1 = vm.Load[uint8](r7 + 25718)
 	if uint32(r1) == 0x0 {
-		goto L1090
+		goto L1092
 	}
 	r1 = uint64(uint32(r1) ^ 0xffffffff)
 	vm.And[uint32](r6+40, r1)
-L1090: // commit.h:54
+L1092: // commit.h:54
 	r1 = 0x0
-	vm.Store[uint32](r7+25580, r1)
-	r1 = vm.Load[uint64](r7 + 25808)
+	vm.Store[uint32](r7+25588, r1)
+	r1 = vm.Load[uint64](r7 + 25816)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r7+25808, r1)
-	r1 = vm.Load[uint32](r7 + 25544)
-	r2 = vm.Load[uint64](r7 + 25816)
+	vm.Store[uint64](r7+25816, r1)
+	r1 = vm.Load[uint32](r7 + 25552)
+	r2 = vm.Load[uint64](r7 + 25824)
 	r2 = r2 + r1
-	vm.Store[uint64](r7+25816, r2)
-	r1 = vm.Load[uint8](r7 + 25607)
+	vm.Store[uint64](r7+25824, r2)
+	r1 = vm.Load[uint8](r7 + 25615)
 	if uint32(r1) == 0x0 {
-		goto L1119
+		goto L1121
 	}
-	r8 = vm.Load[uint32](r7 + 25784)
-	r1 = vm.Load[uint32](r7 + 25564)
+	r8 = vm.Load[uint32](r7 + 25792)
+	r1 = vm.Load[uint32](r7 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[11].Handle() // xr_recv_queues
+	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1119
+		goto L1121
 	}
 	vm.Store[uint32](r10-16, r8)
 	r2 = r10
@@ -9201,12 +9535,12 @@ L1090: // commit.h:54
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1119
+		goto L1121
 	}
 	r1 = vm.Load[uint32](r0 + 20)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r0+20, r1)
-L1119: // receive.h:70
+L1121: // receive.h:70
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint64](r2 + 112)
 	r3 = vm.Load[uint64](r10 - 32)
@@ -9244,16 +9578,16 @@ L1119: // receive.h:70
 	if uint32(r1) == 0x0 {
 		goto L237
 	}
-	r1 = vm.Load[uint8](r7 + 25709)
+	r1 = vm.Load[uint8](r7 + 25717)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1159
+		goto L1161
 	}
 	r1 = vm.Load[uint8](r2)
 	if uint32(r1) == 0x0 {
-		goto L1170
+		goto L1172
 	}
-L1159: // commit.h:109
+L1161: // commit.h:109
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9261,18 +9595,18 @@ L1159: // commit.h:109
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1170
+		goto L1172
 	}
 	r1 = vm.Load[uint64](r0 + 48)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+48, r1)
-L1170: // commit.h:112
-	r9 = vm.Load[uint8](r7 + 25705)
-	r1 = vm.Load[uint32](r7 + 25564)
+L1172: // commit.h:112
+	r9 = vm.Load[uint8](r7 + 25713)
+	r1 = vm.Load[uint32](r7 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[7].Handle() // xr_inboxes
+	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L237
@@ -9296,56 +9630,57 @@ L1170: // commit.h:112
 	r9 = uint64(uint32(r9) + 0xffffffff)
 	r9 = uint64(uint32(r9) & 0xff)
 	if uint32(r9) > 0x1 {
-		goto L1263
+		goto L1267
 	}
 	vm.Store[uint64](r10-24, r3)
 	r2 = r8
 	r2 = r2 + 0x60
-	r1 = vm.Load[uint8](r7 + 25463)
+	r1 = vm.Load[uint8](r7 + 25471)
 	if uint32(r1) != 0x0 {
-		goto L1203
+		goto L1205
 	}
-	r1 = vm.Load[uint32](r7 + 25696)
-	goto L1208
-L1203: // inbox.h:126
+	r1 = vm.Load[uint32](r7 + 25704)
+	goto L1210
+L1205: // inbox.h:126
 	r1 = r7
 	r0 = bpf_put_grh(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = 0x28
 	r2 = r8
 	r2 = r2 + 0x88
-L1208: // inbox.h:130
-	r9 = vm.Load[uint32](r7 + 25544)
+L1210: // inbox.h:130
+	r9 = vm.Load[uint32](r7 + 25552)
 	r1 = uint64(uint32(r1) + uint32(r9))
-	vm.Store[uint32](r7+25696, r1)
+	vm.Store[uint32](r7+25704, r1)
 	if r9 < 0x1000 {
-		goto L1213
+		goto L1215
 	}
 	r9 = 0x1000
-L1213: // copy.h:45
+L1215: // copy.h:45
 	if r9 > 0x100 {
-		goto L1245
+		goto L1248
 	}
-	r3 = vm.Load[uint32](r7 + 25540)
+	r3 = vm.Load[uint32](r7 + 25548)
 	if r3 < 0x3440 {
-		goto L1217
+		goto L1219
 	}
 	r3 = 0x3440
-L1217: // copy.h:46
+L1219: // copy.h:46
 	r9 = uint64(uint32(r9) + 0x3)
 	r9 = r9 & 0x3fc
 	if r9 < 0x100 {
-		goto L1221
+		goto L1223
 	}
 	r9 = 0x100
-L1221: // copy.h:46
+L1223: // packet.h:276
 	r1 = r7
 	r1 = r1 + r3
 	r3 = 0x0
+	r1 = r1 + 0x8
 	if r9 < 0x8 {
-		goto L1237
+		goto L1240
 	}
 	r4 = 0x0
-L1226: // copy.h:23
+L1229: // copy.h:23
 	r5 = r2
 	r5 = r5 + r4
 	r0 = r1
@@ -9357,13 +9692,13 @@ L1226: // copy.h:23
 	r5 = r5 + 0x10
 	r4 = r3
 	if r5 <= r9 {
-		goto L1226
+		goto L1229
 	}
-L1237: // copy.h:25
+L1240: // copy.h:25
 	r4 = r3
 	r4 = r4 | 0x4
 	if r4 > r9 {
-		goto L1262
+		goto L1266
 	}
 	r2 = r2 + r3
 	r1 = r1 + r3
@@ -9373,8 +9708,8 @@ L1237: // copy.h:25
 		r1 = vm.Load[uint32](r1)
 	}
 	vm.Store[uint32](r2, r1)
-	goto L1262
-L1245: // copy.h:30
+	goto L1266
+L1248: // copy.h:30
 	r4 = r10
 	r4 = r4 + 0xfffffffffffffff0
 	r1 = r2
@@ -9382,34 +9717,35 @@ L1245: // copy.h:30
 	r3 = 0x0
 	vm.Store[uint64](r10-40, r4)
 	r0 = c.DynptrFromMem(r1, r2, r3, r4)
-	r1 = vm.Load[uint32](r7 + 25540)
+	r1 = vm.Load[uint32](r7 + 25548)
 	if r1 < 0x3440 {
-		goto L1255
+		goto L1258
 	}
 	r1 = 0x3440
-L1255: // packet.h:252
+L1258: // packet.h:276
 	r3 = r7
 	r3 = r3 + r1
+	r3 = r3 + 0x8
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = 0x0
 	r4 = uint64(uint32(r9))
 	r5 = 0x0
 	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
-L1262: // copy.h:50
+L1266: // copy.h:50
 	r3 = vm.Load[uint64](r10 - 24)
-L1263: // copy.h:50
+L1267: // copy.h:50
 	r9 = r7
-	r9 = r9 + 0x6410
-	r0 = vm.Load[uint64](r7 + 25352)
+	r9 = r9 + 0x6418
+	r0 = vm.Load[uint64](r7 + 25360)
 	if r0 != 0x0 {
-		goto L1271
+		goto L1275
 	}
 	vm.Store[uint64](r10-24, r3)
 	r0 = c.KtimeGetNs()
 	r3 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint64](r7+25352, r0)
-L1271: // inbox.h:133
-	vm.Store[uint64](r7+25616, r0)
+	vm.Store[uint64](r7+25360, r0)
+L1275: // inbox.h:133
+	vm.Store[uint64](r7+25624, r0)
 	r1 = vm.Load[uint64](r9 + 88)
 	vm.Store[uint64](r8+88, r1)
 	r1 = vm.Load[uint64](r9 + 80)
@@ -9434,27 +9770,27 @@ L1271: // inbox.h:133
 	vm.Store[uint64](r8+8, r1)
 	r1 = vm.Load[uint64](r9)
 	vm.Store[uint64](r8, r1)
-	r1 = vm.Load[uint32](r7 + 25696)
+	r1 = vm.Load[uint32](r7 + 25704)
 	r1 = uint64(uint32(r1) + 0x9f)
 	r1 = uint64(uint32(r1) & 0xffffffc0)
 	r2 = vm.Load[uint64](r3)
 	r2 = r2 + r1
 	vm.Store[uint64](r3, r2)
-	r3 = vm.Load[uint32](r7 + 25408)
+	r3 = vm.Load[uint32](r7 + 25416)
 	if uint32(r3) == 0x0 {
-		goto L1347
+		goto L1351
 	}
 	if uint32(r1) > 0x7ff {
-		goto L1347
+		goto L1351
 	}
 	r3 = r2
 	r3 = r3 & 0x7ff
 	if r3 >= r1 {
-		goto L1347
+		goto L1351
 	}
-	r3 = vm.Load[uint64](r7 + 25440)
+	r3 = vm.Load[uint64](r7 + 25448)
 	if r3 > 0xfffff {
-		goto L1347
+		goto L1351
 	}
 	r2 = uint64(uint32(r2) + 0x800)
 	r2 = r2 & 0x3ff800
@@ -9493,123 +9829,123 @@ L1271: // inbox.h:133
 	vm.Store[uint8](r3+1856, r2)
 	vm.Store[uint8](r3+1920, r2)
 	vm.Store[uint8](r3+1984, r2)
-L1347: // inbox.h:140
-	r3 = vm.Load[uint64](r7 + 25440)
+L1351: // inbox.h:140
+	r3 = vm.Load[uint64](r7 + 25448)
 	r3 = r3 + r1
 	r1 = 0x3
-	vm.Store[uint64](r7+25440, r3)
-	r2 = vm.Load[uint8](r7 + 25708)
+	vm.Store[uint64](r7+25448, r3)
+	r2 = vm.Load[uint8](r7 + 25716)
 	if uint32(r2) != 0x0 {
-		goto L1371
+		goto L1375
 	}
-	r2 = vm.Load[uint8](r7 + 25710)
+	r2 = vm.Load[uint8](r7 + 25718)
 	if uint32(r2) != 0x0 {
-		goto L1371
+		goto L1375
 	}
-	r2 = vm.Load[uint8](r7 + 25709)
+	r2 = vm.Load[uint8](r7 + 25717)
 	r4 = uint64(uint32(r2))
 	r4 = uint64(uint32(r4) & 0x20)
 	if uint32(r4) != 0x0 {
-		goto L1371
+		goto L1375
 	}
 	if r3 > 0x100000 {
-		goto L1371
+		goto L1375
 	}
-	r1 = vm.Load[uint8](r7 + 25458)
+	r1 = vm.Load[uint8](r7 + 25466)
 	if uint32(r1) != 0x0 {
-		goto L1365
+		goto L1369
 	}
 	r1 = 0x0
-	r3 = vm.Load[uint8](r7 + 25706)
+	r3 = vm.Load[uint8](r7 + 25714)
 	if uint32(r3) == 0x0 {
-		goto L1371
+		goto L1375
 	}
-L1365: // inbox.h:79
+L1369: // inbox.h:79
 	r1 = 0x2
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) == 0x0 {
-		goto L1371
+		goto L1375
 	}
-	r2 = vm.Load[uint8](r7 + 25705)
+	r2 = vm.Load[uint8](r7 + 25713)
 	if uint32(r2) == 0x2 {
-		goto L1371
+		goto L1375
 	}
 	r1 = 0x3
-L1371: // inbox.h:141
-	r2 = vm.Load[uint32](r7 + 25448)
+L1375: // inbox.h:141
+	r2 = vm.Load[uint32](r7 + 25456)
 	r2 = uint64(uint32(r2) | uint32(r1))
-	vm.Store[uint32](r7+25448, r2)
+	vm.Store[uint32](r7+25456, r2)
 	goto L237
-L1375: // reply.h:45
-	r2 = vm.Load[uint8](r7 + 25429)
+L1379: // reply.h:45
+	r2 = vm.Load[uint8](r7 + 25437)
 	r3 = 0x1c
 	if uint32(r2) == 0x0 {
-		goto L1379
+		goto L1383
 	}
 	r3 = 0x30
-L1379: // parse.h:128
+L1383: // parse.h:129
 	r2 = 0x0
 	if uint32(r1) == 0x2 {
-		goto L1391
+		goto L1395
 	}
 	r5 = 0x1
 	r4 = 0x1
 	if uint32(r1) != 0x1 {
-		goto L1385
+		goto L1389
 	}
 	r4 = 0x0
-L1385: // reply.h:37
-	r0 = vm.Load[uint32](r7 + 25408)
+L1389: // reply.h:37
+	r0 = vm.Load[uint32](r7 + 25416)
 	if uint32(r0) != 0x0 {
-		goto L1388
+		goto L1392
 	}
 	r5 = 0x0
-L1388: // reply.h:37
+L1392: // reply.h:37
 	r4 = uint64(uint32(r4) & uint32(r5))
 	if uint32(r4) != 0x1 {
-		goto L1391
+		goto L1395
 	}
 	r2 = 0xc
-L1391: // reply.h:45
+L1395: // reply.h:45
 	r2 = uint64(uint32(r2) + uint32(r3))
-L1392: // reply.h:79
-	r4 = vm.Load[uint8](r7 + 25282)
+L1396: // reply.h:79
+	r4 = vm.Load[uint8](r7 + 25290)
 	r3 = 0x8
 	r1 = uint64(uint32(r1) & 0xfe)
 	if uint32(r1) == 0x2 {
-		goto L1397
+		goto L1401
 	}
-	r3 = vm.Load[uint32](r7 + 25672)
-L1397: // reply.h:28
+	r3 = vm.Load[uint32](r7 + 25680)
+L1401: // reply.h:28
 	r9 = 0x22
 	if uint32(r4) == 0x0 {
-		goto L1400
+		goto L1404
 	}
 	r9 = 0x26
-L1400: // reply.h:51
+L1404: // reply.h:51
 	r9 = uint64(uint32(r9) + uint32(r2))
-	r1 = vm.Load[uint32](r7 + 25400)
+	r1 = vm.Load[uint32](r7 + 25408)
 	r9 = uint64(uint32(r9) - uint32(r1))
 	r3 = uint64(uint32(r3) + 0x3)
 	r3 = uint64(uint32(r3) & 0xfffffffc)
 	r9 = uint64(uint32(r9) + uint32(r3))
 	if int32(r9) < 1 {
-		goto L721
+		goto L722
 	}
 	r1 = 0x1
-	vm.Store[uint8](r7+25426, r1)
+	vm.Store[uint8](r7+25434, r1)
 	r1 = r8
 	r2 = uint64(uint32(r9))
 	r0 = c.XdpAdjustTail(r1, r2)
 	if r0 == 0x0 {
-		goto L1435
+		goto L1439
 	}
 	r1 = uint64(uint32(r9))
 	if uint32(r9) < 0xd8 {
-		goto L1416
+		goto L1420
 	}
 	r1 = 0xd8
-L1416: // reply.h:84
+L1420: // reply.h:84
 	vm.Store[uint32](r10-48, r1)
 	r2 = uint64(uint32(r1))
 	r2 = uint64(-uint32(r2))
@@ -9617,82 +9953,82 @@ L1416: // reply.h:84
 	r0 = c.XdpAdjustHead(r1, r2)
 	r1 = r8
 	if r0 != 0x0 {
-		goto L718
+		goto L719
 	}
-	r2 = vm.Load[uint32](r7 + 25400)
+	r2 = vm.Load[uint32](r7 + 25408)
 	r3 = vm.Load[uint32](r10 - 48)
 	r2 = uint64(uint32(r2) + uint32(r3))
-	vm.Store[uint32](r7+25400, r2)
+	vm.Store[uint32](r7+25408, r2)
 	r8 = uint64(uint32(r9))
 	r8 = uint64(uint32(r8) - uint32(r3))
 	r9 = 0x0
 	if uint32(r8) == 0x0 {
-		goto L1435
+		goto L1439
 	}
 	r2 = uint64(uint32(r8))
 	r0 = c.XdpAdjustTail(r1, r2)
 	r9 = uint64(uint32(r8))
 	if r0 != 0x0 {
-		goto L718
+		goto L719
 	}
-L1435: // reply.h:92
-	r1 = vm.Load[uint32](r7 + 25400)
+L1439: // reply.h:92
+	r1 = vm.Load[uint32](r7 + 25408)
 	r1 = uint64(uint32(r1) + uint32(r9))
-	vm.Store[uint32](r7+25400, r1)
-	goto L721
-L1439: // request.h:217
+	vm.Store[uint32](r7+25408, r1)
+	goto L722
+L1443: // request.h:217
 	r4 = vm.Load[uint64](r10 - 56)
 	if uint32(r4) != uint32(r3) {
-		goto L626
+		goto L627
 	}
-L1441: // request.h:219
-	r3 = vm.Load[uint8](r7 + 25457)
-L1442: // request.h:219
+L1445: // request.h:219
+	r3 = vm.Load[uint8](r7 + 25465)
+L1446: // request.h:219
 	if uint32(r3) == 0x0 {
-		goto L1445
-	}
-	r1 = 0x0
-	vm.Store[uint32](r7+25744, r1)
-L1445: // request.h:221
-	r4 = vm.Load[uint8](r7 + 25458)
-	r1 = uint64(uint32(r2))
-	if uint32(r4) == 0x0 {
 		goto L1449
 	}
 	r1 = 0x0
+	vm.Store[uint32](r7+25752, r1)
 L1449: // request.h:221
-	vm.Store[uint8](r7+25748, r1)
+	r4 = vm.Load[uint8](r7 + 25466)
+	r1 = uint64(uint32(r2))
+	if uint32(r4) == 0x0 {
+		goto L1453
+	}
+	r1 = 0x0
+L1453: // request.h:221
+	vm.Store[uint8](r7+25756, r1)
 	if int32(r2) > 2 {
-		goto L1511
+		goto L1515
 	}
 	if uint32(r2) == 0x1 {
-		goto L1593
+		goto L1597
 	}
 	if uint32(r2) == 0x2 {
-		goto L1454
+		goto L1458
 	}
-	goto L2200
-L1454: // request.h:58
+	goto L2204
+L1458: // request.h:58
 	if uint32(r3) == 0x0 {
-		goto L1459
+		goto L1463
 	}
-	r1 = vm.Load[uint64](r7 + 25472)
-	vm.Store[uint64](r7+25728, r1)
-	r1 = vm.Load[uint64](r7 + 25504)
+	r1 = vm.Load[uint64](r7 + 25480)
 	vm.Store[uint64](r7+25736, r1)
-L1459: // request.h:63
-	r1 = vm.Load[uint8](r7 + 25469)
+	r1 = vm.Load[uint64](r7 + 25512)
+	vm.Store[uint64](r7+25744, r1)
+L1463: // request.h:63
+	r1 = vm.Load[uint8](r7 + 25477)
 	if uint32(r1) == 0x0 {
-		goto L2190
+		goto L2194
 	}
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r7 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[11].Handle() // xr_recv_queues
+	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2187
+		goto L2191
 	}
 	vm.Store[uint32](r10-16, r9)
 	r2 = r10
@@ -9700,34 +10036,34 @@ L1459: // request.h:63
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	vm.Store[uint64](r10-64, r0)
-	r1 = vm.Load[uint8](r7 + 25788)
+	r1 = vm.Load[uint8](r7 + 25796)
 	r5 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L1479
+		goto L1483
 	}
-	goto L2190
-L1479: // receive.h:39
+	goto L2194
+L1483: // receive.h:39
 	r1 = vm.Load[uint64](r10 - 64)
 	if r1 == 0x0 {
-		goto L2207
+		goto L2211
 	}
 	r1 = vm.Load[uint64](r10 - 64)
 	r1 = vm.Load[uint32](r1 + 8)
 	if uint32(r1) == 0x0 {
-		goto L2077
+		goto L2081
 	}
-	r1 = vm.Load[uint32](r7 + 25452)
+	r1 = vm.Load[uint32](r7 + 25460)
 	if uint32(r1) != 0x0 {
-		goto L2077
+		goto L2081
 	}
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r7 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[7].Handle() // xr_inboxes
+	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1502
+		goto L1506
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9737,9 +10073,9 @@ L1479: // receive.h:39
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
 	if r9 != 0x0 {
-		goto L1761
+		goto L1765
 	}
-L1502: // inbox.h:55
+L1506: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9749,143 +10085,143 @@ L1502: // inbox.h:55
 	if r0 == 0x0 {
 		goto L237
 	}
-	goto L1639
-L1511: // request.h:223
+	goto L1643
+L1515: // request.h:223
 	if uint32(r2) == 0x3 {
-		goto L1520
+		goto L1524
 	}
 	if uint32(r2) == 0x6 {
-		goto L1540
+		goto L1544
 	}
 	if uint32(r2) == 0x7 {
-		goto L1515
+		goto L1519
 	}
-	goto L2200
-L1515: // request.h:233
+	goto L2204
+L1519: // request.h:233
 	r1 = r7
 	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	if uint32(r1) == 0x0 {
-		goto L1546
+		goto L1550
 	}
-	goto L2204
-L1520: // sequence.h:62
+	goto L2208
+L1524: // sequence.h:62
 	r1 = 0x3
-	r2 = vm.Load[uint32](r7 + 25508)
+	r2 = vm.Load[uint32](r7 + 25516)
 	vm.Store[uint64](r10-56, r2)
 	if uint32(r2) > 0x80000000 {
-		goto L626
+		goto L627
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	if uint32(r1) != 0x0 {
-		goto L1643
+		goto L1647
 	}
 	r2 = 0x0
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1)
-L1529: // request.h:94
+L1533: // request.h:94
 	r3 = 0x4
-	vm.Store[uint8](r7+25706, r3)
+	vm.Store[uint8](r7+25714, r3)
 	r3 = 0x1
 	if uint32(r2) > 0x100 {
-		goto L1534
+		goto L1538
 	}
 	r3 = 0x0
-L1534: // request.h:97
-	vm.Store[uint32](r7+25672, r2)
-	r2 = vm.Load[uint64](r7 + 25472)
-	vm.Store[uint64](r7+25624, r2)
+L1538: // request.h:97
+	vm.Store[uint32](r7+25680, r2)
+	r2 = vm.Load[uint64](r7 + 25480)
+	vm.Store[uint64](r7+25632, r2)
 	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint8](r7+25605, r1)
-	goto L1546
-L1540: // request.h:231
+	vm.Store[uint8](r7+25613, r1)
+	goto L1550
+L1544: // request.h:231
 	r1 = r7
 	r2 = r6
 	r0 = bpf_check_flush(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	if uint32(r1) == 0x0 {
-		goto L1546
+		goto L1550
 	}
-	goto L2204
-L1546: // sequence.h:62
+	goto L2208
+L1550: // sequence.h:62
 	r1 = 0x0
-	vm.Store[uint8](r7+25749, r1)
+	vm.Store[uint8](r7+25757, r1)
 	r2 = 0x1
-	r3 = vm.Load[uint8](r7 + 25456)
+	r3 = vm.Load[uint8](r7 + 25464)
 	r1 = 0x1
 	if uint32(r3) != 0x3 {
-		goto L1559
+		goto L1563
 	}
-	r3 = vm.Load[uint32](r7 + 25508)
+	r3 = vm.Load[uint32](r7 + 25516)
 	if uint32(r3) == 0x0 {
-		goto L1559
+		goto L1563
 	}
 	r1 = vm.Load[uint32](r6 + 28)
 	r3 = uint64(uint32(r3) + 0xffffffff)
 	r3 = uint64(vm.Div(uint32(r3), uint32(r1)))
 	r3 = uint64(uint32(r3) + 0x1)
 	r1 = uint64(uint32(r3))
-L1559: // sequence.h:78
-	r4 = vm.Load[uint32](r7 + 25500)
+L1563: // sequence.h:78
+	r4 = vm.Load[uint32](r7 + 25508)
 	r3 = uint64(uint32(r4))
 	r3 = uint64(uint32(r3) + uint32(r1))
 	r3 = uint64(uint32(r3) & 0xffffff)
 	if uint32(r3) < uint32(r4) {
-		goto L1565
+		goto L1569
 	}
 	r2 = 0x0
-L1565: // sequence.h:79
-	r4 = vm.Load[uint32](r7 + 25792)
+L1569: // sequence.h:79
+	r4 = vm.Load[uint32](r7 + 25800)
 	r4 = uint64(uint32(r4) + uint32(r2))
-	vm.Store[uint32](r7+25712, r3)
-	vm.Store[uint32](r7+25792, r4)
-	r3 = vm.Load[uint8](r7 + 25458)
-	r2 = vm.Load[uint32](r7 + 25716)
+	vm.Store[uint32](r7+25720, r3)
+	vm.Store[uint32](r7+25800, r4)
+	r3 = vm.Load[uint8](r7 + 25466)
+	r2 = vm.Load[uint32](r7 + 25724)
 	r2 = uint64(uint32(r2) + uint32(r3))
 	r2 = uint64(uint32(r2) & 0xffffff)
-	vm.Store[uint32](r7+25716, r2)
-	r3 = vm.Load[uint8](r7 + 25706)
+	vm.Store[uint32](r7+25724, r2)
+	r3 = vm.Load[uint8](r7 + 25714)
 	if uint32(r3) != 0x0 {
-		goto L1582
+		goto L1586
 	}
-	r3 = vm.Load[uint8](r7 + 25552)
+	r3 = vm.Load[uint8](r7 + 25560)
 	if uint32(r3) != 0x0 {
-		goto L1580
+		goto L1584
 	}
-	r3 = vm.Load[uint32](r7 + 25796)
+	r3 = vm.Load[uint32](r7 + 25804)
 	if uint32(r3) == 0x0 {
-		goto L1582
+		goto L1586
 	}
-L1580: // sequence.h:82
+L1584: // sequence.h:82
 	r3 = 0x1
-	vm.Store[uint8](r7+25706, r3)
-L1582: // sequence.h:84
-	r5 = vm.Load[uint32](r7 + 25796)
+	vm.Store[uint8](r7+25714, r3)
+L1586: // sequence.h:84
+	r5 = vm.Load[uint32](r7 + 25804)
 	r3 = uint64(uint32(r5))
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r1 = 0x0
 	r4 = 0x1
 	if uint32(r3) > uint32(r5) {
-		goto L1589
+		goto L1593
 	}
 	r4 = 0x0
-L1589: // sequence.h:84
+L1593: // sequence.h:84
 	if uint32(r4) != 0x0 {
-		goto L1591
+		goto L1595
 	}
 	r1 = uint64(uint32(r3))
-L1591: // sequence.h:84
-	vm.Store[uint32](r7+25796, r1)
-	goto L493
-L1593: // receive.h:22
-	r1 = vm.Load[uint32](r7 + 25564)
+L1595: // sequence.h:84
+	vm.Store[uint32](r7+25804, r1)
+	goto L494
+L1597: // receive.h:22
+	r1 = vm.Load[uint32](r7 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[11].Handle() // xr_recv_queues
+	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1923
+		goto L1927
 	}
 	vm.Store[uint32](r10-16, r9)
 	r2 = r10
@@ -9893,31 +10229,31 @@ L1593: // receive.h:22
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
-	r1 = vm.Load[uint8](r7 + 25788)
+	r1 = vm.Load[uint8](r7 + 25796)
 	if uint32(r1) == 0x0 {
-		goto L1610
+		goto L1614
 	}
-	goto L1925
-L1610: // receive.h:39
+	goto L1929
+L1614: // receive.h:39
 	if r9 == 0x0 {
-		goto L2207
+		goto L2211
 	}
 	r1 = vm.Load[uint32](r9 + 8)
 	if uint32(r1) == 0x0 {
-		goto L1816
+		goto L1820
 	}
-	r1 = vm.Load[uint32](r7 + 25452)
+	r1 = vm.Load[uint32](r7 + 25460)
 	if uint32(r1) != 0x0 {
-		goto L1816
+		goto L1820
 	}
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r7 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[7].Handle() // xr_inboxes
+	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1631
+		goto L1635
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9927,9 +10263,9 @@ L1610: // receive.h:39
 	r0 = c.MapLookupElem(r1, r2)
 	vm.Store[uint64](r10-56, r0)
 	if r0 != 0x0 {
-		goto L1726
+		goto L1730
 	}
-L1631: // inbox.h:55
+L1635: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9939,17 +10275,17 @@ L1631: // inbox.h:55
 	if r0 == 0x0 {
 		goto L237
 	}
-L1639: // inbox.h:56
+L1643: // inbox.h:56
 	r1 = vm.Load[uint64](r0 + 304)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+304, r1)
 	goto L237
-L1643: // request.h:92
-	r1 = vm.Load[uint64](r7 + 25472)
+L1647: // request.h:92
+	r1 = vm.Load[uint64](r7 + 25480)
 	vm.Store[uint64](r10-72, r1)
-	r1 = vm.Load[uint32](r7 + 25504)
+	r1 = vm.Load[uint32](r7 + 25512)
 	vm.Store[uint32](r10-64, r1)
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r7 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -9957,7 +10293,7 @@ L1643: // request.h:92
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x7
 	if r0 == 0x0 {
-		goto L2378
+		goto L2382
 	}
 	r9 = vm.Load[uint32](r10 - 64)
 	r1 = uint64(uint32(r9))
@@ -9968,11 +10304,11 @@ L1643: // request.h:92
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r7+25664, r9)
+	vm.Store[uint32](r7+25672, r9)
 	r1 = 0x7
 	r5 = 0x1
 	if r0 == 0x0 {
-		goto L626
+		goto L627
 	}
 	if r0 == c.Context {
 		r2 = c.Data
@@ -9986,7 +10322,7 @@ L1643: // request.h:92
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x10000)
 	if uint32(r3) == 0x0 {
-		goto L626
+		goto L627
 	}
 	if r0 == c.Context {
 		r3 = c.DataEnd
@@ -9995,96 +10331,96 @@ L1643: // request.h:92
 	}
 	r4 = vm.Load[uint32](r10 - 64)
 	if uint32(r3) != uint32(r4) {
-		goto L626
+		goto L627
 	}
-	r3 = vm.Load[uint32](r7 + 25600)
+	r3 = vm.Load[uint32](r7 + 25608)
 	r4 = vm.Load[uint32](r0 + 12)
 	if uint32(r4) != uint32(r3) {
-		goto L626
+		goto L627
 	}
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x40000)
 	if uint32(r3) == 0x0 {
-		goto L1688
+		goto L1692
 	}
-	r3 = vm.Load[uint32](r7 + 25648)
+	r3 = vm.Load[uint32](r7 + 25656)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
-		goto L626
+		goto L627
 	}
-L1688: // memory.h:27
+L1692: // memory.h:27
 	r1 = 0x8
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x4)
 	if uint32(r3) == 0x0 {
-		goto L626
+		goto L627
 	}
 	r1 = 0x9
 	r3 = vm.Load[uint64](r0 + 24)
 	r4 = vm.Load[uint64](r10 - 72)
 	if r4 < r3 {
-		goto L626
+		goto L627
 	}
 	r4 = vm.Load[uint64](r10 - 72)
 	r4 = r4 - r3
 	r3 = vm.Load[uint64](r0 + 32)
 	r9 = r4
 	if r3 < r4 {
-		goto L626
+		goto L627
 	}
 	r3 = r3 - r9
 	r4 = vm.Load[uint64](r10 - 56)
 	if r3 < r4 {
-		goto L626
+		goto L627
 	}
 	r4 = uint64(uint32(r2))
 	r4 = uint64(uint32(r4) & 0x40)
 	r1 = 0x1
 	r3 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L1710
-	}
-	r3 = 0x0
-L1710: // memory.h:39
-	r5 = vm.Load[uint8](r7 + 25456)
-	r4 = 0x1
-	if uint32(r5) == 0x1 {
 		goto L1714
 	}
+	r3 = 0x0
+L1714: // memory.h:39
+	r5 = vm.Load[uint8](r7 + 25464)
+	r4 = 0x1
+	if uint32(r5) == 0x1 {
+		goto L1718
+	}
 	r4 = 0x0
-L1714: // memory.h:38
+L1718: // memory.h:38
 	r2 = uint64(uint32(r2) & 0x20000)
 	if uint32(r2) == 0x0 {
-		goto L1717
+		goto L1721
 	}
 	r1 = 0x0
-L1717: // memory.h:36
+L1721: // memory.h:36
 	r2 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r7+25668, r2)
+	vm.Store[uint32](r7+25676, r2)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r7+25606, r4)
+	vm.Store[uint8](r7+25614, r4)
 	r2 = r2 + r9
-	vm.Store[uint64](r7+25592, r2)
-	r2 = vm.Load[uint32](r7 + 25508)
-	goto L1529
-L1726: // request.h:94
+	vm.Store[uint64](r7+25600, r2)
+	r2 = vm.Load[uint32](r7 + 25516)
+	goto L1533
+L1730: // request.h:94
 	r1 = 0x1
 	r0 = 0x0
 	r2 = vm.Load[uint64](r10 - 56)
 	r0 = vm.CompareSwap[uint32](r2+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L1732
+		goto L1736
 	}
 	r1 = 0x0
-L1732: // packet.h:217
+L1736: // packet.h:241
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1792
+		goto L1796
 	}
-	r1 = vm.Load[uint8](r7 + 25432)
+	r1 = vm.Load[uint8](r7 + 25440)
 	if uint32(r1) != 0x0 {
-		goto L1747
+		goto L1751
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + 0x10
@@ -10096,11 +10432,11 @@ L1732: // packet.h:217
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L1792
+		goto L1796
 	}
-L1747: // packet.h:217
+L1751: // packet.h:241
 	r1 = 0x1
-	vm.Store[uint8](r7+25432, r1)
+	vm.Store[uint8](r7+25440, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10110,27 +10446,27 @@ L1747: // packet.h:217
 	if r0 == 0x0 {
 		goto L237
 	}
-L1757: // inbox.h:58
+L1761: // inbox.h:58
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
 	goto L237
-L1761: // inbox.h:58
+L1765: // inbox.h:58
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r9+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L1766
+		goto L1770
 	}
 	r1 = 0x0
-L1766: // packet.h:217
+L1770: // packet.h:241
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L2057
+		goto L2061
 	}
-	r1 = vm.Load[uint8](r7 + 25432)
+	r1 = vm.Load[uint8](r7 + 25440)
 	if uint32(r1) != 0x0 {
-		goto L1781
+		goto L1785
 	}
 	r1 = r9
 	r1 = r1 + 0x10
@@ -10142,11 +10478,11 @@ L1766: // packet.h:217
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L2057
+		goto L2061
 	}
-L1781: // packet.h:217
+L1785: // packet.h:241
 	r1 = 0x1
-	vm.Store[uint8](r7+25432, r1)
+	vm.Store[uint8](r7+25440, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10156,20 +10492,20 @@ L1781: // packet.h:217
 	if r0 == 0x0 {
 		goto L237
 	}
-	goto L1757
-L1792: // inbox.h:58
+	goto L1761
+L1796: // inbox.h:58
 	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint64](r1 + 8)
 	r1 = vm.Load[uint64](r1)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L1811
+		goto L1815
 	}
 	r3 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint64](r3 + 128)
 	if r3 != r1 {
-		goto L1807
+		goto L1811
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
@@ -10177,19 +10513,19 @@ L1792: // inbox.h:58
 	vm.Store[uint64](r3, r1)
 	vm.Store[uint64](r3+72, r1)
 	r3 = r1
-L1807: // inbox.h:44
+L1811: // inbox.h:44
 	if r3 <= r2 {
-		goto L1811
+		goto L1815
 	}
 	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint64](r2+8, r3)
 	r2 = r3
-L1811: // inbox.h:45
+L1815: // inbox.h:45
 	r3 = 0x100000000
-	vm.Store[uint64](r7+25448, r3)
+	vm.Store[uint64](r7+25456, r3)
 	r1 = r1 - r2
-	vm.Store[uint64](r7+25440, r1)
-L1816: // receive.h:44
+	vm.Store[uint64](r7+25448, r1)
+L1820: // receive.h:44
 	r1 = vm.Load[uint32](r9 + 24)
 	r2 = vm.Load[uint32](r9 + 20)
 	vm.Store[uint64](r10-64, r1)
@@ -10197,18 +10533,18 @@ L1816: // receive.h:44
 	r1 = uint64(uint32(r1) - uint32(r2))
 	vm.Store[uint32](r10-72, r1)
 	if int32(r1) > 255 {
-		goto L1855
+		goto L1859
 	}
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r7 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[7].Handle() // xr_inboxes
+	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x0
 	vm.Store[uint32](r10-80, r1)
 	if r0 == 0x0 {
-		goto L1847
+		goto L1851
 	}
 	r2 = 0x0
 	vm.Store[uint32](r10-80, r1)
@@ -10218,31 +10554,31 @@ L1816: // receive.h:44
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1847
+		goto L1851
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	r2 = 0x1
 	vm.Store[uint32](r10-80, r2)
 	if uint32(r1) != 0x0 {
-		goto L1847
+		goto L1851
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-80, r1)
-L1847: // receive.h:45
+L1851: // receive.h:45
 	r1 = vm.Load[uint32](r10 - 72)
 	if int32(r1) < 1 {
-		goto L1852
+		goto L1856
 	}
 	r1 = vm.Load[uint32](r10 - 80)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L1855
+		goto L1859
 	}
-L1852: // receive.h:46
+L1856: // receive.h:46
 	r1 = vm.Load[uint32](r9 + 64)
 	vm.Store[uint64](r10-64, r1)
 	vm.Store[uint32](r9+24, r1)
-L1855: // receive.h:46
+L1859: // receive.h:46
 	r2 = vm.Load[uint64](r10 - 64)
 	r1 = r2
 	r1 = 0
@@ -10251,10 +10587,10 @@ L1855: // receive.h:46
 	r1 = vm.Load[uint64](r9)
 	r3 = vm.Load[uint64](r10 - 56)
 	if uint32(r3) == uint32(r2) {
-		goto L2207
+		goto L2211
 	}
 	if r1 == 0x0 {
-		goto L2207
+		goto L2211
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1f)
@@ -10265,7 +10601,7 @@ L1855: // receive.h:46
 	r2 = uint64(uint32(r2) & uint32(r3))
 	r2 = r2 << 5
 	r2 = r2 + r1
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r7 + 25572)
 	r1 = uint64(uint32(r1) << 6)
 	vm.Store[uint64](r10-56, r2)
 	r2 = r2 >> 32
@@ -10277,7 +10613,7 @@ L1855: // receive.h:46
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1893
+		goto L1897
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = uint64(uint32(r1) >> 21)
@@ -10287,9 +10623,9 @@ L1855: // receive.h:46
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L1902
+		goto L1906
 	}
-L1893: // receive.h:54
+L1897: // receive.h:54
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10299,51 +10635,51 @@ L1893: // receive.h:54
 	if r0 == 0x0 {
 		goto L237
 	}
-	goto L1639
-L1902: // commit.h:105
+	goto L1643
+L1906: // commit.h:105
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = r1 & 0x1fffe0
 	r0 = r0 + r1
 	r1 = vm.Load[uint64](r0 + 24)
-	vm.Store[uint64](r7+25776, r1)
+	vm.Store[uint64](r7+25784, r1)
 	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r7+25768, r1)
+	vm.Store[uint64](r7+25776, r1)
 	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r7+25760, r1)
+	vm.Store[uint64](r7+25768, r1)
 	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r7+25752, r1)
+	vm.Store[uint64](r7+25760, r1)
 	r1 = 0x1
-	vm.Store[uint8](r7+25788, r1)
-	vm.Store[uint8](r7+25607, r1)
+	vm.Store[uint8](r7+25796, r1)
+	vm.Store[uint8](r7+25615, r1)
 	r2 = vm.Load[uint32](r9 + 20)
 	r3 = vm.Load[uint64](r10 - 64)
 	r3 = uint64(uint32(r3) - uint32(r2))
 	if uint32(r3) < 0x100 {
-		goto L1921
+		goto L1925
 	}
 	r1 = 0x0
-L1921: // receive.h:61
-	vm.Store[uint8](r7+25608, r1)
-	goto L1925
-L1923: // receive.h:37
-	r1 = vm.Load[uint8](r7 + 25788)
+L1925: // receive.h:61
+	vm.Store[uint8](r7+25616, r1)
+	goto L1929
+L1927: // receive.h:37
+	r1 = vm.Load[uint8](r7 + 25796)
 	if uint32(r1) == 0x0 {
-		goto L2207
+		goto L2211
 	}
-L1925: // receive.h:76
-	r1 = vm.Load[uint32](r7 + 25784)
+L1929: // receive.h:76
+	r1 = vm.Load[uint32](r7 + 25792)
 	vm.Store[uint32](r10-56, r1)
-	r9 = vm.Load[uint32](r7 + 25544)
-	r1 = vm.Load[uint32](r7 + 25564)
+	r9 = vm.Load[uint32](r7 + 25552)
+	r1 = vm.Load[uint32](r7 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[11].Handle() // xr_recv_queues
+	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	r5 = 0x1
 	r1 = 0xa
 	if r0 == 0x0 {
-		goto L626
+		goto L627
 	}
 	r1 = vm.Load[uint32](r10 - 56)
 	vm.Store[uint32](r10-16, r1)
@@ -10354,90 +10690,90 @@ L1925: // receive.h:76
 	r5 = 0x1
 	r1 = 0xa
 	if r0 == 0x0 {
-		goto L626
+		goto L627
 	}
-	r2 = vm.Load[uint32](r7 + 25772)
+	r2 = vm.Load[uint32](r7 + 25780)
 	if uint32(r2) == 0x2 {
-		goto L626
+		goto L627
 	}
-	r1 = vm.Load[uint32](r7 + 25744)
-	r3 = vm.Load[uint32](r7 + 25760)
+	r1 = vm.Load[uint32](r7 + 25752)
+	r3 = vm.Load[uint32](r7 + 25768)
 	vm.Store[uint64](r10-72, r3)
 	vm.Store[uint64](r10-56, r1)
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r1 = 0x6
 	if uint32(r3) < uint32(r9) {
-		goto L626
+		goto L627
 	}
 	if uint32(r9) == 0x0 {
-		goto L1977
+		goto L1981
 	}
 	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r7+25600, r1)
+	vm.Store[uint32](r7+25608, r1)
 	if uint32(r2) != 0x1 {
-		goto L2007
+		goto L2011
 	}
 	r1 = 0x1
-	vm.Store[uint8](r7+25605, r1)
-	r2 = vm.Load[uint64](r7 + 25592)
+	vm.Store[uint8](r7+25613, r1)
+	r2 = vm.Load[uint64](r7 + 25600)
 	r1 = vm.Load[uint64](r10 - 56)
-L1964: // receive.h:92
+L1968: // receive.h:92
 	r3 = 0x2
-	vm.Store[uint8](r7+25705, r3)
+	vm.Store[uint8](r7+25713, r3)
 	r3 = vm.Load[uint64](r10 - 56)
 	r2 = r2 + r3
-	vm.Store[uint64](r7+25624, r3)
-	vm.Store[uint64](r7+25592, r2)
-	r2 = vm.Load[uint32](r7 + 25784)
-	vm.Store[uint32](r7+25688, r2)
-	r2 = vm.Load[uint32](r7 + 25768)
-	vm.Store[uint32](r7+25692, r2)
+	vm.Store[uint64](r7+25632, r3)
+	vm.Store[uint64](r7+25600, r2)
+	r2 = vm.Load[uint32](r7 + 25792)
+	vm.Store[uint32](r7+25696, r2)
+	r2 = vm.Load[uint32](r7 + 25776)
+	vm.Store[uint32](r7+25700, r2)
 	r1 = uint64(uint32(r1) + uint32(r9))
-	vm.Store[uint32](r7+25744, r1)
+	vm.Store[uint32](r7+25752, r1)
 	vm.Store[uint64](r10-56, r1)
-L1977: // request.h:36
-	r1 = vm.Load[uint8](r7 + 25458)
+L1981: // request.h:36
+	r1 = vm.Load[uint8](r7 + 25466)
 	if uint32(r1) == 0x0 {
-		goto L1546
+		goto L1550
 	}
 	r1 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint32](r7+25676, r1)
+	vm.Store[uint32](r7+25684, r1)
 	r1 = 0x0
-	vm.Store[uint8](r7+25788, r1)
-	r1 = vm.Load[uint32](r7 + 25784)
-	vm.Store[uint32](r7+25688, r1)
-	r1 = vm.Load[uint32](r7 + 25768)
-	vm.Store[uint32](r7+25692, r1)
-	r1 = vm.Load[uint8](r7 + 25551)
+	vm.Store[uint8](r7+25796, r1)
+	r1 = vm.Load[uint32](r7 + 25792)
+	vm.Store[uint32](r7+25696, r1)
+	r1 = vm.Load[uint32](r7 + 25776)
+	vm.Store[uint32](r7+25700, r1)
+	r1 = vm.Load[uint8](r7 + 25559)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r2 = vm.Load[uint8](r7 + 25709)
+	r2 = vm.Load[uint8](r7 + 25717)
 	r2 = uint64(uint32(r2) | uint32(r1))
 	r2 = uint64(uint32(r2) | 0x8)
-	vm.Store[uint8](r7+25709, r2)
-	r2 = vm.Load[uint32](r7 + 25512)
-	vm.Store[uint32](r7+25680, r2)
-	r1 = vm.Load[uint8](r7 + 25470)
+	vm.Store[uint8](r7+25717, r2)
+	r2 = vm.Load[uint32](r7 + 25520)
+	vm.Store[uint32](r7+25688, r2)
+	r1 = vm.Load[uint8](r7 + 25478)
 	if uint32(r1) == 0x0 {
-		goto L1546
+		goto L1550
 	}
 	r1 = r7
 	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	vm.Store[uint8](r7+25609, r0)
+	vm.Store[uint8](r7+25617, r0)
 	if uint32(r0) != 0x0 {
-		goto L1546
+		goto L1550
 	}
 	r1 = 0x1
-	vm.Store[uint8](r7+25751, r1)
+	vm.Store[uint8](r7+25759, r1)
 	r1 = 0xb
-	vm.Store[uint8](r7+25708, r1)
-	goto L1546
-L2007: // receive.h:90
-	r1 = vm.Load[uint64](r7 + 25752)
+	vm.Store[uint8](r7+25716, r1)
+	goto L1550
+L2011: // receive.h:90
+	r1 = vm.Load[uint64](r7 + 25760)
 	vm.Store[uint64](r10-80, r1)
-	r1 = vm.Load[uint32](r7 + 25764)
+	r1 = vm.Load[uint32](r7 + 25772)
 	vm.Store[uint32](r10-64, r1)
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r7 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -10445,7 +10781,7 @@ L2007: // receive.h:90
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0xa
 	if r0 == 0x0 {
-		goto L2378
+		goto L2382
 	}
 	r1 = vm.Load[uint32](r10 - 64)
 	r1 = uint64(uint32(r1) >> 8)
@@ -10456,11 +10792,11 @@ L2007: // receive.h:90
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint32](r10 - 64)
-	vm.Store[uint32](r7+25664, r1)
+	vm.Store[uint32](r7+25672, r1)
 	r1 = 0xa
 	r5 = 0x1
 	if r0 == 0x0 {
-		goto L626
+		goto L627
 	}
 	if r0 == c.Context {
 		r2 = c.Data
@@ -10474,7 +10810,7 @@ L2007: // receive.h:90
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x10000)
 	if uint32(r3) == 0x0 {
-		goto L626
+		goto L627
 	}
 	if r0 == c.Context {
 		r3 = c.DataEnd
@@ -10483,59 +10819,59 @@ L2007: // receive.h:90
 	}
 	r4 = vm.Load[uint32](r10 - 64)
 	if uint32(r3) != uint32(r4) {
-		goto L626
+		goto L627
 	}
-	r3 = vm.Load[uint32](r7 + 25600)
+	r3 = vm.Load[uint32](r7 + 25608)
 	r4 = vm.Load[uint32](r0 + 12)
 	if uint32(r4) != uint32(r3) {
-		goto L626
+		goto L627
 	}
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x40000)
 	if uint32(r1) == 0x0 {
-		goto L2382
+		goto L2386
 	}
-	r3 = vm.Load[uint32](r7 + 25648)
+	r3 = vm.Load[uint32](r7 + 25656)
 	r4 = vm.Load[uint32](r0 + 20)
 	r1 = 0xa
 	if uint32(r4) != uint32(r3) {
-		goto L626
+		goto L627
 	}
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) != 0x0 {
-		goto L2386
+		goto L2390
 	}
-	goto L626
-L2057: // inbox.h:59
+	goto L627
+L2061: // inbox.h:59
 	r2 = vm.Load[uint64](r9 + 8)
 	r1 = vm.Load[uint64](r9)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L2072
+		goto L2076
 	}
 	r3 = vm.Load[uint64](r9 + 128)
 	if r3 != r1 {
-		goto L2069
+		goto L2073
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r9, r1)
 	vm.Store[uint64](r9+72, r1)
 	r3 = r1
-L2069: // inbox.h:44
+L2073: // inbox.h:44
 	if r3 <= r2 {
-		goto L2072
+		goto L2076
 	}
 	vm.Store[uint64](r9+8, r3)
 	r2 = r3
-L2072: // inbox.h:45
+L2076: // inbox.h:45
 	r3 = 0x100000000
-	vm.Store[uint64](r7+25448, r3)
+	vm.Store[uint64](r7+25456, r3)
 	r1 = r1 - r2
-	vm.Store[uint64](r7+25440, r1)
-L2077: // inbox.h:61
+	vm.Store[uint64](r7+25448, r1)
+L2081: // inbox.h:61
 	r1 = vm.Load[uint64](r10 - 64)
 	r9 = vm.Load[uint32](r1 + 24)
 	r1 = vm.Load[uint32](r1 + 20)
@@ -10544,18 +10880,18 @@ L2077: // inbox.h:61
 	r2 = uint64(uint32(r2) - uint32(r1))
 	vm.Store[uint32](r10-80, r2)
 	if int32(r2) > 255 {
-		goto L2117
+		goto L2121
 	}
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r7 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[7].Handle() // xr_inboxes
+	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x0
 	vm.Store[uint32](r10-88, r1)
 	if r0 == 0x0 {
-		goto L2109
+		goto L2113
 	}
 	r2 = 0x0
 	vm.Store[uint32](r10-88, r1)
@@ -10565,31 +10901,31 @@ L2077: // inbox.h:61
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2109
+		goto L2113
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	r2 = 0x1
 	vm.Store[uint32](r10-88, r2)
 	if uint32(r1) != 0x0 {
-		goto L2109
+		goto L2113
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-88, r1)
-L2109: // receive.h:45
+L2113: // receive.h:45
 	r1 = vm.Load[uint32](r10 - 80)
 	if int32(r1) < 1 {
-		goto L2114
+		goto L2118
 	}
 	r1 = vm.Load[uint32](r10 - 88)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L2117
+		goto L2121
 	}
-L2114: // receive.h:45
+L2118: // receive.h:45
 	r1 = vm.Load[uint64](r10 - 64)
 	r9 = vm.Load[uint32](r1 + 64)
 	vm.Store[uint32](r1+24, r9)
-L2117: // receive.h:47
+L2121: // receive.h:47
 	r1 = r9
 	r2 = vm.Load[uint64](r10 - 64)
 	r1 = 0
@@ -10599,10 +10935,10 @@ L2117: // receive.h:47
 	r1 = vm.Load[uint64](r2)
 	r2 = vm.Load[uint64](r10 - 72)
 	if uint32(r2) == uint32(r9) {
-		goto L2207
+		goto L2211
 	}
 	if r1 == 0x0 {
-		goto L2207
+		goto L2211
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1f)
@@ -10613,7 +10949,7 @@ L2117: // receive.h:47
 	r2 = uint64(uint32(r2) & uint32(r3))
 	r2 = r2 << 5
 	r2 = r2 + r1
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r7 + 25572)
 	r1 = uint64(uint32(r1) << 6)
 	vm.Store[uint64](r10-72, r2)
 	r2 = r2 >> 32
@@ -10625,7 +10961,7 @@ L2117: // receive.h:47
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2156
+		goto L2160
 	}
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = uint64(uint32(r1) >> 21)
@@ -10635,9 +10971,9 @@ L2117: // receive.h:47
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L2165
+		goto L2169
 	}
-L2156: // receive.h:54
+L2160: // receive.h:54
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10647,72 +10983,72 @@ L2156: // receive.h:54
 	if r0 == 0x0 {
 		goto L237
 	}
-	goto L1639
-L2165: // commit.h:105
+	goto L1643
+L2169: // commit.h:105
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = r1 & 0x1fffe0
 	r0 = r0 + r1
 	r1 = vm.Load[uint64](r0 + 24)
-	vm.Store[uint64](r7+25776, r1)
+	vm.Store[uint64](r7+25784, r1)
 	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r7+25768, r1)
+	vm.Store[uint64](r7+25776, r1)
 	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r7+25760, r1)
+	vm.Store[uint64](r7+25768, r1)
 	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r7+25752, r1)
+	vm.Store[uint64](r7+25760, r1)
 	r1 = 0x1
-	vm.Store[uint8](r7+25788, r1)
-	vm.Store[uint8](r7+25607, r1)
+	vm.Store[uint8](r7+25796, r1)
+	vm.Store[uint8](r7+25615, r1)
 	r2 = vm.Load[uint64](r10 - 64)
 	r2 = vm.Load[uint32](r2 + 20)
 	r9 = uint64(uint32(r9) - uint32(r2))
 	if uint32(r9) < 0x100 {
-		goto L2184
+		goto L2188
 	}
 	r1 = 0x0
-L2184: // receive.h:61
-	vm.Store[uint8](r7+25608, r1)
+L2188: // receive.h:61
+	vm.Store[uint8](r7+25616, r1)
 	r5 = 0x1
-	goto L2190
-L2187: // receive.h:37
-	r1 = vm.Load[uint8](r7 + 25788)
+	goto L2194
+L2191: // receive.h:37
+	r1 = vm.Load[uint8](r7 + 25796)
 	r5 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L2207
+		goto L2211
 	}
-L2190: // receive.h:37
+L2194: // receive.h:37
 	r1 = 0x3
-	r2 = vm.Load[uint32](r7 + 25740)
+	r2 = vm.Load[uint32](r7 + 25748)
 	r9 = r2
 	if uint32(r2) > 0x80000000 {
-		goto L626
+		goto L627
 	}
-	r1 = vm.Load[uint8](r7 + 25458)
+	r1 = vm.Load[uint8](r7 + 25466)
 	if uint32(r1) == 0x0 {
-		goto L2256
+		goto L2260
 	}
 	r1 = 0x3
 	r2 = vm.Load[uint64](r10 - 56)
 	if uint32(r2) == uint32(r9) {
-		goto L2259
+		goto L2263
 	}
-	goto L626
-L2200: // request.h:235
+	goto L627
+L2204: // request.h:235
 	r1 = r7
 	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	if uint32(r1) == 0x0 {
-		goto L1546
+		goto L1550
 	}
-L2204: // sequence.h:62
+L2208: // sequence.h:62
 	if uint32(r1) == 0x101 {
 		goto L237
 	}
 	r5 = 0x1
 	if uint32(r1) != 0x100 {
-		goto L626
+		goto L627
 	}
-L2207: // sequence.h:62
+L2211: // sequence.h:62
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10720,12 +11056,12 @@ L2207: // sequence.h:62
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2218
+		goto L2222
 	}
 	r1 = vm.Load[uint64](r0 + 136)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+136, r1)
-L2218: // sequence.h:65
+L2222: // sequence.h:65
 	r3 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint64](r3 + 112)
 	r2 = vm.Load[uint64](r10 - 24)
@@ -10759,59 +11095,59 @@ L2218: // sequence.h:65
 	r1 = vm.Load[uint64](r3)
 	vm.Store[uint64](r2, r1)
 	r1 = 0x1
-	vm.Store[uint8](r7+25749, r1)
+	vm.Store[uint8](r7+25757, r1)
 	r0 = vm.Load[uint8](r6 + 47)
 	r0 = uint64(uint32(r0) & 0x1f)
 	r0 = uint64(uint32(r0) | 0x20)
-	goto L650
-L2256: // sequence.h:68
+	goto L651
+L2260: // sequence.h:68
 	r1 = 0x3
 	r2 = vm.Load[uint64](r10 - 56)
 	if uint32(r2) >= uint32(r9) {
-		goto L626
+		goto L627
 	}
-L2259: // request.h:68
+L2263: // request.h:68
 	r1 = vm.Load[uint64](r10 - 56)
 	if uint32(r1) != 0x0 {
-		goto L2289
+		goto L2293
 	}
-	r1 = vm.Load[uint64](r7 + 25728)
-L2262: // request.h:76
+	r1 = vm.Load[uint64](r7 + 25736)
+L2266: // request.h:76
 	r2 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r2
-	vm.Store[uint64](r7+25728, r1)
+	vm.Store[uint64](r7+25736, r1)
 	r9 = uint64(uint32(r9) - uint32(r2))
-	vm.Store[uint32](r7+25740, r9)
-	r1 = vm.Load[uint32](r7 + 25744)
+	vm.Store[uint32](r7+25748, r9)
+	r1 = vm.Load[uint32](r7 + 25752)
 	r1 = uint64(uint32(r1) + uint32(r2))
-	vm.Store[uint32](r7+25744, r1)
-	r2 = vm.Load[uint8](r7 + 25469)
+	vm.Store[uint32](r7+25752, r1)
+	r2 = vm.Load[uint8](r7 + 25477)
 	if uint32(r2) == 0x0 {
-		goto L1546
+		goto L1550
 	}
-	vm.Store[uint32](r7+25676, r1)
+	vm.Store[uint32](r7+25684, r1)
 	r1 = 0x0
-	vm.Store[uint8](r7+25788, r1)
-	r1 = vm.Load[uint32](r7 + 25784)
+	vm.Store[uint8](r7+25796, r1)
+	r1 = vm.Load[uint32](r7 + 25792)
+	vm.Store[uint32](r7+25696, r1)
+	r1 = vm.Load[uint32](r7 + 25776)
+	vm.Store[uint32](r7+25700, r1)
+	r1 = vm.Load[uint32](r7 + 25520)
 	vm.Store[uint32](r7+25688, r1)
-	r1 = vm.Load[uint32](r7 + 25768)
-	vm.Store[uint32](r7+25692, r1)
-	r1 = vm.Load[uint32](r7 + 25512)
-	vm.Store[uint32](r7+25680, r1)
-	r1 = vm.Load[uint8](r7 + 25551)
+	r1 = vm.Load[uint8](r7 + 25559)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r2 = vm.Load[uint8](r7 + 25709)
+	r2 = vm.Load[uint8](r7 + 25717)
 	r2 = uint64(uint32(r2) | uint32(r1))
 	r2 = uint64(uint32(r2) | 0x8)
-	vm.Store[uint8](r7+25709, r2)
-	goto L1546
-L2289: // request.h:69
-	r1 = vm.Load[uint64](r7 + 25728)
+	vm.Store[uint8](r7+25717, r2)
+	goto L1550
+L2293: // request.h:69
+	r1 = vm.Load[uint64](r7 + 25736)
 	vm.Store[uint64](r10-72, r1)
-	r1 = vm.Load[uint32](r7 + 25736)
+	r1 = vm.Load[uint32](r7 + 25744)
 	vm.Store[uint32](r10-64, r1)
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r7 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -10819,7 +11155,7 @@ L2289: // request.h:69
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x7
 	if r0 == 0x0 {
-		goto L2378
+		goto L2382
 	}
 	r1 = vm.Load[uint32](r10 - 64)
 	r1 = uint64(uint32(r1) >> 8)
@@ -10830,11 +11166,11 @@ L2289: // request.h:69
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint32](r10 - 64)
-	vm.Store[uint32](r7+25664, r1)
+	vm.Store[uint32](r7+25672, r1)
 	r1 = 0x7
 	r5 = 0x1
 	if r0 == 0x0 {
-		goto L626
+		goto L627
 	}
 	if r0 == c.Context {
 		r2 = c.Data
@@ -10848,7 +11184,7 @@ L2289: // request.h:69
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x10000)
 	if uint32(r3) == 0x0 {
-		goto L626
+		goto L627
 	}
 	if r0 == c.Context {
 		r3 = c.DataEnd
@@ -10857,148 +11193,148 @@ L2289: // request.h:69
 	}
 	r4 = vm.Load[uint32](r10 - 64)
 	if uint32(r3) != uint32(r4) {
-		goto L626
+		goto L627
 	}
-	r3 = vm.Load[uint32](r7 + 25600)
+	r3 = vm.Load[uint32](r7 + 25608)
 	r4 = vm.Load[uint32](r0 + 12)
 	if uint32(r4) != uint32(r3) {
-		goto L626
+		goto L627
 	}
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x40000)
 	if uint32(r3) == 0x0 {
-		goto L2334
+		goto L2338
 	}
-	r3 = vm.Load[uint32](r7 + 25648)
+	r3 = vm.Load[uint32](r7 + 25656)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
-		goto L626
+		goto L627
 	}
-L2334: // memory.h:27
+L2338: // memory.h:27
 	r1 = 0x8
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x2)
 	if uint32(r3) == 0x0 {
-		goto L626
+		goto L627
 	}
 	r1 = 0x9
 	r3 = vm.Load[uint64](r0 + 24)
 	r4 = vm.Load[uint64](r10 - 72)
 	if r4 < r3 {
-		goto L626
+		goto L627
 	}
 	r4 = vm.Load[uint64](r10 - 72)
 	r4 = r4 - r3
 	r3 = vm.Load[uint64](r0 + 32)
 	vm.Store[uint64](r10-72, r4)
 	if r3 < r4 {
-		goto L626
+		goto L627
 	}
 	r4 = vm.Load[uint64](r10 - 72)
 	r3 = r3 - r4
 	if r3 < r9 {
-		goto L626
+		goto L627
 	}
 	r1 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r7+25668, r1)
+	vm.Store[uint32](r7+25676, r1)
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x40)
 	r1 = 0x1
 	r4 = 0x1
 	if uint32(r3) == 0x0 {
-		goto L2358
-	}
-	r4 = 0x0
-L2358: // memory.h:39
-	r5 = vm.Load[uint8](r7 + 25456)
-	r3 = 0x1
-	if uint32(r5) == 0x1 {
 		goto L2362
 	}
-	r3 = 0x0
+	r4 = 0x0
 L2362: // memory.h:39
+	r5 = vm.Load[uint8](r7 + 25464)
+	r3 = 0x1
+	if uint32(r5) == 0x1 {
+		goto L2366
+	}
+	r3 = 0x0
+L2366: // memory.h:39
 	r3 = uint64(uint32(r3) & uint32(r4))
 	r2 = uint64(uint32(r2) & 0x20000)
 	r4 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L2367
+		goto L2371
 	}
 	r4 = 0x0
-L2367: // memory.h:37
+L2371: // memory.h:37
 	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r7+25605, r4)
-	vm.Store[uint8](r7+25705, r1)
-	vm.Store[uint8](r7+25606, r3)
+	vm.Store[uint8](r7+25613, r4)
+	vm.Store[uint8](r7+25713, r1)
+	vm.Store[uint8](r7+25614, r3)
 	r1 = vm.Load[uint64](r10 - 72)
 	r2 = r2 + r1
-	vm.Store[uint64](r7+25592, r2)
-	r1 = vm.Load[uint64](r7 + 25728)
-	vm.Store[uint64](r7+25624, r1)
-	r9 = vm.Load[uint32](r7 + 25740)
-	goto L2262
-L2378: // request.h:77
+	vm.Store[uint64](r7+25600, r2)
+	r1 = vm.Load[uint64](r7 + 25736)
+	vm.Store[uint64](r7+25632, r1)
+	r9 = vm.Load[uint32](r7 + 25748)
+	goto L2266
+L2382: // request.h:77
 	r2 = vm.Load[uint32](r10 - 64)
-	vm.Store[uint32](r7+25664, r2)
+	vm.Store[uint32](r7+25672, r2)
 	r5 = 0x1
-	goto L626
-L2382: // memory.h:30
+	goto L627
+L2386: // memory.h:30
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x1)
 	r1 = 0xa
 	if uint32(r3) == 0x0 {
-		goto L626
+		goto L627
 	}
-L2386: // memory.h:32
+L2390: // memory.h:32
 	r3 = vm.Load[uint64](r0 + 24)
 	r4 = vm.Load[uint64](r10 - 80)
 	if r4 < r3 {
-		goto L626
+		goto L627
 	}
 	r4 = vm.Load[uint64](r10 - 80)
 	r4 = r4 - r3
 	r3 = vm.Load[uint64](r0 + 32)
 	vm.Store[uint64](r10-80, r4)
 	if r3 < r4 {
-		goto L626
+		goto L627
 	}
 	r4 = vm.Load[uint64](r10 - 80)
 	r3 = r3 - r4
 	r4 = vm.Load[uint64](r10 - 72)
 	if r3 < r4 {
-		goto L626
+		goto L627
 	}
 	r4 = uint64(uint32(r2))
 	r4 = uint64(uint32(r4) & 0x40)
 	r3 = 0x1
 	r1 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L2404
-	}
-	r1 = 0x0
-L2404: // memory.h:39
-	r5 = vm.Load[uint8](r7 + 25456)
-	r4 = 0x1
-	if uint32(r5) == 0x1 {
 		goto L2408
 	}
+	r1 = 0x0
+L2408: // memory.h:39
+	r5 = vm.Load[uint8](r7 + 25464)
+	r4 = 0x1
+	if uint32(r5) == 0x1 {
+		goto L2412
+	}
 	r4 = 0x0
-L2408: // memory.h:38
+L2412: // memory.h:38
 	r2 = uint64(uint32(r2) & 0x20000)
 	if uint32(r2) == 0x0 {
-		goto L2411
+		goto L2415
 	}
 	r3 = 0x0
-L2411: // memory.h:36
+L2415: // memory.h:36
 	r2 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r7+25668, r2)
+	vm.Store[uint32](r7+25676, r2)
 	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r7+25605, r3)
+	vm.Store[uint8](r7+25613, r3)
 	r4 = uint64(uint32(r4) & uint32(r1))
-	vm.Store[uint8](r7+25606, r4)
+	vm.Store[uint8](r7+25614, r4)
 	r1 = vm.Load[uint64](r10 - 80)
 	r2 = r2 + r1
-	r1 = vm.Load[uint32](r7 + 25744)
-	goto L1964
+	r1 = vm.Load[uint32](r7 + 25752)
+	goto L1968
 }
 
 //go:norace
@@ -11008,9 +11344,9 @@ func bpf_run_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r6 = r2
 	r7 = r1
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r7 + 25572)
 	r1 = uint64(uint32(r1) << 6)
-	r9 = vm.Load[uint64](r7 + 25592)
+	r9 = vm.Load[uint64](r7 + 25600)
 	r2 = r9
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
@@ -11037,19 +11373,19 @@ func bpf_run_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	}
 	r9 = r9 & 0x1ffff8
 	r1 = r1 + r9
-	r2 = vm.Load[uint8](r7 + 25456)
+	r2 = vm.Load[uint8](r7 + 25464)
 	if uint32(r2) != 0x5 {
 		goto L33
 	}
-	r0 = vm.Load[uint64](r7 + 25480)
+	r0 = vm.Load[uint64](r7 + 25488)
 	r0 = vm.Add[uint64](r1, r0)
 	goto L36
 L33: // memory.h:203
-	r2 = vm.Load[uint64](r7 + 25480)
-	r0 = vm.Load[uint64](r7 + 25488)
+	r2 = vm.Load[uint64](r7 + 25488)
+	r0 = vm.Load[uint64](r7 + 25496)
 	r0 = vm.CompareSwap[uint64](r1, r0, r2)
 L36: // memory.h:204
-	r1 = vm.Load[uint8](r7 + 25711)
+	r1 = vm.Load[uint8](r7 + 25719)
 	r1 = r1 & 0xf
 	r1 = r1 << 3
 	r6 = r6 + r1
@@ -11106,11 +11442,11 @@ func bpf_take_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	vm.Store[uint64](r10-32, r2)
 	r1 = vm.Load[uint32](r2 + 80)
 	vm.Store[uint32](r10-56, r1)
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
-	r1 = c.Maps[4].Handle() // xr_owners
+	r1 = c.Maps[6].Handle() // xr_owners
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x0
 	if r0 == 0x0 {
@@ -11119,17 +11455,17 @@ func bpf_take_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = vm.Load[uint64](r0 + 16)
 L16: // early.h:41
 	vm.Store[uint64](r10-72, r1)
-	r1 = vm.Load[uint32](r6 + 25560)
+	r1 = vm.Load[uint32](r6 + 25568)
 	vm.Store[uint32](r10-48, r1)
 	r1 = uint64(uint32(r1) * 0xe3779b1)
 	r1 = uint64(uint32(r1) >> 16)
 	r8 = vm.Load[uint32](r10 - 40)
 	r8 = uint64(uint32(r8) + uint32(r1))
 	r1 = r6
-	r1 = r1 + 0x2400
+	r1 = r1 + 0x2408
 	vm.Store[uint64](r10-88, r1)
 	vm.Store[uint64](r10-80, r6)
-	r1 = vm.Load[uint32](r6 + 25568)
+	r1 = vm.Load[uint32](r6 + 25576)
 	vm.Store[uint32](r10-64, r1)
 	r7 = 0x0
 	goto L53
@@ -11175,7 +11511,7 @@ L53: // early.h:97
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[9].Handle() // xr_early
+	r1 = c.Maps[11].Handle() // xr_early
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L48
@@ -11222,14 +11558,14 @@ L53: // early.h:97
 		goto L91
 	}
 	r2 = 0x0
-L91: // packet.h:217
+L91: // packet.h:241
 	r2 = uint64(uint32(r2) & 0x1)
 	r1 = r9
 	if uint32(r2) != 0x0 {
 		goto L111
 	}
 	r1 = vm.Load[uint64](r10 - 80)
-	r1 = vm.Load[uint8](r1 + 25432)
+	r1 = vm.Load[uint8](r1 + 25440)
 	if uint32(r1) != 0x0 {
 		goto L107
 	}
@@ -11244,10 +11580,10 @@ L91: // packet.h:217
 	if int64(r0) < 16384 {
 		goto L111
 	}
-L107: // packet.h:219
+L107: // packet.h:243
 	r1 = vm.Load[uint64](r10 - 80)
 	r2 = 0x1
-	vm.Store[uint8](r1+25432, r2)
+	vm.Store[uint8](r1+25440, r2)
 	goto L48
 L111: // early.h:55
 	if r6 == c.Context {
@@ -11303,21 +11639,21 @@ func bpf_xroce_local(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r6 = r1
 	r7 = 0x0
 	r3 = r10
-	r3 = r3 + 0xffffffffffffffe8
+	r3 = r3 + 0xffffffffffffffe0
 	r2 = 0x0
 	r4 = 0x10
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
 		goto L26
 	}
-	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r10 - 32)
 	if r1 > 0x3fe {
 		goto L26
 	}
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[4].Handle() // xr_owners
+	r1 = c.Maps[6].Handle() // xr_owners
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L26
@@ -11331,7 +11667,7 @@ func bpf_xroce_local(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L26
 	}
 	r1 = vm.Load[uint64](r0 + 16)
-	r2 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint64](r10 - 24)
 	if r1 != r2 {
 		goto L26
 	}
@@ -11341,181 +11677,248 @@ func bpf_xroce_local(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r0 == 0x0 {
 		goto L39
 	}
-L26: // xroce.c:123
+L26: // xroce.c:153
 	vm.Store[uint32](r10-8, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = 0x1
-	if r0 == 0x0 {
-		goto L37
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L38
 	}
-	r1 = vm.Load[uint64](r0 + 248)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+248, r1)
-L37: // xroce.c:130
-	r0 = uint64(uint32(r8))
+	r2 = vm.Load[uint64](r1 + 248)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+248, r2)
+L38: // xroce.c:160
 	return
-L39: // xroce.c:130
-	r8 = 0x1
+L39: // xroce.c:159
+	r8 = vm.Load[uint64](r10 - 32)
+	r1 = 0x0
+	vm.Store[uint32](r10-12, r1)
 	if r6 == c.Context {
-		r3 = c.Data
+		r1 = c.Data
 	} else {
-		r3 = vm.Load[uint32](r6)
+		r1 = vm.Load[uint32](r6)
 	}
-	if r6 == c.Context {
-		r1 = c.DataEnd
-	} else {
-		r1 = vm.Load[uint32](r6 + 4)
-	}
-	r2 = r3
-	r2 = r2 + 0x26
-	if r2 > r1 {
-		goto L37
-	}
-	r2 = r3
+	r2 = r1
 	r2 = r2 + 0xe
-	r5 = 0xe
-	r7 = 0x0
-	r4 = vm.Load[uint16](r3 + 12)
-	if uint32(r4) != 0x81 {
-		goto L57
+	if r6 == c.Context {
+		r7 = c.DataEnd
+	} else {
+		r7 = vm.Load[uint32](r6 + 4)
 	}
-	r3 = r3 + 0x12
-	r5 = 0x12
-	r7 = vm.Load[uint16](r2)
-	r7 = uint64(uint32(r7) & 0xff0f)
-	r7 = uint64(bits.ReverseBytes16(uint16(r7)))
-	r2 = r3
-L57: // xroce.c:129
-	r9 = vm.Load[uint64](r10 - 24)
-	r3 = vm.Load[uint16](r2 - 2)
-	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
-	if uint32(r3) == 0x86dd {
-		goto L74
+	r3 = r1
+	r3 = r3 + 0x26
+	if r3 > r7 {
+		goto L88
 	}
-	if uint32(r3) != 0x800 {
-		goto L37
-	}
-	r3 = vm.Load[uint8](r2)
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0xf0)
-	if uint32(r4) != 0x40 {
-		goto L37
-	}
-	r4 = vm.Load[uint8](r2 + 9)
-	if uint32(r4) != 0x11 {
-		goto L37
-	}
-	r4 = vm.Load[uint16](r2 + 6)
-	r4 = uint64(uint32(r4) & 0xff1f)
-	if uint32(r4) != 0x0 {
-		goto L37
-	}
-	r3 = uint64(uint32(r3) << 2)
-	r3 = r3 & 0xfc
-	goto L80
-L74: // parse.h:45
-	r3 = vm.Load[uint8](r2)
-	r3 = uint64(uint32(r3) & 0xf0)
-	if uint32(r3) != 0x60 {
-		goto L37
-	}
-	r3 = 0x28
-	r4 = vm.Load[uint8](r2 + 6)
-	if uint32(r4) != 0x11 {
-		goto L37
-	}
-L80: // parse.h:45
-	r2 = r2 + r3
+	r9 = 0xe
+	r4 = vm.Load[uint16](r1 + 12)
 	r3 = r2
-	r3 = r3 + 0x8
-	if r3 > r1 {
-		goto L37
+	if uint32(r4) != 0x81 {
+		goto L60
 	}
-	r1 = vm.Load[uint16](r2 + 2)
-	if uint32(r1) != 0xb712 {
-		goto L37
+	r3 = r1
+	r3 = r3 + 0x12
+	r4 = vm.Load[uint16](r2)
+	r4 = uint64(uint32(r4) & 0xff0f)
+	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
+	vm.Store[uint32](r10-12, r4)
+	r9 = 0x12
+L60: // packet.h:261
+	r4 = vm.Load[uint16](r3 - 2)
+	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
+	if uint32(r4) == 0x86dd {
+		goto L76
 	}
+	if uint32(r4) != 0x800 {
+		goto L88
+	}
+	r4 = vm.Load[uint8](r3)
+	r5 = uint64(uint32(r4))
+	r5 = uint64(uint32(r5) & 0xf0)
+	if uint32(r5) != 0x40 {
+		goto L88
+	}
+	r5 = vm.Load[uint8](r3 + 9)
+	if uint32(r5) != 0x11 {
+		goto L88
+	}
+	r5 = vm.Load[uint16](r3 + 6)
+	r5 = uint64(uint32(r5) & 0xff1f)
+	if uint32(r5) != 0x0 {
+		goto L88
+	}
+	r4 = uint64(uint32(r4) << 2)
+	r4 = r4 & 0xfc
+	goto L82
+L76: // parse.h:46
+	r4 = vm.Load[uint8](r3)
+	r4 = uint64(uint32(r4) & 0xf0)
+	if uint32(r4) != 0x60 {
+		goto L88
+	}
+	r4 = 0x28
+	r5 = vm.Load[uint8](r3 + 6)
+	if uint32(r5) != 0x11 {
+		goto L88
+	}
+L82: // parse.h:46
+	r3 = r3 + r4
+	r4 = r3
+	r4 = r4 + 0x8
+	if r4 > r7 {
+		goto L88
+	}
+	r3 = vm.Load[uint16](r3 + 2)
+	if uint32(r3) == 0xb712 {
+		goto L105
+	}
+L88: // xroce.c:113
+	if r2 > r7 {
+		goto L98
+	}
+	r2 = vm.Load[uint16](r1 + 12)
+	if uint32(r2) == 0x888 {
+		goto L98
+	}
+	r2 = r1
+	r2 = r2 + 0x56
+	if r2 <= r7 {
+		goto L133
+	}
+	r7 = r7 - r1
+	r1 = r6
+	r0 = c.XdpGetBuffLen()
+	if r0 <= r7 {
+		goto L133
+	}
+L98: // xroce.c:113
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff4
+	r1 = r6
+	r2 = 0x1
+	r0 = bpf_classify_copy(c, r10-vm.StackFrame, r1, r2, r3, r4, r5)
+	r9 = uint64(uint32(r0))
+	if uint32(r9) == 0x0 {
+		goto L133
+	}
+L105: // xroce.c:125
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[12].Handle() // xr_workspace
-	vm.Store[uint64](r10-48, r5)
+	r1 = c.Maps[14].Handle() // xr_workspace
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-32, r0)
-	if r0 == 0x0 {
-		goto L37
+	r2 = r0
+	if r2 == 0x0 {
+		goto L122
 	}
-	r2 = vm.Load[uint64](r10 - 32)
-	r1 = 0x1000000
-	vm.Store[uint32](r2+25424, r1)
+	r3 = r2
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r3, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L120
+	}
 	r1 = 0x0
-	vm.Store[uint64](r2+25408, r1)
-	vm.Store[uint32](r2+25392, r9)
-	vm.Store[uint64](r10-40, r2)
-	r1 = 0x0
-	vm.Store[uint8](r2+25432, r1)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[13].Handle() // xr_device
-	r0 = c.MapLookupElem(r1, r2)
-	r9 = r0
+L120: // packet.h:206
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L135
+	}
+L122: // packet.h:206
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint64](r10 - 48)
-	vm.Store[uint64](r10-56, r9)
-	if r9 == 0x0 {
-		goto L37
-	}
 	if r0 == 0x0 {
-		goto L37
+		goto L133
 	}
+	r1 = vm.Load[uint64](r0 + 256)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+256, r1)
+L133: // packet.h:208
+	r0 = 0x1
+	goto L38
+L135: // xroce.c:159
+	vm.Store[uint64](r10-56, r2)
+	r1 = 0x1000000
+	vm.Store[uint32](r3+25432, r1)
+	r1 = 0x0
+	vm.Store[uint64](r3+25416, r1)
+	vm.Store[uint32](r3+25400, r8)
+	r8 = 0x0
+	vm.Store[uint64](r10-40, r3)
+	vm.Store[uint8](r3+25440, r8)
+	r1 = vm.Load[uint32](r10 - 12)
+	vm.Store[uint64](r10-80, r1)
+	vm.Store[uint32](r10-8, r8)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[4].Handle() // xr_device
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = r0
+	vm.Store[uint32](r10-8, r8)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	vm.Store[uint64](r10-64, r0)
+	vm.Store[uint64](r10-72, r7)
+	if r7 == 0x0 {
+		goto L534
+	}
+	r1 = vm.Load[uint64](r10 - 64)
+	if r1 == 0x0 {
+		goto L534
+	}
+	r7 = uint64(uint32(r9))
 	if r6 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r6)
 	}
-	r1 = r1 + r2
+	r1 = r1 + r7
+	r2 = vm.Load[uint64](r10 - 56)
+	r2 = r2 + 0x8
+	vm.Store[uint64](r10-48, r2)
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
 		r2 = vm.Load[uint32](r6 + 4)
 	}
-	r9 = r2
-	r9 = r9 - r1
-	vm.Store[uint64](r10-64, r0)
-	if r9 > 0x100 {
-		goto L359
+	r8 = r2
+	r8 = r8 - r1
+	vm.Store[uint64](r10-88, r7)
+	if r8 > 0x100 {
+		goto L389
 	}
-	r3 = r9
+	r3 = r8
 	r3 = r3 & 0x1fc
 	if r3 < 0x100 {
-		goto L134
+		goto L179
 	}
 	r3 = 0x100
-L134: // copy.h:20
+L179: // copy.h:20
 	r4 = 0x0
 	if r3 < 0x8 {
-		goto L152
+		goto L197
 	}
 	r5 = 0x0
-L137: // copy.h:20
+L182: // copy.h:20
 	r4 = r1
 	r4 = r4 + r5
 	r0 = r4
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L359
+		goto L389
 	}
-	r0 = vm.Load[uint64](r10 - 32)
+	r0 = vm.Load[uint64](r10 - 48)
 	r0 = r0 + r5
 	r4 = vm.Load[uint64](r4)
 	vm.Store[uint64](r0, r4)
@@ -11525,23 +11928,22 @@ L137: // copy.h:20
 	r0 = r0 + 0x10
 	r5 = r4
 	if r0 <= r3 {
-		goto L137
+		goto L182
 	}
-L152: // copy.h:20
-	r0 = r9
+L197: // copy.h:25
 	r5 = r4
 	r5 = r5 | 0x4
 	if r5 > r3 {
-		goto L165
+		goto L209
 	}
 	r3 = r1
 	r3 = r3 + r4
 	r5 = r3
 	r5 = r5 + 0x4
 	if r5 > r2 {
-		goto L359
+		goto L389
 	}
-	r5 = vm.Load[uint64](r10 - 32)
+	r5 = vm.Load[uint64](r10 - 48)
 	r5 = r5 + r4
 	if r3 == c.Context {
 		r3 = c.Data
@@ -11549,344 +11951,318 @@ L152: // copy.h:20
 		r3 = vm.Load[uint32](r3)
 	}
 	vm.Store[uint32](r5, r3)
-L165: // parse.h:55
-	r3 = vm.Load[uint64](r10 - 40)
+L209: // parse.h:56
+	r3 = vm.Load[uint64](r10 - 48)
 	r3 = vm.Load[uint8](r3)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0xf0)
 	if uint32(r4) != 0x60 {
-		goto L354
+		goto L385
 	}
 	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint16](r4 + 4)
+	r4 = vm.Load[uint16](r4 + 12)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	r4 = r4 + 0x28
-	r5 = r0
-	if r5 >= r4 {
-		goto L177
+	if r8 >= r4 {
+		goto L220
 	}
-	goto L359
-L177: // parse.h:67
-	r4 = vm.Load[uint64](r10 - 48)
-	r4 = uint64(uint32(r4) + uint32(r5))
+	goto L389
+L220: // parse.h:78
+	r4 = uint64(uint32(r9))
+	r4 = uint64(uint32(r4) + uint32(r8))
 	r5 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r5+25400, r4)
-	r9 = vm.Load[uint64](r10 - 32)
-	r9 = r9 + 0x6338
+	vm.Store[uint32](r5+25408, r4)
+	r7 = vm.Load[uint64](r10 - 56)
+	r7 = r7 + 0x6340
 	if r2 != r1 {
-		goto L201
+		goto L247
 	}
-L184: // parse.h:79
+L227: // parse.h:80
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
-	vm.Store[uint32](r9, r0)
-	r9 = r0
-	r2 = vm.Load[uint64](r10 - 48)
-	r9 = uint64(uint32(r9) - uint32(r2))
-	if r9 < 0x2400 {
-		goto L192
+	r8 = r0
+	vm.Store[uint32](r7, r8)
+	r1 = uint64(uint32(r9))
+	r8 = uint64(uint32(r8) - uint32(r9))
+	if r8 < 0x2400 {
+		goto L235
 	}
-	r9 = 0x2400
-L192: // parse.h:81
-	if r9 == 0x0 {
-		goto L37
+	r8 = 0x2400
+L235: // parse.h:81
+	r2 = vm.Load[uint64](r10 - 40)
+	r9 = uint64(uint32(r1))
+	if r8 == 0x0 {
+		goto L534
 	}
 	r1 = r6
-	r3 = vm.Load[uint64](r10 - 40)
-	r4 = uint64(uint32(r9))
+	r2 = uint64(uint32(r9))
+	r3 = vm.Load[uint64](r10 - 48)
+	r4 = uint64(uint32(r8))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L37
+		goto L534
 	}
-	r0 = r9
 	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 48)
 	r3 = vm.Load[uint8](r1)
-L201: // parse.h:84
-	r1 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r1+25396, r0)
+L247: // parse.h:86
+	vm.Store[uint32](r10-104, r9)
+	r4 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r4+25404, r8)
 	r3 = uint64(uint32(r3) & 0xf0)
 	r1 = 0x1
 	if uint32(r3) == 0x60 {
-		goto L207
+		goto L254
 	}
 	r1 = 0x0
-L207: // parse.h:85
-	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r2+25429, r1)
-	r1 = vm.Load[uint64](r10 - 32)
-	r1 = r1 + 0x6320
-	vm.Store[uint64](r10-72, r1)
+L254: // parse.h:86
+	vm.Store[uint8](r4+25437, r1)
+	r0 = vm.Load[uint64](r10 - 56)
+	r5 = r0
+	r5 = r5 + 0x6328
+	r9 = vm.Load[uint64](r10 - 72)
 	if uint32(r3) != 0x60 {
-		goto L287
+		goto L323
 	}
-	r1 = vm.Load[uint64](r10 - 32)
-	r1 = r1 + 0x6310
-	r3 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r3 + 20)
+	r1 = r0
+	r1 = r1 + 0x6318
+	r2 = vm.Load[uint32](r4 + 28)
 	vm.Store[uint32](r1+12, r2)
-	r2 = vm.Load[uint32](r3 + 16)
+	r2 = vm.Load[uint32](r4 + 24)
 	vm.Store[uint32](r1+8, r2)
-	r2 = vm.Load[uint32](r3 + 12)
+	r2 = vm.Load[uint32](r4 + 20)
 	vm.Store[uint32](r1+4, r2)
-	r2 = vm.Load[uint32](r3 + 8)
+	r2 = vm.Load[uint32](r4 + 16)
 	vm.Store[uint32](r1, r2)
-	r1 = vm.Load[uint32](r3 + 32)
-	r2 = vm.Load[uint64](r10 - 72)
-	vm.Store[uint32](r2+8, r1)
-	r1 = vm.Load[uint32](r3 + 36)
-	vm.Store[uint32](r2+12, r1)
-	r1 = vm.Load[uint32](r3 + 24)
-	vm.Store[uint32](r2, r1)
-	r1 = vm.Load[uint32](r3 + 28)
-	vm.Store[uint32](r2+4, r1)
-	r1 = vm.Load[uint8](r3 + 1)
+	r1 = vm.Load[uint32](r4 + 40)
+	vm.Store[uint32](r5+8, r1)
+	r1 = vm.Load[uint32](r4 + 44)
+	vm.Store[uint32](r5+12, r1)
+	r1 = vm.Load[uint32](r4 + 32)
+	vm.Store[uint32](r5, r1)
+	r1 = vm.Load[uint32](r4 + 36)
+	vm.Store[uint32](r5+4, r1)
+	r1 = vm.Load[uint8](r4 + 9)
 	r1 = uint64(uint32(r1) & 0x30)
 	r3 = 0x1
 	r2 = 0x1
 	if uint32(r1) == 0x30 {
-		goto L239
+		goto L284
 	}
 	r2 = 0x0
-L239: // parse.h:89
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 24)
+L284: // parse.h:90
+	r1 = vm.Load[uint8](r4 + 32)
 	if uint32(r1) == 0xff {
-		goto L243
+		goto L287
 	}
 	r3 = 0x0
-L243: // parse.h:89
-	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r4+25430, r3)
-	vm.Store[uint8](r4+25431, r2)
-	r2 = vm.Load[uint64](r10 - 32)
-	r3 = r2
-	r3 = r3 + 0x6357
-	vm.Store[uint64](r10-80, r3)
-	r2 = r2 + 0x6356
-	vm.Store[uint64](r10-88, r2)
-	r2 = vm.Load[uint64](r10 - 56)
-	r9 = vm.Load[uint64](r2 + 24)
+L287: // parse.h:90
+	vm.Store[uint8](r4+25438, r3)
+	vm.Store[uint8](r4+25439, r2)
+	r7 = r0
+	r7 = r7 + 0x635f
+	r0 = r0 + 0x635e
+	r8 = vm.Load[uint64](r9 + 24)
 	if uint32(r1) == 0xff {
-		goto L322
+		goto L352
 	}
-L255: // parse.h:117
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint64](r1 + 25320)
-	if r1 != r9 {
-		goto L274
+L294: // parse.h:118
+	r1 = vm.Load[uint64](r4 + 25328)
+	vm.Store[uint64](r10-96, r0)
+	if r1 != r8 {
+		goto L309
 	}
-	r2 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint32](r2 + 25376)
-	r2 = vm.Load[uint32](r2 + 25328)
+	r1 = vm.Load[uint32](r4 + 25384)
+	r2 = vm.Load[uint32](r4 + 25336)
 	if uint32(r2) != uint32(r1) {
-		goto L274
+		goto L309
 	}
-	r2 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint32](r2 + 25380)
-	r2 = vm.Load[uint32](r2 + 25332)
+	r1 = vm.Load[uint32](r4 + 25388)
+	r2 = vm.Load[uint32](r4 + 25340)
 	if uint32(r2) != uint32(r1) {
-		goto L274
+		goto L309
 	}
-	r2 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint32](r2 + 25384)
-	r2 = vm.Load[uint32](r2 + 25336)
+	r1 = vm.Load[uint32](r4 + 25392)
+	r2 = vm.Load[uint32](r4 + 25344)
 	if uint32(r2) != uint32(r1) {
-		goto L274
+		goto L309
 	}
-	r2 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint32](r2 + 25388)
-	r2 = vm.Load[uint32](r2 + 25340)
+	r1 = vm.Load[uint32](r4 + 25396)
+	r2 = vm.Load[uint32](r4 + 25348)
 	if uint32(r2) == uint32(r1) {
-		goto L481
+		goto L508
 	}
-L274: // parse.h:117
+L309: // parse.h:118
+	vm.Store[uint64](r10-120, r7)
 	r1 = 0x0
-	r2 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Swap[uint32](r2+25300, r1)
-	r1 = c.Maps[14].Handle() // xr_addresses
-	r2 = vm.Load[uint64](r10 - 72)
+	r1 = vm.Swap[uint32](r4+25308, r1)
+	r1 = c.Maps[15].Handle() // xr_addresses
+	r2 = r5
+	r9 = r5
+	r7 = r4
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L468
+		goto L492
 	}
-	r8 = 0x1
-	r1 = vm.Load[uint64](r10 - 56)
+	r1 = vm.Load[uint64](r10 - 72)
 	r1 = vm.Load[uint32](r1 + 20)
 	if uint32(r1) == 0x0 {
-		goto L37
+		goto L534
 	}
-	goto L503
-L287: // xroce.c:58
+	goto L527
+L323: // xroce.c:58
 	r1 = 0xffff0000
-	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r2+25368, r1)
-	vm.Store[uint32](r2+25384, r1)
-	r1 = vm.Load[uint32](r2 + 12)
-	vm.Store[uint32](r2+25372, r1)
-	r4 = vm.Load[uint8](r2 + 1)
+	vm.Store[uint32](r4+25376, r1)
+	vm.Store[uint32](r4+25392, r1)
+	r1 = vm.Load[uint32](r4 + 20)
+	vm.Store[uint32](r4+25380, r1)
+	r4 = vm.Load[uint8](r4 + 9)
 	r4 = uint64(uint32(r4) & 0x3)
 	r3 = 0x0
 	r2 = 0x1
 	r1 = 0x1
 	if uint32(r4) == 0x3 {
-		goto L300
+		goto L335
 	}
 	r1 = 0x0
-L300: // parse.h:95
+L335: // parse.h:96
 	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r4+25431, r1)
-	r1 = vm.Load[uint32](r4 + 16)
-	vm.Store[uint32](r4+25388, r1)
+	vm.Store[uint8](r4+25439, r1)
+	r1 = vm.Load[uint32](r4 + 24)
+	vm.Store[uint32](r4+25396, r1)
 	r1 = uint64(uint32(r1) & 0xf0)
-	vm.Store[uint32](r4+25360, r3)
-	vm.Store[uint32](r4+25364, r3)
-	vm.Store[uint32](r4+25380, r3)
-	vm.Store[uint32](r4+25376, r3)
+	vm.Store[uint32](r4+25368, r3)
+	vm.Store[uint32](r4+25372, r3)
+	vm.Store[uint32](r4+25388, r3)
+	vm.Store[uint32](r4+25384, r3)
 	if uint32(r1) == 0xe0 {
-		goto L311
+		goto L346
 	}
 	r2 = 0x0
-L311: // parse.h:94
-	r3 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r3+25430, r2)
-	r2 = vm.Load[uint64](r10 - 32)
-	r3 = r2
-	r3 = r3 + 0x6357
-	vm.Store[uint64](r10-80, r3)
-	r2 = r2 + 0x6356
-	vm.Store[uint64](r10-88, r2)
-	r2 = vm.Load[uint64](r10 - 56)
-	r9 = vm.Load[uint64](r2 + 24)
+L346: // parse.h:95
+	vm.Store[uint8](r4+25438, r2)
+	r7 = r0
+	r7 = r7 + 0x635f
+	r0 = r0 + 0x635e
+	r8 = vm.Load[uint64](r9 + 24)
 	if uint32(r1) != 0xe0 {
-		goto L255
+		goto L294
 	}
-L322: // parse.h:116
-	r1 = c.Maps[15].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 72)
+L352: // parse.h:116
+	vm.Store[uint64](r10-96, r0)
+	r1 = c.Maps[16].Handle() // xr_groups
+	vm.Store[uint64](r10-112, r5)
+	r2 = r5
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r1 + 20)
+	r2 = vm.Load[uint32](r9 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L331
+		goto L362
 	}
 	r1 = 0x0
-L331: // parse.h:116
-	r2 = vm.Load[uint64](r10 - 56)
-	r2 = r2 + 0x14
-	vm.Store[uint64](r10-96, r2)
+L362: // parse.h:117
+	r8 = r9
+	r8 = r8 + 0x14
+	r4 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L500
+		goto L525
 	}
-L335: // xroce.c:62
+L366: // xroce.c:62
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L341
+		goto L373
 	}
-L337: // xroce.c:63
+L368: // xroce.c:63
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = r4
 	r3 = 0x0
 	r0 = bpf_capture(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L341: // xroce.c:63
+	r4 = vm.Load[uint64](r10 - 40)
+L373: // xroce.c:63
 	r2 = vm.Load[uint64](r10 - 64)
 	r1 = vm.Load[uint64](r2)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r2, r1)
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 48)
 	r1 = vm.Load[uint8](r1)
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L365
+		goto L394
 	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint16](r1 + 4)
+	r1 = vm.Load[uint16](r4 + 12)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r1 = r1 + 0x28
-	goto L368
-L354: // packet.h:237
+	goto L396
+L385: // packet.h:261
 	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint16](r4 + 2)
+	r4 = vm.Load[uint16](r4 + 10)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	r5 = r0
-	if r5 >= r4 {
-		goto L177
+	if r8 >= r4 {
+		goto L220
 	}
-L359: // parse.h:77
+L389: // parse.h:68
 	r1 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint64](r10 - 48)
-	vm.Store[uint32](r1+25400, r2)
-	r9 = vm.Load[uint64](r10 - 32)
-	r9 = r9 + 0x6338
-	goto L184
-L365: // packet.h:237
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint16](r1 + 2)
+	vm.Store[uint32](r1+25408, r9)
+	r7 = vm.Load[uint64](r10 - 56)
+	r7 = r7 + 0x6340
+	goto L227
+L394: // packet.h:261
+	r1 = vm.Load[uint16](r4 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L368: // xroce.c:66
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r2 + 25396)
+L396: // xroce.c:66
+	r2 = vm.Load[uint32](r4 + 25404)
 	if r1 < r2 {
-		goto L372
+		goto L399
 	}
 	r1 = r2
-L372: // xroce.c:66
-	r2 = vm.Load[uint64](r10 - 48)
+L399: // xroce.c:66
+	r2 = vm.Load[uint64](r10 - 88)
 	r1 = r1 + r2
 	r3 = vm.Load[uint64](r10 - 64)
 	r2 = vm.Load[uint64](r3 + 8)
 	r1 = r1 + r2
 	vm.Store[uint64](r3+8, r1)
-	r1 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint8](r1)
+	r3 = vm.Load[uint8](r4 + 8)
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L388
+		goto L413
 	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint16](r1 + 4)
+	r2 = vm.Load[uint16](r4 + 12)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
 	r2 = uint64(uint32(r2) + 0x28)
-	goto L391
-L388: // packet.h:237
-	r1 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint16](r1 + 2)
+	goto L415
+L413: // packet.h:261
+	r2 = vm.Load[uint16](r4 + 10)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-L391: // packet.h:237
+L415: // packet.h:261
+	r1 = r4
 	r4 = 0x28
-	r5 = 0x2c
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25429)
+	r5 = 0x34
+	r1 = vm.Load[uint8](r1 + 25437)
 	if uint32(r1) != 0x0 {
-		goto L439
+		goto L464
 	}
 	if uint32(r3) != 0x45 {
-		goto L426
+		goto L452
 	}
-	r3 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint16](r3 + 6)
+	r5 = r2
+	r2 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint16](r2 + 14)
 	r3 = uint64(uint32(r3) & 0x20)
 	if uint32(r3) != 0x0 {
-		goto L426
+		goto L452
 	}
-	r5 = vm.Load[uint64](r10 - 40)
-	if r5 == c.Context {
-		r4 = c.Data
-	} else {
-		r4 = vm.Load[uint32](r5)
-	}
-	if r5 == c.Context {
-		r3 = c.DataEnd
-	} else {
-		r3 = vm.Load[uint32](r5 + 4)
-	}
+	r2 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint32](r2 + 8)
+	r3 = vm.Load[uint32](r2 + 12)
 	r3 = r3 + r4
-	r4 = vm.Load[uint32](r5 + 8)
+	r4 = vm.Load[uint32](r2 + 16)
 	r3 = r3 + r4
-	r4 = vm.Load[uint32](r5 + 12)
+	r4 = vm.Load[uint32](r2 + 20)
 	r3 = r3 + r4
-	r4 = vm.Load[uint32](r5 + 16)
+	r4 = vm.Load[uint32](r2 + 24)
+	r2 = r5
 	r3 = r3 + r4
 	r4 = r3
 	r4 = r4 & 0xffff
@@ -11900,353 +12276,365 @@ L391: // packet.h:237
 	r0 = uint64(uint32(r0) >> 16)
 	r0 = uint64(uint32(r0) + uint32(r3))
 	r4 = 0x14
-	r5 = 0x18
+	r5 = 0x20
 	r0 = r0 & 0xffff
 	if r0 == 0xffff {
-		goto L439
+		goto L464
 	}
-L426: // parse.h:155
+L452: // parse.h:156
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = 0x1
 	if r0 == 0x0 {
-		goto L37
+		goto L534
 	}
 	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+168, r1)
-	goto L37
-L439: // parse.h:156
-	r3 = vm.Load[uint64](r10 - 32)
+	goto L534
+L464: // parse.h:157
+	r3 = vm.Load[uint64](r10 - 56)
 	r3 = r3 + r5
 	r3 = vm.Load[uint16](r3)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r4 = uint64(uint32(r4) + uint32(r3))
 	if uint32(r2) != uint32(r4) {
-		goto L455
+		goto L480
 	}
 	r3 = 0x2c
 	if uint32(r1) == 0x0 {
-		goto L448
+		goto L473
 	}
 	r3 = 0x40
-L448: // parse.h:159
+L473: // parse.h:160
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L455
+		goto L480
 	}
 	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint32](r1 + 25396)
+	r1 = vm.Load[uint32](r1 + 25404)
 	if uint32(r2) > uint32(r1) {
-		goto L455
+		goto L480
 	}
 	if uint32(r2) >= uint32(r3) {
-		goto L507
+		goto L539
 	}
-L455: // parse.h:159
+L480: // parse.h:160
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = 0x1
 	if r0 == 0x0 {
-		goto L37
+		goto L534
 	}
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L37
-L468: // parse.h:121
+	goto L534
+L492: // parse.h:122
 	if r0 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r0)
 	}
-	r0 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r0+25320, r9)
-	r5 = vm.Load[uint64](r10 - 72)
-	r2 = vm.Load[uint32](r5 + 8)
-	r3 = vm.Load[uint32](r5 + 12)
-	if r5 == c.Context {
+	vm.Store[uint64](r7+25328, r8)
+	r2 = vm.Load[uint32](r9 + 8)
+	r3 = vm.Load[uint32](r9 + 12)
+	if r9 == c.Context {
 		r4 = c.Data
 	} else {
-		r4 = vm.Load[uint32](r5)
+		r4 = vm.Load[uint32](r9)
 	}
-	if r5 == c.Context {
+	if r9 == c.Context {
 		r5 = c.DataEnd
 	} else {
-		r5 = vm.Load[uint32](r5 + 4)
+		r5 = vm.Load[uint32](r9 + 4)
 	}
-	vm.Store[uint32](r0+25344, r1)
-	vm.Store[uint32](r0+25332, r5)
-	vm.Store[uint32](r0+25328, r4)
-	vm.Store[uint32](r0+25340, r3)
-	vm.Store[uint32](r0+25336, r2)
-L481: // parse.h:123
-	if uint32(r7) != 0x0 {
-		goto L489
+	vm.Store[uint32](r7+25352, r1)
+	vm.Store[uint32](r7+25340, r5)
+	vm.Store[uint32](r7+25336, r4)
+	vm.Store[uint32](r7+25348, r3)
+	vm.Store[uint32](r7+25344, r2)
+	r5 = r9
+	r9 = vm.Load[uint64](r10 - 72)
+	r0 = vm.Load[uint64](r10 - 96)
+	r4 = r7
+	r7 = vm.Load[uint64](r10 - 120)
+L508: // parse.h:124
+	r1 = vm.Load[uint64](r10 - 80)
+	vm.Store[uint64](r10-112, r5)
+	if uint32(r1) != 0x0 {
+		goto L516
 	}
-	r2 = vm.Load[uint64](r10 - 56)
-	r1 = r2
-	r1 = r1 + 0x14
-	vm.Store[uint64](r10-96, r1)
-	r1 = vm.Load[uint32](r2 + 20)
+	r8 = r9
+	r8 = r8 + 0x14
+	r1 = vm.Load[uint32](r9 + 20)
 	if uint32(r1) == 0x0 {
-		goto L341
+		goto L373
 	}
-	goto L337
-L489: // xroce.c:62
-	r1 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r1 + 20)
+	goto L368
+L516: // xroce.c:62
+	r2 = vm.Load[uint32](r9 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L494
+		goto L520
 	}
 	r1 = 0x0
-L494: // xroce.c:62
-	r2 = vm.Load[uint64](r10 - 56)
-	r2 = r2 + 0x14
-	vm.Store[uint64](r10-96, r2)
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r2 + 25344)
-	if uint32(r2) == uint32(r7) {
-		goto L335
+L520: // xroce.c:62
+	r8 = r9
+	r8 = r8 + 0x14
+	r2 = vm.Load[uint32](r4 + 25352)
+	r3 = vm.Load[uint64](r10 - 80)
+	if uint32(r2) == uint32(r3) {
+		goto L366
 	}
-L500: // xroce.c:56
-	r8 = 0x1
+L525: // xroce.c:58
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L37
+		goto L534
 	}
-L503: // xroce.c:58
+L527: // xroce.c:58
 	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25427)
+	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) == 0x0 {
-		goto L37
+		goto L534
 	}
-	goto L1342
-L507: // parse.h:162
+	r1 = r6
+	r2 = vm.Load[uint64](r10 - 40)
+	r3 = 0x1
+	r0 = bpf_capture(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+L534: // packet.h:216
+	r1 = 0x0
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r2, r1)
+	r0 = 0x1
+	goto L38
+L539: // xroce.c:159
+	vm.Store[uint64](r10-120, r7)
+	r1 = vm.Load[uint64](r10 - 96)
+	vm.Store[uint64](r10-96, r1)
+	vm.Store[uint64](r10-168, r8)
 	r1 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r1+25396, r2)
+	vm.Store[uint32](r1+25404, r2)
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	if r2 < 0x2400 {
-		goto L512
+		goto L548
 	}
 	r2 = 0x2400
-L512: // icrc.h:127
-	r1 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r1 + 25429)
-	r1 = 0x14
+L548: // icrc.h:125
+	r0 = r2
+	r4 = vm.Load[uint8](r1 + 25437)
+	r2 = 0x14
 	if uint32(r4) == 0x0 {
-		goto L517
+		goto L553
 	}
-	r1 = 0x28
-L517: // icrc.h:107
+	r2 = 0x28
+L553: // icrc.h:107
 	r3 = 0xff00
 	if uint32(r4) == 0x0 {
-		goto L521
-	}
-	r3 = 0xff000000ffffff0f
-L521: // icrc.h:110
-	r5 = 0xffff00ff
-	if uint32(r4) == 0x0 {
-		goto L524
-	}
-	r5 = 0x0
-L524: // icrc.h:111
-	r4 = vm.Load[uint64](r10 - 40)
-	r0 = vm.Load[uint64](r4)
-	vm.Store[uint64](r10-104, r0)
-	r3 = r3 | r0
-	r0 = vm.Load[uint64](r10 - 32)
-	r8 = r0
-	r8 = r8 + r1
-	r1 = r0
-	r1 = r1 + r2
-	if r1 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r1)
-	}
-	vm.Store[uint32](r10-120, r1)
-	r0 = vm.Load[uint64](r8 + 6)
-	vm.Store[uint64](r4, r3)
-	r1 = vm.Load[uint32](r4 + 8)
-	vm.Store[uint32](r10-136, r1)
-	r1 = uint64(uint32(r1) | uint32(r5))
-	vm.Store[uint32](r4+8, r1)
-	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-128, r0)
-	r3 = r0
-	r3 = r3 | r1
-	vm.Store[uint64](r10-112, r8)
-	vm.Store[uint64](r8+6, r3)
-	r1 = 0xdebb20e3
-	r3 = r4
-	if r2 < 0x200 {
 		goto L557
 	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r1 = 0x0
-	r3 = vm.Load[uint64](r10 - 32)
-	r3 = r3 + 0x5a80
-	r2 = uint64(uint32(r0))
-L557: // icrc.h:24
-	r4 = r2
-	if r4 < 0x1fc {
+	r3 = 0xff000000ffffff0f
+L557: // icrc.h:110
+	r5 = 0xffff00ff
+	if uint32(r4) == 0x0 {
 		goto L560
 	}
+	r5 = 0x0
+L560: // icrc.h:111
+	r1 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint64](r1 + 8)
+	vm.Store[uint64](r10-128, r4)
+	r3 = r3 | r4
+	r9 = vm.Load[uint64](r10 - 48)
+	r8 = r9
+	r8 = r8 + r2
+	r7 = r9
+	r2 = r0
+	r7 = r7 + r2
+	if r7 == c.Context {
+		r0 = c.Data
+	} else {
+		r0 = vm.Load[uint32](r7)
+	}
+	vm.Store[uint32](r10-144, r0)
+	r0 = vm.Load[uint64](r8 + 6)
+	vm.Store[uint64](r1+8, r3)
+	r3 = vm.Load[uint32](r1 + 16)
+	vm.Store[uint32](r10-160, r3)
+	r3 = uint64(uint32(r3) | uint32(r5))
+	vm.Store[uint32](r1+16, r3)
+	r5 = 0xff00000000ffff
+	vm.Store[uint64](r10-152, r0)
+	r3 = r0
+	r3 = r3 | r5
+	vm.Store[uint64](r10-136, r8)
+	vm.Store[uint64](r8+6, r3)
+	r3 = 0xdebb20e3
+	if r2 < 0x200 {
+		goto L592
+	}
+	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r3 = 0x0
+	r9 = vm.Load[uint64](r10 - 56)
+	r9 = r9 + 0x5a88
+	r2 = uint64(uint32(r0))
+L592: // icrc.h:133
+	vm.Store[uint64](r10-88, r2)
+	r4 = r2
+	if r4 < 0x1fc {
+		goto L596
+	}
 	r4 = 0x1fc
-L560: // icrc.h:24
+L596: // icrc.h:24
 	if r4 < 0x8 {
-		goto L636
+		goto L672
 	}
 	r4 = r4 >> 3
-	r5 = uint64(uint32(r1))
-L563: // icrc.h:25
-	if r3 == c.Context {
+	r5 = uint64(uint32(r3))
+L599: // icrc.h:25
+	if r9 == c.Context {
 		r0 = c.DataEnd
 	} else {
-		r0 = vm.Load[uint32](r3 + 4)
+		r0 = vm.Load[uint32](r9 + 4)
 	}
 	r1 = uint64(uint32(r0))
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r9 = c.Maps[10].Base() + 4100 // .rodata
-	r9 = r9 + r1
-	r9 = vm.Load[uint32](r9 + 3072)
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r1
+	r7 = vm.Load[uint32](r7 + 3072)
 	r1 = uint64(uint32(r0))
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r8 = c.Maps[10].Base() + 4100 // .rodata
+	r8 = c.Maps[12].Base() + 4100 // .rodata
 	r8 = r8 + r1
-	r1 = vm.Load[uint32](r8 + 2048)
-	r1 = uint64(uint32(r1) ^ uint32(r9))
-	r8 = uint64(uint32(r0))
-	r8 = uint64(uint32(r8) >> 16)
-	r8 = uint64(uint32(r8) & 0xff)
-	r8 = r8 << 2
-	r9 = c.Maps[10].Base() + 4100 // .rodata
-	r9 = r9 + r8
-	r8 = vm.Load[uint32](r9 + 1024)
-	r1 = uint64(uint32(r1) ^ uint32(r8))
+	r3 = vm.Load[uint32](r8 + 2048)
+	r3 = uint64(uint32(r3) ^ uint32(r7))
+	r7 = uint64(uint32(r0))
+	r7 = uint64(uint32(r7) >> 16)
+	r7 = uint64(uint32(r7) & 0xff)
+	r7 = r7 << 2
+	r8 = c.Maps[12].Base() + 4100 // .rodata
+	r8 = r8 + r7
+	r7 = vm.Load[uint32](r8 + 1024)
+	r3 = uint64(uint32(r3) ^ uint32(r7))
 	r0 = uint64(uint32(r0) >> 24)
 	r0 = r0 << 2
-	r8 = c.Maps[10].Base() + 4100 // .rodata
-	r8 = r8 + r0
-	if r8 == c.Context {
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r0
+	if r7 == c.Context {
 		r0 = c.Data
 	} else {
-		r0 = vm.Load[uint32](r8)
+		r0 = vm.Load[uint32](r7)
 	}
-	r1 = uint64(uint32(r1) ^ uint32(r0))
-	if r3 == c.Context {
+	r3 = uint64(uint32(r3) ^ uint32(r0))
+	if r9 == c.Context {
 		r0 = c.Data
 	} else {
-		r0 = vm.Load[uint32](r3)
+		r0 = vm.Load[uint32](r9)
 	}
 	r0 = uint64(uint32(r0) ^ uint32(r5))
 	r5 = uint64(uint32(r0))
 	r5 = uint64(uint32(r5) & 0xff)
 	r5 = r5 << 2
-	r8 = c.Maps[10].Base() + 4100 // .rodata
-	r8 = r8 + r5
-	r5 = vm.Load[uint32](r8 + 7168)
-	r1 = uint64(uint32(r1) ^ uint32(r5))
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r5
+	r5 = vm.Load[uint32](r7 + 7168)
+	r3 = uint64(uint32(r3) ^ uint32(r5))
 	r5 = uint64(uint32(r0))
 	r5 = uint64(uint32(r5) >> 8)
 	r5 = uint64(uint32(r5) & 0xff)
 	r5 = r5 << 2
-	r8 = c.Maps[10].Base() + 4100 // .rodata
-	r8 = r8 + r5
-	r5 = vm.Load[uint32](r8 + 6144)
-	r1 = uint64(uint32(r1) ^ uint32(r5))
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r5
+	r5 = vm.Load[uint32](r7 + 6144)
+	r3 = uint64(uint32(r3) ^ uint32(r5))
 	r5 = uint64(uint32(r0))
 	r5 = uint64(uint32(r5) >> 16)
 	r5 = uint64(uint32(r5) & 0xff)
 	r5 = r5 << 2
-	r8 = c.Maps[10].Base() + 4100 // .rodata
-	r8 = r8 + r5
-	r5 = vm.Load[uint32](r8 + 5120)
-	r1 = uint64(uint32(r1) ^ uint32(r5))
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r5
+	r5 = vm.Load[uint32](r7 + 5120)
+	r3 = uint64(uint32(r3) ^ uint32(r5))
 	r0 = uint64(uint32(r0) >> 24)
 	r0 = r0 << 2
-	r5 = c.Maps[10].Base() + 4100 // .rodata
+	r5 = c.Maps[12].Base() + 4100 // .rodata
 	r5 = r5 + r0
 	r5 = vm.Load[uint32](r5 + 4096)
-	r1 = uint64(uint32(r1) ^ uint32(r5))
-	r3 = r3 + 0x8
+	r3 = uint64(uint32(r3) ^ uint32(r5))
+	r9 = r9 + 0x8
 	r4 = r4 + 0xffffffffffffffff
-	r5 = uint64(uint32(r1))
+	r5 = uint64(uint32(r3))
 	if r4 == 0x0 {
-		goto L636
-	}
-	goto L563
-L636: // icrc.h:26
-	r2 = r2 & 0x4
-	if r2 == 0x0 {
 		goto L672
 	}
-	if r3 == c.Context {
+	goto L599
+L672: // icrc.h:24
+	r1 = vm.Load[uint64](r10 - 88)
+	r1 = r1 & 0x4
+	if r1 == 0x0 {
+		goto L709
+	}
+	if r9 == c.Context {
 		r2 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r3)
+		r2 = vm.Load[uint32](r9)
 	}
-	r2 = uint64(uint32(r2) ^ uint32(r1))
+	r2 = uint64(uint32(r2) ^ uint32(r3))
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r3 = c.Maps[10].Base() + 4100 // .rodata
-	r4 = c.Maps[10].Base() + 4100 // .rodata
+	r0 = c.Maps[12].Base() + 4100 // .rodata
+	r4 = c.Maps[12].Base() + 4100 // .rodata
 	r4 = r4 + r1
 	r4 = vm.Load[uint32](r4 + 3072)
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r5 = c.Maps[10].Base() + 4100 // .rodata
+	r5 = c.Maps[12].Base() + 4100 // .rodata
 	r5 = r5 + r1
-	r1 = vm.Load[uint32](r5 + 2048)
-	r1 = uint64(uint32(r1) ^ uint32(r4))
+	r3 = vm.Load[uint32](r5 + 2048)
+	r3 = uint64(uint32(r3) ^ uint32(r4))
 	r4 = uint64(uint32(r2))
 	r4 = uint64(uint32(r4) >> 16)
 	r4 = uint64(uint32(r4) & 0xff)
 	r4 = r4 << 2
-	r5 = c.Maps[10].Base() + 4100 // .rodata
+	r5 = c.Maps[12].Base() + 4100 // .rodata
 	r5 = r5 + r4
 	r4 = vm.Load[uint32](r5 + 1024)
-	r1 = uint64(uint32(r1) ^ uint32(r4))
+	r3 = uint64(uint32(r3) ^ uint32(r4))
 	r2 = uint64(uint32(r2) >> 24)
 	r2 = r2 << 2
-	r3 = r3 + r2
-	if r3 == c.Context {
+	r0 = r0 + r2
+	if r0 == c.Context {
 		r2 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r3)
+		r2 = vm.Load[uint32](r0)
 	}
-	r1 = uint64(uint32(r1) ^ uint32(r2))
-L672: // icrc.h:15
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint32](r10 - 136)
-	vm.Store[uint32](r2+8, r3)
-	r3 = vm.Load[uint64](r10 - 104)
-	vm.Store[uint64](r2, r3)
-	r2 = vm.Load[uint64](r10 - 112)
-	r3 = vm.Load[uint64](r10 - 128)
-	vm.Store[uint64](r2+6, r3)
-	r2 = vm.Load[uint32](r10 - 120)
-	r1 = uint64(uint32(r1) ^ uint32(r2))
-	if uint32(r1) == 0xffffffff {
-		goto L696
+	r3 = uint64(uint32(r3) ^ uint32(r2))
+L709: // icrc.h:15
+	r1 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint32](r10 - 160)
+	vm.Store[uint32](r1+16, r2)
+	r2 = vm.Load[uint64](r10 - 128)
+	vm.Store[uint64](r1+8, r2)
+	r1 = vm.Load[uint64](r10 - 136)
+	r2 = vm.Load[uint64](r10 - 152)
+	vm.Store[uint64](r1+6, r2)
+	r1 = vm.Load[uint32](r10 - 144)
+	r3 = uint64(uint32(r3) ^ uint32(r1))
+	if uint32(r3) == 0xffffffff {
+		goto L732
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -12254,127 +12642,127 @@ L672: // icrc.h:15
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = 0x1
 	if r0 == 0x0 {
-		goto L37
+		goto L534
 	}
 	r1 = vm.Load[uint64](r0 + 184)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+184, r1)
-	goto L37
-L696: // xroce.c:69
-	r1 = vm.Load[uint64](r10 - 80)
+	goto L534
+L732: // xroce.c:69
+	r1 = vm.Load[uint64](r10 - 120)
 	r1 = vm.Load[uint8](r1)
 	if uint32(r1) == 0x0 {
-		goto L712
+		goto L749
 	}
 	r2 = vm.Load[uint64](r10 - 64)
 	r1 = vm.Load[uint64](r2 + 56)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r2+56, r1)
-	r7 = r7 << 48
+	r2 = vm.Load[uint64](r10 - 80)
+	r2 = r2 << 48
 	r1 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r1+25416, r7)
-	r3 = vm.Load[uint64](r10 - 32)
-	r3 = r3 + 0x6348
+	vm.Store[uint64](r1+25424, r2)
+	r3 = vm.Load[uint64](r10 - 56)
+	r3 = r3 + 0x6350
 	r1 = r6
 	r2 = 0x6
 	r4 = 0x6
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-L712: // xroce.c:74
-	r1 = vm.Load[uint64](r10 - 56)
+L749: // xroce.c:74
+	r1 = vm.Load[uint64](r10 - 72)
 	r1 = vm.Load[uint64](r1 + 8)
-	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r2+25352, r1)
-	r1 = 0x1
-	r2 = vm.Load[uint8](r2 + 25427)
-	if uint32(r2) != 0x0 {
-		goto L724
+	r3 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r3+25360, r1)
+	r2 = 0x1
+	r1 = vm.Load[uint8](r3 + 25435)
+	if uint32(r1) != 0x0 {
+		goto L760
 	}
-	r1 = vm.Load[uint64](r10 - 56)
+	r1 = vm.Load[uint64](r10 - 72)
 	if r1 == c.Context {
-		r2 = c.DataEnd
+		r1 = c.DataEnd
 	} else {
-		r2 = vm.Load[uint32](r1 + 4)
+		r1 = vm.Load[uint32](r1 + 4)
 	}
-	r1 = 0x1
-	if uint32(r2) != 0x0 {
-		goto L724
+	if uint32(r1) != 0x0 {
+		goto L760
 	}
-	r1 = 0x0
-L724: // xroce.c:78
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint8](r2 + 25429)
-	r2 = 0x1c
+	r2 = 0x0
+L760: // xroce.c:78
+	r1 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint8](r1 + 25437)
+	r1 = 0x1c
 	if uint32(r3) == 0x0 {
-		goto L729
+		goto L765
 	}
-	r2 = 0x30
-L729: // parse.h:128
+	r1 = 0x30
+L765: // parse.h:129
 	r3 = 0x0
 	r4 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r4+25304, r3)
 	vm.Store[uint32](r4+25296, r3)
-	vm.Store[uint32](r4+25288, r3)
-	r1 = uint64(uint32(r1) & 0x1)
-	vm.Store[uint8](r4+25428, r1)
-	r3 = r2
+	r2 = uint64(uint32(r2) & 0x1)
+	vm.Store[uint8](r4+25436, r2)
+	r3 = r1
 	if r3 < 0x3440 {
-		goto L738
+		goto L774
 	}
 	r3 = 0x3440
-L738: // parse.h:201
-	r7 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint32](r7 + 25396)
-	r1 = vm.Load[uint64](r10 - 32)
-	r1 = r1 + r3
-	r5 = vm.Load[uint8](r1)
-	r5 = r5 << 4
-	r3 = c.Maps[10].Base() + 0 // .rodata
-	r3 = r3 + r5
-	r5 = 0x0
-	vm.Store[uint64](r7+25552, r5)
-	vm.Store[uint64](r7+25544, r5)
-	vm.Store[uint64](r7+25536, r5)
-	vm.Store[uint64](r7+25528, r5)
-	vm.Store[uint64](r7+25520, r5)
-	vm.Store[uint64](r7+25512, r5)
-	vm.Store[uint64](r7+25504, r5)
-	vm.Store[uint64](r7+25496, r5)
-	vm.Store[uint64](r7+25488, r5)
-	vm.Store[uint64](r7+25480, r5)
-	vm.Store[uint64](r7+25472, r5)
-	vm.Store[uint64](r7+25464, r5)
-	vm.Store[uint64](r7+25456, r5)
-	r5 = vm.Load[uint64](r3)
-	vm.Store[uint64](r7+25456, r5)
+L774: // parse.h:202
+	r0 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint32](r0 + 25404)
+	r8 = vm.Load[uint64](r10 - 48)
+	r8 = r8 + r3
+	r4 = vm.Load[uint8](r8)
+	r4 = r4 << 4
+	r3 = c.Maps[12].Base() + 0 // .rodata
+	r3 = r3 + r4
+	r4 = 0x0
+	vm.Store[uint64](r0+25560, r4)
+	vm.Store[uint64](r0+25552, r4)
+	vm.Store[uint64](r0+25544, r4)
+	vm.Store[uint64](r0+25536, r4)
+	vm.Store[uint64](r0+25528, r4)
+	vm.Store[uint64](r0+25520, r4)
+	vm.Store[uint64](r0+25512, r4)
+	vm.Store[uint64](r0+25504, r4)
+	vm.Store[uint64](r0+25496, r4)
+	vm.Store[uint64](r0+25488, r4)
+	vm.Store[uint64](r0+25480, r4)
+	vm.Store[uint64](r0+25472, r4)
+	vm.Store[uint64](r0+25464, r4)
+	r4 = vm.Load[uint64](r3)
+	vm.Store[uint64](r0+25464, r4)
 	r3 = vm.Load[uint64](r3 + 8)
-	vm.Store[uint64](r7+25464, r3)
-	r3 = vm.Load[uint8](r1)
-	vm.Store[uint8](r7+25550, r3)
-	r5 = vm.Load[uint8](r1 + 1)
-	vm.Store[uint8](r7+25551, r5)
-	r3 = vm.Load[uint16](r1 + 2)
+	vm.Store[uint64](r0+25472, r3)
+	r3 = vm.Load[uint8](r8)
+	vm.Store[uint8](r0+25558, r3)
+	r4 = vm.Load[uint8](r8 + 1)
+	vm.Store[uint8](r0+25559, r4)
+	r3 = vm.Load[uint16](r8 + 2)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
-	vm.Store[uint16](r7+25548, r3)
-	if r1 == c.Context {
+	vm.Store[uint16](r0+25556, r3)
+	if r8 == c.Context {
 		r3 = c.DataEnd
 	} else {
-		r3 = vm.Load[uint32](r1 + 4)
+		r3 = vm.Load[uint32](r8 + 4)
 	}
 	r3 = uint64(uint32(r3) & 0xffffff00)
 	r3 = uint64(bits.ReverseBytes32(uint32(r3)))
-	vm.Store[uint32](r7+25496, r3)
-	r0 = vm.Load[uint8](r1 + 8)
-	r0 = uint64(uint32(r0) & 0x80)
-	vm.Store[uint8](r7+25552, r0)
-	r0 = vm.Load[uint32](r1 + 8)
-	r0 = uint64(uint32(r0) & 0xffffff00)
-	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r7+25500, r0)
-	r0 = uint64(uint32(r5))
-	r0 = uint64(uint32(r0) & 0xf)
-	if uint32(r0) == 0x0 {
-		goto L798
+	vm.Store[uint32](r0+25504, r3)
+	r5 = vm.Load[uint8](r8 + 8)
+	r5 = uint64(uint32(r5) & 0x80)
+	vm.Store[uint8](r0+25560, r5)
+	r7 = r8
+	r5 = vm.Load[uint32](r8 + 8)
+	r5 = uint64(uint32(r5) & 0xffffff00)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r0+25508, r5)
+	r5 = uint64(uint32(r4))
+	r5 = uint64(uint32(r5) & 0xf)
+	if uint32(r5) == 0x0 {
+		goto L835
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -12383,22 +12771,22 @@ L738: // parse.h:201
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L954
+		goto L991
 	}
 	r1 = vm.Load[uint64](r0 + 192)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+192, r1)
-	goto L954
-L798: // xroce.c:79
-	r4 = uint64(uint32(r4) - uint32(r2))
-	r4 = uint64(uint32(r4) + 0xfffffffc)
-	r0 = vm.Load[uint64](r10 - 40)
-	r0 = vm.Load[uint8](r0 + 25471)
-	r5 = uint64(uint32(r5) >> 4)
-	r5 = uint64(uint32(r5) & 0x3)
-	r5 = uint64(uint32(r5) + uint32(r0))
-	if uint32(r4) >= uint32(r5) {
-		goto L818
+	goto L991
+L835: // xroce.c:79
+	r2 = uint64(uint32(r2) - uint32(r1))
+	r2 = uint64(uint32(r2) + 0xfffffffc)
+	r5 = vm.Load[uint64](r10 - 40)
+	r5 = vm.Load[uint8](r5 + 25479)
+	r4 = uint64(uint32(r4) >> 4)
+	r4 = uint64(uint32(r4) & 0x3)
+	r4 = uint64(uint32(r4) + uint32(r5))
+	if uint32(r2) >= uint32(r4) {
+		goto L855
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -12407,184 +12795,184 @@ L798: // xroce.c:79
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L954
+		goto L991
 	}
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L954
-L818: // parse.h:221
-	r7 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r7+25536, r4)
-	r4 = uint64(uint32(r4) - uint32(r5))
-	vm.Store[uint32](r7+25544, r4)
-	vm.Store[uint32](r7+25532, r2)
-	r2 = uint64(uint32(r2) + uint32(r0))
-	vm.Store[uint32](r7+25540, r2)
-	r2 = vm.Load[uint8](r7 + 25465)
-	if r2 == 0x0 {
-		goto L840
-	}
-	r4 = r1
-	r4 = r4 + r2
-	r2 = vm.Load[uint64](r4)
-	r2 = bits.ReverseBytes64(r2)
-	r5 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r5+25472, r2)
-	r2 = vm.Load[uint32](r4 + 8)
-	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
-	vm.Store[uint32](r5+25504, r2)
-	r2 = vm.Load[uint32](r4 + 12)
-	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
-	vm.Store[uint32](r5+25508, r2)
-	goto L887
-L840: // parse.h:175
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r2 + 25466)
-	if r2 == 0x0 {
-		goto L861
-	}
-	r4 = r1
-	r4 = r4 + r2
-	r2 = vm.Load[uint64](r4)
-	r2 = bits.ReverseBytes64(r2)
+	goto L991
+L855: // parse.h:222
 	r0 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r0+25472, r2)
-	r2 = vm.Load[uint32](r4 + 8)
-	r5 = 0x8
-	vm.Store[uint32](r0+25508, r5)
-	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
-	vm.Store[uint32](r0+25504, r2)
-	r2 = vm.Load[uint64](r4 + 12)
-	r2 = bits.ReverseBytes64(r2)
-	vm.Store[uint64](r0+25480, r2)
-	r2 = vm.Load[uint64](r4 + 20)
-	r2 = bits.ReverseBytes64(r2)
-	vm.Store[uint64](r0+25488, r2)
-	goto L887
-L861: // parse.h:181
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r2 + 25467)
-	if r2 == 0x0 {
-		goto L874
+	vm.Store[uint32](r0+25544, r2)
+	r2 = uint64(uint32(r2) - uint32(r4))
+	vm.Store[uint32](r0+25552, r2)
+	vm.Store[uint32](r0+25540, r1)
+	r1 = uint64(uint32(r1) + uint32(r5))
+	vm.Store[uint32](r0+25548, r1)
+	r1 = vm.Load[uint8](r0 + 25473)
+	if r1 == 0x0 {
+		goto L877
 	}
-	r4 = r1
-	r4 = r4 + r2
-	r2 = vm.Load[uint8](r4)
-	r5 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r5+25553, r2)
-	if r4 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r4)
-	}
-	r2 = uint64(uint32(r2) & 0xffffff00)
-	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
-	vm.Store[uint32](r5+25528, r2)
-	goto L887
-L874: // parse.h:184
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r2 + 25463)
-	if r2 == 0x0 {
-		goto L887
-	}
-	r4 = r1
-	r4 = r4 + r2
-	if r4 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r4)
-	}
-	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
-	r5 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r5+25520, r2)
-	if r4 == c.Context {
-		r2 = c.DataEnd
-	} else {
-		r2 = vm.Load[uint32](r4 + 4)
-	}
-	r2 = uint64(uint32(r2) & 0xffffff00)
-	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
-	vm.Store[uint32](r5+25524, r2)
-L887: // parse.h:186
-	r2 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r2 + 25469)
-	r2 = vm.Load[uint8](r2 + 25470)
-	r2 = uint64(uint32(r2) | uint32(r4))
-	r4 = uint64(uint32(r2))
-	r4 = uint64(uint32(r4) & 0xff)
-	if uint32(r4) == 0x0 {
-		goto L901
-	}
-	r2 = r2 & 0xff
-	r4 = r1
-	r4 = r4 + r2
-	if r4 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r4)
-	}
-	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
+	r2 = r7
+	r2 = r2 + r1
+	r1 = vm.Load[uint64](r2)
+	r1 = bits.ReverseBytes64(r1)
 	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r4+25512, r2)
-L901: // parse.h:190
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r2 + 25462)
-	if r2 == 0x0 {
+	vm.Store[uint64](r4+25480, r1)
+	r1 = vm.Load[uint32](r2 + 8)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25512, r1)
+	r1 = vm.Load[uint32](r2 + 12)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25516, r1)
+	goto L924
+L877: // parse.h:176
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25474)
+	if r1 == 0x0 {
+		goto L898
+	}
+	r2 = r7
+	r2 = r2 + r1
+	r1 = vm.Load[uint64](r2)
+	r1 = bits.ReverseBytes64(r1)
+	r5 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r5+25480, r1)
+	r1 = vm.Load[uint32](r2 + 8)
+	r4 = 0x8
+	vm.Store[uint32](r5+25516, r4)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r5+25512, r1)
+	r1 = vm.Load[uint64](r2 + 12)
+	r1 = bits.ReverseBytes64(r1)
+	vm.Store[uint64](r5+25488, r1)
+	r1 = vm.Load[uint64](r2 + 20)
+	r1 = bits.ReverseBytes64(r1)
+	vm.Store[uint64](r5+25496, r1)
+	goto L924
+L898: // parse.h:182
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25475)
+	if r1 == 0x0 {
 		goto L911
 	}
-	r4 = r1
-	r4 = r4 + r2
-	if r4 == c.Context {
-		r2 = c.Data
+	r2 = r7
+	r2 = r2 + r1
+	r1 = vm.Load[uint8](r2)
+	r4 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint8](r4+25561, r1)
+	if r2 == c.Context {
+		r1 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r4)
+		r1 = vm.Load[uint32](r2)
 	}
-	r2 = uint64(uint32(r2) & 0xffffff00)
-	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
+	r1 = uint64(uint32(r1) & 0xffffff00)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25536, r1)
+	goto L924
+L911: // parse.h:185
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25471)
+	if r1 == 0x0 {
+		goto L924
+	}
+	r2 = r7
+	r2 = r2 + r1
+	if r2 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r2)
+	}
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r4+25516, r2)
-L911: // parse.h:192
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r2 + 25464)
-	if r2 == 0x0 {
-		goto L919
+	vm.Store[uint32](r4+25528, r1)
+	if r2 == c.Context {
+		r1 = c.DataEnd
+	} else {
+		r1 = vm.Load[uint32](r2 + 4)
 	}
-	r4 = r1
-	r4 = r4 + r2
-	r2 = vm.Load[uint8](r4 + 3)
-	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r4+25554, r2)
-L919: // parse.h:194
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r2 + 25468)
-	if r2 == 0x0 {
-		goto L927
+	r1 = uint64(uint32(r1) & 0xffffff00)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25532, r1)
+L924: // parse.h:187
+	r1 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint8](r1 + 25477)
+	r1 = vm.Load[uint8](r1 + 25478)
+	r1 = uint64(uint32(r1) | uint32(r2))
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0xff)
+	if uint32(r2) == 0x0 {
+		goto L938
 	}
-	r1 = r1 + r2
-	r1 = vm.Load[uint64](r1)
+	r1 = r1 & 0xff
+	r2 = r7
+	r2 = r2 + r1
+	if r2 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r2)
+	}
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r2+25520, r1)
+L938: // parse.h:191
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25470)
+	if r1 == 0x0 {
+		goto L948
+	}
+	r2 = r7
+	r2 = r2 + r1
+	if r2 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r2)
+	}
+	r1 = uint64(uint32(r1) & 0xffffff00)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r2+25524, r1)
+L948: // parse.h:193
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25472)
+	if r1 == 0x0 {
+		goto L956
+	}
+	r2 = r7
+	r2 = r2 + r1
+	r1 = vm.Load[uint8](r2 + 3)
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint8](r2+25562, r1)
+L956: // parse.h:195
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25476)
+	if r1 == 0x0 {
+		goto L964
+	}
+	r7 = r7 + r1
+	r1 = vm.Load[uint64](r7)
 	r1 = bits.ReverseBytes64(r1)
 	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r2+25480, r1)
-L927: // deliver.h:242
-	r1 = vm.Load[uint64](r10 - 88)
+	vm.Store[uint64](r2+25488, r1)
+L964: // deliver.h:245
+	r1 = vm.Load[uint64](r10 - 96)
 	r1 = vm.Load[uint8](r1)
 	if uint32(r1) == 0x0 {
-		goto L951
+		goto L988
 	}
-	r1 = c.Maps[15].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 72)
+	r1 = c.Maps[16].Handle() // xr_groups
+	r2 = vm.Load[uint64](r10 - 112)
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = r0
-	if r8 == 0x0 {
-		goto L939
+	r7 = r0
+	if r7 == 0x0 {
+		goto L976
 	}
 	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint32](r1 + 25496)
+	r1 = vm.Load[uint32](r1 + 25504)
 	if uint32(r1) == 0xffffff {
-		goto L1347
+		goto L1388
 	}
-L939: // deliver.h:228
+L976: // deliver.h:231
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -12592,137 +12980,135 @@ L939: // deliver.h:228
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L954
+		goto L991
 	}
 	r1 = vm.Load[uint64](r0 + 200)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+200, r1)
-	goto L954
-L951: // deliver.h:242
+	goto L991
+L988: // deliver.h:245
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L954: // xroce.c:80
+L991: // xroce.c:80
 	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25427)
+	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1010
+		goto L1047
 	}
 	r1 = vm.Load[uint64](r10 - 64)
 	r1 = vm.Load[uint64](r1 + 80)
 	vm.Store[uint64](r10-8, r1)
 	r4 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r4 + 25456)
-	r3 = vm.Load[uint8](r4 + 25550)
-	r4 = vm.Load[uint32](r4 + 25412)
+	r2 = vm.Load[uint8](r4 + 25464)
+	r3 = vm.Load[uint8](r4 + 25558)
+	r4 = vm.Load[uint32](r4 + 25420)
 	if uint32(r4) != 0x0 {
-		goto L977
+		goto L1014
 	}
 	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r4 + 25458)
+	r4 = vm.Load[uint8](r4 + 25466)
 	if uint32(r4) == 0x0 {
-		goto L977
+		goto L1014
 	}
 	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r4 + 25552)
+	r4 = vm.Load[uint8](r4 + 25560)
 	if uint32(r4) != 0x0 {
-		goto L1007
+		goto L1044
 	}
 	r0 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint64](r0 + 25312)
-	r5 = vm.Load[uint64](r0 + 25304)
-	vm.Store[uint64](r0+25312, r5)
+	r4 = vm.Load[uint64](r0 + 25320)
+	r5 = vm.Load[uint64](r0 + 25312)
+	vm.Store[uint64](r0+25320, r5)
 	if r4 == r5 {
-		goto L980
+		goto L1017
 	}
-	goto L1010
-L977: // stream.h:31
+	goto L1047
+L1014: // stream.h:31
 	r5 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint64](r5 + 25304)
-	vm.Store[uint64](r5+25312, r4)
-L980: // stream.h:31
+	r4 = vm.Load[uint64](r5 + 25312)
+	vm.Store[uint64](r5+25320, r4)
+L1017: // stream.h:31
 	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r4 + 25605)
+	r4 = vm.Load[uint8](r4 + 25613)
 	if uint32(r4) != 0x0 {
-		goto L1010
+		goto L1047
 	}
 	if uint32(r3) < 0x20 {
-		goto L986
+		goto L1023
 	}
 	r3 = uint64(uint32(r3) & 0xe0)
 	if uint32(r3) != 0xa0 {
-		goto L1010
+		goto L1047
 	}
-L986: // stream.h:33
+L1023: // stream.h:33
 	if uint32(r2) == 0x2 {
-		goto L991
+		goto L1028
 	}
 	if uint32(r2) != 0x1 {
-		goto L1010
+		goto L1047
 	}
 	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r2 + 25544)
+	r2 = vm.Load[uint32](r2 + 25552)
 	if uint32(r2) < 0x400 {
-		goto L1010
+		goto L1047
 	}
-L991: // stream.h:35
+L1028: // stream.h:35
 	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r2 + 25396)
+	r2 = vm.Load[uint32](r2 + 25404)
 	r3 = r1
 	r3 = r3 + r2
 	r2 = vm.Load[uint64](r10 - 64)
 	vm.Store[uint64](r2+80, r3)
 	r3 = r3 ^ r1
 	if r3 < 0x40000 {
-		goto L1010
+		goto L1047
 	}
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[16].Handle() // xr_streams
+	r1 = c.Maps[17].Handle() // xr_streams
 	r3 = 0x8
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L1010
-L1007: // stream.h:37
+	goto L1047
+L1044: // stream.h:37
 	r2 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint64](r2 + 25304)
-	vm.Store[uint64](r2+25312, r1)
-L1010: // xroce.c:83
+	r1 = vm.Load[uint64](r2 + 25312)
+	vm.Store[uint64](r2+25320, r1)
+L1047: // xroce.c:83
 	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint16](r1 + 25424)
+	r1 = vm.Load[uint16](r1 + 25432)
 	if uint32(r1) == 0x0 {
-		goto L1019
+		goto L1055
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint64](r10 - 48)
+	r3 = vm.Load[uint32](r10 - 104)
 	r0 = bpf_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	r8 = 0x1
-	goto L37
-L1019: // xroce.c:84
-	r8 = 0x1
+	goto L534
+L1055: // xroce.c:84
 	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint32](r1 + 25288)
+	r1 = vm.Load[uint32](r1 + 25296)
 	r2 = r1
 	if uint32(r1) == 0x0 {
-		goto L37
+		goto L534
 	}
 	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25282)
+	r1 = vm.Load[uint8](r1 + 25290)
 	r3 = 0xe
 	vm.Store[uint64](r10-48, r3)
 	if uint32(r1) == 0x0 {
-		goto L1031
+		goto L1066
 	}
 	r1 = 0x12
 	vm.Store[uint64](r10-48, r1)
-L1031: // reply.h:65
+L1066: // reply.h:65
 	r1 = r2
 	if r2 < 0x200 {
-		goto L1034
+		goto L1069
 	}
 	r1 = 0x200
-L1034: // reply.h:199
+L1069: // reply.h:199
 	r7 = r1
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -12730,14 +13116,15 @@ L1034: // reply.h:199
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-72, r0)
-	vm.Store[uint64](r10-56, r7)
+	vm.Store[uint64](r10-80, r0)
+	r1 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r10-64, r7)
 	if r7 == 0x0 {
-		goto L37
+		goto L534
 	}
-	r1 = vm.Load[uint64](r10 - 72)
+	r1 = vm.Load[uint64](r10 - 80)
 	if r1 == 0x0 {
-		goto L37
+		goto L534
 	}
 	if r6 == c.Context {
 		r1 = c.Data
@@ -12750,113 +13137,117 @@ L1034: // reply.h:199
 		r9 = vm.Load[uint32](r6 + 4)
 	}
 	r9 = uint64(uint32(r9) - uint32(r1))
-	r2 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint64](r10 - 64)
 	r1 = vm.Load[uint64](r10 - 48)
 	r2 = r2 + r1
-	vm.Store[uint64](r10-80, r2)
+	vm.Store[uint64](r10-88, r2)
 	r7 = r9
 	r7 = r7 << 32
 	r7 = uint64(int64(r7) >> 32)
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
 	if r0 != r7 {
-		goto L1072
+		goto L1110
 	}
-	r1 = vm.Load[uint64](r10 - 80)
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 88)
 	if uint32(r9) == uint32(r1) {
-		goto L1085
+		goto L1124
 	}
-	r1 = vm.Load[uint64](r10 - 80)
+	r1 = vm.Load[uint64](r10 - 88)
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) - uint32(r9))
 	r1 = r6
 	r0 = c.XdpAdjustTail(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 != 0x0 {
-		goto L1084
+	r1 = 0x1
+	if r0 != 0x0 {
+		goto L1107
 	}
-	r0 = 0x0
-	goto L1084
-L1072: // reply.h:191
-	r1 = vm.Load[uint64](r10 - 80)
+	r1 = 0x0
+L1107: // reply.h:190
+	r2 = vm.Load[uint64](r10 - 40)
+	if uint32(r1) != 0x0 {
+		goto L534
+	}
+	goto L1124
+L1110: // reply.h:202
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 88)
 	if int32(r9) <= int32(r1) {
-		goto L1080
+		goto L1119
 	}
-	r1 = vm.Load[uint64](r10 - 80)
+	r1 = vm.Load[uint64](r10 - 88)
 	r9 = uint64(uint32(r9) - uint32(r1))
 	r1 = r6
 	r2 = uint64(uint32(r9))
 	r0 = c.XdpAdjustHead(r1, r2)
 	if r0 != 0x0 {
-		goto L37
+		goto L534
 	}
-L1080: // reply.h:193
+L1119: // reply.h:193
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint64](r10 - 80)
+	r3 = vm.Load[uint64](r10 - 88)
 	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1084: // reply.h:202
 	if uint32(r0) != 0x0 {
-		goto L37
+		goto L534
 	}
-L1085: // reply.h:204
+L1124: // reply.h:204
 	r1 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r1 + 25429)
+	r2 = vm.Load[uint8](r1 + 25437)
 	r1 = 0xff00
 	if uint32(r2) == 0x0 {
-		goto L1091
+		goto L1130
 	}
 	r1 = 0xff000000ffffff0f
-L1091: // icrc.h:110
+L1130: // icrc.h:110
 	r3 = 0x14
 	if uint32(r2) == 0x0 {
-		goto L1094
+		goto L1133
 	}
 	r3 = 0x28
-L1094: // icrc.h:107
+L1133: // icrc.h:107
 	r4 = 0xffff00ff
 	if uint32(r2) == 0x0 {
-		goto L1097
+		goto L1136
 	}
 	r4 = 0x0
-L1097: // icrc.h:111
-	r2 = vm.Load[uint64](r10 - 40)
-	r5 = vm.Load[uint32](r2 + 24712)
-	vm.Store[uint32](r10-88, r5)
+L1136: // icrc.h:111
+	r0 = vm.Load[uint64](r10 - 40)
+	r5 = vm.Load[uint32](r0 + 24720)
+	vm.Store[uint32](r10-96, r5)
 	r5 = uint64(uint32(r5) | uint32(r4))
-	r4 = vm.Load[uint64](r10 - 32)
-	r4 = r4 + 0x6080
-	vm.Store[uint64](r10-64, r4)
-	r4 = r4 + r3
-	r3 = vm.Load[uint64](r4 + 6)
-	vm.Store[uint32](r2+24712, r5)
-	r5 = vm.Load[uint64](r2 + 24704)
-	vm.Store[uint64](r10-120, r5)
-	r1 = r1 | r5
-	vm.Store[uint64](r2+24704, r1)
+	r2 = vm.Load[uint64](r10 - 56)
+	r2 = r2 + 0x6088
+	vm.Store[uint64](r10-72, r2)
+	r2 = r2 + r3
+	r3 = vm.Load[uint64](r2 + 6)
+	vm.Store[uint32](r0+24720, r5)
+	r4 = vm.Load[uint64](r0 + 24712)
+	vm.Store[uint64](r10-112, r4)
+	r1 = r1 | r4
+	vm.Store[uint64](r0+24712, r1)
 	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-112, r3)
+	vm.Store[uint64](r10-104, r3)
 	r3 = r3 | r1
-	vm.Store[uint64](r10-104, r4)
-	vm.Store[uint64](r4+6, r3)
-	r3 = vm.Load[uint64](r10 - 56)
+	vm.Store[uint64](r2+6, r3)
+	r3 = vm.Load[uint64](r10 - 64)
 	r3 = uint64(uint32(r3) + 0xfffffffc)
-	r7 = r3
-	if r7 < 0x1fc {
-		goto L1122
+	r8 = r3
+	if r8 < 0x1fc {
+		goto L1160
 	}
-	r7 = 0x1fc
-L1122: // icrc.h:24
+	r8 = 0x1fc
+L1160: // icrc.h:24
 	r0 = 0xdebb20e3
-	r9 = vm.Load[uint64](r10 - 64)
-	if r7 < 0x8 {
-		goto L1201
+	r9 = vm.Load[uint64](r10 - 72)
+	if r8 < 0x8 {
+		goto L1239
 	}
 	r1 = 0xdebb20e3
-	r7 = r7 >> 3
-	r9 = vm.Load[uint64](r10 - 64)
-L1128: // icrc.h:25
+	r8 = r8 >> 3
+	r9 = vm.Load[uint64](r10 - 72)
+L1166: // icrc.h:25
 	if r9 == c.Context {
 		r4 = c.DataEnd
 	} else {
@@ -12865,14 +13256,1875 @@ L1128: // icrc.h:25
 	r0 = uint64(uint32(r4))
 	r0 = uint64(uint32(r0) & 0xff)
 	r0 = r0 << 2
-	r5 = c.Maps[10].Base() + 4100 // .rodata
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r0
+	r7 = vm.Load[uint32](r7 + 3072)
+	r0 = uint64(uint32(r4))
+	r0 = uint64(uint32(r0) >> 8)
+	r0 = uint64(uint32(r0) & 0xff)
+	r0 = r0 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r0
+	r0 = vm.Load[uint32](r5 + 2048)
+	r0 = uint64(uint32(r0) ^ uint32(r7))
+	r5 = uint64(uint32(r4))
+	r5 = uint64(uint32(r5) >> 16)
+	r5 = uint64(uint32(r5) & 0xff)
+	r5 = r5 << 2
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r5
+	r5 = vm.Load[uint32](r7 + 1024)
+	r0 = uint64(uint32(r0) ^ uint32(r5))
+	r4 = uint64(uint32(r4) >> 24)
+	r4 = r4 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r4
+	if r5 == c.Context {
+		r4 = c.Data
+	} else {
+		r4 = vm.Load[uint32](r5)
+	}
+	r0 = uint64(uint32(r0) ^ uint32(r4))
+	if r9 == c.Context {
+		r4 = c.Data
+	} else {
+		r4 = vm.Load[uint32](r9)
+	}
+	r4 = uint64(uint32(r4) ^ uint32(r1))
+	r1 = uint64(uint32(r4))
+	r1 = uint64(uint32(r1) & 0xff)
+	r1 = r1 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r1
+	r1 = vm.Load[uint32](r5 + 7168)
+	r0 = uint64(uint32(r0) ^ uint32(r1))
+	r1 = uint64(uint32(r4))
+	r1 = uint64(uint32(r1) >> 8)
+	r1 = uint64(uint32(r1) & 0xff)
+	r1 = r1 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r1
+	r1 = vm.Load[uint32](r5 + 6144)
+	r0 = uint64(uint32(r0) ^ uint32(r1))
+	r1 = uint64(uint32(r4))
+	r1 = uint64(uint32(r1) >> 16)
+	r1 = uint64(uint32(r1) & 0xff)
+	r1 = r1 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r1
+	r1 = vm.Load[uint32](r5 + 5120)
+	r0 = uint64(uint32(r0) ^ uint32(r1))
+	r4 = uint64(uint32(r4) >> 24)
+	r4 = r4 << 2
+	r1 = c.Maps[12].Base() + 4100 // .rodata
+	r1 = r1 + r4
+	r1 = vm.Load[uint32](r1 + 4096)
+	r0 = uint64(uint32(r0) ^ uint32(r1))
+	r9 = r9 + 0x8
+	r8 = r8 + 0xffffffffffffffff
+	r1 = uint64(uint32(r0))
+	if r8 == 0x0 {
+		goto L1239
+	}
+	goto L1166
+L1239: // icrc.h:26
+	r1 = uint64(uint32(r3))
+	r1 = uint64(uint32(r1) & 0x4)
+	if uint32(r1) == 0x0 {
+		goto L1276
+	}
+	if r9 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r9)
+	}
+	r1 = uint64(uint32(r1) ^ uint32(r0))
+	r5 = uint64(uint32(r1))
+	r5 = uint64(uint32(r5) & 0xff)
+	r5 = r5 << 2
+	r4 = c.Maps[12].Base() + 4100 // .rodata
+	r0 = c.Maps[12].Base() + 4100 // .rodata
+	r0 = r0 + r5
+	r5 = vm.Load[uint32](r0 + 3072)
+	r0 = uint64(uint32(r1))
+	r0 = uint64(uint32(r0) >> 8)
+	r0 = uint64(uint32(r0) & 0xff)
+	r0 = r0 << 2
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r0
+	r0 = vm.Load[uint32](r7 + 2048)
+	r0 = uint64(uint32(r0) ^ uint32(r5))
+	r5 = uint64(uint32(r1))
+	r5 = uint64(uint32(r5) >> 16)
+	r5 = uint64(uint32(r5) & 0xff)
+	r5 = r5 << 2
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r5
+	r5 = vm.Load[uint32](r7 + 1024)
+	r0 = uint64(uint32(r0) ^ uint32(r5))
+	r1 = uint64(uint32(r1) >> 24)
+	r1 = r1 << 2
+	r4 = r4 + r1
+	if r4 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r4)
+	}
+	r0 = uint64(uint32(r0) ^ uint32(r1))
+L1276: // icrc.h:15
+	r1 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint32](r10 - 96)
+	vm.Store[uint32](r1+24720, r4)
+	r4 = vm.Load[uint64](r10 - 112)
+	vm.Store[uint64](r1+24712, r4)
+	r1 = vm.Load[uint64](r10 - 104)
+	vm.Store[uint64](r2+6, r1)
+	if r3 < 0x1fc {
+		goto L1285
+	}
+	r3 = 0x1fc
+L1285: // icrc.h:149
+	r1 = vm.Load[uint64](r10 - 72)
+	r1 = r1 + r3
+	r0 = uint64(uint32(r0) ^ 0xffffffff)
+	vm.Store[uint32](r1, r0)
+	if r6 == c.Context {
+		r2 = c.DataEnd
+	} else {
+		r2 = vm.Load[uint32](r6 + 4)
+	}
+	if r6 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r6)
+	}
+	r3 = r1
+	r3 = r3 + 0x12
+	if r3 > r2 {
+		goto L1348
+	}
+	r4 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint16](r4 + 25288)
+	vm.Store[uint16](r1+16, r3)
+	r3 = vm.Load[uint16](r4 + 25286)
+	vm.Store[uint16](r1+14, r3)
+	r3 = vm.Load[uint16](r4 + 25284)
+	vm.Store[uint16](r1+12, r3)
+	r3 = vm.Load[uint16](r4 + 25282)
+	vm.Store[uint16](r1+10, r3)
+	r3 = vm.Load[uint16](r4 + 25280)
+	vm.Store[uint16](r1+8, r3)
+	r3 = vm.Load[uint16](r4 + 25278)
+	vm.Store[uint16](r1+6, r3)
+	r3 = vm.Load[uint16](r4 + 25276)
+	vm.Store[uint16](r1+4, r3)
+	r3 = vm.Load[uint16](r4 + 25274)
+	vm.Store[uint16](r1+2, r3)
+	r3 = vm.Load[uint16](r4 + 25272)
+	vm.Store[uint16](r1, r3)
+	r3 = vm.Load[uint64](r10 - 64)
+	if r3 < 0x200 {
+		goto L1316
+	}
+	r3 = 0x200
+L1316: // copy.h:20
+	r4 = vm.Load[uint64](r10 - 48)
+	r1 = r1 + r4
+	r4 = 0x0
+	if r3 < 0x8 {
+		goto L1336
+	}
+	r5 = 0x0
+L1321: // copy.h:20
+	r4 = r1
+	r4 = r4 + r5
+	r0 = r4
+	r0 = r0 + 0x8
+	if r0 > r2 {
+		goto L1348
+	}
+	r0 = vm.Load[uint64](r10 - 72)
+	r0 = r0 + r5
+	r0 = vm.Load[uint64](r0)
+	vm.Store[uint64](r4, r0)
+	r4 = r5
+	r4 = r4 + 0x8
+	r0 = r5
+	r0 = r0 + 0x10
+	r5 = r4
+	if r0 <= r3 {
+		goto L1321
+	}
+L1336: // copy.h:25
+	r5 = r4
+	r5 = r5 | 0x4
+	if r5 > r3 {
+		goto L1362
+	}
+	r1 = r1 + r4
+	r3 = r1
+	r3 = r3 + 0x4
+	if r3 > r2 {
+		goto L1348
+	}
+	r2 = vm.Load[uint64](r10 - 72)
+	r2 = r2 + r4
+	if r2 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r2)
+	}
+	vm.Store[uint32](r1, r2)
+	goto L1362
+L1348: // copy.h:30
+	r3 = vm.Load[uint64](r10 - 56)
+	r3 = r3 + 0x62b8
+	r1 = r6
+	r2 = 0x0
+	r4 = vm.Load[uint64](r10 - 48)
+	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
+	r1 = vm.Load[uint64](r10 - 40)
+	if r0 != 0x0 {
+		goto L534
+	}
+	r1 = r6
+	r2 = vm.Load[uint64](r10 - 48)
+	r3 = vm.Load[uint64](r10 - 72)
+	r4 = vm.Load[uint64](r10 - 64)
+	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
+	if r0 != 0x0 {
+		goto L534
+	}
+L1362: // reply.h:205
+	r2 = vm.Load[uint64](r10 - 80)
+	r1 = vm.Load[uint64](r2 + 40)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r2+40, r1)
+	r1 = vm.Load[uint64](r2 + 16)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r2+16, r1)
+	r1 = vm.Load[uint64](r2 + 24)
+	r3 = vm.Load[uint64](r10 - 88)
+	r1 = r1 + r3
+	vm.Store[uint64](r2+24, r1)
+	r1 = vm.Load[uint64](r10 - 168)
+	if r1 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r1)
+	}
+	if uint32(r1) == 0x0 {
+		goto L1383
+	}
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25435)
+	if uint32(r1) != 0x0 {
+		goto L1383
+	}
+	r1 = r6
+	r2 = vm.Load[uint64](r10 - 40)
+	r3 = 0x1
+	r0 = bpf_capture(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+L1383: // xroce.c:88
+	r1 = 0x0
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r2, r1)
+	r0 = 0x3
+	goto L38
+L1388: // deliver.h:233
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25471)
+	if uint32(r1) == 0x0 {
+		goto L1404
+	}
+	r8 = 0x0
+	r9 = r7
+	r9 = r9 + 0x4
+L1394: // deliver.h:235
+	if r7 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r7)
+	}
+	if r8 >= r1 {
+		goto L991
+	}
+	if r9 == c.Context {
+		r3 = c.Data
+	} else {
+		r3 = vm.Load[uint32](r9)
+	}
+	r1 = r6
+	r2 = vm.Load[uint64](r10 - 40)
+	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+	r9 = r9 + 0x4
+	r8 = r8 + 0x1
+	if r8 == 0x40 {
+		goto L991
+	}
+	goto L1394
+L1404: // deliver.h:235
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L991
+	}
+	r1 = vm.Load[uint64](r0 + 216)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+216, r1)
+	goto L991
+}
+
+//go:norace
+//go:nocheckptr
+func bpf_xroce_receive(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
+	var r6, r7, r8, r9 uint64
+	_, _, _, _ = r6, r7, r8, r9
+	r6 = r1
+	r1 = 0x0
+	vm.Store[uint32](r10-12, r1)
+	if r6 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r6)
+	}
+	r2 = r1
+	r2 = r2 + 0xe
+	if r6 == c.Context {
+		r7 = c.DataEnd
+	} else {
+		r7 = vm.Load[uint32](r6 + 4)
+	}
+	r3 = r1
+	r3 = r3 + 0x26
+	if r3 > r7 {
+		goto L49
+	}
+	r0 = 0xe
+	r4 = vm.Load[uint16](r1 + 12)
+	r3 = r2
+	if uint32(r4) != 0x81 {
+		goto L21
+	}
+	r3 = r1
+	r3 = r3 + 0x12
+	r4 = vm.Load[uint16](r2)
+	r4 = uint64(uint32(r4) & 0xff0f)
+	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
+	vm.Store[uint32](r10-12, r4)
+	r0 = 0x12
+L21: // packet.h:261
+	r4 = vm.Load[uint16](r3 - 2)
+	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
+	if uint32(r4) == 0x86dd {
+		goto L37
+	}
+	if uint32(r4) != 0x800 {
+		goto L49
+	}
+	r4 = vm.Load[uint8](r3)
+	r5 = uint64(uint32(r4))
+	r5 = uint64(uint32(r5) & 0xf0)
+	if uint32(r5) != 0x40 {
+		goto L49
+	}
+	r5 = vm.Load[uint8](r3 + 9)
+	if uint32(r5) != 0x11 {
+		goto L49
+	}
+	r5 = vm.Load[uint16](r3 + 6)
+	r5 = uint64(uint32(r5) & 0xff1f)
+	if uint32(r5) != 0x0 {
+		goto L49
+	}
+	r4 = uint64(uint32(r4) << 2)
+	r4 = r4 & 0xfc
+	goto L43
+L37: // parse.h:46
+	r4 = vm.Load[uint8](r3)
+	r4 = uint64(uint32(r4) & 0xf0)
+	if uint32(r4) != 0x60 {
+		goto L49
+	}
+	r4 = 0x28
+	r5 = vm.Load[uint8](r3 + 6)
+	if uint32(r5) != 0x11 {
+		goto L49
+	}
+L43: // parse.h:46
+	r3 = r3 + r4
+	r4 = r3
+	r4 = r4 + 0x8
+	if r4 > r7 {
+		goto L49
+	}
+	r3 = vm.Load[uint16](r3 + 2)
+	if uint32(r3) == 0xb712 {
+		goto L67
+	}
+L49: // xroce.c:113
+	if r2 > r7 {
+		goto L60
+	}
+	r2 = vm.Load[uint16](r1 + 12)
+	if uint32(r2) == 0x888 {
+		goto L60
+	}
+	r8 = 0x2
+	r2 = r1
+	r2 = r2 + 0x56
+	if r2 <= r7 {
+		goto L504
+	}
+	r7 = r7 - r1
+	r1 = r6
+	r0 = c.XdpGetBuffLen()
+	if r0 <= r7 {
+		goto L504
+	}
+L60: // xroce.c:113
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff4
+	r1 = r6
+	r2 = 0x0
+	r0 = bpf_classify_copy(c, r10-vm.StackFrame, r1, r2, r3, r4, r5)
+	r8 = 0x2
+	if uint32(r0) == 0x0 {
+		goto L504
+	}
+L67: // xroce.c:125
+	r9 = uint64(uint32(r0))
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[14].Handle() // xr_workspace
+	r0 = c.MapLookupElem(r1, r2)
+	r3 = r0
+	if r3 == 0x0 {
+		goto L85
+	}
+	r2 = r3
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r2, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L83
+	}
+	r1 = 0x0
+L83: // packet.h:206
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L98
+	}
+L85: // packet.h:206
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = 0x1
+	if r0 == 0x0 {
+		goto L504
+	}
+	r1 = vm.Load[uint64](r0 + 256)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+256, r1)
+	goto L504
+L98: // packet.h:208
+	vm.Store[uint64](r10-32, r3)
+	r1 = 0x0
+	vm.Store[uint64](r2+25416, r1)
+	r7 = 0x0
+	vm.Store[uint8](r2+25440, r7)
+	vm.Store[uint32](r2+25432, r7)
+	vm.Store[uint64](r10-24, r2)
+	vm.Store[uint32](r2+25400, r7)
+	r1 = vm.Load[uint32](r10 - 12)
+	vm.Store[uint64](r10-72, r1)
+	vm.Store[uint32](r10-8, r7)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[4].Handle() // xr_device
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = r0
+	vm.Store[uint32](r10-8, r7)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	vm.Store[uint64](r10-48, r0)
+	r1 = 0x2
+	vm.Store[uint32](r10-40, r1)
+	vm.Store[uint64](r10-64, r8)
+	if r8 == 0x0 {
+		goto L500
+	}
+	r1 = vm.Load[uint64](r10 - 48)
+	if r1 == 0x0 {
+		goto L500
+	}
+	vm.Store[uint32](r10-88, r9)
+	r8 = uint64(uint32(r9))
+	if r6 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r6)
+	}
+	r1 = r1 + r8
+	r3 = vm.Load[uint64](r10 - 32)
+	r3 = r3 + 0x8
+	if r6 == c.Context {
+		r2 = c.DataEnd
+	} else {
+		r2 = vm.Load[uint32](r6 + 4)
+	}
+	r7 = r2
+	r7 = r7 - r1
+	r9 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint64](r10-56, r6)
+	r6 = r3
+	vm.Store[uint64](r10-80, r6)
+	if r7 > 0x100 {
+		goto L355
+	}
+	r3 = r7
+	r3 = r3 & 0x1fc
+	if r3 < 0x100 {
+		goto L146
+	}
+	r3 = 0x100
+L146: // copy.h:20
+	r4 = 0x0
+	if r3 < 0x8 {
+		goto L164
+	}
+	r5 = 0x0
+L149: // copy.h:20
+	r4 = r1
+	r4 = r4 + r5
+	r0 = r4
+	r0 = r0 + 0x8
+	if r0 > r2 {
+		goto L355
+	}
+	r0 = r6
+	r0 = r0 + r5
+	r4 = vm.Load[uint64](r4)
+	vm.Store[uint64](r0, r4)
+	r4 = r5
+	r4 = r4 + 0x8
+	r0 = r5
+	r0 = r0 + 0x10
+	r5 = r4
+	if r0 <= r3 {
+		goto L149
+	}
+L164: // copy.h:25
+	r5 = r4
+	r5 = r5 | 0x4
+	if r5 > r3 {
+		goto L176
+	}
+	r3 = r1
+	r3 = r3 + r4
+	r5 = r3
+	r5 = r5 + 0x4
+	if r5 > r2 {
+		goto L355
+	}
+	r5 = r6
+	r5 = r5 + r4
+	if r3 == c.Context {
+		r3 = c.Data
+	} else {
+		r3 = vm.Load[uint32](r3)
+	}
+	vm.Store[uint32](r5, r3)
+L176: // parse.h:56
+	r3 = vm.Load[uint8](r6)
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0xf0)
+	if uint32(r4) != 0x60 {
+		goto L352
+	}
+	r4 = vm.Load[uint16](r9 + 12)
+	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
+	r4 = r4 + 0x28
+	if r7 >= r4 {
+		goto L185
+	}
+	goto L355
+L185: // parse.h:68
+	r6 = vm.Load[uint32](r10 - 88)
+	r4 = uint64(uint32(r6))
+	r4 = uint64(uint32(r4) + uint32(r7))
+	vm.Store[uint32](r9+25408, r4)
+	r9 = vm.Load[uint64](r10 - 32)
+	r9 = r9 + 0x6340
+	if r2 != r1 {
+		goto L208
+	}
+L192: // parse.h:80
+	r1 = vm.Load[uint64](r10 - 56)
+	r0 = c.XdpGetBuffLen()
+	r7 = r0
+	vm.Store[uint32](r9, r7)
+	r7 = uint64(uint32(r7) - uint32(r6))
+	r2 = uint64(uint32(r6))
+	if r7 < 0x2400 {
+		goto L200
+	}
+	r7 = 0x2400
+L200: // parse.h:81
+	r1 = vm.Load[uint64](r10 - 56)
+	r6 = vm.Load[uint64](r10 - 80)
+	if r7 == 0x0 {
+		goto L500
+	}
+	r3 = r6
+	r4 = uint64(uint32(r7))
+	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
+	if r0 != 0x0 {
+		goto L500
+	}
+	r3 = vm.Load[uint8](r6)
+L208: // parse.h:86
+	r9 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint32](r9+25404, r7)
+	r3 = uint64(uint32(r3) & 0xf0)
+	r1 = 0x1
+	if uint32(r3) == 0x60 {
+		goto L214
+	}
+	r1 = 0x0
+L214: // parse.h:86
+	vm.Store[uint8](r9+25437, r1)
+	r5 = vm.Load[uint64](r10 - 32)
+	r0 = r5
+	r0 = r0 + 0x6328
+	r1 = vm.Load[uint64](r10 - 56)
+	if uint32(r3) != 0x60 {
+		goto L287
+	}
+	r1 = r5
+	r1 = r1 + 0x6318
+	r2 = vm.Load[uint32](r9 + 28)
+	vm.Store[uint32](r1+12, r2)
+	r2 = vm.Load[uint32](r9 + 24)
+	vm.Store[uint32](r1+8, r2)
+	r2 = vm.Load[uint32](r9 + 20)
+	vm.Store[uint32](r1+4, r2)
+	r2 = vm.Load[uint32](r9 + 16)
+	vm.Store[uint32](r1, r2)
+	r1 = vm.Load[uint32](r9 + 40)
+	vm.Store[uint32](r0+8, r1)
+	r1 = vm.Load[uint32](r9 + 44)
+	vm.Store[uint32](r0+12, r1)
+	r1 = vm.Load[uint32](r9 + 32)
+	vm.Store[uint32](r0, r1)
+	r1 = vm.Load[uint32](r9 + 36)
+	vm.Store[uint32](r0+4, r1)
+	r1 = vm.Load[uint8](r9 + 9)
+	r1 = uint64(uint32(r1) & 0x30)
+	r3 = 0x1
+	r2 = 0x1
+	if uint32(r1) == 0x30 {
+		goto L244
+	}
+	r2 = 0x0
+L244: // parse.h:91
+	r6 = r8
+	r1 = vm.Load[uint8](r9 + 32)
+	if uint32(r1) == 0xff {
+		goto L248
+	}
+	r3 = 0x0
+L248: // parse.h:90
+	vm.Store[uint8](r9+25438, r3)
+	vm.Store[uint8](r9+25439, r2)
+	r2 = r5
+	r2 = r2 + 0x635f
+	vm.Store[uint64](r10-96, r2)
+	r5 = r5 + 0x635e
+	vm.Store[uint64](r10-104, r5)
+	r8 = vm.Load[uint64](r10 - 64)
+	r7 = vm.Load[uint64](r8 + 24)
+	if uint32(r1) == 0xff {
+		goto L319
+	}
+L258: // parse.h:118
+	r1 = vm.Load[uint64](r9 + 25328)
+	r8 = r6
+	if r1 != r7 {
+		goto L273
+	}
+	r1 = vm.Load[uint32](r9 + 25384)
+	r2 = vm.Load[uint32](r9 + 25336)
+	if uint32(r2) != uint32(r1) {
+		goto L273
+	}
+	r1 = vm.Load[uint32](r9 + 25388)
+	r2 = vm.Load[uint32](r9 + 25340)
+	if uint32(r2) != uint32(r1) {
+		goto L273
+	}
+	r1 = vm.Load[uint32](r9 + 25392)
+	r2 = vm.Load[uint32](r9 + 25344)
+	if uint32(r2) != uint32(r1) {
+		goto L273
+	}
+	r1 = vm.Load[uint32](r9 + 25396)
+	r2 = vm.Load[uint32](r9 + 25348)
+	if uint32(r2) == uint32(r1) {
+		goto L468
+	}
+L273: // parse.h:118
+	r1 = vm.Load[uint64](r10 - 56)
+	r1 = 0x0
+	r1 = vm.Swap[uint32](r9+25308, r1)
+	r1 = c.Maps[15].Handle() // xr_addresses
+	r2 = r0
+	r6 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 != 0x0 {
+		goto L455
+	}
+	r1 = vm.Load[uint64](r10 - 64)
+	r1 = vm.Load[uint32](r1 + 20)
+	r2 = vm.Load[uint64](r10 - 56)
+	if uint32(r1) == 0x0 {
+		goto L500
+	}
+	goto L493
+L287: // xroce.c:58
+	r1 = 0xffff0000
+	vm.Store[uint32](r9+25376, r1)
+	vm.Store[uint32](r9+25392, r1)
+	r1 = vm.Load[uint32](r9 + 20)
+	vm.Store[uint32](r9+25380, r1)
+	r4 = vm.Load[uint8](r9 + 9)
+	r4 = uint64(uint32(r4) & 0x3)
+	r3 = 0x0
+	r2 = 0x1
+	r1 = 0x1
+	if uint32(r4) == 0x3 {
+		goto L299
+	}
+	r1 = 0x0
+L299: // parse.h:96
+	r6 = r8
+	vm.Store[uint8](r9+25439, r1)
+	r1 = vm.Load[uint32](r9 + 24)
+	vm.Store[uint32](r9+25396, r1)
+	r1 = uint64(uint32(r1) & 0xf0)
+	vm.Store[uint32](r9+25368, r3)
+	vm.Store[uint32](r9+25372, r3)
+	vm.Store[uint32](r9+25388, r3)
+	vm.Store[uint32](r9+25384, r3)
+	if uint32(r1) == 0xe0 {
+		goto L310
+	}
+	r2 = 0x0
+L310: // parse.h:95
+	vm.Store[uint8](r9+25438, r2)
+	r2 = r5
+	r2 = r2 + 0x635f
+	vm.Store[uint64](r10-96, r2)
+	r5 = r5 + 0x635e
+	vm.Store[uint64](r10-104, r5)
+	r8 = vm.Load[uint64](r10 - 64)
+	r7 = vm.Load[uint64](r8 + 24)
+	if uint32(r1) != 0xe0 {
+		goto L258
+	}
+L319: // parse.h:117
+	r1 = c.Maps[16].Handle() // xr_groups
+	vm.Store[uint64](r10-112, r0)
+	r2 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint32](r8 + 20)
+	r1 = 0x1
+	if uint32(r2) == 0x0 {
+		goto L328
+	}
+	r1 = 0x0
+L328: // parse.h:117
+	r2 = vm.Load[uint64](r10 - 64)
+	r2 = r2 + 0x14
+	vm.Store[uint64](r10-120, r2)
+	r7 = vm.Load[uint64](r10 - 32)
+	r8 = r6
+	if r0 == 0x0 {
+		goto L491
+	}
+L334: // xroce.c:62
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L340
+	}
+L336: // xroce.c:63
+	r1 = vm.Load[uint64](r10 - 56)
+	r2 = r9
+	r3 = 0x0
+	r0 = bpf_capture(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+L340: // xroce.c:63
+	r2 = vm.Load[uint64](r10 - 48)
+	r1 = vm.Load[uint64](r2)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r2, r1)
+	r1 = vm.Load[uint64](r10 - 80)
+	r1 = vm.Load[uint8](r1)
+	r1 = uint64(uint32(r1) & 0xf0)
+	if uint32(r1) != 0x60 {
+		goto L360
+	}
+	r1 = vm.Load[uint16](r9 + 12)
+	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
+	r1 = r1 + 0x28
+	goto L362
+L352: // packet.h:261
+	r4 = vm.Load[uint16](r9 + 10)
+	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
+	if r7 >= r4 {
+		goto L185
+	}
+L355: // parse.h:68
+	r6 = vm.Load[uint32](r10 - 88)
+	vm.Store[uint32](r9+25408, r6)
+	r9 = vm.Load[uint64](r10 - 32)
+	r9 = r9 + 0x6340
+	goto L192
+L360: // packet.h:261
+	r1 = vm.Load[uint16](r9 + 10)
+	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
+L362: // xroce.c:66
+	r2 = vm.Load[uint32](r9 + 25404)
+	if r1 < r2 {
+		goto L365
+	}
+	r1 = r2
+L365: // xroce.c:66
+	r1 = r1 + r8
+	r3 = vm.Load[uint64](r10 - 48)
+	r2 = vm.Load[uint64](r3 + 8)
+	r1 = r1 + r2
+	vm.Store[uint64](r3+8, r1)
+	r3 = vm.Load[uint8](r9 + 8)
+	r1 = uint64(uint32(r3))
+	r1 = uint64(uint32(r1) & 0xf0)
+	if uint32(r1) != 0x60 {
+		goto L378
+	}
+	r2 = vm.Load[uint16](r9 + 12)
+	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
+	r2 = uint64(uint32(r2) + 0x28)
+	goto L380
+L378: // packet.h:261
+	r2 = vm.Load[uint16](r9 + 10)
+	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
+L380: // packet.h:261
+	r4 = 0x28
+	r5 = 0x34
+	r1 = vm.Load[uint8](r9 + 25437)
+	if uint32(r1) != 0x0 {
+		goto L426
+	}
+	if uint32(r3) != 0x45 {
+		goto L412
+	}
+	r3 = vm.Load[uint16](r9 + 14)
+	r3 = uint64(uint32(r3) & 0x20)
+	if uint32(r3) != 0x0 {
+		goto L412
+	}
+	r4 = vm.Load[uint32](r9 + 8)
+	r3 = vm.Load[uint32](r9 + 12)
+	r3 = r3 + r4
+	r4 = vm.Load[uint32](r9 + 16)
+	r3 = r3 + r4
+	r4 = vm.Load[uint32](r9 + 20)
+	r3 = r3 + r4
+	r4 = vm.Load[uint32](r9 + 24)
+	r3 = r3 + r4
+	r4 = r3
+	r4 = r4 & 0xffff
+	r3 = r3 >> 16
+	r3 = r3 + r4
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0xffff)
+	r3 = r3 >> 16
+	r3 = uint64(uint32(r3) + uint32(r4))
+	r0 = uint64(uint32(r3))
+	r0 = uint64(uint32(r0) >> 16)
+	r0 = uint64(uint32(r0) + uint32(r3))
+	r4 = 0x14
+	r5 = 0x20
+	r0 = r0 & 0xffff
+	if r0 == 0xffff {
+		goto L426
+	}
+L412: // parse.h:156
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = 0x1
+	vm.Store[uint32](r10-40, r1)
+	if r0 == 0x0 {
+		goto L500
+	}
+	r1 = vm.Load[uint64](r0 + 168)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+168, r1)
+	goto L500
+L426: // parse.h:157
+	r3 = r7
+	r3 = r3 + r5
+	r3 = vm.Load[uint16](r3)
+	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
+	r4 = uint64(uint32(r4) + uint32(r3))
+	if uint32(r2) != uint32(r4) {
+		goto L441
+	}
+	r3 = 0x2c
+	if uint32(r1) == 0x0 {
+		goto L435
+	}
+	r3 = 0x40
+L435: // parse.h:160
+	r1 = uint64(uint32(r2))
+	r1 = uint64(uint32(r1) & 0x3)
+	if uint32(r1) != 0x0 {
+		goto L441
+	}
+	r1 = vm.Load[uint32](r9 + 25404)
+	if uint32(r2) > uint32(r1) {
+		goto L441
+	}
+	if uint32(r2) >= uint32(r3) {
+		goto L506
+	}
+L441: // parse.h:160
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = 0x1
+	vm.Store[uint32](r10-40, r1)
+	if r0 == 0x0 {
+		goto L500
+	}
+	r1 = vm.Load[uint64](r0 + 176)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+176, r1)
+	goto L500
+L455: // parse.h:122
+	if r0 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r0)
+	}
+	vm.Store[uint64](r9+25328, r7)
+	r2 = vm.Load[uint32](r6 + 8)
+	r3 = vm.Load[uint32](r6 + 12)
+	if r6 == c.Context {
+		r4 = c.Data
+	} else {
+		r4 = vm.Load[uint32](r6)
+	}
+	if r6 == c.Context {
+		r5 = c.DataEnd
+	} else {
+		r5 = vm.Load[uint32](r6 + 4)
+	}
+	vm.Store[uint32](r9+25352, r1)
+	vm.Store[uint32](r9+25340, r5)
+	vm.Store[uint32](r9+25336, r4)
+	vm.Store[uint32](r9+25348, r3)
+	vm.Store[uint32](r9+25344, r2)
+	r0 = r6
+	r1 = vm.Load[uint64](r10 - 56)
+L468: // parse.h:124
+	r1 = vm.Load[uint64](r10 - 72)
+	vm.Store[uint64](r10-112, r0)
+	if uint32(r1) != 0x0 {
+		goto L479
+	}
+	r2 = vm.Load[uint64](r10 - 64)
+	r1 = r2
+	r1 = r1 + 0x14
+	vm.Store[uint64](r10-120, r1)
+	r1 = vm.Load[uint32](r2 + 20)
+	r7 = vm.Load[uint64](r10 - 32)
+	if uint32(r1) == 0x0 {
+		goto L340
+	}
+	goto L336
+L479: // xroce.c:62
+	r1 = vm.Load[uint64](r10 - 64)
+	r2 = vm.Load[uint32](r1 + 20)
+	r1 = 0x1
+	r7 = vm.Load[uint64](r10 - 32)
+	if uint32(r2) == 0x0 {
+		goto L485
+	}
+	r1 = 0x0
+L485: // xroce.c:62
+	r2 = vm.Load[uint64](r10 - 64)
+	r2 = r2 + 0x14
+	vm.Store[uint64](r10-120, r2)
+	r2 = vm.Load[uint32](r9 + 25352)
+	r3 = vm.Load[uint64](r10 - 72)
+	if uint32(r2) == uint32(r3) {
+		goto L334
+	}
+L491: // xroce.c:58
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L500
+	}
+L493: // xroce.c:58
+	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint8](r1 + 25435)
+	if uint32(r1) == 0x0 {
+		goto L500
+	}
+	r1 = vm.Load[uint64](r10 - 56)
+L497: // xroce.c:59
+	r2 = vm.Load[uint64](r10 - 24)
+	r3 = 0x1
+	r0 = bpf_capture(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+L500: // packet.h:216
+	r1 = vm.Load[uint64](r10 - 24)
+	r2 = 0x0
+	vm.Store[uint32](r1, r2)
+	r8 = vm.Load[uint32](r10 - 40)
+L504: // xroce.c:143
+	r0 = uint64(uint32(r8))
+	return
+L506: // parse.h:163
+	vm.Store[uint32](r9+25404, r2)
+	r2 = uint64(uint32(r2) + 0xfffffffc)
+	if r2 < 0x2400 {
+		goto L510
+	}
+	r2 = 0x2400
+L510: // icrc.h:127
+	r4 = vm.Load[uint8](r9 + 25437)
+	r1 = 0x14
+	if uint32(r4) == 0x0 {
+		goto L514
+	}
+	r1 = 0x28
+L514: // icrc.h:107
+	r3 = 0xff00
+	if uint32(r4) == 0x0 {
+		goto L518
+	}
+	r3 = 0xff000000ffffff0f
+L518: // icrc.h:110
+	r5 = 0xffff00ff
+	if uint32(r4) == 0x0 {
+		goto L521
+	}
+	r5 = 0x0
+L521: // icrc.h:108
+	r6 = vm.Load[uint64](r9 + 8)
+	r3 = r3 | r6
+	r4 = vm.Load[uint64](r10 - 80)
+	r8 = r4
+	r8 = r8 + r1
+	r1 = r4
+	r1 = r1 + r2
+	if r1 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r1)
+	}
+	vm.Store[uint32](r10-40, r1)
+	r0 = vm.Load[uint64](r8 + 6)
+	vm.Store[uint64](r9+8, r3)
+	r1 = vm.Load[uint32](r9 + 16)
+	vm.Store[uint32](r10-136, r1)
+	r1 = uint64(uint32(r1) | uint32(r5))
+	vm.Store[uint32](r9+16, r1)
+	r1 = 0xff00000000ffff
+	vm.Store[uint64](r10-128, r0)
+	r3 = r0
+	r3 = r3 | r1
+	vm.Store[uint64](r8+6, r3)
+	r1 = 0xdebb20e3
+	r3 = r4
+	if r2 < 0x200 {
+		goto L551
+	}
+	r1 = r9
+	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r1 = 0x0
+	r3 = r7
+	r3 = r3 + 0x5a88
+	r2 = uint64(uint32(r0))
+L551: // icrc.h:24
+	r4 = r2
+	if r4 < 0x1fc {
+		goto L554
+	}
+	r4 = 0x1fc
+L554: // icrc.h:24
+	if r4 < 0x8 {
+		goto L630
+	}
+	r4 = r4 >> 3
+	r5 = uint64(uint32(r1))
+L557: // icrc.h:25
+	if r3 == c.Context {
+		r0 = c.DataEnd
+	} else {
+		r0 = vm.Load[uint32](r3 + 4)
+	}
+	r1 = uint64(uint32(r0))
+	r1 = uint64(uint32(r1) & 0xff)
+	r1 = r1 << 2
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r1
+	r7 = vm.Load[uint32](r7 + 3072)
+	r1 = uint64(uint32(r0))
+	r1 = uint64(uint32(r1) >> 8)
+	r1 = uint64(uint32(r1) & 0xff)
+	r1 = r1 << 2
+	r9 = c.Maps[12].Base() + 4100 // .rodata
+	r9 = r9 + r1
+	r1 = vm.Load[uint32](r9 + 2048)
+	r1 = uint64(uint32(r1) ^ uint32(r7))
+	r7 = uint64(uint32(r0))
+	r7 = uint64(uint32(r7) >> 16)
+	r7 = uint64(uint32(r7) & 0xff)
+	r7 = r7 << 2
+	r9 = c.Maps[12].Base() + 4100 // .rodata
+	r9 = r9 + r7
+	r7 = vm.Load[uint32](r9 + 1024)
+	r1 = uint64(uint32(r1) ^ uint32(r7))
+	r0 = uint64(uint32(r0) >> 24)
+	r0 = r0 << 2
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r0
+	if r7 == c.Context {
+		r0 = c.Data
+	} else {
+		r0 = vm.Load[uint32](r7)
+	}
+	r1 = uint64(uint32(r1) ^ uint32(r0))
+	if r3 == c.Context {
+		r0 = c.Data
+	} else {
+		r0 = vm.Load[uint32](r3)
+	}
+	r0 = uint64(uint32(r0) ^ uint32(r5))
+	r5 = uint64(uint32(r0))
+	r5 = uint64(uint32(r5) & 0xff)
+	r5 = r5 << 2
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r5
+	r5 = vm.Load[uint32](r7 + 7168)
+	r1 = uint64(uint32(r1) ^ uint32(r5))
+	r5 = uint64(uint32(r0))
+	r5 = uint64(uint32(r5) >> 8)
+	r5 = uint64(uint32(r5) & 0xff)
+	r5 = r5 << 2
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r5
+	r5 = vm.Load[uint32](r7 + 6144)
+	r1 = uint64(uint32(r1) ^ uint32(r5))
+	r5 = uint64(uint32(r0))
+	r5 = uint64(uint32(r5) >> 16)
+	r5 = uint64(uint32(r5) & 0xff)
+	r5 = r5 << 2
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r5
+	r5 = vm.Load[uint32](r7 + 5120)
+	r1 = uint64(uint32(r1) ^ uint32(r5))
+	r0 = uint64(uint32(r0) >> 24)
+	r0 = r0 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r0
+	r5 = vm.Load[uint32](r5 + 4096)
+	r1 = uint64(uint32(r1) ^ uint32(r5))
+	r3 = r3 + 0x8
+	r4 = r4 + 0xffffffffffffffff
+	r5 = uint64(uint32(r1))
+	if r4 == 0x0 {
+		goto L630
+	}
+	goto L557
+L630: // icrc.h:26
+	r2 = r2 & 0x4
+	if r2 == 0x0 {
+		goto L666
+	}
+	if r3 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r3)
+	}
+	r2 = uint64(uint32(r2) ^ uint32(r1))
+	r1 = uint64(uint32(r2))
+	r1 = uint64(uint32(r1) & 0xff)
+	r1 = r1 << 2
+	r3 = c.Maps[12].Base() + 4100 // .rodata
+	r4 = c.Maps[12].Base() + 4100 // .rodata
+	r4 = r4 + r1
+	r4 = vm.Load[uint32](r4 + 3072)
+	r1 = uint64(uint32(r2))
+	r1 = uint64(uint32(r1) >> 8)
+	r1 = uint64(uint32(r1) & 0xff)
+	r1 = r1 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r1
+	r1 = vm.Load[uint32](r5 + 2048)
+	r1 = uint64(uint32(r1) ^ uint32(r4))
+	r4 = uint64(uint32(r2))
+	r4 = uint64(uint32(r4) >> 16)
+	r4 = uint64(uint32(r4) & 0xff)
+	r4 = r4 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r4
+	r4 = vm.Load[uint32](r5 + 1024)
+	r1 = uint64(uint32(r1) ^ uint32(r4))
+	r2 = uint64(uint32(r2) >> 24)
+	r2 = r2 << 2
+	r3 = r3 + r2
+	if r3 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r3)
+	}
+	r1 = uint64(uint32(r1) ^ uint32(r2))
+L666: // icrc.h:15
+	r9 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint32](r10 - 136)
+	vm.Store[uint32](r9+16, r2)
+	vm.Store[uint64](r9+8, r6)
+	r2 = vm.Load[uint64](r10 - 128)
+	vm.Store[uint64](r8+6, r2)
+	r2 = vm.Load[uint32](r10 - 40)
+	r1 = uint64(uint32(r1) ^ uint32(r2))
+	r3 = vm.Load[uint64](r10 - 32)
+	if uint32(r1) == 0xffffffff {
+		goto L690
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = 0x1
+	vm.Store[uint32](r10-40, r1)
+	if r0 == 0x0 {
+		goto L500
+	}
+	r1 = vm.Load[uint64](r0 + 184)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+184, r1)
+	goto L500
+L690: // xroce.c:69
+	r1 = vm.Load[uint64](r10 - 96)
+	r1 = vm.Load[uint8](r1)
+	if uint32(r1) == 0x0 {
+		goto L705
+	}
+	r2 = vm.Load[uint64](r10 - 48)
+	r1 = vm.Load[uint64](r2 + 56)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r2+56, r1)
+	r1 = vm.Load[uint64](r10 - 72)
+	r1 = r1 << 48
+	vm.Store[uint64](r9+25424, r1)
+	r3 = r3 + 0x6350
+	r1 = vm.Load[uint64](r10 - 56)
+	r2 = 0x6
+	r4 = 0x6
+	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
+L705: // xroce.c:72
+	r3 = vm.Load[uint64](r10 - 64)
+	r1 = vm.Load[uint64](r3 + 8)
+	vm.Store[uint64](r9+25360, r1)
+	r2 = 0x1
+	r1 = vm.Load[uint8](r9 + 25435)
+	if uint32(r1) != 0x0 {
+		goto L714
+	}
+	if r3 == c.Context {
+		r1 = c.DataEnd
+	} else {
+		r1 = vm.Load[uint32](r3 + 4)
+	}
+	if uint32(r1) != 0x0 {
+		goto L714
+	}
+	r2 = 0x0
+L714: // xroce.c:78
+	r3 = vm.Load[uint8](r9 + 25437)
+	r1 = 0x1c
+	if uint32(r3) == 0x0 {
+		goto L718
+	}
+	r1 = 0x30
+L718: // parse.h:129
+	r3 = 0x0
+	vm.Store[uint32](r9+25304, r3)
+	vm.Store[uint32](r9+25296, r3)
+	r2 = uint64(uint32(r2) & 0x1)
+	vm.Store[uint8](r9+25436, r2)
+	r3 = r1
+	if r3 < 0x3440 {
+		goto L726
+	}
+	r3 = 0x3440
+L726: // xroce.c:79
+	r2 = vm.Load[uint32](r9 + 25404)
+	r0 = vm.Load[uint64](r10 - 80)
+	r0 = r0 + r3
+	r4 = vm.Load[uint8](r0)
+	r4 = r4 << 4
+	r3 = c.Maps[12].Base() + 0 // .rodata
+	r3 = r3 + r4
+	r4 = 0x0
+	vm.Store[uint64](r9+25560, r4)
+	vm.Store[uint64](r9+25552, r4)
+	vm.Store[uint64](r9+25544, r4)
+	vm.Store[uint64](r9+25536, r4)
+	vm.Store[uint64](r9+25528, r4)
+	vm.Store[uint64](r9+25520, r4)
+	vm.Store[uint64](r9+25512, r4)
+	vm.Store[uint64](r9+25504, r4)
+	vm.Store[uint64](r9+25496, r4)
+	vm.Store[uint64](r9+25488, r4)
+	vm.Store[uint64](r9+25480, r4)
+	vm.Store[uint64](r9+25472, r4)
+	vm.Store[uint64](r9+25464, r4)
+	r4 = vm.Load[uint64](r3)
+	vm.Store[uint64](r9+25464, r4)
+	r3 = vm.Load[uint64](r3 + 8)
+	vm.Store[uint64](r9+25472, r3)
+	r3 = vm.Load[uint8](r0)
+	vm.Store[uint8](r9+25558, r3)
+	r4 = vm.Load[uint8](r0 + 1)
+	vm.Store[uint8](r9+25559, r4)
+	r3 = vm.Load[uint16](r0 + 2)
+	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
+	vm.Store[uint16](r9+25556, r3)
+	if r0 == c.Context {
+		r3 = c.DataEnd
+	} else {
+		r3 = vm.Load[uint32](r0 + 4)
+	}
+	r3 = uint64(uint32(r3) & 0xffffff00)
+	r3 = uint64(bits.ReverseBytes32(uint32(r3)))
+	vm.Store[uint32](r9+25504, r3)
+	r5 = vm.Load[uint8](r0 + 8)
+	r5 = uint64(uint32(r5) & 0x80)
+	vm.Store[uint8](r9+25560, r5)
+	r5 = vm.Load[uint32](r0 + 8)
+	r5 = uint64(uint32(r5) & 0xffffff00)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r9+25508, r5)
+	r5 = uint64(uint32(r4))
+	r5 = uint64(uint32(r5) & 0xf)
+	if uint32(r5) == 0x0 {
+		goto L785
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L935
+	}
+	r1 = vm.Load[uint64](r0 + 192)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+192, r1)
+	goto L935
+L785: // xroce.c:79
+	r2 = uint64(uint32(r2) - uint32(r1))
+	r2 = uint64(uint32(r2) + 0xfffffffc)
+	r5 = vm.Load[uint8](r9 + 25479)
+	r4 = uint64(uint32(r4) >> 4)
+	r4 = uint64(uint32(r4) & 0x3)
+	r4 = uint64(uint32(r4) + uint32(r5))
+	if uint32(r2) >= uint32(r4) {
+		goto L804
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L935
+	}
+	r1 = vm.Load[uint64](r0 + 176)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+176, r1)
+	goto L935
+L804: // parse.h:224
+	vm.Store[uint32](r9+25544, r2)
+	r2 = uint64(uint32(r2) - uint32(r4))
+	vm.Store[uint32](r9+25552, r2)
+	vm.Store[uint32](r9+25540, r1)
+	r1 = uint64(uint32(r1) + uint32(r5))
+	vm.Store[uint32](r9+25548, r1)
+	r1 = vm.Load[uint8](r9 + 25473)
+	if r1 == 0x0 {
+		goto L826
+	}
+	r5 = r0
+	r2 = r5
+	r2 = r2 + r1
+	r1 = vm.Load[uint64](r2)
+	r1 = bits.ReverseBytes64(r1)
+	vm.Store[uint64](r9+25480, r1)
+	r1 = vm.Load[uint32](r2 + 8)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r9+25512, r1)
+	r1 = vm.Load[uint32](r2 + 12)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r9+25516, r1)
+	r4 = vm.Load[uint64](r10 - 104)
+	goto L877
+L826: // parse.h:176
+	r1 = vm.Load[uint8](r9 + 25474)
+	if r1 == 0x0 {
+		goto L848
+	}
+	r5 = r0
+	r2 = r5
+	r2 = r2 + r1
+	r1 = vm.Load[uint64](r2)
+	r1 = bits.ReverseBytes64(r1)
+	r9 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint64](r9+25480, r1)
+	r1 = vm.Load[uint32](r2 + 8)
+	r4 = 0x8
+	vm.Store[uint32](r9+25516, r4)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r9+25512, r1)
+	r1 = vm.Load[uint64](r2 + 12)
+	r1 = bits.ReverseBytes64(r1)
+	vm.Store[uint64](r9+25488, r1)
+	r1 = vm.Load[uint64](r2 + 20)
+	r1 = bits.ReverseBytes64(r1)
+	vm.Store[uint64](r9+25496, r1)
+	r4 = vm.Load[uint64](r10 - 104)
+	goto L877
+L848: // parse.h:182
+	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint8](r1 + 25475)
+	if r1 == 0x0 {
+		goto L863
+	}
+	r5 = r0
+	r2 = r5
+	r2 = r2 + r1
+	r1 = vm.Load[uint8](r2)
+	r9 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint8](r9+25561, r1)
+	if r2 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r2)
+	}
+	r1 = uint64(uint32(r1) & 0xffffff00)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r9+25536, r1)
+	r4 = vm.Load[uint64](r10 - 104)
+	goto L877
+L863: // parse.h:185
+	r9 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint8](r9 + 25471)
+	r5 = r0
+	r4 = vm.Load[uint64](r10 - 104)
+	if r1 == 0x0 {
+		goto L877
+	}
+	r2 = r5
+	r2 = r2 + r1
+	if r2 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r2)
+	}
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r9+25528, r1)
+	if r2 == c.Context {
+		r1 = c.DataEnd
+	} else {
+		r1 = vm.Load[uint32](r2 + 4)
+	}
+	r1 = uint64(uint32(r1) & 0xffffff00)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r9+25532, r1)
+L877: // parse.h:189
+	r2 = vm.Load[uint8](r9 + 25477)
+	r1 = vm.Load[uint8](r9 + 25478)
+	r1 = uint64(uint32(r1) | uint32(r2))
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0xff)
+	if uint32(r2) == 0x0 {
+		goto L889
+	}
+	r1 = r1 & 0xff
+	r2 = r5
+	r2 = r2 + r1
+	if r2 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r2)
+	}
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r9+25520, r1)
+L889: // parse.h:191
+	r1 = vm.Load[uint8](r9 + 25470)
+	if r1 == 0x0 {
+		goto L897
+	}
+	r2 = r5
+	r2 = r2 + r1
+	if r2 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r2)
+	}
+	r1 = uint64(uint32(r1) & 0xffffff00)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r9+25524, r1)
+L897: // parse.h:193
+	r1 = vm.Load[uint8](r9 + 25472)
+	if r1 == 0x0 {
+		goto L903
+	}
+	r2 = r5
+	r2 = r2 + r1
+	r1 = vm.Load[uint8](r2 + 3)
+	vm.Store[uint8](r9+25562, r1)
+L903: // parse.h:195
+	r1 = vm.Load[uint8](r9 + 25476)
+	if r1 == 0x0 {
+		goto L909
+	}
+	r5 = r5 + r1
+	r1 = vm.Load[uint64](r5)
+	r1 = bits.ReverseBytes64(r1)
+	vm.Store[uint64](r9+25488, r1)
+L909: // deliver.h:245
+	r1 = vm.Load[uint8](r4)
+	if uint32(r1) == 0x0 {
+		goto L932
+	}
+	r1 = c.Maps[16].Handle() // xr_groups
+	r2 = vm.Load[uint64](r10 - 112)
+	r0 = c.MapLookupElem(r1, r2)
+	r6 = r0
+	if r6 == 0x0 {
+		goto L919
+	}
+	r1 = vm.Load[uint32](r9 + 25504)
+	if uint32(r1) == 0xffffff {
+		goto L1317
+	}
+L919: // deliver.h:231
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = vm.Load[uint64](r10 - 56)
+	if r0 == 0x0 {
+		goto L935
+	}
+	r1 = vm.Load[uint64](r0 + 200)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+200, r1)
+	goto L935
+L932: // deliver.h:232
+	r1 = vm.Load[uint64](r10 - 56)
+	r2 = r9
+	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+L935: // xroce.c:80
+	r1 = vm.Load[uint8](r9 + 25435)
+	if uint32(r1) != 0x0 {
+		goto L981
+	}
+	r1 = vm.Load[uint64](r10 - 48)
+	r1 = vm.Load[uint64](r1 + 80)
+	vm.Store[uint64](r10-8, r1)
+	r2 = vm.Load[uint8](r9 + 25464)
+	r3 = vm.Load[uint8](r9 + 25558)
+	r4 = vm.Load[uint32](r9 + 25420)
+	if uint32(r4) != 0x0 {
+		goto L953
+	}
+	r4 = vm.Load[uint8](r9 + 25466)
+	if uint32(r4) == 0x0 {
+		goto L953
+	}
+	r4 = vm.Load[uint8](r9 + 25560)
+	if uint32(r4) != 0x0 {
+		goto L979
+	}
+	r4 = vm.Load[uint64](r9 + 25320)
+	r5 = vm.Load[uint64](r9 + 25312)
+	vm.Store[uint64](r9+25320, r5)
+	if r4 == r5 {
+		goto L955
+	}
+	goto L981
+L953: // stream.h:30
+	r4 = vm.Load[uint64](r9 + 25312)
+	vm.Store[uint64](r9+25320, r4)
+L955: // stream.h:31
+	r4 = vm.Load[uint8](r9 + 25613)
+	if uint32(r4) != 0x0 {
+		goto L981
+	}
+	if uint32(r3) < 0x20 {
+		goto L960
+	}
+	r3 = uint64(uint32(r3) & 0xe0)
+	if uint32(r3) != 0xa0 {
+		goto L981
+	}
+L960: // stream.h:33
+	if uint32(r2) == 0x2 {
+		goto L964
+	}
+	if uint32(r2) != 0x1 {
+		goto L981
+	}
+	r2 = vm.Load[uint32](r9 + 25552)
+	if uint32(r2) < 0x400 {
+		goto L981
+	}
+L964: // stream.h:35
+	r2 = vm.Load[uint32](r9 + 25404)
+	r3 = r1
+	r3 = r3 + r2
+	r2 = vm.Load[uint64](r10 - 48)
+	vm.Store[uint64](r2+80, r3)
+	r3 = r3 ^ r1
+	if r3 < 0x40000 {
+		goto L981
+	}
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[17].Handle() // xr_streams
+	r3 = 0x8
+	r4 = 0x0
+	r0 = c.RingbufOutput(r1, r2, r3)
+	goto L981
+L979: // stream.h:30
+	r1 = vm.Load[uint64](r9 + 25312)
+	vm.Store[uint64](r9+25320, r1)
+L981: // xroce.c:83
+	r1 = vm.Load[uint16](r9 + 25432)
+	if uint32(r1) == 0x0 {
+		goto L992
+	}
+	r1 = vm.Load[uint64](r10 - 56)
+	r2 = r9
+	r3 = vm.Load[uint32](r10 - 88)
+	r0 = bpf_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+	r1 = 0x2
+	if uint32(r0) == 0x2 {
+		goto L990
+	}
+	r1 = 0x1
+L990: // xroce.c:84
+	vm.Store[uint32](r10-40, r1)
+	goto L500
+L992: // xroce.c:84
+	r1 = 0x1
+	vm.Store[uint32](r10-40, r1)
+	r8 = vm.Load[uint32](r9 + 25296)
+	if uint32(r8) == 0x0 {
+		goto L500
+	}
+	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint8](r1 + 25290)
+	r2 = 0xe
+	vm.Store[uint64](r10-48, r2)
+	if uint32(r1) == 0x0 {
+		goto L1003
+	}
+	r1 = 0x12
+	vm.Store[uint64](r10-48, r1)
+L1003: // reply.h:199
+	if r8 < 0x200 {
+		goto L1005
+	}
+	r8 = 0x200
+L1005: // reply.h:199
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	vm.Store[uint64](r10-64, r0)
+	if r8 == 0x0 {
+		goto L500
+	}
+	r1 = vm.Load[uint64](r10 - 64)
+	if r1 == 0x0 {
+		goto L500
+	}
+	r2 = vm.Load[uint64](r10 - 56)
+	if r2 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r2)
+	}
+	if r2 == c.Context {
+		r9 = c.DataEnd
+	} else {
+		r9 = vm.Load[uint32](r2 + 4)
+	}
+	r9 = uint64(uint32(r9) - uint32(r1))
+	r6 = r8
+	r1 = vm.Load[uint64](r10 - 48)
+	r6 = r6 + r1
+	r7 = r9
+	r7 = r7 << 32
+	r7 = uint64(int64(r7) >> 32)
+	r1 = r2
+	r0 = c.XdpGetBuffLen()
+	vm.Store[uint64](r10-80, r6)
+	if r0 != r7 {
+		goto L1041
+	}
+	if uint32(r9) == uint32(r6) {
+		goto L1053
+	}
+	r1 = vm.Load[uint64](r10 - 80)
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) - uint32(r9))
+	r1 = vm.Load[uint64](r10 - 56)
+	r0 = c.XdpAdjustTail(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 != 0x0 {
+		goto L1052
+	}
+	r0 = 0x0
+	goto L1052
+L1041: // reply.h:191
+	if int32(r9) <= int32(r6) {
+		goto L1048
+	}
+	r1 = vm.Load[uint64](r10 - 80)
+	r9 = uint64(uint32(r9) - uint32(r1))
+	r1 = vm.Load[uint64](r10 - 56)
+	r2 = uint64(uint32(r9))
+	r0 = c.XdpAdjustHead(r1, r2)
+	if r0 != 0x0 {
+		goto L500
+	}
+L1048: // reply.h:193
+	r1 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint64](r10 - 24)
+	r3 = vm.Load[uint64](r10 - 80)
+	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+L1052: // reply.h:202
+	if uint32(r0) != 0x0 {
+		goto L500
+	}
+L1053: // reply.h:204
+	r1 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint8](r1 + 25437)
+	r1 = 0xff00
+	if uint32(r2) == 0x0 {
+		goto L1059
+	}
+	r1 = 0xff000000ffffff0f
+L1059: // icrc.h:110
+	r3 = 0x14
+	if uint32(r2) == 0x0 {
+		goto L1062
+	}
+	r3 = 0x28
+L1062: // icrc.h:107
+	r4 = 0xffff00ff
+	if uint32(r2) == 0x0 {
+		goto L1065
+	}
+	r4 = 0x0
+L1065: // icrc.h:111
+	r2 = vm.Load[uint64](r10 - 24)
+	r6 = vm.Load[uint32](r2 + 24720)
+	r5 = uint64(uint32(r6))
+	r5 = uint64(uint32(r5) | uint32(r4))
+	r4 = vm.Load[uint64](r10 - 32)
+	r4 = r4 + 0x6088
+	vm.Store[uint64](r10-72, r4)
+	r4 = r4 + r3
+	r3 = vm.Load[uint64](r4 + 6)
+	vm.Store[uint32](r2+24720, r5)
+	r5 = vm.Load[uint64](r2 + 24712)
+	vm.Store[uint64](r10-104, r5)
+	r1 = r1 | r5
+	vm.Store[uint64](r2+24712, r1)
+	r1 = 0xff00000000ffff
+	vm.Store[uint64](r10-96, r3)
+	r3 = r3 | r1
+	vm.Store[uint64](r10-88, r4)
+	vm.Store[uint64](r4+6, r3)
+	r3 = uint64(uint32(r8))
+	r3 = uint64(uint32(r3) + 0xfffffffc)
+	r7 = r3
+	if r7 < 0x1fc {
+		goto L1090
+	}
+	r7 = 0x1fc
+L1090: // icrc.h:24
+	r0 = 0xdebb20e3
+	r9 = vm.Load[uint64](r10 - 72)
+	if r7 < 0x8 {
+		goto L1169
+	}
+	r1 = 0xdebb20e3
+	r7 = r7 >> 3
+	r9 = vm.Load[uint64](r10 - 72)
+L1096: // icrc.h:25
+	if r9 == c.Context {
+		r4 = c.DataEnd
+	} else {
+		r4 = vm.Load[uint32](r9 + 4)
+	}
+	r0 = uint64(uint32(r4))
+	r0 = uint64(uint32(r0) & 0xff)
+	r0 = r0 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
 	r5 = r5 + r0
 	r5 = vm.Load[uint32](r5 + 3072)
 	r0 = uint64(uint32(r4))
 	r0 = uint64(uint32(r0) >> 8)
 	r0 = uint64(uint32(r0) & 0xff)
 	r0 = r0 << 2
-	r2 = c.Maps[10].Base() + 4100 // .rodata
+	r2 = c.Maps[12].Base() + 4100 // .rodata
 	r2 = r2 + r0
 	r0 = vm.Load[uint32](r2 + 2048)
 	r0 = uint64(uint32(r0) ^ uint32(r5))
@@ -12880,13 +15132,13 @@ L1128: // icrc.h:25
 	r2 = uint64(uint32(r2) >> 16)
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r5 = c.Maps[10].Base() + 4100 // .rodata
+	r5 = c.Maps[12].Base() + 4100 // .rodata
 	r5 = r5 + r2
 	r2 = vm.Load[uint32](r5 + 1024)
 	r0 = uint64(uint32(r0) ^ uint32(r2))
 	r4 = uint64(uint32(r4) >> 24)
 	r4 = r4 << 2
-	r2 = c.Maps[10].Base() + 4100 // .rodata
+	r2 = c.Maps[12].Base() + 4100 // .rodata
 	r2 = r2 + r4
 	if r2 == c.Context {
 		r2 = c.Data
@@ -12903,7 +15155,7 @@ L1128: // icrc.h:25
 	r1 = uint64(uint32(r4))
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r2 = c.Maps[10].Base() + 4100 // .rodata
+	r2 = c.Maps[12].Base() + 4100 // .rodata
 	r2 = r2 + r1
 	r1 = vm.Load[uint32](r2 + 7168)
 	r0 = uint64(uint32(r0) ^ uint32(r1))
@@ -12911,7 +15163,7 @@ L1128: // icrc.h:25
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r2 = c.Maps[10].Base() + 4100 // .rodata
+	r2 = c.Maps[12].Base() + 4100 // .rodata
 	r2 = r2 + r1
 	r1 = vm.Load[uint32](r2 + 6144)
 	r0 = uint64(uint32(r0) ^ uint32(r1))
@@ -12919,13 +15171,13 @@ L1128: // icrc.h:25
 	r1 = uint64(uint32(r1) >> 16)
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r2 = c.Maps[10].Base() + 4100 // .rodata
+	r2 = c.Maps[12].Base() + 4100 // .rodata
 	r2 = r2 + r1
 	r1 = vm.Load[uint32](r2 + 5120)
 	r0 = uint64(uint32(r0) ^ uint32(r1))
 	r4 = uint64(uint32(r4) >> 24)
 	r4 = r4 << 2
-	r1 = c.Maps[10].Base() + 4100 // .rodata
+	r1 = c.Maps[12].Base() + 4100 // .rodata
 	r1 = r1 + r4
 	r1 = vm.Load[uint32](r1 + 4096)
 	r0 = uint64(uint32(r0) ^ uint32(r1))
@@ -12933,14 +15185,14 @@ L1128: // icrc.h:25
 	r7 = r7 + 0xffffffffffffffff
 	r1 = uint64(uint32(r0))
 	if r7 == 0x0 {
-		goto L1201
+		goto L1169
 	}
-	goto L1128
-L1201: // icrc.h:26
+	goto L1096
+L1169: // icrc.h:26
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0x4)
 	if uint32(r1) == 0x0 {
-		goto L1238
+		goto L1206
 	}
 	if r9 == c.Context {
 		r1 = c.Data
@@ -12951,15 +15203,15 @@ L1201: // icrc.h:26
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r4 = c.Maps[10].Base() + 4100 // .rodata
-	r5 = c.Maps[10].Base() + 4100 // .rodata
+	r4 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = c.Maps[12].Base() + 4100 // .rodata
 	r5 = r5 + r2
 	r2 = vm.Load[uint32](r5 + 3072)
 	r5 = uint64(uint32(r1))
 	r5 = uint64(uint32(r5) >> 8)
 	r5 = uint64(uint32(r5) & 0xff)
 	r5 = r5 << 2
-	r0 = c.Maps[10].Base() + 4100 // .rodata
+	r0 = c.Maps[12].Base() + 4100 // .rodata
 	r0 = r0 + r5
 	r0 = vm.Load[uint32](r0 + 2048)
 	r0 = uint64(uint32(r0) ^ uint32(r2))
@@ -12967,7 +15219,7 @@ L1201: // icrc.h:26
 	r2 = uint64(uint32(r2) >> 16)
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r5 = c.Maps[10].Base() + 4100 // .rodata
+	r5 = c.Maps[12].Base() + 4100 // .rodata
 	r5 = r5 + r2
 	r2 = vm.Load[uint32](r5 + 1024)
 	r0 = uint64(uint32(r0) ^ uint32(r2))
@@ -12980,80 +15232,81 @@ L1201: // icrc.h:26
 		r1 = vm.Load[uint32](r4)
 	}
 	r0 = uint64(uint32(r0) ^ uint32(r1))
-L1238: // icrc.h:15
-	r1 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r10 - 88)
-	vm.Store[uint32](r1+24712, r2)
-	r2 = vm.Load[uint64](r10 - 120)
-	vm.Store[uint64](r1+24704, r2)
-	r1 = vm.Load[uint64](r10 - 104)
-	r2 = vm.Load[uint64](r10 - 112)
+L1206: // icrc.h:15
+	r1 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint32](r1+24720, r6)
+	r2 = vm.Load[uint64](r10 - 104)
+	vm.Store[uint64](r1+24712, r2)
+	r1 = vm.Load[uint64](r10 - 88)
+	r2 = vm.Load[uint64](r10 - 96)
 	vm.Store[uint64](r1+6, r2)
 	if r3 < 0x1fc {
-		goto L1248
+		goto L1215
 	}
 	r3 = 0x1fc
-L1248: // icrc.h:149
-	r1 = vm.Load[uint64](r10 - 64)
+L1215: // icrc.h:149
+	r1 = vm.Load[uint64](r10 - 72)
 	r1 = r1 + r3
 	r0 = uint64(uint32(r0) ^ 0xffffffff)
 	vm.Store[uint32](r1, r0)
-	if r6 == c.Context {
+	r1 = vm.Load[uint64](r10 - 56)
+	if r1 == c.Context {
 		r2 = c.DataEnd
 	} else {
-		r2 = vm.Load[uint32](r6 + 4)
+		r2 = vm.Load[uint32](r1 + 4)
 	}
-	if r6 == c.Context {
+	if r1 == c.Context {
 		r1 = c.Data
 	} else {
-		r1 = vm.Load[uint32](r6)
+		r1 = vm.Load[uint32](r1)
 	}
 	r3 = r1
 	r3 = r3 + 0x12
 	if r3 > r2 {
-		goto L1311
+		goto L1282
 	}
-	r4 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint16](r4 + 25280)
+	r4 = vm.Load[uint64](r10 - 24)
+	r3 = vm.Load[uint16](r4 + 25288)
 	vm.Store[uint16](r1+16, r3)
-	r3 = vm.Load[uint16](r4 + 25278)
+	r3 = vm.Load[uint16](r4 + 25286)
 	vm.Store[uint16](r1+14, r3)
-	r3 = vm.Load[uint16](r4 + 25276)
+	r3 = vm.Load[uint16](r4 + 25284)
 	vm.Store[uint16](r1+12, r3)
-	r3 = vm.Load[uint16](r4 + 25274)
+	r3 = vm.Load[uint16](r4 + 25282)
 	vm.Store[uint16](r1+10, r3)
-	r3 = vm.Load[uint16](r4 + 25272)
+	r3 = vm.Load[uint16](r4 + 25280)
 	vm.Store[uint16](r1+8, r3)
-	r3 = vm.Load[uint16](r4 + 25270)
+	r3 = vm.Load[uint16](r4 + 25278)
 	vm.Store[uint16](r1+6, r3)
-	r3 = vm.Load[uint16](r4 + 25268)
+	r3 = vm.Load[uint16](r4 + 25276)
 	vm.Store[uint16](r1+4, r3)
-	r3 = vm.Load[uint16](r4 + 25266)
+	r3 = vm.Load[uint16](r4 + 25274)
 	vm.Store[uint16](r1+2, r3)
-	r3 = vm.Load[uint16](r4 + 25264)
+	r3 = vm.Load[uint16](r4 + 25272)
 	vm.Store[uint16](r1, r3)
-	r3 = vm.Load[uint64](r10 - 56)
+	r3 = r8
 	if r3 < 0x200 {
-		goto L1279
+		goto L1247
 	}
 	r3 = 0x200
-L1279: // copy.h:20
+L1247: // copy.h:20
 	r4 = vm.Load[uint64](r10 - 48)
 	r1 = r1 + r4
 	r4 = 0x0
+	r6 = vm.Load[uint64](r10 - 72)
 	if r3 < 0x8 {
-		goto L1299
+		goto L1268
 	}
 	r5 = 0x0
-L1284: // copy.h:20
+L1253: // copy.h:20
 	r4 = r1
 	r4 = r4 + r5
 	r0 = r4
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L1311
+		goto L1282
 	}
-	r0 = vm.Load[uint64](r10 - 64)
+	r0 = r6
 	r0 = r0 + r5
 	r0 = vm.Load[uint64](r0)
 	vm.Store[uint64](r4, r0)
@@ -13063,49 +15316,52 @@ L1284: // copy.h:20
 	r0 = r0 + 0x10
 	r5 = r4
 	if r0 <= r3 {
-		goto L1284
+		goto L1253
 	}
-L1299: // copy.h:25
+L1268: // copy.h:25
 	r5 = r4
 	r5 = r5 | 0x4
+	r6 = vm.Load[uint64](r10 - 56)
 	if r5 > r3 {
-		goto L1324
+		goto L1296
 	}
 	r1 = r1 + r4
 	r3 = r1
 	r3 = r3 + 0x4
+	r5 = vm.Load[uint64](r10 - 72)
 	if r3 > r2 {
-		goto L1311
+		goto L1282
 	}
-	r2 = vm.Load[uint64](r10 - 64)
-	r2 = r2 + r4
-	if r2 == c.Context {
+	r5 = r5 + r4
+	if r5 == c.Context {
 		r2 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r2)
+		r2 = vm.Load[uint32](r5)
 	}
 	vm.Store[uint32](r1, r2)
-	goto L1324
-L1311: // copy.h:30
+	r6 = vm.Load[uint64](r10 - 56)
+	goto L1296
+L1282: // copy.h:30
 	r3 = vm.Load[uint64](r10 - 32)
-	r3 = r3 + 0x62b0
+	r3 = r3 + 0x62b8
+	r6 = vm.Load[uint64](r10 - 56)
 	r1 = r6
 	r2 = 0x0
 	r4 = vm.Load[uint64](r10 - 48)
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L37
+		goto L500
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 48)
-	r3 = vm.Load[uint64](r10 - 64)
-	r4 = vm.Load[uint64](r10 - 56)
+	r3 = vm.Load[uint64](r10 - 72)
+	r4 = uint64(uint32(r8))
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L37
+		goto L500
 	}
-L1324: // reply.h:205
-	r2 = vm.Load[uint64](r10 - 72)
+L1296: // reply.h:205
+	r2 = vm.Load[uint64](r10 - 64)
 	r1 = vm.Load[uint64](r2 + 40)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r2+40, r1)
@@ -13116,2144 +15372,71 @@ L1324: // reply.h:205
 	r3 = vm.Load[uint64](r10 - 80)
 	r1 = r1 + r3
 	vm.Store[uint64](r2+24, r1)
-	r8 = 0x3
-	r1 = vm.Load[uint64](r10 - 96)
+	r1 = 0x3
+	vm.Store[uint32](r10-40, r1)
+	r1 = vm.Load[uint64](r10 - 120)
 	if r1 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r1)
 	}
 	if uint32(r1) == 0x0 {
-		goto L37
+		goto L500
 	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25427)
+	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L37
-	}
-L1342: // xroce.c:87
-	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = 0x1
-	r0 = bpf_capture(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	goto L37
-L1347: // deliver.h:230
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25463)
-	if uint32(r1) == 0x0 {
-		goto L1363
-	}
-	r7 = 0x0
-	r9 = r8
-	r9 = r9 + 0x4
-L1353: // deliver.h:232
-	if r8 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r8)
-	}
-	if r7 >= r1 {
-		goto L954
-	}
-	if r9 == c.Context {
-		r3 = c.Data
-	} else {
-		r3 = vm.Load[uint32](r9)
+		goto L500
 	}
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
-	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	r9 = r9 + 0x4
-	r7 = r7 + 0x1
-	if r7 == 0x40 {
-		goto L954
-	}
-	goto L1353
-L1363: // deliver.h:232
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L954
-	}
-	r1 = vm.Load[uint64](r0 + 216)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+216, r1)
-	goto L954
-}
-
-//go:norace
-//go:nocheckptr
-func bpf_xroce_receive(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
-	var r6, r7, r8, r9 uint64
-	_, _, _, _ = r6, r7, r8, r9
-	if r1 == c.Context {
-		r4 = c.Data
-	} else {
-		r4 = vm.Load[uint32](r1)
-	}
-	if r1 == c.Context {
-		r2 = c.DataEnd
-	} else {
-		r2 = vm.Load[uint32](r1 + 4)
-	}
-	r3 = r4
-	r3 = r3 + 0x26
-	if r3 > r2 {
-		goto L45
-	}
-	r3 = r4
-	r3 = r3 + 0xe
-	r0 = 0xe
-	r7 = 0x0
-	r5 = vm.Load[uint16](r4 + 12)
-	if uint32(r5) != 0x81 {
-		goto L17
-	}
-	r4 = r4 + 0x12
-	r0 = 0x12
-	r7 = vm.Load[uint16](r3)
-	r7 = uint64(uint32(r7) & 0xff0f)
-	r7 = uint64(bits.ReverseBytes16(uint16(r7)))
-	r3 = r4
-L17: // packet.h:237
-	r4 = vm.Load[uint16](r3 - 2)
-	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	if uint32(r4) == 0x86dd {
-		goto L33
-	}
-	if uint32(r4) != 0x800 {
-		goto L45
-	}
-	r4 = vm.Load[uint8](r3)
-	r5 = uint64(uint32(r4))
-	r5 = uint64(uint32(r5) & 0xf0)
-	if uint32(r5) != 0x40 {
-		goto L45
-	}
-	r5 = vm.Load[uint8](r3 + 9)
-	if uint32(r5) != 0x11 {
-		goto L45
-	}
-	r5 = vm.Load[uint16](r3 + 6)
-	r5 = uint64(uint32(r5) & 0xff1f)
-	if uint32(r5) != 0x0 {
-		goto L45
-	}
-	r4 = uint64(uint32(r4) << 2)
-	r4 = r4 & 0xfc
-	goto L39
-L33: // parse.h:45
-	r4 = vm.Load[uint8](r3)
-	r4 = uint64(uint32(r4) & 0xf0)
-	if uint32(r4) != 0x60 {
-		goto L45
-	}
-	r4 = 0x28
-	r5 = vm.Load[uint8](r3 + 6)
-	if uint32(r5) != 0x11 {
-		goto L45
-	}
-L39: // parse.h:45
-	r3 = r3 + r4
-	r4 = r3
-	r4 = r4 + 0x8
-	if r4 > r2 {
-		goto L45
-	}
-	r2 = vm.Load[uint16](r3 + 2)
-	if uint32(r2) == 0xb712 {
-		goto L182
-	}
-L45: // parse.h:50
-	r6 = 0x2
-	if r1 == c.Context {
-		r2 = c.DataEnd
-	} else {
-		r2 = vm.Load[uint32](r1 + 4)
-	}
-	if r1 == c.Context {
-		r9 = c.Data
-	} else {
-		r9 = vm.Load[uint32](r1)
-	}
-	r1 = r9
-	r1 = r1 + 0x22
-	if r1 > r2 {
-		goto L433
-	}
-	r1 = vm.Load[uint16](r9 + 12)
-	if uint32(r1) != 0x888 {
-		goto L433
-	}
-	if r9 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r9)
-	}
-	if uint32(r1) != 0xc28001 {
-		goto L433
-	}
-	r1 = vm.Load[uint16](r9 + 4)
-	if uint32(r1) != 0x100 {
-		goto L433
-	}
-	r8 = vm.Load[uint16](r9 + 14)
-	r7 = 0x0
-	vm.Store[uint32](r10-8, r7)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[13].Handle() // xr_device
-	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r10-8, r7)
-	r7 = r0
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[17].Handle() // xr_pauses
-	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-16, r7)
-	if r7 == 0x0 {
-		goto L433
-	}
-	if r0 == 0x0 {
-		goto L433
-	}
-	if uint32(r8) == 0x100 {
-		goto L78
-	}
-	r1 = vm.Load[uint16](r9 + 14)
-	if uint32(r1) != 0x101 {
-		goto L433
-	}
-L78: // pause.h:32
-	r7 = r0
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L90
-	}
-	r1 = vm.Load[uint64](r0 + 112)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+112, r1)
-L90: // packet.h:225
-	r1 = vm.Load[uint64](r10 - 16)
-	r0 = vm.Load[uint64](r1 + 8)
-	r3 = r7
-	if r0 != 0x0 {
-		goto L96
-	}
-	r0 = c.KtimeGetNs()
-	r3 = r7
-L96: // pause.h:38
-	if uint32(r8) == 0x100 {
-		goto L374
-	}
-	r1 = vm.Load[uint8](r9 + 17)
-	r1 = uint64(uint32(r1) & 0x1)
+	goto L497
+L1317: // deliver.h:233
+	r1 = vm.Load[uint8](r9 + 25471)
 	if uint32(r1) == 0x0 {
-		goto L108
-	}
-	r1 = vm.Load[uint64](r10 - 16)
-	r1 = vm.Load[uint32](r1 + 16)
-	r2 = vm.Load[uint16](r9 + 18)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	r2 = r2 * 0x7d000
-	r2 = vm.Div(r2, r1)
-	r2 = r2 + r0
-	vm.Store[uint64](r3, r2)
-L108: // pause.h:40
-	r1 = vm.Load[uint8](r9 + 17)
-	r1 = uint64(uint32(r1) & 0x2)
-	if uint32(r1) == 0x0 {
-		goto L119
-	}
-	r1 = vm.Load[uint64](r10 - 16)
-	r1 = vm.Load[uint32](r1 + 16)
-	r2 = vm.Load[uint16](r9 + 20)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	r2 = r2 * 0x7d000
-	r2 = vm.Div(r2, r1)
-	r2 = r2 + r0
-	vm.Store[uint64](r3+8, r2)
-L119: // pause.h:40
-	r1 = vm.Load[uint8](r9 + 17)
-	r1 = uint64(uint32(r1) & 0x4)
-	if uint32(r1) == 0x0 {
-		goto L130
-	}
-	r1 = vm.Load[uint64](r10 - 16)
-	r1 = vm.Load[uint32](r1 + 16)
-	r2 = vm.Load[uint16](r9 + 22)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	r2 = r2 * 0x7d000
-	r2 = vm.Div(r2, r1)
-	r2 = r2 + r0
-	vm.Store[uint64](r3+16, r2)
-L130: // pause.h:40
-	r1 = vm.Load[uint8](r9 + 17)
-	r1 = uint64(uint32(r1) & 0x8)
-	if uint32(r1) == 0x0 {
-		goto L141
-	}
-	r1 = vm.Load[uint64](r10 - 16)
-	r1 = vm.Load[uint32](r1 + 16)
-	r2 = vm.Load[uint16](r9 + 24)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	r2 = r2 * 0x7d000
-	r2 = vm.Div(r2, r1)
-	r2 = r2 + r0
-	vm.Store[uint64](r3+24, r2)
-L141: // pause.h:40
-	r1 = vm.Load[uint8](r9 + 17)
-	r1 = uint64(uint32(r1) & 0x10)
-	if uint32(r1) == 0x0 {
-		goto L152
-	}
-	r1 = vm.Load[uint64](r10 - 16)
-	r1 = vm.Load[uint32](r1 + 16)
-	r2 = vm.Load[uint16](r9 + 26)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	r2 = r2 * 0x7d000
-	r2 = vm.Div(r2, r1)
-	r2 = r2 + r0
-	vm.Store[uint64](r3+32, r2)
-L152: // pause.h:40
-	r1 = vm.Load[uint8](r9 + 17)
-	r1 = uint64(uint32(r1) & 0x20)
-	if uint32(r1) == 0x0 {
-		goto L163
-	}
-	r1 = vm.Load[uint64](r10 - 16)
-	r1 = vm.Load[uint32](r1 + 16)
-	r2 = vm.Load[uint16](r9 + 28)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	r2 = r2 * 0x7d000
-	r2 = vm.Div(r2, r1)
-	r2 = r2 + r0
-	vm.Store[uint64](r3+40, r2)
-L163: // pause.h:40
-	r2 = vm.Load[uint8](r9 + 17)
-	r1 = uint64(uint32(r2))
-	r1 = uint64(uint32(r1) & 0x40)
-	if uint32(r1) == 0x0 {
-		goto L176
-	}
-	r1 = vm.Load[uint64](r10 - 16)
-	r1 = vm.Load[uint32](r1 + 16)
-	r2 = vm.Load[uint16](r9 + 30)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	r2 = r2 * 0x7d000
-	r2 = vm.Div(r2, r1)
-	r2 = r2 + r0
-	vm.Store[uint64](r3+48, r2)
-	r2 = vm.Load[uint8](r9 + 17)
-L176: // packet.h:237
-	r1 = vm.Load[uint16](r9 + 32)
-	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-	r2 = uint64(uint32(r2) << 24)
-	r2 = uint64(uint32(int32(r2) >> 24))
-	if int32(r2) > -1 {
-		goto L433
-	}
-	goto L426
-L182: // pause.h:40
-	vm.Store[uint64](r10-32, r0)
-	vm.Store[uint64](r10-24, r1)
-	r8 = 0x0
-	vm.Store[uint32](r10-8, r8)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[12].Handle() // xr_workspace
-	r0 = c.MapLookupElem(r1, r2)
-	r6 = 0x2
-	vm.Store[uint64](r10-16, r0)
-	if r0 == 0x0 {
-		goto L433
-	}
-	r2 = vm.Load[uint64](r10 - 16)
-	r1 = 0x0
-	vm.Store[uint64](r2+25408, r1)
-	vm.Store[uint8](r2+25432, r8)
-	vm.Store[uint32](r2+25424, r8)
-	vm.Store[uint64](r10-40, r2)
-	vm.Store[uint32](r2+25392, r8)
-	vm.Store[uint32](r10-8, r8)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[13].Handle() // xr_device
-	r0 = c.MapLookupElem(r1, r2)
-	r9 = r0
-	vm.Store[uint32](r10-8, r8)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-48, r0)
-	vm.Store[uint64](r10-56, r9)
-	if r9 == 0x0 {
-		goto L433
-	}
-	r1 = vm.Load[uint64](r10 - 48)
-	if r1 == 0x0 {
-		goto L433
-	}
-	r2 = vm.Load[uint64](r10 - 24)
-	if r2 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r2)
-	}
-	r3 = vm.Load[uint64](r10 - 32)
-	r9 = r3
-	r1 = r1 + r3
-	if r2 == c.Context {
-		r3 = c.DataEnd
-	} else {
-		r3 = vm.Load[uint32](r2 + 4)
-	}
-	r8 = r3
-	r8 = r8 - r1
-	if r8 > 0x100 {
-		goto L507
-	}
-	r4 = r8
-	r4 = r4 & 0x1fc
-	if r4 < 0x100 {
-		goto L232
-	}
-	r4 = 0x100
-L232: // copy.h:20
-	r5 = 0x0
-	if r4 < 0x8 {
-		goto L250
-	}
-	r0 = 0x0
-L235: // copy.h:20
-	r2 = r1
-	r2 = r2 + r0
-	r5 = r2
-	r5 = r5 + 0x8
-	if r5 > r3 {
-		goto L507
-	}
-	r5 = vm.Load[uint64](r10 - 16)
-	r5 = r5 + r0
-	r2 = vm.Load[uint64](r2)
-	vm.Store[uint64](r5, r2)
-	r5 = r0
-	r5 = r5 + 0x8
-	r2 = r0
-	r2 = r2 + 0x10
-	r0 = r5
-	if r2 <= r4 {
-		goto L235
-	}
-L250: // copy.h:25
-	r2 = r5
-	r2 = r2 | 0x4
-	if r2 > r4 {
-		goto L262
-	}
-	r4 = r1
-	r4 = r4 + r5
-	r2 = r4
-	r2 = r2 + 0x4
-	if r2 > r3 {
-		goto L507
-	}
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = r2 + r5
-	if r4 == c.Context {
-		r4 = c.Data
-	} else {
-		r4 = vm.Load[uint32](r4)
-	}
-	vm.Store[uint32](r2, r4)
-L262: // copy.h:29
-	r5 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r5)
-	r2 = uint64(uint32(r4))
-	r2 = uint64(uint32(r2) & 0xf0)
-	if uint32(r2) != 0x60 {
-		goto L504
-	}
-	r2 = vm.Load[uint16](r5 + 4)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	r2 = r2 + 0x28
-	if r8 >= r2 {
-		goto L272
-	}
-	goto L507
-L272: // parse.h:77
-	r2 = uint64(uint32(r9))
-	r2 = uint64(uint32(r2) + uint32(r8))
-	r0 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r0+25400, r2)
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = r2 + 0x6338
-	if r3 != r1 {
-		goto L298
-	}
-L279: // parse.h:79
-	vm.Store[uint64](r10-64, r2)
-	r1 = vm.Load[uint64](r10 - 24)
-	r0 = c.XdpGetBuffLen()
-	r8 = r0
-	r1 = vm.Load[uint64](r10 - 64)
-	vm.Store[uint32](r1, r8)
-	r8 = uint64(uint32(r8) - uint32(r9))
-	if r8 < 0x2400 {
-		goto L288
-	}
-	r8 = 0x2400
-L288: // parse.h:81
-	if r8 == 0x0 {
-		goto L433
-	}
-	r1 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint64](r10 - 32)
-	r3 = vm.Load[uint64](r10 - 40)
-	r4 = uint64(uint32(r8))
-	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-	if r0 != 0x0 {
-		goto L433
-	}
-	r0 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r0)
-	r9 = vm.Load[uint64](r10 - 32)
-L298: // parse.h:84
-	vm.Store[uint32](r0+25396, r8)
-	r4 = uint64(uint32(r4) & 0xf0)
-	r1 = 0x1
-	if uint32(r4) == 0x60 {
-		goto L303
-	}
-	r1 = 0x0
-L303: // parse.h:85
-	vm.Store[uint8](r0+25429, r1)
-	r8 = vm.Load[uint64](r10 - 16)
-	r5 = r8
-	r5 = r5 + 0x6320
-	if uint32(r4) != 0x60 {
-		goto L435
-	}
-	r1 = r8
-	r1 = r1 + 0x6310
-	r2 = vm.Load[uint32](r0 + 20)
-	vm.Store[uint32](r1+12, r2)
-	r2 = vm.Load[uint32](r0 + 16)
-	vm.Store[uint32](r1+8, r2)
-	r2 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+4, r2)
-	r2 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r1, r2)
-	r1 = vm.Load[uint32](r0 + 32)
-	vm.Store[uint32](r5+8, r1)
-	r1 = vm.Load[uint32](r0 + 36)
-	vm.Store[uint32](r5+12, r1)
-	r1 = vm.Load[uint32](r0 + 24)
-	vm.Store[uint32](r5, r1)
-	r1 = vm.Load[uint32](r0 + 28)
-	vm.Store[uint32](r5+4, r1)
-	r1 = vm.Load[uint8](r0 + 1)
-	r1 = uint64(uint32(r1) & 0x30)
-	r3 = 0x1
-	r2 = 0x1
-	if uint32(r1) == 0x30 {
-		goto L332
-	}
-	r2 = 0x0
-L332: // parse.h:89
-	r1 = vm.Load[uint8](r0 + 24)
-	if uint32(r1) == 0xff {
-		goto L335
-	}
-	r3 = 0x0
-L335: // parse.h:89
-	vm.Store[uint8](r0+25430, r3)
-	vm.Store[uint8](r0+25431, r2)
-	r2 = r8
-	r2 = r2 + 0x6357
-	vm.Store[uint64](r10-64, r2)
-	r2 = r8
-	r2 = r2 + 0x6356
-	vm.Store[uint64](r10-72, r2)
-	r3 = vm.Load[uint64](r10 - 56)
-	r4 = vm.Load[uint64](r3 + 24)
-	if uint32(r1) == 0xff {
-		goto L467
-	}
-L346: // parse.h:117
-	r1 = vm.Load[uint64](r0 + 25320)
-	if r1 != r4 {
-		goto L360
-	}
-	r1 = vm.Load[uint32](r0 + 25376)
-	r2 = vm.Load[uint32](r0 + 25328)
-	if uint32(r2) != uint32(r1) {
-		goto L360
-	}
-	r1 = vm.Load[uint32](r0 + 25380)
-	r2 = vm.Load[uint32](r0 + 25332)
-	if uint32(r2) != uint32(r1) {
-		goto L360
-	}
-	r1 = vm.Load[uint32](r0 + 25384)
-	r2 = vm.Load[uint32](r0 + 25336)
-	if uint32(r2) != uint32(r1) {
-		goto L360
-	}
-	r1 = vm.Load[uint32](r0 + 25388)
-	r2 = vm.Load[uint32](r0 + 25340)
-	if uint32(r2) == uint32(r1) {
-		goto L626
-	}
-L360: // parse.h:117
-	vm.Store[uint64](r10-80, r4)
-	r1 = 0x0
-	r1 = vm.Swap[uint32](r0+25300, r1)
-	r1 = c.Maps[14].Handle() // xr_addresses
-	r2 = r5
-	r8 = r0
-	r9 = r5
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 != 0x0 {
-		goto L610
-	}
-	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint32](r1 + 20)
-	if uint32(r1) == 0x0 {
-		goto L433
-	}
-	goto L644
-L374: // xroce.c:58
-	r4 = vm.Load[uint64](r10 - 16)
-	r1 = vm.Load[uint32](r4 + 16)
-	r2 = vm.Load[uint16](r9 + 16)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	r2 = r2 * 0x7d000
-	r2 = vm.Div(r2, r1)
-	r2 = r2 + r0
-	vm.Store[uint64](r3, r2)
-	r1 = vm.Load[uint32](r4 + 16)
-	r2 = vm.Load[uint16](r9 + 16)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	r2 = r2 * 0x7d000
-	r2 = vm.Div(r2, r1)
-	r2 = r2 + r0
-	vm.Store[uint64](r3+8, r2)
-	r1 = vm.Load[uint32](r4 + 16)
-	r2 = vm.Load[uint16](r9 + 16)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	r2 = r2 * 0x7d000
-	r2 = vm.Div(r2, r1)
-	r2 = r2 + r0
-	vm.Store[uint64](r3+16, r2)
-	r1 = vm.Load[uint32](r4 + 16)
-	r2 = vm.Load[uint16](r9 + 16)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	r2 = r2 * 0x7d000
-	r2 = vm.Div(r2, r1)
-	r2 = r2 + r0
-	vm.Store[uint64](r3+24, r2)
-	r1 = vm.Load[uint32](r4 + 16)
-	r2 = vm.Load[uint16](r9 + 16)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	r2 = r2 * 0x7d000
-	r2 = vm.Div(r2, r1)
-	r2 = r2 + r0
-	vm.Store[uint64](r3+32, r2)
-	r1 = vm.Load[uint32](r4 + 16)
-	r2 = vm.Load[uint16](r9 + 16)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	r2 = r2 * 0x7d000
-	r2 = vm.Div(r2, r1)
-	r2 = r2 + r0
-	vm.Store[uint64](r3+40, r2)
-	r1 = vm.Load[uint32](r4 + 16)
-	r2 = vm.Load[uint16](r9 + 16)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	r2 = r2 * 0x7d000
-	r2 = vm.Div(r2, r1)
-	r2 = r2 + r0
-	vm.Store[uint64](r3+48, r2)
-	r1 = vm.Load[uint16](r9 + 16)
-	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L426: // pause.h:41
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint32](r2 + 16)
-	r1 = uint64(uint32(r1))
-	r1 = r1 * 0x7d000
-	r1 = vm.Div(r1, r2)
-	r1 = r1 + r0
-	vm.Store[uint64](r3+56, r1)
-L433: // xroce.c:113
-	r0 = uint64(uint32(r6))
-	return
-L435: // xroce.c:113
-	r1 = 0xffff0000
-	vm.Store[uint32](r0+25368, r1)
-	vm.Store[uint32](r0+25384, r1)
-	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r0+25372, r1)
-	r4 = vm.Load[uint8](r0 + 1)
-	r4 = uint64(uint32(r4) & 0x3)
-	r3 = 0x0
-	r2 = 0x1
-	r1 = 0x1
-	if uint32(r4) == 0x3 {
-		goto L447
-	}
-	r1 = 0x0
-L447: // parse.h:95
-	vm.Store[uint8](r0+25431, r1)
-	r1 = vm.Load[uint32](r0 + 16)
-	vm.Store[uint32](r0+25388, r1)
-	r1 = uint64(uint32(r1) & 0xf0)
-	vm.Store[uint32](r0+25360, r3)
-	vm.Store[uint32](r0+25364, r3)
-	vm.Store[uint32](r0+25380, r3)
-	vm.Store[uint32](r0+25376, r3)
-	if uint32(r1) == 0xe0 {
-		goto L457
-	}
-	r2 = 0x0
-L457: // parse.h:94
-	vm.Store[uint8](r0+25430, r2)
-	r2 = r8
-	r2 = r2 + 0x6357
-	vm.Store[uint64](r10-64, r2)
-	r2 = r8
-	r2 = r2 + 0x6356
-	vm.Store[uint64](r10-72, r2)
-	r3 = vm.Load[uint64](r10 - 56)
-	r4 = vm.Load[uint64](r3 + 24)
-	if uint32(r1) != 0xe0 {
-		goto L346
-	}
-L467: // parse.h:116
-	r1 = c.Maps[15].Handle() // xr_groups
-	r8 = r5
-	r2 = r5
-	r0 = c.MapLookupElem(r1, r2)
-	r3 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r3 + 20)
-	r1 = 0x1
-	if uint32(r2) == 0x0 {
-		goto L477
-	}
-	r1 = 0x0
-L477: // parse.h:116
-	r2 = r3
-	r2 = r2 + 0x14
-	vm.Store[uint64](r10-80, r2)
-	r5 = r8
-	r8 = vm.Load[uint64](r10 - 16)
-	if r0 == 0x0 {
-		goto L642
-	}
-L483: // xroce.c:62
-	r1 = uint64(uint32(r1) & 0x1)
-	r0 = vm.Load[uint64](r10 - 40)
-	if uint32(r1) != 0x0 {
-		goto L493
-	}
-L486: // xroce.c:63
-	r1 = vm.Load[uint64](r10 - 24)
-	r2 = r0
-	r3 = 0x0
-	r6 = r5
-	r0 = bpf_capture(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	r5 = r6
-	r0 = vm.Load[uint64](r10 - 40)
-L493: // xroce.c:63
-	r2 = vm.Load[uint64](r10 - 48)
-	r1 = vm.Load[uint64](r2)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r2, r1)
-	r1 = vm.Load[uint8](r0)
-	r1 = uint64(uint32(r1) & 0xf0)
-	if uint32(r1) != 0x60 {
-		goto L512
-	}
-	r1 = vm.Load[uint16](r0 + 4)
-	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-	r1 = r1 + 0x28
-	goto L514
-L504: // packet.h:237
-	r2 = vm.Load[uint16](r5 + 2)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	if r8 >= r2 {
-		goto L272
-	}
-L507: // parse.h:77
-	r1 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r1+25400, r9)
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = r2 + 0x6338
-	goto L279
-L512: // packet.h:237
-	r1 = vm.Load[uint16](r0 + 2)
-	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L514: // packet.h:237
-	r9 = vm.Load[uint64](r10 - 32)
-	r2 = vm.Load[uint32](r0 + 25396)
-	if r1 < r2 {
-		goto L518
-	}
-	r1 = r2
-L518: // xroce.c:66
-	r1 = r1 + r9
-	r3 = vm.Load[uint64](r10 - 48)
-	r2 = vm.Load[uint64](r3 + 8)
-	r1 = r1 + r2
-	vm.Store[uint64](r3+8, r1)
-	r3 = vm.Load[uint8](r0)
-	r1 = uint64(uint32(r3))
-	r1 = uint64(uint32(r1) & 0xf0)
-	vm.Store[uint64](r10-88, r5)
-	if uint32(r1) != 0x60 {
-		goto L532
-	}
-	r2 = vm.Load[uint16](r0 + 4)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	r2 = uint64(uint32(r2) + 0x28)
-	goto L534
-L532: // packet.h:237
-	r2 = vm.Load[uint16](r0 + 2)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-L534: // packet.h:237
-	r4 = 0x28
-	r5 = 0x2c
-	r1 = vm.Load[uint8](r0 + 25429)
-	if uint32(r1) != 0x0 {
-		goto L581
-	}
-	if uint32(r3) != 0x45 {
-		goto L568
-	}
-	r3 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint16](r3 + 6)
-	r3 = uint64(uint32(r3) & 0x20)
-	if uint32(r3) != 0x0 {
-		goto L568
-	}
-	r5 = vm.Load[uint64](r10 - 40)
-	if r5 == c.Context {
-		r4 = c.Data
-	} else {
-		r4 = vm.Load[uint32](r5)
-	}
-	if r5 == c.Context {
-		r3 = c.DataEnd
-	} else {
-		r3 = vm.Load[uint32](r5 + 4)
-	}
-	r3 = r3 + r4
-	r4 = vm.Load[uint32](r5 + 8)
-	r3 = r3 + r4
-	r4 = vm.Load[uint32](r5 + 12)
-	r3 = r3 + r4
-	r4 = vm.Load[uint32](r5 + 16)
-	r3 = r3 + r4
-	r4 = r3
-	r4 = r4 & 0xffff
-	r3 = r3 >> 16
-	r3 = r3 + r4
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0xffff)
-	r3 = r3 >> 16
-	r3 = uint64(uint32(r3) + uint32(r4))
-	r0 = uint64(uint32(r3))
-	r0 = uint64(uint32(r0) >> 16)
-	r0 = uint64(uint32(r0) + uint32(r3))
-	r4 = 0x14
-	r5 = 0x18
-	r0 = r0 & 0xffff
-	if r0 == 0xffff {
-		goto L581
-	}
-L568: // parse.h:155
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r6 = 0x1
-	if r0 == 0x0 {
-		goto L433
-	}
-	r1 = vm.Load[uint64](r0 + 168)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+168, r1)
-	goto L433
-L581: // parse.h:156
-	r3 = r8
-	r3 = r3 + r5
-	r3 = vm.Load[uint16](r3)
-	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
-	r4 = uint64(uint32(r4) + uint32(r3))
-	r5 = vm.Load[uint64](r10 - 40)
-	if uint32(r2) != uint32(r4) {
-		goto L597
-	}
-	r3 = 0x2c
-	if uint32(r1) == 0x0 {
-		goto L591
-	}
-	r3 = 0x40
-L591: // parse.h:159
-	r1 = uint64(uint32(r2))
-	r1 = uint64(uint32(r1) & 0x3)
-	if uint32(r1) != 0x0 {
-		goto L597
-	}
-	r1 = vm.Load[uint32](r5 + 25396)
-	if uint32(r2) > uint32(r1) {
-		goto L597
-	}
-	if uint32(r2) >= uint32(r3) {
-		goto L648
-	}
-L597: // parse.h:159
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r6 = 0x1
-	if r0 == 0x0 {
-		goto L433
-	}
-	r1 = vm.Load[uint64](r0 + 176)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+176, r1)
-	goto L433
-L610: // parse.h:121
-	if r0 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r0)
-	}
-	r2 = vm.Load[uint64](r10 - 80)
-	vm.Store[uint64](r8+25320, r2)
-	r2 = vm.Load[uint32](r9 + 8)
-	r3 = vm.Load[uint32](r9 + 12)
-	if r9 == c.Context {
-		r4 = c.Data
-	} else {
-		r4 = vm.Load[uint32](r9)
-	}
-	if r9 == c.Context {
-		r5 = c.DataEnd
-	} else {
-		r5 = vm.Load[uint32](r9 + 4)
-	}
-	vm.Store[uint32](r8+25344, r1)
-	vm.Store[uint32](r8+25332, r5)
-	vm.Store[uint32](r8+25328, r4)
-	vm.Store[uint32](r8+25340, r3)
-	vm.Store[uint32](r8+25336, r2)
-	r0 = r8
-	r8 = vm.Load[uint64](r10 - 16)
-	r5 = r9
-	r3 = vm.Load[uint64](r10 - 56)
-L626: // parse.h:123
-	if uint32(r7) != 0x0 {
-		goto L633
-	}
-	r1 = r3
-	r1 = r1 + 0x14
-	vm.Store[uint64](r10-80, r1)
-	r1 = vm.Load[uint32](r3 + 20)
-	if uint32(r1) == 0x0 {
-		goto L493
-	}
-	goto L486
-L633: // xroce.c:62
-	r2 = vm.Load[uint32](r3 + 20)
-	r1 = 0x1
-	if uint32(r2) == 0x0 {
-		goto L637
-	}
-	r1 = 0x0
-L637: // xroce.c:62
-	r2 = r3
-	r2 = r2 + 0x14
-	vm.Store[uint64](r10-80, r2)
-	r2 = vm.Load[uint32](r0 + 25344)
-	if uint32(r2) == uint32(r7) {
-		goto L483
-	}
-L642: // xroce.c:58
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L433
-	}
-L644: // xroce.c:58
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25427)
-	if uint32(r1) == 0x0 {
-		goto L433
-	}
-	goto L1480
-L648: // parse.h:162
-	vm.Store[uint32](r5+25396, r2)
-	r2 = uint64(uint32(r2) + 0xfffffffc)
-	if r2 < 0x2400 {
-		goto L652
-	}
-	r2 = 0x2400
-L652: // icrc.h:127
-	r4 = vm.Load[uint8](r5 + 25429)
-	r1 = 0x14
-	if uint32(r4) == 0x0 {
-		goto L656
-	}
-	r1 = 0x28
-L656: // icrc.h:107
-	r3 = 0xff00
-	if uint32(r4) == 0x0 {
-		goto L660
-	}
-	r3 = 0xff000000ffffff0f
-L660: // icrc.h:110
-	r5 = 0xffff00ff
-	if uint32(r4) == 0x0 {
-		goto L663
-	}
-	r5 = 0x0
-L663: // icrc.h:111
-	r4 = vm.Load[uint64](r10 - 40)
-	r9 = vm.Load[uint64](r4)
-	r3 = r3 | r9
-	r6 = vm.Load[uint64](r10 - 16)
-	r0 = r6
-	r0 = r0 + r1
-	r1 = r6
-	r1 = r1 + r2
-	if r1 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r1)
-	}
-	vm.Store[uint32](r10-104, r1)
-	r8 = vm.Load[uint64](r0 + 6)
-	vm.Store[uint64](r4, r3)
-	r1 = vm.Load[uint32](r4 + 8)
-	vm.Store[uint32](r10-120, r1)
-	r1 = uint64(uint32(r1) | uint32(r5))
-	vm.Store[uint32](r4+8, r1)
-	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-112, r8)
-	r3 = r8
-	r3 = r3 | r1
-	vm.Store[uint64](r10-96, r0)
-	vm.Store[uint64](r0+6, r3)
-	r1 = 0xdebb20e3
-	r3 = r4
-	if r2 < 0x200 {
-		goto L695
-	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r1 = 0x0
-	r3 = r6
-	r3 = r3 + 0x5a80
-	r2 = uint64(uint32(r0))
-L695: // icrc.h:24
-	r4 = r2
-	if r4 < 0x1fc {
-		goto L698
-	}
-	r4 = 0x1fc
-L698: // icrc.h:24
-	if r4 < 0x8 {
-		goto L774
-	}
-	r4 = r4 >> 3
-	r5 = uint64(uint32(r1))
-L701: // icrc.h:25
-	if r3 == c.Context {
-		r0 = c.DataEnd
-	} else {
-		r0 = vm.Load[uint32](r3 + 4)
-	}
-	r1 = uint64(uint32(r0))
-	r1 = uint64(uint32(r1) & 0xff)
-	r1 = r1 << 2
-	r8 = c.Maps[10].Base() + 4100 // .rodata
-	r8 = r8 + r1
-	r8 = vm.Load[uint32](r8 + 3072)
-	r1 = uint64(uint32(r0))
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xff)
-	r1 = r1 << 2
-	r6 = c.Maps[10].Base() + 4100 // .rodata
-	r6 = r6 + r1
-	r1 = vm.Load[uint32](r6 + 2048)
-	r1 = uint64(uint32(r1) ^ uint32(r8))
-	r6 = uint64(uint32(r0))
-	r6 = uint64(uint32(r6) >> 16)
-	r6 = uint64(uint32(r6) & 0xff)
-	r6 = r6 << 2
-	r8 = c.Maps[10].Base() + 4100 // .rodata
-	r8 = r8 + r6
-	r6 = vm.Load[uint32](r8 + 1024)
-	r1 = uint64(uint32(r1) ^ uint32(r6))
-	r0 = uint64(uint32(r0) >> 24)
-	r0 = r0 << 2
-	r6 = c.Maps[10].Base() + 4100 // .rodata
-	r6 = r6 + r0
-	if r6 == c.Context {
-		r0 = c.Data
-	} else {
-		r0 = vm.Load[uint32](r6)
-	}
-	r1 = uint64(uint32(r1) ^ uint32(r0))
-	if r3 == c.Context {
-		r0 = c.Data
-	} else {
-		r0 = vm.Load[uint32](r3)
-	}
-	r0 = uint64(uint32(r0) ^ uint32(r5))
-	r5 = uint64(uint32(r0))
-	r5 = uint64(uint32(r5) & 0xff)
-	r5 = r5 << 2
-	r6 = c.Maps[10].Base() + 4100 // .rodata
-	r6 = r6 + r5
-	r5 = vm.Load[uint32](r6 + 7168)
-	r1 = uint64(uint32(r1) ^ uint32(r5))
-	r5 = uint64(uint32(r0))
-	r5 = uint64(uint32(r5) >> 8)
-	r5 = uint64(uint32(r5) & 0xff)
-	r5 = r5 << 2
-	r6 = c.Maps[10].Base() + 4100 // .rodata
-	r6 = r6 + r5
-	r5 = vm.Load[uint32](r6 + 6144)
-	r1 = uint64(uint32(r1) ^ uint32(r5))
-	r5 = uint64(uint32(r0))
-	r5 = uint64(uint32(r5) >> 16)
-	r5 = uint64(uint32(r5) & 0xff)
-	r5 = r5 << 2
-	r6 = c.Maps[10].Base() + 4100 // .rodata
-	r6 = r6 + r5
-	r5 = vm.Load[uint32](r6 + 5120)
-	r1 = uint64(uint32(r1) ^ uint32(r5))
-	r0 = uint64(uint32(r0) >> 24)
-	r0 = r0 << 2
-	r5 = c.Maps[10].Base() + 4100 // .rodata
-	r5 = r5 + r0
-	r5 = vm.Load[uint32](r5 + 4096)
-	r1 = uint64(uint32(r1) ^ uint32(r5))
-	r3 = r3 + 0x8
-	r4 = r4 + 0xffffffffffffffff
-	r5 = uint64(uint32(r1))
-	if r4 == 0x0 {
-		goto L774
-	}
-	goto L701
-L774: // icrc.h:26
-	r2 = r2 & 0x4
-	if r2 == 0x0 {
-		goto L810
-	}
-	if r3 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r3)
-	}
-	r2 = uint64(uint32(r2) ^ uint32(r1))
-	r1 = uint64(uint32(r2))
-	r1 = uint64(uint32(r1) & 0xff)
-	r1 = r1 << 2
-	r3 = c.Maps[10].Base() + 4100 // .rodata
-	r4 = c.Maps[10].Base() + 4100 // .rodata
-	r4 = r4 + r1
-	r4 = vm.Load[uint32](r4 + 3072)
-	r1 = uint64(uint32(r2))
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xff)
-	r1 = r1 << 2
-	r5 = c.Maps[10].Base() + 4100 // .rodata
-	r5 = r5 + r1
-	r1 = vm.Load[uint32](r5 + 2048)
-	r1 = uint64(uint32(r1) ^ uint32(r4))
-	r4 = uint64(uint32(r2))
-	r4 = uint64(uint32(r4) >> 16)
-	r4 = uint64(uint32(r4) & 0xff)
-	r4 = r4 << 2
-	r5 = c.Maps[10].Base() + 4100 // .rodata
-	r5 = r5 + r4
-	r4 = vm.Load[uint32](r5 + 1024)
-	r1 = uint64(uint32(r1) ^ uint32(r4))
-	r2 = uint64(uint32(r2) >> 24)
-	r2 = r2 << 2
-	r3 = r3 + r2
-	if r3 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r3)
-	}
-	r1 = uint64(uint32(r1) ^ uint32(r2))
-L810: // icrc.h:15
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint32](r10 - 120)
-	vm.Store[uint32](r2+8, r3)
-	vm.Store[uint64](r2, r9)
-	r2 = vm.Load[uint64](r10 - 96)
-	r3 = vm.Load[uint64](r10 - 112)
-	vm.Store[uint64](r2+6, r3)
-	r2 = vm.Load[uint32](r10 - 104)
-	r1 = uint64(uint32(r1) ^ uint32(r2))
-	if uint32(r1) == 0xffffffff {
-		goto L833
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r6 = 0x1
-	if r0 == 0x0 {
-		goto L433
-	}
-	r1 = vm.Load[uint64](r0 + 184)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+184, r1)
-	goto L433
-L833: // xroce.c:69
-	r1 = vm.Load[uint64](r10 - 64)
-	r1 = vm.Load[uint8](r1)
-	if uint32(r1) == 0x0 {
-		goto L849
-	}
-	r2 = vm.Load[uint64](r10 - 48)
-	r1 = vm.Load[uint64](r2 + 56)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r2+56, r1)
-	r7 = r7 << 48
-	r1 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r1+25416, r7)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = r3 + 0x6348
-	r1 = vm.Load[uint64](r10 - 24)
-	r2 = 0x6
-	r4 = 0x6
-	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-L849: // xroce.c:74
-	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint64](r1 + 8)
-	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r2+25352, r1)
-	r1 = 0x1
-	r2 = vm.Load[uint8](r2 + 25427)
-	if uint32(r2) != 0x0 {
-		goto L861
-	}
-	r1 = vm.Load[uint64](r10 - 56)
-	if r1 == c.Context {
-		r2 = c.DataEnd
-	} else {
-		r2 = vm.Load[uint32](r1 + 4)
-	}
-	r1 = 0x1
-	if uint32(r2) != 0x0 {
-		goto L861
-	}
-	r1 = 0x0
-L861: // xroce.c:78
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint8](r2 + 25429)
-	r2 = 0x1c
-	if uint32(r3) == 0x0 {
-		goto L866
-	}
-	r2 = 0x30
-L866: // parse.h:128
-	r3 = 0x0
-	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r4+25296, r3)
-	vm.Store[uint32](r4+25288, r3)
-	r1 = uint64(uint32(r1) & 0x1)
-	vm.Store[uint8](r4+25428, r1)
-	r3 = r2
-	if r3 < 0x3440 {
-		goto L875
-	}
-	r3 = 0x3440
-L875: // parse.h:201
-	r6 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint32](r6 + 25396)
-	r1 = vm.Load[uint64](r10 - 16)
-	r1 = r1 + r3
-	r5 = vm.Load[uint8](r1)
-	r5 = r5 << 4
-	r3 = c.Maps[10].Base() + 0 // .rodata
-	r3 = r3 + r5
-	r5 = 0x0
-	vm.Store[uint64](r6+25552, r5)
-	vm.Store[uint64](r6+25544, r5)
-	vm.Store[uint64](r6+25536, r5)
-	vm.Store[uint64](r6+25528, r5)
-	vm.Store[uint64](r6+25520, r5)
-	vm.Store[uint64](r6+25512, r5)
-	vm.Store[uint64](r6+25504, r5)
-	vm.Store[uint64](r6+25496, r5)
-	vm.Store[uint64](r6+25488, r5)
-	vm.Store[uint64](r6+25480, r5)
-	vm.Store[uint64](r6+25472, r5)
-	vm.Store[uint64](r6+25464, r5)
-	vm.Store[uint64](r6+25456, r5)
-	r5 = vm.Load[uint64](r3)
-	vm.Store[uint64](r6+25456, r5)
-	r3 = vm.Load[uint64](r3 + 8)
-	vm.Store[uint64](r6+25464, r3)
-	r3 = vm.Load[uint8](r1)
-	vm.Store[uint8](r6+25550, r3)
-	r5 = vm.Load[uint8](r1 + 1)
-	vm.Store[uint8](r6+25551, r5)
-	r3 = vm.Load[uint16](r1 + 2)
-	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
-	vm.Store[uint16](r6+25548, r3)
-	if r1 == c.Context {
-		r3 = c.DataEnd
-	} else {
-		r3 = vm.Load[uint32](r1 + 4)
-	}
-	r3 = uint64(uint32(r3) & 0xffffff00)
-	r3 = uint64(bits.ReverseBytes32(uint32(r3)))
-	vm.Store[uint32](r6+25496, r3)
-	r0 = vm.Load[uint8](r1 + 8)
-	r0 = uint64(uint32(r0) & 0x80)
-	vm.Store[uint8](r6+25552, r0)
-	r0 = vm.Load[uint32](r1 + 8)
-	r0 = uint64(uint32(r0) & 0xffffff00)
-	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25500, r0)
-	r0 = uint64(uint32(r5))
-	r0 = uint64(uint32(r0) & 0xf)
-	if uint32(r0) == 0x0 {
-		goto L935
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1091
-	}
-	r1 = vm.Load[uint64](r0 + 192)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+192, r1)
-	goto L1091
-L935: // xroce.c:79
-	r4 = uint64(uint32(r4) - uint32(r2))
-	r4 = uint64(uint32(r4) + 0xfffffffc)
-	r0 = vm.Load[uint64](r10 - 40)
-	r0 = vm.Load[uint8](r0 + 25471)
-	r5 = uint64(uint32(r5) >> 4)
-	r5 = uint64(uint32(r5) & 0x3)
-	r5 = uint64(uint32(r5) + uint32(r0))
-	if uint32(r4) >= uint32(r5) {
-		goto L955
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1091
-	}
-	r1 = vm.Load[uint64](r0 + 176)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+176, r1)
-	goto L1091
-L955: // parse.h:221
-	r6 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r6+25536, r4)
-	r4 = uint64(uint32(r4) - uint32(r5))
-	vm.Store[uint32](r6+25544, r4)
-	vm.Store[uint32](r6+25532, r2)
-	r2 = uint64(uint32(r2) + uint32(r0))
-	vm.Store[uint32](r6+25540, r2)
-	r2 = vm.Load[uint8](r6 + 25465)
-	if r2 == 0x0 {
-		goto L977
-	}
-	r4 = r1
-	r4 = r4 + r2
-	r2 = vm.Load[uint64](r4)
-	r2 = bits.ReverseBytes64(r2)
-	r5 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r5+25472, r2)
-	r2 = vm.Load[uint32](r4 + 8)
-	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
-	vm.Store[uint32](r5+25504, r2)
-	r2 = vm.Load[uint32](r4 + 12)
-	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
-	vm.Store[uint32](r5+25508, r2)
-	goto L1024
-L977: // parse.h:175
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r2 + 25466)
-	if r2 == 0x0 {
-		goto L998
-	}
-	r4 = r1
-	r4 = r4 + r2
-	r2 = vm.Load[uint64](r4)
-	r2 = bits.ReverseBytes64(r2)
-	r0 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r0+25472, r2)
-	r2 = vm.Load[uint32](r4 + 8)
-	r5 = 0x8
-	vm.Store[uint32](r0+25508, r5)
-	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
-	vm.Store[uint32](r0+25504, r2)
-	r2 = vm.Load[uint64](r4 + 12)
-	r2 = bits.ReverseBytes64(r2)
-	vm.Store[uint64](r0+25480, r2)
-	r2 = vm.Load[uint64](r4 + 20)
-	r2 = bits.ReverseBytes64(r2)
-	vm.Store[uint64](r0+25488, r2)
-	goto L1024
-L998: // parse.h:181
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r2 + 25467)
-	if r2 == 0x0 {
-		goto L1011
-	}
-	r4 = r1
-	r4 = r4 + r2
-	r2 = vm.Load[uint8](r4)
-	r5 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r5+25553, r2)
-	if r4 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r4)
-	}
-	r2 = uint64(uint32(r2) & 0xffffff00)
-	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
-	vm.Store[uint32](r5+25528, r2)
-	goto L1024
-L1011: // parse.h:184
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r2 + 25463)
-	if r2 == 0x0 {
-		goto L1024
-	}
-	r4 = r1
-	r4 = r4 + r2
-	if r4 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r4)
-	}
-	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
-	r5 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r5+25520, r2)
-	if r4 == c.Context {
-		r2 = c.DataEnd
-	} else {
-		r2 = vm.Load[uint32](r4 + 4)
-	}
-	r2 = uint64(uint32(r2) & 0xffffff00)
-	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
-	vm.Store[uint32](r5+25524, r2)
-L1024: // parse.h:186
-	r2 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r2 + 25469)
-	r2 = vm.Load[uint8](r2 + 25470)
-	r2 = uint64(uint32(r2) | uint32(r4))
-	r4 = uint64(uint32(r2))
-	r4 = uint64(uint32(r4) & 0xff)
-	if uint32(r4) == 0x0 {
-		goto L1038
-	}
-	r2 = r2 & 0xff
-	r4 = r1
-	r4 = r4 + r2
-	if r4 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r4)
-	}
-	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
-	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r4+25512, r2)
-L1038: // parse.h:190
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r2 + 25462)
-	if r2 == 0x0 {
-		goto L1048
-	}
-	r4 = r1
-	r4 = r4 + r2
-	if r4 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r4)
-	}
-	r2 = uint64(uint32(r2) & 0xffffff00)
-	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
-	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r4+25516, r2)
-L1048: // parse.h:192
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r2 + 25464)
-	if r2 == 0x0 {
-		goto L1056
-	}
-	r4 = r1
-	r4 = r4 + r2
-	r2 = vm.Load[uint8](r4 + 3)
-	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r4+25554, r2)
-L1056: // parse.h:194
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r2 + 25468)
-	if r2 == 0x0 {
-		goto L1064
-	}
-	r1 = r1 + r2
-	r1 = vm.Load[uint64](r1)
-	r1 = bits.ReverseBytes64(r1)
-	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r2+25480, r1)
-L1064: // deliver.h:242
-	r1 = vm.Load[uint64](r10 - 72)
-	r1 = vm.Load[uint8](r1)
-	if uint32(r1) == 0x0 {
-		goto L1088
-	}
-	r1 = c.Maps[15].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 88)
-	r0 = c.MapLookupElem(r1, r2)
-	r6 = r0
-	if r6 == 0x0 {
-		goto L1076
-	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint32](r1 + 25496)
-	if uint32(r1) == 0xffffff {
-		goto L1485
-	}
-L1076: // deliver.h:228
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1091
-	}
-	r1 = vm.Load[uint64](r0 + 200)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+200, r1)
-	goto L1091
-L1088: // deliver.h:242
-	r1 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint64](r10 - 40)
-	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1091: // xroce.c:80
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25427)
-	if uint32(r1) != 0x0 {
-		goto L1147
-	}
-	r1 = vm.Load[uint64](r10 - 48)
-	r1 = vm.Load[uint64](r1 + 80)
-	vm.Store[uint64](r10-8, r1)
-	r4 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r4 + 25456)
-	r3 = vm.Load[uint8](r4 + 25550)
-	r4 = vm.Load[uint32](r4 + 25412)
-	if uint32(r4) != 0x0 {
-		goto L1114
-	}
-	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r4 + 25458)
-	if uint32(r4) == 0x0 {
-		goto L1114
-	}
-	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r4 + 25552)
-	if uint32(r4) != 0x0 {
-		goto L1144
-	}
-	r0 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint64](r0 + 25312)
-	r5 = vm.Load[uint64](r0 + 25304)
-	vm.Store[uint64](r0+25312, r5)
-	if r4 == r5 {
-		goto L1117
-	}
-	goto L1147
-L1114: // stream.h:31
-	r5 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint64](r5 + 25304)
-	vm.Store[uint64](r5+25312, r4)
-L1117: // stream.h:31
-	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r4 + 25605)
-	if uint32(r4) != 0x0 {
-		goto L1147
-	}
-	if uint32(r3) < 0x20 {
-		goto L1123
-	}
-	r3 = uint64(uint32(r3) & 0xe0)
-	if uint32(r3) != 0xa0 {
-		goto L1147
-	}
-L1123: // stream.h:33
-	if uint32(r2) == 0x2 {
-		goto L1128
-	}
-	if uint32(r2) != 0x1 {
-		goto L1147
-	}
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r2 + 25544)
-	if uint32(r2) < 0x400 {
-		goto L1147
-	}
-L1128: // stream.h:35
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r2 + 25396)
-	r3 = r1
-	r3 = r3 + r2
-	r2 = vm.Load[uint64](r10 - 48)
-	vm.Store[uint64](r2+80, r3)
-	r3 = r3 ^ r1
-	if r3 < 0x40000 {
-		goto L1147
-	}
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[16].Handle() // xr_streams
-	r3 = 0x8
-	r4 = 0x0
-	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L1147
-L1144: // stream.h:37
-	r2 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint64](r2 + 25304)
-	vm.Store[uint64](r2+25312, r1)
-L1147: // xroce.c:83
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint16](r1 + 25424)
-	if uint32(r1) == 0x0 {
-		goto L1158
-	}
-	r1 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint64](r10 - 32)
-	r0 = bpf_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	r6 = 0x2
-	if uint32(r0) == 0x2 {
-		goto L433
-	}
-	r6 = 0x1
-	goto L433
-L1158: // xroce.c:84
-	r6 = 0x1
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint32](r1 + 25288)
-	r2 = r1
-	if uint32(r1) == 0x0 {
-		goto L433
-	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25282)
-	r3 = 0xe
-	vm.Store[uint64](r10-32, r3)
-	if uint32(r1) == 0x0 {
-		goto L1170
-	}
-	r1 = 0x12
-	vm.Store[uint64](r10-32, r1)
-L1170: // reply.h:65
-	r1 = r2
-	if r2 < 0x200 {
-		goto L1173
-	}
-	r1 = 0x200
-L1173: // reply.h:199
-	r7 = r1
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-64, r0)
-	vm.Store[uint64](r10-48, r7)
-	if r7 == 0x0 {
-		goto L433
-	}
-	r1 = vm.Load[uint64](r10 - 64)
-	if r1 == 0x0 {
-		goto L433
-	}
-	r1 = vm.Load[uint64](r10 - 24)
-	if r1 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r1)
-	}
-	if r1 == c.Context {
-		r9 = c.DataEnd
-	} else {
-		r9 = vm.Load[uint32](r1 + 4)
-	}
-	r9 = uint64(uint32(r9) - uint32(r2))
-	r3 = vm.Load[uint64](r10 - 48)
-	r2 = vm.Load[uint64](r10 - 32)
-	r3 = r3 + r2
-	vm.Store[uint64](r10-72, r3)
-	r7 = r9
-	r7 = r7 << 32
-	r7 = uint64(int64(r7) >> 32)
-	r0 = c.XdpGetBuffLen()
-	if r0 != r7 {
-		goto L1211
-	}
-	r1 = vm.Load[uint64](r10 - 72)
-	if uint32(r9) == uint32(r1) {
-		goto L1224
-	}
-	r1 = vm.Load[uint64](r10 - 72)
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) - uint32(r9))
-	r1 = vm.Load[uint64](r10 - 24)
-	r0 = c.XdpAdjustTail(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 != 0x0 {
-		goto L1223
-	}
-	r0 = 0x0
-	goto L1223
-L1211: // reply.h:191
-	r1 = vm.Load[uint64](r10 - 72)
-	if int32(r9) <= int32(r1) {
-		goto L1219
-	}
-	r1 = vm.Load[uint64](r10 - 72)
-	r9 = uint64(uint32(r9) - uint32(r1))
-	r1 = vm.Load[uint64](r10 - 24)
-	r2 = uint64(uint32(r9))
-	r0 = c.XdpAdjustHead(r1, r2)
-	if r0 != 0x0 {
-		goto L433
-	}
-L1219: // reply.h:193
-	r1 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint64](r10 - 72)
-	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1223: // reply.h:202
-	if uint32(r0) != 0x0 {
-		goto L433
-	}
-L1224: // reply.h:204
-	r1 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r1 + 25429)
-	r1 = 0xff00
-	if uint32(r2) == 0x0 {
-		goto L1230
-	}
-	r1 = 0xff000000ffffff0f
-L1230: // icrc.h:110
-	r3 = 0x14
-	if uint32(r2) == 0x0 {
-		goto L1233
-	}
-	r3 = 0x28
-L1233: // icrc.h:107
-	r4 = 0xffff00ff
-	if uint32(r2) == 0x0 {
-		goto L1236
-	}
-	r4 = 0x0
-L1236: // icrc.h:111
-	r0 = vm.Load[uint64](r10 - 40)
-	r5 = vm.Load[uint32](r0 + 24712)
-	vm.Store[uint32](r10-88, r5)
-	r5 = uint64(uint32(r5) | uint32(r4))
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = r2 + 0x6080
-	vm.Store[uint64](r10-56, r2)
-	r2 = r2 + r3
-	r3 = vm.Load[uint64](r2 + 6)
-	vm.Store[uint32](r0+24712, r5)
-	r4 = vm.Load[uint64](r0 + 24704)
-	vm.Store[uint64](r10-104, r4)
-	r1 = r1 | r4
-	vm.Store[uint64](r0+24704, r1)
-	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-96, r3)
-	r3 = r3 | r1
-	vm.Store[uint64](r2+6, r3)
-	r3 = vm.Load[uint64](r10 - 48)
-	r3 = uint64(uint32(r3) + 0xfffffffc)
-	r7 = r3
-	if r7 < 0x1fc {
-		goto L1260
-	}
-	r7 = 0x1fc
-L1260: // icrc.h:24
-	r0 = 0xdebb20e3
-	r8 = vm.Load[uint64](r10 - 56)
-	if r7 < 0x8 {
-		goto L1339
-	}
-	r9 = 0xdebb20e3
-	r7 = r7 >> 3
-	r8 = vm.Load[uint64](r10 - 56)
-L1266: // icrc.h:25
-	if r8 == c.Context {
-		r1 = c.DataEnd
-	} else {
-		r1 = vm.Load[uint32](r8 + 4)
-	}
-	r0 = uint64(uint32(r1))
-	r0 = uint64(uint32(r0) & 0xff)
-	r0 = r0 << 2
-	r4 = c.Maps[10].Base() + 4100 // .rodata
-	r4 = r4 + r0
-	r4 = vm.Load[uint32](r4 + 3072)
-	r0 = uint64(uint32(r1))
-	r0 = uint64(uint32(r0) >> 8)
-	r0 = uint64(uint32(r0) & 0xff)
-	r0 = r0 << 2
-	r5 = c.Maps[10].Base() + 4100 // .rodata
-	r5 = r5 + r0
-	r0 = vm.Load[uint32](r5 + 2048)
-	r0 = uint64(uint32(r0) ^ uint32(r4))
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) >> 16)
-	r4 = uint64(uint32(r4) & 0xff)
-	r4 = r4 << 2
-	r5 = c.Maps[10].Base() + 4100 // .rodata
-	r5 = r5 + r4
-	r4 = vm.Load[uint32](r5 + 1024)
-	r0 = uint64(uint32(r0) ^ uint32(r4))
-	r1 = uint64(uint32(r1) >> 24)
-	r1 = r1 << 2
-	r4 = c.Maps[10].Base() + 4100 // .rodata
-	r4 = r4 + r1
-	if r4 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r4)
-	}
-	r0 = uint64(uint32(r0) ^ uint32(r1))
-	if r8 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r8)
-	}
-	r1 = uint64(uint32(r1) ^ uint32(r9))
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) & 0xff)
-	r4 = r4 << 2
-	r5 = c.Maps[10].Base() + 4100 // .rodata
-	r5 = r5 + r4
-	r4 = vm.Load[uint32](r5 + 7168)
-	r0 = uint64(uint32(r0) ^ uint32(r4))
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) >> 8)
-	r4 = uint64(uint32(r4) & 0xff)
-	r4 = r4 << 2
-	r5 = c.Maps[10].Base() + 4100 // .rodata
-	r5 = r5 + r4
-	r4 = vm.Load[uint32](r5 + 6144)
-	r0 = uint64(uint32(r0) ^ uint32(r4))
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) >> 16)
-	r4 = uint64(uint32(r4) & 0xff)
-	r4 = r4 << 2
-	r5 = c.Maps[10].Base() + 4100 // .rodata
-	r5 = r5 + r4
-	r4 = vm.Load[uint32](r5 + 5120)
-	r0 = uint64(uint32(r0) ^ uint32(r4))
-	r1 = uint64(uint32(r1) >> 24)
-	r1 = r1 << 2
-	r4 = c.Maps[10].Base() + 4100 // .rodata
-	r4 = r4 + r1
-	r1 = vm.Load[uint32](r4 + 4096)
-	r0 = uint64(uint32(r0) ^ uint32(r1))
-	r8 = r8 + 0x8
-	r7 = r7 + 0xffffffffffffffff
-	r9 = uint64(uint32(r0))
-	if r7 == 0x0 {
-		goto L1339
-	}
-	goto L1266
-L1339: // icrc.h:26
-	r1 = uint64(uint32(r3))
-	r1 = uint64(uint32(r1) & 0x4)
-	if uint32(r1) == 0x0 {
-		goto L1376
-	}
-	if r8 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r8)
-	}
-	r1 = uint64(uint32(r1) ^ uint32(r0))
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) & 0xff)
-	r4 = r4 << 2
-	r7 = c.Maps[10].Base() + 4100 // .rodata
-	r5 = c.Maps[10].Base() + 4100 // .rodata
-	r5 = r5 + r4
-	r4 = vm.Load[uint32](r5 + 3072)
-	r5 = uint64(uint32(r1))
-	r5 = uint64(uint32(r5) >> 8)
-	r5 = uint64(uint32(r5) & 0xff)
-	r5 = r5 << 2
-	r0 = c.Maps[10].Base() + 4100 // .rodata
-	r0 = r0 + r5
-	r0 = vm.Load[uint32](r0 + 2048)
-	r0 = uint64(uint32(r0) ^ uint32(r4))
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) >> 16)
-	r4 = uint64(uint32(r4) & 0xff)
-	r4 = r4 << 2
-	r5 = c.Maps[10].Base() + 4100 // .rodata
-	r5 = r5 + r4
-	r4 = vm.Load[uint32](r5 + 1024)
-	r0 = uint64(uint32(r0) ^ uint32(r4))
-	r1 = uint64(uint32(r1) >> 24)
-	r1 = r1 << 2
-	r7 = r7 + r1
-	if r7 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r7)
-	}
-	r0 = uint64(uint32(r0) ^ uint32(r1))
-L1376: // icrc.h:15
-	r1 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint32](r10 - 88)
-	vm.Store[uint32](r1+24712, r4)
-	r4 = vm.Load[uint64](r10 - 104)
-	vm.Store[uint64](r1+24704, r4)
-	r1 = vm.Load[uint64](r10 - 96)
-	vm.Store[uint64](r2+6, r1)
-	if r3 < 0x1fc {
-		goto L1385
-	}
-	r3 = 0x1fc
-L1385: // icrc.h:149
-	r1 = vm.Load[uint64](r10 - 56)
-	r1 = r1 + r3
-	r0 = uint64(uint32(r0) ^ 0xffffffff)
-	vm.Store[uint32](r1, r0)
-	r1 = vm.Load[uint64](r10 - 24)
-	if r1 == c.Context {
-		r2 = c.DataEnd
-	} else {
-		r2 = vm.Load[uint32](r1 + 4)
-	}
-	if r1 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r1)
-	}
-	r3 = r1
-	r3 = r3 + 0x12
-	if r3 > r2 {
-		goto L1449
-	}
-	r4 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint16](r4 + 25280)
-	vm.Store[uint16](r1+16, r3)
-	r3 = vm.Load[uint16](r4 + 25278)
-	vm.Store[uint16](r1+14, r3)
-	r3 = vm.Load[uint16](r4 + 25276)
-	vm.Store[uint16](r1+12, r3)
-	r3 = vm.Load[uint16](r4 + 25274)
-	vm.Store[uint16](r1+10, r3)
-	r3 = vm.Load[uint16](r4 + 25272)
-	vm.Store[uint16](r1+8, r3)
-	r3 = vm.Load[uint16](r4 + 25270)
-	vm.Store[uint16](r1+6, r3)
-	r3 = vm.Load[uint16](r4 + 25268)
-	vm.Store[uint16](r1+4, r3)
-	r3 = vm.Load[uint16](r4 + 25266)
-	vm.Store[uint16](r1+2, r3)
-	r3 = vm.Load[uint16](r4 + 25264)
-	vm.Store[uint16](r1, r3)
-	r3 = vm.Load[uint64](r10 - 48)
-	if r3 < 0x200 {
-		goto L1417
-	}
-	r3 = 0x200
-L1417: // copy.h:20
-	r4 = vm.Load[uint64](r10 - 32)
-	r1 = r1 + r4
-	r4 = 0x0
-	if r3 < 0x8 {
-		goto L1437
-	}
-	r5 = 0x0
-L1422: // copy.h:20
-	r4 = r1
-	r4 = r4 + r5
-	r0 = r4
-	r0 = r0 + 0x8
-	if r0 > r2 {
-		goto L1449
-	}
-	r0 = vm.Load[uint64](r10 - 56)
-	r0 = r0 + r5
-	r0 = vm.Load[uint64](r0)
-	vm.Store[uint64](r4, r0)
-	r4 = r5
-	r4 = r4 + 0x8
-	r0 = r5
-	r0 = r0 + 0x10
-	r5 = r4
-	if r0 <= r3 {
-		goto L1422
-	}
-L1437: // copy.h:25
-	r5 = r4
-	r5 = r5 | 0x4
-	if r5 > r3 {
-		goto L1462
-	}
-	r1 = r1 + r4
-	r3 = r1
-	r3 = r3 + 0x4
-	if r3 > r2 {
-		goto L1449
-	}
-	r2 = vm.Load[uint64](r10 - 56)
-	r2 = r2 + r4
-	if r2 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r2)
-	}
-	vm.Store[uint32](r1, r2)
-	goto L1462
-L1449: // copy.h:30
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = r3 + 0x62b0
-	r1 = vm.Load[uint64](r10 - 24)
-	r2 = 0x0
-	r4 = vm.Load[uint64](r10 - 32)
-	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
-	if r0 != 0x0 {
-		goto L433
-	}
-	r1 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint64](r10 - 32)
-	r3 = vm.Load[uint64](r10 - 56)
-	r4 = vm.Load[uint64](r10 - 48)
-	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
-	if r0 != 0x0 {
-		goto L433
-	}
-L1462: // reply.h:205
-	r2 = vm.Load[uint64](r10 - 64)
-	r1 = vm.Load[uint64](r2 + 40)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r2+40, r1)
-	r1 = vm.Load[uint64](r2 + 16)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r2+16, r1)
-	r1 = vm.Load[uint64](r2 + 24)
-	r3 = vm.Load[uint64](r10 - 72)
-	r1 = r1 + r3
-	vm.Store[uint64](r2+24, r1)
-	r6 = 0x3
-	r1 = vm.Load[uint64](r10 - 80)
-	if r1 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r1)
-	}
-	if uint32(r1) == 0x0 {
-		goto L433
-	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25427)
-	if uint32(r1) != 0x0 {
-		goto L433
-	}
-L1480: // xroce.c:87
-	r1 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = 0x1
-	r0 = bpf_capture(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	goto L433
-L1485: // deliver.h:230
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25463)
-	if uint32(r1) == 0x0 {
-		goto L1501
+		goto L1334
 	}
 	r7 = 0x0
 	r8 = r6
 	r8 = r8 + 0x4
-L1491: // deliver.h:232
+	r9 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r10 - 56)
+L1324: // deliver.h:235
 	if r6 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r6)
 	}
 	if r7 >= r1 {
-		goto L1091
+		goto L935
 	}
 	if r8 == c.Context {
 		r3 = c.Data
 	} else {
 		r3 = vm.Load[uint32](r8)
 	}
-	r1 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 56)
+	r2 = r9
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r8 = r8 + 0x4
 	r7 = r7 + 0x1
 	if r7 == 0x40 {
-		goto L1091
+		goto L935
 	}
-	goto L1491
-L1501: // deliver.h:232
+	goto L1324
+L1334: // deliver.h:235
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
+	r9 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r10 - 56)
 	if r0 == 0x0 {
-		goto L1091
+		goto L935
 	}
 	r1 = vm.Load[uint64](r0 + 216)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
-	goto L1091
+	goto L935
 }

@@ -14,8 +14,8 @@ enum {
 	IPV4_FRAGMENT_OFFSET = 0x1fff,
 	ECN_CE = 3,
 	ROCE_PORT = 4791,
-	/* Through UDP, behind the longest IPv4 header. */
-	MAX_HEADERS = ETH_LEN + VLAN_LEN + 60 + UDP_LEN,
+	MAX_IPV4_LEN = 60,
+	MAX_HEADERS = ETH_LEN + VLAN_LEN + MAX_IPV4_LEN + UDP_LEN,
 };
 
 static __always_inline void map_ipv4(struct gid *gid, const __u8 *address)
@@ -42,7 +42,7 @@ static __always_inline __u32 find_roce(const __u8 *frame, const __u8 *end, __u32
 	}
 	if (be16(ip - 2) == ETHERTYPE_IPV4 && ip[0] >> 4 == 4 && ip[9] == PROTOCOL_UDP &&
 	    !(be16(ip + 6) & IPV4_FRAGMENT_OFFSET))
-		udp = ip + (ip[0] & 0xf) * 4;
+		udp = ip + AT_MOST((ip[0] & 0xf) * 4, MAX_IPV4_LEN);
 	else if (be16(ip - 2) == ETHERTYPE_IPV6 && ip[0] >> 4 == 6 && ip[6] == PROTOCOL_UDP)
 		udp = ip + IPV6_LEN;
 	else

@@ -51,7 +51,7 @@ func TestAClaimedWorkspaceIsLeftAlone(t *testing.T) {
 // After a takeover, an application's local program has a workspace of its own, but
 // the same phases.
 func TestAPhaseUnderWayIsLeftAlone(t *testing.T) {
-	rig.Simulated(t).Once(t, "WRITE", func(c *rig.Case) {
+	rig.InKernel(t).Once(t, "WRITE", func(c *rig.Case) {
 		p := probeResponder(c, verbs.RC)
 		phases := &c.B.Sim.State().Context.Phases
 		frame := p.frame(p.header(0x0a, 8), message(1, 8))

@@ -157,13 +157,10 @@ STAGE request_step(struct xdp_md *ctx, struct packet *p NONNULL, struct qp *qp N
  * every odd phase to move on. The lock's barriers order the phase around all
  * that is read or written in between.
  */
-STEP deliver_requests(struct xdp_md *ctx, struct packet *p, struct qp *qp)
+STEP deliver_requests(struct xdp_md *ctx, struct packet *p, struct context *context, struct qp *qp)
 {
-	struct context *context = inner_element(&xr_contexts, p->to.slot, 0);
 	__u64 *phase;
 
-	if (!context)
-		return DROP(unknown_qp);
 	p->to.retired = READ_ONCE(qp->retired);
 	phase = &context->phases[bpf_get_smp_processor_id() % MAX_CPUS].count;
 	/* This run has interrupted one of another program, as a takeover leaves in applications. */
@@ -212,14 +209,15 @@ STAGE deliver(struct xdp_md *ctx, struct packet *p NONNULL, __u32 qpn)
 {
 	__u32 slot = qpn >> QP_INDEX_BITS;
 	const struct owner *owner = element(&xr_owners, slot);
+	struct context *context = inner_element(&xr_contexts, slot, 0);
 	struct qp *qp = inner_element(&xr_qps, slot, qpn % MAX_QPS);
 
-	if (!owner || !owner->live || !qp)
+	if (!owner || !owner->live || !context || !qp || READ_ONCE(context->liveness) & OWNER_DIED)
 		return DROP(unknown_qp);
 	p->to.qpn = qpn;
 	p->to.slot = slot;
 	if (p->h.op.operation < OP_RESPONSE)
-		return deliver_requests(ctx, p, qp);
+		return deliver_requests(ctx, p, context, qp);
 	return deliver_responses(p, qp);
 }
 

@@ -259,10 +259,17 @@ struct cpu_phase {
 	__u64 unused[7];
 };
 
+/* The kernel's FUTEX_OWNER_DIED. */
+enum liveness {
+	OWNER_DIED = 1 << 30
+};
+
 struct context {
 	/* The agent sets this to have the library show XDP what it sends. */
 	__u32 capturing;
-	__u32 unused[15];
+	/* A robust futex that the application may hold, and the kernel marks at its death. */
+	__u32 liveness;
+	__u32 unused[14];
 	struct cpu_phase phases[MAX_CPUS];
 	struct library_counters counters;
 };

@@ -28,6 +28,7 @@ DESCRIBE(enum, extension);
 DESCRIBE(enum, fault);
 DESCRIBE(enum, flag);
 DESCRIBE(enum, limit);
+DESCRIBE(enum, liveness);
 DESCRIBE(enum, notice);
 DESCRIBE(enum, operation);
 DESCRIBE(enum, receive_kind);

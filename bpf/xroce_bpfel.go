@@ -61,7 +61,8 @@ type XDPCaptured struct {
 type XDPContext struct {
 	_         structs.HostLayout
 	Capturing uint32
-	Unused    [15]uint32
+	Liveness  uint32
+	Unused    [14]uint32
 	Phases    [1024]struct {
 		_      structs.HostLayout
 		Count  uint64
@@ -242,6 +243,12 @@ const (
 	XDPLimitMAX_ADDRESSES      XDPLimit = 1024
 	XDPLimitMAX_GROUPS         XDPLimit = 1024
 	XDPLimitMAX_GROUP_MEMBERS  XDPLimit = 64
+)
+
+type XDPLiveness uint32
+
+const (
+	XDPLivenessOWNER_DIED XDPLiveness = 1073741824
 )
 
 type XDPNotice uint32
@@ -519,6 +526,7 @@ const (
 	XDPVarDescribedInbox       = "described_inbox"
 	XDPVarDescribedKey         = "described_key"
 	XDPVarDescribedLimit       = "described_limit"
+	XDPVarDescribedLiveness    = "described_liveness"
 	XDPVarDescribedNotice      = "described_notice"
 	XDPVarDescribedOperation   = "described_operation"
 	XDPVarDescribedPageBytes   = "described_page_bytes"
@@ -619,6 +627,7 @@ type XDPVariableSpecs struct {
 	DescribedInbox       *ebpf.VariableSpec `ebpf:"described_inbox"`
 	DescribedKey         *ebpf.VariableSpec `ebpf:"described_key"`
 	DescribedLimit       *ebpf.VariableSpec `ebpf:"described_limit"`
+	DescribedLiveness    *ebpf.VariableSpec `ebpf:"described_liveness"`
 	DescribedNotice      *ebpf.VariableSpec `ebpf:"described_notice"`
 	DescribedOperation   *ebpf.VariableSpec `ebpf:"described_operation"`
 	DescribedPageBytes   *ebpf.VariableSpec `ebpf:"described_page_bytes"`
@@ -712,6 +721,7 @@ type XDPVariables struct {
 	DescribedInbox       *ebpf.Variable `ebpf:"described_inbox"`
 	DescribedKey         *ebpf.Variable `ebpf:"described_key"`
 	DescribedLimit       *ebpf.Variable `ebpf:"described_limit"`
+	DescribedLiveness    *ebpf.Variable `ebpf:"described_liveness"`
 	DescribedNotice      *ebpf.Variable `ebpf:"described_notice"`
 	DescribedOperation   *ebpf.Variable `ebpf:"described_operation"`
 	DescribedPageBytes   *ebpf.Variable `ebpf:"described_page_bytes"`

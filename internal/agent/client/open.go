@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync"
 
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
@@ -41,21 +42,30 @@ func OpenOn(session *Session) (driver.Context, error) {
 		c.hangUp()
 		return driver.Context{}, session.Explain(err)
 	}
-	opened, err := assemble(grant, files)
+	opened, liveness, err := assemble(grant, files)
 	if err != nil {
 		c.hangUp()
 		return driver.Context{}, fmt.Errorf("open a context on %s: %w", grant.Name, err)
 	}
-	opened.Control, c.claim = c, protocol.Claim{Slot: grant.Slot, Secret: grant.Secret}
+	c.claim = protocol.Claim{Slot: grant.Slot, Secret: grant.Secret}
+	opened.Control = heldControl{Control: c, release: sync.OnceValue(liveness.Close)}
 	go c.outlive(c.alive)
 	return opened, nil
 }
 
+// heldControl keeps a context alive in the responder's eyes until it is given back.
+type heldControl struct {
+	driver.Control
+	release func() error
+}
+
+func (c heldControl) Close() error { return errors.Join(c.release(), c.Control.Close()) }
+
 // assemble takes the files, and closes them if it fails.
-func assemble(grant protocol.Grant, files []*os.File) (driver.Context, error) {
+func assemble(grant protocol.Grant, files []*os.File) (driver.Context, *maps.Liveness, error) {
 	if len(files) != 2+maps.FileCount {
 		ipc.CloseFiles(files)
-		return driver.Context{}, fmt.Errorf("the agent sent %d descriptors, not %d", len(files), 2+maps.FileCount)
+		return driver.Context{}, nil, fmt.Errorf("the agent sent %d descriptors, not %d", len(files), 2+maps.FileCount)
 	}
 	socket, program := files[0], files[1]
 	shared, err := maps.FilesFrom(files[2:])
@@ -65,14 +75,18 @@ func assemble(grant protocol.Grant, files []*os.File) (driver.Context, error) {
 	}
 	if err != nil {
 		ipc.CloseFiles(files)
-		return driver.Context{}, err
+		return driver.Context{}, nil, err
 	}
 	wire, err := newWire(grant.Transmit, socket, state)
 	if err != nil {
-		return driver.Context{}, errors.Join(err, state.Close(), socket.Close(), program.Close())
+		return driver.Context{}, nil, errors.Join(err, state.Close(), socket.Close(), program.Close())
+	}
+	liveness, err := maps.HoldLiveness(shared)
+	if err != nil {
+		return driver.Context{}, nil, errors.Join(err, wire.Close(), state.Close(), program.Close())
 	}
 	local := link.NewLocal(program, maps.NewTicket(grant.Slot, grant.Secret))
-	return driver.Context{Name: grant.Name, State: state, Wire: wire, Local: local}, nil
+	return driver.Context{Name: grant.Name, State: state, Wire: wire, Local: local}, liveness, nil
 }
 
 func newWire(how protocol.Transmit, socket *os.File, state *maps.State) (link.Link, error) {

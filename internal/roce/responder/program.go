@@ -16,8 +16,8 @@ var mapNames = []string{
 	"xr_device",
 	"xr_pauses",
 	"xr_owners",
-	"xr_qps",
 	"xr_contexts",
+	"xr_qps",
 	"xr_inboxes",
 	"xr_doorbells",
 	"xr_early",
@@ -1179,9 +1179,9 @@ func bpf_classify_copy(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L22
 	}
 	r7 = 0x56
-L22: // xroce.c:98
+L22: // xroce.c:99
 	if r7 == 0x0 {
-		goto L244
+		goto L246
 	}
 	r3 = r10
 	r3 = r3 + 0xffffffffffffffa0
@@ -1190,7 +1190,7 @@ L22: // xroce.c:98
 	r4 = uint64(uint32(r7))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L244
+		goto L246
 	}
 	if uint32(r9) != 0x0 {
 		goto L198
@@ -1413,7 +1413,7 @@ L198: // pause.h:40
 	r1 = r10
 	r1 = r1 + 0xffffffffffffffa0
 	if int64(r7) < 38 {
-		goto L244
+		goto L246
 	}
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffae
@@ -1434,54 +1434,59 @@ L214: // packet.h:261
 	r4 = vm.Load[uint16](r2 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
-		goto L230
+		goto L232
 	}
 	if uint32(r4) != 0x800 {
-		goto L244
+		goto L246
 	}
 	r4 = vm.Load[uint8](r2)
 	r5 = uint64(uint32(r4))
 	r5 = uint64(uint32(r5) & 0xf0)
 	if uint32(r5) != 0x40 {
-		goto L244
+		goto L246
 	}
 	r5 = vm.Load[uint8](r2 + 9)
 	if uint32(r5) != 0x11 {
-		goto L244
+		goto L246
 	}
 	r5 = vm.Load[uint16](r2 + 6)
 	r5 = uint64(uint32(r5) & 0xff1f)
 	if uint32(r5) != 0x0 {
-		goto L244
+		goto L246
 	}
 	r4 = uint64(uint32(r4) << 2)
 	r4 = r4 & 0xfc
-	goto L236
-L230: // parse.h:46
+	if r4 < 0x3c {
+		goto L231
+	}
+	r4 = 0x3c
+L231: // parse.h:45
+	goto L238
+L232: // parse.h:46
 	r4 = vm.Load[uint8](r2)
 	r4 = uint64(uint32(r4) & 0xf0)
 	if uint32(r4) != 0x60 {
-		goto L244
+		goto L246
 	}
 	r4 = 0x28
 	r5 = vm.Load[uint8](r2 + 6)
 	if uint32(r5) != 0x11 {
-		goto L244
+		goto L246
 	}
-L236: // xroce.c:102
+L238: // xroce.c:103
 	r1 = r1 + r7
 	r2 = r2 + r4
 	r4 = r2
 	r4 = r4 + 0x8
 	if r4 > r1 {
-		goto L244
+		goto L246
 	}
 	r1 = vm.Load[uint16](r2 + 2)
 	if uint32(r1) != 0xb712 {
-		goto L244
+		goto L246
 	}
 	r6 = uint64(uint32(r3))
-L244: // xroce.c:103
+L246: // xroce.c:104
 	r0 = uint64(uint32(r6))
 	return
 }
@@ -1538,8 +1543,8 @@ func bpf_deliver(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	loops := 0
 	r8 = uint64(uint32(r3))
-	r6 = r2
-	vm.Store[uint64](r10-16, r1)
+	vm.Store[uint64](r10-16, r2)
+	vm.Store[uint64](r10-24, r1)
 	r7 = uint64(uint32(r8))
 	r7 = uint64(uint32(r7) >> 14)
 	vm.Store[uint32](r10-8, r7)
@@ -1547,15 +1552,32 @@ func bpf_deliver(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[6].Handle() // xr_owners
 	r0 = c.MapLookupElem(r1, r2)
-	r9 = r0
+	r6 = r0
 	vm.Store[uint32](r10-8, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[7].Handle() // xr_qps
+	r1 = c.Maps[7].Handle() // xr_contexts
+	r0 = c.MapLookupElem(r1, r2)
+	r9 = 0x0
+	if r0 == 0x0 {
+		goto L27
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r9 = r0
+L27: // maps.h:81
+	vm.Store[uint32](r10-8, r7)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
 	r5 = 0x0
 	if r0 == 0x0 {
-		goto L28
+		goto L43
 	}
 	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) & 0x3fff)
@@ -1565,22 +1587,34 @@ func bpf_deliver(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r5 = r0
-L28: // deliver.h:217
-	if r9 == 0x0 {
-		goto L32
+L43: // deliver.h:215
+	if r6 == 0x0 {
+		goto L51
 	}
-	if r9 == c.Context {
+	if r6 == c.Context {
 		r1 = c.Data
 	} else {
-		r1 = vm.Load[uint32](r9)
+		r1 = vm.Load[uint32](r6)
 	}
 	if uint32(r1) == 0x0 {
-		goto L32
+		goto L51
 	}
-	if r5 != 0x0 {
-		goto L46
+	if r9 == 0x0 {
+		goto L51
 	}
-L32: // deliver.h:217
+	if r5 == 0x0 {
+		goto L51
+	}
+	if r9 == c.Context {
+		r1 = c.DataEnd
+	} else {
+		r1 = vm.Load[uint32](r9 + 4)
+	}
+	r1 = uint64(uint32(r1) & 0x40000000)
+	if uint32(r1) == 0x0 {
+		goto L65
+	}
+L51: // deliver.h:215
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1590,43 +1624,39 @@ L32: // deliver.h:217
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L45
+		goto L64
 	}
-L42: // deliver.h:218
+L61: // deliver.h:216
 	r2 = vm.Load[uint64](r1 + 200)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+200, r2)
-L45: // deliver.h:224
+L64: // deliver.h:222
 	return
-L46: // deliver.h:220
-	vm.Store[uint32](r6+25572, r7)
-	vm.Store[uint32](r6+25568, r8)
-	r8 = r6
-	r8 = r8 + 0x63e0
-	r1 = vm.Load[uint8](r6 + 25464)
-	vm.Store[uint64](r10-24, r5)
+L65: // deliver.h:222
+	r1 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r1+25572, r7)
+	vm.Store[uint32](r1+25568, r8)
+	r8 = r1
+	r7 = r8
+	r7 = r7 + 0x63e0
+	r1 = vm.Load[uint8](r8 + 25464)
+	vm.Store[uint64](r10-32, r5)
 	if uint32(r1) > 0x8 {
-		goto L79
+		goto L99
 	}
-	vm.Store[uint32](r10-8, r7)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[8].Handle() // xr_contexts
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L68
+	r1 = vm.Load[uint32](r5 + 48)
+	vm.Store[uint32](r8+25592, r1)
+	r6 = r5
+	r0 = c.GetSmpProcessorId()
+	r0 = uint64(uint32(r0) & 0x3ff)
+	r0 = r0 << 6
+	r9 = r9 + r0
+	r1 = vm.Load[uint64](r9 + 64)
+	r2 = r1
+	r2 = r2 & 0x1
+	if r2 == 0x0 {
+		goto L134
 	}
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r9 = r0
-	if r9 != 0x0 {
-		goto L114
-	}
-L68: // deliver.h:165
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1636,16 +1666,19 @@ L68: // deliver.h:165
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L45
+		goto L64
 	}
-	goto L42
-L79: // deliver.h:81
+	r2 = vm.Load[uint64](r1 + 256)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+256, r2)
+	goto L64
+L99: // deliver.h:168
 	r2 = 0xffffffff
 	if uint32(r1) == 0xa {
-		goto L82
+		goto L102
 	}
 	r2 = 0x2
-L82: // deliver.h:77
+L102: // deliver.h:77
 	if r5 == c.Context {
 		r3 = c.Data
 	} else {
@@ -1658,7 +1691,7 @@ L82: // deliver.h:77
 	r1 = r1 + r4
 	r3 = uint64(uint32(r3) & uint32(r2))
 	if uint32(r3) != 0x0 {
-		goto L105
+		goto L125
 	}
 	r6 = vm.Load[uint8](r1 + 576)
 	r1 = 0x0
@@ -1669,132 +1702,56 @@ L82: // deliver.h:77
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r0
 	if uint32(r6) == 0x0 {
-		goto L236
+		goto L255
 	}
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L45
+		goto L64
 	}
 	r2 = vm.Load[uint64](r1 + 208)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+208, r2)
-	goto L45
-L105: // deliver.h:61
-	r0 = vm.Load[uint8](r6 + 25464)
+	goto L64
+L125: // deliver.h:61
+	r0 = vm.Load[uint8](r8 + 25464)
 	if int32(r0) > 10 {
-		goto L139
+		goto L179
 	}
 	if uint32(r0) == 0x8 {
-		goto L141
+		goto L181
 	}
 	if uint32(r0) == 0xa {
-		goto L144
+		goto L184
 	}
-L109: // deliver.h:70
+L129: // deliver.h:70
 	r3 = vm.Load[uint8](r1 + 46)
-	r4 = vm.Load[uint8](r6 + 25558)
+	r4 = vm.Load[uint8](r8 + 25558)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) == uint32(r3) {
-		goto L144
+		goto L184
 	}
-	goto L242
-L114: // deliver.h:82
-	r7 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint32](r7 + 48)
-	vm.Store[uint32](r6+25592, r1)
-	r0 = c.GetSmpProcessorId()
-	r0 = uint64(uint32(r0) & 0x3ff)
-	r0 = r0 << 6
-	r9 = r9 + r0
-	r1 = vm.Load[uint64](r9 + 64)
-	r2 = r1
-	r2 = r2 & 0x1
-	if r2 == 0x0 {
-		goto L169
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L45
-	}
-	r2 = vm.Load[uint64](r1 + 256)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+256, r2)
-	goto L45
-L139: // deliver.h:61
-	if uint32(r0) == 0xb {
-		goto L239
-	}
-	if uint32(r0) != 0xc {
-		goto L109
-	}
-L141: // deliver.h:68
-	r3 = vm.Load[uint32](r1 + 56)
-	r3 = uint64(uint32(r3) & 0x2)
-	if uint32(r3) == 0x0 {
-		goto L242
-	}
-L144: // deliver.h:84
-	r4 = vm.Load[uint16](r1 + 44)
-	r3 = vm.Load[uint16](r6 + 25556)
-	r5 = uint64(uint32(r3))
-	r5 = uint64(uint32(r5) | uint32(r4))
-	if uint32(r5) < 0x8000 {
-		goto L155
-	}
-	r5 = uint64(uint32(r4))
-	r5 = uint64(uint32(r5) & 0x7fff)
-	if uint32(r5) == 0x0 {
-		goto L155
-	}
-	r3 = uint64(uint32(r3) ^ uint32(r4))
-	r3 = uint64(uint32(r3) & 0x7fff)
-	if uint32(r3) == 0x0 {
-		goto L214
-	}
-L155: // deliver.h:15
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L45
-	}
-	r2 = vm.Load[uint64](r1 + 224)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+224, r2)
-	goto L45
-L169: // deliver.h:85
+	goto L261
+L134: // deliver.h:82
 	r9 = r9 + 0x40
 	r1 = r1 | 0x1
 	vm.Store[uint64](r9, r1)
 	r1 = 0x1
 	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r7+208, r0, r1)
+	r0 = vm.CompareSwap[uint32](r6+208, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L177
+		goto L142
 	}
 	r1 = 0x0
-L177: // packet.h:241
+L142: // packet.h:241
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L193
+		goto L158
 	}
-	r1 = vm.Load[uint8](r6 + 25440)
+	r1 = vm.Load[uint8](r8 + 25440)
 	if uint32(r1) != 0x0 {
-		goto L256
+		goto L209
 	}
-	r1 = r7
+	r1 = r6
 	r1 = r1 + 0xd0
 	vm.Store[uint64](r10-8, r1)
 	r3 = r10
@@ -1803,61 +1760,124 @@ L177: // packet.h:241
 	r2 = 0 // spin_once
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	r7 = vm.Load[uint64](r10 - 24)
+	r6 = vm.Load[uint64](r10 - 32)
 	if int64(r0) > 16383 {
-		goto L256
+		goto L209
 	}
-L193: // deliver.h:77
-	if r7 == c.Context {
+L158: // deliver.h:77
+	if r6 == c.Context {
 		r2 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r7)
+		r2 = vm.Load[uint32](r6)
 	}
 	r3 = r2
-	r1 = r7
+	r1 = r6
 	r3 = 0
 	vm.Acquire()
 	r1 = r1 + r3
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) != 0x0 {
-		goto L270
+		goto L245
 	}
-	r7 = vm.Load[uint8](r1 + 576)
+	r6 = vm.Load[uint8](r1 + 576)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	if uint32(r7) == 0x0 {
-		goto L309
+	if uint32(r6) == 0x0 {
+		goto L304
 	}
 	if r0 == 0x0 {
-		goto L350
+		goto L345
 	}
 	r1 = vm.Load[uint64](r0 + 208)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+208, r1)
-	goto L350
-L214: // deliver.h:86
+	goto L345
+L179: // deliver.h:61
+	if uint32(r0) == 0xb {
+		goto L258
+	}
+	if uint32(r0) != 0xc {
+		goto L129
+	}
+L181: // deliver.h:68
+	r3 = vm.Load[uint32](r1 + 56)
+	r3 = uint64(uint32(r3) & 0x2)
+	if uint32(r3) == 0x0 {
+		goto L261
+	}
+L184: // deliver.h:84
+	r4 = vm.Load[uint16](r1 + 44)
+	r3 = vm.Load[uint16](r8 + 25556)
+	r5 = uint64(uint32(r3))
+	r5 = uint64(uint32(r5) | uint32(r4))
+	if uint32(r5) < 0x8000 {
+		goto L195
+	}
+	r5 = uint64(uint32(r4))
+	r5 = uint64(uint32(r5) & 0x7fff)
+	if uint32(r5) == 0x0 {
+		goto L195
+	}
+	r3 = uint64(uint32(r3) ^ uint32(r4))
+	r3 = uint64(uint32(r3) & 0x7fff)
+	if uint32(r3) == 0x0 {
+		goto L223
+	}
+L195: // deliver.h:15
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L64
+	}
+	r2 = vm.Load[uint64](r1 + 224)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+224, r2)
+	goto L64
+L209: // deliver.h:85
+	r1 = 0x1
+	vm.Store[uint8](r8+25440, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L393
+	}
+	r1 = vm.Load[uint64](r0 + 256)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+256, r1)
+	goto L393
+L223: // deliver.h:86
 	if r1 == c.Context {
 		r3 = c.DataEnd
 	} else {
 		r3 = vm.Load[uint32](r1 + 4)
 	}
-	vm.Store[uint32](r6+25576, r3)
+	vm.Store[uint32](r8+25576, r3)
 	r3 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r6+25580, r3)
+	vm.Store[uint32](r8+25580, r3)
 	r3 = 0x0
-	vm.Store[uint32](r6+25596, r3)
-	vm.Store[uint32](r6+25588, r3)
+	vm.Store[uint32](r8+25596, r3)
+	vm.Store[uint32](r8+25588, r3)
 	r3 = vm.Load[uint8](r1 + 46)
 	if uint32(r3) == 0x3 {
-		goto L737
+		goto L745
 	}
-	r2 = vm.Load[uint8](r6 + 25438)
+	r2 = vm.Load[uint8](r8 + 25438)
 	if uint32(r2) == 0x0 {
-		goto L607
+		goto L606
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -1868,22 +1888,42 @@ L214: // deliver.h:86
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L45
+		goto L64
 	}
-	goto L252
-L236: // deliver.h:93
+	goto L271
+L245: // deliver.h:61
+	r2 = vm.Load[uint8](r8 + 25464)
+	if int32(r2) > 10 {
+		goto L275
+	}
+	r6 = vm.Load[uint64](r10 - 24)
+	if uint32(r2) == 0x8 {
+		goto L278
+	}
+	if uint32(r2) == 0xa {
+		goto L281
+	}
+L250: // deliver.h:70
+	r2 = vm.Load[uint8](r1 + 46)
+	r3 = vm.Load[uint8](r8 + 25558)
+	r3 = uint64(uint32(r3) >> 5)
+	if uint32(r3) == uint32(r2) {
+		goto L281
+	}
+	goto L334
+L255: // deliver.h:82
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L45
+		goto L64
 	}
-	goto L42
-L239: // deliver.h:65
+	goto L61
+L258: // deliver.h:65
 	r3 = vm.Load[uint32](r1 + 56)
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) != 0x0 {
-		goto L144
+		goto L184
 	}
-L242: // deliver.h:82
+L261: // deliver.h:82
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1893,82 +1933,46 @@ L242: // deliver.h:82
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L45
+		goto L64
 	}
-L252: // deliver.h:83
+L271: // deliver.h:83
 	r2 = vm.Load[uint64](r1 + 216)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+216, r2)
-	goto L45
-L256: // deliver.h:83
-	r1 = 0x1
-	vm.Store[uint8](r6+25440, r1)
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L398
-	}
-	r1 = vm.Load[uint64](r0 + 256)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+256, r1)
-	goto L398
-L270: // deliver.h:61
-	r2 = vm.Load[uint8](r6 + 25464)
-	if int32(r2) > 10 {
-		goto L280
-	}
-	r7 = vm.Load[uint64](r10 - 16)
-	if uint32(r2) == 0x8 {
-		goto L283
-	}
-	if uint32(r2) == 0xa {
-		goto L286
-	}
-L275: // deliver.h:70
-	r2 = vm.Load[uint8](r1 + 46)
-	r3 = vm.Load[uint8](r6 + 25558)
-	r3 = uint64(uint32(r3) >> 5)
-	if uint32(r3) == uint32(r2) {
-		goto L286
-	}
-	goto L339
-L280: // deliver.h:82
-	r7 = vm.Load[uint64](r10 - 16)
+	goto L64
+L275: // deliver.h:83
+	r6 = vm.Load[uint64](r10 - 24)
 	if uint32(r2) == 0xb {
-		goto L336
+		goto L331
 	}
 	if uint32(r2) != 0xc {
-		goto L275
+		goto L250
 	}
-L283: // deliver.h:68
+L278: // deliver.h:68
 	r2 = vm.Load[uint32](r1 + 56)
 	r2 = uint64(uint32(r2) & 0x2)
 	if uint32(r2) == 0x0 {
-		goto L339
+		goto L334
 	}
-L286: // deliver.h:84
+L281: // deliver.h:84
 	r3 = vm.Load[uint16](r1 + 44)
-	r2 = vm.Load[uint16](r6 + 25556)
+	r2 = vm.Load[uint16](r8 + 25556)
 	r4 = uint64(uint32(r2))
 	r4 = uint64(uint32(r4) | uint32(r3))
 	if uint32(r4) < 0x8000 {
-		goto L297
+		goto L292
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x7fff)
 	if uint32(r4) == 0x0 {
-		goto L297
+		goto L292
 	}
 	r2 = uint64(uint32(r2) ^ uint32(r3))
 	r2 = uint64(uint32(r2) & 0x7fff)
 	if uint32(r2) == 0x0 {
-		goto L314
+		goto L309
 	}
-L297: // deliver.h:15
+L292: // deliver.h:15
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1976,41 +1980,41 @@ L297: // deliver.h:15
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L350
+		goto L345
 	}
 	r1 = vm.Load[uint64](r0 + 224)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+224, r1)
-	goto L350
-L309: // deliver.h:81
+	goto L345
+L304: // deliver.h:81
 	if r0 == 0x0 {
-		goto L350
+		goto L345
 	}
 	r1 = vm.Load[uint64](r0 + 200)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+200, r1)
-	goto L350
-L314: // deliver.h:86
+	goto L345
+L309: // deliver.h:86
 	if r1 == c.Context {
 		r2 = c.DataEnd
 	} else {
 		r2 = vm.Load[uint32](r1 + 4)
 	}
-	vm.Store[uint32](r6+25576, r2)
+	vm.Store[uint32](r8+25576, r2)
 	r2 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r6+25580, r2)
+	vm.Store[uint32](r8+25580, r2)
 	r2 = 0x0
-	vm.Store[uint32](r6+25596, r2)
-	vm.Store[uint32](r6+25588, r2)
+	vm.Store[uint32](r8+25596, r2)
+	vm.Store[uint32](r8+25588, r2)
 	r2 = vm.Load[uint8](r1 + 46)
 	if uint32(r2) == 0x3 {
-		goto L536
+		goto L537
 	}
 	r2 = 0x1
-	vm.Store[uint32](r6+25588, r2)
-	r2 = vm.Load[uint8](r6 + 25438)
+	vm.Store[uint32](r8+25588, r2)
+	r2 = vm.Load[uint8](r8 + 25438)
 	if uint32(r2) == 0x0 {
-		goto L403
+		goto L398
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2019,16 +2023,16 @@ L314: // deliver.h:86
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L350
+		goto L345
 	}
-	goto L347
-L336: // deliver.h:65
+	goto L342
+L331: // deliver.h:65
 	r2 = vm.Load[uint32](r1 + 56)
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) != 0x0 {
-		goto L286
+		goto L281
 	}
-L339: // deliver.h:82
+L334: // deliver.h:82
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2036,102 +2040,102 @@ L339: // deliver.h:82
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L350
+		goto L345
 	}
-L347: // deliver.h:83
+L342: // deliver.h:83
 	r1 = vm.Load[uint64](r0 + 216)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
-L350: // inbox.h:154
-	r1 = vm.Load[uint32](r6 + 25460)
+L345: // inbox.h:154
+	r1 = vm.Load[uint32](r8 + 25460)
 	if uint32(r1) == 0x0 {
-		goto L393
+		goto L388
 	}
-	r7 = 0x0
-	vm.Store[uint32](r6+25460, r7)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r6 = 0x0
+	vm.Store[uint32](r8+25460, r6)
+	r1 = vm.Load[uint32](r8 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L393
+		goto L388
 	}
-	vm.Store[uint32](r10-8, r7)
+	vm.Store[uint32](r10-8, r6)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L393
+		goto L388
 	}
 	r1 = vm.Load[uint64](r0)
 	r1 = vm.Swap[uint64](r0+64, r1)
 	r1 = 0x0
 	vm.Store[uint32](r0+16, r1)
-	r1 = vm.Load[uint32](r6 + 25456)
+	r1 = vm.Load[uint32](r8 + 25456)
 	if uint32(r1) == 0x0 {
-		goto L393
+		goto L388
 	}
 	r2 = vm.Load[uint32](r0 + 136)
 	r2 = uint64(uint32(r2) & uint32(r1))
 	if uint32(r2) == 0x0 {
-		goto L393
+		goto L388
 	}
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r0+136, r1)
 	if uint32(r1) == 0x0 {
-		goto L393
+		goto L388
 	}
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r8 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[10].Handle() // xr_doorbells
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L393
+		goto L388
 	}
 	r1 = r0
-	r2 = r8
+	r2 = r7
 	r3 = 0x4
 	r4 = 0x2
 	r0 = c.RingbufOutput(r1, r2, r3)
-L393: // inbox.h:164
+L388: // inbox.h:164
 	r1 = 0x0
-	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Swap[uint32](r2+208, r1)
 	r1 = vm.Load[uint64](r2 + 616)
-	vm.Store[uint64](r6+25312, r1)
-L398: // deliver.h:185
+	vm.Store[uint64](r8+25312, r1)
+L393: // deliver.h:182
 	r1 = vm.Load[uint64](r9)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r9, r1)
-L401: // deliver.h:185
+L396: // deliver.h:182
 	r0 = 0x0
-	goto L45
-L403: // deliver.h:35
+	goto L64
+L398: // deliver.h:35
 	r5 = vm.Load[uint32](r1 + 36)
-	r4 = vm.Load[uint8](r6 + 25559)
+	r4 = vm.Load[uint8](r8 + 25559)
 	r2 = r5
 	r2 = 0
 	vm.Acquire()
 	r1 = r1 + r2
 	r2 = r1
-	r3 = vm.Load[uint8](r6 + 25435)
+	r3 = vm.Load[uint8](r8 + 25435)
 	if uint32(r3) == 0x0 {
-		goto L429
+		goto L424
 	}
-	r0 = vm.Load[uint32](r6 + 25400)
-	r7 = vm.Load[uint32](r6 + 25572)
-	if uint32(r0) == uint32(r7) {
-		goto L429
+	r0 = vm.Load[uint32](r8 + 25400)
+	r6 = vm.Load[uint32](r8 + 25572)
+	if uint32(r0) == uint32(r6) {
+		goto L424
 	}
-	r7 = vm.Load[uint32](r2 + 16)
-	r7 = uint64(uint32(r7) >> 14)
-	if uint32(r0) == uint32(r7) {
-		goto L429
+	r6 = vm.Load[uint32](r2 + 16)
+	r6 = uint64(uint32(r6) >> 14)
+	if uint32(r0) == uint32(r6) {
+		goto L424
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2140,68 +2144,70 @@ L403: // deliver.h:35
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L350
+		goto L345
 	}
-L425: // deliver.h:41
+L420: // deliver.h:41
 	r1 = vm.Load[uint64](r0 + 240)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+240, r1)
-	goto L350
-L429: // deliver.h:41
+	goto L345
+L424: // deliver.h:41
 	vm.Store[uint64](r10-48, r2)
-	vm.Store[uint64](r10-40, r9)
-	vm.Store[uint64](r10-32, r8)
-	r9 = uint64(uint32(r5))
-	r9 = uint64(uint32(r9) & 0x1)
+	vm.Store[uint64](r10-40, r7)
+	r6 = uint64(uint32(r5))
+	r6 = uint64(uint32(r6) & 0x1)
 	r0 = 0x40
-	if uint32(r9) == 0x0 {
-		goto L437
+	if uint32(r6) == 0x0 {
+		goto L431
 	}
 	r0 = 0x88
-L437: // reply.h:21
+L431: // reply.h:21
 	r4 = uint64(uint32(r4) & 0x40)
 	r7 = r1
 	r7 = r7 + r0
-	vm.Store[uint32](r6+25584, r9)
-	r2 = vm.Load[uint8](r6 + 8)
+	vm.Store[uint32](r8+25584, r6)
+	r2 = vm.Load[uint8](r8 + 8)
 	r8 = vm.Load[uint8](r7)
 	r0 = uint64(uint32(r2))
 	r0 = uint64(uint32(r0) ^ uint32(r8))
 	r0 = uint64(uint32(r0) & 0xff)
 	if uint32(r0) > 0xf {
-		goto L457
+		goto L453
 	}
 	r0 = vm.Load[uint8](r7 + 67)
 	if uint32(r0) != uint32(r3) {
-		goto L457
+		goto L453
 	}
-	r0 = vm.Load[uint8](r6 + 25437)
+	r8 = vm.Load[uint64](r10 - 16)
+	r0 = vm.Load[uint8](r8 + 25437)
 	if uint32(r0) != 0x0 {
-		goto L513
+		goto L511
 	}
 	r0 = vm.Load[uint32](r7 + 16)
-	r8 = vm.Load[uint32](r6 + 20)
+	r8 = vm.Load[uint32](r8 + 20)
 	if uint32(r8) != uint32(r0) {
-		goto L457
+		goto L453
 	}
 	r0 = vm.Load[uint32](r7 + 12)
-	r7 = vm.Load[uint32](r6 + 24)
+	r7 = vm.Load[uint64](r10 - 16)
+	r7 = vm.Load[uint32](r7 + 24)
 	if uint32(r7) == uint32(r0) {
-		goto L525
+		goto L526
 	}
-L457: // deliver.h:45
+L453: // deliver.h:45
 	r0 = uint64(uint32(r5))
 	r0 = uint64(uint32(r0) & 0x4)
 	if uint32(r0) == 0x0 {
-		goto L485
+		goto L481
 	}
 	r4 = 0x88
-	r8 = vm.Load[uint64](r10 - 32)
-	if uint32(r9) == 0x0 {
-		goto L464
+	r8 = vm.Load[uint64](r10 - 16)
+	r7 = vm.Load[uint64](r10 - 40)
+	if uint32(r6) == 0x0 {
+		goto L461
 	}
 	r4 = 0x40
-L464: // deliver.h:46
+L461: // deliver.h:46
 	r1 = r1 + r4
 	r4 = vm.Load[uint8](r1)
 	r4 = uint64(uint32(r4) ^ uint32(r2))
@@ -2213,33 +2219,33 @@ L464: // deliver.h:46
 	if uint32(r2) != uint32(r3) {
 		goto L573
 	}
-	r2 = vm.Load[uint8](r6 + 25437)
+	r2 = vm.Load[uint8](r8 + 25437)
 	if uint32(r2) != 0x0 {
-		goto L560
+		goto L561
 	}
 	r2 = vm.Load[uint32](r1 + 16)
-	r3 = vm.Load[uint32](r6 + 20)
-	r8 = vm.Load[uint64](r10 - 32)
+	r3 = vm.Load[uint32](r8 + 20)
 	if uint32(r3) != uint32(r2) {
 		goto L573
 	}
 	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint32](r6 + 24)
+	r2 = vm.Load[uint32](r8 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L481
+		goto L477
 	}
 	goto L573
-L481: // deliver.h:46
+L477: // deliver.h:46
 	r1 = 0x1
-	vm.Store[uint32](r6+25596, r1)
+	vm.Store[uint32](r8+25596, r1)
 	r4 = 0x0
-	goto L528
-L485: // deliver.h:50
-	r0 = uint64(uint32(r9))
+	goto L530
+L481: // deliver.h:50
+	r0 = uint64(uint32(r6))
 	r0 = uint64(uint32(r0) ^ 0x1)
-	vm.Store[uint32](r6+25584, r0)
+	r8 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r8+25584, r0)
 	r5 = uint64(uint32(r5) & 0x2)
-	r8 = vm.Load[uint64](r10 - 32)
+	r7 = vm.Load[uint64](r10 - 40)
 	if uint32(r5) == 0x0 {
 		goto L597
 	}
@@ -2247,11 +2253,11 @@ L485: // deliver.h:50
 		goto L597
 	}
 	r4 = 0x88
-	if uint32(r9) == 0x0 {
-		goto L495
+	if uint32(r6) == 0x0 {
+		goto L492
 	}
 	r4 = 0x40
-L495: // reply.h:21
+L492: // reply.h:21
 	r1 = r1 + r4
 	r4 = vm.Load[uint8](r1)
 	r4 = uint64(uint32(r4) ^ uint32(r2))
@@ -2263,118 +2269,121 @@ L495: // reply.h:21
 	if uint32(r2) != uint32(r3) {
 		goto L597
 	}
-	r2 = vm.Load[uint8](r6 + 25437)
+	r2 = vm.Load[uint8](r8 + 25437)
 	if uint32(r2) != 0x0 {
-		goto L583
+		goto L582
 	}
 	r2 = vm.Load[uint32](r1 + 16)
-	r3 = vm.Load[uint32](r6 + 20)
-	r8 = vm.Load[uint64](r10 - 32)
+	r8 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint32](r8 + 20)
+	r7 = vm.Load[uint64](r10 - 40)
 	if uint32(r3) != uint32(r2) {
 		goto L597
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint32](r6 + 24)
+	r2 = vm.Load[uint32](r8 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L528
+		goto L530
 	}
 	goto L597
-L513: // deliver.h:29
+L511: // deliver.h:29
 	r0 = vm.Load[uint64](r7 + 24)
-	r8 = vm.Load[uint64](r6 + 16)
+	r8 = vm.Load[uint64](r8 + 16)
 	if r8 != r0 {
-		goto L457
+		goto L453
 	}
 	r0 = vm.Load[uint64](r7 + 32)
-	r8 = vm.Load[uint64](r6 + 24)
+	r8 = vm.Load[uint64](r10 - 16)
+	r8 = vm.Load[uint64](r8 + 24)
 	if r8 != r0 {
-		goto L457
+		goto L453
 	}
 	r0 = vm.Load[uint64](r7 + 8)
-	r8 = vm.Load[uint64](r6 + 32)
+	r8 = vm.Load[uint64](r10 - 16)
+	r8 = vm.Load[uint64](r8 + 32)
 	if r8 != r0 {
-		goto L457
+		goto L453
 	}
 	r0 = vm.Load[uint64](r7 + 16)
-	r7 = vm.Load[uint64](r6 + 40)
+	r7 = vm.Load[uint64](r10 - 16)
+	r7 = vm.Load[uint64](r7 + 40)
 	if r7 != r0 {
-		goto L457
+		goto L453
 	}
-L525: // deliver.h:44
+L526: // deliver.h:44
 	r4 = uint64(uint32(r4) >> 5)
 	r4 = uint64(uint32(r4) ^ 0x2)
-	r8 = vm.Load[uint64](r10 - 32)
-L528: // deliver.h:55
-	r1 = vm.Load[uint32](r6 + 25588)
+	r8 = vm.Load[uint64](r10 - 16)
+	r7 = vm.Load[uint64](r10 - 40)
+L530: // deliver.h:55
+	r1 = vm.Load[uint32](r8 + 25588)
 	r1 = uint64(uint32(r1) | uint32(r4))
 	r2 = vm.Load[uint64](r10 - 48)
 	r2 = vm.Load[uint32](r2 + 40)
 	r1 = uint64(uint32(r1) & uint32(r2))
-	vm.Store[uint32](r6+25588, r1)
-	r9 = vm.Load[uint64](r10 - 40)
-	r7 = vm.Load[uint64](r10 - 16)
-L536: // deliver.h:175
-	r1 = r7
-	r2 = r6
-	r3 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint32](r8+25588, r1)
+	r6 = vm.Load[uint64](r10 - 24)
+L537: // deliver.h:172
+	r1 = r6
+	r2 = r8
+	r3 = vm.Load[uint64](r10 - 32)
 	r0 = bpf_request_step(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L543
+		goto L544
 	}
 	if loops++; loops > vm.MaxLoops {
-		goto L543
+		goto L544
 	}
-	goto L536
-L543: // knock.h:16
-	r1 = vm.Load[uint64](r10 - 24)
+	goto L537
+L544: // knock.h:16
+	r1 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint32](r1 + 60)
 	if uint32(r1) == 0x0 {
-		goto L350
+		goto L345
 	}
-	r1 = vm.Load[uint32](r6 + 25296)
+	r1 = vm.Load[uint32](r8 + 25296)
 	if uint32(r1) != 0x0 {
-		goto L350
+		goto L345
 	}
-	r1 = vm.Load[uint8](r6 + 25434)
+	r1 = vm.Load[uint8](r8 + 25434)
 	if uint32(r1) != 0x0 {
-		goto L350
+		goto L345
 	}
-	r1 = vm.Load[uint8](r6 + 25435)
+	r1 = vm.Load[uint8](r8 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L350
+		goto L345
 	}
-	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint8](r1 + 46)
 	if uint32(r1) == 0x3 {
-		goto L350
+		goto L345
 	}
 	r1 = 0x0
-	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Swap[uint32](r2+60, r1)
-	vm.Store[uint16](r6+25432, r1)
-	goto L350
-L560: // deliver.h:29
+	vm.Store[uint16](r8+25432, r1)
+	goto L345
+L561: // deliver.h:29
 	r2 = vm.Load[uint64](r1 + 24)
-	r3 = vm.Load[uint64](r6 + 16)
-	r8 = vm.Load[uint64](r10 - 32)
+	r3 = vm.Load[uint64](r8 + 16)
 	if r3 != r2 {
 		goto L573
 	}
 	r2 = vm.Load[uint64](r1 + 32)
-	r3 = vm.Load[uint64](r6 + 24)
+	r3 = vm.Load[uint64](r8 + 24)
 	if r3 != r2 {
 		goto L573
 	}
 	r2 = vm.Load[uint64](r1 + 8)
-	r3 = vm.Load[uint64](r6 + 32)
+	r3 = vm.Load[uint64](r8 + 32)
 	if r3 != r2 {
 		goto L573
 	}
 	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r6 + 40)
+	r2 = vm.Load[uint64](r8 + 40)
 	if r2 == r1 {
-		goto L481
+		goto L477
 	}
 L573: // deliver.h:46
 	r1 = 0x0
@@ -2383,33 +2392,33 @@ L573: // deliver.h:46
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r9 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L350
+		goto L345
 	}
-	goto L425
-L583: // deliver.h:29
+	goto L420
+L582: // deliver.h:29
 	r2 = vm.Load[uint64](r1 + 24)
-	r3 = vm.Load[uint64](r6 + 16)
-	r8 = vm.Load[uint64](r10 - 32)
+	r8 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint64](r8 + 16)
+	r7 = vm.Load[uint64](r10 - 40)
 	if r3 != r2 {
 		goto L597
 	}
 	r2 = vm.Load[uint64](r1 + 32)
-	r3 = vm.Load[uint64](r6 + 24)
+	r3 = vm.Load[uint64](r8 + 24)
 	if r3 != r2 {
 		goto L597
 	}
 	r2 = vm.Load[uint64](r1 + 8)
-	r3 = vm.Load[uint64](r6 + 32)
+	r3 = vm.Load[uint64](r8 + 32)
 	if r3 != r2 {
 		goto L597
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r6 + 40)
+	r2 = vm.Load[uint64](r8 + 40)
 	if r2 == r1 {
-		goto L528
+		goto L530
 	}
 L597: // deliver.h:51
 	r1 = 0x0
@@ -2418,32 +2427,31 @@ L597: // deliver.h:51
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r9 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L350
+		goto L345
 	}
-	goto L425
-L607: // deliver.h:35
+	goto L420
+L606: // deliver.h:35
 	r5 = vm.Load[uint32](r1 + 36)
-	r4 = vm.Load[uint8](r6 + 25559)
+	r4 = vm.Load[uint8](r8 + 25559)
 	r2 = r5
 	r2 = 0
 	vm.Acquire()
 	r1 = r1 + r2
 	r2 = r1
-	r3 = vm.Load[uint8](r6 + 25435)
+	r3 = vm.Load[uint8](r8 + 25435)
 	if uint32(r3) == 0x0 {
-		goto L635
+		goto L634
 	}
-	r0 = vm.Load[uint32](r6 + 25400)
-	r7 = vm.Load[uint32](r6 + 25572)
-	if uint32(r0) == uint32(r7) {
-		goto L635
+	r0 = vm.Load[uint32](r8 + 25400)
+	r6 = vm.Load[uint32](r8 + 25572)
+	if uint32(r0) == uint32(r6) {
+		goto L634
 	}
-	r7 = vm.Load[uint32](r2 + 16)
-	r7 = uint64(uint32(r7) >> 14)
-	if uint32(r0) == uint32(r7) {
-		goto L635
+	r6 = vm.Load[uint32](r2 + 16)
+	r6 = uint64(uint32(r6) >> 14)
+	if uint32(r0) == uint32(r6) {
+		goto L634
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2454,191 +2462,200 @@ L607: // deliver.h:35
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L45
+		goto L64
 	}
-L631: // deliver.h:41
+L630: // deliver.h:41
 	r2 = vm.Load[uint64](r1 + 240)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+240, r2)
-	goto L45
-L635: // deliver.h:41
-	vm.Store[uint64](r10-16, r2)
-	vm.Store[uint64](r10-32, r8)
-	r9 = uint64(uint32(r5))
-	r9 = uint64(uint32(r9) & 0x1)
+	goto L64
+L634: // deliver.h:41
+	vm.Store[uint64](r10-24, r2)
+	r2 = r7
+	r6 = uint64(uint32(r5))
+	r6 = uint64(uint32(r6) & 0x1)
 	r0 = 0x40
-	if uint32(r9) == 0x0 {
-		goto L642
+	if uint32(r6) == 0x0 {
+		goto L641
 	}
 	r0 = 0x88
-L642: // reply.h:21
+L641: // reply.h:21
 	r4 = uint64(uint32(r4) & 0x40)
 	r7 = r1
 	r7 = r7 + r0
-	vm.Store[uint32](r6+25584, r9)
-	r2 = vm.Load[uint8](r6 + 8)
+	vm.Store[uint32](r8+25584, r6)
+	r0 = vm.Load[uint8](r8 + 8)
 	r8 = vm.Load[uint8](r7)
-	r0 = uint64(uint32(r2))
-	r0 = uint64(uint32(r0) ^ uint32(r8))
-	r0 = uint64(uint32(r0) & 0xff)
-	if uint32(r0) > 0xf {
-		goto L662
+	r9 = uint64(uint32(r0))
+	r9 = uint64(uint32(r9) ^ uint32(r8))
+	r9 = uint64(uint32(r9) & 0xff)
+	if uint32(r9) > 0xf {
+		goto L663
 	}
-	r0 = vm.Load[uint8](r7 + 67)
-	if uint32(r0) != uint32(r3) {
-		goto L662
+	r8 = vm.Load[uint8](r7 + 67)
+	if uint32(r8) != uint32(r3) {
+		goto L663
 	}
-	r0 = vm.Load[uint8](r6 + 25437)
-	if uint32(r0) != 0x0 {
-		goto L715
+	r9 = vm.Load[uint64](r10 - 16)
+	r8 = vm.Load[uint8](r9 + 25437)
+	if uint32(r8) != 0x0 {
+		goto L719
 	}
-	r0 = vm.Load[uint32](r7 + 16)
-	r8 = vm.Load[uint32](r6 + 20)
-	if uint32(r8) != uint32(r0) {
-		goto L662
+	r8 = vm.Load[uint32](r7 + 16)
+	r9 = vm.Load[uint32](r9 + 20)
+	if uint32(r9) != uint32(r8) {
+		goto L663
 	}
-	r0 = vm.Load[uint32](r7 + 12)
-	r7 = vm.Load[uint32](r6 + 24)
-	if uint32(r7) == uint32(r0) {
-		goto L727
+	r7 = vm.Load[uint32](r7 + 12)
+	r8 = vm.Load[uint64](r10 - 16)
+	r8 = vm.Load[uint32](r8 + 24)
+	if uint32(r8) == uint32(r7) {
+		goto L734
 	}
-L662: // deliver.h:45
-	r0 = uint64(uint32(r5))
-	r0 = uint64(uint32(r0) & 0x4)
-	if uint32(r0) == 0x0 {
-		goto L688
+L663: // deliver.h:45
+	r7 = uint64(uint32(r5))
+	r7 = uint64(uint32(r7) & 0x4)
+	if uint32(r7) == 0x0 {
+		goto L690
 	}
 	r4 = 0x88
-	if uint32(r9) == 0x0 {
-		goto L668
+	r8 = vm.Load[uint64](r10 - 16)
+	if uint32(r6) == 0x0 {
+		goto L670
 	}
 	r4 = 0x40
-L668: // deliver.h:46
+L670: // deliver.h:46
 	r1 = r1 + r4
 	r4 = vm.Load[uint8](r1)
-	r4 = uint64(uint32(r4) ^ uint32(r2))
+	r4 = uint64(uint32(r4) ^ uint32(r0))
 	r4 = uint64(uint32(r4) & 0xff)
 	if uint32(r4) > 0xf {
-		goto L895
+		goto L905
 	}
-	r2 = vm.Load[uint8](r1 + 67)
-	if uint32(r2) != uint32(r3) {
-		goto L895
+	r4 = vm.Load[uint8](r1 + 67)
+	if uint32(r4) != uint32(r3) {
+		goto L905
 	}
-	r2 = vm.Load[uint8](r6 + 25437)
-	if uint32(r2) != 0x0 {
-		goto L883
+	r3 = vm.Load[uint8](r8 + 25437)
+	if uint32(r3) != 0x0 {
+		goto L893
 	}
-	r2 = vm.Load[uint32](r1 + 16)
-	r3 = vm.Load[uint32](r6 + 20)
-	if uint32(r3) != uint32(r2) {
-		goto L895
+	r3 = vm.Load[uint32](r1 + 16)
+	r4 = vm.Load[uint32](r8 + 20)
+	if uint32(r4) != uint32(r3) {
+		goto L905
 	}
 	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint32](r6 + 24)
-	if uint32(r2) == uint32(r1) {
-		goto L684
+	r3 = vm.Load[uint32](r8 + 24)
+	if uint32(r3) == uint32(r1) {
+		goto L686
 	}
-	goto L895
-L684: // deliver.h:46
+	goto L905
+L686: // deliver.h:46
 	r1 = 0x1
-	vm.Store[uint32](r6+25596, r1)
+	vm.Store[uint32](r8+25596, r1)
 	r4 = 0x0
-	goto L729
-L688: // deliver.h:50
-	r0 = uint64(uint32(r9))
-	r0 = uint64(uint32(r0) ^ 0x1)
-	vm.Store[uint32](r6+25584, r0)
+	goto L737
+L690: // deliver.h:50
+	r7 = uint64(uint32(r6))
+	r7 = uint64(uint32(r7) ^ 0x1)
+	r8 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r8+25584, r7)
 	r5 = uint64(uint32(r5) & 0x2)
-	r8 = vm.Load[uint64](r10 - 32)
+	r7 = r2
+	r2 = vm.Load[uint64](r10 - 24)
 	if uint32(r5) == 0x0 {
-		goto L919
+		goto L929
 	}
 	if uint32(r4) == 0x0 {
-		goto L919
+		goto L929
 	}
 	r4 = 0x88
-	if uint32(r9) == 0x0 {
-		goto L698
+	if uint32(r6) == 0x0 {
+		goto L702
 	}
 	r4 = 0x40
-L698: // reply.h:21
+L702: // reply.h:21
 	r1 = r1 + r4
 	r4 = vm.Load[uint8](r1)
-	r4 = uint64(uint32(r4) ^ uint32(r2))
+	r4 = uint64(uint32(r4) ^ uint32(r0))
 	r4 = uint64(uint32(r4) & 0xff)
 	if uint32(r4) > 0xf {
-		goto L919
+		goto L929
 	}
-	r2 = vm.Load[uint8](r1 + 67)
-	if uint32(r2) != uint32(r3) {
-		goto L919
+	r4 = vm.Load[uint8](r1 + 67)
+	if uint32(r4) != uint32(r3) {
+		goto L929
 	}
-	r2 = vm.Load[uint8](r6 + 25437)
-	if uint32(r2) != 0x0 {
-		goto L906
+	r3 = vm.Load[uint8](r8 + 25437)
+	if uint32(r3) != 0x0 {
+		goto L916
 	}
-	r2 = vm.Load[uint32](r1 + 16)
-	r3 = vm.Load[uint32](r6 + 20)
-	if uint32(r3) != uint32(r2) {
-		goto L919
+	r3 = vm.Load[uint32](r1 + 16)
+	r4 = vm.Load[uint32](r8 + 20)
+	if uint32(r4) != uint32(r3) {
+		goto L929
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint32](r6 + 24)
-	if uint32(r2) == uint32(r1) {
-		goto L730
+	r3 = vm.Load[uint32](r8 + 24)
+	if uint32(r3) == uint32(r1) {
+		goto L739
 	}
-	goto L919
-L715: // deliver.h:29
-	r0 = vm.Load[uint64](r7 + 24)
-	r8 = vm.Load[uint64](r6 + 16)
-	if r8 != r0 {
-		goto L662
+	goto L929
+L719: // deliver.h:29
+	r8 = vm.Load[uint64](r7 + 24)
+	r9 = vm.Load[uint64](r9 + 16)
+	if r9 != r8 {
+		goto L663
 	}
-	r0 = vm.Load[uint64](r7 + 32)
-	r8 = vm.Load[uint64](r6 + 24)
-	if r8 != r0 {
-		goto L662
+	r8 = vm.Load[uint64](r7 + 32)
+	r9 = vm.Load[uint64](r10 - 16)
+	r9 = vm.Load[uint64](r9 + 24)
+	if r9 != r8 {
+		goto L663
 	}
-	r0 = vm.Load[uint64](r7 + 8)
-	r8 = vm.Load[uint64](r6 + 32)
-	if r8 != r0 {
-		goto L662
+	r8 = vm.Load[uint64](r7 + 8)
+	r9 = vm.Load[uint64](r10 - 16)
+	r9 = vm.Load[uint64](r9 + 32)
+	if r9 != r8 {
+		goto L663
 	}
-	r0 = vm.Load[uint64](r7 + 16)
-	r7 = vm.Load[uint64](r6 + 40)
-	if r7 != r0 {
-		goto L662
+	r7 = vm.Load[uint64](r7 + 16)
+	r8 = vm.Load[uint64](r10 - 16)
+	r8 = vm.Load[uint64](r8 + 40)
+	if r8 != r7 {
+		goto L663
 	}
-L727: // deliver.h:44
+L734: // deliver.h:44
 	r4 = uint64(uint32(r4) >> 5)
 	r4 = uint64(uint32(r4) ^ 0x2)
-L729: // deliver.h:44
-	r8 = vm.Load[uint64](r10 - 32)
-L730: // deliver.h:55
-	r1 = vm.Load[uint32](r6 + 25588)
+	r8 = vm.Load[uint64](r10 - 16)
+L737: // deliver.h:44
+	r7 = r2
+	r2 = vm.Load[uint64](r10 - 24)
+L739: // deliver.h:55
+	r1 = vm.Load[uint32](r8 + 25588)
 	r1 = uint64(uint32(r1) | uint32(r4))
-	r2 = vm.Load[uint64](r10 - 16)
 	r2 = vm.Load[uint32](r2 + 40)
 	r1 = uint64(uint32(r1) & uint32(r2))
-	vm.Store[uint32](r6+25588, r1)
-	r0 = vm.Load[uint8](r6 + 25464)
-L737: // deliver.h:199
-	r2 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint32](r8+25588, r1)
+	r0 = vm.Load[uint8](r8 + 25464)
+L745: // deliver.h:196
+	r2 = vm.Load[uint64](r10 - 32)
 	if uint32(r0) != 0xc {
-		goto L777
+		goto L785
 	}
-	r1 = vm.Load[uint32](r6 + 25552)
+	r1 = vm.Load[uint32](r8 + 25552)
 	if uint32(r1) == 0x0 {
-		goto L744
+		goto L752
 	}
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x3)
 	if uint32(r3) == 0x0 {
-		goto L758
+		goto L766
 	}
-L744: // parse.h:238
+L752: // parse.h:238
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2648,16 +2665,16 @@ L744: // parse.h:238
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L45
+		goto L64
 	}
 	r2 = vm.Load[uint64](r1 + 176)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+176, r2)
-	goto L45
-L758: // parse.h:240
-	r3 = vm.Load[uint32](r6 + 25508)
+	goto L64
+L766: // parse.h:240
+	r3 = vm.Load[uint32](r8 + 25508)
 	if uint32(r3) == 0x1 {
-		goto L774
+		goto L782
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2668,107 +2685,109 @@ L758: // parse.h:240
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L45
+		goto L64
 	}
 	r2 = vm.Load[uint64](r1 + 192)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+192, r2)
-	goto L45
-L774: // parse.h:243
-	vm.Store[uint32](r6+25416, r1)
-	r1 = vm.Load[uint32](r6 + 25548)
-	vm.Store[uint32](r6+25412, r1)
-L777: // parse.h:242
-	r9 = r6
-	r9 = r9 + 0x6418
+	goto L64
+L782: // parse.h:243
+	vm.Store[uint32](r8+25416, r1)
+	r1 = vm.Load[uint32](r8 + 25548)
+	vm.Store[uint32](r8+25412, r1)
+L785: // parse.h:242
+	r9 = r7
+	r6 = r8
+	r6 = r6 + 0x6418
 	r7 = 0x0
-	goto L788
-L781: // deliver.h:206
-	r1 = vm.Load[uint32](r6 + 25416)
+	goto L797
+L790: // deliver.h:203
+	r1 = vm.Load[uint32](r8 + 25416)
 	if uint32(r1) == 0x0 {
-		goto L821
+		goto L830
 	}
-	r1 = r6
+	r1 = r8
 	r0 = bpf_next_response(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint64](r10 - 32)
 	if uint32(r0) != 0x0 {
-		goto L821
+		goto L830
 	}
 	if loops++; loops > vm.MaxLoops {
-		goto L821
+		goto L830
 	}
-L788: // deliver.h:202
-	r1 = vm.Load[uint8](r6 + 25464)
+L797: // deliver.h:199
+	r1 = vm.Load[uint8](r8 + 25464)
 	if uint32(r1) == 0xc {
-		goto L781
+		goto L790
 	}
-	vm.Store[uint64](r9+88, r7)
-	vm.Store[uint64](r9+80, r7)
-	vm.Store[uint64](r9+72, r7)
-	vm.Store[uint64](r9+64, r7)
-	vm.Store[uint64](r9+56, r7)
-	vm.Store[uint64](r9+48, r7)
-	vm.Store[uint64](r9+40, r7)
-	vm.Store[uint64](r9+32, r7)
-	vm.Store[uint64](r9+24, r7)
-	vm.Store[uint64](r9+16, r7)
-	vm.Store[uint64](r9+8, r7)
-	vm.Store[uint64](r9, r7)
-	r2 = vm.Load[uint8](r6 + 25439)
+	vm.Store[uint64](r6+88, r7)
+	vm.Store[uint64](r6+80, r7)
+	vm.Store[uint64](r6+72, r7)
+	vm.Store[uint64](r6+64, r7)
+	vm.Store[uint64](r6+56, r7)
+	vm.Store[uint64](r6+48, r7)
+	vm.Store[uint64](r6+40, r7)
+	vm.Store[uint64](r6+32, r7)
+	vm.Store[uint64](r6+24, r7)
+	vm.Store[uint64](r6+16, r7)
+	vm.Store[uint64](r6+8, r7)
+	vm.Store[uint64](r6, r7)
+	r2 = vm.Load[uint8](r8 + 25439)
 	r1 = 0x1
 	if uint32(r2) != 0x0 {
-		goto L806
+		goto L815
 	}
 	r1 = 0x0
-L806: // deliver.h:102
-	r2 = vm.Load[uint32](r6 + 25576)
-	vm.Store[uint32](r6+25660, r2)
-	r2 = vm.Load[uint32](r6 + 25588)
-	vm.Store[uint8](r6+25718, r2)
-	r2 = vm.Load[uint8](r6 + 25558)
-	vm.Store[uint8](r6+25712, r2)
-	r2 = vm.Load[uint32](r6 + 25568)
+L815: // deliver.h:102
+	r2 = vm.Load[uint32](r8 + 25576)
+	vm.Store[uint32](r8+25660, r2)
+	r2 = vm.Load[uint32](r8 + 25588)
+	vm.Store[uint8](r8+25718, r2)
+	r2 = vm.Load[uint8](r8 + 25558)
+	vm.Store[uint8](r8+25712, r2)
+	r2 = vm.Load[uint32](r8 + 25568)
 	r2 = uint64(uint32(r2) & 0x3fff)
-	vm.Store[uint32](r6+25656, r2)
+	vm.Store[uint32](r8+25656, r2)
 	r1 = uint64(uint32(r1) << 5)
-	vm.Store[uint8](r6+25717, r1)
-	r1 = r6
+	vm.Store[uint8](r8+25717, r1)
+	r1 = r8
 	r0 = bpf_pass_response(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	r2 = vm.Load[uint64](r10 - 24)
-	goto L781
-L821: // knock.h:16
+	r2 = vm.Load[uint64](r10 - 32)
+	goto L790
+L830: // knock.h:16
 	r1 = vm.Load[uint32](r2 + 60)
 	if uint32(r1) == 0x0 {
-		goto L834
+		goto L843
 	}
-	r1 = vm.Load[uint32](r6 + 25296)
+	r1 = vm.Load[uint32](r8 + 25296)
 	if uint32(r1) != 0x0 {
-		goto L834
+		goto L843
 	}
-	r1 = vm.Load[uint8](r6 + 25434)
+	r1 = vm.Load[uint8](r8 + 25434)
 	if uint32(r1) != 0x0 {
-		goto L834
+		goto L843
 	}
-	r1 = vm.Load[uint8](r6 + 25435)
+	r1 = vm.Load[uint8](r8 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L834
+		goto L843
 	}
 	r1 = vm.Load[uint8](r2 + 46)
 	if uint32(r1) == 0x3 {
-		goto L834
+		goto L843
 	}
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r2+60, r1)
-	vm.Store[uint16](r6+25432, r1)
-L834: // knock.h:18
+	vm.Store[uint16](r8+25432, r1)
+L843: // knock.h:18
 	r0 = 0x0
-	r1 = vm.Load[uint32](r6 + 25460)
+	r1 = vm.Load[uint32](r8 + 25460)
+	r6 = r9
 	if uint32(r1) == 0x0 {
-		goto L45
+		goto L64
 	}
 	r1 = 0x0
-	vm.Store[uint32](r6+25460, r1)
-	r1 = vm.Load[uint32](r6 + 25572)
+	vm.Store[uint32](r8+25460, r1)
+	r1 = vm.Load[uint32](r8 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -2777,7 +2796,7 @@ L834: // knock.h:18
 	r1 = r0
 	r0 = 0x0
 	if r1 == 0x0 {
-		goto L45
+		goto L64
 	}
 	r2 = 0x0
 	vm.Store[uint32](r10-8, r2)
@@ -2787,26 +2806,26 @@ L834: // knock.h:18
 	r1 = r0
 	r0 = 0x0
 	if r1 == 0x0 {
-		goto L45
+		goto L64
 	}
 	r2 = vm.Load[uint64](r1)
 	r2 = vm.Swap[uint64](r1+64, r2)
 	vm.Store[uint32](r1+16, r0)
-	r2 = vm.Load[uint32](r6 + 25456)
+	r2 = vm.Load[uint32](r8 + 25456)
 	if uint32(r2) == 0x0 {
-		goto L45
+		goto L64
 	}
 	r3 = vm.Load[uint32](r1 + 136)
 	r3 = uint64(uint32(r3) & uint32(r2))
 	if uint32(r3) == 0x0 {
-		goto L45
+		goto L64
 	}
 	r2 = 0x0
 	r2 = vm.Swap[uint32](r1+136, r2)
 	if uint32(r2) == 0x0 {
-		goto L45
+		goto L64
 	}
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r8 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -2815,35 +2834,35 @@ L834: // knock.h:18
 	r1 = r0
 	r0 = 0x0
 	if r1 == 0x0 {
-		goto L45
+		goto L64
 	}
-	r2 = r8
+	r2 = r6
 	r3 = 0x4
 	r4 = 0x2
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L401
-L883: // deliver.h:29
-	r2 = vm.Load[uint64](r1 + 24)
-	r3 = vm.Load[uint64](r6 + 16)
-	if r3 != r2 {
-		goto L895
+	goto L396
+L893: // deliver.h:29
+	r3 = vm.Load[uint64](r1 + 24)
+	r4 = vm.Load[uint64](r8 + 16)
+	if r4 != r3 {
+		goto L905
 	}
-	r2 = vm.Load[uint64](r1 + 32)
-	r3 = vm.Load[uint64](r6 + 24)
-	if r3 != r2 {
-		goto L895
+	r3 = vm.Load[uint64](r1 + 32)
+	r4 = vm.Load[uint64](r8 + 24)
+	if r4 != r3 {
+		goto L905
 	}
-	r2 = vm.Load[uint64](r1 + 8)
-	r3 = vm.Load[uint64](r6 + 32)
-	if r3 != r2 {
-		goto L895
+	r3 = vm.Load[uint64](r1 + 8)
+	r4 = vm.Load[uint64](r8 + 32)
+	if r4 != r3 {
+		goto L905
 	}
 	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r6 + 40)
-	if r2 == r1 {
-		goto L684
+	r3 = vm.Load[uint64](r8 + 40)
+	if r3 == r1 {
+		goto L686
 	}
-L895: // deliver.h:46
+L905: // deliver.h:46
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2853,32 +2872,32 @@ L895: // deliver.h:46
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L45
+		goto L64
 	}
-	goto L631
-L906: // deliver.h:29
-	r2 = vm.Load[uint64](r1 + 24)
-	r3 = vm.Load[uint64](r6 + 16)
-	if r3 != r2 {
-		goto L919
+	goto L630
+L916: // deliver.h:29
+	r3 = vm.Load[uint64](r1 + 24)
+	r4 = vm.Load[uint64](r8 + 16)
+	if r4 != r3 {
+		goto L929
 	}
-	r2 = vm.Load[uint64](r1 + 32)
-	r3 = vm.Load[uint64](r6 + 24)
-	if r3 != r2 {
-		goto L919
+	r3 = vm.Load[uint64](r1 + 32)
+	r4 = vm.Load[uint64](r8 + 24)
+	if r4 != r3 {
+		goto L929
 	}
-	r2 = vm.Load[uint64](r1 + 8)
-	r3 = vm.Load[uint64](r6 + 32)
-	if r3 != r2 {
-		goto L919
+	r3 = vm.Load[uint64](r1 + 8)
+	r4 = vm.Load[uint64](r8 + 32)
+	if r4 != r3 {
+		goto L929
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r6 + 40)
-	if r2 == r1 {
-		goto L730
+	r3 = vm.Load[uint64](r8 + 40)
+	if r3 == r1 {
+		goto L739
 	}
-L919: // deliver.h:51
+L929: // deliver.h:51
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2888,9 +2907,9 @@ L919: // deliver.h:51
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L45
+		goto L64
 	}
-	goto L631
+	goto L630
 }
 
 //go:norace
@@ -4379,7 +4398,7 @@ L30: // parse.h:256
 	r2 = vm.Load[uint64](r0)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r0, r2)
-L33: // deliver.h:193
+L33: // deliver.h:190
 	r0 = uint64(uint32(r1))
 	return
 L35: // parse.h:261
@@ -4613,7 +4632,7 @@ L202: // parse.h:195
 	r3 = vm.Load[uint64](r3)
 	r3 = bits.ReverseBytes64(r3)
 	vm.Store[uint64](r1+25488, r3)
-L208: // deliver.h:193
+L208: // deliver.h:190
 	r2 = vm.Load[uint8](r2 + 46)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) != uint32(r2) {
@@ -11677,7 +11696,7 @@ func bpf_xroce_local(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r0 == 0x0 {
 		goto L39
 	}
-L26: // xroce.c:153
+L26: // xroce.c:154
 	vm.Store[uint32](r10-8, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -11691,9 +11710,9 @@ L26: // xroce.c:153
 	r2 = vm.Load[uint64](r1 + 248)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+248, r2)
-L38: // xroce.c:160
+L38: // xroce.c:161
 	return
-L39: // xroce.c:159
+L39: // xroce.c:160
 	r8 = vm.Load[uint64](r10 - 32)
 	r1 = 0x0
 	vm.Store[uint32](r10-12, r1)
@@ -11712,7 +11731,7 @@ L39: // xroce.c:159
 	r3 = r1
 	r3 = r3 + 0x26
 	if r3 > r7 {
-		goto L88
+		goto L90
 	}
 	r9 = 0xe
 	r4 = vm.Load[uint16](r1 + 12)
@@ -11731,71 +11750,76 @@ L60: // packet.h:261
 	r4 = vm.Load[uint16](r3 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
-		goto L76
+		goto L78
 	}
 	if uint32(r4) != 0x800 {
-		goto L88
+		goto L90
 	}
 	r4 = vm.Load[uint8](r3)
 	r5 = uint64(uint32(r4))
 	r5 = uint64(uint32(r5) & 0xf0)
 	if uint32(r5) != 0x40 {
-		goto L88
+		goto L90
 	}
 	r5 = vm.Load[uint8](r3 + 9)
 	if uint32(r5) != 0x11 {
-		goto L88
+		goto L90
 	}
 	r5 = vm.Load[uint16](r3 + 6)
 	r5 = uint64(uint32(r5) & 0xff1f)
 	if uint32(r5) != 0x0 {
-		goto L88
+		goto L90
 	}
 	r4 = uint64(uint32(r4) << 2)
 	r4 = r4 & 0xfc
-	goto L82
-L76: // parse.h:46
+	if r4 < 0x3c {
+		goto L77
+	}
+	r4 = 0x3c
+L77: // parse.h:45
+	goto L84
+L78: // parse.h:46
 	r4 = vm.Load[uint8](r3)
 	r4 = uint64(uint32(r4) & 0xf0)
 	if uint32(r4) != 0x60 {
-		goto L88
+		goto L90
 	}
 	r4 = 0x28
 	r5 = vm.Load[uint8](r3 + 6)
 	if uint32(r5) != 0x11 {
-		goto L88
+		goto L90
 	}
-L82: // parse.h:46
+L84: // parse.h:46
 	r3 = r3 + r4
 	r4 = r3
 	r4 = r4 + 0x8
 	if r4 > r7 {
-		goto L88
+		goto L90
 	}
 	r3 = vm.Load[uint16](r3 + 2)
 	if uint32(r3) == 0xb712 {
-		goto L105
+		goto L107
 	}
-L88: // xroce.c:113
+L90: // xroce.c:114
 	if r2 > r7 {
-		goto L98
+		goto L100
 	}
 	r2 = vm.Load[uint16](r1 + 12)
 	if uint32(r2) == 0x888 {
-		goto L98
+		goto L100
 	}
 	r2 = r1
 	r2 = r2 + 0x56
 	if r2 <= r7 {
-		goto L133
+		goto L135
 	}
 	r7 = r7 - r1
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
 	if r0 <= r7 {
-		goto L133
+		goto L135
 	}
-L98: // xroce.c:113
+L100: // xroce.c:114
 	r3 = r10
 	r3 = r3 + 0xfffffffffffffff4
 	r1 = r6
@@ -11803,9 +11827,9 @@ L98: // xroce.c:113
 	r0 = bpf_classify_copy(c, r10-vm.StackFrame, r1, r2, r3, r4, r5)
 	r9 = uint64(uint32(r0))
 	if uint32(r9) == 0x0 {
-		goto L133
+		goto L135
 	}
-L105: // xroce.c:125
+L107: // xroce.c:126
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -11814,22 +11838,22 @@ L105: // xroce.c:125
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r0
 	if r2 == 0x0 {
-		goto L122
+		goto L124
 	}
 	r3 = r2
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r3, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L120
+		goto L122
 	}
 	r1 = 0x0
-L120: // packet.h:206
+L122: // packet.h:206
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L135
+		goto L137
 	}
-L122: // packet.h:206
+L124: // packet.h:206
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -11837,15 +11861,15 @@ L122: // packet.h:206
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L133
+		goto L135
 	}
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
-L133: // packet.h:208
+L135: // packet.h:208
 	r0 = 0x1
 	goto L38
-L135: // xroce.c:159
+L137: // xroce.c:160
 	vm.Store[uint64](r10-56, r2)
 	r1 = 0x1000000
 	vm.Store[uint32](r3+25432, r1)
@@ -11871,11 +11895,11 @@ L135: // xroce.c:159
 	vm.Store[uint64](r10-64, r0)
 	vm.Store[uint64](r10-72, r7)
 	if r7 == 0x0 {
-		goto L534
+		goto L536
 	}
 	r1 = vm.Load[uint64](r10 - 64)
 	if r1 == 0x0 {
-		goto L534
+		goto L536
 	}
 	r7 = uint64(uint32(r9))
 	if r6 == c.Context {
@@ -11896,27 +11920,27 @@ L135: // xroce.c:159
 	r8 = r8 - r1
 	vm.Store[uint64](r10-88, r7)
 	if r8 > 0x100 {
-		goto L389
+		goto L391
 	}
 	r3 = r8
 	r3 = r3 & 0x1fc
 	if r3 < 0x100 {
-		goto L179
+		goto L181
 	}
 	r3 = 0x100
-L179: // copy.h:20
+L181: // copy.h:20
 	r4 = 0x0
 	if r3 < 0x8 {
-		goto L197
+		goto L199
 	}
 	r5 = 0x0
-L182: // copy.h:20
+L184: // copy.h:20
 	r4 = r1
 	r4 = r4 + r5
 	r0 = r4
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L389
+		goto L391
 	}
 	r0 = vm.Load[uint64](r10 - 48)
 	r0 = r0 + r5
@@ -11928,20 +11952,20 @@ L182: // copy.h:20
 	r0 = r0 + 0x10
 	r5 = r4
 	if r0 <= r3 {
-		goto L182
+		goto L184
 	}
-L197: // copy.h:25
+L199: // copy.h:25
 	r5 = r4
 	r5 = r5 | 0x4
 	if r5 > r3 {
-		goto L209
+		goto L211
 	}
 	r3 = r1
 	r3 = r3 + r4
 	r5 = r3
 	r5 = r5 + 0x4
 	if r5 > r2 {
-		goto L389
+		goto L391
 	}
 	r5 = vm.Load[uint64](r10 - 48)
 	r5 = r5 + r4
@@ -11951,23 +11975,23 @@ L197: // copy.h:25
 		r3 = vm.Load[uint32](r3)
 	}
 	vm.Store[uint32](r5, r3)
-L209: // parse.h:56
+L211: // parse.h:56
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = vm.Load[uint8](r3)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0xf0)
 	if uint32(r4) != 0x60 {
-		goto L385
+		goto L387
 	}
 	r4 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint16](r4 + 12)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	r4 = r4 + 0x28
 	if r8 >= r4 {
-		goto L220
+		goto L222
 	}
-	goto L389
-L220: // parse.h:78
+	goto L391
+L222: // parse.h:78
 	r4 = uint64(uint32(r9))
 	r4 = uint64(uint32(r4) + uint32(r8))
 	r5 = vm.Load[uint64](r10 - 40)
@@ -11975,9 +11999,9 @@ L220: // parse.h:78
 	r7 = vm.Load[uint64](r10 - 56)
 	r7 = r7 + 0x6340
 	if r2 != r1 {
-		goto L247
+		goto L249
 	}
-L227: // parse.h:80
+L229: // parse.h:80
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
 	r8 = r0
@@ -11985,14 +12009,14 @@ L227: // parse.h:80
 	r1 = uint64(uint32(r9))
 	r8 = uint64(uint32(r8) - uint32(r9))
 	if r8 < 0x2400 {
-		goto L235
+		goto L237
 	}
 	r8 = 0x2400
-L235: // parse.h:81
+L237: // parse.h:81
 	r2 = vm.Load[uint64](r10 - 40)
 	r9 = uint64(uint32(r1))
 	if r8 == 0x0 {
-		goto L534
+		goto L536
 	}
 	r1 = r6
 	r2 = uint64(uint32(r9))
@@ -12000,29 +12024,29 @@ L235: // parse.h:81
 	r4 = uint64(uint32(r8))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L534
+		goto L536
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint64](r10 - 48)
 	r3 = vm.Load[uint8](r1)
-L247: // parse.h:86
+L249: // parse.h:86
 	vm.Store[uint32](r10-104, r9)
 	r4 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r4+25404, r8)
 	r3 = uint64(uint32(r3) & 0xf0)
 	r1 = 0x1
 	if uint32(r3) == 0x60 {
-		goto L254
+		goto L256
 	}
 	r1 = 0x0
-L254: // parse.h:86
+L256: // parse.h:86
 	vm.Store[uint8](r4+25437, r1)
 	r0 = vm.Load[uint64](r10 - 56)
 	r5 = r0
 	r5 = r5 + 0x6328
 	r9 = vm.Load[uint64](r10 - 72)
 	if uint32(r3) != 0x60 {
-		goto L323
+		goto L325
 	}
 	r1 = r0
 	r1 = r1 + 0x6318
@@ -12047,16 +12071,16 @@ L254: // parse.h:86
 	r3 = 0x1
 	r2 = 0x1
 	if uint32(r1) == 0x30 {
-		goto L284
+		goto L286
 	}
 	r2 = 0x0
-L284: // parse.h:90
+L286: // parse.h:90
 	r1 = vm.Load[uint8](r4 + 32)
 	if uint32(r1) == 0xff {
-		goto L287
+		goto L289
 	}
 	r3 = 0x0
-L287: // parse.h:90
+L289: // parse.h:90
 	vm.Store[uint8](r4+25438, r3)
 	vm.Store[uint8](r4+25439, r2)
 	r7 = r0
@@ -12064,35 +12088,35 @@ L287: // parse.h:90
 	r0 = r0 + 0x635e
 	r8 = vm.Load[uint64](r9 + 24)
 	if uint32(r1) == 0xff {
-		goto L352
+		goto L354
 	}
-L294: // parse.h:118
+L296: // parse.h:118
 	r1 = vm.Load[uint64](r4 + 25328)
 	vm.Store[uint64](r10-96, r0)
 	if r1 != r8 {
-		goto L309
+		goto L311
 	}
 	r1 = vm.Load[uint32](r4 + 25384)
 	r2 = vm.Load[uint32](r4 + 25336)
 	if uint32(r2) != uint32(r1) {
-		goto L309
+		goto L311
 	}
 	r1 = vm.Load[uint32](r4 + 25388)
 	r2 = vm.Load[uint32](r4 + 25340)
 	if uint32(r2) != uint32(r1) {
-		goto L309
+		goto L311
 	}
 	r1 = vm.Load[uint32](r4 + 25392)
 	r2 = vm.Load[uint32](r4 + 25344)
 	if uint32(r2) != uint32(r1) {
-		goto L309
+		goto L311
 	}
 	r1 = vm.Load[uint32](r4 + 25396)
 	r2 = vm.Load[uint32](r4 + 25348)
 	if uint32(r2) == uint32(r1) {
-		goto L508
+		goto L510
 	}
-L309: // parse.h:118
+L311: // parse.h:118
 	vm.Store[uint64](r10-120, r7)
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r4+25308, r1)
@@ -12102,15 +12126,15 @@ L309: // parse.h:118
 	r7 = r4
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L492
+		goto L494
 	}
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = vm.Load[uint32](r1 + 20)
 	if uint32(r1) == 0x0 {
-		goto L534
+		goto L536
 	}
-	goto L527
-L323: // xroce.c:58
+	goto L529
+L325: // xroce.c:59
 	r1 = 0xffff0000
 	vm.Store[uint32](r4+25376, r1)
 	vm.Store[uint32](r4+25392, r1)
@@ -12122,10 +12146,10 @@ L323: // xroce.c:58
 	r2 = 0x1
 	r1 = 0x1
 	if uint32(r4) == 0x3 {
-		goto L335
+		goto L337
 	}
 	r1 = 0x0
-L335: // parse.h:96
+L337: // parse.h:96
 	r4 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint8](r4+25439, r1)
 	r1 = vm.Load[uint32](r4 + 24)
@@ -12136,19 +12160,19 @@ L335: // parse.h:96
 	vm.Store[uint32](r4+25388, r3)
 	vm.Store[uint32](r4+25384, r3)
 	if uint32(r1) == 0xe0 {
-		goto L346
+		goto L348
 	}
 	r2 = 0x0
-L346: // parse.h:95
+L348: // parse.h:95
 	vm.Store[uint8](r4+25438, r2)
 	r7 = r0
 	r7 = r7 + 0x635f
 	r0 = r0 + 0x635e
 	r8 = vm.Load[uint64](r9 + 24)
 	if uint32(r1) != 0xe0 {
-		goto L294
+		goto L296
 	}
-L352: // parse.h:116
+L354: // parse.h:116
 	vm.Store[uint64](r10-96, r0)
 	r1 = c.Maps[16].Handle() // xr_groups
 	vm.Store[uint64](r10-112, r5)
@@ -12157,28 +12181,28 @@ L352: // parse.h:116
 	r2 = vm.Load[uint32](r9 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L362
+		goto L364
 	}
 	r1 = 0x0
-L362: // parse.h:117
+L364: // parse.h:117
 	r8 = r9
 	r8 = r8 + 0x14
 	r4 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L525
-	}
-L366: // xroce.c:62
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L373
+		goto L527
 	}
 L368: // xroce.c:63
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L375
+	}
+L370: // xroce.c:64
 	r1 = r6
 	r2 = r4
 	r3 = 0x0
 	r0 = bpf_capture(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r4 = vm.Load[uint64](r10 - 40)
-L373: // xroce.c:63
+L375: // xroce.c:64
 	r2 = vm.Load[uint64](r10 - 64)
 	r1 = vm.Load[uint64](r2)
 	r1 = r1 + 0x1
@@ -12187,35 +12211,35 @@ L373: // xroce.c:63
 	r1 = vm.Load[uint8](r1)
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L394
+		goto L396
 	}
 	r1 = vm.Load[uint16](r4 + 12)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r1 = r1 + 0x28
-	goto L396
-L385: // packet.h:261
+	goto L398
+L387: // packet.h:261
 	r4 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint16](r4 + 10)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if r8 >= r4 {
-		goto L220
+		goto L222
 	}
-L389: // parse.h:68
+L391: // parse.h:68
 	r1 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r1+25408, r9)
 	r7 = vm.Load[uint64](r10 - 56)
 	r7 = r7 + 0x6340
-	goto L227
-L394: // packet.h:261
+	goto L229
+L396: // packet.h:261
 	r1 = vm.Load[uint16](r4 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L396: // xroce.c:66
+L398: // xroce.c:67
 	r2 = vm.Load[uint32](r4 + 25404)
 	if r1 < r2 {
-		goto L399
+		goto L401
 	}
 	r1 = r2
-L399: // xroce.c:66
+L401: // xroce.c:67
 	r2 = vm.Load[uint64](r10 - 88)
 	r1 = r1 + r2
 	r3 = vm.Load[uint64](r10 - 64)
@@ -12226,32 +12250,32 @@ L399: // xroce.c:66
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L413
+		goto L415
 	}
 	r2 = vm.Load[uint16](r4 + 12)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
 	r2 = uint64(uint32(r2) + 0x28)
-	goto L415
-L413: // packet.h:261
+	goto L417
+L415: // packet.h:261
 	r2 = vm.Load[uint16](r4 + 10)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-L415: // packet.h:261
+L417: // packet.h:261
 	r1 = r4
 	r4 = 0x28
 	r5 = 0x34
 	r1 = vm.Load[uint8](r1 + 25437)
 	if uint32(r1) != 0x0 {
-		goto L464
+		goto L466
 	}
 	if uint32(r3) != 0x45 {
-		goto L452
+		goto L454
 	}
 	r5 = r2
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint16](r2 + 14)
 	r3 = uint64(uint32(r3) & 0x20)
 	if uint32(r3) != 0x0 {
-		goto L452
+		goto L454
 	}
 	r2 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint32](r2 + 8)
@@ -12279,9 +12303,9 @@ L415: // packet.h:261
 	r5 = 0x20
 	r0 = r0 & 0xffff
 	if r0 == 0xffff {
-		goto L464
+		goto L466
 	}
-L452: // parse.h:156
+L454: // parse.h:156
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -12289,41 +12313,41 @@ L452: // parse.h:156
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L534
+		goto L536
 	}
 	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+168, r1)
-	goto L534
-L464: // parse.h:157
+	goto L536
+L466: // parse.h:157
 	r3 = vm.Load[uint64](r10 - 56)
 	r3 = r3 + r5
 	r3 = vm.Load[uint16](r3)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r4 = uint64(uint32(r4) + uint32(r3))
 	if uint32(r2) != uint32(r4) {
-		goto L480
+		goto L482
 	}
 	r3 = 0x2c
 	if uint32(r1) == 0x0 {
-		goto L473
+		goto L475
 	}
 	r3 = 0x40
-L473: // parse.h:160
+L475: // parse.h:160
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L480
+		goto L482
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint32](r1 + 25404)
 	if uint32(r2) > uint32(r1) {
-		goto L480
+		goto L482
 	}
 	if uint32(r2) >= uint32(r3) {
-		goto L539
+		goto L541
 	}
-L480: // parse.h:160
+L482: // parse.h:160
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -12331,13 +12355,13 @@ L480: // parse.h:160
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L534
+		goto L536
 	}
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L534
-L492: // parse.h:122
+	goto L536
+L494: // parse.h:122
 	if r0 == c.Context {
 		r1 = c.Data
 	} else {
@@ -12366,56 +12390,56 @@ L492: // parse.h:122
 	r0 = vm.Load[uint64](r10 - 96)
 	r4 = r7
 	r7 = vm.Load[uint64](r10 - 120)
-L508: // parse.h:124
+L510: // parse.h:124
 	r1 = vm.Load[uint64](r10 - 80)
 	vm.Store[uint64](r10-112, r5)
 	if uint32(r1) != 0x0 {
-		goto L516
+		goto L518
 	}
 	r8 = r9
 	r8 = r8 + 0x14
 	r1 = vm.Load[uint32](r9 + 20)
 	if uint32(r1) == 0x0 {
-		goto L373
+		goto L375
 	}
-	goto L368
-L516: // xroce.c:62
+	goto L370
+L518: // xroce.c:63
 	r2 = vm.Load[uint32](r9 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L520
+		goto L522
 	}
 	r1 = 0x0
-L520: // xroce.c:62
+L522: // xroce.c:63
 	r8 = r9
 	r8 = r8 + 0x14
 	r2 = vm.Load[uint32](r4 + 25352)
 	r3 = vm.Load[uint64](r10 - 80)
 	if uint32(r2) == uint32(r3) {
-		goto L366
+		goto L368
 	}
-L525: // xroce.c:58
+L527: // xroce.c:59
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L534
+		goto L536
 	}
-L527: // xroce.c:58
+L529: // xroce.c:59
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) == 0x0 {
-		goto L534
+		goto L536
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = 0x1
 	r0 = bpf_capture(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L534: // packet.h:216
+L536: // packet.h:216
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2, r1)
 	r0 = 0x1
 	goto L38
-L539: // xroce.c:159
+L541: // xroce.c:160
 	vm.Store[uint64](r10-120, r7)
 	r1 = vm.Load[uint64](r10 - 96)
 	vm.Store[uint64](r10-96, r1)
@@ -12424,30 +12448,30 @@ L539: // xroce.c:159
 	vm.Store[uint32](r1+25404, r2)
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	if r2 < 0x2400 {
-		goto L548
+		goto L550
 	}
 	r2 = 0x2400
-L548: // icrc.h:125
+L550: // icrc.h:125
 	r0 = r2
 	r4 = vm.Load[uint8](r1 + 25437)
 	r2 = 0x14
 	if uint32(r4) == 0x0 {
-		goto L553
+		goto L555
 	}
 	r2 = 0x28
-L553: // icrc.h:107
+L555: // icrc.h:107
 	r3 = 0xff00
 	if uint32(r4) == 0x0 {
-		goto L557
+		goto L559
 	}
 	r3 = 0xff000000ffffff0f
-L557: // icrc.h:110
+L559: // icrc.h:110
 	r5 = 0xffff00ff
 	if uint32(r4) == 0x0 {
-		goto L560
+		goto L562
 	}
 	r5 = 0x0
-L560: // icrc.h:111
+L562: // icrc.h:111
 	r1 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint64](r1 + 8)
 	vm.Store[uint64](r10-128, r4)
@@ -12478,27 +12502,27 @@ L560: // icrc.h:111
 	vm.Store[uint64](r8+6, r3)
 	r3 = 0xdebb20e3
 	if r2 < 0x200 {
-		goto L592
+		goto L594
 	}
 	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r3 = 0x0
 	r9 = vm.Load[uint64](r10 - 56)
 	r9 = r9 + 0x5a88
 	r2 = uint64(uint32(r0))
-L592: // icrc.h:133
+L594: // icrc.h:133
 	vm.Store[uint64](r10-88, r2)
 	r4 = r2
 	if r4 < 0x1fc {
-		goto L596
+		goto L598
 	}
 	r4 = 0x1fc
-L596: // icrc.h:24
+L598: // icrc.h:24
 	if r4 < 0x8 {
-		goto L672
+		goto L674
 	}
 	r4 = r4 >> 3
 	r5 = uint64(uint32(r3))
-L599: // icrc.h:25
+L601: // icrc.h:25
 	if r9 == c.Context {
 		r0 = c.DataEnd
 	} else {
@@ -12575,14 +12599,14 @@ L599: // icrc.h:25
 	r4 = r4 + 0xffffffffffffffff
 	r5 = uint64(uint32(r3))
 	if r4 == 0x0 {
-		goto L672
+		goto L674
 	}
-	goto L599
-L672: // icrc.h:24
+	goto L601
+L674: // icrc.h:24
 	r1 = vm.Load[uint64](r10 - 88)
 	r1 = r1 & 0x4
 	if r1 == 0x0 {
-		goto L709
+		goto L711
 	}
 	if r9 == c.Context {
 		r2 = c.Data
@@ -12622,7 +12646,7 @@ L672: // icrc.h:24
 		r2 = vm.Load[uint32](r0)
 	}
 	r3 = uint64(uint32(r3) ^ uint32(r2))
-L709: // icrc.h:15
+L711: // icrc.h:15
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r10 - 160)
 	vm.Store[uint32](r1+16, r2)
@@ -12634,7 +12658,7 @@ L709: // icrc.h:15
 	r1 = vm.Load[uint32](r10 - 144)
 	r3 = uint64(uint32(r3) ^ uint32(r1))
 	if uint32(r3) == 0xffffffff {
-		goto L732
+		goto L734
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -12643,17 +12667,17 @@ L709: // icrc.h:15
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L534
+		goto L536
 	}
 	r1 = vm.Load[uint64](r0 + 184)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+184, r1)
-	goto L534
-L732: // xroce.c:69
+	goto L536
+L734: // xroce.c:70
 	r1 = vm.Load[uint64](r10 - 120)
 	r1 = vm.Load[uint8](r1)
 	if uint32(r1) == 0x0 {
-		goto L749
+		goto L751
 	}
 	r2 = vm.Load[uint64](r10 - 64)
 	r1 = vm.Load[uint64](r2 + 56)
@@ -12669,7 +12693,7 @@ L732: // xroce.c:69
 	r2 = 0x6
 	r4 = 0x6
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-L749: // xroce.c:74
+L751: // xroce.c:75
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = vm.Load[uint64](r1 + 8)
 	r3 = vm.Load[uint64](r10 - 40)
@@ -12677,7 +12701,7 @@ L749: // xroce.c:74
 	r2 = 0x1
 	r1 = vm.Load[uint8](r3 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L760
+		goto L762
 	}
 	r1 = vm.Load[uint64](r10 - 72)
 	if r1 == c.Context {
@@ -12686,18 +12710,18 @@ L749: // xroce.c:74
 		r1 = vm.Load[uint32](r1 + 4)
 	}
 	if uint32(r1) != 0x0 {
-		goto L760
+		goto L762
 	}
 	r2 = 0x0
-L760: // xroce.c:78
+L762: // xroce.c:79
 	r1 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint8](r1 + 25437)
 	r1 = 0x1c
 	if uint32(r3) == 0x0 {
-		goto L765
+		goto L767
 	}
 	r1 = 0x30
-L765: // parse.h:129
+L767: // parse.h:129
 	r3 = 0x0
 	r4 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r4+25304, r3)
@@ -12706,10 +12730,10 @@ L765: // parse.h:129
 	vm.Store[uint8](r4+25436, r2)
 	r3 = r1
 	if r3 < 0x3440 {
-		goto L774
+		goto L776
 	}
 	r3 = 0x3440
-L774: // parse.h:202
+L776: // parse.h:202
 	r0 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r0 + 25404)
 	r8 = vm.Load[uint64](r10 - 48)
@@ -12762,7 +12786,7 @@ L774: // parse.h:202
 	r5 = uint64(uint32(r4))
 	r5 = uint64(uint32(r5) & 0xf)
 	if uint32(r5) == 0x0 {
-		goto L835
+		goto L837
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -12771,13 +12795,13 @@ L774: // parse.h:202
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L991
+		goto L993
 	}
 	r1 = vm.Load[uint64](r0 + 192)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+192, r1)
-	goto L991
-L835: // xroce.c:79
+	goto L993
+L837: // xroce.c:80
 	r2 = uint64(uint32(r2) - uint32(r1))
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	r5 = vm.Load[uint64](r10 - 40)
@@ -12786,7 +12810,7 @@ L835: // xroce.c:79
 	r4 = uint64(uint32(r4) & 0x3)
 	r4 = uint64(uint32(r4) + uint32(r5))
 	if uint32(r2) >= uint32(r4) {
-		goto L855
+		goto L857
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -12795,13 +12819,13 @@ L835: // xroce.c:79
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L991
+		goto L993
 	}
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L991
-L855: // parse.h:222
+	goto L993
+L857: // parse.h:222
 	r0 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r0+25544, r2)
 	r2 = uint64(uint32(r2) - uint32(r4))
@@ -12811,7 +12835,7 @@ L855: // parse.h:222
 	vm.Store[uint32](r0+25548, r1)
 	r1 = vm.Load[uint8](r0 + 25473)
 	if r1 == 0x0 {
-		goto L877
+		goto L879
 	}
 	r2 = r7
 	r2 = r2 + r1
@@ -12825,12 +12849,12 @@ L855: // parse.h:222
 	r1 = vm.Load[uint32](r2 + 12)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25516, r1)
-	goto L924
-L877: // parse.h:176
+	goto L926
+L879: // parse.h:176
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25474)
 	if r1 == 0x0 {
-		goto L898
+		goto L900
 	}
 	r2 = r7
 	r2 = r2 + r1
@@ -12849,12 +12873,12 @@ L877: // parse.h:176
 	r1 = vm.Load[uint64](r2 + 20)
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r5+25496, r1)
-	goto L924
-L898: // parse.h:182
+	goto L926
+L900: // parse.h:182
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25475)
 	if r1 == 0x0 {
-		goto L911
+		goto L913
 	}
 	r2 = r7
 	r2 = r2 + r1
@@ -12869,12 +12893,12 @@ L898: // parse.h:182
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25536, r1)
-	goto L924
-L911: // parse.h:185
+	goto L926
+L913: // parse.h:185
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25471)
 	if r1 == 0x0 {
-		goto L924
+		goto L926
 	}
 	r2 = r7
 	r2 = r2 + r1
@@ -12894,7 +12918,7 @@ L911: // parse.h:185
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25532, r1)
-L924: // parse.h:187
+L926: // parse.h:187
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint8](r1 + 25477)
 	r1 = vm.Load[uint8](r1 + 25478)
@@ -12902,7 +12926,7 @@ L924: // parse.h:187
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) == 0x0 {
-		goto L938
+		goto L940
 	}
 	r1 = r1 & 0xff
 	r2 = r7
@@ -12915,11 +12939,11 @@ L924: // parse.h:187
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2+25520, r1)
-L938: // parse.h:191
+L940: // parse.h:191
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25470)
 	if r1 == 0x0 {
-		goto L948
+		goto L950
 	}
 	r2 = r7
 	r2 = r2 + r1
@@ -12932,47 +12956,47 @@ L938: // parse.h:191
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2+25524, r1)
-L948: // parse.h:193
+L950: // parse.h:193
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25472)
 	if r1 == 0x0 {
-		goto L956
+		goto L958
 	}
 	r2 = r7
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2 + 3)
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint8](r2+25562, r1)
-L956: // parse.h:195
+L958: // parse.h:195
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25476)
 	if r1 == 0x0 {
-		goto L964
+		goto L966
 	}
 	r7 = r7 + r1
 	r1 = vm.Load[uint64](r7)
 	r1 = bits.ReverseBytes64(r1)
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r2+25488, r1)
-L964: // deliver.h:245
+L966: // deliver.h:243
 	r1 = vm.Load[uint64](r10 - 96)
 	r1 = vm.Load[uint8](r1)
 	if uint32(r1) == 0x0 {
-		goto L988
+		goto L990
 	}
 	r1 = c.Maps[16].Handle() // xr_groups
 	r2 = vm.Load[uint64](r10 - 112)
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
 	if r7 == 0x0 {
-		goto L976
+		goto L978
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint32](r1 + 25504)
 	if uint32(r1) == 0xffffff {
-		goto L1388
+		goto L1390
 	}
-L976: // deliver.h:231
+L978: // deliver.h:229
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -12980,21 +13004,21 @@ L976: // deliver.h:231
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L991
+		goto L993
 	}
 	r1 = vm.Load[uint64](r0 + 200)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+200, r1)
-	goto L991
-L988: // deliver.h:245
+	goto L993
+L990: // deliver.h:243
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L991: // xroce.c:80
+L993: // xroce.c:81
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1047
+		goto L1049
 	}
 	r1 = vm.Load[uint64](r10 - 64)
 	r1 = vm.Load[uint64](r1 + 80)
@@ -13004,56 +13028,56 @@ L991: // xroce.c:80
 	r3 = vm.Load[uint8](r4 + 25558)
 	r4 = vm.Load[uint32](r4 + 25420)
 	if uint32(r4) != 0x0 {
-		goto L1014
+		goto L1016
 	}
 	r4 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r4 + 25466)
 	if uint32(r4) == 0x0 {
-		goto L1014
+		goto L1016
 	}
 	r4 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r4 + 25560)
 	if uint32(r4) != 0x0 {
-		goto L1044
+		goto L1046
 	}
 	r0 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint64](r0 + 25320)
 	r5 = vm.Load[uint64](r0 + 25312)
 	vm.Store[uint64](r0+25320, r5)
 	if r4 == r5 {
-		goto L1017
+		goto L1019
 	}
-	goto L1047
-L1014: // stream.h:31
+	goto L1049
+L1016: // stream.h:31
 	r5 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint64](r5 + 25312)
 	vm.Store[uint64](r5+25320, r4)
-L1017: // stream.h:31
+L1019: // stream.h:31
 	r4 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r4 + 25613)
 	if uint32(r4) != 0x0 {
-		goto L1047
+		goto L1049
 	}
 	if uint32(r3) < 0x20 {
-		goto L1023
+		goto L1025
 	}
 	r3 = uint64(uint32(r3) & 0xe0)
 	if uint32(r3) != 0xa0 {
-		goto L1047
+		goto L1049
 	}
-L1023: // stream.h:33
+L1025: // stream.h:33
 	if uint32(r2) == 0x2 {
-		goto L1028
+		goto L1030
 	}
 	if uint32(r2) != 0x1 {
-		goto L1047
+		goto L1049
 	}
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25552)
 	if uint32(r2) < 0x400 {
-		goto L1047
+		goto L1049
 	}
-L1028: // stream.h:35
+L1030: // stream.h:35
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25404)
 	r3 = r1
@@ -13062,7 +13086,7 @@ L1028: // stream.h:35
 	vm.Store[uint64](r2+80, r3)
 	r3 = r3 ^ r1
 	if r3 < 0x40000 {
-		goto L1047
+		goto L1049
 	}
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -13070,45 +13094,45 @@ L1028: // stream.h:35
 	r3 = 0x8
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L1047
-L1044: // stream.h:37
+	goto L1049
+L1046: // stream.h:37
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r1)
-L1047: // xroce.c:83
+L1049: // xroce.c:84
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint16](r1 + 25432)
 	if uint32(r1) == 0x0 {
-		goto L1055
+		goto L1057
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint32](r10 - 104)
 	r0 = bpf_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	goto L534
-L1055: // xroce.c:84
+	goto L536
+L1057: // xroce.c:85
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint32](r1 + 25296)
 	r2 = r1
 	if uint32(r1) == 0x0 {
-		goto L534
+		goto L536
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25290)
 	r3 = 0xe
 	vm.Store[uint64](r10-48, r3)
 	if uint32(r1) == 0x0 {
-		goto L1066
+		goto L1068
 	}
 	r1 = 0x12
 	vm.Store[uint64](r10-48, r1)
-L1066: // reply.h:65
+L1068: // reply.h:65
 	r1 = r2
 	if r2 < 0x200 {
-		goto L1069
+		goto L1071
 	}
 	r1 = 0x200
-L1069: // reply.h:199
+L1071: // reply.h:199
 	r7 = r1
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -13120,11 +13144,11 @@ L1069: // reply.h:199
 	r1 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r10-64, r7)
 	if r7 == 0x0 {
-		goto L534
+		goto L536
 	}
 	r1 = vm.Load[uint64](r10 - 80)
 	if r1 == 0x0 {
-		goto L534
+		goto L536
 	}
 	if r6 == c.Context {
 		r1 = c.Data
@@ -13147,12 +13171,12 @@ L1069: // reply.h:199
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
 	if r0 != r7 {
-		goto L1110
+		goto L1112
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint64](r10 - 88)
 	if uint32(r9) == uint32(r1) {
-		goto L1124
+		goto L1126
 	}
 	r1 = vm.Load[uint64](r10 - 88)
 	r2 = uint64(uint32(r1))
@@ -13161,20 +13185,20 @@ L1069: // reply.h:199
 	r0 = c.XdpAdjustTail(r1, r2)
 	r1 = 0x1
 	if r0 != 0x0 {
-		goto L1107
+		goto L1109
 	}
 	r1 = 0x0
-L1107: // reply.h:190
+L1109: // reply.h:190
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) != 0x0 {
-		goto L534
+		goto L536
 	}
-	goto L1124
-L1110: // reply.h:202
+	goto L1126
+L1112: // reply.h:202
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint64](r10 - 88)
 	if int32(r9) <= int32(r1) {
-		goto L1119
+		goto L1121
 	}
 	r1 = vm.Load[uint64](r10 - 88)
 	r9 = uint64(uint32(r9) - uint32(r1))
@@ -13182,37 +13206,37 @@ L1110: // reply.h:202
 	r2 = uint64(uint32(r9))
 	r0 = c.XdpAdjustHead(r1, r2)
 	if r0 != 0x0 {
-		goto L534
+		goto L536
 	}
-L1119: // reply.h:193
+L1121: // reply.h:193
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint64](r10 - 88)
 	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L534
+		goto L536
 	}
-L1124: // reply.h:204
+L1126: // reply.h:204
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint8](r1 + 25437)
 	r1 = 0xff00
 	if uint32(r2) == 0x0 {
-		goto L1130
+		goto L1132
 	}
 	r1 = 0xff000000ffffff0f
-L1130: // icrc.h:110
+L1132: // icrc.h:110
 	r3 = 0x14
 	if uint32(r2) == 0x0 {
-		goto L1133
+		goto L1135
 	}
 	r3 = 0x28
-L1133: // icrc.h:107
+L1135: // icrc.h:107
 	r4 = 0xffff00ff
 	if uint32(r2) == 0x0 {
-		goto L1136
+		goto L1138
 	}
 	r4 = 0x0
-L1136: // icrc.h:111
+L1138: // icrc.h:111
 	r0 = vm.Load[uint64](r10 - 40)
 	r5 = vm.Load[uint32](r0 + 24720)
 	vm.Store[uint32](r10-96, r5)
@@ -13235,19 +13259,19 @@ L1136: // icrc.h:111
 	r3 = uint64(uint32(r3) + 0xfffffffc)
 	r8 = r3
 	if r8 < 0x1fc {
-		goto L1160
+		goto L1162
 	}
 	r8 = 0x1fc
-L1160: // icrc.h:24
+L1162: // icrc.h:24
 	r0 = 0xdebb20e3
 	r9 = vm.Load[uint64](r10 - 72)
 	if r8 < 0x8 {
-		goto L1239
+		goto L1241
 	}
 	r1 = 0xdebb20e3
 	r8 = r8 >> 3
 	r9 = vm.Load[uint64](r10 - 72)
-L1166: // icrc.h:25
+L1168: // icrc.h:25
 	if r9 == c.Context {
 		r4 = c.DataEnd
 	} else {
@@ -13324,14 +13348,14 @@ L1166: // icrc.h:25
 	r8 = r8 + 0xffffffffffffffff
 	r1 = uint64(uint32(r0))
 	if r8 == 0x0 {
-		goto L1239
+		goto L1241
 	}
-	goto L1166
-L1239: // icrc.h:26
+	goto L1168
+L1241: // icrc.h:26
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0x4)
 	if uint32(r1) == 0x0 {
-		goto L1276
+		goto L1278
 	}
 	if r9 == c.Context {
 		r1 = c.Data
@@ -13371,7 +13395,7 @@ L1239: // icrc.h:26
 		r1 = vm.Load[uint32](r4)
 	}
 	r0 = uint64(uint32(r0) ^ uint32(r1))
-L1276: // icrc.h:15
+L1278: // icrc.h:15
 	r1 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint32](r10 - 96)
 	vm.Store[uint32](r1+24720, r4)
@@ -13380,10 +13404,10 @@ L1276: // icrc.h:15
 	r1 = vm.Load[uint64](r10 - 104)
 	vm.Store[uint64](r2+6, r1)
 	if r3 < 0x1fc {
-		goto L1285
+		goto L1287
 	}
 	r3 = 0x1fc
-L1285: // icrc.h:149
+L1287: // icrc.h:149
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = r1 + r3
 	r0 = uint64(uint32(r0) ^ 0xffffffff)
@@ -13401,7 +13425,7 @@ L1285: // icrc.h:149
 	r3 = r1
 	r3 = r3 + 0x12
 	if r3 > r2 {
-		goto L1348
+		goto L1350
 	}
 	r4 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint16](r4 + 25288)
@@ -13424,24 +13448,24 @@ L1285: // icrc.h:149
 	vm.Store[uint16](r1, r3)
 	r3 = vm.Load[uint64](r10 - 64)
 	if r3 < 0x200 {
-		goto L1316
+		goto L1318
 	}
 	r3 = 0x200
-L1316: // copy.h:20
+L1318: // copy.h:20
 	r4 = vm.Load[uint64](r10 - 48)
 	r1 = r1 + r4
 	r4 = 0x0
 	if r3 < 0x8 {
-		goto L1336
+		goto L1338
 	}
 	r5 = 0x0
-L1321: // copy.h:20
+L1323: // copy.h:20
 	r4 = r1
 	r4 = r4 + r5
 	r0 = r4
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L1348
+		goto L1350
 	}
 	r0 = vm.Load[uint64](r10 - 72)
 	r0 = r0 + r5
@@ -13453,19 +13477,19 @@ L1321: // copy.h:20
 	r0 = r0 + 0x10
 	r5 = r4
 	if r0 <= r3 {
-		goto L1321
+		goto L1323
 	}
-L1336: // copy.h:25
+L1338: // copy.h:25
 	r5 = r4
 	r5 = r5 | 0x4
 	if r5 > r3 {
-		goto L1362
+		goto L1364
 	}
 	r1 = r1 + r4
 	r3 = r1
 	r3 = r3 + 0x4
 	if r3 > r2 {
-		goto L1348
+		goto L1350
 	}
 	r2 = vm.Load[uint64](r10 - 72)
 	r2 = r2 + r4
@@ -13475,8 +13499,8 @@ L1336: // copy.h:25
 		r2 = vm.Load[uint32](r2)
 	}
 	vm.Store[uint32](r1, r2)
-	goto L1362
-L1348: // copy.h:30
+	goto L1364
+L1350: // copy.h:30
 	r3 = vm.Load[uint64](r10 - 56)
 	r3 = r3 + 0x62b8
 	r1 = r6
@@ -13485,7 +13509,7 @@ L1348: // copy.h:30
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	r1 = vm.Load[uint64](r10 - 40)
 	if r0 != 0x0 {
-		goto L534
+		goto L536
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 48)
@@ -13493,9 +13517,9 @@ L1348: // copy.h:30
 	r4 = vm.Load[uint64](r10 - 64)
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L534
+		goto L536
 	}
-L1362: // reply.h:205
+L1364: // reply.h:205
 	r2 = vm.Load[uint64](r10 - 80)
 	r1 = vm.Load[uint64](r2 + 40)
 	r1 = r1 + 0x1
@@ -13514,40 +13538,40 @@ L1362: // reply.h:205
 		r1 = vm.Load[uint32](r1)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1383
+		goto L1385
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1383
+		goto L1385
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = 0x1
 	r0 = bpf_capture(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1383: // xroce.c:88
+L1385: // xroce.c:89
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2, r1)
 	r0 = 0x3
 	goto L38
-L1388: // deliver.h:233
+L1390: // deliver.h:231
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25471)
 	if uint32(r1) == 0x0 {
-		goto L1404
+		goto L1406
 	}
 	r8 = 0x0
 	r9 = r7
 	r9 = r9 + 0x4
-L1394: // deliver.h:235
+L1396: // deliver.h:233
 	if r7 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r7)
 	}
 	if r8 >= r1 {
-		goto L991
+		goto L993
 	}
 	if r9 == c.Context {
 		r3 = c.Data
@@ -13560,10 +13584,10 @@ L1394: // deliver.h:235
 	r9 = r9 + 0x4
 	r8 = r8 + 0x1
 	if r8 == 0x40 {
-		goto L991
+		goto L993
 	}
-	goto L1394
-L1404: // deliver.h:235
+	goto L1396
+L1406: // deliver.h:233
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -13571,12 +13595,12 @@ L1404: // deliver.h:235
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L991
+		goto L993
 	}
 	r1 = vm.Load[uint64](r0 + 216)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
-	goto L991
+	goto L993
 }
 
 //go:norace
@@ -13602,7 +13626,7 @@ func bpf_xroce_receive(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r3 = r1
 	r3 = r3 + 0x26
 	if r3 > r7 {
-		goto L49
+		goto L51
 	}
 	r0 = 0xe
 	r4 = vm.Load[uint16](r1 + 12)
@@ -13621,72 +13645,77 @@ L21: // packet.h:261
 	r4 = vm.Load[uint16](r3 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
-		goto L37
+		goto L39
 	}
 	if uint32(r4) != 0x800 {
-		goto L49
+		goto L51
 	}
 	r4 = vm.Load[uint8](r3)
 	r5 = uint64(uint32(r4))
 	r5 = uint64(uint32(r5) & 0xf0)
 	if uint32(r5) != 0x40 {
-		goto L49
+		goto L51
 	}
 	r5 = vm.Load[uint8](r3 + 9)
 	if uint32(r5) != 0x11 {
-		goto L49
+		goto L51
 	}
 	r5 = vm.Load[uint16](r3 + 6)
 	r5 = uint64(uint32(r5) & 0xff1f)
 	if uint32(r5) != 0x0 {
-		goto L49
+		goto L51
 	}
 	r4 = uint64(uint32(r4) << 2)
 	r4 = r4 & 0xfc
-	goto L43
-L37: // parse.h:46
+	if r4 < 0x3c {
+		goto L38
+	}
+	r4 = 0x3c
+L38: // parse.h:45
+	goto L45
+L39: // parse.h:46
 	r4 = vm.Load[uint8](r3)
 	r4 = uint64(uint32(r4) & 0xf0)
 	if uint32(r4) != 0x60 {
-		goto L49
+		goto L51
 	}
 	r4 = 0x28
 	r5 = vm.Load[uint8](r3 + 6)
 	if uint32(r5) != 0x11 {
-		goto L49
+		goto L51
 	}
-L43: // parse.h:46
+L45: // parse.h:46
 	r3 = r3 + r4
 	r4 = r3
 	r4 = r4 + 0x8
 	if r4 > r7 {
-		goto L49
+		goto L51
 	}
 	r3 = vm.Load[uint16](r3 + 2)
 	if uint32(r3) == 0xb712 {
-		goto L67
+		goto L69
 	}
-L49: // xroce.c:113
+L51: // xroce.c:114
 	if r2 > r7 {
-		goto L60
+		goto L62
 	}
 	r2 = vm.Load[uint16](r1 + 12)
 	if uint32(r2) == 0x888 {
-		goto L60
+		goto L62
 	}
 	r8 = 0x2
 	r2 = r1
 	r2 = r2 + 0x56
 	if r2 <= r7 {
-		goto L504
+		goto L506
 	}
 	r7 = r7 - r1
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
 	if r0 <= r7 {
-		goto L504
+		goto L506
 	}
-L60: // xroce.c:113
+L62: // xroce.c:114
 	r3 = r10
 	r3 = r3 + 0xfffffffffffffff4
 	r1 = r6
@@ -13694,9 +13723,9 @@ L60: // xroce.c:113
 	r0 = bpf_classify_copy(c, r10-vm.StackFrame, r1, r2, r3, r4, r5)
 	r8 = 0x2
 	if uint32(r0) == 0x0 {
-		goto L504
+		goto L506
 	}
-L67: // xroce.c:125
+L69: // xroce.c:126
 	r9 = uint64(uint32(r0))
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -13706,22 +13735,22 @@ L67: // xroce.c:125
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = r0
 	if r3 == 0x0 {
-		goto L85
+		goto L87
 	}
 	r2 = r3
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r2, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L83
+		goto L85
 	}
 	r1 = 0x0
-L83: // packet.h:206
+L85: // packet.h:206
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L98
+		goto L100
 	}
-L85: // packet.h:206
+L87: // packet.h:206
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -13730,13 +13759,13 @@ L85: // packet.h:206
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L504
+		goto L506
 	}
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
-	goto L504
-L98: // packet.h:208
+	goto L506
+L100: // packet.h:208
 	vm.Store[uint64](r10-32, r3)
 	r1 = 0x0
 	vm.Store[uint64](r2+25416, r1)
@@ -13763,11 +13792,11 @@ L98: // packet.h:208
 	vm.Store[uint32](r10-40, r1)
 	vm.Store[uint64](r10-64, r8)
 	if r8 == 0x0 {
-		goto L500
+		goto L502
 	}
 	r1 = vm.Load[uint64](r10 - 48)
 	if r1 == 0x0 {
-		goto L500
+		goto L502
 	}
 	vm.Store[uint32](r10-88, r9)
 	r8 = uint64(uint32(r9))
@@ -13791,27 +13820,27 @@ L98: // packet.h:208
 	r6 = r3
 	vm.Store[uint64](r10-80, r6)
 	if r7 > 0x100 {
-		goto L355
+		goto L357
 	}
 	r3 = r7
 	r3 = r3 & 0x1fc
 	if r3 < 0x100 {
-		goto L146
+		goto L148
 	}
 	r3 = 0x100
-L146: // copy.h:20
+L148: // copy.h:20
 	r4 = 0x0
 	if r3 < 0x8 {
-		goto L164
+		goto L166
 	}
 	r5 = 0x0
-L149: // copy.h:20
+L151: // copy.h:20
 	r4 = r1
 	r4 = r4 + r5
 	r0 = r4
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L355
+		goto L357
 	}
 	r0 = r6
 	r0 = r0 + r5
@@ -13823,20 +13852,20 @@ L149: // copy.h:20
 	r0 = r0 + 0x10
 	r5 = r4
 	if r0 <= r3 {
-		goto L149
+		goto L151
 	}
-L164: // copy.h:25
+L166: // copy.h:25
 	r5 = r4
 	r5 = r5 | 0x4
 	if r5 > r3 {
-		goto L176
+		goto L178
 	}
 	r3 = r1
 	r3 = r3 + r4
 	r5 = r3
 	r5 = r5 + 0x4
 	if r5 > r2 {
-		goto L355
+		goto L357
 	}
 	r5 = r6
 	r5 = r5 + r4
@@ -13846,21 +13875,21 @@ L164: // copy.h:25
 		r3 = vm.Load[uint32](r3)
 	}
 	vm.Store[uint32](r5, r3)
-L176: // parse.h:56
+L178: // parse.h:56
 	r3 = vm.Load[uint8](r6)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0xf0)
 	if uint32(r4) != 0x60 {
-		goto L352
+		goto L354
 	}
 	r4 = vm.Load[uint16](r9 + 12)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	r4 = r4 + 0x28
 	if r7 >= r4 {
-		goto L185
+		goto L187
 	}
-	goto L355
-L185: // parse.h:68
+	goto L357
+L187: // parse.h:68
 	r6 = vm.Load[uint32](r10 - 88)
 	r4 = uint64(uint32(r6))
 	r4 = uint64(uint32(r4) + uint32(r7))
@@ -13868,9 +13897,9 @@ L185: // parse.h:68
 	r9 = vm.Load[uint64](r10 - 32)
 	r9 = r9 + 0x6340
 	if r2 != r1 {
-		goto L208
+		goto L210
 	}
-L192: // parse.h:80
+L194: // parse.h:80
 	r1 = vm.Load[uint64](r10 - 56)
 	r0 = c.XdpGetBuffLen()
 	r7 = r0
@@ -13878,39 +13907,39 @@ L192: // parse.h:80
 	r7 = uint64(uint32(r7) - uint32(r6))
 	r2 = uint64(uint32(r6))
 	if r7 < 0x2400 {
-		goto L200
+		goto L202
 	}
 	r7 = 0x2400
-L200: // parse.h:81
+L202: // parse.h:81
 	r1 = vm.Load[uint64](r10 - 56)
 	r6 = vm.Load[uint64](r10 - 80)
 	if r7 == 0x0 {
-		goto L500
+		goto L502
 	}
 	r3 = r6
 	r4 = uint64(uint32(r7))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L500
+		goto L502
 	}
 	r3 = vm.Load[uint8](r6)
-L208: // parse.h:86
+L210: // parse.h:86
 	r9 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r9+25404, r7)
 	r3 = uint64(uint32(r3) & 0xf0)
 	r1 = 0x1
 	if uint32(r3) == 0x60 {
-		goto L214
+		goto L216
 	}
 	r1 = 0x0
-L214: // parse.h:86
+L216: // parse.h:86
 	vm.Store[uint8](r9+25437, r1)
 	r5 = vm.Load[uint64](r10 - 32)
 	r0 = r5
 	r0 = r0 + 0x6328
 	r1 = vm.Load[uint64](r10 - 56)
 	if uint32(r3) != 0x60 {
-		goto L287
+		goto L289
 	}
 	r1 = r5
 	r1 = r1 + 0x6318
@@ -13935,17 +13964,17 @@ L214: // parse.h:86
 	r3 = 0x1
 	r2 = 0x1
 	if uint32(r1) == 0x30 {
-		goto L244
+		goto L246
 	}
 	r2 = 0x0
-L244: // parse.h:91
+L246: // parse.h:91
 	r6 = r8
 	r1 = vm.Load[uint8](r9 + 32)
 	if uint32(r1) == 0xff {
-		goto L248
+		goto L250
 	}
 	r3 = 0x0
-L248: // parse.h:90
+L250: // parse.h:90
 	vm.Store[uint8](r9+25438, r3)
 	vm.Store[uint8](r9+25439, r2)
 	r2 = r5
@@ -13956,35 +13985,35 @@ L248: // parse.h:90
 	r8 = vm.Load[uint64](r10 - 64)
 	r7 = vm.Load[uint64](r8 + 24)
 	if uint32(r1) == 0xff {
-		goto L319
+		goto L321
 	}
-L258: // parse.h:118
+L260: // parse.h:118
 	r1 = vm.Load[uint64](r9 + 25328)
 	r8 = r6
 	if r1 != r7 {
-		goto L273
+		goto L275
 	}
 	r1 = vm.Load[uint32](r9 + 25384)
 	r2 = vm.Load[uint32](r9 + 25336)
 	if uint32(r2) != uint32(r1) {
-		goto L273
+		goto L275
 	}
 	r1 = vm.Load[uint32](r9 + 25388)
 	r2 = vm.Load[uint32](r9 + 25340)
 	if uint32(r2) != uint32(r1) {
-		goto L273
+		goto L275
 	}
 	r1 = vm.Load[uint32](r9 + 25392)
 	r2 = vm.Load[uint32](r9 + 25344)
 	if uint32(r2) != uint32(r1) {
-		goto L273
+		goto L275
 	}
 	r1 = vm.Load[uint32](r9 + 25396)
 	r2 = vm.Load[uint32](r9 + 25348)
 	if uint32(r2) == uint32(r1) {
-		goto L468
+		goto L470
 	}
-L273: // parse.h:118
+L275: // parse.h:118
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r9+25308, r1)
@@ -13993,16 +14022,16 @@ L273: // parse.h:118
 	r6 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L455
+		goto L457
 	}
 	r1 = vm.Load[uint64](r10 - 64)
 	r1 = vm.Load[uint32](r1 + 20)
 	r2 = vm.Load[uint64](r10 - 56)
 	if uint32(r1) == 0x0 {
-		goto L500
+		goto L502
 	}
-	goto L493
-L287: // xroce.c:58
+	goto L495
+L289: // xroce.c:59
 	r1 = 0xffff0000
 	vm.Store[uint32](r9+25376, r1)
 	vm.Store[uint32](r9+25392, r1)
@@ -14014,10 +14043,10 @@ L287: // xroce.c:58
 	r2 = 0x1
 	r1 = 0x1
 	if uint32(r4) == 0x3 {
-		goto L299
+		goto L301
 	}
 	r1 = 0x0
-L299: // parse.h:96
+L301: // parse.h:96
 	r6 = r8
 	vm.Store[uint8](r9+25439, r1)
 	r1 = vm.Load[uint32](r9 + 24)
@@ -14028,10 +14057,10 @@ L299: // parse.h:96
 	vm.Store[uint32](r9+25388, r3)
 	vm.Store[uint32](r9+25384, r3)
 	if uint32(r1) == 0xe0 {
-		goto L310
+		goto L312
 	}
 	r2 = 0x0
-L310: // parse.h:95
+L312: // parse.h:95
 	vm.Store[uint8](r9+25438, r2)
 	r2 = r5
 	r2 = r2 + 0x635f
@@ -14041,9 +14070,9 @@ L310: // parse.h:95
 	r8 = vm.Load[uint64](r10 - 64)
 	r7 = vm.Load[uint64](r8 + 24)
 	if uint32(r1) != 0xe0 {
-		goto L258
+		goto L260
 	}
-L319: // parse.h:117
+L321: // parse.h:117
 	r1 = c.Maps[16].Handle() // xr_groups
 	vm.Store[uint64](r10-112, r0)
 	r2 = r0
@@ -14051,29 +14080,29 @@ L319: // parse.h:117
 	r2 = vm.Load[uint32](r8 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L328
+		goto L330
 	}
 	r1 = 0x0
-L328: // parse.h:117
+L330: // parse.h:117
 	r2 = vm.Load[uint64](r10 - 64)
 	r2 = r2 + 0x14
 	vm.Store[uint64](r10-120, r2)
 	r7 = vm.Load[uint64](r10 - 32)
 	r8 = r6
 	if r0 == 0x0 {
-		goto L491
-	}
-L334: // xroce.c:62
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L340
+		goto L493
 	}
 L336: // xroce.c:63
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L342
+	}
+L338: // xroce.c:64
 	r1 = vm.Load[uint64](r10 - 56)
 	r2 = r9
 	r3 = 0x0
 	r0 = bpf_capture(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L340: // xroce.c:63
+L342: // xroce.c:64
 	r2 = vm.Load[uint64](r10 - 48)
 	r1 = vm.Load[uint64](r2)
 	r1 = r1 + 0x1
@@ -14082,34 +14111,34 @@ L340: // xroce.c:63
 	r1 = vm.Load[uint8](r1)
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L360
+		goto L362
 	}
 	r1 = vm.Load[uint16](r9 + 12)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r1 = r1 + 0x28
-	goto L362
-L352: // packet.h:261
+	goto L364
+L354: // packet.h:261
 	r4 = vm.Load[uint16](r9 + 10)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if r7 >= r4 {
-		goto L185
+		goto L187
 	}
-L355: // parse.h:68
+L357: // parse.h:68
 	r6 = vm.Load[uint32](r10 - 88)
 	vm.Store[uint32](r9+25408, r6)
 	r9 = vm.Load[uint64](r10 - 32)
 	r9 = r9 + 0x6340
-	goto L192
-L360: // packet.h:261
+	goto L194
+L362: // packet.h:261
 	r1 = vm.Load[uint16](r9 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L362: // xroce.c:66
+L364: // xroce.c:67
 	r2 = vm.Load[uint32](r9 + 25404)
 	if r1 < r2 {
-		goto L365
+		goto L367
 	}
 	r1 = r2
-L365: // xroce.c:66
+L367: // xroce.c:67
 	r1 = r1 + r8
 	r3 = vm.Load[uint64](r10 - 48)
 	r2 = vm.Load[uint64](r3 + 8)
@@ -14119,29 +14148,29 @@ L365: // xroce.c:66
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L378
+		goto L380
 	}
 	r2 = vm.Load[uint16](r9 + 12)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
 	r2 = uint64(uint32(r2) + 0x28)
-	goto L380
-L378: // packet.h:261
+	goto L382
+L380: // packet.h:261
 	r2 = vm.Load[uint16](r9 + 10)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-L380: // packet.h:261
+L382: // packet.h:261
 	r4 = 0x28
 	r5 = 0x34
 	r1 = vm.Load[uint8](r9 + 25437)
 	if uint32(r1) != 0x0 {
-		goto L426
+		goto L428
 	}
 	if uint32(r3) != 0x45 {
-		goto L412
+		goto L414
 	}
 	r3 = vm.Load[uint16](r9 + 14)
 	r3 = uint64(uint32(r3) & 0x20)
 	if uint32(r3) != 0x0 {
-		goto L412
+		goto L414
 	}
 	r4 = vm.Load[uint32](r9 + 8)
 	r3 = vm.Load[uint32](r9 + 12)
@@ -14167,9 +14196,9 @@ L380: // packet.h:261
 	r5 = 0x20
 	r0 = r0 & 0xffff
 	if r0 == 0xffff {
-		goto L426
+		goto L428
 	}
-L412: // parse.h:156
+L414: // parse.h:156
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -14179,40 +14208,40 @@ L412: // parse.h:156
 	r1 = 0x1
 	vm.Store[uint32](r10-40, r1)
 	if r0 == 0x0 {
-		goto L500
+		goto L502
 	}
 	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+168, r1)
-	goto L500
-L426: // parse.h:157
+	goto L502
+L428: // parse.h:157
 	r3 = r7
 	r3 = r3 + r5
 	r3 = vm.Load[uint16](r3)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r4 = uint64(uint32(r4) + uint32(r3))
 	if uint32(r2) != uint32(r4) {
-		goto L441
+		goto L443
 	}
 	r3 = 0x2c
 	if uint32(r1) == 0x0 {
-		goto L435
+		goto L437
 	}
 	r3 = 0x40
-L435: // parse.h:160
+L437: // parse.h:160
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L441
+		goto L443
 	}
 	r1 = vm.Load[uint32](r9 + 25404)
 	if uint32(r2) > uint32(r1) {
-		goto L441
+		goto L443
 	}
 	if uint32(r2) >= uint32(r3) {
-		goto L506
+		goto L508
 	}
-L441: // parse.h:160
+L443: // parse.h:160
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -14222,13 +14251,13 @@ L441: // parse.h:160
 	r1 = 0x1
 	vm.Store[uint32](r10-40, r1)
 	if r0 == 0x0 {
-		goto L500
+		goto L502
 	}
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L500
-L455: // parse.h:122
+	goto L502
+L457: // parse.h:122
 	if r0 == c.Context {
 		r1 = c.Data
 	} else {
@@ -14254,11 +14283,11 @@ L455: // parse.h:122
 	vm.Store[uint32](r9+25344, r2)
 	r0 = r6
 	r1 = vm.Load[uint64](r10 - 56)
-L468: // parse.h:124
+L470: // parse.h:124
 	r1 = vm.Load[uint64](r10 - 72)
 	vm.Store[uint64](r10-112, r0)
 	if uint32(r1) != 0x0 {
-		goto L479
+		goto L481
 	}
 	r2 = vm.Load[uint64](r10 - 64)
 	r1 = r2
@@ -14267,78 +14296,78 @@ L468: // parse.h:124
 	r1 = vm.Load[uint32](r2 + 20)
 	r7 = vm.Load[uint64](r10 - 32)
 	if uint32(r1) == 0x0 {
-		goto L340
+		goto L342
 	}
-	goto L336
-L479: // xroce.c:62
+	goto L338
+L481: // xroce.c:63
 	r1 = vm.Load[uint64](r10 - 64)
 	r2 = vm.Load[uint32](r1 + 20)
 	r1 = 0x1
 	r7 = vm.Load[uint64](r10 - 32)
 	if uint32(r2) == 0x0 {
-		goto L485
+		goto L487
 	}
 	r1 = 0x0
-L485: // xroce.c:62
+L487: // xroce.c:63
 	r2 = vm.Load[uint64](r10 - 64)
 	r2 = r2 + 0x14
 	vm.Store[uint64](r10-120, r2)
 	r2 = vm.Load[uint32](r9 + 25352)
 	r3 = vm.Load[uint64](r10 - 72)
 	if uint32(r2) == uint32(r3) {
-		goto L334
+		goto L336
 	}
-L491: // xroce.c:58
+L493: // xroce.c:59
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L500
+		goto L502
 	}
-L493: // xroce.c:58
+L495: // xroce.c:59
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) == 0x0 {
-		goto L500
+		goto L502
 	}
 	r1 = vm.Load[uint64](r10 - 56)
-L497: // xroce.c:59
+L499: // xroce.c:60
 	r2 = vm.Load[uint64](r10 - 24)
 	r3 = 0x1
 	r0 = bpf_capture(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L500: // packet.h:216
+L502: // packet.h:216
 	r1 = vm.Load[uint64](r10 - 24)
 	r2 = 0x0
 	vm.Store[uint32](r1, r2)
 	r8 = vm.Load[uint32](r10 - 40)
-L504: // xroce.c:143
+L506: // xroce.c:144
 	r0 = uint64(uint32(r8))
 	return
-L506: // parse.h:163
+L508: // parse.h:163
 	vm.Store[uint32](r9+25404, r2)
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	if r2 < 0x2400 {
-		goto L510
+		goto L512
 	}
 	r2 = 0x2400
-L510: // icrc.h:127
+L512: // icrc.h:127
 	r4 = vm.Load[uint8](r9 + 25437)
 	r1 = 0x14
 	if uint32(r4) == 0x0 {
-		goto L514
+		goto L516
 	}
 	r1 = 0x28
-L514: // icrc.h:107
+L516: // icrc.h:107
 	r3 = 0xff00
 	if uint32(r4) == 0x0 {
-		goto L518
+		goto L520
 	}
 	r3 = 0xff000000ffffff0f
-L518: // icrc.h:110
+L520: // icrc.h:110
 	r5 = 0xffff00ff
 	if uint32(r4) == 0x0 {
-		goto L521
+		goto L523
 	}
 	r5 = 0x0
-L521: // icrc.h:108
+L523: // icrc.h:108
 	r6 = vm.Load[uint64](r9 + 8)
 	r3 = r3 | r6
 	r4 = vm.Load[uint64](r10 - 80)
@@ -14366,7 +14395,7 @@ L521: // icrc.h:108
 	r1 = 0xdebb20e3
 	r3 = r4
 	if r2 < 0x200 {
-		goto L551
+		goto L553
 	}
 	r1 = r9
 	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -14374,19 +14403,19 @@ L521: // icrc.h:108
 	r3 = r7
 	r3 = r3 + 0x5a88
 	r2 = uint64(uint32(r0))
-L551: // icrc.h:24
+L553: // icrc.h:24
 	r4 = r2
 	if r4 < 0x1fc {
-		goto L554
+		goto L556
 	}
 	r4 = 0x1fc
-L554: // icrc.h:24
+L556: // icrc.h:24
 	if r4 < 0x8 {
-		goto L630
+		goto L632
 	}
 	r4 = r4 >> 3
 	r5 = uint64(uint32(r1))
-L557: // icrc.h:25
+L559: // icrc.h:25
 	if r3 == c.Context {
 		r0 = c.DataEnd
 	} else {
@@ -14463,13 +14492,13 @@ L557: // icrc.h:25
 	r4 = r4 + 0xffffffffffffffff
 	r5 = uint64(uint32(r1))
 	if r4 == 0x0 {
-		goto L630
+		goto L632
 	}
-	goto L557
-L630: // icrc.h:26
+	goto L559
+L632: // icrc.h:26
 	r2 = r2 & 0x4
 	if r2 == 0x0 {
-		goto L666
+		goto L668
 	}
 	if r3 == c.Context {
 		r2 = c.Data
@@ -14509,7 +14538,7 @@ L630: // icrc.h:26
 		r2 = vm.Load[uint32](r3)
 	}
 	r1 = uint64(uint32(r1) ^ uint32(r2))
-L666: // icrc.h:15
+L668: // icrc.h:15
 	r9 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r10 - 136)
 	vm.Store[uint32](r9+16, r2)
@@ -14520,7 +14549,7 @@ L666: // icrc.h:15
 	r1 = uint64(uint32(r1) ^ uint32(r2))
 	r3 = vm.Load[uint64](r10 - 32)
 	if uint32(r1) == 0xffffffff {
-		goto L690
+		goto L692
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -14531,17 +14560,17 @@ L666: // icrc.h:15
 	r1 = 0x1
 	vm.Store[uint32](r10-40, r1)
 	if r0 == 0x0 {
-		goto L500
+		goto L502
 	}
 	r1 = vm.Load[uint64](r0 + 184)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+184, r1)
-	goto L500
-L690: // xroce.c:69
+	goto L502
+L692: // xroce.c:70
 	r1 = vm.Load[uint64](r10 - 96)
 	r1 = vm.Load[uint8](r1)
 	if uint32(r1) == 0x0 {
-		goto L705
+		goto L707
 	}
 	r2 = vm.Load[uint64](r10 - 48)
 	r1 = vm.Load[uint64](r2 + 56)
@@ -14555,14 +14584,14 @@ L690: // xroce.c:69
 	r2 = 0x6
 	r4 = 0x6
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-L705: // xroce.c:72
+L707: // xroce.c:73
 	r3 = vm.Load[uint64](r10 - 64)
 	r1 = vm.Load[uint64](r3 + 8)
 	vm.Store[uint64](r9+25360, r1)
 	r2 = 0x1
 	r1 = vm.Load[uint8](r9 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L714
+		goto L716
 	}
 	if r3 == c.Context {
 		r1 = c.DataEnd
@@ -14570,17 +14599,17 @@ L705: // xroce.c:72
 		r1 = vm.Load[uint32](r3 + 4)
 	}
 	if uint32(r1) != 0x0 {
-		goto L714
+		goto L716
 	}
 	r2 = 0x0
-L714: // xroce.c:78
+L716: // xroce.c:79
 	r3 = vm.Load[uint8](r9 + 25437)
 	r1 = 0x1c
 	if uint32(r3) == 0x0 {
-		goto L718
+		goto L720
 	}
 	r1 = 0x30
-L718: // parse.h:129
+L720: // parse.h:129
 	r3 = 0x0
 	vm.Store[uint32](r9+25304, r3)
 	vm.Store[uint32](r9+25296, r3)
@@ -14588,10 +14617,10 @@ L718: // parse.h:129
 	vm.Store[uint8](r9+25436, r2)
 	r3 = r1
 	if r3 < 0x3440 {
-		goto L726
+		goto L728
 	}
 	r3 = 0x3440
-L726: // xroce.c:79
+L728: // xroce.c:80
 	r2 = vm.Load[uint32](r9 + 25404)
 	r0 = vm.Load[uint64](r10 - 80)
 	r0 = r0 + r3
@@ -14642,7 +14671,7 @@ L726: // xroce.c:79
 	r5 = uint64(uint32(r4))
 	r5 = uint64(uint32(r5) & 0xf)
 	if uint32(r5) == 0x0 {
-		goto L785
+		goto L787
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -14651,13 +14680,13 @@ L726: // xroce.c:79
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L935
+		goto L937
 	}
 	r1 = vm.Load[uint64](r0 + 192)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+192, r1)
-	goto L935
-L785: // xroce.c:79
+	goto L937
+L787: // xroce.c:80
 	r2 = uint64(uint32(r2) - uint32(r1))
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	r5 = vm.Load[uint8](r9 + 25479)
@@ -14665,7 +14694,7 @@ L785: // xroce.c:79
 	r4 = uint64(uint32(r4) & 0x3)
 	r4 = uint64(uint32(r4) + uint32(r5))
 	if uint32(r2) >= uint32(r4) {
-		goto L804
+		goto L806
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -14674,13 +14703,13 @@ L785: // xroce.c:79
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L935
+		goto L937
 	}
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L935
-L804: // parse.h:224
+	goto L937
+L806: // parse.h:224
 	vm.Store[uint32](r9+25544, r2)
 	r2 = uint64(uint32(r2) - uint32(r4))
 	vm.Store[uint32](r9+25552, r2)
@@ -14689,7 +14718,7 @@ L804: // parse.h:224
 	vm.Store[uint32](r9+25548, r1)
 	r1 = vm.Load[uint8](r9 + 25473)
 	if r1 == 0x0 {
-		goto L826
+		goto L828
 	}
 	r5 = r0
 	r2 = r5
@@ -14704,11 +14733,11 @@ L804: // parse.h:224
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r9+25516, r1)
 	r4 = vm.Load[uint64](r10 - 104)
-	goto L877
-L826: // parse.h:176
+	goto L879
+L828: // parse.h:176
 	r1 = vm.Load[uint8](r9 + 25474)
 	if r1 == 0x0 {
-		goto L848
+		goto L850
 	}
 	r5 = r0
 	r2 = r5
@@ -14729,12 +14758,12 @@ L826: // parse.h:176
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r9+25496, r1)
 	r4 = vm.Load[uint64](r10 - 104)
-	goto L877
-L848: // parse.h:182
+	goto L879
+L850: // parse.h:182
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 25475)
 	if r1 == 0x0 {
-		goto L863
+		goto L865
 	}
 	r5 = r0
 	r2 = r5
@@ -14751,14 +14780,14 @@ L848: // parse.h:182
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r9+25536, r1)
 	r4 = vm.Load[uint64](r10 - 104)
-	goto L877
-L863: // parse.h:185
+	goto L879
+L865: // parse.h:185
 	r9 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r9 + 25471)
 	r5 = r0
 	r4 = vm.Load[uint64](r10 - 104)
 	if r1 == 0x0 {
-		goto L877
+		goto L879
 	}
 	r2 = r5
 	r2 = r2 + r1
@@ -14777,14 +14806,14 @@ L863: // parse.h:185
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r9+25532, r1)
-L877: // parse.h:189
+L879: // parse.h:189
 	r2 = vm.Load[uint8](r9 + 25477)
 	r1 = vm.Load[uint8](r9 + 25478)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) == 0x0 {
-		goto L889
+		goto L891
 	}
 	r1 = r1 & 0xff
 	r2 = r5
@@ -14796,10 +14825,10 @@ L877: // parse.h:189
 	}
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r9+25520, r1)
-L889: // parse.h:191
+L891: // parse.h:191
 	r1 = vm.Load[uint8](r9 + 25470)
 	if r1 == 0x0 {
-		goto L897
+		goto L899
 	}
 	r2 = r5
 	r2 = r2 + r1
@@ -14811,41 +14840,41 @@ L889: // parse.h:191
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r9+25524, r1)
-L897: // parse.h:193
+L899: // parse.h:193
 	r1 = vm.Load[uint8](r9 + 25472)
 	if r1 == 0x0 {
-		goto L903
+		goto L905
 	}
 	r2 = r5
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2 + 3)
 	vm.Store[uint8](r9+25562, r1)
-L903: // parse.h:195
+L905: // parse.h:195
 	r1 = vm.Load[uint8](r9 + 25476)
 	if r1 == 0x0 {
-		goto L909
+		goto L911
 	}
 	r5 = r5 + r1
 	r1 = vm.Load[uint64](r5)
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r9+25488, r1)
-L909: // deliver.h:245
+L911: // deliver.h:243
 	r1 = vm.Load[uint8](r4)
 	if uint32(r1) == 0x0 {
-		goto L932
+		goto L934
 	}
 	r1 = c.Maps[16].Handle() // xr_groups
 	r2 = vm.Load[uint64](r10 - 112)
 	r0 = c.MapLookupElem(r1, r2)
 	r6 = r0
 	if r6 == 0x0 {
-		goto L919
+		goto L921
 	}
 	r1 = vm.Load[uint32](r9 + 25504)
 	if uint32(r1) == 0xffffff {
-		goto L1317
+		goto L1319
 	}
-L919: // deliver.h:231
+L921: // deliver.h:229
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -14854,20 +14883,20 @@ L919: // deliver.h:231
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint64](r10 - 56)
 	if r0 == 0x0 {
-		goto L935
+		goto L937
 	}
 	r1 = vm.Load[uint64](r0 + 200)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+200, r1)
-	goto L935
-L932: // deliver.h:232
+	goto L937
+L934: // deliver.h:230
 	r1 = vm.Load[uint64](r10 - 56)
 	r2 = r9
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L935: // xroce.c:80
+L937: // xroce.c:81
 	r1 = vm.Load[uint8](r9 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L981
+		goto L983
 	}
 	r1 = vm.Load[uint64](r10 - 48)
 	r1 = vm.Load[uint64](r1 + 80)
@@ -14876,50 +14905,50 @@ L935: // xroce.c:80
 	r3 = vm.Load[uint8](r9 + 25558)
 	r4 = vm.Load[uint32](r9 + 25420)
 	if uint32(r4) != 0x0 {
-		goto L953
+		goto L955
 	}
 	r4 = vm.Load[uint8](r9 + 25466)
 	if uint32(r4) == 0x0 {
-		goto L953
+		goto L955
 	}
 	r4 = vm.Load[uint8](r9 + 25560)
 	if uint32(r4) != 0x0 {
-		goto L979
+		goto L981
 	}
 	r4 = vm.Load[uint64](r9 + 25320)
 	r5 = vm.Load[uint64](r9 + 25312)
 	vm.Store[uint64](r9+25320, r5)
 	if r4 == r5 {
-		goto L955
+		goto L957
 	}
-	goto L981
-L953: // stream.h:30
+	goto L983
+L955: // stream.h:30
 	r4 = vm.Load[uint64](r9 + 25312)
 	vm.Store[uint64](r9+25320, r4)
-L955: // stream.h:31
+L957: // stream.h:31
 	r4 = vm.Load[uint8](r9 + 25613)
 	if uint32(r4) != 0x0 {
-		goto L981
+		goto L983
 	}
 	if uint32(r3) < 0x20 {
-		goto L960
+		goto L962
 	}
 	r3 = uint64(uint32(r3) & 0xe0)
 	if uint32(r3) != 0xa0 {
-		goto L981
+		goto L983
 	}
-L960: // stream.h:33
+L962: // stream.h:33
 	if uint32(r2) == 0x2 {
-		goto L964
+		goto L966
 	}
 	if uint32(r2) != 0x1 {
-		goto L981
+		goto L983
 	}
 	r2 = vm.Load[uint32](r9 + 25552)
 	if uint32(r2) < 0x400 {
-		goto L981
+		goto L983
 	}
-L964: // stream.h:35
+L966: // stream.h:35
 	r2 = vm.Load[uint32](r9 + 25404)
 	r3 = r1
 	r3 = r3 + r2
@@ -14927,7 +14956,7 @@ L964: // stream.h:35
 	vm.Store[uint64](r2+80, r3)
 	r3 = r3 ^ r1
 	if r3 < 0x40000 {
-		goto L981
+		goto L983
 	}
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -14935,14 +14964,14 @@ L964: // stream.h:35
 	r3 = 0x8
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L981
-L979: // stream.h:30
+	goto L983
+L981: // stream.h:30
 	r1 = vm.Load[uint64](r9 + 25312)
 	vm.Store[uint64](r9+25320, r1)
-L981: // xroce.c:83
+L983: // xroce.c:84
 	r1 = vm.Load[uint16](r9 + 25432)
 	if uint32(r1) == 0x0 {
-		goto L992
+		goto L994
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r2 = r9
@@ -14950,34 +14979,34 @@ L981: // xroce.c:83
 	r0 = bpf_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r1 = 0x2
 	if uint32(r0) == 0x2 {
-		goto L990
+		goto L992
 	}
 	r1 = 0x1
-L990: // xroce.c:84
+L992: // xroce.c:85
 	vm.Store[uint32](r10-40, r1)
-	goto L500
-L992: // xroce.c:84
+	goto L502
+L994: // xroce.c:85
 	r1 = 0x1
 	vm.Store[uint32](r10-40, r1)
 	r8 = vm.Load[uint32](r9 + 25296)
 	if uint32(r8) == 0x0 {
-		goto L500
+		goto L502
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 25290)
 	r2 = 0xe
 	vm.Store[uint64](r10-48, r2)
 	if uint32(r1) == 0x0 {
-		goto L1003
+		goto L1005
 	}
 	r1 = 0x12
 	vm.Store[uint64](r10-48, r1)
-L1003: // reply.h:199
+L1005: // reply.h:199
 	if r8 < 0x200 {
-		goto L1005
+		goto L1007
 	}
 	r8 = 0x200
-L1005: // reply.h:199
+L1007: // reply.h:199
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -14986,11 +15015,11 @@ L1005: // reply.h:199
 	r0 = c.MapLookupElem(r1, r2)
 	vm.Store[uint64](r10-64, r0)
 	if r8 == 0x0 {
-		goto L500
+		goto L502
 	}
 	r1 = vm.Load[uint64](r10 - 64)
 	if r1 == 0x0 {
-		goto L500
+		goto L502
 	}
 	r2 = vm.Load[uint64](r10 - 56)
 	if r2 == c.Context {
@@ -15014,10 +15043,10 @@ L1005: // reply.h:199
 	r0 = c.XdpGetBuffLen()
 	vm.Store[uint64](r10-80, r6)
 	if r0 != r7 {
-		goto L1041
+		goto L1043
 	}
 	if uint32(r9) == uint32(r6) {
-		goto L1053
+		goto L1055
 	}
 	r1 = vm.Load[uint64](r10 - 80)
 	r2 = uint64(uint32(r1))
@@ -15027,13 +15056,13 @@ L1005: // reply.h:199
 	r1 = r0
 	r0 = 0x1
 	if r1 != 0x0 {
-		goto L1052
+		goto L1054
 	}
 	r0 = 0x0
-	goto L1052
-L1041: // reply.h:191
+	goto L1054
+L1043: // reply.h:191
 	if int32(r9) <= int32(r6) {
-		goto L1048
+		goto L1050
 	}
 	r1 = vm.Load[uint64](r10 - 80)
 	r9 = uint64(uint32(r9) - uint32(r1))
@@ -15041,38 +15070,38 @@ L1041: // reply.h:191
 	r2 = uint64(uint32(r9))
 	r0 = c.XdpAdjustHead(r1, r2)
 	if r0 != 0x0 {
-		goto L500
+		goto L502
 	}
-L1048: // reply.h:193
+L1050: // reply.h:193
 	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint64](r10 - 80)
 	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1052: // reply.h:202
+L1054: // reply.h:202
 	if uint32(r0) != 0x0 {
-		goto L500
+		goto L502
 	}
-L1053: // reply.h:204
+L1055: // reply.h:204
 	r1 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint8](r1 + 25437)
 	r1 = 0xff00
 	if uint32(r2) == 0x0 {
-		goto L1059
+		goto L1061
 	}
 	r1 = 0xff000000ffffff0f
-L1059: // icrc.h:110
+L1061: // icrc.h:110
 	r3 = 0x14
 	if uint32(r2) == 0x0 {
-		goto L1062
+		goto L1064
 	}
 	r3 = 0x28
-L1062: // icrc.h:107
+L1064: // icrc.h:107
 	r4 = 0xffff00ff
 	if uint32(r2) == 0x0 {
-		goto L1065
+		goto L1067
 	}
 	r4 = 0x0
-L1065: // icrc.h:111
+L1067: // icrc.h:111
 	r2 = vm.Load[uint64](r10 - 24)
 	r6 = vm.Load[uint32](r2 + 24720)
 	r5 = uint64(uint32(r6))
@@ -15096,19 +15125,19 @@ L1065: // icrc.h:111
 	r3 = uint64(uint32(r3) + 0xfffffffc)
 	r7 = r3
 	if r7 < 0x1fc {
-		goto L1090
+		goto L1092
 	}
 	r7 = 0x1fc
-L1090: // icrc.h:24
+L1092: // icrc.h:24
 	r0 = 0xdebb20e3
 	r9 = vm.Load[uint64](r10 - 72)
 	if r7 < 0x8 {
-		goto L1169
+		goto L1171
 	}
 	r1 = 0xdebb20e3
 	r7 = r7 >> 3
 	r9 = vm.Load[uint64](r10 - 72)
-L1096: // icrc.h:25
+L1098: // icrc.h:25
 	if r9 == c.Context {
 		r4 = c.DataEnd
 	} else {
@@ -15185,14 +15214,14 @@ L1096: // icrc.h:25
 	r7 = r7 + 0xffffffffffffffff
 	r1 = uint64(uint32(r0))
 	if r7 == 0x0 {
-		goto L1169
+		goto L1171
 	}
-	goto L1096
-L1169: // icrc.h:26
+	goto L1098
+L1171: // icrc.h:26
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0x4)
 	if uint32(r1) == 0x0 {
-		goto L1206
+		goto L1208
 	}
 	if r9 == c.Context {
 		r1 = c.Data
@@ -15232,7 +15261,7 @@ L1169: // icrc.h:26
 		r1 = vm.Load[uint32](r4)
 	}
 	r0 = uint64(uint32(r0) ^ uint32(r1))
-L1206: // icrc.h:15
+L1208: // icrc.h:15
 	r1 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r1+24720, r6)
 	r2 = vm.Load[uint64](r10 - 104)
@@ -15241,10 +15270,10 @@ L1206: // icrc.h:15
 	r2 = vm.Load[uint64](r10 - 96)
 	vm.Store[uint64](r1+6, r2)
 	if r3 < 0x1fc {
-		goto L1215
+		goto L1217
 	}
 	r3 = 0x1fc
-L1215: // icrc.h:149
+L1217: // icrc.h:149
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = r1 + r3
 	r0 = uint64(uint32(r0) ^ 0xffffffff)
@@ -15263,7 +15292,7 @@ L1215: // icrc.h:149
 	r3 = r1
 	r3 = r3 + 0x12
 	if r3 > r2 {
-		goto L1282
+		goto L1284
 	}
 	r4 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint16](r4 + 25288)
@@ -15286,25 +15315,25 @@ L1215: // icrc.h:149
 	vm.Store[uint16](r1, r3)
 	r3 = r8
 	if r3 < 0x200 {
-		goto L1247
+		goto L1249
 	}
 	r3 = 0x200
-L1247: // copy.h:20
+L1249: // copy.h:20
 	r4 = vm.Load[uint64](r10 - 48)
 	r1 = r1 + r4
 	r4 = 0x0
 	r6 = vm.Load[uint64](r10 - 72)
 	if r3 < 0x8 {
-		goto L1268
+		goto L1270
 	}
 	r5 = 0x0
-L1253: // copy.h:20
+L1255: // copy.h:20
 	r4 = r1
 	r4 = r4 + r5
 	r0 = r4
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L1282
+		goto L1284
 	}
 	r0 = r6
 	r0 = r0 + r5
@@ -15316,21 +15345,21 @@ L1253: // copy.h:20
 	r0 = r0 + 0x10
 	r5 = r4
 	if r0 <= r3 {
-		goto L1253
+		goto L1255
 	}
-L1268: // copy.h:25
+L1270: // copy.h:25
 	r5 = r4
 	r5 = r5 | 0x4
 	r6 = vm.Load[uint64](r10 - 56)
 	if r5 > r3 {
-		goto L1296
+		goto L1298
 	}
 	r1 = r1 + r4
 	r3 = r1
 	r3 = r3 + 0x4
 	r5 = vm.Load[uint64](r10 - 72)
 	if r3 > r2 {
-		goto L1282
+		goto L1284
 	}
 	r5 = r5 + r4
 	if r5 == c.Context {
@@ -15340,8 +15369,8 @@ L1268: // copy.h:25
 	}
 	vm.Store[uint32](r1, r2)
 	r6 = vm.Load[uint64](r10 - 56)
-	goto L1296
-L1282: // copy.h:30
+	goto L1298
+L1284: // copy.h:30
 	r3 = vm.Load[uint64](r10 - 32)
 	r3 = r3 + 0x62b8
 	r6 = vm.Load[uint64](r10 - 56)
@@ -15350,7 +15379,7 @@ L1282: // copy.h:30
 	r4 = vm.Load[uint64](r10 - 48)
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L500
+		goto L502
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 48)
@@ -15358,9 +15387,9 @@ L1282: // copy.h:30
 	r4 = uint64(uint32(r8))
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L500
+		goto L502
 	}
-L1296: // reply.h:205
+L1298: // reply.h:205
 	r2 = vm.Load[uint64](r10 - 64)
 	r1 = vm.Load[uint64](r2 + 40)
 	r1 = r1 + 0x1
@@ -15381,33 +15410,33 @@ L1296: // reply.h:205
 		r1 = vm.Load[uint32](r1)
 	}
 	if uint32(r1) == 0x0 {
-		goto L500
+		goto L502
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L500
+		goto L502
 	}
 	r1 = r6
-	goto L497
-L1317: // deliver.h:233
+	goto L499
+L1319: // deliver.h:231
 	r1 = vm.Load[uint8](r9 + 25471)
 	if uint32(r1) == 0x0 {
-		goto L1334
+		goto L1336
 	}
 	r7 = 0x0
 	r8 = r6
 	r8 = r8 + 0x4
 	r9 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint64](r10 - 56)
-L1324: // deliver.h:235
+L1326: // deliver.h:233
 	if r6 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r6)
 	}
 	if r7 >= r1 {
-		goto L935
+		goto L937
 	}
 	if r8 == c.Context {
 		r3 = c.Data
@@ -15420,10 +15449,10 @@ L1324: // deliver.h:235
 	r8 = r8 + 0x4
 	r7 = r7 + 0x1
 	if r7 == 0x40 {
-		goto L935
+		goto L937
 	}
-	goto L1324
-L1334: // deliver.h:235
+	goto L1326
+L1336: // deliver.h:233
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -15433,10 +15462,10 @@ L1334: // deliver.h:235
 	r9 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint64](r10 - 56)
 	if r0 == 0x0 {
-		goto L935
+		goto L937
 	}
 	r1 = vm.Load[uint64](r0 + 216)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
-	goto L935
+	goto L937
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/notify"
+	"github.com/xroce/xroce/internal/rdma/memory"
 	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
@@ -22,6 +23,7 @@ type Device struct {
 	clock        driver.Clock // nil for the real one
 	events       Events
 	memory       deviceMemory
+	space        memory.Space
 	spareStorage chan *storage
 
 	// mu guards the rest, and every object made from the device.
@@ -105,6 +107,11 @@ func (d *Device) Close() error {
 	d.state.Quiesce()
 	d.pass(d.now())
 	d.closed = true
+	for g := range d.keys.all {
+		if g.pages != nil {
+			g.pages.Close()
+		}
+	}
 	d.wakeSleepers()
 	d.mu.Unlock()
 	return errors.Join(d.stopBackground(), d.events.queue.Close(), d.release())

@@ -150,14 +150,14 @@ func (m *deviceMemory) grow(need int) error {
 
 // share returns the block that holds span, with one more user, and where in
 // device memory the span is. For ordinary memory the block is nil.
-func (m *deviceMemory) share(span memory.Span) (*block, maps.Address, error) {
+func (m *deviceMemory) share(mem []byte) (*block, maps.Address, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, s := range m.segments {
 		if s == nil {
 			continue
 		}
-		distance := span.Address() - memory.Span{Bytes: s.bytes}.Address()
+		distance := memory.Address(mem) - memory.Address(s.bytes)
 		if distance >= uintptr(len(s.bytes)) {
 			continue
 		}
@@ -166,7 +166,7 @@ func (m *deviceMemory) share(span memory.Span) (*block, maps.Address, error) {
 		if !exact {
 			i--
 		}
-		if i < 0 || offset+len(span.Bytes) > s.blocks[i].offset+len(s.blocks[i].bytes) {
+		if i < 0 || offset+len(mem) > s.blocks[i].offset+len(s.blocks[i].bytes) {
 			return nil, 0, errorf(ErrInvalid, "the bytes are device memory that is not allocated")
 		}
 		s.blocks[i].users++

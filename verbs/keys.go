@@ -16,6 +16,7 @@ type grant struct {
 	access     Access
 	iova       uint64
 	memory     memory.Span
+	pages      *memory.Region
 	// inDevice says that base is a place in device memory.
 	inDevice bool
 	base     maps.Address
@@ -42,7 +43,7 @@ func (d *Device) publish(g *grant) {
 	g.generation, g.live = record.Generation+1, true
 	record.Key, record.Generation, record.Pd = uint32(g.key), g.generation, g.pd.id
 	record.Iova, record.Length = g.iova, uint64(len(g.memory.Bytes))
-	record.Base, record.Parent, record.Qp = uint64(g.memory.Address()), 0, 0
+	record.Base, record.Parent, record.Qp = uint64(memory.Address(g.memory.Bytes)), 0, 0
 
 	access := uint32(g.access) | maps.AccessLive
 	if g.inDevice {

@@ -35,7 +35,7 @@ func (pd *PD) Alloc(size int, access Access) (*MR, error) {
 // pins nothing. Without OnDemand the memory must stay mapped until Close. Bytes
 // of an MR from Alloc remain device memory.
 func (pd *PD) Register(mem []byte, access Access) (*MR, error) {
-	return pd.RegisterAt(mem, uint64(memory.Span{Bytes: mem}.Address()), access)
+	return pd.RegisterAt(mem, uint64(memory.Address(mem)), access)
 }
 
 // RegisterAt is Register with the address by which the first byte is known.
@@ -52,6 +52,7 @@ func (pd *PD) RegisterAt(mem []byte, iova uint64, access Access) (*MR, error) {
 	}
 	if err != nil {
 		d.memory.release(b)
+		g.pages.Close()
 		return nil, err
 	}
 	d.publish(&mr.grant)
@@ -81,20 +82,25 @@ func (pd *PD) describe(mem []byte, iova uint64, access Access) (grant, *block, e
 	if len(mem) > 0 && iova+uint64(len(mem)-1) < iova {
 		return grant{}, nil, errorf(ErrInvalid, "%d bytes at address %#x run past the end of the address space", len(mem), iova)
 	}
-	span := memory.Span{Bytes: mem, OnDemand: access&OnDemand != 0}
 	if access&RemoteFlushPersistent != 0 {
-		if backed, err := span.FileBacked(); err != nil {
+		if backed, err := memory.FileBacked(mem); err != nil {
 			return grant{}, nil, err
 		} else if !backed {
 			return grant{}, nil, errorf(ErrInvalid, "RemoteFlushPersistent needs a shared mapping of a file")
 		}
 	}
-	g := grant{pd: pd, access: access, iova: iova, memory: span}
+	g := grant{pd: pd, access: access, iova: iova, pages: memory.Untracked(mem)}
+	g.memory = g.pages.Span()
 	if len(mem) == 0 {
 		return g, nil, nil
 	}
-	b, base, err := pd.dev.memory.share(span)
+	b, base, err := pd.dev.memory.share(mem)
 	g.inDevice, g.base = b != nil, base
+	if err == nil && b == nil && access&OnDemand == 0 {
+		if g.pages, err = pd.dev.space.Register(mem); err == nil {
+			g.memory = g.pages.Span()
+		}
+	}
 	return g, b, err
 }
 
@@ -109,7 +115,11 @@ func (mr *MR) Reregister(pd *PD, mem []byte, iova uint64, access Access) error {
 	if err != nil {
 		return err
 	}
-	defer func() { d.memory.release(unused) }()
+	unusedPages := g.pages
+	defer func() {
+		d.memory.release(unused)
+		unusedPages.Close()
+	}()
 	if err := d.enterOpen(&mr.closed); err != nil {
 		return err
 	}
@@ -121,6 +131,7 @@ func (mr *MR) Reregister(pd *PD, mem []byte, iova uint64, access Access) error {
 		return err
 	}
 	g.key = mr.grant.key
+	unusedPages = mr.grant.pages
 	mr.grant, mr.block, unused = g, unused, mr.block
 	d.publish(&mr.grant)
 	pd.users++
@@ -139,6 +150,7 @@ func (mr *MR) Close() error {
 	}
 	d.keys.remove(maps.KeyIndex(mr.grant.key))
 	d.memory.release(mr.block)
+	mr.grant.pages.Close()
 	mr.closed = true
 	return nil
 }

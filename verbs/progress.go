@@ -39,6 +39,7 @@ func (d *Device) drain(now mono.Time) {
 		return
 	}
 	end := inbox.End()
+	d.space.Recheck()
 	for record, payload := inbox.Next(end); record != nil; record, payload = inbox.Next(end) {
 		if qp := d.qps.entries[record.Qp]; qp != nil && qp.generation == record.Generation {
 			qp.noteArrival(record, now)

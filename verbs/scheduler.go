@@ -80,6 +80,7 @@ func (d *Device) transmit(now mono.Time) {
 		return
 	}
 	d.flushFailed()
+	d.space.Recheck()
 	due := mono.Never
 	for sent := 0; due == mono.Never; {
 		if sent > 0 && !d.requesting.empty() {

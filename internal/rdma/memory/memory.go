@@ -1,39 +1,43 @@
 // Package memory reads and writes registered memory on a peer's behalf.
+//
+// A NIC pins a region's pages, so a program may unmap them, map something else
+// there, and deregister later. A process cannot pin its own pages. Here a region
+// instead loses those that leave its mapping, and an access to them fails.
 package memory
 
 import (
 	"encoding/binary"
-	"os"
+	"runtime/debug"
 	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
-// Span is a range of the process's memory. Offsets into it have been checked by
-// the caller, and those of atomics are of aligned words.
+// Span is part of a Region. Offsets into it have been checked by the caller, and
+// those of atomics are of aligned words. An access reports false if the memory is
+// no longer there, or no longer allows it.
 type Span struct {
-	Bytes []byte
-	// OnDemand says that parts may be unmapped. An access that meets one reports
-	// false, at the price of a system call for each.
-	OnDemand bool
+	Bytes  []byte
+	region *Region
 }
 
-// Address returns the virtual address of the first byte.
-func (s Span) Address() uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(s.Bytes))) }
+// Address returns the virtual address of a slice's first byte.
+func Address(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }
 
 // Slice returns part of the span.
 func (s Span) Slice(offset, length uint64) Span {
-	return Span{s.Bytes[offset : offset+length], s.OnDemand}
+	return Span{s.Bytes[offset : offset+length], s.region}
 }
 
 // Read fills dst from offset.
 func (s Span) Read(dst []byte, offset uint64) bool {
 	src := s.Bytes[offset:][:len(dst)]
-	if s.OnDemand {
-		return copyChecked(unix.SYS_PROCESS_VM_READV, dst, src)
+	if !s.region.enter(src) {
+		return false
 	}
-	move(dst, src)
+	defer s.region.leave(debug.SetPanicOnFault(true))
+	copy(dst, src)
 	return true
 }
 
@@ -41,85 +45,62 @@ func (s Span) Read(dst []byte, offset uint64) bool {
 // that end, its last byte becomes visible last, with its word if that is aligned.
 func (s Span) Write(offset uint64, src []byte, endsMessage bool) bool {
 	dst := s.Bytes[offset:][:len(src)]
-	if !endsMessage || len(src) == 0 {
-		return s.copyTo(dst, src)
-	}
-	body := len(src) - 1
-	if end := s.Address() + uintptr(offset) + uintptr(len(src)); len(src) >= 8 && end%8 == 0 {
-		body = len(src) - 8
-	}
-	if !s.copyTo(dst[:body], src[:body]) {
+	if !s.region.enter(dst) {
 		return false
 	}
-	if len(src)-body == 8 {
-		return s.atomically(offset+uint64(body), func(word *uint64) {
-			atomic.StoreUint64(word, binary.NativeEndian.Uint64(src[body:]))
-		})
+	defer s.region.leave(debug.SetPanicOnFault(true))
+	switch n := len(src); {
+	case !endsMessage || n == 0:
+		copy(dst, src)
+	case n >= 8 && (Address(dst)+uintptr(n))%8 == 0:
+		copy(dst, src[:n-8])
+		atomic.StoreUint64(wordAt(dst[n-8:]), binary.NativeEndian.Uint64(src[n-8:]))
+	default:
+		copy(dst, src[:n-1])
+		var fence atomic.Uint32
+		fence.Add(1)
+		dst[n-1] = src[n-1]
 	}
-	var fence atomic.Uint32
-	fence.Add(1)
-	return s.copyTo(dst[body:], src[body:])
-}
-
-func (s Span) copyTo(dst, src []byte) bool {
-	if s.OnDemand {
-		return copyChecked(unix.SYS_PROCESS_VM_WRITEV, src, dst)
-	}
-	move(dst, src)
 	return true
 }
 
-// move is copy in pieces that are too short for the runtime to use a string
-// instruction, which is slow on a CPU that is old or emulated.
-func move(dst, src []byte) {
-	const piece = 2048
-	for len(src) > piece {
-		copy(dst, src[:piece])
-		dst, src = dst[piece:], src[piece:]
-	}
-	copy(dst, src)
-}
+func wordAt(b []byte) *uint64 { return (*uint64)(unsafe.Pointer(&b[0])) }
 
 // FetchAdd adds to the word at offset, and returns what it held.
 func (s Span) FetchAdd(offset, addend uint64) (original uint64, ok bool) {
-	ok = s.atomically(offset, func(word *uint64) { original = atomic.AddUint64(word, addend) - addend })
-	return original, ok
+	word := s.Bytes[offset:][:8]
+	if !s.region.enter(word) {
+		return 0, false
+	}
+	defer s.region.leave(debug.SetPanicOnFault(true))
+	return atomic.AddUint64(wordAt(word), addend) - addend, true
 }
 
 // CompareSwap replaces the word at offset if it equals compare, and returns what it held.
 func (s Span) CompareSwap(offset, compare, swap uint64) (original uint64, ok bool) {
-	ok = s.atomically(offset, func(word *uint64) {
-		for {
-			original = atomic.LoadUint64(word)
-			if original != compare || atomic.CompareAndSwapUint64(word, compare, swap) {
-				return
-			}
+	word := s.Bytes[offset:][:8]
+	if !s.region.enter(word) {
+		return 0, false
+	}
+	defer s.region.leave(debug.SetPanicOnFault(true))
+	for {
+		original = atomic.LoadUint64(wordAt(word))
+		if original != compare || atomic.CompareAndSwapUint64(wordAt(word), compare, swap) {
+			return original, true
 		}
-	})
-	return original, ok
+	}
 }
 
-func (s Span) atomically(offset uint64, operate func(*uint64)) bool {
-	word := s.Bytes[offset:][:8]
-	if s.OnDemand {
-		return operateChecked(word, operate)
+// Intact reports whether the region still has all of the span.
+func (s Span) Intact() bool {
+	if !s.region.enter(s.Bytes) {
+		return false
 	}
-	operate((*uint64)(unsafe.Pointer(&word[0])))
+	s.region.unlock()
 	return true
 }
 
-// Sync writes the span back to the file that it maps.
+// Sync writes the span back to the file that it maps. It may run beside other accesses.
 func (s Span) Sync() error {
-	if errno := onPages(unix.SYS_MSYNC, s.Bytes, unix.MS_SYNC); errno != 0 {
-		return errno
-	}
-	return nil
-}
-
-// onPages makes a system call that takes whole pages.
-func onPages(call uintptr, b []byte, flags uintptr) unix.Errno {
-	start := Span{Bytes: b}.Address()
-	slack := start % uintptr(os.Getpagesize())
-	_, _, errno := unix.Syscall(call, start-slack, slack+uintptr(len(b)), flags)
-	return errno
+	return extentOf(s.Bytes).roundOut(pageSize).call(unix.SYS_MSYNC, unix.MS_SYNC)
 }

@@ -38,21 +38,19 @@ func newFile(t *testing.T) *os.File {
 
 // The end of a message is stored apart from the rest, in a way that depends on its alignment.
 func TestWriteAtEveryAlignment(t *testing.T) {
-	for _, onDemand := range []bool{false, true} {
-		for offset := range 16 {
-			for length := range 25 {
-				span := memory.Span{Bytes: make([]byte, 48), OnDemand: onDemand}
-				want, got := make([]byte, 48), make([]byte, 48)
-				pattern.Seed(1).Fill(want[offset:][:length])
-				if !span.Write(uint64(offset), want[offset:][:length], true) || !span.Read(got, 0) || !bytes.Equal(got, want) {
-					t.Fatalf("%d bytes at %d, on demand %t: % x", length, offset, onDemand, got)
-				}
+	for offset := range 16 {
+		for length := range 25 {
+			span := memory.Untracked(make([]byte, 48)).Span()
+			want, got := make([]byte, 48), make([]byte, 48)
+			pattern.Seed(1).Fill(want[offset:][:length])
+			if !span.Write(uint64(offset), want[offset:][:length], true) || !span.Read(got, 0) || !bytes.Equal(got, want) {
+				t.Fatalf("%d bytes at %d: % x", length, offset, got)
 			}
 		}
 	}
 }
 
-func TestOnDemandSurvivesMissingPages(t *testing.T) {
+func TestAccessSurvivesMissingPages(t *testing.T) {
 	for name, withGap := range map[string]func() []byte{
 		"protected": func() []byte {
 			mem := mapPages(t, -1, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
@@ -65,7 +63,7 @@ func TestOnDemandSurvivesMissingPages(t *testing.T) {
 			return mapPages(t, int(file.Fd()), unix.MAP_SHARED)
 		},
 	} {
-		span := memory.Span{Bytes: withGap(), OnDemand: true}
+		span := memory.Untracked(withGap()).Span()
 		for offset, want := range map[uint64]bool{uint64(page - 8): true, uint64(page): false} {
 			_, added := span.FetchAdd(offset, 1)
 			_, swapped := span.CompareSwap(offset, 1, 2)
@@ -87,7 +85,7 @@ func TestFileBacked(t *testing.T) {
 		"shared anonymous": mapPages(t, -1, unix.MAP_SHARED|unix.MAP_ANONYMOUS),
 		"heap":             make([]byte, page),
 	} {
-		if backed, err := (memory.Span{Bytes: mem}).FileBacked(); err != nil || backed != (name == "shared file") {
+		if backed, err := memory.FileBacked(mem); err != nil || backed != (name == "shared file") {
 			t.Errorf("%s: %t, %v", name, backed, err)
 		}
 	}

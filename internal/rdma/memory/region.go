@@ -1,0 +1,106 @@
+package memory
+
+import (
+	"fmt"
+	"runtime"
+	"runtime/debug"
+	"sync"
+)
+
+// A Space holds the regions of one device. One goroutine at a time may access
+// them, or call Recheck. Its zero value is ready for use.
+type Space struct {
+	// copying is held during each access to a tracked region, and by whoever takes
+	// pages from one.
+	copying sync.Mutex
+	// checked is memory of which checkedBy has had no later news, since Recheck.
+	checked   extent
+	checkedBy *tracker
+}
+
+// Recheck has later accesses heed every change that the program has made to its
+// mappings so far. Asking the kernel about them takes a system call, which the
+// accesses between two calls of Recheck share.
+func (s *Space) Recheck() { s.checkedBy = nil }
+
+// A Region is registered memory.
+type Region struct {
+	bytes []byte
+	space *Space
+	// tracker is nil if the region goes by addresses alone.
+	tracker *tracker
+	// held is what is left of the region's pages. Changing it takes the locks of both
+	// the process and the space.
+	held []extent
+}
+
+// Untracked returns a region that is whatever is mapped at its addresses: memory
+// that is paged on demand, or that its owner keeps mapped.
+func Untracked(mem []byte) *Region { return &Region{bytes: mem} }
+
+// Register returns a region of the pages that are mapped at mem now. It touches none.
+func (s *Space) Register(mem []byte) (*Region, error) {
+	if len(mem) == 0 || collected(mem) {
+		return Untracked(mem), nil
+	}
+	r := &Region{bytes: mem, space: s}
+	if err := process.track(r); err != nil {
+		return nil, fmt.Errorf("register %d bytes at %#x: %w", len(mem), Address(mem), err)
+	}
+	return r, nil
+}
+
+// collected reports whether mem is Go's own, and so stays mapped while a region
+// refers to it. The runtime tells only by refusing a cleanup for any other.
+func collected(mem []byte) (yes bool) {
+	defer func() { yes = recover() == nil }()
+	runtime.AddCleanup(&mem[0], func(struct{}) {}, struct{}{}).Stop()
+	return true
+}
+
+// Span returns the whole region.
+func (r *Region) Span() Span { return Span{r.bytes, r} }
+
+// Close ends the region. No access may be under way.
+func (r *Region) Close() {
+	if r.tracker != nil {
+		process.untrack(r)
+	}
+}
+
+// enter reports whether the region still has the bytes and, if so, keeps it so until leave.
+func (r *Region) enter(b []byte) bool {
+	if r.tracker == nil {
+		return true
+	}
+	s, want := r.space, extentOf(b)
+	if s.checkedBy != r.tracker || !s.checked.contains(want) {
+		s.checked = r.tracker.catchUp(want)
+		s.checkedBy = r.tracker
+	}
+	s.copying.Lock()
+	for _, held := range r.held {
+		if held.contains(want) && s.checked.contains(want) {
+			return true
+		}
+	}
+	s.copying.Unlock()
+	return false
+}
+
+// leave is deferred by an access, which then returns false if it has faulted.
+func (r *Region) leave(panicOnFault bool) {
+	r.unlock()
+	debug.SetPanicOnFault(panicOnFault)
+	if cause := recover(); cause != nil {
+		if _, fault := cause.(interface{ Addr() uintptr }); !fault {
+			panic(cause)
+		}
+	}
+}
+
+func (r *Region) unlock() {
+	if r.tracker != nil {
+		r.space.copying.Unlock()
+	}
+}

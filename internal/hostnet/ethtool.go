@@ -6,8 +6,9 @@ import (
 	"slices"
 	"unsafe"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/xroce/xroce/internal/hostnet/rtlink"
 )
 
 // Queues describes an interface's queues.
@@ -16,7 +17,13 @@ type Queues struct {
 	Transmit int
 	// RSS is the indirection table, or empty if the driver does not show one.
 	RSS []uint32
+	// Stacked says that the interface hands its frames to another, as a bond, a
+	// VLAN or a tunnel does.
+	Stacked bool
 }
+
+// endpointKinds are the kinds of link that are not stacked. A NIC is a "device".
+var endpointKinds = []string{"device", "veth", "tuntap"}
 
 // ReadQueues describes an interface of the calling thread's namespace.
 func ReadQueues(index int) (Queues, error) {
@@ -28,7 +35,7 @@ func ReadQueues(index int) (Queues, error) {
 }
 
 func readQueues(index int) (Queues, error) {
-	link, err := netlink.LinkByIndex(index)
+	link, err := rtlink.Read(nil, index)
 	if err != nil {
 		return Queues{}, err
 	}
@@ -40,7 +47,7 @@ func readQueues(index int) (Queues, error) {
 	name := link.Attrs().Name
 
 	// Netlink tells only how many were allocated, which is right if they cannot change.
-	queues := Queues{Transmit: link.Attrs().NumTxQueues}
+	queues := Queues{Transmit: link.Attrs().NumTxQueues, Stacked: !slices.Contains(endpointKinds, link.Type())}
 	const txCount, combinedCount = 6, 8 // the words of struct ethtool_channels
 	channels := []uint32{unix.ETHTOOL_GCHANNELS, combinedCount: 0}
 	if err := ethtool(fd, name, channels); err == nil {

@@ -38,7 +38,7 @@ func (n *Network) receiveEvents() {
 		switch {
 		case errors.Is(err, unix.ENOBUFS): // events were lost
 			n.linkChanged()
-			n.markOutdated()
+			n.outdateView((*viewReader).forgetAll)
 		case err != nil:
 			n.observer.Lost(fmt.Errorf("receive the kernel's events: %w", err))
 			return
@@ -58,11 +58,14 @@ func (n *Network) handleEvent(event *syscall.NetlinkMessage) {
 			n.neighborChanged(hop{entry.LinkIndex, addrFrom(entry.IP)})
 		}
 	case unix.RTM_DELNEIGH, unix.RTM_GETNEIGH:
-	case unix.RTM_NEWLINK:
-		if int(nl.DeserializeIfInfomsg(event.Data).Index) == n.index {
+	case unix.RTM_NEWLINK, unix.RTM_DELLINK:
+		index := int(nl.DeserializeIfInfomsg(event.Data).Index)
+		if index == n.index && event.Header.Type == unix.RTM_NEWLINK {
 			n.linkChanged()
 		}
-		n.markOutdated()
+		n.outdateView(func(r *viewReader) { r.forget(index) })
+	case unix.RTM_NEWADDR, unix.RTM_DELADDR:
+		n.outdateView(func(*viewReader) {})
 	default:
 		n.markOutdated()
 	}
@@ -79,6 +82,15 @@ func (n *Network) neighborChanged(h hop) {
 	if nb := n.neighbors[h]; nb != nil {
 		n.consult(nb)
 	}
+}
+
+// outdateView has the view read again, after forget has dropped what is stale.
+func (n *Network) outdateView(forget func(*viewReader)) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	forget(&n.reader)
+	n.viewOutdated = true
+	n.markOutdated()
 }
 
 func (n *Network) markOutdated() {
@@ -112,12 +124,15 @@ func (n *Network) maintain() {
 func (n *Network) resync() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if err := n.refresh(); err != nil {
-		if !errors.Is(err, errGone) {
-			n.log.Warn("cannot read the interface's configuration", zap.Error(err))
+	if n.viewOutdated {
+		if err := n.refresh(); err != nil {
+			if !errors.Is(err, errGone) {
+				n.log.Warn("cannot read the interface's configuration", zap.Error(err))
+			}
+			return
 		}
-		return
 	}
+	clear(n.ways)
 	for ends, p := range n.paths {
 		// A path that has lost its route or address keeps the old one, which may come back.
 		if w, err := n.findWay(ends); err == nil {

@@ -48,7 +48,7 @@ type Network struct {
 	log      *zap.Logger
 
 	netlink   *netlink.Handle
-	requests  *nl.SocketHandle // for the request that Handle lacks
+	requests  *nl.SocketHandle // for the requests that Handle lacks
 	events    *nl.NetlinkSocket
 	solicitor *solicitor
 
@@ -60,11 +60,14 @@ type Network struct {
 	closing      chan struct{}
 	workers      sync.WaitGroup
 
-	mu        sync.Mutex
-	view      *view
-	state     State
-	paths     map[driver.Ends]*path
-	neighbors map[hop]*neighbor
+	mu     sync.Mutex
+	reader viewReader
+	view   *view
+	// viewOutdated says that a link or an address has changed since view was read.
+	viewOutdated bool
+	state        State
+	paths        map[driver.Ends]*path
+	neighbors    map[hop]*neighbor
 	// ways are the kernel's answers since the last event or reading.
 	ways    map[driver.Ends]way
 	version uint64
@@ -108,6 +111,7 @@ func (n *Network) openSockets() (err error) {
 		return err
 	}
 	n.requests = &nl.SocketHandle{Socket: socket}
+	n.reader = viewReader{index: n.index, handle: n.netlink, socket: n.requests}
 	n.solicitor, err = newSolicitor()
 	return err
 }
@@ -139,7 +143,7 @@ func (n *Network) Refresh() error {
 }
 
 func (n *Network) refresh() error {
-	v, err := readView(n.netlink, n.index)
+	v, err := n.reader.read()
 	if errors.Is(err, errGone) {
 		n.observer.Lost(err)
 	}
@@ -147,6 +151,7 @@ func (n *Network) refresh() error {
 		return err
 	}
 	n.view = v
+	n.viewOutdated = false
 	clear(n.ways)
 	state := v.state()
 	if state.Speed = n.state.Speed; !n.speedKnown.Swap(true) {

@@ -2,7 +2,6 @@ package hostnet
 
 import (
 	"cmp"
-	"errors"
 	"net"
 	"net/netip"
 	"slices"
@@ -13,8 +12,6 @@ import (
 	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/internal/roce/wire"
 )
-
-var errGone = errors.New("the interface was deleted or moved to another namespace")
 
 // A link is the interface or one of its VLANs.
 type link struct {
@@ -33,81 +30,50 @@ type address struct {
 
 // A view is one reading of the namespace's links and addresses.
 type view struct {
-	links     []*link   // the interface comes first
+	links     []*link   // the interface, and then its VLANs that have an address
 	addresses []address // IPv4 first, link-local last
 	// siblings has the MAC behind each address of the namespace's other interfaces.
 	siblings map[netip.Addr]wire.MAC
 }
 
-func readView(handle *netlink.Handle, index int) (*view, error) {
-	links, err := wholeDump(handle.LinkList)
-	if err != nil {
-		return nil, err
+// linkFrom returns false for a link that is not Ethernet.
+func linkFrom(l netlink.Link) (*link, bool) {
+	attrs := l.Attrs()
+	mac, ok := macFrom(attrs.HardwareAddr)
+	if !ok || attrs.EncapType != "ether" {
+		return nil, false
 	}
-	addresses, err := wholeDump(func() ([]netlink.Addr, error) { return handle.AddrList(nil, netlink.FAMILY_ALL) })
-	if err != nil {
-		return nil, err
-	}
-	return newView(index, links, addresses)
+	// IFF_RUNNING can lag the carrier by a second.
+	return &link{index: attrs.Index, name: attrs.Name, mac: mac, mtu: attrs.MTU, up: attrs.RawFlags&unix.IFF_LOWER_UP != 0}, true
 }
 
-// wholeDump repeats a dump that a concurrent change has made inconsistent.
-func wholeDump[T any](dump func() ([]T, error)) (items []T, err error) {
-	for range 10 {
-		if items, err = dump(); !errors.Is(err, netlink.ErrDumpInterrupted) {
-			break
-		}
+// addOther takes an address of a link that is not among the view's yet.
+func (v *view) addOther(addr netip.Addr, other netlink.Link) {
+	l, ok := linkFrom(other)
+	if !ok {
+		return
 	}
-	return items, err
+	l.vlan = servedVLAN(other, v.links[0].index)
+	if l.vlan != 0 {
+		v.links = append(v.links, l)
+		v.addresses = append(v.addresses, address{addr, l})
+	} else if !addr.IsLinkLocalUnicast() {
+		v.siblings[addr] = l.mac
+	}
 }
 
-func newView(index int, links []netlink.Link, addresses []netlink.Addr) (*view, error) {
-	v := &view{links: []*link{nil}, siblings: map[netip.Addr]wire.MAC{}}
-	others := map[int]wire.MAC{}
-	for _, l := range links {
-		attrs := l.Attrs()
-		mac, ok := macFrom(attrs.HardwareAddr)
-		if !ok || attrs.EncapType != "ether" {
-			continue
-		}
-		// IFF_RUNNING can lag the carrier by a second.
-		found := &link{index: attrs.Index, name: attrs.Name, mac: mac, mtu: attrs.MTU, up: attrs.RawFlags&unix.IFF_LOWER_UP != 0}
-		switch found.vlan = servedVLAN(l, index); {
-		case attrs.Index == index:
-			v.links[0] = found
-		case found.vlan != 0:
-			v.links = append(v.links, found)
-		default:
-			others[attrs.Index] = mac
-		}
-	}
-	if v.links[0] == nil {
-		return nil, errGone
-	}
-	for _, a := range addresses {
-		addr := addrFrom(a.IP)
-		if !addr.IsValid() || addr.IsMulticast() || a.Flags&(unix.IFA_F_TENTATIVE|unix.IFA_F_DADFAILED) != 0 {
-			continue
-		}
-		if l := v.link(a.LinkIndex); l != nil {
-			v.addresses = append(v.addresses, address{addr, l})
-		} else if mac, ok := others[a.LinkIndex]; ok && !addr.IsLinkLocalUnicast() {
-			v.siblings[addr] = mac
-		}
-	}
-	v.sortAddresses()
-	return v, nil
+func isVLANOf(l netlink.Link, parent int) bool {
+	vlan, ok := l.(*netlink.Vlan)
+	return ok && vlan.ParentIndex == parent && vlan.NetNsID < 0 && vlan.VlanProtocol == netlink.VLAN_PROTOCOL_8021Q
 }
 
 // servedVLAN returns l's tag if l is an 802.1Q VLAN of parent, and 0 otherwise.
 // A VLAN with an XDP program of its own is left to that program.
 func servedVLAN(l netlink.Link, parent int) wire.VLAN {
-	vlan, ok := l.(*netlink.Vlan)
-	if !ok || vlan.ParentIndex != parent || vlan.NetNsID >= 0 || vlan.VlanProtocol != netlink.VLAN_PROTOCOL_8021Q ||
-		vlan.Xdp != nil && vlan.Xdp.Attached {
+	if xdp := l.Attrs().Xdp; !isVLANOf(l, parent) || xdp != nil && xdp.Attached {
 		return 0
 	}
-	return wire.VLAN(vlan.VlanId)
+	return wire.VLAN(l.(*netlink.Vlan).VlanId)
 }
 
 // sortAddresses orders the addresses and drops repeats: a VLAN shares its

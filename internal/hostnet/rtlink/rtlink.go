@@ -1,0 +1,31 @@
+// Package rtlink reads one interface over rtnetlink.
+package rtlink
+
+import (
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// Read is netlink.LinkByIndex without the data of each virtual function, which
+// a driver may fetch from its firmware while it holds the RTNL lock. It asks
+// through socket or, if that is nil, in the calling thread's namespace.
+//
+// The error matches unix.ENODEV if there is no such interface.
+func Read(socket *nl.SocketHandle, index int) (netlink.Link, error) {
+	request := nl.NewNetlinkRequest(unix.RTM_GETLINK, unix.NLM_F_ACK)
+	if socket != nil {
+		request.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_ROUTE: socket}
+	}
+	target := nl.NewIfInfomsg(unix.AF_UNSPEC)
+	target.Index = int32(index)
+	request.AddData(target)
+	replies, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
+	if err != nil {
+		return nil, err
+	}
+	if len(replies) == 0 {
+		return nil, unix.ENODEV
+	}
+	return netlink.LinkDeserialize(nil, replies[0])
+}

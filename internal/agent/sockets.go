@@ -34,11 +34,13 @@ func (t *tenant) bindSocket(memory *os.File) (*os.File, error) {
 	return link.BindPacket(a.index)
 }
 
-// bindXSK returns no socket and no error if every queue is taken.
+// bindXSK returns no socket and no error if every queue is taken, or if the
+// interface is stacked. AF_XDP gives its frames no protocol, without which ipvlan
+// cannot route them, nor a bond or a tunnel tell their flows apart.
 func (t *tenant) bindXSK(memory *os.File) (*os.File, error) {
 	a := t.agent
 	queues, err := hostnet.ReadQueues(a.index)
-	if err != nil {
+	if err != nil || queues.Stacked {
 		return nil, err
 	}
 	umem, err := maps.MapSegment(memory, maps.FirstSegmentSize)

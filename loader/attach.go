@@ -34,6 +34,7 @@ type Attachment struct {
 	options   AttachOptions
 	hook      *hook
 	netdev    *netdev
+	nics      *nicReader
 	veth      bool
 	inherited bool
 	threading *threading // nil unless it is a veth
@@ -44,18 +45,21 @@ type Attachment struct {
 
 	mu        sync.Mutex
 	placement Placement // its Mode is Auto while nothing is attached
-	// refusal is why the driver turned native mode down, and refusedMTU the MTU it had.
-	refusal    error
-	refusedMTU int
-	peerReady  bool
-	graceEnds  time.Time
-	tagged     atomic.Bool
+	// refusal is why the driver turned native mode down, when it was as nic says.
+	refusal   error
+	nic       nic
+	peerReady bool
+	graceEnds time.Time
+	tagged    atomic.Bool
 }
 
 // Attach puts the device's program on an interface of the calling thread's
 // network namespace. It replaces an xroce program that is there already, in one
 // step, so the caller must know that no agent is alive on the interface. If it
 // then fails, the interface still has one of the two.
+//
+// If the driver resets the link, Attach returns once it is back, as do Close and
+// RemoveLeftover.
 func (d *Device) Attach(index int, options AttachOptions) (*Attachment, error) {
 	info, err := d.Receive.Info()
 	if err != nil {
@@ -67,11 +71,16 @@ func (d *Device) Attach(index int, options AttachOptions) (*Attachment, error) {
 	if a.hook, err = openHook(index); err != nil {
 		return nil, err
 	}
-	if a.netdev, err = openNetdev(); err != nil {
+	if a.nics, err = openNICReader(a.hook); err != nil {
 		a.hook.close()
 		return nil, err
 	}
-	if err := a.start(); err != nil {
+	if a.netdev, err = openNetdev(); err != nil {
+		a.nics.close()
+		a.hook.close()
+		return nil, err
+	}
+	if err := a.hook.awaitingLink(a.start); err != nil {
 		a.Abandon()
 		return nil, err
 	}
@@ -220,7 +229,7 @@ func (a *Attachment) Close() error {
 	defer a.hook.close()
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	return a.remove()
+	return a.hook.awaitingLink(a.remove)
 }
 
 // Abandon is Close that leaves the program at work, for the next agent.
@@ -235,4 +244,5 @@ func (a *Attachment) stopFollowing() {
 	a.netdev.events.Close()
 	a.workers.Wait()
 	a.netdev.close()
+	a.nics.close()
 }

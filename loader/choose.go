@@ -1,20 +1,15 @@
 package loader
 
 import (
-	"errors"
 	"fmt"
 	"time"
 
 	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
 )
 
 // peerGrace is how long a veth stays native while its peer cannot take XDP_TX
 // frames. A peer that fell back to generic mode sees us within it, and returns.
 const peerGrace = 1500 * time.Millisecond
-
-// singleBufferMTU is about what fits a 4 KiB page beside XDP's headroom.
-const singleBufferMTU = 3498
 
 // settle moves the program to the mode that suits the interface now.
 func (a *Attachment) settle(link netlink.Link) error {
@@ -26,25 +21,27 @@ func (a *Attachment) settle(link netlink.Link) error {
 	if a.peerReady && !peerReady {
 		a.graceEnds = time.Now().Add(peerGrace)
 	}
-	mtu := link.Attrs().MTU
-	if peerReady != a.peerReady || mtu != a.refusedMTU {
+	now := a.nics.read(link, features)
+	if peerReady != a.peerReady || now != a.nic {
 		a.refusal = nil
 	}
 	a.peerReady = peerReady
-	// Not every driver refuses: some let long frames bypass the program.
-	if features&featureBasic != 0 && features&featureFrags == 0 && mtu > singleBufferMTU {
-		a.refusal = fmt.Errorf("the driver has no multi-buffer XDP, which MTU %d needs; an MTU of 3000 may allow native mode", mtu)
-		a.refusedMTU = mtu
+	a.nic = now
+	if now.mustNotTry() {
+		a.refusal = now.obstacles()
 	}
 
 	next := a.choose()
 	err = a.place(next)
 	if err != nil && next.Mode == Native {
-		a.refusal, a.refusedMTU = explainRefusal(err, features, mtu), mtu
+		a.refusal = now.explain(err)
 		if a.options.Mode == Native {
-			return fmt.Errorf("%s cannot run XDP natively: %w; use --mode auto or generic", link.Attrs().Name, a.refusal)
+			return fmt.Errorf("%s cannot run XDP natively: %w; or else use --mode auto or generic", now.name, a.refusal)
 		}
 		err = a.place(a.choose())
+		if err == nil && a.nics.read(link, features) != now {
+			return a.settle(link) // Generic mode turns LRO off, which may have been the obstacle.
+		}
 	}
 	if err != nil {
 		return fmt.Errorf("attach the XDP program to %s: %w", link.Attrs().Name, err)
@@ -79,14 +76,4 @@ func (a *Attachment) generic(reason string) Placement {
 		return Placement{Generic, reason + "; applications send all answers, as generic XDP could tag them twice", false}
 	}
 	return Placement{Generic, reason, true}
-}
-
-func explainRefusal(err error, features xdpFeatures, mtu int) error {
-	switch {
-	case features&featureBasic == 0 && errors.Is(err, unix.EOPNOTSUPP):
-		return fmt.Errorf("the driver has no native XDP here (%w)", err)
-	case features&featureFrags == 0:
-		return fmt.Errorf("the driver, which has no multi-buffer XDP, refused native mode at MTU %d (%w)", mtu, err)
-	}
-	return fmt.Errorf("the driver refused native mode (%w)", err)
 }

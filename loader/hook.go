@@ -4,37 +4,41 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/cilium/ebpf"
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
+
+	"github.com/xroce/xroce/internal/hostnet/rtlink"
 )
 
 // programPrefix starts the name of every xroce program, whatever its version.
 const programPrefix = "xroce"
+
+const (
+	// linkResetTime bounds the wait for a link that was reset. One that takes
+	// longer is left as it is, and shows as a port that is down.
+	linkResetTime    = 15 * time.Second
+	linkPollInterval = 20 * time.Millisecond
+)
 
 // A hook is the place of an XDP program on an interface. It works through
 // netlink, so what it attaches outlives the process, and it stays bound to the
 // network namespace in which it was opened.
 type hook struct {
 	index  int
-	handle *netlink.Handle
-	socket *nl.SocketHandle // Handle can neither name the program to replace nor ask for reasons
+	socket *nl.SocketHandle // netlink.Handle can neither name the program to replace nor ask for reasons
 }
 
 func openHook(index int) (*hook, error) {
-	handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
-	if err != nil {
-		return nil, fmt.Errorf("open netlink: %w", err)
-	}
 	socket, err := openNetlink(unix.NETLINK_ROUTE)
 	if err != nil {
-		handle.Close()
 		return nil, err
 	}
-	return &hook{index, handle, socket}, nil
+	return &hook{index, socket}, nil
 }
 
 func openNetlink(protocol int) (*nl.SocketHandle, error) {
@@ -49,12 +53,31 @@ func openNetlink(protocol int) (*nl.SocketHandle, error) {
 	return &nl.SocketHandle{Socket: socket}, nil
 }
 
-func (h *hook) close() {
-	h.handle.Close()
-	h.socket.Close()
-}
+func (h *hook) close() { h.socket.Close() }
 
-func (h *hook) link() (netlink.Link, error) { return h.handle.LinkByIndex(h.index) }
+func (h *hook) link() (netlink.Link, error) { return rtlink.Read(h.socket, h.index) }
+
+// awaitingLink makes a change and, if that took the carrier away, waits for its
+// return. Many drivers restart to gain or lose an XDP program, and a copper link
+// then negotiates for seconds.
+func (h *hook) awaitingLink(change func() error) error {
+	const working = unix.IFF_UP | unix.IFF_LOWER_UP | unix.IFF_RUNNING
+	flags := func() uint32 {
+		link, err := h.link()
+		if err != nil {
+			return 0
+		}
+		return link.Attrs().RawFlags & working
+	}
+	worked := flags() == working
+	err := change()
+	for deadline := time.Now().Add(linkResetTime); worked && time.Now().Before(deadline); time.Sleep(linkPollInterval) {
+		if now := flags(); now == working || now&unix.IFF_UP == 0 {
+			break
+		}
+	}
+	return err
+}
 
 // swap replaces the program old with next, and fails if old is not the one
 // attached. Either may be nil.
@@ -150,7 +173,7 @@ func RemoveLeftover(index int) (bool, error) {
 		return false, err
 	}
 	defer program.Close()
-	if err := h.swap(mode, program, nil); err != nil {
+	if err := h.awaitingLink(func() error { return h.swap(mode, program, nil) }); err != nil {
 		return false, fmt.Errorf("remove the XDP program: %w", err)
 	}
 	return true, nil

@@ -2,10 +2,12 @@ package loader
 
 // A Survey is what Attach would find on an interface.
 type Survey struct {
-	// Native says that the driver claims to run XDP.
+	// Native says that the driver has XDP.
 	Native bool
 	// NativeUpTo is the largest MTU at which it does so, or 0 for any.
 	NativeUpTo int
+	// NativeObstacles names the settings for which it would refuse now, and the remedy.
+	NativeObstacles error
 	// DeafPeer says that this is a veth whose peer would drop what native XDP sends.
 	DeafPeer bool
 	// Xroce says that an xroce program is attached, with or without an agent.
@@ -30,11 +32,14 @@ func SurveyInterface(index int) (s Survey, err error) {
 	if err != nil {
 		return s, err
 	}
-	s.Native = features&featureBasic != 0
-	s.DeafPeer = link.Type() == "veth" && features&featureNDOXmit == 0
-	if s.Native && features&featureFrags == 0 {
-		s.NativeUpTo = singleBufferMTU
+	nics, err := openNICReader(h)
+	if err != nil {
+		return s, err
 	}
+	defer nics.close()
+	nic := nics.read(link, features)
+	s = Survey{Native: nic.hasXDP(), NativeUpTo: nic.maxMTU(), NativeObstacles: nic.obstacles()}
+	s.DeafPeer = link.Type() == "veth" && features&featureNDOXmit == 0
 	program, _, obstacle := h.leftover()
 	s.Xroce, s.Obstacle = program != nil, obstacle
 	return s, program.Close()

@@ -47,9 +47,8 @@ func (p *patient) checkMode() Finding {
 			"attach xroce to the peer too, or run `ethtool -K PEER gro on` where the peer is")
 	case !survey.Native:
 		return warn("generic: the driver offers no native XDP", "none is needed, but an interface whose driver has XDP is faster")
-	case survey.NativeUpTo != 0 && p.link.Attrs().MTU > survey.NativeUpTo:
-		return warn(fmt.Sprintf("generic: the driver has native XDP only up to an MTU of about %d", survey.NativeUpTo),
-			"run `ip link set "+p.name+" mtu 3000`, unless you prefer larger packets to native mode")
+	case survey.NativeObstacles != nil:
+		return fromError(Warn, fmt.Errorf("generic: %w", survey.NativeObstacles))
 	case attached:
 		return warn(status.Mode+": "+status.ModeReason, "see to that reason, and attach again with --mode auto")
 	}
@@ -65,7 +64,7 @@ func (p *patient) checkMTU() Finding {
 		return fail(fmt.Sprintf("link %d, too small for RoCE", link), "run `ip link set "+p.name+" mtu 1500`")
 	case path < wire.MaxMTU && p.survey.NativeUpTo == 0:
 		return warn(detail, "for more bandwidth, run `ip link set "+p.name+" mtu 9000` if the switches and the peers allow it")
-	case path < wire.MaxMTU/2:
+	case path < wire.MTUForLink(min(p.survey.NativeUpTo, 3000)):
 		return warn(detail, "for more bandwidth, run `ip link set "+p.name+" mtu 3000` if the switches and the peers allow it")
 	}
 	return ok("%s", detail)

@@ -25,7 +25,7 @@ const captureRingSize = 32 << 20
 func (d *Device) StartCapture() (*ebpf.Map, error) {
 	spec := d.specs.XrCapture.InnerMap.Copy()
 	spec.Name, spec.MaxEntries = "xr_captured", captureRingSize
-	ring, err := place{d.objects.XrCapture, 0, spec}.fill()
+	ring, err := place{outer: d.objects.XrCapture, spec: spec}.fill()
 	if err != nil {
 		return nil, err
 	}
@@ -37,7 +37,7 @@ func (d *Device) StartCapture() (*ebpf.Map, error) {
 
 // StopCapture undoes StartCapture.
 func (d *Device) StopCapture() error {
-	return errors.Join(d.setCapturing(false), place{d.objects.XrCapture, 0, d.specs.XrCapture}.empty())
+	return errors.Join(d.setCapturing(false), place{outer: d.objects.XrCapture, spec: d.specs.XrCapture}.empty())
 }
 
 func (d *Device) setCapturing(on bool) error {

@@ -44,80 +44,13 @@ type Context struct {
 // ownMaps counts all of maps.Files but the last, which is the device's.
 const ownMaps = maps.FileCount - 1
 
-// place is an entry of one of the arrays of maps, and what goes there.
-type place struct {
-	outer *ebpf.Map
-	index uint32
-	spec  *ebpf.MapSpec
-}
-
-// places lists where the context's maps go, in the order of maps.Files.
-func (c *Context) places() []place {
-	o, s := &c.device.objects, &c.device.specs
-	at := func(outer *ebpf.Map, spec *ebpf.MapSpec, name string) place {
-		inner := spec.InnerMap.Copy()
-		inner.Name = fmt.Sprintf("xr%d_%s", c.Slot, name)
-		return place{outer, uint32(c.Slot), inner}
-	}
-	return []place{
-		at(o.XrContexts, s.XrContexts, "context"),
-		at(o.XrQps, s.XrQps, "qps"),
-		at(o.XrKeys, s.XrKeys, "keys"),
-		at(o.XrRecvQueues, s.XrRecvQueues, "recvqs"),
-		c.segmentPlace(0, maps.FirstSegmentSize),
-		at(o.XrInboxes, s.XrInboxes, "inbox"),
-		at(o.XrDoorbells, s.XrDoorbells, "bell"),
-	}
-}
-
-func (c *Context) segmentPlace(segment maps.Segment, size int) place {
-	spec := c.device.specs.XrMemory.InnerMap.Copy()
-	spec.Name = fmt.Sprintf("xr%d_mem%d", c.Slot, segment)
-	spec.MaxEntries = uint32(size / maps.PageSize)
-	return place{c.device.objects.XrMemory, segmentIndex(c.Slot, segment), spec}
-}
-
-func segmentIndex(slot maps.Slot, segment maps.Segment) uint32 {
-	return uint32(slot)*uint32(maps.MaxSegments) + uint32(segment)
-}
-
-func (p place) fill() (*ebpf.Map, error) {
-	m, err := ebpf.NewMap(p.spec)
-	if err != nil {
-		return nil, fmt.Errorf("create map %s: %w", p.spec.Name, err)
-	}
-	if err := p.outer.Put(p.index, m); err != nil {
-		return nil, errors.Join(fmt.Errorf("give map %s to XDP: %w", p.spec.Name, err), m.Close())
-	}
-	return m, nil
-}
-
-func (p place) empty() error {
-	if err := p.outer.Delete(p.index); err != nil && !errors.Is(err, ebpf.ErrKeyNotExist) {
-		return fmt.Errorf("take map %s from XDP: %w", p.spec.Name, err)
-	}
-	return nil
-}
-
-// together visits places concurrently. Each change to an array of maps waits for
-// an RCU grace period, and this way they share one.
-func together(places []place, visit func(int, place) error) error {
-	errs := make([]error, len(places))
-	var wg sync.WaitGroup
-	for i, p := range places {
-		wg.Go(func() { errs[i] = visit(i, p) })
-	}
-	wg.Wait()
-	for _, err := range errs {
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 // NewContext creates the maps of a free slot and lets packets reach them.
 func (d *Device) NewContext(slot maps.Slot, owner Owner) (*Context, error) {
+	return d.NewContextBy(nil, slot, owner)
+}
+
+// NewContextBy is NewContext with maps from a MapMaker, unless that is nil.
+func (d *Device) NewContextBy(maker MapMaker, slot maps.Slot, owner Owner) (*Context, error) {
 	var secret [8]byte
 	_, _ = rand.Read(secret[:]) // never fails
 	c := &Context{
@@ -134,13 +67,10 @@ func (d *Device) NewContext(slot maps.Slot, owner Owner) (*Context, error) {
 		return nil, fmt.Errorf("context slot %d is not free", slot)
 	}
 
-	var inner [ownMaps]*ebpf.Map
-	err := together(c.places(), func(i int, p place) (err error) {
-		inner[i], err = p.fill()
-		return err
-	})
+	inner, err := fill(c.places(), maker)
 	d.mu.Lock()
-	if c.inner = inner; err == nil && d.Capturing() {
+	copy(c.inner[:], inner)
+	if err == nil && d.Capturing() {
 		err = c.setCapturing(true)
 	}
 	d.mu.Unlock()
@@ -189,10 +119,7 @@ func (c *Context) Files() (maps.Files, error) {
 	for _, m := range append(c.inner[:], c.device.objects.XrPauses) {
 		file, err := Duplicate(m.FD())
 		if err != nil {
-			for _, file := range files {
-				err = errors.Join(err, file.Close())
-			}
-			return maps.Files{}, err
+			return maps.Files{}, errors.Join(err, closeFiles(files))
 		}
 		files = append(files, file)
 	}
@@ -210,8 +137,21 @@ func Duplicate(fd int) (*os.File, error) {
 
 // AddSegment creates a further array of device memory.
 func (c *Context) AddSegment(segment maps.Segment, size int) (*os.File, error) {
+	return c.AddSegmentBy(nil, segment, size)
+}
+
+// CheckSegmentSize refuses a size that no segment can have.
+func CheckSegmentSize(size int) error {
 	if size <= 0 || size > maps.MaxSegmentSize || size%maps.PageSize != 0 {
-		return nil, fmt.Errorf("a segment of device memory cannot be %d bytes", size)
+		return fmt.Errorf("a segment of device memory cannot be %d bytes", size)
+	}
+	return nil
+}
+
+// AddSegmentBy is AddSegment with a map from a MapMaker, unless that is nil.
+func (c *Context) AddSegmentBy(maker MapMaker, segment maps.Segment, size int) (*os.File, error) {
+	if err := CheckSegmentSize(size); err != nil {
+		return nil, err
 	}
 	c.mu.Lock()
 	_, taken := c.segments[segment]
@@ -224,13 +164,13 @@ func (c *Context) AddSegment(segment maps.Segment, size int) (*os.File, error) {
 		return nil, fmt.Errorf("segment %d of device memory is not free", segment)
 	}
 	// Making gigabytes takes seconds, during which Disable must not wait.
-	p := c.segmentPlace(segment, size)
-	m, err := p.fill()
+	made, err := fill([]place{c.segmentPlace(segment, size)}, maker)
+	m := made[0]
+	defer m.Close()
 	if err != nil {
 		return nil, errors.Join(err, c.RemoveSegment(segment))
 	}
-	defer m.Close()
-	block, err := blockOf(m, size)
+	block, err := segmentBlock(m)
 	var file *os.File
 	if err == nil {
 		file, err = Duplicate(m.FD())
@@ -261,10 +201,12 @@ func (c *Context) RemoveSegment(segment maps.Segment) error {
 func (c *Context) Close() error {
 	errs := []error{c.setOwner(func(o *bpf.XDPOwner) { *o = bpf.XDPOwner{} })}
 	places := c.places()
+	c.mu.Lock()
 	for segment := range c.segments {
 		places = append(places, c.segmentPlace(segment, 0))
 	}
 	c.segments = nil
+	c.mu.Unlock()
 	errs = append(errs, together(places, func(_ int, p place) error { return p.empty() }))
 	return errors.Join(append(errs, c.device.retire(c), c.closeMaps())...)
 }

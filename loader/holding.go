@@ -3,7 +3,10 @@ package loader
 import (
 	"errors"
 	"fmt"
+	"os"
 	"slices"
+	"strings"
+	"sync"
 
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
@@ -11,43 +14,112 @@ import (
 	"github.com/xroce/xroce/maps"
 )
 
-// A Block is device memory that was handed to a process. The kernel frees it only
-// once that process lets go too, whatever the agent does.
+// A Block is maps that were handed to a process. The kernel frees them only once
+// that process lets go too, whatever the agent does.
 type Block struct {
-	Size int
-	ids  []ebpf.MapID
+	// Size is the device memory in it, and Cost all that the kernel holds for it.
+	Size, Cost int
+	ids        []ebpf.MapID
 }
 
-func blockOf(m *ebpf.Map, size int) (Block, error) {
-	info, err := m.Info()
-	if err != nil {
-		return Block{}, fmt.Errorf("inspect a context's map: %w", err)
+// mapCost bounds what the kernel allocates for a map with that much data: the
+// pages, a pointer and a page table entry for each, its header and its BTF.
+func mapCost(data int) int {
+	const perPage, btf = 16, 16 << 10
+	page := os.Getpagesize()
+	pages := (data+page-1)/page + 3 // a ring buffer's header is the longest
+	return pages*(page+perPage) + btf
+}
+
+// SegmentCost returns what the kernel holds for a segment of device memory.
+func SegmentCost(size int) int { return mapCost(size) }
+
+// ContextCost returns what the kernel holds for the maps that a context starts with.
+func (d *Device) ContextCost() (cost int) {
+	for _, p := range (&Context{device: d}).places() {
+		entry := 1 // of a ring buffer
+		if p.spec.Type == ebpf.Array {
+			entry = int(p.spec.ValueSize+7) &^ 7
+		}
+		cost += mapCost(entry * int(p.spec.MaxEntries))
 	}
-	id, _ := info.ID()
-	return Block{size, []ebpf.MapID{id}}, nil
+	return cost
 }
 
-// Held reports whether any of the block's maps still exists. Without
-// CAP_SYS_ADMIN the kernel does not say, and the answer is no.
-func (b Block) Held() bool {
-	return slices.ContainsFunc(b.ids, func(id ebpf.MapID) bool {
-		next, err := ebpf.MapGetNextID(id - 1)
-		return err == nil && next == id
-	})
+func segmentBlock(m *ebpf.Map) (Block, error) {
+	size := int(m.MaxEntries()) * maps.PageSize
+	block := Block{Size: size, Cost: SegmentCost(size)}
+	err := block.track(m)
+	return block, err
 }
 
-// Base returns the maps that the context started with, as one Block that has the
-// size of segment 0.
+// Base returns the maps that the context started with. It is for a context that
+// is about to close.
 func (c *Context) Base() (Block, error) {
-	base := Block{Size: maps.FirstSegmentSize}
+	base := Block{Size: maps.FirstSegmentSize, Cost: c.device.ContextCost()}
 	for _, m := range c.inner {
-		b, err := blockOf(m, 0)
-		if err != nil {
+		if err := base.track(m); err != nil {
 			return base, err
 		}
-		base.ids = append(base.ids, b.ids...)
 	}
 	return base, nil
+}
+
+// mapWatch returns nil if this process may ask which maps exist, which takes
+// CAP_SYS_ADMIN. Otherwise it returns an epoll instance to serve as a set of weak
+// references: a file leaves that with its last descriptor or mapping.
+var mapWatch = sync.OnceValues(func() (*os.File, error) {
+	if _, err := ebpf.MapGetNextID(0); !errors.Is(err, unix.EPERM) {
+		return nil, nil
+	}
+	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return nil, os.NewSyscallError("epoll_create1", err)
+	}
+	return os.NewFile(uintptr(fd), "epoll"), nil
+})
+
+func (b *Block) track(m *ebpf.Map) error {
+	info, err := m.Info()
+	if err != nil {
+		return fmt.Errorf("inspect a context's map: %w", err)
+	}
+	id, _ := info.ID()
+	b.ids = append(b.ids, id)
+	watch, err := mapWatch()
+	if watch != nil {
+		err = unix.EpollCtl(int(watch.Fd()), unix.EPOLL_CTL_ADD, m.FD(), &unix.EpollEvent{Fd: int32(id)})
+	}
+	if err != nil {
+		return fmt.Errorf("watch a context's map: %w", err)
+	}
+	return nil
+}
+
+// HeldBlocks returns a test for whether any of a block's maps still exists.
+func HeldBlocks() func(Block) bool {
+	exists := func(id ebpf.MapID) bool {
+		next, err := ebpf.MapGetNextID(id - 1)
+		return err == nil && next == id
+	}
+	if watch, _ := mapWatch(); watch != nil { // track has reported any failure
+		watched, err := watchedMaps(watch)
+		exists = func(id ebpf.MapID) bool { return err != nil || watched[id] }
+	}
+	return func(b Block) bool { return slices.ContainsFunc(b.ids, exists) }
+}
+
+func watchedMaps(watch *os.File) (map[ebpf.MapID]bool, error) {
+	text, err := os.ReadFile(fmt.Sprint("/proc/self/fdinfo/", watch.Fd()))
+	watched := map[ebpf.MapID]bool{}
+	for line := range strings.Lines(string(text)) {
+		var fd, events int
+		var id ebpf.MapID
+		if _, err := fmt.Sscanf(line, "tfd: %d events: %x data: %x", &fd, &events, &id); err == nil {
+			watched[id] = true
+		}
+	}
+	return watched, err
 }
 
 // Segments returns the context's device memory after segment 0.
@@ -59,6 +131,15 @@ func (c *Context) Segments() map[maps.Segment]Block {
 		segments[segment] = block
 	}
 	return segments
+}
+
+// DeviceMemory returns the size of all segments.
+func (c *Context) DeviceMemory() int {
+	size := maps.FirstSegmentSize
+	for _, block := range c.Segments() {
+		size += block.Size
+	}
+	return size
 }
 
 // InUse reports whether any process has the context mapped. It tells a context

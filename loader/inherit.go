@@ -148,8 +148,8 @@ func visitOwners(owners *ebpf.Map, visit func(maps.Slot, bpf.XDPOwner) error) er
 	return nil
 }
 
-// An Estate is what the previous agent of an inherited Device had set up.
-type Estate struct {
+// Inherited is what the previous agent of an inherited Device had set up.
+type Inherited struct {
 	Contexts  []*Context
 	Addresses map[netip.Addr]wire.VLAN
 	Groups    map[netip.Addr][]wire.QPN
@@ -158,10 +158,10 @@ type Estate struct {
 // Adopt makes an inherited Device this process's to write. It clears away the
 // previous agent's own context, its capture, and contexts that it had only half
 // made or half closed. The caller must know that no agent is alive.
-func (d *Device) Adopt() (Estate, error) {
-	estate := Estate{Addresses: map[netip.Addr]wire.VLAN{}, Groups: map[netip.Addr][]wire.QPN{}}
+func (d *Device) Adopt() (Inherited, error) {
+	inherited := Inherited{Addresses: map[netip.Addr]wire.VLAN{}, Groups: map[netip.Addr][]wire.QPN{}}
 	if err := d.Resume(); err != nil {
-		return estate, err
+		return inherited, err
 	}
 	err := visitOwners(d.objects.XrOwners, func(slot maps.Slot, record bpf.XDPOwner) error {
 		c, err := d.recoverContext(slot, record)
@@ -171,14 +171,14 @@ func (d *Device) Adopt() (Estate, error) {
 		if record.Live == 0 || slot == maps.AgentSlot {
 			return c.Close()
 		}
-		estate.Contexts = append(estate.Contexts, c)
+		inherited.Contexts = append(inherited.Contexts, c)
 		return nil
 	})
 	if err == nil && d.Capturing() {
 		err = d.StopCapture()
 	}
 	if err != nil {
-		return estate, err
+		return inherited, err
 	}
 
 	var key bpf.XDPGid
@@ -186,15 +186,15 @@ func (d *Device) Adopt() (Estate, error) {
 	var group bpf.XDPGroup
 	addresses, groups := d.objects.XrAddresses.Iterate(), d.objects.XrGroups.Iterate()
 	for addresses.Next(&key, &address) {
-		estate.Addresses[netip.AddrFrom16(key.Bytes).Unmap()] = wire.VLAN(address.Vlan)
+		inherited.Addresses[netip.AddrFrom16(key.Bytes).Unmap()] = wire.VLAN(address.Vlan)
 	}
 	for groups.Next(&key, &group) {
 		addr := netip.AddrFrom16(key.Bytes).Unmap()
 		for _, qpn := range group.Qpns[:group.Count] {
-			estate.Groups[addr] = append(estate.Groups[addr], wire.QPN(qpn))
+			inherited.Groups[addr] = append(inherited.Groups[addr], wire.QPN(qpn))
 		}
 	}
-	return estate, errors.Join(addresses.Err(), groups.Err())
+	return inherited, errors.Join(addresses.Err(), groups.Err())
 }
 
 // recoverContext returns nil for a slot that has no maps.
@@ -213,7 +213,7 @@ func (d *Device) recoverContext(slot maps.Slot, record bpf.XDPOwner) (*Context, 
 	for segment := maps.Segment(1); int(segment) < maps.MaxSegments; segment++ {
 		m, err := place{outer: d.objects.XrMemory, index: segmentIndex(slot, segment)}.find()
 		if m != nil {
-			c.segments[segment], err = blockOf(m, int(m.MaxEntries())*maps.PageSize)
+			c.segments[segment], err = segmentBlock(m)
 			err = errors.Join(err, m.Close())
 		}
 		if err != nil {
@@ -227,13 +227,4 @@ func (d *Device) recoverContext(slot maps.Slot, record bpf.XDPOwner) (*Context, 
 	defer d.mu.Unlock()
 	d.contexts[slot] = c
 	return c, nil
-}
-
-// find returns nil for an empty place.
-func (p place) find() (*ebpf.Map, error) {
-	var m *ebpf.Map
-	if err := p.outer.Lookup(p.index, &m); err != nil && !errors.Is(err, ebpf.ErrKeyNotExist) {
-		return nil, fmt.Errorf("find a context's map: %w", err)
-	}
-	return m, nil
 }

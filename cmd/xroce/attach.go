@@ -49,7 +49,7 @@ func attachCommand() *cli.Command {
 			&cli.StringSliceFlag{Name: "pkey", DefaultText: "0xffff", Usage: "add `PKEY` to the P_Key table; repeat it for more"},
 			&cli.IntSliceFlag{Name: "zero-copy-queue", Usage: "send without copying on `QUEUE`, which must receive nothing; repeat it for more"},
 			&cli.IntFlag{Name: "user-contexts", Value: agent.DefaultUserContexts, Usage: "allow each user `N` contexts"},
-			&cli.IntFlag{Name: "user-memory", DefaultText: "half of RAM", Usage: "allow each user `MiB` of device memory"},
+			&cli.IntFlag{Name: "user-memory", DefaultText: "half of RAM", Usage: "allow each user `MiB` for contexts and their device memory"},
 		},
 		Action: func(c *cli.Context) error {
 			config, err := agentConfig(c)

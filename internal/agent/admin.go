@@ -76,7 +76,7 @@ func (a *Agent) contexts() []protocol.ContextStatus {
 		}
 		status := protocol.ContextStatus{
 			Slot: t.slot, PID: t.peer.PID, UID: t.peer.UID, Command: t.command,
-			Transmit: t.transmit, DeviceMemory: t.memory,
+			Transmit: t.transmit, DeviceMemory: t.context.DeviceMemory(), Memory: t.memory,
 		}
 		if t.queue != noQueue {
 			status.Queue = new(t.queue)
@@ -114,7 +114,7 @@ func (a *Agent) stopFor(p *peer) error {
 	if a.stopped {
 		return fmt.Errorf("the agent of %s is stopping already; try again", a.state.Name)
 	}
-	a.petitioner = p
+	a.stopper = p
 	a.stopLocked(nil)
 	return nil
 }

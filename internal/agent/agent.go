@@ -14,6 +14,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/xroce/xroce/internal/agent/cgroup"
 	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
@@ -41,6 +42,8 @@ type Agent struct {
 	groups    *groupTable
 	self      *verbs.Device
 	cm        *manager
+	cgroups   *cgroup.Hierarchy // nil if none is mounted
+	admission cgroup.Admission
 
 	inspection inspection
 
@@ -56,7 +59,7 @@ type Agent struct {
 	mu         sync.Mutex
 	attachment *loader.Attachment
 	stopped    bool
-	petitioner *peer // who asked it to stop, and waits for the answer
+	stopper    *peer // who asked it to stop, and waits for the answer
 	cause      error // why it stopped, unless it was asked to
 	state      hostnet.State
 	port       driver.Port
@@ -128,18 +131,20 @@ func (a *Agent) setUp(iface *net.Interface) (err error) {
 	if err := a.checkZeroCopy(iface.Name); err != nil {
 		return err
 	}
-	estate, err := a.claim(iface)
+	a.cgroups, err = cgroup.Open()
+	a.warn("cannot keep programs within their cgroups", err)
+	inherited, err := a.claim(iface)
 	if err != nil {
 		return err
 	}
-	if estate.Addresses != nil {
-		a.installed = estate.Addresses
+	if inherited.Addresses != nil {
+		a.installed = inherited.Addresses
 	}
 	if a.network, err = hostnet.Open(a.index, (*observer)(a), a.log); err != nil {
 		return err
 	}
 	a.groups = newGroupTable(a)
-	if err := a.adopt(estate); err != nil {
+	if err := a.adopt(inherited); err != nil {
 		return err
 	}
 	if a.self, err = a.openSelf(); err != nil {
@@ -217,7 +222,7 @@ func (a *Agent) tearDown() {
 	}
 	a.closeListener()
 	a.background.Wait()
-	a.disconnect(func(p *peer) bool { return p != a.petitioner })
+	a.disconnect(func(p *peer) bool { return p != a.stopper })
 	if a.network != nil {
 		a.network.Close()
 	}
@@ -230,6 +235,9 @@ func (a *Agent) tearDown() {
 	}
 	if a.device != nil {
 		a.warn("cannot unload the program", a.device.Close())
+	}
+	if a.cgroups != nil {
+		_ = a.cgroups.Close()
 	}
 	if a.namespace != nil {
 		_ = a.namespace.Close()
@@ -250,7 +258,7 @@ func (a *Agent) disconnect(chosen func(*peer) bool) {
 	a.mu.Lock()
 	for p := range a.peers {
 		if chosen(p) {
-			a.sendAway(p)
+			a.hangUp(p)
 			ending = append(ending, p)
 		}
 	}
@@ -260,8 +268,8 @@ func (a *Agent) disconnect(chosen func(*peer) bool) {
 	}
 }
 
-// sendAway ends a connection because the agent is stopping.
-func (a *Agent) sendAway(p *peer) {
+// hangUp ends a connection because the agent is stopping.
+func (a *Agent) hangUp(p *peer) {
 	if !a.leaving.Load() {
 		protocol.Removed.Send(p.conn, ipc.None{})
 	}

@@ -78,10 +78,10 @@ func (m *manager) run(step func(now mono.Time)) bool {
 }
 
 // close says goodbye to every peer, once, unless their connections are to go on.
-func (m *manager) close(farewell bool) {
+func (m *manager) close(disconnect bool) {
 	m.run(func(now mono.Time) {
 		for client := range m.clients {
-			if farewell {
+			if disconnect {
 				m.core.Drop(now, client)
 			}
 		}

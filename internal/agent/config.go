@@ -38,7 +38,7 @@ type Config struct {
 	ZeroCopyQueues []int
 	// UserContexts is how many contexts one user may hold.
 	UserContexts int
-	// UserMemory is how many bytes of device memory one user may hold. It
+	// UserMemory is how many bytes the kernel may hold for one user's contexts. It
 	// defaults to half of the machine's memory.
 	UserMemory int
 	Log        *zap.Logger

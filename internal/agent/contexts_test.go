@@ -50,9 +50,15 @@ func TestContextsTakeFreeQueuesThenPacketSockets(t *testing.T) {
 	})
 }
 
+func contextCost(t *testing.T) int {
+	pair, a := attached(t, agent.Config{})
+	open(t, pair.A)
+	return a.Status().Contexts[0].Memory
+}
+
 func TestUserLimits(t *testing.T) {
 	const spare = 2 * maps.PageSize
-	pair, _ := attached(t, agent.Config{UserContexts: 2, UserMemory: 2*maps.FirstSegmentSize + spare})
+	pair, _ := attached(t, agent.Config{UserContexts: 2, UserMemory: 2*contextCost(t) + loader.SegmentCost(spare)})
 	first, second := open(t, pair.A), open(t, pair.A)
 	_, err := tryOpen(t, pair.A)
 	wantNoMemory(t, err, "2 contexts", "--user-contexts")

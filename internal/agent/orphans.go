@@ -26,7 +26,7 @@ const orphanInterval = 50 * time.Millisecond
 func (t *tenant) orphaned() bool { return t.peer.conn == nil }
 
 // adopt takes over an earlier agent's contexts and groups.
-func (a *Agent) adopt(estate loader.Estate) error {
+func (a *Agent) adopt(inherited loader.Inherited) error {
 	type orphan struct {
 		*tenant
 		process *os.File
@@ -34,10 +34,10 @@ func (a *Agent) adopt(estate loader.Estate) error {
 	var orphans []orphan
 	kept := map[maps.Slot]bool{}
 	var closing sync.WaitGroup
-	for _, c := range estate.Contexts {
+	for _, c := range inherited.Contexts {
 		process, living := findProcess(c.Owner())
 		if living && c.InUse() {
-			orphans, kept[c.Slot] = append(orphans, orphan{a.enrolOrphan(c), process}), true
+			orphans, kept[c.Slot] = append(orphans, orphan{a.registerOrphan(c), process}), true
 			continue
 		}
 		_ = process.Close()
@@ -46,12 +46,12 @@ func (a *Agent) adopt(estate loader.Estate) error {
 	closing.Wait()
 
 	var err error
-	for addr, members := range estate.Groups {
+	for addr, members := range inherited.Groups {
 		members = slices.DeleteFunc(members, func(member wire.QPN) bool { return !kept[maps.SlotOf(member)] })
 		err = errors.Join(err, a.groups.restore(addr, members))
 	}
 	for _, o := range orphans {
-		a.serving.Go(func() { o.foster(o.process) })
+		a.serving.Go(func() { o.watchOrphan(o.process) })
 	}
 	return err
 }
@@ -74,15 +74,15 @@ func findProcess(owner loader.Owner) (process *os.File, living bool) {
 	return process, true
 }
 
-// enrolOrphan counts a context against its user even if that passes a limit.
-func (a *Agent) enrolOrphan(c *loader.Context) *tenant {
+// registerOrphan counts a context against its user even if that passes a limit.
+func (a *Agent) registerOrphan(c *loader.Context) *tenant {
 	owner := c.Owner()
 	t := newTenant(context.Background(), a, &peer{
 		Credentials: protocol.Credentials{PID: owner.PID, UID: uint32(owner.UID)}, process: owner.Process,
 	})
-	t.slot, t.context, t.queue, t.memory = c.Slot, c, owner.Queue, maps.FirstSegmentSize
+	t.slot, t.context, t.queue, t.memory = c.Slot, c, owner.Queue, a.contextCost()
 	for _, block := range c.Segments() {
-		t.memory += block.Size
+		t.memory += block.Cost
 	}
 	switch {
 	case t.queue == noQueue:
@@ -107,8 +107,8 @@ func (a *Agent) enrolOrphan(c *loader.Context) *tenant {
 	return t
 }
 
-// foster looks after an orphan until it is resumed, or else reclaims it.
-func (t *tenant) foster(process *os.File) {
+// watchOrphan looks after an orphan until it is resumed, or else reclaims it.
+func (t *tenant) watchOrphan(process *os.File) {
 	a := t.agent
 	if process != nil {
 		defer process.Close()
@@ -192,9 +192,9 @@ func (t *tenant) succeed(claim protocol.Claim) error {
 		return errUnknownContext
 	}
 	orphan.cancel()
-	heir := *t.peer
-	heir.UID = orphan.peer.UID
-	t.peer, t.slot, t.context = &heir, orphan.slot, orphan.context
+	owner := *t.peer
+	owner.UID = orphan.peer.UID
+	t.peer, t.slot, t.context = &owner, orphan.slot, orphan.context
 	t.transmit, t.queue, t.memory = orphan.transmit, orphan.queue, orphan.memory
 	a.tenants[t.slot] = t
 	t.sendPort()

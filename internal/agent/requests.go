@@ -10,6 +10,7 @@ import (
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/internal/roce/wire"
+	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
 )
 
@@ -67,19 +68,22 @@ func (t *tenant) inTurn(f func() error) error {
 	return t.whileAlive(f)
 }
 
-func (t *tenant) addSegment(segment maps.Segment, size int) (*os.File, error) {
-	if size <= 0 {
-		return nil, fmt.Errorf("a segment of device memory cannot be %d bytes", size)
-	}
-	if err := t.agent.charge(t, size); err != nil {
+func (t *tenant) addSegment(segment maps.Segment, size int) (file *os.File, err error) {
+	if err := loader.CheckSegmentSize(size); err != nil {
 		return nil, err
 	}
-	file, err := t.context.AddSegment(segment, size)
+	cost := loader.SegmentCost(size)
+	if err := t.agent.charge(t, cost); err != nil {
+		return nil, err
+	}
+	err = t.allocate(cost, func(maker loader.MapMaker) (err error) {
+		file, err = t.context.AddSegmentBy(maker, segment, size)
+		return err
+	})
 	if err != nil {
-		t.agent.refund(t, size)
-		return nil, err
+		t.agent.refund(t, loader.Block{Cost: cost})
 	}
-	return file, nil
+	return file, err
 }
 
 func (t *tenant) removeSegment(segment maps.Segment) error {
@@ -87,7 +91,8 @@ func (t *tenant) removeSegment(segment maps.Segment) error {
 	if err := t.context.RemoveSegment(segment); err != nil {
 		return err
 	}
-	t.agent.refundLater(t, block)
+	t.agent.refund(t, block)
+	t.agent.admission.Freed()
 	return nil
 }
 

@@ -41,27 +41,27 @@ var thisBuild = sync.OnceValues(func() (protocol.Build, error) {
 // claim gets the interface's socket and a loaded program. Holding the socket
 // proves that no other agent writes to the maps. A running agent is asked for it
 // only once the kernel has accepted this build's program.
-func (a *Agent) claim(iface *net.Interface) (estate loader.Estate, err error) {
+func (a *Agent) claim(iface *net.Interface) (inherited loader.Inherited, err error) {
 	a.listener, err = client.Listen(iface)
 	occupied := errors.Is(err, client.ErrAttached)
 	if err != nil && !occupied {
-		return estate, err
+		return inherited, err
 	}
 	a.device, err = loader.Inherit(a.index)
 	if _, differs := errors.AsType[*loader.LayoutError](err); differs {
-		return estate, fmt.Errorf("%s: %w; end the programs that use it, run `xroce detach --force %[1]s` with either build, and attach again", iface.Name, err)
+		return inherited, fmt.Errorf("%s: %w; end the programs that use it, run `xroce detach --force %[1]s` with either build, and attach again", iface.Name, err)
 	}
 	switch {
 	case err != nil:
-		return estate, err
+		return inherited, err
 	case a.device == nil && occupied: // it is only just starting
-		return estate, client.AlreadyAttached(iface.Name)
+		return inherited, client.AlreadyAttached(iface.Name)
 	case a.device == nil:
 		a.device, err = loader.Load()
-		return estate, err
+		return inherited, err
 	case occupied:
 		if a.listener, err = displace(iface); err != nil {
-			return estate, err
+			return inherited, err
 		}
 	}
 	return a.device.Adopt()

@@ -46,7 +46,7 @@ type tenant struct {
 	// Guarded by agent.mu.
 	transmit protocol.Transmit // empty until the context is open
 	queue    int
-	memory   int
+	memory   int // what it counts against its user
 }
 
 // newTenant returns a tenant with no context yet, that lives no longer than life.
@@ -93,7 +93,7 @@ func (t *tenant) open() (protocol.Grant, []*os.File, error) {
 	if err := a.network.Refresh(); err != nil {
 		return protocol.Grant{}, nil, err
 	}
-	if err := a.enrol(t); err != nil {
+	if err := a.register(t); err != nil {
 		return protocol.Grant{}, nil, err
 	}
 	t.reclaim = sync.OnceFunc(t.giveBack)
@@ -111,9 +111,12 @@ func (t *tenant) open() (protocol.Grant, []*os.File, error) {
 func (t *tenant) create() ([]*os.File, error) {
 	a := t.agent
 	t.followRoutes()
-	var err error
 	owner := loader.Owner{PID: t.peer.PID, UID: int(t.peer.UID), Queue: noQueue, Process: t.peer.process}
-	if t.context, err = a.device.NewContext(t.slot, owner); err != nil {
+	err := t.allocate(a.contextCost(), func(maker loader.MapMaker) (err error) {
+		t.context, err = a.device.NewContextBy(maker, t.slot, owner)
+		return err
+	})
+	if err != nil {
 		return nil, err
 	}
 	t.disableAtEnd()
@@ -157,7 +160,7 @@ func (t *tenant) evict() {
 	if t.orphaned() {
 		t.cancel()
 	} else {
-		t.agent.sendAway(t.peer)
+		t.agent.hangUp(t.peer)
 	}
 }
 
@@ -170,27 +173,27 @@ func (t *tenant) giveBack() {
 	t.busy.Lock()
 	defer t.busy.Unlock()
 	t.routes.Close()
-	var debts []debt
+	var releases []release
 	if t.context != nil {
 		if <-t.disabled; !t.stays {
-			debts = t.closeContext()
+			releases = t.closeContext()
 		}
 	}
-	a.dismiss(t, debts)
+	a.unregister(t, releases)
 	close(t.reclaimed)
 }
 
 // closeContext returns the maps that the process may still be holding on to.
-func (t *tenant) closeContext() []debt {
+func (t *tenant) closeContext() []release {
 	a := t.agent
 	base, err := t.context.Base()
-	debts := []debt{{base, true}}
+	releases := []release{{Block: base, isContext: true}}
 	for _, block := range t.context.Segments() {
-		debts = append(debts, debt{Block: block})
+		releases = append(releases, release{Block: block})
 	}
 	a.warn("cannot free a context", errors.Join(err, a.groups.leaveAll(t.slot), t.context.Close()))
 	a.log.Info("context closed", t.logFields()...)
-	return debts
+	return releases
 }
 
 func (t *tenant) logFields() []zap.Field {

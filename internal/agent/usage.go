@@ -9,37 +9,47 @@ import (
 	"github.com/xroce/xroce/maps"
 )
 
+// socketCost covers a transmit socket: the rings of AF_XDP, and what the kernel
+// keeps for each chunk and page of its UMEM.
+const socketCost = 512 << 10
+
 // usage is what one user holds.
 type usage struct {
-	connections, contexts, memory int
-	// debts are still counted in contexts and memory.
-	debts  []debt
-	budget ipc.Budget
+	connections, contexts int
+	// memory is all that the kernel holds for the contexts, and not only device memory.
+	memory int
+	// unfreed is still counted in contexts and memory.
+	unfreed []release
+	budget  ipc.Budget
 }
 
-// A debt is memory that was given back to the agent, but that a process may still
-// have mapped. Forgiving it then would let a user take any amount.
-type debt struct {
+// A release is memory that was given back to the agent, but that a process may
+// still have mapped. Not counting it would let a user take any amount.
+type release struct {
 	loader.Block
 	isContext bool
 }
 
-func (u *usage) owe(d debt) {
-	u.debts = append(u.debts, d)
-	u.memory += d.Size
-	if d.isContext {
+func (u *usage) countUntilFreed(r release) {
+	u.unfreed = append(u.unfreed, r)
+	u.memory += r.Cost
+	if r.isContext {
 		u.contexts++
 	}
 }
 
-// settle stops counting what the kernel has freed.
-func (u *usage) settle() {
-	u.debts = slices.DeleteFunc(u.debts, func(d debt) bool {
-		if d.Held() {
+// dropFreed stops counting what the kernel has freed.
+func (u *usage) dropFreed() {
+	if len(u.unfreed) == 0 {
+		return
+	}
+	held := loader.HeldBlocks()
+	u.unfreed = slices.DeleteFunc(u.unfreed, func(r release) bool {
+		if held(r.Block) {
 			return false
 		}
-		u.memory -= d.Size
-		if d.isContext {
+		u.memory -= r.Cost
+		if r.isContext {
 			u.contexts--
 		}
 		return true
@@ -54,8 +64,11 @@ func (a *Agent) usage(uid uint32) *usage {
 	return a.users[uid]
 }
 
-// enrol gives a tenant its slot and counts it against its user.
-func (a *Agent) enrol(t *tenant) error {
+// contextCost is what a context takes before it grows.
+func (a *Agent) contextCost() int { return a.device.ContextCost() + socketCost }
+
+// register gives a tenant its slot and counts it against its user.
+func (a *Agent) register(t *tenant) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.stopped {
@@ -75,7 +88,8 @@ func (a *Agent) enrol(t *tenant) error {
 // for as long as they can while its peers may still be sending.
 func (a *Agent) takeSlot(t *tenant) error {
 	user := a.usage(t.peer.UID)
-	if user.settle(); user.contexts >= a.config.UserContexts {
+	user.dropFreed()
+	if user.contexts >= a.config.UserContexts {
 		return ipc.NoMemory("user %d has %d contexts on %s, which is the limit; close some, or attach with a larger --user-contexts",
 			t.peer.UID, user.contexts, a.state.Name)
 	}
@@ -84,7 +98,7 @@ func (a *Agent) takeSlot(t *tenant) error {
 		if a.lastSlot == maps.AgentSlot || a.tenants[a.lastSlot] != nil {
 			continue
 		}
-		if err := a.chargeLocked(t, maps.FirstSegmentSize); err != nil {
+		if err := a.chargeLocked(t, a.contextCost(), "close some contexts"); err != nil {
 			return err
 		}
 		t.slot = a.lastSlot
@@ -94,8 +108,9 @@ func (a *Agent) takeSlot(t *tenant) error {
 	return ipc.NoMemory("%s has %d contexts, which is all that a device can; close some", a.state.Name, maps.MaxContexts-1)
 }
 
-// dismiss undoes enrol and every charge, but for the debts.
-func (a *Agent) dismiss(t *tenant, debts []debt) {
+// unregister undoes register and every charge, but for what is yet to be freed.
+func (a *Agent) unregister(t *tenant, releases []release) {
+	a.admission.Freed()
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	delete(a.tenants, t.slot)
@@ -104,45 +119,43 @@ func (a *Agent) dismiss(t *tenant, debts []debt) {
 		user := a.usage(t.peer.UID)
 		user.contexts--
 		user.memory -= t.memory
-		for _, d := range debts {
-			user.owe(d)
+		for _, r := range releases {
+			user.countUntilFreed(r)
 		}
 	}
 }
 
-// charge counts bytes of device memory against a tenant's user.
-func (a *Agent) charge(t *tenant, bytes int) error {
+// charge counts a segment's cost against a tenant's user.
+func (a *Agent) charge(t *tenant, cost int) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.usage(t.peer.UID).settle()
-	return a.chargeLocked(t, bytes)
+	a.usage(t.peer.UID).dropFreed()
+	return a.chargeLocked(t, cost, "register ordinary memory")
 }
 
-func (a *Agent) chargeLocked(t *tenant, bytes int) error {
+func (a *Agent) chargeLocked(t *tenant, cost int, remedy string) error {
 	if t.peer.own {
 		return nil
 	}
 	user := a.usage(t.peer.UID)
-	if bytes > 0 && bytes > a.config.UserMemory-user.memory {
-		return ipc.NoMemory("user %d has %d MiB of device memory on %s, and %d MiB more would pass the limit of %d MiB; register ordinary memory, or attach with a larger --user-memory",
-			t.peer.UID, user.memory>>20, a.state.Name, bytes>>20, a.config.UserMemory>>20)
+	if cost > a.config.UserMemory-user.memory {
+		return ipc.NoMemory("user %d has %d MiB of memory on %s, and %d MiB more would pass the limit of %d MiB; %s, or attach with a larger --user-memory",
+			t.peer.UID, user.memory>>20, a.state.Name, cost>>20, a.config.UserMemory>>20, remedy)
 	}
-	user.memory += bytes
-	t.memory += bytes
+	user.memory += cost
+	t.memory += cost
 	return nil
 }
 
-// refund undoes charge.
-func (a *Agent) refund(t *tenant, bytes int) {
-	_ = a.charge(t, -bytes) // giving back never passes the limit
-}
-
-// refundLater undoes charge once the kernel has freed the block.
-func (a *Agent) refundLater(t *tenant, block loader.Block) {
+// refund undoes charge, once the kernel has freed the block's maps.
+func (a *Agent) refund(t *tenant, block loader.Block) {
+	if t.peer.own {
+		return
+	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	_ = a.chargeLocked(t, -block.Size) // giving back never passes the limit
-	if !t.peer.own {
-		a.usage(t.peer.UID).owe(debt{Block: block})
-	}
+	user := a.usage(t.peer.UID)
+	user.memory -= block.Cost
+	t.memory -= block.Cost
+	user.countUntilFreed(release{Block: block})
 }

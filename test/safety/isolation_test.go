@@ -231,14 +231,26 @@ func TestDeviceMemoryStartsZeroed(t *testing.T) {
 
 func TestLimitsCountWhatAUserKeeps(t *testing.T) {
 	t.Parallel()
-	host := attachProcesses(t, "--user-contexts 2 --user-memory 20 --group "+memberGroup).B
+	// Without CAP_SYS_ADMIN, the kernel does not tell the agent which maps exist.
+	for _, capabilities := range []string{"+sys_admin", "-sys_admin"} {
+		t.Run(capabilities, func(t *testing.T) {
+			t.Parallel()
+			host := testenv.StartPair(t, testenv.Options{}).B
+			xrocetest.Run(t, host.Namespace, "setpriv", "--bounding-set", capabilities, xrocetest.Binary(t),
+				"attach", "xr0", "--user-contexts", "2", "--user-memory", "128", "--group", memberGroup)
+			keepMemory(t, host)
+		})
+	}
+}
+
+func keepMemory(t *testing.T, host *testenv.Host) {
 	m := rig.Must(tryMember(t, host))
-	kept := rig.Must(m.addSegment(t, 1, 8<<20))
+	kept := rig.Must(m.addSegment(t, 1, 64<<20))
 	rig.Must(client.Call(m.Session, protocol.RemoveSegment, 1))
-	_, err := m.addSegment(t, 1, 8<<20)
-	wantWords(t, err, "14 MiB", "--user-memory")
+	_, err := m.addSegment(t, 1, 64<<20)
+	wantWords(t, err, "64 MiB more", "--user-memory")
 	check(t, kept.Close())
-	check(t, rig.Must(m.addSegment(t, 1, 8<<20)).Close())
+	check(t, rig.Must(m.addSegment(t, 1, 64<<20)).Close())
 
 	closed := rig.Must(tryMember(t, host))
 	rig.Must(client.Call(closed.Session, protocol.CloseContext, ipc.None{}))

@@ -69,4 +69,6 @@ type ContextStatus struct {
 	// Queue is the queue of an AF_XDP socket.
 	Queue        *int `json:"queue,omitempty"`
 	DeviceMemory int  `json:"device_memory"`
+	// Memory is all that the kernel holds for the context, DeviceMemory included.
+	Memory int `json:"memory"`
 }

@@ -1,10 +1,16 @@
 /* What the front library and the Go core both know. */
 #pragma once
 
+#include <signal.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
+
+/* The front does these for Go's runtime; see runtime.c. */
+int xroce_core_sigaction(int number, const struct sigaction *action, struct sigaction *old);
+int xroce_core_pthread_create(pthread_t *thread, const pthread_attr_t *attr, void *(*run)(void *),
+			      void *argument);
 
 /* A handle lies just before each object that a program is given. */
 struct handle {
@@ -16,6 +22,8 @@ struct handle {
 	uint32_t epoch;
 	/* How many events the program was given, and how many it is done with. */
 	uint32_t events, acknowledged;
+	/* Its context is closed, and the last acknowledgement frees it. */
+	bool abandoned;
 } __attribute__((aligned(16)));
 
 /* Providers that are linked into a program read past a device to see if it is theirs. */

@@ -23,7 +23,7 @@ type eventChannel struct {
 func coreCreateEventChannel(out **C.struct_rdma_event_channel) C.int {
 	channel, err := cm.NewChannel()
 	if err == nil {
-		*out = expose[C.struct_rdma_event_channel](&eventChannel{Channel: channel})
+		*out = expose[C.struct_rdma_event_channel](nil, &eventChannel{Channel: channel})
 		(*out).fd = C.int(channel.FD())
 	}
 	return code(err)

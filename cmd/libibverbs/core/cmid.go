@@ -23,6 +23,8 @@ type cmID struct {
 	// mu guards the rest, and the route in the program's struct.
 	mu sync.Mutex
 	qp *queuePair
+	// offer is what rdma_set_local_ece gave, if that may be one of ours.
+	offer *offer
 	// groups holds what the program gave with each join, for its event.
 	groups map[netip.Addr]C.uintptr_t
 }
@@ -30,7 +32,7 @@ type cmID struct {
 var ids sources[*cm.ID]
 
 func exposeID(id *cm.ID, channel *C.struct_rdma_event_channel) *C.struct_rdma_cm_id {
-	public := &expose[C.struct_cm_id](&cmID{ID: id, groups: map[netip.Addr]C.uintptr_t{}}).public
+	public := &expose[C.struct_cm_id](nil, &cmID{ID: id, groups: map[netip.Addr]C.uintptr_t{}}).public
 	public.channel, public.ps = channel, uint32(id.Space())
 	for number, service := range qpTypes {
 		if service.kind == id.Type() {
@@ -206,9 +208,16 @@ func paramsOf(in *C.struct_rdma_conn_param) *cm.Params {
 	}
 }
 
+func prepareHandshake(public *C.struct_rdma_cm_id, params *C.struct_rdma_conn_param) C.int {
+	if errno := coreAdoptQP(public); errno != 0 {
+		return errno
+	}
+	return code(behind[cmID](public).settleOffer(params))
+}
+
 //export coreConnect
 func coreConnect(public *C.struct_rdma_cm_id, params *C.struct_rdma_conn_param) C.int {
-	if errno := coreAdoptQP(public); errno != 0 {
+	if errno := prepareHandshake(public, params); errno != 0 {
 		return errno
 	}
 	return code(behind[cmID](public).Connect(paramsOf(params)))
@@ -216,7 +225,7 @@ func coreConnect(public *C.struct_rdma_cm_id, params *C.struct_rdma_conn_param) 
 
 //export coreAccept
 func coreAccept(public *C.struct_rdma_cm_id, params *C.struct_rdma_conn_param) C.int {
-	if errno := coreAdoptQP(public); errno != 0 {
+	if errno := prepareHandshake(public, params); errno != 0 {
 		return errno
 	}
 	defer behind[cmID](public).noteState()
@@ -274,16 +283,4 @@ func coreSetOption(public *C.struct_rdma_cm_id, level, option C.int, value unsaf
 	default:
 		return code(fmt.Errorf("option %d does not take %d bytes: %w", option, size, unix.EINVAL))
 	}
-}
-
-//export coreSetLocalECE
-func coreSetLocalECE(public *C.struct_rdma_cm_id, ece *C.struct_ibv_ece) C.int {
-	return code(behind[cmID](public).SetECE(cm.ECE{Vendor: uint32(ece.vendor_id), Options: uint32(ece.options)}))
-}
-
-//export coreGetRemoteECE
-func coreGetRemoteECE(public *C.struct_rdma_cm_id, out *C.struct_ibv_ece) C.int {
-	ece := behind[cmID](public).RemoteECE()
-	*out = C.struct_ibv_ece{vendor_id: C.uint32_t(ece.Vendor), options: C.uint32_t(ece.Options)}
-	return 0
 }

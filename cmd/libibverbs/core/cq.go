@@ -5,6 +5,7 @@ import "C"
 
 import (
 	"fmt"
+	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -12,21 +13,26 @@ import (
 	"github.com/xroce/xroce/verbs"
 )
 
-// completionChannel is an ibv_comp_channel.
+// completionChannel is an ibv_comp_channel. Like its descriptor, it outlasts its context.
 type completionChannel struct {
 	*verbs.Channel
-	device *verbs.Device
-	cqs    sources[*verbs.CQ]
+	// context is nil once that is closed.
+	context atomic.Pointer[context]
+	cqs     sources[*verbs.CQ]
 }
 
 //export coreCreateChannel
-func coreCreateChannel(context *C.struct_ibv_context, out **C.struct_ibv_comp_channel) C.int {
-	channel, err := verbs.NewChannel()
-	if err == nil {
-		*out = expose[C.struct_ibv_comp_channel](&completionChannel{Channel: channel, device: contextOf(context).Device})
-		(*out).context, (*out).fd = context, C.int(channel.FD())
+func coreCreateChannel(owner *C.struct_ibv_context, out **C.struct_ibv_comp_channel) C.int {
+	created, err := verbs.NewChannel()
+	if err != nil {
+		return code(err)
 	}
-	return code(err)
+	c, channel := contextOf(owner), &completionChannel{Channel: created}
+	channel.context.Store(c)
+	*out = expose[C.struct_ibv_comp_channel](nil, channel)
+	(*out).context, (*out).fd = owner, C.int(channel.FD())
+	c.channels.add(channel, unsafe.Pointer(*out))
+	return 0
 }
 
 //export coreDestroyChannel
@@ -37,13 +43,18 @@ func coreDestroyChannel(public *C.struct_ibv_comp_channel) C.int {
 	if n := len(channel.cqs.objects); n > 0 {
 		return code(fmt.Errorf("%d CQs still use the channel: %w", n, unix.EBUSY))
 	}
+	if c := channel.context.Load(); c != nil {
+		c.channels.remove(channel)
+	}
 	return destroyed(public, channel.Close())
 }
 
 //export coreSpinOnChannel
 func coreSpinOnChannel(public *C.struct_ibv_comp_channel) C.int {
 	if channel := ifAlive[completionChannel](public); channel != nil {
-		channel.device.Spin(channel.Channel)
+		if c := channel.context.Load(); c != nil {
+			c.Spin(channel.Channel)
+		}
 	}
 	return 0
 }
@@ -71,7 +82,7 @@ func coreCreateCQ(context *C.struct_ibv_context, depth C.int, channel *C.struct_
 	if err != nil {
 		return code(err)
 	}
-	public := as[C.struct_ibv_cq](expose[C.struct_ibv_cq_ex](cq))
+	public := as[C.struct_ibv_cq](expose[C.struct_ibv_cq_ex](context, cq))
 	public.context, public.channel, public.cqe = context, channel, depth
 	c.sources.add(verbs.Event{CQ: cq}, unsafe.Pointer(public))
 	if channel != nil {

@@ -67,9 +67,10 @@ func coreGetDeviceList(out ***C.struct_ibv_device, count *C.int) C.int {
 // context is an ibv_context.
 type context struct {
 	*verbs.Device
-	sources sources[verbs.Event]
-	domains sharedDomains
-	posting posting
+	sources  sources[verbs.Event]
+	channels sources[*completionChannel]
+	domains  sharedDomains
+	posting  posting
 }
 
 func extended(public *C.struct_ibv_context) *C.struct_verbs_context {
@@ -85,7 +86,7 @@ func coreOpenDevice(device *C.struct_ibv_device, out **C.struct_ibv_context) C.i
 		return loudCode(err)
 	}
 	addProcessorUser()
-	public := expose[C.struct_verbs_context](&context{Device: opened})
+	public := expose[C.struct_verbs_context](nil, &context{Device: opened})
 	*public = *contextTemplate
 	public.context.device, public.context.async_fd = device, C.int(opened.Events().FD())
 	// There is no command descriptor, but programs duplicate it before they learn that.
@@ -94,12 +95,21 @@ func coreOpenDevice(device *C.struct_ibv_device, out **C.struct_ibv_context) C.i
 	return 0
 }
 
+// coreCloseDevice lists the objects that the program had left, for the front to free.
+//
 //export coreCloseDevice
-func coreCloseDevice(public *C.struct_ibv_context) C.int {
+func coreCloseDevice(public *C.struct_ibv_context, left ***C.struct_handle) C.int {
 	c := contextOf(public)
 	c.domains.releaseAll()
 	// The context is gone even if some part of closing it fails.
 	loudCode(c.Close())
+	c.sources.removeAll()
+	for _, channel := range c.channels.removeAll() {
+		channel.context.Store(nil)
+		channel.cqs.removeAll()
+	}
+	*left = listFor(withdrawOwned(public))
+	processorUsers.Add(-1)
 	return destroyed(extended(public), nil)
 }
 

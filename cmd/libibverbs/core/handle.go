@@ -10,33 +10,56 @@ import (
 	"unsafe"
 )
 
-// exposed keeps the objects that C points to alive. Finding one never touches it.
+// A pin keeps an object that C points to alive.
+type pin struct {
+	runtime.Pinner
+	// owner is the context whose closing ends the object, if any.
+	owner *C.struct_ibv_context
+}
+
+// exposed has the pin of each handle. Finding an object never touches it.
 var exposed = struct {
 	sync.Mutex
-	pinners map[*C.struct_handle]*runtime.Pinner
-}{pinners: map[*C.struct_handle]*runtime.Pinner{}}
+	pins map[*C.struct_handle]*pin
+}{pins: map[*C.struct_handle]*pin{}}
 
 // expose returns a zeroed Public in C's memory, behind a handle that leads to
 // object. The front frees it, after withdraw.
-func expose[Public, Object any](object *Object) *Public {
+func expose[Public, Object any](owner *C.struct_ibv_context, object *Object) *Public {
 	var public *Public
 	h := (*C.struct_handle)(allocate(C.sizeof_struct_handle + unsafe.Sizeof(*public)))
-	pinner := new(runtime.Pinner)
-	pinner.Pin(object)
+	p := &pin{owner: owner}
+	p.Pin(object)
 	h.object, h.epoch = unsafe.Pointer(object), epoch
 	exposed.Lock()
 	defer exposed.Unlock()
-	exposed.pinners[h] = pinner
+	exposed.pins[h] = p
 	return (*Public)(unsafe.Add(unsafe.Pointer(h), C.sizeof_struct_handle))
 }
 
 func withdraw[Public any](public *Public) {
-	h := handleOf(public)
-	h.object = nil
 	exposed.Lock()
 	defer exposed.Unlock()
-	exposed.pinners[h].Unpin()
-	delete(exposed.pinners, h)
+	unpin(handleOf(public))
+}
+
+// withdrawOwned withdraws the objects that a context still has, and returns their handles.
+func withdrawOwned(owner *C.struct_ibv_context) (handles []*C.struct_handle) {
+	exposed.Lock()
+	defer exposed.Unlock()
+	for h, p := range exposed.pins {
+		if p.owner == owner {
+			unpin(h)
+			handles = append(handles, h)
+		}
+	}
+	return handles
+}
+
+func unpin(h *C.struct_handle) {
+	h.object = nil
+	exposed.pins[h].Unpin()
+	delete(exposed.pins, h)
 }
 
 // destroyed withdraws an object if err, the result of closing it, is nil.
@@ -64,7 +87,7 @@ func behind[Object, Public any](public *Public) *Object {
 func ifAlive[Object, Public any](public *Public) *Object {
 	exposed.Lock()
 	defer exposed.Unlock()
-	if exposed.pinners[handleOf(public)] == nil {
+	if exposed.pins[handleOf(public)] == nil {
 		return nil
 	}
 	return behind[Object](public)

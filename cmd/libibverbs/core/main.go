@@ -38,6 +38,9 @@ func coreStart(template *C.struct_verbs_context, processEpoch C.uint32_t) {
 	contextTemplate, epoch = template, processEpoch
 }
 
+// The runtime is sized by its users, not by the machine.
+func init() { runtime.GOMAXPROCS(spareProcessors) }
+
 // Each thread that has called, and each device's background goroutine, keeps one of
 // the runtime's processors while it is away. None may have to wait for the monitor
 // to take one back. Threads that have ended are not subtracted, hence the bound.
@@ -60,7 +63,8 @@ func coreAdoptThread() {
 	addProcessorUser()
 }
 
-var errnos = [...]struct {
+// kinds gives the errno for errors that carry none.
+var kinds = [...]struct {
 	kind  error
 	errno unix.Errno
 }{
@@ -69,7 +73,6 @@ var errnos = [...]struct {
 	{verbs.ErrBusy, unix.EBUSY},
 	{verbs.ErrClosed, unix.ENODEV},
 	{verbs.ErrOverflow, unix.EOVERFLOW},
-	{client.ErrNoAgent, unix.ENODEV},
 }
 
 // code returns the errno for an error, or 0 for nil.
@@ -86,13 +89,18 @@ func codeOr(err error, otherwise unix.Errno) C.int {
 	if verbose {
 		report(err)
 	}
-	for _, e := range errnos {
-		if errors.Is(err, e.kind) {
-			return C.int(e.errno)
-		}
-	}
-	if errno, ok := errors.AsType[unix.Errno](err); ok {
+	switch errno, carried := errors.AsType[unix.Errno](err); {
+	case errors.Is(err, unix.ENOMEM): // the agent's refusals match it without carrying it
+		return C.ENOMEM
+	case errors.Is(err, client.ErrNoAgent): // its errno would be a socket's
+		return C.ENODEV
+	case carried:
 		return C.int(errno)
+	}
+	for _, k := range kinds {
+		if errors.Is(err, k.kind) {
+			return C.int(k.errno)
+		}
 	}
 	return C.int(otherwise)
 }

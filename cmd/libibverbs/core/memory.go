@@ -19,7 +19,7 @@ import (
 func coreAllocPD(context *C.struct_ibv_context, out **C.struct_ibv_pd) C.int {
 	pd, err := contextOf(context).NewPD()
 	if err == nil {
-		*out = expose[C.struct_ibv_pd](pd)
+		*out = expose[C.struct_ibv_pd](context, pd)
 		(*out).context = context
 	}
 	return code(err)
@@ -78,7 +78,7 @@ func creationCode(err error) C.int {
 }
 
 func exposeMR(pd *C.struct_ibv_pd, mr *verbs.MR, access verbs.Access) *C.struct_ibv_mr {
-	public := expose[C.struct_ibv_mr](&region{mr, access})
+	public := expose[C.struct_ibv_mr](pd.context, &region{mr, access})
 	public.context, public.pd = pd.context, pd
 	public.addr, public.length = unsafe.Pointer(unsafe.SliceData(mr.Bytes())), C.size_t(len(mr.Bytes()))
 	public.lkey, public.rkey = C.uint32_t(mr.Key()), C.uint32_t(mr.Key())
@@ -140,7 +140,7 @@ func coreDeregisterMR(mr *C.struct_ibv_mr) C.int { return destroyed(mr, behind[r
 func coreAllocMW(pd *C.struct_ibv_pd, kind C.enum_ibv_mw_type, out **C.struct_ibv_mw) C.int {
 	window, err := behind[verbs.PD](pd).NewWindow(verbs.WindowType(min(kind, math.MaxUint8)))
 	if err == nil {
-		*out = expose[C.struct_ibv_mw](window)
+		*out = expose[C.struct_ibv_mw](pd.context, window)
 		**out = C.struct_ibv_mw{context: pd.context, pd: pd, rkey: C.uint32_t(window.Region().Key), _type: kind}
 	}
 	return creationCode(err)

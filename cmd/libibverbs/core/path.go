@@ -59,7 +59,7 @@ func coreCreateAH(pd *C.struct_ibv_pd, attr *C.struct_ibv_ah_attr, out **C.struc
 	}
 	ah, err := behind[verbs.PD](pd).NewAH(path)
 	if err == nil {
-		*out = expose[C.struct_ibv_ah](ah)
+		*out = expose[C.struct_ibv_ah](pd.context, ah)
 		(*out).context, (*out).pd = pd.context, pd
 	}
 	return codeOr(err, unix.EHOSTUNREACH)

@@ -21,8 +21,8 @@ type queuePair struct {
 	signalAll bool
 	// rateLimit is in kbit/s.
 	rateLimit atomic.Uint32
-	// agreed is what ibv_set_ece has settled, for the move to RTR.
-	agreed atomic.Pointer[verbs.Extensions]
+	// peerOffer is what ibv_set_ece was given, for the move to RTR.
+	peerOffer atomic.Pointer[offer]
 }
 
 const (
@@ -101,7 +101,7 @@ func coreCreateQP(context *C.struct_ibv_context, attr *C.struct_ibv_qp_init_attr
 		return code(err)
 	}
 	attr.cap = qp.capabilities()
-	public := as[C.struct_ibv_qp](expose[C.union_qp_storage](qp))
+	public := as[C.struct_ibv_qp](expose[C.union_qp_storage](context, qp))
 	public.context, public.qp_type, public.qp_num = context, attr.qp_type, C.uint32_t(qp.Number())
 	if config.Type != verbs.XRCTarget {
 		public.pd, public.send_cq, public.recv_cq, public.srq = attr.pd, attr.send_cq, attr.recv_cq, attr.srq
@@ -143,8 +143,10 @@ func coreModifyQP(public *C.struct_ibv_qp, in *C.struct_ibv_qp_attr, fields C.in
 	if mask&verbs.AttrExtensions != 0 {
 		err = invalid("the mask has unknown attributes")
 	}
-	if agreed := qp.agreed.Load(); agreed != nil && *agreed != 0 && mask&verbs.AttrState != 0 && attr.State == verbs.ReadyToReceive {
-		attr.Extensions, mask = *agreed, mask|verbs.AttrExtensions
+	if mask&verbs.AttrState != 0 && attr.State == verbs.ReadyToReceive {
+		if attr.Extensions = qp.agreeWith(attr.PeerQPN); attr.Extensions != 0 {
+			mask |= verbs.AttrExtensions
+		}
 	}
 	if err == nil && mask&verbs.AttrPath != 0 {
 		attr.Path, err = qp.context.pathOf(&in.ah_attr)
@@ -161,7 +163,7 @@ func coreModifyQP(public *C.struct_ibv_qp, in *C.struct_ibv_qp_attr, fields C.in
 	if mask&verbs.AttrState != 0 {
 		public.state = in.qp_state
 		if attr.State != verbs.Init {
-			qp.agreed.Store(nil) // it was for this connection only
+			qp.peerOffer.Store(nil) // it was for this connection only
 		}
 	}
 	if fields&C.IBV_QP_RATE_LIMIT != 0 {

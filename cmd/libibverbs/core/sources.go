@@ -4,6 +4,8 @@ package main
 import "C"
 
 import (
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"unsafe"
@@ -29,6 +31,15 @@ func (s *sources[Key]) remove(key Key) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.objects, key)
+}
+
+// removeAll is remove for every key, and returns them.
+func (s *sources[Key]) removeAll() []Key {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	keys := slices.Collect(maps.Keys(s.objects))
+	s.objects = nil
+	return keys
 }
 
 // visit calls f with an object, if it still exists, and keeps it so meanwhile.

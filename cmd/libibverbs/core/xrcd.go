@@ -109,7 +109,7 @@ func coreOpenXRCD(public *C.struct_ibv_context, attr *C.struct_ibv_xrcd_init_att
 		return loudCode(err)
 	}
 	domain.users++
-	*out = expose[C.struct_ibv_xrcd](domain)
+	*out = expose[C.struct_ibv_xrcd](public, domain)
 	(*out).context = public
 	return 0
 }

@@ -43,7 +43,14 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
 
 int ibv_close_device(struct ibv_context *context)
 {
-	return as_status(DESTROY(coreCloseDevice, context));
+	struct handle **left = NULL;
+
+	if (as_code(CALL_ON(coreCloseDevice, context, &left)))
+		return -1;
+	for (struct handle **handle = left; *handle; handle++)
+		abandon(*handle);
+	free(left);
+	return release(HANDLE(context));
 }
 
 /* Fills a struct whose size depends on the headers that the program was built with. */

@@ -26,11 +26,36 @@ int await_event(int fd)
 	return read(fd, &count, sizeof(count)) < 0 ? errno : 0;
 }
 
+static bool has_events(const struct handle *handle)
+{
+	return (int32_t)(handle->events - handle->acknowledged) > 0;
+}
+
+static void free_object(struct handle *handle)
+{
+	free(handle->extension);
+	/* A late call on the object is then likely to be refused. */
+	*(volatile uint32_t *)&handle->epoch = 0;
+	free(handle);
+}
+
 void acknowledge(struct handle *handle, unsigned int events)
 {
 	pthread_mutex_lock(&lock);
 	handle->acknowledged += events;
+	if (handle->abandoned && !has_events(handle))
+		free_object(handle);
 	pthread_cond_broadcast(&acknowledged);
+	pthread_mutex_unlock(&lock);
+}
+
+void abandon(struct handle *handle)
+{
+	pthread_mutex_lock(&lock);
+	handle->abandoned = true;
+	handle->epoch = 0;
+	if (!has_events(handle))
+		free_object(handle);
 	pthread_mutex_unlock(&lock);
 }
 
@@ -43,7 +68,7 @@ void await_acknowledgements(struct handle *handle)
 {
 	pthread_mutex_lock(&lock);
 	pthread_cleanup_push(unlock, &lock);
-	while ((int32_t)(handle->events - handle->acknowledged) > 0)
+	while (has_events(handle))
 		pthread_cond_wait(&acknowledged, &lock);
 	pthread_cleanup_pop(true);
 }
@@ -51,9 +76,7 @@ void await_acknowledgements(struct handle *handle)
 int release(struct handle *handle)
 {
 	await_acknowledgements(handle);
-	free(handle->extension);
-	handle->epoch = 0;
-	free(handle);
+	free_object(handle);
 	return 0;
 }
 

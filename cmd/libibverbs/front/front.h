@@ -21,8 +21,20 @@
 
 /* The epoch rises in each forked child, where the parent's core has no threads. */
 extern HIDDEN uint32_t epoch;
-/* The epoch in which this thread was made ready to call the core. */
-extern HIDDEN THREAD_LOCAL uint32_t thread_epoch;
+
+/* A thread shares this with its signal handlers, and with no other thread. */
+struct thread {
+	/* The epoch in which the core met it, and in which it could last take faults. */
+	uint32_t adopted;
+	volatile uint32_t ready;
+	volatile bool in_core, owned_by_core, expects_runtime;
+	/* The signals that came during this call. */
+	_Atomic uint64_t postponed;
+	/* The faults that the program has blocked, and the kernel has not. */
+	volatile uint64_t unblocked;
+};
+
+extern HIDDEN THREAD_LOCAL struct thread this_thread;
 
 /* An entry remembers where one function of the core is. */
 struct entry {
@@ -31,21 +43,33 @@ struct entry {
 	_Atomic uint32_t epoch;
 };
 
-HIDDEN void *resolve_entry(struct entry *entry);
+/* prepare_call readies the core, this thread and the entry, and gives 0 or an errno. */
+HIDDEN int prepare_call(struct entry *entry);
+HIDDEN void resume_signals(void);
 
-static inline void *find_entry(struct entry *entry)
+static inline int enter_core(struct entry *entry)
 {
-	if (thread_epoch == epoch && entry->epoch == epoch)
-		return entry->function;
-	return resolve_entry(entry);
+	this_thread.in_core = true;
+	return this_thread.ready == epoch && entry->epoch == epoch ? 0 : prepare_call(entry);
 }
 
-/* CALL calls the core, loading it if need be, and gives 0 or an errno. */
+static inline int leave_core(int result)
+{
+	this_thread.in_core = false;
+	atomic_signal_fence(memory_order_seq_cst);
+	if (atomic_load_explicit(&this_thread.postponed, memory_order_relaxed))
+		resume_signals();
+	return result;
+}
+
+/*
+ * CALL calls the core, loading it if need be, and gives 0 or an errno. As with a
+ * system call, the program's signal handlers run only once it is over.
+ */
 #define CALL(name, ...)                                                                            \
 	({                                                                                         \
 		static struct entry site = {#name, NULL, 0};                                       \
-		__typeof__(&name) function = find_entry(&site);                                    \
-		function ? function(__VA_ARGS__) : ELIBACC;                                        \
+		leave_core(enter_core(&site) ?: ((__typeof__(&name))site.function)(__VA_ARGS__));  \
 	})
 
 /* CALL_ON is CALL for a function whose first argument is an object. */
@@ -66,6 +90,8 @@ static inline void *find_entry(struct entry *entry)
 
 /* release waits until the object's events are acknowledged, frees it and returns 0. */
 HIDDEN int release(struct handle *handle);
+/* abandon is release that does not wait, but leaves the freeing to acknowledge. */
+HIDDEN void abandon(struct handle *handle);
 HIDDEN void await_acknowledgements(struct handle *handle);
 HIDDEN void acknowledge(struct handle *handle, unsigned int events);
 
@@ -104,8 +130,6 @@ HIDDEN void install_qp_ops(struct verbs_context *context);
 
 /* add_builder gives a new QP the ibv_wr_* calls. */
 HIDDEN int add_builder(struct ibv_qp *qp, const struct ibv_qp_cap *cap);
-
-HIDDEN void protect_from_signals(void);
 
 HIDDEN int create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id, void *context,
 		     enum rdma_port_space space, enum ibv_qp_type type);

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -11,19 +10,25 @@
 #include <sys/sendfile.h>
 #include <unistd.h>
 
-#include "front.h"
+#include "signals.h"
 
 #define CORE_FILE "libxroce-core.so"
 #define RUNTIME_SLACK_NS 4000000UL
 
 uint32_t epoch = 1;
-THREAD_LOCAL uint32_t thread_epoch;
+THREAD_LOCAL struct thread this_thread;
+
+/* The CPUs that the process was started on, if has_cpus. */
+static cpu_set_t process_cpus;
+static bool has_cpus;
 
 /* The lock guards the rest. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static char core_path[PATH_MAX];
 static void *core;
-static bool tried, ancestor_loaded;
+/* Why the core could not be loaded. It is tried, and the user is told, only once. */
+static int failure;
+static bool ancestor_loaded;
 static struct verbs_context context_template;
 
 static void before_fork(void)
@@ -40,7 +45,7 @@ static void in_child(void)
 {
 	ancestor_loaded |= core != NULL;
 	core = NULL;
-	tried = false;
+	failure = 0;
 	epoch++;
 	after_fork();
 }
@@ -54,6 +59,7 @@ __attribute__((constructor)) static void prepare(void)
 	if (dladdr(prepare, &info) && realpath(info.dli_fname, own))
 		snprintf(core_path, sizeof(core_path), "%.*s/" CORE_FILE,
 			 (int)(strrchr(own, '/') - own), own);
+	has_cpus = sched_getaffinity(0, sizeof(process_cpus), &process_cpus) == 0;
 	pthread_atfork(before_fork, after_fork, in_child);
 
 	install_device_ops(&context_template);
@@ -83,6 +89,16 @@ static bool copy_core(char *name, size_t size)
 	return sent == 0;
 }
 
+static void adopt_thread(void *library)
+{
+	signal_mask mask = change_mask(SIG_SETMASK, ALL_SIGNALS);
+
+	expect_runtime();
+	((__typeof__(&coreAdoptThread))dlsym(library, "coreAdoptThread"))();
+	change_mask(SIG_SETMASK, mask);
+	this_thread.adopted = epoch;
+}
+
 static void *open_core(void)
 {
 	char copy[64];
@@ -95,65 +111,77 @@ static void *open_core(void)
 		fprintf(stderr, "xroce: %s; build or install xroce again\n", dlerror());
 		return NULL;
 	}
+	adopt_thread(library);
 	((__typeof__(&coreStart))dlsym(library, "coreStart"))(&context_template, epoch);
 	return library;
 }
 
 /*
- * Go's threads inherit the signal mask and the CPUs of the thread that loads it.
- * They must take none of the program's signals, and must not be confined to a CPU
- * on which it spins. Go also raises the limit on descriptors, which select(2) minds.
+ * Go's threads inherit the CPUs of the thread that loads it, which may be confined to
+ * one on which it spins. Go also raises the limit on descriptors, which select(2) minds.
  *
  * They inherit the timer slack too. Go's monitor takes a thread that is back in the
  * program for one that is blocked, and would wake every 20 us to look at it.
  */
-static void load_core(void)
+static int load_core(void)
 {
-	cpu_set_t cpus, all_cpus;
-	sigset_t signals, all_signals;
+	int slack = prctl(PR_GET_TIMERSLACK), error = check_room_for_core();
 	struct rlimit files;
-	int slack = prctl(PR_GET_TIMERSLACK);
-	bool has_cpus = sched_getaffinity(0, sizeof(cpus), &cpus) == 0;
+	cpu_set_t cpus;
+	bool moves;
 
-	memset(&all_cpus, 0xff, sizeof(all_cpus));
-	sigfillset(&all_signals);
-	pthread_sigmask(SIG_SETMASK, &all_signals, &signals);
+	if (error)
+		return error;
+	take_signals();
 	getrlimit(RLIMIT_NOFILE, &files);
-	if (has_cpus)
-		sched_setaffinity(0, sizeof(all_cpus), &all_cpus);
+	moves = has_cpus && sched_getaffinity(0, sizeof(cpus), &cpus) == 0 &&
+		sched_setaffinity(0, sizeof(process_cpus), &process_cpus) == 0;
 	prctl(PR_SET_TIMERSLACK, RUNTIME_SLACK_NS);
 
 	core = open_core();
 
 	prctl(PR_SET_TIMERSLACK, slack);
-	if (has_cpus)
+	if (moves)
 		sched_setaffinity(0, sizeof(cpus), &cpus);
 	setrlimit(RLIMIT_NOFILE, &files);
-	pthread_sigmask(SIG_SETMASK, &signals, NULL);
+	return core ? 0 : ELIBACC;
 }
 
-void *resolve_entry(struct entry *entry)
+static int resolve(struct entry *entry)
 {
-	void *library;
-	int cancellable;
+	int cancellable, error;
 
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellable);
-	if (thread_epoch != epoch)
-		protect_from_signals();
 	pthread_mutex_lock(&lock);
-	if (!tried)
-		load_core();
-	tried = true;
-	library = core;
+	if (!core && !failure)
+		failure = load_core();
+	error = failure;
 	pthread_mutex_unlock(&lock);
 	pthread_setcancelstate(cancellable, NULL);
-	if (!library)
-		return NULL;
-
-	if (thread_epoch != epoch)
-		((__typeof__(&coreAdoptThread))dlsym(library, "coreAdoptThread"))();
-	thread_epoch = epoch;
-	entry->function = dlsym(library, entry->name);
+	if (error)
+		return error;
+	entry->function = dlsym(core, entry->name);
 	entry->epoch = epoch;
-	return entry->function;
+	return 0;
+}
+
+int prepare_call(struct entry *entry)
+{
+	int error;
+
+	give_signal_stack();
+	error = entry->epoch == epoch ? 0 : resolve(entry);
+	if (error)
+		return error;
+	if (this_thread.adopted != epoch)
+		adopt_thread(core);
+	unblock_faults();
+	this_thread.ready = epoch;
+	return 0;
+}
+
+/* AddressSanitizer refuses to start behind another library, lest that one be a malloc. */
+const char *__asan_default_options(void)
+{
+	return "verify_asan_link_order=0";
 }

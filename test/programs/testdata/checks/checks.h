@@ -6,15 +6,27 @@
 #include <stdlib.h>
 #include <unistd.h>
 #include <infiniband/verbs.h>
+#include <rdma/rdma_cma.h>
 
-#define REQUIRE(condition)                                                                         \
-	do {                                                                                       \
-		if (!(condition)) {                                                                \
-			fprintf(stderr, "%s:%d: %s (errno: %m)\n", __FILE__, __LINE__,             \
-				#condition);                                                       \
-			_exit(1);                                                                  \
-		}                                                                                  \
-	} while (0)
+#define COUNT(array) (sizeof(array) / sizeof(*(array)))
+
+#define FAIL(format, ...)                                                                          \
+	(fprintf(stderr, "%s:%d: " format " (errno: %m) %s\n", __FILE__, __LINE__, __VA_ARGS__,    \
+		 situation),                                                                       \
+	 _exit(1))
+
+#define REQUIRE(condition) ((condition) ? (void)0 : FAIL("%s", #condition))
+
+#define REQUIRE_EQUAL(expression, want)                                                            \
+	({                                                                                         \
+		long actual = (expression);                                                        \
+		if (actual != (want))                                                              \
+			FAIL("%s is %ld, want %ld", #expression, actual, (long)(want));            \
+	})
+
+/* describe says which case of many is running, for the message of a failure. */
+extern char situation[128];
+#define describe(...) snprintf(situation, sizeof(situation), __VA_ARGS__)
 
 #define CHECK(name)                                                                                \
 	static void name(void);                                                                    \
@@ -47,8 +59,13 @@ struct end {
 
 void add_check(const char *name, void (*run)(void));
 
+/* Runs a function in a forked child, and returns its wait status. */
+int status_of(void (*run)(void));
+
 struct end open_end(void);
 void connect_ends(struct end *a, struct end *b);
+/* Resets both QPs first, as after an error. */
+void reconnect_ends(struct end *a, struct end *b);
 /* Opens and connects both. */
 void open_ends(struct end *a, struct end *b);
 
@@ -58,3 +75,8 @@ void post_receive(struct end *end);
 struct ibv_wc await_completion(struct end *end);
 /* Writes to an MR, reads it back, and checks both. */
 void verify_transfer(struct end *end, const struct ibv_mr *remote);
+
+/* Each ID has a channel of its own. The client has resolved its route to the listener. */
+struct rdma_cm_id *new_listener(void);
+struct rdma_cm_id *new_client(struct rdma_cm_id *listener);
+struct rdma_cm_event *next_event(struct rdma_cm_id *id, enum rdma_cm_event_type type);

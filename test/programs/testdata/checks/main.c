@@ -1,10 +1,14 @@
 /* With no argument, lists the checks. With one, runs it. */
+#include <sys/wait.h>
+
 #include "checks.h"
+
+char situation[128];
 
 static struct {
 	const char *name;
 	void (*run)(void);
-} checks[64];
+} checks[128];
 static int count;
 
 void add_check(const char *name, void (*run)(void))
@@ -24,6 +28,19 @@ int main(int argc, char **argv)
 		}
 	}
 	return argc > 1;
+}
+
+int status_of(void (*run)(void))
+{
+	pid_t child = fork();
+	int status;
+
+	if (!child) {
+		run();
+		_exit(0);
+	}
+	REQUIRE(child > 0 && waitpid(child, &status, 0) == child);
+	return status;
 }
 
 struct end open_end(void)
@@ -54,6 +71,8 @@ struct end open_end(void)
 	return e;
 }
 
+static _Thread_local uint8_t connections;
+
 static void connect_to(struct end *end, const struct end *peer)
 {
 	struct ibv_qp_attr attr = {
@@ -71,6 +90,8 @@ static void connect_to(struct end *end, const struct end *peer)
 		.rnr_retry = 7,
 	};
 
+	/* Packets of the last connection may still be on their way. */
+	attr.sq_psn = attr.rq_psn = connections << 16;
 	REQUIRE(!ibv_query_gid(peer->context, 1, 0, &attr.ah_attr.grh.dgid));
 	REQUIRE(!ibv_modify_qp(end->qp, &attr,
 			       IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
@@ -90,6 +111,16 @@ void connect_ends(struct end *a, struct end *b)
 {
 	connect_to(a, b);
 	connect_to(b, a);
+	connections++;
+}
+
+void reconnect_ends(struct end *a, struct end *b)
+{
+	struct ibv_qp_attr reset = {.qp_state = IBV_QPS_RESET};
+
+	REQUIRE(!ibv_modify_qp(a->qp, &reset, IBV_QP_STATE));
+	REQUIRE(!ibv_modify_qp(b->qp, &reset, IBV_QP_STATE));
+	connect_ends(a, b);
 }
 
 void open_ends(struct end *a, struct end *b)

@@ -120,7 +120,7 @@ CHECK(sigwait_after_load)
 	REQUIRE(!sigwait(&set, &number) && number == SIGTERM);
 }
 
-/* The program keeps its CPU and its limit, and the library's threads get every CPU. */
+/* The program keeps its CPU and its limit, and the library's threads get the process's CPUs. */
 CHECK(affinity_and_limits)
 {
 	struct rlimit files = {1024, 4096};
@@ -145,8 +145,7 @@ CHECK(affinity_and_limits)
 		if (!id || sched_getaffinity(id, sizeof(now), &now))
 			continue;
 		others += id != getpid();
-		REQUIRE(id == getpid() ? CPU_EQUAL(&now, &one)
-				       : CPU_COUNT(&now) >= CPU_COUNT(&all));
+		REQUIRE(CPU_EQUAL(&now, id == getpid() ? &one : &all));
 	}
 	REQUIRE(others);
 }

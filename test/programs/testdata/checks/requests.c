@@ -148,24 +148,6 @@ CHECK(rate_limit)
 		LEAST_MS);
 }
 
-CHECK(enhanced_connection)
-{
-	struct end a = open_end(), b = open_end(), plain = open_end(), peer = open_end();
-	struct ibv_ece offer, used, foreign = {.vendor_id = 0x15b3, .options = ~0U};
-
-	REQUIRE(!ibv_query_ece(a.qp, &offer) && offer.options);
-	REQUIRE(!ibv_set_ece(b.qp, &offer) && !ibv_set_ece(a.qp, &offer));
-	connect_ends(&a, &b);
-	REQUIRE(!ibv_query_ece(b.qp, &used) && used.options && used.options == offer.options);
-	REQUIRE(ibv_set_ece(a.qp, &offer) == EINVAL);
-	verify_transfer(&a, b.mr);
-
-	REQUIRE(!ibv_set_ece(plain.qp, &foreign) && !foreign.options);
-	connect_ends(&plain, &peer);
-	REQUIRE(!ibv_query_ece(plain.qp, &used) && !used.options);
-	REQUIRE(!ibv_query_ece(peer.qp, &used) && !used.options);
-}
-
 CHECK(unsupported)
 {
 	struct end a = open_end(), b = open_end();

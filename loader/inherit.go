@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/cilium/ebpf"
+	"github.com/vishvananda/netlink"
 
 	"github.com/xroce/xroce/bpf"
 	"github.com/xroce/xroce/internal/roce/wire"
@@ -108,6 +109,20 @@ func Inherit(index int) (*Device, error) {
 		return nil, &LayoutError{err.Error()}
 	}
 	return d, err
+}
+
+// AttachedProgram returns the program on an interface of the calling thread's
+// network namespace, or 0 if it has none or is gone. It needs no privilege.
+func AttachedProgram(index int) (ebpf.ProgramID, error) {
+	link, err := netlink.LinkByIndex(index)
+	if _, gone := errors.AsType[netlink.LinkNotFoundError](err); gone {
+		return 0, nil
+	}
+	if err != nil {
+		return 0, fmt.Errorf("read interface %d: %w", index, err)
+	}
+	id, _ := occupant(link)
+	return id, nil
 }
 
 // LeftoverOwners returns who still uses the program that a dead agent left on an

@@ -5,6 +5,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
+	"github.com/xroce/xroce/cmd/xroce/logfile"
 	"github.com/xroce/xroce/internal/agent"
 	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/internal/agent/protocol"
@@ -33,10 +34,18 @@ func detach(name string, force bool) error {
 	if err != nil {
 		return err
 	}
-	session, err := client.Dial(iface.Name, protocol.AdminSession)
-	if errors.Is(err, client.ErrNoAgent) {
-		return agent.RemoveLeftover(iface, force)
+	defer logfile.Sweep()
+	if err := askToDetach(iface.Name, force); !errors.Is(err, client.ErrNoAgent) {
+		return err
 	}
+	if err := agent.RemoveLeftover(iface, force); !errors.Is(err, client.ErrAttached) {
+		return err
+	}
+	return askToDetach(iface.Name, force) // the agent has just been restarted
+}
+
+func askToDetach(name string, force bool) error {
+	session, err := client.Dial(name, protocol.AdminSession)
 	if err != nil {
 		return err
 	}

@@ -57,7 +57,7 @@ func TestDoctorsRemediesWork(t *testing.T) {
 	xrocetest.IP(t, host.Namespace, "link add br0 up type bridge", "link set xr0 master br0")
 	wantMatches(t, examine(t, host, "xr0"), `^warn link: a port of bridge br0`)
 	wantMatches(t, examine(t, host, "br0"), `^warn mode: generic`)
-	killAgent(t, host)
+	xrocetest.KillAgent(t, statusOf(t, host))
 	wantMatches(t, examine(t, host, "xr0"), `^fail agent: it has died`, `^ok programs`)
 	refuse(t, host, "doctor eth9", `no network interface named`)
 }

@@ -2,14 +2,11 @@ package main
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
-	"syscall"
 	"testing"
 
-	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/testenv"
@@ -102,23 +99,12 @@ func TestDetachNamesWhoIsInTheWay(t *testing.T) {
 	check(t, w.Wait()) // it has heard that the device is gone
 }
 
-func killAgent(t *testing.T, host *testenv.Host) {
-	t.Helper()
-	check(t, syscall.Kill(statusOf(t, host).AgentPID, syscall.SIGKILL))
-	xrocetest.Eventually(t, "the agent to die", func() bool {
-		return errors.Is(host.Do(func() error {
-			_, err := client.Ask("", protocol.GetStatus)
-			return err
-		}), client.ErrNoAgent)
-	})
-}
-
 func TestKilledAgent(t *testing.T) {
 	t.Parallel()
 	pair := attachedPair(t, "")
 	a, b := xrocetest.Open(t, pair.A), xrocetest.Open(t, pair.B)
 	end, _ := xrocetest.Connect(t, a, pair.A.IPv4, b, pair.B.IPv4)
-	killAgent(t, pair.B)
+	xrocetest.KillAgent(t, statusOf(t, pair.B))
 	check(t, end.Transfer())
 	xrocetest.Connect(t, a, pair.A.IPv4, b, pair.B.IPv4) // the route is known
 	check(t, b.Close())
@@ -126,7 +112,7 @@ func TestKilledAgent(t *testing.T) {
 	succeed(t, pair.B, "attach xr0")
 	xrocetest.Connect(t, a, pair.A.IPv4, xrocetest.Open(t, pair.B), pair.B.IPv4)
 
-	killAgent(t, pair.B)
+	xrocetest.KillAgent(t, statusOf(t, pair.B))
 	succeed(t, pair.B, "detach xr0 --force")
 	if links := describeLinks(t, pair.B); strings.Contains(links, "xdp") {
 		t.Errorf("the program is still there:\n%s", links)

@@ -64,6 +64,9 @@ func printStatus(w io.Writer, s *protocol.Status) error {
 		users += " and group " + s.Group
 	}
 	row("agent", fmt.Sprintf("pid %d, serving %s", s.AgentPID, users))
+	if s.Log != "" {
+		row("log", s.Log)
+	}
 	pkeys := make([]string, len(s.PKeys))
 	for i, pkey := range s.PKeys {
 		pkeys[i] = fmt.Sprintf("%#04x", uint16(pkey))

@@ -43,21 +43,23 @@ func (a *Agent) Status() protocol.Status {
 	defer a.mu.Unlock()
 	port := a.port
 	status := protocol.Status{
-		Interface:  a.state.Name,
-		Index:      a.index,
-		AgentPID:   os.Getpid(),
-		Group:      a.config.Group,
-		Mode:       placement.Mode.String(),
-		ModeReason: placement.Reason,
-		XDPReplies: placement.Replies,
-		Up:         port.Up,
-		MAC:        port.MAC.String(),
-		LinkMTU:    port.LinkMTU,
-		PathMTU:    wire.MTUForLink(port.LinkMTU),
-		Addresses:  []protocol.AddressStatus{},
-		PKeys:      port.PKeys,
-		Congestion: cmp.Or(port.Congestion, "default"),
-		Contexts:   a.contexts(),
+		Interface:     a.state.Name,
+		Index:         a.index,
+		AgentPID:      os.Getpid(),
+		SupervisorPID: a.config.Supervision.livingPID(),
+		Log:           a.config.Supervision.Log,
+		Group:         a.config.Group,
+		Mode:          placement.Mode.String(),
+		ModeReason:    placement.Reason,
+		XDPReplies:    placement.Replies,
+		Up:            port.Up,
+		MAC:           port.MAC.String(),
+		LinkMTU:       port.LinkMTU,
+		PathMTU:       wire.MTUForLink(port.LinkMTU),
+		Addresses:     []protocol.AddressStatus{},
+		PKeys:         port.PKeys,
+		Congestion:    cmp.Or(port.Congestion, "default"),
+		Contexts:      a.contexts(),
 	}
 	for gid, addr := range port.Addresses {
 		if addr.IsValid() {
@@ -100,7 +102,7 @@ func (a *Agent) stopUnlessUsed(p *peer, force bool) error {
 	var users []holder
 	for _, t := range a.sortedTenants() {
 		if !force && !t.peer.own && t.alive.Err() == nil {
-			users = append(users, holder{t.command, t.peer.PID})
+			users = append(users, holder{command: t.command, pid: t.peer.PID, process: t.peer.process})
 		}
 	}
 	if len(users) > 0 {

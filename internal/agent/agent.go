@@ -114,7 +114,7 @@ func Start(config Config) (*Agent, error) {
 	}
 	a.background.Go(a.accept)
 	a.background.Go(a.watchGateways)
-	names := a.namespace.Names()
+	names := append(a.namespace.Names(), config.Supervision.Names...)
 	a.background.Go(func() { a.watchNamespace(names) })
 	go func() {
 		<-a.stopping
@@ -151,6 +151,9 @@ func (a *Agent) setUp(iface *net.Interface) (err error) {
 		return err
 	}
 	if a.cm, err = startManager(a); err != nil {
+		return err
+	}
+	if err := a.config.Supervision.announce(a.device.Receive); err != nil {
 		return err
 	}
 	return a.attach()

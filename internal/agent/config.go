@@ -40,8 +40,9 @@ type Config struct {
 	UserContexts int
 	// UserMemory is how many bytes the kernel may hold for one user's contexts. It
 	// defaults to half of the machine's memory.
-	UserMemory int
-	Log        *zap.Logger
+	UserMemory  int
+	Supervision Supervision
+	Log         *zap.Logger
 }
 
 func (c Config) withDefaults() (Config, error) {

@@ -2,7 +2,6 @@ package agent
 
 import (
 	"fmt"
-	"slices"
 	"time"
 )
 
@@ -17,7 +16,7 @@ func (a *Agent) watchNamespace(names []string) {
 	}
 	ticker := time.NewTicker(namespaceInterval)
 	defer ticker.Stop()
-	for slices.ContainsFunc(names, a.namespace.HasName) || len(a.namespace.Names()) > 0 {
+	for !a.namespace.Deleted(names) {
 		select {
 		case <-a.stopping:
 			return

@@ -9,8 +9,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/loader"
@@ -35,12 +33,13 @@ func (a *Agent) adopt(inherited loader.Inherited) error {
 	kept := map[maps.Slot]bool{}
 	var closing sync.WaitGroup
 	for _, c := range inherited.Contexts {
-		process, living := findProcess(c.Owner())
-		if living && c.InUse() {
-			orphans, kept[c.Slot] = append(orphans, orphan{a.registerOrphan(c), process}), true
-			continue
+		if c.InUse() {
+			if p, living := findProcess(c.Owner()); living {
+				orphans = append(orphans, orphan{a.registerOrphan(c, p.pid), p.pidfd})
+				kept[c.Slot] = true
+				continue
+			}
 		}
-		_ = process.Close()
 		closing.Go(func() { a.warn("cannot free a context", c.Close()) })
 	}
 	closing.Wait()
@@ -56,29 +55,11 @@ func (a *Agent) adopt(inherited loader.Inherited) error {
 	return err
 }
 
-// findProcess returns a pidfd for an owner that has not exited. One outside this
-// PID namespace counts as living, and has none.
-func findProcess(owner loader.Owner) (process *os.File, living bool) {
-	if owner.PID == 0 {
-		return nil, true
-	}
-	pidfd, err := unix.PidfdOpen(owner.PID, unix.PIDFD_NONBLOCK)
-	if err != nil {
-		return nil, !errors.Is(err, unix.ESRCH) && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.ENOENT)
-	}
-	process = os.NewFile(uintptr(pidfd), "pidfd")
-	if id, err := protocol.ProcessID(process); err == nil && id != owner.Process {
-		_ = process.Close()
-		return nil, false
-	}
-	return process, true
-}
-
 // registerOrphan counts a context against its user even if that passes a limit.
-func (a *Agent) registerOrphan(c *loader.Context) *tenant {
+func (a *Agent) registerOrphan(c *loader.Context, pid int) *tenant {
 	owner := c.Owner()
 	t := newTenant(context.Background(), a, &peer{
-		Credentials: protocol.Credentials{PID: owner.PID, UID: uint32(owner.UID)}, process: owner.Process,
+		Credentials: protocol.Credentials{PID: pid, UID: uint32(owner.UID)}, process: owner.Process,
 	})
 	t.slot, t.context, t.queue, t.memory = c.Slot, c, owner.Queue, a.contextCost()
 	for _, block := range c.Segments() {

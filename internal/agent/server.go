@@ -10,8 +10,6 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
 )
@@ -176,20 +174,4 @@ func (a *Agent) name() string {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	return a.state.Name
-}
-
-// awaitExit returns when the process of a pidfd has exited, or the pidfd is closed.
-func awaitExit(process *os.File) {
-	raw, err := process.SyscallConn()
-	if err != nil {
-		return
-	}
-	_ = raw.Read(func(fd uintptr) bool {
-		for {
-			ready, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-			if !errors.Is(err, unix.EINTR) {
-				return ready > 0
-			}
-		}
-	})
 }

@@ -42,9 +42,16 @@ var thisBuild = sync.OnceValues(func() (protocol.Build, error) {
 // proves that no other agent writes to the maps. A running agent is asked for it
 // only once the kernel has accepted this build's program.
 func (a *Agent) claim(iface *net.Interface) (inherited loader.Inherited, err error) {
+	supervision := a.config.Supervision
+	if err := supervision.CheckLeftover(a.index); err != nil {
+		return inherited, err
+	}
 	a.listener, err = client.Listen(iface)
 	occupied := errors.Is(err, client.ErrAttached)
-	if err != nil && !occupied {
+	if err != nil && (!occupied || supervision.restarted()) {
+		return inherited, err
+	}
+	if err := supervision.CheckLeftover(a.index); err != nil { // again, now that nobody else can change it
 		return inherited, err
 	}
 	a.device, err = loader.Inherit(a.index)
@@ -56,6 +63,8 @@ func (a *Agent) claim(iface *net.Interface) (inherited loader.Inherited, err err
 		return inherited, err
 	case a.device == nil && occupied: // it is only just starting
 		return inherited, client.AlreadyAttached(iface.Name)
+	case a.device == nil && supervision.restarted():
+		return inherited, ErrNoLeftover
 	case a.device == nil:
 		a.device, err = loader.Load()
 		return inherited, err
@@ -117,7 +126,7 @@ func (a *Agent) handOver(p *peer, successor protocol.Build) (*os.File, error) {
 	}
 	if build, err := thisBuild(); err != nil {
 		return nil, err
-	} else if build == successor {
+	} else if build == successor && !a.config.Supervision.restarted() {
 		return nil, client.AlreadyAttached(a.name())
 	}
 	listener, err := a.listener.File()
@@ -133,7 +142,7 @@ func (a *Agent) handOver(p *peer, successor protocol.Build) (*os.File, error) {
 	if err != nil {
 		return nil, errors.Join(err, listener.Close())
 	}
-	a.log.Info("handing over to another build")
+	a.log.Info("handing over to another agent")
 	<-a.released
 	return listener, nil
 }
@@ -170,9 +179,9 @@ func checkUnused(iface *net.Interface) error {
 	}
 	var holders []holder
 	for _, owner := range owners {
-		if process, living := findProcess(owner); living {
-			_ = process.Close()
-			holders = append(holders, holder{commandOf(owner.PID), owner.PID})
+		if p, living := findProcess(owner); living {
+			_ = p.pidfd.Close()
+			holders = append(holders, holder{command: commandOf(p.pid), pid: p.pid, process: owner.Process})
 		}
 	}
 	if len(holders) > 0 {
@@ -185,6 +194,8 @@ func checkUnused(iface *net.Interface) error {
 type holder struct {
 	command string
 	pid     int
+	// process tells apart those outside this PID namespace, whose pid is 0.
+	process uint64
 }
 
 // maxNamed is how many processes a refusal to detach lists.

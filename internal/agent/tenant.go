@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strings"
 	"sync"
 	"sync/atomic"
 
@@ -77,14 +76,6 @@ func startContextSession(a *Agent, p *peer) func() {
 		return t.open()
 	})
 	return func() { t.reclaim() }
-}
-
-func commandOf(pid int) string {
-	name, err := os.ReadFile(fmt.Sprintf("/proc/%d/comm", pid))
-	if err != nil {
-		return "unknown" // it is in another PID namespace, or hidden
-	}
-	return strings.TrimSuffix(string(name), "\n")
 }
 
 func (t *tenant) open() (protocol.Grant, []*os.File, error) {

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 
 	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
@@ -65,15 +66,21 @@ const nameDir = "/run/netns"
 func (n *Handle) Names() (names []string) {
 	entries, _ := os.ReadDir(nameDir) // it exists only once some namespace has a name
 	for _, entry := range entries {
-		if n.HasName(entry.Name()) {
+		if n.hasName(entry.Name()) {
 			names = append(names, entry.Name())
 		}
 	}
 	return names
 }
 
-// HasName reports whether name is one of Names.
-func (n *Handle) HasName(name string) bool {
+// Deleted reports that the namespace had these names, and now has none at all.
+// `ip netns delete` does no more than that.
+func (n *Handle) Deleted(had []string) bool {
+	return len(had) > 0 && !slices.ContainsFunc(had, n.hasName) && len(n.Names()) == 0
+}
+
+// hasName reports whether name is one of Names.
+func (n *Handle) hasName(name string) bool {
 	var own, named unix.Stat_t
 	return unix.Fstat(int(n.handle), &own) == nil && unix.Stat(filepath.Join(nameDir, name), &named) == nil &&
 		own.Dev == named.Dev && own.Ino == named.Ino

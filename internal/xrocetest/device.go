@@ -4,9 +4,12 @@ package xrocetest
 
 import (
 	"errors"
+	"fmt"
+	"syscall"
 	"testing"
 
 	"github.com/xroce/xroce/internal/agent"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/verbs"
 )
@@ -43,6 +46,24 @@ func AttachPair(tb testing.TB, pair *testenv.Pair) (a, b *agent.Agent) {
 		})
 	}
 	return a, b
+}
+
+// KillAgent kills an agent's process, after the supervisor that would restart it.
+func KillAgent(tb testing.TB, status protocol.Status) {
+	tb.Helper()
+	if status.SupervisorPID != 0 {
+		Kill(tb, status.SupervisorPID)
+	}
+	Kill(tb, status.AgentPID)
+}
+
+// Kill kills a process that is not a child, and waits for its end.
+func Kill(tb testing.TB, pid int) {
+	tb.Helper()
+	if err := syscall.Kill(pid, syscall.SIGKILL); err != nil {
+		tb.Fatal(err)
+	}
+	Eventually(tb, fmt.Sprint("the end of process ", pid), func() bool { return Exited(pid) })
 }
 
 // Open opens the only device of a host.

@@ -147,10 +147,12 @@ func TestProgramStaysWithinItsCgroup(t *testing.T) {
 		xrocetest.Attach(t, host, agent.Config{})
 		wantRefusal(t, host, limited, "-", least)
 	})
-	t.Run("an ancestor's limit, full of page cache", func(t *testing.T) {
+	t.Run("an ancestor's limit, full of page cache, and a restarted agent", func(t *testing.T) {
 		_, child := limitedCgroup(t)
 		host := testenv.StartPair(t, testenv.Options{}).A
 		check(t, xroce(t, host, "attach xr0"))
+		xrocetest.Kill(t, status(t, host).AgentPID)
+		xrocetest.Eventually(t, "the restart", func() bool { return xroce(t, host, "status") == nil })
 		wantRefusal(t, host, child, filepath.Join(t.TempDir(), "cache"), least)
 	})
 	t.Run("a limit shared with the agent", func(t *testing.T) {

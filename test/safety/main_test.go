@@ -138,11 +138,10 @@ func attachProcesses(t *testing.T, flags string) *testenv.Pair {
 	return pair
 }
 
+// killAgent leaves the host with no agent until the next attach.
 func killAgent(t *testing.T, host *testenv.Host) {
 	t.Helper()
-	pid := status(t, host).AgentPID
-	check(t, syscall.Kill(pid, syscall.SIGKILL))
-	awaitExit(t, pid)
+	xrocetest.KillAgent(t, status(t, host))
 }
 
 // awaitExit waits for a process that is not a child, and that nobody may reap.

@@ -89,6 +89,7 @@ func (s *soak) killAgent(h *host, outage time.Duration) error {
 	for time.Sleep(outage); !xrocetest.Exited(status.AgentPID); {
 		time.Sleep(10 * time.Millisecond)
 	}
+	// The supervisor restarts it after a second, so this sometimes races with that.
 	return command(h.Namespace, xrocetest.Binary(s), attachArgs...)
 }
 

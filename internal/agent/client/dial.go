@@ -110,18 +110,21 @@ func connect(iface *net.Interface) (*net.UnixConn, error) {
 
 // Listen claims an interface's socket. Only one process at a time can hold it.
 func Listen(iface *net.Interface) (*net.UnixListener, error) {
-	listener, err := net.ListenUnix("unix", protocol.Address(iface.Index))
-	if !errors.Is(err, unix.EADDRINUSE) {
-		return listener, err
+	// The name is taken and yet refuses connections while an agent starts or dies.
+	for deadline := time.Now().Add(time.Second); time.Now().Before(deadline); time.Sleep(firstPause) {
+		listener, err := net.ListenUnix("unix", protocol.Address(iface.Index))
+		if !errors.Is(err, unix.EADDRINUSE) {
+			return listener, err
+		}
+		socket, err := connect(iface)
+		if err == nil {
+			return nil, errors.Join(AlreadyAttached(iface.Name), socket.Close())
+		}
+		if !errors.Is(err, ErrNoAgent) {
+			return nil, err
+		}
 	}
-	socket, err := connect(iface)
-	if errors.Is(err, ErrNoAgent) {
-		return nil, fmt.Errorf("another process holds the socket %s; try again, or find it with `ss -xap`", protocol.Address(iface.Index))
-	}
-	if err != nil {
-		return nil, err
-	}
-	return nil, errors.Join(AlreadyAttached(iface.Name), socket.Close())
+	return nil, fmt.Errorf("another process holds the socket %s; try again, or find it with `ss -xap`", protocol.Address(iface.Index))
 }
 
 // ErrAttached matches the error of Listen on an interface that has an agent.

@@ -33,6 +33,9 @@ type Status struct {
 	Interface string `json:"interface"`
 	Index     int    `json:"index"`
 	AgentPID  int    `json:"agent_pid"`
+	// SupervisorPID is the process that restarts a background agent, and Log that agent's log.
+	SupervisorPID int    `json:"supervisor_pid,omitempty"`
+	Log           string `json:"log,omitempty"`
 	// Group, if not empty, names who may open the device besides root.
 	Group string `json:"group,omitempty"`
 	// Mode is "native" or "generic".

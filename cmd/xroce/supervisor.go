@@ -1,0 +1,147 @@
+package main
+
+import (
+	"errors"
+	"net"
+	"os"
+	"os/exec"
+	"runtime/debug"
+	"time"
+
+	"github.com/cilium/ebpf"
+	"go.uber.org/zap"
+
+	"github.com/xroce/xroce/cmd/xroce/logfile"
+	"github.com/xroce/xroce/internal/agent"
+	"github.com/xroce/xroce/internal/agent/cgroup"
+	"github.com/xroce/xroce/internal/namespace"
+)
+
+const (
+	// The pause before a restart doubles from the first to the last, and starts
+	// over once an agent has lived as long as the last.
+	firstRestartPause = time.Second
+	lastRestartPause  = 30 * time.Second
+	// leftoverInterval is how often a pause looks whether a restart is still wanted.
+	leftoverInterval = 100 * time.Millisecond
+)
+
+// A supervisor starts an agent, and another each time that one dies. It exits as
+// soon as the dead agent's program is no longer there to take over.
+type supervisor struct {
+	index       int
+	supervision agent.Supervision
+	namespace   *namespace.Handle
+	cgroups     *cgroup.Hierarchy // nil if none is mounted
+	logFile     *logfile.Log      // nil if there is nowhere to write
+	log         *zap.Logger
+
+	signals  <-chan os.Signal
+	stopping bool
+}
+
+// supervise fails only if the first agent does not start.
+func supervise(index int, parent reporter) (err error) {
+	s := &supervisor{index: index, signals: stopSignals(), log: zap.NewNop()}
+	if s.namespace, err = namespace.Current(); err != nil {
+		return err
+	}
+	s.supervision = agent.Supervision{PID: os.Getpid(), Names: s.namespace.Names()}
+	s.cgroups, _ = cgroup.Open() // the agent logs the reason
+	if s.logFile, err = logfile.Open(index); err == nil {
+		defer s.logFile.Close()
+		s.log, s.supervision.Log = newLogger(s.logFile), s.logFile.File().Name()
+		_ = debug.SetCrashOutput(s.logFile.File(), debug.CrashOptions{})
+	}
+	running, err := s.start()
+	if err != nil {
+		return err
+	}
+	parent.finish(nil)
+
+	for pause := firstRestartPause; ; pause = min(2*pause, lastRestartPause) {
+		if began := time.Now(); running != nil {
+			err = s.await(running)
+			if time.Since(began) >= lastRestartPause {
+				pause = firstRestartPause
+			}
+		}
+		if err != nil {
+			s.log.Error("the agent is down", zap.Error(err), zap.Duration("restart in", pause))
+		}
+		// An agent that has handed over is needed again if its successor fails to start.
+		if !s.pause(pause) {
+			return nil
+		}
+		running, err = s.start()
+	}
+}
+
+// start returns an agent that serves.
+func (s *supervisor) start() (*child, error) {
+	c, err := startChild(role{Index: s.index, Supervision: &s.supervision}, func(cmd *exec.Cmd) {
+		if s.logFile != nil {
+			cmd.Stderr = s.logFile.File()
+		}
+		if s.cgroups != nil {
+			s.cgroups.PassTo(cmd)
+		}
+	})
+	if err != nil {
+		return nil, err
+	}
+	if err := c.awaitReady(); err != nil {
+		if c.program != 0 { // it may have got as far as replacing the program
+			s.supervision.Leftover = append(s.supervision.Leftover, c.program)
+		}
+		return nil, err
+	}
+	s.supervision.Leftover = []ebpf.ProgramID{c.program}
+	return c, nil
+}
+
+// await passes signals on until the agent exits.
+func (s *supervisor) await(running *child) error {
+	exit := make(chan error)
+	go func() { exit <- running.Wait() }()
+	for {
+		select {
+		case err := <-exit:
+			return err
+		case signal := <-s.signals:
+			s.stopping = true
+			_ = running.Process.Signal(signal) // it may have just exited
+		}
+	}
+}
+
+// pause reports whether a restart is still wanted after that long.
+func (s *supervisor) pause(length time.Duration) bool {
+	for end := time.Now().Add(length); ; {
+		switch {
+		case errors.Is(s.supervision.CheckLeftover(s.index), agent.ErrNoLeftover):
+			return false
+		case s.stopping || s.namespace.Deleted(s.supervision.Names):
+			s.detach()
+			return false
+		case time.Now().After(end):
+			return true
+		}
+		select {
+		case <-s.signals:
+			s.stopping = true
+		case <-time.After(leftoverInterval):
+		}
+	}
+}
+
+// detach does what the agent would have, were it alive.
+func (s *supervisor) detach() {
+	iface, err := net.InterfaceByIndex(s.index)
+	if err == nil {
+		err = agent.RemoveLeftover(iface, true)
+	}
+	if err != nil {
+		s.log.Error("cannot detach", zap.Error(err))
+	}
+}

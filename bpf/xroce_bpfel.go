@@ -233,6 +233,11 @@ const (
 	XDPLimitMAX_CPUS           XDPLimit = 1024
 	XDPLimitMAX_EARLY          XDPLimit = 512
 	XDPLimitMAX_BUNDLE_PACKETS XDPLimit = 128
+	XDPLimitREQUESTER_WINDOW   XDPLimit = 128
+	XDPLimitFEW_RECEIVES       XDPLimit = 256
+	XDPLimitMAX_DATAGRAM       XDPLimit = 9216
+	XDPLimitMAX_REPLY          XDPLimit = 512
+	XDPLimitREPLY_GROWTH       XDPLimit = 216
 	XDPLimitPAGE_BYTES         XDPLimit = 2097152
 	XDPLimitMAX_SEGMENTS       XDPLimit = 64
 	XDPLimitINBOX_BYTES        XDPLimit = 4194304
@@ -240,6 +245,7 @@ const (
 	XDPLimitMAX_ENTRY          XDPLimit = 4288
 	XDPLimitSMALLEST_RING      XDPLimit = 65536
 	XDPLimitDOORBELL_BYTES     XDPLimit = 65536
+	XDPLimitTICKET_LEN         XDPLimit = 16
 	XDPLimitMAX_ADDRESSES      XDPLimit = 1024
 	XDPLimitMAX_GROUPS         XDPLimit = 1024
 	XDPLimitMAX_GROUP_MEMBERS  XDPLimit = 64
@@ -537,6 +543,7 @@ const (
 	XDPVarDescribedRouting     = "described_routing"
 	XDPVarDescribedTicket      = "described_ticket"
 	XDPVarDescribedWake        = "described_wake"
+	XDPVarDescribedWire        = "described_wire"
 	XDPVarOpcodes              = "opcodes"
 	XDPVarStoresAreOrdered     = "stores_are_ordered"
 )
@@ -638,6 +645,7 @@ type XDPVariableSpecs struct {
 	DescribedRouting     *ebpf.VariableSpec `ebpf:"described_routing"`
 	DescribedTicket      *ebpf.VariableSpec `ebpf:"described_ticket"`
 	DescribedWake        *ebpf.VariableSpec `ebpf:"described_wake"`
+	DescribedWire        *ebpf.VariableSpec `ebpf:"described_wire"`
 	Opcodes              *ebpf.VariableSpec `ebpf:"opcodes"`
 	StoresAreOrdered     *ebpf.VariableSpec `ebpf:"stores_are_ordered"`
 }
@@ -732,6 +740,7 @@ type XDPVariables struct {
 	DescribedRouting     *ebpf.Variable `ebpf:"described_routing"`
 	DescribedTicket      *ebpf.Variable `ebpf:"described_ticket"`
 	DescribedWake        *ebpf.Variable `ebpf:"described_wake"`
+	DescribedWire        *ebpf.Variable `ebpf:"described_wire"`
 	Opcodes              *ebpf.Variable `ebpf:"opcodes"`
 	StoresAreOrdered     *ebpf.Variable `ebpf:"stores_are_ordered"`
 }

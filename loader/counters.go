@@ -8,7 +8,7 @@ import (
 )
 
 // Counters returns the counters of XDP and of all contexts, open or ended, by
-// the names of their fields in bpf/counters.h.
+// the names of their fields in bpf/core/counters.h.
 func (d *Device) Counters() (map[string]uint64, error) {
 	var perCPU []setup.ResponderCounts
 	if err := d.objects.XrCounters.Lookup(uint32(0), &perCPU); err != nil {

@@ -24,8 +24,8 @@ var mapNames = []string{
 	".rodata",
 	"xr_recv_queues",
 	"xr_workspace",
-	"xr_addresses",
 	"xr_groups",
+	"xr_addresses",
 	"xr_streams",
 }
 
@@ -40,140 +40,136 @@ func callback(pointer uint64) vm.Func {
 func bpf_build_reply(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
-	r4 = vm.Load[uint8](r1 + 25714)
-	r7 = 0x1
+	r4 = vm.Load[uint8](r1 + 25706)
+	r0 = 0x1
 	if uint32(r4) != 0x2 {
 		goto L4
 	}
-	r7 = 0x0
-L4: // reply.h:34
+	r0 = 0x0
+L4: // reply.h:24
 	r3 = vm.Load[uint32](r1 + 25304)
-	r9 = vm.Load[uint8](r1 + 25437)
+	r7 = vm.Load[uint8](r1 + 25436)
 	if uint32(r4) == 0x2 {
 		goto L11
 	}
 	if uint32(r3) == 0x0 {
 		goto L18
 	}
-L8: // reply.h:44
-	r0 = vm.Load[uint32](r1 + 25296)
-	r0 = uint64(uint32(r0) + 0xfffffffc)
-	goto L35
-L11: // reply.h:43
+L8: // reply.h:34
+	r9 = vm.Load[uint32](r1 + 25296)
+	r9 = uint64(uint32(r9) + 0xfffffffc)
+	goto L33
+L11: // reply.h:33
 	if uint32(r3) != 0x0 {
 		goto L8
 	}
 	r3 = 0x1c
-	if uint32(r9) == 0x0 {
+	if uint32(r7) == 0x0 {
 		goto L15
 	}
 	r3 = 0x30
-L15: // parse.h:129
-	r7 = 0x0
+L15: // parse.h:103
 	r0 = 0x0
-	goto L34
-L18: // reply.h:36
+	r9 = 0x0
+	goto L32
+L18: // reply.h:26
 	r3 = 0x1c
-	r6 = uint64(uint32(r9))
-	if uint32(r9) == 0x0 {
-		goto L22
+	if uint32(r7) == 0x0 {
+		goto L21
 	}
 	r3 = 0x30
-L22: // parse.h:129
-	r0 = 0x0
+L21: // parse.h:103
+	r9 = 0x0
 	r5 = 0x1
-	r7 = 0x1
+	r0 = 0x1
 	if uint32(r4) != 0x1 {
-		goto L27
+		goto L26
 	}
-	r7 = 0x0
-L27: // reply.h:37
+	r0 = 0x0
+L26: // reply.h:27
 	r4 = vm.Load[uint32](r1 + 25416)
 	if uint32(r4) != 0x0 {
-		goto L30
+		goto L29
 	}
 	r5 = 0x0
-L30: // reply.h:37
-	r7 = uint64(uint32(r7) & uint32(r5))
-	r9 = uint64(uint32(r6))
-	if uint32(r7) != 0x1 {
-		goto L34
+L29: // reply.h:27
+	r0 = uint64(uint32(r0) & uint32(r5))
+	if uint32(r0) != 0x1 {
+		goto L32
 	}
-	r0 = 0xc
-L34: // reply.h:45
-	r0 = uint64(uint32(r0) + uint32(r3))
-L35: // reply.h:109
-	if r0 < 0x1f0 {
-		goto L37
+	r9 = 0xc
+L32: // reply.h:35
+	r9 = uint64(uint32(r9) + uint32(r3))
+L33: // reply.h:78
+	if r9 < 0x1f0 {
+		goto L35
 	}
-	r0 = 0x1f0
-L37: // reply.h:51
-	r3 = vm.Load[uint8](r1 + 25714)
+	r9 = 0x1f0
+L35: // reply.h:41
+	r3 = vm.Load[uint8](r1 + 25706)
 	r4 = vm.Load[uint32](r1 + 25304)
+	vm.Store[uint32](r10-24, r0)
 	if uint32(r4) == 0x0 {
-		goto L43
+		goto L42
 	}
-	r5 = vm.Load[uint32](r1 + 25296)
-	r5 = uint64(uint32(r5) + 0xfffffffc)
-	goto L64
-L43: // reply.h:45
-	r5 = vm.Load[uint8](r1 + 25437)
+	r0 = vm.Load[uint32](r1 + 25296)
+	r0 = uint64(uint32(r0) + 0xfffffffc)
+	goto L60
+L42: // reply.h:35
+	r5 = vm.Load[uint8](r1 + 25436)
 	r4 = 0x1c
 	if uint32(r5) == 0x0 {
-		goto L47
+		goto L46
 	}
 	r4 = 0x30
-L47: // parse.h:129
-	r6 = 0x0
+L46: // parse.h:103
+	r0 = 0x0
 	if uint32(r3) == 0x2 {
-		goto L62
+		goto L59
 	}
-	r8 = r0
 	r0 = 0x1
 	r5 = 0x1
 	if uint32(r3) != 0x1 {
-		goto L54
+		goto L52
 	}
 	r5 = 0x0
-L54: // reply.h:37
+L52: // reply.h:27
 	r6 = vm.Load[uint32](r1 + 25416)
 	if uint32(r6) != 0x0 {
-		goto L57
+		goto L55
 	}
 	r0 = 0x0
-L57: // reply.h:37
+L55: // reply.h:27
 	r5 = uint64(uint32(r5) & uint32(r0))
-	r0 = r8
-	r6 = 0x0
+	r0 = 0x0
 	if uint32(r5) != 0x1 {
-		goto L62
+		goto L59
 	}
-	r6 = 0xc
-L62: // reply.h:45
-	r6 = uint64(uint32(r6) + uint32(r4))
-	r5 = uint64(uint32(r6))
-L64: // reply.h:45
+	r0 = 0xc
+L59: // reply.h:35
+	r0 = uint64(uint32(r0) + uint32(r4))
+L60: // reply.h:35
 	r4 = 0x1c
-	vm.Store[uint32](r10-40, r9)
-	if uint32(r9) == 0x0 {
-		goto L68
+	if uint32(r7) == 0x0 {
+		goto L63
 	}
 	r4 = 0x30
-L68: // reply.h:112
+L63: // reply.h:81
+	vm.Store[uint32](r10-64, r7)
 	vm.Store[uint64](r10-80, r4)
-	vm.Store[uint32](r10-72, r7)
-	r8 = vm.Load[uint32](r1 + 25680)
+	r4 = vm.Load[uint32](r1 + 25672)
+	vm.Store[uint64](r10-32, r4)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0xfe)
-	r9 = 0x8
+	r5 = 0x8
 	if uint32(r4) == 0x2 {
-		goto L78
+		goto L75
 	}
-	r9 = uint64(uint32(r8))
-	r9 = uint64(uint32(r9) + 0x3)
-	r9 = uint64(uint32(r9) & 0xfffffffc)
-L78: // reply.h:51
-	vm.Store[uint64](r10-56, r2)
+	r4 = vm.Load[uint64](r10 - 32)
+	r5 = uint64(uint32(r4))
+	r5 = uint64(uint32(r5) + 0x3)
+	r5 = uint64(uint32(r5) & 0xfffffffc)
+L75: // reply.h:82
 	r7 = vm.Load[uint8](r2 + 46)
 	r4 = 0x0
 	vm.Store[uint32](r1+25304, r4)
@@ -181,87 +177,79 @@ L78: // reply.h:51
 	r6 = r1
 	r6 = r6 + 0x6088
 	r4 = r6
-	r4 = r4 + r0
-	vm.Store[uint64](r10-32, r4)
+	r4 = r4 + r9
+	vm.Store[uint64](r10-40, r4)
 	r7 = uint64(uint32(r7) << 5)
-	vm.Store[uint32](r10-24, r5)
-	r4 = uint64(uint32(r5))
-	r4 = uint64(uint32(r4) + uint32(r9))
+	r4 = uint64(uint32(r0))
+	vm.Store[uint64](r10-96, r5)
+	r4 = uint64(uint32(r4) + uint32(r5))
 	r5 = uint64(uint32(r4))
 	r5 = uint64(uint32(r5) + 0x10)
-	vm.Store[uint64](r10-48, r5)
-	vm.Store[uint64](r10-64, r0)
+	vm.Store[uint64](r10-56, r5)
 	vm.Store[uint64](r10-16, r4)
+	vm.Store[uint32](r10-88, r0)
 	if uint32(r3) == 0x4 {
-		goto L122
+		goto L114
 	}
 	if uint32(r3) == 0x3 {
-		goto L109
+		goto L103
 	}
 	r7 = uint64(uint32(r7) | 0x11)
-	r2 = vm.Load[uint64](r10 - 56)
-	r4 = vm.Load[uint32](r10 - 24)
 	if uint32(r3) != 0x2 {
-		goto L246
+		goto L225
 	}
-	r3 = vm.Load[uint64](r1 + 25640)
+	r3 = vm.Load[uint64](r1 + 25632)
 	r3 = bits.ReverseBytes64(r3)
-	r4 = vm.Load[uint64](r10 - 32)
+	r4 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r4+16, r3)
 	r7 = 0xc0
-	goto L246
-L109: // reply.h:123
-	r3 = vm.Load[uint8](r1 + 25719)
+	goto L225
+L103: // reply.h:92
+	r3 = vm.Load[uint8](r1 + 25711)
 	r3 = r3 & 0xf
 	r3 = r3 << 3
-	r2 = vm.Load[uint64](r10 - 56)
 	r4 = r2
 	r4 = r4 + r3
 	r3 = vm.Load[uint64](r4 + 448)
 	r3 = bits.ReverseBytes64(r3)
-	r4 = vm.Load[uint64](r10 - 32)
+	r4 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r4+16, r3)
 	r7 = uint64(uint32(r7) | 0x12)
-	r3 = vm.Load[uint32](r10 - 24)
-	goto L246
-L122: // reply.h:127
-	r3 = vm.Load[uint64](r10 - 48)
+	goto L225
+L114: // reply.h:96
+	r3 = vm.Load[uint64](r10 - 56)
 	r3 = uint64(uint32(r3) + 0xfffffffc)
 	if r3 < 0x1fc {
-		goto L126
+		goto L118
 	}
 	r3 = 0x1fc
-L126: // reply.h:127
+L118: // reply.h:96
 	r4 = r6
 	r4 = r4 + r3
 	r3 = 0x0
 	vm.Store[uint32](r4, r3)
 	r7 = uint64(uint32(r7) | 0x10)
-	r4 = vm.Load[uint32](r1 + 25680)
-	r2 = vm.Load[uint64](r10 - 56)
-	r3 = vm.Load[uint32](r10 - 24)
-	if uint32(r4) == 0x0 {
-		goto L246
+	r3 = vm.Load[uint32](r1 + 25672)
+	if uint32(r3) == 0x0 {
+		goto L225
 	}
-	r3 = vm.Load[uint32](r10 - 40)
-	r2 = vm.Load[uint64](r10 - 64)
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) + 0x10)
-	r5 = vm.Load[uint64](r1 + 25600)
+	vm.Store[uint64](r10-112, r2)
+	r4 = uint64(uint32(r9))
+	r4 = uint64(uint32(r4) + 0x10)
+	r5 = vm.Load[uint64](r1 + 25592)
 	r5 = r5 & 0x1fffff
-	vm.Store[uint64](r10-96, r1)
-	vm.Store[uint64](r10-88, r4)
+	vm.Store[uint64](r10-72, r1)
 	vm.Store[uint64](r10-104, r3)
-	if uint32(r4) > 0x100 {
-		goto L219
+	if uint32(r3) > 0x100 {
+		goto L201
 	}
 	if r5 > 0x1fff00 {
-		goto L219
+		goto L201
 	}
-	r2 = vm.Load[uint32](r1 + 25572)
+	r2 = vm.Load[uint32](r1 + 25564)
 	r2 = uint64(uint32(r2) << 6)
-	r1 = vm.Load[uint64](r1 + 25600)
-	vm.Store[uint64](r10-120, r1)
+	r1 = vm.Load[uint64](r1 + 25592)
+	vm.Store[uint64](r10-136, r1)
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
 	r1 = uint64(uint32(r1) | uint32(r2))
@@ -269,82 +257,76 @@ L126: // reply.h:127
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
 	r1 = c.Maps[0].Handle() // xr_memory
-	vm.Store[uint64](r10-112, r5)
+	r8 = r4
+	vm.Store[uint64](r10-128, r5)
 	r0 = c.MapLookupElem(r1, r2)
-	r3 = vm.Load[uint64](r10 - 104)
-	r4 = vm.Load[uint64](r10 - 88)
+	r4 = r8
 	if r0 == 0x0 {
-		goto L219
+		goto L201
 	}
-	r1 = vm.Load[uint64](r10 - 120)
+	r1 = vm.Load[uint64](r10 - 136)
 	r1 = uint64(uint32(r1) >> 21)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r5 = vm.Load[uint64](r10 - 112)
-	r3 = vm.Load[uint64](r10 - 104)
-	r4 = vm.Load[uint64](r10 - 88)
-	r1 = vm.Load[uint64](r10 - 96)
+	r3 = vm.Load[uint64](r10 - 128)
+	r4 = r8
+	r1 = vm.Load[uint64](r10 - 72)
 	if r0 == 0x0 {
-		goto L219
+		goto L201
 	}
-	r2 = uint64(uint32(r4))
+	r2 = vm.Load[uint64](r10 - 104)
 	r2 = uint64(uint32(r2) & 0x3)
 	if uint32(r2) != 0x0 {
-		goto L219
+		goto L201
 	}
-	if r3 < 0x200 {
-		goto L180
+	if r4 < 0x200 {
+		goto L167
 	}
-	r3 = 0x200
-L180: // copy.h:20
-	if r4 < 0x100 {
-		goto L182
+	r4 = 0x200
+L167: // memory.h:187
+	r8 = vm.Load[uint64](r10 - 104)
+	if r8 < 0x100 {
+		goto L170
 	}
-	r4 = 0x100
-L182: // copy.h:20
-	r0 = r0 + r5
+	r8 = 0x100
+L170: // copy.h:20
+	r0 = r0 + r3
 	r2 = r6
-	r2 = r2 + r3
-	vm.Store[uint64](r10-104, r2)
-	r3 = r4
+	r2 = r2 + r4
+	vm.Store[uint64](r10-120, r2)
 	r4 = 0x0
-	r2 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint64](r10-88, r3)
-	if r3 < 0x8 {
-		goto L205
+	r2 = vm.Load[uint64](r10 - 112)
+	if r8 < 0x8 {
+		goto L192
 	}
 	r5 = 0x0
-L192: // copy.h:23
-	r3 = vm.Load[uint64](r10 - 104)
+	vm.Store[uint64](r10-104, r8)
+L179: // copy.h:23
+	r3 = vm.Load[uint64](r10 - 120)
 	r3 = r3 + r5
-	r2 = r0
+	r8 = r0
 	r0 = r0 + r5
 	r0 = vm.Load[uint64](r0)
 	vm.Store[uint64](r3, r0)
-	r0 = r2
+	r0 = r8
+	r8 = vm.Load[uint64](r10 - 104)
 	r4 = r4 + 0x8
 	r3 = r5
 	r3 = r3 + 0x10
 	r5 = r4
-	r2 = vm.Load[uint64](r10 - 88)
-	if r3 <= r2 {
-		goto L192
+	if r3 <= r8 {
+		goto L179
 	}
-L205: // copy.h:20
-	r2 = vm.Load[uint64](r10 - 104)
+L192: // copy.h:20
+	r5 = vm.Load[uint64](r10 - 120)
 	r3 = r4
 	r3 = r3 | 0x4
-	r5 = vm.Load[uint32](r10 - 40)
-	r2 = vm.Load[uint64](r10 - 56)
-	r5 = vm.Load[uint32](r10 - 24)
-	r5 = vm.Load[uint64](r10 - 88)
-	if r3 > r5 {
-		goto L246
+	if r3 > r8 {
+		goto L225
 	}
-	r5 = vm.Load[uint64](r10 - 104)
 	r5 = r5 + r4
 	r0 = r0 + r4
 	if r0 == c.Context {
@@ -353,163 +335,197 @@ L205: // copy.h:20
 		r3 = vm.Load[uint32](r0)
 	}
 	vm.Store[uint32](r5, r3)
-	goto L246
-L219: // memory.h:190
-	r1 = vm.Load[uint64](r10 - 96)
-	r2 = uint64(uint32(r3))
+	goto L225
+L201: // memory.h:190
+	vm.Store[uint64](r10-120, r4)
+	r1 = vm.Load[uint64](r10 - 72)
+	r2 = uint64(uint32(r4))
 	r3 = 0x0
-	r4 = vm.Load[uint64](r10 - 88)
+	r8 = vm.Load[uint64](r10 - 104)
+	r4 = uint64(uint32(r8))
 	r0 = bpf_fetch_part(c, r10-vm.StackFrame, r1, r2, r3, r4, 0)
-	r4 = vm.Load[uint64](r10 - 88)
-	r1 = vm.Load[uint64](r10 - 96)
-	r2 = vm.Load[uint64](r10 - 56)
-	r3 = vm.Load[uint32](r10 - 40)
-	r3 = vm.Load[uint32](r10 - 24)
-	if uint32(r4) == uint32(r0) {
-		goto L246
+	r1 = vm.Load[uint64](r10 - 72)
+	r2 = vm.Load[uint64](r10 - 112)
+	if uint32(r8) == uint32(r0) {
+		goto L225
 	}
+	r4 = uint64(uint32(r8))
 	r4 = uint64(uint32(r4) - uint32(r0))
-	r1 = vm.Load[uint64](r10 - 96)
-	r2 = vm.Load[uint64](r10 - 104)
+	r1 = vm.Load[uint64](r10 - 72)
+	r2 = vm.Load[uint64](r10 - 120)
 	r3 = uint64(uint32(r0))
-	vm.Store[uint32](r10-104, r0)
+	vm.Store[uint32](r10-120, r0)
 	r0 = bpf_fetch_part(c, r10-vm.StackFrame, r1, r2, r3, r4, 0)
-	r1 = vm.Load[uint32](r10 - 24)
-	r1 = vm.Load[uint32](r10 - 40)
-	r2 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint64](r10 - 96)
+	r2 = vm.Load[uint64](r10 - 112)
+	r1 = vm.Load[uint64](r10 - 72)
 	r3 = uint64(uint32(r0))
-	r4 = vm.Load[uint32](r10 - 104)
+	r4 = vm.Load[uint32](r10 - 120)
 	r3 = uint64(uint32(r3) + uint32(r4))
 	r0 = 0x1
-	r4 = vm.Load[uint64](r10 - 88)
-	if uint32(r3) != uint32(r4) {
-		goto L379
+	if uint32(r3) != uint32(r8) {
+		goto L393
 	}
-L246: // reply.h:128
-	r8 = uint64(uint32(r8) * 0x30)
-	r8 = uint64(uint32(r8) & 0x30)
+L225: // reply.h:97
+	vm.Store[uint64](r10-72, r7)
+	r5 = vm.Load[uint32](r1 + 25576)
 	r3 = vm.Load[uint32](r2 + 36)
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0x2)
+	r0 = uint64(uint32(r3))
+	r0 = uint64(uint32(r0) & 0x1)
+	r4 = 0x1
+	if uint32(r5) == uint32(r0) {
+		goto L233
+	}
+	r4 = 0x0
+L233: // reply.h:100
+	r7 = r6
+	vm.Store[uint64](r10-48, r9)
+	r0 = vm.Load[uint32](r10 - 24)
+	r0 = 0x40
+	if uint32(r5) == 0x0 {
+		goto L239
+	}
+	r0 = 0x88
+L239: // reply.h:11
+	r6 = vm.Load[uint64](r10 - 16)
+	r6 = uint64(uint32(r6) + 0x14)
+	r5 = r2
+	r5 = r5 + r0
+	r0 = vm.Load[uint64](r5)
+	vm.Store[uint64](r1+25224, r0)
+	r0 = vm.Load[uint64](r5 + 8)
+	vm.Store[uint64](r1+25232, r0)
+	r0 = vm.Load[uint64](r5 + 16)
+	vm.Store[uint64](r1+25240, r0)
+	r0 = vm.Load[uint64](r5 + 24)
+	vm.Store[uint64](r1+25248, r0)
+	r0 = vm.Load[uint64](r5 + 32)
+	vm.Store[uint64](r1+25256, r0)
+	r0 = vm.Load[uint64](r5 + 40)
+	vm.Store[uint64](r1+25264, r0)
+	r0 = vm.Load[uint64](r5 + 48)
+	vm.Store[uint64](r1+25272, r0)
+	r0 = vm.Load[uint64](r5 + 56)
+	vm.Store[uint64](r1+25280, r0)
+	r0 = vm.Load[uint64](r5 + 64)
+	vm.Store[uint64](r1+25288, r0)
+	r0 = vm.Load[uint64](r5)
+	r9 = vm.Load[uint64](r5 + 8)
+	r8 = vm.Load[uint64](r5 + 16)
+	r5 = vm.Load[uint32](r5 + 24)
+	vm.Store[uint32](r7+24, r5)
+	vm.Store[uint64](r7+16, r8)
+	vm.Store[uint64](r7+8, r9)
+	vm.Store[uint64](r7, r0)
+	r3 = uint64(uint32(r3) >> 1)
+	r3 = uint64(uint32(r3) & uint32(r4))
+	r4 = vm.Load[uint32](r10 - 64)
+	vm.Store[uint64](r10-16, r6)
 	if uint32(r4) == 0x0 {
-		goto L255
+		goto L295
 	}
-	r3 = uint64(uint32(r3) & 0x1)
-	r4 = vm.Load[uint32](r1 + 25584)
-	if uint32(r4) == uint32(r3) {
-		goto L256
-	}
-L255: // reply.h:132
-	r8 = uint64(uint32(r8) | 0x40)
-L256: // reply.h:132
-	r4 = vm.Load[uint64](r10 - 16)
-	r4 = uint64(uint32(r4) + 0x14)
-	r3 = vm.Load[uint32](r1 + 25248)
-	vm.Store[uint32](r6+24, r3)
-	r3 = vm.Load[uint64](r1 + 25240)
-	vm.Store[uint64](r6+16, r3)
-	r3 = vm.Load[uint64](r1 + 25232)
-	vm.Store[uint64](r6+8, r3)
-	r3 = vm.Load[uint64](r1 + 25224)
-	vm.Store[uint64](r6, r3)
-	r3 = vm.Load[uint32](r10 - 40)
-	vm.Store[uint64](r10-16, r4)
-	if uint32(r3) == 0x0 {
-		goto L289
-	}
-	r3 = r1
-	r3 = r3 + 0x6288
-	r4 = vm.Load[uint64](r3 + 40)
-	vm.Store[uint64](r6+40, r4)
-	r4 = vm.Load[uint64](r3 + 32)
-	vm.Store[uint64](r6+32, r4)
-	r4 = vm.Load[uint64](r3 + 24)
-	vm.Store[uint64](r6+24, r4)
-	r4 = vm.Load[uint64](r3 + 16)
-	vm.Store[uint64](r6+16, r4)
-	r4 = vm.Load[uint64](r3 + 8)
-	vm.Store[uint64](r6+8, r4)
-	r3 = vm.Load[uint64](r3)
-	vm.Store[uint64](r6, r3)
-	r9 = vm.Load[uint64](r10 - 48)
-	r9 = uint64(uint32(r9) + 0xffffffdc)
-	r9 = uint64(bits.ReverseBytes16(uint16(r9)))
-	vm.Store[uint16](r1+24756, r9)
-	r3 = 0x608c
-	goto L320
-L289: // parse.h:136
-	r3 = 0x0
-	vm.Store[uint16](r1+24722, r3)
-	r3 = r4
-	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
-	vm.Store[uint16](r1+24714, r3)
-	r4 = vm.Load[uint32](r1 + 24712)
-	r3 = vm.Load[uint32](r1 + 24716)
-	r3 = r3 + r4
-	r4 = vm.Load[uint32](r1 + 24720)
-	r3 = r3 + r4
-	r4 = vm.Load[uint32](r1 + 24724)
-	r3 = r3 + r4
-	r4 = vm.Load[uint32](r1 + 24728)
-	r3 = r3 + r4
-	r4 = r3
-	r4 = r4 & 0xffff
-	r3 = r3 >> 16
-	r3 = r3 + r4
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0xffff)
-	r3 = r3 >> 16
-	r3 = uint64(uint32(r3) + uint32(r4))
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) >> 16)
-	r4 = uint64(uint32(r4) + uint32(r3))
-	r4 = uint64(uint32(r4) ^ 0xffffffff)
-	vm.Store[uint16](r1+24722, r4)
-	r3 = vm.Load[uint32](r10 - 24)
-	r9 = uint64(uint32(r9) + uint32(r3))
-	r3 = 0x60a0
-	r9 = uint64(bits.ReverseBytes16(uint16(r9)))
-L320: // parse.h:143
-	r0 = vm.Load[uint64](r10 - 64)
 	r4 = r1
-	r4 = r4 + r3
-	vm.Store[uint16](r4, r9)
-	r7 = uint64(uint32(r7) << 24)
+	r4 = r4 + 0x6288
+	r5 = vm.Load[uint64](r4 + 40)
+	vm.Store[uint64](r7+40, r5)
+	r5 = vm.Load[uint64](r4 + 32)
+	vm.Store[uint64](r7+32, r5)
+	r5 = vm.Load[uint64](r4 + 24)
+	vm.Store[uint64](r7+24, r5)
+	r5 = vm.Load[uint64](r4 + 16)
+	vm.Store[uint64](r7+16, r5)
+	r5 = vm.Load[uint64](r4 + 8)
+	vm.Store[uint64](r7+8, r5)
+	r4 = vm.Load[uint64](r4)
+	vm.Store[uint64](r7, r4)
+	r4 = vm.Load[uint64](r10 - 56)
+	r8 = uint64(uint32(r4))
+	r8 = uint64(uint32(r8) + 0xffffffdc)
+	r8 = uint64(bits.ReverseBytes16(uint16(r8)))
+	vm.Store[uint16](r1+24756, r8)
+	r4 = 0x608c
+	goto L326
+L295: // parse.h:110
+	r4 = 0x0
+	vm.Store[uint16](r1+24722, r4)
+	r6 = uint64(bits.ReverseBytes16(uint16(r6)))
+	vm.Store[uint16](r1+24714, r6)
+	r5 = vm.Load[uint32](r1 + 24712)
+	r4 = vm.Load[uint32](r1 + 24716)
+	r4 = r4 + r5
+	r5 = vm.Load[uint32](r1 + 24720)
+	r4 = r4 + r5
+	r5 = vm.Load[uint32](r1 + 24724)
+	r4 = r4 + r5
+	r5 = vm.Load[uint32](r1 + 24728)
+	r4 = r4 + r5
+	r5 = r4
+	r5 = r5 & 0xffff
+	r4 = r4 >> 16
+	r4 = r4 + r5
+	r5 = uint64(uint32(r4))
+	r5 = uint64(uint32(r5) & 0xffff)
+	r4 = r4 >> 16
+	r4 = uint64(uint32(r4) + uint32(r5))
+	r5 = uint64(uint32(r4))
+	r5 = uint64(uint32(r5) >> 16)
+	r5 = uint64(uint32(r5) + uint32(r4))
+	r5 = uint64(uint32(r5) ^ 0xffffffff)
+	vm.Store[uint16](r1+24722, r5)
+	r4 = vm.Load[uint32](r10 - 88)
+	r8 = vm.Load[uint64](r10 - 96)
+	r8 = uint64(uint32(r8) + uint32(r4))
+	r4 = 0x60a0
+	r8 = uint64(bits.ReverseBytes16(uint16(r8)))
+L326: // parse.h:117
+	r0 = vm.Load[uint32](r10 - 24)
+	r5 = vm.Load[uint64](r10 - 48)
+	r9 = vm.Load[uint64](r10 - 32)
+	r6 = r7
+	r5 = r1
+	r5 = r5 + r4
+	vm.Store[uint16](r5, r8)
+	r3 = uint64(uint32(r3) & 0x1)
+	r9 = uint64(uint32(r9) * 0x300000)
+	r9 = uint64(uint32(r9) & 0x300000)
+	r5 = vm.Load[uint64](r10 - 72)
+	if uint32(r3) != 0x0 {
+		goto L339
+	}
+	r9 = uint64(uint32(r9) | 0x400000)
+L339: // reply.h:104
+	r5 = uint64(uint32(r5) << 24)
 	r3 = vm.Load[uint16](r2 + 44)
-	r7 = uint64(uint32(r7) | uint32(r3))
-	r8 = uint64(uint32(r8) << 16)
-	r7 = uint64(uint32(r7) | uint32(r8))
-	r7 = uint64(bits.ReverseBytes32(uint32(r7)))
-	r4 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint32](r4, r7)
+	r5 = uint64(uint32(r5) | uint32(r3))
+	r5 = uint64(uint32(r5) | uint32(r9))
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	r4 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r4, r5)
 	r7 = r4
 	r2 = vm.Load[uint32](r2 + 16)
 	r2 = uint64(uint32(r2) & 0xffffff)
 	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
 	vm.Store[uint32](r7+4, r2)
-	r2 = vm.Load[uint32](r1 + 25664)
+	r2 = vm.Load[uint32](r1 + 25656)
 	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
 	vm.Store[uint32](r7+8, r2)
-	r4 = vm.Load[uint32](r1 + 25668)
-	r2 = vm.Load[uint8](r1 + 25715)
+	r4 = vm.Load[uint32](r1 + 25660)
+	r2 = vm.Load[uint8](r1 + 25707)
 	r5 = uint64(uint32(r2))
 	r5 = uint64(uint32(r5) << 24)
 	r5 = uint64(uint32(r5) | uint32(r4))
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r7+12, r5)
-	r5 = vm.Load[uint32](r10 - 72)
-	r5 = uint64(uint32(r5) & 0x1)
-	if uint32(r5) == 0x0 {
-		goto L365
+	r0 = uint64(uint32(r0) & 0x1)
+	if uint32(r0) == 0x0 {
+		goto L379
 	}
 	r4 = vm.Load[uint64](r10 - 80)
 	r6 = r6 + r4
-	r8 = uint64(uint32(r8) & 0x400000)
-	r8 = uint64(uint32(r8) | uint32(r3))
-	r8 = uint64(uint32(r8) | 0xc2000000)
-	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
-	vm.Store[uint32](r6, r8)
+	r9 = uint64(uint32(r9) & 0x400000)
+	r9 = uint64(uint32(r9) | uint32(r3))
+	r9 = uint64(uint32(r9) | 0xc2000000)
+	r9 = uint64(bits.ReverseBytes32(uint32(r9)))
+	vm.Store[uint32](r6, r9)
 	r3 = 0x1000000
 	if r7 == c.Context {
 		r4 = c.DataEnd
@@ -518,42 +534,77 @@ L320: // parse.h:143
 	}
 	vm.Store[uint32](r6+8, r3)
 	vm.Store[uint32](r6+4, r4)
-	r3 = vm.Load[uint64](r10 - 48)
-	r3 = uint64(uint32(r3) - uint32(r0))
+	r3 = vm.Load[uint64](r10 - 56)
+	r4 = vm.Load[uint64](r10 - 48)
+	r3 = uint64(uint32(r3) - uint32(r4))
 	r3 = uint64(bits.ReverseBytes32(uint32(r3)))
 	vm.Store[uint32](r7+4, r3)
-L365: // reply.h:145
+L379: // reply.h:115
 	r3 = vm.Load[uint64](r10 - 16)
 	vm.Store[uint32](r1+25296, r3)
-	vm.Store[uint32](r1+25304, r5)
-	r5 = vm.Load[uint8](r1 + 25714)
+	vm.Store[uint32](r1+25304, r0)
+	r5 = vm.Load[uint8](r1 + 25706)
 	r0 = 0x0
 	r4 = 0x1
 	r3 = 0x1
 	if uint32(r5) < 0x3 {
-		goto L374
+		goto L388
 	}
 	r3 = 0x0
-L374: // reply.h:147
+L388: // reply.h:117
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) == 0x1f {
-		goto L377
+		goto L391
 	}
 	r4 = 0x0
-L377: // reply.h:147
+L391: // reply.h:117
 	r3 = uint64(uint32(r3) & uint32(r4))
 	vm.Store[uint32](r1+25300, r3)
-L379: // reply.h:149
+L393: // reply.h:119
 	return
 }
 
 //go:norace
 //go:nocheckptr
-func bpf_capture(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
+func bpf_bundle_response_length(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
-	vm.Store[uint32](r10-24, r3)
-	vm.Store[uint64](r10-16, r2)
+	loops := 0
+	r6 = r1
+	r1 = vm.Load[uint32](r6 + 25540)
+	vm.Store[uint32](r10-16, r1)
+	r2 = vm.Load[uint32](r6 + 25544)
+	r3 = 0x0
+	vm.Store[uint32](r10-4, r3)
+	vm.Store[uint32](r10-8, r3)
+	r2 = uint64(uint32(r2) + uint32(r1))
+	vm.Store[uint32](r10-12, r2)
+L9: // room.h:57
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r6
+	r0 = bpf_scan_bundled(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	if uint32(r0) != 0x0 {
+		goto L16
+	}
+	if loops++; loops > vm.MaxLoops {
+		goto L16
+	}
+	goto L9
+L16: // room.h:61
+	r1 = vm.Load[uint32](r10 - 4)
+	r0 = vm.Load[uint32](r10 - 8)
+	r0 = uint64(uint32(r0) + uint32(r1))
+	return
+}
+
+//go:norace
+//go:nocheckptr
+func bpf_capture_frame(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
+	var r6, r7, r8, r9 uint64
+	_, _, _, _ = r6, r7, r8, r9
+	vm.Store[uint32](r10-16, r3)
+	r6 = r2
 	r8 = r1
 	r0 = c.XdpGetBuffLen()
 	r7 = r0
@@ -561,47 +612,46 @@ func bpf_capture(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L7
 	}
 	r7 = 0x2400
-L7: // capture.h:25
-	r1 = 0x0
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[1].Handle() // xr_capture
-	r0 = c.MapLookupElem(r1, r2)
-	r6 = r0
+L7: // xdp.h:59
 	r9 = 0x1
-	if r6 == 0x0 {
-		goto L51
-	}
 	if r7 == 0x0 {
-		goto L51
+		goto L50
 	}
-	r3 = vm.Load[uint64](r10 - 16)
+	r3 = r6
 	r3 = r3 + 0x3598
 	r1 = r8
 	r2 = 0x0
 	r4 = uint64(uint32(r7))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L51
+		goto L50
 	}
-	r9 = vm.Load[uint64](r10 - 16)
-	r8 = r9
-	r8 = r8 + 0x3588
+	r1 = 0x0
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[1].Handle() // xr_capture
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = r0
+	if r8 == 0x0 {
+		goto L50
+	}
+	r9 = r6
+	r9 = r9 + 0x3588
 	r0 = c.KtimeGetNs()
-	r1 = vm.Load[uint32](r10 - 24)
-	vm.Store[uint32](r9+13716, r1)
-	vm.Store[uint32](r9+13712, r7)
-	vm.Store[uint64](r9+13704, r0)
+	r1 = vm.Load[uint32](r10 - 16)
+	vm.Store[uint32](r6+13716, r1)
+	vm.Store[uint32](r6+13712, r7)
+	vm.Store[uint64](r6+13704, r0)
 	r7 = r7 + 0x10
-	r1 = r6
-	r2 = r8
+	r1 = r8
+	r2 = r9
 	r3 = r7
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
 	r9 = 0x0
 	if r0 == 0x0 {
-		goto L51
+		goto L50
 	}
 	vm.Store[uint32](r10-8, r9)
 	r2 = r10
@@ -609,12 +659,12 @@ L7: // capture.h:25
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L51
+		goto L50
 	}
 	r1 = vm.Load[uint64](r0 + 120)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+120, r1)
-L51: // capture.h:34
+L50: // xdp.h:64
 	r0 = uint64(uint32(r9))
 	return
 }
@@ -626,27 +676,27 @@ func bpf_check_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r6 = r1
 	r1 = 0x3
-	vm.Store[uint8](r6+25714, r1)
-	vm.Store[uint8](r6+25713, r1)
+	vm.Store[uint8](r6+25706, r1)
+	vm.Store[uint8](r6+25705, r1)
+	r1 = vm.Load[uint64](r6 + 25480)
+	vm.Store[uint64](r6+25632, r1)
 	r1 = vm.Load[uint64](r6 + 25488)
 	vm.Store[uint64](r6+25640, r1)
-	r1 = vm.Load[uint64](r6 + 25496)
-	vm.Store[uint64](r6+25648, r1)
-	r1 = vm.Load[uint8](r6 + 25797)
+	r1 = vm.Load[uint8](r6 + 25789)
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) + 0x1)
-	vm.Store[uint8](r6+25797, r2)
+	vm.Store[uint8](r6+25789, r2)
 	r1 = uint64(uint32(r1) & 0xf)
-	vm.Store[uint8](r6+25719, r1)
+	vm.Store[uint8](r6+25711, r1)
 	r0 = 0x4
-	r7 = vm.Load[uint64](r6 + 25480)
+	r7 = vm.Load[uint64](r6 + 25472)
 	r1 = r7
 	r1 = r1 & 0x7
 	if r1 != 0x0 {
 		goto L73
 	}
-	r8 = vm.Load[uint32](r6 + 25512)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r8 = vm.Load[uint32](r6 + 25504)
+	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -655,7 +705,7 @@ func bpf_check_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r0 != 0x0 {
 		goto L31
 	}
-	vm.Store[uint32](r6+25672, r8)
+	vm.Store[uint32](r6+25664, r8)
 	r0 = 0x7
 	goto L73
 L31: // memory.h:9
@@ -668,7 +718,7 @@ L31: // memory.h:9
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r0
-	vm.Store[uint32](r6+25672, r8)
+	vm.Store[uint32](r6+25664, r8)
 	r0 = 0x7
 	if r1 == 0x0 {
 		goto L73
@@ -695,7 +745,7 @@ L31: // memory.h:9
 	if uint32(r3) != uint32(r8) {
 		goto L73
 	}
-	r3 = vm.Load[uint32](r6 + 25608)
+	r3 = vm.Load[uint32](r6 + 25600)
 	r4 = vm.Load[uint32](r1 + 12)
 	if uint32(r4) != uint32(r3) {
 		goto L73
@@ -705,7 +755,7 @@ L31: // memory.h:9
 	if uint32(r3) == 0x0 {
 		goto L61
 	}
-	r3 = vm.Load[uint32](r6 + 25656)
+	r3 = vm.Load[uint32](r6 + 25648)
 	r4 = vm.Load[uint32](r1 + 20)
 	if uint32(r4) != uint32(r3) {
 		goto L73
@@ -731,14 +781,14 @@ L61: // memory.h:27
 	if r3 > 0x7 {
 		goto L76
 	}
-L73: // request.h:107
-	r1 = vm.Load[uint64](r6 + 25480)
-	vm.Store[uint64](r6+25632, r1)
-L75: // request.h:120
+L73: // request.h:100
+	r1 = vm.Load[uint64](r6 + 25472)
+	vm.Store[uint64](r6+25624, r1)
+L75: // request.h:113
 	return
 L76: // memory.h:36
 	r3 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r6+25676, r3)
+	vm.Store[uint32](r6+25668, r3)
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x40)
 	r0 = 0x1
@@ -748,7 +798,7 @@ L76: // memory.h:36
 	}
 	r4 = 0x0
 L84: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25464)
+	r5 = vm.Load[uint8](r6 + 25456)
 	r3 = 0x1
 	if uint32(r5) == 0x1 {
 		goto L88
@@ -764,18 +814,18 @@ L88: // memory.h:39
 	r4 = 0x0
 L93: // memory.h:37
 	r1 = vm.Load[uint64](r1 + 40)
-	vm.Store[uint8](r6+25613, r4)
-	vm.Store[uint8](r6+25614, r3)
-	r2 = vm.Load[uint64](r6 + 25480)
-	vm.Store[uint64](r6+25632, r2)
+	vm.Store[uint8](r6+25605, r4)
+	vm.Store[uint8](r6+25606, r3)
+	r2 = vm.Load[uint64](r6 + 25472)
+	vm.Store[uint64](r6+25624, r2)
 	r1 = r1 + r7
-	vm.Store[uint64](r6+25600, r1)
+	vm.Store[uint64](r6+25592, r1)
 	r1 = r1 & 0x7
 	if r1 != 0x0 {
 		goto L103
 	}
 	r0 = 0x0
-L103: // request.h:108
+L103: // request.h:101
 	r0 = uint64(uint32(r0) << 2)
 	goto L75
 }
@@ -786,27 +836,27 @@ func bpf_check_atomic_write(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint6
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
 	r0 = 0x3
-	r2 = vm.Load[uint32](r1 + 25516)
+	r2 = vm.Load[uint32](r1 + 25508)
 	if uint32(r2) != 0x8 {
 		goto L72
 	}
-	r2 = vm.Load[uint32](r1 + 25552)
+	r2 = vm.Load[uint32](r1 + 25544)
 	if uint32(r2) != 0x8 {
 		goto L72
 	}
 	r2 = 0x1
-	vm.Store[uint8](r1+25713, r2)
+	vm.Store[uint8](r1+25705, r2)
 	r0 = 0x4
-	vm.Store[uint8](r1+25714, r0)
-	r6 = vm.Load[uint64](r1 + 25480)
+	vm.Store[uint8](r1+25706, r0)
+	r6 = vm.Load[uint64](r1 + 25472)
 	r2 = r6
 	r2 = r2 & 0x7
 	if r2 != 0x0 {
 		goto L70
 	}
-	r7 = vm.Load[uint32](r1 + 25512)
+	r7 = vm.Load[uint32](r1 + 25504)
 	r8 = r1
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25564)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -816,7 +866,7 @@ func bpf_check_atomic_write(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint6
 		goto L27
 	}
 	r1 = r8
-	vm.Store[uint32](r1+25672, r7)
+	vm.Store[uint32](r1+25664, r7)
 	r0 = 0x7
 	goto L70
 L27: // memory.h:9
@@ -830,7 +880,7 @@ L27: // memory.h:9
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r0
 	r1 = r8
-	vm.Store[uint32](r1+25672, r7)
+	vm.Store[uint32](r1+25664, r7)
 	r0 = 0x7
 	if r2 == 0x0 {
 		goto L70
@@ -857,7 +907,7 @@ L27: // memory.h:9
 	if uint32(r4) != uint32(r7) {
 		goto L70
 	}
-	r4 = vm.Load[uint32](r1 + 25608)
+	r4 = vm.Load[uint32](r1 + 25600)
 	r5 = vm.Load[uint32](r2 + 12)
 	if uint32(r5) != uint32(r4) {
 		goto L70
@@ -867,7 +917,7 @@ L27: // memory.h:9
 	if uint32(r4) == 0x0 {
 		goto L58
 	}
-	r4 = vm.Load[uint32](r1 + 25656)
+	r4 = vm.Load[uint32](r1 + 25648)
 	r5 = vm.Load[uint32](r2 + 20)
 	if uint32(r5) != uint32(r4) {
 		goto L70
@@ -893,14 +943,14 @@ L58: // memory.h:27
 	if r4 > 0x7 {
 		goto L73
 	}
-L70: // request.h:107
-	r2 = vm.Load[uint64](r1 + 25480)
-	vm.Store[uint64](r1+25632, r2)
-L72: // request.h:130
+L70: // request.h:100
+	r2 = vm.Load[uint64](r1 + 25472)
+	vm.Store[uint64](r1+25624, r2)
+L72: // request.h:123
 	return
 L73: // memory.h:36
 	r4 = vm.Load[uint32](r2 + 8)
-	vm.Store[uint32](r1+25676, r4)
+	vm.Store[uint32](r1+25668, r4)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40)
 	r0 = 0x1
@@ -910,7 +960,7 @@ L73: // memory.h:36
 	}
 	r5 = 0x0
 L81: // memory.h:39
-	r7 = vm.Load[uint8](r1 + 25464)
+	r7 = vm.Load[uint8](r1 + 25456)
 	r4 = 0x1
 	if uint32(r7) == 0x1 {
 		goto L85
@@ -926,18 +976,18 @@ L85: // memory.h:39
 	r5 = 0x0
 L90: // memory.h:37
 	r2 = vm.Load[uint64](r2 + 40)
-	vm.Store[uint8](r1+25613, r5)
-	vm.Store[uint8](r1+25614, r4)
-	r3 = vm.Load[uint64](r1 + 25480)
-	vm.Store[uint64](r1+25632, r3)
+	vm.Store[uint8](r1+25605, r5)
+	vm.Store[uint8](r1+25606, r4)
+	r3 = vm.Load[uint64](r1 + 25472)
+	vm.Store[uint64](r1+25624, r3)
 	r2 = r2 + r6
-	vm.Store[uint64](r1+25600, r2)
+	vm.Store[uint64](r1+25592, r2)
 	r2 = r2 & 0x7
 	if r2 != 0x0 {
 		goto L100
 	}
 	r0 = 0x0
-L100: // request.h:108
+L100: // request.h:101
 	r0 = uint64(uint32(r0) << 2)
 	goto L72
 }
@@ -949,8 +999,8 @@ func bpf_check_flush(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r7 = r2
 	r6 = r1
-	r8 = vm.Load[uint32](r6 + 25512)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r8 = vm.Load[uint32](r6 + 25504)
+	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -969,7 +1019,7 @@ func bpf_check_flush(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r0 = c.MapLookupElem(r1, r2)
 L19: // maps.h:81
 	r1 = 0x1
-	r9 = vm.Load[uint8](r6 + 25562)
+	r9 = vm.Load[uint8](r6 + 25554)
 	r2 = uint64(uint32(r9))
 	r2 = uint64(uint32(r2) & 0x30)
 	if uint32(r2) > 0x10 {
@@ -987,36 +1037,36 @@ L19: // maps.h:81
 	if uint32(r3) != uint32(r8) {
 		goto L62
 	}
-	r4 = vm.Load[uint32](r6 + 25516)
+	r4 = vm.Load[uint32](r6 + 25508)
 	r3 = 0x1
 	r1 = 0x1
 	if r0 != 0x0 {
 		goto L37
 	}
 	r1 = 0x0
-L37: // request.h:154
+L37: // request.h:147
 	if uint32(r2) == 0x10 {
 		goto L39
 	}
 	r3 = 0x0
-L39: // request.h:153
-	vm.Store[uint64](r6+25640, r4)
-	r2 = vm.Load[uint64](r6 + 25480)
-	vm.Store[uint64](r6+25632, r2)
+L39: // request.h:146
+	vm.Store[uint64](r6+25632, r4)
+	r2 = vm.Load[uint64](r6 + 25472)
+	vm.Store[uint64](r6+25624, r2)
 	r3 = uint64(uint32(r3) & uint32(r1))
 	vm.Store[uint32](r10-40, r3)
 	if uint32(r3) != 0x1 {
 		goto L48
 	}
 	r2 = vm.Load[uint64](r0 + 24)
-	vm.Store[uint64](r6+25632, r2)
+	vm.Store[uint64](r6+25624, r2)
 	r4 = 0x0
-L48: // request.h:155
+L48: // request.h:148
 	vm.Store[uint64](r10-32, r4)
 	vm.Store[uint64](r10-24, r2)
 	vm.Store[uint64](r10-16, r0)
-	r7 = vm.Load[uint32](r6 + 25512)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r7 = vm.Load[uint32](r6 + 25504)
+	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -1025,9 +1075,9 @@ L48: // request.h:155
 	if r0 != 0x0 {
 		goto L64
 	}
-	vm.Store[uint32](r6+25672, r7)
+	vm.Store[uint32](r6+25664, r7)
 	r1 = 0x7
-L62: // request.h:169
+L62: // request.h:162
 	r0 = uint64(uint32(r1))
 	return
 L64: // memory.h:9
@@ -1039,7 +1089,7 @@ L64: // memory.h:9
 	r2 = r2 + 0xfffffffffffffffc
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25672, r7)
+	vm.Store[uint32](r6+25664, r7)
 	r1 = 0x7
 	r2 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
@@ -1067,7 +1117,7 @@ L64: // memory.h:9
 	if uint32(r4) != uint32(r7) {
 		goto L62
 	}
-	r4 = vm.Load[uint32](r6 + 25608)
+	r4 = vm.Load[uint32](r6 + 25600)
 	r5 = vm.Load[uint32](r0 + 12)
 	if uint32(r5) != uint32(r4) {
 		goto L62
@@ -1077,7 +1127,7 @@ L64: // memory.h:9
 	if uint32(r4) == 0x0 {
 		goto L94
 	}
-	r4 = vm.Load[uint32](r6 + 25656)
+	r4 = vm.Load[uint32](r6 + 25648)
 	r5 = vm.Load[uint32](r0 + 20)
 	if uint32(r5) != uint32(r4) {
 		goto L62
@@ -1115,7 +1165,7 @@ L94: // memory.h:27
 	}
 	r4 = 0x0
 L115: // memory.h:39
-	r3 = vm.Load[uint8](r6 + 25464)
+	r3 = vm.Load[uint8](r6 + 25456)
 	if uint32(r3) == 0x1 {
 		goto L118
 	}
@@ -1123,29 +1173,29 @@ L115: // memory.h:39
 L118: // memory.h:39
 	r9 = uint64(uint32(r9) & 0x2)
 	r3 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25676, r3)
+	vm.Store[uint32](r6+25668, r3)
 	r1 = uint64(uint32(r1) & uint32(r4))
 	r3 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25614, r1)
+	vm.Store[uint8](r6+25606, r1)
 	r3 = r3 + r5
-	vm.Store[uint64](r6+25600, r3)
+	vm.Store[uint64](r6+25592, r3)
 	r1 = vm.Load[uint32](r10 - 40)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
 		goto L133
 	}
 	r1 = vm.Load[uint64](r2 + 24)
-	vm.Store[uint64](r6+25632, r1)
+	vm.Store[uint64](r6+25624, r1)
 	r1 = vm.Load[uint64](r2 + 32)
-	vm.Store[uint64](r6+25640, r1)
-L133: // request.h:163
+	vm.Store[uint64](r6+25632, r1)
+L133: // request.h:156
 	r1 = 0x4
-	vm.Store[uint8](r6+25714, r1)
+	vm.Store[uint8](r6+25706, r1)
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) << 1)
-	vm.Store[uint8](r6+25713, r1)
+	vm.Store[uint8](r6+25705, r1)
 	r9 = uint64(uint32(r9) >> 1)
-	vm.Store[uint8](r6+25613, r9)
+	vm.Store[uint8](r6+25605, r9)
 	r1 = 0x0
 	goto L62
 }
@@ -1179,7 +1229,7 @@ func bpf_classify_copy(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L22
 	}
 	r7 = 0x56
-L22: // xroce.c:99
+L22: // xdp.h:13
 	if r7 == 0x0 {
 		goto L246
 	}
@@ -1250,13 +1300,13 @@ L58: // pause.h:31
 	r1 = vm.Load[uint64](r0 + 112)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+112, r1)
-L70: // packet.h:249
+L70: // packet.h:214
 	r0 = vm.Load[uint64](r9 + 8)
 	if r0 != 0x0 {
 		goto L73
 	}
 	r0 = c.KtimeGetNs()
-L73: // packet.h:249
+L73: // packet.h:214
 	r1 = vm.Load[uint16](r10 - 80)
 	if uint32(r8) != 0x100 {
 		goto L115
@@ -1394,7 +1444,7 @@ L175: // pause.h:39
 	r2 = r2 + r0
 	vm.Store[uint64](r3+48, r2)
 	r2 = vm.Load[uint8](r10 - 79)
-L187: // packet.h:261
+L187: // packet.h:226
 	r1 = vm.Load[uint16](r10 - 64)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r2 = uint64(uint32(r2) << 24)
@@ -1430,7 +1480,7 @@ L198: // pause.h:40
 	r4 = vm.Load[uint64](r10 - 104)
 	vm.Store[uint32](r4, r3)
 	r3 = 0x12
-L214: // packet.h:261
+L214: // packet.h:226
 	r4 = vm.Load[uint16](r2 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
@@ -1460,9 +1510,9 @@ L214: // packet.h:261
 		goto L231
 	}
 	r4 = 0x3c
-L231: // parse.h:45
+L231: // parse.h:36
 	goto L238
-L232: // parse.h:46
+L232: // parse.h:37
 	r4 = vm.Load[uint8](r2)
 	r4 = uint64(uint32(r4) & 0xf0)
 	if uint32(r4) != 0x60 {
@@ -1473,7 +1523,7 @@ L232: // parse.h:46
 	if uint32(r5) != 0x11 {
 		goto L246
 	}
-L238: // xroce.c:103
+L238: // xdp.h:17
 	r1 = r1 + r7
 	r2 = r2 + r4
 	r4 = r2
@@ -1486,7 +1536,7 @@ L238: // xroce.c:103
 		goto L246
 	}
 	r6 = uint64(uint32(r3))
-L246: // xroce.c:104
+L246: // xdp.h:18
 	r0 = uint64(uint32(r6))
 	return
 }
@@ -1502,7 +1552,7 @@ func bpf_clear_padding(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r8 = r1
 	r7 = r7 + 0x5c88
 	goto L17
-L5: // reply.h:173
+L5: // xdp.h:118
 	r0 = 0x0
 	if r9 == 0x0 {
 		goto L25
@@ -1521,7 +1571,7 @@ L5: // reply.h:173
 	if loops++; loops > vm.MaxLoops {
 		goto L25
 	}
-L17: // reply.h:169
+L17: // xdp.h:114
 	r1 = r8
 	r0 = c.XdpGetBuffLen()
 	r9 = r0
@@ -1532,7 +1582,7 @@ L17: // reply.h:169
 	}
 	r9 = 0x400
 	goto L5
-L25: // reply.h:178
+L25: // xdp.h:123
 	return
 }
 
@@ -1542,9 +1592,8 @@ func bpf_deliver(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
 	loops := 0
-	r8 = uint64(uint32(r3))
-	vm.Store[uint64](r10-16, r2)
-	vm.Store[uint64](r10-24, r1)
+	r8 = uint64(uint32(r2))
+	vm.Store[uint64](r10-16, r1)
 	r7 = uint64(uint32(r8))
 	r7 = uint64(uint32(r7) >> 14)
 	vm.Store[uint32](r10-8, r7)
@@ -1560,7 +1609,7 @@ func bpf_deliver(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = 0x0
 	if r0 == 0x0 {
-		goto L27
+		goto L26
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -1569,15 +1618,15 @@ func bpf_deliver(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
-L27: // maps.h:81
+L26: // maps.h:81
 	vm.Store[uint32](r10-8, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
-	r5 = 0x0
+	r4 = 0x0
 	if r0 == 0x0 {
-		goto L43
+		goto L42
 	}
 	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) & 0x3fff)
@@ -1586,10 +1635,10 @@ L27: // maps.h:81
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r5 = r0
-L43: // deliver.h:215
+	r4 = r0
+L42: // deliver.h:211
 	if r6 == 0x0 {
-		goto L51
+		goto L50
 	}
 	if r6 == c.Context {
 		r1 = c.Data
@@ -1597,13 +1646,13 @@ L43: // deliver.h:215
 		r1 = vm.Load[uint32](r6)
 	}
 	if uint32(r1) == 0x0 {
-		goto L51
+		goto L50
 	}
 	if r9 == 0x0 {
-		goto L51
+		goto L50
 	}
-	if r5 == 0x0 {
-		goto L51
+	if r4 == 0x0 {
+		goto L50
 	}
 	if r9 == c.Context {
 		r1 = c.DataEnd
@@ -1612,9 +1661,9 @@ L43: // deliver.h:215
 	}
 	r1 = uint64(uint32(r1) & 0x40000000)
 	if uint32(r1) == 0x0 {
-		goto L65
+		goto L64
 	}
-L51: // deliver.h:215
+L50: // deliver.h:211
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1624,29 +1673,28 @@ L51: // deliver.h:215
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L64
+		goto L63
 	}
-L61: // deliver.h:216
+L60: // deliver.h:212
 	r2 = vm.Load[uint64](r1 + 200)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+200, r2)
-L64: // deliver.h:222
+L63: // deliver.h:218
 	return
-L65: // deliver.h:222
-	r1 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r1+25572, r7)
-	vm.Store[uint32](r1+25568, r8)
-	r8 = r1
-	r7 = r8
-	r7 = r7 + 0x63e0
-	r1 = vm.Load[uint8](r8 + 25464)
-	vm.Store[uint64](r10-32, r5)
+L64: // deliver.h:218
+	r5 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r5+25564, r7)
+	vm.Store[uint32](r5+25560, r8)
+	r7 = r5
+	r7 = r7 + 0x63d8
+	r1 = vm.Load[uint8](r5 + 25456)
+	vm.Store[uint64](r10-24, r4)
 	if uint32(r1) > 0x8 {
-		goto L99
+		goto L97
 	}
-	r1 = vm.Load[uint32](r5 + 48)
-	vm.Store[uint32](r8+25592, r1)
-	r6 = r5
+	r1 = vm.Load[uint32](r4 + 48)
+	vm.Store[uint32](r5+25584, r1)
+	r6 = r4
 	r0 = c.GetSmpProcessorId()
 	r0 = uint64(uint32(r0) & 0x3ff)
 	r0 = r0 << 6
@@ -1655,7 +1703,7 @@ L65: // deliver.h:222
 	r2 = r1
 	r2 = r2 & 0x1
 	if r2 == 0x0 {
-		goto L134
+		goto L132
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -1666,32 +1714,32 @@ L65: // deliver.h:222
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L64
+		goto L63
 	}
 	r2 = vm.Load[uint64](r1 + 256)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+256, r2)
-	goto L64
-L99: // deliver.h:168
+	goto L63
+L97: // deliver.h:164
 	r2 = 0xffffffff
 	if uint32(r1) == 0xa {
-		goto L102
+		goto L100
 	}
 	r2 = 0x2
-L102: // deliver.h:77
-	if r5 == c.Context {
+L100: // deliver.h:73
+	if r4 == c.Context {
 		r3 = c.Data
 	} else {
-		r3 = vm.Load[uint32](r5)
+		r3 = vm.Load[uint32](r4)
 	}
+	r1 = r4
 	r4 = r3
-	r1 = r5
 	r4 = 0
 	vm.Acquire()
 	r1 = r1 + r4
 	r3 = uint64(uint32(r3) & uint32(r2))
 	if uint32(r3) != 0x0 {
-		goto L125
+		goto L123
 	}
 	r6 = vm.Load[uint8](r1 + 576)
 	r1 = 0x0
@@ -1702,36 +1750,36 @@ L102: // deliver.h:77
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r0
 	if uint32(r6) == 0x0 {
-		goto L255
+		goto L256
 	}
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L64
+		goto L63
 	}
 	r2 = vm.Load[uint64](r1 + 208)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+208, r2)
-	goto L64
-L125: // deliver.h:61
-	r0 = vm.Load[uint8](r8 + 25464)
+	goto L63
+L123: // deliver.h:57
+	r0 = vm.Load[uint8](r5 + 25456)
 	if int32(r0) > 10 {
-		goto L179
+		goto L180
 	}
 	if uint32(r0) == 0x8 {
-		goto L181
+		goto L182
 	}
 	if uint32(r0) == 0xa {
-		goto L184
+		goto L185
 	}
-L129: // deliver.h:70
+L127: // deliver.h:66
 	r3 = vm.Load[uint8](r1 + 46)
-	r4 = vm.Load[uint8](r8 + 25558)
+	r4 = vm.Load[uint8](r5 + 25550)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) == uint32(r3) {
-		goto L184
+		goto L185
 	}
-	goto L261
-L134: // deliver.h:82
+	goto L262
+L132: // deliver.h:78
 	r9 = r9 + 0x40
 	r1 = r1 | 0x1
 	vm.Store[uint64](r9, r1)
@@ -1739,17 +1787,18 @@ L134: // deliver.h:82
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r6+208, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L142
+		goto L140
 	}
 	r1 = 0x0
-L142: // packet.h:241
+L140: // packet.h:206
 	r1 = uint64(uint32(r1) & 0x1)
+	r5 = vm.Load[uint64](r10 - 16)
 	if uint32(r1) != 0x0 {
 		goto L158
 	}
-	r1 = vm.Load[uint8](r8 + 25440)
+	r1 = vm.Load[uint8](r5 + 25439)
 	if uint32(r1) != 0x0 {
-		goto L209
+		goto L210
 	}
 	r1 = r6
 	r1 = r1 + 0xd0
@@ -1760,24 +1809,25 @@ L142: // packet.h:241
 	r2 = 0 // spin_once
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	r6 = vm.Load[uint64](r10 - 32)
+	r6 = vm.Load[uint64](r10 - 24)
+	r5 = vm.Load[uint64](r10 - 16)
 	if int64(r0) > 16383 {
-		goto L209
+		goto L210
 	}
-L158: // deliver.h:77
+L158: // deliver.h:73
 	if r6 == c.Context {
 		r2 = c.Data
 	} else {
 		r2 = vm.Load[uint32](r6)
 	}
-	r3 = r2
 	r1 = r6
+	r3 = r2
 	r3 = 0
 	vm.Acquire()
 	r1 = r1 + r3
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) != 0x0 {
-		goto L245
+		goto L247
 	}
 	r6 = vm.Load[uint8](r1 + 576)
 	r1 = 0x0
@@ -1787,47 +1837,48 @@ L158: // deliver.h:77
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if uint32(r6) == 0x0 {
-		goto L304
+		goto L305
 	}
+	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L345
+		goto L350
 	}
 	r1 = vm.Load[uint64](r0 + 208)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+208, r1)
-	goto L345
-L179: // deliver.h:61
+	goto L350
+L180: // deliver.h:57
 	if uint32(r0) == 0xb {
-		goto L258
+		goto L259
 	}
 	if uint32(r0) != 0xc {
-		goto L129
+		goto L127
 	}
-L181: // deliver.h:68
+L182: // deliver.h:64
 	r3 = vm.Load[uint32](r1 + 56)
 	r3 = uint64(uint32(r3) & 0x2)
 	if uint32(r3) == 0x0 {
-		goto L261
+		goto L262
 	}
-L184: // deliver.h:84
+L185: // deliver.h:80
 	r4 = vm.Load[uint16](r1 + 44)
-	r3 = vm.Load[uint16](r8 + 25556)
+	r3 = vm.Load[uint16](r5 + 25548)
 	r5 = uint64(uint32(r3))
 	r5 = uint64(uint32(r5) | uint32(r4))
 	if uint32(r5) < 0x8000 {
-		goto L195
+		goto L196
 	}
 	r5 = uint64(uint32(r4))
 	r5 = uint64(uint32(r5) & 0x7fff)
 	if uint32(r5) == 0x0 {
-		goto L195
+		goto L196
 	}
 	r3 = uint64(uint32(r3) ^ uint32(r4))
 	r3 = uint64(uint32(r3) & 0x7fff)
 	if uint32(r3) == 0x0 {
-		goto L223
+		goto L224
 	}
-L195: // deliver.h:15
+L196: // deliver.h:11
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1837,15 +1888,15 @@ L195: // deliver.h:15
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L64
+		goto L63
 	}
 	r2 = vm.Load[uint64](r1 + 224)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+224, r2)
-	goto L64
-L209: // deliver.h:85
+	goto L63
+L210: // deliver.h:81
 	r1 = 0x1
-	vm.Store[uint8](r8+25440, r1)
+	vm.Store[uint8](r5+25439, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1853,31 +1904,32 @@ L209: // deliver.h:85
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L393
+		goto L402
 	}
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
-	goto L393
-L223: // deliver.h:86
+	goto L402
+L224: // deliver.h:82
 	if r1 == c.Context {
 		r3 = c.DataEnd
 	} else {
 		r3 = vm.Load[uint32](r1 + 4)
 	}
-	vm.Store[uint32](r8+25576, r3)
+	r5 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r5+25568, r3)
 	r3 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r8+25580, r3)
+	vm.Store[uint32](r5+25572, r3)
 	r3 = 0x0
-	vm.Store[uint32](r8+25596, r3)
-	vm.Store[uint32](r8+25588, r3)
+	vm.Store[uint32](r5+25588, r3)
+	vm.Store[uint32](r5+25580, r3)
 	r3 = vm.Load[uint8](r1 + 46)
 	if uint32(r3) == 0x3 {
-		goto L745
+		goto L766
 	}
-	r2 = vm.Load[uint8](r8 + 25438)
+	r2 = vm.Load[uint8](r5 + 25437)
 	if uint32(r2) == 0x0 {
-		goto L606
+		goto L625
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -1888,42 +1940,41 @@ L223: // deliver.h:86
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L64
+		goto L63
 	}
-	goto L271
-L245: // deliver.h:61
-	r2 = vm.Load[uint8](r8 + 25464)
+	goto L272
+L247: // deliver.h:57
+	r2 = vm.Load[uint8](r5 + 25456)
 	if int32(r2) > 10 {
-		goto L275
+		goto L276
 	}
-	r6 = vm.Load[uint64](r10 - 24)
 	if uint32(r2) == 0x8 {
 		goto L278
 	}
 	if uint32(r2) == 0xa {
 		goto L281
 	}
-L250: // deliver.h:70
+L251: // deliver.h:66
 	r2 = vm.Load[uint8](r1 + 46)
-	r3 = vm.Load[uint8](r8 + 25558)
+	r3 = vm.Load[uint8](r5 + 25550)
 	r3 = uint64(uint32(r3) >> 5)
 	if uint32(r3) == uint32(r2) {
 		goto L281
 	}
-	goto L334
-L255: // deliver.h:82
+	goto L338
+L256: // deliver.h:78
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L64
+		goto L63
 	}
-	goto L61
-L258: // deliver.h:65
+	goto L60
+L259: // deliver.h:61
 	r3 = vm.Load[uint32](r1 + 56)
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) != 0x0 {
-		goto L184
+		goto L185
 	}
-L261: // deliver.h:82
+L262: // deliver.h:78
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1933,30 +1984,29 @@ L261: // deliver.h:82
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L64
+		goto L63
 	}
-L271: // deliver.h:83
+L272: // deliver.h:79
 	r2 = vm.Load[uint64](r1 + 216)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+216, r2)
-	goto L64
-L275: // deliver.h:83
-	r6 = vm.Load[uint64](r10 - 24)
+	goto L63
+L276: // deliver.h:57
 	if uint32(r2) == 0xb {
-		goto L331
+		goto L335
 	}
 	if uint32(r2) != 0xc {
-		goto L250
+		goto L251
 	}
-L278: // deliver.h:68
+L278: // deliver.h:64
 	r2 = vm.Load[uint32](r1 + 56)
 	r2 = uint64(uint32(r2) & 0x2)
 	if uint32(r2) == 0x0 {
-		goto L334
+		goto L338
 	}
-L281: // deliver.h:84
+L281: // deliver.h:80
 	r3 = vm.Load[uint16](r1 + 44)
-	r2 = vm.Load[uint16](r8 + 25556)
+	r2 = vm.Load[uint16](r5 + 25548)
 	r4 = uint64(uint32(r2))
 	r4 = uint64(uint32(r4) | uint32(r3))
 	if uint32(r4) < 0x8000 {
@@ -1970,51 +2020,54 @@ L281: // deliver.h:84
 	r2 = uint64(uint32(r2) ^ uint32(r3))
 	r2 = uint64(uint32(r2) & 0x7fff)
 	if uint32(r2) == 0x0 {
-		goto L309
+		goto L311
 	}
-L292: // deliver.h:15
+L292: // deliver.h:11
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
+	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L345
+		goto L350
 	}
 	r1 = vm.Load[uint64](r0 + 224)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+224, r1)
-	goto L345
-L304: // deliver.h:81
+	goto L350
+L305: // deliver.h:81
+	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L345
+		goto L350
 	}
 	r1 = vm.Load[uint64](r0 + 200)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+200, r1)
-	goto L345
-L309: // deliver.h:86
+	goto L350
+L311: // deliver.h:82
 	if r1 == c.Context {
 		r2 = c.DataEnd
 	} else {
 		r2 = vm.Load[uint32](r1 + 4)
 	}
-	vm.Store[uint32](r8+25576, r2)
+	vm.Store[uint32](r5+25568, r2)
 	r2 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r8+25580, r2)
+	vm.Store[uint32](r5+25572, r2)
 	r2 = 0x0
-	vm.Store[uint32](r8+25596, r2)
-	vm.Store[uint32](r8+25588, r2)
+	vm.Store[uint32](r5+25588, r2)
+	vm.Store[uint32](r5+25580, r2)
 	r2 = vm.Load[uint8](r1 + 46)
 	if uint32(r2) == 0x3 {
-		goto L537
+		goto L551
 	}
 	r2 = 0x1
-	vm.Store[uint32](r8+25588, r2)
-	r2 = vm.Load[uint8](r8 + 25438)
+	vm.Store[uint32](r5+25580, r2)
+	r2 = vm.Load[uint8](r5 + 25437)
+	r6 = r5
 	if uint32(r2) == 0x0 {
-		goto L398
+		goto L407
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2022,120 +2075,128 @@ L309: // deliver.h:86
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
+	r5 = r6
 	if r0 == 0x0 {
-		goto L345
+		goto L350
 	}
-	goto L342
-L331: // deliver.h:65
+	goto L347
+L335: // deliver.h:61
 	r2 = vm.Load[uint32](r1 + 56)
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) != 0x0 {
 		goto L281
 	}
-L334: // deliver.h:82
+L338: // deliver.h:78
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
+	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L345
+		goto L350
 	}
-L342: // deliver.h:83
+L347: // deliver.h:79
 	r1 = vm.Load[uint64](r0 + 216)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
-L345: // inbox.h:154
-	r1 = vm.Load[uint32](r8 + 25460)
+L350: // inbox.h:154
+	r1 = vm.Load[uint32](r5 + 25452)
 	if uint32(r1) == 0x0 {
-		goto L388
+		goto L397
 	}
 	r6 = 0x0
-	vm.Store[uint32](r8+25460, r6)
-	r1 = vm.Load[uint32](r8 + 25572)
+	vm.Store[uint32](r5+25452, r6)
+	r1 = vm.Load[uint32](r5 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
+	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L388
+		goto L397
 	}
 	vm.Store[uint32](r10-8, r6)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
+	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L388
+		goto L397
 	}
 	r1 = vm.Load[uint64](r0)
 	r1 = vm.Swap[uint64](r0+64, r1)
 	r1 = 0x0
 	vm.Store[uint32](r0+16, r1)
-	r1 = vm.Load[uint32](r8 + 25456)
+	r1 = vm.Load[uint32](r5 + 25448)
 	if uint32(r1) == 0x0 {
-		goto L388
+		goto L397
 	}
 	r2 = vm.Load[uint32](r0 + 136)
 	r2 = uint64(uint32(r2) & uint32(r1))
 	if uint32(r2) == 0x0 {
-		goto L388
+		goto L397
 	}
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r0+136, r1)
 	if uint32(r1) == 0x0 {
-		goto L388
+		goto L397
 	}
-	r1 = vm.Load[uint32](r8 + 25572)
+	r1 = vm.Load[uint32](r5 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[10].Handle() // xr_doorbells
 	r0 = c.MapLookupElem(r1, r2)
+	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L388
+		goto L397
 	}
 	r1 = r0
 	r2 = r7
 	r3 = 0x4
 	r4 = 0x2
 	r0 = c.RingbufOutput(r1, r2, r3)
-L388: // inbox.h:164
+	r5 = vm.Load[uint64](r10 - 16)
+L397: // inbox.h:164
 	r1 = 0x0
-	r2 = vm.Load[uint64](r10 - 32)
+	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Swap[uint32](r2+208, r1)
 	r1 = vm.Load[uint64](r2 + 616)
-	vm.Store[uint64](r8+25312, r1)
-L393: // deliver.h:182
+	vm.Store[uint64](r5+25312, r1)
+L402: // deliver.h:178
 	r1 = vm.Load[uint64](r9)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r9, r1)
-L396: // deliver.h:182
+L405: // deliver.h:178
 	r0 = 0x0
-	goto L64
-L398: // deliver.h:35
+	goto L63
+L407: // deliver.h:31
 	r5 = vm.Load[uint32](r1 + 36)
-	r4 = vm.Load[uint8](r8 + 25559)
+	r4 = vm.Load[uint8](r6 + 25551)
 	r2 = r5
 	r2 = 0
 	vm.Acquire()
 	r1 = r1 + r2
-	r2 = r1
-	r3 = vm.Load[uint8](r8 + 25435)
-	if uint32(r3) == 0x0 {
-		goto L424
+	r3 = r1
+	r2 = vm.Load[uint8](r6 + 25435)
+	vm.Store[uint32](r10-32, r2)
+	if uint32(r2) == 0x0 {
+		goto L436
 	}
-	r0 = vm.Load[uint32](r8 + 25400)
-	r6 = vm.Load[uint32](r8 + 25572)
+	r2 = vm.Load[uint64](r10 - 16)
+	r0 = vm.Load[uint32](r2 + 25400)
+	r6 = vm.Load[uint32](r2 + 25564)
 	if uint32(r0) == uint32(r6) {
-		goto L424
+		goto L436
 	}
-	r6 = vm.Load[uint32](r2 + 16)
+	r6 = vm.Load[uint32](r3 + 16)
 	r6 = uint64(uint32(r6) >> 14)
 	if uint32(r0) == uint32(r6) {
-		goto L424
+		goto L436
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2143,315 +2204,323 @@ L398: // deliver.h:35
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
+	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L345
+		goto L350
 	}
-L420: // deliver.h:41
+L432: // deliver.h:37
 	r1 = vm.Load[uint64](r0 + 240)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+240, r1)
-	goto L345
-L424: // deliver.h:41
-	vm.Store[uint64](r10-48, r2)
-	vm.Store[uint64](r10-40, r7)
+	goto L350
+L436: // deliver.h:37
+	vm.Store[uint64](r10-40, r3)
 	r6 = uint64(uint32(r5))
 	r6 = uint64(uint32(r6) & 0x1)
 	r0 = 0x40
 	if uint32(r6) == 0x0 {
-		goto L431
+		goto L442
 	}
 	r0 = 0x88
-L431: // reply.h:21
+L442: // reply.h:11
 	r4 = uint64(uint32(r4) & 0x40)
-	r7 = r1
-	r7 = r7 + r0
-	vm.Store[uint32](r8+25584, r6)
-	r2 = vm.Load[uint8](r8 + 8)
-	r8 = vm.Load[uint8](r7)
-	r0 = uint64(uint32(r2))
-	r0 = uint64(uint32(r0) ^ uint32(r8))
+	r8 = r1
+	r8 = r8 + r0
+	r2 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r2+25576, r6)
+	r3 = vm.Load[uint8](r2 + 8)
+	r2 = vm.Load[uint8](r8)
+	r0 = uint64(uint32(r3))
+	r0 = uint64(uint32(r0) ^ uint32(r2))
 	r0 = uint64(uint32(r0) & 0xff)
 	if uint32(r0) > 0xf {
-		goto L453
+		goto L466
 	}
-	r0 = vm.Load[uint8](r7 + 67)
-	if uint32(r0) != uint32(r3) {
-		goto L453
+	r2 = vm.Load[uint8](r8 + 67)
+	r0 = vm.Load[uint32](r10 - 32)
+	if uint32(r2) != uint32(r0) {
+		goto L466
 	}
-	r8 = vm.Load[uint64](r10 - 16)
-	r0 = vm.Load[uint8](r8 + 25437)
-	if uint32(r0) != 0x0 {
-		goto L511
+	r0 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint8](r0 + 25436)
+	if uint32(r2) != 0x0 {
+		goto L527
 	}
-	r0 = vm.Load[uint32](r7 + 16)
-	r8 = vm.Load[uint32](r8 + 20)
-	if uint32(r8) != uint32(r0) {
-		goto L453
+	r2 = vm.Load[uint32](r8 + 16)
+	r0 = vm.Load[uint32](r0 + 20)
+	if uint32(r0) != uint32(r2) {
+		goto L466
 	}
-	r0 = vm.Load[uint32](r7 + 12)
-	r7 = vm.Load[uint64](r10 - 16)
-	r7 = vm.Load[uint32](r7 + 24)
-	if uint32(r7) == uint32(r0) {
-		goto L526
+	r2 = vm.Load[uint32](r8 + 12)
+	r0 = vm.Load[uint64](r10 - 16)
+	r0 = vm.Load[uint32](r0 + 24)
+	if uint32(r0) == uint32(r2) {
+		goto L542
 	}
-L453: // deliver.h:45
-	r0 = uint64(uint32(r5))
-	r0 = uint64(uint32(r0) & 0x4)
-	if uint32(r0) == 0x0 {
-		goto L481
+L466: // deliver.h:41
+	r2 = uint64(uint32(r5))
+	r2 = uint64(uint32(r2) & 0x4)
+	if uint32(r2) == 0x0 {
+		goto L496
 	}
 	r4 = 0x88
-	r8 = vm.Load[uint64](r10 - 16)
-	r7 = vm.Load[uint64](r10 - 40)
 	if uint32(r6) == 0x0 {
-		goto L461
+		goto L472
 	}
 	r4 = 0x40
-L461: // deliver.h:46
+L472: // deliver.h:42
 	r1 = r1 + r4
-	r4 = vm.Load[uint8](r1)
-	r4 = uint64(uint32(r4) ^ uint32(r2))
-	r4 = uint64(uint32(r4) & 0xff)
-	if uint32(r4) > 0xf {
-		goto L573
+	r2 = vm.Load[uint8](r1)
+	r2 = uint64(uint32(r2) ^ uint32(r3))
+	r2 = uint64(uint32(r2) & 0xff)
+	if uint32(r2) > 0xf {
+		goto L588
 	}
 	r2 = vm.Load[uint8](r1 + 67)
+	r3 = vm.Load[uint32](r10 - 32)
 	if uint32(r2) != uint32(r3) {
-		goto L573
+		goto L588
 	}
-	r2 = vm.Load[uint8](r8 + 25437)
+	r3 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint8](r3 + 25436)
 	if uint32(r2) != 0x0 {
-		goto L561
+		goto L573
 	}
 	r2 = vm.Load[uint32](r1 + 16)
-	r3 = vm.Load[uint32](r8 + 20)
+	r3 = vm.Load[uint32](r3 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L573
+		goto L588
 	}
 	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint32](r8 + 24)
+	r2 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint32](r2 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L477
+		goto L491
 	}
-	goto L573
-L477: // deliver.h:46
+	goto L588
+L491: // deliver.h:42
 	r1 = 0x1
-	vm.Store[uint32](r8+25596, r1)
+	r2 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r2+25588, r1)
 	r4 = 0x0
-	goto L530
-L481: // deliver.h:50
-	r0 = uint64(uint32(r6))
-	r0 = uint64(uint32(r0) ^ 0x1)
-	r8 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r8+25584, r0)
+	goto L544
+L496: // deliver.h:46
+	r2 = uint64(uint32(r6))
+	r2 = uint64(uint32(r2) ^ 0x1)
+	r0 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r0+25576, r2)
 	r5 = uint64(uint32(r5) & 0x2)
-	r7 = vm.Load[uint64](r10 - 40)
 	if uint32(r5) == 0x0 {
-		goto L597
+		goto L615
 	}
 	if uint32(r4) == 0x0 {
-		goto L597
+		goto L615
 	}
 	r4 = 0x88
 	if uint32(r6) == 0x0 {
-		goto L492
+		goto L506
 	}
 	r4 = 0x40
-L492: // reply.h:21
+L506: // reply.h:11
 	r1 = r1 + r4
-	r4 = vm.Load[uint8](r1)
-	r4 = uint64(uint32(r4) ^ uint32(r2))
-	r4 = uint64(uint32(r4) & 0xff)
-	if uint32(r4) > 0xf {
-		goto L597
+	r2 = vm.Load[uint8](r1)
+	r2 = uint64(uint32(r2) ^ uint32(r3))
+	r2 = uint64(uint32(r2) & 0xff)
+	if uint32(r2) > 0xf {
+		goto L615
 	}
 	r2 = vm.Load[uint8](r1 + 67)
+	r3 = vm.Load[uint32](r10 - 32)
 	if uint32(r2) != uint32(r3) {
-		goto L597
+		goto L615
 	}
-	r2 = vm.Load[uint8](r8 + 25437)
+	r2 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint8](r2 + 25436)
 	if uint32(r2) != 0x0 {
-		goto L582
+		goto L598
 	}
 	r2 = vm.Load[uint32](r1 + 16)
-	r8 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint32](r8 + 20)
-	r7 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint32](r3 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L597
+		goto L615
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint32](r8 + 24)
+	r2 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint32](r2 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L530
+		goto L544
 	}
-	goto L597
-L511: // deliver.h:29
-	r0 = vm.Load[uint64](r7 + 24)
-	r8 = vm.Load[uint64](r8 + 16)
-	if r8 != r0 {
-		goto L453
+	goto L615
+L527: // deliver.h:25
+	r2 = vm.Load[uint64](r8 + 24)
+	r0 = vm.Load[uint64](r0 + 16)
+	if r0 != r2 {
+		goto L466
 	}
-	r0 = vm.Load[uint64](r7 + 32)
-	r8 = vm.Load[uint64](r10 - 16)
-	r8 = vm.Load[uint64](r8 + 24)
-	if r8 != r0 {
-		goto L453
+	r2 = vm.Load[uint64](r8 + 32)
+	r0 = vm.Load[uint64](r10 - 16)
+	r0 = vm.Load[uint64](r0 + 24)
+	if r0 != r2 {
+		goto L466
 	}
-	r0 = vm.Load[uint64](r7 + 8)
-	r8 = vm.Load[uint64](r10 - 16)
-	r8 = vm.Load[uint64](r8 + 32)
-	if r8 != r0 {
-		goto L453
+	r2 = vm.Load[uint64](r8 + 8)
+	r0 = vm.Load[uint64](r10 - 16)
+	r0 = vm.Load[uint64](r0 + 32)
+	if r0 != r2 {
+		goto L466
 	}
-	r0 = vm.Load[uint64](r7 + 16)
-	r7 = vm.Load[uint64](r10 - 16)
-	r7 = vm.Load[uint64](r7 + 40)
-	if r7 != r0 {
-		goto L453
+	r2 = vm.Load[uint64](r8 + 16)
+	r0 = vm.Load[uint64](r10 - 16)
+	r0 = vm.Load[uint64](r0 + 40)
+	if r0 != r2 {
+		goto L466
 	}
-L526: // deliver.h:44
+L542: // deliver.h:40
 	r4 = uint64(uint32(r4) >> 5)
 	r4 = uint64(uint32(r4) ^ 0x2)
-	r8 = vm.Load[uint64](r10 - 16)
-	r7 = vm.Load[uint64](r10 - 40)
-L530: // deliver.h:55
-	r1 = vm.Load[uint32](r8 + 25588)
+L544: // deliver.h:40
+	r5 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint32](r5 + 25580)
 	r1 = uint64(uint32(r1) | uint32(r4))
-	r2 = vm.Load[uint64](r10 - 48)
+	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 40)
 	r1 = uint64(uint32(r1) & uint32(r2))
-	vm.Store[uint32](r8+25588, r1)
-	r6 = vm.Load[uint64](r10 - 24)
-L537: // deliver.h:172
-	r1 = r6
-	r2 = r8
-	r3 = vm.Load[uint64](r10 - 32)
-	r0 = bpf_request_step(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+	vm.Store[uint32](r5+25580, r1)
+L551: // deliver.h:168
+	r1 = r5
+	r2 = vm.Load[uint64](r10 - 24)
+	r0 = bpf_request_step(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r5 = vm.Load[uint64](r10 - 16)
 	if uint32(r0) != 0x0 {
-		goto L544
+		goto L558
 	}
 	if loops++; loops > vm.MaxLoops {
-		goto L544
+		goto L558
 	}
-	goto L537
-L544: // knock.h:16
-	r1 = vm.Load[uint64](r10 - 32)
+	goto L551
+L558: // knock.h:21
+	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint32](r1 + 60)
 	if uint32(r1) == 0x0 {
-		goto L345
+		goto L350
 	}
-	r1 = vm.Load[uint32](r8 + 25296)
+	r1 = vm.Load[uint32](r5 + 25296)
 	if uint32(r1) != 0x0 {
-		goto L345
+		goto L350
 	}
-	r1 = vm.Load[uint8](r8 + 25434)
-	if uint32(r1) != 0x0 {
-		goto L345
+	r1 = vm.Load[uint8](r5 + 25434)
+	if uint32(r1) == 0x0 {
+		goto L350
 	}
-	r1 = vm.Load[uint8](r8 + 25435)
-	if uint32(r1) != 0x0 {
-		goto L345
-	}
-	r1 = vm.Load[uint64](r10 - 32)
+	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 46)
 	if uint32(r1) == 0x3 {
-		goto L345
+		goto L350
 	}
 	r1 = 0x0
-	r2 = vm.Load[uint64](r10 - 32)
+	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Swap[uint32](r2+60, r1)
-	vm.Store[uint16](r8+25432, r1)
-	goto L345
-L561: // deliver.h:29
+	vm.Store[uint16](r5+25432, r1)
+	goto L350
+L573: // deliver.h:25
 	r2 = vm.Load[uint64](r1 + 24)
-	r3 = vm.Load[uint64](r8 + 16)
+	r3 = vm.Load[uint64](r3 + 16)
 	if r3 != r2 {
-		goto L573
+		goto L588
 	}
 	r2 = vm.Load[uint64](r1 + 32)
-	r3 = vm.Load[uint64](r8 + 24)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint64](r3 + 24)
 	if r3 != r2 {
-		goto L573
+		goto L588
 	}
 	r2 = vm.Load[uint64](r1 + 8)
-	r3 = vm.Load[uint64](r8 + 32)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint64](r3 + 32)
 	if r3 != r2 {
-		goto L573
+		goto L588
 	}
 	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r8 + 40)
+	r2 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint64](r2 + 40)
 	if r2 == r1 {
-		goto L477
+		goto L491
 	}
-L573: // deliver.h:46
+L588: // deliver.h:42
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
+	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L345
+		goto L350
 	}
-	goto L420
-L582: // deliver.h:29
+	goto L432
+L598: // deliver.h:25
 	r2 = vm.Load[uint64](r1 + 24)
-	r8 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r8 + 16)
-	r7 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint64](r3 + 16)
 	if r3 != r2 {
-		goto L597
+		goto L615
 	}
 	r2 = vm.Load[uint64](r1 + 32)
-	r3 = vm.Load[uint64](r8 + 24)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint64](r3 + 24)
 	if r3 != r2 {
-		goto L597
+		goto L615
 	}
 	r2 = vm.Load[uint64](r1 + 8)
-	r3 = vm.Load[uint64](r8 + 32)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint64](r3 + 32)
 	if r3 != r2 {
-		goto L597
+		goto L615
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r8 + 40)
+	r2 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint64](r2 + 40)
 	if r2 == r1 {
-		goto L530
+		goto L544
 	}
-L597: // deliver.h:51
+L615: // deliver.h:47
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
+	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L345
+		goto L350
 	}
-	goto L420
-L606: // deliver.h:35
+	goto L432
+L625: // deliver.h:48
+	r3 = r5
 	r5 = vm.Load[uint32](r1 + 36)
-	r4 = vm.Load[uint8](r8 + 25559)
+	r4 = vm.Load[uint8](r3 + 25551)
 	r2 = r5
 	r2 = 0
 	vm.Acquire()
 	r1 = r1 + r2
-	r2 = r1
-	r3 = vm.Load[uint8](r8 + 25435)
+	r8 = r1
+	r3 = vm.Load[uint8](r3 + 25435)
 	if uint32(r3) == 0x0 {
-		goto L634
+		goto L655
 	}
-	r0 = vm.Load[uint32](r8 + 25400)
-	r6 = vm.Load[uint32](r8 + 25572)
+	r2 = vm.Load[uint64](r10 - 16)
+	r0 = vm.Load[uint32](r2 + 25400)
+	r6 = vm.Load[uint32](r2 + 25564)
 	if uint32(r0) == uint32(r6) {
-		goto L634
+		goto L655
 	}
-	r6 = vm.Load[uint32](r2 + 16)
+	r6 = vm.Load[uint32](r8 + 16)
 	r6 = uint64(uint32(r6) >> 14)
 	if uint32(r0) == uint32(r6) {
-		goto L634
+		goto L655
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2462,200 +2531,200 @@ L606: // deliver.h:35
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L64
+		goto L63
 	}
-L630: // deliver.h:41
+L651: // deliver.h:37
 	r2 = vm.Load[uint64](r1 + 240)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+240, r2)
-	goto L64
-L634: // deliver.h:41
-	vm.Store[uint64](r10-24, r2)
-	r2 = r7
+	goto L63
+L655: // deliver.h:37
+	vm.Store[uint64](r10-32, r8)
 	r6 = uint64(uint32(r5))
 	r6 = uint64(uint32(r6) & 0x1)
 	r0 = 0x40
 	if uint32(r6) == 0x0 {
-		goto L641
+		goto L661
 	}
 	r0 = 0x88
-L641: // reply.h:21
+L661: // reply.h:11
 	r4 = uint64(uint32(r4) & 0x40)
-	r7 = r1
-	r7 = r7 + r0
-	vm.Store[uint32](r8+25584, r6)
-	r0 = vm.Load[uint8](r8 + 8)
-	r8 = vm.Load[uint8](r7)
-	r9 = uint64(uint32(r0))
-	r9 = uint64(uint32(r9) ^ uint32(r8))
-	r9 = uint64(uint32(r9) & 0xff)
-	if uint32(r9) > 0xf {
-		goto L663
+	r8 = r1
+	r8 = r8 + r0
+	r2 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r2+25576, r6)
+	r2 = vm.Load[uint8](r2 + 8)
+	r9 = vm.Load[uint8](r8)
+	r0 = uint64(uint32(r2))
+	r0 = uint64(uint32(r0) ^ uint32(r9))
+	r0 = uint64(uint32(r0) & 0xff)
+	if uint32(r0) > 0xf {
+		goto L684
 	}
-	r8 = vm.Load[uint8](r7 + 67)
-	if uint32(r8) != uint32(r3) {
-		goto L663
+	r0 = vm.Load[uint8](r8 + 67)
+	if uint32(r0) != uint32(r3) {
+		goto L684
 	}
 	r9 = vm.Load[uint64](r10 - 16)
-	r8 = vm.Load[uint8](r9 + 25437)
-	if uint32(r8) != 0x0 {
-		goto L719
+	r0 = vm.Load[uint8](r9 + 25436)
+	if uint32(r0) != 0x0 {
+		goto L741
 	}
-	r8 = vm.Load[uint32](r7 + 16)
+	r0 = vm.Load[uint32](r8 + 16)
 	r9 = vm.Load[uint32](r9 + 20)
-	if uint32(r9) != uint32(r8) {
-		goto L663
+	if uint32(r9) != uint32(r0) {
+		goto L684
 	}
-	r7 = vm.Load[uint32](r7 + 12)
+	r0 = vm.Load[uint32](r8 + 12)
 	r8 = vm.Load[uint64](r10 - 16)
 	r8 = vm.Load[uint32](r8 + 24)
-	if uint32(r8) == uint32(r7) {
-		goto L734
+	if uint32(r8) == uint32(r0) {
+		goto L756
 	}
-L663: // deliver.h:45
-	r7 = uint64(uint32(r5))
-	r7 = uint64(uint32(r7) & 0x4)
-	if uint32(r7) == 0x0 {
+L684: // deliver.h:41
+	r0 = uint64(uint32(r5))
+	r0 = uint64(uint32(r0) & 0x4)
+	if uint32(r0) == 0x0 {
+		goto L711
+	}
+	r4 = 0x88
+	if uint32(r6) == 0x0 {
 		goto L690
 	}
-	r4 = 0x88
-	r8 = vm.Load[uint64](r10 - 16)
-	if uint32(r6) == 0x0 {
-		goto L670
-	}
 	r4 = 0x40
-L670: // deliver.h:46
+L690: // deliver.h:42
 	r1 = r1 + r4
 	r4 = vm.Load[uint8](r1)
-	r4 = uint64(uint32(r4) ^ uint32(r0))
+	r4 = uint64(uint32(r4) ^ uint32(r2))
 	r4 = uint64(uint32(r4) & 0xff)
+	r5 = vm.Load[uint64](r10 - 16)
 	if uint32(r4) > 0xf {
-		goto L905
+		goto L925
 	}
-	r4 = vm.Load[uint8](r1 + 67)
-	if uint32(r4) != uint32(r3) {
-		goto L905
+	r2 = vm.Load[uint8](r1 + 67)
+	if uint32(r2) != uint32(r3) {
+		goto L925
 	}
-	r3 = vm.Load[uint8](r8 + 25437)
-	if uint32(r3) != 0x0 {
-		goto L893
+	r2 = vm.Load[uint8](r5 + 25436)
+	if uint32(r2) != 0x0 {
+		goto L913
 	}
-	r3 = vm.Load[uint32](r1 + 16)
-	r4 = vm.Load[uint32](r8 + 20)
-	if uint32(r4) != uint32(r3) {
-		goto L905
+	r2 = vm.Load[uint32](r1 + 16)
+	r3 = vm.Load[uint32](r5 + 20)
+	if uint32(r3) != uint32(r2) {
+		goto L925
 	}
 	r1 = vm.Load[uint32](r1 + 12)
-	r3 = vm.Load[uint32](r8 + 24)
-	if uint32(r3) == uint32(r1) {
-		goto L686
+	r2 = vm.Load[uint32](r5 + 24)
+	if uint32(r2) == uint32(r1) {
+		goto L707
 	}
-	goto L905
-L686: // deliver.h:46
+	goto L925
+L707: // deliver.h:42
 	r1 = 0x1
-	vm.Store[uint32](r8+25596, r1)
+	vm.Store[uint32](r5+25588, r1)
 	r4 = 0x0
-	goto L737
-L690: // deliver.h:50
-	r7 = uint64(uint32(r6))
-	r7 = uint64(uint32(r7) ^ 0x1)
+	goto L758
+L711: // deliver.h:46
+	r0 = uint64(uint32(r6))
+	r0 = uint64(uint32(r0) ^ 0x1)
 	r8 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r8+25584, r7)
+	vm.Store[uint32](r8+25576, r0)
 	r5 = uint64(uint32(r5) & 0x2)
-	r7 = r2
-	r2 = vm.Load[uint64](r10 - 24)
+	r0 = vm.Load[uint64](r10 - 32)
 	if uint32(r5) == 0x0 {
-		goto L929
+		goto L952
 	}
 	if uint32(r4) == 0x0 {
-		goto L929
+		goto L952
 	}
 	r4 = 0x88
 	if uint32(r6) == 0x0 {
-		goto L702
+		goto L722
 	}
 	r4 = 0x40
-L702: // reply.h:21
+L722: // reply.h:11
 	r1 = r1 + r4
 	r4 = vm.Load[uint8](r1)
-	r4 = uint64(uint32(r4) ^ uint32(r0))
+	r4 = uint64(uint32(r4) ^ uint32(r2))
 	r4 = uint64(uint32(r4) & 0xff)
 	if uint32(r4) > 0xf {
-		goto L929
+		goto L952
 	}
-	r4 = vm.Load[uint8](r1 + 67)
-	if uint32(r4) != uint32(r3) {
-		goto L929
+	r2 = vm.Load[uint8](r1 + 67)
+	if uint32(r2) != uint32(r3) {
+		goto L952
 	}
-	r3 = vm.Load[uint8](r8 + 25437)
-	if uint32(r3) != 0x0 {
-		goto L916
+	r3 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint8](r3 + 25436)
+	if uint32(r2) != 0x0 {
+		goto L936
 	}
-	r3 = vm.Load[uint32](r1 + 16)
-	r4 = vm.Load[uint32](r8 + 20)
-	if uint32(r4) != uint32(r3) {
-		goto L929
+	r2 = vm.Load[uint32](r1 + 16)
+	r3 = vm.Load[uint32](r3 + 20)
+	if uint32(r3) != uint32(r2) {
+		goto L952
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint32](r1 + 12)
-	r3 = vm.Load[uint32](r8 + 24)
-	if uint32(r3) == uint32(r1) {
-		goto L739
+	r2 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint32](r2 + 24)
+	if uint32(r2) == uint32(r1) {
+		goto L759
 	}
-	goto L929
-L719: // deliver.h:29
-	r8 = vm.Load[uint64](r7 + 24)
+	goto L952
+L741: // deliver.h:25
+	r0 = vm.Load[uint64](r8 + 24)
 	r9 = vm.Load[uint64](r9 + 16)
-	if r9 != r8 {
-		goto L663
+	if r9 != r0 {
+		goto L684
 	}
-	r8 = vm.Load[uint64](r7 + 32)
+	r0 = vm.Load[uint64](r8 + 32)
 	r9 = vm.Load[uint64](r10 - 16)
 	r9 = vm.Load[uint64](r9 + 24)
-	if r9 != r8 {
-		goto L663
+	if r9 != r0 {
+		goto L684
 	}
-	r8 = vm.Load[uint64](r7 + 8)
+	r0 = vm.Load[uint64](r8 + 8)
 	r9 = vm.Load[uint64](r10 - 16)
 	r9 = vm.Load[uint64](r9 + 32)
-	if r9 != r8 {
-		goto L663
+	if r9 != r0 {
+		goto L684
 	}
-	r7 = vm.Load[uint64](r7 + 16)
+	r0 = vm.Load[uint64](r8 + 16)
 	r8 = vm.Load[uint64](r10 - 16)
 	r8 = vm.Load[uint64](r8 + 40)
-	if r8 != r7 {
-		goto L663
+	if r8 != r0 {
+		goto L684
 	}
-L734: // deliver.h:44
+L756: // deliver.h:40
 	r4 = uint64(uint32(r4) >> 5)
 	r4 = uint64(uint32(r4) ^ 0x2)
-	r8 = vm.Load[uint64](r10 - 16)
-L737: // deliver.h:44
-	r7 = r2
-	r2 = vm.Load[uint64](r10 - 24)
-L739: // deliver.h:55
-	r1 = vm.Load[uint32](r8 + 25588)
+L758: // deliver.h:40
+	r0 = vm.Load[uint64](r10 - 32)
+L759: // deliver.h:40
+	r5 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint32](r5 + 25580)
 	r1 = uint64(uint32(r1) | uint32(r4))
-	r2 = vm.Load[uint32](r2 + 40)
+	r2 = vm.Load[uint32](r0 + 40)
 	r1 = uint64(uint32(r1) & uint32(r2))
-	vm.Store[uint32](r8+25588, r1)
-	r0 = vm.Load[uint8](r8 + 25464)
-L745: // deliver.h:196
-	r2 = vm.Load[uint64](r10 - 32)
+	vm.Store[uint32](r5+25580, r1)
+	r0 = vm.Load[uint8](r5 + 25456)
+L766: // deliver.h:192
+	r2 = vm.Load[uint64](r10 - 24)
 	if uint32(r0) != 0xc {
-		goto L785
+		goto L806
 	}
-	r1 = vm.Load[uint32](r8 + 25552)
+	r1 = vm.Load[uint32](r5 + 25544)
 	if uint32(r1) == 0x0 {
-		goto L752
+		goto L773
 	}
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x3)
 	if uint32(r3) == 0x0 {
-		goto L766
+		goto L787
 	}
-L752: // parse.h:238
+L773: // parse.h:208
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2665,16 +2734,16 @@ L752: // parse.h:238
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L64
+		goto L63
 	}
 	r2 = vm.Load[uint64](r1 + 176)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+176, r2)
-	goto L64
-L766: // parse.h:240
-	r3 = vm.Load[uint32](r8 + 25508)
+	goto L63
+L787: // parse.h:210
+	r3 = vm.Load[uint32](r5 + 25500)
 	if uint32(r3) == 0x1 {
-		goto L782
+		goto L803
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2685,109 +2754,105 @@ L766: // parse.h:240
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L64
+		goto L63
 	}
 	r2 = vm.Load[uint64](r1 + 192)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+192, r2)
-	goto L64
-L782: // parse.h:243
-	vm.Store[uint32](r8+25416, r1)
-	r1 = vm.Load[uint32](r8 + 25548)
-	vm.Store[uint32](r8+25412, r1)
-L785: // parse.h:242
-	r9 = r7
-	r6 = r8
-	r6 = r6 + 0x6418
-	r7 = 0x0
-	goto L797
-L790: // deliver.h:203
-	r1 = vm.Load[uint32](r8 + 25416)
+	goto L63
+L803: // parse.h:213
+	vm.Store[uint32](r5+25416, r1)
+	r1 = vm.Load[uint32](r5 + 25540)
+	vm.Store[uint32](r5+25412, r1)
+L806: // parse.h:212
+	r6 = r5
+	r6 = r6 + 0x6410
+	r8 = 0x0
+	goto L818
+L810: // deliver.h:199
+	r1 = vm.Load[uint32](r5 + 25416)
 	if uint32(r1) == 0x0 {
-		goto L830
+		goto L852
 	}
-	r1 = r8
+	r1 = r5
 	r0 = bpf_next_response(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r2 = vm.Load[uint64](r10 - 32)
+	r2 = vm.Load[uint64](r10 - 24)
+	r5 = vm.Load[uint64](r10 - 16)
 	if uint32(r0) != 0x0 {
-		goto L830
+		goto L852
 	}
 	if loops++; loops > vm.MaxLoops {
-		goto L830
+		goto L852
 	}
-L797: // deliver.h:199
-	r1 = vm.Load[uint8](r8 + 25464)
+L818: // deliver.h:195
+	r1 = vm.Load[uint8](r5 + 25456)
 	if uint32(r1) == 0xc {
-		goto L790
+		goto L810
 	}
-	vm.Store[uint64](r6+88, r7)
-	vm.Store[uint64](r6+80, r7)
-	vm.Store[uint64](r6+72, r7)
-	vm.Store[uint64](r6+64, r7)
-	vm.Store[uint64](r6+56, r7)
-	vm.Store[uint64](r6+48, r7)
-	vm.Store[uint64](r6+40, r7)
-	vm.Store[uint64](r6+32, r7)
-	vm.Store[uint64](r6+24, r7)
-	vm.Store[uint64](r6+16, r7)
-	vm.Store[uint64](r6+8, r7)
-	vm.Store[uint64](r6, r7)
-	r2 = vm.Load[uint8](r8 + 25439)
+	vm.Store[uint64](r6+88, r8)
+	vm.Store[uint64](r6+80, r8)
+	vm.Store[uint64](r6+72, r8)
+	vm.Store[uint64](r6+64, r8)
+	vm.Store[uint64](r6+56, r8)
+	vm.Store[uint64](r6+48, r8)
+	vm.Store[uint64](r6+40, r8)
+	vm.Store[uint64](r6+32, r8)
+	vm.Store[uint64](r6+24, r8)
+	vm.Store[uint64](r6+16, r8)
+	vm.Store[uint64](r6+8, r8)
+	vm.Store[uint64](r6, r8)
+	r2 = vm.Load[uint8](r5 + 25438)
 	r1 = 0x1
 	if uint32(r2) != 0x0 {
-		goto L815
+		goto L836
 	}
 	r1 = 0x0
-L815: // deliver.h:102
-	r2 = vm.Load[uint32](r8 + 25576)
-	vm.Store[uint32](r8+25660, r2)
-	r2 = vm.Load[uint32](r8 + 25588)
-	vm.Store[uint8](r8+25718, r2)
-	r2 = vm.Load[uint8](r8 + 25558)
-	vm.Store[uint8](r8+25712, r2)
-	r2 = vm.Load[uint32](r8 + 25568)
+L836: // deliver.h:98
+	r2 = vm.Load[uint32](r5 + 25568)
+	vm.Store[uint32](r5+25652, r2)
+	r2 = vm.Load[uint32](r5 + 25580)
+	vm.Store[uint8](r5+25710, r2)
+	r2 = vm.Load[uint8](r5 + 25550)
+	vm.Store[uint8](r5+25704, r2)
+	r2 = vm.Load[uint32](r5 + 25560)
 	r2 = uint64(uint32(r2) & 0x3fff)
-	vm.Store[uint32](r8+25656, r2)
+	vm.Store[uint32](r5+25648, r2)
 	r1 = uint64(uint32(r1) << 5)
-	vm.Store[uint8](r8+25717, r1)
-	r1 = r8
+	vm.Store[uint8](r5+25709, r1)
+	r1 = r5
 	r0 = bpf_pass_response(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	r2 = vm.Load[uint64](r10 - 32)
-	goto L790
-L830: // knock.h:16
+	r5 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint64](r10 - 24)
+	goto L810
+L852: // knock.h:21
 	r1 = vm.Load[uint32](r2 + 60)
 	if uint32(r1) == 0x0 {
-		goto L843
+		goto L863
 	}
-	r1 = vm.Load[uint32](r8 + 25296)
+	r1 = vm.Load[uint32](r5 + 25296)
 	if uint32(r1) != 0x0 {
-		goto L843
+		goto L863
 	}
-	r1 = vm.Load[uint8](r8 + 25434)
-	if uint32(r1) != 0x0 {
-		goto L843
-	}
-	r1 = vm.Load[uint8](r8 + 25435)
-	if uint32(r1) != 0x0 {
-		goto L843
+	r1 = vm.Load[uint8](r5 + 25434)
+	if uint32(r1) == 0x0 {
+		goto L863
 	}
 	r1 = vm.Load[uint8](r2 + 46)
 	if uint32(r1) == 0x3 {
-		goto L843
+		goto L863
 	}
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r2+60, r1)
-	vm.Store[uint16](r8+25432, r1)
-L843: // knock.h:18
+	vm.Store[uint16](r5+25432, r1)
+L863: // knock.h:23
 	r0 = 0x0
-	r1 = vm.Load[uint32](r8 + 25460)
-	r6 = r9
+	r1 = vm.Load[uint32](r5 + 25452)
 	if uint32(r1) == 0x0 {
-		goto L64
+		goto L63
 	}
 	r1 = 0x0
-	vm.Store[uint32](r8+25460, r1)
-	r1 = vm.Load[uint32](r8 + 25572)
+	vm.Store[uint32](r5+25452, r1)
+	r1 = vm.Load[uint32](r5 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -2796,36 +2861,37 @@ L843: // knock.h:18
 	r1 = r0
 	r0 = 0x0
 	if r1 == 0x0 {
-		goto L64
+		goto L63
 	}
 	r2 = 0x0
 	vm.Store[uint32](r10-8, r2)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r0 = c.MapLookupElem(r1, r2)
+	r4 = vm.Load[uint64](r10 - 16)
 	r1 = r0
 	r0 = 0x0
 	if r1 == 0x0 {
-		goto L64
+		goto L63
 	}
 	r2 = vm.Load[uint64](r1)
 	r2 = vm.Swap[uint64](r1+64, r2)
 	vm.Store[uint32](r1+16, r0)
-	r2 = vm.Load[uint32](r8 + 25456)
+	r2 = vm.Load[uint32](r4 + 25448)
 	if uint32(r2) == 0x0 {
-		goto L64
+		goto L63
 	}
 	r3 = vm.Load[uint32](r1 + 136)
 	r3 = uint64(uint32(r3) & uint32(r2))
 	if uint32(r3) == 0x0 {
-		goto L64
+		goto L63
 	}
 	r2 = 0x0
 	r2 = vm.Swap[uint32](r1+136, r2)
 	if uint32(r2) == 0x0 {
-		goto L64
+		goto L63
 	}
-	r1 = vm.Load[uint32](r8 + 25572)
+	r1 = vm.Load[uint32](r4 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -2834,35 +2900,35 @@ L843: // knock.h:18
 	r1 = r0
 	r0 = 0x0
 	if r1 == 0x0 {
-		goto L64
+		goto L63
 	}
-	r2 = r6
+	r2 = r7
 	r3 = 0x4
 	r4 = 0x2
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L396
-L893: // deliver.h:29
-	r3 = vm.Load[uint64](r1 + 24)
-	r4 = vm.Load[uint64](r8 + 16)
-	if r4 != r3 {
-		goto L905
+	goto L405
+L913: // deliver.h:25
+	r2 = vm.Load[uint64](r1 + 24)
+	r3 = vm.Load[uint64](r5 + 16)
+	if r3 != r2 {
+		goto L925
 	}
-	r3 = vm.Load[uint64](r1 + 32)
-	r4 = vm.Load[uint64](r8 + 24)
-	if r4 != r3 {
-		goto L905
+	r2 = vm.Load[uint64](r1 + 32)
+	r3 = vm.Load[uint64](r5 + 24)
+	if r3 != r2 {
+		goto L925
 	}
-	r3 = vm.Load[uint64](r1 + 8)
-	r4 = vm.Load[uint64](r8 + 32)
-	if r4 != r3 {
-		goto L905
+	r2 = vm.Load[uint64](r1 + 8)
+	r3 = vm.Load[uint64](r5 + 32)
+	if r3 != r2 {
+		goto L925
 	}
 	r1 = vm.Load[uint64](r1 + 16)
-	r3 = vm.Load[uint64](r8 + 40)
-	if r3 == r1 {
-		goto L686
+	r2 = vm.Load[uint64](r5 + 40)
+	if r2 == r1 {
+		goto L707
 	}
-L905: // deliver.h:46
+L925: // deliver.h:42
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2872,32 +2938,35 @@ L905: // deliver.h:46
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L64
+		goto L63
 	}
-	goto L630
-L916: // deliver.h:29
-	r3 = vm.Load[uint64](r1 + 24)
-	r4 = vm.Load[uint64](r8 + 16)
-	if r4 != r3 {
-		goto L929
+	goto L651
+L936: // deliver.h:25
+	r2 = vm.Load[uint64](r1 + 24)
+	r3 = vm.Load[uint64](r3 + 16)
+	if r3 != r2 {
+		goto L952
 	}
-	r3 = vm.Load[uint64](r1 + 32)
-	r4 = vm.Load[uint64](r8 + 24)
-	if r4 != r3 {
-		goto L929
+	r2 = vm.Load[uint64](r1 + 32)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint64](r3 + 24)
+	if r3 != r2 {
+		goto L952
 	}
-	r3 = vm.Load[uint64](r1 + 8)
-	r4 = vm.Load[uint64](r8 + 32)
-	if r4 != r3 {
-		goto L929
+	r2 = vm.Load[uint64](r1 + 8)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint64](r3 + 32)
+	if r3 != r2 {
+		goto L952
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint64](r1 + 16)
-	r3 = vm.Load[uint64](r8 + 40)
-	if r3 == r1 {
-		goto L739
+	r2 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint64](r2 + 40)
+	if r2 == r1 {
+		goto L759
 	}
-L929: // deliver.h:51
+L952: // deliver.h:47
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2907,9 +2976,9 @@ L929: // deliver.h:51
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L64
+		goto L63
 	}
-	goto L630
+	goto L651
 }
 
 //go:norace
@@ -2927,12 +2996,12 @@ func bpf_fetch_part(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r9 = 0x200
 L6: // memory.h:177
 	r1 = uint64(uint32(r3))
-	r7 = vm.Load[uint64](r6 + 25600)
+	r7 = vm.Load[uint64](r6 + 25592)
 	r7 = r7 + r1
 	r1 = r7
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
-	r2 = vm.Load[uint32](r6 + 25572)
+	r2 = vm.Load[uint32](r6 + 25564)
 	r2 = uint64(uint32(r2) << 6)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	vm.Store[uint32](r10-16, r1)
@@ -3806,12 +3875,64 @@ L64: // icrc.h:75
 
 //go:norace
 //go:nocheckptr
+func bpf_grow_frame(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
+	var r6, r7, r8, r9 uint64
+	_, _, _, _ = r6, r7, r8, r9
+	r6 = uint64(uint32(r2))
+	r7 = r1
+	r8 = 0xe
+	if int32(r6) < 14 {
+		goto L7
+	}
+	r8 = uint64(uint32(r6))
+	if r8 < 0xd8 {
+		goto L7
+	}
+	r8 = 0xd8
+L7: // xdp.h:72
+	r1 = r7
+	r2 = uint64(uint32(r6))
+	r0 = c.XdpAdjustTail(r1, r2)
+	r1 = r0
+	r0 = uint64(uint32(r6))
+	if r1 == 0x0 {
+		goto L29
+	}
+	r2 = uint64(uint32(r8))
+	r2 = uint64(-uint32(r2))
+	r1 = r7
+	r0 = c.XdpAdjustHead(r1, r2)
+	r1 = r0
+	r0 = 0x0
+	if r1 != 0x0 {
+		goto L29
+	}
+	if int32(r6) <= int32(r8) {
+		goto L28
+	}
+	r2 = uint64(uint32(r6))
+	r2 = uint64(uint32(r2) - uint32(r8))
+	r1 = r7
+	r0 = c.XdpAdjustTail(r1, r2)
+	r1 = r0
+	r0 = uint64(uint32(r6))
+	if r1 == 0x0 {
+		goto L29
+	}
+L28: // xdp.h:76
+	r0 = uint64(uint32(r8))
+L29: // xdp.h:77
+	return
+}
+
+//go:norace
+//go:nocheckptr
 func bpf_keep_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
 	r6 = r1
-	r1 = vm.Load[uint32](r6 + 25720)
-	r2 = vm.Load[uint32](r6 + 25508)
+	r1 = vm.Load[uint32](r6 + 25712)
+	r2 = vm.Load[uint32](r6 + 25500)
 	r3 = 0x1
 	vm.Store[uint32](r10-32, r2)
 	if uint32(r2) < uint32(r1) {
@@ -3820,9 +3941,9 @@ func bpf_keep_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r3 = 0x0
 L7: // early.h:63
 	vm.Store[uint32](r10-64, r3)
-	r1 = vm.Load[uint32](r6 + 25800)
+	r1 = vm.Load[uint32](r6 + 25792)
 	vm.Store[uint32](r10-48, r1)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -3834,22 +3955,22 @@ L7: // early.h:63
 	}
 	r1 = vm.Load[uint64](r0 + 16)
 L20: // early.h:64
-	r8 = vm.Load[uint32](r6 + 25540)
+	r8 = vm.Load[uint32](r6 + 25532)
 	if r8 < 0x2400 {
 		goto L23
 	}
 	r8 = 0x2400
 L23: // early.h:64
 	vm.Store[uint64](r10-56, r1)
-	r7 = vm.Load[uint32](r6 + 25544)
+	r7 = vm.Load[uint32](r6 + 25536)
 	if r7 < 0x1040 {
 		goto L27
 	}
 	r7 = 0x1040
 L27: // early.h:65
-	r1 = vm.Load[uint32](r6 + 25576)
-	vm.Store[uint32](r10-72, r1)
 	r1 = vm.Load[uint32](r6 + 25568)
+	vm.Store[uint32](r10-72, r1)
+	r1 = vm.Load[uint32](r6 + 25560)
 	vm.Store[uint32](r10-24, r1)
 	r0 = vm.Load[uint64](r6 + 25360)
 	if r0 != 0x0 {
@@ -3857,10 +3978,10 @@ L27: // early.h:65
 	}
 	r0 = c.KtimeGetNs()
 	vm.Store[uint64](r6+25360, r0)
-L35: // packet.h:255
+L35: // packet.h:220
 	vm.Store[uint64](r10-40, r0)
 	r0 = 0x1
-	r1 = vm.Load[uint32](r6 + 25544)
+	r1 = vm.Load[uint32](r6 + 25536)
 	if r7 != r1 {
 		goto L204
 	}
@@ -3951,7 +4072,7 @@ L105: // early.h:79
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
 L107: // early.h:68
-	r1 = vm.Load[uint32](r6 + 25544)
+	r1 = vm.Load[uint32](r6 + 25536)
 	r0 = 0x1
 	if r7 != r1 {
 		goto L204
@@ -4001,7 +4122,7 @@ L126: // early.h:72
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
 L138: // early.h:68
-	r1 = vm.Load[uint32](r6 + 25544)
+	r1 = vm.Load[uint32](r6 + 25536)
 	r0 = 0x1
 	if r7 != r1 {
 		goto L204
@@ -4051,7 +4172,7 @@ L157: // early.h:72
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
 L169: // early.h:68
-	r1 = vm.Load[uint32](r6 + 25544)
+	r1 = vm.Load[uint32](r6 + 25536)
 	r0 = 0x1
 	if r7 != r1 {
 		goto L204
@@ -4111,113 +4232,12 @@ L204: // early.h:88
 
 //go:norace
 //go:nocheckptr
-func bpf_knock(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
-	var r6, r7, r8, r9 uint64
-	_, _, _, _ = r6, r7, r8, r9
-	r6 = uint64(uint32(r3))
-	r5 = vm.Load[uint8](r2 + 25437)
-	r9 = 0x14
-	if uint32(r5) == 0x0 {
-		goto L5
-	}
-	r9 = 0x28
-L5: // knock.h:26
-	r0 = 0x1
-	r4 = vm.Load[uint16](r2 + 25432)
-	if uint32(r4) < 0x400 {
-		goto L76
-	}
-	r7 = r2
-	r7 = r7 + 0x8
-	r8 = 0x1c
-	if uint32(r5) == 0x0 {
-		goto L13
-	}
-	r8 = 0x30
-L13: // parse.h:129
-	r3 = r7
-	r3 = r3 + r9
-	if uint32(r5) == 0x0 {
-		goto L21
-	}
-	r9 = r1
-	r1 = 0x800
-	vm.Store[uint16](r2+12, r1)
-	vm.Store[uint16](r2+52, r1)
-	goto L51
-L21: // parse.h:137
-	r9 = r1
-	r1 = 0x0
-	vm.Store[uint16](r2+18, r1)
-	r1 = 0x1c00
-	vm.Store[uint16](r2+10, r1)
-	r4 = vm.Load[uint32](r2 + 8)
-	r1 = vm.Load[uint32](r2 + 12)
-	r1 = r1 + r4
-	r4 = vm.Load[uint32](r2 + 16)
-	r1 = r1 + r4
-	r4 = vm.Load[uint32](r2 + 20)
-	r1 = r1 + r4
-	r4 = vm.Load[uint32](r2 + 24)
-	r1 = r1 + r4
-	r4 = 0x800
-	vm.Store[uint16](r2+32, r4)
-	r4 = r1
-	r4 = r4 & 0xffff
-	r1 = r1 >> 16
-	r1 = r1 + r4
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) & 0xffff)
-	r1 = r1 >> 16
-	r1 = uint64(uint32(r1) + uint32(r4))
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) >> 16)
-	r4 = uint64(uint32(r4) + uint32(r1))
-	r4 = uint64(uint32(r4) ^ 0xffffffff)
-	vm.Store[uint16](r2+18, r4)
-	r4 = vm.Load[uint16](r2 + 25432)
-L51: // knock.h:33
-	r1 = 0xb712
-	vm.Store[uint16](r3, r1)
-	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	vm.Store[uint16](r3+2, r4)
-	r1 = 0x0
-	vm.Store[uint16](r3+6, r1)
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L67
-	}
-	r1 = vm.Load[uint64](r0 + 88)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+88, r1)
-L67: // knock.h:36
-	r1 = r9
-	r2 = uint64(uint32(r6))
-	r3 = r7
-	r4 = uint64(uint32(r8))
-	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
-	r1 = r0
-	r0 = 0x2
-	if r1 == 0x0 {
-		goto L76
-	}
-	r0 = 0x1
-L76: // knock.h:37
-	return
-}
-
-//go:norace
-//go:nocheckptr
 func bpf_may_invalidate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
 	r7 = uint64(uint32(r2))
 	r6 = r1
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -4259,7 +4279,7 @@ func bpf_may_invalidate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if uint32(r1) != uint32(r7) {
 		goto L33
 	}
-	r1 = vm.Load[uint32](r6 + 25656)
+	r1 = vm.Load[uint32](r6 + 25648)
 	r2 = vm.Load[uint32](r0 + 20)
 	r8 = 0x1
 	if uint32(r2) == uint32(r1) {
@@ -4351,7 +4371,7 @@ func bpf_next_response(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L3
 	}
 	r4 = 0x2400
-L3: // parse.h:252
+L3: // parse.h:222
 	r3 = r1
 	r3 = r3 + 0x8
 	r5 = r3
@@ -4381,7 +4401,7 @@ L3: // parse.h:252
 	if uint32(r4) >= uint32(r5) {
 		goto L35
 	}
-L20: // parse.h:254
+L20: // parse.h:224
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -4392,16 +4412,16 @@ L20: // parse.h:254
 	if r0 == 0x0 {
 		goto L33
 	}
-L29: // parse.h:256
+L29: // parse.h:226
 	r0 = r0 + 0xb0
-L30: // parse.h:256
+L30: // parse.h:226
 	r2 = vm.Load[uint64](r0)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r0, r2)
-L33: // deliver.h:190
+L33: // deliver.h:186
 	r0 = uint64(uint32(r1))
 	return
-L35: // parse.h:261
+L35: // parse.h:231
 	r4 = uint64(uint32(r4) - uint32(r5))
 	vm.Store[uint32](r1+25416, r4)
 	r0 = vm.Load[uint32](r1 + 25412)
@@ -4413,14 +4433,13 @@ L35: // parse.h:261
 		goto L44
 	}
 	r4 = 0x3440
-L44: // parse.h:202
+L44: // parse.h:176
 	r3 = r3 + r4
 	r6 = vm.Load[uint8](r3)
 	r6 = r6 << 4
 	r4 = c.Maps[12].Base() + 0 // .rodata
 	r4 = r4 + r6
 	r6 = 0x0
-	vm.Store[uint64](r1+25560, r6)
 	vm.Store[uint64](r1+25552, r6)
 	vm.Store[uint64](r1+25544, r6)
 	vm.Store[uint64](r1+25536, r6)
@@ -4433,17 +4452,18 @@ L44: // parse.h:202
 	vm.Store[uint64](r1+25480, r6)
 	vm.Store[uint64](r1+25472, r6)
 	vm.Store[uint64](r1+25464, r6)
+	vm.Store[uint64](r1+25456, r6)
 	r6 = vm.Load[uint64](r4)
-	vm.Store[uint64](r1+25464, r6)
+	vm.Store[uint64](r1+25456, r6)
 	r4 = vm.Load[uint64](r4 + 8)
-	vm.Store[uint64](r1+25472, r4)
+	vm.Store[uint64](r1+25464, r4)
 	r4 = vm.Load[uint8](r3)
-	vm.Store[uint8](r1+25558, r4)
+	vm.Store[uint8](r1+25550, r4)
 	r6 = vm.Load[uint8](r3 + 1)
-	vm.Store[uint8](r1+25559, r6)
+	vm.Store[uint8](r1+25551, r6)
 	r7 = vm.Load[uint16](r3 + 2)
 	r7 = uint64(bits.ReverseBytes16(uint16(r7)))
-	vm.Store[uint16](r1+25556, r7)
+	vm.Store[uint16](r1+25548, r7)
 	if r3 == c.Context {
 		r7 = c.DataEnd
 	} else {
@@ -4451,14 +4471,14 @@ L44: // parse.h:202
 	}
 	r7 = uint64(uint32(r7) & 0xffffff00)
 	r7 = uint64(bits.ReverseBytes32(uint32(r7)))
-	vm.Store[uint32](r1+25504, r7)
+	vm.Store[uint32](r1+25496, r7)
 	r7 = vm.Load[uint8](r3 + 8)
 	r7 = uint64(uint32(r7) & 0x80)
-	vm.Store[uint8](r1+25560, r7)
+	vm.Store[uint8](r1+25552, r7)
 	r7 = vm.Load[uint32](r3 + 8)
 	r7 = uint64(uint32(r7) & 0xffffff00)
 	r7 = uint64(bits.ReverseBytes32(uint32(r7)))
-	vm.Store[uint32](r1+25508, r7)
+	vm.Store[uint32](r1+25500, r7)
 	r7 = uint64(uint32(r6))
 	r7 = uint64(uint32(r7) & 0xf)
 	if uint32(r7) == 0x0 {
@@ -4476,8 +4496,8 @@ L44: // parse.h:202
 	}
 	r0 = r0 + 0xc0
 	goto L30
-L100: // parse.h:220
-	r7 = vm.Load[uint8](r1 + 25479)
+L100: // parse.h:194
+	r7 = vm.Load[uint8](r1 + 25471)
 	r6 = uint64(uint32(r6) >> 4)
 	r6 = uint64(uint32(r6) & 0x3)
 	r6 = uint64(uint32(r6) + uint32(r7))
@@ -4495,14 +4515,14 @@ L100: // parse.h:220
 		goto L33
 	}
 	goto L29
-L115: // parse.h:224
-	vm.Store[uint32](r1+25544, r5)
+L115: // parse.h:198
+	vm.Store[uint32](r1+25536, r5)
 	r5 = uint64(uint32(r5) - uint32(r6))
-	vm.Store[uint32](r1+25552, r5)
-	vm.Store[uint32](r1+25540, r0)
+	vm.Store[uint32](r1+25544, r5)
+	vm.Store[uint32](r1+25532, r0)
 	r0 = uint64(uint32(r0) + uint32(r7))
-	vm.Store[uint32](r1+25548, r0)
-	r5 = vm.Load[uint8](r1 + 25473)
+	vm.Store[uint32](r1+25540, r0)
+	r5 = vm.Load[uint8](r1 + 25465)
 	if r5 == 0x0 {
 		goto L135
 	}
@@ -4510,16 +4530,16 @@ L115: // parse.h:224
 	r0 = r0 + r5
 	r5 = vm.Load[uint64](r0)
 	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r1+25480, r5)
+	vm.Store[uint64](r1+25472, r5)
 	r5 = vm.Load[uint32](r0 + 8)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25512, r5)
+	vm.Store[uint32](r1+25504, r5)
 	r5 = vm.Load[uint32](r0 + 12)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25516, r5)
+	vm.Store[uint32](r1+25508, r5)
 	goto L176
-L135: // parse.h:176
-	r5 = vm.Load[uint8](r1 + 25474)
+L135: // parse.h:150
+	r5 = vm.Load[uint8](r1 + 25466)
 	if r5 == 0x0 {
 		goto L154
 	}
@@ -4527,28 +4547,28 @@ L135: // parse.h:176
 	r0 = r0 + r5
 	r5 = vm.Load[uint64](r0)
 	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r1+25480, r5)
+	vm.Store[uint64](r1+25472, r5)
 	r5 = vm.Load[uint32](r0 + 8)
 	r6 = 0x8
-	vm.Store[uint32](r1+25516, r6)
+	vm.Store[uint32](r1+25508, r6)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25512, r5)
+	vm.Store[uint32](r1+25504, r5)
 	r5 = vm.Load[uint64](r0 + 12)
 	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r1+25488, r5)
+	vm.Store[uint64](r1+25480, r5)
 	r5 = vm.Load[uint64](r0 + 20)
 	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r1+25496, r5)
+	vm.Store[uint64](r1+25488, r5)
 	goto L176
-L154: // parse.h:182
-	r5 = vm.Load[uint8](r1 + 25475)
+L154: // parse.h:156
+	r5 = vm.Load[uint8](r1 + 25467)
 	if r5 == 0x0 {
 		goto L165
 	}
 	r0 = r3
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0)
-	vm.Store[uint8](r1+25561, r5)
+	vm.Store[uint8](r1+25553, r5)
 	if r0 == c.Context {
 		r5 = c.Data
 	} else {
@@ -4556,10 +4576,10 @@ L154: // parse.h:182
 	}
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25536, r5)
+	vm.Store[uint32](r1+25528, r5)
 	goto L176
-L165: // parse.h:185
-	r5 = vm.Load[uint8](r1 + 25471)
+L165: // parse.h:159
+	r5 = vm.Load[uint8](r1 + 25463)
 	if r5 == 0x0 {
 		goto L176
 	}
@@ -4571,7 +4591,7 @@ L165: // parse.h:185
 		r5 = vm.Load[uint32](r0)
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25528, r5)
+	vm.Store[uint32](r1+25520, r5)
 	if r0 == c.Context {
 		r5 = c.DataEnd
 	} else {
@@ -4579,10 +4599,10 @@ L165: // parse.h:185
 	}
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25532, r5)
-L176: // parse.h:189
-	r0 = vm.Load[uint8](r1 + 25477)
-	r5 = vm.Load[uint8](r1 + 25478)
+	vm.Store[uint32](r1+25524, r5)
+L176: // parse.h:163
+	r0 = vm.Load[uint8](r1 + 25469)
+	r5 = vm.Load[uint8](r1 + 25470)
 	r5 = uint64(uint32(r5) | uint32(r0))
 	r0 = uint64(uint32(r5))
 	r0 = uint64(uint32(r0) & 0xff)
@@ -4598,9 +4618,9 @@ L176: // parse.h:189
 		r5 = vm.Load[uint32](r0)
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25520, r5)
-L188: // parse.h:191
-	r5 = vm.Load[uint8](r1 + 25470)
+	vm.Store[uint32](r1+25512, r5)
+L188: // parse.h:165
+	r5 = vm.Load[uint8](r1 + 25462)
 	if r5 == 0x0 {
 		goto L196
 	}
@@ -4613,37 +4633,37 @@ L188: // parse.h:191
 	}
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25524, r5)
-L196: // parse.h:193
-	r5 = vm.Load[uint8](r1 + 25472)
+	vm.Store[uint32](r1+25516, r5)
+L196: // parse.h:167
+	r5 = vm.Load[uint8](r1 + 25464)
 	if r5 == 0x0 {
 		goto L202
 	}
 	r0 = r3
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0 + 3)
-	vm.Store[uint8](r1+25562, r5)
-L202: // parse.h:195
-	r5 = vm.Load[uint8](r1 + 25476)
+	vm.Store[uint8](r1+25554, r5)
+L202: // parse.h:169
+	r5 = vm.Load[uint8](r1 + 25468)
 	if r5 == 0x0 {
 		goto L208
 	}
 	r3 = r3 + r5
 	r3 = vm.Load[uint64](r3)
 	r3 = bits.ReverseBytes64(r3)
-	vm.Store[uint64](r1+25488, r3)
-L208: // deliver.h:190
+	vm.Store[uint64](r1+25480, r3)
+L208: // deliver.h:186
 	r2 = vm.Load[uint8](r2 + 46)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) != uint32(r2) {
 		goto L214
 	}
-	r1 = r1 + 0x6378
+	r1 = r1 + 0x6370
 	r1 = vm.Load[uint8](r1)
 	if uint32(r1) == 0x9 {
 		goto L225
 	}
-L214: // parse.h:270
+L214: // parse.h:240
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -4656,7 +4676,7 @@ L214: // parse.h:270
 	}
 	r0 = r0 + 0xd8
 	goto L30
-L225: // parse.h:272
+L225: // parse.h:242
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -4677,7 +4697,7 @@ func bpf_pass_response(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
 	r6 = r1
-	r2 = vm.Load[uint8](r6 + 25467)
+	r2 = vm.Load[uint8](r6 + 25459)
 	r1 = 0x1
 	if uint32(r2) != 0x0 {
 		goto L5
@@ -4685,7 +4705,7 @@ func bpf_pass_response(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = 0x0
 L5: // inbox.h:173
 	r1 = uint64(uint32(r1) << 12)
-	r2 = vm.Load[uint32](r6 + 25552)
+	r2 = vm.Load[uint32](r6 + 25544)
 	if uint32(r2) <= uint32(r1) {
 		goto L22
 	}
@@ -4705,7 +4725,7 @@ L5: // inbox.h:173
 	vm.Store[uint64](r1+176, r2)
 	goto L356
 L22: // inbox.h:175
-	r1 = vm.Load[uint8](r6 + 25464)
+	r1 = vm.Load[uint8](r6 + 25456)
 	if uint32(r1) != 0xa {
 		goto L35
 	}
@@ -4723,26 +4743,26 @@ L22: // inbox.h:175
 	vm.Store[uint64](r0+64, r1)
 L35: // inbox.h:176
 	r1 = 0x5
-	vm.Store[uint8](r6+25713, r1)
-	r1 = vm.Load[uint32](r6 + 25508)
-	vm.Store[uint32](r6+25664, r1)
+	vm.Store[uint8](r6+25705, r1)
+	r1 = vm.Load[uint32](r6 + 25500)
+	vm.Store[uint32](r6+25656, r1)
 	r1 = 0x1f
-	r2 = vm.Load[uint8](r6 + 25475)
+	r2 = vm.Load[uint8](r6 + 25467)
 	if uint32(r2) == 0x0 {
 		goto L43
 	}
-	r1 = vm.Load[uint8](r6 + 25561)
+	r1 = vm.Load[uint8](r6 + 25553)
 L43: // inbox.h:179
-	vm.Store[uint8](r6+25715, r1)
-	r1 = vm.Load[uint32](r6 + 25536)
-	vm.Store[uint32](r6+25668, r1)
-	r1 = vm.Load[uint64](r6 + 25488)
-	vm.Store[uint64](r6+25640, r1)
-	r1 = vm.Load[uint32](r6 + 25460)
+	vm.Store[uint8](r6+25707, r1)
+	r1 = vm.Load[uint32](r6 + 25528)
+	vm.Store[uint32](r6+25660, r1)
+	r1 = vm.Load[uint64](r6 + 25480)
+	vm.Store[uint64](r6+25632, r1)
+	r1 = vm.Load[uint32](r6 + 25452)
 	if uint32(r1) != 0x0 {
 		goto L169
 	}
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -4785,12 +4805,12 @@ L80: // inbox.h:56
 		goto L85
 	}
 	r1 = 0x0
-L85: // packet.h:241
+L85: // packet.h:206
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L116
 	}
-	r1 = vm.Load[uint8](r6 + 25440)
+	r1 = vm.Load[uint8](r6 + 25439)
 	if uint32(r1) != 0x0 {
 		goto L100
 	}
@@ -4806,9 +4826,9 @@ L85: // packet.h:241
 	if int64(r0) < 16384 {
 		goto L116
 	}
-L100: // packet.h:241
+L100: // packet.h:206
 	r1 = 0x1
-	vm.Store[uint8](r6+25440, r1)
+	vm.Store[uint8](r6+25439, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -4849,15 +4869,15 @@ L128: // inbox.h:44
 	r2 = r3
 L131: // inbox.h:45
 	r3 = 0x100000000
-	vm.Store[uint64](r6+25456, r3)
+	vm.Store[uint64](r6+25448, r3)
 	r1 = r1 - r2
-	vm.Store[uint64](r6+25448, r1)
+	vm.Store[uint64](r6+25440, r1)
 	if r1 < 0x3fef41 {
 		goto L138
 	}
 	goto L171
 L138: // inbox.h:25
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -4887,14 +4907,14 @@ L138: // inbox.h:25
 	r7 = r7 + r1
 	r2 = r7
 	r2 = r2 + 0x60
-	r1 = vm.Load[uint8](r6 + 25471)
+	r1 = vm.Load[uint8](r6 + 25463)
 	if uint32(r1) != 0x0 {
 		goto L185
 	}
-	r1 = vm.Load[uint32](r6 + 25704)
+	r1 = vm.Load[uint32](r6 + 25696)
 	goto L190
 L169: // inbox.h:68
-	r1 = vm.Load[uint64](r6 + 25448)
+	r1 = vm.Load[uint64](r6 + 25440)
 	if r1 < 0x3fef41 {
 		goto L138
 	}
@@ -4921,9 +4941,9 @@ L185: // inbox.h:126
 	r2 = r7
 	r2 = r2 + 0x88
 L190: // inbox.h:130
-	r8 = vm.Load[uint32](r6 + 25552)
+	r8 = vm.Load[uint32](r6 + 25544)
 	r1 = uint64(uint32(r1) + uint32(r8))
-	vm.Store[uint32](r6+25704, r1)
+	vm.Store[uint32](r6+25696, r1)
 	if r8 < 0x1000 {
 		goto L195
 	}
@@ -4932,7 +4952,7 @@ L195: // copy.h:45
 	if r8 > 0x100 {
 		goto L228
 	}
-	r3 = vm.Load[uint32](r6 + 25548)
+	r3 = vm.Load[uint32](r6 + 25540)
 	if r3 < 0x3440 {
 		goto L199
 	}
@@ -4944,7 +4964,7 @@ L199: // copy.h:46
 		goto L203
 	}
 	r8 = 0x100
-L203: // packet.h:276
+L203: // packet.h:241
 	r1 = r6
 	r1 = r1 + r3
 	r3 = 0x0
@@ -4990,12 +5010,12 @@ L228: // copy.h:30
 	r3 = 0x0
 	vm.Store[uint64](r10-32, r4)
 	r0 = c.DynptrFromMem(r1, r2, r3, r4)
-	r1 = vm.Load[uint32](r6 + 25548)
+	r1 = vm.Load[uint32](r6 + 25540)
 	if r1 < 0x3440 {
 		goto L238
 	}
 	r1 = 0x3440
-L238: // packet.h:276
+L238: // packet.h:241
 	r3 = r6
 	r3 = r3 + r1
 	r3 = r3 + 0x8
@@ -5006,7 +5026,7 @@ L238: // packet.h:276
 	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
 L246: // copy.h:50
 	r8 = r6
-	r8 = r8 + 0x6418
+	r8 = r8 + 0x6410
 	r0 = vm.Load[uint64](r6 + 25360)
 	if r0 != 0x0 {
 		goto L252
@@ -5014,7 +5034,7 @@ L246: // copy.h:50
 	r0 = c.KtimeGetNs()
 	vm.Store[uint64](r6+25360, r0)
 L252: // inbox.h:133
-	vm.Store[uint64](r6+25624, r0)
+	vm.Store[uint64](r6+25616, r0)
 	r1 = vm.Load[uint64](r8 + 88)
 	vm.Store[uint64](r7+88, r1)
 	r1 = vm.Load[uint64](r8 + 80)
@@ -5039,14 +5059,14 @@ L252: // inbox.h:133
 	vm.Store[uint64](r7+8, r1)
 	r1 = vm.Load[uint64](r8)
 	vm.Store[uint64](r7, r1)
-	r1 = vm.Load[uint32](r6 + 25704)
+	r1 = vm.Load[uint32](r6 + 25696)
 	r1 = uint64(uint32(r1) + 0x9f)
 	r1 = uint64(uint32(r1) & 0xffffffc0)
 	r2 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint64](r2)
 	r3 = r3 + r1
 	vm.Store[uint64](r2, r3)
-	r2 = vm.Load[uint64](r6 + 25448)
+	r2 = vm.Load[uint64](r6 + 25440)
 	r4 = vm.Load[uint32](r6 + 25416)
 	if uint32(r4) == 0x0 {
 		goto L329
@@ -5098,20 +5118,20 @@ L252: // inbox.h:133
 	vm.Store[uint8](r9+1856, r2)
 	vm.Store[uint8](r9+1920, r2)
 	vm.Store[uint8](r9+1984, r2)
-	r2 = vm.Load[uint64](r6 + 25448)
+	r2 = vm.Load[uint64](r6 + 25440)
 L329: // inbox.h:140
 	r2 = r2 + r1
 	r1 = 0x3
-	vm.Store[uint64](r6+25448, r2)
-	r3 = vm.Load[uint8](r6 + 25716)
+	vm.Store[uint64](r6+25440, r2)
+	r3 = vm.Load[uint8](r6 + 25708)
 	if uint32(r3) != 0x0 {
 		goto L352
 	}
-	r3 = vm.Load[uint8](r6 + 25718)
+	r3 = vm.Load[uint8](r6 + 25710)
 	if uint32(r3) != 0x0 {
 		goto L352
 	}
-	r3 = vm.Load[uint8](r6 + 25717)
+	r3 = vm.Load[uint8](r6 + 25709)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x20)
 	if uint32(r4) != 0x0 {
@@ -5120,12 +5140,12 @@ L329: // inbox.h:140
 	if r2 > 0x100000 {
 		goto L352
 	}
-	r1 = vm.Load[uint8](r6 + 25466)
+	r1 = vm.Load[uint8](r6 + 25458)
 	if uint32(r1) != 0x0 {
 		goto L346
 	}
 	r1 = 0x0
-	r2 = vm.Load[uint8](r6 + 25714)
+	r2 = vm.Load[uint8](r6 + 25706)
 	if uint32(r2) == 0x0 {
 		goto L352
 	}
@@ -5135,15 +5155,15 @@ L346: // inbox.h:79
 	if uint32(r3) == 0x0 {
 		goto L352
 	}
-	r2 = vm.Load[uint8](r6 + 25713)
+	r2 = vm.Load[uint8](r6 + 25705)
 	if uint32(r2) == 0x2 {
 		goto L352
 	}
 	r1 = 0x3
 L352: // inbox.h:141
-	r2 = vm.Load[uint32](r6 + 25456)
+	r2 = vm.Load[uint32](r6 + 25448)
 	r2 = uint64(uint32(r2) | uint32(r1))
-	vm.Store[uint32](r6+25456, r2)
+	vm.Store[uint32](r6+25448, r2)
 	r0 = 0x0
 L356: // inbox.h:183
 	return
@@ -5156,7 +5176,7 @@ func bpf_place_part(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r8 = uint64(uint32(r3))
 	r6 = r1
-	r9 = vm.Load[uint32](r6 + 25548)
+	r9 = vm.Load[uint32](r6 + 25540)
 	r9 = uint64(uint32(r9) + uint32(r2))
 	if r9 < 0x3440 {
 		goto L6
@@ -5164,12 +5184,12 @@ func bpf_place_part(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r9 = 0x3440
 L6: // memory.h:92
 	r1 = uint64(uint32(r2))
-	r7 = vm.Load[uint64](r6 + 25600)
+	r7 = vm.Load[uint64](r6 + 25592)
 	r7 = r7 + r1
 	r1 = r7
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
-	r2 = vm.Load[uint32](r6 + 25572)
+	r2 = vm.Load[uint32](r6 + 25564)
 	r2 = uint64(uint32(r2) << 6)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	vm.Store[uint32](r10-16, r1)
@@ -5239,8 +5259,8 @@ func bpf_place_payload(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
 	r6 = r1
-	r9 = vm.Load[uint32](r6 + 25552)
-	r1 = vm.Load[uint8](r6 + 25466)
+	r9 = vm.Load[uint32](r6 + 25544)
+	r1 = vm.Load[uint8](r6 + 25458)
 	r7 = uint64(uint32(r9))
 	if uint32(r1) == 0x0 {
 		goto L14
@@ -5249,7 +5269,7 @@ func bpf_place_payload(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if uint32(r9) < 0x8 {
 		goto L13
 	}
-	r1 = vm.Load[uint64](r6 + 25600)
+	r1 = vm.Load[uint64](r6 + 25592)
 	r1 = uint64(uint32(r1) + uint32(r9))
 	r1 = r1 & 0x7
 	r7 = 0xfffffff8
@@ -5311,12 +5331,12 @@ L39: // memory.h:162
 	}
 	goto L82
 L48: // memory.h:97
-	r8 = vm.Load[uint64](r6 + 25600)
+	r8 = vm.Load[uint64](r6 + 25592)
 	r8 = r8 + r7
 	r1 = r8
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
-	r2 = vm.Load[uint32](r6 + 25572)
+	r2 = vm.Load[uint32](r6 + 25564)
 	r2 = uint64(uint32(r2) << 6)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	vm.Store[uint32](r10-4, r1)
@@ -5339,7 +5359,7 @@ L48: // memory.h:97
 	if r0 == 0x0 {
 		goto L83
 	}
-	r1 = vm.Load[uint32](r6 + 25548)
+	r1 = vm.Load[uint32](r6 + 25540)
 	r1 = uint64(uint32(r1) + uint32(r7))
 	r8 = r8 & 0x1ffff8
 	r0 = r0 + r8
@@ -5363,12 +5383,12 @@ L83: // memory.h:169
 func bpf_plan_datagram(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
-	r3 = vm.Load[uint8](r1 + 25464)
+	r3 = vm.Load[uint8](r1 + 25456)
 	if uint32(r3) != 0x1 {
 		goto L90
 	}
-	r3 = vm.Load[uint32](r1 + 25552)
-	r4 = vm.Load[uint8](r1 + 25467)
+	r3 = vm.Load[uint32](r1 + 25544)
+	r4 = vm.Load[uint8](r1 + 25459)
 	if uint32(r4) != 0x0 {
 		goto L7
 	}
@@ -5376,15 +5396,15 @@ func bpf_plan_datagram(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L14
 	}
 	goto L90
-L7: // request.h:194
+L7: // request.h:187
 	if uint32(r3) > 0x1000 {
 		goto L90
 	}
-	r4 = vm.Load[uint8](r1 + 25466)
+	r4 = vm.Load[uint8](r1 + 25458)
 	if uint32(r4) == 0x0 {
 		goto L89
 	}
-	r4 = vm.Load[uint8](r1 + 25465)
+	r4 = vm.Load[uint8](r1 + 25457)
 	if uint32(r4) != 0x0 {
 		goto L14
 	}
@@ -5392,9 +5412,9 @@ L7: // request.h:194
 		goto L14
 	}
 	goto L90
-L14: // sequence.h:234
+L14: // sequence.h:230
 	r3 = vm.Load[uint32](r2 + 20)
-	r4 = vm.Load[uint32](r1 + 25528)
+	r4 = vm.Load[uint32](r1 + 25520)
 	if uint32(r4) == uint32(r3) {
 		goto L31
 	}
@@ -5413,13 +5433,13 @@ L14: // sequence.h:234
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+232, r2)
 	goto L147
-L31: // sequence.h:236
+L31: // sequence.h:232
 	r6 = vm.Load[uint32](r2 + 24)
 	r2 = 0x0
-	vm.Store[uint32](r1+25752, r2)
-	vm.Store[uint32](r1+25792, r6)
+	vm.Store[uint32](r1+25744, r2)
+	vm.Store[uint32](r1+25784, r6)
 	r7 = r1
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -5434,12 +5454,12 @@ L31: // sequence.h:236
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
-	r1 = vm.Load[uint8](r2 + 25796)
+	r1 = vm.Load[uint8](r2 + 25788)
 	if uint32(r1) == 0x0 {
 		goto L53
 	}
 	goto L104
-L53: // receive.h:39
+L53: // receive.h:37
 	if r0 == 0x0 {
 		goto L405
 	}
@@ -5447,12 +5467,12 @@ L53: // receive.h:39
 	if uint32(r1) == 0x0 {
 		goto L323
 	}
-	r1 = vm.Load[uint32](r2 + 25460)
+	r1 = vm.Load[uint32](r2 + 25452)
 	if uint32(r1) != 0x0 {
 		goto L323
 	}
 	r8 = r0
-	r1 = vm.Load[uint32](r2 + 25572)
+	r1 = vm.Load[uint32](r2 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -5488,11 +5508,11 @@ L85: // inbox.h:56
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+304, r2)
 	goto L147
-L89: // sequence.h:232
+L89: // sequence.h:228
 	if uint32(r3) == 0x1000 {
 		goto L14
 	}
-L90: // sequence.h:232
+L90: // sequence.h:228
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -5505,16 +5525,16 @@ L90: // sequence.h:232
 		goto L147
 	}
 	goto L144
-L101: // sequence.h:233
+L101: // sequence.h:229
 	r2 = r7
-	r1 = vm.Load[uint8](r2 + 25796)
+	r1 = vm.Load[uint8](r2 + 25788)
 	if uint32(r1) == 0x0 {
 		goto L405
 	}
-L104: // receive.h:76
-	r8 = vm.Load[uint32](r2 + 25792)
-	r6 = vm.Load[uint32](r2 + 25552)
-	r1 = vm.Load[uint32](r2 + 25572)
+L104: // receive.h:74
+	r8 = vm.Load[uint32](r2 + 25784)
+	r6 = vm.Load[uint32](r2 + 25544)
+	r1 = vm.Load[uint32](r2 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -5531,14 +5551,14 @@ L104: // receive.h:76
 	if r0 == 0x0 {
 		goto L203
 	}
-	r2 = vm.Load[uint32](r7 + 25780)
+	r2 = vm.Load[uint32](r7 + 25772)
 	if uint32(r2) == 0x2 {
 		goto L203
 	}
 	r6 = uint64(uint32(r6) + 0x28)
 	r1 = r7
-	r8 = vm.Load[uint32](r1 + 25752)
-	r9 = vm.Load[uint32](r1 + 25768)
+	r8 = vm.Load[uint32](r1 + 25744)
+	r9 = vm.Load[uint32](r1 + 25760)
 	r3 = uint64(uint32(r9))
 	r3 = uint64(uint32(r3) - uint32(r8))
 	if uint32(r3) < uint32(r6) {
@@ -5547,11 +5567,11 @@ L104: // receive.h:76
 	if uint32(r6) != 0x0 {
 		goto L148
 	}
-	r3 = vm.Load[uint32](r1 + 25776)
-	r4 = vm.Load[uint32](r1 + 25792)
+	r3 = vm.Load[uint32](r1 + 25768)
+	r4 = vm.Load[uint32](r1 + 25784)
 	r2 = uint64(uint32(r8))
 	goto L164
-L134: // receive.h:84
+L134: // receive.h:82
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -5563,67 +5583,67 @@ L134: // receive.h:84
 	if r1 == 0x0 {
 		goto L147
 	}
-L144: // sequence.h:210
+L144: // sequence.h:206
 	r2 = vm.Load[uint64](r1 + 288)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+288, r2)
-L147: // sequence.h:246
+L147: // sequence.h:242
 	return
-L148: // receive.h:87
+L148: // receive.h:85
 	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25608, r3)
+	vm.Store[uint32](r1+25600, r3)
 	if uint32(r2) != 0x1 {
 		goto L189
 	}
 	r2 = 0x1
-	vm.Store[uint8](r1+25613, r2)
-	r4 = vm.Load[uint64](r1 + 25600)
+	vm.Store[uint8](r1+25605, r2)
+	r4 = vm.Load[uint64](r1 + 25592)
 	r2 = uint64(uint32(r8))
-L155: // receive.h:92
+L155: // receive.h:90
 	r3 = 0x2
-	vm.Store[uint8](r1+25713, r3)
+	vm.Store[uint8](r1+25705, r3)
 	r4 = r4 + r8
-	vm.Store[uint64](r1+25632, r8)
-	vm.Store[uint64](r1+25600, r4)
+	vm.Store[uint64](r1+25624, r8)
+	vm.Store[uint64](r1+25592, r4)
 	r2 = uint64(uint32(r2) + uint32(r6))
-	vm.Store[uint32](r1+25752, r2)
-	r3 = vm.Load[uint32](r1 + 25776)
-	r4 = vm.Load[uint32](r1 + 25792)
-L164: // receive.h:108
-	vm.Store[uint32](r1+25700, r3)
-	vm.Store[uint32](r1+25696, r4)
-	vm.Store[uint32](r1+25684, r2)
+	vm.Store[uint32](r1+25744, r2)
+	r3 = vm.Load[uint32](r1 + 25768)
+	r4 = vm.Load[uint32](r1 + 25784)
+L164: // receive.h:106
+	vm.Store[uint32](r1+25692, r3)
+	vm.Store[uint32](r1+25688, r4)
+	vm.Store[uint32](r1+25676, r2)
 	r0 = 0x0
-	vm.Store[uint8](r1+25796, r0)
-	r2 = vm.Load[uint32](r1 + 25520)
-	vm.Store[uint32](r1+25688, r2)
-	r2 = vm.Load[uint32](r1 + 25532)
-	vm.Store[uint32](r1+25692, r2)
-	r2 = vm.Load[uint8](r1 + 25559)
+	vm.Store[uint8](r1+25788, r0)
+	r2 = vm.Load[uint32](r1 + 25512)
+	vm.Store[uint32](r1+25680, r2)
+	r2 = vm.Load[uint32](r1 + 25524)
+	vm.Store[uint32](r1+25684, r2)
+	r2 = vm.Load[uint8](r1 + 25551)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25717)
+	r3 = vm.Load[uint8](r1 + 25709)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25717, r3)
+	vm.Store[uint8](r1+25709, r3)
 	r2 = 0x0
-	r3 = vm.Load[uint8](r1 + 25439)
+	r3 = vm.Load[uint8](r1 + 25438)
 	if uint32(r3) == 0x0 {
 		goto L184
 	}
 	r2 = vm.Load[uint64](r1 + 25424)
-L184: // sequence.h:242
-	vm.Store[uint64](r1+25640, r2)
+L184: // sequence.h:238
+	vm.Store[uint64](r1+25632, r2)
 	r2 = 0x1
-	vm.Store[uint8](r1+25614, r2)
-	vm.Store[uint8](r1+25613, r2)
+	vm.Store[uint8](r1+25606, r2)
+	vm.Store[uint8](r1+25605, r2)
 	goto L147
-L189: // receive.h:90
-	r2 = vm.Load[uint64](r1 + 25760)
+L189: // receive.h:88
+	r2 = vm.Load[uint64](r1 + 25752)
 	vm.Store[uint64](r10-24, r2)
-	r2 = vm.Load[uint32](r1 + 25772)
+	r2 = vm.Load[uint32](r1 + 25764)
 	vm.Store[uint32](r10-16, r2)
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -5633,35 +5653,35 @@ L189: // receive.h:90
 		goto L270
 	}
 	r1 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r7+25672, r1)
+	vm.Store[uint32](r7+25664, r1)
 L203: // memory.h:22
 	r1 = 0xa
-	vm.Store[uint8](r7+25716, r1)
+	vm.Store[uint8](r7+25708, r1)
 	r1 = 0x1
-	vm.Store[uint8](r7+25759, r1)
+	vm.Store[uint8](r7+25751, r1)
 	r0 = 0x0
-	vm.Store[uint8](r7+25713, r0)
-	vm.Store[uint8](r7+25613, r0)
-	r1 = vm.Load[uint8](r7 + 25796)
+	vm.Store[uint8](r7+25705, r0)
+	vm.Store[uint8](r7+25605, r0)
+	r1 = vm.Load[uint8](r7 + 25788)
 	if uint32(r1) == 0x0 {
 		goto L147
 	}
-	r1 = vm.Load[uint32](r7 + 25792)
-	vm.Store[uint32](r7+25696, r1)
-	r1 = vm.Load[uint32](r7 + 25776)
-	vm.Store[uint32](r7+25700, r1)
-	r1 = vm.Load[uint32](r7 + 25752)
-	vm.Store[uint32](r7+25684, r1)
-	r1 = vm.Load[uint32](r7 + 25520)
+	r1 = vm.Load[uint32](r7 + 25784)
 	vm.Store[uint32](r7+25688, r1)
-	r1 = vm.Load[uint8](r7 + 25559)
+	r1 = vm.Load[uint32](r7 + 25768)
+	vm.Store[uint32](r7+25692, r1)
+	r1 = vm.Load[uint32](r7 + 25744)
+	vm.Store[uint32](r7+25676, r1)
+	r1 = vm.Load[uint32](r7 + 25512)
+	vm.Store[uint32](r7+25680, r1)
+	r1 = vm.Load[uint8](r7 + 25551)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r2 = vm.Load[uint8](r7 + 25717)
+	r2 = vm.Load[uint8](r7 + 25709)
 	r2 = uint64(uint32(r2) | uint32(r1))
 	r2 = uint64(uint32(r2) | 0x8)
-	vm.Store[uint8](r7+25717, r2)
-	vm.Store[uint8](r7+25796, r0)
+	vm.Store[uint8](r7+25709, r2)
+	vm.Store[uint8](r7+25788, r0)
 	goto L147
 L229: // sequence.h:47
 	r1 = 0x1
@@ -5671,14 +5691,14 @@ L229: // sequence.h:47
 		goto L234
 	}
 	r1 = 0x0
-L234: // packet.h:241
+L234: // packet.h:206
 	r1 = uint64(uint32(r1) & 0x1)
 	r2 = r7
 	r0 = r8
 	if uint32(r1) != 0x0 {
 		goto L303
 	}
-	r1 = vm.Load[uint8](r2 + 25440)
+	r1 = vm.Load[uint8](r2 + 25439)
 	if uint32(r1) != 0x0 {
 		goto L254
 	}
@@ -5697,9 +5717,9 @@ L234: // packet.h:241
 	if int64(r1) < 16384 {
 		goto L303
 	}
-L254: // packet.h:241
+L254: // packet.h:206
 	r1 = 0x1
-	vm.Store[uint8](r2+25440, r1)
+	vm.Store[uint8](r2+25439, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -5725,7 +5745,7 @@ L270: // inbox.h:58
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r7+25672, r3)
+	vm.Store[uint32](r7+25664, r3)
 	if r0 == 0x0 {
 		goto L203
 	}
@@ -5751,7 +5771,7 @@ L270: // inbox.h:58
 	if uint32(r2) != uint32(r3) {
 		goto L203
 	}
-	r2 = vm.Load[uint32](r7 + 25608)
+	r2 = vm.Load[uint32](r7 + 25600)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
 		goto L203
@@ -5761,7 +5781,7 @@ L270: // inbox.h:58
 	if uint32(r2) == 0x0 {
 		goto L439
 	}
-	r2 = vm.Load[uint32](r7 + 25656)
+	r2 = vm.Load[uint32](r7 + 25648)
 	r3 = vm.Load[uint32](r0 + 20)
 	if uint32(r3) != uint32(r2) {
 		goto L203
@@ -5797,10 +5817,10 @@ L315: // inbox.h:44
 	r3 = r4
 L318: // inbox.h:45
 	r4 = 0x100000000
-	vm.Store[uint64](r2+25456, r4)
+	vm.Store[uint64](r2+25448, r4)
 	r1 = r1 - r3
-	vm.Store[uint64](r2+25448, r1)
-L323: // receive.h:44
+	vm.Store[uint64](r2+25440, r1)
+L323: // receive.h:42
 	r3 = vm.Load[uint32](r0 + 24)
 	r8 = vm.Load[uint32](r0 + 20)
 	r9 = uint64(uint32(r3))
@@ -5810,7 +5830,7 @@ L323: // receive.h:44
 	}
 	vm.Store[uint64](r10-24, r3)
 	vm.Store[uint64](r10-16, r0)
-	r1 = vm.Load[uint32](r2 + 25572)
+	r1 = vm.Load[uint32](r2 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -5845,10 +5865,10 @@ L349: // inbox.h:32
 	if uint32(r6) == 0x0 {
 		goto L357
 	}
-L355: // receive.h:46
+L355: // receive.h:44
 	r3 = vm.Load[uint32](r0 + 64)
 	vm.Store[uint32](r0+24, r3)
-L357: // receive.h:47
+L357: // receive.h:45
 	r1 = r3
 	r1 = 0
 	vm.Acquire()
@@ -5870,7 +5890,7 @@ L357: // receive.h:47
 	r8 = uint64(uint32(r8) & uint32(r4))
 	r8 = r8 << 5
 	r8 = r8 + r1
-	r1 = vm.Load[uint32](r2 + 25572)
+	r1 = vm.Load[uint32](r2 + 25564)
 	r1 = uint64(uint32(r1) << 6)
 	r2 = r8
 	r2 = r2 >> 32
@@ -5894,7 +5914,7 @@ L357: // receive.h:47
 	if r0 != 0x0 {
 		goto L419
 	}
-L394: // receive.h:54
+L394: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -5907,7 +5927,7 @@ L394: // receive.h:54
 		goto L147
 	}
 	goto L85
-L405: // receive.h:55
+L405: // receive.h:53
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -5923,29 +5943,29 @@ L405: // receive.h:55
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+280, r2)
 	goto L147
-L419: // receive.h:58
+L419: // receive.h:56
 	r8 = r8 & 0x1fffe0
 	r0 = r0 + r8
 	r1 = vm.Load[uint64](r0 + 24)
 	r2 = r7
-	vm.Store[uint64](r2+25784, r1)
-	r1 = vm.Load[uint64](r0 + 16)
 	vm.Store[uint64](r2+25776, r1)
-	r1 = vm.Load[uint64](r0 + 8)
+	r1 = vm.Load[uint64](r0 + 16)
 	vm.Store[uint64](r2+25768, r1)
-	r1 = vm.Load[uint64](r0)
+	r1 = vm.Load[uint64](r0 + 8)
 	vm.Store[uint64](r2+25760, r1)
+	r1 = vm.Load[uint64](r0)
+	vm.Store[uint64](r2+25752, r1)
 	r1 = 0x1
-	vm.Store[uint8](r2+25796, r1)
-	vm.Store[uint8](r2+25615, r1)
+	vm.Store[uint8](r2+25788, r1)
+	vm.Store[uint8](r2+25607, r1)
 	r3 = vm.Load[uint32](r9 + 20)
 	r6 = uint64(uint32(r6) - uint32(r3))
 	if uint32(r6) < 0x100 {
 		goto L437
 	}
 	r1 = 0x0
-L437: // receive.h:61
-	vm.Store[uint8](r2+25616, r1)
+L437: // receive.h:59
+	vm.Store[uint8](r2+25608, r1)
 	goto L104
 L439: // memory.h:30
 	r2 = uint64(uint32(r1))
@@ -5979,7 +5999,7 @@ L442: // memory.h:32
 	}
 	r2 = 0x0
 L458: // memory.h:39
-	r4 = vm.Load[uint8](r7 + 25464)
+	r4 = vm.Load[uint8](r7 + 25456)
 	r5 = 0x1
 	if uint32(r4) == 0x1 {
 		goto L462
@@ -5994,13 +6014,13 @@ L462: // memory.h:38
 L465: // memory.h:36
 	r4 = vm.Load[uint32](r0 + 8)
 	r1 = r7
-	vm.Store[uint32](r1+25676, r4)
+	vm.Store[uint32](r1+25668, r4)
 	r4 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r1+25613, r9)
+	vm.Store[uint8](r1+25605, r9)
 	r5 = uint64(uint32(r5) & uint32(r2))
-	vm.Store[uint8](r1+25614, r5)
+	vm.Store[uint8](r1+25606, r5)
 	r4 = r4 + r3
-	r2 = vm.Load[uint32](r1 + 25752)
+	r2 = vm.Load[uint32](r1 + 25744)
 	goto L155
 }
 
@@ -6011,8 +6031,8 @@ func bpf_plan_duplicate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r7 = r2
 	r6 = r1
-	r8 = vm.Load[uint32](r6 + 25508)
-	r9 = vm.Load[uint32](r6 + 25720)
+	r8 = vm.Load[uint32](r6 + 25500)
+	r9 = vm.Load[uint32](r6 + 25712)
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -6026,10 +6046,10 @@ func bpf_plan_duplicate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+72, r1)
 L15: // sequence.h:108
-	r1 = vm.Load[uint8](r6 + 25717)
+	r1 = vm.Load[uint8](r6 + 25709)
 	r1 = uint64(uint32(r1) | 0x4)
-	vm.Store[uint8](r6+25717, r1)
-	r2 = vm.Load[uint8](r6 + 25464)
+	vm.Store[uint8](r6+25709, r1)
+	r2 = vm.Load[uint8](r6 + 25456)
 	if int32(r2) > 3 {
 		goto L50
 	}
@@ -6046,7 +6066,7 @@ L25: // sequence.h:109
 	r9 = uint64(uint32(r9) - uint32(r8))
 	r9 = uint64(uint32(r9) & 0xffffff)
 	r1 = 0x1
-	r8 = vm.Load[uint32](r6 + 25516)
+	r8 = vm.Load[uint32](r6 + 25508)
 	if uint32(r8) == 0x0 {
 		goto L35
 	}
@@ -6092,7 +6112,7 @@ L56: // sequence.h:109
 	r1 = 0x4
 	goto L93
 L58: // sequence.h:132
-	r2 = vm.Load[uint32](r6 + 25508)
+	r2 = vm.Load[uint32](r6 + 25500)
 	r1 = r7
 	r0 = bpf_find_replay(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if int32(r0) > -1 {
@@ -6111,44 +6131,44 @@ L58: // sequence.h:132
 	}
 	goto L137
 L73: // sequence.h:112
-	r2 = vm.Load[uint8](r6 + 25612)
+	r2 = vm.Load[uint8](r6 + 25604)
 	if uint32(r2) == 0x0 {
 		goto L78
 	}
 	r0 = 0x1
-	r2 = vm.Load[uint8](r6 + 25758)
+	r2 = vm.Load[uint8](r6 + 25750)
 	if uint32(r2) != 0x0 {
 		goto L140
 	}
 L78: // sequence.h:112
 	r2 = 0x1f01
-	vm.Store[uint16](r6+25714, r2)
+	vm.Store[uint16](r6+25706, r2)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25717, r1)
-	r1 = vm.Load[uint32](r6 + 25720)
+	vm.Store[uint8](r6+25709, r1)
+	r1 = vm.Load[uint32](r6 + 25712)
 	r1 = uint64(uint32(r1) + 0xffffffff)
 	r1 = uint64(uint32(r1) & 0xffffff)
-	vm.Store[uint32](r6+25664, r1)
+	vm.Store[uint32](r6+25656, r1)
 L86: // sequence.h:16
 	r0 = 0x0
-	vm.Store[uint8](r6+25713, r0)
-	vm.Store[uint32](r6+25680, r0)
-	vm.Store[uint8](r6+25613, r0)
+	vm.Store[uint8](r6+25705, r0)
+	vm.Store[uint32](r6+25672, r0)
+	vm.Store[uint8](r6+25605, r0)
 	goto L140
 L91: // sequence.h:135
-	vm.Store[uint8](r6+25719, r0)
+	vm.Store[uint8](r6+25711, r0)
 	r1 = 0x3
 L93: // sequence.h:135
-	vm.Store[uint8](r6+25714, r1)
+	vm.Store[uint8](r6+25706, r1)
 	r0 = 0x0
 	goto L140
 L96: // sequence.h:119
-	r1 = vm.Load[uint8](r6 + 25470)
+	r1 = vm.Load[uint8](r6 + 25462)
 	if uint32(r1) == 0x0 {
 		goto L144
 	}
-	r8 = vm.Load[uint32](r6 + 25524)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r8 = vm.Load[uint32](r6 + 25516)
+	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -6203,9 +6223,9 @@ L140: // sequence.h:144
 	return
 L141: // sequence.h:124
 	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r6+25608, r1)
-	r8 = vm.Load[uint32](r6 + 25516)
-L144: // request.h:90
+	vm.Store[uint32](r6+25600, r1)
+	r8 = vm.Load[uint32](r6 + 25508)
+L144: // request.h:83
 	r1 = 0x3
 	if uint32(r8) > 0x80000000 {
 		goto L173
@@ -6214,27 +6234,27 @@ L144: // request.h:90
 		goto L161
 	}
 	r2 = 0x0
-	r1 = vm.Load[uint8](r6 + 25613)
-L149: // request.h:94
+	r1 = vm.Load[uint8](r6 + 25605)
+L149: // request.h:87
 	r3 = 0x4
-	vm.Store[uint8](r6+25714, r3)
-	r3 = vm.Load[uint64](r6 + 25480)
-	vm.Store[uint64](r6+25632, r3)
-	vm.Store[uint32](r6+25680, r2)
+	vm.Store[uint8](r6+25706, r3)
+	r3 = vm.Load[uint64](r6 + 25472)
+	vm.Store[uint64](r6+25624, r3)
+	vm.Store[uint32](r6+25672, r2)
 	r0 = 0x0
 	r3 = 0x1
 	if uint32(r2) > 0x100 {
 		goto L158
 	}
 	r3 = 0x0
-L158: // request.h:94
+L158: // request.h:87
 	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint8](r6+25613, r1)
+	vm.Store[uint8](r6+25605, r1)
 	goto L140
-L161: // request.h:92
-	r7 = vm.Load[uint64](r6 + 25480)
-	r9 = vm.Load[uint32](r6 + 25512)
-	r1 = vm.Load[uint32](r6 + 25572)
+L161: // request.h:85
+	r7 = vm.Load[uint64](r6 + 25472)
+	r9 = vm.Load[uint32](r6 + 25504)
+	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -6243,18 +6263,18 @@ L161: // request.h:92
 	if r0 != 0x0 {
 		goto L183
 	}
-	vm.Store[uint32](r6+25672, r9)
+	vm.Store[uint32](r6+25664, r9)
 	r1 = 0x7
 L173: // sequence.h:128
 	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	vm.Store[uint8](r6+25715, r0)
+	vm.Store[uint8](r6+25707, r0)
 	r1 = 0x1
-	vm.Store[uint8](r6+25714, r1)
-	r1 = vm.Load[uint32](r6 + 25508)
-	vm.Store[uint32](r6+25664, r1)
-	r1 = vm.Load[uint8](r6 + 25717)
+	vm.Store[uint8](r6+25706, r1)
+	r1 = vm.Load[uint32](r6 + 25500)
+	vm.Store[uint32](r6+25656, r1)
+	r1 = vm.Load[uint8](r6 + 25709)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25717, r1)
+	vm.Store[uint8](r6+25709, r1)
 	goto L86
 L183: // memory.h:9
 	r1 = uint64(uint32(r9))
@@ -6265,7 +6285,7 @@ L183: // memory.h:9
 	r2 = r2 + 0xfffffffffffffffc
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25672, r9)
+	vm.Store[uint32](r6+25664, r9)
 	r1 = 0x7
 	if r0 == 0x0 {
 		goto L173
@@ -6292,7 +6312,7 @@ L183: // memory.h:9
 	if uint32(r3) != uint32(r9) {
 		goto L173
 	}
-	r3 = vm.Load[uint32](r6 + 25608)
+	r3 = vm.Load[uint32](r6 + 25600)
 	r4 = vm.Load[uint32](r0 + 12)
 	if uint32(r4) != uint32(r3) {
 		goto L173
@@ -6302,7 +6322,7 @@ L183: // memory.h:9
 	if uint32(r3) == 0x0 {
 		goto L212
 	}
-	r3 = vm.Load[uint32](r6 + 25656)
+	r3 = vm.Load[uint32](r6 + 25648)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
 		goto L173
@@ -6337,7 +6357,7 @@ L212: // memory.h:27
 	}
 	r3 = 0x0
 L230: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25464)
+	r5 = vm.Load[uint8](r6 + 25456)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
 		goto L234
@@ -6351,13 +6371,13 @@ L234: // memory.h:38
 	r1 = 0x0
 L237: // memory.h:36
 	r2 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25676, r2)
+	vm.Store[uint32](r6+25668, r2)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25614, r4)
+	vm.Store[uint8](r6+25606, r4)
 	r2 = r2 + r7
-	vm.Store[uint64](r6+25600, r2)
-	r2 = vm.Load[uint32](r6 + 25516)
+	vm.Store[uint64](r6+25592, r2)
+	r2 = vm.Load[uint32](r6 + 25508)
 	goto L149
 }
 
@@ -6368,11 +6388,11 @@ func bpf_plan_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r6 = r1
 	r9 = 0x1
-	r1 = vm.Load[uint8](r6 + 25464)
+	r1 = vm.Load[uint8](r6 + 25456)
 	if uint32(r1) != 0x3 {
 		goto L11
 	}
-	r1 = vm.Load[uint32](r6 + 25516)
+	r1 = vm.Load[uint32](r6 + 25508)
 	if uint32(r1) == 0x0 {
 		goto L11
 	}
@@ -6381,7 +6401,7 @@ func bpf_plan_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = uint64(vm.Div(uint32(r1), uint32(r2)))
 	r1 = uint64(uint32(r1) + 0x1)
 	r9 = uint64(uint32(r1))
-L11: // sequence.h:156
+L11: // sequence.h:152
 	if uint32(r9) > 0x200 {
 		goto L15
 	}
@@ -6390,7 +6410,7 @@ L11: // sequence.h:156
 	if uint32(r1) >= uint32(r3) {
 		goto L29
 	}
-L15: // sequence.h:156
+L15: // sequence.h:152
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -6406,9 +6426,9 @@ L15: // sequence.h:156
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+264, r2)
 	goto L90
-L29: // sequence.h:157
+L29: // sequence.h:153
 	vm.Store[uint32](r10-16, r3)
-	r8 = vm.Load[uint32](r6 + 25508)
+	r8 = vm.Load[uint32](r6 + 25500)
 	r8 = uint64(uint32(r8) + uint32(r9))
 	r1 = r6
 	r0 = bpf_keep_early(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
@@ -6430,61 +6450,61 @@ L29: // sequence.h:157
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+264, r1)
 	goto L70
-L49: // sequence.h:161
+L49: // sequence.h:157
 	if r0 == 0x0 {
 		goto L53
 	}
 	r1 = vm.Load[uint64](r0 + 96)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+96, r1)
-L53: // sequence.h:161
+L53: // sequence.h:157
 	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) & 0xffffff)
 	r5 = 0x0
-	r3 = vm.Load[uint32](r6 + 25808)
-	r4 = vm.Load[uint32](r6 + 25508)
+	r3 = vm.Load[uint32](r6 + 25800)
+	r4 = vm.Load[uint32](r6 + 25500)
 	r2 = vm.Load[uint32](r10 - 16)
 	if uint32(r4) != uint32(r3) {
 		goto L61
 	}
-	r5 = vm.Load[uint32](r6 + 25812)
-L61: // sequence.h:164
-	vm.Store[uint32](r6+25808, r1)
+	r5 = vm.Load[uint32](r6 + 25804)
+L61: // sequence.h:160
+	vm.Store[uint32](r6+25800, r1)
 	r5 = uint64(uint32(r5) + uint32(r9))
 	r9 = uint64(uint32(r9) + uint32(r2))
 	if uint32(r5) < uint32(r9) {
 		goto L66
 	}
 	r5 = uint64(uint32(r9))
-L66: // sequence.h:163
-	vm.Store[uint32](r6+25812, r5)
-	r1 = vm.Load[uint32](r6 + 25804)
+L66: // sequence.h:159
+	vm.Store[uint32](r6+25804, r5)
+	r1 = vm.Load[uint32](r6 + 25796)
 	if uint32(r1) >= uint32(r9) {
 		goto L70
 	}
-	vm.Store[uint32](r6+25804, r9)
-L70: // sequence.h:166
+	vm.Store[uint32](r6+25796, r9)
+L70: // sequence.h:162
 	r1 = 0x1f02
-	vm.Store[uint16](r6+25714, r1)
-	r1 = vm.Load[uint8](r6 + 25717)
+	vm.Store[uint16](r6+25706, r1)
+	r1 = vm.Load[uint8](r6 + 25709)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25717, r1)
-	r1 = vm.Load[uint32](r6 + 25720)
+	vm.Store[uint8](r6+25709, r1)
+	r1 = vm.Load[uint32](r6 + 25712)
 	r1 = uint64(uint32(r1) + 0xffffffff)
 	r1 = uint64(uint32(r1) & 0xffffff)
-	vm.Store[uint32](r6+25664, r1)
+	vm.Store[uint32](r6+25656, r1)
 	r8 = uint64(uint32(r8) + 0xffffffff)
 	r8 = uint64(uint32(r8) & 0xffffff)
 	r8 = uint64(uint32(r8) | 0x1000000)
 	r8 = r8 << 32
 	r1 = uint64(uint32(r5))
 	r8 = r8 | r1
-	vm.Store[uint64](r6+25640, r8)
+	vm.Store[uint64](r6+25632, r8)
 	r0 = 0x0
-	vm.Store[uint8](r6+25713, r0)
-	vm.Store[uint32](r6+25680, r0)
-	vm.Store[uint8](r6+25613, r0)
-L90: // sequence.h:172
+	vm.Store[uint8](r6+25705, r0)
+	vm.Store[uint32](r6+25672, r0)
+	vm.Store[uint8](r6+25605, r0)
+L90: // sequence.h:168
 	return
 }
 
@@ -6495,20 +6515,20 @@ func bpf_plan_unreliable(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) 
 	_, _, _, _ = r6, r7, r8, r9
 	r3 = 0x0
 	vm.Store[uint8](r2+300, r3)
-	r4 = vm.Load[uint8](r1 + 25465)
+	r4 = vm.Load[uint8](r1 + 25457)
 	if uint32(r4) != 0x0 {
 		goto L23
 	}
-	r3 = vm.Load[uint32](r1 + 25508)
-	r5 = vm.Load[uint32](r1 + 25720)
+	r3 = vm.Load[uint32](r1 + 25500)
+	r5 = vm.Load[uint32](r1 + 25712)
 	if uint32(r3) != uint32(r5) {
 		goto L9
 	}
-	r5 = vm.Load[uint8](r1 + 25756)
+	r5 = vm.Load[uint8](r1 + 25748)
 	if uint32(r5) != 0x0 {
 		goto L45
 	}
-L9: // sequence.h:221
+L9: // sequence.h:217
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -6524,18 +6544,18 @@ L9: // sequence.h:221
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+264, r2)
 	goto L44
-L23: // sequence.h:220
-	vm.Store[uint8](r1+25756, r3)
-	r3 = vm.Load[uint32](r1 + 25508)
+L23: // sequence.h:216
+	vm.Store[uint8](r1+25748, r3)
+	r3 = vm.Load[uint32](r1 + 25500)
 	r3 = uint64(uint32(r3) + 0x1)
 	r3 = uint64(uint32(r3) & 0xffffff)
-	vm.Store[uint32](r1+25720, r3)
-	r3 = vm.Load[uint8](r1 + 25464)
+	vm.Store[uint32](r1+25712, r3)
+	r3 = vm.Load[uint8](r1 + 25456)
 	if uint32(r3) == 0x0 {
 		goto L31
 	}
 	goto L52
-L31: // request.h:206
+L31: // request.h:199
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -6550,13 +6570,13 @@ L31: // request.h:206
 	r2 = vm.Load[uint64](r1 + 288)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+288, r2)
-L44: // sequence.h:225
+L44: // sequence.h:221
 	return
-L45: // packet.h:281
+L45: // packet.h:246
 	r3 = uint64(uint32(r3) + 0x1)
 	r3 = uint64(uint32(r3) & 0xffffff)
-	vm.Store[uint32](r1+25720, r3)
-	r3 = vm.Load[uint8](r1 + 25464)
+	vm.Store[uint32](r1+25712, r3)
+	r3 = vm.Load[uint8](r1 + 25456)
 	if uint32(r3) == 0x0 {
 		goto L31
 	}
@@ -6566,26 +6586,26 @@ L45: // packet.h:281
 	if uint32(r3) != uint32(r5) {
 		goto L31
 	}
-L52: // request.h:208
-	r4 = vm.Load[uint16](r1 + 25468)
+L52: // request.h:201
+	r4 = vm.Load[uint16](r1 + 25460)
 	r5 = vm.Load[uint32](r2 + 12)
 	r5 = uint64(uint32(r5) & uint32(r4))
 	if uint32(r5) != uint32(r4) {
 		goto L31
 	}
-	r4 = vm.Load[uint8](r1 + 25470)
+	r4 = vm.Load[uint8](r1 + 25462)
 	if uint32(r4) != 0x0 {
 		goto L62
 	}
 	r9 = vm.Load[uint32](r2 + 24)
-	vm.Store[uint32](r1+25792, r9)
+	vm.Store[uint32](r1+25784, r9)
 	if uint32(r3) < 0x3 {
 		goto L106
 	}
 	goto L98
-L62: // request.h:180
-	r6 = vm.Load[uint32](r1 + 25524)
-	r3 = vm.Load[uint32](r1 + 25572)
+L62: // request.h:173
+	r6 = vm.Load[uint32](r1 + 25516)
+	r3 = vm.Load[uint32](r1 + 25564)
 	vm.Store[uint32](r10-8, r3)
 	r3 = r10
 	r3 = r3 + 0xfffffffffffffff8
@@ -6616,39 +6636,39 @@ L62: // request.h:180
 	if uint32(r4) != uint32(r3) {
 		goto L31
 	}
-	r9 = vm.Load[uint32](r1 + 25524)
-	r3 = vm.Load[uint8](r1 + 25756)
+	r9 = vm.Load[uint32](r1 + 25516)
+	r3 = vm.Load[uint8](r1 + 25748)
 	if uint32(r3) == 0x0 {
 		goto L93
 	}
-	r3 = vm.Load[uint32](r1 + 25792)
+	r3 = vm.Load[uint32](r1 + 25784)
 	if uint32(r9) == uint32(r3) {
 		goto L94
 	}
 	goto L31
-L93: // request.h:185
-	vm.Store[uint32](r1+25792, r9)
-L94: // request.h:186
+L93: // request.h:178
+	vm.Store[uint32](r1+25784, r9)
+L94: // request.h:179
 	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25608, r3)
-	r3 = vm.Load[uint8](r1 + 25464)
+	vm.Store[uint32](r1+25600, r3)
+	r3 = vm.Load[uint8](r1 + 25456)
 	if uint32(r3) < 0x3 {
 		goto L106
 	}
-L98: // request.h:213
-	r4 = vm.Load[uint32](r1 + 25732)
+L98: // request.h:206
+	r4 = vm.Load[uint32](r1 + 25724)
 	r5 = vm.Load[uint32](r2 + 52)
 	r4 = uint64(uint32(r4) - uint32(r5))
 	r5 = vm.Load[uint32](r2 + 32)
 	if uint32(r4) >= uint32(r5) {
 		goto L31
 	}
-	r4 = vm.Load[uint8](r1 + 25717)
+	r4 = vm.Load[uint8](r1 + 25709)
 	r4 = uint64(uint32(r4) | 0x2)
-	vm.Store[uint8](r1+25717, r4)
-L106: // request.h:215
-	r7 = vm.Load[uint32](r1 + 25552)
-	r4 = vm.Load[uint8](r1 + 25467)
+	vm.Store[uint8](r1+25709, r4)
+L106: // request.h:208
+	r7 = vm.Load[uint32](r1 + 25544)
+	r4 = vm.Load[uint8](r1 + 25459)
 	if uint32(r4) != 0x0 {
 		goto L111
 	}
@@ -6656,7 +6676,7 @@ L106: // request.h:215
 		goto L121
 	}
 	goto L31
-L111: // request.h:217
+L111: // request.h:210
 	r4 = vm.Load[uint32](r2 + 28)
 	if uint32(r7) > uint32(r4) {
 		goto L31
@@ -6664,11 +6684,11 @@ L111: // request.h:217
 	if uint32(r7) > 0x1000 {
 		goto L31
 	}
-	r5 = vm.Load[uint8](r1 + 25466)
+	r5 = vm.Load[uint8](r1 + 25458)
 	if uint32(r5) == 0x0 {
 		goto L120
 	}
-	r4 = vm.Load[uint8](r1 + 25465)
+	r4 = vm.Load[uint8](r1 + 25457)
 	if uint32(r4) != 0x0 {
 		goto L122
 	}
@@ -6676,27 +6696,27 @@ L111: // request.h:217
 		goto L122
 	}
 	goto L31
-L120: // request.h:217
+L120: // request.h:210
 	if uint32(r7) != uint32(r4) {
 		goto L31
 	}
-L121: // request.h:219
-	r4 = vm.Load[uint8](r1 + 25465)
-L122: // request.h:219
+L121: // request.h:212
+	r4 = vm.Load[uint8](r1 + 25457)
+L122: // request.h:212
 	if uint32(r4) == 0x0 {
 		goto L125
 	}
 	r5 = 0x0
-	vm.Store[uint32](r1+25752, r5)
-L125: // request.h:221
-	r0 = vm.Load[uint8](r1 + 25466)
+	vm.Store[uint32](r1+25744, r5)
+L125: // request.h:214
+	r0 = vm.Load[uint8](r1 + 25458)
 	r5 = uint64(uint32(r3))
 	if uint32(r0) == 0x0 {
 		goto L129
 	}
 	r5 = 0x0
-L129: // request.h:221
-	vm.Store[uint8](r1+25756, r5)
+L129: // request.h:214
+	vm.Store[uint8](r1+25748, r5)
 	if int32(r3) > 2 {
 		goto L190
 	}
@@ -6707,21 +6727,21 @@ L129: // request.h:221
 		goto L134
 	}
 	goto L273
-L134: // request.h:58
+L134: // request.h:51
 	if uint32(r4) == 0x0 {
 		goto L139
 	}
-	r2 = vm.Load[uint64](r1 + 25480)
+	r2 = vm.Load[uint64](r1 + 25472)
+	vm.Store[uint64](r1+25728, r2)
+	r2 = vm.Load[uint64](r1 + 25504)
 	vm.Store[uint64](r1+25736, r2)
-	r2 = vm.Load[uint64](r1 + 25512)
-	vm.Store[uint64](r1+25744, r2)
-L139: // request.h:63
-	r2 = vm.Load[uint8](r1 + 25477)
+L139: // request.h:56
+	r2 = vm.Load[uint8](r1 + 25469)
 	if uint32(r2) == 0x0 {
 		goto L837
 	}
 	r8 = r1
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6736,12 +6756,12 @@ L139: // request.h:63
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r8
-	r2 = vm.Load[uint8](r1 + 25796)
+	r2 = vm.Load[uint8](r1 + 25788)
 	if uint32(r2) == 0x0 {
 		goto L159
 	}
 	goto L837
-L159: // receive.h:39
+L159: // receive.h:37
 	if r0 == 0x0 {
 		goto L843
 	}
@@ -6749,12 +6769,12 @@ L159: // receive.h:39
 	if uint32(r2) == 0x0 {
 		goto L722
 	}
-	r2 = vm.Load[uint32](r1 + 25460)
+	r2 = vm.Load[uint32](r1 + 25452)
 	if uint32(r2) != 0x0 {
 		goto L722
 	}
 	r9 = r0
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6784,7 +6804,7 @@ L181: // inbox.h:55
 		goto L222
 	}
 	goto L807
-L190: // request.h:223
+L190: // request.h:216
 	if uint32(r3) == 0x3 {
 		goto L198
 	}
@@ -6795,15 +6815,15 @@ L190: // request.h:223
 		goto L194
 	}
 	goto L273
-L194: // request.h:223
+L194: // request.h:216
 	r6 = r1
 	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	if int32(r0) > 255 {
 		goto L219
 	}
 	goto L276
-L198: // request.h:90
-	r8 = vm.Load[uint32](r1 + 25516)
+L198: // request.h:83
+	r8 = vm.Load[uint32](r1 + 25508)
 	if uint32(r8) > 0x80000000 {
 		goto L31
 	}
@@ -6811,31 +6831,31 @@ L198: // request.h:90
 		goto L306
 	}
 	r3 = 0x0
-	r2 = vm.Load[uint8](r1 + 25613)
-L203: // request.h:94
+	r2 = vm.Load[uint8](r1 + 25605)
+L203: // request.h:87
 	r4 = 0x4
-	vm.Store[uint8](r1+25714, r4)
-	r4 = vm.Load[uint64](r1 + 25480)
-	vm.Store[uint64](r1+25632, r4)
-	vm.Store[uint32](r1+25680, r3)
+	vm.Store[uint8](r1+25706, r4)
+	r4 = vm.Load[uint64](r1 + 25472)
+	vm.Store[uint64](r1+25624, r4)
+	vm.Store[uint32](r1+25672, r3)
 	r0 = 0x0
 	r4 = 0x1
 	if uint32(r3) > 0x100 {
 		goto L212
 	}
 	r4 = 0x0
-L212: // request.h:94
+L212: // request.h:87
 	r2 = uint64(uint32(r2) | uint32(r4))
-	vm.Store[uint8](r1+25613, r2)
+	vm.Store[uint8](r1+25605, r2)
 	goto L44
-L215: // request.h:98
+L215: // request.h:91
 	r6 = r1
 	r0 = bpf_check_flush(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if int32(r0) > 255 {
 		goto L219
 	}
 	goto L276
-L219: // sequence.h:199
+L219: // sequence.h:195
 	if uint32(r0) == 0x100 {
 		goto L843
 	}
@@ -6843,12 +6863,12 @@ L219: // sequence.h:199
 		goto L222
 	}
 	goto L31
-L222: // sequence.h:199
+L222: // sequence.h:195
 	r0 = 0x1
 	goto L44
-L224: // sequence.h:208
+L224: // sequence.h:204
 	r6 = r1
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6863,12 +6883,12 @@ L224: // sequence.h:208
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25796)
+	r2 = vm.Load[uint8](r1 + 25788)
 	if uint32(r2) == 0x0 {
 		goto L242
 	}
 	goto L539
-L242: // receive.h:39
+L242: // receive.h:37
 	if r0 == 0x0 {
 		goto L843
 	}
@@ -6876,12 +6896,12 @@ L242: // receive.h:39
 	if uint32(r2) == 0x0 {
 		goto L436
 	}
-	r2 = vm.Load[uint32](r1 + 25460)
+	r2 = vm.Load[uint32](r1 + 25452)
 	if uint32(r2) != 0x0 {
 		goto L436
 	}
 	r8 = r0
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6911,13 +6931,13 @@ L264: // inbox.h:55
 		goto L222
 	}
 	goto L807
-L273: // receive.h:55
+L273: // receive.h:53
 	r6 = r1
 	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	if int32(r0) > 255 {
 		goto L219
 	}
-L276: // sequence.h:199
+L276: // sequence.h:195
 	r1 = r6
 	if uint32(r0) == 0x0 {
 		goto L44
@@ -6926,41 +6946,41 @@ L276: // sequence.h:199
 		goto L280
 	}
 	goto L31
-L280: // sequence.h:199
+L280: // sequence.h:195
 	r2 = 0xa
-	vm.Store[uint8](r1+25716, r2)
+	vm.Store[uint8](r1+25708, r2)
 	r2 = 0x1
-	vm.Store[uint8](r1+25759, r2)
+	vm.Store[uint8](r1+25751, r2)
 	r0 = 0x0
-	vm.Store[uint8](r1+25713, r0)
-	vm.Store[uint8](r1+25613, r0)
-	r2 = vm.Load[uint8](r1 + 25796)
+	vm.Store[uint8](r1+25705, r0)
+	vm.Store[uint8](r1+25605, r0)
+	r2 = vm.Load[uint8](r1 + 25788)
 	if uint32(r2) == 0x0 {
 		goto L44
 	}
-	r2 = vm.Load[uint32](r1 + 25792)
-	vm.Store[uint32](r1+25696, r2)
-	r2 = vm.Load[uint32](r1 + 25776)
-	vm.Store[uint32](r1+25700, r2)
-	r2 = vm.Load[uint32](r1 + 25752)
-	vm.Store[uint32](r1+25684, r2)
-L295: // sequence.h:224
-	r2 = vm.Load[uint32](r1 + 25520)
+	r2 = vm.Load[uint32](r1 + 25784)
 	vm.Store[uint32](r1+25688, r2)
-	r2 = vm.Load[uint8](r1 + 25559)
+	r2 = vm.Load[uint32](r1 + 25768)
+	vm.Store[uint32](r1+25692, r2)
+	r2 = vm.Load[uint32](r1 + 25744)
+	vm.Store[uint32](r1+25676, r2)
+L295: // sequence.h:220
+	r2 = vm.Load[uint32](r1 + 25512)
+	vm.Store[uint32](r1+25680, r2)
+	r2 = vm.Load[uint8](r1 + 25551)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25717)
+	r3 = vm.Load[uint8](r1 + 25709)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25717, r3)
-	vm.Store[uint8](r1+25796, r0)
+	vm.Store[uint8](r1+25709, r3)
+	vm.Store[uint8](r1+25788, r0)
 	goto L44
-L306: // request.h:92
-	r7 = vm.Load[uint64](r1 + 25480)
-	r9 = vm.Load[uint32](r1 + 25512)
+L306: // request.h:85
+	r7 = vm.Load[uint64](r1 + 25472)
+	r9 = vm.Load[uint32](r1 + 25504)
 	r6 = r1
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6978,7 +6998,7 @@ L306: // request.h:92
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r6
-	vm.Store[uint32](r2+25672, r9)
+	vm.Store[uint32](r2+25664, r9)
 	if r0 == 0x0 {
 		goto L31
 	}
@@ -7004,7 +7024,7 @@ L306: // request.h:92
 	if uint32(r3) != uint32(r9) {
 		goto L31
 	}
-	r2 = vm.Load[uint32](r2 + 25608)
+	r2 = vm.Load[uint32](r2 + 25600)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
 		goto L31
@@ -7015,7 +7035,7 @@ L306: // request.h:92
 		goto L667
 	}
 	r2 = r6
-	r2 = vm.Load[uint32](r2 + 25656)
+	r2 = vm.Load[uint32](r2 + 25648)
 	r3 = vm.Load[uint32](r0 + 20)
 	if uint32(r3) != uint32(r2) {
 		goto L31
@@ -7034,12 +7054,12 @@ L351: // memory.h:27
 		goto L356
 	}
 	r1 = 0x0
-L356: // packet.h:241
+L356: // packet.h:206
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L414
 	}
-	r1 = vm.Load[uint8](r6 + 25440)
+	r1 = vm.Load[uint8](r6 + 25439)
 	if uint32(r1) != 0x0 {
 		goto L371
 	}
@@ -7055,9 +7075,9 @@ L356: // packet.h:241
 	if int64(r0) < 16384 {
 		goto L414
 	}
-L371: // packet.h:241
+L371: // packet.h:206
 	r1 = 0x1
-	vm.Store[uint8](r6+25440, r1)
+	vm.Store[uint8](r6+25439, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -7076,12 +7096,12 @@ L382: // inbox.h:58
 		goto L387
 	}
 	r1 = 0x0
-L387: // packet.h:241
+L387: // packet.h:206
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L700
 	}
-	r1 = vm.Load[uint8](r8 + 25440)
+	r1 = vm.Load[uint8](r8 + 25439)
 	if uint32(r1) != 0x0 {
 		goto L402
 	}
@@ -7097,9 +7117,9 @@ L387: // packet.h:241
 	if int64(r0) < 16384 {
 		goto L700
 	}
-L402: // packet.h:241
+L402: // packet.h:206
 	r1 = 0x1
-	vm.Store[uint8](r8+25440, r1)
+	vm.Store[uint8](r8+25439, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -7138,11 +7158,11 @@ L426: // inbox.h:44
 L429: // inbox.h:45
 	r4 = 0x100000000
 	r1 = r6
-	vm.Store[uint64](r1+25456, r4)
+	vm.Store[uint64](r1+25448, r4)
 	r2 = r2 - r3
-	vm.Store[uint64](r1+25448, r2)
+	vm.Store[uint64](r1+25440, r2)
 	r0 = r8
-L436: // receive.h:44
+L436: // receive.h:42
 	r3 = vm.Load[uint32](r0 + 24)
 	r8 = vm.Load[uint32](r0 + 20)
 	r9 = uint64(uint32(r3))
@@ -7152,7 +7172,7 @@ L436: // receive.h:44
 	}
 	vm.Store[uint64](r10-24, r3)
 	vm.Store[uint64](r10-16, r0)
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -7187,10 +7207,10 @@ L462: // inbox.h:32
 	if uint32(r7) == 0x0 {
 		goto L470
 	}
-L468: // receive.h:46
+L468: // receive.h:44
 	r3 = vm.Load[uint32](r0 + 64)
 	vm.Store[uint32](r0+24, r3)
-L470: // receive.h:47
+L470: // receive.h:45
 	r2 = r3
 	r2 = 0
 	vm.Acquire()
@@ -7212,7 +7232,7 @@ L470: // receive.h:47
 	r8 = uint64(uint32(r8) & uint32(r4))
 	r8 = r8 << 5
 	r8 = r8 + r2
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25564)
 	r1 = uint64(uint32(r1) << 6)
 	r2 = r8
 	r2 = r2 >> 32
@@ -7236,7 +7256,7 @@ L470: // receive.h:47
 	if r0 != 0x0 {
 		goto L516
 	}
-L507: // receive.h:54
+L507: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -7247,40 +7267,40 @@ L507: // receive.h:54
 		goto L222
 	}
 	goto L807
-L516: // receive.h:58
+L516: // receive.h:56
 	r8 = r8 & 0x1fffe0
 	r0 = r0 + r8
 	r2 = vm.Load[uint64](r0 + 24)
 	r1 = r6
-	vm.Store[uint64](r1+25784, r2)
-	r2 = vm.Load[uint64](r0 + 16)
 	vm.Store[uint64](r1+25776, r2)
-	r2 = vm.Load[uint64](r0 + 8)
+	r2 = vm.Load[uint64](r0 + 16)
 	vm.Store[uint64](r1+25768, r2)
-	r2 = vm.Load[uint64](r0)
+	r2 = vm.Load[uint64](r0 + 8)
 	vm.Store[uint64](r1+25760, r2)
+	r2 = vm.Load[uint64](r0)
+	vm.Store[uint64](r1+25752, r2)
 	r2 = 0x1
-	vm.Store[uint8](r1+25796, r2)
-	vm.Store[uint8](r1+25615, r2)
+	vm.Store[uint8](r1+25788, r2)
+	vm.Store[uint8](r1+25607, r2)
 	r3 = vm.Load[uint32](r9 + 20)
 	r7 = uint64(uint32(r7) - uint32(r3))
 	if uint32(r7) < 0x100 {
 		goto L534
 	}
 	r2 = 0x0
-L534: // receive.h:61
-	vm.Store[uint8](r1+25616, r2)
+L534: // receive.h:59
+	vm.Store[uint8](r1+25608, r2)
 	goto L539
-L536: // receive.h:61
+L536: // receive.h:59
 	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25796)
+	r2 = vm.Load[uint8](r1 + 25788)
 	if uint32(r2) == 0x0 {
 		goto L843
 	}
-L539: // receive.h:76
-	r8 = vm.Load[uint32](r1 + 25792)
-	r7 = vm.Load[uint32](r1 + 25552)
-	r1 = vm.Load[uint32](r1 + 25572)
+L539: // receive.h:74
+	r8 = vm.Load[uint32](r1 + 25784)
+	r7 = vm.Load[uint32](r1 + 25544)
+	r1 = vm.Load[uint32](r1 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -7299,12 +7319,12 @@ L539: // receive.h:76
 	if r0 == 0x0 {
 		goto L280
 	}
-	r2 = vm.Load[uint32](r1 + 25780)
+	r2 = vm.Load[uint32](r1 + 25772)
 	if uint32(r2) == 0x2 {
 		goto L280
 	}
-	r8 = vm.Load[uint32](r1 + 25752)
-	r9 = vm.Load[uint32](r1 + 25768)
+	r8 = vm.Load[uint32](r1 + 25744)
+	r9 = vm.Load[uint32](r1 + 25760)
 	r3 = uint64(uint32(r9))
 	r3 = uint64(uint32(r3) - uint32(r8))
 	if uint32(r3) < uint32(r7) {
@@ -7314,49 +7334,49 @@ L539: // receive.h:76
 		goto L584
 	}
 	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25608, r3)
+	vm.Store[uint32](r1+25600, r3)
 	if uint32(r2) != 0x1 {
 		goto L615
 	}
 	r2 = 0x1
-	vm.Store[uint8](r1+25613, r2)
-	r5 = vm.Load[uint64](r1 + 25600)
+	vm.Store[uint8](r1+25605, r2)
+	r5 = vm.Load[uint64](r1 + 25592)
 	r2 = uint64(uint32(r8))
-L572: // receive.h:92
+L572: // receive.h:90
 	r3 = 0x2
-	vm.Store[uint8](r1+25713, r3)
+	vm.Store[uint8](r1+25705, r3)
 	r5 = r5 + r8
-	vm.Store[uint64](r1+25632, r8)
-	vm.Store[uint64](r1+25600, r5)
-	r3 = vm.Load[uint32](r1 + 25792)
-	vm.Store[uint32](r1+25696, r3)
-	r3 = vm.Load[uint32](r1 + 25776)
-	vm.Store[uint32](r1+25700, r3)
+	vm.Store[uint64](r1+25624, r8)
+	vm.Store[uint64](r1+25592, r5)
+	r3 = vm.Load[uint32](r1 + 25784)
+	vm.Store[uint32](r1+25688, r3)
+	r3 = vm.Load[uint32](r1 + 25768)
+	vm.Store[uint32](r1+25692, r3)
 	r2 = uint64(uint32(r2) + uint32(r7))
-	vm.Store[uint32](r1+25752, r2)
+	vm.Store[uint32](r1+25744, r2)
 	r8 = uint64(uint32(r2))
-L584: // receive.h:97
+L584: // receive.h:95
 	r0 = 0x0
-	r2 = vm.Load[uint8](r1 + 25466)
+	r2 = vm.Load[uint8](r1 + 25458)
 	if uint32(r2) == 0x0 {
 		goto L44
 	}
-	r2 = vm.Load[uint8](r1 + 25559)
+	r2 = vm.Load[uint8](r1 + 25551)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25717)
+	r3 = vm.Load[uint8](r1 + 25709)
 	r3 = uint64(uint32(r3) | uint32(r2))
-	vm.Store[uint32](r1+25684, r8)
-	r2 = vm.Load[uint32](r1 + 25792)
-	vm.Store[uint32](r1+25696, r2)
-	r2 = vm.Load[uint32](r1 + 25776)
-	vm.Store[uint32](r1+25700, r2)
-	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25717, r3)
-	vm.Store[uint8](r1+25796, r0)
-	r2 = vm.Load[uint32](r1 + 25520)
+	vm.Store[uint32](r1+25676, r8)
+	r2 = vm.Load[uint32](r1 + 25784)
 	vm.Store[uint32](r1+25688, r2)
-	r1 = vm.Load[uint8](r1 + 25478)
+	r2 = vm.Load[uint32](r1 + 25768)
+	vm.Store[uint32](r1+25692, r2)
+	r3 = uint64(uint32(r3) | 0x8)
+	vm.Store[uint8](r1+25709, r3)
+	vm.Store[uint8](r1+25788, r0)
+	r2 = vm.Load[uint32](r1 + 25512)
+	vm.Store[uint32](r1+25680, r2)
+	r1 = vm.Load[uint8](r1 + 25470)
 	if uint32(r1) == 0x0 {
 		goto L44
 	}
@@ -7364,21 +7384,21 @@ L584: // receive.h:97
 	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	r0 = 0x0
-	vm.Store[uint8](r6+25617, r1)
+	vm.Store[uint8](r6+25609, r1)
 	if uint32(r1) != 0x0 {
 		goto L44
 	}
 	r1 = 0x1
-	vm.Store[uint8](r6+25759, r1)
+	vm.Store[uint8](r6+25751, r1)
 	r1 = 0xb
-	vm.Store[uint8](r6+25716, r1)
+	vm.Store[uint8](r6+25708, r1)
 	goto L44
-L615: // receive.h:90
-	r2 = vm.Load[uint64](r1 + 25760)
+L615: // receive.h:88
+	r2 = vm.Load[uint64](r1 + 25752)
 	vm.Store[uint64](r10-24, r2)
-	r2 = vm.Load[uint32](r1 + 25772)
+	r2 = vm.Load[uint32](r1 + 25764)
 	vm.Store[uint32](r10-16, r2)
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -7389,7 +7409,7 @@ L615: // receive.h:90
 	}
 	r1 = r6
 	r2 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r1+25672, r2)
+	vm.Store[uint32](r1+25664, r2)
 	goto L280
 L631: // memory.h:22
 	r1 = vm.Load[uint32](r10 - 16)
@@ -7403,7 +7423,7 @@ L631: // memory.h:22
 	r1 = r6
 	r2 = vm.Load[uint32](r10 - 16)
 	r4 = uint64(uint32(r2))
-	vm.Store[uint32](r1+25672, r2)
+	vm.Store[uint32](r1+25664, r2)
 	if r0 == 0x0 {
 		goto L280
 	}
@@ -7429,7 +7449,7 @@ L631: // memory.h:22
 	if uint32(r3) != uint32(r4) {
 		goto L280
 	}
-	r3 = vm.Load[uint32](r1 + 25608)
+	r3 = vm.Load[uint32](r1 + 25600)
 	r4 = vm.Load[uint32](r0 + 12)
 	if uint32(r4) != uint32(r3) {
 		goto L280
@@ -7440,7 +7460,7 @@ L631: // memory.h:22
 		goto L966
 	}
 	r1 = r6
-	r3 = vm.Load[uint32](r1 + 25656)
+	r3 = vm.Load[uint32](r1 + 25648)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
 		goto L280
@@ -7480,7 +7500,7 @@ L670: // memory.h:32
 	}
 	r3 = 0x0
 L683: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25464)
+	r5 = vm.Load[uint8](r6 + 25456)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
 		goto L687
@@ -7495,13 +7515,13 @@ L687: // memory.h:38
 L690: // memory.h:36
 	r5 = vm.Load[uint32](r0 + 8)
 	r1 = r6
-	vm.Store[uint32](r1+25676, r5)
+	vm.Store[uint32](r1+25668, r5)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	r3 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r1+25614, r4)
+	vm.Store[uint8](r1+25606, r4)
 	r3 = r3 + r7
-	vm.Store[uint64](r1+25600, r3)
-	r3 = vm.Load[uint32](r1 + 25516)
+	vm.Store[uint64](r1+25592, r3)
+	r3 = vm.Load[uint32](r1 + 25508)
 	goto L203
 L700: // inbox.h:59
 	r3 = vm.Load[uint64](r6 + 8)
@@ -7529,11 +7549,11 @@ L712: // inbox.h:44
 L715: // inbox.h:45
 	r4 = 0x100000000
 	r1 = r8
-	vm.Store[uint64](r1+25456, r4)
+	vm.Store[uint64](r1+25448, r4)
 	r2 = r2 - r3
-	vm.Store[uint64](r1+25448, r2)
+	vm.Store[uint64](r1+25440, r2)
 	r0 = r9
-L722: // receive.h:44
+L722: // receive.h:42
 	r3 = vm.Load[uint32](r0 + 24)
 	r9 = vm.Load[uint32](r0 + 20)
 	r6 = uint64(uint32(r3))
@@ -7543,7 +7563,7 @@ L722: // receive.h:44
 	}
 	vm.Store[uint64](r10-32, r3)
 	vm.Store[uint64](r10-16, r0)
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -7584,10 +7604,10 @@ L753: // inbox.h:32
 	if uint32(r2) == 0x0 {
 		goto L762
 	}
-L760: // receive.h:46
+L760: // receive.h:44
 	r3 = vm.Load[uint32](r0 + 64)
 	vm.Store[uint32](r0+24, r3)
-L762: // receive.h:47
+L762: // receive.h:45
 	r2 = r3
 	r2 = 0
 	vm.Acquire()
@@ -7609,7 +7629,7 @@ L762: // receive.h:47
 	r9 = uint64(uint32(r9) & uint32(r4))
 	r9 = r9 << 5
 	r9 = r9 + r2
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25564)
 	r1 = uint64(uint32(r1) << 6)
 	r2 = r9
 	r2 = r2 >> 32
@@ -7633,7 +7653,7 @@ L762: // receive.h:47
 	if r0 != 0x0 {
 		goto L812
 	}
-L799: // receive.h:54
+L799: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -7643,28 +7663,28 @@ L799: // receive.h:54
 	if r0 == 0x0 {
 		goto L222
 	}
-L807: // receive.h:55
+L807: // receive.h:53
 	r0 = r0 + 0x130
-L808: // receive.h:55
+L808: // receive.h:53
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
 	goto L222
-L812: // receive.h:58
+L812: // receive.h:56
 	r9 = r9 & 0x1fffe0
 	r0 = r0 + r9
 	r1 = vm.Load[uint64](r0 + 24)
 	r3 = r8
-	vm.Store[uint64](r3+25784, r1)
-	r1 = vm.Load[uint64](r0 + 16)
 	vm.Store[uint64](r3+25776, r1)
-	r1 = vm.Load[uint64](r0 + 8)
+	r1 = vm.Load[uint64](r0 + 16)
 	vm.Store[uint64](r3+25768, r1)
-	r1 = vm.Load[uint64](r0)
+	r1 = vm.Load[uint64](r0 + 8)
 	vm.Store[uint64](r3+25760, r1)
+	r1 = vm.Load[uint64](r0)
+	vm.Store[uint64](r3+25752, r1)
 	r2 = 0x1
-	vm.Store[uint8](r3+25796, r2)
-	vm.Store[uint8](r3+25615, r2)
+	vm.Store[uint8](r3+25788, r2)
+	vm.Store[uint8](r3+25607, r2)
 	r1 = vm.Load[uint64](r10 - 16)
 	r1 = vm.Load[uint32](r1 + 20)
 	r6 = uint64(uint32(r6) - uint32(r1))
@@ -7672,22 +7692,22 @@ L812: // receive.h:58
 		goto L831
 	}
 	r2 = 0x0
-L831: // receive.h:61
+L831: // receive.h:59
 	r1 = r8
-	vm.Store[uint8](r1+25616, r2)
+	vm.Store[uint8](r1+25608, r2)
 	goto L837
-L834: // receive.h:61
+L834: // receive.h:59
 	r1 = r8
-	r2 = vm.Load[uint8](r1 + 25796)
+	r2 = vm.Load[uint8](r1 + 25788)
 	if uint32(r2) == 0x0 {
 		goto L843
 	}
-L837: // request.h:65
-	r8 = vm.Load[uint32](r1 + 25748)
+L837: // request.h:58
+	r8 = vm.Load[uint32](r1 + 25740)
 	if uint32(r8) > 0x80000000 {
 		goto L31
 	}
-	r2 = vm.Load[uint8](r1 + 25466)
+	r2 = vm.Load[uint8](r1 + 25458)
 	if uint32(r2) == 0x0 {
 		goto L857
 	}
@@ -7695,7 +7715,7 @@ L837: // request.h:65
 		goto L858
 	}
 	goto L31
-L843: // request.h:66
+L843: // request.h:59
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -7711,40 +7731,40 @@ L843: // request.h:66
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+280, r2)
 	goto L44
-L857: // request.h:65
+L857: // request.h:58
 	if uint32(r7) >= uint32(r8) {
 		goto L31
 	}
-L858: // request.h:68
+L858: // request.h:61
 	if uint32(r7) != 0x0 {
 		goto L876
 	}
-	r2 = vm.Load[uint64](r1 + 25736)
-L860: // request.h:76
+	r2 = vm.Load[uint64](r1 + 25728)
+L860: // request.h:69
 	r2 = r2 + r7
-	vm.Store[uint64](r1+25736, r2)
+	vm.Store[uint64](r1+25728, r2)
 	r8 = uint64(uint32(r8) - uint32(r7))
-	vm.Store[uint32](r1+25748, r8)
-	r2 = vm.Load[uint32](r1 + 25752)
+	vm.Store[uint32](r1+25740, r8)
+	r2 = vm.Load[uint32](r1 + 25744)
 	r2 = uint64(uint32(r2) + uint32(r7))
 	r0 = 0x0
-	vm.Store[uint32](r1+25752, r2)
-	r3 = vm.Load[uint8](r1 + 25477)
+	vm.Store[uint32](r1+25744, r2)
+	r3 = vm.Load[uint8](r1 + 25469)
 	if uint32(r3) == 0x0 {
 		goto L44
 	}
-	vm.Store[uint32](r1+25684, r2)
-	r2 = vm.Load[uint32](r1 + 25792)
-	vm.Store[uint32](r1+25696, r2)
-	r2 = vm.Load[uint32](r1 + 25776)
-	vm.Store[uint32](r1+25700, r2)
+	vm.Store[uint32](r1+25676, r2)
+	r2 = vm.Load[uint32](r1 + 25784)
+	vm.Store[uint32](r1+25688, r2)
+	r2 = vm.Load[uint32](r1 + 25768)
+	vm.Store[uint32](r1+25692, r2)
 	goto L295
-L876: // request.h:69
-	r2 = vm.Load[uint64](r1 + 25736)
+L876: // request.h:62
+	r2 = vm.Load[uint64](r1 + 25728)
 	vm.Store[uint64](r10-16, r2)
-	r9 = vm.Load[uint32](r1 + 25744)
+	r9 = vm.Load[uint32](r1 + 25736)
 	r6 = r1
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -7762,7 +7782,7 @@ L876: // request.h:69
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r6
-	vm.Store[uint32](r2+25672, r9)
+	vm.Store[uint32](r2+25664, r9)
 	if r0 == 0x0 {
 		goto L31
 	}
@@ -7788,7 +7808,7 @@ L876: // request.h:69
 	if uint32(r3) != uint32(r9) {
 		goto L31
 	}
-	r2 = vm.Load[uint32](r2 + 25608)
+	r2 = vm.Load[uint32](r2 + 25600)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
 		goto L31
@@ -7799,7 +7819,7 @@ L876: // request.h:69
 		goto L924
 	}
 	r2 = r6
-	r3 = vm.Load[uint32](r2 + 25656)
+	r3 = vm.Load[uint32](r2 + 25648)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
 		goto L31
@@ -7811,7 +7831,7 @@ L876: // request.h:69
 	}
 	goto L31
 L922: // memory.h:27
-	vm.Store[uint32](r6+25672, r9)
+	vm.Store[uint32](r6+25664, r9)
 	goto L31
 L924: // memory.h:30
 	r3 = uint64(uint32(r1))
@@ -7838,7 +7858,7 @@ L928: // memory.h:32
 		goto L31
 	}
 	r3 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r2+25676, r3)
+	vm.Store[uint32](r2+25668, r3)
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x40)
 	r2 = 0x1
@@ -7848,7 +7868,7 @@ L928: // memory.h:32
 	}
 	r4 = 0x0
 L946: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25464)
+	r5 = vm.Load[uint8](r6 + 25456)
 	r3 = 0x1
 	if uint32(r5) == 0x1 {
 		goto L950
@@ -7865,14 +7885,14 @@ L950: // memory.h:39
 L955: // memory.h:37
 	r5 = vm.Load[uint64](r0 + 40)
 	r1 = r6
-	vm.Store[uint8](r1+25613, r4)
-	vm.Store[uint8](r1+25713, r2)
-	vm.Store[uint8](r1+25614, r3)
+	vm.Store[uint8](r1+25605, r4)
+	vm.Store[uint8](r1+25705, r2)
+	vm.Store[uint8](r1+25606, r3)
 	r5 = r5 + r9
-	vm.Store[uint64](r1+25600, r5)
-	r2 = vm.Load[uint64](r1 + 25736)
-	vm.Store[uint64](r1+25632, r2)
-	r8 = vm.Load[uint32](r1 + 25748)
+	vm.Store[uint64](r1+25592, r5)
+	r2 = vm.Load[uint64](r1 + 25728)
+	vm.Store[uint64](r1+25624, r2)
+	r8 = vm.Load[uint32](r1 + 25740)
 	goto L860
 L966: // memory.h:30
 	r3 = uint64(uint32(r2))
@@ -7909,7 +7929,7 @@ L970: // memory.h:32
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 L988: // memory.h:39
-	r1 = vm.Load[uint8](r6 + 25464)
+	r1 = vm.Load[uint8](r6 + 25456)
 	r9 = 0x1
 	if uint32(r1) == 0x1 {
 		goto L992
@@ -7924,14 +7944,14 @@ L992: // memory.h:38
 L995: // memory.h:36
 	r2 = vm.Load[uint32](r0 + 8)
 	r1 = r6
-	vm.Store[uint32](r1+25676, r2)
+	vm.Store[uint32](r1+25668, r2)
 	r5 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r1+25613, r3)
+	vm.Store[uint8](r1+25605, r3)
 	r2 = vm.Load[uint32](r10 - 16)
 	r9 = uint64(uint32(r9) & uint32(r2))
-	vm.Store[uint8](r1+25614, r9)
+	vm.Store[uint8](r1+25606, r9)
 	r5 = r5 + r4
-	r2 = vm.Load[uint32](r1 + 25752)
+	r2 = vm.Load[uint32](r1 + 25744)
 	goto L572
 }
 
@@ -7940,7 +7960,7 @@ L995: // memory.h:36
 func bpf_put_grh(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
-	r3 = vm.Load[uint8](r1 + 25437)
+	r3 = vm.Load[uint8](r1 + 25436)
 	if uint32(r3) == 0x0 {
 		goto L23
 	}
@@ -7997,14 +8017,14 @@ L44: // inbox.h:96
 func bpf_request_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
-	r6 = r3
-	r7 = r2
-	r2 = vm.Load[uint8](r7 + 25464)
+	r6 = r2
+	r7 = r1
+	r2 = vm.Load[uint8](r7 + 25456)
 	if uint32(r2) == 0x8 {
 		goto L18
 	}
-	r3 = vm.Load[uint8](r6 + 303)
-	if uint32(r3) == 0x0 {
+	r1 = vm.Load[uint8](r6 + 303)
+	if uint32(r1) == 0x0 {
 		goto L33
 	}
 	r1 = 0x0
@@ -8014,23 +8034,23 @@ func bpf_request_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L237
+		goto L231
 	}
 	r1 = vm.Load[uint64](r0 + 208)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+208, r1)
-	goto L237
-L18: // parse.h:238
-	r1 = vm.Load[uint32](r7 + 25552)
+	goto L231
+L18: // parse.h:208
+	r1 = vm.Load[uint32](r7 + 25544)
 	if uint32(r1) == 0x0 {
 		goto L23
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x3)
 	if uint32(r2) == 0x0 {
-		goto L221
+		goto L215
 	}
-L23: // parse.h:238
+L23: // parse.h:208
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8039,179 +8059,175 @@ L23: // parse.h:238
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L363
+		goto L357
 	}
-	goto L359
-L33: // parse.h:256
-	r3 = 0x0
-	vm.Store[uint64](r7+25656, r3)
-	r4 = vm.Load[uint32](r7 + 25576)
-	vm.Store[uint32](r7+25660, r4)
-	vm.Store[uint64](r7+25712, r3)
-	r4 = vm.Load[uint32](r7 + 25588)
-	vm.Store[uint8](r7+25718, r4)
-	r4 = vm.Load[uint32](r7 + 25568)
-	r4 = uint64(uint32(r4) & 0x3fff)
-	vm.Store[uint32](r7+25656, r4)
-	vm.Store[uint64](r7+25704, r3)
-	vm.Store[uint64](r7+25696, r3)
-	vm.Store[uint64](r7+25688, r3)
-	vm.Store[uint64](r7+25680, r3)
-	vm.Store[uint64](r7+25672, r3)
-	vm.Store[uint64](r7+25664, r3)
-	vm.Store[uint64](r7+25648, r3)
-	vm.Store[uint64](r7+25640, r3)
-	vm.Store[uint64](r7+25632, r3)
-	vm.Store[uint64](r7+25624, r3)
-	r4 = vm.Load[uint8](r7 + 25558)
-	vm.Store[uint8](r7+25712, r4)
-	r8 = vm.Load[uint8](r7 + 25439)
-	r5 = 0x0
-	r4 = 0x1
-	r0 = 0x1
-	if uint32(r8) != 0x0 {
+	goto L353
+L33: // parse.h:226
+	r1 = 0x0
+	vm.Store[uint64](r7+25648, r1)
+	r3 = vm.Load[uint32](r7 + 25568)
+	vm.Store[uint32](r7+25652, r3)
+	vm.Store[uint64](r7+25704, r1)
+	r3 = vm.Load[uint32](r7 + 25580)
+	vm.Store[uint8](r7+25710, r3)
+	r3 = vm.Load[uint32](r7 + 25560)
+	r3 = uint64(uint32(r3) & 0x3fff)
+	vm.Store[uint32](r7+25648, r3)
+	vm.Store[uint64](r7+25696, r1)
+	vm.Store[uint64](r7+25688, r1)
+	vm.Store[uint64](r7+25680, r1)
+	vm.Store[uint64](r7+25672, r1)
+	vm.Store[uint64](r7+25664, r1)
+	vm.Store[uint64](r7+25656, r1)
+	vm.Store[uint64](r7+25640, r1)
+	vm.Store[uint64](r7+25632, r1)
+	vm.Store[uint64](r7+25624, r1)
+	vm.Store[uint64](r7+25616, r1)
+	r3 = vm.Load[uint8](r7 + 25550)
+	vm.Store[uint8](r7+25704, r3)
+	r0 = vm.Load[uint8](r7 + 25438)
+	r4 = 0x0
+	r3 = 0x1
+	r5 = 0x1
+	if uint32(r0) != 0x0 {
 		goto L61
 	}
-	r0 = 0x0
-L61: // deliver.h:105
-	r0 = uint64(uint32(r0) << 5)
-	vm.Store[uint8](r7+25717, r0)
-	r0 = vm.Load[uint64](r6 + 376)
-	vm.Store[uint64](r7+25832, r0)
-	r0 = vm.Load[uint64](r6 + 368)
-	vm.Store[uint64](r7+25824, r0)
-	r0 = vm.Load[uint64](r6 + 360)
-	vm.Store[uint64](r7+25816, r0)
-	r0 = vm.Load[uint64](r6 + 352)
-	vm.Store[uint64](r7+25808, r0)
-	r0 = vm.Load[uint64](r6 + 344)
-	vm.Store[uint64](r7+25800, r0)
-	r0 = vm.Load[uint64](r6 + 336)
-	vm.Store[uint64](r7+25792, r0)
-	r0 = vm.Load[uint64](r6 + 328)
-	vm.Store[uint64](r7+25784, r0)
-	r0 = vm.Load[uint64](r6 + 320)
-	vm.Store[uint64](r7+25776, r0)
-	r0 = vm.Load[uint64](r6 + 312)
-	vm.Store[uint64](r7+25768, r0)
-	r0 = vm.Load[uint64](r6 + 304)
-	vm.Store[uint64](r7+25760, r0)
-	r0 = vm.Load[uint64](r6 + 296)
-	vm.Store[uint64](r7+25752, r0)
-	r0 = vm.Load[uint64](r6 + 288)
-	vm.Store[uint64](r7+25744, r0)
-	r0 = vm.Load[uint64](r6 + 280)
-	vm.Store[uint64](r7+25736, r0)
-	r0 = vm.Load[uint64](r6 + 272)
-	vm.Store[uint64](r7+25728, r0)
-	r0 = vm.Load[uint64](r6 + 264)
-	vm.Store[uint64](r7+25720, r0)
-	r0 = vm.Load[uint32](r7 + 25592)
-	r8 = vm.Load[uint32](r7 + 25728)
-	if uint32(r8) != uint32(r0) {
+	r5 = 0x0
+L61: // deliver.h:101
+	r5 = uint64(uint32(r5) << 5)
+	vm.Store[uint8](r7+25709, r5)
+	r5 = vm.Load[uint64](r6 + 376)
+	vm.Store[uint64](r7+25824, r5)
+	r5 = vm.Load[uint64](r6 + 368)
+	vm.Store[uint64](r7+25816, r5)
+	r5 = vm.Load[uint64](r6 + 360)
+	vm.Store[uint64](r7+25808, r5)
+	r5 = vm.Load[uint64](r6 + 352)
+	vm.Store[uint64](r7+25800, r5)
+	r5 = vm.Load[uint64](r6 + 344)
+	vm.Store[uint64](r7+25792, r5)
+	r5 = vm.Load[uint64](r6 + 336)
+	vm.Store[uint64](r7+25784, r5)
+	r5 = vm.Load[uint64](r6 + 328)
+	vm.Store[uint64](r7+25776, r5)
+	r5 = vm.Load[uint64](r6 + 320)
+	vm.Store[uint64](r7+25768, r5)
+	r5 = vm.Load[uint64](r6 + 312)
+	vm.Store[uint64](r7+25760, r5)
+	r5 = vm.Load[uint64](r6 + 304)
+	vm.Store[uint64](r7+25752, r5)
+	r5 = vm.Load[uint64](r6 + 296)
+	vm.Store[uint64](r7+25744, r5)
+	r5 = vm.Load[uint64](r6 + 288)
+	vm.Store[uint64](r7+25736, r5)
+	r5 = vm.Load[uint64](r6 + 280)
+	vm.Store[uint64](r7+25728, r5)
+	r5 = vm.Load[uint64](r6 + 272)
+	vm.Store[uint64](r7+25720, r5)
+	r5 = vm.Load[uint64](r6 + 264)
+	vm.Store[uint64](r7+25712, r5)
+	r5 = vm.Load[uint32](r7 + 25584)
+	r0 = vm.Load[uint32](r7 + 25720)
+	if uint32(r0) != uint32(r5) {
 		goto L97
 	}
-	r4 = 0x0
-L97: // deliver.h:117
-	vm.Store[uint8](r7+25620, r3)
-	vm.Store[uint8](r7+25619, r3)
-	vm.Store[uint8](r7+25618, r3)
-	vm.Store[uint8](r7+25617, r3)
-	vm.Store[uint8](r7+25616, r3)
-	vm.Store[uint8](r7+25615, r3)
-	vm.Store[uint8](r7+25614, r3)
-	vm.Store[uint8](r7+25613, r3)
-	vm.Store[uint64](r7+25600, r3)
-	vm.Store[uint8](r7+25622, r5)
-	vm.Store[uint8](r7+25621, r5)
-	vm.Store[uint8](r7+25623, r5)
-	r3 = vm.Load[uint32](r7 + 25580)
-	vm.Store[uint32](r7+25608, r3)
-	vm.Store[uint8](r7+25612, r4)
+	r3 = 0x0
+L97: // deliver.h:113
+	vm.Store[uint8](r7+25612, r1)
+	vm.Store[uint8](r7+25611, r1)
+	vm.Store[uint8](r7+25610, r1)
+	vm.Store[uint8](r7+25609, r1)
+	vm.Store[uint8](r7+25608, r1)
+	vm.Store[uint8](r7+25607, r1)
+	vm.Store[uint8](r7+25606, r1)
+	vm.Store[uint8](r7+25605, r1)
+	vm.Store[uint64](r7+25592, r1)
+	vm.Store[uint8](r7+25614, r4)
+	vm.Store[uint8](r7+25613, r4)
+	vm.Store[uint8](r7+25615, r4)
+	r1 = vm.Load[uint32](r7 + 25572)
+	vm.Store[uint32](r7+25600, r1)
+	vm.Store[uint8](r7+25604, r3)
 	r9 = r7
-	r9 = r9 + 0x640d
-	r3 = r7
-	r3 = r3 + 0x6478
-	vm.Store[uint64](r10-24, r3)
-	r3 = r6
-	r3 = r3 + 0x108
-	vm.Store[uint64](r10-32, r3)
-	r3 = vm.Load[uint8](r6 + 46)
-	r8 = r1
-	if uint32(r3) == 0x1 {
-		goto L129
+	r9 = r9 + 0x6405
+	r1 = r7
+	r1 = r1 + 0x6470
+	vm.Store[uint64](r10-24, r1)
+	r1 = r6
+	r1 = r1 + 0x108
+	vm.Store[uint64](r10-32, r1)
+	r1 = vm.Load[uint8](r6 + 46)
+	if uint32(r1) == 0x1 {
+		goto L128
 	}
-	if uint32(r3) != 0x3 {
-		goto L134
+	if uint32(r1) != 0x3 {
+		goto L133
 	}
 	r1 = r7
 	r2 = r6
 	r0 = bpf_plan_datagram(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L237
+		goto L231
 	}
-	goto L492
-L129: // deliver.h:122
+	goto L486
+L128: // deliver.h:118
 	r1 = r7
 	r2 = r6
 	r0 = bpf_plan_unreliable(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L237
+		goto L231
 	}
-	goto L492
-L134: // deliver.h:125
+	goto L486
+L133: // deliver.h:121
 	r1 = 0x1f
-	vm.Store[uint8](r7+25715, r1)
-	r3 = vm.Load[uint32](r7 + 25508)
-	vm.Store[uint32](r7+25664, r3)
-	r1 = vm.Load[uint32](r7 + 25720)
+	vm.Store[uint8](r7+25707, r1)
+	r3 = vm.Load[uint32](r7 + 25500)
+	vm.Store[uint32](r7+25656, r3)
+	r1 = vm.Load[uint32](r7 + 25712)
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r3 = uint64(uint32(r3) & 0xffffff)
 	if uint32(r3) != 0x0 {
-		goto L487
+		goto L481
 	}
 	vm.Store[uint64](r10-40, r9)
-	r1 = r7
-	r1 = r1 + 0x63a4
-	vm.Store[uint64](r10-48, r1)
+	r8 = r7
+	r8 = r8 + 0x639c
 	r5 = 0x1
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L627
+		goto L619
 	}
-	r4 = 0x0
-	r3 = vm.Load[uint8](r7 + 25756)
-	r1 = vm.Load[uint8](r7 + 25465)
+	r3 = vm.Load[uint8](r7 + 25748)
+	r1 = vm.Load[uint8](r7 + 25457)
 	if uint32(r1) != 0x0 {
-		goto L154
+		goto L151
 	}
 	r4 = uint64(uint32(r2))
-L154: // request.h:206
+L151: // request.h:199
 	r1 = 0x1
 	if uint32(r4) != uint32(r3) {
-		goto L627
+		goto L619
 	}
 	r1 = 0x2
-	r3 = vm.Load[uint16](r7 + 25468)
+	r3 = vm.Load[uint16](r7 + 25460)
 	r4 = vm.Load[uint32](r6 + 12)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	if uint32(r4) != uint32(r3) {
-		goto L627
+		goto L619
 	}
-	r1 = vm.Load[uint8](r7 + 25470)
+	r1 = vm.Load[uint8](r7 + 25462)
 	if uint32(r1) != 0x0 {
-		goto L168
+		goto L164
 	}
-	r1 = vm.Load[uint32](r6 + 24)
-	r9 = uint64(uint32(r1))
-	vm.Store[uint32](r7+25792, r1)
+	r9 = vm.Load[uint32](r6 + 24)
+	vm.Store[uint32](r7+25784, r9)
 	if uint32(r2) < 0x3 {
-		goto L214
+		goto L208
 	}
-	goto L205
-L168: // request.h:180
-	r9 = vm.Load[uint32](r7 + 25524)
-	r1 = vm.Load[uint32](r7 + 25572)
+	goto L199
+L164: // request.h:173
+	r9 = vm.Load[uint32](r7 + 25516)
+	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -8220,7 +8236,7 @@ L168: // request.h:180
 	r5 = 0x1
 	r1 = 0xc
 	if r0 == 0x0 {
-		goto L627
+		goto L619
 	}
 	vm.Store[uint32](r10-16, r9)
 	r2 = r10
@@ -8230,66 +8246,64 @@ L168: // request.h:180
 	r5 = 0x1
 	r1 = 0xc
 	if r0 == 0x0 {
-		goto L627
+		goto L619
 	}
 	r2 = vm.Load[uint64](r0)
 	if r2 == 0x0 {
-		goto L627
+		goto L619
 	}
 	r2 = vm.Load[uint32](r6 + 8)
 	r3 = vm.Load[uint32](r0 + 16)
 	if uint32(r3) != uint32(r2) {
-		goto L627
+		goto L619
 	}
-	r3 = vm.Load[uint32](r7 + 25524)
-	r2 = vm.Load[uint8](r7 + 25756)
+	r9 = vm.Load[uint32](r7 + 25516)
+	r2 = vm.Load[uint8](r7 + 25748)
 	if uint32(r2) == 0x0 {
-		goto L199
+		goto L194
 	}
-	r2 = vm.Load[uint32](r7 + 25792)
-	r9 = uint64(uint32(r3))
-	if uint32(r3) == uint32(r2) {
-		goto L201
+	r2 = vm.Load[uint32](r7 + 25784)
+	if uint32(r9) == uint32(r2) {
+		goto L195
 	}
-	goto L627
-L199: // request.h:181
-	r9 = uint64(uint32(r3))
-	vm.Store[uint32](r7+25792, r3)
-L201: // request.h:186
+	goto L619
+L194: // request.h:178
+	vm.Store[uint32](r7+25784, r9)
+L195: // request.h:179
 	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r7+25608, r1)
-	r2 = vm.Load[uint8](r7 + 25464)
+	vm.Store[uint32](r7+25600, r1)
+	r2 = vm.Load[uint8](r7 + 25456)
 	if uint32(r2) < 0x3 {
-		goto L214
+		goto L208
 	}
-L205: // request.h:213
-	r3 = vm.Load[uint32](r7 + 25732)
+L199: // request.h:206
+	r3 = vm.Load[uint32](r7 + 25724)
 	r1 = vm.Load[uint32](r6 + 52)
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r1 = 0x5
 	r4 = vm.Load[uint32](r6 + 32)
 	if uint32(r3) >= uint32(r4) {
-		goto L627
+		goto L619
 	}
-	r1 = vm.Load[uint8](r7 + 25717)
+	r1 = vm.Load[uint8](r7 + 25709)
 	r1 = uint64(uint32(r1) | 0x2)
-	vm.Store[uint8](r7+25717, r1)
-L214: // request.h:215
-	r4 = vm.Load[uint32](r7 + 25552)
-	r1 = vm.Load[uint8](r7 + 25467)
-	vm.Store[uint64](r10-56, r4)
+	vm.Store[uint8](r7+25709, r1)
+L208: // request.h:208
+	r4 = vm.Load[uint32](r7 + 25544)
+	r1 = vm.Load[uint8](r7 + 25459)
+	vm.Store[uint64](r10-48, r4)
 	if uint32(r1) != 0x0 {
-		goto L616
+		goto L608
 	}
 	r1 = 0x3
 	if uint32(r4) == 0x0 {
-		goto L1445
+		goto L1389
 	}
-	goto L627
-L221: // parse.h:240
-	r2 = vm.Load[uint32](r7 + 25508)
+	goto L619
+L215: // parse.h:210
+	r2 = vm.Load[uint32](r7 + 25500)
 	if uint32(r2) == 0x1 {
-		goto L234
+		goto L228
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8299,31 +8313,31 @@ L221: // parse.h:240
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L363
+		goto L357
 	}
-L232: // parse.h:241
+L226: // parse.h:211
 	r0 = r0 + 0xc0
-	goto L360
-L234: // parse.h:243
+	goto L354
+L228: // parse.h:213
 	vm.Store[uint32](r7+25416, r1)
-	r1 = vm.Load[uint32](r7 + 25548)
+	r1 = vm.Load[uint32](r7 + 25540)
 	vm.Store[uint32](r7+25412, r1)
-L237: // deliver.h:134
-	r1 = vm.Load[uint8](r7 + 25438)
+L231: // deliver.h:130
+	r1 = vm.Load[uint8](r7 + 25437)
 	r8 = 0x1
 	if uint32(r1) != 0x0 {
-		goto L363
+		goto L357
 	}
 	r1 = vm.Load[uint32](r7 + 25416)
 	if uint32(r1) == 0x0 {
-		goto L276
+		goto L270
 	}
 	r1 = vm.Load[uint32](r7 + 25412)
 	if r1 < 0x2400 {
-		goto L245
+		goto L239
 	}
 	r1 = 0x2400
-L245: // parse.h:252
+L239: // parse.h:222
 	r2 = r7
 	r2 = r2 + r1
 	r0 = vm.Load[uint32](r2 + 12)
@@ -8332,22 +8346,22 @@ L245: // parse.h:252
 	r2 = uint64(uint32(r2) + 0x1)
 	vm.Store[uint32](r7+25420, r2)
 	if uint32(r1) == 0x80 {
-		goto L260
+		goto L254
 	}
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	if uint32(r0) < 0xc {
-		goto L260
+		goto L254
 	}
 	r1 = uint64(uint32(r0))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L260
+		goto L254
 	}
 	r1 = vm.Load[uint32](r7 + 25416)
 	if uint32(r1) >= uint32(r0) {
-		goto L269
+		goto L263
 	}
-L260: // parse.h:254
+L254: // parse.h:224
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8355,21 +8369,21 @@ L260: // parse.h:254
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L363
+		goto L357
 	}
-	goto L359
-L269: // parse.h:261
+	goto L353
+L263: // parse.h:231
 	r1 = uint64(uint32(r1) - uint32(r0))
 	vm.Store[uint32](r7+25416, r1)
 	r1 = vm.Load[uint32](r7 + 25412)
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) + uint32(r0))
 	vm.Store[uint32](r7+25412, r2)
-	goto L284
-L276: // deliver.h:138
+	goto L278
+L270: // deliver.h:134
 	r1 = vm.Load[uint32](r6 + 348)
 	if uint32(r1) == 0x0 {
-		goto L363
+		goto L357
 	}
 	r2 = r6
 	r2 = r2 + 0x108
@@ -8377,17 +8391,17 @@ L276: // deliver.h:138
 	r0 = bpf_take_early(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = 0x2400
 	if uint32(r0) == 0x0 {
-		goto L363
+		goto L357
 	}
-L284: // deliver.h:140
+L278: // deliver.h:136
 	r2 = r7
-	r2 = r2 + 0x6378
+	r2 = r2 + 0x6370
 	r4 = r1
 	if r4 < 0x3440 {
-		goto L289
+		goto L283
 	}
 	r4 = 0x3440
-L289: // parse.h:202
+L283: // parse.h:176
 	r3 = r7
 	r3 = r3 + r4
 	r5 = vm.Load[uint8](r3 + 8)
@@ -8413,27 +8427,27 @@ L289: // parse.h:202
 	r4 = vm.Load[uint64](r4 + 8)
 	vm.Store[uint64](r2+8, r4)
 	r4 = vm.Load[uint8](r3 + 8)
-	vm.Store[uint8](r7+25558, r4)
+	vm.Store[uint8](r7+25550, r4)
 	r5 = vm.Load[uint8](r3 + 9)
-	vm.Store[uint8](r7+25559, r5)
+	vm.Store[uint8](r7+25551, r5)
 	r8 = vm.Load[uint16](r3 + 10)
 	r8 = uint64(bits.ReverseBytes16(uint16(r8)))
-	vm.Store[uint16](r7+25556, r8)
+	vm.Store[uint16](r7+25548, r8)
 	r8 = vm.Load[uint32](r3 + 12)
 	r8 = uint64(uint32(r8) & 0xffffff00)
 	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
-	vm.Store[uint32](r7+25504, r8)
+	vm.Store[uint32](r7+25496, r8)
 	r8 = vm.Load[uint8](r3 + 16)
 	r8 = uint64(uint32(r8) & 0x80)
-	vm.Store[uint8](r7+25560, r8)
+	vm.Store[uint8](r7+25552, r8)
 	r8 = vm.Load[uint32](r3 + 16)
 	r8 = uint64(uint32(r8) & 0xffffff00)
 	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
-	vm.Store[uint32](r7+25508, r8)
+	vm.Store[uint32](r7+25500, r8)
 	r8 = uint64(uint32(r5))
 	r8 = uint64(uint32(r8) & 0xf)
 	if uint32(r8) == 0x0 {
-		goto L345
+		goto L339
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8443,16 +8457,16 @@ L289: // parse.h:202
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L363
+		goto L357
 	}
-	goto L232
-L345: // parse.h:220
-	r8 = vm.Load[uint8](r7 + 25479)
+	goto L226
+L339: // parse.h:194
+	r8 = vm.Load[uint8](r7 + 25471)
 	r5 = uint64(uint32(r5) >> 4)
 	r5 = uint64(uint32(r5) & 0x3)
 	r5 = uint64(uint32(r5) + uint32(r8))
 	if uint32(r0) >= uint32(r5) {
-		goto L365
+		goto L359
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8462,73 +8476,73 @@ L345: // parse.h:220
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L363
+		goto L357
 	}
-L359: // parse.h:222
+L353: // parse.h:196
 	r0 = r0 + 0xb0
-L360: // parse.h:222
+L354: // parse.h:196
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-L363: // deliver.h:153
+L357: // deliver.h:149
 	r0 = uint64(uint32(r8))
 	return
-L365: // deliver.h:153
+L359: // deliver.h:149
 	r3 = r3 + 0x8
-	vm.Store[uint32](r7+25544, r0)
+	vm.Store[uint32](r7+25536, r0)
 	r0 = uint64(uint32(r0) - uint32(r5))
-	vm.Store[uint32](r7+25552, r0)
-	vm.Store[uint32](r7+25540, r1)
+	vm.Store[uint32](r7+25544, r0)
+	vm.Store[uint32](r7+25532, r1)
 	r5 = uint64(uint32(r1))
 	r5 = uint64(uint32(r5) + uint32(r8))
-	vm.Store[uint32](r7+25548, r5)
-	r5 = vm.Load[uint8](r7 + 25473)
+	vm.Store[uint32](r7+25540, r5)
+	r5 = vm.Load[uint8](r7 + 25465)
 	if r5 == 0x0 {
-		goto L387
+		goto L381
 	}
 	r0 = r3
 	r0 = r0 + r5
 	r5 = vm.Load[uint64](r0)
 	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r7+25480, r5)
+	vm.Store[uint64](r7+25472, r5)
 	r5 = vm.Load[uint32](r0 + 8)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25512, r5)
+	vm.Store[uint32](r7+25504, r5)
 	r5 = vm.Load[uint32](r0 + 12)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25516, r5)
-	goto L428
-L387: // parse.h:176
-	r5 = vm.Load[uint8](r7 + 25474)
+	vm.Store[uint32](r7+25508, r5)
+	goto L422
+L381: // parse.h:150
+	r5 = vm.Load[uint8](r7 + 25466)
 	if r5 == 0x0 {
-		goto L406
+		goto L400
 	}
 	r0 = r3
 	r0 = r0 + r5
 	r5 = vm.Load[uint64](r0)
 	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r7+25480, r5)
+	vm.Store[uint64](r7+25472, r5)
 	r5 = vm.Load[uint32](r0 + 8)
 	r8 = 0x8
-	vm.Store[uint32](r7+25516, r8)
+	vm.Store[uint32](r7+25508, r8)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25512, r5)
+	vm.Store[uint32](r7+25504, r5)
 	r5 = vm.Load[uint64](r0 + 12)
 	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r7+25488, r5)
+	vm.Store[uint64](r7+25480, r5)
 	r5 = vm.Load[uint64](r0 + 20)
 	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r7+25496, r5)
-	goto L428
-L406: // parse.h:182
-	r5 = vm.Load[uint8](r7 + 25475)
+	vm.Store[uint64](r7+25488, r5)
+	goto L422
+L400: // parse.h:156
+	r5 = vm.Load[uint8](r7 + 25467)
 	if r5 == 0x0 {
-		goto L417
+		goto L411
 	}
 	r0 = r3
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0)
-	vm.Store[uint8](r7+25561, r5)
+	vm.Store[uint8](r7+25553, r5)
 	if r0 == c.Context {
 		r5 = c.Data
 	} else {
@@ -8536,12 +8550,12 @@ L406: // parse.h:182
 	}
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25536, r5)
-	goto L428
-L417: // parse.h:185
-	r5 = vm.Load[uint8](r7 + 25471)
+	vm.Store[uint32](r7+25528, r5)
+	goto L422
+L411: // parse.h:159
+	r5 = vm.Load[uint8](r7 + 25463)
 	if r5 == 0x0 {
-		goto L428
+		goto L422
 	}
 	r0 = r3
 	r0 = r0 + r5
@@ -8551,7 +8565,7 @@ L417: // parse.h:185
 		r5 = vm.Load[uint32](r0)
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25528, r5)
+	vm.Store[uint32](r7+25520, r5)
 	if r0 == c.Context {
 		r5 = c.DataEnd
 	} else {
@@ -8559,15 +8573,15 @@ L417: // parse.h:185
 	}
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25532, r5)
-L428: // parse.h:189
-	r0 = vm.Load[uint8](r7 + 25477)
-	r5 = vm.Load[uint8](r7 + 25478)
+	vm.Store[uint32](r7+25524, r5)
+L422: // parse.h:163
+	r0 = vm.Load[uint8](r7 + 25469)
+	r5 = vm.Load[uint8](r7 + 25470)
 	r5 = uint64(uint32(r5) | uint32(r0))
 	r0 = uint64(uint32(r5))
 	r0 = uint64(uint32(r0) & 0xff)
 	if uint32(r0) == 0x0 {
-		goto L440
+		goto L434
 	}
 	r5 = r5 & 0xff
 	r0 = r3
@@ -8578,11 +8592,11 @@ L428: // parse.h:189
 		r5 = vm.Load[uint32](r0)
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25520, r5)
-L440: // parse.h:191
-	r5 = vm.Load[uint8](r7 + 25470)
+	vm.Store[uint32](r7+25512, r5)
+L434: // parse.h:165
+	r5 = vm.Load[uint8](r7 + 25462)
 	if r5 == 0x0 {
-		goto L448
+		goto L442
 	}
 	r0 = r3
 	r0 = r0 + r5
@@ -8593,40 +8607,40 @@ L440: // parse.h:191
 	}
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25524, r5)
-L448: // parse.h:193
-	r5 = vm.Load[uint8](r7 + 25472)
+	vm.Store[uint32](r7+25516, r5)
+L442: // parse.h:167
+	r5 = vm.Load[uint8](r7 + 25464)
 	if r5 == 0x0 {
-		goto L454
+		goto L448
 	}
 	r0 = r3
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0 + 3)
-	vm.Store[uint8](r7+25562, r5)
-L454: // parse.h:195
-	r5 = vm.Load[uint8](r7 + 25476)
+	vm.Store[uint8](r7+25554, r5)
+L448: // parse.h:169
+	r5 = vm.Load[uint8](r7 + 25468)
 	if r5 == 0x0 {
-		goto L460
+		goto L454
 	}
 	r3 = r3 + r5
 	r3 = vm.Load[uint64](r3)
 	r3 = bits.ReverseBytes64(r3)
-	vm.Store[uint64](r7+25488, r3)
-L460: // parse.h:196
+	vm.Store[uint64](r7+25480, r3)
+L454: // parse.h:170
 	r8 = 0x0
 	if uint32(r1) > 0x23ff {
-		goto L363
+		goto L357
 	}
 	r1 = vm.Load[uint8](r6 + 46)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) != uint32(r1) {
-		goto L467
+		goto L461
 	}
 	r1 = vm.Load[uint8](r2)
 	if uint32(r1) < 0x8 {
-		goto L478
+		goto L472
 	}
-L467: // parse.h:270
+L461: // parse.h:240
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8635,441 +8649,51 @@ L467: // parse.h:270
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L363
+		goto L357
 	}
 	r0 = r0 + 0xd8
-	goto L360
-L478: // parse.h:272
+	goto L354
+L472: // parse.h:242
 	vm.Store[uint32](r10-16, r8)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L363
+		goto L357
 	}
 	r0 = r0 + 0x68
-	goto L360
-L487: // sequence.h:182
+	goto L354
+L481: // sequence.h:178
 	if uint32(r3) < 0x800000 {
-		goto L524
+		goto L517
 	}
 	r1 = r7
 	r2 = r6
 	r0 = bpf_plan_duplicate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L237
+		goto L231
 	}
-L492: // deliver.h:125
-	vm.Store[uint64](r10-40, r9)
-	r2 = vm.Load[uint32](r7 + 25724)
-L494: // commit.h:96
-	vm.Store[uint32](r7+25668, r2)
-	r1 = vm.Load[uint8](r7 + 25613)
+L486: // commit.h:96
+	r2 = vm.Load[uint32](r7 + 25716)
+L487: // commit.h:96
+	vm.Store[uint32](r7+25660, r2)
+	r1 = vm.Load[uint8](r7 + 25605)
 	if uint32(r1) == 0x0 {
-		goto L666
+		goto L658
 	}
-	r1 = vm.Load[uint32](r7 + 25460)
+	r1 = vm.Load[uint32](r7 + 25452)
 	if uint32(r1) != 0x0 {
-		goto L666
+		goto L658
 	}
-	r1 = vm.Load[uint32](r7 + 25572)
+	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L515
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r9 = r0
-	if r9 != 0x0 {
-		goto L564
-	}
-L515: // inbox.h:55
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L237
-	}
-	goto L1643
-L524: // sequence.h:184
-	r1 = vm.Load[uint32](r6 + 56)
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) == 0x0 {
-		goto L534
-	}
-	r1 = vm.Load[uint8](r7 + 25757)
-	if uint32(r1) != 0x0 {
-		goto L534
-	}
-	r1 = r7
-	r2 = r6
-	r0 = bpf_plan_early(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	if uint32(r0) != 0x0 {
-		goto L237
-	}
-	goto L492
-L534: // deliver.h:125
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L545
-	}
-	r1 = vm.Load[uint64](r0 + 264)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+264, r1)
-L545: // sequence.h:188
-	r1 = vm.Load[uint8](r7 + 25757)
-	if uint32(r1) != 0x0 {
-		goto L237
-	}
-	vm.Store[uint64](r10-40, r9)
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L559
-	}
-	r1 = vm.Load[uint64](r0 + 128)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+128, r1)
-L559: // sequence.h:190
-	r1 = 0x1
-	vm.Store[uint8](r7+25757, r1)
-	r0 = 0x60
-	r1 = vm.Load[uint64](r10 - 24)
-	goto L652
-L564: // sequence.h:191
-	r1 = 0x1
-	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r9+16, r0, r1)
-	if uint32(r0) == 0x0 {
-		goto L569
-	}
-	r1 = 0x0
-L569: // packet.h:241
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L595
-	}
-	r1 = vm.Load[uint8](r7 + 25440)
-	if uint32(r1) != 0x0 {
-		goto L584
-	}
-	r1 = r9
-	r1 = r1 + 0x10
-	vm.Store[uint64](r10-16, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff0
-	r1 = 0x4000
-	r2 = 0 // spin_once
-	r4 = 0x0
-	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	if int64(r0) < 16384 {
-		goto L595
-	}
-L584: // packet.h:241
-	r1 = 0x1
-	vm.Store[uint8](r7+25440, r1)
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L237
-	}
-	goto L1761
-L595: // inbox.h:59
-	r2 = vm.Load[uint64](r9 + 8)
-	r1 = vm.Load[uint64](r9)
-	r3 = r1
-	r3 = r3 - r2
-	if r3 < 0x8000 {
-		goto L610
-	}
-	r3 = vm.Load[uint64](r9 + 128)
-	if r3 != r1 {
-		goto L607
-	}
-	r1 = r1 + 0x3fffff
-	r1 = r1 & 0xffffffffffc00000
-	vm.Store[uint64](r9, r1)
-	vm.Store[uint64](r9+72, r1)
-	r3 = r1
-L607: // inbox.h:44
-	if r3 <= r2 {
-		goto L610
-	}
-	vm.Store[uint64](r9+8, r3)
-	r2 = r3
-L610: // inbox.h:45
-	r3 = 0x100000000
-	vm.Store[uint64](r7+25456, r3)
-	r1 = r1 - r2
-	vm.Store[uint64](r7+25448, r1)
-	goto L666
-L616: // inbox.h:61
-	r3 = vm.Load[uint32](r6 + 28)
-	r1 = 0x3
-	if uint32(r4) > uint32(r3) {
-		goto L627
-	}
-	r4 = vm.Load[uint64](r10 - 56)
-	if uint32(r4) > 0x1000 {
-		goto L627
-	}
-	r4 = vm.Load[uint8](r7 + 25466)
-	if uint32(r4) == 0x0 {
-		goto L1443
-	}
-	r3 = vm.Load[uint8](r7 + 25465)
-	if uint32(r3) != 0x0 {
-		goto L1446
-	}
-	r4 = vm.Load[uint64](r10 - 56)
-	if uint32(r4) != 0x0 {
-		goto L1446
-	}
-L627: // sequence.h:43
-	vm.Store[uint8](r7+25716, r1)
-	vm.Store[uint8](r7+25759, r5)
-	r2 = 0x0
-	vm.Store[uint8](r7+25713, r2)
-	vm.Store[uint8](r7+25613, r2)
-	r3 = vm.Load[uint8](r7 + 25796)
-	if uint32(r3) == 0x0 {
-		goto L650
-	}
-	vm.Store[uint8](r7+25796, r2)
-	r2 = vm.Load[uint32](r7 + 25792)
-	vm.Store[uint32](r7+25696, r2)
-	r2 = vm.Load[uint32](r7 + 25776)
-	vm.Store[uint32](r7+25700, r2)
-	r2 = vm.Load[uint32](r7 + 25752)
-	vm.Store[uint32](r7+25684, r2)
-	r2 = vm.Load[uint32](r7 + 25520)
-	vm.Store[uint32](r7+25688, r2)
-	r2 = vm.Load[uint8](r7 + 25559)
-	r2 = uint64(uint32(r2) >> 3)
-	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r7 + 25717)
-	r3 = uint64(uint32(r3) | uint32(r2))
-	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r7+25717, r3)
-L650: // sequence.h:73
-	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-L651: // sequence.h:73
-	r1 = vm.Load[uint64](r10 - 48)
-L652: // sequence.h:73
-	if r1 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r1)
-	}
-	vm.Store[uint8](r7+25715, r0)
-	r2 = 0x1
-	vm.Store[uint8](r7+25714, r2)
-	vm.Store[uint32](r7+25664, r1)
-	r1 = 0x0
-	vm.Store[uint8](r7+25713, r1)
-	vm.Store[uint32](r7+25680, r1)
-	vm.Store[uint8](r7+25613, r1)
-	r1 = vm.Load[uint32](r7 + 25724)
-	vm.Store[uint32](r7+25668, r1)
-	r1 = vm.Load[uint8](r7 + 25717)
-	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r7+25717, r1)
-L666: // commit.h:83
-	r1 = vm.Load[uint8](r7 + 25612)
-	if uint32(r1) != 0x0 {
-		goto L719
-	}
-	r1 = vm.Load[uint8](r7 + 25616)
-	if uint32(r1) == 0x0 {
-		goto L691
-	}
-	r1 = vm.Load[uint8](r7 + 25466)
-	if uint32(r1) == 0x0 {
-		goto L691
-	}
-	r1 = vm.Load[uint8](r7 + 25714)
-	if uint32(r1) == 0x0 {
-		goto L691
-	}
-	r1 = vm.Load[uint32](r7 + 25572)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L691
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L691
-	}
-	r1 = vm.Load[uint32](r0 + 140)
-	if uint32(r1) != 0x0 {
-		goto L719
-	}
-L691: // commit.h:88
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1)
-	if uint32(r1) == 0x0 {
-		goto L698
-	}
-	r1 = vm.Load[uint8](r7 + 25614)
-	if uint32(r1) == 0x0 {
-		goto L719
-	}
-	r1 = vm.Load[uint64](r7 + 25448)
-	if r1 > 0xfffff {
-		goto L719
-	}
-L698: // commit.h:99
-	r1 = vm.Load[uint8](r7 + 25714)
-	if uint32(r1) == 0x0 {
-		goto L722
-	}
-	r2 = vm.Load[uint8](r7 + 25436)
-	if uint32(r2) == 0x0 {
-		goto L719
-	}
-	r2 = vm.Load[uint32](r7 + 25596)
-	if uint32(r2) != 0x0 {
-		goto L719
-	}
-	r3 = vm.Load[uint32](r7 + 25304)
-	if uint32(r3) == 0x0 {
-		goto L947
-	}
-	if uint32(r1) == 0x2 {
-		goto L719
-	}
-	r4 = 0x8
-	r2 = vm.Load[uint32](r7 + 25296)
-	r5 = uint64(uint32(r1))
-	r5 = uint64(uint32(r5) & 0xfe)
-	if uint32(r5) == 0x2 {
-		goto L713
-	}
-	r4 = vm.Load[uint32](r7 + 25680)
-L713: // reply.h:51
-	r4 = uint64(uint32(r4) + 0x3)
-	r4 = uint64(uint32(r4) & 0xfffffffc)
-	r5 = uint64(uint32(r2))
-	r5 = uint64(uint32(r5) + uint32(r4))
-	r5 = uint64(uint32(r5) + 0x10)
-	if uint32(r5) < 0x201 {
-		goto L953
-	}
-L719: // commit.h:100
-	r1 = vm.Load[uint8](r7 + 25717)
-	r1 = uint64(uint32(r1) | 0x1)
-	vm.Store[uint8](r7+25717, r1)
-L722: // commit.h:68
-	r1 = vm.Load[uint8](r7 + 25717)
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x20)
-	if uint32(r2) == 0x0 {
-		goto L735
-	}
-	r0 = vm.Load[uint64](r7 + 25360)
-	if r0 != 0x0 {
-		goto L730
-	}
-	r0 = c.KtimeGetNs()
-	vm.Store[uint64](r7+25360, r0)
-L730: // commit.h:69
-	r1 = vm.Load[uint64](r7 + 25832)
-	r2 = r0
-	r2 = r2 - r1
-	if r2 > 0xc34f {
-		goto L747
-	}
-	r1 = vm.Load[uint8](r7 + 25717)
-L735: // commit.h:73
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x9)
-	if uint32(r2) != 0x0 {
-		goto L742
-	}
-	r2 = vm.Load[uint8](r7 + 25716)
-	if uint32(r2) != 0x0 {
-		goto L742
-	}
-	r2 = vm.Load[uint8](r7 + 25718)
-	if uint32(r2) == 0x0 {
-		goto L752
-	}
-L742: // commit.h:73
-	r1 = 0x1
-	vm.Store[uint8](r7+25618, r1)
-	r9 = r7
-	r9 = r9 + 0x6412
-	goto L760
-L747: // packet.h:254
-	if r0 != 0x0 {
-		goto L750
-	}
-	r0 = c.KtimeGetNs()
-	vm.Store[uint64](r7+25360, r0)
-L750: // commit.h:70
-	vm.Store[uint64](r7+25832, r0)
-	goto L742
-L752: // commit.h:74
-	r2 = vm.Load[uint8](r7 + 25613)
-	r3 = 0x1
-	if uint32(r2) != 0x0 {
-		goto L756
-	}
-	r3 = 0x0
-L756: // commit.h:101
-	vm.Store[uint8](r7+25618, r3)
-	r9 = r7
-	r9 = r9 + 0x6412
-	if uint32(r2) == 0x0 {
-		goto L855
-	}
-L760: // inbox.h:53
-	r1 = vm.Load[uint32](r7 + 25460)
-	if uint32(r1) != 0x0 {
-		goto L852
-	}
-	r1 = vm.Load[uint32](r7 + 25572)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L778
+		goto L508
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9079,9 +8703,9 @@ L760: // inbox.h:53
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = r0
 	if r8 != 0x0 {
-		goto L787
+		goto L556
 	}
-L778: // inbox.h:55
+L508: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9089,25 +8713,78 @@ L778: // inbox.h:55
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L237
+		goto L231
 	}
-	goto L1643
-L787: // commit.h:105
+	goto L1588
+L517: // sequence.h:180
+	r1 = vm.Load[uint32](r6 + 56)
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) == 0x0 {
+		goto L527
+	}
+	r1 = vm.Load[uint8](r7 + 25749)
+	if uint32(r1) != 0x0 {
+		goto L527
+	}
+	r1 = r7
+	r2 = r6
+	r0 = bpf_plan_early(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+	if uint32(r0) != 0x0 {
+		goto L231
+	}
+	goto L486
+L527: // deliver.h:121
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L538
+	}
+	r1 = vm.Load[uint64](r0 + 264)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+264, r1)
+L538: // sequence.h:184
+	r1 = vm.Load[uint8](r7 + 25749)
+	if uint32(r1) != 0x0 {
+		goto L231
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L551
+	}
+	r1 = vm.Load[uint64](r0 + 128)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+128, r1)
+L551: // sequence.h:186
+	r1 = 0x1
+	vm.Store[uint8](r7+25749, r1)
+	r0 = 0x60
+	r8 = vm.Load[uint64](r10 - 24)
+	goto L644
+L556: // sequence.h:187
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L792
+		goto L561
 	}
 	r1 = 0x0
-L792: // packet.h:241
+L561: // packet.h:206
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L818
+		goto L587
 	}
-	r1 = vm.Load[uint8](r7 + 25440)
+	r1 = vm.Load[uint8](r7 + 25439)
 	if uint32(r1) != 0x0 {
-		goto L807
+		goto L576
 	}
 	r1 = r8
 	r1 = r1 + 0x10
@@ -9119,11 +8796,11 @@ L792: // packet.h:241
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L818
+		goto L587
 	}
-L807: // packet.h:241
+L576: // packet.h:206
 	r1 = 0x1
-	vm.Store[uint8](r7+25440, r1)
+	vm.Store[uint8](r7+25439, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9131,42 +8808,375 @@ L807: // packet.h:241
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L237
+		goto L231
 	}
-	goto L1761
-L818: // inbox.h:59
+	goto L1706
+L587: // inbox.h:59
 	r2 = vm.Load[uint64](r8 + 8)
 	r1 = vm.Load[uint64](r8)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L833
+		goto L602
 	}
 	r3 = vm.Load[uint64](r8 + 128)
 	if r3 != r1 {
-		goto L830
+		goto L599
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r8, r1)
 	vm.Store[uint64](r8+72, r1)
 	r3 = r1
-L830: // inbox.h:44
+L599: // inbox.h:44
 	if r3 <= r2 {
-		goto L833
+		goto L602
 	}
 	vm.Store[uint64](r8+8, r3)
 	r2 = r3
-L833: // inbox.h:45
+L602: // inbox.h:45
 	r3 = 0x100000000
-	vm.Store[uint64](r7+25456, r3)
+	vm.Store[uint64](r7+25448, r3)
 	r1 = r1 - r2
-	vm.Store[uint64](r7+25448, r1)
-	if r1 > 0x300000 {
-		goto L840
+	vm.Store[uint64](r7+25440, r1)
+	goto L658
+L608: // inbox.h:61
+	r3 = vm.Load[uint32](r6 + 28)
+	r1 = 0x3
+	if uint32(r4) > uint32(r3) {
+		goto L619
 	}
-	goto L854
-L840: // inbox.h:68
+	r4 = vm.Load[uint64](r10 - 48)
+	if uint32(r4) > 0x1000 {
+		goto L619
+	}
+	r4 = vm.Load[uint8](r7 + 25458)
+	if uint32(r4) == 0x0 {
+		goto L1387
+	}
+	r3 = vm.Load[uint8](r7 + 25457)
+	if uint32(r3) != 0x0 {
+		goto L1390
+	}
+	r4 = vm.Load[uint64](r10 - 48)
+	if uint32(r4) != 0x0 {
+		goto L1390
+	}
+L619: // sequence.h:43
+	vm.Store[uint8](r7+25708, r1)
+	vm.Store[uint8](r7+25751, r5)
+	r2 = 0x0
+	vm.Store[uint8](r7+25705, r2)
+	vm.Store[uint8](r7+25605, r2)
+	r3 = vm.Load[uint8](r7 + 25788)
+	if uint32(r3) == 0x0 {
+		goto L642
+	}
+	vm.Store[uint8](r7+25788, r2)
+	r2 = vm.Load[uint32](r7 + 25784)
+	vm.Store[uint32](r7+25688, r2)
+	r2 = vm.Load[uint32](r7 + 25768)
+	vm.Store[uint32](r7+25692, r2)
+	r2 = vm.Load[uint32](r7 + 25744)
+	vm.Store[uint32](r7+25676, r2)
+	r2 = vm.Load[uint32](r7 + 25512)
+	vm.Store[uint32](r7+25680, r2)
+	r2 = vm.Load[uint8](r7 + 25551)
+	r2 = uint64(uint32(r2) >> 3)
+	r2 = uint64(uint32(r2) & 0x10)
+	r3 = vm.Load[uint8](r7 + 25709)
+	r3 = uint64(uint32(r3) | uint32(r2))
+	r3 = uint64(uint32(r3) | 0x8)
+	vm.Store[uint8](r7+25709, r3)
+L642: // sequence.h:73
+	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
+L643: // sequence.h:73
+	r9 = vm.Load[uint64](r10 - 40)
+L644: // sequence.h:73
+	if r8 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r8)
+	}
+	vm.Store[uint8](r7+25707, r0)
+	r2 = 0x1
+	vm.Store[uint8](r7+25706, r2)
+	vm.Store[uint32](r7+25656, r1)
+	r1 = 0x0
+	vm.Store[uint8](r7+25705, r1)
+	vm.Store[uint32](r7+25672, r1)
+	vm.Store[uint8](r7+25605, r1)
+	r1 = vm.Load[uint32](r7 + 25716)
+	vm.Store[uint32](r7+25660, r1)
+	r1 = vm.Load[uint8](r7 + 25709)
+	r1 = uint64(uint32(r1) & 0xfd)
+	vm.Store[uint8](r7+25709, r1)
+L658: // commit.h:83
+	r1 = vm.Load[uint8](r7 + 25604)
+	if uint32(r1) != 0x0 {
+		goto L759
+	}
+	r1 = vm.Load[uint8](r7 + 25608)
+	if uint32(r1) == 0x0 {
+		goto L683
+	}
+	r1 = vm.Load[uint8](r7 + 25458)
+	if uint32(r1) == 0x0 {
+		goto L683
+	}
+	r1 = vm.Load[uint8](r7 + 25706)
+	if uint32(r1) == 0x0 {
+		goto L683
+	}
+	r1 = vm.Load[uint32](r7 + 25564)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L683
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L683
+	}
+	r1 = vm.Load[uint32](r0 + 140)
+	if uint32(r1) != 0x0 {
+		goto L759
+	}
+L683: // commit.h:88
+	r1 = vm.Load[uint8](r9)
+	if uint32(r1) == 0x0 {
+		goto L689
+	}
+	r1 = vm.Load[uint8](r7 + 25606)
+	if uint32(r1) == 0x0 {
+		goto L759
+	}
+	r1 = vm.Load[uint64](r7 + 25440)
+	if r1 > 0xfffff {
+		goto L759
+	}
+L689: // commit.h:99
+	r1 = vm.Load[uint8](r7 + 25706)
+	if uint32(r1) == 0x0 {
+		goto L762
+	}
+	r2 = vm.Load[uint32](r7 + 25588)
+	if uint32(r2) != 0x0 {
+		goto L759
+	}
+	r2 = vm.Load[uint32](r7 + 25304)
+	if uint32(r2) == 0x0 {
+		goto L718
+	}
+	if uint32(r1) == 0x2 {
+		goto L759
+	}
+	r3 = 0x8
+	r2 = vm.Load[uint32](r7 + 25296)
+	r4 = uint64(uint32(r1))
+	r4 = uint64(uint32(r4) & 0xfe)
+	if uint32(r4) == 0x2 {
+		goto L702
+	}
+	r3 = vm.Load[uint32](r7 + 25672)
+L702: // reply.h:41
+	r3 = uint64(uint32(r3) + 0x3)
+	r3 = uint64(uint32(r3) & 0xfffffffc)
+	r4 = uint64(uint32(r2))
+	r4 = uint64(uint32(r4) + uint32(r3))
+	r4 = uint64(uint32(r4) + 0x10)
+	if uint32(r4) < 0x201 {
+		goto L709
+	}
+	goto L759
+L709: // reply.h:11
+	r4 = vm.Load[uint32](r7 + 25576)
+	r3 = 0x40
+	if uint32(r4) == 0x0 {
+		goto L713
+	}
+	r3 = 0x88
+L713: // reply.h:11
+	r4 = r6
+	r4 = r4 + r3
+	r2 = uint64(uint32(r2) + 0xfffffffc)
+	r4 = vm.Load[uint8](r4 + 66)
+	goto L746
+L718: // reply.h:50
+	r2 = vm.Load[uint32](r7 + 25296)
+	if uint32(r2) == 0x0 {
+		goto L722
+	}
+	r2 = vm.Load[uint32](r7 + 25300)
+	if uint32(r2) == 0x0 {
+		goto L759
+	}
+L722: // reply.h:35
+	r2 = vm.Load[uint8](r7 + 25436)
+	r3 = 0x1c
+	if uint32(r2) == 0x0 {
+		goto L726
+	}
+	r3 = 0x30
+L726: // reply.h:11
+	r4 = vm.Load[uint32](r7 + 25576)
+	r2 = 0x40
+	if uint32(r4) == 0x0 {
+		goto L730
+	}
+	r2 = 0x88
+L730: // reply.h:11
+	r4 = r6
+	r4 = r4 + r2
+	r2 = 0x0
+	if uint32(r1) == 0x2 {
+		goto L744
+	}
+	r0 = 0x1
+	r5 = 0x1
+	if uint32(r1) != 0x1 {
+		goto L738
+	}
+	r5 = 0x0
+L738: // reply.h:27
+	r8 = vm.Load[uint32](r7 + 25416)
+	if uint32(r8) != 0x0 {
+		goto L741
+	}
+	r0 = 0x0
+L741: // reply.h:27
+	r5 = uint64(uint32(r5) & uint32(r0))
+	if uint32(r5) != 0x1 {
+		goto L744
+	}
+	r2 = 0xc
+L744: // reply.h:62
+	r4 = vm.Load[uint8](r4 + 66)
+	r2 = uint64(uint32(r2) + uint32(r3))
+L746: // reply.h:35
+	r3 = 0x8
+	r1 = uint64(uint32(r1) & 0xfe)
+	if uint32(r1) == 0x2 {
+		goto L750
+	}
+	r3 = vm.Load[uint32](r7 + 25672)
+L750: // reply.h:18
+	r1 = 0x22
+	if uint32(r4) == 0x0 {
+		goto L753
+	}
+	r1 = 0x26
+L753: // reply.h:41
+	r1 = uint64(uint32(r1) + uint32(r2))
+	r3 = uint64(uint32(r3) + 0x3)
+	r3 = uint64(uint32(r3) & 0xfffffffc)
+	r1 = uint64(uint32(r1) + uint32(r3))
+	r2 = vm.Load[uint32](r7 + 25408)
+	if uint32(r1) <= uint32(r2) {
+		goto L762
+	}
+L759: // commit.h:100
+	r1 = vm.Load[uint8](r7 + 25709)
+	r1 = uint64(uint32(r1) | 0x1)
+	vm.Store[uint8](r7+25709, r1)
+L762: // commit.h:68
+	r1 = vm.Load[uint8](r7 + 25709)
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x20)
+	vm.Store[uint64](r10-40, r9)
+	if uint32(r2) == 0x0 {
+		goto L776
+	}
+	r0 = vm.Load[uint64](r7 + 25360)
+	if r0 != 0x0 {
+		goto L771
+	}
+	r0 = c.KtimeGetNs()
+	vm.Store[uint64](r7+25360, r0)
+L771: // commit.h:69
+	r1 = vm.Load[uint64](r7 + 25824)
+	r2 = r0
+	r2 = r2 - r1
+	if r2 > 0xc34f {
+		goto L788
+	}
+	r1 = vm.Load[uint8](r7 + 25709)
+L776: // commit.h:73
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x9)
+	if uint32(r2) != 0x0 {
+		goto L783
+	}
+	r2 = vm.Load[uint8](r7 + 25708)
+	if uint32(r2) != 0x0 {
+		goto L783
+	}
+	r2 = vm.Load[uint8](r7 + 25710)
+	if uint32(r2) == 0x0 {
+		goto L793
+	}
+L783: // commit.h:73
+	r1 = 0x1
+	vm.Store[uint8](r7+25610, r1)
+	r9 = r7
+	r9 = r9 + 0x640a
+	goto L801
+L788: // packet.h:219
+	if r0 != 0x0 {
+		goto L791
+	}
+	r0 = c.KtimeGetNs()
+	vm.Store[uint64](r7+25360, r0)
+L791: // commit.h:70
+	vm.Store[uint64](r7+25824, r0)
+	goto L783
+L793: // commit.h:74
+	r2 = vm.Load[uint8](r7 + 25605)
+	r3 = 0x1
+	if uint32(r2) != 0x0 {
+		goto L797
+	}
+	r3 = 0x0
+L797: // commit.h:101
+	vm.Store[uint8](r7+25610, r3)
+	r9 = r7
+	r9 = r9 + 0x640a
+	if uint32(r2) == 0x0 {
+		goto L896
+	}
+L801: // inbox.h:53
+	r1 = vm.Load[uint32](r7 + 25452)
+	if uint32(r1) != 0x0 {
+		goto L893
+	}
+	r1 = vm.Load[uint32](r7 + 25564)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L819
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = r0
+	if r8 != 0x0 {
+		goto L828
+	}
+L819: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9174,55 +9184,140 @@ L840: // inbox.h:68
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L237
+		goto L231
+	}
+	goto L1588
+L828: // commit.h:105
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L833
+	}
+	r1 = 0x0
+L833: // packet.h:206
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L859
+	}
+	r1 = vm.Load[uint8](r7 + 25439)
+	if uint32(r1) != 0x0 {
+		goto L848
+	}
+	r1 = r8
+	r1 = r1 + 0x10
+	vm.Store[uint64](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = 0x4000
+	r2 = 0 // spin_once
+	r4 = 0x0
+	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
+	if int64(r0) < 16384 {
+		goto L859
+	}
+L848: // packet.h:206
+	r1 = 0x1
+	vm.Store[uint8](r7+25439, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L231
+	}
+	goto L1706
+L859: // inbox.h:59
+	r2 = vm.Load[uint64](r8 + 8)
+	r1 = vm.Load[uint64](r8)
+	r3 = r1
+	r3 = r3 - r2
+	if r3 < 0x8000 {
+		goto L874
+	}
+	r3 = vm.Load[uint64](r8 + 128)
+	if r3 != r1 {
+		goto L871
+	}
+	r1 = r1 + 0x3fffff
+	r1 = r1 & 0xffffffffffc00000
+	vm.Store[uint64](r8, r1)
+	vm.Store[uint64](r8+72, r1)
+	r3 = r1
+L871: // inbox.h:44
+	if r3 <= r2 {
+		goto L874
+	}
+	vm.Store[uint64](r8+8, r3)
+	r2 = r3
+L874: // inbox.h:45
+	r3 = 0x100000000
+	vm.Store[uint64](r7+25448, r3)
+	r1 = r1 - r2
+	vm.Store[uint64](r7+25440, r1)
+	if r1 > 0x300000 {
+		goto L881
+	}
+	goto L895
+L881: // inbox.h:68
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L231
 	}
 	r1 = vm.Load[uint64](r0 + 296)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+296, r1)
-	goto L237
-L852: // inbox.h:68
-	r1 = vm.Load[uint64](r7 + 25448)
+	goto L231
+L893: // inbox.h:68
+	r1 = vm.Load[uint64](r7 + 25440)
 	if r1 > 0x300000 {
-		goto L840
+		goto L881
 	}
-L854: // commit.h:104
-	r1 = vm.Load[uint8](r7 + 25717)
-L855: // commit.h:104
+L895: // commit.h:104
+	r1 = vm.Load[uint8](r7 + 25709)
+L896: // commit.h:104
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) != 0x0 {
-		goto L1034
+		goto L1042
 	}
 	r3 = 0x1
-	r1 = vm.Load[uint8](r7 + 25713)
+	r1 = vm.Load[uint8](r7 + 25705)
 	if uint32(r1) != 0x0 {
-		goto L864
+		goto L905
 	}
-	r2 = vm.Load[uint32](r7 + 25680)
+	r2 = vm.Load[uint32](r7 + 25672)
 	if uint32(r2) != 0x0 {
-		goto L864
+		goto L905
 	}
 	r3 = 0x0
-L864: // commit.h:20
+L905: // commit.h:20
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint8](r2)
 	if uint32(r2) != 0x0 {
-		goto L1021
+		goto L1029
 	}
 	vm.Store[uint32](r10-48, r3)
 	if uint32(r1) == 0x0 {
-		goto L1005
+		goto L1013
 	}
 	if uint32(r1) != 0x3 {
-		goto L883
+		goto L924
 	}
 	r1 = r7
 	r2 = r6
 	r0 = bpf_run_atomic(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) == 0x0 {
-		goto L1005
+		goto L1013
 	}
-L874: // commit.h:21
+L915: // commit.h:21
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9230,30 +9325,30 @@ L874: // commit.h:21
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L237
+		goto L231
 	}
-	goto L1643
-L883: // memory.h:119
-	r8 = vm.Load[uint32](r7 + 25552)
+	goto L1588
+L924: // memory.h:119
+	r8 = vm.Load[uint32](r7 + 25544)
 	if r8 < 0x100 {
-		goto L886
+		goto L927
 	}
 	r8 = 0x100
-L886: // memory.h:120
-	r1 = vm.Load[uint32](r7 + 25552)
-	r3 = vm.Load[uint64](r7 + 25600)
+L927: // memory.h:120
+	r1 = vm.Load[uint32](r7 + 25544)
+	r3 = vm.Load[uint64](r7 + 25592)
 	r3 = r3 & 0x1fffff
 	r2 = 0x0
 	vm.Store[uint64](r10-56, r2)
 	if uint32(r1) > 0x100 {
-		goto L919
+		goto L960
 	}
 	if r3 > 0x1fff00 {
-		goto L919
+		goto L960
 	}
-	r1 = vm.Load[uint32](r7 + 25572)
+	r1 = vm.Load[uint32](r7 + 25564)
 	r1 = uint64(uint32(r1) << 6)
-	r2 = vm.Load[uint64](r7 + 25600)
+	r2 = vm.Load[uint64](r7 + 25592)
 	vm.Store[uint64](r10-72, r2)
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
@@ -9265,7 +9360,7 @@ L886: // memory.h:120
 	vm.Store[uint64](r10-64, r3)
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L919
+		goto L960
 	}
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = uint64(uint32(r1) >> 21)
@@ -9276,34 +9371,34 @@ L886: // memory.h:120
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint64](r10 - 64)
 	if r0 == 0x0 {
-		goto L919
+		goto L960
 	}
 	r0 = r0 + r1
 	vm.Store[uint64](r10-56, r0)
-L919: // packet.h:276
-	r2 = vm.Load[uint32](r7 + 25548)
+L960: // packet.h:241
+	r2 = vm.Load[uint32](r7 + 25540)
 	if r2 < 0x3440 {
-		goto L922
+		goto L963
 	}
 	r2 = 0x3440
-L922: // packet.h:276
+L963: // packet.h:241
 	r0 = vm.Load[uint64](r10 - 56)
 	if r0 == 0x0 {
-		goto L1002
+		goto L1010
 	}
 	r1 = r7
 	r1 = r1 + r2
 	r1 = r1 + 0x8
 	if r8 > 0x7 {
-		goto L980
+		goto L988
 	}
 	if r8 == 0x0 {
-		goto L1005
+		goto L1013
 	}
 	r2 = 0x0
 	r3 = c.Maps[12].Base() + 4096 // .rodata
-	goto L942
-L933: // memory.h:128
+	goto L983
+L974: // memory.h:128
 	r4 = r0
 	r4 = r4 + r2
 	r5 = r1
@@ -9312,68 +9407,24 @@ L933: // memory.h:128
 	vm.Store[uint8](r4, r5)
 	r2 = r2 + 0x1
 	if r2 < r8 {
-		goto L942
+		goto L983
 	}
-	goto L1005
-L942: // sync.h:33
+	goto L1013
+L983: // sync.h:33
 	r4 = vm.Load[uint8](r3)
 	if uint32(r4) != 0x0 {
-		goto L933
+		goto L974
 	}
 	r4 = 0x0
 	r4 = vm.Swap[uint32](r7+25308, r4)
-	goto L933
-L947: // sync.h:28
-	r2 = 0x0
-	r4 = vm.Load[uint32](r7 + 25296)
-	if uint32(r4) == 0x0 {
-		goto L953
-	}
-	r5 = vm.Load[uint32](r7 + 25300)
-	r2 = uint64(uint32(r4))
-	if uint32(r5) == 0x0 {
-		goto L719
-	}
-L953: // reply.h:21
-	r5 = vm.Load[uint32](r7 + 25584)
-	r4 = 0x40
-	if uint32(r5) == 0x0 {
-		goto L957
-	}
-	r4 = 0x88
-L957: // reply.h:21
-	r5 = r6
-	r5 = r5 + r4
-	r4 = vm.Load[uint64](r5)
-	vm.Store[uint64](r7+25224, r4)
-	r4 = vm.Load[uint64](r5 + 8)
-	vm.Store[uint64](r7+25232, r4)
-	r4 = vm.Load[uint64](r5 + 16)
-	vm.Store[uint64](r7+25240, r4)
-	r4 = vm.Load[uint64](r5 + 24)
-	vm.Store[uint64](r7+25248, r4)
-	r4 = vm.Load[uint64](r5 + 32)
-	vm.Store[uint64](r7+25256, r4)
-	r4 = vm.Load[uint64](r5 + 40)
-	vm.Store[uint64](r7+25264, r4)
-	r4 = vm.Load[uint64](r5 + 48)
-	vm.Store[uint64](r7+25272, r4)
-	r4 = vm.Load[uint64](r5 + 56)
-	vm.Store[uint64](r7+25280, r4)
-	r4 = vm.Load[uint64](r5 + 64)
-	vm.Store[uint64](r7+25288, r4)
-	if uint32(r3) == 0x0 {
-		goto L1379
-	}
-	r2 = uint64(uint32(r2) + 0xfffffffc)
-	goto L1396
-L980: // memory.h:132
+	goto L974
+L988: // memory.h:132
 	r8 = r8 + 0xfffffffffffffff8
 	if r8 == 0x0 {
-		goto L991
+		goto L999
 	}
 	r2 = 0x0
-L983: // memory.h:135
+L991: // memory.h:135
 	r3 = r0
 	r3 = r3 + r2
 	r4 = r1
@@ -9382,33 +9433,33 @@ L983: // memory.h:135
 	vm.Store[uint64](r3, r4)
 	r2 = r2 + 0x8
 	if r2 < r8 {
-		goto L983
+		goto L991
 	}
-L991: // sync.h:33
+L999: // sync.h:33
 	r2 = c.Maps[12].Base() + 4096 // .rodata
 	r2 = vm.Load[uint8](r2)
 	if uint32(r2) != 0x0 {
-		goto L997
+		goto L1005
 	}
 	r2 = 0x0
 	r2 = vm.Swap[uint32](r7+25308, r2)
-L997: // memory.h:137
+L1005: // memory.h:137
 	r0 = r0 + r8
 	r1 = r1 + r8
 	r1 = vm.Load[uint64](r1)
 	vm.Store[uint64](r0, r1)
-	goto L1005
-L1002: // commit.h:22
+	goto L1013
+L1010: // commit.h:22
 	r1 = r7
 	r0 = bpf_place_payload(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L874
+		goto L915
 	}
-L1005: // commit.h:21
+L1013: // commit.h:21
 	r1 = vm.Load[uint32](r10 - 48)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L1019
+		goto L1027
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9417,93 +9468,93 @@ L1005: // commit.h:21
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1019
+		goto L1027
 	}
 	r1 = vm.Load[uint64](r0 + 32)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+32, r1)
-L1019: // commit.h:25
+L1027: // commit.h:25
 	r1 = 0x0
-	vm.Store[uint8](r7+25713, r1)
-L1021: // commit.h:28
-	r1 = vm.Load[uint8](r7 + 25714)
+	vm.Store[uint8](r7+25705, r1)
+L1029: // commit.h:28
+	r1 = vm.Load[uint8](r7 + 25706)
 	if uint32(r1) != 0x0 {
-		goto L1025
+		goto L1033
 	}
-	r1 = vm.Load[uint8](r7 + 25717)
-	goto L1034
-L1025: // commit.h:30
+	r1 = vm.Load[uint8](r7 + 25709)
+	goto L1042
+L1033: // commit.h:30
 	r1 = r7
 	r2 = r6
 	r0 = bpf_build_reply(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L874
+		goto L915
 	}
 	r1 = 0x0
-	vm.Store[uint8](r7+25714, r1)
-	r1 = vm.Load[uint8](r7 + 25717)
+	vm.Store[uint8](r7+25706, r1)
+	r1 = vm.Load[uint8](r7 + 25709)
 	r1 = uint64(uint32(r1) | 0x40)
-	vm.Store[uint8](r7+25717, r1)
-L1034: // commit.h:44
+	vm.Store[uint8](r7+25709, r1)
+L1042: // commit.h:44
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) == 0x0 {
-		goto L1054
+		goto L1062
 	}
-	r2 = vm.Load[uint32](r7 + 25728)
+	r2 = vm.Load[uint32](r7 + 25720)
 	r2 = uint64(uint32(r2) + 0x1)
-	vm.Store[uint32](r7+25728, r2)
+	vm.Store[uint32](r7+25720, r2)
 	r1 = uint64(uint32(r1) >> 1)
 	r1 = uint64(uint32(r1) & 0x1)
-	r2 = vm.Load[uint32](r7 + 25732)
+	r2 = vm.Load[uint32](r7 + 25724)
 	r2 = uint64(uint32(r2) + uint32(r1))
-	vm.Store[uint32](r7+25732, r2)
+	vm.Store[uint32](r7+25724, r2)
 	r1 = 0x0
-	r2 = vm.Load[uint8](r7 + 25714)
+	r2 = vm.Load[uint8](r7 + 25706)
 	if uint32(r2) != 0x1 {
-		goto L1052
+		goto L1060
 	}
-	r2 = vm.Load[uint8](r7 + 25715)
+	r2 = vm.Load[uint8](r7 + 25707)
 	r1 = 0x1
 	if uint32(r2) == 0x1f {
-		goto L1052
+		goto L1060
 	}
 	r1 = 0x0
-L1052: // commit.h:47
+L1060: // commit.h:47
 	r1 = uint64(uint32(r1) & 0x1)
-	vm.Store[uint8](r7+25758, r1)
-L1054: // commit.h:49
+	vm.Store[uint8](r7+25750, r1)
+L1062: // commit.h:49
 	r1 = vm.Load[uint8](r6 + 341)
-	r2 = vm.Load[uint8](r7 + 25797)
+	r2 = vm.Load[uint8](r7 + 25789)
 	if uint32(r2) == uint32(r1) {
-		goto L1067
+		goto L1075
 	}
-	r1 = vm.Load[uint8](r7 + 25716)
+	r1 = vm.Load[uint8](r7 + 25708)
 	if uint32(r1) != 0x0 {
-		goto L1067
+		goto L1075
 	}
-	r1 = vm.Load[uint8](r7 + 25719)
+	r1 = vm.Load[uint8](r7 + 25711)
 	r1 = r1 & 0xf
 	r1 = r1 << 2
 	r2 = r6
 	r2 = r2 + r1
-	r1 = vm.Load[uint32](r7 + 25508)
+	r1 = vm.Load[uint32](r7 + 25500)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r2+384, r1)
-L1067: // commit.h:51
-	r1 = vm.Load[uint8](r7 + 25617)
+L1075: // commit.h:51
+	r1 = vm.Load[uint8](r7 + 25609)
 	if uint32(r1) == 0x0 {
-		goto L1088
+		goto L1096
 	}
-	r8 = vm.Load[uint32](r7 + 25520)
-	r1 = vm.Load[uint32](r7 + 25572)
+	r8 = vm.Load[uint32](r7 + 25512)
+	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1088
+		goto L1096
 	}
 	r8 = uint64(uint32(r8) >> 8)
 	r8 = uint64(uint32(r8) & 0xffff)
@@ -9513,40 +9564,40 @@ L1067: // commit.h:51
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1088
+		goto L1096
 	}
 	r1 = 0x0
 	vm.Store[uint32](r0, r1)
-L1088: // commit.h:53
-	r1 = vm.Load[uint8](r7 + 25718)
+L1096: // commit.h:53
+	r1 = vm.Load[uint8](r7 + 25710)
 	if uint32(r1) == 0x0 {
-		goto L1092
+		goto L1100
 	}
 	r1 = uint64(uint32(r1) ^ 0xffffffff)
 	vm.And[uint32](r6+40, r1)
-L1092: // commit.h:54
+L1100: // commit.h:54
 	r1 = 0x0
-	vm.Store[uint32](r7+25588, r1)
-	r1 = vm.Load[uint64](r7 + 25816)
+	vm.Store[uint32](r7+25580, r1)
+	r1 = vm.Load[uint64](r7 + 25808)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r7+25816, r1)
-	r1 = vm.Load[uint32](r7 + 25552)
-	r2 = vm.Load[uint64](r7 + 25824)
+	vm.Store[uint64](r7+25808, r1)
+	r1 = vm.Load[uint32](r7 + 25544)
+	r2 = vm.Load[uint64](r7 + 25816)
 	r2 = r2 + r1
-	vm.Store[uint64](r7+25824, r2)
-	r1 = vm.Load[uint8](r7 + 25615)
+	vm.Store[uint64](r7+25816, r2)
+	r1 = vm.Load[uint8](r7 + 25607)
 	if uint32(r1) == 0x0 {
-		goto L1121
+		goto L1129
 	}
-	r8 = vm.Load[uint32](r7 + 25792)
-	r1 = vm.Load[uint32](r7 + 25572)
+	r8 = vm.Load[uint32](r7 + 25784)
+	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1121
+		goto L1129
 	}
 	vm.Store[uint32](r10-16, r8)
 	r2 = r10
@@ -9554,12 +9605,12 @@ L1092: // commit.h:54
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1121
+		goto L1129
 	}
 	r1 = vm.Load[uint32](r0 + 20)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r0+20, r1)
-L1121: // receive.h:70
+L1129: // receive.h:68
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint64](r2 + 112)
 	r3 = vm.Load[uint64](r10 - 32)
@@ -9595,18 +9646,18 @@ L1121: // receive.h:70
 	r1 = vm.Load[uint8](r9)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) == 0x0 {
-		goto L237
+		goto L231
 	}
-	r1 = vm.Load[uint8](r7 + 25717)
+	r1 = vm.Load[uint8](r7 + 25709)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1161
+		goto L1169
 	}
 	r1 = vm.Load[uint8](r2)
 	if uint32(r1) == 0x0 {
-		goto L1172
+		goto L1180
 	}
-L1161: // commit.h:109
+L1169: // commit.h:109
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9614,21 +9665,21 @@ L1161: // commit.h:109
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1172
+		goto L1180
 	}
 	r1 = vm.Load[uint64](r0 + 48)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+48, r1)
-L1172: // commit.h:112
-	r9 = vm.Load[uint8](r7 + 25713)
-	r1 = vm.Load[uint32](r7 + 25572)
+L1180: // commit.h:112
+	r9 = vm.Load[uint8](r7 + 25705)
+	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L237
+		goto L231
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9638,7 +9689,7 @@ L1172: // commit.h:112
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = r0
 	if r3 == 0x0 {
-		goto L237
+		goto L231
 	}
 	r8 = r3
 	r8 = r8 + 0xc0
@@ -9649,57 +9700,57 @@ L1172: // commit.h:112
 	r9 = uint64(uint32(r9) + 0xffffffff)
 	r9 = uint64(uint32(r9) & 0xff)
 	if uint32(r9) > 0x1 {
-		goto L1267
+		goto L1275
 	}
 	vm.Store[uint64](r10-24, r3)
 	r2 = r8
 	r2 = r2 + 0x60
-	r1 = vm.Load[uint8](r7 + 25471)
+	r1 = vm.Load[uint8](r7 + 25463)
 	if uint32(r1) != 0x0 {
-		goto L1205
+		goto L1213
 	}
-	r1 = vm.Load[uint32](r7 + 25704)
-	goto L1210
-L1205: // inbox.h:126
+	r1 = vm.Load[uint32](r7 + 25696)
+	goto L1218
+L1213: // inbox.h:126
 	r1 = r7
 	r0 = bpf_put_grh(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = 0x28
 	r2 = r8
 	r2 = r2 + 0x88
-L1210: // inbox.h:130
-	r9 = vm.Load[uint32](r7 + 25552)
+L1218: // inbox.h:130
+	r9 = vm.Load[uint32](r7 + 25544)
 	r1 = uint64(uint32(r1) + uint32(r9))
-	vm.Store[uint32](r7+25704, r1)
+	vm.Store[uint32](r7+25696, r1)
 	if r9 < 0x1000 {
-		goto L1215
+		goto L1223
 	}
 	r9 = 0x1000
-L1215: // copy.h:45
+L1223: // copy.h:45
 	if r9 > 0x100 {
-		goto L1248
+		goto L1256
 	}
-	r3 = vm.Load[uint32](r7 + 25548)
+	r3 = vm.Load[uint32](r7 + 25540)
 	if r3 < 0x3440 {
-		goto L1219
+		goto L1227
 	}
 	r3 = 0x3440
-L1219: // copy.h:46
+L1227: // copy.h:46
 	r9 = uint64(uint32(r9) + 0x3)
 	r9 = r9 & 0x3fc
 	if r9 < 0x100 {
-		goto L1223
+		goto L1231
 	}
 	r9 = 0x100
-L1223: // packet.h:276
+L1231: // packet.h:241
 	r1 = r7
 	r1 = r1 + r3
 	r3 = 0x0
 	r1 = r1 + 0x8
 	if r9 < 0x8 {
-		goto L1240
+		goto L1248
 	}
 	r4 = 0x0
-L1229: // copy.h:23
+L1237: // copy.h:23
 	r5 = r2
 	r5 = r5 + r4
 	r0 = r1
@@ -9711,13 +9762,13 @@ L1229: // copy.h:23
 	r5 = r5 + 0x10
 	r4 = r3
 	if r5 <= r9 {
-		goto L1229
+		goto L1237
 	}
-L1240: // copy.h:25
+L1248: // copy.h:25
 	r4 = r3
 	r4 = r4 | 0x4
 	if r4 > r9 {
-		goto L1266
+		goto L1274
 	}
 	r2 = r2 + r3
 	r1 = r1 + r3
@@ -9727,8 +9778,8 @@ L1240: // copy.h:25
 		r1 = vm.Load[uint32](r1)
 	}
 	vm.Store[uint32](r2, r1)
-	goto L1266
-L1248: // copy.h:30
+	goto L1274
+L1256: // copy.h:30
 	r4 = r10
 	r4 = r4 + 0xfffffffffffffff0
 	r1 = r2
@@ -9736,12 +9787,12 @@ L1248: // copy.h:30
 	r3 = 0x0
 	vm.Store[uint64](r10-40, r4)
 	r0 = c.DynptrFromMem(r1, r2, r3, r4)
-	r1 = vm.Load[uint32](r7 + 25548)
+	r1 = vm.Load[uint32](r7 + 25540)
 	if r1 < 0x3440 {
-		goto L1258
+		goto L1266
 	}
 	r1 = 0x3440
-L1258: // packet.h:276
+L1266: // packet.h:241
 	r3 = r7
 	r3 = r3 + r1
 	r3 = r3 + 0x8
@@ -9750,21 +9801,21 @@ L1258: // packet.h:276
 	r4 = uint64(uint32(r9))
 	r5 = 0x0
 	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
-L1266: // copy.h:50
+L1274: // copy.h:50
 	r3 = vm.Load[uint64](r10 - 24)
-L1267: // copy.h:50
+L1275: // copy.h:50
 	r9 = r7
-	r9 = r9 + 0x6418
+	r9 = r9 + 0x6410
 	r0 = vm.Load[uint64](r7 + 25360)
 	if r0 != 0x0 {
-		goto L1275
+		goto L1283
 	}
 	vm.Store[uint64](r10-24, r3)
 	r0 = c.KtimeGetNs()
 	r3 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint64](r7+25360, r0)
-L1275: // inbox.h:133
-	vm.Store[uint64](r7+25624, r0)
+L1283: // inbox.h:133
+	vm.Store[uint64](r7+25616, r0)
 	r1 = vm.Load[uint64](r9 + 88)
 	vm.Store[uint64](r8+88, r1)
 	r1 = vm.Load[uint64](r9 + 80)
@@ -9789,7 +9840,7 @@ L1275: // inbox.h:133
 	vm.Store[uint64](r8+8, r1)
 	r1 = vm.Load[uint64](r9)
 	vm.Store[uint64](r8, r1)
-	r1 = vm.Load[uint32](r7 + 25704)
+	r1 = vm.Load[uint32](r7 + 25696)
 	r1 = uint64(uint32(r1) + 0x9f)
 	r1 = uint64(uint32(r1) & 0xffffffc0)
 	r2 = vm.Load[uint64](r3)
@@ -9797,19 +9848,19 @@ L1275: // inbox.h:133
 	vm.Store[uint64](r3, r2)
 	r3 = vm.Load[uint32](r7 + 25416)
 	if uint32(r3) == 0x0 {
-		goto L1351
+		goto L1359
 	}
 	if uint32(r1) > 0x7ff {
-		goto L1351
+		goto L1359
 	}
 	r3 = r2
 	r3 = r3 & 0x7ff
 	if r3 >= r1 {
-		goto L1351
+		goto L1359
 	}
-	r3 = vm.Load[uint64](r7 + 25448)
+	r3 = vm.Load[uint64](r7 + 25440)
 	if r3 > 0xfffff {
-		goto L1351
+		goto L1359
 	}
 	r2 = uint64(uint32(r2) + 0x800)
 	r2 = r2 & 0x3ff800
@@ -9848,241 +9899,141 @@ L1275: // inbox.h:133
 	vm.Store[uint8](r3+1856, r2)
 	vm.Store[uint8](r3+1920, r2)
 	vm.Store[uint8](r3+1984, r2)
-L1351: // inbox.h:140
-	r3 = vm.Load[uint64](r7 + 25448)
+L1359: // inbox.h:140
+	r3 = vm.Load[uint64](r7 + 25440)
 	r3 = r3 + r1
 	r1 = 0x3
-	vm.Store[uint64](r7+25448, r3)
-	r2 = vm.Load[uint8](r7 + 25716)
+	vm.Store[uint64](r7+25440, r3)
+	r2 = vm.Load[uint8](r7 + 25708)
 	if uint32(r2) != 0x0 {
-		goto L1375
+		goto L1383
 	}
-	r2 = vm.Load[uint8](r7 + 25718)
+	r2 = vm.Load[uint8](r7 + 25710)
 	if uint32(r2) != 0x0 {
-		goto L1375
+		goto L1383
 	}
-	r2 = vm.Load[uint8](r7 + 25717)
+	r2 = vm.Load[uint8](r7 + 25709)
 	r4 = uint64(uint32(r2))
 	r4 = uint64(uint32(r4) & 0x20)
 	if uint32(r4) != 0x0 {
-		goto L1375
+		goto L1383
 	}
 	if r3 > 0x100000 {
-		goto L1375
+		goto L1383
 	}
-	r1 = vm.Load[uint8](r7 + 25466)
+	r1 = vm.Load[uint8](r7 + 25458)
 	if uint32(r1) != 0x0 {
-		goto L1369
+		goto L1377
 	}
 	r1 = 0x0
-	r3 = vm.Load[uint8](r7 + 25714)
+	r3 = vm.Load[uint8](r7 + 25706)
 	if uint32(r3) == 0x0 {
-		goto L1375
+		goto L1383
 	}
-L1369: // inbox.h:79
+L1377: // inbox.h:79
 	r1 = 0x2
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) == 0x0 {
-		goto L1375
-	}
-	r2 = vm.Load[uint8](r7 + 25713)
-	if uint32(r2) == 0x2 {
-		goto L1375
-	}
-	r1 = 0x3
-L1375: // inbox.h:141
-	r2 = vm.Load[uint32](r7 + 25456)
-	r2 = uint64(uint32(r2) | uint32(r1))
-	vm.Store[uint32](r7+25456, r2)
-	goto L237
-L1379: // reply.h:45
-	r2 = vm.Load[uint8](r7 + 25437)
-	r3 = 0x1c
-	if uint32(r2) == 0x0 {
 		goto L1383
 	}
-	r3 = 0x30
-L1383: // parse.h:129
-	r2 = 0x0
-	if uint32(r1) == 0x2 {
-		goto L1395
+	r2 = vm.Load[uint8](r7 + 25705)
+	if uint32(r2) == 0x2 {
+		goto L1383
 	}
-	r5 = 0x1
-	r4 = 0x1
-	if uint32(r1) != 0x1 {
-		goto L1389
-	}
-	r4 = 0x0
-L1389: // reply.h:37
-	r0 = vm.Load[uint32](r7 + 25416)
-	if uint32(r0) != 0x0 {
-		goto L1392
-	}
-	r5 = 0x0
-L1392: // reply.h:37
-	r4 = uint64(uint32(r4) & uint32(r5))
-	if uint32(r4) != 0x1 {
-		goto L1395
-	}
-	r2 = 0xc
-L1395: // reply.h:45
-	r2 = uint64(uint32(r2) + uint32(r3))
-L1396: // reply.h:79
-	r4 = vm.Load[uint8](r7 + 25290)
-	r3 = 0x8
-	r1 = uint64(uint32(r1) & 0xfe)
-	if uint32(r1) == 0x2 {
-		goto L1401
-	}
-	r3 = vm.Load[uint32](r7 + 25680)
-L1401: // reply.h:28
-	r9 = 0x22
-	if uint32(r4) == 0x0 {
-		goto L1404
-	}
-	r9 = 0x26
-L1404: // reply.h:51
-	r9 = uint64(uint32(r9) + uint32(r2))
-	r1 = vm.Load[uint32](r7 + 25408)
-	r9 = uint64(uint32(r9) - uint32(r1))
-	r3 = uint64(uint32(r3) + 0x3)
-	r3 = uint64(uint32(r3) & 0xfffffffc)
-	r9 = uint64(uint32(r9) + uint32(r3))
-	if int32(r9) < 1 {
-		goto L722
-	}
-	r1 = 0x1
-	vm.Store[uint8](r7+25434, r1)
-	r1 = r8
-	r2 = uint64(uint32(r9))
-	r0 = c.XdpAdjustTail(r1, r2)
-	if r0 == 0x0 {
-		goto L1439
-	}
-	r1 = uint64(uint32(r9))
-	if uint32(r9) < 0xd8 {
-		goto L1420
-	}
-	r1 = 0xd8
-L1420: // reply.h:84
-	vm.Store[uint32](r10-48, r1)
-	r2 = uint64(uint32(r1))
-	r2 = uint64(-uint32(r2))
-	r1 = r8
-	r0 = c.XdpAdjustHead(r1, r2)
-	r1 = r8
-	if r0 != 0x0 {
-		goto L719
-	}
-	r2 = vm.Load[uint32](r7 + 25408)
-	r3 = vm.Load[uint32](r10 - 48)
-	r2 = uint64(uint32(r2) + uint32(r3))
-	vm.Store[uint32](r7+25408, r2)
-	r8 = uint64(uint32(r9))
-	r8 = uint64(uint32(r8) - uint32(r3))
-	r9 = 0x0
-	if uint32(r8) == 0x0 {
-		goto L1439
-	}
-	r2 = uint64(uint32(r8))
-	r0 = c.XdpAdjustTail(r1, r2)
-	r9 = uint64(uint32(r8))
-	if r0 != 0x0 {
-		goto L719
-	}
-L1439: // reply.h:92
-	r1 = vm.Load[uint32](r7 + 25408)
-	r1 = uint64(uint32(r1) + uint32(r9))
-	vm.Store[uint32](r7+25408, r1)
-	goto L722
-L1443: // request.h:217
-	r4 = vm.Load[uint64](r10 - 56)
+	r1 = 0x3
+L1383: // inbox.h:141
+	r2 = vm.Load[uint32](r7 + 25448)
+	r2 = uint64(uint32(r2) | uint32(r1))
+	vm.Store[uint32](r7+25448, r2)
+	goto L231
+L1387: // request.h:210
+	r4 = vm.Load[uint64](r10 - 48)
 	if uint32(r4) != uint32(r3) {
-		goto L627
+		goto L619
 	}
-L1445: // request.h:219
-	r3 = vm.Load[uint8](r7 + 25465)
-L1446: // request.h:219
+L1389: // request.h:212
+	r3 = vm.Load[uint8](r7 + 25457)
+L1390: // request.h:212
 	if uint32(r3) == 0x0 {
-		goto L1449
+		goto L1393
 	}
 	r1 = 0x0
-	vm.Store[uint32](r7+25752, r1)
-L1449: // request.h:221
-	r4 = vm.Load[uint8](r7 + 25466)
+	vm.Store[uint32](r7+25744, r1)
+L1393: // request.h:214
+	r4 = vm.Load[uint8](r7 + 25458)
 	r1 = uint64(uint32(r2))
 	if uint32(r4) == 0x0 {
-		goto L1453
+		goto L1397
 	}
 	r1 = 0x0
-L1453: // request.h:221
-	vm.Store[uint8](r7+25756, r1)
+L1397: // request.h:214
+	vm.Store[uint8](r7+25748, r1)
 	if int32(r2) > 2 {
-		goto L1515
+		goto L1459
 	}
 	if uint32(r2) == 0x1 {
-		goto L1597
+		goto L1540
 	}
 	if uint32(r2) == 0x2 {
-		goto L1458
+		goto L1402
 	}
-	goto L2204
-L1458: // request.h:58
+	goto L2150
+L1402: // request.h:51
 	if uint32(r3) == 0x0 {
-		goto L1463
+		goto L1407
 	}
-	r1 = vm.Load[uint64](r7 + 25480)
+	r1 = vm.Load[uint64](r7 + 25472)
+	vm.Store[uint64](r7+25728, r1)
+	r1 = vm.Load[uint64](r7 + 25504)
 	vm.Store[uint64](r7+25736, r1)
-	r1 = vm.Load[uint64](r7 + 25512)
-	vm.Store[uint64](r7+25744, r1)
-L1463: // request.h:63
-	r1 = vm.Load[uint8](r7 + 25477)
+L1407: // request.h:56
+	r1 = vm.Load[uint8](r7 + 25469)
 	if uint32(r1) == 0x0 {
-		goto L2194
+		goto L2141
 	}
-	r1 = vm.Load[uint32](r7 + 25572)
+	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2191
+		goto L2138
 	}
 	vm.Store[uint32](r10-16, r9)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-64, r0)
-	r1 = vm.Load[uint8](r7 + 25796)
+	vm.Store[uint64](r10-56, r0)
+	r1 = vm.Load[uint8](r7 + 25788)
 	r5 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L1483
+		goto L1427
 	}
-	goto L2194
-L1483: // receive.h:39
-	r1 = vm.Load[uint64](r10 - 64)
+	goto L2141
+L1427: // receive.h:37
+	r1 = vm.Load[uint64](r10 - 56)
 	if r1 == 0x0 {
-		goto L2211
+		goto L2157
 	}
-	r1 = vm.Load[uint64](r10 - 64)
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint32](r1 + 8)
 	if uint32(r1) == 0x0 {
-		goto L2081
+		goto L2027
 	}
-	r1 = vm.Load[uint32](r7 + 25460)
+	r1 = vm.Load[uint32](r7 + 25452)
 	if uint32(r1) != 0x0 {
-		goto L2081
+		goto L2027
 	}
-	r1 = vm.Load[uint32](r7 + 25572)
+	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1506
+		goto L1450
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10092,9 +10043,9 @@ L1483: // receive.h:39
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
 	if r9 != 0x0 {
-		goto L1765
+		goto L1710
 	}
-L1506: // inbox.h:55
+L1450: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10102,177 +10053,178 @@ L1506: // inbox.h:55
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L237
+		goto L231
 	}
-	goto L1643
-L1515: // request.h:223
+	goto L1588
+L1459: // request.h:216
 	if uint32(r2) == 0x3 {
-		goto L1524
+		goto L1468
 	}
 	if uint32(r2) == 0x6 {
-		goto L1544
+		goto L1486
 	}
 	if uint32(r2) == 0x7 {
-		goto L1519
+		goto L1463
 	}
-	goto L2204
-L1519: // request.h:233
+	goto L2150
+L1463: // request.h:226
 	r1 = r7
 	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	if uint32(r1) == 0x0 {
-		goto L1550
+		goto L1492
 	}
-	goto L2208
-L1524: // sequence.h:62
+	goto L2154
+L1468: // sequence.h:62
 	r1 = 0x3
-	r2 = vm.Load[uint32](r7 + 25516)
-	vm.Store[uint64](r10-56, r2)
-	if uint32(r2) > 0x80000000 {
-		goto L627
+	r9 = vm.Load[uint32](r7 + 25508)
+	if uint32(r9) > 0x80000000 {
+		goto L619
 	}
-	r1 = vm.Load[uint64](r10 - 56)
-	if uint32(r1) != 0x0 {
-		goto L1647
+	if uint32(r9) != 0x0 {
+		goto L1592
 	}
 	r2 = 0x0
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1)
-L1533: // request.h:94
+L1475: // request.h:87
 	r3 = 0x4
-	vm.Store[uint8](r7+25714, r3)
+	vm.Store[uint8](r7+25706, r3)
 	r3 = 0x1
 	if uint32(r2) > 0x100 {
-		goto L1538
+		goto L1480
 	}
 	r3 = 0x0
-L1538: // request.h:97
-	vm.Store[uint32](r7+25680, r2)
-	r2 = vm.Load[uint64](r7 + 25480)
-	vm.Store[uint64](r7+25632, r2)
+L1480: // request.h:90
+	vm.Store[uint32](r7+25672, r2)
+	r2 = vm.Load[uint64](r7 + 25472)
+	vm.Store[uint64](r7+25624, r2)
 	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint8](r7+25613, r1)
-	goto L1550
-L1544: // request.h:231
+	vm.Store[uint8](r7+25605, r1)
+	goto L1492
+L1486: // request.h:224
 	r1 = r7
 	r2 = r6
 	r0 = bpf_check_flush(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	if uint32(r1) == 0x0 {
-		goto L1550
+		goto L1492
 	}
-	goto L2208
-L1550: // sequence.h:62
+	goto L2154
+L1492: // sequence.h:62
 	r1 = 0x0
-	vm.Store[uint8](r7+25757, r1)
+	vm.Store[uint8](r7+25749, r1)
 	r2 = 0x1
-	r3 = vm.Load[uint8](r7 + 25464)
+	r3 = vm.Load[uint8](r7 + 25456)
 	r1 = 0x1
 	if uint32(r3) != 0x3 {
-		goto L1563
+		goto L1505
 	}
-	r3 = vm.Load[uint32](r7 + 25516)
+	r3 = vm.Load[uint32](r7 + 25508)
 	if uint32(r3) == 0x0 {
-		goto L1563
+		goto L1505
 	}
 	r1 = vm.Load[uint32](r6 + 28)
 	r3 = uint64(uint32(r3) + 0xffffffff)
 	r3 = uint64(vm.Div(uint32(r3), uint32(r1)))
 	r3 = uint64(uint32(r3) + 0x1)
 	r1 = uint64(uint32(r3))
-L1563: // sequence.h:78
-	r4 = vm.Load[uint32](r7 + 25508)
+L1505: // sequence.h:78
+	r4 = vm.Load[uint32](r7 + 25500)
 	r3 = uint64(uint32(r4))
 	r3 = uint64(uint32(r3) + uint32(r1))
 	r3 = uint64(uint32(r3) & 0xffffff)
 	if uint32(r3) < uint32(r4) {
-		goto L1569
+		goto L1511
 	}
 	r2 = 0x0
-L1569: // sequence.h:79
-	r4 = vm.Load[uint32](r7 + 25800)
+L1511: // sequence.h:79
+	r4 = vm.Load[uint32](r7 + 25792)
 	r4 = uint64(uint32(r4) + uint32(r2))
-	vm.Store[uint32](r7+25720, r3)
-	vm.Store[uint32](r7+25800, r4)
-	r3 = vm.Load[uint8](r7 + 25466)
-	r2 = vm.Load[uint32](r7 + 25724)
+	vm.Store[uint32](r7+25712, r3)
+	vm.Store[uint32](r7+25792, r4)
+	r3 = vm.Load[uint8](r7 + 25458)
+	r2 = vm.Load[uint32](r7 + 25716)
 	r2 = uint64(uint32(r2) + uint32(r3))
 	r2 = uint64(uint32(r2) & 0xffffff)
-	vm.Store[uint32](r7+25724, r2)
-	r3 = vm.Load[uint8](r7 + 25714)
+	vm.Store[uint32](r7+25716, r2)
+	r3 = vm.Load[uint8](r7 + 25706)
 	if uint32(r3) != 0x0 {
-		goto L1586
+		goto L1528
 	}
-	r3 = vm.Load[uint8](r7 + 25560)
+	r3 = vm.Load[uint8](r7 + 25552)
 	if uint32(r3) != 0x0 {
-		goto L1584
+		goto L1526
 	}
-	r3 = vm.Load[uint32](r7 + 25804)
+	r3 = vm.Load[uint32](r7 + 25796)
 	if uint32(r3) == 0x0 {
-		goto L1586
+		goto L1528
 	}
-L1584: // sequence.h:82
+L1526: // sequence.h:82
 	r3 = 0x1
-	vm.Store[uint8](r7+25714, r3)
-L1586: // sequence.h:84
-	r5 = vm.Load[uint32](r7 + 25804)
+	vm.Store[uint8](r7+25706, r3)
+L1528: // sequence.h:84
+	r5 = vm.Load[uint32](r7 + 25796)
 	r3 = uint64(uint32(r5))
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r1 = 0x0
 	r4 = 0x1
 	if uint32(r3) > uint32(r5) {
-		goto L1593
+		goto L1535
 	}
 	r4 = 0x0
-L1593: // sequence.h:84
+L1535: // sequence.h:84
 	if uint32(r4) != 0x0 {
-		goto L1595
+		goto L1537
 	}
 	r1 = uint64(uint32(r3))
-L1595: // sequence.h:84
-	vm.Store[uint32](r7+25804, r1)
-	goto L494
-L1597: // receive.h:22
-	r1 = vm.Load[uint32](r7 + 25572)
+L1537: // sequence.h:84
+	vm.Store[uint32](r7+25796, r1)
+	r9 = vm.Load[uint64](r10 - 40)
+	goto L487
+L1540: // receive.h:20
+	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1927
+		goto L1871
 	}
 	vm.Store[uint32](r10-16, r9)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r9 = r0
-	r1 = vm.Load[uint8](r7 + 25796)
+	vm.Store[uint64](r10-48, r0)
+	r1 = vm.Load[uint8](r7 + 25788)
 	if uint32(r1) == 0x0 {
-		goto L1614
+		goto L1557
 	}
-	goto L1929
-L1614: // receive.h:39
-	if r9 == 0x0 {
-		goto L2211
+	goto L1873
+L1557: // receive.h:37
+	r1 = vm.Load[uint64](r10 - 48)
+	if r1 == 0x0 {
+		goto L2157
 	}
-	r1 = vm.Load[uint32](r9 + 8)
+	r1 = vm.Load[uint64](r10 - 48)
+	r1 = vm.Load[uint32](r1 + 8)
 	if uint32(r1) == 0x0 {
-		goto L1820
+		goto L1761
 	}
-	r1 = vm.Load[uint32](r7 + 25460)
+	r1 = vm.Load[uint32](r7 + 25452)
 	if uint32(r1) != 0x0 {
-		goto L1820
+		goto L1761
 	}
-	r1 = vm.Load[uint32](r7 + 25572)
+	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1635
+		goto L1580
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10280,11 +10232,11 @@ L1614: // receive.h:39
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-56, r0)
-	if r0 != 0x0 {
-		goto L1730
+	r9 = r0
+	if r9 != 0x0 {
+		goto L1676
 	}
-L1635: // inbox.h:55
+L1580: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10292,19 +10244,19 @@ L1635: // inbox.h:55
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L237
+		goto L231
 	}
-L1643: // inbox.h:56
+L1588: // inbox.h:56
 	r1 = vm.Load[uint64](r0 + 304)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+304, r1)
-	goto L237
-L1647: // request.h:92
-	r1 = vm.Load[uint64](r7 + 25480)
-	vm.Store[uint64](r10-72, r1)
-	r1 = vm.Load[uint32](r7 + 25512)
-	vm.Store[uint32](r10-64, r1)
-	r1 = vm.Load[uint32](r7 + 25572)
+	goto L231
+L1592: // request.h:85
+	r1 = vm.Load[uint64](r7 + 25472)
+	vm.Store[uint64](r10-48, r1)
+	r1 = vm.Load[uint32](r7 + 25504)
+	vm.Store[uint32](r10-56, r1)
+	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -10312,10 +10264,9 @@ L1647: // request.h:92
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x7
 	if r0 == 0x0 {
-		goto L2382
+		goto L2328
 	}
-	r9 = vm.Load[uint32](r10 - 64)
-	r1 = uint64(uint32(r9))
+	r1 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xffff)
 	vm.Store[uint32](r10-16, r1)
@@ -10323,11 +10274,12 @@ L1647: // request.h:92
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r7+25672, r9)
+	r1 = vm.Load[uint32](r10 - 56)
+	vm.Store[uint32](r7+25664, r1)
 	r1 = 0x7
 	r5 = 0x1
 	if r0 == 0x0 {
-		goto L627
+		goto L619
 	}
 	if r0 == c.Context {
 		r2 = c.Data
@@ -10341,151 +10293,105 @@ L1647: // request.h:92
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x10000)
 	if uint32(r3) == 0x0 {
-		goto L627
+		goto L619
 	}
 	if r0 == c.Context {
 		r3 = c.DataEnd
 	} else {
 		r3 = vm.Load[uint32](r0 + 4)
 	}
-	r4 = vm.Load[uint32](r10 - 64)
+	r4 = vm.Load[uint32](r10 - 56)
 	if uint32(r3) != uint32(r4) {
-		goto L627
+		goto L619
 	}
-	r3 = vm.Load[uint32](r7 + 25608)
+	r3 = vm.Load[uint32](r7 + 25600)
 	r4 = vm.Load[uint32](r0 + 12)
 	if uint32(r4) != uint32(r3) {
-		goto L627
+		goto L619
 	}
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x40000)
 	if uint32(r3) == 0x0 {
-		goto L1692
+		goto L1637
 	}
-	r3 = vm.Load[uint32](r7 + 25656)
+	r3 = vm.Load[uint32](r7 + 25648)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
-		goto L627
+		goto L619
 	}
-L1692: // memory.h:27
+L1637: // memory.h:27
 	r1 = 0x8
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x4)
 	if uint32(r3) == 0x0 {
-		goto L627
+		goto L619
 	}
 	r1 = 0x9
 	r3 = vm.Load[uint64](r0 + 24)
-	r4 = vm.Load[uint64](r10 - 72)
+	r4 = vm.Load[uint64](r10 - 48)
 	if r4 < r3 {
-		goto L627
+		goto L619
 	}
-	r4 = vm.Load[uint64](r10 - 72)
+	r4 = vm.Load[uint64](r10 - 48)
 	r4 = r4 - r3
 	r3 = vm.Load[uint64](r0 + 32)
-	r9 = r4
+	vm.Store[uint64](r10-48, r4)
 	if r3 < r4 {
-		goto L627
+		goto L619
 	}
-	r3 = r3 - r9
-	r4 = vm.Load[uint64](r10 - 56)
-	if r3 < r4 {
-		goto L627
+	r4 = vm.Load[uint64](r10 - 48)
+	r3 = r3 - r4
+	if r3 < r9 {
+		goto L619
 	}
 	r4 = uint64(uint32(r2))
 	r4 = uint64(uint32(r4) & 0x40)
 	r1 = 0x1
 	r3 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L1714
+		goto L1659
 	}
 	r3 = 0x0
-L1714: // memory.h:39
-	r5 = vm.Load[uint8](r7 + 25464)
+L1659: // memory.h:39
+	r5 = vm.Load[uint8](r7 + 25456)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L1718
+		goto L1663
 	}
 	r4 = 0x0
-L1718: // memory.h:38
+L1663: // memory.h:38
 	r2 = uint64(uint32(r2) & 0x20000)
 	if uint32(r2) == 0x0 {
-		goto L1721
+		goto L1666
 	}
 	r1 = 0x0
-L1721: // memory.h:36
+L1666: // memory.h:36
 	r2 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r7+25676, r2)
+	vm.Store[uint32](r7+25668, r2)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r7+25614, r4)
-	r2 = r2 + r9
-	vm.Store[uint64](r7+25600, r2)
-	r2 = vm.Load[uint32](r7 + 25516)
-	goto L1533
-L1730: // request.h:94
-	r1 = 0x1
-	r0 = 0x0
-	r2 = vm.Load[uint64](r10 - 56)
-	r0 = vm.CompareSwap[uint32](r2+16, r0, r1)
-	if uint32(r0) == 0x0 {
-		goto L1736
-	}
-	r1 = 0x0
-L1736: // packet.h:241
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L1796
-	}
-	r1 = vm.Load[uint8](r7 + 25440)
-	if uint32(r1) != 0x0 {
-		goto L1751
-	}
-	r1 = vm.Load[uint64](r10 - 56)
-	r1 = r1 + 0x10
-	vm.Store[uint64](r10-16, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff0
-	r1 = 0x4000
-	r2 = 0 // spin_once
-	r4 = 0x0
-	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	if int64(r0) < 16384 {
-		goto L1796
-	}
-L1751: // packet.h:241
-	r1 = 0x1
-	vm.Store[uint8](r7+25440, r1)
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L237
-	}
-L1761: // inbox.h:58
-	r1 = vm.Load[uint64](r0 + 256)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+256, r1)
-	goto L237
-L1765: // inbox.h:58
+	vm.Store[uint8](r7+25606, r4)
+	r3 = vm.Load[uint64](r10 - 48)
+	r2 = r2 + r3
+	vm.Store[uint64](r7+25592, r2)
+	r2 = vm.Load[uint32](r7 + 25508)
+	goto L1475
+L1676: // request.h:87
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r9+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L1770
+		goto L1681
 	}
 	r1 = 0x0
-L1770: // packet.h:241
+L1681: // packet.h:206
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L2061
+		goto L1741
 	}
-	r1 = vm.Load[uint8](r7 + 25440)
+	r1 = vm.Load[uint8](r7 + 25439)
 	if uint32(r1) != 0x0 {
-		goto L1785
+		goto L1696
 	}
 	r1 = r9
 	r1 = r1 + 0x10
@@ -10497,11 +10403,11 @@ L1770: // packet.h:241
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L2061
+		goto L1741
 	}
-L1785: // packet.h:241
+L1696: // packet.h:206
 	r1 = 0x1
-	vm.Store[uint8](r7+25440, r1)
+	vm.Store[uint8](r7+25439, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10509,107 +10415,152 @@ L1785: // packet.h:241
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L237
+		goto L231
 	}
-	goto L1761
-L1796: // inbox.h:58
-	r1 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint64](r1 + 8)
-	r1 = vm.Load[uint64](r1)
+L1706: // inbox.h:58
+	r1 = vm.Load[uint64](r0 + 256)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+256, r1)
+	goto L231
+L1710: // inbox.h:58
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r9+16, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L1715
+	}
+	r1 = 0x0
+L1715: // packet.h:206
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L2007
+	}
+	r1 = vm.Load[uint8](r7 + 25439)
+	if uint32(r1) != 0x0 {
+		goto L1730
+	}
+	r1 = r9
+	r1 = r1 + 0x10
+	vm.Store[uint64](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = 0x4000
+	r2 = 0 // spin_once
+	r4 = 0x0
+	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
+	if int64(r0) < 16384 {
+		goto L2007
+	}
+L1730: // packet.h:206
+	r1 = 0x1
+	vm.Store[uint8](r7+25439, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L231
+	}
+	goto L1706
+L1741: // inbox.h:59
+	r2 = vm.Load[uint64](r9 + 8)
+	r1 = vm.Load[uint64](r9)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L1815
+		goto L1756
 	}
-	r3 = vm.Load[uint64](r10 - 56)
-	r3 = vm.Load[uint64](r3 + 128)
+	r3 = vm.Load[uint64](r9 + 128)
 	if r3 != r1 {
-		goto L1811
+		goto L1753
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
-	r3 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint64](r3, r1)
-	vm.Store[uint64](r3+72, r1)
+	vm.Store[uint64](r9, r1)
+	vm.Store[uint64](r9+72, r1)
 	r3 = r1
-L1811: // inbox.h:44
+L1753: // inbox.h:44
 	if r3 <= r2 {
-		goto L1815
+		goto L1756
 	}
-	r2 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint64](r2+8, r3)
+	vm.Store[uint64](r9+8, r3)
 	r2 = r3
-L1815: // inbox.h:45
+L1756: // inbox.h:45
 	r3 = 0x100000000
-	vm.Store[uint64](r7+25456, r3)
+	vm.Store[uint64](r7+25448, r3)
 	r1 = r1 - r2
-	vm.Store[uint64](r7+25448, r1)
-L1820: // receive.h:44
-	r1 = vm.Load[uint32](r9 + 24)
-	r2 = vm.Load[uint32](r9 + 20)
-	vm.Store[uint64](r10-64, r1)
-	vm.Store[uint64](r10-56, r2)
-	r1 = uint64(uint32(r1) - uint32(r2))
-	vm.Store[uint32](r10-72, r1)
-	if int32(r1) > 255 {
-		goto L1859
+	vm.Store[uint64](r7+25440, r1)
+L1761: // inbox.h:61
+	r1 = vm.Load[uint64](r10 - 48)
+	r2 = vm.Load[uint32](r1 + 24)
+	r1 = vm.Load[uint32](r1 + 20)
+	vm.Store[uint64](r10-64, r2)
+	r9 = uint64(uint32(r2))
+	vm.Store[uint64](r10-56, r1)
+	r9 = uint64(uint32(r9) - uint32(r1))
+	if int32(r9) > 255 {
+		goto L1801
 	}
-	r1 = vm.Load[uint32](r7 + 25572)
+	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x0
-	vm.Store[uint32](r10-80, r1)
+	vm.Store[uint32](r10-72, r1)
 	if r0 == 0x0 {
-		goto L1851
+		goto L1793
 	}
 	r2 = 0x0
-	vm.Store[uint32](r10-80, r1)
+	vm.Store[uint32](r10-72, r1)
 	vm.Store[uint32](r10-16, r2)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1851
+		goto L1793
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	r2 = 0x1
-	vm.Store[uint32](r10-80, r2)
+	vm.Store[uint32](r10-72, r2)
 	if uint32(r1) != 0x0 {
-		goto L1851
+		goto L1793
 	}
 	r1 = 0x0
-	vm.Store[uint32](r10-80, r1)
-L1851: // receive.h:45
-	r1 = vm.Load[uint32](r10 - 72)
-	if int32(r1) < 1 {
-		goto L1856
+	vm.Store[uint32](r10-72, r1)
+L1793: // receive.h:43
+	if int32(r9) < 1 {
+		goto L1797
 	}
-	r1 = vm.Load[uint32](r10 - 80)
+	r1 = vm.Load[uint32](r10 - 72)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L1859
+		goto L1801
 	}
-L1856: // receive.h:46
-	r1 = vm.Load[uint32](r9 + 64)
-	vm.Store[uint64](r10-64, r1)
-	vm.Store[uint32](r9+24, r1)
-L1859: // receive.h:46
-	r2 = vm.Load[uint64](r10 - 64)
-	r1 = r2
+L1797: // receive.h:43
+	r1 = vm.Load[uint64](r10 - 48)
+	r2 = vm.Load[uint32](r1 + 64)
+	vm.Store[uint64](r10-64, r2)
+	vm.Store[uint32](r1+24, r2)
+L1801: // receive.h:44
+	r3 = vm.Load[uint64](r10 - 64)
+	r1 = r3
+	r2 = vm.Load[uint64](r10 - 48)
 	r1 = 0
 	vm.Acquire()
-	r9 = r9 + r1
-	r1 = vm.Load[uint64](r9)
-	r3 = vm.Load[uint64](r10 - 56)
-	if uint32(r3) == uint32(r2) {
-		goto L2211
+	r2 = r2 + r1
+	vm.Store[uint64](r10-48, r2)
+	r1 = vm.Load[uint64](r2)
+	r2 = vm.Load[uint64](r10 - 56)
+	if uint32(r2) == uint32(r3) {
+		goto L2157
 	}
 	if r1 == 0x0 {
-		goto L2211
+		goto L2157
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1f)
@@ -10620,9 +10571,9 @@ L1859: // receive.h:46
 	r2 = uint64(uint32(r2) & uint32(r3))
 	r2 = r2 << 5
 	r2 = r2 + r1
-	r1 = vm.Load[uint32](r7 + 25572)
+	r1 = vm.Load[uint32](r7 + 25564)
 	r1 = uint64(uint32(r1) << 6)
-	vm.Store[uint64](r10-56, r2)
+	r9 = r2
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
 	r1 = uint64(uint32(r1) | uint32(r2))
@@ -10632,9 +10583,9 @@ L1859: // receive.h:46
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1897
+		goto L1841
 	}
-	r1 = vm.Load[uint64](r10 - 56)
+	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) >> 21)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10642,9 +10593,9 @@ L1859: // receive.h:46
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L1906
+		goto L1850
 	}
-L1897: // receive.h:54
+L1841: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10652,44 +10603,44 @@ L1897: // receive.h:54
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L237
+		goto L231
 	}
-	goto L1643
-L1906: // commit.h:105
-	r1 = vm.Load[uint64](r10 - 56)
-	r1 = r1 & 0x1fffe0
-	r0 = r0 + r1
+	goto L1588
+L1850: // receive.h:56
+	r9 = r9 & 0x1fffe0
+	r0 = r0 + r9
 	r1 = vm.Load[uint64](r0 + 24)
-	vm.Store[uint64](r7+25784, r1)
-	r1 = vm.Load[uint64](r0 + 16)
 	vm.Store[uint64](r7+25776, r1)
-	r1 = vm.Load[uint64](r0 + 8)
+	r1 = vm.Load[uint64](r0 + 16)
 	vm.Store[uint64](r7+25768, r1)
-	r1 = vm.Load[uint64](r0)
+	r1 = vm.Load[uint64](r0 + 8)
 	vm.Store[uint64](r7+25760, r1)
+	r1 = vm.Load[uint64](r0)
+	vm.Store[uint64](r7+25752, r1)
 	r1 = 0x1
-	vm.Store[uint8](r7+25796, r1)
-	vm.Store[uint8](r7+25615, r1)
-	r2 = vm.Load[uint32](r9 + 20)
+	vm.Store[uint8](r7+25788, r1)
+	vm.Store[uint8](r7+25607, r1)
+	r2 = vm.Load[uint64](r10 - 48)
+	r2 = vm.Load[uint32](r2 + 20)
 	r3 = vm.Load[uint64](r10 - 64)
 	r3 = uint64(uint32(r3) - uint32(r2))
 	if uint32(r3) < 0x100 {
-		goto L1925
+		goto L1869
 	}
 	r1 = 0x0
-L1925: // receive.h:61
-	vm.Store[uint8](r7+25616, r1)
-	goto L1929
-L1927: // receive.h:37
-	r1 = vm.Load[uint8](r7 + 25796)
+L1869: // receive.h:59
+	vm.Store[uint8](r7+25608, r1)
+	goto L1873
+L1871: // receive.h:35
+	r1 = vm.Load[uint8](r7 + 25788)
 	if uint32(r1) == 0x0 {
-		goto L2211
+		goto L2157
 	}
-L1929: // receive.h:76
-	r1 = vm.Load[uint32](r7 + 25792)
-	vm.Store[uint32](r10-56, r1)
-	r9 = vm.Load[uint32](r7 + 25552)
-	r1 = vm.Load[uint32](r7 + 25572)
+L1873: // receive.h:74
+	r9 = vm.Load[uint32](r7 + 25784)
+	r1 = vm.Load[uint32](r7 + 25544)
+	vm.Store[uint32](r10-48, r1)
+	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -10698,10 +10649,9 @@ L1929: // receive.h:76
 	r5 = 0x1
 	r1 = 0xa
 	if r0 == 0x0 {
-		goto L627
+		goto L619
 	}
-	r1 = vm.Load[uint32](r10 - 56)
-	vm.Store[uint32](r10-16, r1)
+	vm.Store[uint32](r10-16, r9)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
@@ -10709,90 +10659,93 @@ L1929: // receive.h:76
 	r5 = 0x1
 	r1 = 0xa
 	if r0 == 0x0 {
-		goto L627
+		goto L619
 	}
-	r2 = vm.Load[uint32](r7 + 25780)
+	r2 = vm.Load[uint32](r7 + 25772)
 	if uint32(r2) == 0x2 {
-		goto L627
+		goto L619
 	}
-	r1 = vm.Load[uint32](r7 + 25752)
-	r3 = vm.Load[uint32](r7 + 25768)
-	vm.Store[uint64](r10-72, r3)
-	vm.Store[uint64](r10-56, r1)
+	r1 = vm.Load[uint32](r7 + 25744)
+	r9 = vm.Load[uint32](r7 + 25760)
+	r3 = uint64(uint32(r9))
+	vm.Store[uint64](r10-64, r1)
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r1 = 0x6
-	if uint32(r3) < uint32(r9) {
-		goto L627
+	r4 = vm.Load[uint32](r10 - 48)
+	if uint32(r3) < uint32(r4) {
+		goto L619
 	}
-	if uint32(r9) == 0x0 {
-		goto L1981
+	r1 = vm.Load[uint32](r10 - 48)
+	if uint32(r1) == 0x0 {
+		goto L1927
 	}
 	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r7+25608, r1)
+	vm.Store[uint32](r7+25600, r1)
 	if uint32(r2) != 0x1 {
-		goto L2011
+		goto L1957
 	}
 	r1 = 0x1
-	vm.Store[uint8](r7+25613, r1)
-	r2 = vm.Load[uint64](r7 + 25600)
-	r1 = vm.Load[uint64](r10 - 56)
-L1968: // receive.h:92
+	vm.Store[uint8](r7+25605, r1)
+	r2 = vm.Load[uint64](r7 + 25592)
+	r1 = vm.Load[uint64](r10 - 64)
+L1913: // receive.h:90
 	r3 = 0x2
-	vm.Store[uint8](r7+25713, r3)
-	r3 = vm.Load[uint64](r10 - 56)
+	vm.Store[uint8](r7+25705, r3)
+	r3 = vm.Load[uint64](r10 - 64)
 	r2 = r2 + r3
-	vm.Store[uint64](r7+25632, r3)
-	vm.Store[uint64](r7+25600, r2)
-	r2 = vm.Load[uint32](r7 + 25792)
-	vm.Store[uint32](r7+25696, r2)
-	r2 = vm.Load[uint32](r7 + 25776)
-	vm.Store[uint32](r7+25700, r2)
-	r1 = uint64(uint32(r1) + uint32(r9))
-	vm.Store[uint32](r7+25752, r1)
-	vm.Store[uint64](r10-56, r1)
-L1981: // request.h:36
-	r1 = vm.Load[uint8](r7 + 25466)
+	vm.Store[uint64](r7+25624, r3)
+	vm.Store[uint64](r7+25592, r2)
+	r2 = vm.Load[uint32](r7 + 25784)
+	vm.Store[uint32](r7+25688, r2)
+	r2 = vm.Load[uint32](r7 + 25768)
+	vm.Store[uint32](r7+25692, r2)
+	r2 = vm.Load[uint32](r10 - 48)
+	r1 = uint64(uint32(r1) + uint32(r2))
+	vm.Store[uint32](r7+25744, r1)
+	vm.Store[uint64](r10-64, r1)
+L1927: // request.h:29
+	r1 = vm.Load[uint8](r7 + 25458)
 	if uint32(r1) == 0x0 {
-		goto L1550
+		goto L1492
 	}
-	r1 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint32](r7+25684, r1)
+	r1 = vm.Load[uint64](r10 - 64)
+	vm.Store[uint32](r7+25676, r1)
 	r1 = 0x0
-	vm.Store[uint8](r7+25796, r1)
-	r1 = vm.Load[uint32](r7 + 25792)
-	vm.Store[uint32](r7+25696, r1)
-	r1 = vm.Load[uint32](r7 + 25776)
-	vm.Store[uint32](r7+25700, r1)
-	r1 = vm.Load[uint8](r7 + 25559)
+	vm.Store[uint8](r7+25788, r1)
+	r1 = vm.Load[uint32](r7 + 25784)
+	vm.Store[uint32](r7+25688, r1)
+	r1 = vm.Load[uint32](r7 + 25768)
+	vm.Store[uint32](r7+25692, r1)
+	r1 = vm.Load[uint8](r7 + 25551)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r2 = vm.Load[uint8](r7 + 25717)
+	r2 = vm.Load[uint8](r7 + 25709)
 	r2 = uint64(uint32(r2) | uint32(r1))
 	r2 = uint64(uint32(r2) | 0x8)
-	vm.Store[uint8](r7+25717, r2)
-	r2 = vm.Load[uint32](r7 + 25520)
-	vm.Store[uint32](r7+25688, r2)
-	r1 = vm.Load[uint8](r7 + 25478)
+	vm.Store[uint8](r7+25709, r2)
+	r2 = vm.Load[uint32](r7 + 25512)
+	vm.Store[uint32](r7+25680, r2)
+	r1 = vm.Load[uint8](r7 + 25470)
 	if uint32(r1) == 0x0 {
-		goto L1550
+		goto L1492
 	}
 	r1 = r7
 	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	vm.Store[uint8](r7+25617, r0)
+	vm.Store[uint8](r7+25609, r0)
 	if uint32(r0) != 0x0 {
-		goto L1550
+		goto L1492
 	}
 	r1 = 0x1
-	vm.Store[uint8](r7+25759, r1)
+	vm.Store[uint8](r7+25751, r1)
 	r1 = 0xb
-	vm.Store[uint8](r7+25716, r1)
-	goto L1550
-L2011: // receive.h:90
-	r1 = vm.Load[uint64](r7 + 25760)
-	vm.Store[uint64](r10-80, r1)
-	r1 = vm.Load[uint32](r7 + 25772)
-	vm.Store[uint32](r10-64, r1)
-	r1 = vm.Load[uint32](r7 + 25572)
+	vm.Store[uint8](r7+25708, r1)
+	goto L1492
+L1957: // receive.h:88
+	r1 = vm.Load[uint64](r7 + 25752)
+	vm.Store[uint64](r10-72, r1)
+	r1 = vm.Load[uint32](r7 + 25764)
+	vm.Store[uint32](r10-56, r1)
+	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -10800,9 +10753,9 @@ L2011: // receive.h:90
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0xa
 	if r0 == 0x0 {
-		goto L2382
+		goto L2328
 	}
-	r1 = vm.Load[uint32](r10 - 64)
+	r1 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xffff)
 	vm.Store[uint32](r10-16, r1)
@@ -10810,12 +10763,12 @@ L2011: // receive.h:90
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = vm.Load[uint32](r10 - 64)
-	vm.Store[uint32](r7+25672, r1)
+	r1 = vm.Load[uint32](r10 - 56)
+	vm.Store[uint32](r7+25664, r1)
 	r1 = 0xa
 	r5 = 0x1
 	if r0 == 0x0 {
-		goto L627
+		goto L619
 	}
 	if r0 == c.Context {
 		r2 = c.Data
@@ -10829,148 +10782,149 @@ L2011: // receive.h:90
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x10000)
 	if uint32(r3) == 0x0 {
-		goto L627
+		goto L619
 	}
 	if r0 == c.Context {
 		r3 = c.DataEnd
 	} else {
 		r3 = vm.Load[uint32](r0 + 4)
 	}
-	r4 = vm.Load[uint32](r10 - 64)
+	r4 = vm.Load[uint32](r10 - 56)
 	if uint32(r3) != uint32(r4) {
-		goto L627
+		goto L619
 	}
-	r3 = vm.Load[uint32](r7 + 25608)
+	r3 = vm.Load[uint32](r7 + 25600)
 	r4 = vm.Load[uint32](r0 + 12)
 	if uint32(r4) != uint32(r3) {
-		goto L627
+		goto L619
 	}
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x40000)
 	if uint32(r1) == 0x0 {
-		goto L2386
+		goto L2332
 	}
-	r3 = vm.Load[uint32](r7 + 25656)
+	r3 = vm.Load[uint32](r7 + 25648)
 	r4 = vm.Load[uint32](r0 + 20)
 	r1 = 0xa
 	if uint32(r4) != uint32(r3) {
-		goto L627
+		goto L619
 	}
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) != 0x0 {
-		goto L2390
+		goto L2336
 	}
-	goto L627
-L2061: // inbox.h:59
+	goto L619
+L2007: // inbox.h:59
 	r2 = vm.Load[uint64](r9 + 8)
 	r1 = vm.Load[uint64](r9)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L2076
+		goto L2022
 	}
 	r3 = vm.Load[uint64](r9 + 128)
 	if r3 != r1 {
-		goto L2073
+		goto L2019
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r9, r1)
 	vm.Store[uint64](r9+72, r1)
 	r3 = r1
-L2073: // inbox.h:44
+L2019: // inbox.h:44
 	if r3 <= r2 {
-		goto L2076
+		goto L2022
 	}
 	vm.Store[uint64](r9+8, r3)
 	r2 = r3
-L2076: // inbox.h:45
+L2022: // inbox.h:45
 	r3 = 0x100000000
-	vm.Store[uint64](r7+25456, r3)
+	vm.Store[uint64](r7+25448, r3)
 	r1 = r1 - r2
-	vm.Store[uint64](r7+25448, r1)
-L2081: // inbox.h:61
-	r1 = vm.Load[uint64](r10 - 64)
-	r9 = vm.Load[uint32](r1 + 24)
+	vm.Store[uint64](r7+25440, r1)
+L2027: // inbox.h:61
+	r1 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint32](r1 + 24)
 	r1 = vm.Load[uint32](r1 + 20)
-	r2 = uint64(uint32(r9))
-	vm.Store[uint64](r10-72, r1)
-	r2 = uint64(uint32(r2) - uint32(r1))
-	vm.Store[uint32](r10-80, r2)
-	if int32(r2) > 255 {
-		goto L2121
+	vm.Store[uint64](r10-72, r2)
+	r9 = uint64(uint32(r2))
+	vm.Store[uint64](r10-64, r1)
+	r9 = uint64(uint32(r9) - uint32(r1))
+	if int32(r9) > 255 {
+		goto L2067
 	}
-	r1 = vm.Load[uint32](r7 + 25572)
+	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x0
-	vm.Store[uint32](r10-88, r1)
+	vm.Store[uint32](r10-80, r1)
 	if r0 == 0x0 {
-		goto L2113
+		goto L2059
 	}
 	r2 = 0x0
-	vm.Store[uint32](r10-88, r1)
+	vm.Store[uint32](r10-80, r1)
 	vm.Store[uint32](r10-16, r2)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2113
+		goto L2059
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	r2 = 0x1
-	vm.Store[uint32](r10-88, r2)
+	vm.Store[uint32](r10-80, r2)
 	if uint32(r1) != 0x0 {
-		goto L2113
+		goto L2059
 	}
 	r1 = 0x0
-	vm.Store[uint32](r10-88, r1)
-L2113: // receive.h:45
-	r1 = vm.Load[uint32](r10 - 80)
-	if int32(r1) < 1 {
-		goto L2118
+	vm.Store[uint32](r10-80, r1)
+L2059: // receive.h:43
+	if int32(r9) < 1 {
+		goto L2063
 	}
-	r1 = vm.Load[uint32](r10 - 88)
+	r1 = vm.Load[uint32](r10 - 80)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L2121
+		goto L2067
 	}
-L2118: // receive.h:45
-	r1 = vm.Load[uint64](r10 - 64)
-	r9 = vm.Load[uint32](r1 + 64)
-	vm.Store[uint32](r1+24, r9)
-L2121: // receive.h:47
-	r1 = r9
-	r2 = vm.Load[uint64](r10 - 64)
+L2063: // receive.h:43
+	r1 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint32](r1 + 64)
+	vm.Store[uint64](r10-72, r2)
+	vm.Store[uint32](r1+24, r2)
+L2067: // receive.h:44
+	r3 = vm.Load[uint64](r10 - 72)
+	r1 = r3
+	r2 = vm.Load[uint64](r10 - 56)
 	r1 = 0
 	vm.Acquire()
 	r2 = r2 + r1
-	vm.Store[uint64](r10-64, r2)
+	vm.Store[uint64](r10-56, r2)
 	r1 = vm.Load[uint64](r2)
-	r2 = vm.Load[uint64](r10 - 72)
-	if uint32(r2) == uint32(r9) {
-		goto L2211
+	r2 = vm.Load[uint64](r10 - 64)
+	if uint32(r2) == uint32(r3) {
+		goto L2157
 	}
 	if r1 == 0x0 {
-		goto L2211
+		goto L2157
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1f)
 	r3 = 0xffffffff
 	r3 = uint64(uint32(r3) << (r2 & 31))
 	r3 = uint64(uint32(r3) ^ 0xffffffff)
-	r2 = vm.Load[uint64](r10 - 72)
+	r2 = vm.Load[uint64](r10 - 64)
 	r2 = uint64(uint32(r2) & uint32(r3))
 	r2 = r2 << 5
 	r2 = r2 + r1
-	r1 = vm.Load[uint32](r7 + 25572)
+	r1 = vm.Load[uint32](r7 + 25564)
 	r1 = uint64(uint32(r1) << 6)
-	vm.Store[uint64](r10-72, r2)
+	r9 = r2
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
 	r1 = uint64(uint32(r1) | uint32(r2))
@@ -10980,9 +10934,9 @@ L2121: // receive.h:47
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2160
+		goto L2107
 	}
-	r1 = vm.Load[uint64](r10 - 72)
+	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) >> 21)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10990,9 +10944,9 @@ L2121: // receive.h:47
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L2169
+		goto L2116
 	}
-L2160: // receive.h:54
+L2107: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -11000,74 +10954,73 @@ L2160: // receive.h:54
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L237
+		goto L231
 	}
-	goto L1643
-L2169: // commit.h:105
-	r1 = vm.Load[uint64](r10 - 72)
-	r1 = r1 & 0x1fffe0
-	r0 = r0 + r1
+	goto L1588
+L2116: // receive.h:56
+	r9 = r9 & 0x1fffe0
+	r0 = r0 + r9
 	r1 = vm.Load[uint64](r0 + 24)
-	vm.Store[uint64](r7+25784, r1)
-	r1 = vm.Load[uint64](r0 + 16)
 	vm.Store[uint64](r7+25776, r1)
-	r1 = vm.Load[uint64](r0 + 8)
+	r1 = vm.Load[uint64](r0 + 16)
 	vm.Store[uint64](r7+25768, r1)
-	r1 = vm.Load[uint64](r0)
+	r1 = vm.Load[uint64](r0 + 8)
 	vm.Store[uint64](r7+25760, r1)
+	r1 = vm.Load[uint64](r0)
+	vm.Store[uint64](r7+25752, r1)
 	r1 = 0x1
-	vm.Store[uint8](r7+25796, r1)
-	vm.Store[uint8](r7+25615, r1)
-	r2 = vm.Load[uint64](r10 - 64)
+	vm.Store[uint8](r7+25788, r1)
+	vm.Store[uint8](r7+25607, r1)
+	r2 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r2 + 20)
-	r9 = uint64(uint32(r9) - uint32(r2))
-	if uint32(r9) < 0x100 {
-		goto L2188
+	r3 = vm.Load[uint64](r10 - 72)
+	r3 = uint64(uint32(r3) - uint32(r2))
+	if uint32(r3) < 0x100 {
+		goto L2135
 	}
 	r1 = 0x0
-L2188: // receive.h:61
-	vm.Store[uint8](r7+25616, r1)
+L2135: // receive.h:59
+	vm.Store[uint8](r7+25608, r1)
 	r5 = 0x1
-	goto L2194
-L2191: // receive.h:37
-	r1 = vm.Load[uint8](r7 + 25796)
+	goto L2141
+L2138: // receive.h:35
+	r1 = vm.Load[uint8](r7 + 25788)
 	r5 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L2211
+		goto L2157
 	}
-L2194: // receive.h:37
+L2141: // receive.h:35
 	r1 = 0x3
-	r2 = vm.Load[uint32](r7 + 25748)
-	r9 = r2
-	if uint32(r2) > 0x80000000 {
-		goto L627
+	r9 = vm.Load[uint32](r7 + 25740)
+	if uint32(r9) > 0x80000000 {
+		goto L619
 	}
-	r1 = vm.Load[uint8](r7 + 25466)
+	r1 = vm.Load[uint8](r7 + 25458)
 	if uint32(r1) == 0x0 {
-		goto L2260
+		goto L2206
 	}
 	r1 = 0x3
-	r2 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint64](r10 - 48)
 	if uint32(r2) == uint32(r9) {
-		goto L2263
+		goto L2209
 	}
-	goto L627
-L2204: // request.h:235
+	goto L619
+L2150: // request.h:228
 	r1 = r7
 	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	if uint32(r1) == 0x0 {
-		goto L1550
+		goto L1492
 	}
-L2208: // sequence.h:62
+L2154: // sequence.h:62
 	if uint32(r1) == 0x101 {
-		goto L237
+		goto L231
 	}
 	r5 = 0x1
 	if uint32(r1) != 0x100 {
-		goto L627
+		goto L619
 	}
-L2211: // sequence.h:62
+L2157: // sequence.h:62
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -11075,12 +11028,12 @@ L2211: // sequence.h:62
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2222
+		goto L2168
 	}
 	r1 = vm.Load[uint64](r0 + 136)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+136, r1)
-L2222: // sequence.h:65
+L2168: // sequence.h:65
 	r3 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint64](r3 + 112)
 	r2 = vm.Load[uint64](r10 - 24)
@@ -11114,59 +11067,59 @@ L2222: // sequence.h:65
 	r1 = vm.Load[uint64](r3)
 	vm.Store[uint64](r2, r1)
 	r1 = 0x1
-	vm.Store[uint8](r7+25757, r1)
+	vm.Store[uint8](r7+25749, r1)
 	r0 = vm.Load[uint8](r6 + 47)
 	r0 = uint64(uint32(r0) & 0x1f)
 	r0 = uint64(uint32(r0) | 0x20)
-	goto L651
-L2260: // sequence.h:68
+	goto L643
+L2206: // sequence.h:68
 	r1 = 0x3
-	r2 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint64](r10 - 48)
 	if uint32(r2) >= uint32(r9) {
-		goto L627
+		goto L619
 	}
-L2263: // request.h:68
-	r1 = vm.Load[uint64](r10 - 56)
+L2209: // request.h:61
+	r1 = vm.Load[uint64](r10 - 48)
 	if uint32(r1) != 0x0 {
-		goto L2293
+		goto L2239
 	}
-	r1 = vm.Load[uint64](r7 + 25736)
-L2266: // request.h:76
-	r2 = vm.Load[uint64](r10 - 56)
+	r1 = vm.Load[uint64](r7 + 25728)
+L2212: // request.h:69
+	r2 = vm.Load[uint64](r10 - 48)
 	r1 = r1 + r2
-	vm.Store[uint64](r7+25736, r1)
+	vm.Store[uint64](r7+25728, r1)
 	r9 = uint64(uint32(r9) - uint32(r2))
-	vm.Store[uint32](r7+25748, r9)
-	r1 = vm.Load[uint32](r7 + 25752)
+	vm.Store[uint32](r7+25740, r9)
+	r1 = vm.Load[uint32](r7 + 25744)
 	r1 = uint64(uint32(r1) + uint32(r2))
-	vm.Store[uint32](r7+25752, r1)
-	r2 = vm.Load[uint8](r7 + 25477)
+	vm.Store[uint32](r7+25744, r1)
+	r2 = vm.Load[uint8](r7 + 25469)
 	if uint32(r2) == 0x0 {
-		goto L1550
+		goto L1492
 	}
-	vm.Store[uint32](r7+25684, r1)
+	vm.Store[uint32](r7+25676, r1)
 	r1 = 0x0
-	vm.Store[uint8](r7+25796, r1)
-	r1 = vm.Load[uint32](r7 + 25792)
-	vm.Store[uint32](r7+25696, r1)
-	r1 = vm.Load[uint32](r7 + 25776)
-	vm.Store[uint32](r7+25700, r1)
-	r1 = vm.Load[uint32](r7 + 25520)
+	vm.Store[uint8](r7+25788, r1)
+	r1 = vm.Load[uint32](r7 + 25784)
 	vm.Store[uint32](r7+25688, r1)
-	r1 = vm.Load[uint8](r7 + 25559)
+	r1 = vm.Load[uint32](r7 + 25768)
+	vm.Store[uint32](r7+25692, r1)
+	r1 = vm.Load[uint32](r7 + 25512)
+	vm.Store[uint32](r7+25680, r1)
+	r1 = vm.Load[uint8](r7 + 25551)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r2 = vm.Load[uint8](r7 + 25717)
+	r2 = vm.Load[uint8](r7 + 25709)
 	r2 = uint64(uint32(r2) | uint32(r1))
 	r2 = uint64(uint32(r2) | 0x8)
-	vm.Store[uint8](r7+25717, r2)
-	goto L1550
-L2293: // request.h:69
-	r1 = vm.Load[uint64](r7 + 25736)
-	vm.Store[uint64](r10-72, r1)
-	r1 = vm.Load[uint32](r7 + 25744)
-	vm.Store[uint32](r10-64, r1)
-	r1 = vm.Load[uint32](r7 + 25572)
+	vm.Store[uint8](r7+25709, r2)
+	goto L1492
+L2239: // request.h:62
+	r1 = vm.Load[uint64](r7 + 25728)
+	vm.Store[uint64](r10-64, r1)
+	r1 = vm.Load[uint32](r7 + 25736)
+	vm.Store[uint32](r10-56, r1)
+	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -11174,9 +11127,9 @@ L2293: // request.h:69
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x7
 	if r0 == 0x0 {
-		goto L2382
+		goto L2328
 	}
-	r1 = vm.Load[uint32](r10 - 64)
+	r1 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xffff)
 	vm.Store[uint32](r10-16, r1)
@@ -11184,12 +11137,12 @@ L2293: // request.h:69
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = vm.Load[uint32](r10 - 64)
-	vm.Store[uint32](r7+25672, r1)
+	r1 = vm.Load[uint32](r10 - 56)
+	vm.Store[uint32](r7+25664, r1)
 	r1 = 0x7
 	r5 = 0x1
 	if r0 == 0x0 {
-		goto L627
+		goto L619
 	}
 	if r0 == c.Context {
 		r2 = c.Data
@@ -11203,157 +11156,156 @@ L2293: // request.h:69
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x10000)
 	if uint32(r3) == 0x0 {
-		goto L627
+		goto L619
 	}
 	if r0 == c.Context {
 		r3 = c.DataEnd
 	} else {
 		r3 = vm.Load[uint32](r0 + 4)
 	}
-	r4 = vm.Load[uint32](r10 - 64)
+	r4 = vm.Load[uint32](r10 - 56)
 	if uint32(r3) != uint32(r4) {
-		goto L627
+		goto L619
 	}
-	r3 = vm.Load[uint32](r7 + 25608)
+	r3 = vm.Load[uint32](r7 + 25600)
 	r4 = vm.Load[uint32](r0 + 12)
 	if uint32(r4) != uint32(r3) {
-		goto L627
+		goto L619
 	}
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x40000)
 	if uint32(r3) == 0x0 {
-		goto L2338
+		goto L2284
 	}
-	r3 = vm.Load[uint32](r7 + 25656)
+	r3 = vm.Load[uint32](r7 + 25648)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
-		goto L627
+		goto L619
 	}
-L2338: // memory.h:27
+L2284: // memory.h:27
 	r1 = 0x8
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x2)
 	if uint32(r3) == 0x0 {
-		goto L627
+		goto L619
 	}
 	r1 = 0x9
 	r3 = vm.Load[uint64](r0 + 24)
+	r4 = vm.Load[uint64](r10 - 64)
+	if r4 < r3 {
+		goto L619
+	}
+	r4 = vm.Load[uint64](r10 - 64)
+	r4 = r4 - r3
+	r3 = vm.Load[uint64](r0 + 32)
+	vm.Store[uint64](r10-64, r4)
+	if r3 < r4 {
+		goto L619
+	}
+	r4 = vm.Load[uint64](r10 - 64)
+	r3 = r3 - r4
+	if r3 < r9 {
+		goto L619
+	}
+	r1 = vm.Load[uint32](r0 + 8)
+	vm.Store[uint32](r7+25668, r1)
+	r3 = uint64(uint32(r2))
+	r3 = uint64(uint32(r3) & 0x40)
+	r1 = 0x1
+	r4 = 0x1
+	if uint32(r3) == 0x0 {
+		goto L2308
+	}
+	r4 = 0x0
+L2308: // memory.h:39
+	r5 = vm.Load[uint8](r7 + 25456)
+	r3 = 0x1
+	if uint32(r5) == 0x1 {
+		goto L2312
+	}
+	r3 = 0x0
+L2312: // memory.h:39
+	r3 = uint64(uint32(r3) & uint32(r4))
+	r2 = uint64(uint32(r2) & 0x20000)
+	r4 = 0x1
+	if uint32(r2) == 0x0 {
+		goto L2317
+	}
+	r4 = 0x0
+L2317: // memory.h:37
+	r2 = vm.Load[uint64](r0 + 40)
+	vm.Store[uint8](r7+25605, r4)
+	vm.Store[uint8](r7+25705, r1)
+	vm.Store[uint8](r7+25606, r3)
+	r1 = vm.Load[uint64](r10 - 64)
+	r2 = r2 + r1
+	vm.Store[uint64](r7+25592, r2)
+	r1 = vm.Load[uint64](r7 + 25728)
+	vm.Store[uint64](r7+25624, r1)
+	r9 = vm.Load[uint32](r7 + 25740)
+	goto L2212
+L2328: // request.h:70
+	r2 = vm.Load[uint32](r10 - 56)
+	vm.Store[uint32](r7+25664, r2)
+	r5 = 0x1
+	goto L619
+L2332: // memory.h:30
+	r3 = uint64(uint32(r2))
+	r3 = uint64(uint32(r3) & 0x1)
+	r1 = 0xa
+	if uint32(r3) == 0x0 {
+		goto L619
+	}
+L2336: // memory.h:32
+	r3 = vm.Load[uint64](r0 + 24)
 	r4 = vm.Load[uint64](r10 - 72)
 	if r4 < r3 {
-		goto L627
+		goto L619
 	}
 	r4 = vm.Load[uint64](r10 - 72)
 	r4 = r4 - r3
 	r3 = vm.Load[uint64](r0 + 32)
 	vm.Store[uint64](r10-72, r4)
 	if r3 < r4 {
-		goto L627
+		goto L619
 	}
 	r4 = vm.Load[uint64](r10 - 72)
 	r3 = r3 - r4
 	if r3 < r9 {
-		goto L627
-	}
-	r1 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r7+25676, r1)
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x40)
-	r1 = 0x1
-	r4 = 0x1
-	if uint32(r3) == 0x0 {
-		goto L2362
-	}
-	r4 = 0x0
-L2362: // memory.h:39
-	r5 = vm.Load[uint8](r7 + 25464)
-	r3 = 0x1
-	if uint32(r5) == 0x1 {
-		goto L2366
-	}
-	r3 = 0x0
-L2366: // memory.h:39
-	r3 = uint64(uint32(r3) & uint32(r4))
-	r2 = uint64(uint32(r2) & 0x20000)
-	r4 = 0x1
-	if uint32(r2) == 0x0 {
-		goto L2371
-	}
-	r4 = 0x0
-L2371: // memory.h:37
-	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r7+25613, r4)
-	vm.Store[uint8](r7+25713, r1)
-	vm.Store[uint8](r7+25614, r3)
-	r1 = vm.Load[uint64](r10 - 72)
-	r2 = r2 + r1
-	vm.Store[uint64](r7+25600, r2)
-	r1 = vm.Load[uint64](r7 + 25736)
-	vm.Store[uint64](r7+25632, r1)
-	r9 = vm.Load[uint32](r7 + 25748)
-	goto L2266
-L2382: // request.h:77
-	r2 = vm.Load[uint32](r10 - 64)
-	vm.Store[uint32](r7+25672, r2)
-	r5 = 0x1
-	goto L627
-L2386: // memory.h:30
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x1)
-	r1 = 0xa
-	if uint32(r3) == 0x0 {
-		goto L627
-	}
-L2390: // memory.h:32
-	r3 = vm.Load[uint64](r0 + 24)
-	r4 = vm.Load[uint64](r10 - 80)
-	if r4 < r3 {
-		goto L627
-	}
-	r4 = vm.Load[uint64](r10 - 80)
-	r4 = r4 - r3
-	r3 = vm.Load[uint64](r0 + 32)
-	vm.Store[uint64](r10-80, r4)
-	if r3 < r4 {
-		goto L627
-	}
-	r4 = vm.Load[uint64](r10 - 80)
-	r3 = r3 - r4
-	r4 = vm.Load[uint64](r10 - 72)
-	if r3 < r4 {
-		goto L627
+		goto L619
 	}
 	r4 = uint64(uint32(r2))
 	r4 = uint64(uint32(r4) & 0x40)
 	r3 = 0x1
 	r1 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L2408
+		goto L2353
 	}
 	r1 = 0x0
-L2408: // memory.h:39
-	r5 = vm.Load[uint8](r7 + 25464)
+L2353: // memory.h:39
+	r5 = vm.Load[uint8](r7 + 25456)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L2412
+		goto L2357
 	}
 	r4 = 0x0
-L2412: // memory.h:38
+L2357: // memory.h:38
 	r2 = uint64(uint32(r2) & 0x20000)
 	if uint32(r2) == 0x0 {
-		goto L2415
+		goto L2360
 	}
 	r3 = 0x0
-L2415: // memory.h:36
+L2360: // memory.h:36
 	r2 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r7+25676, r2)
+	vm.Store[uint32](r7+25668, r2)
 	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r7+25613, r3)
+	vm.Store[uint8](r7+25605, r3)
 	r4 = uint64(uint32(r4) & uint32(r1))
-	vm.Store[uint8](r7+25614, r4)
-	r1 = vm.Load[uint64](r10 - 80)
+	vm.Store[uint8](r7+25606, r4)
+	r1 = vm.Load[uint64](r10 - 72)
 	r2 = r2 + r1
-	r1 = vm.Load[uint32](r7 + 25752)
-	goto L1968
+	r1 = vm.Load[uint32](r7 + 25744)
+	goto L1913
 }
 
 //go:norace
@@ -11363,9 +11315,9 @@ func bpf_run_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r6 = r2
 	r7 = r1
-	r1 = vm.Load[uint32](r7 + 25572)
+	r1 = vm.Load[uint32](r7 + 25564)
 	r1 = uint64(uint32(r1) << 6)
-	r9 = vm.Load[uint64](r7 + 25600)
+	r9 = vm.Load[uint64](r7 + 25592)
 	r2 = r9
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
@@ -11392,19 +11344,19 @@ func bpf_run_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	}
 	r9 = r9 & 0x1ffff8
 	r1 = r1 + r9
-	r2 = vm.Load[uint8](r7 + 25464)
+	r2 = vm.Load[uint8](r7 + 25456)
 	if uint32(r2) != 0x5 {
 		goto L33
 	}
-	r0 = vm.Load[uint64](r7 + 25488)
+	r0 = vm.Load[uint64](r7 + 25480)
 	r0 = vm.Add[uint64](r1, r0)
 	goto L36
 L33: // memory.h:203
-	r2 = vm.Load[uint64](r7 + 25488)
-	r0 = vm.Load[uint64](r7 + 25496)
+	r2 = vm.Load[uint64](r7 + 25480)
+	r0 = vm.Load[uint64](r7 + 25488)
 	r0 = vm.CompareSwap[uint64](r1, r0, r2)
 L36: // memory.h:204
-	r1 = vm.Load[uint8](r7 + 25719)
+	r1 = vm.Load[uint8](r7 + 25711)
 	r1 = r1 & 0xf
 	r1 = r1 << 3
 	r6 = r6 + r1
@@ -11412,6 +11364,217 @@ L36: // memory.h:204
 	r8 = 0x0
 L42: // memory.h:206
 	r0 = uint64(uint32(r8))
+	return
+}
+
+//go:norace
+//go:nocheckptr
+func bpf_scan_bundled(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
+	var r6, r7, r8, r9 uint64
+	_, _, _, _ = r6, r7, r8, r9
+	if r2 == c.Context {
+		r3 = c.Data
+	} else {
+		r3 = vm.Load[uint32](r2)
+	}
+	if r3 < 0x2400 {
+		goto L3
+	}
+	r3 = 0x2400
+L3: // room.h:38
+	r1 = r1 + r3
+	r0 = 0x1
+	r3 = vm.Load[uint32](r1 + 12)
+	r3 = uint64(bits.ReverseBytes32(uint32(r3)))
+	if uint32(r3) < 0xc {
+		goto L58
+	}
+	if r2 == c.Context {
+		r4 = c.Data
+	} else {
+		r4 = vm.Load[uint32](r2)
+	}
+	if r2 == c.Context {
+		r5 = c.DataEnd
+	} else {
+		r5 = vm.Load[uint32](r2 + 4)
+	}
+	r5 = uint64(uint32(r5) - uint32(r4))
+	if uint32(r3) > uint32(r5) {
+		goto L58
+	}
+	r5 = vm.Load[uint8](r1 + 8)
+	r5 = r5 << 4
+	r0 = c.Maps[12].Base() + 0 // .rodata
+	r0 = r0 + r5
+	r1 = r1 + 0x8
+	r5 = vm.Load[uint32](r2 + 8)
+	if uint32(r5) != 0x0 {
+		goto L23
+	}
+	r6 = vm.Load[uint8](r0)
+	if uint32(r6) > 0x2 {
+		goto L27
+	}
+	goto L55
+L23: // room.h:46
+	r6 = 0xc
+	vm.Store[uint32](r2+12, r6)
+	r6 = vm.Load[uint8](r0)
+	if uint32(r6) < 0x3 {
+		goto L40
+	}
+L27: // room.h:47
+	r6 = vm.Load[uint8](r0)
+	r0 = vm.Load[uint8](r0 + 9)
+	if uint32(r6) != 0x3 {
+		goto L47
+	}
+	r1 = r1 + r0
+	r0 = vm.Load[uint32](r1 + 12)
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	r1 = uint64(uint32(r0))
+	r1 = uint64(uint32(r1) + 0x3)
+	r1 = uint64(uint32(r1) & 0xfffffffc)
+	r1 = uint64(uint32(r1) + 0x10)
+	if uint32(r0) < 0x101 {
+		goto L53
+	}
+	r1 = 0x10
+	goto L53
+L40: // room.h:48
+	r1 = vm.Load[uint8](r1 + 8)
+	r1 = uint64(uint32(r1) << 24)
+	r1 = uint64(uint32(int32(r1) >> 24))
+	if int32(r1) > -1 {
+		goto L55
+	}
+	r5 = uint64(uint32(r5) + 0x10)
+	r1 = uint64(uint32(r5))
+	goto L54
+L47: // room.h:49
+	r1 = 0x18
+	r0 = 0x18
+	if uint32(r6) == 0x4 {
+		goto L51
+	}
+	r0 = 0x10
+L51: // room.h:49
+	if uint32(r6) == 0x5 {
+		goto L53
+	}
+	r1 = uint64(uint32(r0))
+L53: // room.h:47
+	r1 = uint64(uint32(r1) + uint32(r5))
+L54: // room.h:47
+	vm.Store[uint32](r2+8, r1)
+L55: // room.h:50
+	r4 = uint64(uint32(r4) + uint32(r3))
+	vm.Store[uint32](r2, r4)
+	r0 = 0x0
+L58: // room.h:52
+	return
+}
+
+//go:norace
+//go:nocheckptr
+func bpf_send_knock(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
+	var r6, r7, r8, r9 uint64
+	_, _, _, _ = r6, r7, r8, r9
+	r6 = uint64(uint32(r3))
+	r7 = r2
+	r4 = vm.Load[uint8](r7 + 25436)
+	r5 = 0x14
+	if uint32(r4) == 0x0 {
+		goto L6
+	}
+	r5 = 0x28
+L6: // knock.h:31
+	r0 = 0x1
+	r3 = vm.Load[uint16](r7 + 25432)
+	if uint32(r3) < 0x400 {
+		goto L77
+	}
+	r8 = r7
+	r8 = r8 + 0x8
+	r2 = r8
+	r2 = r2 + r5
+	if uint32(r4) == 0x0 {
+		goto L19
+	}
+	r9 = r1
+	r1 = 0x800
+	vm.Store[uint16](r7+12, r1)
+	vm.Store[uint16](r7+52, r1)
+	goto L49
+L19: // parse.h:111
+	r9 = r1
+	r1 = 0x0
+	vm.Store[uint16](r7+18, r1)
+	r1 = 0x1c00
+	vm.Store[uint16](r7+10, r1)
+	r3 = vm.Load[uint32](r7 + 8)
+	r1 = vm.Load[uint32](r7 + 12)
+	r1 = r1 + r3
+	r3 = vm.Load[uint32](r7 + 16)
+	r1 = r1 + r3
+	r3 = vm.Load[uint32](r7 + 20)
+	r1 = r1 + r3
+	r3 = vm.Load[uint32](r7 + 24)
+	r1 = r1 + r3
+	r3 = 0x800
+	vm.Store[uint16](r7+32, r3)
+	r3 = r1
+	r3 = r3 & 0xffff
+	r1 = r1 >> 16
+	r1 = r1 + r3
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0xffff)
+	r1 = r1 >> 16
+	r1 = uint64(uint32(r1) + uint32(r3))
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) >> 16)
+	r3 = uint64(uint32(r3) + uint32(r1))
+	r3 = uint64(uint32(r3) ^ 0xffffffff)
+	vm.Store[uint16](r7+18, r3)
+	r3 = vm.Load[uint16](r7 + 25432)
+L49: // knock.h:38
+	r1 = 0xb712
+	vm.Store[uint16](r2, r1)
+	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
+	vm.Store[uint16](r2+2, r3)
+	r1 = 0x0
+	vm.Store[uint16](r2+6, r1)
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L65
+	}
+	r1 = vm.Load[uint64](r0 + 88)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+88, r1)
+L65: // xdp.h:157
+	r2 = vm.Load[uint8](r7 + 25436)
+	r4 = 0x1c
+	r1 = r9
+	if uint32(r2) == 0x0 {
+		goto L70
+	}
+	r4 = 0x30
+L70: // xdp.h:157
+	r2 = uint64(uint32(r6))
+	r3 = r8
+	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
+	r1 = r0
+	r0 = 0x1
+	if r1 != 0x0 {
+		goto L77
+	}
+	r0 = 0x0
+L77: // xdp.h:156
 	return
 }
 
@@ -11461,7 +11624,7 @@ func bpf_take_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	vm.Store[uint64](r10-32, r2)
 	r1 = vm.Load[uint32](r2 + 80)
 	vm.Store[uint32](r10-56, r1)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
@@ -11474,7 +11637,7 @@ func bpf_take_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = vm.Load[uint64](r0 + 16)
 L16: // early.h:41
 	vm.Store[uint64](r10-72, r1)
-	r1 = vm.Load[uint32](r6 + 25568)
+	r1 = vm.Load[uint32](r6 + 25560)
 	vm.Store[uint32](r10-48, r1)
 	r1 = uint64(uint32(r1) * 0xe3779b1)
 	r1 = uint64(uint32(r1) >> 16)
@@ -11484,11 +11647,11 @@ L16: // early.h:41
 	r1 = r1 + 0x2408
 	vm.Store[uint64](r10-88, r1)
 	vm.Store[uint64](r10-80, r6)
-	r1 = vm.Load[uint32](r6 + 25576)
+	r1 = vm.Load[uint32](r6 + 25568)
 	vm.Store[uint32](r10-64, r1)
 	r7 = 0x0
 	goto L53
-L31: // early.h:105
+L31: // early.h:104
 	r1 = r1 + 0x28
 	r4 = r10
 	r4 = r4 + 0xffffffffffffffe8
@@ -11508,16 +11671,16 @@ L31: // early.h:105
 	if r9 != 0x0 {
 		goto L51
 	}
-L48: // early.h:97
+L48: // early.h:96
 	r7 = uint64(uint32(r7) + 0x400)
 	r9 = 0x0
 	if uint32(r7) != 0x1000 {
 		goto L53
 	}
-L51: // early.h:114
+L51: // early.h:113
 	r0 = uint64(uint32(r9))
 	return
-L53: // early.h:97
+L53: // early.h:96
 	r1 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint8](r1 + 37)
 	r9 = 0x0
@@ -11577,14 +11740,14 @@ L53: // early.h:97
 		goto L91
 	}
 	r2 = 0x0
-L91: // packet.h:241
+L91: // packet.h:206
 	r2 = uint64(uint32(r2) & 0x1)
 	r1 = r9
 	if uint32(r2) != 0x0 {
 		goto L111
 	}
 	r1 = vm.Load[uint64](r10 - 80)
-	r1 = vm.Load[uint8](r1 + 25440)
+	r1 = vm.Load[uint8](r1 + 25439)
 	if uint32(r1) != 0x0 {
 		goto L107
 	}
@@ -11599,10 +11762,10 @@ L91: // packet.h:241
 	if int64(r0) < 16384 {
 		goto L111
 	}
-L107: // packet.h:243
+L107: // packet.h:208
 	r1 = vm.Load[uint64](r10 - 80)
 	r2 = 0x1
-	vm.Store[uint8](r1+25440, r2)
+	vm.Store[uint8](r1+25439, r2)
 	goto L48
 L111: // early.h:55
 	if r6 == c.Context {
@@ -11642,7 +11805,7 @@ L128: // sync.h:28
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r6, r1)
 	goto L48
-L131: // early.h:104
+L131: // early.h:103
 	if r9 < 0x1040 {
 		goto L31
 	}
@@ -11696,7 +11859,7 @@ func bpf_xroce_local(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r0 == 0x0 {
 		goto L39
 	}
-L26: // xroce.c:154
+L26: // xdp.h:228
 	vm.Store[uint32](r10-8, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -11710,10 +11873,10 @@ L26: // xroce.c:154
 	r2 = vm.Load[uint64](r1 + 248)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+248, r2)
-L38: // xroce.c:161
+L38: // xdp.h:234
 	return
-L39: // xroce.c:160
-	r8 = vm.Load[uint64](r10 - 32)
+L39: // xdp.h:233
+	r7 = vm.Load[uint64](r10 - 32)
 	r1 = 0x0
 	vm.Store[uint32](r10-12, r1)
 	if r6 == c.Context {
@@ -11724,13 +11887,13 @@ L39: // xroce.c:160
 	r2 = r1
 	r2 = r2 + 0xe
 	if r6 == c.Context {
-		r7 = c.DataEnd
+		r8 = c.DataEnd
 	} else {
-		r7 = vm.Load[uint32](r6 + 4)
+		r8 = vm.Load[uint32](r6 + 4)
 	}
 	r3 = r1
 	r3 = r3 + 0x26
-	if r3 > r7 {
+	if r3 > r8 {
 		goto L90
 	}
 	r9 = 0xe
@@ -11746,7 +11909,7 @@ L39: // xroce.c:160
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	vm.Store[uint32](r10-12, r4)
 	r9 = 0x12
-L60: // packet.h:261
+L60: // packet.h:226
 	r4 = vm.Load[uint16](r3 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
@@ -11776,9 +11939,9 @@ L60: // packet.h:261
 		goto L77
 	}
 	r4 = 0x3c
-L77: // parse.h:45
+L77: // parse.h:36
 	goto L84
-L78: // parse.h:46
+L78: // parse.h:37
 	r4 = vm.Load[uint8](r3)
 	r4 = uint64(uint32(r4) & 0xf0)
 	if uint32(r4) != 0x60 {
@@ -11789,19 +11952,19 @@ L78: // parse.h:46
 	if uint32(r5) != 0x11 {
 		goto L90
 	}
-L84: // parse.h:46
+L84: // parse.h:37
 	r3 = r3 + r4
 	r4 = r3
 	r4 = r4 + 0x8
-	if r4 > r7 {
+	if r4 > r8 {
 		goto L90
 	}
 	r3 = vm.Load[uint16](r3 + 2)
 	if uint32(r3) == 0xb712 {
 		goto L107
 	}
-L90: // xroce.c:114
-	if r2 > r7 {
+L90: // xdp.h:28
+	if r2 > r8 {
 		goto L100
 	}
 	r2 = vm.Load[uint16](r1 + 12)
@@ -11810,16 +11973,16 @@ L90: // xroce.c:114
 	}
 	r2 = r1
 	r2 = r2 + 0x56
-	if r2 <= r7 {
+	if r2 <= r8 {
 		goto L135
 	}
-	r7 = r7 - r1
+	r8 = r8 - r1
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
-	if r0 <= r7 {
+	if r0 <= r8 {
 		goto L135
 	}
-L100: // xroce.c:114
+L100: // xdp.h:28
 	r3 = r10
 	r3 = r3 + 0xfffffffffffffff4
 	r1 = r6
@@ -11829,31 +11992,31 @@ L100: // xroce.c:114
 	if uint32(r9) == 0x0 {
 		goto L135
 	}
-L107: // xroce.c:126
+L107: // xdp.h:203
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[14].Handle() // xr_workspace
 	r0 = c.MapLookupElem(r1, r2)
-	r2 = r0
-	if r2 == 0x0 {
+	r3 = r0
+	if r3 == 0x0 {
 		goto L124
 	}
-	r3 = r2
+	r2 = r3
 	r1 = 0x1
 	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r3, r0, r1)
+	r0 = vm.CompareSwap[uint32](r2, r0, r1)
 	if uint32(r0) == 0x0 {
 		goto L122
 	}
 	r1 = 0x0
-L122: // packet.h:206
+L122: // packet.h:171
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L137
 	}
-L124: // packet.h:206
+L124: // packet.h:171
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -11866,189 +12029,153 @@ L124: // packet.h:206
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
-L135: // packet.h:208
+L135: // packet.h:173
 	r0 = 0x1
 	goto L38
-L137: // xroce.c:160
-	vm.Store[uint64](r10-56, r2)
-	r1 = 0x1000000
-	vm.Store[uint32](r3+25432, r1)
-	r1 = 0x0
-	vm.Store[uint64](r3+25416, r1)
-	vm.Store[uint32](r3+25400, r8)
-	r8 = 0x0
-	vm.Store[uint64](r10-40, r3)
-	vm.Store[uint8](r3+25440, r8)
-	r1 = vm.Load[uint32](r10 - 12)
-	vm.Store[uint64](r10-80, r1)
-	vm.Store[uint32](r10-8, r8)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[4].Handle() // xr_device
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = r0
-	vm.Store[uint32](r10-8, r8)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-64, r0)
-	vm.Store[uint64](r10-72, r7)
-	if r7 == 0x0 {
-		goto L536
-	}
-	r1 = vm.Load[uint64](r10 - 64)
-	if r1 == 0x0 {
-		goto L536
-	}
-	r7 = uint64(uint32(r9))
+L137: // xdp.h:233
+	vm.Store[uint64](r10-48, r3)
+	vm.Store[uint64](r10-40, r2)
+	vm.Store[uint32](r10-64, r9)
+	r1 = uint64(uint32(r9))
 	if r6 == c.Context {
-		r1 = c.Data
+		r9 = c.Data
 	} else {
-		r1 = vm.Load[uint32](r6)
+		r9 = vm.Load[uint32](r6)
 	}
-	r1 = r1 + r7
-	r2 = vm.Load[uint64](r10 - 56)
-	r2 = r2 + 0x8
-	vm.Store[uint64](r10-48, r2)
+	vm.Store[uint64](r10-56, r1)
+	r9 = r9 + r1
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
 		r2 = vm.Load[uint32](r6 + 4)
 	}
 	r8 = r2
-	r8 = r8 - r1
-	vm.Store[uint64](r10-88, r7)
+	r8 = r8 - r9
 	if r8 > 0x100 {
-		goto L391
+		goto L193
 	}
-	r3 = r8
-	r3 = r3 & 0x1fc
-	if r3 < 0x100 {
-		goto L181
+	r4 = r8
+	r4 = r4 & 0x1fc
+	if r4 < 0x100 {
+		goto L152
 	}
-	r3 = 0x100
-L181: // copy.h:20
-	r4 = 0x0
-	if r3 < 0x8 {
-		goto L199
-	}
+	r4 = 0x100
+L152: // copy.h:20
 	r5 = 0x0
-L184: // copy.h:20
-	r4 = r1
-	r4 = r4 + r5
-	r0 = r4
-	r0 = r0 + 0x8
-	if r0 > r2 {
-		goto L391
+	r3 = vm.Load[uint64](r10 - 48)
+	r3 = r3 + 0x8
+	if r4 < 0x8 {
+		goto L172
 	}
-	r0 = vm.Load[uint64](r10 - 48)
-	r0 = r0 + r5
-	r4 = vm.Load[uint64](r4)
-	vm.Store[uint64](r0, r4)
-	r4 = r5
-	r4 = r4 + 0x8
+	r0 = 0x0
+L157: // copy.h:20
+	r1 = r9
+	r1 = r1 + r0
+	r5 = r1
+	r5 = r5 + 0x8
+	if r5 > r2 {
+		goto L193
+	}
+	r5 = r3
+	r5 = r5 + r0
+	r1 = vm.Load[uint64](r1)
+	vm.Store[uint64](r5, r1)
+	r5 = r0
+	r5 = r5 + 0x8
+	r1 = r0
+	r1 = r1 + 0x10
 	r0 = r5
-	r0 = r0 + 0x10
-	r5 = r4
-	if r0 <= r3 {
+	if r1 <= r4 {
+		goto L157
+	}
+L172: // copy.h:25
+	r1 = r5
+	r1 = r1 | 0x4
+	if r1 > r4 {
 		goto L184
 	}
-L199: // copy.h:25
-	r5 = r4
-	r5 = r5 | 0x4
-	if r5 > r3 {
-		goto L211
+	r4 = r9
+	r4 = r4 + r5
+	r1 = r4
+	r1 = r1 + 0x4
+	if r1 > r2 {
+		goto L193
 	}
-	r3 = r1
-	r3 = r3 + r4
-	r5 = r3
-	r5 = r5 + 0x4
-	if r5 > r2 {
-		goto L391
-	}
-	r5 = vm.Load[uint64](r10 - 48)
-	r5 = r5 + r4
-	if r3 == c.Context {
-		r3 = c.Data
+	r1 = r3
+	r1 = r1 + r5
+	if r4 == c.Context {
+		r4 = c.Data
 	} else {
-		r3 = vm.Load[uint32](r3)
+		r4 = vm.Load[uint32](r4)
 	}
-	vm.Store[uint32](r5, r3)
-L211: // parse.h:56
-	r3 = vm.Load[uint64](r10 - 48)
-	r3 = vm.Load[uint8](r3)
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0xf0)
-	if uint32(r4) != 0x60 {
-		goto L387
+	vm.Store[uint32](r1, r4)
+L184: // parse.h:47
+	r1 = vm.Load[uint8](r3)
+	r1 = uint64(uint32(r1) & 0xf0)
+	if uint32(r1) != 0x60 {
+		goto L253
 	}
-	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint16](r4 + 12)
-	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	r4 = r4 + 0x28
-	if r8 >= r4 {
-		goto L222
+	r1 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint16](r1 + 12)
+	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
+	r3 = r3 + 0x28
+	if r2 == r9 {
+		goto L193
 	}
-	goto L391
-L222: // parse.h:78
-	r4 = uint64(uint32(r9))
-	r4 = uint64(uint32(r4) + uint32(r8))
-	r5 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r5+25408, r4)
-	r7 = vm.Load[uint64](r10 - 56)
-	r7 = r7 + 0x6340
-	if r2 != r1 {
-		goto L249
-	}
-L229: // parse.h:80
+	goto L257
+L193: // xdp.h:53
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
 	r8 = r0
-	vm.Store[uint32](r7, r8)
-	r1 = uint64(uint32(r9))
-	r8 = uint64(uint32(r8) - uint32(r9))
+	r1 = vm.Load[uint64](r10 - 56)
+	r8 = r8 - r1
 	if r8 < 0x2400 {
-		goto L237
+		goto L200
 	}
 	r8 = 0x2400
-L237: // parse.h:81
-	r2 = vm.Load[uint64](r10 - 40)
-	r9 = uint64(uint32(r1))
+L200: // xdp.h:53
+	r2 = vm.Load[uint32](r10 - 64)
 	if r8 == 0x0 {
-		goto L536
+		goto L1137
 	}
-	r1 = r6
-	r2 = uint64(uint32(r9))
 	r3 = vm.Load[uint64](r10 - 48)
+	r3 = r3 + 0x8
+	r1 = r6
 	r4 = uint64(uint32(r8))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L536
+		goto L1137
 	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint64](r10 - 48)
-	r3 = vm.Load[uint8](r1)
-L249: // parse.h:86
-	vm.Store[uint32](r10-104, r9)
-	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r4+25404, r8)
-	r3 = uint64(uint32(r3) & 0xf0)
-	r1 = 0x1
-	if uint32(r3) == 0x60 {
-		goto L256
+L208: // xdp.h:207
+	if uint32(r8) == 0x0 {
+		goto L1137
 	}
 	r1 = 0x0
-L256: // parse.h:86
-	vm.Store[uint8](r4+25437, r1)
-	r0 = vm.Load[uint64](r10 - 56)
-	r5 = r0
-	r5 = r5 + 0x6328
-	r9 = vm.Load[uint64](r10 - 72)
-	if uint32(r3) != 0x60 {
-		goto L325
+	r4 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r4+25416, r1)
+	vm.Store[uint32](r4+25400, r7)
+	r1 = 0x1000000
+	vm.Store[uint32](r4+25432, r1)
+	r1 = vm.Load[uint8](r4 + 8)
+	r1 = uint64(uint32(r1) & 0xf0)
+	r2 = 0x0
+	r3 = 0x1
+	if uint32(r1) == 0x60 {
+		goto L221
 	}
-	r1 = r0
+	r3 = 0x0
+L221: // parse.h:59
+	vm.Store[uint8](r4+25439, r2)
+	vm.Store[uint32](r4+25408, r2)
+	vm.Store[uint32](r4+25404, r8)
+	vm.Store[uint8](r4+25436, r3)
+	r2 = vm.Load[uint64](r10 - 48)
+	r9 = r2
+	r9 = r9 + 0x6328
+	if uint32(r1) != 0x60 {
+		goto L259
+	}
+	r1 = r2
 	r1 = r1 + 0x6318
 	r2 = vm.Load[uint32](r4 + 28)
 	vm.Store[uint32](r1+12, r2)
@@ -12059,1723 +12186,71 @@ L256: // parse.h:86
 	r2 = vm.Load[uint32](r4 + 16)
 	vm.Store[uint32](r1, r2)
 	r1 = vm.Load[uint32](r4 + 40)
-	vm.Store[uint32](r5+8, r1)
+	vm.Store[uint32](r9+8, r1)
 	r1 = vm.Load[uint32](r4 + 44)
-	vm.Store[uint32](r5+12, r1)
+	vm.Store[uint32](r9+12, r1)
 	r1 = vm.Load[uint32](r4 + 32)
-	vm.Store[uint32](r5, r1)
+	vm.Store[uint32](r9, r1)
 	r1 = vm.Load[uint32](r4 + 36)
-	vm.Store[uint32](r5+4, r1)
-	r1 = vm.Load[uint8](r4 + 9)
-	r1 = uint64(uint32(r1) & 0x30)
-	r3 = 0x1
-	r2 = 0x1
-	if uint32(r1) == 0x30 {
-		goto L286
+	vm.Store[uint32](r9+4, r1)
+	r2 = vm.Load[uint8](r4 + 32)
+	r1 = 0x1
+	if uint32(r2) == 0xff {
+		goto L251
 	}
-	r2 = 0x0
-L286: // parse.h:90
-	r1 = vm.Load[uint8](r4 + 32)
-	if uint32(r1) == 0xff {
-		goto L289
-	}
-	r3 = 0x0
-L289: // parse.h:90
-	vm.Store[uint8](r4+25438, r3)
-	vm.Store[uint8](r4+25439, r2)
-	r7 = r0
-	r7 = r7 + 0x635f
-	r0 = r0 + 0x635e
-	r8 = vm.Load[uint64](r9 + 24)
-	if uint32(r1) == 0xff {
-		goto L354
-	}
-L296: // parse.h:118
-	r1 = vm.Load[uint64](r4 + 25328)
-	vm.Store[uint64](r10-96, r0)
-	if r1 != r8 {
-		goto L311
-	}
-	r1 = vm.Load[uint32](r4 + 25384)
-	r2 = vm.Load[uint32](r4 + 25336)
-	if uint32(r2) != uint32(r1) {
-		goto L311
-	}
-	r1 = vm.Load[uint32](r4 + 25388)
-	r2 = vm.Load[uint32](r4 + 25340)
-	if uint32(r2) != uint32(r1) {
-		goto L311
-	}
-	r1 = vm.Load[uint32](r4 + 25392)
-	r2 = vm.Load[uint32](r4 + 25344)
-	if uint32(r2) != uint32(r1) {
-		goto L311
-	}
-	r1 = vm.Load[uint32](r4 + 25396)
-	r2 = vm.Load[uint32](r4 + 25348)
-	if uint32(r2) == uint32(r1) {
-		goto L510
-	}
-L311: // parse.h:118
-	vm.Store[uint64](r10-120, r7)
 	r1 = 0x0
-	r1 = vm.Swap[uint32](r4+25308, r1)
-	r1 = c.Maps[15].Handle() // xr_addresses
-	r2 = r5
-	r9 = r5
-	r7 = r4
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 != 0x0 {
-		goto L494
+L251: // parse.h:65
+	r2 = 0xcf
+	goto L276
+L253: // packet.h:226
+	r1 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint16](r1 + 10)
+	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
+	if r2 == r9 {
+		goto L193
 	}
-	r1 = vm.Load[uint64](r10 - 72)
-	r1 = vm.Load[uint32](r1 + 20)
-	if uint32(r1) == 0x0 {
-		goto L536
+L257: // xdp.h:43
+	if r8 < r3 {
+		goto L193
 	}
-	goto L529
-L325: // xroce.c:59
+	goto L208
+L259: // xdp.h:43
 	r1 = 0xffff0000
 	vm.Store[uint32](r4+25376, r1)
 	vm.Store[uint32](r4+25392, r1)
 	r1 = vm.Load[uint32](r4 + 20)
 	vm.Store[uint32](r4+25380, r1)
-	r4 = vm.Load[uint8](r4 + 9)
-	r4 = uint64(uint32(r4) & 0x3)
-	r3 = 0x0
-	r2 = 0x1
+	r1 = 0x0
+	vm.Store[uint32](r4+25368, r1)
+	vm.Store[uint32](r4+25372, r1)
+	vm.Store[uint32](r4+25388, r1)
+	vm.Store[uint32](r4+25384, r1)
+	r2 = vm.Load[uint32](r4 + 24)
+	vm.Store[uint32](r4+25396, r2)
+	r2 = uint64(uint32(r2) & 0xf0)
 	r1 = 0x1
-	if uint32(r4) == 0x3 {
-		goto L337
+	if uint32(r2) == 0xe0 {
+		goto L275
 	}
 	r1 = 0x0
-L337: // parse.h:96
-	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r4+25439, r1)
-	r1 = vm.Load[uint32](r4 + 24)
-	vm.Store[uint32](r4+25396, r1)
-	r1 = uint64(uint32(r1) & 0xf0)
-	vm.Store[uint32](r4+25368, r3)
-	vm.Store[uint32](r4+25372, r3)
-	vm.Store[uint32](r4+25388, r3)
-	vm.Store[uint32](r4+25384, r3)
-	if uint32(r1) == 0xe0 {
-		goto L348
-	}
-	r2 = 0x0
-L348: // parse.h:95
-	vm.Store[uint8](r4+25438, r2)
-	r7 = r0
-	r7 = r7 + 0x635f
-	r0 = r0 + 0x635e
-	r8 = vm.Load[uint64](r9 + 24)
-	if uint32(r1) != 0xe0 {
-		goto L296
-	}
-L354: // parse.h:116
-	vm.Store[uint64](r10-96, r0)
-	r1 = c.Maps[16].Handle() // xr_groups
-	vm.Store[uint64](r10-112, r5)
-	r2 = r5
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint32](r9 + 20)
-	r1 = 0x1
-	if uint32(r2) == 0x0 {
-		goto L364
-	}
-	r1 = 0x0
-L364: // parse.h:117
-	r8 = r9
-	r8 = r8 + 0x14
-	r4 = vm.Load[uint64](r10 - 40)
-	if r0 == 0x0 {
-		goto L527
-	}
-L368: // xroce.c:63
+L275: // parse.h:70
+	r2 = 0xfc
+L276: // parse.h:70
 	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L375
-	}
-L370: // xroce.c:64
-	r1 = r6
-	r2 = r4
-	r3 = 0x0
-	r0 = bpf_capture(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	r4 = vm.Load[uint64](r10 - 40)
-L375: // xroce.c:64
-	r2 = vm.Load[uint64](r10 - 64)
-	r1 = vm.Load[uint64](r2)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r2, r1)
-	r1 = vm.Load[uint64](r10 - 48)
-	r1 = vm.Load[uint8](r1)
-	r1 = uint64(uint32(r1) & 0xf0)
-	if uint32(r1) != 0x60 {
-		goto L396
-	}
-	r1 = vm.Load[uint16](r4 + 12)
-	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-	r1 = r1 + 0x28
-	goto L398
-L387: // packet.h:261
-	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint16](r4 + 10)
-	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	if r8 >= r4 {
-		goto L222
-	}
-L391: // parse.h:68
-	r1 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r1+25408, r9)
-	r7 = vm.Load[uint64](r10 - 56)
-	r7 = r7 + 0x6340
-	goto L229
-L396: // packet.h:261
-	r1 = vm.Load[uint16](r4 + 10)
-	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L398: // xroce.c:67
-	r2 = vm.Load[uint32](r4 + 25404)
-	if r1 < r2 {
-		goto L401
-	}
-	r1 = r2
-L401: // xroce.c:67
-	r2 = vm.Load[uint64](r10 - 88)
-	r1 = r1 + r2
-	r3 = vm.Load[uint64](r10 - 64)
-	r2 = vm.Load[uint64](r3 + 8)
-	r1 = r1 + r2
-	vm.Store[uint64](r3+8, r1)
-	r3 = vm.Load[uint8](r4 + 8)
-	r1 = uint64(uint32(r3))
-	r1 = uint64(uint32(r1) & 0xf0)
-	if uint32(r1) != 0x60 {
-		goto L415
-	}
-	r2 = vm.Load[uint16](r4 + 12)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	r2 = uint64(uint32(r2) + 0x28)
-	goto L417
-L415: // packet.h:261
-	r2 = vm.Load[uint16](r4 + 10)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-L417: // packet.h:261
-	r1 = r4
-	r4 = 0x28
-	r5 = 0x34
-	r1 = vm.Load[uint8](r1 + 25437)
-	if uint32(r1) != 0x0 {
-		goto L466
-	}
-	if uint32(r3) != 0x45 {
-		goto L454
-	}
-	r5 = r2
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint16](r2 + 14)
-	r3 = uint64(uint32(r3) & 0x20)
-	if uint32(r3) != 0x0 {
-		goto L454
-	}
-	r2 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint32](r2 + 8)
-	r3 = vm.Load[uint32](r2 + 12)
-	r3 = r3 + r4
-	r4 = vm.Load[uint32](r2 + 16)
-	r3 = r3 + r4
-	r4 = vm.Load[uint32](r2 + 20)
-	r3 = r3 + r4
-	r4 = vm.Load[uint32](r2 + 24)
-	r2 = r5
-	r3 = r3 + r4
-	r4 = r3
-	r4 = r4 & 0xffff
-	r3 = r3 >> 16
-	r3 = r3 + r4
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0xffff)
-	r3 = r3 >> 16
-	r3 = uint64(uint32(r3) + uint32(r4))
-	r0 = uint64(uint32(r3))
-	r0 = uint64(uint32(r0) >> 16)
-	r0 = uint64(uint32(r0) + uint32(r3))
-	r4 = 0x14
-	r5 = 0x20
-	r0 = r0 & 0xffff
-	if r0 == 0xffff {
-		goto L466
-	}
-L454: // parse.h:156
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L536
-	}
-	r1 = vm.Load[uint64](r0 + 168)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+168, r1)
-	goto L536
-L466: // parse.h:157
-	r3 = vm.Load[uint64](r10 - 56)
-	r3 = r3 + r5
-	r3 = vm.Load[uint16](r3)
-	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
-	r4 = uint64(uint32(r4) + uint32(r3))
-	if uint32(r2) != uint32(r4) {
-		goto L482
-	}
-	r3 = 0x2c
-	if uint32(r1) == 0x0 {
-		goto L475
-	}
-	r3 = 0x40
-L475: // parse.h:160
-	r1 = uint64(uint32(r2))
-	r1 = uint64(uint32(r1) & 0x3)
-	if uint32(r1) != 0x0 {
-		goto L482
-	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint32](r1 + 25404)
-	if uint32(r2) > uint32(r1) {
-		goto L482
-	}
-	if uint32(r2) >= uint32(r3) {
-		goto L541
-	}
-L482: // parse.h:160
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L536
-	}
-	r1 = vm.Load[uint64](r0 + 176)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+176, r1)
-	goto L536
-L494: // parse.h:122
-	if r0 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r0)
-	}
-	vm.Store[uint64](r7+25328, r8)
-	r2 = vm.Load[uint32](r9 + 8)
-	r3 = vm.Load[uint32](r9 + 12)
-	if r9 == c.Context {
-		r4 = c.Data
-	} else {
-		r4 = vm.Load[uint32](r9)
-	}
-	if r9 == c.Context {
-		r5 = c.DataEnd
-	} else {
-		r5 = vm.Load[uint32](r9 + 4)
-	}
-	vm.Store[uint32](r7+25352, r1)
-	vm.Store[uint32](r7+25340, r5)
-	vm.Store[uint32](r7+25336, r4)
-	vm.Store[uint32](r7+25348, r3)
-	vm.Store[uint32](r7+25344, r2)
-	r5 = r9
-	r9 = vm.Load[uint64](r10 - 72)
-	r0 = vm.Load[uint64](r10 - 96)
-	r4 = r7
-	r7 = vm.Load[uint64](r10 - 120)
-L510: // parse.h:124
-	r1 = vm.Load[uint64](r10 - 80)
-	vm.Store[uint64](r10-112, r5)
-	if uint32(r1) != 0x0 {
-		goto L518
-	}
-	r8 = r9
-	r8 = r8 + 0x14
-	r1 = vm.Load[uint32](r9 + 20)
-	if uint32(r1) == 0x0 {
-		goto L375
-	}
-	goto L370
-L518: // xroce.c:63
-	r2 = vm.Load[uint32](r9 + 20)
-	r1 = 0x1
-	if uint32(r2) == 0x0 {
-		goto L522
-	}
-	r1 = 0x0
-L522: // xroce.c:63
-	r8 = r9
-	r8 = r8 + 0x14
-	r2 = vm.Load[uint32](r4 + 25352)
-	r3 = vm.Load[uint64](r10 - 80)
-	if uint32(r2) == uint32(r3) {
-		goto L368
-	}
-L527: // xroce.c:59
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L536
-	}
-L529: // xroce.c:59
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25435)
-	if uint32(r1) == 0x0 {
-		goto L536
-	}
-	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = 0x1
-	r0 = bpf_capture(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L536: // packet.h:216
-	r1 = 0x0
-	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r2, r1)
-	r0 = 0x1
-	goto L38
-L541: // xroce.c:160
-	vm.Store[uint64](r10-120, r7)
-	r1 = vm.Load[uint64](r10 - 96)
-	vm.Store[uint64](r10-96, r1)
-	vm.Store[uint64](r10-168, r8)
-	r1 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r1+25404, r2)
-	r2 = uint64(uint32(r2) + 0xfffffffc)
-	if r2 < 0x2400 {
-		goto L550
-	}
-	r2 = 0x2400
-L550: // icrc.h:125
-	r0 = r2
-	r4 = vm.Load[uint8](r1 + 25437)
-	r2 = 0x14
-	if uint32(r4) == 0x0 {
-		goto L555
-	}
-	r2 = 0x28
-L555: // icrc.h:107
-	r3 = 0xff00
-	if uint32(r4) == 0x0 {
-		goto L559
-	}
-	r3 = 0xff000000ffffff0f
-L559: // icrc.h:110
-	r5 = 0xffff00ff
-	if uint32(r4) == 0x0 {
-		goto L562
-	}
-	r5 = 0x0
-L562: // icrc.h:111
-	r1 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint64](r1 + 8)
-	vm.Store[uint64](r10-128, r4)
-	r3 = r3 | r4
-	r9 = vm.Load[uint64](r10 - 48)
-	r8 = r9
-	r8 = r8 + r2
-	r7 = r9
-	r2 = r0
-	r7 = r7 + r2
-	if r7 == c.Context {
-		r0 = c.Data
-	} else {
-		r0 = vm.Load[uint32](r7)
-	}
-	vm.Store[uint32](r10-144, r0)
-	r0 = vm.Load[uint64](r8 + 6)
-	vm.Store[uint64](r1+8, r3)
-	r3 = vm.Load[uint32](r1 + 16)
-	vm.Store[uint32](r10-160, r3)
-	r3 = uint64(uint32(r3) | uint32(r5))
-	vm.Store[uint32](r1+16, r3)
-	r5 = 0xff00000000ffff
-	vm.Store[uint64](r10-152, r0)
-	r3 = r0
-	r3 = r3 | r5
-	vm.Store[uint64](r10-136, r8)
-	vm.Store[uint64](r8+6, r3)
-	r3 = 0xdebb20e3
-	if r2 < 0x200 {
-		goto L594
-	}
-	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r3 = 0x0
-	r9 = vm.Load[uint64](r10 - 56)
-	r9 = r9 + 0x5a88
-	r2 = uint64(uint32(r0))
-L594: // icrc.h:133
-	vm.Store[uint64](r10-88, r2)
-	r4 = r2
-	if r4 < 0x1fc {
-		goto L598
-	}
-	r4 = 0x1fc
-L598: // icrc.h:24
-	if r4 < 0x8 {
-		goto L674
-	}
-	r4 = r4 >> 3
-	r5 = uint64(uint32(r3))
-L601: // icrc.h:25
-	if r9 == c.Context {
-		r0 = c.DataEnd
-	} else {
-		r0 = vm.Load[uint32](r9 + 4)
-	}
-	r1 = uint64(uint32(r0))
-	r1 = uint64(uint32(r1) & 0xff)
-	r1 = r1 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r7 = r7 + r1
-	r7 = vm.Load[uint32](r7 + 3072)
-	r1 = uint64(uint32(r0))
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xff)
-	r1 = r1 << 2
-	r8 = c.Maps[12].Base() + 4100 // .rodata
-	r8 = r8 + r1
-	r3 = vm.Load[uint32](r8 + 2048)
-	r3 = uint64(uint32(r3) ^ uint32(r7))
-	r7 = uint64(uint32(r0))
-	r7 = uint64(uint32(r7) >> 16)
-	r7 = uint64(uint32(r7) & 0xff)
-	r7 = r7 << 2
-	r8 = c.Maps[12].Base() + 4100 // .rodata
-	r8 = r8 + r7
-	r7 = vm.Load[uint32](r8 + 1024)
-	r3 = uint64(uint32(r3) ^ uint32(r7))
-	r0 = uint64(uint32(r0) >> 24)
-	r0 = r0 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r7 = r7 + r0
-	if r7 == c.Context {
-		r0 = c.Data
-	} else {
-		r0 = vm.Load[uint32](r7)
-	}
-	r3 = uint64(uint32(r3) ^ uint32(r0))
-	if r9 == c.Context {
-		r0 = c.Data
-	} else {
-		r0 = vm.Load[uint32](r9)
-	}
-	r0 = uint64(uint32(r0) ^ uint32(r5))
-	r5 = uint64(uint32(r0))
-	r5 = uint64(uint32(r5) & 0xff)
-	r5 = r5 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r7 = r7 + r5
-	r5 = vm.Load[uint32](r7 + 7168)
-	r3 = uint64(uint32(r3) ^ uint32(r5))
-	r5 = uint64(uint32(r0))
-	r5 = uint64(uint32(r5) >> 8)
-	r5 = uint64(uint32(r5) & 0xff)
-	r5 = r5 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r7 = r7 + r5
-	r5 = vm.Load[uint32](r7 + 6144)
-	r3 = uint64(uint32(r3) ^ uint32(r5))
-	r5 = uint64(uint32(r0))
-	r5 = uint64(uint32(r5) >> 16)
-	r5 = uint64(uint32(r5) & 0xff)
-	r5 = r5 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r7 = r7 + r5
-	r5 = vm.Load[uint32](r7 + 5120)
-	r3 = uint64(uint32(r3) ^ uint32(r5))
-	r0 = uint64(uint32(r0) >> 24)
-	r0 = r0 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r0
-	r5 = vm.Load[uint32](r5 + 4096)
-	r3 = uint64(uint32(r3) ^ uint32(r5))
-	r9 = r9 + 0x8
-	r4 = r4 + 0xffffffffffffffff
-	r5 = uint64(uint32(r3))
-	if r4 == 0x0 {
-		goto L674
-	}
-	goto L601
-L674: // icrc.h:24
-	r1 = vm.Load[uint64](r10 - 88)
-	r1 = r1 & 0x4
-	if r1 == 0x0 {
-		goto L711
-	}
-	if r9 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r9)
-	}
-	r2 = uint64(uint32(r2) ^ uint32(r3))
-	r1 = uint64(uint32(r2))
-	r1 = uint64(uint32(r1) & 0xff)
-	r1 = r1 << 2
-	r0 = c.Maps[12].Base() + 4100 // .rodata
-	r4 = c.Maps[12].Base() + 4100 // .rodata
-	r4 = r4 + r1
-	r4 = vm.Load[uint32](r4 + 3072)
-	r1 = uint64(uint32(r2))
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xff)
-	r1 = r1 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r1
-	r3 = vm.Load[uint32](r5 + 2048)
-	r3 = uint64(uint32(r3) ^ uint32(r4))
-	r4 = uint64(uint32(r2))
-	r4 = uint64(uint32(r4) >> 16)
-	r4 = uint64(uint32(r4) & 0xff)
-	r4 = r4 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r4
-	r4 = vm.Load[uint32](r5 + 1024)
-	r3 = uint64(uint32(r3) ^ uint32(r4))
-	r2 = uint64(uint32(r2) >> 24)
-	r2 = r2 << 2
-	r0 = r0 + r2
-	if r0 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r0)
-	}
-	r3 = uint64(uint32(r3) ^ uint32(r2))
-L711: // icrc.h:15
-	r1 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r10 - 160)
-	vm.Store[uint32](r1+16, r2)
-	r2 = vm.Load[uint64](r10 - 128)
-	vm.Store[uint64](r1+8, r2)
-	r1 = vm.Load[uint64](r10 - 136)
-	r2 = vm.Load[uint64](r10 - 152)
-	vm.Store[uint64](r1+6, r2)
-	r1 = vm.Load[uint32](r10 - 144)
-	r3 = uint64(uint32(r3) ^ uint32(r1))
-	if uint32(r3) == 0xffffffff {
-		goto L734
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L536
-	}
-	r1 = vm.Load[uint64](r0 + 184)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+184, r1)
-	goto L536
-L734: // xroce.c:70
-	r1 = vm.Load[uint64](r10 - 120)
-	r1 = vm.Load[uint8](r1)
-	if uint32(r1) == 0x0 {
-		goto L751
-	}
-	r2 = vm.Load[uint64](r10 - 64)
-	r1 = vm.Load[uint64](r2 + 56)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r2+56, r1)
-	r2 = vm.Load[uint64](r10 - 80)
-	r2 = r2 << 48
-	r1 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r1+25424, r2)
-	r3 = vm.Load[uint64](r10 - 56)
-	r3 = r3 + 0x6350
-	r1 = r6
-	r2 = 0x6
-	r4 = 0x6
-	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-L751: // xroce.c:75
-	r1 = vm.Load[uint64](r10 - 72)
-	r1 = vm.Load[uint64](r1 + 8)
-	r3 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r3+25360, r1)
-	r2 = 0x1
-	r1 = vm.Load[uint8](r3 + 25435)
-	if uint32(r1) != 0x0 {
-		goto L762
-	}
-	r1 = vm.Load[uint64](r10 - 72)
-	if r1 == c.Context {
-		r1 = c.DataEnd
-	} else {
-		r1 = vm.Load[uint32](r1 + 4)
-	}
-	if uint32(r1) != 0x0 {
-		goto L762
-	}
-	r2 = 0x0
-L762: // xroce.c:79
-	r1 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint8](r1 + 25437)
-	r1 = 0x1c
-	if uint32(r3) == 0x0 {
-		goto L767
-	}
-	r1 = 0x30
-L767: // parse.h:129
-	r3 = 0x0
-	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r4+25304, r3)
-	vm.Store[uint32](r4+25296, r3)
-	r2 = uint64(uint32(r2) & 0x1)
-	vm.Store[uint8](r4+25436, r2)
-	r3 = r1
-	if r3 < 0x3440 {
-		goto L776
-	}
-	r3 = 0x3440
-L776: // parse.h:202
-	r0 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r0 + 25404)
-	r8 = vm.Load[uint64](r10 - 48)
-	r8 = r8 + r3
-	r4 = vm.Load[uint8](r8)
-	r4 = r4 << 4
-	r3 = c.Maps[12].Base() + 0 // .rodata
-	r3 = r3 + r4
-	r4 = 0x0
-	vm.Store[uint64](r0+25560, r4)
-	vm.Store[uint64](r0+25552, r4)
-	vm.Store[uint64](r0+25544, r4)
-	vm.Store[uint64](r0+25536, r4)
-	vm.Store[uint64](r0+25528, r4)
-	vm.Store[uint64](r0+25520, r4)
-	vm.Store[uint64](r0+25512, r4)
-	vm.Store[uint64](r0+25504, r4)
-	vm.Store[uint64](r0+25496, r4)
-	vm.Store[uint64](r0+25488, r4)
-	vm.Store[uint64](r0+25480, r4)
-	vm.Store[uint64](r0+25472, r4)
-	vm.Store[uint64](r0+25464, r4)
-	r4 = vm.Load[uint64](r3)
-	vm.Store[uint64](r0+25464, r4)
-	r3 = vm.Load[uint64](r3 + 8)
-	vm.Store[uint64](r0+25472, r3)
-	r3 = vm.Load[uint8](r8)
-	vm.Store[uint8](r0+25558, r3)
-	r4 = vm.Load[uint8](r8 + 1)
-	vm.Store[uint8](r0+25559, r4)
-	r3 = vm.Load[uint16](r8 + 2)
-	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
-	vm.Store[uint16](r0+25556, r3)
-	if r8 == c.Context {
-		r3 = c.DataEnd
-	} else {
-		r3 = vm.Load[uint32](r8 + 4)
-	}
-	r3 = uint64(uint32(r3) & 0xffffff00)
-	r3 = uint64(bits.ReverseBytes32(uint32(r3)))
-	vm.Store[uint32](r0+25504, r3)
-	r5 = vm.Load[uint8](r8 + 8)
-	r5 = uint64(uint32(r5) & 0x80)
-	vm.Store[uint8](r0+25560, r5)
-	r7 = r8
-	r5 = vm.Load[uint32](r8 + 8)
-	r5 = uint64(uint32(r5) & 0xffffff00)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r0+25508, r5)
-	r5 = uint64(uint32(r4))
-	r5 = uint64(uint32(r5) & 0xf)
-	if uint32(r5) == 0x0 {
-		goto L837
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L993
-	}
-	r1 = vm.Load[uint64](r0 + 192)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+192, r1)
-	goto L993
-L837: // xroce.c:80
-	r2 = uint64(uint32(r2) - uint32(r1))
-	r2 = uint64(uint32(r2) + 0xfffffffc)
-	r5 = vm.Load[uint64](r10 - 40)
-	r5 = vm.Load[uint8](r5 + 25479)
-	r4 = uint64(uint32(r4) >> 4)
-	r4 = uint64(uint32(r4) & 0x3)
-	r4 = uint64(uint32(r4) + uint32(r5))
-	if uint32(r2) >= uint32(r4) {
-		goto L857
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L993
-	}
-	r1 = vm.Load[uint64](r0 + 176)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+176, r1)
-	goto L993
-L857: // parse.h:222
-	r0 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r0+25544, r2)
-	r2 = uint64(uint32(r2) - uint32(r4))
-	vm.Store[uint32](r0+25552, r2)
-	vm.Store[uint32](r0+25540, r1)
-	r1 = uint64(uint32(r1) + uint32(r5))
-	vm.Store[uint32](r0+25548, r1)
-	r1 = vm.Load[uint8](r0 + 25473)
-	if r1 == 0x0 {
-		goto L879
-	}
-	r2 = r7
-	r2 = r2 + r1
-	r1 = vm.Load[uint64](r2)
-	r1 = bits.ReverseBytes64(r1)
-	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r4+25480, r1)
-	r1 = vm.Load[uint32](r2 + 8)
-	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25512, r1)
-	r1 = vm.Load[uint32](r2 + 12)
-	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25516, r1)
-	goto L926
-L879: // parse.h:176
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25474)
-	if r1 == 0x0 {
-		goto L900
-	}
-	r2 = r7
-	r2 = r2 + r1
-	r1 = vm.Load[uint64](r2)
-	r1 = bits.ReverseBytes64(r1)
-	r5 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r5+25480, r1)
-	r1 = vm.Load[uint32](r2 + 8)
-	r4 = 0x8
-	vm.Store[uint32](r5+25516, r4)
-	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r5+25512, r1)
-	r1 = vm.Load[uint64](r2 + 12)
-	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r5+25488, r1)
-	r1 = vm.Load[uint64](r2 + 20)
-	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r5+25496, r1)
-	goto L926
-L900: // parse.h:182
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25475)
-	if r1 == 0x0 {
-		goto L913
-	}
-	r2 = r7
-	r2 = r2 + r1
-	r1 = vm.Load[uint8](r2)
-	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r4+25561, r1)
-	if r2 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r2)
-	}
-	r1 = uint64(uint32(r1) & 0xffffff00)
-	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25536, r1)
-	goto L926
-L913: // parse.h:185
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25471)
-	if r1 == 0x0 {
-		goto L926
-	}
-	r2 = r7
-	r2 = r2 + r1
-	if r2 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r2)
-	}
-	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r4+25528, r1)
-	if r2 == c.Context {
-		r1 = c.DataEnd
-	} else {
-		r1 = vm.Load[uint32](r2 + 4)
-	}
-	r1 = uint64(uint32(r1) & 0xffffff00)
-	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25532, r1)
-L926: // parse.h:187
-	r1 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r1 + 25477)
-	r1 = vm.Load[uint8](r1 + 25478)
-	r1 = uint64(uint32(r1) | uint32(r2))
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0xff)
-	if uint32(r2) == 0x0 {
-		goto L940
-	}
-	r1 = r1 & 0xff
-	r2 = r7
-	r2 = r2 + r1
-	if r2 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r2)
-	}
-	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r2+25520, r1)
-L940: // parse.h:191
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25470)
-	if r1 == 0x0 {
-		goto L950
-	}
-	r2 = r7
-	r2 = r2 + r1
-	if r2 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r2)
-	}
-	r1 = uint64(uint32(r1) & 0xffffff00)
-	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r2+25524, r1)
-L950: // parse.h:193
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25472)
-	if r1 == 0x0 {
-		goto L958
-	}
-	r2 = r7
-	r2 = r2 + r1
-	r1 = vm.Load[uint8](r2 + 3)
-	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r2+25562, r1)
-L958: // parse.h:195
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25476)
-	if r1 == 0x0 {
-		goto L966
-	}
-	r7 = r7 + r1
-	r1 = vm.Load[uint64](r7)
-	r1 = bits.ReverseBytes64(r1)
-	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r2+25488, r1)
-L966: // deliver.h:243
-	r1 = vm.Load[uint64](r10 - 96)
-	r1 = vm.Load[uint8](r1)
-	if uint32(r1) == 0x0 {
-		goto L990
-	}
-	r1 = c.Maps[16].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 112)
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = r0
-	if r7 == 0x0 {
-		goto L978
-	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint32](r1 + 25504)
-	if uint32(r1) == 0xffffff {
-		goto L1390
-	}
-L978: // deliver.h:229
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L993
-	}
-	r1 = vm.Load[uint64](r0 + 200)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+200, r1)
-	goto L993
-L990: // deliver.h:243
-	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
-	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L993: // xroce.c:81
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25435)
-	if uint32(r1) != 0x0 {
-		goto L1049
-	}
-	r1 = vm.Load[uint64](r10 - 64)
-	r1 = vm.Load[uint64](r1 + 80)
-	vm.Store[uint64](r10-8, r1)
-	r4 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r4 + 25464)
-	r3 = vm.Load[uint8](r4 + 25558)
-	r4 = vm.Load[uint32](r4 + 25420)
-	if uint32(r4) != 0x0 {
-		goto L1016
-	}
-	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r4 + 25466)
-	if uint32(r4) == 0x0 {
-		goto L1016
-	}
-	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r4 + 25560)
-	if uint32(r4) != 0x0 {
-		goto L1046
-	}
-	r0 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint64](r0 + 25320)
-	r5 = vm.Load[uint64](r0 + 25312)
-	vm.Store[uint64](r0+25320, r5)
-	if r4 == r5 {
-		goto L1019
-	}
-	goto L1049
-L1016: // stream.h:31
-	r5 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint64](r5 + 25312)
-	vm.Store[uint64](r5+25320, r4)
-L1019: // stream.h:31
-	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r4 + 25613)
-	if uint32(r4) != 0x0 {
-		goto L1049
-	}
-	if uint32(r3) < 0x20 {
-		goto L1025
-	}
-	r3 = uint64(uint32(r3) & 0xe0)
-	if uint32(r3) != 0xa0 {
-		goto L1049
-	}
-L1025: // stream.h:33
-	if uint32(r2) == 0x2 {
-		goto L1030
-	}
-	if uint32(r2) != 0x1 {
-		goto L1049
-	}
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r2 + 25552)
-	if uint32(r2) < 0x400 {
-		goto L1049
-	}
-L1030: // stream.h:35
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r2 + 25404)
-	r3 = r1
-	r3 = r3 + r2
-	r2 = vm.Load[uint64](r10 - 64)
-	vm.Store[uint64](r2+80, r3)
-	r3 = r3 ^ r1
-	if r3 < 0x40000 {
-		goto L1049
-	}
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[17].Handle() // xr_streams
-	r3 = 0x8
-	r4 = 0x0
-	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L1049
-L1046: // stream.h:37
-	r2 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint64](r2 + 25312)
-	vm.Store[uint64](r2+25320, r1)
-L1049: // xroce.c:84
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint16](r1 + 25432)
-	if uint32(r1) == 0x0 {
-		goto L1057
-	}
-	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint32](r10 - 104)
-	r0 = bpf_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	goto L536
-L1057: // xroce.c:85
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint32](r1 + 25296)
-	r2 = r1
-	if uint32(r1) == 0x0 {
-		goto L536
-	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25290)
-	r3 = 0xe
-	vm.Store[uint64](r10-48, r3)
-	if uint32(r1) == 0x0 {
-		goto L1068
-	}
-	r1 = 0x12
-	vm.Store[uint64](r10-48, r1)
-L1068: // reply.h:65
-	r1 = r2
-	if r2 < 0x200 {
-		goto L1071
-	}
-	r1 = 0x200
-L1071: // reply.h:199
-	r7 = r1
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-80, r0)
-	r1 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r10-64, r7)
-	if r7 == 0x0 {
-		goto L536
-	}
-	r1 = vm.Load[uint64](r10 - 80)
-	if r1 == 0x0 {
-		goto L536
-	}
-	if r6 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r6)
-	}
-	if r6 == c.Context {
-		r9 = c.DataEnd
-	} else {
-		r9 = vm.Load[uint32](r6 + 4)
-	}
-	r9 = uint64(uint32(r9) - uint32(r1))
-	r2 = vm.Load[uint64](r10 - 64)
-	r1 = vm.Load[uint64](r10 - 48)
-	r2 = r2 + r1
-	vm.Store[uint64](r10-88, r2)
-	r7 = r9
-	r7 = r7 << 32
-	r7 = uint64(int64(r7) >> 32)
-	r1 = r6
-	r0 = c.XdpGetBuffLen()
-	if r0 != r7 {
-		goto L1112
-	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint64](r10 - 88)
-	if uint32(r9) == uint32(r1) {
-		goto L1126
-	}
-	r1 = vm.Load[uint64](r10 - 88)
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) - uint32(r9))
-	r1 = r6
-	r0 = c.XdpAdjustTail(r1, r2)
-	r1 = 0x1
-	if r0 != 0x0 {
-		goto L1109
-	}
-	r1 = 0x0
-L1109: // reply.h:190
-	r2 = vm.Load[uint64](r10 - 40)
-	if uint32(r1) != 0x0 {
-		goto L536
-	}
-	goto L1126
-L1112: // reply.h:202
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint64](r10 - 88)
-	if int32(r9) <= int32(r1) {
-		goto L1121
-	}
-	r1 = vm.Load[uint64](r10 - 88)
-	r9 = uint64(uint32(r9) - uint32(r1))
-	r1 = r6
-	r2 = uint64(uint32(r9))
-	r0 = c.XdpAdjustHead(r1, r2)
-	if r0 != 0x0 {
-		goto L536
-	}
-L1121: // reply.h:193
-	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint64](r10 - 88)
-	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	if uint32(r0) != 0x0 {
-		goto L536
-	}
-L1126: // reply.h:204
-	r1 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r1 + 25437)
-	r1 = 0xff00
-	if uint32(r2) == 0x0 {
-		goto L1132
-	}
-	r1 = 0xff000000ffffff0f
-L1132: // icrc.h:110
-	r3 = 0x14
-	if uint32(r2) == 0x0 {
-		goto L1135
-	}
-	r3 = 0x28
-L1135: // icrc.h:107
-	r4 = 0xffff00ff
-	if uint32(r2) == 0x0 {
-		goto L1138
-	}
-	r4 = 0x0
-L1138: // icrc.h:111
-	r0 = vm.Load[uint64](r10 - 40)
-	r5 = vm.Load[uint32](r0 + 24720)
-	vm.Store[uint32](r10-96, r5)
-	r5 = uint64(uint32(r5) | uint32(r4))
-	r2 = vm.Load[uint64](r10 - 56)
-	r2 = r2 + 0x6088
-	vm.Store[uint64](r10-72, r2)
-	r2 = r2 + r3
-	r3 = vm.Load[uint64](r2 + 6)
-	vm.Store[uint32](r0+24720, r5)
-	r4 = vm.Load[uint64](r0 + 24712)
-	vm.Store[uint64](r10-112, r4)
-	r1 = r1 | r4
-	vm.Store[uint64](r0+24712, r1)
-	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-104, r3)
-	r3 = r3 | r1
-	vm.Store[uint64](r2+6, r3)
-	r3 = vm.Load[uint64](r10 - 64)
-	r3 = uint64(uint32(r3) + 0xfffffffc)
-	r8 = r3
-	if r8 < 0x1fc {
-		goto L1162
-	}
-	r8 = 0x1fc
-L1162: // icrc.h:24
-	r0 = 0xdebb20e3
-	r9 = vm.Load[uint64](r10 - 72)
-	if r8 < 0x8 {
-		goto L1241
-	}
-	r1 = 0xdebb20e3
-	r8 = r8 >> 3
-	r9 = vm.Load[uint64](r10 - 72)
-L1168: // icrc.h:25
-	if r9 == c.Context {
-		r4 = c.DataEnd
-	} else {
-		r4 = vm.Load[uint32](r9 + 4)
-	}
-	r0 = uint64(uint32(r4))
-	r0 = uint64(uint32(r0) & 0xff)
-	r0 = r0 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r7 = r7 + r0
-	r7 = vm.Load[uint32](r7 + 3072)
-	r0 = uint64(uint32(r4))
-	r0 = uint64(uint32(r0) >> 8)
-	r0 = uint64(uint32(r0) & 0xff)
-	r0 = r0 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r0
-	r0 = vm.Load[uint32](r5 + 2048)
-	r0 = uint64(uint32(r0) ^ uint32(r7))
-	r5 = uint64(uint32(r4))
-	r5 = uint64(uint32(r5) >> 16)
-	r5 = uint64(uint32(r5) & 0xff)
-	r5 = r5 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r7 = r7 + r5
-	r5 = vm.Load[uint32](r7 + 1024)
-	r0 = uint64(uint32(r0) ^ uint32(r5))
-	r4 = uint64(uint32(r4) >> 24)
-	r4 = r4 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r4
-	if r5 == c.Context {
-		r4 = c.Data
-	} else {
-		r4 = vm.Load[uint32](r5)
-	}
-	r0 = uint64(uint32(r0) ^ uint32(r4))
-	if r9 == c.Context {
-		r4 = c.Data
-	} else {
-		r4 = vm.Load[uint32](r9)
-	}
-	r4 = uint64(uint32(r4) ^ uint32(r1))
-	r1 = uint64(uint32(r4))
-	r1 = uint64(uint32(r1) & 0xff)
-	r1 = r1 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r1
-	r1 = vm.Load[uint32](r5 + 7168)
-	r0 = uint64(uint32(r0) ^ uint32(r1))
-	r1 = uint64(uint32(r4))
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xff)
-	r1 = r1 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r1
-	r1 = vm.Load[uint32](r5 + 6144)
-	r0 = uint64(uint32(r0) ^ uint32(r1))
-	r1 = uint64(uint32(r4))
-	r1 = uint64(uint32(r1) >> 16)
-	r1 = uint64(uint32(r1) & 0xff)
-	r1 = r1 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r1
-	r1 = vm.Load[uint32](r5 + 5120)
-	r0 = uint64(uint32(r0) ^ uint32(r1))
-	r4 = uint64(uint32(r4) >> 24)
-	r4 = r4 << 2
-	r1 = c.Maps[12].Base() + 4100 // .rodata
-	r1 = r1 + r4
-	r1 = vm.Load[uint32](r1 + 4096)
-	r0 = uint64(uint32(r0) ^ uint32(r1))
-	r9 = r9 + 0x8
-	r8 = r8 + 0xffffffffffffffff
-	r1 = uint64(uint32(r0))
-	if r8 == 0x0 {
-		goto L1241
-	}
-	goto L1168
-L1241: // icrc.h:26
-	r1 = uint64(uint32(r3))
-	r1 = uint64(uint32(r1) & 0x4)
-	if uint32(r1) == 0x0 {
-		goto L1278
-	}
-	if r9 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r9)
-	}
-	r1 = uint64(uint32(r1) ^ uint32(r0))
-	r5 = uint64(uint32(r1))
-	r5 = uint64(uint32(r5) & 0xff)
-	r5 = r5 << 2
-	r4 = c.Maps[12].Base() + 4100 // .rodata
-	r0 = c.Maps[12].Base() + 4100 // .rodata
-	r0 = r0 + r5
-	r5 = vm.Load[uint32](r0 + 3072)
-	r0 = uint64(uint32(r1))
-	r0 = uint64(uint32(r0) >> 8)
-	r0 = uint64(uint32(r0) & 0xff)
-	r0 = r0 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r7 = r7 + r0
-	r0 = vm.Load[uint32](r7 + 2048)
-	r0 = uint64(uint32(r0) ^ uint32(r5))
-	r5 = uint64(uint32(r1))
-	r5 = uint64(uint32(r5) >> 16)
-	r5 = uint64(uint32(r5) & 0xff)
-	r5 = r5 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r7 = r7 + r5
-	r5 = vm.Load[uint32](r7 + 1024)
-	r0 = uint64(uint32(r0) ^ uint32(r5))
-	r1 = uint64(uint32(r1) >> 24)
-	r1 = r1 << 2
-	r4 = r4 + r1
-	if r4 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r4)
-	}
-	r0 = uint64(uint32(r0) ^ uint32(r1))
-L1278: // icrc.h:15
-	r1 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint32](r10 - 96)
-	vm.Store[uint32](r1+24720, r4)
-	r4 = vm.Load[uint64](r10 - 112)
-	vm.Store[uint64](r1+24712, r4)
-	r1 = vm.Load[uint64](r10 - 104)
-	vm.Store[uint64](r2+6, r1)
-	if r3 < 0x1fc {
-		goto L1287
-	}
-	r3 = 0x1fc
-L1287: // icrc.h:149
-	r1 = vm.Load[uint64](r10 - 72)
-	r1 = r1 + r3
-	r0 = uint64(uint32(r0) ^ 0xffffffff)
-	vm.Store[uint32](r1, r0)
-	if r6 == c.Context {
-		r2 = c.DataEnd
-	} else {
-		r2 = vm.Load[uint32](r6 + 4)
-	}
-	if r6 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r6)
-	}
-	r3 = r1
-	r3 = r3 + 0x12
-	if r3 > r2 {
-		goto L1350
-	}
-	r4 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint16](r4 + 25288)
-	vm.Store[uint16](r1+16, r3)
-	r3 = vm.Load[uint16](r4 + 25286)
-	vm.Store[uint16](r1+14, r3)
-	r3 = vm.Load[uint16](r4 + 25284)
-	vm.Store[uint16](r1+12, r3)
-	r3 = vm.Load[uint16](r4 + 25282)
-	vm.Store[uint16](r1+10, r3)
-	r3 = vm.Load[uint16](r4 + 25280)
-	vm.Store[uint16](r1+8, r3)
-	r3 = vm.Load[uint16](r4 + 25278)
-	vm.Store[uint16](r1+6, r3)
-	r3 = vm.Load[uint16](r4 + 25276)
-	vm.Store[uint16](r1+4, r3)
-	r3 = vm.Load[uint16](r4 + 25274)
-	vm.Store[uint16](r1+2, r3)
-	r3 = vm.Load[uint16](r4 + 25272)
-	vm.Store[uint16](r1, r3)
-	r3 = vm.Load[uint64](r10 - 64)
-	if r3 < 0x200 {
-		goto L1318
-	}
-	r3 = 0x200
-L1318: // copy.h:20
-	r4 = vm.Load[uint64](r10 - 48)
-	r1 = r1 + r4
-	r4 = 0x0
-	if r3 < 0x8 {
-		goto L1338
-	}
-	r5 = 0x0
-L1323: // copy.h:20
-	r4 = r1
-	r4 = r4 + r5
-	r0 = r4
-	r0 = r0 + 0x8
-	if r0 > r2 {
-		goto L1350
-	}
-	r0 = vm.Load[uint64](r10 - 72)
-	r0 = r0 + r5
-	r0 = vm.Load[uint64](r0)
-	vm.Store[uint64](r4, r0)
-	r4 = r5
-	r4 = r4 + 0x8
-	r0 = r5
-	r0 = r0 + 0x10
-	r5 = r4
-	if r0 <= r3 {
-		goto L1323
-	}
-L1338: // copy.h:25
-	r5 = r4
-	r5 = r5 | 0x4
-	if r5 > r3 {
-		goto L1364
-	}
-	r1 = r1 + r4
-	r3 = r1
-	r3 = r3 + 0x4
-	if r3 > r2 {
-		goto L1350
-	}
-	r2 = vm.Load[uint64](r10 - 72)
-	r2 = r2 + r4
-	if r2 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r2)
-	}
-	vm.Store[uint32](r1, r2)
-	goto L1364
-L1350: // copy.h:30
-	r3 = vm.Load[uint64](r10 - 56)
-	r3 = r3 + 0x62b8
-	r1 = r6
-	r2 = 0x0
-	r4 = vm.Load[uint64](r10 - 48)
-	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
-	r1 = vm.Load[uint64](r10 - 40)
-	if r0 != 0x0 {
-		goto L536
-	}
-	r1 = r6
-	r2 = vm.Load[uint64](r10 - 48)
-	r3 = vm.Load[uint64](r10 - 72)
-	r4 = vm.Load[uint64](r10 - 64)
-	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
-	if r0 != 0x0 {
-		goto L536
-	}
-L1364: // reply.h:205
-	r2 = vm.Load[uint64](r10 - 80)
-	r1 = vm.Load[uint64](r2 + 40)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r2+40, r1)
-	r1 = vm.Load[uint64](r2 + 16)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r2+16, r1)
-	r1 = vm.Load[uint64](r2 + 24)
-	r3 = vm.Load[uint64](r10 - 88)
-	r1 = r1 + r3
-	vm.Store[uint64](r2+24, r1)
-	r1 = vm.Load[uint64](r10 - 168)
-	if r1 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r1)
-	}
-	if uint32(r1) == 0x0 {
-		goto L1385
-	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25435)
-	if uint32(r1) != 0x0 {
-		goto L1385
-	}
-	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = 0x1
-	r0 = bpf_capture(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1385: // xroce.c:89
-	r1 = 0x0
-	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r2, r1)
-	r0 = 0x3
-	goto L38
-L1390: // deliver.h:231
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25471)
-	if uint32(r1) == 0x0 {
-		goto L1406
-	}
-	r8 = 0x0
-	r9 = r7
-	r9 = r9 + 0x4
-L1396: // deliver.h:233
-	if r7 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r7)
-	}
-	if r8 >= r1 {
-		goto L993
-	}
-	if r9 == c.Context {
-		r3 = c.Data
-	} else {
-		r3 = vm.Load[uint32](r9)
-	}
-	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
-	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	r9 = r9 + 0x4
-	r8 = r8 + 0x1
-	if r8 == 0x40 {
-		goto L993
-	}
-	goto L1396
-L1406: // deliver.h:233
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L993
-	}
-	r1 = vm.Load[uint64](r0 + 216)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+216, r1)
-	goto L993
-}
-
-//go:norace
-//go:nocheckptr
-func bpf_xroce_receive(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
-	var r6, r7, r8, r9 uint64
-	_, _, _, _ = r6, r7, r8, r9
-	r6 = r1
-	r1 = 0x0
-	vm.Store[uint32](r10-12, r1)
-	if r6 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r6)
-	}
-	r2 = r1
-	r2 = r2 + 0xe
-	if r6 == c.Context {
-		r7 = c.DataEnd
-	} else {
-		r7 = vm.Load[uint32](r6 + 4)
-	}
-	r3 = r1
-	r3 = r3 + 0x26
-	if r3 > r7 {
-		goto L51
-	}
-	r0 = 0xe
-	r4 = vm.Load[uint16](r1 + 12)
-	r3 = r2
-	if uint32(r4) != 0x81 {
-		goto L21
-	}
-	r3 = r1
-	r3 = r3 + 0x12
-	r4 = vm.Load[uint16](r2)
-	r4 = uint64(uint32(r4) & 0xff0f)
-	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	vm.Store[uint32](r10-12, r4)
-	r0 = 0x12
-L21: // packet.h:261
-	r4 = vm.Load[uint16](r3 - 2)
-	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	if uint32(r4) == 0x86dd {
-		goto L39
-	}
-	if uint32(r4) != 0x800 {
-		goto L51
-	}
-	r4 = vm.Load[uint8](r3)
-	r5 = uint64(uint32(r4))
-	r5 = uint64(uint32(r5) & 0xf0)
-	if uint32(r5) != 0x40 {
-		goto L51
-	}
-	r5 = vm.Load[uint8](r3 + 9)
-	if uint32(r5) != 0x11 {
-		goto L51
-	}
-	r5 = vm.Load[uint16](r3 + 6)
-	r5 = uint64(uint32(r5) & 0xff1f)
-	if uint32(r5) != 0x0 {
-		goto L51
-	}
-	r4 = uint64(uint32(r4) << 2)
-	r4 = r4 & 0xfc
-	if r4 < 0x3c {
-		goto L38
-	}
-	r4 = 0x3c
-L38: // parse.h:45
-	goto L45
-L39: // parse.h:46
-	r4 = vm.Load[uint8](r3)
-	r4 = uint64(uint32(r4) & 0xf0)
-	if uint32(r4) != 0x60 {
-		goto L51
-	}
-	r4 = 0x28
-	r5 = vm.Load[uint8](r3 + 6)
-	if uint32(r5) != 0x11 {
-		goto L51
-	}
-L45: // parse.h:46
-	r3 = r3 + r4
-	r4 = r3
-	r4 = r4 + 0x8
-	if r4 > r7 {
-		goto L51
-	}
-	r3 = vm.Load[uint16](r3 + 2)
-	if uint32(r3) == 0xb712 {
-		goto L69
-	}
-L51: // xroce.c:114
-	if r2 > r7 {
-		goto L62
-	}
-	r2 = vm.Load[uint16](r1 + 12)
-	if uint32(r2) == 0x888 {
-		goto L62
-	}
-	r8 = 0x2
-	r2 = r1
-	r2 = r2 + 0x56
-	if r2 <= r7 {
-		goto L506
-	}
-	r7 = r7 - r1
-	r1 = r6
-	r0 = c.XdpGetBuffLen()
-	if r0 <= r7 {
-		goto L506
-	}
-L62: // xroce.c:114
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff4
-	r1 = r6
-	r2 = 0x0
-	r0 = bpf_classify_copy(c, r10-vm.StackFrame, r1, r2, r3, r4, r5)
-	r8 = 0x2
-	if uint32(r0) == 0x0 {
-		goto L506
-	}
-L69: // xroce.c:126
-	r9 = uint64(uint32(r0))
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[14].Handle() // xr_workspace
-	r0 = c.MapLookupElem(r1, r2)
-	r3 = r0
-	if r3 == 0x0 {
-		goto L87
-	}
-	r2 = r3
-	r1 = 0x1
-	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r2, r0, r1)
-	if uint32(r0) == 0x0 {
-		goto L85
-	}
-	r1 = 0x0
-L85: // packet.h:206
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L100
-	}
-L87: // packet.h:206
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r8 = 0x1
-	if r0 == 0x0 {
-		goto L506
-	}
-	r1 = vm.Load[uint64](r0 + 256)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+256, r1)
-	goto L506
-L100: // packet.h:208
-	vm.Store[uint64](r10-32, r3)
-	r1 = 0x0
-	vm.Store[uint64](r2+25416, r1)
+	vm.Store[uint8](r4+25437, r1)
+	r3 = vm.Load[uint8](r4 + 9)
+	r3 = uint64(uint32(r3) | uint32(r2))
+	r3 = uint64(uint32(r3) & 0xff)
 	r7 = 0x0
-	vm.Store[uint8](r2+25440, r7)
-	vm.Store[uint32](r2+25432, r7)
-	vm.Store[uint64](r10-24, r2)
-	vm.Store[uint32](r2+25400, r7)
+	r1 = 0x1
+	if uint32(r3) == 0xff {
+		goto L285
+	}
+	r1 = 0x0
+L285: // parse.h:70
+	vm.Store[uint8](r4+25438, r1)
 	r1 = vm.Load[uint32](r10 - 12)
-	vm.Store[uint64](r10-72, r1)
+	vm.Store[uint64](r10-80, r1)
 	vm.Store[uint32](r10-8, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -13787,390 +12262,150 @@ L100: // packet.h:208
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-48, r0)
-	r1 = 0x2
-	vm.Store[uint32](r10-40, r1)
-	vm.Store[uint64](r10-64, r8)
+	vm.Store[uint64](r10-72, r8)
 	if r8 == 0x0 {
-		goto L502
+		goto L1137
 	}
-	r1 = vm.Load[uint64](r10 - 48)
-	if r1 == 0x0 {
-		goto L502
+	if r0 == 0x0 {
+		goto L1137
 	}
-	vm.Store[uint32](r10-88, r9)
-	r8 = uint64(uint32(r9))
-	if r6 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r6)
-	}
-	r1 = r1 + r8
-	r3 = vm.Load[uint64](r10 - 32)
-	r3 = r3 + 0x8
-	if r6 == c.Context {
-		r2 = c.DataEnd
-	} else {
-		r2 = vm.Load[uint32](r6 + 4)
-	}
-	r7 = r2
-	r7 = r7 - r1
-	r9 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint64](r10-56, r6)
-	r6 = r3
-	vm.Store[uint64](r10-80, r6)
-	if r7 > 0x100 {
-		goto L357
-	}
-	r3 = r7
-	r3 = r3 & 0x1fc
-	if r3 < 0x100 {
-		goto L148
-	}
-	r3 = 0x100
-L148: // copy.h:20
-	r4 = 0x0
-	if r3 < 0x8 {
-		goto L166
-	}
-	r5 = 0x0
-L151: // copy.h:20
-	r4 = r1
-	r4 = r4 + r5
-	r0 = r4
-	r0 = r0 + 0x8
-	if r0 > r2 {
-		goto L357
-	}
-	r0 = r6
-	r0 = r0 + r5
-	r4 = vm.Load[uint64](r4)
-	vm.Store[uint64](r0, r4)
-	r4 = r5
-	r4 = r4 + 0x8
-	r0 = r5
-	r0 = r0 + 0x10
-	r5 = r4
-	if r0 <= r3 {
-		goto L151
-	}
-L166: // copy.h:25
-	r5 = r4
-	r5 = r5 | 0x4
-	if r5 > r3 {
-		goto L178
-	}
-	r3 = r1
-	r3 = r3 + r4
-	r5 = r3
-	r5 = r5 + 0x4
-	if r5 > r2 {
-		goto L357
-	}
-	r5 = r6
-	r5 = r5 + r4
-	if r3 == c.Context {
-		r3 = c.Data
-	} else {
-		r3 = vm.Load[uint32](r3)
-	}
-	vm.Store[uint32](r5, r3)
-L178: // parse.h:56
-	r3 = vm.Load[uint8](r6)
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0xf0)
-	if uint32(r4) != 0x60 {
-		goto L354
-	}
-	r4 = vm.Load[uint16](r9 + 12)
-	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	r4 = r4 + 0x28
-	if r7 >= r4 {
-		goto L187
-	}
-	goto L357
-L187: // parse.h:68
-	r6 = vm.Load[uint32](r10 - 88)
-	r4 = uint64(uint32(r6))
-	r4 = uint64(uint32(r4) + uint32(r7))
-	vm.Store[uint32](r9+25408, r4)
-	r9 = vm.Load[uint64](r10 - 32)
-	r9 = r9 + 0x6340
-	if r2 != r1 {
-		goto L210
-	}
-L194: // parse.h:80
-	r1 = vm.Load[uint64](r10 - 56)
-	r0 = c.XdpGetBuffLen()
-	r7 = r0
-	vm.Store[uint32](r9, r7)
-	r7 = uint64(uint32(r7) - uint32(r6))
-	r2 = uint64(uint32(r6))
-	if r7 < 0x2400 {
-		goto L202
-	}
-	r7 = 0x2400
-L202: // parse.h:81
-	r1 = vm.Load[uint64](r10 - 56)
-	r6 = vm.Load[uint64](r10 - 80)
-	if r7 == 0x0 {
-		goto L502
-	}
-	r3 = r6
-	r4 = uint64(uint32(r7))
-	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-	if r0 != 0x0 {
-		goto L502
-	}
-	r3 = vm.Load[uint8](r6)
-L210: // parse.h:86
-	r9 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint32](r9+25404, r7)
-	r3 = uint64(uint32(r3) & 0xf0)
-	r1 = 0x1
-	if uint32(r3) == 0x60 {
-		goto L216
-	}
-	r1 = 0x0
-L216: // parse.h:86
-	vm.Store[uint8](r9+25437, r1)
-	r5 = vm.Load[uint64](r10 - 32)
-	r0 = r5
-	r0 = r0 + 0x6328
-	r1 = vm.Load[uint64](r10 - 56)
-	if uint32(r3) != 0x60 {
-		goto L289
-	}
-	r1 = r5
-	r1 = r1 + 0x6318
-	r2 = vm.Load[uint32](r9 + 28)
-	vm.Store[uint32](r1+12, r2)
-	r2 = vm.Load[uint32](r9 + 24)
-	vm.Store[uint32](r1+8, r2)
-	r2 = vm.Load[uint32](r9 + 20)
-	vm.Store[uint32](r1+4, r2)
-	r2 = vm.Load[uint32](r9 + 16)
-	vm.Store[uint32](r1, r2)
-	r1 = vm.Load[uint32](r9 + 40)
-	vm.Store[uint32](r0+8, r1)
-	r1 = vm.Load[uint32](r9 + 44)
-	vm.Store[uint32](r0+12, r1)
-	r1 = vm.Load[uint32](r9 + 32)
-	vm.Store[uint32](r0, r1)
-	r1 = vm.Load[uint32](r9 + 36)
-	vm.Store[uint32](r0+4, r1)
-	r1 = vm.Load[uint8](r9 + 9)
-	r1 = uint64(uint32(r1) & 0x30)
-	r3 = 0x1
-	r2 = 0x1
-	if uint32(r1) == 0x30 {
-		goto L246
-	}
-	r2 = 0x0
-L246: // parse.h:91
-	r6 = r8
-	r1 = vm.Load[uint8](r9 + 32)
-	if uint32(r1) == 0xff {
-		goto L250
-	}
-	r3 = 0x0
-L250: // parse.h:90
-	vm.Store[uint8](r9+25438, r3)
-	vm.Store[uint8](r9+25439, r2)
-	r2 = r5
-	r2 = r2 + 0x635f
-	vm.Store[uint64](r10-96, r2)
-	r5 = r5 + 0x635e
-	vm.Store[uint64](r10-104, r5)
-	r8 = vm.Load[uint64](r10 - 64)
-	r7 = vm.Load[uint64](r8 + 24)
-	if uint32(r1) == 0xff {
-		goto L321
-	}
-L260: // parse.h:118
-	r1 = vm.Load[uint64](r9 + 25328)
-	r8 = r6
-	if r1 != r7 {
-		goto L275
-	}
-	r1 = vm.Load[uint32](r9 + 25384)
-	r2 = vm.Load[uint32](r9 + 25336)
-	if uint32(r2) != uint32(r1) {
-		goto L275
-	}
-	r1 = vm.Load[uint32](r9 + 25388)
-	r2 = vm.Load[uint32](r9 + 25340)
-	if uint32(r2) != uint32(r1) {
-		goto L275
-	}
-	r1 = vm.Load[uint32](r9 + 25392)
-	r2 = vm.Load[uint32](r9 + 25344)
-	if uint32(r2) != uint32(r1) {
-		goto L275
-	}
-	r1 = vm.Load[uint32](r9 + 25396)
-	r2 = vm.Load[uint32](r9 + 25348)
-	if uint32(r2) == uint32(r1) {
-		goto L470
-	}
-L275: // parse.h:118
-	r1 = vm.Load[uint64](r10 - 56)
-	r1 = 0x0
-	r1 = vm.Swap[uint32](r9+25308, r1)
-	r1 = c.Maps[15].Handle() // xr_addresses
-	r2 = r0
-	r6 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 != 0x0 {
-		goto L457
-	}
-	r1 = vm.Load[uint64](r10 - 64)
-	r1 = vm.Load[uint32](r1 + 20)
-	r2 = vm.Load[uint64](r10 - 56)
+	vm.Store[uint64](r10-88, r9)
+	vm.Store[uint64](r10-96, r0)
+	r9 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint32](r9 + 25404)
+	vm.Store[uint32](r10-112, r1)
+	r7 = vm.Load[uint64](r10 - 72)
+	r8 = r7
+	r2 = vm.Load[uint64](r8 + 24)
+	r1 = vm.Load[uint8](r9 + 25437)
+	vm.Store[uint64](r10-104, r8)
 	if uint32(r1) == 0x0 {
-		goto L502
+		goto L345
 	}
-	goto L495
-L289: // xroce.c:59
-	r1 = 0xffff0000
-	vm.Store[uint32](r9+25376, r1)
-	vm.Store[uint32](r9+25392, r1)
-	r1 = vm.Load[uint32](r9 + 20)
-	vm.Store[uint32](r9+25380, r1)
-	r4 = vm.Load[uint8](r9 + 9)
-	r4 = uint64(uint32(r4) & 0x3)
-	r3 = 0x0
-	r2 = 0x1
-	r1 = 0x1
-	if uint32(r4) == 0x3 {
-		goto L301
-	}
-	r1 = 0x0
-L301: // parse.h:96
-	r6 = r8
-	vm.Store[uint8](r9+25439, r1)
-	r1 = vm.Load[uint32](r9 + 24)
-	vm.Store[uint32](r9+25396, r1)
-	r1 = uint64(uint32(r1) & 0xf0)
-	vm.Store[uint32](r9+25368, r3)
-	vm.Store[uint32](r9+25372, r3)
-	vm.Store[uint32](r9+25388, r3)
-	vm.Store[uint32](r9+25384, r3)
-	if uint32(r1) == 0xe0 {
-		goto L312
-	}
-	r2 = 0x0
-L312: // parse.h:95
-	vm.Store[uint8](r9+25438, r2)
-	r2 = r5
-	r2 = r2 + 0x635f
-	vm.Store[uint64](r10-96, r2)
-	r5 = r5 + 0x635e
-	vm.Store[uint64](r10-104, r5)
-	r8 = vm.Load[uint64](r10 - 64)
-	r7 = vm.Load[uint64](r8 + 24)
-	if uint32(r1) != 0xe0 {
-		goto L260
-	}
-L321: // parse.h:117
-	r1 = c.Maps[16].Handle() // xr_groups
-	vm.Store[uint64](r10-112, r0)
-	r2 = r0
+	r1 = c.Maps[15].Handle() // xr_groups
+	r2 = vm.Load[uint64](r10 - 88)
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint32](r8 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L330
+		goto L323
 	}
 	r1 = 0x0
-L330: // parse.h:117
-	r2 = vm.Load[uint64](r10 - 64)
-	r2 = r2 + 0x14
-	vm.Store[uint64](r10-120, r2)
-	r7 = vm.Load[uint64](r10 - 32)
-	r8 = r6
+L323: // parse.h:91
+	r7 = r7 + 0x14
 	if r0 == 0x0 {
-		goto L493
+		goto L498
 	}
-L336: // xroce.c:63
+L325: // xdp.h:170
+	vm.Store[uint64](r10-72, r7)
 	r1 = uint64(uint32(r1) & 0x1)
+	r7 = vm.Load[uint64](r10 - 96)
 	if uint32(r1) != 0x0 {
-		goto L342
+		goto L333
 	}
-L338: // xroce.c:64
-	r1 = vm.Load[uint64](r10 - 56)
+L329: // xdp.h:177
+	r1 = r6
 	r2 = r9
 	r3 = 0x0
-	r0 = bpf_capture(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L342: // xroce.c:64
-	r2 = vm.Load[uint64](r10 - 48)
-	r1 = vm.Load[uint64](r2)
+	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+L333: // xdp.h:177
+	r8 = vm.Load[uint64](r10 - 48)
+	r8 = r8 + 0x8
+	r1 = vm.Load[uint64](r7)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r2, r1)
-	r1 = vm.Load[uint64](r10 - 80)
-	r1 = vm.Load[uint8](r1)
+	vm.Store[uint64](r7, r1)
+	r1 = vm.Load[uint8](r8)
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L362
+		goto L371
 	}
 	r1 = vm.Load[uint16](r9 + 12)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r1 = r1 + 0x28
-	goto L364
-L354: // packet.h:261
-	r4 = vm.Load[uint16](r9 + 10)
-	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	if r7 >= r4 {
-		goto L187
+	goto L373
+L345: // parse.h:92
+	r1 = vm.Load[uint64](r9 + 25328)
+	r7 = r2
+	if r1 != r2 {
+		goto L360
 	}
-L357: // parse.h:68
-	r6 = vm.Load[uint32](r10 - 88)
-	vm.Store[uint32](r9+25408, r6)
-	r9 = vm.Load[uint64](r10 - 32)
-	r9 = r9 + 0x6340
-	goto L194
-L362: // packet.h:261
+	r1 = vm.Load[uint32](r9 + 25384)
+	r2 = vm.Load[uint32](r9 + 25336)
+	if uint32(r2) != uint32(r1) {
+		goto L360
+	}
+	r1 = vm.Load[uint32](r9 + 25388)
+	r2 = vm.Load[uint32](r9 + 25340)
+	if uint32(r2) != uint32(r1) {
+		goto L360
+	}
+	r1 = vm.Load[uint32](r9 + 25392)
+	r2 = vm.Load[uint32](r9 + 25344)
+	if uint32(r2) != uint32(r1) {
+		goto L360
+	}
+	r1 = vm.Load[uint32](r9 + 25396)
+	r2 = vm.Load[uint32](r9 + 25348)
+	if uint32(r2) == uint32(r1) {
+		goto L476
+	}
+L360: // parse.h:92
+	r1 = 0x0
+	r1 = vm.Swap[uint32](r9+25308, r1)
+	r1 = c.Maps[16].Handle() // xr_addresses
+	r2 = vm.Load[uint64](r10 - 88)
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 != 0x0 {
+		goto L463
+	}
+	r1 = vm.Load[uint64](r10 - 104)
+	r1 = vm.Load[uint32](r1 + 20)
+	if uint32(r1) == 0x0 {
+		goto L1137
+	}
+	goto L500
+L371: // packet.h:226
 	r1 = vm.Load[uint16](r9 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L364: // xroce.c:67
+L373: // responder.h:47
 	r2 = vm.Load[uint32](r9 + 25404)
 	if r1 < r2 {
-		goto L367
+		goto L376
 	}
 	r1 = r2
-L367: // xroce.c:67
-	r1 = r1 + r8
-	r3 = vm.Load[uint64](r10 - 48)
-	r2 = vm.Load[uint64](r3 + 8)
+L376: // responder.h:47
+	r2 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r2
-	vm.Store[uint64](r3+8, r1)
+	r2 = vm.Load[uint64](r7 + 8)
+	r1 = r1 + r2
+	vm.Store[uint64](r7+8, r1)
 	r3 = vm.Load[uint8](r9 + 8)
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L380
+		goto L389
 	}
 	r2 = vm.Load[uint16](r9 + 12)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
 	r2 = uint64(uint32(r2) + 0x28)
-	goto L382
-L380: // packet.h:261
+	goto L391
+L389: // packet.h:226
 	r2 = vm.Load[uint16](r9 + 10)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-L382: // packet.h:261
+L391: // packet.h:226
 	r4 = 0x28
 	r5 = 0x34
-	r1 = vm.Load[uint8](r9 + 25437)
+	r1 = vm.Load[uint8](r9 + 25436)
 	if uint32(r1) != 0x0 {
-		goto L428
+		goto L435
 	}
 	if uint32(r3) != 0x45 {
-		goto L414
+		goto L423
 	}
 	r3 = vm.Load[uint16](r9 + 14)
 	r3 = uint64(uint32(r3) & 0x20)
 	if uint32(r3) != 0x0 {
-		goto L414
+		goto L423
 	}
 	r4 = vm.Load[uint32](r9 + 8)
 	r3 = vm.Load[uint32](r9 + 12)
@@ -14196,226 +12431,218 @@ L382: // packet.h:261
 	r5 = 0x20
 	r0 = r0 & 0xffff
 	if r0 == 0xffff {
-		goto L428
+		goto L435
 	}
-L414: // parse.h:156
+L423: // parse.h:130
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0x1
-	vm.Store[uint32](r10-40, r1)
 	if r0 == 0x0 {
-		goto L502
+		goto L1137
 	}
 	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+168, r1)
-	goto L502
-L428: // parse.h:157
-	r3 = r7
+	goto L1137
+L435: // parse.h:131
+	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + r5
 	r3 = vm.Load[uint16](r3)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r4 = uint64(uint32(r4) + uint32(r3))
 	if uint32(r2) != uint32(r4) {
-		goto L443
+		goto L451
 	}
 	r3 = 0x2c
 	if uint32(r1) == 0x0 {
-		goto L437
+		goto L444
 	}
 	r3 = 0x40
-L437: // parse.h:160
+L444: // parse.h:134
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x3)
+	r4 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) != 0x0 {
-		goto L443
+		goto L451
 	}
-	r1 = vm.Load[uint32](r9 + 25404)
+	r1 = vm.Load[uint32](r4 + 25404)
 	if uint32(r2) > uint32(r1) {
-		goto L443
+		goto L451
 	}
 	if uint32(r2) >= uint32(r3) {
 		goto L508
 	}
-L443: // parse.h:160
+L451: // parse.h:134
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0x1
-	vm.Store[uint32](r10-40, r1)
 	if r0 == 0x0 {
-		goto L502
+		goto L1137
 	}
+L459: // parse.h:136
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L502
-L457: // parse.h:122
+	goto L1137
+L463: // parse.h:96
 	if r0 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r0)
 	}
-	vm.Store[uint64](r9+25328, r7)
-	r2 = vm.Load[uint32](r6 + 8)
-	r3 = vm.Load[uint32](r6 + 12)
-	if r6 == c.Context {
+	r0 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r0+25328, r7)
+	r5 = vm.Load[uint64](r10 - 88)
+	r2 = vm.Load[uint32](r5 + 8)
+	r3 = vm.Load[uint32](r5 + 12)
+	if r5 == c.Context {
 		r4 = c.Data
 	} else {
-		r4 = vm.Load[uint32](r6)
+		r4 = vm.Load[uint32](r5)
 	}
-	if r6 == c.Context {
+	if r5 == c.Context {
 		r5 = c.DataEnd
 	} else {
-		r5 = vm.Load[uint32](r6 + 4)
+		r5 = vm.Load[uint32](r5 + 4)
 	}
-	vm.Store[uint32](r9+25352, r1)
-	vm.Store[uint32](r9+25340, r5)
-	vm.Store[uint32](r9+25336, r4)
-	vm.Store[uint32](r9+25348, r3)
-	vm.Store[uint32](r9+25344, r2)
-	r0 = r6
-	r1 = vm.Load[uint64](r10 - 56)
-L470: // parse.h:124
-	r1 = vm.Load[uint64](r10 - 72)
-	vm.Store[uint64](r10-112, r0)
+	vm.Store[uint32](r0+25352, r1)
+	vm.Store[uint32](r0+25340, r5)
+	vm.Store[uint32](r0+25336, r4)
+	vm.Store[uint32](r0+25348, r3)
+	vm.Store[uint32](r0+25344, r2)
+L476: // parse.h:98
+	r1 = vm.Load[uint64](r10 - 80)
 	if uint32(r1) != 0x0 {
-		goto L481
-	}
-	r2 = vm.Load[uint64](r10 - 64)
-	r1 = r2
-	r1 = r1 + 0x14
-	vm.Store[uint64](r10-120, r1)
-	r1 = vm.Load[uint32](r2 + 20)
-	r7 = vm.Load[uint64](r10 - 32)
-	if uint32(r1) == 0x0 {
-		goto L342
-	}
-	goto L338
-L481: // xroce.c:63
-	r1 = vm.Load[uint64](r10 - 64)
-	r2 = vm.Load[uint32](r1 + 20)
-	r1 = 0x1
-	r7 = vm.Load[uint64](r10 - 32)
-	if uint32(r2) == 0x0 {
 		goto L487
 	}
-	r1 = 0x0
-L487: // xroce.c:63
-	r2 = vm.Load[uint64](r10 - 64)
-	r2 = r2 + 0x14
-	vm.Store[uint64](r10-120, r2)
-	r2 = vm.Load[uint32](r9 + 25352)
-	r3 = vm.Load[uint64](r10 - 72)
-	if uint32(r2) == uint32(r3) {
-		goto L336
+	r1 = vm.Load[uint64](r10 - 72)
+	r1 = r1 + 0x14
+	vm.Store[uint64](r10-72, r1)
+	r1 = vm.Load[uint64](r10 - 104)
+	r1 = vm.Load[uint32](r1 + 20)
+	r9 = vm.Load[uint64](r10 - 40)
+	r7 = vm.Load[uint64](r10 - 96)
+	if uint32(r1) == 0x0 {
+		goto L333
 	}
-L493: // xroce.c:59
+	goto L329
+L487: // xdp.h:176
+	r1 = vm.Load[uint64](r10 - 104)
+	r2 = vm.Load[uint32](r1 + 20)
+	r1 = 0x1
+	if uint32(r2) == 0x0 {
+		goto L492
+	}
+	r1 = 0x0
+L492: // xdp.h:176
+	r7 = vm.Load[uint64](r10 - 72)
+	r7 = r7 + 0x14
+	r9 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint32](r9 + 25352)
+	r3 = vm.Load[uint64](r10 - 80)
+	if uint32(r2) == uint32(r3) {
+		goto L325
+	}
+L498: // xdp.h:172
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L502
+		goto L1137
 	}
-L495: // xroce.c:59
-	r1 = vm.Load[uint64](r10 - 24)
+L500: // xdp.h:172
+	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) == 0x0 {
-		goto L502
+		goto L1137
 	}
-	r1 = vm.Load[uint64](r10 - 56)
-L499: // xroce.c:60
-	r2 = vm.Load[uint64](r10 - 24)
+	r1 = r6
+	r2 = vm.Load[uint64](r10 - 40)
 	r3 = 0x1
-	r0 = bpf_capture(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L502: // packet.h:216
-	r1 = vm.Load[uint64](r10 - 24)
-	r2 = 0x0
-	vm.Store[uint32](r1, r2)
-	r8 = vm.Load[uint32](r10 - 40)
-L506: // xroce.c:144
-	r0 = uint64(uint32(r8))
-	return
-L508: // parse.h:163
-	vm.Store[uint32](r9+25404, r2)
+	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+	goto L1137
+L508: // parse.h:137
+	vm.Store[uint32](r4+25404, r2)
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	if r2 < 0x2400 {
 		goto L512
 	}
 	r2 = 0x2400
 L512: // icrc.h:127
-	r4 = vm.Load[uint8](r9 + 25437)
+	r1 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint8](r1 + 25436)
 	r1 = 0x14
 	if uint32(r4) == 0x0 {
-		goto L516
+		goto L517
 	}
 	r1 = 0x28
-L516: // icrc.h:107
+L517: // icrc.h:107
 	r3 = 0xff00
 	if uint32(r4) == 0x0 {
-		goto L520
+		goto L521
 	}
 	r3 = 0xff000000ffffff0f
-L520: // icrc.h:110
+L521: // icrc.h:110
 	r5 = 0xffff00ff
 	if uint32(r4) == 0x0 {
-		goto L523
+		goto L524
 	}
 	r5 = 0x0
-L523: // icrc.h:108
-	r6 = vm.Load[uint64](r9 + 8)
-	r3 = r3 | r6
-	r4 = vm.Load[uint64](r10 - 80)
-	r8 = r4
-	r8 = r8 + r1
-	r1 = r4
+L524: // icrc.h:111
+	r4 = vm.Load[uint64](r10 - 40)
+	r0 = vm.Load[uint64](r4 + 8)
+	vm.Store[uint64](r10-56, r0)
+	r3 = r3 | r0
+	r0 = r8
+	r0 = r0 + r1
+	r1 = r8
 	r1 = r1 + r2
 	if r1 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r1)
 	}
-	vm.Store[uint32](r10-40, r1)
-	r0 = vm.Load[uint64](r8 + 6)
-	vm.Store[uint64](r9+8, r3)
-	r1 = vm.Load[uint32](r9 + 16)
-	vm.Store[uint32](r10-136, r1)
+	vm.Store[uint32](r10-128, r1)
+	r7 = vm.Load[uint64](r0 + 6)
+	vm.Store[uint64](r4+8, r3)
+	r1 = vm.Load[uint32](r4 + 16)
+	vm.Store[uint32](r10-144, r1)
 	r1 = uint64(uint32(r1) | uint32(r5))
-	vm.Store[uint32](r9+16, r1)
+	vm.Store[uint32](r4+16, r1)
 	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-128, r0)
-	r3 = r0
-	r3 = r3 | r1
-	vm.Store[uint64](r8+6, r3)
-	r1 = 0xdebb20e3
-	r3 = r4
-	if r2 < 0x200 {
-		goto L553
-	}
-	r1 = r9
-	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r1 = 0x0
+	vm.Store[uint64](r10-136, r7)
 	r3 = r7
-	r3 = r3 + 0x5a88
-	r2 = uint64(uint32(r0))
-L553: // icrc.h:24
-	r4 = r2
-	if r4 < 0x1fc {
+	r3 = r3 | r1
+	vm.Store[uint64](r10-120, r0)
+	vm.Store[uint64](r0+6, r3)
+	r1 = 0xdebb20e3
+	r3 = r8
+	if r2 < 0x200 {
 		goto L556
 	}
-	r4 = 0x1fc
+	r1 = vm.Load[uint64](r10 - 40)
+	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r1 = 0x0
+	r3 = vm.Load[uint64](r10 - 48)
+	r3 = r3 + 0x5a88
+	r2 = uint64(uint32(r0))
 L556: // icrc.h:24
+	r4 = r2
+	if r4 < 0x1fc {
+		goto L559
+	}
+	r4 = 0x1fc
+L559: // icrc.h:24
 	if r4 < 0x8 {
-		goto L632
+		goto L635
 	}
 	r4 = r4 >> 3
 	r5 = uint64(uint32(r1))
-L559: // icrc.h:25
+L562: // icrc.h:25
 	if r3 == c.Context {
 		r0 = c.DataEnd
 	} else {
@@ -14424,17 +12651,17 @@ L559: // icrc.h:25
 	r1 = uint64(uint32(r0))
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r7 = r7 + r1
-	r7 = vm.Load[uint32](r7 + 3072)
+	r9 = c.Maps[12].Base() + 4100 // .rodata
+	r9 = r9 + r1
+	r9 = vm.Load[uint32](r9 + 3072)
 	r1 = uint64(uint32(r0))
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r9 = c.Maps[12].Base() + 4100 // .rodata
-	r9 = r9 + r1
-	r1 = vm.Load[uint32](r9 + 2048)
-	r1 = uint64(uint32(r1) ^ uint32(r7))
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r1
+	r1 = vm.Load[uint32](r7 + 2048)
+	r1 = uint64(uint32(r1) ^ uint32(r9))
 	r7 = uint64(uint32(r0))
 	r7 = uint64(uint32(r7) >> 16)
 	r7 = uint64(uint32(r7) & 0xff)
@@ -14492,13 +12719,13 @@ L559: // icrc.h:25
 	r4 = r4 + 0xffffffffffffffff
 	r5 = uint64(uint32(r1))
 	if r4 == 0x0 {
-		goto L632
+		goto L635
 	}
-	goto L559
-L632: // icrc.h:26
+	goto L562
+L635: // icrc.h:26
 	r2 = r2 & 0x4
 	if r2 == 0x0 {
-		goto L668
+		goto L671
 	}
 	if r3 == c.Context {
 		r2 = c.Data
@@ -14538,18 +12765,19 @@ L632: // icrc.h:26
 		r2 = vm.Load[uint32](r3)
 	}
 	r1 = uint64(uint32(r1) ^ uint32(r2))
-L668: // icrc.h:15
-	r9 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint32](r10 - 136)
-	vm.Store[uint32](r9+16, r2)
-	vm.Store[uint64](r9+8, r6)
-	r2 = vm.Load[uint64](r10 - 128)
-	vm.Store[uint64](r8+6, r2)
-	r2 = vm.Load[uint32](r10 - 40)
+L671: // icrc.h:15
+	r2 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint32](r10 - 144)
+	vm.Store[uint32](r2+16, r3)
+	r3 = vm.Load[uint64](r10 - 56)
+	vm.Store[uint64](r2+8, r3)
+	r2 = vm.Load[uint64](r10 - 120)
+	r3 = vm.Load[uint64](r10 - 136)
+	vm.Store[uint64](r2+6, r3)
+	r2 = vm.Load[uint32](r10 - 128)
 	r1 = uint64(uint32(r1) ^ uint32(r2))
-	r3 = vm.Load[uint64](r10 - 32)
 	if uint32(r1) == 0xffffffff {
-		goto L692
+		goto L694
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -14557,121 +12785,89 @@ L668: // icrc.h:15
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0x1
-	vm.Store[uint32](r10-40, r1)
 	if r0 == 0x0 {
-		goto L502
+		goto L1137
 	}
 	r1 = vm.Load[uint64](r0 + 184)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+184, r1)
-	goto L502
-L692: // xroce.c:70
-	r1 = vm.Load[uint64](r10 - 96)
-	r1 = vm.Load[uint8](r1)
+	goto L1137
+L694: // responder.h:50
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25438)
 	if uint32(r1) == 0x0 {
-		goto L707
+		goto L701
 	}
-	r2 = vm.Load[uint64](r10 - 48)
+	r2 = vm.Load[uint64](r10 - 96)
 	r1 = vm.Load[uint64](r2 + 56)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r2+56, r1)
-	r1 = vm.Load[uint64](r10 - 72)
-	r1 = r1 << 48
-	vm.Store[uint64](r9+25424, r1)
-	r3 = r3 + 0x6350
-	r1 = vm.Load[uint64](r10 - 56)
-	r2 = 0x6
-	r4 = 0x6
-	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-L707: // xroce.c:73
-	r3 = vm.Load[uint64](r10 - 64)
-	r1 = vm.Load[uint64](r3 + 8)
-	vm.Store[uint64](r9+25360, r1)
-	r2 = 0x1
-	r1 = vm.Load[uint8](r9 + 25435)
-	if uint32(r1) != 0x0 {
-		goto L716
-	}
-	if r3 == c.Context {
-		r1 = c.DataEnd
-	} else {
-		r1 = vm.Load[uint32](r3 + 4)
-	}
-	if uint32(r1) != 0x0 {
-		goto L716
-	}
-	r2 = 0x0
-L716: // xroce.c:79
-	r3 = vm.Load[uint8](r9 + 25437)
+L701: // responder.h:52
+	r1 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint8](r1 + 25436)
 	r1 = 0x1c
-	if uint32(r3) == 0x0 {
-		goto L720
+	if uint32(r2) == 0x0 {
+		goto L706
 	}
 	r1 = 0x30
-L720: // parse.h:129
-	r3 = 0x0
-	vm.Store[uint32](r9+25304, r3)
-	vm.Store[uint32](r9+25296, r3)
-	r2 = uint64(uint32(r2) & 0x1)
-	vm.Store[uint8](r9+25436, r2)
+L706: // parse.h:176
 	r3 = r1
 	if r3 < 0x3440 {
-		goto L728
+		goto L709
 	}
 	r3 = 0x3440
-L728: // xroce.c:80
-	r2 = vm.Load[uint32](r9 + 25404)
-	r0 = vm.Load[uint64](r10 - 80)
-	r0 = r0 + r3
-	r4 = vm.Load[uint8](r0)
+L709: // parse.h:176
+	r5 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint32](r5 + 25404)
+	r8 = r8 + r3
+	r4 = vm.Load[uint8](r8)
 	r4 = r4 << 4
 	r3 = c.Maps[12].Base() + 0 // .rodata
 	r3 = r3 + r4
 	r4 = 0x0
-	vm.Store[uint64](r9+25560, r4)
-	vm.Store[uint64](r9+25552, r4)
-	vm.Store[uint64](r9+25544, r4)
-	vm.Store[uint64](r9+25536, r4)
-	vm.Store[uint64](r9+25528, r4)
-	vm.Store[uint64](r9+25520, r4)
-	vm.Store[uint64](r9+25512, r4)
-	vm.Store[uint64](r9+25504, r4)
-	vm.Store[uint64](r9+25496, r4)
-	vm.Store[uint64](r9+25488, r4)
-	vm.Store[uint64](r9+25480, r4)
-	vm.Store[uint64](r9+25472, r4)
-	vm.Store[uint64](r9+25464, r4)
+	vm.Store[uint64](r5+25552, r4)
+	vm.Store[uint64](r5+25544, r4)
+	vm.Store[uint64](r5+25536, r4)
+	vm.Store[uint64](r5+25528, r4)
+	vm.Store[uint64](r5+25520, r4)
+	vm.Store[uint64](r5+25512, r4)
+	vm.Store[uint64](r5+25504, r4)
+	vm.Store[uint64](r5+25496, r4)
+	vm.Store[uint64](r5+25488, r4)
+	vm.Store[uint64](r5+25480, r4)
+	vm.Store[uint64](r5+25472, r4)
+	vm.Store[uint64](r5+25464, r4)
+	vm.Store[uint64](r5+25456, r4)
 	r4 = vm.Load[uint64](r3)
-	vm.Store[uint64](r9+25464, r4)
+	vm.Store[uint64](r5+25456, r4)
 	r3 = vm.Load[uint64](r3 + 8)
-	vm.Store[uint64](r9+25472, r3)
-	r3 = vm.Load[uint8](r0)
-	vm.Store[uint8](r9+25558, r3)
-	r4 = vm.Load[uint8](r0 + 1)
-	vm.Store[uint8](r9+25559, r4)
-	r3 = vm.Load[uint16](r0 + 2)
-	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
-	vm.Store[uint16](r9+25556, r3)
-	if r0 == c.Context {
-		r3 = c.DataEnd
+	vm.Store[uint64](r5+25464, r3)
+	r3 = vm.Load[uint8](r8)
+	vm.Store[uint8](r5+25550, r3)
+	r3 = vm.Load[uint8](r8 + 1)
+	vm.Store[uint8](r5+25551, r3)
+	r4 = vm.Load[uint16](r8 + 2)
+	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
+	vm.Store[uint16](r5+25548, r4)
+	if r8 == c.Context {
+		r4 = c.DataEnd
 	} else {
-		r3 = vm.Load[uint32](r0 + 4)
+		r4 = vm.Load[uint32](r8 + 4)
 	}
-	r3 = uint64(uint32(r3) & 0xffffff00)
-	r3 = uint64(bits.ReverseBytes32(uint32(r3)))
-	vm.Store[uint32](r9+25504, r3)
-	r5 = vm.Load[uint8](r0 + 8)
-	r5 = uint64(uint32(r5) & 0x80)
-	vm.Store[uint8](r9+25560, r5)
-	r5 = vm.Load[uint32](r0 + 8)
-	r5 = uint64(uint32(r5) & 0xffffff00)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r9+25508, r5)
-	r5 = uint64(uint32(r4))
-	r5 = uint64(uint32(r5) & 0xf)
-	if uint32(r5) == 0x0 {
-		goto L787
+	r4 = uint64(uint32(r4) & 0xffffff00)
+	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
+	vm.Store[uint32](r5+25496, r4)
+	r4 = vm.Load[uint8](r8 + 8)
+	r4 = uint64(uint32(r4) & 0x80)
+	vm.Store[uint8](r5+25552, r4)
+	r4 = vm.Load[uint32](r8 + 8)
+	r4 = uint64(uint32(r4) & 0xffffff00)
+	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
+	vm.Store[uint32](r5+25500, r4)
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0xf)
+	if uint32(r4) == 0x0 {
+		goto L768
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -14680,21 +12876,22 @@ L728: // xroce.c:80
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L937
+		goto L1137
 	}
 	r1 = vm.Load[uint64](r0 + 192)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+192, r1)
-	goto L937
-L787: // xroce.c:80
+	goto L1137
+L768: // responder.h:53
 	r2 = uint64(uint32(r2) - uint32(r1))
 	r2 = uint64(uint32(r2) + 0xfffffffc)
-	r5 = vm.Load[uint8](r9 + 25479)
-	r4 = uint64(uint32(r4) >> 4)
-	r4 = uint64(uint32(r4) & 0x3)
-	r4 = uint64(uint32(r4) + uint32(r5))
-	if uint32(r2) >= uint32(r4) {
-		goto L806
+	r4 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint8](r4 + 25471)
+	r3 = uint64(uint32(r3) >> 4)
+	r3 = uint64(uint32(r3) & 0x3)
+	r3 = uint64(uint32(r3) + uint32(r4))
+	if uint32(r2) >= uint32(r3) {
+		goto L785
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -14703,74 +12900,69 @@ L787: // xroce.c:80
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L937
+		goto L1137
 	}
-	r1 = vm.Load[uint64](r0 + 176)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+176, r1)
-	goto L937
-L806: // parse.h:224
-	vm.Store[uint32](r9+25544, r2)
-	r2 = uint64(uint32(r2) - uint32(r4))
-	vm.Store[uint32](r9+25552, r2)
-	vm.Store[uint32](r9+25540, r1)
-	r1 = uint64(uint32(r1) + uint32(r5))
-	vm.Store[uint32](r9+25548, r1)
-	r1 = vm.Load[uint8](r9 + 25473)
+	goto L459
+L785: // parse.h:196
+	r5 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r5+25536, r2)
+	r2 = uint64(uint32(r2) - uint32(r3))
+	vm.Store[uint32](r5+25544, r2)
+	vm.Store[uint32](r5+25532, r1)
+	r1 = uint64(uint32(r1) + uint32(r4))
+	vm.Store[uint32](r5+25540, r1)
+	r1 = vm.Load[uint8](r5 + 25465)
+	if r1 == 0x0 {
+		goto L807
+	}
+	r2 = r8
+	r2 = r2 + r1
+	r1 = vm.Load[uint64](r2)
+	r1 = bits.ReverseBytes64(r1)
+	r3 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r3+25472, r1)
+	r1 = vm.Load[uint32](r2 + 8)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r3+25504, r1)
+	r1 = vm.Load[uint32](r2 + 12)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r3+25508, r1)
+	goto L854
+L807: // parse.h:150
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25466)
 	if r1 == 0x0 {
 		goto L828
 	}
-	r5 = r0
-	r2 = r5
+	r2 = r8
 	r2 = r2 + r1
 	r1 = vm.Load[uint64](r2)
 	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r9+25480, r1)
+	r4 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r4+25472, r1)
 	r1 = vm.Load[uint32](r2 + 8)
+	r3 = 0x8
+	vm.Store[uint32](r4+25508, r3)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r9+25512, r1)
-	r1 = vm.Load[uint32](r2 + 12)
-	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r9+25516, r1)
-	r4 = vm.Load[uint64](r10 - 104)
-	goto L879
-L828: // parse.h:176
-	r1 = vm.Load[uint8](r9 + 25474)
-	if r1 == 0x0 {
-		goto L850
-	}
-	r5 = r0
-	r2 = r5
-	r2 = r2 + r1
-	r1 = vm.Load[uint64](r2)
-	r1 = bits.ReverseBytes64(r1)
-	r9 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint64](r9+25480, r1)
-	r1 = vm.Load[uint32](r2 + 8)
-	r4 = 0x8
-	vm.Store[uint32](r9+25516, r4)
-	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r9+25512, r1)
+	vm.Store[uint32](r4+25504, r1)
 	r1 = vm.Load[uint64](r2 + 12)
 	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r9+25488, r1)
+	vm.Store[uint64](r4+25480, r1)
 	r1 = vm.Load[uint64](r2 + 20)
 	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r9+25496, r1)
-	r4 = vm.Load[uint64](r10 - 104)
-	goto L879
-L850: // parse.h:182
-	r1 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint8](r1 + 25475)
+	vm.Store[uint64](r4+25488, r1)
+	goto L854
+L828: // parse.h:156
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25467)
 	if r1 == 0x0 {
-		goto L865
+		goto L841
 	}
-	r5 = r0
-	r2 = r5
+	r2 = r8
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2)
-	r9 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint8](r9+25561, r1)
+	r3 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint8](r3+25553, r1)
 	if r2 == c.Context {
 		r1 = c.Data
 	} else {
@@ -14778,18 +12970,15 @@ L850: // parse.h:182
 	}
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r9+25536, r1)
-	r4 = vm.Load[uint64](r10 - 104)
-	goto L879
-L865: // parse.h:185
-	r9 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint8](r9 + 25471)
-	r5 = r0
-	r4 = vm.Load[uint64](r10 - 104)
+	vm.Store[uint32](r3+25528, r1)
+	goto L854
+L841: // parse.h:159
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25463)
 	if r1 == 0x0 {
-		goto L879
+		goto L854
 	}
-	r2 = r5
+	r2 = r8
 	r2 = r2 + r1
 	if r2 == c.Context {
 		r1 = c.Data
@@ -14797,7 +12986,8 @@ L865: // parse.h:185
 		r1 = vm.Load[uint32](r2)
 	}
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r9+25528, r1)
+	r3 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r3+25520, r1)
 	if r2 == c.Context {
 		r1 = c.DataEnd
 	} else {
@@ -14805,18 +12995,19 @@ L865: // parse.h:185
 	}
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r9+25532, r1)
-L879: // parse.h:189
-	r2 = vm.Load[uint8](r9 + 25477)
-	r1 = vm.Load[uint8](r9 + 25478)
+	vm.Store[uint32](r3+25524, r1)
+L854: // parse.h:161
+	r1 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint8](r1 + 25469)
+	r1 = vm.Load[uint8](r1 + 25470)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) == 0x0 {
-		goto L891
+		goto L868
 	}
 	r1 = r1 & 0xff
-	r2 = r5
+	r2 = r8
 	r2 = r2 + r1
 	if r2 == c.Context {
 		r1 = c.Data
@@ -14824,13 +13015,15 @@ L879: // parse.h:189
 		r1 = vm.Load[uint32](r2)
 	}
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r9+25520, r1)
-L891: // parse.h:191
-	r1 = vm.Load[uint8](r9 + 25470)
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r2+25512, r1)
+L868: // parse.h:165
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25462)
 	if r1 == 0x0 {
-		goto L899
+		goto L878
 	}
-	r2 = r5
+	r2 = r8
 	r2 = r2 + r1
 	if r2 == c.Context {
 		r1 = c.Data
@@ -14839,124 +13032,325 @@ L891: // parse.h:191
 	}
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r9+25524, r1)
-L899: // parse.h:193
-	r1 = vm.Load[uint8](r9 + 25472)
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r2+25516, r1)
+L878: // parse.h:167
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25464)
 	if r1 == 0x0 {
-		goto L905
+		goto L886
 	}
-	r2 = r5
+	r2 = r8
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2 + 3)
-	vm.Store[uint8](r9+25562, r1)
-L905: // parse.h:195
-	r1 = vm.Load[uint8](r9 + 25476)
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint8](r2+25554, r1)
+L886: // parse.h:169
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25468)
 	if r1 == 0x0 {
-		goto L911
+		goto L894
 	}
-	r5 = r5 + r1
-	r1 = vm.Load[uint64](r5)
+	r8 = r8 + r1
+	r1 = vm.Load[uint64](r8)
 	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r9+25488, r1)
-L911: // deliver.h:243
-	r1 = vm.Load[uint8](r4)
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r2+25480, r1)
+L894: // xdp.h:180
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25438)
 	if uint32(r1) == 0x0 {
-		goto L934
+		goto L907
 	}
-	r1 = c.Maps[16].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 112)
+	r2 = vm.Load[uint64](r10 - 80)
+	r2 = r2 << 48
+	r1 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r1+25424, r2)
+	r3 = vm.Load[uint64](r10 - 48)
+	r3 = r3 + 0x6350
+	r1 = r6
+	r2 = 0x6
+	r4 = 0x6
+	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
+L907: // xdp.h:86
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25435)
+	r2 = 0x1
+	if uint32(r1) == 0x0 {
+		goto L912
+	}
+	r2 = 0x0
+L912: // xdp.h:86
+	r3 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint8](r3+25434, r2)
+	if uint32(r1) != 0x0 {
+		goto L918
+	}
+	r1 = vm.Load[uint64](r10 - 104)
+	if r1 == c.Context {
+		r1 = c.DataEnd
+	} else {
+		r1 = vm.Load[uint32](r1 + 4)
+	}
+	if uint32(r1) == 0x0 {
+		goto L1014
+	}
+L918: // xdp.h:87
+	r1 = vm.Load[uint32](r10 - 64)
+	r2 = vm.Load[uint32](r10 - 112)
+	r2 = uint64(uint32(r2) + uint32(r1))
+	r1 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r1+25408, r2)
+	vm.Store[uint32](r10-112, r2)
+	if int32(r2) > 529 {
+		goto L1014
+	}
+	r7 = vm.Load[uint64](r10 - 48)
+	r7 = r7 + 0x6370
+	r9 = 0x0
+	r1 = vm.Load[uint8](r7)
+	if uint32(r1) > 0x8 {
+		goto L1002
+	}
+	r1 = vm.Load[uint64](r10 - 40)
+	r8 = vm.Load[uint32](r1 + 25496)
+	r1 = uint64(uint32(r8))
+	r1 = uint64(uint32(r1) >> 14)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
-	r6 = r0
-	if r6 == 0x0 {
-		goto L921
+	if r0 == 0x0 {
+		goto L1002
 	}
-	r1 = vm.Load[uint32](r9 + 25504)
+	r8 = uint64(uint32(r8) & 0x3fff)
+	vm.Store[uint32](r10-8, r8)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = r0
+	if r8 == 0x0 {
+		goto L1002
+	}
+	r1 = vm.Load[uint8](r8 + 46)
+	r1 = uint64(uint32(r1) | 0x2)
+	if uint32(r1) == 0x3 {
+		goto L1002
+	}
+	r9 = 0x212
+	r1 = vm.Load[uint32](r8 + 348)
+	if uint32(r1) != 0x0 {
+		goto L1002
+	}
+	r2 = vm.Load[uint8](r7)
+	if uint32(r2) == 0x3 {
+		goto L961
+	}
+	if uint32(r2) != 0x8 {
+		goto L974
+	}
+	r1 = vm.Load[uint64](r10 - 40)
+	r0 = bpf_bundle_response_length(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
+	goto L970
+L961: // room.h:79
+	r1 = 0x10
+	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint32](r2 + 25508)
+	r0 = uint64(uint32(r2))
+	r0 = uint64(uint32(r0) + 0x3)
+	r0 = uint64(uint32(r0) & 0xfffffffc)
+	r0 = uint64(uint32(r0) + 0x10)
+	if uint32(r2) < 0x101 {
+		goto L970
+	}
+	goto L978
+L970: // room.h:22
+	r2 = r0
+	r1 = uint64(uint32(r2))
+	if uint32(r2) > 0x17 {
+		goto L984
+	}
+	goto L978
+L974: // room.h:82
+	r0 = 0x18
+	if uint32(r2) == 0x5 {
+		goto L984
+	}
+	r1 = 0x10
+	if uint32(r2) == 0x4 {
+		goto L984
+	}
+L978: // room.h:82
+	r2 = vm.Load[uint32](r8 + 264)
+	r3 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint32](r3 + 25500)
+	r0 = uint64(uint32(r1))
+	if uint32(r3) == uint32(r2) {
+		goto L984
+	}
+	r0 = 0x18
+L984: // room.h:82
+	r1 = 0x12
+	r2 = vm.Load[uint8](r8 + 130)
+	if uint32(r2) != 0x0 {
+		goto L991
+	}
+	r2 = vm.Load[uint8](r8 + 202)
+	r1 = 0xe
+	if uint32(r2) == 0x0 {
+		goto L991
+	}
+	r1 = 0x12
+L991: // room.h:85
+	r2 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint8](r2 + 25436)
+	r2 = 0x1c
+	if uint32(r3) == 0x0 {
+		goto L996
+	}
+	r2 = 0x30
+L996: // room.h:85
+	r0 = uint64(uint32(r0) + uint32(r2))
+	r0 = uint64(uint32(r0) + 0x4)
+	r9 = r0
+	if r0 < 0x200 {
+		goto L1001
+	}
+	r9 = 0x200
+L1001: // room.h:85
+	r9 = uint64(uint32(r9) + uint32(r1))
+L1002: // xdp.h:90
+	r1 = vm.Load[uint32](r10 - 112)
+	r9 = uint64(uint32(r9) - uint32(r1))
+	r2 = r9
+	if int32(r9) < 1 {
+		goto L1014
+	}
+	r1 = 0x0
+	r7 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint8](r7+25434, r1)
+	r1 = r6
+	r0 = bpf_grow_frame(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r1 = vm.Load[uint32](r7 + 25408)
+	r1 = uint64(uint32(r1) + uint32(r0))
+	vm.Store[uint32](r7+25408, r1)
+L1014: // responder.h:59
+	r1 = vm.Load[uint64](r10 - 104)
+	r1 = vm.Load[uint64](r1 + 8)
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r2+25360, r1)
+	r1 = 0x0
+	vm.Store[uint32](r2+25304, r1)
+	vm.Store[uint32](r2+25296, r1)
+	r1 = vm.Load[uint8](r2 + 25437)
+	if uint32(r1) == 0x0 {
+		goto L1044
+	}
+	r1 = c.Maps[15].Handle() // xr_groups
+	r2 = vm.Load[uint64](r10 - 88)
+	r0 = c.MapLookupElem(r1, r2)
+	r9 = r0
+	if r9 == 0x0 {
+		goto L1032
+	}
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint32](r1 + 25496)
 	if uint32(r1) == 0xffffff {
-		goto L1319
+		goto L1100
 	}
-L921: // deliver.h:229
+L1032: // deliver.h:225
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = vm.Load[uint64](r10 - 56)
 	if r0 == 0x0 {
-		goto L937
+		goto L1047
 	}
 	r1 = vm.Load[uint64](r0 + 200)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+200, r1)
-	goto L937
-L934: // deliver.h:230
-	r1 = vm.Load[uint64](r10 - 56)
-	r2 = r9
-	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L937: // xroce.c:81
-	r1 = vm.Load[uint8](r9 + 25435)
+	goto L1047
+L1044: // deliver.h:226
+	r1 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint32](r1 + 25496)
+	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+L1047: // responder.h:65
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L983
+		goto L1130
 	}
-	r1 = vm.Load[uint64](r10 - 48)
+	r1 = vm.Load[uint64](r10 - 96)
 	r1 = vm.Load[uint64](r1 + 80)
 	vm.Store[uint64](r10-8, r1)
-	r2 = vm.Load[uint8](r9 + 25464)
-	r3 = vm.Load[uint8](r9 + 25558)
-	r4 = vm.Load[uint32](r9 + 25420)
+	r4 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint8](r4 + 25456)
+	r3 = vm.Load[uint8](r4 + 25550)
+	r4 = vm.Load[uint32](r4 + 25420)
 	if uint32(r4) != 0x0 {
-		goto L955
+		goto L1070
 	}
-	r4 = vm.Load[uint8](r9 + 25466)
+	r4 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint8](r4 + 25458)
 	if uint32(r4) == 0x0 {
-		goto L955
+		goto L1070
 	}
-	r4 = vm.Load[uint8](r9 + 25560)
+	r4 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint8](r4 + 25552)
 	if uint32(r4) != 0x0 {
-		goto L981
+		goto L1127
 	}
-	r4 = vm.Load[uint64](r9 + 25320)
-	r5 = vm.Load[uint64](r9 + 25312)
-	vm.Store[uint64](r9+25320, r5)
+	r0 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint64](r0 + 25320)
+	r5 = vm.Load[uint64](r0 + 25312)
+	vm.Store[uint64](r0+25320, r5)
 	if r4 == r5 {
-		goto L957
+		goto L1073
 	}
-	goto L983
-L955: // stream.h:30
-	r4 = vm.Load[uint64](r9 + 25312)
-	vm.Store[uint64](r9+25320, r4)
-L957: // stream.h:31
-	r4 = vm.Load[uint8](r9 + 25613)
+	goto L1130
+L1070: // stream.h:34
+	r5 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint64](r5 + 25312)
+	vm.Store[uint64](r5+25320, r4)
+L1073: // stream.h:34
+	r4 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint8](r4 + 25605)
 	if uint32(r4) != 0x0 {
-		goto L983
+		goto L1130
 	}
 	if uint32(r3) < 0x20 {
-		goto L962
+		goto L1079
 	}
 	r3 = uint64(uint32(r3) & 0xe0)
 	if uint32(r3) != 0xa0 {
-		goto L983
+		goto L1130
 	}
-L962: // stream.h:33
+L1079: // stream.h:36
 	if uint32(r2) == 0x2 {
-		goto L966
+		goto L1084
 	}
 	if uint32(r2) != 0x1 {
-		goto L983
+		goto L1130
 	}
-	r2 = vm.Load[uint32](r9 + 25552)
+	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint32](r2 + 25544)
 	if uint32(r2) < 0x400 {
-		goto L983
+		goto L1130
 	}
-L966: // stream.h:35
-	r2 = vm.Load[uint32](r9 + 25404)
+L1084: // stream.h:38
+	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint32](r2 + 25404)
 	r3 = r1
 	r3 = r3 + r2
-	r2 = vm.Load[uint64](r10 - 48)
+	r2 = vm.Load[uint64](r10 - 96)
 	vm.Store[uint64](r2+80, r3)
 	r3 = r3 ^ r1
 	if r3 < 0x40000 {
-		goto L983
+		goto L1130
 	}
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -14964,180 +13358,2147 @@ L966: // stream.h:35
 	r3 = 0x8
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L983
-L981: // stream.h:30
-	r1 = vm.Load[uint64](r9 + 25312)
-	vm.Store[uint64](r9+25320, r1)
-L983: // xroce.c:84
-	r1 = vm.Load[uint16](r9 + 25432)
+	goto L1130
+L1100: // deliver.h:227
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25463)
 	if uint32(r1) == 0x0 {
-		goto L994
+		goto L1115
 	}
-	r1 = vm.Load[uint64](r10 - 56)
-	r2 = r9
-	r3 = vm.Load[uint32](r10 - 88)
-	r0 = bpf_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	r1 = 0x2
-	if uint32(r0) == 0x2 {
-		goto L992
+	r7 = 0x0
+	r8 = r9
+	r8 = r8 + 0x4
+L1106: // deliver.h:229
+	if r9 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r9)
 	}
-	r1 = 0x1
-L992: // xroce.c:85
-	vm.Store[uint32](r10-40, r1)
-	goto L502
-L994: // xroce.c:85
-	r1 = 0x1
-	vm.Store[uint32](r10-40, r1)
-	r8 = vm.Load[uint32](r9 + 25296)
-	if uint32(r8) == 0x0 {
-		goto L502
+	if r7 >= r1 {
+		goto L1047
 	}
-	r1 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint8](r1 + 25290)
-	r2 = 0xe
-	vm.Store[uint64](r10-48, r2)
-	if uint32(r1) == 0x0 {
-		goto L1005
+	if r8 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r8)
 	}
-	r1 = 0x12
-	vm.Store[uint64](r10-48, r1)
-L1005: // reply.h:199
-	if r8 < 0x200 {
-		goto L1007
+	r1 = vm.Load[uint64](r10 - 40)
+	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r8 = r8 + 0x4
+	r7 = r7 + 0x1
+	if r7 == 0x40 {
+		goto L1047
 	}
-	r8 = 0x200
-L1007: // reply.h:199
+	goto L1106
+L1115: // deliver.h:229
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-64, r0)
-	if r8 == 0x0 {
-		goto L502
+	if r0 == 0x0 {
+		goto L1047
 	}
+	r1 = vm.Load[uint64](r0 + 216)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+216, r1)
+	goto L1047
+L1127: // deliver.h:228
+	r2 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r2 + 25312)
+	vm.Store[uint64](r2+25320, r1)
+L1130: // xdp.h:187
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint16](r1 + 25432)
+	if uint32(r1) == 0x0 {
+		goto L1142
+	}
+	r1 = r6
+	r2 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint32](r10 - 64)
+	r0 = bpf_send_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+L1137: // xdp.h:188
+	r1 = 0x0
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r2, r1)
+	r0 = 0x1
+	goto L38
+L1142: // xdp.h:189
+	r1 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint32](r1 + 25296)
+	r1 = r2
+	if uint32(r2) == 0x0 {
+		goto L1137
+	}
+	vm.Store[uint64](r10-56, r1)
+	if r1 < 0x200 {
+		goto L1150
+	}
+	r1 = 0x200
+	vm.Store[uint64](r10-56, r1)
+L1150: // reply.h:124
+	r1 = vm.Load[uint64](r10 - 56)
+	vm.Store[uint64](r10-56, r1)
+	r1 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint8](r1 + 25436)
+	r1 = 0xff00
+	if uint32(r2) == 0x0 {
+		goto L1158
+	}
+	r1 = 0xff000000ffffff0f
+L1158: // icrc.h:110
+	r3 = 0xffff00ff
+	if uint32(r2) == 0x0 {
+		goto L1161
+	}
+	r3 = 0x0
+L1161: // icrc.h:111
+	r4 = vm.Load[uint64](r10 - 40)
+	r5 = vm.Load[uint8](r4 + 25290)
+	r4 = 0x14
+	if uint32(r2) == 0x0 {
+		goto L1166
+	}
+	r4 = 0x28
+L1166: // icrc.h:107
+	r2 = 0xe
+	vm.Store[uint64](r10-80, r2)
+	if uint32(r5) == 0x0 {
+		goto L1171
+	}
+	r2 = 0x12
+	vm.Store[uint64](r10-80, r2)
+L1171: // reply.h:55
+	r5 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint64](r5 + 24712)
+	vm.Store[uint64](r10-88, r2)
+	r1 = r1 | r2
+	r2 = vm.Load[uint64](r10 - 48)
+	r2 = r2 + 0x6088
+	vm.Store[uint64](r10-64, r2)
+	r2 = r2 + r4
+	r4 = vm.Load[uint64](r2 + 6)
+	vm.Store[uint64](r5+24712, r1)
+	r1 = vm.Load[uint32](r5 + 24720)
+	vm.Store[uint32](r10-112, r1)
+	r1 = uint64(uint32(r1) | uint32(r3))
+	vm.Store[uint32](r5+24720, r1)
+	r1 = 0xff00000000ffff
+	vm.Store[uint64](r10-104, r4)
+	r3 = r4
+	r3 = r3 | r1
+	vm.Store[uint64](r2+6, r3)
+	r3 = vm.Load[uint64](r10 - 56)
+	r3 = uint64(uint32(r3) + 0xfffffffc)
+	r7 = r3
+	if r7 < 0x1fc {
+		goto L1196
+	}
+	r7 = 0x1fc
+L1196: // icrc.h:24
+	r0 = 0xdebb20e3
+	r8 = vm.Load[uint64](r10 - 64)
+	if r7 < 0x8 {
+		goto L1275
+	}
+	r9 = 0xdebb20e3
+	r7 = r7 >> 3
+	r8 = vm.Load[uint64](r10 - 64)
+L1202: // icrc.h:25
+	if r8 == c.Context {
+		r1 = c.DataEnd
+	} else {
+		r1 = vm.Load[uint32](r8 + 4)
+	}
+	r0 = uint64(uint32(r1))
+	r0 = uint64(uint32(r0) & 0xff)
+	r0 = r0 << 2
+	r4 = c.Maps[12].Base() + 4100 // .rodata
+	r4 = r4 + r0
+	r4 = vm.Load[uint32](r4 + 3072)
+	r0 = uint64(uint32(r1))
+	r0 = uint64(uint32(r0) >> 8)
+	r0 = uint64(uint32(r0) & 0xff)
+	r0 = r0 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r0
+	r0 = vm.Load[uint32](r5 + 2048)
+	r0 = uint64(uint32(r0) ^ uint32(r4))
+	r4 = uint64(uint32(r1))
+	r4 = uint64(uint32(r4) >> 16)
+	r4 = uint64(uint32(r4) & 0xff)
+	r4 = r4 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r4
+	r4 = vm.Load[uint32](r5 + 1024)
+	r0 = uint64(uint32(r0) ^ uint32(r4))
+	r1 = uint64(uint32(r1) >> 24)
+	r1 = r1 << 2
+	r4 = c.Maps[12].Base() + 4100 // .rodata
+	r4 = r4 + r1
+	if r4 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r4)
+	}
+	r0 = uint64(uint32(r0) ^ uint32(r1))
+	if r8 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r8)
+	}
+	r1 = uint64(uint32(r1) ^ uint32(r9))
+	r4 = uint64(uint32(r1))
+	r4 = uint64(uint32(r4) & 0xff)
+	r4 = r4 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r4
+	r4 = vm.Load[uint32](r5 + 7168)
+	r0 = uint64(uint32(r0) ^ uint32(r4))
+	r4 = uint64(uint32(r1))
+	r4 = uint64(uint32(r4) >> 8)
+	r4 = uint64(uint32(r4) & 0xff)
+	r4 = r4 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r4
+	r4 = vm.Load[uint32](r5 + 6144)
+	r0 = uint64(uint32(r0) ^ uint32(r4))
+	r4 = uint64(uint32(r1))
+	r4 = uint64(uint32(r4) >> 16)
+	r4 = uint64(uint32(r4) & 0xff)
+	r4 = r4 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r4
+	r4 = vm.Load[uint32](r5 + 5120)
+	r0 = uint64(uint32(r0) ^ uint32(r4))
+	r1 = uint64(uint32(r1) >> 24)
+	r1 = r1 << 2
+	r4 = c.Maps[12].Base() + 4100 // .rodata
+	r4 = r4 + r1
+	r1 = vm.Load[uint32](r4 + 4096)
+	r0 = uint64(uint32(r0) ^ uint32(r1))
+	r8 = r8 + 0x8
+	r7 = r7 + 0xffffffffffffffff
+	r9 = uint64(uint32(r0))
+	if r7 == 0x0 {
+		goto L1275
+	}
+	goto L1202
+L1275: // icrc.h:26
+	r1 = uint64(uint32(r3))
+	r1 = uint64(uint32(r1) & 0x4)
+	if uint32(r1) == 0x0 {
+		goto L1312
+	}
+	if r8 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r8)
+	}
+	r1 = uint64(uint32(r1) ^ uint32(r0))
+	r4 = uint64(uint32(r1))
+	r4 = uint64(uint32(r4) & 0xff)
+	r4 = r4 << 2
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r4
+	r4 = vm.Load[uint32](r5 + 3072)
+	r5 = uint64(uint32(r1))
+	r5 = uint64(uint32(r5) >> 8)
+	r5 = uint64(uint32(r5) & 0xff)
+	r5 = r5 << 2
+	r0 = c.Maps[12].Base() + 4100 // .rodata
+	r0 = r0 + r5
+	r0 = vm.Load[uint32](r0 + 2048)
+	r0 = uint64(uint32(r0) ^ uint32(r4))
+	r4 = uint64(uint32(r1))
+	r4 = uint64(uint32(r4) >> 16)
+	r4 = uint64(uint32(r4) & 0xff)
+	r4 = r4 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r4
+	r4 = vm.Load[uint32](r5 + 1024)
+	r0 = uint64(uint32(r0) ^ uint32(r4))
+	r1 = uint64(uint32(r1) >> 24)
+	r1 = r1 << 2
+	r7 = r7 + r1
+	if r7 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r7)
+	}
+	r0 = uint64(uint32(r0) ^ uint32(r1))
+L1312: // icrc.h:15
+	r1 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint32](r10 - 112)
+	vm.Store[uint32](r1+24720, r4)
+	r4 = vm.Load[uint64](r10 - 88)
+	vm.Store[uint64](r1+24712, r4)
+	r1 = vm.Load[uint64](r10 - 104)
+	vm.Store[uint64](r2+6, r1)
+	if r3 < 0x1fc {
+		goto L1321
+	}
+	r3 = 0x1fc
+L1321: // icrc.h:149
 	r1 = vm.Load[uint64](r10 - 64)
+	r1 = r1 + r3
+	r0 = uint64(uint32(r0) ^ 0xffffffff)
+	vm.Store[uint32](r1, r0)
+	r1 = vm.Load[uint64](r10 - 56)
 	if r1 == 0x0 {
-		goto L502
+		goto L1137
 	}
+	r1 = vm.Load[uint64](r10 - 80)
+	r8 = uint64(uint32(r1))
+	r1 = vm.Load[uint64](r10 - 56)
+	r8 = uint64(uint32(r8) + uint32(r1))
+	if r6 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r6)
+	}
+	if r6 == c.Context {
+		r9 = c.DataEnd
+	} else {
+		r9 = vm.Load[uint32](r6 + 4)
+	}
+	r9 = uint64(uint32(r9) - uint32(r1))
+	r7 = r9
+	r7 = r7 << 32
+	r7 = uint64(int64(r7) >> 32)
+	r1 = r6
+	r0 = c.XdpGetBuffLen()
+	if r0 != r7 {
+		goto L1350
+	}
+	if uint32(r9) == uint32(r8) {
+		goto L1361
+	}
+	r8 = uint64(uint32(r8) - uint32(r9))
+	r1 = r6
+	r2 = uint64(uint32(r8))
+	r0 = c.XdpAdjustTail(r1, r2)
+	r1 = 0x1
+	if r0 != 0x0 {
+		goto L1348
+	}
+	r1 = 0x0
+L1348: // xdp.h:146
+	if uint32(r1) != 0x0 {
+		goto L1137
+	}
+	goto L1361
+L1350: // xdp.h:136
+	if int32(r9) <= int32(r8) {
+		goto L1356
+	}
+	r9 = uint64(uint32(r9) - uint32(r8))
+	r1 = r6
+	r2 = uint64(uint32(r9))
+	r0 = c.XdpAdjustHead(r1, r2)
+	if r0 != 0x0 {
+		goto L1137
+	}
+L1356: // xdp.h:138
+	r1 = r6
+	r2 = vm.Load[uint64](r10 - 40)
+	r3 = uint64(uint32(r8))
+	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+	if uint32(r0) != 0x0 {
+		goto L1137
+	}
+L1361: // xdp.h:100
+	if r6 == c.Context {
+		r2 = c.DataEnd
+	} else {
+		r2 = vm.Load[uint32](r6 + 4)
+	}
+	if r6 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r6)
+	}
+	r3 = r1
+	r3 = r3 + 0x12
+	if r3 > r2 {
+		goto L1422
+	}
+	r4 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint16](r4 + 25288)
+	vm.Store[uint16](r1+16, r3)
+	r3 = vm.Load[uint16](r4 + 25286)
+	vm.Store[uint16](r1+14, r3)
+	r3 = vm.Load[uint16](r4 + 25284)
+	vm.Store[uint16](r1+12, r3)
+	r3 = vm.Load[uint16](r4 + 25282)
+	vm.Store[uint16](r1+10, r3)
+	r3 = vm.Load[uint16](r4 + 25280)
+	vm.Store[uint16](r1+8, r3)
+	r3 = vm.Load[uint16](r4 + 25278)
+	vm.Store[uint16](r1+6, r3)
+	r3 = vm.Load[uint16](r4 + 25276)
+	vm.Store[uint16](r1+4, r3)
+	r3 = vm.Load[uint16](r4 + 25274)
+	vm.Store[uint16](r1+2, r3)
+	r3 = vm.Load[uint16](r4 + 25272)
+	vm.Store[uint16](r1, r3)
+	r3 = vm.Load[uint64](r10 - 56)
+	if r3 < 0x200 {
+		goto L1388
+	}
+	r3 = 0x200
+L1388: // copy.h:20
+	r4 = vm.Load[uint64](r10 - 80)
+	r1 = r1 + r4
+	r4 = 0x0
+	if r3 < 0x8 {
+		goto L1408
+	}
+	r5 = 0x0
+L1393: // copy.h:20
+	r4 = r1
+	r4 = r4 + r5
+	r0 = r4
+	r0 = r0 + 0x8
+	if r0 > r2 {
+		goto L1422
+	}
+	r0 = vm.Load[uint64](r10 - 64)
+	r0 = r0 + r5
+	r0 = vm.Load[uint64](r0)
+	vm.Store[uint64](r4, r0)
+	r4 = r5
+	r4 = r4 + 0x8
+	r0 = r5
+	r0 = r0 + 0x10
+	r5 = r4
+	if r0 <= r3 {
+		goto L1393
+	}
+L1408: // copy.h:25
+	r5 = r4
+	r5 = r5 | 0x4
+	r7 = vm.Load[uint64](r10 - 96)
+	if r5 > r3 {
+		goto L1436
+	}
+	r1 = r1 + r4
+	r3 = r1
+	r3 = r3 + 0x4
+	if r3 > r2 {
+		goto L1422
+	}
+	r2 = vm.Load[uint64](r10 - 64)
+	r2 = r2 + r4
+	if r2 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r2)
+	}
+	vm.Store[uint32](r1, r2)
+	r7 = vm.Load[uint64](r10 - 96)
+	goto L1436
+L1422: // copy.h:30
+	r3 = vm.Load[uint64](r10 - 48)
+	r3 = r3 + 0x62b8
+	r1 = r6
+	r2 = 0x0
+	r4 = vm.Load[uint64](r10 - 80)
+	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
+	r7 = vm.Load[uint64](r10 - 96)
+	if r0 != 0x0 {
+		goto L1137
+	}
+	r1 = r6
+	r2 = vm.Load[uint64](r10 - 80)
+	r3 = vm.Load[uint64](r10 - 64)
+	r4 = vm.Load[uint64](r10 - 56)
+	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
+	if r0 != 0x0 {
+		goto L1137
+	}
+L1436: // reply.h:132
+	r1 = vm.Load[uint64](r7 + 40)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r7+40, r1)
+	r1 = vm.Load[uint64](r7 + 16)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r7+16, r1)
+	r1 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint8](r1 + 25290)
+	r1 = 0xe
+	if uint32(r2) == 0x0 {
+		goto L1447
+	}
+	r1 = 0x12
+L1447: // reply.h:134
+	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint32](r2 + 25296)
+	r1 = uint64(uint32(r1) + uint32(r2))
+	r3 = vm.Load[uint64](r10 - 96)
+	r2 = vm.Load[uint64](r3 + 24)
+	r2 = r2 + r1
+	vm.Store[uint64](r3+24, r2)
+	r1 = vm.Load[uint64](r10 - 72)
+	if r1 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r1)
+	}
+	if uint32(r1) == 0x0 {
+		goto L1464
+	}
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25435)
+	if uint32(r1) != 0x0 {
+		goto L1464
+	}
+	r1 = r6
+	r2 = vm.Load[uint64](r10 - 40)
+	r3 = 0x1
+	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+L1464: // xdp.h:193
+	r1 = 0x0
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r2, r1)
+	r0 = 0x3
+	goto L38
+}
+
+//go:norace
+//go:nocheckptr
+func bpf_xroce_receive(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
+	var r6, r7, r8, r9 uint64
+	_, _, _, _ = r6, r7, r8, r9
+	r6 = r1
+	r1 = 0x0
+	vm.Store[uint32](r10-12, r1)
+	if r6 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r6)
+	}
+	r2 = r1
+	r2 = r2 + 0xe
+	if r6 == c.Context {
+		r8 = c.DataEnd
+	} else {
+		r8 = vm.Load[uint32](r6 + 4)
+	}
+	r3 = r1
+	r3 = r3 + 0x26
+	if r3 > r8 {
+		goto L51
+	}
+	r9 = 0xe
+	r4 = vm.Load[uint16](r1 + 12)
+	r3 = r2
+	if uint32(r4) != 0x81 {
+		goto L21
+	}
+	r3 = r1
+	r3 = r3 + 0x12
+	r4 = vm.Load[uint16](r2)
+	r4 = uint64(uint32(r4) & 0xff0f)
+	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
+	vm.Store[uint32](r10-12, r4)
+	r9 = 0x12
+L21: // packet.h:226
+	r4 = vm.Load[uint16](r3 - 2)
+	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
+	if uint32(r4) == 0x86dd {
+		goto L39
+	}
+	if uint32(r4) != 0x800 {
+		goto L51
+	}
+	r4 = vm.Load[uint8](r3)
+	r5 = uint64(uint32(r4))
+	r5 = uint64(uint32(r5) & 0xf0)
+	if uint32(r5) != 0x40 {
+		goto L51
+	}
+	r5 = vm.Load[uint8](r3 + 9)
+	if uint32(r5) != 0x11 {
+		goto L51
+	}
+	r5 = vm.Load[uint16](r3 + 6)
+	r5 = uint64(uint32(r5) & 0xff1f)
+	if uint32(r5) != 0x0 {
+		goto L51
+	}
+	r4 = uint64(uint32(r4) << 2)
+	r4 = r4 & 0xfc
+	if r4 < 0x3c {
+		goto L38
+	}
+	r4 = 0x3c
+L38: // parse.h:36
+	goto L45
+L39: // parse.h:37
+	r4 = vm.Load[uint8](r3)
+	r4 = uint64(uint32(r4) & 0xf0)
+	if uint32(r4) != 0x60 {
+		goto L51
+	}
+	r4 = 0x28
+	r5 = vm.Load[uint8](r3 + 6)
+	if uint32(r5) != 0x11 {
+		goto L51
+	}
+L45: // parse.h:37
+	r3 = r3 + r4
+	r4 = r3
+	r4 = r4 + 0x8
+	if r4 > r8 {
+		goto L51
+	}
+	r3 = vm.Load[uint16](r3 + 2)
+	if uint32(r3) == 0xb712 {
+		goto L70
+	}
+L51: // xdp.h:28
+	if r2 > r8 {
+		goto L62
+	}
+	r2 = vm.Load[uint16](r1 + 12)
+	if uint32(r2) == 0x888 {
+		goto L62
+	}
+	r7 = 0x2
+	r2 = r1
+	r2 = r2 + 0x56
+	if r2 <= r8 {
+		goto L1430
+	}
+	r8 = r8 - r1
+	r1 = r6
+	r0 = c.XdpGetBuffLen()
+	if r0 <= r8 {
+		goto L1430
+	}
+L62: // xdp.h:28
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff4
+	r1 = r6
+	r2 = 0x0
+	r0 = bpf_classify_copy(c, r10-vm.StackFrame, r1, r2, r3, r4, r5)
+	r9 = uint64(uint32(r0))
+	r7 = 0x2
+	if uint32(r9) == 0x0 {
+		goto L1430
+	}
+L70: // xdp.h:203
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[14].Handle() // xr_workspace
+	r0 = c.MapLookupElem(r1, r2)
+	r3 = r0
+	if r3 == 0x0 {
+		goto L87
+	}
+	r2 = r3
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r2, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L85
+	}
+	r1 = 0x0
+L85: // packet.h:171
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L100
+	}
+L87: // packet.h:171
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = 0x1
+	if r0 == 0x0 {
+		goto L1430
+	}
+	r1 = vm.Load[uint64](r0 + 256)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+256, r1)
+	goto L1430
+L100: // packet.h:173
+	vm.Store[uint64](r10-32, r3)
+	vm.Store[uint64](r10-24, r2)
+	r2 = uint64(uint32(r9))
+	if r6 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r6)
+	}
+	vm.Store[uint64](r10-40, r2)
+	r1 = r1 + r2
+	if r6 == c.Context {
+		r2 = c.DataEnd
+	} else {
+		r2 = vm.Load[uint32](r6 + 4)
+	}
+	r8 = r2
+	r8 = r8 - r1
+	if r8 > 0x100 {
+		goto L155
+	}
+	r4 = r8
+	r4 = r4 & 0x1fc
+	if r4 < 0x100 {
+		goto L114
+	}
+	r4 = 0x100
+L114: // copy.h:20
+	r5 = 0x0
+	r3 = vm.Load[uint64](r10 - 32)
+	r3 = r3 + 0x8
+	if r4 < 0x8 {
+		goto L134
+	}
+	r0 = 0x0
+L119: // copy.h:20
+	r5 = r1
+	r5 = r5 + r0
+	r7 = r5
+	r7 = r7 + 0x8
+	if r7 > r2 {
+		goto L155
+	}
+	r7 = r3
+	r7 = r7 + r0
+	r5 = vm.Load[uint64](r5)
+	vm.Store[uint64](r7, r5)
+	r5 = r0
+	r5 = r5 + 0x8
+	r7 = r0
+	r7 = r7 + 0x10
+	r0 = r5
+	if r7 <= r4 {
+		goto L119
+	}
+L134: // copy.h:25
+	r0 = r5
+	r0 = r0 | 0x4
+	if r0 > r4 {
+		goto L146
+	}
+	r4 = r1
+	r4 = r4 + r5
+	r0 = r4
+	r0 = r0 + 0x4
+	if r0 > r2 {
+		goto L155
+	}
+	r0 = r3
+	r0 = r0 + r5
+	if r4 == c.Context {
+		r4 = c.Data
+	} else {
+		r4 = vm.Load[uint32](r4)
+	}
+	vm.Store[uint32](r0, r4)
+L146: // parse.h:47
+	r3 = vm.Load[uint8](r3)
+	r3 = uint64(uint32(r3) & 0xf0)
+	r4 = vm.Load[uint64](r10 - 24)
+	if uint32(r3) != 0x60 {
+		goto L216
+	}
+	r3 = vm.Load[uint16](r4 + 12)
+	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
+	r3 = r3 + 0x28
+	if r2 == r1 {
+		goto L155
+	}
+	goto L219
+L155: // xdp.h:53
+	r1 = r6
+	r0 = c.XdpGetBuffLen()
+	r8 = r0
+	r1 = vm.Load[uint64](r10 - 40)
+	r8 = r8 - r1
+	if r8 < 0x2400 {
+		goto L162
+	}
+	r8 = 0x2400
+L162: // xdp.h:53
+	r7 = 0x2
+	if r8 == 0x0 {
+		goto L1427
+	}
+	r3 = vm.Load[uint64](r10 - 32)
+	r3 = r3 + 0x8
+	r1 = r6
+	r2 = uint64(uint32(r9))
+	r4 = uint64(uint32(r8))
+	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
+	if r0 != 0x0 {
+		goto L1427
+	}
+L171: // xdp.h:54
+	r7 = 0x2
+	if uint32(r8) == 0x0 {
+		goto L1427
+	}
+	r1 = 0x0
+	r4 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint64](r4+25416, r1)
+	r1 = vm.Load[uint8](r4 + 8)
+	r1 = uint64(uint32(r1) & 0xf0)
+	r2 = 0x0
+	r3 = 0x1
+	if uint32(r1) == 0x60 {
+		goto L182
+	}
+	r3 = 0x0
+L182: // parse.h:57
+	vm.Store[uint32](r4+25400, r2)
+	vm.Store[uint32](r4+25432, r2)
+	vm.Store[uint8](r4+25439, r2)
+	vm.Store[uint32](r4+25408, r2)
+	vm.Store[uint32](r4+25404, r8)
+	vm.Store[uint8](r4+25436, r3)
+	r2 = vm.Load[uint64](r10 - 32)
+	r3 = r2
+	r3 = r3 + 0x6328
+	if uint32(r1) != 0x60 {
+		goto L221
+	}
+	r1 = r2
+	r1 = r1 + 0x6318
+	r2 = vm.Load[uint32](r4 + 28)
+	vm.Store[uint32](r1+12, r2)
+	r2 = vm.Load[uint32](r4 + 24)
+	vm.Store[uint32](r1+8, r2)
+	r2 = vm.Load[uint32](r4 + 20)
+	vm.Store[uint32](r1+4, r2)
+	r2 = vm.Load[uint32](r4 + 16)
+	vm.Store[uint32](r1, r2)
+	r1 = vm.Load[uint32](r4 + 40)
+	vm.Store[uint32](r3+8, r1)
+	r1 = vm.Load[uint32](r4 + 44)
+	vm.Store[uint32](r3+12, r1)
+	r1 = vm.Load[uint32](r4 + 32)
+	vm.Store[uint32](r3, r1)
+	r1 = vm.Load[uint32](r4 + 36)
+	vm.Store[uint32](r3+4, r1)
+	r2 = vm.Load[uint8](r4 + 32)
+	r1 = 0x1
+	if uint32(r2) == 0xff {
+		goto L214
+	}
+	r1 = 0x0
+L214: // parse.h:65
+	r2 = 0xcf
+	goto L238
+L216: // packet.h:226
+	r3 = vm.Load[uint16](r4 + 10)
+	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
+	if r2 == r1 {
+		goto L155
+	}
+L219: // xdp.h:43
+	if r8 < r3 {
+		goto L155
+	}
+	goto L171
+L221: // xdp.h:43
+	r1 = 0xffff0000
+	vm.Store[uint32](r4+25376, r1)
+	vm.Store[uint32](r4+25392, r1)
+	r1 = vm.Load[uint32](r4 + 20)
+	vm.Store[uint32](r4+25380, r1)
+	r1 = 0x0
+	vm.Store[uint32](r4+25368, r1)
+	vm.Store[uint32](r4+25372, r1)
+	vm.Store[uint32](r4+25388, r1)
+	vm.Store[uint32](r4+25384, r1)
+	r2 = vm.Load[uint32](r4 + 24)
+	vm.Store[uint32](r4+25396, r2)
+	r2 = uint64(uint32(r2) & 0xf0)
+	r1 = 0x1
+	if uint32(r2) == 0xe0 {
+		goto L237
+	}
+	r1 = 0x0
+L237: // parse.h:70
+	r2 = 0xfc
+L238: // parse.h:70
+	vm.Store[uint64](r10-56, r3)
+	r1 = uint64(uint32(r1) & 0x1)
+	vm.Store[uint8](r4+25437, r1)
+	r3 = vm.Load[uint8](r4 + 9)
+	r3 = uint64(uint32(r3) | uint32(r2))
+	r3 = uint64(uint32(r3) & 0xff)
+	r2 = 0x0
+	r1 = 0x1
+	if uint32(r3) == 0xff {
+		goto L248
+	}
+	r1 = 0x0
+L248: // parse.h:70
+	vm.Store[uint8](r4+25438, r1)
+	r1 = vm.Load[uint32](r10 - 12)
+	vm.Store[uint64](r10-64, r1)
+	vm.Store[uint32](r10-8, r2)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[4].Handle() // xr_device
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = r0
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	vm.Store[uint64](r10-48, r8)
+	if r8 == 0x0 {
+		goto L1427
+	}
+	if r0 == 0x0 {
+		goto L1427
+	}
+	vm.Store[uint64](r10-72, r0)
+	r4 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint32](r4 + 25404)
+	vm.Store[uint32](r10-88, r1)
+	r8 = vm.Load[uint64](r10 - 48)
+	r5 = vm.Load[uint64](r8 + 24)
+	r1 = vm.Load[uint8](r4 + 25437)
+	vm.Store[uint64](r10-80, r8)
+	if uint32(r1) == 0x0 {
+		goto L311
+	}
+	r1 = c.Maps[15].Handle() // xr_groups
 	r2 = vm.Load[uint64](r10 - 56)
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint32](r8 + 20)
+	r1 = 0x1
+	if uint32(r2) == 0x0 {
+		goto L285
+	}
+	r1 = 0x0
+L285: // parse.h:91
+	r2 = vm.Load[uint64](r10 - 48)
+	r2 = r2 + 0x14
+	vm.Store[uint64](r10-48, r2)
+	r4 = vm.Load[uint64](r10 - 24)
+	r8 = vm.Load[uint64](r10 - 32)
+	if r0 == 0x0 {
+		goto L470
+	}
+L291: // xdp.h:176
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L298
+	}
+L293: // xdp.h:177
+	r1 = r6
+	r2 = r4
+	r3 = 0x0
+	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+	r4 = vm.Load[uint64](r10 - 24)
+L298: // xdp.h:177
+	r7 = r8
+	r7 = r7 + 0x8
+	r3 = vm.Load[uint64](r10 - 72)
+	r1 = vm.Load[uint64](r3)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r3, r1)
+	r1 = vm.Load[uint8](r7)
+	r1 = uint64(uint32(r1) & 0xf0)
+	if uint32(r1) != 0x60 {
+		goto L338
+	}
+	r1 = vm.Load[uint16](r4 + 12)
+	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
+	r1 = r1 + 0x28
+	goto L340
+L311: // parse.h:92
+	r1 = vm.Load[uint64](r4 + 25328)
+	r2 = vm.Load[uint64](r10 - 56)
+	if r1 != r5 {
+		goto L326
+	}
+	r1 = vm.Load[uint32](r4 + 25384)
+	r3 = vm.Load[uint32](r4 + 25336)
+	if uint32(r3) != uint32(r1) {
+		goto L326
+	}
+	r1 = vm.Load[uint32](r4 + 25388)
+	r3 = vm.Load[uint32](r4 + 25340)
+	if uint32(r3) != uint32(r1) {
+		goto L326
+	}
+	r1 = vm.Load[uint32](r4 + 25392)
+	r3 = vm.Load[uint32](r4 + 25344)
+	if uint32(r3) != uint32(r1) {
+		goto L326
+	}
+	r1 = vm.Load[uint32](r4 + 25396)
+	r3 = vm.Load[uint32](r4 + 25348)
+	if uint32(r3) == uint32(r1) {
+		goto L450
+	}
+L326: // parse.h:92
+	vm.Store[uint64](r10-96, r5)
+	r1 = 0x0
+	r1 = vm.Swap[uint32](r4+25308, r1)
+	r1 = c.Maps[16].Handle() // xr_addresses
+	r8 = r4
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 != 0x0 {
+		goto L435
+	}
+	r1 = vm.Load[uint64](r10 - 80)
+	r1 = vm.Load[uint32](r1 + 20)
+	if uint32(r1) == 0x0 {
+		goto L1427
+	}
+	goto L472
+L338: // packet.h:226
+	r1 = vm.Load[uint16](r4 + 10)
+	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
+L340: // responder.h:47
+	r2 = vm.Load[uint32](r4 + 25404)
+	if r1 < r2 {
+		goto L343
+	}
+	r1 = r2
+L343: // responder.h:47
+	r2 = vm.Load[uint64](r10 - 40)
+	r1 = r1 + r2
+	r2 = vm.Load[uint64](r3 + 8)
+	r1 = r1 + r2
+	vm.Store[uint64](r3+8, r1)
+	r3 = vm.Load[uint8](r4 + 8)
+	r1 = uint64(uint32(r3))
+	r1 = uint64(uint32(r1) & 0xf0)
+	if uint32(r1) != 0x60 {
+		goto L356
+	}
+	r2 = vm.Load[uint16](r4 + 12)
+	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
+	r2 = uint64(uint32(r2) + 0x28)
+	goto L358
+L356: // packet.h:226
+	r2 = vm.Load[uint16](r4 + 10)
+	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
+L358: // packet.h:226
+	r1 = r4
+	r4 = 0x28
+	r5 = 0x34
+	r1 = vm.Load[uint8](r1 + 25436)
+	if uint32(r1) != 0x0 {
+		goto L406
+	}
+	if uint32(r3) != 0x45 {
+		goto L393
+	}
+	r3 = vm.Load[uint64](r10 - 24)
+	r3 = vm.Load[uint16](r3 + 14)
+	r3 = uint64(uint32(r3) & 0x20)
+	if uint32(r3) != 0x0 {
+		goto L393
+	}
+	r5 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint32](r5 + 8)
+	r3 = vm.Load[uint32](r5 + 12)
+	r3 = r3 + r4
+	r4 = vm.Load[uint32](r5 + 16)
+	r3 = r3 + r4
+	r4 = vm.Load[uint32](r5 + 20)
+	r3 = r3 + r4
+	r4 = vm.Load[uint32](r5 + 24)
+	r3 = r3 + r4
+	r4 = r3
+	r4 = r4 & 0xffff
+	r3 = r3 >> 16
+	r3 = r3 + r4
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0xffff)
+	r3 = r3 >> 16
+	r3 = uint64(uint32(r3) + uint32(r4))
+	r0 = uint64(uint32(r3))
+	r0 = uint64(uint32(r0) >> 16)
+	r0 = uint64(uint32(r0) + uint32(r3))
+	r4 = 0x14
+	r5 = 0x20
+	r0 = r0 & 0xffff
+	if r0 == 0xffff {
+		goto L406
+	}
+L393: // parse.h:130
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = 0x1
+	if r0 == 0x0 {
+		goto L1427
+	}
+	r1 = vm.Load[uint64](r0 + 168)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+168, r1)
+	goto L1427
+L406: // parse.h:131
+	r3 = r8
+	r3 = r3 + r5
+	r3 = vm.Load[uint16](r3)
+	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
+	r4 = uint64(uint32(r4) + uint32(r3))
+	if uint32(r2) != uint32(r4) {
+		goto L422
+	}
+	r3 = 0x2c
+	if uint32(r1) == 0x0 {
+		goto L415
+	}
+	r3 = 0x40
+L415: // parse.h:134
+	r1 = uint64(uint32(r2))
+	r1 = uint64(uint32(r1) & 0x3)
+	if uint32(r1) != 0x0 {
+		goto L422
+	}
+	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint32](r1 + 25404)
+	if uint32(r2) > uint32(r1) {
+		goto L422
+	}
+	if uint32(r2) >= uint32(r3) {
+		goto L476
+	}
+L422: // parse.h:134
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = 0x1
+	if r0 == 0x0 {
+		goto L1427
+	}
+L431: // parse.h:136
+	r1 = vm.Load[uint64](r0 + 176)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+176, r1)
+	goto L1427
+L435: // parse.h:96
+	if r0 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r0)
+	}
+	r2 = vm.Load[uint64](r10 - 96)
+	vm.Store[uint64](r8+25328, r2)
+	r5 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint32](r5 + 8)
+	r3 = vm.Load[uint32](r5 + 12)
+	if r5 == c.Context {
+		r4 = c.Data
+	} else {
+		r4 = vm.Load[uint32](r5)
+	}
+	if r5 == c.Context {
+		r5 = c.DataEnd
+	} else {
+		r5 = vm.Load[uint32](r5 + 4)
+	}
+	vm.Store[uint32](r8+25352, r1)
+	vm.Store[uint32](r8+25340, r5)
+	vm.Store[uint32](r8+25336, r4)
+	vm.Store[uint32](r8+25348, r3)
+	vm.Store[uint32](r8+25344, r2)
+	r4 = r8
+	r8 = vm.Load[uint64](r10 - 80)
+L450: // parse.h:98
+	r1 = vm.Load[uint64](r10 - 64)
+	if uint32(r1) != 0x0 {
+		goto L459
+	}
+	r1 = vm.Load[uint64](r10 - 48)
+	r1 = r1 + 0x14
+	vm.Store[uint64](r10-48, r1)
+	r1 = vm.Load[uint32](r8 + 20)
+	r8 = vm.Load[uint64](r10 - 32)
+	if uint32(r1) == 0x0 {
+		goto L298
+	}
+	goto L293
+L459: // xdp.h:176
+	r2 = vm.Load[uint32](r8 + 20)
+	r1 = 0x1
+	r8 = vm.Load[uint64](r10 - 32)
+	if uint32(r2) == 0x0 {
+		goto L464
+	}
+	r1 = 0x0
+L464: // xdp.h:176
+	r2 = vm.Load[uint64](r10 - 48)
+	r2 = r2 + 0x14
+	vm.Store[uint64](r10-48, r2)
+	r2 = vm.Load[uint32](r4 + 25352)
+	r3 = vm.Load[uint64](r10 - 64)
+	if uint32(r2) == uint32(r3) {
+		goto L291
+	}
+L470: // xdp.h:172
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L1427
+	}
+L472: // xdp.h:172
+	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint8](r1 + 25435)
+	if uint32(r1) == 0x0 {
+		goto L1427
+	}
+	goto L1423
+L476: // xdp.h:173
+	r1 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint32](r1+25404, r2)
+	r2 = uint64(uint32(r2) + 0xfffffffc)
+	if r2 < 0x2400 {
+		goto L481
+	}
+	r2 = 0x2400
+L481: // icrc.h:127
+	r4 = vm.Load[uint8](r1 + 25436)
+	r1 = 0x14
+	if uint32(r4) == 0x0 {
+		goto L485
+	}
+	r1 = 0x28
+L485: // icrc.h:107
+	r5 = 0xff00
+	if uint32(r4) == 0x0 {
+		goto L489
+	}
+	r5 = 0xff000000ffffff0f
+L489: // icrc.h:110
+	r8 = 0xffff00ff
+	if uint32(r4) == 0x0 {
+		goto L492
+	}
+	r8 = 0x0
+L492: // icrc.h:111
+	r4 = vm.Load[uint64](r10 - 24)
+	r0 = vm.Load[uint64](r4 + 8)
+	vm.Store[uint64](r10-40, r0)
+	r5 = r5 | r0
+	r0 = r7
+	r0 = r0 + r1
+	r1 = r7
+	r1 = r1 + r2
+	if r1 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r1)
+	}
+	vm.Store[uint32](r10-104, r1)
+	r3 = vm.Load[uint64](r0 + 6)
+	vm.Store[uint64](r4+8, r5)
+	r1 = vm.Load[uint32](r4 + 16)
+	vm.Store[uint32](r10-120, r1)
+	r1 = uint64(uint32(r1) | uint32(r8))
+	vm.Store[uint32](r4+16, r1)
+	r1 = 0xff00000000ffff
+	vm.Store[uint64](r10-112, r3)
+	r3 = r3 | r1
+	vm.Store[uint64](r10-96, r0)
+	vm.Store[uint64](r0+6, r3)
+	r1 = 0xdebb20e3
+	r3 = r7
+	if r2 < 0x200 {
+		goto L523
+	}
+	r1 = vm.Load[uint64](r10 - 24)
+	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r1 = 0x0
+	r3 = vm.Load[uint64](r10 - 32)
+	r3 = r3 + 0x5a88
+	r2 = uint64(uint32(r0))
+L523: // icrc.h:133
+	vm.Store[uint64](r10-128, r7)
+	r4 = r2
+	if r4 < 0x1fc {
+		goto L527
+	}
+	r4 = 0x1fc
+L527: // icrc.h:24
+	if r4 < 0x8 {
+		goto L603
+	}
+	r4 = r4 >> 3
+	r5 = uint64(uint32(r1))
+L530: // icrc.h:25
+	if r3 == c.Context {
+		r0 = c.DataEnd
+	} else {
+		r0 = vm.Load[uint32](r3 + 4)
+	}
+	r1 = uint64(uint32(r0))
+	r1 = uint64(uint32(r1) & 0xff)
+	r1 = r1 << 2
+	r8 = c.Maps[12].Base() + 4100 // .rodata
+	r8 = r8 + r1
+	r8 = vm.Load[uint32](r8 + 3072)
+	r1 = uint64(uint32(r0))
+	r1 = uint64(uint32(r1) >> 8)
+	r1 = uint64(uint32(r1) & 0xff)
+	r1 = r1 << 2
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r1
+	r1 = vm.Load[uint32](r7 + 2048)
+	r1 = uint64(uint32(r1) ^ uint32(r8))
+	r7 = uint64(uint32(r0))
+	r7 = uint64(uint32(r7) >> 16)
+	r7 = uint64(uint32(r7) & 0xff)
+	r7 = r7 << 2
+	r8 = c.Maps[12].Base() + 4100 // .rodata
+	r8 = r8 + r7
+	r7 = vm.Load[uint32](r8 + 1024)
+	r1 = uint64(uint32(r1) ^ uint32(r7))
+	r0 = uint64(uint32(r0) >> 24)
+	r0 = r0 << 2
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r0
+	if r7 == c.Context {
+		r0 = c.Data
+	} else {
+		r0 = vm.Load[uint32](r7)
+	}
+	r1 = uint64(uint32(r1) ^ uint32(r0))
+	if r3 == c.Context {
+		r0 = c.Data
+	} else {
+		r0 = vm.Load[uint32](r3)
+	}
+	r0 = uint64(uint32(r0) ^ uint32(r5))
+	r5 = uint64(uint32(r0))
+	r5 = uint64(uint32(r5) & 0xff)
+	r5 = r5 << 2
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r5
+	r5 = vm.Load[uint32](r7 + 7168)
+	r1 = uint64(uint32(r1) ^ uint32(r5))
+	r5 = uint64(uint32(r0))
+	r5 = uint64(uint32(r5) >> 8)
+	r5 = uint64(uint32(r5) & 0xff)
+	r5 = r5 << 2
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r5
+	r5 = vm.Load[uint32](r7 + 6144)
+	r1 = uint64(uint32(r1) ^ uint32(r5))
+	r5 = uint64(uint32(r0))
+	r5 = uint64(uint32(r5) >> 16)
+	r5 = uint64(uint32(r5) & 0xff)
+	r5 = r5 << 2
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r5
+	r5 = vm.Load[uint32](r7 + 5120)
+	r1 = uint64(uint32(r1) ^ uint32(r5))
+	r0 = uint64(uint32(r0) >> 24)
+	r0 = r0 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r0
+	r5 = vm.Load[uint32](r5 + 4096)
+	r1 = uint64(uint32(r1) ^ uint32(r5))
+	r3 = r3 + 0x8
+	r4 = r4 + 0xffffffffffffffff
+	r5 = uint64(uint32(r1))
+	if r4 == 0x0 {
+		goto L603
+	}
+	goto L530
+L603: // icrc.h:26
+	r2 = r2 & 0x4
+	if r2 == 0x0 {
+		goto L639
+	}
+	if r3 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r3)
+	}
+	r2 = uint64(uint32(r2) ^ uint32(r1))
+	r1 = uint64(uint32(r2))
+	r1 = uint64(uint32(r1) & 0xff)
+	r1 = r1 << 2
+	r3 = c.Maps[12].Base() + 4100 // .rodata
+	r4 = c.Maps[12].Base() + 4100 // .rodata
+	r4 = r4 + r1
+	r4 = vm.Load[uint32](r4 + 3072)
+	r1 = uint64(uint32(r2))
+	r1 = uint64(uint32(r1) >> 8)
+	r1 = uint64(uint32(r1) & 0xff)
+	r1 = r1 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r1
+	r1 = vm.Load[uint32](r5 + 2048)
+	r1 = uint64(uint32(r1) ^ uint32(r4))
+	r4 = uint64(uint32(r2))
+	r4 = uint64(uint32(r4) >> 16)
+	r4 = uint64(uint32(r4) & 0xff)
+	r4 = r4 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r4
+	r4 = vm.Load[uint32](r5 + 1024)
+	r1 = uint64(uint32(r1) ^ uint32(r4))
+	r2 = uint64(uint32(r2) >> 24)
+	r2 = r2 << 2
+	r3 = r3 + r2
+	if r3 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r3)
+	}
+	r1 = uint64(uint32(r1) ^ uint32(r2))
+L639: // icrc.h:15
+	r5 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint32](r10 - 120)
+	vm.Store[uint32](r5+16, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r5+8, r2)
+	r2 = vm.Load[uint64](r10 - 96)
+	r3 = vm.Load[uint64](r10 - 112)
+	vm.Store[uint64](r2+6, r3)
+	r2 = vm.Load[uint32](r10 - 104)
+	r1 = uint64(uint32(r1) ^ uint32(r2))
+	r2 = vm.Load[uint64](r10 - 72)
+	if uint32(r1) == 0xffffffff {
+		goto L664
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = 0x1
+	if r0 == 0x0 {
+		goto L1427
+	}
+	r1 = vm.Load[uint64](r0 + 184)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+184, r1)
+	goto L1427
+L664: // responder.h:50
+	r1 = vm.Load[uint8](r5 + 25438)
+	if uint32(r1) == 0x0 {
+		goto L669
+	}
+	r1 = vm.Load[uint64](r2 + 56)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r2+56, r1)
+L669: // responder.h:52
+	r2 = vm.Load[uint8](r5 + 25436)
+	r1 = 0x1c
+	r0 = vm.Load[uint64](r10 - 128)
+	if uint32(r2) == 0x0 {
+		goto L674
+	}
+	r1 = 0x30
+L674: // parse.h:176
+	r3 = r1
+	if r3 < 0x3440 {
+		goto L677
+	}
+	r3 = 0x3440
+L677: // parse.h:176
+	r2 = vm.Load[uint32](r5 + 25404)
+	r0 = r0 + r3
+	r4 = vm.Load[uint8](r0)
+	r4 = r4 << 4
+	r3 = c.Maps[12].Base() + 0 // .rodata
+	r3 = r3 + r4
+	r4 = 0x0
+	vm.Store[uint64](r5+25552, r4)
+	vm.Store[uint64](r5+25544, r4)
+	vm.Store[uint64](r5+25536, r4)
+	vm.Store[uint64](r5+25528, r4)
+	vm.Store[uint64](r5+25520, r4)
+	vm.Store[uint64](r5+25512, r4)
+	vm.Store[uint64](r5+25504, r4)
+	vm.Store[uint64](r5+25496, r4)
+	vm.Store[uint64](r5+25488, r4)
+	vm.Store[uint64](r5+25480, r4)
+	vm.Store[uint64](r5+25472, r4)
+	vm.Store[uint64](r5+25464, r4)
+	vm.Store[uint64](r5+25456, r4)
+	r4 = vm.Load[uint64](r3)
+	vm.Store[uint64](r5+25456, r4)
+	r3 = vm.Load[uint64](r3 + 8)
+	vm.Store[uint64](r5+25464, r3)
+	r3 = vm.Load[uint8](r0)
+	vm.Store[uint8](r5+25550, r3)
+	r3 = vm.Load[uint8](r0 + 1)
+	vm.Store[uint8](r5+25551, r3)
+	r4 = vm.Load[uint16](r0 + 2)
+	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
+	vm.Store[uint16](r5+25548, r4)
+	if r0 == c.Context {
+		r4 = c.DataEnd
+	} else {
+		r4 = vm.Load[uint32](r0 + 4)
+	}
+	r4 = uint64(uint32(r4) & 0xffffff00)
+	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
+	vm.Store[uint32](r5+25496, r4)
+	r4 = vm.Load[uint8](r0 + 8)
+	r4 = uint64(uint32(r4) & 0x80)
+	vm.Store[uint8](r5+25552, r4)
+	r4 = vm.Load[uint32](r0 + 8)
+	r4 = uint64(uint32(r4) & 0xffffff00)
+	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
+	vm.Store[uint32](r5+25500, r4)
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0xf)
+	if uint32(r4) == 0x0 {
+		goto L736
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = 0x1
+	if r0 == 0x0 {
+		goto L1427
+	}
+	r1 = vm.Load[uint64](r0 + 192)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+192, r1)
+	goto L1427
+L736: // responder.h:53
+	r2 = uint64(uint32(r2) - uint32(r1))
+	r2 = uint64(uint32(r2) + 0xfffffffc)
+	r4 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint8](r4 + 25471)
+	r3 = uint64(uint32(r3) >> 4)
+	r3 = uint64(uint32(r3) & 0x3)
+	r3 = uint64(uint32(r3) + uint32(r4))
+	if uint32(r2) >= uint32(r3) {
+		goto L754
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = 0x1
+	if r0 == 0x0 {
+		goto L1427
+	}
+	goto L431
+L754: // parse.h:196
+	r5 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint32](r5+25536, r2)
+	r2 = uint64(uint32(r2) - uint32(r3))
+	vm.Store[uint32](r5+25544, r2)
+	vm.Store[uint32](r5+25532, r1)
+	r1 = uint64(uint32(r1) + uint32(r4))
+	r4 = r5
+	vm.Store[uint32](r4+25540, r1)
+	r1 = vm.Load[uint8](r4 + 25465)
+	if r1 == 0x0 {
+		goto L776
+	}
+	r2 = r0
+	r2 = r2 + r1
+	r1 = vm.Load[uint64](r2)
+	r1 = bits.ReverseBytes64(r1)
+	vm.Store[uint64](r4+25472, r1)
+	r1 = vm.Load[uint32](r2 + 8)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25504, r1)
+	r1 = vm.Load[uint32](r2 + 12)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25508, r1)
+	goto L821
+L776: // parse.h:150
+	r1 = vm.Load[uint8](r4 + 25466)
+	if r1 == 0x0 {
+		goto L796
+	}
+	r2 = r0
+	r2 = r2 + r1
+	r1 = vm.Load[uint64](r2)
+	r1 = bits.ReverseBytes64(r1)
+	r4 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint64](r4+25472, r1)
+	r1 = vm.Load[uint32](r2 + 8)
+	r3 = 0x8
+	vm.Store[uint32](r4+25508, r3)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25504, r1)
+	r1 = vm.Load[uint64](r2 + 12)
+	r1 = bits.ReverseBytes64(r1)
+	vm.Store[uint64](r4+25480, r1)
+	r1 = vm.Load[uint64](r2 + 20)
+	r1 = bits.ReverseBytes64(r1)
+	vm.Store[uint64](r4+25488, r1)
+	goto L821
+L796: // parse.h:156
+	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint8](r1 + 25467)
+	if r1 == 0x0 {
+		goto L809
+	}
+	r2 = r0
+	r2 = r2 + r1
+	r1 = vm.Load[uint8](r2)
+	r4 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint8](r4+25553, r1)
 	if r2 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r2)
 	}
+	r1 = uint64(uint32(r1) & 0xffffff00)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25528, r1)
+	goto L821
+L809: // parse.h:159
+	r4 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint8](r4 + 25463)
+	if r1 == 0x0 {
+		goto L821
+	}
+	r2 = r0
+	r2 = r2 + r1
 	if r2 == c.Context {
-		r9 = c.DataEnd
+		r1 = c.Data
 	} else {
-		r9 = vm.Load[uint32](r2 + 4)
+		r1 = vm.Load[uint32](r2)
 	}
-	r9 = uint64(uint32(r9) - uint32(r1))
-	r6 = r8
-	r1 = vm.Load[uint64](r10 - 48)
-	r6 = r6 + r1
-	r7 = r9
-	r7 = r7 << 32
-	r7 = uint64(int64(r7) >> 32)
-	r1 = r2
-	r0 = c.XdpGetBuffLen()
-	vm.Store[uint64](r10-80, r6)
-	if r0 != r7 {
-		goto L1043
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25520, r1)
+	if r2 == c.Context {
+		r1 = c.DataEnd
+	} else {
+		r1 = vm.Load[uint32](r2 + 4)
 	}
-	if uint32(r9) == uint32(r6) {
-		goto L1055
-	}
-	r1 = vm.Load[uint64](r10 - 80)
+	r1 = uint64(uint32(r1) & 0xffffff00)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25524, r1)
+L821: // parse.h:163
+	r2 = vm.Load[uint8](r4 + 25469)
+	r1 = vm.Load[uint8](r4 + 25470)
+	r1 = uint64(uint32(r1) | uint32(r2))
 	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) - uint32(r9))
-	r1 = vm.Load[uint64](r10 - 56)
-	r0 = c.XdpAdjustTail(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 != 0x0 {
-		goto L1054
+	r2 = uint64(uint32(r2) & 0xff)
+	if uint32(r2) == 0x0 {
+		goto L833
 	}
-	r0 = 0x0
-	goto L1054
-L1043: // reply.h:191
-	if int32(r9) <= int32(r6) {
-		goto L1050
+	r1 = r1 & 0xff
+	r2 = r0
+	r2 = r2 + r1
+	if r2 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r2)
 	}
-	r1 = vm.Load[uint64](r10 - 80)
-	r9 = uint64(uint32(r9) - uint32(r1))
-	r1 = vm.Load[uint64](r10 - 56)
-	r2 = uint64(uint32(r9))
-	r0 = c.XdpAdjustHead(r1, r2)
-	if r0 != 0x0 {
-		goto L502
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25512, r1)
+L833: // parse.h:165
+	r1 = vm.Load[uint8](r4 + 25462)
+	if r1 == 0x0 {
+		goto L841
 	}
-L1050: // reply.h:193
-	r1 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint64](r10 - 24)
-	r3 = vm.Load[uint64](r10 - 80)
-	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1054: // reply.h:202
-	if uint32(r0) != 0x0 {
-		goto L502
+	r2 = r0
+	r2 = r2 + r1
+	if r2 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r2)
 	}
-L1055: // reply.h:204
+	r1 = uint64(uint32(r1) & 0xffffff00)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25516, r1)
+L841: // parse.h:167
+	r1 = vm.Load[uint8](r4 + 25464)
+	if r1 == 0x0 {
+		goto L847
+	}
+	r2 = r0
+	r2 = r2 + r1
+	r1 = vm.Load[uint8](r2 + 3)
+	vm.Store[uint8](r4+25554, r1)
+L847: // parse.h:169
+	r1 = vm.Load[uint8](r4 + 25468)
+	if r1 == 0x0 {
+		goto L853
+	}
+	r0 = r0 + r1
+	r1 = vm.Load[uint64](r0)
+	r1 = bits.ReverseBytes64(r1)
+	vm.Store[uint64](r4+25480, r1)
+L853: // xdp.h:180
+	r1 = vm.Load[uint8](r4 + 25438)
+	r3 = vm.Load[uint64](r10 - 32)
+	if uint32(r1) == 0x0 {
+		goto L865
+	}
+	r1 = vm.Load[uint64](r10 - 64)
+	r1 = r1 << 48
+	vm.Store[uint64](r4+25424, r1)
+	r3 = r3 + 0x6350
+	r1 = r6
+	r2 = 0x6
+	r4 = 0x6
+	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
+	r4 = vm.Load[uint64](r10 - 24)
+L865: // xdp.h:86
+	r1 = vm.Load[uint8](r4 + 25435)
+	r2 = 0x1
+	if uint32(r1) == 0x0 {
+		goto L869
+	}
+	r2 = 0x0
+L869: // xdp.h:86
+	vm.Store[uint8](r4+25434, r2)
+	r7 = vm.Load[uint64](r10 - 80)
+	r2 = vm.Load[uint32](r10 - 88)
+	if uint32(r1) != 0x0 {
+		goto L875
+	}
+	if r7 == c.Context {
+		r1 = c.DataEnd
+	} else {
+		r1 = vm.Load[uint32](r7 + 4)
+	}
+	if uint32(r1) == 0x0 {
+		goto L974
+	}
+L875: // xdp.h:87
+	r2 = uint64(uint32(r2) + uint32(r9))
+	vm.Store[uint32](r4+25408, r2)
+	if int32(r2) > 529 {
+		goto L974
+	}
+	vm.Store[uint32](r10-88, r2)
+	r7 = vm.Load[uint64](r10 - 32)
+	r7 = r7 + 0x6370
+	r1 = 0x0
+	vm.Store[uint64](r10-40, r1)
+	r1 = vm.Load[uint8](r7)
+	if uint32(r1) > 0x8 {
+		goto L959
+	}
 	r1 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint8](r1 + 25437)
+	r8 = vm.Load[uint32](r1 + 25496)
+	r1 = uint64(uint32(r8))
+	r1 = uint64(uint32(r1) >> 14)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[8].Handle() // xr_qps
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L959
+	}
+	r8 = uint64(uint32(r8) & 0x3fff)
+	vm.Store[uint32](r10-8, r8)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = r0
+	if r8 == 0x0 {
+		goto L959
+	}
+	r1 = vm.Load[uint8](r8 + 46)
+	r1 = uint64(uint32(r1) | 0x2)
+	if uint32(r1) == 0x3 {
+		goto L959
+	}
+	r1 = 0x212
+	vm.Store[uint64](r10-40, r1)
+	r1 = vm.Load[uint32](r8 + 348)
+	if uint32(r1) != 0x0 {
+		goto L959
+	}
+	r2 = vm.Load[uint8](r7)
+	if uint32(r2) == 0x3 {
+		goto L917
+	}
+	if uint32(r2) != 0x8 {
+		goto L930
+	}
+	r1 = vm.Load[uint64](r10 - 24)
+	r0 = bpf_bundle_response_length(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
+	goto L926
+L917: // room.h:79
+	r1 = 0x10
+	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint32](r2 + 25508)
+	r0 = uint64(uint32(r2))
+	r0 = uint64(uint32(r0) + 0x3)
+	r0 = uint64(uint32(r0) & 0xfffffffc)
+	r0 = uint64(uint32(r0) + 0x10)
+	if uint32(r2) < 0x101 {
+		goto L926
+	}
+	goto L934
+L926: // room.h:22
+	r2 = r0
+	r1 = uint64(uint32(r2))
+	if uint32(r2) > 0x17 {
+		goto L940
+	}
+	goto L934
+L930: // room.h:82
+	r0 = 0x18
+	if uint32(r2) == 0x5 {
+		goto L940
+	}
+	r1 = 0x10
+	if uint32(r2) == 0x4 {
+		goto L940
+	}
+L934: // room.h:82
+	r2 = vm.Load[uint32](r8 + 264)
+	r3 = vm.Load[uint64](r10 - 24)
+	r3 = vm.Load[uint32](r3 + 25500)
+	r0 = uint64(uint32(r1))
+	if uint32(r3) == uint32(r2) {
+		goto L940
+	}
+	r0 = 0x18
+L940: // room.h:82
+	r1 = 0x12
+	r2 = vm.Load[uint8](r8 + 130)
+	if uint32(r2) != 0x0 {
+		goto L947
+	}
+	r2 = vm.Load[uint8](r8 + 202)
+	r1 = 0xe
+	if uint32(r2) == 0x0 {
+		goto L947
+	}
+	r1 = 0x12
+L947: // room.h:85
+	r2 = vm.Load[uint64](r10 - 24)
+	r3 = vm.Load[uint8](r2 + 25436)
+	r2 = 0x1c
+	if uint32(r3) == 0x0 {
+		goto L952
+	}
+	r2 = 0x30
+L952: // room.h:85
+	r0 = uint64(uint32(r0) + uint32(r2))
+	r0 = uint64(uint32(r0) + 0x4)
+	r2 = r0
+	if r0 < 0x200 {
+		goto L957
+	}
+	r2 = 0x200
+L957: // room.h:85
+	r2 = uint64(uint32(r2) + uint32(r1))
+	vm.Store[uint64](r10-40, r2)
+L959: // xdp.h:90
+	r1 = vm.Load[uint32](r10 - 88)
+	r3 = vm.Load[uint64](r10 - 40)
+	r3 = uint64(uint32(r3) - uint32(r1))
+	r4 = vm.Load[uint64](r10 - 24)
+	r7 = vm.Load[uint64](r10 - 80)
+	r2 = r3
+	if int32(r3) < 1 {
+		goto L974
+	}
+	r1 = 0x0
+	vm.Store[uint8](r4+25434, r1)
+	r1 = r6
+	r0 = bpf_grow_frame(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r4 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint32](r4 + 25408)
+	r1 = uint64(uint32(r1) + uint32(r0))
+	vm.Store[uint32](r4+25408, r1)
+L974: // responder.h:59
+	r1 = vm.Load[uint64](r7 + 8)
+	vm.Store[uint64](r4+25360, r1)
+	r1 = 0x0
+	vm.Store[uint32](r4+25304, r1)
+	vm.Store[uint32](r4+25296, r1)
+	r1 = vm.Load[uint8](r4 + 25437)
+	if uint32(r1) == 0x0 {
+		goto L1002
+	}
+	r1 = c.Maps[15].Handle() // xr_groups
+	r2 = vm.Load[uint64](r10 - 56)
+	r0 = c.MapLookupElem(r1, r2)
+	vm.Store[uint64](r10-40, r0)
+	if r0 == 0x0 {
+		goto L990
+	}
+	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint32](r1 + 25496)
+	if uint32(r1) == 0xffffff {
+		goto L1057
+	}
+L990: // deliver.h:225
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L1005
+	}
+	r1 = vm.Load[uint64](r0 + 200)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+200, r1)
+	goto L1005
+L1002: // deliver.h:226
+	r1 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint32](r1 + 25496)
+	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+L1005: // responder.h:64
+	r2 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint8](r2 + 25435)
+	if uint32(r1) != 0x0 {
+		goto L1089
+	}
+	r1 = vm.Load[uint64](r10 - 72)
+	r1 = vm.Load[uint64](r1 + 80)
+	vm.Store[uint64](r10-8, r1)
+	r0 = vm.Load[uint8](r2 + 25456)
+	r3 = vm.Load[uint8](r2 + 25550)
+	r4 = vm.Load[uint32](r2 + 25420)
+	if uint32(r4) != 0x0 {
+		goto L1027
+	}
+	r2 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint8](r2 + 25458)
+	if uint32(r4) == 0x0 {
+		goto L1027
+	}
+	r2 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint8](r2 + 25552)
+	if uint32(r4) != 0x0 {
+		goto L1085
+	}
+	r2 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint64](r2 + 25320)
+	r5 = vm.Load[uint64](r2 + 25312)
+	vm.Store[uint64](r2+25320, r5)
+	if r4 == r5 {
+		goto L1030
+	}
+	goto L1088
+L1027: // stream.h:34
+	r2 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint64](r2 + 25312)
+	vm.Store[uint64](r2+25320, r4)
+L1030: // stream.h:34
+	r2 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint8](r2 + 25605)
+	if uint32(r4) != 0x0 {
+		goto L1088
+	}
+	if uint32(r3) < 0x20 {
+		goto L1036
+	}
+	r3 = uint64(uint32(r3) & 0xe0)
+	if uint32(r3) != 0xa0 {
+		goto L1088
+	}
+L1036: // stream.h:36
+	if uint32(r0) == 0x2 {
+		goto L1041
+	}
+	if uint32(r0) != 0x1 {
+		goto L1088
+	}
+	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint32](r2 + 25544)
+	if uint32(r2) < 0x400 {
+		goto L1088
+	}
+L1041: // stream.h:38
+	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint32](r2 + 25404)
+	r3 = r1
+	r3 = r3 + r2
+	r2 = vm.Load[uint64](r10 - 72)
+	vm.Store[uint64](r2+80, r3)
+	r3 = r3 ^ r1
+	if r3 < 0x40000 {
+		goto L1088
+	}
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[17].Handle() // xr_streams
+	r3 = 0x8
+	r4 = 0x0
+	r0 = c.RingbufOutput(r1, r2, r3)
+	goto L1088
+L1057: // deliver.h:227
+	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint8](r1 + 25463)
+	if uint32(r1) == 0x0 {
+		goto L1073
+	}
+	r8 = 0x0
+	r7 = vm.Load[uint64](r10 - 40)
+	r7 = r7 + 0x4
+L1063: // deliver.h:229
+	r1 = vm.Load[uint64](r10 - 40)
+	if r1 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r1)
+	}
+	if r8 >= r1 {
+		goto L1005
+	}
+	if r7 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r7)
+	}
+	r1 = vm.Load[uint64](r10 - 24)
+	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r7 = r7 + 0x4
+	r8 = r8 + 0x1
+	if r8 == 0x40 {
+		goto L1005
+	}
+	goto L1063
+L1073: // deliver.h:229
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L1005
+	}
+	r1 = vm.Load[uint64](r0 + 216)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+216, r1)
+	goto L1005
+L1085: // deliver.h:228
+	r2 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r2 + 25312)
+	vm.Store[uint64](r2+25320, r1)
+L1088: // stream.h:33
+	r2 = vm.Load[uint64](r10 - 24)
+L1089: // xdp.h:187
+	r1 = vm.Load[uint16](r2 + 25432)
+	if uint32(r1) == 0x0 {
+		goto L1098
+	}
+	r1 = r6
+	r3 = uint64(uint32(r9))
+	r0 = bpf_send_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+	r7 = 0x2
+	if uint32(r0) == 0x0 {
+		goto L1427
+	}
+	r7 = 0x1
+	goto L1427
+L1098: // xdp.h:188
+	r7 = 0x1
+	r2 = vm.Load[uint32](r2 + 25296)
+	r1 = r2
+	if uint32(r2) == 0x0 {
+		goto L1427
+	}
+	vm.Store[uint64](r10-40, r1)
+	if r1 < 0x200 {
+		goto L1106
+	}
+	r1 = 0x200
+	vm.Store[uint64](r10-40, r1)
+L1106: // reply.h:124
+	r1 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r10-40, r1)
+	r1 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint8](r1 + 25436)
 	r1 = 0xff00
 	if uint32(r2) == 0x0 {
-		goto L1061
+		goto L1114
 	}
 	r1 = 0xff000000ffffff0f
-L1061: // icrc.h:110
-	r3 = 0x14
+L1114: // icrc.h:110
+	r3 = 0xffff00ff
 	if uint32(r2) == 0x0 {
-		goto L1064
+		goto L1117
 	}
-	r3 = 0x28
-L1064: // icrc.h:107
-	r4 = 0xffff00ff
+	r3 = 0x0
+L1117: // icrc.h:111
+	r4 = vm.Load[uint64](r10 - 24)
+	r5 = vm.Load[uint8](r4 + 25290)
+	r4 = 0x14
 	if uint32(r2) == 0x0 {
-		goto L1067
+		goto L1122
 	}
-	r4 = 0x0
-L1067: // icrc.h:111
+	r4 = 0x28
+L1122: // icrc.h:107
+	r2 = 0xe
+	vm.Store[uint64](r10-64, r2)
+	if uint32(r5) == 0x0 {
+		goto L1127
+	}
+	r2 = 0x12
+	vm.Store[uint64](r10-64, r2)
+L1127: // reply.h:55
 	r2 = vm.Load[uint64](r10 - 24)
-	r6 = vm.Load[uint32](r2 + 24720)
-	r5 = uint64(uint32(r6))
-	r5 = uint64(uint32(r5) | uint32(r4))
-	r4 = vm.Load[uint64](r10 - 32)
-	r4 = r4 + 0x6088
-	vm.Store[uint64](r10-72, r4)
-	r4 = r4 + r3
-	r3 = vm.Load[uint64](r4 + 6)
-	vm.Store[uint32](r2+24720, r5)
 	r5 = vm.Load[uint64](r2 + 24712)
-	vm.Store[uint64](r10-104, r5)
+	vm.Store[uint64](r10-80, r5)
 	r1 = r1 | r5
+	r5 = vm.Load[uint64](r10 - 32)
+	r5 = r5 + 0x6088
+	vm.Store[uint64](r10-56, r5)
+	r5 = r5 + r4
+	r4 = vm.Load[uint64](r5 + 6)
 	vm.Store[uint64](r2+24712, r1)
+	r1 = vm.Load[uint32](r2 + 24720)
+	vm.Store[uint32](r10-104, r1)
+	r1 = uint64(uint32(r1) | uint32(r3))
+	vm.Store[uint32](r2+24720, r1)
 	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-96, r3)
+	vm.Store[uint64](r10-96, r4)
+	r3 = r4
 	r3 = r3 | r1
-	vm.Store[uint64](r10-88, r4)
-	vm.Store[uint64](r4+6, r3)
-	r3 = uint64(uint32(r8))
+	vm.Store[uint64](r10-88, r5)
+	vm.Store[uint64](r5+6, r3)
+	r3 = vm.Load[uint64](r10 - 40)
 	r3 = uint64(uint32(r3) + 0xfffffffc)
-	r7 = r3
-	if r7 < 0x1fc {
-		goto L1092
+	r8 = r3
+	if r8 < 0x1fc {
+		goto L1153
 	}
-	r7 = 0x1fc
-L1092: // icrc.h:24
+	r8 = 0x1fc
+L1153: // icrc.h:24
 	r0 = 0xdebb20e3
-	r9 = vm.Load[uint64](r10 - 72)
-	if r7 < 0x8 {
-		goto L1171
+	r9 = vm.Load[uint64](r10 - 56)
+	if r8 < 0x8 {
+		goto L1232
 	}
 	r1 = 0xdebb20e3
-	r7 = r7 >> 3
-	r9 = vm.Load[uint64](r10 - 72)
-L1098: // icrc.h:25
+	r8 = r8 >> 3
+	r9 = vm.Load[uint64](r10 - 56)
+L1159: // icrc.h:25
 	if r9 == c.Context {
 		r4 = c.DataEnd
 	} else {
@@ -15211,17 +15572,17 @@ L1098: // icrc.h:25
 	r1 = vm.Load[uint32](r1 + 4096)
 	r0 = uint64(uint32(r0) ^ uint32(r1))
 	r9 = r9 + 0x8
-	r7 = r7 + 0xffffffffffffffff
+	r8 = r8 + 0xffffffffffffffff
 	r1 = uint64(uint32(r0))
-	if r7 == 0x0 {
-		goto L1171
+	if r8 == 0x0 {
+		goto L1232
 	}
-	goto L1098
-L1171: // icrc.h:26
+	goto L1159
+L1232: // icrc.h:26
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0x4)
 	if uint32(r1) == 0x0 {
-		goto L1208
+		goto L1269
 	}
 	if r9 == c.Context {
 		r1 = c.Data
@@ -15261,38 +15622,104 @@ L1171: // icrc.h:26
 		r1 = vm.Load[uint32](r4)
 	}
 	r0 = uint64(uint32(r0) ^ uint32(r1))
-L1208: // icrc.h:15
+L1269: // icrc.h:15
 	r1 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint32](r1+24720, r6)
-	r2 = vm.Load[uint64](r10 - 104)
+	r2 = vm.Load[uint32](r10 - 104)
+	vm.Store[uint32](r1+24720, r2)
+	r2 = vm.Load[uint64](r10 - 80)
 	vm.Store[uint64](r1+24712, r2)
 	r1 = vm.Load[uint64](r10 - 88)
 	r2 = vm.Load[uint64](r10 - 96)
 	vm.Store[uint64](r1+6, r2)
 	if r3 < 0x1fc {
-		goto L1217
+		goto L1279
 	}
 	r3 = 0x1fc
-L1217: // icrc.h:149
-	r1 = vm.Load[uint64](r10 - 72)
+L1279: // icrc.h:149
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r3
 	r0 = uint64(uint32(r0) ^ 0xffffffff)
 	vm.Store[uint32](r1, r0)
-	r1 = vm.Load[uint64](r10 - 56)
-	if r1 == c.Context {
-		r2 = c.DataEnd
-	} else {
-		r2 = vm.Load[uint32](r1 + 4)
+	r1 = vm.Load[uint64](r10 - 40)
+	if r1 == 0x0 {
+		goto L1427
 	}
-	if r1 == c.Context {
+	r1 = vm.Load[uint64](r10 - 64)
+	r2 = uint64(uint32(r1))
+	r1 = vm.Load[uint64](r10 - 40)
+	r2 = uint64(uint32(r2) + uint32(r1))
+	vm.Store[uint32](r10-80, r2)
+	if r6 == c.Context {
 		r1 = c.Data
 	} else {
-		r1 = vm.Load[uint32](r1)
+		r1 = vm.Load[uint32](r6)
+	}
+	if r6 == c.Context {
+		r8 = c.DataEnd
+	} else {
+		r8 = vm.Load[uint32](r6 + 4)
+	}
+	r8 = uint64(uint32(r8) - uint32(r1))
+	r9 = r8
+	r9 = r9 << 32
+	r9 = uint64(int64(r9) >> 32)
+	r1 = r6
+	r0 = c.XdpGetBuffLen()
+	if r0 != r9 {
+		goto L1310
+	}
+	r1 = vm.Load[uint32](r10 - 80)
+	if uint32(r8) == uint32(r1) {
+		goto L1323
+	}
+	r2 = vm.Load[uint32](r10 - 80)
+	r2 = uint64(uint32(r2) - uint32(r8))
+	r1 = r6
+	r0 = c.XdpAdjustTail(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 != 0x0 {
+		goto L1322
+	}
+	r0 = 0x0
+	goto L1322
+L1310: // xdp.h:136
+	r1 = vm.Load[uint32](r10 - 80)
+	if int32(r8) <= int32(r1) {
+		goto L1318
+	}
+	r1 = vm.Load[uint32](r10 - 80)
+	r8 = uint64(uint32(r8) - uint32(r1))
+	r1 = r6
+	r2 = uint64(uint32(r8))
+	r0 = c.XdpAdjustHead(r1, r2)
+	if r0 != 0x0 {
+		goto L1427
+	}
+L1318: // xdp.h:138
+	r1 = r6
+	r2 = vm.Load[uint64](r10 - 24)
+	r3 = vm.Load[uint32](r10 - 80)
+	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+L1322: // xdp.h:146
+	if uint32(r0) != 0x0 {
+		goto L1427
+	}
+L1323: // xdp.h:100
+	if r6 == c.Context {
+		r2 = c.DataEnd
+	} else {
+		r2 = vm.Load[uint32](r6 + 4)
+	}
+	if r6 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r6)
 	}
 	r3 = r1
 	r3 = r3 + 0x12
 	if r3 > r2 {
-		goto L1284
+		goto L1384
 	}
 	r4 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint16](r4 + 25288)
@@ -15313,29 +15740,28 @@ L1217: // icrc.h:149
 	vm.Store[uint16](r1+2, r3)
 	r3 = vm.Load[uint16](r4 + 25272)
 	vm.Store[uint16](r1, r3)
-	r3 = r8
+	r3 = vm.Load[uint64](r10 - 40)
 	if r3 < 0x200 {
-		goto L1249
+		goto L1350
 	}
 	r3 = 0x200
-L1249: // copy.h:20
-	r4 = vm.Load[uint64](r10 - 48)
+L1350: // copy.h:20
+	r4 = vm.Load[uint64](r10 - 64)
 	r1 = r1 + r4
 	r4 = 0x0
-	r6 = vm.Load[uint64](r10 - 72)
 	if r3 < 0x8 {
-		goto L1270
+		goto L1370
 	}
 	r5 = 0x0
-L1255: // copy.h:20
+L1355: // copy.h:20
 	r4 = r1
 	r4 = r4 + r5
 	r0 = r4
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L1284
+		goto L1384
 	}
-	r0 = r6
+	r0 = vm.Load[uint64](r10 - 56)
 	r0 = r0 + r5
 	r0 = vm.Load[uint64](r0)
 	vm.Store[uint64](r4, r0)
@@ -15345,127 +15771,97 @@ L1255: // copy.h:20
 	r0 = r0 + 0x10
 	r5 = r4
 	if r0 <= r3 {
-		goto L1255
+		goto L1355
 	}
-L1270: // copy.h:25
+L1370: // copy.h:25
 	r5 = r4
 	r5 = r5 | 0x4
-	r6 = vm.Load[uint64](r10 - 56)
+	r8 = vm.Load[uint64](r10 - 72)
 	if r5 > r3 {
-		goto L1298
+		goto L1398
 	}
 	r1 = r1 + r4
 	r3 = r1
 	r3 = r3 + 0x4
-	r5 = vm.Load[uint64](r10 - 72)
 	if r3 > r2 {
-		goto L1284
+		goto L1384
 	}
-	r5 = r5 + r4
-	if r5 == c.Context {
+	r2 = vm.Load[uint64](r10 - 56)
+	r2 = r2 + r4
+	if r2 == c.Context {
 		r2 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r5)
+		r2 = vm.Load[uint32](r2)
 	}
 	vm.Store[uint32](r1, r2)
-	r6 = vm.Load[uint64](r10 - 56)
-	goto L1298
-L1284: // copy.h:30
+	r8 = vm.Load[uint64](r10 - 72)
+	goto L1398
+L1384: // copy.h:30
 	r3 = vm.Load[uint64](r10 - 32)
 	r3 = r3 + 0x62b8
-	r6 = vm.Load[uint64](r10 - 56)
 	r1 = r6
 	r2 = 0x0
-	r4 = vm.Load[uint64](r10 - 48)
+	r4 = vm.Load[uint64](r10 - 64)
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
+	r8 = vm.Load[uint64](r10 - 72)
 	if r0 != 0x0 {
-		goto L502
+		goto L1427
 	}
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 48)
-	r3 = vm.Load[uint64](r10 - 72)
-	r4 = uint64(uint32(r8))
+	r2 = vm.Load[uint64](r10 - 64)
+	r3 = vm.Load[uint64](r10 - 56)
+	r4 = vm.Load[uint64](r10 - 40)
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L502
+		goto L1427
 	}
-L1298: // reply.h:205
-	r2 = vm.Load[uint64](r10 - 64)
-	r1 = vm.Load[uint64](r2 + 40)
+L1398: // reply.h:132
+	r1 = vm.Load[uint64](r8 + 40)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r2+40, r1)
-	r1 = vm.Load[uint64](r2 + 16)
+	vm.Store[uint64](r8+40, r1)
+	r1 = vm.Load[uint64](r8 + 16)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r2+16, r1)
-	r1 = vm.Load[uint64](r2 + 24)
-	r3 = vm.Load[uint64](r10 - 80)
-	r1 = r1 + r3
-	vm.Store[uint64](r2+24, r1)
-	r1 = 0x3
-	vm.Store[uint32](r10-40, r1)
-	r1 = vm.Load[uint64](r10 - 120)
+	vm.Store[uint64](r8+16, r1)
+	r1 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint8](r1 + 25290)
+	r1 = 0xe
+	if uint32(r2) == 0x0 {
+		goto L1409
+	}
+	r1 = 0x12
+L1409: // reply.h:134
+	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint32](r2 + 25296)
+	r1 = uint64(uint32(r1) + uint32(r2))
+	r3 = vm.Load[uint64](r10 - 72)
+	r2 = vm.Load[uint64](r3 + 24)
+	r2 = r2 + r1
+	vm.Store[uint64](r3+24, r2)
+	r7 = 0x3
+	r1 = vm.Load[uint64](r10 - 48)
 	if r1 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r1)
 	}
 	if uint32(r1) == 0x0 {
-		goto L502
+		goto L1427
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L502
+		goto L1427
 	}
+L1423: // xdp.h:192
 	r1 = r6
-	goto L499
-L1319: // deliver.h:231
-	r1 = vm.Load[uint8](r9 + 25471)
-	if uint32(r1) == 0x0 {
-		goto L1336
-	}
-	r7 = 0x0
-	r8 = r6
-	r8 = r8 + 0x4
-	r9 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint64](r10 - 56)
-L1326: // deliver.h:233
-	if r6 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r6)
-	}
-	if r7 >= r1 {
-		goto L937
-	}
-	if r8 == c.Context {
-		r3 = c.Data
-	} else {
-		r3 = vm.Load[uint32](r8)
-	}
-	r1 = vm.Load[uint64](r10 - 56)
-	r2 = r9
-	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	r8 = r8 + 0x4
-	r7 = r7 + 0x1
-	if r7 == 0x40 {
-		goto L937
-	}
-	goto L1326
-L1336: // deliver.h:233
+	r2 = vm.Load[uint64](r10 - 24)
+	r3 = 0x1
+	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+L1427: // xdp.h:192
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r9 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint64](r10 - 56)
-	if r0 == 0x0 {
-		goto L937
-	}
-	r1 = vm.Load[uint64](r0 + 216)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+216, r1)
-	goto L937
+	r2 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint32](r2, r1)
+L1430: // xdp.h:219
+	r0 = uint64(uint32(r7))
+	return
 }

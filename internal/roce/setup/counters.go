@@ -25,7 +25,7 @@ func (sum *LibraryCounts) Add(counters *maps.Counters) {
 	}
 }
 
-// NameCounters returns the totals, by the names of the fields in bpf/counters.h.
+// NameCounters returns the totals, by the names of the fields in bpf/core/counters.h.
 func NameCounters(specs *bpf.XDPMapSpecs, perCPU []ResponderCounts, library *LibraryCounts) map[string]uint64 {
 	counters := map[string]uint64{}
 	addByName(counters, specs.XrEnded, library[:])

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Ordering between XDP on several CPUs and the library, on amd64 and arm64. */
+/* Ordering between the responder on several CPUs and the library, on amd64 and arm64. */
 #pragma once
 
 #include <stdbool.h>

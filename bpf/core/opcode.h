@@ -4,13 +4,6 @@
 
 #include <linux/types.h>
 
-enum service {
-	SERVICE_RC = 0,
-	SERVICE_UC = 1,
-	SERVICE_UD = 3,
-	SERVICE_XRC = 5,
-};
-
 enum operation {
 	OP_UNDEFINED,
 	OP_SEND,

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* What XDP tells the library of one validated packet. The payload follows it. */
+/* What the responder tells the library of one validated packet. The payload follows it. */
 #pragma once
 
 #include <linux/types.h>
@@ -58,7 +58,7 @@ enum flag {
 	FLAG_COMPLETES = 1 << 3,
 	FLAG_SOLICITED = 1 << 4,
 	FLAG_CONGESTED = 1 << 5,
-	/* XDP has given the reply. */
+	/* The responder has given the reply. */
 	FLAG_ANSWERED = 1 << 6,
 };
 

@@ -23,52 +23,15 @@ enum {
 #define DROP(reason) (COUNT(drop_##reason), STOP)
 
 enum {
-	MAC_LEN = 6,
-	ETH_LEN = 14,
-	VLAN_LEN = 4,
-	IPV4_LEN = 20,
-	IPV6_LEN = 40,
-	UDP_LEN = 8,
-	BTH_LEN = 12,
-	AETH_LEN = 4,
-	ICRC_LEN = 4,
-	GRH_LEN = 40,
-
-	MAX_PAYLOAD = 4096,
-	/* From the IP header to the ICRC. */
-	MAX_DATAGRAM = 9216,
 	/* From the BTH through the pad. */
 	MAX_PACKET = MAX_PAYLOAD + 64,
 	/* An early packet whose turn has come is put back after the datagram. */
 	LAST_OFFSET = MAX_DATAGRAM + MAX_PACKET,
 	/* The longest READ that fits in the frame that asked for it. */
 	MAX_INSTANT_READ = 256,
-	BLOCK_LEN = 512,
+	BLOCK_LEN = MAX_REPLY,
 	/* The degree of the polynomial in icrc.h, rounded up to a cache line. */
 	FOLD_HISTORY = 320,
-
-	PSN_MASK = 0xffffff,
-	PSN_HALF = 1 << 23,
-	MULTICAST_QPN = 0xffffff,
-};
-
-#define MAX_MESSAGE (1u << 31)
-
-enum {
-	BTH_SOLICITED = 0x80,
-	BTH_MIGREQ = 0x40,
-	BTH_VERSION = 0x0f,
-	BTH_ACKREQ = 0x80,
-};
-
-enum {
-	SYNDROME_ACK = 0x1f,
-	SYNDROME_RNR = 0x20,
-	SYNDROME_SEQUENCE = 0x60,
-	SYNDROME_INVALID_REQUEST = 0x61,
-	SYNDROME_ACCESS = 0x62,
-	SYNDROME_OPERATION = 0x63,
-	SYNDROME_INVALID_XRC = 0x64,
 };
 
 /* As much as the CRC tables take in one go. */
@@ -87,23 +50,25 @@ struct envelope {
 	struct gid source, dest;
 	/* The slot of the application that delivered it, if local. */
 	__u32 caller;
-	/* Of the datagram, and of the frame as it now is. */
-	__u32 length, frame_length;
+	/* Of the datagram. */
+	__u32 length;
+	/* The longest frame that the hook is sure to be able to answer with. */
+	__u32 reply_room;
 	/* Where the next packet of a bundle starts, and how many bytes are left there. */
 	__u32 cursor, left;
 	__u32 bundled;
 	/* Only if congested: the VLAN ID above the MAC address. */
 	__u64 sender;
-	/* If not 0, the frame is to become a knock. */
+	/* If not 0, the frame is to become an empty datagram to this port: see knock.h. */
 	__u16 knock_port;
-	__u8 resized;
+	/* The hook can pass the frame to the kernel in place of answering. */
+	__u8 may_knock;
 	__u8 local;
-	__u8 may_reply;
 	__u8 ipv6;
 	__u8 multicast;
 	__u8 congested;
 	/* The frame has waited for a lock in vain, and waits for no other. */
-	__u8 impatient;
+	__u8 lock_timed_out;
 };
 
 /* A packet's fields, in host order. Those that its opcode lacks are 0. */
@@ -165,7 +130,7 @@ struct packet {
 	__u8 datagram[LAST_OFFSET];
 	__u8 quotient[FOLD_HISTORY + MAX_DATAGRAM + 256];
 	struct block remainder;
-	/* Never written. */
+	/* Never written. A hook clears padding with it. */
 	__u8 zeros[1024];
 
 	/* The frame's one reply, from its IP header on. */
@@ -238,9 +203,9 @@ spent:
 
 static __always_inline bool lock(struct packet *p, __u32 *word)
 {
-	if (try_lock(word) || (!p->envelope.impatient && wait_for_lock(word)))
+	if (try_lock(word) || (!p->envelope.lock_timed_out && wait_for_lock(word)))
 		return true;
-	p->envelope.impatient = true;
+	p->envelope.lock_timed_out = true;
 	return false;
 }
 

@@ -7,8 +7,6 @@
 
 enum {
 	RING_ORDER = sizeof(struct receive) - 1,
-	/* Two of a requester's windows. */
-	FEW_RECEIVES = 256,
 };
 
 enum claim {

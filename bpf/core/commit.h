@@ -89,14 +89,14 @@ static __always_inline bool can_answer_now(const struct packet *p)
 }
 
 /* Makes sure of inbox space before changing anything, so that a full inbox is only a loss. */
-STEP commit(struct xdp_md *ctx, struct packet *p, struct qp *qp)
+STEP commit(struct packet *p, struct qp *qp)
 {
 	struct record *r = &p->record;
 
 	r->msn = p->next.msn;
 	if (p->plan.needs_library && open_inbox(p))
 		return STOP;
-	if (!can_answer_now(p) || (r->reply && make_room(ctx, p, qp)))
+	if (!can_answer_now(p) || (r->reply && !can_carry_reply(p, qp)))
 		r->flags |= FLAG_QUEUED;
 	p->plan.reported = worth_reporting(p);
 	if (p->plan.reported && reserve_entry(p, INBOX_REQUEST_SHARE))

@@ -12,13 +12,6 @@ enum {
 	DROPPED
 };
 
-enum {
-	FLUSH_GLOBAL = 0x01,
-	FLUSH_PERSISTENT = 0x02,
-	FLUSH_SELECTIVITY = 0x30,
-	FLUSH_WHOLE_REGION = 0x10,
-};
-
 static __always_inline int need_receive(struct packet *p)
 {
 	int claim = claim_receive(p);

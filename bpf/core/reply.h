@@ -1,20 +1,10 @@
 /* SPDX-License-Identifier: MIT */
-/* Turning the frame that came in into its answer. */
+/* Building a frame's one reply, which the hook then sends. */
 #pragma once
 
 #include "icrc.h"
 #include "memory.h"
 #include "parse.h"
-
-enum {
-	OPCODE_READ_RESPONSE_ONLY = 0x10,
-	OPCODE_ACKNOWLEDGE = 0x11,
-	OPCODE_ATOMIC_ACKNOWLEDGE = 0x12,
-	OPCODE_SELECTIVE_ACK = 0xc0,
-	OPCODE_RESPONSE_BUNDLE = 0xc2,
-	/* XDP's headroom, less what the kernel keeps there. */
-	USABLE_HEADROOM = 216,
-};
 
 static __always_inline const struct path *reply_path(const struct packet *p, const struct qp *qp)
 {
@@ -65,32 +55,11 @@ static __always_inline __u32 link_length(const struct path *path)
 	return path->tagged ? ETH_LEN + VLAN_LEN : ETH_LEN;
 }
 
-/*
- * Grows the frame to hold the reply. This can fail, so it comes before any
- * change of state. A small frame has little tail room, so the head grows too.
- */
-STEP make_room(struct xdp_md *ctx, struct packet *p, const struct qp *qp)
+/* Whether the hook can send the reply. Commit asks before it changes any state. */
+static __always_inline bool can_carry_reply(const struct packet *p, const struct qp *qp)
 {
-	int growth, head;
-
-	if (!p->envelope.may_reply || p->to.by_former_path || !reply_fits(p))
-		return STOP;
-	p->reply_path = *reply_path(p, qp);
-	growth = link_length(&p->reply_path) + reply_length(p) - p->envelope.frame_length;
-	if (growth <= 0)
-		return GO_ON;
-	p->envelope.resized = true;
-	if (bpf_xdp_adjust_tail(ctx, growth)) {
-		head = growth < USABLE_HEADROOM ? growth : USABLE_HEADROOM;
-		if (bpf_xdp_adjust_head(ctx, -head))
-			return STOP;
-		p->envelope.frame_length += head;
-		growth -= head;
-		if (growth && bpf_xdp_adjust_tail(ctx, growth))
-			return STOP;
-	}
-	p->envelope.frame_length += growth;
-	return GO_ON;
+	return !p->to.by_former_path && reply_fits(p) &&
+	       link_length(reply_path(p, qp)) + reply_length(p) <= p->envelope.reply_room;
 }
 
 static __always_inline void put_network(struct packet *p, __u32 length, bool ipv6)
@@ -101,7 +70,7 @@ static __always_inline void put_network(struct packet *p, __u32 length, bool ipv
 	set_lengths(p->reply.bytes, length, ipv6);
 }
 
-/* Builds the reply that the record describes. make_room has succeeded. */
+/* Builds the reply that the record describes, once can_carry_reply has agreed. */
 STAGE build_reply(struct packet *p NONNULL, const struct qp *qp NONNULL)
 {
 	const struct record *r = &p->record;
@@ -130,6 +99,7 @@ STAGE build_reply(struct packet *p NONNULL, const struct qp *qp NONNULL)
 	}
 	if (!(qp->routing & ROUTING_ALTERNATE) || p->to.path != (qp->routing & ROUTING_CURRENT))
 		flags |= BTH_MIGREQ;
+	p->reply_path = *reply_path(p, qp);
 	put_network(p, length, ipv6);
 	words[0] = bpf_htonl(opcode << 24 | flags << 16 | qp->pkey);
 	words[1] = bpf_htonl(qp->peer_qpn & PSN_MASK);
@@ -148,66 +118,18 @@ STAGE build_reply(struct packet *p NONNULL, const struct qp *qp NONNULL)
 	return GO_ON;
 }
 
-/* Writes a reply whose frame is in one piece. */
-static __always_inline bool store_short(struct xdp_md *ctx, struct packet *p, __u64 link,
-					__u64 length)
+/* Finishes p->reply, and returns its length. It goes behind the link header in p->reply_path. */
+static __always_inline __u64 seal_reply(struct packet *p)
 {
-	__u8 *frame = (void *)(long)ctx->data, *end = (void *)(long)ctx->data_end;
+	__u64 length = AT_MOST(p->reply_length, BLOCK_LEN);
 
-	if (frame + ETH_LEN + VLAN_LEN > end)
-		return false;
-	/* Without a tag, the datagram overwrites the last four bytes. */
-	__builtin_memcpy((__u16 *)frame, (const __u16 *)p->reply_path.link, ETH_LEN + VLAN_LEN);
-	frame += link;
-	return copy_words_within(frame, p->reply.bytes, length, BLOCK_LEN, frame, end, true);
-}
-
-/* Zeroes the frame from offset at to its end. */
-STAGE clear_padding(struct xdp_md *ctx, struct packet *p NONNULL, __u32 at)
-{
-	do {
-		__u64 length = AT_MOST(bpf_xdp_get_buff_len(ctx) - at, sizeof(p->zeros));
-
-		if (!length)
-			return GO_ON;
-		if (bpf_xdp_store_bytes(ctx, at, p->zeros, length))
-			return STOP;
-		at += length;
-	} while (may_loop());
-	return STOP;
-}
-
-/*
- * Cuts the frame down towards length bytes. Fragments are never cut: many kernels
- * and drivers then free a page wrongly, or go on to send the old length. They stay
- * as Ethernet padding, and only the first buffer shrinks, from its front.
- */
-STEP trim_frame(struct xdp_md *ctx, struct packet *p, int length)
-{
-	int linear = (long)ctx->data_end - (long)ctx->data;
-
-	if (bpf_xdp_get_buff_len(ctx) == linear)
-		return linear != length && bpf_xdp_adjust_tail(ctx, length - linear);
-	if (linear > length && bpf_xdp_adjust_head(ctx, linear - length))
-		return STOP;
-	return clear_padding(ctx, p, length);
-}
-
-/* Writes the reply over the frame, and returns the frame's verdict. */
-STEP send_reply(struct xdp_md *ctx, struct packet *p)
-{
-	__u64 link = link_length(&p->reply_path), length = AT_MOST(p->reply_length, BLOCK_LEN);
-	struct counters *counters = element(&xr_counters, 0);
-
-	if (!length || !counters || trim_frame(ctx, p, link + length))
-		return XDP_DROP;
 	append_icrc(&p->reply, length - ICRC_LEN, p->envelope.ipv6);
-	if (!store_short(ctx, p, link, length) &&
-	    (bpf_xdp_store_bytes(ctx, 0, p->reply_path.link, link) ||
-	     bpf_xdp_store_bytes(ctx, link, p->reply.bytes, length)))
-		return XDP_DROP;
+	return length;
+}
+
+static __always_inline void count_reply(const struct packet *p, struct counters *counters)
+{
 	counters->answered_in_xdp++;
 	counters->tx_packets++;
-	counters->tx_bytes += link + length;
-	return XDP_TX;
+	counters->tx_bytes += link_length(&p->reply_path) + p->reply_length;
 }

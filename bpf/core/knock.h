@@ -1,5 +1,10 @@
 /* SPDX-License-Identifier: MIT */
-/* Shows a library's socket which queue to busy-poll. See internal/link/busypoll. */
+/*
+ * The kernel lets a UDP socket busy-poll only the queue by which it last had a packet,
+ * and no RoCE packet reaches a socket. So when a library asks, a frame that has been
+ * handled and needs no reply goes on as an empty datagram to that library's socket.
+ * That datagram is called a knock. See internal/link/busypoll.
+ */
 #pragma once
 
 #include "parse.h"
@@ -13,13 +18,13 @@ static __always_inline void note_knock(struct packet *p, struct qp *qp)
 {
 	const struct envelope *e = &p->envelope;
 
-	if (READ_ONCE(qp->knock_port) && !p->reply_length && !e->resized && !e->local &&
+	if (READ_ONCE(qp->knock_port) && !p->reply_length && e->may_knock &&
 	    qp->service != SERVICE_UD)
 		p->envelope.knock_port = __sync_lock_test_and_set(&qp->knock_port, 0);
 }
 
-/* Makes the frame an empty datagram to that port, and returns its verdict. */
-STAGE knock(struct xdp_md *ctx, struct packet *p NONNULL, __u32 offset)
+/* Turns the IP and UDP headers in p->datagram into those of the knock. */
+STEP build_knock(struct packet *p)
 {
 	bool ipv6 = p->envelope.ipv6;
 	__u8 *ip = p->datagram;
@@ -27,11 +32,11 @@ STAGE knock(struct xdp_md *ctx, struct packet *p NONNULL, __u32 offset)
 
 	/* The application chose it. */
 	if (p->envelope.knock_port < FIRST_UNPRIVILEGED_PORT)
-		return XDP_DROP;
+		return STOP;
 	set_lengths(ip, bth_offset(ipv6), ipv6);
 	udp[0] = bpf_htons(ROCE_PORT);
 	udp[1] = bpf_htons(p->envelope.knock_port);
 	udp[3] = 0;
 	COUNT(knocks);
-	return bpf_xdp_store_bytes(ctx, offset, ip, bth_offset(ipv6)) ? XDP_DROP : XDP_PASS;
+	return GO_ON;
 }

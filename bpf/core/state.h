@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * What XDP shares with one application. The application may write anything
+ * What the responder shares with one application. The application may write anything
  * here, so nothing read from these records may lead outside its own context.
  */
 #pragma once
@@ -25,7 +25,7 @@ enum access {
 	ACCESS_ONE_QP = 1 << 18,
 };
 
-/* A memory region or window. The library writes it; XDP only clears access. */
+/* A memory region or window. The library writes it; the responder only clears access. */
 struct key {
 	/* Written last. The rest holds still while ACCESS_LIVE is set. */
 	__u32 access;
@@ -42,7 +42,7 @@ struct key {
 };
 
 enum receive_kind {
-	/* One buffer, which XDP checks by its key. */
+	/* One buffer, which the responder checks by its key. */
 	RECEIVE_SINGLE,
 	/* Several buffers, which only the library knows. */
 	RECEIVE_SCATTERED,
@@ -68,8 +68,7 @@ struct recv_queue {
 	__u32 shared;
 	__u32 pd;
 	__u32 xrc_domain;
-	/* XDP writes these two while any QP uses the queue. It looks at posted only when it runs
-	 * low. */
+	/* While any QP uses the queue, the responder writes these two: it seldom reads posted. */
 	__u32 claimed;
 	__u32 known_posted;
 	__u32 unused[9];
@@ -108,14 +107,14 @@ enum extension {
 	EXTENSION_BUNDLES = 1 << 1,
 };
 
-/* Things of which the library wants to hear once, even if XDP does all the work. */
+/* Things of which the library wants to hear once, even if the responder does all the work. */
 enum notice {
 	NOTICE_FIRST_REQUEST = 1 << 0,
 	NOTICE_PEER_REARMED = 1 << 1,
 	NOTICE_PEER_MIGRATED = 1 << 2,
 };
 
-/* XDP writes this under the QP's lock; the library, only while the QP accepts nothing. */
+/* The responder writes this under the QP's lock; the library, only while the QP accepts nothing. */
 struct responder {
 	__u32 expected_psn;
 	__u32 msn;
@@ -192,7 +191,7 @@ struct qp {
 	__u32 mtu;
 	__u32 max_reads;
 	__u32 routing;
-	/* XDP clears each bit as it reports it. */
+	/* The responder clears each bit as it reports it. */
 	__u32 notices;
 	__u16 pkey;
 	__u8 service;
@@ -201,16 +200,16 @@ struct qp {
 	__u32 retired;
 	__u32 reads_retired;
 	__u32 extensions;
-	/* If not 0, the UDP port that wants a knock. XDP clears it. */
+	/* If not 0, the UDP port that wants a knock. The responder clears it. */
 	__u32 knock_port;
 	struct path paths[2];
 
-	/* Only XDP takes the lock. */
+	/* Only the responder takes the lock. */
 	__u32 lock;
 	__u32 unused_after_lock[13];
 	struct responder responder;
 
-	/* The newest atomics. XDP sets the PSN, plus 1; whoever executes sets the result. */
+	/* The newest atomics. The responder sets the PSN, plus 1; the executor, the result. */
 	__u32 replay_psns[MAX_READS];
 	__u64 replay_results[MAX_READS];
 
@@ -219,7 +218,7 @@ struct qp {
 
 _Static_assert(sizeof(struct qp) % 64 == 0, "QPs must not share cache lines");
 
-/* Which inbox records wake the library. XDP clears the word as it wakes it. */
+/* Which inbox records wake the library. The responder clears the word as it wakes it. */
 enum wake {
 	/* Work that the application does not know of, and so would not poll for. */
 	WAKE_ON_WORK = 1 << 0,
@@ -231,14 +230,13 @@ enum wake {
  * INBOX_BYTES, and is never split. Each group of fields has a cache line.
  */
 struct inbox {
-	/* Only XDP uses these. The lock also guards the context's SRQs. */
+	/* Only the responder uses these. The lock also guards the context's SRQs. */
 	__u64 head;
 	__u64 known_released;
 	__u32 lock;
 	__u32 unused_after_lock[11];
 
-	/* Entries lie before published. None lies before start, which skips the ring's cold part.
-	 */
+	/* Entries lie between start, which skips the ring's cold part, and published. */
 	__u64 published;
 	__u64 start;
 	__u64 unused_after_start[6];
@@ -265,7 +263,7 @@ enum liveness {
 };
 
 struct context {
-	/* The agent sets this to have the library show XDP what it sends. */
+	/* The agent sets this to have the library show the responder what it sends. */
 	__u32 capturing;
 	/* A robust futex that the application may hold, and the kernel marks at its death. */
 	__u32 liveness;

@@ -62,7 +62,7 @@ SHARED_ARRAY(recv_queue_array, struct recv_queue, MAX_QPS + MAX_SRQS, 0);
 SHARED_ARRAY(segment, struct page_bytes, 1, BPF_F_INNER_MAP);
 SHARED_ARRAY(inbox_array, struct inbox, 1, 0);
 
-/* Its entries say nothing. Writing one is how XDP wakes a thread. */
+/* Its entries say nothing. Writing one is how the responder wakes a thread. */
 struct doorbell {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
 	__uint(max_entries, DOORBELL_BYTES);

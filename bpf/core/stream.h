@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: MIT */
-/* Tells the agent that a stream is coming in, so that it need not poll to find out. */
+/*
+ * Counts the bytes that arrive in bursts, and wakes the agent after every so many. The
+ * agent then decides whether the interface's NAPI should run in a thread of its own.
+ */
 #pragma once
 
 #include "packet.h"

@@ -87,8 +87,7 @@ STAGE keep_early(struct packet *p NONNULL)
 	return STOP;
 }
 
-/* Moves the packet with the expected PSN from the cache to MAX_DATAGRAM. Returns its length or 0.
- */
+/* Moves the expected packet from the cache to MAX_DATAGRAM. Returns its length or 0. */
 STAGE take_early(struct packet *p NONNULL, const struct responder *responder NONNULL)
 {
 	struct early_name name = early_name(p, responder->laps, responder->expected_psn);

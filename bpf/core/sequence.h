@@ -143,10 +143,6 @@ STAGE plan_duplicate(struct packet *p NONNULL, const struct qp *qp NONNULL)
 	}
 }
 
-enum {
-	SELECTIVE_VERSION = 1
-};
-
 /* Keeps an early packet if there is room, and tells the requester either way. */
 STAGE plan_early(struct packet *p NONNULL, const struct qp *qp NONNULL, __u32 ahead)
 {

@@ -18,14 +18,19 @@ struct {
 	__array(values, struct capture_ring);
 } xr_capture SEC(".maps");
 
-STAGE capture(struct xdp_md *ctx, struct packet *p NONNULL, bool outgoing)
+/* Outside check_icrc the quotient is spare, but for the zeros that lead it. */
+static __always_inline struct captured *capture_entry(struct packet *p)
 {
-	/* Outside check_icrc the quotient is spare, but for the zeros that lead it. */
-	struct captured *entry = (struct captured *)(p->quotient + FOLD_HISTORY);
-	__u64 length = AT_MOST(bpf_xdp_get_buff_len(ctx), MAX_DATAGRAM);
+	return (struct captured *)(p->quotient + FOLD_HISTORY);
+}
+
+/* Records the frame of at most MAX_DATAGRAM bytes that the hook has put behind the entry. */
+STEP submit_capture(struct packet *p, __u64 length, bool outgoing)
+{
+	struct captured *entry = capture_entry(p);
 	void *ring = element(&xr_capture, 0);
 
-	if (!ring || !length || bpf_xdp_load_bytes(ctx, 0, entry + 1, length))
+	if (!ring)
 		return STOP;
 	*entry = (struct captured){bpf_ktime_get_ns(), length, outgoing};
 	if (bpf_ringbuf_output(ring, entry, sizeof(*entry) + length, 0))

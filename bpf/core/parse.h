@@ -5,16 +5,7 @@
 #include "copy.h"
 
 enum {
-	ETHERTYPE_IPV4 = 0x0800,
-	ETHERTYPE_IPV6 = 0x86dd,
-	ETHERTYPE_VLAN = 0x8100,
-	VLAN_ID = 0x0fff,
-	PROTOCOL_UDP = 17,
-	IPV4_MORE_FRAGMENTS = 0x2000,
-	IPV4_FRAGMENT_OFFSET = 0x1fff,
-	ECN_CE = 3,
-	ROCE_PORT = 4791,
-	MAX_IPV4_LEN = 60,
+	/* As much of a frame as find_roce reads. */
 	MAX_HEADERS = ETH_LEN + VLAN_LEN + MAX_IPV4_LEN + UDP_LEN,
 };
 
@@ -56,32 +47,16 @@ static __always_inline __u32 claimed_length(const __u8 *ip)
 	return ip[0] >> 4 == 6 ? IPV6_LEN + be16(ip + 4) : be16(ip + 2);
 }
 
-/* Copies a short datagram that lies in one piece, and returns the bytes there, or else 0. */
-static __always_inline __u64 load_short(struct xdp_md *ctx, struct packet *p, __u32 offset)
-{
-	const __u8 *ip = (__u8 *)(long)ctx->data + offset, *end = (void *)(long)ctx->data_end;
-	__u64 length = end - ip;
-
-	if (length > SHORT_COPY ||
-	    !copy_words_within(p->datagram, ip, length & ~3, SHORT_COPY, ip, end, true))
-		return 0;
-	return claimed_length(p->datagram) <= length ? length : 0;
-}
-
-/* Copies the datagram into the workspace, fragments and all, and reads its addresses. */
-STEP load_datagram(struct xdp_md *ctx, struct packet *p, __u32 offset)
+/* Starts on the length bytes that the hook has put in p->datagram, and reads their addresses. */
+static __always_inline void open_datagram(struct packet *p, __u32 length, bool local, __u32 caller)
 {
 	struct envelope *e = &p->envelope;
 	const __u8 *ip = p->datagram;
-	__u64 length = load_short(ctx, p, offset);
 
-	e->frame_length = offset + length;
-	if (!length) {
-		e->frame_length = bpf_xdp_get_buff_len(ctx);
-		length = AT_MOST(e->frame_length - offset, MAX_DATAGRAM);
-		if (!length || bpf_xdp_load_bytes(ctx, offset, p->datagram, length))
-			return STOP;
-	}
+	e->local = local;
+	e->caller = caller;
+	e->reply_room = e->knock_port = e->bundled = e->left = 0;
+	e->may_knock = e->lock_timed_out = false;
 	e->length = length;
 	e->ipv6 = ip[0] >> 4 == 6;
 	if (e->ipv6) {
@@ -95,7 +70,6 @@ STEP load_datagram(struct xdp_md *ctx, struct packet *p, __u32 offset)
 		e->multicast = ip[16] >> 4 == 0xe;
 		e->congested = (ip[1] & ECN_CE) == ECN_CE;
 	}
-	return GO_ON;
 }
 
 static __always_inline bool same_gid(const struct gid *a, const struct gid *b)
@@ -227,10 +201,6 @@ STEP parse_transport(struct packet *p, __u32 offset, __u32 length)
 	parse_extensions(h, bth);
 	return GO_ON;
 }
-
-enum {
-	BUNDLE_VERSION = 1
-};
 
 /* Starts on the packets of the bundle whose own header has just been parsed. */
 static __always_inline int open_bundle(struct packet *p)

@@ -4,6 +4,8 @@
 
 #include <linux/types.h>
 
+#include "wire.h"
+
 enum limit {
 	/* Raise this with any change to a record that Go or a running agent shares. */
 	LAYOUT_VERSION = 2,
@@ -22,6 +24,19 @@ enum limit {
 	/* How far past the expected PSN selective retransmission keeps packets. */
 	MAX_EARLY = 512,
 	MAX_BUNDLE_PACKETS = 128,
+	/* The packets that one QP's requester keeps in flight: half of a veth's ring. */
+	REQUESTER_WINDOW = 128,
+	/* With fewer receives left, a library that busy-polls sends the ACKs itself. */
+	FEW_RECEIVES = 2 * REQUESTER_WINDOW,
+
+	/* The longest datagram and the longest reply, from the IP header through the ICRC. */
+	MAX_DATAGRAM = 9216,
+	MAX_REPLY = 512,
+	/*
+	 * By how much a requester may expect a reply to outgrow the frame that asked:
+	 * XDP's headroom, less what the kernel keeps there.
+	 */
+	REPLY_GROWTH = 216,
 
 	/* Device memory is segments of pages; an address is segment << 32 | offset. */
 	PAGE_BYTES = 2 << 20,
@@ -29,11 +44,12 @@ enum limit {
 	INBOX_BYTES = 4 << 20,
 	/* An entry of the inbox is a record and its payload, in whole cache lines. */
 	ENTRY_ALIGN = 64,
-	MAX_ENTRY = 4096 + 3 * ENTRY_ALIGN,
+	MAX_ENTRY = MAX_PAYLOAD + 3 * ENTRY_ALIGN,
 	/* A BPF ring buffer is whole pages, which on arm64 can be this large. */
 	SMALLEST_RING = 64 << 10,
 	DOORBELL_BYTES = SMALLEST_RING,
 
+	TICKET_LEN = 16,
 	MAX_ADDRESSES = 1024,
 	MAX_GROUPS = 1024,
 	MAX_GROUP_MEMBERS = 64,
@@ -41,7 +57,7 @@ enum limit {
 
 struct device {
 	__u32 layout_version;
-	/* Whether XDP_TX works here. If not, the library sends every answer. */
+	/* Whether the hook can send replies. If not, the library sends every answer. */
 	__u32 replies;
 	/* If not 0, the time to stamp on packets: a simulated network sets it. */
 	__u64 frozen_clock;
@@ -82,6 +98,8 @@ struct ticket {
 	__u64 slot;
 	__u64 secret;
 };
+
+_Static_assert(sizeof(struct ticket) == TICKET_LEN, "a local link leaves this much room");
 
 /* An IPv6 address, or an IPv4 one as ::ffff:a.b.c.d. */
 struct gid {

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * The ring from XDP to the library. A frame holds it from its first record to its
+ * The ring from the responder to the library. A frame holds it from its first record to its
  * end, so a bundle pays for one lock and one barrier.
  */
 #pragma once

@@ -6,10 +6,6 @@
 #include "knock.h"
 #include "sequence.h"
 
-enum {
-	PKEY_FULL_MEMBER = 0x8000
-};
-
 static __always_inline bool pkeys_match(__u16 ours, __u16 theirs)
 {
 	return !((ours ^ theirs) & ~PKEY_FULL_MEMBER) && ours & ~PKEY_FULL_MEMBER &&
@@ -105,8 +101,8 @@ static __always_inline void start_record(struct packet *p)
 	r->flags = p->envelope.congested ? FLAG_CONGESTED : 0;
 }
 
-/* The responder: handles the request that has just been parsed, under the QP's lock. */
-STEP respond(struct xdp_md *ctx, struct packet *p, struct qp *qp)
+/* Handles the request that has just been parsed, under the QP's lock. */
+STEP respond(struct packet *p, struct qp *qp)
 {
 	int stop;
 
@@ -122,7 +118,7 @@ STEP respond(struct xdp_md *ctx, struct packet *p, struct qp *qp)
 		stop = plan_unreliable(p, qp);
 	else
 		stop = plan_reliable(p, qp);
-	return stop ?: commit(ctx, p, qp);
+	return stop ?: commit(p, qp);
 }
 
 /* Parses the next request: of the bundle, or else an early one that waited for the frame. */
@@ -143,10 +139,10 @@ STEP next_request(struct packet *p, const struct qp *qp)
 }
 
 /* Responds to the packet that has been parsed, and parses the next. */
-STAGE request_step(struct xdp_md *ctx, struct packet *p NONNULL, struct qp *qp NONNULL)
+STAGE request_step(struct packet *p NONNULL, struct qp *qp NONNULL)
 {
 	if (p->h.op.operation != OP_REQUEST_BUNDLE)
-		respond(ctx, p, qp);
+		respond(p, qp);
 	else if (open_bundle(p))
 		return STOP;
 	return next_request(p, qp);
@@ -157,7 +153,7 @@ STAGE request_step(struct xdp_md *ctx, struct packet *p NONNULL, struct qp *qp N
  * every odd phase to move on. The lock's barriers order the phase around all
  * that is read or written in between.
  */
-STEP deliver_requests(struct xdp_md *ctx, struct packet *p, struct context *context, struct qp *qp)
+STEP deliver_requests(struct packet *p, struct context *context, struct qp *qp)
 {
 	__u64 *phase;
 
@@ -169,7 +165,7 @@ STEP deliver_requests(struct xdp_md *ctx, struct packet *p, struct context *cont
 	WRITE_ONCE(*phase, *phase + 1);
 	if (lock(p, &qp->lock)) {
 		if (!admit(p, qp, ACCEPTS_REQUESTS)) {
-			while (!request_step(ctx, p, qp) && may_loop())
+			while (!request_step(p, qp) && may_loop())
 				;
 			note_knock(p, qp);
 		}
@@ -205,7 +201,7 @@ STEP deliver_responses(struct packet *p, struct qp *qp)
 	return close_inbox(p);
 }
 
-STAGE deliver(struct xdp_md *ctx, struct packet *p NONNULL, __u32 qpn)
+STAGE deliver(struct packet *p NONNULL, __u32 qpn)
 {
 	__u32 slot = qpn >> QP_INDEX_BITS;
 	const struct owner *owner = element(&xr_owners, slot);
@@ -217,12 +213,12 @@ STAGE deliver(struct xdp_md *ctx, struct packet *p NONNULL, __u32 qpn)
 	p->to.qpn = qpn;
 	p->to.slot = slot;
 	if (p->h.op.operation < OP_RESPONSE)
-		return deliver_requests(ctx, p, context, qp);
+		return deliver_requests(p, context, qp);
 	return deliver_responses(p, qp);
 }
 
 /* The packet was validated once. A QP that cannot take it loses only its own copy. */
-STEP deliver_to_group(struct xdp_md *ctx, struct packet *p)
+STEP deliver_to_group(struct packet *p)
 {
 	const struct group *group = bpf_map_lookup_elem(&xr_groups, &p->envelope.dest);
 
@@ -231,14 +227,6 @@ STEP deliver_to_group(struct xdp_md *ctx, struct packet *p)
 	if (!p->h.op.deth)
 		return DROP(wrong_service);
 	for (__u32 i = 0; i < MAX_GROUP_MEMBERS && i < group->count; i++)
-		deliver(ctx, p, group->qpns[i]);
+		deliver(p, group->qpns[i]);
 	return GO_ON;
-}
-
-/* Handles the packet of length bytes, from BTH through pad, at offset in the datagram. */
-STEP handle_packet(struct xdp_md *ctx, struct packet *p, __u32 offset, __u32 length)
-{
-	if (parse_transport(p, offset, length))
-		return STOP;
-	return p->envelope.multicast ? deliver_to_group(ctx, p) : deliver(ctx, p, p->h.dest_qpn);
 }

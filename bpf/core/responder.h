@@ -1,0 +1,67 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * The responder's rules. They work on a datagram in the workspace, and never see the
+ * context of the hook that brought it. A hook goes through these steps:
+ *
+ *   find_roce        is it RoCE? If not, note_pause
+ *   claim_workspace  and copy the frame, from its IP header on, to p->datagram
+ *   open_datagram    and then addressed_to_us: if not, the frame is the kernel's
+ *   check_datagram   is it intact?
+ *   longest_reply    make room for that much, and say in p->envelope.reply_room what there is
+ *   deliver_datagram
+ *   seal_reply       and send p->reply, if p->reply_length is not 0
+ *
+ * Within deliver_datagram, a packet meets:
+ *
+ *   deliver.h   which QP, and may this sender reach it?
+ *   sequence.h  new, duplicate or early?
+ *   early.h     keeps an early one, if the two ends have agreed to
+ *   request.h   opcode order, rights, receive, length, key
+ *   commit.h    execute it here (memory.h, reply.h) or in the library (inbox.h)
+ */
+#pragma once
+
+#include "capture.h"
+#include "deliver.h"
+#include "pause.h"
+#include "room.h"
+#include "stream.h"
+
+/* Whether the ticket is that of a context, which may then deliver frames locally. */
+static __always_inline bool ticket_is_valid(const struct ticket *ticket)
+{
+	const struct owner *owner;
+
+	return ticket->slot < MAX_CONTEXTS && (owner = element(&xr_owners, ticket->slot)) &&
+	       owner->live && owner->secret == ticket->secret;
+}
+
+/* Counts a datagram that followed link bytes of header, checks it, and parses its first BTH. */
+STEP check_datagram(struct packet *p, struct counters *counters, __u32 link)
+{
+	struct envelope *e = &p->envelope;
+	__u32 bth;
+
+	counters->rx_packets++;
+	/* Like tx_bytes, it leaves out Ethernet's padding. */
+	counters->rx_bytes += link + AT_MOST(claimed_length(p->datagram), e->length);
+	if (check_envelope(p) || check_icrc(p))
+		return STOP;
+	if (e->congested)
+		counters->ce_marked++;
+	bth = bth_offset(e->ipv6);
+	return parse_transport(p, bth, e->length - bth - ICRC_LEN);
+}
+
+static __always_inline void deliver_datagram(struct packet *p, const struct device *device,
+					     struct counters *counters)
+{
+	p->envelope.arrived_at = device->frozen_clock;
+	p->reply_length = p->replies_bundled = 0;
+	if (p->envelope.multicast)
+		deliver_to_group(p);
+	else
+		deliver(p, p->h.dest_qpn);
+	if (!p->envelope.local)
+		note_stream(p, counters);
+}

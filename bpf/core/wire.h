@@ -1,0 +1,68 @@
+/* SPDX-License-Identifier: MIT */
+/* The numbers on the wire. Go takes them from here, through package abi. */
+#pragma once
+
+enum wire {
+	MAC_LEN = 6,
+	ETH_LEN = 14,
+	VLAN_LEN = 4,
+	ETHERTYPE_IPV4 = 0x0800,
+	ETHERTYPE_IPV6 = 0x86dd,
+	ETHERTYPE_VLAN = 0x8100,
+	VLAN_ID = 0x0fff,
+
+	IPV4_LEN = 20,
+	MAX_IPV4_LEN = 60,
+	IPV4_MORE_FRAGMENTS = 0x2000,
+	IPV4_FRAGMENT_OFFSET = 0x1fff,
+	IPV6_LEN = 40,
+	ECN_CE = 3,
+	PROTOCOL_UDP = 17,
+	UDP_LEN = 8,
+	ROCE_PORT = 4791,
+
+	GRH_LEN = 40,
+	BTH_LEN = 12,
+	AETH_LEN = 4,
+	ATOMIC_ACK_ETH_LEN = 8,
+	ICRC_LEN = 4,
+	MAX_PAYLOAD = 4096,
+	MAX_MESSAGE = 1u << 31,
+
+	BTH_SOLICITED = 0x80,
+	BTH_MIGREQ = 0x40,
+	BTH_VERSION = 0x0f,
+	BTH_ACKREQ = 0x80,
+	PKEY_FULL_MEMBER = 0x8000,
+	MULTICAST_QPN = 0xffffff,
+	PSN_MASK = 0xffffff,
+	PSN_HALF = 1 << 23,
+
+	/* An opcode is its service, in the top three bits, and then its operation. */
+	SERVICE_RC = 0,
+	SERVICE_UC = 1,
+	SERVICE_UD = 3,
+	SERVICE_XRC = 5,
+	OPCODE_READ_RESPONSE_ONLY = 0x10,
+	OPCODE_ACKNOWLEDGE = 0x11,
+	OPCODE_ATOMIC_ACKNOWLEDGE = 0x12,
+
+	SYNDROME_ACK = 0x1f,
+	SYNDROME_RNR = 0x20,
+	SYNDROME_SEQUENCE = 0x60,
+	SYNDROME_INVALID_REQUEST = 0x61,
+	SYNDROME_ACCESS = 0x62,
+	SYNDROME_OPERATION = 0x63,
+	SYNDROME_INVALID_XRC = 0x64,
+
+	FLUSH_GLOBAL = 0x01,
+	FLUSH_PERSISTENT = 0x02,
+	FLUSH_SELECTIVITY = 0x30,
+	FLUSH_WHOLE_REGION = 0x10,
+
+	/* The extensions of docs/extensions.md. */
+	OPCODE_SELECTIVE_ACK = 0xc0,
+	OPCODE_RESPONSE_BUNDLE = 0xc2,
+	SELECTIVE_VERSION = 1,
+	BUNDLE_VERSION = 1,
+};

@@ -74,7 +74,6 @@ soak:
 	$(GO_TEST) -v -timeout 0 $(TESTFLAGS) ./test/soak -duration $(SOAKTIME)
 
 fuzz:
-	@$(INSTALL) iproute2
 	scripts/fuzz '$(FUZZTIME)' '$(FUZZ)' $(TESTFLAGS)
 
 # The last line has sudo ask for a password now, and not amid the tests' output.

@@ -1,5 +1,5 @@
-// Package fuzz_test gives made-up packets to the real XDP program and the real
-// library, on a simulated network. The fuzzer sees no coverage inside XDP, so an
+// Package fuzz_test gives made-up packets to the real responder and the real
+// library, on a simulated network. No fuzzer would guess an ICRC or a key, so an
 // input is a tape of choices, and most choices make a packet that is nearly right.
 package fuzz_test
 

@@ -4,6 +4,11 @@
 
 #include "core/responder.h"
 
+static __always_inline __u32 first_buffer_length(const struct xdp_md *ctx)
+{
+	return (long)ctx->data_end - (long)ctx->data;
+}
+
 /* Is find_roce for headers that may lie in fragments: mlx5 leaves the first buffer empty. */
 static __noinline __u32 classify_copy(struct xdp_md *ctx, bool local, __u32 *vlan)
 {
@@ -64,7 +69,7 @@ STAGE capture_frame(struct xdp_md *ctx, struct packet *p NONNULL, bool outgoing)
 }
 
 /* Lengthens the frame, and returns by how much. A small frame has little room at its tail. */
-STAGE grow_frame(struct xdp_md *ctx, int growth)
+STEP grow_frame(struct xdp_md *ctx, int growth)
 {
 	/* Even a first buffer that was empty must end up holding an Ethernet header. */
 	int head = growth < ETH_LEN ? ETH_LEN : AT_MOST(growth, REPLY_GROWTH);
@@ -123,27 +128,18 @@ STAGE clear_padding(struct xdp_md *ctx, struct packet *p NONNULL, __u32 at)
 }
 
 /*
- * Cuts the frame down towards length bytes. Fragments are never cut: many kernels
- * and drivers then free a page wrongly, or go on to send the old length. They stay
- * as Ethernet padding, and only the first buffer shrinks, from its front.
+ * Writes the reply over the frame, which only ever shrinks from its front. If a program
+ * cuts a fragment off the tail, many kernels and drivers free a page wrongly, or go on to
+ * send the old length. So fragments stay as Ethernet padding, cleared if split says that
+ * they held part of the datagram.
  */
-STEP trim_frame(struct xdp_md *ctx, struct packet *p, int length)
-{
-	int linear = (long)ctx->data_end - (long)ctx->data;
-
-	if (bpf_xdp_get_buff_len(ctx) == linear)
-		return linear != length && bpf_xdp_adjust_tail(ctx, length - linear);
-	if (linear > length && bpf_xdp_adjust_head(ctx, linear - length))
-		return STOP;
-	return clear_padding(ctx, p, length);
-}
-
-/* Writes the reply over the frame. */
-STEP send_reply(struct xdp_md *ctx, struct packet *p)
+STEP send_reply(struct xdp_md *ctx, struct packet *p, bool split)
 {
 	__u64 link = link_length(&p->reply_path), length = seal_reply(p);
+	int excess = first_buffer_length(ctx) - link - length;
 
-	if (!length || trim_frame(ctx, p, link + length))
+	if (!length || (excess > 0 && bpf_xdp_adjust_head(ctx, excess)) ||
+	    (split && clear_padding(ctx, p, link + length)))
 		return STOP;
 	if (store_short(ctx, p, link, length))
 		return GO_ON;
@@ -164,6 +160,7 @@ STEP handle_frame(struct xdp_md *ctx, struct packet *p, __u32 offset, __u32 vlan
 	struct counters *counters = element(&xr_counters, 0);
 	struct envelope *e = &p->envelope;
 	__u32 length = offset + e->length;
+	bool split = length > first_buffer_length(ctx);
 
 	if (!device || !counters)
 		return XDP_PASS;
@@ -186,7 +183,7 @@ STEP handle_frame(struct xdp_md *ctx, struct packet *p, __u32 offset, __u32 vlan
 
 	if (e->knock_port)
 		return send_knock(ctx, p, offset) ? XDP_DROP : XDP_PASS;
-	if (!p->reply_length || send_reply(ctx, p))
+	if (!p->reply_length || send_reply(ctx, p, split))
 		return XDP_DROP;
 	count_reply(p, counters);
 	if (device->capturing && !e->local)

@@ -612,7 +612,7 @@ func bpf_capture_frame(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L7
 	}
 	r7 = 0x2400
-L7: // xdp.h:59
+L7: // xdp.h:64
 	r9 = 0x1
 	if r7 == 0x0 {
 		goto L50
@@ -664,7 +664,7 @@ L7: // xdp.h:59
 	r1 = vm.Load[uint64](r0 + 120)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+120, r1)
-L50: // xdp.h:64
+L50: // xdp.h:69
 	r0 = uint64(uint32(r9))
 	return
 }
@@ -1229,7 +1229,7 @@ func bpf_classify_copy(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L22
 	}
 	r7 = 0x56
-L22: // xdp.h:13
+L22: // xdp.h:18
 	if r7 == 0x0 {
 		goto L246
 	}
@@ -1523,7 +1523,7 @@ L232: // parse.h:37
 	if uint32(r5) != 0x11 {
 		goto L246
 	}
-L238: // xdp.h:17
+L238: // xdp.h:22
 	r1 = r1 + r7
 	r2 = r2 + r4
 	r4 = r2
@@ -1536,7 +1536,7 @@ L238: // xdp.h:17
 		goto L246
 	}
 	r6 = uint64(uint32(r3))
-L246: // xdp.h:18
+L246: // xdp.h:23
 	r0 = uint64(uint32(r6))
 	return
 }
@@ -1552,7 +1552,7 @@ func bpf_clear_padding(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r8 = r1
 	r7 = r7 + 0x5c88
 	goto L17
-L5: // xdp.h:118
+L5: // xdp.h:123
 	r0 = 0x0
 	if r9 == 0x0 {
 		goto L25
@@ -1571,7 +1571,7 @@ L5: // xdp.h:118
 	if loops++; loops > vm.MaxLoops {
 		goto L25
 	}
-L17: // xdp.h:114
+L17: // xdp.h:119
 	r1 = r8
 	r0 = c.XdpGetBuffLen()
 	r9 = r0
@@ -1582,7 +1582,7 @@ L17: // xdp.h:114
 	}
 	r9 = 0x400
 	goto L5
-L25: // xdp.h:123
+L25: // xdp.h:128
 	return
 }
 
@@ -3870,58 +3870,6 @@ L64: // icrc.h:75
 	vm.Store[uint64](r1+23520, r3)
 	r0 = vm.Load[uint32](r10 - 8)
 	r0 = uint64(uint32(r0) - uint32(r7))
-	return
-}
-
-//go:norace
-//go:nocheckptr
-func bpf_grow_frame(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
-	var r6, r7, r8, r9 uint64
-	_, _, _, _ = r6, r7, r8, r9
-	r6 = uint64(uint32(r2))
-	r7 = r1
-	r8 = 0xe
-	if int32(r6) < 14 {
-		goto L7
-	}
-	r8 = uint64(uint32(r6))
-	if r8 < 0xd8 {
-		goto L7
-	}
-	r8 = 0xd8
-L7: // xdp.h:72
-	r1 = r7
-	r2 = uint64(uint32(r6))
-	r0 = c.XdpAdjustTail(r1, r2)
-	r1 = r0
-	r0 = uint64(uint32(r6))
-	if r1 == 0x0 {
-		goto L29
-	}
-	r2 = uint64(uint32(r8))
-	r2 = uint64(-uint32(r2))
-	r1 = r7
-	r0 = c.XdpAdjustHead(r1, r2)
-	r1 = r0
-	r0 = 0x0
-	if r1 != 0x0 {
-		goto L29
-	}
-	if int32(r6) <= int32(r8) {
-		goto L28
-	}
-	r2 = uint64(uint32(r6))
-	r2 = uint64(uint32(r2) - uint32(r8))
-	r1 = r7
-	r0 = c.XdpAdjustTail(r1, r2)
-	r1 = r0
-	r0 = uint64(uint32(r6))
-	if r1 == 0x0 {
-		goto L29
-	}
-L28: // xdp.h:76
-	r0 = uint64(uint32(r8))
-L29: // xdp.h:77
 	return
 }
 
@@ -11556,7 +11504,7 @@ L49: // knock.h:38
 	r1 = vm.Load[uint64](r0 + 88)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+88, r1)
-L65: // xdp.h:157
+L65: // xdp.h:153
 	r2 = vm.Load[uint8](r7 + 25436)
 	r4 = 0x1c
 	r1 = r9
@@ -11564,7 +11512,7 @@ L65: // xdp.h:157
 		goto L70
 	}
 	r4 = 0x30
-L70: // xdp.h:157
+L70: // xdp.h:153
 	r2 = uint64(uint32(r6))
 	r3 = r8
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
@@ -11574,7 +11522,7 @@ L70: // xdp.h:157
 		goto L77
 	}
 	r0 = 0x0
-L77: // xdp.h:156
+L77: // xdp.h:152
 	return
 }
 
@@ -11859,7 +11807,7 @@ func bpf_xroce_local(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r0 == 0x0 {
 		goto L39
 	}
-L26: // xdp.h:228
+L26: // xdp.h:225
 	vm.Store[uint32](r10-8, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -11873,9 +11821,9 @@ L26: // xdp.h:228
 	r2 = vm.Load[uint64](r1 + 248)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+248, r2)
-L38: // xdp.h:234
+L38: // xdp.h:231
 	return
-L39: // xdp.h:233
+L39: // xdp.h:230
 	r7 = vm.Load[uint64](r10 - 32)
 	r1 = 0x0
 	vm.Store[uint32](r10-12, r1)
@@ -11963,7 +11911,7 @@ L84: // parse.h:37
 	if uint32(r3) == 0xb712 {
 		goto L107
 	}
-L90: // xdp.h:28
+L90: // xdp.h:33
 	if r2 > r8 {
 		goto L100
 	}
@@ -11982,7 +11930,7 @@ L90: // xdp.h:28
 	if r0 <= r8 {
 		goto L135
 	}
-L100: // xdp.h:28
+L100: // xdp.h:33
 	r3 = r10
 	r3 = r3 + 0xfffffffffffffff4
 	r1 = r6
@@ -11992,7 +11940,7 @@ L100: // xdp.h:28
 	if uint32(r9) == 0x0 {
 		goto L135
 	}
-L107: // xdp.h:203
+L107: // xdp.h:200
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -12032,7 +11980,7 @@ L124: // packet.h:171
 L135: // packet.h:173
 	r0 = 0x1
 	goto L38
-L137: // xdp.h:233
+L137: // xdp.h:230
 	vm.Store[uint64](r10-48, r3)
 	vm.Store[uint64](r10-40, r2)
 	vm.Store[uint32](r10-64, r9)
@@ -12123,7 +12071,7 @@ L184: // parse.h:47
 		goto L193
 	}
 	goto L257
-L193: // xdp.h:53
+L193: // xdp.h:58
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
 	r8 = r0
@@ -12133,10 +12081,10 @@ L193: // xdp.h:53
 		goto L200
 	}
 	r8 = 0x2400
-L200: // xdp.h:53
+L200: // xdp.h:58
 	r2 = vm.Load[uint32](r10 - 64)
 	if r8 == 0x0 {
-		goto L1137
+		goto L1162
 	}
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x8
@@ -12144,11 +12092,11 @@ L200: // xdp.h:53
 	r4 = uint64(uint32(r8))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1137
+		goto L1162
 	}
-L208: // xdp.h:207
+L208: // xdp.h:204
 	if uint32(r8) == 0x0 {
-		goto L1137
+		goto L1162
 	}
 	r1 = 0x0
 	r4 = vm.Load[uint64](r10 - 40)
@@ -12209,12 +12157,12 @@ L253: // packet.h:226
 	if r2 == r9 {
 		goto L193
 	}
-L257: // xdp.h:43
+L257: // xdp.h:48
 	if r8 < r3 {
 		goto L193
 	}
 	goto L208
-L259: // xdp.h:43
+L259: // xdp.h:48
 	r1 = 0xffff0000
 	vm.Store[uint32](r4+25376, r1)
 	vm.Store[uint32](r4+25392, r1)
@@ -12250,7 +12198,7 @@ L276: // parse.h:70
 L285: // parse.h:70
 	vm.Store[uint8](r4+25438, r1)
 	r1 = vm.Load[uint32](r10 - 12)
-	vm.Store[uint64](r10-80, r1)
+	vm.Store[uint64](r10-72, r1)
 	vm.Store[uint32](r10-8, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -12262,53 +12210,63 @@ L285: // parse.h:70
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-72, r8)
 	if r8 == 0x0 {
-		goto L1137
+		goto L1162
 	}
 	if r0 == 0x0 {
-		goto L1137
+		goto L1162
 	}
-	vm.Store[uint64](r10-88, r9)
-	vm.Store[uint64](r10-96, r0)
+	vm.Store[uint64](r10-80, r9)
+	vm.Store[uint64](r10-88, r0)
+	if r6 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r6)
+	}
+	vm.Store[uint32](r10-120, r1)
+	if r6 == c.Context {
+		r1 = c.DataEnd
+	} else {
+		r1 = vm.Load[uint32](r6 + 4)
+	}
+	vm.Store[uint32](r10-128, r1)
 	r9 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint32](r9 + 25404)
 	vm.Store[uint32](r10-112, r1)
-	r7 = vm.Load[uint64](r10 - 72)
-	r8 = r7
-	r2 = vm.Load[uint64](r8 + 24)
+	r7 = r8
+	r2 = vm.Load[uint64](r7 + 24)
 	r1 = vm.Load[uint8](r9 + 25437)
-	vm.Store[uint64](r10-104, r8)
+	vm.Store[uint64](r10-96, r7)
 	if uint32(r1) == 0x0 {
-		goto L345
+		goto L347
 	}
 	r1 = c.Maps[15].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 88)
+	r2 = vm.Load[uint64](r10 - 80)
 	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint32](r8 + 20)
+	r2 = vm.Load[uint32](r7 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L323
+		goto L325
 	}
 	r1 = 0x0
-L323: // parse.h:91
-	r7 = r7 + 0x14
+L325: // parse.h:91
+	r8 = r8 + 0x14
 	if r0 == 0x0 {
-		goto L498
+		goto L501
 	}
-L325: // xdp.h:170
-	vm.Store[uint64](r10-72, r7)
+L327: // xdp.h:167
+	vm.Store[uint64](r10-104, r8)
 	r1 = uint64(uint32(r1) & 0x1)
-	r7 = vm.Load[uint64](r10 - 96)
+	r7 = vm.Load[uint64](r10 - 88)
 	if uint32(r1) != 0x0 {
-		goto L333
+		goto L335
 	}
-L329: // xdp.h:177
+L331: // xdp.h:174
 	r1 = r6
 	r2 = r9
 	r3 = 0x0
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L333: // xdp.h:177
+L335: // xdp.h:174
 	r8 = vm.Load[uint64](r10 - 48)
 	r8 = r8 + 0x8
 	r1 = vm.Load[uint64](r7)
@@ -12317,63 +12275,64 @@ L333: // xdp.h:177
 	r1 = vm.Load[uint8](r8)
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L371
+		goto L374
 	}
 	r1 = vm.Load[uint16](r9 + 12)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r1 = r1 + 0x28
-	goto L373
-L345: // parse.h:92
+	goto L376
+L347: // parse.h:47
+	vm.Store[uint64](r10-104, r8)
 	r1 = vm.Load[uint64](r9 + 25328)
 	r7 = r2
 	if r1 != r2 {
-		goto L360
+		goto L363
 	}
 	r1 = vm.Load[uint32](r9 + 25384)
 	r2 = vm.Load[uint32](r9 + 25336)
 	if uint32(r2) != uint32(r1) {
-		goto L360
+		goto L363
 	}
 	r1 = vm.Load[uint32](r9 + 25388)
 	r2 = vm.Load[uint32](r9 + 25340)
 	if uint32(r2) != uint32(r1) {
-		goto L360
+		goto L363
 	}
 	r1 = vm.Load[uint32](r9 + 25392)
 	r2 = vm.Load[uint32](r9 + 25344)
 	if uint32(r2) != uint32(r1) {
-		goto L360
+		goto L363
 	}
 	r1 = vm.Load[uint32](r9 + 25396)
 	r2 = vm.Load[uint32](r9 + 25348)
 	if uint32(r2) == uint32(r1) {
-		goto L476
+		goto L479
 	}
-L360: // parse.h:92
+L363: // parse.h:92
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r9+25308, r1)
 	r1 = c.Maps[16].Handle() // xr_addresses
-	r2 = vm.Load[uint64](r10 - 88)
+	r2 = vm.Load[uint64](r10 - 80)
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L463
+		goto L466
 	}
-	r1 = vm.Load[uint64](r10 - 104)
+	r1 = vm.Load[uint64](r10 - 96)
 	r1 = vm.Load[uint32](r1 + 20)
 	if uint32(r1) == 0x0 {
-		goto L1137
+		goto L1162
 	}
-	goto L500
-L371: // packet.h:226
+	goto L503
+L374: // packet.h:226
 	r1 = vm.Load[uint16](r9 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L373: // responder.h:47
+L376: // responder.h:47
 	r2 = vm.Load[uint32](r9 + 25404)
 	if r1 < r2 {
-		goto L376
+		goto L379
 	}
 	r1 = r2
-L376: // responder.h:47
+L379: // responder.h:47
 	r2 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r2
 	r2 = vm.Load[uint64](r7 + 8)
@@ -12383,29 +12342,29 @@ L376: // responder.h:47
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L389
+		goto L392
 	}
 	r2 = vm.Load[uint16](r9 + 12)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
 	r2 = uint64(uint32(r2) + 0x28)
-	goto L391
-L389: // packet.h:226
+	goto L394
+L392: // packet.h:226
 	r2 = vm.Load[uint16](r9 + 10)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-L391: // packet.h:226
+L394: // packet.h:226
 	r4 = 0x28
 	r5 = 0x34
 	r1 = vm.Load[uint8](r9 + 25436)
 	if uint32(r1) != 0x0 {
-		goto L435
+		goto L438
 	}
 	if uint32(r3) != 0x45 {
-		goto L423
+		goto L426
 	}
 	r3 = vm.Load[uint16](r9 + 14)
 	r3 = uint64(uint32(r3) & 0x20)
 	if uint32(r3) != 0x0 {
-		goto L423
+		goto L426
 	}
 	r4 = vm.Load[uint32](r9 + 8)
 	r3 = vm.Load[uint32](r9 + 12)
@@ -12431,9 +12390,9 @@ L391: // packet.h:226
 	r5 = 0x20
 	r0 = r0 & 0xffff
 	if r0 == 0xffff {
-		goto L435
+		goto L438
 	}
-L423: // parse.h:130
+L426: // parse.h:130
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -12441,41 +12400,41 @@ L423: // parse.h:130
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1137
+		goto L1162
 	}
 	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+168, r1)
-	goto L1137
-L435: // parse.h:131
+	goto L1162
+L438: // parse.h:131
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + r5
 	r3 = vm.Load[uint16](r3)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r4 = uint64(uint32(r4) + uint32(r3))
 	if uint32(r2) != uint32(r4) {
-		goto L451
+		goto L454
 	}
 	r3 = 0x2c
 	if uint32(r1) == 0x0 {
-		goto L444
+		goto L447
 	}
 	r3 = 0x40
-L444: // parse.h:134
+L447: // parse.h:134
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x3)
 	r4 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) != 0x0 {
-		goto L451
+		goto L454
 	}
 	r1 = vm.Load[uint32](r4 + 25404)
 	if uint32(r2) > uint32(r1) {
-		goto L451
+		goto L454
 	}
 	if uint32(r2) >= uint32(r3) {
-		goto L508
+		goto L511
 	}
-L451: // parse.h:134
+L454: // parse.h:134
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -12483,14 +12442,14 @@ L451: // parse.h:134
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1137
+		goto L1162
 	}
-L459: // parse.h:136
+L462: // parse.h:136
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L1137
-L463: // parse.h:96
+	goto L1162
+L466: // parse.h:96
 	if r0 == c.Context {
 		r1 = c.Data
 	} else {
@@ -12498,7 +12457,7 @@ L463: // parse.h:96
 	}
 	r0 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r0+25328, r7)
-	r5 = vm.Load[uint64](r10 - 88)
+	r5 = vm.Load[uint64](r10 - 80)
 	r2 = vm.Load[uint32](r5 + 8)
 	r3 = vm.Load[uint32](r5 + 12)
 	if r5 == c.Context {
@@ -12516,83 +12475,83 @@ L463: // parse.h:96
 	vm.Store[uint32](r0+25336, r4)
 	vm.Store[uint32](r0+25348, r3)
 	vm.Store[uint32](r0+25344, r2)
-L476: // parse.h:98
-	r1 = vm.Load[uint64](r10 - 80)
-	if uint32(r1) != 0x0 {
-		goto L487
-	}
+L479: // parse.h:98
 	r1 = vm.Load[uint64](r10 - 72)
-	r1 = r1 + 0x14
-	vm.Store[uint64](r10-72, r1)
+	if uint32(r1) != 0x0 {
+		goto L490
+	}
 	r1 = vm.Load[uint64](r10 - 104)
+	r1 = r1 + 0x14
+	vm.Store[uint64](r10-104, r1)
+	r1 = vm.Load[uint64](r10 - 96)
 	r1 = vm.Load[uint32](r1 + 20)
 	r9 = vm.Load[uint64](r10 - 40)
-	r7 = vm.Load[uint64](r10 - 96)
+	r7 = vm.Load[uint64](r10 - 88)
 	if uint32(r1) == 0x0 {
-		goto L333
+		goto L335
 	}
-	goto L329
-L487: // xdp.h:176
-	r1 = vm.Load[uint64](r10 - 104)
+	goto L331
+L490: // xdp.h:173
+	r1 = vm.Load[uint64](r10 - 96)
 	r2 = vm.Load[uint32](r1 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L492
+		goto L495
 	}
 	r1 = 0x0
-L492: // xdp.h:176
-	r7 = vm.Load[uint64](r10 - 72)
-	r7 = r7 + 0x14
+L495: // xdp.h:173
+	r8 = vm.Load[uint64](r10 - 104)
+	r8 = r8 + 0x14
 	r9 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r9 + 25352)
-	r3 = vm.Load[uint64](r10 - 80)
+	r3 = vm.Load[uint64](r10 - 72)
 	if uint32(r2) == uint32(r3) {
-		goto L325
+		goto L327
 	}
-L498: // xdp.h:172
+L501: // xdp.h:169
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1137
+		goto L1162
 	}
-L500: // xdp.h:172
+L503: // xdp.h:169
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) == 0x0 {
-		goto L1137
+		goto L1162
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	goto L1137
-L508: // parse.h:137
+	goto L1162
+L511: // parse.h:137
 	vm.Store[uint32](r4+25404, r2)
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	if r2 < 0x2400 {
-		goto L512
+		goto L515
 	}
 	r2 = 0x2400
-L512: // icrc.h:127
+L515: // icrc.h:127
 	r1 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r1 + 25436)
 	r1 = 0x14
 	if uint32(r4) == 0x0 {
-		goto L517
+		goto L520
 	}
 	r1 = 0x28
-L517: // icrc.h:107
+L520: // icrc.h:107
 	r3 = 0xff00
-	if uint32(r4) == 0x0 {
-		goto L521
-	}
-	r3 = 0xff000000ffffff0f
-L521: // icrc.h:110
-	r5 = 0xffff00ff
 	if uint32(r4) == 0x0 {
 		goto L524
 	}
+	r3 = 0xff000000ffffff0f
+L524: // icrc.h:110
+	r5 = 0xffff00ff
+	if uint32(r4) == 0x0 {
+		goto L527
+	}
 	r5 = 0x0
-L524: // icrc.h:111
+L527: // icrc.h:111
 	r4 = vm.Load[uint64](r10 - 40)
 	r0 = vm.Load[uint64](r4 + 8)
 	vm.Store[uint64](r10-56, r0)
@@ -12606,23 +12565,23 @@ L524: // icrc.h:111
 	} else {
 		r1 = vm.Load[uint32](r1)
 	}
-	vm.Store[uint32](r10-128, r1)
+	vm.Store[uint32](r10-144, r1)
 	r7 = vm.Load[uint64](r0 + 6)
 	vm.Store[uint64](r4+8, r3)
 	r1 = vm.Load[uint32](r4 + 16)
-	vm.Store[uint32](r10-144, r1)
+	vm.Store[uint32](r10-160, r1)
 	r1 = uint64(uint32(r1) | uint32(r5))
 	vm.Store[uint32](r4+16, r1)
 	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-136, r7)
+	vm.Store[uint64](r10-152, r7)
 	r3 = r7
 	r3 = r3 | r1
-	vm.Store[uint64](r10-120, r0)
+	vm.Store[uint64](r10-136, r0)
 	vm.Store[uint64](r0+6, r3)
 	r1 = 0xdebb20e3
 	r3 = r8
 	if r2 < 0x200 {
-		goto L556
+		goto L559
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -12630,19 +12589,19 @@ L524: // icrc.h:111
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x5a88
 	r2 = uint64(uint32(r0))
-L556: // icrc.h:24
+L559: // icrc.h:24
 	r4 = r2
 	if r4 < 0x1fc {
-		goto L559
+		goto L562
 	}
 	r4 = 0x1fc
-L559: // icrc.h:24
+L562: // icrc.h:24
 	if r4 < 0x8 {
-		goto L635
+		goto L638
 	}
 	r4 = r4 >> 3
 	r5 = uint64(uint32(r1))
-L562: // icrc.h:25
+L565: // icrc.h:25
 	if r3 == c.Context {
 		r0 = c.DataEnd
 	} else {
@@ -12719,13 +12678,13 @@ L562: // icrc.h:25
 	r4 = r4 + 0xffffffffffffffff
 	r5 = uint64(uint32(r1))
 	if r4 == 0x0 {
-		goto L635
+		goto L638
 	}
-	goto L562
-L635: // icrc.h:26
+	goto L565
+L638: // icrc.h:26
 	r2 = r2 & 0x4
 	if r2 == 0x0 {
-		goto L671
+		goto L674
 	}
 	if r3 == c.Context {
 		r2 = c.Data
@@ -12765,19 +12724,19 @@ L635: // icrc.h:26
 		r2 = vm.Load[uint32](r3)
 	}
 	r1 = uint64(uint32(r1) ^ uint32(r2))
-L671: // icrc.h:15
+L674: // icrc.h:15
 	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint32](r10 - 144)
+	r3 = vm.Load[uint32](r10 - 160)
 	vm.Store[uint32](r2+16, r3)
 	r3 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint64](r2+8, r3)
-	r2 = vm.Load[uint64](r10 - 120)
-	r3 = vm.Load[uint64](r10 - 136)
+	r2 = vm.Load[uint64](r10 - 136)
+	r3 = vm.Load[uint64](r10 - 152)
 	vm.Store[uint64](r2+6, r3)
-	r2 = vm.Load[uint32](r10 - 128)
+	r2 = vm.Load[uint32](r10 - 144)
 	r1 = uint64(uint32(r1) ^ uint32(r2))
 	if uint32(r1) == 0xffffffff {
-		goto L694
+		goto L697
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -12786,37 +12745,37 @@ L671: // icrc.h:15
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1137
+		goto L1162
 	}
 	r1 = vm.Load[uint64](r0 + 184)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+184, r1)
-	goto L1137
-L694: // responder.h:50
+	goto L1162
+L697: // responder.h:50
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25438)
 	if uint32(r1) == 0x0 {
-		goto L701
+		goto L704
 	}
-	r2 = vm.Load[uint64](r10 - 96)
+	r2 = vm.Load[uint64](r10 - 88)
 	r1 = vm.Load[uint64](r2 + 56)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r2+56, r1)
-L701: // responder.h:52
+L704: // responder.h:52
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint8](r1 + 25436)
 	r1 = 0x1c
 	if uint32(r2) == 0x0 {
-		goto L706
-	}
-	r1 = 0x30
-L706: // parse.h:176
-	r3 = r1
-	if r3 < 0x3440 {
 		goto L709
 	}
-	r3 = 0x3440
+	r1 = 0x30
 L709: // parse.h:176
+	r3 = r1
+	if r3 < 0x3440 {
+		goto L712
+	}
+	r3 = 0x3440
+L712: // parse.h:176
 	r5 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r5 + 25404)
 	r8 = r8 + r3
@@ -12867,7 +12826,7 @@ L709: // parse.h:176
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0xf)
 	if uint32(r4) == 0x0 {
-		goto L768
+		goto L771
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -12876,13 +12835,13 @@ L709: // parse.h:176
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1137
+		goto L1162
 	}
 	r1 = vm.Load[uint64](r0 + 192)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+192, r1)
-	goto L1137
-L768: // responder.h:53
+	goto L1162
+L771: // responder.h:53
 	r2 = uint64(uint32(r2) - uint32(r1))
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	r4 = vm.Load[uint64](r10 - 40)
@@ -12891,7 +12850,7 @@ L768: // responder.h:53
 	r3 = uint64(uint32(r3) & 0x3)
 	r3 = uint64(uint32(r3) + uint32(r4))
 	if uint32(r2) >= uint32(r3) {
-		goto L785
+		goto L788
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -12900,10 +12859,10 @@ L768: // responder.h:53
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1137
+		goto L1162
 	}
-	goto L459
-L785: // parse.h:196
+	goto L462
+L788: // parse.h:196
 	r5 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r5+25536, r2)
 	r2 = uint64(uint32(r2) - uint32(r3))
@@ -12913,7 +12872,7 @@ L785: // parse.h:196
 	vm.Store[uint32](r5+25540, r1)
 	r1 = vm.Load[uint8](r5 + 25465)
 	if r1 == 0x0 {
-		goto L807
+		goto L810
 	}
 	r2 = r8
 	r2 = r2 + r1
@@ -12927,12 +12886,12 @@ L785: // parse.h:196
 	r1 = vm.Load[uint32](r2 + 12)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25508, r1)
-	goto L854
-L807: // parse.h:150
+	goto L857
+L810: // parse.h:150
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25466)
 	if r1 == 0x0 {
-		goto L828
+		goto L831
 	}
 	r2 = r8
 	r2 = r2 + r1
@@ -12951,12 +12910,12 @@ L807: // parse.h:150
 	r1 = vm.Load[uint64](r2 + 20)
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r4+25488, r1)
-	goto L854
-L828: // parse.h:156
+	goto L857
+L831: // parse.h:156
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25467)
 	if r1 == 0x0 {
-		goto L841
+		goto L844
 	}
 	r2 = r8
 	r2 = r2 + r1
@@ -12971,12 +12930,12 @@ L828: // parse.h:156
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25528, r1)
-	goto L854
-L841: // parse.h:159
+	goto L857
+L844: // parse.h:159
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25463)
 	if r1 == 0x0 {
-		goto L854
+		goto L857
 	}
 	r2 = r8
 	r2 = r2 + r1
@@ -12996,7 +12955,7 @@ L841: // parse.h:159
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25524, r1)
-L854: // parse.h:161
+L857: // parse.h:161
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint8](r1 + 25469)
 	r1 = vm.Load[uint8](r1 + 25470)
@@ -13004,7 +12963,7 @@ L854: // parse.h:161
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) == 0x0 {
-		goto L868
+		goto L871
 	}
 	r1 = r1 & 0xff
 	r2 = r8
@@ -13017,11 +12976,11 @@ L854: // parse.h:161
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2+25512, r1)
-L868: // parse.h:165
+L871: // parse.h:165
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25462)
 	if r1 == 0x0 {
-		goto L878
+		goto L881
 	}
 	r2 = r8
 	r2 = r2 + r1
@@ -13034,35 +12993,35 @@ L868: // parse.h:165
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2+25516, r1)
-L878: // parse.h:167
+L881: // parse.h:167
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25464)
 	if r1 == 0x0 {
-		goto L886
+		goto L889
 	}
 	r2 = r8
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2 + 3)
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint8](r2+25554, r1)
-L886: // parse.h:169
+L889: // parse.h:169
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25468)
 	if r1 == 0x0 {
-		goto L894
+		goto L897
 	}
 	r8 = r8 + r1
 	r1 = vm.Load[uint64](r8)
 	r1 = bits.ReverseBytes64(r1)
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r2+25480, r1)
-L894: // xdp.h:180
+L897: // xdp.h:177
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25438)
 	if uint32(r1) == 0x0 {
-		goto L907
+		goto L910
 	}
-	r2 = vm.Load[uint64](r10 - 80)
+	r2 = vm.Load[uint64](r10 - 72)
 	r2 = r2 << 48
 	r1 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r1+25424, r2)
@@ -13072,45 +13031,46 @@ L894: // xdp.h:180
 	r2 = 0x6
 	r4 = 0x6
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-L907: // xdp.h:86
+L910: // xdp.h:91
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	r2 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L912
+		goto L915
 	}
 	r2 = 0x0
-L912: // xdp.h:86
+L915: // xdp.h:91
+	r3 = vm.Load[uint32](r10 - 64)
+	r4 = vm.Load[uint32](r10 - 112)
+	r4 = uint64(uint32(r4) + uint32(r3))
+	vm.Store[uint32](r10-112, r4)
 	r3 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint8](r3+25434, r2)
 	if uint32(r1) != 0x0 {
-		goto L918
+		goto L925
 	}
-	r1 = vm.Load[uint64](r10 - 104)
+	r1 = vm.Load[uint64](r10 - 96)
 	if r1 == c.Context {
 		r1 = c.DataEnd
 	} else {
 		r1 = vm.Load[uint32](r1 + 4)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1014
+		goto L1039
 	}
-L918: // xdp.h:87
-	r1 = vm.Load[uint32](r10 - 64)
-	r2 = vm.Load[uint32](r10 - 112)
-	r2 = uint64(uint32(r2) + uint32(r1))
+L925: // xdp.h:94
 	r1 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint32](r10 - 112)
 	vm.Store[uint32](r1+25408, r2)
-	vm.Store[uint32](r10-112, r2)
 	if int32(r2) > 529 {
-		goto L1014
+		goto L1039
 	}
 	r7 = vm.Load[uint64](r10 - 48)
 	r7 = r7 + 0x6370
 	r9 = 0x0
 	r1 = vm.Load[uint8](r7)
 	if uint32(r1) > 0x8 {
-		goto L1002
+		goto L1005
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r8 = vm.Load[uint32](r1 + 25496)
@@ -13122,7 +13082,7 @@ L918: // xdp.h:87
 	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1002
+		goto L1005
 	}
 	r8 = uint64(uint32(r8) & 0x3fff)
 	vm.Store[uint32](r10-8, r8)
@@ -13132,112 +13092,148 @@ L918: // xdp.h:87
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = r0
 	if r8 == 0x0 {
-		goto L1002
+		goto L1005
 	}
 	r1 = vm.Load[uint8](r8 + 46)
 	r1 = uint64(uint32(r1) | 0x2)
 	if uint32(r1) == 0x3 {
-		goto L1002
+		goto L1005
 	}
 	r9 = 0x212
 	r1 = vm.Load[uint32](r8 + 348)
 	if uint32(r1) != 0x0 {
-		goto L1002
+		goto L1005
 	}
 	r2 = vm.Load[uint8](r7)
 	if uint32(r2) == 0x3 {
-		goto L961
+		goto L966
 	}
 	if uint32(r2) != 0x8 {
-		goto L974
+		goto L978
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_bundle_response_length(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	goto L970
-L961: // room.h:79
+	r9 = uint64(uint32(r0))
+	goto L975
+L966: // room.h:79
 	r1 = 0x10
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25508)
-	r0 = uint64(uint32(r2))
-	r0 = uint64(uint32(r0) + 0x3)
-	r0 = uint64(uint32(r0) & 0xfffffffc)
-	r0 = uint64(uint32(r0) + 0x10)
+	r9 = uint64(uint32(r2))
+	r9 = uint64(uint32(r9) + 0x3)
+	r9 = uint64(uint32(r9) & 0xfffffffc)
+	r9 = uint64(uint32(r9) + 0x10)
 	if uint32(r2) < 0x101 {
-		goto L970
+		goto L975
 	}
-	goto L978
-L970: // room.h:22
-	r2 = r0
-	r1 = uint64(uint32(r2))
-	if uint32(r2) > 0x17 {
-		goto L984
+	goto L982
+L975: // room.h:22
+	r1 = uint64(uint32(r9))
+	if uint32(r9) > 0x17 {
+		goto L988
 	}
-	goto L978
-L974: // room.h:82
-	r0 = 0x18
+	goto L982
+L978: // room.h:82
+	r9 = 0x18
 	if uint32(r2) == 0x5 {
-		goto L984
+		goto L988
 	}
 	r1 = 0x10
 	if uint32(r2) == 0x4 {
-		goto L984
+		goto L988
 	}
-L978: // room.h:82
+L982: // room.h:82
 	r2 = vm.Load[uint32](r8 + 264)
 	r3 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint32](r3 + 25500)
-	r0 = uint64(uint32(r1))
+	r9 = uint64(uint32(r1))
 	if uint32(r3) == uint32(r2) {
-		goto L984
+		goto L988
 	}
-	r0 = 0x18
-L984: // room.h:82
+	r9 = 0x18
+L988: // room.h:82
 	r1 = 0x12
 	r2 = vm.Load[uint8](r8 + 130)
 	if uint32(r2) != 0x0 {
-		goto L991
+		goto L995
 	}
 	r2 = vm.Load[uint8](r8 + 202)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L991
+		goto L995
 	}
 	r1 = 0x12
-L991: // room.h:85
+L995: // room.h:85
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint8](r2 + 25436)
 	r2 = 0x1c
 	if uint32(r3) == 0x0 {
-		goto L996
+		goto L1000
 	}
 	r2 = 0x30
-L996: // room.h:85
-	r0 = uint64(uint32(r0) + uint32(r2))
-	r0 = uint64(uint32(r0) + 0x4)
-	r9 = r0
-	if r0 < 0x200 {
-		goto L1001
+L1000: // room.h:85
+	r9 = uint64(uint32(r9) + uint32(r2))
+	r9 = uint64(uint32(r9) + 0x4)
+	if r9 < 0x200 {
+		goto L1004
 	}
 	r9 = 0x200
-L1001: // room.h:85
+L1004: // room.h:85
 	r9 = uint64(uint32(r9) + uint32(r1))
-L1002: // xdp.h:90
+L1005: // xdp.h:95
 	r1 = vm.Load[uint32](r10 - 112)
 	r9 = uint64(uint32(r9) - uint32(r1))
-	r2 = r9
 	if int32(r9) < 1 {
-		goto L1014
+		goto L1039
 	}
 	r1 = 0x0
-	r7 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r7+25434, r1)
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint8](r2+25434, r1)
+	r7 = 0xe
+	if uint32(r9) < 0xe {
+		goto L1016
+	}
+	r7 = r9
+	if r7 < 0xd8 {
+		goto L1016
+	}
+	r7 = 0xd8
+L1016: // xdp.h:77
 	r1 = r6
-	r0 = bpf_grow_frame(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r1 = vm.Load[uint32](r7 + 25408)
-	r1 = uint64(uint32(r1) + uint32(r0))
-	vm.Store[uint32](r7+25408, r1)
-L1014: // responder.h:59
-	r1 = vm.Load[uint64](r10 - 104)
+	r2 = uint64(uint32(r9))
+	r0 = c.XdpAdjustTail(r1, r2)
+	r1 = uint64(uint32(r9))
+	if r0 == 0x0 {
+		goto L1035
+	}
+	r2 = uint64(uint32(r7))
+	r2 = uint64(-uint32(r2))
+	r1 = r6
+	r0 = c.XdpAdjustHead(r1, r2)
+	r1 = 0x0
+	if r0 != 0x0 {
+		goto L1035
+	}
+	if int32(r9) <= int32(r7) {
+		goto L1034
+	}
+	r2 = uint64(uint32(r9))
+	r2 = uint64(uint32(r2) - uint32(r7))
+	r1 = r6
+	r0 = c.XdpAdjustTail(r1, r2)
+	r1 = uint64(uint32(r9))
+	if r0 == 0x0 {
+		goto L1035
+	}
+L1034: // xdp.h:81
+	r1 = uint64(uint32(r7))
+L1035: // xdp.h:81
+	r3 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint32](r3 + 25408)
+	r2 = uint64(uint32(r2) + uint32(r1))
+	vm.Store[uint32](r3+25408, r2)
+L1039: // responder.h:59
+	r1 = vm.Load[uint64](r10 - 96)
 	r1 = vm.Load[uint64](r1 + 8)
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r2+25360, r1)
@@ -13246,21 +13242,21 @@ L1014: // responder.h:59
 	vm.Store[uint32](r2+25296, r1)
 	r1 = vm.Load[uint8](r2 + 25437)
 	if uint32(r1) == 0x0 {
-		goto L1044
+		goto L1069
 	}
 	r1 = c.Maps[15].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 88)
+	r2 = vm.Load[uint64](r10 - 80)
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
 	if r9 == 0x0 {
-		goto L1032
+		goto L1057
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint32](r1 + 25496)
 	if uint32(r1) == 0xffffff {
-		goto L1100
+		goto L1125
 	}
-L1032: // deliver.h:225
+L1057: // deliver.h:225
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -13268,23 +13264,23 @@ L1032: // deliver.h:225
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1047
+		goto L1072
 	}
 	r1 = vm.Load[uint64](r0 + 200)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+200, r1)
-	goto L1047
-L1044: // deliver.h:226
+	goto L1072
+L1069: // deliver.h:226
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r1 + 25496)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-L1047: // responder.h:65
+L1072: // responder.h:65
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1130
+		goto L1155
 	}
-	r1 = vm.Load[uint64](r10 - 96)
+	r1 = vm.Load[uint64](r10 - 88)
 	r1 = vm.Load[uint64](r1 + 80)
 	vm.Store[uint64](r10-8, r1)
 	r4 = vm.Load[uint64](r10 - 40)
@@ -13292,65 +13288,65 @@ L1047: // responder.h:65
 	r3 = vm.Load[uint8](r4 + 25550)
 	r4 = vm.Load[uint32](r4 + 25420)
 	if uint32(r4) != 0x0 {
-		goto L1070
+		goto L1095
 	}
 	r4 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r4 + 25458)
 	if uint32(r4) == 0x0 {
-		goto L1070
+		goto L1095
 	}
 	r4 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r4 + 25552)
 	if uint32(r4) != 0x0 {
-		goto L1127
+		goto L1152
 	}
 	r0 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint64](r0 + 25320)
 	r5 = vm.Load[uint64](r0 + 25312)
 	vm.Store[uint64](r0+25320, r5)
 	if r4 == r5 {
-		goto L1073
+		goto L1098
 	}
-	goto L1130
-L1070: // stream.h:34
+	goto L1155
+L1095: // stream.h:34
 	r5 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint64](r5 + 25312)
 	vm.Store[uint64](r5+25320, r4)
-L1073: // stream.h:34
+L1098: // stream.h:34
 	r4 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r4 + 25605)
 	if uint32(r4) != 0x0 {
-		goto L1130
+		goto L1155
 	}
 	if uint32(r3) < 0x20 {
-		goto L1079
+		goto L1104
 	}
 	r3 = uint64(uint32(r3) & 0xe0)
 	if uint32(r3) != 0xa0 {
-		goto L1130
+		goto L1155
 	}
-L1079: // stream.h:36
+L1104: // stream.h:36
 	if uint32(r2) == 0x2 {
-		goto L1084
+		goto L1109
 	}
 	if uint32(r2) != 0x1 {
-		goto L1130
+		goto L1155
 	}
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25544)
 	if uint32(r2) < 0x400 {
-		goto L1130
+		goto L1155
 	}
-L1084: // stream.h:38
+L1109: // stream.h:38
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25404)
 	r3 = r1
 	r3 = r3 + r2
-	r2 = vm.Load[uint64](r10 - 96)
+	r2 = vm.Load[uint64](r10 - 88)
 	vm.Store[uint64](r2+80, r3)
 	r3 = r3 ^ r1
 	if r3 < 0x40000 {
-		goto L1130
+		goto L1155
 	}
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -13358,24 +13354,24 @@ L1084: // stream.h:38
 	r3 = 0x8
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L1130
-L1100: // deliver.h:227
+	goto L1155
+L1125: // deliver.h:227
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25463)
 	if uint32(r1) == 0x0 {
-		goto L1115
+		goto L1140
 	}
 	r7 = 0x0
 	r8 = r9
 	r8 = r8 + 0x4
-L1106: // deliver.h:229
+L1131: // deliver.h:229
 	if r9 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r9)
 	}
 	if r7 >= r1 {
-		goto L1047
+		goto L1072
 	}
 	if r8 == c.Context {
 		r2 = c.Data
@@ -13387,10 +13383,10 @@ L1106: // deliver.h:229
 	r8 = r8 + 0x4
 	r7 = r7 + 0x1
 	if r7 == 0x40 {
-		goto L1047
+		goto L1072
 	}
-	goto L1106
-L1115: // deliver.h:229
+	goto L1131
+L1140: // deliver.h:229
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -13398,81 +13394,81 @@ L1115: // deliver.h:229
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1047
+		goto L1072
 	}
 	r1 = vm.Load[uint64](r0 + 216)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
-	goto L1047
-L1127: // deliver.h:228
+	goto L1072
+L1152: // deliver.h:228
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r1)
-L1130: // xdp.h:187
+L1155: // xdp.h:184
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint16](r1 + 25432)
 	if uint32(r1) == 0x0 {
-		goto L1142
+		goto L1167
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint32](r10 - 64)
 	r0 = bpf_send_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1137: // xdp.h:188
+L1162: // xdp.h:185
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2, r1)
 	r0 = 0x1
 	goto L38
-L1142: // xdp.h:189
+L1167: // xdp.h:186
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r1 + 25296)
 	r1 = r2
 	if uint32(r2) == 0x0 {
-		goto L1137
+		goto L1162
 	}
 	vm.Store[uint64](r10-56, r1)
 	if r1 < 0x200 {
-		goto L1150
+		goto L1175
 	}
 	r1 = 0x200
 	vm.Store[uint64](r10-56, r1)
-L1150: // reply.h:124
+L1175: // reply.h:124
 	r1 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint64](r10-56, r1)
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint8](r1 + 25436)
 	r1 = 0xff00
 	if uint32(r2) == 0x0 {
-		goto L1158
+		goto L1183
 	}
 	r1 = 0xff000000ffffff0f
-L1158: // icrc.h:110
+L1183: // icrc.h:110
 	r3 = 0xffff00ff
 	if uint32(r2) == 0x0 {
-		goto L1161
+		goto L1186
 	}
 	r3 = 0x0
-L1161: // icrc.h:111
+L1186: // icrc.h:111
 	r4 = vm.Load[uint64](r10 - 40)
 	r5 = vm.Load[uint8](r4 + 25290)
 	r4 = 0x14
 	if uint32(r2) == 0x0 {
-		goto L1166
+		goto L1191
 	}
 	r4 = 0x28
-L1166: // icrc.h:107
+L1191: // icrc.h:107
 	r2 = 0xe
-	vm.Store[uint64](r10-80, r2)
+	vm.Store[uint64](r10-72, r2)
 	if uint32(r5) == 0x0 {
-		goto L1171
+		goto L1196
 	}
 	r2 = 0x12
-	vm.Store[uint64](r10-80, r2)
-L1171: // reply.h:55
+	vm.Store[uint64](r10-72, r2)
+L1196: // reply.h:55
 	r5 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint64](r5 + 24712)
-	vm.Store[uint64](r10-88, r2)
+	vm.Store[uint64](r10-80, r2)
 	r1 = r1 | r2
 	r2 = vm.Load[uint64](r10 - 48)
 	r2 = r2 + 0x6088
@@ -13481,11 +13477,11 @@ L1171: // reply.h:55
 	r4 = vm.Load[uint64](r2 + 6)
 	vm.Store[uint64](r5+24712, r1)
 	r1 = vm.Load[uint32](r5 + 24720)
-	vm.Store[uint32](r10-112, r1)
+	vm.Store[uint32](r10-136, r1)
 	r1 = uint64(uint32(r1) | uint32(r3))
 	vm.Store[uint32](r5+24720, r1)
 	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-104, r4)
+	vm.Store[uint64](r10-96, r4)
 	r3 = r4
 	r3 = r3 | r1
 	vm.Store[uint64](r2+6, r3)
@@ -13493,19 +13489,19 @@ L1171: // reply.h:55
 	r3 = uint64(uint32(r3) + 0xfffffffc)
 	r7 = r3
 	if r7 < 0x1fc {
-		goto L1196
+		goto L1221
 	}
 	r7 = 0x1fc
-L1196: // icrc.h:24
+L1221: // icrc.h:24
 	r0 = 0xdebb20e3
 	r8 = vm.Load[uint64](r10 - 64)
 	if r7 < 0x8 {
-		goto L1275
+		goto L1300
 	}
 	r9 = 0xdebb20e3
 	r7 = r7 >> 3
 	r8 = vm.Load[uint64](r10 - 64)
-L1202: // icrc.h:25
+L1227: // icrc.h:25
 	if r8 == c.Context {
 		r1 = c.DataEnd
 	} else {
@@ -13582,14 +13578,14 @@ L1202: // icrc.h:25
 	r7 = r7 + 0xffffffffffffffff
 	r9 = uint64(uint32(r0))
 	if r7 == 0x0 {
-		goto L1275
+		goto L1300
 	}
-	goto L1202
-L1275: // icrc.h:26
+	goto L1227
+L1300: // icrc.h:26
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0x4)
 	if uint32(r1) == 0x0 {
-		goto L1312
+		goto L1337
 	}
 	if r8 == c.Context {
 		r1 = c.Data
@@ -13629,87 +13625,68 @@ L1275: // icrc.h:26
 		r1 = vm.Load[uint32](r7)
 	}
 	r0 = uint64(uint32(r0) ^ uint32(r1))
-L1312: // icrc.h:15
+L1337: // icrc.h:15
 	r1 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint32](r10 - 112)
+	r4 = vm.Load[uint32](r10 - 136)
 	vm.Store[uint32](r1+24720, r4)
-	r4 = vm.Load[uint64](r10 - 88)
+	r4 = vm.Load[uint64](r10 - 80)
 	vm.Store[uint64](r1+24712, r4)
-	r1 = vm.Load[uint64](r10 - 104)
+	r1 = vm.Load[uint64](r10 - 96)
 	vm.Store[uint64](r2+6, r1)
 	if r3 < 0x1fc {
-		goto L1321
+		goto L1346
 	}
 	r3 = 0x1fc
-L1321: // icrc.h:149
+L1346: // icrc.h:149
 	r1 = vm.Load[uint64](r10 - 64)
 	r1 = r1 + r3
 	r0 = uint64(uint32(r0) ^ 0xffffffff)
 	vm.Store[uint32](r1, r0)
 	r1 = vm.Load[uint64](r10 - 56)
 	if r1 == 0x0 {
-		goto L1137
+		goto L1162
 	}
-	r1 = vm.Load[uint64](r10 - 80)
-	r8 = uint64(uint32(r1))
+	r1 = vm.Load[uint64](r10 - 72)
+	r9 = uint64(uint32(r1))
 	r1 = vm.Load[uint64](r10 - 56)
-	r8 = uint64(uint32(r8) + uint32(r1))
+	r9 = uint64(uint32(r9) + uint32(r1))
 	if r6 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r6)
 	}
+	r3 = uint64(uint32(r9))
+	r3 = uint64(uint32(r3) + uint32(r1))
 	if r6 == c.Context {
-		r9 = c.DataEnd
+		r2 = c.DataEnd
 	} else {
-		r9 = vm.Load[uint32](r6 + 4)
+		r2 = vm.Load[uint32](r6 + 4)
 	}
-	r9 = uint64(uint32(r9) - uint32(r1))
-	r7 = r9
-	r7 = r7 << 32
-	r7 = uint64(int64(r7) >> 32)
+	r2 = uint64(uint32(r2) - uint32(r3))
+	if int32(r2) < 1 {
+		goto L1365
+	}
 	r1 = r6
-	r0 = c.XdpGetBuffLen()
-	if r0 != r7 {
-		goto L1350
-	}
-	if uint32(r9) == uint32(r8) {
-		goto L1361
-	}
-	r8 = uint64(uint32(r8) - uint32(r9))
-	r1 = r6
-	r2 = uint64(uint32(r8))
-	r0 = c.XdpAdjustTail(r1, r2)
-	r1 = 0x1
-	if r0 != 0x0 {
-		goto L1348
-	}
-	r1 = 0x0
-L1348: // xdp.h:146
-	if uint32(r1) != 0x0 {
-		goto L1137
-	}
-	goto L1361
-L1350: // xdp.h:136
-	if int32(r9) <= int32(r8) {
-		goto L1356
-	}
-	r9 = uint64(uint32(r9) - uint32(r8))
-	r1 = r6
-	r2 = uint64(uint32(r9))
 	r0 = c.XdpAdjustHead(r1, r2)
 	if r0 != 0x0 {
-		goto L1137
+		goto L1162
 	}
-L1356: // xdp.h:138
+L1365: // xdp.h:141
+	r1 = vm.Load[uint32](r10 - 120)
+	r2 = vm.Load[uint32](r10 - 128)
+	r2 = uint64(uint32(r2) - uint32(r1))
+	r1 = vm.Load[uint32](r10 - 112)
+	if uint32(r1) <= uint32(r2) {
+		goto L1375
+	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
-	r3 = uint64(uint32(r8))
+	r3 = uint64(uint32(r9))
 	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L1137
+		goto L1162
 	}
-L1361: // xdp.h:100
+L1375: // xdp.h:105
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
@@ -13723,7 +13700,7 @@ L1361: // xdp.h:100
 	r3 = r1
 	r3 = r3 + 0x12
 	if r3 > r2 {
-		goto L1422
+		goto L1436
 	}
 	r4 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint16](r4 + 25288)
@@ -13746,24 +13723,24 @@ L1361: // xdp.h:100
 	vm.Store[uint16](r1, r3)
 	r3 = vm.Load[uint64](r10 - 56)
 	if r3 < 0x200 {
-		goto L1388
+		goto L1402
 	}
 	r3 = 0x200
-L1388: // copy.h:20
-	r4 = vm.Load[uint64](r10 - 80)
+L1402: // copy.h:20
+	r4 = vm.Load[uint64](r10 - 72)
 	r1 = r1 + r4
 	r4 = 0x0
 	if r3 < 0x8 {
-		goto L1408
+		goto L1422
 	}
 	r5 = 0x0
-L1393: // copy.h:20
+L1407: // copy.h:20
 	r4 = r1
 	r4 = r4 + r5
 	r0 = r4
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L1422
+		goto L1436
 	}
 	r0 = vm.Load[uint64](r10 - 64)
 	r0 = r0 + r5
@@ -13775,20 +13752,20 @@ L1393: // copy.h:20
 	r0 = r0 + 0x10
 	r5 = r4
 	if r0 <= r3 {
-		goto L1393
+		goto L1407
 	}
-L1408: // copy.h:25
+L1422: // copy.h:25
 	r5 = r4
 	r5 = r5 | 0x4
-	r7 = vm.Load[uint64](r10 - 96)
+	r7 = vm.Load[uint64](r10 - 88)
 	if r5 > r3 {
-		goto L1436
+		goto L1450
 	}
 	r1 = r1 + r4
 	r3 = r1
 	r3 = r3 + 0x4
 	if r3 > r2 {
-		goto L1422
+		goto L1436
 	}
 	r2 = vm.Load[uint64](r10 - 64)
 	r2 = r2 + r4
@@ -13798,28 +13775,28 @@ L1408: // copy.h:25
 		r2 = vm.Load[uint32](r2)
 	}
 	vm.Store[uint32](r1, r2)
-	r7 = vm.Load[uint64](r10 - 96)
-	goto L1436
-L1422: // copy.h:30
+	r7 = vm.Load[uint64](r10 - 88)
+	goto L1450
+L1436: // copy.h:30
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x62b8
 	r1 = r6
 	r2 = 0x0
-	r4 = vm.Load[uint64](r10 - 80)
+	r4 = vm.Load[uint64](r10 - 72)
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
-	r7 = vm.Load[uint64](r10 - 96)
+	r7 = vm.Load[uint64](r10 - 88)
 	if r0 != 0x0 {
-		goto L1137
+		goto L1162
 	}
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 80)
+	r2 = vm.Load[uint64](r10 - 72)
 	r3 = vm.Load[uint64](r10 - 64)
 	r4 = vm.Load[uint64](r10 - 56)
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1137
+		goto L1162
 	}
-L1436: // reply.h:132
+L1450: // reply.h:132
 	r1 = vm.Load[uint64](r7 + 40)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r7+40, r1)
@@ -13830,36 +13807,36 @@ L1436: // reply.h:132
 	r2 = vm.Load[uint8](r1 + 25290)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L1447
+		goto L1461
 	}
 	r1 = 0x12
-L1447: // reply.h:134
+L1461: // reply.h:134
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25296)
 	r1 = uint64(uint32(r1) + uint32(r2))
-	r3 = vm.Load[uint64](r10 - 96)
+	r3 = vm.Load[uint64](r10 - 88)
 	r2 = vm.Load[uint64](r3 + 24)
 	r2 = r2 + r1
 	vm.Store[uint64](r3+24, r2)
-	r1 = vm.Load[uint64](r10 - 72)
+	r1 = vm.Load[uint64](r10 - 104)
 	if r1 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r1)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1464
+		goto L1478
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1464
+		goto L1478
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1464: // xdp.h:193
+L1478: // xdp.h:190
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2, r1)
@@ -13959,7 +13936,7 @@ L45: // parse.h:37
 	if uint32(r3) == 0xb712 {
 		goto L70
 	}
-L51: // xdp.h:28
+L51: // xdp.h:33
 	if r2 > r8 {
 		goto L62
 	}
@@ -13971,15 +13948,15 @@ L51: // xdp.h:28
 	r2 = r1
 	r2 = r2 + 0x56
 	if r2 <= r8 {
-		goto L1430
+		goto L1445
 	}
 	r8 = r8 - r1
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
 	if r0 <= r8 {
-		goto L1430
+		goto L1445
 	}
-L62: // xdp.h:28
+L62: // xdp.h:33
 	r3 = r10
 	r3 = r3 + 0xfffffffffffffff4
 	r1 = r6
@@ -13988,9 +13965,9 @@ L62: // xdp.h:28
 	r9 = uint64(uint32(r0))
 	r7 = 0x2
 	if uint32(r9) == 0x0 {
-		goto L1430
+		goto L1445
 	}
-L70: // xdp.h:203
+L70: // xdp.h:200
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -14023,12 +14000,12 @@ L87: // packet.h:171
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L1430
+		goto L1445
 	}
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
-	goto L1430
+	goto L1445
 L100: // packet.h:173
 	vm.Store[uint64](r10-32, r3)
 	vm.Store[uint64](r10-24, r2)
@@ -14110,7 +14087,7 @@ L146: // parse.h:47
 	r3 = uint64(uint32(r3) & 0xf0)
 	r4 = vm.Load[uint64](r10 - 24)
 	if uint32(r3) != 0x60 {
-		goto L216
+		goto L217
 	}
 	r3 = vm.Load[uint16](r4 + 12)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
@@ -14118,8 +14095,8 @@ L146: // parse.h:47
 	if r2 == r1 {
 		goto L155
 	}
-	goto L219
-L155: // xdp.h:53
+	goto L220
+L155: // xdp.h:58
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
 	r8 = r0
@@ -14129,10 +14106,10 @@ L155: // xdp.h:53
 		goto L162
 	}
 	r8 = 0x2400
-L162: // xdp.h:53
+L162: // xdp.h:58
 	r7 = 0x2
 	if r8 == 0x0 {
-		goto L1427
+		goto L1442
 	}
 	r3 = vm.Load[uint64](r10 - 32)
 	r3 = r3 + 0x8
@@ -14141,12 +14118,12 @@ L162: // xdp.h:53
 	r4 = uint64(uint32(r8))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1427
+		goto L1442
 	}
-L171: // xdp.h:54
+L171: // xdp.h:59
 	r7 = 0x2
 	if uint32(r8) == 0x0 {
-		goto L1427
+		goto L1442
 	}
 	r1 = 0x0
 	r4 = vm.Load[uint64](r10 - 24)
@@ -14169,8 +14146,9 @@ L182: // parse.h:57
 	r2 = vm.Load[uint64](r10 - 32)
 	r3 = r2
 	r3 = r3 + 0x6328
+	vm.Store[uint64](r10-48, r3)
 	if uint32(r1) != 0x60 {
-		goto L221
+		goto L222
 	}
 	r1 = r2
 	r1 = r1 + 0x6318
@@ -14193,24 +14171,24 @@ L182: // parse.h:57
 	r2 = vm.Load[uint8](r4 + 32)
 	r1 = 0x1
 	if uint32(r2) == 0xff {
-		goto L214
+		goto L215
 	}
 	r1 = 0x0
-L214: // parse.h:65
+L215: // parse.h:65
 	r2 = 0xcf
-	goto L238
-L216: // packet.h:226
+	goto L239
+L217: // packet.h:226
 	r3 = vm.Load[uint16](r4 + 10)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	if r2 == r1 {
 		goto L155
 	}
-L219: // xdp.h:43
+L220: // xdp.h:48
 	if r8 < r3 {
 		goto L155
 	}
 	goto L171
-L221: // xdp.h:43
+L222: // xdp.h:48
 	r1 = 0xffff0000
 	vm.Store[uint32](r4+25376, r1)
 	vm.Store[uint32](r4+25392, r1)
@@ -14226,19 +14204,18 @@ L221: // xdp.h:43
 	r2 = uint64(uint32(r2) & 0xf0)
 	r1 = 0x1
 	if uint32(r2) == 0xe0 {
-		goto L237
+		goto L238
 	}
 	r1 = 0x0
-L237: // parse.h:70
-	r2 = 0xfc
 L238: // parse.h:70
-	vm.Store[uint64](r10-56, r3)
+	r2 = 0xfc
+L239: // parse.h:70
 	r1 = uint64(uint32(r1) & 0x1)
 	vm.Store[uint8](r4+25437, r1)
 	r3 = vm.Load[uint8](r4 + 9)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) & 0xff)
-	r2 = 0x0
+	r8 = 0x0
 	r1 = 0x1
 	if uint32(r3) == 0xff {
 		goto L248
@@ -14247,67 +14224,77 @@ L238: // parse.h:70
 L248: // parse.h:70
 	vm.Store[uint8](r4+25438, r1)
 	r1 = vm.Load[uint32](r10 - 12)
-	vm.Store[uint64](r10-64, r1)
-	vm.Store[uint32](r10-8, r2)
+	vm.Store[uint64](r10-56, r1)
+	vm.Store[uint32](r10-8, r8)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[4].Handle() // xr_device
 	r0 = c.MapLookupElem(r1, r2)
+	vm.Store[uint32](r10-8, r8)
 	r8 = r0
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-48, r8)
 	if r8 == 0x0 {
-		goto L1427
+		goto L1442
 	}
 	if r0 == 0x0 {
-		goto L1427
+		goto L1442
 	}
 	vm.Store[uint64](r10-72, r0)
+	if r6 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r6)
+	}
+	vm.Store[uint32](r10-96, r1)
+	if r6 == c.Context {
+		r1 = c.DataEnd
+	} else {
+		r1 = vm.Load[uint32](r6 + 4)
+	}
+	vm.Store[uint32](r10-104, r1)
 	r4 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint32](r4 + 25404)
 	vm.Store[uint32](r10-88, r1)
-	r8 = vm.Load[uint64](r10 - 48)
-	r5 = vm.Load[uint64](r8 + 24)
+	r3 = r8
+	r5 = vm.Load[uint64](r3 + 24)
 	r1 = vm.Load[uint8](r4 + 25437)
-	vm.Store[uint64](r10-80, r8)
+	vm.Store[uint64](r10-64, r3)
 	if uint32(r1) == 0x0 {
-		goto L311
+		goto L313
 	}
 	r1 = c.Maps[15].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint64](r10 - 48)
 	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint32](r8 + 20)
+	r3 = vm.Load[uint64](r10 - 64)
+	r2 = vm.Load[uint32](r3 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L285
+		goto L288
 	}
 	r1 = 0x0
-L285: // parse.h:91
-	r2 = vm.Load[uint64](r10 - 48)
-	r2 = r2 + 0x14
-	vm.Store[uint64](r10-48, r2)
+L288: // parse.h:91
+	r8 = r8 + 0x14
+	vm.Store[uint64](r10-80, r8)
 	r4 = vm.Load[uint64](r10 - 24)
 	r8 = vm.Load[uint64](r10 - 32)
 	if r0 == 0x0 {
-		goto L470
+		goto L473
 	}
-L291: // xdp.h:176
+L293: // xdp.h:173
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L298
+		goto L300
 	}
-L293: // xdp.h:177
+L295: // xdp.h:174
 	r1 = r6
 	r2 = r4
 	r3 = 0x0
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r4 = vm.Load[uint64](r10 - 24)
-L298: // xdp.h:177
+L300: // xdp.h:174
 	r7 = r8
 	r7 = r7 + 0x8
 	r3 = vm.Load[uint64](r10 - 72)
@@ -14317,64 +14304,65 @@ L298: // xdp.h:177
 	r1 = vm.Load[uint8](r7)
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L338
+		goto L341
 	}
 	r1 = vm.Load[uint16](r4 + 12)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r1 = r1 + 0x28
-	goto L340
-L311: // parse.h:92
+	goto L343
+L313: // parse.h:92
 	r1 = vm.Load[uint64](r4 + 25328)
-	r2 = vm.Load[uint64](r10 - 56)
+	vm.Store[uint64](r10-80, r8)
 	if r1 != r5 {
-		goto L326
+		goto L328
 	}
 	r1 = vm.Load[uint32](r4 + 25384)
-	r3 = vm.Load[uint32](r4 + 25336)
-	if uint32(r3) != uint32(r1) {
-		goto L326
+	r2 = vm.Load[uint32](r4 + 25336)
+	if uint32(r2) != uint32(r1) {
+		goto L328
 	}
 	r1 = vm.Load[uint32](r4 + 25388)
-	r3 = vm.Load[uint32](r4 + 25340)
-	if uint32(r3) != uint32(r1) {
-		goto L326
+	r2 = vm.Load[uint32](r4 + 25340)
+	if uint32(r2) != uint32(r1) {
+		goto L328
 	}
 	r1 = vm.Load[uint32](r4 + 25392)
-	r3 = vm.Load[uint32](r4 + 25344)
-	if uint32(r3) != uint32(r1) {
-		goto L326
+	r2 = vm.Load[uint32](r4 + 25344)
+	if uint32(r2) != uint32(r1) {
+		goto L328
 	}
 	r1 = vm.Load[uint32](r4 + 25396)
-	r3 = vm.Load[uint32](r4 + 25348)
-	if uint32(r3) == uint32(r1) {
-		goto L450
+	r2 = vm.Load[uint32](r4 + 25348)
+	if uint32(r2) == uint32(r1) {
+		goto L454
 	}
-L326: // parse.h:92
-	vm.Store[uint64](r10-96, r5)
+L328: // parse.h:92
+	vm.Store[uint64](r10-112, r5)
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r4+25308, r1)
 	r1 = c.Maps[16].Handle() // xr_addresses
-	r8 = r4
+	r8 = vm.Load[uint64](r10 - 48)
+	r2 = r8
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L435
+		goto L438
 	}
-	r1 = vm.Load[uint64](r10 - 80)
+	r1 = vm.Load[uint64](r10 - 64)
 	r1 = vm.Load[uint32](r1 + 20)
 	if uint32(r1) == 0x0 {
-		goto L1427
+		goto L1442
 	}
-	goto L472
-L338: // packet.h:226
+	goto L475
+L341: // packet.h:226
 	r1 = vm.Load[uint16](r4 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L340: // responder.h:47
+L343: // responder.h:47
 	r2 = vm.Load[uint32](r4 + 25404)
 	if r1 < r2 {
-		goto L343
+		goto L346
 	}
 	r1 = r2
-L343: // responder.h:47
+L346: // responder.h:47
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = r1 + r2
 	r2 = vm.Load[uint64](r3 + 8)
@@ -14384,31 +14372,31 @@ L343: // responder.h:47
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L356
+		goto L359
 	}
 	r2 = vm.Load[uint16](r4 + 12)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
 	r2 = uint64(uint32(r2) + 0x28)
-	goto L358
-L356: // packet.h:226
+	goto L361
+L359: // packet.h:226
 	r2 = vm.Load[uint16](r4 + 10)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-L358: // packet.h:226
+L361: // packet.h:226
 	r1 = r4
 	r4 = 0x28
 	r5 = 0x34
 	r1 = vm.Load[uint8](r1 + 25436)
 	if uint32(r1) != 0x0 {
-		goto L406
+		goto L409
 	}
 	if uint32(r3) != 0x45 {
-		goto L393
+		goto L396
 	}
 	r3 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint16](r3 + 14)
 	r3 = uint64(uint32(r3) & 0x20)
 	if uint32(r3) != 0x0 {
-		goto L393
+		goto L396
 	}
 	r5 = vm.Load[uint64](r10 - 24)
 	r4 = vm.Load[uint32](r5 + 8)
@@ -14435,9 +14423,9 @@ L358: // packet.h:226
 	r5 = 0x20
 	r0 = r0 & 0xffff
 	if r0 == 0xffff {
-		goto L406
+		goto L409
 	}
-L393: // parse.h:130
+L396: // parse.h:130
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -14446,41 +14434,41 @@ L393: // parse.h:130
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L1427
+		goto L1442
 	}
 	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+168, r1)
-	goto L1427
-L406: // parse.h:131
+	goto L1442
+L409: // parse.h:131
 	r3 = r8
 	r3 = r3 + r5
 	r3 = vm.Load[uint16](r3)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r4 = uint64(uint32(r4) + uint32(r3))
 	if uint32(r2) != uint32(r4) {
-		goto L422
+		goto L425
 	}
 	r3 = 0x2c
 	if uint32(r1) == 0x0 {
-		goto L415
+		goto L418
 	}
 	r3 = 0x40
-L415: // parse.h:134
+L418: // parse.h:134
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L422
+		goto L425
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint32](r1 + 25404)
 	if uint32(r2) > uint32(r1) {
-		goto L422
+		goto L425
 	}
 	if uint32(r2) >= uint32(r3) {
-		goto L476
+		goto L479
 	}
-L422: // parse.h:134
+L425: // parse.h:134
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -14489,112 +14477,112 @@ L422: // parse.h:134
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L1427
+		goto L1442
 	}
-L431: // parse.h:136
+L434: // parse.h:136
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L1427
-L435: // parse.h:96
+	goto L1442
+L438: // parse.h:96
 	if r0 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r0)
 	}
-	r2 = vm.Load[uint64](r10 - 96)
-	vm.Store[uint64](r8+25328, r2)
-	r5 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r5 + 8)
-	r3 = vm.Load[uint32](r5 + 12)
-	if r5 == c.Context {
+	r2 = vm.Load[uint64](r10 - 112)
+	r0 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint64](r0+25328, r2)
+	r2 = vm.Load[uint32](r8 + 8)
+	r3 = vm.Load[uint32](r8 + 12)
+	if r8 == c.Context {
 		r4 = c.Data
 	} else {
-		r4 = vm.Load[uint32](r5)
+		r4 = vm.Load[uint32](r8)
 	}
-	if r5 == c.Context {
+	if r8 == c.Context {
 		r5 = c.DataEnd
 	} else {
-		r5 = vm.Load[uint32](r5 + 4)
+		r5 = vm.Load[uint32](r8 + 4)
 	}
-	vm.Store[uint32](r8+25352, r1)
-	vm.Store[uint32](r8+25340, r5)
-	vm.Store[uint32](r8+25336, r4)
-	vm.Store[uint32](r8+25348, r3)
-	vm.Store[uint32](r8+25344, r2)
-	r4 = r8
+	vm.Store[uint32](r0+25352, r1)
+	vm.Store[uint32](r0+25340, r5)
+	vm.Store[uint32](r0+25336, r4)
+	vm.Store[uint32](r0+25348, r3)
+	vm.Store[uint32](r0+25344, r2)
+	r4 = r0
 	r8 = vm.Load[uint64](r10 - 80)
-L450: // parse.h:98
-	r1 = vm.Load[uint64](r10 - 64)
+	r3 = vm.Load[uint64](r10 - 64)
+L454: // parse.h:98
+	r1 = vm.Load[uint64](r10 - 56)
 	if uint32(r1) != 0x0 {
-		goto L459
+		goto L462
 	}
-	r1 = vm.Load[uint64](r10 - 48)
-	r1 = r1 + 0x14
-	vm.Store[uint64](r10-48, r1)
-	r1 = vm.Load[uint32](r8 + 20)
+	r8 = r8 + 0x14
+	vm.Store[uint64](r10-80, r8)
+	r1 = vm.Load[uint32](r3 + 20)
 	r8 = vm.Load[uint64](r10 - 32)
 	if uint32(r1) == 0x0 {
-		goto L298
+		goto L300
 	}
-	goto L293
-L459: // xdp.h:176
-	r2 = vm.Load[uint32](r8 + 20)
+	goto L295
+L462: // xdp.h:173
+	r2 = vm.Load[uint32](r3 + 20)
 	r1 = 0x1
 	r8 = vm.Load[uint64](r10 - 32)
 	if uint32(r2) == 0x0 {
-		goto L464
+		goto L467
 	}
 	r1 = 0x0
-L464: // xdp.h:176
-	r2 = vm.Load[uint64](r10 - 48)
+L467: // xdp.h:173
+	r2 = vm.Load[uint64](r10 - 80)
 	r2 = r2 + 0x14
-	vm.Store[uint64](r10-48, r2)
+	vm.Store[uint64](r10-80, r2)
 	r2 = vm.Load[uint32](r4 + 25352)
-	r3 = vm.Load[uint64](r10 - 64)
-	if uint32(r2) == uint32(r3) {
-		goto L291
+	r5 = vm.Load[uint64](r10 - 56)
+	if uint32(r2) == uint32(r5) {
+		goto L293
 	}
-L470: // xdp.h:172
+L473: // xdp.h:169
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1427
+		goto L1442
 	}
-L472: // xdp.h:172
+L475: // xdp.h:169
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) == 0x0 {
-		goto L1427
+		goto L1442
 	}
-	goto L1423
-L476: // xdp.h:173
+	goto L1438
+L479: // xdp.h:170
 	r1 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r1+25404, r2)
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	if r2 < 0x2400 {
-		goto L481
+		goto L484
 	}
 	r2 = 0x2400
-L481: // icrc.h:127
+L484: // icrc.h:127
 	r4 = vm.Load[uint8](r1 + 25436)
 	r1 = 0x14
 	if uint32(r4) == 0x0 {
-		goto L485
+		goto L488
 	}
 	r1 = 0x28
-L485: // icrc.h:107
+L488: // icrc.h:107
 	r5 = 0xff00
-	if uint32(r4) == 0x0 {
-		goto L489
-	}
-	r5 = 0xff000000ffffff0f
-L489: // icrc.h:110
-	r8 = 0xffff00ff
 	if uint32(r4) == 0x0 {
 		goto L492
 	}
+	r5 = 0xff000000ffffff0f
+L492: // icrc.h:110
+	r8 = 0xffff00ff
+	if uint32(r4) == 0x0 {
+		goto L495
+	}
 	r8 = 0x0
-L492: // icrc.h:111
+L495: // icrc.h:111
 	r4 = vm.Load[uint64](r10 - 24)
 	r0 = vm.Load[uint64](r4 + 8)
 	vm.Store[uint64](r10-40, r0)
@@ -14608,22 +14596,22 @@ L492: // icrc.h:111
 	} else {
 		r1 = vm.Load[uint32](r1)
 	}
-	vm.Store[uint32](r10-104, r1)
+	vm.Store[uint32](r10-120, r1)
 	r3 = vm.Load[uint64](r0 + 6)
 	vm.Store[uint64](r4+8, r5)
 	r1 = vm.Load[uint32](r4 + 16)
-	vm.Store[uint32](r10-120, r1)
+	vm.Store[uint32](r10-136, r1)
 	r1 = uint64(uint32(r1) | uint32(r8))
 	vm.Store[uint32](r4+16, r1)
 	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-112, r3)
+	vm.Store[uint64](r10-128, r3)
 	r3 = r3 | r1
-	vm.Store[uint64](r10-96, r0)
+	vm.Store[uint64](r10-112, r0)
 	vm.Store[uint64](r0+6, r3)
 	r1 = 0xdebb20e3
 	r3 = r7
 	if r2 < 0x200 {
-		goto L523
+		goto L526
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -14631,20 +14619,20 @@ L492: // icrc.h:111
 	r3 = vm.Load[uint64](r10 - 32)
 	r3 = r3 + 0x5a88
 	r2 = uint64(uint32(r0))
-L523: // icrc.h:133
-	vm.Store[uint64](r10-128, r7)
+L526: // icrc.h:133
+	vm.Store[uint64](r10-144, r7)
 	r4 = r2
 	if r4 < 0x1fc {
-		goto L527
+		goto L530
 	}
 	r4 = 0x1fc
-L527: // icrc.h:24
+L530: // icrc.h:24
 	if r4 < 0x8 {
-		goto L603
+		goto L606
 	}
 	r4 = r4 >> 3
 	r5 = uint64(uint32(r1))
-L530: // icrc.h:25
+L533: // icrc.h:25
 	if r3 == c.Context {
 		r0 = c.DataEnd
 	} else {
@@ -14721,13 +14709,13 @@ L530: // icrc.h:25
 	r4 = r4 + 0xffffffffffffffff
 	r5 = uint64(uint32(r1))
 	if r4 == 0x0 {
-		goto L603
+		goto L606
 	}
-	goto L530
-L603: // icrc.h:26
+	goto L533
+L606: // icrc.h:26
 	r2 = r2 & 0x4
 	if r2 == 0x0 {
-		goto L639
+		goto L642
 	}
 	if r3 == c.Context {
 		r2 = c.Data
@@ -14767,20 +14755,20 @@ L603: // icrc.h:26
 		r2 = vm.Load[uint32](r3)
 	}
 	r1 = uint64(uint32(r1) ^ uint32(r2))
-L639: // icrc.h:15
+L642: // icrc.h:15
 	r5 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint32](r10 - 120)
+	r2 = vm.Load[uint32](r10 - 136)
 	vm.Store[uint32](r5+16, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r5+8, r2)
-	r2 = vm.Load[uint64](r10 - 96)
-	r3 = vm.Load[uint64](r10 - 112)
+	r2 = vm.Load[uint64](r10 - 112)
+	r3 = vm.Load[uint64](r10 - 128)
 	vm.Store[uint64](r2+6, r3)
-	r2 = vm.Load[uint32](r10 - 104)
+	r2 = vm.Load[uint32](r10 - 120)
 	r1 = uint64(uint32(r1) ^ uint32(r2))
 	r2 = vm.Load[uint64](r10 - 72)
 	if uint32(r1) == 0xffffffff {
-		goto L664
+		goto L667
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -14790,35 +14778,35 @@ L639: // icrc.h:15
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L1427
+		goto L1442
 	}
 	r1 = vm.Load[uint64](r0 + 184)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+184, r1)
-	goto L1427
-L664: // responder.h:50
+	goto L1442
+L667: // responder.h:50
 	r1 = vm.Load[uint8](r5 + 25438)
 	if uint32(r1) == 0x0 {
-		goto L669
+		goto L672
 	}
 	r1 = vm.Load[uint64](r2 + 56)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r2+56, r1)
-L669: // responder.h:52
+L672: // responder.h:52
 	r2 = vm.Load[uint8](r5 + 25436)
 	r1 = 0x1c
-	r0 = vm.Load[uint64](r10 - 128)
+	r0 = vm.Load[uint64](r10 - 144)
 	if uint32(r2) == 0x0 {
-		goto L674
-	}
-	r1 = 0x30
-L674: // parse.h:176
-	r3 = r1
-	if r3 < 0x3440 {
 		goto L677
 	}
-	r3 = 0x3440
+	r1 = 0x30
 L677: // parse.h:176
+	r3 = r1
+	if r3 < 0x3440 {
+		goto L680
+	}
+	r3 = 0x3440
+L680: // parse.h:176
 	r2 = vm.Load[uint32](r5 + 25404)
 	r0 = r0 + r3
 	r4 = vm.Load[uint8](r0)
@@ -14868,7 +14856,7 @@ L677: // parse.h:176
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0xf)
 	if uint32(r4) == 0x0 {
-		goto L736
+		goto L739
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -14878,13 +14866,13 @@ L677: // parse.h:176
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L1427
+		goto L1442
 	}
 	r1 = vm.Load[uint64](r0 + 192)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+192, r1)
-	goto L1427
-L736: // responder.h:53
+	goto L1442
+L739: // responder.h:53
 	r2 = uint64(uint32(r2) - uint32(r1))
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	r4 = vm.Load[uint64](r10 - 24)
@@ -14893,7 +14881,7 @@ L736: // responder.h:53
 	r3 = uint64(uint32(r3) & 0x3)
 	r3 = uint64(uint32(r3) + uint32(r4))
 	if uint32(r2) >= uint32(r3) {
-		goto L754
+		goto L757
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -14903,10 +14891,10 @@ L736: // responder.h:53
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L1427
+		goto L1442
 	}
-	goto L431
-L754: // parse.h:196
+	goto L434
+L757: // parse.h:196
 	r5 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r5+25536, r2)
 	r2 = uint64(uint32(r2) - uint32(r3))
@@ -14917,7 +14905,7 @@ L754: // parse.h:196
 	vm.Store[uint32](r4+25540, r1)
 	r1 = vm.Load[uint8](r4 + 25465)
 	if r1 == 0x0 {
-		goto L776
+		goto L779
 	}
 	r2 = r0
 	r2 = r2 + r1
@@ -14930,11 +14918,11 @@ L754: // parse.h:196
 	r1 = vm.Load[uint32](r2 + 12)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25508, r1)
-	goto L821
-L776: // parse.h:150
+	goto L824
+L779: // parse.h:150
 	r1 = vm.Load[uint8](r4 + 25466)
 	if r1 == 0x0 {
-		goto L796
+		goto L799
 	}
 	r2 = r0
 	r2 = r2 + r1
@@ -14953,12 +14941,12 @@ L776: // parse.h:150
 	r1 = vm.Load[uint64](r2 + 20)
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r4+25488, r1)
-	goto L821
-L796: // parse.h:156
+	goto L824
+L799: // parse.h:156
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 25467)
 	if r1 == 0x0 {
-		goto L809
+		goto L812
 	}
 	r2 = r0
 	r2 = r2 + r1
@@ -14973,12 +14961,12 @@ L796: // parse.h:156
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25528, r1)
-	goto L821
-L809: // parse.h:159
+	goto L824
+L812: // parse.h:159
 	r4 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r4 + 25463)
 	if r1 == 0x0 {
-		goto L821
+		goto L824
 	}
 	r2 = r0
 	r2 = r2 + r1
@@ -14997,14 +14985,14 @@ L809: // parse.h:159
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25524, r1)
-L821: // parse.h:163
+L824: // parse.h:163
 	r2 = vm.Load[uint8](r4 + 25469)
 	r1 = vm.Load[uint8](r4 + 25470)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) == 0x0 {
-		goto L833
+		goto L836
 	}
 	r1 = r1 & 0xff
 	r2 = r0
@@ -15016,10 +15004,10 @@ L821: // parse.h:163
 	}
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25512, r1)
-L833: // parse.h:165
+L836: // parse.h:165
 	r1 = vm.Load[uint8](r4 + 25462)
 	if r1 == 0x0 {
-		goto L841
+		goto L844
 	}
 	r2 = r0
 	r2 = r2 + r1
@@ -15031,31 +15019,31 @@ L833: // parse.h:165
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25516, r1)
-L841: // parse.h:167
+L844: // parse.h:167
 	r1 = vm.Load[uint8](r4 + 25464)
 	if r1 == 0x0 {
-		goto L847
+		goto L850
 	}
 	r2 = r0
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2 + 3)
 	vm.Store[uint8](r4+25554, r1)
-L847: // parse.h:169
+L850: // parse.h:169
 	r1 = vm.Load[uint8](r4 + 25468)
 	if r1 == 0x0 {
-		goto L853
+		goto L856
 	}
 	r0 = r0 + r1
 	r1 = vm.Load[uint64](r0)
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r4+25480, r1)
-L853: // xdp.h:180
+L856: // xdp.h:177
 	r1 = vm.Load[uint8](r4 + 25438)
 	r3 = vm.Load[uint64](r10 - 32)
 	if uint32(r1) == 0x0 {
-		goto L865
+		goto L868
 	}
-	r1 = vm.Load[uint64](r10 - 64)
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = r1 << 48
 	vm.Store[uint64](r4+25424, r1)
 	r3 = r3 + 0x6350
@@ -15064,46 +15052,47 @@ L853: // xdp.h:180
 	r4 = 0x6
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	r4 = vm.Load[uint64](r10 - 24)
-L865: // xdp.h:86
+L868: // xdp.h:91
 	r1 = vm.Load[uint8](r4 + 25435)
 	r2 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L869
+		goto L872
 	}
 	r2 = 0x0
-L869: // xdp.h:86
+L872: // xdp.h:91
+	r3 = vm.Load[uint32](r10 - 88)
+	r3 = uint64(uint32(r3) + uint32(r9))
+	vm.Store[uint32](r10-88, r3)
 	vm.Store[uint8](r4+25434, r2)
-	r7 = vm.Load[uint64](r10 - 80)
-	r2 = vm.Load[uint32](r10 - 88)
 	if uint32(r1) != 0x0 {
-		goto L875
+		goto L880
 	}
-	if r7 == c.Context {
+	r1 = vm.Load[uint64](r10 - 64)
+	if r1 == c.Context {
 		r1 = c.DataEnd
 	} else {
-		r1 = vm.Load[uint32](r7 + 4)
+		r1 = vm.Load[uint32](r1 + 4)
 	}
 	if uint32(r1) == 0x0 {
-		goto L974
+		goto L1003
 	}
-L875: // xdp.h:87
-	r2 = uint64(uint32(r2) + uint32(r9))
-	vm.Store[uint32](r4+25408, r2)
-	if int32(r2) > 529 {
-		goto L974
+L880: // xdp.h:92
+	r1 = vm.Load[uint32](r10 - 88)
+	vm.Store[uint32](r4+25408, r1)
+	if int32(r1) > 529 {
+		goto L1003
 	}
-	vm.Store[uint32](r10-88, r2)
-	r7 = vm.Load[uint64](r10 - 32)
-	r7 = r7 + 0x6370
+	r8 = vm.Load[uint64](r10 - 32)
+	r8 = r8 + 0x6370
 	r1 = 0x0
 	vm.Store[uint64](r10-40, r1)
-	r1 = vm.Load[uint8](r7)
+	r1 = vm.Load[uint8](r8)
 	if uint32(r1) > 0x8 {
-		goto L959
+		goto L963
 	}
 	r1 = vm.Load[uint64](r10 - 24)
-	r8 = vm.Load[uint32](r1 + 25496)
-	r1 = uint64(uint32(r8))
+	r7 = vm.Load[uint32](r1 + 25496)
+	r1 = uint64(uint32(r7))
 	r1 = uint64(uint32(r1) >> 14)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -15111,40 +15100,40 @@ L875: // xdp.h:87
 	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L959
+		goto L963
 	}
-	r8 = uint64(uint32(r8) & 0x3fff)
-	vm.Store[uint32](r10-8, r8)
+	r7 = uint64(uint32(r7) & 0x3fff)
+	vm.Store[uint32](r10-8, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = r0
-	if r8 == 0x0 {
-		goto L959
+	r7 = r0
+	if r7 == 0x0 {
+		goto L963
 	}
-	r1 = vm.Load[uint8](r8 + 46)
+	r1 = vm.Load[uint8](r7 + 46)
 	r1 = uint64(uint32(r1) | 0x2)
 	if uint32(r1) == 0x3 {
-		goto L959
+		goto L963
 	}
 	r1 = 0x212
 	vm.Store[uint64](r10-40, r1)
-	r1 = vm.Load[uint32](r8 + 348)
+	r1 = vm.Load[uint32](r7 + 348)
 	if uint32(r1) != 0x0 {
-		goto L959
+		goto L963
 	}
-	r2 = vm.Load[uint8](r7)
+	r2 = vm.Load[uint8](r8)
 	if uint32(r2) == 0x3 {
-		goto L917
+		goto L921
 	}
 	if uint32(r2) != 0x8 {
-		goto L930
+		goto L934
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r0 = bpf_bundle_response_length(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	goto L926
-L917: // room.h:79
+	goto L930
+L921: // room.h:79
 	r1 = 0x10
 	r2 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r2 + 25508)
@@ -15153,106 +15142,147 @@ L917: // room.h:79
 	r0 = uint64(uint32(r0) & 0xfffffffc)
 	r0 = uint64(uint32(r0) + 0x10)
 	if uint32(r2) < 0x101 {
-		goto L926
+		goto L930
 	}
-	goto L934
-L926: // room.h:22
+	goto L938
+L930: // room.h:22
 	r2 = r0
 	r1 = uint64(uint32(r2))
 	if uint32(r2) > 0x17 {
-		goto L940
+		goto L944
 	}
-	goto L934
-L930: // room.h:82
+	goto L938
+L934: // room.h:82
 	r0 = 0x18
 	if uint32(r2) == 0x5 {
-		goto L940
+		goto L944
 	}
 	r1 = 0x10
 	if uint32(r2) == 0x4 {
-		goto L940
+		goto L944
 	}
-L934: // room.h:82
-	r2 = vm.Load[uint32](r8 + 264)
+L938: // room.h:82
+	r2 = vm.Load[uint32](r7 + 264)
 	r3 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint32](r3 + 25500)
 	r0 = uint64(uint32(r1))
 	if uint32(r3) == uint32(r2) {
-		goto L940
+		goto L944
 	}
 	r0 = 0x18
-L940: // room.h:82
+L944: // room.h:82
 	r1 = 0x12
-	r2 = vm.Load[uint8](r8 + 130)
+	r2 = vm.Load[uint8](r7 + 130)
 	if uint32(r2) != 0x0 {
-		goto L947
+		goto L951
 	}
-	r2 = vm.Load[uint8](r8 + 202)
+	r2 = vm.Load[uint8](r7 + 202)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L947
+		goto L951
 	}
 	r1 = 0x12
-L947: // room.h:85
+L951: // room.h:85
 	r2 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint8](r2 + 25436)
 	r2 = 0x1c
 	if uint32(r3) == 0x0 {
-		goto L952
+		goto L956
 	}
 	r2 = 0x30
-L952: // room.h:85
+L956: // room.h:85
 	r0 = uint64(uint32(r0) + uint32(r2))
 	r0 = uint64(uint32(r0) + 0x4)
 	r2 = r0
 	if r0 < 0x200 {
-		goto L957
+		goto L961
 	}
 	r2 = 0x200
-L957: // room.h:85
+L961: // room.h:85
 	r2 = uint64(uint32(r2) + uint32(r1))
 	vm.Store[uint64](r10-40, r2)
-L959: // xdp.h:90
+L963: // xdp.h:95
 	r1 = vm.Load[uint32](r10 - 88)
-	r3 = vm.Load[uint64](r10 - 40)
-	r3 = uint64(uint32(r3) - uint32(r1))
+	r2 = vm.Load[uint64](r10 - 40)
+	r2 = uint64(uint32(r2) - uint32(r1))
 	r4 = vm.Load[uint64](r10 - 24)
-	r7 = vm.Load[uint64](r10 - 80)
-	r2 = r3
-	if int32(r3) < 1 {
-		goto L974
+	vm.Store[uint64](r10-40, r2)
+	if int32(r2) < 1 {
+		goto L1003
 	}
 	r1 = 0x0
 	vm.Store[uint8](r4+25434, r1)
+	r8 = 0xe
+	r1 = vm.Load[uint64](r10 - 40)
+	if uint32(r1) < 0xe {
+		goto L977
+	}
+	r8 = vm.Load[uint64](r10 - 40)
+	if r8 < 0xd8 {
+		goto L977
+	}
+	r8 = 0xd8
+L977: // xdp.h:77
 	r1 = r6
-	r0 = bpf_grow_frame(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r7 = vm.Load[uint64](r10 - 40)
+	r2 = uint64(uint32(r7))
+	r0 = c.XdpAdjustTail(r1, r2)
+	r1 = uint64(uint32(r7))
+	if r0 == 0x0 {
+		goto L999
+	}
+	r2 = uint64(uint32(r8))
+	r2 = uint64(-uint32(r2))
+	r1 = r6
+	r0 = c.XdpAdjustHead(r1, r2)
+	r1 = 0x0
+	if r0 != 0x0 {
+		goto L999
+	}
+	r1 = vm.Load[uint64](r10 - 40)
+	if int32(r1) <= int32(r8) {
+		goto L998
+	}
+	r7 = vm.Load[uint64](r10 - 40)
+	r2 = uint64(uint32(r7))
+	r2 = uint64(uint32(r2) - uint32(r8))
+	r1 = r6
+	r0 = c.XdpAdjustTail(r1, r2)
+	r1 = uint64(uint32(r7))
+	if r0 == 0x0 {
+		goto L999
+	}
+L998: // xdp.h:81
+	r1 = uint64(uint32(r8))
+L999: // xdp.h:81
 	r4 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint32](r4 + 25408)
-	r1 = uint64(uint32(r1) + uint32(r0))
-	vm.Store[uint32](r4+25408, r1)
-L974: // responder.h:59
-	r1 = vm.Load[uint64](r7 + 8)
+	r2 = vm.Load[uint32](r4 + 25408)
+	r2 = uint64(uint32(r2) + uint32(r1))
+	vm.Store[uint32](r4+25408, r2)
+L1003: // responder.h:59
+	r1 = vm.Load[uint64](r10 - 64)
+	r1 = vm.Load[uint64](r1 + 8)
 	vm.Store[uint64](r4+25360, r1)
 	r1 = 0x0
 	vm.Store[uint32](r4+25304, r1)
 	vm.Store[uint32](r4+25296, r1)
 	r1 = vm.Load[uint8](r4 + 25437)
 	if uint32(r1) == 0x0 {
-		goto L1002
+		goto L1032
 	}
 	r1 = c.Maps[15].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint64](r10 - 48)
 	r0 = c.MapLookupElem(r1, r2)
 	vm.Store[uint64](r10-40, r0)
 	if r0 == 0x0 {
-		goto L990
+		goto L1020
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint32](r1 + 25496)
 	if uint32(r1) == 0xffffff {
-		goto L1057
+		goto L1087
 	}
-L990: // deliver.h:225
+L1020: // deliver.h:225
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -15260,21 +15290,21 @@ L990: // deliver.h:225
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1005
+		goto L1035
 	}
 	r1 = vm.Load[uint64](r0 + 200)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+200, r1)
-	goto L1005
-L1002: // deliver.h:226
+	goto L1035
+L1032: // deliver.h:226
 	r1 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r1 + 25496)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-L1005: // responder.h:64
+L1035: // responder.h:64
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r2 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1089
+		goto L1119
 	}
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = vm.Load[uint64](r1 + 80)
@@ -15283,56 +15313,56 @@ L1005: // responder.h:64
 	r3 = vm.Load[uint8](r2 + 25550)
 	r4 = vm.Load[uint32](r2 + 25420)
 	if uint32(r4) != 0x0 {
-		goto L1027
+		goto L1057
 	}
 	r2 = vm.Load[uint64](r10 - 24)
 	r4 = vm.Load[uint8](r2 + 25458)
 	if uint32(r4) == 0x0 {
-		goto L1027
+		goto L1057
 	}
 	r2 = vm.Load[uint64](r10 - 24)
 	r4 = vm.Load[uint8](r2 + 25552)
 	if uint32(r4) != 0x0 {
-		goto L1085
+		goto L1115
 	}
 	r2 = vm.Load[uint64](r10 - 24)
 	r4 = vm.Load[uint64](r2 + 25320)
 	r5 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r5)
 	if r4 == r5 {
-		goto L1030
+		goto L1060
 	}
-	goto L1088
-L1027: // stream.h:34
+	goto L1118
+L1057: // stream.h:34
 	r2 = vm.Load[uint64](r10 - 24)
 	r4 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r4)
-L1030: // stream.h:34
+L1060: // stream.h:34
 	r2 = vm.Load[uint64](r10 - 24)
 	r4 = vm.Load[uint8](r2 + 25605)
 	if uint32(r4) != 0x0 {
-		goto L1088
+		goto L1118
 	}
 	if uint32(r3) < 0x20 {
-		goto L1036
+		goto L1066
 	}
 	r3 = uint64(uint32(r3) & 0xe0)
 	if uint32(r3) != 0xa0 {
-		goto L1088
+		goto L1118
 	}
-L1036: // stream.h:36
+L1066: // stream.h:36
 	if uint32(r0) == 0x2 {
-		goto L1041
+		goto L1071
 	}
 	if uint32(r0) != 0x1 {
-		goto L1088
+		goto L1118
 	}
 	r2 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r2 + 25544)
 	if uint32(r2) < 0x400 {
-		goto L1088
+		goto L1118
 	}
-L1041: // stream.h:38
+L1071: // stream.h:38
 	r2 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r2 + 25404)
 	r3 = r1
@@ -15341,7 +15371,7 @@ L1041: // stream.h:38
 	vm.Store[uint64](r2+80, r3)
 	r3 = r3 ^ r1
 	if r3 < 0x40000 {
-		goto L1088
+		goto L1118
 	}
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -15349,17 +15379,17 @@ L1041: // stream.h:38
 	r3 = 0x8
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L1088
-L1057: // deliver.h:227
+	goto L1118
+L1087: // deliver.h:227
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 25463)
 	if uint32(r1) == 0x0 {
-		goto L1073
+		goto L1103
 	}
 	r8 = 0x0
 	r7 = vm.Load[uint64](r10 - 40)
 	r7 = r7 + 0x4
-L1063: // deliver.h:229
+L1093: // deliver.h:229
 	r1 = vm.Load[uint64](r10 - 40)
 	if r1 == c.Context {
 		r1 = c.Data
@@ -15367,7 +15397,7 @@ L1063: // deliver.h:229
 		r1 = vm.Load[uint32](r1)
 	}
 	if r8 >= r1 {
-		goto L1005
+		goto L1035
 	}
 	if r7 == c.Context {
 		r2 = c.Data
@@ -15379,10 +15409,10 @@ L1063: // deliver.h:229
 	r7 = r7 + 0x4
 	r8 = r8 + 0x1
 	if r8 == 0x40 {
-		goto L1005
+		goto L1035
 	}
-	goto L1063
-L1073: // deliver.h:229
+	goto L1093
+L1103: // deliver.h:229
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -15390,115 +15420,115 @@ L1073: // deliver.h:229
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1005
+		goto L1035
 	}
 	r1 = vm.Load[uint64](r0 + 216)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
-	goto L1005
-L1085: // deliver.h:228
+	goto L1035
+L1115: // deliver.h:228
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r1)
-L1088: // stream.h:33
+L1118: // stream.h:33
 	r2 = vm.Load[uint64](r10 - 24)
-L1089: // xdp.h:187
+L1119: // xdp.h:184
 	r1 = vm.Load[uint16](r2 + 25432)
 	if uint32(r1) == 0x0 {
-		goto L1098
+		goto L1128
 	}
 	r1 = r6
 	r3 = uint64(uint32(r9))
 	r0 = bpf_send_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r7 = 0x2
 	if uint32(r0) == 0x0 {
-		goto L1427
+		goto L1442
 	}
 	r7 = 0x1
-	goto L1427
-L1098: // xdp.h:188
+	goto L1442
+L1128: // xdp.h:185
 	r7 = 0x1
 	r2 = vm.Load[uint32](r2 + 25296)
 	r1 = r2
 	if uint32(r2) == 0x0 {
-		goto L1427
+		goto L1442
 	}
 	vm.Store[uint64](r10-40, r1)
 	if r1 < 0x200 {
-		goto L1106
+		goto L1136
 	}
 	r1 = 0x200
 	vm.Store[uint64](r10-40, r1)
-L1106: // reply.h:124
+L1136: // reply.h:124
 	r1 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r10-40, r1)
 	r1 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint8](r1 + 25436)
 	r1 = 0xff00
 	if uint32(r2) == 0x0 {
-		goto L1114
+		goto L1144
 	}
 	r1 = 0xff000000ffffff0f
-L1114: // icrc.h:110
+L1144: // icrc.h:110
 	r3 = 0xffff00ff
 	if uint32(r2) == 0x0 {
-		goto L1117
+		goto L1147
 	}
 	r3 = 0x0
-L1117: // icrc.h:111
+L1147: // icrc.h:111
 	r4 = vm.Load[uint64](r10 - 24)
 	r5 = vm.Load[uint8](r4 + 25290)
 	r4 = 0x14
 	if uint32(r2) == 0x0 {
-		goto L1122
+		goto L1152
 	}
 	r4 = 0x28
-L1122: // icrc.h:107
+L1152: // icrc.h:107
 	r2 = 0xe
-	vm.Store[uint64](r10-64, r2)
+	vm.Store[uint64](r10-56, r2)
 	if uint32(r5) == 0x0 {
-		goto L1127
+		goto L1157
 	}
 	r2 = 0x12
-	vm.Store[uint64](r10-64, r2)
-L1127: // reply.h:55
+	vm.Store[uint64](r10-56, r2)
+L1157: // reply.h:55
 	r2 = vm.Load[uint64](r10 - 24)
 	r5 = vm.Load[uint64](r2 + 24712)
-	vm.Store[uint64](r10-80, r5)
+	vm.Store[uint64](r10-64, r5)
 	r1 = r1 | r5
 	r5 = vm.Load[uint64](r10 - 32)
 	r5 = r5 + 0x6088
-	vm.Store[uint64](r10-56, r5)
+	vm.Store[uint64](r10-48, r5)
 	r5 = r5 + r4
 	r4 = vm.Load[uint64](r5 + 6)
 	vm.Store[uint64](r2+24712, r1)
 	r1 = vm.Load[uint32](r2 + 24720)
-	vm.Store[uint32](r10-104, r1)
+	vm.Store[uint32](r10-128, r1)
 	r1 = uint64(uint32(r1) | uint32(r3))
 	vm.Store[uint32](r2+24720, r1)
 	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-96, r4)
+	vm.Store[uint64](r10-120, r4)
 	r3 = r4
 	r3 = r3 | r1
-	vm.Store[uint64](r10-88, r5)
+	vm.Store[uint64](r10-112, r5)
 	vm.Store[uint64](r5+6, r3)
 	r3 = vm.Load[uint64](r10 - 40)
 	r3 = uint64(uint32(r3) + 0xfffffffc)
 	r8 = r3
 	if r8 < 0x1fc {
-		goto L1153
+		goto L1183
 	}
 	r8 = 0x1fc
-L1153: // icrc.h:24
+L1183: // icrc.h:24
 	r0 = 0xdebb20e3
-	r9 = vm.Load[uint64](r10 - 56)
+	r9 = vm.Load[uint64](r10 - 48)
 	if r8 < 0x8 {
-		goto L1232
+		goto L1262
 	}
 	r1 = 0xdebb20e3
 	r8 = r8 >> 3
-	r9 = vm.Load[uint64](r10 - 56)
-L1159: // icrc.h:25
+	r9 = vm.Load[uint64](r10 - 48)
+L1189: // icrc.h:25
 	if r9 == c.Context {
 		r4 = c.DataEnd
 	} else {
@@ -15575,14 +15605,14 @@ L1159: // icrc.h:25
 	r8 = r8 + 0xffffffffffffffff
 	r1 = uint64(uint32(r0))
 	if r8 == 0x0 {
-		goto L1232
+		goto L1262
 	}
-	goto L1159
-L1232: // icrc.h:26
+	goto L1189
+L1262: // icrc.h:26
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0x4)
 	if uint32(r1) == 0x0 {
-		goto L1269
+		goto L1299
 	}
 	if r9 == c.Context {
 		r1 = c.Data
@@ -15622,90 +15652,69 @@ L1232: // icrc.h:26
 		r1 = vm.Load[uint32](r4)
 	}
 	r0 = uint64(uint32(r0) ^ uint32(r1))
-L1269: // icrc.h:15
+L1299: // icrc.h:15
 	r1 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint32](r10 - 104)
+	r2 = vm.Load[uint32](r10 - 128)
 	vm.Store[uint32](r1+24720, r2)
-	r2 = vm.Load[uint64](r10 - 80)
+	r2 = vm.Load[uint64](r10 - 64)
 	vm.Store[uint64](r1+24712, r2)
-	r1 = vm.Load[uint64](r10 - 88)
-	r2 = vm.Load[uint64](r10 - 96)
+	r1 = vm.Load[uint64](r10 - 112)
+	r2 = vm.Load[uint64](r10 - 120)
 	vm.Store[uint64](r1+6, r2)
 	if r3 < 0x1fc {
-		goto L1279
+		goto L1309
 	}
 	r3 = 0x1fc
-L1279: // icrc.h:149
-	r1 = vm.Load[uint64](r10 - 56)
+L1309: // icrc.h:149
+	r1 = vm.Load[uint64](r10 - 48)
 	r1 = r1 + r3
 	r0 = uint64(uint32(r0) ^ 0xffffffff)
 	vm.Store[uint32](r1, r0)
 	r1 = vm.Load[uint64](r10 - 40)
 	if r1 == 0x0 {
-		goto L1427
+		goto L1442
 	}
-	r1 = vm.Load[uint64](r10 - 64)
-	r2 = uint64(uint32(r1))
+	r1 = vm.Load[uint64](r10 - 56)
+	r9 = uint64(uint32(r1))
 	r1 = vm.Load[uint64](r10 - 40)
-	r2 = uint64(uint32(r2) + uint32(r1))
-	vm.Store[uint32](r10-80, r2)
+	r9 = uint64(uint32(r9) + uint32(r1))
 	if r6 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r6)
 	}
+	r3 = uint64(uint32(r9))
+	r3 = uint64(uint32(r3) + uint32(r1))
 	if r6 == c.Context {
-		r8 = c.DataEnd
+		r2 = c.DataEnd
 	} else {
-		r8 = vm.Load[uint32](r6 + 4)
+		r2 = vm.Load[uint32](r6 + 4)
 	}
-	r8 = uint64(uint32(r8) - uint32(r1))
-	r9 = r8
-	r9 = r9 << 32
-	r9 = uint64(int64(r9) >> 32)
+	r2 = uint64(uint32(r2) - uint32(r3))
+	if int32(r2) < 1 {
+		goto L1328
+	}
 	r1 = r6
-	r0 = c.XdpGetBuffLen()
-	if r0 != r9 {
-		goto L1310
-	}
-	r1 = vm.Load[uint32](r10 - 80)
-	if uint32(r8) == uint32(r1) {
-		goto L1323
-	}
-	r2 = vm.Load[uint32](r10 - 80)
-	r2 = uint64(uint32(r2) - uint32(r8))
-	r1 = r6
-	r0 = c.XdpAdjustTail(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 != 0x0 {
-		goto L1322
-	}
-	r0 = 0x0
-	goto L1322
-L1310: // xdp.h:136
-	r1 = vm.Load[uint32](r10 - 80)
-	if int32(r8) <= int32(r1) {
-		goto L1318
-	}
-	r1 = vm.Load[uint32](r10 - 80)
-	r8 = uint64(uint32(r8) - uint32(r1))
-	r1 = r6
-	r2 = uint64(uint32(r8))
 	r0 = c.XdpAdjustHead(r1, r2)
 	if r0 != 0x0 {
-		goto L1427
+		goto L1442
 	}
-L1318: // xdp.h:138
+L1328: // xdp.h:141
+	r1 = vm.Load[uint32](r10 - 96)
+	r2 = vm.Load[uint32](r10 - 104)
+	r2 = uint64(uint32(r2) - uint32(r1))
+	r1 = vm.Load[uint32](r10 - 88)
+	if uint32(r1) <= uint32(r2) {
+		goto L1338
+	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 24)
-	r3 = vm.Load[uint32](r10 - 80)
+	r3 = uint64(uint32(r9))
 	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1322: // xdp.h:146
 	if uint32(r0) != 0x0 {
-		goto L1427
+		goto L1442
 	}
-L1323: // xdp.h:100
+L1338: // xdp.h:105
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
@@ -15719,7 +15728,7 @@ L1323: // xdp.h:100
 	r3 = r1
 	r3 = r3 + 0x12
 	if r3 > r2 {
-		goto L1384
+		goto L1399
 	}
 	r4 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint16](r4 + 25288)
@@ -15742,26 +15751,26 @@ L1323: // xdp.h:100
 	vm.Store[uint16](r1, r3)
 	r3 = vm.Load[uint64](r10 - 40)
 	if r3 < 0x200 {
-		goto L1350
+		goto L1365
 	}
 	r3 = 0x200
-L1350: // copy.h:20
-	r4 = vm.Load[uint64](r10 - 64)
+L1365: // copy.h:20
+	r4 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r4
 	r4 = 0x0
 	if r3 < 0x8 {
-		goto L1370
+		goto L1385
 	}
 	r5 = 0x0
-L1355: // copy.h:20
+L1370: // copy.h:20
 	r4 = r1
 	r4 = r4 + r5
 	r0 = r4
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L1384
+		goto L1399
 	}
-	r0 = vm.Load[uint64](r10 - 56)
+	r0 = vm.Load[uint64](r10 - 48)
 	r0 = r0 + r5
 	r0 = vm.Load[uint64](r0)
 	vm.Store[uint64](r4, r0)
@@ -15771,22 +15780,22 @@ L1355: // copy.h:20
 	r0 = r0 + 0x10
 	r5 = r4
 	if r0 <= r3 {
-		goto L1355
+		goto L1370
 	}
-L1370: // copy.h:25
+L1385: // copy.h:25
 	r5 = r4
 	r5 = r5 | 0x4
 	r8 = vm.Load[uint64](r10 - 72)
 	if r5 > r3 {
-		goto L1398
+		goto L1413
 	}
 	r1 = r1 + r4
 	r3 = r1
 	r3 = r3 + 0x4
 	if r3 > r2 {
-		goto L1384
+		goto L1399
 	}
-	r2 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint64](r10 - 48)
 	r2 = r2 + r4
 	if r2 == c.Context {
 		r2 = c.Data
@@ -15795,27 +15804,27 @@ L1370: // copy.h:25
 	}
 	vm.Store[uint32](r1, r2)
 	r8 = vm.Load[uint64](r10 - 72)
-	goto L1398
-L1384: // copy.h:30
+	goto L1413
+L1399: // copy.h:30
 	r3 = vm.Load[uint64](r10 - 32)
 	r3 = r3 + 0x62b8
 	r1 = r6
 	r2 = 0x0
-	r4 = vm.Load[uint64](r10 - 64)
+	r4 = vm.Load[uint64](r10 - 56)
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	r8 = vm.Load[uint64](r10 - 72)
 	if r0 != 0x0 {
-		goto L1427
+		goto L1442
 	}
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 64)
-	r3 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint64](r10 - 56)
+	r3 = vm.Load[uint64](r10 - 48)
 	r4 = vm.Load[uint64](r10 - 40)
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1427
+		goto L1442
 	}
-L1398: // reply.h:132
+L1413: // reply.h:132
 	r1 = vm.Load[uint64](r8 + 40)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r8+40, r1)
@@ -15826,10 +15835,10 @@ L1398: // reply.h:132
 	r2 = vm.Load[uint8](r1 + 25290)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L1409
+		goto L1424
 	}
 	r1 = 0x12
-L1409: // reply.h:134
+L1424: // reply.h:134
 	r2 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r2 + 25296)
 	r1 = uint64(uint32(r1) + uint32(r2))
@@ -15838,30 +15847,30 @@ L1409: // reply.h:134
 	r2 = r2 + r1
 	vm.Store[uint64](r3+24, r2)
 	r7 = 0x3
-	r1 = vm.Load[uint64](r10 - 48)
+	r1 = vm.Load[uint64](r10 - 80)
 	if r1 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r1)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1427
+		goto L1442
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1427
+		goto L1442
 	}
-L1423: // xdp.h:192
+L1438: // xdp.h:189
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 24)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1427: // xdp.h:192
+L1442: // xdp.h:189
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r2, r1)
-L1430: // xdp.h:219
+L1445: // xdp.h:216
 	r0 = uint64(uint32(r7))
 	return
 }

@@ -1,7 +1,9 @@
 package link
 
+import "github.com/xroce/xroce/bpf/abi"
+
 // MaxFrame is the capacity of every buffer that Link.Frame returns.
-const MaxFrame = 9216
+const MaxFrame = abi.MAX_DATAGRAM
 
 // A Link sends Ethernet frames in batches. It never blocks and never
 // allocates. A frame that the kernel refuses for good is lost, as on a wire.

@@ -2,10 +2,12 @@ package link
 
 import (
 	"os"
+
+	"github.com/xroce/xroce/bpf/abi"
 )
 
 const (
-	ticketSize = 16
+	ticketSize = abi.TICKET_LEN
 	// maxReply bounds an answer, which keeps its request's fragments as padding.
 	maxReply = MaxFrame
 )

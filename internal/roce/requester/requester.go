@@ -9,6 +9,7 @@ import (
 	"math/bits"
 	"time"
 
+	"github.com/xroce/xroce/bpf/abi"
 	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/verbs/congestion"
@@ -16,12 +17,12 @@ import (
 
 const (
 	// Window is the most packets in flight: half of a veth's ring.
-	Window = 128
+	Window = abi.REQUESTER_WINDOW
 	// Span is how many PSNs may be unacknowledged. It exceeds the window only with
 	// selective retransmission, while packets wait behind a hole.
-	Span = 512
+	Span = abi.MAX_EARLY
 	// MaxReads is the most that Config.MaxReads may be.
-	MaxReads = 16
+	MaxReads = abi.MAX_READS
 	// EndlessRNR is the RNR retry count that never runs out.
 	EndlessRNR = 7
 )

@@ -1,17 +1,19 @@
 package wire
 
+import "github.com/xroce/xroce/bpf/abi"
+
 // The opcodes of xroce's extensions are in the range that the standard leaves to
 // vendors. docs/extensions.md has their formats.
 const (
-	OpcodeSelectiveAck   Opcode = 0xc0
+	OpcodeSelectiveAck   Opcode = abi.OPCODE_SELECTIVE_ACK
 	OpcodeRequestBundle  Opcode = 0xc1
-	OpcodeResponseBundle Opcode = 0xc2
+	OpcodeResponseBundle Opcode = abi.OPCODE_RESPONSE_BUNDLE
 
 	// BundleVersion goes in the PSN field of a bundle's own BTH.
-	BundleVersion PSN = 1
+	BundleVersion PSN = abi.BUNDLE_VERSION
 )
 
-const selectiveVersion = 1
+const selectiveVersion = abi.SELECTIVE_VERSION
 
 // Kept is what a selective ACK adds to its AETH, in the place of Header.Original.
 type Kept uint64
@@ -25,10 +27,13 @@ func (k Kept) Run() (last PSN, length uint32, ok bool) {
 // PacketLen returns the length of a packet from its BTH through its pad.
 func PacketLen(o Opcode, payload int) int { return int(o.Layout().Payload) + (payload+3)&^3 }
 
-// ReplyRoom is the total ReplyWeight of the fetches that one bundle may hold. XDP
-// answers them in the frame that asked, which can grow by 216 bytes, to at most 512
-// from the IP header on. That leaves room for a last ACK.
-const ReplyRoom = 212
+// replyOverhead is all of a response bundle but the responses, with a last ACK.
+const replyOverhead = ipv6Len + udpLen + BTHLen + BTHLen + aethLen + ICRCLen
+
+// ReplyRoom is the total ReplyWeight of the fetches that one bundle may hold. The
+// responder answers them in the frame that asked, which can grow only so much, and
+// only to a certain length.
+const ReplyRoom = min(abi.REPLY_GROWTH-vlanLen, (abi.MAX_REPLY-replyOverhead)/2)
 
 // ReplyWeight is for a request whose response has so many bytes after its AETH: the
 // larger of the growth that it needs, and half of that response.

@@ -1,30 +1,34 @@
 package wire
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+
+	"github.com/xroce/xroce/bpf/abi"
+)
 
 // Lengths of the parts of a packet.
 const (
-	BTHLen  = 12
-	ICRCLen = 4
+	BTHLen  = abi.BTH_LEN
+	ICRCLen = abi.ICRC_LEN
 	// GRHLen is the room for the IP header at the start of a UD receive buffer.
-	GRHLen = 40
+	GRHLen = abi.GRH_LEN
 
 	xrcethLen       = 4
 	dethLen         = 8
 	fethLen         = 4
 	rethLen         = 16
 	atomicETHLen    = 28
-	aethLen         = 4
-	atomicAckETHLen = 8
+	aethLen         = abi.AETH_LEN
+	atomicAckETHLen = abi.ATOMIC_ACK_ETH_LEN
 	immLen          = 4
 	iethLen         = 4
 	cnpReservedLen  = 16
 )
 
 const (
-	solicitedBit = 0x80
-	migReqBit    = 0x40
-	ackReqBit    = 1 << 31
+	solicitedBit = abi.BTH_SOLICITED
+	migReqBit    = abi.BTH_MIGREQ
+	ackReqBit    = abi.BTH_ACKREQ << 24
 	low24        = 1<<24 - 1
 )
 
@@ -33,9 +37,9 @@ type FlushScope uint8
 
 // The bits of a FlushScope.
 const (
-	FlushGlobal      FlushScope = 0x01
-	FlushPersistent  FlushScope = 0x02
-	FlushWholeRegion FlushScope = 0x10
+	FlushGlobal      FlushScope = abi.FLUSH_GLOBAL
+	FlushPersistent  FlushScope = abi.FLUSH_PERSISTENT
+	FlushWholeRegion FlushScope = abi.FLUSH_WHOLE_REGION
 )
 
 // Header holds the transport headers of one packet. The opcode says which of

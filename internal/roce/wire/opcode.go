@@ -1,17 +1,21 @@
 package wire
 
-import "fmt"
+import (
+	"fmt"
+
+	"github.com/xroce/xroce/bpf/abi"
+)
 
 // Service is a transport service: the top three bits of an opcode.
 type Service uint8
 
 // The services that RoCEv2 devices offer, and the space of congestion notices.
 const (
-	RC         Service = 0
-	UC         Service = 1
-	UD         Service = 3
+	RC         Service = abi.SERVICE_RC
+	UC         Service = abi.SERVICE_UC
+	UD         Service = abi.SERVICE_UD
 	Congestion Service = 4
-	XRC        Service = 5
+	XRC        Service = abi.SERVICE_XRC
 )
 
 func (s Service) String() string {
@@ -141,9 +145,11 @@ var rows = [32]struct {
 	0x0d: {"READ Response First", ReadResponse, First | HasAETH | HasPayload},
 	0x0e: {"READ Response Middle", ReadResponse, HasPayload},
 	0x0f: {"READ Response Last", ReadResponse, Last | HasAETH | HasPayload},
-	0x10: {"READ Response Only", ReadResponse, Only | HasAETH | HasPayload},
-	0x11: {"Acknowledge", Acknowledge, Only | HasAETH},
-	0x12: {"Atomic Acknowledge", AtomicAcknowledge, Only | HasAETH | HasAtomicAckETH},
+
+	abi.OPCODE_READ_RESPONSE_ONLY: {"READ Response Only", ReadResponse, Only | HasAETH | HasPayload},
+	abi.OPCODE_ACKNOWLEDGE:        {"Acknowledge", Acknowledge, Only | HasAETH},
+	abi.OPCODE_ATOMIC_ACKNOWLEDGE: {"Atomic Acknowledge", AtomicAcknowledge, Only | HasAETH | HasAtomicAckETH},
+
 	0x13: {"Compare-and-Swap", CompareSwap, Only | HasAtomicETH},
 	0x14: {"Fetch-and-Add", FetchAdd, Only | HasAtomicETH},
 	0x16: {"SEND Last with Invalidate", Send, Last | HasIETH | HasPayload},

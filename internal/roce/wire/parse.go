@@ -4,6 +4,8 @@ import (
 	"encoding/binary"
 	"errors"
 	"net/netip"
+
+	"github.com/xroce/xroce/bpf/abi"
 )
 
 // The reasons why Parse fails.
@@ -31,7 +33,7 @@ func (p *Packet) Parse(frame []byte) error {
 	p.Envelope = Envelope{DestMAC: MAC(frame), SourceMAC: MAC(frame[6:])}
 	rest := frame[12:]
 	if be.Uint16(rest) == etherTypeVLAN {
-		p.VLAN, p.Priority = VLAN(be.Uint16(rest[2:])&0xfff), rest[2]>>5
+		p.VLAN, p.Priority = VLAN(be.Uint16(rest[2:])&abi.VLAN_ID), rest[2]>>5
 		rest = rest[vlanLen:]
 	}
 	etherType, ip := be.Uint16(rest), rest[2:]

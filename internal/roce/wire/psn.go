@@ -1,10 +1,12 @@
 package wire
 
+import "github.com/xroce/xroce/bpf/abi"
+
 // PSN is a packet sequence number. It counts modulo 2^24.
 type PSN uint32
 
 // MaxPSN is the last PSN before the wrap.
-const MaxPSN PSN = 1<<24 - 1
+const MaxPSN PSN = abi.PSN_MASK
 
 // Add returns the PSN n packets after p.
 func (p PSN) Add(n uint32) PSN { return (p + PSN(n)) & MaxPSN }

@@ -1,19 +1,23 @@
 package wire
 
-import "time"
+import (
+	"time"
+
+	"github.com/xroce/xroce/bpf/abi"
+)
 
 // Syndrome is the first byte of an AETH: what a response says of its request.
 type Syndrome uint8
 
 // The syndromes. Ack carries no credit information; RNR takes a timer code.
 const (
-	Ack               Syndrome = 0x1f
-	RNR               Syndrome = 0x20
-	NakSequence       Syndrome = 0x60
-	NakInvalidRequest Syndrome = 0x61
-	NakAccess         Syndrome = 0x62
-	NakOperation      Syndrome = 0x63
-	NakInvalidXRC     Syndrome = 0x64
+	Ack               Syndrome = abi.SYNDROME_ACK
+	RNR               Syndrome = abi.SYNDROME_RNR
+	NakSequence       Syndrome = abi.SYNDROME_SEQUENCE
+	NakInvalidRequest Syndrome = abi.SYNDROME_INVALID_REQUEST
+	NakAccess         Syndrome = abi.SYNDROME_ACCESS
+	NakOperation      Syndrome = abi.SYNDROME_OPERATION
+	NakInvalidXRC     Syndrome = abi.SYNDROME_INVALID_XRC
 )
 
 // IsAck reports whether s is a positive acknowledgement.

@@ -3,20 +3,22 @@ package wire
 import (
 	"encoding/binary"
 	"net/netip"
+
+	"github.com/xroce/xroce/bpf/abi"
 )
 
 const (
-	ethernetLen = 14
-	vlanLen     = 4
-	ipv4Len     = 20
-	ipv6Len     = 40
-	udpLen      = 8
+	ethernetLen = abi.ETH_LEN
+	vlanLen     = abi.VLAN_LEN
+	ipv4Len     = abi.IPV4_LEN
+	ipv6Len     = abi.IPV6_LEN
+	udpLen      = abi.UDP_LEN
 	minFrame    = 60
 
-	etherTypeIPv4 = 0x0800
-	etherTypeIPv6 = 0x86dd
-	etherTypeVLAN = 0x8100
-	protocolUDP   = 17
+	etherTypeIPv4 = abi.ETHERTYPE_IPV4
+	etherTypeIPv6 = abi.ETHERTYPE_IPV6
+	etherTypeVLAN = abi.ETHERTYPE_VLAN
+	protocolUDP   = abi.PROTOCOL_UDP
 	dontFragment  = 0x4000
 )
 

@@ -7,6 +7,8 @@ import (
 	"math/bits"
 	"net"
 	"net/netip"
+
+	"github.com/xroce/xroce/bpf/abi"
 )
 
 type (
@@ -28,15 +30,15 @@ type (
 
 const (
 	// UDPPort is the destination port of every RoCEv2 packet.
-	UDPPort = 4791
+	UDPPort = abi.ROCE_PORT
 	// DefaultPKey is full membership of the default partition.
 	DefaultPKey PKey = 0xffff
 	// ManagementQPN is the QP of the connection manager.
 	ManagementQPN QPN = 1
 	// MulticastQPN is the destination QP of every multicast packet.
-	MulticastQPN QPN = 0xffffff
+	MulticastQPN QPN = abi.MULTICAST_QPN
 	// MaxMessage is the length of the longest message.
-	MaxMessage = 1 << 31
+	MaxMessage = abi.MAX_MESSAGE
 )
 
 func (m MAC) String() string { return net.HardwareAddr(m[:]).String() }
@@ -56,7 +58,7 @@ type MTU int
 // The path MTUs are the powers of two between these.
 const (
 	MinMTU MTU = 256
-	MaxMTU MTU = 4096
+	MaxMTU MTU = abi.MAX_PAYLOAD
 )
 
 // MaxOverhead is the most that a packet adds to its payload, from the IP header

@@ -1,0 +1,20 @@
+//go:build full
+
+package interop
+
+import "testing"
+
+// The last packet of each message has fragments, which its ACK keeps as padding.
+func TestSoftRoCETakesPaddedACKs(t *testing.T) {
+	l := startLab(t)
+	for _, test := range []string{"write_bw", "send_bw"} {
+		l.runPerfRole(t, perfCase{test: test, flags: "-m 4096 -s 12000 -n 20", size: 12000, iterations: 20}, false)
+	}
+	counters, err := l.agent.Counters()
+	if err != nil {
+		t.Fatal(err)
+	}
+	if counters["answered_in_xdp"] < 40 {
+		t.Errorf("XDP answered %d of 40 messages", counters["answered_in_xdp"])
+	}
+}

@@ -169,7 +169,7 @@ func bindingOf(in *C.wr_bind) verbs.Binding {
 }
 
 func translateFlush(wr *verbs.SendWR, in *C.wr_flush) error {
-	if in.length > math.MaxUint32 || in.placement&^(C.PLACEMENT_GLOBAL|C.PLACEMENT_PERSISTENT) != 0 {
+	if in.length > math.MaxUint32 || in.placement == 0 || in.placement&^(C.PLACEMENT_GLOBAL|C.PLACEMENT_PERSISTENT) != 0 {
 		return errFlush
 	}
 	wr.Remote, wr.FlushLen = verbs.Remote{Addr: uint64(in.remote_addr), Key: verbs.Key(in.rkey)}, uint32(in.length)
@@ -185,17 +185,18 @@ func translateFlush(wr *verbs.SendWR, in *C.wr_flush) error {
 	return nil
 }
 
-// corePostSend counts the requests that it took. It takes none unless the queue
-// has room for needed.
+// corePostSend counts the requests that it took. If whole is set, that is all or none.
 //
 //export corePostSend
-func corePostSend(public *C.struct_ibv_qp, wr *C.struct_ibv_send_wr, taken *C.int, needed C.int) C.int {
+func corePostSend(public *C.struct_ibv_qp, wr *C.struct_ibv_send_wr, taken *C.int, whole C.bool) C.int {
 	qp := behind[queuePair](public)
 	p := &qp.context.posting
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if needed > 1 && qp.SendRoom() < int(needed) {
-		return C.ENOMEM
+	if whole && wr.next != nil {
+		if err := qp.checkList(public, wr); err != nil {
+			return code(err)
+		}
 	}
 	var refusal error
 	for wr != nil && refusal == nil {

@@ -117,9 +117,12 @@ void connect_ends(struct end *a, struct end *b)
 void reconnect_ends(struct end *a, struct end *b)
 {
 	struct ibv_qp_attr reset = {.qp_state = IBV_QPS_RESET};
+	struct ibv_wc wc;
 
 	REQUIRE(!ibv_modify_qp(a->qp, &reset, IBV_QP_STATE));
 	REQUIRE(!ibv_modify_qp(b->qp, &reset, IBV_QP_STATE));
+	while (ibv_poll_cq(a->cq, 1, &wc) > 0 || ibv_poll_cq(b->cq, 1, &wc) > 0)
+		;
 	connect_ends(a, b);
 }
 

@@ -57,6 +57,46 @@ CHECK(work_request_builder)
 	}
 }
 
+static void require_nothing_posted(struct end *a, struct end *b)
+{
+	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(a->qp);
+
+	REQUIRE(ibv_wr_complete(qp) == EINVAL);
+	post(a, IBV_WR_RDMA_WRITE, b->mr, 8);
+	REQUIRE_EQUAL(await_completion(a).wr_id, 0);
+}
+
+static struct ibv_qp_ex *start_list(struct end *a, struct end *b)
+{
+	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(a->qp);
+
+	ibv_wr_start(qp);
+	qp->wr_id = 1;
+	qp->wr_flags = IBV_SEND_SIGNALED;
+	ibv_wr_rdma_write(qp, b->mr->rkey, (uintptr_t)b->bytes);
+	return qp;
+}
+
+CHECK(builder_posts_all_or_nothing)
+{
+	struct ibv_qp_ex *qp;
+	struct end a, b;
+
+	open_ends(&a, &b);
+	qp = start_list(&a, &b);
+	ibv_wr_atomic_fetch_add(qp, b.mr->rkey, (uintptr_t)b.bytes, 1);
+	ibv_wr_set_sge(qp, a.mr->lkey, (uintptr_t)a.bytes, 4);
+	require_nothing_posted(&a, &b);
+
+	ibv_wr_set_sge(start_list(&a, &b), a.mr->lkey, (uintptr_t)a.bytes, 8);
+	ibv_wr_rdma_write(qp, b.mr->rkey, (uintptr_t)b.bytes);
+	ibv_wr_set_sge(qp, a.mr->lkey, (uintptr_t)a.bytes, UINT32_MAX);
+	require_nothing_posted(&a, &b);
+
+	ibv_wr_bind_mw(start_list(&a, &b), NULL, 0, &(struct ibv_mw_bind_info){0});
+	require_nothing_posted(&a, &b);
+}
+
 /* Headers from rdma-core 45 on have wr_flush after wr_atomic_write. */
 CHECK(atomic_write_and_flush)
 {

@@ -61,12 +61,12 @@ type Attachment struct {
 // If the driver resets the link, Attach returns once it is back, as do Close and
 // RemoveLeftover.
 func (d *Device) Attach(index int, options AttachOptions) (*Attachment, error) {
-	info, err := d.Receive.Info()
+	id, err := d.ProgramID()
 	if err != nil {
-		return nil, fmt.Errorf("inspect the XDP program: %w", err)
+		return nil, err
 	}
 	a := &Attachment{device: d, options: options, recheck: make(chan struct{}, 1), closing: make(chan struct{})}
-	a.programID, _ = info.ID()
+	a.programID = id
 	a.tagged.Store(options.Tagged)
 	if a.hook, err = openHook(index); err != nil {
 		return nil, err

@@ -125,6 +125,22 @@ func AttachedProgram(index int) (ebpf.ProgramID, error) {
 	return id, nil
 }
 
+// ProgramID returns that of the program for an interface.
+func (d *Device) ProgramID() (ebpf.ProgramID, error) {
+	info, err := d.Receive.Info()
+	if err != nil {
+		return 0, fmt.Errorf("inspect the XDP program: %w", err)
+	}
+	id, _ := info.ID()
+	return id, nil
+}
+
+// ProgramExists says no without CAP_SYS_ADMIN.
+func ProgramExists(id ebpf.ProgramID) bool {
+	next, err := ebpf.ProgramGetNextID(id - 1)
+	return err == nil && next == id
+}
+
 // LeftoverOwners returns who still uses the program that a dead agent left on an
 // interface of the calling thread's network namespace.
 func LeftoverOwners(index int) ([]Owner, error) {

@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime/debug"
+	"syscall"
 	"time"
 
 	"github.com/cilium/ebpf"
@@ -24,6 +25,8 @@ const (
 	lastRestartPause  = 30 * time.Second
 	// leftoverInterval is how often a pause looks whether a restart is still wanted.
 	leftoverInterval = 100 * time.Millisecond
+	// abandonedInterval is how often it looks whether the namespace is still in use.
+	abandonedInterval = time.Second
 )
 
 // A supervisor starts an agent, and another each time that one dies. It exits as
@@ -32,6 +35,7 @@ type supervisor struct {
 	index       int
 	supervision agent.Supervision
 	namespace   *namespace.Handle
+	watch       namespaceWatch
 	cgroups     *cgroup.Hierarchy // nil if none is mounted
 	logFile     *logfile.Log      // nil if there is nowhere to write
 	log         *zap.Logger
@@ -47,8 +51,9 @@ func supervise(index int, parent reporter) (err error) {
 		return err
 	}
 	s.supervision = agent.Supervision{PID: os.Getpid(), Names: s.namespace.Names()}
+	s.watch.inode = s.namespace.Inode()
 	s.cgroups, _ = cgroup.Open() // the agent logs the reason
-	if s.logFile, err = logfile.Open(index); err == nil {
+	if s.logFile, err = logfile.Open(s.namespace.Inode(), index); err == nil {
 		defer s.logFile.Close()
 		s.log, s.supervision.Log = newLogger(s.logFile), s.logFile.File().Name()
 		_ = debug.SetCrashOutput(s.logFile.File(), debug.CrashOptions{})
@@ -100,10 +105,13 @@ func (s *supervisor) start() (*child, error) {
 	return c, nil
 }
 
-// await passes signals on until the agent exits.
+// await returns when the agent exits. It passes signals on, and stops an agent
+// whose namespace has been abandoned.
 func (s *supervisor) await(running *child) error {
 	exit := make(chan error)
 	go func() { exit <- running.Wait() }()
+	ticker := time.NewTicker(abandonedInterval)
+	defer ticker.Stop()
 	for {
 		select {
 		case err := <-exit:
@@ -111,6 +119,11 @@ func (s *supervisor) await(running *child) error {
 		case signal := <-s.signals:
 			s.stopping = true
 			_ = running.Process.Signal(signal) // it may have just exited
+		case <-ticker.C:
+			if s.watch.abandoned() {
+				s.stopping = true
+				_ = running.Process.Signal(syscall.SIGTERM)
+			}
 		}
 	}
 }
@@ -120,8 +133,9 @@ func (s *supervisor) pause(length time.Duration) bool {
 	for end := time.Now().Add(length); ; {
 		switch {
 		case errors.Is(s.supervision.CheckLeftover(s.index), agent.ErrNoLeftover):
+			s.warn(agent.RemoveMoved(s.namespace, s.supervision.Leftover...))
 			return false
-		case s.stopping || s.namespace.Deleted(s.supervision.Names):
+		case s.stopping || s.namespace.Deleted(s.supervision.Names) || s.watch.abandoned():
 			s.detach()
 			return false
 		case time.Now().After(end):
@@ -141,7 +155,11 @@ func (s *supervisor) detach() {
 	if err == nil {
 		err = agent.RemoveLeftover(iface, true)
 	}
+	s.warn(err)
+}
+
+func (s *supervisor) warn(err error) {
 	if err != nil {
-		s.log.Error("cannot detach", zap.Error(err))
+		s.log.Warn("cannot remove the program", zap.Error(err))
 	}
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -9,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/internal/agent/protocol"
@@ -164,4 +166,51 @@ func TestSupervisorTakesOverOnlyItsOwnProgram(t *testing.T) {
 	refuse(t, host, "status", "no xroce agent")
 	succeed(t, host, "detach xr0")
 	wantNothingLeft(t, host, first)
+}
+
+func TestMovedInterfaceLosesTheProgram(t *testing.T) {
+	t.Parallel()
+	for name, when := range map[string]func(*testing.T, protocol.Status, func()){
+		"under the agent": func(_ *testing.T, _ protocol.Status, move func()) { move() },
+		"in the pause":    duringThePause,
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			pair := testenv.StartPair(t, testenv.Options{})
+			xrocetest.IP(t, pair.A.Namespace, "link add nomad type veth")
+			succeed(t, pair.A, "attach nomad --mode generic")
+			var status protocol.Status
+			check(t, json.Unmarshal([]byte(succeed(t, pair.A, "status --json")), &status))
+			when(t, status, func() { xrocetest.IP(t, pair.A.Namespace, "link set nomad netns "+pair.B.Path()) })
+			wantNothingLeft(t, pair.B, status)
+		})
+	}
+}
+
+func TestAgentsGoWithTheirContainer(t *testing.T) {
+	t.Parallel()
+	outer := testenv.StartPair(t, testenv.Options{}).A
+	container := xrocetest.Start(t, outer.Namespace, "unshare", "--net", "sh", "-c", `
+		ip link add one type veth peer name two && "$0" attach one && "$0" attach two && "$0" status --json
+		echo started; exec sleep 60`, xrocetest.Binary(t))
+	container.Await("started")
+	var agents [2]protocol.Status
+	decoder := json.NewDecoder(strings.NewReader(container.Stdout()))
+	for i := range agents {
+		check(t, decoder.Decode(&agents[i]))
+		agent, err := os.FindProcess(agents[i].AgentPID)
+		check(t, err)
+		t.Cleanup(func() { _ = agent.Signal(syscall.SIGTERM) }) // the network's watchdog does not reach them
+	}
+	time.Sleep(2 * abandonedInterval)
+	if xrocetest.Exited(agents[0].AgentPID) || xrocetest.Exited(agents[1].AgentPID) {
+		t.Fatal("an agent has left a container that still runs")
+	}
+	check(t, container.Kill())
+	for _, status := range agents {
+		awaitSupervisorExit(t, status)
+		if !xrocetest.Exited(status.AgentPID) {
+			t.Errorf("the agent of %s is still there", status.Interface)
+		}
+	}
 }

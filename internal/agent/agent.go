@@ -12,6 +12,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/cilium/ebpf"
 	"go.uber.org/zap"
 
 	"github.com/xroce/xroce/internal/agent/cgroup"
@@ -37,6 +38,7 @@ type Agent struct {
 	namespace *namespace.Handle
 	listener  *net.UnixListener
 	device    *loader.Device
+	program   ebpf.ProgramID
 	network   *hostnet.Network
 	queues    *queuePool
 	groups    *groupTable
@@ -153,8 +155,11 @@ func (a *Agent) setUp(iface *net.Interface) (err error) {
 	if a.cm, err = startManager(a); err != nil {
 		return err
 	}
-	if err := a.config.Supervision.announce(a.device.Receive); err != nil {
+	if a.program, err = a.device.ProgramID(); err != nil {
 		return err
+	}
+	if attaching := a.config.Supervision.Attaching; attaching != nil {
+		attaching(a.program)
 	}
 	return a.attach()
 }
@@ -238,6 +243,9 @@ func (a *Agent) tearDown() {
 	}
 	if a.device != nil {
 		a.warn("cannot unload the program", a.device.Close())
+	}
+	if a.cause != nil && !leaving {
+		a.warn("cannot remove the program from an interface that has moved", RemoveMoved(a.namespace, a.program))
 	}
 	if a.cgroups != nil {
 		_ = a.cgroups.Close()

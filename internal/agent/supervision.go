@@ -50,15 +50,3 @@ func (s Supervision) CheckLeftover(index int) error {
 	}
 	return err
 }
-
-func (s Supervision) announce(program *ebpf.Program) error {
-	if s.Attaching == nil {
-		return nil
-	}
-	info, err := program.Info()
-	if err == nil {
-		id, _ := info.ID()
-		s.Attaching(id)
-	}
-	return err
-}

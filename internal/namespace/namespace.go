@@ -24,6 +24,25 @@ func Current() (*Handle, error) {
 	return &Handle{handle}, nil
 }
 
+// Open returns the network namespace of a file such as /proc/PID/ns/net.
+func Open(path string) (*Handle, error) {
+	// Another process may have put a device there since, which must not be opened.
+	file, err := os.OpenFile(path, unix.O_PATH, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	var stat unix.Statfs_t
+	if unix.Fstatfs(int(file.Fd()), &stat) != nil || stat.Type != unix.NSFS_MAGIC {
+		return nil, fmt.Errorf("%s is not a namespace", path)
+	}
+	handle, err := netns.GetFromPath(fmt.Sprint("/proc/self/fd/", file.Fd()))
+	if err != nil {
+		return nil, fmt.Errorf("open %s: %w", path, err)
+	}
+	return &Handle{handle}, nil
+}
+
 func currentHandle() (netns.NsHandle, error) {
 	handle, err := netns.GetFromPath("/proc/thread-self/ns/net")
 	if err != nil {
@@ -54,6 +73,16 @@ func (n *Handle) Do(f func() error) error {
 		}
 	}()
 	return f()
+}
+
+// FD returns the namespace's descriptor, which lasts until Close.
+func (n *Handle) FD() int { return int(n.handle) }
+
+// Inode tells the namespace from every other that exists.
+func (n *Handle) Inode() uint64 {
+	var stat unix.Stat_t
+	_ = unix.Fstat(n.FD(), &stat) // fails only after Close
+	return stat.Ino
 }
 
 // Close lets the namespace go.

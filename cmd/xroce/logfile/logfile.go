@@ -27,15 +27,12 @@ func directories() []string {
 	return []string{"/run/xroce", fmt.Sprint("/tmp/xroce-logs-", os.Geteuid())}
 }
 
-// Open opens the log of an interface in the calling thread's network namespace.
-func Open(index int) (*Log, error) {
-	var namespace unix.Stat_t
-	if err := unix.Stat("/proc/thread-self/ns/net", &namespace); err != nil {
-		return nil, fmt.Errorf("find the network namespace: %w; mount /proc", err)
-	}
+// Open opens the log of an interface, given its index and the inode number of its
+// network namespace.
+func Open(namespace uint64, index int) (*Log, error) {
 	var errs error
 	for _, dir := range directories() {
-		log, err := openIn(dir, fmt.Sprintf("net%d-if%d.log", namespace.Ino, index))
+		log, err := openIn(dir, fmt.Sprintf("net%d-if%d.log", namespace, index))
 		if err == nil {
 			return log, nil
 		}

@@ -6,7 +6,11 @@
 
 static __always_inline __u32 first_buffer_length(const struct xdp_md *ctx)
 {
-	return (long)ctx->data_end - (long)ctx->data;
+	__u64 length = (long)READ_ONCE(ctx->data_end) - (long)READ_ONCE(ctx->data);
+
+	/* Otherwise the compiler may spill half a pointer, which Linux 6.12 refuses. */
+	barrier_var(length);
+	return length;
 }
 
 /* Is find_roce for headers that may lie in fragments: mlx5 leaves the first buffer empty. */

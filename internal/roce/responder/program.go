@@ -612,7 +612,7 @@ func bpf_capture_frame(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L7
 	}
 	r7 = 0x2400
-L7: // xdp.h:64
+L7: // xdp.h:68
 	r9 = 0x1
 	if r7 == 0x0 {
 		goto L50
@@ -664,7 +664,7 @@ L7: // xdp.h:64
 	r1 = vm.Load[uint64](r0 + 120)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+120, r1)
-L50: // xdp.h:69
+L50: // xdp.h:73
 	r0 = uint64(uint32(r9))
 	return
 }
@@ -1229,7 +1229,7 @@ func bpf_classify_copy(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L22
 	}
 	r7 = 0x56
-L22: // xdp.h:18
+L22: // xdp.h:22
 	if r7 == 0x0 {
 		goto L246
 	}
@@ -1523,7 +1523,7 @@ L232: // parse.h:37
 	if uint32(r5) != 0x11 {
 		goto L246
 	}
-L238: // xdp.h:22
+L238: // xdp.h:26
 	r1 = r1 + r7
 	r2 = r2 + r4
 	r4 = r2
@@ -1536,7 +1536,7 @@ L238: // xdp.h:22
 		goto L246
 	}
 	r6 = uint64(uint32(r3))
-L246: // xdp.h:23
+L246: // xdp.h:27
 	r0 = uint64(uint32(r6))
 	return
 }
@@ -1552,7 +1552,7 @@ func bpf_clear_padding(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r8 = r1
 	r7 = r7 + 0x5c88
 	goto L17
-L5: // xdp.h:123
+L5: // xdp.h:127
 	r0 = 0x0
 	if r9 == 0x0 {
 		goto L25
@@ -1571,7 +1571,7 @@ L5: // xdp.h:123
 	if loops++; loops > vm.MaxLoops {
 		goto L25
 	}
-L17: // xdp.h:119
+L17: // xdp.h:123
 	r1 = r8
 	r0 = c.XdpGetBuffLen()
 	r9 = r0
@@ -1582,7 +1582,7 @@ L17: // xdp.h:119
 	}
 	r9 = 0x400
 	goto L5
-L25: // xdp.h:128
+L25: // xdp.h:132
 	return
 }
 
@@ -11504,7 +11504,7 @@ L49: // knock.h:38
 	r1 = vm.Load[uint64](r0 + 88)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+88, r1)
-L65: // xdp.h:153
+L65: // xdp.h:157
 	r2 = vm.Load[uint8](r7 + 25436)
 	r4 = 0x1c
 	r1 = r9
@@ -11512,7 +11512,7 @@ L65: // xdp.h:153
 		goto L70
 	}
 	r4 = 0x30
-L70: // xdp.h:153
+L70: // xdp.h:157
 	r2 = uint64(uint32(r6))
 	r3 = r8
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
@@ -11522,7 +11522,7 @@ L70: // xdp.h:153
 		goto L77
 	}
 	r0 = 0x0
-L77: // xdp.h:152
+L77: // xdp.h:156
 	return
 }
 
@@ -11807,7 +11807,7 @@ func bpf_xroce_local(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r0 == 0x0 {
 		goto L39
 	}
-L26: // xdp.h:225
+L26: // xdp.h:229
 	vm.Store[uint32](r10-8, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -11821,9 +11821,9 @@ L26: // xdp.h:225
 	r2 = vm.Load[uint64](r1 + 248)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+248, r2)
-L38: // xdp.h:231
+L38: // xdp.h:235
 	return
-L39: // xdp.h:230
+L39: // xdp.h:234
 	r7 = vm.Load[uint64](r10 - 32)
 	r1 = 0x0
 	vm.Store[uint32](r10-12, r1)
@@ -11911,7 +11911,7 @@ L84: // parse.h:37
 	if uint32(r3) == 0xb712 {
 		goto L107
 	}
-L90: // xdp.h:33
+L90: // xdp.h:37
 	if r2 > r8 {
 		goto L100
 	}
@@ -11930,7 +11930,7 @@ L90: // xdp.h:33
 	if r0 <= r8 {
 		goto L135
 	}
-L100: // xdp.h:33
+L100: // xdp.h:37
 	r3 = r10
 	r3 = r3 + 0xfffffffffffffff4
 	r1 = r6
@@ -11940,7 +11940,7 @@ L100: // xdp.h:33
 	if uint32(r9) == 0x0 {
 		goto L135
 	}
-L107: // xdp.h:200
+L107: // xdp.h:204
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -11980,7 +11980,7 @@ L124: // packet.h:171
 L135: // packet.h:173
 	r0 = 0x1
 	goto L38
-L137: // xdp.h:230
+L137: // xdp.h:234
 	vm.Store[uint64](r10-48, r3)
 	vm.Store[uint64](r10-40, r2)
 	vm.Store[uint32](r10-64, r9)
@@ -12071,7 +12071,7 @@ L184: // parse.h:47
 		goto L193
 	}
 	goto L257
-L193: // xdp.h:58
+L193: // xdp.h:62
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
 	r8 = r0
@@ -12081,10 +12081,10 @@ L193: // xdp.h:58
 		goto L200
 	}
 	r8 = 0x2400
-L200: // xdp.h:58
+L200: // xdp.h:62
 	r2 = vm.Load[uint32](r10 - 64)
 	if r8 == 0x0 {
-		goto L1162
+		goto L1159
 	}
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x8
@@ -12092,19 +12092,19 @@ L200: // xdp.h:58
 	r4 = uint64(uint32(r8))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1162
+		goto L1159
 	}
-L208: // xdp.h:204
+L208: // xdp.h:208
 	if uint32(r8) == 0x0 {
-		goto L1162
+		goto L1159
 	}
 	r1 = 0x0
-	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r4+25416, r1)
-	vm.Store[uint32](r4+25400, r7)
+	r9 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r9+25416, r1)
+	vm.Store[uint32](r9+25400, r7)
 	r1 = 0x1000000
-	vm.Store[uint32](r4+25432, r1)
-	r1 = vm.Load[uint8](r4 + 8)
+	vm.Store[uint32](r9+25432, r1)
+	r1 = vm.Load[uint8](r9 + 8)
 	r1 = uint64(uint32(r1) & 0xf0)
 	r2 = 0x0
 	r3 = 0x1
@@ -12113,35 +12113,35 @@ L208: // xdp.h:204
 	}
 	r3 = 0x0
 L221: // parse.h:59
-	vm.Store[uint8](r4+25439, r2)
-	vm.Store[uint32](r4+25408, r2)
-	vm.Store[uint32](r4+25404, r8)
-	vm.Store[uint8](r4+25436, r3)
+	vm.Store[uint8](r9+25439, r2)
+	vm.Store[uint32](r9+25408, r2)
+	vm.Store[uint32](r9+25404, r8)
+	vm.Store[uint8](r9+25436, r3)
 	r2 = vm.Load[uint64](r10 - 48)
-	r9 = r2
-	r9 = r9 + 0x6328
+	r8 = r2
+	r8 = r8 + 0x6328
 	if uint32(r1) != 0x60 {
 		goto L259
 	}
 	r1 = r2
 	r1 = r1 + 0x6318
-	r2 = vm.Load[uint32](r4 + 28)
+	r2 = vm.Load[uint32](r9 + 28)
 	vm.Store[uint32](r1+12, r2)
-	r2 = vm.Load[uint32](r4 + 24)
+	r2 = vm.Load[uint32](r9 + 24)
 	vm.Store[uint32](r1+8, r2)
-	r2 = vm.Load[uint32](r4 + 20)
+	r2 = vm.Load[uint32](r9 + 20)
 	vm.Store[uint32](r1+4, r2)
-	r2 = vm.Load[uint32](r4 + 16)
+	r2 = vm.Load[uint32](r9 + 16)
 	vm.Store[uint32](r1, r2)
-	r1 = vm.Load[uint32](r4 + 40)
-	vm.Store[uint32](r9+8, r1)
-	r1 = vm.Load[uint32](r4 + 44)
-	vm.Store[uint32](r9+12, r1)
-	r1 = vm.Load[uint32](r4 + 32)
-	vm.Store[uint32](r9, r1)
-	r1 = vm.Load[uint32](r4 + 36)
-	vm.Store[uint32](r9+4, r1)
-	r2 = vm.Load[uint8](r4 + 32)
+	r1 = vm.Load[uint32](r9 + 40)
+	vm.Store[uint32](r8+8, r1)
+	r1 = vm.Load[uint32](r9 + 44)
+	vm.Store[uint32](r8+12, r1)
+	r1 = vm.Load[uint32](r9 + 32)
+	vm.Store[uint32](r8, r1)
+	r1 = vm.Load[uint32](r9 + 36)
+	vm.Store[uint32](r8+4, r1)
+	r2 = vm.Load[uint8](r9 + 32)
 	r1 = 0x1
 	if uint32(r2) == 0xff {
 		goto L251
@@ -12157,24 +12157,24 @@ L253: // packet.h:226
 	if r2 == r9 {
 		goto L193
 	}
-L257: // xdp.h:48
+L257: // xdp.h:52
 	if r8 < r3 {
 		goto L193
 	}
 	goto L208
-L259: // xdp.h:48
+L259: // xdp.h:52
 	r1 = 0xffff0000
-	vm.Store[uint32](r4+25376, r1)
-	vm.Store[uint32](r4+25392, r1)
-	r1 = vm.Load[uint32](r4 + 20)
-	vm.Store[uint32](r4+25380, r1)
+	vm.Store[uint32](r9+25376, r1)
+	vm.Store[uint32](r9+25392, r1)
+	r1 = vm.Load[uint32](r9 + 20)
+	vm.Store[uint32](r9+25380, r1)
 	r1 = 0x0
-	vm.Store[uint32](r4+25368, r1)
-	vm.Store[uint32](r4+25372, r1)
-	vm.Store[uint32](r4+25388, r1)
-	vm.Store[uint32](r4+25384, r1)
-	r2 = vm.Load[uint32](r4 + 24)
-	vm.Store[uint32](r4+25396, r2)
+	vm.Store[uint32](r9+25368, r1)
+	vm.Store[uint32](r9+25372, r1)
+	vm.Store[uint32](r9+25388, r1)
+	vm.Store[uint32](r9+25384, r1)
+	r2 = vm.Load[uint32](r9 + 24)
+	vm.Store[uint32](r9+25396, r2)
 	r2 = uint64(uint32(r2) & 0xf0)
 	r1 = 0x1
 	if uint32(r2) == 0xe0 {
@@ -12185,8 +12185,8 @@ L275: // parse.h:70
 	r2 = 0xfc
 L276: // parse.h:70
 	r1 = uint64(uint32(r1) & 0x1)
-	vm.Store[uint8](r4+25437, r1)
-	r3 = vm.Load[uint8](r4 + 9)
+	vm.Store[uint8](r9+25437, r1)
+	r3 = vm.Load[uint8](r9 + 9)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) & 0xff)
 	r7 = 0x0
@@ -12196,7 +12196,7 @@ L276: // parse.h:70
 	}
 	r1 = 0x0
 L285: // parse.h:70
-	vm.Store[uint8](r4+25438, r1)
+	vm.Store[uint8](r9+25438, r1)
 	r1 = vm.Load[uint32](r10 - 12)
 	vm.Store[uint64](r10-72, r1)
 	vm.Store[uint32](r10-8, r7)
@@ -12204,44 +12204,44 @@ L285: // parse.h:70
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[4].Handle() // xr_device
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = r0
 	vm.Store[uint32](r10-8, r7)
+	r7 = r0
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	if r8 == 0x0 {
-		goto L1162
+	r2 = vm.Load[uint32](r9 + 25404)
+	if r6 == c.Context {
+		r3 = c.DataEnd
+	} else {
+		r3 = vm.Load[uint32](r6 + 4)
 	}
-	if r0 == 0x0 {
-		goto L1162
-	}
-	vm.Store[uint64](r10-80, r9)
-	vm.Store[uint64](r10-88, r0)
 	if r6 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r6)
 	}
-	vm.Store[uint32](r10-120, r1)
-	if r6 == c.Context {
-		r1 = c.DataEnd
-	} else {
-		r1 = vm.Load[uint32](r6 + 4)
+	r3 = r3 - r1
+	if r7 == 0x0 {
+		goto L1159
 	}
-	vm.Store[uint32](r10-128, r1)
+	if r0 == 0x0 {
+		goto L1159
+	}
+	vm.Store[uint64](r10-88, r8)
+	vm.Store[uint64](r10-120, r3)
+	vm.Store[uint32](r10-112, r2)
+	vm.Store[uint64](r10-96, r0)
+	vm.Store[uint64](r10-80, r7)
+	r8 = vm.Load[uint64](r7 + 24)
 	r9 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint32](r9 + 25404)
-	vm.Store[uint32](r10-112, r1)
-	r7 = r8
-	r2 = vm.Load[uint64](r7 + 24)
 	r1 = vm.Load[uint8](r9 + 25437)
-	vm.Store[uint64](r10-96, r7)
+	vm.Store[uint64](r10-104, r7)
 	if uint32(r1) == 0x0 {
 		goto L347
 	}
 	r1 = c.Maps[15].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 80)
+	r2 = vm.Load[uint64](r10 - 88)
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint32](r7 + 20)
 	r1 = 0x1
@@ -12250,121 +12250,119 @@ L285: // parse.h:70
 	}
 	r1 = 0x0
 L325: // parse.h:91
-	r8 = r8 + 0x14
+	r7 = vm.Load[uint64](r10 - 80)
+	r7 = r7 + 0x14
 	if r0 == 0x0 {
-		goto L501
+		goto L498
 	}
-L327: // xdp.h:167
-	vm.Store[uint64](r10-104, r8)
+L328: // xdp.h:177
 	r1 = uint64(uint32(r1) & 0x1)
-	r7 = vm.Load[uint64](r10 - 88)
 	if uint32(r1) != 0x0 {
-		goto L335
+		goto L334
 	}
-L331: // xdp.h:174
+L330: // xdp.h:178
 	r1 = r6
 	r2 = r9
 	r3 = 0x0
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L335: // xdp.h:174
+L334: // xdp.h:178
 	r8 = vm.Load[uint64](r10 - 48)
 	r8 = r8 + 0x8
-	r1 = vm.Load[uint64](r7)
+	r3 = vm.Load[uint64](r10 - 96)
+	r1 = vm.Load[uint64](r3)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r7, r1)
+	vm.Store[uint64](r3, r1)
 	r1 = vm.Load[uint8](r8)
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L374
+		goto L372
 	}
 	r1 = vm.Load[uint16](r9 + 12)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r1 = r1 + 0x28
-	goto L376
-L347: // parse.h:47
-	vm.Store[uint64](r10-104, r8)
+	goto L374
+L347: // parse.h:92
 	r1 = vm.Load[uint64](r9 + 25328)
-	r7 = r2
-	if r1 != r2 {
-		goto L363
+	if r1 != r8 {
+		goto L361
 	}
 	r1 = vm.Load[uint32](r9 + 25384)
 	r2 = vm.Load[uint32](r9 + 25336)
 	if uint32(r2) != uint32(r1) {
-		goto L363
+		goto L361
 	}
 	r1 = vm.Load[uint32](r9 + 25388)
 	r2 = vm.Load[uint32](r9 + 25340)
 	if uint32(r2) != uint32(r1) {
-		goto L363
+		goto L361
 	}
 	r1 = vm.Load[uint32](r9 + 25392)
 	r2 = vm.Load[uint32](r9 + 25344)
 	if uint32(r2) != uint32(r1) {
-		goto L363
+		goto L361
 	}
 	r1 = vm.Load[uint32](r9 + 25396)
 	r2 = vm.Load[uint32](r9 + 25348)
 	if uint32(r2) == uint32(r1) {
-		goto L479
+		goto L478
 	}
-L363: // parse.h:92
+L361: // parse.h:92
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r9+25308, r1)
 	r1 = c.Maps[16].Handle() // xr_addresses
-	r2 = vm.Load[uint64](r10 - 80)
+	r2 = vm.Load[uint64](r10 - 88)
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L466
+		goto L465
 	}
-	r1 = vm.Load[uint64](r10 - 96)
+	r1 = vm.Load[uint64](r10 - 104)
 	r1 = vm.Load[uint32](r1 + 20)
 	if uint32(r1) == 0x0 {
-		goto L1162
+		goto L1159
 	}
-	goto L503
-L374: // packet.h:226
+	goto L500
+L372: // packet.h:226
 	r1 = vm.Load[uint16](r9 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L376: // responder.h:47
+L374: // responder.h:47
 	r2 = vm.Load[uint32](r9 + 25404)
 	if r1 < r2 {
-		goto L379
+		goto L377
 	}
 	r1 = r2
-L379: // responder.h:47
+L377: // responder.h:47
 	r2 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r2
-	r2 = vm.Load[uint64](r7 + 8)
+	r2 = vm.Load[uint64](r3 + 8)
 	r1 = r1 + r2
-	vm.Store[uint64](r7+8, r1)
+	vm.Store[uint64](r3+8, r1)
 	r3 = vm.Load[uint8](r9 + 8)
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L392
+		goto L390
 	}
 	r2 = vm.Load[uint16](r9 + 12)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
 	r2 = uint64(uint32(r2) + 0x28)
-	goto L394
-L392: // packet.h:226
+	goto L392
+L390: // packet.h:226
 	r2 = vm.Load[uint16](r9 + 10)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-L394: // packet.h:226
+L392: // packet.h:226
 	r4 = 0x28
 	r5 = 0x34
 	r1 = vm.Load[uint8](r9 + 25436)
 	if uint32(r1) != 0x0 {
-		goto L438
+		goto L436
 	}
 	if uint32(r3) != 0x45 {
-		goto L426
+		goto L424
 	}
 	r3 = vm.Load[uint16](r9 + 14)
 	r3 = uint64(uint32(r3) & 0x20)
 	if uint32(r3) != 0x0 {
-		goto L426
+		goto L424
 	}
 	r4 = vm.Load[uint32](r9 + 8)
 	r3 = vm.Load[uint32](r9 + 12)
@@ -12390,9 +12388,9 @@ L394: // packet.h:226
 	r5 = 0x20
 	r0 = r0 & 0xffff
 	if r0 == 0xffff {
-		goto L438
+		goto L436
 	}
-L426: // parse.h:130
+L424: // parse.h:130
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -12400,41 +12398,42 @@ L426: // parse.h:130
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1162
+		goto L1159
 	}
 	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+168, r1)
-	goto L1162
-L438: // parse.h:131
+	goto L1159
+L436: // parse.h:131
+	vm.Store[uint64](r10-80, r7)
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + r5
 	r3 = vm.Load[uint16](r3)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r4 = uint64(uint32(r4) + uint32(r3))
 	if uint32(r2) != uint32(r4) {
-		goto L454
+		goto L453
 	}
 	r3 = 0x2c
 	if uint32(r1) == 0x0 {
-		goto L447
+		goto L446
 	}
 	r3 = 0x40
-L447: // parse.h:134
+L446: // parse.h:134
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x3)
 	r4 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) != 0x0 {
-		goto L454
+		goto L453
 	}
 	r1 = vm.Load[uint32](r4 + 25404)
 	if uint32(r2) > uint32(r1) {
-		goto L454
+		goto L453
 	}
 	if uint32(r2) >= uint32(r3) {
-		goto L511
+		goto L508
 	}
-L454: // parse.h:134
+L453: // parse.h:134
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -12442,22 +12441,22 @@ L454: // parse.h:134
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1162
+		goto L1159
 	}
-L462: // parse.h:136
+L461: // parse.h:136
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L1162
-L466: // parse.h:96
+	goto L1159
+L465: // parse.h:96
 	if r0 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r0)
 	}
 	r0 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r0+25328, r7)
-	r5 = vm.Load[uint64](r10 - 80)
+	vm.Store[uint64](r0+25328, r8)
+	r5 = vm.Load[uint64](r10 - 88)
 	r2 = vm.Load[uint32](r5 + 8)
 	r3 = vm.Load[uint32](r5 + 12)
 	if r5 == c.Context {
@@ -12475,83 +12474,81 @@ L466: // parse.h:96
 	vm.Store[uint32](r0+25336, r4)
 	vm.Store[uint32](r0+25348, r3)
 	vm.Store[uint32](r0+25344, r2)
-L479: // parse.h:98
+L478: // parse.h:98
 	r1 = vm.Load[uint64](r10 - 72)
 	if uint32(r1) != 0x0 {
-		goto L490
+		goto L487
 	}
+	r7 = vm.Load[uint64](r10 - 80)
+	r7 = r7 + 0x14
 	r1 = vm.Load[uint64](r10 - 104)
-	r1 = r1 + 0x14
-	vm.Store[uint64](r10-104, r1)
-	r1 = vm.Load[uint64](r10 - 96)
 	r1 = vm.Load[uint32](r1 + 20)
 	r9 = vm.Load[uint64](r10 - 40)
-	r7 = vm.Load[uint64](r10 - 88)
 	if uint32(r1) == 0x0 {
-		goto L335
+		goto L334
 	}
-	goto L331
-L490: // xdp.h:173
-	r1 = vm.Load[uint64](r10 - 96)
+	goto L330
+L487: // xdp.h:177
+	r1 = vm.Load[uint64](r10 - 104)
 	r2 = vm.Load[uint32](r1 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L495
+		goto L492
 	}
 	r1 = 0x0
-L495: // xdp.h:173
-	r8 = vm.Load[uint64](r10 - 104)
-	r8 = r8 + 0x14
+L492: // xdp.h:177
+	r7 = vm.Load[uint64](r10 - 80)
+	r7 = r7 + 0x14
 	r9 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r9 + 25352)
 	r3 = vm.Load[uint64](r10 - 72)
 	if uint32(r2) == uint32(r3) {
-		goto L327
+		goto L328
 	}
-L501: // xdp.h:169
+L498: // xdp.h:173
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1162
+		goto L1159
 	}
-L503: // xdp.h:169
+L500: // xdp.h:173
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) == 0x0 {
-		goto L1162
+		goto L1159
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	goto L1162
-L511: // parse.h:137
+	goto L1159
+L508: // parse.h:137
 	vm.Store[uint32](r4+25404, r2)
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	if r2 < 0x2400 {
-		goto L515
+		goto L512
 	}
 	r2 = 0x2400
-L515: // icrc.h:127
+L512: // icrc.h:127
 	r1 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r1 + 25436)
 	r1 = 0x14
 	if uint32(r4) == 0x0 {
-		goto L520
+		goto L517
 	}
 	r1 = 0x28
-L520: // icrc.h:107
+L517: // icrc.h:107
 	r3 = 0xff00
+	if uint32(r4) == 0x0 {
+		goto L521
+	}
+	r3 = 0xff000000ffffff0f
+L521: // icrc.h:110
+	r5 = 0xffff00ff
 	if uint32(r4) == 0x0 {
 		goto L524
 	}
-	r3 = 0xff000000ffffff0f
-L524: // icrc.h:110
-	r5 = 0xffff00ff
-	if uint32(r4) == 0x0 {
-		goto L527
-	}
 	r5 = 0x0
-L527: // icrc.h:111
+L524: // icrc.h:111
 	r4 = vm.Load[uint64](r10 - 40)
 	r0 = vm.Load[uint64](r4 + 8)
 	vm.Store[uint64](r10-56, r0)
@@ -12565,23 +12562,23 @@ L527: // icrc.h:111
 	} else {
 		r1 = vm.Load[uint32](r1)
 	}
-	vm.Store[uint32](r10-144, r1)
+	vm.Store[uint32](r10-136, r1)
 	r7 = vm.Load[uint64](r0 + 6)
 	vm.Store[uint64](r4+8, r3)
 	r1 = vm.Load[uint32](r4 + 16)
-	vm.Store[uint32](r10-160, r1)
+	vm.Store[uint32](r10-152, r1)
 	r1 = uint64(uint32(r1) | uint32(r5))
 	vm.Store[uint32](r4+16, r1)
 	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-152, r7)
+	vm.Store[uint64](r10-144, r7)
 	r3 = r7
 	r3 = r3 | r1
-	vm.Store[uint64](r10-136, r0)
+	vm.Store[uint64](r10-128, r0)
 	vm.Store[uint64](r0+6, r3)
 	r1 = 0xdebb20e3
 	r3 = r8
 	if r2 < 0x200 {
-		goto L559
+		goto L556
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -12589,19 +12586,19 @@ L527: // icrc.h:111
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x5a88
 	r2 = uint64(uint32(r0))
-L559: // icrc.h:24
+L556: // icrc.h:24
 	r4 = r2
 	if r4 < 0x1fc {
-		goto L562
+		goto L559
 	}
 	r4 = 0x1fc
-L562: // icrc.h:24
+L559: // icrc.h:24
 	if r4 < 0x8 {
-		goto L638
+		goto L635
 	}
 	r4 = r4 >> 3
 	r5 = uint64(uint32(r1))
-L565: // icrc.h:25
+L562: // icrc.h:25
 	if r3 == c.Context {
 		r0 = c.DataEnd
 	} else {
@@ -12678,13 +12675,13 @@ L565: // icrc.h:25
 	r4 = r4 + 0xffffffffffffffff
 	r5 = uint64(uint32(r1))
 	if r4 == 0x0 {
-		goto L638
+		goto L635
 	}
-	goto L565
-L638: // icrc.h:26
+	goto L562
+L635: // icrc.h:26
 	r2 = r2 & 0x4
 	if r2 == 0x0 {
-		goto L674
+		goto L671
 	}
 	if r3 == c.Context {
 		r2 = c.Data
@@ -12724,19 +12721,19 @@ L638: // icrc.h:26
 		r2 = vm.Load[uint32](r3)
 	}
 	r1 = uint64(uint32(r1) ^ uint32(r2))
-L674: // icrc.h:15
+L671: // icrc.h:15
 	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint32](r10 - 160)
+	r3 = vm.Load[uint32](r10 - 152)
 	vm.Store[uint32](r2+16, r3)
 	r3 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint64](r2+8, r3)
-	r2 = vm.Load[uint64](r10 - 136)
-	r3 = vm.Load[uint64](r10 - 152)
+	r2 = vm.Load[uint64](r10 - 128)
+	r3 = vm.Load[uint64](r10 - 144)
 	vm.Store[uint64](r2+6, r3)
-	r2 = vm.Load[uint32](r10 - 144)
+	r2 = vm.Load[uint32](r10 - 136)
 	r1 = uint64(uint32(r1) ^ uint32(r2))
 	if uint32(r1) == 0xffffffff {
-		goto L697
+		goto L694
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -12745,37 +12742,37 @@ L674: // icrc.h:15
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1162
+		goto L1159
 	}
 	r1 = vm.Load[uint64](r0 + 184)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+184, r1)
-	goto L1162
-L697: // responder.h:50
+	goto L1159
+L694: // responder.h:50
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25438)
 	if uint32(r1) == 0x0 {
-		goto L704
+		goto L701
 	}
-	r2 = vm.Load[uint64](r10 - 88)
+	r2 = vm.Load[uint64](r10 - 96)
 	r1 = vm.Load[uint64](r2 + 56)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r2+56, r1)
-L704: // responder.h:52
+L701: // responder.h:52
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint8](r1 + 25436)
 	r1 = 0x1c
 	if uint32(r2) == 0x0 {
-		goto L709
+		goto L706
 	}
 	r1 = 0x30
-L709: // parse.h:176
+L706: // parse.h:176
 	r3 = r1
 	if r3 < 0x3440 {
-		goto L712
+		goto L709
 	}
 	r3 = 0x3440
-L712: // parse.h:176
+L709: // parse.h:176
 	r5 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r5 + 25404)
 	r8 = r8 + r3
@@ -12826,7 +12823,7 @@ L712: // parse.h:176
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0xf)
 	if uint32(r4) == 0x0 {
-		goto L771
+		goto L768
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -12835,13 +12832,13 @@ L712: // parse.h:176
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1162
+		goto L1159
 	}
 	r1 = vm.Load[uint64](r0 + 192)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+192, r1)
-	goto L1162
-L771: // responder.h:53
+	goto L1159
+L768: // responder.h:53
 	r2 = uint64(uint32(r2) - uint32(r1))
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	r4 = vm.Load[uint64](r10 - 40)
@@ -12850,7 +12847,7 @@ L771: // responder.h:53
 	r3 = uint64(uint32(r3) & 0x3)
 	r3 = uint64(uint32(r3) + uint32(r4))
 	if uint32(r2) >= uint32(r3) {
-		goto L788
+		goto L785
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -12859,10 +12856,10 @@ L771: // responder.h:53
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1162
+		goto L1159
 	}
-	goto L462
-L788: // parse.h:196
+	goto L461
+L785: // parse.h:196
 	r5 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r5+25536, r2)
 	r2 = uint64(uint32(r2) - uint32(r3))
@@ -12872,7 +12869,7 @@ L788: // parse.h:196
 	vm.Store[uint32](r5+25540, r1)
 	r1 = vm.Load[uint8](r5 + 25465)
 	if r1 == 0x0 {
-		goto L810
+		goto L807
 	}
 	r2 = r8
 	r2 = r2 + r1
@@ -12886,12 +12883,12 @@ L788: // parse.h:196
 	r1 = vm.Load[uint32](r2 + 12)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25508, r1)
-	goto L857
-L810: // parse.h:150
+	goto L854
+L807: // parse.h:150
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25466)
 	if r1 == 0x0 {
-		goto L831
+		goto L828
 	}
 	r2 = r8
 	r2 = r2 + r1
@@ -12910,12 +12907,12 @@ L810: // parse.h:150
 	r1 = vm.Load[uint64](r2 + 20)
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r4+25488, r1)
-	goto L857
-L831: // parse.h:156
+	goto L854
+L828: // parse.h:156
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25467)
 	if r1 == 0x0 {
-		goto L844
+		goto L841
 	}
 	r2 = r8
 	r2 = r2 + r1
@@ -12930,12 +12927,12 @@ L831: // parse.h:156
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25528, r1)
-	goto L857
-L844: // parse.h:159
+	goto L854
+L841: // parse.h:159
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25463)
 	if r1 == 0x0 {
-		goto L857
+		goto L854
 	}
 	r2 = r8
 	r2 = r2 + r1
@@ -12955,7 +12952,7 @@ L844: // parse.h:159
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25524, r1)
-L857: // parse.h:161
+L854: // parse.h:161
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint8](r1 + 25469)
 	r1 = vm.Load[uint8](r1 + 25470)
@@ -12963,7 +12960,7 @@ L857: // parse.h:161
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) == 0x0 {
-		goto L871
+		goto L868
 	}
 	r1 = r1 & 0xff
 	r2 = r8
@@ -12976,11 +12973,11 @@ L857: // parse.h:161
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2+25512, r1)
-L871: // parse.h:165
+L868: // parse.h:165
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25462)
 	if r1 == 0x0 {
-		goto L881
+		goto L878
 	}
 	r2 = r8
 	r2 = r2 + r1
@@ -12993,33 +12990,33 @@ L871: // parse.h:165
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2+25516, r1)
-L881: // parse.h:167
+L878: // parse.h:167
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25464)
 	if r1 == 0x0 {
-		goto L889
+		goto L886
 	}
 	r2 = r8
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2 + 3)
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint8](r2+25554, r1)
-L889: // parse.h:169
+L886: // parse.h:169
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25468)
 	if r1 == 0x0 {
-		goto L897
+		goto L894
 	}
 	r8 = r8 + r1
 	r1 = vm.Load[uint64](r8)
 	r1 = bits.ReverseBytes64(r1)
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r2+25480, r1)
-L897: // xdp.h:177
+L894: // xdp.h:181
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25438)
 	if uint32(r1) == 0x0 {
-		goto L910
+		goto L907
 	}
 	r2 = vm.Load[uint64](r10 - 72)
 	r2 = r2 << 48
@@ -13031,15 +13028,15 @@ L897: // xdp.h:177
 	r2 = 0x6
 	r4 = 0x6
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-L910: // xdp.h:91
+L907: // xdp.h:95
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	r2 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L915
+		goto L912
 	}
 	r2 = 0x0
-L915: // xdp.h:91
+L912: // xdp.h:95
 	r3 = vm.Load[uint32](r10 - 64)
 	r4 = vm.Load[uint32](r10 - 112)
 	r4 = uint64(uint32(r4) + uint32(r3))
@@ -13047,34 +13044,34 @@ L915: // xdp.h:91
 	r3 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint8](r3+25434, r2)
 	if uint32(r1) != 0x0 {
-		goto L925
+		goto L922
 	}
-	r1 = vm.Load[uint64](r10 - 96)
+	r1 = vm.Load[uint64](r10 - 104)
 	if r1 == c.Context {
 		r1 = c.DataEnd
 	} else {
 		r1 = vm.Load[uint32](r1 + 4)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1039
+		goto L1036
 	}
-L925: // xdp.h:94
+L922: // xdp.h:98
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r10 - 112)
 	vm.Store[uint32](r1+25408, r2)
 	if int32(r2) > 529 {
-		goto L1039
+		goto L1036
 	}
 	r7 = vm.Load[uint64](r10 - 48)
 	r7 = r7 + 0x6370
-	r9 = 0x0
+	r8 = 0x0
 	r1 = vm.Load[uint8](r7)
 	if uint32(r1) > 0x8 {
-		goto L1005
+		goto L1002
 	}
 	r1 = vm.Load[uint64](r10 - 40)
-	r8 = vm.Load[uint32](r1 + 25496)
-	r1 = uint64(uint32(r8))
+	r9 = vm.Load[uint32](r1 + 25496)
+	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) >> 14)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -13082,129 +13079,129 @@ L925: // xdp.h:94
 	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1005
+		goto L1002
 	}
-	r8 = uint64(uint32(r8) & 0x3fff)
-	vm.Store[uint32](r10-8, r8)
+	r9 = uint64(uint32(r9) & 0x3fff)
+	vm.Store[uint32](r10-8, r9)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = r0
-	if r8 == 0x0 {
-		goto L1005
+	r9 = r0
+	if r9 == 0x0 {
+		goto L1002
 	}
-	r1 = vm.Load[uint8](r8 + 46)
+	r1 = vm.Load[uint8](r9 + 46)
 	r1 = uint64(uint32(r1) | 0x2)
 	if uint32(r1) == 0x3 {
-		goto L1005
+		goto L1002
 	}
-	r9 = 0x212
-	r1 = vm.Load[uint32](r8 + 348)
+	r8 = 0x212
+	r1 = vm.Load[uint32](r9 + 348)
 	if uint32(r1) != 0x0 {
-		goto L1005
+		goto L1002
 	}
 	r2 = vm.Load[uint8](r7)
 	if uint32(r2) == 0x3 {
-		goto L966
+		goto L963
 	}
 	if uint32(r2) != 0x8 {
-		goto L978
+		goto L975
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_bundle_response_length(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	r9 = uint64(uint32(r0))
-	goto L975
-L966: // room.h:79
+	r8 = uint64(uint32(r0))
+	goto L972
+L963: // room.h:79
 	r1 = 0x10
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25508)
-	r9 = uint64(uint32(r2))
-	r9 = uint64(uint32(r9) + 0x3)
-	r9 = uint64(uint32(r9) & 0xfffffffc)
-	r9 = uint64(uint32(r9) + 0x10)
+	r8 = uint64(uint32(r2))
+	r8 = uint64(uint32(r8) + 0x3)
+	r8 = uint64(uint32(r8) & 0xfffffffc)
+	r8 = uint64(uint32(r8) + 0x10)
 	if uint32(r2) < 0x101 {
-		goto L975
+		goto L972
 	}
-	goto L982
-L975: // room.h:22
-	r1 = uint64(uint32(r9))
-	if uint32(r9) > 0x17 {
-		goto L988
+	goto L979
+L972: // room.h:22
+	r1 = uint64(uint32(r8))
+	if uint32(r8) > 0x17 {
+		goto L985
 	}
-	goto L982
-L978: // room.h:82
-	r9 = 0x18
+	goto L979
+L975: // room.h:82
+	r8 = 0x18
 	if uint32(r2) == 0x5 {
-		goto L988
+		goto L985
 	}
 	r1 = 0x10
 	if uint32(r2) == 0x4 {
-		goto L988
+		goto L985
 	}
-L982: // room.h:82
-	r2 = vm.Load[uint32](r8 + 264)
+L979: // room.h:82
+	r2 = vm.Load[uint32](r9 + 264)
 	r3 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint32](r3 + 25500)
-	r9 = uint64(uint32(r1))
+	r8 = uint64(uint32(r1))
 	if uint32(r3) == uint32(r2) {
-		goto L988
+		goto L985
 	}
-	r9 = 0x18
-L988: // room.h:82
+	r8 = 0x18
+L985: // room.h:82
 	r1 = 0x12
-	r2 = vm.Load[uint8](r8 + 130)
+	r2 = vm.Load[uint8](r9 + 130)
 	if uint32(r2) != 0x0 {
-		goto L995
+		goto L992
 	}
-	r2 = vm.Load[uint8](r8 + 202)
+	r2 = vm.Load[uint8](r9 + 202)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L995
+		goto L992
 	}
 	r1 = 0x12
-L995: // room.h:85
+L992: // room.h:85
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint8](r2 + 25436)
 	r2 = 0x1c
 	if uint32(r3) == 0x0 {
-		goto L1000
+		goto L997
 	}
 	r2 = 0x30
-L1000: // room.h:85
-	r9 = uint64(uint32(r9) + uint32(r2))
-	r9 = uint64(uint32(r9) + 0x4)
-	if r9 < 0x200 {
-		goto L1004
+L997: // room.h:85
+	r8 = uint64(uint32(r8) + uint32(r2))
+	r8 = uint64(uint32(r8) + 0x4)
+	if r8 < 0x200 {
+		goto L1001
 	}
-	r9 = 0x200
-L1004: // room.h:85
-	r9 = uint64(uint32(r9) + uint32(r1))
-L1005: // xdp.h:95
+	r8 = 0x200
+L1001: // room.h:85
+	r8 = uint64(uint32(r8) + uint32(r1))
+L1002: // xdp.h:99
 	r1 = vm.Load[uint32](r10 - 112)
-	r9 = uint64(uint32(r9) - uint32(r1))
-	if int32(r9) < 1 {
-		goto L1039
+	r8 = uint64(uint32(r8) - uint32(r1))
+	if int32(r8) < 1 {
+		goto L1036
 	}
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint8](r2+25434, r1)
 	r7 = 0xe
-	if uint32(r9) < 0xe {
-		goto L1016
+	if uint32(r8) < 0xe {
+		goto L1013
 	}
-	r7 = r9
+	r7 = r8
 	if r7 < 0xd8 {
-		goto L1016
+		goto L1013
 	}
 	r7 = 0xd8
-L1016: // xdp.h:77
+L1013: // xdp.h:81
 	r1 = r6
-	r2 = uint64(uint32(r9))
+	r2 = uint64(uint32(r8))
 	r0 = c.XdpAdjustTail(r1, r2)
-	r1 = uint64(uint32(r9))
+	r1 = uint64(uint32(r8))
 	if r0 == 0x0 {
-		goto L1035
+		goto L1032
 	}
 	r2 = uint64(uint32(r7))
 	r2 = uint64(-uint32(r2))
@@ -13212,28 +13209,28 @@ L1016: // xdp.h:77
 	r0 = c.XdpAdjustHead(r1, r2)
 	r1 = 0x0
 	if r0 != 0x0 {
-		goto L1035
+		goto L1032
 	}
-	if int32(r9) <= int32(r7) {
-		goto L1034
+	if int32(r8) <= int32(r7) {
+		goto L1031
 	}
-	r2 = uint64(uint32(r9))
+	r2 = uint64(uint32(r8))
 	r2 = uint64(uint32(r2) - uint32(r7))
 	r1 = r6
 	r0 = c.XdpAdjustTail(r1, r2)
-	r1 = uint64(uint32(r9))
+	r1 = uint64(uint32(r8))
 	if r0 == 0x0 {
-		goto L1035
+		goto L1032
 	}
-L1034: // xdp.h:81
+L1031: // xdp.h:85
 	r1 = uint64(uint32(r7))
-L1035: // xdp.h:81
+L1032: // xdp.h:85
 	r3 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r3 + 25408)
 	r2 = uint64(uint32(r2) + uint32(r1))
 	vm.Store[uint32](r3+25408, r2)
-L1039: // responder.h:59
-	r1 = vm.Load[uint64](r10 - 96)
+L1036: // responder.h:59
+	r1 = vm.Load[uint64](r10 - 104)
 	r1 = vm.Load[uint64](r1 + 8)
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r2+25360, r1)
@@ -13242,21 +13239,21 @@ L1039: // responder.h:59
 	vm.Store[uint32](r2+25296, r1)
 	r1 = vm.Load[uint8](r2 + 25437)
 	if uint32(r1) == 0x0 {
-		goto L1069
+		goto L1066
 	}
 	r1 = c.Maps[15].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 80)
+	r2 = vm.Load[uint64](r10 - 88)
 	r0 = c.MapLookupElem(r1, r2)
-	r9 = r0
-	if r9 == 0x0 {
-		goto L1057
+	r8 = r0
+	if r8 == 0x0 {
+		goto L1054
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint32](r1 + 25496)
 	if uint32(r1) == 0xffffff {
-		goto L1125
+		goto L1122
 	}
-L1057: // deliver.h:225
+L1054: // deliver.h:225
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -13264,23 +13261,23 @@ L1057: // deliver.h:225
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1072
+		goto L1069
 	}
 	r1 = vm.Load[uint64](r0 + 200)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+200, r1)
-	goto L1072
-L1069: // deliver.h:226
+	goto L1069
+L1066: // deliver.h:226
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r1 + 25496)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-L1072: // responder.h:65
+L1069: // responder.h:65
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1155
+		goto L1152
 	}
-	r1 = vm.Load[uint64](r10 - 88)
+	r1 = vm.Load[uint64](r10 - 96)
 	r1 = vm.Load[uint64](r1 + 80)
 	vm.Store[uint64](r10-8, r1)
 	r4 = vm.Load[uint64](r10 - 40)
@@ -13288,65 +13285,65 @@ L1072: // responder.h:65
 	r3 = vm.Load[uint8](r4 + 25550)
 	r4 = vm.Load[uint32](r4 + 25420)
 	if uint32(r4) != 0x0 {
-		goto L1095
+		goto L1092
 	}
 	r4 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r4 + 25458)
 	if uint32(r4) == 0x0 {
-		goto L1095
+		goto L1092
 	}
 	r4 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r4 + 25552)
 	if uint32(r4) != 0x0 {
-		goto L1152
+		goto L1149
 	}
 	r0 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint64](r0 + 25320)
 	r5 = vm.Load[uint64](r0 + 25312)
 	vm.Store[uint64](r0+25320, r5)
 	if r4 == r5 {
-		goto L1098
+		goto L1095
 	}
-	goto L1155
-L1095: // stream.h:34
+	goto L1152
+L1092: // stream.h:34
 	r5 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint64](r5 + 25312)
 	vm.Store[uint64](r5+25320, r4)
-L1098: // stream.h:34
+L1095: // stream.h:34
 	r4 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r4 + 25605)
 	if uint32(r4) != 0x0 {
-		goto L1155
+		goto L1152
 	}
 	if uint32(r3) < 0x20 {
-		goto L1104
+		goto L1101
 	}
 	r3 = uint64(uint32(r3) & 0xe0)
 	if uint32(r3) != 0xa0 {
-		goto L1155
+		goto L1152
 	}
-L1104: // stream.h:36
+L1101: // stream.h:36
 	if uint32(r2) == 0x2 {
-		goto L1109
+		goto L1106
 	}
 	if uint32(r2) != 0x1 {
-		goto L1155
+		goto L1152
 	}
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25544)
 	if uint32(r2) < 0x400 {
-		goto L1155
+		goto L1152
 	}
-L1109: // stream.h:38
+L1106: // stream.h:38
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25404)
 	r3 = r1
 	r3 = r3 + r2
-	r2 = vm.Load[uint64](r10 - 88)
+	r2 = vm.Load[uint64](r10 - 96)
 	vm.Store[uint64](r2+80, r3)
 	r3 = r3 ^ r1
 	if r3 < 0x40000 {
-		goto L1155
+		goto L1152
 	}
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -13354,39 +13351,39 @@ L1109: // stream.h:38
 	r3 = 0x8
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L1155
-L1125: // deliver.h:227
+	goto L1152
+L1122: // deliver.h:227
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25463)
 	if uint32(r1) == 0x0 {
-		goto L1140
+		goto L1137
 	}
 	r7 = 0x0
-	r8 = r9
-	r8 = r8 + 0x4
-L1131: // deliver.h:229
-	if r9 == c.Context {
+	r9 = r8
+	r9 = r9 + 0x4
+L1128: // deliver.h:229
+	if r8 == c.Context {
 		r1 = c.Data
 	} else {
-		r1 = vm.Load[uint32](r9)
+		r1 = vm.Load[uint32](r8)
 	}
 	if r7 >= r1 {
-		goto L1072
+		goto L1069
 	}
-	if r8 == c.Context {
+	if r9 == c.Context {
 		r2 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r8)
+		r2 = vm.Load[uint32](r9)
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r8 = r8 + 0x4
+	r9 = r9 + 0x4
 	r7 = r7 + 0x1
 	if r7 == 0x40 {
-		goto L1072
+		goto L1069
 	}
-	goto L1131
-L1140: // deliver.h:229
+	goto L1128
+L1137: // deliver.h:229
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -13394,2111 +13391,84 @@ L1140: // deliver.h:229
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1072
+		goto L1069
 	}
 	r1 = vm.Load[uint64](r0 + 216)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
-	goto L1072
-L1152: // deliver.h:228
+	goto L1069
+L1149: // deliver.h:228
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r1)
-L1155: // xdp.h:184
+L1152: // xdp.h:188
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint16](r1 + 25432)
 	if uint32(r1) == 0x0 {
-		goto L1167
+		goto L1164
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint32](r10 - 64)
 	r0 = bpf_send_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1162: // xdp.h:185
+L1159: // xdp.h:189
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2, r1)
 	r0 = 0x1
 	goto L38
-L1167: // xdp.h:186
+L1164: // xdp.h:190
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r1 + 25296)
 	r1 = r2
 	if uint32(r2) == 0x0 {
-		goto L1162
+		goto L1159
 	}
 	vm.Store[uint64](r10-56, r1)
 	if r1 < 0x200 {
-		goto L1175
+		goto L1172
 	}
 	r1 = 0x200
 	vm.Store[uint64](r10-56, r1)
-L1175: // reply.h:124
+L1172: // reply.h:124
 	r1 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint64](r10-56, r1)
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint8](r1 + 25436)
 	r1 = 0xff00
+	if uint32(r2) == 0x0 {
+		goto L1180
+	}
+	r1 = 0xff000000ffffff0f
+L1180: // icrc.h:110
+	r3 = 0xffff00ff
 	if uint32(r2) == 0x0 {
 		goto L1183
 	}
-	r1 = 0xff000000ffffff0f
-L1183: // icrc.h:110
-	r3 = 0xffff00ff
-	if uint32(r2) == 0x0 {
-		goto L1186
-	}
 	r3 = 0x0
-L1186: // icrc.h:111
+L1183: // icrc.h:111
 	r4 = vm.Load[uint64](r10 - 40)
 	r5 = vm.Load[uint8](r4 + 25290)
 	r4 = 0x14
 	if uint32(r2) == 0x0 {
-		goto L1191
+		goto L1188
 	}
 	r4 = 0x28
-L1191: // icrc.h:107
+L1188: // icrc.h:107
 	r2 = 0xe
 	vm.Store[uint64](r10-72, r2)
 	if uint32(r5) == 0x0 {
-		goto L1196
+		goto L1193
 	}
 	r2 = 0x12
 	vm.Store[uint64](r10-72, r2)
-L1196: // reply.h:55
-	r5 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint64](r5 + 24712)
-	vm.Store[uint64](r10-80, r2)
-	r1 = r1 | r2
-	r2 = vm.Load[uint64](r10 - 48)
-	r2 = r2 + 0x6088
-	vm.Store[uint64](r10-64, r2)
-	r2 = r2 + r4
-	r4 = vm.Load[uint64](r2 + 6)
-	vm.Store[uint64](r5+24712, r1)
-	r1 = vm.Load[uint32](r5 + 24720)
-	vm.Store[uint32](r10-136, r1)
-	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint32](r5+24720, r1)
-	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-96, r4)
-	r3 = r4
-	r3 = r3 | r1
-	vm.Store[uint64](r2+6, r3)
-	r3 = vm.Load[uint64](r10 - 56)
-	r3 = uint64(uint32(r3) + 0xfffffffc)
-	r7 = r3
-	if r7 < 0x1fc {
-		goto L1221
-	}
-	r7 = 0x1fc
-L1221: // icrc.h:24
-	r0 = 0xdebb20e3
-	r8 = vm.Load[uint64](r10 - 64)
-	if r7 < 0x8 {
-		goto L1300
-	}
-	r9 = 0xdebb20e3
-	r7 = r7 >> 3
-	r8 = vm.Load[uint64](r10 - 64)
-L1227: // icrc.h:25
-	if r8 == c.Context {
-		r1 = c.DataEnd
-	} else {
-		r1 = vm.Load[uint32](r8 + 4)
-	}
-	r0 = uint64(uint32(r1))
-	r0 = uint64(uint32(r0) & 0xff)
-	r0 = r0 << 2
-	r4 = c.Maps[12].Base() + 4100 // .rodata
-	r4 = r4 + r0
-	r4 = vm.Load[uint32](r4 + 3072)
-	r0 = uint64(uint32(r1))
-	r0 = uint64(uint32(r0) >> 8)
-	r0 = uint64(uint32(r0) & 0xff)
-	r0 = r0 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r0
-	r0 = vm.Load[uint32](r5 + 2048)
-	r0 = uint64(uint32(r0) ^ uint32(r4))
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) >> 16)
-	r4 = uint64(uint32(r4) & 0xff)
-	r4 = r4 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r4
-	r4 = vm.Load[uint32](r5 + 1024)
-	r0 = uint64(uint32(r0) ^ uint32(r4))
-	r1 = uint64(uint32(r1) >> 24)
-	r1 = r1 << 2
-	r4 = c.Maps[12].Base() + 4100 // .rodata
-	r4 = r4 + r1
-	if r4 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r4)
-	}
-	r0 = uint64(uint32(r0) ^ uint32(r1))
-	if r8 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r8)
-	}
-	r1 = uint64(uint32(r1) ^ uint32(r9))
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) & 0xff)
-	r4 = r4 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r4
-	r4 = vm.Load[uint32](r5 + 7168)
-	r0 = uint64(uint32(r0) ^ uint32(r4))
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) >> 8)
-	r4 = uint64(uint32(r4) & 0xff)
-	r4 = r4 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r4
-	r4 = vm.Load[uint32](r5 + 6144)
-	r0 = uint64(uint32(r0) ^ uint32(r4))
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) >> 16)
-	r4 = uint64(uint32(r4) & 0xff)
-	r4 = r4 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r4
-	r4 = vm.Load[uint32](r5 + 5120)
-	r0 = uint64(uint32(r0) ^ uint32(r4))
-	r1 = uint64(uint32(r1) >> 24)
-	r1 = r1 << 2
-	r4 = c.Maps[12].Base() + 4100 // .rodata
-	r4 = r4 + r1
-	r1 = vm.Load[uint32](r4 + 4096)
-	r0 = uint64(uint32(r0) ^ uint32(r1))
-	r8 = r8 + 0x8
-	r7 = r7 + 0xffffffffffffffff
-	r9 = uint64(uint32(r0))
-	if r7 == 0x0 {
-		goto L1300
-	}
-	goto L1227
-L1300: // icrc.h:26
-	r1 = uint64(uint32(r3))
-	r1 = uint64(uint32(r1) & 0x4)
-	if uint32(r1) == 0x0 {
-		goto L1337
-	}
-	if r8 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r8)
-	}
-	r1 = uint64(uint32(r1) ^ uint32(r0))
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) & 0xff)
-	r4 = r4 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r4
-	r4 = vm.Load[uint32](r5 + 3072)
-	r5 = uint64(uint32(r1))
-	r5 = uint64(uint32(r5) >> 8)
-	r5 = uint64(uint32(r5) & 0xff)
-	r5 = r5 << 2
-	r0 = c.Maps[12].Base() + 4100 // .rodata
-	r0 = r0 + r5
-	r0 = vm.Load[uint32](r0 + 2048)
-	r0 = uint64(uint32(r0) ^ uint32(r4))
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) >> 16)
-	r4 = uint64(uint32(r4) & 0xff)
-	r4 = r4 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r4
-	r4 = vm.Load[uint32](r5 + 1024)
-	r0 = uint64(uint32(r0) ^ uint32(r4))
-	r1 = uint64(uint32(r1) >> 24)
-	r1 = r1 << 2
-	r7 = r7 + r1
-	if r7 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r7)
-	}
-	r0 = uint64(uint32(r0) ^ uint32(r1))
-L1337: // icrc.h:15
-	r1 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint32](r10 - 136)
-	vm.Store[uint32](r1+24720, r4)
-	r4 = vm.Load[uint64](r10 - 80)
-	vm.Store[uint64](r1+24712, r4)
-	r1 = vm.Load[uint64](r10 - 96)
-	vm.Store[uint64](r2+6, r1)
-	if r3 < 0x1fc {
-		goto L1346
-	}
-	r3 = 0x1fc
-L1346: // icrc.h:149
-	r1 = vm.Load[uint64](r10 - 64)
-	r1 = r1 + r3
-	r0 = uint64(uint32(r0) ^ 0xffffffff)
-	vm.Store[uint32](r1, r0)
-	r1 = vm.Load[uint64](r10 - 56)
-	if r1 == 0x0 {
-		goto L1162
-	}
-	r1 = vm.Load[uint64](r10 - 72)
-	r9 = uint64(uint32(r1))
-	r1 = vm.Load[uint64](r10 - 56)
-	r9 = uint64(uint32(r9) + uint32(r1))
-	if r6 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r6)
-	}
-	r3 = uint64(uint32(r9))
-	r3 = uint64(uint32(r3) + uint32(r1))
-	if r6 == c.Context {
-		r2 = c.DataEnd
-	} else {
-		r2 = vm.Load[uint32](r6 + 4)
-	}
-	r2 = uint64(uint32(r2) - uint32(r3))
-	if int32(r2) < 1 {
-		goto L1365
-	}
-	r1 = r6
-	r0 = c.XdpAdjustHead(r1, r2)
-	if r0 != 0x0 {
-		goto L1162
-	}
-L1365: // xdp.h:141
-	r1 = vm.Load[uint32](r10 - 120)
-	r2 = vm.Load[uint32](r10 - 128)
-	r2 = uint64(uint32(r2) - uint32(r1))
-	r1 = vm.Load[uint32](r10 - 112)
-	if uint32(r1) <= uint32(r2) {
-		goto L1375
-	}
-	r1 = r6
+L1193: // reply.h:55
 	r2 = vm.Load[uint64](r10 - 40)
-	r3 = uint64(uint32(r9))
-	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	if uint32(r0) != 0x0 {
-		goto L1162
-	}
-L1375: // xdp.h:105
-	if r6 == c.Context {
-		r2 = c.DataEnd
-	} else {
-		r2 = vm.Load[uint32](r6 + 4)
-	}
-	if r6 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r6)
-	}
-	r3 = r1
-	r3 = r3 + 0x12
-	if r3 > r2 {
-		goto L1436
-	}
-	r4 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint16](r4 + 25288)
-	vm.Store[uint16](r1+16, r3)
-	r3 = vm.Load[uint16](r4 + 25286)
-	vm.Store[uint16](r1+14, r3)
-	r3 = vm.Load[uint16](r4 + 25284)
-	vm.Store[uint16](r1+12, r3)
-	r3 = vm.Load[uint16](r4 + 25282)
-	vm.Store[uint16](r1+10, r3)
-	r3 = vm.Load[uint16](r4 + 25280)
-	vm.Store[uint16](r1+8, r3)
-	r3 = vm.Load[uint16](r4 + 25278)
-	vm.Store[uint16](r1+6, r3)
-	r3 = vm.Load[uint16](r4 + 25276)
-	vm.Store[uint16](r1+4, r3)
-	r3 = vm.Load[uint16](r4 + 25274)
-	vm.Store[uint16](r1+2, r3)
-	r3 = vm.Load[uint16](r4 + 25272)
-	vm.Store[uint16](r1, r3)
-	r3 = vm.Load[uint64](r10 - 56)
-	if r3 < 0x200 {
-		goto L1402
-	}
-	r3 = 0x200
-L1402: // copy.h:20
-	r4 = vm.Load[uint64](r10 - 72)
-	r1 = r1 + r4
-	r4 = 0x0
-	if r3 < 0x8 {
-		goto L1422
-	}
-	r5 = 0x0
-L1407: // copy.h:20
-	r4 = r1
-	r4 = r4 + r5
-	r0 = r4
-	r0 = r0 + 0x8
-	if r0 > r2 {
-		goto L1436
-	}
-	r0 = vm.Load[uint64](r10 - 64)
-	r0 = r0 + r5
-	r0 = vm.Load[uint64](r0)
-	vm.Store[uint64](r4, r0)
-	r4 = r5
-	r4 = r4 + 0x8
-	r0 = r5
-	r0 = r0 + 0x10
-	r5 = r4
-	if r0 <= r3 {
-		goto L1407
-	}
-L1422: // copy.h:25
-	r5 = r4
-	r5 = r5 | 0x4
-	r7 = vm.Load[uint64](r10 - 88)
-	if r5 > r3 {
-		goto L1450
-	}
-	r1 = r1 + r4
-	r3 = r1
-	r3 = r3 + 0x4
-	if r3 > r2 {
-		goto L1436
-	}
-	r2 = vm.Load[uint64](r10 - 64)
-	r2 = r2 + r4
-	if r2 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r2)
-	}
-	vm.Store[uint32](r1, r2)
-	r7 = vm.Load[uint64](r10 - 88)
-	goto L1450
-L1436: // copy.h:30
-	r3 = vm.Load[uint64](r10 - 48)
-	r3 = r3 + 0x62b8
-	r1 = r6
-	r2 = 0x0
-	r4 = vm.Load[uint64](r10 - 72)
-	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
-	r7 = vm.Load[uint64](r10 - 88)
-	if r0 != 0x0 {
-		goto L1162
-	}
-	r1 = r6
-	r2 = vm.Load[uint64](r10 - 72)
-	r3 = vm.Load[uint64](r10 - 64)
-	r4 = vm.Load[uint64](r10 - 56)
-	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
-	if r0 != 0x0 {
-		goto L1162
-	}
-L1450: // reply.h:132
-	r1 = vm.Load[uint64](r7 + 40)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r7+40, r1)
-	r1 = vm.Load[uint64](r7 + 16)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r7+16, r1)
-	r1 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r1 + 25290)
-	r1 = 0xe
-	if uint32(r2) == 0x0 {
-		goto L1461
-	}
-	r1 = 0x12
-L1461: // reply.h:134
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r2 + 25296)
-	r1 = uint64(uint32(r1) + uint32(r2))
-	r3 = vm.Load[uint64](r10 - 88)
-	r2 = vm.Load[uint64](r3 + 24)
-	r2 = r2 + r1
-	vm.Store[uint64](r3+24, r2)
-	r1 = vm.Load[uint64](r10 - 104)
-	if r1 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r1)
-	}
-	if uint32(r1) == 0x0 {
-		goto L1478
-	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25435)
-	if uint32(r1) != 0x0 {
-		goto L1478
-	}
-	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = 0x1
-	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1478: // xdp.h:190
-	r1 = 0x0
-	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r2, r1)
-	r0 = 0x3
-	goto L38
-}
-
-//go:norace
-//go:nocheckptr
-func bpf_xroce_receive(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
-	var r6, r7, r8, r9 uint64
-	_, _, _, _ = r6, r7, r8, r9
-	r6 = r1
-	r1 = 0x0
-	vm.Store[uint32](r10-12, r1)
-	if r6 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r6)
-	}
-	r2 = r1
-	r2 = r2 + 0xe
-	if r6 == c.Context {
-		r8 = c.DataEnd
-	} else {
-		r8 = vm.Load[uint32](r6 + 4)
-	}
-	r3 = r1
-	r3 = r3 + 0x26
-	if r3 > r8 {
-		goto L51
-	}
-	r9 = 0xe
-	r4 = vm.Load[uint16](r1 + 12)
-	r3 = r2
-	if uint32(r4) != 0x81 {
-		goto L21
-	}
-	r3 = r1
-	r3 = r3 + 0x12
-	r4 = vm.Load[uint16](r2)
-	r4 = uint64(uint32(r4) & 0xff0f)
-	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	vm.Store[uint32](r10-12, r4)
-	r9 = 0x12
-L21: // packet.h:226
-	r4 = vm.Load[uint16](r3 - 2)
-	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	if uint32(r4) == 0x86dd {
-		goto L39
-	}
-	if uint32(r4) != 0x800 {
-		goto L51
-	}
-	r4 = vm.Load[uint8](r3)
-	r5 = uint64(uint32(r4))
-	r5 = uint64(uint32(r5) & 0xf0)
-	if uint32(r5) != 0x40 {
-		goto L51
-	}
-	r5 = vm.Load[uint8](r3 + 9)
-	if uint32(r5) != 0x11 {
-		goto L51
-	}
-	r5 = vm.Load[uint16](r3 + 6)
-	r5 = uint64(uint32(r5) & 0xff1f)
-	if uint32(r5) != 0x0 {
-		goto L51
-	}
-	r4 = uint64(uint32(r4) << 2)
-	r4 = r4 & 0xfc
-	if r4 < 0x3c {
-		goto L38
-	}
-	r4 = 0x3c
-L38: // parse.h:36
-	goto L45
-L39: // parse.h:37
-	r4 = vm.Load[uint8](r3)
-	r4 = uint64(uint32(r4) & 0xf0)
-	if uint32(r4) != 0x60 {
-		goto L51
-	}
-	r4 = 0x28
-	r5 = vm.Load[uint8](r3 + 6)
-	if uint32(r5) != 0x11 {
-		goto L51
-	}
-L45: // parse.h:37
-	r3 = r3 + r4
-	r4 = r3
-	r4 = r4 + 0x8
-	if r4 > r8 {
-		goto L51
-	}
-	r3 = vm.Load[uint16](r3 + 2)
-	if uint32(r3) == 0xb712 {
-		goto L70
-	}
-L51: // xdp.h:33
-	if r2 > r8 {
-		goto L62
-	}
-	r2 = vm.Load[uint16](r1 + 12)
-	if uint32(r2) == 0x888 {
-		goto L62
-	}
-	r7 = 0x2
-	r2 = r1
-	r2 = r2 + 0x56
-	if r2 <= r8 {
-		goto L1445
-	}
-	r8 = r8 - r1
-	r1 = r6
-	r0 = c.XdpGetBuffLen()
-	if r0 <= r8 {
-		goto L1445
-	}
-L62: // xdp.h:33
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff4
-	r1 = r6
-	r2 = 0x0
-	r0 = bpf_classify_copy(c, r10-vm.StackFrame, r1, r2, r3, r4, r5)
-	r9 = uint64(uint32(r0))
-	r7 = 0x2
-	if uint32(r9) == 0x0 {
-		goto L1445
-	}
-L70: // xdp.h:200
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[14].Handle() // xr_workspace
-	r0 = c.MapLookupElem(r1, r2)
-	r3 = r0
-	if r3 == 0x0 {
-		goto L87
-	}
-	r2 = r3
-	r1 = 0x1
-	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r2, r0, r1)
-	if uint32(r0) == 0x0 {
-		goto L85
-	}
-	r1 = 0x0
-L85: // packet.h:171
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L100
-	}
-L87: // packet.h:171
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = 0x1
-	if r0 == 0x0 {
-		goto L1445
-	}
-	r1 = vm.Load[uint64](r0 + 256)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+256, r1)
-	goto L1445
-L100: // packet.h:173
-	vm.Store[uint64](r10-32, r3)
-	vm.Store[uint64](r10-24, r2)
-	r2 = uint64(uint32(r9))
-	if r6 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r6)
-	}
-	vm.Store[uint64](r10-40, r2)
-	r1 = r1 + r2
-	if r6 == c.Context {
-		r2 = c.DataEnd
-	} else {
-		r2 = vm.Load[uint32](r6 + 4)
-	}
-	r8 = r2
-	r8 = r8 - r1
-	if r8 > 0x100 {
-		goto L155
-	}
-	r4 = r8
-	r4 = r4 & 0x1fc
-	if r4 < 0x100 {
-		goto L114
-	}
-	r4 = 0x100
-L114: // copy.h:20
-	r5 = 0x0
-	r3 = vm.Load[uint64](r10 - 32)
-	r3 = r3 + 0x8
-	if r4 < 0x8 {
-		goto L134
-	}
-	r0 = 0x0
-L119: // copy.h:20
-	r5 = r1
-	r5 = r5 + r0
-	r7 = r5
-	r7 = r7 + 0x8
-	if r7 > r2 {
-		goto L155
-	}
-	r7 = r3
-	r7 = r7 + r0
-	r5 = vm.Load[uint64](r5)
-	vm.Store[uint64](r7, r5)
-	r5 = r0
-	r5 = r5 + 0x8
-	r7 = r0
-	r7 = r7 + 0x10
-	r0 = r5
-	if r7 <= r4 {
-		goto L119
-	}
-L134: // copy.h:25
-	r0 = r5
-	r0 = r0 | 0x4
-	if r0 > r4 {
-		goto L146
-	}
-	r4 = r1
-	r4 = r4 + r5
-	r0 = r4
-	r0 = r0 + 0x4
-	if r0 > r2 {
-		goto L155
-	}
-	r0 = r3
-	r0 = r0 + r5
-	if r4 == c.Context {
-		r4 = c.Data
-	} else {
-		r4 = vm.Load[uint32](r4)
-	}
-	vm.Store[uint32](r0, r4)
-L146: // parse.h:47
-	r3 = vm.Load[uint8](r3)
-	r3 = uint64(uint32(r3) & 0xf0)
-	r4 = vm.Load[uint64](r10 - 24)
-	if uint32(r3) != 0x60 {
-		goto L217
-	}
-	r3 = vm.Load[uint16](r4 + 12)
-	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
-	r3 = r3 + 0x28
-	if r2 == r1 {
-		goto L155
-	}
-	goto L220
-L155: // xdp.h:58
-	r1 = r6
-	r0 = c.XdpGetBuffLen()
-	r8 = r0
-	r1 = vm.Load[uint64](r10 - 40)
-	r8 = r8 - r1
-	if r8 < 0x2400 {
-		goto L162
-	}
-	r8 = 0x2400
-L162: // xdp.h:58
-	r7 = 0x2
-	if r8 == 0x0 {
-		goto L1442
-	}
-	r3 = vm.Load[uint64](r10 - 32)
-	r3 = r3 + 0x8
-	r1 = r6
-	r2 = uint64(uint32(r9))
-	r4 = uint64(uint32(r8))
-	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-	if r0 != 0x0 {
-		goto L1442
-	}
-L171: // xdp.h:59
-	r7 = 0x2
-	if uint32(r8) == 0x0 {
-		goto L1442
-	}
-	r1 = 0x0
-	r4 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint64](r4+25416, r1)
-	r1 = vm.Load[uint8](r4 + 8)
-	r1 = uint64(uint32(r1) & 0xf0)
-	r2 = 0x0
-	r3 = 0x1
-	if uint32(r1) == 0x60 {
-		goto L182
-	}
-	r3 = 0x0
-L182: // parse.h:57
-	vm.Store[uint32](r4+25400, r2)
-	vm.Store[uint32](r4+25432, r2)
-	vm.Store[uint8](r4+25439, r2)
-	vm.Store[uint32](r4+25408, r2)
-	vm.Store[uint32](r4+25404, r8)
-	vm.Store[uint8](r4+25436, r3)
-	r2 = vm.Load[uint64](r10 - 32)
-	r3 = r2
-	r3 = r3 + 0x6328
-	vm.Store[uint64](r10-48, r3)
-	if uint32(r1) != 0x60 {
-		goto L222
-	}
-	r1 = r2
-	r1 = r1 + 0x6318
-	r2 = vm.Load[uint32](r4 + 28)
-	vm.Store[uint32](r1+12, r2)
-	r2 = vm.Load[uint32](r4 + 24)
-	vm.Store[uint32](r1+8, r2)
-	r2 = vm.Load[uint32](r4 + 20)
-	vm.Store[uint32](r1+4, r2)
-	r2 = vm.Load[uint32](r4 + 16)
-	vm.Store[uint32](r1, r2)
-	r1 = vm.Load[uint32](r4 + 40)
-	vm.Store[uint32](r3+8, r1)
-	r1 = vm.Load[uint32](r4 + 44)
-	vm.Store[uint32](r3+12, r1)
-	r1 = vm.Load[uint32](r4 + 32)
-	vm.Store[uint32](r3, r1)
-	r1 = vm.Load[uint32](r4 + 36)
-	vm.Store[uint32](r3+4, r1)
-	r2 = vm.Load[uint8](r4 + 32)
-	r1 = 0x1
-	if uint32(r2) == 0xff {
-		goto L215
-	}
-	r1 = 0x0
-L215: // parse.h:65
-	r2 = 0xcf
-	goto L239
-L217: // packet.h:226
-	r3 = vm.Load[uint16](r4 + 10)
-	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
-	if r2 == r1 {
-		goto L155
-	}
-L220: // xdp.h:48
-	if r8 < r3 {
-		goto L155
-	}
-	goto L171
-L222: // xdp.h:48
-	r1 = 0xffff0000
-	vm.Store[uint32](r4+25376, r1)
-	vm.Store[uint32](r4+25392, r1)
-	r1 = vm.Load[uint32](r4 + 20)
-	vm.Store[uint32](r4+25380, r1)
-	r1 = 0x0
-	vm.Store[uint32](r4+25368, r1)
-	vm.Store[uint32](r4+25372, r1)
-	vm.Store[uint32](r4+25388, r1)
-	vm.Store[uint32](r4+25384, r1)
-	r2 = vm.Load[uint32](r4 + 24)
-	vm.Store[uint32](r4+25396, r2)
-	r2 = uint64(uint32(r2) & 0xf0)
-	r1 = 0x1
-	if uint32(r2) == 0xe0 {
-		goto L238
-	}
-	r1 = 0x0
-L238: // parse.h:70
-	r2 = 0xfc
-L239: // parse.h:70
-	r1 = uint64(uint32(r1) & 0x1)
-	vm.Store[uint8](r4+25437, r1)
-	r3 = vm.Load[uint8](r4 + 9)
-	r3 = uint64(uint32(r3) | uint32(r2))
-	r3 = uint64(uint32(r3) & 0xff)
-	r8 = 0x0
-	r1 = 0x1
-	if uint32(r3) == 0xff {
-		goto L248
-	}
-	r1 = 0x0
-L248: // parse.h:70
-	vm.Store[uint8](r4+25438, r1)
-	r1 = vm.Load[uint32](r10 - 12)
-	vm.Store[uint64](r10-56, r1)
-	vm.Store[uint32](r10-8, r8)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[4].Handle() // xr_device
-	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r10-8, r8)
-	r8 = r0
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r8 == 0x0 {
-		goto L1442
-	}
-	if r0 == 0x0 {
-		goto L1442
-	}
-	vm.Store[uint64](r10-72, r0)
-	if r6 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r6)
-	}
-	vm.Store[uint32](r10-96, r1)
-	if r6 == c.Context {
-		r1 = c.DataEnd
-	} else {
-		r1 = vm.Load[uint32](r6 + 4)
-	}
-	vm.Store[uint32](r10-104, r1)
-	r4 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint32](r4 + 25404)
-	vm.Store[uint32](r10-88, r1)
-	r3 = r8
-	r5 = vm.Load[uint64](r3 + 24)
-	r1 = vm.Load[uint8](r4 + 25437)
-	vm.Store[uint64](r10-64, r3)
-	if uint32(r1) == 0x0 {
-		goto L313
-	}
-	r1 = c.Maps[15].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 48)
-	r0 = c.MapLookupElem(r1, r2)
-	r3 = vm.Load[uint64](r10 - 64)
-	r2 = vm.Load[uint32](r3 + 20)
-	r1 = 0x1
-	if uint32(r2) == 0x0 {
-		goto L288
-	}
-	r1 = 0x0
-L288: // parse.h:91
-	r8 = r8 + 0x14
-	vm.Store[uint64](r10-80, r8)
-	r4 = vm.Load[uint64](r10 - 24)
-	r8 = vm.Load[uint64](r10 - 32)
-	if r0 == 0x0 {
-		goto L473
-	}
-L293: // xdp.h:173
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L300
-	}
-L295: // xdp.h:174
-	r1 = r6
-	r2 = r4
-	r3 = 0x0
-	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	r4 = vm.Load[uint64](r10 - 24)
-L300: // xdp.h:174
-	r7 = r8
-	r7 = r7 + 0x8
-	r3 = vm.Load[uint64](r10 - 72)
-	r1 = vm.Load[uint64](r3)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r3, r1)
-	r1 = vm.Load[uint8](r7)
-	r1 = uint64(uint32(r1) & 0xf0)
-	if uint32(r1) != 0x60 {
-		goto L341
-	}
-	r1 = vm.Load[uint16](r4 + 12)
-	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-	r1 = r1 + 0x28
-	goto L343
-L313: // parse.h:92
-	r1 = vm.Load[uint64](r4 + 25328)
-	vm.Store[uint64](r10-80, r8)
-	if r1 != r5 {
-		goto L328
-	}
-	r1 = vm.Load[uint32](r4 + 25384)
-	r2 = vm.Load[uint32](r4 + 25336)
-	if uint32(r2) != uint32(r1) {
-		goto L328
-	}
-	r1 = vm.Load[uint32](r4 + 25388)
-	r2 = vm.Load[uint32](r4 + 25340)
-	if uint32(r2) != uint32(r1) {
-		goto L328
-	}
-	r1 = vm.Load[uint32](r4 + 25392)
-	r2 = vm.Load[uint32](r4 + 25344)
-	if uint32(r2) != uint32(r1) {
-		goto L328
-	}
-	r1 = vm.Load[uint32](r4 + 25396)
-	r2 = vm.Load[uint32](r4 + 25348)
-	if uint32(r2) == uint32(r1) {
-		goto L454
-	}
-L328: // parse.h:92
-	vm.Store[uint64](r10-112, r5)
-	r1 = 0x0
-	r1 = vm.Swap[uint32](r4+25308, r1)
-	r1 = c.Maps[16].Handle() // xr_addresses
-	r8 = vm.Load[uint64](r10 - 48)
-	r2 = r8
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 != 0x0 {
-		goto L438
-	}
-	r1 = vm.Load[uint64](r10 - 64)
-	r1 = vm.Load[uint32](r1 + 20)
-	if uint32(r1) == 0x0 {
-		goto L1442
-	}
-	goto L475
-L341: // packet.h:226
-	r1 = vm.Load[uint16](r4 + 10)
-	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L343: // responder.h:47
-	r2 = vm.Load[uint32](r4 + 25404)
-	if r1 < r2 {
-		goto L346
-	}
-	r1 = r2
-L346: // responder.h:47
-	r2 = vm.Load[uint64](r10 - 40)
-	r1 = r1 + r2
-	r2 = vm.Load[uint64](r3 + 8)
-	r1 = r1 + r2
-	vm.Store[uint64](r3+8, r1)
-	r3 = vm.Load[uint8](r4 + 8)
-	r1 = uint64(uint32(r3))
-	r1 = uint64(uint32(r1) & 0xf0)
-	if uint32(r1) != 0x60 {
-		goto L359
-	}
-	r2 = vm.Load[uint16](r4 + 12)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	r2 = uint64(uint32(r2) + 0x28)
-	goto L361
-L359: // packet.h:226
-	r2 = vm.Load[uint16](r4 + 10)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-L361: // packet.h:226
-	r1 = r4
-	r4 = 0x28
-	r5 = 0x34
-	r1 = vm.Load[uint8](r1 + 25436)
-	if uint32(r1) != 0x0 {
-		goto L409
-	}
-	if uint32(r3) != 0x45 {
-		goto L396
-	}
-	r3 = vm.Load[uint64](r10 - 24)
-	r3 = vm.Load[uint16](r3 + 14)
-	r3 = uint64(uint32(r3) & 0x20)
-	if uint32(r3) != 0x0 {
-		goto L396
-	}
-	r5 = vm.Load[uint64](r10 - 24)
-	r4 = vm.Load[uint32](r5 + 8)
-	r3 = vm.Load[uint32](r5 + 12)
-	r3 = r3 + r4
-	r4 = vm.Load[uint32](r5 + 16)
-	r3 = r3 + r4
-	r4 = vm.Load[uint32](r5 + 20)
-	r3 = r3 + r4
-	r4 = vm.Load[uint32](r5 + 24)
-	r3 = r3 + r4
-	r4 = r3
-	r4 = r4 & 0xffff
-	r3 = r3 >> 16
-	r3 = r3 + r4
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0xffff)
-	r3 = r3 >> 16
-	r3 = uint64(uint32(r3) + uint32(r4))
-	r0 = uint64(uint32(r3))
-	r0 = uint64(uint32(r0) >> 16)
-	r0 = uint64(uint32(r0) + uint32(r3))
-	r4 = 0x14
-	r5 = 0x20
-	r0 = r0 & 0xffff
-	if r0 == 0xffff {
-		goto L409
-	}
-L396: // parse.h:130
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = 0x1
-	if r0 == 0x0 {
-		goto L1442
-	}
-	r1 = vm.Load[uint64](r0 + 168)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+168, r1)
-	goto L1442
-L409: // parse.h:131
-	r3 = r8
-	r3 = r3 + r5
-	r3 = vm.Load[uint16](r3)
-	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
-	r4 = uint64(uint32(r4) + uint32(r3))
-	if uint32(r2) != uint32(r4) {
-		goto L425
-	}
-	r3 = 0x2c
-	if uint32(r1) == 0x0 {
-		goto L418
-	}
-	r3 = 0x40
-L418: // parse.h:134
-	r1 = uint64(uint32(r2))
-	r1 = uint64(uint32(r1) & 0x3)
-	if uint32(r1) != 0x0 {
-		goto L425
-	}
-	r1 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint32](r1 + 25404)
-	if uint32(r2) > uint32(r1) {
-		goto L425
-	}
-	if uint32(r2) >= uint32(r3) {
-		goto L479
-	}
-L425: // parse.h:134
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = 0x1
-	if r0 == 0x0 {
-		goto L1442
-	}
-L434: // parse.h:136
-	r1 = vm.Load[uint64](r0 + 176)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+176, r1)
-	goto L1442
-L438: // parse.h:96
-	if r0 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r0)
-	}
-	r2 = vm.Load[uint64](r10 - 112)
-	r0 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint64](r0+25328, r2)
-	r2 = vm.Load[uint32](r8 + 8)
-	r3 = vm.Load[uint32](r8 + 12)
-	if r8 == c.Context {
-		r4 = c.Data
-	} else {
-		r4 = vm.Load[uint32](r8)
-	}
-	if r8 == c.Context {
-		r5 = c.DataEnd
-	} else {
-		r5 = vm.Load[uint32](r8 + 4)
-	}
-	vm.Store[uint32](r0+25352, r1)
-	vm.Store[uint32](r0+25340, r5)
-	vm.Store[uint32](r0+25336, r4)
-	vm.Store[uint32](r0+25348, r3)
-	vm.Store[uint32](r0+25344, r2)
-	r4 = r0
-	r8 = vm.Load[uint64](r10 - 80)
-	r3 = vm.Load[uint64](r10 - 64)
-L454: // parse.h:98
-	r1 = vm.Load[uint64](r10 - 56)
-	if uint32(r1) != 0x0 {
-		goto L462
-	}
-	r8 = r8 + 0x14
-	vm.Store[uint64](r10-80, r8)
-	r1 = vm.Load[uint32](r3 + 20)
-	r8 = vm.Load[uint64](r10 - 32)
-	if uint32(r1) == 0x0 {
-		goto L300
-	}
-	goto L295
-L462: // xdp.h:173
-	r2 = vm.Load[uint32](r3 + 20)
-	r1 = 0x1
-	r8 = vm.Load[uint64](r10 - 32)
-	if uint32(r2) == 0x0 {
-		goto L467
-	}
-	r1 = 0x0
-L467: // xdp.h:173
-	r2 = vm.Load[uint64](r10 - 80)
-	r2 = r2 + 0x14
-	vm.Store[uint64](r10-80, r2)
-	r2 = vm.Load[uint32](r4 + 25352)
-	r5 = vm.Load[uint64](r10 - 56)
-	if uint32(r2) == uint32(r5) {
-		goto L293
-	}
-L473: // xdp.h:169
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L1442
-	}
-L475: // xdp.h:169
-	r1 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint8](r1 + 25435)
-	if uint32(r1) == 0x0 {
-		goto L1442
-	}
-	goto L1438
-L479: // xdp.h:170
-	r1 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint32](r1+25404, r2)
-	r2 = uint64(uint32(r2) + 0xfffffffc)
-	if r2 < 0x2400 {
-		goto L484
-	}
-	r2 = 0x2400
-L484: // icrc.h:127
-	r4 = vm.Load[uint8](r1 + 25436)
-	r1 = 0x14
-	if uint32(r4) == 0x0 {
-		goto L488
-	}
-	r1 = 0x28
-L488: // icrc.h:107
-	r5 = 0xff00
-	if uint32(r4) == 0x0 {
-		goto L492
-	}
-	r5 = 0xff000000ffffff0f
-L492: // icrc.h:110
-	r8 = 0xffff00ff
-	if uint32(r4) == 0x0 {
-		goto L495
-	}
-	r8 = 0x0
-L495: // icrc.h:111
-	r4 = vm.Load[uint64](r10 - 24)
-	r0 = vm.Load[uint64](r4 + 8)
-	vm.Store[uint64](r10-40, r0)
-	r5 = r5 | r0
-	r0 = r7
-	r0 = r0 + r1
-	r1 = r7
-	r1 = r1 + r2
-	if r1 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r1)
-	}
-	vm.Store[uint32](r10-120, r1)
-	r3 = vm.Load[uint64](r0 + 6)
-	vm.Store[uint64](r4+8, r5)
-	r1 = vm.Load[uint32](r4 + 16)
-	vm.Store[uint32](r10-136, r1)
-	r1 = uint64(uint32(r1) | uint32(r8))
-	vm.Store[uint32](r4+16, r1)
-	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-128, r3)
-	r3 = r3 | r1
-	vm.Store[uint64](r10-112, r0)
-	vm.Store[uint64](r0+6, r3)
-	r1 = 0xdebb20e3
-	r3 = r7
-	if r2 < 0x200 {
-		goto L526
-	}
-	r1 = vm.Load[uint64](r10 - 24)
-	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r1 = 0x0
-	r3 = vm.Load[uint64](r10 - 32)
-	r3 = r3 + 0x5a88
-	r2 = uint64(uint32(r0))
-L526: // icrc.h:133
-	vm.Store[uint64](r10-144, r7)
-	r4 = r2
-	if r4 < 0x1fc {
-		goto L530
-	}
-	r4 = 0x1fc
-L530: // icrc.h:24
-	if r4 < 0x8 {
-		goto L606
-	}
-	r4 = r4 >> 3
-	r5 = uint64(uint32(r1))
-L533: // icrc.h:25
-	if r3 == c.Context {
-		r0 = c.DataEnd
-	} else {
-		r0 = vm.Load[uint32](r3 + 4)
-	}
-	r1 = uint64(uint32(r0))
-	r1 = uint64(uint32(r1) & 0xff)
-	r1 = r1 << 2
-	r8 = c.Maps[12].Base() + 4100 // .rodata
-	r8 = r8 + r1
-	r8 = vm.Load[uint32](r8 + 3072)
-	r1 = uint64(uint32(r0))
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xff)
-	r1 = r1 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r7 = r7 + r1
-	r1 = vm.Load[uint32](r7 + 2048)
-	r1 = uint64(uint32(r1) ^ uint32(r8))
-	r7 = uint64(uint32(r0))
-	r7 = uint64(uint32(r7) >> 16)
-	r7 = uint64(uint32(r7) & 0xff)
-	r7 = r7 << 2
-	r8 = c.Maps[12].Base() + 4100 // .rodata
-	r8 = r8 + r7
-	r7 = vm.Load[uint32](r8 + 1024)
-	r1 = uint64(uint32(r1) ^ uint32(r7))
-	r0 = uint64(uint32(r0) >> 24)
-	r0 = r0 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r7 = r7 + r0
-	if r7 == c.Context {
-		r0 = c.Data
-	} else {
-		r0 = vm.Load[uint32](r7)
-	}
-	r1 = uint64(uint32(r1) ^ uint32(r0))
-	if r3 == c.Context {
-		r0 = c.Data
-	} else {
-		r0 = vm.Load[uint32](r3)
-	}
-	r0 = uint64(uint32(r0) ^ uint32(r5))
-	r5 = uint64(uint32(r0))
-	r5 = uint64(uint32(r5) & 0xff)
-	r5 = r5 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r7 = r7 + r5
-	r5 = vm.Load[uint32](r7 + 7168)
-	r1 = uint64(uint32(r1) ^ uint32(r5))
-	r5 = uint64(uint32(r0))
-	r5 = uint64(uint32(r5) >> 8)
-	r5 = uint64(uint32(r5) & 0xff)
-	r5 = r5 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r7 = r7 + r5
-	r5 = vm.Load[uint32](r7 + 6144)
-	r1 = uint64(uint32(r1) ^ uint32(r5))
-	r5 = uint64(uint32(r0))
-	r5 = uint64(uint32(r5) >> 16)
-	r5 = uint64(uint32(r5) & 0xff)
-	r5 = r5 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r7 = r7 + r5
-	r5 = vm.Load[uint32](r7 + 5120)
-	r1 = uint64(uint32(r1) ^ uint32(r5))
-	r0 = uint64(uint32(r0) >> 24)
-	r0 = r0 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r0
-	r5 = vm.Load[uint32](r5 + 4096)
-	r1 = uint64(uint32(r1) ^ uint32(r5))
-	r3 = r3 + 0x8
-	r4 = r4 + 0xffffffffffffffff
-	r5 = uint64(uint32(r1))
-	if r4 == 0x0 {
-		goto L606
-	}
-	goto L533
-L606: // icrc.h:26
-	r2 = r2 & 0x4
-	if r2 == 0x0 {
-		goto L642
-	}
-	if r3 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r3)
-	}
-	r2 = uint64(uint32(r2) ^ uint32(r1))
-	r1 = uint64(uint32(r2))
-	r1 = uint64(uint32(r1) & 0xff)
-	r1 = r1 << 2
-	r3 = c.Maps[12].Base() + 4100 // .rodata
-	r4 = c.Maps[12].Base() + 4100 // .rodata
-	r4 = r4 + r1
-	r4 = vm.Load[uint32](r4 + 3072)
-	r1 = uint64(uint32(r2))
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xff)
-	r1 = r1 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r1
-	r1 = vm.Load[uint32](r5 + 2048)
-	r1 = uint64(uint32(r1) ^ uint32(r4))
-	r4 = uint64(uint32(r2))
-	r4 = uint64(uint32(r4) >> 16)
-	r4 = uint64(uint32(r4) & 0xff)
-	r4 = r4 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r4
-	r4 = vm.Load[uint32](r5 + 1024)
-	r1 = uint64(uint32(r1) ^ uint32(r4))
-	r2 = uint64(uint32(r2) >> 24)
-	r2 = r2 << 2
-	r3 = r3 + r2
-	if r3 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r3)
-	}
-	r1 = uint64(uint32(r1) ^ uint32(r2))
-L642: // icrc.h:15
-	r5 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint32](r10 - 136)
-	vm.Store[uint32](r5+16, r2)
-	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r5+8, r2)
-	r2 = vm.Load[uint64](r10 - 112)
-	r3 = vm.Load[uint64](r10 - 128)
-	vm.Store[uint64](r2+6, r3)
-	r2 = vm.Load[uint32](r10 - 120)
-	r1 = uint64(uint32(r1) ^ uint32(r2))
-	r2 = vm.Load[uint64](r10 - 72)
-	if uint32(r1) == 0xffffffff {
-		goto L667
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = 0x1
-	if r0 == 0x0 {
-		goto L1442
-	}
-	r1 = vm.Load[uint64](r0 + 184)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+184, r1)
-	goto L1442
-L667: // responder.h:50
-	r1 = vm.Load[uint8](r5 + 25438)
-	if uint32(r1) == 0x0 {
-		goto L672
-	}
-	r1 = vm.Load[uint64](r2 + 56)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r2+56, r1)
-L672: // responder.h:52
-	r2 = vm.Load[uint8](r5 + 25436)
-	r1 = 0x1c
-	r0 = vm.Load[uint64](r10 - 144)
-	if uint32(r2) == 0x0 {
-		goto L677
-	}
-	r1 = 0x30
-L677: // parse.h:176
-	r3 = r1
-	if r3 < 0x3440 {
-		goto L680
-	}
-	r3 = 0x3440
-L680: // parse.h:176
-	r2 = vm.Load[uint32](r5 + 25404)
-	r0 = r0 + r3
-	r4 = vm.Load[uint8](r0)
-	r4 = r4 << 4
-	r3 = c.Maps[12].Base() + 0 // .rodata
-	r3 = r3 + r4
-	r4 = 0x0
-	vm.Store[uint64](r5+25552, r4)
-	vm.Store[uint64](r5+25544, r4)
-	vm.Store[uint64](r5+25536, r4)
-	vm.Store[uint64](r5+25528, r4)
-	vm.Store[uint64](r5+25520, r4)
-	vm.Store[uint64](r5+25512, r4)
-	vm.Store[uint64](r5+25504, r4)
-	vm.Store[uint64](r5+25496, r4)
-	vm.Store[uint64](r5+25488, r4)
-	vm.Store[uint64](r5+25480, r4)
-	vm.Store[uint64](r5+25472, r4)
-	vm.Store[uint64](r5+25464, r4)
-	vm.Store[uint64](r5+25456, r4)
-	r4 = vm.Load[uint64](r3)
-	vm.Store[uint64](r5+25456, r4)
-	r3 = vm.Load[uint64](r3 + 8)
-	vm.Store[uint64](r5+25464, r3)
-	r3 = vm.Load[uint8](r0)
-	vm.Store[uint8](r5+25550, r3)
-	r3 = vm.Load[uint8](r0 + 1)
-	vm.Store[uint8](r5+25551, r3)
-	r4 = vm.Load[uint16](r0 + 2)
-	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	vm.Store[uint16](r5+25548, r4)
-	if r0 == c.Context {
-		r4 = c.DataEnd
-	} else {
-		r4 = vm.Load[uint32](r0 + 4)
-	}
-	r4 = uint64(uint32(r4) & 0xffffff00)
-	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
-	vm.Store[uint32](r5+25496, r4)
-	r4 = vm.Load[uint8](r0 + 8)
-	r4 = uint64(uint32(r4) & 0x80)
-	vm.Store[uint8](r5+25552, r4)
-	r4 = vm.Load[uint32](r0 + 8)
-	r4 = uint64(uint32(r4) & 0xffffff00)
-	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
-	vm.Store[uint32](r5+25500, r4)
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0xf)
-	if uint32(r4) == 0x0 {
-		goto L739
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = 0x1
-	if r0 == 0x0 {
-		goto L1442
-	}
-	r1 = vm.Load[uint64](r0 + 192)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+192, r1)
-	goto L1442
-L739: // responder.h:53
-	r2 = uint64(uint32(r2) - uint32(r1))
-	r2 = uint64(uint32(r2) + 0xfffffffc)
-	r4 = vm.Load[uint64](r10 - 24)
-	r4 = vm.Load[uint8](r4 + 25471)
-	r3 = uint64(uint32(r3) >> 4)
-	r3 = uint64(uint32(r3) & 0x3)
-	r3 = uint64(uint32(r3) + uint32(r4))
-	if uint32(r2) >= uint32(r3) {
-		goto L757
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = 0x1
-	if r0 == 0x0 {
-		goto L1442
-	}
-	goto L434
-L757: // parse.h:196
-	r5 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint32](r5+25536, r2)
-	r2 = uint64(uint32(r2) - uint32(r3))
-	vm.Store[uint32](r5+25544, r2)
-	vm.Store[uint32](r5+25532, r1)
-	r1 = uint64(uint32(r1) + uint32(r4))
-	r4 = r5
-	vm.Store[uint32](r4+25540, r1)
-	r1 = vm.Load[uint8](r4 + 25465)
-	if r1 == 0x0 {
-		goto L779
-	}
-	r2 = r0
-	r2 = r2 + r1
-	r1 = vm.Load[uint64](r2)
-	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r4+25472, r1)
-	r1 = vm.Load[uint32](r2 + 8)
-	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25504, r1)
-	r1 = vm.Load[uint32](r2 + 12)
-	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25508, r1)
-	goto L824
-L779: // parse.h:150
-	r1 = vm.Load[uint8](r4 + 25466)
-	if r1 == 0x0 {
-		goto L799
-	}
-	r2 = r0
-	r2 = r2 + r1
-	r1 = vm.Load[uint64](r2)
-	r1 = bits.ReverseBytes64(r1)
-	r4 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint64](r4+25472, r1)
-	r1 = vm.Load[uint32](r2 + 8)
-	r3 = 0x8
-	vm.Store[uint32](r4+25508, r3)
-	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25504, r1)
-	r1 = vm.Load[uint64](r2 + 12)
-	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r4+25480, r1)
-	r1 = vm.Load[uint64](r2 + 20)
-	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r4+25488, r1)
-	goto L824
-L799: // parse.h:156
-	r1 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint8](r1 + 25467)
-	if r1 == 0x0 {
-		goto L812
-	}
-	r2 = r0
-	r2 = r2 + r1
-	r1 = vm.Load[uint8](r2)
-	r4 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint8](r4+25553, r1)
-	if r2 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r2)
-	}
-	r1 = uint64(uint32(r1) & 0xffffff00)
-	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25528, r1)
-	goto L824
-L812: // parse.h:159
-	r4 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint8](r4 + 25463)
-	if r1 == 0x0 {
-		goto L824
-	}
-	r2 = r0
-	r2 = r2 + r1
-	if r2 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r2)
-	}
-	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25520, r1)
-	if r2 == c.Context {
-		r1 = c.DataEnd
-	} else {
-		r1 = vm.Load[uint32](r2 + 4)
-	}
-	r1 = uint64(uint32(r1) & 0xffffff00)
-	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25524, r1)
-L824: // parse.h:163
-	r2 = vm.Load[uint8](r4 + 25469)
-	r1 = vm.Load[uint8](r4 + 25470)
-	r1 = uint64(uint32(r1) | uint32(r2))
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0xff)
-	if uint32(r2) == 0x0 {
-		goto L836
-	}
-	r1 = r1 & 0xff
-	r2 = r0
-	r2 = r2 + r1
-	if r2 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r2)
-	}
-	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25512, r1)
-L836: // parse.h:165
-	r1 = vm.Load[uint8](r4 + 25462)
-	if r1 == 0x0 {
-		goto L844
-	}
-	r2 = r0
-	r2 = r2 + r1
-	if r2 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r2)
-	}
-	r1 = uint64(uint32(r1) & 0xffffff00)
-	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25516, r1)
-L844: // parse.h:167
-	r1 = vm.Load[uint8](r4 + 25464)
-	if r1 == 0x0 {
-		goto L850
-	}
-	r2 = r0
-	r2 = r2 + r1
-	r1 = vm.Load[uint8](r2 + 3)
-	vm.Store[uint8](r4+25554, r1)
-L850: // parse.h:169
-	r1 = vm.Load[uint8](r4 + 25468)
-	if r1 == 0x0 {
-		goto L856
-	}
-	r0 = r0 + r1
-	r1 = vm.Load[uint64](r0)
-	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r4+25480, r1)
-L856: // xdp.h:177
-	r1 = vm.Load[uint8](r4 + 25438)
-	r3 = vm.Load[uint64](r10 - 32)
-	if uint32(r1) == 0x0 {
-		goto L868
-	}
-	r1 = vm.Load[uint64](r10 - 56)
-	r1 = r1 << 48
-	vm.Store[uint64](r4+25424, r1)
-	r3 = r3 + 0x6350
-	r1 = r6
-	r2 = 0x6
-	r4 = 0x6
-	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-	r4 = vm.Load[uint64](r10 - 24)
-L868: // xdp.h:91
-	r1 = vm.Load[uint8](r4 + 25435)
-	r2 = 0x1
-	if uint32(r1) == 0x0 {
-		goto L872
-	}
-	r2 = 0x0
-L872: // xdp.h:91
-	r3 = vm.Load[uint32](r10 - 88)
-	r3 = uint64(uint32(r3) + uint32(r9))
-	vm.Store[uint32](r10-88, r3)
-	vm.Store[uint8](r4+25434, r2)
-	if uint32(r1) != 0x0 {
-		goto L880
-	}
-	r1 = vm.Load[uint64](r10 - 64)
-	if r1 == c.Context {
-		r1 = c.DataEnd
-	} else {
-		r1 = vm.Load[uint32](r1 + 4)
-	}
-	if uint32(r1) == 0x0 {
-		goto L1003
-	}
-L880: // xdp.h:92
-	r1 = vm.Load[uint32](r10 - 88)
-	vm.Store[uint32](r4+25408, r1)
-	if int32(r1) > 529 {
-		goto L1003
-	}
-	r8 = vm.Load[uint64](r10 - 32)
-	r8 = r8 + 0x6370
-	r1 = 0x0
-	vm.Store[uint64](r10-40, r1)
-	r1 = vm.Load[uint8](r8)
-	if uint32(r1) > 0x8 {
-		goto L963
-	}
-	r1 = vm.Load[uint64](r10 - 24)
-	r7 = vm.Load[uint32](r1 + 25496)
-	r1 = uint64(uint32(r7))
-	r1 = uint64(uint32(r1) >> 14)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[8].Handle() // xr_qps
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L963
-	}
-	r7 = uint64(uint32(r7) & 0x3fff)
-	vm.Store[uint32](r10-8, r7)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = r0
-	if r7 == 0x0 {
-		goto L963
-	}
-	r1 = vm.Load[uint8](r7 + 46)
-	r1 = uint64(uint32(r1) | 0x2)
-	if uint32(r1) == 0x3 {
-		goto L963
-	}
-	r1 = 0x212
-	vm.Store[uint64](r10-40, r1)
-	r1 = vm.Load[uint32](r7 + 348)
-	if uint32(r1) != 0x0 {
-		goto L963
-	}
-	r2 = vm.Load[uint8](r8)
-	if uint32(r2) == 0x3 {
-		goto L921
-	}
-	if uint32(r2) != 0x8 {
-		goto L934
-	}
-	r1 = vm.Load[uint64](r10 - 24)
-	r0 = bpf_bundle_response_length(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	goto L930
-L921: // room.h:79
-	r1 = 0x10
-	r2 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint32](r2 + 25508)
-	r0 = uint64(uint32(r2))
-	r0 = uint64(uint32(r0) + 0x3)
-	r0 = uint64(uint32(r0) & 0xfffffffc)
-	r0 = uint64(uint32(r0) + 0x10)
-	if uint32(r2) < 0x101 {
-		goto L930
-	}
-	goto L938
-L930: // room.h:22
-	r2 = r0
-	r1 = uint64(uint32(r2))
-	if uint32(r2) > 0x17 {
-		goto L944
-	}
-	goto L938
-L934: // room.h:82
-	r0 = 0x18
-	if uint32(r2) == 0x5 {
-		goto L944
-	}
-	r1 = 0x10
-	if uint32(r2) == 0x4 {
-		goto L944
-	}
-L938: // room.h:82
-	r2 = vm.Load[uint32](r7 + 264)
-	r3 = vm.Load[uint64](r10 - 24)
-	r3 = vm.Load[uint32](r3 + 25500)
-	r0 = uint64(uint32(r1))
-	if uint32(r3) == uint32(r2) {
-		goto L944
-	}
-	r0 = 0x18
-L944: // room.h:82
-	r1 = 0x12
-	r2 = vm.Load[uint8](r7 + 130)
-	if uint32(r2) != 0x0 {
-		goto L951
-	}
-	r2 = vm.Load[uint8](r7 + 202)
-	r1 = 0xe
-	if uint32(r2) == 0x0 {
-		goto L951
-	}
-	r1 = 0x12
-L951: // room.h:85
-	r2 = vm.Load[uint64](r10 - 24)
-	r3 = vm.Load[uint8](r2 + 25436)
-	r2 = 0x1c
-	if uint32(r3) == 0x0 {
-		goto L956
-	}
-	r2 = 0x30
-L956: // room.h:85
-	r0 = uint64(uint32(r0) + uint32(r2))
-	r0 = uint64(uint32(r0) + 0x4)
-	r2 = r0
-	if r0 < 0x200 {
-		goto L961
-	}
-	r2 = 0x200
-L961: // room.h:85
-	r2 = uint64(uint32(r2) + uint32(r1))
-	vm.Store[uint64](r10-40, r2)
-L963: // xdp.h:95
-	r1 = vm.Load[uint32](r10 - 88)
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = uint64(uint32(r2) - uint32(r1))
-	r4 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint64](r10-40, r2)
-	if int32(r2) < 1 {
-		goto L1003
-	}
-	r1 = 0x0
-	vm.Store[uint8](r4+25434, r1)
-	r8 = 0xe
-	r1 = vm.Load[uint64](r10 - 40)
-	if uint32(r1) < 0xe {
-		goto L977
-	}
-	r8 = vm.Load[uint64](r10 - 40)
-	if r8 < 0xd8 {
-		goto L977
-	}
-	r8 = 0xd8
-L977: // xdp.h:77
-	r1 = r6
-	r7 = vm.Load[uint64](r10 - 40)
-	r2 = uint64(uint32(r7))
-	r0 = c.XdpAdjustTail(r1, r2)
-	r1 = uint64(uint32(r7))
-	if r0 == 0x0 {
-		goto L999
-	}
-	r2 = uint64(uint32(r8))
-	r2 = uint64(-uint32(r2))
-	r1 = r6
-	r0 = c.XdpAdjustHead(r1, r2)
-	r1 = 0x0
-	if r0 != 0x0 {
-		goto L999
-	}
-	r1 = vm.Load[uint64](r10 - 40)
-	if int32(r1) <= int32(r8) {
-		goto L998
-	}
-	r7 = vm.Load[uint64](r10 - 40)
-	r2 = uint64(uint32(r7))
-	r2 = uint64(uint32(r2) - uint32(r8))
-	r1 = r6
-	r0 = c.XdpAdjustTail(r1, r2)
-	r1 = uint64(uint32(r7))
-	if r0 == 0x0 {
-		goto L999
-	}
-L998: // xdp.h:81
-	r1 = uint64(uint32(r8))
-L999: // xdp.h:81
-	r4 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint32](r4 + 25408)
-	r2 = uint64(uint32(r2) + uint32(r1))
-	vm.Store[uint32](r4+25408, r2)
-L1003: // responder.h:59
-	r1 = vm.Load[uint64](r10 - 64)
-	r1 = vm.Load[uint64](r1 + 8)
-	vm.Store[uint64](r4+25360, r1)
-	r1 = 0x0
-	vm.Store[uint32](r4+25304, r1)
-	vm.Store[uint32](r4+25296, r1)
-	r1 = vm.Load[uint8](r4 + 25437)
-	if uint32(r1) == 0x0 {
-		goto L1032
-	}
-	r1 = c.Maps[15].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 48)
-	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-40, r0)
-	if r0 == 0x0 {
-		goto L1020
-	}
-	r1 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint32](r1 + 25496)
-	if uint32(r1) == 0xffffff {
-		goto L1087
-	}
-L1020: // deliver.h:225
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1035
-	}
-	r1 = vm.Load[uint64](r0 + 200)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+200, r1)
-	goto L1035
-L1032: // deliver.h:226
-	r1 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint32](r1 + 25496)
-	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-L1035: // responder.h:64
-	r2 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint8](r2 + 25435)
-	if uint32(r1) != 0x0 {
-		goto L1119
-	}
-	r1 = vm.Load[uint64](r10 - 72)
-	r1 = vm.Load[uint64](r1 + 80)
-	vm.Store[uint64](r10-8, r1)
-	r0 = vm.Load[uint8](r2 + 25456)
-	r3 = vm.Load[uint8](r2 + 25550)
-	r4 = vm.Load[uint32](r2 + 25420)
-	if uint32(r4) != 0x0 {
-		goto L1057
-	}
-	r2 = vm.Load[uint64](r10 - 24)
-	r4 = vm.Load[uint8](r2 + 25458)
-	if uint32(r4) == 0x0 {
-		goto L1057
-	}
-	r2 = vm.Load[uint64](r10 - 24)
-	r4 = vm.Load[uint8](r2 + 25552)
-	if uint32(r4) != 0x0 {
-		goto L1115
-	}
-	r2 = vm.Load[uint64](r10 - 24)
-	r4 = vm.Load[uint64](r2 + 25320)
-	r5 = vm.Load[uint64](r2 + 25312)
-	vm.Store[uint64](r2+25320, r5)
-	if r4 == r5 {
-		goto L1060
-	}
-	goto L1118
-L1057: // stream.h:34
-	r2 = vm.Load[uint64](r10 - 24)
-	r4 = vm.Load[uint64](r2 + 25312)
-	vm.Store[uint64](r2+25320, r4)
-L1060: // stream.h:34
-	r2 = vm.Load[uint64](r10 - 24)
-	r4 = vm.Load[uint8](r2 + 25605)
-	if uint32(r4) != 0x0 {
-		goto L1118
-	}
-	if uint32(r3) < 0x20 {
-		goto L1066
-	}
-	r3 = uint64(uint32(r3) & 0xe0)
-	if uint32(r3) != 0xa0 {
-		goto L1118
-	}
-L1066: // stream.h:36
-	if uint32(r0) == 0x2 {
-		goto L1071
-	}
-	if uint32(r0) != 0x1 {
-		goto L1118
-	}
-	r2 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint32](r2 + 25544)
-	if uint32(r2) < 0x400 {
-		goto L1118
-	}
-L1071: // stream.h:38
-	r2 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint32](r2 + 25404)
-	r3 = r1
-	r3 = r3 + r2
-	r2 = vm.Load[uint64](r10 - 72)
-	vm.Store[uint64](r2+80, r3)
-	r3 = r3 ^ r1
-	if r3 < 0x40000 {
-		goto L1118
-	}
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[17].Handle() // xr_streams
-	r3 = 0x8
-	r4 = 0x0
-	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L1118
-L1087: // deliver.h:227
-	r1 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint8](r1 + 25463)
-	if uint32(r1) == 0x0 {
-		goto L1103
-	}
-	r8 = 0x0
-	r7 = vm.Load[uint64](r10 - 40)
-	r7 = r7 + 0x4
-L1093: // deliver.h:229
-	r1 = vm.Load[uint64](r10 - 40)
-	if r1 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r1)
-	}
-	if r8 >= r1 {
-		goto L1035
-	}
-	if r7 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r7)
-	}
-	r1 = vm.Load[uint64](r10 - 24)
-	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r7 = r7 + 0x4
-	r8 = r8 + 0x1
-	if r8 == 0x40 {
-		goto L1035
-	}
-	goto L1093
-L1103: // deliver.h:229
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1035
-	}
-	r1 = vm.Load[uint64](r0 + 216)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+216, r1)
-	goto L1035
-L1115: // deliver.h:228
-	r2 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint64](r2 + 25312)
-	vm.Store[uint64](r2+25320, r1)
-L1118: // stream.h:33
-	r2 = vm.Load[uint64](r10 - 24)
-L1119: // xdp.h:184
-	r1 = vm.Load[uint16](r2 + 25432)
-	if uint32(r1) == 0x0 {
-		goto L1128
-	}
-	r1 = r6
-	r3 = uint64(uint32(r9))
-	r0 = bpf_send_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	r7 = 0x2
-	if uint32(r0) == 0x0 {
-		goto L1442
-	}
-	r7 = 0x1
-	goto L1442
-L1128: // xdp.h:185
-	r7 = 0x1
-	r2 = vm.Load[uint32](r2 + 25296)
-	r1 = r2
-	if uint32(r2) == 0x0 {
-		goto L1442
-	}
-	vm.Store[uint64](r10-40, r1)
-	if r1 < 0x200 {
-		goto L1136
-	}
-	r1 = 0x200
-	vm.Store[uint64](r10-40, r1)
-L1136: // reply.h:124
-	r1 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r10-40, r1)
-	r1 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint8](r1 + 25436)
-	r1 = 0xff00
-	if uint32(r2) == 0x0 {
-		goto L1144
-	}
-	r1 = 0xff000000ffffff0f
-L1144: // icrc.h:110
-	r3 = 0xffff00ff
-	if uint32(r2) == 0x0 {
-		goto L1147
-	}
-	r3 = 0x0
-L1147: // icrc.h:111
-	r4 = vm.Load[uint64](r10 - 24)
-	r5 = vm.Load[uint8](r4 + 25290)
-	r4 = 0x14
-	if uint32(r2) == 0x0 {
-		goto L1152
-	}
-	r4 = 0x28
-L1152: // icrc.h:107
-	r2 = 0xe
-	vm.Store[uint64](r10-56, r2)
-	if uint32(r5) == 0x0 {
-		goto L1157
-	}
-	r2 = 0x12
-	vm.Store[uint64](r10-56, r2)
-L1157: // reply.h:55
-	r2 = vm.Load[uint64](r10 - 24)
-	r5 = vm.Load[uint64](r2 + 24712)
-	vm.Store[uint64](r10-64, r5)
-	r1 = r1 | r5
-	r5 = vm.Load[uint64](r10 - 32)
+	r8 = vm.Load[uint64](r2 + 24712)
+	r1 = r1 | r8
+	r5 = vm.Load[uint64](r10 - 48)
 	r5 = r5 + 0x6088
-	vm.Store[uint64](r10-48, r5)
+	vm.Store[uint64](r10-64, r5)
 	r5 = r5 + r4
 	r4 = vm.Load[uint64](r5 + 6)
 	vm.Store[uint64](r2+24712, r1)
@@ -15507,28 +13477,28 @@ L1157: // reply.h:55
 	r1 = uint64(uint32(r1) | uint32(r3))
 	vm.Store[uint32](r2+24720, r1)
 	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-120, r4)
+	vm.Store[uint64](r10-104, r4)
 	r3 = r4
 	r3 = r3 | r1
-	vm.Store[uint64](r10-112, r5)
+	vm.Store[uint64](r10-88, r5)
 	vm.Store[uint64](r5+6, r3)
-	r3 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint64](r10 - 56)
 	r3 = uint64(uint32(r3) + 0xfffffffc)
-	r8 = r3
-	if r8 < 0x1fc {
-		goto L1183
+	r7 = r3
+	if r7 < 0x1fc {
+		goto L1218
 	}
-	r8 = 0x1fc
-L1183: // icrc.h:24
+	r7 = 0x1fc
+L1218: // icrc.h:24
 	r0 = 0xdebb20e3
-	r9 = vm.Load[uint64](r10 - 48)
-	if r8 < 0x8 {
-		goto L1262
+	r9 = vm.Load[uint64](r10 - 64)
+	if r7 < 0x8 {
+		goto L1297
 	}
 	r1 = 0xdebb20e3
-	r8 = r8 >> 3
-	r9 = vm.Load[uint64](r10 - 48)
-L1189: // icrc.h:25
+	r7 = r7 >> 3
+	r9 = vm.Load[uint64](r10 - 64)
+L1224: // icrc.h:25
 	if r9 == c.Context {
 		r4 = c.DataEnd
 	} else {
@@ -15602,17 +13572,17 @@ L1189: // icrc.h:25
 	r1 = vm.Load[uint32](r1 + 4096)
 	r0 = uint64(uint32(r0) ^ uint32(r1))
 	r9 = r9 + 0x8
-	r8 = r8 + 0xffffffffffffffff
+	r7 = r7 + 0xffffffffffffffff
 	r1 = uint64(uint32(r0))
-	if r8 == 0x0 {
-		goto L1262
+	if r7 == 0x0 {
+		goto L1297
 	}
-	goto L1189
-L1262: // icrc.h:26
+	goto L1224
+L1297: // icrc.h:26
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0x4)
 	if uint32(r1) == 0x0 {
-		goto L1299
+		goto L1334
 	}
 	if r9 == c.Context {
 		r1 = c.Data
@@ -15652,69 +13622,65 @@ L1262: // icrc.h:26
 		r1 = vm.Load[uint32](r4)
 	}
 	r0 = uint64(uint32(r0) ^ uint32(r1))
-L1299: // icrc.h:15
-	r1 = vm.Load[uint64](r10 - 24)
+L1334: // icrc.h:15
+	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r10 - 128)
 	vm.Store[uint32](r1+24720, r2)
-	r2 = vm.Load[uint64](r10 - 64)
-	vm.Store[uint64](r1+24712, r2)
-	r1 = vm.Load[uint64](r10 - 112)
-	r2 = vm.Load[uint64](r10 - 120)
+	vm.Store[uint64](r1+24712, r8)
+	r1 = vm.Load[uint64](r10 - 88)
+	r2 = vm.Load[uint64](r10 - 104)
 	vm.Store[uint64](r1+6, r2)
 	if r3 < 0x1fc {
-		goto L1309
+		goto L1343
 	}
 	r3 = 0x1fc
-L1309: // icrc.h:149
-	r1 = vm.Load[uint64](r10 - 48)
+L1343: // icrc.h:149
+	r1 = vm.Load[uint64](r10 - 64)
 	r1 = r1 + r3
 	r0 = uint64(uint32(r0) ^ 0xffffffff)
 	vm.Store[uint32](r1, r0)
-	r1 = vm.Load[uint64](r10 - 40)
-	if r1 == 0x0 {
-		goto L1442
-	}
-	r1 = vm.Load[uint64](r10 - 56)
-	r9 = uint64(uint32(r1))
-	r1 = vm.Load[uint64](r10 - 40)
-	r9 = uint64(uint32(r9) + uint32(r1))
-	if r6 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r6)
-	}
-	r3 = uint64(uint32(r9))
-	r3 = uint64(uint32(r3) + uint32(r1))
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
 		r2 = vm.Load[uint32](r6 + 4)
 	}
-	r2 = uint64(uint32(r2) - uint32(r3))
+	if r6 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r6)
+	}
+	r2 = r2 - r1
+	r7 = vm.Load[uint32](r10 - 112)
+	r8 = vm.Load[uint64](r10 - 120)
+	r1 = vm.Load[uint64](r10 - 56)
+	if r1 == 0x0 {
+		goto L1159
+	}
+	r1 = vm.Load[uint64](r10 - 72)
+	r9 = uint64(uint32(r1))
+	r1 = vm.Load[uint64](r10 - 56)
+	r9 = uint64(uint32(r9) + uint32(r1))
+	r2 = uint64(uint32(r2) - uint32(r9))
 	if int32(r2) < 1 {
-		goto L1328
+		goto L1363
 	}
 	r1 = r6
 	r0 = c.XdpAdjustHead(r1, r2)
 	if r0 != 0x0 {
-		goto L1442
+		goto L1159
 	}
-L1328: // xdp.h:141
-	r1 = vm.Load[uint32](r10 - 96)
-	r2 = vm.Load[uint32](r10 - 104)
-	r2 = uint64(uint32(r2) - uint32(r1))
-	r1 = vm.Load[uint32](r10 - 88)
-	if uint32(r1) <= uint32(r2) {
-		goto L1338
+L1363: // xdp.h:146
+	if uint32(r7) <= uint32(r8) {
+		goto L1369
 	}
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint64](r10 - 40)
 	r3 = uint64(uint32(r9))
 	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L1442
+		goto L1159
 	}
-L1338: // xdp.h:105
+L1369: // xdp.h:109
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
@@ -15728,7 +13694,2029 @@ L1338: // xdp.h:105
 	r3 = r1
 	r3 = r3 + 0x12
 	if r3 > r2 {
-		goto L1399
+		goto L1430
+	}
+	r4 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint16](r4 + 25288)
+	vm.Store[uint16](r1+16, r3)
+	r3 = vm.Load[uint16](r4 + 25286)
+	vm.Store[uint16](r1+14, r3)
+	r3 = vm.Load[uint16](r4 + 25284)
+	vm.Store[uint16](r1+12, r3)
+	r3 = vm.Load[uint16](r4 + 25282)
+	vm.Store[uint16](r1+10, r3)
+	r3 = vm.Load[uint16](r4 + 25280)
+	vm.Store[uint16](r1+8, r3)
+	r3 = vm.Load[uint16](r4 + 25278)
+	vm.Store[uint16](r1+6, r3)
+	r3 = vm.Load[uint16](r4 + 25276)
+	vm.Store[uint16](r1+4, r3)
+	r3 = vm.Load[uint16](r4 + 25274)
+	vm.Store[uint16](r1+2, r3)
+	r3 = vm.Load[uint16](r4 + 25272)
+	vm.Store[uint16](r1, r3)
+	r3 = vm.Load[uint64](r10 - 56)
+	if r3 < 0x200 {
+		goto L1396
+	}
+	r3 = 0x200
+L1396: // copy.h:20
+	r4 = vm.Load[uint64](r10 - 72)
+	r1 = r1 + r4
+	r4 = 0x0
+	if r3 < 0x8 {
+		goto L1416
+	}
+	r5 = 0x0
+L1401: // copy.h:20
+	r4 = r1
+	r4 = r4 + r5
+	r0 = r4
+	r0 = r0 + 0x8
+	if r0 > r2 {
+		goto L1430
+	}
+	r0 = vm.Load[uint64](r10 - 64)
+	r0 = r0 + r5
+	r0 = vm.Load[uint64](r0)
+	vm.Store[uint64](r4, r0)
+	r4 = r5
+	r4 = r4 + 0x8
+	r0 = r5
+	r0 = r0 + 0x10
+	r5 = r4
+	if r0 <= r3 {
+		goto L1401
+	}
+L1416: // copy.h:25
+	r5 = r4
+	r5 = r5 | 0x4
+	r7 = vm.Load[uint64](r10 - 96)
+	if r5 > r3 {
+		goto L1444
+	}
+	r1 = r1 + r4
+	r3 = r1
+	r3 = r3 + 0x4
+	if r3 > r2 {
+		goto L1430
+	}
+	r2 = vm.Load[uint64](r10 - 64)
+	r2 = r2 + r4
+	if r2 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r2)
+	}
+	vm.Store[uint32](r1, r2)
+	r7 = vm.Load[uint64](r10 - 96)
+	goto L1444
+L1430: // copy.h:30
+	r3 = vm.Load[uint64](r10 - 48)
+	r3 = r3 + 0x62b8
+	r1 = r6
+	r2 = 0x0
+	r4 = vm.Load[uint64](r10 - 72)
+	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
+	r7 = vm.Load[uint64](r10 - 96)
+	if r0 != 0x0 {
+		goto L1159
+	}
+	r1 = r6
+	r2 = vm.Load[uint64](r10 - 72)
+	r3 = vm.Load[uint64](r10 - 64)
+	r4 = vm.Load[uint64](r10 - 56)
+	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
+	if r0 != 0x0 {
+		goto L1159
+	}
+L1444: // reply.h:132
+	r1 = vm.Load[uint64](r7 + 40)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r7+40, r1)
+	r1 = vm.Load[uint64](r7 + 16)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r7+16, r1)
+	r1 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint8](r1 + 25290)
+	r1 = 0xe
+	if uint32(r2) == 0x0 {
+		goto L1455
+	}
+	r1 = 0x12
+L1455: // reply.h:134
+	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint32](r2 + 25296)
+	r1 = uint64(uint32(r1) + uint32(r2))
+	r3 = vm.Load[uint64](r10 - 96)
+	r2 = vm.Load[uint64](r3 + 24)
+	r2 = r2 + r1
+	vm.Store[uint64](r3+24, r2)
+	r1 = vm.Load[uint64](r10 - 80)
+	if r1 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r1)
+	}
+	if uint32(r1) == 0x0 {
+		goto L1472
+	}
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25435)
+	if uint32(r1) != 0x0 {
+		goto L1472
+	}
+	r1 = r6
+	r2 = vm.Load[uint64](r10 - 40)
+	r3 = 0x1
+	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+L1472: // xdp.h:194
+	r1 = 0x0
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r2, r1)
+	r0 = 0x3
+	goto L38
+}
+
+//go:norace
+//go:nocheckptr
+func bpf_xroce_receive(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
+	var r6, r7, r8, r9 uint64
+	_, _, _, _ = r6, r7, r8, r9
+	r6 = r1
+	r1 = 0x0
+	vm.Store[uint32](r10-12, r1)
+	if r6 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r6)
+	}
+	r2 = r1
+	r2 = r2 + 0xe
+	if r6 == c.Context {
+		r7 = c.DataEnd
+	} else {
+		r7 = vm.Load[uint32](r6 + 4)
+	}
+	r3 = r1
+	r3 = r3 + 0x26
+	if r3 > r7 {
+		goto L51
+	}
+	r9 = 0xe
+	r4 = vm.Load[uint16](r1 + 12)
+	r3 = r2
+	if uint32(r4) != 0x81 {
+		goto L21
+	}
+	r3 = r1
+	r3 = r3 + 0x12
+	r4 = vm.Load[uint16](r2)
+	r4 = uint64(uint32(r4) & 0xff0f)
+	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
+	vm.Store[uint32](r10-12, r4)
+	r9 = 0x12
+L21: // packet.h:226
+	r4 = vm.Load[uint16](r3 - 2)
+	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
+	if uint32(r4) == 0x86dd {
+		goto L39
+	}
+	if uint32(r4) != 0x800 {
+		goto L51
+	}
+	r4 = vm.Load[uint8](r3)
+	r5 = uint64(uint32(r4))
+	r5 = uint64(uint32(r5) & 0xf0)
+	if uint32(r5) != 0x40 {
+		goto L51
+	}
+	r5 = vm.Load[uint8](r3 + 9)
+	if uint32(r5) != 0x11 {
+		goto L51
+	}
+	r5 = vm.Load[uint16](r3 + 6)
+	r5 = uint64(uint32(r5) & 0xff1f)
+	if uint32(r5) != 0x0 {
+		goto L51
+	}
+	r4 = uint64(uint32(r4) << 2)
+	r4 = r4 & 0xfc
+	if r4 < 0x3c {
+		goto L38
+	}
+	r4 = 0x3c
+L38: // parse.h:36
+	goto L45
+L39: // parse.h:37
+	r4 = vm.Load[uint8](r3)
+	r4 = uint64(uint32(r4) & 0xf0)
+	if uint32(r4) != 0x60 {
+		goto L51
+	}
+	r4 = 0x28
+	r5 = vm.Load[uint8](r3 + 6)
+	if uint32(r5) != 0x11 {
+		goto L51
+	}
+L45: // parse.h:37
+	r3 = r3 + r4
+	r4 = r3
+	r4 = r4 + 0x8
+	if r4 > r7 {
+		goto L51
+	}
+	r3 = vm.Load[uint16](r3 + 2)
+	if uint32(r3) == 0xb712 {
+		goto L70
+	}
+L51: // xdp.h:37
+	if r2 > r7 {
+		goto L62
+	}
+	r2 = vm.Load[uint16](r1 + 12)
+	if uint32(r2) == 0x888 {
+		goto L62
+	}
+	r8 = 0x2
+	r2 = r1
+	r2 = r2 + 0x56
+	if r2 <= r7 {
+		goto L1439
+	}
+	r7 = r7 - r1
+	r1 = r6
+	r0 = c.XdpGetBuffLen()
+	if r0 <= r7 {
+		goto L1439
+	}
+L62: // xdp.h:37
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff4
+	r1 = r6
+	r2 = 0x0
+	r0 = bpf_classify_copy(c, r10-vm.StackFrame, r1, r2, r3, r4, r5)
+	r9 = uint64(uint32(r0))
+	r8 = 0x2
+	if uint32(r9) == 0x0 {
+		goto L1439
+	}
+L70: // xdp.h:204
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[14].Handle() // xr_workspace
+	r0 = c.MapLookupElem(r1, r2)
+	r3 = r0
+	if r3 == 0x0 {
+		goto L87
+	}
+	r2 = r3
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r2, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L85
+	}
+	r1 = 0x0
+L85: // packet.h:171
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L100
+	}
+L87: // packet.h:171
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = 0x1
+	if r0 == 0x0 {
+		goto L1439
+	}
+	r1 = vm.Load[uint64](r0 + 256)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+256, r1)
+	goto L1439
+L100: // packet.h:173
+	vm.Store[uint64](r10-32, r3)
+	vm.Store[uint64](r10-24, r2)
+	r2 = uint64(uint32(r9))
+	if r6 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r6)
+	}
+	vm.Store[uint64](r10-40, r2)
+	r1 = r1 + r2
+	if r6 == c.Context {
+		r2 = c.DataEnd
+	} else {
+		r2 = vm.Load[uint32](r6 + 4)
+	}
+	r7 = r2
+	r7 = r7 - r1
+	vm.Store[uint32](r10-48, r9)
+	if r7 > 0x100 {
+		goto L156
+	}
+	r4 = r7
+	r4 = r4 & 0x1fc
+	if r4 < 0x100 {
+		goto L115
+	}
+	r4 = 0x100
+L115: // copy.h:20
+	r5 = 0x0
+	r3 = vm.Load[uint64](r10 - 32)
+	r3 = r3 + 0x8
+	if r4 < 0x8 {
+		goto L135
+	}
+	r0 = 0x0
+L120: // copy.h:20
+	r5 = r1
+	r5 = r5 + r0
+	r8 = r5
+	r8 = r8 + 0x8
+	if r8 > r2 {
+		goto L156
+	}
+	r8 = r3
+	r8 = r8 + r0
+	r5 = vm.Load[uint64](r5)
+	vm.Store[uint64](r8, r5)
+	r5 = r0
+	r5 = r5 + 0x8
+	r8 = r0
+	r8 = r8 + 0x10
+	r0 = r5
+	if r8 <= r4 {
+		goto L120
+	}
+L135: // copy.h:25
+	r0 = r5
+	r0 = r0 | 0x4
+	if r0 > r4 {
+		goto L147
+	}
+	r4 = r1
+	r4 = r4 + r5
+	r0 = r4
+	r0 = r0 + 0x4
+	if r0 > r2 {
+		goto L156
+	}
+	r0 = r3
+	r0 = r0 + r5
+	if r4 == c.Context {
+		r4 = c.Data
+	} else {
+		r4 = vm.Load[uint32](r4)
+	}
+	vm.Store[uint32](r0, r4)
+L147: // parse.h:47
+	r3 = vm.Load[uint8](r3)
+	r3 = uint64(uint32(r3) & 0xf0)
+	r4 = vm.Load[uint64](r10 - 24)
+	if uint32(r3) != 0x60 {
+		goto L217
+	}
+	r3 = vm.Load[uint16](r4 + 12)
+	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
+	r3 = r3 + 0x28
+	if r2 == r1 {
+		goto L156
+	}
+	goto L220
+L156: // xdp.h:62
+	r1 = r6
+	r0 = c.XdpGetBuffLen()
+	r7 = r0
+	r1 = vm.Load[uint64](r10 - 40)
+	r7 = r7 - r1
+	if r7 < 0x2400 {
+		goto L163
+	}
+	r7 = 0x2400
+L163: // xdp.h:62
+	r8 = 0x2
+	if r7 == 0x0 {
+		goto L1436
+	}
+	r3 = vm.Load[uint64](r10 - 32)
+	r3 = r3 + 0x8
+	r1 = r6
+	r2 = vm.Load[uint32](r10 - 48)
+	r4 = uint64(uint32(r7))
+	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
+	if r0 != 0x0 {
+		goto L1436
+	}
+L172: // xdp.h:63
+	r8 = 0x2
+	if uint32(r7) == 0x0 {
+		goto L1436
+	}
+	r1 = 0x0
+	r4 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint64](r4+25416, r1)
+	r1 = vm.Load[uint8](r4 + 8)
+	r1 = uint64(uint32(r1) & 0xf0)
+	r2 = 0x0
+	r3 = 0x1
+	if uint32(r1) == 0x60 {
+		goto L183
+	}
+	r3 = 0x0
+L183: // parse.h:57
+	vm.Store[uint32](r4+25400, r2)
+	vm.Store[uint32](r4+25432, r2)
+	vm.Store[uint8](r4+25439, r2)
+	vm.Store[uint32](r4+25408, r2)
+	vm.Store[uint32](r4+25404, r7)
+	vm.Store[uint8](r4+25436, r3)
+	r2 = vm.Load[uint64](r10 - 32)
+	r3 = r2
+	r3 = r3 + 0x6328
+	if uint32(r1) != 0x60 {
+		goto L222
+	}
+	r1 = r2
+	r1 = r1 + 0x6318
+	r2 = vm.Load[uint32](r4 + 28)
+	vm.Store[uint32](r1+12, r2)
+	r2 = vm.Load[uint32](r4 + 24)
+	vm.Store[uint32](r1+8, r2)
+	r2 = vm.Load[uint32](r4 + 20)
+	vm.Store[uint32](r1+4, r2)
+	r2 = vm.Load[uint32](r4 + 16)
+	vm.Store[uint32](r1, r2)
+	r1 = vm.Load[uint32](r4 + 40)
+	vm.Store[uint32](r3+8, r1)
+	r1 = vm.Load[uint32](r4 + 44)
+	vm.Store[uint32](r3+12, r1)
+	r1 = vm.Load[uint32](r4 + 32)
+	vm.Store[uint32](r3, r1)
+	r1 = vm.Load[uint32](r4 + 36)
+	vm.Store[uint32](r3+4, r1)
+	r2 = vm.Load[uint8](r4 + 32)
+	r1 = 0x1
+	if uint32(r2) == 0xff {
+		goto L215
+	}
+	r1 = 0x0
+L215: // parse.h:65
+	r2 = 0xcf
+	goto L239
+L217: // packet.h:226
+	r3 = vm.Load[uint16](r4 + 10)
+	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
+	if r2 == r1 {
+		goto L156
+	}
+L220: // xdp.h:52
+	if r7 < r3 {
+		goto L156
+	}
+	goto L172
+L222: // xdp.h:52
+	r1 = 0xffff0000
+	vm.Store[uint32](r4+25376, r1)
+	vm.Store[uint32](r4+25392, r1)
+	r1 = vm.Load[uint32](r4 + 20)
+	vm.Store[uint32](r4+25380, r1)
+	r1 = 0x0
+	vm.Store[uint32](r4+25368, r1)
+	vm.Store[uint32](r4+25372, r1)
+	vm.Store[uint32](r4+25388, r1)
+	vm.Store[uint32](r4+25384, r1)
+	r2 = vm.Load[uint32](r4 + 24)
+	vm.Store[uint32](r4+25396, r2)
+	r2 = uint64(uint32(r2) & 0xf0)
+	r1 = 0x1
+	if uint32(r2) == 0xe0 {
+		goto L238
+	}
+	r1 = 0x0
+L238: // parse.h:70
+	r2 = 0xfc
+L239: // parse.h:70
+	vm.Store[uint64](r10-56, r3)
+	r1 = uint64(uint32(r1) & 0x1)
+	vm.Store[uint8](r4+25437, r1)
+	r3 = vm.Load[uint8](r4 + 9)
+	r3 = uint64(uint32(r3) | uint32(r2))
+	r3 = uint64(uint32(r3) & 0xff)
+	r2 = 0x0
+	r1 = 0x1
+	if uint32(r3) == 0xff {
+		goto L249
+	}
+	r1 = 0x0
+L249: // parse.h:70
+	vm.Store[uint8](r4+25438, r1)
+	r1 = vm.Load[uint32](r10 - 12)
+	vm.Store[uint64](r10-64, r1)
+	vm.Store[uint32](r10-8, r2)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[4].Handle() // xr_device
+	r7 = r4
+	r0 = c.MapLookupElem(r1, r2)
+	r9 = r0
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint32](r7 + 25404)
+	if r6 == c.Context {
+		r3 = c.DataEnd
+	} else {
+		r3 = vm.Load[uint32](r6 + 4)
+	}
+	if r6 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r6)
+	}
+	r3 = r3 - r1
+	if r9 == 0x0 {
+		goto L1436
+	}
+	if r0 == 0x0 {
+		goto L1436
+	}
+	vm.Store[uint64](r10-104, r3)
+	vm.Store[uint64](r10-72, r0)
+	r7 = r9
+	r3 = vm.Load[uint64](r7 + 24)
+	r4 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint8](r4 + 25437)
+	vm.Store[uint32](r10-96, r2)
+	vm.Store[uint64](r10-88, r7)
+	if uint32(r1) == 0x0 {
+		goto L315
+	}
+	r1 = c.Maps[15].Handle() // xr_groups
+	r2 = vm.Load[uint64](r10 - 56)
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint32](r7 + 20)
+	r1 = 0x1
+	if uint32(r2) == 0x0 {
+		goto L290
+	}
+	r1 = 0x0
+L290: // parse.h:91
+	r9 = r9 + 0x14
+	vm.Store[uint64](r10-80, r9)
+	r4 = vm.Load[uint64](r10 - 24)
+	r7 = vm.Load[uint64](r10 - 32)
+	if r0 == 0x0 {
+		goto L475
+	}
+L295: // xdp.h:177
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L302
+	}
+L297: // xdp.h:178
+	r1 = r6
+	r2 = r4
+	r3 = 0x0
+	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+	r4 = vm.Load[uint64](r10 - 24)
+L302: // xdp.h:178
+	r8 = r7
+	r8 = r8 + 0x8
+	r9 = vm.Load[uint64](r10 - 72)
+	r1 = vm.Load[uint64](r9)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r9, r1)
+	r1 = vm.Load[uint8](r8)
+	r1 = uint64(uint32(r1) & 0xf0)
+	if uint32(r1) != 0x60 {
+		goto L344
+	}
+	r1 = vm.Load[uint16](r4 + 12)
+	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
+	r1 = r1 + 0x28
+	goto L346
+L315: // parse.h:92
+	r1 = vm.Load[uint64](r4 + 25328)
+	vm.Store[uint64](r10-80, r9)
+	if r1 != r3 {
+		goto L330
+	}
+	r1 = vm.Load[uint32](r4 + 25384)
+	r2 = vm.Load[uint32](r4 + 25336)
+	if uint32(r2) != uint32(r1) {
+		goto L330
+	}
+	r1 = vm.Load[uint32](r4 + 25388)
+	r2 = vm.Load[uint32](r4 + 25340)
+	if uint32(r2) != uint32(r1) {
+		goto L330
+	}
+	r1 = vm.Load[uint32](r4 + 25392)
+	r2 = vm.Load[uint32](r4 + 25344)
+	if uint32(r2) != uint32(r1) {
+		goto L330
+	}
+	r1 = vm.Load[uint32](r4 + 25396)
+	r2 = vm.Load[uint32](r4 + 25348)
+	if uint32(r2) == uint32(r1) {
+		goto L456
+	}
+L330: // parse.h:92
+	vm.Store[uint64](r10-112, r3)
+	r1 = 0x0
+	r1 = vm.Swap[uint32](r4+25308, r1)
+	r1 = c.Maps[16].Handle() // xr_addresses
+	r7 = vm.Load[uint64](r10 - 56)
+	r2 = r7
+	r9 = r4
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 != 0x0 {
+		goto L441
+	}
+	r1 = vm.Load[uint64](r10 - 88)
+	r1 = vm.Load[uint32](r1 + 20)
+	if uint32(r1) == 0x0 {
+		goto L1436
+	}
+	goto L477
+L344: // packet.h:226
+	r1 = vm.Load[uint16](r4 + 10)
+	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
+L346: // responder.h:47
+	r2 = vm.Load[uint32](r4 + 25404)
+	if r1 < r2 {
+		goto L349
+	}
+	r1 = r2
+L349: // responder.h:47
+	r2 = vm.Load[uint64](r10 - 40)
+	r1 = r1 + r2
+	r2 = vm.Load[uint64](r9 + 8)
+	r1 = r1 + r2
+	vm.Store[uint64](r9+8, r1)
+	r3 = vm.Load[uint8](r4 + 8)
+	r1 = uint64(uint32(r3))
+	r1 = uint64(uint32(r1) & 0xf0)
+	if uint32(r1) != 0x60 {
+		goto L362
+	}
+	r2 = vm.Load[uint16](r4 + 12)
+	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
+	r2 = uint64(uint32(r2) + 0x28)
+	goto L364
+L362: // packet.h:226
+	r2 = vm.Load[uint16](r4 + 10)
+	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
+L364: // packet.h:226
+	r1 = r4
+	r4 = 0x28
+	r5 = 0x34
+	r1 = vm.Load[uint8](r1 + 25436)
+	if uint32(r1) != 0x0 {
+		goto L412
+	}
+	if uint32(r3) != 0x45 {
+		goto L399
+	}
+	r3 = vm.Load[uint64](r10 - 24)
+	r3 = vm.Load[uint16](r3 + 14)
+	r3 = uint64(uint32(r3) & 0x20)
+	if uint32(r3) != 0x0 {
+		goto L399
+	}
+	r5 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint32](r5 + 8)
+	r3 = vm.Load[uint32](r5 + 12)
+	r3 = r3 + r4
+	r4 = vm.Load[uint32](r5 + 16)
+	r3 = r3 + r4
+	r4 = vm.Load[uint32](r5 + 20)
+	r3 = r3 + r4
+	r4 = vm.Load[uint32](r5 + 24)
+	r3 = r3 + r4
+	r4 = r3
+	r4 = r4 & 0xffff
+	r3 = r3 >> 16
+	r3 = r3 + r4
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0xffff)
+	r3 = r3 >> 16
+	r3 = uint64(uint32(r3) + uint32(r4))
+	r0 = uint64(uint32(r3))
+	r0 = uint64(uint32(r0) >> 16)
+	r0 = uint64(uint32(r0) + uint32(r3))
+	r4 = 0x14
+	r5 = 0x20
+	r0 = r0 & 0xffff
+	if r0 == 0xffff {
+		goto L412
+	}
+L399: // parse.h:130
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = 0x1
+	if r0 == 0x0 {
+		goto L1436
+	}
+	r1 = vm.Load[uint64](r0 + 168)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+168, r1)
+	goto L1436
+L412: // parse.h:131
+	r3 = r7
+	r3 = r3 + r5
+	r3 = vm.Load[uint16](r3)
+	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
+	r4 = uint64(uint32(r4) + uint32(r3))
+	if uint32(r2) != uint32(r4) {
+		goto L428
+	}
+	r3 = 0x2c
+	if uint32(r1) == 0x0 {
+		goto L421
+	}
+	r3 = 0x40
+L421: // parse.h:134
+	r1 = uint64(uint32(r2))
+	r1 = uint64(uint32(r1) & 0x3)
+	if uint32(r1) != 0x0 {
+		goto L428
+	}
+	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint32](r1 + 25404)
+	if uint32(r2) > uint32(r1) {
+		goto L428
+	}
+	if uint32(r2) >= uint32(r3) {
+		goto L481
+	}
+L428: // parse.h:134
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = 0x1
+	if r0 == 0x0 {
+		goto L1436
+	}
+L437: // parse.h:136
+	r1 = vm.Load[uint64](r0 + 176)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+176, r1)
+	goto L1436
+L441: // parse.h:96
+	if r0 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r0)
+	}
+	r2 = vm.Load[uint64](r10 - 112)
+	vm.Store[uint64](r9+25328, r2)
+	r2 = vm.Load[uint32](r7 + 8)
+	r3 = vm.Load[uint32](r7 + 12)
+	if r7 == c.Context {
+		r4 = c.Data
+	} else {
+		r4 = vm.Load[uint32](r7)
+	}
+	if r7 == c.Context {
+		r5 = c.DataEnd
+	} else {
+		r5 = vm.Load[uint32](r7 + 4)
+	}
+	vm.Store[uint32](r9+25352, r1)
+	vm.Store[uint32](r9+25340, r5)
+	vm.Store[uint32](r9+25336, r4)
+	vm.Store[uint32](r9+25348, r3)
+	vm.Store[uint32](r9+25344, r2)
+	r4 = r9
+	r9 = vm.Load[uint64](r10 - 80)
+	r7 = vm.Load[uint64](r10 - 88)
+L456: // parse.h:98
+	r1 = vm.Load[uint64](r10 - 64)
+	if uint32(r1) != 0x0 {
+		goto L464
+	}
+	r9 = r9 + 0x14
+	vm.Store[uint64](r10-80, r9)
+	r1 = vm.Load[uint32](r7 + 20)
+	r7 = vm.Load[uint64](r10 - 32)
+	if uint32(r1) == 0x0 {
+		goto L302
+	}
+	goto L297
+L464: // xdp.h:177
+	r2 = vm.Load[uint32](r7 + 20)
+	r1 = 0x1
+	r7 = vm.Load[uint64](r10 - 32)
+	if uint32(r2) == 0x0 {
+		goto L469
+	}
+	r1 = 0x0
+L469: // xdp.h:177
+	r2 = vm.Load[uint64](r10 - 80)
+	r2 = r2 + 0x14
+	vm.Store[uint64](r10-80, r2)
+	r2 = vm.Load[uint32](r4 + 25352)
+	r3 = vm.Load[uint64](r10 - 64)
+	if uint32(r2) == uint32(r3) {
+		goto L295
+	}
+L475: // xdp.h:173
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L1436
+	}
+L477: // xdp.h:173
+	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint8](r1 + 25435)
+	if uint32(r1) == 0x0 {
+		goto L1436
+	}
+	goto L1432
+L481: // xdp.h:174
+	r1 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint32](r1+25404, r2)
+	r2 = uint64(uint32(r2) + 0xfffffffc)
+	if r2 < 0x2400 {
+		goto L486
+	}
+	r2 = 0x2400
+L486: // icrc.h:127
+	r4 = vm.Load[uint8](r1 + 25436)
+	r1 = 0x14
+	if uint32(r4) == 0x0 {
+		goto L490
+	}
+	r1 = 0x28
+L490: // icrc.h:107
+	r5 = 0xff00
+	if uint32(r4) == 0x0 {
+		goto L494
+	}
+	r5 = 0xff000000ffffff0f
+L494: // icrc.h:110
+	r9 = 0xffff00ff
+	if uint32(r4) == 0x0 {
+		goto L497
+	}
+	r9 = 0x0
+L497: // icrc.h:111
+	r4 = vm.Load[uint64](r10 - 24)
+	r0 = vm.Load[uint64](r4 + 8)
+	vm.Store[uint64](r10-40, r0)
+	r5 = r5 | r0
+	r0 = r8
+	r0 = r0 + r1
+	r1 = r8
+	r1 = r1 + r2
+	if r1 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r1)
+	}
+	vm.Store[uint32](r10-120, r1)
+	r3 = vm.Load[uint64](r0 + 6)
+	vm.Store[uint64](r4+8, r5)
+	r1 = vm.Load[uint32](r4 + 16)
+	vm.Store[uint32](r10-136, r1)
+	r1 = uint64(uint32(r1) | uint32(r9))
+	vm.Store[uint32](r4+16, r1)
+	r1 = 0xff00000000ffff
+	vm.Store[uint64](r10-128, r3)
+	r3 = r3 | r1
+	vm.Store[uint64](r10-112, r0)
+	vm.Store[uint64](r0+6, r3)
+	r1 = 0xdebb20e3
+	r3 = r8
+	if r2 < 0x200 {
+		goto L528
+	}
+	r1 = vm.Load[uint64](r10 - 24)
+	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r1 = 0x0
+	r3 = r7
+	r3 = r3 + 0x5a88
+	r2 = uint64(uint32(r0))
+L528: // icrc.h:133
+	vm.Store[uint64](r10-144, r8)
+	r4 = r2
+	r9 = vm.Load[uint64](r10 - 72)
+	if r4 < 0x1fc {
+		goto L533
+	}
+	r4 = 0x1fc
+L533: // icrc.h:24
+	if r4 < 0x8 {
+		goto L609
+	}
+	r4 = r4 >> 3
+	r5 = uint64(uint32(r1))
+L536: // icrc.h:25
+	if r3 == c.Context {
+		r0 = c.DataEnd
+	} else {
+		r0 = vm.Load[uint32](r3 + 4)
+	}
+	r1 = uint64(uint32(r0))
+	r1 = uint64(uint32(r1) & 0xff)
+	r1 = r1 << 2
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r1
+	r7 = vm.Load[uint32](r7 + 3072)
+	r1 = uint64(uint32(r0))
+	r1 = uint64(uint32(r1) >> 8)
+	r1 = uint64(uint32(r1) & 0xff)
+	r1 = r1 << 2
+	r8 = c.Maps[12].Base() + 4100 // .rodata
+	r8 = r8 + r1
+	r1 = vm.Load[uint32](r8 + 2048)
+	r1 = uint64(uint32(r1) ^ uint32(r7))
+	r7 = uint64(uint32(r0))
+	r7 = uint64(uint32(r7) >> 16)
+	r7 = uint64(uint32(r7) & 0xff)
+	r7 = r7 << 2
+	r8 = c.Maps[12].Base() + 4100 // .rodata
+	r8 = r8 + r7
+	r7 = vm.Load[uint32](r8 + 1024)
+	r1 = uint64(uint32(r1) ^ uint32(r7))
+	r0 = uint64(uint32(r0) >> 24)
+	r0 = r0 << 2
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r0
+	if r7 == c.Context {
+		r0 = c.Data
+	} else {
+		r0 = vm.Load[uint32](r7)
+	}
+	r1 = uint64(uint32(r1) ^ uint32(r0))
+	if r3 == c.Context {
+		r0 = c.Data
+	} else {
+		r0 = vm.Load[uint32](r3)
+	}
+	r0 = uint64(uint32(r0) ^ uint32(r5))
+	r5 = uint64(uint32(r0))
+	r5 = uint64(uint32(r5) & 0xff)
+	r5 = r5 << 2
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r5
+	r5 = vm.Load[uint32](r7 + 7168)
+	r1 = uint64(uint32(r1) ^ uint32(r5))
+	r5 = uint64(uint32(r0))
+	r5 = uint64(uint32(r5) >> 8)
+	r5 = uint64(uint32(r5) & 0xff)
+	r5 = r5 << 2
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r5
+	r5 = vm.Load[uint32](r7 + 6144)
+	r1 = uint64(uint32(r1) ^ uint32(r5))
+	r5 = uint64(uint32(r0))
+	r5 = uint64(uint32(r5) >> 16)
+	r5 = uint64(uint32(r5) & 0xff)
+	r5 = r5 << 2
+	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = r7 + r5
+	r5 = vm.Load[uint32](r7 + 5120)
+	r1 = uint64(uint32(r1) ^ uint32(r5))
+	r0 = uint64(uint32(r0) >> 24)
+	r0 = r0 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r0
+	r5 = vm.Load[uint32](r5 + 4096)
+	r1 = uint64(uint32(r1) ^ uint32(r5))
+	r3 = r3 + 0x8
+	r4 = r4 + 0xffffffffffffffff
+	r5 = uint64(uint32(r1))
+	if r4 == 0x0 {
+		goto L609
+	}
+	goto L536
+L609: // icrc.h:26
+	r2 = r2 & 0x4
+	if r2 == 0x0 {
+		goto L645
+	}
+	if r3 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r3)
+	}
+	r2 = uint64(uint32(r2) ^ uint32(r1))
+	r1 = uint64(uint32(r2))
+	r1 = uint64(uint32(r1) & 0xff)
+	r1 = r1 << 2
+	r3 = c.Maps[12].Base() + 4100 // .rodata
+	r4 = c.Maps[12].Base() + 4100 // .rodata
+	r4 = r4 + r1
+	r4 = vm.Load[uint32](r4 + 3072)
+	r1 = uint64(uint32(r2))
+	r1 = uint64(uint32(r1) >> 8)
+	r1 = uint64(uint32(r1) & 0xff)
+	r1 = r1 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r1
+	r1 = vm.Load[uint32](r5 + 2048)
+	r1 = uint64(uint32(r1) ^ uint32(r4))
+	r4 = uint64(uint32(r2))
+	r4 = uint64(uint32(r4) >> 16)
+	r4 = uint64(uint32(r4) & 0xff)
+	r4 = r4 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r4
+	r4 = vm.Load[uint32](r5 + 1024)
+	r1 = uint64(uint32(r1) ^ uint32(r4))
+	r2 = uint64(uint32(r2) >> 24)
+	r2 = r2 << 2
+	r3 = r3 + r2
+	if r3 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r3)
+	}
+	r1 = uint64(uint32(r1) ^ uint32(r2))
+L645: // icrc.h:15
+	r5 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint32](r10 - 136)
+	vm.Store[uint32](r5+16, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r5+8, r2)
+	r2 = vm.Load[uint64](r10 - 112)
+	r3 = vm.Load[uint64](r10 - 128)
+	vm.Store[uint64](r2+6, r3)
+	r2 = vm.Load[uint32](r10 - 120)
+	r1 = uint64(uint32(r1) ^ uint32(r2))
+	if uint32(r1) == 0xffffffff {
+		goto L669
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = 0x1
+	if r0 == 0x0 {
+		goto L1436
+	}
+	r1 = vm.Load[uint64](r0 + 184)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+184, r1)
+	goto L1436
+L669: // responder.h:50
+	r1 = vm.Load[uint8](r5 + 25438)
+	if uint32(r1) == 0x0 {
+		goto L674
+	}
+	r1 = vm.Load[uint64](r9 + 56)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r9+56, r1)
+L674: // responder.h:52
+	r2 = vm.Load[uint8](r5 + 25436)
+	r1 = 0x1c
+	r0 = vm.Load[uint64](r10 - 144)
+	if uint32(r2) == 0x0 {
+		goto L679
+	}
+	r1 = 0x30
+L679: // parse.h:176
+	r3 = r1
+	if r3 < 0x3440 {
+		goto L682
+	}
+	r3 = 0x3440
+L682: // parse.h:176
+	r2 = vm.Load[uint32](r5 + 25404)
+	r0 = r0 + r3
+	r4 = vm.Load[uint8](r0)
+	r4 = r4 << 4
+	r3 = c.Maps[12].Base() + 0 // .rodata
+	r3 = r3 + r4
+	r4 = 0x0
+	vm.Store[uint64](r5+25552, r4)
+	vm.Store[uint64](r5+25544, r4)
+	vm.Store[uint64](r5+25536, r4)
+	vm.Store[uint64](r5+25528, r4)
+	vm.Store[uint64](r5+25520, r4)
+	vm.Store[uint64](r5+25512, r4)
+	vm.Store[uint64](r5+25504, r4)
+	vm.Store[uint64](r5+25496, r4)
+	vm.Store[uint64](r5+25488, r4)
+	vm.Store[uint64](r5+25480, r4)
+	vm.Store[uint64](r5+25472, r4)
+	vm.Store[uint64](r5+25464, r4)
+	vm.Store[uint64](r5+25456, r4)
+	r4 = vm.Load[uint64](r3)
+	vm.Store[uint64](r5+25456, r4)
+	r3 = vm.Load[uint64](r3 + 8)
+	vm.Store[uint64](r5+25464, r3)
+	r3 = vm.Load[uint8](r0)
+	vm.Store[uint8](r5+25550, r3)
+	r3 = vm.Load[uint8](r0 + 1)
+	vm.Store[uint8](r5+25551, r3)
+	r4 = vm.Load[uint16](r0 + 2)
+	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
+	vm.Store[uint16](r5+25548, r4)
+	if r0 == c.Context {
+		r4 = c.DataEnd
+	} else {
+		r4 = vm.Load[uint32](r0 + 4)
+	}
+	r4 = uint64(uint32(r4) & 0xffffff00)
+	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
+	vm.Store[uint32](r5+25496, r4)
+	r4 = vm.Load[uint8](r0 + 8)
+	r4 = uint64(uint32(r4) & 0x80)
+	vm.Store[uint8](r5+25552, r4)
+	r4 = vm.Load[uint32](r0 + 8)
+	r4 = uint64(uint32(r4) & 0xffffff00)
+	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
+	vm.Store[uint32](r5+25500, r4)
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0xf)
+	if uint32(r4) == 0x0 {
+		goto L741
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = 0x1
+	if r0 == 0x0 {
+		goto L1436
+	}
+	r1 = vm.Load[uint64](r0 + 192)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+192, r1)
+	goto L1436
+L741: // responder.h:53
+	r2 = uint64(uint32(r2) - uint32(r1))
+	r2 = uint64(uint32(r2) + 0xfffffffc)
+	r4 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint8](r4 + 25471)
+	r3 = uint64(uint32(r3) >> 4)
+	r3 = uint64(uint32(r3) & 0x3)
+	r3 = uint64(uint32(r3) + uint32(r4))
+	if uint32(r2) >= uint32(r3) {
+		goto L759
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = 0x1
+	if r0 == 0x0 {
+		goto L1436
+	}
+	goto L437
+L759: // parse.h:196
+	r5 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint32](r5+25536, r2)
+	r2 = uint64(uint32(r2) - uint32(r3))
+	vm.Store[uint32](r5+25544, r2)
+	vm.Store[uint32](r5+25532, r1)
+	r1 = uint64(uint32(r1) + uint32(r4))
+	r4 = r5
+	vm.Store[uint32](r4+25540, r1)
+	r1 = vm.Load[uint8](r4 + 25465)
+	if r1 == 0x0 {
+		goto L781
+	}
+	r2 = r0
+	r2 = r2 + r1
+	r1 = vm.Load[uint64](r2)
+	r1 = bits.ReverseBytes64(r1)
+	vm.Store[uint64](r4+25472, r1)
+	r1 = vm.Load[uint32](r2 + 8)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25504, r1)
+	r1 = vm.Load[uint32](r2 + 12)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25508, r1)
+	goto L826
+L781: // parse.h:150
+	r1 = vm.Load[uint8](r4 + 25466)
+	if r1 == 0x0 {
+		goto L801
+	}
+	r2 = r0
+	r2 = r2 + r1
+	r1 = vm.Load[uint64](r2)
+	r1 = bits.ReverseBytes64(r1)
+	r4 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint64](r4+25472, r1)
+	r1 = vm.Load[uint32](r2 + 8)
+	r3 = 0x8
+	vm.Store[uint32](r4+25508, r3)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25504, r1)
+	r1 = vm.Load[uint64](r2 + 12)
+	r1 = bits.ReverseBytes64(r1)
+	vm.Store[uint64](r4+25480, r1)
+	r1 = vm.Load[uint64](r2 + 20)
+	r1 = bits.ReverseBytes64(r1)
+	vm.Store[uint64](r4+25488, r1)
+	goto L826
+L801: // parse.h:156
+	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint8](r1 + 25467)
+	if r1 == 0x0 {
+		goto L814
+	}
+	r2 = r0
+	r2 = r2 + r1
+	r1 = vm.Load[uint8](r2)
+	r4 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint8](r4+25553, r1)
+	if r2 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r2)
+	}
+	r1 = uint64(uint32(r1) & 0xffffff00)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25528, r1)
+	goto L826
+L814: // parse.h:159
+	r4 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint8](r4 + 25463)
+	if r1 == 0x0 {
+		goto L826
+	}
+	r2 = r0
+	r2 = r2 + r1
+	if r2 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r2)
+	}
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25520, r1)
+	if r2 == c.Context {
+		r1 = c.DataEnd
+	} else {
+		r1 = vm.Load[uint32](r2 + 4)
+	}
+	r1 = uint64(uint32(r1) & 0xffffff00)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25524, r1)
+L826: // parse.h:163
+	r2 = vm.Load[uint8](r4 + 25469)
+	r1 = vm.Load[uint8](r4 + 25470)
+	r1 = uint64(uint32(r1) | uint32(r2))
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0xff)
+	if uint32(r2) == 0x0 {
+		goto L838
+	}
+	r1 = r1 & 0xff
+	r2 = r0
+	r2 = r2 + r1
+	if r2 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r2)
+	}
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25512, r1)
+L838: // parse.h:165
+	r1 = vm.Load[uint8](r4 + 25462)
+	if r1 == 0x0 {
+		goto L846
+	}
+	r2 = r0
+	r2 = r2 + r1
+	if r2 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r2)
+	}
+	r1 = uint64(uint32(r1) & 0xffffff00)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+25516, r1)
+L846: // parse.h:167
+	r1 = vm.Load[uint8](r4 + 25464)
+	if r1 == 0x0 {
+		goto L852
+	}
+	r2 = r0
+	r2 = r2 + r1
+	r1 = vm.Load[uint8](r2 + 3)
+	vm.Store[uint8](r4+25554, r1)
+L852: // parse.h:169
+	r1 = vm.Load[uint8](r4 + 25468)
+	if r1 == 0x0 {
+		goto L858
+	}
+	r0 = r0 + r1
+	r1 = vm.Load[uint64](r0)
+	r1 = bits.ReverseBytes64(r1)
+	vm.Store[uint64](r4+25480, r1)
+L858: // xdp.h:181
+	r1 = vm.Load[uint8](r4 + 25438)
+	r3 = vm.Load[uint64](r10 - 32)
+	if uint32(r1) == 0x0 {
+		goto L870
+	}
+	r1 = vm.Load[uint64](r10 - 64)
+	r1 = r1 << 48
+	vm.Store[uint64](r4+25424, r1)
+	r3 = r3 + 0x6350
+	r1 = r6
+	r2 = 0x6
+	r4 = 0x6
+	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
+	r4 = vm.Load[uint64](r10 - 24)
+L870: // xdp.h:95
+	r1 = vm.Load[uint8](r4 + 25435)
+	r2 = 0x1
+	if uint32(r1) == 0x0 {
+		goto L874
+	}
+	r2 = 0x0
+L874: // xdp.h:95
+	r3 = vm.Load[uint32](r10 - 48)
+	r5 = vm.Load[uint32](r10 - 96)
+	r5 = uint64(uint32(r5) + uint32(r3))
+	vm.Store[uint8](r4+25434, r2)
+	vm.Store[uint32](r10-96, r5)
+	r2 = vm.Load[uint64](r10 - 88)
+	if uint32(r1) != 0x0 {
+		goto L883
+	}
+	if r2 == c.Context {
+		r1 = c.DataEnd
+	} else {
+		r1 = vm.Load[uint32](r2 + 4)
+	}
+	if uint32(r1) == 0x0 {
+		goto L1001
+	}
+L883: // xdp.h:98
+	vm.Store[uint32](r4+25408, r5)
+	if int32(r5) > 529 {
+		goto L1001
+	}
+	r8 = vm.Load[uint64](r10 - 32)
+	r8 = r8 + 0x6370
+	r9 = 0x0
+	r1 = vm.Load[uint8](r8)
+	if uint32(r1) > 0x8 {
+		goto L962
+	}
+	r1 = vm.Load[uint64](r10 - 24)
+	r7 = vm.Load[uint32](r1 + 25496)
+	r1 = uint64(uint32(r7))
+	r1 = uint64(uint32(r1) >> 14)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[8].Handle() // xr_qps
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L962
+	}
+	r7 = uint64(uint32(r7) & 0x3fff)
+	vm.Store[uint32](r10-8, r7)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = r0
+	if r7 == 0x0 {
+		goto L962
+	}
+	r1 = vm.Load[uint8](r7 + 46)
+	r1 = uint64(uint32(r1) | 0x2)
+	if uint32(r1) == 0x3 {
+		goto L962
+	}
+	r9 = 0x212
+	r1 = vm.Load[uint32](r7 + 348)
+	if uint32(r1) != 0x0 {
+		goto L962
+	}
+	r2 = vm.Load[uint8](r8)
+	if uint32(r2) == 0x3 {
+		goto L921
+	}
+	if uint32(r2) != 0x8 {
+		goto L934
+	}
+	r1 = vm.Load[uint64](r10 - 24)
+	r0 = bpf_bundle_response_length(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
+	goto L930
+L921: // room.h:79
+	r1 = 0x10
+	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint32](r2 + 25508)
+	r0 = uint64(uint32(r2))
+	r0 = uint64(uint32(r0) + 0x3)
+	r0 = uint64(uint32(r0) & 0xfffffffc)
+	r0 = uint64(uint32(r0) + 0x10)
+	if uint32(r2) < 0x101 {
+		goto L930
+	}
+	goto L938
+L930: // room.h:22
+	r2 = r0
+	r1 = uint64(uint32(r2))
+	if uint32(r2) > 0x17 {
+		goto L944
+	}
+	goto L938
+L934: // room.h:82
+	r0 = 0x18
+	if uint32(r2) == 0x5 {
+		goto L944
+	}
+	r1 = 0x10
+	if uint32(r2) == 0x4 {
+		goto L944
+	}
+L938: // room.h:82
+	r2 = vm.Load[uint32](r7 + 264)
+	r3 = vm.Load[uint64](r10 - 24)
+	r3 = vm.Load[uint32](r3 + 25500)
+	r0 = uint64(uint32(r1))
+	if uint32(r3) == uint32(r2) {
+		goto L944
+	}
+	r0 = 0x18
+L944: // room.h:82
+	r1 = 0x12
+	r2 = vm.Load[uint8](r7 + 130)
+	if uint32(r2) != 0x0 {
+		goto L951
+	}
+	r2 = vm.Load[uint8](r7 + 202)
+	r1 = 0xe
+	if uint32(r2) == 0x0 {
+		goto L951
+	}
+	r1 = 0x12
+L951: // room.h:85
+	r2 = vm.Load[uint64](r10 - 24)
+	r3 = vm.Load[uint8](r2 + 25436)
+	r2 = 0x1c
+	if uint32(r3) == 0x0 {
+		goto L956
+	}
+	r2 = 0x30
+L956: // room.h:85
+	r0 = uint64(uint32(r0) + uint32(r2))
+	r0 = uint64(uint32(r0) + 0x4)
+	r9 = r0
+	if r0 < 0x200 {
+		goto L961
+	}
+	r9 = 0x200
+L961: // room.h:85
+	r9 = uint64(uint32(r9) + uint32(r1))
+L962: // xdp.h:99
+	r1 = vm.Load[uint32](r10 - 96)
+	r3 = r9
+	r3 = uint64(uint32(r3) - uint32(r1))
+	r4 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint64](r10 - 88)
+	r9 = r3
+	if int32(r3) < 1 {
+		goto L1001
+	}
+	r1 = 0x0
+	vm.Store[uint8](r4+25434, r1)
+	r8 = 0xe
+	if uint32(r9) < 0xe {
+		goto L976
+	}
+	r8 = r9
+	if r8 < 0xd8 {
+		goto L976
+	}
+	r8 = 0xd8
+L976: // xdp.h:81
+	r1 = r6
+	r7 = r9
+	r2 = uint64(uint32(r7))
+	r0 = c.XdpAdjustTail(r1, r2)
+	r1 = uint64(uint32(r7))
+	if r0 == 0x0 {
+		goto L996
+	}
+	r2 = uint64(uint32(r8))
+	r2 = uint64(-uint32(r2))
+	r1 = r6
+	r0 = c.XdpAdjustHead(r1, r2)
+	r1 = 0x0
+	if r0 != 0x0 {
+		goto L996
+	}
+	if int32(r9) <= int32(r8) {
+		goto L995
+	}
+	r2 = uint64(uint32(r9))
+	r2 = uint64(uint32(r2) - uint32(r8))
+	r1 = r6
+	r0 = c.XdpAdjustTail(r1, r2)
+	r1 = uint64(uint32(r9))
+	if r0 == 0x0 {
+		goto L996
+	}
+L995: // xdp.h:85
+	r1 = uint64(uint32(r8))
+L996: // xdp.h:85
+	r4 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint32](r4 + 25408)
+	r2 = uint64(uint32(r2) + uint32(r1))
+	vm.Store[uint32](r4+25408, r2)
+	r2 = vm.Load[uint64](r10 - 88)
+L1001: // responder.h:59
+	r1 = vm.Load[uint64](r2 + 8)
+	vm.Store[uint64](r4+25360, r1)
+	r1 = 0x0
+	vm.Store[uint32](r4+25304, r1)
+	vm.Store[uint32](r4+25296, r1)
+	r1 = vm.Load[uint8](r4 + 25437)
+	if uint32(r1) == 0x0 {
+		goto L1029
+	}
+	r1 = c.Maps[15].Handle() // xr_groups
+	r2 = vm.Load[uint64](r10 - 56)
+	r0 = c.MapLookupElem(r1, r2)
+	r9 = r0
+	if r9 == 0x0 {
+		goto L1017
+	}
+	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint32](r1 + 25496)
+	if uint32(r1) == 0xffffff {
+		goto L1084
+	}
+L1017: // deliver.h:225
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L1032
+	}
+	r1 = vm.Load[uint64](r0 + 200)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+200, r1)
+	goto L1032
+L1029: // deliver.h:226
+	r1 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint32](r1 + 25496)
+	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+L1032: // responder.h:64
+	r2 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint8](r2 + 25435)
+	if uint32(r1) != 0x0 {
+		goto L1115
+	}
+	r1 = vm.Load[uint64](r10 - 72)
+	r1 = vm.Load[uint64](r1 + 80)
+	vm.Store[uint64](r10-8, r1)
+	r0 = vm.Load[uint8](r2 + 25456)
+	r3 = vm.Load[uint8](r2 + 25550)
+	r4 = vm.Load[uint32](r2 + 25420)
+	if uint32(r4) != 0x0 {
+		goto L1054
+	}
+	r2 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint8](r2 + 25458)
+	if uint32(r4) == 0x0 {
+		goto L1054
+	}
+	r2 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint8](r2 + 25552)
+	if uint32(r4) != 0x0 {
+		goto L1111
+	}
+	r2 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint64](r2 + 25320)
+	r5 = vm.Load[uint64](r2 + 25312)
+	vm.Store[uint64](r2+25320, r5)
+	if r4 == r5 {
+		goto L1057
+	}
+	goto L1114
+L1054: // stream.h:34
+	r2 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint64](r2 + 25312)
+	vm.Store[uint64](r2+25320, r4)
+L1057: // stream.h:34
+	r2 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint8](r2 + 25605)
+	if uint32(r4) != 0x0 {
+		goto L1114
+	}
+	if uint32(r3) < 0x20 {
+		goto L1063
+	}
+	r3 = uint64(uint32(r3) & 0xe0)
+	if uint32(r3) != 0xa0 {
+		goto L1114
+	}
+L1063: // stream.h:36
+	if uint32(r0) == 0x2 {
+		goto L1068
+	}
+	if uint32(r0) != 0x1 {
+		goto L1114
+	}
+	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint32](r2 + 25544)
+	if uint32(r2) < 0x400 {
+		goto L1114
+	}
+L1068: // stream.h:38
+	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint32](r2 + 25404)
+	r3 = r1
+	r3 = r3 + r2
+	r2 = vm.Load[uint64](r10 - 72)
+	vm.Store[uint64](r2+80, r3)
+	r3 = r3 ^ r1
+	if r3 < 0x40000 {
+		goto L1114
+	}
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[17].Handle() // xr_streams
+	r3 = 0x8
+	r4 = 0x0
+	r0 = c.RingbufOutput(r1, r2, r3)
+	goto L1114
+L1084: // deliver.h:227
+	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint8](r1 + 25463)
+	if uint32(r1) == 0x0 {
+		goto L1099
+	}
+	r7 = 0x0
+	r8 = r9
+	r8 = r8 + 0x4
+L1090: // deliver.h:229
+	if r9 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r9)
+	}
+	if r7 >= r1 {
+		goto L1032
+	}
+	if r8 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r8)
+	}
+	r1 = vm.Load[uint64](r10 - 24)
+	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r8 = r8 + 0x4
+	r7 = r7 + 0x1
+	if r7 == 0x40 {
+		goto L1032
+	}
+	goto L1090
+L1099: // deliver.h:229
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L1032
+	}
+	r1 = vm.Load[uint64](r0 + 216)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+216, r1)
+	goto L1032
+L1111: // deliver.h:228
+	r2 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r2 + 25312)
+	vm.Store[uint64](r2+25320, r1)
+L1114: // stream.h:33
+	r2 = vm.Load[uint64](r10 - 24)
+L1115: // xdp.h:188
+	r1 = vm.Load[uint16](r2 + 25432)
+	if uint32(r1) == 0x0 {
+		goto L1124
+	}
+	r1 = r6
+	r3 = vm.Load[uint32](r10 - 48)
+	r0 = bpf_send_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+	r8 = 0x2
+	if uint32(r0) == 0x0 {
+		goto L1436
+	}
+	r8 = 0x1
+	goto L1436
+L1124: // xdp.h:189
+	r8 = 0x1
+	r2 = vm.Load[uint32](r2 + 25296)
+	r1 = r2
+	if uint32(r2) == 0x0 {
+		goto L1436
+	}
+	vm.Store[uint64](r10-40, r1)
+	if r1 < 0x200 {
+		goto L1132
+	}
+	r1 = 0x200
+	vm.Store[uint64](r10-40, r1)
+L1132: // reply.h:124
+	r1 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r10-40, r1)
+	r1 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint8](r1 + 25436)
+	r1 = 0xff00
+	if uint32(r2) == 0x0 {
+		goto L1140
+	}
+	r1 = 0xff000000ffffff0f
+L1140: // icrc.h:110
+	r3 = 0xffff00ff
+	if uint32(r2) == 0x0 {
+		goto L1143
+	}
+	r3 = 0x0
+L1143: // icrc.h:111
+	r4 = vm.Load[uint64](r10 - 24)
+	r5 = vm.Load[uint8](r4 + 25290)
+	r4 = 0x14
+	if uint32(r2) == 0x0 {
+		goto L1148
+	}
+	r4 = 0x28
+L1148: // icrc.h:107
+	r2 = 0xe
+	vm.Store[uint64](r10-56, r2)
+	if uint32(r5) == 0x0 {
+		goto L1153
+	}
+	r2 = 0x12
+	vm.Store[uint64](r10-56, r2)
+L1153: // reply.h:55
+	r2 = vm.Load[uint64](r10 - 24)
+	r5 = vm.Load[uint64](r2 + 24712)
+	vm.Store[uint64](r10-64, r5)
+	r1 = r1 | r5
+	r5 = vm.Load[uint64](r10 - 32)
+	r5 = r5 + 0x6088
+	vm.Store[uint64](r10-48, r5)
+	r5 = r5 + r4
+	r4 = vm.Load[uint64](r5 + 6)
+	vm.Store[uint64](r2+24712, r1)
+	r1 = vm.Load[uint32](r2 + 24720)
+	vm.Store[uint32](r10-120, r1)
+	r1 = uint64(uint32(r1) | uint32(r3))
+	vm.Store[uint32](r2+24720, r1)
+	r1 = 0xff00000000ffff
+	vm.Store[uint64](r10-112, r4)
+	r3 = r4
+	r3 = r3 | r1
+	vm.Store[uint64](r10-88, r5)
+	vm.Store[uint64](r5+6, r3)
+	r3 = vm.Load[uint64](r10 - 40)
+	r3 = uint64(uint32(r3) + 0xfffffffc)
+	r9 = r3
+	if r9 < 0x1fc {
+		goto L1179
+	}
+	r9 = 0x1fc
+L1179: // icrc.h:24
+	r0 = 0xdebb20e3
+	r1 = vm.Load[uint64](r10 - 48)
+	if r9 < 0x8 {
+		goto L1258
+	}
+	r4 = 0xdebb20e3
+	r9 = r9 >> 3
+	r1 = vm.Load[uint64](r10 - 48)
+L1185: // icrc.h:25
+	if r1 == c.Context {
+		r7 = c.DataEnd
+	} else {
+		r7 = vm.Load[uint32](r1 + 4)
+	}
+	r0 = uint64(uint32(r7))
+	r0 = uint64(uint32(r0) & 0xff)
+	r0 = r0 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r0
+	r5 = vm.Load[uint32](r5 + 3072)
+	r0 = uint64(uint32(r7))
+	r0 = uint64(uint32(r0) >> 8)
+	r0 = uint64(uint32(r0) & 0xff)
+	r0 = r0 << 2
+	r2 = c.Maps[12].Base() + 4100 // .rodata
+	r2 = r2 + r0
+	r0 = vm.Load[uint32](r2 + 2048)
+	r0 = uint64(uint32(r0) ^ uint32(r5))
+	r2 = uint64(uint32(r7))
+	r2 = uint64(uint32(r2) >> 16)
+	r2 = uint64(uint32(r2) & 0xff)
+	r2 = r2 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r2
+	r2 = vm.Load[uint32](r5 + 1024)
+	r0 = uint64(uint32(r0) ^ uint32(r2))
+	r7 = uint64(uint32(r7) >> 24)
+	r7 = r7 << 2
+	r2 = c.Maps[12].Base() + 4100 // .rodata
+	r2 = r2 + r7
+	if r2 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r2)
+	}
+	r0 = uint64(uint32(r0) ^ uint32(r2))
+	if r1 == c.Context {
+		r7 = c.Data
+	} else {
+		r7 = vm.Load[uint32](r1)
+	}
+	r7 = uint64(uint32(r7) ^ uint32(r4))
+	r2 = uint64(uint32(r7))
+	r2 = uint64(uint32(r2) & 0xff)
+	r2 = r2 << 2
+	r4 = c.Maps[12].Base() + 4100 // .rodata
+	r4 = r4 + r2
+	r2 = vm.Load[uint32](r4 + 7168)
+	r0 = uint64(uint32(r0) ^ uint32(r2))
+	r2 = uint64(uint32(r7))
+	r2 = uint64(uint32(r2) >> 8)
+	r2 = uint64(uint32(r2) & 0xff)
+	r2 = r2 << 2
+	r4 = c.Maps[12].Base() + 4100 // .rodata
+	r4 = r4 + r2
+	r2 = vm.Load[uint32](r4 + 6144)
+	r0 = uint64(uint32(r0) ^ uint32(r2))
+	r2 = uint64(uint32(r7))
+	r2 = uint64(uint32(r2) >> 16)
+	r2 = uint64(uint32(r2) & 0xff)
+	r2 = r2 << 2
+	r4 = c.Maps[12].Base() + 4100 // .rodata
+	r4 = r4 + r2
+	r2 = vm.Load[uint32](r4 + 5120)
+	r0 = uint64(uint32(r0) ^ uint32(r2))
+	r7 = uint64(uint32(r7) >> 24)
+	r7 = r7 << 2
+	r2 = c.Maps[12].Base() + 4100 // .rodata
+	r2 = r2 + r7
+	r2 = vm.Load[uint32](r2 + 4096)
+	r0 = uint64(uint32(r0) ^ uint32(r2))
+	r1 = r1 + 0x8
+	r9 = r9 + 0xffffffffffffffff
+	r4 = uint64(uint32(r0))
+	if r9 == 0x0 {
+		goto L1258
+	}
+	goto L1185
+L1258: // icrc.h:26
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x4)
+	if uint32(r4) == 0x0 {
+		goto L1295
+	}
+	if r1 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r1)
+	}
+	r1 = uint64(uint32(r1) ^ uint32(r0))
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0xff)
+	r2 = r2 << 2
+	r4 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r2
+	r2 = vm.Load[uint32](r5 + 3072)
+	r5 = uint64(uint32(r1))
+	r5 = uint64(uint32(r5) >> 8)
+	r5 = uint64(uint32(r5) & 0xff)
+	r5 = r5 << 2
+	r0 = c.Maps[12].Base() + 4100 // .rodata
+	r0 = r0 + r5
+	r0 = vm.Load[uint32](r0 + 2048)
+	r0 = uint64(uint32(r0) ^ uint32(r2))
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) >> 16)
+	r2 = uint64(uint32(r2) & 0xff)
+	r2 = r2 << 2
+	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = r5 + r2
+	r2 = vm.Load[uint32](r5 + 1024)
+	r0 = uint64(uint32(r0) ^ uint32(r2))
+	r1 = uint64(uint32(r1) >> 24)
+	r1 = r1 << 2
+	r4 = r4 + r1
+	if r4 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r4)
+	}
+	r0 = uint64(uint32(r0) ^ uint32(r1))
+L1295: // icrc.h:15
+	r1 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint32](r10 - 120)
+	vm.Store[uint32](r1+24720, r2)
+	r2 = vm.Load[uint64](r10 - 64)
+	vm.Store[uint64](r1+24712, r2)
+	r1 = vm.Load[uint64](r10 - 88)
+	r2 = vm.Load[uint64](r10 - 112)
+	vm.Store[uint64](r1+6, r2)
+	if r3 < 0x1fc {
+		goto L1305
+	}
+	r3 = 0x1fc
+L1305: // icrc.h:149
+	r1 = vm.Load[uint64](r10 - 48)
+	r1 = r1 + r3
+	r0 = uint64(uint32(r0) ^ 0xffffffff)
+	vm.Store[uint32](r1, r0)
+	if r6 == c.Context {
+		r2 = c.DataEnd
+	} else {
+		r2 = vm.Load[uint32](r6 + 4)
+	}
+	if r6 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r6)
+	}
+	r2 = r2 - r1
+	r7 = vm.Load[uint32](r10 - 96)
+	r1 = vm.Load[uint64](r10 - 104)
+	r3 = vm.Load[uint64](r10 - 40)
+	if r3 == 0x0 {
+		goto L1436
+	}
+	r3 = vm.Load[uint64](r10 - 56)
+	r9 = uint64(uint32(r3))
+	r3 = vm.Load[uint64](r10 - 40)
+	r9 = uint64(uint32(r9) + uint32(r3))
+	r2 = uint64(uint32(r2) - uint32(r9))
+	if int32(r2) < 1 {
+		goto L1326
+	}
+	r1 = r6
+	r0 = c.XdpAdjustHead(r1, r2)
+	r1 = vm.Load[uint64](r10 - 104)
+	if r0 != 0x0 {
+		goto L1436
+	}
+L1326: // xdp.h:146
+	if uint32(r7) <= uint32(r1) {
+		goto L1332
+	}
+	r1 = r6
+	r2 = vm.Load[uint64](r10 - 24)
+	r3 = uint64(uint32(r9))
+	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+	if uint32(r0) != 0x0 {
+		goto L1436
+	}
+L1332: // xdp.h:109
+	if r6 == c.Context {
+		r2 = c.DataEnd
+	} else {
+		r2 = vm.Load[uint32](r6 + 4)
+	}
+	if r6 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r6)
+	}
+	r3 = r1
+	r3 = r3 + 0x12
+	if r3 > r2 {
+		goto L1393
 	}
 	r4 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint16](r4 + 25288)
@@ -15751,24 +15739,24 @@ L1338: // xdp.h:105
 	vm.Store[uint16](r1, r3)
 	r3 = vm.Load[uint64](r10 - 40)
 	if r3 < 0x200 {
-		goto L1365
+		goto L1359
 	}
 	r3 = 0x200
-L1365: // copy.h:20
+L1359: // copy.h:20
 	r4 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r4
 	r4 = 0x0
 	if r3 < 0x8 {
-		goto L1385
+		goto L1379
 	}
 	r5 = 0x0
-L1370: // copy.h:20
+L1364: // copy.h:20
 	r4 = r1
 	r4 = r4 + r5
 	r0 = r4
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L1399
+		goto L1393
 	}
 	r0 = vm.Load[uint64](r10 - 48)
 	r0 = r0 + r5
@@ -15780,20 +15768,20 @@ L1370: // copy.h:20
 	r0 = r0 + 0x10
 	r5 = r4
 	if r0 <= r3 {
-		goto L1370
+		goto L1364
 	}
-L1385: // copy.h:25
+L1379: // copy.h:25
 	r5 = r4
 	r5 = r5 | 0x4
-	r8 = vm.Load[uint64](r10 - 72)
+	r7 = vm.Load[uint64](r10 - 72)
 	if r5 > r3 {
-		goto L1413
+		goto L1407
 	}
 	r1 = r1 + r4
 	r3 = r1
 	r3 = r3 + 0x4
 	if r3 > r2 {
-		goto L1399
+		goto L1393
 	}
 	r2 = vm.Load[uint64](r10 - 48)
 	r2 = r2 + r4
@@ -15803,18 +15791,18 @@ L1385: // copy.h:25
 		r2 = vm.Load[uint32](r2)
 	}
 	vm.Store[uint32](r1, r2)
-	r8 = vm.Load[uint64](r10 - 72)
-	goto L1413
-L1399: // copy.h:30
+	r7 = vm.Load[uint64](r10 - 72)
+	goto L1407
+L1393: // copy.h:30
 	r3 = vm.Load[uint64](r10 - 32)
 	r3 = r3 + 0x62b8
 	r1 = r6
 	r2 = 0x0
 	r4 = vm.Load[uint64](r10 - 56)
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
-	r8 = vm.Load[uint64](r10 - 72)
+	r7 = vm.Load[uint64](r10 - 72)
 	if r0 != 0x0 {
-		goto L1442
+		goto L1436
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 56)
@@ -15822,23 +15810,23 @@ L1399: // copy.h:30
 	r4 = vm.Load[uint64](r10 - 40)
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1442
+		goto L1436
 	}
-L1413: // reply.h:132
-	r1 = vm.Load[uint64](r8 + 40)
+L1407: // reply.h:132
+	r1 = vm.Load[uint64](r7 + 40)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r8+40, r1)
-	r1 = vm.Load[uint64](r8 + 16)
+	vm.Store[uint64](r7+40, r1)
+	r1 = vm.Load[uint64](r7 + 16)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r8+16, r1)
+	vm.Store[uint64](r7+16, r1)
 	r1 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint8](r1 + 25290)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L1424
+		goto L1418
 	}
 	r1 = 0x12
-L1424: // reply.h:134
+L1418: // reply.h:134
 	r2 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r2 + 25296)
 	r1 = uint64(uint32(r1) + uint32(r2))
@@ -15846,7 +15834,7 @@ L1424: // reply.h:134
 	r2 = vm.Load[uint64](r3 + 24)
 	r2 = r2 + r1
 	vm.Store[uint64](r3+24, r2)
-	r7 = 0x3
+	r8 = 0x3
 	r1 = vm.Load[uint64](r10 - 80)
 	if r1 == c.Context {
 		r1 = c.Data
@@ -15854,23 +15842,23 @@ L1424: // reply.h:134
 		r1 = vm.Load[uint32](r1)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1442
+		goto L1436
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1442
+		goto L1436
 	}
-L1438: // xdp.h:189
+L1432: // xdp.h:193
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 24)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1442: // xdp.h:189
+L1436: // xdp.h:193
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r2, r1)
-L1445: // xdp.h:216
-	r0 = uint64(uint32(r7))
+L1439: // xdp.h:220
+	r0 = uint64(uint32(r8))
 	return
 }

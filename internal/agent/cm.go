@@ -91,8 +91,8 @@ func (m *manager) close(disconnect bool) {
 	m.qp1.close()
 }
 
-func (m *manager) Send(route cmcore.Route, message *mad.Message, casual bool) {
-	m.qp1.send(route, message.Encode(), casual)
+func (m *manager) Send(route cmcore.Route, message *mad.Message, lowPriority bool) {
+	m.qp1.send(route, message.Encode(), lowPriority)
 }
 
 func (m *manager) Owns(addr netip.Addr) bool {

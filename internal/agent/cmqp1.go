@@ -20,10 +20,10 @@ const (
 	qp1SlotLen = verbs.GRHLen + mad.Size
 
 	// Each neighbour is looked for on a goroutine of its own, while its messages wait.
-	// Answers to strangers, whose addresses may be forged, get only a part of the room.
-	maxSearches       = 768
-	maxCasualSearches = 256
-	maxWaiting        = 64
+	// Answers to unknown peers, whose addresses may be forged, get only a part of the room.
+	maxSearches            = 768
+	maxLowPrioritySearches = 256
+	maxWaiting             = 64
 	// A destination is kept for between one and two sweeps after its last message.
 	maxDestinations = 4096
 	sweepInterval   = 10 * time.Second
@@ -168,12 +168,12 @@ func (q *qp1) restart() error {
 	}
 }
 
-func (q *qp1) send(route cmcore.Route, message [mad.Size]byte, casual bool) {
+func (q *qp1) send(route cmcore.Route, message [mad.Size]byte, lowPriority bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	d := q.destinations[route]
 	if d == nil {
-		if q.searches >= maxSearches || casual && q.searches >= maxCasualSearches {
+		if q.searches >= maxSearches || lowPriority && q.searches >= maxLowPrioritySearches {
 			return
 		}
 		q.makeRoom()

@@ -114,7 +114,7 @@ func (t *tenant) watchOrphan(process *os.File) {
 	a.mu.Unlock()
 	if !resumed {
 		t.disableAtEnd()
-		t.giveBack()
+		t.free()
 	}
 }
 
@@ -131,23 +131,23 @@ func (a *Agent) hasOrphan(process uint64) bool {
 func startResumeSession(a *Agent, p *peer) func() {
 	t := newTenant(p.conn.Context(), a, p)
 	var asked atomic.Bool
-	protocol.Resume.Handle(p.conn, func(_ context.Context, claim protocol.Claim) (protocol.Holdings, error) {
+	protocol.Resume.Handle(p.conn, func(_ context.Context, claim protocol.Claim) (protocol.Resources, error) {
 		if asked.Swap(true) {
-			return protocol.Holdings{}, errors.New("a connection can resume only one context")
+			return protocol.Resources{}, errors.New("a connection can resume only one context")
 		}
 		t.followRoutes()
-		if err := t.succeed(claim); err != nil {
+		if err := t.resume(claim); err != nil {
 			p.conn.Close()
 			if errors.Is(err, errUnknownContext) {
-				return protocol.Holdings{}, nil
+				return protocol.Resources{}, nil
 			}
-			return protocol.Holdings{}, err
+			return protocol.Resources{}, err
 		}
-		t.reclaim = sync.OnceFunc(t.giveBack)
+		t.reclaim = sync.OnceFunc(t.free)
 		t.disableAtEnd()
 		t.handleRequests()
 		a.log.Info("context resumed", t.logFields()...)
-		held := protocol.Holdings{Known: true, Groups: a.groups.memberships(t.slot)}
+		held := protocol.Resources{Known: true, Groups: a.groups.memberships(t.slot)}
 		for segment := range t.context.Segments() {
 			held.Segments = append(held.Segments, segment)
 		}
@@ -158,9 +158,9 @@ func startResumeSession(a *Agent, p *peer) func() {
 
 var errUnknownContext = errors.New("the process has no such context")
 
-// succeed puts the tenant in the place of the claimed orphan, which only the
+// resume puts the tenant in the place of the claimed orphan, which only the
 // process that opened it may do. The context stays with the user who did so.
-func (t *tenant) succeed(claim protocol.Claim) error {
+func (t *tenant) resume(claim protocol.Claim) error {
 	a := t.agent
 	a.mu.Lock()
 	defer a.mu.Unlock()

@@ -22,8 +22,8 @@ const (
 	// maxRefusedConnections is how many more are kept only to be told why not: for
 	// each permitted user, and for all the others together.
 	maxRefusedConnections = 64
-	// strangers is the account of every user who is not permitted. No user has this ID.
-	strangers = ^uint32(0)
+	// unpermitted is the account of every user who is not permitted. No user has this ID.
+	unpermitted = ^uint32(0)
 )
 
 // A sessionKind starts a session for a permitted peer, by registering handlers on
@@ -88,7 +88,7 @@ func (a *Agent) admit(socket *net.UnixConn, own bool) error {
 	defer a.mu.Unlock()
 	account, limit := p.UID, maxUserConnections
 	if !a.permits(p) && !a.hasOrphan(p.process) {
-		account, limit = strangers, 0
+		account, limit = unpermitted, 0
 	}
 	if a.usage(account).connections >= limit+maxRefusedConnections {
 		return errors.Join(fmt.Errorf("user %d has too many", p.UID), process.Close(), socket.Close())

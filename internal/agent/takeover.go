@@ -69,16 +69,16 @@ func (a *Agent) claim(iface *net.Interface) (inherited loader.Inherited, err err
 		a.device, err = loader.Load()
 		return inherited, err
 	case occupied:
-		if a.listener, err = displace(iface); err != nil {
+		if a.listener, err = takeSocket(iface); err != nil {
 			return inherited, err
 		}
 	}
 	return a.device.Adopt()
 }
 
-// displace gets the socket from the agent that has it. One that has just been
+// takeSocket gets the socket from the agent that has it. One that has just been
 // killed still takes connections for a moment.
-func displace(iface *net.Interface) (*net.UnixListener, error) {
+func takeSocket(iface *net.Interface) (*net.UnixListener, error) {
 	for deadline := time.Now().Add(deathTime); ; time.Sleep(10 * time.Millisecond) {
 		listener, err := askToHandOver(iface.Name)
 		if errors.Is(err, client.ErrNoAgent) {

@@ -87,7 +87,7 @@ func (t *tenant) open() (protocol.Grant, []*os.File, error) {
 	if err := a.register(t); err != nil {
 		return protocol.Grant{}, nil, err
 	}
-	t.reclaim = sync.OnceFunc(t.giveBack)
+	t.reclaim = sync.OnceFunc(t.free)
 	files, err := t.create()
 	if err != nil {
 		t.reclaim()
@@ -155,7 +155,7 @@ func (t *tenant) evict() {
 	}
 }
 
-func (t *tenant) giveBack() {
+func (t *tenant) free() {
 	a := t.agent
 	t.cancel()
 	if t.queue != noQueue {

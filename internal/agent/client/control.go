@@ -57,7 +57,7 @@ func newControl(session *Session) *control {
 		changedRoutes: map[driver.Ends]struct{}{},
 	}
 	c.alive, c.cancel = context.WithCancel(context.Background())
-	c.close = sync.OnceValue(c.giveBack)
+	c.close = sync.OnceValue(c.free)
 	c.listen(session)
 	go c.relay()
 	return c
@@ -148,7 +148,7 @@ func (c *control) Resolve(ends driver.Ends) (driver.Route, error) {
 	if ok {
 		return route, nil
 	}
-	err := c.insist(func(s *Session) (err error) {
+	err := c.withRetry(func(s *Session) (err error) {
 		route, err = c.ask(s, ends)
 		return err
 	})
@@ -208,7 +208,7 @@ func (c *control) Suspect(ends driver.Ends) {
 func (c *control) AddSegment(segment maps.Segment, size int) (file *os.File, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), segmentTimeout)
 	defer cancel()
-	err = c.insist(func(s *Session) error {
+	err = c.withRetry(func(s *Session) error {
 		_, files, err := protocol.AddSegment.CallForFiles(ctx, s.Conn, protocol.SegmentRequest{Segment: segment, Size: size})
 		if err != nil {
 			return s.Explain(err)
@@ -229,7 +229,7 @@ func (c *control) RemoveSegment(segment maps.Segment) error {
 }
 
 func (c *control) Join(group netip.Addr, qpn wire.QPN) error {
-	return c.insist(func(s *Session) error {
+	return c.withRetry(func(s *Session) error {
 		_, err := Call(s, protocol.Join, protocol.Membership{Group: group, QPN: qpn})
 		if err == nil {
 			c.groups.Store(protocol.Membership{Group: group, QPN: qpn}, nil)
@@ -244,10 +244,10 @@ func (c *control) Leave(group netip.Addr, qpn wire.QPN) error {
 
 func (c *control) Close() error { return c.close() }
 
-func (c *control) giveBack() error {
+func (c *control) free() error {
 	c.cancel()
 	defer c.hangUp()
-	return ignoreNoAgent(c.insist(func(s *Session) error {
+	return ignoreNoAgent(c.withRetry(func(s *Session) error {
 		_, err := Call(s, protocol.CloseContext, ipc.None{})
 		return err
 	}))

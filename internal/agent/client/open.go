@@ -49,7 +49,7 @@ func OpenOn(session *Session) (driver.Context, error) {
 	}
 	c.claim = protocol.Claim{Slot: grant.Slot, Secret: grant.Secret}
 	opened.Control = heldControl{Control: c, release: sync.OnceValue(liveness.Close)}
-	go c.outlive(c.alive)
+	go c.followAgents(c.alive)
 	return opened, nil
 }
 

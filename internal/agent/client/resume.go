@@ -12,12 +12,12 @@ import (
 
 const (
 	// A neighbour that does not answer takes seconds, and must not hold up the rest.
-	refollowAtOnce = 256
-	refollowPause  = time.Second
+	resolveAtOnce = 256
+	resolvePause  = time.Second
 )
 
-// outlive moves the context to each new agent, until it is closed or removed.
-func (c *control) outlive(ctx context.Context) {
+// followAgents moves the context to each new agent, until it is closed or removed.
+func (c *control) followAgents(ctx context.Context) {
 	for ctx.Err() == nil {
 		if err := c.current().persist(ctx, c.reconnect); errors.Is(err, ErrRemoved) {
 			c.record(func() { c.removed = true })
@@ -39,8 +39,8 @@ func (c *control) once(f func(*Session) error) error {
 	return f(c.session)
 }
 
-// insist is once that tries again if there is a new agent already.
-func (c *control) insist(f func(*Session) error) error {
+// withRetry is once that tries again if there is a new agent already.
+func (c *control) withRetry(f func(*Session) error) error {
 	err := c.once(f)
 	if errors.Is(err, ErrNoAgent) && c.reconnect() == nil {
 		return c.once(f)
@@ -73,7 +73,7 @@ func (c *control) reconnect() error {
 	c.session = next
 	c.mu.Unlock()
 	old.Close()
-	go c.refollow(next)
+	go c.resolveAgain(next)
 	return nil
 }
 
@@ -100,9 +100,9 @@ func (c *control) resume(s *Session) error {
 	return nil
 }
 
-// refollow has the new agent follow every route. One that it cannot resolve yet,
+// resolveAgain has the new agent follow every route. One that it cannot resolve yet,
 // as while the link is down, stands as it was and is tried again.
-func (c *control) refollow(s *Session) {
+func (c *control) resolveAgain(s *Session) {
 	for {
 		c.mu.Lock()
 		orphans := c.routes.orphans()
@@ -111,7 +111,7 @@ func (c *control) refollow(s *Session) {
 			return
 		}
 		var asking sync.WaitGroup
-		turns := make(chan struct{}, refollowAtOnce)
+		turns := make(chan struct{}, resolveAtOnce)
 		for _, ends := range orphans {
 			turns <- struct{}{}
 			asking.Go(func() {
@@ -123,7 +123,7 @@ func (c *control) refollow(s *Session) {
 		select {
 		case <-s.Done():
 			return
-		case <-time.After(refollowPause):
+		case <-time.After(resolvePause):
 		}
 	}
 }

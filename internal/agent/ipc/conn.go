@@ -160,7 +160,7 @@ func (c *Conn) send(m *message, key string) error {
 	if err != nil {
 		CloseFiles(m.files)
 	} else {
-		err = c.out.put(&parcel{key: key, frame: frame, files: m.files})
+		err = c.out.put(&pendingWrite{key: key, frame: frame, files: m.files})
 	}
 	if err != nil {
 		c.Close()

@@ -95,10 +95,10 @@ type source struct {
 	socket *net.UnixConn
 	// rights is room for descriptors. Without it the kernel discards them.
 	rights  []byte
-	waiting []enclosure
+	waiting []fileBatch
 }
 
-type enclosure struct {
+type fileBatch struct {
 	files     []*os.File
 	truncated bool
 }
@@ -120,7 +120,7 @@ func (s *source) Read(b []byte) (int, error) {
 	}
 	if truncated := flags&unix.MSG_CTRUNC != 0; s.rights != nil && (rightsLen > 0 || truncated) {
 		files, err := parseRights(s.rights[:rightsLen])
-		s.waiting = append(s.waiting, enclosure{files, truncated})
+		s.waiting = append(s.waiting, fileBatch{files, truncated})
 		if len(s.waiting) > 2 {
 			err = errors.New("descriptors have come with no message")
 		}

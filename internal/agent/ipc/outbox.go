@@ -14,7 +14,7 @@ const maxWrite = 16 << 10
 
 var errBacklog = errors.New("the other end has stopped reading")
 
-type parcel struct {
+type pendingWrite struct {
 	key   string
 	frame []byte
 	files []*os.File
@@ -24,23 +24,23 @@ type parcel struct {
 type outbox struct {
 	mu      sync.Mutex
 	changed sync.Cond
-	queue   []*parcel
-	keyed   map[string]*parcel
+	queue   []*pendingWrite
+	keyed   map[string]*pendingWrite
 	bytes   int
 	closed  bool
-	// budget also counts the parcel that is being written.
+	// budget also counts the write in progress.
 	budget *Budget
 }
 
 func newOutbox(budget *Budget) *outbox {
-	o := &outbox{budget: budget, keyed: map[string]*parcel{}}
+	o := &outbox{budget: budget, keyed: map[string]*pendingWrite{}}
 	o.changed.L = &o.mu
 	return o
 }
 
-// put queues p and takes its files. If a parcel with the same non-empty key is
+// put queues p and takes its files. If a write with the same non-empty key is
 // still waiting, p's frame replaces that one's.
-func (o *outbox) put(p *parcel) error {
+func (o *outbox) put(p *pendingWrite) error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.closed {
@@ -67,9 +67,9 @@ func (o *outbox) put(p *parcel) error {
 	return nil
 }
 
-// take waits for the next parcel, and packs into it those behind that fit one write.
+// take waits for the next write, and packs into it those behind that fit one system call.
 // It returns nil once the outbox is closed and empty.
-func (o *outbox) take() *parcel {
+func (o *outbox) take() *pendingWrite {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	for len(o.queue) == 0 {
@@ -85,7 +85,7 @@ func (o *outbox) take() *parcel {
 	return p
 }
 
-func (o *outbox) pop() *parcel {
+func (o *outbox) pop() *pendingWrite {
 	p := o.queue[0]
 	o.queue[0], o.queue = nil, o.queue[1:]
 	o.bytes -= len(p.frame)
@@ -100,7 +100,7 @@ func (o *outbox) close() {
 	o.changed.Signal()
 }
 
-// drain writes parcels until the outbox is closed and empty.
+// drain sends until the outbox is closed and empty.
 func (o *outbox) drain(socket *net.UnixConn) {
 	var err error
 	for p := o.take(); p != nil; p = o.take() {

@@ -56,7 +56,7 @@ const Hello ipc.Method[Greeting, ipc.None] = "hello"
 // and the process that made it. A PortChanged precedes the reply to OpenContext.
 const (
 	OpenContext   ipc.Method[OpenRequest, Grant]       = "open"
-	Resume        ipc.Method[Claim, Holdings]          = "resume"
+	Resume        ipc.Method[Claim, Resources]         = "resume"
 	CloseContext  ipc.Method[ipc.None, ipc.None]       = "close"
 	Resolve       ipc.Method[driver.Ends, Route]       = "resolve"
 	AddSegment    ipc.Method[SegmentRequest, ipc.None] = "add segment"
@@ -80,8 +80,8 @@ type Claim struct {
 	Secret maps.Secret
 }
 
-// Holdings answers a Claim with what the context has.
-type Holdings struct {
+// Resources answers a Claim with what the context has.
+type Resources struct {
 	// Known is false if there is no such context.
 	Known    bool
 	Segments []maps.Segment

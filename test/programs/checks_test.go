@@ -6,10 +6,14 @@ import (
 	"testing"
 )
 
+func compileChecks(t *testing.T) string {
+	return compile(t, "cc", "checks", "-libverbs", "-lrdmacm", "-pthread")
+}
+
 // TestChecks runs the C program in testdata/checks, which is linked with the
 // system's libraries as any other would be.
 func TestChecks(t *testing.T) {
-	program := compile(t, "cc", "checks", "-libverbs", "-lrdmacm", "-pthread")
+	program := compileChecks(t)
 	names, err := exec.Command(program).Output()
 	if err != nil || len(names) == 0 {
 		t.Fatalf("list the checks: %q, %v", names, err)

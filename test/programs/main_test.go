@@ -53,10 +53,13 @@ func install() (err error) {
 	return os.Setenv("XROCE_VERBOSE", "1")
 }
 
-// compile builds a program from the C files of a folder in testdata.
+// compile builds a program from the C files of a folder in testdata, once.
 func compile(t *testing.T, compiler, name string, flags ...string) string {
 	t.Helper()
 	program := filepath.Join(prefix, name)
+	if _, err := os.Stat(program); err == nil {
+		return program
+	}
 	sources, _ := filepath.Glob(filepath.Join("testdata", name, "*.c")) // the pattern is valid
 	args := append([]string{"-O2", "-Wall", "-Werror", "-D_GNU_SOURCE", "-I../../include", "-o", program}, sources...)
 	if out, err := exec.Command(compiler, append(args, flags...)...).CombinedOutput(); err != nil {

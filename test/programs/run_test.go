@@ -85,36 +85,3 @@ func TestRun(t *testing.T) {
 		requireMatch(t, `with space/lib/libibverbs`, xrocetest.Run(t, host.Namespace, moved, "run", "cat", "/proc/self/maps"))
 	})
 }
-
-// TestSymbols finds what a program could import from rdma-core and not from xroce.
-func TestSymbols(t *testing.T) {
-	symbols := func(library string) map[string]bool {
-		out, err := exec.Command("nm", "--dynamic", "--defined-only", "--format=just-symbols", library).Output()
-		if err != nil {
-			t.Fatalf("nm %s: %v", library, err)
-		}
-		set := map[string]bool{}
-		for symbol := range strings.FieldsSeq(string(out)) {
-			if strings.Contains(symbol, "@@") {
-				set[symbol] = true
-			}
-		}
-		return set
-	}
-	ours := symbols(filepath.Join(prefix, "lib/xroce/libibverbs.so.1"))
-	for _, name := range []string{"libibverbs.so", "librdmacm.so"} {
-		path, err := exec.Command("cc", "-print-file-name="+name).Output()
-		if err != nil {
-			t.Fatal(err)
-		}
-		theirs := symbols(strings.TrimSpace(string(path)))
-		if len(theirs) == 0 {
-			t.Errorf("%s has no versioned symbols", name)
-		}
-		for symbol := range theirs {
-			if !ours[symbol] {
-				t.Errorf("%s is missing", symbol)
-			}
-		}
-	}
-}

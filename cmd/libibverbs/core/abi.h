@@ -12,6 +12,15 @@ int xroce_core_sigaction(int number, const struct sigaction *action, struct siga
 int xroce_core_pthread_create(pthread_t *thread, const pthread_attr_t *attr, void *(*run)(void *),
 			      void *argument);
 
+/* keep_for_good marks memory as no leak. LeakSanitizer cannot see Go's pointers to it. */
+void __lsan_ignore_object(const void *memory) __attribute__((weak));
+
+static inline void keep_for_good(const void *memory)
+{
+	if (__lsan_ignore_object)
+		__lsan_ignore_object(memory);
+}
+
 /* A handle lies just before each object that a program is given. */
 struct handle {
 	/* The core's side of the object, pinned until it is destroyed. */
@@ -20,6 +29,8 @@ struct handle {
 	void *extension;
 	/* Which process made it; see epoch in the front. */
 	uint32_t epoch;
+	/* What the object's own handle field must hold, if it has one. */
+	uint32_t number;
 	/* How many events the program was given, and how many it is done with. */
 	uint32_t events, acknowledged;
 	/* Its context is closed, and the last acknowledgement frees it. */

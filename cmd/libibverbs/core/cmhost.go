@@ -50,6 +50,7 @@ func sharedPD(iface string) (pd *C.struct_ibv_pd, errno C.int) {
 		errno = coreAllocPD(context, &pd)
 	}
 	shared.pds[iface] = pd
+	C.keep_for_good(unsafe.Pointer(pd))
 	return pd, errno
 }
 
@@ -61,6 +62,7 @@ func coreGetSharedXRCD(context *C.struct_ibv_context, out **C.struct_ibv_xrcd) (
 		attr := C.struct_ibv_xrcd_init_attr{comp_mask: xrcdFields, fd: -1, oflags: unix.O_CREAT}
 		errno = coreOpenXRCD(context, &attr, out)
 		shared.xrcds[context] = *out
+		C.keep_for_good(unsafe.Pointer(*out))
 	}
 	return errno
 }

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 	"unsafe"
 
@@ -114,10 +115,13 @@ func coreDestroyID(public *C.struct_rdma_cm_id) C.int {
 //export coreForgetID
 func coreForgetID(public *C.struct_rdma_cm_id) C.int { return destroyed(public, nil) }
 
+// coreMigrateID gives the count of the ID's events that were read until then.
+//
 //export coreMigrateID
-func coreMigrateID(public *C.struct_rdma_cm_id, channel *C.struct_rdma_event_channel) C.int {
+func coreMigrateID(public *C.struct_rdma_cm_id, channel *C.struct_rdma_event_channel, given *C.uint32_t) C.int {
 	public.channel = channel
 	behind[cmID](public).Migrate(behind[eventChannel](channel).Channel)
+	*given = C.uint32_t(atomic.LoadUint32(as[uint32](&handleOf(public).events)))
 	return 0
 }
 

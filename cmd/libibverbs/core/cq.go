@@ -84,6 +84,7 @@ func coreCreateCQ(context *C.struct_ibv_context, depth C.int, channel *C.struct_
 	}
 	public := as[C.struct_ibv_cq](expose[C.struct_ibv_cq_ex](context, cq))
 	public.context, public.channel, public.cqe = context, channel, depth
+	public.handle = numberOf(public)
 	c.sources.add(verbs.Event{CQ: cq}, unsafe.Pointer(public))
 	if channel != nil {
 		behind[completionChannel](channel).cqs.add(cq, unsafe.Pointer(public))

@@ -4,7 +4,9 @@ package main
 import "C"
 
 import (
-	"net"
+	"fmt"
+	"net/netip"
+	"slices"
 	"sync"
 	"unsafe"
 
@@ -36,16 +38,11 @@ func deviceFor(name string) (*C.struct_ibv_device, error) {
 		setText(d.public.dev_path[:], sysfs.VerbsPath(name))
 		setText(d.public.ibdev_path[:], sysfs.DevicePath(name))
 		devices.known[name] = d
+		C.keep_for_good(unsafe.Pointer(d))
 	}
-	d.guid, d.index = guid(iface.HardwareAddr), C.int(iface.Index)
+	guid := sysfs.GUID(iface.HardwareAddr)
+	d.guid, d.index = *as[C.__be64](&guid), C.int(iface.Index)
 	return &d.public, nil
-}
-
-// guid returns the modified EUI-64 of a MAC address, as RoCE devices do.
-func guid(address net.HardwareAddr) C.__be64 {
-	var mac [6]byte
-	copy(mac[:], address)
-	return *as[C.__be64](&[8]byte{mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]})
 }
 
 //export coreGetDeviceList
@@ -53,6 +50,9 @@ func coreGetDeviceList(out ***C.struct_ibv_device, count *C.int) C.int {
 	names, err := verbs.Devices()
 	if err != nil {
 		return loudCode(err)
+	}
+	if len(names) == 0 {
+		warn(fmt.Errorf("%w in this network namespace; start one with `sudo xroce attach IFACE`", client.ErrNoAgent))
 	}
 	found := make([]*C.struct_ibv_device, len(names))
 	for i, name := range names {
@@ -79,12 +79,24 @@ func extended(public *C.struct_ibv_context) *C.struct_verbs_context {
 
 func contextOf(public *C.struct_ibv_context) *context { return behind[context](extended(public)) }
 
+// warnIfUnusable names the causes for which middleware skips a device in silence.
+func warnIfUnusable(iface string, port verbs.Port) {
+	switch {
+	case !port.Up:
+		warn(fmt.Errorf("%s is down, and so is its port; bring the link up", iface))
+	case !slices.ContainsFunc(port.Addresses, netip.Addr.IsValid):
+		warn(fmt.Errorf("%s has no IP address, and so no GID; give it one", iface))
+	}
+}
+
 //export coreOpenDevice
 func coreOpenDevice(device *C.struct_ibv_device, out **C.struct_ibv_context) C.int {
-	opened, err := verbs.Open(sysfs.Interface(C.GoString(&device.name[0])), verbs.Options{})
+	name := sysfs.Interface(C.GoString(&device.name[0]))
+	opened, err := verbs.Open(name, verbs.Options{})
 	if err != nil {
 		return loudCode(err)
 	}
+	warnIfUnusable(name, opened.Port())
 	addProcessorUser()
 	public := expose[C.struct_verbs_context](nil, &context{Device: opened})
 	*public = *contextTemplate

@@ -20,7 +20,8 @@ type pin struct {
 // exposed has the pin of each handle. Finding an object never touches it.
 var exposed = struct {
 	sync.Mutex
-	pins map[*C.struct_handle]*pin
+	pins  map[*C.struct_handle]*pin
+	count C.uint32_t
 }{pins: map[*C.struct_handle]*pin{}}
 
 // expose returns a zeroed Public in C's memory, behind a handle that leads to
@@ -34,6 +35,8 @@ func expose[Public, Object any](owner *C.struct_ibv_context, object *Object) *Pu
 	exposed.Lock()
 	defer exposed.Unlock()
 	exposed.pins[h] = p
+	exposed.count++
+	h.number = exposed.count
 	return (*Public)(unsafe.Add(unsafe.Pointer(h), C.sizeof_struct_handle))
 }
 
@@ -73,6 +76,9 @@ func destroyed[Public any](public *Public, err error) C.int {
 func handleOf[Public any](public *Public) *C.struct_handle {
 	return (*C.struct_handle)(unsafe.Add(unsafe.Pointer(public), -C.sizeof_struct_handle))
 }
+
+// numberOf returns the value for an object's handle field.
+func numberOf[Public any](public *Public) C.uint32_t { return handleOf(public).number }
 
 // behind returns the Object that was exposed as public, or nil for nil.
 func behind[Object, Public any](public *Public) *Object {

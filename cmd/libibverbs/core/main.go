@@ -15,6 +15,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -105,12 +106,38 @@ func codeOr(err error, otherwise unix.Errno) C.int {
 	return C.int(otherwise)
 }
 
+// creationCode is code for calls that take no size, where a limit means a full table.
+func creationCode(err error) C.int {
+	errno := code(err)
+	if errors.Is(err, verbs.ErrLimit) {
+		return C.ENOMEM
+	}
+	return errno
+}
+
+// queueCode is code for making a queue of these sizes. If they are allowed, a limit means a full table.
+func queueCode(err error, depth, buffers, inline int) C.int {
+	if depth > verbs.MaxQueueDepth || buffers > verbs.MaxBuffers || inline > verbs.MaxInline {
+		return code(err)
+	}
+	return creationCode(err)
+}
+
 // loudCode is code for failures that end most programs with no useful word.
 func loudCode(err error) C.int {
 	if err != nil && !verbose {
-		report(err)
+		warn(err)
 	}
 	return code(err)
+}
+
+var warned sync.Map
+
+// warn reports each cause once, since programs try again.
+func warn(err error) {
+	if _, again := warned.LoadOrStore(err.Error(), true); !again {
+		report(err)
+	}
 }
 
 func report(err error) { fmt.Fprintln(os.Stderr, "xroce:", err) }

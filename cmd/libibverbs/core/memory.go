@@ -4,7 +4,6 @@ package main
 import "C"
 
 import (
-	"errors"
 	"fmt"
 	"math"
 	"os"
@@ -20,7 +19,7 @@ func coreAllocPD(context *C.struct_ibv_context, out **C.struct_ibv_pd) C.int {
 	pd, err := contextOf(context).NewPD()
 	if err == nil {
 		*out = expose[C.struct_ibv_pd](context, pd)
-		(*out).context = context
+		(*out).context, (*out).handle = context, numberOf(*out)
 	}
 	return code(err)
 }
@@ -68,18 +67,9 @@ func memoryAt(addr C.uintptr_t, length C.size_t, access verbs.Access) ([]byte, e
 	return unsafe.Slice(*as[*byte](&addr), length), nil
 }
 
-// creationCode is code for calls that take no size, where a limit means a full table.
-func creationCode(err error) C.int {
-	errno := code(err)
-	if errors.Is(err, verbs.ErrLimit) {
-		return C.ENOMEM
-	}
-	return errno
-}
-
 func exposeMR(pd *C.struct_ibv_pd, mr *verbs.MR, access verbs.Access) *C.struct_ibv_mr {
 	public := expose[C.struct_ibv_mr](pd.context, &region{mr, access})
-	public.context, public.pd = pd.context, pd
+	public.context, public.pd, public.handle = pd.context, pd, numberOf(public)
 	public.addr, public.length = unsafe.Pointer(unsafe.SliceData(mr.Bytes())), C.size_t(len(mr.Bytes()))
 	public.lkey, public.rkey = C.uint32_t(mr.Key()), C.uint32_t(mr.Key())
 	return public
@@ -141,7 +131,7 @@ func coreAllocMW(pd *C.struct_ibv_pd, kind C.enum_ibv_mw_type, out **C.struct_ib
 	window, err := behind[verbs.PD](pd).NewWindow(verbs.WindowType(min(kind, math.MaxUint8)))
 	if err == nil {
 		*out = expose[C.struct_ibv_mw](pd.context, window)
-		**out = C.struct_ibv_mw{context: pd.context, pd: pd, rkey: C.uint32_t(window.Region().Key), _type: kind}
+		**out = C.struct_ibv_mw{context: pd.context, pd: pd, handle: numberOf(*out), rkey: C.uint32_t(window.Region().Key), _type: kind}
 	}
 	return creationCode(err)
 }

@@ -14,10 +14,15 @@ import (
 	"github.com/xroce/xroce/verbs"
 )
 
+var errNoGID = invalid("RoCE needs a GID for the peer; give the program a GID index, as in -g 0 or -x 0")
+
 // pathOf translates an address vector.
 func (c *context) pathOf(attr *C.struct_ibv_ah_attr) (verbs.Path, error) {
 	if attr.is_global == 0 {
-		return verbs.Path{}, invalid("RoCE needs a GID for the peer; give the program a GID index, as in -g 0 or -x 0")
+		if !verbose {
+			warn(errNoGID)
+		}
+		return verbs.Path{}, errNoGID
 	}
 	route, table := &attr.grh, c.Port().Addresses
 	if int(route.sgid_index) >= len(table) || !table[route.sgid_index].IsValid() {
@@ -60,7 +65,7 @@ func coreCreateAH(pd *C.struct_ibv_pd, attr *C.struct_ibv_ah_attr, out **C.struc
 	ah, err := behind[verbs.PD](pd).NewAH(path)
 	if err == nil {
 		*out = expose[C.struct_ibv_ah](pd.context, ah)
-		(*out).context, (*out).pd = pd.context, pd
+		(*out).context, (*out).pd, (*out).handle = pd.context, pd, numberOf(*out)
 	}
 	return codeOr(err, unix.EHOSTUNREACH)
 }

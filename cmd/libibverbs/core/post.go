@@ -23,6 +23,9 @@ type posting struct {
 	more     [batchSize][verbs.MaxBuffers - 1]verbs.Buffer
 	bindings [batchSize]verbs.Binding
 	inline   [batchSize][verbs.MaxInline]byte
+	// windows has the program's struct for each bind, and binds is set if there is one.
+	windows [batchSize]*C.struct_ibv_mw
+	binds   bool
 }
 
 var (
@@ -137,6 +140,7 @@ func (p *posting) translateSend(qp *queuePair, slot int, in *C.struct_ibv_send_w
 		return nil
 	case verbs.Bind:
 		p.bindings[slot], wr.Bind = bindingOf(as[C.wr_bind](&in.anon1)), &p.bindings[slot]
+		p.windows[slot], p.binds = as[C.wr_bind](&in.anon1).mw, true
 		return nil
 	case verbs.Flush:
 		return translateFlush(wr, as[C.wr_flush](&in.wr))
@@ -154,6 +158,17 @@ func (p *posting) translateSend(qp *queuePair, slot int, in *C.struct_ibv_send_w
 		wr.Local, wr.More = p.buffers(slot, list)
 	}
 	return err
+}
+
+// noteKeys gives each window that the first n requests bind its new key. Only the tag changes.
+func (p *posting) noteKeys(n int) {
+	const tag = 0xff
+	for slot := range n {
+		if window := p.windows[slot]; p.sends[slot].Op == verbs.Bind {
+			window.rkey = window.rkey&^tag | C.uint32_t(p.bindings[slot].Key&tag)
+		}
+	}
+	p.binds = false
 }
 
 func bindingOf(in *C.wr_bind) verbs.Binding {
@@ -207,6 +222,9 @@ func corePostSend(public *C.struct_ibv_qp, wr *C.struct_ibv_send_wr, taken *C.in
 			}
 		}
 		n, err := qp.PostSend(p.sends[:n]...)
+		if p.binds {
+			p.noteKeys(n)
+		}
 		if *taken += C.int(n); err != nil {
 			refusal = err
 		}

@@ -101,11 +101,12 @@ func coreCreateQP(context *C.struct_ibv_context, attr *C.struct_ibv_qp_init_attr
 	qp := &queuePair{context: contextOf(context), datagram: config.Type == verbs.UD, signalAll: attr.sq_sig_all != 0}
 	qp.operations = qpTypes[attr.qp_type].operations
 	if qp.QP, err = pd.NewQP(config); err != nil {
-		return code(err)
+		return queueCode(err, max(config.SendDepth, config.RecvDepth), config.MaxBuffers, config.MaxInline)
 	}
 	attr.cap = qp.capabilities()
 	public := as[C.struct_ibv_qp](expose[C.union_qp_storage](context, qp))
 	public.context, public.qp_type, public.qp_num = context, attr.qp_type, C.uint32_t(qp.Number())
+	public.handle = numberOf(public)
 	if config.Type != verbs.XRCTarget {
 		public.pd, public.send_cq, public.recv_cq, public.srq = attr.pd, attr.send_cq, attr.recv_cq, attr.srq
 	}

@@ -59,7 +59,7 @@ func coreQueryDevice(public *C.struct_ibv_context, out *C.struct_ibv_device_attr
 		completion_timestamp_mask: math.MaxUint64, hca_core_clock: 1e6, // kHz
 		packet_pacing_caps: pacingCapabilities,
 	}
-	setText(out.orig_attr.fw_ver[:], "0.0.0")
+	setText(out.orig_attr.fw_ver[:], sysfs.FirmwareVersion)
 
 	const messages = C.IBV_ODP_SUPPORT_SEND | C.IBV_ODP_SUPPORT_RECV | C.IBV_ODP_SUPPORT_SRQ_RECV
 	const reliable = messages | C.IBV_ODP_SUPPORT_WRITE | C.IBV_ODP_SUPPORT_READ | C.IBV_ODP_SUPPORT_ATOMIC
@@ -99,7 +99,7 @@ func coreQueryPort(public *C.struct_ibv_context, number C.uint32_t, out *C.struc
 	*out = C.struct_ibv_port_attr{
 		state: C.IBV_PORT_DOWN, phys_state: physicalDisabled, max_mtu: C.IBV_MTU_4096, active_mtu: mtuCode(port.MTU),
 		gid_tbl_len: C.int(len(port.Addresses)), pkey_tbl_len: C.uint16_t(len(port.PKeys)),
-		port_cap_flags: C.IBV_PORT_CM_SUP | C.IBV_PORT_IP_BASED_GIDS | C.IBV_PORT_AUTO_MIGR_SUP,
+		port_cap_flags: sysfs.PortCapabilities,
 		max_msg_sz:     verbs.MaxMessage, max_vl_num: 1, active_width: width1X, active_speed: speed10G,
 		link_layer: C.IBV_LINK_LAYER_ETHERNET, flags: portRequiresGRH,
 	}

@@ -203,7 +203,7 @@ static int complete(struct ibv_qp_ex *qp)
 
 	if (!error && builder->count) {
 		builder->wrs[builder->count - 1].next = NULL;
-		error = CALL_ON(corePostSend, &qp->qp_base, builder->wrs, &taken, true);
+		error = CALL_DIRECT(corePostSend, &qp->qp_base, builder->wrs, &taken, true);
 	}
 	finish(qp);
 	return as_code(error);

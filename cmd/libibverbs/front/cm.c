@@ -132,7 +132,7 @@ int rdma_destroy_id(struct rdma_cm_id *id)
 	if (as_code(CALL_ON(coreDestroyID, id)))
 		return -1;
 	drop_event(id);
-	await_acknowledgements(HANDLE(id));
+	await_acknowledgements(HANDLE(id), HANDLE(id)->events);
 	if (private_of(id)->synchronous)
 		rdma_destroy_event_channel(id->channel);
 	return as_status(DESTROY(coreForgetID, id));
@@ -142,6 +142,7 @@ int rdma_migrate_id(struct rdma_cm_id *id, struct rdma_event_channel *channel)
 {
 	struct rdma_event_channel *old, *used;
 	bool was_synchronous;
+	uint32_t given = 0;
 
 	if (as_code(CHECK(id) ?: channel ? CHECK(channel) : 0))
 		return -1;
@@ -154,9 +155,10 @@ int rdma_migrate_id(struct rdma_cm_id *id, struct rdma_event_channel *channel)
 		return -1;
 	drop_event(id);
 	private_of(id)->synchronous = !channel;
-	CALL(coreMigrateID, id, used);
+	CALL(coreMigrateID, id, used, &given);
 	if (was_synchronous)
 		rdma_destroy_event_channel(old);
+	await_acknowledgements(HANDLE(id), given);
 	return 0;
 }
 

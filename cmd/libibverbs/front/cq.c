@@ -29,12 +29,12 @@ static int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *wcs)
 	int count = 0;
 	int64_t time;
 
-	return -as_code(CALL_ON(corePollCQ, cq, room, wcs, &count, &time)) ?: count;
+	return -as_code(CALL_DIRECT(corePollCQ, cq, room, wcs, &count, &time)) ?: count;
 }
 
 static int req_notify_cq(struct ibv_cq *cq, int solicited_only)
 {
-	return as_code(CALL_ON(coreNotifyCQ, cq, solicited_only));
+	return as_code(CALL_DIRECT(coreNotifyCQ, cq, solicited_only));
 }
 
 /*
@@ -55,7 +55,8 @@ static int next_poll(struct ibv_cq_ex *cq)
 {
 	struct cursor *cursor = cursor_of(cq);
 	int count = 0;
-	int error = CALL_ON(corePollCQ, ibv_cq_ex_to_cq(cq), 1, &cursor->wc, &count, &cursor->time);
+	int error =
+		CALL_DIRECT(corePollCQ, ibv_cq_ex_to_cq(cq), 1, &cursor->wc, &count, &cursor->time);
 
 	if (!count)
 		return error ?: ENOENT;

@@ -93,6 +93,17 @@ int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv
 			  offsetof(struct ibv_port_attr, port_cap_flags2));
 }
 
+/* In units of 100 Mbit/s: the nominal rate that ibv_query_port gives. */
+int ibv_query_port_speed(struct ibv_context *context, uint32_t port, uint64_t *speed)
+{
+	struct ibv_port_attr attr;
+	int error = CALL_ON(coreQueryPort, context, port, &attr);
+
+	if (!error)
+		*speed = ibv_rate_to_mbps(IBV_RATE_10_GBPS) / 100;
+	return as_code(error);
+}
+
 int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index,
 		      struct ibv_gid_entry *out, uint32_t flags, size_t size)
 {

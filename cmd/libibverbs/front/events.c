@@ -26,9 +26,9 @@ int await_event(int fd)
 	return read(fd, &count, sizeof(count)) < 0 ? errno : 0;
 }
 
-static bool has_events(const struct handle *handle)
+static bool has_acknowledged(const struct handle *handle, uint32_t events)
 {
-	return (int32_t)(handle->events - handle->acknowledged) > 0;
+	return (int32_t)(events - handle->acknowledged) <= 0;
 }
 
 static void free_object(struct handle *handle)
@@ -43,7 +43,7 @@ void acknowledge(struct handle *handle, unsigned int events)
 {
 	pthread_mutex_lock(&lock);
 	handle->acknowledged += events;
-	if (handle->abandoned && !has_events(handle))
+	if (handle->abandoned && has_acknowledged(handle, handle->events))
 		free_object(handle);
 	pthread_cond_broadcast(&acknowledged);
 	pthread_mutex_unlock(&lock);
@@ -54,7 +54,7 @@ void abandon(struct handle *handle)
 	pthread_mutex_lock(&lock);
 	handle->abandoned = true;
 	handle->epoch = 0;
-	if (!has_events(handle))
+	if (has_acknowledged(handle, handle->events))
 		free_object(handle);
 	pthread_mutex_unlock(&lock);
 }
@@ -64,18 +64,18 @@ static void unlock(void *mutex)
 	pthread_mutex_unlock(mutex);
 }
 
-void await_acknowledgements(struct handle *handle)
+void await_acknowledgements(struct handle *handle, uint32_t events)
 {
 	pthread_mutex_lock(&lock);
 	pthread_cleanup_push(unlock, &lock);
-	while (has_events(handle))
+	while (!has_acknowledged(handle, events))
 		pthread_cond_wait(&acknowledged, &lock);
 	pthread_cleanup_pop(true);
 }
 
 int release(struct handle *handle)
 {
-	await_acknowledgements(handle);
+	await_acknowledgements(handle, handle->events);
 	free_object(handle);
 	return 0;
 }

@@ -73,7 +73,11 @@ static inline int leave_core(int result)
 	})
 
 /* CALL_ON is CALL for a function whose first argument is an object. */
-#define CALL_ON(name, object, ...) (CHECK(object) ?: CALL(name, object, ##__VA_ARGS__))
+#define CALL_ON(name, object, ...)                                                                 \
+	(CHECK(object) ?: CHECK_NUMBER(object) ?: CALL(name, object, ##__VA_ARGS__))
+
+/* CALL_DIRECT is CALL_ON for posting and polling, which on hardware bypass the kernel. */
+#define CALL_DIRECT(name, object, ...) (CHECK(object) ?: CALL(name, object, ##__VA_ARGS__))
 
 /* A context's handle is before its extended part. */
 #define HANDLE(object)                                                                             \
@@ -85,6 +89,19 @@ static inline int leave_core(int result)
 /* CHECK refuses an object that is missing, or belongs to the process that forked this one. */
 #define CHECK(object) (!(object) ? EINVAL : HANDLE(object)->epoch != epoch ? EBADF : 0)
 
+/* CHECK_NUMBER refuses an object whose handle field is wrong, as the kernel would. */
+#define NUMBER_IN(type, object) struct type * : ((struct type *)(object))->handle
+/* clang-format off */
+#define CHECK_NUMBER(object)                                                                       \
+	(_Generic((object), NUMBER_IN(ibv_pd, object), NUMBER_IN(ibv_mr, object),                  \
+		  NUMBER_IN(ibv_mw, object), NUMBER_IN(ibv_cq, object), NUMBER_IN(ibv_qp, object), \
+		  NUMBER_IN(ibv_srq, object), NUMBER_IN(ibv_ah, object),                           \
+		  default: HANDLE(object)->number) == HANDLE(object)->number ? 0 : ENOENT)
+/* clang-format on */
+
+/* CHECK_PART is both checks, for an object that another is made with, and may be absent. */
+#define CHECK_PART(object) (!(object) ? 0 : CHECK(object) ?: CHECK_NUMBER(object))
+
 /* DESTROY is CALL_ON that then frees the object. */
 #define DESTROY(name, object) (CALL_ON(name, object) ?: release(HANDLE(object)))
 
@@ -92,7 +109,8 @@ static inline int leave_core(int result)
 HIDDEN int release(struct handle *handle);
 /* abandon is release that does not wait, but leaves the freeing to acknowledge. */
 HIDDEN void abandon(struct handle *handle);
-HIDDEN void await_acknowledgements(struct handle *handle);
+/* await_acknowledgements waits for those of the object's first so many events. */
+HIDDEN void await_acknowledgements(struct handle *handle, uint32_t events);
 HIDDEN void acknowledge(struct handle *handle, unsigned int events);
 
 /* NEXT_EVENT sleeps on fd until the call, which gives EAGAIN if it is early, has an event. */

@@ -57,7 +57,7 @@ struct ibv_mr *xroce_alloc_mr_1(struct ibv_pd *pd, size_t length, unsigned int a
 int ibv_rereg_mr(struct ibv_mr *mr, int changes, struct ibv_pd *pd, void *addr, size_t length,
 		 int access)
 {
-	int error = changes & IBV_REREG_MR_CHANGE_PD ? CHECK(pd) : 0;
+	int error = changes & IBV_REREG_MR_CHANGE_PD ? CHECK(pd) ?: CHECK_NUMBER(pd) : 0;
 
 	if (changes & ~IBV_REREG_MR_FLAGS_SUPPORTED ||
 	    (changes & IBV_REREG_MR_CHANGE_TRANSLATION && (!addr || !length)) ||
@@ -93,11 +93,8 @@ static int bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bin
 					 .send_flags = bind->send_flags,
 					 .bind_mw = {mw, ibv_inc_rkey(mw->rkey), bind->bind_info},
 				 };
-	int error = ibv_post_send(qp, &wr, &bad);
 
-	if (!error)
-		mw->rkey = wr.bind_mw.rkey;
-	return error;
+	return ibv_post_send(qp, &wr, &bad);
 }
 
 /* No page is pinned, so copy-on-write after a fork cannot part an MR from its memory. */

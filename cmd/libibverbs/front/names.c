@@ -31,6 +31,26 @@ const char *ibv_wc_status_str(enum ibv_wc_status status)
 	return LOOK_UP(names, status);
 }
 
+const char *ibv_wr_opcode_str(enum ibv_wr_opcode opcode)
+{
+	static const char *const names[] = {
+		[IBV_WR_RDMA_WRITE] = "RDMA WRITE",
+		[IBV_WR_RDMA_WRITE_WITH_IMM] = "RDMA WRITE with immediate",
+		[IBV_WR_SEND] = "SEND",
+		[IBV_WR_SEND_WITH_IMM] = "SEND with immediate",
+		[IBV_WR_RDMA_READ] = "RDMA READ",
+		[IBV_WR_ATOMIC_CMP_AND_SWP] = "compare and swap",
+		[IBV_WR_ATOMIC_FETCH_AND_ADD] = "fetch and add",
+		[IBV_WR_LOCAL_INV] = "local invalidate",
+		[IBV_WR_BIND_MW] = "bind",
+		[IBV_WR_SEND_WITH_INV] = "SEND with invalidate",
+		[WR_FLUSH] = "FLUSH",
+		[IBV_WR_ATOMIC_WRITE] = "ATOMIC WRITE",
+	};
+
+	return LOOK_UP(names, opcode);
+}
+
 const char *ibv_event_type_str(enum ibv_event_type event)
 {
 	static const char *const names[] = {

@@ -1,11 +1,22 @@
 /* Queue pairs, shared receive queues and address handles. */
 #include "front.h"
 
+static int check_parts(struct ibv_qp_init_attr_ex *attr)
+{
+	struct ibv_pd *pd = attr->comp_mask & IBV_QP_INIT_ATTR_PD ? attr->pd : NULL;
+
+	if (attr->qp_type == IBV_QPT_XRC_RECV)
+		return 0; /* it has none, and programs leave the fields unset */
+	if (attr->qp_type == IBV_QPT_XRC_SEND)
+		return CHECK_PART(pd) ?: CHECK_PART(attr->send_cq);
+	return CHECK_PART(pd) ?: CHECK_PART(attr->send_cq) ?: CHECK_PART(attr->recv_cq) ?: CHECK_PART(attr->srq);
+}
+
 static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr)
 {
 	struct ibv_qp *qp = NULL;
 
-	if (as_code(CALL_ON(coreCreateQP, context, attr, &qp)))
+	if (as_code(check_parts(attr) ?: CALL_ON(coreCreateQP, context, attr, &qp)))
 		return NULL;
 	qp->qp_context = attr->qp_context;
 	if (attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS && add_builder(qp, &attr->cap)) {
@@ -73,7 +84,7 @@ int ibv_query_qp_data_in_order(struct ibv_qp *qp, enum ibv_wr_opcode opcode, uin
 
 #define POST(name, queue, wr, bad, ...)                                                            \
 	({                                                                                         \
-		int taken = 0, error = CALL_ON(name, queue, wr, &taken, ##__VA_ARGS__);            \
+		int taken = 0, error = CALL_DIRECT(name, queue, wr, &taken, ##__VA_ARGS__);        \
 		if (error && bad)                                                                  \
 			for (*bad = wr; taken > 0; taken--)                                        \
 				*bad = (*bad)->next;                                               \
@@ -107,9 +118,10 @@ int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
 
 static struct ibv_srq *create_srq_ex(struct ibv_context *context, struct ibv_srq_init_attr_ex *attr)
 {
+	struct ibv_pd *pd = attr->comp_mask & IBV_SRQ_INIT_ATTR_PD ? attr->pd : NULL;
 	struct ibv_srq *srq = NULL;
 
-	if (as_code(CALL_ON(coreCreateSRQ, context, attr, &srq)))
+	if (as_code(CHECK_PART(pd) ?: CALL_ON(coreCreateSRQ, context, attr, &srq)))
 		return NULL;
 	srq->srq_context = attr->srq_context;
 	return srq;
@@ -146,7 +158,7 @@ int ibv_query_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr)
 
 static int get_srq_num(struct ibv_srq *srq, uint32_t *number)
 {
-	*number = srq->handle;
+	*number = HANDLE(srq)->number;
 	return 0;
 }
 

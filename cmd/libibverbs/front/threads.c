@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 #include "signals.h"
 
@@ -36,18 +37,12 @@ static int start_thread(pthread_t *thread, int detach_state, void *(*run)(void *
 	return error;
 }
 
+/* The directory has a link for each thread, besides the usual two. */
 static long count_threads(void)
 {
-	FILE *status = fopen("/proc/self/status", "re");
-	char line[256];
-	long count = -1;
+	struct stat tasks;
 
-	while (status && fgets(line, sizeof(line), status))
-		if (!strncmp(line, "Threads:", strlen("Threads:")))
-			count = atol(line + strlen("Threads:"));
-	if (status)
-		fclose(status);
-	return count;
+	return stat("/proc/self/task", &tasks) ? -1 : (long)tasks.st_nlink - 2;
 }
 
 /* Once main has called pthread_exit, the process ends with the program's last thread. */

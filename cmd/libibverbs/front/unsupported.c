@@ -41,12 +41,35 @@ POINTER(ibv_reg_dmabuf_mr);
 NOTHING(ibv_unimport_pd);
 NOTHING(ibv_unimport_mr);
 NOTHING(ibv_unimport_dm);
+POINTER(ibv_alloc_dmah);
+CODE(ibv_dealloc_dmah);
+STATUS(ibv_dm_export_dmabuf_fd);
+
+/* Completion counters. */
+POINTER(ibv_create_comp_cntr);
+CODE(_ibv_query_comp_cntr_caps);
+CODE(ibv_destroy_comp_cntr);
+CODE(ibv_inc_comp_cntr);
+CODE(ibv_inc_err_comp_cntr);
+CODE(ibv_qp_attach_comp_cntr);
+CODE(ibv_read_comp_cntr);
+CODE(ibv_read_err_comp_cntr);
+CODE(ibv_set_comp_cntr);
+CODE(ibv_set_err_comp_cntr);
+
+/* Events that the program itself causes. */
+STATUS(rdma_query_addrinfo);
+STATUS(rdma_resolve_addrinfo);
+STATUS(rdma_write_cm_event);
 
 /* rsockets. */
 STATUS(raccept);
 STATUS(rbind);
 STATUS(rclose);
 STATUS(rconnect);
+STATUS(repoll_create);
+STATUS(repoll_ctl);
+STATUS(repoll_wait);
 STATUS(rfcntl);
 STATUS(rgetpeername);
 STATUS(rgetsockname);
@@ -73,7 +96,10 @@ STATUS(rwritev);
 
 /* For hardware providers, which announce themselves at load and then find no device. */
 bool verbs_allow_disassociate_destroy;
-NOTHING(verbs_register_driver_34);
+POINTER(ibv_dmabuf_heap_alloc);
+POINTER(ibv_dmabuf_heap_cc_shared_init);
+NOTHING(ibv_dmabuf_heap_destroy);
+NOTHING(ibv_dmabuf_heap_free);
 NOTHING(__verbs_log);
 NOTHING(verbs_init_cq);
 NOTHING(verbs_set_ops);
@@ -90,14 +116,17 @@ CODE(__ioctl_final_num_attrs);
 CODE(execute_ioctl);
 CODE(ibv_cmd_advise_mr);
 CODE(ibv_cmd_alloc_dm);
+CODE(ibv_cmd_alloc_dmah);
 CODE(ibv_cmd_alloc_mw);
 CODE(ibv_cmd_alloc_pd);
 CODE(ibv_cmd_attach_mcast);
 CODE(ibv_cmd_close_xrcd);
 CODE(ibv_cmd_create_ah);
+CODE(ibv_cmd_create_comp_cntr);
 CODE(ibv_cmd_create_counters);
 CODE(ibv_cmd_create_cq);
 CODE(ibv_cmd_create_cq_ex);
+CODE(ibv_cmd_create_cq_ex2);
 CODE(ibv_cmd_create_flow);
 CODE(ibv_cmd_create_flow_action_esp);
 CODE(ibv_cmd_create_qp);
@@ -111,6 +140,7 @@ CODE(ibv_cmd_dealloc_mw);
 CODE(ibv_cmd_dealloc_pd);
 CODE(ibv_cmd_dereg_mr);
 CODE(ibv_cmd_destroy_ah);
+CODE(ibv_cmd_destroy_comp_cntr);
 CODE(ibv_cmd_destroy_counters);
 CODE(ibv_cmd_destroy_cq);
 CODE(ibv_cmd_destroy_flow);
@@ -120,8 +150,12 @@ CODE(ibv_cmd_destroy_rwq_ind_table);
 CODE(ibv_cmd_destroy_srq);
 CODE(ibv_cmd_destroy_wq);
 CODE(ibv_cmd_detach_mcast);
+CODE(ibv_cmd_export_dmabuf_fd);
 CODE(ibv_cmd_free_dm);
+CODE(ibv_cmd_free_dmah);
 CODE(ibv_cmd_get_context);
+CODE(ibv_cmd_inc_comp_cntr);
+CODE(ibv_cmd_inc_err_comp_cntr);
 CODE(ibv_cmd_modify_cq);
 CODE(ibv_cmd_modify_flow_action_esp);
 CODE(ibv_cmd_modify_qp);
@@ -134,16 +168,33 @@ CODE(ibv_cmd_poll_cq);
 CODE(ibv_cmd_post_recv);
 CODE(ibv_cmd_post_send);
 CODE(ibv_cmd_post_srq_recv);
+CODE(ibv_cmd_qp_attach_comp_cntr);
+CODE(ibv_cmd_query_comp_cntr_caps);
 CODE(ibv_cmd_query_context);
 CODE(ibv_cmd_query_device_any);
 CODE(ibv_cmd_query_mr);
 CODE(ibv_cmd_query_port);
+CODE(ibv_cmd_query_port_speed);
 CODE(ibv_cmd_query_qp);
 CODE(ibv_cmd_query_srq);
+CODE(ibv_cmd_read_comp_cntr);
 CODE(ibv_cmd_read_counters);
+CODE(ibv_cmd_read_err_comp_cntr);
 CODE(ibv_cmd_reg_dm_mr);
 CODE(ibv_cmd_reg_dmabuf_mr);
 CODE(ibv_cmd_reg_mr);
+CODE(ibv_cmd_reg_mr_ex);
 CODE(ibv_cmd_req_notify_cq);
 CODE(ibv_cmd_rereg_mr);
 CODE(ibv_cmd_resize_cq);
+CODE(ibv_cmd_set_comp_cntr);
+CODE(ibv_cmd_set_err_comp_cntr);
+
+/* A provider announces itself under the number of its release's private ABI. */
+#define DRIVER(tens, units) NOTHING(verbs_register_driver_##tens##units)
+/* clang-format off */
+#define DRIVERS(tens) \
+	DRIVER(tens, 0); DRIVER(tens, 1); DRIVER(tens, 2); DRIVER(tens, 3); DRIVER(tens, 4); \
+	DRIVER(tens, 5); DRIVER(tens, 6); DRIVER(tens, 7); DRIVER(tens, 8); DRIVER(tens, 9)
+DRIVERS(3); DRIVERS(4); DRIVERS(5); DRIVERS(6); DRIVERS(7); DRIVERS(8); DRIVERS(9);
+/* clang-format on */

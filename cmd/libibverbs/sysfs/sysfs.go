@@ -1,4 +1,4 @@
-// Package sysfs names devices as libibverbs programs see them, and builds the few
+// Package sysfs names devices as libibverbs programs see them, and builds the
 // files under /sys and /dev that such programs look for. The front library sends
 // them to that tree, so the host's own files are not touched.
 package sysfs
@@ -8,9 +8,10 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
 	"os"
 	"path/filepath"
-	"strconv"
+	"slices"
 	"strings"
 	"syscall"
 )
@@ -22,6 +23,10 @@ const (
 	VerboseVariable = "XROCE_VERBOSE"
 	// GIDs is the length of a device's GID table.
 	GIDs = 64
+	// FirmwareVersion is nominal.
+	FirmwareVersion = "0.0.0"
+	// PortCapabilities are a connection manager, path migration, and GIDs that are IP addresses.
+	PortCapabilities = 1<<16 | 1<<5 | 1<<26
 
 	prefix = "xroce_"
 )
@@ -41,23 +46,39 @@ func VerbsPath(iface string) string { return "/sys/class/infiniband_verbs/" + De
 // entry is a file with some text, or a symbolic link.
 type entry struct{ path, text, target string }
 
-// describe leaves out all that can change, so that a tree is never out of date.
+// describe makes all that can change live, so that a tree is never out of date.
 func describe(iface string) []entry {
 	device := DevicePath(iface)
 	entries := []entry{
 		{path: "/dev/infiniband/" + DeviceName(iface), target: os.DevNull},
 		{path: VerbsPath(iface) + "/ibdev", text: DeviceName(iface)},
-		{path: device + "/node_type", text: "1: CA"},
-		{path: device + "/board_id", text: "xroce"},
-		{path: device + "/device/net/" + iface, target: "/sys/class/net/" + iface},
-		{path: device + "/ports/1/link_layer", text: "Ethernet"},
+		hardwareLink(iface, "/sys/class/net/"+iface),
 	}
-	for i := range GIDs {
-		entries = append(entries,
-			entry{path: device + "/ports/1/gid_attrs/types/" + strconv.Itoa(i), text: "RoCE v2"},
-			entry{path: device + "/ports/1/gid_attrs/ndevs/" + strconv.Itoa(i), text: iface})
+	for path, text := range fixedAttributes {
+		entries = append(entries, entry{path: device + "/" + path, text: text})
 	}
+	for _, ask := range []func(string) (attributes, error){portAttributes, counterAttributes} {
+		live, _ := ask(iface) // if this agent refuses the user, reading the file will say so
+		for path := range live {
+			entries = append(entries, entry{path: device + "/" + path, text: liveMark + iface + " " + path})
+		}
+	}
+	slices.SortFunc(entries, func(a, b entry) int { return strings.Compare(a.path, b.path) })
 	return entries
+}
+
+// hardwareLink leads to the interface's PCI device, by which NCCL and UCX place it in
+// the machine. A virtual interface has none, and nor has one whose name in /sys is
+// that of another namespace's.
+func hardwareLink(iface, netdev string) entry {
+	link := DevicePath(iface) + "/device"
+	address, _ := os.ReadFile(netdev + "/address") // if it is missing, it does not match
+	if own, err := net.InterfaceByName(iface); err == nil && own.HardwareAddr.String() == strings.TrimSpace(string(address)) {
+		if hardware, err := filepath.EvalSymlinks(netdev + "/device"); err == nil {
+			return entry{path: link, target: hardware}
+		}
+	}
+	return entry{path: link + "/net/" + iface, target: netdev}
 }
 
 // Tree returns the root of a tree for some interfaces. It is built once for each
@@ -111,9 +132,12 @@ func (e entry) create(root string) error {
 	draft := fmt.Sprint(root, ".", os.Getpid())
 	_ = os.Remove(draft) // left by a run that was killed
 	var err error
-	if e.target != "" {
+	switch {
+	case e.target != "":
 		err = os.Symlink(e.target, draft)
-	} else {
+	case strings.HasPrefix(e.text, liveMark):
+		err = os.WriteFile(draft, []byte(e.text+"\n"), 0o444|os.ModeSticky)
+	default:
 		err = os.WriteFile(draft, []byte(e.text+"\n"), 0o444)
 	}
 	if err != nil {

@@ -43,3 +43,25 @@ struct rdma_cm_id *new_client(struct rdma_cm_id *listener)
 	rdma_ack_cm_event(next_event(id, RDMA_CM_EVENT_ROUTE_RESOLVED));
 	return id;
 }
+
+static _Atomic bool migrated;
+
+static void *migrate(void *id)
+{
+	REQUIRE(!rdma_migrate_id(id, rdma_create_event_channel()));
+	migrated = true;
+	return NULL;
+}
+
+CHECK(migration_awaits_acknowledgements)
+{
+	struct rdma_cm_id *id = new_id();
+	struct rdma_cm_event *held;
+	pthread_t thread;
+
+	REQUIRE(!rdma_resolve_addr(id, NULL, rdma_get_local_addr(new_listener()), 10000));
+	held = next_event(id, RDMA_CM_EVENT_ADDR_RESOLVED);
+	REQUIRE(!pthread_create(&thread, NULL, migrate, id));
+	usleep(100000);
+	REQUIRE(!migrated && !rdma_ack_cm_event(held) && !pthread_join(thread, NULL));
+}

@@ -34,3 +34,74 @@ CHECK(closing_frees_objects)
 	/* One round's objects take more than twice this. */
 	REQUIRE(mallinfo2().uordblks < before + 50000);
 }
+
+#define REFUSES_WRONG_HANDLE(object, failure)                                                      \
+	({                                                                                         \
+		(object)->handle ^= 0xdeadbeef;                                                    \
+		REQUIRE((errno = 0, failure) && errno == ENOENT);                                  \
+		(object)->handle ^= 0xdeadbeef;                                                    \
+	})
+
+CHECK(wrong_handles)
+{
+	struct ibv_qp_init_attr attr = {.qp_type = IBV_QPT_RC};
+	struct end a, b;
+
+	open_ends(&a, &b);
+	attr.send_cq = attr.recv_cq = b.cq;
+	REFUSES_WRONG_HANDLE(b.mr, ibv_dereg_mr(b.mr));
+	REFUSES_WRONG_HANDLE(b.qp, ibv_destroy_qp(b.qp));
+	REFUSES_WRONG_HANDLE(b.cq, ibv_resize_cq(b.cq, 1000));
+	REFUSES_WRONG_HANDLE(b.cq, !ibv_create_qp(b.pd, &attr));
+	REFUSES_WRONG_HANDLE(b.pd, !ibv_reg_mr(b.pd, b.bytes, SIZE, 0));
+	a.qp->handle++;
+	a.cq->handle++;
+	verify_transfer(&a, b.mr);
+}
+
+CHECK(bound_window_has_its_key)
+{
+	struct ibv_send_wr *bad, wr = {.opcode = IBV_WR_BIND_MW, .send_flags = IBV_SEND_SIGNALED};
+	struct ibv_mr *mr, through;
+	struct ibv_mw *mw;
+	struct end a, b;
+
+	open_ends(&a, &b);
+	REQUIRE(mr = ibv_reg_mr(b.pd, b.bytes, SIZE, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND));
+	REQUIRE(wr.bind_mw.mw = mw = ibv_alloc_mw(b.pd, IBV_MW_TYPE_2));
+	wr.bind_mw.rkey = ibv_inc_rkey(mw->rkey);
+	wr.bind_mw.bind_info = (struct ibv_mw_bind_info){mr, (uintptr_t)b.bytes, SIZE, ALL_ACCESS};
+	REQUIRE(!ibv_post_send(b.qp, &wr, &bad) && !await_completion(&b).status);
+	REQUIRE_EQUAL(mw->rkey, wr.bind_mw.rkey);
+	through = (struct ibv_mr){.addr = b.bytes, .rkey = mw->rkey};
+	verify_transfer(&a, &through);
+}
+
+#define FILLS_UP(limit, create)                                                                    \
+	({                                                                                         \
+		int made = 0;                                                                      \
+		describe(#limit);                                                                  \
+		while (made <= device.limit && (create))                                           \
+			made++;                                                                    \
+		REQUIRE_EQUAL(made, device.limit);                                                 \
+		REQUIRE(errno == ENOMEM);                                                          \
+	})
+
+CHECK(limits_are_real)
+{
+	struct ibv_context *context = ibv_open_device(ibv_get_device_list(NULL)[0]);
+	struct ibv_qp_init_attr attr = {.qp_type = IBV_QPT_RC};
+	struct ibv_pd *pd = ibv_alloc_pd(context);
+	struct ibv_device_attr device;
+
+	REQUIRE(pd && !ibv_query_device(context, &device));
+	REQUIRE(attr.send_cq = attr.recv_cq =
+			ibv_create_cq(context, device.max_cqe, NULL, NULL, 0));
+	REQUIRE(!ibv_create_cq(context, device.max_cqe + 1, NULL, NULL, 0) && errno == EINVAL);
+	attr.cap.max_send_wr = device.max_qp_wr + 1;
+	REQUIRE(!ibv_create_qp(pd, &attr) && errno == EINVAL);
+	attr.cap.max_send_wr = 1;
+	FILLS_UP(max_mr, ibv_reg_mr(pd, &device, sizeof(device), 0));
+	FILLS_UP(max_srq, ibv_create_srq(pd, &(struct ibv_srq_init_attr){0}));
+	FILLS_UP(max_qp, ibv_create_qp(pd, &attr));
+}

@@ -109,6 +109,7 @@ func useEveryService(t *testing.T, w *rig.World) {
 		for _, op := range []verbs.Op{verbs.Write, verbs.Send, verbs.Read} {
 			move(c, a, b, op, c.Size-64)
 		}
+		c.Logf("%d packets resent, %d timeouts", c.Counted(c.A, "retransmits"), c.Counted(c.A, "ack_timeouts"))
 	})
 	w.Each(t, "multicast", func(c *rig.Case) {
 		sender := member(c, c.A)

@@ -26,6 +26,7 @@ func TestStackedInterfaces(t *testing.T) {
 	for _, mode := range []string{"l2", "l3"} {
 		t.Run("ipvlan "+mode, func(t *testing.T) { useIPVLANs(t, mode) })
 	}
+	t.Run("ipvlan l3, routed", useRoutedIPVLANs)
 	t.Run("bond", useBonds)
 }
 
@@ -47,13 +48,30 @@ func moveBothWays(c *rig.Case) {
 	}
 }
 
+func attachIPVLAN(t *testing.T, parent, container *testenv.Host, mode string, n int) *rig.Node {
+	xrocetest.IP(t, parent.Namespace, fmt.Sprintf("link add upper link %s netns %s type ipvlan mode %s", parent.Interface, container.Path(), mode))
+	return attachUpper(t, *container, n)
+}
+
 // Two containers share one parent, which switches between them by IP address.
 func useIPVLANs(t *testing.T, mode string) {
 	parent := testenv.StartPair(t, testenv.Options{}).A
 	var nodes [2]*rig.Node
 	for i, host := range testenv.StartPair(t, testenv.Options{}).Hosts {
-		xrocetest.IP(t, parent.Namespace, fmt.Sprintf("link add upper link %s netns %s type ipvlan mode %s", parent.Interface, host.Path(), mode))
-		nodes[i] = attachUpper(t, *host, i)
+		nodes[i] = attachIPVLAN(t, parent, host, mode, i)
+	}
+	(&rig.World{A: nodes[0], B: nodes[1]}).Each(t, "RC", moveBothWays)
+}
+
+// Each container has a parent of its own, which routes its packets to the other.
+func useRoutedIPVLANs(t *testing.T) {
+	parents := testenv.StartPair(t, testenv.Options{}).Hosts
+	var nodes [2]*rig.Node
+	for i, host := range testenv.StartPair(t, testenv.Options{}).Hosts {
+		nodes[i] = attachIPVLAN(t, parents[i], host, "l3", i)
+		xrocetest.IP(t, parents[1-i].Namespace,
+			fmt.Sprintf("route add %s via %s", nodes[i].IPv4, parents[i].IPv4),
+			fmt.Sprintf("route add %s via %s", nodes[i].IPv6, parents[i].IPv6))
 	}
 	(&rig.World{A: nodes[0], B: nodes[1]}).Each(t, "RC", moveBothWays)
 }

@@ -7,8 +7,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
-	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -24,12 +22,8 @@ import (
 
 // It runs in the guest, whose kernel is known to have 802.1Q.
 func TestServiceLevelIsTheVLANPriority(t *testing.T) {
-	const insideGuest = "XROCE_TEST_INSIDE_GUEST"
-	if os.Getenv(insideGuest) == "" {
-		command := fmt.Sprintf("%s=1 %s -test.v -test.run %s", insideGuest, rig.Must(os.Executable()), t.Name())
-		if result, err := guest.Boot(t, guest.Options{}).Run(t.Context(), command); err != nil || !strings.Contains(result.Stdout, "--- PASS") {
-			t.Fatal(err, result.Stdout)
-		}
+	if !guest.Inside() {
+		guest.Boot(t, guest.Options{}).Rerun(t)
 		return
 	}
 	const vlan, level, dscp, hops = 10, 5, 26, 9

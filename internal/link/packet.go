@@ -1,7 +1,6 @@
 package link
 
 import (
-	"encoding/binary"
 	"os"
 	"time"
 	"unsafe"
@@ -26,15 +25,12 @@ const (
 // is used. Any longer would cost more than the resend that it saves.
 const reorderTime = 10 * time.Millisecond
 
-const etherTypeOffset = 12
-
 type packetLink struct {
 	batch
-	socket    *os.File
-	fd        uintptr
-	vectors   [batchSize]unix.Iovec
-	addresses [batchSize]unix.RawSockaddrLinklayer
-	messages  [batchSize]unix.Mmsghdr
+	socket   *os.File
+	fd       uintptr
+	vectors  [batchSize]unix.Iovec
+	messages [batchSize]unix.Mmsghdr
 
 	// Two counts of the batch's frames: those flushed, and those that have gone.
 	flushed, sent int
@@ -49,16 +45,9 @@ type packetLink struct {
 // NewPacket returns the link over a socket from BindPacket, which it owns.
 func NewPacket(socket *os.File) Link {
 	l := &packetLink{batch: newBatch(), socket: socket, fd: socket.Fd()}
-	bound, _ := unix.Getsockname(int(l.fd)) // Any other socket has every frame refused.
 	for i := range l.messages {
-		if bound, ok := bound.(*unix.SockaddrLinklayer); ok {
-			l.addresses[i] = unix.RawSockaddrLinklayer{Family: unix.AF_PACKET, Ifindex: int32(bound.Ifindex)}
-		}
-		header := &l.messages[i].Hdr
-		header.Name = (*byte)(unsafe.Pointer(&l.addresses[i]))
-		header.Namelen = unix.SizeofSockaddrLinklayer
-		header.Iov = &l.vectors[i]
-		header.SetIovlen(1)
+		l.messages[i].Hdr.Iov = &l.vectors[i]
+		l.messages[i].Hdr.SetIovlen(1)
 	}
 	return l
 }
@@ -68,7 +57,9 @@ func (l *packetLink) Flush() bool {
 		return true
 	}
 	for ; l.flushed < l.count; l.flushed++ {
-		l.describe(l.flushed)
+		frame := l.frame(l.flushed, 0)
+		l.vectors[l.flushed].Base = unsafe.SliceData(frame)
+		l.vectors[l.flushed].SetLen(len(frame))
 	}
 	if !l.keepsOrder() {
 		return false
@@ -92,16 +83,6 @@ func (l *packetLink) Flush() bool {
 	l.flushed, l.sent = 0, 0
 	l.clear()
 	return true
-}
-
-// describe makes the i'th frame's message. It names the protocol, which the
-// kernel does not read from the frame on every device, and which a bond needs
-// for its hash.
-func (l *packetLink) describe(i int) {
-	frame := l.frame(i, 0)
-	l.vectors[i].Base = unsafe.SliceData(frame)
-	l.vectors[i].SetLen(len(frame))
-	l.addresses[i].Protocol = binary.NativeEndian.Uint16(frame[etherTypeOffset : etherTypeOffset+2])
 }
 
 // keepsOrder reports whether a frame sent now stays behind the earlier ones. The

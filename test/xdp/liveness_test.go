@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -73,7 +74,7 @@ func startTarget(c *rig.Case, host *testenv.Host, nodes []*rig.Node, wrapper ...
 			endpoints = append(endpoints, e.Endpoint())
 		}
 	}
-	command := append(wrapper, rig.Must(os.Executable()), targetArgument, string(rig.Must(json.Marshal(endpoints))))
+	command := slices.Concat(wrapper, []string{rig.Must(os.Executable()), targetArgument, string(rig.Must(json.Marshal(endpoints)))})
 	t.Process = xrocetest.Start(c.T, host.Namespace, command[0], command[1:]...)
 	t.Await("\n")
 	if err := json.Unmarshal([]byte(t.Stdout()), &t.offers); err != nil {

@@ -4,20 +4,26 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"runtime"
-	"sync/atomic"
 
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
 )
 
 func encode(value any, size uint32) ([]byte, error) {
-	// Of this capacity, the allocation is aligned as a map's value must be.
-	b, err := binary.Append(make([]byte, 0, (size+7)&^7), binary.NativeEndian, value)
+	b, err := binary.Append(nil, binary.NativeEndian, value)
 	if err == nil && len(b) != int(size) {
 		err = fmt.Errorf("a %T has %d bytes, and the map takes %d", value, len(b), size)
 	}
 	return b, err
+}
+
+// index returns which element of an array or a hash a key names.
+func (m *Map) index(key []byte) (index uint32, exists bool) {
+	if m.kind == ebpf.Hash {
+		return m.hash.find(key)
+	}
+	index = binary.NativeEndian.Uint32(key)
+	return index, m.kind == ebpf.Array && index < m.entries
 }
 
 // Lookup reads an entry of an array or a hash, as ebpf.Map's Lookup does.
@@ -26,16 +32,13 @@ func (m *Map) Lookup(key, value any) error {
 	if err != nil {
 		return err
 	}
-	m.mu.RLock()
-	defer m.mu.RUnlock()
-	found := m.hashed[string(k)]
-	if m.kind == ebpf.Array && binary.NativeEndian.Uint32(k) < m.entries {
-		found = m.Element(0, int(binary.NativeEndian.Uint32(k)))
-	}
-	if found == nil {
+	m.writing.Lock()
+	defer m.writing.Unlock()
+	index, exists := m.index(k)
+	if !exists {
 		return ebpf.ErrKeyNotExist
 	}
-	_, err = binary.Decode(found, binary.NativeEndian, value)
+	_, err = binary.Decode(m.Element(0, int(index)), binary.NativeEndian, value)
 	return err
 }
 
@@ -46,14 +49,23 @@ func (m *Map) Put(key, value any) error {
 	if err := errors.Join(keyErr, valueErr); err != nil {
 		return err
 	}
-	if m.kind != ebpf.Array {
-		return m.rehash(string(k), v)
-	}
-	index := binary.NativeEndian.Uint32(k)
-	if index >= m.entries {
+	m.writing.Lock()
+	defer m.writing.Unlock()
+	index, exists := m.index(k)
+	switch {
+	case m.kind == ebpf.Array && exists:
+		copy(m.Element(0, int(index)), v)
+		return nil
+	case m.kind != ebpf.Hash || !exists && m.hash.count() == m.entries:
 		return unix.E2BIG
 	}
-	copy(m.Element(0, int(index)), v)
+	// A run sees a hash's old value or its new one, and never a mixture.
+	spare := m.hash.take()
+	copy(m.Element(0, int(spare)), v)
+	m.hash.set(k, spare)
+	if exists {
+		m.retire(index)
+	}
 	return nil
 }
 
@@ -63,32 +75,24 @@ func (m *Map) Delete(key any) error {
 	if err != nil {
 		return err
 	}
-	return m.rehash(string(k), nil)
+	if m.kind != ebpf.Hash {
+		return unix.EINVAL
+	}
+	m.writing.Lock()
+	defer m.writing.Unlock()
+	index, exists := m.index(k)
+	if !exists {
+		return ebpf.ErrKeyNotExist
+	}
+	m.hash.remove(k)
+	m.retire(index)
+	return nil
 }
 
-// rehash gives a key a new value, or none.
-func (m *Map) rehash(key string, value []byte) (err error) {
-	m.mu.Lock()
-	old, exists := m.hashed[key]
-	switch {
-	case m.kind != ebpf.Hash:
-		err = unix.EINVAL
-	case value == nil && !exists:
-		err = ebpf.ErrKeyNotExist
-	case value == nil:
-		delete(m.hashed, key)
-	case !exists && len(m.hashed) == int(m.entries):
-		err = unix.E2BIG
-	default:
-		m.hashed[key] = value
-	}
-	m.mu.Unlock()
-	if exists {
-		// A run may hold the old value's address, which the collector cannot see.
-		m.machine.synchronize()
-		runtime.KeepAlive(old)
-	}
-	return err
+// retire frees an element of a hash, once no run can have its address.
+func (m *Map) retire(index uint32) {
+	m.machine.synchronize()
+	m.hash.free(index)
 }
 
 // SetInner puts a map, which it owns from then on, into an array of maps, or with
@@ -97,12 +101,9 @@ func (m *Map) SetInner(index uint32, inner *Map) error {
 	if m.kind != ebpf.ArrayOfMaps || index >= m.entries {
 		return errors.Join(fmt.Errorf("the map has no place %d for another", index), inner.close())
 	}
-	m.mu.Lock()
-	old := m.inner[index]
-	m.inner[index] = inner
-	atomic.StoreUint64(pointer[uint64](m.base+uint64(index)*m.stride), inner.Handle())
-	m.mu.Unlock()
+	old := m.inner[index].Swap(inner)
 	if old != nil {
+		// Until then a run may hold its handle, which the collector cannot see.
 		m.machine.synchronize()
 	}
 	return old.close()

@@ -1,8 +1,6 @@
 package bpfvm
 
 import (
-	"sync/atomic"
-
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
 
@@ -19,7 +17,7 @@ func failure(errno unix.Errno) uint64 { return -uint64(errno) }
 
 // MapLookupElem is bpf_map_lookup_elem.
 func (c *CPU) MapLookupElem(handle, key uint64) uint64 {
-	m := pointer[Map](handle)
+	m := mapOf(handle)
 	if m.kind == ebpf.Hash {
 		return m.find(key)
 	}
@@ -27,22 +25,23 @@ func (c *CPU) MapLookupElem(handle, key uint64) uint64 {
 	if index >= m.entries {
 		return 0
 	}
-	element := m.base + c.id*m.perCPU + uint64(index)*m.stride
 	if m.kind == ebpf.ArrayOfMaps {
-		return atomic.LoadUint64(pointer[uint64](element))
+		return m.inner[index].Load().Handle()
 	}
-	return element
+	return m.base + c.id*m.perCPU + uint64(index)*m.stride
 }
 
 func (m *Map) find(key uint64) uint64 {
-	m.mu.RLock()
-	defer m.mu.RUnlock()
-	return addressOf(m.hashed[string(bytesAt(key, m.keySize))])
+	index, exists := m.hash.find(bytesAt(key, m.keySize))
+	if !exists {
+		return 0
+	}
+	return m.base + uint64(index)*m.stride
 }
 
 // RingbufOutput is bpf_ringbuf_output. Whom to wake is up to the ring's maker.
 func (*CPU) RingbufOutput(handle, data, size uint64) uint64 {
-	if !pointer[Map](handle).output(bytesAt(data, uint32(size))) {
+	if !mapOf(handle).output(bytesAt(data, uint32(size))) {
 		return failure(unix.EAGAIN)
 	}
 	return 0

@@ -32,8 +32,8 @@ type Machine struct {
 }
 
 // A CPU runs one program at a time, and has its own copy of each per-CPU map.
-// Whatever a program can point to is mapped memory, or is held by a Map, so that
-// addresses can be integers.
+// Whatever a program can point to lies outside Go's heap, so that addresses can
+// be integers.
 type CPU struct {
 	// Maps are in the order of the names that New was given.
 	Maps []*Map

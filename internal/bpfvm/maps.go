@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/cilium/ebpf"
@@ -15,7 +16,7 @@ import (
 // It is safe for concurrent use.
 type Map struct {
 	kind ebpf.MapType
-	// An array's element i, on CPU c, is at base + c*perCPU + i*stride.
+	// Element i, on CPU c, is at base + c*perCPU + i*stride.
 	base, stride, perCPU uint64
 	entries              uint32
 	keySize, valueSize   uint32
@@ -24,9 +25,9 @@ type Map struct {
 	output               func(entry []byte) bool
 
 	machine *Machine
-	mu      sync.RWMutex
-	hashed  map[string][]byte
-	inner   map[uint32]*Map
+	writing sync.Mutex
+	hash    hash
+	inner   []atomic.Pointer[Map]
 }
 
 // stride pads an element as the kernel does.
@@ -42,11 +43,12 @@ func newMap(machine *Machine, spec *ebpf.MapSpec, cpus int) (*Map, error) {
 		m.perCPU = (uint64(m.size()) + cacheLine - 1) &^ (cacheLine - 1)
 		return m, m.use(allocate(cpus * int(m.perCPU)))
 	case ebpf.ArrayOfMaps:
-		m.inner, m.stride = map[uint32]*Map{}, 8
-		return m, m.use(allocate(m.size()))
-	case ebpf.Hash:
-		m.hashed = map[string][]byte{}
+		m.inner = make([]atomic.Pointer[Map], m.entries)
 		return m, nil
+	case ebpf.Hash:
+		// One more element holds a new value while runs still use the old.
+		m.hash.elements = map[string]uint32{}
+		return m, m.use(allocate(m.size() + int(m.stride)))
 	case ebpf.RingBuf:
 		return NewRing(func([]byte) bool { return true }), nil
 	}
@@ -105,10 +107,15 @@ func NewRing(output func(entry []byte) bool) *Map { return &Map{kind: ebpf.RingB
 // Handle is the map as a register holds it.
 func (m *Map) Handle() uint64 { return uint64(uintptr(unsafe.Pointer(m))) }
 
+// mapOf undoes Handle. A Machine keeps its maps alive, and Go's heap does not move.
+//
+//go:nocheckptr
+func mapOf(handle uint64) *Map { return (*Map)(unsafe.Add(nil, handle)) }
+
 // Base is the address of an array's first element.
 func (m *Map) Base() uint64 { return m.base }
 
-// Element returns an array's element in place. Unless the array is per-CPU, every
+// Element returns an element in place. Unless the map is per-CPU, every
 // CPU has the same.
 func (m *Map) Element(cpu, index int) []byte {
 	return m.memory[uint64(cpu)*m.perCPU+uint64(index)*m.stride:][:m.valueSize]
@@ -125,8 +132,10 @@ func (m *Map) close() error {
 	if m.file != nil {
 		errs = append(errs, m.file.Close())
 	}
-	for _, inner := range m.inner {
-		errs = append(errs, inner.close())
+	for i := range m.inner {
+		if inner := m.inner[i].Load(); inner != nil {
+			errs = append(errs, inner.close())
+		}
 	}
 	return errors.Join(errs...)
 }

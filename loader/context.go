@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/bpf"
+	"github.com/xroce/xroce/internal/roce/setup"
 	"github.com/xroce/xroce/maps"
 )
 
@@ -140,17 +141,9 @@ func (c *Context) AddSegment(segment maps.Segment, size int) (*os.File, error) {
 	return c.AddSegmentBy(nil, segment, size)
 }
 
-// CheckSegmentSize refuses a size that no segment can have.
-func CheckSegmentSize(size int) error {
-	if size <= 0 || size > maps.MaxSegmentSize || size%maps.PageSize != 0 {
-		return fmt.Errorf("a segment of device memory cannot be %d bytes", size)
-	}
-	return nil
-}
-
 // AddSegmentBy is AddSegment with a map from a MapMaker, unless that is nil.
 func (c *Context) AddSegmentBy(maker MapMaker, segment maps.Segment, size int) (*os.File, error) {
-	if err := CheckSegmentSize(size); err != nil {
+	if err := setup.CheckSegmentSize(size); err != nil {
 		return nil, err
 	}
 	c.mu.Lock()

@@ -10,6 +10,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/xroce/xroce/bpf"
+	"github.com/xroce/xroce/internal/roce/setup"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
@@ -242,7 +243,7 @@ func (d *Device) recoverContext(slot maps.Slot, record bpf.XDPOwner) (*Context, 
 		}
 	}
 	for segment := maps.Segment(1); int(segment) < maps.MaxSegments; segment++ {
-		m, err := place{outer: d.objects.XrMemory, index: segmentIndex(slot, segment)}.find()
+		m, err := place{outer: d.objects.XrMemory, index: setup.SegmentIndex(slot, segment)}.find()
 		if m != nil {
 			c.segments[segment], err = segmentBlock(m)
 			err = errors.Join(err, m.Close())

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/bpf"
+	"github.com/xroce/xroce/internal/roce/setup"
 	"github.com/xroce/xroce/maps"
 )
 
@@ -106,11 +107,7 @@ func (c *Context) places() []place {
 func (c *Context) segmentPlace(segment maps.Segment, size int) place {
 	spec := c.device.specs.XrMemory
 	r := MapRequest{Outer: spec.Name, Name: fmt.Sprintf("xr%d_mem%d", c.Slot, segment), Entries: uint32(size / maps.PageSize)}
-	return place{c.device.objects.XrMemory, segmentIndex(c.Slot, segment), r, r.spec(spec)}
-}
-
-func segmentIndex(slot maps.Slot, segment maps.Segment) uint32 {
-	return uint32(slot)*uint32(maps.MaxSegments) + uint32(segment)
+	return place{c.device.objects.XrMemory, setup.SegmentIndex(c.Slot, segment), r, r.spec(spec)}
 }
 
 // fill makes the place's map in this process.

@@ -9,6 +9,7 @@ import (
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/roce/driver"
+	"github.com/xroce/xroce/internal/roce/setup"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
@@ -69,7 +70,7 @@ func (t *tenant) inTurn(f func() error) error {
 }
 
 func (t *tenant) addSegment(segment maps.Segment, size int) (file *os.File, err error) {
-	if err := loader.CheckSegmentSize(size); err != nil {
+	if err := setup.CheckSegmentSize(size); err != nil {
 		return nil, err
 	}
 	cost := loader.SegmentCost(size)

@@ -76,3 +76,31 @@ func TestConnectionPastTheLimitIsToldWhy(t *testing.T) {
 		return nil
 	})
 }
+
+// Each request can take seconds, and detaching waits for a context to close.
+func TestClosingDropsRequestsThatStillWait(t *testing.T) {
+	pair, _ := attached(t, agent.Config{UserMemory: 8 << 30})
+	c := open(t, pair.A)
+	const requests = 60
+	results := make(chan error, requests)
+	for i := range requests {
+		go func() {
+			file, err := c.AddSegment(maps.Segment(1+i), 64<<20)
+			if err == nil {
+				err = file.Close()
+			}
+			results <- err
+		}()
+	}
+	check(t, <-results)
+	check(t, c.close())
+	served := 1
+	for range requests - 1 {
+		if <-results == nil {
+			served++
+		}
+	}
+	if served == requests {
+		t.Errorf("all %d requests were served", served)
+	}
+}

@@ -2,6 +2,7 @@ package safety_test
 
 import (
 	"bytes"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
@@ -95,7 +96,8 @@ func limitedCgroup(t *testing.T) (limited, child string) {
 	if own := rig.Must(hierarchy.Of(os.Getpid())); own.String() != "/" && exists(parent+"/cgroup.controllers") {
 		parent = filepath.Dir(parent)
 	}
-	limited = rig.Must(os.MkdirTemp(parent, "xroce-test-"))
+	limited = filepath.Join(parent, "xroce-test-"+rand.Text())
+	check(t, os.Mkdir(limited, 0o755))
 	child = filepath.Join(limited, "child")
 	t.Cleanup(func() {
 		xrocetest.Eventually(t, "the cgroup to empty", func() bool {

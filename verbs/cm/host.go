@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -23,7 +24,12 @@ type Host struct {
 	namespace *namespace.Handle
 	links     []*link
 	followers sync.WaitGroup
+	life      context.Context
 	hangUp    context.CancelFunc
+
+	// scanning guards scanned, which is when Watch last looked for agents.
+	scanning sync.Mutex
+	scanned  time.Time
 
 	// opening guards devices, which is nil once the host is closed.
 	opening sync.Mutex
@@ -35,6 +41,10 @@ type Host struct {
 	lastHandle cmcore.Handle
 	// dependents use the shared devices, and must close before those do.
 	dependents map[io.Closer]struct{}
+	// later are the links that Watch has added.
+	later []*link
+	// holders are the IDs that may be listening on every device. It is nil until Watch.
+	holders map[cmcore.Handle]*ID
 }
 
 // Open reaches the agents of the named interfaces, in the calling thread's network
@@ -65,12 +75,92 @@ func Open(interfaces ...string) (_ *Host, err error) {
 	if len(h.links) == 0 {
 		return nil, errors.Join(refusal, h.namespace.Close())
 	}
-	ctx, cancel := context.WithCancel(context.Background())
-	h.hangUp = cancel
+	h.life, h.hangUp = context.WithCancel(context.Background())
 	for _, l := range h.links {
-		h.followers.Go(func() { l.follow(ctx) })
+		h.followers.Go(func() { l.follow(h.life) })
 	}
 	return h, nil
+}
+
+const (
+	// watchPeriod is how long a listener may go without a new device.
+	watchPeriod = time.Second
+	// scanLife keeps a burst of connections from listing the interfaces for each.
+	scanLife = 50 * time.Millisecond
+)
+
+// Watch has the IDs that NewID makes from now on also use devices that are attached
+// later, or attached again, as the kernel's do. One that listens on an unspecified
+// address takes each up within a second. Call it at most once.
+func (h *Host) Watch() {
+	h.mu.Lock()
+	h.holders = map[cmcore.Handle]*ID{}
+	h.mu.Unlock()
+	h.followers.Go(func() {
+		ticker := time.NewTicker(watchPeriod)
+		defer ticker.Stop()
+		for {
+			select {
+			case <-h.life.Done():
+				return
+			case <-ticker.C:
+				h.spreadListeners()
+			}
+		}
+	})
+}
+
+func (h *Host) spreadListeners() {
+	h.mu.Lock()
+	ids := slices.Collect(maps.Values(h.holders))
+	h.mu.Unlock()
+	if ids = slices.DeleteFunc(ids, (*ID).leaveHolders); len(ids) == 0 {
+		return
+	}
+	links, _ := h.liveLinks() // with none, there is nowhere to spread
+	for _, id := range ids {
+		id.listenOn(links)
+	}
+}
+
+// scan adds a link to each agent that has none. What fails is tried at the next scan.
+func (h *Host) scan() {
+	h.scanning.Lock()
+	defer h.scanning.Unlock()
+	if time.Since(h.scanned) < scanLife {
+		return
+	}
+	_ = h.namespace.Do(func() error {
+		names, err := client.List()
+		for _, name := range slices.DeleteFunc(names, h.reaches) {
+			if session, err := client.Dial(name, protocol.CMSession); err == nil {
+				h.addLink(session)
+			}
+		}
+		return err
+	})
+	h.scanned = time.Now()
+}
+
+// reaches also counts a link that is between two agents.
+func (h *Host) reaches(name string) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return slices.ContainsFunc(slices.Concat(h.links, h.later), func(l *link) bool { return l.name == name && !l.removed })
+}
+
+func (h *Host) addLink(session *client.Session) {
+	l := newLink(h, session)
+	h.mu.Lock()
+	closed := h.closed
+	if !closed {
+		h.later = append(slices.DeleteFunc(h.later, func(old *link) bool { return old.removed }), l)
+		h.followers.Go(func() { l.follow(h.life) })
+	}
+	h.mu.Unlock()
+	if closed {
+		session.Close()
+	}
 }
 
 // Device returns a context on one of the host's interfaces, which all callers
@@ -148,7 +238,15 @@ func (h *Host) newHandle() cmcore.Handle {
 
 // liveLinks returns the links whose agents are still there.
 func (h *Host) liveLinks() ([]*link, error) {
-	live := slices.DeleteFunc(slices.Clone(h.links), (*link).lost)
+	h.mu.Lock()
+	watches := h.holders != nil && !h.closed
+	h.mu.Unlock()
+	if watches {
+		h.scan()
+	}
+	h.mu.Lock()
+	live := slices.DeleteFunc(slices.Concat(h.links, h.later), (*link).lost)
+	h.mu.Unlock()
 	if len(live) == 0 {
 		return nil, h.links[0].lostError()
 	}

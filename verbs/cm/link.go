@@ -2,6 +2,7 @@ package cm
 
 import (
 	"errors"
+	"slices"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -106,7 +107,43 @@ func (l *link) enrol(handle cmcore.Handle, id *ID) {
 	defer l.host.mu.Unlock()
 	if id == nil {
 		delete(l.ids, handle)
-	} else {
-		l.ids[handle] = id
+		return
+	}
+	l.ids[handle] = id
+	if l.host.holders != nil {
+		l.host.holders[handle] = id
+	}
+}
+
+// listensEverywhere needs id.mu.
+func (id *ID) listensEverywhere() bool { return id.state == listening && !specific(id.local.Addr()) }
+
+// leaveHolders does so, and returns true, unless the ID listens on every device.
+func (id *ID) leaveHolders() bool {
+	id.mu.Lock()
+	defer id.mu.Unlock()
+	if id.listensEverywhere() {
+		return false
+	}
+	id.host.mu.Lock()
+	defer id.host.mu.Unlock()
+	delete(id.host.holders, id.handle)
+	return true
+}
+
+// listenOn extends a listener to those links that it lacks, and whose port is free.
+func (id *ID) listenOn(links []*link) {
+	id.mu.Lock()
+	defer id.mu.Unlock()
+	for _, l := range links {
+		if !id.listensEverywhere() || slices.Contains(id.links, l) {
+			continue
+		}
+		if _, err := l.call(cmcore.Command{Op: cmcore.Bind, ID: id.handle, Binding: id.binding}); err != nil {
+			continue
+		}
+		l.enrol(id.handle, id)
+		id.links = append(slices.Clip(id.links), l)
+		l.remind(cmcore.Command{Op: cmcore.Listen, ID: id.handle, Backlog: id.backlog})
 	}
 }

@@ -45,7 +45,8 @@ func coreNextCMEvent(public *C.struct_rdma_event_channel, storage *C.struct_cm_e
 	channel.reading.Lock()
 	defer channel.reading.Unlock()
 	event, ok := channel.Next()
-	if !ok {
+	// An ID that is bound to no one device outlasts them all, and takes up the next.
+	if !ok || event.Type == cm.EventDeviceRemoval && event.ID.Interface() == "" {
 		return C.EAGAIN
 	}
 	code(event.Err) // for the words that a status cannot carry

@@ -4,6 +4,7 @@ package main
 import "C"
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"strconv"
@@ -29,17 +30,39 @@ var shared = struct {
 func sharedHost() (host *cm.Host, err error) {
 	shared.Lock()
 	defer shared.Unlock()
-	if shared.host == nil {
-		shared.host, err = cm.Open()
+	if shared.host != nil {
+		return shared.host, nil
+	}
+	if shared.host, err = cm.Open(); err == nil {
+		shared.host.Watch()
 	}
 	return shared.host, err
+}
+
+// detached reports whether a PD's device has gone for good. Its port is then down,
+// and it makes no more QPs.
+func detached(public *C.struct_ibv_pd) bool {
+	c := contextOf(public.context)
+	if c.Port().Up {
+		return false
+	}
+	cq, err := c.NewCQ(1)
+	if err == nil {
+		defer cq.Close()
+		var qp *verbs.QP
+		if qp, err = behind[verbs.PD](public).NewQP(verbs.QPConfig{Type: verbs.UD, SendCQ: cq, RecvCQ: cq}); err == nil {
+			defer qp.Close()
+		}
+	}
+	return errors.Is(err, verbs.ErrClosed)
 }
 
 func sharedPD(iface string) (pd *C.struct_ibv_pd, errno C.int) {
 	shared.Lock()
 	defer shared.Unlock()
-	if pd = shared.pds[iface]; pd != nil {
-		return pd, 0
+	// The context of a detached device stays open, since the program may still hold it.
+	if old := shared.pds[iface]; old != nil && !detached(old) {
+		return old, 0
 	}
 	device, err := deviceFor(iface)
 	if err != nil {

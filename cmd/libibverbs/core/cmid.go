@@ -52,14 +52,10 @@ func refresh(public *C.struct_rdma_cm_id) C.int {
 	var port verbs.Port
 	route := &public.route
 	if name := id.Interface(); name != "" {
-		pd, errno := sharedPD(name)
-		if errno != 0 {
+		if errno := takeDevice(public, name); errno != 0 {
 			return errno
 		}
-		public.verbs, public.port_num, port = pd.context, portNumber, contextOf(pd.context).Port()
-		if public.pd == nil {
-			public.pd = pd
-		}
+		port = contextOf(public.verbs).Port()
 		path, mtu := id.Path()
 		const exactly = 2
 		record := C.struct_ibv_sa_path_rec{
@@ -75,6 +71,22 @@ func refresh(public *C.struct_rdma_cm_id) C.int {
 	}
 	setAddress(unsafe.Pointer(&route.addr.anon0), id.LocalAddr(), port.Index)
 	setAddress(unsafe.Pointer(&route.addr.anon1), id.RemoteAddr(), port.Index)
+	return 0
+}
+
+// takeDevice gives the program's struct its context, once: a device that returns has another.
+func takeDevice(public *C.struct_rdma_cm_id, iface string) C.int {
+	if public.verbs != nil {
+		return 0
+	}
+	pd, errno := sharedPD(iface)
+	if errno != 0 {
+		return errno
+	}
+	public.verbs, public.port_num = pd.context, portNumber
+	if public.pd == nil {
+		public.pd = pd
+	}
 	return 0
 }
 

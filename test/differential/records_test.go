@@ -35,6 +35,7 @@ const (
 	onDemandKey
 	readOnlyKey
 	foreignKey
+	foreignWindowKey
 	unmappedKey
 	keyCount
 )
@@ -117,12 +118,14 @@ func (c *connection) addKeys(generation uint32) {
 	for index, access := range [keyCount]uint32{
 		deviceKey: device, ordinaryKey: allRights, windowKey: device | maps.AccessOneQP, onDemandKey: allRights | maps.AccessOnDemand,
 		readOnlyKey: maps.AccessRemoteRead | maps.AccessDeviceMemory, foreignKey: device, unmappedKey: device,
+		foreignWindowKey: device | maps.AccessOneQP,
 	} {
 		c.keys[index] = maps.Key{
-			Access: access | maps.AccessLive, Key: uint32(keyOf(index)), Generation: generation, Pd: pd, Qp: qpIndex,
+			Access: access | maps.AccessLive, Key: uint32(keyOf(index)), Generation: generation, Pd: pd,
 			Iova: iova, Length: regionLen, Base: uint64(segment.At(regionAt)),
 		}
 	}
+	c.keys[windowKey].Qp = qpIndex
 	c.keys[foreignKey].Pd++
 	c.keys[unmappedKey].Base = uint64((segment + 1).At(0))
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/testenv/guest"
 	"github.com/xroce/xroce/verbs"
+	"github.com/xroce/xroce/verbs/congestion"
 )
 
 // Each guest has two NICs of one model, which the host's bridge joins.
@@ -103,6 +104,9 @@ func useEveryService(t *testing.T, w *rig.World) {
 			w.Each(t, service.String(), run)
 		}
 	}
+	// A controller would take the emulator's stalls for queues, and never fill a ring.
+	w.A.SetCongestion(congestion.None)
+	w.B.SetCongestion(congestion.None)
 	wires(t, w, "more than a ring holds", func(c *rig.Case) {
 		c.Size, c.Attr.MTU = 2<<20, mtu
 		a, b := c.Connect(verbs.RC)

@@ -7,9 +7,9 @@
 #include "signals.h"
 
 enum {
-	/* What the runtime and a busy device take, with some to spare. */
+	/* What the runtime and a busy device take, with a malloc arena for each thread. */
 	LEAST_THREADS = 12,
-	LEAST_ADDRESS_SPACE_MIB = 1536,
+	LEAST_ADDRESS_SPACE_MIB = 2560,
 	WATCH_PERIOD_US = 20000,
 };
 

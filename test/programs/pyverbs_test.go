@@ -22,15 +22,13 @@ var pyverbsSkips = map[string]int{
 	"dmabuf":                         10,
 	"QP type 8":                      6,
 	"Raw Packet QP":                  5,
-	"Parent Domain":                  5,
 	"Extended CQ is not supported":   4,
 	"ODP implicit":                   3,
-	"Advise MR":                      4,
 	"Importing a device":             1,
 }
 
 const (
-	pyverbsPasses = 115
+	pyverbsPasses = 124
 	// Cases that need huge pages pass or are skipped, as the machine has them.
 	pyverbsHugePageCases = 3
 	pyverbsPatience      = 10 * time.Minute

@@ -69,6 +69,7 @@ type context struct {
 	*verbs.Device
 	sources  sources[verbs.Event]
 	channels sources[*completionChannel]
+	regions  sources[verbs.Key]
 	domains  sharedDomains
 	posting  posting
 }
@@ -116,6 +117,7 @@ func coreCloseDevice(public *C.struct_ibv_context, left ***C.struct_handle) C.in
 	// The context is gone even if some part of closing it fails.
 	loudCode(c.Close())
 	c.sources.removeAll()
+	c.regions.removeAll()
 	for _, channel := range c.channels.removeAll() {
 		channel.context.Store(nil)
 		channel.cqs.removeAll()

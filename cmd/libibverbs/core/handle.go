@@ -5,9 +5,13 @@ import "C"
 
 import (
 	"encoding/binary"
+	"fmt"
 	"runtime"
+	"slices"
 	"sync"
 	"unsafe"
+
+	"golang.org/x/sys/unix"
 )
 
 // A pin keeps an object that C points to alive.
@@ -15,6 +19,9 @@ type pin struct {
 	runtime.Pinner
 	// owner is the context whose closing ends the object, if any.
 	owner *C.struct_ibv_context
+	// needs are the objects that must outlast this one, and users counts the reverse.
+	needs []*pin
+	users int
 }
 
 // exposed has the pin of each handle. Finding an object never touches it.
@@ -61,8 +68,49 @@ func withdrawOwned(owner *C.struct_ibv_context) (handles []*C.struct_handle) {
 
 func unpin(h *C.struct_handle) {
 	h.object = nil
+	for _, needed := range exposed.pins[h].needs {
+		needed.users--
+	}
 	exposed.pins[h].Unpin()
 	delete(exposed.pins, h)
+}
+
+// dependOn keeps an object, unless it is nil, in use for as long as public exists.
+func dependOn[Public, Needed any](public *Public, needed *Needed) {
+	if needed == nil {
+		return
+	}
+	exposed.Lock()
+	defer exposed.Unlock()
+	p, n := exposed.pins[handleOf(public)], exposed.pins[handleOf(needed)]
+	p.needs = append(p.needs, n)
+	n.users++
+}
+
+// redepend replaces one of the objects that public depends on.
+func redepend[Public, Needed any](public *Public, before, after *Needed) {
+	exposed.Lock()
+	defer exposed.Unlock()
+	p, b, a := exposed.pins[handleOf(public)], exposed.pins[handleOf(before)], exposed.pins[handleOf(after)]
+	p.needs[slices.Index(p.needs, b)] = a
+	b.users--
+	a.users++
+}
+
+func isDependent[Public any](public *Public) bool {
+	exposed.Lock()
+	defer exposed.Unlock()
+	return len(exposed.pins[handleOf(public)].needs) > 0
+}
+
+// inUse returns an error while any of some kind of objects depend on public.
+func inUse[Public any](public *Public, kind string) error {
+	exposed.Lock()
+	defer exposed.Unlock()
+	if n := exposed.pins[handleOf(public)].users; n > 0 {
+		return fmt.Errorf("%d %s still use it: %w", n, kind, unix.EBUSY)
+	}
+	return nil
 }
 
 // destroyed withdraws an object if err, the result of closing it, is nil.

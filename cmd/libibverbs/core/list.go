@@ -72,7 +72,7 @@ func checkRequest(qp *C.struct_ibv_qp, wr *C.struct_ibv_send_wr, operations C.ui
 	case wr.opcode == C.WR_FLUSH:
 		return translateFlush(new(verbs.SendWR), as[C.wr_flush](&wr.wr))
 	case qp.qp_type == C.IBV_QPT_UD:
-		if to := as[C.wr_ud](&wr.wr); to.ah == nil || to.ah.pd != qp.pd || to.remote_qpn >= 1<<24 {
+		if to := as[C.wr_ud](&wr.wr); to.ah == nil || behind[verbs.PD](to.ah.pd) != behind[verbs.PD](qp.pd) || to.remote_qpn >= 1<<24 {
 			return errDestination
 		}
 	}

@@ -14,19 +14,6 @@ import (
 	"github.com/xroce/xroce/verbs"
 )
 
-//export coreAllocPD
-func coreAllocPD(context *C.struct_ibv_context, out **C.struct_ibv_pd) C.int {
-	pd, err := contextOf(context).NewPD()
-	if err == nil {
-		*out = expose[C.struct_ibv_pd](context, pd)
-		(*out).context, (*out).handle = context, numberOf(*out)
-	}
-	return code(err)
-}
-
-//export coreDeallocPD
-func coreDeallocPD(pd *C.struct_ibv_pd) C.int { return destroyed(pd, behind[verbs.PD](pd).Close()) }
-
 // region is an ibv_mr.
 type region struct {
 	*verbs.MR
@@ -72,6 +59,8 @@ func exposeMR(pd *C.struct_ibv_pd, mr *verbs.MR, access verbs.Access) *C.struct_
 	public.context, public.pd, public.handle = pd.context, pd, numberOf(public)
 	public.addr, public.length = unsafe.Pointer(unsafe.SliceData(mr.Bytes())), C.size_t(len(mr.Bytes()))
 	public.lkey, public.rkey = C.uint32_t(mr.Key()), C.uint32_t(mr.Key())
+	dependOn(public, pd)
+	contextOf(pd.context).regions.add(mr.Key(), unsafe.Pointer(public))
 	return public
 }
 
@@ -117,6 +106,7 @@ func coreReregisterMR(public *C.struct_ibv_mr, changes C.int, pd *C.struct_ibv_p
 		err = mr.Reregister(behind[verbs.PD](pd), memory, iova, access)
 	}
 	if err == nil {
+		redepend(public, public.pd, pd)
 		mr.access, public.pd, public.length = access, pd, length
 		*as[C.uintptr_t](&public.addr) = addr
 	}
@@ -124,7 +114,16 @@ func coreReregisterMR(public *C.struct_ibv_mr, changes C.int, pd *C.struct_ibv_p
 }
 
 //export coreDeregisterMR
-func coreDeregisterMR(mr *C.struct_ibv_mr) C.int { return destroyed(mr, behind[region](mr).Close()) }
+func coreDeregisterMR(public *C.struct_ibv_mr) C.int {
+	mr, regions := behind[region](public), &contextOf(public.context).regions
+	// Once it is closed, another MR may take its key.
+	regions.remove(mr.Key())
+	err := mr.Close()
+	if err != nil {
+		regions.add(mr.Key(), unsafe.Pointer(public))
+	}
+	return destroyed(public, err)
+}
 
 //export coreAllocMW
 func coreAllocMW(pd *C.struct_ibv_pd, kind C.enum_ibv_mw_type, out **C.struct_ibv_mw) C.int {
@@ -132,6 +131,7 @@ func coreAllocMW(pd *C.struct_ibv_pd, kind C.enum_ibv_mw_type, out **C.struct_ib
 	if err == nil {
 		*out = expose[C.struct_ibv_mw](pd.context, window)
 		**out = C.struct_ibv_mw{context: pd.context, pd: pd, handle: numberOf(*out), rkey: C.uint32_t(window.Region().Key), _type: kind}
+		dependOn(*out, pd)
 	}
 	return creationCode(err)
 }

@@ -66,6 +66,7 @@ func coreCreateAH(pd *C.struct_ibv_pd, attr *C.struct_ibv_ah_attr, out **C.struc
 	if err == nil {
 		*out = expose[C.struct_ibv_ah](pd.context, ah)
 		(*out).context, (*out).pd, (*out).handle = pd.context, pd, numberOf(*out)
+		dependOn(*out, pd)
 	}
 	return codeOr(err, unix.EHOSTUNREACH)
 }

@@ -109,6 +109,7 @@ func coreCreateQP(context *C.struct_ibv_context, attr *C.struct_ibv_qp_init_attr
 	public.handle = numberOf(public)
 	if config.Type != verbs.XRCTarget {
 		public.pd, public.send_cq, public.recv_cq, public.srq = attr.pd, attr.send_cq, attr.recv_cq, attr.srq
+		dependOn(public, attr.pd)
 	}
 	qp.context.sources.add(verbs.Event{QP: qp.QP}, unsafe.Pointer(public))
 	*out = public

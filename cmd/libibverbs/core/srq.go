@@ -31,6 +31,7 @@ func coreCreateSRQ(context *C.struct_ibv_context, attr *C.struct_ibv_srq_init_at
 	attr.attr.max_wr, attr.attr.max_sge = C.uint32_t(config.Depth), C.uint32_t(config.MaxBuffers)
 	public := expose[C.struct_ibv_srq](context, srq)
 	public.context, public.pd, public.handle = context, attr.pd, C.uint32_t(srq.Number())
+	dependOn(public, attr.pd)
 	handleOf(public).number = public.handle
 	contextOf(context).sources.add(verbs.Event{SRQ: srq}, unsafe.Pointer(public))
 	*out = public

@@ -122,7 +122,8 @@ static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq
 	struct cursor *cursor;
 	struct ibv_cq_ex *cq;
 
-	if (attr->wc_flags & ~fields || attr->comp_mask & ~IBV_CQ_INIT_ATTR_MASK_FLAGS ||
+	if (attr->wc_flags & ~fields ||
+	    attr->comp_mask & ~(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD) ||
 	    flags & ~IBV_CREATE_CQ_ATTR_SINGLE_THREADED)
 		return AS_POINTER(EOPNOTSUPP, NULL);
 	cursor = calloc(1, sizeof(*cursor));

@@ -13,6 +13,27 @@ int ibv_dealloc_pd(struct ibv_pd *pd)
 	return as_code(DESTROY(coreDeallocPD, pd));
 }
 
+static struct ibv_pd *alloc_parent_domain(struct ibv_context *context,
+					  struct ibv_parent_domain_init_attr *attr)
+{
+	int error = CHECK_PART(attr->pd) ?: CHECK_PART(attr->td);
+	struct ibv_pd *pd = NULL;
+
+	return AS_POINTER(error ?: CALL_ON(coreAllocParentDomain, context, attr, &pd), pd);
+}
+
+static struct ibv_td *alloc_td(struct ibv_context *context, struct ibv_td_init_attr *attr)
+{
+	struct ibv_td *td = NULL;
+
+	return AS_POINTER(attr->comp_mask ? EINVAL : CALL_ON(coreAllocTD, context, &td), td);
+}
+
+static int dealloc_td(struct ibv_td *td)
+{
+	return as_code(DESTROY(coreDeallocTD, td));
+}
+
 static struct ibv_xrcd *open_xrcd(struct ibv_context *context, struct ibv_xrcd_init_attr *attr)
 {
 	struct ibv_xrcd *xrcd = NULL;
@@ -73,6 +94,12 @@ int ibv_dereg_mr(struct ibv_mr *mr)
 	return as_code(DESTROY(coreDeregisterMR, mr));
 }
 
+static int advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t flags,
+		     struct ibv_sge *list, uint32_t count)
+{
+	return as_code(CALL_ON(coreAdviseMR, pd, advice, flags, list, count));
+}
+
 static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
 {
 	struct ibv_mw *mw = NULL;
@@ -120,6 +147,10 @@ int ibv_dofork_range(void *base, size_t size)
 
 void install_memory_ops(struct verbs_context *context)
 {
+	context->alloc_parent_domain = alloc_parent_domain;
+	context->alloc_td = alloc_td;
+	context->dealloc_td = dealloc_td;
+	context->advise_mr = advise_mr;
 	context->open_xrcd = open_xrcd;
 	context->close_xrcd = close_xrcd;
 	context->context.ops.alloc_mw = alloc_mw;

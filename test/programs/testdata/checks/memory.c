@@ -54,6 +54,27 @@ CHECK(bad_memory)
 	REQUIRE(ibv_dealloc_pd(a.pd) == EBUSY);
 }
 
+static int prefetch(struct ibv_mr *mr, uint32_t length)
+{
+	struct ibv_sge sge = {(uintptr_t)mr->addr, length, mr->lkey};
+
+	return ibv_advise_mr(mr->pd, IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE, IBV_ADVISE_MR_FLAG_FLUSH,
+			     &sge, 1);
+}
+
+CHECK(advice)
+{
+	char *memory = map(PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1);
+	struct end a = open_end();
+	unsigned char resident;
+	struct ibv_mr *mr;
+
+	REQUIRE(mr = ibv_reg_mr(a.pd, memory, SIZE, ALL_ACCESS | IBV_ACCESS_ON_DEMAND));
+	REQUIRE(prefetch(a.mr, 1) == EINVAL && prefetch(mr, SIZE + 1) == EFAULT);
+	REQUIRE(!mincore(memory, 1, &resident) && !(resident & 1));
+	REQUIRE(!prefetch(mr, SIZE) && !mincore(memory, 1, &resident) && resident & 1);
+}
+
 /* The Go test also requires that XDP placed the data. */
 CHECK(device_memory)
 {

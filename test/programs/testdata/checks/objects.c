@@ -77,6 +77,25 @@ CHECK(bound_window_has_its_key)
 	verify_transfer(&a, &through);
 }
 
+CHECK(parent_domains)
+{
+	struct ibv_parent_domain_init_attr attr = {0};
+	struct ibv_pd *parent;
+	struct ibv_mr *mr;
+	struct end a, b;
+
+	open_ends(&a, &b);
+	attr.pd = b.pd;
+	REQUIRE(attr.td = ibv_alloc_td(b.context, &(struct ibv_td_init_attr){0}));
+	REQUIRE(parent = ibv_alloc_parent_domain(b.context, &attr));
+	REQUIRE(mr = ibv_reg_mr(parent, b.bytes, SIZE, ALL_ACCESS));
+	verify_transfer(&a, mr);
+	REQUIRE(ibv_dealloc_pd(parent) == EBUSY && ibv_dealloc_td(attr.td) == EBUSY);
+	REQUIRE(!ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_PD, b.pd, NULL, 0, 0));
+	REQUIRE(!ibv_dealloc_pd(parent) && !ibv_dealloc_td(attr.td));
+	verify_transfer(&a, mr);
+}
+
 #define FILLS_UP(limit, create)                                                                    \
 	({                                                                                         \
 		int made = 0;                                                                      \

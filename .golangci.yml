@@ -8,6 +8,7 @@ linters:
   enable:
     - bidichk
     - copyloopvar
+    - depguard
     - durationcheck
     - errname
     - errorlint
@@ -26,6 +27,76 @@ linters:
     - usetesting
     - wastedassign
   settings:
+    # The directions of imports: see docs/architecture.md.
+    depguard:
+      rules:
+        # No wire format and no BPF type.
+        api:
+          files: ["**/verbs/*.go", "!$test"]
+          list-mode: strict
+          allow:
+            - $gostd
+            - golang.org/x/sys/unix
+            - github.com/xroce/xroce/internal/agent/client
+            - github.com/xroce/xroce/internal/engine
+            - github.com/xroce/xroce/internal/notify
+            - github.com/xroce/xroce/internal/provider
+            - github.com/xroce/xroce/internal/rdma
+            - github.com/xroce/xroce/internal/roce$
+            - github.com/xroce/xroce/verbs/congestion
+        # What every transport shares knows of none.
+        neutral:
+          files: ["**/internal/rdma/**", "**/internal/engine/**", "**/internal/provider/**", "**/verbs/congestion/**", "!$test"]
+          list-mode: strict
+          allow:
+            - $gostd
+            - golang.org/x/sys/unix
+            - github.com/xroce/xroce/internal/engine
+            - github.com/xroce/xroce/internal/mono
+            - github.com/xroce/xroce/internal/rdma
+            - github.com/xroce/xroce/verbs/congestion
+        # A provider imports neither verbs nor another provider.
+        roce:
+          files: ["**/internal/roce/**", "!$test"]
+          list-mode: strict
+          allow:
+            - $gostd
+            - golang.org/x/sys/unix
+            - github.com/cilium/ebpf
+            - github.com/xroce/xroce/bpf
+            - github.com/xroce/xroce/maps
+            - github.com/xroce/xroce/internal/bpfvm
+            - github.com/xroce/xroce/internal/engine
+            - github.com/xroce/xroce/internal/link
+            - github.com/xroce/xroce/internal/mono
+            - github.com/xroce/xroce/internal/provider
+            - github.com/xroce/xroce/internal/rdma
+            - github.com/xroce/xroce/internal/roce
+            - github.com/xroce/xroce/verbs/congestion
+        # The responder and the ways to it lie beneath the provider and the agent.
+        kernel:
+          files: ["**/bpf/**", "**/maps/**", "**/loader/**", "**/internal/link/**", "**/internal/bpfvm/**", "**/internal/hostnet/**", "!$test"]
+          deny:
+            - pkg: github.com/xroce/xroce/verbs
+            - pkg: github.com/xroce/xroce/internal/agent
+            - pkg: github.com/xroce/xroce/internal/engine
+            - pkg: github.com/xroce/xroce/internal/provider
+            - pkg: github.com/xroce/xroce/internal/roce$
+        # Programs link these, so they take in no logger and no agent.
+        client:
+          files: ["**/internal/agent/client/**", "**/internal/agent/protocol/**", "**/internal/agent/ipc/**", "**/verbs/cm/**", "!$test"]
+          deny:
+            - pkg: go.uber.org/zap
+            - pkg: github.com/xroce/xroce/loader
+            - pkg: github.com/xroce/xroce/internal/agent$
+            - pkg: github.com/xroce/xroce/internal/hostnet$
+        # The product imports no tool and no test.
+        library:
+          files: ["**/bpf/**", "**/maps/**", "**/loader/**", "**/verbs/**", "**/internal/**", "!**/internal/xrocetest/**", "!**/testenv/**", "!$test"]
+          deny:
+            - pkg: github.com/xroce/xroce/cmd
+            - pkg: github.com/xroce/xroce/test
+            - pkg: github.com/xroce/xroce/bench
     gocognit:
       min-complexity: 30
     nolintlint:

@@ -158,7 +158,7 @@ const (
 	XDPFlagFLAG_COMPLETES       XDPFlag = 8
 	XDPFlagFLAG_SOLICITED       XDPFlag = 16
 	XDPFlagFLAG_CONGESTED       XDPFlag = 32
-	XDPFlagFLAG_ANSWERED        XDPFlag = 64
+	XDPFlagFLAG_DEFERRED        XDPFlag = 128
 )
 
 type XDPGid struct {
@@ -184,7 +184,8 @@ type XDPInbox struct {
 	Released           uint64
 	Wake               uint32
 	Polling            uint32
-	UnusedAfterPolling [12]uint32
+	LibraryAcks        uint32
+	UnusedAfterPolling [11]uint32
 	Ring               [4198592]uint8
 }
 
@@ -348,7 +349,8 @@ type XDPQp struct {
 	KnockPort       uint32
 	Paths           [2]XDPPath
 	Lock            uint32
-	UnusedAfterLock [13]uint32
+	LibraryAnswers  uint32
+	UnusedAfterLock [12]uint32
 	Responder       XDPResponder
 	ReplayPsns      [16]uint32
 	ReplayResults   [16]uint64
@@ -465,7 +467,7 @@ type XDPResponder struct {
 	ReceiveQueue         uint32
 	HoldsReceive         uint8
 	NextReplay           uint8
-	Unused               uint16
+	FetchesAnswered      uint16
 	Laps                 uint32
 	EarlySpan            uint32
 	RunEnd               uint32

@@ -45,20 +45,25 @@ func (in *Inbox) Next(end uint64) (*Record, []byte) {
 // Release gives the space of all entries read so far back to XDP.
 func (in *Inbox) Release() { atomic.StoreUint64(&in.shared.Released, in.next) }
 
-// Wake returns which records would ring the doorbell. XDP clears it as it rings.
+// Wake returns which records would ring the doorbell.
 func (in *Inbox) Wake() uint32 { return atomic.LoadUint32(&in.shared.Wake) }
 
-// SetWake holds for every record that Empty does not see afterwards.
-func (in *Inbox) SetWake(reasons uint32) { atomic.StoreUint32(&in.shared.Wake, reasons) }
+// SetWake says which records should ring the doorbell, and reports whether that is a
+// change. It holds for every record that Empty does not see afterwards, until XDP
+// clears it as it rings.
+func (in *Inbox) SetWake(reasons uint32) (changed bool) {
+	if in.Wake() == reasons {
+		return false
+	}
+	atomic.StoreUint32(&in.shared.Wake, reasons)
+	return true
+}
+
+// AcknowledgeReceives has the responder leave the ACK of each receive to the library.
+func (in *Inbox) AcknowledgeReceives() { atomic.StoreUint32(&in.shared.LibraryAcks, 1) }
 
 // SetPolling tells XDP whether the library is running the receive path itself.
-func (in *Inbox) SetPolling(polling bool) {
-	var word uint32
-	if polling {
-		word = 1
-	}
-	atomic.StoreUint32(&in.shared.Polling, word)
-}
+func (in *Inbox) SetPolling(polling bool) { atomic.StoreUint32(&in.shared.Polling, word(polling)) }
 
 // Doorbell is a BPF ring buffer, by which XDP wakes a thread that waits for the inbox.
 type Doorbell struct {

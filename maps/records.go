@@ -1,33 +1,35 @@
 // Package maps gives typed views of the state that one context shares with the
-// XDP program. It needs no privilege. The records are declared in bpf/state.h
-// and bpf/record.h, which say who writes each field.
+// XDP program. It needs no privilege. The records are declared in bpf/core/state.h
+// and bpf/core/record.h, which say who writes each field. The library changes them
+// only through the methods here, which keep the order that the responder counts on.
 package maps
 
 import (
 	"encoding/binary"
 
 	"github.com/xroce/xroce/bpf"
+	"github.com/xroce/xroce/internal/rdma"
 	"github.com/xroce/xroce/internal/roce/wire"
 )
 
 // The shared records.
 type (
 	// Context holds the CPUs' phases and the library's counters.
-	Context = bpf.XDPContext
+	Context bpf.XDPContext
 	// Counters are what the library counts.
 	Counters = bpf.XDPLibraryCounters
 	// QP is a queue pair as XDP sees it.
-	QP = bpf.XDPQp
+	QP bpf.XDPQp
 	// Responder is the part of a QP that XDP writes.
 	Responder = bpf.XDPResponder
 	// Report is the part of a QP that is there only to be looked at.
 	Report = bpf.XDPQpReport
 	// Pauses says until when each priority may not send.
-	Pauses = bpf.XDPPauses
+	Pauses bpf.XDPPauses
 	// Path is the header template of a QP.
 	Path = bpf.XDPPath
 	// Key is a memory region or window.
-	Key = bpf.XDPKey
+	Key bpf.XDPKey
 	// RecvQueue describes a ring of Receives.
 	RecvQueue = bpf.XDPRecvQueue
 	// Receive is a posted receive.
@@ -51,6 +53,7 @@ const (
 	MaxAddresses     = int(bpf.XDPLimitMAX_ADDRESSES)
 	MaxGroups        = int(bpf.XDPLimitMAX_GROUPS)
 	MaxGroupMembers  = int(bpf.XDPLimitMAX_GROUP_MEMBERS)
+	FewReceives      = int(bpf.XDPLimitFEW_RECEIVES)
 	InboxSize        = int(bpf.XDPLimitINBOX_BYTES)
 
 	// PageSize is the unit in which device memory is made.
@@ -78,7 +81,13 @@ func (s Slot) QPN(index int) wire.QPN {
 func SlotOf(qpn wire.QPN) Slot { return Slot(qpn >> bpf.XDPLimitQP_INDEX_BITS) }
 
 // KeyIndex returns the index of the record that a key names.
-func KeyIndex(key wire.Key) int { return int(key>>8) % MaxKeys }
+func KeyIndex(key wire.Key) int { return key.Index() }
+
+// The key table and its records must be of one size.
+var _ [MaxKeys]struct{} = [rdma.KeyIndexes]struct{}{}
+
+// IndexOf returns the index of a QP's record.
+func IndexOf(qpn wire.QPN) int { return int(qpn) % MaxQPs }
 
 // Segment is the number of one of a context's arrays of device memory.
 type Segment uint32

@@ -9,10 +9,10 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/bpf"
+	"github.com/xroce/xroce/internal/mono"
 )
 
 // Files are the descriptors of one context's maps. Memory is segment 0.
@@ -65,12 +65,22 @@ type State struct {
 	cpus         int
 }
 
-var possibleCPUs = sync.OnceValues(ebpf.PossibleCPU)
+// possibleCPUs returns a bound on the CPUs' numbers, with no need of /sys: the kernel
+// refuses a mask that is too short for them.
+var possibleCPUs = sync.OnceValue(func() int {
+	var mask [MaxCPUs / 8]byte
+	for size := 8; size < len(mask); size += 8 {
+		if _, _, errno := unix.RawSyscall(unix.SYS_SCHED_GETAFFINITY, 0, uintptr(size), uintptr(unsafe.Pointer(&mask))); errno == 0 {
+			return 8 * size
+		}
+	}
+	return MaxCPUs
+})
 
 // Open maps a context's files, which it owns from then on, even if it fails.
 func Open(slot Slot, files Files) (*State, error) {
-	cpus, err := possibleCPUs()
-	s := &State{Slot: slot, files: files, cpus: min(cpus, MaxCPUs)}
+	var err error
+	s := &State{Slot: slot, files: files, cpus: possibleCPUs()}
 	mmap := func(file *os.File, offset, size, protection int) (b []byte) {
 		if err == nil {
 			b, err = unix.Mmap(int(file.Fd()), int64(offset), size, protection, unix.MAP_SHARED)
@@ -135,6 +145,14 @@ func (s *State) Quiesce() {
 			}
 		}
 	}
+}
+
+// Captured reports whether the responder should be shown what the library sends.
+func (s *State) Captured() bool { return atomic.LoadUint32(&s.Context.Capturing) != 0 }
+
+// PausedUntil returns until when the link's other end has paused a priority.
+func (s *State) PausedUntil(priority uint8) mono.Time {
+	return mono.Time(atomic.LoadUint64(&s.Pauses.Until[priority]))
 }
 
 // Close unmaps the state and closes its files.

@@ -81,7 +81,7 @@ const (
 	FlagDuplicate     = uint8(bpf.XDPFlagFLAG_DUPLICATE)
 	FlagCompletes     = uint8(bpf.XDPFlagFLAG_COMPLETES)
 	FlagSolicited     = uint8(bpf.XDPFlagFLAG_SOLICITED)
-	FlagAnswered      = uint8(bpf.XDPFlagFLAG_ANSWERED)
+	FlagDeferred      = uint8(bpf.XDPFlagFLAG_DEFERRED)
 	FlagCongested     = uint8(bpf.XDPFlagFLAG_CONGESTED)
 )
 

@@ -1,6 +1,6 @@
 package verbs
 
-import "fmt"
+import "github.com/xroce/xroce/internal/rdma"
 
 // Status is how a work request ended. Every Status but Success is an error. The
 // values are those of libibverbs.
@@ -8,45 +8,23 @@ type Status uint8 //nolint:errname // like syscall.Errno
 
 // The statuses.
 const (
-	Success                 Status = 0 //nolint:errname // it is no error
-	ErrLocalLength          Status = 1
-	ErrLocalOperation       Status = 2
-	ErrLocalProtection      Status = 4
-	ErrFlushed              Status = 5
-	ErrBind                 Status = 6
-	ErrBadResponse          Status = 7
-	ErrLocalAccess          Status = 8
-	ErrRemoteInvalidRequest Status = 9
-	ErrRemoteAccess         Status = 10
-	ErrRemoteOperation      Status = 11
-	ErrRetryExceeded        Status = 12
-	ErrRNRRetryExceeded     Status = 13
-	ErrRemoteInvalidSRQ     Status = 15
+	Success                 = Status(rdma.Success) //nolint:errname // it is no error
+	ErrLocalLength          = Status(rdma.ErrLocalLength)
+	ErrLocalOperation       = Status(rdma.ErrLocalOperation)
+	ErrLocalProtection      = Status(rdma.ErrLocalProtection)
+	ErrFlushed              = Status(rdma.ErrFlushed)
+	ErrBind                 = Status(rdma.ErrBind)
+	ErrBadResponse          = Status(rdma.ErrBadResponse)
+	ErrLocalAccess          = Status(rdma.ErrLocalAccess)
+	ErrRemoteInvalidRequest = Status(rdma.ErrRemoteInvalidRequest)
+	ErrRemoteAccess         = Status(rdma.ErrRemoteAccess)
+	ErrRemoteOperation      = Status(rdma.ErrRemoteOperation)
+	ErrRetryExceeded        = Status(rdma.ErrRetryExceeded)
+	ErrRNRRetryExceeded     = Status(rdma.ErrRNRRetryExceeded)
+	ErrRemoteInvalidSRQ     = Status(rdma.ErrRemoteInvalidSRQ)
 )
 
-var statusText = map[Status]string{
-	Success:                 "success",
-	ErrLocalLength:          "local length error: the message does not fit its buffer or the MTU",
-	ErrLocalOperation:       "local operation error: the key cannot be invalidated through this QP",
-	ErrLocalProtection:      "local protection error: a buffer is not in registered memory with the rights it needs",
-	ErrFlushed:              "flushed: the QP is in an error state",
-	ErrBind:                 "the window cannot be bound as asked",
-	ErrBadResponse:          "bad response: the peer answered with the wrong opcode",
-	ErrLocalAccess:          "local access error: the peer's key was refused",
-	ErrRemoteInvalidRequest: "invalid request: the operation, its length or its alignment is not allowed",
-	ErrRemoteAccess:         "remote access error: the peer refused the key, the range or the rights",
-	ErrRemoteOperation:      "remote operation error: the peer could not carry out the request",
-	ErrRetryExceeded:        "retries exceeded: the peer does not answer",
-	ErrRNRRetryExceeded:     "RNR retries exceeded: the peer has no receive posted",
-	ErrRemoteInvalidSRQ:     "the peer has no such SRQ in its XRC domain",
-}
-
-func (s Status) Error() string {
-	if text, ok := statusText[s]; ok {
-		return text
-	}
-	return fmt.Sprintf("status %d", uint8(s))
-}
+func (s Status) Error() string { return rdma.Status(s).Error() }
 
 // CompletionFlags say what came with a received message.
 type CompletionFlags uint8
@@ -54,11 +32,11 @@ type CompletionFlags uint8
 // The flags.
 const (
 	// HasGRH is set for UD: the buffer starts with GRHLen bytes that hold the IP header.
-	HasGRH CompletionFlags = 1 << iota
-	HasImm
-	HasInvalidated
+	HasGRH         = CompletionFlags(rdma.HasGRH)
+	HasImm         = CompletionFlags(rdma.HasImm)
+	HasInvalidated = CompletionFlags(rdma.HasInvalidated)
 	// OverIPv4 goes with HasGRH if that header is an IPv4 one, in the second half.
-	OverIPv4
+	OverIPv4 = CompletionFlags(rdma.OverIPv4)
 )
 
 // Completion reports a finished work request. If it failed, only ID, Status and
@@ -86,4 +64,11 @@ func (c *Completion) Err() error {
 		return nil
 	}
 	return c.Status
+}
+
+func (c *Completion) set(from *rdma.Completion) {
+	c.ID, c.Len, c.Time = from.ID, from.Len, int64(from.Time)
+	c.QPN, c.SourceQPN = from.QPN, from.SourceQPN
+	c.Imm, c.Invalidated = from.Imm, from.Invalidated
+	c.Op, c.Status, c.Flags = Op(from.Op), Status(from.Status), CompletionFlags(from.Flags)
 }

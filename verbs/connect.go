@@ -3,9 +3,10 @@ package verbs
 import (
 	"cmp"
 	"net/netip"
+	"slices"
 	"time"
 
-	"github.com/xroce/xroce/internal/roce/wire"
+	"github.com/xroce/xroce/internal/rdma"
 )
 
 // Endpoint is what a QP's peer must know to connect to it. Send it by any
@@ -26,19 +27,28 @@ type Endpoint struct {
 // been connected is reset.
 func (qp *QP) Endpoint() Endpoint {
 	d := qp.dev
-	d.mu.Lock()
-	defer d.mu.Unlock()
+	d.engine.Lock()
+	defer d.engine.Unlock()
+	port := d.provider.Port()
 	return Endpoint{
-		Addr: cmp.Or(qp.config.Local, d.firstAddress()), QPN: qp.number, PSN: qp.firstPSN,
-		MTU: d.portMTU, MaxReads: MaxReads, Extensions: qp.offer(),
+		Addr: cmp.Or(qp.config.Local, firstAddress(port.Addresses)), QPN: qp.Number(), PSN: qp.firstPSN,
+		MTU: port.MTU, MaxReads: d.limits.MaxReads, Extensions: qp.offer(),
 	}
 }
 
+// firstAddress returns the first entry of a GID table that is in use.
+func firstAddress(table []netip.Addr) netip.Addr {
+	if i := slices.IndexFunc(table, netip.Addr.IsValid); i >= 0 {
+		return table[i]
+	}
+	return netip.Addr{}
+}
+
 func (qp *QP) offer() Extensions {
-	if qp.config.Standard || !qp.service.Reliable() {
+	if qp.config.Standard || !qp.common.Type.Reliable() {
 		return 0
 	}
-	return AllExtensions
+	return qp.dev.extensions
 }
 
 // ConnectOptions adjust ConnectWith. The zero value is what Connect uses.
@@ -64,7 +74,7 @@ const (
 // is connected. It serves every remote operation; the MRs say what is allowed.
 func (qp *QP) Init() error {
 	attr := Attr{State: Init, Port: 1, Access: remoteAccess, QKey: qp.config.QKey}
-	return qp.Modify(attr, AttrState|initAttrs&typeAttrs[qp.config.Type])
+	return qp.Modify(attr, qp.attrsToReach(Init))
 }
 
 // Connect takes a QP from Reset or Init to ReadyToSend, connected to peer. The
@@ -75,17 +85,17 @@ func (qp *QP) Connect(peer Endpoint) error { return qp.ConnectWith(peer, Connect
 // left in Init and may try again.
 func (qp *QP) ConnectWith(peer Endpoint, options ConnectOptions) error {
 	if qp.config.Type == UD {
-		return errorf(ErrInvalid, "a UD QP has no peer; call Activate")
+		return rdma.Errorf(ErrInvalid, "a UD QP has no peer; call Activate")
 	}
 	own := qp.Endpoint()
 	if !own.Addr.IsValid() {
-		return errorf(ErrInvalid, "%s has no IP address; add one with ip address add", qp.dev.name)
+		return rdma.Errorf(ErrInvalid, "%s has no IP address; add one with ip address add", qp.dev.Name())
 	}
 	attr := Attr{
 		Path: options.Path, PeerQPN: peer.QPN, RecvPSN: peer.PSN, SendPSN: own.PSN,
 		Extensions: own.Extensions & peer.Extensions,
 		MTU:        cmp.Or(options.MTU, min(own.MTU, cmp.Or(peer.MTU, own.MTU))),
-		MaxReads:   min(cmp.Or(options.MaxReads, MaxReads), cmp.Or(peer.MaxReads, MaxReads)), MaxPeerReads: MaxReads,
+		MaxReads:   min(cmp.Or(options.MaxReads, own.MaxReads), cmp.Or(peer.MaxReads, own.MaxReads)), MaxPeerReads: own.MaxReads,
 		Timeout: defaultTimeout, Retries: maxRetries, RNRRetries: maxRetries, MinRNRTimer: defaultRNRTimer,
 	}
 	attr.Path.Peer = cmp.Or(attr.Path.Peer, peer.Addr)
@@ -93,7 +103,7 @@ func (qp *QP) ConnectWith(peer Endpoint, options ConnectOptions) error {
 		attr.Path.Local = own.Addr
 	}
 	if options.Timeout > 0 {
-		for attr.Timeout = 1; attr.Timeout < 31 && wire.Timeout(attr.Timeout) < options.Timeout; {
+		for attr.Timeout = 1; attr.Timeout < 31 && rdma.Timeout(attr.Timeout) < options.Timeout; {
 			attr.Timeout++
 		}
 	}
@@ -103,9 +113,13 @@ func (qp *QP) ConnectWith(peer Endpoint, options ConnectOptions) error {
 // Activate takes a UD QP from Reset or Init to ReadyToSend.
 func (qp *QP) Activate() error {
 	if qp.config.Type != UD {
-		return errorf(ErrInvalid, "a %s QP needs a peer; call Connect", qp.config.Type)
+		return rdma.Errorf(ErrInvalid, "a %s QP needs a peer; call Connect", qp.config.Type)
 	}
-	return qp.bringUp(Attr{SendPSN: qp.firstPSN})
+	return qp.bringUp(Attr{SendPSN: qp.Endpoint().PSN})
+}
+
+func (qp *QP) attrsToReach(s State) AttrMask {
+	return AttrMask(rdma.AttrsToReach(qp.common.Type, rdma.State(s)))
 }
 
 func (qp *QP) bringUp(attr Attr) error {
@@ -115,8 +129,7 @@ func (qp *QP) bringUp(attr Attr) error {
 	}
 	for from := Init; err == nil && from < ReadyToSend; from++ {
 		attr.State = from + 1
-		r := transitions[[2]State{from, attr.State}]
-		err = qp.Modify(attr, AttrState|(r.required|r.optional&AttrExtensions)&typeAttrs[qp.config.Type])
+		err = qp.Modify(attr, qp.attrsToReach(attr.State))
 	}
 	return err
 }

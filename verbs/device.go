@@ -5,168 +5,93 @@ import (
 	"net"
 	"net/netip"
 	"slices"
-	"sync"
 
-	"github.com/xroce/xroce/internal/mono"
+	"github.com/xroce/xroce/internal/engine"
 	"github.com/xroce/xroce/internal/notify"
-	"github.com/xroce/xroce/internal/rdma/memory"
-	"github.com/xroce/xroce/internal/roce/driver"
-	"github.com/xroce/xroce/internal/roce/wire"
-	"github.com/xroce/xroce/maps"
+	"github.com/xroce/xroce/internal/provider"
+	"github.com/xroce/xroce/internal/rdma"
 	"github.com/xroce/xroce/verbs/congestion"
 )
 
 // Device is one program's context on an interface.
 type Device struct {
-	name         string
-	control      driver.Control
-	clock        driver.Clock // nil for the real one
-	events       Events
-	memory       deviceMemory
-	space        memory.Space
-	spareStorage chan *storage
+	provider   provider.Device
+	limits     Limits
+	extensions Extensions
+	events     Events
+	// closed is closed with the device.
+	closed chan struct{}
 
-	// mu guards the rest, and every object made from the device.
-	mu       sync.Mutex
-	closed   bool
-	removed  bool
-	state    *maps.State
-	counters *maps.Counters
-	port     driver.Port
-	portMTU  MTU
-	// latest is the newest reading of the clock.
-	latest mono.Time
-
-	qps        table[QP]
-	srqs       table[SRQ]
-	keys       table[grant]
-	lastDomain domainID
-	routes     routeCache
-	algorithm  congestion.Algorithm
-	// cnpPath is made afresh for each CNP.
-	cnpPath        path
-	spareResponses [][]byte
-
-	scheduler
-	intake  intake
-	timers  timers
-	failing []*QP
-	background
+	// The engine's lock guards the rest, and every object made from the device.
+	engine     *engine.Engine
+	keys       *rdma.Keys
+	lastDomain rdma.DomainID
+	lastCQ     engine.CQID
+	retained   int
+	// slots is scratch space for postReceives.
+	slots [64]rdma.RecvSlot
 }
 
-// domainID is what XDP compares to tell PDs, or XRC domains, apart.
-type domainID = uint32
-
-// NewDevice makes a Device of a context that did not come from Open, such as the
-// agent's own or one on a simulated network. It owns the context even if it fails.
-func NewDevice(c driver.Context) (*Device, error) {
+// newDevice owns the provider even if it fails.
+func newDevice(p provider.Device) (_ *Device, err error) {
 	d := &Device{
-		name: c.Name, control: c.Control, clock: c.Clock,
-		state: c.State, counters: &c.State.Context.Counters,
-		spareStorage: make(chan *storage, maxSpareStorage),
-		qps:          newTable[QP](MaxQPs, "MaxQPs"),
-		srqs:         newTable[SRQ](MaxSRQs, "MaxSRQs"),
-		keys:         newTable[grant](MaxKeys, "MaxKeys"),
-	}
-	if c.State.Slot == maps.AgentSlot {
-		d.qps.next = int(wire.ManagementQPN)
-	}
-	d.wire, d.local, d.intake.poller = c.Wire, c.Local, c.Poller
-	d.memory.init(c.Control, c.State.FirstSegment())
-	d.routes.init()
-
-	d.cnpPath.route, d.peers = &route{}, map[peerContext]*peerLoad{}
-
-	var err error
-	if d.algorithm, err = congestion.Named(c.Control.Port().Congestion); err != nil {
-		return nil, errors.Join(err, d.release())
+		provider: p, limits: Limits(p.Limits()), extensions: Extensions(p.Extensions()),
+		closed: make(chan struct{}), engine: p.Engine(), keys: p.Keys(),
 	}
 	if d.events.queue, err = notify.New[Event](); err != nil {
-		return nil, errors.Join(err, d.release())
+		return nil, errors.Join(err, p.Close())
 	}
-	if err := d.startBackground(); err != nil {
-		return nil, errors.Join(err, d.events.queue.Close(), d.release())
+	if err := p.Start(func(t rdma.EventType) { d.events.queue.Add(Event{Type: EventType(t)}) }); err != nil {
+		return nil, errors.Join(err, d.events.queue.Close(), p.Close())
 	}
-	d.control.Watch(watcher{d})
-	d.mu.Lock()
-	d.setPort(d.control.Port())
-	d.leave()
 	return d, nil
 }
 
 // Close destroys everything that was made from the device. The bytes of MRs
 // from PD.Alloc must not be touched afterwards.
 func (d *Device) Close() error {
-	if d.enter() != nil {
-		return nil //nolint:nilerr // closing twice is harmless
+	if !d.engine.Enter() {
+		return nil
 	}
-	for qp := range d.qps.all {
-		qp.stopAccepting()
+	if d.retained > 0 {
+		d.engine.Unlock()
+		return nil
 	}
-	// What XDP has accepted is still executed and acknowledged.
-	d.state.Quiesce()
-	d.pass(d.now())
-	d.closed = true
-	for g := range d.keys.all {
-		if g.pages != nil {
-			g.pages.Close()
-		}
-	}
-	d.wakeSleepers()
-	d.mu.Unlock()
-	return errors.Join(d.stopBackground(), d.events.queue.Close(), d.release())
+	d.provider.Stop()
+	d.keys.Space.Close()
+	close(d.closed)
+	return errors.Join(d.engine.Close(), d.events.queue.Close(), d.provider.Close())
 }
 
-func (d *Device) release() (err error) {
-	if d.intake.poller != nil {
-		err = d.intake.poller.Close()
+// Retain is for an owner that lends the device to others. Close does nothing until
+// the owner calls release, once, which closes the device.
+func (d *Device) Retain() (release func() error) {
+	add := func(n int) {
+		d.engine.Lock()
+		defer d.engine.Unlock()
+		d.retained += n
 	}
-	return errors.Join(err, d.wire.Close(), d.local.Close(), d.memory.close(), d.state.Close(), d.control.Close())
+	add(1)
+	return func() error {
+		add(-1)
+		return d.Close()
+	}
 }
 
-// enter takes the lock, unless the device is closed.
-func (d *Device) enter() error {
-	if !d.mu.TryLock() {
-		d.lock()
+// enter takes the lock, unless the device is closed, or the object if one is given.
+func (d *Device) enter(closed *bool) error {
+	if !d.engine.Enter() {
+		return ErrClosed
 	}
-	if d.closed {
-		d.mu.Unlock()
+	if closed != nil && *closed {
+		d.engine.Unlock()
 		return ErrClosed
 	}
 	return nil
-}
-
-// enterOpen is enter for an object that may itself be closed.
-func (d *Device) enterOpen(closed *bool) error {
-	if err := d.enter(); err != nil {
-		return err
-	}
-	if *closed {
-		d.mu.Unlock()
-		return ErrClosed
-	}
-	return nil
-}
-
-// leave finishes whatever a change has set going, and drops the lock.
-func (d *Device) leave() {
-	now := d.now()
-	d.pass(now)
-	d.rest(now)
-	d.mu.Unlock()
-}
-
-func (d *Device) now() mono.Time {
-	if d.clock != nil {
-		d.latest = d.clock.Now()
-	} else {
-		d.latest = mono.Now()
-	}
-	return d.latest
 }
 
 // Name returns the name of the interface.
-func (d *Device) Name() string { return d.name }
+func (d *Device) Name() string { return d.provider.Name() }
 
 // Events returns the device's asynchronous events.
 func (d *Device) Events() *Events { return &d.events }
@@ -187,23 +112,53 @@ type Port struct {
 
 // Port returns the present state of the interface.
 func (d *Device) Port() Port {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return Port{
-		Index: d.port.Index, MAC: slices.Clone(d.port.MAC[:]), Up: d.port.Up && !d.removed,
-		MTU: d.portMTU, LinkMTU: d.port.LinkMTU,
-		Addresses: slices.Clone(d.port.Addresses), PKeys: slices.Clone(d.port.PKeys),
+	d.engine.Lock()
+	defer d.engine.Unlock()
+	port := Port(d.provider.Port())
+	port.MAC = slices.Clone(port.MAC)
+	port.Addresses = slices.Clone(port.Addresses)
+	port.PKeys = slices.Clone(port.PKeys)
+	return port
+}
+
+// Rate is in bits per second of Ethernet frames on the standard wire, from the
+// destination address to the ICRC. 0 means no limit.
+type Rate = congestion.Rate
+
+// SetRateLimit limits all of the device's QPs together. They share it equally.
+func (d *Device) SetRateLimit(limit Rate) error {
+	if err := d.enter(nil); err != nil {
+		return err
+	}
+	defer d.engine.Leave()
+	d.provider.SetRateLimit(limit)
+	return nil
+}
+
+// SetCongestion chooses the congestion control of the QPs that are connected, and
+// the AHs that are made, from now on. nil is the default, that of xroce attach --cc.
+func (d *Device) SetCongestion(algorithm congestion.Algorithm) {
+	d.engine.Lock()
+	defer d.engine.Unlock()
+	d.provider.SetCongestion(algorithm)
+}
+
+// Progress does what XDP has left for the library, once, without blocking. No
+// program has to call it. One that spins on registered memory, or serves READs
+// with a core to spare, saves the background goroutine's wake-up by doing so.
+func (d *Device) Progress() {
+	if e := d.engine; e.Enter() {
+		e.EndPoll(e.BeginPoll(true), false)
+		e.Unlock()
 	}
 }
 
-func (d *Device) setPort(port driver.Port) {
-	d.port, d.portMTU = port, wire.MTUForLink(port.LinkMTU)
-}
-
-// firstAddress returns the first entry of the GID table that is in use.
-func (d *Device) firstAddress() netip.Addr {
-	if i := slices.IndexFunc(d.port.Addresses, netip.Addr.IsValid); i >= 0 {
-		return d.port.Addresses[i]
+// Spin does the device's work for up to 200 µs, or until the channel has an event.
+// Before a wait on the channel, it saves two wake-ups if the event comes that soon.
+func (d *Device) Spin(channel *Channel) {
+	if e := d.engine; channel != nil && e.Enter() {
+		e.Spin(channel.queue.Ready)
+		e.Rest()
+		e.Unlock()
 	}
-	return netip.Addr{}
 }

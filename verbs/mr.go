@@ -1,39 +1,53 @@
 package verbs
 
 import (
+	"github.com/xroce/xroce/internal/provider"
+	"github.com/xroce/xroce/internal/rdma"
 	"github.com/xroce/xroce/internal/rdma/memory"
-	"github.com/xroce/xroce/maps"
 )
 
 // MR is a memory region: memory that work requests and peers may use.
 type MR struct {
 	dev     *Device
-	grant   grant
-	block   *block // nil for ordinary memory
-	windows int
+	pd      *PD
+	grant   rdma.Grant
+	backing backing
 	closed  bool
+}
+
+// backing is what an MR holds of its memory.
+type backing struct {
+	region *memory.Region
+	block  provider.Block // nil for ordinary memory
+}
+
+func (b *backing) release() {
+	b.region.Close()
+	if b.block != nil {
+		b.block.Release()
+	}
 }
 
 // Alloc returns an MR of size zeroed bytes of device memory. XDP serves WRITEs,
 // atomics and short READs on it with no help from the process.
 func (pd *PD) Alloc(size int, access Access) (*MR, error) {
-	if err := within("an allocation", size, "MaxAlloc", MaxAlloc); err != nil {
+	if err := within("an allocation", size, "MaxAlloc", pd.dev.limits.MaxAlloc); err != nil {
 		return nil, err
 	}
-	if err := checkAccess(access); err != nil {
+	if err := rdma.Access(access).Check(); err != nil {
 		return nil, err
 	}
-	b, err := pd.dev.memory.alloc(size)
+	block, err := pd.dev.provider.Alloc(size)
 	if err != nil {
 		return nil, err
 	}
-	defer pd.dev.memory.release(b)
-	return pd.Register(b.bytes, access)
+	defer block.Release()
+	return pd.Register(block.Bytes(), access)
 }
 
 // Register returns an MR of any memory, from Go's heap, mmap or C. It touches and
-// pins nothing. Without OnDemand the memory must stay mapped until Close. Bytes
-// of an MR from Alloc remain device memory.
+// pins nothing. Pages that are unmapped or replaced before Close leave the MR, and
+// work that needs them fails. Bytes of an MR from Alloc remain device memory.
 func (pd *PD) Register(mem []byte, access Access) (*MR, error) {
 	return pd.RegisterAt(mem, uint64(memory.Address(mem)), access)
 }
@@ -41,99 +55,73 @@ func (pd *PD) Register(mem []byte, access Access) (*MR, error) {
 // RegisterAt is Register with the address by which the first byte is known.
 func (pd *PD) RegisterAt(mem []byte, iova uint64, access Access) (*MR, error) {
 	d := pd.dev
-	g, b, err := pd.describe(mem, iova, access)
+	scope, backing, err := pd.describe(mem, iova, access)
 	if err != nil {
 		return nil, err
 	}
-	mr := &MR{dev: d, grant: g, block: b}
-	if err = d.enterOpen(&pd.closed); err == nil {
-		defer d.mu.Unlock()
-		err = d.newKey(&mr.grant)
+	mr := &MR{dev: d, pd: pd, backing: backing}
+	if err = d.enter(&pd.closed); err == nil {
+		defer d.engine.Unlock()
+		err = d.keys.Register(&mr.grant, scope)
 	}
 	if err != nil {
-		d.memory.release(b)
-		g.pages.Close()
+		backing.release()
 		return nil, err
 	}
-	d.publish(&mr.grant)
 	pd.users++
 	return mr, nil
 }
 
-func checkAccess(access Access) error {
-	switch {
-	case access&^anyAccess != 0:
-		return errorf(ErrInvalid, "access flags %#x are unknown", uint32(access&^anyAccess))
-	case access&(RemoteWrite|RemoteAtomic) != 0 && access&LocalWrite == 0:
-		return errorf(ErrInvalid, "RemoteWrite and RemoteAtomic need LocalWrite too")
-	default:
-		return nil
-	}
-}
-
-// describe checks a registration and returns its grant, without a key.
-func (pd *PD) describe(mem []byte, iova uint64, access Access) (grant, *block, error) {
-	if err := checkAccess(access); err != nil {
-		return grant{}, nil, err
-	}
+// describe checks a registration, and takes hold of its memory.
+func (pd *PD) describe(mem []byte, iova uint64, access Access) (scope rdma.Scope, b backing, err error) {
 	if access&ZeroBased != 0 {
 		iova = 0
 	}
-	if len(mem) > 0 && iova+uint64(len(mem)-1) < iova {
-		return grant{}, nil, errorf(ErrInvalid, "%d bytes at address %#x run past the end of the address space", len(mem), iova)
+	if err := rdma.CheckRegistration(mem, iova, rdma.Access(access)); err != nil {
+		return scope, b, err
 	}
-	if access&RemoteFlushPersistent != 0 {
-		if backed, err := memory.FileBacked(mem); err != nil {
-			return grant{}, nil, err
-		} else if !backed {
-			return grant{}, nil, errorf(ErrInvalid, "RemoteFlushPersistent needs a shared mapping of a file")
+	if len(mem) > 0 {
+		if b.block, err = pd.dev.provider.Share(mem); err != nil {
+			return scope, b, err
 		}
 	}
-	g := grant{pd: pd, access: access, iova: iova, pages: memory.Untracked(mem)}
-	g.memory = g.pages.Span()
-	if len(mem) == 0 {
-		return g, nil, nil
+	if b.block != nil || access&OnDemand != 0 {
+		b.region = memory.Untracked(mem)
+	} else if b.region, err = pd.dev.keys.Space.Register(mem); err != nil {
+		return scope, b, err
 	}
-	b, base, err := pd.dev.memory.share(mem)
-	g.inDevice, g.base = b != nil, base
-	if err == nil && b == nil && access&OnDemand == 0 {
-		if g.pages, err = pd.dev.space.Register(mem); err == nil {
-			g.memory = g.pages.Span()
-		}
+	scope = rdma.Scope{PD: pd.id, Access: rdma.Access(access), IOVA: iova, Memory: b.region.Span()}
+	if b.block != nil {
+		scope.Base = b.block.Address()
 	}
-	return g, b, err
+	return scope, b, nil
 }
 
 // Reregister changes the MR's PD, memory, address and rights, and keeps its key.
 // If it fails, the MR is as it was. No other call on the MR may run meanwhile.
 func (mr *MR) Reregister(pd *PD, mem []byte, iova uint64, access Access) error {
 	d := mr.dev
-	if pd.dev != d {
-		return errorf(ErrInvalid, "the PD belongs to another device")
+	if pd == nil || pd.dev != d {
+		return rdma.Errorf(ErrInvalid, "the PD must be one of the MR's device")
 	}
-	g, unused, err := pd.describe(mem, iova, access)
+	scope, unused, err := pd.describe(mem, iova, access)
 	if err != nil {
 		return err
 	}
-	unusedPages := g.pages
-	defer func() {
-		d.memory.release(unused)
-		unusedPages.Close()
-	}()
-	if err := d.enterOpen(&mr.closed); err != nil {
+	defer unused.release()
+	if err := d.enter(&mr.closed); err != nil {
 		return err
 	}
-	defer d.leave()
+	defer d.engine.Leave()
 	if pd.closed {
-		return errorf(ErrClosed, "the PD is closed")
+		return rdma.Errorf(ErrClosed, "the PD is closed")
 	}
-	if err := mr.revoke(); err != nil {
+	if err := d.keys.Reregister(&mr.grant, scope); err != nil {
 		return err
 	}
-	g.key = mr.grant.key
-	unusedPages = mr.grant.pages
-	mr.grant, mr.block, unused = g, unused, mr.block
-	d.publish(&mr.grant)
+	mr.backing, unused = unused, mr.backing
+	mr.pd.users--
+	mr.pd = pd
 	pd.users++
 	return nil
 }
@@ -141,51 +129,37 @@ func (mr *MR) Reregister(pd *PD, mem []byte, iova uint64, access Access) error {
 // Close deregisters the MR. Once it returns, no packet touches the memory.
 func (mr *MR) Close() error {
 	d := mr.dev
-	if d.enterOpen(&mr.closed) != nil {
+	if d.enter(&mr.closed) != nil {
 		return nil
 	}
-	defer d.leave()
-	if err := mr.revoke(); err != nil {
+	defer d.engine.Leave()
+	if err := d.keys.Deregister(&mr.grant); err != nil {
 		return err
 	}
-	d.keys.remove(maps.KeyIndex(mr.grant.key))
-	d.memory.release(mr.block)
-	mr.grant.pages.Close()
+	mr.backing.release()
+	mr.pd.users--
 	mr.closed = true
 	return nil
 }
 
-func (mr *MR) revoke() error {
-	d := mr.dev
-	if mr.windows > 0 {
-		d.drain(d.now()) // a peer may just have invalidated them
-	}
-	if mr.windows > 0 {
-		return errorf(ErrBusy, "%d windows are still bound to the MR", mr.windows)
-	}
-	d.revoke(&mr.grant)
-	mr.grant.pd.users--
-	return nil
-}
-
 // Bytes returns the memory. That of an MR from Alloc is valid until Close.
-func (mr *MR) Bytes() []byte { return mr.grant.memory.Bytes }
+func (mr *MR) Bytes() []byte { return mr.grant.Memory.Bytes }
 
 // Key returns the key, for local and remote use.
-func (mr *MR) Key() Key { return mr.grant.key }
+func (mr *MR) Key() Key { return mr.grant.Key() }
 
 // Addr returns the address of the first byte.
-func (mr *MR) Addr() uint64 { return mr.grant.iova }
+func (mr *MR) Addr() uint64 { return mr.grant.IOVA }
 
 // Slice returns length bytes from offset, for a work request. Work on a range
 // that is not in the MR fails with ErrLocalProtection.
 func (mr *MR) Slice(offset, length int) Buffer {
-	return Buffer{Addr: mr.grant.iova + uint64(offset), Len: length, Key: mr.grant.key}
+	return Buffer{Addr: mr.Addr() + uint64(offset), Len: length, Key: mr.Key()}
 }
 
 // Region returns what a peer needs to reach the MR.
-func (mr *MR) Region() Region { return mr.grant.region() }
+func (mr *MR) Region() Region { return regionOf(&mr.grant) }
 
-func (g *grant) region() Region {
-	return Region{Addr: g.iova, Len: uint64(len(g.memory.Bytes)), Key: g.key}
+func regionOf(g *rdma.Grant) Region {
+	return Region{Addr: g.IOVA, Len: uint64(len(g.Memory.Bytes)), Key: g.Key()}
 }

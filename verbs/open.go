@@ -1,7 +1,11 @@
 package verbs
 
 import (
+	"io"
+
 	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/provider"
+	"github.com/xroce/xroce/internal/roce"
 	"github.com/xroce/xroce/verbs/congestion"
 )
 
@@ -18,8 +22,8 @@ func Open(name string, options Options) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	d, err := NewDevice(context)
-	if err == nil && options.Congestion != nil {
+	d, err := newDevice(roce.New(context))
+	if err == nil {
 		d.SetCongestion(options.Congestion)
 	}
 	return d, err
@@ -27,3 +31,7 @@ func Open(name string, options Options) (*Device, error) {
 
 // Devices returns the names of the interfaces that have an agent.
 func Devices() ([]string, error) { return client.List() }
+
+func init() {
+	provider.Front = func(p provider.Device) (io.Closer, error) { return newDevice(p) }
+}

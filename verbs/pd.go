@@ -1,30 +1,34 @@
 package verbs
 
+import (
+	"github.com/xroce/xroce/internal/rdma"
+)
+
 // domain is what a PD and an XRCDomain have in common: things are made in it,
 // and XDP checks that they belong together.
 type domain struct {
 	dev    *Device
-	id     domainID
+	id     rdma.DomainID
 	users  int
 	closed bool
 }
 
 func (d *Device) newDomain() (domain, error) {
-	if err := d.enter(); err != nil {
+	if err := d.enter(nil); err != nil {
 		return domain{}, err
 	}
-	defer d.mu.Unlock()
+	defer d.engine.Unlock()
 	d.lastDomain++
 	return domain{dev: d, id: d.lastDomain}, nil
 }
 
 func (m *domain) close(name string) error {
-	if m.dev.enterOpen(&m.closed) != nil {
+	if m.dev.enter(&m.closed) != nil {
 		return nil
 	}
-	defer m.dev.mu.Unlock()
+	defer m.dev.engine.Unlock()
 	if m.users > 0 {
-		return errorf(ErrBusy, "the %s still holds %d objects; close them first", name, m.users)
+		return rdma.Errorf(ErrBusy, "the %s still holds %d objects; close them first", name, m.users)
 	}
 	m.closed = true
 	return nil
@@ -68,9 +72,9 @@ func (x *XRCDomain) Close() error { return x.close("XRC domain") }
 func (x *XRCDomain) check(d *Device) error {
 	switch {
 	case x.dev != d:
-		return errorf(ErrInvalid, "the XRC domain belongs to another context, and domains cannot be shared")
+		return rdma.Errorf(ErrInvalid, "the XRC domain belongs to another context, and domains cannot be shared")
 	case x.closed:
-		return errorf(ErrClosed, "the XRC domain is closed")
+		return rdma.Errorf(ErrClosed, "the XRC domain is closed")
 	default:
 		return nil
 	}

@@ -1,6 +1,11 @@
 package verbs
 
-import "time"
+import (
+	"errors"
+	"time"
+
+	"github.com/xroce/xroce/internal/rdma"
+)
 
 // QPInfo is the state of a QP. SendPSN and RecvPSN are the next ones to be used.
 type QPInfo struct {
@@ -22,43 +27,23 @@ type QPInfo struct {
 // Query returns the state of the QP.
 func (qp *QP) Query() (QPInfo, error) {
 	d := qp.dev
-	if err := d.enterOpen(&qp.closed); err != nil {
+	if err := d.enter(&qp.closed); err != nil {
 		return QPInfo{}, err
 	}
-	defer d.leave()
-	d.drain(d.now())
+	defer d.engine.Leave()
+	d.engine.Receive()
+	live := qp.provider.Query()
 	info := QPInfo{
-		Attr: qp.attr, Draining: qp.attr.State == SendQueueDrain && !qp.requester.Drained(),
-		RoundTrip: qp.requester.RoundTrip(), Resends: qp.shared.Report.Resends, CongestionReports: qp.congestionReports, Err: qp.err,
-		RateLimit: qp.limit.Rate,
+		Attr: qp.attr, Draining: qp.common.State == rdma.SendQueueDrain && !live.Drained,
+		Requests: live.Requests, RoundTrip: live.RoundTrip, Resends: live.Resends,
+		RateLimit: live.RateLimit, CongestionReports: live.CongestionReports, Err: qp.common.Err,
 	}
-	info.CurrentState = info.State
-	if qp.attr.State >= ReadyToReceive {
-		info.RecvPSN, info.Requests = PSN(qp.shared.Responder.ExpectedPsn), qp.shared.Responder.Packets
-	}
-	if qp.sending() {
-		info.SendPSN = qp.requester.NextPSN()
-	}
-	if p := qp.path(); p != nil {
-		info.Path = p.Path
-	}
-	if p := qp.paths[qp.current^1]; p != nil {
-		info.AltPath = p.Path
+	info.State, info.CurrentState = State(qp.common.State), State(qp.common.State)
+	info.SendPSN, info.RecvPSN = live.SendPSN, live.RecvPSN
+	info.Path, info.AltPath = Path(live.Path), Path(live.AltPath)
+	info.Migration = MigrationState(live.Migration)
+	if status, ok := errors.AsType[rdma.Status](info.Err); ok {
+		info.Err = Status(status)
 	}
 	return info, nil
-}
-
-// report keeps the record that xroce qp shows up to date.
-func (qp *QP) report() {
-	r, report := &qp.requester, &qp.shared.Report
-	notReady, retries := r.Waiting()
-	report.State, report.RetriesUsed, report.PeerNotReady = uint8(qp.attr.State), retries, 0
-	if notReady {
-		report.PeerNotReady = 1
-	}
-	report.NextPsn, report.UnackedPsn, report.Window = uint32(r.NextPSN()), uint32(r.UnackedPSN()), uint32(qp.window)
-	report.RoundTripNs = uint64(r.RoundTrip())
-	if report.Rate = uint64(qp.limit.Rate); report.Rate == 0 || qp.controlled.Rate != 0 && qp.controlled.Rate < qp.limit.Rate {
-		report.Rate = uint64(qp.controlled.Rate)
-	}
 }

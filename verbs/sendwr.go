@@ -1,99 +1,60 @@
 package verbs
 
-import "github.com/xroce/xroce/internal/roce/wire"
+import "github.com/xroce/xroce/internal/rdma"
 
 // Op is what a work request does.
 type Op uint8
 
 // The operations.
 const (
-	Send Op = iota
-	SendImm
+	Send    = Op(rdma.Send)
+	SendImm = Op(rdma.SendImm)
 	// SendInvalidate also invalidates the peer's type 2 window Remote.Key.
-	SendInvalidate
-	Write
-	WriteImm
-	Read
+	SendInvalidate = Op(rdma.SendInvalidate)
+	Write          = Op(rdma.Write)
+	WriteImm       = Op(rdma.WriteImm)
+	Read           = Op(rdma.Read)
 	// CompareSwap stores Operand at Remote if Compare is there. Like FetchAdd, it
 	// puts the old value in the 8 bytes of Local, in this machine's byte order.
-	CompareSwap
-	FetchAdd
+	CompareSwap = Op(rdma.CompareSwap)
+	FetchAdd    = Op(rdma.FetchAdd)
 	// AtomicWrite is a Write of 8 aligned bytes that land at once.
-	AtomicWrite
+	AtomicWrite = Op(rdma.AtomicWrite)
 	// Flush completes once earlier writes to FlushLen bytes at Remote have got as
 	// far as FlushScope says.
-	Flush
+	Flush = Op(rdma.Flush)
 	// Bind binds a Window, as SendWR.Bind says.
-	Bind
+	Bind = Op(rdma.Bind)
 	// Invalidate revokes the local type 2 window Remote.Key, after all earlier work.
-	Invalidate
+	Invalidate = Op(rdma.Invalidate)
 
 	// Recv and RecvWriteImm appear only in completions.
-	Recv
-	RecvWriteImm
+	Recv         = Op(rdma.Recv)
+	RecvWriteImm = Op(rdma.RecvWriteImm)
 )
 
-// qpTypes is a set of QPTypes.
-type qpTypes uint8
-
-const (
-	reliableTypes  qpTypes = 1<<RC | 1<<XRCInitiator
-	connectedTypes         = reliableTypes | 1<<UC
-	sendingTypes           = connectedTypes | 1<<UD
-)
-
-// ops describes each Op.
-var ops = [...]struct {
-	name       string
-	operation  wire.Operation
-	lastTraits wire.Trait
-	types      qpTypes
-	// carriesData means that the buffers are sent; otherwise they take a response.
-	carriesData, needsReceive bool
-}{
-	Send:           {"SEND", wire.Send, 0, sendingTypes, true, true},
-	SendImm:        {"SEND with immediate", wire.Send, wire.HasImm, sendingTypes, true, true},
-	SendInvalidate: {"SEND with invalidate", wire.Send, wire.HasIETH, reliableTypes, true, true},
-	Write:          {"WRITE", wire.Write, 0, connectedTypes, true, false},
-	WriteImm:       {"WRITE with immediate", wire.Write, wire.HasImm, connectedTypes, true, true},
-	Read:           {"READ", wire.Read, 0, reliableTypes, false, false},
-	CompareSwap:    {"compare-and-swap", wire.CompareSwap, 0, reliableTypes, false, false},
-	FetchAdd:       {"fetch-and-add", wire.FetchAdd, 0, reliableTypes, false, false},
-	AtomicWrite:    {"ATOMIC WRITE", wire.AtomicWrite, 0, reliableTypes, true, false},
-	Flush:          {"FLUSH", wire.Flush, 0, reliableTypes, false, false},
-	Bind:           {"bind", wire.Undefined, 0, connectedTypes, false, false},
-	Invalidate:     {"local invalidate", wire.Undefined, 0, connectedTypes, false, false},
-	Recv:           {name: "receive"},
-	RecvWriteImm:   {name: "receive of a WRITE with immediate"},
-}
-
-func (op Op) String() string {
-	if int(op) >= len(ops) {
-		return "unknown operation"
-	}
-	return ops[op].name
-}
+func (op Op) String() string { return rdma.Op(op).String() }
 
 // SendFlags adjust a SendWR.
 type SendFlags uint8
 
 const (
 	// Unsignaled work makes no completion unless it fails.
-	Unsignaled SendFlags = 1 << iota
+	Unsignaled = SendFlags(rdma.Unsignaled)
 	// Solicited messages wake a receiver that asked to hear only of those.
-	Solicited
+	Solicited = SendFlags(rdma.Solicited)
 	// Fence makes the work wait for all earlier READs and atomics.
-	Fence
+	Fence = SendFlags(rdma.Fence)
 )
 
 // FlushScope says how far a Flush must get, and what it covers.
-type FlushScope = wire.FlushScope
+type FlushScope uint8
 
 // The scopes. FlushWholeRegion goes with either or both of the others.
 const (
-	FlushGlobal      = wire.FlushGlobal
-	FlushPersistent  = wire.FlushPersistent
-	FlushWholeRegion = wire.FlushWholeRegion
+	FlushGlobal      = FlushScope(rdma.FlushGlobal)
+	FlushPersistent  = FlushScope(rdma.FlushPersistent)
+	FlushWholeRegion = FlushScope(rdma.FlushWholeRegion)
 )
 
 // Destination is where a UD message goes.

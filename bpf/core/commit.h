@@ -25,12 +25,12 @@ STEP execute(struct packet *p, struct qp *qp)
 			COUNT(placed_in_xdp);
 		r->action = ACTION_NONE;
 	}
-	if (!r->reply)
+	if (!r->reply || r->flags & FLAG_DEFERRED)
 		return GO_ON;
 	if (build_reply(p, qp))
 		return STOP;
+	p->next.fetches_answered += r->reply >= REPLY_ATOMIC;
 	r->reply = REPLY_NONE;
-	r->flags |= FLAG_ANSWERED;
 	return GO_ON;
 }
 
@@ -70,8 +70,8 @@ static __always_inline bool worth_reporting(struct packet *p)
 		p->next.congestion_reported_at = arrival_time(p);
 		return true;
 	}
-	return r->flags & (FLAG_QUEUED | FLAG_COMPLETES) || r->fault || r->notices ||
-	       p->plan.needs_library;
+	return r->flags & (FLAG_QUEUED | FLAG_DEFERRED | FLAG_COMPLETES) || r->fault ||
+	       r->notices || p->plan.needs_library;
 }
 
 /*
@@ -88,6 +88,25 @@ static __always_inline bool can_answer_now(const struct packet *p)
 	return !p->plan.needs_library || (p->plan.may_ack_early && p->inbox.fill < INBOX_BACKLOG);
 }
 
+/*
+ * The hook's replies leave by another queue than the library's frames, and either may
+ * overtake the other. Where that matters, the library has asked to send the replies too.
+ * A duplicate may mean that its process is stopped, and so takes them back.
+ */
+static __always_inline bool library_answers(const struct packet *p, struct qp *qp)
+{
+	const struct record *r = &p->record;
+	const struct inbox *inbox;
+
+	if (READ_ONCE(qp->library_answers)) {
+		if (!(r->flags & FLAG_DUPLICATE))
+			return true;
+		WRITE_ONCE(qp->library_answers, 0);
+	}
+	return r->flags & FLAG_COMPLETES && !r->fault && (inbox = inbox_of(p)) &&
+	       READ_ONCE(inbox->library_acks);
+}
+
 /* Makes sure of inbox space before changing anything, so that a full inbox is only a loss. */
 STEP commit(struct packet *p, struct qp *qp)
 {
@@ -96,7 +115,11 @@ STEP commit(struct packet *p, struct qp *qp)
 	r->msn = p->next.msn;
 	if (p->plan.needs_library && open_inbox(p))
 		return STOP;
-	if (!can_answer_now(p) || (r->reply && !can_carry_reply(p, qp)))
+	if (!can_answer_now(p))
+		r->flags |= FLAG_QUEUED;
+	else if (r->reply && library_answers(p, qp))
+		r->flags |= FLAG_DEFERRED;
+	else if (r->reply && !can_carry_reply(p, qp))
 		r->flags |= FLAG_QUEUED;
 	p->plan.reported = worth_reporting(p);
 	if (p->plan.reported && reserve_entry(p, INBOX_REQUEST_SHARE))

@@ -78,8 +78,10 @@ static __always_inline __u32 wake_reasons(const struct packet *p)
 	/* A wake-up costs more than several packets, so it waits for one that ends something. */
 	if (!p->h.op.last && !r->reply)
 		return 0;
-	return r->flags & FLAG_QUEUED && r->action != ACTION_RECEIVE ? WAKE_ON_ANY | WAKE_ON_WORK
-								     : WAKE_ON_ANY;
+	return (r->flags & FLAG_QUEUED && r->action != ACTION_RECEIVE) ||
+			       (r->flags & (FLAG_DEFERRED | FLAG_COMPLETES)) == FLAG_DEFERRED
+		       ? WAKE_ON_ANY | WAKE_ON_WORK
+		       : WAKE_ON_ANY;
 }
 
 /* Writes the room for an IP header with which a UD receive starts. */

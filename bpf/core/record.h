@@ -58,8 +58,8 @@ enum flag {
 	FLAG_COMPLETES = 1 << 3,
 	FLAG_SOLICITED = 1 << 4,
 	FLAG_CONGESTED = 1 << 5,
-	/* The responder has given the reply. */
-	FLAG_ANSWERED = 1 << 6,
+	/* The reply is left to the library, though nothing later waits for it. */
+	FLAG_DEFERRED = 1 << 7,
 };
 
 struct record {

@@ -139,7 +139,8 @@ struct responder {
 	__u32 receive_queue;
 	__u8 holds_receive;
 	__u8 next_replay;
-	__u16 unused;
+	/* The answers with data that the responder has sent itself. */
+	__u16 fetches_answered;
 
 	/* How often expected_psn has wrapped. */
 	__u32 laps;
@@ -206,7 +207,9 @@ struct qp {
 
 	/* Only the responder takes the lock. */
 	__u32 lock;
-	__u32 unused_after_lock[13];
+	/* The library sets this to send every answer. The responder clears it at a duplicate. */
+	__u32 library_answers;
+	__u32 unused_after_lock[12];
 	struct responder responder;
 
 	/* The newest atomics. The responder sets the PSN, plus 1; the executor, the result. */
@@ -246,7 +249,9 @@ struct inbox {
 	__u32 wake;
 	/* Set while the library runs the receive path itself, and so posts no receives. */
 	__u32 polling;
-	__u32 unused_after_polling[12];
+	/* Set if the library sends the ACK of each receive, ahead of the program's reply. */
+	__u32 library_acks;
+	__u32 unused_after_polling[11];
 
 	__u8 ring[INBOX_BYTES + MAX_ENTRY];
 };

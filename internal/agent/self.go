@@ -7,6 +7,8 @@ import (
 	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/provider"
+	"github.com/xroce/xroce/internal/roce"
 	"github.com/xroce/xroce/verbs"
 )
 
@@ -28,9 +30,9 @@ func (a *Agent) openSelf() (*verbs.Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	device, err := verbs.NewDevice(context)
+	device, err := provider.Front(roce.New(context))
 	if err != nil {
 		return nil, fmt.Errorf("open the agent's own context: %w", err)
 	}
-	return device, nil
+	return device.(*verbs.Device), nil
 }

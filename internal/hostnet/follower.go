@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/xroce/xroce/internal/roce/driver"
 )
 
@@ -81,7 +83,7 @@ func (f *Follower) hold(ends driver.Ends) (*path, error) {
 		return nil, err
 	}
 	if f.holds[w.Ends] == 0 && len(f.holds) >= MaxRoutes {
-		return nil, fmt.Errorf("a context can reach at most %d peers at once; close unused QPs and address handles", MaxRoutes)
+		return nil, fmt.Errorf("a context can reach at most %d peers at once; close unused QPs and address handles: %w", MaxRoutes, unix.ENOMEM)
 	}
 	p := n.paths[w.Ends]
 	if p == nil {

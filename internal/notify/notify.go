@@ -3,12 +3,12 @@
 package notify
 
 import (
-	"container/list"
 	"context"
 	"encoding/binary"
 	"fmt"
 	"os"
 	"sync"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -21,8 +21,15 @@ type Queue[Event comparable] struct {
 	closed chan struct{}
 
 	mu      sync.Mutex
-	order   list.List
-	waiting map[Event]*list.Element
+	entries map[Event]*entry[Event]
+	// order is the head of a ring of the entries that wait, oldest first.
+	order entry[Event]
+}
+
+type entry[Event comparable] struct {
+	event      Event
+	prev, next *entry[Event] // nil unless it waits
+	reserved   bool
 }
 
 // New returns an empty queue.
@@ -31,7 +38,9 @@ func New[Event comparable]() (*Queue[Event], error) {
 	if err != nil {
 		return nil, fmt.Errorf("create an event descriptor: %w", err)
 	}
-	return &Queue[Event]{fd: fd, wake: make(chan struct{}, 1), closed: make(chan struct{}), waiting: map[Event]*list.Element{}}, nil
+	q := &Queue[Event]{fd: fd, wake: make(chan struct{}, 1), closed: make(chan struct{}), entries: map[Event]*entry[Event]{}}
+	q.order.prev, q.order.next = &q.order, &q.order
+	return q, nil
 }
 
 // FD returns the descriptor, an eventfd. A caller may make it non-blocking, and
@@ -42,16 +51,18 @@ func (q *Queue[Event]) FD() int { return q.fd }
 func (q *Queue[Event]) Ready() bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	return q.order.Len() > 0
+	return q.ready()
 }
+
+func (q *Queue[Event]) ready() bool { return q.order.next != &q.order }
 
 // Next removes the oldest event, if there is one.
 func (q *Queue[Event]) Next() (event Event, ok bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if oldest := q.order.Front(); oldest != nil {
-		event, ok = q.order.Remove(oldest).(Event)
-		delete(q.waiting, event)
+	if ok = q.ready(); ok {
+		event = q.order.next.event
+		q.take(q.order.next)
 	}
 	q.signal()
 	return event, ok
@@ -74,29 +85,62 @@ func (q *Queue[Event]) Wait(ctx context.Context) (Event, error) {
 	}
 }
 
-// Add appends an event.
+// Add appends an event. It does not allocate if the event is reserved.
 func (q *Queue[Event]) Add(event Event) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if waiting := q.waiting[event]; waiting != nil {
-		q.order.MoveToBack(waiting)
-		return
+	e := q.entryOf(event)
+	waiting := e.unlink()
+	e.prev, e.next = q.order.prev, &q.order
+	e.prev.next, q.order.prev = e, e
+	if !waiting {
+		q.signal()
 	}
-	q.waiting[event] = q.order.PushBack(event)
-	q.signal()
 }
 
-// Remove withdraws events that are waiting.
+// Reserve makes room for an event that will be added again and again, until Remove.
+func (q *Queue[Event]) Reserve(event Event) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.entryOf(event).reserved = true
+}
+
+// Remove withdraws events that are waiting or reserved.
 func (q *Queue[Event]) Remove(events ...Event) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	for _, event := range events {
-		if waiting := q.waiting[event]; waiting != nil {
-			q.order.Remove(waiting)
-			delete(q.waiting, event)
+		if e := q.entries[event]; e != nil {
+			e.reserved = false
+			q.take(e)
 			q.signal()
 		}
 	}
+}
+
+func (q *Queue[Event]) entryOf(event Event) *entry[Event] {
+	e := q.entries[event]
+	if e == nil {
+		e = &entry[Event]{event: event}
+		q.entries[event] = e
+	}
+	return e
+}
+
+func (q *Queue[Event]) take(e *entry[Event]) {
+	e.unlink()
+	if !e.reserved {
+		delete(q.entries, e.event)
+	}
+}
+
+func (e *entry[Event]) unlink() (wasWaiting bool) {
+	if e.next == nil {
+		return false
+	}
+	e.prev.next, e.next.prev = e.next, e.prev
+	e.prev, e.next = nil, nil
+	return true
 }
 
 // signal makes the descriptor readable or not. Its count is only a level, so
@@ -105,8 +149,11 @@ func (q *Queue[Event]) signal() {
 	var count [8]byte
 	switch {
 	case q.isClosed():
-	case q.order.Len() == 0:
-		_, _ = unix.Preadv2(q.fd, [][]byte{count[:]}, -1, unix.RWF_NOWAIT)
+	case !q.ready():
+		// The caller may have left it blocking. unix.Preadv2 would allocate.
+		const here = ^uintptr(0)
+		vector := unix.Iovec{Base: &count[0], Len: uint64(len(count))}
+		_, _, _ = unix.Syscall6(unix.SYS_PREADV2, uintptr(q.fd), uintptr(unsafe.Pointer(&vector)), 1, here, here, unix.RWF_NOWAIT)
 	default:
 		binary.NativeEndian.PutUint64(count[:], 1)
 		_, _ = unix.Write(q.fd, count[:])

@@ -61,22 +61,3 @@ func TestPollingLibraryAcknowledgesWhenReceivesRunLow(t *testing.T) {
 		}
 	})
 }
-
-// XDP's own ACK may still be on its way out when the program replies.
-func TestReplyOfAProgramThatUsesEventsFollowsAnACK(t *testing.T) {
-	rig.InKernel(t).Each(t, "SEND", func(c *rig.Case) {
-		p := probeResponder(c, verbs.RC)
-		c.Check(p.qp.RecvCQ.Notify(rig.Keep(c, rig.Must(verbs.NewChannel())), false))
-		p.qp.Recv(1, 0, 8)
-		h := p.header(0x04, 8)
-		verdict, _ := p.qp.Node.Sim.Host.Inject(p.frame(h, message(3, 8)))
-		p.wantVerdict(verdict, simnet.Reply)
-		p.qp.Received(1, verbs.Success)
-
-		p.qp.Post(verbs.SendWR{Op: verbs.Send})
-		p.qp.Post(verbs.SendWR{Op: verbs.Send})
-		if ack := p.take(0x11, 0x04, 0x04)[0]; ack.PSN != h.PSN || ack.Syndrome != wire.Ack || ack.MSN != 1 {
-			c.Errorf("the ACK is %+v", ack)
-		}
-	})
-}

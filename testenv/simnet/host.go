@@ -141,13 +141,14 @@ func (h *Host) receive(frame []byte) {
 type wireLink struct {
 	host  *Host
 	frame [link.MaxFrame]byte
+	busy  bool
 }
 
 func (l *wireLink) Room() int     { return 256 }
 func (l *wireLink) Frame() []byte { return l.frame[:] }
 func (l *wireLink) Queue(n int)   { l.host.net.carry(l.host, l.frame[:n]) }
 func (l *wireLink) Flush() bool   { return true }
-func (l *wireLink) Drained() bool { return true }
+func (l *wireLink) Drained() bool { return !l.busy }
 func (l *wireLink) Close() error  { return nil }
 
 // localLink is the real link to the host's own addresses, with nobody listening

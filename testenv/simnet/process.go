@@ -9,6 +9,8 @@ import (
 
 	"github.com/xroce/xroce/internal/link"
 	"github.com/xroce/xroce/internal/mono"
+	"github.com/xroce/xroce/internal/provider"
+	"github.com/xroce/xroce/internal/roce"
 	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
@@ -23,6 +25,7 @@ type Process struct {
 	Latency time.Duration
 
 	state   *maps.State
+	wire    wireLink
 	local   link.Link
 	due     mono.Time
 	stopped bool
@@ -39,17 +42,18 @@ func (h *Host) Start() *Process {
 	state, err := maps.Open(h.lastSlot, files)
 	n.check(err)
 
-	p := &Process{Host: h, Latency: time.Microsecond, state: state, due: mono.Never}
+	p := &Process{Host: h, Latency: time.Microsecond, wire: wireLink{host: h}, state: state, due: mono.Never}
 	p.local = localLink{local, h}
 	h.processes = append(h.processes, p)
-	p.Device, err = verbs.NewDevice(driver.Context{
+	device, err := provider.Front(roce.New(driver.Context{
 		Name: "sim0", State: state,
-		Wire:    &wireLink{host: h},
+		Wire:    &p.wire,
 		Local:   p.local,
 		Control: &agent{process: p, context: context, pkeys: slices.Clone(h.PKeys)},
 		Clock:   clock{p},
-	})
+	}))
 	n.check(err)
+	p.Device = device.(*verbs.Device)
 	n.tb.Cleanup(func() { n.check(p.Close()) })
 	return p
 }
@@ -62,6 +66,10 @@ func (p *Process) InjectLocal(frame []byte) {
 	p.local.Queue(copy(p.local.Frame(), frame))
 	p.local.Flush()
 }
+
+// SetDrained says whether the interface reports that the process's frames have left,
+// as it does at first. They enter the network at once either way.
+func (p *Process) SetDrained(drained bool) { p.wire.busy = !drained }
 
 // Stop keeps the network from running the process, as SIGSTOP would. XDP goes on.
 func (p *Process) Stop() { p.stopped = true }
@@ -125,6 +133,11 @@ func (a *agent) Resolve(ends driver.Ends) (driver.Route, error) {
 		}
 	}
 	return route, fmt.Errorf("no host has the address %s", ends.Peer)
+}
+
+func (a *agent) Route(ends driver.Ends) driver.Route {
+	route, _ := a.Resolve(ends) // it has succeeded before
+	return route
 }
 
 func (a *agent) Forget(driver.Ends)   {}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"maps"
+	"net"
 	"slices"
 	"sync"
 	"time"
@@ -33,7 +34,7 @@ type Host struct {
 
 	// opening guards devices, which is nil once the host is closed.
 	opening sync.Mutex
-	devices map[string]*verbs.Device
+	devices map[string]sharedDevice
 
 	// mu guards the rest, the links' IDs, and each ID's mailbox. Nothing blocks under it.
 	mu         sync.Mutex
@@ -47,6 +48,11 @@ type Host struct {
 	holders map[cmcore.Handle]*ID
 }
 
+type sharedDevice struct {
+	device  *verbs.Device
+	release func() error
+}
+
 // Open reaches the agents of the named interfaces, in the calling thread's network
 // namespace. With no names, it reaches all that have an agent at the time.
 func Open(interfaces ...string) (_ *Host, err error) {
@@ -58,7 +64,7 @@ func Open(interfaces ...string) (_ *Host, err error) {
 	if len(interfaces) == 0 {
 		return nil, fail(unix.ENODEV, "no xroce agent is running in this network namespace; start one with `sudo xroce attach IFACE`")
 	}
-	h := &Host{lastHandle: 1, devices: map[string]*verbs.Device{}, dependents: map[io.Closer]struct{}{}}
+	h := &Host{lastHandle: 1, devices: map[string]sharedDevice{}, dependents: map[io.Closer]struct{}{}}
 	if h.namespace, err = namespace.Current(); err != nil {
 		return nil, err
 	}
@@ -164,15 +170,15 @@ func (h *Host) addLink(session *client.Session) {
 }
 
 // Device returns a context on one of the host's interfaces, which all callers
-// share and Close closes. QPs from the program's other contexts serve as well.
+// share. Only the host's Close closes it; its own does nothing. QPs from the program's other contexts serve as well.
 func (h *Host) Device(name string) (*verbs.Device, error) {
 	h.opening.Lock()
 	defer h.opening.Unlock()
 	if h.devices == nil {
 		return nil, errClosed
 	}
-	if h.devices[name] != nil {
-		return h.devices[name], nil
+	if shared, open := h.devices[name]; open {
+		return shared.device, nil
 	}
 	var device *verbs.Device
 	err := h.namespace.Do(func() (err error) {
@@ -180,12 +186,13 @@ func (h *Host) Device(name string) (*verbs.Device, error) {
 		return err
 	})
 	if err == nil {
-		h.devices[name] = device
+		h.devices[name] = sharedDevice{device, device.Retain()}
 	}
 	return device, err
 }
 
 // Close ends every connection and listener of the host, and closes its devices.
+// It fails if a stream's data may have been lost.
 func (h *Host) Close() error {
 	h.mu.Lock()
 	wasClosed, dependents := h.closed, slices.Collect(maps.Keys(h.dependents))
@@ -195,8 +202,13 @@ func (h *Host) Close() error {
 		return nil
 	}
 	var closing sync.WaitGroup
-	for _, dependent := range dependents {
-		closing.Go(func() { _ = dependent.Close() }) // its own calls report what was lost
+	lost := make([]error, len(dependents))
+	for i, dependent := range dependents {
+		closing.Go(func() {
+			if err := dependent.Close(); !errors.Is(err, net.ErrClosed) {
+				lost[i] = err
+			}
+		})
 	}
 	closing.Wait()
 	h.hangUp()
@@ -204,9 +216,9 @@ func (h *Host) Close() error {
 
 	h.opening.Lock()
 	defer h.opening.Unlock()
-	err := h.namespace.Close()
-	for _, device := range h.devices {
-		err = errors.Join(err, device.Close())
+	err := errors.Join(errors.Join(lost...), h.namespace.Close())
+	for _, shared := range h.devices {
+		err = errors.Join(err, shared.release())
 	}
 	h.devices = nil
 	return err

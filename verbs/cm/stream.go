@@ -186,7 +186,8 @@ func (s *Stream) Close() error {
 	s.writeDeadline.stop()
 	s.cancelPoll()
 	var lost error
-	if w.acknowledged < w.written && !w.peerFinished {
+	// Credit proves as much as an ACK, which the peer's disconnect may have overtaken.
+	if max(w.acknowledged, w.credited) < w.written+uint64(w.held) {
 		lost = s.broken
 	}
 	s.host.disown(s)

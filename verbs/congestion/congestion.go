@@ -25,8 +25,6 @@ type Flow struct {
 	// PacketBytes is the size on the wire of a full packet.
 	PacketBytes int
 	MaxWindow   int
-	// PacketTime is about how long this host's CPU takes over a packet, or 0.
-	PacketTime time.Duration
 }
 
 // Ack reports packets that have newly been acknowledged or answered.

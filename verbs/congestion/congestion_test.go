@@ -236,15 +236,3 @@ func BenchmarkUncongested(b *testing.B) {
 		b.Run(name, func(b *testing.B) { newSender(algorithm).rounds(b.N, 5*µs) })
 	}
 }
-
-func TestDelayAllowsASlowHostItsWindow(t *testing.T) {
-	slow := flow
-	slow.PacketTime = 50 * µs
-	s := &sender{algorithms["delay"](slow), time.Hour}
-	if got := s.rounds(8, 5*ms); got != full {
-		t.Errorf("with less than a window's time in the queue, the limits are %+v", got)
-	}
-	if got := s.rounds(8, 20*ms); got.Window >= slow.MaxWindow/2 {
-		t.Errorf("with three windows' time in the queue, the limits are %+v", got)
-	}
-}

@@ -38,13 +38,11 @@ type Delay struct {
 // Algorithm returns the algorithm with these parameters.
 func (p Delay) Algorithm() Algorithm {
 	p.InitialWindow, p.MinWindow = positiveOr(p.InitialWindow, 8), positiveOr(p.MinWindow, 1.0/16)
+	p.Target, p.Scale = positiveOr(p.Target, 400*time.Microsecond), positiveOr(p.Scale, 500*time.Microsecond)
 	unacknowledged := p.Unacknowledged.withDefaults()
 	return func(flow Flow) Controller {
-		params := p
-		params.Target = positiveOr(p.Target, max(400*time.Microsecond, time.Duration(flow.MaxWindow)*flow.PacketTime))
-		params.Scale = positiveOr(p.Scale, max(500*time.Microsecond, time.Duration(flow.MaxWindow)*flow.PacketTime))
 		c := &delay{
-			params: &params, maxWindow: float64(flow.MaxWindow), ackedAt: -ackMemory, calmRounds: fullyCalm,
+			params: &p, maxWindow: float64(flow.MaxWindow), ackedAt: -ackMemory, calmRounds: fullyCalm,
 			unacknowledged: dcqcn{params: unacknowledged, packetBytes: int32(flow.PacketBytes)},
 		}
 		c.resize(p.InitialWindow)

@@ -8,6 +8,7 @@ import (
 	"text/tabwriter"
 	"time"
 
+	"github.com/xroce/xroce/internal/rdma"
 	"github.com/xroce/xroce/internal/roce/mad"
 	"github.com/xroce/xroce/internal/roce/wire"
 )
@@ -140,7 +141,7 @@ func explainCM(m *mad.Message) string {
 	d.add(connects, "its qp %#06x expects psn %d, serves %d READs and issues %d", uint32(m.QPN), m.PSN, m.ResponderResources, m.InitiatorDepth)
 	d.add(connects && m.ECE != mad.ECE{}, "ECE options %#x of vendor %#06x", m.ECE.Options, m.ECE.Vendor)
 	d.add(m.Kind == mad.REJ, "reason %d (%s)", uint16(m.Reason), m.Reason)
-	d.add(m.Kind == mad.MRA, "wait %v", wire.Timeout(m.ServiceTimeout))
+	d.add(m.Kind == mad.MRA, "wait %v", rdma.Timeout(m.ServiceTimeout))
 	d.add(m.Kind == mad.DREQ, "for qp %#06x", uint32(m.QPN))
 	found := m.Kind == mad.SIDRREP && m.Status == mad.SIDRSuccess
 	d.add(found, "use qp %#06x, qkey %#x", uint32(m.QPN), uint32(m.QKey))

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/xroce/xroce/cmd/xroce/perf/handshake"
+	"github.com/xroce/xroce/internal/rdma"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/verbs"
 )
@@ -247,7 +248,7 @@ func (s *session) connectLanes(theirs []handshake.Key) error {
 func (s *session) connectOptions(peer netip.Addr) verbs.ConnectOptions {
 	options := verbs.ConnectOptions{Path: s.path(peer), MTU: s.terms.MTU}
 	if s.Timeout != nil {
-		options.Timeout = wire.Timeout(s.timeoutCode())
+		options.Timeout = rdma.Timeout(s.timeoutCode())
 	}
 	return options
 }

@@ -187,6 +187,12 @@ func (c *control) ask(s *Session, ends driver.Ends) (route driver.Route, err err
 	return route, err
 }
 
+func (c *control) Route(ends driver.Ends) driver.Route {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.routes.held[ends].Route.Route
+}
+
 func (c *control) Forget(ends driver.Ends) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -7,10 +7,11 @@ import (
 	"net"
 	"time"
 
-	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/hostnet/rtlink"
 )
 
 // ErrRemoved says that xroce has left the interface, and not only lost its agent.
@@ -83,10 +84,9 @@ func (s *Session) atHome(f func() error) error {
 // bare reports that an interface is gone, or has no XDP program. With no agent,
 // there is nobody to send word of either.
 func bare(index int) bool {
-	link, err := netlink.LinkByIndex(index)
+	link, err := rtlink.Read(nil, index)
 	if err != nil {
-		_, gone := errors.AsType[netlink.LinkNotFoundError](err)
-		return gone
+		return errors.Is(err, unix.ENODEV)
 	}
 	xdp := link.Attrs().Xdp
 	return xdp == nil || !xdp.Attached

@@ -23,6 +23,9 @@ type Space struct {
 // accesses between two calls of Recheck share.
 func (s *Space) Recheck() { s.checkedBy = nil }
 
+// Close closes every region that is left.
+func (s *Space) Close() { process.untrackAll(s) }
+
 // A Region is registered memory.
 type Region struct {
 	bytes []byte
@@ -61,7 +64,7 @@ func collected(mem []byte) (yes bool) {
 // Span returns the whole region.
 func (r *Region) Span() Span { return Span{r.bytes, r} }
 
-// Close ends the region. No access may be under way.
+// Close ends the region, if it is open. No access may be under way.
 func (r *Region) Close() {
 	if r.tracker != nil {
 		process.untrack(r)

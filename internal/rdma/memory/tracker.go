@@ -70,6 +70,24 @@ func (p *trackers) track(r *Region) (err error) {
 func (p *trackers) untrack(r *Region) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if _, open := r.tracker.regions[r]; open {
+		p.untrackLocked(r)
+	}
+}
+
+func (p *trackers) untrackAll(s *Space) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, t := range p.preferred {
+		for r := range t.regions {
+			if r.space == s {
+				p.untrackLocked(r)
+			}
+		}
+	}
+}
+
+func (p *trackers) untrackLocked(r *Region) {
 	t := r.tracker
 	delete(t.regions, r)
 	for _, held := range r.held {
@@ -80,7 +98,8 @@ func (p *trackers) untrack(r *Region) {
 			return regions - 1
 		})
 	}
-	if p.spaces[r.space]--; p.spaces[r.space] == 0 {
+	p.spaces[r.space]--
+	if p.spaces[r.space] == 0 {
 		delete(p.spaces, r.space)
 	}
 }

@@ -4,8 +4,8 @@ import (
 	"encoding/binary"
 	"time"
 
+	"github.com/xroce/xroce/internal/rdma"
 	"github.com/xroce/xroce/internal/roce/mad"
-	"github.com/xroce/xroce/internal/roce/wire"
 )
 
 const (
@@ -105,7 +105,7 @@ func (m *Manager) enterTimeWait(e *endpoint, last *mad.Message, event Event) {
 		m.leaveTimeWait(e)
 		return
 	}
-	m.timers.set(e, m.now.Add(min(max(2*wire.Timeout(min(e.terms.ACKTimeout, 31)), minTimeWait), maxTimeWait)))
+	m.timers.set(e, m.now.Add(min(max(2*rdma.Timeout(min(e.terms.ACKTimeout, 31)), minTimeWait), maxTimeWait)))
 }
 
 func (m *Manager) leaveTimeWait(e *endpoint) {

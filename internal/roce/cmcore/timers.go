@@ -5,8 +5,8 @@ import (
 	"time"
 
 	"github.com/xroce/xroce/internal/mono"
+	"github.com/xroce/xroce/internal/rdma"
 	"github.com/xroce/xroce/internal/roce/mad"
-	"github.com/xroce/xroce/internal/roce/wire"
 )
 
 const (
@@ -89,7 +89,7 @@ func (m *Manager) transmit(e *endpoint) {
 
 // awaitClient gives the client as long to act as an MRA can keep the peer waiting.
 func (m *Manager) awaitClient(e *endpoint) {
-	e.giveUp = m.now.Add(wire.Timeout(serviceTimeout))
+	e.giveUp = m.now.Add(rdma.Timeout(serviceTimeout))
 	m.timers.set(e, e.giveUp)
 }
 
@@ -102,7 +102,7 @@ func (m *Manager) askPatience(e *endpoint, subject mad.Subject) {
 func (m *Manager) onMRA(e *endpoint, mra *mad.Message) {
 	awaited := e.state == requestSent && mra.Subject == mad.AboutREQ || e.state == replySent && mra.Subject == mad.AboutREP
 	if awaited && !e.extended {
-		e.extended, e.giveUp = true, e.giveUp.Add(min(wire.Timeout(mra.ServiceTimeout), maxExtension))
+		e.extended, e.giveUp = true, e.giveUp.Add(min(rdma.Timeout(mra.ServiceTimeout), maxExtension))
 	}
 }
 

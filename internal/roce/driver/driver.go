@@ -1,4 +1,4 @@
-// Package driver is the contract between the verbs library and whatever gives
+// Package driver is the contract between the RoCE provider and whatever gives
 // it a context: the agent, or a simulated network in tests.
 package driver
 
@@ -6,8 +6,8 @@ import (
 	"net/netip"
 	"os"
 
+	"github.com/xroce/xroce/internal/engine"
 	"github.com/xroce/xroce/internal/link"
-	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
@@ -25,7 +25,7 @@ type Context struct {
 	Control Control
 	// Clock, if not nil, replaces the real clock. The library then starts no
 	// background thread, and makes progress only when it is called.
-	Clock Clock
+	Clock engine.Clock
 }
 
 // A Poller runs the interface's receive path on the calling thread. It never blocks
@@ -39,13 +39,6 @@ type Poller interface {
 	Close() error
 }
 
-// Clock is the time of a simulated network.
-type Clock interface {
-	Now() mono.Time
-	// WakeAt says when the library next needs to be called, if no packet comes first.
-	WakeAt(deadline mono.Time)
-}
-
 // Control is the slow path. Its methods are safe for concurrent use.
 type Control interface {
 	// Port returns the newest known state of the interface without blocking.
@@ -55,6 +48,8 @@ type Control interface {
 	// If ends.Local is the zero Addr it picks one, and follows the Ends that it
 	// returns. Calls are counted: each success needs its own Forget.
 	Resolve(ends Ends) (Route, error)
+	// Route returns the newest version of a route that is resolved, without blocking.
+	Route(ends Ends) Route
 	// Forget undoes one Resolve. It does not block.
 	Forget(ends Ends)
 	// Suspect reports that packets on a resolved route go unanswered, so that
@@ -81,7 +76,7 @@ type Control interface {
 type Watcher interface {
 	// PortChanged follows any change to what Control.Port returns.
 	PortChanged(port Port)
-	// RouteChanged replaces a route that Resolve returned.
+	// RouteChanged follows any change to what Control.Route returns.
 	RouteChanged(route Route)
 	// Removed says that the device is gone for good.
 	Removed()

@@ -144,12 +144,6 @@ func (r *Requester) Configure(config Config) {
 	r.Config, r.retriesLeft, r.rnrLeft = config, config.Retries, config.RNRRetries
 }
 
-// Slots returns the number of slots.
-func (r *Requester) Slots() int { return len(r.queue) }
-
-// Queued returns how many work requests have not been retired.
-func (r *Requester) Queued() int { return int(r.tail - r.head) }
-
 // InFlight returns how many packets are thought to be on their way, either way.
 func (r *Requester) InFlight() int { return int(r.next-r.unacked) - r.arrived - r.lost }
 
@@ -199,10 +193,7 @@ func (r *Requester) slot(n count) Slot  { return Slot(n) & Slot(len(r.queue)-1) 
 func (r *Requester) at(n count) *entry  { return &r.queue[r.slot(n)] }
 func (r *Requester) psn(s seq) wire.PSN { return r.firstPSN.Add(uint32(s)) }
 
-// NextSlot returns the slot that Post will use.
-func (r *Requester) NextSlot() Slot { return r.slot(r.tail) }
-
-// Post queues work. Queued must be less than Slots.
+// Post queues work. It takes the next slot, which must be free.
 func (r *Requester) Post(w Work) {
 	e := r.at(r.tail)
 	// Field by field: a whole struct would be copied by wide loads of narrow stores, which stall.
@@ -267,7 +258,7 @@ func (r *Requester) fail(n count, why Failure) {
 }
 
 // Retire removes the oldest work if it has completed or failed. After a failure,
-// only Discard and Reset are of use.
+// only Restart and Reset are of use.
 func (r *Requester) Retire() (slot Slot, failure Failure, ok bool) {
 	switch {
 	case r.head == r.failedAt:
@@ -281,17 +272,12 @@ func (r *Requester) Retire() (slot Slot, failure Failure, ok bool) {
 	return r.slot(r.head - 1), failure, true
 }
 
-// Discard removes the oldest work, whatever its state. Once it has removed all,
-// new work goes on from the next unused PSN, as after an unreliable QP's error.
-func (r *Requester) Discard() (slot Slot, ok bool) {
-	if r.head == r.tail {
-		config, controller, next := r.Config, r.Controller, r.psn(r.sent)
-		r.Reset()
-		r.Controller = controller
-		r.Configure(config)
-		r.Start(next)
-		return 0, false
-	}
-	r.head++
-	return r.slot(r.head - 1), true
+// Restart drops all work, whatever its state. New work starts at slot 0, and goes on
+// from the next unused PSN, as after an unreliable QP's error.
+func (r *Requester) Restart() {
+	config, controller, next := r.Config, r.Controller, r.psn(r.sent)
+	r.Reset()
+	r.Controller = controller
+	r.Configure(config)
+	r.Start(next)
 }

@@ -2101,7 +2101,7 @@ L347: // deliver.h:79
 	r1 = vm.Load[uint64](r0 + 216)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
-L350: // inbox.h:154
+L350: // inbox.h:156
 	r1 = vm.Load[uint32](r5 + 25452)
 	if uint32(r1) == 0x0 {
 		goto L397
@@ -2161,7 +2161,7 @@ L350: // inbox.h:154
 	r4 = 0x2
 	r0 = c.RingbufOutput(r1, r2, r3)
 	r5 = vm.Load[uint64](r10 - 16)
-L397: // inbox.h:164
+L397: // inbox.h:166
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Swap[uint32](r2+208, r1)
@@ -4651,7 +4651,7 @@ func bpf_pass_response(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L5
 	}
 	r1 = 0x0
-L5: // inbox.h:173
+L5: // inbox.h:175
 	r1 = uint64(uint32(r1) << 12)
 	r2 = vm.Load[uint32](r6 + 25544)
 	if uint32(r2) <= uint32(r1) {
@@ -4666,13 +4666,13 @@ L5: // inbox.h:173
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L356
+		goto L360
 	}
 	r2 = vm.Load[uint64](r1 + 176)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+176, r2)
-	goto L356
-L22: // inbox.h:175
+	goto L360
+L22: // inbox.h:177
 	r1 = vm.Load[uint8](r6 + 25456)
 	if uint32(r1) != 0xa {
 		goto L35
@@ -4689,7 +4689,7 @@ L22: // inbox.h:175
 	r1 = vm.Load[uint64](r0 + 64)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+64, r1)
-L35: // inbox.h:176
+L35: // inbox.h:178
 	r1 = 0x5
 	vm.Store[uint8](r6+25705, r1)
 	r1 = vm.Load[uint32](r6 + 25500)
@@ -4700,7 +4700,7 @@ L35: // inbox.h:176
 		goto L43
 	}
 	r1 = vm.Load[uint8](r6 + 25553)
-L43: // inbox.h:179
+L43: // inbox.h:181
 	vm.Store[uint8](r6+25707, r1)
 	r1 = vm.Load[uint32](r6 + 25528)
 	vm.Store[uint32](r6+25660, r1)
@@ -4739,12 +4739,12 @@ L66: // inbox.h:55
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L356
+		goto L360
 	}
 	r2 = vm.Load[uint64](r1 + 304)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+304, r2)
-	goto L356
+	goto L360
 L80: // inbox.h:56
 	r1 = 0x1
 	r0 = 0x0
@@ -4786,12 +4786,12 @@ L100: // packet.h:206
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L356
+		goto L360
 	}
 	r2 = vm.Load[uint64](r1 + 256)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+256, r2)
-	goto L356
+	goto L360
 L116: // inbox.h:59
 	r2 = vm.Load[uint64](r7 + 8)
 	r1 = vm.Load[uint64](r7)
@@ -4834,7 +4834,7 @@ L138: // inbox.h:25
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L356
+		goto L360
 	}
 	r2 = 0x0
 	vm.Store[uint32](r10-16, r2)
@@ -4844,7 +4844,7 @@ L138: // inbox.h:25
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L356
+		goto L360
 	}
 	r9 = r1
 	r9 = r9 + 0xc0
@@ -4876,19 +4876,19 @@ L171: // inbox.h:68
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L356
+		goto L360
 	}
 	r2 = vm.Load[uint64](r1 + 296)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+296, r2)
-	goto L356
-L185: // inbox.h:126
+	goto L360
+L185: // inbox.h:128
 	r1 = r6
 	r0 = bpf_put_grh(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = 0x28
 	r2 = r7
 	r2 = r2 + 0x88
-L190: // inbox.h:130
+L190: // inbox.h:132
 	r8 = vm.Load[uint32](r6 + 25544)
 	r1 = uint64(uint32(r1) + uint32(r8))
 	vm.Store[uint32](r6+25696, r1)
@@ -4981,7 +4981,7 @@ L246: // copy.h:50
 	}
 	r0 = c.KtimeGetNs()
 	vm.Store[uint64](r6+25360, r0)
-L252: // inbox.h:133
+L252: // inbox.h:135
 	vm.Store[uint64](r6+25616, r0)
 	r1 = vm.Load[uint64](r8 + 88)
 	vm.Store[uint64](r7+88, r1)
@@ -5067,53 +5067,60 @@ L252: // inbox.h:133
 	vm.Store[uint8](r9+1920, r2)
 	vm.Store[uint8](r9+1984, r2)
 	r2 = vm.Load[uint64](r6 + 25440)
-L329: // inbox.h:140
+L329: // inbox.h:142
 	r2 = r2 + r1
-	r1 = 0x3
 	vm.Store[uint64](r6+25440, r2)
-	r3 = vm.Load[uint8](r6 + 25708)
-	if uint32(r3) != 0x0 {
-		goto L352
+	r1 = vm.Load[uint8](r6 + 25708)
+	r3 = 0x3
+	if uint32(r1) != 0x0 {
+		goto L356
 	}
-	r3 = vm.Load[uint8](r6 + 25710)
-	if uint32(r3) != 0x0 {
-		goto L352
+	r1 = vm.Load[uint8](r6 + 25710)
+	if uint32(r1) != 0x0 {
+		goto L356
 	}
-	r3 = vm.Load[uint8](r6 + 25709)
-	r4 = uint64(uint32(r3))
+	r1 = vm.Load[uint8](r6 + 25709)
+	r4 = uint64(uint32(r1))
 	r4 = uint64(uint32(r4) & 0x20)
 	if uint32(r4) != 0x0 {
-		goto L352
+		goto L356
 	}
 	if r2 > 0x100000 {
-		goto L352
+		goto L356
 	}
-	r1 = vm.Load[uint8](r6 + 25458)
-	if uint32(r1) != 0x0 {
+	r2 = vm.Load[uint8](r6 + 25458)
+	if uint32(r2) != 0x0 {
 		goto L346
 	}
-	r1 = 0x0
+	r3 = 0x0
 	r2 = vm.Load[uint8](r6 + 25706)
+	if uint32(r2) == 0x0 {
+		goto L356
+	}
+L346: // inbox.h:81
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) == 0x0 {
 		goto L352
 	}
-L346: // inbox.h:79
-	r1 = 0x2
-	r3 = uint64(uint32(r3) & 0x1)
-	if uint32(r3) == 0x0 {
-		goto L352
-	}
 	r2 = vm.Load[uint8](r6 + 25705)
-	if uint32(r2) == 0x2 {
-		goto L352
+	r3 = 0x3
+	if uint32(r2) != 0x2 {
+		goto L356
 	}
-	r1 = 0x3
-L352: // inbox.h:141
-	r2 = vm.Load[uint32](r6 + 25448)
-	r2 = uint64(uint32(r2) | uint32(r1))
-	vm.Store[uint32](r6+25448, r2)
+L352: // inbox.h:82
+	r1 = uint64(uint32(r1) & 0x88)
+	r3 = 0x3
+	if uint32(r1) == 0x80 {
+		goto L356
+	}
+	r3 = 0x2
+L356: // inbox.h:143
+	r1 = vm.Load[uint32](r6 + 25448)
+	r1 = uint64(uint32(r1) | uint32(r3))
+	vm.Store[uint32](r6+25448, r1)
 	r0 = 0x0
-L356: // inbox.h:183
+L360: // inbox.h:185
 	return
 }
 
@@ -7933,7 +7940,7 @@ func bpf_put_grh(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = vm.Load[uint32](r1 + 8)
 	vm.Store[uint32](r2, r1)
 	goto L44
-L23: // inbox.h:90
+L23: // inbox.h:92
 	r3 = 0x0
 	vm.Store[uint32](r2+36, r3)
 	vm.Store[uint32](r2+32, r3)
@@ -7955,7 +7962,7 @@ L23: // inbox.h:90
 	vm.Store[uint32](r2+28, r3)
 	r1 = vm.Load[uint32](r1 + 20)
 	vm.Store[uint32](r2+32, r1)
-L44: // inbox.h:96
+L44: // inbox.h:98
 	r0 = 0x0
 	return
 }
@@ -8245,7 +8252,7 @@ L208: // request.h:208
 	}
 	r1 = 0x3
 	if uint32(r4) == 0x0 {
-		goto L1389
+		goto L1436
 	}
 	goto L619
 L215: // parse.h:210
@@ -8622,9 +8629,9 @@ L481: // sequence.h:178
 	if uint32(r0) != 0x0 {
 		goto L231
 	}
-L486: // commit.h:96
+L486: // commit.h:115
 	r2 = vm.Load[uint32](r7 + 25716)
-L487: // commit.h:96
+L487: // commit.h:115
 	vm.Store[uint32](r7+25660, r2)
 	r1 = vm.Load[uint8](r7 + 25605)
 	if uint32(r1) == 0x0 {
@@ -8663,7 +8670,7 @@ L508: // inbox.h:55
 	if r0 == 0x0 {
 		goto L231
 	}
-	goto L1588
+	goto L1635
 L517: // sequence.h:180
 	r1 = vm.Load[uint32](r6 + 56)
 	r1 = uint64(uint32(r1) & 0x1)
@@ -8758,7 +8765,7 @@ L576: // packet.h:206
 	if r0 == 0x0 {
 		goto L231
 	}
-	goto L1706
+	goto L1753
 L587: // inbox.h:59
 	r2 = vm.Load[uint64](r8 + 8)
 	r1 = vm.Load[uint64](r8)
@@ -8800,15 +8807,15 @@ L608: // inbox.h:61
 	}
 	r4 = vm.Load[uint8](r7 + 25458)
 	if uint32(r4) == 0x0 {
-		goto L1387
+		goto L1434
 	}
 	r3 = vm.Load[uint8](r7 + 25457)
 	if uint32(r3) != 0x0 {
-		goto L1390
+		goto L1437
 	}
 	r4 = vm.Load[uint64](r10 - 48)
 	if uint32(r4) != 0x0 {
-		goto L1390
+		goto L1437
 	}
 L619: // sequence.h:43
 	vm.Store[uint8](r7+25708, r1)
@@ -8862,7 +8869,7 @@ L644: // sequence.h:73
 L658: // commit.h:83
 	r1 = vm.Load[uint8](r7 + 25604)
 	if uint32(r1) != 0x0 {
-		goto L759
+		goto L689
 	}
 	r1 = vm.Load[uint8](r7 + 25608)
 	if uint32(r1) == 0x0 {
@@ -8896,214 +8903,48 @@ L658: // commit.h:83
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	if uint32(r1) != 0x0 {
-		goto L759
+		goto L689
 	}
 L683: // commit.h:88
 	r1 = vm.Load[uint8](r9)
 	if uint32(r1) == 0x0 {
-		goto L689
+		goto L690
 	}
 	r1 = vm.Load[uint8](r7 + 25606)
 	if uint32(r1) == 0x0 {
-		goto L759
+		goto L689
 	}
 	r1 = vm.Load[uint64](r7 + 25440)
-	if r1 > 0xfffff {
-		goto L759
+	if r1 < 0x100000 {
+		goto L690
 	}
-L689: // commit.h:99
+L689: // commit.h:119
+	goto L794
+L690: // commit.h:120
 	r1 = vm.Load[uint8](r7 + 25706)
 	if uint32(r1) == 0x0 {
-		goto L762
+		goto L797
 	}
-	r2 = vm.Load[uint32](r7 + 25588)
-	if uint32(r2) != 0x0 {
-		goto L759
-	}
-	r2 = vm.Load[uint32](r7 + 25304)
+	r2 = vm.Load[uint32](r6 + 212)
+	r1 = vm.Load[uint8](r7 + 25709)
 	if uint32(r2) == 0x0 {
-		goto L718
+		goto L700
 	}
-	if uint32(r1) == 0x2 {
-		goto L759
-	}
-	r3 = 0x8
-	r2 = vm.Load[uint32](r7 + 25296)
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) & 0xfe)
-	if uint32(r4) == 0x2 {
-		goto L702
-	}
-	r3 = vm.Load[uint32](r7 + 25672)
-L702: // reply.h:41
-	r3 = uint64(uint32(r3) + 0x3)
-	r3 = uint64(uint32(r3) & 0xfffffffc)
-	r4 = uint64(uint32(r2))
-	r4 = uint64(uint32(r4) + uint32(r3))
-	r4 = uint64(uint32(r4) + 0x10)
-	if uint32(r4) < 0x201 {
-		goto L709
-	}
-	goto L759
-L709: // reply.h:11
-	r4 = vm.Load[uint32](r7 + 25576)
-	r3 = 0x40
-	if uint32(r4) == 0x0 {
-		goto L713
-	}
-	r3 = 0x88
-L713: // reply.h:11
-	r4 = r6
-	r4 = r4 + r3
-	r2 = uint64(uint32(r2) + 0xfffffffc)
-	r4 = vm.Load[uint8](r4 + 66)
-	goto L746
-L718: // reply.h:50
-	r2 = vm.Load[uint32](r7 + 25296)
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x4)
 	if uint32(r2) == 0x0 {
 		goto L722
 	}
-	r2 = vm.Load[uint32](r7 + 25300)
-	if uint32(r2) == 0x0 {
-		goto L759
-	}
-L722: // reply.h:35
-	r2 = vm.Load[uint8](r7 + 25436)
-	r3 = 0x1c
-	if uint32(r2) == 0x0 {
-		goto L726
-	}
-	r3 = 0x30
-L726: // reply.h:11
-	r4 = vm.Load[uint32](r7 + 25576)
-	r2 = 0x40
-	if uint32(r4) == 0x0 {
-		goto L730
-	}
-	r2 = 0x88
-L730: // reply.h:11
-	r4 = r6
-	r4 = r4 + r2
 	r2 = 0x0
-	if uint32(r1) == 0x2 {
-		goto L744
+	vm.Store[uint32](r6+212, r2)
+L700: // commit.h:106
+	r1 = uint64(uint32(r1) & 0x8)
+	if uint32(r1) == 0x0 {
+		goto L724
 	}
-	r0 = 0x1
-	r5 = 0x1
-	if uint32(r1) != 0x1 {
-		goto L738
-	}
-	r5 = 0x0
-L738: // reply.h:27
-	r8 = vm.Load[uint32](r7 + 25416)
-	if uint32(r8) != 0x0 {
-		goto L741
-	}
-	r0 = 0x0
-L741: // reply.h:27
-	r5 = uint64(uint32(r5) & uint32(r0))
-	if uint32(r5) != 0x1 {
-		goto L744
-	}
-	r2 = 0xc
-L744: // reply.h:62
-	r4 = vm.Load[uint8](r4 + 66)
-	r2 = uint64(uint32(r2) + uint32(r3))
-L746: // reply.h:35
-	r3 = 0x8
-	r1 = uint64(uint32(r1) & 0xfe)
-	if uint32(r1) == 0x2 {
-		goto L750
-	}
-	r3 = vm.Load[uint32](r7 + 25672)
-L750: // reply.h:18
-	r1 = 0x22
-	if uint32(r4) == 0x0 {
-		goto L753
-	}
-	r1 = 0x26
-L753: // reply.h:41
-	r1 = uint64(uint32(r1) + uint32(r2))
-	r3 = uint64(uint32(r3) + 0x3)
-	r3 = uint64(uint32(r3) & 0xfffffffc)
-	r1 = uint64(uint32(r1) + uint32(r3))
-	r2 = vm.Load[uint32](r7 + 25408)
-	if uint32(r1) <= uint32(r2) {
-		goto L762
-	}
-L759: // commit.h:100
-	r1 = vm.Load[uint8](r7 + 25709)
-	r1 = uint64(uint32(r1) | 0x1)
-	vm.Store[uint8](r7+25709, r1)
-L762: // commit.h:68
-	r1 = vm.Load[uint8](r7 + 25709)
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x20)
-	vm.Store[uint64](r10-40, r9)
-	if uint32(r2) == 0x0 {
-		goto L776
-	}
-	r0 = vm.Load[uint64](r7 + 25360)
-	if r0 != 0x0 {
-		goto L771
-	}
-	r0 = c.KtimeGetNs()
-	vm.Store[uint64](r7+25360, r0)
-L771: // commit.h:69
-	r1 = vm.Load[uint64](r7 + 25824)
-	r2 = r0
-	r2 = r2 - r1
-	if r2 > 0xc34f {
-		goto L788
-	}
-	r1 = vm.Load[uint8](r7 + 25709)
-L776: // commit.h:73
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x9)
-	if uint32(r2) != 0x0 {
-		goto L783
-	}
-	r2 = vm.Load[uint8](r7 + 25708)
-	if uint32(r2) != 0x0 {
-		goto L783
-	}
-	r2 = vm.Load[uint8](r7 + 25710)
-	if uint32(r2) == 0x0 {
-		goto L793
-	}
-L783: // commit.h:73
-	r1 = 0x1
-	vm.Store[uint8](r7+25610, r1)
-	r9 = r7
-	r9 = r9 + 0x640a
-	goto L801
-L788: // packet.h:219
-	if r0 != 0x0 {
-		goto L791
-	}
-	r0 = c.KtimeGetNs()
-	vm.Store[uint64](r7+25360, r0)
-L791: // commit.h:70
-	vm.Store[uint64](r7+25824, r0)
-	goto L783
-L793: // commit.h:74
-	r2 = vm.Load[uint8](r7 + 25605)
-	r3 = 0x1
-	if uint32(r2) != 0x0 {
-		goto L797
-	}
-	r3 = 0x0
-L797: // commit.h:101
-	vm.Store[uint8](r7+25610, r3)
-	r9 = r7
-	r9 = r9 + 0x640a
-	if uint32(r2) == 0x0 {
-		goto L896
-	}
-L801: // inbox.h:53
-	r1 = vm.Load[uint32](r7 + 25452)
+	r1 = vm.Load[uint8](r7 + 25708)
 	if uint32(r1) != 0x0 {
-		goto L893
+		goto L724
 	}
 	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
@@ -9112,7 +8953,228 @@ L801: // inbox.h:53
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L819
+		goto L724
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L724
+	}
+	r1 = vm.Load[uint32](r0 + 144)
+	if uint32(r1) == 0x0 {
+		goto L724
+	}
+	r1 = vm.Load[uint8](r7 + 25709)
+L722: // commit.h:121
+	r1 = uint64(uint32(r1) | 0xffffff80)
+	goto L796
+L724: // commit.h:122
+	r1 = vm.Load[uint8](r7 + 25706)
+	if uint32(r1) == 0x0 {
+		goto L797
+	}
+	r2 = vm.Load[uint32](r7 + 25588)
+	if uint32(r2) != 0x0 {
+		goto L794
+	}
+	r2 = vm.Load[uint32](r7 + 25304)
+	if uint32(r2) == 0x0 {
+		goto L753
+	}
+	if uint32(r1) == 0x2 {
+		goto L794
+	}
+	r3 = 0x8
+	r2 = vm.Load[uint32](r7 + 25296)
+	r4 = uint64(uint32(r1))
+	r4 = uint64(uint32(r4) & 0xfe)
+	if uint32(r4) == 0x2 {
+		goto L737
+	}
+	r3 = vm.Load[uint32](r7 + 25672)
+L737: // reply.h:41
+	r3 = uint64(uint32(r3) + 0x3)
+	r3 = uint64(uint32(r3) & 0xfffffffc)
+	r4 = uint64(uint32(r2))
+	r4 = uint64(uint32(r4) + uint32(r3))
+	r4 = uint64(uint32(r4) + 0x10)
+	if uint32(r4) < 0x201 {
+		goto L744
+	}
+	goto L794
+L744: // reply.h:11
+	r4 = vm.Load[uint32](r7 + 25576)
+	r3 = 0x40
+	if uint32(r4) == 0x0 {
+		goto L748
+	}
+	r3 = 0x88
+L748: // reply.h:11
+	r4 = r6
+	r4 = r4 + r3
+	r2 = uint64(uint32(r2) + 0xfffffffc)
+	r4 = vm.Load[uint8](r4 + 66)
+	goto L781
+L753: // reply.h:50
+	r2 = vm.Load[uint32](r7 + 25296)
+	if uint32(r2) == 0x0 {
+		goto L757
+	}
+	r2 = vm.Load[uint32](r7 + 25300)
+	if uint32(r2) == 0x0 {
+		goto L794
+	}
+L757: // reply.h:35
+	r2 = vm.Load[uint8](r7 + 25436)
+	r3 = 0x1c
+	if uint32(r2) == 0x0 {
+		goto L761
+	}
+	r3 = 0x30
+L761: // reply.h:11
+	r4 = vm.Load[uint32](r7 + 25576)
+	r2 = 0x40
+	if uint32(r4) == 0x0 {
+		goto L765
+	}
+	r2 = 0x88
+L765: // reply.h:11
+	r4 = r6
+	r4 = r4 + r2
+	r2 = 0x0
+	if uint32(r1) == 0x2 {
+		goto L779
+	}
+	r0 = 0x1
+	r5 = 0x1
+	if uint32(r1) != 0x1 {
+		goto L773
+	}
+	r5 = 0x0
+L773: // reply.h:27
+	r8 = vm.Load[uint32](r7 + 25416)
+	if uint32(r8) != 0x0 {
+		goto L776
+	}
+	r0 = 0x0
+L776: // reply.h:27
+	r5 = uint64(uint32(r5) & uint32(r0))
+	if uint32(r5) != 0x1 {
+		goto L779
+	}
+	r2 = 0xc
+L779: // reply.h:62
+	r4 = vm.Load[uint8](r4 + 66)
+	r2 = uint64(uint32(r2) + uint32(r3))
+L781: // reply.h:35
+	r3 = 0x8
+	r1 = uint64(uint32(r1) & 0xfe)
+	if uint32(r1) == 0x2 {
+		goto L785
+	}
+	r3 = vm.Load[uint32](r7 + 25672)
+L785: // reply.h:18
+	r1 = 0x22
+	if uint32(r4) == 0x0 {
+		goto L788
+	}
+	r1 = 0x26
+L788: // reply.h:41
+	r1 = uint64(uint32(r1) + uint32(r2))
+	r3 = uint64(uint32(r3) + 0x3)
+	r3 = uint64(uint32(r3) & 0xfffffffc)
+	r1 = uint64(uint32(r1) + uint32(r3))
+	r2 = vm.Load[uint32](r7 + 25408)
+	if uint32(r1) <= uint32(r2) {
+		goto L797
+	}
+L794: // commit.h:122
+	r1 = vm.Load[uint8](r7 + 25709)
+	r1 = uint64(uint32(r1) | 0x1)
+L796: // commit.h:122
+	vm.Store[uint8](r7+25709, r1)
+L797: // commit.h:68
+	r1 = vm.Load[uint8](r7 + 25709)
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x20)
+	vm.Store[uint64](r10-40, r9)
+	if uint32(r2) == 0x0 {
+		goto L811
+	}
+	r0 = vm.Load[uint64](r7 + 25360)
+	if r0 != 0x0 {
+		goto L806
+	}
+	r0 = c.KtimeGetNs()
+	vm.Store[uint64](r7+25360, r0)
+L806: // commit.h:69
+	r1 = vm.Load[uint64](r7 + 25824)
+	r2 = r0
+	r2 = r2 - r1
+	if r2 > 0xc34f {
+		goto L823
+	}
+	r1 = vm.Load[uint8](r7 + 25709)
+L811: // commit.h:73
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x89)
+	if uint32(r2) != 0x0 {
+		goto L818
+	}
+	r2 = vm.Load[uint8](r7 + 25708)
+	if uint32(r2) != 0x0 {
+		goto L818
+	}
+	r2 = vm.Load[uint8](r7 + 25710)
+	if uint32(r2) == 0x0 {
+		goto L828
+	}
+L818: // commit.h:74
+	r1 = 0x1
+	vm.Store[uint8](r7+25610, r1)
+	r9 = r7
+	r9 = r9 + 0x640a
+	goto L836
+L823: // packet.h:219
+	if r0 != 0x0 {
+		goto L826
+	}
+	r0 = c.KtimeGetNs()
+	vm.Store[uint64](r7+25360, r0)
+L826: // commit.h:70
+	vm.Store[uint64](r7+25824, r0)
+	goto L818
+L828: // commit.h:74
+	r2 = vm.Load[uint8](r7 + 25605)
+	r3 = 0x1
+	if uint32(r2) != 0x0 {
+		goto L832
+	}
+	r3 = 0x0
+L832: // commit.h:124
+	vm.Store[uint8](r7+25610, r3)
+	r9 = r7
+	r9 = r9 + 0x640a
+	if uint32(r2) == 0x0 {
+		goto L931
+	}
+L836: // inbox.h:53
+	r1 = vm.Load[uint32](r7 + 25452)
+	if uint32(r1) != 0x0 {
+		goto L928
+	}
+	r1 = vm.Load[uint32](r7 + 25564)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L854
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9122,9 +9184,9 @@ L801: // inbox.h:53
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = r0
 	if r8 != 0x0 {
-		goto L828
+		goto L863
 	}
-L819: // inbox.h:55
+L854: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9134,23 +9196,23 @@ L819: // inbox.h:55
 	if r0 == 0x0 {
 		goto L231
 	}
-	goto L1588
-L828: // commit.h:105
+	goto L1635
+L863: // commit.h:128
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L833
+		goto L868
 	}
 	r1 = 0x0
-L833: // packet.h:206
+L868: // packet.h:206
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L859
+		goto L894
 	}
 	r1 = vm.Load[uint8](r7 + 25439)
 	if uint32(r1) != 0x0 {
-		goto L848
+		goto L883
 	}
 	r1 = r8
 	r1 = r1 + 0x10
@@ -9162,9 +9224,9 @@ L833: // packet.h:206
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L859
+		goto L894
 	}
-L848: // packet.h:206
+L883: // packet.h:206
 	r1 = 0x1
 	vm.Store[uint8](r7+25439, r1)
 	r1 = 0x0
@@ -9176,40 +9238,40 @@ L848: // packet.h:206
 	if r0 == 0x0 {
 		goto L231
 	}
-	goto L1706
-L859: // inbox.h:59
+	goto L1753
+L894: // inbox.h:59
 	r2 = vm.Load[uint64](r8 + 8)
 	r1 = vm.Load[uint64](r8)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L874
+		goto L909
 	}
 	r3 = vm.Load[uint64](r8 + 128)
 	if r3 != r1 {
-		goto L871
+		goto L906
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r8, r1)
 	vm.Store[uint64](r8+72, r1)
 	r3 = r1
-L871: // inbox.h:44
+L906: // inbox.h:44
 	if r3 <= r2 {
-		goto L874
+		goto L909
 	}
 	vm.Store[uint64](r8+8, r3)
 	r2 = r3
-L874: // inbox.h:45
+L909: // inbox.h:45
 	r3 = 0x100000000
 	vm.Store[uint64](r7+25448, r3)
 	r1 = r1 - r2
 	vm.Store[uint64](r7+25440, r1)
 	if r1 > 0x300000 {
-		goto L881
+		goto L916
 	}
-	goto L895
-L881: // inbox.h:68
+	goto L930
+L916: // inbox.h:68
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9223,49 +9285,49 @@ L881: // inbox.h:68
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+296, r1)
 	goto L231
-L893: // inbox.h:68
+L928: // inbox.h:68
 	r1 = vm.Load[uint64](r7 + 25440)
 	if r1 > 0x300000 {
-		goto L881
+		goto L916
 	}
-L895: // commit.h:104
+L930: // commit.h:127
 	r1 = vm.Load[uint8](r7 + 25709)
-L896: // commit.h:104
+L931: // commit.h:127
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) != 0x0 {
-		goto L1042
+		goto L1085
 	}
-	r3 = 0x1
-	r1 = vm.Load[uint8](r7 + 25705)
-	if uint32(r1) != 0x0 {
-		goto L905
-	}
-	r2 = vm.Load[uint32](r7 + 25672)
+	r4 = 0x1
+	r2 = vm.Load[uint8](r7 + 25705)
 	if uint32(r2) != 0x0 {
-		goto L905
+		goto L940
 	}
-	r3 = 0x0
-L905: // commit.h:20
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r2)
-	if uint32(r2) != 0x0 {
-		goto L1029
+	r3 = vm.Load[uint32](r7 + 25672)
+	if uint32(r3) != 0x0 {
+		goto L940
 	}
-	vm.Store[uint32](r10-48, r3)
-	if uint32(r1) == 0x0 {
-		goto L1013
+	r4 = 0x0
+L940: // commit.h:20
+	r3 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint8](r3)
+	if uint32(r3) != 0x0 {
+		goto L1065
 	}
-	if uint32(r1) != 0x3 {
-		goto L924
+	vm.Store[uint32](r10-48, r4)
+	if uint32(r2) == 0x0 {
+		goto L1048
+	}
+	if uint32(r2) != 0x3 {
+		goto L959
 	}
 	r1 = r7
 	r2 = r6
 	r0 = bpf_run_atomic(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) == 0x0 {
-		goto L1013
+		goto L1048
 	}
-L915: // commit.h:21
+L950: // commit.h:21
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9275,24 +9337,24 @@ L915: // commit.h:21
 	if r0 == 0x0 {
 		goto L231
 	}
-	goto L1588
-L924: // memory.h:119
+	goto L1635
+L959: // memory.h:119
 	r8 = vm.Load[uint32](r7 + 25544)
 	if r8 < 0x100 {
-		goto L927
+		goto L962
 	}
 	r8 = 0x100
-L927: // memory.h:120
+L962: // memory.h:120
 	r1 = vm.Load[uint32](r7 + 25544)
 	r3 = vm.Load[uint64](r7 + 25592)
 	r3 = r3 & 0x1fffff
 	r2 = 0x0
 	vm.Store[uint64](r10-56, r2)
 	if uint32(r1) > 0x100 {
-		goto L960
+		goto L995
 	}
 	if r3 > 0x1fff00 {
-		goto L960
+		goto L995
 	}
 	r1 = vm.Load[uint32](r7 + 25564)
 	r1 = uint64(uint32(r1) << 6)
@@ -9308,7 +9370,7 @@ L927: // memory.h:120
 	vm.Store[uint64](r10-64, r3)
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L960
+		goto L995
 	}
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = uint64(uint32(r1) >> 21)
@@ -9319,34 +9381,34 @@ L927: // memory.h:120
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint64](r10 - 64)
 	if r0 == 0x0 {
-		goto L960
+		goto L995
 	}
 	r0 = r0 + r1
 	vm.Store[uint64](r10-56, r0)
-L960: // packet.h:241
+L995: // packet.h:241
 	r2 = vm.Load[uint32](r7 + 25540)
 	if r2 < 0x3440 {
-		goto L963
+		goto L998
 	}
 	r2 = 0x3440
-L963: // packet.h:241
+L998: // packet.h:241
 	r0 = vm.Load[uint64](r10 - 56)
 	if r0 == 0x0 {
-		goto L1010
+		goto L1045
 	}
 	r1 = r7
 	r1 = r1 + r2
 	r1 = r1 + 0x8
 	if r8 > 0x7 {
-		goto L988
+		goto L1023
 	}
 	if r8 == 0x0 {
-		goto L1013
+		goto L1048
 	}
 	r2 = 0x0
 	r3 = c.Maps[12].Base() + 4096 // .rodata
-	goto L983
-L974: // memory.h:128
+	goto L1018
+L1009: // memory.h:128
 	r4 = r0
 	r4 = r4 + r2
 	r5 = r1
@@ -9355,24 +9417,24 @@ L974: // memory.h:128
 	vm.Store[uint8](r4, r5)
 	r2 = r2 + 0x1
 	if r2 < r8 {
-		goto L983
+		goto L1018
 	}
-	goto L1013
-L983: // sync.h:33
+	goto L1048
+L1018: // sync.h:33
 	r4 = vm.Load[uint8](r3)
 	if uint32(r4) != 0x0 {
-		goto L974
+		goto L1009
 	}
 	r4 = 0x0
 	r4 = vm.Swap[uint32](r7+25308, r4)
-	goto L974
-L988: // memory.h:132
+	goto L1009
+L1023: // memory.h:132
 	r8 = r8 + 0xfffffffffffffff8
 	if r8 == 0x0 {
-		goto L999
+		goto L1034
 	}
 	r2 = 0x0
-L991: // memory.h:135
+L1026: // memory.h:135
 	r3 = r0
 	r3 = r3 + r2
 	r4 = r1
@@ -9381,33 +9443,33 @@ L991: // memory.h:135
 	vm.Store[uint64](r3, r4)
 	r2 = r2 + 0x8
 	if r2 < r8 {
-		goto L991
+		goto L1026
 	}
-L999: // sync.h:33
+L1034: // sync.h:33
 	r2 = c.Maps[12].Base() + 4096 // .rodata
 	r2 = vm.Load[uint8](r2)
 	if uint32(r2) != 0x0 {
-		goto L1005
+		goto L1040
 	}
 	r2 = 0x0
 	r2 = vm.Swap[uint32](r7+25308, r2)
-L1005: // memory.h:137
+L1040: // memory.h:137
 	r0 = r0 + r8
 	r1 = r1 + r8
 	r1 = vm.Load[uint64](r1)
 	vm.Store[uint64](r0, r1)
-	goto L1013
-L1010: // commit.h:22
+	goto L1048
+L1045: // commit.h:22
 	r1 = r7
 	r0 = bpf_place_payload(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L915
+		goto L950
 	}
-L1013: // commit.h:21
+L1048: // commit.h:21
 	r1 = vm.Load[uint32](r10 - 48)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L1027
+		goto L1062
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9416,38 +9478,50 @@ L1013: // commit.h:21
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1027
+		goto L1062
 	}
 	r1 = vm.Load[uint64](r0 + 32)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+32, r1)
-L1027: // commit.h:25
+L1062: // commit.h:25
 	r1 = 0x0
 	vm.Store[uint8](r7+25705, r1)
-L1029: // commit.h:28
-	r1 = vm.Load[uint8](r7 + 25706)
-	if uint32(r1) != 0x0 {
-		goto L1033
-	}
 	r1 = vm.Load[uint8](r7 + 25709)
-	goto L1042
-L1033: // commit.h:30
+L1065: // commit.h:28
+	r2 = vm.Load[uint8](r7 + 25706)
+	if uint32(r2) == 0x0 {
+		goto L1085
+	}
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) << 24)
+	r2 = uint64(uint32(int32(r2) >> 24))
+	if int32(r2) < 0 {
+		goto L1085
+	}
 	r1 = r7
 	r2 = r6
 	r0 = bpf_build_reply(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L915
+		goto L950
+	}
+	r3 = vm.Load[uint8](r7 + 25706)
+	r2 = 0x0
+	r1 = 0x1
+	if uint32(r3) > 0x2 {
+		goto L1080
 	}
 	r1 = 0x0
-	vm.Store[uint8](r7+25706, r1)
+L1080: // commit.h:33
+	vm.Store[uint8](r7+25706, r2)
+	r2 = vm.Load[uint16](r7 + 25790)
+	r2 = uint64(uint32(r2) + uint32(r1))
+	vm.Store[uint16](r7+25790, r2)
 	r1 = vm.Load[uint8](r7 + 25709)
-	r1 = uint64(uint32(r1) | 0x40)
-	vm.Store[uint8](r7+25709, r1)
-L1042: // commit.h:44
+L1085: // commit.h:44
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) == 0x0 {
-		goto L1062
+		goto L1105
 	}
 	r2 = vm.Load[uint32](r7 + 25720)
 	r2 = uint64(uint32(r2) + 0x1)
@@ -9460,26 +9534,26 @@ L1042: // commit.h:44
 	r1 = 0x0
 	r2 = vm.Load[uint8](r7 + 25706)
 	if uint32(r2) != 0x1 {
-		goto L1060
+		goto L1103
 	}
 	r2 = vm.Load[uint8](r7 + 25707)
 	r1 = 0x1
 	if uint32(r2) == 0x1f {
-		goto L1060
+		goto L1103
 	}
 	r1 = 0x0
-L1060: // commit.h:47
+L1103: // commit.h:47
 	r1 = uint64(uint32(r1) & 0x1)
 	vm.Store[uint8](r7+25750, r1)
-L1062: // commit.h:49
+L1105: // commit.h:49
 	r1 = vm.Load[uint8](r6 + 341)
 	r2 = vm.Load[uint8](r7 + 25789)
 	if uint32(r2) == uint32(r1) {
-		goto L1075
+		goto L1118
 	}
 	r1 = vm.Load[uint8](r7 + 25708)
 	if uint32(r1) != 0x0 {
-		goto L1075
+		goto L1118
 	}
 	r1 = vm.Load[uint8](r7 + 25711)
 	r1 = r1 & 0xf
@@ -9489,10 +9563,10 @@ L1062: // commit.h:49
 	r1 = vm.Load[uint32](r7 + 25500)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r2+384, r1)
-L1075: // commit.h:51
+L1118: // commit.h:51
 	r1 = vm.Load[uint8](r7 + 25609)
 	if uint32(r1) == 0x0 {
-		goto L1096
+		goto L1139
 	}
 	r8 = vm.Load[uint32](r7 + 25512)
 	r1 = vm.Load[uint32](r7 + 25564)
@@ -9502,7 +9576,7 @@ L1075: // commit.h:51
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1096
+		goto L1139
 	}
 	r8 = uint64(uint32(r8) >> 8)
 	r8 = uint64(uint32(r8) & 0xffff)
@@ -9512,18 +9586,18 @@ L1075: // commit.h:51
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1096
+		goto L1139
 	}
 	r1 = 0x0
 	vm.Store[uint32](r0, r1)
-L1096: // commit.h:53
+L1139: // commit.h:53
 	r1 = vm.Load[uint8](r7 + 25710)
 	if uint32(r1) == 0x0 {
-		goto L1100
+		goto L1143
 	}
 	r1 = uint64(uint32(r1) ^ 0xffffffff)
 	vm.And[uint32](r6+40, r1)
-L1100: // commit.h:54
+L1143: // commit.h:54
 	r1 = 0x0
 	vm.Store[uint32](r7+25580, r1)
 	r1 = vm.Load[uint64](r7 + 25808)
@@ -9535,7 +9609,7 @@ L1100: // commit.h:54
 	vm.Store[uint64](r7+25816, r2)
 	r1 = vm.Load[uint8](r7 + 25607)
 	if uint32(r1) == 0x0 {
-		goto L1129
+		goto L1172
 	}
 	r8 = vm.Load[uint32](r7 + 25784)
 	r1 = vm.Load[uint32](r7 + 25564)
@@ -9545,7 +9619,7 @@ L1100: // commit.h:54
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1129
+		goto L1172
 	}
 	vm.Store[uint32](r10-16, r8)
 	r2 = r10
@@ -9553,12 +9627,12 @@ L1100: // commit.h:54
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1129
+		goto L1172
 	}
 	r1 = vm.Load[uint32](r0 + 20)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r0+20, r1)
-L1129: // receive.h:68
+L1172: // receive.h:68
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint64](r2 + 112)
 	r3 = vm.Load[uint64](r10 - 32)
@@ -9599,13 +9673,13 @@ L1129: // receive.h:68
 	r1 = vm.Load[uint8](r7 + 25709)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1169
+		goto L1212
 	}
 	r1 = vm.Load[uint8](r2)
 	if uint32(r1) == 0x0 {
-		goto L1180
+		goto L1223
 	}
-L1169: // commit.h:109
+L1212: // commit.h:132
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9613,12 +9687,12 @@ L1169: // commit.h:109
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1180
+		goto L1223
 	}
 	r1 = vm.Load[uint64](r0 + 48)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+48, r1)
-L1180: // commit.h:112
+L1223: // commit.h:135
 	r9 = vm.Load[uint8](r7 + 25705)
 	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
@@ -9648,57 +9722,57 @@ L1180: // commit.h:112
 	r9 = uint64(uint32(r9) + 0xffffffff)
 	r9 = uint64(uint32(r9) & 0xff)
 	if uint32(r9) > 0x1 {
-		goto L1275
+		goto L1318
 	}
 	vm.Store[uint64](r10-24, r3)
 	r2 = r8
 	r2 = r2 + 0x60
 	r1 = vm.Load[uint8](r7 + 25463)
 	if uint32(r1) != 0x0 {
-		goto L1213
+		goto L1256
 	}
 	r1 = vm.Load[uint32](r7 + 25696)
-	goto L1218
-L1213: // inbox.h:126
+	goto L1261
+L1256: // inbox.h:128
 	r1 = r7
 	r0 = bpf_put_grh(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = 0x28
 	r2 = r8
 	r2 = r2 + 0x88
-L1218: // inbox.h:130
+L1261: // inbox.h:132
 	r9 = vm.Load[uint32](r7 + 25544)
 	r1 = uint64(uint32(r1) + uint32(r9))
 	vm.Store[uint32](r7+25696, r1)
 	if r9 < 0x1000 {
-		goto L1223
+		goto L1266
 	}
 	r9 = 0x1000
-L1223: // copy.h:45
+L1266: // copy.h:45
 	if r9 > 0x100 {
-		goto L1256
+		goto L1299
 	}
 	r3 = vm.Load[uint32](r7 + 25540)
 	if r3 < 0x3440 {
-		goto L1227
+		goto L1270
 	}
 	r3 = 0x3440
-L1227: // copy.h:46
+L1270: // copy.h:46
 	r9 = uint64(uint32(r9) + 0x3)
 	r9 = r9 & 0x3fc
 	if r9 < 0x100 {
-		goto L1231
+		goto L1274
 	}
 	r9 = 0x100
-L1231: // packet.h:241
+L1274: // packet.h:241
 	r1 = r7
 	r1 = r1 + r3
 	r3 = 0x0
 	r1 = r1 + 0x8
 	if r9 < 0x8 {
-		goto L1248
+		goto L1291
 	}
 	r4 = 0x0
-L1237: // copy.h:23
+L1280: // copy.h:23
 	r5 = r2
 	r5 = r5 + r4
 	r0 = r1
@@ -9710,13 +9784,13 @@ L1237: // copy.h:23
 	r5 = r5 + 0x10
 	r4 = r3
 	if r5 <= r9 {
-		goto L1237
+		goto L1280
 	}
-L1248: // copy.h:25
+L1291: // copy.h:25
 	r4 = r3
 	r4 = r4 | 0x4
 	if r4 > r9 {
-		goto L1274
+		goto L1317
 	}
 	r2 = r2 + r3
 	r1 = r1 + r3
@@ -9726,8 +9800,8 @@ L1248: // copy.h:25
 		r1 = vm.Load[uint32](r1)
 	}
 	vm.Store[uint32](r2, r1)
-	goto L1274
-L1256: // copy.h:30
+	goto L1317
+L1299: // copy.h:30
 	r4 = r10
 	r4 = r4 + 0xfffffffffffffff0
 	r1 = r2
@@ -9737,10 +9811,10 @@ L1256: // copy.h:30
 	r0 = c.DynptrFromMem(r1, r2, r3, r4)
 	r1 = vm.Load[uint32](r7 + 25540)
 	if r1 < 0x3440 {
-		goto L1266
+		goto L1309
 	}
 	r1 = 0x3440
-L1266: // packet.h:241
+L1309: // packet.h:241
 	r3 = r7
 	r3 = r3 + r1
 	r3 = r3 + 0x8
@@ -9749,20 +9823,20 @@ L1266: // packet.h:241
 	r4 = uint64(uint32(r9))
 	r5 = 0x0
 	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
-L1274: // copy.h:50
+L1317: // copy.h:50
 	r3 = vm.Load[uint64](r10 - 24)
-L1275: // copy.h:50
+L1318: // copy.h:50
 	r9 = r7
 	r9 = r9 + 0x6410
 	r0 = vm.Load[uint64](r7 + 25360)
 	if r0 != 0x0 {
-		goto L1283
+		goto L1326
 	}
 	vm.Store[uint64](r10-24, r3)
 	r0 = c.KtimeGetNs()
 	r3 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint64](r7+25360, r0)
-L1283: // inbox.h:133
+L1326: // inbox.h:135
 	vm.Store[uint64](r7+25616, r0)
 	r1 = vm.Load[uint64](r9 + 88)
 	vm.Store[uint64](r8+88, r1)
@@ -9796,19 +9870,19 @@ L1283: // inbox.h:133
 	vm.Store[uint64](r3, r2)
 	r3 = vm.Load[uint32](r7 + 25416)
 	if uint32(r3) == 0x0 {
-		goto L1359
+		goto L1402
 	}
 	if uint32(r1) > 0x7ff {
-		goto L1359
+		goto L1402
 	}
 	r3 = r2
 	r3 = r3 & 0x7ff
 	if r3 >= r1 {
-		goto L1359
+		goto L1402
 	}
 	r3 = vm.Load[uint64](r7 + 25440)
 	if r3 > 0xfffff {
-		goto L1359
+		goto L1402
 	}
 	r2 = uint64(uint32(r2) + 0x800)
 	r2 = r2 & 0x3ff800
@@ -9847,97 +9921,104 @@ L1283: // inbox.h:133
 	vm.Store[uint8](r3+1856, r2)
 	vm.Store[uint8](r3+1920, r2)
 	vm.Store[uint8](r3+1984, r2)
-L1359: // inbox.h:140
+L1402: // inbox.h:142
 	r3 = vm.Load[uint64](r7 + 25440)
 	r3 = r3 + r1
-	r1 = 0x3
 	vm.Store[uint64](r7+25440, r3)
-	r2 = vm.Load[uint8](r7 + 25708)
-	if uint32(r2) != 0x0 {
-		goto L1383
+	r1 = vm.Load[uint8](r7 + 25708)
+	r2 = 0x3
+	if uint32(r1) != 0x0 {
+		goto L1430
 	}
-	r2 = vm.Load[uint8](r7 + 25710)
-	if uint32(r2) != 0x0 {
-		goto L1383
+	r1 = vm.Load[uint8](r7 + 25710)
+	if uint32(r1) != 0x0 {
+		goto L1430
 	}
-	r2 = vm.Load[uint8](r7 + 25709)
-	r4 = uint64(uint32(r2))
+	r1 = vm.Load[uint8](r7 + 25709)
+	r4 = uint64(uint32(r1))
 	r4 = uint64(uint32(r4) & 0x20)
 	if uint32(r4) != 0x0 {
-		goto L1383
+		goto L1430
 	}
 	if r3 > 0x100000 {
-		goto L1383
+		goto L1430
 	}
-	r1 = vm.Load[uint8](r7 + 25458)
-	if uint32(r1) != 0x0 {
-		goto L1377
+	r2 = vm.Load[uint8](r7 + 25458)
+	if uint32(r2) != 0x0 {
+		goto L1420
 	}
-	r1 = 0x0
+	r2 = 0x0
 	r3 = vm.Load[uint8](r7 + 25706)
 	if uint32(r3) == 0x0 {
-		goto L1383
+		goto L1430
 	}
-L1377: // inbox.h:79
-	r1 = 0x2
+L1420: // inbox.h:81
+	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) == 0x0 {
-		goto L1383
+		goto L1426
 	}
-	r2 = vm.Load[uint8](r7 + 25705)
-	if uint32(r2) == 0x2 {
-		goto L1383
+	r3 = vm.Load[uint8](r7 + 25705)
+	r2 = 0x3
+	if uint32(r3) != 0x2 {
+		goto L1430
 	}
-	r1 = 0x3
-L1383: // inbox.h:141
-	r2 = vm.Load[uint32](r7 + 25448)
-	r2 = uint64(uint32(r2) | uint32(r1))
-	vm.Store[uint32](r7+25448, r2)
+L1426: // inbox.h:82
+	r1 = uint64(uint32(r1) & 0x88)
+	r2 = 0x3
+	if uint32(r1) == 0x80 {
+		goto L1430
+	}
+	r2 = 0x2
+L1430: // inbox.h:143
+	r1 = vm.Load[uint32](r7 + 25448)
+	r1 = uint64(uint32(r1) | uint32(r2))
+	vm.Store[uint32](r7+25448, r1)
 	goto L231
-L1387: // request.h:210
+L1434: // request.h:210
 	r4 = vm.Load[uint64](r10 - 48)
 	if uint32(r4) != uint32(r3) {
 		goto L619
 	}
-L1389: // request.h:212
+L1436: // request.h:212
 	r3 = vm.Load[uint8](r7 + 25457)
-L1390: // request.h:212
+L1437: // request.h:212
 	if uint32(r3) == 0x0 {
-		goto L1393
+		goto L1440
 	}
 	r1 = 0x0
 	vm.Store[uint32](r7+25744, r1)
-L1393: // request.h:214
+L1440: // request.h:214
 	r4 = vm.Load[uint8](r7 + 25458)
 	r1 = uint64(uint32(r2))
 	if uint32(r4) == 0x0 {
-		goto L1397
+		goto L1444
 	}
 	r1 = 0x0
-L1397: // request.h:214
+L1444: // request.h:214
 	vm.Store[uint8](r7+25748, r1)
 	if int32(r2) > 2 {
-		goto L1459
+		goto L1506
 	}
 	if uint32(r2) == 0x1 {
-		goto L1540
+		goto L1587
 	}
 	if uint32(r2) == 0x2 {
-		goto L1402
+		goto L1449
 	}
-	goto L2150
-L1402: // request.h:51
+	goto L2197
+L1449: // request.h:51
 	if uint32(r3) == 0x0 {
-		goto L1407
+		goto L1454
 	}
 	r1 = vm.Load[uint64](r7 + 25472)
 	vm.Store[uint64](r7+25728, r1)
 	r1 = vm.Load[uint64](r7 + 25504)
 	vm.Store[uint64](r7+25736, r1)
-L1407: // request.h:56
+L1454: // request.h:56
 	r1 = vm.Load[uint8](r7 + 25469)
 	if uint32(r1) == 0x0 {
-		goto L2141
+		goto L2188
 	}
 	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
@@ -9946,7 +10027,7 @@ L1407: // request.h:56
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2138
+		goto L2185
 	}
 	vm.Store[uint32](r10-16, r9)
 	r2 = r10
@@ -9957,22 +10038,22 @@ L1407: // request.h:56
 	r1 = vm.Load[uint8](r7 + 25788)
 	r5 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L1427
+		goto L1474
 	}
-	goto L2141
-L1427: // receive.h:37
+	goto L2188
+L1474: // receive.h:37
 	r1 = vm.Load[uint64](r10 - 56)
 	if r1 == 0x0 {
-		goto L2157
+		goto L2204
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint32](r1 + 8)
 	if uint32(r1) == 0x0 {
-		goto L2027
+		goto L2074
 	}
 	r1 = vm.Load[uint32](r7 + 25452)
 	if uint32(r1) != 0x0 {
-		goto L2027
+		goto L2074
 	}
 	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
@@ -9981,7 +10062,7 @@ L1427: // receive.h:37
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1450
+		goto L1497
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9991,9 +10072,9 @@ L1427: // receive.h:37
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
 	if r9 != 0x0 {
-		goto L1710
+		goto L1757
 	}
-L1450: // inbox.h:55
+L1497: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10003,90 +10084,90 @@ L1450: // inbox.h:55
 	if r0 == 0x0 {
 		goto L231
 	}
-	goto L1588
-L1459: // request.h:216
+	goto L1635
+L1506: // request.h:216
 	if uint32(r2) == 0x3 {
-		goto L1468
+		goto L1515
 	}
 	if uint32(r2) == 0x6 {
-		goto L1486
+		goto L1533
 	}
 	if uint32(r2) == 0x7 {
-		goto L1463
+		goto L1510
 	}
-	goto L2150
-L1463: // request.h:226
+	goto L2197
+L1510: // request.h:226
 	r1 = r7
 	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	if uint32(r1) == 0x0 {
-		goto L1492
+		goto L1539
 	}
-	goto L2154
-L1468: // sequence.h:62
+	goto L2201
+L1515: // sequence.h:62
 	r1 = 0x3
 	r9 = vm.Load[uint32](r7 + 25508)
 	if uint32(r9) > 0x80000000 {
 		goto L619
 	}
 	if uint32(r9) != 0x0 {
-		goto L1592
+		goto L1639
 	}
 	r2 = 0x0
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1)
-L1475: // request.h:87
+L1522: // request.h:87
 	r3 = 0x4
 	vm.Store[uint8](r7+25706, r3)
 	r3 = 0x1
 	if uint32(r2) > 0x100 {
-		goto L1480
+		goto L1527
 	}
 	r3 = 0x0
-L1480: // request.h:90
+L1527: // request.h:90
 	vm.Store[uint32](r7+25672, r2)
 	r2 = vm.Load[uint64](r7 + 25472)
 	vm.Store[uint64](r7+25624, r2)
 	r1 = uint64(uint32(r1) | uint32(r3))
 	vm.Store[uint8](r7+25605, r1)
-	goto L1492
-L1486: // request.h:224
+	goto L1539
+L1533: // request.h:224
 	r1 = r7
 	r2 = r6
 	r0 = bpf_check_flush(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	if uint32(r1) == 0x0 {
-		goto L1492
+		goto L1539
 	}
-	goto L2154
-L1492: // sequence.h:62
+	goto L2201
+L1539: // sequence.h:62
 	r1 = 0x0
 	vm.Store[uint8](r7+25749, r1)
 	r2 = 0x1
 	r3 = vm.Load[uint8](r7 + 25456)
 	r1 = 0x1
 	if uint32(r3) != 0x3 {
-		goto L1505
+		goto L1552
 	}
 	r3 = vm.Load[uint32](r7 + 25508)
 	if uint32(r3) == 0x0 {
-		goto L1505
+		goto L1552
 	}
 	r1 = vm.Load[uint32](r6 + 28)
 	r3 = uint64(uint32(r3) + 0xffffffff)
 	r3 = uint64(vm.Div(uint32(r3), uint32(r1)))
 	r3 = uint64(uint32(r3) + 0x1)
 	r1 = uint64(uint32(r3))
-L1505: // sequence.h:78
+L1552: // sequence.h:78
 	r4 = vm.Load[uint32](r7 + 25500)
 	r3 = uint64(uint32(r4))
 	r3 = uint64(uint32(r3) + uint32(r1))
 	r3 = uint64(uint32(r3) & 0xffffff)
 	if uint32(r3) < uint32(r4) {
-		goto L1511
+		goto L1558
 	}
 	r2 = 0x0
-L1511: // sequence.h:79
+L1558: // sequence.h:79
 	r4 = vm.Load[uint32](r7 + 25792)
 	r4 = uint64(uint32(r4) + uint32(r2))
 	vm.Store[uint32](r7+25712, r3)
@@ -10098,39 +10179,39 @@ L1511: // sequence.h:79
 	vm.Store[uint32](r7+25716, r2)
 	r3 = vm.Load[uint8](r7 + 25706)
 	if uint32(r3) != 0x0 {
-		goto L1528
+		goto L1575
 	}
 	r3 = vm.Load[uint8](r7 + 25552)
 	if uint32(r3) != 0x0 {
-		goto L1526
+		goto L1573
 	}
 	r3 = vm.Load[uint32](r7 + 25796)
 	if uint32(r3) == 0x0 {
-		goto L1528
+		goto L1575
 	}
-L1526: // sequence.h:82
+L1573: // sequence.h:82
 	r3 = 0x1
 	vm.Store[uint8](r7+25706, r3)
-L1528: // sequence.h:84
+L1575: // sequence.h:84
 	r5 = vm.Load[uint32](r7 + 25796)
 	r3 = uint64(uint32(r5))
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r1 = 0x0
 	r4 = 0x1
 	if uint32(r3) > uint32(r5) {
-		goto L1535
+		goto L1582
 	}
 	r4 = 0x0
-L1535: // sequence.h:84
+L1582: // sequence.h:84
 	if uint32(r4) != 0x0 {
-		goto L1537
+		goto L1584
 	}
 	r1 = uint64(uint32(r3))
-L1537: // sequence.h:84
+L1584: // sequence.h:84
 	vm.Store[uint32](r7+25796, r1)
 	r9 = vm.Load[uint64](r10 - 40)
 	goto L487
-L1540: // receive.h:20
+L1587: // receive.h:20
 	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10138,7 +10219,7 @@ L1540: // receive.h:20
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1871
+		goto L1918
 	}
 	vm.Store[uint32](r10-16, r9)
 	r2 = r10
@@ -10148,22 +10229,22 @@ L1540: // receive.h:20
 	vm.Store[uint64](r10-48, r0)
 	r1 = vm.Load[uint8](r7 + 25788)
 	if uint32(r1) == 0x0 {
-		goto L1557
+		goto L1604
 	}
-	goto L1873
-L1557: // receive.h:37
+	goto L1920
+L1604: // receive.h:37
 	r1 = vm.Load[uint64](r10 - 48)
 	if r1 == 0x0 {
-		goto L2157
+		goto L2204
 	}
 	r1 = vm.Load[uint64](r10 - 48)
 	r1 = vm.Load[uint32](r1 + 8)
 	if uint32(r1) == 0x0 {
-		goto L1761
+		goto L1808
 	}
 	r1 = vm.Load[uint32](r7 + 25452)
 	if uint32(r1) != 0x0 {
-		goto L1761
+		goto L1808
 	}
 	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
@@ -10172,7 +10253,7 @@ L1557: // receive.h:37
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1580
+		goto L1627
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10182,9 +10263,9 @@ L1557: // receive.h:37
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
 	if r9 != 0x0 {
-		goto L1676
+		goto L1723
 	}
-L1580: // inbox.h:55
+L1627: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10194,12 +10275,12 @@ L1580: // inbox.h:55
 	if r0 == 0x0 {
 		goto L231
 	}
-L1588: // inbox.h:56
+L1635: // inbox.h:56
 	r1 = vm.Load[uint64](r0 + 304)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+304, r1)
 	goto L231
-L1592: // request.h:85
+L1639: // request.h:85
 	r1 = vm.Load[uint64](r7 + 25472)
 	vm.Store[uint64](r10-48, r1)
 	r1 = vm.Load[uint32](r7 + 25504)
@@ -10212,7 +10293,7 @@ L1592: // request.h:85
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x7
 	if r0 == 0x0 {
-		goto L2328
+		goto L2375
 	}
 	r1 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r1) >> 8)
@@ -10260,14 +10341,14 @@ L1592: // request.h:85
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x40000)
 	if uint32(r3) == 0x0 {
-		goto L1637
+		goto L1684
 	}
 	r3 = vm.Load[uint32](r7 + 25648)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
 		goto L619
 	}
-L1637: // memory.h:27
+L1684: // memory.h:27
 	r1 = 0x8
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x4)
@@ -10297,23 +10378,23 @@ L1637: // memory.h:27
 	r1 = 0x1
 	r3 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L1659
+		goto L1706
 	}
 	r3 = 0x0
-L1659: // memory.h:39
+L1706: // memory.h:39
 	r5 = vm.Load[uint8](r7 + 25456)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L1663
+		goto L1710
 	}
 	r4 = 0x0
-L1663: // memory.h:38
+L1710: // memory.h:38
 	r2 = uint64(uint32(r2) & 0x20000)
 	if uint32(r2) == 0x0 {
-		goto L1666
+		goto L1713
 	}
 	r1 = 0x0
-L1666: // memory.h:36
+L1713: // memory.h:36
 	r2 = vm.Load[uint32](r0 + 8)
 	vm.Store[uint32](r7+25668, r2)
 	r4 = uint64(uint32(r4) & uint32(r3))
@@ -10323,23 +10404,23 @@ L1666: // memory.h:36
 	r2 = r2 + r3
 	vm.Store[uint64](r7+25592, r2)
 	r2 = vm.Load[uint32](r7 + 25508)
-	goto L1475
-L1676: // request.h:87
+	goto L1522
+L1723: // request.h:87
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r9+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L1681
+		goto L1728
 	}
 	r1 = 0x0
-L1681: // packet.h:206
+L1728: // packet.h:206
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1741
+		goto L1788
 	}
 	r1 = vm.Load[uint8](r7 + 25439)
 	if uint32(r1) != 0x0 {
-		goto L1696
+		goto L1743
 	}
 	r1 = r9
 	r1 = r1 + 0x10
@@ -10351,9 +10432,9 @@ L1681: // packet.h:206
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L1741
+		goto L1788
 	}
-L1696: // packet.h:206
+L1743: // packet.h:206
 	r1 = 0x1
 	vm.Store[uint8](r7+25439, r1)
 	r1 = 0x0
@@ -10365,27 +10446,27 @@ L1696: // packet.h:206
 	if r0 == 0x0 {
 		goto L231
 	}
-L1706: // inbox.h:58
+L1753: // inbox.h:58
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
 	goto L231
-L1710: // inbox.h:58
+L1757: // inbox.h:58
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r9+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L1715
+		goto L1762
 	}
 	r1 = 0x0
-L1715: // packet.h:206
+L1762: // packet.h:206
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L2007
+		goto L2054
 	}
 	r1 = vm.Load[uint8](r7 + 25439)
 	if uint32(r1) != 0x0 {
-		goto L1730
+		goto L1777
 	}
 	r1 = r9
 	r1 = r1 + 0x10
@@ -10397,9 +10478,9 @@ L1715: // packet.h:206
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L2007
+		goto L2054
 	}
-L1730: // packet.h:206
+L1777: // packet.h:206
 	r1 = 0x1
 	vm.Store[uint8](r7+25439, r1)
 	r1 = 0x0
@@ -10411,36 +10492,36 @@ L1730: // packet.h:206
 	if r0 == 0x0 {
 		goto L231
 	}
-	goto L1706
-L1741: // inbox.h:59
+	goto L1753
+L1788: // inbox.h:59
 	r2 = vm.Load[uint64](r9 + 8)
 	r1 = vm.Load[uint64](r9)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L1756
+		goto L1803
 	}
 	r3 = vm.Load[uint64](r9 + 128)
 	if r3 != r1 {
-		goto L1753
+		goto L1800
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r9, r1)
 	vm.Store[uint64](r9+72, r1)
 	r3 = r1
-L1753: // inbox.h:44
+L1800: // inbox.h:44
 	if r3 <= r2 {
-		goto L1756
+		goto L1803
 	}
 	vm.Store[uint64](r9+8, r3)
 	r2 = r3
-L1756: // inbox.h:45
+L1803: // inbox.h:45
 	r3 = 0x100000000
 	vm.Store[uint64](r7+25448, r3)
 	r1 = r1 - r2
 	vm.Store[uint64](r7+25440, r1)
-L1761: // inbox.h:61
+L1808: // inbox.h:61
 	r1 = vm.Load[uint64](r10 - 48)
 	r2 = vm.Load[uint32](r1 + 24)
 	r1 = vm.Load[uint32](r1 + 20)
@@ -10449,7 +10530,7 @@ L1761: // inbox.h:61
 	vm.Store[uint64](r10-56, r1)
 	r9 = uint64(uint32(r9) - uint32(r1))
 	if int32(r9) > 255 {
-		goto L1801
+		goto L1848
 	}
 	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
@@ -10460,7 +10541,7 @@ L1761: // inbox.h:61
 	r1 = 0x0
 	vm.Store[uint32](r10-72, r1)
 	if r0 == 0x0 {
-		goto L1793
+		goto L1840
 	}
 	r2 = 0x0
 	vm.Store[uint32](r10-72, r1)
@@ -10470,31 +10551,31 @@ L1761: // inbox.h:61
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1793
+		goto L1840
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	r2 = 0x1
 	vm.Store[uint32](r10-72, r2)
 	if uint32(r1) != 0x0 {
-		goto L1793
+		goto L1840
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-72, r1)
-L1793: // receive.h:43
+L1840: // receive.h:43
 	if int32(r9) < 1 {
-		goto L1797
+		goto L1844
 	}
 	r1 = vm.Load[uint32](r10 - 72)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L1801
+		goto L1848
 	}
-L1797: // receive.h:43
+L1844: // receive.h:43
 	r1 = vm.Load[uint64](r10 - 48)
 	r2 = vm.Load[uint32](r1 + 64)
 	vm.Store[uint64](r10-64, r2)
 	vm.Store[uint32](r1+24, r2)
-L1801: // receive.h:44
+L1848: // receive.h:44
 	r3 = vm.Load[uint64](r10 - 64)
 	r1 = r3
 	r2 = vm.Load[uint64](r10 - 48)
@@ -10505,10 +10586,10 @@ L1801: // receive.h:44
 	r1 = vm.Load[uint64](r2)
 	r2 = vm.Load[uint64](r10 - 56)
 	if uint32(r2) == uint32(r3) {
-		goto L2157
+		goto L2204
 	}
 	if r1 == 0x0 {
-		goto L2157
+		goto L2204
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1f)
@@ -10531,7 +10612,7 @@ L1801: // receive.h:44
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1841
+		goto L1888
 	}
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) >> 21)
@@ -10541,9 +10622,9 @@ L1801: // receive.h:44
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L1850
+		goto L1897
 	}
-L1841: // receive.h:52
+L1888: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10553,8 +10634,8 @@ L1841: // receive.h:52
 	if r0 == 0x0 {
 		goto L231
 	}
-	goto L1588
-L1850: // receive.h:56
+	goto L1635
+L1897: // receive.h:56
 	r9 = r9 & 0x1fffe0
 	r0 = r0 + r9
 	r1 = vm.Load[uint64](r0 + 24)
@@ -10573,18 +10654,18 @@ L1850: // receive.h:56
 	r3 = vm.Load[uint64](r10 - 64)
 	r3 = uint64(uint32(r3) - uint32(r2))
 	if uint32(r3) < 0x100 {
-		goto L1869
+		goto L1916
 	}
 	r1 = 0x0
-L1869: // receive.h:59
+L1916: // receive.h:59
 	vm.Store[uint8](r7+25608, r1)
-	goto L1873
-L1871: // receive.h:35
+	goto L1920
+L1918: // receive.h:35
 	r1 = vm.Load[uint8](r7 + 25788)
 	if uint32(r1) == 0x0 {
-		goto L2157
+		goto L2204
 	}
-L1873: // receive.h:74
+L1920: // receive.h:74
 	r9 = vm.Load[uint32](r7 + 25784)
 	r1 = vm.Load[uint32](r7 + 25544)
 	vm.Store[uint32](r10-48, r1)
@@ -10625,18 +10706,18 @@ L1873: // receive.h:74
 	}
 	r1 = vm.Load[uint32](r10 - 48)
 	if uint32(r1) == 0x0 {
-		goto L1927
+		goto L1974
 	}
 	r1 = vm.Load[uint32](r0 + 12)
 	vm.Store[uint32](r7+25600, r1)
 	if uint32(r2) != 0x1 {
-		goto L1957
+		goto L2004
 	}
 	r1 = 0x1
 	vm.Store[uint8](r7+25605, r1)
 	r2 = vm.Load[uint64](r7 + 25592)
 	r1 = vm.Load[uint64](r10 - 64)
-L1913: // receive.h:90
+L1960: // receive.h:90
 	r3 = 0x2
 	vm.Store[uint8](r7+25705, r3)
 	r3 = vm.Load[uint64](r10 - 64)
@@ -10651,10 +10732,10 @@ L1913: // receive.h:90
 	r1 = uint64(uint32(r1) + uint32(r2))
 	vm.Store[uint32](r7+25744, r1)
 	vm.Store[uint64](r10-64, r1)
-L1927: // request.h:29
+L1974: // request.h:29
 	r1 = vm.Load[uint8](r7 + 25458)
 	if uint32(r1) == 0x0 {
-		goto L1492
+		goto L1539
 	}
 	r1 = vm.Load[uint64](r10 - 64)
 	vm.Store[uint32](r7+25676, r1)
@@ -10675,20 +10756,20 @@ L1927: // request.h:29
 	vm.Store[uint32](r7+25680, r2)
 	r1 = vm.Load[uint8](r7 + 25470)
 	if uint32(r1) == 0x0 {
-		goto L1492
+		goto L1539
 	}
 	r1 = r7
 	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	vm.Store[uint8](r7+25609, r0)
 	if uint32(r0) != 0x0 {
-		goto L1492
+		goto L1539
 	}
 	r1 = 0x1
 	vm.Store[uint8](r7+25751, r1)
 	r1 = 0xb
 	vm.Store[uint8](r7+25708, r1)
-	goto L1492
-L1957: // receive.h:88
+	goto L1539
+L2004: // receive.h:88
 	r1 = vm.Load[uint64](r7 + 25752)
 	vm.Store[uint64](r10-72, r1)
 	r1 = vm.Load[uint32](r7 + 25764)
@@ -10701,7 +10782,7 @@ L1957: // receive.h:88
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0xa
 	if r0 == 0x0 {
-		goto L2328
+		goto L2375
 	}
 	r1 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r1) >> 8)
@@ -10749,7 +10830,7 @@ L1957: // receive.h:88
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x40000)
 	if uint32(r1) == 0x0 {
-		goto L2332
+		goto L2379
 	}
 	r3 = vm.Load[uint32](r7 + 25648)
 	r4 = vm.Load[uint32](r0 + 20)
@@ -10760,38 +10841,38 @@ L1957: // receive.h:88
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) != 0x0 {
-		goto L2336
+		goto L2383
 	}
 	goto L619
-L2007: // inbox.h:59
+L2054: // inbox.h:59
 	r2 = vm.Load[uint64](r9 + 8)
 	r1 = vm.Load[uint64](r9)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L2022
+		goto L2069
 	}
 	r3 = vm.Load[uint64](r9 + 128)
 	if r3 != r1 {
-		goto L2019
+		goto L2066
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r9, r1)
 	vm.Store[uint64](r9+72, r1)
 	r3 = r1
-L2019: // inbox.h:44
+L2066: // inbox.h:44
 	if r3 <= r2 {
-		goto L2022
+		goto L2069
 	}
 	vm.Store[uint64](r9+8, r3)
 	r2 = r3
-L2022: // inbox.h:45
+L2069: // inbox.h:45
 	r3 = 0x100000000
 	vm.Store[uint64](r7+25448, r3)
 	r1 = r1 - r2
 	vm.Store[uint64](r7+25440, r1)
-L2027: // inbox.h:61
+L2074: // inbox.h:61
 	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r1 + 24)
 	r1 = vm.Load[uint32](r1 + 20)
@@ -10800,7 +10881,7 @@ L2027: // inbox.h:61
 	vm.Store[uint64](r10-64, r1)
 	r9 = uint64(uint32(r9) - uint32(r1))
 	if int32(r9) > 255 {
-		goto L2067
+		goto L2114
 	}
 	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
@@ -10811,7 +10892,7 @@ L2027: // inbox.h:61
 	r1 = 0x0
 	vm.Store[uint32](r10-80, r1)
 	if r0 == 0x0 {
-		goto L2059
+		goto L2106
 	}
 	r2 = 0x0
 	vm.Store[uint32](r10-80, r1)
@@ -10821,31 +10902,31 @@ L2027: // inbox.h:61
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2059
+		goto L2106
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	r2 = 0x1
 	vm.Store[uint32](r10-80, r2)
 	if uint32(r1) != 0x0 {
-		goto L2059
+		goto L2106
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-80, r1)
-L2059: // receive.h:43
+L2106: // receive.h:43
 	if int32(r9) < 1 {
-		goto L2063
+		goto L2110
 	}
 	r1 = vm.Load[uint32](r10 - 80)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L2067
+		goto L2114
 	}
-L2063: // receive.h:43
+L2110: // receive.h:43
 	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r1 + 64)
 	vm.Store[uint64](r10-72, r2)
 	vm.Store[uint32](r1+24, r2)
-L2067: // receive.h:44
+L2114: // receive.h:44
 	r3 = vm.Load[uint64](r10 - 72)
 	r1 = r3
 	r2 = vm.Load[uint64](r10 - 56)
@@ -10856,10 +10937,10 @@ L2067: // receive.h:44
 	r1 = vm.Load[uint64](r2)
 	r2 = vm.Load[uint64](r10 - 64)
 	if uint32(r2) == uint32(r3) {
-		goto L2157
+		goto L2204
 	}
 	if r1 == 0x0 {
-		goto L2157
+		goto L2204
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1f)
@@ -10882,7 +10963,7 @@ L2067: // receive.h:44
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2107
+		goto L2154
 	}
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) >> 21)
@@ -10892,9 +10973,9 @@ L2067: // receive.h:44
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L2116
+		goto L2163
 	}
-L2107: // receive.h:52
+L2154: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10904,8 +10985,8 @@ L2107: // receive.h:52
 	if r0 == 0x0 {
 		goto L231
 	}
-	goto L1588
-L2116: // receive.h:56
+	goto L1635
+L2163: // receive.h:56
 	r9 = r9 & 0x1fffe0
 	r0 = r0 + r9
 	r1 = vm.Load[uint64](r0 + 24)
@@ -10924,20 +11005,20 @@ L2116: // receive.h:56
 	r3 = vm.Load[uint64](r10 - 72)
 	r3 = uint64(uint32(r3) - uint32(r2))
 	if uint32(r3) < 0x100 {
-		goto L2135
+		goto L2182
 	}
 	r1 = 0x0
-L2135: // receive.h:59
+L2182: // receive.h:59
 	vm.Store[uint8](r7+25608, r1)
 	r5 = 0x1
-	goto L2141
-L2138: // receive.h:35
+	goto L2188
+L2185: // receive.h:35
 	r1 = vm.Load[uint8](r7 + 25788)
 	r5 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L2157
+		goto L2204
 	}
-L2141: // receive.h:35
+L2188: // receive.h:35
 	r1 = 0x3
 	r9 = vm.Load[uint32](r7 + 25740)
 	if uint32(r9) > 0x80000000 {
@@ -10945,22 +11026,22 @@ L2141: // receive.h:35
 	}
 	r1 = vm.Load[uint8](r7 + 25458)
 	if uint32(r1) == 0x0 {
-		goto L2206
+		goto L2253
 	}
 	r1 = 0x3
 	r2 = vm.Load[uint64](r10 - 48)
 	if uint32(r2) == uint32(r9) {
-		goto L2209
+		goto L2256
 	}
 	goto L619
-L2150: // request.h:228
+L2197: // request.h:228
 	r1 = r7
 	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	if uint32(r1) == 0x0 {
-		goto L1492
+		goto L1539
 	}
-L2154: // sequence.h:62
+L2201: // sequence.h:62
 	if uint32(r1) == 0x101 {
 		goto L231
 	}
@@ -10968,7 +11049,7 @@ L2154: // sequence.h:62
 	if uint32(r1) != 0x100 {
 		goto L619
 	}
-L2157: // sequence.h:62
+L2204: // sequence.h:62
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10976,12 +11057,12 @@ L2157: // sequence.h:62
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2168
+		goto L2215
 	}
 	r1 = vm.Load[uint64](r0 + 136)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+136, r1)
-L2168: // sequence.h:65
+L2215: // sequence.h:65
 	r3 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint64](r3 + 112)
 	r2 = vm.Load[uint64](r10 - 24)
@@ -11020,19 +11101,19 @@ L2168: // sequence.h:65
 	r0 = uint64(uint32(r0) & 0x1f)
 	r0 = uint64(uint32(r0) | 0x20)
 	goto L643
-L2206: // sequence.h:68
+L2253: // sequence.h:68
 	r1 = 0x3
 	r2 = vm.Load[uint64](r10 - 48)
 	if uint32(r2) >= uint32(r9) {
 		goto L619
 	}
-L2209: // request.h:61
+L2256: // request.h:61
 	r1 = vm.Load[uint64](r10 - 48)
 	if uint32(r1) != 0x0 {
-		goto L2239
+		goto L2286
 	}
 	r1 = vm.Load[uint64](r7 + 25728)
-L2212: // request.h:69
+L2259: // request.h:69
 	r2 = vm.Load[uint64](r10 - 48)
 	r1 = r1 + r2
 	vm.Store[uint64](r7+25728, r1)
@@ -11043,7 +11124,7 @@ L2212: // request.h:69
 	vm.Store[uint32](r7+25744, r1)
 	r2 = vm.Load[uint8](r7 + 25469)
 	if uint32(r2) == 0x0 {
-		goto L1492
+		goto L1539
 	}
 	vm.Store[uint32](r7+25676, r1)
 	r1 = 0x0
@@ -11061,8 +11142,8 @@ L2212: // request.h:69
 	r2 = uint64(uint32(r2) | uint32(r1))
 	r2 = uint64(uint32(r2) | 0x8)
 	vm.Store[uint8](r7+25709, r2)
-	goto L1492
-L2239: // request.h:62
+	goto L1539
+L2286: // request.h:62
 	r1 = vm.Load[uint64](r7 + 25728)
 	vm.Store[uint64](r10-64, r1)
 	r1 = vm.Load[uint32](r7 + 25736)
@@ -11075,7 +11156,7 @@ L2239: // request.h:62
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x7
 	if r0 == 0x0 {
-		goto L2328
+		goto L2375
 	}
 	r1 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r1) >> 8)
@@ -11123,14 +11204,14 @@ L2239: // request.h:62
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x40000)
 	if uint32(r3) == 0x0 {
-		goto L2284
+		goto L2331
 	}
 	r3 = vm.Load[uint32](r7 + 25648)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
 		goto L619
 	}
-L2284: // memory.h:27
+L2331: // memory.h:27
 	r1 = 0x8
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x2)
@@ -11162,25 +11243,25 @@ L2284: // memory.h:27
 	r1 = 0x1
 	r4 = 0x1
 	if uint32(r3) == 0x0 {
-		goto L2308
+		goto L2355
 	}
 	r4 = 0x0
-L2308: // memory.h:39
+L2355: // memory.h:39
 	r5 = vm.Load[uint8](r7 + 25456)
 	r3 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L2312
+		goto L2359
 	}
 	r3 = 0x0
-L2312: // memory.h:39
+L2359: // memory.h:39
 	r3 = uint64(uint32(r3) & uint32(r4))
 	r2 = uint64(uint32(r2) & 0x20000)
 	r4 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L2317
+		goto L2364
 	}
 	r4 = 0x0
-L2317: // memory.h:37
+L2364: // memory.h:37
 	r2 = vm.Load[uint64](r0 + 40)
 	vm.Store[uint8](r7+25605, r4)
 	vm.Store[uint8](r7+25705, r1)
@@ -11191,20 +11272,20 @@ L2317: // memory.h:37
 	r1 = vm.Load[uint64](r7 + 25728)
 	vm.Store[uint64](r7+25624, r1)
 	r9 = vm.Load[uint32](r7 + 25740)
-	goto L2212
-L2328: // request.h:70
+	goto L2259
+L2375: // request.h:70
 	r2 = vm.Load[uint32](r10 - 56)
 	vm.Store[uint32](r7+25664, r2)
 	r5 = 0x1
 	goto L619
-L2332: // memory.h:30
+L2379: // memory.h:30
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x1)
 	r1 = 0xa
 	if uint32(r3) == 0x0 {
 		goto L619
 	}
-L2336: // memory.h:32
+L2383: // memory.h:32
 	r3 = vm.Load[uint64](r0 + 24)
 	r4 = vm.Load[uint64](r10 - 72)
 	if r4 < r3 {
@@ -11227,23 +11308,23 @@ L2336: // memory.h:32
 	r3 = 0x1
 	r1 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L2353
+		goto L2400
 	}
 	r1 = 0x0
-L2353: // memory.h:39
+L2400: // memory.h:39
 	r5 = vm.Load[uint8](r7 + 25456)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L2357
+		goto L2404
 	}
 	r4 = 0x0
-L2357: // memory.h:38
+L2404: // memory.h:38
 	r2 = uint64(uint32(r2) & 0x20000)
 	if uint32(r2) == 0x0 {
-		goto L2360
+		goto L2407
 	}
 	r3 = 0x0
-L2360: // memory.h:36
+L2407: // memory.h:36
 	r2 = vm.Load[uint32](r0 + 8)
 	vm.Store[uint32](r7+25668, r2)
 	r2 = vm.Load[uint64](r0 + 40)
@@ -11253,7 +11334,7 @@ L2360: // memory.h:36
 	r1 = vm.Load[uint64](r10 - 72)
 	r2 = r2 + r1
 	r1 = vm.Load[uint32](r7 + 25744)
-	goto L1913
+	goto L1960
 }
 
 //go:norace

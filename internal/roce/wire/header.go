@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 
 	"github.com/xroce/xroce/bpf/abi"
+	"github.com/xroce/xroce/internal/rdma"
 )
 
 // Lengths of the parts of a packet.
@@ -11,7 +12,7 @@ const (
 	BTHLen  = abi.BTH_LEN
 	ICRCLen = abi.ICRC_LEN
 	// GRHLen is the room for the IP header at the start of a UD receive buffer.
-	GRHLen = abi.GRH_LEN
+	GRHLen = rdma.GRHLen
 
 	xrcethLen       = 4
 	dethLen         = 8
@@ -29,17 +30,18 @@ const (
 	solicitedBit = abi.BTH_SOLICITED
 	migReqBit    = abi.BTH_MIGREQ
 	ackReqBit    = abi.BTH_ACKREQ << 24
+	becnBit      = 0x40
 	low24        = 1<<24 - 1
 )
 
 // FlushScope is the FETH: what a FLUSH covers and how far it must get.
-type FlushScope uint8
+type FlushScope = rdma.FlushScope
 
 // The bits of a FlushScope.
 const (
-	FlushGlobal      FlushScope = abi.FLUSH_GLOBAL
-	FlushPersistent  FlushScope = abi.FLUSH_PERSISTENT
-	FlushWholeRegion FlushScope = abi.FLUSH_WHOLE_REGION
+	FlushGlobal      = rdma.FlushGlobal
+	FlushPersistent  = rdma.FlushPersistent
+	FlushWholeRegion = rdma.FlushWholeRegion
 )
 
 // Header holds the transport headers of one packet. The opcode says which of
@@ -85,6 +87,9 @@ func (h *Header) put(b []byte, l *Layout, pad int) {
 	be.PutUint32(b[8:], bit(h.AckReq, ackReqBit)|uint32(h.PSN))
 	if l.Payload == BTHLen {
 		return
+	}
+	if h.Opcode == OpcodeCNP {
+		b[4] = becnBit // as ConnectX sends it
 	}
 	if l.XRCETH != 0 {
 		be.PutUint32(b[l.XRCETH:], uint32(h.SRQ)&low24)

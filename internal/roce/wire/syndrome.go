@@ -50,6 +50,3 @@ func halfOctaves(code uint8) uint32 {
 	}
 	return uint32(2+code&1) << (code/2 - 1)
 }
-
-// Timeout decodes the exponent in which ACK and CM timeouts are given.
-func Timeout(code uint8) time.Duration { return 4096 * time.Nanosecond << code }

@@ -4,24 +4,43 @@ package wire
 
 import (
 	"fmt"
-	"math/bits"
 	"net"
 	"net/netip"
 
 	"github.com/xroce/xroce/bpf/abi"
+	"github.com/xroce/xroce/internal/rdma"
 )
 
 type (
-	// QPN is the 24-bit number of a queue pair.
-	QPN uint32
-	// SRQN is the 24-bit number of an XRC shared receive queue.
-	SRQN uint32
-	// Key names a memory region or window, as an L_Key or an R_Key.
-	Key uint32
-	// QKey guards a UD queue pair.
-	QKey uint32
-	// PKey names a partition. Its top bit marks a full member.
-	PKey uint16
+	// PSN is rdma's, as are the next six.
+	PSN = rdma.PSN
+	// QPN numbers a QP.
+	QPN = rdma.QPN
+	// SRQN numbers an XRC SRQ.
+	SRQN = rdma.SRQN
+	// Key is an L_Key or an R_Key.
+	Key = rdma.Key
+	// QKey guards a UD QP.
+	QKey = rdma.QKey
+	// PKey names a partition.
+	PKey = rdma.PKey
+	// MTU is a path MTU.
+	MTU = rdma.MTU
+)
+
+// Their bounds.
+const (
+	MaxPSN     = rdma.MaxPSN
+	MinMTU     = rdma.MinMTU
+	MaxMTU     = rdma.MaxMTU
+	MaxMessage = rdma.MaxMessage
+)
+
+// The responder has the same. An index other than 0 does not compile.
+var _ = [1]struct{}{}[uint64(MaxPSN^abi.PSN_MASK)|uint64(MaxMTU^abi.MAX_PAYLOAD)|(MaxMessage^abi.MAX_MESSAGE)|(GRHLen^abi.GRH_LEN)|
+	uint64(FlushGlobal^abi.FLUSH_GLOBAL)|uint64(FlushPersistent^abi.FLUSH_PERSISTENT)|uint64(FlushWholeRegion^abi.FLUSH_WHOLE_REGION)]
+
+type (
 	// VLAN is a 12-bit VLAN ID, or 0 for none.
 	VLAN uint16
 	// MAC is an Ethernet address.
@@ -37,8 +56,6 @@ const (
 	ManagementQPN QPN = 1
 	// MulticastQPN is the destination QP of every multicast packet.
 	MulticastQPN QPN = abi.MULTICAST_QPN
-	// MaxMessage is the length of the longest message.
-	MaxMessage = abi.MAX_MESSAGE
 )
 
 func (m MAC) String() string { return net.HardwareAddr(m[:]).String() }
@@ -52,32 +69,9 @@ func MulticastMAC(group netip.Addr) MAC {
 	return MAC{0x33, 0x33, b[12], b[13], b[14], b[15]}
 }
 
-// MTU is a path MTU: the payload bytes of one packet, headers excluded.
-type MTU int
-
-// The path MTUs are the powers of two between these.
-const (
-	MinMTU MTU = 256
-	MaxMTU MTU = abi.MAX_PAYLOAD
-)
-
 // MaxOverhead is the most that a packet adds to its payload, from the IP header
 // to the ICRC: IPv6, UDP, BTH, XRCETH, RETH, immediate and ICRC.
 const MaxOverhead = ipv6Len + udpLen + BTHLen + xrcethLen + rethLen + immLen + ICRCLen
-
-// Valid reports whether m is one of the five path MTUs.
-func (m MTU) Valid() bool { return m >= MinMTU && m <= MaxMTU && m&(m-1) == 0 }
-
-// Code returns the standard's encoding of a valid m, from 1 to 5.
-func (m MTU) Code() uint8 { return uint8(bits.Len(uint(m / MinMTU))) }
-
-// Packets returns how many packets carry a message of the given length.
-func (m MTU) Packets(length uint32) uint32 {
-	if length == 0 {
-		return 1
-	}
-	return (length-1)>>bits.TrailingZeros(uint(m)) + 1
-}
 
 // MTUFromCode is the inverse of Code.
 func MTUFromCode(code uint8) (MTU, error) {

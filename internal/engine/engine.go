@@ -1,0 +1,229 @@
+// Package engine runs a device: it has the lock, the timers and the waiting policy.
+//
+// Whoever posts also transmits, and whoever polls also receives and runs the timers.
+// A background goroutine does all that while nobody polls.
+package engine
+
+import (
+	"runtime"
+
+	"github.com/xroce/xroce/internal/mono"
+)
+
+// A Source is the provider whose work an Engine drives. The engine holds the lock
+// for every call but those of the Doorbell.
+type Source interface {
+	// Pending reports whether anything has arrived for Receive.
+	Pending() bool
+	// Receive handles what has arrived so far, and reports whether there was anything.
+	Receive(now mono.Time) bool
+	// BusyPoll runs the interface's receive path on the calling thread.
+	BusyPoll()
+	// Transmit sends what is ready, and returns when it is next needed.
+	Transmit(now mono.Time) (due mono.Time)
+	// Arm says which arrivals should ring the doorbell, and reports whether that is a
+	// change. It holds for every arrival that Pending does not see afterwards.
+	Arm(Wake) (changed bool)
+}
+
+// A Doorbell wakes the background goroutine.
+type Doorbell interface {
+	// FD returns a descriptor that epoll reports once the doorbell has rung.
+	FD() int
+	// Answer forgets that it has rung.
+	Answer()
+}
+
+// Clock is the time of a simulated network, which then plays the background goroutine.
+type Clock interface {
+	Now() mono.Time
+	// WakeAt says when the next pass is needed, if no packet comes first.
+	WakeAt(deadline mono.Time)
+}
+
+// Engine drives one Source. Unless a method says otherwise, its caller holds the lock.
+type Engine struct {
+	lock
+	Timers Timers
+	Policy Policy
+
+	source Source
+	clock  Clock // nil for the real one
+	// alarm wakes the background goroutine, and is nil on a simulated clock.
+	alarm *alarm
+	// latest is the newest reading of the clock.
+	latest      mono.Time
+	transmitDue mono.Time
+	// armed is the last that the source was told. Ringing the doorbell may have disarmed it.
+	armed Wake
+}
+
+// New returns an engine that is yet to Start. clock is nil for the real one.
+func New(source Source, clock Clock) *Engine {
+	return &Engine{
+		// On a simulated clock, nothing happens while a caller spins.
+		Policy: Policy{OneCPU: runtime.NumCPU() == 1 || clock != nil, SpareCore: spareCore},
+		source: source, clock: clock, transmitDue: mono.Never,
+	}
+}
+
+// Now reads the clock.
+func (e *Engine) Now() mono.Time {
+	if e.clock != nil {
+		e.latest = e.clock.Now()
+	} else {
+		e.latest = mono.Now()
+	}
+	return e.latest
+}
+
+// Latest returns the newest reading of the clock.
+func (e *Engine) Latest() mono.Time { return e.latest }
+
+// Receive brings the queues up to date with what has arrived.
+func (e *Engine) Receive() { e.source.Receive(e.Now()) }
+
+// Leave finishes whatever a change has set going, and drops the lock.
+func (e *Engine) Leave() {
+	if !e.closed {
+		now := e.Now()
+		e.Pass(now)
+		e.rest(now)
+	}
+	e.Unlock()
+}
+
+// Pass is one turn of the engine, and reports whether anything had arrived. That comes
+// before the timers, so that an ACK that has arrived never counts as late.
+func (e *Engine) Pass(now mono.Time) (arrived bool) {
+	arrived = e.source.Receive(now)
+	e.Timers.expire(now)
+	e.transmitDue = e.source.Transmit(now)
+	return arrived
+}
+
+// Offload runs slow work without the lock, and then finish with it, unless the
+// engine has closed. On a simulated clock it does both at once.
+func (e *Engine) Offload(work func() error, finish func(error)) {
+	if e.clock != nil {
+		finish(work())
+		return
+	}
+	go func() {
+		err := work()
+		if e.Enter() {
+			finish(err)
+			e.Leave()
+		}
+	}()
+}
+
+// BeginPost comes before work is put on a send queue, and returns the time.
+func (e *Engine) BeginPost() mono.Time {
+	now := e.Now()
+	e.Policy.Posted(now)
+	return now
+}
+
+// EndPost sends that work.
+func (e *Engine) EndPost(now mono.Time) {
+	e.disarm()
+	e.transmitDue = e.source.Transmit(now)
+	if e.Policy.pollMode {
+		// A run of posts between two polls is no absence.
+		e.Pass(now)
+		e.Policy.Polled(now, e.latest, e.Policy.returning)
+	}
+	e.rest(now)
+}
+
+// BeginPoll does the work that may fill a CQ, and returns the time. idle says that
+// the caller has nothing to collect so far.
+func (e *Engine) BeginPoll(idle bool) mono.Time {
+	now := e.Now()
+	if idle {
+		e.busyPoll()
+	}
+	e.Pass(now)
+	return now
+}
+
+// EndPoll follows BeginPoll, once the caller has taken what it found.
+func (e *Engine) EndPoll(began mono.Time, found bool) {
+	e.Policy.Polled(began, e.latest, !found)
+	e.rest(began)
+}
+
+// Spin polls until ready reports true, or the policy has the caller block instead.
+// It lets go of the lock between passes, so the engine may be closed afterwards.
+func (e *Engine) Spin(ready func() bool) {
+	spin := e.Policy.StartSpin(e.Now())
+	found := false
+	for !e.closed {
+		now := e.BeginPoll(true)
+		e.EndPoll(now, false)
+		found = ready()
+		if found || now >= spin.Until {
+			break
+		}
+		e.Unlock()
+		e.Lock()
+	}
+	e.Policy.EndSpin(spin, found)
+}
+
+// Rest follows a Spin after which the caller does not poll.
+func (e *Engine) Rest() {
+	if !e.closed {
+		e.rest(e.latest)
+	}
+}
+
+// Placed follows the end of a peer's WRITE that the library has placed.
+func (e *Engine) Placed(now mono.Time) { e.Policy.Placed(now, e.serving.Load()) }
+
+func (e *Engine) busyPoll() {
+	if !e.Policy.streaming() || e.source.Pending() {
+		return
+	}
+	e.Policy.BusyPolled()
+	if e.transmitDue == mono.Never {
+		e.source.BusyPoll()
+	}
+}
+
+// disarm keeps the ACKs that the holder of the lock is about to draw from waking anyone.
+// On a veth they arrive before sending returns, and rest finds them.
+func (e *Engine) disarm() {
+	if e.armed == WakeOnAny {
+		e.arm(WakeNever)
+	}
+}
+
+func (e *Engine) arm(wake Wake) (changed bool) {
+	e.armed = wake
+	return e.source.Arm(wake)
+}
+
+func (e *Engine) nextDue() mono.Time { return min(e.Timers.next(), e.transmitDue) }
+
+// rest arranges for the next pass to happen, whatever the caller does next.
+func (e *Engine) rest(now mono.Time) {
+	if e.clock != nil {
+		e.clock.WakeAt(e.nextDue())
+		return
+	}
+	if e.dismissBackground() {
+		e.alarm.forget() // it may have fired
+	}
+	wake, watchdog := e.Policy.Plan()
+	if e.arm(wake) && wake != WakeNever && e.source.Pending() {
+		e.Pass(now)
+	}
+	if watchdog == mono.Never {
+		e.Timers.correct()
+		e.alarm.ensure(e.nextDue())
+	} else {
+		e.alarm.putOff(watchdog, e.Policy.lastPoll.Add(minWatchdog/2))
+	}
+}

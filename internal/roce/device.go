@@ -1,0 +1,234 @@
+// Package roce is the provider of RoCEv2. The responder's checks are in bpf/. This
+// is the rest: it sends requests and answers, and carries out what the responder
+// leaves in the inbox.
+//
+// Unless its comment says otherwise, every type is guarded by the engine's lock.
+package roce
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+
+	"github.com/xroce/xroce/internal/engine"
+	"github.com/xroce/xroce/internal/provider"
+	"github.com/xroce/xroce/internal/rdma"
+	"github.com/xroce/xroce/internal/roce/driver"
+	"github.com/xroce/xroce/internal/roce/wire"
+	"github.com/xroce/xroce/maps"
+	"github.com/xroce/xroce/verbs/congestion"
+)
+
+// The limits of one Device.
+const (
+	MaxInline       = 1024
+	MaxBuffers      = 32
+	MaxQueueDepth   = 1 << 16
+	MaxCQDepth      = 1 << 22
+	MaxQPs          = maps.MaxQPs
+	MaxSRQs         = maps.MaxSRQs
+	MaxKeys         = maps.MaxKeys
+	MaxReads        = maps.MaxReads
+	MaxAlloc        = maps.MaxSegmentSize
+	MaxGroups       = maps.MaxGroups
+	MaxGroupMembers = maps.MaxGroupMembers
+)
+
+// Device is a provider.Device on one context.
+type Device struct {
+	name     string
+	control  driver.Control
+	state    *maps.State
+	counters *maps.Counters
+	engine   *engine.Engine
+	keys     *rdma.Keys
+	memory   *deviceMemory
+	raise    func(rdma.EventType)
+
+	port      port
+	algorithm congestion.Algorithm
+	qps       rdma.Table[QP]
+	srqs      rdma.Table[SRQ]
+	// failing QPs have yet to be flushed.
+	failing []*QP
+
+	paths     pathTable
+	out       transmitter
+	scheduler scheduler
+	budget    budget
+	poller    busyPoller
+	spares    sparePayloads
+}
+
+// New returns a device that owns the context.
+func New(c driver.Context) *Device {
+	d := &Device{
+		name: c.Name, control: c.Control, state: c.State, counters: &c.State.Context.Counters,
+		memory: newDeviceMemory(c.Control, c.State.FirstSegment()),
+		srqs:   rdma.NewTable[SRQ](MaxSRQs, rdma.Random(), "MaxSRQs"),
+		paths:  newPathTable(c.Control),
+		budget: newBudget(),
+		poller: busyPoller{poller: c.Poller},
+	}
+	firstQP := rdma.Random()
+	if c.State.Slot == maps.AgentSlot {
+		firstQP = uint32(wire.ManagementQPN)
+	}
+	d.qps = rdma.NewTable[QP](MaxQPs, firstQP, "MaxQPs")
+	d.engine = engine.New((*source)(d), c.Clock)
+	d.keys = rdma.NewKeys((*keyChecker)(d))
+	d.out = transmitter{wire: c.Wire, local: c.Local, state: c.State, counters: d.counters}
+	d.scheduler = scheduler{dev: d}
+	return d
+}
+
+// Start implements provider.Device.
+func (d *Device) Start(raise func(rdma.EventType)) (err error) {
+	d.raise = raise
+	d.port.set(d.control.Port())
+	if d.port.algorithm, err = congestion.Named(d.port.Congestion); err != nil {
+		return err
+	}
+	if err := d.engine.Start(&d.state.Doorbell, &d.counters.Wakeups); err != nil {
+		return err
+	}
+	d.control.Watch((*watcher)(d))
+	d.engine.Lock()
+	d.engine.Leave()
+	return nil
+}
+
+// Stop implements provider.Device.
+func (d *Device) Stop() {
+	for qp := range d.qps.All {
+		qp.record.Stop()
+	}
+	d.state.Quiesce()
+	d.engine.Pass(d.engine.Now())
+}
+
+// Close implements provider.Device.
+func (d *Device) Close() error {
+	return errors.Join(d.poller.close(), d.out.close(), d.memory.close(), d.state.Close(), d.control.Close())
+}
+
+// Name implements provider.Device.
+func (d *Device) Name() string { return d.name }
+
+// Engine implements provider.Device.
+func (d *Device) Engine() *engine.Engine { return d.engine }
+
+// Keys implements provider.Device.
+func (d *Device) Keys() *rdma.Keys { return d.keys }
+
+// Limits implements provider.Device.
+func (d *Device) Limits() provider.Limits {
+	return provider.Limits{
+		MaxQPs: MaxQPs, MaxSRQs: MaxSRQs, MaxKeys: MaxKeys, MaxQueueDepth: MaxQueueDepth, MaxCQDepth: MaxCQDepth,
+		MaxBuffers: MaxBuffers, MaxInline: MaxInline, MaxMessage: rdma.MaxMessage, MaxAlloc: MaxAlloc, MaxReads: MaxReads,
+		MaxGroups: MaxGroups, MaxGroupMembers: MaxGroupMembers,
+	}
+}
+
+// Extensions implements provider.Device.
+func (d *Device) Extensions() rdma.Extensions { return Selective | Bundles }
+
+// Port implements provider.Device.
+func (d *Device) Port() rdma.Port {
+	p := &d.port
+	return rdma.Port{
+		Index: p.Index, MAC: p.MAC[:], Up: p.Up && !p.removed,
+		MTU: p.mtu, LinkMTU: p.LinkMTU, Addresses: p.Addresses, PKeys: p.PKeys,
+	}
+}
+
+// Removed implements provider.Device.
+func (d *Device) Removed() bool { return d.port.removed }
+
+// CheckMTU implements provider.Device.
+func (d *Device) CheckMTU(mtu rdma.MTU) error {
+	if mtu <= d.port.mtu {
+		return nil
+	}
+	return rdma.Errorf(rdma.ErrInvalid, "path MTU %d does not fit the link MTU of %d on %s; use %d, or raise the link MTU to %d",
+		mtu, d.port.LinkMTU, d.name, d.port.mtu, int(mtu)+wire.MaxOverhead)
+}
+
+// SetCongestion implements provider.Device.
+func (d *Device) SetCongestion(algorithm congestion.Algorithm) { d.algorithm = algorithm }
+
+// SetRateLimit implements provider.Device.
+func (d *Device) SetRateLimit(limit congestion.Rate) {
+	d.scheduler.limit.SetRate(limit, d.engine.Now())
+}
+
+// ExpectEvents implements provider.Device. An ACK from the hook leaves only after the
+// doorbell has rung, so the program's reply could overtake it.
+func (d *Device) ExpectEvents() { d.state.Inbox.AcknowledgeReceives() }
+
+// Alloc implements provider.Device.
+func (d *Device) Alloc(size int) (provider.Block, error) { return d.memory.alloc(size) }
+
+// Share implements provider.Device.
+func (d *Device) Share(mem []byte) (provider.Block, error) { return d.memory.share(mem) }
+
+// NewRing implements provider.Device.
+func (d *Device) NewRing(depth int) (provider.Block, error) { return d.Alloc(maps.RingSize(depth)) }
+
+// Join implements provider.Device.
+func (d *Device) Join(group netip.Addr, qpn rdma.QPN) error { return d.control.Join(group, qpn) }
+
+// Leave implements provider.Device.
+func (d *Device) Leave(group netip.Addr, qpn rdma.QPN) error { return d.control.Leave(group, qpn) }
+
+// port is the interface, as last heard of.
+type port struct {
+	driver.Port
+	mtu       rdma.MTU
+	algorithm congestion.Algorithm
+	removed   bool
+}
+
+func (p *port) set(state driver.Port) {
+	p.Port = state
+	p.mtu = wire.MTUForLink(state.LinkMTU)
+}
+
+// watcher is the Device as a driver.Watcher.
+type watcher Device
+
+func (w *watcher) PortChanged(state driver.Port) {
+	if !w.engine.Enter() {
+		return
+	}
+	defer w.engine.Leave()
+	raiseIf := func(changed bool, t rdma.EventType) {
+		if changed {
+			w.raise(t)
+		}
+	}
+	raiseIf(state.Up && !w.port.Up, rdma.EventPortUp)
+	raiseIf(!state.Up && w.port.Up, rdma.EventPortDown)
+	raiseIf(!slices.Equal(state.Addresses, w.port.Addresses), rdma.EventAddressesChanged)
+	raiseIf(!slices.Equal(state.PKeys, w.port.PKeys), rdma.EventPKeysChanged)
+	w.port.set(state)
+}
+
+func (w *watcher) RouteChanged(route driver.Route) {
+	if w.engine.Enter() {
+		w.paths.refresh(route.Ends)
+		w.engine.Leave()
+	}
+}
+
+func (w *watcher) Removed() {
+	if !w.engine.Enter() {
+		return
+	}
+	defer w.engine.Leave()
+	w.port.removed = true
+	w.raise(rdma.EventDeviceRemoved)
+	for qp := range w.qps.All {
+		qp.fail(rdma.ErrRemoved)
+	}
+}

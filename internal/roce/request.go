@@ -1,0 +1,160 @@
+package roce
+
+import (
+	"github.com/xroce/xroce/internal/mono"
+	"github.com/xroce/xroce/internal/rdma"
+	"github.com/xroce/xroce/internal/roce/requester"
+	"github.com/xroce/xroce/internal/roce/wire"
+)
+
+// send takes the QP's turn as a requester, and returns how many frames it used.
+func (s *sender) send(now mono.Time) (frames int) {
+	defer s.advance()
+	qp := s.qp
+	qp.answerer.yield()
+	if !qp.State.Sending() || !s.Ready() {
+		return 0
+	}
+	slot, local := s.LocalWork()
+	if local {
+		s.doLocalWork(slot)
+		return 1
+	}
+	first := s.pathFor(slot)
+	allowed := qp.flow.allow(first, requests, now)
+	if allowed.bytes == 0 {
+		return 0
+	}
+	s.Limit(allowed.window, allowed.readPackets)
+	if !s.Ready() { // the window has shrunk
+		return 0
+	}
+	b, how := qp.dev.out.startBurst(), bundling{opcode: wire.OpcodeRequestBundle, room: s.bundles.room(qp, now)}
+	var packet requester.Packet
+	for how.more = true; how.more && !b.over(&allowed); {
+		s.Next(&packet, now)
+		how.more = s.continues(first)
+		if packet.OnlyAsks {
+			s.sendAsk(b, packet.PSN)
+		} else if !s.sendPacket(b, &packet, how, now) {
+			s.fail(packet.Slot, rdma.ErrLocalProtection)
+			break
+		}
+	}
+	if s.EndBurst(now, qp.flow.crowded()) {
+		b.askForAck()
+	}
+	b.close()
+	qp.flow.spend(b, &allowed, s.Backlogged(), now)
+	return b.frames
+}
+
+func (s *sender) pathFor(slot requester.Slot) *path {
+	if s.qp.Type == rdma.UD {
+		return pathOf(s.request(slot).To)
+	}
+	return s.qp.paths.current()
+}
+
+// continues reports whether another packet can join a burst that was allowed on a path.
+func (s *sender) continues(allowedOn *path) bool {
+	if !s.Ready() {
+		return false
+	}
+	slot, local := s.LocalWork()
+	return !local && (s.qp.Type != rdma.UD || s.pathFor(slot).pausesWith(allowedOn))
+}
+
+// doLocalWork runs a Bind or an Invalidate, in its place in the send queue.
+func (s *sender) doLocalWork(slot requester.Slot) {
+	qp, r, status := s.qp, s.request(slot), rdma.Success
+	if r.Op == rdma.Bind && !qp.dev.keys.Bind(qp.QP, qp.Sends.Binding(int(slot))) {
+		status = rdma.ErrBind
+	} else if r.Op == rdma.Invalidate && !qp.dev.keys.Invalidate(qp.QP, r.Remote.Key) {
+		status = rdma.ErrLocalOperation
+	}
+	switch {
+	case !qp.State.Sending(): // revoking drains the inbox, which has stopped the QP
+	case status != rdma.Success:
+		s.fail(slot, status)
+	default:
+		s.LocalDone()
+	}
+}
+
+// sendAsk sends an empty WRITE with a PSN that the peer has already had. It is not
+// executed, and like any duplicate it draws an ACK of all that has arrived.
+func (s *sender) sendAsk(b *burst, psn rdma.PSN) {
+	h := wire.Header{AckReq: true}
+	s.qp.address(&h, wire.Write, wire.Only, psn)
+	b.reserve(s.qp.paths.current(), &h, 0, bundling{})
+	b.commit(h.Opcode, 0)
+}
+
+// header fills in the headers of a packet of the request.
+func (s *sender) header(h *wire.Header, r *rdma.Request, packet *requester.Packet) {
+	kind, traits := &operations[r.Op], packet.Position
+	last := traits&wire.Last != 0
+	if last {
+		traits |= kind.lastTraits
+	}
+	s.qp.address(h, kind.operation, traits, packet.PSN)
+	h.AckReq = r.Op.Fetches()
+	h.Solicited = last && r.Flags&rdma.Solicited != 0 && r.Op.NeedsReceive()
+	h.Address, h.Key, h.Length = r.Remote.Addr, r.Remote.Key, r.RemoteLength
+	h.Operand, h.Compare = r.Operand, r.Compare
+	h.Imm = r.Imm
+	h.SRQ = r.SRQ
+	h.Scope = r.Scope
+	if r.Op == rdma.Read {
+		h.Address += uint64(packet.Offset)
+		h.Length = packet.Length
+	}
+}
+
+// sendPacket reports false if a buffer has become unusable.
+func (s *sender) sendPacket(b *burst, packet *requester.Packet, how bundling, now mono.Time) bool {
+	qp, d, r, p := s.qp, s.qp.dev, s.request(packet.Slot), s.pathFor(packet.Slot)
+	var h wire.Header
+	s.header(&h, r, packet)
+	if qp.Type == rdma.UD {
+		h.DestQPN, h.QKey, h.SourceQPN = r.DestQPN, r.QKey, qp.Number
+		if p.multicast {
+			h.DestQPN = wire.MulticastQPN
+		}
+	}
+	length := 0
+	if r.Op.CarriesData() {
+		length = int(packet.Length)
+	}
+	if packet.Resend {
+		how.room = 0
+	}
+	weight := 0
+	if r.Op.Fetches() {
+		weight = wire.ReplyWeight(max(packet.Length, 8))
+		b.fitReply(weight)
+		how.more = how.more && 2*weight <= wire.ReplyRoom
+	}
+	payload := b.reserve(p, &h, length, how)
+	if len(r.Inline) > 0 {
+		copy(payload, r.Inline[packet.Offset:])
+	} else if !d.keys.Gather(qp.PD, payload, r.Buffers, packet.Offset) {
+		return false
+	}
+	b.commit(h.Opcode, len(payload))
+	if packet.Resend {
+		qp.record.Report.Resends++
+		d.counters.Retransmits++
+		s.bundles.resent(packet.PSN, 1, d.counters, now)
+	} else if how.room > 0 {
+		s.bundles.sent(packet.PSN, b, qp.Attr.MTU)
+	}
+	if weight > 0 {
+		b.addReply(weight)
+	}
+	if r.Op == rdma.Read {
+		b.addResponse(int(packet.Length), int(qp.Attr.MTU.Packets(packet.Length)))
+	}
+	return true
+}

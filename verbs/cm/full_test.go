@@ -1,0 +1,7 @@
+//go:build full
+
+package cm_test
+
+import "testing"
+
+func TestThousandClosedStreamsGiveTheirMemoryBack(t *testing.T) { closeStreams(t, 1000) }

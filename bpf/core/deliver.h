@@ -6,6 +6,7 @@
 #include "knock.h"
 #include "sequence.h"
 
+/* The same valid partition, of which at least one end is a full member (IBA 10.9.3). */
 static __always_inline bool pkeys_match(__u16 ours, __u16 theirs)
 {
 	return !((ours ^ theirs) & ~PKEY_FULL_MEMBER) && ours & ~PKEY_FULL_MEMBER &&
@@ -25,7 +26,7 @@ STEP came_by(const struct packet *p, const struct path *path)
 	return got[1] == sent[3] && got[2] == sent[4] && got[3] == sent[1] && got[4] == sent[2];
 }
 
-/* Finds the path that a packet of a connection came by, and what it says of migration. */
+/* Finds the path that a connection's packet came by, and heeds its MigReq (IBA 17.2.8.1). */
 static __always_inline int check_peer(struct packet *p, const struct qp *qp)
 {
 	__u32 routing = READ_ONCE(qp->routing), notices = 0;
@@ -52,7 +53,7 @@ static __always_inline int check_peer(struct packet *p, const struct qp *qp)
 	return GO_ON;
 }
 
-static __always_inline bool speaks(const struct qp *qp, const struct headers *h)
+static __always_inline bool takes_opcode(const struct qp *qp, const struct headers *h)
 {
 	switch (h->op.operation) {
 	case OP_CNP:
@@ -67,7 +68,7 @@ static __always_inline bool speaks(const struct qp *qp, const struct headers *h)
 	}
 }
 
-/* Checks that the QP takes such a frame from this sender. */
+/* Checks that the QP takes such a frame from this sender (IBA 9.6.1.1). */
 STEP admit(struct packet *p, const struct qp *qp, __u32 needed)
 {
 	__u32 accepts = READ_ONCE(qp->accepts);
@@ -75,7 +76,7 @@ STEP admit(struct packet *p, const struct qp *qp, __u32 needed)
 	LOAD_AFTER(accepts, qp);
 	if (!(accepts & needed))
 		return qp->report.exists ? DROP(qp_state) : DROP(unknown_qp);
-	if (!speaks(qp, &p->h))
+	if (!takes_opcode(qp, &p->h))
 		return DROP(wrong_service);
 	if (!pkeys_match(qp->pkey, p->h.pkey))
 		return DROP(bad_pkey);

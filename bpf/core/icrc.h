@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* The invariant CRC, with no carry-less multiply to lean on. */
+/* The invariant CRC (IBA 7.8.1, RoCEv2 A17.3.3), with no carry-less multiply to lean on. */
 #pragma once
 
 #include "packet.h"

@@ -84,7 +84,7 @@ static __always_inline __u32 wake_reasons(const struct packet *p)
 		       : WAKE_ON_ANY;
 }
 
-/* Writes the room for an IP header with which a UD receive starts. */
+/* Writes the room for an IP header with which a UD receive starts (RoCEv2 A17.4.5.2). */
 STAGE put_grh(const struct packet *p NONNULL, struct grh *grh NONNULL)
 {
 	if (p->envelope.ipv6) {

@@ -11,7 +11,7 @@ static __always_inline struct key *key_record(const struct packet *p, __u32 key)
 
 /*
  * Checks that a key grants rights to length bytes at address, and notes where
- * they are. Returns the fault, if any.
+ * they are (IBA 9.7.4.1.5). Returns the fault, if any.
  */
 STEP check_key(struct packet *p, __u32 key, __u64 address, __u32 length, __u32 rights)
 {
@@ -40,7 +40,7 @@ STEP check_key(struct packet *p, __u32 key, __u64 address, __u32 length, __u32 r
 	return FAULT_NONE;
 }
 
-/* Whether the peer of this QP may invalidate the key. */
+/* Whether the peer of this QP may invalidate the key (IBA 10.6.7.2.4). */
 STAGE may_invalidate(struct packet *p NONNULL, __u32 key)
 {
 	const struct key *k = key_record(p, key);

@@ -117,7 +117,7 @@ static __always_inline void set_lengths(__u8 *ip, __u32 length, bool ipv6)
 	*(__u16 *)(ip + IPV4_LEN + 4) = bpf_htons(length - IPV4_LEN);
 }
 
-/* Checks IP and UDP, and cuts Ethernet's padding off the datagram. */
+/* Checks IP and UDP (RoCEv2 A17.3.4), and cuts Ethernet's padding off the datagram. */
 STEP check_envelope(struct packet *p)
 {
 	struct envelope *e = &p->envelope;

@@ -74,7 +74,7 @@ STEP check_write(struct packet *p)
 	return FAULT_NONE;
 }
 
-/* Also checks a duplicate, which reads memory again. */
+/* Also checks a duplicate, which reads memory again (IBA 9.4.4). */
 STEP check_read(struct packet *p)
 {
 	const struct headers *h = &p->h;
@@ -180,6 +180,7 @@ STEP select_queue(struct packet *p, const struct qp *qp)
 	return FAULT_NONE;
 }
 
+/* Every packet of a message but the last carries a full MTU (IBA 9.7.4.1.6). */
 static __always_inline bool fits_opcode(const struct headers *h, __u32 mtu)
 {
 	if (!h->op.has_payload)
@@ -189,7 +190,7 @@ static __always_inline bool fits_opcode(const struct headers *h, __u32 mtu)
 	return h->op.last ? h->op.first || h->payload_length : h->payload_length == mtu;
 }
 
-/* In the standard's order: opcode sequence, permission, resources, length, key. */
+/* In the standard's order: opcode sequence (IBA 9.7.4.1.3), permission, resources, length, key. */
 STEP check_request(struct packet *p, const struct qp *qp)
 {
 	const struct opcode *op = &p->h.op;

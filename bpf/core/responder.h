@@ -18,6 +18,9 @@
  *   early.h     keeps an early one, if the two ends have agreed to
  *   request.h   opcode order, rights, receive, length, key
  *   commit.h    execute it here (memory.h, reply.h) or in the library (inbox.h)
+ *
+ * IBA is volume 1 of the InfiniBand Architecture Specification, release 1.4, and
+ * RoCEv2 its Annex A17.
  */
 #pragma once
 

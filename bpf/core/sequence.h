@@ -19,6 +19,7 @@ static __always_inline void only_answer(struct packet *p, __u8 syndrome, __u32 p
 	p->plan.needs_library = false;
 }
 
+/* Returns the NAK code for a fault (IBA 9.7.5.2.2). */
 STAGE nak_for(__u32 fault)
 {
 	switch (fault) {
@@ -36,7 +37,7 @@ STAGE nak_for(__u32 fault)
 	}
 }
 
-/* Stops the responder. The library moves the QP to the error state. */
+/* Stops the responder (IBA 9.9.3). The library moves the QP to the error state. */
 static __always_inline void fail(struct packet *p, __u32 fault)
 {
 	p->record.action = ACTION_NONE;
@@ -47,7 +48,7 @@ static __always_inline void fail(struct packet *p, __u32 fault)
 		complete_receive(p);
 }
 
-/* A READ takes a PSN for each packet of its response. */
+/* A READ takes a PSN for each packet of its response (IBA 9.7.3.1). */
 static __always_inline __u32 psns_taken(const struct packet *p, const struct qp *qp)
 {
 	return p->h.op.operation == OP_READ && p->h.length ? (p->h.length - 1) / qp->mtu + 1 : 1;
@@ -61,7 +62,7 @@ STEP plan_expected(struct packet *p, const struct qp *qp)
 
 	if (outcome == DROPPED)
 		return STOP;
-	if (outcome == NOT_READY) {
+	if (outcome == NOT_READY) { /* IBA 9.7.5.2.8 */
 		COUNT(nak_rnr);
 		*next = qp->responder;
 		next->nak_sent = true;
@@ -97,7 +98,7 @@ STAGE find_replay(const struct qp *qp NONNULL, __u32 psn)
 	return -1;
 }
 
-/* A duplicate is answered again and changes nothing. */
+/* A duplicate is answered again and changes nothing (IBA 9.7.5.1.4). */
 STAGE plan_duplicate(struct packet *p NONNULL, const struct qp *qp NONNULL)
 {
 	__u32 age = (p->next.expected_psn - p->h.psn) & PSN_MASK;
@@ -167,6 +168,7 @@ STAGE plan_early(struct packet *p NONNULL, const struct qp *qp NONNULL, __u32 ah
 	return GO_ON;
 }
 
+/* A PSN is the expected one, a duplicate, or past a gap that draws one NAK (IBA 9.7.4.1.2). */
 STEP plan_reliable(struct packet *p, const struct qp *qp)
 {
 	__u32 ahead = (p->h.psn - p->next.expected_psn) & PSN_MASK;
@@ -207,7 +209,7 @@ static __always_inline int settle_unreliable(struct packet *p, int outcome)
 	}
 }
 
-/* UC takes the PSN of any packet that starts a message, and abandons one with a gap. */
+/* UC takes the PSN of a message's first packet, and drops a message with a gap (IBA 9.8.2.2.1). */
 STAGE plan_unreliable(struct packet *p NONNULL, struct qp *qp NONNULL)
 {
 	/* Unless this packet is committed, the message under way is over. */
@@ -227,7 +229,7 @@ STAGE plan_datagram(struct packet *p NONNULL, const struct qp *qp NONNULL)
 
 	if (p->h.op.operation != OP_SEND || !fits_opcode(&p->h, MAX_PAYLOAD))
 		return DROP(invalid_unreliable);
-	if (p->h.qkey != qp->qkey)
+	if (p->h.qkey != qp->qkey) /* IBA 9.6.1.5.1 */
 		return DROP(bad_qkey);
 	p->next.receive_queue = qp->recv_queue;
 	p->next.received = 0;

@@ -38,7 +38,7 @@ enum wire {
 	PSN_MASK = 0xffffff,
 	PSN_HALF = 1 << 23,
 
-	/* An opcode is its service, in the top three bits, and then its operation. */
+	/* An opcode is its service, in the top three bits, and then its operation (IBA 9.2). */
 	SERVICE_RC = 0,
 	SERVICE_UC = 1,
 	SERVICE_UD = 3,

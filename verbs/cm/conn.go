@@ -38,7 +38,7 @@ func (o Options) prepare(id *ID, qp *verbs.QP) (*Params, error) {
 	if o.NoExtensions {
 		err = cmp.Or(err, id.SetECE(ECE{}))
 	}
-	params := generous
+	params := defaultParams
 	params.PrivateData = o.PrivateData
 	return &params, err
 }

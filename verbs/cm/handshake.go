@@ -36,8 +36,8 @@ const (
 	maxRetries = 7
 )
 
-// generous stands for nil Params.
-var generous = Params{
+// defaultParams stands for nil Params.
+var defaultParams = Params{
 	ResponderResources: MaxDepth, InitiatorDepth: MaxDepth, Retries: maxRetries, RNRRetries: maxRetries, FlowControl: true,
 }
 
@@ -91,7 +91,7 @@ func (id *ID) makeOffer(p *Params) error {
 // EventRejected, EventUnreachable or EventConnectError. For UD it only looks up
 // the peer's QP, and ends in EventEstablished or EventUnreachable.
 func (id *ID) Connect(params *Params) error {
-	params = cmp.Or(params, &generous)
+	params = cmp.Or(params, &defaultParams)
 	id.mu.Lock()
 	defer id.mu.Unlock()
 	if err := cmp.Or(id.expect("connect", routeResolved), id.checkPrivate(mad.REQ, mad.SIDRREQ, params.PrivateData)); err != nil {
@@ -146,7 +146,7 @@ func (id *ID) takeReply(e *Event) {
 // send on return, and EventEstablished follows when the peer confirms. For UD no
 // event follows.
 func (id *ID) Accept(params *Params) error {
-	params = cmp.Or(params, &generous)
+	params = cmp.Or(params, &defaultParams)
 	id.mu.Lock()
 	defer id.mu.Unlock()
 	if id.state == replied { // as programs did before librdmacm had rdma_establish
@@ -196,7 +196,7 @@ func (id *ID) establish() error {
 }
 
 // Notify says that data has arrived on an accepted connection, which stands in for
-// the peer's confirmation: rdma_notify. An ID with a QP finds that out by itself.
+// the peer's confirmation (IBA 12.9.7): rdma_notify. An ID with a QP finds that out by itself.
 func (id *ID) Notify() error {
 	id.mu.Lock()
 	defer id.mu.Unlock()

@@ -34,7 +34,8 @@ const (
 	requesterAttrs = verbs.AttrSendPSN | verbs.AttrTimeout | verbs.AttrRetries | verbs.AttrRNRRetries | verbs.AttrMaxReads
 )
 
-// stateAttrs is what a connection sets on the way to Init, ReadyToReceive and ReadyToSend.
+// stateAttrs is what a connection sets on the way to Init, ReadyToReceive and ReadyToSend
+// (IBA 11.2.5.2).
 var stateAttrs = map[verbs.QPType][3]verbs.AttrMask{
 	verbs.RC:           {portAttrs | verbs.AttrAccess, peerAttrs | responderAttrs, requesterAttrs},
 	verbs.UC:           {portAttrs | verbs.AttrAccess, peerAttrs, verbs.AttrSendPSN},
@@ -43,6 +44,7 @@ var stateAttrs = map[verbs.QPType][3]verbs.AttrMask{
 	verbs.XRCTarget:    {portAttrs | verbs.AttrAccess, peerAttrs | responderAttrs, verbs.AttrSendPSN | verbs.AttrTimeout},
 }
 
+// randomPSN makes it unlikely that a packet of an earlier connection is taken (IBA 12.7.31).
 func randomPSN() verbs.PSN { return rand.N[verbs.PSN](wire.MaxPSN + 1) }
 
 // SetQP has the ID drive a QP through its states, as after rdma_create_qp; nil

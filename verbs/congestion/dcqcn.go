@@ -7,7 +7,8 @@ import (
 )
 
 // DCQCN is the rate-based controller of Zhu et al., "Congestion Control for
-// Large-Scale RDMA Deployments" (SIGCOMM 2015). It needs switches that mark.
+// Large-Scale RDMA Deployments" (SIGCOMM 2015). It needs switches that mark, and a peer
+// that answers marks with CNPs (RoCEv2 A17.9.3).
 //
 // A zero field takes its default. The defaults are for round trips of tens to
 // hundreds of microseconds and rates of a few Gbit/s; the paper's are for 40

@@ -42,7 +42,7 @@ func (p Delay) Algorithm() Algorithm {
 	unacknowledged := p.Unacknowledged.withDefaults()
 	return func(flow Flow) Controller {
 		c := &delay{
-			params: &p, maxWindow: float64(flow.MaxWindow), ackedAt: -ackMemory, calmRounds: fullyCalm,
+			params: &p, maxWindow: float64(flow.MaxWindow), ackedAt: -ackMemory, uncongestedRounds: slowStartRounds,
 			unacknowledged: dcqcn{params: unacknowledged, packetBytes: int32(flow.PacketBytes)},
 		}
 		c.resize(p.InitialWindow)
@@ -57,12 +57,12 @@ const (
 	// A paced flow has few rounds, so its gain goes by time: all the way in this long.
 	pacedGainTime, maxGain = 100 * time.Millisecond, 0.4
 
-	// After calmRounds in a row with no sign of congestion there may be room. Growth
-	// then doubles with each, up to half the window at fullyCalm.
-	calmRounds, fullyCalm = 4, 7
-	// Otherwise a round adds at most so many packets, or far fewer if it may be at the
-	// brim of a buffer: there has been some loss, and a queue too short for the target.
-	maxIncrease, brimIncrease, someLoss = 2, 0.05, 0.01
+	// After probeRounds in a row with no sign of congestion there may be room. Growth
+	// then doubles with each, up to half the window at slowStartRounds.
+	probeRounds, slowStartRounds = 4, 7
+	// Otherwise a round adds at most so many packets, or far fewer if a buffer may be
+	// nearly full: there has been some loss, and a queue too short for the target.
+	maxIncrease, nearlyFullIncrease, someLoss = 2, 0.05, 0.01
 
 	markCut, lossCut, deepestCut = 0.9, 0.6, 0.25
 	// heavyLoss is more than a link that is merely bad loses. It is judged over lossMemory packets.
@@ -85,8 +85,8 @@ type round struct {
 	remaining, packets, losses int32
 	// filled is set if the window was at least half used.
 	marked, filled bool
-	// wasBlind is set if the round before had no sample.
-	wasBlind bool
+	// wasUnsampled is set if the round before had no sample.
+	wasUnsampled bool
 }
 
 type delay struct {
@@ -102,7 +102,8 @@ type delay struct {
 	previous, judgedAt time.Duration
 	ackedAt, emptyAt   time.Duration
 
-	calmRounds uint8
+	// uncongestedRounds counts those in a row, up to slowStartRounds.
+	uncongestedRounds uint8
 	// A drain holds drainTo of the window while draining is over 1, and then waits
 	// a round. deepDrains are still to test a new base.
 	draining, deepDrains uint8
@@ -139,7 +140,7 @@ func (c *delay) Lost(_ time.Duration, timedOut bool) {
 // halve leaves a whole packet: with no round trip to go by, pacing would only hold
 // up the next try.
 func (c *delay) halve() {
-	c.calmRounds = 0
+	c.uncongestedRounds = 0
 	c.resize(min(c.window, max(min(c.window/2, c.params.InitialWindow), 1)))
 }
 
@@ -154,56 +155,56 @@ func (c *delay) Acked(now time.Duration, ack Ack) {
 		return
 	}
 	if c.fastest == 0 {
-		c.judgeBlind()
+		c.judgeUnsampled()
 	} else {
 		if c.observe(now, c.fastest, c.params.Target) {
 			c.window, c.deepDrains = max(c.window, 1), 2
 		}
-		if c.uneventful() {
+		if c.steady() {
 			c.emptyAt = now
 		} else {
 			c.judge(now)
 		}
 		c.previous, c.judgedAt = c.fastest, now
 	}
-	c.round = round{remaining: int32(ack.InFlight-ack.Packets) + 1, wasBlind: c.fastest == 0}
+	c.round = round{remaining: int32(ack.InFlight-ack.Packets) + 1, wasUnsampled: c.fastest == 0}
 }
 
-// uneventful is true of nearly every round on an uncongested path.
-func (c *delay) uneventful() bool {
-	return c.calmRounds == fullyCalm && c.floor == 0 && c.draining == 0 && !c.marked && c.losses == 0 && c.lossRate == 0 &&
+// steady is true of nearly every round on an uncongested path.
+func (c *delay) steady() bool {
+	return c.uncongestedRounds == slowStartRounds && c.floor == 0 && c.draining == 0 && !c.marked && c.losses == 0 && c.lossRate == 0 &&
 		(!c.filled || c.window == c.maxWindow)
 }
 
-// judgeBlind ends a round in which everything was resent. That is overflow, unless
+// judgeUnsampled ends a round in which everything was resent. That is overflow, unless
 // the path was last seen empty or the QP is still going back over the same loss.
-func (c *delay) judgeBlind() {
-	if (c.previous == 0 || c.floor != 0) && (c.losses > 0 || !c.wasBlind) {
+func (c *delay) judgeUnsampled() {
+	if (c.previous == 0 || c.floor != 0) && (c.losses > 0 || !c.wasUnsampled) {
 		c.halve()
 	}
 }
 
 func (c *delay) judge(now time.Duration) {
 	queue := max(c.fastest-c.empty(c.params.Target), 0)
-	if queue > 0 && c.calmRounds >= calmRounds && c.base != 0 && !c.marked && c.losses == 0 {
-		// One slow round out of the blue is what a descheduled peer looks like.
-		c.calmRounds = calmRounds - 1
+	if queue > 0 && c.uncongestedRounds >= probeRounds && c.base != 0 && !c.marked && c.losses == 0 {
+		// A single slow round is what a descheduled peer looks like.
+		c.uncongestedRounds = probeRounds - 1
 		return
 	}
 	cut := c.cutForSignals()
-	brimming := queue == 0 && c.lossRate > someLoss && c.hasSomeQueue()
-	if queue > 0 || cut < 1 || brimming {
-		c.calmRounds = 0
+	nearlyFull := queue == 0 && c.lossRate > someLoss && c.hasSomeQueue()
+	if queue > 0 || cut < 1 || nearlyFull {
+		c.uncongestedRounds = 0
 	} else {
-		c.calmRounds = min(c.calmRounds+1, fullyCalm)
+		c.uncongestedRounds = min(c.uncongestedRounds+1, slowStartRounds)
 	}
 
 	factor := c.towardsGoal(now, queue)
-	if c.calmRounds >= calmRounds {
-		factor = max(factor, 1+0.5/float64(int(1)<<(fullyCalm-c.calmRounds)))
+	if c.uncongestedRounds >= probeRounds {
+		factor = max(factor, 1+0.5/float64(int(1)<<(slowStartRounds-c.uncongestedRounds)))
 	}
-	if brimming {
-		factor = min(factor, 1+brimIncrease/max(c.window, 1))
+	if nearlyFull {
+		factor = min(factor, 1+nearlyFullIncrease/max(c.window, 1))
 	}
 	if wasDraining := c.planDrain(now, queue); wasDraining || cut < 1 || !c.filled {
 		factor = min(factor, cut)
@@ -258,7 +259,7 @@ func (c *delay) hasSomeQueue() bool {
 func (c *delay) planDrain(now, queue time.Duration) (draining bool) {
 	// Draining alone would empty nothing, so a flow joins in when it sees the delay fall.
 	period, waited := max(drainPeriod, drainTrips*c.fastest), now-c.emptyAt
-	due := queue > 0 && waited > period || c.fastest < c.previous*7/10 && waited > period/4 && c.calmRounds < calmRounds
+	due := queue > 0 && waited > period || c.fastest < c.previous*7/10 && waited > period/4 && c.uncongestedRounds < probeRounds
 	if queue == 0 {
 		c.emptyAt = now
 	}
@@ -289,7 +290,7 @@ func (c *delay) resize(window float64) {
 		c.limits, c.carry = Limits{Window: int(whole)}, float32(fraction)
 		// The packets of a burst queue behind each other, which would pass for congestion.
 		path := cmp.Or(c.base, c.floor)
-		if path != 0 && c.calmRounds < calmRounds || path > c.params.Target && window < c.maxWindow {
+		if path != 0 && c.uncongestedRounds < probeRounds || path > c.params.Target && window < c.maxWindow {
 			c.limits.Rate, c.limits.RequestsOnly = c.rate(1.25*window, path), true
 		}
 		return

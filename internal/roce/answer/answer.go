@@ -1,5 +1,5 @@
 // Package answer orders the responses that XDP has left to the library. Even a
-// NAK acknowledges what came before it, so they must leave in PSN order.
+// NAK acknowledges what came before it, so they must leave in PSN order (IBA 9.7.2).
 package answer
 
 import (
@@ -57,7 +57,8 @@ func (q *Queue) Pop() { q.answers = slices.Delete(q.answers, 0, 1) }
 func (q *Queue) Clear() { q.answers = q.answers[:0] }
 
 // Add queues the answer to a new request, or an ACK or NAK. It replaces an ACK
-// before it, which says less. A NAK gives way only to news of later packets.
+// before it, which says less (IBA 9.7.5.1.2). A NAK gives way only to news of later
+// packets.
 func (q *Queue) Add(a *Answer) {
 	if a.Operation == wire.SelectiveAck {
 		q.addSelective(a)

@@ -49,7 +49,7 @@ func (m *Manager) connect(e *endpoint, c *Command) *Error {
 	e.state, e.datagram, e.qpn, e.terms = requestSent, datagram, c.Offer.QPN, c.Offer.Terms
 	m.register(e)
 	e.transaction = m.random.Uint64()
-	m.insist(e, request)
+	m.sendWithRetries(e, request)
 	return nil
 }
 
@@ -57,7 +57,7 @@ func (m *Manager) onREP(e *endpoint, reply *mad.Message) {
 	switch e.state {
 	case requestSent:
 	case replyReceived:
-		m.askPatience(e, mad.AboutREP)
+		m.sendMRA(e, mad.AboutREP)
 		return
 	case established, timeWait:
 		if e.last != nil && (e.last.Kind == mad.RTU || e.last.Kind == mad.REJ) {
@@ -125,7 +125,8 @@ func (m *Manager) onREJ(from Route, rejection *mad.Message) {
 	}
 }
 
-// redial asks again as a new connection, if that can cure the reason for a rejection.
+// redial asks again as a new connection (IBA 12.9.8.7), if that can cure the reason
+// for a rejection.
 func (m *Manager) redial(e *endpoint, reason mad.Reason) bool {
 	request := *e.last
 	var delay time.Duration
@@ -144,6 +145,6 @@ func (m *Manager) redial(e *endpoint, reason mad.Reason) bool {
 	e.redials++
 	e.state, e.terms, e.peerID, e.peerKnown, e.transaction = requestSent, request.Terms, 0, false, m.random.Uint64()
 	m.register(e)
-	m.insistAfter(e, &request, delay)
+	m.sendWithRetriesAfter(e, &request, delay)
 	return true
 }

@@ -17,31 +17,31 @@ const (
 	maxEarly  = 256
 )
 
-// A visit is a peer's being connected to a port number, of any space.
-type visit struct {
+// A peerPort is a peer and a port number, of any space, that it is connected to.
+type peerPort struct {
 	peer netip.Addr
 	port uint16
 }
 
-// startVisit is for an accepted connection.
-func (m *Manager) startVisit(e *endpoint) {
-	e.visit = visit{e.route.Peer, e.service.Port()}
-	m.visits[e.visit]++
+// addPeerPort counts an accepted connection.
+func (m *Manager) addPeerPort(e *endpoint) {
+	e.peerPort = peerPort{e.route.Peer, e.service.Port()}
+	m.peerPorts[e.peerPort]++
 }
 
-func (m *Manager) endVisit(e *endpoint) {
-	if e.visit == (visit{}) {
+func (m *Manager) removePeerPort(e *endpoint) {
+	if e.peerPort == (peerPort{}) {
 		return
 	}
-	if m.visits[e.visit]--; m.visits[e.visit] == 0 {
-		delete(m.visits, e.visit)
+	if m.peerPorts[e.peerPort]--; m.peerPorts[e.peerPort] == 0 {
+		delete(m.peerPorts, e.peerPort)
 	}
-	e.visit = visit{}
+	e.peerPort = peerPort{}
 }
 
 // holdEarly reports whether a request that has no listener will wait for one.
 func (m *Manager) holdEarly(from Route, key requestKey, request *mad.Message) bool {
-	if m.visits[visit{from.Peer, request.Service.Port()}] == 0 || len(m.early) == maxEarly {
+	if m.peerPorts[peerPort{from.Peer, request.Service.Port()}] == 0 || len(m.early) == maxEarly {
 		return false
 	}
 	e := &endpoint{state: early, route: from, request: key, last: request}

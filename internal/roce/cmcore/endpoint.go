@@ -53,7 +53,7 @@ type endpoint struct {
 	terms       mad.Terms
 	service     mad.Service
 	transaction uint64
-	visit       visit
+	peerPort    peerPort
 	// opened is set once there has been a connection whose time-wait is news.
 	opened bool
 	// redials counts the REQs that were rejected for a reason that can be put right.
@@ -149,7 +149,8 @@ func (m *Manager) repeat(e *endpoint, message *mad.Message) {
 }
 
 // claimPeerQP records the peer's QP, unless an older connection has it. The peer
-// has then forgotten that one, so it is ended and the QP is free for a new attempt.
+// has then forgotten that one, so it is ended as stale (IBA 12.9.8.3.1) and the QP is
+// free for a new attempt.
 func (m *Manager) claimPeerQP(e *endpoint, qp peerQP) bool {
 	if m.endStale(qp) {
 		return false

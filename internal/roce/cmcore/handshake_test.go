@@ -68,7 +68,7 @@ func TestSilenceEndsInUnreachable(t *testing.T) {
 	w := newWorld(t)
 	w.lose(mad.REQ, 1000)
 	w.dial(w.connectCommand(1, 5))
-	w.run(Patience - time.Second)
+	w.run(answerTimeout - time.Second)
 	w.a.expect()
 	w.run(time.Second)
 	w.a.expect(Unreachable)
@@ -81,15 +81,15 @@ func TestSilenceEndsInUnreachable(t *testing.T) {
 func TestMRAKeepsASlowPeerAlive(t *testing.T) {
 	w := newWorld(t)
 	w.dial(w.connectCommand(1, 5))
-	w.run(3 * Patience)
+	w.run(3 * answerTimeout)
 	w.b.do(acceptCommand(w.b.expect(Requested).ID))
-	w.run(3 * Patience)
+	w.run(3 * answerTimeout)
 	w.a.expect(Replied)
 	w.a.do(Command{Op: Establish, ID: 1})
 	w.b.expect(Established)
 
 	w.dial(w.connectCommand(3, 6))
-	w.run(5 * Patience)
+	w.run(5 * answerTimeout)
 	w.b.expect(Requested, Rejected)
 	if e := w.a.expect(Rejected); e.Reason != mad.TimedOut {
 		t.Errorf("a request that nobody reads ended in %+v", e)

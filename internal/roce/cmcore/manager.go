@@ -20,9 +20,9 @@ type Route struct {
 // Device is what a Manager needs of its surroundings. No method may block or
 // call the Manager.
 type Device interface {
-	// Send transmits a message, or loses it. One that is casual answers a stranger,
+	// Send transmits a message, or loses it. One that is lowPriority answers a stray message,
 	// and is the first to be dropped.
-	Send(route Route, message *mad.Message, casual bool)
+	Send(route Route, message *mad.Message, lowPriority bool)
 	// Owns reports whether an address is the device's.
 	Owns(addr netip.Addr) bool
 	// MTU returns the largest path MTU.
@@ -42,7 +42,7 @@ type Client struct {
 
 // Stats counts what a Manager holds, and what it has refused.
 type Stats struct {
-	// IDs counts those of clients, and those that are still saying goodbye.
+	// IDs counts those of clients, and those that are still disconnecting.
 	IDs, Ports, Connections, TimeWait int
 	// Resent counts messages sent again for want of an answer, Throttled those that
 	// went unanswered to bound the rate, and Deferred the requests that found no room.
@@ -67,7 +67,7 @@ type Manager struct {
 	byRequest map[requestKey]*endpoint
 	byPeerQP  map[peerQP]*endpoint
 	timers    timers
-	visits    map[visit]int
+	peerPorts map[peerPort]int
 	early     []*endpoint
 
 	answers, admissions bucket
@@ -89,11 +89,11 @@ type (
 	}
 )
 
-// New returns a Manager with no clients. Strangers must not be able to predict random.
+// New returns a Manager with no clients. Peers must not be able to predict random.
 func New(device Device, guid mad.GUID, random rand.Source) *Manager {
 	return &Manager{
 		device: device, guid: guid, random: rand.New(random),
-		ports: map[mad.Service][]*endpoint{}, users: map[uint32]int{}, visits: map[visit]int{},
+		ports: map[mad.Service][]*endpoint{}, users: map[uint32]int{}, peerPorts: map[peerPort]int{},
 		byID: map[mad.CommID]*endpoint{}, byRequest: map[requestKey]*endpoint{}, byPeerQP: map[peerQP]*endpoint{},
 		answers:    bucket{rate: answerRate, burst: answerBurst},
 		admissions: bucket{rate: admissionRate, burst: maxBacklog},

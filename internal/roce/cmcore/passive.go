@@ -8,7 +8,8 @@ import (
 	"github.com/xroce/xroce/internal/roce/mad"
 )
 
-// ackDelay is how long this end may take to acknowledge, as Soft-RoCE also says: 134 ms.
+// ackDelay is how long this end may take to acknowledge, as Soft-RoCE also says: 134 ms
+// (IBA 12.7.33).
 const ackDelay = 15
 
 // onRequest handles a REQ or a SIDR_REQ.
@@ -85,7 +86,7 @@ func (m *Manager) admit(listener *endpoint) *endpoint {
 func (m *Manager) onDuplicate(e *endpoint) {
 	switch {
 	case e.state == requestReceived && !e.datagram:
-		m.askPatience(e, mad.AboutREQ)
+		m.sendMRA(e, mad.AboutREQ)
 	case e.last != nil && (e.last.Kind == mad.REP || e.last.Kind == mad.REJ || e.last.Kind == mad.SIDRREP):
 		m.repeat(e, e.last)
 	}
@@ -127,8 +128,8 @@ func (m *Manager) accept(e *endpoint, c *Command) *Error {
 		reply.QPN, reply.EECN, reply.SRQ = 0, reply.QPN, true
 	}
 	e.state, e.qpn = replySent, c.Offer.QPN
-	m.startVisit(e)
-	m.insist(e, reply)
+	m.addPeerPort(e)
+	m.sendWithRetries(e, reply)
 	return nil
 }
 

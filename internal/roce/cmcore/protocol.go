@@ -1,6 +1,7 @@
 // Package cmcore is the connection manager of one device: its port spaces and
-// the standard's state machines. Commands, messages and the time go in; messages,
-// events and the next deadline come out. It has no sockets, goroutines or clock.
+// the standard's state machines (IBA 12.9.7). Commands, messages and the time go in;
+// messages, events and the next deadline come out. It has no sockets, goroutines or
+// clock.
 package cmcore
 
 import (

@@ -9,7 +9,7 @@ import (
 )
 
 const (
-	// Time-wait lasts two ACK timeouts, within these bounds.
+	// Time-wait (IBA 12.9.8.4) lasts two ACK timeouts, within these bounds.
 	minTimeWait = 500 * time.Millisecond
 	maxTimeWait = 5 * time.Second
 	// MaxTimeWait is how many connections may be in time-wait. Further ones skip it.
@@ -26,7 +26,7 @@ func (m *Manager) disconnect(e *endpoint) {
 		e.leaveBacklog()
 		// The QP may be used again before the peer has answered.
 		m.releasePeerQP(e)
-		m.insist(e, &mad.Message{Kind: mad.DREQ, Offer: mad.Offer{QPN: e.peerQP.qpn}})
+		m.sendWithRetries(e, &mad.Message{Kind: mad.DREQ, Offer: mad.Offer{QPN: e.peerQP.qpn}})
 	case disconnectReceived:
 		m.finishWith(e, &mad.Message{Kind: mad.DREP}, Event{})
 	default:
@@ -51,7 +51,7 @@ func (m *Manager) onDREQ(e *endpoint, request *mad.Message) {
 		e.transaction = request.Transaction
 		m.finishWith(e, &mad.Message{Kind: mad.DREP}, Event{Type: Disconnected})
 	case disconnectReceived:
-		m.askPatience(e, mad.AboutOther)
+		m.sendMRA(e, mad.AboutOther)
 	case timeWait:
 		m.onStray(e.route, request)
 	default:
@@ -78,7 +78,7 @@ func (m *Manager) abandon(e *endpoint, reason mad.Reason, private []byte, event 
 	m.finishWith(e, message, event)
 }
 
-// finishWith is finish with a last word to the peer, which duplicates draw again.
+// finishWith is finish with a last message to the peer, which duplicates draw again.
 func (m *Manager) finishWith(e *endpoint, message *mad.Message, event Event) {
 	m.send(e, message)
 	m.enterTimeWait(e, message, event)
@@ -93,7 +93,7 @@ func (m *Manager) enterTimeWait(e *endpoint, last *mad.Message, event Event) {
 		e.leaveBacklog()
 	}
 	e.state, e.last = timeWait, last
-	m.endVisit(e)
+	m.removePeerPort(e)
 	m.releasePeerQP(e)
 	if e.client == nil {
 		m.uncount(e)

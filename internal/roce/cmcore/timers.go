@@ -10,22 +10,23 @@ import (
 )
 
 const (
-	// What a REQ tells the peer: expect answers within 1.07 s, and resend 15 times.
+	// What a REQ tells the peer: expect answers within 1.07 s, and resend 15 times
+	// (IBA 12.9.8.6, 12.7.27).
 	responseTimeout = 18
 	maxResends      = 15
-	// serviceTimeout is the time that an MRA asks for: 69 s.
+	// serviceTimeout is the time that an MRA asks for: 69 s (IBA 12.7.32).
 	serviceTimeout = 24
 
 	// This end resends sooner at first, so that one lost message costs little.
 	firstResend   = 100 * time.Millisecond
 	longestResend = 2 * time.Second
-	// Patience is how long a message may go unanswered.
-	Patience = 20 * time.Second
+	// answerTimeout is how long a message may go unanswered.
+	answerTimeout = 20 * time.Second
 	// maxExtension bounds what an MRA can add to that.
 	maxExtension = 5 * time.Minute
 
-	// The messages a second that answer duplicates and strangers, and the requests
-	// that reach listeners.
+	// The messages a second that answer duplicates and stray messages, and the
+	// requests that reach listeners.
 	answerRate    = 2000
 	answerBurst   = 256
 	admissionRate = 20000
@@ -66,11 +67,13 @@ func (m *Manager) Expire(now mono.Time) {
 	}
 }
 
-// insist sends a message until the state changes or patience runs out.
-func (m *Manager) insist(e *endpoint, message *mad.Message) { m.insistAfter(e, message, 0) }
+// sendWithRetries sends a message until the state changes or answerTimeout passes.
+func (m *Manager) sendWithRetries(e *endpoint, message *mad.Message) {
+	m.sendWithRetriesAfter(e, message, 0)
+}
 
-func (m *Manager) insistAfter(e *endpoint, message *mad.Message, delay time.Duration) {
-	e.last, e.resends, e.extended, e.giveUp = message, 0, false, m.now.Add(Patience)
+func (m *Manager) sendWithRetriesAfter(e *endpoint, message *mad.Message, delay time.Duration) {
+	e.last, e.resends, e.extended, e.giveUp = message, 0, false, m.now.Add(answerTimeout)
 	if delay > 0 {
 		m.timers.set(e, m.now.Add(delay))
 	} else {
@@ -93,12 +96,13 @@ func (m *Manager) awaitClient(e *endpoint) {
 	m.timers.set(e, e.giveUp)
 }
 
-// askPatience answers the duplicate of a message that the client has yet to act on.
-func (m *Manager) askPatience(e *endpoint, subject mad.Subject) {
+// sendMRA answers the duplicate of a message that the client has yet to act on.
+func (m *Manager) sendMRA(e *endpoint, subject mad.Subject) {
 	m.repeat(e, &mad.Message{Kind: mad.MRA, Subject: subject, ServiceTimeout: serviceTimeout})
 }
 
-// onMRA waits longer, once. Resending goes on, since the answer may yet be lost.
+// onMRA waits longer, once. IBA 12.9.8.5 would also suspend resending, but here it
+// goes on, since the answer may yet be lost.
 func (m *Manager) onMRA(e *endpoint, mra *mad.Message) {
 	awaited := e.state == requestSent && mra.Subject == mad.AboutREQ || e.state == replySent && mra.Subject == mad.AboutREP
 	if awaited && !e.extended {

@@ -195,9 +195,9 @@ func (w *world) wantEmpty() {
 	w.t.Helper()
 	w.a.Drop(w.now, w.a.client)
 	w.b.Drop(w.now, w.b.client)
-	w.run(2 * Patience)
+	w.run(2 * answerTimeout)
 	for _, n := range []*node{w.a, w.b} {
-		if left := len(n.ports) + len(n.users) + len(n.byID) + len(n.byRequest) + len(n.byPeerQP) + len(n.timers) + len(n.visits) + len(n.early); left != 0 || n.stats.TimeWait != 0 {
+		if left := len(n.ports) + len(n.users) + len(n.byID) + len(n.byRequest) + len(n.byPeerQP) + len(n.timers) + len(n.peerPorts) + len(n.early); left != 0 || n.stats.TimeWait != 0 {
 			w.t.Fatalf("%s still holds %+v", n.addr, *n.Manager)
 		}
 	}

@@ -86,6 +86,7 @@ func (m *Message) transfer(c codec) {
 	c.blob(len(c.bytes)-m.Kind.PrivateLen(), m.Kind.PrivateLen(), &m.Private)
 }
 
+// transferREQ is the layout of a REQ (IBA 12.6.5).
 func (m *Message) transferREQ(c codec) {
 	c.vendor([3]int{5, 6, 7}, &m.ECE.Vendor)
 	number(c, 8, 8, &m.Service)
@@ -130,6 +131,7 @@ func (m *Message) transferREQ(c codec) {
 	}
 }
 
+// transferREP is the layout of a REP (IBA 12.6.8).
 func (m *Message) transferREP(c codec) {
 	number(c, 8, 4, &m.QKey)
 	number(c, 12, 3, &m.QPN)

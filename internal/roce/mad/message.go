@@ -1,5 +1,5 @@
 // Package mad is the format of the connection manager's messages: management
-// datagrams of class 7, which travel from QP1 to QP1.
+// datagrams of class 7, which travel from QP1 to QP1 (IBA 12.6, RoCEv2 A17.6.1).
 package mad
 
 import (
@@ -12,11 +12,11 @@ import (
 const (
 	// Size is the length of every message.
 	Size = 256
-	// QKey is that of QP1.
+	// QKey is that of QP1 (IBA 9.6.1.5.1).
 	QKey wire.QKey = 0x80010000
 )
 
-// Kind is a message's attribute ID.
+// Kind is a message's attribute ID (IBA 16.7.3).
 type Kind uint16
 
 // The messages, by the standard's names.
@@ -88,7 +88,7 @@ type ECE struct {
 type Offer struct {
 	QPN  wire.QPN  `json:",omitzero"`
 	QKey wire.QKey `json:",omitzero"`
-	// PSN is the first that the sender expects to receive.
+	// PSN is the first that the sender expects to receive (IBA 12.7.31).
 	PSN wire.PSN `json:",omitzero"`
 	// The READs and atomics that the sender serves and issues at once.
 	ResponderResources, InitiatorDepth uint8 `json:",omitzero"`

@@ -2,7 +2,7 @@ package mad
 
 import "fmt"
 
-// Reason is why a REJ was sent.
+// Reason is why a REJ was sent (IBA 12.6.7.2).
 type Reason uint16
 
 // The reasons that xroce sends or acts on.

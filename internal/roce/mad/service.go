@@ -33,7 +33,7 @@ func (s Service) Port() uint16 { return uint16(s) }
 // IPHeaderLen is how much of a request's private data the IPHeader takes.
 const IPHeaderLen = 36
 
-// IPHeader starts the private data of a REQ or SIDR_REQ to a port.
+// IPHeader starts the private data of a REQ or SIDR_REQ to a port (IBA Annex A11).
 type IPHeader struct {
 	Source netip.AddrPort
 	Dest   netip.Addr

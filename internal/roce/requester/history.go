@@ -23,7 +23,7 @@ const (
 	// held: the responder keeps the request of this fetch, behind a hole.
 	held
 
-	fates = lost | arrived | held
+	statuses = lost | arrived | held
 )
 
 // history is what the requester remembers of the packets from unacked to sent.
@@ -32,10 +32,11 @@ type history struct {
 	sentAt   [Span]mono.Time
 	marks    [Span]mark
 	lastSent mono.Time
-	// doubtedAt is when packets were last resent for want of an answer. The answer
-	// to one that left before then may have been drawn by a later one.
-	doubtedAt                      mono.Time
-	roundTrip, jitter, fastestTrip time.Duration
+	// retransmittedAt is when packets were last resent for want of an answer. The
+	// answer to one that left before then may have been drawn by a later one, so
+	// it is no sample of the round trip.
+	retransmittedAt                    mono.Time
+	roundTrip, deviation, minRoundTrip time.Duration
 
 	// lost and arrived count those marks.
 	lost, arrived int
@@ -63,14 +64,14 @@ func (r *Requester) requestEnd(s seq) seq {
 // It runs before their marks change.
 func (r *Requester) delivered(s seq, packets int, response *Response, now mono.Time) {
 	var sample time.Duration
-	if sent := r.sentAt[s%Span]; r.marks[s%Span]&(untimed|arrived) == 0 && sent > r.doubtedAt {
+	if sent := r.sentAt[s%Span]; r.marks[s%Span]&(untimed|arrived) == 0 && sent > r.retransmittedAt {
 		sample = max(response.ArrivedAt.Sub(sent), 1)
 		if r.roundTrip == 0 {
-			r.roundTrip, r.jitter, r.fastestTrip = sample, sample/2, sample
+			r.roundTrip, r.deviation, r.minRoundTrip = sample, sample/2, sample
 		}
-		r.jitter += ((sample - r.roundTrip).Abs() - r.jitter) / 4
+		r.deviation += ((sample - r.roundTrip).Abs() - r.deviation) / 4
 		r.roundTrip += (sample - r.roundTrip) / 8
-		r.fastestTrip = min(r.fastestTrip, sample)
+		r.minRoundTrip = min(r.minRoundTrip, sample)
 		// Only now, or a round trip that has grown would never be measured again.
 		r.probes = 0
 	}

@@ -23,7 +23,7 @@ const (
 	Span = abi.MAX_EARLY
 	// MaxReads is the most that Config.MaxReads may be.
 	MaxReads = abi.MAX_READS
-	// EndlessRNR is the RNR retry count that never runs out.
+	// EndlessRNR is the RNR retry count that never runs out (IBA 9.7.5.2.8).
 	EndlessRNR = 7
 )
 
@@ -112,7 +112,7 @@ type Requester struct {
 	rnrWait              time.Duration
 	waitingRNR           bool
 	recovering           bool // has gone back once for the present loss
-	cautious             bool // sends one packet, until it is answered
+	stopAndWait          bool // sends one packet, until it is answered
 	paused               bool
 	outOfRetries         bool
 	failedAt             count
@@ -171,7 +171,7 @@ func (r *Requester) UnackedPSN() wire.PSN { return r.psn(r.unacked) }
 // Waiting reports whether the peer last said that it has no receive, and how many
 // retries have gone by without progress.
 func (r *Requester) Waiting() (notReady bool, retriesUsed uint8) {
-	return r.waitingRNR || r.cautious && r.retriesLeft == r.Retries, r.Retries - r.retriesLeft
+	return r.waitingRNR || r.stopAndWait && r.retriesLeft == r.Retries, r.Retries - r.retriesLeft
 }
 
 // NextPSN returns the PSN that the next work to be posted will start with.
@@ -222,7 +222,7 @@ func (r *Requester) Post(w Work) {
 	r.tail++
 }
 
-// Failure is why work did not complete.
+// Failure is why work did not complete (IBA 9.9.2).
 type Failure uint8
 
 // The failures.

@@ -37,7 +37,7 @@ const (
 // unwrap returns the sequence number nearest to the window that has this PSN.
 func (r *Requester) unwrap(psn wire.PSN) seq { return r.unacked + seq(psn.Sub(r.psn(r.unacked))) }
 
-// Handle judges a response. With Deliver it says where the data goes.
+// Handle judges a response (IBA 9.7.6.1). With Deliver it says where the data goes.
 func (r *Requester) Handle(response *Response, now mono.Time) (_ Outcome, _ Slot, offset uint32) {
 	s, syndrome := r.unwrap(response.PSN), response.Syndrome
 	if response.Operation == wire.SelectiveAck {
@@ -52,7 +52,7 @@ func (r *Requester) Handle(response *Response, now mono.Time) (_ Outcome, _ Slot
 		return Stale, 0, 0
 	}
 
-	// Every response acknowledges the packets before its own.
+	// Every response acknowledges the packets before its own (IBA 9.7.5.1.2).
 	covered := s
 	if isAck && syndrome.IsAck() {
 		covered++
@@ -87,7 +87,7 @@ func (r *Requester) handleSelective(covered seq, response *Response, now mono.Ti
 }
 
 // skipped handles a response that has overtaken that of a READ or atomic. On the
-// standard wire it is an implied NAK.
+// standard wire it is an implied NAK (IBA 9.7.5.1.2).
 func (r *Requester) skipped(covered seq, response *Response, now mono.Time) Outcome {
 	s := r.unwrap(response.PSN)
 	if !r.Selective {
@@ -109,10 +109,11 @@ func (r *Requester) skipped(covered seq, response *Response, now mono.Time) Outc
 	if !keep {
 		return Noted
 	}
-	r.setFate(s, arrived)
+	r.setStatus(s, arrived)
 	return Keep
 }
 
+// fatal returns the failure that a NAK reports, if no retry can cure it (IBA 9.9.2.2).
 func fatal(syndrome wire.Syndrome) Failure {
 	switch syndrome {
 	case wire.NakInvalidRequest:
@@ -150,7 +151,7 @@ func (r *Requester) advance(to seq, response *Response, now mono.Time) {
 	}
 	r.delivered(to-1, packets, response, now)
 	for s := r.unacked; r.arrived+r.lost > 0 && s < to; s++ {
-		r.setFate(s, 0)
+		r.setStatus(s, 0)
 	}
 	r.unacked, r.next = to, max(r.next, to)
 	for r.oldestRead != r.newestRead && r.reads[r.oldestRead%MaxReads] <= to {
@@ -158,7 +159,7 @@ func (r *Requester) advance(to seq, response *Response, now mono.Time) {
 	}
 	r.settle()
 	r.retriesLeft, r.rnrLeft = r.Retries, r.RNRRetries
-	r.recovering, r.cautious, r.waitingRNR = false, false, false
+	r.recovering, r.stopAndWait, r.waitingRNR = false, false, false
 	r.rnrWait = 0
 	r.restartTimer(now)
 }
@@ -192,7 +193,7 @@ func (r *Requester) fetched(response *Response, now mono.Time) (_ Outcome, _ Slo
 	return Noted, 0, 0
 }
 
-// loss goes back once. Further signs of the same loss are already on their way.
+// loss goes back once (IBA 9.7.6.1.2). Further signs of the same loss are already on their way.
 func (r *Requester) loss(now mono.Time) {
 	if !r.recovering {
 		r.resend(now, false)
@@ -201,6 +202,7 @@ func (r *Requester) loss(now mono.Time) {
 
 const maxRNRBackoff = time.Millisecond
 
+// notReady waits out an RNR NAK, and then retransmits (IBA 9.7.5.2.8).
 func (r *Requester) notReady(syndrome wire.Syndrome, now mono.Time) {
 	if r.waitingRNR {
 		return
@@ -214,7 +216,7 @@ func (r *Requester) notReady(syndrome wire.Syndrome, now mono.Time) {
 	}
 	r.rewind()
 	r.retriesLeft = r.Retries // the peer is there
-	r.waitingRNR, r.recovering, r.cautious = true, true, true
+	r.waitingRNR, r.recovering, r.stopAndWait = true, true, true
 	// The peer names only the least wait. Keeping to a short one would take the CPU
 	// that a slow receiver needs.
 	r.rnrWait = max(syndrome.RNRDelay(), min(2*r.rnrWait, maxRNRBackoff))
@@ -222,7 +224,7 @@ func (r *Requester) notReady(syndrome wire.Syndrome, now mono.Time) {
 }
 
 // noteCredits takes the count of receives that the peer has beyond those that
-// acknowledged work has used.
+// acknowledged work has used (IBA 9.7.7.2).
 func (r *Requester) noteCredits(syndrome wire.Syndrome) {
 	credits, known := syndrome.Credits()
 	switch {

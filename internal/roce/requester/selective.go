@@ -15,10 +15,10 @@ const (
 	maxProbeBackoff = 16
 )
 
-func (r *Requester) setFate(s seq, fate mark) {
+func (r *Requester) setStatus(s seq, status mark) {
 	m := &r.marks[s%Span]
 	r.tally(*m, -1)
-	*m = *m&^fates | fate
+	*m = *m&^statuses | status
 	r.tally(*m, 1)
 }
 
@@ -32,7 +32,7 @@ func (r *Requester) tally(m mark, n int) {
 
 func (r *Requester) forgetHoles() {
 	for s := r.unacked; s < r.next; s++ {
-		r.setFate(s, 0)
+		r.setStatus(s, 0)
 	}
 	r.probeAt, r.probing = mono.Never, false
 }
@@ -57,9 +57,9 @@ func (r *Requester) noteKept(response *Response, now mono.Time) {
 	}
 	for s := first; s <= last; s++ {
 		if m := &r.marks[s%Span]; *m&fetch == 0 {
-			r.setFate(s, arrived)
+			r.setStatus(s, arrived)
 		} else if *m&arrived == 0 {
-			r.setFate(s, held)
+			r.setStatus(s, held)
 			*m |= untimed
 		}
 	}
@@ -70,9 +70,9 @@ func (r *Requester) noteKept(response *Response, now mono.Time) {
 func (r *Requester) noteExecuted(end seq) {
 	for s := max(r.unacked, r.executed); s < min(end, r.next); s++ {
 		if m := r.marks[s%Span]; m&fetch == 0 {
-			r.setFate(s, arrived)
+			r.setStatus(s, arrived)
 		} else if m&held != 0 {
-			r.setFate(s, 0) // its response is now due like any other
+			r.setStatus(s, 0) // its response is now due like any other
 		}
 	}
 	r.executed = max(r.executed, end)
@@ -82,13 +82,13 @@ func (r *Requester) noteExecuted(end seq) {
 // order, so any before it that also left before it are lost.
 func (r *Requester) findLosses(s seq, response *Response, now mono.Time) {
 	sent := r.sentAt[s%Span]
-	if r.marks[s%Span]&untimed != 0 && response.ArrivedAt.Sub(sent) < r.fastestTrip/2 {
+	if r.marks[s%Span]&untimed != 0 && response.ArrivedAt.Sub(sent) < r.minRoundTrip/2 {
 		return // too soon to be the answer to the latest copy
 	}
 	before := r.lost
 	for earlier := r.unacked; earlier < min(s, r.next); earlier++ {
-		if r.marks[earlier%Span]&fates == 0 && r.sentAt[earlier%Span] <= sent && !r.sameUnseenRequest(earlier, s) {
-			r.setFate(earlier, lost)
+		if r.marks[earlier%Span]&statuses == 0 && r.sentAt[earlier%Span] <= sent && !r.sameUnseenRequest(earlier, s) {
+			r.setStatus(earlier, lost)
 		}
 	}
 	for range r.lost - before {
@@ -120,7 +120,7 @@ func (r *Requester) nextLost(p *Packet, now mono.Time) {
 	r.describe(p, n, from, end-from)
 	at := r.stamp(now)
 	for s := from; s < end; s++ {
-		r.setFate(s, 0)
+		r.setStatus(s, 0)
 		r.sentAt[s%Span] = at
 		r.marks[s%Span] |= untimed
 	}
@@ -148,7 +148,7 @@ func (r *Requester) restartProbe(now mono.Time) {
 	}
 	delay := firstProbeDelay
 	if r.roundTrip > 0 {
-		delay = max(r.roundTrip+max(r.roundTrip, 4*r.jitter), minProbeDelay)
+		delay = max(r.roundTrip+max(r.roundTrip, 4*r.deviation), minProbeDelay)
 	}
 	r.probeAt = now.Add(delay << r.probes)
 }
@@ -165,11 +165,11 @@ func (r *Requester) probe(now mono.Time) {
 		first--
 	}
 	for s := first; s <= last; s++ {
-		r.setFate(s, lost)
+		r.setStatus(s, lost)
 	}
 	// Even if it was kept, for the responder may have had to let it go.
-	r.setFate(r.unacked, lost)
-	r.probing, r.doubtedAt = true, r.stamp(now)
+	r.setStatus(r.unacked, lost)
+	r.probing, r.retransmittedAt = true, r.stamp(now)
 	r.probes = min(r.probes+1, maxProbeBackoff)
 	r.restartProbe(now)
 }

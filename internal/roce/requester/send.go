@@ -42,8 +42,8 @@ func (r *Requester) Ready() bool {
 	if r.next == r.unacked {
 		return true
 	}
-	// Work past the peer's credits goes alone, to draw an ACK with fresh ones.
-	if r.cautious || e.NeedsReceive && r.next == e.first && e.receives >= r.creditLimit {
+	// Work past the peer's credits goes alone, to draw an ACK with fresh ones (IBA 9.7.7.2.5).
+	if r.stopAndWait || e.NeedsReceive && r.next == e.first && e.receives >= r.creditLimit {
 		return false
 	}
 	if e.fetches() && int(r.newestRead-r.oldestRead) >= r.MaxReads {
@@ -54,7 +54,8 @@ func (r *Requester) Ready() bool {
 }
 
 // span returns how many PSNs the next packet of e takes. The responder accepts a
-// READ again only within a request that it has had, so a resend ends where that did.
+// READ again only within a request that it has had (IBA 9.4.4), so a resend ends
+// where that did.
 func (r *Requester) span(e *entry) seq {
 	switch {
 	case e.Operation != wire.Read:
@@ -152,8 +153,8 @@ const maxBackoff = 300 * time.Millisecond
 func (r *Requester) restartTimer(now mono.Time) {
 	r.deadline = mono.Never
 	if r.next > r.unacked && r.Timeout > 0 {
-		// The standard allows up to four times the timeout. Backing off that far
-		// rides out a peer whose process has lost its CPU for a while.
+		// The standard allows up to four times the timeout (IBA 9.7.6.1.3). Backing
+		// off that far rides out a peer whose process has lost its CPU for a while.
 		r.deadline = now.Add(max(r.Timeout, min(r.Timeout<<min(r.Retries-r.retriesLeft, 2), maxBackoff)))
 	}
 	r.restartProbe(now)
@@ -197,25 +198,25 @@ func (r *Requester) Expire(now mono.Time) Expiry {
 		r.waitingRNR = false
 		return NoExpiry
 	}
-	r.cautious = true
+	r.stopAndWait = true
 	r.resend(now, true)
 	return AckTimeout
 }
 
-// resend spends a retry on going back.
+// resend spends a retry on going back (IBA 9.9.2.1.1).
 func (r *Requester) resend(now mono.Time, timedOut bool) {
 	if r.retriesLeft == 0 {
 		r.outOfRetries, r.probeAt = true, mono.Never
 		return
 	}
 	r.retriesLeft--
-	r.recovering, r.doubtedAt = true, r.stamp(now)
+	r.recovering, r.retransmittedAt = true, r.stamp(now)
 	r.rewind()
 	r.reportLoss(now, timedOut)
 }
 
 // Migrate starts afresh on another path: it resends what is unanswered, with a
-// full count of retries, even if they had just run out.
+// full count of retries, even if they had just run out (IBA 9.7.6.1.3).
 func (r *Requester) Migrate() {
 	r.outOfRetries, r.retriesLeft = false, r.Retries
 	r.rewind()

@@ -1636,7 +1636,7 @@ L26: // maps.h:81
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r4 = r0
-L42: // deliver.h:211
+L42: // deliver.h:212
 	if r6 == 0x0 {
 		goto L50
 	}
@@ -1663,7 +1663,7 @@ L42: // deliver.h:211
 	if uint32(r1) == 0x0 {
 		goto L64
 	}
-L50: // deliver.h:211
+L50: // deliver.h:212
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1675,13 +1675,13 @@ L50: // deliver.h:211
 	if r1 == 0x0 {
 		goto L63
 	}
-L60: // deliver.h:212
+L60: // deliver.h:213
 	r2 = vm.Load[uint64](r1 + 200)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+200, r2)
-L63: // deliver.h:218
+L63: // deliver.h:219
 	return
-L64: // deliver.h:218
+L64: // deliver.h:219
 	r5 = vm.Load[uint64](r10 - 16)
 	vm.Store[uint32](r5+25564, r7)
 	vm.Store[uint32](r5+25560, r8)
@@ -1720,13 +1720,13 @@ L64: // deliver.h:218
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+256, r2)
 	goto L63
-L97: // deliver.h:164
+L97: // deliver.h:165
 	r2 = 0xffffffff
 	if uint32(r1) == 0xa {
 		goto L100
 	}
 	r2 = 0x2
-L100: // deliver.h:73
+L100: // deliver.h:74
 	if r4 == c.Context {
 		r3 = c.Data
 	} else {
@@ -1760,7 +1760,7 @@ L100: // deliver.h:73
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+208, r2)
 	goto L63
-L123: // deliver.h:57
+L123: // deliver.h:58
 	r0 = vm.Load[uint8](r5 + 25456)
 	if int32(r0) > 10 {
 		goto L180
@@ -1771,7 +1771,7 @@ L123: // deliver.h:57
 	if uint32(r0) == 0xa {
 		goto L185
 	}
-L127: // deliver.h:66
+L127: // deliver.h:67
 	r3 = vm.Load[uint8](r1 + 46)
 	r4 = vm.Load[uint8](r5 + 25550)
 	r4 = uint64(uint32(r4) >> 5)
@@ -1779,7 +1779,7 @@ L127: // deliver.h:66
 		goto L185
 	}
 	goto L262
-L132: // deliver.h:78
+L132: // deliver.h:79
 	r9 = r9 + 0x40
 	r1 = r1 | 0x1
 	vm.Store[uint64](r9, r1)
@@ -1814,7 +1814,7 @@ L140: // packet.h:206
 	if int64(r0) > 16383 {
 		goto L210
 	}
-L158: // deliver.h:73
+L158: // deliver.h:74
 	if r6 == c.Context {
 		r2 = c.Data
 	} else {
@@ -1847,20 +1847,20 @@ L158: // deliver.h:73
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+208, r1)
 	goto L350
-L180: // deliver.h:57
+L180: // deliver.h:58
 	if uint32(r0) == 0xb {
 		goto L259
 	}
 	if uint32(r0) != 0xc {
 		goto L127
 	}
-L182: // deliver.h:64
+L182: // deliver.h:65
 	r3 = vm.Load[uint32](r1 + 56)
 	r3 = uint64(uint32(r3) & 0x2)
 	if uint32(r3) == 0x0 {
 		goto L262
 	}
-L185: // deliver.h:80
+L185: // deliver.h:81
 	r4 = vm.Load[uint16](r1 + 44)
 	r3 = vm.Load[uint16](r5 + 25548)
 	r5 = uint64(uint32(r3))
@@ -1878,7 +1878,7 @@ L185: // deliver.h:80
 	if uint32(r3) == 0x0 {
 		goto L224
 	}
-L196: // deliver.h:11
+L196: // deliver.h:12
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1894,7 +1894,7 @@ L196: // deliver.h:11
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+224, r2)
 	goto L63
-L210: // deliver.h:81
+L210: // deliver.h:82
 	r1 = 0x1
 	vm.Store[uint8](r5+25439, r1)
 	r1 = 0x0
@@ -1910,7 +1910,7 @@ L210: // deliver.h:81
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
 	goto L402
-L224: // deliver.h:82
+L224: // deliver.h:83
 	if r1 == c.Context {
 		r3 = c.DataEnd
 	} else {
@@ -1943,7 +1943,7 @@ L224: // deliver.h:82
 		goto L63
 	}
 	goto L272
-L247: // deliver.h:57
+L247: // deliver.h:58
 	r2 = vm.Load[uint8](r5 + 25456)
 	if int32(r2) > 10 {
 		goto L276
@@ -1954,7 +1954,7 @@ L247: // deliver.h:57
 	if uint32(r2) == 0xa {
 		goto L281
 	}
-L251: // deliver.h:66
+L251: // deliver.h:67
 	r2 = vm.Load[uint8](r1 + 46)
 	r3 = vm.Load[uint8](r5 + 25550)
 	r3 = uint64(uint32(r3) >> 5)
@@ -1962,19 +1962,19 @@ L251: // deliver.h:66
 		goto L281
 	}
 	goto L338
-L256: // deliver.h:78
+L256: // deliver.h:79
 	r0 = 0x1
 	if r1 == 0x0 {
 		goto L63
 	}
 	goto L60
-L259: // deliver.h:61
+L259: // deliver.h:62
 	r3 = vm.Load[uint32](r1 + 56)
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) != 0x0 {
 		goto L185
 	}
-L262: // deliver.h:78
+L262: // deliver.h:79
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1986,25 +1986,25 @@ L262: // deliver.h:78
 	if r1 == 0x0 {
 		goto L63
 	}
-L272: // deliver.h:79
+L272: // deliver.h:80
 	r2 = vm.Load[uint64](r1 + 216)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+216, r2)
 	goto L63
-L276: // deliver.h:57
+L276: // deliver.h:58
 	if uint32(r2) == 0xb {
 		goto L335
 	}
 	if uint32(r2) != 0xc {
 		goto L251
 	}
-L278: // deliver.h:64
+L278: // deliver.h:65
 	r2 = vm.Load[uint32](r1 + 56)
 	r2 = uint64(uint32(r2) & 0x2)
 	if uint32(r2) == 0x0 {
 		goto L338
 	}
-L281: // deliver.h:80
+L281: // deliver.h:81
 	r3 = vm.Load[uint16](r1 + 44)
 	r2 = vm.Load[uint16](r5 + 25548)
 	r4 = uint64(uint32(r2))
@@ -2022,7 +2022,7 @@ L281: // deliver.h:80
 	if uint32(r2) == 0x0 {
 		goto L311
 	}
-L292: // deliver.h:11
+L292: // deliver.h:12
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2037,7 +2037,7 @@ L292: // deliver.h:11
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+224, r1)
 	goto L350
-L305: // deliver.h:81
+L305: // deliver.h:82
 	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
 		goto L350
@@ -2046,7 +2046,7 @@ L305: // deliver.h:81
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+200, r1)
 	goto L350
-L311: // deliver.h:82
+L311: // deliver.h:83
 	if r1 == c.Context {
 		r2 = c.DataEnd
 	} else {
@@ -2080,13 +2080,13 @@ L311: // deliver.h:82
 		goto L350
 	}
 	goto L347
-L335: // deliver.h:61
+L335: // deliver.h:62
 	r2 = vm.Load[uint32](r1 + 56)
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) != 0x0 {
 		goto L281
 	}
-L338: // deliver.h:78
+L338: // deliver.h:79
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2097,7 +2097,7 @@ L338: // deliver.h:78
 	if r0 == 0x0 {
 		goto L350
 	}
-L347: // deliver.h:79
+L347: // deliver.h:80
 	r1 = vm.Load[uint64](r0 + 216)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
@@ -2167,14 +2167,14 @@ L397: // inbox.h:166
 	r1 = vm.Swap[uint32](r2+208, r1)
 	r1 = vm.Load[uint64](r2 + 616)
 	vm.Store[uint64](r5+25312, r1)
-L402: // deliver.h:178
+L402: // deliver.h:179
 	r1 = vm.Load[uint64](r9)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r9, r1)
-L405: // deliver.h:178
+L405: // deliver.h:179
 	r0 = 0x0
 	goto L63
-L407: // deliver.h:31
+L407: // deliver.h:32
 	r5 = vm.Load[uint32](r1 + 36)
 	r4 = vm.Load[uint8](r6 + 25551)
 	r2 = r5
@@ -2208,12 +2208,12 @@ L407: // deliver.h:31
 	if r0 == 0x0 {
 		goto L350
 	}
-L432: // deliver.h:37
+L432: // deliver.h:38
 	r1 = vm.Load[uint64](r0 + 240)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+240, r1)
 	goto L350
-L436: // deliver.h:37
+L436: // deliver.h:38
 	vm.Store[uint64](r10-40, r3)
 	r6 = uint64(uint32(r5))
 	r6 = uint64(uint32(r6) & 0x1)
@@ -2257,7 +2257,7 @@ L442: // reply.h:11
 	if uint32(r0) == uint32(r2) {
 		goto L542
 	}
-L466: // deliver.h:41
+L466: // deliver.h:42
 	r2 = uint64(uint32(r5))
 	r2 = uint64(uint32(r2) & 0x4)
 	if uint32(r2) == 0x0 {
@@ -2268,7 +2268,7 @@ L466: // deliver.h:41
 		goto L472
 	}
 	r4 = 0x40
-L472: // deliver.h:42
+L472: // deliver.h:43
 	r1 = r1 + r4
 	r2 = vm.Load[uint8](r1)
 	r2 = uint64(uint32(r2) ^ uint32(r3))
@@ -2298,13 +2298,13 @@ L472: // deliver.h:42
 		goto L491
 	}
 	goto L588
-L491: // deliver.h:42
+L491: // deliver.h:43
 	r1 = 0x1
 	r2 = vm.Load[uint64](r10 - 16)
 	vm.Store[uint32](r2+25588, r1)
 	r4 = 0x0
 	goto L544
-L496: // deliver.h:46
+L496: // deliver.h:47
 	r2 = uint64(uint32(r6))
 	r2 = uint64(uint32(r2) ^ 0x1)
 	r0 = vm.Load[uint64](r10 - 16)
@@ -2353,7 +2353,7 @@ L506: // reply.h:11
 		goto L544
 	}
 	goto L615
-L527: // deliver.h:25
+L527: // deliver.h:26
 	r2 = vm.Load[uint64](r8 + 24)
 	r0 = vm.Load[uint64](r0 + 16)
 	if r0 != r2 {
@@ -2377,10 +2377,10 @@ L527: // deliver.h:25
 	if r0 != r2 {
 		goto L466
 	}
-L542: // deliver.h:40
+L542: // deliver.h:41
 	r4 = uint64(uint32(r4) >> 5)
 	r4 = uint64(uint32(r4) ^ 0x2)
-L544: // deliver.h:40
+L544: // deliver.h:41
 	r5 = vm.Load[uint64](r10 - 16)
 	r1 = vm.Load[uint32](r5 + 25580)
 	r1 = uint64(uint32(r1) | uint32(r4))
@@ -2388,7 +2388,7 @@ L544: // deliver.h:40
 	r2 = vm.Load[uint32](r2 + 40)
 	r1 = uint64(uint32(r1) & uint32(r2))
 	vm.Store[uint32](r5+25580, r1)
-L551: // deliver.h:168
+L551: // deliver.h:169
 	r1 = r5
 	r2 = vm.Load[uint64](r10 - 24)
 	r0 = bpf_request_step(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -2424,7 +2424,7 @@ L558: // knock.h:21
 	r1 = vm.Swap[uint32](r2+60, r1)
 	vm.Store[uint16](r5+25432, r1)
 	goto L350
-L573: // deliver.h:25
+L573: // deliver.h:26
 	r2 = vm.Load[uint64](r1 + 24)
 	r3 = vm.Load[uint64](r3 + 16)
 	if r3 != r2 {
@@ -2448,7 +2448,7 @@ L573: // deliver.h:25
 	if r2 == r1 {
 		goto L491
 	}
-L588: // deliver.h:42
+L588: // deliver.h:43
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2460,7 +2460,7 @@ L588: // deliver.h:42
 		goto L350
 	}
 	goto L432
-L598: // deliver.h:25
+L598: // deliver.h:26
 	r2 = vm.Load[uint64](r1 + 24)
 	r3 = vm.Load[uint64](r10 - 16)
 	r3 = vm.Load[uint64](r3 + 16)
@@ -2486,7 +2486,7 @@ L598: // deliver.h:25
 	if r2 == r1 {
 		goto L544
 	}
-L615: // deliver.h:47
+L615: // deliver.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2498,7 +2498,7 @@ L615: // deliver.h:47
 		goto L350
 	}
 	goto L432
-L625: // deliver.h:48
+L625: // deliver.h:49
 	r3 = r5
 	r5 = vm.Load[uint32](r1 + 36)
 	r4 = vm.Load[uint8](r3 + 25551)
@@ -2533,12 +2533,12 @@ L625: // deliver.h:48
 	if r1 == 0x0 {
 		goto L63
 	}
-L651: // deliver.h:37
+L651: // deliver.h:38
 	r2 = vm.Load[uint64](r1 + 240)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+240, r2)
 	goto L63
-L655: // deliver.h:37
+L655: // deliver.h:38
 	vm.Store[uint64](r10-32, r8)
 	r6 = uint64(uint32(r5))
 	r6 = uint64(uint32(r6) & 0x1)
@@ -2581,7 +2581,7 @@ L661: // reply.h:11
 	if uint32(r8) == uint32(r0) {
 		goto L756
 	}
-L684: // deliver.h:41
+L684: // deliver.h:42
 	r0 = uint64(uint32(r5))
 	r0 = uint64(uint32(r0) & 0x4)
 	if uint32(r0) == 0x0 {
@@ -2592,7 +2592,7 @@ L684: // deliver.h:41
 		goto L690
 	}
 	r4 = 0x40
-L690: // deliver.h:42
+L690: // deliver.h:43
 	r1 = r1 + r4
 	r4 = vm.Load[uint8](r1)
 	r4 = uint64(uint32(r4) ^ uint32(r2))
@@ -2620,12 +2620,12 @@ L690: // deliver.h:42
 		goto L707
 	}
 	goto L925
-L707: // deliver.h:42
+L707: // deliver.h:43
 	r1 = 0x1
 	vm.Store[uint32](r5+25588, r1)
 	r4 = 0x0
 	goto L758
-L711: // deliver.h:46
+L711: // deliver.h:47
 	r0 = uint64(uint32(r6))
 	r0 = uint64(uint32(r0) ^ 0x1)
 	r8 = vm.Load[uint64](r10 - 16)
@@ -2673,7 +2673,7 @@ L722: // reply.h:11
 		goto L759
 	}
 	goto L952
-L741: // deliver.h:25
+L741: // deliver.h:26
 	r0 = vm.Load[uint64](r8 + 24)
 	r9 = vm.Load[uint64](r9 + 16)
 	if r9 != r0 {
@@ -2697,12 +2697,12 @@ L741: // deliver.h:25
 	if r8 != r0 {
 		goto L684
 	}
-L756: // deliver.h:40
+L756: // deliver.h:41
 	r4 = uint64(uint32(r4) >> 5)
 	r4 = uint64(uint32(r4) ^ 0x2)
-L758: // deliver.h:40
+L758: // deliver.h:41
 	r0 = vm.Load[uint64](r10 - 32)
-L759: // deliver.h:40
+L759: // deliver.h:41
 	r5 = vm.Load[uint64](r10 - 16)
 	r1 = vm.Load[uint32](r5 + 25580)
 	r1 = uint64(uint32(r1) | uint32(r4))
@@ -2710,7 +2710,7 @@ L759: // deliver.h:40
 	r1 = uint64(uint32(r1) & uint32(r2))
 	vm.Store[uint32](r5+25580, r1)
 	r0 = vm.Load[uint8](r5 + 25456)
-L766: // deliver.h:192
+L766: // deliver.h:193
 	r2 = vm.Load[uint64](r10 - 24)
 	if uint32(r0) != 0xc {
 		goto L806
@@ -2769,7 +2769,7 @@ L806: // parse.h:212
 	r6 = r6 + 0x6410
 	r8 = 0x0
 	goto L818
-L810: // deliver.h:199
+L810: // deliver.h:200
 	r1 = vm.Load[uint32](r5 + 25416)
 	if uint32(r1) == 0x0 {
 		goto L852
@@ -2784,7 +2784,7 @@ L810: // deliver.h:199
 	if loops++; loops > vm.MaxLoops {
 		goto L852
 	}
-L818: // deliver.h:195
+L818: // deliver.h:196
 	r1 = vm.Load[uint8](r5 + 25456)
 	if uint32(r1) == 0xc {
 		goto L810
@@ -2807,7 +2807,7 @@ L818: // deliver.h:195
 		goto L836
 	}
 	r1 = 0x0
-L836: // deliver.h:98
+L836: // deliver.h:99
 	r2 = vm.Load[uint32](r5 + 25568)
 	vm.Store[uint32](r5+25652, r2)
 	r2 = vm.Load[uint32](r5 + 25580)
@@ -2907,7 +2907,7 @@ L863: // knock.h:23
 	r4 = 0x2
 	r0 = c.RingbufOutput(r1, r2, r3)
 	goto L405
-L913: // deliver.h:25
+L913: // deliver.h:26
 	r2 = vm.Load[uint64](r1 + 24)
 	r3 = vm.Load[uint64](r5 + 16)
 	if r3 != r2 {
@@ -2928,7 +2928,7 @@ L913: // deliver.h:25
 	if r2 == r1 {
 		goto L707
 	}
-L925: // deliver.h:42
+L925: // deliver.h:43
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2941,7 +2941,7 @@ L925: // deliver.h:42
 		goto L63
 	}
 	goto L651
-L936: // deliver.h:25
+L936: // deliver.h:26
 	r2 = vm.Load[uint64](r1 + 24)
 	r3 = vm.Load[uint64](r3 + 16)
 	if r3 != r2 {
@@ -2966,7 +2966,7 @@ L936: // deliver.h:25
 	if r2 == r1 {
 		goto L759
 	}
-L952: // deliver.h:47
+L952: // deliver.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -3312,7 +3312,7 @@ func bpf_find_replay(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L146
 	}
 	r0 = 0xffffffff
-L146: // sequence.h:98
+L146: // sequence.h:99
 	return
 }
 
@@ -4253,7 +4253,7 @@ func bpf_nak_for(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L5
 	}
 	goto L33
-L5: // sequence.h:24
+L5: // sequence.h:25
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -4269,7 +4269,7 @@ L5: // sequence.h:24
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+160, r2)
 	goto L48
-L19: // sequence.h:31
+L19: // sequence.h:32
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -4285,7 +4285,7 @@ L19: // sequence.h:31
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+152, r2)
 	goto L48
-L33: // sequence.h:28
+L33: // sequence.h:29
 	r6 = uint64(uint32(r1))
 	r1 = 0x0
 	vm.Store[uint32](r10-12, r1)
@@ -4299,13 +4299,13 @@ L33: // sequence.h:28
 	r1 = vm.Load[uint64](r0 + 144)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+144, r1)
-L45: // sequence.h:34
+L45: // sequence.h:35
 	r0 = 0x64
 	if uint32(r6) == 0xc {
 		goto L48
 	}
 	r0 = 0x61
-L48: // sequence.h:37
+L48: // sequence.h:38
 	return
 }
 
@@ -4366,7 +4366,7 @@ L30: // parse.h:226
 	r2 = vm.Load[uint64](r0)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r0, r2)
-L33: // deliver.h:186
+L33: // deliver.h:187
 	r0 = uint64(uint32(r1))
 	return
 L35: // parse.h:231
@@ -4600,7 +4600,7 @@ L202: // parse.h:169
 	r3 = vm.Load[uint64](r3)
 	r3 = bits.ReverseBytes64(r3)
 	vm.Store[uint64](r1+25480, r3)
-L208: // deliver.h:186
+L208: // deliver.h:187
 	r2 = vm.Load[uint8](r2 + 46)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) != uint32(r2) {
@@ -5351,7 +5351,7 @@ func bpf_plan_datagram(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L14
 	}
 	goto L90
-L7: // request.h:187
+L7: // request.h:188
 	if uint32(r3) > 0x1000 {
 		goto L90
 	}
@@ -5367,7 +5367,7 @@ L7: // request.h:187
 		goto L14
 	}
 	goto L90
-L14: // sequence.h:230
+L14: // sequence.h:232
 	r3 = vm.Load[uint32](r2 + 20)
 	r4 = vm.Load[uint32](r1 + 25520)
 	if uint32(r4) == uint32(r3) {
@@ -5388,7 +5388,7 @@ L14: // sequence.h:230
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+232, r2)
 	goto L147
-L31: // sequence.h:232
+L31: // sequence.h:234
 	r6 = vm.Load[uint32](r2 + 24)
 	r2 = 0x0
 	vm.Store[uint32](r1+25744, r2)
@@ -5463,11 +5463,11 @@ L85: // inbox.h:56
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+304, r2)
 	goto L147
-L89: // sequence.h:228
+L89: // sequence.h:230
 	if uint32(r3) == 0x1000 {
 		goto L14
 	}
-L90: // sequence.h:228
+L90: // sequence.h:230
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -5480,7 +5480,7 @@ L90: // sequence.h:228
 		goto L147
 	}
 	goto L144
-L101: // sequence.h:229
+L101: // sequence.h:231
 	r2 = r7
 	r1 = vm.Load[uint8](r2 + 25788)
 	if uint32(r1) == 0x0 {
@@ -5538,11 +5538,11 @@ L134: // receive.h:82
 	if r1 == 0x0 {
 		goto L147
 	}
-L144: // sequence.h:206
+L144: // sequence.h:208
 	r2 = vm.Load[uint64](r1 + 288)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+288, r2)
-L147: // sequence.h:242
+L147: // sequence.h:244
 	return
 L148: // receive.h:85
 	r3 = vm.Load[uint32](r0 + 12)
@@ -5587,7 +5587,7 @@ L164: // receive.h:106
 		goto L184
 	}
 	r2 = vm.Load[uint64](r1 + 25424)
-L184: // sequence.h:238
+L184: // sequence.h:240
 	vm.Store[uint64](r1+25632, r2)
 	r2 = 0x1
 	vm.Store[uint8](r1+25606, r2)
@@ -5638,7 +5638,7 @@ L203: // memory.h:22
 	vm.Store[uint8](r7+25709, r2)
 	vm.Store[uint8](r7+25788, r0)
 	goto L147
-L229: // sequence.h:47
+L229: // sequence.h:48
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r6+16, r0, r1)
@@ -6000,7 +6000,7 @@ func bpf_plan_duplicate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = vm.Load[uint64](r0 + 72)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+72, r1)
-L15: // sequence.h:108
+L15: // sequence.h:109
 	r1 = vm.Load[uint8](r6 + 25709)
 	r1 = uint64(uint32(r1) | 0x4)
 	vm.Store[uint8](r6+25709, r1)
@@ -6017,7 +6017,7 @@ L15: // sequence.h:108
 		goto L25
 	}
 	goto L127
-L25: // sequence.h:109
+L25: // sequence.h:110
 	r9 = uint64(uint32(r9) - uint32(r8))
 	r9 = uint64(uint32(r9) & 0xffffff)
 	r1 = 0x1
@@ -6030,7 +6030,7 @@ L25: // sequence.h:109
 	r1 = uint64(uint32(r1) + 0xffffffff)
 	r1 = uint64(vm.Div(uint32(r1), uint32(r2)))
 	r1 = uint64(uint32(r1) + 0x1)
-L35: // sequence.h:117
+L35: // sequence.h:118
 	if uint32(r1) > uint32(r9) {
 		goto L39
 	}
@@ -6039,7 +6039,7 @@ L35: // sequence.h:117
 	if uint32(r1) != 0x0 {
 		goto L96
 	}
-L39: // sequence.h:117
+L39: // sequence.h:118
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -6052,7 +6052,7 @@ L39: // sequence.h:117
 		goto L140
 	}
 	goto L137
-L50: // sequence.h:109
+L50: // sequence.h:110
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) + 0xfffffffc)
 	if uint32(r1) < 0x2 {
@@ -6063,10 +6063,10 @@ L50: // sequence.h:109
 		goto L56
 	}
 	goto L127
-L56: // sequence.h:109
+L56: // sequence.h:110
 	r1 = 0x4
 	goto L93
-L58: // sequence.h:132
+L58: // sequence.h:133
 	r2 = vm.Load[uint32](r6 + 25500)
 	r1 = r7
 	r0 = bpf_find_replay(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -6085,7 +6085,7 @@ L58: // sequence.h:132
 		goto L140
 	}
 	goto L137
-L73: // sequence.h:112
+L73: // sequence.h:113
 	r2 = vm.Load[uint8](r6 + 25604)
 	if uint32(r2) == 0x0 {
 		goto L78
@@ -6095,7 +6095,7 @@ L73: // sequence.h:112
 	if uint32(r2) != 0x0 {
 		goto L140
 	}
-L78: // sequence.h:112
+L78: // sequence.h:113
 	r2 = 0x1f01
 	vm.Store[uint16](r6+25706, r2)
 	r1 = uint64(uint32(r1) & 0xfd)
@@ -6110,14 +6110,14 @@ L86: // sequence.h:16
 	vm.Store[uint32](r6+25672, r0)
 	vm.Store[uint8](r6+25605, r0)
 	goto L140
-L91: // sequence.h:135
+L91: // sequence.h:136
 	vm.Store[uint8](r6+25711, r0)
 	r1 = 0x3
-L93: // sequence.h:135
+L93: // sequence.h:136
 	vm.Store[uint8](r6+25706, r1)
 	r0 = 0x0
 	goto L140
-L96: // sequence.h:119
+L96: // sequence.h:120
 	r1 = vm.Load[uint8](r6 + 25462)
 	if uint32(r1) == 0x0 {
 		goto L144
@@ -6145,7 +6145,7 @@ L96: // sequence.h:119
 	if uint32(r2) == uint32(r1) {
 		goto L141
 	}
-L116: // sequence.h:122
+L116: // sequence.h:123
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -6158,7 +6158,7 @@ L116: // sequence.h:122
 		goto L140
 	}
 	goto L137
-L127: // sequence.h:133
+L127: // sequence.h:134
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -6170,13 +6170,13 @@ L127: // sequence.h:133
 	if r1 == 0x0 {
 		goto L140
 	}
-L137: // sequence.h:142
+L137: // sequence.h:143
 	r2 = vm.Load[uint64](r1 + 272)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+272, r2)
-L140: // sequence.h:144
+L140: // sequence.h:145
 	return
-L141: // sequence.h:124
+L141: // sequence.h:125
 	r1 = vm.Load[uint32](r0 + 12)
 	vm.Store[uint32](r6+25600, r1)
 	r8 = vm.Load[uint32](r6 + 25508)
@@ -6220,7 +6220,7 @@ L161: // request.h:85
 	}
 	vm.Store[uint32](r6+25664, r9)
 	r1 = 0x7
-L173: // sequence.h:128
+L173: // sequence.h:129
 	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	vm.Store[uint8](r6+25707, r0)
 	r1 = 0x1
@@ -6356,7 +6356,7 @@ func bpf_plan_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = uint64(vm.Div(uint32(r1), uint32(r2)))
 	r1 = uint64(uint32(r1) + 0x1)
 	r9 = uint64(uint32(r1))
-L11: // sequence.h:152
+L11: // sequence.h:153
 	if uint32(r9) > 0x200 {
 		goto L15
 	}
@@ -6365,7 +6365,7 @@ L11: // sequence.h:152
 	if uint32(r1) >= uint32(r3) {
 		goto L29
 	}
-L15: // sequence.h:152
+L15: // sequence.h:153
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -6381,7 +6381,7 @@ L15: // sequence.h:152
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+264, r2)
 	goto L90
-L29: // sequence.h:153
+L29: // sequence.h:154
 	vm.Store[uint32](r10-16, r3)
 	r8 = vm.Load[uint32](r6 + 25500)
 	r8 = uint64(uint32(r8) + uint32(r9))
@@ -6405,14 +6405,14 @@ L29: // sequence.h:153
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+264, r1)
 	goto L70
-L49: // sequence.h:157
+L49: // sequence.h:158
 	if r0 == 0x0 {
 		goto L53
 	}
 	r1 = vm.Load[uint64](r0 + 96)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+96, r1)
-L53: // sequence.h:157
+L53: // sequence.h:158
 	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) & 0xffffff)
 	r5 = 0x0
@@ -6423,7 +6423,7 @@ L53: // sequence.h:157
 		goto L61
 	}
 	r5 = vm.Load[uint32](r6 + 25804)
-L61: // sequence.h:160
+L61: // sequence.h:161
 	vm.Store[uint32](r6+25800, r1)
 	r5 = uint64(uint32(r5) + uint32(r9))
 	r9 = uint64(uint32(r9) + uint32(r2))
@@ -6431,14 +6431,14 @@ L61: // sequence.h:160
 		goto L66
 	}
 	r5 = uint64(uint32(r9))
-L66: // sequence.h:159
+L66: // sequence.h:160
 	vm.Store[uint32](r6+25804, r5)
 	r1 = vm.Load[uint32](r6 + 25796)
 	if uint32(r1) >= uint32(r9) {
 		goto L70
 	}
 	vm.Store[uint32](r6+25796, r9)
-L70: // sequence.h:162
+L70: // sequence.h:163
 	r1 = 0x1f02
 	vm.Store[uint16](r6+25706, r1)
 	r1 = vm.Load[uint8](r6 + 25709)
@@ -6459,7 +6459,7 @@ L70: // sequence.h:162
 	vm.Store[uint8](r6+25705, r0)
 	vm.Store[uint32](r6+25672, r0)
 	vm.Store[uint8](r6+25605, r0)
-L90: // sequence.h:168
+L90: // sequence.h:169
 	return
 }
 
@@ -6483,7 +6483,7 @@ func bpf_plan_unreliable(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) 
 	if uint32(r5) != 0x0 {
 		goto L45
 	}
-L9: // sequence.h:217
+L9: // sequence.h:219
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -6499,7 +6499,7 @@ L9: // sequence.h:217
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+264, r2)
 	goto L44
-L23: // sequence.h:216
+L23: // sequence.h:218
 	vm.Store[uint8](r1+25748, r3)
 	r3 = vm.Load[uint32](r1 + 25500)
 	r3 = uint64(uint32(r3) + 0x1)
@@ -6510,7 +6510,7 @@ L23: // sequence.h:216
 		goto L31
 	}
 	goto L52
-L31: // request.h:199
+L31: // request.h:200
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -6525,7 +6525,7 @@ L31: // request.h:199
 	r2 = vm.Load[uint64](r1 + 288)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+288, r2)
-L44: // sequence.h:221
+L44: // sequence.h:223
 	return
 L45: // packet.h:246
 	r3 = uint64(uint32(r3) + 0x1)
@@ -6541,7 +6541,7 @@ L45: // packet.h:246
 	if uint32(r3) != uint32(r5) {
 		goto L31
 	}
-L52: // request.h:201
+L52: // request.h:202
 	r4 = vm.Load[uint16](r1 + 25460)
 	r5 = vm.Load[uint32](r2 + 12)
 	r5 = uint64(uint32(r5) & uint32(r4))
@@ -6610,7 +6610,7 @@ L94: // request.h:179
 	if uint32(r3) < 0x3 {
 		goto L106
 	}
-L98: // request.h:206
+L98: // request.h:207
 	r4 = vm.Load[uint32](r1 + 25724)
 	r5 = vm.Load[uint32](r2 + 52)
 	r4 = uint64(uint32(r4) - uint32(r5))
@@ -6621,7 +6621,7 @@ L98: // request.h:206
 	r4 = vm.Load[uint8](r1 + 25709)
 	r4 = uint64(uint32(r4) | 0x2)
 	vm.Store[uint8](r1+25709, r4)
-L106: // request.h:208
+L106: // request.h:209
 	r7 = vm.Load[uint32](r1 + 25544)
 	r4 = vm.Load[uint8](r1 + 25459)
 	if uint32(r4) != 0x0 {
@@ -6631,7 +6631,7 @@ L106: // request.h:208
 		goto L121
 	}
 	goto L31
-L111: // request.h:210
+L111: // request.h:211
 	r4 = vm.Load[uint32](r2 + 28)
 	if uint32(r7) > uint32(r4) {
 		goto L31
@@ -6651,26 +6651,26 @@ L111: // request.h:210
 		goto L122
 	}
 	goto L31
-L120: // request.h:210
+L120: // request.h:211
 	if uint32(r7) != uint32(r4) {
 		goto L31
 	}
-L121: // request.h:212
+L121: // request.h:213
 	r4 = vm.Load[uint8](r1 + 25457)
-L122: // request.h:212
+L122: // request.h:213
 	if uint32(r4) == 0x0 {
 		goto L125
 	}
 	r5 = 0x0
 	vm.Store[uint32](r1+25744, r5)
-L125: // request.h:214
+L125: // request.h:215
 	r0 = vm.Load[uint8](r1 + 25458)
 	r5 = uint64(uint32(r3))
 	if uint32(r0) == 0x0 {
 		goto L129
 	}
 	r5 = 0x0
-L129: // request.h:214
+L129: // request.h:215
 	vm.Store[uint8](r1+25748, r5)
 	if int32(r3) > 2 {
 		goto L190
@@ -6759,7 +6759,7 @@ L181: // inbox.h:55
 		goto L222
 	}
 	goto L807
-L190: // request.h:216
+L190: // request.h:217
 	if uint32(r3) == 0x3 {
 		goto L198
 	}
@@ -6770,7 +6770,7 @@ L190: // request.h:216
 		goto L194
 	}
 	goto L273
-L194: // request.h:216
+L194: // request.h:217
 	r6 = r1
 	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	if int32(r0) > 255 {
@@ -6810,7 +6810,7 @@ L215: // request.h:91
 		goto L219
 	}
 	goto L276
-L219: // sequence.h:195
+L219: // sequence.h:197
 	if uint32(r0) == 0x100 {
 		goto L843
 	}
@@ -6818,10 +6818,10 @@ L219: // sequence.h:195
 		goto L222
 	}
 	goto L31
-L222: // sequence.h:195
+L222: // sequence.h:197
 	r0 = 0x1
 	goto L44
-L224: // sequence.h:204
+L224: // sequence.h:206
 	r6 = r1
 	r1 = vm.Load[uint32](r1 + 25564)
 	vm.Store[uint32](r10-8, r1)
@@ -6892,7 +6892,7 @@ L273: // receive.h:53
 	if int32(r0) > 255 {
 		goto L219
 	}
-L276: // sequence.h:195
+L276: // sequence.h:197
 	r1 = r6
 	if uint32(r0) == 0x0 {
 		goto L44
@@ -6901,7 +6901,7 @@ L276: // sequence.h:195
 		goto L280
 	}
 	goto L31
-L280: // sequence.h:195
+L280: // sequence.h:197
 	r2 = 0xa
 	vm.Store[uint8](r1+25708, r2)
 	r2 = 0x1
@@ -6919,7 +6919,7 @@ L280: // sequence.h:195
 	vm.Store[uint32](r1+25692, r2)
 	r2 = vm.Load[uint32](r1 + 25744)
 	vm.Store[uint32](r1+25676, r2)
-L295: // sequence.h:220
+L295: // sequence.h:222
 	r2 = vm.Load[uint32](r1 + 25512)
 	vm.Store[uint32](r1+25680, r2)
 	r2 = vm.Load[uint8](r1 + 25551)
@@ -8048,7 +8048,7 @@ L33: // parse.h:226
 		goto L61
 	}
 	r5 = 0x0
-L61: // deliver.h:101
+L61: // deliver.h:102
 	r5 = uint64(uint32(r5) << 5)
 	vm.Store[uint8](r7+25709, r5)
 	r5 = vm.Load[uint64](r6 + 376)
@@ -8087,7 +8087,7 @@ L61: // deliver.h:101
 		goto L97
 	}
 	r3 = 0x0
-L97: // deliver.h:113
+L97: // deliver.h:114
 	vm.Store[uint8](r7+25612, r1)
 	vm.Store[uint8](r7+25611, r1)
 	vm.Store[uint8](r7+25610, r1)
@@ -8125,7 +8125,7 @@ L97: // deliver.h:113
 		goto L231
 	}
 	goto L486
-L128: // deliver.h:118
+L128: // deliver.h:119
 	r1 = r7
 	r2 = r6
 	r0 = bpf_plan_unreliable(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -8133,7 +8133,7 @@ L128: // deliver.h:118
 		goto L231
 	}
 	goto L486
-L133: // deliver.h:121
+L133: // deliver.h:122
 	r1 = 0x1f
 	vm.Store[uint8](r7+25707, r1)
 	r3 = vm.Load[uint32](r7 + 25500)
@@ -8158,7 +8158,7 @@ L133: // deliver.h:121
 		goto L151
 	}
 	r4 = uint64(uint32(r2))
-L151: // request.h:199
+L151: // request.h:200
 	r1 = 0x1
 	if uint32(r4) != uint32(r3) {
 		goto L619
@@ -8231,7 +8231,7 @@ L195: // request.h:179
 	if uint32(r2) < 0x3 {
 		goto L208
 	}
-L199: // request.h:206
+L199: // request.h:207
 	r3 = vm.Load[uint32](r7 + 25724)
 	r1 = vm.Load[uint32](r6 + 52)
 	r3 = uint64(uint32(r3) - uint32(r1))
@@ -8243,7 +8243,7 @@ L199: // request.h:206
 	r1 = vm.Load[uint8](r7 + 25709)
 	r1 = uint64(uint32(r1) | 0x2)
 	vm.Store[uint8](r7+25709, r1)
-L208: // request.h:208
+L208: // request.h:209
 	r4 = vm.Load[uint32](r7 + 25544)
 	r1 = vm.Load[uint8](r7 + 25459)
 	vm.Store[uint64](r10-48, r4)
@@ -8277,7 +8277,7 @@ L228: // parse.h:213
 	vm.Store[uint32](r7+25416, r1)
 	r1 = vm.Load[uint32](r7 + 25540)
 	vm.Store[uint32](r7+25412, r1)
-L231: // deliver.h:130
+L231: // deliver.h:131
 	r1 = vm.Load[uint8](r7 + 25437)
 	r8 = 0x1
 	if uint32(r1) != 0x0 {
@@ -8335,7 +8335,7 @@ L263: // parse.h:231
 	r2 = uint64(uint32(r2) + uint32(r0))
 	vm.Store[uint32](r7+25412, r2)
 	goto L278
-L270: // deliver.h:134
+L270: // deliver.h:135
 	r1 = vm.Load[uint32](r6 + 348)
 	if uint32(r1) == 0x0 {
 		goto L357
@@ -8348,7 +8348,7 @@ L270: // deliver.h:134
 	if uint32(r0) == 0x0 {
 		goto L357
 	}
-L278: // deliver.h:136
+L278: // deliver.h:137
 	r2 = r7
 	r2 = r2 + 0x6370
 	r4 = r1
@@ -8439,10 +8439,10 @@ L354: // parse.h:196
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-L357: // deliver.h:149
+L357: // deliver.h:150
 	r0 = uint64(uint32(r8))
 	return
-L359: // deliver.h:149
+L359: // deliver.h:150
 	r3 = r3 + 0x8
 	vm.Store[uint32](r7+25536, r0)
 	r0 = uint64(uint32(r0) - uint32(r5))
@@ -8619,7 +8619,7 @@ L472: // parse.h:242
 	}
 	r0 = r0 + 0x68
 	goto L354
-L481: // sequence.h:178
+L481: // sequence.h:180
 	if uint32(r3) < 0x800000 {
 		goto L517
 	}
@@ -8671,7 +8671,7 @@ L508: // inbox.h:55
 		goto L231
 	}
 	goto L1635
-L517: // sequence.h:180
+L517: // sequence.h:182
 	r1 = vm.Load[uint32](r6 + 56)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
@@ -8688,7 +8688,7 @@ L517: // sequence.h:180
 		goto L231
 	}
 	goto L486
-L527: // deliver.h:121
+L527: // deliver.h:122
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8701,7 +8701,7 @@ L527: // deliver.h:121
 	r1 = vm.Load[uint64](r0 + 264)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+264, r1)
-L538: // sequence.h:184
+L538: // sequence.h:186
 	r1 = vm.Load[uint8](r7 + 25749)
 	if uint32(r1) != 0x0 {
 		goto L231
@@ -8718,13 +8718,13 @@ L538: // sequence.h:184
 	r1 = vm.Load[uint64](r0 + 128)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+128, r1)
-L551: // sequence.h:186
+L551: // sequence.h:188
 	r1 = 0x1
 	vm.Store[uint8](r7+25749, r1)
 	r0 = 0x60
 	r8 = vm.Load[uint64](r10 - 24)
 	goto L644
-L556: // sequence.h:187
+L556: // sequence.h:189
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
@@ -8817,7 +8817,7 @@ L608: // inbox.h:61
 	if uint32(r4) != 0x0 {
 		goto L1437
 	}
-L619: // sequence.h:43
+L619: // sequence.h:44
 	vm.Store[uint8](r7+25708, r1)
 	vm.Store[uint8](r7+25751, r5)
 	r2 = 0x0
@@ -8843,11 +8843,11 @@ L619: // sequence.h:43
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) | 0x8)
 	vm.Store[uint8](r7+25709, r3)
-L642: // sequence.h:73
+L642: // sequence.h:74
 	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-L643: // sequence.h:73
+L643: // sequence.h:74
 	r9 = vm.Load[uint64](r10 - 40)
-L644: // sequence.h:73
+L644: // sequence.h:74
 	if r8 == c.Context {
 		r1 = c.Data
 	} else {
@@ -9975,27 +9975,27 @@ L1430: // inbox.h:143
 	r1 = uint64(uint32(r1) | uint32(r2))
 	vm.Store[uint32](r7+25448, r1)
 	goto L231
-L1434: // request.h:210
+L1434: // request.h:211
 	r4 = vm.Load[uint64](r10 - 48)
 	if uint32(r4) != uint32(r3) {
 		goto L619
 	}
-L1436: // request.h:212
+L1436: // request.h:213
 	r3 = vm.Load[uint8](r7 + 25457)
-L1437: // request.h:212
+L1437: // request.h:213
 	if uint32(r3) == 0x0 {
 		goto L1440
 	}
 	r1 = 0x0
 	vm.Store[uint32](r7+25744, r1)
-L1440: // request.h:214
+L1440: // request.h:215
 	r4 = vm.Load[uint8](r7 + 25458)
 	r1 = uint64(uint32(r2))
 	if uint32(r4) == 0x0 {
 		goto L1444
 	}
 	r1 = 0x0
-L1444: // request.h:214
+L1444: // request.h:215
 	vm.Store[uint8](r7+25748, r1)
 	if int32(r2) > 2 {
 		goto L1506
@@ -10085,7 +10085,7 @@ L1497: // inbox.h:55
 		goto L231
 	}
 	goto L1635
-L1506: // request.h:216
+L1506: // request.h:217
 	if uint32(r2) == 0x3 {
 		goto L1515
 	}
@@ -10096,7 +10096,7 @@ L1506: // request.h:216
 		goto L1510
 	}
 	goto L2197
-L1510: // request.h:226
+L1510: // request.h:227
 	r1 = r7
 	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r1 = uint64(uint32(r0))
@@ -10104,7 +10104,7 @@ L1510: // request.h:226
 		goto L1539
 	}
 	goto L2201
-L1515: // sequence.h:62
+L1515: // sequence.h:63
 	r1 = 0x3
 	r9 = vm.Load[uint32](r7 + 25508)
 	if uint32(r9) > 0x80000000 {
@@ -10131,7 +10131,7 @@ L1527: // request.h:90
 	r1 = uint64(uint32(r1) | uint32(r3))
 	vm.Store[uint8](r7+25605, r1)
 	goto L1539
-L1533: // request.h:224
+L1533: // request.h:225
 	r1 = r7
 	r2 = r6
 	r0 = bpf_check_flush(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -10140,7 +10140,7 @@ L1533: // request.h:224
 		goto L1539
 	}
 	goto L2201
-L1539: // sequence.h:62
+L1539: // sequence.h:63
 	r1 = 0x0
 	vm.Store[uint8](r7+25749, r1)
 	r2 = 0x1
@@ -10158,7 +10158,7 @@ L1539: // sequence.h:62
 	r3 = uint64(vm.Div(uint32(r3), uint32(r1)))
 	r3 = uint64(uint32(r3) + 0x1)
 	r1 = uint64(uint32(r3))
-L1552: // sequence.h:78
+L1552: // sequence.h:79
 	r4 = vm.Load[uint32](r7 + 25500)
 	r3 = uint64(uint32(r4))
 	r3 = uint64(uint32(r3) + uint32(r1))
@@ -10167,7 +10167,7 @@ L1552: // sequence.h:78
 		goto L1558
 	}
 	r2 = 0x0
-L1558: // sequence.h:79
+L1558: // sequence.h:80
 	r4 = vm.Load[uint32](r7 + 25792)
 	r4 = uint64(uint32(r4) + uint32(r2))
 	vm.Store[uint32](r7+25712, r3)
@@ -10189,10 +10189,10 @@ L1558: // sequence.h:79
 	if uint32(r3) == 0x0 {
 		goto L1575
 	}
-L1573: // sequence.h:82
+L1573: // sequence.h:83
 	r3 = 0x1
 	vm.Store[uint8](r7+25706, r3)
-L1575: // sequence.h:84
+L1575: // sequence.h:85
 	r5 = vm.Load[uint32](r7 + 25796)
 	r3 = uint64(uint32(r5))
 	r3 = uint64(uint32(r3) - uint32(r1))
@@ -10202,12 +10202,12 @@ L1575: // sequence.h:84
 		goto L1582
 	}
 	r4 = 0x0
-L1582: // sequence.h:84
+L1582: // sequence.h:85
 	if uint32(r4) != 0x0 {
 		goto L1584
 	}
 	r1 = uint64(uint32(r3))
-L1584: // sequence.h:84
+L1584: // sequence.h:85
 	vm.Store[uint32](r7+25796, r1)
 	r9 = vm.Load[uint64](r10 - 40)
 	goto L487
@@ -11034,14 +11034,14 @@ L2188: // receive.h:35
 		goto L2256
 	}
 	goto L619
-L2197: // request.h:228
+L2197: // request.h:229
 	r1 = r7
 	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	if uint32(r1) == 0x0 {
 		goto L1539
 	}
-L2201: // sequence.h:62
+L2201: // sequence.h:63
 	if uint32(r1) == 0x101 {
 		goto L231
 	}
@@ -11049,7 +11049,7 @@ L2201: // sequence.h:62
 	if uint32(r1) != 0x100 {
 		goto L619
 	}
-L2204: // sequence.h:62
+L2204: // sequence.h:63
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -11062,7 +11062,7 @@ L2204: // sequence.h:62
 	r1 = vm.Load[uint64](r0 + 136)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+136, r1)
-L2215: // sequence.h:65
+L2215: // sequence.h:66
 	r3 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint64](r3 + 112)
 	r2 = vm.Load[uint64](r10 - 24)
@@ -11101,7 +11101,7 @@ L2215: // sequence.h:65
 	r0 = uint64(uint32(r0) & 0x1f)
 	r0 = uint64(uint32(r0) | 0x20)
 	goto L643
-L2253: // sequence.h:68
+L2253: // sequence.h:69
 	r1 = 0x3
 	r2 = vm.Load[uint64](r10 - 48)
 	if uint32(r2) >= uint32(r9) {
@@ -12405,13 +12405,13 @@ L361: // parse.h:92
 L372: // packet.h:226
 	r1 = vm.Load[uint16](r9 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L374: // responder.h:47
+L374: // responder.h:50
 	r2 = vm.Load[uint32](r9 + 25404)
 	if r1 < r2 {
 		goto L377
 	}
 	r1 = r2
-L377: // responder.h:47
+L377: // responder.h:50
 	r2 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r2
 	r2 = vm.Load[uint64](r3 + 8)
@@ -12829,7 +12829,7 @@ L671: // icrc.h:15
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+184, r1)
 	goto L1159
-L694: // responder.h:50
+L694: // responder.h:53
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25438)
 	if uint32(r1) == 0x0 {
@@ -12839,7 +12839,7 @@ L694: // responder.h:50
 	r1 = vm.Load[uint64](r2 + 56)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r2+56, r1)
-L701: // responder.h:52
+L701: // responder.h:55
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint8](r1 + 25436)
 	r1 = 0x1c
@@ -12919,7 +12919,7 @@ L709: // parse.h:176
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+192, r1)
 	goto L1159
-L768: // responder.h:53
+L768: // responder.h:56
 	r2 = uint64(uint32(r2) - uint32(r1))
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	r4 = vm.Load[uint64](r10 - 40)
@@ -13310,7 +13310,7 @@ L1032: // xdp.h:85
 	r2 = vm.Load[uint32](r3 + 25408)
 	r2 = uint64(uint32(r2) + uint32(r1))
 	vm.Store[uint32](r3+25408, r2)
-L1036: // responder.h:59
+L1036: // responder.h:62
 	r1 = vm.Load[uint64](r10 - 104)
 	r1 = vm.Load[uint64](r1 + 8)
 	r2 = vm.Load[uint64](r10 - 40)
@@ -13334,7 +13334,7 @@ L1036: // responder.h:59
 	if uint32(r1) == 0xffffff {
 		goto L1122
 	}
-L1054: // deliver.h:225
+L1054: // deliver.h:226
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -13348,11 +13348,11 @@ L1054: // deliver.h:225
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+200, r1)
 	goto L1069
-L1066: // deliver.h:226
+L1066: // deliver.h:227
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r1 + 25496)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-L1069: // responder.h:65
+L1069: // responder.h:68
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
@@ -13433,7 +13433,7 @@ L1106: // stream.h:38
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
 	goto L1152
-L1122: // deliver.h:227
+L1122: // deliver.h:228
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25463)
 	if uint32(r1) == 0x0 {
@@ -13442,7 +13442,7 @@ L1122: // deliver.h:227
 	r7 = 0x0
 	r9 = r8
 	r9 = r9 + 0x4
-L1128: // deliver.h:229
+L1128: // deliver.h:230
 	if r8 == c.Context {
 		r1 = c.Data
 	} else {
@@ -13464,7 +13464,7 @@ L1128: // deliver.h:229
 		goto L1069
 	}
 	goto L1128
-L1137: // deliver.h:229
+L1137: // deliver.h:230
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -13478,7 +13478,7 @@ L1137: // deliver.h:229
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
 	goto L1069
-L1149: // deliver.h:228
+L1149: // deliver.h:229
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r1)
@@ -14434,13 +14434,13 @@ L330: // parse.h:92
 L344: // packet.h:226
 	r1 = vm.Load[uint16](r4 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L346: // responder.h:47
+L346: // responder.h:50
 	r2 = vm.Load[uint32](r4 + 25404)
 	if r1 < r2 {
 		goto L349
 	}
 	r1 = r2
-L349: // responder.h:47
+L349: // responder.h:50
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = r1 + r2
 	r2 = vm.Load[uint64](r9 + 8)
@@ -14861,7 +14861,7 @@ L645: // icrc.h:15
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+184, r1)
 	goto L1436
-L669: // responder.h:50
+L669: // responder.h:53
 	r1 = vm.Load[uint8](r5 + 25438)
 	if uint32(r1) == 0x0 {
 		goto L674
@@ -14869,7 +14869,7 @@ L669: // responder.h:50
 	r1 = vm.Load[uint64](r9 + 56)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r9+56, r1)
-L674: // responder.h:52
+L674: // responder.h:55
 	r2 = vm.Load[uint8](r5 + 25436)
 	r1 = 0x1c
 	r0 = vm.Load[uint64](r10 - 144)
@@ -14949,7 +14949,7 @@ L682: // parse.h:176
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+192, r1)
 	goto L1436
-L741: // responder.h:53
+L741: // responder.h:56
 	r2 = uint64(uint32(r2) - uint32(r1))
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	r4 = vm.Load[uint64](r10 - 24)
@@ -15332,7 +15332,7 @@ L996: // xdp.h:85
 	r2 = uint64(uint32(r2) + uint32(r1))
 	vm.Store[uint32](r4+25408, r2)
 	r2 = vm.Load[uint64](r10 - 88)
-L1001: // responder.h:59
+L1001: // responder.h:62
 	r1 = vm.Load[uint64](r2 + 8)
 	vm.Store[uint64](r4+25360, r1)
 	r1 = 0x0
@@ -15354,7 +15354,7 @@ L1001: // responder.h:59
 	if uint32(r1) == 0xffffff {
 		goto L1084
 	}
-L1017: // deliver.h:225
+L1017: // deliver.h:226
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -15368,11 +15368,11 @@ L1017: // deliver.h:225
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+200, r1)
 	goto L1032
-L1029: // deliver.h:226
+L1029: // deliver.h:227
 	r1 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r1 + 25496)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-L1032: // responder.h:64
+L1032: // responder.h:67
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r2 + 25435)
 	if uint32(r1) != 0x0 {
@@ -15452,7 +15452,7 @@ L1068: // stream.h:38
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
 	goto L1114
-L1084: // deliver.h:227
+L1084: // deliver.h:228
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 25463)
 	if uint32(r1) == 0x0 {
@@ -15461,7 +15461,7 @@ L1084: // deliver.h:227
 	r7 = 0x0
 	r8 = r9
 	r8 = r8 + 0x4
-L1090: // deliver.h:229
+L1090: // deliver.h:230
 	if r9 == c.Context {
 		r1 = c.Data
 	} else {
@@ -15483,7 +15483,7 @@ L1090: // deliver.h:229
 		goto L1032
 	}
 	goto L1090
-L1099: // deliver.h:229
+L1099: // deliver.h:230
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -15497,7 +15497,7 @@ L1099: // deliver.h:229
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
 	goto L1032
-L1111: // deliver.h:228
+L1111: // deliver.h:229
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r1)

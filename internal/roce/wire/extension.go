@@ -3,7 +3,7 @@ package wire
 import "github.com/xroce/xroce/bpf/abi"
 
 // The opcodes of xroce's extensions are in the range that the standard leaves to
-// vendors. docs/extensions.md has their formats.
+// vendors (IBA 9.2.2). docs/extensions.md has their formats.
 const (
 	OpcodeSelectiveAck   Opcode = abi.OPCODE_SELECTIVE_ACK
 	OpcodeRequestBundle  Opcode = 0xc1

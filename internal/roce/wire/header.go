@@ -44,8 +44,8 @@ const (
 	FlushWholeRegion = rdma.FlushWholeRegion
 )
 
-// Header holds the transport headers of one packet. The opcode says which of
-// the fields after the BTH's are on the wire.
+// Header holds the transport headers of one packet (IBA 9.2, 9.3). The opcode
+// says which of the fields after the BTH's are on the wire.
 type Header struct {
 	Opcode    Opcode
 	Solicited bool

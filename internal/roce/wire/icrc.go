@@ -7,8 +7,8 @@ import "hash/crc32"
 const icrcSeed = 0x2144df1c
 
 // ICRC returns the invariant CRC of a packet, given from its IP header through
-// its pad. The fields that routers may change count as ones: they are set in
-// place for one pass over the bytes, and then put back.
+// its pad. The fields that routers may change count as ones (RoCEv2 A17.3.3):
+// they are set in place for one pass over the bytes, and then put back.
 func ICRC(packet []byte) uint32 {
 	ipLen, head, next := ipv4Len, uint64(0x00ff0000_00000000), uint32(0xff00ffff)
 	if packet[0]>>4 == 6 {

@@ -71,7 +71,7 @@ const (
 	Only = First | Last
 )
 
-// Opcode is the first byte of the BTH.
+// Opcode is the first byte of the BTH (IBA 9.2).
 type Opcode uint8
 
 // Layout is a row of the opcode table. Offsets count from the start of the BTH,
@@ -120,7 +120,7 @@ func OpcodeFor(service Service, operation Operation, traits Trait) Opcode {
 	return Opcode(service)<<5 | rowIndex[operation][variant(traits)]
 }
 
-// OpcodeCNP is the RoCEv2 congestion notification packet.
+// OpcodeCNP is the congestion notification packet (RoCEv2 A17.9.3).
 const OpcodeCNP Opcode = 0x81
 
 // rows describes the low five bits of an opcode, which all services share.

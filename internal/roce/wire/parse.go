@@ -96,7 +96,7 @@ func (e *Envelope) getIP(ip []byte) int {
 }
 
 // ParseGRH reads the IP header at the start of a UD receive buffer. An IPv4
-// header fills the second half, after zeros.
+// header fills the second half (RoCEv2 A17.4.5.2), after zeros.
 func ParseGRH(grh []byte) (e Envelope, ok bool) {
 	if len(grh) < GRHLen {
 		return e, false

@@ -6,7 +6,7 @@ import (
 	"github.com/xroce/xroce/bpf/abi"
 )
 
-// Syndrome is the first byte of an AETH: what a response says of its request.
+// Syndrome is the first byte of an AETH (IBA 9.7.5.2): what a response says of its request.
 type Syndrome uint8
 
 // The syndromes. Ack carries no credit information; RNR takes a timer code.
@@ -26,7 +26,7 @@ func (s Syndrome) IsAck() bool { return s <= Ack }
 // IsRNR reports whether s says that the receiver is not ready.
 func (s Syndrome) IsRNR() bool { return s&^0x1f == RNR }
 
-// Credits returns how many receives an ACK says are posted, if it says.
+// Credits returns how many receives an ACK says are posted, if it says (IBA 9.7.7.2).
 func (s Syndrome) Credits() (count uint32, known bool) {
 	if s >= Ack {
 		return 0, false
@@ -34,7 +34,7 @@ func (s Syndrome) Credits() (count uint32, known bool) {
 	return halfOctaves(uint8(s)), true
 }
 
-// RNRDelay returns how long an RNR NAK asks the requester to wait.
+// RNRDelay returns how long an RNR NAK asks the requester to wait (IBA 9.7.5.2.8).
 func (s Syndrome) RNRDelay() time.Duration {
 	code := uint8(s & 0x1f)
 	if code == 0 {

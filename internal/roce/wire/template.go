@@ -22,7 +22,7 @@ const (
 	dontFragment  = 0x4000
 )
 
-// Envelope holds what a frame says before its BTH.
+// Envelope holds what a frame says before its BTH (RoCEv2 A17.3.1, A17.3.2).
 type Envelope struct {
 	SourceMAC, DestMAC MAC
 	VLAN               VLAN
@@ -36,7 +36,7 @@ type Envelope struct {
 }
 
 // SourcePort spreads flows over paths as Linux does, from the flow label or,
-// without one, from the two QP numbers.
+// without one, from the two QP numbers. A connection keeps one (RoCEv2 A17.3.2.1).
 func SourcePort(flowLabel uint32, local, peer QPN) uint16 {
 	if flowLabel == 0 {
 		v := uint64(local) * uint64(peer)

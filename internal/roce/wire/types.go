@@ -1,5 +1,8 @@
 // Package wire holds the formats of RoCEv2: its numbers, its opcodes, its
 // headers and the invariant CRC.
+//
+// Here and elsewhere, IBA is volume 1 of the InfiniBand Architecture Specification,
+// release 1.4, and RoCEv2 its Annex A17.
 package wire
 
 import (
@@ -50,7 +53,7 @@ type (
 const (
 	// UDPPort is the destination port of every RoCEv2 packet.
 	UDPPort = abi.ROCE_PORT
-	// DefaultPKey is full membership of the default partition.
+	// DefaultPKey is full membership of the default partition (IBA 10.9.1.2).
 	DefaultPKey PKey = 0xffff
 	// ManagementQPN is the QP of the connection manager.
 	ManagementQPN QPN = 1

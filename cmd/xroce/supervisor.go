@@ -120,12 +120,17 @@ func (s *supervisor) await(running *child) error {
 			s.stopping = true
 			_ = running.Process.Signal(signal) // it may have just exited
 		case <-ticker.C:
-			if s.watch.abandoned() {
+			if s.abandoned() {
 				s.stopping = true
 				_ = running.Process.Signal(syscall.SIGTERM)
 			}
 		}
 	}
+}
+
+// abandoned is never true of a namespace with a name, which lasts until that is deleted.
+func (s *supervisor) abandoned() bool {
+	return len(s.supervision.Names) == 0 && len(s.namespace.Names()) == 0 && s.watch.abandoned()
 }
 
 // pause reports whether a restart is still wanted after that long.
@@ -135,7 +140,7 @@ func (s *supervisor) pause(length time.Duration) bool {
 		case errors.Is(s.supervision.CheckLeftover(s.index), agent.ErrNoLeftover):
 			s.warn(agent.RemoveMoved(s.namespace, s.supervision.Leftover...))
 			return false
-		case s.stopping || s.namespace.Deleted(s.supervision.Names) || s.watch.abandoned():
+		case s.stopping || s.namespace.Deleted(s.supervision.Names) || s.abandoned():
 			s.detach()
 			return false
 		case time.Now().After(end):

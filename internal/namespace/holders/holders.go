@@ -84,16 +84,33 @@ func linkHolder(pid int, path string) (Holder, bool) {
 	return Holder{PID: pid, Path: path, Namespace: inode}, ok
 }
 
-// mounts looks at each mount namespace once.
+// A view decides which mounts a process sees: those of its mount namespace that
+// lie beneath its root. A kernel thread or a chrooted process may see none.
+type view struct {
+	namespace            string
+	rootMount, rootInode uint64
+}
+
+func viewOf(pid int) (view, error) {
+	namespace, err := os.Readlink(fmt.Sprintf("/proc/%d/ns/mnt", pid))
+	if err != nil {
+		return view{}, err
+	}
+	var root unix.Statx_t
+	err = unix.Statx(unix.AT_FDCWD, fmt.Sprintf("/proc/%d/root", pid), unix.AT_STATX_DONT_SYNC, unix.STATX_INO|unix.STATX_MNT_ID, &root)
+	return view{namespace: namespace, rootMount: root.Mnt_id, rootInode: root.Ino}, err
+}
+
+// mounts looks at each view once.
 func mounts() func(pid int) []Holder {
-	seen := map[string]bool{}
+	seen := map[view]bool{}
 	return func(pid int) (found []Holder) {
-		view, err := os.Readlink(fmt.Sprintf("/proc/%d/ns/mnt", pid))
-		if err != nil || seen[view] {
+		v, err := viewOf(pid)
+		if err == nil && seen[v] {
 			return nil
 		}
 		all, err := procfs.GetProcMounts(pid)
-		seen[view] = err == nil
+		seen[v] = err == nil
 		for _, m := range all {
 			if inode, ok := parse(m.Root); ok && m.FSType == "nsfs" {
 				path := fmt.Sprintf("/proc/%d/root%s", pid, m.MountPoint)

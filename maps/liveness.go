@@ -34,7 +34,7 @@ func HoldLiveness(files Files) (*Liveness, error) {
 	held := make(chan error)
 	go l.hold(held)
 	if err := <-held; err != nil {
-		err = fmt.Errorf("register a robust futex; a seccomp filter must allow set_robust_list: %w", err)
+		err = fmt.Errorf("register a robust futex; a seccomp filter must allow get_robust_list and set_robust_list: %w", err)
 		return nil, errors.Join(err, unix.Munmap(page))
 	}
 	return l, nil
@@ -48,18 +48,24 @@ type robustList struct {
 	next        uintptr
 }
 
-func setRobustList(list *robustList) error {
-	_, _, errno := unix.RawSyscall(unix.SYS_SET_ROBUST_LIST, uintptr(unsafe.Pointer(list)), unsafe.Offsetof(list.next), 0)
-	if errno != 0 {
-		return errno
+// swapRobustList gives the thread the list at an address, and returns that of its last.
+func swapRobustList(list uintptr) (previous uintptr, err error) {
+	var size uintptr
+	_, _, errno := unix.RawSyscall(unix.SYS_GET_ROBUST_LIST, 0, uintptr(unsafe.Pointer(&previous)), uintptr(unsafe.Pointer(&size)))
+	if errno == 0 {
+		_, _, errno = unix.RawSyscall(unix.SYS_SET_ROBUST_LIST, list, size, 0)
 	}
-	return nil
+	if errno != 0 {
+		return 0, errno
+	}
+	return previous, nil
 }
 
 func (l *Liveness) hold(held chan<- error) {
-	// A thread has one list, so this displaces glibc's. The thread therefore stays
-	// locked, and ends with the goroutine.
+	// A thread has one list, so this displaces glibc's until Close. The thread must not
+	// end then: any child that it once forked would get its parent-death signal.
 	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
 	futex := (*atomic.Uint32)(unsafe.Pointer(&l.page[unsafe.Offsetof(bpf.XDPContext{}.Liveness)]))
 
 	list := new(robustList)
@@ -69,7 +75,8 @@ func (l *Liveness) hold(held chan<- error) {
 	list.first = uintptr(unsafe.Pointer(&list.next))
 	list.next = uintptr(unsafe.Pointer(list))
 	list.futexOffset = uintptr(unsafe.Pointer(futex)) - list.first
-	if err := setRobustList(list); err != nil {
+	displaced, err := swapRobustList(uintptr(unsafe.Pointer(list)))
+	if err != nil {
 		held <- err
 		return
 	}
@@ -79,8 +86,8 @@ func (l *Liveness) hold(held chan<- error) {
 
 	<-l.closing
 	futex.Store(uint32(bpf.XDPLivenessOWNER_DIED))
-	// The thread ends later, when the page's address may belong to something else.
-	l.released <- setRobustList(nil)
+	_, err = swapRobustList(displaced)
+	l.released <- err
 }
 
 // Close marks the context as dead. It may be called once.

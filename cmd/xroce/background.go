@@ -30,6 +30,9 @@ const (
 	roleVariable = "XROCE_BACKGROUND_AGENT"
 	reportFD     = 3
 
+	// exitUnasked is the status of an agent that stopped for a cause, which is in its log.
+	exitUnasked = 3
+
 	agentTimerSlack = 500 * time.Microsecond
 )
 
@@ -198,6 +201,9 @@ func runSupervisedAgent(index int, config agent.Config, metricsAddress string, s
 	})
 	if !started {
 		return err
+	}
+	if err != nil {
+		os.Exit(exitUnasked)
 	}
 	if log != nil && os.Getppid() != config.Supervision.PID {
 		_ = log.Close() // for a supervisor that has been killed

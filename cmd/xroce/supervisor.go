@@ -42,6 +42,8 @@ type supervisor struct {
 
 	signals  <-chan os.Signal
 	stopping bool
+	// keepLog is set while the log has the only record of why the last agent stopped.
+	keepLog bool
 }
 
 // supervise fails only if the first agent does not start.
@@ -54,7 +56,7 @@ func supervise(index int, parent reporter) (err error) {
 	s.watch.inode = s.namespace.Inode()
 	s.cgroups, _ = cgroup.Open() // the agent logs the reason
 	if s.logFile, err = logfile.Open(s.namespace.Inode(), index); err == nil {
-		defer s.logFile.Close()
+		defer s.closeLog()
 		s.log, s.supervision.Log = newLogger(s.logFile), s.logFile.File().Name()
 		_ = debug.SetCrashOutput(s.logFile.File(), debug.CrashOptions{})
 	}
@@ -79,6 +81,15 @@ func supervise(index int, parent reporter) (err error) {
 			return nil
 		}
 		running, err = s.start()
+	}
+}
+
+// closeLog leaves a log that is kept to the next attach or detach.
+func (s *supervisor) closeLog() {
+	if s.keepLog {
+		_ = s.logFile.File().Close()
+	} else {
+		_ = s.logFile.Close()
 	}
 }
 
@@ -115,6 +126,10 @@ func (s *supervisor) await(running *child) error {
 	for {
 		select {
 		case err := <-exit:
+			s.keepLog = running.ProcessState.ExitCode() == exitUnasked
+			if s.keepLog {
+				return nil
+			}
 			return err
 		case signal := <-s.signals:
 			s.stopping = true

@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/xroce/xroce/cmd/xroce/logfile"
 	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/xrocetest"
@@ -182,6 +183,8 @@ func TestMovedInterfaceLosesTheProgram(t *testing.T) {
 			var status protocol.Status
 			check(t, json.Unmarshal([]byte(succeed(t, pair.A, "status --json")), &status))
 			when(t, status, func() { xrocetest.IP(t, pair.A.Namespace, "link set nomad netns "+pair.B.Path()) })
+			awaitSupervisorExit(t, status)
+			logfile.Sweep() // an agent that stops unasked leaves its log
 			wantNothingLeft(t, pair.B, status)
 		})
 	}

@@ -77,7 +77,8 @@ func checkPrivate(dir string) error {
 	return nil
 }
 
-// Sweep removes the logs of agents that were killed together with their supervisors.
+// Sweep removes the logs that were kept, and those of agents that were killed together
+// with their supervisors.
 func Sweep() {
 	for _, dir := range directories() {
 		if checkPrivate(dir) == nil {

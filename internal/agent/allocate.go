@@ -27,22 +27,25 @@ func (t *tenant) allocate(cost int, create func(loader.MapMaker) error) error {
 	if grant.Payer == nil {
 		return create(nil)
 	}
+	notJoined := func(err error) { a.warn("cannot join a program's cgroup, so the agent's pays for its memory", err) }
 	procs, err := os.OpenFile(grant.Payer.Path("cgroup.procs"), os.O_WRONLY, 0)
 	if err != nil {
-		a.warn("cannot join a program's cgroup, so the agent's pays for its memory", err)
+		notJoined(err)
 		return create(nil)
 	}
 	defer procs.Close()
 	return create(func(requests []loader.MapRequest) ([]*os.File, error) {
-		return makeMapsIn(t.alive, procs, requests)
+		return makeMapsIn(t.alive, procs, requests, notJoined)
 	})
 }
 
 // cgroup returns the agent's own for a process whose PID or cgroup lies outside
 // the agent's namespaces.
 func (t *tenant) cgroup() (cgroup.Group, error) {
-	if group, err := t.agent.cgroups.Of(t.peer.PID); err == nil {
+	group, err := t.agent.cgroups.Of(t.peer.PID)
+	if err == nil {
 		return group, nil
 	}
+	t.agent.warn("cannot see a program's cgroup, so the agent's pays for its memory", err)
 	return t.agent.cgroups.Of(os.Getpid())
 }

@@ -24,8 +24,14 @@ const (
 	// Its descriptors: a socket to the agent, and the cgroup.procs to join.
 	mapMakerSocket, mapMakerCgroup = 3, 4
 
-	makeMaps ipc.Method[[]loader.MapRequest, ipc.None] = "make maps"
+	makeMaps ipc.Method[[]loader.MapRequest, mapsMade] = "make maps"
 )
+
+type mapsMade struct {
+	// JoinFailure says why the maps were made in the agent's cgroup instead. Under
+	// cgroup v2, it is the write to cgroup.procs that is refused, not the open.
+	JoinFailure string
+}
 
 var mapMakerLimits = ipc.Limits{Bytes: 8 << 10, Files: maps.FileCount}
 
@@ -53,19 +59,21 @@ func runMapMaker() error {
 	// Should the program fill its cgroup meanwhile, this process is the one to go.
 	_ = os.WriteFile("/proc/self/oom_score_adj", []byte("1000"), 0)
 	conn := ipc.New(socket.(*net.UnixConn), mapMakerLimits)
-	makeMaps.HandleWithFiles(conn, func(_ context.Context, requests []loader.MapRequest) (ipc.None, []*os.File, error) {
+	makeMaps.HandleWithFiles(conn, func(_ context.Context, requests []loader.MapRequest) (mapsMade, []*os.File, error) {
+		var made mapsMade
 		if _, err := unix.Write(mapMakerCgroup, []byte("0")); err != nil { // 0 is the writer
-			return ipc.None{}, nil, fmt.Errorf("join the program's cgroup: %w", err)
+			made.JoinFailure = err.Error()
 		}
 		files, err := create(requests)
-		return ipc.None{}, files, err
+		return made, files, err
 	})
 	conn.Run()
 	return nil
 }
 
 // makeMapsIn makes maps at the cost of the cgroup whose cgroup.procs is given.
-func makeMapsIn(ctx context.Context, procs *os.File, requests []loader.MapRequest) ([]*os.File, error) {
+// If that cannot be joined, it tells notJoined, and this process's cgroup pays.
+func makeMapsIn(ctx context.Context, procs *os.File, requests []loader.MapRequest, notJoined func(error)) ([]*os.File, error) {
 	near, far, err := ipc.Pair()
 	if err != nil {
 		return nil, err
@@ -85,9 +93,12 @@ func makeMapsIn(ctx context.Context, procs *os.File, requests []loader.MapReques
 		_ = maker.Process.Kill()
 		_ = maker.Wait()
 	}()
-	_, files, err := makeMaps.CallForFiles(ctx, conn, requests)
+	made, files, err := makeMaps.CallForFiles(ctx, conn, requests)
 	if errors.Is(err, ipc.ErrClosed) {
 		return nil, ipc.NoMemory("the process that allocates in the program's cgroup has died; check the cgroup's limits on memory and tasks")
+	}
+	if made.JoinFailure != "" {
+		notJoined(errors.New(made.JoinFailure))
 	}
 	return files, err
 }

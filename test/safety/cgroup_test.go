@@ -96,6 +96,11 @@ func limitedCgroup(t *testing.T) (limited, child string) {
 	if own := rig.Must(hierarchy.Of(os.Getpid())); own.String() != "/" && exists(parent+"/cgroup.controllers") {
 		parent = filepath.Dir(parent)
 	}
+	if control := parent + "/cgroup.subtree_control"; exists(control) {
+		if err := os.WriteFile(control, []byte("+memory"), 0); err != nil {
+			t.Fatalf("cannot enable the memory controller: %v; run the tests in a child of a cgroup that has it, and no process of its own", err)
+		}
+	}
 	limited = filepath.Join(parent, "xroce-test-"+rand.Text())
 	check(t, os.Mkdir(limited, 0o755))
 	child = filepath.Join(limited, "child")
@@ -112,6 +117,23 @@ func limitedCgroup(t *testing.T) (limited, child string) {
 	check(t, os.WriteFile(file, fmt.Append(nil, cgroupLimitMiB<<20), 0))
 	check(t, os.Mkdir(child, 0o755))
 	return limited, child
+}
+
+// cacheFile returns a new file whose pages the kernel can reclaim, unlike those of a tmpfs.
+func cacheFile(t *testing.T) string {
+	for _, dir := range []string{os.TempDir(), "/var/tmp", "."} {
+		var stat unix.Statfs_t
+		if unix.Statfs(dir, &stat) != nil || stat.Type == unix.TMPFS_MAGIC {
+			continue
+		}
+		if file, err := os.CreateTemp(dir, "xroce-cache-"); err == nil {
+			t.Cleanup(func() { check(t, os.Remove(file.Name())) })
+			check(t, file.Close())
+			return file.Name()
+		}
+	}
+	t.Fatal("there is no disk to fill the page cache from; set TMPDIR to a directory on one")
+	return ""
 }
 
 func exists(path string) bool {
@@ -155,7 +177,7 @@ func TestProgramStaysWithinItsCgroup(t *testing.T) {
 		check(t, xroce(t, host, "attach xr0"))
 		xrocetest.Kill(t, status(t, host).AgentPID)
 		xrocetest.Eventually(t, "the restart", func() bool { return xroce(t, host, "status") == nil })
-		wantRefusal(t, host, child, filepath.Join(t.TempDir(), "cache"), least)
+		wantRefusal(t, host, child, cacheFile(t), least)
 	})
 	t.Run("a limit shared with the agent", func(t *testing.T) {
 		limited, _ := limitedCgroup(t)

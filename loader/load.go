@@ -46,7 +46,7 @@ func Load() (*Device, error) {
 // load makes the maps that state lacks.
 func load(state stateMaps) (*Device, error) {
 	if cpus, err := ebpf.PossibleCPU(); err != nil {
-		return nil, fmt.Errorf("count CPUs: %w", err)
+		return nil, fmt.Errorf("count CPUs: %w; mount /sys", err)
 	} else if cpus > maps.MaxCPUs {
 		return nil, fmt.Errorf("the kernel allows for %d CPUs and xroce for %d; boot with nr_cpus=%[2]d", cpus, maps.MaxCPUs)
 	}

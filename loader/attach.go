@@ -98,6 +98,9 @@ func (a *Attachment) start() error {
 	if err != nil {
 		return err
 	}
+	if err := checkReceives(link); err != nil {
+		return err
+	}
 	a.veth = link.Type() == "veth"
 	a.graceEnds = time.Now().Add(peerGrace)
 	old, oldMode, err := a.hook.leftover()

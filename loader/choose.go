@@ -11,6 +11,14 @@ import (
 // frames. A peer that fell back to generic mode sees us within it, and returns.
 const peerGrace = 1500 * time.Millisecond
 
+// checkReceives refuses an interface whose packets would never reach the program.
+func checkReceives(link netlink.Link) error {
+	if ipvlan, ok := link.(*netlink.IPVlan); ok && ipvlan.Mode == netlink.IPVLAN_MODE_L3S {
+		return fmt.Errorf("%s is an ipvlan in l3s mode, where arriving packets bypass XDP; use mode l2 or l3", ipvlan.Name)
+	}
+	return nil
+}
+
 // settle moves the program to the mode that suits the interface now.
 func (a *Attachment) settle(link netlink.Link) error {
 	features, err := a.netdev.features(a.hook.index)

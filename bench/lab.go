@@ -66,8 +66,8 @@ func (l *lab) close() {
 	l.Close()
 }
 
-// patiently bounds one step of a trial.
-func (l *lab) patiently(ctx context.Context) (context.Context, context.CancelFunc) {
+// withStepTimeout bounds one step of a trial.
+func (l *lab) withStepTimeout(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(ctx, 20*time.Second+time.Duration(l.slowdown)*time.Second+10*l.duration)
 }
 
@@ -115,7 +115,7 @@ func (l *lab) measure(ctx context.Context, t trial) (sample report.Sample, err e
 	if hasXDP := link.Xdp != nil && link.Xdp.Attached; hasXDP != (t.network == attached) {
 		return sample, fmt.Errorf("whether %s has an XDP program is %v, which is wrong for this case", link.Name, hasXDP)
 	}
-	ctx, cancel := l.patiently(ctx)
+	ctx, cancel := l.withStepTimeout(ctx)
 	defer cancel()
 	if t.unmetered {
 		return t.run(ctx, l)

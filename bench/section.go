@@ -119,7 +119,7 @@ func (t trial) takeTurn(ctx context.Context, l *lab, c *report.Case) {
 		}
 	}
 	if err == nil && t.verify != nil && !c.Verified {
-		ctx, cancel := l.patiently(ctx)
+		ctx, cancel := l.withStepTimeout(ctx)
 		defer cancel()
 		if err = t.verify(ctx, l); err != nil {
 			err = fmt.Errorf("with --verify: %w", err)

@@ -66,8 +66,8 @@ func fromError(verdict Verdict, err error) Finding {
 	return Finding{Verdict: verdict, Detail: cause, Remedy: remedy}
 }
 
-// A patient is all that is known of an interface.
-type patient struct {
+// A subject is all that is known of an interface.
+type subject struct {
 	name       string
 	link       netlink.Link
 	state      hostnet.State
@@ -102,66 +102,66 @@ func isEthernet(address net.HardwareAddr) bool { return len(address) == len(wire
 
 // Examine checks an interface of the calling thread's network namespace.
 func Examine(name string) (Report, error) {
-	p, err := admit(name)
+	s, err := newSubject(name)
 	if err != nil {
 		return Report{}, err
 	}
-	report := Report{Interface: p.name, OK: true}
+	report := Report{Interface: s.name, OK: true}
 	run := func(name string, check func() Finding) {
 		finding := check()
 		finding.Check = name
 		report.Findings, report.OK = append(report.Findings, finding), report.OK && finding.Verdict != Fail
 	}
-	run("privileges", p.checkPrivileges)
-	run("kernel", p.checkKernel)
-	run("link", p.checkLink)
-	if isEthernet(p.link.Attrs().HardwareAddr) {
-		run("mode", p.checkMode)
-		run("mtu", p.checkMTU)
-		run("offloads", p.checkOffloads)
-		run("addresses", p.checkAddresses)
-		run("programs", p.checkPrograms)
-		run("rdma", p.checkOtherRDMA)
-		run("agent", p.checkAgent)
+	run("privileges", s.checkPrivileges)
+	run("kernel", s.checkKernel)
+	run("link", s.checkLink)
+	if isEthernet(s.link.Attrs().HardwareAddr) {
+		run("mode", s.checkMode)
+		run("mtu", s.checkMTU)
+		run("offloads", s.checkOffloads)
+		run("addresses", s.checkAddresses)
+		run("programs", s.checkPrograms)
+		run("rdma", s.checkOtherRDMA)
+		run("agent", s.checkAgent)
 	}
-	if p.agentErr == nil {
-		run("traffic", p.checkTraffic)
+	if s.agentErr == nil {
+		run("traffic", s.checkTraffic)
 	}
 	return report, nil
 }
 
-func admit(name string) (*patient, error) {
+func newSubject(name string) (*subject, error) {
 	iface, err := client.FindInterface(name)
 	if err != nil {
 		return nil, err
 	}
-	p := &patient{name: iface.Name, privileges: loader.CheckPrivileges()}
-	if p.link, err = netlink.LinkByIndex(iface.Index); err != nil {
-		return nil, fmt.Errorf("read %s: %w", p.name, err)
+	s := &subject{name: iface.Name, privileges: loader.CheckPrivileges()}
+	if s.link, err = netlink.LinkByIndex(iface.Index); err != nil {
+		return nil, fmt.Errorf("read %s: %w", s.name, err)
 	}
 	if isEthernet(iface.HardwareAddr) {
-		if p.state, err = hostnet.ReadState(iface.Index); err != nil {
+		if s.state, err = hostnet.ReadState(iface.Index); err != nil {
 			return nil, err
 		}
 	}
-	p.survey, p.surveyErr = loader.SurveyInterface(iface.Index)
-	session, err := client.Dial(p.name, protocol.AdminSession)
+	s.survey, s.surveyErr = loader.SurveyInterface(iface.Index)
+	session, err := client.Dial(s.name, protocol.AdminSession)
 	if err == nil {
 		defer session.Close()
-		p.device, err = session.Snapshot()
+		s.device, err = session.Snapshot()
 	}
-	p.agentErr = err
-	return p, nil
+	s.agentErr = err
+	return s, nil
 }
 
-func (p *patient) checkPrivileges() Finding {
+func (s *subject) checkPrivileges() Finding {
 	switch {
-	case p.privileges == nil:
+	case s.privileges == nil:
 		return ok("enough to attach")
-	case p.agentErr == nil:
+	case s.agentErr == nil:
 		return ok("enough to use the device, though not to attach")
 	}
-	return fromError(Fail, p.privileges)
+	return fromError(Fail, s.privileges)
 }
 
 // tryProgram goes beyond probes, since verifiers differ from kernel to kernel.
@@ -176,15 +176,15 @@ var tryProgram = sync.OnceValue(func() error {
 	return device.Close()
 })
 
-func (p *patient) checkKernel() Finding {
+func (s *subject) checkKernel() Finding {
 	var system unix.Utsname
 	_ = unix.Uname(&system) // fails only for a bad pointer
 	kernel := "Linux " + unix.ByteSliceToString(system.Release[:])
 	switch {
-	case p.agentErr == nil:
+	case s.agentErr == nil:
 		return ok("%s runs the XDP program", kernel)
-	case p.privileges != nil:
-		return warn(kernel+" cannot be probed without privileges", "run `sudo xroce doctor "+p.name+"`")
+	case s.privileges != nil:
+		return warn(kernel+" cannot be probed without privileges", "run `sudo xroce doctor "+s.name+"`")
 	}
 	if err := tryProgram(); err != nil {
 		return fromError(Fail, err)
@@ -192,14 +192,14 @@ func (p *patient) checkKernel() Finding {
 	return ok("%s has every feature, and accepts the XDP program", kernel)
 }
 
-func (p *patient) checkAgent() Finding {
-	switch status := &p.device.Status; {
-	case p.agentErr == nil:
-		return ok("process %d; contexts: %d, QPs: %d", status.AgentPID, len(status.Contexts), len(p.device.QPs))
-	case !errors.Is(p.agentErr, client.ErrNoAgent):
-		return fromError(Fail, p.agentErr)
-	case p.survey.Xroce:
-		return fail("it has died, and left its program attached", "run `sudo xroce attach "+p.name+"` again, or `sudo xroce detach "+p.name+"`")
+func (s *subject) checkAgent() Finding {
+	switch status := &s.device.Status; {
+	case s.agentErr == nil:
+		return ok("process %d; contexts: %d, QPs: %d", status.AgentPID, len(status.Contexts), len(s.device.QPs))
+	case !errors.Is(s.agentErr, client.ErrNoAgent):
+		return fromError(Fail, s.agentErr)
+	case s.survey.Xroce:
+		return fail("it has died, and left its program attached", "run `sudo xroce attach "+s.name+"` again, or `sudo xroce detach "+s.name+"`")
 	}
-	return warn("xroce is not attached", "run `sudo xroce attach "+p.name+"`")
+	return warn("xroce is not attached", "run `sudo xroce attach "+s.name+"`")
 }

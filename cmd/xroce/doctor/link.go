@@ -17,31 +17,31 @@ import (
 	"github.com/xroce/xroce/loader"
 )
 
-func (p *patient) checkLink() Finding {
-	attrs := p.link.Attrs()
+func (s *subject) checkLink() Finding {
+	attrs := s.link.Attrs()
 	switch {
 	case !isEthernet(attrs.HardwareAddr):
 		return fail("not an Ethernet interface", "choose one that is, or make a pair with `xroce testenv up`")
 	case attrs.Flags&net.FlagUp == 0:
-		return fail("down", "run `ip link set "+p.name+" up`")
-	case !p.state.Port.Up:
+		return fail("down", "run `ip link set "+s.name+" up`")
+	case !s.state.Port.Up:
 		return fail("no carrier", "check the cable and the switch's port, or bring up the veth's peer")
 	}
 	if master, err := netlink.LinkByIndex(attrs.MasterIndex); attrs.MasterIndex != 0 && err == nil && master.Type() != "vrf" {
 		name := master.Attrs().Name
 		return warn(fmt.Sprintf("a port of %s %s", master.Type(), name), "attach to "+name+" if that has the addresses")
 	}
-	return ok("%s, up", p.link.Type())
+	return ok("%s, up", s.link.Type())
 }
 
-func (p *patient) checkMode() Finding {
-	status, survey := &p.device.Status, &p.survey
-	attached := p.agentErr == nil
+func (s *subject) checkMode() Finding {
+	status, survey := &s.device.Status, &s.survey
+	attached := s.agentErr == nil
 	switch {
 	case attached && status.Mode == loader.Native.String() && status.XDPReplies:
 		return ok("native")
-	case p.surveyErr != nil:
-		return fromError(Fail, p.surveyErr)
+	case s.surveyErr != nil:
+		return fromError(Fail, s.surveyErr)
 	case survey.DeafPeer:
 		return warn("no native answers: the veth's peer has neither native XDP nor GRO",
 			"attach xroce to the peer too, or run `ethtool -K PEER gro on` where the peer is")
@@ -55,27 +55,27 @@ func (p *patient) checkMode() Finding {
 	return ok("the driver offers native XDP")
 }
 
-func (p *patient) checkMTU() Finding {
-	link := p.state.Port.LinkMTU
+func (s *subject) checkMTU() Finding {
+	link := s.state.Port.LinkMTU
 	path := wire.MTUForLink(link)
 	detail := fmt.Sprintf("link %d, path up to %d", link, path)
 	switch {
 	case path == 0:
-		return fail(fmt.Sprintf("link %d, too small for RoCE", link), "run `ip link set "+p.name+" mtu 1500`")
-	case path < wire.MaxMTU && p.survey.NativeUpTo == 0:
-		return warn(detail, "for more bandwidth, run `ip link set "+p.name+" mtu 9000` if the switches and the peers allow it")
-	case path < wire.MTUForLink(min(p.survey.NativeUpTo, 3000)):
-		return warn(detail, "for more bandwidth, run `ip link set "+p.name+" mtu 3000` if the switches and the peers allow it")
+		return fail(fmt.Sprintf("link %d, too small for RoCE", link), "run `ip link set "+s.name+" mtu 1500`")
+	case path < wire.MaxMTU && s.survey.NativeUpTo == 0:
+		return warn(detail, "for more bandwidth, run `ip link set "+s.name+" mtu 9000` if the switches and the peers allow it")
+	case path < wire.MTUForLink(min(s.survey.NativeUpTo, 3000)):
+		return warn(detail, "for more bandwidth, run `ip link set "+s.name+" mtu 3000` if the switches and the peers allow it")
 	}
 	return ok("%s", detail)
 }
 
-func (p *patient) checkOffloads() Finding {
-	features, err := readOffloads(p.name)
+func (s *subject) checkOffloads() Finding {
+	features, err := readOffloads(s.name)
 	if err != nil {
-		return warn("cannot be read: "+err.Error(), "look at `ethtool -k "+p.name+"`")
+		return warn("cannot be read: "+err.Error(), "look at `ethtool -k "+s.name+"`")
 	}
-	return judgeOffloads(p.name, features, p.hasVLANs())
+	return judgeOffloads(s.name, features, s.hasVLANs())
 }
 
 func readOffloads(name string) (map[string]bool, error) {
@@ -87,8 +87,8 @@ func readOffloads(name string) (map[string]bool, error) {
 	return tool.Features(name)
 }
 
-func (p *patient) hasVLANs() bool {
-	return slices.ContainsFunc(p.state.Port.Addresses, func(addr netip.Addr) bool { return p.state.VLANs[addr] != 0 })
+func (s *subject) hasVLANs() bool {
+	return slices.ContainsFunc(s.state.Port.Addresses, func(addr netip.Addr) bool { return s.state.VLANs[addr] != 0 })
 }
 
 func judgeOffloads(name string, on map[string]bool, tagged bool) Finding {
@@ -111,9 +111,9 @@ func judgeOffloads(name string, on map[string]bool, tagged bool) Finding {
 	return warn(strings.Join(details, "; "), "run `ethtool -K "+name+" "+strings.Join(switches, " ")+"`")
 }
 
-func (p *patient) checkAddresses() Finding {
-	addresses := p.state.Port.Addresses
-	remedy := "add one with `ip address add ADDRESS/PREFIX dev " + p.name + "`"
+func (s *subject) checkAddresses() Finding {
+	addresses := s.state.Port.Addresses
+	remedy := "add one with `ip address add ADDRESS/PREFIX dev " + s.name + "`"
 	switch {
 	case len(addresses) == 0:
 		return fail("none", remedy)
@@ -125,22 +125,22 @@ func (p *patient) checkAddresses() Finding {
 	return ok("%s", addresses[0])
 }
 
-func (p *patient) checkPrograms() Finding {
-	_, foreign := errors.AsType[*loader.ForeignProgramError](p.survey.Obstacle)
+func (s *subject) checkPrograms() Finding {
+	_, foreign := errors.AsType[*loader.ForeignProgramError](s.survey.Obstacle)
 	switch {
-	case p.agentErr == nil || p.survey.Xroce:
+	case s.agentErr == nil || s.survey.Xroce:
 		return ok("the XDP program is xroce's")
-	case p.surveyErr != nil:
-		return fromError(Warn, p.surveyErr)
+	case s.surveyErr != nil:
+		return fromError(Warn, s.surveyErr)
 	case foreign:
-		return fromError(Fail, p.survey.Obstacle)
-	case p.survey.Obstacle != nil:
-		return fromError(Warn, p.survey.Obstacle)
+		return fromError(Fail, s.survey.Obstacle)
+	case s.survey.Obstacle != nil:
+		return fromError(Warn, s.survey.Obstacle)
 	}
 	return ok("no XDP program is attached")
 }
 
-func (p *patient) checkOtherRDMA() Finding { return findOtherRDMA("/sys/class/infiniband", p.name) }
+func (s *subject) checkOtherRDMA() Finding { return findOtherRDMA("/sys/class/infiniband", s.name) }
 
 // findOtherRDMA looks for a kernel device that wants the same UDP port.
 func findOtherRDMA(class, name string) Finding {

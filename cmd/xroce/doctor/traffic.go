@@ -11,13 +11,13 @@ var symptoms = []struct{ counter, meaning, remedy string }{
 	{"bundle_fallbacks", "connections lost their long frames", "give every hop the MTU of this link"},
 }
 
-func (p *patient) checkTraffic() Finding {
-	for i := range p.device.QPs {
-		if qp := &p.device.QPs[i]; qp.Error+qp.Waiting != "" {
-			return warn(fmt.Sprintf("QP %#06x: %s", uint32(qp.QPN), qp.Error+qp.Waiting), "see `xroce qp "+p.name+"` at both ends")
+func (s *subject) checkTraffic() Finding {
+	for i := range s.device.QPs {
+		if qp := &s.device.QPs[i]; qp.Error+qp.Waiting != "" {
+			return warn(fmt.Sprintf("QP %#06x: %s", uint32(qp.QPN), qp.Error+qp.Waiting), "see `xroce qp "+s.name+"` at both ends")
 		}
 	}
-	counters := p.device.Counters
+	counters := s.device.Counters
 	for _, s := range symptoms {
 		if n := counters[s.counter]; n > 0 {
 			return warn(fmt.Sprintf("%d %s", n, s.meaning), s.remedy)

@@ -64,7 +64,7 @@ func (m *overCM) connect(ctx context.Context, qp *verbs.QP, prepare func() error
 	}
 	if m.options.client() {
 		// A stock server stops listening between the handshake's QP and the others.
-		return dialPatiently(ctx, m.options, syscall.ECONNREFUSED, func(address string) (*cm.Conn, error) {
+		return dialWithRetries(ctx, m.options, syscall.ECONNREFUSED, func(address string) (*cm.Conn, error) {
 			if err := start(); err != nil {
 				return nil, err
 			}

@@ -128,7 +128,7 @@ func (s *session) awaitPeer(r round, turn int) error {
 		return err
 	case r.deadline != mono.Never && (s.peer.Spoke() || s.watch.looked >= r.deadline):
 		return errTimeUp
-	case !s.Connection.reliable() && quiet > s.watch.limit-patience+lossLimit:
+	case !s.Connection.reliable() && quiet > s.watch.limit-stallTimeout+lossLimit:
 		return fmt.Errorf("message %d or its answer was lost, and %s does not resend: use -c RC on a link that loses packets",
 			r.first+turn+1, s.Connection)
 	}

@@ -113,7 +113,7 @@ func (s *qpStream) receive() error {
 
 // Write returns once the peer has acknowledged, so that Close loses nothing.
 func (s *qpStream) Write(b []byte) (n int, err error) {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), stallTimeout)
 	defer cancel()
 	for n < len(b) {
 		message := b[n:min(len(b), n+streamMessage)]

@@ -125,13 +125,13 @@ func speaks(conn *net.TCPConn) bool {
 
 func (t overTCP) dial(ctx context.Context) (net.Conn, error) {
 	dialer := net.Dialer{Timeout: dialLimit, KeepAliveConfig: keepAlive, Control: limitSilence, FallbackDelay: -1}
-	return dialPatiently(ctx, t.options, syscall.ECONNREFUSED, func(address string) (net.Conn, error) {
+	return dialWithRetries(ctx, t.options, syscall.ECONNREFUSED, func(address string) (net.Conn, error) {
 		return dialer.DialContext(ctx, "tcp", address)
 	})
 }
 
-// dialPatiently calls dial until the server no longer refuses, for up to startLimit.
-func dialPatiently[Conn any](ctx context.Context, o Options, refused error, dial func(address string) (Conn, error)) (Conn, error) {
+// dialWithRetries calls dial until the server no longer refuses, for up to startLimit.
+func dialWithRetries[Conn any](ctx context.Context, o Options, refused error, dial func(address string) (Conn, error)) (Conn, error) {
 	address := net.JoinHostPort(strings.Trim(o.Server, "[]"), strconv.Itoa(o.Port))
 	for start := time.Now(); ; time.Sleep(retryPause) {
 		conn, err := dial(address)

@@ -23,10 +23,10 @@ const (
 	// farewell is how long a loop goes on after the peer has closed the
 	// connection, as a stock write_lat does as soon as its own part is done.
 	farewell = 500 * time.Millisecond
-	// patience is how long a test may stand still, beyond the time that the data
+	// stallTimeout is how long a test may stand still, beyond the time that the data
 	// in flight takes at slowestLink bytes a second.
-	patience    = 20 * time.Second
-	slowestLink = 1 << 20
+	stallTimeout = 20 * time.Second
+	slowestLink  = 1 << 20
 
 	pollBatch = 128
 )
@@ -60,7 +60,7 @@ func (w *watch) begin(ctx context.Context, s *session, inFlight int) mono.Time {
 	if s.RateLimit > 0 {
 		slowest = min(slowest, s.RateLimit*1e9/8)
 	}
-	w.limit = patience + time.Duration(min(float64(inFlight)/slowest, maxDuration.Seconds()))*time.Second
+	w.limit = stallTimeout + time.Duration(min(float64(inFlight)/slowest, maxDuration.Seconds()))*time.Second
 	w.moved, w.looked = now, now
 	return now
 }

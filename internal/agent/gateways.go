@@ -2,7 +2,9 @@ package agent
 
 import "time"
 
-const gatewayInterval = 500 * time.Millisecond
+// gatewayInterval is well below the gap between a requester's last retries. When both
+// ends have lost their gateway, few are left by the time that a request comes twice.
+const gatewayInterval = 100 * time.Millisecond
 
 // watchGateways does for responders what a requester's timeout does for it. A
 // responder has no timer, and knows that its answers are lost only by requests

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"math"
 	"os"
-	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -20,6 +19,14 @@ func extentOf(b []byte) extent { return extent{Address(b), Address(b) + uintptr(
 
 func (e extent) contains(other extent) bool { return e.start <= other.start && other.end <= e.end }
 func (e extent) overlaps(other extent) bool { return e.start < other.end && other.start < e.end }
+
+func (e extent) compare(other extent) int { return cmp.Compare(e.start, other.start) }
+func (e extent) size() uintptr            { return max(e.end, e.start) - e.start }
+func (e extent) firstPage() extent        { return extent{e.start, e.start + pageSize} }
+
+func (e extent) intersect(other extent) extent {
+	return extent{max(e.start, other.start), min(e.end, other.end)}
+}
 
 // roundOut widens the extent to whole units, whose size is a power of two.
 func (e extent) roundOut(unit uintptr) extent {
@@ -45,60 +52,4 @@ func without(extents []extent, hole extent) (left []extent) {
 		}
 	}
 	return left
-}
-
-// coverage counts the regions that hold each address, as a step function.
-type coverage []step
-
-// A step is the count from its address up to the next step's. Neighbours differ.
-type step struct {
-	at      uintptr
-	regions int
-}
-
-// find returns the index of the first step that is not before an address.
-func (c coverage) find(at uintptr) (int, bool) {
-	return slices.BinarySearchFunc(c, at, func(s step, at uintptr) int { return cmp.Compare(s.at, at) })
-}
-
-func (c coverage) before(i int) int {
-	if i == 0 {
-		return 0
-	}
-	return c[i-1].regions
-}
-
-func (c coverage) overlaps(e extent) bool {
-	i, exact := c.find(e.start)
-	if exact {
-		i++
-	}
-	return c.before(i) > 0 || i < len(c) && c[i].at < e.end
-}
-
-// cut returns the index of a step at the address, which it adds if need be.
-func (c *coverage) cut(at uintptr) int {
-	i, exact := c.find(at)
-	if !exact {
-		*c = slices.Insert(*c, i, step{at, c.before(i)})
-	}
-	return i
-}
-
-// change replaces the count of each stretch within e.
-func (c *coverage) change(e extent, count func(stretch extent, regions int) int) {
-	first := c.cut(e.start)
-	last := c.cut(e.end)
-	steps := *c
-	for i := first; i < last; i++ {
-		steps[i].regions = count(extent{steps[i].at, steps[i+1].at}, steps[i].regions)
-	}
-	kept := first
-	for _, s := range steps[first : last+1] {
-		if s.regions != steps.before(kept) {
-			steps[kept] = s
-			kept++
-		}
-	}
-	*c = slices.Delete(steps, kept, last+1)
 }

@@ -30,7 +30,16 @@ func TestCoverageCountsEachAddress(t *testing.T) {
 				}
 				return max(regions+delta, 0)
 			})
-			for i, s := range c {
+			stretches := 0
+			for at, n := range counts {
+				if n > 0 && (at == 0 || counts[at-1] == 0) {
+					stretches++
+				}
+			}
+			if c.stretches != stretches {
+				t.Fatalf("%v has %d stretches", c, stretches)
+			}
+			for i, s := range c.steps {
 				if s.regions == c.before(i) {
 					t.Fatalf("step %d of %v changes nothing", i, c)
 				}

@@ -2,8 +2,10 @@ package memory_test
 
 import (
 	"bytes"
+	"errors"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"runtime"
 	"strings"
 	"sync"
@@ -195,6 +197,78 @@ func TestRegionOfSystemVMemory(t *testing.T) {
 	}
 }
 
+func TestRegionKeepsAFileThatIsAdvised(t *testing.T) {
+	var space memory.Space
+	mem := mapPages(t, int(newFile(t).Fd()), unix.MAP_SHARED)
+	span := register(t, &space, mem)
+	check(t, unix.Madvise(mem, unix.MADV_SEQUENTIAL))
+	if !reaches(t, &space, span, 0) {
+		t.Error("the region has lost its file")
+	}
+}
+
+// A file system may give a new file the inode number of one that has just been deleted.
+func TestRegionOfADeletedFile(t *testing.T) {
+	var space memory.Space
+	mem, path := reserve(t, 1), filepath.Join(t.TempDir(), "file")
+	mapFile := func() {
+		file, err := os.Create(path)
+		check(t, err)
+		check(t, errors.Join(file.Truncate(int64(page)), os.Remove(path)))
+		mapAt(t, mem, int(file.Fd()), unix.MAP_SHARED)
+		check(t, errors.Join(unix.Madvise(mem, unix.MADV_RANDOM), file.Close()))
+	}
+	mapFile()
+	span := register(t, &space, mem)
+	mapAt(t, mem, -1, anonymous)
+	mapFile()
+	if reaches(t, &space, span, 0) {
+		t.Error("the region reaches the later file")
+	}
+}
+
+func TestRegionWithAHoleIsRefused(t *testing.T) {
+	var space memory.Space
+	mem := reserve(t, 3)
+	check(t, unix.MunmapPtr(unsafe.Pointer(&mem[page]), uintptr(page)))
+	_, err := space.Register(mem)
+	mapAt(t, mem, -1, anonymous)
+	if !errors.Is(err, unix.EFAULT) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestRegionReplacedWhole(t *testing.T) {
+	for _, pages := range []int{1, 2, 64} {
+		var space memory.Space
+		// Its neighbours differ, so the later mapping has exactly the same bounds.
+		guarded := reserve(t, pages+2)
+		check(t, unix.Mprotect(guarded, unix.PROT_NONE))
+		mem := guarded[page:][:pages*page]
+		mapAt(t, mem, -1, anonymous)
+		span := register(t, &space, mem)
+		if !reaches(t, &space, span, 0) {
+			t.Fatal("the region does not reach its own memory")
+		}
+		mapAt(t, mem, -1, anonymous|unix.MAP_POPULATE)
+		if reaches(t, &space, span, 0) || reaches(t, &space, span, len(mem)-8) {
+			t.Errorf("the region reaches a later mapping of %d pages", pages)
+		}
+	}
+}
+
+func TestScatteredRangesHaveALimit(t *testing.T) {
+	const limit, stride = 24576, 32
+	var space memory.Space
+	defer space.Close()
+	mem := reserve(t, (limit+1)*stride)
+	for i := range limit + 1 {
+		if _, err := space.Register(mem[i*stride*page:][:8]); errors.Is(err, unix.ENOMEM) != (i == limit) {
+			t.Fatalf("range %d: %v", i, err)
+		}
+	}
+}
+
 func mappings(t *testing.T) int {
 	table, err := os.ReadFile("/proc/self/maps")
 	check(t, err)
@@ -204,7 +278,7 @@ func mappings(t *testing.T) int {
 func TestRegionsLeaveRoomForMappings(t *testing.T) {
 	regions := 1 << 16
 	if os.Getenv(refuseVariable) != "" {
-		regions = 1 << 10 // each of them reads smaps
+		regions = 1 << 10 // each of them reads the table of mappings
 	}
 	var space memory.Space
 	mem, before := reserve(t, 2*regions), mappings(t)
@@ -213,7 +287,7 @@ func TestRegionsLeaveRoomForMappings(t *testing.T) {
 		for i := range regions {
 			last = register(t, &space, mem[2*i*page:][:8])
 		}
-		if n := mappings(t) - before; n > regions/4 {
+		if n := mappings(t) - before; n > regions/3 {
 			t.Errorf("%d regions have made %d mappings", regions, n)
 		}
 		if !reaches(t, &space, last, 0) {

@@ -1,70 +1,101 @@
 package memory
 
 import (
+	"fmt"
 	"slices"
 	"sync"
+
+	"golang.org/x/sys/unix"
 )
 
-// A tagger puts a tag on pages' mapping, which no later mapping at their addresses has.
+// A tagger can tell pages' present mapping from any later one at their addresses.
 type tagger interface {
-	tag(pages extent) error
+	// tag returns the pages, and any others that it had to tag with them.
+	tag(pages extent) (extent, error)
 	untag(pages extent)
+	// release frees what it keeps for memory that is no longer covered.
+	release(*coverage)
 	// current returns memory around want of which it can tell, cheaply, that update
 	// would find no loss in it.
 	current(want extent) extent
-	// update reports the memory that has lost its tag, and whether that is sure to be all.
-	update(lose func(extent)) bool
+	// update reports the covered memory that has lost its tag, and whether that is sure to be all.
+	update(covered *coverage, lose func(extent)) bool
 }
 
 // A tracker knows which pages are left to the regions that one tagger serves.
 type tracker struct {
 	tagger
-	// Tagging part of a mapping splits it. Past maxSplits, a tag covers the neighbouring
-	// pages too, so that the pieces join again.
-	maxSplits int
-	regions   map[*Region]struct{}
-	covered   coverage
+	// Tagging part of a mapping splits it. Past so many stretches of tagged memory, a
+	// tag also covers a short gap to the next, so that the pieces join again.
+	crowded int
+	regions map[*Region]struct{}
+	covered coverage
 }
+
+const (
+	// shortGap is too short for the mappings that the Go runtime unmaps, at times when
+	// no goroutine could hear of it.
+	shortGap = 60 << 10
+	// maxStretches cost two mappings each, and leave the program a quarter of the 65,530
+	// that vm.max_map_count allows by default.
+	maxStretches = 24576
+)
 
 // trackers is state of the process, as its mappings are.
 type trackers struct {
 	// mu guards the trackers, and is taken before any Space's lock.
 	mu sync.Mutex
-	// preferred is in order, and is made for the first region that needs it.
-	preferred []*tracker
+	// Each is made when first needed. byEvents stays nil where seccomp refuses it.
+	byEvents, bySurvey *tracker
+	triedEvents        bool
 	// spaces counts the tracked regions of each.
 	spaces map[*Space]int
 }
 
 var process = trackers{spaces: map[*Space]int{}}
 
-// hugetlb mappings split only at these sizes.
-const hugePage, giganticPage = 2 << 20, 1 << 30
-
-func (p *trackers) add(t tagger, maxSplits int) *tracker {
-	added := &tracker{tagger: t, maxSplits: maxSplits, regions: map[*Region]struct{}{}}
-	p.preferred = append(p.preferred, added)
-	return added
+func newTracker(t tagger, crowded int) *tracker {
+	return &tracker{tagger: t, crowded: crowded, regions: map[*Region]struct{}{}}
 }
 
-func (p *trackers) track(r *Region) (err error) {
+func (p *trackers) track(r *Region) error {
+	pages := extentOf(r.bytes).roundOut(pageSize)
+	// A hole could not be tagged, and so would lead to whatever is mapped there later.
+	if pages.call(unix.SYS_MSYNC, unix.MS_ASYNC) != nil {
+		return fmt.Errorf("they are not all mapped: %w", unix.EFAULT)
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.preferred == nil {
-		// seccomp often refuses it.
+	if err := p.choose(r, pages); err != nil {
+		return err
+	}
+	p.spaces[r.space]++
+	return nil
+}
+
+func (p *trackers) choose(r *Region, pages extent) error {
+	if !p.triedEvents {
+		p.triedEvents = true
 		if events, err := openUserfault(); err == nil {
-			t := p.add(events, userfaultSplits)
+			t := newTracker(events, userfaultSplits)
+			p.byEvents = t
 			go events.watch(func() { t.sync() })
 		}
-		p.add(&advice{}, adviceSplits)
 	}
-	for _, t := range p.preferred {
-		if err = t.track(r); err == nil {
-			p.spaces[r.space]++
-			return nil
+	if p.byEvents.stretches()+p.bySurvey.stretches() >= maxStretches && !p.byEvents.adjoins(pages) && !p.bySurvey.adjoins(pages) {
+		return fmt.Errorf("the process has registered %d ranges that lie apart, which is the limit; register fewer and larger ones: %w", maxStretches, unix.ENOMEM)
+	}
+	if p.byEvents != nil && p.byEvents.track(r, pages) == nil {
+		return nil
+	}
+	if p.bySurvey == nil {
+		s, err := openSurvey()
+		if err != nil {
+			return err
 		}
+		p.bySurvey = newTracker(s, surveySplits)
 	}
-	return err
+	return p.bySurvey.track(r, pages)
 }
 
 func (p *trackers) untrack(r *Region) {
@@ -78,7 +109,10 @@ func (p *trackers) untrack(r *Region) {
 func (p *trackers) untrackAll(s *Space) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for _, t := range p.preferred {
+	for _, t := range []*tracker{p.byEvents, p.bySurvey} {
+		if t == nil {
+			continue
+		}
 		for r := range t.regions {
 			if r.space == s {
 				p.untrackLocked(r)
@@ -88,7 +122,48 @@ func (p *trackers) untrackAll(s *Space) {
 }
 
 func (p *trackers) untrackLocked(r *Region) {
-	t := r.tracker
+	r.tracker.untrack(r)
+	p.spaces[r.space]--
+	if p.spaces[r.space] == 0 {
+		delete(p.spaces, r.space)
+	}
+}
+
+// stretches and adjoins take a nil tracker for an empty one.
+func (t *tracker) stretches() int {
+	if t == nil {
+		return 0
+	}
+	return t.covered.stretches
+}
+
+func (t *tracker) adjoins(pages extent) bool {
+	return t != nil && t.covered.overlaps(extent{pages.start - min(pages.start, shortGap), pages.end + shortGap})
+}
+
+func (t *tracker) track(r *Region, pages extent) error {
+	// Regions of an earlier mapping must lose these addresses before they are tagged
+	// again. A tag may reach a page further.
+	if near := (extent{pages.start - pageSize, pages.end + pageSize}); t.covered.overlaps(near) && !t.current(near).contains(near) {
+		t.syncLocked()
+	}
+	tagged, err := pages, error(unix.EINVAL)
+	if t.covered.stretches >= t.crowded {
+		tagged, err = t.tag(t.covered.bridge(pages, shortGap))
+	}
+	if err != nil { // the gap may hold memory of another kind
+		tagged, err = t.tag(pages)
+	}
+	if err != nil {
+		return err
+	}
+	t.covered.change(tagged, func(_ extent, regions int) int { return regions + 1 })
+	t.regions[r] = struct{}{}
+	r.tracker, r.held = t, []extent{tagged}
+	return nil
+}
+
+func (t *tracker) untrack(r *Region) {
 	delete(t.regions, r)
 	for _, held := range r.held {
 		t.covered.change(held, func(pages extent, regions int) int {
@@ -98,34 +173,7 @@ func (p *trackers) untrackLocked(r *Region) {
 			return regions - 1
 		})
 	}
-	p.spaces[r.space]--
-	if p.spaces[r.space] == 0 {
-		delete(p.spaces, r.space)
-	}
-}
-
-func (t *tracker) track(r *Region) error {
-	pages := extentOf(r.bytes).roundOut(pageSize)
-	// Regions of an earlier mapping must lose these addresses before they are tagged again.
-	if t.covered.overlaps(pages) && !t.current(pages).contains(pages) {
-		t.syncLocked()
-	}
-	if err := t.tag(pages); err != nil {
-		return err
-	}
-	crowded := len(t.covered) >= t.maxSplits
-	if crowded {
-		pages = pages.roundOut(hugePage)
-	}
-	t.covered.change(pages, func(stretch extent, regions int) int {
-		if crowded && regions == 0 {
-			_ = t.tag(stretch) // the neighbours may be of another kind
-		}
-		return regions + 1
-	})
-	t.regions[r] = struct{}{}
-	r.tracker, r.held = t, []extent{pages}
-	return nil
+	t.release(&t.covered)
 }
 
 // catchUp returns memory around want for which the regions are up to date.
@@ -149,13 +197,17 @@ func (t *tracker) sync() bool {
 func (t *tracker) syncLocked() bool {
 	for space := range process.spaces {
 		space.copying.Lock()
-		defer space.copying.Unlock()
 	}
-	return t.update(t.lose)
+	defer func() {
+		for space := range process.spaces {
+			space.copying.Unlock()
+		}
+	}()
+	return t.update(&t.covered, t.lose)
 }
 
 func (t *tracker) lose(pages extent) {
-	if !t.covered.overlaps(pages) {
+	if pages.size() == 0 || !t.covered.overlaps(pages) {
 		return
 	}
 	t.covered.change(pages, func(extent, int) int { return 0 })

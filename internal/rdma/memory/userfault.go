@@ -46,8 +46,7 @@ type userfault struct {
 	fd   uintptr
 }
 
-// userfaultSplits is an eighth of the mappings that vm.max_map_count allows by default.
-const userfaultSplits = 8192
+const userfaultSplits = 4096
 
 func openUserfault() (*userfault, error) {
 	fd, _, errno := unix.Syscall(unix.SYS_USERFAULTFD, unix.O_CLOEXEC|unix.O_NONBLOCK|uffdUserModeOnly, 0, 0)
@@ -78,23 +77,25 @@ func (u *userfault) watch(reported func()) {
 	})
 }
 
-func (u *userfault) tag(pages extent) error {
+func (u *userfault) tag(pages extent) (extent, error) {
 	request := uffdRequest{uffdRange: uffdRange{pages.start, pages.end - pages.start}, mode: uffdRegisterModeWP}
 	if errno := u.ioctl(uffdioRegister, unsafe.Pointer(&request)); errno != 0 {
-		return errno
+		return pages, errno
 	}
 	// hugetlb memory may be System V's, and shmdt reports nothing.
 	if request.ioctls&uffdHasZeroPage == 0 {
 		u.untag(pages)
-		return unix.EINVAL
+		return pages, unix.EINVAL
 	}
-	return nil
+	return pages, nil
 }
 
 // untag may fail on pages that are going just now, and the tag then goes with them.
 func (u *userfault) untag(pages extent) {
 	_ = u.ioctl(uffdioUnregister, unsafe.Pointer(&uffdRange{pages.start, pages.end - pages.start}))
 }
+
+func (u *userfault) release(*coverage) {}
 
 // unmapping reports whether some call has unmapped tagged memory and not yet returned.
 // Another thread may have been given those addresses already. The kernel refuses
@@ -112,7 +113,7 @@ func (u *userfault) current(extent) extent {
 	return everything
 }
 
-func (u *userfault) update(lose func(extent)) bool {
+func (u *userfault) update(_ *coverage, lose func(extent)) bool {
 	for {
 		var m uffdMessage
 		_, _, errno := unix.Syscall(unix.SYS_READ, u.fd, uintptr(unsafe.Pointer(&m)), unsafe.Sizeof(m))

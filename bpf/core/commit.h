@@ -115,11 +115,16 @@ STEP commit(struct packet *p, struct qp *qp)
 	r->msn = p->next.msn;
 	if (p->plan.needs_library && open_inbox(p))
 		return STOP;
-	if (!can_answer_now(p))
+	if (!can_answer_now(p)) {
 		r->flags |= FLAG_QUEUED;
-	else if (r->reply && library_answers(p, qp))
-		r->flags |= FLAG_DEFERRED;
-	else if (r->reply && !can_carry_reply(p, qp))
+	} else if (r->reply && library_answers(p, qp)) {
+		if (open_inbox(p))
+			return STOP;
+		/* A request that a full inbox dropped would never come back as a duplicate. */
+		if (p->inbox.fill <= INBOX_REQUEST_SHARE)
+			r->flags |= FLAG_DEFERRED;
+	}
+	if (r->reply && !(r->flags & (FLAG_QUEUED | FLAG_DEFERRED)) && !can_carry_reply(p, qp))
 		r->flags |= FLAG_QUEUED;
 	p->plan.reported = worth_reporting(p);
 	if (p->plan.reported && reserve_entry(p, INBOX_REQUEST_SHARE))

@@ -35,16 +35,30 @@ func (e *Engine) Close() error {
 	return e.alarm.close()
 }
 
-func (e *Engine) runBackground(wakeups *uint64) {
-	defer close(e.alarm.stopped)
-	// A short time slice lets the thread preempt a program that spins, and takes no
-	// privilege. The thread ends with the goroutine, so nothing else inherits it.
+// quickenThread gives the goroutine a thread with a short time slice, which lets it
+// preempt a program that spins and takes no privilege. Without it, wake-ups are only slower.
+// The thread must not end with the goroutine: any child that it once forked would get
+// its parent-death signal.
+func quickenThread() (restore func()) {
 	runtime.LockOSThread()
-	if attr, err := unix.SchedGetAttr(0, 0); err == nil {
-		attr.Runtime = uint64(backgroundSlice)
-		_ = unix.SchedSetAttr(0, attr, 0) // without it, wake-ups are only slower
+	usual, err := unix.SchedGetAttr(0, 0)
+	if err == nil {
+		short := *usual
+		short.Runtime = uint64(backgroundSlice)
+		err = unix.SchedSetAttr(0, &short, 0)
 	}
 	_ = unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(lockRetry), 0, 0, 0) // cannot fail
+	return func() {
+		_ = unix.Prctl(unix.PR_SET_TIMERSLACK, 0, 0, 0, 0) // 0 restores the default
+		if err != nil || unix.SchedSetAttr(0, usual, 0) == nil {
+			runtime.UnlockOSThread()
+		}
+	}
+}
+
+func (e *Engine) runBackground(wakeups *uint64) {
+	defer close(e.alarm.stopped)
+	defer quickenThread()()
 	for {
 		e.alarm.wait()
 		if !e.lockBackground() {

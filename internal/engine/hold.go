@@ -24,8 +24,10 @@ type hold struct {
 	limit time.Duration
 	// wokeBefore says that the previous round needed the background goroutine.
 	wokeBefore bool
-	backoff    backoff
-	round      round
+	// replies counts the rounds of holding, so that a core that has come free is noticed.
+	replies int
+	backoff backoff
+	round   round
 }
 
 type round struct {
@@ -65,6 +67,11 @@ func (p *Policy) Placed(now mono.Time, inBackground bool) {
 	}
 	r.replied = true
 	r.woke = inBackground && r.collectedAt != 0
+	if h.limit != 0 {
+		if h.replies++; h.replies%maxBackoff == 0 && p.SpareCore() {
+			h.limit = 0
+		}
+	}
 	if !r.woke || !h.wokeBefore || !h.backoff.allows() {
 		return
 	}

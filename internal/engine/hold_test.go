@@ -73,6 +73,17 @@ func TestNothingIsHeldWithASpareCore(t *testing.T) {
 	}
 }
 
+func TestHoldingEndsWhenACoreComesFree(t *testing.T) {
+	p := newProgram()
+	if held, _ := p.repeat(10, pingPong); held == 0 {
+		t.Fatal("the holding has not started")
+	}
+	p.spare = true
+	if held, _ := p.repeat(5000, pingPong); held > maxBackoff {
+		t.Errorf("%d were held", held)
+	}
+}
+
 func TestOnlyThePingPongsOwnCompletionIsHeld(t *testing.T) {
 	for name, next := range map[string]func(*program) rally{
 		"another CQ":      func(*program) rally { return rally{cq: 2, replyAfter: never} },

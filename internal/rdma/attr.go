@@ -33,7 +33,7 @@ func (t QPType) Receives() bool { return t <= UD }
 // Reliable reports whether the type's messages are acknowledged.
 func (t QPType) Reliable() bool { return t != UC && t != UD }
 
-// State is a QP's state. The values are those of libibverbs.
+// State is a QP's state (IBA 10.3.1). The values are those of libibverbs.
 type State uint8
 
 // The states.

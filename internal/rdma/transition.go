@@ -95,7 +95,7 @@ var transitions = map[[2]State]rule{
 	{SendQueueError, ReadyToSend}: {optional: AttrCurrentState | AttrAccess | AttrQKey},
 }
 
-// CheckTransition applies the standard's table of required and optional attributes.
+// CheckTransition applies the standard's table of required and optional attributes (IBA 11.2.5.2).
 func CheckTransition(t QPType, from, to State, mask AttrMask) error {
 	r, ok := transitions[[2]State{from, to}]
 	if !ok && to != Reset && (to != Error || from == Reset) {

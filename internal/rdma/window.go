@@ -9,7 +9,7 @@ const (
 	Type2 WindowType = 2
 )
 
-// Window is a memory window.
+// Window is a memory window (IBA 10.6.7.2).
 type Window struct {
 	Grant
 	kind   WindowType

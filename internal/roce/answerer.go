@@ -1,6 +1,7 @@
 package roce
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
@@ -20,7 +21,7 @@ const keepAnswering = 100 * time.Millisecond
 // answerer sends the ACKs and responses that the responder has left to the library.
 //
 // Those leave by another queue than the hook's own, and an answer that overtakes a
-// READ's or an atomic's is an implied NAK (IBA 9.7.6.1.7). So one side answers at a time.
+// READ's or an atomic's is an implied NAK (IBA 9.7.5.1.2). So one side answers at a time.
 // The hook waits until the library's answers have left. The library cannot tell when the
 // hook's have, so it keeps all the answers of a QP that mixes the two kinds.
 type answerer struct {
@@ -104,6 +105,18 @@ func (a *answerer) keep(now mono.Time) {
 		return
 	}
 	a.keepUntil = now.Add(keepAnswering)
+	a.qp.wakeAt(a.keepUntil)
+}
+
+func (a *answerer) deadline() mono.Time { return cmp.Or(a.keepUntil, mono.Never) }
+
+// expire hands the answers back while the QP is idle, since its process may next be stopped.
+func (a *answerer) expire(now mono.Time) {
+	if deadline := a.deadline(); now < deadline {
+		a.qp.wakeAt(deadline)
+	} else {
+		a.qp.dev.scheduler.retiring.push(&a.retiring)
+	}
 }
 
 // retire lets the hook answer again, and reports whether nothing is left to wait for.

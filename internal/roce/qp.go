@@ -228,7 +228,7 @@ func (qp *QP) address(h *wire.Header, operation wire.Operation, traits wire.Trai
 
 // Deadline implements engine.Timed.
 func (qp *QP) Deadline() mono.Time {
-	deadline := qp.flow.deadline()
+	deadline := min(qp.flow.deadline(), qp.answerer.deadline())
 	if qp.State.Sending() {
 		return min(deadline, qp.sender.Deadline())
 	}
@@ -238,6 +238,7 @@ func (qp *QP) Deadline() mono.Time {
 // Expire implements engine.Timed.
 func (qp *QP) Expire(now mono.Time) {
 	qp.sender.expire(now)
+	qp.answerer.expire(now)
 	if until := qp.flow.pacedUntil; until > now {
 		qp.wakeAt(until)
 		qp.sender.advance()

@@ -4,6 +4,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/xroce/xroce/bpf/abi"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/testenv/simnet"
@@ -67,9 +68,8 @@ func TestOneSideAnswersAQPThatMixesFetches(t *testing.T) {
 	w.Once(t, "the hook takes over once the mix has ended", func(c *rig.Case) {
 		p := mix(c)
 		c.Net.Run(time.Second)
-		p.wantVerdict(p.send(fetchAdd(p), nil), simnet.Drop)
 		p.wantVerdict(p.send(fetchAdd(p), nil), simnet.Reply)
-		p.take(0x12, 0x12)
+		p.take(0x12)
 	})
 	w.Once(t, "the hook takes over from a stopped process", func(c *rig.Case) {
 		p := mix(c)
@@ -82,6 +82,18 @@ func TestOneSideAnswersAQPThatMixesFetches(t *testing.T) {
 		if answers := p.take(0x12, 0x12); answers[0].Original != 1 || answers[1].Original != 2 {
 			c.Errorf("the answers are %+v", answers)
 		}
+	})
+	w.Once(t, "the hook takes over from a full inbox", func(c *rig.Case) {
+		p := mix(c)
+		c.B.Sim.Stop()
+		defer c.B.Sim.Resume()
+		for range abi.INBOX_BYTES / abi.ENTRY_ALIGN {
+			if p.inject(p.frame(fetchAdd(p), nil)) == simnet.Reply {
+				c.WantCount(c.B, "drop_inbox_full", 0)
+				return
+			}
+		}
+		c.Errorf("no atomic was answered")
 	})
 }
 

@@ -46,6 +46,7 @@ type userfault struct {
 	fd   uintptr
 }
 
+// userfaultSplits is a small share of the mappings that a process may have.
 const userfaultSplits = 4096
 
 func openUserfault() (*userfault, error) {

@@ -5,12 +5,13 @@ package answer
 import (
 	"slices"
 
+	"github.com/xroce/xroce/bpf/abi"
 	"github.com/xroce/xroce/internal/roce/wire"
 )
 
 // limit is the most answers that a queue holds: every READ and atomic that a
 // peer may have outstanding, a duplicate of each, and an ACK between any two.
-const limit = 4*16 + 1
+const limit = 4*abi.MAX_READS + 1
 
 // Answer is one response. That of a READ is any number of packets.
 type Answer struct {

@@ -29,7 +29,8 @@ const (
 // history is what the requester remembers of the packets from unacked to sent.
 type history struct {
 	// sentAt is unique to each packet, so it also gives the order of sending.
-	sentAt   [Span]mono.Time
+	// Allocated apart, it fills a size class, and the rest of a QP fits a small one.
+	sentAt   *[Span]mono.Time
 	marks    [Span]mark
 	lastSent mono.Time
 	// retransmittedAt is when packets were last resent for want of an answer. The

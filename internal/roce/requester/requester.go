@@ -125,14 +125,17 @@ type Requester struct {
 // New returns a requester with room for at least depth work requests.
 func New(depth int) Requester {
 	r := Requester{queue: make([]entry, 1<<bits.Len(uint(max(depth, 1)-1)))}
+	r.sentAt = new([Span]mono.Time)
 	r.Reset()
 	return r
 }
 
 // Reset forgets all work.
 func (r *Requester) Reset() {
-	*r = Requester{queue: r.queue, deadline: mono.Never, creditLimit: unlimited, failedAt: unlimited}
-	r.probeAt = mono.Never
+	*r = Requester{
+		queue: r.queue, history: history{sentAt: r.sentAt, probeAt: mono.Never},
+		deadline: mono.Never, creditLimit: unlimited, failedAt: unlimited,
+	}
 	r.Limit(Window, Window)
 }
 

@@ -8252,7 +8252,7 @@ L208: // request.h:209
 	}
 	r1 = 0x3
 	if uint32(r4) == 0x0 {
-		goto L1436
+		goto L1521
 	}
 	goto L619
 L215: // parse.h:210
@@ -8670,7 +8670,7 @@ L508: // inbox.h:55
 	if r0 == 0x0 {
 		goto L231
 	}
-	goto L1635
+	goto L1720
 L517: // sequence.h:182
 	r1 = vm.Load[uint32](r6 + 56)
 	r1 = uint64(uint32(r1) & 0x1)
@@ -8765,7 +8765,7 @@ L576: // packet.h:206
 	if r0 == 0x0 {
 		goto L231
 	}
-	goto L1753
+	goto L1838
 L587: // inbox.h:59
 	r2 = vm.Load[uint64](r8 + 8)
 	r1 = vm.Load[uint64](r8)
@@ -8807,15 +8807,15 @@ L608: // inbox.h:61
 	}
 	r4 = vm.Load[uint8](r7 + 25458)
 	if uint32(r4) == 0x0 {
-		goto L1434
+		goto L1519
 	}
 	r3 = vm.Load[uint8](r7 + 25457)
 	if uint32(r3) != 0x0 {
-		goto L1437
+		goto L1522
 	}
 	r4 = vm.Load[uint64](r10 - 48)
 	if uint32(r4) != 0x0 {
-		goto L1437
+		goto L1522
 	}
 L619: // sequence.h:44
 	vm.Store[uint8](r7+25708, r1)
@@ -8866,22 +8866,23 @@ L644: // sequence.h:74
 	r1 = vm.Load[uint8](r7 + 25709)
 	r1 = uint64(uint32(r1) & 0xfd)
 	vm.Store[uint8](r7+25709, r1)
-L658: // commit.h:83
+L658: // commit.h:115
+	r8 = 0x1
 	r1 = vm.Load[uint8](r7 + 25604)
 	if uint32(r1) != 0x0 {
-		goto L689
+		goto L751
 	}
 	r1 = vm.Load[uint8](r7 + 25608)
 	if uint32(r1) == 0x0 {
-		goto L683
+		goto L684
 	}
 	r1 = vm.Load[uint8](r7 + 25458)
 	if uint32(r1) == 0x0 {
-		goto L683
+		goto L684
 	}
 	r1 = vm.Load[uint8](r7 + 25706)
 	if uint32(r1) == 0x0 {
-		goto L683
+		goto L684
 	}
 	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
@@ -8890,7 +8891,7 @@ L658: // commit.h:83
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L683
+		goto L684
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8899,31 +8900,29 @@ L658: // commit.h:83
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L683
+		goto L684
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	if uint32(r1) != 0x0 {
-		goto L689
+		goto L751
 	}
-L683: // commit.h:88
+L684: // commit.h:88
 	r1 = vm.Load[uint8](r9)
 	if uint32(r1) == 0x0 {
 		goto L690
 	}
 	r1 = vm.Load[uint8](r7 + 25606)
 	if uint32(r1) == 0x0 {
-		goto L689
+		goto L751
 	}
 	r1 = vm.Load[uint64](r7 + 25440)
-	if r1 < 0x100000 {
-		goto L690
+	if r1 > 0xfffff {
+		goto L751
 	}
-L689: // commit.h:119
-	goto L794
 L690: // commit.h:120
 	r1 = vm.Load[uint8](r7 + 25706)
 	if uint32(r1) == 0x0 {
-		goto L797
+		goto L754
 	}
 	r2 = vm.Load[uint32](r6 + 212)
 	r1 = vm.Load[uint8](r7 + 25709)
@@ -8933,18 +8932,18 @@ L690: // commit.h:120
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x4)
 	if uint32(r2) == 0x0 {
-		goto L722
+		goto L721
 	}
 	r2 = 0x0
 	vm.Store[uint32](r6+212, r2)
 L700: // commit.h:106
 	r1 = uint64(uint32(r1) & 0x8)
 	if uint32(r1) == 0x0 {
-		goto L724
+		goto L754
 	}
 	r1 = vm.Load[uint8](r7 + 25708)
 	if uint32(r1) != 0x0 {
-		goto L724
+		goto L754
 	}
 	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
@@ -8953,7 +8952,7 @@ L700: // commit.h:106
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L724
+		goto L754
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8962,210 +8961,16 @@ L700: // commit.h:106
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L724
+		goto L754
 	}
 	r1 = vm.Load[uint32](r0 + 144)
 	if uint32(r1) == 0x0 {
-		goto L724
+		goto L754
 	}
-	r1 = vm.Load[uint8](r7 + 25709)
-L722: // commit.h:121
-	r1 = uint64(uint32(r1) | 0xffffff80)
-	goto L796
-L724: // commit.h:122
-	r1 = vm.Load[uint8](r7 + 25706)
-	if uint32(r1) == 0x0 {
-		goto L797
-	}
-	r2 = vm.Load[uint32](r7 + 25588)
-	if uint32(r2) != 0x0 {
-		goto L794
-	}
-	r2 = vm.Load[uint32](r7 + 25304)
-	if uint32(r2) == 0x0 {
-		goto L753
-	}
-	if uint32(r1) == 0x2 {
-		goto L794
-	}
-	r3 = 0x8
-	r2 = vm.Load[uint32](r7 + 25296)
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) & 0xfe)
-	if uint32(r4) == 0x2 {
-		goto L737
-	}
-	r3 = vm.Load[uint32](r7 + 25672)
-L737: // reply.h:41
-	r3 = uint64(uint32(r3) + 0x3)
-	r3 = uint64(uint32(r3) & 0xfffffffc)
-	r4 = uint64(uint32(r2))
-	r4 = uint64(uint32(r4) + uint32(r3))
-	r4 = uint64(uint32(r4) + 0x10)
-	if uint32(r4) < 0x201 {
-		goto L744
-	}
-	goto L794
-L744: // reply.h:11
-	r4 = vm.Load[uint32](r7 + 25576)
-	r3 = 0x40
-	if uint32(r4) == 0x0 {
-		goto L748
-	}
-	r3 = 0x88
-L748: // reply.h:11
-	r4 = r6
-	r4 = r4 + r3
-	r2 = uint64(uint32(r2) + 0xfffffffc)
-	r4 = vm.Load[uint8](r4 + 66)
-	goto L781
-L753: // reply.h:50
-	r2 = vm.Load[uint32](r7 + 25296)
-	if uint32(r2) == 0x0 {
-		goto L757
-	}
-	r2 = vm.Load[uint32](r7 + 25300)
-	if uint32(r2) == 0x0 {
-		goto L794
-	}
-L757: // reply.h:35
-	r2 = vm.Load[uint8](r7 + 25436)
-	r3 = 0x1c
-	if uint32(r2) == 0x0 {
-		goto L761
-	}
-	r3 = 0x30
-L761: // reply.h:11
-	r4 = vm.Load[uint32](r7 + 25576)
-	r2 = 0x40
-	if uint32(r4) == 0x0 {
-		goto L765
-	}
-	r2 = 0x88
-L765: // reply.h:11
-	r4 = r6
-	r4 = r4 + r2
-	r2 = 0x0
-	if uint32(r1) == 0x2 {
-		goto L779
-	}
-	r0 = 0x1
-	r5 = 0x1
-	if uint32(r1) != 0x1 {
-		goto L773
-	}
-	r5 = 0x0
-L773: // reply.h:27
-	r8 = vm.Load[uint32](r7 + 25416)
-	if uint32(r8) != 0x0 {
-		goto L776
-	}
-	r0 = 0x0
-L776: // reply.h:27
-	r5 = uint64(uint32(r5) & uint32(r0))
-	if uint32(r5) != 0x1 {
-		goto L779
-	}
-	r2 = 0xc
-L779: // reply.h:62
-	r4 = vm.Load[uint8](r4 + 66)
-	r2 = uint64(uint32(r2) + uint32(r3))
-L781: // reply.h:35
-	r3 = 0x8
-	r1 = uint64(uint32(r1) & 0xfe)
-	if uint32(r1) == 0x2 {
-		goto L785
-	}
-	r3 = vm.Load[uint32](r7 + 25672)
-L785: // reply.h:18
-	r1 = 0x22
-	if uint32(r4) == 0x0 {
-		goto L788
-	}
-	r1 = 0x26
-L788: // reply.h:41
-	r1 = uint64(uint32(r1) + uint32(r2))
-	r3 = uint64(uint32(r3) + 0x3)
-	r3 = uint64(uint32(r3) & 0xfffffffc)
-	r1 = uint64(uint32(r1) + uint32(r3))
-	r2 = vm.Load[uint32](r7 + 25408)
-	if uint32(r1) <= uint32(r2) {
-		goto L797
-	}
-L794: // commit.h:122
-	r1 = vm.Load[uint8](r7 + 25709)
-	r1 = uint64(uint32(r1) | 0x1)
-L796: // commit.h:122
-	vm.Store[uint8](r7+25709, r1)
-L797: // commit.h:68
-	r1 = vm.Load[uint8](r7 + 25709)
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x20)
-	vm.Store[uint64](r10-40, r9)
-	if uint32(r2) == 0x0 {
-		goto L811
-	}
-	r0 = vm.Load[uint64](r7 + 25360)
-	if r0 != 0x0 {
-		goto L806
-	}
-	r0 = c.KtimeGetNs()
-	vm.Store[uint64](r7+25360, r0)
-L806: // commit.h:69
-	r1 = vm.Load[uint64](r7 + 25824)
-	r2 = r0
-	r2 = r2 - r1
-	if r2 > 0xc34f {
-		goto L823
-	}
-	r1 = vm.Load[uint8](r7 + 25709)
-L811: // commit.h:73
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x89)
-	if uint32(r2) != 0x0 {
-		goto L818
-	}
-	r2 = vm.Load[uint8](r7 + 25708)
-	if uint32(r2) != 0x0 {
-		goto L818
-	}
-	r2 = vm.Load[uint8](r7 + 25710)
-	if uint32(r2) == 0x0 {
-		goto L828
-	}
-L818: // commit.h:74
-	r1 = 0x1
-	vm.Store[uint8](r7+25610, r1)
-	r9 = r7
-	r9 = r9 + 0x640a
-	goto L836
-L823: // packet.h:219
-	if r0 != 0x0 {
-		goto L826
-	}
-	r0 = c.KtimeGetNs()
-	vm.Store[uint64](r7+25360, r0)
-L826: // commit.h:70
-	vm.Store[uint64](r7+25824, r0)
-	goto L818
-L828: // commit.h:74
-	r2 = vm.Load[uint8](r7 + 25605)
-	r3 = 0x1
-	if uint32(r2) != 0x0 {
-		goto L832
-	}
-	r3 = 0x0
-L832: // commit.h:124
-	vm.Store[uint8](r7+25610, r3)
-	r9 = r7
-	r9 = r9 + 0x640a
-	if uint32(r2) == 0x0 {
-		goto L931
-	}
-L836: // inbox.h:53
+L721: // inbox.h:53
 	r1 = vm.Load[uint32](r7 + 25452)
 	if uint32(r1) != 0x0 {
-		goto L928
+		goto L748
 	}
 	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
@@ -9174,7 +8979,7 @@ L836: // inbox.h:53
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L854
+		goto L739
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9184,9 +8989,9 @@ L836: // inbox.h:53
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = r0
 	if r8 != 0x0 {
-		goto L863
+		goto L1467
 	}
-L854: // inbox.h:55
+L739: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9196,23 +9001,263 @@ L854: // inbox.h:55
 	if r0 == 0x0 {
 		goto L231
 	}
-	goto L1635
-L863: // commit.h:128
+	goto L1720
+L748: // commit.h:124
+	r1 = vm.Load[uint64](r7 + 25440)
+L749: // commit.h:124
+	r8 = 0x80
+	if r1 > 0x300000 {
+		goto L754
+	}
+L751: // commit.h:124
+	r1 = vm.Load[uint8](r7 + 25709)
+	r1 = uint64(uint32(r1) | uint32(r8))
+	vm.Store[uint8](r7+25709, r1)
+L754: // commit.h:68
+	r1 = vm.Load[uint8](r7 + 25709)
+	r2 = vm.Load[uint8](r7 + 25706)
+	vm.Store[uint64](r10-40, r9)
+	if uint32(r2) == 0x0 {
+		goto L832
+	}
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x81)
+	if uint32(r3) != 0x0 {
+		goto L832
+	}
+	r3 = vm.Load[uint32](r7 + 25588)
+	if uint32(r3) != 0x0 {
+		goto L830
+	}
+	r3 = vm.Load[uint32](r7 + 25304)
+	if uint32(r3) == 0x0 {
+		goto L788
+	}
+	if uint32(r2) == 0x2 {
+		goto L830
+	}
+	r4 = 0x8
+	r3 = vm.Load[uint32](r7 + 25296)
+	r5 = uint64(uint32(r2))
+	r5 = uint64(uint32(r5) & 0xfe)
+	if uint32(r5) == 0x2 {
+		goto L772
+	}
+	r4 = vm.Load[uint32](r7 + 25672)
+L772: // reply.h:41
+	r4 = uint64(uint32(r4) + 0x3)
+	r4 = uint64(uint32(r4) & 0xfffffffc)
+	r5 = uint64(uint32(r3))
+	r5 = uint64(uint32(r5) + uint32(r4))
+	r5 = uint64(uint32(r5) + 0x10)
+	if uint32(r5) < 0x201 {
+		goto L779
+	}
+	goto L830
+L779: // reply.h:11
+	r5 = vm.Load[uint32](r7 + 25576)
+	r4 = 0x40
+	if uint32(r5) == 0x0 {
+		goto L783
+	}
+	r4 = 0x88
+L783: // reply.h:11
+	r5 = r6
+	r5 = r5 + r4
+	r3 = uint64(uint32(r3) + 0xfffffffc)
+	r5 = vm.Load[uint8](r5 + 66)
+	goto L817
+L788: // reply.h:50
+	r3 = vm.Load[uint32](r7 + 25296)
+	if uint32(r3) == 0x0 {
+		goto L792
+	}
+	r3 = vm.Load[uint32](r7 + 25300)
+	if uint32(r3) == 0x0 {
+		goto L830
+	}
+L792: // reply.h:35
+	r3 = vm.Load[uint8](r7 + 25436)
+	r4 = 0x1c
+	if uint32(r3) == 0x0 {
+		goto L796
+	}
+	r4 = 0x30
+L796: // reply.h:11
+	r5 = vm.Load[uint32](r7 + 25576)
+	r3 = 0x40
+	if uint32(r5) == 0x0 {
+		goto L800
+	}
+	r3 = 0x88
+L800: // reply.h:11
+	r5 = r6
+	r5 = r5 + r3
+	r3 = 0x0
+	if uint32(r2) == 0x2 {
+		goto L815
+	}
+	r8 = 0x1
+	r0 = 0x1
+	if uint32(r2) != 0x1 {
+		goto L808
+	}
+	r0 = 0x0
+L808: // reply.h:27
+	r9 = vm.Load[uint32](r7 + 25416)
+	if uint32(r9) != 0x0 {
+		goto L811
+	}
+	r8 = 0x0
+L811: // reply.h:27
+	r0 = uint64(uint32(r0) & uint32(r8))
+	r9 = vm.Load[uint64](r10 - 40)
+	if uint32(r0) != 0x1 {
+		goto L815
+	}
+	r3 = 0xc
+L815: // reply.h:62
+	r5 = vm.Load[uint8](r5 + 66)
+	r3 = uint64(uint32(r3) + uint32(r4))
+L817: // reply.h:35
+	r4 = 0x8
+	r2 = uint64(uint32(r2) & 0xfe)
+	if uint32(r2) == 0x2 {
+		goto L821
+	}
+	r4 = vm.Load[uint32](r7 + 25672)
+L821: // reply.h:18
+	r2 = 0x22
+	if uint32(r5) == 0x0 {
+		goto L824
+	}
+	r2 = 0x26
+L824: // reply.h:41
+	r2 = uint64(uint32(r2) + uint32(r3))
+	r4 = uint64(uint32(r4) + 0x3)
+	r4 = uint64(uint32(r4) & 0xfffffffc)
+	r2 = uint64(uint32(r2) + uint32(r4))
+	r3 = vm.Load[uint32](r7 + 25408)
+	if uint32(r2) <= uint32(r3) {
+		goto L832
+	}
+L830: // commit.h:128
+	r1 = uint64(uint32(r1) | 0x1)
+	vm.Store[uint8](r7+25709, r1)
+L832: // commit.h:68
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x20)
+	if uint32(r2) == 0x0 {
+		goto L844
+	}
+	r0 = vm.Load[uint64](r7 + 25360)
+	if r0 != 0x0 {
+		goto L839
+	}
+	r0 = c.KtimeGetNs()
+	vm.Store[uint64](r7+25360, r0)
+L839: // commit.h:69
+	r1 = vm.Load[uint64](r7 + 25824)
+	r2 = r0
+	r2 = r2 - r1
+	if r2 > 0xc34f {
+		goto L856
+	}
+	r1 = vm.Load[uint8](r7 + 25709)
+L844: // commit.h:73
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x89)
+	if uint32(r2) != 0x0 {
+		goto L851
+	}
+	r2 = vm.Load[uint8](r7 + 25708)
+	if uint32(r2) != 0x0 {
+		goto L851
+	}
+	r2 = vm.Load[uint8](r7 + 25710)
+	if uint32(r2) == 0x0 {
+		goto L861
+	}
+L851: // commit.h:74
+	r1 = 0x1
+	vm.Store[uint8](r7+25610, r1)
+	r9 = r7
+	r9 = r9 + 0x640a
+	goto L869
+L856: // packet.h:219
+	if r0 != 0x0 {
+		goto L859
+	}
+	r0 = c.KtimeGetNs()
+	vm.Store[uint64](r7+25360, r0)
+L859: // commit.h:70
+	vm.Store[uint64](r7+25824, r0)
+	goto L851
+L861: // commit.h:74
+	r2 = vm.Load[uint8](r7 + 25605)
+	r3 = 0x1
+	if uint32(r2) != 0x0 {
+		goto L865
+	}
+	r3 = 0x0
+L865: // commit.h:129
+	vm.Store[uint8](r7+25610, r3)
+	r9 = r7
+	r9 = r9 + 0x640a
+	if uint32(r2) == 0x0 {
+		goto L964
+	}
+L869: // inbox.h:53
+	r1 = vm.Load[uint32](r7 + 25452)
+	if uint32(r1) != 0x0 {
+		goto L961
+	}
+	r1 = vm.Load[uint32](r7 + 25564)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L887
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = r0
+	if r8 != 0x0 {
+		goto L896
+	}
+L887: // inbox.h:55
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L231
+	}
+	goto L1720
+L896: // commit.h:133
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L868
+		goto L901
 	}
 	r1 = 0x0
-L868: // packet.h:206
+L901: // packet.h:206
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L894
+		goto L927
 	}
 	r1 = vm.Load[uint8](r7 + 25439)
 	if uint32(r1) != 0x0 {
-		goto L883
+		goto L916
 	}
 	r1 = r8
 	r1 = r1 + 0x10
@@ -9224,9 +9269,9 @@ L868: // packet.h:206
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L894
+		goto L927
 	}
-L883: // packet.h:206
+L916: // packet.h:206
 	r1 = 0x1
 	vm.Store[uint8](r7+25439, r1)
 	r1 = 0x0
@@ -9238,40 +9283,40 @@ L883: // packet.h:206
 	if r0 == 0x0 {
 		goto L231
 	}
-	goto L1753
-L894: // inbox.h:59
+	goto L1838
+L927: // inbox.h:59
 	r2 = vm.Load[uint64](r8 + 8)
 	r1 = vm.Load[uint64](r8)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L909
+		goto L942
 	}
 	r3 = vm.Load[uint64](r8 + 128)
 	if r3 != r1 {
-		goto L906
+		goto L939
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r8, r1)
 	vm.Store[uint64](r8+72, r1)
 	r3 = r1
-L906: // inbox.h:44
+L939: // inbox.h:44
 	if r3 <= r2 {
-		goto L909
+		goto L942
 	}
 	vm.Store[uint64](r8+8, r3)
 	r2 = r3
-L909: // inbox.h:45
+L942: // inbox.h:45
 	r3 = 0x100000000
 	vm.Store[uint64](r7+25448, r3)
 	r1 = r1 - r2
 	vm.Store[uint64](r7+25440, r1)
 	if r1 > 0x300000 {
-		goto L916
+		goto L949
 	}
-	goto L930
-L916: // inbox.h:68
+	goto L963
+L949: // inbox.h:68
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9285,49 +9330,49 @@ L916: // inbox.h:68
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+296, r1)
 	goto L231
-L928: // inbox.h:68
+L961: // inbox.h:68
 	r1 = vm.Load[uint64](r7 + 25440)
 	if r1 > 0x300000 {
-		goto L916
+		goto L949
 	}
-L930: // commit.h:127
+L963: // commit.h:132
 	r1 = vm.Load[uint8](r7 + 25709)
-L931: // commit.h:127
+L964: // commit.h:132
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) != 0x0 {
-		goto L1085
+		goto L1118
 	}
 	r4 = 0x1
 	r2 = vm.Load[uint8](r7 + 25705)
 	if uint32(r2) != 0x0 {
-		goto L940
+		goto L973
 	}
 	r3 = vm.Load[uint32](r7 + 25672)
 	if uint32(r3) != 0x0 {
-		goto L940
+		goto L973
 	}
 	r4 = 0x0
-L940: // commit.h:20
+L973: // commit.h:20
 	r3 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint8](r3)
 	if uint32(r3) != 0x0 {
-		goto L1065
+		goto L1098
 	}
 	vm.Store[uint32](r10-48, r4)
 	if uint32(r2) == 0x0 {
-		goto L1048
+		goto L1081
 	}
 	if uint32(r2) != 0x3 {
-		goto L959
+		goto L992
 	}
 	r1 = r7
 	r2 = r6
 	r0 = bpf_run_atomic(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) == 0x0 {
-		goto L1048
+		goto L1081
 	}
-L950: // commit.h:21
+L983: // commit.h:21
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9337,24 +9382,24 @@ L950: // commit.h:21
 	if r0 == 0x0 {
 		goto L231
 	}
-	goto L1635
-L959: // memory.h:119
+	goto L1720
+L992: // memory.h:119
 	r8 = vm.Load[uint32](r7 + 25544)
 	if r8 < 0x100 {
-		goto L962
+		goto L995
 	}
 	r8 = 0x100
-L962: // memory.h:120
+L995: // memory.h:120
 	r1 = vm.Load[uint32](r7 + 25544)
 	r3 = vm.Load[uint64](r7 + 25592)
 	r3 = r3 & 0x1fffff
 	r2 = 0x0
 	vm.Store[uint64](r10-56, r2)
 	if uint32(r1) > 0x100 {
-		goto L995
+		goto L1028
 	}
 	if r3 > 0x1fff00 {
-		goto L995
+		goto L1028
 	}
 	r1 = vm.Load[uint32](r7 + 25564)
 	r1 = uint64(uint32(r1) << 6)
@@ -9370,7 +9415,7 @@ L962: // memory.h:120
 	vm.Store[uint64](r10-64, r3)
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L995
+		goto L1028
 	}
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = uint64(uint32(r1) >> 21)
@@ -9381,34 +9426,34 @@ L962: // memory.h:120
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint64](r10 - 64)
 	if r0 == 0x0 {
-		goto L995
+		goto L1028
 	}
 	r0 = r0 + r1
 	vm.Store[uint64](r10-56, r0)
-L995: // packet.h:241
+L1028: // packet.h:241
 	r2 = vm.Load[uint32](r7 + 25540)
 	if r2 < 0x3440 {
-		goto L998
+		goto L1031
 	}
 	r2 = 0x3440
-L998: // packet.h:241
+L1031: // packet.h:241
 	r0 = vm.Load[uint64](r10 - 56)
 	if r0 == 0x0 {
-		goto L1045
+		goto L1078
 	}
 	r1 = r7
 	r1 = r1 + r2
 	r1 = r1 + 0x8
 	if r8 > 0x7 {
-		goto L1023
+		goto L1056
 	}
 	if r8 == 0x0 {
-		goto L1048
+		goto L1081
 	}
 	r2 = 0x0
 	r3 = c.Maps[12].Base() + 4096 // .rodata
-	goto L1018
-L1009: // memory.h:128
+	goto L1051
+L1042: // memory.h:128
 	r4 = r0
 	r4 = r4 + r2
 	r5 = r1
@@ -9417,24 +9462,24 @@ L1009: // memory.h:128
 	vm.Store[uint8](r4, r5)
 	r2 = r2 + 0x1
 	if r2 < r8 {
-		goto L1018
+		goto L1051
 	}
-	goto L1048
-L1018: // sync.h:33
+	goto L1081
+L1051: // sync.h:33
 	r4 = vm.Load[uint8](r3)
 	if uint32(r4) != 0x0 {
-		goto L1009
+		goto L1042
 	}
 	r4 = 0x0
 	r4 = vm.Swap[uint32](r7+25308, r4)
-	goto L1009
-L1023: // memory.h:132
+	goto L1042
+L1056: // memory.h:132
 	r8 = r8 + 0xfffffffffffffff8
 	if r8 == 0x0 {
-		goto L1034
+		goto L1067
 	}
 	r2 = 0x0
-L1026: // memory.h:135
+L1059: // memory.h:135
 	r3 = r0
 	r3 = r3 + r2
 	r4 = r1
@@ -9443,33 +9488,33 @@ L1026: // memory.h:135
 	vm.Store[uint64](r3, r4)
 	r2 = r2 + 0x8
 	if r2 < r8 {
-		goto L1026
+		goto L1059
 	}
-L1034: // sync.h:33
+L1067: // sync.h:33
 	r2 = c.Maps[12].Base() + 4096 // .rodata
 	r2 = vm.Load[uint8](r2)
 	if uint32(r2) != 0x0 {
-		goto L1040
+		goto L1073
 	}
 	r2 = 0x0
 	r2 = vm.Swap[uint32](r7+25308, r2)
-L1040: // memory.h:137
+L1073: // memory.h:137
 	r0 = r0 + r8
 	r1 = r1 + r8
 	r1 = vm.Load[uint64](r1)
 	vm.Store[uint64](r0, r1)
-	goto L1048
-L1045: // commit.h:22
+	goto L1081
+L1078: // commit.h:22
 	r1 = r7
 	r0 = bpf_place_payload(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L950
+		goto L983
 	}
-L1048: // commit.h:21
+L1081: // commit.h:21
 	r1 = vm.Load[uint32](r10 - 48)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L1062
+		goto L1095
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9478,50 +9523,50 @@ L1048: // commit.h:21
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1062
+		goto L1095
 	}
 	r1 = vm.Load[uint64](r0 + 32)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+32, r1)
-L1062: // commit.h:25
+L1095: // commit.h:25
 	r1 = 0x0
 	vm.Store[uint8](r7+25705, r1)
 	r1 = vm.Load[uint8](r7 + 25709)
-L1065: // commit.h:28
+L1098: // commit.h:28
 	r2 = vm.Load[uint8](r7 + 25706)
 	if uint32(r2) == 0x0 {
-		goto L1085
+		goto L1118
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) << 24)
 	r2 = uint64(uint32(int32(r2) >> 24))
 	if int32(r2) < 0 {
-		goto L1085
+		goto L1118
 	}
 	r1 = r7
 	r2 = r6
 	r0 = bpf_build_reply(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L950
+		goto L983
 	}
 	r3 = vm.Load[uint8](r7 + 25706)
 	r2 = 0x0
 	r1 = 0x1
 	if uint32(r3) > 0x2 {
-		goto L1080
+		goto L1113
 	}
 	r1 = 0x0
-L1080: // commit.h:33
+L1113: // commit.h:33
 	vm.Store[uint8](r7+25706, r2)
 	r2 = vm.Load[uint16](r7 + 25790)
 	r2 = uint64(uint32(r2) + uint32(r1))
 	vm.Store[uint16](r7+25790, r2)
 	r1 = vm.Load[uint8](r7 + 25709)
-L1085: // commit.h:44
+L1118: // commit.h:44
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) == 0x0 {
-		goto L1105
+		goto L1138
 	}
 	r2 = vm.Load[uint32](r7 + 25720)
 	r2 = uint64(uint32(r2) + 0x1)
@@ -9534,26 +9579,26 @@ L1085: // commit.h:44
 	r1 = 0x0
 	r2 = vm.Load[uint8](r7 + 25706)
 	if uint32(r2) != 0x1 {
-		goto L1103
+		goto L1136
 	}
 	r2 = vm.Load[uint8](r7 + 25707)
 	r1 = 0x1
 	if uint32(r2) == 0x1f {
-		goto L1103
+		goto L1136
 	}
 	r1 = 0x0
-L1103: // commit.h:47
+L1136: // commit.h:47
 	r1 = uint64(uint32(r1) & 0x1)
 	vm.Store[uint8](r7+25750, r1)
-L1105: // commit.h:49
+L1138: // commit.h:49
 	r1 = vm.Load[uint8](r6 + 341)
 	r2 = vm.Load[uint8](r7 + 25789)
 	if uint32(r2) == uint32(r1) {
-		goto L1118
+		goto L1151
 	}
 	r1 = vm.Load[uint8](r7 + 25708)
 	if uint32(r1) != 0x0 {
-		goto L1118
+		goto L1151
 	}
 	r1 = vm.Load[uint8](r7 + 25711)
 	r1 = r1 & 0xf
@@ -9563,10 +9608,10 @@ L1105: // commit.h:49
 	r1 = vm.Load[uint32](r7 + 25500)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r2+384, r1)
-L1118: // commit.h:51
+L1151: // commit.h:51
 	r1 = vm.Load[uint8](r7 + 25609)
 	if uint32(r1) == 0x0 {
-		goto L1139
+		goto L1172
 	}
 	r8 = vm.Load[uint32](r7 + 25512)
 	r1 = vm.Load[uint32](r7 + 25564)
@@ -9576,7 +9621,7 @@ L1118: // commit.h:51
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1139
+		goto L1172
 	}
 	r8 = uint64(uint32(r8) >> 8)
 	r8 = uint64(uint32(r8) & 0xffff)
@@ -9586,18 +9631,18 @@ L1118: // commit.h:51
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1139
+		goto L1172
 	}
 	r1 = 0x0
 	vm.Store[uint32](r0, r1)
-L1139: // commit.h:53
+L1172: // commit.h:53
 	r1 = vm.Load[uint8](r7 + 25710)
 	if uint32(r1) == 0x0 {
-		goto L1143
+		goto L1176
 	}
 	r1 = uint64(uint32(r1) ^ 0xffffffff)
 	vm.And[uint32](r6+40, r1)
-L1143: // commit.h:54
+L1176: // commit.h:54
 	r1 = 0x0
 	vm.Store[uint32](r7+25580, r1)
 	r1 = vm.Load[uint64](r7 + 25808)
@@ -9609,7 +9654,7 @@ L1143: // commit.h:54
 	vm.Store[uint64](r7+25816, r2)
 	r1 = vm.Load[uint8](r7 + 25607)
 	if uint32(r1) == 0x0 {
-		goto L1172
+		goto L1205
 	}
 	r8 = vm.Load[uint32](r7 + 25784)
 	r1 = vm.Load[uint32](r7 + 25564)
@@ -9619,7 +9664,7 @@ L1143: // commit.h:54
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1172
+		goto L1205
 	}
 	vm.Store[uint32](r10-16, r8)
 	r2 = r10
@@ -9627,12 +9672,12 @@ L1143: // commit.h:54
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1172
+		goto L1205
 	}
 	r1 = vm.Load[uint32](r0 + 20)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r0+20, r1)
-L1172: // receive.h:68
+L1205: // receive.h:68
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint64](r2 + 112)
 	r3 = vm.Load[uint64](r10 - 32)
@@ -9673,13 +9718,13 @@ L1172: // receive.h:68
 	r1 = vm.Load[uint8](r7 + 25709)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1212
+		goto L1245
 	}
 	r1 = vm.Load[uint8](r2)
 	if uint32(r1) == 0x0 {
-		goto L1223
+		goto L1256
 	}
-L1212: // commit.h:132
+L1245: // commit.h:137
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9687,12 +9732,12 @@ L1212: // commit.h:132
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1223
+		goto L1256
 	}
 	r1 = vm.Load[uint64](r0 + 48)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+48, r1)
-L1223: // commit.h:135
+L1256: // commit.h:140
 	r9 = vm.Load[uint8](r7 + 25705)
 	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
@@ -9722,57 +9767,57 @@ L1223: // commit.h:135
 	r9 = uint64(uint32(r9) + 0xffffffff)
 	r9 = uint64(uint32(r9) & 0xff)
 	if uint32(r9) > 0x1 {
-		goto L1318
+		goto L1351
 	}
 	vm.Store[uint64](r10-24, r3)
 	r2 = r8
 	r2 = r2 + 0x60
 	r1 = vm.Load[uint8](r7 + 25463)
 	if uint32(r1) != 0x0 {
-		goto L1256
+		goto L1289
 	}
 	r1 = vm.Load[uint32](r7 + 25696)
-	goto L1261
-L1256: // inbox.h:128
+	goto L1294
+L1289: // inbox.h:128
 	r1 = r7
 	r0 = bpf_put_grh(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = 0x28
 	r2 = r8
 	r2 = r2 + 0x88
-L1261: // inbox.h:132
+L1294: // inbox.h:132
 	r9 = vm.Load[uint32](r7 + 25544)
 	r1 = uint64(uint32(r1) + uint32(r9))
 	vm.Store[uint32](r7+25696, r1)
 	if r9 < 0x1000 {
-		goto L1266
+		goto L1299
 	}
 	r9 = 0x1000
-L1266: // copy.h:45
+L1299: // copy.h:45
 	if r9 > 0x100 {
-		goto L1299
+		goto L1332
 	}
 	r3 = vm.Load[uint32](r7 + 25540)
 	if r3 < 0x3440 {
-		goto L1270
+		goto L1303
 	}
 	r3 = 0x3440
-L1270: // copy.h:46
+L1303: // copy.h:46
 	r9 = uint64(uint32(r9) + 0x3)
 	r9 = r9 & 0x3fc
 	if r9 < 0x100 {
-		goto L1274
+		goto L1307
 	}
 	r9 = 0x100
-L1274: // packet.h:241
+L1307: // packet.h:241
 	r1 = r7
 	r1 = r1 + r3
 	r3 = 0x0
 	r1 = r1 + 0x8
 	if r9 < 0x8 {
-		goto L1291
+		goto L1324
 	}
 	r4 = 0x0
-L1280: // copy.h:23
+L1313: // copy.h:23
 	r5 = r2
 	r5 = r5 + r4
 	r0 = r1
@@ -9784,13 +9829,13 @@ L1280: // copy.h:23
 	r5 = r5 + 0x10
 	r4 = r3
 	if r5 <= r9 {
-		goto L1280
+		goto L1313
 	}
-L1291: // copy.h:25
+L1324: // copy.h:25
 	r4 = r3
 	r4 = r4 | 0x4
 	if r4 > r9 {
-		goto L1317
+		goto L1350
 	}
 	r2 = r2 + r3
 	r1 = r1 + r3
@@ -9800,8 +9845,8 @@ L1291: // copy.h:25
 		r1 = vm.Load[uint32](r1)
 	}
 	vm.Store[uint32](r2, r1)
-	goto L1317
-L1299: // copy.h:30
+	goto L1350
+L1332: // copy.h:30
 	r4 = r10
 	r4 = r4 + 0xfffffffffffffff0
 	r1 = r2
@@ -9811,10 +9856,10 @@ L1299: // copy.h:30
 	r0 = c.DynptrFromMem(r1, r2, r3, r4)
 	r1 = vm.Load[uint32](r7 + 25540)
 	if r1 < 0x3440 {
-		goto L1309
+		goto L1342
 	}
 	r1 = 0x3440
-L1309: // packet.h:241
+L1342: // packet.h:241
 	r3 = r7
 	r3 = r3 + r1
 	r3 = r3 + 0x8
@@ -9823,20 +9868,20 @@ L1309: // packet.h:241
 	r4 = uint64(uint32(r9))
 	r5 = 0x0
 	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
-L1317: // copy.h:50
+L1350: // copy.h:50
 	r3 = vm.Load[uint64](r10 - 24)
-L1318: // copy.h:50
+L1351: // copy.h:50
 	r9 = r7
 	r9 = r9 + 0x6410
 	r0 = vm.Load[uint64](r7 + 25360)
 	if r0 != 0x0 {
-		goto L1326
+		goto L1359
 	}
 	vm.Store[uint64](r10-24, r3)
 	r0 = c.KtimeGetNs()
 	r3 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint64](r7+25360, r0)
-L1326: // inbox.h:135
+L1359: // inbox.h:135
 	vm.Store[uint64](r7+25616, r0)
 	r1 = vm.Load[uint64](r9 + 88)
 	vm.Store[uint64](r8+88, r1)
@@ -9870,19 +9915,19 @@ L1326: // inbox.h:135
 	vm.Store[uint64](r3, r2)
 	r3 = vm.Load[uint32](r7 + 25416)
 	if uint32(r3) == 0x0 {
-		goto L1402
+		goto L1435
 	}
 	if uint32(r1) > 0x7ff {
-		goto L1402
+		goto L1435
 	}
 	r3 = r2
 	r3 = r3 & 0x7ff
 	if r3 >= r1 {
-		goto L1402
+		goto L1435
 	}
 	r3 = vm.Load[uint64](r7 + 25440)
 	if r3 > 0xfffff {
-		goto L1402
+		goto L1435
 	}
 	r2 = uint64(uint32(r2) + 0x800)
 	r2 = r2 & 0x3ff800
@@ -9921,104 +9966,175 @@ L1326: // inbox.h:135
 	vm.Store[uint8](r3+1856, r2)
 	vm.Store[uint8](r3+1920, r2)
 	vm.Store[uint8](r3+1984, r2)
-L1402: // inbox.h:142
+L1435: // inbox.h:142
 	r3 = vm.Load[uint64](r7 + 25440)
 	r3 = r3 + r1
 	vm.Store[uint64](r7+25440, r3)
 	r1 = vm.Load[uint8](r7 + 25708)
 	r2 = 0x3
 	if uint32(r1) != 0x0 {
-		goto L1430
+		goto L1463
 	}
 	r1 = vm.Load[uint8](r7 + 25710)
 	if uint32(r1) != 0x0 {
-		goto L1430
+		goto L1463
 	}
 	r1 = vm.Load[uint8](r7 + 25709)
 	r4 = uint64(uint32(r1))
 	r4 = uint64(uint32(r4) & 0x20)
 	if uint32(r4) != 0x0 {
-		goto L1430
+		goto L1463
 	}
 	if r3 > 0x100000 {
-		goto L1430
+		goto L1463
 	}
 	r2 = vm.Load[uint8](r7 + 25458)
 	if uint32(r2) != 0x0 {
-		goto L1420
+		goto L1453
 	}
 	r2 = 0x0
 	r3 = vm.Load[uint8](r7 + 25706)
 	if uint32(r3) == 0x0 {
-		goto L1430
+		goto L1463
 	}
-L1420: // inbox.h:81
+L1453: // inbox.h:81
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) == 0x0 {
-		goto L1426
+		goto L1459
 	}
 	r3 = vm.Load[uint8](r7 + 25705)
 	r2 = 0x3
 	if uint32(r3) != 0x2 {
-		goto L1430
+		goto L1463
 	}
-L1426: // inbox.h:82
+L1459: // inbox.h:82
 	r1 = uint64(uint32(r1) & 0x88)
 	r2 = 0x3
 	if uint32(r1) == 0x80 {
-		goto L1430
+		goto L1463
 	}
 	r2 = 0x2
-L1430: // inbox.h:143
+L1463: // inbox.h:143
 	r1 = vm.Load[uint32](r7 + 25448)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	vm.Store[uint32](r7+25448, r1)
 	goto L231
-L1434: // request.h:211
+L1467: // inbox.h:144
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L1472
+	}
+	r1 = 0x0
+L1472: // packet.h:206
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L1498
+	}
+	r1 = vm.Load[uint8](r7 + 25439)
+	if uint32(r1) != 0x0 {
+		goto L1487
+	}
+	r1 = r8
+	r1 = r1 + 0x10
+	vm.Store[uint64](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = 0x4000
+	r2 = 0 // spin_once
+	r4 = 0x0
+	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
+	if int64(r0) < 16384 {
+		goto L1498
+	}
+L1487: // packet.h:206
+	r1 = 0x1
+	vm.Store[uint8](r7+25439, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L231
+	}
+	goto L1838
+L1498: // inbox.h:59
+	r2 = vm.Load[uint64](r8 + 8)
+	r1 = vm.Load[uint64](r8)
+	r3 = r1
+	r3 = r3 - r2
+	if r3 < 0x8000 {
+		goto L1513
+	}
+	r3 = vm.Load[uint64](r8 + 128)
+	if r3 != r1 {
+		goto L1510
+	}
+	r1 = r1 + 0x3fffff
+	r1 = r1 & 0xffffffffffc00000
+	vm.Store[uint64](r8, r1)
+	vm.Store[uint64](r8+72, r1)
+	r3 = r1
+L1510: // inbox.h:44
+	if r3 <= r2 {
+		goto L1513
+	}
+	vm.Store[uint64](r8+8, r3)
+	r2 = r3
+L1513: // inbox.h:45
+	r3 = 0x100000000
+	vm.Store[uint64](r7+25448, r3)
+	r1 = r1 - r2
+	vm.Store[uint64](r7+25440, r1)
+	goto L749
+L1519: // request.h:211
 	r4 = vm.Load[uint64](r10 - 48)
 	if uint32(r4) != uint32(r3) {
 		goto L619
 	}
-L1436: // request.h:213
+L1521: // request.h:213
 	r3 = vm.Load[uint8](r7 + 25457)
-L1437: // request.h:213
+L1522: // request.h:213
 	if uint32(r3) == 0x0 {
-		goto L1440
+		goto L1525
 	}
 	r1 = 0x0
 	vm.Store[uint32](r7+25744, r1)
-L1440: // request.h:215
+L1525: // request.h:215
 	r4 = vm.Load[uint8](r7 + 25458)
 	r1 = uint64(uint32(r2))
 	if uint32(r4) == 0x0 {
-		goto L1444
+		goto L1529
 	}
 	r1 = 0x0
-L1444: // request.h:215
+L1529: // request.h:215
 	vm.Store[uint8](r7+25748, r1)
 	if int32(r2) > 2 {
-		goto L1506
+		goto L1591
 	}
 	if uint32(r2) == 0x1 {
-		goto L1587
+		goto L1672
 	}
 	if uint32(r2) == 0x2 {
-		goto L1449
+		goto L1534
 	}
-	goto L2197
-L1449: // request.h:51
+	goto L2282
+L1534: // request.h:51
 	if uint32(r3) == 0x0 {
-		goto L1454
+		goto L1539
 	}
 	r1 = vm.Load[uint64](r7 + 25472)
 	vm.Store[uint64](r7+25728, r1)
 	r1 = vm.Load[uint64](r7 + 25504)
 	vm.Store[uint64](r7+25736, r1)
-L1454: // request.h:56
+L1539: // request.h:56
 	r1 = vm.Load[uint8](r7 + 25469)
 	if uint32(r1) == 0x0 {
-		goto L2188
+		goto L2273
 	}
 	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
@@ -10027,7 +10143,7 @@ L1454: // request.h:56
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2185
+		goto L2270
 	}
 	vm.Store[uint32](r10-16, r9)
 	r2 = r10
@@ -10038,22 +10154,22 @@ L1454: // request.h:56
 	r1 = vm.Load[uint8](r7 + 25788)
 	r5 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L1474
+		goto L1559
 	}
-	goto L2188
-L1474: // receive.h:37
+	goto L2273
+L1559: // receive.h:37
 	r1 = vm.Load[uint64](r10 - 56)
 	if r1 == 0x0 {
-		goto L2204
+		goto L2289
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint32](r1 + 8)
 	if uint32(r1) == 0x0 {
-		goto L2074
+		goto L2159
 	}
 	r1 = vm.Load[uint32](r7 + 25452)
 	if uint32(r1) != 0x0 {
-		goto L2074
+		goto L2159
 	}
 	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
@@ -10062,7 +10178,7 @@ L1474: // receive.h:37
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1497
+		goto L1582
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10072,9 +10188,9 @@ L1474: // receive.h:37
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
 	if r9 != 0x0 {
-		goto L1757
+		goto L1842
 	}
-L1497: // inbox.h:55
+L1582: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10084,90 +10200,90 @@ L1497: // inbox.h:55
 	if r0 == 0x0 {
 		goto L231
 	}
-	goto L1635
-L1506: // request.h:217
+	goto L1720
+L1591: // request.h:217
 	if uint32(r2) == 0x3 {
-		goto L1515
+		goto L1600
 	}
 	if uint32(r2) == 0x6 {
-		goto L1533
+		goto L1618
 	}
 	if uint32(r2) == 0x7 {
-		goto L1510
+		goto L1595
 	}
-	goto L2197
-L1510: // request.h:227
+	goto L2282
+L1595: // request.h:227
 	r1 = r7
 	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	if uint32(r1) == 0x0 {
-		goto L1539
+		goto L1624
 	}
-	goto L2201
-L1515: // sequence.h:63
+	goto L2286
+L1600: // sequence.h:63
 	r1 = 0x3
 	r9 = vm.Load[uint32](r7 + 25508)
 	if uint32(r9) > 0x80000000 {
 		goto L619
 	}
 	if uint32(r9) != 0x0 {
-		goto L1639
+		goto L1724
 	}
 	r2 = 0x0
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1)
-L1522: // request.h:87
+L1607: // request.h:87
 	r3 = 0x4
 	vm.Store[uint8](r7+25706, r3)
 	r3 = 0x1
 	if uint32(r2) > 0x100 {
-		goto L1527
+		goto L1612
 	}
 	r3 = 0x0
-L1527: // request.h:90
+L1612: // request.h:90
 	vm.Store[uint32](r7+25672, r2)
 	r2 = vm.Load[uint64](r7 + 25472)
 	vm.Store[uint64](r7+25624, r2)
 	r1 = uint64(uint32(r1) | uint32(r3))
 	vm.Store[uint8](r7+25605, r1)
-	goto L1539
-L1533: // request.h:225
+	goto L1624
+L1618: // request.h:225
 	r1 = r7
 	r2 = r6
 	r0 = bpf_check_flush(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	if uint32(r1) == 0x0 {
-		goto L1539
+		goto L1624
 	}
-	goto L2201
-L1539: // sequence.h:63
+	goto L2286
+L1624: // sequence.h:63
 	r1 = 0x0
 	vm.Store[uint8](r7+25749, r1)
 	r2 = 0x1
 	r3 = vm.Load[uint8](r7 + 25456)
 	r1 = 0x1
 	if uint32(r3) != 0x3 {
-		goto L1552
+		goto L1637
 	}
 	r3 = vm.Load[uint32](r7 + 25508)
 	if uint32(r3) == 0x0 {
-		goto L1552
+		goto L1637
 	}
 	r1 = vm.Load[uint32](r6 + 28)
 	r3 = uint64(uint32(r3) + 0xffffffff)
 	r3 = uint64(vm.Div(uint32(r3), uint32(r1)))
 	r3 = uint64(uint32(r3) + 0x1)
 	r1 = uint64(uint32(r3))
-L1552: // sequence.h:79
+L1637: // sequence.h:79
 	r4 = vm.Load[uint32](r7 + 25500)
 	r3 = uint64(uint32(r4))
 	r3 = uint64(uint32(r3) + uint32(r1))
 	r3 = uint64(uint32(r3) & 0xffffff)
 	if uint32(r3) < uint32(r4) {
-		goto L1558
+		goto L1643
 	}
 	r2 = 0x0
-L1558: // sequence.h:80
+L1643: // sequence.h:80
 	r4 = vm.Load[uint32](r7 + 25792)
 	r4 = uint64(uint32(r4) + uint32(r2))
 	vm.Store[uint32](r7+25712, r3)
@@ -10179,39 +10295,39 @@ L1558: // sequence.h:80
 	vm.Store[uint32](r7+25716, r2)
 	r3 = vm.Load[uint8](r7 + 25706)
 	if uint32(r3) != 0x0 {
-		goto L1575
+		goto L1660
 	}
 	r3 = vm.Load[uint8](r7 + 25552)
 	if uint32(r3) != 0x0 {
-		goto L1573
+		goto L1658
 	}
 	r3 = vm.Load[uint32](r7 + 25796)
 	if uint32(r3) == 0x0 {
-		goto L1575
+		goto L1660
 	}
-L1573: // sequence.h:83
+L1658: // sequence.h:83
 	r3 = 0x1
 	vm.Store[uint8](r7+25706, r3)
-L1575: // sequence.h:85
+L1660: // sequence.h:85
 	r5 = vm.Load[uint32](r7 + 25796)
 	r3 = uint64(uint32(r5))
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r1 = 0x0
 	r4 = 0x1
 	if uint32(r3) > uint32(r5) {
-		goto L1582
+		goto L1667
 	}
 	r4 = 0x0
-L1582: // sequence.h:85
+L1667: // sequence.h:85
 	if uint32(r4) != 0x0 {
-		goto L1584
+		goto L1669
 	}
 	r1 = uint64(uint32(r3))
-L1584: // sequence.h:85
+L1669: // sequence.h:85
 	vm.Store[uint32](r7+25796, r1)
 	r9 = vm.Load[uint64](r10 - 40)
 	goto L487
-L1587: // receive.h:20
+L1672: // receive.h:20
 	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10219,7 +10335,7 @@ L1587: // receive.h:20
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1918
+		goto L2003
 	}
 	vm.Store[uint32](r10-16, r9)
 	r2 = r10
@@ -10229,22 +10345,22 @@ L1587: // receive.h:20
 	vm.Store[uint64](r10-48, r0)
 	r1 = vm.Load[uint8](r7 + 25788)
 	if uint32(r1) == 0x0 {
-		goto L1604
+		goto L1689
 	}
-	goto L1920
-L1604: // receive.h:37
+	goto L2005
+L1689: // receive.h:37
 	r1 = vm.Load[uint64](r10 - 48)
 	if r1 == 0x0 {
-		goto L2204
+		goto L2289
 	}
 	r1 = vm.Load[uint64](r10 - 48)
 	r1 = vm.Load[uint32](r1 + 8)
 	if uint32(r1) == 0x0 {
-		goto L1808
+		goto L1893
 	}
 	r1 = vm.Load[uint32](r7 + 25452)
 	if uint32(r1) != 0x0 {
-		goto L1808
+		goto L1893
 	}
 	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
@@ -10253,7 +10369,7 @@ L1604: // receive.h:37
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1627
+		goto L1712
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10263,9 +10379,9 @@ L1604: // receive.h:37
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
 	if r9 != 0x0 {
-		goto L1723
+		goto L1808
 	}
-L1627: // inbox.h:55
+L1712: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10275,12 +10391,12 @@ L1627: // inbox.h:55
 	if r0 == 0x0 {
 		goto L231
 	}
-L1635: // inbox.h:56
+L1720: // inbox.h:56
 	r1 = vm.Load[uint64](r0 + 304)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+304, r1)
 	goto L231
-L1639: // request.h:85
+L1724: // request.h:85
 	r1 = vm.Load[uint64](r7 + 25472)
 	vm.Store[uint64](r10-48, r1)
 	r1 = vm.Load[uint32](r7 + 25504)
@@ -10293,7 +10409,7 @@ L1639: // request.h:85
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x7
 	if r0 == 0x0 {
-		goto L2375
+		goto L2460
 	}
 	r1 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r1) >> 8)
@@ -10341,14 +10457,14 @@ L1639: // request.h:85
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x40000)
 	if uint32(r3) == 0x0 {
-		goto L1684
+		goto L1769
 	}
 	r3 = vm.Load[uint32](r7 + 25648)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
 		goto L619
 	}
-L1684: // memory.h:27
+L1769: // memory.h:27
 	r1 = 0x8
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x4)
@@ -10378,23 +10494,23 @@ L1684: // memory.h:27
 	r1 = 0x1
 	r3 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L1706
+		goto L1791
 	}
 	r3 = 0x0
-L1706: // memory.h:39
+L1791: // memory.h:39
 	r5 = vm.Load[uint8](r7 + 25456)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L1710
+		goto L1795
 	}
 	r4 = 0x0
-L1710: // memory.h:38
+L1795: // memory.h:38
 	r2 = uint64(uint32(r2) & 0x20000)
 	if uint32(r2) == 0x0 {
-		goto L1713
+		goto L1798
 	}
 	r1 = 0x0
-L1713: // memory.h:36
+L1798: // memory.h:36
 	r2 = vm.Load[uint32](r0 + 8)
 	vm.Store[uint32](r7+25668, r2)
 	r4 = uint64(uint32(r4) & uint32(r3))
@@ -10404,23 +10520,23 @@ L1713: // memory.h:36
 	r2 = r2 + r3
 	vm.Store[uint64](r7+25592, r2)
 	r2 = vm.Load[uint32](r7 + 25508)
-	goto L1522
-L1723: // request.h:87
+	goto L1607
+L1808: // request.h:87
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r9+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L1728
+		goto L1813
 	}
 	r1 = 0x0
-L1728: // packet.h:206
+L1813: // packet.h:206
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1788
+		goto L1873
 	}
 	r1 = vm.Load[uint8](r7 + 25439)
 	if uint32(r1) != 0x0 {
-		goto L1743
+		goto L1828
 	}
 	r1 = r9
 	r1 = r1 + 0x10
@@ -10432,9 +10548,9 @@ L1728: // packet.h:206
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L1788
+		goto L1873
 	}
-L1743: // packet.h:206
+L1828: // packet.h:206
 	r1 = 0x1
 	vm.Store[uint8](r7+25439, r1)
 	r1 = 0x0
@@ -10446,27 +10562,27 @@ L1743: // packet.h:206
 	if r0 == 0x0 {
 		goto L231
 	}
-L1753: // inbox.h:58
+L1838: // inbox.h:58
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
 	goto L231
-L1757: // inbox.h:58
+L1842: // inbox.h:58
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r9+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L1762
+		goto L1847
 	}
 	r1 = 0x0
-L1762: // packet.h:206
+L1847: // packet.h:206
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L2054
+		goto L2139
 	}
 	r1 = vm.Load[uint8](r7 + 25439)
 	if uint32(r1) != 0x0 {
-		goto L1777
+		goto L1862
 	}
 	r1 = r9
 	r1 = r1 + 0x10
@@ -10478,9 +10594,9 @@ L1762: // packet.h:206
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L2054
+		goto L2139
 	}
-L1777: // packet.h:206
+L1862: // packet.h:206
 	r1 = 0x1
 	vm.Store[uint8](r7+25439, r1)
 	r1 = 0x0
@@ -10492,36 +10608,36 @@ L1777: // packet.h:206
 	if r0 == 0x0 {
 		goto L231
 	}
-	goto L1753
-L1788: // inbox.h:59
+	goto L1838
+L1873: // inbox.h:59
 	r2 = vm.Load[uint64](r9 + 8)
 	r1 = vm.Load[uint64](r9)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L1803
+		goto L1888
 	}
 	r3 = vm.Load[uint64](r9 + 128)
 	if r3 != r1 {
-		goto L1800
+		goto L1885
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r9, r1)
 	vm.Store[uint64](r9+72, r1)
 	r3 = r1
-L1800: // inbox.h:44
+L1885: // inbox.h:44
 	if r3 <= r2 {
-		goto L1803
+		goto L1888
 	}
 	vm.Store[uint64](r9+8, r3)
 	r2 = r3
-L1803: // inbox.h:45
+L1888: // inbox.h:45
 	r3 = 0x100000000
 	vm.Store[uint64](r7+25448, r3)
 	r1 = r1 - r2
 	vm.Store[uint64](r7+25440, r1)
-L1808: // inbox.h:61
+L1893: // inbox.h:61
 	r1 = vm.Load[uint64](r10 - 48)
 	r2 = vm.Load[uint32](r1 + 24)
 	r1 = vm.Load[uint32](r1 + 20)
@@ -10530,7 +10646,7 @@ L1808: // inbox.h:61
 	vm.Store[uint64](r10-56, r1)
 	r9 = uint64(uint32(r9) - uint32(r1))
 	if int32(r9) > 255 {
-		goto L1848
+		goto L1933
 	}
 	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
@@ -10541,7 +10657,7 @@ L1808: // inbox.h:61
 	r1 = 0x0
 	vm.Store[uint32](r10-72, r1)
 	if r0 == 0x0 {
-		goto L1840
+		goto L1925
 	}
 	r2 = 0x0
 	vm.Store[uint32](r10-72, r1)
@@ -10551,31 +10667,31 @@ L1808: // inbox.h:61
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1840
+		goto L1925
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	r2 = 0x1
 	vm.Store[uint32](r10-72, r2)
 	if uint32(r1) != 0x0 {
-		goto L1840
+		goto L1925
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-72, r1)
-L1840: // receive.h:43
+L1925: // receive.h:43
 	if int32(r9) < 1 {
-		goto L1844
+		goto L1929
 	}
 	r1 = vm.Load[uint32](r10 - 72)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L1848
+		goto L1933
 	}
-L1844: // receive.h:43
+L1929: // receive.h:43
 	r1 = vm.Load[uint64](r10 - 48)
 	r2 = vm.Load[uint32](r1 + 64)
 	vm.Store[uint64](r10-64, r2)
 	vm.Store[uint32](r1+24, r2)
-L1848: // receive.h:44
+L1933: // receive.h:44
 	r3 = vm.Load[uint64](r10 - 64)
 	r1 = r3
 	r2 = vm.Load[uint64](r10 - 48)
@@ -10586,10 +10702,10 @@ L1848: // receive.h:44
 	r1 = vm.Load[uint64](r2)
 	r2 = vm.Load[uint64](r10 - 56)
 	if uint32(r2) == uint32(r3) {
-		goto L2204
+		goto L2289
 	}
 	if r1 == 0x0 {
-		goto L2204
+		goto L2289
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1f)
@@ -10612,7 +10728,7 @@ L1848: // receive.h:44
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1888
+		goto L1973
 	}
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) >> 21)
@@ -10622,9 +10738,9 @@ L1848: // receive.h:44
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L1897
+		goto L1982
 	}
-L1888: // receive.h:52
+L1973: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10634,8 +10750,8 @@ L1888: // receive.h:52
 	if r0 == 0x0 {
 		goto L231
 	}
-	goto L1635
-L1897: // receive.h:56
+	goto L1720
+L1982: // receive.h:56
 	r9 = r9 & 0x1fffe0
 	r0 = r0 + r9
 	r1 = vm.Load[uint64](r0 + 24)
@@ -10654,18 +10770,18 @@ L1897: // receive.h:56
 	r3 = vm.Load[uint64](r10 - 64)
 	r3 = uint64(uint32(r3) - uint32(r2))
 	if uint32(r3) < 0x100 {
-		goto L1916
+		goto L2001
 	}
 	r1 = 0x0
-L1916: // receive.h:59
+L2001: // receive.h:59
 	vm.Store[uint8](r7+25608, r1)
-	goto L1920
-L1918: // receive.h:35
+	goto L2005
+L2003: // receive.h:35
 	r1 = vm.Load[uint8](r7 + 25788)
 	if uint32(r1) == 0x0 {
-		goto L2204
+		goto L2289
 	}
-L1920: // receive.h:74
+L2005: // receive.h:74
 	r9 = vm.Load[uint32](r7 + 25784)
 	r1 = vm.Load[uint32](r7 + 25544)
 	vm.Store[uint32](r10-48, r1)
@@ -10706,18 +10822,18 @@ L1920: // receive.h:74
 	}
 	r1 = vm.Load[uint32](r10 - 48)
 	if uint32(r1) == 0x0 {
-		goto L1974
+		goto L2059
 	}
 	r1 = vm.Load[uint32](r0 + 12)
 	vm.Store[uint32](r7+25600, r1)
 	if uint32(r2) != 0x1 {
-		goto L2004
+		goto L2089
 	}
 	r1 = 0x1
 	vm.Store[uint8](r7+25605, r1)
 	r2 = vm.Load[uint64](r7 + 25592)
 	r1 = vm.Load[uint64](r10 - 64)
-L1960: // receive.h:90
+L2045: // receive.h:90
 	r3 = 0x2
 	vm.Store[uint8](r7+25705, r3)
 	r3 = vm.Load[uint64](r10 - 64)
@@ -10732,10 +10848,10 @@ L1960: // receive.h:90
 	r1 = uint64(uint32(r1) + uint32(r2))
 	vm.Store[uint32](r7+25744, r1)
 	vm.Store[uint64](r10-64, r1)
-L1974: // request.h:29
+L2059: // request.h:29
 	r1 = vm.Load[uint8](r7 + 25458)
 	if uint32(r1) == 0x0 {
-		goto L1539
+		goto L1624
 	}
 	r1 = vm.Load[uint64](r10 - 64)
 	vm.Store[uint32](r7+25676, r1)
@@ -10756,20 +10872,20 @@ L1974: // request.h:29
 	vm.Store[uint32](r7+25680, r2)
 	r1 = vm.Load[uint8](r7 + 25470)
 	if uint32(r1) == 0x0 {
-		goto L1539
+		goto L1624
 	}
 	r1 = r7
 	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	vm.Store[uint8](r7+25609, r0)
 	if uint32(r0) != 0x0 {
-		goto L1539
+		goto L1624
 	}
 	r1 = 0x1
 	vm.Store[uint8](r7+25751, r1)
 	r1 = 0xb
 	vm.Store[uint8](r7+25708, r1)
-	goto L1539
-L2004: // receive.h:88
+	goto L1624
+L2089: // receive.h:88
 	r1 = vm.Load[uint64](r7 + 25752)
 	vm.Store[uint64](r10-72, r1)
 	r1 = vm.Load[uint32](r7 + 25764)
@@ -10782,7 +10898,7 @@ L2004: // receive.h:88
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0xa
 	if r0 == 0x0 {
-		goto L2375
+		goto L2460
 	}
 	r1 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r1) >> 8)
@@ -10830,7 +10946,7 @@ L2004: // receive.h:88
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x40000)
 	if uint32(r1) == 0x0 {
-		goto L2379
+		goto L2464
 	}
 	r3 = vm.Load[uint32](r7 + 25648)
 	r4 = vm.Load[uint32](r0 + 20)
@@ -10841,38 +10957,38 @@ L2004: // receive.h:88
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) != 0x0 {
-		goto L2383
+		goto L2468
 	}
 	goto L619
-L2054: // inbox.h:59
+L2139: // inbox.h:59
 	r2 = vm.Load[uint64](r9 + 8)
 	r1 = vm.Load[uint64](r9)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L2069
+		goto L2154
 	}
 	r3 = vm.Load[uint64](r9 + 128)
 	if r3 != r1 {
-		goto L2066
+		goto L2151
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r9, r1)
 	vm.Store[uint64](r9+72, r1)
 	r3 = r1
-L2066: // inbox.h:44
+L2151: // inbox.h:44
 	if r3 <= r2 {
-		goto L2069
+		goto L2154
 	}
 	vm.Store[uint64](r9+8, r3)
 	r2 = r3
-L2069: // inbox.h:45
+L2154: // inbox.h:45
 	r3 = 0x100000000
 	vm.Store[uint64](r7+25448, r3)
 	r1 = r1 - r2
 	vm.Store[uint64](r7+25440, r1)
-L2074: // inbox.h:61
+L2159: // inbox.h:61
 	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r1 + 24)
 	r1 = vm.Load[uint32](r1 + 20)
@@ -10881,7 +10997,7 @@ L2074: // inbox.h:61
 	vm.Store[uint64](r10-64, r1)
 	r9 = uint64(uint32(r9) - uint32(r1))
 	if int32(r9) > 255 {
-		goto L2114
+		goto L2199
 	}
 	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-16, r1)
@@ -10892,7 +11008,7 @@ L2074: // inbox.h:61
 	r1 = 0x0
 	vm.Store[uint32](r10-80, r1)
 	if r0 == 0x0 {
-		goto L2106
+		goto L2191
 	}
 	r2 = 0x0
 	vm.Store[uint32](r10-80, r1)
@@ -10902,31 +11018,31 @@ L2074: // inbox.h:61
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2106
+		goto L2191
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	r2 = 0x1
 	vm.Store[uint32](r10-80, r2)
 	if uint32(r1) != 0x0 {
-		goto L2106
+		goto L2191
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-80, r1)
-L2106: // receive.h:43
+L2191: // receive.h:43
 	if int32(r9) < 1 {
-		goto L2110
+		goto L2195
 	}
 	r1 = vm.Load[uint32](r10 - 80)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L2114
+		goto L2199
 	}
-L2110: // receive.h:43
+L2195: // receive.h:43
 	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r1 + 64)
 	vm.Store[uint64](r10-72, r2)
 	vm.Store[uint32](r1+24, r2)
-L2114: // receive.h:44
+L2199: // receive.h:44
 	r3 = vm.Load[uint64](r10 - 72)
 	r1 = r3
 	r2 = vm.Load[uint64](r10 - 56)
@@ -10937,10 +11053,10 @@ L2114: // receive.h:44
 	r1 = vm.Load[uint64](r2)
 	r2 = vm.Load[uint64](r10 - 64)
 	if uint32(r2) == uint32(r3) {
-		goto L2204
+		goto L2289
 	}
 	if r1 == 0x0 {
-		goto L2204
+		goto L2289
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1f)
@@ -10963,7 +11079,7 @@ L2114: // receive.h:44
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2154
+		goto L2239
 	}
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) >> 21)
@@ -10973,9 +11089,9 @@ L2114: // receive.h:44
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L2163
+		goto L2248
 	}
-L2154: // receive.h:52
+L2239: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10985,8 +11101,8 @@ L2154: // receive.h:52
 	if r0 == 0x0 {
 		goto L231
 	}
-	goto L1635
-L2163: // receive.h:56
+	goto L1720
+L2248: // receive.h:56
 	r9 = r9 & 0x1fffe0
 	r0 = r0 + r9
 	r1 = vm.Load[uint64](r0 + 24)
@@ -11005,20 +11121,20 @@ L2163: // receive.h:56
 	r3 = vm.Load[uint64](r10 - 72)
 	r3 = uint64(uint32(r3) - uint32(r2))
 	if uint32(r3) < 0x100 {
-		goto L2182
+		goto L2267
 	}
 	r1 = 0x0
-L2182: // receive.h:59
+L2267: // receive.h:59
 	vm.Store[uint8](r7+25608, r1)
 	r5 = 0x1
-	goto L2188
-L2185: // receive.h:35
+	goto L2273
+L2270: // receive.h:35
 	r1 = vm.Load[uint8](r7 + 25788)
 	r5 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L2204
+		goto L2289
 	}
-L2188: // receive.h:35
+L2273: // receive.h:35
 	r1 = 0x3
 	r9 = vm.Load[uint32](r7 + 25740)
 	if uint32(r9) > 0x80000000 {
@@ -11026,22 +11142,22 @@ L2188: // receive.h:35
 	}
 	r1 = vm.Load[uint8](r7 + 25458)
 	if uint32(r1) == 0x0 {
-		goto L2253
+		goto L2338
 	}
 	r1 = 0x3
 	r2 = vm.Load[uint64](r10 - 48)
 	if uint32(r2) == uint32(r9) {
-		goto L2256
+		goto L2341
 	}
 	goto L619
-L2197: // request.h:229
+L2282: // request.h:229
 	r1 = r7
 	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	if uint32(r1) == 0x0 {
-		goto L1539
+		goto L1624
 	}
-L2201: // sequence.h:63
+L2286: // sequence.h:63
 	if uint32(r1) == 0x101 {
 		goto L231
 	}
@@ -11049,7 +11165,7 @@ L2201: // sequence.h:63
 	if uint32(r1) != 0x100 {
 		goto L619
 	}
-L2204: // sequence.h:63
+L2289: // sequence.h:63
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -11057,12 +11173,12 @@ L2204: // sequence.h:63
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2215
+		goto L2300
 	}
 	r1 = vm.Load[uint64](r0 + 136)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+136, r1)
-L2215: // sequence.h:66
+L2300: // sequence.h:66
 	r3 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint64](r3 + 112)
 	r2 = vm.Load[uint64](r10 - 24)
@@ -11101,19 +11217,19 @@ L2215: // sequence.h:66
 	r0 = uint64(uint32(r0) & 0x1f)
 	r0 = uint64(uint32(r0) | 0x20)
 	goto L643
-L2253: // sequence.h:69
+L2338: // sequence.h:69
 	r1 = 0x3
 	r2 = vm.Load[uint64](r10 - 48)
 	if uint32(r2) >= uint32(r9) {
 		goto L619
 	}
-L2256: // request.h:61
+L2341: // request.h:61
 	r1 = vm.Load[uint64](r10 - 48)
 	if uint32(r1) != 0x0 {
-		goto L2286
+		goto L2371
 	}
 	r1 = vm.Load[uint64](r7 + 25728)
-L2259: // request.h:69
+L2344: // request.h:69
 	r2 = vm.Load[uint64](r10 - 48)
 	r1 = r1 + r2
 	vm.Store[uint64](r7+25728, r1)
@@ -11124,7 +11240,7 @@ L2259: // request.h:69
 	vm.Store[uint32](r7+25744, r1)
 	r2 = vm.Load[uint8](r7 + 25469)
 	if uint32(r2) == 0x0 {
-		goto L1539
+		goto L1624
 	}
 	vm.Store[uint32](r7+25676, r1)
 	r1 = 0x0
@@ -11142,8 +11258,8 @@ L2259: // request.h:69
 	r2 = uint64(uint32(r2) | uint32(r1))
 	r2 = uint64(uint32(r2) | 0x8)
 	vm.Store[uint8](r7+25709, r2)
-	goto L1539
-L2286: // request.h:62
+	goto L1624
+L2371: // request.h:62
 	r1 = vm.Load[uint64](r7 + 25728)
 	vm.Store[uint64](r10-64, r1)
 	r1 = vm.Load[uint32](r7 + 25736)
@@ -11156,7 +11272,7 @@ L2286: // request.h:62
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x7
 	if r0 == 0x0 {
-		goto L2375
+		goto L2460
 	}
 	r1 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r1) >> 8)
@@ -11204,14 +11320,14 @@ L2286: // request.h:62
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x40000)
 	if uint32(r3) == 0x0 {
-		goto L2331
+		goto L2416
 	}
 	r3 = vm.Load[uint32](r7 + 25648)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
 		goto L619
 	}
-L2331: // memory.h:27
+L2416: // memory.h:27
 	r1 = 0x8
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x2)
@@ -11243,25 +11359,25 @@ L2331: // memory.h:27
 	r1 = 0x1
 	r4 = 0x1
 	if uint32(r3) == 0x0 {
-		goto L2355
+		goto L2440
 	}
 	r4 = 0x0
-L2355: // memory.h:39
+L2440: // memory.h:39
 	r5 = vm.Load[uint8](r7 + 25456)
 	r3 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L2359
+		goto L2444
 	}
 	r3 = 0x0
-L2359: // memory.h:39
+L2444: // memory.h:39
 	r3 = uint64(uint32(r3) & uint32(r4))
 	r2 = uint64(uint32(r2) & 0x20000)
 	r4 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L2364
+		goto L2449
 	}
 	r4 = 0x0
-L2364: // memory.h:37
+L2449: // memory.h:37
 	r2 = vm.Load[uint64](r0 + 40)
 	vm.Store[uint8](r7+25605, r4)
 	vm.Store[uint8](r7+25705, r1)
@@ -11272,20 +11388,20 @@ L2364: // memory.h:37
 	r1 = vm.Load[uint64](r7 + 25728)
 	vm.Store[uint64](r7+25624, r1)
 	r9 = vm.Load[uint32](r7 + 25740)
-	goto L2259
-L2375: // request.h:70
+	goto L2344
+L2460: // request.h:70
 	r2 = vm.Load[uint32](r10 - 56)
 	vm.Store[uint32](r7+25664, r2)
 	r5 = 0x1
 	goto L619
-L2379: // memory.h:30
+L2464: // memory.h:30
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x1)
 	r1 = 0xa
 	if uint32(r3) == 0x0 {
 		goto L619
 	}
-L2383: // memory.h:32
+L2468: // memory.h:32
 	r3 = vm.Load[uint64](r0 + 24)
 	r4 = vm.Load[uint64](r10 - 72)
 	if r4 < r3 {
@@ -11308,23 +11424,23 @@ L2383: // memory.h:32
 	r3 = 0x1
 	r1 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L2400
+		goto L2485
 	}
 	r1 = 0x0
-L2400: // memory.h:39
+L2485: // memory.h:39
 	r5 = vm.Load[uint8](r7 + 25456)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L2404
+		goto L2489
 	}
 	r4 = 0x0
-L2404: // memory.h:38
+L2489: // memory.h:38
 	r2 = uint64(uint32(r2) & 0x20000)
 	if uint32(r2) == 0x0 {
-		goto L2407
+		goto L2492
 	}
 	r3 = 0x0
-L2407: // memory.h:36
+L2492: // memory.h:36
 	r2 = vm.Load[uint32](r0 + 8)
 	vm.Store[uint32](r7+25668, r2)
 	r2 = vm.Load[uint64](r0 + 40)
@@ -11334,7 +11450,7 @@ L2407: // memory.h:36
 	r1 = vm.Load[uint64](r10 - 72)
 	r2 = r2 + r1
 	r1 = vm.Load[uint32](r7 + 25744)
-	goto L1960
+	goto L2045
 }
 
 //go:norace

@@ -6,6 +6,23 @@ import (
 	"pgregory.net/rapid"
 )
 
+func checkShape(t *rapid.T, c *coverage, counts []int) {
+	stretches := 0
+	for at, n := range counts {
+		if n > 0 && (at == 0 || counts[at-1] == 0) {
+			stretches++
+		}
+	}
+	if c.stretches != stretches {
+		t.Fatalf("%v has %d stretches", c, stretches)
+	}
+	for i, s := range c.steps {
+		if s.regions == c.before(i) {
+			t.Fatalf("step %d of %v changes nothing", i, c)
+		}
+	}
+}
+
 func TestCoverageCountsEachAddress(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		var c coverage
@@ -30,20 +47,7 @@ func TestCoverageCountsEachAddress(t *testing.T) {
 				}
 				return max(regions+delta, 0)
 			})
-			stretches := 0
-			for at, n := range counts {
-				if n > 0 && (at == 0 || counts[at-1] == 0) {
-					stretches++
-				}
-			}
-			if c.stretches != stretches {
-				t.Fatalf("%v has %d stretches", c, stretches)
-			}
-			for i, s := range c.steps {
-				if s.regions == c.before(i) {
-					t.Fatalf("step %d of %v changes nothing", i, c)
-				}
-			}
+			checkShape(t, &c, counts[:])
 		}
 	})
 }

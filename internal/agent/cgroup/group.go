@@ -22,6 +22,10 @@ type version struct {
 	// The fields of memory.stat that the kernel can reclaim, and the part of them
 	// that it cannot until it has been written.
 	cache, dirty []string
+	// kernelUsage, if not empty, is an exact count of kernel memory, and anonymous
+	// is the fields of memory.stat that are neither that nor cache.
+	kernelUsage string
+	anonymous   []string
 }
 
 type limitFiles struct{ limit, usage string }
@@ -35,6 +39,9 @@ var v1 = version{
 	},
 	cache: []string{"total_active_file", "total_inactive_file"},
 	dirty: []string{"total_dirty", "total_writeback"},
+
+	kernelUsage: "memory.kmem.usage_in_bytes",
+	anonymous:   []string{"total_active_anon", "total_inactive_anon"},
 }
 
 var v2 = version{
@@ -98,25 +105,34 @@ func (l limit) room(want int) (int, error) {
 	if err != nil || want <= l.bytes-usage {
 		return l.bytes - usage, err
 	}
-	cache, err := l.group.reclaimable()
+	cache, err := l.group.reclaimable(usage)
 	return l.bytes - usage + cache, err
 }
 
-func (g Group) reclaimable() (int, error) {
+func (g Group) reclaimable(usage int) (int, error) {
 	text, err := os.ReadFile(g.Path("memory.stat"))
 	if err != nil {
 		return 0, err
 	}
-	total := 0
+	v := g.hierarchy.version
+	var cache, dirty, anonymous int
 	for line := range strings.Lines(string(text)) {
 		field, value, _ := strings.Cut(strings.TrimSpace(line), " ")
 		bytes, _ := strconv.Atoi(value) // the fields that matter are numbers
-		switch v := g.hierarchy.version; {
+		switch {
 		case slices.Contains(v.cache, field):
-			total += bytes
+			cache += bytes
 		case slices.Contains(v.dirty, field):
-			total -= bytes
+			dirty += bytes
+		case slices.Contains(v.anonymous, field):
+			anonymous += bytes
 		}
 	}
-	return max(total, 0), nil
+	// memory.stat can be two seconds old, and show cache that maps have since displaced.
+	if v.kernelUsage != "" {
+		if kernel, err := g.number(v.kernelUsage); err == nil {
+			cache = min(cache, usage-kernel-anonymous)
+		}
+	}
+	return max(cache-dirty, 0), nil
 }

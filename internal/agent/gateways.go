@@ -11,17 +11,17 @@ const gatewayInterval = 100 * time.Millisecond
 // that come twice. A peer on the link announces itself when it probes us, but a
 // gateway that has changed its MAC has to be asked.
 func (a *Agent) watchGateways() {
-	ticker := time.NewTicker(gatewayInterval)
-	defer ticker.Stop()
 	var seen uint64
 	for {
+		var next <-chan time.Time
+		if a.network.UsesGateways() {
+			next = time.After(gatewayInterval)
+		}
 		select {
 		case <-a.stopping:
 			return
-		case <-ticker.C:
-		}
-		if !a.network.UsesGateways() {
-			continue
+		case <-a.network.NewGateway():
+		case <-next:
 		}
 		counters, err := a.Counters()
 		a.warn("cannot read the counters", err)

@@ -43,7 +43,13 @@ func (n *Network) joinNeighbor(p *path) {
 		n.neighbors[p.hop] = nb
 		n.freshen(nb)
 	}
-	nb.gateway = nb.gateway || p.hop.addr != p.Peer
+	if !nb.gateway && p.hop.addr != p.Peer {
+		nb.gateway = true
+		select {
+		case n.newGateway <- struct{}{}:
+		default:
+		}
+	}
 	nb.paths[p] = struct{}{}
 	p.neighbor = nb
 }
@@ -78,6 +84,9 @@ func (n *Network) freshen(nb *neighbor) {
 		n.use(nb)
 	}
 }
+
+// NewGateway has a value once a gateway has come into use.
+func (n *Network) NewGateway() <-chan struct{} { return n.newGateway }
 
 // UsesGateways reports whether any followed route goes through a gateway.
 func (n *Network) UsesGateways() bool {

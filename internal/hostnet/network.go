@@ -68,6 +68,7 @@ type Network struct {
 	state        State
 	paths        map[driver.Ends]*path
 	neighbors    map[hop]*neighbor
+	newGateway   chan struct{}
 	// ways are the kernel's answers since the last event or reading.
 	ways    map[driver.Ends]way
 	version uint64
@@ -83,8 +84,8 @@ func Open(index int, observer Observer, log *zap.Logger) (*Network, error) {
 		outdated:  make(chan struct{}, 1),
 		closing:   make(chan struct{}),
 		paths:     map[driver.Ends]*path{},
-		neighbors: map[hop]*neighbor{},
-		ways:      map[driver.Ends]way{},
+		neighbors: map[hop]*neighbor{}, newGateway: make(chan struct{}, 1),
+		ways: map[driver.Ends]way{},
 	}
 	err := n.openSockets()
 	if err == nil {

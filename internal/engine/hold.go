@@ -9,8 +9,12 @@ import (
 // CQID tells a device's completion queues apart.
 type CQID uint64
 
-// holdFactor times what the reply last took is how long a completion may be held.
-const holdFactor = 4
+const (
+	// holdFactor times what the reply last took is how long a completion may be held.
+	holdFactor = 4
+	// After holdRounds one round is not held, and shows whether a core has come free.
+	holdRounds = 16 * maxBackoff
+)
 
 // hold is the part of the Policy for a program that posts, polls for the completion,
 // and then spins on ordinary memory for the peer's WRITE. Only the library can place
@@ -24,8 +28,8 @@ type hold struct {
 	limit time.Duration
 	// wokeBefore says that the previous round needed the background goroutine.
 	wokeBefore bool
-	// replies counts the rounds of holding, so that a core that has come free is noticed.
-	replies int
+	// rounds counts those of holding.
+	rounds int
 	backoff backoff
 	round   round
 }
@@ -53,9 +57,10 @@ func (h *hold) endRound(now mono.Time) {
 	// A program that is slow to post again could have done that work meanwhile.
 	paid := r.replied && !r.woke && now.Sub(r.collectedAt) <= spinTime
 	h.backoff.note(paid)
-	if !paid {
+	h.rounds++
+	if !paid || h.rounds%holdRounds == 0 {
 		h.limit = 0
-		h.wokeBefore = false
+		h.wokeBefore = paid
 	}
 }
 
@@ -67,11 +72,6 @@ func (p *Policy) Placed(now mono.Time, inBackground bool) {
 	}
 	r.replied = true
 	r.woke = inBackground && r.collectedAt != 0
-	if h.limit != 0 {
-		if h.replies++; h.replies%maxBackoff == 0 && p.SpareCore() {
-			h.limit = 0
-		}
-	}
 	if !r.woke || !h.wokeBefore || !h.backoff.allows() {
 		return
 	}

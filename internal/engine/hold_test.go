@@ -79,7 +79,7 @@ func TestHoldingEndsWhenACoreComesFree(t *testing.T) {
 		t.Fatal("the holding has not started")
 	}
 	p.spare = true
-	if held, _ := p.repeat(5000, pingPong); held > maxBackoff {
+	if held, _ := p.repeat(3*holdRounds, pingPong); held > holdRounds {
 		t.Errorf("%d were held", held)
 	}
 }

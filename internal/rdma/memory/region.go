@@ -16,12 +16,18 @@ type Space struct {
 	// checked is memory of which checkedBy has had no later news, since Recheck.
 	checked   extent
 	checkedBy *tracker
+	// named is set from RecheckNamed to Recheck.
+	named bool
 }
 
 // Recheck has later accesses heed every change that the program has made to its
 // mappings so far. Asking the kernel about them takes a system call, which the
 // accesses between two calls of Recheck share.
-func (s *Space) Recheck() { s.checkedBy = nil }
+func (s *Space) Recheck() { s.checkedBy, s.named = nil, false }
+
+// RecheckNamed is Recheck for buffers that the program has named in the call that is
+// under way. It cannot be unmapping those just now, so only finished changes matter.
+func (s *Space) RecheckNamed() { s.checkedBy, s.named = nil, true }
 
 // Close closes every region that is left.
 func (s *Space) Close() { process.untrackAll(s) }
@@ -78,7 +84,7 @@ func (r *Region) enter(b []byte) bool {
 	}
 	s, want := r.space, extentOf(b)
 	if s.checkedBy != r.tracker || !s.checked.contains(want) {
-		s.checked = r.tracker.catchUp(want)
+		s.checked = r.tracker.catchUp(want, s.named)
 		s.checkedBy = r.tracker
 	}
 	s.copying.Lock()

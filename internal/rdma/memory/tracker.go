@@ -15,6 +15,8 @@ type tagger interface {
 	untag(pages extent)
 	// release frees what it keeps for memory that is no longer covered.
 	release(*coverage)
+	// synchronous reports whether a call that unmaps tagged memory waits for update.
+	synchronous() bool
 	// current returns memory around want of which it can tell, cheaply, that update
 	// would find no loss in it.
 	current(want extent) extent
@@ -177,7 +179,10 @@ func (t *tracker) untrack(r *Region) {
 }
 
 // catchUp returns memory around want for which the regions are up to date.
-func (t *tracker) catchUp(want extent) extent {
+func (t *tracker) catchUp(want extent, finishedOnly bool) extent {
+	if finishedOnly && t.synchronous() {
+		return everything
+	}
 	if known := t.current(want); known.contains(want) {
 		return known
 	}

@@ -98,6 +98,8 @@ func (u *userfault) untag(pages extent) {
 
 func (u *userfault) release(*coverage) {}
 
+func (u *userfault) synchronous() bool { return true }
+
 // unmapping reports whether some call has unmapped tagged memory and not yet returned.
 // Another thread may have been given those addresses already. The kernel refuses
 // this request for that reason first, and for its empty range otherwise.

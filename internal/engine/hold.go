@@ -12,6 +12,7 @@ type CQID uint64
 const (
 	// holdFactor times what the reply last took is how long a completion may be held.
 	holdFactor = 4
+	maxHold    = holdFactor * minWatchdog
 	// After holdRounds one round is not held, and shows whether a core has come free.
 	holdRounds = 16 * maxBackoff
 )
@@ -29,7 +30,7 @@ type hold struct {
 	// wokeBefore says that the previous round needed the background goroutine.
 	wokeBefore bool
 	// rounds counts those of holding.
-	rounds int
+	rounds  int
 	backoff backoff
 	round   round
 }
@@ -56,9 +57,11 @@ func (h *hold) endRound(now mono.Time) {
 	}
 	// A program that is slow to post again could have done that work meanwhile.
 	paid := r.replied && !r.woke && now.Sub(r.collectedAt) <= spinTime
+	// One late reply would otherwise end the peer's holding too, and both are slow to resume.
+	excused := r.replied && h.backoff.length == 0
 	h.backoff.note(paid)
 	h.rounds++
-	if !paid || h.rounds%holdRounds == 0 {
+	if !paid && !excused || h.rounds%holdRounds == 0 {
 		h.limit = 0
 		h.wokeBefore = paid
 	}
@@ -78,7 +81,7 @@ func (p *Policy) Placed(now mono.Time, inBackground bool) {
 	if p.SpareCore() {
 		h.backoff.note(false)
 	} else {
-		r.limit = min(holdFactor*now.Sub(p.lastPost), minWatchdog)
+		r.limit = min(holdFactor*now.Sub(p.lastPost), maxHold)
 	}
 }
 

@@ -73,6 +73,17 @@ func TestNothingIsHeldWithASpareCore(t *testing.T) {
 	}
 }
 
+func TestOneLateReplyDoesNotEndTheHolding(t *testing.T) {
+	p := newProgram()
+	p.repeat(10, pingPong)
+	if _, woke := p.play(rally{cq: 1, replyAfter: time.Millisecond}); !woke {
+		t.Fatal("the reply was not late")
+	}
+	if _, woke := p.repeat(10, pingPong); woke != 0 {
+		t.Errorf("%d later rounds needed a wake-up", woke)
+	}
+}
+
 func TestHoldingEndsWhenACoreComesFree(t *testing.T) {
 	p := newProgram()
 	if held, _ := p.repeat(10, pingPong); held == 0 {
@@ -118,7 +129,7 @@ func TestOtherProgramsAreSeldomHeld(t *testing.T) {
 func TestHoldIsBounded(t *testing.T) {
 	p := newProgram()
 	p.repeat(2, rally{cq: 1, replyAfter: time.Second})
-	if held, _ := p.play(rally{cq: 1, replyAfter: never}); held == 0 || held > minWatchdog {
+	if held, _ := p.play(rally{cq: 1, replyAfter: never}); held == 0 || held > maxHold {
 		t.Errorf("held for %v", held)
 	}
 }

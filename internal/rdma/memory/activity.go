@@ -15,6 +15,8 @@ type activity struct {
 	statm, pagemap *os.File
 	// surveyed is the count from just before the last survey.
 	surveyed activityCount
+	// scratch is what either file is read into.
+	scratch [pagesAhead * pagemapEntry]byte
 }
 
 // activityCount is zero if it is not known.
@@ -35,12 +37,12 @@ func (a *activity) count() (now activityCount) {
 	if a.statm == nil || unix.Getrusage(unix.RUSAGE_SELF, &usage) != nil {
 		return now
 	}
-	n, _ := a.statm.ReadAt(now.size[:], 0)
-	end := bytes.IndexByte(now.size[:n], ' ')
-	if end < 0 {
-		return activityCount{}
+	n, _ := a.statm.ReadAt(a.scratch[:len(now.size)], 0)
+	size, _, found := bytes.Cut(a.scratch[:n], []byte(" "))
+	if !found {
+		return now
 	}
-	clear(now.size[end:])
+	copy(now.size[:], size)
 	now.faults = usage.Minflt + usage.Majflt
 	return now
 }
@@ -57,10 +59,10 @@ func (a *activity) unchanged(want extent) extent {
 	if a.pagemap == nil {
 		return extent{}
 	}
-	var entries [pagesAhead * pagemapEntry]byte
+	entries := a.scratch[:]
 	first := want.roundOut(pageSize).start
 	present := extent{first, first}
-	n, _ := a.pagemap.ReadAt(entries[:], int64(first/pageSize*pagemapEntry))
+	n, _ := a.pagemap.ReadAt(entries, int64(first/pageSize*pagemapEntry))
 	for i := 0; i < n && binary.NativeEndian.Uint64(entries[i:])&pagemapPresent != 0; i += pagemapEntry {
 		present.end += pageSize
 	}

@@ -24,6 +24,8 @@ type Queue[Event comparable] struct {
 	entries map[Event]*entry[Event]
 	// order is the head of a ring of the entries that wait, oldest first.
 	order entry[Event]
+	// count is what fd is read into and written from.
+	count [8]byte
 }
 
 type entry[Event comparable] struct {
@@ -146,7 +148,7 @@ func (e *entry[Event]) unlink() (wasWaiting bool) {
 // signal makes the descriptor readable or not. Its count is only a level, so
 // the errors of a full or an empty counter do not matter.
 func (q *Queue[Event]) signal() {
-	var count [8]byte
+	count := q.count[:]
 	switch {
 	case q.isClosed():
 	case !q.ready():
@@ -155,8 +157,8 @@ func (q *Queue[Event]) signal() {
 		vector := unix.Iovec{Base: &count[0], Len: uint64(len(count))}
 		_, _, _ = unix.Syscall6(unix.SYS_PREADV2, uintptr(q.fd), uintptr(unsafe.Pointer(&vector)), 1, here, here, unix.RWF_NOWAIT)
 	default:
-		binary.NativeEndian.PutUint64(count[:], 1)
-		_, _ = unix.Write(q.fd, count[:])
+		binary.NativeEndian.PutUint64(count, 1)
+		_, _ = unix.Write(q.fd, count)
 		select {
 		case q.wake <- struct{}{}:
 		default:

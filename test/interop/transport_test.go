@@ -34,11 +34,26 @@ type native struct {
 }
 
 func (n *native) fill(seed pattern.Seed, length int) {
+	n.Synchronize()
 	clear(n.MR.Bytes())
 	seed.Fill(n.Bytes(0, length))
+	n.Synchronize()
 }
 
-func (n *native) bytes(length int) []byte                     { return n.Bytes(0, length) }
+// peek lets the test watch a UC WRITE as it lands.
+//
+//go:norace
+//go:noinline
+func peek(b *byte) byte { return *b }
+
+func (n *native) bytes(length int) []byte {
+	live, seen := n.Bytes(0, length), make([]byte, length)
+	for i := range seen {
+		seen[i] = peek(&live[i])
+	}
+	return seen
+}
+
 func (n *native) region() verbs.Remote                        { return n.At(0) }
 func (n *native) receive()                                    { n.Recv(0, 0, len(n.MR.Bytes())) }
 func (n *native) sent(want verbs.Status)                      { n.Sent(0, want) }

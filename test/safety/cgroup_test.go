@@ -72,14 +72,11 @@ func fill(cache string) (mib int, err error) {
 
 // fillPageCache reads a hole, which leaves clean pages.
 func fillPageCache(path string) error {
-	file, err := os.Create(path)
+	file, err := os.Open(path)
 	if err != nil {
 		return err
 	}
 	defer file.Close()
-	if err := file.Truncate(cgroupLimitMiB << 20); err != nil {
-		return err
-	}
 	for buffer := make([]byte, 1<<20); err == nil; {
 		_, err = file.Read(buffer)
 	}
@@ -119,8 +116,14 @@ func limitedCgroup(t *testing.T) (limited, child string) {
 	return limited, child
 }
 
-// cacheFile returns a new file whose pages the kernel can reclaim, unlike those of a tmpfs.
+// cacheVariable names the cacheFile of a guest, which has no disk of its own.
+const cacheVariable = "XROCE_TEST_CACHE_FILE"
+
+// cacheFile returns a file whose pages the kernel can reclaim, unlike those of a tmpfs.
 func cacheFile(t *testing.T) string {
+	if path := os.Getenv(cacheVariable); path != "" {
+		return path
+	}
 	for _, dir := range []string{os.TempDir(), "/var/tmp", "."} {
 		var stat unix.Statfs_t
 		if unix.Statfs(dir, &stat) != nil || stat.Type == unix.TMPFS_MAGIC {
@@ -128,7 +131,7 @@ func cacheFile(t *testing.T) string {
 		}
 		if file, err := os.CreateTemp(dir, "xroce-cache-"); err == nil {
 			t.Cleanup(func() { check(t, os.Remove(file.Name())) })
-			check(t, file.Close())
+			check(t, errors.Join(file.Truncate(cgroupLimitMiB<<20), file.Close()))
 			return file.Name()
 		}
 	}

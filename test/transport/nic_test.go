@@ -116,8 +116,25 @@ func useEveryService(t *testing.T, w *rig.World) {
 		c.Logf("%d packets resent, %d timeouts", c.Counted(c.A, "retransmits"), c.Counted(c.A, "ack_timeouts"))
 	})
 	w.Each(t, "multicast", func(c *rig.Case) {
+		awaitFilter(c)
 		sender := member(c, c.A)
 		multicast(c, sender, sender, member(c, c.B))
+	})
+}
+
+// awaitFilter waits until B's NIC takes the case's group, which a driver may arrange
+// only after the join has returned. Its datagrams have a Q_Key of their own.
+func awaitFilter(c *rig.Case) {
+	const key = rig.QKey + 1
+	from, to := c.NewEnd(c.A, verbs.QPConfig{Type: verbs.UD}), member(c, c.B)
+	c.Check(from.Activate())
+	c.Check(to.Modify(verbs.Attr{QKey: key}, verbs.AttrQKey))
+	wr := send(from, 1, 8)
+	wr.To = verbs.Destination{AH: rig.Keep(c, rig.Must(c.A.PD.NewAH(verbs.Path{Peer: c.Group()}))), QKey: key}
+	c.Await("a first datagram", func() bool {
+		from.Do(wr)
+		var done [1]verbs.Completion
+		return rig.Must(to.RecvCQ.Poll(done[:])) == 1
 	})
 }
 

@@ -23,11 +23,13 @@ const (
 // A Host is a namespace with loopback and one end of a veth pair, both up.
 type Host struct {
 	*Namespace
+	// Number is the host's place in its network, from 1.
+	Number int
 	// Interface, Index and MAC identify the veth end.
 	Interface string
 	Index     int
 	MAC       net.HardwareAddr
-	// IPv4 is 192.0.2.N/24 and IPv6 is 2001:db8::N/64, counting hosts from 1.
+	// IPv4 is 192.0.2.N/24 and IPv6 is 2001:db8::N/64, where N is Number.
 	// Below an MTU of 1280 there is no IPv6.
 	IPv4, IPv6 netip.Addr
 	// Port names the other end of the veth pair on a Bridge or a Switch.
@@ -81,6 +83,7 @@ func (h *Host) configure(n int) error {
 
 func (h *Host) describe(n int, link netlink.Link) {
 	v4, v6 := prefixes(n)
+	h.Number = n
 	h.Index, h.MAC, h.IPv4 = link.Attrs().Index, link.Attrs().HardwareAddr, v4.Addr()
 	if link.Attrs().MTU >= minIPv6MTU {
 		h.IPv6 = v6.Addr()

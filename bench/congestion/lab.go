@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/xroce/xroce/internal/agent"
+	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/test/scenario"
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/testenv/fabric"
@@ -49,7 +50,7 @@ func newLab() (*lab, error) {
 
 func (l *lab) attach(host *testenv.Host) error {
 	return host.Do(func() error {
-		a, err := agent.Start(agent.Config{Interface: host.Interface})
+		a, err := agent.Start(agent.Config{Interface: host.Interface, Mode: loader.Native})
 		if err == nil {
 			l.owned = append(l.owned, a)
 		}

@@ -108,7 +108,7 @@ func TestNeighbourChangesSilentlyDuringATransfer(t *testing.T) {
 func TestAddressAndLinkChangeDuringATransfer(t *testing.T) {
 	t.Parallel()
 	pair := testenv.StartPair(t, testenv.Options{})
-	_, b := xrocetest.AttachPair(t, pair)
+	_, b := xrocetest.AttachPairIn(t, pair, loader.Native, loader.Native)
 	deviceA, deviceB := xrocetest.Open(t, pair.A), xrocetest.Open(t, pair.B)
 	end, _ := xrocetest.Connect(t, deviceA, pair.A.IPv4, deviceB, pair.B.IPv4)
 	outage := func(cut, mend string) {
@@ -131,5 +131,5 @@ func TestAddressAndLinkChangeDuringATransfer(t *testing.T) {
 	xrocetest.IP(t, pair.B.Namespace, "address add 192.0.2.200/24 dev xr0")
 	xrocetest.Eventually(t, "the new address", func() bool { return slices.Contains(deviceB.Port().Addresses, added) })
 	xrocetest.Connect(t, deviceA, pair.A.IPv4, deviceB, added)
-	awaitMode(t, b, "native", true, "supports")
+	awaitMode(t, b, "native", true, "--mode")
 }

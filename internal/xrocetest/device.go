@@ -34,20 +34,6 @@ func Attach(tb testing.TB, host *testenv.Host, config agent.Config) *agent.Agent
 	return a
 }
 
-// AttachPair attaches both ends of a veth pair, and returns once both run
-// natively and answer from XDP.
-func AttachPair(tb testing.TB, pair *testenv.Pair) (a, b *agent.Agent) {
-	tb.Helper()
-	a, b = Attach(tb, pair.A, agent.Config{}), Attach(tb, pair.B, agent.Config{})
-	for _, end := range []*agent.Agent{a, b} {
-		Eventually(tb, "native mode at both ends", func() bool {
-			status := end.Status()
-			return status.Mode == "native" && status.XDPReplies
-		})
-	}
-	return a, b
-}
-
 // KillAgent kills an agent's process, after the supervisor that would restart it.
 func KillAgent(tb testing.TB, status protocol.Status) {
 	tb.Helper()

@@ -12,6 +12,7 @@ import (
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/internal/xrocetest"
+	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/testenv/simnet"
 	"github.com/xroce/xroce/verbs"
@@ -77,10 +78,20 @@ func StartSimulated(host *simnet.Host) *Node {
 	return &Node{Device: p.Device, PD: Must(p.NewPD()), IPv4: host.IPv4, IPv6: host.IPv6, Sim: p, counters: host.Counters}
 }
 
-// Veth returns the ends of a veth pair, both in native mode.
+// Veth returns the ends of a veth pair, each in its xrocetest.Mode.
 func Veth(t *testing.T) *World {
 	pair := testenv.StartPair(t, testenv.Options{})
-	a, b := xrocetest.AttachPair(t, pair)
+	return OnPair(t, pair, xrocetest.Mode(t, pair.A), xrocetest.Mode(t, pair.B))
+}
+
+// VethIn is Veth for a test that is about one mode.
+func VethIn(t *testing.T, mode loader.Mode) *World {
+	return OnPair(t, testenv.StartPair(t, testenv.Options{}), mode, mode)
+}
+
+// OnPair attaches the ends of a pair in the given modes, and opens them.
+func OnPair(t *testing.T, pair *testenv.Pair, modeA, modeB loader.Mode) *World {
+	a, b := xrocetest.AttachPairIn(t, pair, modeA, modeB)
 	return &World{A: Open(t, pair.A, a), B: Open(t, pair.B, b)}
 }
 
@@ -88,7 +99,7 @@ func Veth(t *testing.T) *World {
 func VethApart(t *testing.T) *World {
 	pair := testenv.StartPair(t, testenv.Options{})
 	for _, host := range pair.Hosts {
-		xrocetest.Run(t, host.Namespace, xrocetest.Binary(t), "attach", host.Interface, "--mode", "native")
+		xrocetest.Run(t, host.Namespace, xrocetest.Binary(t), xrocetest.AttachCommand(t, host)...)
 	}
 	node := func(host *testenv.Host) *Node {
 		return open(t, host, func() (counters map[string]uint64, err error) {

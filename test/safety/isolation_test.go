@@ -197,7 +197,7 @@ func TestOnlyItsProcessResumesAContext(t *testing.T) {
 	server, e := startServer(t, pair.B, xrocetest.Open(t, pair.A), asMember...)
 	check(t, server.Signal(unix.SIGSTOP))
 	killAgent(t, pair.B)
-	check(t, xroce(t, pair.B, "attach xr0 --group "+memberGroup))
+	check(t, xroce(t, pair.B, attach(t, pair.B)+" --group "+memberGroup))
 
 	slot := status(t, pair.B).Contexts[0].Slot
 	var owner bpf.XDPOwner
@@ -293,8 +293,8 @@ func TestSquatterIsNamedAndToldNothing(t *testing.T) {
 	if n, err := library.Read(make([]byte, 1)); n > 0 {
 		t.Errorf("the library talks to a stranger: %v", err)
 	}
-	wantWords(t, xroce(t, pair.B, "attach xr0"), fmt.Sprintf("process %d of user %d", os.Getpid(), memberUID))
+	wantWords(t, xroce(t, pair.B, attach(t, pair.B)), fmt.Sprintf("process %d of user %d", os.Getpid(), memberUID))
 	check(t, squatter.Close())
-	check(t, xroce(t, pair.B, "attach xr0"))
+	check(t, xroce(t, pair.B, attach(t, pair.B)))
 	check(t, e.count())
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/xrocetest"
+	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/verbs"
 )
@@ -126,15 +127,20 @@ func awaitContexts(t *testing.T, host *testenv.Host, n int) {
 	xrocetest.Eventually(t, fmt.Sprint(n, " contexts"), func() bool { return len(status(t, host).Contexts) == n })
 }
 
-// attachProcesses returns a pair in native mode, whose host B has an agent process.
+// attach returns the command that attaches a host in this run's mode.
+func attach(t *testing.T, host *testenv.Host) string {
+	t.Helper()
+	return strings.Join(xrocetest.AttachCommand(t, host), " ")
+}
+
+// attachProcesses returns a pair whose hosts have agent processes. The flags are for B's.
 func attachProcesses(t *testing.T, flags string) *testenv.Pair {
 	t.Helper()
 	pair := testenv.StartPair(t, testenv.Options{})
-	check(t, errors.Join(xroce(t, pair.A, "attach xr0"), xroce(t, pair.B, "attach xr0 "+flags)))
-	xrocetest.Eventually(t, "native mode", func() bool {
-		a, b := status(t, pair.A), status(t, pair.B)
-		return a.Mode == "native" && b.Mode == "native" && a.XDPReplies && b.XDPReplies
-	})
+	check(t, errors.Join(xroce(t, pair.A, attach(t, pair.A)), xroce(t, pair.B, attach(t, pair.B)+" "+flags)))
+	if xrocetest.Mode(t, pair.A) == loader.Native && xrocetest.Mode(t, pair.B) == loader.Native {
+		xrocetest.Eventually(t, "replies from XDP", func() bool { return status(t, pair.A).XDPReplies && status(t, pair.B).XDPReplies })
+	}
 	return pair
 }
 

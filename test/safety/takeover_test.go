@@ -40,17 +40,17 @@ func TestConnectionsOutliveTheirAgent(t *testing.T) {
 		"killed": func(t *testing.T, host *testenv.Host, tr *traffic) {
 			killAgent(t, host)
 			tr.flows(t)
-			check(t, xroce(t, host, "attach xr0"))
+			check(t, xroce(t, host, attach(t, host)))
 		},
 		"killed and replaced at once": func(t *testing.T, host *testenv.Host, _ *traffic) {
-			xrocetest.Run(t, host.Namespace, "sh", "-c", `kill -9 "$1" && exec "$0" attach xr0`, xrocetest.Binary(t), fmt.Sprint(status(t, host).AgentPID))
+			xrocetest.Run(t, host.Namespace, "sh", "-c", `kill -9 "$1" && exec "$0" `+attach(t, host), xrocetest.Binary(t), fmt.Sprint(status(t, host).AgentPID))
 		},
 		"upgraded and back": func(t *testing.T, host *testenv.Host, tr *traffic) {
 			old := status(t, host).AgentPID
-			xrocetest.Run(t, host.Namespace, newerBuild(t), "attach", "xr0")
+			xrocetest.Run(t, host.Namespace, newerBuild(t), xrocetest.AttachCommand(t, host)...)
 			awaitExit(t, old)
 			tr.flows(t)
-			check(t, xroce(t, host, "attach xr0"))
+			check(t, xroce(t, host, attach(t, host)))
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -70,7 +70,7 @@ func TestConnectionsOutliveTheirAgent(t *testing.T) {
 				replace(t, pair.B, tr)
 				tr.flows(t)
 				after := status(t, pair.B)
-				if now := programID(t, pair.B); now == program || now == 0 || after.AgentPID == before.AgentPID || after.Mode != "native" {
+				if now := programID(t, pair.B); now == program || now == 0 || after.AgentPID == before.AgentPID || after.Mode != before.Mode {
 					t.Errorf("program %d became %d, and %+v became %+v", program, now, before, after)
 				}
 				if got, want := describe(after.Contexts), describe(before.Contexts); got != want {
@@ -87,7 +87,7 @@ func TestConnectionsOutliveTheirAgent(t *testing.T) {
 				check(t, fresh.Close())
 			}
 			check(t, tr.stop())
-			wantWords(t, xroce(t, pair.B, "attach xr0"), "already attached")
+			wantWords(t, xroce(t, pair.B, attach(t, pair.B)), "already attached")
 			check(t, xroce(t, pair.B, "detach xr0 --force"))
 			awaitEvent(t, b, verbs.EventDeviceRemoved)
 		})
@@ -118,7 +118,7 @@ func TestNewAgentCatchesUp(t *testing.T) {
 	check(t, member.Leave(left))
 	wantWords(t, member.Join(netip.MustParseAddr("239.3.3.3")), "xroce attach xr0")
 	xrocetest.IP(t, pair.B.Namespace, "address delete 192.0.2.77/24 dev xr0")
-	check(t, xroce(t, pair.B, "attach xr0"))
+	check(t, xroce(t, pair.B, attach(t, pair.B)))
 
 	awaitEvent(t, b, verbs.EventAddressesChanged)
 	table[slices.Index(table, extra)] = netip.Addr{}
@@ -168,7 +168,7 @@ func TestNewAgentSortsTheLivingFromTheDead(t *testing.T) {
 		t.Errorf("%d processes are named: %v", n, err)
 	}
 
-	check(t, xroce(t, pair.B, "attach xr0")) // without the group, whose member keeps what it has
+	check(t, xroce(t, pair.B, attach(t, pair.B))) // without the group, whose member keeps what it has
 	if got := status(t, pair.B).Contexts; len(got) != 2 || got[0].PID != doomed.Pid || got[1].UID != memberUID {
 		t.Fatalf("adopted %s", describe(got))
 	}
@@ -193,7 +193,7 @@ func TestContextOfARemovedDeviceIsNotResumed(t *testing.T) {
 	check(t, old.Signal(syscall.SIGSTOP))
 	killAgent(t, pair.B)
 	check(t, xroce(t, pair.B, "detach xr0 --force"))
-	check(t, xroce(t, pair.B, "attach xr0"))
+	check(t, xroce(t, pair.B, attach(t, pair.B)))
 	xrocetest.Open(t, pair.B) // in the slot that the old context had
 	check(t, old.Signal(syscall.SIGCONT))
 	check(t, old.Wait())
@@ -228,7 +228,7 @@ func TestAnotherLayoutIsRefused(t *testing.T) {
 		check(t, settings.Lookup(uint32(0), words))
 		words[0] = uint32(maps.LayoutVersion + 1)
 		check(t, settings.Put(uint32(0), words))
-		err := xrocetest.Start(t, pair.B.Namespace, newerBuild(t), "attach", "xr0").Wait()
+		err := xrocetest.Start(t, pair.B.Namespace, newerBuild(t), xrocetest.AttachCommand(t, pair.B)...).Wait()
 		wantWords(t, err, fmt.Sprintf("version %d, not %d", maps.LayoutVersion+1, maps.LayoutVersion), "xroce detach --force xr0")
 		check(t, e.count())
 		if now := programID(t, pair.B); now != program {
@@ -240,5 +240,5 @@ func TestAnotherLayoutIsRefused(t *testing.T) {
 	refused()
 	wantWords(t, xroce(t, pair.B, "detach xr0"), "cannot tell who uses", "--force")
 	check(t, xroce(t, pair.B, "detach --force xr0"))
-	check(t, xroce(t, pair.B, "attach xr0"))
+	check(t, xroce(t, pair.B, attach(t, pair.B)))
 }

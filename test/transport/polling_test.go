@@ -8,8 +8,8 @@ import (
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/agent"
 	"github.com/xroce/xroce/internal/pattern"
+	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/verbs"
@@ -19,7 +19,7 @@ import (
 func TestStreamKnocksAtTheLibrarysSocket(t *testing.T) {
 	for _, ipv6 := range []bool{false, true} {
 		pair := testenv.StartPair(t, testenv.Options{})
-		w := &rig.World{A: rig.Attach(t, pair.A, agent.Config{}), B: rig.Attach(t, pair.B, agent.Config{})}
+		w := rig.OnPair(t, pair, loader.Native, loader.Native)
 		received := func() (datagrams float64) {
 			err := pair.B.Do(func() error {
 				thread, err := procfs.NewProc(unix.Gettid())

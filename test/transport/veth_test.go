@@ -10,23 +10,20 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/agent"
 	"github.com/xroce/xroce/internal/pattern"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/test/rig"
-	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/verbs"
 	"github.com/xroce/xroce/verbs/congestion"
 )
 
 // A test run has room that a real frame may lack, so this needs real ones.
 func TestXDPAnswersEveryShortREAD(t *testing.T) {
-	pair, generic := testenv.StartPair(t, testenv.Options{}), agent.Config{Mode: loader.Generic}
 	for mode, w := range map[string]*rig.World{
-		"native":  rig.Veth(t),
-		"generic": {A: rig.Attach(t, pair.A, generic), B: rig.Attach(t, pair.B, generic)},
+		"native":  rig.VethIn(t, loader.Native),
+		"generic": rig.VethIn(t, loader.Generic),
 	} {
 		for _, ipv6 := range []bool{false, true} {
 			w.Once(t, fmt.Sprint(mode, ",IPv6=", ipv6), func(c *rig.Case) {

@@ -9,7 +9,6 @@ import (
 	"github.com/xroce/xroce/internal/link"
 	"github.com/xroce/xroce/internal/pattern"
 	"github.com/xroce/xroce/internal/roce/wire"
-	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/testenv"
@@ -74,6 +73,5 @@ func TestJumboFramesAreAnsweredInXDP(t *testing.T) {
 	(&rig.World{A: w.A, B: w.A}).Once(t, "local", run)
 
 	pair = testenv.StartPair(t, options)
-	a, b := xrocetest.AttachPair(t, pair)
-	(&rig.World{A: rig.Open(t, pair.A, a), B: rig.Open(t, pair.B, b)}).Once(t, "native", run)
+	rig.OnPair(t, pair, loader.Native, loader.Native).Once(t, "native", run)
 }

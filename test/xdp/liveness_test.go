@@ -14,6 +14,7 @@ import (
 	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/xrocetest"
+	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/verbs"
@@ -103,8 +104,8 @@ func requestOfEach(targets []target, want verbs.Status) {
 func TestADeadTargetAnswersNothingWithoutAnAgent(t *testing.T) {
 	pair := testenv.StartPair(t, testenv.Options{})
 	host := pair.B
-	targetsAgent := xrocetest.Start(t, host.Namespace, xrocetest.Binary(t), "attach", host.Interface, "--foreground")
-	remote := rig.Attach(t, pair.A, agent.Config{})
+	targetsAgent := xrocetest.Start(t, host.Namespace, xrocetest.Binary(t), "attach", host.Interface, "--mode", "native", "--foreground")
+	remote := rig.Attach(t, pair.A, agent.Config{Mode: loader.Native})
 	xrocetest.Eventually(t, "the agent", func() bool {
 		return host.Do(func() error {
 			_, err := client.Ask(host.Interface, protocol.GetStatus)

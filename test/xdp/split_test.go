@@ -9,13 +9,14 @@ import (
 	"github.com/xroce/xroce/internal/link"
 	"github.com/xroce/xroce/internal/pattern"
 	"github.com/xroce/xroce/internal/roce/wire"
+	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/testenv/fabric"
 )
 
 // Some drivers leave a frame's headers in its fragments, as mlx5 does at a large MTU.
 func TestHeadersMayLieInFragments(t *testing.T) {
-	w := rig.Veth(t)
+	w := rig.VethIn(t, loader.Native)
 	for name, ipv6 := range map[string]bool{"IPv4": false, "IPv6": true} {
 		w.Once(t, name, func(c *rig.Case) {
 			c.IPv6 = ipv6

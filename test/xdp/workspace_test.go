@@ -7,6 +7,7 @@ import (
 
 	"github.com/xroce/xroce/bpf"
 	"github.com/xroce/xroce/internal/link"
+	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/verbs"
 )
@@ -24,7 +25,7 @@ func (a attached) openMap(name string) *ebpf.Map {
 
 // On PREEMPT_RT one run of the program can interrupt another on the same CPU.
 func TestAClaimedWorkspaceIsLeftAlone(t *testing.T) {
-	rig.Veth(t).Once(t, "WRITE", func(c *rig.Case) {
+	rig.VethIn(t, loader.Native).Once(t, "WRITE", func(c *rig.Case) {
 		p := probeAttached(c)
 		workspace := p.openMap(bpf.XDPMapXrWorkspace)
 		frame := p.frame(p.header(0x0a, 8), message(1, 8))

@@ -19,7 +19,7 @@ static __noinline __u32 classify_copy(struct xdp_md *ctx, bool local, __u32 *vla
 	__u8 headers[MAX_HEADERS] __attribute__((aligned(8))) = {};
 	__u64 length = AT_MOST(bpf_xdp_get_buff_len(ctx), sizeof(headers));
 
-	if (!length || bpf_xdp_load_bytes(ctx, 0, headers, length))
+	if (!AT_LEAST(length, 1) || bpf_xdp_load_bytes(ctx, 0, headers, length))
 		return 0;
 	if (!local)
 		note_pause(headers, headers + length);
@@ -60,14 +60,17 @@ static __always_inline __u64 load_datagram(struct xdp_md *ctx, struct packet *p,
 	if (length)
 		return length;
 	length = AT_MOST(bpf_xdp_get_buff_len(ctx) - offset, MAX_DATAGRAM);
-	return length && !bpf_xdp_load_bytes(ctx, offset, p->datagram, length) ? length : 0;
+	return AT_LEAST(length, 1) && !bpf_xdp_load_bytes(ctx, offset, p->datagram, length) ? length
+											    : 0;
 }
 
-STAGE capture_frame(struct xdp_md *ctx, struct packet *p NONNULL, bool outgoing)
+STAGE capture_frame(struct xdp_md *ctx, struct packet *p, bool outgoing)
 {
+	NOT_NULL(p);
+
 	__u64 length = AT_MOST(bpf_xdp_get_buff_len(ctx), MAX_DATAGRAM);
 
-	if (!length || bpf_xdp_load_bytes(ctx, 0, capture_entry(p) + 1, length))
+	if (!AT_LEAST(length, 1) || bpf_xdp_load_bytes(ctx, 0, capture_entry(p) + 1, length))
 		return STOP;
 	return submit_capture(p, length, outgoing);
 }
@@ -117,17 +120,19 @@ static __always_inline bool store_short(struct xdp_md *ctx, struct packet *p, __
 }
 
 /* Zeroes the frame from offset at to its end. */
-STAGE clear_padding(struct xdp_md *ctx, struct packet *p NONNULL, __u32 at)
+STAGE clear_padding(struct xdp_md *ctx, struct packet *p, __u32 at)
 {
-	do {
+	NOT_NULL(p);
+
+	for (int piece = 0; piece <= 0xffff / sizeof(p->zeros); piece++) {
 		__u64 length = AT_MOST(bpf_xdp_get_buff_len(ctx) - at, sizeof(p->zeros));
 
-		if (!length)
+		if (!AT_LEAST(length, 1))
 			return GO_ON;
 		if (bpf_xdp_store_bytes(ctx, at, p->zeros, length))
 			return STOP;
 		at += length;
-	} while (may_loop());
+	}
 	return STOP;
 }
 
@@ -142,7 +147,7 @@ STEP send_reply(struct xdp_md *ctx, struct packet *p, bool split)
 	__u64 link = link_length(&p->reply_path), length = seal_reply(p);
 	int excess = first_buffer_length(ctx) - link - length;
 
-	if (!length || (excess > 0 && bpf_xdp_adjust_head(ctx, excess)) ||
+	if (!AT_LEAST(length, 1) || (excess > 0 && bpf_xdp_adjust_head(ctx, excess)) ||
 	    (split && clear_padding(ctx, p, link + length)))
 		return STOP;
 	if (store_short(ctx, p, link, length))
@@ -151,8 +156,10 @@ STEP send_reply(struct xdp_md *ctx, struct packet *p, bool split)
 	       bpf_xdp_store_bytes(ctx, link, p->reply.bytes, length);
 }
 
-STAGE send_knock(struct xdp_md *ctx, struct packet *p NONNULL, __u32 offset)
+STAGE send_knock(struct xdp_md *ctx, struct packet *p, __u32 offset)
 {
+	NOT_NULL(p);
+
 	return build_knock(p) ||
 	       bpf_xdp_store_bytes(ctx, offset, p->datagram, bth_offset(p->envelope.ipv6));
 }

@@ -17,12 +17,12 @@ static __always_inline bool copy_words_within(__u8 *to, const __u8 *from, __u64 
 {
 	__u64 at = 0;
 
-	for (length = AT_MOST(length, limit); at + 8 <= length; at += 8) {
+	for (length = AT_MOST(length, limit); AT_LEAST(length, 8); length -= 8, at += 8) {
 		if (check && checked + at + 8 > end)
 			return false;
 		WRITE_ONCE(*(__u64 *)(to + at), *(const __u64 *)(from + at));
 	}
-	if (at + 4 > length)
+	if (!AT_LEAST(length, 4))
 		return true;
 	if (check && checked + at + 4 > end)
 		return false;

@@ -140,13 +140,25 @@ STEP next_request(struct packet *p, const struct qp *qp)
 }
 
 /* Responds to the packet that has been parsed, and parses the next. */
-STAGE request_step(struct packet *p NONNULL, struct qp *qp NONNULL)
+STAGE request_step(struct packet *p, struct qp *qp)
 {
+	NOT_NULL(p);
+	NOT_NULL(qp);
+
 	if (p->h.op.operation != OP_REQUEST_BUNDLE)
 		respond(p, qp);
 	else if (open_bundle(p))
 		return STOP;
 	return next_request(p, qp);
+}
+
+/* Goes through a bundle's header, its packets, and all that waited for them. */
+STEP respond_to_all(struct packet *p, struct qp *qp)
+{
+	for (int step = 0; step < 1 + MAX_BUNDLE_PACKETS + MAX_EARLY; step++)
+		if (request_step(p, qp))
+			break;
+	return GO_ON;
 }
 
 /*
@@ -166,8 +178,7 @@ STEP deliver_requests(struct packet *p, struct context *context, struct qp *qp)
 	WRITE_ONCE(*phase, *phase + 1);
 	if (lock(p, &qp->lock)) {
 		if (!admit(p, qp, ACCEPTS_REQUESTS)) {
-			while (!request_step(p, qp) && may_loop())
-				;
+			respond_to_all(p, qp);
 			note_knock(p, qp);
 		}
 		close_inbox(p);
@@ -180,10 +191,21 @@ STEP deliver_requests(struct packet *p, struct context *context, struct qp *qp)
 	return GO_ON;
 }
 
-STAGE next_response(struct packet *p NONNULL, const struct qp *qp NONNULL)
+/* Passes on the response that has been parsed, and parses the next. */
+STAGE response_step(struct packet *p, const struct qp *qp)
 {
-	__u32 at = 0, length = take_bundled(p, &at);
+	NOT_NULL(p);
+	NOT_NULL(qp);
 
+	__u32 at = 0, length;
+
+	if (p->h.op.operation != OP_RESPONSE_BUNDLE) {
+		start_record(p);
+		pass_response(p);
+	}
+	if (!p->envelope.left)
+		return STOP;
+	length = take_bundled(p, &at);
 	return !length || parse_transport(p, at, length) || check_bundled(p, qp->service, true);
 }
 
@@ -192,18 +214,17 @@ STEP deliver_responses(struct packet *p, struct qp *qp)
 	if (admit(p, qp, p->h.op.operation == OP_CNP ? ~0 : ACCEPTS_RESPONSES) ||
 	    (p->h.op.operation == OP_RESPONSE_BUNDLE && open_bundle(p)))
 		return STOP;
-	do {
-		if (p->h.op.operation != OP_RESPONSE_BUNDLE) {
-			start_record(p);
-			pass_response(p);
-		}
-	} while (p->envelope.left && !next_response(p, qp) && may_loop());
+	for (int step = 0; step < 1 + MAX_BUNDLE_PACKETS; step++)
+		if (response_step(p, qp))
+			break;
 	note_knock(p, qp);
 	return close_inbox(p);
 }
 
-STAGE deliver(struct packet *p NONNULL, __u32 qpn)
+STAGE deliver(struct packet *p, __u32 qpn)
 {
+	NOT_NULL(p);
+
 	__u32 slot = qpn >> QP_INDEX_BITS;
 	const struct owner *owner = element(&xr_owners, slot);
 	struct context *context = inner_element(&xr_contexts, slot, 0);

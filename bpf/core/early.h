@@ -57,8 +57,10 @@ static __always_inline bool holds(const struct early_packet *entry, const struct
 	       entry->name.secret == name->secret;
 }
 
-STAGE keep_early(struct packet *p NONNULL)
+STAGE keep_early(struct packet *p)
 {
+	NOT_NULL(p);
+
 	struct early_name name =
 		early_name(p, p->next.laps + (p->h.psn < p->next.expected_psn), p->h.psn);
 	__u8 *packet = p->datagram + AT_MOST(p->h.packet_at, MAX_DATAGRAM);
@@ -88,8 +90,11 @@ STAGE keep_early(struct packet *p NONNULL)
 }
 
 /* Moves the expected packet from the cache to MAX_DATAGRAM. Returns its length or 0. */
-STAGE take_early(struct packet *p NONNULL, const struct responder *responder NONNULL)
+STAGE take_early(struct packet *p, const struct responder *responder)
 {
+	NOT_NULL(p);
+	NOT_NULL(responder);
+
 	struct early_name name = early_name(p, responder->laps, responder->expected_psn);
 	struct bpf_dynptr view;
 

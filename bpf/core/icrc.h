@@ -21,7 +21,8 @@ static __always_inline __u32 crc_block(const struct block *block, __u32 length, 
 {
 	const __u32 *words = (const __u32 *)block->bytes;
 
-	for (__u64 pairs = AT_MOST(length, BLOCK_LEN - 4) / 8; pairs; pairs--, words += 2)
+	for (__u64 pairs = AT_MOST(length, BLOCK_LEN - 4) / 8; AT_LEAST(pairs, 1);
+	     pairs--, words += 2)
 		crc = crc_word(words[1], 0) ^ crc_word(words[0] ^ crc, 4);
 	return length & 4 ? crc_word(words[0] ^ crc, 0) : crc;
 }
@@ -58,7 +59,7 @@ STEP fold_quotient(struct packet *p, __u32 steps)
 	const __u8 *message = p->datagram;
 	__u8 *quotient = p->quotient + FOLD_HISTORY;
 
-	for (__u64 n = AT_MOST(steps, MAX_DATAGRAM / FOLD_STEP); n; n--) {
+	for (__u64 n = AT_MOST(steps, MAX_DATAGRAM / FOLD_STEP); AT_LEAST(n, 1); n--) {
 		fold_step(quotient, message, quotient);
 		message += FOLD_STEP;
 		quotient += FOLD_STEP;
@@ -85,8 +86,10 @@ STEP fold_remainder(struct packet *p, __u32 divided)
 }
 
 /* Divides the first length bytes of the datagram, and returns the remainder's length. */
-STAGE fold(struct packet *p NONNULL, __u32 length)
+STAGE fold(struct packet *p, __u32 length)
 {
+	NOT_NULL(p);
+
 	__u32 steps = (length - FOLD_DEGREE) / FOLD_STEP;
 
 	*(__u32 *)p->datagram ^= ICRC_SEED;

@@ -85,8 +85,11 @@ static __always_inline __u32 wake_reasons(const struct packet *p)
 }
 
 /* Writes the room for an IP header with which a UD receive starts (RoCEv2 A17.4.5.2). */
-STAGE put_grh(const struct packet *p NONNULL, struct grh *grh NONNULL)
+STAGE put_grh(const struct packet *p, struct grh *grh)
 {
+	NOT_NULL(p);
+	NOT_NULL(grh);
+
 	if (p->envelope.ipv6) {
 		*grh = *(const struct grh *)p->datagram;
 		return 0;
@@ -168,7 +171,7 @@ STEP close_inbox(struct packet *p)
 }
 
 /* Gives the library a response or a CNP. The requester judges its PSN and length. */
-STAGE pass_response(struct packet *p NONNULL)
+STEP pass_response(struct packet *p)
 {
 	struct record *r = &p->record;
 

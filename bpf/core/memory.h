@@ -41,8 +41,10 @@ STEP check_key(struct packet *p, __u32 key, __u64 address, __u32 length, __u32 r
 }
 
 /* Whether the peer of this QP may invalidate the key (IBA 10.6.7.2.4). */
-STAGE may_invalidate(struct packet *p NONNULL, __u32 key)
+STAGE may_invalidate(struct packet *p, __u32 key)
 {
+	NOT_NULL(p);
+
 	const struct key *k = key_record(p, key);
 	__u32 access;
 
@@ -85,8 +87,10 @@ static __always_inline __u32 copy_in_page(__u32 slot, __u64 address, void *buffe
 }
 
 /* Copies length bytes of the payload, starting at from, to the same offset in the target. */
-STAGE place_part(struct packet *p NONNULL, __u32 from, __u32 length)
+STAGE place_part(struct packet *p, __u32 from, __u32 length)
 {
+	NOT_NULL(p);
+
 	__u8 *source = p->datagram + AT_MOST(p->h.payload_at + from, LAST_OFFSET);
 
 	return copy_in_page(p->to.slot, p->plan.target + from, source, length, MAX_PAYLOAD, true);
@@ -123,7 +127,7 @@ STEP place_short(struct packet *p)
 	if (!to)
 		return STOP;
 	if (length < 8) {
-		for (__u64 at = 0; at < length; at++) {
+		for (__u64 at = 0; AT_LEAST(length, 1); length--, at++) {
 			order_stores(&p->fence);
 			WRITE_ONCE(to[at], from[at]);
 		}
@@ -131,7 +135,7 @@ STEP place_short(struct packet *p)
 	}
 	length -= 8;
 	barrier_var(length);
-	for (__u64 at = 0; at < length; at += 8)
+	for (__u64 at = 0, left = length; AT_LEAST(left, 1); left -= 8, at += 8)
 		WRITE_ONCE(*(__u64 *)(to + at), *(const __u64 *)(from + at));
 	order_stores(&p->fence);
 	WRITE_ONCE(*(__u64 *)(to + length), *(const __u64 *)(from + length));
@@ -142,8 +146,10 @@ STEP place_short(struct packet *p)
  * Programs spin on the end of a message, so that becomes visible last, and in
  * one store if it is an aligned word.
  */
-STAGE place_payload(struct packet *p NONNULL)
+STAGE place_payload(struct packet *p)
 {
+	NOT_NULL(p);
+
 	__u32 length = p->h.payload_length, body = length, done = 0;
 	__u64 *word;
 
@@ -169,8 +175,10 @@ STAGE place_payload(struct packet *p NONNULL)
 }
 
 /* Copies length bytes of the target, starting at from, into the reply at offset at. */
-STAGE fetch_part(struct packet *p NONNULL, __u32 at, __u32 from, __u32 length)
+STAGE fetch_part(struct packet *p, __u32 at, __u32 from, __u32 length)
 {
+	NOT_NULL(p);
+
 	/* A second part may reach past the reply, but only in the verifier's eyes. */
 	__u8 *dest = p->reply.bytes + AT_MOST(at + from, BLOCK_LEN);
 
@@ -191,8 +199,11 @@ static __always_inline bool fetch(struct packet *p, __u32 at, __u32 length)
 	return done == length || done + fetch_part(p, at, done, length - done) == length;
 }
 
-STAGE run_atomic(struct packet *p NONNULL, struct qp *qp NONNULL)
+STAGE run_atomic(struct packet *p, struct qp *qp)
 {
+	NOT_NULL(p);
+	NOT_NULL(qp);
+
 	__u64 *word = target_word(p, 0), original;
 
 	if (!word)

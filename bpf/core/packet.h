@@ -13,7 +13,11 @@
  */
 #define STAGE __noinline int
 #define STEP static __always_inline int
-#define NONNULL __attribute__((btf_decl_tag("arg:nonnull")))
+
+/* No caller passes NULL to a stage, but before Linux 6.8 the verifier cannot be told so. */
+#define NOT_NULL(pointer)                                                                          \
+	if (!(pointer))                                                                            \
+	return 0
 
 /* Unless it says otherwise, each returns GO_ON, or STOP once it has counted why. */
 enum {
@@ -192,14 +196,15 @@ static __always_inline void release_workspace(struct packet *p)
 		bounded;                                                                           \
 	})
 
-/* Lets a loop go on. The verifier then checks its body once, and the kernel bounds it. */
-static __always_inline bool may_loop(void)
-{
-	asm volatile goto("may_goto %l[spent]" :: ::spent);
-	return true;
-spent:
-	return false;
-}
+/*
+ * Compares as written. The compiler would prefer "!= 0", or to count up to the variable,
+ * and the verifier of Linux 6.1 learns no bound from either.
+ */
+#define AT_LEAST(variable, constant)                                                               \
+	({                                                                                         \
+		barrier_var(variable);                                                             \
+		(__s64)(variable) >= (constant);                                                   \
+	})
 
 static __always_inline bool lock(struct packet *p, __u32 *word)
 {

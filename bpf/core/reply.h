@@ -70,51 +70,71 @@ static __always_inline void put_network(struct packet *p, __u32 length, bool ipv
 	set_lengths(p->reply.bytes, length, ipv6);
 }
 
-/* Builds the reply that the record describes, once can_carry_reply has agreed. */
-STAGE build_reply(struct packet *p NONNULL, const struct qp *qp NONNULL)
+/* Writes what follows the AETH, from offset at to the ICRC of a reply of length bytes. */
+STEP put_reply_data(struct packet *p, const struct qp *qp, __u32 at, __u32 length)
 {
 	const struct record *r = &p->record;
-	bool ipv6 = p->envelope.ipv6, bundled = reply_is_bundled(p);
-	__u64 at = AT_MOST(reply_offset(p), BLOCK_LEN - BTH_LEN - AETH_LEN);
-	__u32 length = reply_length(p), data_at = at + BTH_LEN + AETH_LEN;
-	__u32 *words = (__u32 *)(p->reply.bytes + at);
-	__u32 *outer = (__u32 *)(p->reply.bytes + bth_offset(ipv6));
-	__u32 service = qp->service << 5, opcode = service | OPCODE_ACKNOWLEDGE,
-	      flags = (-r->read_length & 3) << 4;
+	__u64 *word = (__u64 *)(p->reply.bytes + AT_MOST(at, BLOCK_LEN));
 
-	p->reply_length = p->replies_bundled = 0;
 	if (r->reply == REPLY_SELECTIVE) {
-		opcode = OPCODE_SELECTIVE_ACK;
-		*(__u64 *)&words[4] = bpf_cpu_to_be64(r->operand);
+		*word = bpf_cpu_to_be64(r->operand);
 	} else if (r->reply == REPLY_ATOMIC) {
-		opcode = service | OPCODE_ATOMIC_ACKNOWLEDGE;
-		*(__u64 *)&words[4] =
-			bpf_cpu_to_be64(qp->replay_results[r->replay_slot % MAX_READS]);
-	} else if (r->reply == REPLY_READ) {
-		opcode = service | OPCODE_READ_RESPONSE_ONLY;
+		*word = bpf_cpu_to_be64(qp->replay_results[r->replay_slot % MAX_READS]);
+	} else if (r->reply == REPLY_READ && r->read_length) {
 		/* The pad must not show what an earlier reply left there. */
 		*(__u32 *)(p->reply.bytes + AT_MOST(length - ICRC_LEN - 4, BLOCK_LEN - 4)) = 0;
-		if (r->read_length && !fetch(p, data_at, r->read_length))
-			return STOP;
+		return fetch(p, at, r->read_length) ? GO_ON : STOP;
 	}
+	return GO_ON;
+}
+
+static __always_inline __u32 reply_opcode(__u8 reply, __u32 service)
+{
+	if (reply == REPLY_SELECTIVE)
+		return OPCODE_SELECTIVE_ACK;
+	if (reply == REPLY_ATOMIC)
+		return service << 5 | OPCODE_ATOMIC_ACKNOWLEDGE;
+	return service << 5 |
+	       (reply == REPLY_READ ? OPCODE_READ_RESPONSE_ONLY : OPCODE_ACKNOWLEDGE);
+}
+
+/* Builds the reply that the record describes, once can_carry_reply has agreed. */
+STAGE build_reply(struct packet *p, const struct qp *qp)
+{
+	NOT_NULL(p);
+	NOT_NULL(qp);
+
+	const struct record *r = &p->record;
+	__u64 at = AT_MOST(reply_offset(p), BLOCK_LEN - BTH_LEN - AETH_LEN);
+	__u32 length = reply_length(p), flags, *words;
+
+	p->replies_bundled = reply_is_bundled(p);
+	if (put_reply_data(p, qp, at + BTH_LEN + AETH_LEN, length)) {
+		p->reply_length = p->replies_bundled = 0;
+		return STOP;
+	}
+	p->reply_length = length;
+	p->reply_yields = r->reply <= REPLY_SELECTIVE && r->syndrome == SYNDROME_ACK;
+	p->reply_path = *reply_path(p, qp);
+	put_network(p, length, p->envelope.ipv6);
+
+	flags = (-r->read_length & 3) << 4;
 	if (!(qp->routing & ROUTING_ALTERNATE) || p->to.path != (qp->routing & ROUTING_CURRENT))
 		flags |= BTH_MIGREQ;
-	p->reply_path = *reply_path(p, qp);
-	put_network(p, length, ipv6);
-	words[0] = bpf_htonl(opcode << 24 | flags << 16 | qp->pkey);
+	words = (__u32 *)(p->reply.bytes + at);
+	words[0] = bpf_htonl(reply_opcode(r->reply, qp->service) << 24 | flags << 16 | qp->pkey);
 	words[1] = bpf_htonl(qp->peer_qpn & PSN_MASK);
 	words[2] = bpf_htonl(r->psn);
 	words[3] = bpf_htonl(r->syndrome << 24 | r->msn);
-	if (bundled) {
+	if (p->replies_bundled) {
+		__u32 *outer = (__u32 *)(p->reply.bytes + bth_offset(p->envelope.ipv6));
+
 		outer[0] = bpf_htonl((__u32)OPCODE_RESPONSE_BUNDLE << 24 |
 				     (flags & BTH_MIGREQ) << 16 | qp->pkey);
 		outer[1] = words[1];
 		outer[2] = bpf_htonl(BUNDLE_VERSION);
 		words[1] = bpf_htonl(length - ICRC_LEN - at);
 	}
-	p->reply_length = length;
-	p->replies_bundled = bundled;
-	p->reply_yields = r->reply <= REPLY_SELECTIVE && r->syndrome == SYNDROME_ACK;
 	return GO_ON;
 }
 

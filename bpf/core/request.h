@@ -101,8 +101,10 @@ static __always_inline int check_word(struct packet *p, __u32 rights)
 	return fault ?: p->plan.target % 8 ? FAULT_MISALIGNED : FAULT_NONE;
 }
 
-STAGE check_atomic(struct packet *p NONNULL)
+STAGE check_atomic(struct packet *p)
 {
+	NOT_NULL(p);
+
 	struct record *r = &p->record;
 
 	r->action = ACTION_ATOMIC;
@@ -113,8 +115,10 @@ STAGE check_atomic(struct packet *p NONNULL)
 	return check_word(p, ACCESS_REMOTE_ATOMIC);
 }
 
-STAGE check_atomic_write(struct packet *p NONNULL)
+STAGE check_atomic_write(struct packet *p)
 {
+	NOT_NULL(p);
+
 	if (p->h.length != 8 || p->h.payload_length != 8)
 		return FAULT_LENGTH;
 	p->record.action = ACTION_WRITE;
@@ -126,8 +130,11 @@ STAGE check_atomic_write(struct packet *p NONNULL)
  * Every earlier write is visible by the time a reply may leave, so only
  * persistence leaves anything to do.
  */
-STAGE check_flush(struct packet *p NONNULL, const struct qp *qp NONNULL)
+STAGE check_flush(struct packet *p, const struct qp *qp)
 {
+	NOT_NULL(p);
+	NOT_NULL(qp);
+
 	const struct headers *h = &p->h;
 	const struct key *k = key_record(p, h->key);
 	__u32 selectivity = h->flush_scope & FLUSH_SELECTIVITY, rights = 0, length = h->length;

@@ -33,8 +33,11 @@ struct bundle_scan {
 	__u32 header;
 };
 
-STAGE scan_bundled(const struct packet *p NONNULL, struct bundle_scan *scan NONNULL)
+STAGE scan_bundled(const struct packet *p, struct bundle_scan *scan)
 {
+	NOT_NULL(p);
+	NOT_NULL(scan);
+
 	const __u8 *bth = p->datagram + AT_MOST(scan->at, MAX_DATAGRAM);
 	const volatile struct opcode *op = &opcodes[bth[0]];
 	__u32 length = be32(bth + 4);
@@ -52,12 +55,15 @@ STAGE scan_bundled(const struct packet *p NONNULL, struct bundle_scan *scan NONN
 }
 
 /* The responses to the bundle whose header has been parsed, and the ACKs that join them. */
-STAGE bundle_response_length(const struct packet *p NONNULL)
+STAGE bundle_response_length(const struct packet *p)
 {
+	NOT_NULL(p);
+
 	struct bundle_scan scan = {p->h.payload_at, p->h.payload_at + p->h.payload_length};
 
-	while (!scan_bundled(p, &scan) && may_loop())
-		;
+	for (int packet = 0; packet < MAX_BUNDLE_PACKETS; packet++)
+		if (scan_bundled(p, &scan))
+			break;
 	return scan.header + scan.responses;
 }
 

@@ -87,8 +87,10 @@ STEP plan_expected(struct packet *p, const struct qp *qp)
 }
 
 /* Finds the newest atomic with the PSN, and returns its slot or -1. */
-STAGE find_replay(const struct qp *qp NONNULL, __u32 psn)
+STAGE find_replay(const struct qp *qp, __u32 psn)
 {
+	NOT_NULL(qp);
+
 	for (__u32 age = 1; age <= MAX_READS; age++) {
 		__u32 slot = (qp->responder.next_replay - age) % MAX_READS;
 
@@ -99,8 +101,11 @@ STAGE find_replay(const struct qp *qp NONNULL, __u32 psn)
 }
 
 /* A duplicate is answered again and changes nothing (IBA 9.7.5.1.4). */
-STAGE plan_duplicate(struct packet *p NONNULL, const struct qp *qp NONNULL)
+STAGE plan_duplicate(struct packet *p, const struct qp *qp)
 {
+	NOT_NULL(p);
+	NOT_NULL(qp);
+
 	__u32 age = (p->next.expected_psn - p->h.psn) & PSN_MASK;
 	struct record *r = &p->record;
 	int found;
@@ -145,8 +150,11 @@ STAGE plan_duplicate(struct packet *p NONNULL, const struct qp *qp NONNULL)
 }
 
 /* Keeps an early packet if there is room, and tells the requester either way. */
-STAGE plan_early(struct packet *p NONNULL, const struct qp *qp NONNULL, __u32 ahead)
+STAGE plan_early(struct packet *p, const struct qp *qp, __u32 ahead)
 {
+	NOT_NULL(p);
+	NOT_NULL(qp);
+
 	struct responder *next = &p->next;
 	__u32 taken = psns_taken(p, qp), end = psn_add(p->h.psn, taken), run = 0;
 
@@ -210,8 +218,11 @@ static __always_inline int settle_unreliable(struct packet *p, int outcome)
 }
 
 /* UC takes the PSN of a message's first packet, and drops a message with a gap (IBA 9.8.2.2.1). */
-STAGE plan_unreliable(struct packet *p NONNULL, struct qp *qp NONNULL)
+STAGE plan_unreliable(struct packet *p, struct qp *qp)
 {
+	NOT_NULL(p);
+	NOT_NULL(qp);
+
 	/* Unless this packet is committed, the message under way is over. */
 	qp->responder.operation = OP_UNDEFINED;
 	if (p->h.op.first)
@@ -223,8 +234,11 @@ STAGE plan_unreliable(struct packet *p NONNULL, struct qp *qp NONNULL)
 }
 
 /* The library places every datagram: it has to report each one anyway. */
-STAGE plan_datagram(struct packet *p NONNULL, const struct qp *qp NONNULL)
+STAGE plan_datagram(struct packet *p, const struct qp *qp)
 {
+	NOT_NULL(p);
+	NOT_NULL(qp);
+
 	int outcome;
 
 	if (p->h.op.operation != OP_SEND || !fits_opcode(&p->h, MAX_PAYLOAD))

@@ -11,7 +11,7 @@
 
 /*
  * Orders loads through pointer after the load of value, by making the address
- * depend on it. Linux 6.12 has no load-acquire instruction.
+ * depend on it. Linux 6.1 has no load-acquire instruction.
  */
 #define LOAD_AFTER(value, pointer)                                                                 \
 	({                                                                                         \

@@ -40,216 +40,426 @@ func callback(pointer uint64) vm.Func {
 func bpf_build_reply(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
-	r4 = vm.Load[uint8](r1 + 25706)
-	r0 = 0x1
-	if uint32(r4) != 0x2 {
-		goto L4
-	}
 	r0 = 0x0
-L4: // reply.h:24
+	if r1 == 0x0 {
+		goto L279
+	}
+	if r2 == 0x0 {
+		goto L279
+	}
 	r3 = vm.Load[uint32](r1 + 25304)
-	r7 = vm.Load[uint8](r1 + 25436)
-	if uint32(r4) == 0x2 {
-		goto L11
-	}
 	if uint32(r3) == 0x0 {
-		goto L18
-	}
-L8: // reply.h:34
-	r9 = vm.Load[uint32](r1 + 25296)
-	r9 = uint64(uint32(r9) + 0xfffffffc)
-	goto L33
-L11: // reply.h:33
-	if uint32(r3) != 0x0 {
 		goto L8
 	}
+	r7 = vm.Load[uint32](r1 + 25296)
+	r7 = uint64(uint32(r7) + 0xfffffffc)
+	goto L27
+L8: // reply.h:35
+	r4 = vm.Load[uint8](r1 + 25436)
 	r3 = 0x1c
-	if uint32(r7) == 0x0 {
-		goto L15
+	if uint32(r4) == 0x0 {
+		goto L12
 	}
 	r3 = 0x30
-L15: // parse.h:103
-	r0 = 0x0
-	r9 = 0x0
-	goto L32
-L18: // reply.h:26
-	r3 = 0x1c
-	if uint32(r7) == 0x0 {
-		goto L21
+L12: // parse.h:103
+	r7 = 0x0
+	r0 = vm.Load[uint8](r1 + 25706)
+	if uint32(r0) == 0x2 {
+		goto L26
 	}
-	r3 = 0x30
-L21: // parse.h:103
-	r9 = 0x0
+	r7 = 0x0
 	r5 = 0x1
-	r0 = 0x1
+	r4 = 0x1
+	if uint32(r0) != 0x1 {
+		goto L20
+	}
+	r4 = 0x0
+L20: // reply.h:27
+	r0 = vm.Load[uint32](r1 + 25416)
+	if uint32(r0) != 0x0 {
+		goto L23
+	}
+	r5 = 0x0
+L23: // reply.h:27
+	r4 = uint64(uint32(r4) & uint32(r5))
 	if uint32(r4) != 0x1 {
 		goto L26
 	}
-	r0 = 0x0
-L26: // reply.h:27
-	r4 = vm.Load[uint32](r1 + 25416)
-	if uint32(r4) != 0x0 {
+	r7 = 0xc
+L26: // reply.h:35
+	r7 = uint64(uint32(r7) + uint32(r3))
+L27: // reply.h:108
+	if r7 < 0x1f0 {
 		goto L29
 	}
-	r5 = 0x0
-L29: // reply.h:27
-	r0 = uint64(uint32(r0) & uint32(r5))
-	if uint32(r0) != 0x1 {
-		goto L32
-	}
-	r9 = 0xc
-L32: // reply.h:35
-	r9 = uint64(uint32(r9) + uint32(r3))
-L33: // reply.h:78
-	if r9 < 0x1f0 {
+	r7 = 0x1f0
+L29: // reply.h:33
+	r3 = vm.Load[uint32](r1 + 25304)
+	if uint32(r3) == 0x0 {
 		goto L35
 	}
-	r9 = 0x1f0
-L35: // reply.h:41
-	r3 = vm.Load[uint8](r1 + 25706)
-	r4 = vm.Load[uint32](r1 + 25304)
-	vm.Store[uint32](r10-24, r0)
+	r4 = vm.Load[uint8](r1 + 25706)
+	r9 = vm.Load[uint32](r1 + 25296)
+	r9 = uint64(uint32(r9) + 0xfffffffc)
+	goto L55
+L35: // reply.h:35
+	r4 = vm.Load[uint8](r1 + 25436)
+	r5 = 0x1c
 	if uint32(r4) == 0x0 {
-		goto L42
+		goto L39
 	}
-	r0 = vm.Load[uint32](r1 + 25296)
-	r0 = uint64(uint32(r0) + 0xfffffffc)
-	goto L60
-L42: // reply.h:35
-	r5 = vm.Load[uint8](r1 + 25436)
-	r4 = 0x1c
-	if uint32(r5) == 0x0 {
-		goto L46
+	r5 = 0x30
+L39: // parse.h:103
+	r9 = 0x0
+	r4 = vm.Load[uint8](r1 + 25706)
+	if uint32(r4) == 0x2 {
+		goto L54
 	}
-	r4 = 0x30
-L46: // parse.h:103
-	r0 = 0x0
-	if uint32(r3) == 0x2 {
-		goto L59
-	}
+	r8 = r7
+	r6 = 0x1
 	r0 = 0x1
+	if uint32(r4) != 0x1 {
+		goto L47
+	}
+	r0 = 0x0
+L47: // reply.h:27
+	r7 = vm.Load[uint32](r1 + 25416)
+	if uint32(r7) != 0x0 {
+		goto L50
+	}
+	r6 = 0x0
+L50: // reply.h:27
+	r0 = uint64(uint32(r0) & uint32(r6))
+	r7 = r8
+	if uint32(r0) != 0x1 {
+		goto L54
+	}
+	r9 = 0xc
+L54: // reply.h:35
+	r9 = uint64(uint32(r9) + uint32(r5))
+L55: // reply.h:35
+	r8 = 0x8
+	r5 = uint64(uint32(r4))
+	r5 = uint64(uint32(r5) & 0xfe)
+	if uint32(r5) == 0x2 {
+		goto L60
+	}
+	r8 = vm.Load[uint32](r1 + 25672)
+L60: // reply.h:18
 	r5 = 0x1
-	if uint32(r3) != 0x1 {
-		goto L52
-	}
-	r5 = 0x0
-L52: // reply.h:27
-	r6 = vm.Load[uint32](r1 + 25416)
-	if uint32(r6) != 0x0 {
-		goto L55
-	}
-	r0 = 0x0
-L55: // reply.h:27
-	r5 = uint64(uint32(r5) & uint32(r0))
-	r0 = 0x0
-	if uint32(r5) != 0x1 {
-		goto L59
-	}
-	r0 = 0xc
-L59: // reply.h:35
-	r0 = uint64(uint32(r0) + uint32(r4))
-L60: // reply.h:35
-	r4 = 0x1c
-	if uint32(r7) == 0x0 {
+	if uint32(r4) != 0x2 {
 		goto L63
 	}
-	r4 = 0x30
-L63: // reply.h:81
-	vm.Store[uint32](r10-64, r7)
-	vm.Store[uint64](r10-80, r4)
-	r4 = vm.Load[uint32](r1 + 25672)
-	vm.Store[uint64](r10-32, r4)
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0xfe)
-	r5 = 0x8
+	r5 = 0x0
+L63: // reply.h:26
+	r0 = uint64(uint32(r9))
+	r0 = uint64(uint32(r0) + 0x10)
+	r8 = uint64(uint32(r8) + 0x3)
+	r8 = uint64(uint32(r8) & 0xfffffffc)
+	if uint32(r3) != 0x0 {
+		goto L77
+	}
 	if uint32(r4) == 0x2 {
-		goto L75
+		goto L77
 	}
-	r4 = vm.Load[uint64](r10 - 32)
-	r5 = uint64(uint32(r4))
-	r5 = uint64(uint32(r5) + 0x3)
-	r5 = uint64(uint32(r5) & 0xfffffffc)
-L75: // reply.h:82
-	r7 = vm.Load[uint8](r2 + 46)
-	r4 = 0x0
-	vm.Store[uint32](r1+25304, r4)
-	vm.Store[uint32](r1+25296, r4)
-	r6 = r1
-	r6 = r6 + 0x6088
-	r4 = r6
-	r4 = r4 + r9
-	vm.Store[uint64](r10-40, r4)
-	r7 = uint64(uint32(r7) << 5)
-	r4 = uint64(uint32(r0))
-	vm.Store[uint64](r10-96, r5)
-	r4 = uint64(uint32(r4) + uint32(r5))
-	r5 = uint64(uint32(r4))
-	r5 = uint64(uint32(r5) + 0x10)
-	vm.Store[uint64](r10-56, r5)
-	vm.Store[uint64](r10-16, r4)
-	vm.Store[uint32](r10-88, r0)
-	if uint32(r3) == 0x4 {
-		goto L114
+	r3 = 0x1
+	r5 = 0x1
+	if uint32(r4) != 0x1 {
+		goto L73
 	}
-	if uint32(r3) == 0x3 {
-		goto L103
+	r5 = 0x0
+L73: // reply.h:27
+	r4 = vm.Load[uint32](r1 + 25416)
+	if uint32(r4) != 0x0 {
+		goto L76
 	}
-	r7 = uint64(uint32(r7) | 0x11)
-	if uint32(r3) != 0x2 {
-		goto L225
+	r3 = 0x0
+L76: // reply.h:27
+	r5 = uint64(uint32(r5) & uint32(r3))
+L77: // reply.h:27
+	vm.Store[uint32](r10-40, r9)
+	r0 = uint64(uint32(r0) + uint32(r8))
+	r5 = uint64(uint32(r5) & 0x1)
+	vm.Store[uint32](r1+25304, r5)
+	vm.Store[uint64](r10-32, r7)
+	r7 = uint64(uint32(r7) + 0x10)
+	r5 = r7
+	if r5 < 0x200 {
+		goto L86
 	}
-	r3 = vm.Load[uint64](r1 + 25632)
-	r3 = bits.ReverseBytes64(r3)
-	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r4+16, r3)
-	r7 = 0xc0
-	goto L225
-L103: // reply.h:92
-	r3 = vm.Load[uint8](r1 + 25711)
-	r3 = r3 & 0xf
-	r3 = r3 << 3
-	r4 = r2
-	r4 = r4 + r3
-	r3 = vm.Load[uint64](r4 + 448)
-	r3 = bits.ReverseBytes64(r3)
-	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r4+16, r3)
-	r7 = uint64(uint32(r7) | 0x12)
-	goto L225
-L114: // reply.h:96
-	r3 = vm.Load[uint64](r10 - 56)
-	r3 = uint64(uint32(r3) + 0xfffffffc)
-	if r3 < 0x1fc {
+	r5 = 0x200
+L86: // reply.h:77
+	vm.Store[uint64](r10-16, r0)
+	r0 = uint64(uint32(r0) + 0x4)
+	vm.Store[uint64](r10-24, r0)
+	r9 = r1
+	r9 = r9 + 0x6088
+	r4 = vm.Load[uint8](r1 + 25706)
+	if uint32(r4) == 0x4 {
 		goto L118
 	}
-	r3 = 0x1fc
-L118: // reply.h:96
-	r4 = r6
-	r4 = r4 + r3
+	r3 = r9
+	r3 = r3 + r5
+	if uint32(r4) == 0x3 {
+		goto L99
+	}
+	if uint32(r4) != 0x2 {
+		goto L108
+	}
+	r4 = vm.Load[uint64](r1 + 25632)
+	goto L105
+L99: // reply.h:82
+	r4 = vm.Load[uint8](r1 + 25711)
+	r4 = r4 & 0xf
+	r4 = r4 << 3
+	r5 = r2
+	r5 = r5 + r4
+	r4 = vm.Load[uint64](r5 + 448)
+L105: // reply.h:82
+	r4 = bits.ReverseBytes64(r4)
+	vm.Store[uint64](r3, r4)
+L107: // reply.h:117
+	r4 = vm.Load[uint8](r1 + 25706)
+L108: // reply.h:116
+	r3 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint32](r1+25296, r3)
 	r3 = 0x0
-	vm.Store[uint32](r4, r3)
-	r7 = uint64(uint32(r7) | 0x10)
+	r7 = vm.Load[uint64](r10 - 32)
+	if uint32(r4) > 0x2 {
+		goto L124
+	}
+	r4 = vm.Load[uint8](r1 + 25707)
+	r3 = 0x1
+	if uint32(r4) == 0x1f {
+		goto L124
+	}
+	r3 = 0x0
+	goto L124
+L118: // reply.h:83
 	r3 = vm.Load[uint32](r1 + 25672)
-	if uint32(r3) == 0x0 {
-		goto L225
+	if uint32(r3) != 0x0 {
+		goto L280
 	}
-	vm.Store[uint64](r10-112, r2)
-	r4 = uint64(uint32(r9))
-	r4 = uint64(uint32(r4) + 0x10)
-	r5 = vm.Load[uint64](r1 + 25592)
-	r5 = r5 & 0x1fffff
-	vm.Store[uint64](r10-72, r1)
-	vm.Store[uint64](r10-104, r3)
-	if uint32(r3) > 0x100 {
-		goto L201
+	r3 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint32](r1+25296, r3)
+	r3 = 0x0
+	r7 = vm.Load[uint64](r10 - 32)
+L124: // reply.h:11
+	r5 = vm.Load[uint32](r1 + 25576)
+	r4 = 0x40
+	if uint32(r5) == 0x0 {
+		goto L128
 	}
-	if r5 > 0x1fff00 {
-		goto L201
+	r4 = 0x88
+L128: // reply.h:117
+	vm.Store[uint32](r1+25300, r3)
+	r3 = r2
+	r3 = r3 + r4
+	r4 = vm.Load[uint64](r3)
+	vm.Store[uint64](r1+25224, r4)
+	r4 = vm.Load[uint64](r3 + 8)
+	vm.Store[uint64](r1+25232, r4)
+	r4 = vm.Load[uint64](r3 + 16)
+	vm.Store[uint64](r1+25240, r4)
+	r4 = vm.Load[uint64](r3 + 24)
+	vm.Store[uint64](r1+25248, r4)
+	r4 = vm.Load[uint64](r3 + 32)
+	vm.Store[uint64](r1+25256, r4)
+	r4 = vm.Load[uint64](r3 + 40)
+	vm.Store[uint64](r1+25264, r4)
+	r4 = vm.Load[uint64](r3 + 48)
+	vm.Store[uint64](r1+25272, r4)
+	r4 = vm.Load[uint64](r3 + 56)
+	vm.Store[uint64](r1+25280, r4)
+	r4 = vm.Load[uint64](r3 + 64)
+	vm.Store[uint64](r1+25288, r4)
+	r4 = vm.Load[uint64](r3)
+	r5 = vm.Load[uint64](r3 + 8)
+	r0 = vm.Load[uint64](r3 + 16)
+	r3 = vm.Load[uint32](r3 + 24)
+	r6 = vm.Load[uint8](r1 + 25436)
+	vm.Store[uint32](r9+24, r3)
+	vm.Store[uint64](r9+16, r0)
+	vm.Store[uint64](r9+8, r5)
+	vm.Store[uint64](r9, r4)
+	if uint32(r6) == 0x0 {
+		goto L179
+	}
+	r3 = r1
+	r3 = r3 + 0x6288
+	r4 = vm.Load[uint64](r3 + 40)
+	vm.Store[uint64](r9+40, r4)
+	r4 = vm.Load[uint64](r3 + 32)
+	vm.Store[uint64](r9+32, r4)
+	r4 = vm.Load[uint64](r3 + 24)
+	vm.Store[uint64](r9+24, r4)
+	r4 = vm.Load[uint64](r3 + 16)
+	vm.Store[uint64](r9+16, r4)
+	r4 = vm.Load[uint64](r3 + 8)
+	vm.Store[uint64](r9+8, r4)
+	r3 = vm.Load[uint64](r3)
+	vm.Store[uint64](r9, r3)
+	r8 = vm.Load[uint64](r10 - 16)
+	r8 = uint64(uint32(r8) + 0xffffffdc)
+	r8 = uint64(bits.ReverseBytes16(uint16(r8)))
+	vm.Store[uint16](r1+24756, r8)
+	r3 = 0x608c
+	goto L210
+L179: // parse.h:111
+	r3 = 0x0
+	vm.Store[uint16](r1+24722, r3)
+	r3 = vm.Load[uint64](r10 - 24)
+	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
+	vm.Store[uint16](r1+24714, r3)
+	r4 = vm.Load[uint32](r1 + 24712)
+	r3 = vm.Load[uint32](r1 + 24716)
+	r3 = r3 + r4
+	r4 = vm.Load[uint32](r1 + 24720)
+	r3 = r3 + r4
+	r4 = vm.Load[uint32](r1 + 24724)
+	r3 = r3 + r4
+	r4 = vm.Load[uint32](r1 + 24728)
+	r3 = r3 + r4
+	r4 = r3
+	r4 = r4 & 0xffff
+	r3 = r3 >> 16
+	r3 = r3 + r4
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0xffff)
+	r3 = r3 >> 16
+	r3 = uint64(uint32(r3) + uint32(r4))
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) >> 16)
+	r4 = uint64(uint32(r4) + uint32(r3))
+	r4 = uint64(uint32(r4) ^ 0xffffffff)
+	vm.Store[uint16](r1+24722, r4)
+	r3 = vm.Load[uint32](r10 - 40)
+	r8 = uint64(uint32(r8) + uint32(r3))
+	r3 = 0x60a0
+	r8 = uint64(bits.ReverseBytes16(uint16(r8)))
+L210: // parse.h:117
+	r4 = r1
+	r4 = r4 + r3
+	vm.Store[uint16](r4, r8)
+	r3 = vm.Load[uint32](r1 + 25672)
+	r3 = uint64(uint32(r3) * 0x30)
+	r3 = uint64(uint32(r3) & 0x30)
+	r4 = vm.Load[uint32](r2 + 36)
+	r5 = uint64(uint32(r4))
+	r5 = uint64(uint32(r5) & 0x2)
+	if uint32(r5) == 0x0 {
+		goto L223
+	}
+	r4 = uint64(uint32(r4) & 0x1)
+	r5 = vm.Load[uint32](r1 + 25576)
+	if uint32(r5) == uint32(r4) {
+		goto L224
+	}
+L223: // reply.h:123
+	r3 = uint64(uint32(r3) | 0x40)
+L224: // reply.h:124
+	r4 = r9
+	r4 = r4 + r7
+	r0 = 0xc0000000
+	r5 = vm.Load[uint8](r1 + 25706)
+	if uint32(r5) == 0x2 {
+		goto L239
+	}
+	r0 = vm.Load[uint8](r2 + 46)
+	if uint32(r5) != 0x3 {
+		goto L234
+	}
+	r0 = uint64(uint32(r0) << 29)
+	r0 = uint64(uint32(r0) | 0x12000000)
+	goto L239
+L234: // reply.h:96
+	r6 = 0x10000000
+	if uint32(r5) == 0x4 {
+		goto L237
+	}
+	r6 = 0x11000000
+L237: // reply.h:97
+	r0 = uint64(uint32(r0) << 29)
+	r0 = uint64(uint32(r0) | uint32(r6))
+L239: // reply.h:125
+	r3 = uint64(uint32(r3) << 16)
+	r0 = uint64(uint32(r0) | uint32(r3))
+	r5 = vm.Load[uint16](r2 + 44)
+	r0 = uint64(uint32(r0) | uint32(r5))
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r4, r0)
+	r2 = vm.Load[uint32](r2 + 16)
+	r2 = uint64(uint32(r2) & 0xffffff)
+	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
+	vm.Store[uint32](r4+4, r2)
+	r2 = vm.Load[uint32](r1 + 25656)
+	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
+	vm.Store[uint32](r4+8, r2)
+	r2 = vm.Load[uint8](r1 + 25707)
+	r2 = uint64(uint32(r2) << 24)
+	r0 = vm.Load[uint32](r1 + 25660)
+	r2 = uint64(uint32(r2) | uint32(r0))
+	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
+	vm.Store[uint32](r4+12, r2)
+	r0 = 0x0
+	r2 = vm.Load[uint32](r1 + 25304)
+	if uint32(r2) == 0x0 {
+		goto L279
+	}
+	r2 = vm.Load[uint8](r1 + 25436)
+	r1 = 0x1c
+	if uint32(r2) == 0x0 {
+		goto L265
+	}
+	r1 = 0x30
+L265: // reply.h:130
+	r9 = r9 + r1
+	r3 = uint64(uint32(r3) & 0x400000)
+	r3 = uint64(uint32(r3) | uint32(r5))
+	r3 = uint64(uint32(r3) | 0xc2000000)
+	r3 = uint64(bits.ReverseBytes32(uint32(r3)))
+	vm.Store[uint32](r9, r3)
+	r1 = 0x1000000
+	if r4 == c.Context {
+		r2 = c.DataEnd
+	} else {
+		r2 = vm.Load[uint32](r4 + 4)
+	}
+	vm.Store[uint32](r9+8, r1)
+	vm.Store[uint32](r9+4, r2)
+	r1 = vm.Load[uint64](r10 - 16)
+	r1 = uint64(uint32(r1) - uint32(r7))
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r4+4, r1)
+L279: // reply.h:139
+	return
+L280: // reply.h:139
+	vm.Store[uint64](r10-56, r2)
+	r2 = vm.Load[uint64](r10 - 16)
+	r2 = uint64(uint32(r2) + 0xfffffffc)
+	if r2 < 0x1fc {
+		goto L285
+	}
+	r2 = 0x1fc
+L285: // reply.h:85
+	r3 = r9
+	r3 = r3 + r2
+	r2 = 0x0
+	vm.Store[uint32](r3, r2)
+	r6 = vm.Load[uint32](r1 + 25672)
+	r3 = vm.Load[uint64](r1 + 25592)
+	r3 = r3 & 0x1fffff
+	vm.Store[uint64](r10-48, r1)
+	if uint32(r6) > 0x100 {
+		goto L348
+	}
+	if r3 > 0x1fff00 {
+		goto L348
 	}
 	r2 = vm.Load[uint32](r1 + 25564)
 	r2 = uint64(uint32(r2) << 6)
 	r1 = vm.Load[uint64](r1 + 25592)
-	vm.Store[uint64](r10-136, r1)
+	vm.Store[uint64](r10-72, r1)
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
 	r1 = uint64(uint32(r1) | uint32(r2))
@@ -257,311 +467,100 @@ L118: // reply.h:96
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
 	r1 = c.Maps[0].Handle() // xr_memory
-	r8 = r4
-	vm.Store[uint64](r10-128, r5)
+	vm.Store[uint64](r10-64, r3)
 	r0 = c.MapLookupElem(r1, r2)
-	r4 = r8
 	if r0 == 0x0 {
-		goto L201
+		goto L348
 	}
-	r1 = vm.Load[uint64](r10 - 136)
+	r1 = vm.Load[uint64](r10 - 72)
 	r1 = uint64(uint32(r1) >> 21)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r3 = vm.Load[uint64](r10 - 128)
-	r4 = r8
-	r1 = vm.Load[uint64](r10 - 72)
+	r3 = vm.Load[uint64](r10 - 64)
+	r1 = vm.Load[uint64](r10 - 48)
 	if r0 == 0x0 {
-		goto L201
+		goto L348
 	}
-	r2 = vm.Load[uint64](r10 - 104)
+	r2 = uint64(uint32(r6))
 	r2 = uint64(uint32(r2) & 0x3)
 	if uint32(r2) != 0x0 {
-		goto L201
+		goto L348
 	}
-	if r4 < 0x200 {
-		goto L167
+	if r7 < 0x200 {
+		goto L325
 	}
-	r4 = 0x200
-L167: // memory.h:187
-	r8 = vm.Load[uint64](r10 - 104)
-	if r8 < 0x100 {
-		goto L170
+	r7 = 0x200
+L325: // memory.h:195
+	r2 = vm.Load[uint64](r10 - 56)
+	if r6 < 0x100 {
+		goto L328
 	}
-	r8 = 0x100
-L170: // copy.h:20
+	r6 = 0x100
+L328: // copy.h:20
 	r0 = r0 + r3
-	r2 = r6
-	r2 = r2 + r4
-	vm.Store[uint64](r10-120, r2)
+	r3 = r9
+	r3 = r3 + r7
 	r4 = 0x0
-	r2 = vm.Load[uint64](r10 - 112)
-	if r8 < 0x8 {
-		goto L192
+	if int64(r6) < 8 {
+		goto L342
 	}
-	r5 = 0x0
-	vm.Store[uint64](r10-104, r8)
-L179: // copy.h:23
-	r3 = vm.Load[uint64](r10 - 120)
-	r3 = r3 + r5
-	r8 = r0
-	r0 = r0 + r5
-	r0 = vm.Load[uint64](r0)
-	vm.Store[uint64](r3, r0)
-	r0 = r8
-	r8 = vm.Load[uint64](r10 - 104)
-	r4 = r4 + 0x8
-	r3 = r5
-	r3 = r3 + 0x10
-	r5 = r4
-	if r3 <= r8 {
-		goto L179
-	}
-L192: // copy.h:20
-	r5 = vm.Load[uint64](r10 - 120)
-	r3 = r4
-	r3 = r3 | 0x4
-	if r3 > r8 {
-		goto L225
-	}
+L333: // copy.h:23
+	r5 = r3
 	r5 = r5 + r4
+	r7 = r0
+	r7 = r7 + r4
+	r7 = vm.Load[uint64](r7)
+	vm.Store[uint64](r5, r7)
+	r6 = r6 + 0xfffffffffffffff8
+	r4 = r4 + 0x8
+	if int64(r6) > 7 {
+		goto L333
+	}
+L342: // copy.h:25
+	if int64(r6) < 4 {
+		goto L107
+	}
+	r3 = r3 + r4
 	r0 = r0 + r4
 	if r0 == c.Context {
-		r3 = c.Data
+		r4 = c.Data
 	} else {
-		r3 = vm.Load[uint32](r0)
+		r4 = vm.Load[uint32](r0)
 	}
-	vm.Store[uint32](r5, r3)
-	goto L225
-L201: // memory.h:190
-	vm.Store[uint64](r10-120, r4)
-	r1 = vm.Load[uint64](r10 - 72)
-	r2 = uint64(uint32(r4))
+	vm.Store[uint32](r3, r4)
+	goto L107
+L348: // memory.h:198
+	r1 = vm.Load[uint64](r10 - 48)
+	r2 = uint64(uint32(r7))
 	r3 = 0x0
-	r8 = vm.Load[uint64](r10 - 104)
-	r4 = uint64(uint32(r8))
+	r4 = uint64(uint32(r6))
 	r0 = bpf_fetch_part(c, r10-vm.StackFrame, r1, r2, r3, r4, 0)
-	r1 = vm.Load[uint64](r10 - 72)
-	r2 = vm.Load[uint64](r10 - 112)
-	if uint32(r8) == uint32(r0) {
-		goto L225
+	r1 = vm.Load[uint64](r10 - 48)
+	r2 = vm.Load[uint64](r10 - 56)
+	if uint32(r6) == uint32(r0) {
+		goto L107
 	}
-	r4 = uint64(uint32(r8))
+	r4 = uint64(uint32(r6))
 	r4 = uint64(uint32(r4) - uint32(r0))
-	r1 = vm.Load[uint64](r10 - 72)
-	r2 = vm.Load[uint64](r10 - 120)
+	r1 = vm.Load[uint64](r10 - 48)
+	r2 = uint64(uint32(r7))
 	r3 = uint64(uint32(r0))
-	vm.Store[uint32](r10-120, r0)
+	r7 = uint64(uint32(r0))
 	r0 = bpf_fetch_part(c, r10-vm.StackFrame, r1, r2, r3, r4, 0)
-	r2 = vm.Load[uint64](r10 - 112)
-	r1 = vm.Load[uint64](r10 - 72)
-	r3 = uint64(uint32(r0))
-	r4 = vm.Load[uint32](r10 - 120)
-	r3 = uint64(uint32(r3) + uint32(r4))
+	r2 = vm.Load[uint64](r10 - 56)
+	r1 = vm.Load[uint64](r10 - 48)
+	r0 = uint64(uint32(r0) + uint32(r7))
+	if uint32(r0) == uint32(r6) {
+		goto L107
+	}
+	r2 = 0x0
+	vm.Store[uint32](r1+25296, r2)
+	vm.Store[uint32](r1+25304, r2)
 	r0 = 0x1
-	if uint32(r3) != uint32(r8) {
-		goto L393
-	}
-L225: // reply.h:97
-	vm.Store[uint64](r10-72, r7)
-	r5 = vm.Load[uint32](r1 + 25576)
-	r3 = vm.Load[uint32](r2 + 36)
-	r0 = uint64(uint32(r3))
-	r0 = uint64(uint32(r0) & 0x1)
-	r4 = 0x1
-	if uint32(r5) == uint32(r0) {
-		goto L233
-	}
-	r4 = 0x0
-L233: // reply.h:100
-	r7 = r6
-	vm.Store[uint64](r10-48, r9)
-	r0 = vm.Load[uint32](r10 - 24)
-	r0 = 0x40
-	if uint32(r5) == 0x0 {
-		goto L239
-	}
-	r0 = 0x88
-L239: // reply.h:11
-	r6 = vm.Load[uint64](r10 - 16)
-	r6 = uint64(uint32(r6) + 0x14)
-	r5 = r2
-	r5 = r5 + r0
-	r0 = vm.Load[uint64](r5)
-	vm.Store[uint64](r1+25224, r0)
-	r0 = vm.Load[uint64](r5 + 8)
-	vm.Store[uint64](r1+25232, r0)
-	r0 = vm.Load[uint64](r5 + 16)
-	vm.Store[uint64](r1+25240, r0)
-	r0 = vm.Load[uint64](r5 + 24)
-	vm.Store[uint64](r1+25248, r0)
-	r0 = vm.Load[uint64](r5 + 32)
-	vm.Store[uint64](r1+25256, r0)
-	r0 = vm.Load[uint64](r5 + 40)
-	vm.Store[uint64](r1+25264, r0)
-	r0 = vm.Load[uint64](r5 + 48)
-	vm.Store[uint64](r1+25272, r0)
-	r0 = vm.Load[uint64](r5 + 56)
-	vm.Store[uint64](r1+25280, r0)
-	r0 = vm.Load[uint64](r5 + 64)
-	vm.Store[uint64](r1+25288, r0)
-	r0 = vm.Load[uint64](r5)
-	r9 = vm.Load[uint64](r5 + 8)
-	r8 = vm.Load[uint64](r5 + 16)
-	r5 = vm.Load[uint32](r5 + 24)
-	vm.Store[uint32](r7+24, r5)
-	vm.Store[uint64](r7+16, r8)
-	vm.Store[uint64](r7+8, r9)
-	vm.Store[uint64](r7, r0)
-	r3 = uint64(uint32(r3) >> 1)
-	r3 = uint64(uint32(r3) & uint32(r4))
-	r4 = vm.Load[uint32](r10 - 64)
-	vm.Store[uint64](r10-16, r6)
-	if uint32(r4) == 0x0 {
-		goto L295
-	}
-	r4 = r1
-	r4 = r4 + 0x6288
-	r5 = vm.Load[uint64](r4 + 40)
-	vm.Store[uint64](r7+40, r5)
-	r5 = vm.Load[uint64](r4 + 32)
-	vm.Store[uint64](r7+32, r5)
-	r5 = vm.Load[uint64](r4 + 24)
-	vm.Store[uint64](r7+24, r5)
-	r5 = vm.Load[uint64](r4 + 16)
-	vm.Store[uint64](r7+16, r5)
-	r5 = vm.Load[uint64](r4 + 8)
-	vm.Store[uint64](r7+8, r5)
-	r4 = vm.Load[uint64](r4)
-	vm.Store[uint64](r7, r4)
-	r4 = vm.Load[uint64](r10 - 56)
-	r8 = uint64(uint32(r4))
-	r8 = uint64(uint32(r8) + 0xffffffdc)
-	r8 = uint64(bits.ReverseBytes16(uint16(r8)))
-	vm.Store[uint16](r1+24756, r8)
-	r4 = 0x608c
-	goto L326
-L295: // parse.h:110
-	r4 = 0x0
-	vm.Store[uint16](r1+24722, r4)
-	r6 = uint64(bits.ReverseBytes16(uint16(r6)))
-	vm.Store[uint16](r1+24714, r6)
-	r5 = vm.Load[uint32](r1 + 24712)
-	r4 = vm.Load[uint32](r1 + 24716)
-	r4 = r4 + r5
-	r5 = vm.Load[uint32](r1 + 24720)
-	r4 = r4 + r5
-	r5 = vm.Load[uint32](r1 + 24724)
-	r4 = r4 + r5
-	r5 = vm.Load[uint32](r1 + 24728)
-	r4 = r4 + r5
-	r5 = r4
-	r5 = r5 & 0xffff
-	r4 = r4 >> 16
-	r4 = r4 + r5
-	r5 = uint64(uint32(r4))
-	r5 = uint64(uint32(r5) & 0xffff)
-	r4 = r4 >> 16
-	r4 = uint64(uint32(r4) + uint32(r5))
-	r5 = uint64(uint32(r4))
-	r5 = uint64(uint32(r5) >> 16)
-	r5 = uint64(uint32(r5) + uint32(r4))
-	r5 = uint64(uint32(r5) ^ 0xffffffff)
-	vm.Store[uint16](r1+24722, r5)
-	r4 = vm.Load[uint32](r10 - 88)
-	r8 = vm.Load[uint64](r10 - 96)
-	r8 = uint64(uint32(r8) + uint32(r4))
-	r4 = 0x60a0
-	r8 = uint64(bits.ReverseBytes16(uint16(r8)))
-L326: // parse.h:117
-	r0 = vm.Load[uint32](r10 - 24)
-	r5 = vm.Load[uint64](r10 - 48)
-	r9 = vm.Load[uint64](r10 - 32)
-	r6 = r7
-	r5 = r1
-	r5 = r5 + r4
-	vm.Store[uint16](r5, r8)
-	r3 = uint64(uint32(r3) & 0x1)
-	r9 = uint64(uint32(r9) * 0x300000)
-	r9 = uint64(uint32(r9) & 0x300000)
-	r5 = vm.Load[uint64](r10 - 72)
-	if uint32(r3) != 0x0 {
-		goto L339
-	}
-	r9 = uint64(uint32(r9) | 0x400000)
-L339: // reply.h:104
-	r5 = uint64(uint32(r5) << 24)
-	r3 = vm.Load[uint16](r2 + 44)
-	r5 = uint64(uint32(r5) | uint32(r3))
-	r5 = uint64(uint32(r5) | uint32(r9))
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r4, r5)
-	r7 = r4
-	r2 = vm.Load[uint32](r2 + 16)
-	r2 = uint64(uint32(r2) & 0xffffff)
-	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
-	vm.Store[uint32](r7+4, r2)
-	r2 = vm.Load[uint32](r1 + 25656)
-	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
-	vm.Store[uint32](r7+8, r2)
-	r4 = vm.Load[uint32](r1 + 25660)
-	r2 = vm.Load[uint8](r1 + 25707)
-	r5 = uint64(uint32(r2))
-	r5 = uint64(uint32(r5) << 24)
-	r5 = uint64(uint32(r5) | uint32(r4))
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+12, r5)
-	r0 = uint64(uint32(r0) & 0x1)
-	if uint32(r0) == 0x0 {
-		goto L379
-	}
-	r4 = vm.Load[uint64](r10 - 80)
-	r6 = r6 + r4
-	r9 = uint64(uint32(r9) & 0x400000)
-	r9 = uint64(uint32(r9) | uint32(r3))
-	r9 = uint64(uint32(r9) | 0xc2000000)
-	r9 = uint64(bits.ReverseBytes32(uint32(r9)))
-	vm.Store[uint32](r6, r9)
-	r3 = 0x1000000
-	if r7 == c.Context {
-		r4 = c.DataEnd
-	} else {
-		r4 = vm.Load[uint32](r7 + 4)
-	}
-	vm.Store[uint32](r6+8, r3)
-	vm.Store[uint32](r6+4, r4)
-	r3 = vm.Load[uint64](r10 - 56)
-	r4 = vm.Load[uint64](r10 - 48)
-	r3 = uint64(uint32(r3) - uint32(r4))
-	r3 = uint64(bits.ReverseBytes32(uint32(r3)))
-	vm.Store[uint32](r7+4, r3)
-L379: // reply.h:115
-	r3 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r1+25296, r3)
-	vm.Store[uint32](r1+25304, r0)
-	r5 = vm.Load[uint8](r1 + 25706)
-	r0 = 0x0
-	r4 = 0x1
-	r3 = 0x1
-	if uint32(r5) < 0x3 {
-		goto L388
-	}
-	r3 = 0x0
-L388: // reply.h:117
-	r2 = uint64(uint32(r2) & 0xff)
-	if uint32(r2) == 0x1f {
-		goto L391
-	}
-	r4 = 0x0
-L391: // reply.h:117
-	r3 = uint64(uint32(r3) & uint32(r4))
-	vm.Store[uint32](r1+25300, r3)
-L393: // reply.h:119
-	return
+	goto L279
 }
 
 //go:norace
@@ -569,8 +568,11 @@ L393: // reply.h:119
 func bpf_bundle_response_length(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
-	loops := 0
 	r6 = r1
+	r0 = 0x0
+	if r6 == 0x0 {
+		goto L24
+	}
 	r1 = vm.Load[uint32](r6 + 25540)
 	vm.Store[uint32](r10-16, r1)
 	r2 = vm.Load[uint32](r6 + 25544)
@@ -579,22 +581,26 @@ func bpf_bundle_response_length(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 u
 	vm.Store[uint32](r10-8, r3)
 	r2 = uint64(uint32(r2) + uint32(r1))
 	vm.Store[uint32](r10-12, r2)
-L9: // room.h:57
+	r1 = 0x7f
+L12: // room.h:62
+	r7 = uint64(uint32(r1))
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r6
 	r0 = bpf_scan_bundled(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L16
+		goto L21
 	}
-	if loops++; loops > vm.MaxLoops {
-		goto L16
+	r1 = uint64(uint32(r7))
+	r1 = uint64(uint32(r1) + 0xffffffff)
+	if uint32(r7) != 0x0 {
+		goto L12
 	}
-	goto L9
-L16: // room.h:61
+L21: // room.h:67
 	r1 = vm.Load[uint32](r10 - 4)
 	r0 = vm.Load[uint32](r10 - 8)
 	r0 = uint64(uint32(r0) + uint32(r1))
+L24: // room.h:68
 	return
 }
 
@@ -605,26 +611,31 @@ func bpf_capture_frame(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	vm.Store[uint32](r10-16, r3)
 	r6 = r2
-	r8 = r1
-	r0 = c.XdpGetBuffLen()
-	r7 = r0
-	if r7 < 0x2400 {
-		goto L7
+	r7 = r1
+	r9 = 0x0
+	if r6 == 0x0 {
+		goto L53
 	}
-	r7 = 0x2400
-L7: // xdp.h:68
+	r1 = r7
+	r0 = c.XdpGetBuffLen()
+	r8 = r0
+	if r8 < 0x2400 {
+		goto L10
+	}
+	r8 = 0x2400
+L10: // xdp.h:71
 	r9 = 0x1
-	if r7 == 0x0 {
-		goto L50
+	if int64(r8) < 1 {
+		goto L53
 	}
 	r3 = r6
 	r3 = r3 + 0x3598
-	r1 = r8
+	r1 = r7
 	r2 = 0x0
-	r4 = uint64(uint32(r7))
+	r4 = uint64(uint32(r8))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L50
+		goto L53
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
@@ -632,26 +643,26 @@ L7: // xdp.h:68
 	r2 = r2 + 0xfffffffffffffffc
 	r1 = c.Maps[1].Handle() // xr_capture
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = r0
-	if r8 == 0x0 {
-		goto L50
+	r7 = r0
+	if r7 == 0x0 {
+		goto L53
 	}
 	r9 = r6
 	r9 = r9 + 0x3588
 	r0 = c.KtimeGetNs()
 	r1 = vm.Load[uint32](r10 - 16)
 	vm.Store[uint32](r6+13716, r1)
-	vm.Store[uint32](r6+13712, r7)
+	vm.Store[uint32](r6+13712, r8)
 	vm.Store[uint64](r6+13704, r0)
-	r7 = r7 + 0x10
-	r1 = r8
+	r8 = r8 + 0x10
+	r1 = r7
 	r2 = r9
-	r3 = r7
+	r3 = r8
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
 	r9 = 0x0
 	if r0 == 0x0 {
-		goto L50
+		goto L53
 	}
 	vm.Store[uint32](r10-8, r9)
 	r2 = r10
@@ -659,12 +670,12 @@ L7: // xdp.h:68
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L50
+		goto L53
 	}
 	r1 = vm.Load[uint64](r0 + 120)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+120, r1)
-L50: // xdp.h:73
+L53: // xdp.h:76
 	r0 = uint64(uint32(r9))
 	return
 }
@@ -674,185 +685,29 @@ L50: // xdp.h:73
 func bpf_check_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
-	r6 = r1
-	r1 = 0x3
-	vm.Store[uint8](r6+25706, r1)
-	vm.Store[uint8](r6+25705, r1)
-	r1 = vm.Load[uint64](r6 + 25480)
-	vm.Store[uint64](r6+25632, r1)
-	r1 = vm.Load[uint64](r6 + 25488)
-	vm.Store[uint64](r6+25640, r1)
-	r1 = vm.Load[uint8](r6 + 25789)
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) + 0x1)
-	vm.Store[uint8](r6+25789, r2)
-	r1 = uint64(uint32(r1) & 0xf)
-	vm.Store[uint8](r6+25711, r1)
-	r0 = 0x4
-	r7 = vm.Load[uint64](r6 + 25472)
-	r1 = r7
-	r1 = r1 & 0x7
-	if r1 != 0x0 {
-		goto L73
-	}
-	r8 = vm.Load[uint32](r6 + 25504)
-	r1 = vm.Load[uint32](r6 + 25564)
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[3].Handle() // xr_keys
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 != 0x0 {
-		goto L31
-	}
-	vm.Store[uint32](r6+25664, r8)
-	r0 = 0x7
-	goto L73
-L31: // memory.h:9
-	r1 = uint64(uint32(r8))
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xffff)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	vm.Store[uint32](r6+25664, r8)
-	r0 = 0x7
-	if r1 == 0x0 {
-		goto L73
-	}
-	if r1 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r1)
-	}
-	r3 = r2
-	r3 = 0
-	vm.Acquire()
-	r1 = r1 + r3
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x10000)
-	if uint32(r3) == 0x0 {
-		goto L73
-	}
-	if r1 == c.Context {
-		r3 = c.DataEnd
-	} else {
-		r3 = vm.Load[uint32](r1 + 4)
-	}
-	if uint32(r3) != uint32(r8) {
-		goto L73
-	}
-	r3 = vm.Load[uint32](r6 + 25600)
-	r4 = vm.Load[uint32](r1 + 12)
-	if uint32(r4) != uint32(r3) {
-		goto L73
-	}
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x40000)
-	if uint32(r3) == 0x0 {
-		goto L61
-	}
-	r3 = vm.Load[uint32](r6 + 25648)
-	r4 = vm.Load[uint32](r1 + 20)
-	if uint32(r4) != uint32(r3) {
-		goto L73
-	}
-L61: // memory.h:27
-	r0 = 0x8
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x8)
-	if uint32(r3) == 0x0 {
-		goto L73
-	}
-	r0 = 0x9
-	r3 = vm.Load[uint64](r1 + 24)
-	if r7 < r3 {
-		goto L73
-	}
-	r7 = r7 - r3
-	r3 = vm.Load[uint64](r1 + 32)
-	if r3 < r7 {
-		goto L73
-	}
-	r3 = r3 - r7
-	if r3 > 0x7 {
-		goto L76
-	}
-L73: // request.h:100
-	r1 = vm.Load[uint64](r6 + 25472)
-	vm.Store[uint64](r6+25624, r1)
-L75: // request.h:113
-	return
-L76: // memory.h:36
-	r3 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r6+25668, r3)
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x40)
-	r0 = 0x1
-	r4 = 0x1
-	if uint32(r3) == 0x0 {
-		goto L84
-	}
-	r4 = 0x0
-L84: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25456)
-	r3 = 0x1
-	if uint32(r5) == 0x1 {
-		goto L88
-	}
-	r3 = 0x0
-L88: // memory.h:39
-	r3 = uint64(uint32(r3) & uint32(r4))
-	r2 = uint64(uint32(r2) & 0x20000)
-	r4 = 0x1
-	if uint32(r2) == 0x0 {
-		goto L93
-	}
-	r4 = 0x0
-L93: // memory.h:37
-	r1 = vm.Load[uint64](r1 + 40)
-	vm.Store[uint8](r6+25605, r4)
-	vm.Store[uint8](r6+25606, r3)
-	r2 = vm.Load[uint64](r6 + 25472)
-	vm.Store[uint64](r6+25624, r2)
-	r1 = r1 + r7
-	vm.Store[uint64](r6+25592, r1)
-	r1 = r1 & 0x7
-	if r1 != 0x0 {
-		goto L103
-	}
 	r0 = 0x0
-L103: // request.h:101
-	r0 = uint64(uint32(r0) << 2)
-	goto L75
-}
-
-//go:norace
-//go:nocheckptr
-func bpf_check_atomic_write(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
-	var r6, r7, r8, r9 uint64
-	_, _, _, _ = r6, r7, r8, r9
-	r0 = 0x3
-	r2 = vm.Load[uint32](r1 + 25508)
-	if uint32(r2) != 0x8 {
-		goto L72
+	if r1 == 0x0 {
+		goto L79
 	}
-	r2 = vm.Load[uint32](r1 + 25544)
-	if uint32(r2) != 0x8 {
-		goto L72
-	}
-	r2 = 0x1
+	r2 = 0x3
+	vm.Store[uint8](r1+25706, r2)
 	vm.Store[uint8](r1+25705, r2)
+	r2 = vm.Load[uint64](r1 + 25480)
+	vm.Store[uint64](r1+25632, r2)
+	r2 = vm.Load[uint64](r1 + 25488)
+	vm.Store[uint64](r1+25640, r2)
+	r2 = vm.Load[uint8](r1 + 25789)
+	r3 = uint64(uint32(r2))
+	r3 = uint64(uint32(r3) + 0x1)
+	vm.Store[uint8](r1+25789, r3)
+	r2 = uint64(uint32(r2) & 0xf)
+	vm.Store[uint8](r1+25711, r2)
 	r0 = 0x4
-	vm.Store[uint8](r1+25706, r0)
 	r6 = vm.Load[uint64](r1 + 25472)
 	r2 = r6
 	r2 = r2 & 0x7
 	if r2 != 0x0 {
-		goto L70
+		goto L77
 	}
 	r7 = vm.Load[uint32](r1 + 25504)
 	r8 = r1
@@ -863,13 +718,13 @@ func bpf_check_atomic_write(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint6
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L27
+		goto L34
 	}
 	r1 = r8
 	vm.Store[uint32](r1+25664, r7)
 	r0 = 0x7
-	goto L70
-L27: // memory.h:9
+	goto L77
+L34: // memory.h:9
 	r1 = uint64(uint32(r7))
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xffff)
@@ -883,7 +738,7 @@ L27: // memory.h:9
 	vm.Store[uint32](r1+25664, r7)
 	r0 = 0x7
 	if r2 == 0x0 {
-		goto L70
+		goto L77
 	}
 	if r2 == c.Context {
 		r3 = c.Data
@@ -897,7 +752,7 @@ L27: // memory.h:9
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x10000)
 	if uint32(r4) == 0x0 {
-		goto L70
+		goto L77
 	}
 	if r2 == c.Context {
 		r4 = c.DataEnd
@@ -905,50 +760,50 @@ L27: // memory.h:9
 		r4 = vm.Load[uint32](r2 + 4)
 	}
 	if uint32(r4) != uint32(r7) {
-		goto L70
+		goto L77
 	}
 	r4 = vm.Load[uint32](r1 + 25600)
 	r5 = vm.Load[uint32](r2 + 12)
 	if uint32(r5) != uint32(r4) {
-		goto L70
+		goto L77
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40000)
 	if uint32(r4) == 0x0 {
-		goto L58
+		goto L65
 	}
 	r4 = vm.Load[uint32](r1 + 25648)
 	r5 = vm.Load[uint32](r2 + 20)
 	if uint32(r5) != uint32(r4) {
-		goto L70
+		goto L77
 	}
-L58: // memory.h:27
+L65: // memory.h:27
 	r0 = 0x8
 	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0x2)
+	r4 = uint64(uint32(r4) & 0x8)
 	if uint32(r4) == 0x0 {
-		goto L70
+		goto L77
 	}
 	r0 = 0x9
 	r4 = vm.Load[uint64](r2 + 24)
 	if r6 < r4 {
-		goto L70
+		goto L77
 	}
 	r6 = r6 - r4
 	r4 = vm.Load[uint64](r2 + 32)
 	if r4 < r6 {
-		goto L70
+		goto L77
 	}
 	r4 = r4 - r6
 	if r4 > 0x7 {
-		goto L73
+		goto L80
 	}
-L70: // request.h:100
+L77: // request.h:100
 	r2 = vm.Load[uint64](r1 + 25472)
 	vm.Store[uint64](r1+25624, r2)
-L72: // request.h:123
+L79: // request.h:116
 	return
-L73: // memory.h:36
+L80: // memory.h:36
 	r4 = vm.Load[uint32](r2 + 8)
 	vm.Store[uint32](r1+25668, r4)
 	r4 = uint64(uint32(r3))
@@ -956,25 +811,25 @@ L73: // memory.h:36
 	r0 = 0x1
 	r5 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L81
+		goto L88
 	}
 	r5 = 0x0
-L81: // memory.h:39
+L88: // memory.h:39
 	r7 = vm.Load[uint8](r1 + 25456)
 	r4 = 0x1
 	if uint32(r7) == 0x1 {
-		goto L85
+		goto L92
 	}
 	r4 = 0x0
-L85: // memory.h:39
+L92: // memory.h:39
 	r4 = uint64(uint32(r4) & uint32(r5))
 	r3 = uint64(uint32(r3) & 0x20000)
 	r5 = 0x1
 	if uint32(r3) == 0x0 {
-		goto L90
+		goto L97
 	}
 	r5 = 0x0
-L90: // memory.h:37
+L97: // memory.h:37
 	r2 = vm.Load[uint64](r2 + 40)
 	vm.Store[uint8](r1+25605, r5)
 	vm.Store[uint8](r1+25606, r4)
@@ -984,12 +839,178 @@ L90: // memory.h:37
 	vm.Store[uint64](r1+25592, r2)
 	r2 = r2 & 0x7
 	if r2 != 0x0 {
-		goto L100
+		goto L107
 	}
 	r0 = 0x0
-L100: // request.h:101
+L107: // request.h:101
 	r0 = uint64(uint32(r0) << 2)
+	goto L79
+}
+
+//go:norace
+//go:nocheckptr
+func bpf_check_atomic_write(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
+	var r6, r7, r8, r9 uint64
+	_, _, _, _ = r6, r7, r8, r9
+	r0 = 0x0
+	if r1 == 0x0 {
+		goto L74
+	}
+	r0 = 0x3
+	r2 = vm.Load[uint32](r1 + 25508)
+	if uint32(r2) != 0x8 {
+		goto L74
+	}
+	r2 = vm.Load[uint32](r1 + 25544)
+	if uint32(r2) != 0x8 {
+		goto L74
+	}
+	r2 = 0x1
+	vm.Store[uint8](r1+25705, r2)
+	r0 = 0x4
+	vm.Store[uint8](r1+25706, r0)
+	r6 = vm.Load[uint64](r1 + 25472)
+	r2 = r6
+	r2 = r2 & 0x7
+	if r2 != 0x0 {
+		goto L72
+	}
+	r7 = vm.Load[uint32](r1 + 25504)
+	r8 = r1
+	r1 = vm.Load[uint32](r1 + 25564)
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[3].Handle() // xr_keys
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 != 0x0 {
+		goto L29
+	}
+	r1 = r8
+	vm.Store[uint32](r1+25664, r7)
+	r0 = 0x7
 	goto L72
+L29: // memory.h:9
+	r1 = uint64(uint32(r7))
+	r1 = uint64(uint32(r1) >> 8)
+	r1 = uint64(uint32(r1) & 0xffff)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r0
+	r1 = r8
+	vm.Store[uint32](r1+25664, r7)
+	r0 = 0x7
+	if r2 == 0x0 {
+		goto L72
+	}
+	if r2 == c.Context {
+		r3 = c.Data
+	} else {
+		r3 = vm.Load[uint32](r2)
+	}
+	r4 = r3
+	r4 = 0
+	vm.Acquire()
+	r2 = r2 + r4
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x10000)
+	if uint32(r4) == 0x0 {
+		goto L72
+	}
+	if r2 == c.Context {
+		r4 = c.DataEnd
+	} else {
+		r4 = vm.Load[uint32](r2 + 4)
+	}
+	if uint32(r4) != uint32(r7) {
+		goto L72
+	}
+	r4 = vm.Load[uint32](r1 + 25600)
+	r5 = vm.Load[uint32](r2 + 12)
+	if uint32(r5) != uint32(r4) {
+		goto L72
+	}
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x40000)
+	if uint32(r4) == 0x0 {
+		goto L60
+	}
+	r4 = vm.Load[uint32](r1 + 25648)
+	r5 = vm.Load[uint32](r2 + 20)
+	if uint32(r5) != uint32(r4) {
+		goto L72
+	}
+L60: // memory.h:27
+	r0 = 0x8
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x2)
+	if uint32(r4) == 0x0 {
+		goto L72
+	}
+	r0 = 0x9
+	r4 = vm.Load[uint64](r2 + 24)
+	if r6 < r4 {
+		goto L72
+	}
+	r6 = r6 - r4
+	r4 = vm.Load[uint64](r2 + 32)
+	if r4 < r6 {
+		goto L72
+	}
+	r4 = r4 - r6
+	if r4 > 0x7 {
+		goto L75
+	}
+L72: // request.h:100
+	r2 = vm.Load[uint64](r1 + 25472)
+	vm.Store[uint64](r1+25624, r2)
+L74: // request.h:127
+	return
+L75: // memory.h:36
+	r4 = vm.Load[uint32](r2 + 8)
+	vm.Store[uint32](r1+25668, r4)
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x40)
+	r0 = 0x1
+	r5 = 0x1
+	if uint32(r4) == 0x0 {
+		goto L83
+	}
+	r5 = 0x0
+L83: // memory.h:39
+	r7 = vm.Load[uint8](r1 + 25456)
+	r4 = 0x1
+	if uint32(r7) == 0x1 {
+		goto L87
+	}
+	r4 = 0x0
+L87: // memory.h:39
+	r4 = uint64(uint32(r4) & uint32(r5))
+	r3 = uint64(uint32(r3) & 0x20000)
+	r5 = 0x1
+	if uint32(r3) == 0x0 {
+		goto L92
+	}
+	r5 = 0x0
+L92: // memory.h:37
+	r2 = vm.Load[uint64](r2 + 40)
+	vm.Store[uint8](r1+25605, r5)
+	vm.Store[uint8](r1+25606, r4)
+	r3 = vm.Load[uint64](r1 + 25472)
+	vm.Store[uint64](r1+25624, r3)
+	r2 = r2 + r6
+	vm.Store[uint64](r1+25592, r2)
+	r2 = r2 & 0x7
+	if r2 != 0x0 {
+		goto L102
+	}
+	r0 = 0x0
+L102: // request.h:101
+	r0 = uint64(uint32(r0) << 2)
+	goto L74
 }
 
 //go:norace
@@ -999,6 +1020,13 @@ func bpf_check_flush(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r7 = r2
 	r6 = r1
+	r0 = 0x0
+	if r6 == 0x0 {
+		goto L66
+	}
+	if r7 == 0x0 {
+		goto L66
+	}
 	r8 = vm.Load[uint32](r6 + 25504)
 	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-4, r1)
@@ -1006,65 +1034,66 @@ func bpf_check_flush(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r2 = r2 + 0xfffffffffffffffc
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x0
-	if r1 == 0x0 {
-		goto L19
+	r1 = 0x0
+	if r0 == 0x0 {
+		goto L23
 	}
 	r8 = uint64(uint32(r8) >> 8)
 	r8 = uint64(uint32(r8) & 0xffff)
 	vm.Store[uint32](r10-4, r8)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
+	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-L19: // maps.h:81
-	r1 = 0x1
+	r1 = r0
+L23: // maps.h:81
+	r0 = 0x1
 	r9 = vm.Load[uint8](r6 + 25554)
 	r2 = uint64(uint32(r9))
 	r2 = uint64(uint32(r2) & 0x30)
 	if uint32(r2) > 0x10 {
-		goto L62
+		goto L66
 	}
 	r8 = uint64(uint32(r9))
 	r8 = uint64(uint32(r8) & 0x3)
 	if uint32(r8) == 0x0 {
-		goto L62
+		goto L66
 	}
 	r8 = uint64(uint32(r8) << 8)
-	r1 = 0x2
+	r0 = 0x2
 	r3 = vm.Load[uint32](r7 + 12)
 	r3 = uint64(uint32(r3) & uint32(r8))
 	if uint32(r3) != uint32(r8) {
-		goto L62
+		goto L66
 	}
-	r4 = vm.Load[uint32](r6 + 25508)
+	r5 = vm.Load[uint32](r6 + 25508)
+	r4 = 0x1
 	r3 = 0x1
-	r1 = 0x1
-	if r0 != 0x0 {
-		goto L37
-	}
-	r1 = 0x0
-L37: // request.h:147
-	if uint32(r2) == 0x10 {
-		goto L39
+	if r1 != 0x0 {
+		goto L41
 	}
 	r3 = 0x0
-L39: // request.h:146
-	vm.Store[uint64](r6+25632, r4)
+L41: // request.h:154
+	if uint32(r2) == 0x10 {
+		goto L43
+	}
+	r4 = 0x0
+L43: // request.h:153
+	vm.Store[uint64](r6+25632, r5)
 	r2 = vm.Load[uint64](r6 + 25472)
 	vm.Store[uint64](r6+25624, r2)
-	r3 = uint64(uint32(r3) & uint32(r1))
-	vm.Store[uint32](r10-40, r3)
-	if uint32(r3) != 0x1 {
-		goto L48
+	r4 = uint64(uint32(r4) & uint32(r3))
+	vm.Store[uint32](r10-40, r4)
+	if uint32(r4) != 0x1 {
+		goto L52
 	}
-	r2 = vm.Load[uint64](r0 + 24)
+	r2 = vm.Load[uint64](r1 + 24)
 	vm.Store[uint64](r6+25624, r2)
-	r4 = 0x0
-L48: // request.h:148
-	vm.Store[uint64](r10-32, r4)
+	r5 = 0x0
+L52: // request.h:155
+	vm.Store[uint64](r10-32, r5)
 	vm.Store[uint64](r10-24, r2)
-	vm.Store[uint64](r10-16, r0)
+	vm.Store[uint64](r10-16, r1)
 	r7 = vm.Load[uint32](r6 + 25504)
 	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-4, r1)
@@ -1073,14 +1102,13 @@ L48: // request.h:148
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L64
+		goto L67
 	}
 	vm.Store[uint32](r6+25664, r7)
-	r1 = 0x7
-L62: // request.h:162
-	r0 = uint64(uint32(r1))
+	r0 = 0x7
+L66: // request.h:169
 	return
-L64: // memory.h:9
+L67: // memory.h:9
 	r1 = uint64(uint32(r7))
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xffff)
@@ -1089,106 +1117,107 @@ L64: // memory.h:9
 	r2 = r2 + 0xfffffffffffffffc
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
 	vm.Store[uint32](r6+25664, r7)
-	r1 = 0x7
+	r0 = 0x7
 	r2 = vm.Load[uint64](r10 - 16)
-	if r0 == 0x0 {
-		goto L62
+	if r1 == 0x0 {
+		goto L66
 	}
-	if r0 == c.Context {
+	if r1 == c.Context {
 		r3 = c.Data
 	} else {
-		r3 = vm.Load[uint32](r0)
+		r3 = vm.Load[uint32](r1)
 	}
 	r4 = r3
 	r4 = 0
 	vm.Acquire()
-	r0 = r0 + r4
+	r1 = r1 + r4
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x10000)
 	if uint32(r4) == 0x0 {
-		goto L62
+		goto L66
 	}
-	if r0 == c.Context {
+	if r1 == c.Context {
 		r4 = c.DataEnd
 	} else {
-		r4 = vm.Load[uint32](r0 + 4)
+		r4 = vm.Load[uint32](r1 + 4)
 	}
 	if uint32(r4) != uint32(r7) {
-		goto L62
+		goto L66
 	}
 	r4 = vm.Load[uint32](r6 + 25600)
-	r5 = vm.Load[uint32](r0 + 12)
+	r5 = vm.Load[uint32](r1 + 12)
 	if uint32(r5) != uint32(r4) {
-		goto L62
+		goto L66
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40000)
 	if uint32(r4) == 0x0 {
-		goto L94
+		goto L98
 	}
 	r4 = vm.Load[uint32](r6 + 25648)
-	r5 = vm.Load[uint32](r0 + 20)
+	r5 = vm.Load[uint32](r1 + 20)
 	if uint32(r5) != uint32(r4) {
-		goto L62
+		goto L66
 	}
-L94: // memory.h:27
-	r1 = 0x8
+L98: // memory.h:27
+	r0 = 0x8
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & uint32(r8))
 	if uint32(r4) != uint32(r8) {
-		goto L62
+		goto L66
 	}
-	r1 = 0x9
-	r4 = vm.Load[uint64](r0 + 24)
+	r0 = 0x9
+	r4 = vm.Load[uint64](r1 + 24)
 	r5 = vm.Load[uint64](r10 - 24)
 	if r5 < r4 {
-		goto L62
+		goto L66
 	}
-	r7 = vm.Load[uint64](r10 - 24)
-	r7 = r7 - r4
-	r4 = vm.Load[uint64](r0 + 32)
-	r5 = r7
-	if r4 < r7 {
-		goto L62
+	r5 = vm.Load[uint64](r10 - 24)
+	r5 = r5 - r4
+	r4 = vm.Load[uint64](r1 + 32)
+	r7 = r5
+	if r4 < r5 {
+		goto L66
 	}
-	r4 = r4 - r5
-	r7 = vm.Load[uint64](r10 - 32)
-	if r4 < r7 {
-		goto L62
+	r4 = r4 - r7
+	r5 = vm.Load[uint64](r10 - 32)
+	if r4 < r5 {
+		goto L66
 	}
 	r3 = uint64(uint32(r3) & 0x40)
-	r1 = 0x1
 	r4 = 0x1
+	r5 = 0x1
 	if uint32(r3) == 0x0 {
-		goto L115
+		goto L119
 	}
-	r4 = 0x0
-L115: // memory.h:39
+	r5 = 0x0
+L119: // memory.h:39
 	r3 = vm.Load[uint8](r6 + 25456)
 	if uint32(r3) == 0x1 {
-		goto L118
+		goto L122
 	}
-	r1 = 0x0
-L118: // memory.h:39
+	r4 = 0x0
+L122: // memory.h:39
 	r9 = uint64(uint32(r9) & 0x2)
-	r3 = vm.Load[uint32](r0 + 8)
+	r3 = vm.Load[uint32](r1 + 8)
 	vm.Store[uint32](r6+25668, r3)
-	r1 = uint64(uint32(r1) & uint32(r4))
-	r3 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25606, r1)
-	r3 = r3 + r5
-	vm.Store[uint64](r6+25592, r3)
+	r4 = uint64(uint32(r4) & uint32(r5))
+	r1 = vm.Load[uint64](r1 + 40)
+	vm.Store[uint8](r6+25606, r4)
+	r1 = r1 + r7
+	vm.Store[uint64](r6+25592, r1)
 	r1 = vm.Load[uint32](r10 - 40)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L133
+		goto L137
 	}
 	r1 = vm.Load[uint64](r2 + 24)
 	vm.Store[uint64](r6+25624, r1)
 	r1 = vm.Load[uint64](r2 + 32)
 	vm.Store[uint64](r6+25632, r1)
-L133: // request.h:156
+L137: // request.h:163
 	r1 = 0x4
 	vm.Store[uint8](r6+25706, r1)
 	r1 = uint64(uint32(r9))
@@ -1196,8 +1225,8 @@ L133: // request.h:156
 	vm.Store[uint8](r6+25705, r1)
 	r9 = uint64(uint32(r9) >> 1)
 	vm.Store[uint8](r6+25605, r9)
-	r1 = 0x0
-	goto L62
+	r0 = 0x0
+	goto L66
 }
 
 //go:norace
@@ -1230,7 +1259,7 @@ func bpf_classify_copy(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	}
 	r7 = 0x56
 L22: // xdp.h:22
-	if r7 == 0x0 {
+	if int64(r7) < 1 {
 		goto L246
 	}
 	r3 = r10
@@ -1245,7 +1274,7 @@ L22: // xdp.h:22
 	if uint32(r9) != 0x0 {
 		goto L198
 	}
-	if int64(r7) < 34 {
+	if r7 < 0x22 {
 		goto L198
 	}
 	r1 = vm.Load[uint16](r10 - 84)
@@ -1300,13 +1329,13 @@ L58: // pause.h:31
 	r1 = vm.Load[uint64](r0 + 112)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+112, r1)
-L70: // packet.h:214
+L70: // packet.h:219
 	r0 = vm.Load[uint64](r9 + 8)
 	if r0 != 0x0 {
 		goto L73
 	}
 	r0 = c.KtimeGetNs()
-L73: // packet.h:214
+L73: // packet.h:219
 	r1 = vm.Load[uint16](r10 - 80)
 	if uint32(r8) != 0x100 {
 		goto L115
@@ -1444,7 +1473,7 @@ L175: // pause.h:39
 	r2 = r2 + r0
 	vm.Store[uint64](r3+48, r2)
 	r2 = vm.Load[uint8](r10 - 79)
-L187: // packet.h:226
+L187: // packet.h:231
 	r1 = vm.Load[uint16](r10 - 64)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r2 = uint64(uint32(r2) << 24)
@@ -1462,7 +1491,7 @@ L192: // pause.h:40
 L198: // pause.h:40
 	r1 = r10
 	r1 = r1 + 0xffffffffffffffa0
-	if int64(r7) < 38 {
+	if r7 < 0x26 {
 		goto L246
 	}
 	r2 = r10
@@ -1480,7 +1509,7 @@ L198: // pause.h:40
 	r4 = vm.Load[uint64](r10 - 104)
 	vm.Store[uint32](r4, r3)
 	r3 = 0x12
-L214: // packet.h:226
+L214: // packet.h:231
 	r4 = vm.Load[uint16](r2 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
@@ -1546,44 +1575,51 @@ L246: // xdp.h:27
 func bpf_clear_padding(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
-	loops := 0
 	r6 = uint64(uint32(r3))
-	r7 = r2
 	r8 = r1
-	r7 = r7 + 0x5c88
-	goto L17
-L5: // xdp.h:127
 	r0 = 0x0
-	if r9 == 0x0 {
-		goto L25
+	vm.Store[uint64](r10-8, r2)
+	if r2 == 0x0 {
+		goto L23
+	}
+	r7 = 0x40
+	r1 = vm.Load[uint64](r10 - 8)
+	r1 = r1 + 0x5c88
+	vm.Store[uint64](r10-8, r1)
+	goto L24
+L10: // xdp.h:132
+	r0 = 0x0
+	if int64(r9) < 1 {
+		goto L23
 	}
 	r1 = r8
 	r2 = uint64(uint32(r6))
-	r3 = r7
+	r3 = vm.Load[uint64](r10 - 8)
 	r4 = uint64(uint32(r9))
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	r1 = r0
 	r0 = 0x1
 	if r1 != 0x0 {
-		goto L25
+		goto L23
 	}
 	r6 = uint64(uint32(r6) + uint32(r9))
-	if loops++; loops > vm.MaxLoops {
-		goto L25
+	r7 = uint64(uint32(r7) + 0xffffffff)
+	if uint32(r7) != 0x0 {
+		goto L24
 	}
-L17: // xdp.h:123
+L23: // xdp.h:137
+	return
+L24: // xdp.h:128
 	r1 = r8
 	r0 = c.XdpGetBuffLen()
 	r9 = r0
 	r1 = uint64(uint32(r6))
 	r9 = r9 - r1
 	if r9 < 0x400 {
-		goto L5
+		goto L10
 	}
 	r9 = 0x400
-	goto L5
-L25: // xdp.h:132
-	return
+	goto L10
 }
 
 //go:norace
@@ -1591,17 +1627,20 @@ L25: // xdp.h:132
 func bpf_deliver(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
-	loops := 0
-	r8 = uint64(uint32(r2))
+	r6 = uint64(uint32(r2))
+	r0 = 0x0
+	if r1 == 0x0 {
+		goto L65
+	}
 	vm.Store[uint64](r10-16, r1)
-	r7 = uint64(uint32(r8))
+	r7 = uint64(uint32(r6))
 	r7 = uint64(uint32(r7) >> 14)
 	vm.Store[uint32](r10-8, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[6].Handle() // xr_owners
 	r0 = c.MapLookupElem(r1, r2)
-	r6 = r0
+	r8 = r0
 	vm.Store[uint32](r10-8, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -1609,7 +1648,7 @@ func bpf_deliver(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = 0x0
 	if r0 == 0x0 {
-		goto L26
+		goto L28
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -1618,41 +1657,41 @@ func bpf_deliver(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
-L26: // maps.h:81
+L28: // maps.h:81
 	vm.Store[uint32](r10-8, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
-	r4 = 0x0
+	r5 = 0x0
 	if r0 == 0x0 {
-		goto L42
+		goto L44
 	}
-	r1 = uint64(uint32(r8))
+	r1 = uint64(uint32(r6))
 	r1 = uint64(uint32(r1) & 0x3fff)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r4 = r0
-L42: // deliver.h:212
-	if r6 == 0x0 {
-		goto L50
+	r5 = r0
+L44: // deliver.h:233
+	if r8 == 0x0 {
+		goto L52
 	}
-	if r6 == c.Context {
+	if r8 == c.Context {
 		r1 = c.Data
 	} else {
-		r1 = vm.Load[uint32](r6)
+		r1 = vm.Load[uint32](r8)
 	}
 	if uint32(r1) == 0x0 {
-		goto L50
+		goto L52
 	}
 	if r9 == 0x0 {
-		goto L50
+		goto L52
 	}
-	if r4 == 0x0 {
-		goto L50
+	if r5 == 0x0 {
+		goto L52
 	}
 	if r9 == c.Context {
 		r1 = c.DataEnd
@@ -1661,9 +1700,9 @@ L42: // deliver.h:212
 	}
 	r1 = uint64(uint32(r1) & 0x40000000)
 	if uint32(r1) == 0x0 {
-		goto L64
+		goto L66
 	}
-L50: // deliver.h:212
+L52: // deliver.h:233
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1673,28 +1712,28 @@ L50: // deliver.h:212
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L63
+		goto L65
 	}
-L60: // deliver.h:213
+L62: // deliver.h:234
 	r2 = vm.Load[uint64](r1 + 200)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+200, r2)
-L63: // deliver.h:219
+L65: // deliver.h:240
 	return
-L64: // deliver.h:219
-	r5 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r5+25564, r7)
-	vm.Store[uint32](r5+25560, r8)
-	r7 = r5
+L66: // deliver.h:240
+	r8 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r8+25564, r7)
+	vm.Store[uint32](r8+25560, r6)
+	r7 = r8
 	r7 = r7 + 0x63d8
-	r1 = vm.Load[uint8](r5 + 25456)
-	vm.Store[uint64](r10-24, r4)
+	r1 = vm.Load[uint8](r8 + 25456)
+	vm.Store[uint64](r10-24, r5)
 	if uint32(r1) > 0x8 {
-		goto L97
+		goto L99
 	}
-	r1 = vm.Load[uint32](r4 + 48)
-	vm.Store[uint32](r5+25584, r1)
-	r6 = r4
+	r1 = vm.Load[uint32](r5 + 48)
+	vm.Store[uint32](r8+25584, r1)
+	r6 = r5
 	r0 = c.GetSmpProcessorId()
 	r0 = uint64(uint32(r0) & 0x3ff)
 	r0 = r0 << 6
@@ -1703,7 +1742,7 @@ L64: // deliver.h:219
 	r2 = r1
 	r2 = r2 & 0x1
 	if r2 == 0x0 {
-		goto L132
+		goto L134
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -1714,32 +1753,32 @@ L64: // deliver.h:219
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L63
+		goto L65
 	}
 	r2 = vm.Load[uint64](r1 + 256)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+256, r2)
-	goto L63
-L97: // deliver.h:165
+	goto L65
+L99: // deliver.h:177
 	r2 = 0xffffffff
 	if uint32(r1) == 0xa {
-		goto L100
+		goto L102
 	}
 	r2 = 0x2
-L100: // deliver.h:74
-	if r4 == c.Context {
+L102: // deliver.h:74
+	if r5 == c.Context {
 		r3 = c.Data
 	} else {
-		r3 = vm.Load[uint32](r4)
+		r3 = vm.Load[uint32](r5)
 	}
-	r1 = r4
 	r4 = r3
+	r1 = r5
 	r4 = 0
 	vm.Acquire()
 	r1 = r1 + r4
 	r3 = uint64(uint32(r3) & uint32(r2))
 	if uint32(r3) != 0x0 {
-		goto L123
+		goto L125
 	}
 	r6 = vm.Load[uint8](r1 + 576)
 	r1 = 0x0
@@ -1750,36 +1789,36 @@ L100: // deliver.h:74
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r0
 	if uint32(r6) == 0x0 {
-		goto L256
+		goto L255
 	}
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L63
+		goto L65
 	}
 	r2 = vm.Load[uint64](r1 + 208)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+208, r2)
-	goto L63
-L123: // deliver.h:58
-	r0 = vm.Load[uint8](r5 + 25456)
+	goto L65
+L125: // deliver.h:58
+	r0 = vm.Load[uint8](r8 + 25456)
 	if int32(r0) > 10 {
-		goto L180
+		goto L179
 	}
 	if uint32(r0) == 0x8 {
-		goto L182
+		goto L181
 	}
 	if uint32(r0) == 0xa {
-		goto L185
+		goto L184
 	}
-L127: // deliver.h:67
+L129: // deliver.h:67
 	r3 = vm.Load[uint8](r1 + 46)
-	r4 = vm.Load[uint8](r5 + 25550)
+	r4 = vm.Load[uint8](r8 + 25550)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) == uint32(r3) {
-		goto L185
+		goto L184
 	}
-	goto L262
-L132: // deliver.h:79
+	goto L261
+L134: // deliver.h:79
 	r9 = r9 + 0x40
 	r1 = r1 | 0x1
 	vm.Store[uint64](r9, r1)
@@ -1787,18 +1826,17 @@ L132: // deliver.h:79
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r6+208, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L140
+		goto L142
 	}
 	r1 = 0x0
-L140: // packet.h:206
+L142: // packet.h:211
 	r1 = uint64(uint32(r1) & 0x1)
-	r5 = vm.Load[uint64](r10 - 16)
 	if uint32(r1) != 0x0 {
 		goto L158
 	}
-	r1 = vm.Load[uint8](r5 + 25439)
+	r1 = vm.Load[uint8](r8 + 25439)
 	if uint32(r1) != 0x0 {
-		goto L210
+		goto L209
 	}
 	r1 = r6
 	r1 = r1 + 0xd0
@@ -1810,9 +1848,8 @@ L140: // packet.h:206
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	r6 = vm.Load[uint64](r10 - 24)
-	r5 = vm.Load[uint64](r10 - 16)
 	if int64(r0) > 16383 {
-		goto L210
+		goto L209
 	}
 L158: // deliver.h:74
 	if r6 == c.Context {
@@ -1820,14 +1857,14 @@ L158: // deliver.h:74
 	} else {
 		r2 = vm.Load[uint32](r6)
 	}
-	r1 = r6
 	r3 = r2
+	r1 = r6
 	r3 = 0
 	vm.Acquire()
 	r1 = r1 + r3
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) != 0x0 {
-		goto L247
+		goto L246
 	}
 	r6 = vm.Load[uint8](r1 + 576)
 	r1 = 0x0
@@ -1837,48 +1874,47 @@ L158: // deliver.h:74
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if uint32(r6) == 0x0 {
-		goto L305
+		goto L303
 	}
-	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L350
+		goto L344
 	}
 	r1 = vm.Load[uint64](r0 + 208)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+208, r1)
-	goto L350
-L180: // deliver.h:58
+	goto L344
+L179: // deliver.h:58
 	if uint32(r0) == 0xb {
-		goto L259
+		goto L258
 	}
 	if uint32(r0) != 0xc {
-		goto L127
+		goto L129
 	}
-L182: // deliver.h:65
+L181: // deliver.h:65
 	r3 = vm.Load[uint32](r1 + 56)
 	r3 = uint64(uint32(r3) & 0x2)
 	if uint32(r3) == 0x0 {
-		goto L262
+		goto L261
 	}
-L185: // deliver.h:81
+L184: // deliver.h:81
 	r4 = vm.Load[uint16](r1 + 44)
-	r3 = vm.Load[uint16](r5 + 25548)
+	r3 = vm.Load[uint16](r8 + 25548)
 	r5 = uint64(uint32(r3))
 	r5 = uint64(uint32(r5) | uint32(r4))
 	if uint32(r5) < 0x8000 {
-		goto L196
+		goto L195
 	}
 	r5 = uint64(uint32(r4))
 	r5 = uint64(uint32(r5) & 0x7fff)
 	if uint32(r5) == 0x0 {
-		goto L196
+		goto L195
 	}
 	r3 = uint64(uint32(r3) ^ uint32(r4))
 	r3 = uint64(uint32(r3) & 0x7fff)
 	if uint32(r3) == 0x0 {
-		goto L224
+		goto L223
 	}
-L196: // deliver.h:12
+L195: // deliver.h:12
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1888,15 +1924,15 @@ L196: // deliver.h:12
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L63
+		goto L65
 	}
 	r2 = vm.Load[uint64](r1 + 224)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+224, r2)
-	goto L63
-L210: // deliver.h:82
+	goto L65
+L209: // deliver.h:82
 	r1 = 0x1
-	vm.Store[uint8](r5+25439, r1)
+	vm.Store[uint8](r8+25439, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1904,32 +1940,32 @@ L210: // deliver.h:82
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L402
+		goto L392
 	}
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
-	goto L402
-L224: // deliver.h:83
+	goto L392
+L223: // deliver.h:83
 	if r1 == c.Context {
 		r3 = c.DataEnd
 	} else {
 		r3 = vm.Load[uint32](r1 + 4)
 	}
-	r5 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r5+25568, r3)
+	vm.Store[uint32](r8+25568, r3)
 	r3 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r5+25572, r3)
+	vm.Store[uint32](r8+25572, r3)
 	r3 = 0x0
-	vm.Store[uint32](r5+25588, r3)
-	vm.Store[uint32](r5+25580, r3)
+	vm.Store[uint32](r8+25588, r3)
+	vm.Store[uint32](r8+25580, r3)
 	r3 = vm.Load[uint8](r1 + 46)
+	r2 = vm.Load[uint64](r10 - 24)
 	if uint32(r3) == 0x3 {
-		goto L766
+		goto L742
 	}
-	r2 = vm.Load[uint8](r5 + 25437)
+	r2 = vm.Load[uint8](r8 + 25437)
 	if uint32(r2) == 0x0 {
-		goto L625
+		goto L605
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -1940,41 +1976,41 @@ L224: // deliver.h:83
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L63
+		goto L65
 	}
-	goto L272
-L247: // deliver.h:58
-	r2 = vm.Load[uint8](r5 + 25456)
+	goto L271
+L246: // deliver.h:58
+	r2 = vm.Load[uint8](r8 + 25456)
 	if int32(r2) > 10 {
-		goto L276
+		goto L275
 	}
 	if uint32(r2) == 0x8 {
-		goto L278
+		goto L277
 	}
 	if uint32(r2) == 0xa {
-		goto L281
+		goto L280
 	}
-L251: // deliver.h:67
+L250: // deliver.h:67
 	r2 = vm.Load[uint8](r1 + 46)
-	r3 = vm.Load[uint8](r5 + 25550)
+	r3 = vm.Load[uint8](r8 + 25550)
 	r3 = uint64(uint32(r3) >> 5)
 	if uint32(r3) == uint32(r2) {
-		goto L281
+		goto L280
 	}
-	goto L338
-L256: // deliver.h:79
+	goto L333
+L255: // deliver.h:79
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L63
+		goto L65
 	}
-	goto L60
-L259: // deliver.h:62
+	goto L62
+L258: // deliver.h:62
 	r3 = vm.Load[uint32](r1 + 56)
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) != 0x0 {
-		goto L185
+		goto L184
 	}
-L262: // deliver.h:79
+L261: // deliver.h:79
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1984,90 +2020,87 @@ L262: // deliver.h:79
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L63
+		goto L65
 	}
-L272: // deliver.h:80
+L271: // deliver.h:80
 	r2 = vm.Load[uint64](r1 + 216)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+216, r2)
-	goto L63
-L276: // deliver.h:58
+	goto L65
+L275: // deliver.h:58
 	if uint32(r2) == 0xb {
-		goto L335
+		goto L330
 	}
 	if uint32(r2) != 0xc {
-		goto L251
+		goto L250
 	}
-L278: // deliver.h:65
+L277: // deliver.h:65
 	r2 = vm.Load[uint32](r1 + 56)
 	r2 = uint64(uint32(r2) & 0x2)
 	if uint32(r2) == 0x0 {
-		goto L338
+		goto L333
 	}
-L281: // deliver.h:81
+L280: // deliver.h:81
 	r3 = vm.Load[uint16](r1 + 44)
-	r2 = vm.Load[uint16](r5 + 25548)
+	r2 = vm.Load[uint16](r8 + 25548)
 	r4 = uint64(uint32(r2))
 	r4 = uint64(uint32(r4) | uint32(r3))
 	if uint32(r4) < 0x8000 {
-		goto L292
+		goto L291
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x7fff)
 	if uint32(r4) == 0x0 {
-		goto L292
+		goto L291
 	}
 	r2 = uint64(uint32(r2) ^ uint32(r3))
 	r2 = uint64(uint32(r2) & 0x7fff)
 	if uint32(r2) == 0x0 {
-		goto L311
+		goto L308
 	}
-L292: // deliver.h:12
+L291: // deliver.h:12
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L350
+		goto L344
 	}
 	r1 = vm.Load[uint64](r0 + 224)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+224, r1)
-	goto L350
-L305: // deliver.h:82
-	r5 = vm.Load[uint64](r10 - 16)
+	goto L344
+L303: // deliver.h:78
 	if r0 == 0x0 {
-		goto L350
+		goto L344
 	}
 	r1 = vm.Load[uint64](r0 + 200)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+200, r1)
-	goto L350
-L311: // deliver.h:83
+	goto L344
+L308: // deliver.h:83
 	if r1 == c.Context {
 		r2 = c.DataEnd
 	} else {
 		r2 = vm.Load[uint32](r1 + 4)
 	}
-	vm.Store[uint32](r5+25568, r2)
+	vm.Store[uint32](r8+25568, r2)
 	r2 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r5+25572, r2)
+	vm.Store[uint32](r8+25572, r2)
 	r2 = 0x0
-	vm.Store[uint32](r5+25588, r2)
-	vm.Store[uint32](r5+25580, r2)
+	vm.Store[uint32](r8+25588, r2)
+	vm.Store[uint32](r8+25580, r2)
 	r2 = vm.Load[uint8](r1 + 46)
 	if uint32(r2) == 0x3 {
-		goto L551
+		goto L536
 	}
 	r2 = 0x1
-	vm.Store[uint32](r5+25580, r2)
-	r2 = vm.Load[uint8](r5 + 25437)
-	r6 = r5
+	vm.Store[uint32](r8+25580, r2)
+	r2 = vm.Load[uint8](r8 + 25437)
 	if uint32(r2) == 0x0 {
-		goto L407
+		goto L397
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2075,128 +2108,121 @@ L311: // deliver.h:83
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r5 = r6
 	if r0 == 0x0 {
-		goto L350
+		goto L344
 	}
-	goto L347
-L335: // deliver.h:62
+	goto L341
+L330: // deliver.h:62
 	r2 = vm.Load[uint32](r1 + 56)
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) != 0x0 {
-		goto L281
+		goto L280
 	}
-L338: // deliver.h:79
+L333: // deliver.h:79
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L350
+		goto L344
 	}
-L347: // deliver.h:80
+L341: // deliver.h:80
 	r1 = vm.Load[uint64](r0 + 216)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
-L350: // inbox.h:156
-	r1 = vm.Load[uint32](r5 + 25452)
+L344: // inbox.h:159
+	r1 = vm.Load[uint32](r8 + 25452)
 	if uint32(r1) == 0x0 {
-		goto L397
+		goto L387
 	}
 	r6 = 0x0
-	vm.Store[uint32](r5+25452, r6)
-	r1 = vm.Load[uint32](r5 + 25564)
+	vm.Store[uint32](r8+25452, r6)
+	r1 = vm.Load[uint32](r8 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
-	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L397
+		goto L387
 	}
 	vm.Store[uint32](r10-8, r6)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L397
+		goto L387
 	}
 	r1 = vm.Load[uint64](r0)
 	r1 = vm.Swap[uint64](r0+64, r1)
 	r1 = 0x0
 	vm.Store[uint32](r0+16, r1)
-	r1 = vm.Load[uint32](r5 + 25448)
+	r1 = vm.Load[uint32](r8 + 25448)
 	if uint32(r1) == 0x0 {
-		goto L397
+		goto L387
 	}
 	r2 = vm.Load[uint32](r0 + 136)
 	r2 = uint64(uint32(r2) & uint32(r1))
 	if uint32(r2) == 0x0 {
-		goto L397
+		goto L387
 	}
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r0+136, r1)
 	if uint32(r1) == 0x0 {
-		goto L397
+		goto L387
 	}
-	r1 = vm.Load[uint32](r5 + 25564)
+	r1 = vm.Load[uint32](r8 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[10].Handle() // xr_doorbells
 	r0 = c.MapLookupElem(r1, r2)
-	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L397
+		goto L387
 	}
 	r1 = r0
 	r2 = r7
 	r3 = 0x4
 	r4 = 0x2
 	r0 = c.RingbufOutput(r1, r2, r3)
-	r5 = vm.Load[uint64](r10 - 16)
-L397: // inbox.h:166
+L387: // inbox.h:169
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Swap[uint32](r2+208, r1)
 	r1 = vm.Load[uint64](r2 + 616)
-	vm.Store[uint64](r5+25312, r1)
-L402: // deliver.h:179
+	vm.Store[uint64](r8+25312, r1)
+L392: // deliver.h:190
 	r1 = vm.Load[uint64](r9)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r9, r1)
-L405: // deliver.h:179
+L395: // deliver.h:190
 	r0 = 0x0
-	goto L63
-L407: // deliver.h:32
+	goto L65
+L397: // deliver.h:32
 	r5 = vm.Load[uint32](r1 + 36)
-	r4 = vm.Load[uint8](r6 + 25551)
+	r4 = vm.Load[uint8](r8 + 25551)
 	r2 = r5
 	r2 = 0
 	vm.Acquire()
 	r1 = r1 + r2
-	r3 = r1
-	r2 = vm.Load[uint8](r6 + 25435)
-	vm.Store[uint32](r10-32, r2)
-	if uint32(r2) == 0x0 {
-		goto L436
+	r2 = r1
+	r3 = vm.Load[uint8](r8 + 25435)
+	vm.Store[uint32](r10-32, r3)
+	if uint32(r3) == 0x0 {
+		goto L424
 	}
-	r2 = vm.Load[uint64](r10 - 16)
-	r0 = vm.Load[uint32](r2 + 25400)
-	r6 = vm.Load[uint32](r2 + 25564)
+	r0 = vm.Load[uint32](r8 + 25400)
+	r6 = vm.Load[uint32](r8 + 25564)
 	if uint32(r0) == uint32(r6) {
-		goto L436
+		goto L424
 	}
-	r6 = vm.Load[uint32](r3 + 16)
+	r6 = vm.Load[uint32](r2 + 16)
 	r6 = uint64(uint32(r6) >> 14)
 	if uint32(r0) == uint32(r6) {
-		goto L436
+		goto L424
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2204,25 +2230,24 @@ L407: // deliver.h:32
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L350
+		goto L344
 	}
-L432: // deliver.h:38
+L420: // deliver.h:38
 	r1 = vm.Load[uint64](r0 + 240)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+240, r1)
-	goto L350
-L436: // deliver.h:38
-	vm.Store[uint64](r10-40, r3)
+	goto L344
+L424: // deliver.h:38
+	vm.Store[uint64](r10-40, r2)
 	r6 = uint64(uint32(r5))
 	r6 = uint64(uint32(r6) & 0x1)
 	r0 = 0x40
 	if uint32(r6) == 0x0 {
-		goto L442
+		goto L430
 	}
 	r0 = 0x88
-L442: // reply.h:11
+L430: // reply.h:11
 	r4 = uint64(uint32(r4) & 0x40)
 	r8 = r1
 	r8 = r8 + r0
@@ -2234,293 +2259,284 @@ L442: // reply.h:11
 	r0 = uint64(uint32(r0) ^ uint32(r2))
 	r0 = uint64(uint32(r0) & 0xff)
 	if uint32(r0) > 0xf {
-		goto L466
+		goto L454
 	}
 	r2 = vm.Load[uint8](r8 + 67)
 	r0 = vm.Load[uint32](r10 - 32)
 	if uint32(r2) != uint32(r0) {
-		goto L466
+		goto L454
 	}
 	r0 = vm.Load[uint64](r10 - 16)
 	r2 = vm.Load[uint8](r0 + 25436)
 	if uint32(r2) != 0x0 {
-		goto L527
+		goto L512
 	}
 	r2 = vm.Load[uint32](r8 + 16)
 	r0 = vm.Load[uint32](r0 + 20)
 	if uint32(r0) != uint32(r2) {
-		goto L466
+		goto L454
 	}
 	r2 = vm.Load[uint32](r8 + 12)
 	r0 = vm.Load[uint64](r10 - 16)
 	r0 = vm.Load[uint32](r0 + 24)
 	if uint32(r0) == uint32(r2) {
-		goto L542
+		goto L527
 	}
-L466: // deliver.h:42
+L454: // deliver.h:42
 	r2 = uint64(uint32(r5))
 	r2 = uint64(uint32(r2) & 0x4)
 	if uint32(r2) == 0x0 {
-		goto L496
+		goto L483
 	}
 	r4 = 0x88
+	r8 = vm.Load[uint64](r10 - 16)
 	if uint32(r6) == 0x0 {
-		goto L472
+		goto L461
 	}
 	r4 = 0x40
-L472: // deliver.h:43
+L461: // deliver.h:43
 	r1 = r1 + r4
 	r2 = vm.Load[uint8](r1)
 	r2 = uint64(uint32(r2) ^ uint32(r3))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) > 0xf {
-		goto L588
-	}
-	r2 = vm.Load[uint8](r1 + 67)
-	r3 = vm.Load[uint32](r10 - 32)
-	if uint32(r2) != uint32(r3) {
-		goto L588
-	}
-	r3 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint8](r3 + 25436)
-	if uint32(r2) != 0x0 {
 		goto L573
 	}
+	r2 = vm.Load[uint8](r1 + 67)
+	r3 = vm.Load[uint32](r10 - 32)
+	if uint32(r2) != uint32(r3) {
+		goto L573
+	}
+	r2 = vm.Load[uint8](r8 + 25436)
+	if uint32(r2) != 0x0 {
+		goto L560
+	}
 	r2 = vm.Load[uint32](r1 + 16)
-	r3 = vm.Load[uint32](r3 + 20)
+	r8 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint32](r8 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L588
+		goto L573
 	}
 	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint32](r2 + 24)
+	r2 = vm.Load[uint32](r8 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L491
+		goto L479
 	}
-	goto L588
-L491: // deliver.h:43
+	goto L573
+L479: // deliver.h:43
 	r1 = 0x1
-	r2 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r2+25588, r1)
+	vm.Store[uint32](r8+25588, r1)
 	r4 = 0x0
-	goto L544
-L496: // deliver.h:47
+	goto L530
+L483: // deliver.h:47
 	r2 = uint64(uint32(r6))
 	r2 = uint64(uint32(r2) ^ 0x1)
-	r0 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r0+25576, r2)
+	r8 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r8+25576, r2)
 	r5 = uint64(uint32(r5) & 0x2)
 	if uint32(r5) == 0x0 {
-		goto L615
+		goto L596
 	}
 	if uint32(r4) == 0x0 {
-		goto L615
+		goto L596
 	}
 	r4 = 0x88
 	if uint32(r6) == 0x0 {
-		goto L506
+		goto L493
 	}
 	r4 = 0x40
-L506: // reply.h:11
+L493: // reply.h:11
 	r1 = r1 + r4
 	r2 = vm.Load[uint8](r1)
 	r2 = uint64(uint32(r2) ^ uint32(r3))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) > 0xf {
-		goto L615
+		goto L596
 	}
 	r2 = vm.Load[uint8](r1 + 67)
 	r3 = vm.Load[uint32](r10 - 32)
 	if uint32(r2) != uint32(r3) {
-		goto L615
+		goto L596
 	}
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint8](r2 + 25436)
+	r2 = vm.Load[uint8](r8 + 25436)
 	if uint32(r2) != 0x0 {
-		goto L598
+		goto L582
 	}
 	r2 = vm.Load[uint32](r1 + 16)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint32](r3 + 20)
+	r8 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint32](r8 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L615
+		goto L596
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint32](r2 + 24)
+	r2 = vm.Load[uint32](r8 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L544
+		goto L530
 	}
-	goto L615
-L527: // deliver.h:26
+	goto L596
+L512: // deliver.h:26
 	r2 = vm.Load[uint64](r8 + 24)
 	r0 = vm.Load[uint64](r0 + 16)
 	if r0 != r2 {
-		goto L466
+		goto L454
 	}
 	r2 = vm.Load[uint64](r8 + 32)
 	r0 = vm.Load[uint64](r10 - 16)
 	r0 = vm.Load[uint64](r0 + 24)
 	if r0 != r2 {
-		goto L466
+		goto L454
 	}
 	r2 = vm.Load[uint64](r8 + 8)
 	r0 = vm.Load[uint64](r10 - 16)
 	r0 = vm.Load[uint64](r0 + 32)
 	if r0 != r2 {
-		goto L466
+		goto L454
 	}
 	r2 = vm.Load[uint64](r8 + 16)
 	r0 = vm.Load[uint64](r10 - 16)
 	r0 = vm.Load[uint64](r0 + 40)
 	if r0 != r2 {
-		goto L466
+		goto L454
 	}
-L542: // deliver.h:41
+L527: // deliver.h:41
 	r4 = uint64(uint32(r4) >> 5)
 	r4 = uint64(uint32(r4) ^ 0x2)
-L544: // deliver.h:41
-	r5 = vm.Load[uint64](r10 - 16)
-	r1 = vm.Load[uint32](r5 + 25580)
+	r8 = vm.Load[uint64](r10 - 16)
+L530: // deliver.h:52
+	r1 = vm.Load[uint32](r8 + 25580)
 	r1 = uint64(uint32(r1) | uint32(r4))
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 40)
 	r1 = uint64(uint32(r1) & uint32(r2))
-	vm.Store[uint32](r5+25580, r1)
-L551: // deliver.h:169
-	r1 = r5
+	vm.Store[uint32](r8+25580, r1)
+L536: // deliver.h:52
+	r1 = 0x280
+L537: // deliver.h:52
+	r6 = uint64(uint32(r1))
+	r1 = r8
 	r2 = vm.Load[uint64](r10 - 24)
 	r0 = bpf_request_step(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r5 = vm.Load[uint64](r10 - 16)
 	if uint32(r0) != 0x0 {
-		goto L558
+		goto L545
 	}
-	if loops++; loops > vm.MaxLoops {
-		goto L558
+	r1 = uint64(uint32(r6))
+	r1 = uint64(uint32(r1) + 0xffffffff)
+	if uint32(r6) != 0x0 {
+		goto L537
 	}
-	goto L551
-L558: // knock.h:21
+L545: // knock.h:21
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint32](r1 + 60)
 	if uint32(r1) == 0x0 {
-		goto L350
+		goto L344
 	}
-	r1 = vm.Load[uint32](r5 + 25296)
+	r1 = vm.Load[uint32](r8 + 25296)
 	if uint32(r1) != 0x0 {
-		goto L350
+		goto L344
 	}
-	r1 = vm.Load[uint8](r5 + 25434)
+	r1 = vm.Load[uint8](r8 + 25434)
 	if uint32(r1) == 0x0 {
-		goto L350
+		goto L344
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 46)
 	if uint32(r1) == 0x3 {
-		goto L350
+		goto L344
 	}
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Swap[uint32](r2+60, r1)
-	vm.Store[uint16](r5+25432, r1)
-	goto L350
-L573: // deliver.h:26
+	vm.Store[uint16](r8+25432, r1)
+	goto L344
+L560: // deliver.h:26
 	r2 = vm.Load[uint64](r1 + 24)
-	r3 = vm.Load[uint64](r3 + 16)
+	r8 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint64](r8 + 16)
 	if r3 != r2 {
-		goto L588
+		goto L573
 	}
 	r2 = vm.Load[uint64](r1 + 32)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r3 + 24)
+	r3 = vm.Load[uint64](r8 + 24)
 	if r3 != r2 {
-		goto L588
+		goto L573
 	}
 	r2 = vm.Load[uint64](r1 + 8)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r3 + 32)
+	r3 = vm.Load[uint64](r8 + 32)
 	if r3 != r2 {
-		goto L588
+		goto L573
 	}
 	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint64](r2 + 40)
+	r2 = vm.Load[uint64](r8 + 40)
 	if r2 == r1 {
-		goto L491
+		goto L479
 	}
-L588: // deliver.h:43
+L573: // deliver.h:43
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L350
+		goto L344
 	}
-	goto L432
-L598: // deliver.h:26
+	goto L420
+L582: // deliver.h:26
 	r2 = vm.Load[uint64](r1 + 24)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r3 + 16)
+	r8 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint64](r8 + 16)
 	if r3 != r2 {
-		goto L615
+		goto L596
 	}
 	r2 = vm.Load[uint64](r1 + 32)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r3 + 24)
+	r3 = vm.Load[uint64](r8 + 24)
 	if r3 != r2 {
-		goto L615
+		goto L596
 	}
 	r2 = vm.Load[uint64](r1 + 8)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r3 + 32)
+	r3 = vm.Load[uint64](r8 + 32)
 	if r3 != r2 {
-		goto L615
+		goto L596
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint64](r2 + 40)
+	r2 = vm.Load[uint64](r8 + 40)
 	if r2 == r1 {
-		goto L544
+		goto L530
 	}
-L615: // deliver.h:48
+L596: // deliver.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r5 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L350
+		goto L344
 	}
-	goto L432
-L625: // deliver.h:49
-	r3 = r5
+	goto L420
+L605: // deliver.h:32
 	r5 = vm.Load[uint32](r1 + 36)
-	r4 = vm.Load[uint8](r3 + 25551)
+	r4 = vm.Load[uint8](r8 + 25551)
 	r2 = r5
 	r2 = 0
 	vm.Acquire()
 	r1 = r1 + r2
-	r8 = r1
-	r3 = vm.Load[uint8](r3 + 25435)
+	r2 = r1
+	r3 = vm.Load[uint8](r8 + 25435)
 	if uint32(r3) == 0x0 {
-		goto L655
+		goto L633
 	}
-	r2 = vm.Load[uint64](r10 - 16)
-	r0 = vm.Load[uint32](r2 + 25400)
-	r6 = vm.Load[uint32](r2 + 25564)
+	r0 = vm.Load[uint32](r8 + 25400)
+	r6 = vm.Load[uint32](r8 + 25564)
 	if uint32(r0) == uint32(r6) {
-		goto L655
+		goto L633
 	}
-	r6 = vm.Load[uint32](r8 + 16)
+	r6 = vm.Load[uint32](r2 + 16)
 	r6 = uint64(uint32(r6) >> 14)
 	if uint32(r0) == uint32(r6) {
-		goto L655
+		goto L633
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2531,23 +2547,23 @@ L625: // deliver.h:49
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L63
+		goto L65
 	}
-L651: // deliver.h:38
+L629: // deliver.h:38
 	r2 = vm.Load[uint64](r1 + 240)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+240, r2)
-	goto L63
-L655: // deliver.h:38
-	vm.Store[uint64](r10-32, r8)
+	goto L65
+L633: // deliver.h:38
+	vm.Store[uint64](r10-32, r2)
 	r6 = uint64(uint32(r5))
 	r6 = uint64(uint32(r6) & 0x1)
 	r0 = 0x40
 	if uint32(r6) == 0x0 {
-		goto L661
+		goto L639
 	}
 	r0 = 0x88
-L661: // reply.h:11
+L639: // reply.h:11
 	r4 = uint64(uint32(r4) & 0x40)
 	r8 = r1
 	r8 = r8 + r0
@@ -2559,172 +2575,168 @@ L661: // reply.h:11
 	r0 = uint64(uint32(r0) ^ uint32(r9))
 	r0 = uint64(uint32(r0) & 0xff)
 	if uint32(r0) > 0xf {
-		goto L684
+		goto L662
 	}
 	r0 = vm.Load[uint8](r8 + 67)
 	if uint32(r0) != uint32(r3) {
-		goto L684
+		goto L662
 	}
 	r9 = vm.Load[uint64](r10 - 16)
 	r0 = vm.Load[uint8](r9 + 25436)
 	if uint32(r0) != 0x0 {
-		goto L741
+		goto L716
 	}
 	r0 = vm.Load[uint32](r8 + 16)
 	r9 = vm.Load[uint32](r9 + 20)
 	if uint32(r9) != uint32(r0) {
-		goto L684
+		goto L662
 	}
 	r0 = vm.Load[uint32](r8 + 12)
 	r8 = vm.Load[uint64](r10 - 16)
 	r8 = vm.Load[uint32](r8 + 24)
 	if uint32(r8) == uint32(r0) {
-		goto L756
+		goto L731
 	}
-L684: // deliver.h:42
+L662: // deliver.h:42
 	r0 = uint64(uint32(r5))
 	r0 = uint64(uint32(r0) & 0x4)
 	if uint32(r0) == 0x0 {
-		goto L711
+		goto L689
 	}
 	r4 = 0x88
+	r8 = vm.Load[uint64](r10 - 16)
 	if uint32(r6) == 0x0 {
-		goto L690
+		goto L669
 	}
 	r4 = 0x40
-L690: // deliver.h:43
+L669: // deliver.h:43
 	r1 = r1 + r4
 	r4 = vm.Load[uint8](r1)
 	r4 = uint64(uint32(r4) ^ uint32(r2))
 	r4 = uint64(uint32(r4) & 0xff)
-	r5 = vm.Load[uint64](r10 - 16)
 	if uint32(r4) > 0xf {
-		goto L925
+		goto L862
 	}
 	r2 = vm.Load[uint8](r1 + 67)
 	if uint32(r2) != uint32(r3) {
-		goto L925
+		goto L862
 	}
-	r2 = vm.Load[uint8](r5 + 25436)
+	r2 = vm.Load[uint8](r8 + 25436)
 	if uint32(r2) != 0x0 {
-		goto L913
+		goto L850
 	}
 	r2 = vm.Load[uint32](r1 + 16)
-	r3 = vm.Load[uint32](r5 + 20)
+	r3 = vm.Load[uint32](r8 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L925
+		goto L862
 	}
 	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint32](r5 + 24)
+	r2 = vm.Load[uint32](r8 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L707
+		goto L685
 	}
-	goto L925
-L707: // deliver.h:43
+	goto L862
+L685: // deliver.h:43
 	r1 = 0x1
-	vm.Store[uint32](r5+25588, r1)
+	vm.Store[uint32](r8+25588, r1)
 	r4 = 0x0
-	goto L758
-L711: // deliver.h:47
+	goto L734
+L689: // deliver.h:47
 	r0 = uint64(uint32(r6))
 	r0 = uint64(uint32(r0) ^ 0x1)
 	r8 = vm.Load[uint64](r10 - 16)
 	vm.Store[uint32](r8+25576, r0)
 	r5 = uint64(uint32(r5) & 0x2)
-	r0 = vm.Load[uint64](r10 - 32)
 	if uint32(r5) == 0x0 {
-		goto L952
+		goto L886
 	}
 	if uint32(r4) == 0x0 {
-		goto L952
+		goto L886
 	}
 	r4 = 0x88
 	if uint32(r6) == 0x0 {
-		goto L722
+		goto L699
 	}
 	r4 = 0x40
-L722: // reply.h:11
+L699: // reply.h:11
 	r1 = r1 + r4
 	r4 = vm.Load[uint8](r1)
 	r4 = uint64(uint32(r4) ^ uint32(r2))
 	r4 = uint64(uint32(r4) & 0xff)
 	if uint32(r4) > 0xf {
-		goto L952
+		goto L886
 	}
 	r2 = vm.Load[uint8](r1 + 67)
 	if uint32(r2) != uint32(r3) {
-		goto L952
+		goto L886
 	}
-	r3 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint8](r3 + 25436)
+	r2 = vm.Load[uint8](r8 + 25436)
 	if uint32(r2) != 0x0 {
-		goto L936
+		goto L873
 	}
 	r2 = vm.Load[uint32](r1 + 16)
-	r3 = vm.Load[uint32](r3 + 20)
+	r3 = vm.Load[uint32](r8 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L952
+		goto L886
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint32](r2 + 24)
+	r2 = vm.Load[uint32](r8 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L759
+		goto L734
 	}
-	goto L952
-L741: // deliver.h:26
+	goto L886
+L716: // deliver.h:26
 	r0 = vm.Load[uint64](r8 + 24)
 	r9 = vm.Load[uint64](r9 + 16)
 	if r9 != r0 {
-		goto L684
+		goto L662
 	}
 	r0 = vm.Load[uint64](r8 + 32)
 	r9 = vm.Load[uint64](r10 - 16)
 	r9 = vm.Load[uint64](r9 + 24)
 	if r9 != r0 {
-		goto L684
+		goto L662
 	}
 	r0 = vm.Load[uint64](r8 + 8)
 	r9 = vm.Load[uint64](r10 - 16)
 	r9 = vm.Load[uint64](r9 + 32)
 	if r9 != r0 {
-		goto L684
+		goto L662
 	}
 	r0 = vm.Load[uint64](r8 + 16)
 	r8 = vm.Load[uint64](r10 - 16)
 	r8 = vm.Load[uint64](r8 + 40)
 	if r8 != r0 {
-		goto L684
+		goto L662
 	}
-L756: // deliver.h:41
+L731: // deliver.h:41
 	r4 = uint64(uint32(r4) >> 5)
 	r4 = uint64(uint32(r4) ^ 0x2)
-L758: // deliver.h:41
-	r0 = vm.Load[uint64](r10 - 32)
-L759: // deliver.h:41
-	r5 = vm.Load[uint64](r10 - 16)
-	r1 = vm.Load[uint32](r5 + 25580)
+	r8 = vm.Load[uint64](r10 - 16)
+L734: // deliver.h:52
+	r1 = vm.Load[uint32](r8 + 25580)
 	r1 = uint64(uint32(r1) | uint32(r4))
-	r2 = vm.Load[uint32](r0 + 40)
+	r2 = vm.Load[uint64](r10 - 32)
+	r2 = vm.Load[uint32](r2 + 40)
 	r1 = uint64(uint32(r1) & uint32(r2))
-	vm.Store[uint32](r5+25580, r1)
-	r0 = vm.Load[uint8](r5 + 25456)
-L766: // deliver.h:193
+	vm.Store[uint32](r8+25580, r1)
+	r0 = vm.Load[uint8](r8 + 25456)
 	r2 = vm.Load[uint64](r10 - 24)
+L742: // deliver.h:215
 	if uint32(r0) != 0xc {
-		goto L806
+		goto L781
 	}
-	r1 = vm.Load[uint32](r5 + 25544)
+	r1 = vm.Load[uint32](r8 + 25544)
 	if uint32(r1) == 0x0 {
-		goto L773
+		goto L748
 	}
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x3)
 	if uint32(r3) == 0x0 {
-		goto L787
+		goto L762
 	}
-L773: // parse.h:208
+L748: // parse.h:208
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2734,16 +2746,16 @@ L773: // parse.h:208
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L63
+		goto L65
 	}
 	r2 = vm.Load[uint64](r1 + 176)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+176, r2)
-	goto L63
-L787: // parse.h:210
-	r3 = vm.Load[uint32](r5 + 25500)
+	goto L65
+L762: // parse.h:210
+	r3 = vm.Load[uint32](r8 + 25500)
 	if uint32(r3) == 0x1 {
-		goto L803
+		goto L778
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2754,105 +2766,60 @@ L787: // parse.h:210
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L63
+		goto L65
 	}
 	r2 = vm.Load[uint64](r1 + 192)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+192, r2)
-	goto L63
-L803: // parse.h:213
-	vm.Store[uint32](r5+25416, r1)
-	r1 = vm.Load[uint32](r5 + 25540)
-	vm.Store[uint32](r5+25412, r1)
-L806: // parse.h:212
-	r6 = r5
-	r6 = r6 + 0x6410
-	r8 = 0x0
-	goto L818
-L810: // deliver.h:200
-	r1 = vm.Load[uint32](r5 + 25416)
-	if uint32(r1) == 0x0 {
-		goto L852
-	}
-	r1 = r5
-	r0 = bpf_next_response(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	goto L65
+L778: // parse.h:213
+	vm.Store[uint32](r8+25416, r1)
+	r1 = vm.Load[uint32](r8 + 25540)
+	vm.Store[uint32](r8+25412, r1)
+L781: // parse.h:212
+	r1 = 0x80
+L782: // parse.h:212
+	r6 = uint64(uint32(r1))
+	r1 = r8
+	r0 = bpf_response_step(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = vm.Load[uint64](r10 - 24)
-	r5 = vm.Load[uint64](r10 - 16)
 	if uint32(r0) != 0x0 {
-		goto L852
+		goto L790
 	}
-	if loops++; loops > vm.MaxLoops {
-		goto L852
+	r1 = uint64(uint32(r6))
+	r1 = uint64(uint32(r1) + 0xffffffff)
+	if uint32(r6) != 0x0 {
+		goto L782
 	}
-L818: // deliver.h:196
-	r1 = vm.Load[uint8](r5 + 25456)
-	if uint32(r1) == 0xc {
-		goto L810
-	}
-	vm.Store[uint64](r6+88, r8)
-	vm.Store[uint64](r6+80, r8)
-	vm.Store[uint64](r6+72, r8)
-	vm.Store[uint64](r6+64, r8)
-	vm.Store[uint64](r6+56, r8)
-	vm.Store[uint64](r6+48, r8)
-	vm.Store[uint64](r6+40, r8)
-	vm.Store[uint64](r6+32, r8)
-	vm.Store[uint64](r6+24, r8)
-	vm.Store[uint64](r6+16, r8)
-	vm.Store[uint64](r6+8, r8)
-	vm.Store[uint64](r6, r8)
-	r2 = vm.Load[uint8](r5 + 25438)
-	r1 = 0x1
-	if uint32(r2) != 0x0 {
-		goto L836
-	}
-	r1 = 0x0
-L836: // deliver.h:99
-	r2 = vm.Load[uint32](r5 + 25568)
-	vm.Store[uint32](r5+25652, r2)
-	r2 = vm.Load[uint32](r5 + 25580)
-	vm.Store[uint8](r5+25710, r2)
-	r2 = vm.Load[uint8](r5 + 25550)
-	vm.Store[uint8](r5+25704, r2)
-	r2 = vm.Load[uint32](r5 + 25560)
-	r2 = uint64(uint32(r2) & 0x3fff)
-	vm.Store[uint32](r5+25648, r2)
-	r1 = uint64(uint32(r1) << 5)
-	vm.Store[uint8](r5+25709, r1)
-	r1 = r5
-	r0 = bpf_pass_response(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	r5 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint64](r10 - 24)
-	goto L810
-L852: // knock.h:21
+L790: // knock.h:21
 	r1 = vm.Load[uint32](r2 + 60)
 	if uint32(r1) == 0x0 {
-		goto L863
+		goto L801
 	}
-	r1 = vm.Load[uint32](r5 + 25296)
+	r1 = vm.Load[uint32](r8 + 25296)
 	if uint32(r1) != 0x0 {
-		goto L863
+		goto L801
 	}
-	r1 = vm.Load[uint8](r5 + 25434)
+	r1 = vm.Load[uint8](r8 + 25434)
 	if uint32(r1) == 0x0 {
-		goto L863
+		goto L801
 	}
 	r1 = vm.Load[uint8](r2 + 46)
 	if uint32(r1) == 0x3 {
-		goto L863
+		goto L801
 	}
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r2+60, r1)
-	vm.Store[uint16](r5+25432, r1)
-L863: // knock.h:23
+	vm.Store[uint16](r8+25432, r1)
+L801: // knock.h:23
 	r0 = 0x0
-	r1 = vm.Load[uint32](r5 + 25452)
+	r1 = vm.Load[uint32](r8 + 25452)
 	if uint32(r1) == 0x0 {
-		goto L63
+		goto L65
 	}
 	r1 = 0x0
-	vm.Store[uint32](r5+25452, r1)
-	r1 = vm.Load[uint32](r5 + 25564)
+	vm.Store[uint32](r8+25452, r1)
+	r1 = vm.Load[uint32](r8 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -2861,37 +2828,36 @@ L863: // knock.h:23
 	r1 = r0
 	r0 = 0x0
 	if r1 == 0x0 {
-		goto L63
+		goto L65
 	}
 	r2 = 0x0
 	vm.Store[uint32](r10-8, r2)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r0 = c.MapLookupElem(r1, r2)
-	r4 = vm.Load[uint64](r10 - 16)
 	r1 = r0
 	r0 = 0x0
 	if r1 == 0x0 {
-		goto L63
+		goto L65
 	}
 	r2 = vm.Load[uint64](r1)
 	r2 = vm.Swap[uint64](r1+64, r2)
 	vm.Store[uint32](r1+16, r0)
-	r2 = vm.Load[uint32](r4 + 25448)
+	r2 = vm.Load[uint32](r8 + 25448)
 	if uint32(r2) == 0x0 {
-		goto L63
+		goto L65
 	}
 	r3 = vm.Load[uint32](r1 + 136)
 	r3 = uint64(uint32(r3) & uint32(r2))
 	if uint32(r3) == 0x0 {
-		goto L63
+		goto L65
 	}
 	r2 = 0x0
 	r2 = vm.Swap[uint32](r1+136, r2)
 	if uint32(r2) == 0x0 {
-		goto L63
+		goto L65
 	}
-	r1 = vm.Load[uint32](r4 + 25564)
+	r1 = vm.Load[uint32](r8 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -2900,35 +2866,35 @@ L863: // knock.h:23
 	r1 = r0
 	r0 = 0x0
 	if r1 == 0x0 {
-		goto L63
+		goto L65
 	}
 	r2 = r7
 	r3 = 0x4
 	r4 = 0x2
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L405
-L913: // deliver.h:26
+	goto L395
+L850: // deliver.h:26
 	r2 = vm.Load[uint64](r1 + 24)
-	r3 = vm.Load[uint64](r5 + 16)
+	r3 = vm.Load[uint64](r8 + 16)
 	if r3 != r2 {
-		goto L925
+		goto L862
 	}
 	r2 = vm.Load[uint64](r1 + 32)
-	r3 = vm.Load[uint64](r5 + 24)
+	r3 = vm.Load[uint64](r8 + 24)
 	if r3 != r2 {
-		goto L925
+		goto L862
 	}
 	r2 = vm.Load[uint64](r1 + 8)
-	r3 = vm.Load[uint64](r5 + 32)
+	r3 = vm.Load[uint64](r8 + 32)
 	if r3 != r2 {
-		goto L925
+		goto L862
 	}
 	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r5 + 40)
+	r2 = vm.Load[uint64](r8 + 40)
 	if r2 == r1 {
-		goto L707
+		goto L685
 	}
-L925: // deliver.h:43
+L862: // deliver.h:43
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2938,35 +2904,32 @@ L925: // deliver.h:43
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L63
+		goto L65
 	}
-	goto L651
-L936: // deliver.h:26
+	goto L629
+L873: // deliver.h:26
 	r2 = vm.Load[uint64](r1 + 24)
-	r3 = vm.Load[uint64](r3 + 16)
+	r3 = vm.Load[uint64](r8 + 16)
 	if r3 != r2 {
-		goto L952
+		goto L886
 	}
 	r2 = vm.Load[uint64](r1 + 32)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r3 + 24)
+	r3 = vm.Load[uint64](r8 + 24)
 	if r3 != r2 {
-		goto L952
+		goto L886
 	}
 	r2 = vm.Load[uint64](r1 + 8)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r3 + 32)
+	r3 = vm.Load[uint64](r8 + 32)
 	if r3 != r2 {
-		goto L952
+		goto L886
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint64](r2 + 40)
+	r2 = vm.Load[uint64](r8 + 40)
 	if r2 == r1 {
-		goto L759
+		goto L734
 	}
-L952: // deliver.h:48
+L886: // deliver.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2976,9 +2939,9 @@ L952: // deliver.h:48
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L63
+		goto L65
 	}
-	goto L651
+	goto L629
 }
 
 //go:norace
@@ -2988,13 +2951,17 @@ func bpf_fetch_part(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r8 = uint64(uint32(r4))
 	r6 = r1
+	r1 = 0x0
+	if r6 == 0x0 {
+		goto L61
+	}
 	r9 = uint64(uint32(r3))
 	r9 = uint64(uint32(r9) + uint32(r2))
 	if r9 < 0x200 {
-		goto L6
+		goto L8
 	}
 	r9 = 0x200
-L6: // memory.h:177
+L8: // memory.h:185
 	r1 = uint64(uint32(r3))
 	r7 = vm.Load[uint64](r6 + 25592)
 	r7 = r7 + r1
@@ -3010,11 +2977,11 @@ L6: // memory.h:177
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L24
+		goto L26
 	}
 	r1 = 0x0
-	goto L59
-L24: // memory.h:62
+	goto L61
+L26: // memory.h:64
 	r1 = uint64(uint32(r7))
 	r1 = uint64(uint32(r1) >> 21)
 	vm.Store[uint32](r10-16, r1)
@@ -3024,24 +2991,24 @@ L24: // memory.h:62
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x0
 	if r0 == 0x0 {
-		goto L59
+		goto L61
 	}
 	r6 = r6 + r9
 	r7 = uint64(uint32(r7) & 0x1fffff)
 	r1 = 0x200000
 	r1 = uint64(uint32(r1) - uint32(r7))
 	if uint32(r1) < uint32(r8) {
-		goto L39
+		goto L41
 	}
 	r1 = uint64(uint32(r8))
-L39: // memory.h:79
+L41: // memory.h:81
 	r6 = r6 + 0x6088
 	r8 = uint64(uint32(r1))
 	if r8 < 0x100 {
-		goto L43
+		goto L45
 	}
 	r8 = 0x100
-L43: // memory.h:79
+L45: // memory.h:81
 	r9 = r10
 	r9 = r9 + 0xfffffffffffffff0
 	r1 = r0
@@ -3057,10 +3024,10 @@ L43: // memory.h:79
 	r0 = c.DynptrRead(r1, r2, r3, r4, r5)
 	r1 = 0x0
 	if r0 != 0x0 {
-		goto L59
+		goto L61
 	}
 	r1 = uint64(uint32(r8))
-L59: // memory.h:177
+L61: // memory.h:187
 	r0 = uint64(uint32(r1))
 	return
 }
@@ -3070,6 +3037,10 @@ L59: // memory.h:177
 func bpf_find_replay(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
+	r0 = 0x0
+	if r1 == 0x0 {
+		goto L148
+	}
 	r3 = vm.Load[uint8](r1 + 341)
 	r1 = r1 + 0x180
 	r0 = uint64(uint32(r3))
@@ -3086,7 +3057,7 @@ func bpf_find_replay(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	}
 	r2 = uint64(uint32(r2) + 0x1)
 	if uint32(r4) == uint32(r2) {
-		goto L146
+		goto L148
 	}
 	r0 = uint64(uint32(r3))
 	r0 = uint64(uint32(r0) + 0xe)
@@ -3101,7 +3072,7 @@ func bpf_find_replay(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		r4 = vm.Load[uint32](r5)
 	}
 	if uint32(r4) == uint32(r2) {
-		goto L146
+		goto L148
 	}
 	r0 = uint64(uint32(r3))
 	r0 = uint64(uint32(r0) + 0xd)
@@ -3116,7 +3087,7 @@ func bpf_find_replay(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		r4 = vm.Load[uint32](r5)
 	}
 	if uint32(r4) == uint32(r2) {
-		goto L146
+		goto L148
 	}
 	r0 = uint64(uint32(r3))
 	r0 = uint64(uint32(r0) + 0xc)
@@ -3131,7 +3102,7 @@ func bpf_find_replay(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		r4 = vm.Load[uint32](r5)
 	}
 	if uint32(r4) == uint32(r2) {
-		goto L146
+		goto L148
 	}
 	r0 = uint64(uint32(r3))
 	r0 = uint64(uint32(r0) + 0xb)
@@ -3146,7 +3117,7 @@ func bpf_find_replay(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		r4 = vm.Load[uint32](r5)
 	}
 	if uint32(r4) == uint32(r2) {
-		goto L146
+		goto L148
 	}
 	r0 = uint64(uint32(r3))
 	r0 = uint64(uint32(r0) + 0xa)
@@ -3161,7 +3132,7 @@ func bpf_find_replay(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		r4 = vm.Load[uint32](r5)
 	}
 	if uint32(r4) == uint32(r2) {
-		goto L146
+		goto L148
 	}
 	r0 = uint64(uint32(r3))
 	r0 = uint64(uint32(r0) + 0x9)
@@ -3176,7 +3147,7 @@ func bpf_find_replay(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		r4 = vm.Load[uint32](r5)
 	}
 	if uint32(r4) == uint32(r2) {
-		goto L146
+		goto L148
 	}
 	r0 = uint64(uint32(r3))
 	r0 = uint64(uint32(r0) & 0xf)
@@ -3191,7 +3162,7 @@ func bpf_find_replay(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		r4 = vm.Load[uint32](r5)
 	}
 	if uint32(r4) == uint32(r2) {
-		goto L146
+		goto L148
 	}
 	r0 = uint64(uint32(r3))
 	r0 = uint64(uint32(r0) + 0x7)
@@ -3206,7 +3177,7 @@ func bpf_find_replay(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		r4 = vm.Load[uint32](r5)
 	}
 	if uint32(r4) == uint32(r2) {
-		goto L146
+		goto L148
 	}
 	r0 = uint64(uint32(r3))
 	r0 = uint64(uint32(r0) + 0x6)
@@ -3221,7 +3192,7 @@ func bpf_find_replay(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		r4 = vm.Load[uint32](r5)
 	}
 	if uint32(r4) == uint32(r2) {
-		goto L146
+		goto L148
 	}
 	r0 = uint64(uint32(r3))
 	r0 = uint64(uint32(r0) + 0x5)
@@ -3236,7 +3207,7 @@ func bpf_find_replay(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		r4 = vm.Load[uint32](r5)
 	}
 	if uint32(r4) == uint32(r2) {
-		goto L146
+		goto L148
 	}
 	r0 = uint64(uint32(r3))
 	r0 = uint64(uint32(r0) + 0x4)
@@ -3251,7 +3222,7 @@ func bpf_find_replay(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		r4 = vm.Load[uint32](r5)
 	}
 	if uint32(r4) == uint32(r2) {
-		goto L146
+		goto L148
 	}
 	r0 = uint64(uint32(r3))
 	r0 = uint64(uint32(r0) + 0x3)
@@ -3266,7 +3237,7 @@ func bpf_find_replay(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		r4 = vm.Load[uint32](r5)
 	}
 	if uint32(r4) == uint32(r2) {
-		goto L146
+		goto L148
 	}
 	r0 = uint64(uint32(r3))
 	r0 = uint64(uint32(r0) + 0x2)
@@ -3281,7 +3252,7 @@ func bpf_find_replay(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		r4 = vm.Load[uint32](r5)
 	}
 	if uint32(r4) == uint32(r2) {
-		goto L146
+		goto L148
 	}
 	r0 = uint64(uint32(r3))
 	r0 = uint64(uint32(r0) + 0x1)
@@ -3296,7 +3267,7 @@ func bpf_find_replay(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		r4 = vm.Load[uint32](r5)
 	}
 	if uint32(r4) == uint32(r2) {
-		goto L146
+		goto L148
 	}
 	r3 = uint64(uint32(r3) & 0xf)
 	r4 = r3
@@ -3309,10 +3280,10 @@ func bpf_find_replay(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	}
 	r0 = uint64(uint32(r3))
 	if uint32(r1) == uint32(r2) {
-		goto L146
+		goto L148
 	}
 	r0 = 0xffffffff
-L146: // sequence.h:99
+L148: // sequence.h:101
 	return
 }
 
@@ -3321,555 +3292,561 @@ L146: // sequence.h:99
 func bpf_fold(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
+	r0 = 0x0
+	if r1 == 0x0 {
+		goto L540
+	}
 	r3 = vm.Load[uint32](r1 + 8)
 	r3 = uint64(uint32(r3) ^ 0xdebb20e3)
 	vm.Store[uint32](r1+8, r3)
 	vm.Store[uint32](r10-8, r2)
-	r4 = uint64(uint32(r2))
-	r4 = uint64(uint32(r4) + 0xfffffed4)
-	r0 = r4
-	r4 = uint64(uint32(r4) >> 5)
-	if r4 < 0x120 {
-		goto L10
+	r5 = uint64(uint32(r2))
+	r5 = uint64(uint32(r5) + 0xfffffed4)
+	vm.Store[uint64](r10-24, r5)
+	r5 = uint64(uint32(r5) >> 5)
+	if r5 < 0x120 {
+		goto L12
 	}
-	r4 = 0x120
-L10: // icrc.h:92
-	r3 = r1
-	r3 = r3 + 0x8
-	if r4 == 0x0 {
-		goto L57
+	r5 = 0x120
+L12: // icrc.h:62
+	vm.Store[uint64](r10-16, r1)
+	r1 = r1 + 0x8
+	if int64(r5) < 1 {
+		goto L59
 	}
-	r5 = r3
-L14: // icrc.h:43
-	r7 = vm.Load[uint64](r5 + 8)
-	r6 = vm.Load[uint64](r5 + 13404)
-	r6 = r6 ^ r7
-	r7 = vm.Load[uint64](r5 + 13493)
-	r6 = r6 ^ r7
-	r7 = vm.Load[uint64](r5 + 13521)
-	r6 = r6 ^ r7
-	r7 = vm.Load[uint64](r5 + 13559)
-	r6 = r6 ^ r7
-	r7 = vm.Load[uint64](r5)
-	r8 = vm.Load[uint64](r5 + 13396)
-	r8 = r8 ^ r7
-	r7 = vm.Load[uint64](r5 + 13485)
-	r8 = r8 ^ r7
-	r7 = vm.Load[uint64](r5 + 13513)
-	r8 = r8 ^ r7
-	r7 = vm.Load[uint64](r5 + 13551)
-	r8 = r8 ^ r7
-	vm.Store[uint64](r5+13696, r8)
-	vm.Store[uint64](r5+13704, r6)
-	r7 = vm.Load[uint64](r5 + 16)
-	r6 = vm.Load[uint64](r5 + 13412)
-	r6 = r6 ^ r7
-	r7 = vm.Load[uint64](r5 + 13501)
-	r6 = r6 ^ r7
-	r7 = vm.Load[uint64](r5 + 13567)
-	r8 = vm.Load[uint64](r5 + 13529)
-	r9 = vm.Load[uint64](r5 + 24)
-	r2 = vm.Load[uint64](r5 + 13420)
-	r2 = r2 ^ r9
-	r9 = vm.Load[uint64](r5 + 13509)
-	r2 = r2 ^ r9
-	r9 = vm.Load[uint64](r5 + 13537)
-	r2 = r2 ^ r9
+	r0 = r1
+L16: // icrc.h:44
+	r6 = vm.Load[uint64](r0)
+	r7 = vm.Load[uint64](r0 + 13396)
+	r7 = r7 ^ r6
+	r8 = vm.Load[uint64](r0 + 8)
+	r6 = vm.Load[uint64](r0 + 13404)
 	r6 = r6 ^ r8
+	r8 = vm.Load[uint64](r0 + 13493)
+	r6 = r6 ^ r8
+	r8 = vm.Load[uint64](r0 + 13521)
+	r6 = r6 ^ r8
+	r8 = vm.Load[uint64](r0 + 13485)
+	r7 = r7 ^ r8
+	r8 = vm.Load[uint64](r0 + 13513)
+	r7 = r7 ^ r8
+	r8 = vm.Load[uint64](r0 + 13551)
+	r7 = r7 ^ r8
+	vm.Store[uint64](r0+13696, r7)
+	r7 = vm.Load[uint64](r0 + 13559)
 	r6 = r6 ^ r7
-	vm.Store[uint64](r5+13712, r6)
-	r6 = vm.Load[uint64](r5 + 13575)
-	r2 = r2 ^ r6
-	vm.Store[uint64](r5+13720, r2)
-	r5 = r5 + 0x20
-	r4 = r4 + 0xffffffffffffffff
-	if r4 != 0x0 {
-		goto L14
+	vm.Store[uint64](r0+13704, r6)
+	r7 = vm.Load[uint64](r0 + 13567)
+	r8 = vm.Load[uint64](r0 + 13529)
+	r9 = vm.Load[uint64](r0 + 13501)
+	r3 = vm.Load[uint64](r0 + 16)
+	r2 = vm.Load[uint64](r0 + 13412)
+	r4 = vm.Load[uint64](r0 + 24)
+	r6 = vm.Load[uint64](r0 + 13420)
+	r6 = r6 ^ r4
+	r2 = r2 ^ r3
+	r2 = r2 ^ r9
+	r2 = r2 ^ r8
+	r2 = r2 ^ r7
+	vm.Store[uint64](r0+13712, r2)
+	r2 = vm.Load[uint64](r0 + 13509)
+	r6 = r6 ^ r2
+	r2 = vm.Load[uint64](r0 + 13537)
+	r6 = r6 ^ r2
+	r2 = vm.Load[uint64](r0 + 13575)
+	r6 = r6 ^ r2
+	vm.Store[uint64](r0+13720, r6)
+	r5 = r5 + 0xffffffffffffffff
+	r0 = r0 + 0x20
+	if int64(r5) > 0 {
+		goto L16
 	}
-L57: // icrc.h:61
-	r4 = r1
-	r4 = r4 + 0x3588
-	r7 = r0
+L59: // icrc.h:62
+	r4 = vm.Load[uint64](r10 - 16)
+	r5 = r4
+	r5 = r5 + 0x3588
+	r7 = vm.Load[uint64](r10 - 24)
 	r7 = uint64(uint32(r7) & 0xffffffe0)
-	r5 = r7
-	if r5 < 0x22d4 {
-		goto L64
+	r0 = r7
+	if r0 < 0x22d4 {
+		goto L67
 	}
-	r5 = 0x22d4
-L64: // icrc.h:75
-	r4 = r4 + r5
+	r0 = 0x22d4
+L67: // icrc.h:76
+	r5 = r5 + r0
 	r6 = 0x0
-	vm.Store[uint64](r4, r6)
-	vm.Store[uint64](r4+8, r6)
-	vm.Store[uint64](r4+16, r6)
-	vm.Store[uint64](r4+24, r6)
-	vm.Store[uint64](r4+32, r6)
-	vm.Store[uint64](r4+40, r6)
-	vm.Store[uint64](r4+48, r6)
-	vm.Store[uint64](r4+56, r6)
-	vm.Store[uint64](r4+64, r6)
-	vm.Store[uint64](r4+72, r6)
-	vm.Store[uint64](r4+80, r6)
-	vm.Store[uint64](r4+88, r6)
-	vm.Store[uint64](r4+96, r6)
-	vm.Store[uint64](r4+104, r6)
-	vm.Store[uint64](r4+112, r6)
-	vm.Store[uint64](r4+120, r6)
-	vm.Store[uint64](r4+128, r6)
-	vm.Store[uint64](r4+136, r6)
-	vm.Store[uint64](r4+144, r6)
-	vm.Store[uint64](r4+152, r6)
-	vm.Store[uint64](r4+160, r6)
-	vm.Store[uint64](r4+168, r6)
-	vm.Store[uint64](r4+176, r6)
-	vm.Store[uint64](r4+184, r6)
-	vm.Store[uint64](r4+192, r6)
-	vm.Store[uint64](r4+200, r6)
-	vm.Store[uint64](r4+208, r6)
-	vm.Store[uint64](r4+216, r6)
-	r3 = r3 + r5
-	r2 = vm.Load[uint64](r3)
-	r5 = vm.Load[uint64](r4 - 300)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 211)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 183)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 145)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23176, r5)
-	r2 = vm.Load[uint64](r3 + 8)
-	r5 = vm.Load[uint64](r4 - 292)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 203)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 175)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 137)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23184, r5)
-	r2 = vm.Load[uint64](r3 + 16)
-	r5 = vm.Load[uint64](r4 - 284)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 195)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 167)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 129)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23192, r5)
-	r2 = vm.Load[uint64](r3 + 24)
-	r5 = vm.Load[uint64](r4 - 276)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 187)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 159)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 121)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23200, r5)
-	r2 = vm.Load[uint64](r3 + 32)
-	r5 = vm.Load[uint64](r4 - 268)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 179)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 151)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 113)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23208, r5)
-	r2 = vm.Load[uint64](r3 + 40)
-	r5 = vm.Load[uint64](r4 - 260)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 171)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 143)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 105)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23216, r5)
-	r2 = vm.Load[uint64](r3 + 48)
-	r5 = vm.Load[uint64](r4 - 252)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 163)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 135)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 97)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23224, r5)
-	r2 = vm.Load[uint64](r3 + 56)
-	r5 = vm.Load[uint64](r4 - 244)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 155)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 127)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 89)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23232, r5)
-	r2 = vm.Load[uint64](r3 + 64)
-	r5 = vm.Load[uint64](r4 - 236)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 147)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 119)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 81)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23240, r5)
-	r2 = vm.Load[uint64](r3 + 72)
-	r5 = vm.Load[uint64](r4 - 228)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 139)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 111)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 73)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23248, r5)
-	r2 = vm.Load[uint64](r3 + 80)
-	r5 = vm.Load[uint64](r4 - 220)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 131)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 103)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 65)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23256, r5)
-	r2 = vm.Load[uint64](r3 + 88)
-	r5 = vm.Load[uint64](r4 - 212)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 123)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 95)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 57)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23264, r5)
-	r2 = vm.Load[uint64](r3 + 96)
-	r5 = vm.Load[uint64](r4 - 204)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 115)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 87)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 49)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23272, r5)
-	r2 = vm.Load[uint64](r3 + 104)
-	r5 = vm.Load[uint64](r4 - 196)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 107)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 79)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 41)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23280, r5)
-	r2 = vm.Load[uint64](r3 + 112)
-	r5 = vm.Load[uint64](r4 - 188)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 99)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 71)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 33)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23288, r5)
-	r2 = vm.Load[uint64](r3 + 120)
-	r5 = vm.Load[uint64](r4 - 180)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 91)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 63)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 25)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23296, r5)
-	r2 = vm.Load[uint64](r3 + 128)
-	r5 = vm.Load[uint64](r4 - 172)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 83)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 55)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 17)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23304, r5)
-	r2 = vm.Load[uint64](r3 + 136)
-	r5 = vm.Load[uint64](r4 - 164)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 75)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 47)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 9)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23312, r5)
-	r2 = vm.Load[uint64](r3 + 144)
-	r5 = vm.Load[uint64](r4 - 156)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 67)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 39)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 1)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23320, r5)
-	r2 = vm.Load[uint64](r3 + 152)
-	r5 = vm.Load[uint64](r4 - 148)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 59)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 31)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 7)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23328, r5)
-	r2 = vm.Load[uint64](r3 + 160)
-	r5 = vm.Load[uint64](r4 - 140)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 51)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 23)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 15)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23336, r5)
-	r2 = vm.Load[uint64](r3 + 168)
-	r5 = vm.Load[uint64](r4 - 132)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 43)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 15)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 23)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23344, r5)
-	r2 = vm.Load[uint64](r3 + 176)
-	r5 = vm.Load[uint64](r4 - 124)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 35)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 7)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 31)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23352, r5)
-	r2 = vm.Load[uint64](r3 + 184)
-	r5 = vm.Load[uint64](r4 - 116)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 27)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 1)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 39)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23360, r5)
-	r2 = vm.Load[uint64](r3 + 192)
-	r5 = vm.Load[uint64](r4 - 108)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 19)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 9)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 47)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23368, r5)
-	r2 = vm.Load[uint64](r3 + 200)
-	r5 = vm.Load[uint64](r4 - 100)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 11)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 17)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 55)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23376, r5)
-	r2 = vm.Load[uint64](r3 + 208)
-	r5 = vm.Load[uint64](r4 - 92)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 - 3)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 25)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 63)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23384, r5)
-	r2 = vm.Load[uint64](r3 + 216)
-	r5 = vm.Load[uint64](r4 - 84)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 5)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 33)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 71)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23392, r5)
-	r2 = vm.Load[uint64](r3 + 224)
-	r5 = vm.Load[uint64](r4 - 76)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 13)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 41)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 79)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23400, r5)
-	r2 = vm.Load[uint64](r3 + 232)
-	r5 = vm.Load[uint64](r4 - 68)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 21)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 49)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 87)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23408, r5)
-	r2 = vm.Load[uint64](r3 + 240)
-	r5 = vm.Load[uint64](r4 - 60)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 29)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 57)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 95)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23416, r5)
-	r2 = vm.Load[uint64](r3 + 248)
-	r5 = vm.Load[uint64](r4 - 52)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 37)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 65)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 103)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23424, r5)
-	r2 = vm.Load[uint64](r3 + 256)
-	r5 = vm.Load[uint64](r4 - 44)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 45)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 73)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 111)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23432, r5)
-	r2 = vm.Load[uint64](r3 + 264)
-	r5 = vm.Load[uint64](r4 - 36)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 53)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 81)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 119)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23440, r5)
-	r2 = vm.Load[uint64](r3 + 272)
-	r5 = vm.Load[uint64](r4 - 28)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 61)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 89)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 127)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23448, r5)
-	r2 = vm.Load[uint64](r3 + 280)
-	r5 = vm.Load[uint64](r4 - 20)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 69)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 97)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 135)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23456, r5)
-	r2 = vm.Load[uint64](r3 + 288)
-	r5 = vm.Load[uint64](r4 - 12)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 77)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 105)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 143)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23464, r5)
-	r2 = vm.Load[uint64](r3 + 296)
-	r5 = vm.Load[uint64](r4 - 4)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 85)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 113)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 151)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23472, r5)
-	r2 = vm.Load[uint64](r3 + 304)
-	r5 = vm.Load[uint64](r4 + 4)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 93)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 121)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 159)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23480, r5)
-	r2 = vm.Load[uint64](r3 + 312)
-	r5 = vm.Load[uint64](r4 + 12)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 101)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 129)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 167)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23488, r5)
-	r2 = vm.Load[uint64](r3 + 320)
-	r5 = vm.Load[uint64](r4 + 20)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 109)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 137)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 175)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23496, r5)
-	r2 = vm.Load[uint64](r3 + 328)
-	r5 = vm.Load[uint64](r4 + 28)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 117)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 145)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 183)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23504, r5)
-	r2 = vm.Load[uint64](r3 + 336)
-	r5 = vm.Load[uint64](r4 + 36)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 125)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 153)
-	r5 = r5 ^ r2
-	r2 = vm.Load[uint64](r4 + 191)
-	r5 = r5 ^ r2
-	vm.Store[uint64](r1+23512, r5)
-	r2 = vm.Load[uint64](r3 + 344)
-	r3 = vm.Load[uint64](r4 + 44)
+	vm.Store[uint64](r5, r6)
+	vm.Store[uint64](r5+8, r6)
+	vm.Store[uint64](r5+16, r6)
+	vm.Store[uint64](r5+24, r6)
+	vm.Store[uint64](r5+32, r6)
+	vm.Store[uint64](r5+40, r6)
+	vm.Store[uint64](r5+48, r6)
+	vm.Store[uint64](r5+56, r6)
+	vm.Store[uint64](r5+64, r6)
+	vm.Store[uint64](r5+72, r6)
+	vm.Store[uint64](r5+80, r6)
+	vm.Store[uint64](r5+88, r6)
+	vm.Store[uint64](r5+96, r6)
+	vm.Store[uint64](r5+104, r6)
+	vm.Store[uint64](r5+112, r6)
+	vm.Store[uint64](r5+120, r6)
+	vm.Store[uint64](r5+128, r6)
+	vm.Store[uint64](r5+136, r6)
+	vm.Store[uint64](r5+144, r6)
+	vm.Store[uint64](r5+152, r6)
+	vm.Store[uint64](r5+160, r6)
+	vm.Store[uint64](r5+168, r6)
+	vm.Store[uint64](r5+176, r6)
+	vm.Store[uint64](r5+184, r6)
+	vm.Store[uint64](r5+192, r6)
+	vm.Store[uint64](r5+200, r6)
+	vm.Store[uint64](r5+208, r6)
+	vm.Store[uint64](r5+216, r6)
+	r1 = r1 + r0
+	r2 = vm.Load[uint64](r1)
+	r3 = vm.Load[uint64](r5 - 300)
 	r3 = r3 ^ r2
-	r2 = vm.Load[uint64](r4 + 133)
+	r2 = vm.Load[uint64](r5 - 211)
 	r3 = r3 ^ r2
-	r2 = vm.Load[uint64](r4 + 161)
+	r2 = vm.Load[uint64](r5 - 183)
 	r3 = r3 ^ r2
-	r2 = vm.Load[uint64](r4 + 199)
+	r2 = vm.Load[uint64](r5 - 145)
 	r3 = r3 ^ r2
-	vm.Store[uint64](r1+23520, r3)
+	vm.Store[uint64](r4+23176, r3)
+	r2 = vm.Load[uint64](r1 + 8)
+	r3 = vm.Load[uint64](r5 - 292)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 203)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 175)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 137)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23184, r3)
+	r2 = vm.Load[uint64](r1 + 16)
+	r3 = vm.Load[uint64](r5 - 284)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 195)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 167)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 129)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23192, r3)
+	r2 = vm.Load[uint64](r1 + 24)
+	r3 = vm.Load[uint64](r5 - 276)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 187)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 159)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 121)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23200, r3)
+	r2 = vm.Load[uint64](r1 + 32)
+	r3 = vm.Load[uint64](r5 - 268)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 179)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 151)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 113)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23208, r3)
+	r2 = vm.Load[uint64](r1 + 40)
+	r3 = vm.Load[uint64](r5 - 260)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 171)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 143)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 105)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23216, r3)
+	r2 = vm.Load[uint64](r1 + 48)
+	r3 = vm.Load[uint64](r5 - 252)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 163)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 135)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 97)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23224, r3)
+	r2 = vm.Load[uint64](r1 + 56)
+	r3 = vm.Load[uint64](r5 - 244)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 155)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 127)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 89)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23232, r3)
+	r2 = vm.Load[uint64](r1 + 64)
+	r3 = vm.Load[uint64](r5 - 236)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 147)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 119)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 81)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23240, r3)
+	r2 = vm.Load[uint64](r1 + 72)
+	r3 = vm.Load[uint64](r5 - 228)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 139)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 111)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 73)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23248, r3)
+	r2 = vm.Load[uint64](r1 + 80)
+	r3 = vm.Load[uint64](r5 - 220)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 131)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 103)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 65)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23256, r3)
+	r2 = vm.Load[uint64](r1 + 88)
+	r3 = vm.Load[uint64](r5 - 212)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 123)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 95)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 57)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23264, r3)
+	r2 = vm.Load[uint64](r1 + 96)
+	r3 = vm.Load[uint64](r5 - 204)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 115)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 87)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 49)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23272, r3)
+	r2 = vm.Load[uint64](r1 + 104)
+	r3 = vm.Load[uint64](r5 - 196)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 107)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 79)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 41)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23280, r3)
+	r2 = vm.Load[uint64](r1 + 112)
+	r3 = vm.Load[uint64](r5 - 188)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 99)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 71)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 33)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23288, r3)
+	r2 = vm.Load[uint64](r1 + 120)
+	r3 = vm.Load[uint64](r5 - 180)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 91)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 63)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 25)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23296, r3)
+	r2 = vm.Load[uint64](r1 + 128)
+	r3 = vm.Load[uint64](r5 - 172)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 83)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 55)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 17)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23304, r3)
+	r2 = vm.Load[uint64](r1 + 136)
+	r3 = vm.Load[uint64](r5 - 164)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 75)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 47)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 9)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23312, r3)
+	r2 = vm.Load[uint64](r1 + 144)
+	r3 = vm.Load[uint64](r5 - 156)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 67)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 39)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 1)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23320, r3)
+	r2 = vm.Load[uint64](r1 + 152)
+	r3 = vm.Load[uint64](r5 - 148)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 59)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 31)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 7)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23328, r3)
+	r2 = vm.Load[uint64](r1 + 160)
+	r3 = vm.Load[uint64](r5 - 140)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 51)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 23)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 15)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23336, r3)
+	r2 = vm.Load[uint64](r1 + 168)
+	r3 = vm.Load[uint64](r5 - 132)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 43)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 15)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 23)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23344, r3)
+	r2 = vm.Load[uint64](r1 + 176)
+	r3 = vm.Load[uint64](r5 - 124)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 35)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 7)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 31)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23352, r3)
+	r2 = vm.Load[uint64](r1 + 184)
+	r3 = vm.Load[uint64](r5 - 116)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 27)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 1)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 39)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23360, r3)
+	r2 = vm.Load[uint64](r1 + 192)
+	r3 = vm.Load[uint64](r5 - 108)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 19)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 9)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 47)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23368, r3)
+	r2 = vm.Load[uint64](r1 + 200)
+	r3 = vm.Load[uint64](r5 - 100)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 11)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 17)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 55)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23376, r3)
+	r2 = vm.Load[uint64](r1 + 208)
+	r3 = vm.Load[uint64](r5 - 92)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 - 3)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 25)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 63)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23384, r3)
+	r2 = vm.Load[uint64](r1 + 216)
+	r3 = vm.Load[uint64](r5 - 84)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 5)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 33)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 71)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23392, r3)
+	r2 = vm.Load[uint64](r1 + 224)
+	r3 = vm.Load[uint64](r5 - 76)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 13)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 41)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 79)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23400, r3)
+	r2 = vm.Load[uint64](r1 + 232)
+	r3 = vm.Load[uint64](r5 - 68)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 21)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 49)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 87)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23408, r3)
+	r2 = vm.Load[uint64](r1 + 240)
+	r3 = vm.Load[uint64](r5 - 60)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 29)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 57)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 95)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23416, r3)
+	r2 = vm.Load[uint64](r1 + 248)
+	r3 = vm.Load[uint64](r5 - 52)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 37)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 65)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 103)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23424, r3)
+	r2 = vm.Load[uint64](r1 + 256)
+	r3 = vm.Load[uint64](r5 - 44)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 45)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 73)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 111)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23432, r3)
+	r2 = vm.Load[uint64](r1 + 264)
+	r3 = vm.Load[uint64](r5 - 36)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 53)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 81)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 119)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23440, r3)
+	r2 = vm.Load[uint64](r1 + 272)
+	r3 = vm.Load[uint64](r5 - 28)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 61)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 89)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 127)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23448, r3)
+	r2 = vm.Load[uint64](r1 + 280)
+	r3 = vm.Load[uint64](r5 - 20)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 69)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 97)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 135)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23456, r3)
+	r2 = vm.Load[uint64](r1 + 288)
+	r3 = vm.Load[uint64](r5 - 12)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 77)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 105)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 143)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23464, r3)
+	r2 = vm.Load[uint64](r1 + 296)
+	r3 = vm.Load[uint64](r5 - 4)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 85)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 113)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 151)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23472, r3)
+	r2 = vm.Load[uint64](r1 + 304)
+	r3 = vm.Load[uint64](r5 + 4)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 93)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 121)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 159)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23480, r3)
+	r2 = vm.Load[uint64](r1 + 312)
+	r3 = vm.Load[uint64](r5 + 12)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 101)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 129)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 167)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23488, r3)
+	r2 = vm.Load[uint64](r1 + 320)
+	r3 = vm.Load[uint64](r5 + 20)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 109)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 137)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 175)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23496, r3)
+	r2 = vm.Load[uint64](r1 + 328)
+	r3 = vm.Load[uint64](r5 + 28)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 117)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 145)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 183)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23504, r3)
+	r2 = vm.Load[uint64](r1 + 336)
+	r3 = vm.Load[uint64](r5 + 36)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 125)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 153)
+	r3 = r3 ^ r2
+	r2 = vm.Load[uint64](r5 + 191)
+	r3 = r3 ^ r2
+	vm.Store[uint64](r4+23512, r3)
+	r1 = vm.Load[uint64](r1 + 344)
+	r2 = vm.Load[uint64](r5 + 44)
+	r2 = r2 ^ r1
+	r1 = vm.Load[uint64](r5 + 133)
+	r2 = r2 ^ r1
+	r1 = vm.Load[uint64](r5 + 161)
+	r2 = r2 ^ r1
+	r1 = vm.Load[uint64](r5 + 199)
+	r2 = r2 ^ r1
+	vm.Store[uint64](r4+23520, r2)
 	r0 = vm.Load[uint32](r10 - 8)
 	r0 = uint64(uint32(r0) - uint32(r7))
+L540: // icrc.h:99
 	return
 }
 
@@ -3879,15 +3856,19 @@ func bpf_keep_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
 	r6 = r1
+	r0 = 0x0
+	if r6 == 0x0 {
+		goto L206
+	}
 	r1 = vm.Load[uint32](r6 + 25712)
 	r2 = vm.Load[uint32](r6 + 25500)
 	r3 = 0x1
 	vm.Store[uint32](r10-32, r2)
 	if uint32(r2) < uint32(r1) {
-		goto L7
+		goto L9
 	}
 	r3 = 0x0
-L7: // early.h:63
+L9: // early.h:65
 	vm.Store[uint32](r10-64, r3)
 	r1 = vm.Load[uint32](r6 + 25792)
 	vm.Store[uint32](r10-48, r1)
@@ -3899,46 +3880,46 @@ L7: // early.h:63
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x0
 	if r0 == 0x0 {
-		goto L20
+		goto L22
 	}
 	r1 = vm.Load[uint64](r0 + 16)
-L20: // early.h:64
-	r8 = vm.Load[uint32](r6 + 25532)
-	if r8 < 0x2400 {
-		goto L23
+L22: // early.h:66
+	r9 = vm.Load[uint32](r6 + 25532)
+	if r9 < 0x2400 {
+		goto L25
 	}
-	r8 = 0x2400
-L23: // early.h:64
+	r9 = 0x2400
+L25: // early.h:66
 	vm.Store[uint64](r10-56, r1)
 	r7 = vm.Load[uint32](r6 + 25536)
 	if r7 < 0x1040 {
-		goto L27
+		goto L29
 	}
 	r7 = 0x1040
-L27: // early.h:65
+L29: // early.h:67
 	r1 = vm.Load[uint32](r6 + 25568)
 	vm.Store[uint32](r10-72, r1)
 	r1 = vm.Load[uint32](r6 + 25560)
 	vm.Store[uint32](r10-24, r1)
 	r0 = vm.Load[uint64](r6 + 25360)
 	if r0 != 0x0 {
-		goto L35
+		goto L37
 	}
 	r0 = c.KtimeGetNs()
 	vm.Store[uint64](r6+25360, r0)
-L35: // packet.h:220
+L37: // packet.h:225
 	vm.Store[uint64](r10-40, r0)
 	r0 = 0x1
 	r1 = vm.Load[uint32](r6 + 25536)
 	if r7 != r1 {
-		goto L204
+		goto L206
 	}
-	r9 = vm.Load[uint32](r10 - 24)
-	r9 = uint64(uint32(r9) * 0xe3779b1)
-	r9 = uint64(uint32(r9) >> 16)
+	r8 = vm.Load[uint32](r10 - 24)
+	r8 = uint64(uint32(r8) * 0xe3779b1)
+	r8 = uint64(uint32(r8) >> 16)
 	r1 = vm.Load[uint32](r10 - 32)
-	r9 = uint64(uint32(r9) + uint32(r1))
-	r1 = uint64(uint32(r9))
+	r8 = uint64(uint32(r8) + uint32(r1))
+	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) & 0xfff)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -3947,18 +3928,18 @@ L35: // packet.h:220
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = r0
 	if r3 == 0x0 {
-		goto L107
+		goto L109
 	}
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r3, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L59
+		goto L61
 	}
 	r1 = 0x0
-L59: // early.h:72
+L61: // early.h:74
 	if uint32(r1) != 0x1 {
-		goto L107
+		goto L109
 	}
 	if r3 == c.Context {
 		r1 = c.DataEnd
@@ -3966,37 +3947,37 @@ L59: // early.h:72
 		r1 = vm.Load[uint32](r3 + 4)
 	}
 	if uint32(r1) == 0x0 {
-		goto L69
+		goto L71
 	}
 	r1 = vm.Load[uint32](r3 + 24)
 	r2 = vm.Load[uint32](r10 - 24)
 	if uint32(r1) == uint32(r2) {
-		goto L69
+		goto L71
 	}
 	r1 = vm.Load[uint64](r3 + 8)
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = r2 - r1
 	if int64(r2) < 200000001 {
-		goto L105
+		goto L107
 	}
-L69: // early.h:76
+L71: // early.h:78
 	vm.Store[uint64](r10-88, r3)
-	r6 = r6 + r8
-	r9 = vm.Load[uint32](r10 - 48)
+	r6 = r6 + r9
+	r8 = vm.Load[uint32](r10 - 48)
 	r1 = vm.Load[uint32](r10 - 64)
-	r9 = uint64(uint32(r9) + uint32(r1))
+	r8 = uint64(uint32(r8) + uint32(r1))
 	r6 = r6 + 0x8
 	r3 = r3 + 0x28
-	r8 = r10
-	r8 = r8 + 0xfffffffffffffff0
+	r9 = r10
+	r9 = r9 + 0xfffffffffffffff0
 	r1 = r3
 	r2 = 0x1040
 	r3 = 0x0
-	r4 = r8
+	r4 = r9
 	r0 = c.DynptrFromMem(r1, r2, r3, r4)
 	r1 = 0x0
 	vm.Store[uint32](r10-80, r1)
-	r1 = r8
+	r1 = r9
 	r2 = 0x0
 	r3 = r6
 	r4 = uint64(uint32(r7))
@@ -4005,7 +3986,7 @@ L69: // early.h:76
 	r3 = vm.Load[uint64](r10 - 88)
 	r1 = vm.Load[uint32](r10 - 32)
 	vm.Store[uint32](r3+36, r1)
-	vm.Store[uint32](r3+32, r9)
+	vm.Store[uint32](r3+32, r8)
 	r1 = vm.Load[uint32](r10 - 72)
 	vm.Store[uint32](r3+28, r1)
 	r1 = vm.Load[uint32](r10 - 24)
@@ -4015,17 +3996,17 @@ L69: // early.h:76
 	r1 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r3+8, r1)
 	vm.Store[uint32](r3+4, r7)
-	goto L201
-L105: // early.h:79
+	goto L203
+L107: // early.h:81
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
-L107: // early.h:68
+L109: // early.h:70
 	r1 = vm.Load[uint32](r6 + 25536)
 	r0 = 0x1
 	if r7 != r1 {
-		goto L204
+		goto L206
 	}
-	r1 = uint64(uint32(r9))
+	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) + 0x400)
 	r1 = uint64(uint32(r1) & 0xfff)
 	vm.Store[uint32](r10-16, r1)
@@ -4035,18 +4016,18 @@ L107: // early.h:68
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = r0
 	if r3 == 0x0 {
-		goto L138
+		goto L140
 	}
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r3, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L126
+		goto L128
 	}
 	r1 = 0x0
-L126: // early.h:72
+L128: // early.h:74
 	if uint32(r1) != 0x1 {
-		goto L138
+		goto L140
 	}
 	if r3 == c.Context {
 		r1 = c.DataEnd
@@ -4054,28 +4035,28 @@ L126: // early.h:72
 		r1 = vm.Load[uint32](r3 + 4)
 	}
 	if uint32(r1) == 0x0 {
-		goto L69
+		goto L71
 	}
 	r1 = vm.Load[uint32](r3 + 24)
 	r2 = vm.Load[uint32](r10 - 24)
 	if uint32(r1) == uint32(r2) {
-		goto L69
+		goto L71
 	}
 	r1 = vm.Load[uint64](r3 + 8)
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = r2 - r1
 	if int64(r2) > 200000000 {
-		goto L69
+		goto L71
 	}
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
-L138: // early.h:68
+L140: // early.h:70
 	r1 = vm.Load[uint32](r6 + 25536)
 	r0 = 0x1
 	if r7 != r1 {
-		goto L204
+		goto L206
 	}
-	r1 = uint64(uint32(r9))
+	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) & 0xfff)
 	r1 = uint64(uint32(r1) ^ 0x800)
 	vm.Store[uint32](r10-16, r1)
@@ -4085,18 +4066,18 @@ L138: // early.h:68
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = r0
 	if r3 == 0x0 {
-		goto L169
+		goto L171
 	}
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r3, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L157
+		goto L159
 	}
 	r1 = 0x0
-L157: // early.h:72
+L159: // early.h:74
 	if uint32(r1) != 0x1 {
-		goto L169
+		goto L171
 	}
 	if r3 == c.Context {
 		r1 = c.DataEnd
@@ -4104,30 +4085,30 @@ L157: // early.h:72
 		r1 = vm.Load[uint32](r3 + 4)
 	}
 	if uint32(r1) == 0x0 {
-		goto L69
+		goto L71
 	}
 	r1 = vm.Load[uint32](r3 + 24)
 	r2 = vm.Load[uint32](r10 - 24)
 	if uint32(r1) == uint32(r2) {
-		goto L69
+		goto L71
 	}
 	r1 = vm.Load[uint64](r3 + 8)
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = r2 - r1
 	if int64(r2) > 200000000 {
-		goto L69
+		goto L71
 	}
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
-L169: // early.h:68
+L171: // early.h:70
 	r1 = vm.Load[uint32](r6 + 25536)
 	r0 = 0x1
 	if r7 != r1 {
-		goto L204
+		goto L206
 	}
-	r9 = uint64(uint32(r9) + 0xc00)
-	r9 = uint64(uint32(r9) & 0xfff)
-	vm.Store[uint32](r10-16, r9)
+	r8 = uint64(uint32(r8) + 0xc00)
+	r8 = uint64(uint32(r8) & 0xfff)
+	vm.Store[uint32](r10-16, r8)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[11].Handle() // xr_early
@@ -4135,19 +4116,19 @@ L169: // early.h:68
 	r3 = r0
 	r0 = 0x1
 	if r3 == 0x0 {
-		goto L204
+		goto L206
 	}
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r3, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L188
+		goto L190
 	}
 	r1 = 0x0
-L188: // sync.h:40
+L190: // sync.h:40
 	r0 = 0x1
 	if uint32(r1) != 0x1 {
-		goto L204
+		goto L206
 	}
 	if r3 == c.Context {
 		r1 = c.DataEnd
@@ -4155,12 +4136,12 @@ L188: // sync.h:40
 		r1 = vm.Load[uint32](r3 + 4)
 	}
 	if uint32(r1) == 0x0 {
-		goto L69
+		goto L71
 	}
 	r1 = vm.Load[uint32](r3 + 24)
 	r2 = vm.Load[uint32](r10 - 24)
 	if uint32(r1) == uint32(r2) {
-		goto L69
+		goto L71
 	}
 	r1 = vm.Load[uint64](r3 + 8)
 	r2 = vm.Load[uint64](r10 - 40)
@@ -4168,13 +4149,13 @@ L188: // sync.h:40
 	r1 = 0x1
 	vm.Store[uint32](r10-80, r1)
 	if int64(r2) > 200000000 {
-		goto L69
+		goto L71
 	}
-L201: // early.h:76
+L203: // early.h:78
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
 	r0 = vm.Load[uint32](r10 - 80)
-L204: // early.h:88
+L206: // early.h:90
 	return
 }
 
@@ -4183,19 +4164,22 @@ L204: // early.h:88
 func bpf_may_invalidate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
-	r7 = uint64(uint32(r2))
-	r6 = r1
-	r1 = vm.Load[uint32](r6 + 25564)
+	r8 = uint64(uint32(r2))
+	r7 = r1
+	r6 = 0x0
+	if r7 == 0x0 {
+		goto L34
+	}
+	r1 = vm.Load[uint32](r7 + 25564)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = 0x0
 	if r0 == 0x0 {
-		goto L33
+		goto L34
 	}
-	r1 = uint64(uint32(r7))
+	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xffff)
 	vm.Store[uint32](r10-8, r1)
@@ -4204,7 +4188,7 @@ func bpf_may_invalidate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L33
+		goto L34
 	}
 	if r0 == c.Context {
 		r1 = c.Data
@@ -4217,25 +4201,25 @@ func bpf_may_invalidate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r0 = r0 + r2
 	r1 = uint64(uint32(r1) & 0x50000)
 	if uint32(r1) != 0x50000 {
-		goto L33
+		goto L34
 	}
 	if r0 == c.Context {
 		r1 = c.DataEnd
 	} else {
 		r1 = vm.Load[uint32](r0 + 4)
 	}
-	if uint32(r1) != uint32(r7) {
-		goto L33
+	if uint32(r1) != uint32(r8) {
+		goto L34
 	}
-	r1 = vm.Load[uint32](r6 + 25648)
+	r1 = vm.Load[uint32](r7 + 25648)
 	r2 = vm.Load[uint32](r0 + 20)
-	r8 = 0x1
+	r6 = 0x1
 	if uint32(r2) == uint32(r1) {
-		goto L33
+		goto L34
 	}
-	r8 = 0x0
-L33: // memory.h:55
-	r0 = uint64(uint32(r8))
+	r6 = 0x0
+L34: // memory.h:57
+	r0 = uint64(uint32(r6))
 	return
 }
 
@@ -4311,833 +4295,22 @@ L48: // sequence.h:38
 
 //go:norace
 //go:nocheckptr
-func bpf_next_response(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
-	var r6, r7, r8, r9 uint64
-	_, _, _, _ = r6, r7, r8, r9
-	r4 = vm.Load[uint32](r1 + 25412)
-	if r4 < 0x2400 {
-		goto L3
-	}
-	r4 = 0x2400
-L3: // parse.h:222
-	r3 = r1
-	r3 = r3 + 0x8
-	r5 = r3
-	r5 = r5 + r4
-	if r5 == c.Context {
-		r5 = c.DataEnd
-	} else {
-		r5 = vm.Load[uint32](r5 + 4)
-	}
-	r4 = vm.Load[uint32](r1 + 25420)
-	r0 = uint64(uint32(r4))
-	r0 = uint64(uint32(r0) + 0x1)
-	vm.Store[uint32](r1+25420, r0)
-	if uint32(r4) == 0x80 {
-		goto L20
-	}
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	if uint32(r5) < 0xc {
-		goto L20
-	}
-	r4 = uint64(uint32(r5))
-	r4 = uint64(uint32(r4) & 0x3)
-	if uint32(r4) != 0x0 {
-		goto L20
-	}
-	r4 = vm.Load[uint32](r1 + 25416)
-	if uint32(r4) >= uint32(r5) {
-		goto L35
-	}
-L20: // parse.h:224
-	r1 = 0x0
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0x1
-	if r0 == 0x0 {
-		goto L33
-	}
-L29: // parse.h:226
-	r0 = r0 + 0xb0
-L30: // parse.h:226
-	r2 = vm.Load[uint64](r0)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r0, r2)
-L33: // deliver.h:187
-	r0 = uint64(uint32(r1))
-	return
-L35: // parse.h:231
-	r4 = uint64(uint32(r4) - uint32(r5))
-	vm.Store[uint32](r1+25416, r4)
-	r0 = vm.Load[uint32](r1 + 25412)
-	r4 = uint64(uint32(r0))
-	r4 = uint64(uint32(r4) + uint32(r5))
-	vm.Store[uint32](r1+25412, r4)
-	r4 = r0
-	if r4 < 0x3440 {
-		goto L44
-	}
-	r4 = 0x3440
-L44: // parse.h:176
-	r3 = r3 + r4
-	r6 = vm.Load[uint8](r3)
-	r6 = r6 << 4
-	r4 = c.Maps[12].Base() + 0 // .rodata
-	r4 = r4 + r6
-	r6 = 0x0
-	vm.Store[uint64](r1+25552, r6)
-	vm.Store[uint64](r1+25544, r6)
-	vm.Store[uint64](r1+25536, r6)
-	vm.Store[uint64](r1+25528, r6)
-	vm.Store[uint64](r1+25520, r6)
-	vm.Store[uint64](r1+25512, r6)
-	vm.Store[uint64](r1+25504, r6)
-	vm.Store[uint64](r1+25496, r6)
-	vm.Store[uint64](r1+25488, r6)
-	vm.Store[uint64](r1+25480, r6)
-	vm.Store[uint64](r1+25472, r6)
-	vm.Store[uint64](r1+25464, r6)
-	vm.Store[uint64](r1+25456, r6)
-	r6 = vm.Load[uint64](r4)
-	vm.Store[uint64](r1+25456, r6)
-	r4 = vm.Load[uint64](r4 + 8)
-	vm.Store[uint64](r1+25464, r4)
-	r4 = vm.Load[uint8](r3)
-	vm.Store[uint8](r1+25550, r4)
-	r6 = vm.Load[uint8](r3 + 1)
-	vm.Store[uint8](r1+25551, r6)
-	r7 = vm.Load[uint16](r3 + 2)
-	r7 = uint64(bits.ReverseBytes16(uint16(r7)))
-	vm.Store[uint16](r1+25548, r7)
-	if r3 == c.Context {
-		r7 = c.DataEnd
-	} else {
-		r7 = vm.Load[uint32](r3 + 4)
-	}
-	r7 = uint64(uint32(r7) & 0xffffff00)
-	r7 = uint64(bits.ReverseBytes32(uint32(r7)))
-	vm.Store[uint32](r1+25496, r7)
-	r7 = vm.Load[uint8](r3 + 8)
-	r7 = uint64(uint32(r7) & 0x80)
-	vm.Store[uint8](r1+25552, r7)
-	r7 = vm.Load[uint32](r3 + 8)
-	r7 = uint64(uint32(r7) & 0xffffff00)
-	r7 = uint64(bits.ReverseBytes32(uint32(r7)))
-	vm.Store[uint32](r1+25500, r7)
-	r7 = uint64(uint32(r6))
-	r7 = uint64(uint32(r7) & 0xf)
-	if uint32(r7) == 0x0 {
-		goto L100
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0x1
-	if r0 == 0x0 {
-		goto L33
-	}
-	r0 = r0 + 0xc0
-	goto L30
-L100: // parse.h:194
-	r7 = vm.Load[uint8](r1 + 25471)
-	r6 = uint64(uint32(r6) >> 4)
-	r6 = uint64(uint32(r6) & 0x3)
-	r6 = uint64(uint32(r6) + uint32(r7))
-	if uint32(r5) >= uint32(r6) {
-		goto L115
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0x1
-	if r0 == 0x0 {
-		goto L33
-	}
-	goto L29
-L115: // parse.h:198
-	vm.Store[uint32](r1+25536, r5)
-	r5 = uint64(uint32(r5) - uint32(r6))
-	vm.Store[uint32](r1+25544, r5)
-	vm.Store[uint32](r1+25532, r0)
-	r0 = uint64(uint32(r0) + uint32(r7))
-	vm.Store[uint32](r1+25540, r0)
-	r5 = vm.Load[uint8](r1 + 25465)
-	if r5 == 0x0 {
-		goto L135
-	}
-	r0 = r3
-	r0 = r0 + r5
-	r5 = vm.Load[uint64](r0)
-	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r1+25472, r5)
-	r5 = vm.Load[uint32](r0 + 8)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25504, r5)
-	r5 = vm.Load[uint32](r0 + 12)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25508, r5)
-	goto L176
-L135: // parse.h:150
-	r5 = vm.Load[uint8](r1 + 25466)
-	if r5 == 0x0 {
-		goto L154
-	}
-	r0 = r3
-	r0 = r0 + r5
-	r5 = vm.Load[uint64](r0)
-	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r1+25472, r5)
-	r5 = vm.Load[uint32](r0 + 8)
-	r6 = 0x8
-	vm.Store[uint32](r1+25508, r6)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25504, r5)
-	r5 = vm.Load[uint64](r0 + 12)
-	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r1+25480, r5)
-	r5 = vm.Load[uint64](r0 + 20)
-	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r1+25488, r5)
-	goto L176
-L154: // parse.h:156
-	r5 = vm.Load[uint8](r1 + 25467)
-	if r5 == 0x0 {
-		goto L165
-	}
-	r0 = r3
-	r0 = r0 + r5
-	r5 = vm.Load[uint8](r0)
-	vm.Store[uint8](r1+25553, r5)
-	if r0 == c.Context {
-		r5 = c.Data
-	} else {
-		r5 = vm.Load[uint32](r0)
-	}
-	r5 = uint64(uint32(r5) & 0xffffff00)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25528, r5)
-	goto L176
-L165: // parse.h:159
-	r5 = vm.Load[uint8](r1 + 25463)
-	if r5 == 0x0 {
-		goto L176
-	}
-	r0 = r3
-	r0 = r0 + r5
-	if r0 == c.Context {
-		r5 = c.Data
-	} else {
-		r5 = vm.Load[uint32](r0)
-	}
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25520, r5)
-	if r0 == c.Context {
-		r5 = c.DataEnd
-	} else {
-		r5 = vm.Load[uint32](r0 + 4)
-	}
-	r5 = uint64(uint32(r5) & 0xffffff00)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25524, r5)
-L176: // parse.h:163
-	r0 = vm.Load[uint8](r1 + 25469)
-	r5 = vm.Load[uint8](r1 + 25470)
-	r5 = uint64(uint32(r5) | uint32(r0))
-	r0 = uint64(uint32(r5))
-	r0 = uint64(uint32(r0) & 0xff)
-	if uint32(r0) == 0x0 {
-		goto L188
-	}
-	r5 = r5 & 0xff
-	r0 = r3
-	r0 = r0 + r5
-	if r0 == c.Context {
-		r5 = c.Data
-	} else {
-		r5 = vm.Load[uint32](r0)
-	}
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25512, r5)
-L188: // parse.h:165
-	r5 = vm.Load[uint8](r1 + 25462)
-	if r5 == 0x0 {
-		goto L196
-	}
-	r0 = r3
-	r0 = r0 + r5
-	if r0 == c.Context {
-		r5 = c.Data
-	} else {
-		r5 = vm.Load[uint32](r0)
-	}
-	r5 = uint64(uint32(r5) & 0xffffff00)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25516, r5)
-L196: // parse.h:167
-	r5 = vm.Load[uint8](r1 + 25464)
-	if r5 == 0x0 {
-		goto L202
-	}
-	r0 = r3
-	r0 = r0 + r5
-	r5 = vm.Load[uint8](r0 + 3)
-	vm.Store[uint8](r1+25554, r5)
-L202: // parse.h:169
-	r5 = vm.Load[uint8](r1 + 25468)
-	if r5 == 0x0 {
-		goto L208
-	}
-	r3 = r3 + r5
-	r3 = vm.Load[uint64](r3)
-	r3 = bits.ReverseBytes64(r3)
-	vm.Store[uint64](r1+25480, r3)
-L208: // deliver.h:187
-	r2 = vm.Load[uint8](r2 + 46)
-	r4 = uint64(uint32(r4) >> 5)
-	if uint32(r4) != uint32(r2) {
-		goto L214
-	}
-	r1 = r1 + 0x6370
-	r1 = vm.Load[uint8](r1)
-	if uint32(r1) == 0x9 {
-		goto L225
-	}
-L214: // parse.h:240
-	r1 = 0x0
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0x1
-	if r0 == 0x0 {
-		goto L33
-	}
-	r0 = r0 + 0xd8
-	goto L30
-L225: // parse.h:242
-	r1 = 0x0
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0x0
-	if r0 == 0x0 {
-		goto L33
-	}
-	r0 = r0 + 0x68
-	goto L30
-}
-
-//go:norace
-//go:nocheckptr
-func bpf_pass_response(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
-	var r6, r7, r8, r9 uint64
-	_, _, _, _ = r6, r7, r8, r9
-	r6 = r1
-	r2 = vm.Load[uint8](r6 + 25459)
-	r1 = 0x1
-	if uint32(r2) != 0x0 {
-		goto L5
-	}
-	r1 = 0x0
-L5: // inbox.h:175
-	r1 = uint64(uint32(r1) << 12)
-	r2 = vm.Load[uint32](r6 + 25544)
-	if uint32(r2) <= uint32(r1) {
-		goto L22
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L360
-	}
-	r2 = vm.Load[uint64](r1 + 176)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+176, r2)
-	goto L360
-L22: // inbox.h:177
-	r1 = vm.Load[uint8](r6 + 25456)
-	if uint32(r1) != 0xa {
-		goto L35
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L35
-	}
-	r1 = vm.Load[uint64](r0 + 64)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+64, r1)
-L35: // inbox.h:178
-	r1 = 0x5
-	vm.Store[uint8](r6+25705, r1)
-	r1 = vm.Load[uint32](r6 + 25500)
-	vm.Store[uint32](r6+25656, r1)
-	r1 = 0x1f
-	r2 = vm.Load[uint8](r6 + 25467)
-	if uint32(r2) == 0x0 {
-		goto L43
-	}
-	r1 = vm.Load[uint8](r6 + 25553)
-L43: // inbox.h:181
-	vm.Store[uint8](r6+25707, r1)
-	r1 = vm.Load[uint32](r6 + 25528)
-	vm.Store[uint32](r6+25660, r1)
-	r1 = vm.Load[uint64](r6 + 25480)
-	vm.Store[uint64](r6+25632, r1)
-	r1 = vm.Load[uint32](r6 + 25452)
-	if uint32(r1) != 0x0 {
-		goto L169
-	}
-	r1 = vm.Load[uint32](r6 + 25564)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L66
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = r0
-	if r7 != 0x0 {
-		goto L80
-	}
-L66: // inbox.h:55
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L360
-	}
-	r2 = vm.Load[uint64](r1 + 304)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+304, r2)
-	goto L360
-L80: // inbox.h:56
-	r1 = 0x1
-	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
-	if uint32(r0) == 0x0 {
-		goto L85
-	}
-	r1 = 0x0
-L85: // packet.h:206
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L116
-	}
-	r1 = vm.Load[uint8](r6 + 25439)
-	if uint32(r1) != 0x0 {
-		goto L100
-	}
-	r1 = r7
-	r1 = r1 + 0x10
-	vm.Store[uint64](r10-16, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff0
-	r1 = 0x4000
-	r2 = 0 // spin_once
-	r4 = 0x0
-	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	if int64(r0) < 16384 {
-		goto L116
-	}
-L100: // packet.h:206
-	r1 = 0x1
-	vm.Store[uint8](r6+25439, r1)
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L360
-	}
-	r2 = vm.Load[uint64](r1 + 256)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+256, r2)
-	goto L360
-L116: // inbox.h:59
-	r2 = vm.Load[uint64](r7 + 8)
-	r1 = vm.Load[uint64](r7)
-	r3 = r1
-	r3 = r3 - r2
-	if r3 < 0x8000 {
-		goto L131
-	}
-	r3 = vm.Load[uint64](r7 + 128)
-	if r3 != r1 {
-		goto L128
-	}
-	r1 = r1 + 0x3fffff
-	r1 = r1 & 0xffffffffffc00000
-	vm.Store[uint64](r7, r1)
-	vm.Store[uint64](r7+72, r1)
-	r3 = r1
-L128: // inbox.h:44
-	if r3 <= r2 {
-		goto L131
-	}
-	vm.Store[uint64](r7+8, r3)
-	r2 = r3
-L131: // inbox.h:45
-	r3 = 0x100000000
-	vm.Store[uint64](r6+25448, r3)
-	r1 = r1 - r2
-	vm.Store[uint64](r6+25440, r1)
-	if r1 < 0x3fef41 {
-		goto L138
-	}
-	goto L171
-L138: // inbox.h:25
-	r1 = vm.Load[uint32](r6 + 25564)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L360
-	}
-	r2 = 0x0
-	vm.Store[uint32](r10-16, r2)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L360
-	}
-	r9 = r1
-	r9 = r9 + 0xc0
-	vm.Store[uint64](r10-24, r1)
-	r1 = vm.Load[uint64](r1)
-	r1 = r1 & 0x3fffff
-	r7 = r9
-	r7 = r7 + r1
-	r2 = r7
-	r2 = r2 + 0x60
-	r1 = vm.Load[uint8](r6 + 25463)
-	if uint32(r1) != 0x0 {
-		goto L185
-	}
-	r1 = vm.Load[uint32](r6 + 25696)
-	goto L190
-L169: // inbox.h:68
-	r1 = vm.Load[uint64](r6 + 25440)
-	if r1 < 0x3fef41 {
-		goto L138
-	}
-L171: // inbox.h:68
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L360
-	}
-	r2 = vm.Load[uint64](r1 + 296)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+296, r2)
-	goto L360
-L185: // inbox.h:128
-	r1 = r6
-	r0 = bpf_put_grh(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r1 = 0x28
-	r2 = r7
-	r2 = r2 + 0x88
-L190: // inbox.h:132
-	r8 = vm.Load[uint32](r6 + 25544)
-	r1 = uint64(uint32(r1) + uint32(r8))
-	vm.Store[uint32](r6+25696, r1)
-	if r8 < 0x1000 {
-		goto L195
-	}
-	r8 = 0x1000
-L195: // copy.h:45
-	if r8 > 0x100 {
-		goto L228
-	}
-	r3 = vm.Load[uint32](r6 + 25540)
-	if r3 < 0x3440 {
-		goto L199
-	}
-	r3 = 0x3440
-L199: // copy.h:46
-	r8 = uint64(uint32(r8) + 0x3)
-	r8 = r8 & 0x3fc
-	if r8 < 0x100 {
-		goto L203
-	}
-	r8 = 0x100
-L203: // packet.h:241
-	r1 = r6
-	r1 = r1 + r3
-	r3 = 0x0
-	r1 = r1 + 0x8
-	if r8 < 0x8 {
-		goto L220
-	}
-	r4 = 0x0
-L209: // copy.h:23
-	r5 = r2
-	r5 = r5 + r4
-	r0 = r1
-	r0 = r0 + r4
-	r0 = vm.Load[uint64](r0)
-	vm.Store[uint64](r5, r0)
-	r3 = r3 + 0x8
-	r5 = r4
-	r5 = r5 + 0x10
-	r4 = r3
-	if r5 <= r8 {
-		goto L209
-	}
-L220: // copy.h:25
-	r4 = r3
-	r4 = r4 | 0x4
-	if r4 > r8 {
-		goto L246
-	}
-	r2 = r2 + r3
-	r1 = r1 + r3
-	if r1 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r1)
-	}
-	vm.Store[uint32](r2, r1)
-	goto L246
-L228: // copy.h:30
-	r4 = r10
-	r4 = r4 + 0xfffffffffffffff0
-	r1 = r2
-	r2 = 0x1000
-	r3 = 0x0
-	vm.Store[uint64](r10-32, r4)
-	r0 = c.DynptrFromMem(r1, r2, r3, r4)
-	r1 = vm.Load[uint32](r6 + 25540)
-	if r1 < 0x3440 {
-		goto L238
-	}
-	r1 = 0x3440
-L238: // packet.h:241
-	r3 = r6
-	r3 = r3 + r1
-	r3 = r3 + 0x8
-	r1 = vm.Load[uint64](r10 - 32)
-	r2 = 0x0
-	r4 = uint64(uint32(r8))
-	r5 = 0x0
-	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
-L246: // copy.h:50
-	r8 = r6
-	r8 = r8 + 0x6410
-	r0 = vm.Load[uint64](r6 + 25360)
-	if r0 != 0x0 {
-		goto L252
-	}
-	r0 = c.KtimeGetNs()
-	vm.Store[uint64](r6+25360, r0)
-L252: // inbox.h:135
-	vm.Store[uint64](r6+25616, r0)
-	r1 = vm.Load[uint64](r8 + 88)
-	vm.Store[uint64](r7+88, r1)
-	r1 = vm.Load[uint64](r8 + 80)
-	vm.Store[uint64](r7+80, r1)
-	r1 = vm.Load[uint64](r8 + 72)
-	vm.Store[uint64](r7+72, r1)
-	r1 = vm.Load[uint64](r8 + 64)
-	vm.Store[uint64](r7+64, r1)
-	r1 = vm.Load[uint64](r8 + 56)
-	vm.Store[uint64](r7+56, r1)
-	r1 = vm.Load[uint64](r8 + 48)
-	vm.Store[uint64](r7+48, r1)
-	r1 = vm.Load[uint64](r8 + 40)
-	vm.Store[uint64](r7+40, r1)
-	r1 = vm.Load[uint64](r8 + 32)
-	vm.Store[uint64](r7+32, r1)
-	r1 = vm.Load[uint64](r8 + 24)
-	vm.Store[uint64](r7+24, r1)
-	r1 = vm.Load[uint64](r8 + 16)
-	vm.Store[uint64](r7+16, r1)
-	r1 = vm.Load[uint64](r8 + 8)
-	vm.Store[uint64](r7+8, r1)
-	r1 = vm.Load[uint64](r8)
-	vm.Store[uint64](r7, r1)
-	r1 = vm.Load[uint32](r6 + 25696)
-	r1 = uint64(uint32(r1) + 0x9f)
-	r1 = uint64(uint32(r1) & 0xffffffc0)
-	r2 = vm.Load[uint64](r10 - 24)
-	r3 = vm.Load[uint64](r2)
-	r3 = r3 + r1
-	vm.Store[uint64](r2, r3)
-	r2 = vm.Load[uint64](r6 + 25440)
-	r4 = vm.Load[uint32](r6 + 25416)
-	if uint32(r4) == 0x0 {
-		goto L329
-	}
-	if uint32(r1) > 0x7ff {
-		goto L329
-	}
-	r4 = r3
-	r4 = r4 & 0x7ff
-	if r4 >= r1 {
-		goto L329
-	}
-	if r2 > 0xfffff {
-		goto L329
-	}
-	r3 = uint64(uint32(r3) + 0x800)
-	r3 = r3 & 0x3ff800
-	r9 = r9 + r3
-	r2 = 0x0
-	vm.Store[uint8](r9, r2)
-	vm.Store[uint8](r9+64, r2)
-	vm.Store[uint8](r9+128, r2)
-	vm.Store[uint8](r9+192, r2)
-	vm.Store[uint8](r9+256, r2)
-	vm.Store[uint8](r9+320, r2)
-	vm.Store[uint8](r9+384, r2)
-	vm.Store[uint8](r9+448, r2)
-	vm.Store[uint8](r9+512, r2)
-	vm.Store[uint8](r9+576, r2)
-	vm.Store[uint8](r9+640, r2)
-	vm.Store[uint8](r9+704, r2)
-	vm.Store[uint8](r9+768, r2)
-	vm.Store[uint8](r9+832, r2)
-	vm.Store[uint8](r9+896, r2)
-	vm.Store[uint8](r9+960, r2)
-	vm.Store[uint8](r9+1024, r2)
-	vm.Store[uint8](r9+1088, r2)
-	vm.Store[uint8](r9+1152, r2)
-	vm.Store[uint8](r9+1216, r2)
-	vm.Store[uint8](r9+1280, r2)
-	vm.Store[uint8](r9+1344, r2)
-	vm.Store[uint8](r9+1408, r2)
-	vm.Store[uint8](r9+1472, r2)
-	vm.Store[uint8](r9+1536, r2)
-	vm.Store[uint8](r9+1600, r2)
-	vm.Store[uint8](r9+1664, r2)
-	vm.Store[uint8](r9+1728, r2)
-	vm.Store[uint8](r9+1792, r2)
-	vm.Store[uint8](r9+1856, r2)
-	vm.Store[uint8](r9+1920, r2)
-	vm.Store[uint8](r9+1984, r2)
-	r2 = vm.Load[uint64](r6 + 25440)
-L329: // inbox.h:142
-	r2 = r2 + r1
-	vm.Store[uint64](r6+25440, r2)
-	r1 = vm.Load[uint8](r6 + 25708)
-	r3 = 0x3
-	if uint32(r1) != 0x0 {
-		goto L356
-	}
-	r1 = vm.Load[uint8](r6 + 25710)
-	if uint32(r1) != 0x0 {
-		goto L356
-	}
-	r1 = vm.Load[uint8](r6 + 25709)
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) & 0x20)
-	if uint32(r4) != 0x0 {
-		goto L356
-	}
-	if r2 > 0x100000 {
-		goto L356
-	}
-	r2 = vm.Load[uint8](r6 + 25458)
-	if uint32(r2) != 0x0 {
-		goto L346
-	}
-	r3 = 0x0
-	r2 = vm.Load[uint8](r6 + 25706)
-	if uint32(r2) == 0x0 {
-		goto L356
-	}
-L346: // inbox.h:81
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x1)
-	if uint32(r2) == 0x0 {
-		goto L352
-	}
-	r2 = vm.Load[uint8](r6 + 25705)
-	r3 = 0x3
-	if uint32(r2) != 0x2 {
-		goto L356
-	}
-L352: // inbox.h:82
-	r1 = uint64(uint32(r1) & 0x88)
-	r3 = 0x3
-	if uint32(r1) == 0x80 {
-		goto L356
-	}
-	r3 = 0x2
-L356: // inbox.h:143
-	r1 = vm.Load[uint32](r6 + 25448)
-	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint32](r6+25448, r1)
-	r0 = 0x0
-L360: // inbox.h:185
-	return
-}
-
-//go:norace
-//go:nocheckptr
 func bpf_place_part(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
 	r8 = uint64(uint32(r3))
 	r6 = r1
+	r1 = 0x0
+	if r6 == 0x0 {
+		goto L61
+	}
 	r9 = vm.Load[uint32](r6 + 25540)
 	r9 = uint64(uint32(r9) + uint32(r2))
 	if r9 < 0x3440 {
-		goto L6
+		goto L8
 	}
 	r9 = 0x3440
-L6: // memory.h:92
+L8: // memory.h:96
 	r1 = uint64(uint32(r2))
 	r7 = vm.Load[uint64](r6 + 25592)
 	r7 = r7 + r1
@@ -5153,11 +4326,11 @@ L6: // memory.h:92
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L24
+		goto L26
 	}
 	r1 = 0x0
-	goto L59
-L24: // memory.h:62
+	goto L61
+L26: // memory.h:64
 	r1 = uint64(uint32(r7))
 	r1 = uint64(uint32(r1) >> 21)
 	vm.Store[uint32](r10-16, r1)
@@ -5167,24 +4340,24 @@ L24: // memory.h:62
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x0
 	if r0 == 0x0 {
-		goto L59
+		goto L61
 	}
 	r6 = r6 + r9
 	r7 = uint64(uint32(r7) & 0x1fffff)
 	r1 = 0x200000
 	r1 = uint64(uint32(r1) - uint32(r7))
 	if uint32(r1) < uint32(r8) {
-		goto L39
+		goto L41
 	}
 	r1 = uint64(uint32(r8))
-L39: // memory.h:79
+L41: // memory.h:81
 	r6 = r6 + 0x8
 	r8 = uint64(uint32(r1))
 	if r8 < 0x1000 {
-		goto L43
+		goto L45
 	}
 	r8 = 0x1000
-L43: // memory.h:79
+L45: // memory.h:81
 	r9 = r10
 	r9 = r9 + 0xfffffffffffffff0
 	r1 = r0
@@ -5200,10 +4373,10 @@ L43: // memory.h:79
 	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
 	r1 = 0x0
 	if r0 != 0x0 {
-		goto L59
+		goto L61
 	}
 	r1 = uint64(uint32(r8))
-L59: // memory.h:92
+L61: // memory.h:97
 	r0 = uint64(uint32(r1))
 	return
 }
@@ -5214,39 +4387,43 @@ func bpf_place_payload(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
 	r6 = r1
+	r1 = 0x0
+	if r6 == 0x0 {
+		goto L85
+	}
 	r9 = vm.Load[uint32](r6 + 25544)
 	r1 = vm.Load[uint8](r6 + 25458)
 	r7 = uint64(uint32(r9))
 	if uint32(r1) == 0x0 {
-		goto L14
+		goto L16
 	}
 	r7 = 0xffffffff
 	if uint32(r9) < 0x8 {
-		goto L13
+		goto L15
 	}
 	r1 = vm.Load[uint64](r6 + 25592)
 	r1 = uint64(uint32(r1) + uint32(r9))
 	r1 = r1 & 0x7
 	r7 = 0xfffffff8
 	if r1 == 0x0 {
-		goto L13
+		goto L15
 	}
 	r7 = 0xffffffff
-L13: // memory.h:151
+L15: // memory.h:157
 	r7 = uint64(uint32(r7) + uint32(r9))
-L14: // memory.h:151
+L16: // memory.h:157
 	r8 = 0x0
 	if uint32(r7) == 0x0 {
-		goto L21
+		goto L23
 	}
 	r1 = r6
 	r2 = 0x0
 	r3 = uint64(uint32(r7))
 	r0 = bpf_place_part(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r8 = uint64(uint32(r0))
-L21: // memory.h:154
+L23: // memory.h:160
 	if uint32(r7) <= uint32(r8) {
-		goto L29
+		goto L31
 	}
 	r3 = uint64(uint32(r7))
 	r3 = uint64(uint32(r3) - uint32(r8))
@@ -5255,26 +4432,26 @@ L21: // memory.h:154
 	r0 = bpf_place_part(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r0 = uint64(uint32(r0) + uint32(r8))
 	r8 = uint64(uint32(r0))
-L29: // memory.h:155
+L31: // memory.h:161
 	r1 = 0x1
 	if uint32(r8) < uint32(r7) {
-		goto L83
+		goto L85
 	}
 	r1 = 0x0
 	if uint32(r9) == uint32(r7) {
-		goto L83
+		goto L85
 	}
 	r1 = c.Maps[12].Base() + 4096 // .rodata
 	r1 = vm.Load[uint8](r1)
 	if uint32(r1) != 0x0 {
-		goto L39
+		goto L41
 	}
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r6+25308, r1)
-L39: // memory.h:162
+L41: // memory.h:168
 	r9 = uint64(uint32(r9) - uint32(r7))
 	if uint32(r9) != 0x1 {
-		goto L48
+		goto L50
 	}
 	r1 = r6
 	r2 = uint64(uint32(r7))
@@ -5282,10 +4459,10 @@ L39: // memory.h:162
 	r0 = bpf_place_part(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r1 = 0x1
 	if uint32(r0) == 0x0 {
-		goto L83
+		goto L85
 	}
-	goto L82
-L48: // memory.h:97
+	goto L84
+L50: // memory.h:101
 	r8 = vm.Load[uint64](r6 + 25592)
 	r8 = r8 + r7
 	r1 = r8
@@ -5301,7 +4478,7 @@ L48: // memory.h:97
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x1
 	if r0 == 0x0 {
-		goto L83
+		goto L85
 	}
 	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) >> 21)
@@ -5312,23 +4489,23 @@ L48: // memory.h:97
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x1
 	if r0 == 0x0 {
-		goto L83
+		goto L85
 	}
 	r1 = vm.Load[uint32](r6 + 25540)
 	r1 = uint64(uint32(r1) + uint32(r7))
 	r8 = r8 & 0x1ffff8
 	r0 = r0 + r8
 	if r1 < 0x3440 {
-		goto L79
+		goto L81
 	}
 	r1 = 0x3440
-L79: // memory.h:167
+L81: // memory.h:173
 	r6 = r6 + r1
 	r1 = vm.Load[uint64](r6 + 8)
 	vm.Store[uint64](r0, r1)
-L82: // memory.h:167
+L84: // memory.h:173
 	r1 = 0x0
-L83: // memory.h:169
+L85: // memory.h:175
 	r0 = uint64(uint32(r1))
 	return
 }
@@ -5338,40 +4515,47 @@ L83: // memory.h:169
 func bpf_plan_datagram(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
+	r0 = 0x0
+	if r1 == 0x0 {
+		goto L150
+	}
+	if r2 == 0x0 {
+		goto L150
+	}
 	r3 = vm.Load[uint8](r1 + 25456)
 	if uint32(r3) != 0x1 {
-		goto L90
+		goto L93
 	}
 	r3 = vm.Load[uint32](r1 + 25544)
 	r4 = vm.Load[uint8](r1 + 25459)
 	if uint32(r4) != 0x0 {
-		goto L7
+		goto L10
 	}
 	if uint32(r3) == 0x0 {
-		goto L14
+		goto L17
 	}
-	goto L90
-L7: // request.h:188
+	goto L93
+L10: // request.h:195
 	if uint32(r3) > 0x1000 {
-		goto L90
+		goto L93
 	}
 	r4 = vm.Load[uint8](r1 + 25458)
 	if uint32(r4) == 0x0 {
-		goto L89
+		goto L92
 	}
 	r4 = vm.Load[uint8](r1 + 25457)
 	if uint32(r4) != 0x0 {
-		goto L14
+		goto L17
 	}
 	if uint32(r3) != 0x0 {
-		goto L14
+		goto L17
 	}
-	goto L90
-L14: // sequence.h:232
+	goto L93
+L17: // sequence.h:246
 	r3 = vm.Load[uint32](r2 + 20)
 	r4 = vm.Load[uint32](r1 + 25520)
 	if uint32(r4) == uint32(r3) {
-		goto L31
+		goto L34
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -5382,13 +4566,13 @@ L14: // sequence.h:232
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L147
+		goto L150
 	}
 	r2 = vm.Load[uint64](r1 + 232)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+232, r2)
-	goto L147
-L31: // sequence.h:234
+	goto L150
+L34: // sequence.h:248
 	r6 = vm.Load[uint32](r2 + 24)
 	r2 = 0x0
 	vm.Store[uint32](r1+25744, r2)
@@ -5401,40 +4585,40 @@ L31: // sequence.h:234
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L101
+		goto L104
 	}
 	vm.Store[uint32](r10-8, r6)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r2 = r7
-	r1 = vm.Load[uint8](r2 + 25788)
-	if uint32(r1) == 0x0 {
-		goto L53
+	r1 = r7
+	r2 = vm.Load[uint8](r1 + 25788)
+	if uint32(r2) == 0x0 {
+		goto L56
 	}
-	goto L104
-L53: // receive.h:37
+	goto L107
+L56: // receive.h:37
 	if r0 == 0x0 {
-		goto L405
+		goto L406
 	}
-	r1 = vm.Load[uint32](r0 + 8)
-	if uint32(r1) == 0x0 {
-		goto L323
+	r2 = vm.Load[uint32](r0 + 8)
+	if uint32(r2) == 0x0 {
+		goto L324
 	}
-	r1 = vm.Load[uint32](r2 + 25452)
-	if uint32(r1) != 0x0 {
-		goto L323
+	r2 = vm.Load[uint32](r1 + 25452)
+	if uint32(r2) != 0x0 {
+		goto L324
 	}
 	r8 = r0
-	r1 = vm.Load[uint32](r2 + 25564)
+	r1 = vm.Load[uint32](r1 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L75
+		goto L78
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -5444,9 +4628,9 @@ L53: // receive.h:37
 	r0 = c.MapLookupElem(r1, r2)
 	r6 = r0
 	if r6 != 0x0 {
-		goto L229
+		goto L232
 	}
-L75: // inbox.h:55
+L78: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -5456,18 +4640,18 @@ L75: // inbox.h:55
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L147
+		goto L150
 	}
-L85: // inbox.h:56
+L88: // inbox.h:56
 	r2 = vm.Load[uint64](r1 + 304)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+304, r2)
-	goto L147
-L89: // sequence.h:230
+	goto L150
+L92: // sequence.h:244
 	if uint32(r3) == 0x1000 {
-		goto L14
+		goto L17
 	}
-L90: // sequence.h:230
+L93: // sequence.h:244
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -5477,26 +4661,26 @@ L90: // sequence.h:230
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L147
+		goto L150
 	}
-	goto L144
-L101: // sequence.h:231
-	r2 = r7
-	r1 = vm.Load[uint8](r2 + 25788)
-	if uint32(r1) == 0x0 {
-		goto L405
+	goto L147
+L104: // sequence.h:245
+	r1 = r7
+	r2 = vm.Load[uint8](r1 + 25788)
+	if uint32(r2) == 0x0 {
+		goto L406
 	}
-L104: // receive.h:74
-	r8 = vm.Load[uint32](r2 + 25784)
-	r6 = vm.Load[uint32](r2 + 25544)
-	r1 = vm.Load[uint32](r2 + 25564)
+L107: // receive.h:74
+	r8 = vm.Load[uint32](r1 + 25784)
+	r6 = vm.Load[uint32](r1 + 25544)
+	r1 = vm.Load[uint32](r1 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L203
+		goto L206
 	}
 	vm.Store[uint32](r10-8, r8)
 	r2 = r10
@@ -5504,11 +4688,11 @@ L104: // receive.h:74
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L203
+		goto L206
 	}
 	r2 = vm.Load[uint32](r7 + 25772)
 	if uint32(r2) == 0x2 {
-		goto L203
+		goto L206
 	}
 	r6 = uint64(uint32(r6) + 0x28)
 	r1 = r7
@@ -5517,16 +4701,16 @@ L104: // receive.h:74
 	r3 = uint64(uint32(r9))
 	r3 = uint64(uint32(r3) - uint32(r8))
 	if uint32(r3) < uint32(r6) {
-		goto L134
+		goto L137
 	}
 	if uint32(r6) != 0x0 {
-		goto L148
+		goto L151
 	}
 	r3 = vm.Load[uint32](r1 + 25768)
 	r4 = vm.Load[uint32](r1 + 25784)
 	r2 = uint64(uint32(r8))
-	goto L164
-L134: // receive.h:82
+	goto L167
+L137: // receive.h:82
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -5536,25 +4720,25 @@ L134: // receive.h:82
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L147
+		goto L150
 	}
-L144: // sequence.h:208
+L147: // sequence.h:216
 	r2 = vm.Load[uint64](r1 + 288)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+288, r2)
-L147: // sequence.h:244
+L150: // sequence.h:258
 	return
-L148: // receive.h:85
+L151: // receive.h:85
 	r3 = vm.Load[uint32](r0 + 12)
 	vm.Store[uint32](r1+25600, r3)
 	if uint32(r2) != 0x1 {
-		goto L189
+		goto L192
 	}
 	r2 = 0x1
 	vm.Store[uint8](r1+25605, r2)
 	r4 = vm.Load[uint64](r1 + 25592)
 	r2 = uint64(uint32(r8))
-L155: // receive.h:90
+L158: // receive.h:90
 	r3 = 0x2
 	vm.Store[uint8](r1+25705, r3)
 	r4 = r4 + r8
@@ -5564,7 +4748,7 @@ L155: // receive.h:90
 	vm.Store[uint32](r1+25744, r2)
 	r3 = vm.Load[uint32](r1 + 25768)
 	r4 = vm.Load[uint32](r1 + 25784)
-L164: // receive.h:106
+L167: // receive.h:106
 	vm.Store[uint32](r1+25692, r3)
 	vm.Store[uint32](r1+25688, r4)
 	vm.Store[uint32](r1+25676, r2)
@@ -5584,16 +4768,16 @@ L164: // receive.h:106
 	r2 = 0x0
 	r3 = vm.Load[uint8](r1 + 25438)
 	if uint32(r3) == 0x0 {
-		goto L184
+		goto L187
 	}
 	r2 = vm.Load[uint64](r1 + 25424)
-L184: // sequence.h:240
+L187: // sequence.h:254
 	vm.Store[uint64](r1+25632, r2)
 	r2 = 0x1
 	vm.Store[uint8](r1+25606, r2)
 	vm.Store[uint8](r1+25605, r2)
-	goto L147
-L189: // receive.h:88
+	goto L150
+L192: // receive.h:88
 	r2 = vm.Load[uint64](r1 + 25752)
 	vm.Store[uint64](r10-24, r2)
 	r2 = vm.Load[uint32](r1 + 25764)
@@ -5609,7 +4793,7 @@ L189: // receive.h:88
 	}
 	r1 = vm.Load[uint32](r10 - 16)
 	vm.Store[uint32](r7+25664, r1)
-L203: // memory.h:22
+L206: // memory.h:22
 	r1 = 0xa
 	vm.Store[uint8](r7+25708, r1)
 	r1 = 0x1
@@ -5619,7 +4803,7 @@ L203: // memory.h:22
 	vm.Store[uint8](r7+25605, r0)
 	r1 = vm.Load[uint8](r7 + 25788)
 	if uint32(r1) == 0x0 {
-		goto L147
+		goto L150
 	}
 	r1 = vm.Load[uint32](r7 + 25784)
 	vm.Store[uint32](r7+25688, r1)
@@ -5637,24 +4821,23 @@ L203: // memory.h:22
 	r2 = uint64(uint32(r2) | 0x8)
 	vm.Store[uint8](r7+25709, r2)
 	vm.Store[uint8](r7+25788, r0)
-	goto L147
-L229: // sequence.h:48
-	r1 = 0x1
+	goto L150
+L232: // sequence.h:48
+	r2 = 0x1
 	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r6+16, r0, r1)
+	r0 = vm.CompareSwap[uint32](r6+16, r0, r2)
 	if uint32(r0) == 0x0 {
-		goto L234
+		goto L237
 	}
-	r1 = 0x0
-L234: // packet.h:206
-	r1 = uint64(uint32(r1) & 0x1)
-	r2 = r7
-	r0 = r8
-	if uint32(r1) != 0x0 {
+	r2 = 0x0
+L237: // packet.h:211
+	r2 = uint64(uint32(r2) & 0x1)
+	r1 = r7
+	if uint32(r2) != 0x0 {
 		goto L303
 	}
-	r1 = vm.Load[uint8](r2 + 25439)
-	if uint32(r1) != 0x0 {
+	r2 = vm.Load[uint8](r1 + 25439)
+	if uint32(r2) != 0x0 {
 		goto L254
 	}
 	r1 = r6
@@ -5666,15 +4849,13 @@ L234: // packet.h:206
 	r2 = 0 // spin_once
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	r2 = r7
-	r1 = r0
-	r0 = r8
-	if int64(r1) < 16384 {
+	r1 = r7
+	if int64(r0) < 16384 {
 		goto L303
 	}
-L254: // packet.h:206
-	r1 = 0x1
-	vm.Store[uint8](r2+25439, r1)
+L254: // packet.h:211
+	r2 = 0x1
+	vm.Store[uint8](r1+25439, r2)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -5684,12 +4865,12 @@ L254: // packet.h:206
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L147
+		goto L150
 	}
 	r2 = vm.Load[uint64](r1 + 256)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+256, r2)
-	goto L147
+	goto L150
 L270: // inbox.h:58
 	r1 = vm.Load[uint32](r10 - 16)
 	r1 = uint64(uint32(r1) >> 8)
@@ -5702,7 +4883,7 @@ L270: // inbox.h:58
 	r3 = vm.Load[uint32](r10 - 16)
 	vm.Store[uint32](r7+25664, r3)
 	if r0 == 0x0 {
-		goto L203
+		goto L206
 	}
 	if r0 == c.Context {
 		r1 = c.Data
@@ -5716,7 +4897,7 @@ L270: // inbox.h:58
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x10000)
 	if uint32(r2) == 0x0 {
-		goto L203
+		goto L206
 	}
 	if r0 == c.Context {
 		r2 = c.DataEnd
@@ -5724,68 +4905,69 @@ L270: // inbox.h:58
 		r2 = vm.Load[uint32](r0 + 4)
 	}
 	if uint32(r2) != uint32(r3) {
-		goto L203
+		goto L206
 	}
 	r2 = vm.Load[uint32](r7 + 25600)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
-		goto L203
+		goto L206
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x40000)
 	if uint32(r2) == 0x0 {
-		goto L439
+		goto L440
 	}
 	r2 = vm.Load[uint32](r7 + 25648)
 	r3 = vm.Load[uint32](r0 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L203
+		goto L206
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) != 0x0 {
-		goto L442
+		goto L443
 	}
-	goto L203
+	goto L206
 L303: // inbox.h:59
 	r3 = vm.Load[uint64](r6 + 8)
-	r1 = vm.Load[uint64](r6)
-	r4 = r1
+	r2 = vm.Load[uint64](r6)
+	r4 = r2
 	r4 = r4 - r3
+	r0 = r8
 	if r4 < 0x8000 {
-		goto L318
+		goto L319
 	}
 	r4 = vm.Load[uint64](r6 + 128)
-	if r4 != r1 {
-		goto L315
+	if r4 != r2 {
+		goto L316
 	}
-	r1 = r1 + 0x3fffff
-	r1 = r1 & 0xffffffffffc00000
-	vm.Store[uint64](r6, r1)
-	vm.Store[uint64](r6+72, r1)
-	r4 = r1
-L315: // inbox.h:44
+	r2 = r2 + 0x3fffff
+	r2 = r2 & 0xffffffffffc00000
+	vm.Store[uint64](r6, r2)
+	vm.Store[uint64](r6+72, r2)
+	r4 = r2
+L316: // inbox.h:44
 	if r4 <= r3 {
-		goto L318
+		goto L319
 	}
 	vm.Store[uint64](r6+8, r4)
 	r3 = r4
-L318: // inbox.h:45
+L319: // inbox.h:45
 	r4 = 0x100000000
-	vm.Store[uint64](r2+25448, r4)
-	r1 = r1 - r3
-	vm.Store[uint64](r2+25440, r1)
-L323: // receive.h:42
+	vm.Store[uint64](r1+25448, r4)
+	r2 = r2 - r3
+	vm.Store[uint64](r1+25440, r2)
+L324: // receive.h:42
 	r3 = vm.Load[uint32](r0 + 24)
 	r8 = vm.Load[uint32](r0 + 20)
 	r9 = uint64(uint32(r3))
 	r9 = uint64(uint32(r9) - uint32(r8))
 	if int32(r9) > 255 {
-		goto L357
+		goto L358
 	}
 	vm.Store[uint64](r10-24, r3)
 	vm.Store[uint64](r10-16, r0)
-	r1 = vm.Load[uint32](r2 + 25564)
+	r1 = vm.Load[uint32](r1 + 25564)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -5793,7 +4975,7 @@ L323: // receive.h:42
 	r0 = c.MapLookupElem(r1, r2)
 	r6 = 0x0
 	if r0 == 0x0 {
-		goto L349
+		goto L350
 	}
 	vm.Store[uint32](r10-8, r6)
 	r2 = r10
@@ -5801,1383 +4983,41 @@ L323: // receive.h:42
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L349
+		goto L350
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	r6 = 0x1
 	if uint32(r1) != 0x0 {
-		goto L349
+		goto L350
 	}
 	r6 = 0x0
-L349: // inbox.h:32
-	r2 = r7
+L350: // inbox.h:32
+	r1 = r7
 	r0 = vm.Load[uint64](r10 - 16)
 	r3 = vm.Load[uint64](r10 - 24)
 	if int32(r9) < 1 {
-		goto L355
+		goto L356
 	}
 	r6 = uint64(uint32(r6) & 0x1)
 	if uint32(r6) == 0x0 {
-		goto L357
+		goto L358
 	}
-L355: // receive.h:44
+L356: // receive.h:44
 	r3 = vm.Load[uint32](r0 + 64)
 	vm.Store[uint32](r0+24, r3)
-L357: // receive.h:45
-	r1 = r3
-	r1 = 0
-	vm.Acquire()
-	r0 = r0 + r1
-	r1 = vm.Load[uint64](r0)
-	if uint32(r8) == uint32(r3) {
-		goto L405
-	}
-	if r1 == 0x0 {
-		goto L405
-	}
-	r6 = r3
-	r9 = r0
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) & 0x1f)
-	r4 = 0xffffffff
-	r4 = uint64(uint32(r4) << (r3 & 31))
-	r4 = uint64(uint32(r4) ^ 0xffffffff)
-	r8 = uint64(uint32(r8) & uint32(r4))
-	r8 = r8 << 5
-	r8 = r8 + r1
-	r1 = vm.Load[uint32](r2 + 25564)
-	r1 = uint64(uint32(r1) << 6)
-	r2 = r8
-	r2 = r2 >> 32
-	r2 = uint64(uint32(r2) & 0x3f)
-	r1 = uint64(uint32(r1) | uint32(r2))
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[0].Handle() // xr_memory
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L394
-	}
-	r1 = uint64(uint32(r8))
-	r1 = uint64(uint32(r1) >> 21)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 != 0x0 {
-		goto L419
-	}
-L394: // receive.h:52
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L147
-	}
-	goto L85
-L405: // receive.h:53
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L147
-	}
-	r2 = vm.Load[uint64](r1 + 280)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+280, r2)
-	goto L147
-L419: // receive.h:56
-	r8 = r8 & 0x1fffe0
-	r0 = r0 + r8
-	r1 = vm.Load[uint64](r0 + 24)
-	r2 = r7
-	vm.Store[uint64](r2+25776, r1)
-	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r2+25768, r1)
-	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r2+25760, r1)
-	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r2+25752, r1)
-	r1 = 0x1
-	vm.Store[uint8](r2+25788, r1)
-	vm.Store[uint8](r2+25607, r1)
-	r3 = vm.Load[uint32](r9 + 20)
-	r6 = uint64(uint32(r6) - uint32(r3))
-	if uint32(r6) < 0x100 {
-		goto L437
-	}
-	r1 = 0x0
-L437: // receive.h:59
-	vm.Store[uint8](r2+25608, r1)
-	goto L104
-L439: // memory.h:30
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x1)
-	if uint32(r2) == 0x0 {
-		goto L203
-	}
-L442: // memory.h:32
-	r2 = vm.Load[uint64](r0 + 24)
-	r3 = vm.Load[uint64](r10 - 24)
-	if r3 < r2 {
-		goto L203
-	}
-	r4 = vm.Load[uint64](r10 - 24)
-	r4 = r4 - r2
-	r2 = vm.Load[uint64](r0 + 32)
-	r3 = r4
-	if r2 < r4 {
-		goto L203
-	}
-	r2 = r2 - r3
-	if r2 < r9 {
-		goto L203
-	}
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) & 0x40)
-	r9 = 0x1
-	r2 = 0x1
-	if uint32(r4) == 0x0 {
-		goto L458
-	}
-	r2 = 0x0
-L458: // memory.h:39
-	r4 = vm.Load[uint8](r7 + 25456)
-	r5 = 0x1
-	if uint32(r4) == 0x1 {
-		goto L462
-	}
-	r5 = 0x0
-L462: // memory.h:38
-	r1 = uint64(uint32(r1) & 0x20000)
-	if uint32(r1) == 0x0 {
-		goto L465
-	}
-	r9 = 0x0
-L465: // memory.h:36
-	r4 = vm.Load[uint32](r0 + 8)
-	r1 = r7
-	vm.Store[uint32](r1+25668, r4)
-	r4 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r1+25605, r9)
-	r5 = uint64(uint32(r5) & uint32(r2))
-	vm.Store[uint8](r1+25606, r5)
-	r4 = r4 + r3
-	r2 = vm.Load[uint32](r1 + 25744)
-	goto L155
-}
-
-//go:norace
-//go:nocheckptr
-func bpf_plan_duplicate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
-	var r6, r7, r8, r9 uint64
-	_, _, _, _ = r6, r7, r8, r9
-	r7 = r2
-	r6 = r1
-	r8 = vm.Load[uint32](r6 + 25500)
-	r9 = vm.Load[uint32](r6 + 25712)
-	r1 = 0x0
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L15
-	}
-	r1 = vm.Load[uint64](r0 + 72)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+72, r1)
-L15: // sequence.h:109
-	r1 = vm.Load[uint8](r6 + 25709)
-	r1 = uint64(uint32(r1) | 0x4)
-	vm.Store[uint8](r6+25709, r1)
-	r2 = vm.Load[uint8](r6 + 25456)
-	if int32(r2) > 3 {
-		goto L50
-	}
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) + 0xffffffff)
-	if uint32(r3) < 0x2 {
-		goto L73
-	}
-	if uint32(r2) == 0x3 {
-		goto L25
-	}
-	goto L127
-L25: // sequence.h:110
-	r9 = uint64(uint32(r9) - uint32(r8))
-	r9 = uint64(uint32(r9) & 0xffffff)
-	r1 = 0x1
-	r8 = vm.Load[uint32](r6 + 25508)
-	if uint32(r8) == 0x0 {
-		goto L35
-	}
-	r2 = vm.Load[uint32](r7 + 28)
-	r1 = uint64(uint32(r8))
-	r1 = uint64(uint32(r1) + 0xffffffff)
-	r1 = uint64(vm.Div(uint32(r1), uint32(r2)))
-	r1 = uint64(uint32(r1) + 0x1)
-L35: // sequence.h:118
-	if uint32(r1) > uint32(r9) {
-		goto L39
-	}
-	r1 = vm.Load[uint32](r7 + 12)
-	r1 = uint64(uint32(r1) & 0x4)
-	if uint32(r1) != 0x0 {
-		goto L96
-	}
-L39: // sequence.h:118
-	r1 = 0x0
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L140
-	}
-	goto L137
-L50: // sequence.h:110
-	r1 = uint64(uint32(r2))
-	r1 = uint64(uint32(r1) + 0xfffffffc)
-	if uint32(r1) < 0x2 {
-		goto L58
-	}
-	r2 = uint64(uint32(r2) + 0xfffffffa)
-	if uint32(r2) < 0x2 {
-		goto L56
-	}
-	goto L127
-L56: // sequence.h:110
-	r1 = 0x4
-	goto L93
-L58: // sequence.h:133
-	r2 = vm.Load[uint32](r6 + 25500)
-	r1 = r7
-	r0 = bpf_find_replay(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	if int32(r0) > -1 {
-		goto L91
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L140
-	}
-	goto L137
-L73: // sequence.h:113
-	r2 = vm.Load[uint8](r6 + 25604)
-	if uint32(r2) == 0x0 {
-		goto L78
-	}
-	r0 = 0x1
-	r2 = vm.Load[uint8](r6 + 25750)
-	if uint32(r2) != 0x0 {
-		goto L140
-	}
-L78: // sequence.h:113
-	r2 = 0x1f01
-	vm.Store[uint16](r6+25706, r2)
-	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25709, r1)
-	r1 = vm.Load[uint32](r6 + 25712)
-	r1 = uint64(uint32(r1) + 0xffffffff)
-	r1 = uint64(uint32(r1) & 0xffffff)
-	vm.Store[uint32](r6+25656, r1)
-L86: // sequence.h:16
-	r0 = 0x0
-	vm.Store[uint8](r6+25705, r0)
-	vm.Store[uint32](r6+25672, r0)
-	vm.Store[uint8](r6+25605, r0)
-	goto L140
-L91: // sequence.h:136
-	vm.Store[uint8](r6+25711, r0)
-	r1 = 0x3
-L93: // sequence.h:136
-	vm.Store[uint8](r6+25706, r1)
-	r0 = 0x0
-	goto L140
-L96: // sequence.h:120
-	r1 = vm.Load[uint8](r6 + 25462)
-	if uint32(r1) == 0x0 {
-		goto L144
-	}
-	r8 = vm.Load[uint32](r6 + 25516)
-	r1 = vm.Load[uint32](r6 + 25564)
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[13].Handle() // xr_recv_queues
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L116
-	}
-	vm.Store[uint32](r10-4, r8)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L116
-	}
-	r1 = vm.Load[uint32](r7 + 8)
-	r2 = vm.Load[uint32](r0 + 16)
-	if uint32(r2) == uint32(r1) {
-		goto L141
-	}
-L116: // sequence.h:123
-	r1 = 0x0
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L140
-	}
-	goto L137
-L127: // sequence.h:134
-	r1 = 0x0
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L140
-	}
-L137: // sequence.h:143
-	r2 = vm.Load[uint64](r1 + 272)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+272, r2)
-L140: // sequence.h:145
-	return
-L141: // sequence.h:125
-	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r6+25600, r1)
-	r8 = vm.Load[uint32](r6 + 25508)
-L144: // request.h:83
-	r1 = 0x3
-	if uint32(r8) > 0x80000000 {
-		goto L173
-	}
-	if uint32(r8) != 0x0 {
-		goto L161
-	}
-	r2 = 0x0
-	r1 = vm.Load[uint8](r6 + 25605)
-L149: // request.h:87
-	r3 = 0x4
-	vm.Store[uint8](r6+25706, r3)
-	r3 = vm.Load[uint64](r6 + 25472)
-	vm.Store[uint64](r6+25624, r3)
-	vm.Store[uint32](r6+25672, r2)
-	r0 = 0x0
-	r3 = 0x1
-	if uint32(r2) > 0x100 {
-		goto L158
-	}
-	r3 = 0x0
-L158: // request.h:87
-	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint8](r6+25605, r1)
-	goto L140
-L161: // request.h:85
-	r7 = vm.Load[uint64](r6 + 25472)
-	r9 = vm.Load[uint32](r6 + 25504)
-	r1 = vm.Load[uint32](r6 + 25564)
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[3].Handle() // xr_keys
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 != 0x0 {
-		goto L183
-	}
-	vm.Store[uint32](r6+25664, r9)
-	r1 = 0x7
-L173: // sequence.h:129
-	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	vm.Store[uint8](r6+25707, r0)
-	r1 = 0x1
-	vm.Store[uint8](r6+25706, r1)
-	r1 = vm.Load[uint32](r6 + 25500)
-	vm.Store[uint32](r6+25656, r1)
-	r1 = vm.Load[uint8](r6 + 25709)
-	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25709, r1)
-	goto L86
-L183: // memory.h:9
-	r1 = uint64(uint32(r9))
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xffff)
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25664, r9)
-	r1 = 0x7
-	if r0 == 0x0 {
-		goto L173
-	}
-	if r0 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r0)
-	}
-	r3 = r2
-	r3 = 0
-	vm.Acquire()
-	r0 = r0 + r3
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x10000)
-	if uint32(r3) == 0x0 {
-		goto L173
-	}
-	if r0 == c.Context {
-		r3 = c.DataEnd
-	} else {
-		r3 = vm.Load[uint32](r0 + 4)
-	}
-	if uint32(r3) != uint32(r9) {
-		goto L173
-	}
-	r3 = vm.Load[uint32](r6 + 25600)
-	r4 = vm.Load[uint32](r0 + 12)
-	if uint32(r4) != uint32(r3) {
-		goto L173
-	}
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x40000)
-	if uint32(r3) == 0x0 {
-		goto L212
-	}
-	r3 = vm.Load[uint32](r6 + 25648)
-	r4 = vm.Load[uint32](r0 + 20)
-	if uint32(r4) != uint32(r3) {
-		goto L173
-	}
-L212: // memory.h:27
-	r1 = 0x8
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x4)
-	if uint32(r3) == 0x0 {
-		goto L173
-	}
-	r1 = 0x9
-	r3 = vm.Load[uint64](r0 + 24)
-	if r7 < r3 {
-		goto L173
-	}
-	r7 = r7 - r3
-	r3 = vm.Load[uint64](r0 + 32)
-	if r3 < r7 {
-		goto L173
-	}
-	r3 = r3 - r7
-	if r3 < r8 {
-		goto L173
-	}
-	r4 = uint64(uint32(r2))
-	r4 = uint64(uint32(r4) & 0x40)
-	r1 = 0x1
-	r3 = 0x1
-	if uint32(r4) == 0x0 {
-		goto L230
-	}
-	r3 = 0x0
-L230: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25456)
-	r4 = 0x1
-	if uint32(r5) == 0x1 {
-		goto L234
-	}
-	r4 = 0x0
-L234: // memory.h:38
-	r2 = uint64(uint32(r2) & 0x20000)
-	if uint32(r2) == 0x0 {
-		goto L237
-	}
-	r1 = 0x0
-L237: // memory.h:36
-	r2 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25668, r2)
-	r4 = uint64(uint32(r4) & uint32(r3))
-	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25606, r4)
-	r2 = r2 + r7
-	vm.Store[uint64](r6+25592, r2)
-	r2 = vm.Load[uint32](r6 + 25508)
-	goto L149
-}
-
-//go:norace
-//go:nocheckptr
-func bpf_plan_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
-	var r6, r7, r8, r9 uint64
-	_, _, _, _ = r6, r7, r8, r9
-	r6 = r1
-	r9 = 0x1
-	r1 = vm.Load[uint8](r6 + 25456)
-	if uint32(r1) != 0x3 {
-		goto L11
-	}
-	r1 = vm.Load[uint32](r6 + 25508)
-	if uint32(r1) == 0x0 {
-		goto L11
-	}
-	r2 = vm.Load[uint32](r2 + 28)
-	r1 = uint64(uint32(r1) + 0xffffffff)
-	r1 = uint64(vm.Div(uint32(r1), uint32(r2)))
-	r1 = uint64(uint32(r1) + 0x1)
-	r9 = uint64(uint32(r1))
-L11: // sequence.h:153
-	if uint32(r9) > 0x200 {
-		goto L15
-	}
-	r1 = 0x200
-	r1 = uint64(uint32(r1) - uint32(r9))
-	if uint32(r1) >= uint32(r3) {
-		goto L29
-	}
-L15: // sequence.h:153
-	r1 = 0x0
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L90
-	}
-	r2 = vm.Load[uint64](r1 + 264)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+264, r2)
-	goto L90
-L29: // sequence.h:154
-	vm.Store[uint32](r10-16, r3)
-	r8 = vm.Load[uint32](r6 + 25500)
-	r8 = uint64(uint32(r8) + uint32(r9))
-	r1 = r6
-	r0 = bpf_keep_early(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	r7 = uint64(uint32(r0))
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if uint32(r7) == 0x0 {
-		goto L49
-	}
-	r5 = 0x0
-	if r0 == 0x0 {
-		goto L70
-	}
-	r1 = vm.Load[uint64](r0 + 264)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+264, r1)
-	goto L70
-L49: // sequence.h:158
-	if r0 == 0x0 {
-		goto L53
-	}
-	r1 = vm.Load[uint64](r0 + 96)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+96, r1)
-L53: // sequence.h:158
-	r1 = uint64(uint32(r8))
-	r1 = uint64(uint32(r1) & 0xffffff)
-	r5 = 0x0
-	r3 = vm.Load[uint32](r6 + 25800)
-	r4 = vm.Load[uint32](r6 + 25500)
-	r2 = vm.Load[uint32](r10 - 16)
-	if uint32(r4) != uint32(r3) {
-		goto L61
-	}
-	r5 = vm.Load[uint32](r6 + 25804)
-L61: // sequence.h:161
-	vm.Store[uint32](r6+25800, r1)
-	r5 = uint64(uint32(r5) + uint32(r9))
-	r9 = uint64(uint32(r9) + uint32(r2))
-	if uint32(r5) < uint32(r9) {
-		goto L66
-	}
-	r5 = uint64(uint32(r9))
-L66: // sequence.h:160
-	vm.Store[uint32](r6+25804, r5)
-	r1 = vm.Load[uint32](r6 + 25796)
-	if uint32(r1) >= uint32(r9) {
-		goto L70
-	}
-	vm.Store[uint32](r6+25796, r9)
-L70: // sequence.h:163
-	r1 = 0x1f02
-	vm.Store[uint16](r6+25706, r1)
-	r1 = vm.Load[uint8](r6 + 25709)
-	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25709, r1)
-	r1 = vm.Load[uint32](r6 + 25712)
-	r1 = uint64(uint32(r1) + 0xffffffff)
-	r1 = uint64(uint32(r1) & 0xffffff)
-	vm.Store[uint32](r6+25656, r1)
-	r8 = uint64(uint32(r8) + 0xffffffff)
-	r8 = uint64(uint32(r8) & 0xffffff)
-	r8 = uint64(uint32(r8) | 0x1000000)
-	r8 = r8 << 32
-	r1 = uint64(uint32(r5))
-	r8 = r8 | r1
-	vm.Store[uint64](r6+25632, r8)
-	r0 = 0x0
-	vm.Store[uint8](r6+25705, r0)
-	vm.Store[uint32](r6+25672, r0)
-	vm.Store[uint8](r6+25605, r0)
-L90: // sequence.h:169
-	return
-}
-
-//go:norace
-//go:nocheckptr
-func bpf_plan_unreliable(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
-	var r6, r7, r8, r9 uint64
-	_, _, _, _ = r6, r7, r8, r9
-	r3 = 0x0
-	vm.Store[uint8](r2+300, r3)
-	r4 = vm.Load[uint8](r1 + 25457)
-	if uint32(r4) != 0x0 {
-		goto L23
-	}
-	r3 = vm.Load[uint32](r1 + 25500)
-	r5 = vm.Load[uint32](r1 + 25712)
-	if uint32(r3) != uint32(r5) {
-		goto L9
-	}
-	r5 = vm.Load[uint8](r1 + 25748)
-	if uint32(r5) != 0x0 {
-		goto L45
-	}
-L9: // sequence.h:219
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L44
-	}
-	r2 = vm.Load[uint64](r1 + 264)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+264, r2)
-	goto L44
-L23: // sequence.h:218
-	vm.Store[uint8](r1+25748, r3)
-	r3 = vm.Load[uint32](r1 + 25500)
-	r3 = uint64(uint32(r3) + 0x1)
-	r3 = uint64(uint32(r3) & 0xffffff)
-	vm.Store[uint32](r1+25712, r3)
-	r3 = vm.Load[uint8](r1 + 25456)
-	if uint32(r3) == 0x0 {
-		goto L31
-	}
-	goto L52
-L31: // request.h:200
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L44
-	}
-	r2 = vm.Load[uint64](r1 + 288)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+288, r2)
-L44: // sequence.h:223
-	return
-L45: // packet.h:246
-	r3 = uint64(uint32(r3) + 0x1)
-	r3 = uint64(uint32(r3) & 0xffffff)
-	vm.Store[uint32](r1+25712, r3)
-	r3 = vm.Load[uint8](r1 + 25456)
-	if uint32(r3) == 0x0 {
-		goto L31
-	}
-	if uint32(r4) != 0x0 {
-		goto L31
-	}
-	if uint32(r3) != uint32(r5) {
-		goto L31
-	}
-L52: // request.h:202
-	r4 = vm.Load[uint16](r1 + 25460)
-	r5 = vm.Load[uint32](r2 + 12)
-	r5 = uint64(uint32(r5) & uint32(r4))
-	if uint32(r5) != uint32(r4) {
-		goto L31
-	}
-	r4 = vm.Load[uint8](r1 + 25462)
-	if uint32(r4) != 0x0 {
-		goto L62
-	}
-	r9 = vm.Load[uint32](r2 + 24)
-	vm.Store[uint32](r1+25784, r9)
-	if uint32(r3) < 0x3 {
-		goto L106
-	}
-	goto L98
-L62: // request.h:173
-	r6 = vm.Load[uint32](r1 + 25516)
-	r3 = vm.Load[uint32](r1 + 25564)
-	vm.Store[uint32](r10-8, r3)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff8
-	r7 = r1
-	r1 = c.Maps[13].Handle() // xr_recv_queues
-	r8 = r2
-	r2 = r3
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L31
-	}
-	vm.Store[uint32](r10-8, r6)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r8
-	r1 = r7
-	if r0 == 0x0 {
-		goto L31
-	}
-	r3 = vm.Load[uint64](r0)
-	if r3 == 0x0 {
-		goto L31
-	}
-	r3 = vm.Load[uint32](r2 + 8)
-	r4 = vm.Load[uint32](r0 + 16)
-	if uint32(r4) != uint32(r3) {
-		goto L31
-	}
-	r9 = vm.Load[uint32](r1 + 25516)
-	r3 = vm.Load[uint8](r1 + 25748)
-	if uint32(r3) == 0x0 {
-		goto L93
-	}
-	r3 = vm.Load[uint32](r1 + 25784)
-	if uint32(r9) == uint32(r3) {
-		goto L94
-	}
-	goto L31
-L93: // request.h:178
-	vm.Store[uint32](r1+25784, r9)
-L94: // request.h:179
-	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25600, r3)
-	r3 = vm.Load[uint8](r1 + 25456)
-	if uint32(r3) < 0x3 {
-		goto L106
-	}
-L98: // request.h:207
-	r4 = vm.Load[uint32](r1 + 25724)
-	r5 = vm.Load[uint32](r2 + 52)
-	r4 = uint64(uint32(r4) - uint32(r5))
-	r5 = vm.Load[uint32](r2 + 32)
-	if uint32(r4) >= uint32(r5) {
-		goto L31
-	}
-	r4 = vm.Load[uint8](r1 + 25709)
-	r4 = uint64(uint32(r4) | 0x2)
-	vm.Store[uint8](r1+25709, r4)
-L106: // request.h:209
-	r7 = vm.Load[uint32](r1 + 25544)
-	r4 = vm.Load[uint8](r1 + 25459)
-	if uint32(r4) != 0x0 {
-		goto L111
-	}
-	if uint32(r7) == 0x0 {
-		goto L121
-	}
-	goto L31
-L111: // request.h:211
-	r4 = vm.Load[uint32](r2 + 28)
-	if uint32(r7) > uint32(r4) {
-		goto L31
-	}
-	if uint32(r7) > 0x1000 {
-		goto L31
-	}
-	r5 = vm.Load[uint8](r1 + 25458)
-	if uint32(r5) == 0x0 {
-		goto L120
-	}
-	r4 = vm.Load[uint8](r1 + 25457)
-	if uint32(r4) != 0x0 {
-		goto L122
-	}
-	if uint32(r7) != 0x0 {
-		goto L122
-	}
-	goto L31
-L120: // request.h:211
-	if uint32(r7) != uint32(r4) {
-		goto L31
-	}
-L121: // request.h:213
-	r4 = vm.Load[uint8](r1 + 25457)
-L122: // request.h:213
-	if uint32(r4) == 0x0 {
-		goto L125
-	}
-	r5 = 0x0
-	vm.Store[uint32](r1+25744, r5)
-L125: // request.h:215
-	r0 = vm.Load[uint8](r1 + 25458)
-	r5 = uint64(uint32(r3))
-	if uint32(r0) == 0x0 {
-		goto L129
-	}
-	r5 = 0x0
-L129: // request.h:215
-	vm.Store[uint8](r1+25748, r5)
-	if int32(r3) > 2 {
-		goto L190
-	}
-	if uint32(r3) == 0x1 {
-		goto L224
-	}
-	if uint32(r3) == 0x2 {
-		goto L134
-	}
-	goto L273
-L134: // request.h:51
-	if uint32(r4) == 0x0 {
-		goto L139
-	}
-	r2 = vm.Load[uint64](r1 + 25472)
-	vm.Store[uint64](r1+25728, r2)
-	r2 = vm.Load[uint64](r1 + 25504)
-	vm.Store[uint64](r1+25736, r2)
-L139: // request.h:56
-	r2 = vm.Load[uint8](r1 + 25469)
-	if uint32(r2) == 0x0 {
-		goto L837
-	}
-	r8 = r1
-	r1 = vm.Load[uint32](r1 + 25564)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[13].Handle() // xr_recv_queues
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L834
-	}
-	vm.Store[uint32](r10-8, r9)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r8
-	r2 = vm.Load[uint8](r1 + 25788)
-	if uint32(r2) == 0x0 {
-		goto L159
-	}
-	goto L837
-L159: // receive.h:37
-	if r0 == 0x0 {
-		goto L843
-	}
-	r2 = vm.Load[uint32](r0 + 8)
-	if uint32(r2) == 0x0 {
-		goto L722
-	}
-	r2 = vm.Load[uint32](r1 + 25452)
-	if uint32(r2) != 0x0 {
-		goto L722
-	}
-	r9 = r0
-	r1 = vm.Load[uint32](r1 + 25564)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L181
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r6 = r0
-	if r6 != 0x0 {
-		goto L382
-	}
-L181: // inbox.h:55
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L222
-	}
-	goto L807
-L190: // request.h:217
-	if uint32(r3) == 0x3 {
-		goto L198
-	}
-	if uint32(r3) == 0x6 {
-		goto L215
-	}
-	if uint32(r3) == 0x7 {
-		goto L194
-	}
-	goto L273
-L194: // request.h:217
-	r6 = r1
-	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	if int32(r0) > 255 {
-		goto L219
-	}
-	goto L276
-L198: // request.h:83
-	r8 = vm.Load[uint32](r1 + 25508)
-	if uint32(r8) > 0x80000000 {
-		goto L31
-	}
-	if uint32(r8) != 0x0 {
-		goto L306
-	}
-	r3 = 0x0
-	r2 = vm.Load[uint8](r1 + 25605)
-L203: // request.h:87
-	r4 = 0x4
-	vm.Store[uint8](r1+25706, r4)
-	r4 = vm.Load[uint64](r1 + 25472)
-	vm.Store[uint64](r1+25624, r4)
-	vm.Store[uint32](r1+25672, r3)
-	r0 = 0x0
-	r4 = 0x1
-	if uint32(r3) > 0x100 {
-		goto L212
-	}
-	r4 = 0x0
-L212: // request.h:87
-	r2 = uint64(uint32(r2) | uint32(r4))
-	vm.Store[uint8](r1+25605, r2)
-	goto L44
-L215: // request.h:91
-	r6 = r1
-	r0 = bpf_check_flush(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	if int32(r0) > 255 {
-		goto L219
-	}
-	goto L276
-L219: // sequence.h:197
-	if uint32(r0) == 0x100 {
-		goto L843
-	}
-	if uint32(r0) == 0x101 {
-		goto L222
-	}
-	goto L31
-L222: // sequence.h:197
-	r0 = 0x1
-	goto L44
-L224: // sequence.h:206
-	r6 = r1
-	r1 = vm.Load[uint32](r1 + 25564)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[13].Handle() // xr_recv_queues
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L536
-	}
-	vm.Store[uint32](r10-8, r9)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25788)
-	if uint32(r2) == 0x0 {
-		goto L242
-	}
-	goto L539
-L242: // receive.h:37
-	if r0 == 0x0 {
-		goto L843
-	}
-	r2 = vm.Load[uint32](r0 + 8)
-	if uint32(r2) == 0x0 {
-		goto L436
-	}
-	r2 = vm.Load[uint32](r1 + 25452)
-	if uint32(r2) != 0x0 {
-		goto L436
-	}
-	r8 = r0
-	r1 = vm.Load[uint32](r1 + 25564)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L264
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = r0
-	if r7 != 0x0 {
-		goto L351
-	}
-L264: // inbox.h:55
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L222
-	}
-	goto L807
-L273: // receive.h:53
-	r6 = r1
-	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	if int32(r0) > 255 {
-		goto L219
-	}
-L276: // sequence.h:197
-	r1 = r6
-	if uint32(r0) == 0x0 {
-		goto L44
-	}
-	if uint32(r0) == 0xa {
-		goto L280
-	}
-	goto L31
-L280: // sequence.h:197
-	r2 = 0xa
-	vm.Store[uint8](r1+25708, r2)
-	r2 = 0x1
-	vm.Store[uint8](r1+25751, r2)
-	r0 = 0x0
-	vm.Store[uint8](r1+25705, r0)
-	vm.Store[uint8](r1+25605, r0)
-	r2 = vm.Load[uint8](r1 + 25788)
-	if uint32(r2) == 0x0 {
-		goto L44
-	}
-	r2 = vm.Load[uint32](r1 + 25784)
-	vm.Store[uint32](r1+25688, r2)
-	r2 = vm.Load[uint32](r1 + 25768)
-	vm.Store[uint32](r1+25692, r2)
-	r2 = vm.Load[uint32](r1 + 25744)
-	vm.Store[uint32](r1+25676, r2)
-L295: // sequence.h:222
-	r2 = vm.Load[uint32](r1 + 25512)
-	vm.Store[uint32](r1+25680, r2)
-	r2 = vm.Load[uint8](r1 + 25551)
-	r2 = uint64(uint32(r2) >> 3)
-	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25709)
-	r3 = uint64(uint32(r3) | uint32(r2))
-	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25709, r3)
-	vm.Store[uint8](r1+25788, r0)
-	goto L44
-L306: // request.h:85
-	r7 = vm.Load[uint64](r1 + 25472)
-	r9 = vm.Load[uint32](r1 + 25504)
-	r6 = r1
-	r1 = vm.Load[uint32](r1 + 25564)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[3].Handle() // xr_keys
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L922
-	}
-	r1 = uint64(uint32(r9))
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xffff)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r6
-	vm.Store[uint32](r2+25664, r9)
-	if r0 == 0x0 {
-		goto L31
-	}
-	if r0 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r0)
-	}
-	r3 = r1
-	r3 = 0
-	vm.Acquire()
-	r0 = r0 + r3
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) & 0x10000)
-	if uint32(r3) == 0x0 {
-		goto L31
-	}
-	if r0 == c.Context {
-		r3 = c.DataEnd
-	} else {
-		r3 = vm.Load[uint32](r0 + 4)
-	}
-	if uint32(r3) != uint32(r9) {
-		goto L31
-	}
-	r2 = vm.Load[uint32](r2 + 25600)
-	r3 = vm.Load[uint32](r0 + 12)
-	if uint32(r3) != uint32(r2) {
-		goto L31
-	}
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x40000)
-	if uint32(r2) == 0x0 {
-		goto L667
-	}
-	r2 = r6
-	r2 = vm.Load[uint32](r2 + 25648)
-	r3 = vm.Load[uint32](r0 + 20)
-	if uint32(r3) != uint32(r2) {
-		goto L31
-	}
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x4)
-	if uint32(r2) != 0x0 {
-		goto L670
-	}
-	goto L31
-L351: // memory.h:27
-	r1 = 0x1
-	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
-	if uint32(r0) == 0x0 {
-		goto L356
-	}
-	r1 = 0x0
-L356: // packet.h:206
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L414
-	}
-	r1 = vm.Load[uint8](r6 + 25439)
-	if uint32(r1) != 0x0 {
-		goto L371
-	}
-	r1 = r7
-	r1 = r1 + 0x10
-	vm.Store[uint64](r10-8, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff8
-	r1 = 0x4000
-	r2 = 0 // spin_once
-	r4 = 0x0
-	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	if int64(r0) < 16384 {
-		goto L414
-	}
-L371: // packet.h:206
-	r1 = 0x1
-	vm.Store[uint8](r6+25439, r1)
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L222
-	}
-	goto L412
-L382: // inbox.h:58
-	r1 = 0x1
-	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r6+16, r0, r1)
-	if uint32(r0) == 0x0 {
-		goto L387
-	}
-	r1 = 0x0
-L387: // packet.h:206
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L700
-	}
-	r1 = vm.Load[uint8](r8 + 25439)
-	if uint32(r1) != 0x0 {
-		goto L402
-	}
-	r1 = r6
-	r1 = r1 + 0x10
-	vm.Store[uint64](r10-8, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff8
-	r1 = 0x4000
-	r2 = 0 // spin_once
-	r4 = 0x0
-	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	if int64(r0) < 16384 {
-		goto L700
-	}
-L402: // packet.h:206
-	r1 = 0x1
-	vm.Store[uint8](r8+25439, r1)
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L222
-	}
-L412: // inbox.h:58
-	r0 = r0 + 0x100
-	goto L808
-L414: // inbox.h:59
-	r3 = vm.Load[uint64](r7 + 8)
-	r2 = vm.Load[uint64](r7)
-	r1 = r2
-	r1 = r1 - r3
-	if r1 < 0x8000 {
-		goto L429
-	}
-	r1 = vm.Load[uint64](r7 + 128)
-	if r1 != r2 {
-		goto L426
-	}
-	r2 = r2 + 0x3fffff
-	r2 = r2 & 0xffffffffffc00000
-	vm.Store[uint64](r7, r2)
-	vm.Store[uint64](r7+72, r2)
-	r1 = r2
-L426: // inbox.h:44
-	if r1 <= r3 {
-		goto L429
-	}
-	vm.Store[uint64](r7+8, r1)
-	r3 = r1
-L429: // inbox.h:45
-	r4 = 0x100000000
-	r1 = r6
-	vm.Store[uint64](r1+25448, r4)
-	r2 = r2 - r3
-	vm.Store[uint64](r1+25440, r2)
-	r0 = r8
-L436: // receive.h:42
-	r3 = vm.Load[uint32](r0 + 24)
-	r8 = vm.Load[uint32](r0 + 20)
-	r9 = uint64(uint32(r3))
-	r9 = uint64(uint32(r9) - uint32(r8))
-	if int32(r9) > 255 {
-		goto L470
-	}
-	vm.Store[uint64](r10-24, r3)
-	vm.Store[uint64](r10-16, r0)
-	r1 = vm.Load[uint32](r1 + 25564)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = 0x0
-	if r0 == 0x0 {
-		goto L462
-	}
-	vm.Store[uint32](r10-8, r7)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L462
-	}
-	r1 = vm.Load[uint32](r0 + 140)
-	r7 = 0x1
-	if uint32(r1) != 0x0 {
-		goto L462
-	}
-	r7 = 0x0
-L462: // inbox.h:32
-	r1 = r6
-	r0 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r10 - 24)
-	if int32(r9) < 1 {
-		goto L468
-	}
-	r7 = uint64(uint32(r7) & 0x1)
-	if uint32(r7) == 0x0 {
-		goto L470
-	}
-L468: // receive.h:44
-	r3 = vm.Load[uint32](r0 + 64)
-	vm.Store[uint32](r0+24, r3)
-L470: // receive.h:45
+L358: // receive.h:45
 	r2 = r3
 	r2 = 0
 	vm.Acquire()
 	r0 = r0 + r2
 	r2 = vm.Load[uint64](r0)
 	if uint32(r8) == uint32(r3) {
-		goto L843
+		goto L406
 	}
 	if r2 == 0x0 {
-		goto L843
+		goto L406
 	}
-	r7 = r3
+	r6 = r3
 	r9 = r0
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x1f)
@@ -7199,7 +5039,7 @@ L470: // receive.h:45
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L507
+		goto L395
 	}
 	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) >> 21)
@@ -7209,24 +5049,42 @@ L470: // receive.h:45
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L516
+		goto L420
 	}
-L507: // receive.h:52
+L395: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L222
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L150
 	}
-	goto L807
-L516: // receive.h:56
+	goto L88
+L406: // receive.h:53
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L150
+	}
+	r2 = vm.Load[uint64](r1 + 280)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+280, r2)
+	goto L150
+L420: // receive.h:56
 	r8 = r8 & 0x1fffe0
 	r0 = r0 + r8
 	r2 = vm.Load[uint64](r0 + 24)
-	r1 = r6
+	r1 = r7
 	vm.Store[uint64](r1+25776, r2)
 	r2 = vm.Load[uint64](r0 + 16)
 	vm.Store[uint64](r1+25768, r2)
@@ -7238,21 +5096,1004 @@ L516: // receive.h:56
 	vm.Store[uint8](r1+25788, r2)
 	vm.Store[uint8](r1+25607, r2)
 	r3 = vm.Load[uint32](r9 + 20)
-	r7 = uint64(uint32(r7) - uint32(r3))
-	if uint32(r7) < 0x100 {
-		goto L534
+	r6 = uint64(uint32(r6) - uint32(r3))
+	if uint32(r6) < 0x100 {
+		goto L438
 	}
 	r2 = 0x0
-L534: // receive.h:59
+L438: // receive.h:59
 	vm.Store[uint8](r1+25608, r2)
-	goto L539
-L536: // receive.h:59
+	goto L107
+L440: // memory.h:30
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x1)
+	if uint32(r2) == 0x0 {
+		goto L206
+	}
+L443: // memory.h:32
+	r2 = vm.Load[uint64](r0 + 24)
+	r3 = vm.Load[uint64](r10 - 24)
+	if r3 < r2 {
+		goto L206
+	}
+	r4 = vm.Load[uint64](r10 - 24)
+	r4 = r4 - r2
+	r2 = vm.Load[uint64](r0 + 32)
+	r3 = r4
+	if r2 < r4 {
+		goto L206
+	}
+	r2 = r2 - r3
+	if r2 < r9 {
+		goto L206
+	}
+	r4 = uint64(uint32(r1))
+	r4 = uint64(uint32(r4) & 0x40)
+	r9 = 0x1
+	r2 = 0x1
+	if uint32(r4) == 0x0 {
+		goto L459
+	}
+	r2 = 0x0
+L459: // memory.h:39
+	r4 = vm.Load[uint8](r7 + 25456)
+	r5 = 0x1
+	if uint32(r4) == 0x1 {
+		goto L463
+	}
+	r5 = 0x0
+L463: // memory.h:38
+	r1 = uint64(uint32(r1) & 0x20000)
+	if uint32(r1) == 0x0 {
+		goto L466
+	}
+	r9 = 0x0
+L466: // memory.h:36
+	r4 = vm.Load[uint32](r0 + 8)
+	r1 = r7
+	vm.Store[uint32](r1+25668, r4)
+	r4 = vm.Load[uint64](r0 + 40)
+	vm.Store[uint8](r1+25605, r9)
+	r5 = uint64(uint32(r5) & uint32(r2))
+	vm.Store[uint8](r1+25606, r5)
+	r4 = r4 + r3
+	r2 = vm.Load[uint32](r1 + 25744)
+	goto L158
+}
+
+//go:norace
+//go:nocheckptr
+func bpf_plan_duplicate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
+	var r6, r7, r8, r9 uint64
+	_, _, _, _ = r6, r7, r8, r9
+	r6 = r1
+	r0 = 0x0
+	if r6 == 0x0 {
+		goto L144
+	}
+	if r2 == 0x0 {
+		goto L144
+	}
+	r7 = r2
+	r8 = vm.Load[uint32](r6 + 25500)
+	r9 = vm.Load[uint32](r6 + 25712)
+	r1 = 0x0
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L18
+	}
+	r1 = vm.Load[uint64](r0 + 72)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+72, r1)
+L18: // sequence.h:114
+	r1 = vm.Load[uint8](r6 + 25709)
+	r1 = uint64(uint32(r1) | 0x4)
+	vm.Store[uint8](r6+25709, r1)
+	r2 = vm.Load[uint8](r6 + 25456)
+	if int32(r2) > 3 {
+		goto L54
+	}
+	r3 = uint64(uint32(r2))
+	r3 = uint64(uint32(r3) + 0xffffffff)
+	if uint32(r3) < 0x2 {
+		goto L77
+	}
+	r1 = r7
+	if uint32(r2) == 0x3 {
+		goto L29
+	}
+	goto L131
+L29: // sequence.h:115
+	r9 = uint64(uint32(r9) - uint32(r8))
+	r9 = uint64(uint32(r9) & 0xffffff)
+	r2 = 0x1
+	r8 = vm.Load[uint32](r6 + 25508)
+	if uint32(r8) == 0x0 {
+		goto L39
+	}
+	r3 = vm.Load[uint32](r1 + 28)
+	r2 = uint64(uint32(r8))
+	r2 = uint64(uint32(r2) + 0xffffffff)
+	r2 = uint64(vm.Div(uint32(r2), uint32(r3)))
+	r2 = uint64(uint32(r2) + 0x1)
+L39: // sequence.h:123
+	if uint32(r2) > uint32(r9) {
+		goto L43
+	}
+	r1 = vm.Load[uint32](r1 + 12)
+	r1 = uint64(uint32(r1) & 0x4)
+	if uint32(r1) != 0x0 {
+		goto L100
+	}
+L43: // sequence.h:123
+	r1 = 0x0
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L144
+	}
+	goto L141
+L54: // sequence.h:115
+	r1 = uint64(uint32(r2))
+	r1 = uint64(uint32(r1) + 0xfffffffc)
+	if uint32(r1) < 0x2 {
+		goto L62
+	}
+	r2 = uint64(uint32(r2) + 0xfffffffa)
+	if uint32(r2) < 0x2 {
+		goto L60
+	}
+	goto L131
+L60: // sequence.h:115
+	r1 = 0x4
+	goto L97
+L62: // sequence.h:138
+	r2 = vm.Load[uint32](r6 + 25500)
+	r1 = r7
+	r0 = bpf_find_replay(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	if int32(r0) > -1 {
+		goto L95
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L144
+	}
+	goto L141
+L77: // sequence.h:118
+	r2 = vm.Load[uint8](r6 + 25604)
+	if uint32(r2) == 0x0 {
+		goto L82
+	}
+	r0 = 0x1
+	r2 = vm.Load[uint8](r6 + 25750)
+	if uint32(r2) != 0x0 {
+		goto L144
+	}
+L82: // sequence.h:118
+	r2 = 0x1f01
+	vm.Store[uint16](r6+25706, r2)
+	r1 = uint64(uint32(r1) & 0xfd)
+	vm.Store[uint8](r6+25709, r1)
+	r1 = vm.Load[uint32](r6 + 25712)
+	r1 = uint64(uint32(r1) + 0xffffffff)
+	r1 = uint64(uint32(r1) & 0xffffff)
+	vm.Store[uint32](r6+25656, r1)
+L90: // sequence.h:16
+	r0 = 0x0
+	vm.Store[uint8](r6+25705, r0)
+	vm.Store[uint32](r6+25672, r0)
+	vm.Store[uint8](r6+25605, r0)
+	goto L144
+L95: // sequence.h:141
+	vm.Store[uint8](r6+25711, r0)
+	r1 = 0x3
+L97: // sequence.h:141
+	vm.Store[uint8](r6+25706, r1)
+	r0 = 0x0
+	goto L144
+L100: // sequence.h:125
+	r1 = vm.Load[uint8](r6 + 25462)
+	if uint32(r1) == 0x0 {
+		goto L148
+	}
+	r8 = vm.Load[uint32](r6 + 25516)
+	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[13].Handle() // xr_recv_queues
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L120
+	}
+	vm.Store[uint32](r10-4, r8)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L120
+	}
+	r1 = vm.Load[uint32](r7 + 8)
+	r2 = vm.Load[uint32](r0 + 16)
+	if uint32(r2) == uint32(r1) {
+		goto L145
+	}
+L120: // sequence.h:128
+	r1 = 0x0
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L144
+	}
+	goto L141
+L131: // sequence.h:139
+	r1 = 0x0
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L144
+	}
+L141: // sequence.h:148
+	r2 = vm.Load[uint64](r1 + 272)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+272, r2)
+L144: // sequence.h:150
+	return
+L145: // sequence.h:130
+	r1 = vm.Load[uint32](r0 + 12)
+	vm.Store[uint32](r6+25600, r1)
+	r8 = vm.Load[uint32](r6 + 25508)
+L148: // request.h:83
+	r1 = 0x3
+	if uint32(r8) > 0x80000000 {
+		goto L177
+	}
+	if uint32(r8) != 0x0 {
+		goto L165
+	}
+	r2 = 0x0
+	r1 = vm.Load[uint8](r6 + 25605)
+L153: // request.h:87
+	r3 = 0x4
+	vm.Store[uint8](r6+25706, r3)
+	r3 = vm.Load[uint64](r6 + 25472)
+	vm.Store[uint64](r6+25624, r3)
+	vm.Store[uint32](r6+25672, r2)
+	r0 = 0x0
+	r3 = 0x1
+	if uint32(r2) > 0x100 {
+		goto L162
+	}
+	r3 = 0x0
+L162: // request.h:87
+	r1 = uint64(uint32(r1) | uint32(r3))
+	vm.Store[uint8](r6+25605, r1)
+	goto L144
+L165: // request.h:85
+	r7 = vm.Load[uint64](r6 + 25472)
+	r9 = vm.Load[uint32](r6 + 25504)
+	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[3].Handle() // xr_keys
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 != 0x0 {
+		goto L187
+	}
+	vm.Store[uint32](r6+25664, r9)
+	r1 = 0x7
+L177: // sequence.h:134
+	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
+	vm.Store[uint8](r6+25707, r0)
+	r1 = 0x1
+	vm.Store[uint8](r6+25706, r1)
+	r1 = vm.Load[uint32](r6 + 25500)
+	vm.Store[uint32](r6+25656, r1)
+	r1 = vm.Load[uint8](r6 + 25709)
+	r1 = uint64(uint32(r1) & 0xfd)
+	vm.Store[uint8](r6+25709, r1)
+	goto L90
+L187: // memory.h:9
+	r1 = uint64(uint32(r9))
+	r1 = uint64(uint32(r1) >> 8)
+	r1 = uint64(uint32(r1) & 0xffff)
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	vm.Store[uint32](r6+25664, r9)
+	r1 = 0x7
+	if r0 == 0x0 {
+		goto L177
+	}
+	if r0 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r0)
+	}
+	r3 = r2
+	r3 = 0
+	vm.Acquire()
+	r0 = r0 + r3
+	r3 = uint64(uint32(r2))
+	r3 = uint64(uint32(r3) & 0x10000)
+	if uint32(r3) == 0x0 {
+		goto L177
+	}
+	if r0 == c.Context {
+		r3 = c.DataEnd
+	} else {
+		r3 = vm.Load[uint32](r0 + 4)
+	}
+	if uint32(r3) != uint32(r9) {
+		goto L177
+	}
+	r3 = vm.Load[uint32](r6 + 25600)
+	r4 = vm.Load[uint32](r0 + 12)
+	if uint32(r4) != uint32(r3) {
+		goto L177
+	}
+	r3 = uint64(uint32(r2))
+	r3 = uint64(uint32(r3) & 0x40000)
+	if uint32(r3) == 0x0 {
+		goto L216
+	}
+	r3 = vm.Load[uint32](r6 + 25648)
+	r4 = vm.Load[uint32](r0 + 20)
+	if uint32(r4) != uint32(r3) {
+		goto L177
+	}
+L216: // memory.h:27
+	r1 = 0x8
+	r3 = uint64(uint32(r2))
+	r3 = uint64(uint32(r3) & 0x4)
+	if uint32(r3) == 0x0 {
+		goto L177
+	}
+	r1 = 0x9
+	r3 = vm.Load[uint64](r0 + 24)
+	if r7 < r3 {
+		goto L177
+	}
+	r7 = r7 - r3
+	r3 = vm.Load[uint64](r0 + 32)
+	if r3 < r7 {
+		goto L177
+	}
+	r3 = r3 - r7
+	if r3 < r8 {
+		goto L177
+	}
+	r4 = uint64(uint32(r2))
+	r4 = uint64(uint32(r4) & 0x40)
+	r1 = 0x1
+	r3 = 0x1
+	if uint32(r4) == 0x0 {
+		goto L234
+	}
+	r3 = 0x0
+L234: // memory.h:39
+	r5 = vm.Load[uint8](r6 + 25456)
+	r4 = 0x1
+	if uint32(r5) == 0x1 {
+		goto L238
+	}
+	r4 = 0x0
+L238: // memory.h:38
+	r2 = uint64(uint32(r2) & 0x20000)
+	if uint32(r2) == 0x0 {
+		goto L241
+	}
+	r1 = 0x0
+L241: // memory.h:36
+	r2 = vm.Load[uint32](r0 + 8)
+	vm.Store[uint32](r6+25668, r2)
+	r4 = uint64(uint32(r4) & uint32(r3))
+	r2 = vm.Load[uint64](r0 + 40)
+	vm.Store[uint8](r6+25606, r4)
+	r2 = r2 + r7
+	vm.Store[uint64](r6+25592, r2)
+	r2 = vm.Load[uint32](r6 + 25508)
+	goto L153
+}
+
+//go:norace
+//go:nocheckptr
+func bpf_plan_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
+	var r6, r7, r8, r9 uint64
+	_, _, _, _ = r6, r7, r8, r9
+	r0 = 0x0
+	if r1 == 0x0 {
+		goto L92
+	}
+	if r2 == 0x0 {
+		goto L92
+	}
+	r8 = 0x1
+	r4 = vm.Load[uint8](r1 + 25456)
+	if uint32(r4) != 0x3 {
+		goto L13
+	}
+	r4 = vm.Load[uint32](r1 + 25508)
+	if uint32(r4) == 0x0 {
+		goto L13
+	}
+	r2 = vm.Load[uint32](r2 + 28)
+	r4 = uint64(uint32(r4) + 0xffffffff)
+	r4 = uint64(vm.Div(uint32(r4), uint32(r2)))
+	r4 = uint64(uint32(r4) + 0x1)
+	r8 = uint64(uint32(r4))
+L13: // sequence.h:161
+	if uint32(r8) > 0x200 {
+		goto L17
+	}
+	r2 = 0x200
+	r2 = uint64(uint32(r2) - uint32(r8))
+	if uint32(r2) >= uint32(r3) {
+		goto L31
+	}
+L17: // sequence.h:161
+	r1 = 0x0
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L92
+	}
+	r2 = vm.Load[uint64](r1 + 264)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+264, r2)
+	goto L92
+L31: // sequence.h:162
+	vm.Store[uint32](r10-24, r3)
+	r7 = vm.Load[uint32](r1 + 25500)
+	r7 = uint64(uint32(r7) + uint32(r8))
+	vm.Store[uint64](r10-16, r1)
+	r0 = bpf_keep_early(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
+	r6 = uint64(uint32(r0))
+	r9 = 0x0
+	vm.Store[uint32](r10-8, r9)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if uint32(r6) == 0x0 {
+		goto L51
+	}
+	r1 = vm.Load[uint64](r10 - 16)
+	if r0 == 0x0 {
+		goto L72
+	}
+	r2 = vm.Load[uint64](r0 + 264)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r0+264, r2)
+	goto L72
+L51: // sequence.h:166
+	if r0 == 0x0 {
+		goto L55
+	}
+	r1 = vm.Load[uint64](r0 + 96)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+96, r1)
+L55: // sequence.h:166
+	r2 = uint64(uint32(r7))
+	r2 = uint64(uint32(r2) & 0xffffff)
+	r1 = vm.Load[uint64](r10 - 16)
+	r4 = vm.Load[uint32](r1 + 25800)
+	r5 = vm.Load[uint32](r1 + 25500)
+	r3 = vm.Load[uint32](r10 - 24)
+	if uint32(r5) != uint32(r4) {
+		goto L63
+	}
+	r9 = vm.Load[uint32](r1 + 25804)
+L63: // sequence.h:169
+	vm.Store[uint32](r1+25800, r2)
+	r9 = uint64(uint32(r9) + uint32(r8))
+	r8 = uint64(uint32(r8) + uint32(r3))
+	if uint32(r9) < uint32(r8) {
+		goto L68
+	}
+	r9 = uint64(uint32(r8))
+L68: // sequence.h:168
+	vm.Store[uint32](r1+25804, r9)
+	r2 = vm.Load[uint32](r1 + 25796)
+	if uint32(r2) >= uint32(r8) {
+		goto L72
+	}
+	vm.Store[uint32](r1+25796, r8)
+L72: // sequence.h:171
+	r2 = 0x1f02
+	vm.Store[uint16](r1+25706, r2)
+	r2 = vm.Load[uint8](r1 + 25709)
+	r2 = uint64(uint32(r2) & 0xfd)
+	vm.Store[uint8](r1+25709, r2)
+	r2 = vm.Load[uint32](r1 + 25712)
+	r2 = uint64(uint32(r2) + 0xffffffff)
+	r2 = uint64(uint32(r2) & 0xffffff)
+	vm.Store[uint32](r1+25656, r2)
+	r7 = uint64(uint32(r7) + 0xffffffff)
+	r7 = uint64(uint32(r7) & 0xffffff)
+	r7 = uint64(uint32(r7) | 0x1000000)
+	r7 = r7 << 32
+	r2 = uint64(uint32(r9))
+	r7 = r7 | r2
+	vm.Store[uint64](r1+25632, r7)
+	r0 = 0x0
+	vm.Store[uint8](r1+25705, r0)
+	vm.Store[uint32](r1+25672, r0)
+	vm.Store[uint8](r1+25605, r0)
+L92: // sequence.h:177
+	return
+}
+
+//go:norace
+//go:nocheckptr
+func bpf_plan_unreliable(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
+	var r6, r7, r8, r9 uint64
+	_, _, _, _ = r6, r7, r8, r9
+	r0 = 0x0
+	if r1 == 0x0 {
+		goto L47
+	}
+	if r2 == 0x0 {
+		goto L47
+	}
+	r3 = 0x0
+	vm.Store[uint8](r2+300, r3)
+	r4 = vm.Load[uint8](r1 + 25457)
+	if uint32(r4) != 0x0 {
+		goto L26
+	}
+	r3 = vm.Load[uint32](r1 + 25500)
+	r5 = vm.Load[uint32](r1 + 25712)
+	if uint32(r3) != uint32(r5) {
+		goto L12
+	}
+	r5 = vm.Load[uint8](r1 + 25748)
+	if uint32(r5) != 0x0 {
+		goto L48
+	}
+L12: // sequence.h:230
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L47
+	}
+	r2 = vm.Load[uint64](r1 + 264)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+264, r2)
+	goto L47
+L26: // sequence.h:229
+	vm.Store[uint8](r1+25748, r3)
+	r3 = vm.Load[uint32](r1 + 25500)
+	r3 = uint64(uint32(r3) + 0x1)
+	r3 = uint64(uint32(r3) & 0xffffff)
+	vm.Store[uint32](r1+25712, r3)
+	r3 = vm.Load[uint8](r1 + 25456)
+	if uint32(r3) == 0x0 {
+		goto L34
+	}
+	goto L55
+L34: // request.h:207
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L47
+	}
+	r2 = vm.Load[uint64](r1 + 288)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+288, r2)
+L47: // sequence.h:234
+	return
+L48: // packet.h:251
+	r3 = uint64(uint32(r3) + 0x1)
+	r3 = uint64(uint32(r3) & 0xffffff)
+	vm.Store[uint32](r1+25712, r3)
+	r3 = vm.Load[uint8](r1 + 25456)
+	if uint32(r3) == 0x0 {
+		goto L34
+	}
+	if uint32(r4) != 0x0 {
+		goto L34
+	}
+	if uint32(r3) != uint32(r5) {
+		goto L34
+	}
+L55: // request.h:209
+	r4 = vm.Load[uint16](r1 + 25460)
+	r5 = vm.Load[uint32](r2 + 12)
+	r5 = uint64(uint32(r5) & uint32(r4))
+	if uint32(r5) != uint32(r4) {
+		goto L34
+	}
+	r4 = vm.Load[uint8](r1 + 25462)
+	if uint32(r4) != 0x0 {
+		goto L65
+	}
+	r9 = vm.Load[uint32](r2 + 24)
+	vm.Store[uint32](r1+25784, r9)
+	if uint32(r3) < 0x3 {
+		goto L109
+	}
+	goto L101
+L65: // request.h:180
+	r6 = vm.Load[uint32](r1 + 25516)
+	r3 = vm.Load[uint32](r1 + 25564)
+	vm.Store[uint32](r10-8, r3)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff8
+	r7 = r1
+	r1 = c.Maps[13].Handle() // xr_recv_queues
+	r8 = r2
+	r2 = r3
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L34
+	}
+	vm.Store[uint32](r10-8, r6)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r8
+	r1 = r7
+	if r0 == 0x0 {
+		goto L34
+	}
+	r3 = vm.Load[uint64](r0)
+	if r3 == 0x0 {
+		goto L34
+	}
+	r3 = vm.Load[uint32](r2 + 8)
+	r4 = vm.Load[uint32](r0 + 16)
+	if uint32(r4) != uint32(r3) {
+		goto L34
+	}
+	r9 = vm.Load[uint32](r1 + 25516)
+	r3 = vm.Load[uint8](r1 + 25748)
+	if uint32(r3) == 0x0 {
+		goto L96
+	}
+	r3 = vm.Load[uint32](r1 + 25784)
+	if uint32(r9) == uint32(r3) {
+		goto L97
+	}
+	goto L34
+L96: // request.h:185
+	vm.Store[uint32](r1+25784, r9)
+L97: // request.h:186
+	r3 = vm.Load[uint32](r0 + 12)
+	vm.Store[uint32](r1+25600, r3)
+	r3 = vm.Load[uint8](r1 + 25456)
+	if uint32(r3) < 0x3 {
+		goto L109
+	}
+L101: // request.h:214
+	r4 = vm.Load[uint32](r1 + 25724)
+	r5 = vm.Load[uint32](r2 + 52)
+	r4 = uint64(uint32(r4) - uint32(r5))
+	r5 = vm.Load[uint32](r2 + 32)
+	if uint32(r4) >= uint32(r5) {
+		goto L34
+	}
+	r4 = vm.Load[uint8](r1 + 25709)
+	r4 = uint64(uint32(r4) | 0x2)
+	vm.Store[uint8](r1+25709, r4)
+L109: // request.h:216
+	r7 = vm.Load[uint32](r1 + 25544)
+	r4 = vm.Load[uint8](r1 + 25459)
+	if uint32(r4) != 0x0 {
+		goto L114
+	}
+	if uint32(r7) == 0x0 {
+		goto L124
+	}
+	goto L34
+L114: // request.h:218
+	r4 = vm.Load[uint32](r2 + 28)
+	if uint32(r7) > uint32(r4) {
+		goto L34
+	}
+	if uint32(r7) > 0x1000 {
+		goto L34
+	}
+	r5 = vm.Load[uint8](r1 + 25458)
+	if uint32(r5) == 0x0 {
+		goto L123
+	}
+	r4 = vm.Load[uint8](r1 + 25457)
+	if uint32(r4) != 0x0 {
+		goto L125
+	}
+	if uint32(r7) != 0x0 {
+		goto L125
+	}
+	goto L34
+L123: // request.h:218
+	if uint32(r7) != uint32(r4) {
+		goto L34
+	}
+L124: // request.h:220
+	r4 = vm.Load[uint8](r1 + 25457)
+L125: // request.h:220
+	if uint32(r4) == 0x0 {
+		goto L128
+	}
+	r5 = 0x0
+	vm.Store[uint32](r1+25744, r5)
+L128: // request.h:222
+	r0 = vm.Load[uint8](r1 + 25458)
+	r5 = uint64(uint32(r3))
+	if uint32(r0) == 0x0 {
+		goto L132
+	}
+	r5 = 0x0
+L132: // request.h:222
+	vm.Store[uint8](r1+25748, r5)
+	if int32(r3) > 2 {
+		goto L195
+	}
+	if uint32(r3) == 0x1 {
+		goto L220
+	}
+	if uint32(r3) == 0x2 {
+		goto L137
+	}
+	goto L274
+L137: // request.h:51
+	if uint32(r4) == 0x0 {
+		goto L142
+	}
+	r2 = vm.Load[uint64](r1 + 25472)
+	vm.Store[uint64](r1+25728, r2)
+	r2 = vm.Load[uint64](r1 + 25504)
+	vm.Store[uint64](r1+25736, r2)
+L142: // request.h:56
+	r2 = vm.Load[uint8](r1 + 25469)
+	if uint32(r2) == 0x0 {
+		goto L406
+	}
+	r8 = r1
+	r1 = vm.Load[uint32](r1 + 25564)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[13].Handle() // xr_recv_queues
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L403
+	}
+	vm.Store[uint32](r10-8, r9)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r8
+	r2 = vm.Load[uint8](r1 + 25788)
+	if uint32(r2) == 0x0 {
+		goto L162
+	}
+	goto L406
+L162: // receive.h:37
+	if r0 == 0x0 {
+		goto L900
+	}
+	r2 = vm.Load[uint32](r0 + 8)
+	if uint32(r2) == 0x0 {
+		goto L812
+	}
+	r2 = vm.Load[uint32](r1 + 25452)
+	if uint32(r2) != 0x0 {
+		goto L812
+	}
+	r9 = r0
+	r1 = vm.Load[uint32](r1 + 25564)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L184
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r6 = r0
+	if r6 != 0x0 {
+		goto L599
+	}
+L184: // inbox.h:55
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L47
+	}
+	goto L270
+L195: // request.h:224
+	if uint32(r3) == 0x3 {
+		goto L201
+	}
+	if uint32(r3) == 0x6 {
+		goto L218
+	}
+	if uint32(r3) == 0x7 {
+		goto L199
+	}
+	goto L274
+L199: // request.h:234
+	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
+	goto L275
+L201: // request.h:83
+	r8 = vm.Load[uint32](r1 + 25508)
+	if uint32(r8) > 0x80000000 {
+		goto L34
+	}
+	if uint32(r8) != 0x0 {
+		goto L358
+	}
+	r3 = 0x0
+	r2 = vm.Load[uint8](r1 + 25605)
+L206: // request.h:87
+	r4 = 0x4
+	vm.Store[uint8](r1+25706, r4)
+	r4 = vm.Load[uint64](r1 + 25472)
+	vm.Store[uint64](r1+25624, r4)
+	vm.Store[uint32](r1+25672, r3)
+	r0 = 0x0
+	r4 = 0x1
+	if uint32(r3) > 0x100 {
+		goto L215
+	}
+	r4 = 0x0
+L215: // request.h:87
+	r2 = uint64(uint32(r2) | uint32(r4))
+	vm.Store[uint8](r1+25605, r2)
+	goto L47
+L218: // request.h:232
+	r0 = bpf_check_flush(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	goto L275
+L220: // request.h:232
+	r6 = r1
+	r1 = vm.Load[uint32](r1 + 25564)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[13].Handle() // xr_recv_queues
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L279
+	}
+	vm.Store[uint32](r10-8, r9)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
 	r1 = r6
 	r2 = vm.Load[uint8](r1 + 25788)
 	if uint32(r2) == 0x0 {
-		goto L843
+		goto L238
 	}
-L539: // receive.h:74
+	goto L282
+L238: // receive.h:37
+	if r0 == 0x0 {
+		goto L900
+	}
+	r2 = vm.Load[uint32](r0 + 8)
+	if uint32(r2) == 0x0 {
+		goto L654
+	}
+	r2 = vm.Load[uint32](r1 + 25452)
+	if uint32(r2) != 0x0 {
+		goto L654
+	}
+	r8 = r0
+	r1 = vm.Load[uint32](r1 + 25564)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L260
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = r0
+	if r7 != 0x0 {
+		goto L529
+	}
+L260: // inbox.h:55
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L47
+	}
+L270: // inbox.h:56
+	r2 = vm.Load[uint64](r1 + 304)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+304, r2)
+	goto L47
+L274: // request.h:236
+	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
+L275: // request.h:236
+	r1 = uint64(uint32(r0))
+	r0 = 0x0
+	if uint32(r1) == 0x0 {
+		goto L47
+	}
+	goto L34
+L279: // sequence.h:205
+	r1 = r6
+	r2 = vm.Load[uint8](r1 + 25788)
+	if uint32(r2) == 0x0 {
+		goto L900
+	}
+L282: // receive.h:74
 	r8 = vm.Load[uint32](r1 + 25784)
 	r7 = vm.Load[uint32](r1 + 25544)
 	r1 = vm.Load[uint32](r1 + 25564)
@@ -7261,48 +6102,48 @@ L539: // receive.h:74
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = r6
 	if r0 == 0x0 {
-		goto L280
+		goto L503
 	}
 	vm.Store[uint32](r10-8, r8)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = r6
 	if r0 == 0x0 {
-		goto L280
+		goto L503
 	}
-	r2 = vm.Load[uint32](r1 + 25772)
+	r2 = vm.Load[uint32](r6 + 25772)
 	if uint32(r2) == 0x2 {
-		goto L280
+		goto L503
 	}
+	r1 = r6
 	r8 = vm.Load[uint32](r1 + 25744)
 	r9 = vm.Load[uint32](r1 + 25760)
 	r3 = uint64(uint32(r9))
 	r3 = uint64(uint32(r3) - uint32(r8))
 	if uint32(r3) < uint32(r7) {
-		goto L31
+		goto L34
 	}
 	if uint32(r7) == 0x0 {
-		goto L584
+		goto L327
 	}
 	r3 = vm.Load[uint32](r0 + 12)
 	vm.Store[uint32](r1+25600, r3)
 	if uint32(r2) != 0x1 {
-		goto L615
+		goto L489
 	}
 	r2 = 0x1
 	vm.Store[uint8](r1+25605, r2)
-	r5 = vm.Load[uint64](r1 + 25592)
+	r4 = vm.Load[uint64](r1 + 25592)
 	r2 = uint64(uint32(r8))
-L572: // receive.h:90
+L314: // receive.h:90
 	r3 = 0x2
+	r1 = r6
 	vm.Store[uint8](r1+25705, r3)
-	r5 = r5 + r8
+	r4 = r4 + r8
 	vm.Store[uint64](r1+25624, r8)
-	vm.Store[uint64](r1+25592, r5)
+	vm.Store[uint64](r1+25592, r4)
 	r3 = vm.Load[uint32](r1 + 25784)
 	vm.Store[uint32](r1+25688, r3)
 	r3 = vm.Load[uint32](r1 + 25768)
@@ -7310,11 +6151,11 @@ L572: // receive.h:90
 	r2 = uint64(uint32(r2) + uint32(r7))
 	vm.Store[uint32](r1+25744, r2)
 	r8 = uint64(uint32(r2))
-L584: // receive.h:95
+L327: // receive.h:95
 	r0 = 0x0
 	r2 = vm.Load[uint8](r1 + 25458)
 	if uint32(r2) == 0x0 {
-		goto L44
+		goto L47
 	}
 	r2 = vm.Load[uint8](r1 + 25551)
 	r2 = uint64(uint32(r2) >> 3)
@@ -7333,7 +6174,7 @@ L584: // receive.h:95
 	vm.Store[uint32](r1+25680, r2)
 	r1 = vm.Load[uint8](r1 + 25470)
 	if uint32(r1) == 0x0 {
-		goto L44
+		goto L47
 	}
 	r1 = r6
 	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -7341,14 +6182,215 @@ L584: // receive.h:95
 	r0 = 0x0
 	vm.Store[uint8](r6+25609, r1)
 	if uint32(r1) != 0x0 {
-		goto L44
+		goto L47
 	}
 	r1 = 0x1
 	vm.Store[uint8](r6+25751, r1)
 	r1 = 0xb
 	vm.Store[uint8](r6+25708, r1)
-	goto L44
-L615: // receive.h:88
+	goto L47
+L358: // request.h:85
+	r7 = vm.Load[uint64](r1 + 25472)
+	r9 = vm.Load[uint32](r1 + 25504)
+	r6 = r1
+	r1 = vm.Load[uint32](r1 + 25564)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[3].Handle() // xr_keys
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L487
+	}
+	r1 = uint64(uint32(r9))
+	r1 = uint64(uint32(r1) >> 8)
+	r1 = uint64(uint32(r1) & 0xffff)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r6
+	vm.Store[uint32](r2+25664, r9)
+	if r0 == 0x0 {
+		goto L34
+	}
+	if r0 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r0)
+	}
+	r3 = r1
+	r3 = 0
+	vm.Acquire()
+	r0 = r0 + r3
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x10000)
+	if uint32(r3) == 0x0 {
+		goto L34
+	}
+	if r0 == c.Context {
+		r3 = c.DataEnd
+	} else {
+		r3 = vm.Load[uint32](r0 + 4)
+	}
+	if uint32(r3) != uint32(r9) {
+		goto L34
+	}
+	r2 = vm.Load[uint32](r2 + 25600)
+	r3 = vm.Load[uint32](r0 + 12)
+	if uint32(r3) != uint32(r2) {
+		goto L34
+	}
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x40000)
+	if uint32(r2) == 0x0 {
+		goto L757
+	}
+	r2 = r6
+	r2 = vm.Load[uint32](r2 + 25648)
+	r3 = vm.Load[uint32](r0 + 20)
+	if uint32(r3) != uint32(r2) {
+		goto L34
+	}
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x4)
+	if uint32(r2) != 0x0 {
+		goto L760
+	}
+	goto L34
+L403: // memory.h:27
+	r1 = r8
+	r2 = vm.Load[uint8](r1 + 25788)
+	if uint32(r2) == 0x0 {
+		goto L900
+	}
+L406: // request.h:58
+	r8 = vm.Load[uint32](r1 + 25740)
+	if uint32(r8) > 0x80000000 {
+		goto L34
+	}
+	r2 = vm.Load[uint8](r1 + 25458)
+	if uint32(r2) == 0x0 {
+		goto L412
+	}
+	if uint32(r7) == uint32(r8) {
+		goto L413
+	}
+	goto L34
+L412: // request.h:58
+	if uint32(r7) >= uint32(r8) {
+		goto L34
+	}
+L413: // request.h:61
+	if uint32(r7) != 0x0 {
+		goto L441
+	}
+	r2 = vm.Load[uint64](r1 + 25728)
+L415: // request.h:69
+	r2 = r2 + r7
+	vm.Store[uint64](r1+25728, r2)
+	r8 = uint64(uint32(r8) - uint32(r7))
+	vm.Store[uint32](r1+25740, r8)
+	r2 = vm.Load[uint32](r1 + 25744)
+	r2 = uint64(uint32(r2) + uint32(r7))
+	r0 = 0x0
+	vm.Store[uint32](r1+25744, r2)
+	r3 = vm.Load[uint8](r1 + 25469)
+	if uint32(r3) == 0x0 {
+		goto L47
+	}
+	vm.Store[uint32](r1+25676, r2)
+	r2 = vm.Load[uint32](r1 + 25784)
+	vm.Store[uint32](r1+25688, r2)
+	r2 = vm.Load[uint32](r1 + 25768)
+	vm.Store[uint32](r1+25692, r2)
+	r2 = vm.Load[uint32](r1 + 25512)
+	vm.Store[uint32](r1+25680, r2)
+	r2 = vm.Load[uint8](r1 + 25551)
+	r2 = uint64(uint32(r2) >> 3)
+	r2 = uint64(uint32(r2) & 0x10)
+	r3 = vm.Load[uint8](r1 + 25709)
+	r3 = uint64(uint32(r3) | uint32(r2))
+	r3 = uint64(uint32(r3) | 0x8)
+	vm.Store[uint8](r1+25709, r3)
+	vm.Store[uint8](r1+25788, r0)
+	goto L47
+L441: // request.h:62
+	r2 = vm.Load[uint64](r1 + 25728)
+	vm.Store[uint64](r10-16, r2)
+	r9 = vm.Load[uint32](r1 + 25736)
+	r6 = r1
+	r1 = vm.Load[uint32](r1 + 25564)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[3].Handle() // xr_keys
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L487
+	}
+	r1 = uint64(uint32(r9))
+	r1 = uint64(uint32(r1) >> 8)
+	r1 = uint64(uint32(r1) & 0xffff)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r6
+	vm.Store[uint32](r2+25664, r9)
+	if r0 == 0x0 {
+		goto L34
+	}
+	if r0 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r0)
+	}
+	r3 = r1
+	r3 = 0
+	vm.Acquire()
+	r0 = r0 + r3
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x10000)
+	if uint32(r3) == 0x0 {
+		goto L34
+	}
+	if r0 == c.Context {
+		r3 = c.DataEnd
+	} else {
+		r3 = vm.Load[uint32](r0 + 4)
+	}
+	if uint32(r3) != uint32(r9) {
+		goto L34
+	}
+	r2 = vm.Load[uint32](r2 + 25600)
+	r3 = vm.Load[uint32](r0 + 12)
+	if uint32(r3) != uint32(r2) {
+		goto L34
+	}
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x40000)
+	if uint32(r2) == 0x0 {
+		goto L936
+	}
+	r2 = r6
+	r3 = vm.Load[uint32](r2 + 25648)
+	r4 = vm.Load[uint32](r0 + 20)
+	if uint32(r4) != uint32(r3) {
+		goto L34
+	}
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x2)
+	if uint32(r3) != 0x0 {
+		goto L940
+	}
+	goto L34
+L487: // memory.h:27
+	vm.Store[uint32](r6+25664, r9)
+	goto L34
+L489: // receive.h:88
 	r2 = vm.Load[uint64](r1 + 25752)
 	vm.Store[uint64](r10-24, r2)
 	r2 = vm.Load[uint32](r1 + 25764)
@@ -7360,13 +6402,88 @@ L615: // receive.h:88
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L631
+		goto L565
 	}
-	r1 = r6
-	r2 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r1+25664, r2)
-	goto L280
-L631: // memory.h:22
+	r1 = vm.Load[uint32](r10 - 16)
+	vm.Store[uint32](r6+25664, r1)
+L503: // memory.h:22
+	r1 = 0xa
+	vm.Store[uint8](r6+25708, r1)
+	r1 = 0x1
+	vm.Store[uint8](r6+25751, r1)
+	r0 = 0x0
+	vm.Store[uint8](r6+25705, r0)
+	vm.Store[uint8](r6+25605, r0)
+	r1 = vm.Load[uint8](r6 + 25788)
+	if uint32(r1) == 0x0 {
+		goto L47
+	}
+	r1 = vm.Load[uint32](r6 + 25784)
+	vm.Store[uint32](r6+25688, r1)
+	r1 = vm.Load[uint32](r6 + 25768)
+	vm.Store[uint32](r6+25692, r1)
+	r1 = vm.Load[uint32](r6 + 25744)
+	vm.Store[uint32](r6+25676, r1)
+	r1 = vm.Load[uint32](r6 + 25512)
+	vm.Store[uint32](r6+25680, r1)
+	r1 = vm.Load[uint8](r6 + 25551)
+	r1 = uint64(uint32(r1) >> 3)
+	r1 = uint64(uint32(r1) & 0x10)
+	r2 = vm.Load[uint8](r6 + 25709)
+	r2 = uint64(uint32(r2) | uint32(r1))
+	r2 = uint64(uint32(r2) | 0x8)
+	vm.Store[uint8](r6+25709, r2)
+	vm.Store[uint8](r6+25788, r0)
+	goto L47
+L529: // sequence.h:48
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L534
+	}
+	r1 = 0x0
+L534: // packet.h:211
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L632
+	}
+	r1 = vm.Load[uint8](r6 + 25439)
+	if uint32(r1) != 0x0 {
+		goto L549
+	}
+	r1 = r7
+	r1 = r1 + 0x10
+	vm.Store[uint64](r10-8, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff8
+	r1 = 0x4000
+	r2 = 0 // spin_once
+	r4 = 0x0
+	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
+	if int64(r0) < 16384 {
+		goto L632
+	}
+L549: // packet.h:211
+	r1 = 0x1
+	vm.Store[uint8](r6+25439, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L47
+	}
+L561: // inbox.h:58
+	r2 = vm.Load[uint64](r1 + 256)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+256, r2)
+	goto L47
+L565: // inbox.h:58
 	r1 = vm.Load[uint32](r10 - 16)
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xffff)
@@ -7375,99 +6492,303 @@ L631: // memory.h:22
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = r6
-	r2 = vm.Load[uint32](r10 - 16)
-	r4 = uint64(uint32(r2))
-	vm.Store[uint32](r1+25664, r2)
+	r1 = vm.Load[uint32](r10 - 16)
+	vm.Store[uint32](r6+25664, r1)
 	if r0 == 0x0 {
-		goto L280
+		goto L503
 	}
 	if r0 == c.Context {
-		r2 = c.Data
+		r1 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r0)
+		r1 = vm.Load[uint32](r0)
 	}
-	r3 = r2
-	r3 = 0
+	r2 = r1
+	r2 = 0
 	vm.Acquire()
-	r0 = r0 + r3
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x10000)
-	if uint32(r3) == 0x0 {
-		goto L280
+	r0 = r0 + r2
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x10000)
+	if uint32(r2) == 0x0 {
+		goto L503
 	}
 	if r0 == c.Context {
-		r3 = c.DataEnd
+		r2 = c.DataEnd
 	} else {
-		r3 = vm.Load[uint32](r0 + 4)
+		r2 = vm.Load[uint32](r0 + 4)
 	}
-	if uint32(r3) != uint32(r4) {
-		goto L280
+	r3 = vm.Load[uint32](r10 - 16)
+	if uint32(r2) != uint32(r3) {
+		goto L503
 	}
-	r3 = vm.Load[uint32](r1 + 25600)
-	r4 = vm.Load[uint32](r0 + 12)
-	if uint32(r4) != uint32(r3) {
-		goto L280
+	r2 = vm.Load[uint32](r6 + 25600)
+	r3 = vm.Load[uint32](r0 + 12)
+	if uint32(r3) != uint32(r2) {
+		goto L503
 	}
-	r1 = uint64(uint32(r2))
-	r1 = uint64(uint32(r1) & 0x40000)
-	if uint32(r1) == 0x0 {
-		goto L966
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x40000)
+	if uint32(r2) == 0x0 {
+		goto L978
+	}
+	r2 = vm.Load[uint32](r6 + 25648)
+	r3 = vm.Load[uint32](r0 + 20)
+	if uint32(r3) != uint32(r2) {
+		goto L503
+	}
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x1)
+	if uint32(r2) != 0x0 {
+		goto L981
+	}
+	goto L503
+L599: // memory.h:27
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r6+16, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L604
+	}
+	r1 = 0x0
+L604: // packet.h:211
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L790
+	}
+	r1 = vm.Load[uint8](r8 + 25439)
+	if uint32(r1) != 0x0 {
+		goto L619
 	}
 	r1 = r6
-	r3 = vm.Load[uint32](r1 + 25648)
-	r4 = vm.Load[uint32](r0 + 20)
-	if uint32(r4) != uint32(r3) {
-		goto L280
+	r1 = r1 + 0x10
+	vm.Store[uint64](r10-8, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff8
+	r1 = 0x4000
+	r2 = 0 // spin_once
+	r4 = 0x0
+	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
+	if int64(r0) < 16384 {
+		goto L790
 	}
+L619: // packet.h:211
+	r1 = 0x1
+	vm.Store[uint8](r8+25439, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L47
+	}
+	goto L561
+L632: // inbox.h:59
+	r3 = vm.Load[uint64](r7 + 8)
+	r2 = vm.Load[uint64](r7)
+	r1 = r2
+	r1 = r1 - r3
+	if r1 < 0x8000 {
+		goto L647
+	}
+	r1 = vm.Load[uint64](r7 + 128)
+	if r1 != r2 {
+		goto L644
+	}
+	r2 = r2 + 0x3fffff
+	r2 = r2 & 0xffffffffffc00000
+	vm.Store[uint64](r7, r2)
+	vm.Store[uint64](r7+72, r2)
+	r1 = r2
+L644: // inbox.h:44
+	if r1 <= r3 {
+		goto L647
+	}
+	vm.Store[uint64](r7+8, r1)
+	r3 = r1
+L647: // inbox.h:45
+	r4 = 0x100000000
+	r1 = r6
+	vm.Store[uint64](r1+25448, r4)
+	r2 = r2 - r3
+	vm.Store[uint64](r1+25440, r2)
+	r0 = r8
+L654: // receive.h:42
+	r3 = vm.Load[uint32](r0 + 24)
+	r8 = vm.Load[uint32](r0 + 20)
+	r9 = uint64(uint32(r3))
+	r9 = uint64(uint32(r9) - uint32(r8))
+	if int32(r9) > 255 {
+		goto L688
+	}
+	vm.Store[uint64](r10-24, r3)
+	vm.Store[uint64](r10-16, r0)
+	r1 = vm.Load[uint32](r1 + 25564)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = 0x0
+	if r0 == 0x0 {
+		goto L680
+	}
+	vm.Store[uint32](r10-8, r7)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L680
+	}
+	r1 = vm.Load[uint32](r0 + 140)
+	r7 = 0x1
+	if uint32(r1) != 0x0 {
+		goto L680
+	}
+	r7 = 0x0
+L680: // inbox.h:32
+	r1 = r6
+	r0 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint64](r10 - 24)
+	if int32(r9) < 1 {
+		goto L686
+	}
+	r7 = uint64(uint32(r7) & 0x1)
+	if uint32(r7) == 0x0 {
+		goto L688
+	}
+L686: // receive.h:44
+	r3 = vm.Load[uint32](r0 + 64)
+	vm.Store[uint32](r0+24, r3)
+L688: // receive.h:45
+	r2 = r3
+	r2 = 0
+	vm.Acquire()
+	r0 = r0 + r2
+	r2 = vm.Load[uint64](r0)
+	r7 = r3
+	if uint32(r8) == uint32(r3) {
+		goto L900
+	}
+	if r2 == 0x0 {
+		goto L900
+	}
+	r9 = r0
 	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x1)
-	if uint32(r3) != 0x0 {
-		goto L970
+	r3 = uint64(uint32(r3) & 0x1f)
+	r4 = 0xffffffff
+	r4 = uint64(uint32(r4) << (r3 & 31))
+	r4 = uint64(uint32(r4) ^ 0xffffffff)
+	r8 = uint64(uint32(r8) & uint32(r4))
+	r8 = r8 << 5
+	r8 = r8 + r2
+	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = uint64(uint32(r1) << 6)
+	r2 = r8
+	r2 = r2 >> 32
+	r2 = uint64(uint32(r2) & 0x3f)
+	r1 = uint64(uint32(r1) | uint32(r2))
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[0].Handle() // xr_memory
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L725
 	}
-	goto L280
-L667: // memory.h:30
+	r1 = uint64(uint32(r8))
+	r1 = uint64(uint32(r1) >> 21)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 != 0x0 {
+		goto L736
+	}
+L725: // receive.h:52
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L47
+	}
+	goto L270
+L736: // receive.h:56
+	r8 = r8 & 0x1fffe0
+	r0 = r0 + r8
+	r1 = vm.Load[uint64](r0 + 24)
+	r3 = r6
+	vm.Store[uint64](r3+25776, r1)
+	r1 = vm.Load[uint64](r0 + 16)
+	vm.Store[uint64](r3+25768, r1)
+	r1 = vm.Load[uint64](r0 + 8)
+	vm.Store[uint64](r3+25760, r1)
+	r1 = vm.Load[uint64](r0)
+	vm.Store[uint64](r3+25752, r1)
+	r2 = 0x1
+	vm.Store[uint8](r3+25788, r2)
+	vm.Store[uint8](r3+25607, r2)
+	r1 = vm.Load[uint32](r9 + 20)
+	r7 = uint64(uint32(r7) - uint32(r1))
+	if uint32(r7) < 0x100 {
+		goto L754
+	}
+	r2 = 0x0
+L754: // receive.h:59
+	r1 = r6
+	vm.Store[uint8](r1+25608, r2)
+	goto L282
+L757: // memory.h:30
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x4)
 	if uint32(r2) == 0x0 {
-		goto L31
+		goto L34
 	}
-L670: // memory.h:32
+L760: // memory.h:32
 	r2 = vm.Load[uint64](r0 + 24)
 	if r7 < r2 {
-		goto L31
+		goto L34
 	}
 	r7 = r7 - r2
 	r2 = vm.Load[uint64](r0 + 32)
 	if r2 < r7 {
-		goto L31
+		goto L34
 	}
 	r2 = r2 - r7
 	if r2 < r8 {
-		goto L31
+		goto L34
 	}
 	r4 = uint64(uint32(r1))
 	r4 = uint64(uint32(r4) & 0x40)
 	r2 = 0x1
 	r3 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L683
+		goto L773
 	}
 	r3 = 0x0
-L683: // memory.h:39
+L773: // memory.h:39
 	r5 = vm.Load[uint8](r6 + 25456)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L687
+		goto L777
 	}
 	r4 = 0x0
-L687: // memory.h:38
+L777: // memory.h:38
 	r1 = uint64(uint32(r1) & 0x20000)
 	if uint32(r1) == 0x0 {
-		goto L690
+		goto L780
 	}
 	r2 = 0x0
-L690: // memory.h:36
+L780: // memory.h:36
 	r5 = vm.Load[uint32](r0 + 8)
 	r1 = r6
 	vm.Store[uint32](r1+25668, r5)
@@ -7477,44 +6798,44 @@ L690: // memory.h:36
 	r3 = r3 + r7
 	vm.Store[uint64](r1+25592, r3)
 	r3 = vm.Load[uint32](r1 + 25508)
-	goto L203
-L700: // inbox.h:59
+	goto L206
+L790: // inbox.h:59
 	r3 = vm.Load[uint64](r6 + 8)
 	r2 = vm.Load[uint64](r6)
 	r1 = r2
 	r1 = r1 - r3
 	if r1 < 0x8000 {
-		goto L715
+		goto L805
 	}
 	r1 = vm.Load[uint64](r6 + 128)
 	if r1 != r2 {
-		goto L712
+		goto L802
 	}
 	r2 = r2 + 0x3fffff
 	r2 = r2 & 0xffffffffffc00000
 	vm.Store[uint64](r6, r2)
 	vm.Store[uint64](r6+72, r2)
 	r1 = r2
-L712: // inbox.h:44
+L802: // inbox.h:44
 	if r1 <= r3 {
-		goto L715
+		goto L805
 	}
 	vm.Store[uint64](r6+8, r1)
 	r3 = r1
-L715: // inbox.h:45
+L805: // inbox.h:45
 	r4 = 0x100000000
 	r1 = r8
 	vm.Store[uint64](r1+25448, r4)
 	r2 = r2 - r3
 	vm.Store[uint64](r1+25440, r2)
 	r0 = r9
-L722: // receive.h:42
+L812: // receive.h:42
 	r3 = vm.Load[uint32](r0 + 24)
 	r9 = vm.Load[uint32](r0 + 20)
 	r6 = uint64(uint32(r3))
 	r6 = uint64(uint32(r6) - uint32(r9))
 	if int32(r6) > 255 {
-		goto L762
+		goto L852
 	}
 	vm.Store[uint64](r10-32, r3)
 	vm.Store[uint64](r10-16, r0)
@@ -7527,7 +6848,7 @@ L722: // receive.h:42
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	if r0 == 0x0 {
-		goto L753
+		goto L843
 	}
 	r2 = 0x0
 	vm.Store[uint32](r10-24, r1)
@@ -7537,44 +6858,44 @@ L722: // receive.h:42
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L753
+		goto L843
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	r2 = 0x1
 	vm.Store[uint32](r10-24, r2)
 	if uint32(r1) != 0x0 {
-		goto L753
+		goto L843
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
-L753: // inbox.h:32
+L843: // inbox.h:32
 	r1 = r8
 	r0 = vm.Load[uint64](r10 - 16)
 	r3 = vm.Load[uint64](r10 - 32)
 	if int32(r6) < 1 {
-		goto L760
+		goto L850
 	}
 	r2 = vm.Load[uint32](r10 - 24)
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) == 0x0 {
-		goto L762
+		goto L852
 	}
-L760: // receive.h:44
+L850: // receive.h:44
 	r3 = vm.Load[uint32](r0 + 64)
 	vm.Store[uint32](r0+24, r3)
-L762: // receive.h:45
+L852: // receive.h:45
 	r2 = r3
 	r2 = 0
 	vm.Acquire()
 	r0 = r0 + r2
 	r2 = vm.Load[uint64](r0)
+	r6 = r3
 	if uint32(r9) == uint32(r3) {
-		goto L843
+		goto L900
 	}
 	if r2 == 0x0 {
-		goto L843
+		goto L900
 	}
-	r6 = r3
 	vm.Store[uint64](r10-16, r0)
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x1f)
@@ -7596,7 +6917,7 @@ L762: // receive.h:45
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L799
+		goto L889
 	}
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) >> 21)
@@ -7606,26 +6927,38 @@ L762: // receive.h:45
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L812
+		goto L914
 	}
-L799: // receive.h:52
+L889: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L222
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L47
 	}
-L807: // receive.h:53
-	r0 = r0 + 0x130
-L808: // receive.h:53
-	r1 = vm.Load[uint64](r0)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0, r1)
-	goto L222
-L812: // receive.h:56
+	goto L270
+L900: // receive.h:53
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L47
+	}
+	r2 = vm.Load[uint64](r1 + 280)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+280, r2)
+	goto L47
+L914: // receive.h:56
 	r9 = r9 & 0x1fffe0
 	r0 = r0 + r9
 	r1 = vm.Load[uint64](r0 + 24)
@@ -7644,173 +6977,36 @@ L812: // receive.h:56
 	r1 = vm.Load[uint32](r1 + 20)
 	r6 = uint64(uint32(r6) - uint32(r1))
 	if uint32(r6) < 0x100 {
-		goto L831
+		goto L933
 	}
 	r2 = 0x0
-L831: // receive.h:59
+L933: // receive.h:59
 	r1 = r8
 	vm.Store[uint8](r1+25608, r2)
-	goto L837
-L834: // receive.h:59
-	r1 = r8
-	r2 = vm.Load[uint8](r1 + 25788)
-	if uint32(r2) == 0x0 {
-		goto L843
-	}
-L837: // request.h:58
-	r8 = vm.Load[uint32](r1 + 25740)
-	if uint32(r8) > 0x80000000 {
-		goto L31
-	}
-	r2 = vm.Load[uint8](r1 + 25458)
-	if uint32(r2) == 0x0 {
-		goto L857
-	}
-	if uint32(r7) == uint32(r8) {
-		goto L858
-	}
-	goto L31
-L843: // request.h:59
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L44
-	}
-	r2 = vm.Load[uint64](r1 + 280)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+280, r2)
-	goto L44
-L857: // request.h:58
-	if uint32(r7) >= uint32(r8) {
-		goto L31
-	}
-L858: // request.h:61
-	if uint32(r7) != 0x0 {
-		goto L876
-	}
-	r2 = vm.Load[uint64](r1 + 25728)
-L860: // request.h:69
-	r2 = r2 + r7
-	vm.Store[uint64](r1+25728, r2)
-	r8 = uint64(uint32(r8) - uint32(r7))
-	vm.Store[uint32](r1+25740, r8)
-	r2 = vm.Load[uint32](r1 + 25744)
-	r2 = uint64(uint32(r2) + uint32(r7))
-	r0 = 0x0
-	vm.Store[uint32](r1+25744, r2)
-	r3 = vm.Load[uint8](r1 + 25469)
-	if uint32(r3) == 0x0 {
-		goto L44
-	}
-	vm.Store[uint32](r1+25676, r2)
-	r2 = vm.Load[uint32](r1 + 25784)
-	vm.Store[uint32](r1+25688, r2)
-	r2 = vm.Load[uint32](r1 + 25768)
-	vm.Store[uint32](r1+25692, r2)
-	goto L295
-L876: // request.h:62
-	r2 = vm.Load[uint64](r1 + 25728)
-	vm.Store[uint64](r10-16, r2)
-	r9 = vm.Load[uint32](r1 + 25736)
-	r6 = r1
-	r1 = vm.Load[uint32](r1 + 25564)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[3].Handle() // xr_keys
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L922
-	}
-	r1 = uint64(uint32(r9))
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xffff)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r6
-	vm.Store[uint32](r2+25664, r9)
-	if r0 == 0x0 {
-		goto L31
-	}
-	if r0 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r0)
-	}
-	r3 = r1
-	r3 = 0
-	vm.Acquire()
-	r0 = r0 + r3
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) & 0x10000)
-	if uint32(r3) == 0x0 {
-		goto L31
-	}
-	if r0 == c.Context {
-		r3 = c.DataEnd
-	} else {
-		r3 = vm.Load[uint32](r0 + 4)
-	}
-	if uint32(r3) != uint32(r9) {
-		goto L31
-	}
-	r2 = vm.Load[uint32](r2 + 25600)
-	r3 = vm.Load[uint32](r0 + 12)
-	if uint32(r3) != uint32(r2) {
-		goto L31
-	}
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x40000)
-	if uint32(r2) == 0x0 {
-		goto L924
-	}
-	r2 = r6
-	r3 = vm.Load[uint32](r2 + 25648)
-	r4 = vm.Load[uint32](r0 + 20)
-	if uint32(r4) != uint32(r3) {
-		goto L31
-	}
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) & 0x2)
-	if uint32(r3) != 0x0 {
-		goto L928
-	}
-	goto L31
-L922: // memory.h:27
-	vm.Store[uint32](r6+25664, r9)
-	goto L31
-L924: // memory.h:30
+	goto L406
+L936: // memory.h:30
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x2)
 	r2 = r6
 	if uint32(r3) == 0x0 {
-		goto L31
+		goto L34
 	}
-L928: // memory.h:32
+L940: // memory.h:32
 	r3 = vm.Load[uint64](r0 + 24)
 	r4 = vm.Load[uint64](r10 - 16)
 	if r4 < r3 {
-		goto L31
+		goto L34
 	}
 	r4 = vm.Load[uint64](r10 - 16)
 	r4 = r4 - r3
 	r3 = vm.Load[uint64](r0 + 32)
 	r9 = r4
 	if r3 < r4 {
-		goto L31
+		goto L34
 	}
 	r3 = r3 - r9
 	if r3 < r8 {
-		goto L31
+		goto L34
 	}
 	r3 = vm.Load[uint32](r0 + 8)
 	vm.Store[uint32](r2+25668, r3)
@@ -7819,25 +7015,25 @@ L928: // memory.h:32
 	r2 = 0x1
 	r4 = 0x1
 	if uint32(r3) == 0x0 {
-		goto L946
+		goto L958
 	}
 	r4 = 0x0
-L946: // memory.h:39
+L958: // memory.h:39
 	r5 = vm.Load[uint8](r6 + 25456)
 	r3 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L950
+		goto L962
 	}
 	r3 = 0x0
-L950: // memory.h:39
+L962: // memory.h:39
 	r3 = uint64(uint32(r3) & uint32(r4))
 	r1 = uint64(uint32(r1) & 0x20000)
 	r4 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L955
+		goto L967
 	}
 	r4 = 0x0
-L955: // memory.h:37
+L967: // memory.h:37
 	r5 = vm.Load[uint64](r0 + 40)
 	r1 = r6
 	vm.Store[uint8](r1+25605, r4)
@@ -7848,66 +7044,64 @@ L955: // memory.h:37
 	r2 = vm.Load[uint64](r1 + 25728)
 	vm.Store[uint64](r1+25624, r2)
 	r8 = vm.Load[uint32](r1 + 25740)
-	goto L860
-L966: // memory.h:30
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x1)
-	r1 = r6
-	if uint32(r3) == 0x0 {
-		goto L280
+	goto L415
+L978: // memory.h:30
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x1)
+	if uint32(r2) == 0x0 {
+		goto L503
 	}
-L970: // memory.h:32
-	r3 = vm.Load[uint64](r0 + 24)
+L981: // memory.h:32
+	r2 = vm.Load[uint64](r0 + 24)
+	r3 = vm.Load[uint64](r10 - 24)
+	if r3 < r2 {
+		goto L503
+	}
 	r4 = vm.Load[uint64](r10 - 24)
-	if r4 < r3 {
-		goto L280
+	r4 = r4 - r2
+	r2 = vm.Load[uint64](r0 + 32)
+	r3 = r4
+	if r2 < r4 {
+		goto L503
 	}
-	r5 = vm.Load[uint64](r10 - 24)
-	r5 = r5 - r3
-	r3 = vm.Load[uint64](r0 + 32)
-	r4 = r5
-	if r3 < r5 {
-		goto L280
+	r2 = r2 - r3
+	if r2 < r9 {
+		goto L503
 	}
-	r3 = r3 - r4
-	if r3 < r9 {
-		goto L280
-	}
-	r1 = uint64(uint32(r2))
-	r1 = uint64(uint32(r1) & 0x40)
-	r3 = 0x1
+	r4 = uint64(uint32(r1))
+	r4 = uint64(uint32(r4) & 0x40)
+	r2 = 0x1
 	r5 = 0x1
 	vm.Store[uint32](r10-16, r5)
+	if uint32(r4) == 0x0 {
+		goto L999
+	}
+	r4 = 0x0
+	vm.Store[uint32](r10-16, r4)
+L999: // memory.h:39
+	r4 = vm.Load[uint8](r6 + 25456)
+	if uint32(r4) == 0x1 {
+		goto L1002
+	}
+	r5 = 0x0
+L1002: // memory.h:38
+	r1 = uint64(uint32(r1) & 0x20000)
 	if uint32(r1) == 0x0 {
-		goto L988
+		goto L1005
 	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-L988: // memory.h:39
-	r1 = vm.Load[uint8](r6 + 25456)
-	r9 = 0x1
-	if uint32(r1) == 0x1 {
-		goto L992
-	}
-	r9 = 0x0
-L992: // memory.h:38
-	r2 = uint64(uint32(r2) & 0x20000)
-	if uint32(r2) == 0x0 {
-		goto L995
-	}
-	r3 = 0x0
-L995: // memory.h:36
-	r2 = vm.Load[uint32](r0 + 8)
-	r1 = r6
-	vm.Store[uint32](r1+25668, r2)
-	r5 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r1+25605, r3)
-	r2 = vm.Load[uint32](r10 - 16)
-	r9 = uint64(uint32(r9) & uint32(r2))
-	vm.Store[uint8](r1+25606, r9)
-	r5 = r5 + r4
-	r2 = vm.Load[uint32](r1 + 25744)
-	goto L572
+	r2 = 0x0
+L1005: // memory.h:36
+	r1 = vm.Load[uint32](r0 + 8)
+	r9 = r6
+	vm.Store[uint32](r9+25668, r1)
+	r4 = vm.Load[uint64](r0 + 40)
+	vm.Store[uint8](r9+25605, r2)
+	r1 = vm.Load[uint32](r10 - 16)
+	r5 = uint64(uint32(r5) & uint32(r1))
+	vm.Store[uint8](r9+25606, r5)
+	r4 = r4 + r3
+	r2 = vm.Load[uint32](r9 + 25744)
+	goto L314
 }
 
 //go:norace
@@ -7915,9 +7109,15 @@ L995: // memory.h:36
 func bpf_put_grh(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
+	if r1 == 0x0 {
+		goto L46
+	}
+	if r2 == 0x0 {
+		goto L46
+	}
 	r3 = vm.Load[uint8](r1 + 25436)
 	if uint32(r3) == 0x0 {
-		goto L23
+		goto L25
 	}
 	r3 = vm.Load[uint32](r1 + 44)
 	vm.Store[uint32](r2+36, r3)
@@ -7939,8 +7139,8 @@ func bpf_put_grh(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	vm.Store[uint32](r2+4, r3)
 	r1 = vm.Load[uint32](r1 + 8)
 	vm.Store[uint32](r2, r1)
-	goto L44
-L23: // inbox.h:92
+	goto L46
+L25: // inbox.h:95
 	r3 = 0x0
 	vm.Store[uint32](r2+36, r3)
 	vm.Store[uint32](r2+32, r3)
@@ -7962,7 +7162,7 @@ L23: // inbox.h:92
 	vm.Store[uint32](r2+28, r3)
 	r1 = vm.Load[uint32](r1 + 20)
 	vm.Store[uint32](r2+32, r1)
-L44: // inbox.h:98
+L46: // inbox.h:101
 	r0 = 0x0
 	return
 }
@@ -7972,293 +7172,1713 @@ L44: // inbox.h:98
 func bpf_request_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
-	r6 = r2
-	r7 = r1
-	r2 = vm.Load[uint8](r7 + 25456)
-	if uint32(r2) == 0x8 {
-		goto L18
+	r6 = r1
+	r7 = 0x0
+	if r6 == 0x0 {
+		goto L1389
 	}
-	r1 = vm.Load[uint8](r6 + 303)
+	if r2 == 0x0 {
+		goto L1389
+	}
+	r4 = vm.Load[uint8](r6 + 25456)
+	if uint32(r4) == 0x8 {
+		goto L23
+	}
+	r1 = vm.Load[uint8](r2 + 303)
 	if uint32(r1) == 0x0 {
-		goto L33
+		goto L38
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
+	r7 = r2
+	r2 = r3
 	r0 = c.MapLookupElem(r1, r2)
+	r2 = r7
 	if r0 == 0x0 {
-		goto L231
+		goto L1259
 	}
 	r1 = vm.Load[uint64](r0 + 208)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+208, r1)
-	goto L231
-L18: // parse.h:208
-	r1 = vm.Load[uint32](r7 + 25544)
-	if uint32(r1) == 0x0 {
-		goto L23
-	}
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x3)
-	if uint32(r2) == 0x0 {
-		goto L215
-	}
+	goto L1259
 L23: // parse.h:208
+	r1 = vm.Load[uint32](r6 + 25544)
+	if uint32(r1) == 0x0 {
+		goto L28
+	}
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x3)
+	if uint32(r3) == 0x0 {
+		goto L1243
+	}
+L28: // parse.h:208
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = 0x1
+	r7 = 0x1
 	if r0 == 0x0 {
-		goto L357
+		goto L1389
 	}
-	goto L353
-L33: // parse.h:226
+	goto L1385
+L38: // parse.h:226
 	r1 = 0x0
-	vm.Store[uint64](r7+25648, r1)
-	r3 = vm.Load[uint32](r7 + 25568)
-	vm.Store[uint32](r7+25652, r3)
-	vm.Store[uint64](r7+25704, r1)
-	r3 = vm.Load[uint32](r7 + 25580)
-	vm.Store[uint8](r7+25710, r3)
-	r3 = vm.Load[uint32](r7 + 25560)
+	vm.Store[uint64](r6+25648, r1)
+	r3 = vm.Load[uint32](r6 + 25568)
+	vm.Store[uint32](r6+25652, r3)
+	vm.Store[uint64](r6+25704, r1)
+	r3 = vm.Load[uint32](r6 + 25580)
+	vm.Store[uint8](r6+25710, r3)
+	r3 = vm.Load[uint32](r6 + 25560)
 	r3 = uint64(uint32(r3) & 0x3fff)
-	vm.Store[uint32](r7+25648, r3)
-	vm.Store[uint64](r7+25696, r1)
-	vm.Store[uint64](r7+25688, r1)
-	vm.Store[uint64](r7+25680, r1)
-	vm.Store[uint64](r7+25672, r1)
-	vm.Store[uint64](r7+25664, r1)
-	vm.Store[uint64](r7+25656, r1)
-	vm.Store[uint64](r7+25640, r1)
-	vm.Store[uint64](r7+25632, r1)
-	vm.Store[uint64](r7+25624, r1)
-	vm.Store[uint64](r7+25616, r1)
-	r3 = vm.Load[uint8](r7 + 25550)
-	vm.Store[uint8](r7+25704, r3)
-	r0 = vm.Load[uint8](r7 + 25438)
-	r4 = 0x0
-	r3 = 0x1
-	r5 = 0x1
-	if uint32(r0) != 0x0 {
-		goto L61
-	}
+	vm.Store[uint32](r6+25648, r3)
+	vm.Store[uint64](r6+25696, r1)
+	vm.Store[uint64](r6+25688, r1)
+	vm.Store[uint64](r6+25680, r1)
+	vm.Store[uint64](r6+25672, r1)
+	vm.Store[uint64](r6+25664, r1)
+	vm.Store[uint64](r6+25656, r1)
+	vm.Store[uint64](r6+25640, r1)
+	vm.Store[uint64](r6+25632, r1)
+	vm.Store[uint64](r6+25624, r1)
+	vm.Store[uint64](r6+25616, r1)
+	r3 = vm.Load[uint8](r6 + 25550)
+	vm.Store[uint8](r6+25704, r3)
+	r7 = vm.Load[uint8](r6 + 25438)
 	r5 = 0x0
-L61: // deliver.h:102
-	r5 = uint64(uint32(r5) << 5)
-	vm.Store[uint8](r7+25709, r5)
-	r5 = vm.Load[uint64](r6 + 376)
-	vm.Store[uint64](r7+25824, r5)
-	r5 = vm.Load[uint64](r6 + 368)
-	vm.Store[uint64](r7+25816, r5)
-	r5 = vm.Load[uint64](r6 + 360)
-	vm.Store[uint64](r7+25808, r5)
-	r5 = vm.Load[uint64](r6 + 352)
-	vm.Store[uint64](r7+25800, r5)
-	r5 = vm.Load[uint64](r6 + 344)
-	vm.Store[uint64](r7+25792, r5)
-	r5 = vm.Load[uint64](r6 + 336)
-	vm.Store[uint64](r7+25784, r5)
-	r5 = vm.Load[uint64](r6 + 328)
-	vm.Store[uint64](r7+25776, r5)
-	r5 = vm.Load[uint64](r6 + 320)
-	vm.Store[uint64](r7+25768, r5)
-	r5 = vm.Load[uint64](r6 + 312)
-	vm.Store[uint64](r7+25760, r5)
-	r5 = vm.Load[uint64](r6 + 304)
-	vm.Store[uint64](r7+25752, r5)
-	r5 = vm.Load[uint64](r6 + 296)
-	vm.Store[uint64](r7+25744, r5)
-	r5 = vm.Load[uint64](r6 + 288)
-	vm.Store[uint64](r7+25736, r5)
-	r5 = vm.Load[uint64](r6 + 280)
-	vm.Store[uint64](r7+25728, r5)
-	r5 = vm.Load[uint64](r6 + 272)
-	vm.Store[uint64](r7+25720, r5)
-	r5 = vm.Load[uint64](r6 + 264)
-	vm.Store[uint64](r7+25712, r5)
-	r5 = vm.Load[uint32](r7 + 25584)
-	r0 = vm.Load[uint32](r7 + 25720)
-	if uint32(r0) != uint32(r5) {
-		goto L97
+	r3 = 0x1
+	r0 = 0x1
+	if uint32(r7) != 0x0 {
+		goto L66
+	}
+	r0 = 0x0
+L66: // deliver.h:102
+	r0 = uint64(uint32(r0) << 5)
+	vm.Store[uint8](r6+25709, r0)
+	r0 = vm.Load[uint64](r2 + 376)
+	vm.Store[uint64](r6+25824, r0)
+	r0 = vm.Load[uint64](r2 + 368)
+	vm.Store[uint64](r6+25816, r0)
+	r0 = vm.Load[uint64](r2 + 360)
+	vm.Store[uint64](r6+25808, r0)
+	r0 = vm.Load[uint64](r2 + 352)
+	vm.Store[uint64](r6+25800, r0)
+	r0 = vm.Load[uint64](r2 + 344)
+	vm.Store[uint64](r6+25792, r0)
+	r0 = vm.Load[uint64](r2 + 336)
+	vm.Store[uint64](r6+25784, r0)
+	r0 = vm.Load[uint64](r2 + 328)
+	vm.Store[uint64](r6+25776, r0)
+	r0 = vm.Load[uint64](r2 + 320)
+	vm.Store[uint64](r6+25768, r0)
+	r0 = vm.Load[uint64](r2 + 312)
+	vm.Store[uint64](r6+25760, r0)
+	r0 = vm.Load[uint64](r2 + 304)
+	vm.Store[uint64](r6+25752, r0)
+	r0 = vm.Load[uint64](r2 + 296)
+	vm.Store[uint64](r6+25744, r0)
+	r0 = vm.Load[uint64](r2 + 288)
+	vm.Store[uint64](r6+25736, r0)
+	r0 = vm.Load[uint64](r2 + 280)
+	vm.Store[uint64](r6+25728, r0)
+	r0 = vm.Load[uint64](r2 + 272)
+	vm.Store[uint64](r6+25720, r0)
+	r0 = vm.Load[uint64](r2 + 264)
+	vm.Store[uint64](r6+25712, r0)
+	r0 = vm.Load[uint32](r6 + 25584)
+	r7 = vm.Load[uint32](r6 + 25720)
+	if uint32(r7) != uint32(r0) {
+		goto L102
 	}
 	r3 = 0x0
-L97: // deliver.h:114
-	vm.Store[uint8](r7+25612, r1)
-	vm.Store[uint8](r7+25611, r1)
-	vm.Store[uint8](r7+25610, r1)
-	vm.Store[uint8](r7+25609, r1)
-	vm.Store[uint8](r7+25608, r1)
-	vm.Store[uint8](r7+25607, r1)
-	vm.Store[uint8](r7+25606, r1)
-	vm.Store[uint8](r7+25605, r1)
-	vm.Store[uint64](r7+25592, r1)
-	vm.Store[uint8](r7+25614, r4)
-	vm.Store[uint8](r7+25613, r4)
-	vm.Store[uint8](r7+25615, r4)
-	r1 = vm.Load[uint32](r7 + 25572)
-	vm.Store[uint32](r7+25600, r1)
-	vm.Store[uint8](r7+25604, r3)
-	r9 = r7
+L102: // deliver.h:114
+	vm.Store[uint8](r6+25612, r1)
+	vm.Store[uint8](r6+25611, r1)
+	vm.Store[uint8](r6+25610, r1)
+	vm.Store[uint8](r6+25609, r1)
+	vm.Store[uint8](r6+25608, r1)
+	vm.Store[uint8](r6+25607, r1)
+	vm.Store[uint8](r6+25606, r1)
+	vm.Store[uint8](r6+25605, r1)
+	vm.Store[uint64](r6+25592, r1)
+	vm.Store[uint8](r6+25614, r5)
+	vm.Store[uint8](r6+25613, r5)
+	vm.Store[uint8](r6+25615, r5)
+	r1 = vm.Load[uint32](r6 + 25572)
+	vm.Store[uint32](r6+25600, r1)
+	vm.Store[uint8](r6+25604, r3)
+	r9 = r6
 	r9 = r9 + 0x6405
-	r1 = r7
+	r1 = r6
 	r1 = r1 + 0x6470
 	vm.Store[uint64](r10-24, r1)
-	r1 = r6
+	r1 = r2
 	r1 = r1 + 0x108
 	vm.Store[uint64](r10-32, r1)
-	r1 = vm.Load[uint8](r6 + 46)
+	r1 = vm.Load[uint8](r2 + 46)
 	if uint32(r1) == 0x1 {
-		goto L128
+		goto L134
 	}
 	if uint32(r1) != 0x3 {
-		goto L133
+		goto L140
 	}
-	r1 = r7
-	r2 = r6
+	r1 = r6
+	r7 = r2
 	r0 = bpf_plan_datagram(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L231
+		goto L1259
 	}
-	goto L486
-L128: // deliver.h:119
-	r1 = r7
-	r2 = r6
+	goto L1519
+L134: // deliver.h:119
+	r1 = r6
+	r7 = r2
 	r0 = bpf_plan_unreliable(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L231
+		goto L1259
 	}
-	goto L486
-L133: // deliver.h:122
+	goto L1519
+L140: // deliver.h:122
 	r1 = 0x1f
-	vm.Store[uint8](r7+25707, r1)
-	r3 = vm.Load[uint32](r7 + 25500)
-	vm.Store[uint32](r7+25656, r3)
-	r1 = vm.Load[uint32](r7 + 25712)
+	vm.Store[uint8](r6+25707, r1)
+	r3 = vm.Load[uint32](r6 + 25500)
+	vm.Store[uint32](r6+25656, r3)
+	r1 = vm.Load[uint32](r6 + 25712)
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r3 = uint64(uint32(r3) & 0xffffff)
 	if uint32(r3) != 0x0 {
-		goto L481
+		goto L1513
 	}
-	vm.Store[uint64](r10-40, r9)
-	r8 = r7
-	r8 = r8 + 0x639c
-	r5 = 0x1
+	vm.Store[uint64](r10-48, r9)
+	r7 = r6
+	r7 = r7 + 0x639c
 	r1 = 0x1
-	if uint32(r2) == 0x0 {
-		goto L619
+	vm.Store[uint64](r10-40, r2)
+	if uint32(r4) == 0x0 {
+		goto L1176
 	}
-	r3 = vm.Load[uint8](r7 + 25748)
-	r1 = vm.Load[uint8](r7 + 25457)
+	r3 = vm.Load[uint8](r6 + 25748)
+	r1 = vm.Load[uint8](r6 + 25457)
 	if uint32(r1) != 0x0 {
-		goto L151
+		goto L158
 	}
-	r4 = uint64(uint32(r2))
-L151: // request.h:200
+	r5 = uint64(uint32(r4))
+L158: // request.h:207
 	r1 = 0x1
-	if uint32(r4) != uint32(r3) {
-		goto L619
+	if uint32(r5) != uint32(r3) {
+		goto L1176
 	}
 	r1 = 0x2
-	r3 = vm.Load[uint16](r7 + 25460)
-	r4 = vm.Load[uint32](r6 + 12)
-	r4 = uint64(uint32(r4) & uint32(r3))
-	if uint32(r4) != uint32(r3) {
-		goto L619
+	r3 = vm.Load[uint16](r6 + 25460)
+	r5 = vm.Load[uint32](r2 + 12)
+	r5 = uint64(uint32(r5) & uint32(r3))
+	if uint32(r5) != uint32(r3) {
+		goto L1176
 	}
-	r1 = vm.Load[uint8](r7 + 25462)
+	r1 = vm.Load[uint8](r6 + 25462)
 	if uint32(r1) != 0x0 {
-		goto L164
+		goto L171
 	}
-	r9 = vm.Load[uint32](r6 + 24)
-	vm.Store[uint32](r7+25784, r9)
-	if uint32(r2) < 0x3 {
-		goto L208
+	r9 = vm.Load[uint32](r2 + 24)
+	vm.Store[uint32](r6+25784, r9)
+	if uint32(r4) < 0x3 {
+		goto L216
 	}
-	goto L199
-L164: // request.h:173
-	r9 = vm.Load[uint32](r7 + 25516)
-	r1 = vm.Load[uint32](r7 + 25564)
+	goto L207
+L171: // request.h:180
+	r8 = vm.Load[uint32](r6 + 25516)
+	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint32](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = c.Maps[13].Handle() // xr_recv_queues
+	r9 = r2
+	r2 = r3
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = 0xc
+	if r0 == 0x0 {
+		goto L1176
+	}
+	vm.Store[uint32](r10-16, r8)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = 0xc
+	r2 = r9
+	if r0 == 0x0 {
+		goto L1176
+	}
+	r3 = vm.Load[uint64](r0)
+	if r3 == 0x0 {
+		goto L1176
+	}
+	r3 = vm.Load[uint32](r2 + 8)
+	r4 = vm.Load[uint32](r0 + 16)
+	if uint32(r4) != uint32(r3) {
+		goto L1176
+	}
+	r9 = vm.Load[uint32](r6 + 25516)
+	r3 = vm.Load[uint8](r6 + 25748)
+	if uint32(r3) == 0x0 {
+		goto L202
+	}
+	r3 = vm.Load[uint32](r6 + 25784)
+	if uint32(r9) == uint32(r3) {
+		goto L203
+	}
+	goto L1176
+L202: // request.h:185
+	vm.Store[uint32](r6+25784, r9)
+L203: // request.h:186
+	r1 = vm.Load[uint32](r0 + 12)
+	vm.Store[uint32](r6+25600, r1)
+	r4 = vm.Load[uint8](r6 + 25456)
+	if uint32(r4) < 0x3 {
+		goto L216
+	}
+L207: // request.h:214
+	r3 = vm.Load[uint32](r6 + 25724)
+	r1 = vm.Load[uint32](r2 + 52)
+	r3 = uint64(uint32(r3) - uint32(r1))
+	r1 = 0x5
+	r5 = vm.Load[uint32](r2 + 32)
+	if uint32(r3) >= uint32(r5) {
+		goto L1176
+	}
+	r1 = vm.Load[uint8](r6 + 25709)
+	r1 = uint64(uint32(r1) | 0x2)
+	vm.Store[uint8](r6+25709, r1)
+L216: // request.h:216
+	r5 = vm.Load[uint32](r6 + 25544)
+	r1 = vm.Load[uint8](r6 + 25459)
+	if uint32(r1) != 0x0 {
+		goto L223
+	}
+	r1 = 0x3
+	r8 = r5
+	if uint32(r5) == 0x0 {
+		goto L235
+	}
+	goto L1176
+L223: // request.h:218
+	r3 = vm.Load[uint32](r2 + 28)
+	r1 = 0x3
+	r8 = r5
+	if uint32(r5) > uint32(r3) {
+		goto L1176
+	}
+	if uint32(r8) > 0x1000 {
+		goto L1176
+	}
+	r5 = vm.Load[uint8](r6 + 25458)
+	if uint32(r5) == 0x0 {
+		goto L234
+	}
+	r3 = vm.Load[uint8](r6 + 25457)
+	if uint32(r3) != 0x0 {
+		goto L236
+	}
+	if uint32(r8) != 0x0 {
+		goto L236
+	}
+	goto L1176
+L234: // request.h:218
+	if uint32(r8) != uint32(r3) {
+		goto L1176
+	}
+L235: // request.h:220
+	r3 = vm.Load[uint8](r6 + 25457)
+L236: // request.h:220
+	if uint32(r3) == 0x0 {
+		goto L239
+	}
+	r1 = 0x0
+	vm.Store[uint32](r6+25744, r1)
+L239: // request.h:222
+	r5 = vm.Load[uint8](r6 + 25458)
+	r1 = uint64(uint32(r4))
+	if uint32(r5) == 0x0 {
+		goto L243
+	}
+	r1 = 0x0
+L243: // request.h:222
+	vm.Store[uint8](r6+25748, r1)
+	if int32(r4) > 2 {
+		goto L305
+	}
+	if uint32(r4) == 0x1 {
+		goto L342
+	}
+	if uint32(r4) == 0x2 {
+		goto L248
+	}
+	goto L393
+L248: // request.h:51
+	if uint32(r3) == 0x0 {
+		goto L253
+	}
+	r1 = vm.Load[uint64](r6 + 25472)
+	vm.Store[uint64](r6+25728, r1)
+	r1 = vm.Load[uint64](r6 + 25504)
+	vm.Store[uint64](r6+25736, r1)
+L253: // request.h:56
+	r1 = vm.Load[uint8](r6 + 25469)
+	if uint32(r1) == 0x0 {
+		goto L992
+	}
+	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
-	r5 = 0x1
-	r1 = 0xc
 	if r0 == 0x0 {
-		goto L619
+		goto L990
 	}
 	vm.Store[uint32](r10-16, r9)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r5 = 0x1
-	r1 = 0xc
-	if r0 == 0x0 {
-		goto L619
+	vm.Store[uint64](r10-56, r0)
+	r1 = vm.Load[uint8](r6 + 25788)
+	if uint32(r1) == 0x0 {
+		goto L272
 	}
-	r2 = vm.Load[uint64](r0)
-	if r2 == 0x0 {
-		goto L619
+	goto L992
+L272: // receive.h:37
+	r1 = vm.Load[uint64](r10 - 56)
+	if r1 == 0x0 {
+		goto L1002
 	}
-	r2 = vm.Load[uint32](r6 + 8)
-	r3 = vm.Load[uint32](r0 + 16)
-	if uint32(r3) != uint32(r2) {
-		goto L619
+	r1 = vm.Load[uint64](r10 - 56)
+	r1 = vm.Load[uint32](r1 + 8)
+	if uint32(r1) == 0x0 {
+		goto L879
 	}
-	r9 = vm.Load[uint32](r7 + 25516)
-	r2 = vm.Load[uint8](r7 + 25748)
-	if uint32(r2) == 0x0 {
-		goto L194
-	}
-	r2 = vm.Load[uint32](r7 + 25784)
-	if uint32(r9) == uint32(r2) {
-		goto L195
-	}
-	goto L619
-L194: // request.h:178
-	vm.Store[uint32](r7+25784, r9)
-L195: // request.h:179
-	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r7+25600, r1)
-	r2 = vm.Load[uint8](r7 + 25456)
-	if uint32(r2) < 0x3 {
-		goto L208
-	}
-L199: // request.h:207
-	r3 = vm.Load[uint32](r7 + 25724)
-	r1 = vm.Load[uint32](r6 + 52)
-	r3 = uint64(uint32(r3) - uint32(r1))
-	r1 = 0x5
-	r4 = vm.Load[uint32](r6 + 32)
-	if uint32(r3) >= uint32(r4) {
-		goto L619
-	}
-	r1 = vm.Load[uint8](r7 + 25709)
-	r1 = uint64(uint32(r1) | 0x2)
-	vm.Store[uint8](r7+25709, r1)
-L208: // request.h:209
-	r4 = vm.Load[uint32](r7 + 25544)
-	r1 = vm.Load[uint8](r7 + 25459)
-	vm.Store[uint64](r10-48, r4)
+	r1 = vm.Load[uint32](r6 + 25452)
 	if uint32(r1) != 0x0 {
+		goto L879
+	}
+	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L295
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r9 = r0
+	if r9 != 0x0 {
+		goto L564
+	}
+L295: // inbox.h:55
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L1259
+	}
+	goto L389
+L305: // request.h:224
+	if uint32(r4) == 0x3 {
+		goto L315
+	}
+	if uint32(r4) == 0x6 {
+		goto L334
+	}
+	if uint32(r4) == 0x7 {
+		goto L309
+	}
+	goto L393
+L309: // request.h:234
+	r1 = r6
+	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
+	r1 = uint64(uint32(r0))
+	r2 = vm.Load[uint64](r10 - 40)
+	if uint32(r1) == 0x0 {
+		goto L399
+	}
+	goto L1176
+L315: // sequence.h:63
+	r1 = 0x3
+	r9 = vm.Load[uint32](r6 + 25508)
+	if uint32(r9) > 0x80000000 {
+		goto L1176
+	}
+	if uint32(r9) != 0x0 {
+		goto L447
+	}
+	r2 = 0x0
+	r1 = vm.Load[uint64](r10 - 48)
+	r1 = vm.Load[uint8](r1)
+L322: // request.h:87
+	r3 = 0x4
+	vm.Store[uint8](r6+25706, r3)
+	r3 = 0x1
+	if uint32(r2) > 0x100 {
+		goto L327
+	}
+	r3 = 0x0
+L327: // request.h:90
+	vm.Store[uint32](r6+25672, r2)
+	r2 = vm.Load[uint64](r6 + 25472)
+	vm.Store[uint64](r6+25624, r2)
+	r1 = uint64(uint32(r1) | uint32(r3))
+	vm.Store[uint8](r6+25605, r1)
+	r2 = vm.Load[uint64](r10 - 40)
+	goto L399
+L334: // request.h:232
+	r1 = r6
+	r8 = vm.Load[uint64](r10 - 40)
+	r2 = r8
+	r0 = bpf_check_flush(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r2 = r8
+	r1 = uint64(uint32(r0))
+	if uint32(r1) == 0x0 {
+		goto L399
+	}
+	goto L1176
+L342: // receive.h:20
+	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[13].Handle() // xr_recv_queues
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L725
+	}
+	vm.Store[uint32](r10-16, r9)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r9 = r0
+	r1 = vm.Load[uint8](r6 + 25788)
+	if uint32(r1) == 0x0 {
+		goto L359
+	}
+	goto L727
+L359: // receive.h:37
+	if r9 == 0x0 {
+		goto L1002
+	}
+	r1 = vm.Load[uint32](r9 + 8)
+	if uint32(r1) == 0x0 {
+		goto L616
+	}
+	r1 = vm.Load[uint32](r6 + 25452)
+	if uint32(r1) != 0x0 {
+		goto L616
+	}
+	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L380
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = r0
+	if r8 != 0x0 {
+		goto L529
+	}
+L380: // inbox.h:55
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L1259
+	}
+L389: // inbox.h:56
+	r1 = vm.Load[uint64](r0 + 304)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+304, r1)
+	goto L1259
+L393: // request.h:236
+	r1 = r6
+	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
+	r1 = uint64(uint32(r0))
+	r2 = vm.Load[uint64](r10 - 40)
+	if uint32(r1) == 0x0 {
+		goto L399
+	}
+	goto L1176
+L399: // sequence.h:63
+	r1 = 0x0
+	vm.Store[uint8](r6+25749, r1)
+	r3 = 0x1
+	r4 = vm.Load[uint8](r6 + 25456)
+	r1 = 0x1
+	if uint32(r4) != 0x3 {
+		goto L412
+	}
+	r4 = vm.Load[uint32](r6 + 25508)
+	if uint32(r4) == 0x0 {
+		goto L412
+	}
+	r1 = vm.Load[uint32](r2 + 28)
+	r4 = uint64(uint32(r4) + 0xffffffff)
+	r4 = uint64(vm.Div(uint32(r4), uint32(r1)))
+	r4 = uint64(uint32(r4) + 0x1)
+	r1 = uint64(uint32(r4))
+L412: // sequence.h:79
+	r5 = vm.Load[uint32](r6 + 25500)
+	r4 = uint64(uint32(r5))
+	r4 = uint64(uint32(r4) + uint32(r1))
+	r4 = uint64(uint32(r4) & 0xffffff)
+	if uint32(r4) < uint32(r5) {
+		goto L418
+	}
+	r3 = 0x0
+L418: // sequence.h:80
+	r5 = vm.Load[uint32](r6 + 25792)
+	r5 = uint64(uint32(r5) + uint32(r3))
+	vm.Store[uint32](r6+25712, r4)
+	vm.Store[uint32](r6+25792, r5)
+	r4 = vm.Load[uint8](r6 + 25458)
+	r3 = vm.Load[uint32](r6 + 25716)
+	r3 = uint64(uint32(r3) + uint32(r4))
+	r3 = uint64(uint32(r3) & 0xffffff)
+	vm.Store[uint32](r6+25716, r3)
+	r4 = vm.Load[uint8](r6 + 25706)
+	if uint32(r4) != 0x0 {
+		goto L435
+	}
+	r4 = vm.Load[uint8](r6 + 25552)
+	if uint32(r4) != 0x0 {
+		goto L433
+	}
+	r4 = vm.Load[uint32](r6 + 25796)
+	if uint32(r4) == 0x0 {
+		goto L435
+	}
+L433: // sequence.h:83
+	r4 = 0x1
+	vm.Store[uint8](r6+25706, r4)
+L435: // sequence.h:85
+	r0 = vm.Load[uint32](r6 + 25796)
+	r4 = uint64(uint32(r0))
+	r4 = uint64(uint32(r4) - uint32(r1))
+	r1 = 0x0
+	r5 = 0x1
+	if uint32(r4) > uint32(r0) {
+		goto L442
+	}
+	r5 = 0x0
+L442: // sequence.h:85
+	if uint32(r5) != 0x0 {
+		goto L444
+	}
+	r1 = uint64(uint32(r4))
+L444: // sequence.h:85
+	vm.Store[uint32](r6+25796, r1)
+	r9 = vm.Load[uint64](r10 - 48)
+	goto L1520
+L447: // request.h:85
+	r1 = vm.Load[uint64](r6 + 25472)
+	vm.Store[uint64](r10-64, r1)
+	r1 = vm.Load[uint32](r6 + 25504)
+	vm.Store[uint32](r10-56, r1)
+	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[3].Handle() // xr_keys
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = 0x7
+	if r0 == 0x0 {
+		goto L1173
+	}
+	r8 = vm.Load[uint32](r10 - 56)
+	r1 = uint64(uint32(r8))
+	r1 = uint64(uint32(r1) >> 8)
+	r1 = uint64(uint32(r1) & 0xffff)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	vm.Store[uint32](r6+25664, r8)
+	r1 = 0x7
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L1176
+	}
+	if r0 == c.Context {
+		r3 = c.Data
+	} else {
+		r3 = vm.Load[uint32](r0)
+	}
+	r4 = r3
+	r4 = 0
+	vm.Acquire()
+	r0 = r0 + r4
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x10000)
+	if uint32(r4) == 0x0 {
+		goto L1176
+	}
+	if r0 == c.Context {
+		r4 = c.DataEnd
+	} else {
+		r4 = vm.Load[uint32](r0 + 4)
+	}
+	r5 = vm.Load[uint32](r10 - 56)
+	if uint32(r4) != uint32(r5) {
+		goto L1176
+	}
+	r4 = vm.Load[uint32](r6 + 25600)
+	r5 = vm.Load[uint32](r0 + 12)
+	if uint32(r5) != uint32(r4) {
+		goto L1176
+	}
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x40000)
+	if uint32(r4) == 0x0 {
+		goto L492
+	}
+	r4 = vm.Load[uint32](r6 + 25648)
+	r5 = vm.Load[uint32](r0 + 20)
+	if uint32(r5) != uint32(r4) {
+		goto L1176
+	}
+L492: // memory.h:27
+	r1 = 0x8
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x4)
+	if uint32(r4) == 0x0 {
+		goto L1176
+	}
+	r1 = 0x9
+	r4 = vm.Load[uint64](r0 + 24)
+	r5 = vm.Load[uint64](r10 - 64)
+	if r5 < r4 {
+		goto L1176
+	}
+	r5 = vm.Load[uint64](r10 - 64)
+	r5 = r5 - r4
+	r4 = vm.Load[uint64](r0 + 32)
+	r8 = r5
+	if r4 < r5 {
+		goto L1176
+	}
+	r4 = r4 - r8
+	if r4 < r9 {
+		goto L1176
+	}
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x40)
+	r1 = 0x1
+	r2 = 0x1
+	if uint32(r4) == 0x0 {
+		goto L513
+	}
+	r2 = 0x0
+L513: // memory.h:39
+	r5 = vm.Load[uint8](r6 + 25456)
+	r4 = 0x1
+	if uint32(r5) == 0x1 {
+		goto L517
+	}
+	r4 = 0x0
+L517: // memory.h:38
+	r3 = uint64(uint32(r3) & 0x20000)
+	if uint32(r3) == 0x0 {
+		goto L520
+	}
+	r1 = 0x0
+L520: // memory.h:36
+	r3 = vm.Load[uint32](r0 + 8)
+	vm.Store[uint32](r6+25668, r3)
+	r4 = uint64(uint32(r4) & uint32(r2))
+	r2 = vm.Load[uint64](r0 + 40)
+	vm.Store[uint8](r6+25606, r4)
+	r2 = r2 + r8
+	vm.Store[uint64](r6+25592, r2)
+	r2 = vm.Load[uint32](r6 + 25508)
+	goto L322
+L529: // request.h:87
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L534
+	}
+	r1 = 0x0
+L534: // packet.h:211
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L596
+	}
+	r1 = vm.Load[uint8](r6 + 25439)
+	if uint32(r1) != 0x0 {
+		goto L549
+	}
+	r1 = r8
+	r1 = r1 + 0x10
+	vm.Store[uint64](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = 0x4000
+	r2 = 0 // spin_once
+	r4 = 0x0
+	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
+	if int64(r0) < 16384 {
+		goto L596
+	}
+L549: // packet.h:211
+	r1 = 0x1
+	vm.Store[uint8](r6+25439, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L1259
+	}
+L560: // inbox.h:58
+	r1 = vm.Load[uint64](r0 + 256)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+256, r1)
+	goto L1259
+L564: // inbox.h:58
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r9+16, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L569
+	}
+	r1 = 0x0
+L569: // packet.h:211
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L859
+	}
+	r1 = vm.Load[uint8](r6 + 25439)
+	if uint32(r1) != 0x0 {
+		goto L584
+	}
+	r1 = r9
+	r1 = r1 + 0x10
+	vm.Store[uint64](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = 0x4000
+	r2 = 0 // spin_once
+	r4 = 0x0
+	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
+	if int64(r0) < 16384 {
+		goto L859
+	}
+L584: // packet.h:211
+	r1 = 0x1
+	vm.Store[uint8](r6+25439, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L1259
+	}
+	goto L560
+L596: // inbox.h:59
+	r2 = vm.Load[uint64](r8 + 8)
+	r1 = vm.Load[uint64](r8)
+	r3 = r1
+	r3 = r3 - r2
+	if r3 < 0x8000 {
+		goto L611
+	}
+	r3 = vm.Load[uint64](r8 + 128)
+	if r3 != r1 {
 		goto L608
 	}
-	r1 = 0x3
-	if uint32(r4) == 0x0 {
-		goto L1521
+	r1 = r1 + 0x3fffff
+	r1 = r1 & 0xffffffffffc00000
+	vm.Store[uint64](r8, r1)
+	vm.Store[uint64](r8+72, r1)
+	r3 = r1
+L608: // inbox.h:44
+	if r3 <= r2 {
+		goto L611
 	}
-	goto L619
-L215: // parse.h:210
-	r2 = vm.Load[uint32](r7 + 25500)
-	if uint32(r2) == 0x1 {
-		goto L228
+	vm.Store[uint64](r8+8, r3)
+	r2 = r3
+L611: // inbox.h:45
+	r3 = 0x100000000
+	vm.Store[uint64](r6+25448, r3)
+	r1 = r1 - r2
+	vm.Store[uint64](r6+25440, r1)
+L616: // inbox.h:61
+	r1 = r9
+	r2 = vm.Load[uint32](r1 + 24)
+	r1 = vm.Load[uint32](r1 + 20)
+	vm.Store[uint64](r10-64, r2)
+	r8 = uint64(uint32(r2))
+	vm.Store[uint64](r10-56, r1)
+	r8 = uint64(uint32(r8) - uint32(r1))
+	if int32(r8) > 255 {
+		goto L656
+	}
+	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = 0x0
+	vm.Store[uint32](r10-72, r1)
+	if r0 == 0x0 {
+		goto L648
+	}
+	r2 = 0x0
+	vm.Store[uint32](r10-72, r1)
+	vm.Store[uint32](r10-16, r2)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L648
+	}
+	r1 = vm.Load[uint32](r0 + 140)
+	r2 = 0x1
+	vm.Store[uint32](r10-72, r2)
+	if uint32(r1) != 0x0 {
+		goto L648
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-72, r1)
+L648: // receive.h:43
+	if int32(r8) < 1 {
+		goto L652
+	}
+	r1 = vm.Load[uint32](r10 - 72)
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) == 0x0 {
+		goto L656
+	}
+L652: // receive.h:43
+	r1 = r9
+	r2 = vm.Load[uint32](r1 + 64)
+	vm.Store[uint64](r10-64, r2)
+	vm.Store[uint32](r1+24, r2)
+L656: // receive.h:44
+	r2 = vm.Load[uint64](r10 - 64)
+	r1 = r2
+	r1 = 0
+	vm.Acquire()
+	r9 = r9 + r1
+	r8 = r9
+	r1 = vm.Load[uint64](r9)
+	r3 = vm.Load[uint64](r10 - 56)
+	if uint32(r3) == uint32(r2) {
+		goto L1002
+	}
+	if r1 == 0x0 {
+		goto L1002
+	}
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x1f)
+	r3 = 0xffffffff
+	r3 = uint64(uint32(r3) << (r2 & 31))
+	r3 = uint64(uint32(r3) ^ 0xffffffff)
+	r2 = vm.Load[uint64](r10 - 56)
+	r2 = uint64(uint32(r2) & uint32(r3))
+	r2 = r2 << 5
+	r2 = r2 + r1
+	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = uint64(uint32(r1) << 6)
+	r9 = r2
+	r2 = r2 >> 32
+	r2 = uint64(uint32(r2) & 0x3f)
+	r1 = uint64(uint32(r1) | uint32(r2))
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[0].Handle() // xr_memory
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L695
+	}
+	r1 = uint64(uint32(r9))
+	r1 = uint64(uint32(r1) >> 21)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 != 0x0 {
+		goto L705
+	}
+L695: // receive.h:52
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L1259
+	}
+	goto L389
+L705: // receive.h:56
+	r9 = r9 & 0x1fffe0
+	r0 = r0 + r9
+	r1 = vm.Load[uint64](r0 + 24)
+	vm.Store[uint64](r6+25776, r1)
+	r1 = vm.Load[uint64](r0 + 16)
+	vm.Store[uint64](r6+25768, r1)
+	r1 = vm.Load[uint64](r0 + 8)
+	vm.Store[uint64](r6+25760, r1)
+	r1 = vm.Load[uint64](r0)
+	vm.Store[uint64](r6+25752, r1)
+	r1 = 0x1
+	vm.Store[uint8](r6+25788, r1)
+	vm.Store[uint8](r6+25607, r1)
+	r2 = vm.Load[uint32](r8 + 20)
+	r3 = vm.Load[uint64](r10 - 64)
+	r3 = uint64(uint32(r3) - uint32(r2))
+	if uint32(r3) < 0x100 {
+		goto L723
+	}
+	r1 = 0x0
+L723: // receive.h:59
+	vm.Store[uint8](r6+25608, r1)
+	goto L727
+L725: // receive.h:35
+	r1 = vm.Load[uint8](r6 + 25788)
+	if uint32(r1) == 0x0 {
+		goto L1002
+	}
+L727: // receive.h:74
+	r8 = vm.Load[uint32](r6 + 25784)
+	r9 = vm.Load[uint32](r6 + 25544)
+	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[13].Handle() // xr_recv_queues
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = 0xa
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L1176
+	}
+	vm.Store[uint32](r10-16, r8)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = 0xa
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L1176
+	}
+	r3 = vm.Load[uint32](r6 + 25772)
+	if uint32(r3) == 0x2 {
+		goto L1176
+	}
+	r8 = vm.Load[uint32](r6 + 25744)
+	r1 = vm.Load[uint32](r6 + 25760)
+	vm.Store[uint64](r10-64, r1)
+	r4 = uint64(uint32(r1))
+	r4 = uint64(uint32(r4) - uint32(r8))
+	r1 = 0x6
+	if uint32(r4) < uint32(r9) {
+		goto L1176
+	}
+	if uint32(r9) == 0x0 {
+		goto L776
+	}
+	r1 = vm.Load[uint32](r0 + 12)
+	vm.Store[uint32](r6+25600, r1)
+	if uint32(r3) != 0x1 {
+		goto L808
+	}
+	r1 = 0x1
+	vm.Store[uint8](r6+25605, r1)
+	r3 = vm.Load[uint64](r6 + 25592)
+	r1 = uint64(uint32(r8))
+L764: // receive.h:90
+	r2 = 0x2
+	vm.Store[uint8](r6+25705, r2)
+	r3 = r3 + r8
+	vm.Store[uint64](r6+25624, r8)
+	vm.Store[uint64](r6+25592, r3)
+	r2 = vm.Load[uint32](r6 + 25784)
+	vm.Store[uint32](r6+25688, r2)
+	r2 = vm.Load[uint32](r6 + 25768)
+	vm.Store[uint32](r6+25692, r2)
+	r1 = uint64(uint32(r1) + uint32(r9))
+	vm.Store[uint32](r6+25744, r1)
+	r8 = uint64(uint32(r1))
+L776: // request.h:29
+	r1 = vm.Load[uint8](r6 + 25458)
+	r2 = vm.Load[uint64](r10 - 40)
+	if uint32(r1) == 0x0 {
+		goto L399
+	}
+	vm.Store[uint32](r6+25676, r8)
+	r1 = 0x0
+	vm.Store[uint8](r6+25788, r1)
+	r1 = vm.Load[uint32](r6 + 25784)
+	vm.Store[uint32](r6+25688, r1)
+	r1 = vm.Load[uint32](r6 + 25768)
+	vm.Store[uint32](r6+25692, r1)
+	r1 = vm.Load[uint8](r6 + 25551)
+	r1 = uint64(uint32(r1) >> 3)
+	r1 = uint64(uint32(r1) & 0x10)
+	r3 = vm.Load[uint8](r6 + 25709)
+	r3 = uint64(uint32(r3) | uint32(r1))
+	r3 = uint64(uint32(r3) | 0x8)
+	vm.Store[uint8](r6+25709, r3)
+	r3 = vm.Load[uint32](r6 + 25512)
+	vm.Store[uint32](r6+25680, r3)
+	r1 = vm.Load[uint8](r6 + 25470)
+	if uint32(r1) == 0x0 {
+		goto L399
+	}
+	r1 = r6
+	r2 = uint64(uint32(r3))
+	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint8](r6+25609, r0)
+	if uint32(r0) != 0x0 {
+		goto L399
+	}
+	r1 = 0x1
+	vm.Store[uint8](r6+25751, r1)
+	r1 = 0xb
+	vm.Store[uint8](r6+25708, r1)
+	goto L399
+L808: // receive.h:88
+	r1 = vm.Load[uint64](r6 + 25752)
+	vm.Store[uint64](r10-72, r1)
+	r1 = vm.Load[uint32](r6 + 25764)
+	vm.Store[uint32](r10-56, r1)
+	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[3].Handle() // xr_keys
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = 0xa
+	if r0 == 0x0 {
+		goto L1173
+	}
+	r1 = vm.Load[uint32](r10 - 56)
+	r1 = uint64(uint32(r1) >> 8)
+	r1 = uint64(uint32(r1) & 0xffff)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = vm.Load[uint32](r10 - 56)
+	vm.Store[uint32](r6+25664, r1)
+	r1 = 0xa
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L1176
+	}
+	if r0 == c.Context {
+		r3 = c.Data
+	} else {
+		r3 = vm.Load[uint32](r0)
+	}
+	r4 = r3
+	r4 = 0
+	vm.Acquire()
+	r0 = r0 + r4
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x10000)
+	if uint32(r4) == 0x0 {
+		goto L1176
+	}
+	if r0 == c.Context {
+		r4 = c.DataEnd
+	} else {
+		r4 = vm.Load[uint32](r0 + 4)
+	}
+	r5 = vm.Load[uint32](r10 - 56)
+	if uint32(r4) != uint32(r5) {
+		goto L1176
+	}
+	r4 = vm.Load[uint32](r6 + 25600)
+	r5 = vm.Load[uint32](r0 + 12)
+	if uint32(r5) != uint32(r4) {
+		goto L1176
+	}
+	r1 = uint64(uint32(r3))
+	r1 = uint64(uint32(r1) & 0x40000)
+	if uint32(r1) == 0x0 {
+		goto L1203
+	}
+	r4 = vm.Load[uint32](r6 + 25648)
+	r5 = vm.Load[uint32](r0 + 20)
+	r2 = vm.Load[uint64](r10 - 40)
+	r1 = 0xa
+	if uint32(r5) != uint32(r4) {
+		goto L1176
+	}
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x1)
+	if uint32(r4) != 0x0 {
+		goto L1208
+	}
+	goto L1176
+L859: // inbox.h:59
+	r2 = vm.Load[uint64](r9 + 8)
+	r1 = vm.Load[uint64](r9)
+	r3 = r1
+	r3 = r3 - r2
+	if r3 < 0x8000 {
+		goto L874
+	}
+	r3 = vm.Load[uint64](r9 + 128)
+	if r3 != r1 {
+		goto L871
+	}
+	r1 = r1 + 0x3fffff
+	r1 = r1 & 0xffffffffffc00000
+	vm.Store[uint64](r9, r1)
+	vm.Store[uint64](r9+72, r1)
+	r3 = r1
+L871: // inbox.h:44
+	if r3 <= r2 {
+		goto L874
+	}
+	vm.Store[uint64](r9+8, r3)
+	r2 = r3
+L874: // inbox.h:45
+	r3 = 0x100000000
+	vm.Store[uint64](r6+25448, r3)
+	r1 = r1 - r2
+	vm.Store[uint64](r6+25440, r1)
+L879: // inbox.h:61
+	r1 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint32](r1 + 24)
+	r1 = vm.Load[uint32](r1 + 20)
+	vm.Store[uint64](r10-72, r2)
+	r9 = uint64(uint32(r2))
+	vm.Store[uint64](r10-64, r1)
+	r9 = uint64(uint32(r9) - uint32(r1))
+	if int32(r9) > 255 {
+		goto L919
+	}
+	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = 0x0
+	vm.Store[uint32](r10-80, r1)
+	if r0 == 0x0 {
+		goto L911
+	}
+	r2 = 0x0
+	vm.Store[uint32](r10-80, r1)
+	vm.Store[uint32](r10-16, r2)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L911
+	}
+	r1 = vm.Load[uint32](r0 + 140)
+	r2 = 0x1
+	vm.Store[uint32](r10-80, r2)
+	if uint32(r1) != 0x0 {
+		goto L911
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-80, r1)
+L911: // receive.h:43
+	if int32(r9) < 1 {
+		goto L915
+	}
+	r1 = vm.Load[uint32](r10 - 80)
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) == 0x0 {
+		goto L919
+	}
+L915: // receive.h:43
+	r1 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint32](r1 + 64)
+	vm.Store[uint64](r10-72, r2)
+	vm.Store[uint32](r1+24, r2)
+L919: // receive.h:44
+	r3 = vm.Load[uint64](r10 - 72)
+	r1 = r3
+	r2 = vm.Load[uint64](r10 - 56)
+	r1 = 0
+	vm.Acquire()
+	r2 = r2 + r1
+	vm.Store[uint64](r10-56, r2)
+	r1 = vm.Load[uint64](r2)
+	r2 = vm.Load[uint64](r10 - 64)
+	if uint32(r2) == uint32(r3) {
+		goto L1002
+	}
+	if r1 == 0x0 {
+		goto L1002
+	}
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x1f)
+	r3 = 0xffffffff
+	r3 = uint64(uint32(r3) << (r2 & 31))
+	r3 = uint64(uint32(r3) ^ 0xffffffff)
+	r2 = vm.Load[uint64](r10 - 64)
+	r2 = uint64(uint32(r2) & uint32(r3))
+	r2 = r2 << 5
+	r2 = r2 + r1
+	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = uint64(uint32(r1) << 6)
+	r9 = r2
+	r2 = r2 >> 32
+	r2 = uint64(uint32(r2) & 0x3f)
+	r1 = uint64(uint32(r1) | uint32(r2))
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[0].Handle() // xr_memory
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L959
+	}
+	r1 = uint64(uint32(r9))
+	r1 = uint64(uint32(r1) >> 21)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 != 0x0 {
+		goto L969
+	}
+L959: // receive.h:52
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L1259
+	}
+	goto L389
+L969: // receive.h:56
+	r9 = r9 & 0x1fffe0
+	r0 = r0 + r9
+	r1 = vm.Load[uint64](r0 + 24)
+	vm.Store[uint64](r6+25776, r1)
+	r1 = vm.Load[uint64](r0 + 16)
+	vm.Store[uint64](r6+25768, r1)
+	r1 = vm.Load[uint64](r0 + 8)
+	vm.Store[uint64](r6+25760, r1)
+	r1 = vm.Load[uint64](r0)
+	vm.Store[uint64](r6+25752, r1)
+	r1 = 0x1
+	vm.Store[uint8](r6+25788, r1)
+	vm.Store[uint8](r6+25607, r1)
+	r2 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint32](r2 + 20)
+	r3 = vm.Load[uint64](r10 - 72)
+	r3 = uint64(uint32(r3) - uint32(r2))
+	if uint32(r3) < 0x100 {
+		goto L988
+	}
+	r1 = 0x0
+L988: // receive.h:59
+	vm.Store[uint8](r6+25608, r1)
+	goto L992
+L990: // receive.h:35
+	r1 = vm.Load[uint8](r6 + 25788)
+	if uint32(r1) == 0x0 {
+		goto L1002
+	}
+L992: // receive.h:35
+	r1 = 0x3
+	r9 = vm.Load[uint32](r6 + 25740)
+	r2 = vm.Load[uint64](r10 - 40)
+	if uint32(r9) > 0x80000000 {
+		goto L1176
+	}
+	r1 = vm.Load[uint8](r6 + 25458)
+	if uint32(r1) == 0x0 {
+		goto L1052
+	}
+	r2 = vm.Load[uint64](r10 - 40)
+	r1 = 0x3
+	if uint32(r8) == uint32(r9) {
+		goto L1055
+	}
+	goto L1176
+L1002: // request.h:59
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L1013
+	}
+	r1 = vm.Load[uint64](r0 + 136)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+136, r1)
+L1013: // sequence.h:66
+	r3 = vm.Load[uint64](r10 - 32)
+	r1 = vm.Load[uint64](r3 + 112)
+	r2 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint64](r2+112, r1)
+	r1 = vm.Load[uint64](r3 + 104)
+	vm.Store[uint64](r2+104, r1)
+	r1 = vm.Load[uint64](r3 + 96)
+	vm.Store[uint64](r2+96, r1)
+	r1 = vm.Load[uint64](r3 + 88)
+	vm.Store[uint64](r2+88, r1)
+	r1 = vm.Load[uint64](r3 + 80)
+	vm.Store[uint64](r2+80, r1)
+	r1 = vm.Load[uint64](r3 + 72)
+	vm.Store[uint64](r2+72, r1)
+	r1 = vm.Load[uint64](r3 + 64)
+	vm.Store[uint64](r2+64, r1)
+	r1 = vm.Load[uint64](r3 + 56)
+	vm.Store[uint64](r2+56, r1)
+	r1 = vm.Load[uint64](r3 + 48)
+	vm.Store[uint64](r2+48, r1)
+	r1 = vm.Load[uint64](r3 + 40)
+	vm.Store[uint64](r2+40, r1)
+	r1 = vm.Load[uint64](r3 + 32)
+	vm.Store[uint64](r2+32, r1)
+	r1 = vm.Load[uint64](r3 + 24)
+	vm.Store[uint64](r2+24, r1)
+	r1 = vm.Load[uint64](r3 + 16)
+	vm.Store[uint64](r2+16, r1)
+	r1 = vm.Load[uint64](r3 + 8)
+	vm.Store[uint64](r2+8, r1)
+	r1 = vm.Load[uint64](r3)
+	vm.Store[uint64](r2, r1)
+	r1 = 0x1
+	vm.Store[uint8](r6+25749, r1)
+	r1 = vm.Load[uint64](r10 - 40)
+	r0 = vm.Load[uint8](r1 + 47)
+	r0 = uint64(uint32(r0) & 0x1f)
+	r0 = uint64(uint32(r0) | 0x20)
+	goto L1201
+L1052: // sequence.h:69
+	r2 = vm.Load[uint64](r10 - 40)
+	r1 = 0x3
+	if uint32(r8) >= uint32(r9) {
+		goto L1176
+	}
+L1055: // request.h:61
+	if uint32(r8) != 0x0 {
+		goto L1084
+	}
+	r1 = vm.Load[uint64](r6 + 25728)
+L1057: // request.h:69
+	r1 = r1 + r8
+	vm.Store[uint64](r6+25728, r1)
+	r9 = uint64(uint32(r9) - uint32(r8))
+	vm.Store[uint32](r6+25740, r9)
+	r1 = vm.Load[uint32](r6 + 25744)
+	r1 = uint64(uint32(r1) + uint32(r8))
+	vm.Store[uint32](r6+25744, r1)
+	r3 = vm.Load[uint8](r6 + 25469)
+	r2 = vm.Load[uint64](r10 - 40)
+	if uint32(r3) == 0x0 {
+		goto L399
+	}
+	vm.Store[uint32](r6+25676, r1)
+	r1 = 0x0
+	vm.Store[uint8](r6+25788, r1)
+	r1 = vm.Load[uint32](r6 + 25784)
+	vm.Store[uint32](r6+25688, r1)
+	r1 = vm.Load[uint32](r6 + 25768)
+	vm.Store[uint32](r6+25692, r1)
+	r1 = vm.Load[uint32](r6 + 25512)
+	vm.Store[uint32](r6+25680, r1)
+	r1 = vm.Load[uint8](r6 + 25551)
+	r1 = uint64(uint32(r1) >> 3)
+	r1 = uint64(uint32(r1) & 0x10)
+	r3 = vm.Load[uint8](r6 + 25709)
+	r3 = uint64(uint32(r3) | uint32(r1))
+	r3 = uint64(uint32(r3) | 0x8)
+	vm.Store[uint8](r6+25709, r3)
+	goto L399
+L1084: // request.h:62
+	r1 = vm.Load[uint64](r6 + 25728)
+	vm.Store[uint64](r10-64, r1)
+	r1 = vm.Load[uint32](r6 + 25736)
+	vm.Store[uint32](r10-56, r1)
+	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[3].Handle() // xr_keys
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = 0x7
+	if r0 == 0x0 {
+		goto L1173
+	}
+	r1 = vm.Load[uint32](r10 - 56)
+	r1 = uint64(uint32(r1) >> 8)
+	r1 = uint64(uint32(r1) & 0xffff)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = vm.Load[uint32](r10 - 56)
+	vm.Store[uint32](r6+25664, r1)
+	r1 = 0x7
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L1176
+	}
+	if r0 == c.Context {
+		r3 = c.Data
+	} else {
+		r3 = vm.Load[uint32](r0)
+	}
+	r4 = r3
+	r4 = 0
+	vm.Acquire()
+	r0 = r0 + r4
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x10000)
+	if uint32(r4) == 0x0 {
+		goto L1176
+	}
+	if r0 == c.Context {
+		r4 = c.DataEnd
+	} else {
+		r4 = vm.Load[uint32](r0 + 4)
+	}
+	r5 = vm.Load[uint32](r10 - 56)
+	if uint32(r4) != uint32(r5) {
+		goto L1176
+	}
+	r4 = vm.Load[uint32](r6 + 25600)
+	r5 = vm.Load[uint32](r0 + 12)
+	if uint32(r5) != uint32(r4) {
+		goto L1176
+	}
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x40000)
+	if uint32(r4) == 0x0 {
+		goto L1129
+	}
+	r4 = vm.Load[uint32](r6 + 25648)
+	r5 = vm.Load[uint32](r0 + 20)
+	if uint32(r5) != uint32(r4) {
+		goto L1176
+	}
+L1129: // memory.h:27
+	r1 = 0x8
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x2)
+	if uint32(r4) == 0x0 {
+		goto L1176
+	}
+	r1 = 0x9
+	r4 = vm.Load[uint64](r0 + 24)
+	r5 = vm.Load[uint64](r10 - 64)
+	if r5 < r4 {
+		goto L1176
+	}
+	r5 = vm.Load[uint64](r10 - 64)
+	r5 = r5 - r4
+	r4 = vm.Load[uint64](r0 + 32)
+	vm.Store[uint64](r10-64, r5)
+	if r4 < r5 {
+		goto L1176
+	}
+	r5 = vm.Load[uint64](r10 - 64)
+	r4 = r4 - r5
+	if r4 < r9 {
+		goto L1176
+	}
+	r1 = vm.Load[uint32](r0 + 8)
+	vm.Store[uint32](r6+25668, r1)
+	r2 = uint64(uint32(r3))
+	r2 = uint64(uint32(r2) & 0x40)
+	r1 = 0x1
+	r4 = 0x1
+	if uint32(r2) == 0x0 {
+		goto L1153
+	}
+	r4 = 0x0
+L1153: // memory.h:39
+	r5 = vm.Load[uint8](r6 + 25456)
+	r2 = 0x1
+	if uint32(r5) == 0x1 {
+		goto L1157
+	}
+	r2 = 0x0
+L1157: // memory.h:39
+	r2 = uint64(uint32(r2) & uint32(r4))
+	r3 = uint64(uint32(r3) & 0x20000)
+	r4 = 0x1
+	if uint32(r3) == 0x0 {
+		goto L1162
+	}
+	r4 = 0x0
+L1162: // memory.h:37
+	r3 = vm.Load[uint64](r0 + 40)
+	vm.Store[uint8](r6+25605, r4)
+	vm.Store[uint8](r6+25705, r1)
+	vm.Store[uint8](r6+25606, r2)
+	r1 = vm.Load[uint64](r10 - 64)
+	r3 = r3 + r1
+	vm.Store[uint64](r6+25592, r3)
+	r1 = vm.Load[uint64](r6 + 25728)
+	vm.Store[uint64](r6+25624, r1)
+	r9 = vm.Load[uint32](r6 + 25740)
+	goto L1057
+L1173: // request.h:70
+	r2 = vm.Load[uint32](r10 - 56)
+	vm.Store[uint32](r6+25664, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+L1176: // sequence.h:44
+	vm.Store[uint8](r6+25708, r1)
+	r2 = 0x1
+	vm.Store[uint8](r6+25751, r2)
+	r2 = 0x0
+	vm.Store[uint8](r6+25705, r2)
+	vm.Store[uint8](r6+25605, r2)
+	r3 = vm.Load[uint8](r6 + 25788)
+	if uint32(r3) == 0x0 {
+		goto L1200
+	}
+	vm.Store[uint8](r6+25788, r2)
+	r2 = vm.Load[uint32](r6 + 25784)
+	vm.Store[uint32](r6+25688, r2)
+	r2 = vm.Load[uint32](r6 + 25768)
+	vm.Store[uint32](r6+25692, r2)
+	r2 = vm.Load[uint32](r6 + 25744)
+	vm.Store[uint32](r6+25676, r2)
+	r2 = vm.Load[uint32](r6 + 25512)
+	vm.Store[uint32](r6+25680, r2)
+	r2 = vm.Load[uint8](r6 + 25551)
+	r2 = uint64(uint32(r2) >> 3)
+	r2 = uint64(uint32(r2) & 0x10)
+	r3 = vm.Load[uint8](r6 + 25709)
+	r3 = uint64(uint32(r3) | uint32(r2))
+	r3 = uint64(uint32(r3) | 0x8)
+	vm.Store[uint8](r6+25709, r3)
+L1200: // sequence.h:74
+	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
+L1201: // sequence.h:74
+	r9 = vm.Load[uint64](r10 - 48)
+	goto L1593
+L1203: // memory.h:30
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x1)
+	r2 = vm.Load[uint64](r10 - 40)
+	r1 = 0xa
+	if uint32(r4) == 0x0 {
+		goto L1176
+	}
+L1208: // memory.h:32
+	r4 = vm.Load[uint64](r0 + 24)
+	r5 = vm.Load[uint64](r10 - 72)
+	if r5 < r4 {
+		goto L1176
+	}
+	r5 = vm.Load[uint64](r10 - 72)
+	r5 = r5 - r4
+	r4 = vm.Load[uint64](r0 + 32)
+	vm.Store[uint64](r10-72, r5)
+	if r4 < r5 {
+		goto L1176
+	}
+	r5 = vm.Load[uint64](r10 - 72)
+	r4 = r4 - r5
+	r5 = vm.Load[uint64](r10 - 64)
+	if r4 < r5 {
+		goto L1176
+	}
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x40)
+	r2 = 0x1
+	r1 = 0x1
+	if uint32(r4) == 0x0 {
+		goto L1226
+	}
+	r1 = 0x0
+L1226: // memory.h:39
+	r5 = vm.Load[uint8](r6 + 25456)
+	r4 = 0x1
+	if uint32(r5) == 0x1 {
+		goto L1230
+	}
+	r4 = 0x0
+L1230: // memory.h:38
+	r3 = uint64(uint32(r3) & 0x20000)
+	if uint32(r3) == 0x0 {
+		goto L1233
+	}
+	r2 = 0x0
+L1233: // memory.h:36
+	r3 = vm.Load[uint32](r0 + 8)
+	vm.Store[uint32](r6+25668, r3)
+	r3 = vm.Load[uint64](r0 + 40)
+	vm.Store[uint8](r6+25605, r2)
+	r4 = uint64(uint32(r4) & uint32(r1))
+	vm.Store[uint8](r6+25606, r4)
+	r1 = vm.Load[uint64](r10 - 72)
+	r3 = r3 + r1
+	r1 = vm.Load[uint32](r6 + 25744)
+	goto L764
+L1243: // parse.h:210
+	r3 = vm.Load[uint32](r6 + 25500)
+	if uint32(r3) == 0x1 {
+		goto L1256
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8266,57 +8886,57 @@ L215: // parse.h:210
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = 0x1
+	r7 = 0x1
 	if r0 == 0x0 {
-		goto L357
+		goto L1389
 	}
-L226: // parse.h:211
+L1254: // parse.h:211
 	r0 = r0 + 0xc0
-	goto L354
-L228: // parse.h:213
-	vm.Store[uint32](r7+25416, r1)
-	r1 = vm.Load[uint32](r7 + 25540)
-	vm.Store[uint32](r7+25412, r1)
-L231: // deliver.h:131
-	r1 = vm.Load[uint8](r7 + 25437)
-	r8 = 0x1
+	goto L1386
+L1256: // parse.h:213
+	vm.Store[uint32](r6+25416, r1)
+	r1 = vm.Load[uint32](r6 + 25540)
+	vm.Store[uint32](r6+25412, r1)
+L1259: // deliver.h:131
+	r1 = vm.Load[uint8](r6 + 25437)
+	r7 = 0x1
 	if uint32(r1) != 0x0 {
-		goto L357
+		goto L1389
 	}
-	r1 = vm.Load[uint32](r7 + 25416)
+	r1 = vm.Load[uint32](r6 + 25416)
 	if uint32(r1) == 0x0 {
-		goto L270
+		goto L1298
 	}
-	r1 = vm.Load[uint32](r7 + 25412)
+	r1 = vm.Load[uint32](r6 + 25412)
 	if r1 < 0x2400 {
-		goto L239
+		goto L1267
 	}
 	r1 = 0x2400
-L239: // parse.h:222
-	r2 = r7
-	r2 = r2 + r1
-	r0 = vm.Load[uint32](r2 + 12)
-	r1 = vm.Load[uint32](r7 + 25420)
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) + 0x1)
-	vm.Store[uint32](r7+25420, r2)
+L1267: // parse.h:222
+	r3 = r6
+	r3 = r3 + r1
+	r0 = vm.Load[uint32](r3 + 12)
+	r1 = vm.Load[uint32](r6 + 25420)
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) + 0x1)
+	vm.Store[uint32](r6+25420, r3)
 	if uint32(r1) == 0x80 {
-		goto L254
+		goto L1282
 	}
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	if uint32(r0) < 0xc {
-		goto L254
+		goto L1282
 	}
 	r1 = uint64(uint32(r0))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L254
+		goto L1282
 	}
-	r1 = vm.Load[uint32](r7 + 25416)
+	r1 = vm.Load[uint32](r6 + 25416)
 	if uint32(r1) >= uint32(r0) {
-		goto L263
+		goto L1291
 	}
-L254: // parse.h:224
+L1282: // parse.h:224
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8324,85 +8944,89 @@ L254: // parse.h:224
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L357
+		goto L1389
 	}
-	goto L353
-L263: // parse.h:231
+	goto L1385
+L1291: // parse.h:231
 	r1 = uint64(uint32(r1) - uint32(r0))
-	vm.Store[uint32](r7+25416, r1)
-	r1 = vm.Load[uint32](r7 + 25412)
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) + uint32(r0))
-	vm.Store[uint32](r7+25412, r2)
-	goto L278
-L270: // deliver.h:135
-	r1 = vm.Load[uint32](r6 + 348)
+	vm.Store[uint32](r6+25416, r1)
+	r1 = vm.Load[uint32](r6 + 25412)
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) + uint32(r0))
+	vm.Store[uint32](r6+25412, r3)
+	goto L1310
+L1298: // deliver.h:135
+	r1 = vm.Load[uint32](r2 + 348)
 	if uint32(r1) == 0x0 {
-		goto L357
+		goto L1389
 	}
-	r2 = r6
-	r2 = r2 + 0x108
-	r1 = r7
+	r3 = r2
+	r3 = r3 + 0x108
+	r1 = r6
+	r7 = r2
+	r2 = r3
 	r0 = bpf_take_early(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r1 = 0x2400
-	if uint32(r0) == 0x0 {
-		goto L357
-	}
-L278: // deliver.h:137
 	r2 = r7
-	r2 = r2 + 0x6370
-	r4 = r1
-	if r4 < 0x3440 {
-		goto L283
+	r1 = 0x2400
+	r7 = 0x1
+	if uint32(r0) == 0x0 {
+		goto L1389
 	}
-	r4 = 0x3440
-L283: // parse.h:176
-	r3 = r7
-	r3 = r3 + r4
-	r5 = vm.Load[uint8](r3 + 8)
-	r5 = r5 << 4
-	r4 = c.Maps[12].Base() + 0 // .rodata
+L1310: // deliver.h:137
+	r3 = r6
+	r3 = r3 + 0x6370
+	r5 = r1
+	if r5 < 0x3440 {
+		goto L1315
+	}
+	r5 = 0x3440
+L1315: // parse.h:176
+	r4 = r6
 	r4 = r4 + r5
-	r5 = 0x0
-	vm.Store[uint64](r2+96, r5)
-	vm.Store[uint64](r2+88, r5)
-	vm.Store[uint64](r2+80, r5)
-	vm.Store[uint64](r2+72, r5)
-	vm.Store[uint64](r2+64, r5)
-	vm.Store[uint64](r2+56, r5)
-	vm.Store[uint64](r2+48, r5)
-	vm.Store[uint64](r2+40, r5)
-	vm.Store[uint64](r2+32, r5)
-	vm.Store[uint64](r2+24, r5)
-	vm.Store[uint64](r2+16, r5)
-	vm.Store[uint64](r2+8, r5)
-	vm.Store[uint64](r2, r5)
-	r5 = vm.Load[uint64](r4)
-	vm.Store[uint64](r2, r5)
-	r4 = vm.Load[uint64](r4 + 8)
-	vm.Store[uint64](r2+8, r4)
-	r4 = vm.Load[uint8](r3 + 8)
-	vm.Store[uint8](r7+25550, r4)
-	r5 = vm.Load[uint8](r3 + 9)
-	vm.Store[uint8](r7+25551, r5)
-	r8 = vm.Load[uint16](r3 + 10)
+	r7 = vm.Load[uint8](r4 + 8)
+	r7 = r7 << 4
+	r5 = c.Maps[12].Base() + 0 // .rodata
+	r5 = r5 + r7
+	r7 = 0x0
+	vm.Store[uint64](r3+96, r7)
+	vm.Store[uint64](r3+88, r7)
+	vm.Store[uint64](r3+80, r7)
+	vm.Store[uint64](r3+72, r7)
+	vm.Store[uint64](r3+64, r7)
+	vm.Store[uint64](r3+56, r7)
+	vm.Store[uint64](r3+48, r7)
+	vm.Store[uint64](r3+40, r7)
+	vm.Store[uint64](r3+32, r7)
+	vm.Store[uint64](r3+24, r7)
+	vm.Store[uint64](r3+16, r7)
+	vm.Store[uint64](r3+8, r7)
+	vm.Store[uint64](r3, r7)
+	r7 = vm.Load[uint64](r5)
+	vm.Store[uint64](r3, r7)
+	r5 = vm.Load[uint64](r5 + 8)
+	vm.Store[uint64](r3+8, r5)
+	r5 = vm.Load[uint8](r4 + 8)
+	vm.Store[uint8](r6+25550, r5)
+	r7 = vm.Load[uint8](r4 + 9)
+	vm.Store[uint8](r6+25551, r7)
+	r8 = vm.Load[uint16](r4 + 10)
 	r8 = uint64(bits.ReverseBytes16(uint16(r8)))
-	vm.Store[uint16](r7+25548, r8)
-	r8 = vm.Load[uint32](r3 + 12)
+	vm.Store[uint16](r6+25548, r8)
+	r8 = vm.Load[uint32](r4 + 12)
 	r8 = uint64(uint32(r8) & 0xffffff00)
 	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
-	vm.Store[uint32](r7+25496, r8)
-	r8 = vm.Load[uint8](r3 + 16)
+	vm.Store[uint32](r6+25496, r8)
+	r8 = vm.Load[uint8](r4 + 16)
 	r8 = uint64(uint32(r8) & 0x80)
-	vm.Store[uint8](r7+25552, r8)
-	r8 = vm.Load[uint32](r3 + 16)
+	vm.Store[uint8](r6+25552, r8)
+	r8 = vm.Load[uint32](r4 + 16)
 	r8 = uint64(uint32(r8) & 0xffffff00)
 	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
-	vm.Store[uint32](r7+25500, r8)
-	r8 = uint64(uint32(r5))
+	vm.Store[uint32](r6+25500, r8)
+	r8 = uint64(uint32(r7))
 	r8 = uint64(uint32(r8) & 0xf)
 	if uint32(r8) == 0x0 {
-		goto L339
+		goto L1371
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8410,18 +9034,18 @@ L283: // parse.h:176
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = 0x1
+	r7 = 0x1
 	if r0 == 0x0 {
-		goto L357
+		goto L1389
 	}
-	goto L226
-L339: // parse.h:194
-	r8 = vm.Load[uint8](r7 + 25471)
-	r5 = uint64(uint32(r5) >> 4)
-	r5 = uint64(uint32(r5) & 0x3)
-	r5 = uint64(uint32(r5) + uint32(r8))
-	if uint32(r0) >= uint32(r5) {
-		goto L359
+	goto L1254
+L1371: // parse.h:194
+	r8 = vm.Load[uint8](r6 + 25471)
+	r7 = uint64(uint32(r7) >> 4)
+	r7 = uint64(uint32(r7) & 0x3)
+	r7 = uint64(uint32(r7) + uint32(r8))
+	if uint32(r0) >= uint32(r7) {
+		goto L1391
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8429,226 +9053,228 @@ L339: // parse.h:194
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = 0x1
+	r7 = 0x1
 	if r0 == 0x0 {
-		goto L357
+		goto L1389
 	}
-L353: // parse.h:196
+L1385: // parse.h:196
 	r0 = r0 + 0xb0
-L354: // parse.h:196
+L1386: // parse.h:196
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-L357: // deliver.h:150
-	r0 = uint64(uint32(r8))
+L1389: // deliver.h:153
+	r0 = uint64(uint32(r7))
 	return
-L359: // deliver.h:150
-	r3 = r3 + 0x8
-	vm.Store[uint32](r7+25536, r0)
-	r0 = uint64(uint32(r0) - uint32(r5))
-	vm.Store[uint32](r7+25544, r0)
-	vm.Store[uint32](r7+25532, r1)
-	r5 = uint64(uint32(r1))
-	r5 = uint64(uint32(r5) + uint32(r8))
-	vm.Store[uint32](r7+25540, r5)
-	r5 = vm.Load[uint8](r7 + 25465)
-	if r5 == 0x0 {
-		goto L381
+L1391: // deliver.h:153
+	r4 = r4 + 0x8
+	vm.Store[uint32](r6+25536, r0)
+	r0 = uint64(uint32(r0) - uint32(r7))
+	vm.Store[uint32](r6+25544, r0)
+	vm.Store[uint32](r6+25532, r1)
+	r0 = uint64(uint32(r1))
+	r0 = uint64(uint32(r0) + uint32(r8))
+	vm.Store[uint32](r6+25540, r0)
+	r0 = vm.Load[uint8](r6 + 25465)
+	if r0 == 0x0 {
+		goto L1413
 	}
-	r0 = r3
-	r0 = r0 + r5
-	r5 = vm.Load[uint64](r0)
-	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r7+25472, r5)
-	r5 = vm.Load[uint32](r0 + 8)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25504, r5)
-	r5 = vm.Load[uint32](r0 + 12)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25508, r5)
-	goto L422
-L381: // parse.h:150
-	r5 = vm.Load[uint8](r7 + 25466)
-	if r5 == 0x0 {
-		goto L400
+	r7 = r4
+	r7 = r7 + r0
+	r0 = vm.Load[uint64](r7)
+	r0 = bits.ReverseBytes64(r0)
+	vm.Store[uint64](r6+25472, r0)
+	r0 = vm.Load[uint32](r7 + 8)
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r6+25504, r0)
+	r0 = vm.Load[uint32](r7 + 12)
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r6+25508, r0)
+	goto L1454
+L1413: // parse.h:150
+	r0 = vm.Load[uint8](r6 + 25466)
+	if r0 == 0x0 {
+		goto L1432
 	}
-	r0 = r3
-	r0 = r0 + r5
-	r5 = vm.Load[uint64](r0)
-	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r7+25472, r5)
-	r5 = vm.Load[uint32](r0 + 8)
+	r7 = r4
+	r7 = r7 + r0
+	r0 = vm.Load[uint64](r7)
+	r0 = bits.ReverseBytes64(r0)
+	vm.Store[uint64](r6+25472, r0)
+	r0 = vm.Load[uint32](r7 + 8)
 	r8 = 0x8
-	vm.Store[uint32](r7+25508, r8)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25504, r5)
-	r5 = vm.Load[uint64](r0 + 12)
-	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r7+25480, r5)
-	r5 = vm.Load[uint64](r0 + 20)
-	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r7+25488, r5)
-	goto L422
-L400: // parse.h:156
-	r5 = vm.Load[uint8](r7 + 25467)
-	if r5 == 0x0 {
-		goto L411
+	vm.Store[uint32](r6+25508, r8)
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r6+25504, r0)
+	r0 = vm.Load[uint64](r7 + 12)
+	r0 = bits.ReverseBytes64(r0)
+	vm.Store[uint64](r6+25480, r0)
+	r0 = vm.Load[uint64](r7 + 20)
+	r0 = bits.ReverseBytes64(r0)
+	vm.Store[uint64](r6+25488, r0)
+	goto L1454
+L1432: // parse.h:156
+	r0 = vm.Load[uint8](r6 + 25467)
+	if r0 == 0x0 {
+		goto L1443
 	}
-	r0 = r3
-	r0 = r0 + r5
-	r5 = vm.Load[uint8](r0)
-	vm.Store[uint8](r7+25553, r5)
-	if r0 == c.Context {
-		r5 = c.Data
+	r7 = r4
+	r7 = r7 + r0
+	r0 = vm.Load[uint8](r7)
+	vm.Store[uint8](r6+25553, r0)
+	if r7 == c.Context {
+		r0 = c.Data
 	} else {
-		r5 = vm.Load[uint32](r0)
+		r0 = vm.Load[uint32](r7)
 	}
-	r5 = uint64(uint32(r5) & 0xffffff00)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25528, r5)
-	goto L422
-L411: // parse.h:159
-	r5 = vm.Load[uint8](r7 + 25463)
-	if r5 == 0x0 {
-		goto L422
+	r0 = uint64(uint32(r0) & 0xffffff00)
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r6+25528, r0)
+	goto L1454
+L1443: // parse.h:159
+	r0 = vm.Load[uint8](r6 + 25463)
+	if r0 == 0x0 {
+		goto L1454
 	}
-	r0 = r3
-	r0 = r0 + r5
-	if r0 == c.Context {
-		r5 = c.Data
+	r7 = r4
+	r7 = r7 + r0
+	if r7 == c.Context {
+		r0 = c.Data
 	} else {
-		r5 = vm.Load[uint32](r0)
+		r0 = vm.Load[uint32](r7)
 	}
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25520, r5)
-	if r0 == c.Context {
-		r5 = c.DataEnd
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r6+25520, r0)
+	if r7 == c.Context {
+		r0 = c.DataEnd
 	} else {
-		r5 = vm.Load[uint32](r0 + 4)
+		r0 = vm.Load[uint32](r7 + 4)
 	}
-	r5 = uint64(uint32(r5) & 0xffffff00)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25524, r5)
-L422: // parse.h:163
-	r0 = vm.Load[uint8](r7 + 25469)
-	r5 = vm.Load[uint8](r7 + 25470)
-	r5 = uint64(uint32(r5) | uint32(r0))
-	r0 = uint64(uint32(r5))
-	r0 = uint64(uint32(r0) & 0xff)
-	if uint32(r0) == 0x0 {
-		goto L434
+	r0 = uint64(uint32(r0) & 0xffffff00)
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r6+25524, r0)
+L1454: // parse.h:163
+	r7 = vm.Load[uint8](r6 + 25469)
+	r0 = vm.Load[uint8](r6 + 25470)
+	r0 = uint64(uint32(r0) | uint32(r7))
+	r7 = uint64(uint32(r0))
+	r7 = uint64(uint32(r7) & 0xff)
+	if uint32(r7) == 0x0 {
+		goto L1466
 	}
-	r5 = r5 & 0xff
-	r0 = r3
-	r0 = r0 + r5
-	if r0 == c.Context {
-		r5 = c.Data
+	r0 = r0 & 0xff
+	r7 = r4
+	r7 = r7 + r0
+	if r7 == c.Context {
+		r0 = c.Data
 	} else {
-		r5 = vm.Load[uint32](r0)
+		r0 = vm.Load[uint32](r7)
 	}
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25512, r5)
-L434: // parse.h:165
-	r5 = vm.Load[uint8](r7 + 25462)
-	if r5 == 0x0 {
-		goto L442
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r6+25512, r0)
+L1466: // parse.h:165
+	r0 = vm.Load[uint8](r6 + 25462)
+	if r0 == 0x0 {
+		goto L1474
 	}
-	r0 = r3
-	r0 = r0 + r5
-	if r0 == c.Context {
-		r5 = c.Data
+	r7 = r4
+	r7 = r7 + r0
+	if r7 == c.Context {
+		r0 = c.Data
 	} else {
-		r5 = vm.Load[uint32](r0)
+		r0 = vm.Load[uint32](r7)
 	}
-	r5 = uint64(uint32(r5) & 0xffffff00)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r7+25516, r5)
-L442: // parse.h:167
-	r5 = vm.Load[uint8](r7 + 25464)
-	if r5 == 0x0 {
-		goto L448
+	r0 = uint64(uint32(r0) & 0xffffff00)
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r6+25516, r0)
+L1474: // parse.h:167
+	r0 = vm.Load[uint8](r6 + 25464)
+	if r0 == 0x0 {
+		goto L1480
 	}
-	r0 = r3
-	r0 = r0 + r5
-	r5 = vm.Load[uint8](r0 + 3)
-	vm.Store[uint8](r7+25554, r5)
-L448: // parse.h:169
-	r5 = vm.Load[uint8](r7 + 25468)
-	if r5 == 0x0 {
-		goto L454
+	r7 = r4
+	r7 = r7 + r0
+	r0 = vm.Load[uint8](r7 + 3)
+	vm.Store[uint8](r6+25554, r0)
+L1480: // parse.h:169
+	r0 = vm.Load[uint8](r6 + 25468)
+	if r0 == 0x0 {
+		goto L1486
 	}
-	r3 = r3 + r5
-	r3 = vm.Load[uint64](r3)
-	r3 = bits.ReverseBytes64(r3)
-	vm.Store[uint64](r7+25480, r3)
-L454: // parse.h:170
-	r8 = 0x0
+	r4 = r4 + r0
+	r4 = vm.Load[uint64](r4)
+	r4 = bits.ReverseBytes64(r4)
+	vm.Store[uint64](r6+25480, r4)
+L1486: // parse.h:170
+	r7 = 0x0
 	if uint32(r1) > 0x23ff {
-		goto L357
+		goto L1389
 	}
-	r1 = vm.Load[uint8](r6 + 46)
-	r4 = uint64(uint32(r4) >> 5)
-	if uint32(r4) != uint32(r1) {
-		goto L461
+	r1 = vm.Load[uint8](r2 + 46)
+	r5 = uint64(uint32(r5) >> 5)
+	if uint32(r5) != uint32(r1) {
+		goto L1493
 	}
-	r1 = vm.Load[uint8](r2)
+	r1 = vm.Load[uint8](r3)
 	if uint32(r1) < 0x8 {
-		goto L472
+		goto L1504
 	}
-L461: // parse.h:240
+L1493: // parse.h:240
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = 0x1
+	r7 = 0x1
 	if r0 == 0x0 {
-		goto L357
+		goto L1389
 	}
 	r0 = r0 + 0xd8
-	goto L354
-L472: // parse.h:242
-	vm.Store[uint32](r10-16, r8)
+	goto L1386
+L1504: // parse.h:242
+	vm.Store[uint32](r10-16, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L357
+		goto L1389
 	}
 	r0 = r0 + 0x68
-	goto L354
-L481: // sequence.h:180
+	goto L1386
+L1513: // sequence.h:188
 	if uint32(r3) < 0x800000 {
-		goto L517
+		goto L1552
 	}
-	r1 = r7
-	r2 = r6
+	r1 = r6
+	r7 = r2
 	r0 = bpf_plan_duplicate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L231
+		goto L1259
 	}
-L486: // commit.h:115
-	r2 = vm.Load[uint32](r7 + 25716)
-L487: // commit.h:115
-	vm.Store[uint32](r7+25660, r2)
-	r1 = vm.Load[uint8](r7 + 25605)
+L1519: // commit.h:115
+	r3 = vm.Load[uint32](r6 + 25716)
+L1520: // commit.h:115
+	vm.Store[uint32](r6+25660, r3)
+	r1 = vm.Load[uint8](r6 + 25605)
 	if uint32(r1) == 0x0 {
-		goto L658
+		goto L1608
 	}
-	r1 = vm.Load[uint32](r7 + 25452)
+	r1 = vm.Load[uint32](r6 + 25452)
 	if uint32(r1) != 0x0 {
-		goto L658
+		goto L1608
 	}
-	r1 = vm.Load[uint32](r7 + 25564)
+	r8 = r2
+	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L508
+		goto L1542
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8656,39 +9282,42 @@ L487: // commit.h:115
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = r0
-	if r8 != 0x0 {
-		goto L556
+	r7 = r0
+	if r7 != 0x0 {
+		goto L1708
 	}
-L508: // inbox.h:55
+L1542: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
+	r2 = r8
 	if r0 == 0x0 {
-		goto L231
+		goto L1259
 	}
-	goto L1720
-L517: // sequence.h:182
-	r1 = vm.Load[uint32](r6 + 56)
+	goto L389
+L1552: // sequence.h:190
+	r1 = vm.Load[uint32](r2 + 56)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L527
+		goto L1563
 	}
-	r1 = vm.Load[uint8](r7 + 25749)
+	r1 = vm.Load[uint8](r6 + 25749)
 	if uint32(r1) != 0x0 {
-		goto L527
+		goto L1563
 	}
-	r1 = r7
-	r2 = r6
+	r1 = r6
+	r7 = r2
 	r0 = bpf_plan_early(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L231
+		goto L1259
 	}
-	goto L486
-L527: // deliver.h:122
+	goto L1519
+L1563: // deliver.h:122
+	vm.Store[uint64](r10-40, r2)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8696,15 +9325,16 @@ L527: // deliver.h:122
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L538
+		goto L1575
 	}
 	r1 = vm.Load[uint64](r0 + 264)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+264, r1)
-L538: // sequence.h:186
-	r1 = vm.Load[uint8](r7 + 25749)
+L1575: // sequence.h:194
+	r1 = vm.Load[uint8](r6 + 25749)
+	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) != 0x0 {
-		goto L231
+		goto L1259
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8713,185 +9343,65 @@ L538: // sequence.h:186
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L551
+		goto L1589
 	}
 	r1 = vm.Load[uint64](r0 + 128)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+128, r1)
-L551: // sequence.h:188
+L1589: // sequence.h:196
 	r1 = 0x1
-	vm.Store[uint8](r7+25749, r1)
+	vm.Store[uint8](r6+25749, r1)
 	r0 = 0x60
-	r8 = vm.Load[uint64](r10 - 24)
-	goto L644
-L556: // sequence.h:189
-	r1 = 0x1
-	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
-	if uint32(r0) == 0x0 {
-		goto L561
-	}
-	r1 = 0x0
-L561: // packet.h:206
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L587
-	}
-	r1 = vm.Load[uint8](r7 + 25439)
-	if uint32(r1) != 0x0 {
-		goto L576
-	}
-	r1 = r8
-	r1 = r1 + 0x10
-	vm.Store[uint64](r10-16, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff0
-	r1 = 0x4000
-	r2 = 0 // spin_once
-	r4 = 0x0
-	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	if int64(r0) < 16384 {
-		goto L587
-	}
-L576: // packet.h:206
-	r1 = 0x1
-	vm.Store[uint8](r7+25439, r1)
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L231
-	}
-	goto L1838
-L587: // inbox.h:59
-	r2 = vm.Load[uint64](r8 + 8)
-	r1 = vm.Load[uint64](r8)
-	r3 = r1
-	r3 = r3 - r2
-	if r3 < 0x8000 {
-		goto L602
-	}
-	r3 = vm.Load[uint64](r8 + 128)
-	if r3 != r1 {
-		goto L599
-	}
-	r1 = r1 + 0x3fffff
-	r1 = r1 & 0xffffffffffc00000
-	vm.Store[uint64](r8, r1)
-	vm.Store[uint64](r8+72, r1)
-	r3 = r1
-L599: // inbox.h:44
-	if r3 <= r2 {
-		goto L602
-	}
-	vm.Store[uint64](r8+8, r3)
-	r2 = r3
-L602: // inbox.h:45
-	r3 = 0x100000000
-	vm.Store[uint64](r7+25448, r3)
-	r1 = r1 - r2
-	vm.Store[uint64](r7+25440, r1)
-	goto L658
-L608: // inbox.h:61
-	r3 = vm.Load[uint32](r6 + 28)
-	r1 = 0x3
-	if uint32(r4) > uint32(r3) {
-		goto L619
-	}
-	r4 = vm.Load[uint64](r10 - 48)
-	if uint32(r4) > 0x1000 {
-		goto L619
-	}
-	r4 = vm.Load[uint8](r7 + 25458)
-	if uint32(r4) == 0x0 {
-		goto L1519
-	}
-	r3 = vm.Load[uint8](r7 + 25457)
-	if uint32(r3) != 0x0 {
-		goto L1522
-	}
-	r4 = vm.Load[uint64](r10 - 48)
-	if uint32(r4) != 0x0 {
-		goto L1522
-	}
-L619: // sequence.h:44
-	vm.Store[uint8](r7+25708, r1)
-	vm.Store[uint8](r7+25751, r5)
-	r2 = 0x0
-	vm.Store[uint8](r7+25705, r2)
-	vm.Store[uint8](r7+25605, r2)
-	r3 = vm.Load[uint8](r7 + 25788)
-	if uint32(r3) == 0x0 {
-		goto L642
-	}
-	vm.Store[uint8](r7+25788, r2)
-	r2 = vm.Load[uint32](r7 + 25784)
-	vm.Store[uint32](r7+25688, r2)
-	r2 = vm.Load[uint32](r7 + 25768)
-	vm.Store[uint32](r7+25692, r2)
-	r2 = vm.Load[uint32](r7 + 25744)
-	vm.Store[uint32](r7+25676, r2)
-	r2 = vm.Load[uint32](r7 + 25512)
-	vm.Store[uint32](r7+25680, r2)
-	r2 = vm.Load[uint8](r7 + 25551)
-	r2 = uint64(uint32(r2) >> 3)
-	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r7 + 25709)
-	r3 = uint64(uint32(r3) | uint32(r2))
-	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r7+25709, r3)
-L642: // sequence.h:74
-	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-L643: // sequence.h:74
-	r9 = vm.Load[uint64](r10 - 40)
-L644: // sequence.h:74
-	if r8 == c.Context {
+	r7 = vm.Load[uint64](r10 - 24)
+L1593: // sequence.h:197
+	if r7 == c.Context {
 		r1 = c.Data
 	} else {
-		r1 = vm.Load[uint32](r8)
+		r1 = vm.Load[uint32](r7)
 	}
-	vm.Store[uint8](r7+25707, r0)
+	vm.Store[uint8](r6+25707, r0)
 	r2 = 0x1
-	vm.Store[uint8](r7+25706, r2)
-	vm.Store[uint32](r7+25656, r1)
+	vm.Store[uint8](r6+25706, r2)
+	vm.Store[uint32](r6+25656, r1)
 	r1 = 0x0
-	vm.Store[uint8](r7+25705, r1)
-	vm.Store[uint32](r7+25672, r1)
-	vm.Store[uint8](r7+25605, r1)
-	r1 = vm.Load[uint32](r7 + 25716)
-	vm.Store[uint32](r7+25660, r1)
-	r1 = vm.Load[uint8](r7 + 25709)
+	vm.Store[uint8](r6+25705, r1)
+	vm.Store[uint32](r6+25672, r1)
+	vm.Store[uint8](r6+25605, r1)
+	r1 = vm.Load[uint32](r6 + 25716)
+	vm.Store[uint32](r6+25660, r1)
+	r1 = vm.Load[uint8](r6 + 25709)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r7+25709, r1)
-L658: // commit.h:115
-	r8 = 0x1
-	r1 = vm.Load[uint8](r7 + 25604)
+	vm.Store[uint8](r6+25709, r1)
+	r2 = vm.Load[uint64](r10 - 40)
+L1608: // commit.h:115
+	r7 = 0x1
+	r1 = vm.Load[uint8](r6 + 25604)
 	if uint32(r1) != 0x0 {
-		goto L751
+		goto L1765
 	}
-	r1 = vm.Load[uint8](r7 + 25608)
+	r1 = vm.Load[uint8](r6 + 25608)
 	if uint32(r1) == 0x0 {
-		goto L684
+		goto L1638
 	}
-	r1 = vm.Load[uint8](r7 + 25458)
+	r1 = vm.Load[uint8](r6 + 25458)
 	if uint32(r1) == 0x0 {
-		goto L684
+		goto L1638
 	}
-	r1 = vm.Load[uint8](r7 + 25706)
+	r1 = vm.Load[uint8](r6 + 25706)
 	if uint32(r1) == 0x0 {
-		goto L684
+		goto L1638
 	}
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
+	r8 = r2
+	r2 = r3
 	r0 = c.MapLookupElem(r1, r2)
+	r2 = r8
 	if r0 == 0x0 {
-		goto L684
+		goto L1638
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8899,60 +9409,64 @@ L658: // commit.h:115
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
+	r2 = r8
 	if r0 == 0x0 {
-		goto L684
+		goto L1638
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	if uint32(r1) != 0x0 {
-		goto L751
+		goto L1765
 	}
-L684: // commit.h:88
+L1638: // commit.h:88
 	r1 = vm.Load[uint8](r9)
 	if uint32(r1) == 0x0 {
-		goto L690
+		goto L1644
 	}
-	r1 = vm.Load[uint8](r7 + 25606)
+	r1 = vm.Load[uint8](r6 + 25606)
 	if uint32(r1) == 0x0 {
-		goto L751
+		goto L1765
 	}
-	r1 = vm.Load[uint64](r7 + 25440)
+	r1 = vm.Load[uint64](r6 + 25440)
 	if r1 > 0xfffff {
-		goto L751
+		goto L1765
 	}
-L690: // commit.h:120
-	r1 = vm.Load[uint8](r7 + 25706)
+L1644: // commit.h:120
+	r1 = vm.Load[uint8](r6 + 25706)
 	if uint32(r1) == 0x0 {
-		goto L754
+		goto L1768
 	}
-	r2 = vm.Load[uint32](r6 + 212)
-	r1 = vm.Load[uint8](r7 + 25709)
-	if uint32(r2) == 0x0 {
-		goto L700
+	r3 = vm.Load[uint32](r2 + 212)
+	r1 = vm.Load[uint8](r6 + 25709)
+	if uint32(r3) == 0x0 {
+		goto L1654
 	}
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x4)
-	if uint32(r2) == 0x0 {
-		goto L721
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x4)
+	if uint32(r3) == 0x0 {
+		goto L1679
 	}
-	r2 = 0x0
-	vm.Store[uint32](r6+212, r2)
-L700: // commit.h:106
+	r3 = 0x0
+	vm.Store[uint32](r2+212, r3)
+L1654: // commit.h:106
 	r1 = uint64(uint32(r1) & 0x8)
 	if uint32(r1) == 0x0 {
-		goto L754
+		goto L1768
 	}
-	r1 = vm.Load[uint8](r7 + 25708)
+	r1 = vm.Load[uint8](r6 + 25708)
 	if uint32(r1) != 0x0 {
-		goto L754
+		goto L1768
 	}
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
+	r7 = r2
+	r2 = r3
 	r0 = c.MapLookupElem(r1, r2)
+	r2 = r7
 	if r0 == 0x0 {
-		goto L754
+		goto L1768
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8960,26 +9474,28 @@ L700: // commit.h:106
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
+	r2 = r7
 	if r0 == 0x0 {
-		goto L754
+		goto L1768
 	}
 	r1 = vm.Load[uint32](r0 + 144)
 	if uint32(r1) == 0x0 {
-		goto L754
+		goto L1768
 	}
-L721: // inbox.h:53
-	r1 = vm.Load[uint32](r7 + 25452)
+L1679: // inbox.h:53
+	r1 = vm.Load[uint32](r6 + 25452)
 	if uint32(r1) != 0x0 {
-		goto L748
+		goto L1762
 	}
-	r1 = vm.Load[uint32](r7 + 25564)
+	r8 = r2
+	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L739
+		goto L1698
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8987,279 +9503,40 @@ L721: // inbox.h:53
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = r0
-	if r8 != 0x0 {
-		goto L1467
+	r7 = r0
+	if r7 != 0x0 {
+		goto L2493
 	}
-L739: // inbox.h:55
+L1698: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
+	r2 = r8
 	if r0 == 0x0 {
-		goto L231
+		goto L1259
 	}
-	goto L1720
-L748: // commit.h:124
-	r1 = vm.Load[uint64](r7 + 25440)
-L749: // commit.h:124
-	r8 = 0x80
-	if r1 > 0x300000 {
-		goto L754
-	}
-L751: // commit.h:124
-	r1 = vm.Load[uint8](r7 + 25709)
-	r1 = uint64(uint32(r1) | uint32(r8))
-	vm.Store[uint8](r7+25709, r1)
-L754: // commit.h:68
-	r1 = vm.Load[uint8](r7 + 25709)
-	r2 = vm.Load[uint8](r7 + 25706)
-	vm.Store[uint64](r10-40, r9)
-	if uint32(r2) == 0x0 {
-		goto L832
-	}
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) & 0x81)
-	if uint32(r3) != 0x0 {
-		goto L832
-	}
-	r3 = vm.Load[uint32](r7 + 25588)
-	if uint32(r3) != 0x0 {
-		goto L830
-	}
-	r3 = vm.Load[uint32](r7 + 25304)
-	if uint32(r3) == 0x0 {
-		goto L788
-	}
-	if uint32(r2) == 0x2 {
-		goto L830
-	}
-	r4 = 0x8
-	r3 = vm.Load[uint32](r7 + 25296)
-	r5 = uint64(uint32(r2))
-	r5 = uint64(uint32(r5) & 0xfe)
-	if uint32(r5) == 0x2 {
-		goto L772
-	}
-	r4 = vm.Load[uint32](r7 + 25672)
-L772: // reply.h:41
-	r4 = uint64(uint32(r4) + 0x3)
-	r4 = uint64(uint32(r4) & 0xfffffffc)
-	r5 = uint64(uint32(r3))
-	r5 = uint64(uint32(r5) + uint32(r4))
-	r5 = uint64(uint32(r5) + 0x10)
-	if uint32(r5) < 0x201 {
-		goto L779
-	}
-	goto L830
-L779: // reply.h:11
-	r5 = vm.Load[uint32](r7 + 25576)
-	r4 = 0x40
-	if uint32(r5) == 0x0 {
-		goto L783
-	}
-	r4 = 0x88
-L783: // reply.h:11
-	r5 = r6
-	r5 = r5 + r4
-	r3 = uint64(uint32(r3) + 0xfffffffc)
-	r5 = vm.Load[uint8](r5 + 66)
-	goto L817
-L788: // reply.h:50
-	r3 = vm.Load[uint32](r7 + 25296)
-	if uint32(r3) == 0x0 {
-		goto L792
-	}
-	r3 = vm.Load[uint32](r7 + 25300)
-	if uint32(r3) == 0x0 {
-		goto L830
-	}
-L792: // reply.h:35
-	r3 = vm.Load[uint8](r7 + 25436)
-	r4 = 0x1c
-	if uint32(r3) == 0x0 {
-		goto L796
-	}
-	r4 = 0x30
-L796: // reply.h:11
-	r5 = vm.Load[uint32](r7 + 25576)
-	r3 = 0x40
-	if uint32(r5) == 0x0 {
-		goto L800
-	}
-	r3 = 0x88
-L800: // reply.h:11
-	r5 = r6
-	r5 = r5 + r3
-	r3 = 0x0
-	if uint32(r2) == 0x2 {
-		goto L815
-	}
-	r8 = 0x1
-	r0 = 0x1
-	if uint32(r2) != 0x1 {
-		goto L808
-	}
-	r0 = 0x0
-L808: // reply.h:27
-	r9 = vm.Load[uint32](r7 + 25416)
-	if uint32(r9) != 0x0 {
-		goto L811
-	}
-	r8 = 0x0
-L811: // reply.h:27
-	r0 = uint64(uint32(r0) & uint32(r8))
-	r9 = vm.Load[uint64](r10 - 40)
-	if uint32(r0) != 0x1 {
-		goto L815
-	}
-	r3 = 0xc
-L815: // reply.h:62
-	r5 = vm.Load[uint8](r5 + 66)
-	r3 = uint64(uint32(r3) + uint32(r4))
-L817: // reply.h:35
-	r4 = 0x8
-	r2 = uint64(uint32(r2) & 0xfe)
-	if uint32(r2) == 0x2 {
-		goto L821
-	}
-	r4 = vm.Load[uint32](r7 + 25672)
-L821: // reply.h:18
-	r2 = 0x22
-	if uint32(r5) == 0x0 {
-		goto L824
-	}
-	r2 = 0x26
-L824: // reply.h:41
-	r2 = uint64(uint32(r2) + uint32(r3))
-	r4 = uint64(uint32(r4) + 0x3)
-	r4 = uint64(uint32(r4) & 0xfffffffc)
-	r2 = uint64(uint32(r2) + uint32(r4))
-	r3 = vm.Load[uint32](r7 + 25408)
-	if uint32(r2) <= uint32(r3) {
-		goto L832
-	}
-L830: // commit.h:128
-	r1 = uint64(uint32(r1) | 0x1)
-	vm.Store[uint8](r7+25709, r1)
-L832: // commit.h:68
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x20)
-	if uint32(r2) == 0x0 {
-		goto L844
-	}
-	r0 = vm.Load[uint64](r7 + 25360)
-	if r0 != 0x0 {
-		goto L839
-	}
-	r0 = c.KtimeGetNs()
-	vm.Store[uint64](r7+25360, r0)
-L839: // commit.h:69
-	r1 = vm.Load[uint64](r7 + 25824)
-	r2 = r0
-	r2 = r2 - r1
-	if r2 > 0xc34f {
-		goto L856
-	}
-	r1 = vm.Load[uint8](r7 + 25709)
-L844: // commit.h:73
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x89)
-	if uint32(r2) != 0x0 {
-		goto L851
-	}
-	r2 = vm.Load[uint8](r7 + 25708)
-	if uint32(r2) != 0x0 {
-		goto L851
-	}
-	r2 = vm.Load[uint8](r7 + 25710)
-	if uint32(r2) == 0x0 {
-		goto L861
-	}
-L851: // commit.h:74
-	r1 = 0x1
-	vm.Store[uint8](r7+25610, r1)
-	r9 = r7
-	r9 = r9 + 0x640a
-	goto L869
-L856: // packet.h:219
-	if r0 != 0x0 {
-		goto L859
-	}
-	r0 = c.KtimeGetNs()
-	vm.Store[uint64](r7+25360, r0)
-L859: // commit.h:70
-	vm.Store[uint64](r7+25824, r0)
-	goto L851
-L861: // commit.h:74
-	r2 = vm.Load[uint8](r7 + 25605)
-	r3 = 0x1
-	if uint32(r2) != 0x0 {
-		goto L865
-	}
-	r3 = 0x0
-L865: // commit.h:129
-	vm.Store[uint8](r7+25610, r3)
-	r9 = r7
-	r9 = r9 + 0x640a
-	if uint32(r2) == 0x0 {
-		goto L964
-	}
-L869: // inbox.h:53
-	r1 = vm.Load[uint32](r7 + 25452)
-	if uint32(r1) != 0x0 {
-		goto L961
-	}
-	r1 = vm.Load[uint32](r7 + 25564)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L887
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r8 = r0
-	if r8 != 0x0 {
-		goto L896
-	}
-L887: // inbox.h:55
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L231
-	}
-	goto L1720
-L896: // commit.h:133
+	goto L389
+L1708: // commit.h:133
 	r1 = 0x1
 	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
+	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L901
+		goto L1713
 	}
 	r1 = 0x0
-L901: // packet.h:206
+L1713: // packet.h:211
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L927
+		goto L1740
 	}
-	r1 = vm.Load[uint8](r7 + 25439)
+	r1 = vm.Load[uint8](r6 + 25439)
 	if uint32(r1) != 0x0 {
-		goto L916
+		goto L1728
 	}
-	r1 = r8
+	r1 = r7
 	r1 = r1 + 0x10
 	vm.Store[uint64](r10-16, r1)
 	r3 = r10
@@ -9269,142 +9546,469 @@ L901: // packet.h:206
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L927
+		goto L1740
 	}
-L916: // packet.h:206
+L1728: // packet.h:211
 	r1 = 0x1
-	vm.Store[uint8](r7+25439, r1)
+	vm.Store[uint8](r6+25439, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
+	r2 = r8
 	if r0 == 0x0 {
-		goto L231
+		goto L1259
 	}
-	goto L1838
-L927: // inbox.h:59
-	r2 = vm.Load[uint64](r8 + 8)
-	r1 = vm.Load[uint64](r8)
-	r3 = r1
-	r3 = r3 - r2
-	if r3 < 0x8000 {
-		goto L942
+	goto L560
+L1740: // inbox.h:59
+	r3 = vm.Load[uint64](r7 + 8)
+	r1 = vm.Load[uint64](r7)
+	r4 = r1
+	r4 = r4 - r3
+	r2 = r8
+	if r4 < 0x8000 {
+		goto L1756
 	}
-	r3 = vm.Load[uint64](r8 + 128)
-	if r3 != r1 {
-		goto L939
+	r4 = vm.Load[uint64](r7 + 128)
+	if r4 != r1 {
+		goto L1753
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
-	vm.Store[uint64](r8, r1)
-	vm.Store[uint64](r8+72, r1)
-	r3 = r1
-L939: // inbox.h:44
-	if r3 <= r2 {
-		goto L942
+	vm.Store[uint64](r7, r1)
+	vm.Store[uint64](r7+72, r1)
+	r4 = r1
+L1753: // inbox.h:44
+	if r4 <= r3 {
+		goto L1756
 	}
-	vm.Store[uint64](r8+8, r3)
-	r2 = r3
-L942: // inbox.h:45
-	r3 = 0x100000000
-	vm.Store[uint64](r7+25448, r3)
-	r1 = r1 - r2
-	vm.Store[uint64](r7+25440, r1)
+	vm.Store[uint64](r7+8, r4)
+	r3 = r4
+L1756: // inbox.h:45
+	r4 = 0x100000000
+	vm.Store[uint64](r6+25448, r4)
+	r1 = r1 - r3
+	vm.Store[uint64](r6+25440, r1)
+	goto L1608
+L1762: // commit.h:124
+	r1 = vm.Load[uint64](r6 + 25440)
+L1763: // commit.h:124
+	r7 = 0x80
 	if r1 > 0x300000 {
-		goto L949
+		goto L1768
 	}
-	goto L963
-L949: // inbox.h:68
+L1765: // commit.h:124
+	r1 = vm.Load[uint8](r6 + 25709)
+	r1 = uint64(uint32(r1) | uint32(r7))
+	vm.Store[uint8](r6+25709, r1)
+L1768: // commit.h:68
+	r1 = vm.Load[uint8](r6 + 25709)
+	r3 = vm.Load[uint8](r6 + 25706)
+	vm.Store[uint64](r10-48, r9)
+	if uint32(r3) == 0x0 {
+		goto L1846
+	}
+	r4 = uint64(uint32(r1))
+	r4 = uint64(uint32(r4) & 0x81)
+	if uint32(r4) != 0x0 {
+		goto L1846
+	}
+	r4 = vm.Load[uint32](r6 + 25588)
+	if uint32(r4) != 0x0 {
+		goto L1844
+	}
+	r4 = vm.Load[uint32](r6 + 25304)
+	if uint32(r4) == 0x0 {
+		goto L1802
+	}
+	if uint32(r3) == 0x2 {
+		goto L1844
+	}
+	r5 = 0x8
+	r4 = vm.Load[uint32](r6 + 25296)
+	r0 = uint64(uint32(r3))
+	r0 = uint64(uint32(r0) & 0xfe)
+	if uint32(r0) == 0x2 {
+		goto L1786
+	}
+	r5 = vm.Load[uint32](r6 + 25672)
+L1786: // reply.h:41
+	r5 = uint64(uint32(r5) + 0x3)
+	r5 = uint64(uint32(r5) & 0xfffffffc)
+	r0 = uint64(uint32(r4))
+	r0 = uint64(uint32(r0) + uint32(r5))
+	r0 = uint64(uint32(r0) + 0x10)
+	if uint32(r0) < 0x201 {
+		goto L1793
+	}
+	goto L1844
+L1793: // reply.h:11
+	r0 = vm.Load[uint32](r6 + 25576)
+	r5 = 0x40
+	if uint32(r0) == 0x0 {
+		goto L1797
+	}
+	r5 = 0x88
+L1797: // reply.h:11
+	r0 = r2
+	r0 = r0 + r5
+	r4 = uint64(uint32(r4) + 0xfffffffc)
+	r0 = vm.Load[uint8](r0 + 66)
+	goto L1831
+L1802: // reply.h:50
+	r4 = vm.Load[uint32](r6 + 25296)
+	if uint32(r4) == 0x0 {
+		goto L1806
+	}
+	r4 = vm.Load[uint32](r6 + 25300)
+	if uint32(r4) == 0x0 {
+		goto L1844
+	}
+L1806: // reply.h:35
+	r4 = vm.Load[uint8](r6 + 25436)
+	r5 = 0x1c
+	if uint32(r4) == 0x0 {
+		goto L1810
+	}
+	r5 = 0x30
+L1810: // reply.h:11
+	r0 = vm.Load[uint32](r6 + 25576)
+	r4 = 0x40
+	if uint32(r0) == 0x0 {
+		goto L1814
+	}
+	r4 = 0x88
+L1814: // reply.h:11
+	r0 = r2
+	r0 = r0 + r4
+	r4 = 0x0
+	if uint32(r3) == 0x2 {
+		goto L1829
+	}
+	r8 = 0x1
+	r7 = 0x1
+	if uint32(r3) != 0x1 {
+		goto L1822
+	}
+	r7 = 0x0
+L1822: // reply.h:27
+	r9 = vm.Load[uint32](r6 + 25416)
+	if uint32(r9) != 0x0 {
+		goto L1825
+	}
+	r8 = 0x0
+L1825: // reply.h:27
+	r7 = uint64(uint32(r7) & uint32(r8))
+	r9 = vm.Load[uint64](r10 - 48)
+	if uint32(r7) != 0x1 {
+		goto L1829
+	}
+	r4 = 0xc
+L1829: // reply.h:62
+	r0 = vm.Load[uint8](r0 + 66)
+	r4 = uint64(uint32(r4) + uint32(r5))
+L1831: // reply.h:35
+	r5 = 0x8
+	r3 = uint64(uint32(r3) & 0xfe)
+	if uint32(r3) == 0x2 {
+		goto L1835
+	}
+	r5 = vm.Load[uint32](r6 + 25672)
+L1835: // reply.h:18
+	r3 = 0x22
+	if uint32(r0) == 0x0 {
+		goto L1838
+	}
+	r3 = 0x26
+L1838: // reply.h:41
+	r3 = uint64(uint32(r3) + uint32(r4))
+	r5 = uint64(uint32(r5) + 0x3)
+	r5 = uint64(uint32(r5) & 0xfffffffc)
+	r3 = uint64(uint32(r3) + uint32(r5))
+	r4 = vm.Load[uint32](r6 + 25408)
+	if uint32(r3) <= uint32(r4) {
+		goto L1846
+	}
+L1844: // commit.h:128
+	r1 = uint64(uint32(r1) | 0x1)
+	vm.Store[uint8](r6+25709, r1)
+L1846: // commit.h:68
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x20)
+	if uint32(r3) == 0x0 {
+		goto L1860
+	}
+	r0 = vm.Load[uint64](r6 + 25360)
+	if r0 != 0x0 {
+		goto L1855
+	}
+	r7 = r2
+	r0 = c.KtimeGetNs()
+	r2 = r7
+	vm.Store[uint64](r6+25360, r0)
+L1855: // commit.h:69
+	r1 = vm.Load[uint64](r6 + 25824)
+	r3 = r0
+	r3 = r3 - r1
+	if r3 > 0xc34f {
+		goto L1872
+	}
+	r1 = vm.Load[uint8](r6 + 25709)
+L1860: // commit.h:73
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x89)
+	if uint32(r3) != 0x0 {
+		goto L1867
+	}
+	r3 = vm.Load[uint8](r6 + 25708)
+	if uint32(r3) != 0x0 {
+		goto L1867
+	}
+	r3 = vm.Load[uint8](r6 + 25710)
+	if uint32(r3) == 0x0 {
+		goto L1879
+	}
+L1867: // commit.h:74
+	r1 = 0x1
+	vm.Store[uint8](r6+25610, r1)
+	r9 = r6
+	r9 = r9 + 0x640a
+	goto L1887
+L1872: // packet.h:224
+	if r0 != 0x0 {
+		goto L1877
+	}
+	r7 = r2
+	r0 = c.KtimeGetNs()
+	r2 = r7
+	vm.Store[uint64](r6+25360, r0)
+L1877: // commit.h:70
+	vm.Store[uint64](r6+25824, r0)
+	goto L1867
+L1879: // commit.h:74
+	r3 = vm.Load[uint8](r6 + 25605)
+	r4 = 0x1
+	if uint32(r3) != 0x0 {
+		goto L1883
+	}
+	r4 = 0x0
+L1883: // commit.h:129
+	vm.Store[uint8](r6+25610, r4)
+	r9 = r6
+	r9 = r9 + 0x640a
+	if uint32(r3) == 0x0 {
+		goto L1989
+	}
+L1887: // inbox.h:53
+	r1 = vm.Load[uint32](r6 + 25452)
+	if uint32(r1) != 0x0 {
+		goto L1986
+	}
+	r8 = r2
+	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L1906
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = r0
+	if r7 != 0x0 {
+		goto L1916
+	}
+L1906: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
+	r2 = r8
 	if r0 == 0x0 {
-		goto L231
+		goto L1259
+	}
+	goto L389
+L1916: // commit.h:133
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L1921
+	}
+	r1 = 0x0
+L1921: // packet.h:211
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L1948
+	}
+	r1 = vm.Load[uint8](r6 + 25439)
+	if uint32(r1) != 0x0 {
+		goto L1936
+	}
+	r1 = r7
+	r1 = r1 + 0x10
+	vm.Store[uint64](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = 0x4000
+	r2 = 0 // spin_once
+	r4 = 0x0
+	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
+	if int64(r0) < 16384 {
+		goto L1948
+	}
+L1936: // packet.h:211
+	r1 = 0x1
+	vm.Store[uint8](r6+25439, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r8
+	if r0 == 0x0 {
+		goto L1259
+	}
+	goto L560
+L1948: // inbox.h:59
+	r3 = vm.Load[uint64](r7 + 8)
+	r1 = vm.Load[uint64](r7)
+	r4 = r1
+	r4 = r4 - r3
+	r2 = r8
+	if r4 < 0x8000 {
+		goto L1964
+	}
+	r4 = vm.Load[uint64](r7 + 128)
+	if r4 != r1 {
+		goto L1961
+	}
+	r1 = r1 + 0x3fffff
+	r1 = r1 & 0xffffffffffc00000
+	vm.Store[uint64](r7, r1)
+	vm.Store[uint64](r7+72, r1)
+	r4 = r1
+L1961: // inbox.h:44
+	if r4 <= r3 {
+		goto L1964
+	}
+	vm.Store[uint64](r7+8, r4)
+	r3 = r4
+L1964: // inbox.h:45
+	r4 = 0x100000000
+	vm.Store[uint64](r6+25448, r4)
+	r1 = r1 - r3
+	vm.Store[uint64](r6+25440, r1)
+	if r1 > 0x300000 {
+		goto L1971
+	}
+	goto L1988
+L1971: // inbox.h:68
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r7 = r2
+	r2 = r3
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r7
+	if r0 == 0x0 {
+		goto L1259
 	}
 	r1 = vm.Load[uint64](r0 + 296)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+296, r1)
-	goto L231
-L961: // inbox.h:68
-	r1 = vm.Load[uint64](r7 + 25440)
+	goto L1259
+L1986: // inbox.h:68
+	r1 = vm.Load[uint64](r6 + 25440)
 	if r1 > 0x300000 {
-		goto L949
+		goto L1971
 	}
-L963: // commit.h:132
-	r1 = vm.Load[uint8](r7 + 25709)
-L964: // commit.h:132
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x1)
-	if uint32(r2) != 0x0 {
-		goto L1118
-	}
-	r4 = 0x1
-	r2 = vm.Load[uint8](r7 + 25705)
-	if uint32(r2) != 0x0 {
-		goto L973
-	}
-	r3 = vm.Load[uint32](r7 + 25672)
+L1988: // commit.h:132
+	r1 = vm.Load[uint8](r6 + 25709)
+L1989: // commit.h:132
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x1)
+	vm.Store[uint64](r10-40, r2)
 	if uint32(r3) != 0x0 {
-		goto L973
+		goto L2142
 	}
-	r4 = 0x0
-L973: // commit.h:20
-	r3 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint8](r3)
+	r5 = 0x1
+	r3 = vm.Load[uint8](r6 + 25705)
 	if uint32(r3) != 0x0 {
-		goto L1098
+		goto L1999
 	}
-	vm.Store[uint32](r10-48, r4)
-	if uint32(r2) == 0x0 {
-		goto L1081
+	r4 = vm.Load[uint32](r6 + 25672)
+	if uint32(r4) != 0x0 {
+		goto L1999
 	}
-	if uint32(r2) != 0x3 {
-		goto L992
+	r5 = 0x0
+L1999: // commit.h:20
+	r4 = vm.Load[uint64](r10 - 48)
+	r4 = vm.Load[uint8](r4)
+	if uint32(r4) != 0x0 {
+		goto L2122
 	}
-	r1 = r7
-	r2 = r6
+	vm.Store[uint32](r10-56, r5)
+	if uint32(r3) == 0x0 {
+		goto L2104
+	}
+	if uint32(r3) != 0x3 {
+		goto L2019
+	}
+	r1 = r6
+	r2 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_run_atomic(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) == 0x0 {
-		goto L1081
+		goto L2104
 	}
-L983: // commit.h:21
+L2009: // commit.h:21
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L231
+		goto L1259
 	}
-	goto L1720
-L992: // memory.h:119
-	r8 = vm.Load[uint32](r7 + 25544)
-	if r8 < 0x100 {
-		goto L995
+	goto L389
+L2019: // memory.h:123
+	r7 = vm.Load[uint32](r6 + 25544)
+	if r7 < 0x100 {
+		goto L2022
 	}
-	r8 = 0x100
-L995: // memory.h:120
-	r1 = vm.Load[uint32](r7 + 25544)
-	r3 = vm.Load[uint64](r7 + 25592)
-	r3 = r3 & 0x1fffff
-	r2 = 0x0
-	vm.Store[uint64](r10-56, r2)
+	r7 = 0x100
+L2022: // memory.h:124
+	r1 = vm.Load[uint32](r6 + 25544)
+	r2 = vm.Load[uint64](r6 + 25592)
+	r2 = r2 & 0x1fffff
+	r8 = 0x0
 	if uint32(r1) > 0x100 {
-		goto L1028
+		goto L2055
 	}
-	if r3 > 0x1fff00 {
-		goto L1028
+	if r2 > 0x1fff00 {
+		goto L2055
 	}
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r6 + 25564)
 	r1 = uint64(uint32(r1) << 6)
-	r2 = vm.Load[uint64](r7 + 25592)
-	vm.Store[uint64](r10-72, r2)
+	r3 = vm.Load[uint64](r6 + 25592)
+	vm.Store[uint64](r10-64, r2)
+	vm.Store[uint64](r10-72, r3)
+	r2 = r3
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
 	r2 = uint64(uint32(r2) | uint32(r1))
@@ -9412,10 +10016,9 @@ L995: // memory.h:120
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[0].Handle() // xr_memory
-	vm.Store[uint64](r10-64, r3)
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1028
+		goto L2055
 	}
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = uint64(uint32(r1) >> 21)
@@ -9426,95 +10029,91 @@ L995: // memory.h:120
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint64](r10 - 64)
 	if r0 == 0x0 {
-		goto L1028
+		goto L2055
 	}
 	r0 = r0 + r1
-	vm.Store[uint64](r10-56, r0)
-L1028: // packet.h:241
-	r2 = vm.Load[uint32](r7 + 25540)
+	r8 = r0
+L2055: // packet.h:246
+	r2 = vm.Load[uint32](r6 + 25540)
 	if r2 < 0x3440 {
-		goto L1031
+		goto L2058
 	}
 	r2 = 0x3440
-L1031: // packet.h:241
-	r0 = vm.Load[uint64](r10 - 56)
-	if r0 == 0x0 {
-		goto L1078
+L2058: // memory.h:127
+	if r8 == 0x0 {
+		goto L2101
 	}
-	r1 = r7
+	r1 = r6
 	r1 = r1 + r2
 	r1 = r1 + 0x8
-	if r8 > 0x7 {
-		goto L1056
+	if r7 > 0x7 {
+		goto L2079
 	}
-	if r8 == 0x0 {
-		goto L1081
+	if int64(r7) < 1 {
+		goto L2104
 	}
-	r2 = 0x0
-	r3 = c.Maps[12].Base() + 4096 // .rodata
-	goto L1051
-L1042: // memory.h:128
-	r4 = r0
-	r4 = r4 + r2
-	r5 = r1
-	r5 = r5 + r2
-	r5 = vm.Load[uint8](r5)
-	vm.Store[uint8](r4, r5)
-	r2 = r2 + 0x1
-	if r2 < r8 {
-		goto L1051
+	r2 = c.Maps[12].Base() + 4096 // .rodata
+	goto L2074
+L2067: // memory.h:132
+	r3 = vm.Load[uint8](r1)
+	vm.Store[uint8](r8, r3)
+	r7 = r7 + 0xffffffffffffffff
+	r8 = r8 + 0x1
+	r1 = r1 + 0x1
+	if int64(r7) > 0 {
+		goto L2074
 	}
-	goto L1081
-L1051: // sync.h:33
-	r4 = vm.Load[uint8](r3)
-	if uint32(r4) != 0x0 {
-		goto L1042
+	goto L2104
+L2074: // sync.h:33
+	r3 = vm.Load[uint8](r2)
+	if uint32(r3) != 0x0 {
+		goto L2067
 	}
-	r4 = 0x0
-	r4 = vm.Swap[uint32](r7+25308, r4)
-	goto L1042
-L1056: // memory.h:132
-	r8 = r8 + 0xfffffffffffffff8
-	if r8 == 0x0 {
-		goto L1067
+	r3 = 0x0
+	r3 = vm.Swap[uint32](r6+25308, r3)
+	goto L2067
+L2079: // memory.h:136
+	r7 = r7 + 0xfffffffffffffff8
+	r2 = r7
+	if int64(r2) < 1 {
+		goto L2090
 	}
-	r2 = 0x0
-L1059: // memory.h:135
-	r3 = r0
-	r3 = r3 + r2
+	r3 = r8
 	r4 = r1
-	r4 = r4 + r2
-	r4 = vm.Load[uint64](r4)
-	vm.Store[uint64](r3, r4)
-	r2 = r2 + 0x8
-	if r2 < r8 {
-		goto L1059
+L2084: // memory.h:139
+	r5 = vm.Load[uint64](r4)
+	vm.Store[uint64](r3, r5)
+	r2 = r2 + 0xfffffffffffffff8
+	r3 = r3 + 0x8
+	r4 = r4 + 0x8
+	if int64(r2) > 0 {
+		goto L2084
 	}
-L1067: // sync.h:33
+L2090: // sync.h:33
 	r2 = c.Maps[12].Base() + 4096 // .rodata
 	r2 = vm.Load[uint8](r2)
 	if uint32(r2) != 0x0 {
-		goto L1073
+		goto L2096
 	}
 	r2 = 0x0
-	r2 = vm.Swap[uint32](r7+25308, r2)
-L1073: // memory.h:137
-	r0 = r0 + r8
-	r1 = r1 + r8
+	r2 = vm.Swap[uint32](r6+25308, r2)
+L2096: // memory.h:141
+	r8 = r8 + r7
+	r1 = r1 + r7
 	r1 = vm.Load[uint64](r1)
-	vm.Store[uint64](r0, r1)
-	goto L1081
-L1078: // commit.h:22
-	r1 = r7
+	vm.Store[uint64](r8, r1)
+	goto L2104
+L2101: // commit.h:22
+	r1 = r6
 	r0 = bpf_place_payload(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L983
+		goto L2009
 	}
-L1081: // commit.h:21
-	r1 = vm.Load[uint32](r10 - 48)
+L2104: // commit.h:21
+	r1 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L1095
+		goto L2118
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9523,161 +10122,163 @@ L1081: // commit.h:21
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1095
+		goto L2118
 	}
 	r1 = vm.Load[uint64](r0 + 32)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+32, r1)
-L1095: // commit.h:25
+L2118: // commit.h:25
 	r1 = 0x0
-	vm.Store[uint8](r7+25705, r1)
-	r1 = vm.Load[uint8](r7 + 25709)
-L1098: // commit.h:28
-	r2 = vm.Load[uint8](r7 + 25706)
-	if uint32(r2) == 0x0 {
-		goto L1118
+	vm.Store[uint8](r6+25705, r1)
+	r1 = vm.Load[uint8](r6 + 25709)
+	r2 = vm.Load[uint64](r10 - 40)
+L2122: // commit.h:28
+	r3 = vm.Load[uint8](r6 + 25706)
+	if uint32(r3) == 0x0 {
+		goto L2142
 	}
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) << 24)
-	r2 = uint64(uint32(int32(r2) >> 24))
-	if int32(r2) < 0 {
-		goto L1118
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) << 24)
+	r3 = uint64(uint32(int32(r3) >> 24))
+	if int32(r3) < 0 {
+		goto L2142
 	}
-	r1 = r7
-	r2 = r6
+	r1 = r6
 	r0 = bpf_build_reply(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L983
+		goto L2009
 	}
-	r3 = vm.Load[uint8](r7 + 25706)
+	r3 = vm.Load[uint8](r6 + 25706)
 	r2 = 0x0
 	r1 = 0x1
 	if uint32(r3) > 0x2 {
-		goto L1113
+		goto L2136
 	}
 	r1 = 0x0
-L1113: // commit.h:33
-	vm.Store[uint8](r7+25706, r2)
-	r2 = vm.Load[uint16](r7 + 25790)
+L2136: // commit.h:33
+	vm.Store[uint8](r6+25706, r2)
+	r2 = vm.Load[uint16](r6 + 25790)
 	r2 = uint64(uint32(r2) + uint32(r1))
-	vm.Store[uint16](r7+25790, r2)
-	r1 = vm.Load[uint8](r7 + 25709)
-L1118: // commit.h:44
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x1)
-	if uint32(r2) == 0x0 {
-		goto L1138
+	vm.Store[uint16](r6+25790, r2)
+	r1 = vm.Load[uint8](r6 + 25709)
+	r2 = vm.Load[uint64](r10 - 40)
+L2142: // commit.h:44
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x1)
+	if uint32(r3) == 0x0 {
+		goto L2162
 	}
-	r2 = vm.Load[uint32](r7 + 25720)
-	r2 = uint64(uint32(r2) + 0x1)
-	vm.Store[uint32](r7+25720, r2)
+	r3 = vm.Load[uint32](r6 + 25720)
+	r3 = uint64(uint32(r3) + 0x1)
+	vm.Store[uint32](r6+25720, r3)
 	r1 = uint64(uint32(r1) >> 1)
 	r1 = uint64(uint32(r1) & 0x1)
-	r2 = vm.Load[uint32](r7 + 25724)
-	r2 = uint64(uint32(r2) + uint32(r1))
-	vm.Store[uint32](r7+25724, r2)
+	r3 = vm.Load[uint32](r6 + 25724)
+	r3 = uint64(uint32(r3) + uint32(r1))
+	vm.Store[uint32](r6+25724, r3)
 	r1 = 0x0
-	r2 = vm.Load[uint8](r7 + 25706)
-	if uint32(r2) != 0x1 {
-		goto L1136
+	r3 = vm.Load[uint8](r6 + 25706)
+	if uint32(r3) != 0x1 {
+		goto L2160
 	}
-	r2 = vm.Load[uint8](r7 + 25707)
+	r3 = vm.Load[uint8](r6 + 25707)
 	r1 = 0x1
-	if uint32(r2) == 0x1f {
-		goto L1136
+	if uint32(r3) == 0x1f {
+		goto L2160
 	}
 	r1 = 0x0
-L1136: // commit.h:47
+L2160: // commit.h:47
 	r1 = uint64(uint32(r1) & 0x1)
-	vm.Store[uint8](r7+25750, r1)
-L1138: // commit.h:49
-	r1 = vm.Load[uint8](r6 + 341)
-	r2 = vm.Load[uint8](r7 + 25789)
-	if uint32(r2) == uint32(r1) {
-		goto L1151
+	vm.Store[uint8](r6+25750, r1)
+L2162: // commit.h:49
+	r1 = vm.Load[uint8](r2 + 341)
+	r3 = vm.Load[uint8](r6 + 25789)
+	if uint32(r3) == uint32(r1) {
+		goto L2175
 	}
-	r1 = vm.Load[uint8](r7 + 25708)
+	r1 = vm.Load[uint8](r6 + 25708)
 	if uint32(r1) != 0x0 {
-		goto L1151
+		goto L2175
 	}
-	r1 = vm.Load[uint8](r7 + 25711)
+	r1 = vm.Load[uint8](r6 + 25711)
 	r1 = r1 & 0xf
 	r1 = r1 << 2
-	r2 = r6
-	r2 = r2 + r1
-	r1 = vm.Load[uint32](r7 + 25500)
+	r3 = r2
+	r3 = r3 + r1
+	r1 = vm.Load[uint32](r6 + 25500)
 	r1 = uint64(uint32(r1) + 0x1)
-	vm.Store[uint32](r2+384, r1)
-L1151: // commit.h:51
-	r1 = vm.Load[uint8](r7 + 25609)
+	vm.Store[uint32](r3+384, r1)
+L2175: // commit.h:51
+	r1 = vm.Load[uint8](r6 + 25609)
 	if uint32(r1) == 0x0 {
-		goto L1172
+		goto L2196
 	}
-	r8 = vm.Load[uint32](r7 + 25512)
-	r1 = vm.Load[uint32](r7 + 25564)
+	r7 = vm.Load[uint32](r6 + 25512)
+	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1172
+		goto L2196
 	}
-	r8 = uint64(uint32(r8) >> 8)
-	r8 = uint64(uint32(r8) & 0xffff)
-	vm.Store[uint32](r10-16, r8)
+	r7 = uint64(uint32(r7) >> 8)
+	r7 = uint64(uint32(r7) & 0xffff)
+	vm.Store[uint32](r10-16, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1172
+		goto L2196
 	}
 	r1 = 0x0
 	vm.Store[uint32](r0, r1)
-L1172: // commit.h:53
-	r1 = vm.Load[uint8](r7 + 25710)
+L2196: // commit.h:53
+	r1 = vm.Load[uint8](r6 + 25710)
 	if uint32(r1) == 0x0 {
-		goto L1176
+		goto L2201
 	}
 	r1 = uint64(uint32(r1) ^ 0xffffffff)
-	vm.And[uint32](r6+40, r1)
-L1176: // commit.h:54
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.And[uint32](r2+40, r1)
+L2201: // commit.h:54
 	r1 = 0x0
-	vm.Store[uint32](r7+25580, r1)
-	r1 = vm.Load[uint64](r7 + 25808)
+	vm.Store[uint32](r6+25580, r1)
+	r1 = vm.Load[uint64](r6 + 25808)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r7+25808, r1)
-	r1 = vm.Load[uint32](r7 + 25544)
-	r2 = vm.Load[uint64](r7 + 25816)
+	vm.Store[uint64](r6+25808, r1)
+	r1 = vm.Load[uint32](r6 + 25544)
+	r2 = vm.Load[uint64](r6 + 25816)
 	r2 = r2 + r1
-	vm.Store[uint64](r7+25816, r2)
-	r1 = vm.Load[uint8](r7 + 25607)
+	vm.Store[uint64](r6+25816, r2)
+	r1 = vm.Load[uint8](r6 + 25607)
 	if uint32(r1) == 0x0 {
-		goto L1205
+		goto L2230
 	}
-	r8 = vm.Load[uint32](r7 + 25784)
-	r1 = vm.Load[uint32](r7 + 25564)
+	r7 = vm.Load[uint32](r6 + 25784)
+	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1205
+		goto L2230
 	}
-	vm.Store[uint32](r10-16, r8)
+	vm.Store[uint32](r10-16, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1205
+		goto L2230
 	}
 	r1 = vm.Load[uint32](r0 + 20)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r0+20, r1)
-L1205: // receive.h:68
+L2230: // receive.h:68
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint64](r2 + 112)
 	r3 = vm.Load[uint64](r10 - 32)
@@ -9712,19 +10313,20 @@ L1205: // receive.h:68
 	vm.Store[uint64](r3, r1)
 	r1 = vm.Load[uint8](r9)
 	r2 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint64](r10 - 48)
 	if uint32(r1) == 0x0 {
-		goto L231
+		goto L1259
 	}
-	r1 = vm.Load[uint8](r7 + 25709)
+	r1 = vm.Load[uint8](r6 + 25709)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1245
+		goto L2271
 	}
-	r1 = vm.Load[uint8](r2)
+	r1 = vm.Load[uint8](r3)
 	if uint32(r1) == 0x0 {
-		goto L1256
+		goto L2282
 	}
-L1245: // commit.h:137
+L2271: // commit.h:137
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9732,21 +10334,22 @@ L1245: // commit.h:137
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1256
+		goto L2282
 	}
 	r1 = vm.Load[uint64](r0 + 48)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+48, r1)
-L1256: // commit.h:140
-	r9 = vm.Load[uint8](r7 + 25705)
-	r1 = vm.Load[uint32](r7 + 25564)
+L2282: // commit.h:140
+	r8 = vm.Load[uint8](r6 + 25705)
+	r1 = vm.Load[uint32](r6 + 25564)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L231
+		goto L1259
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9754,1703 +10357,1201 @@ L1256: // commit.h:140
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r3 = r0
-	if r3 == 0x0 {
-		goto L231
+	r2 = vm.Load[uint64](r10 - 40)
+	r4 = r0
+	if r4 == 0x0 {
+		goto L1259
 	}
-	r8 = r3
-	r8 = r8 + 0xc0
-	r1 = vm.Load[uint64](r3)
+	r7 = r4
+	r7 = r7 + 0xc0
+	r1 = vm.Load[uint64](r4)
 	r1 = r1 & 0x3fffff
-	vm.Store[uint64](r10-32, r8)
-	r8 = r8 + r1
-	r9 = uint64(uint32(r9) + 0xffffffff)
-	r9 = uint64(uint32(r9) & 0xff)
-	if uint32(r9) > 0x1 {
-		goto L1351
+	r9 = r7
+	r9 = r9 + r1
+	r8 = uint64(uint32(r8) + 0xffffffff)
+	r8 = uint64(uint32(r8) & 0xff)
+	if uint32(r8) > 0x1 {
+		goto L2377
 	}
-	vm.Store[uint64](r10-24, r3)
-	r2 = r8
-	r2 = r2 + 0x60
-	r1 = vm.Load[uint8](r7 + 25463)
+	vm.Store[uint64](r10-24, r4)
+	r3 = r9
+	r3 = r3 + 0x60
+	r1 = vm.Load[uint8](r6 + 25463)
 	if uint32(r1) != 0x0 {
-		goto L1289
+		goto L2317
 	}
-	r1 = vm.Load[uint32](r7 + 25696)
-	goto L1294
-L1289: // inbox.h:128
-	r1 = r7
+	r1 = vm.Load[uint32](r6 + 25696)
+	goto L2323
+L2317: // inbox.h:131
+	r1 = r6
+	r2 = r3
 	r0 = bpf_put_grh(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = 0x28
-	r2 = r8
-	r2 = r2 + 0x88
-L1294: // inbox.h:132
-	r9 = vm.Load[uint32](r7 + 25544)
-	r1 = uint64(uint32(r1) + uint32(r9))
-	vm.Store[uint32](r7+25696, r1)
-	if r9 < 0x1000 {
-		goto L1299
+	r3 = r9
+	r3 = r3 + 0x88
+L2323: // inbox.h:135
+	r8 = vm.Load[uint32](r6 + 25544)
+	r1 = uint64(uint32(r1) + uint32(r8))
+	vm.Store[uint32](r6+25696, r1)
+	if r8 < 0x1000 {
+		goto L2328
 	}
-	r9 = 0x1000
-L1299: // copy.h:45
-	if r9 > 0x100 {
-		goto L1332
+	r8 = 0x1000
+L2328: // copy.h:45
+	if r8 > 0x100 {
+		goto L2357
 	}
-	r3 = vm.Load[uint32](r7 + 25540)
-	if r3 < 0x3440 {
-		goto L1303
+	r4 = vm.Load[uint32](r6 + 25540)
+	r2 = vm.Load[uint64](r10 - 40)
+	if r4 < 0x3440 {
+		goto L2333
 	}
-	r3 = 0x3440
-L1303: // copy.h:46
-	r9 = uint64(uint32(r9) + 0x3)
-	r9 = r9 & 0x3fc
-	if r9 < 0x100 {
-		goto L1307
+	r4 = 0x3440
+L2333: // copy.h:46
+	r8 = uint64(uint32(r8) + 0x3)
+	r8 = r8 & 0x3fc
+	if r8 < 0x100 {
+		goto L2337
 	}
-	r9 = 0x100
-L1307: // packet.h:241
-	r1 = r7
-	r1 = r1 + r3
-	r3 = 0x0
-	r1 = r1 + 0x8
-	if r9 < 0x8 {
-		goto L1324
-	}
+	r8 = 0x100
+L2337: // packet.h:246
+	r1 = r6
+	r1 = r1 + r4
 	r4 = 0x0
-L1313: // copy.h:23
-	r5 = r2
+	r1 = r1 + 0x8
+	if int64(r8) < 8 {
+		goto L2351
+	}
+L2342: // copy.h:23
+	r5 = r3
 	r5 = r5 + r4
 	r0 = r1
 	r0 = r0 + r4
 	r0 = vm.Load[uint64](r0)
 	vm.Store[uint64](r5, r0)
-	r3 = r3 + 0x8
-	r5 = r4
-	r5 = r5 + 0x10
-	r4 = r3
-	if r5 <= r9 {
-		goto L1313
+	r8 = r8 + 0xfffffffffffffff8
+	r4 = r4 + 0x8
+	if int64(r8) > 7 {
+		goto L2342
 	}
-L1324: // copy.h:25
-	r4 = r3
-	r4 = r4 | 0x4
-	if r4 > r9 {
-		goto L1350
+L2351: // copy.h:25
+	if int64(r8) < 4 {
+		goto L2376
 	}
-	r2 = r2 + r3
-	r1 = r1 + r3
+	r3 = r3 + r4
+	r1 = r1 + r4
 	if r1 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r1)
 	}
-	vm.Store[uint32](r2, r1)
-	goto L1350
-L1332: // copy.h:30
+	vm.Store[uint32](r3, r1)
+	goto L2376
+L2357: // copy.h:30
 	r4 = r10
 	r4 = r4 + 0xfffffffffffffff0
-	r1 = r2
+	r1 = r3
+	r2 = 0x1000
+	r3 = 0x0
+	vm.Store[uint64](r10-32, r4)
+	r0 = c.DynptrFromMem(r1, r2, r3, r4)
+	r1 = vm.Load[uint32](r6 + 25540)
+	if r1 < 0x3440 {
+		goto L2367
+	}
+	r1 = 0x3440
+L2367: // packet.h:246
+	r3 = r6
+	r3 = r3 + r1
+	r3 = r3 + 0x8
+	r1 = vm.Load[uint64](r10 - 32)
+	r2 = 0x0
+	r4 = uint64(uint32(r8))
+	r5 = 0x0
+	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
+	r2 = vm.Load[uint64](r10 - 40)
+L2376: // copy.h:50
+	r4 = vm.Load[uint64](r10 - 24)
+L2377: // copy.h:50
+	r8 = r6
+	r8 = r8 + 0x6410
+	r0 = vm.Load[uint64](r6 + 25360)
+	if r0 != 0x0 {
+		goto L2386
+	}
+	vm.Store[uint64](r10-24, r4)
+	r0 = c.KtimeGetNs()
+	r4 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r6+25360, r0)
+L2386: // inbox.h:138
+	vm.Store[uint64](r6+25616, r0)
+	r1 = vm.Load[uint64](r8 + 88)
+	vm.Store[uint64](r9+88, r1)
+	r1 = vm.Load[uint64](r8 + 80)
+	vm.Store[uint64](r9+80, r1)
+	r1 = vm.Load[uint64](r8 + 72)
+	vm.Store[uint64](r9+72, r1)
+	r1 = vm.Load[uint64](r8 + 64)
+	vm.Store[uint64](r9+64, r1)
+	r1 = vm.Load[uint64](r8 + 56)
+	vm.Store[uint64](r9+56, r1)
+	r1 = vm.Load[uint64](r8 + 48)
+	vm.Store[uint64](r9+48, r1)
+	r1 = vm.Load[uint64](r8 + 40)
+	vm.Store[uint64](r9+40, r1)
+	r1 = vm.Load[uint64](r8 + 32)
+	vm.Store[uint64](r9+32, r1)
+	r1 = vm.Load[uint64](r8 + 24)
+	vm.Store[uint64](r9+24, r1)
+	r1 = vm.Load[uint64](r8 + 16)
+	vm.Store[uint64](r9+16, r1)
+	r1 = vm.Load[uint64](r8 + 8)
+	vm.Store[uint64](r9+8, r1)
+	r1 = vm.Load[uint64](r8)
+	vm.Store[uint64](r9, r1)
+	r1 = vm.Load[uint32](r6 + 25696)
+	r1 = uint64(uint32(r1) + 0x9f)
+	r1 = uint64(uint32(r1) & 0xffffffc0)
+	r3 = vm.Load[uint64](r4)
+	r3 = r3 + r1
+	vm.Store[uint64](r4, r3)
+	r4 = vm.Load[uint32](r6 + 25416)
+	if uint32(r4) == 0x0 {
+		goto L2461
+	}
+	if uint32(r1) > 0x7ff {
+		goto L2461
+	}
+	r4 = r3
+	r4 = r4 & 0x7ff
+	if r4 >= r1 {
+		goto L2461
+	}
+	r4 = vm.Load[uint64](r6 + 25440)
+	if r4 > 0xfffff {
+		goto L2461
+	}
+	r3 = uint64(uint32(r3) + 0x800)
+	r3 = r3 & 0x3ff800
+	r7 = r7 + r3
+	r3 = 0x0
+	vm.Store[uint8](r7, r3)
+	vm.Store[uint8](r7+64, r3)
+	vm.Store[uint8](r7+128, r3)
+	vm.Store[uint8](r7+192, r3)
+	vm.Store[uint8](r7+256, r3)
+	vm.Store[uint8](r7+320, r3)
+	vm.Store[uint8](r7+384, r3)
+	vm.Store[uint8](r7+448, r3)
+	vm.Store[uint8](r7+512, r3)
+	vm.Store[uint8](r7+576, r3)
+	vm.Store[uint8](r7+640, r3)
+	vm.Store[uint8](r7+704, r3)
+	vm.Store[uint8](r7+768, r3)
+	vm.Store[uint8](r7+832, r3)
+	vm.Store[uint8](r7+896, r3)
+	vm.Store[uint8](r7+960, r3)
+	vm.Store[uint8](r7+1024, r3)
+	vm.Store[uint8](r7+1088, r3)
+	vm.Store[uint8](r7+1152, r3)
+	vm.Store[uint8](r7+1216, r3)
+	vm.Store[uint8](r7+1280, r3)
+	vm.Store[uint8](r7+1344, r3)
+	vm.Store[uint8](r7+1408, r3)
+	vm.Store[uint8](r7+1472, r3)
+	vm.Store[uint8](r7+1536, r3)
+	vm.Store[uint8](r7+1600, r3)
+	vm.Store[uint8](r7+1664, r3)
+	vm.Store[uint8](r7+1728, r3)
+	vm.Store[uint8](r7+1792, r3)
+	vm.Store[uint8](r7+1856, r3)
+	vm.Store[uint8](r7+1920, r3)
+	vm.Store[uint8](r7+1984, r3)
+L2461: // inbox.h:145
+	r4 = vm.Load[uint64](r6 + 25440)
+	r4 = r4 + r1
+	vm.Store[uint64](r6+25440, r4)
+	r1 = vm.Load[uint8](r6 + 25708)
+	r3 = 0x3
+	if uint32(r1) != 0x0 {
+		goto L2489
+	}
+	r1 = vm.Load[uint8](r6 + 25710)
+	if uint32(r1) != 0x0 {
+		goto L2489
+	}
+	r1 = vm.Load[uint8](r6 + 25709)
+	r5 = uint64(uint32(r1))
+	r5 = uint64(uint32(r5) & 0x20)
+	if uint32(r5) != 0x0 {
+		goto L2489
+	}
+	if r4 > 0x100000 {
+		goto L2489
+	}
+	r3 = vm.Load[uint8](r6 + 25458)
+	if uint32(r3) != 0x0 {
+		goto L2479
+	}
+	r3 = 0x0
+	r4 = vm.Load[uint8](r6 + 25706)
+	if uint32(r4) == 0x0 {
+		goto L2489
+	}
+L2479: // inbox.h:81
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x1)
+	if uint32(r3) == 0x0 {
+		goto L2485
+	}
+	r4 = vm.Load[uint8](r6 + 25705)
+	r3 = 0x3
+	if uint32(r4) != 0x2 {
+		goto L2489
+	}
+L2485: // inbox.h:82
+	r1 = uint64(uint32(r1) & 0x88)
+	r3 = 0x3
+	if uint32(r1) == 0x80 {
+		goto L2489
+	}
+	r3 = 0x2
+L2489: // inbox.h:146
+	r1 = vm.Load[uint32](r6 + 25448)
+	r1 = uint64(uint32(r1) | uint32(r3))
+	vm.Store[uint32](r6+25448, r1)
+	goto L1259
+L2493: // inbox.h:147
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L2498
+	}
+	r1 = 0x0
+L2498: // packet.h:211
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L2525
+	}
+	r1 = vm.Load[uint8](r6 + 25439)
+	if uint32(r1) != 0x0 {
+		goto L2513
+	}
+	r1 = r7
+	r1 = r1 + 0x10
+	vm.Store[uint64](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = 0x4000
+	r2 = 0 // spin_once
+	r4 = 0x0
+	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
+	if int64(r0) < 16384 {
+		goto L2525
+	}
+L2513: // packet.h:211
+	r1 = 0x1
+	vm.Store[uint8](r6+25439, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r8
+	if r0 == 0x0 {
+		goto L1259
+	}
+	goto L560
+L2525: // inbox.h:59
+	r3 = vm.Load[uint64](r7 + 8)
+	r1 = vm.Load[uint64](r7)
+	r4 = r1
+	r4 = r4 - r3
+	r2 = r8
+	if r4 < 0x8000 {
+		goto L2541
+	}
+	r4 = vm.Load[uint64](r7 + 128)
+	if r4 != r1 {
+		goto L2538
+	}
+	r1 = r1 + 0x3fffff
+	r1 = r1 & 0xffffffffffc00000
+	vm.Store[uint64](r7, r1)
+	vm.Store[uint64](r7+72, r1)
+	r4 = r1
+L2538: // inbox.h:44
+	if r4 <= r3 {
+		goto L2541
+	}
+	vm.Store[uint64](r7+8, r4)
+	r3 = r4
+L2541: // inbox.h:45
+	r4 = 0x100000000
+	vm.Store[uint64](r6+25448, r4)
+	r1 = r1 - r3
+	vm.Store[uint64](r6+25440, r1)
+	goto L1763
+}
+
+//go:norace
+//go:nocheckptr
+func bpf_response_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
+	var r6, r7, r8, r9 uint64
+	_, _, _, _ = r6, r7, r8, r9
+	r6 = r1
+	r0 = 0x0
+	if r6 == 0x0 {
+		goto L428
+	}
+	if r2 == 0x0 {
+		goto L428
+	}
+	r1 = vm.Load[uint8](r6 + 25456)
+	if uint32(r1) == 0xc {
+		goto L391
+	}
+	r3 = 0x0
+	vm.Store[uint64](r6+25648, r3)
+	vm.Store[uint64](r6+25704, r3)
+	vm.Store[uint64](r6+25696, r3)
+	vm.Store[uint64](r6+25688, r3)
+	vm.Store[uint64](r6+25680, r3)
+	vm.Store[uint64](r6+25672, r3)
+	vm.Store[uint64](r6+25664, r3)
+	vm.Store[uint64](r6+25656, r3)
+	vm.Store[uint64](r6+25640, r3)
+	vm.Store[uint64](r6+25632, r3)
+	vm.Store[uint64](r6+25624, r3)
+	vm.Store[uint64](r6+25616, r3)
+	r3 = vm.Load[uint32](r6 + 25568)
+	vm.Store[uint32](r6+25652, r3)
+	r3 = vm.Load[uint32](r6 + 25580)
+	vm.Store[uint8](r6+25710, r3)
+	r3 = vm.Load[uint32](r6 + 25560)
+	r3 = uint64(uint32(r3) & 0x3fff)
+	vm.Store[uint32](r6+25648, r3)
+	r3 = vm.Load[uint8](r6 + 25550)
+	vm.Store[uint8](r6+25704, r3)
+	r5 = vm.Load[uint8](r6 + 25438)
+	r3 = 0x1
+	r4 = 0x1
+	if uint32(r5) != 0x0 {
+		goto L33
+	}
+	r4 = 0x0
+L33: // deliver.h:102
+	r4 = uint64(uint32(r4) << 5)
+	vm.Store[uint8](r6+25709, r4)
+	r4 = vm.Load[uint8](r6 + 25459)
+	if uint32(r4) != 0x0 {
+		goto L38
+	}
+	r3 = 0x0
+L38: // inbox.h:178
+	r3 = uint64(uint32(r3) << 12)
+	r4 = vm.Load[uint32](r6 + 25544)
+	if uint32(r4) <= uint32(r3) {
+		goto L56
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r7 = r2
+	r2 = r3
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r7
+	if r0 == 0x0 {
+		goto L391
+	}
+	r1 = vm.Load[uint64](r0 + 176)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+176, r1)
+	goto L391
+L56: // inbox.h:180
+	if uint32(r1) != 0xa {
+		goto L71
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r7 = r2
+	r2 = r3
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r7
+	if r0 == 0x0 {
+		goto L71
+	}
+	r1 = vm.Load[uint64](r0 + 64)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+64, r1)
+L71: // inbox.h:181
+	r1 = 0x5
+	vm.Store[uint8](r6+25705, r1)
+	r1 = vm.Load[uint32](r6 + 25500)
+	vm.Store[uint32](r6+25656, r1)
+	r1 = 0x1f
+	r3 = vm.Load[uint8](r6 + 25467)
+	if uint32(r3) == 0x0 {
+		goto L79
+	}
+	r1 = vm.Load[uint8](r6 + 25553)
+L79: // inbox.h:184
+	vm.Store[uint64](r10-24, r2)
+	vm.Store[uint8](r6+25707, r1)
+	r1 = vm.Load[uint32](r6 + 25528)
+	vm.Store[uint32](r6+25660, r1)
+	r1 = vm.Load[uint64](r6 + 25480)
+	vm.Store[uint64](r6+25632, r1)
+	r1 = vm.Load[uint32](r6 + 25452)
+	if uint32(r1) != 0x0 {
+		goto L203
+	}
+	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L103
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = r0
+	if r7 != 0x0 {
+		goto L116
+	}
+L103: // inbox.h:55
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 24)
+	if r0 == 0x0 {
+		goto L391
+	}
+	r1 = vm.Load[uint64](r0 + 304)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+304, r1)
+	goto L391
+L116: // inbox.h:56
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L121
+	}
+	r1 = 0x0
+L121: // packet.h:211
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L151
+	}
+	r1 = vm.Load[uint8](r6 + 25439)
+	if uint32(r1) != 0x0 {
+		goto L136
+	}
+	r1 = r7
+	r1 = r1 + 0x10
+	vm.Store[uint64](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = 0x4000
+	r2 = 0 // spin_once
+	r4 = 0x0
+	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
+	if int64(r0) < 16384 {
+		goto L151
+	}
+L136: // packet.h:211
+	r1 = 0x1
+	vm.Store[uint8](r6+25439, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 24)
+	if r0 == 0x0 {
+		goto L391
+	}
+	r1 = vm.Load[uint64](r0 + 256)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+256, r1)
+	goto L391
+L151: // inbox.h:59
+	r2 = vm.Load[uint64](r7 + 8)
+	r1 = vm.Load[uint64](r7)
+	r3 = r1
+	r3 = r3 - r2
+	if r3 < 0x8000 {
+		goto L166
+	}
+	r3 = vm.Load[uint64](r7 + 128)
+	if r3 != r1 {
+		goto L163
+	}
+	r1 = r1 + 0x3fffff
+	r1 = r1 & 0xffffffffffc00000
+	vm.Store[uint64](r7, r1)
+	vm.Store[uint64](r7+72, r1)
+	r3 = r1
+L163: // inbox.h:44
+	if r3 <= r2 {
+		goto L166
+	}
+	vm.Store[uint64](r7+8, r3)
+	r2 = r3
+L166: // inbox.h:45
+	r3 = 0x100000000
+	vm.Store[uint64](r6+25448, r3)
+	r1 = r1 - r2
+	vm.Store[uint64](r6+25440, r1)
+	if r1 < 0x3fef41 {
+		goto L173
+	}
+	goto L205
+L173: // inbox.h:25
+	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 24)
+	if r0 == 0x0 {
+		goto L391
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 24)
+	if r0 == 0x0 {
+		goto L391
+	}
+	r9 = r0
+	r9 = r9 + 0xc0
+	vm.Store[uint64](r10-32, r0)
+	r1 = vm.Load[uint64](r0)
+	r1 = r1 & 0x3fffff
+	r7 = r9
+	r7 = r7 + r1
+	r3 = r7
+	r3 = r3 + 0x60
+	r1 = vm.Load[uint8](r6 + 25463)
+	if uint32(r1) != 0x0 {
+		goto L218
+	}
+	r1 = vm.Load[uint32](r6 + 25696)
+	goto L224
+L203: // inbox.h:68
+	r1 = vm.Load[uint64](r6 + 25440)
+	if r1 < 0x3fef41 {
+		goto L173
+	}
+L205: // inbox.h:68
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 24)
+	if r0 == 0x0 {
+		goto L391
+	}
+	r1 = vm.Load[uint64](r0 + 296)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+296, r1)
+	goto L391
+L218: // inbox.h:131
+	r1 = r6
+	r2 = r3
+	r0 = bpf_put_grh(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r1 = 0x28
+	r3 = r7
+	r3 = r3 + 0x88
+L224: // inbox.h:135
+	r8 = vm.Load[uint32](r6 + 25544)
+	r1 = uint64(uint32(r1) + uint32(r8))
+	vm.Store[uint32](r6+25696, r1)
+	if r8 < 0x1000 {
+		goto L229
+	}
+	r8 = 0x1000
+L229: // copy.h:45
+	if r8 > 0x100 {
+		goto L258
+	}
+	r4 = vm.Load[uint32](r6 + 25540)
+	r2 = vm.Load[uint64](r10 - 24)
+	if r4 < 0x3440 {
+		goto L234
+	}
+	r4 = 0x3440
+L234: // copy.h:46
+	r8 = uint64(uint32(r8) + 0x3)
+	r8 = r8 & 0x3fc
+	if r8 < 0x100 {
+		goto L238
+	}
+	r8 = 0x100
+L238: // packet.h:246
+	r1 = r6
+	r1 = r1 + r4
+	r4 = 0x0
+	r1 = r1 + 0x8
+	if int64(r8) < 8 {
+		goto L252
+	}
+L243: // copy.h:23
+	r5 = r3
+	r5 = r5 + r4
+	r0 = r1
+	r0 = r0 + r4
+	r0 = vm.Load[uint64](r0)
+	vm.Store[uint64](r5, r0)
+	r8 = r8 + 0xfffffffffffffff8
+	r4 = r4 + 0x8
+	if int64(r8) > 7 {
+		goto L243
+	}
+L252: // copy.h:25
+	if int64(r8) < 4 {
+		goto L277
+	}
+	r3 = r3 + r4
+	r1 = r1 + r4
+	if r1 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r1)
+	}
+	vm.Store[uint32](r3, r1)
+	goto L277
+L258: // copy.h:30
+	r4 = r10
+	r4 = r4 + 0xfffffffffffffff0
+	r1 = r3
 	r2 = 0x1000
 	r3 = 0x0
 	vm.Store[uint64](r10-40, r4)
 	r0 = c.DynptrFromMem(r1, r2, r3, r4)
-	r1 = vm.Load[uint32](r7 + 25540)
+	r1 = vm.Load[uint32](r6 + 25540)
 	if r1 < 0x3440 {
-		goto L1342
+		goto L268
 	}
 	r1 = 0x3440
-L1342: // packet.h:241
-	r3 = r7
+L268: // packet.h:246
+	r3 = r6
 	r3 = r3 + r1
 	r3 = r3 + 0x8
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = 0x0
-	r4 = uint64(uint32(r9))
+	r4 = uint64(uint32(r8))
 	r5 = 0x0
 	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
-L1350: // copy.h:50
-	r3 = vm.Load[uint64](r10 - 24)
-L1351: // copy.h:50
-	r9 = r7
-	r9 = r9 + 0x6410
-	r0 = vm.Load[uint64](r7 + 25360)
+	r2 = vm.Load[uint64](r10 - 24)
+L277: // copy.h:50
+	r8 = r6
+	r8 = r8 + 0x6410
+	r0 = vm.Load[uint64](r6 + 25360)
 	if r0 != 0x0 {
-		goto L1359
+		goto L284
 	}
-	vm.Store[uint64](r10-24, r3)
 	r0 = c.KtimeGetNs()
-	r3 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint64](r7+25360, r0)
-L1359: // inbox.h:135
-	vm.Store[uint64](r7+25616, r0)
-	r1 = vm.Load[uint64](r9 + 88)
-	vm.Store[uint64](r8+88, r1)
-	r1 = vm.Load[uint64](r9 + 80)
-	vm.Store[uint64](r8+80, r1)
-	r1 = vm.Load[uint64](r9 + 72)
-	vm.Store[uint64](r8+72, r1)
-	r1 = vm.Load[uint64](r9 + 64)
-	vm.Store[uint64](r8+64, r1)
-	r1 = vm.Load[uint64](r9 + 56)
-	vm.Store[uint64](r8+56, r1)
-	r1 = vm.Load[uint64](r9 + 48)
-	vm.Store[uint64](r8+48, r1)
-	r1 = vm.Load[uint64](r9 + 40)
-	vm.Store[uint64](r8+40, r1)
-	r1 = vm.Load[uint64](r9 + 32)
-	vm.Store[uint64](r8+32, r1)
-	r1 = vm.Load[uint64](r9 + 24)
-	vm.Store[uint64](r8+24, r1)
-	r1 = vm.Load[uint64](r9 + 16)
-	vm.Store[uint64](r8+16, r1)
-	r1 = vm.Load[uint64](r9 + 8)
-	vm.Store[uint64](r8+8, r1)
-	r1 = vm.Load[uint64](r9)
-	vm.Store[uint64](r8, r1)
-	r1 = vm.Load[uint32](r7 + 25696)
+	r2 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint64](r6+25360, r0)
+L284: // inbox.h:138
+	vm.Store[uint64](r6+25616, r0)
+	r1 = vm.Load[uint64](r8 + 88)
+	vm.Store[uint64](r7+88, r1)
+	r1 = vm.Load[uint64](r8 + 80)
+	vm.Store[uint64](r7+80, r1)
+	r1 = vm.Load[uint64](r8 + 72)
+	vm.Store[uint64](r7+72, r1)
+	r1 = vm.Load[uint64](r8 + 64)
+	vm.Store[uint64](r7+64, r1)
+	r1 = vm.Load[uint64](r8 + 56)
+	vm.Store[uint64](r7+56, r1)
+	r1 = vm.Load[uint64](r8 + 48)
+	vm.Store[uint64](r7+48, r1)
+	r1 = vm.Load[uint64](r8 + 40)
+	vm.Store[uint64](r7+40, r1)
+	r1 = vm.Load[uint64](r8 + 32)
+	vm.Store[uint64](r7+32, r1)
+	r1 = vm.Load[uint64](r8 + 24)
+	vm.Store[uint64](r7+24, r1)
+	r1 = vm.Load[uint64](r8 + 16)
+	vm.Store[uint64](r7+16, r1)
+	r1 = vm.Load[uint64](r8 + 8)
+	vm.Store[uint64](r7+8, r1)
+	r1 = vm.Load[uint64](r8)
+	vm.Store[uint64](r7, r1)
+	r1 = vm.Load[uint32](r6 + 25696)
 	r1 = uint64(uint32(r1) + 0x9f)
 	r1 = uint64(uint32(r1) & 0xffffffc0)
-	r2 = vm.Load[uint64](r3)
-	r2 = r2 + r1
-	vm.Store[uint64](r3, r2)
-	r3 = vm.Load[uint32](r7 + 25416)
-	if uint32(r3) == 0x0 {
-		goto L1435
+	r3 = vm.Load[uint64](r10 - 32)
+	r4 = vm.Load[uint64](r3)
+	r4 = r4 + r1
+	vm.Store[uint64](r3, r4)
+	r3 = vm.Load[uint64](r6 + 25440)
+	r5 = vm.Load[uint32](r6 + 25416)
+	if uint32(r5) == 0x0 {
+		goto L361
 	}
 	if uint32(r1) > 0x7ff {
-		goto L1435
+		goto L361
 	}
-	r3 = r2
-	r3 = r3 & 0x7ff
-	if r3 >= r1 {
-		goto L1435
+	r5 = r4
+	r5 = r5 & 0x7ff
+	if r5 >= r1 {
+		goto L361
 	}
-	r3 = vm.Load[uint64](r7 + 25440)
 	if r3 > 0xfffff {
-		goto L1435
+		goto L361
 	}
-	r2 = uint64(uint32(r2) + 0x800)
-	r2 = r2 & 0x3ff800
-	r3 = vm.Load[uint64](r10 - 32)
-	r3 = r3 + r2
-	r2 = 0x0
-	vm.Store[uint8](r3, r2)
-	vm.Store[uint8](r3+64, r2)
-	vm.Store[uint8](r3+128, r2)
-	vm.Store[uint8](r3+192, r2)
-	vm.Store[uint8](r3+256, r2)
-	vm.Store[uint8](r3+320, r2)
-	vm.Store[uint8](r3+384, r2)
-	vm.Store[uint8](r3+448, r2)
-	vm.Store[uint8](r3+512, r2)
-	vm.Store[uint8](r3+576, r2)
-	vm.Store[uint8](r3+640, r2)
-	vm.Store[uint8](r3+704, r2)
-	vm.Store[uint8](r3+768, r2)
-	vm.Store[uint8](r3+832, r2)
-	vm.Store[uint8](r3+896, r2)
-	vm.Store[uint8](r3+960, r2)
-	vm.Store[uint8](r3+1024, r2)
-	vm.Store[uint8](r3+1088, r2)
-	vm.Store[uint8](r3+1152, r2)
-	vm.Store[uint8](r3+1216, r2)
-	vm.Store[uint8](r3+1280, r2)
-	vm.Store[uint8](r3+1344, r2)
-	vm.Store[uint8](r3+1408, r2)
-	vm.Store[uint8](r3+1472, r2)
-	vm.Store[uint8](r3+1536, r2)
-	vm.Store[uint8](r3+1600, r2)
-	vm.Store[uint8](r3+1664, r2)
-	vm.Store[uint8](r3+1728, r2)
-	vm.Store[uint8](r3+1792, r2)
-	vm.Store[uint8](r3+1856, r2)
-	vm.Store[uint8](r3+1920, r2)
-	vm.Store[uint8](r3+1984, r2)
-L1435: // inbox.h:142
-	r3 = vm.Load[uint64](r7 + 25440)
+	r4 = uint64(uint32(r4) + 0x800)
+	r4 = r4 & 0x3ff800
+	r9 = r9 + r4
+	r3 = 0x0
+	vm.Store[uint8](r9, r3)
+	vm.Store[uint8](r9+64, r3)
+	vm.Store[uint8](r9+128, r3)
+	vm.Store[uint8](r9+192, r3)
+	vm.Store[uint8](r9+256, r3)
+	vm.Store[uint8](r9+320, r3)
+	vm.Store[uint8](r9+384, r3)
+	vm.Store[uint8](r9+448, r3)
+	vm.Store[uint8](r9+512, r3)
+	vm.Store[uint8](r9+576, r3)
+	vm.Store[uint8](r9+640, r3)
+	vm.Store[uint8](r9+704, r3)
+	vm.Store[uint8](r9+768, r3)
+	vm.Store[uint8](r9+832, r3)
+	vm.Store[uint8](r9+896, r3)
+	vm.Store[uint8](r9+960, r3)
+	vm.Store[uint8](r9+1024, r3)
+	vm.Store[uint8](r9+1088, r3)
+	vm.Store[uint8](r9+1152, r3)
+	vm.Store[uint8](r9+1216, r3)
+	vm.Store[uint8](r9+1280, r3)
+	vm.Store[uint8](r9+1344, r3)
+	vm.Store[uint8](r9+1408, r3)
+	vm.Store[uint8](r9+1472, r3)
+	vm.Store[uint8](r9+1536, r3)
+	vm.Store[uint8](r9+1600, r3)
+	vm.Store[uint8](r9+1664, r3)
+	vm.Store[uint8](r9+1728, r3)
+	vm.Store[uint8](r9+1792, r3)
+	vm.Store[uint8](r9+1856, r3)
+	vm.Store[uint8](r9+1920, r3)
+	vm.Store[uint8](r9+1984, r3)
+	r3 = vm.Load[uint64](r6 + 25440)
+L361: // inbox.h:145
 	r3 = r3 + r1
-	vm.Store[uint64](r7+25440, r3)
-	r1 = vm.Load[uint8](r7 + 25708)
-	r2 = 0x3
+	vm.Store[uint64](r6+25440, r3)
+	r1 = vm.Load[uint8](r6 + 25708)
+	r4 = 0x3
 	if uint32(r1) != 0x0 {
-		goto L1463
+		goto L388
 	}
-	r1 = vm.Load[uint8](r7 + 25710)
+	r1 = vm.Load[uint8](r6 + 25710)
 	if uint32(r1) != 0x0 {
-		goto L1463
+		goto L388
 	}
-	r1 = vm.Load[uint8](r7 + 25709)
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) & 0x20)
-	if uint32(r4) != 0x0 {
-		goto L1463
+	r1 = vm.Load[uint8](r6 + 25709)
+	r5 = uint64(uint32(r1))
+	r5 = uint64(uint32(r5) & 0x20)
+	if uint32(r5) != 0x0 {
+		goto L388
 	}
 	if r3 > 0x100000 {
-		goto L1463
+		goto L388
 	}
-	r2 = vm.Load[uint8](r7 + 25458)
-	if uint32(r2) != 0x0 {
-		goto L1453
+	r3 = vm.Load[uint8](r6 + 25458)
+	if uint32(r3) != 0x0 {
+		goto L378
 	}
-	r2 = 0x0
-	r3 = vm.Load[uint8](r7 + 25706)
+	r4 = 0x0
+	r3 = vm.Load[uint8](r6 + 25706)
 	if uint32(r3) == 0x0 {
-		goto L1463
+		goto L388
 	}
-L1453: // inbox.h:81
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x1)
-	if uint32(r2) == 0x0 {
-		goto L1459
+L378: // inbox.h:81
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x1)
+	if uint32(r3) == 0x0 {
+		goto L384
 	}
-	r3 = vm.Load[uint8](r7 + 25705)
-	r2 = 0x3
+	r3 = vm.Load[uint8](r6 + 25705)
+	r4 = 0x3
 	if uint32(r3) != 0x2 {
-		goto L1463
+		goto L388
 	}
-L1459: // inbox.h:82
+L384: // inbox.h:82
 	r1 = uint64(uint32(r1) & 0x88)
-	r2 = 0x3
+	r4 = 0x3
 	if uint32(r1) == 0x80 {
-		goto L1463
+		goto L388
 	}
-	r2 = 0x2
-L1463: // inbox.h:143
-	r1 = vm.Load[uint32](r7 + 25448)
-	r1 = uint64(uint32(r1) | uint32(r2))
-	vm.Store[uint32](r7+25448, r1)
-	goto L231
-L1467: // inbox.h:144
-	r1 = 0x1
-	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
-	if uint32(r0) == 0x0 {
-		goto L1472
-	}
-	r1 = 0x0
-L1472: // packet.h:206
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L1498
-	}
-	r1 = vm.Load[uint8](r7 + 25439)
-	if uint32(r1) != 0x0 {
-		goto L1487
-	}
-	r1 = r8
-	r1 = r1 + 0x10
-	vm.Store[uint64](r10-16, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff0
-	r1 = 0x4000
-	r2 = 0 // spin_once
-	r4 = 0x0
-	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	if int64(r0) < 16384 {
-		goto L1498
-	}
-L1487: // packet.h:206
-	r1 = 0x1
-	vm.Store[uint8](r7+25439, r1)
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L231
-	}
-	goto L1838
-L1498: // inbox.h:59
-	r2 = vm.Load[uint64](r8 + 8)
-	r1 = vm.Load[uint64](r8)
-	r3 = r1
-	r3 = r3 - r2
-	if r3 < 0x8000 {
-		goto L1513
-	}
-	r3 = vm.Load[uint64](r8 + 128)
-	if r3 != r1 {
-		goto L1510
-	}
-	r1 = r1 + 0x3fffff
-	r1 = r1 & 0xffffffffffc00000
-	vm.Store[uint64](r8, r1)
-	vm.Store[uint64](r8+72, r1)
-	r3 = r1
-L1510: // inbox.h:44
-	if r3 <= r2 {
-		goto L1513
-	}
-	vm.Store[uint64](r8+8, r3)
-	r2 = r3
-L1513: // inbox.h:45
-	r3 = 0x100000000
-	vm.Store[uint64](r7+25448, r3)
-	r1 = r1 - r2
-	vm.Store[uint64](r7+25440, r1)
-	goto L749
-L1519: // request.h:211
-	r4 = vm.Load[uint64](r10 - 48)
-	if uint32(r4) != uint32(r3) {
-		goto L619
-	}
-L1521: // request.h:213
-	r3 = vm.Load[uint8](r7 + 25457)
-L1522: // request.h:213
-	if uint32(r3) == 0x0 {
-		goto L1525
-	}
-	r1 = 0x0
-	vm.Store[uint32](r7+25744, r1)
-L1525: // request.h:215
-	r4 = vm.Load[uint8](r7 + 25458)
-	r1 = uint64(uint32(r2))
-	if uint32(r4) == 0x0 {
-		goto L1529
-	}
-	r1 = 0x0
-L1529: // request.h:215
-	vm.Store[uint8](r7+25748, r1)
-	if int32(r2) > 2 {
-		goto L1591
-	}
-	if uint32(r2) == 0x1 {
-		goto L1672
-	}
-	if uint32(r2) == 0x2 {
-		goto L1534
-	}
-	goto L2282
-L1534: // request.h:51
-	if uint32(r3) == 0x0 {
-		goto L1539
-	}
-	r1 = vm.Load[uint64](r7 + 25472)
-	vm.Store[uint64](r7+25728, r1)
-	r1 = vm.Load[uint64](r7 + 25504)
-	vm.Store[uint64](r7+25736, r1)
-L1539: // request.h:56
-	r1 = vm.Load[uint8](r7 + 25469)
+	r4 = 0x2
+L388: // inbox.h:146
+	r1 = vm.Load[uint32](r6 + 25448)
+	r1 = uint64(uint32(r1) | uint32(r4))
+	vm.Store[uint32](r6+25448, r1)
+L391: // inbox.h:146
+	r0 = 0x1
+	r1 = vm.Load[uint32](r6 + 25416)
 	if uint32(r1) == 0x0 {
-		goto L2273
+		goto L428
 	}
-	r1 = vm.Load[uint32](r7 + 25564)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[13].Handle() // xr_recv_queues
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L2270
+	r3 = vm.Load[uint32](r6 + 25412)
+	if r3 < 0x2400 {
+		goto L397
 	}
-	vm.Store[uint32](r10-16, r9)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-56, r0)
-	r1 = vm.Load[uint8](r7 + 25788)
-	r5 = 0x1
-	if uint32(r1) == 0x0 {
-		goto L1559
+	r3 = 0x2400
+L397: // parse.h:222
+	r1 = r6
+	r1 = r1 + 0x8
+	r4 = r1
+	r4 = r4 + r3
+	if r4 == c.Context {
+		r5 = c.DataEnd
+	} else {
+		r5 = vm.Load[uint32](r4 + 4)
 	}
-	goto L2273
-L1559: // receive.h:37
-	r1 = vm.Load[uint64](r10 - 56)
-	if r1 == 0x0 {
-		goto L2289
+	r3 = vm.Load[uint32](r6 + 25420)
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) + 0x1)
+	vm.Store[uint32](r6+25420, r4)
+	if uint32(r3) == 0x80 {
+		goto L414
 	}
-	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint32](r1 + 8)
-	if uint32(r1) == 0x0 {
-		goto L2159
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	if uint32(r5) < 0xc {
+		goto L414
 	}
-	r1 = vm.Load[uint32](r7 + 25452)
-	if uint32(r1) != 0x0 {
-		goto L2159
-	}
-	r1 = vm.Load[uint32](r7 + 25564)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1582
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r9 = r0
-	if r9 != 0x0 {
-		goto L1842
-	}
-L1582: // inbox.h:55
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L231
-	}
-	goto L1720
-L1591: // request.h:217
-	if uint32(r2) == 0x3 {
-		goto L1600
-	}
-	if uint32(r2) == 0x6 {
-		goto L1618
-	}
-	if uint32(r2) == 0x7 {
-		goto L1595
-	}
-	goto L2282
-L1595: // request.h:227
-	r1 = r7
-	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	r1 = uint64(uint32(r0))
-	if uint32(r1) == 0x0 {
-		goto L1624
-	}
-	goto L2286
-L1600: // sequence.h:63
-	r1 = 0x3
-	r9 = vm.Load[uint32](r7 + 25508)
-	if uint32(r9) > 0x80000000 {
-		goto L619
-	}
-	if uint32(r9) != 0x0 {
-		goto L1724
-	}
-	r2 = 0x0
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1)
-L1607: // request.h:87
-	r3 = 0x4
-	vm.Store[uint8](r7+25706, r3)
-	r3 = 0x1
-	if uint32(r2) > 0x100 {
-		goto L1612
-	}
-	r3 = 0x0
-L1612: // request.h:90
-	vm.Store[uint32](r7+25672, r2)
-	r2 = vm.Load[uint64](r7 + 25472)
-	vm.Store[uint64](r7+25624, r2)
-	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint8](r7+25605, r1)
-	goto L1624
-L1618: // request.h:225
-	r1 = r7
-	r2 = r6
-	r0 = bpf_check_flush(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r1 = uint64(uint32(r0))
-	if uint32(r1) == 0x0 {
-		goto L1624
-	}
-	goto L2286
-L1624: // sequence.h:63
-	r1 = 0x0
-	vm.Store[uint8](r7+25749, r1)
-	r2 = 0x1
-	r3 = vm.Load[uint8](r7 + 25456)
-	r1 = 0x1
-	if uint32(r3) != 0x3 {
-		goto L1637
-	}
-	r3 = vm.Load[uint32](r7 + 25508)
-	if uint32(r3) == 0x0 {
-		goto L1637
-	}
-	r1 = vm.Load[uint32](r6 + 28)
-	r3 = uint64(uint32(r3) + 0xffffffff)
-	r3 = uint64(vm.Div(uint32(r3), uint32(r1)))
-	r3 = uint64(uint32(r3) + 0x1)
-	r1 = uint64(uint32(r3))
-L1637: // sequence.h:79
-	r4 = vm.Load[uint32](r7 + 25500)
-	r3 = uint64(uint32(r4))
-	r3 = uint64(uint32(r3) + uint32(r1))
-	r3 = uint64(uint32(r3) & 0xffffff)
-	if uint32(r3) < uint32(r4) {
-		goto L1643
-	}
-	r2 = 0x0
-L1643: // sequence.h:80
-	r4 = vm.Load[uint32](r7 + 25792)
-	r4 = uint64(uint32(r4) + uint32(r2))
-	vm.Store[uint32](r7+25712, r3)
-	vm.Store[uint32](r7+25792, r4)
-	r3 = vm.Load[uint8](r7 + 25458)
-	r2 = vm.Load[uint32](r7 + 25716)
-	r2 = uint64(uint32(r2) + uint32(r3))
-	r2 = uint64(uint32(r2) & 0xffffff)
-	vm.Store[uint32](r7+25716, r2)
-	r3 = vm.Load[uint8](r7 + 25706)
-	if uint32(r3) != 0x0 {
-		goto L1660
-	}
-	r3 = vm.Load[uint8](r7 + 25552)
-	if uint32(r3) != 0x0 {
-		goto L1658
-	}
-	r3 = vm.Load[uint32](r7 + 25796)
-	if uint32(r3) == 0x0 {
-		goto L1660
-	}
-L1658: // sequence.h:83
-	r3 = 0x1
-	vm.Store[uint8](r7+25706, r3)
-L1660: // sequence.h:85
-	r5 = vm.Load[uint32](r7 + 25796)
 	r3 = uint64(uint32(r5))
-	r3 = uint64(uint32(r3) - uint32(r1))
-	r1 = 0x0
-	r4 = 0x1
-	if uint32(r3) > uint32(r5) {
-		goto L1667
-	}
-	r4 = 0x0
-L1667: // sequence.h:85
-	if uint32(r4) != 0x0 {
-		goto L1669
-	}
-	r1 = uint64(uint32(r3))
-L1669: // sequence.h:85
-	vm.Store[uint32](r7+25796, r1)
-	r9 = vm.Load[uint64](r10 - 40)
-	goto L487
-L1672: // receive.h:20
-	r1 = vm.Load[uint32](r7 + 25564)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[13].Handle() // xr_recv_queues
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L2003
-	}
-	vm.Store[uint32](r10-16, r9)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-48, r0)
-	r1 = vm.Load[uint8](r7 + 25788)
-	if uint32(r1) == 0x0 {
-		goto L1689
-	}
-	goto L2005
-L1689: // receive.h:37
-	r1 = vm.Load[uint64](r10 - 48)
-	if r1 == 0x0 {
-		goto L2289
-	}
-	r1 = vm.Load[uint64](r10 - 48)
-	r1 = vm.Load[uint32](r1 + 8)
-	if uint32(r1) == 0x0 {
-		goto L1893
-	}
-	r1 = vm.Load[uint32](r7 + 25452)
-	if uint32(r1) != 0x0 {
-		goto L1893
-	}
-	r1 = vm.Load[uint32](r7 + 25564)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1712
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r9 = r0
-	if r9 != 0x0 {
-		goto L1808
-	}
-L1712: // inbox.h:55
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L231
-	}
-L1720: // inbox.h:56
-	r1 = vm.Load[uint64](r0 + 304)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+304, r1)
-	goto L231
-L1724: // request.h:85
-	r1 = vm.Load[uint64](r7 + 25472)
-	vm.Store[uint64](r10-48, r1)
-	r1 = vm.Load[uint32](r7 + 25504)
-	vm.Store[uint32](r10-56, r1)
-	r1 = vm.Load[uint32](r7 + 25564)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[3].Handle() // xr_keys
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0x7
-	if r0 == 0x0 {
-		goto L2460
-	}
-	r1 = vm.Load[uint32](r10 - 56)
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xffff)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = vm.Load[uint32](r10 - 56)
-	vm.Store[uint32](r7+25664, r1)
-	r1 = 0x7
-	r5 = 0x1
-	if r0 == 0x0 {
-		goto L619
-	}
-	if r0 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r0)
-	}
-	r3 = r2
-	r3 = 0
-	vm.Acquire()
-	r0 = r0 + r3
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x10000)
-	if uint32(r3) == 0x0 {
-		goto L619
-	}
-	if r0 == c.Context {
-		r3 = c.DataEnd
-	} else {
-		r3 = vm.Load[uint32](r0 + 4)
-	}
-	r4 = vm.Load[uint32](r10 - 56)
-	if uint32(r3) != uint32(r4) {
-		goto L619
-	}
-	r3 = vm.Load[uint32](r7 + 25600)
-	r4 = vm.Load[uint32](r0 + 12)
-	if uint32(r4) != uint32(r3) {
-		goto L619
-	}
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x40000)
-	if uint32(r3) == 0x0 {
-		goto L1769
-	}
-	r3 = vm.Load[uint32](r7 + 25648)
-	r4 = vm.Load[uint32](r0 + 20)
-	if uint32(r4) != uint32(r3) {
-		goto L619
-	}
-L1769: // memory.h:27
-	r1 = 0x8
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x4)
-	if uint32(r3) == 0x0 {
-		goto L619
-	}
-	r1 = 0x9
-	r3 = vm.Load[uint64](r0 + 24)
-	r4 = vm.Load[uint64](r10 - 48)
-	if r4 < r3 {
-		goto L619
-	}
-	r4 = vm.Load[uint64](r10 - 48)
-	r4 = r4 - r3
-	r3 = vm.Load[uint64](r0 + 32)
-	vm.Store[uint64](r10-48, r4)
-	if r3 < r4 {
-		goto L619
-	}
-	r4 = vm.Load[uint64](r10 - 48)
-	r3 = r3 - r4
-	if r3 < r9 {
-		goto L619
-	}
-	r4 = uint64(uint32(r2))
-	r4 = uint64(uint32(r4) & 0x40)
-	r1 = 0x1
-	r3 = 0x1
-	if uint32(r4) == 0x0 {
-		goto L1791
-	}
-	r3 = 0x0
-L1791: // memory.h:39
-	r5 = vm.Load[uint8](r7 + 25456)
-	r4 = 0x1
-	if uint32(r5) == 0x1 {
-		goto L1795
-	}
-	r4 = 0x0
-L1795: // memory.h:38
-	r2 = uint64(uint32(r2) & 0x20000)
-	if uint32(r2) == 0x0 {
-		goto L1798
-	}
-	r1 = 0x0
-L1798: // memory.h:36
-	r2 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r7+25668, r2)
-	r4 = uint64(uint32(r4) & uint32(r3))
-	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r7+25606, r4)
-	r3 = vm.Load[uint64](r10 - 48)
-	r2 = r2 + r3
-	vm.Store[uint64](r7+25592, r2)
-	r2 = vm.Load[uint32](r7 + 25508)
-	goto L1607
-L1808: // request.h:87
-	r1 = 0x1
-	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r9+16, r0, r1)
-	if uint32(r0) == 0x0 {
-		goto L1813
-	}
-	r1 = 0x0
-L1813: // packet.h:206
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L1873
-	}
-	r1 = vm.Load[uint8](r7 + 25439)
-	if uint32(r1) != 0x0 {
-		goto L1828
-	}
-	r1 = r9
-	r1 = r1 + 0x10
-	vm.Store[uint64](r10-16, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff0
-	r1 = 0x4000
-	r2 = 0 // spin_once
-	r4 = 0x0
-	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	if int64(r0) < 16384 {
-		goto L1873
-	}
-L1828: // packet.h:206
-	r1 = 0x1
-	vm.Store[uint8](r7+25439, r1)
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L231
-	}
-L1838: // inbox.h:58
-	r1 = vm.Load[uint64](r0 + 256)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+256, r1)
-	goto L231
-L1842: // inbox.h:58
-	r1 = 0x1
-	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r9+16, r0, r1)
-	if uint32(r0) == 0x0 {
-		goto L1847
-	}
-	r1 = 0x0
-L1847: // packet.h:206
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L2139
-	}
-	r1 = vm.Load[uint8](r7 + 25439)
-	if uint32(r1) != 0x0 {
-		goto L1862
-	}
-	r1 = r9
-	r1 = r1 + 0x10
-	vm.Store[uint64](r10-16, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff0
-	r1 = 0x4000
-	r2 = 0 // spin_once
-	r4 = 0x0
-	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	if int64(r0) < 16384 {
-		goto L2139
-	}
-L1862: // packet.h:206
-	r1 = 0x1
-	vm.Store[uint8](r7+25439, r1)
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L231
-	}
-	goto L1838
-L1873: // inbox.h:59
-	r2 = vm.Load[uint64](r9 + 8)
-	r1 = vm.Load[uint64](r9)
-	r3 = r1
-	r3 = r3 - r2
-	if r3 < 0x8000 {
-		goto L1888
-	}
-	r3 = vm.Load[uint64](r9 + 128)
-	if r3 != r1 {
-		goto L1885
-	}
-	r1 = r1 + 0x3fffff
-	r1 = r1 & 0xffffffffffc00000
-	vm.Store[uint64](r9, r1)
-	vm.Store[uint64](r9+72, r1)
-	r3 = r1
-L1885: // inbox.h:44
-	if r3 <= r2 {
-		goto L1888
-	}
-	vm.Store[uint64](r9+8, r3)
-	r2 = r3
-L1888: // inbox.h:45
-	r3 = 0x100000000
-	vm.Store[uint64](r7+25448, r3)
-	r1 = r1 - r2
-	vm.Store[uint64](r7+25440, r1)
-L1893: // inbox.h:61
-	r1 = vm.Load[uint64](r10 - 48)
-	r2 = vm.Load[uint32](r1 + 24)
-	r1 = vm.Load[uint32](r1 + 20)
-	vm.Store[uint64](r10-64, r2)
-	r9 = uint64(uint32(r2))
-	vm.Store[uint64](r10-56, r1)
-	r9 = uint64(uint32(r9) - uint32(r1))
-	if int32(r9) > 255 {
-		goto L1933
-	}
-	r1 = vm.Load[uint32](r7 + 25564)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0x0
-	vm.Store[uint32](r10-72, r1)
-	if r0 == 0x0 {
-		goto L1925
-	}
-	r2 = 0x0
-	vm.Store[uint32](r10-72, r1)
-	vm.Store[uint32](r10-16, r2)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1925
-	}
-	r1 = vm.Load[uint32](r0 + 140)
-	r2 = 0x1
-	vm.Store[uint32](r10-72, r2)
-	if uint32(r1) != 0x0 {
-		goto L1925
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-72, r1)
-L1925: // receive.h:43
-	if int32(r9) < 1 {
-		goto L1929
-	}
-	r1 = vm.Load[uint32](r10 - 72)
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) == 0x0 {
-		goto L1933
-	}
-L1929: // receive.h:43
-	r1 = vm.Load[uint64](r10 - 48)
-	r2 = vm.Load[uint32](r1 + 64)
-	vm.Store[uint64](r10-64, r2)
-	vm.Store[uint32](r1+24, r2)
-L1933: // receive.h:44
-	r3 = vm.Load[uint64](r10 - 64)
-	r1 = r3
-	r2 = vm.Load[uint64](r10 - 48)
-	r1 = 0
-	vm.Acquire()
-	r2 = r2 + r1
-	vm.Store[uint64](r10-48, r2)
-	r1 = vm.Load[uint64](r2)
-	r2 = vm.Load[uint64](r10 - 56)
-	if uint32(r2) == uint32(r3) {
-		goto L2289
-	}
-	if r1 == 0x0 {
-		goto L2289
-	}
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x1f)
-	r3 = 0xffffffff
-	r3 = uint64(uint32(r3) << (r2 & 31))
-	r3 = uint64(uint32(r3) ^ 0xffffffff)
-	r2 = vm.Load[uint64](r10 - 56)
-	r2 = uint64(uint32(r2) & uint32(r3))
-	r2 = r2 << 5
-	r2 = r2 + r1
-	r1 = vm.Load[uint32](r7 + 25564)
-	r1 = uint64(uint32(r1) << 6)
-	r9 = r2
-	r2 = r2 >> 32
-	r2 = uint64(uint32(r2) & 0x3f)
-	r1 = uint64(uint32(r1) | uint32(r2))
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[0].Handle() // xr_memory
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1973
-	}
-	r1 = uint64(uint32(r9))
-	r1 = uint64(uint32(r1) >> 21)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 != 0x0 {
-		goto L1982
-	}
-L1973: // receive.h:52
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L231
-	}
-	goto L1720
-L1982: // receive.h:56
-	r9 = r9 & 0x1fffe0
-	r0 = r0 + r9
-	r1 = vm.Load[uint64](r0 + 24)
-	vm.Store[uint64](r7+25776, r1)
-	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r7+25768, r1)
-	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r7+25760, r1)
-	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r7+25752, r1)
-	r1 = 0x1
-	vm.Store[uint8](r7+25788, r1)
-	vm.Store[uint8](r7+25607, r1)
-	r2 = vm.Load[uint64](r10 - 48)
-	r2 = vm.Load[uint32](r2 + 20)
-	r3 = vm.Load[uint64](r10 - 64)
-	r3 = uint64(uint32(r3) - uint32(r2))
-	if uint32(r3) < 0x100 {
-		goto L2001
-	}
-	r1 = 0x0
-L2001: // receive.h:59
-	vm.Store[uint8](r7+25608, r1)
-	goto L2005
-L2003: // receive.h:35
-	r1 = vm.Load[uint8](r7 + 25788)
-	if uint32(r1) == 0x0 {
-		goto L2289
-	}
-L2005: // receive.h:74
-	r9 = vm.Load[uint32](r7 + 25784)
-	r1 = vm.Load[uint32](r7 + 25544)
-	vm.Store[uint32](r10-48, r1)
-	r1 = vm.Load[uint32](r7 + 25564)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[13].Handle() // xr_recv_queues
-	r0 = c.MapLookupElem(r1, r2)
-	r5 = 0x1
-	r1 = 0xa
-	if r0 == 0x0 {
-		goto L619
-	}
-	vm.Store[uint32](r10-16, r9)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r5 = 0x1
-	r1 = 0xa
-	if r0 == 0x0 {
-		goto L619
-	}
-	r2 = vm.Load[uint32](r7 + 25772)
-	if uint32(r2) == 0x2 {
-		goto L619
-	}
-	r1 = vm.Load[uint32](r7 + 25744)
-	r9 = vm.Load[uint32](r7 + 25760)
-	r3 = uint64(uint32(r9))
-	vm.Store[uint64](r10-64, r1)
-	r3 = uint64(uint32(r3) - uint32(r1))
-	r1 = 0x6
-	r4 = vm.Load[uint32](r10 - 48)
-	if uint32(r3) < uint32(r4) {
-		goto L619
-	}
-	r1 = vm.Load[uint32](r10 - 48)
-	if uint32(r1) == 0x0 {
-		goto L2059
-	}
-	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r7+25600, r1)
-	if uint32(r2) != 0x1 {
-		goto L2089
-	}
-	r1 = 0x1
-	vm.Store[uint8](r7+25605, r1)
-	r2 = vm.Load[uint64](r7 + 25592)
-	r1 = vm.Load[uint64](r10 - 64)
-L2045: // receive.h:90
-	r3 = 0x2
-	vm.Store[uint8](r7+25705, r3)
-	r3 = vm.Load[uint64](r10 - 64)
-	r2 = r2 + r3
-	vm.Store[uint64](r7+25624, r3)
-	vm.Store[uint64](r7+25592, r2)
-	r2 = vm.Load[uint32](r7 + 25784)
-	vm.Store[uint32](r7+25688, r2)
-	r2 = vm.Load[uint32](r7 + 25768)
-	vm.Store[uint32](r7+25692, r2)
-	r2 = vm.Load[uint32](r10 - 48)
-	r1 = uint64(uint32(r1) + uint32(r2))
-	vm.Store[uint32](r7+25744, r1)
-	vm.Store[uint64](r10-64, r1)
-L2059: // request.h:29
-	r1 = vm.Load[uint8](r7 + 25458)
-	if uint32(r1) == 0x0 {
-		goto L1624
-	}
-	r1 = vm.Load[uint64](r10 - 64)
-	vm.Store[uint32](r7+25676, r1)
-	r1 = 0x0
-	vm.Store[uint8](r7+25788, r1)
-	r1 = vm.Load[uint32](r7 + 25784)
-	vm.Store[uint32](r7+25688, r1)
-	r1 = vm.Load[uint32](r7 + 25768)
-	vm.Store[uint32](r7+25692, r1)
-	r1 = vm.Load[uint8](r7 + 25551)
-	r1 = uint64(uint32(r1) >> 3)
-	r1 = uint64(uint32(r1) & 0x10)
-	r2 = vm.Load[uint8](r7 + 25709)
-	r2 = uint64(uint32(r2) | uint32(r1))
-	r2 = uint64(uint32(r2) | 0x8)
-	vm.Store[uint8](r7+25709, r2)
-	r2 = vm.Load[uint32](r7 + 25512)
-	vm.Store[uint32](r7+25680, r2)
-	r1 = vm.Load[uint8](r7 + 25470)
-	if uint32(r1) == 0x0 {
-		goto L1624
-	}
-	r1 = r7
-	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	vm.Store[uint8](r7+25609, r0)
-	if uint32(r0) != 0x0 {
-		goto L1624
-	}
-	r1 = 0x1
-	vm.Store[uint8](r7+25751, r1)
-	r1 = 0xb
-	vm.Store[uint8](r7+25708, r1)
-	goto L1624
-L2089: // receive.h:88
-	r1 = vm.Load[uint64](r7 + 25752)
-	vm.Store[uint64](r10-72, r1)
-	r1 = vm.Load[uint32](r7 + 25764)
-	vm.Store[uint32](r10-56, r1)
-	r1 = vm.Load[uint32](r7 + 25564)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[3].Handle() // xr_keys
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0xa
-	if r0 == 0x0 {
-		goto L2460
-	}
-	r1 = vm.Load[uint32](r10 - 56)
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xffff)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = vm.Load[uint32](r10 - 56)
-	vm.Store[uint32](r7+25664, r1)
-	r1 = 0xa
-	r5 = 0x1
-	if r0 == 0x0 {
-		goto L619
-	}
-	if r0 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r0)
-	}
-	r3 = r2
-	r3 = 0
-	vm.Acquire()
-	r0 = r0 + r3
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x10000)
-	if uint32(r3) == 0x0 {
-		goto L619
-	}
-	if r0 == c.Context {
-		r3 = c.DataEnd
-	} else {
-		r3 = vm.Load[uint32](r0 + 4)
-	}
-	r4 = vm.Load[uint32](r10 - 56)
-	if uint32(r3) != uint32(r4) {
-		goto L619
-	}
-	r3 = vm.Load[uint32](r7 + 25600)
-	r4 = vm.Load[uint32](r0 + 12)
-	if uint32(r4) != uint32(r3) {
-		goto L619
-	}
-	r1 = uint64(uint32(r2))
-	r1 = uint64(uint32(r1) & 0x40000)
-	if uint32(r1) == 0x0 {
-		goto L2464
-	}
-	r3 = vm.Load[uint32](r7 + 25648)
-	r4 = vm.Load[uint32](r0 + 20)
-	r1 = 0xa
-	if uint32(r4) != uint32(r3) {
-		goto L619
-	}
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x1)
+	r3 = uint64(uint32(r3) & 0x3)
 	if uint32(r3) != 0x0 {
-		goto L2468
+		goto L414
 	}
-	goto L619
-L2139: // inbox.h:59
-	r2 = vm.Load[uint64](r9 + 8)
-	r1 = vm.Load[uint64](r9)
-	r3 = r1
-	r3 = r3 - r2
-	if r3 < 0x8000 {
-		goto L2154
+	r4 = vm.Load[uint32](r6 + 25416)
+	if uint32(r4) >= uint32(r5) {
+		goto L429
 	}
-	r3 = vm.Load[uint64](r9 + 128)
-	if r3 != r1 {
-		goto L2151
-	}
-	r1 = r1 + 0x3fffff
-	r1 = r1 & 0xffffffffffc00000
-	vm.Store[uint64](r9, r1)
-	vm.Store[uint64](r9+72, r1)
-	r3 = r1
-L2151: // inbox.h:44
-	if r3 <= r2 {
-		goto L2154
-	}
-	vm.Store[uint64](r9+8, r3)
-	r2 = r3
-L2154: // inbox.h:45
-	r3 = 0x100000000
-	vm.Store[uint64](r7+25448, r3)
-	r1 = r1 - r2
-	vm.Store[uint64](r7+25440, r1)
-L2159: // inbox.h:61
-	r1 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r1 + 24)
-	r1 = vm.Load[uint32](r1 + 20)
-	vm.Store[uint64](r10-72, r2)
-	r9 = uint64(uint32(r2))
-	vm.Store[uint64](r10-64, r1)
-	r9 = uint64(uint32(r9) - uint32(r1))
-	if int32(r9) > 255 {
-		goto L2199
-	}
-	r1 = vm.Load[uint32](r7 + 25564)
+L414: // parse.h:224
+	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
+	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0x0
-	vm.Store[uint32](r10-80, r1)
-	if r0 == 0x0 {
-		goto L2191
-	}
-	r2 = 0x0
-	vm.Store[uint32](r10-80, r1)
-	vm.Store[uint32](r10-16, r2)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L2191
-	}
-	r1 = vm.Load[uint32](r0 + 140)
-	r2 = 0x1
-	vm.Store[uint32](r10-80, r2)
-	if uint32(r1) != 0x0 {
-		goto L2191
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-80, r1)
-L2191: // receive.h:43
-	if int32(r9) < 1 {
-		goto L2195
-	}
-	r1 = vm.Load[uint32](r10 - 80)
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) == 0x0 {
-		goto L2199
-	}
-L2195: // receive.h:43
-	r1 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r1 + 64)
-	vm.Store[uint64](r10-72, r2)
-	vm.Store[uint32](r1+24, r2)
-L2199: // receive.h:44
-	r3 = vm.Load[uint64](r10 - 72)
-	r1 = r3
-	r2 = vm.Load[uint64](r10 - 56)
-	r1 = 0
-	vm.Acquire()
-	r2 = r2 + r1
-	vm.Store[uint64](r10-56, r2)
-	r1 = vm.Load[uint64](r2)
-	r2 = vm.Load[uint64](r10 - 64)
-	if uint32(r2) == uint32(r3) {
-		goto L2289
-	}
+	r0 = 0x1
 	if r1 == 0x0 {
-		goto L2289
+		goto L428
 	}
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x1f)
-	r3 = 0xffffffff
-	r3 = uint64(uint32(r3) << (r2 & 31))
-	r3 = uint64(uint32(r3) ^ 0xffffffff)
-	r2 = vm.Load[uint64](r10 - 64)
-	r2 = uint64(uint32(r2) & uint32(r3))
-	r2 = r2 << 5
-	r2 = r2 + r1
-	r1 = vm.Load[uint32](r7 + 25564)
-	r1 = uint64(uint32(r1) << 6)
-	r9 = r2
-	r2 = r2 >> 32
-	r2 = uint64(uint32(r2) & 0x3f)
-	r1 = uint64(uint32(r1) | uint32(r2))
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[0].Handle() // xr_memory
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L2239
+L424: // parse.h:226
+	r1 = r1 + 0xb0
+L425: // parse.h:226
+	r2 = vm.Load[uint64](r1)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1, r2)
+L428: // deliver.h:210
+	return
+L429: // deliver.h:210
+	r3 = r6
+	r3 = r3 + 0x6370
+	r4 = uint64(uint32(r4) - uint32(r5))
+	vm.Store[uint32](r6+25416, r4)
+	r0 = vm.Load[uint32](r6 + 25412)
+	r4 = uint64(uint32(r0))
+	r4 = uint64(uint32(r4) + uint32(r5))
+	vm.Store[uint32](r6+25412, r4)
+	r4 = r0
+	if r4 < 0x3440 {
+		goto L440
 	}
-	r1 = uint64(uint32(r9))
-	r1 = uint64(uint32(r1) >> 21)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 != 0x0 {
-		goto L2248
+	r4 = 0x3440
+L440: // parse.h:176
+	r1 = r1 + r4
+	r7 = vm.Load[uint8](r1)
+	r7 = r7 << 4
+	r4 = c.Maps[12].Base() + 0 // .rodata
+	r4 = r4 + r7
+	r7 = 0x0
+	vm.Store[uint64](r3+96, r7)
+	vm.Store[uint64](r3+88, r7)
+	vm.Store[uint64](r3+80, r7)
+	vm.Store[uint64](r3+72, r7)
+	vm.Store[uint64](r3+64, r7)
+	vm.Store[uint64](r3+56, r7)
+	vm.Store[uint64](r3+48, r7)
+	vm.Store[uint64](r3+40, r7)
+	vm.Store[uint64](r3+32, r7)
+	vm.Store[uint64](r3+24, r7)
+	vm.Store[uint64](r3+16, r7)
+	vm.Store[uint64](r3+8, r7)
+	vm.Store[uint64](r3, r7)
+	r7 = vm.Load[uint64](r4 + 8)
+	vm.Store[uint64](r3+8, r7)
+	r4 = vm.Load[uint64](r4)
+	vm.Store[uint64](r3, r4)
+	r4 = vm.Load[uint8](r1)
+	vm.Store[uint8](r6+25550, r4)
+	r7 = vm.Load[uint8](r1 + 1)
+	vm.Store[uint8](r6+25551, r7)
+	r8 = vm.Load[uint16](r1 + 2)
+	r8 = uint64(bits.ReverseBytes16(uint16(r8)))
+	vm.Store[uint16](r6+25548, r8)
+	if r1 == c.Context {
+		r8 = c.DataEnd
+	} else {
+		r8 = vm.Load[uint32](r1 + 4)
 	}
-L2239: // receive.h:52
+	r8 = uint64(uint32(r8) & 0xffffff00)
+	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
+	vm.Store[uint32](r6+25496, r8)
+	r8 = vm.Load[uint8](r1 + 8)
+	r8 = uint64(uint32(r8) & 0x80)
+	vm.Store[uint8](r6+25552, r8)
+	r8 = vm.Load[uint32](r1 + 8)
+	r8 = uint64(uint32(r8) & 0xffffff00)
+	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
+	vm.Store[uint32](r6+25500, r8)
+	r8 = uint64(uint32(r7))
+	r8 = uint64(uint32(r8) & 0xf)
+	if uint32(r8) == 0x0 {
+		goto L497
+	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L231
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L428
 	}
-	goto L1720
-L2248: // receive.h:56
-	r9 = r9 & 0x1fffe0
-	r0 = r0 + r9
-	r1 = vm.Load[uint64](r0 + 24)
-	vm.Store[uint64](r7+25776, r1)
-	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r7+25768, r1)
-	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r7+25760, r1)
-	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r7+25752, r1)
-	r1 = 0x1
-	vm.Store[uint8](r7+25788, r1)
-	vm.Store[uint8](r7+25607, r1)
-	r2 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r2 + 20)
-	r3 = vm.Load[uint64](r10 - 72)
-	r3 = uint64(uint32(r3) - uint32(r2))
-	if uint32(r3) < 0x100 {
-		goto L2267
+	r1 = r1 + 0xc0
+	goto L425
+L497: // parse.h:194
+	r8 = vm.Load[uint8](r6 + 25471)
+	r7 = uint64(uint32(r7) >> 4)
+	r7 = uint64(uint32(r7) & 0x3)
+	r7 = uint64(uint32(r7) + uint32(r8))
+	if uint32(r5) >= uint32(r7) {
+		goto L513
 	}
-	r1 = 0x0
-L2267: // receive.h:59
-	vm.Store[uint8](r7+25608, r1)
-	r5 = 0x1
-	goto L2273
-L2270: // receive.h:35
-	r1 = vm.Load[uint8](r7 + 25788)
-	r5 = 0x1
-	if uint32(r1) == 0x0 {
-		goto L2289
-	}
-L2273: // receive.h:35
-	r1 = 0x3
-	r9 = vm.Load[uint32](r7 + 25740)
-	if uint32(r9) > 0x80000000 {
-		goto L619
-	}
-	r1 = vm.Load[uint8](r7 + 25458)
-	if uint32(r1) == 0x0 {
-		goto L2338
-	}
-	r1 = 0x3
-	r2 = vm.Load[uint64](r10 - 48)
-	if uint32(r2) == uint32(r9) {
-		goto L2341
-	}
-	goto L619
-L2282: // request.h:229
-	r1 = r7
-	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	r1 = uint64(uint32(r0))
-	if uint32(r1) == 0x0 {
-		goto L1624
-	}
-L2286: // sequence.h:63
-	if uint32(r1) == 0x101 {
-		goto L231
-	}
-	r5 = 0x1
-	if uint32(r1) != 0x100 {
-		goto L619
-	}
-L2289: // sequence.h:63
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L2300
-	}
-	r1 = vm.Load[uint64](r0 + 136)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+136, r1)
-L2300: // sequence.h:66
-	r3 = vm.Load[uint64](r10 - 32)
-	r1 = vm.Load[uint64](r3 + 112)
-	r2 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint64](r2+112, r1)
-	r1 = vm.Load[uint64](r3 + 104)
-	vm.Store[uint64](r2+104, r1)
-	r1 = vm.Load[uint64](r3 + 96)
-	vm.Store[uint64](r2+96, r1)
-	r1 = vm.Load[uint64](r3 + 88)
-	vm.Store[uint64](r2+88, r1)
-	r1 = vm.Load[uint64](r3 + 80)
-	vm.Store[uint64](r2+80, r1)
-	r1 = vm.Load[uint64](r3 + 72)
-	vm.Store[uint64](r2+72, r1)
-	r1 = vm.Load[uint64](r3 + 64)
-	vm.Store[uint64](r2+64, r1)
-	r1 = vm.Load[uint64](r3 + 56)
-	vm.Store[uint64](r2+56, r1)
-	r1 = vm.Load[uint64](r3 + 48)
-	vm.Store[uint64](r2+48, r1)
-	r1 = vm.Load[uint64](r3 + 40)
-	vm.Store[uint64](r2+40, r1)
-	r1 = vm.Load[uint64](r3 + 32)
-	vm.Store[uint64](r2+32, r1)
-	r1 = vm.Load[uint64](r3 + 24)
-	vm.Store[uint64](r2+24, r1)
-	r1 = vm.Load[uint64](r3 + 16)
-	vm.Store[uint64](r2+16, r1)
-	r1 = vm.Load[uint64](r3 + 8)
-	vm.Store[uint64](r2+8, r1)
-	r1 = vm.Load[uint64](r3)
-	vm.Store[uint64](r2, r1)
-	r1 = 0x1
-	vm.Store[uint8](r7+25749, r1)
-	r0 = vm.Load[uint8](r6 + 47)
-	r0 = uint64(uint32(r0) & 0x1f)
-	r0 = uint64(uint32(r0) | 0x20)
-	goto L643
-L2338: // sequence.h:69
-	r1 = 0x3
-	r2 = vm.Load[uint64](r10 - 48)
-	if uint32(r2) >= uint32(r9) {
-		goto L619
-	}
-L2341: // request.h:61
-	r1 = vm.Load[uint64](r10 - 48)
-	if uint32(r1) != 0x0 {
-		goto L2371
-	}
-	r1 = vm.Load[uint64](r7 + 25728)
-L2344: // request.h:69
-	r2 = vm.Load[uint64](r10 - 48)
-	r1 = r1 + r2
-	vm.Store[uint64](r7+25728, r1)
-	r9 = uint64(uint32(r9) - uint32(r2))
-	vm.Store[uint32](r7+25740, r9)
-	r1 = vm.Load[uint32](r7 + 25744)
-	r1 = uint64(uint32(r1) + uint32(r2))
-	vm.Store[uint32](r7+25744, r1)
-	r2 = vm.Load[uint8](r7 + 25469)
-	if uint32(r2) == 0x0 {
-		goto L1624
-	}
-	vm.Store[uint32](r7+25676, r1)
-	r1 = 0x0
-	vm.Store[uint8](r7+25788, r1)
-	r1 = vm.Load[uint32](r7 + 25784)
-	vm.Store[uint32](r7+25688, r1)
-	r1 = vm.Load[uint32](r7 + 25768)
-	vm.Store[uint32](r7+25692, r1)
-	r1 = vm.Load[uint32](r7 + 25512)
-	vm.Store[uint32](r7+25680, r1)
-	r1 = vm.Load[uint8](r7 + 25551)
-	r1 = uint64(uint32(r1) >> 3)
-	r1 = uint64(uint32(r1) & 0x10)
-	r2 = vm.Load[uint8](r7 + 25709)
-	r2 = uint64(uint32(r2) | uint32(r1))
-	r2 = uint64(uint32(r2) | 0x8)
-	vm.Store[uint8](r7+25709, r2)
-	goto L1624
-L2371: // request.h:62
-	r1 = vm.Load[uint64](r7 + 25728)
-	vm.Store[uint64](r10-64, r1)
-	r1 = vm.Load[uint32](r7 + 25736)
-	vm.Store[uint32](r10-56, r1)
-	r1 = vm.Load[uint32](r7 + 25564)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[3].Handle() // xr_keys
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0x7
-	if r0 == 0x0 {
-		goto L2460
-	}
-	r1 = vm.Load[uint32](r10 - 56)
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xffff)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = vm.Load[uint32](r10 - 56)
-	vm.Store[uint32](r7+25664, r1)
-	r1 = 0x7
-	r5 = 0x1
-	if r0 == 0x0 {
-		goto L619
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L428
 	}
+	goto L424
+L513: // parse.h:198
+	vm.Store[uint32](r6+25536, r5)
+	r5 = uint64(uint32(r5) - uint32(r7))
+	vm.Store[uint32](r6+25544, r5)
+	vm.Store[uint32](r6+25532, r0)
+	r0 = uint64(uint32(r0) + uint32(r8))
+	vm.Store[uint32](r6+25540, r0)
+	r5 = vm.Load[uint8](r6 + 25465)
+	if r5 == 0x0 {
+		goto L533
+	}
+	r0 = r1
+	r0 = r0 + r5
+	r5 = vm.Load[uint64](r0)
+	r5 = bits.ReverseBytes64(r5)
+	vm.Store[uint64](r6+25472, r5)
+	r5 = vm.Load[uint32](r0 + 8)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r6+25504, r5)
+	r5 = vm.Load[uint32](r0 + 12)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r6+25508, r5)
+	goto L574
+L533: // parse.h:150
+	r5 = vm.Load[uint8](r6 + 25466)
+	if r5 == 0x0 {
+		goto L552
+	}
+	r0 = r1
+	r0 = r0 + r5
+	r5 = vm.Load[uint64](r0)
+	r5 = bits.ReverseBytes64(r5)
+	vm.Store[uint64](r6+25472, r5)
+	r5 = vm.Load[uint32](r0 + 8)
+	r7 = 0x8
+	vm.Store[uint32](r6+25508, r7)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r6+25504, r5)
+	r5 = vm.Load[uint64](r0 + 12)
+	r5 = bits.ReverseBytes64(r5)
+	vm.Store[uint64](r6+25480, r5)
+	r5 = vm.Load[uint64](r0 + 20)
+	r5 = bits.ReverseBytes64(r5)
+	vm.Store[uint64](r6+25488, r5)
+	goto L574
+L552: // parse.h:156
+	r5 = vm.Load[uint8](r6 + 25467)
+	if r5 == 0x0 {
+		goto L563
+	}
+	r0 = r1
+	r0 = r0 + r5
+	r5 = vm.Load[uint8](r0)
+	vm.Store[uint8](r6+25553, r5)
 	if r0 == c.Context {
-		r2 = c.Data
+		r5 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r0)
+		r5 = vm.Load[uint32](r0)
 	}
-	r3 = r2
-	r3 = 0
-	vm.Acquire()
-	r0 = r0 + r3
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x10000)
-	if uint32(r3) == 0x0 {
-		goto L619
+	r5 = uint64(uint32(r5) & 0xffffff00)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r6+25528, r5)
+	goto L574
+L563: // parse.h:159
+	r5 = vm.Load[uint8](r6 + 25463)
+	if r5 == 0x0 {
+		goto L574
 	}
+	r0 = r1
+	r0 = r0 + r5
 	if r0 == c.Context {
-		r3 = c.DataEnd
+		r5 = c.Data
 	} else {
-		r3 = vm.Load[uint32](r0 + 4)
+		r5 = vm.Load[uint32](r0)
 	}
-	r4 = vm.Load[uint32](r10 - 56)
-	if uint32(r3) != uint32(r4) {
-		goto L619
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r6+25520, r5)
+	if r0 == c.Context {
+		r5 = c.DataEnd
+	} else {
+		r5 = vm.Load[uint32](r0 + 4)
 	}
-	r3 = vm.Load[uint32](r7 + 25600)
-	r4 = vm.Load[uint32](r0 + 12)
-	if uint32(r4) != uint32(r3) {
-		goto L619
+	r5 = uint64(uint32(r5) & 0xffffff00)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r6+25524, r5)
+L574: // parse.h:163
+	r0 = vm.Load[uint8](r6 + 25469)
+	r5 = vm.Load[uint8](r6 + 25470)
+	r5 = uint64(uint32(r5) | uint32(r0))
+	r0 = uint64(uint32(r5))
+	r0 = uint64(uint32(r0) & 0xff)
+	if uint32(r0) == 0x0 {
+		goto L586
 	}
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x40000)
-	if uint32(r3) == 0x0 {
-		goto L2416
+	r5 = r5 & 0xff
+	r0 = r1
+	r0 = r0 + r5
+	if r0 == c.Context {
+		r5 = c.Data
+	} else {
+		r5 = vm.Load[uint32](r0)
 	}
-	r3 = vm.Load[uint32](r7 + 25648)
-	r4 = vm.Load[uint32](r0 + 20)
-	if uint32(r4) != uint32(r3) {
-		goto L619
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r6+25512, r5)
+L586: // parse.h:165
+	r5 = vm.Load[uint8](r6 + 25462)
+	if r5 == 0x0 {
+		goto L594
 	}
-L2416: // memory.h:27
-	r1 = 0x8
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x2)
-	if uint32(r3) == 0x0 {
-		goto L619
+	r0 = r1
+	r0 = r0 + r5
+	if r0 == c.Context {
+		r5 = c.Data
+	} else {
+		r5 = vm.Load[uint32](r0)
 	}
-	r1 = 0x9
-	r3 = vm.Load[uint64](r0 + 24)
-	r4 = vm.Load[uint64](r10 - 64)
-	if r4 < r3 {
-		goto L619
+	r5 = uint64(uint32(r5) & 0xffffff00)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r6+25516, r5)
+L594: // parse.h:167
+	r5 = vm.Load[uint8](r6 + 25464)
+	if r5 == 0x0 {
+		goto L600
 	}
-	r4 = vm.Load[uint64](r10 - 64)
-	r4 = r4 - r3
-	r3 = vm.Load[uint64](r0 + 32)
-	vm.Store[uint64](r10-64, r4)
-	if r3 < r4 {
-		goto L619
+	r0 = r1
+	r0 = r0 + r5
+	r5 = vm.Load[uint8](r0 + 3)
+	vm.Store[uint8](r6+25554, r5)
+L600: // parse.h:169
+	r5 = vm.Load[uint8](r6 + 25468)
+	if r5 == 0x0 {
+		goto L606
 	}
-	r4 = vm.Load[uint64](r10 - 64)
-	r3 = r3 - r4
-	if r3 < r9 {
-		goto L619
+	r1 = r1 + r5
+	r1 = vm.Load[uint64](r1)
+	r1 = bits.ReverseBytes64(r1)
+	vm.Store[uint64](r6+25480, r1)
+L606: // deliver.h:209
+	r1 = vm.Load[uint8](r2 + 46)
+	r4 = uint64(uint32(r4) >> 5)
+	if uint32(r4) != uint32(r1) {
+		goto L611
 	}
-	r1 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r7+25668, r1)
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x40)
-	r1 = 0x1
-	r4 = 0x1
-	if uint32(r3) == 0x0 {
-		goto L2440
+	r1 = vm.Load[uint8](r3)
+	if uint32(r1) == 0x9 {
+		goto L623
 	}
-	r4 = 0x0
-L2440: // memory.h:39
-	r5 = vm.Load[uint8](r7 + 25456)
-	r3 = 0x1
-	if uint32(r5) == 0x1 {
-		goto L2444
-	}
-	r3 = 0x0
-L2444: // memory.h:39
-	r3 = uint64(uint32(r3) & uint32(r4))
-	r2 = uint64(uint32(r2) & 0x20000)
-	r4 = 0x1
-	if uint32(r2) == 0x0 {
-		goto L2449
-	}
-	r4 = 0x0
-L2449: // memory.h:37
-	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r7+25605, r4)
-	vm.Store[uint8](r7+25705, r1)
-	vm.Store[uint8](r7+25606, r3)
-	r1 = vm.Load[uint64](r10 - 64)
-	r2 = r2 + r1
-	vm.Store[uint64](r7+25592, r2)
-	r1 = vm.Load[uint64](r7 + 25728)
-	vm.Store[uint64](r7+25624, r1)
-	r9 = vm.Load[uint32](r7 + 25740)
-	goto L2344
-L2460: // request.h:70
-	r2 = vm.Load[uint32](r10 - 56)
-	vm.Store[uint32](r7+25664, r2)
-	r5 = 0x1
-	goto L619
-L2464: // memory.h:30
-	r3 = uint64(uint32(r2))
-	r3 = uint64(uint32(r3) & 0x1)
-	r1 = 0xa
-	if uint32(r3) == 0x0 {
-		goto L619
-	}
-L2468: // memory.h:32
-	r3 = vm.Load[uint64](r0 + 24)
-	r4 = vm.Load[uint64](r10 - 72)
-	if r4 < r3 {
-		goto L619
-	}
-	r4 = vm.Load[uint64](r10 - 72)
-	r4 = r4 - r3
-	r3 = vm.Load[uint64](r0 + 32)
-	vm.Store[uint64](r10-72, r4)
-	if r3 < r4 {
-		goto L619
-	}
-	r4 = vm.Load[uint64](r10 - 72)
-	r3 = r3 - r4
-	if r3 < r9 {
-		goto L619
-	}
-	r4 = uint64(uint32(r2))
-	r4 = uint64(uint32(r4) & 0x40)
-	r3 = 0x1
-	r1 = 0x1
-	if uint32(r4) == 0x0 {
-		goto L2485
-	}
+L611: // parse.h:240
 	r1 = 0x0
-L2485: // memory.h:39
-	r5 = vm.Load[uint8](r7 + 25456)
-	r4 = 0x1
-	if uint32(r5) == 0x1 {
-		goto L2489
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L428
 	}
-	r4 = 0x0
-L2489: // memory.h:38
-	r2 = uint64(uint32(r2) & 0x20000)
-	if uint32(r2) == 0x0 {
-		goto L2492
+	r1 = r1 + 0xd8
+	goto L425
+L623: // parse.h:242
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x0
+	if r1 == 0x0 {
+		goto L428
 	}
-	r3 = 0x0
-L2492: // memory.h:36
-	r2 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r7+25668, r2)
-	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r7+25605, r3)
-	r4 = uint64(uint32(r4) & uint32(r1))
-	vm.Store[uint8](r7+25606, r4)
-	r1 = vm.Load[uint64](r10 - 72)
-	r2 = r2 + r1
-	r1 = vm.Load[uint32](r7 + 25744)
-	goto L2045
+	r1 = r1 + 0x68
+	goto L425
 }
 
 //go:norace
@@ -11460,10 +11561,17 @@ func bpf_run_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r6 = r2
 	r7 = r1
+	r0 = 0x0
+	if r7 == 0x0 {
+		goto L46
+	}
+	if r6 == 0x0 {
+		goto L46
+	}
 	r1 = vm.Load[uint32](r7 + 25564)
 	r1 = uint64(uint32(r1) << 6)
-	r9 = vm.Load[uint64](r7 + 25592)
-	r2 = r9
+	r8 = vm.Load[uint64](r7 + 25592)
+	r2 = r8
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
 	r2 = uint64(uint32(r2) | uint32(r1))
@@ -11472,43 +11580,43 @@ func bpf_run_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r2 = r2 + 0xfffffffffffffffc
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = 0x1
-	if r0 == 0x0 {
-		goto L42
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L46
 	}
-	r1 = uint64(uint32(r9))
-	r1 = uint64(uint32(r1) >> 21)
-	vm.Store[uint32](r10-8, r1)
+	r2 = uint64(uint32(r8))
+	r2 = uint64(uint32(r2) >> 21)
+	vm.Store[uint32](r10-8, r2)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r0
+	r0 = 0x1
 	if r1 == 0x0 {
-		goto L42
+		goto L46
 	}
-	r9 = r9 & 0x1ffff8
-	r1 = r1 + r9
+	r8 = r8 & 0x1ffff8
+	r1 = r1 + r8
 	r2 = vm.Load[uint8](r7 + 25456)
 	if uint32(r2) != 0x5 {
-		goto L33
+		goto L37
 	}
 	r0 = vm.Load[uint64](r7 + 25480)
 	r0 = vm.Add[uint64](r1, r0)
-	goto L36
-L33: // memory.h:203
+	goto L40
+L37: // memory.h:214
 	r2 = vm.Load[uint64](r7 + 25480)
 	r0 = vm.Load[uint64](r7 + 25488)
 	r0 = vm.CompareSwap[uint64](r1, r0, r2)
-L36: // memory.h:204
+L40: // memory.h:215
 	r1 = vm.Load[uint8](r7 + 25711)
 	r1 = r1 & 0xf
 	r1 = r1 << 3
 	r6 = r6 + r1
 	vm.Store[uint64](r6+448, r0)
-	r8 = 0x0
-L42: // memory.h:206
-	r0 = uint64(uint32(r8))
+	r0 = 0x0
+L46: // memory.h:217
 	return
 }
 
@@ -11517,22 +11625,29 @@ L42: // memory.h:206
 func bpf_scan_bundled(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
+	r0 = 0x0
+	if r1 == 0x0 {
+		goto L61
+	}
+	if r2 == 0x0 {
+		goto L61
+	}
 	if r2 == c.Context {
 		r3 = c.Data
 	} else {
 		r3 = vm.Load[uint32](r2)
 	}
 	if r3 < 0x2400 {
-		goto L3
+		goto L6
 	}
 	r3 = 0x2400
-L3: // room.h:38
+L6: // room.h:41
 	r1 = r1 + r3
 	r0 = 0x1
 	r3 = vm.Load[uint32](r1 + 12)
 	r3 = uint64(bits.ReverseBytes32(uint32(r3)))
 	if uint32(r3) < 0xc {
-		goto L58
+		goto L61
 	}
 	if r2 == c.Context {
 		r4 = c.Data
@@ -11546,7 +11661,7 @@ L3: // room.h:38
 	}
 	r5 = uint64(uint32(r5) - uint32(r4))
 	if uint32(r3) > uint32(r5) {
-		goto L58
+		goto L61
 	}
 	r5 = vm.Load[uint8](r1 + 8)
 	r5 = r5 << 4
@@ -11555,25 +11670,25 @@ L3: // room.h:38
 	r1 = r1 + 0x8
 	r5 = vm.Load[uint32](r2 + 8)
 	if uint32(r5) != 0x0 {
-		goto L23
+		goto L26
 	}
 	r6 = vm.Load[uint8](r0)
 	if uint32(r6) > 0x2 {
-		goto L27
+		goto L30
 	}
-	goto L55
-L23: // room.h:46
+	goto L58
+L26: // room.h:49
 	r6 = 0xc
 	vm.Store[uint32](r2+12, r6)
 	r6 = vm.Load[uint8](r0)
 	if uint32(r6) < 0x3 {
-		goto L40
+		goto L43
 	}
-L27: // room.h:47
+L30: // room.h:50
 	r6 = vm.Load[uint8](r0)
 	r0 = vm.Load[uint8](r0 + 9)
 	if uint32(r6) != 0x3 {
-		goto L47
+		goto L50
 	}
 	r1 = r1 + r0
 	r0 = vm.Load[uint32](r1 + 12)
@@ -11583,41 +11698,41 @@ L27: // room.h:47
 	r1 = uint64(uint32(r1) & 0xfffffffc)
 	r1 = uint64(uint32(r1) + 0x10)
 	if uint32(r0) < 0x101 {
-		goto L53
+		goto L56
 	}
 	r1 = 0x10
-	goto L53
-L40: // room.h:48
+	goto L56
+L43: // room.h:51
 	r1 = vm.Load[uint8](r1 + 8)
 	r1 = uint64(uint32(r1) << 24)
 	r1 = uint64(uint32(int32(r1) >> 24))
 	if int32(r1) > -1 {
-		goto L55
+		goto L58
 	}
 	r5 = uint64(uint32(r5) + 0x10)
 	r1 = uint64(uint32(r5))
-	goto L54
-L47: // room.h:49
+	goto L57
+L50: // room.h:52
 	r1 = 0x18
 	r0 = 0x18
 	if uint32(r6) == 0x4 {
-		goto L51
+		goto L54
 	}
 	r0 = 0x10
-L51: // room.h:49
+L54: // room.h:52
 	if uint32(r6) == 0x5 {
-		goto L53
+		goto L56
 	}
 	r1 = uint64(uint32(r0))
-L53: // room.h:47
+L56: // room.h:50
 	r1 = uint64(uint32(r1) + uint32(r5))
-L54: // room.h:47
+L57: // room.h:50
 	vm.Store[uint32](r2+8, r1)
-L55: // room.h:50
+L58: // room.h:53
 	r4 = uint64(uint32(r4) + uint32(r3))
 	vm.Store[uint32](r2, r4)
 	r0 = 0x0
-L58: // room.h:52
+L61: // room.h:55
 	return
 }
 
@@ -11626,49 +11741,54 @@ L58: // room.h:52
 func bpf_send_knock(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
-	r6 = uint64(uint32(r3))
-	r7 = r2
-	r4 = vm.Load[uint8](r7 + 25436)
-	r5 = 0x14
-	if uint32(r4) == 0x0 {
+	r0 = 0x0
+	if r2 == 0x0 {
+		goto L81
+	}
+	r7 = vm.Load[uint8](r2 + 25436)
+	r8 = 0x14
+	if uint32(r7) == 0x0 {
 		goto L6
 	}
-	r5 = 0x28
+	r8 = 0x28
 L6: // knock.h:31
 	r0 = 0x1
-	r3 = vm.Load[uint16](r7 + 25432)
-	if uint32(r3) < 0x400 {
-		goto L77
+	r5 = vm.Load[uint16](r2 + 25432)
+	if uint32(r5) < 0x400 {
+		goto L81
 	}
-	r8 = r7
-	r8 = r8 + 0x8
-	r2 = r8
-	r2 = r2 + r5
-	if uint32(r4) == 0x0 {
-		goto L19
+	r6 = r2
+	r6 = r6 + 0x8
+	r4 = r6
+	r4 = r4 + r8
+	if uint32(r7) == 0x0 {
+		goto L21
 	}
-	r9 = r1
+	r7 = r1
+	r8 = uint64(uint32(r3))
 	r1 = 0x800
-	vm.Store[uint16](r7+12, r1)
-	vm.Store[uint16](r7+52, r1)
-	goto L49
-L19: // parse.h:111
-	r9 = r1
+	vm.Store[uint16](r2+12, r1)
+	r9 = r2
+	vm.Store[uint16](r2+52, r1)
+	goto L53
+L21: // parse.h:111
+	r7 = r1
+	r8 = uint64(uint32(r3))
 	r1 = 0x0
-	vm.Store[uint16](r7+18, r1)
+	vm.Store[uint16](r2+18, r1)
 	r1 = 0x1c00
-	vm.Store[uint16](r7+10, r1)
-	r3 = vm.Load[uint32](r7 + 8)
-	r1 = vm.Load[uint32](r7 + 12)
+	vm.Store[uint16](r2+10, r1)
+	r3 = vm.Load[uint32](r2 + 8)
+	r1 = vm.Load[uint32](r2 + 12)
 	r1 = r1 + r3
-	r3 = vm.Load[uint32](r7 + 16)
+	r3 = vm.Load[uint32](r2 + 16)
 	r1 = r1 + r3
-	r3 = vm.Load[uint32](r7 + 20)
+	r3 = vm.Load[uint32](r2 + 20)
 	r1 = r1 + r3
-	r3 = vm.Load[uint32](r7 + 24)
+	r3 = vm.Load[uint32](r2 + 24)
 	r1 = r1 + r3
 	r3 = 0x800
-	vm.Store[uint16](r7+32, r3)
+	vm.Store[uint16](r2+32, r3)
 	r3 = r1
 	r3 = r3 & 0xffff
 	r1 = r1 >> 16
@@ -11681,45 +11801,46 @@ L19: // parse.h:111
 	r3 = uint64(uint32(r3) >> 16)
 	r3 = uint64(uint32(r3) + uint32(r1))
 	r3 = uint64(uint32(r3) ^ 0xffffffff)
-	vm.Store[uint16](r7+18, r3)
-	r3 = vm.Load[uint16](r7 + 25432)
-L49: // knock.h:38
+	vm.Store[uint16](r2+18, r3)
+	r9 = r2
+	r5 = vm.Load[uint16](r2 + 25432)
+L53: // knock.h:38
 	r1 = 0xb712
-	vm.Store[uint16](r2, r1)
-	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
-	vm.Store[uint16](r2+2, r3)
+	vm.Store[uint16](r4, r1)
+	r5 = uint64(bits.ReverseBytes16(uint16(r5)))
+	vm.Store[uint16](r4+2, r5)
 	r1 = 0x0
-	vm.Store[uint16](r2+6, r1)
+	vm.Store[uint16](r4+6, r1)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L65
+		goto L69
 	}
 	r1 = vm.Load[uint64](r0 + 88)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+88, r1)
-L65: // xdp.h:157
-	r2 = vm.Load[uint8](r7 + 25436)
+L69: // xdp.h:164
+	r3 = vm.Load[uint8](r9 + 25436)
 	r4 = 0x1c
-	r1 = r9
-	if uint32(r2) == 0x0 {
-		goto L70
+	r2 = uint64(uint32(r8))
+	r1 = r7
+	if uint32(r3) == 0x0 {
+		goto L75
 	}
 	r4 = 0x30
-L70: // xdp.h:157
-	r2 = uint64(uint32(r6))
-	r3 = r8
+L75: // xdp.h:164
+	r3 = r6
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	r1 = r0
 	r0 = 0x1
 	if r1 != 0x0 {
-		goto L77
+		goto L81
 	}
 	r0 = 0x0
-L77: // xdp.h:156
+L81: // xdp.h:165
 	return
 }
 
@@ -11760,6 +11881,13 @@ func bpf_take_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
 	r6 = r1
+	r9 = 0x0
+	if r6 == 0x0 {
+		goto L54
+	}
+	if r2 == 0x0 {
+		goto L54
+	}
 	if r2 == c.Context {
 		r1 = c.Data
 	} else {
@@ -11777,10 +11905,10 @@ func bpf_take_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x0
 	if r0 == 0x0 {
-		goto L16
+		goto L19
 	}
 	r1 = vm.Load[uint64](r0 + 16)
-L16: // early.h:41
+L19: // early.h:41
 	vm.Store[uint64](r10-72, r1)
 	r1 = vm.Load[uint32](r6 + 25560)
 	vm.Store[uint32](r10-48, r1)
@@ -11795,8 +11923,8 @@ L16: // early.h:41
 	r1 = vm.Load[uint32](r6 + 25568)
 	vm.Store[uint32](r10-64, r1)
 	r7 = 0x0
-	goto L53
-L31: // early.h:104
+	goto L56
+L34: // early.h:109
 	r1 = r1 + 0x28
 	r4 = r10
 	r4 = r4 + 0xffffffffffffffe8
@@ -11814,23 +11942,23 @@ L31: // early.h:104
 	vm.Store[uint32](r6+4, r1)
 	r1 = vm.Swap[uint32](r6, r1)
 	if r9 != 0x0 {
-		goto L51
+		goto L54
 	}
-L48: // early.h:96
+L51: // early.h:101
 	r7 = uint64(uint32(r7) + 0x400)
 	r9 = 0x0
 	if uint32(r7) != 0x1000 {
-		goto L53
+		goto L56
 	}
-L51: // early.h:113
+L54: // early.h:118
 	r0 = uint64(uint32(r9))
 	return
-L53: // early.h:96
+L56: // early.h:101
 	r1 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint8](r1 + 37)
 	r9 = 0x0
 	if uint32(r1) != 0x0 {
-		goto L51
+		goto L54
 	}
 	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) + uint32(r7))
@@ -11841,7 +11969,7 @@ L53: // early.h:96
 	r1 = c.Maps[11].Handle() // xr_early
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L48
+		goto L51
 	}
 	r6 = r0
 	if r6 == c.Context {
@@ -11850,51 +11978,51 @@ L53: // early.h:96
 		r1 = vm.Load[uint32](r6 + 4)
 	}
 	if uint32(r1) == 0x0 {
-		goto L48
+		goto L51
 	}
 	r1 = vm.Load[uint32](r6 + 36)
 	r2 = vm.Load[uint32](r10 - 40)
 	if uint32(r1) != uint32(r2) {
-		goto L48
+		goto L51
 	}
 	r1 = vm.Load[uint32](r6 + 24)
 	r2 = vm.Load[uint32](r10 - 48)
 	if uint32(r1) != uint32(r2) {
-		goto L48
+		goto L51
 	}
 	r1 = vm.Load[uint32](r6 + 32)
 	r2 = vm.Load[uint32](r10 - 56)
 	if uint32(r1) != uint32(r2) {
-		goto L48
+		goto L51
 	}
 	r1 = vm.Load[uint32](r6 + 28)
 	r2 = vm.Load[uint32](r10 - 64)
 	if uint32(r1) != uint32(r2) {
-		goto L48
+		goto L51
 	}
 	r1 = vm.Load[uint64](r6 + 16)
 	r2 = vm.Load[uint64](r10 - 72)
 	if r1 != r2 {
-		goto L48
+		goto L51
 	}
 	r9 = r0
 	r2 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r6, r0, r2)
 	if uint32(r0) == 0x0 {
-		goto L91
+		goto L94
 	}
 	r2 = 0x0
-L91: // packet.h:206
+L94: // packet.h:211
 	r2 = uint64(uint32(r2) & 0x1)
 	r1 = r9
 	if uint32(r2) != 0x0 {
-		goto L111
+		goto L114
 	}
 	r1 = vm.Load[uint64](r10 - 80)
 	r1 = vm.Load[uint8](r1 + 25439)
 	if uint32(r1) != 0x0 {
-		goto L107
+		goto L110
 	}
 	vm.Store[uint64](r10-8, r6)
 	r3 = r10
@@ -11905,57 +12033,57 @@ L91: // packet.h:206
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	r1 = r9
 	if int64(r0) < 16384 {
-		goto L111
+		goto L114
 	}
-L107: // packet.h:208
+L110: // packet.h:213
 	r1 = vm.Load[uint64](r10 - 80)
 	r2 = 0x1
 	vm.Store[uint8](r1+25439, r2)
-	goto L48
-L111: // early.h:55
+	goto L51
+L114: // early.h:55
 	if r6 == c.Context {
 		r9 = c.DataEnd
 	} else {
 		r9 = vm.Load[uint32](r6 + 4)
 	}
 	if uint32(r9) == 0x0 {
-		goto L128
+		goto L131
 	}
 	r2 = vm.Load[uint32](r6 + 36)
 	r3 = vm.Load[uint32](r10 - 40)
 	if uint32(r2) != uint32(r3) {
-		goto L128
+		goto L131
 	}
 	r2 = vm.Load[uint32](r6 + 24)
 	r3 = vm.Load[uint32](r10 - 48)
 	if uint32(r2) != uint32(r3) {
-		goto L128
+		goto L131
 	}
 	r2 = vm.Load[uint32](r6 + 32)
 	r3 = vm.Load[uint32](r10 - 56)
 	if uint32(r2) != uint32(r3) {
-		goto L128
+		goto L131
 	}
 	r2 = vm.Load[uint32](r6 + 28)
 	r3 = vm.Load[uint32](r10 - 64)
 	if uint32(r2) != uint32(r3) {
-		goto L128
+		goto L131
 	}
 	r2 = vm.Load[uint64](r6 + 16)
 	r3 = vm.Load[uint64](r10 - 72)
 	if r2 == r3 {
-		goto L131
+		goto L134
 	}
-L128: // sync.h:28
+L131: // sync.h:28
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r6, r1)
-	goto L48
-L131: // early.h:103
+	goto L51
+L134: // early.h:108
 	if r9 < 0x1040 {
-		goto L31
+		goto L34
 	}
 	r9 = 0x1040
-	goto L31
+	goto L34
 }
 
 //go:norace
@@ -12004,7 +12132,7 @@ func bpf_xroce_local(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r0 == 0x0 {
 		goto L39
 	}
-L26: // xdp.h:229
+L26: // xdp.h:236
 	vm.Store[uint32](r10-8, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -12018,9 +12146,9 @@ L26: // xdp.h:229
 	r2 = vm.Load[uint64](r1 + 248)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+248, r2)
-L38: // xdp.h:235
+L38: // xdp.h:242
 	return
-L39: // xdp.h:234
+L39: // xdp.h:241
 	r7 = vm.Load[uint64](r10 - 32)
 	r1 = 0x0
 	vm.Store[uint32](r10-12, r1)
@@ -12054,7 +12182,7 @@ L39: // xdp.h:234
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	vm.Store[uint32](r10-12, r4)
 	r9 = 0x12
-L60: // packet.h:226
+L60: // packet.h:231
 	r4 = vm.Load[uint16](r3 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
@@ -12137,7 +12265,7 @@ L100: // xdp.h:37
 	if uint32(r9) == 0x0 {
 		goto L135
 	}
-L107: // xdp.h:204
+L107: // xdp.h:211
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -12156,12 +12284,12 @@ L107: // xdp.h:204
 		goto L122
 	}
 	r1 = 0x0
-L122: // packet.h:171
+L122: // packet.h:175
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L137
 	}
-L124: // packet.h:171
+L124: // packet.h:175
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -12174,10 +12302,10 @@ L124: // packet.h:171
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
-L135: // packet.h:173
+L135: // packet.h:177
 	r0 = 0x1
 	goto L38
-L137: // xdp.h:234
+L137: // xdp.h:241
 	vm.Store[uint64](r10-48, r3)
 	vm.Store[uint64](r10-40, r2)
 	vm.Store[uint32](r10-64, r9)
@@ -12197,7 +12325,7 @@ L137: // xdp.h:234
 	r8 = r2
 	r8 = r8 - r9
 	if r8 > 0x100 {
-		goto L193
+		goto L187
 	}
 	r4 = r8
 	r4 = r4 & 0x1fc
@@ -12209,42 +12337,36 @@ L152: // copy.h:20
 	r5 = 0x0
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x8
-	if r4 < 0x8 {
-		goto L172
+	if int64(r4) < 8 {
+		goto L168
 	}
-	r0 = 0x0
-L157: // copy.h:20
+L156: // copy.h:20
 	r1 = r9
-	r1 = r1 + r0
-	r5 = r1
-	r5 = r5 + 0x8
-	if r5 > r2 {
-		goto L193
+	r1 = r1 + r5
+	r0 = r1
+	r0 = r0 + 0x8
+	if r0 > r2 {
+		goto L187
 	}
-	r5 = r3
-	r5 = r5 + r0
+	r0 = r3
+	r0 = r0 + r5
 	r1 = vm.Load[uint64](r1)
-	vm.Store[uint64](r5, r1)
-	r5 = r0
+	vm.Store[uint64](r0, r1)
+	r4 = r4 + 0xfffffffffffffff8
 	r5 = r5 + 0x8
-	r1 = r0
-	r1 = r1 + 0x10
-	r0 = r5
-	if r1 <= r4 {
-		goto L157
+	if int64(r4) > 7 {
+		goto L156
 	}
-L172: // copy.h:25
-	r1 = r5
-	r1 = r1 | 0x4
-	if r1 > r4 {
-		goto L184
+L168: // copy.h:25
+	if int64(r4) < 4 {
+		goto L178
 	}
 	r4 = r9
 	r4 = r4 + r5
 	r1 = r4
 	r1 = r1 + 0x4
 	if r1 > r2 {
-		goto L193
+		goto L187
 	}
 	r1 = r3
 	r1 = r1 + r5
@@ -12254,34 +12376,34 @@ L172: // copy.h:25
 		r4 = vm.Load[uint32](r4)
 	}
 	vm.Store[uint32](r1, r4)
-L184: // parse.h:47
+L178: // parse.h:47
 	r1 = vm.Load[uint8](r3)
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L253
+		goto L247
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint16](r1 + 12)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r3 = r3 + 0x28
 	if r2 == r9 {
-		goto L193
+		goto L187
 	}
-	goto L257
-L193: // xdp.h:62
+	goto L251
+L187: // xdp.h:62
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
 	r8 = r0
 	r1 = vm.Load[uint64](r10 - 56)
 	r8 = r8 - r1
 	if r8 < 0x2400 {
-		goto L200
+		goto L194
 	}
 	r8 = 0x2400
-L200: // xdp.h:62
+L194: // xdp.h:62
 	r2 = vm.Load[uint32](r10 - 64)
-	if r8 == 0x0 {
-		goto L1159
+	if int64(r8) < 1 {
+		goto L1152
 	}
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x8
@@ -12289,11 +12411,11 @@ L200: // xdp.h:62
 	r4 = uint64(uint32(r8))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1159
+		goto L1152
 	}
-L208: // xdp.h:208
+L202: // xdp.h:215
 	if uint32(r8) == 0x0 {
-		goto L1159
+		goto L1152
 	}
 	r1 = 0x0
 	r9 = vm.Load[uint64](r10 - 40)
@@ -12306,10 +12428,10 @@ L208: // xdp.h:208
 	r2 = 0x0
 	r3 = 0x1
 	if uint32(r1) == 0x60 {
-		goto L221
+		goto L215
 	}
 	r3 = 0x0
-L221: // parse.h:59
+L215: // parse.h:59
 	vm.Store[uint8](r9+25439, r2)
 	vm.Store[uint32](r9+25408, r2)
 	vm.Store[uint32](r9+25404, r8)
@@ -12318,7 +12440,7 @@ L221: // parse.h:59
 	r8 = r2
 	r8 = r8 + 0x6328
 	if uint32(r1) != 0x60 {
-		goto L259
+		goto L253
 	}
 	r1 = r2
 	r1 = r1 + 0x6318
@@ -12341,25 +12463,25 @@ L221: // parse.h:59
 	r2 = vm.Load[uint8](r9 + 32)
 	r1 = 0x1
 	if uint32(r2) == 0xff {
-		goto L251
+		goto L245
 	}
 	r1 = 0x0
-L251: // parse.h:65
+L245: // parse.h:65
 	r2 = 0xcf
-	goto L276
-L253: // packet.h:226
+	goto L270
+L247: // packet.h:231
 	r1 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint16](r1 + 10)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	if r2 == r9 {
-		goto L193
+		goto L187
 	}
-L257: // xdp.h:52
+L251: // xdp.h:52
 	if r8 < r3 {
-		goto L193
+		goto L187
 	}
-	goto L208
-L259: // xdp.h:52
+	goto L202
+L253: // xdp.h:52
 	r1 = 0xffff0000
 	vm.Store[uint32](r9+25376, r1)
 	vm.Store[uint32](r9+25392, r1)
@@ -12375,12 +12497,12 @@ L259: // xdp.h:52
 	r2 = uint64(uint32(r2) & 0xf0)
 	r1 = 0x1
 	if uint32(r2) == 0xe0 {
-		goto L275
+		goto L269
 	}
 	r1 = 0x0
-L275: // parse.h:70
+L269: // parse.h:70
 	r2 = 0xfc
-L276: // parse.h:70
+L270: // parse.h:70
 	r1 = uint64(uint32(r1) & 0x1)
 	vm.Store[uint8](r9+25437, r1)
 	r3 = vm.Load[uint8](r9 + 9)
@@ -12389,10 +12511,10 @@ L276: // parse.h:70
 	r7 = 0x0
 	r1 = 0x1
 	if uint32(r3) == 0xff {
-		goto L285
+		goto L279
 	}
 	r1 = 0x0
-L285: // parse.h:70
+L279: // parse.h:70
 	vm.Store[uint8](r9+25438, r1)
 	r1 = vm.Load[uint32](r10 - 12)
 	vm.Store[uint64](r10-72, r1)
@@ -12420,10 +12542,10 @@ L285: // parse.h:70
 	}
 	r3 = r3 - r1
 	if r7 == 0x0 {
-		goto L1159
+		goto L1152
 	}
 	if r0 == 0x0 {
-		goto L1159
+		goto L1152
 	}
 	vm.Store[uint64](r10-88, r8)
 	vm.Store[uint64](r10-120, r3)
@@ -12435,7 +12557,7 @@ L285: // parse.h:70
 	r1 = vm.Load[uint8](r9 + 25437)
 	vm.Store[uint64](r10-104, r7)
 	if uint32(r1) == 0x0 {
-		goto L347
+		goto L341
 	}
 	r1 = c.Maps[15].Handle() // xr_groups
 	r2 = vm.Load[uint64](r10 - 88)
@@ -12443,26 +12565,26 @@ L285: // parse.h:70
 	r2 = vm.Load[uint32](r7 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L325
+		goto L319
 	}
 	r1 = 0x0
-L325: // parse.h:91
+L319: // parse.h:91
 	r7 = vm.Load[uint64](r10 - 80)
 	r7 = r7 + 0x14
 	if r0 == 0x0 {
-		goto L498
+		goto L492
 	}
-L328: // xdp.h:177
+L322: // xdp.h:184
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L334
+		goto L328
 	}
-L330: // xdp.h:178
+L324: // xdp.h:185
 	r1 = r6
 	r2 = r9
 	r3 = 0x0
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L334: // xdp.h:178
+L328: // xdp.h:185
 	r8 = vm.Load[uint64](r10 - 48)
 	r8 = r8 + 0x8
 	r3 = vm.Load[uint64](r10 - 96)
@@ -12472,62 +12594,62 @@ L334: // xdp.h:178
 	r1 = vm.Load[uint8](r8)
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L372
+		goto L366
 	}
 	r1 = vm.Load[uint16](r9 + 12)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r1 = r1 + 0x28
-	goto L374
-L347: // parse.h:92
+	goto L368
+L341: // parse.h:92
 	r1 = vm.Load[uint64](r9 + 25328)
 	if r1 != r8 {
-		goto L361
+		goto L355
 	}
 	r1 = vm.Load[uint32](r9 + 25384)
 	r2 = vm.Load[uint32](r9 + 25336)
 	if uint32(r2) != uint32(r1) {
-		goto L361
+		goto L355
 	}
 	r1 = vm.Load[uint32](r9 + 25388)
 	r2 = vm.Load[uint32](r9 + 25340)
 	if uint32(r2) != uint32(r1) {
-		goto L361
+		goto L355
 	}
 	r1 = vm.Load[uint32](r9 + 25392)
 	r2 = vm.Load[uint32](r9 + 25344)
 	if uint32(r2) != uint32(r1) {
-		goto L361
+		goto L355
 	}
 	r1 = vm.Load[uint32](r9 + 25396)
 	r2 = vm.Load[uint32](r9 + 25348)
 	if uint32(r2) == uint32(r1) {
-		goto L478
+		goto L472
 	}
-L361: // parse.h:92
+L355: // parse.h:92
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r9+25308, r1)
 	r1 = c.Maps[16].Handle() // xr_addresses
 	r2 = vm.Load[uint64](r10 - 88)
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L465
+		goto L459
 	}
 	r1 = vm.Load[uint64](r10 - 104)
 	r1 = vm.Load[uint32](r1 + 20)
 	if uint32(r1) == 0x0 {
-		goto L1159
+		goto L1152
 	}
-	goto L500
-L372: // packet.h:226
+	goto L494
+L366: // packet.h:231
 	r1 = vm.Load[uint16](r9 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L374: // responder.h:50
+L368: // responder.h:50
 	r2 = vm.Load[uint32](r9 + 25404)
 	if r1 < r2 {
-		goto L377
+		goto L371
 	}
 	r1 = r2
-L377: // responder.h:50
+L371: // responder.h:50
 	r2 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r2
 	r2 = vm.Load[uint64](r3 + 8)
@@ -12537,29 +12659,29 @@ L377: // responder.h:50
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L390
+		goto L384
 	}
 	r2 = vm.Load[uint16](r9 + 12)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
 	r2 = uint64(uint32(r2) + 0x28)
-	goto L392
-L390: // packet.h:226
+	goto L386
+L384: // packet.h:231
 	r2 = vm.Load[uint16](r9 + 10)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-L392: // packet.h:226
+L386: // packet.h:231
 	r4 = 0x28
 	r5 = 0x34
 	r1 = vm.Load[uint8](r9 + 25436)
 	if uint32(r1) != 0x0 {
-		goto L436
+		goto L430
 	}
 	if uint32(r3) != 0x45 {
-		goto L424
+		goto L418
 	}
 	r3 = vm.Load[uint16](r9 + 14)
 	r3 = uint64(uint32(r3) & 0x20)
 	if uint32(r3) != 0x0 {
-		goto L424
+		goto L418
 	}
 	r4 = vm.Load[uint32](r9 + 8)
 	r3 = vm.Load[uint32](r9 + 12)
@@ -12585,9 +12707,9 @@ L392: // packet.h:226
 	r5 = 0x20
 	r0 = r0 & 0xffff
 	if r0 == 0xffff {
-		goto L436
+		goto L430
 	}
-L424: // parse.h:130
+L418: // parse.h:130
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -12595,13 +12717,13 @@ L424: // parse.h:130
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1159
+		goto L1152
 	}
 	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+168, r1)
-	goto L1159
-L436: // parse.h:131
+	goto L1152
+L430: // parse.h:131
 	vm.Store[uint64](r10-80, r7)
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + r5
@@ -12609,28 +12731,28 @@ L436: // parse.h:131
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r4 = uint64(uint32(r4) + uint32(r3))
 	if uint32(r2) != uint32(r4) {
-		goto L453
+		goto L447
 	}
 	r3 = 0x2c
 	if uint32(r1) == 0x0 {
-		goto L446
+		goto L440
 	}
 	r3 = 0x40
-L446: // parse.h:134
+L440: // parse.h:134
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x3)
 	r4 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) != 0x0 {
-		goto L453
+		goto L447
 	}
 	r1 = vm.Load[uint32](r4 + 25404)
 	if uint32(r2) > uint32(r1) {
-		goto L453
+		goto L447
 	}
 	if uint32(r2) >= uint32(r3) {
-		goto L508
+		goto L502
 	}
-L453: // parse.h:134
+L447: // parse.h:134
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -12638,14 +12760,14 @@ L453: // parse.h:134
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1159
+		goto L1152
 	}
-L461: // parse.h:136
+L455: // parse.h:136
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L1159
-L465: // parse.h:96
+	goto L1152
+L459: // parse.h:96
 	if r0 == c.Context {
 		r1 = c.Data
 	} else {
@@ -12671,10 +12793,10 @@ L465: // parse.h:96
 	vm.Store[uint32](r0+25336, r4)
 	vm.Store[uint32](r0+25348, r3)
 	vm.Store[uint32](r0+25344, r2)
-L478: // parse.h:98
+L472: // parse.h:98
 	r1 = vm.Load[uint64](r10 - 72)
 	if uint32(r1) != 0x0 {
-		goto L487
+		goto L481
 	}
 	r7 = vm.Load[uint64](r10 - 80)
 	r7 = r7 + 0x14
@@ -12682,70 +12804,70 @@ L478: // parse.h:98
 	r1 = vm.Load[uint32](r1 + 20)
 	r9 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) == 0x0 {
-		goto L334
+		goto L328
 	}
-	goto L330
-L487: // xdp.h:177
+	goto L324
+L481: // xdp.h:184
 	r1 = vm.Load[uint64](r10 - 104)
 	r2 = vm.Load[uint32](r1 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L492
+		goto L486
 	}
 	r1 = 0x0
-L492: // xdp.h:177
+L486: // xdp.h:184
 	r7 = vm.Load[uint64](r10 - 80)
 	r7 = r7 + 0x14
 	r9 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r9 + 25352)
 	r3 = vm.Load[uint64](r10 - 72)
 	if uint32(r2) == uint32(r3) {
-		goto L328
+		goto L322
 	}
-L498: // xdp.h:173
+L492: // xdp.h:180
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1159
+		goto L1152
 	}
-L500: // xdp.h:173
+L494: // xdp.h:180
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) == 0x0 {
-		goto L1159
+		goto L1152
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	goto L1159
-L508: // parse.h:137
+	goto L1152
+L502: // parse.h:137
 	vm.Store[uint32](r4+25404, r2)
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	if r2 < 0x2400 {
-		goto L512
+		goto L506
 	}
 	r2 = 0x2400
-L512: // icrc.h:127
+L506: // icrc.h:130
 	r1 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r1 + 25436)
 	r1 = 0x14
 	if uint32(r4) == 0x0 {
-		goto L517
+		goto L511
 	}
 	r1 = 0x28
-L517: // icrc.h:107
+L511: // icrc.h:110
 	r3 = 0xff00
 	if uint32(r4) == 0x0 {
-		goto L521
+		goto L515
 	}
 	r3 = 0xff000000ffffff0f
-L521: // icrc.h:110
+L515: // icrc.h:113
 	r5 = 0xffff00ff
 	if uint32(r4) == 0x0 {
-		goto L524
+		goto L518
 	}
 	r5 = 0x0
-L524: // icrc.h:111
+L518: // icrc.h:114
 	r4 = vm.Load[uint64](r10 - 40)
 	r0 = vm.Load[uint64](r4 + 8)
 	vm.Store[uint64](r10-56, r0)
@@ -12775,7 +12897,7 @@ L524: // icrc.h:111
 	r1 = 0xdebb20e3
 	r3 = r8
 	if r2 < 0x200 {
-		goto L556
+		goto L550
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -12783,19 +12905,19 @@ L524: // icrc.h:111
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x5a88
 	r2 = uint64(uint32(r0))
-L556: // icrc.h:24
+L550: // icrc.h:24
 	r4 = r2
 	if r4 < 0x1fc {
-		goto L559
+		goto L553
 	}
 	r4 = 0x1fc
-L559: // icrc.h:24
-	if r4 < 0x8 {
-		goto L635
-	}
+L553: // icrc.h:24
 	r4 = r4 >> 3
+	if int64(r4) < 1 {
+		goto L628
+	}
 	r5 = uint64(uint32(r1))
-L562: // icrc.h:25
+L556: // icrc.h:26
 	if r3 == c.Context {
 		r0 = c.DataEnd
 	} else {
@@ -12868,17 +12990,16 @@ L562: // icrc.h:25
 	r5 = r5 + r0
 	r5 = vm.Load[uint32](r5 + 4096)
 	r1 = uint64(uint32(r1) ^ uint32(r5))
-	r3 = r3 + 0x8
 	r4 = r4 + 0xffffffffffffffff
+	r3 = r3 + 0x8
 	r5 = uint64(uint32(r1))
-	if r4 == 0x0 {
-		goto L635
+	if int64(r4) > 0 {
+		goto L556
 	}
-	goto L562
-L635: // icrc.h:26
+L628: // icrc.h:27
 	r2 = r2 & 0x4
 	if r2 == 0x0 {
-		goto L671
+		goto L664
 	}
 	if r3 == c.Context {
 		r2 = c.Data
@@ -12918,7 +13039,7 @@ L635: // icrc.h:26
 		r2 = vm.Load[uint32](r3)
 	}
 	r1 = uint64(uint32(r1) ^ uint32(r2))
-L671: // icrc.h:15
+L664: // icrc.h:15
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint32](r10 - 152)
 	vm.Store[uint32](r2+16, r3)
@@ -12930,7 +13051,7 @@ L671: // icrc.h:15
 	r2 = vm.Load[uint32](r10 - 136)
 	r1 = uint64(uint32(r1) ^ uint32(r2))
 	if uint32(r1) == 0xffffffff {
-		goto L694
+		goto L687
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -12939,37 +13060,37 @@ L671: // icrc.h:15
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1159
+		goto L1152
 	}
 	r1 = vm.Load[uint64](r0 + 184)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+184, r1)
-	goto L1159
-L694: // responder.h:53
+	goto L1152
+L687: // responder.h:53
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25438)
 	if uint32(r1) == 0x0 {
-		goto L701
+		goto L694
 	}
 	r2 = vm.Load[uint64](r10 - 96)
 	r1 = vm.Load[uint64](r2 + 56)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r2+56, r1)
-L701: // responder.h:55
+L694: // responder.h:55
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint8](r1 + 25436)
 	r1 = 0x1c
 	if uint32(r2) == 0x0 {
-		goto L706
+		goto L699
 	}
 	r1 = 0x30
-L706: // parse.h:176
+L699: // parse.h:176
 	r3 = r1
 	if r3 < 0x3440 {
-		goto L709
+		goto L702
 	}
 	r3 = 0x3440
-L709: // parse.h:176
+L702: // parse.h:176
 	r5 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r5 + 25404)
 	r8 = r8 + r3
@@ -13020,7 +13141,7 @@ L709: // parse.h:176
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0xf)
 	if uint32(r4) == 0x0 {
-		goto L768
+		goto L761
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -13029,13 +13150,13 @@ L709: // parse.h:176
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1159
+		goto L1152
 	}
 	r1 = vm.Load[uint64](r0 + 192)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+192, r1)
-	goto L1159
-L768: // responder.h:56
+	goto L1152
+L761: // responder.h:56
 	r2 = uint64(uint32(r2) - uint32(r1))
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	r4 = vm.Load[uint64](r10 - 40)
@@ -13044,7 +13165,7 @@ L768: // responder.h:56
 	r3 = uint64(uint32(r3) & 0x3)
 	r3 = uint64(uint32(r3) + uint32(r4))
 	if uint32(r2) >= uint32(r3) {
-		goto L785
+		goto L778
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -13053,10 +13174,10 @@ L768: // responder.h:56
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1159
+		goto L1152
 	}
-	goto L461
-L785: // parse.h:196
+	goto L455
+L778: // parse.h:196
 	r5 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r5+25536, r2)
 	r2 = uint64(uint32(r2) - uint32(r3))
@@ -13066,7 +13187,7 @@ L785: // parse.h:196
 	vm.Store[uint32](r5+25540, r1)
 	r1 = vm.Load[uint8](r5 + 25465)
 	if r1 == 0x0 {
-		goto L807
+		goto L800
 	}
 	r2 = r8
 	r2 = r2 + r1
@@ -13080,12 +13201,12 @@ L785: // parse.h:196
 	r1 = vm.Load[uint32](r2 + 12)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25508, r1)
-	goto L854
-L807: // parse.h:150
+	goto L847
+L800: // parse.h:150
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25466)
 	if r1 == 0x0 {
-		goto L828
+		goto L821
 	}
 	r2 = r8
 	r2 = r2 + r1
@@ -13104,12 +13225,12 @@ L807: // parse.h:150
 	r1 = vm.Load[uint64](r2 + 20)
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r4+25488, r1)
-	goto L854
-L828: // parse.h:156
+	goto L847
+L821: // parse.h:156
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25467)
 	if r1 == 0x0 {
-		goto L841
+		goto L834
 	}
 	r2 = r8
 	r2 = r2 + r1
@@ -13124,12 +13245,12 @@ L828: // parse.h:156
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25528, r1)
-	goto L854
-L841: // parse.h:159
+	goto L847
+L834: // parse.h:159
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25463)
 	if r1 == 0x0 {
-		goto L854
+		goto L847
 	}
 	r2 = r8
 	r2 = r2 + r1
@@ -13149,7 +13270,7 @@ L841: // parse.h:159
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25524, r1)
-L854: // parse.h:161
+L847: // parse.h:161
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint8](r1 + 25469)
 	r1 = vm.Load[uint8](r1 + 25470)
@@ -13157,7 +13278,7 @@ L854: // parse.h:161
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) == 0x0 {
-		goto L868
+		goto L861
 	}
 	r1 = r1 & 0xff
 	r2 = r8
@@ -13170,11 +13291,11 @@ L854: // parse.h:161
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2+25512, r1)
-L868: // parse.h:165
+L861: // parse.h:165
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25462)
 	if r1 == 0x0 {
-		goto L878
+		goto L871
 	}
 	r2 = r8
 	r2 = r2 + r1
@@ -13187,33 +13308,33 @@ L868: // parse.h:165
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2+25516, r1)
-L878: // parse.h:167
+L871: // parse.h:167
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25464)
 	if r1 == 0x0 {
-		goto L886
+		goto L879
 	}
 	r2 = r8
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2 + 3)
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint8](r2+25554, r1)
-L886: // parse.h:169
+L879: // parse.h:169
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25468)
 	if r1 == 0x0 {
-		goto L894
+		goto L887
 	}
 	r8 = r8 + r1
 	r1 = vm.Load[uint64](r8)
 	r1 = bits.ReverseBytes64(r1)
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r2+25480, r1)
-L894: // xdp.h:181
+L887: // xdp.h:188
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25438)
 	if uint32(r1) == 0x0 {
-		goto L907
+		goto L900
 	}
 	r2 = vm.Load[uint64](r10 - 72)
 	r2 = r2 << 48
@@ -13225,15 +13346,15 @@ L894: // xdp.h:181
 	r2 = 0x6
 	r4 = 0x6
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-L907: // xdp.h:95
+L900: // xdp.h:98
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	r2 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L912
+		goto L905
 	}
 	r2 = 0x0
-L912: // xdp.h:95
+L905: // xdp.h:98
 	r3 = vm.Load[uint32](r10 - 64)
 	r4 = vm.Load[uint32](r10 - 112)
 	r4 = uint64(uint32(r4) + uint32(r3))
@@ -13241,7 +13362,7 @@ L912: // xdp.h:95
 	r3 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint8](r3+25434, r2)
 	if uint32(r1) != 0x0 {
-		goto L922
+		goto L915
 	}
 	r1 = vm.Load[uint64](r10 - 104)
 	if r1 == c.Context {
@@ -13250,21 +13371,21 @@ L912: // xdp.h:95
 		r1 = vm.Load[uint32](r1 + 4)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1036
+		goto L1029
 	}
-L922: // xdp.h:98
+L915: // xdp.h:101
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r10 - 112)
 	vm.Store[uint32](r1+25408, r2)
 	if int32(r2) > 529 {
-		goto L1036
+		goto L1029
 	}
 	r7 = vm.Load[uint64](r10 - 48)
 	r7 = r7 + 0x6370
 	r8 = 0x0
 	r1 = vm.Load[uint8](r7)
 	if uint32(r1) > 0x8 {
-		goto L1002
+		goto L995
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r9 = vm.Load[uint32](r1 + 25496)
@@ -13276,7 +13397,7 @@ L922: // xdp.h:98
 	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1002
+		goto L995
 	}
 	r9 = uint64(uint32(r9) & 0x3fff)
 	vm.Store[uint32](r10-8, r9)
@@ -13286,30 +13407,30 @@ L922: // xdp.h:98
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
 	if r9 == 0x0 {
-		goto L1002
+		goto L995
 	}
 	r1 = vm.Load[uint8](r9 + 46)
 	r1 = uint64(uint32(r1) | 0x2)
 	if uint32(r1) == 0x3 {
-		goto L1002
+		goto L995
 	}
 	r8 = 0x212
 	r1 = vm.Load[uint32](r9 + 348)
 	if uint32(r1) != 0x0 {
-		goto L1002
+		goto L995
 	}
 	r2 = vm.Load[uint8](r7)
 	if uint32(r2) == 0x3 {
-		goto L963
+		goto L956
 	}
 	if uint32(r2) != 0x8 {
-		goto L975
+		goto L968
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_bundle_response_length(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r8 = uint64(uint32(r0))
-	goto L972
-L963: // room.h:79
+	goto L965
+L956: // room.h:85
 	r1 = 0x10
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25508)
@@ -13318,87 +13439,87 @@ L963: // room.h:79
 	r8 = uint64(uint32(r8) & 0xfffffffc)
 	r8 = uint64(uint32(r8) + 0x10)
 	if uint32(r2) < 0x101 {
-		goto L972
+		goto L965
 	}
-	goto L979
-L972: // room.h:22
+	goto L972
+L965: // room.h:22
 	r1 = uint64(uint32(r8))
 	if uint32(r8) > 0x17 {
-		goto L985
+		goto L978
 	}
-	goto L979
-L975: // room.h:82
+	goto L972
+L968: // room.h:88
 	r8 = 0x18
 	if uint32(r2) == 0x5 {
-		goto L985
+		goto L978
 	}
 	r1 = 0x10
 	if uint32(r2) == 0x4 {
-		goto L985
+		goto L978
 	}
-L979: // room.h:82
+L972: // room.h:88
 	r2 = vm.Load[uint32](r9 + 264)
 	r3 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint32](r3 + 25500)
 	r8 = uint64(uint32(r1))
 	if uint32(r3) == uint32(r2) {
-		goto L985
+		goto L978
 	}
 	r8 = 0x18
-L985: // room.h:82
+L978: // room.h:88
 	r1 = 0x12
 	r2 = vm.Load[uint8](r9 + 130)
 	if uint32(r2) != 0x0 {
-		goto L992
+		goto L985
 	}
 	r2 = vm.Load[uint8](r9 + 202)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L992
+		goto L985
 	}
 	r1 = 0x12
-L992: // room.h:85
+L985: // room.h:91
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint8](r2 + 25436)
 	r2 = 0x1c
 	if uint32(r3) == 0x0 {
-		goto L997
+		goto L990
 	}
 	r2 = 0x30
-L997: // room.h:85
+L990: // room.h:91
 	r8 = uint64(uint32(r8) + uint32(r2))
 	r8 = uint64(uint32(r8) + 0x4)
 	if r8 < 0x200 {
-		goto L1001
+		goto L994
 	}
 	r8 = 0x200
-L1001: // room.h:85
+L994: // room.h:91
 	r8 = uint64(uint32(r8) + uint32(r1))
-L1002: // xdp.h:99
+L995: // xdp.h:102
 	r1 = vm.Load[uint32](r10 - 112)
 	r8 = uint64(uint32(r8) - uint32(r1))
 	if int32(r8) < 1 {
-		goto L1036
+		goto L1029
 	}
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint8](r2+25434, r1)
 	r7 = 0xe
 	if uint32(r8) < 0xe {
-		goto L1013
+		goto L1006
 	}
 	r7 = r8
 	if r7 < 0xd8 {
-		goto L1013
+		goto L1006
 	}
 	r7 = 0xd8
-L1013: // xdp.h:81
+L1006: // xdp.h:84
 	r1 = r6
 	r2 = uint64(uint32(r8))
 	r0 = c.XdpAdjustTail(r1, r2)
 	r1 = uint64(uint32(r8))
 	if r0 == 0x0 {
-		goto L1032
+		goto L1025
 	}
 	r2 = uint64(uint32(r7))
 	r2 = uint64(-uint32(r2))
@@ -13406,10 +13527,10 @@ L1013: // xdp.h:81
 	r0 = c.XdpAdjustHead(r1, r2)
 	r1 = 0x0
 	if r0 != 0x0 {
-		goto L1032
+		goto L1025
 	}
 	if int32(r8) <= int32(r7) {
-		goto L1031
+		goto L1024
 	}
 	r2 = uint64(uint32(r8))
 	r2 = uint64(uint32(r2) - uint32(r7))
@@ -13417,16 +13538,16 @@ L1013: // xdp.h:81
 	r0 = c.XdpAdjustTail(r1, r2)
 	r1 = uint64(uint32(r8))
 	if r0 == 0x0 {
-		goto L1032
+		goto L1025
 	}
-L1031: // xdp.h:85
+L1024: // xdp.h:88
 	r1 = uint64(uint32(r7))
-L1032: // xdp.h:85
+L1025: // xdp.h:88
 	r3 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r3 + 25408)
 	r2 = uint64(uint32(r2) + uint32(r1))
 	vm.Store[uint32](r3+25408, r2)
-L1036: // responder.h:62
+L1029: // responder.h:62
 	r1 = vm.Load[uint64](r10 - 104)
 	r1 = vm.Load[uint64](r1 + 8)
 	r2 = vm.Load[uint64](r10 - 40)
@@ -13436,21 +13557,21 @@ L1036: // responder.h:62
 	vm.Store[uint32](r2+25296, r1)
 	r1 = vm.Load[uint8](r2 + 25437)
 	if uint32(r1) == 0x0 {
-		goto L1066
+		goto L1059
 	}
 	r1 = c.Maps[15].Handle() // xr_groups
 	r2 = vm.Load[uint64](r10 - 88)
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = r0
 	if r8 == 0x0 {
-		goto L1054
+		goto L1047
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint32](r1 + 25496)
 	if uint32(r1) == 0xffffff {
-		goto L1122
+		goto L1115
 	}
-L1054: // deliver.h:226
+L1047: // deliver.h:247
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -13458,21 +13579,21 @@ L1054: // deliver.h:226
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1069
+		goto L1062
 	}
 	r1 = vm.Load[uint64](r0 + 200)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+200, r1)
-	goto L1069
-L1066: // deliver.h:227
+	goto L1062
+L1059: // deliver.h:248
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r1 + 25496)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-L1069: // responder.h:68
+L1062: // responder.h:68
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1152
+		goto L1145
 	}
 	r1 = vm.Load[uint64](r10 - 96)
 	r1 = vm.Load[uint64](r1 + 80)
@@ -13482,56 +13603,56 @@ L1069: // responder.h:68
 	r3 = vm.Load[uint8](r4 + 25550)
 	r4 = vm.Load[uint32](r4 + 25420)
 	if uint32(r4) != 0x0 {
-		goto L1092
+		goto L1085
 	}
 	r4 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r4 + 25458)
 	if uint32(r4) == 0x0 {
-		goto L1092
+		goto L1085
 	}
 	r4 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r4 + 25552)
 	if uint32(r4) != 0x0 {
-		goto L1149
+		goto L1142
 	}
 	r0 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint64](r0 + 25320)
 	r5 = vm.Load[uint64](r0 + 25312)
 	vm.Store[uint64](r0+25320, r5)
 	if r4 == r5 {
-		goto L1095
+		goto L1088
 	}
-	goto L1152
-L1092: // stream.h:34
+	goto L1145
+L1085: // stream.h:34
 	r5 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint64](r5 + 25312)
 	vm.Store[uint64](r5+25320, r4)
-L1095: // stream.h:34
+L1088: // stream.h:34
 	r4 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r4 + 25605)
 	if uint32(r4) != 0x0 {
-		goto L1152
+		goto L1145
 	}
 	if uint32(r3) < 0x20 {
-		goto L1101
+		goto L1094
 	}
 	r3 = uint64(uint32(r3) & 0xe0)
 	if uint32(r3) != 0xa0 {
-		goto L1152
+		goto L1145
 	}
-L1101: // stream.h:36
+L1094: // stream.h:36
 	if uint32(r2) == 0x2 {
-		goto L1106
+		goto L1099
 	}
 	if uint32(r2) != 0x1 {
-		goto L1152
+		goto L1145
 	}
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25544)
 	if uint32(r2) < 0x400 {
-		goto L1152
+		goto L1145
 	}
-L1106: // stream.h:38
+L1099: // stream.h:38
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25404)
 	r3 = r1
@@ -13540,7 +13661,7 @@ L1106: // stream.h:38
 	vm.Store[uint64](r2+80, r3)
 	r3 = r3 ^ r1
 	if r3 < 0x40000 {
-		goto L1152
+		goto L1145
 	}
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -13548,24 +13669,24 @@ L1106: // stream.h:38
 	r3 = 0x8
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L1152
-L1122: // deliver.h:228
+	goto L1145
+L1115: // deliver.h:249
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25463)
 	if uint32(r1) == 0x0 {
-		goto L1137
+		goto L1130
 	}
 	r7 = 0x0
 	r9 = r8
 	r9 = r9 + 0x4
-L1128: // deliver.h:230
+L1121: // deliver.h:251
 	if r8 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r8)
 	}
 	if r7 >= r1 {
-		goto L1069
+		goto L1062
 	}
 	if r9 == c.Context {
 		r2 = c.Data
@@ -13577,10 +13698,10 @@ L1128: // deliver.h:230
 	r9 = r9 + 0x4
 	r7 = r7 + 0x1
 	if r7 == 0x40 {
-		goto L1069
+		goto L1062
 	}
-	goto L1128
-L1137: // deliver.h:230
+	goto L1121
+L1130: // deliver.h:251
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -13588,141 +13709,149 @@ L1137: // deliver.h:230
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1069
+		goto L1062
 	}
 	r1 = vm.Load[uint64](r0 + 216)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
-	goto L1069
-L1149: // deliver.h:229
+	goto L1062
+L1142: // deliver.h:250
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r1)
-L1152: // xdp.h:188
+L1145: // xdp.h:195
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint16](r1 + 25432)
 	if uint32(r1) == 0x0 {
-		goto L1164
+		goto L1157
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint32](r10 - 64)
 	r0 = bpf_send_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1159: // xdp.h:189
+L1152: // xdp.h:196
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2, r1)
 	r0 = 0x1
 	goto L38
-L1164: // xdp.h:190
+L1157: // xdp.h:197
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r1 + 25296)
 	r1 = r2
 	if uint32(r2) == 0x0 {
-		goto L1159
+		goto L1152
 	}
 	vm.Store[uint64](r10-56, r1)
 	if r1 < 0x200 {
-		goto L1172
+		goto L1165
 	}
 	r1 = 0x200
 	vm.Store[uint64](r10-56, r1)
-L1172: // reply.h:124
+L1165: // reply.h:144
 	r1 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint64](r10-56, r1)
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint8](r1 + 25436)
-	r1 = 0xff00
+	r1 = 0x14
 	if uint32(r2) == 0x0 {
-		goto L1180
+		goto L1172
 	}
-	r1 = 0xff000000ffffff0f
-L1180: // icrc.h:110
-	r3 = 0xffff00ff
+	r1 = 0x28
+L1172: // icrc.h:110
+	r4 = 0xff00
 	if uint32(r2) == 0x0 {
-		goto L1183
+		goto L1176
 	}
-	r3 = 0x0
-L1183: // icrc.h:111
-	r4 = vm.Load[uint64](r10 - 40)
-	r5 = vm.Load[uint8](r4 + 25290)
-	r4 = 0x14
+	r4 = 0xff000000ffffff0f
+L1176: // icrc.h:113
+	r3 = vm.Load[uint64](r10 - 40)
+	r0 = vm.Load[uint8](r3 + 25290)
+	r5 = 0xffff00ff
 	if uint32(r2) == 0x0 {
-		goto L1188
+		goto L1181
 	}
-	r4 = 0x28
-L1188: // icrc.h:107
+	r5 = 0x0
+L1181: // icrc.h:114
+	r2 = 0xfffffff2
+	vm.Store[uint32](r10-72, r2)
+	if uint32(r0) == 0x0 {
+		goto L1186
+	}
+	r2 = 0xffffffee
+	vm.Store[uint32](r10-72, r2)
+L1186: // reply.h:55
 	r2 = 0xe
-	vm.Store[uint64](r10-72, r2)
-	if uint32(r5) == 0x0 {
-		goto L1193
+	vm.Store[uint64](r10-88, r2)
+	if uint32(r0) == 0x0 {
+		goto L1191
 	}
 	r2 = 0x12
-	vm.Store[uint64](r10-72, r2)
-L1193: // reply.h:55
+	vm.Store[uint64](r10-88, r2)
+L1191: // reply.h:55
 	r2 = vm.Load[uint64](r10 - 40)
 	r8 = vm.Load[uint64](r2 + 24712)
-	r1 = r1 | r8
-	r5 = vm.Load[uint64](r10 - 48)
-	r5 = r5 + 0x6088
-	vm.Store[uint64](r10-64, r5)
-	r5 = r5 + r4
-	r4 = vm.Load[uint64](r5 + 6)
-	vm.Store[uint64](r2+24712, r1)
+	r4 = r4 | r8
+	r3 = vm.Load[uint64](r10 - 48)
+	r3 = r3 + 0x6088
+	vm.Store[uint64](r10-64, r3)
+	r3 = r3 + r1
+	r0 = vm.Load[uint64](r3 + 6)
+	vm.Store[uint64](r2+24712, r4)
 	r1 = vm.Load[uint32](r2 + 24720)
-	vm.Store[uint32](r10-128, r1)
-	r1 = uint64(uint32(r1) | uint32(r3))
+	vm.Store[uint32](r10-136, r1)
+	r1 = uint64(uint32(r1) | uint32(r5))
 	vm.Store[uint32](r2+24720, r1)
 	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-104, r4)
-	r3 = r4
-	r3 = r3 | r1
-	vm.Store[uint64](r10-88, r5)
-	vm.Store[uint64](r5+6, r3)
-	r3 = vm.Load[uint64](r10 - 56)
-	r3 = uint64(uint32(r3) + 0xfffffffc)
-	r7 = r3
-	if r7 < 0x1fc {
-		goto L1218
+	vm.Store[uint64](r10-128, r0)
+	r4 = r0
+	r4 = r4 | r1
+	vm.Store[uint64](r10-104, r3)
+	vm.Store[uint64](r3+6, r4)
+	r1 = vm.Load[uint64](r10 - 56)
+	r1 = uint64(uint32(r1) + 0xfffffffc)
+	r5 = r1
+	if r5 < 0x1fc {
+		goto L1216
 	}
-	r7 = 0x1fc
-L1218: // icrc.h:24
-	r0 = 0xdebb20e3
-	r9 = vm.Load[uint64](r10 - 64)
-	if r7 < 0x8 {
-		goto L1297
+	r5 = 0x1fc
+L1216: // icrc.h:24
+	r5 = r5 >> 3
+	r9 = 0xdebb20e3
+	r0 = vm.Load[uint64](r10 - 64)
+	if int64(r5) < 1 {
+		goto L1294
 	}
-	r1 = 0xdebb20e3
-	r7 = r7 >> 3
-	r9 = vm.Load[uint64](r10 - 64)
-L1224: // icrc.h:25
-	if r9 == c.Context {
+	r7 = 0xdebb20e3
+	r0 = vm.Load[uint64](r10 - 64)
+L1222: // icrc.h:26
+	if r0 == c.Context {
 		r4 = c.DataEnd
 	} else {
-		r4 = vm.Load[uint32](r9 + 4)
+		r4 = vm.Load[uint32](r0 + 4)
 	}
-	r0 = uint64(uint32(r4))
-	r0 = uint64(uint32(r0) & 0xff)
-	r0 = r0 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r0
-	r5 = vm.Load[uint32](r5 + 3072)
-	r0 = uint64(uint32(r4))
-	r0 = uint64(uint32(r0) >> 8)
-	r0 = uint64(uint32(r0) & 0xff)
-	r0 = r0 << 2
+	r9 = uint64(uint32(r4))
+	r9 = uint64(uint32(r9) & 0xff)
+	r9 = r9 << 2
 	r2 = c.Maps[12].Base() + 4100 // .rodata
-	r2 = r2 + r0
-	r0 = vm.Load[uint32](r2 + 2048)
-	r0 = uint64(uint32(r0) ^ uint32(r5))
+	r2 = r2 + r9
+	r2 = vm.Load[uint32](r2 + 3072)
+	r9 = uint64(uint32(r4))
+	r9 = uint64(uint32(r9) >> 8)
+	r9 = uint64(uint32(r9) & 0xff)
+	r9 = r9 << 2
+	r3 = c.Maps[12].Base() + 4100 // .rodata
+	r3 = r3 + r9
+	r9 = vm.Load[uint32](r3 + 2048)
+	r9 = uint64(uint32(r9) ^ uint32(r2))
 	r2 = uint64(uint32(r4))
 	r2 = uint64(uint32(r2) >> 16)
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r2
-	r2 = vm.Load[uint32](r5 + 1024)
-	r0 = uint64(uint32(r0) ^ uint32(r2))
+	r3 = c.Maps[12].Base() + 4100 // .rodata
+	r3 = r3 + r2
+	r2 = vm.Load[uint32](r3 + 1024)
+	r9 = uint64(uint32(r9) ^ uint32(r2))
 	r4 = uint64(uint32(r4) >> 24)
 	r4 = r4 << 2
 	r2 = c.Maps[12].Base() + 4100 // .rodata
@@ -13732,152 +13861,153 @@ L1224: // icrc.h:25
 	} else {
 		r2 = vm.Load[uint32](r2)
 	}
-	r0 = uint64(uint32(r0) ^ uint32(r2))
-	if r9 == c.Context {
+	r9 = uint64(uint32(r9) ^ uint32(r2))
+	if r0 == c.Context {
 		r4 = c.Data
 	} else {
-		r4 = vm.Load[uint32](r9)
+		r4 = vm.Load[uint32](r0)
 	}
-	r4 = uint64(uint32(r4) ^ uint32(r1))
-	r1 = uint64(uint32(r4))
-	r1 = uint64(uint32(r1) & 0xff)
-	r1 = r1 << 2
-	r2 = c.Maps[12].Base() + 4100 // .rodata
-	r2 = r2 + r1
-	r1 = vm.Load[uint32](r2 + 7168)
-	r0 = uint64(uint32(r0) ^ uint32(r1))
-	r1 = uint64(uint32(r4))
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xff)
-	r1 = r1 << 2
-	r2 = c.Maps[12].Base() + 4100 // .rodata
-	r2 = r2 + r1
-	r1 = vm.Load[uint32](r2 + 6144)
-	r0 = uint64(uint32(r0) ^ uint32(r1))
-	r1 = uint64(uint32(r4))
-	r1 = uint64(uint32(r1) >> 16)
-	r1 = uint64(uint32(r1) & 0xff)
-	r1 = r1 << 2
-	r2 = c.Maps[12].Base() + 4100 // .rodata
-	r2 = r2 + r1
-	r1 = vm.Load[uint32](r2 + 5120)
-	r0 = uint64(uint32(r0) ^ uint32(r1))
-	r4 = uint64(uint32(r4) >> 24)
-	r4 = r4 << 2
-	r1 = c.Maps[12].Base() + 4100 // .rodata
-	r1 = r1 + r4
-	r1 = vm.Load[uint32](r1 + 4096)
-	r0 = uint64(uint32(r0) ^ uint32(r1))
-	r9 = r9 + 0x8
-	r7 = r7 + 0xffffffffffffffff
-	r1 = uint64(uint32(r0))
-	if r7 == 0x0 {
-		goto L1297
-	}
-	goto L1224
-L1297: // icrc.h:26
-	r1 = uint64(uint32(r3))
-	r1 = uint64(uint32(r1) & 0x4)
-	if uint32(r1) == 0x0 {
-		goto L1334
-	}
-	if r9 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r9)
-	}
-	r1 = uint64(uint32(r1) ^ uint32(r0))
-	r2 = uint64(uint32(r1))
+	r4 = uint64(uint32(r4) ^ uint32(r7))
+	r2 = uint64(uint32(r4))
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r4 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r2
-	r2 = vm.Load[uint32](r5 + 3072)
-	r5 = uint64(uint32(r1))
-	r5 = uint64(uint32(r5) >> 8)
-	r5 = uint64(uint32(r5) & 0xff)
-	r5 = r5 << 2
-	r0 = c.Maps[12].Base() + 4100 // .rodata
-	r0 = r0 + r5
-	r0 = vm.Load[uint32](r0 + 2048)
-	r0 = uint64(uint32(r0) ^ uint32(r2))
-	r2 = uint64(uint32(r1))
+	r3 = c.Maps[12].Base() + 4100 // .rodata
+	r3 = r3 + r2
+	r2 = vm.Load[uint32](r3 + 7168)
+	r9 = uint64(uint32(r9) ^ uint32(r2))
+	r2 = uint64(uint32(r4))
+	r2 = uint64(uint32(r2) >> 8)
+	r2 = uint64(uint32(r2) & 0xff)
+	r2 = r2 << 2
+	r3 = c.Maps[12].Base() + 4100 // .rodata
+	r3 = r3 + r2
+	r2 = vm.Load[uint32](r3 + 6144)
+	r9 = uint64(uint32(r9) ^ uint32(r2))
+	r2 = uint64(uint32(r4))
 	r2 = uint64(uint32(r2) >> 16)
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
+	r3 = c.Maps[12].Base() + 4100 // .rodata
+	r3 = r3 + r2
+	r2 = vm.Load[uint32](r3 + 5120)
+	r9 = uint64(uint32(r9) ^ uint32(r2))
+	r4 = uint64(uint32(r4) >> 24)
+	r4 = r4 << 2
+	r2 = c.Maps[12].Base() + 4100 // .rodata
+	r2 = r2 + r4
+	r2 = vm.Load[uint32](r2 + 4096)
+	r9 = uint64(uint32(r9) ^ uint32(r2))
+	r5 = r5 + 0xffffffffffffffff
+	r0 = r0 + 0x8
+	r7 = uint64(uint32(r9))
+	if int64(r5) > 0 {
+		goto L1222
+	}
+L1294: // icrc.h:27
+	r4 = uint64(uint32(r1))
+	r4 = uint64(uint32(r4) & 0x4)
+	if uint32(r4) == 0x0 {
+		goto L1331
+	}
+	if r0 == c.Context {
+		r4 = c.Data
+	} else {
+		r4 = vm.Load[uint32](r0)
+	}
+	r4 = uint64(uint32(r4) ^ uint32(r9))
+	r2 = uint64(uint32(r4))
+	r2 = uint64(uint32(r2) & 0xff)
+	r2 = r2 << 2
 	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r2
-	r2 = vm.Load[uint32](r5 + 1024)
-	r0 = uint64(uint32(r0) ^ uint32(r2))
-	r1 = uint64(uint32(r1) >> 24)
-	r1 = r1 << 2
-	r4 = r4 + r1
-	if r4 == c.Context {
-		r1 = c.Data
+	r3 = c.Maps[12].Base() + 4100 // .rodata
+	r3 = r3 + r2
+	r2 = vm.Load[uint32](r3 + 3072)
+	r3 = uint64(uint32(r4))
+	r3 = uint64(uint32(r3) >> 8)
+	r3 = uint64(uint32(r3) & 0xff)
+	r3 = r3 << 2
+	r0 = c.Maps[12].Base() + 4100 // .rodata
+	r0 = r0 + r3
+	r9 = vm.Load[uint32](r0 + 2048)
+	r9 = uint64(uint32(r9) ^ uint32(r2))
+	r2 = uint64(uint32(r4))
+	r2 = uint64(uint32(r2) >> 16)
+	r2 = uint64(uint32(r2) & 0xff)
+	r2 = r2 << 2
+	r3 = c.Maps[12].Base() + 4100 // .rodata
+	r3 = r3 + r2
+	r2 = vm.Load[uint32](r3 + 1024)
+	r9 = uint64(uint32(r9) ^ uint32(r2))
+	r4 = uint64(uint32(r4) >> 24)
+	r4 = r4 << 2
+	r5 = r5 + r4
+	if r5 == c.Context {
+		r2 = c.Data
 	} else {
-		r1 = vm.Load[uint32](r4)
+		r2 = vm.Load[uint32](r5)
 	}
-	r0 = uint64(uint32(r0) ^ uint32(r1))
-L1334: // icrc.h:15
-	r1 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r10 - 128)
-	vm.Store[uint32](r1+24720, r2)
-	vm.Store[uint64](r1+24712, r8)
-	r1 = vm.Load[uint64](r10 - 88)
+	r9 = uint64(uint32(r9) ^ uint32(r2))
+L1331: // icrc.h:15
+	r2 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint32](r10 - 136)
+	vm.Store[uint32](r2+24720, r3)
+	vm.Store[uint64](r2+24712, r8)
 	r2 = vm.Load[uint64](r10 - 104)
-	vm.Store[uint64](r1+6, r2)
-	if r3 < 0x1fc {
-		goto L1343
+	r3 = vm.Load[uint64](r10 - 128)
+	vm.Store[uint64](r2+6, r3)
+	if r1 < 0x1fc {
+		goto L1340
 	}
-	r3 = 0x1fc
-L1343: // icrc.h:149
-	r1 = vm.Load[uint64](r10 - 64)
-	r1 = r1 + r3
-	r0 = uint64(uint32(r0) ^ 0xffffffff)
-	vm.Store[uint32](r1, r0)
+	r1 = 0x1fc
+L1340: // icrc.h:152
+	r2 = vm.Load[uint64](r10 - 64)
+	r2 = r2 + r1
+	r9 = uint64(uint32(r9) ^ 0xffffffff)
+	vm.Store[uint32](r2, r9)
 	if r6 == c.Context {
-		r2 = c.DataEnd
+		r1 = c.DataEnd
 	} else {
-		r2 = vm.Load[uint32](r6 + 4)
+		r1 = vm.Load[uint32](r6 + 4)
 	}
 	if r6 == c.Context {
-		r1 = c.Data
+		r2 = c.Data
 	} else {
-		r1 = vm.Load[uint32](r6)
+		r2 = vm.Load[uint32](r6)
 	}
-	r2 = r2 - r1
+	r1 = r1 - r2
+	r9 = vm.Load[uint64](r10 - 56)
 	r7 = vm.Load[uint32](r10 - 112)
 	r8 = vm.Load[uint64](r10 - 120)
-	r1 = vm.Load[uint64](r10 - 56)
-	if r1 == 0x0 {
-		goto L1159
+	if int64(r9) < 1 {
+		goto L1152
 	}
-	r1 = vm.Load[uint64](r10 - 72)
-	r9 = uint64(uint32(r1))
-	r1 = vm.Load[uint64](r10 - 56)
-	r9 = uint64(uint32(r9) + uint32(r1))
-	r2 = uint64(uint32(r2) - uint32(r9))
-	if int32(r2) < 1 {
-		goto L1363
+	r2 = vm.Load[uint64](r10 - 56)
+	r3 = vm.Load[uint32](r10 - 72)
+	r3 = uint64(uint32(r3) - uint32(r2))
+	r3 = uint64(uint32(r3) + uint32(r1))
+	r2 = uint64(uint32(r3))
+	if int32(r3) < 1 {
+		goto L1360
 	}
 	r1 = r6
 	r0 = c.XdpAdjustHead(r1, r2)
 	if r0 != 0x0 {
-		goto L1159
+		goto L1152
 	}
-L1363: // xdp.h:146
+L1360: // xdp.h:151
 	if uint32(r7) <= uint32(r8) {
-		goto L1369
+		goto L1368
 	}
+	r1 = vm.Load[uint64](r10 - 88)
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) + uint32(r9))
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
-	r3 = uint64(uint32(r9))
 	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L1159
+		goto L1152
 	}
-L1369: // xdp.h:109
+L1368: // xdp.h:112
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
@@ -13891,7 +14021,7 @@ L1369: // xdp.h:109
 	r3 = r1
 	r3 = r3 + 0x12
 	if r3 > r2 {
-		goto L1430
+		goto L1423
 	}
 	r4 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint16](r4 + 25288)
@@ -13912,51 +14042,45 @@ L1369: // xdp.h:109
 	vm.Store[uint16](r1+2, r3)
 	r3 = vm.Load[uint16](r4 + 25272)
 	vm.Store[uint16](r1, r3)
-	r3 = vm.Load[uint64](r10 - 56)
+	r3 = r9
 	if r3 < 0x200 {
-		goto L1396
+		goto L1395
 	}
 	r3 = 0x200
-L1396: // copy.h:20
-	r4 = vm.Load[uint64](r10 - 72)
+L1395: // copy.h:20
+	r4 = vm.Load[uint64](r10 - 88)
 	r1 = r1 + r4
 	r4 = 0x0
-	if r3 < 0x8 {
-		goto L1416
+	if int64(r3) < 8 {
+		goto L1411
 	}
-	r5 = 0x0
-L1401: // copy.h:20
-	r4 = r1
-	r4 = r4 + r5
-	r0 = r4
+L1399: // copy.h:20
+	r5 = r1
+	r5 = r5 + r4
+	r0 = r5
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L1430
+		goto L1423
 	}
 	r0 = vm.Load[uint64](r10 - 64)
-	r0 = r0 + r5
+	r0 = r0 + r4
 	r0 = vm.Load[uint64](r0)
-	vm.Store[uint64](r4, r0)
-	r4 = r5
+	vm.Store[uint64](r5, r0)
+	r3 = r3 + 0xfffffffffffffff8
 	r4 = r4 + 0x8
-	r0 = r5
-	r0 = r0 + 0x10
-	r5 = r4
-	if r0 <= r3 {
-		goto L1401
+	if int64(r3) > 7 {
+		goto L1399
 	}
-L1416: // copy.h:25
-	r5 = r4
-	r5 = r5 | 0x4
+L1411: // copy.h:20
 	r7 = vm.Load[uint64](r10 - 96)
-	if r5 > r3 {
-		goto L1444
+	if int64(r3) < 4 {
+		goto L1437
 	}
 	r1 = r1 + r4
 	r3 = r1
 	r3 = r3 + 0x4
 	if r3 > r2 {
-		goto L1430
+		goto L1423
 	}
 	r2 = vm.Load[uint64](r10 - 64)
 	r2 = r2 + r4
@@ -13967,27 +14091,27 @@ L1416: // copy.h:25
 	}
 	vm.Store[uint32](r1, r2)
 	r7 = vm.Load[uint64](r10 - 96)
-	goto L1444
-L1430: // copy.h:30
+	goto L1437
+L1423: // copy.h:30
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x62b8
 	r1 = r6
 	r2 = 0x0
-	r4 = vm.Load[uint64](r10 - 72)
+	r4 = vm.Load[uint64](r10 - 88)
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	r7 = vm.Load[uint64](r10 - 96)
 	if r0 != 0x0 {
-		goto L1159
+		goto L1152
 	}
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 72)
+	r2 = vm.Load[uint64](r10 - 88)
 	r3 = vm.Load[uint64](r10 - 64)
-	r4 = vm.Load[uint64](r10 - 56)
+	r4 = uint64(uint32(r9))
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1159
+		goto L1152
 	}
-L1444: // reply.h:132
+L1437: // reply.h:152
 	r1 = vm.Load[uint64](r7 + 40)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r7+40, r1)
@@ -13998,10 +14122,10 @@ L1444: // reply.h:132
 	r2 = vm.Load[uint8](r1 + 25290)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L1455
+		goto L1448
 	}
 	r1 = 0x12
-L1455: // reply.h:134
+L1448: // reply.h:154
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25296)
 	r1 = uint64(uint32(r1) + uint32(r2))
@@ -14016,18 +14140,18 @@ L1455: // reply.h:134
 		r1 = vm.Load[uint32](r1)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1472
+		goto L1465
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1472
+		goto L1465
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1472: // xdp.h:194
+L1465: // xdp.h:201
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2, r1)
@@ -14073,7 +14197,7 @@ func bpf_xroce_receive(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	vm.Store[uint32](r10-12, r4)
 	r9 = 0x12
-L21: // packet.h:226
+L21: // packet.h:231
 	r4 = vm.Load[uint16](r3 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
@@ -14139,13 +14263,13 @@ L51: // xdp.h:37
 	r2 = r1
 	r2 = r2 + 0x56
 	if r2 <= r7 {
-		goto L1439
+		goto L1435
 	}
 	r7 = r7 - r1
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
 	if r0 <= r7 {
-		goto L1439
+		goto L1435
 	}
 L62: // xdp.h:37
 	r3 = r10
@@ -14156,9 +14280,9 @@ L62: // xdp.h:37
 	r9 = uint64(uint32(r0))
 	r8 = 0x2
 	if uint32(r9) == 0x0 {
-		goto L1439
+		goto L1435
 	}
-L70: // xdp.h:204
+L70: // xdp.h:211
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -14177,12 +14301,12 @@ L70: // xdp.h:204
 		goto L85
 	}
 	r1 = 0x0
-L85: // packet.h:171
+L85: // packet.h:175
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L100
 	}
-L87: // packet.h:171
+L87: // packet.h:175
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -14191,13 +14315,13 @@ L87: // packet.h:171
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1439
+		goto L1435
 	}
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
-	goto L1439
-L100: // packet.h:173
+	goto L1435
+L100: // packet.h:177
 	vm.Store[uint64](r10-32, r3)
 	vm.Store[uint64](r10-24, r2)
 	r2 = uint64(uint32(r9))
@@ -14217,7 +14341,7 @@ L100: // packet.h:173
 	r7 = r7 - r1
 	vm.Store[uint32](r10-48, r9)
 	if r7 > 0x100 {
-		goto L156
+		goto L150
 	}
 	r4 = r7
 	r4 = r4 & 0x1fc
@@ -14229,42 +14353,36 @@ L115: // copy.h:20
 	r5 = 0x0
 	r3 = vm.Load[uint64](r10 - 32)
 	r3 = r3 + 0x8
-	if r4 < 0x8 {
-		goto L135
+	if int64(r4) < 8 {
+		goto L131
 	}
-	r0 = 0x0
-L120: // copy.h:20
-	r5 = r1
-	r5 = r5 + r0
-	r8 = r5
+L119: // copy.h:20
+	r0 = r1
+	r0 = r0 + r5
+	r8 = r0
 	r8 = r8 + 0x8
 	if r8 > r2 {
-		goto L156
+		goto L150
 	}
 	r8 = r3
-	r8 = r8 + r0
-	r5 = vm.Load[uint64](r5)
-	vm.Store[uint64](r8, r5)
-	r5 = r0
+	r8 = r8 + r5
+	r0 = vm.Load[uint64](r0)
+	vm.Store[uint64](r8, r0)
+	r4 = r4 + 0xfffffffffffffff8
 	r5 = r5 + 0x8
-	r8 = r0
-	r8 = r8 + 0x10
-	r0 = r5
-	if r8 <= r4 {
-		goto L120
+	if int64(r4) > 7 {
+		goto L119
 	}
-L135: // copy.h:25
-	r0 = r5
-	r0 = r0 | 0x4
-	if r0 > r4 {
-		goto L147
+L131: // copy.h:25
+	if int64(r4) < 4 {
+		goto L141
 	}
 	r4 = r1
 	r4 = r4 + r5
 	r0 = r4
 	r0 = r0 + 0x4
 	if r0 > r2 {
-		goto L156
+		goto L150
 	}
 	r0 = r3
 	r0 = r0 + r5
@@ -14274,34 +14392,34 @@ L135: // copy.h:25
 		r4 = vm.Load[uint32](r4)
 	}
 	vm.Store[uint32](r0, r4)
-L147: // parse.h:47
+L141: // parse.h:47
 	r3 = vm.Load[uint8](r3)
 	r3 = uint64(uint32(r3) & 0xf0)
 	r4 = vm.Load[uint64](r10 - 24)
 	if uint32(r3) != 0x60 {
-		goto L217
+		goto L211
 	}
 	r3 = vm.Load[uint16](r4 + 12)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r3 = r3 + 0x28
 	if r2 == r1 {
-		goto L156
+		goto L150
 	}
-	goto L220
-L156: // xdp.h:62
+	goto L214
+L150: // xdp.h:62
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
 	r7 = r0
 	r1 = vm.Load[uint64](r10 - 40)
 	r7 = r7 - r1
 	if r7 < 0x2400 {
-		goto L163
+		goto L157
 	}
 	r7 = 0x2400
-L163: // xdp.h:62
+L157: // xdp.h:62
 	r8 = 0x2
-	if r7 == 0x0 {
-		goto L1436
+	if int64(r7) < 1 {
+		goto L1432
 	}
 	r3 = vm.Load[uint64](r10 - 32)
 	r3 = r3 + 0x8
@@ -14310,12 +14428,12 @@ L163: // xdp.h:62
 	r4 = uint64(uint32(r7))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1436
+		goto L1432
 	}
-L172: // xdp.h:63
+L166: // xdp.h:63
 	r8 = 0x2
 	if uint32(r7) == 0x0 {
-		goto L1436
+		goto L1432
 	}
 	r1 = 0x0
 	r4 = vm.Load[uint64](r10 - 24)
@@ -14325,10 +14443,10 @@ L172: // xdp.h:63
 	r2 = 0x0
 	r3 = 0x1
 	if uint32(r1) == 0x60 {
-		goto L183
+		goto L177
 	}
 	r3 = 0x0
-L183: // parse.h:57
+L177: // parse.h:57
 	vm.Store[uint32](r4+25400, r2)
 	vm.Store[uint32](r4+25432, r2)
 	vm.Store[uint8](r4+25439, r2)
@@ -14339,7 +14457,7 @@ L183: // parse.h:57
 	r3 = r2
 	r3 = r3 + 0x6328
 	if uint32(r1) != 0x60 {
-		goto L222
+		goto L216
 	}
 	r1 = r2
 	r1 = r1 + 0x6318
@@ -14362,24 +14480,24 @@ L183: // parse.h:57
 	r2 = vm.Load[uint8](r4 + 32)
 	r1 = 0x1
 	if uint32(r2) == 0xff {
-		goto L215
+		goto L209
 	}
 	r1 = 0x0
-L215: // parse.h:65
+L209: // parse.h:65
 	r2 = 0xcf
-	goto L239
-L217: // packet.h:226
+	goto L233
+L211: // packet.h:231
 	r3 = vm.Load[uint16](r4 + 10)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	if r2 == r1 {
-		goto L156
+		goto L150
 	}
-L220: // xdp.h:52
+L214: // xdp.h:52
 	if r7 < r3 {
-		goto L156
+		goto L150
 	}
-	goto L172
-L222: // xdp.h:52
+	goto L166
+L216: // xdp.h:52
 	r1 = 0xffff0000
 	vm.Store[uint32](r4+25376, r1)
 	vm.Store[uint32](r4+25392, r1)
@@ -14395,12 +14513,12 @@ L222: // xdp.h:52
 	r2 = uint64(uint32(r2) & 0xf0)
 	r1 = 0x1
 	if uint32(r2) == 0xe0 {
-		goto L238
+		goto L232
 	}
 	r1 = 0x0
-L238: // parse.h:70
+L232: // parse.h:70
 	r2 = 0xfc
-L239: // parse.h:70
+L233: // parse.h:70
 	vm.Store[uint64](r10-56, r3)
 	r1 = uint64(uint32(r1) & 0x1)
 	vm.Store[uint8](r4+25437, r1)
@@ -14410,10 +14528,10 @@ L239: // parse.h:70
 	r2 = 0x0
 	r1 = 0x1
 	if uint32(r3) == 0xff {
-		goto L249
+		goto L243
 	}
 	r1 = 0x0
-L249: // parse.h:70
+L243: // parse.h:70
 	vm.Store[uint8](r4+25438, r1)
 	r1 = vm.Load[uint32](r10 - 12)
 	vm.Store[uint64](r10-64, r1)
@@ -14443,21 +14561,21 @@ L249: // parse.h:70
 	}
 	r3 = r3 - r1
 	if r9 == 0x0 {
-		goto L1436
+		goto L1432
 	}
 	if r0 == 0x0 {
-		goto L1436
+		goto L1432
 	}
 	vm.Store[uint64](r10-104, r3)
-	vm.Store[uint64](r10-72, r0)
 	r7 = r9
 	r3 = vm.Load[uint64](r7 + 24)
 	r4 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r4 + 25437)
+	vm.Store[uint64](r10-72, r0)
 	vm.Store[uint32](r10-96, r2)
 	vm.Store[uint64](r10-88, r7)
 	if uint32(r1) == 0x0 {
-		goto L315
+		goto L311
 	}
 	r1 = c.Maps[15].Handle() // xr_groups
 	r2 = vm.Load[uint64](r10 - 56)
@@ -14465,71 +14583,73 @@ L249: // parse.h:70
 	r2 = vm.Load[uint32](r7 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L290
+		goto L284
 	}
 	r1 = 0x0
-L290: // parse.h:91
+L284: // parse.h:91
 	r9 = r9 + 0x14
 	vm.Store[uint64](r10-80, r9)
 	r4 = vm.Load[uint64](r10 - 24)
 	r7 = vm.Load[uint64](r10 - 32)
+	r3 = vm.Load[uint64](r10 - 72)
 	if r0 == 0x0 {
-		goto L475
+		goto L473
 	}
-L295: // xdp.h:177
+L290: // xdp.h:184
 	r1 = uint64(uint32(r1) & 0x1)
+	r0 = r3
 	if uint32(r1) != 0x0 {
-		goto L302
+		goto L299
 	}
-L297: // xdp.h:178
+L293: // xdp.h:185
 	r1 = r6
 	r2 = r4
 	r3 = 0x0
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+	r0 = vm.Load[uint64](r10 - 72)
 	r4 = vm.Load[uint64](r10 - 24)
-L302: // xdp.h:178
-	r8 = r7
-	r8 = r8 + 0x8
-	r9 = vm.Load[uint64](r10 - 72)
-	r1 = vm.Load[uint64](r9)
+L299: // xdp.h:185
+	r9 = r7
+	r9 = r9 + 0x8
+	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r9, r1)
-	r1 = vm.Load[uint8](r8)
+	vm.Store[uint64](r0, r1)
+	r1 = vm.Load[uint8](r9)
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L344
+		goto L340
 	}
 	r1 = vm.Load[uint16](r4 + 12)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r1 = r1 + 0x28
-	goto L346
-L315: // parse.h:92
+	goto L342
+L311: // parse.h:92
 	r1 = vm.Load[uint64](r4 + 25328)
 	vm.Store[uint64](r10-80, r9)
 	if r1 != r3 {
-		goto L330
+		goto L326
 	}
 	r1 = vm.Load[uint32](r4 + 25384)
 	r2 = vm.Load[uint32](r4 + 25336)
 	if uint32(r2) != uint32(r1) {
-		goto L330
+		goto L326
 	}
 	r1 = vm.Load[uint32](r4 + 25388)
 	r2 = vm.Load[uint32](r4 + 25340)
 	if uint32(r2) != uint32(r1) {
-		goto L330
+		goto L326
 	}
 	r1 = vm.Load[uint32](r4 + 25392)
 	r2 = vm.Load[uint32](r4 + 25344)
 	if uint32(r2) != uint32(r1) {
-		goto L330
+		goto L326
 	}
 	r1 = vm.Load[uint32](r4 + 25396)
 	r2 = vm.Load[uint32](r4 + 25348)
 	if uint32(r2) == uint32(r1) {
-		goto L456
+		goto L453
 	}
-L330: // parse.h:92
+L326: // parse.h:92
 	vm.Store[uint64](r10-112, r3)
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r4+25308, r1)
@@ -14539,58 +14659,58 @@ L330: // parse.h:92
 	r9 = r4
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L441
+		goto L437
 	}
 	r1 = vm.Load[uint64](r10 - 88)
 	r1 = vm.Load[uint32](r1 + 20)
 	if uint32(r1) == 0x0 {
-		goto L1436
+		goto L1432
 	}
-	goto L477
-L344: // packet.h:226
+	goto L475
+L340: // packet.h:231
 	r1 = vm.Load[uint16](r4 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L346: // responder.h:50
+L342: // responder.h:50
 	r2 = vm.Load[uint32](r4 + 25404)
 	if r1 < r2 {
-		goto L349
+		goto L345
 	}
 	r1 = r2
-L349: // responder.h:50
+L345: // responder.h:50
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = r1 + r2
-	r2 = vm.Load[uint64](r9 + 8)
+	r2 = vm.Load[uint64](r0 + 8)
 	r1 = r1 + r2
-	vm.Store[uint64](r9+8, r1)
+	vm.Store[uint64](r0+8, r1)
 	r3 = vm.Load[uint8](r4 + 8)
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L362
+		goto L358
 	}
 	r2 = vm.Load[uint16](r4 + 12)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
 	r2 = uint64(uint32(r2) + 0x28)
-	goto L364
-L362: // packet.h:226
+	goto L360
+L358: // packet.h:231
 	r2 = vm.Load[uint16](r4 + 10)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-L364: // packet.h:226
+L360: // packet.h:231
 	r1 = r4
 	r4 = 0x28
 	r5 = 0x34
 	r1 = vm.Load[uint8](r1 + 25436)
 	if uint32(r1) != 0x0 {
-		goto L412
+		goto L408
 	}
 	if uint32(r3) != 0x45 {
-		goto L399
+		goto L395
 	}
 	r3 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint16](r3 + 14)
 	r3 = uint64(uint32(r3) & 0x20)
 	if uint32(r3) != 0x0 {
-		goto L399
+		goto L395
 	}
 	r5 = vm.Load[uint64](r10 - 24)
 	r4 = vm.Load[uint32](r5 + 8)
@@ -14617,9 +14737,9 @@ L364: // packet.h:226
 	r5 = 0x20
 	r0 = r0 & 0xffff
 	if r0 == 0xffff {
-		goto L412
+		goto L408
 	}
-L399: // parse.h:130
+L395: // parse.h:130
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -14628,41 +14748,41 @@ L399: // parse.h:130
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1436
+		goto L1432
 	}
 	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+168, r1)
-	goto L1436
-L412: // parse.h:131
+	goto L1432
+L408: // parse.h:131
 	r3 = r7
 	r3 = r3 + r5
 	r3 = vm.Load[uint16](r3)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r4 = uint64(uint32(r4) + uint32(r3))
 	if uint32(r2) != uint32(r4) {
-		goto L428
+		goto L424
 	}
 	r3 = 0x2c
 	if uint32(r1) == 0x0 {
-		goto L421
+		goto L417
 	}
 	r3 = 0x40
-L421: // parse.h:134
+L417: // parse.h:134
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L428
+		goto L424
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint32](r1 + 25404)
 	if uint32(r2) > uint32(r1) {
-		goto L428
+		goto L424
 	}
 	if uint32(r2) >= uint32(r3) {
-		goto L481
+		goto L479
 	}
-L428: // parse.h:134
+L424: // parse.h:134
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -14671,14 +14791,14 @@ L428: // parse.h:134
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1436
+		goto L1432
 	}
-L437: // parse.h:136
+L433: // parse.h:136
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L1436
-L441: // parse.h:96
+	goto L1432
+L437: // parse.h:96
 	if r0 == c.Context {
 		r1 = c.Data
 	} else {
@@ -14705,84 +14825,86 @@ L441: // parse.h:96
 	vm.Store[uint32](r9+25344, r2)
 	r4 = r9
 	r9 = vm.Load[uint64](r10 - 80)
+	r0 = vm.Load[uint64](r10 - 72)
 	r7 = vm.Load[uint64](r10 - 88)
-L456: // parse.h:98
+L453: // parse.h:98
 	r1 = vm.Load[uint64](r10 - 64)
 	if uint32(r1) != 0x0 {
-		goto L464
+		goto L461
 	}
 	r9 = r9 + 0x14
 	vm.Store[uint64](r10-80, r9)
 	r1 = vm.Load[uint32](r7 + 20)
 	r7 = vm.Load[uint64](r10 - 32)
 	if uint32(r1) == 0x0 {
-		goto L302
+		goto L299
 	}
-	goto L297
-L464: // xdp.h:177
+	goto L293
+L461: // xdp.h:184
+	r3 = r0
 	r2 = vm.Load[uint32](r7 + 20)
 	r1 = 0x1
 	r7 = vm.Load[uint64](r10 - 32)
 	if uint32(r2) == 0x0 {
-		goto L469
+		goto L467
 	}
 	r1 = 0x0
-L469: // xdp.h:177
+L467: // xdp.h:184
 	r2 = vm.Load[uint64](r10 - 80)
 	r2 = r2 + 0x14
 	vm.Store[uint64](r10-80, r2)
 	r2 = vm.Load[uint32](r4 + 25352)
-	r3 = vm.Load[uint64](r10 - 64)
-	if uint32(r2) == uint32(r3) {
-		goto L295
+	r5 = vm.Load[uint64](r10 - 64)
+	if uint32(r2) == uint32(r5) {
+		goto L290
 	}
-L475: // xdp.h:173
+L473: // xdp.h:180
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1436
+		goto L1432
 	}
-L477: // xdp.h:173
+L475: // xdp.h:180
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) == 0x0 {
-		goto L1436
+		goto L1432
 	}
-	goto L1432
-L481: // xdp.h:174
+	goto L1428
+L479: // xdp.h:181
 	r1 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r1+25404, r2)
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	if r2 < 0x2400 {
-		goto L486
+		goto L484
 	}
 	r2 = 0x2400
-L486: // icrc.h:127
+L484: // icrc.h:130
 	r4 = vm.Load[uint8](r1 + 25436)
 	r1 = 0x14
 	if uint32(r4) == 0x0 {
-		goto L490
+		goto L488
 	}
 	r1 = 0x28
-L490: // icrc.h:107
-	r5 = 0xff00
+L488: // icrc.h:110
+	r3 = 0xff00
 	if uint32(r4) == 0x0 {
-		goto L494
+		goto L492
 	}
-	r5 = 0xff000000ffffff0f
-L494: // icrc.h:110
-	r9 = 0xffff00ff
+	r3 = 0xff000000ffffff0f
+L492: // icrc.h:113
+	r5 = 0xffff00ff
 	if uint32(r4) == 0x0 {
-		goto L497
+		goto L495
 	}
-	r9 = 0x0
-L497: // icrc.h:111
+	r5 = 0x0
+L495: // icrc.h:114
 	r4 = vm.Load[uint64](r10 - 24)
 	r0 = vm.Load[uint64](r4 + 8)
 	vm.Store[uint64](r10-40, r0)
-	r5 = r5 | r0
-	r0 = r8
+	r3 = r3 | r0
+	r0 = r9
 	r0 = r0 + r1
-	r1 = r8
+	r1 = r9
 	r1 = r1 + r2
 	if r1 == c.Context {
 		r1 = c.Data
@@ -14790,21 +14912,22 @@ L497: // icrc.h:111
 		r1 = vm.Load[uint32](r1)
 	}
 	vm.Store[uint32](r10-120, r1)
-	r3 = vm.Load[uint64](r0 + 6)
-	vm.Store[uint64](r4+8, r5)
+	r8 = vm.Load[uint64](r0 + 6)
+	vm.Store[uint64](r4+8, r3)
 	r1 = vm.Load[uint32](r4 + 16)
 	vm.Store[uint32](r10-136, r1)
-	r1 = uint64(uint32(r1) | uint32(r9))
+	r1 = uint64(uint32(r1) | uint32(r5))
 	vm.Store[uint32](r4+16, r1)
 	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-128, r3)
+	vm.Store[uint64](r10-128, r8)
+	r3 = r8
 	r3 = r3 | r1
 	vm.Store[uint64](r10-112, r0)
 	vm.Store[uint64](r0+6, r3)
 	r1 = 0xdebb20e3
-	r3 = r8
+	r3 = r9
 	if r2 < 0x200 {
-		goto L528
+		goto L527
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -14812,21 +14935,19 @@ L497: // icrc.h:111
 	r3 = r7
 	r3 = r3 + 0x5a88
 	r2 = uint64(uint32(r0))
-L528: // icrc.h:133
-	vm.Store[uint64](r10-144, r8)
+L527: // icrc.h:24
 	r4 = r2
-	r9 = vm.Load[uint64](r10 - 72)
 	if r4 < 0x1fc {
-		goto L533
+		goto L530
 	}
 	r4 = 0x1fc
-L533: // icrc.h:24
-	if r4 < 0x8 {
-		goto L609
-	}
+L530: // icrc.h:24
 	r4 = r4 >> 3
+	if int64(r4) < 1 {
+		goto L605
+	}
 	r5 = uint64(uint32(r1))
-L536: // icrc.h:25
+L533: // icrc.h:26
 	if r3 == c.Context {
 		r0 = c.DataEnd
 	} else {
@@ -14899,17 +15020,16 @@ L536: // icrc.h:25
 	r5 = r5 + r0
 	r5 = vm.Load[uint32](r5 + 4096)
 	r1 = uint64(uint32(r1) ^ uint32(r5))
-	r3 = r3 + 0x8
 	r4 = r4 + 0xffffffffffffffff
+	r3 = r3 + 0x8
 	r5 = uint64(uint32(r1))
-	if r4 == 0x0 {
-		goto L609
+	if int64(r4) > 0 {
+		goto L533
 	}
-	goto L536
-L609: // icrc.h:26
+L605: // icrc.h:27
 	r2 = r2 & 0x4
 	if r2 == 0x0 {
-		goto L645
+		goto L641
 	}
 	if r3 == c.Context {
 		r2 = c.Data
@@ -14949,7 +15069,7 @@ L609: // icrc.h:26
 		r2 = vm.Load[uint32](r3)
 	}
 	r1 = uint64(uint32(r1) ^ uint32(r2))
-L645: // icrc.h:15
+L641: // icrc.h:15
 	r5 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r10 - 136)
 	vm.Store[uint32](r5+16, r2)
@@ -14961,7 +15081,7 @@ L645: // icrc.h:15
 	r2 = vm.Load[uint32](r10 - 120)
 	r1 = uint64(uint32(r1) ^ uint32(r2))
 	if uint32(r1) == 0xffffffff {
-		goto L669
+		goto L665
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -14971,38 +15091,38 @@ L645: // icrc.h:15
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1436
+		goto L1432
 	}
 	r1 = vm.Load[uint64](r0 + 184)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+184, r1)
-	goto L1436
-L669: // responder.h:53
+	goto L1432
+L665: // responder.h:53
 	r1 = vm.Load[uint8](r5 + 25438)
 	if uint32(r1) == 0x0 {
-		goto L674
+		goto L671
 	}
-	r1 = vm.Load[uint64](r9 + 56)
+	r2 = vm.Load[uint64](r10 - 72)
+	r1 = vm.Load[uint64](r2 + 56)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r9+56, r1)
-L674: // responder.h:55
+	vm.Store[uint64](r2+56, r1)
+L671: // responder.h:55
 	r2 = vm.Load[uint8](r5 + 25436)
 	r1 = 0x1c
-	r0 = vm.Load[uint64](r10 - 144)
 	if uint32(r2) == 0x0 {
-		goto L679
+		goto L675
 	}
 	r1 = 0x30
-L679: // parse.h:176
+L675: // parse.h:176
 	r3 = r1
 	if r3 < 0x3440 {
-		goto L682
+		goto L678
 	}
 	r3 = 0x3440
-L682: // parse.h:176
+L678: // parse.h:176
 	r2 = vm.Load[uint32](r5 + 25404)
-	r0 = r0 + r3
-	r4 = vm.Load[uint8](r0)
+	r9 = r9 + r3
+	r4 = vm.Load[uint8](r9)
 	r4 = r4 << 4
 	r3 = c.Maps[12].Base() + 0 // .rodata
 	r3 = r3 + r4
@@ -15024,32 +15144,32 @@ L682: // parse.h:176
 	vm.Store[uint64](r5+25456, r4)
 	r3 = vm.Load[uint64](r3 + 8)
 	vm.Store[uint64](r5+25464, r3)
-	r3 = vm.Load[uint8](r0)
+	r3 = vm.Load[uint8](r9)
 	vm.Store[uint8](r5+25550, r3)
-	r3 = vm.Load[uint8](r0 + 1)
+	r3 = vm.Load[uint8](r9 + 1)
 	vm.Store[uint8](r5+25551, r3)
-	r4 = vm.Load[uint16](r0 + 2)
+	r4 = vm.Load[uint16](r9 + 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	vm.Store[uint16](r5+25548, r4)
-	if r0 == c.Context {
+	if r9 == c.Context {
 		r4 = c.DataEnd
 	} else {
-		r4 = vm.Load[uint32](r0 + 4)
+		r4 = vm.Load[uint32](r9 + 4)
 	}
 	r4 = uint64(uint32(r4) & 0xffffff00)
 	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
 	vm.Store[uint32](r5+25496, r4)
-	r4 = vm.Load[uint8](r0 + 8)
+	r4 = vm.Load[uint8](r9 + 8)
 	r4 = uint64(uint32(r4) & 0x80)
 	vm.Store[uint8](r5+25552, r4)
-	r4 = vm.Load[uint32](r0 + 8)
+	r4 = vm.Load[uint32](r9 + 8)
 	r4 = uint64(uint32(r4) & 0xffffff00)
 	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
 	vm.Store[uint32](r5+25500, r4)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0xf)
 	if uint32(r4) == 0x0 {
-		goto L741
+		goto L737
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -15059,13 +15179,13 @@ L682: // parse.h:176
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1436
+		goto L1432
 	}
 	r1 = vm.Load[uint64](r0 + 192)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+192, r1)
-	goto L1436
-L741: // responder.h:56
+	goto L1432
+L737: // responder.h:56
 	r2 = uint64(uint32(r2) - uint32(r1))
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	r4 = vm.Load[uint64](r10 - 24)
@@ -15074,7 +15194,7 @@ L741: // responder.h:56
 	r3 = uint64(uint32(r3) & 0x3)
 	r3 = uint64(uint32(r3) + uint32(r4))
 	if uint32(r2) >= uint32(r3) {
-		goto L759
+		goto L755
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -15084,10 +15204,10 @@ L741: // responder.h:56
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1436
+		goto L1432
 	}
-	goto L437
-L759: // parse.h:196
+	goto L433
+L755: // parse.h:196
 	r5 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r5+25536, r2)
 	r2 = uint64(uint32(r2) - uint32(r3))
@@ -15098,9 +15218,9 @@ L759: // parse.h:196
 	vm.Store[uint32](r4+25540, r1)
 	r1 = vm.Load[uint8](r4 + 25465)
 	if r1 == 0x0 {
-		goto L781
+		goto L777
 	}
-	r2 = r0
+	r2 = r9
 	r2 = r2 + r1
 	r1 = vm.Load[uint64](r2)
 	r1 = bits.ReverseBytes64(r1)
@@ -15111,13 +15231,13 @@ L759: // parse.h:196
 	r1 = vm.Load[uint32](r2 + 12)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25508, r1)
-	goto L826
-L781: // parse.h:150
+	goto L822
+L777: // parse.h:150
 	r1 = vm.Load[uint8](r4 + 25466)
 	if r1 == 0x0 {
-		goto L801
+		goto L797
 	}
-	r2 = r0
+	r2 = r9
 	r2 = r2 + r1
 	r1 = vm.Load[uint64](r2)
 	r1 = bits.ReverseBytes64(r1)
@@ -15134,14 +15254,14 @@ L781: // parse.h:150
 	r1 = vm.Load[uint64](r2 + 20)
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r4+25488, r1)
-	goto L826
-L801: // parse.h:156
+	goto L822
+L797: // parse.h:156
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 25467)
 	if r1 == 0x0 {
-		goto L814
+		goto L810
 	}
-	r2 = r0
+	r2 = r9
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2)
 	r4 = vm.Load[uint64](r10 - 24)
@@ -15154,14 +15274,14 @@ L801: // parse.h:156
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25528, r1)
-	goto L826
-L814: // parse.h:159
+	goto L822
+L810: // parse.h:159
 	r4 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r4 + 25463)
 	if r1 == 0x0 {
-		goto L826
+		goto L822
 	}
-	r2 = r0
+	r2 = r9
 	r2 = r2 + r1
 	if r2 == c.Context {
 		r1 = c.Data
@@ -15178,17 +15298,17 @@ L814: // parse.h:159
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25524, r1)
-L826: // parse.h:163
+L822: // parse.h:163
 	r2 = vm.Load[uint8](r4 + 25469)
 	r1 = vm.Load[uint8](r4 + 25470)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) == 0x0 {
-		goto L838
+		goto L834
 	}
 	r1 = r1 & 0xff
-	r2 = r0
+	r2 = r9
 	r2 = r2 + r1
 	if r2 == c.Context {
 		r1 = c.Data
@@ -15197,12 +15317,12 @@ L826: // parse.h:163
 	}
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25512, r1)
-L838: // parse.h:165
+L834: // parse.h:165
 	r1 = vm.Load[uint8](r4 + 25462)
 	if r1 == 0x0 {
-		goto L846
+		goto L842
 	}
-	r2 = r0
+	r2 = r9
 	r2 = r2 + r1
 	if r2 == c.Context {
 		r1 = c.Data
@@ -15212,29 +15332,29 @@ L838: // parse.h:165
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25516, r1)
-L846: // parse.h:167
+L842: // parse.h:167
 	r1 = vm.Load[uint8](r4 + 25464)
 	if r1 == 0x0 {
-		goto L852
+		goto L848
 	}
-	r2 = r0
+	r2 = r9
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2 + 3)
 	vm.Store[uint8](r4+25554, r1)
-L852: // parse.h:169
+L848: // parse.h:169
 	r1 = vm.Load[uint8](r4 + 25468)
 	if r1 == 0x0 {
-		goto L858
+		goto L854
 	}
-	r0 = r0 + r1
-	r1 = vm.Load[uint64](r0)
+	r9 = r9 + r1
+	r1 = vm.Load[uint64](r9)
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r4+25480, r1)
-L858: // xdp.h:181
+L854: // xdp.h:188
 	r1 = vm.Load[uint8](r4 + 25438)
 	r3 = vm.Load[uint64](r10 - 32)
 	if uint32(r1) == 0x0 {
-		goto L870
+		goto L866
 	}
 	r1 = vm.Load[uint64](r10 - 64)
 	r1 = r1 << 48
@@ -15245,14 +15365,14 @@ L858: // xdp.h:181
 	r4 = 0x6
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	r4 = vm.Load[uint64](r10 - 24)
-L870: // xdp.h:95
+L866: // xdp.h:98
 	r1 = vm.Load[uint8](r4 + 25435)
 	r2 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L874
+		goto L870
 	}
 	r2 = 0x0
-L874: // xdp.h:95
+L870: // xdp.h:98
 	r3 = vm.Load[uint32](r10 - 48)
 	r5 = vm.Load[uint32](r10 - 96)
 	r5 = uint64(uint32(r5) + uint32(r3))
@@ -15260,7 +15380,7 @@ L874: // xdp.h:95
 	vm.Store[uint32](r10-96, r5)
 	r2 = vm.Load[uint64](r10 - 88)
 	if uint32(r1) != 0x0 {
-		goto L883
+		goto L879
 	}
 	if r2 == c.Context {
 		r1 = c.DataEnd
@@ -15268,19 +15388,19 @@ L874: // xdp.h:95
 		r1 = vm.Load[uint32](r2 + 4)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1001
+		goto L997
 	}
-L883: // xdp.h:98
+L879: // xdp.h:101
 	vm.Store[uint32](r4+25408, r5)
 	if int32(r5) > 529 {
-		goto L1001
+		goto L997
 	}
 	r8 = vm.Load[uint64](r10 - 32)
 	r8 = r8 + 0x6370
 	r9 = 0x0
 	r1 = vm.Load[uint8](r8)
 	if uint32(r1) > 0x8 {
-		goto L962
+		goto L958
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r7 = vm.Load[uint32](r1 + 25496)
@@ -15292,7 +15412,7 @@ L883: // xdp.h:98
 	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L962
+		goto L958
 	}
 	r7 = uint64(uint32(r7) & 0x3fff)
 	vm.Store[uint32](r10-8, r7)
@@ -15302,29 +15422,29 @@ L883: // xdp.h:98
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
 	if r7 == 0x0 {
-		goto L962
+		goto L958
 	}
 	r1 = vm.Load[uint8](r7 + 46)
 	r1 = uint64(uint32(r1) | 0x2)
 	if uint32(r1) == 0x3 {
-		goto L962
+		goto L958
 	}
 	r9 = 0x212
 	r1 = vm.Load[uint32](r7 + 348)
 	if uint32(r1) != 0x0 {
-		goto L962
+		goto L958
 	}
 	r2 = vm.Load[uint8](r8)
 	if uint32(r2) == 0x3 {
-		goto L921
+		goto L917
 	}
 	if uint32(r2) != 0x8 {
-		goto L934
+		goto L930
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r0 = bpf_bundle_response_length(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	goto L930
-L921: // room.h:79
+	goto L926
+L917: // room.h:85
 	r1 = 0x10
 	r2 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r2 + 25508)
@@ -15333,65 +15453,65 @@ L921: // room.h:79
 	r0 = uint64(uint32(r0) & 0xfffffffc)
 	r0 = uint64(uint32(r0) + 0x10)
 	if uint32(r2) < 0x101 {
-		goto L930
+		goto L926
 	}
-	goto L938
-L930: // room.h:22
+	goto L934
+L926: // room.h:22
 	r2 = r0
 	r1 = uint64(uint32(r2))
 	if uint32(r2) > 0x17 {
-		goto L944
+		goto L940
 	}
-	goto L938
-L934: // room.h:82
+	goto L934
+L930: // room.h:88
 	r0 = 0x18
 	if uint32(r2) == 0x5 {
-		goto L944
+		goto L940
 	}
 	r1 = 0x10
 	if uint32(r2) == 0x4 {
-		goto L944
+		goto L940
 	}
-L938: // room.h:82
+L934: // room.h:88
 	r2 = vm.Load[uint32](r7 + 264)
 	r3 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint32](r3 + 25500)
 	r0 = uint64(uint32(r1))
 	if uint32(r3) == uint32(r2) {
-		goto L944
+		goto L940
 	}
 	r0 = 0x18
-L944: // room.h:82
+L940: // room.h:88
 	r1 = 0x12
 	r2 = vm.Load[uint8](r7 + 130)
 	if uint32(r2) != 0x0 {
-		goto L951
+		goto L947
 	}
 	r2 = vm.Load[uint8](r7 + 202)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L951
+		goto L947
 	}
 	r1 = 0x12
-L951: // room.h:85
+L947: // room.h:91
 	r2 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint8](r2 + 25436)
 	r2 = 0x1c
 	if uint32(r3) == 0x0 {
-		goto L956
+		goto L952
 	}
 	r2 = 0x30
-L956: // room.h:85
+L952: // room.h:91
 	r0 = uint64(uint32(r0) + uint32(r2))
 	r0 = uint64(uint32(r0) + 0x4)
 	r9 = r0
 	if r0 < 0x200 {
-		goto L961
+		goto L957
 	}
 	r9 = 0x200
-L961: // room.h:85
+L957: // room.h:91
 	r9 = uint64(uint32(r9) + uint32(r1))
-L962: // xdp.h:99
+L958: // xdp.h:102
 	r1 = vm.Load[uint32](r10 - 96)
 	r3 = r9
 	r3 = uint64(uint32(r3) - uint32(r1))
@@ -15399,27 +15519,27 @@ L962: // xdp.h:99
 	r2 = vm.Load[uint64](r10 - 88)
 	r9 = r3
 	if int32(r3) < 1 {
-		goto L1001
+		goto L997
 	}
 	r1 = 0x0
 	vm.Store[uint8](r4+25434, r1)
 	r8 = 0xe
 	if uint32(r9) < 0xe {
-		goto L976
+		goto L972
 	}
 	r8 = r9
 	if r8 < 0xd8 {
-		goto L976
+		goto L972
 	}
 	r8 = 0xd8
-L976: // xdp.h:81
+L972: // xdp.h:84
 	r1 = r6
 	r7 = r9
 	r2 = uint64(uint32(r7))
 	r0 = c.XdpAdjustTail(r1, r2)
 	r1 = uint64(uint32(r7))
 	if r0 == 0x0 {
-		goto L996
+		goto L992
 	}
 	r2 = uint64(uint32(r8))
 	r2 = uint64(-uint32(r2))
@@ -15427,10 +15547,10 @@ L976: // xdp.h:81
 	r0 = c.XdpAdjustHead(r1, r2)
 	r1 = 0x0
 	if r0 != 0x0 {
-		goto L996
+		goto L992
 	}
 	if int32(r9) <= int32(r8) {
-		goto L995
+		goto L991
 	}
 	r2 = uint64(uint32(r9))
 	r2 = uint64(uint32(r2) - uint32(r8))
@@ -15438,17 +15558,17 @@ L976: // xdp.h:81
 	r0 = c.XdpAdjustTail(r1, r2)
 	r1 = uint64(uint32(r9))
 	if r0 == 0x0 {
-		goto L996
+		goto L992
 	}
-L995: // xdp.h:85
+L991: // xdp.h:88
 	r1 = uint64(uint32(r8))
-L996: // xdp.h:85
+L992: // xdp.h:88
 	r4 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r4 + 25408)
 	r2 = uint64(uint32(r2) + uint32(r1))
 	vm.Store[uint32](r4+25408, r2)
 	r2 = vm.Load[uint64](r10 - 88)
-L1001: // responder.h:62
+L997: // responder.h:62
 	r1 = vm.Load[uint64](r2 + 8)
 	vm.Store[uint64](r4+25360, r1)
 	r1 = 0x0
@@ -15456,21 +15576,21 @@ L1001: // responder.h:62
 	vm.Store[uint32](r4+25296, r1)
 	r1 = vm.Load[uint8](r4 + 25437)
 	if uint32(r1) == 0x0 {
-		goto L1029
+		goto L1025
 	}
 	r1 = c.Maps[15].Handle() // xr_groups
 	r2 = vm.Load[uint64](r10 - 56)
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
 	if r9 == 0x0 {
-		goto L1017
+		goto L1013
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint32](r1 + 25496)
 	if uint32(r1) == 0xffffff {
-		goto L1084
+		goto L1080
 	}
-L1017: // deliver.h:226
+L1013: // deliver.h:247
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -15478,21 +15598,21 @@ L1017: // deliver.h:226
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1032
+		goto L1028
 	}
 	r1 = vm.Load[uint64](r0 + 200)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+200, r1)
-	goto L1032
-L1029: // deliver.h:227
+	goto L1028
+L1025: // deliver.h:248
 	r1 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r1 + 25496)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-L1032: // responder.h:67
+L1028: // responder.h:67
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r2 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1115
+		goto L1111
 	}
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = vm.Load[uint64](r1 + 80)
@@ -15501,56 +15621,56 @@ L1032: // responder.h:67
 	r3 = vm.Load[uint8](r2 + 25550)
 	r4 = vm.Load[uint32](r2 + 25420)
 	if uint32(r4) != 0x0 {
-		goto L1054
+		goto L1050
 	}
 	r2 = vm.Load[uint64](r10 - 24)
 	r4 = vm.Load[uint8](r2 + 25458)
 	if uint32(r4) == 0x0 {
-		goto L1054
+		goto L1050
 	}
 	r2 = vm.Load[uint64](r10 - 24)
 	r4 = vm.Load[uint8](r2 + 25552)
 	if uint32(r4) != 0x0 {
-		goto L1111
+		goto L1107
 	}
 	r2 = vm.Load[uint64](r10 - 24)
 	r4 = vm.Load[uint64](r2 + 25320)
 	r5 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r5)
 	if r4 == r5 {
-		goto L1057
+		goto L1053
 	}
-	goto L1114
-L1054: // stream.h:34
+	goto L1110
+L1050: // stream.h:34
 	r2 = vm.Load[uint64](r10 - 24)
 	r4 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r4)
-L1057: // stream.h:34
+L1053: // stream.h:34
 	r2 = vm.Load[uint64](r10 - 24)
 	r4 = vm.Load[uint8](r2 + 25605)
 	if uint32(r4) != 0x0 {
-		goto L1114
+		goto L1110
 	}
 	if uint32(r3) < 0x20 {
-		goto L1063
+		goto L1059
 	}
 	r3 = uint64(uint32(r3) & 0xe0)
 	if uint32(r3) != 0xa0 {
-		goto L1114
+		goto L1110
 	}
-L1063: // stream.h:36
+L1059: // stream.h:36
 	if uint32(r0) == 0x2 {
-		goto L1068
+		goto L1064
 	}
 	if uint32(r0) != 0x1 {
-		goto L1114
+		goto L1110
 	}
 	r2 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r2 + 25544)
 	if uint32(r2) < 0x400 {
-		goto L1114
+		goto L1110
 	}
-L1068: // stream.h:38
+L1064: // stream.h:38
 	r2 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r2 + 25404)
 	r3 = r1
@@ -15559,7 +15679,7 @@ L1068: // stream.h:38
 	vm.Store[uint64](r2+80, r3)
 	r3 = r3 ^ r1
 	if r3 < 0x40000 {
-		goto L1114
+		goto L1110
 	}
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -15567,24 +15687,24 @@ L1068: // stream.h:38
 	r3 = 0x8
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L1114
-L1084: // deliver.h:228
+	goto L1110
+L1080: // deliver.h:249
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 25463)
 	if uint32(r1) == 0x0 {
-		goto L1099
+		goto L1095
 	}
 	r7 = 0x0
 	r8 = r9
 	r8 = r8 + 0x4
-L1090: // deliver.h:230
+L1086: // deliver.h:251
 	if r9 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r9)
 	}
 	if r7 >= r1 {
-		goto L1032
+		goto L1028
 	}
 	if r8 == c.Context {
 		r2 = c.Data
@@ -15596,10 +15716,10 @@ L1090: // deliver.h:230
 	r8 = r8 + 0x4
 	r7 = r7 + 0x1
 	if r7 == 0x40 {
-		goto L1032
+		goto L1028
 	}
-	goto L1090
-L1099: // deliver.h:230
+	goto L1086
+L1095: // deliver.h:251
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -15607,142 +15727,150 @@ L1099: // deliver.h:230
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1032
+		goto L1028
 	}
 	r1 = vm.Load[uint64](r0 + 216)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
-	goto L1032
-L1111: // deliver.h:229
+	goto L1028
+L1107: // deliver.h:250
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r1)
-L1114: // stream.h:33
+L1110: // stream.h:33
 	r2 = vm.Load[uint64](r10 - 24)
-L1115: // xdp.h:188
+L1111: // xdp.h:195
 	r1 = vm.Load[uint16](r2 + 25432)
 	if uint32(r1) == 0x0 {
-		goto L1124
+		goto L1120
 	}
 	r1 = r6
 	r3 = vm.Load[uint32](r10 - 48)
 	r0 = bpf_send_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r8 = 0x2
 	if uint32(r0) == 0x0 {
-		goto L1436
+		goto L1432
 	}
 	r8 = 0x1
-	goto L1436
-L1124: // xdp.h:189
+	goto L1432
+L1120: // xdp.h:196
 	r8 = 0x1
 	r2 = vm.Load[uint32](r2 + 25296)
 	r1 = r2
 	if uint32(r2) == 0x0 {
-		goto L1436
+		goto L1432
 	}
 	vm.Store[uint64](r10-40, r1)
 	if r1 < 0x200 {
-		goto L1132
+		goto L1128
 	}
 	r1 = 0x200
 	vm.Store[uint64](r10-40, r1)
-L1132: // reply.h:124
+L1128: // reply.h:144
 	r1 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r10-40, r1)
 	r1 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint8](r1 + 25436)
-	r1 = 0xff00
+	r1 = 0x14
 	if uint32(r2) == 0x0 {
-		goto L1140
+		goto L1135
 	}
-	r1 = 0xff000000ffffff0f
-L1140: // icrc.h:110
-	r3 = 0xffff00ff
+	r1 = 0x28
+L1135: // icrc.h:110
+	r3 = 0xff00
 	if uint32(r2) == 0x0 {
-		goto L1143
+		goto L1139
 	}
-	r3 = 0x0
-L1143: // icrc.h:111
+	r3 = 0xff000000ffffff0f
+L1139: // icrc.h:113
 	r4 = vm.Load[uint64](r10 - 24)
 	r5 = vm.Load[uint8](r4 + 25290)
-	r4 = 0x14
+	r4 = 0xffff00ff
 	if uint32(r2) == 0x0 {
-		goto L1148
+		goto L1144
 	}
-	r4 = 0x28
-L1148: // icrc.h:107
-	r2 = 0xe
-	vm.Store[uint64](r10-56, r2)
+	r4 = 0x0
+L1144: // icrc.h:114
+	r2 = 0xfffffff2
+	vm.Store[uint32](r10-56, r2)
 	if uint32(r5) == 0x0 {
-		goto L1153
+		goto L1149
+	}
+	r2 = 0xffffffee
+	vm.Store[uint32](r10-56, r2)
+L1149: // reply.h:55
+	r2 = 0xe
+	vm.Store[uint64](r10-64, r2)
+	if uint32(r5) == 0x0 {
+		goto L1154
 	}
 	r2 = 0x12
-	vm.Store[uint64](r10-56, r2)
-L1153: // reply.h:55
+	vm.Store[uint64](r10-64, r2)
+L1154: // reply.h:55
 	r2 = vm.Load[uint64](r10 - 24)
 	r5 = vm.Load[uint64](r2 + 24712)
-	vm.Store[uint64](r10-64, r5)
-	r1 = r1 | r5
+	vm.Store[uint64](r10-88, r5)
+	r3 = r3 | r5
 	r5 = vm.Load[uint64](r10 - 32)
 	r5 = r5 + 0x6088
 	vm.Store[uint64](r10-48, r5)
-	r5 = r5 + r4
-	r4 = vm.Load[uint64](r5 + 6)
-	vm.Store[uint64](r2+24712, r1)
+	r5 = r5 + r1
+	r0 = vm.Load[uint64](r5 + 6)
+	vm.Store[uint64](r2+24712, r3)
 	r1 = vm.Load[uint32](r2 + 24720)
-	vm.Store[uint32](r10-120, r1)
-	r1 = uint64(uint32(r1) | uint32(r3))
+	vm.Store[uint32](r10-128, r1)
+	r1 = uint64(uint32(r1) | uint32(r4))
 	vm.Store[uint32](r2+24720, r1)
 	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-112, r4)
-	r3 = r4
+	vm.Store[uint64](r10-120, r0)
+	r3 = r0
 	r3 = r3 | r1
-	vm.Store[uint64](r10-88, r5)
+	vm.Store[uint64](r10-112, r5)
 	vm.Store[uint64](r5+6, r3)
-	r3 = vm.Load[uint64](r10 - 40)
-	r3 = uint64(uint32(r3) + 0xfffffffc)
-	r9 = r3
-	if r9 < 0x1fc {
-		goto L1179
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = uint64(uint32(r1) + 0xfffffffc)
+	r5 = r1
+	if r5 < 0x1fc {
+		goto L1180
 	}
-	r9 = 0x1fc
-L1179: // icrc.h:24
-	r0 = 0xdebb20e3
-	r1 = vm.Load[uint64](r10 - 48)
-	if r9 < 0x8 {
+	r5 = 0x1fc
+L1180: // icrc.h:24
+	r5 = r5 >> 3
+	r3 = 0xdebb20e3
+	r0 = vm.Load[uint64](r10 - 48)
+	if int64(r5) < 1 {
 		goto L1258
 	}
 	r4 = 0xdebb20e3
-	r9 = r9 >> 3
-	r1 = vm.Load[uint64](r10 - 48)
-L1185: // icrc.h:25
-	if r1 == c.Context {
+	r0 = vm.Load[uint64](r10 - 48)
+L1186: // icrc.h:26
+	if r0 == c.Context {
 		r7 = c.DataEnd
 	} else {
-		r7 = vm.Load[uint32](r1 + 4)
+		r7 = vm.Load[uint32](r0 + 4)
 	}
-	r0 = uint64(uint32(r7))
-	r0 = uint64(uint32(r0) & 0xff)
-	r0 = r0 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r0
-	r5 = vm.Load[uint32](r5 + 3072)
-	r0 = uint64(uint32(r7))
-	r0 = uint64(uint32(r0) >> 8)
-	r0 = uint64(uint32(r0) & 0xff)
-	r0 = r0 << 2
+	r3 = uint64(uint32(r7))
+	r3 = uint64(uint32(r3) & 0xff)
+	r3 = r3 << 2
 	r2 = c.Maps[12].Base() + 4100 // .rodata
-	r2 = r2 + r0
-	r0 = vm.Load[uint32](r2 + 2048)
-	r0 = uint64(uint32(r0) ^ uint32(r5))
+	r2 = r2 + r3
+	r2 = vm.Load[uint32](r2 + 3072)
+	r3 = uint64(uint32(r7))
+	r3 = uint64(uint32(r3) >> 8)
+	r3 = uint64(uint32(r3) & 0xff)
+	r3 = r3 << 2
+	r9 = c.Maps[12].Base() + 4100 // .rodata
+	r9 = r9 + r3
+	r3 = vm.Load[uint32](r9 + 2048)
+	r3 = uint64(uint32(r3) ^ uint32(r2))
 	r2 = uint64(uint32(r7))
 	r2 = uint64(uint32(r2) >> 16)
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r2
-	r2 = vm.Load[uint32](r5 + 1024)
-	r0 = uint64(uint32(r0) ^ uint32(r2))
+	r9 = c.Maps[12].Base() + 4100 // .rodata
+	r9 = r9 + r2
+	r2 = vm.Load[uint32](r9 + 1024)
+	r3 = uint64(uint32(r3) ^ uint32(r2))
 	r7 = uint64(uint32(r7) >> 24)
 	r7 = r7 << 2
 	r2 = c.Maps[12].Base() + 4100 // .rodata
@@ -15752,11 +15880,11 @@ L1185: // icrc.h:25
 	} else {
 		r2 = vm.Load[uint32](r2)
 	}
-	r0 = uint64(uint32(r0) ^ uint32(r2))
-	if r1 == c.Context {
+	r3 = uint64(uint32(r3) ^ uint32(r2))
+	if r0 == c.Context {
 		r7 = c.Data
 	} else {
-		r7 = vm.Load[uint32](r1)
+		r7 = vm.Load[uint32](r0)
 	}
 	r7 = uint64(uint32(r7) ^ uint32(r4))
 	r2 = uint64(uint32(r7))
@@ -15765,7 +15893,7 @@ L1185: // icrc.h:25
 	r4 = c.Maps[12].Base() + 4100 // .rodata
 	r4 = r4 + r2
 	r2 = vm.Load[uint32](r4 + 7168)
-	r0 = uint64(uint32(r0) ^ uint32(r2))
+	r3 = uint64(uint32(r3) ^ uint32(r2))
 	r2 = uint64(uint32(r7))
 	r2 = uint64(uint32(r2) >> 8)
 	r2 = uint64(uint32(r2) & 0xff)
@@ -15773,7 +15901,7 @@ L1185: // icrc.h:25
 	r4 = c.Maps[12].Base() + 4100 // .rodata
 	r4 = r4 + r2
 	r2 = vm.Load[uint32](r4 + 6144)
-	r0 = uint64(uint32(r0) ^ uint32(r2))
+	r3 = uint64(uint32(r3) ^ uint32(r2))
 	r2 = uint64(uint32(r7))
 	r2 = uint64(uint32(r2) >> 16)
 	r2 = uint64(uint32(r2) & 0xff)
@@ -15781,125 +15909,126 @@ L1185: // icrc.h:25
 	r4 = c.Maps[12].Base() + 4100 // .rodata
 	r4 = r4 + r2
 	r2 = vm.Load[uint32](r4 + 5120)
-	r0 = uint64(uint32(r0) ^ uint32(r2))
+	r3 = uint64(uint32(r3) ^ uint32(r2))
 	r7 = uint64(uint32(r7) >> 24)
 	r7 = r7 << 2
 	r2 = c.Maps[12].Base() + 4100 // .rodata
 	r2 = r2 + r7
 	r2 = vm.Load[uint32](r2 + 4096)
-	r0 = uint64(uint32(r0) ^ uint32(r2))
-	r1 = r1 + 0x8
-	r9 = r9 + 0xffffffffffffffff
-	r4 = uint64(uint32(r0))
-	if r9 == 0x0 {
-		goto L1258
-	}
-	goto L1185
-L1258: // icrc.h:26
+	r3 = uint64(uint32(r3) ^ uint32(r2))
+	r5 = r5 + 0xffffffffffffffff
+	r0 = r0 + 0x8
 	r4 = uint64(uint32(r3))
+	if int64(r5) > 0 {
+		goto L1186
+	}
+L1258: // icrc.h:27
+	r4 = uint64(uint32(r1))
 	r4 = uint64(uint32(r4) & 0x4)
 	if uint32(r4) == 0x0 {
 		goto L1295
 	}
-	if r1 == c.Context {
-		r1 = c.Data
+	if r0 == c.Context {
+		r4 = c.Data
 	} else {
-		r1 = vm.Load[uint32](r1)
+		r4 = vm.Load[uint32](r0)
 	}
-	r1 = uint64(uint32(r1) ^ uint32(r0))
-	r2 = uint64(uint32(r1))
+	r4 = uint64(uint32(r4) ^ uint32(r3))
+	r2 = uint64(uint32(r4))
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r4 = c.Maps[12].Base() + 4100 // .rodata
 	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r2
-	r2 = vm.Load[uint32](r5 + 3072)
-	r5 = uint64(uint32(r1))
-	r5 = uint64(uint32(r5) >> 8)
-	r5 = uint64(uint32(r5) & 0xff)
-	r5 = r5 << 2
+	r3 = c.Maps[12].Base() + 4100 // .rodata
+	r3 = r3 + r2
+	r2 = vm.Load[uint32](r3 + 3072)
+	r3 = uint64(uint32(r4))
+	r3 = uint64(uint32(r3) >> 8)
+	r3 = uint64(uint32(r3) & 0xff)
+	r3 = r3 << 2
 	r0 = c.Maps[12].Base() + 4100 // .rodata
-	r0 = r0 + r5
-	r0 = vm.Load[uint32](r0 + 2048)
-	r0 = uint64(uint32(r0) ^ uint32(r2))
-	r2 = uint64(uint32(r1))
+	r0 = r0 + r3
+	r3 = vm.Load[uint32](r0 + 2048)
+	r3 = uint64(uint32(r3) ^ uint32(r2))
+	r2 = uint64(uint32(r4))
 	r2 = uint64(uint32(r2) >> 16)
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r2
-	r2 = vm.Load[uint32](r5 + 1024)
-	r0 = uint64(uint32(r0) ^ uint32(r2))
-	r1 = uint64(uint32(r1) >> 24)
-	r1 = r1 << 2
-	r4 = r4 + r1
-	if r4 == c.Context {
-		r1 = c.Data
+	r0 = c.Maps[12].Base() + 4100 // .rodata
+	r0 = r0 + r2
+	r2 = vm.Load[uint32](r0 + 1024)
+	r3 = uint64(uint32(r3) ^ uint32(r2))
+	r4 = uint64(uint32(r4) >> 24)
+	r4 = r4 << 2
+	r5 = r5 + r4
+	if r5 == c.Context {
+		r2 = c.Data
 	} else {
-		r1 = vm.Load[uint32](r4)
+		r2 = vm.Load[uint32](r5)
 	}
-	r0 = uint64(uint32(r0) ^ uint32(r1))
+	r3 = uint64(uint32(r3) ^ uint32(r2))
 L1295: // icrc.h:15
-	r1 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint32](r10 - 120)
-	vm.Store[uint32](r1+24720, r2)
-	r2 = vm.Load[uint64](r10 - 64)
-	vm.Store[uint64](r1+24712, r2)
-	r1 = vm.Load[uint64](r10 - 88)
+	r2 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint32](r10 - 128)
+	vm.Store[uint32](r2+24720, r4)
+	r4 = vm.Load[uint64](r10 - 88)
+	vm.Store[uint64](r2+24712, r4)
 	r2 = vm.Load[uint64](r10 - 112)
-	vm.Store[uint64](r1+6, r2)
-	if r3 < 0x1fc {
+	r4 = vm.Load[uint64](r10 - 120)
+	vm.Store[uint64](r2+6, r4)
+	if r1 < 0x1fc {
 		goto L1305
 	}
-	r3 = 0x1fc
-L1305: // icrc.h:149
-	r1 = vm.Load[uint64](r10 - 48)
-	r1 = r1 + r3
-	r0 = uint64(uint32(r0) ^ 0xffffffff)
-	vm.Store[uint32](r1, r0)
+	r1 = 0x1fc
+L1305: // icrc.h:152
+	r2 = vm.Load[uint64](r10 - 48)
+	r2 = r2 + r1
+	r3 = uint64(uint32(r3) ^ 0xffffffff)
+	vm.Store[uint32](r2, r3)
 	if r6 == c.Context {
-		r2 = c.DataEnd
+		r1 = c.DataEnd
 	} else {
-		r2 = vm.Load[uint32](r6 + 4)
+		r1 = vm.Load[uint32](r6 + 4)
 	}
 	if r6 == c.Context {
-		r1 = c.Data
+		r2 = c.Data
 	} else {
-		r1 = vm.Load[uint32](r6)
+		r2 = vm.Load[uint32](r6)
 	}
-	r2 = r2 - r1
+	r1 = r1 - r2
+	r9 = vm.Load[uint64](r10 - 40)
 	r7 = vm.Load[uint32](r10 - 96)
-	r1 = vm.Load[uint64](r10 - 104)
-	r3 = vm.Load[uint64](r10 - 40)
-	if r3 == 0x0 {
-		goto L1436
+	r4 = vm.Load[uint64](r10 - 104)
+	if int64(r9) < 1 {
+		goto L1432
 	}
-	r3 = vm.Load[uint64](r10 - 56)
-	r9 = uint64(uint32(r3))
 	r3 = vm.Load[uint64](r10 - 40)
-	r9 = uint64(uint32(r9) + uint32(r3))
-	r2 = uint64(uint32(r2) - uint32(r9))
-	if int32(r2) < 1 {
+	r5 = vm.Load[uint32](r10 - 56)
+	r5 = uint64(uint32(r5) - uint32(r3))
+	r5 = uint64(uint32(r5) + uint32(r1))
+	r2 = uint64(uint32(r5))
+	if int32(r5) < 1 {
 		goto L1326
 	}
 	r1 = r6
 	r0 = c.XdpAdjustHead(r1, r2)
-	r1 = vm.Load[uint64](r10 - 104)
+	r4 = vm.Load[uint64](r10 - 104)
 	if r0 != 0x0 {
-		goto L1436
+		goto L1432
 	}
-L1326: // xdp.h:146
-	if uint32(r7) <= uint32(r1) {
-		goto L1332
+L1326: // xdp.h:151
+	if uint32(r7) <= uint32(r4) {
+		goto L1334
 	}
+	r1 = vm.Load[uint64](r10 - 64)
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) + uint32(r9))
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 24)
-	r3 = uint64(uint32(r9))
 	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L1436
+		goto L1432
 	}
-L1332: // xdp.h:109
+L1334: // xdp.h:112
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
@@ -15913,7 +16042,7 @@ L1332: // xdp.h:109
 	r3 = r1
 	r3 = r3 + 0x12
 	if r3 > r2 {
-		goto L1393
+		goto L1389
 	}
 	r4 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint16](r4 + 25288)
@@ -15934,51 +16063,45 @@ L1332: // xdp.h:109
 	vm.Store[uint16](r1+2, r3)
 	r3 = vm.Load[uint16](r4 + 25272)
 	vm.Store[uint16](r1, r3)
-	r3 = vm.Load[uint64](r10 - 40)
+	r3 = r9
 	if r3 < 0x200 {
-		goto L1359
+		goto L1361
 	}
 	r3 = 0x200
-L1359: // copy.h:20
-	r4 = vm.Load[uint64](r10 - 56)
+L1361: // copy.h:20
+	r4 = vm.Load[uint64](r10 - 64)
 	r1 = r1 + r4
 	r4 = 0x0
-	if r3 < 0x8 {
-		goto L1379
+	if int64(r3) < 8 {
+		goto L1377
 	}
-	r5 = 0x0
-L1364: // copy.h:20
-	r4 = r1
-	r4 = r4 + r5
-	r0 = r4
+L1365: // copy.h:20
+	r5 = r1
+	r5 = r5 + r4
+	r0 = r5
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L1393
+		goto L1389
 	}
 	r0 = vm.Load[uint64](r10 - 48)
-	r0 = r0 + r5
+	r0 = r0 + r4
 	r0 = vm.Load[uint64](r0)
-	vm.Store[uint64](r4, r0)
-	r4 = r5
+	vm.Store[uint64](r5, r0)
+	r3 = r3 + 0xfffffffffffffff8
 	r4 = r4 + 0x8
-	r0 = r5
-	r0 = r0 + 0x10
-	r5 = r4
-	if r0 <= r3 {
-		goto L1364
+	if int64(r3) > 7 {
+		goto L1365
 	}
-L1379: // copy.h:25
-	r5 = r4
-	r5 = r5 | 0x4
-	r7 = vm.Load[uint64](r10 - 72)
-	if r5 > r3 {
-		goto L1407
+L1377: // copy.h:20
+	r5 = vm.Load[uint64](r10 - 72)
+	if int64(r3) < 4 {
+		goto L1403
 	}
 	r1 = r1 + r4
 	r3 = r1
 	r3 = r3 + 0x4
 	if r3 > r2 {
-		goto L1393
+		goto L1389
 	}
 	r2 = vm.Load[uint64](r10 - 48)
 	r2 = r2 + r4
@@ -15988,42 +16111,42 @@ L1379: // copy.h:25
 		r2 = vm.Load[uint32](r2)
 	}
 	vm.Store[uint32](r1, r2)
-	r7 = vm.Load[uint64](r10 - 72)
-	goto L1407
-L1393: // copy.h:30
+	r5 = vm.Load[uint64](r10 - 72)
+	goto L1403
+L1389: // copy.h:30
 	r3 = vm.Load[uint64](r10 - 32)
 	r3 = r3 + 0x62b8
 	r1 = r6
 	r2 = 0x0
-	r4 = vm.Load[uint64](r10 - 56)
+	r4 = vm.Load[uint64](r10 - 64)
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
-	r7 = vm.Load[uint64](r10 - 72)
 	if r0 != 0x0 {
-		goto L1436
+		goto L1432
 	}
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint64](r10 - 64)
 	r3 = vm.Load[uint64](r10 - 48)
-	r4 = vm.Load[uint64](r10 - 40)
+	r4 = uint64(uint32(r9))
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
+	r5 = vm.Load[uint64](r10 - 72)
 	if r0 != 0x0 {
-		goto L1436
+		goto L1432
 	}
-L1407: // reply.h:132
-	r1 = vm.Load[uint64](r7 + 40)
+L1403: // reply.h:152
+	r1 = vm.Load[uint64](r5 + 40)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r7+40, r1)
-	r1 = vm.Load[uint64](r7 + 16)
+	vm.Store[uint64](r5+40, r1)
+	r1 = vm.Load[uint64](r5 + 16)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r7+16, r1)
+	vm.Store[uint64](r5+16, r1)
 	r1 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint8](r1 + 25290)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L1418
+		goto L1414
 	}
 	r1 = 0x12
-L1418: // reply.h:134
+L1414: // reply.h:154
 	r2 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r2 + 25296)
 	r1 = uint64(uint32(r1) + uint32(r2))
@@ -16039,23 +16162,23 @@ L1418: // reply.h:134
 		r1 = vm.Load[uint32](r1)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1436
+		goto L1432
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1436
+		goto L1432
 	}
-L1432: // xdp.h:193
+L1428: // xdp.h:200
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 24)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1436: // xdp.h:193
+L1432: // xdp.h:200
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r2, r1)
-L1439: // xdp.h:220
+L1435: // xdp.h:227
 	r0 = uint64(uint32(r8))
 	return
 }

@@ -25,8 +25,6 @@ type scheduler struct {
 	limit pacer.Pacer
 	// requestsFirst is set if READ responses spent its last allowance.
 	requestsFirst bool
-	// onlyPosted is set while all that is ready to send was posted by the call under way.
-	onlyPosted bool
 }
 
 // turnQueue is a FIFO that holds each turn at most once, and never allocates.
@@ -65,17 +63,12 @@ func (s *scheduler) idle() bool { return s.answering.empty() && s.requesting.emp
 
 // transmit sends what is ready, and returns when it is next needed.
 func (s *scheduler) transmit(now mono.Time) (due mono.Time) {
-	d, onlyPosted := s.dev, s.onlyPosted
-	s.onlyPosted = false
+	d := s.dev
 	if s.idle() && s.retiring.empty() && !d.out.unflushed && len(d.failing) == 0 {
 		return mono.Never
 	}
 	d.flushFailed()
-	if onlyPosted {
-		d.keys.Space.RecheckNamed()
-	} else {
-		d.keys.Space.Recheck()
-	}
+	d.keys.Space.Recheck()
 	due = s.takeTurns(now)
 	if len(d.failing) > 0 {
 		d.flushFailed()

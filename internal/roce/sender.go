@@ -83,7 +83,6 @@ func (s *sender) take() {
 		s.flush()
 		return
 	}
-	qp.dev.scheduler.onlyPosted = qp.dev.scheduler.idle()
 	for slot, ok := qp.Sends.Take(); ok; slot, ok = qp.Sends.Take() {
 		r := qp.Sends.At(slot)
 		work := requester.Work{

@@ -38,7 +38,7 @@ func (s Span) Read(dst []byte, offset uint64) bool {
 	}
 	defer s.region.leave(debug.SetPanicOnFault(true))
 	copy(dst, src)
-	return true
+	return s.region.confirm(src)
 }
 
 // Write copies src to offset. Programs spin on the end of a message, so if src is
@@ -50,6 +50,8 @@ func (s Span) Write(offset uint64, src []byte, endsMessage bool) bool {
 	}
 	defer s.region.leave(debug.SetPanicOnFault(true))
 	switch n := len(src); {
+	case !s.region.prepare(dst):
+		return false
 	case !endsMessage || n == 0:
 		copy(dst, src)
 	case n >= 8 && (Address(dst)+uintptr(n))%8 == 0:
@@ -73,6 +75,9 @@ func (s Span) FetchAdd(offset, addend uint64) (original uint64, ok bool) {
 		return 0, false
 	}
 	defer s.region.leave(debug.SetPanicOnFault(true))
+	if !s.region.prepare(word) {
+		return 0, false
+	}
 	return atomic.AddUint64(wordAt(word), addend) - addend, true
 }
 
@@ -83,6 +88,9 @@ func (s Span) CompareSwap(offset, compare, swap uint64) (original uint64, ok boo
 		return 0, false
 	}
 	defer s.region.leave(debug.SetPanicOnFault(true))
+	if !s.region.prepare(word) {
+		return 0, false
+	}
 	for {
 		original = atomic.LoadUint64(wordAt(word))
 		if original != compare || atomic.CompareAndSwapUint64(wordAt(word), compare, swap) {
@@ -96,8 +104,8 @@ func (s Span) Intact() bool {
 	if !s.region.enter(s.Bytes) {
 		return false
 	}
-	s.region.unlock()
-	return true
+	defer s.region.unlock()
+	return s.region.confirm(s.Bytes)
 }
 
 // Sync writes the span back to the file that it maps. It may run beside other accesses.

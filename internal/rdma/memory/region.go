@@ -16,18 +16,12 @@ type Space struct {
 	// checked is memory of which checkedBy has had no later news, since Recheck.
 	checked   extent
 	checkedBy *tracker
-	// named is set from RecheckNamed to Recheck.
-	named bool
 }
 
 // Recheck has later accesses heed every change that the program has made to its
-// mappings so far. Asking the kernel about them takes a system call, which the
-// accesses between two calls of Recheck share.
-func (s *Space) Recheck() { s.checkedBy, s.named = nil, false }
-
-// RecheckNamed is Recheck for buffers that the program has named in the call that is
-// under way. It cannot be unmapping those just now, so only finished changes matter.
-func (s *Space) RecheckNamed() { s.checkedBy, s.named = nil, true }
+// mappings so far. Where the kernel does not report them, asking takes system calls,
+// which the accesses between two calls of Recheck share.
+func (s *Space) Recheck() { s.checkedBy = nil }
 
 // Close closes every region that is left.
 func (s *Space) Close() { process.untrackAll(s) }
@@ -83,18 +77,55 @@ func (r *Region) enter(b []byte) bool {
 		return true
 	}
 	s, want := r.space, extentOf(b)
-	if s.checkedBy != r.tracker || !s.checked.contains(want) {
-		s.checked = r.tracker.catchUp(want, s.named)
-		s.checkedBy = r.tracker
+	if r.tracker.reports == nil && !s.check(r.tracker, want) {
+		return false
 	}
 	s.copying.Lock()
+	if !r.holds(want) {
+		s.copying.Unlock()
+		return false
+	}
+	return true
+}
+
+// check brings the regions of a tracker that gets no reports up to date for want.
+func (s *Space) check(t *tracker, want extent) bool {
+	if s.checkedBy != t || !s.checked.contains(want) {
+		s.checked = t.catchUp(want)
+		s.checkedBy = t
+	}
+	return s.checked.contains(want)
+}
+
+func (r *Region) holds(want extent) bool {
 	for _, held := range r.held {
-		if held.contains(want) && s.checked.contains(want) {
+		if held.contains(want) {
 			return true
 		}
 	}
-	s.copying.Unlock()
 	return false
+}
+
+// confirm is enter again, for a report that has come since. After a read it tells
+// whether the bytes came from the region's own pages.
+func (r *Region) confirm(b []byte) bool {
+	if r.tracker == nil || r.tracker.reports == nil || !r.tracker.reports.ready() {
+		return true
+	}
+	r.space.copying.Unlock()
+	known := r.tracker.sync()
+	r.space.copying.Lock()
+	return known && r.holds(extentOf(b))
+}
+
+// prepare is confirm before a write. A fault waits out any call that is unmapping the
+// page, and the write would then go on in what is mapped next. So the faults come first.
+func (r *Region) prepare(b []byte) bool {
+	if r.tracker == nil || r.tracker.reports == nil {
+		return true
+	}
+	touchPages(b)
+	return r.confirm(b)
 }
 
 // leave is deferred by an access, which then returns false if it has faulted.

@@ -85,14 +85,12 @@ func register(t *testing.T, space *memory.Space, mem []byte) memory.Span {
 func reaches(t *testing.T, space *memory.Space, span memory.Span, offset int) bool {
 	t.Helper()
 	at := uint64(offset)
-	space.RecheckNamed()
-	named := span.Read(make([]byte, 8), at)
 	space.Recheck()
 	written := span.Write(at, []byte("the peer"), true)
 	_, added := span.FetchAdd(at, 1)
 	_, swapped := span.CompareSwap(at, 0, 1)
-	if read := span.Read(make([]byte, 8), at); read != written || named != written || added != written || swapped != written {
-		t.Errorf("read %t, named %t, write %t, add %t, swap %t", read, named, written, added, swapped)
+	if read := span.Read(make([]byte, 8), at); read != written || added != written || swapped != written {
+		t.Errorf("read %t, write %t, add %t, swap %t", read, written, added, swapped)
 	}
 	return written
 }

@@ -113,8 +113,6 @@ func (s *survey) release(covered *coverage) {
 	}
 }
 
-func (s *survey) synchronous() bool { return false }
-
 func (s *survey) current(want extent) extent {
 	s.mu.Lock()
 	defer s.mu.Unlock()

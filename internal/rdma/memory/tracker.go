@@ -15,8 +15,6 @@ type tagger interface {
 	untag(pages extent)
 	// release frees what it keeps for memory that is no longer covered.
 	release(*coverage)
-	// synchronous reports whether a call that unmaps tagged memory waits for update.
-	synchronous() bool
 	// current returns memory around want of which it can tell, cheaply, that update
 	// would find no loss in it.
 	current(want extent) extent
@@ -27,6 +25,8 @@ type tagger interface {
 // A tracker knows which pages are left to the regions that one tagger serves.
 type tracker struct {
 	tagger
+	// reports, if not nil, is ready once a call that unmaps tagged memory waits for update.
+	reports *readiness
 	// Tagging part of a mapping splits it. Past so many stretches of tagged memory, a
 	// tag also covers a short gap to the next, so that the pieces join again.
 	crowded int
@@ -80,6 +80,7 @@ func (p *trackers) choose(r *Region, pages extent) error {
 		p.triedEvents = true
 		if events, err := openUserfault(); err == nil {
 			t := newTracker(events, userfaultSplits)
+			t.reports = events.reports
 			p.byEvents = t
 			go events.watch(func() { t.sync() })
 		}
@@ -179,10 +180,7 @@ func (t *tracker) untrack(r *Region) {
 }
 
 // catchUp returns memory around want for which the regions are up to date.
-func (t *tracker) catchUp(want extent, finishedOnly bool) extent {
-	if finishedOnly && t.synchronous() {
-		return everything
-	}
+func (t *tracker) catchUp(want extent) extent {
 	if known := t.current(want); known.contains(want) {
 		return known
 	}

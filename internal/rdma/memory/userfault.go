@@ -1,6 +1,7 @@
 package memory
 
 import (
+	"errors"
 	"os"
 	"runtime"
 	"unsafe"
@@ -44,6 +45,8 @@ type (
 type userfault struct {
 	file *os.File
 	fd   uintptr
+	// reports is ready while one may be unread.
+	reports *readiness
 }
 
 // userfaultSplits is a small share of the mappings that a process may have.
@@ -61,6 +64,10 @@ func openUserfault() (*userfault, error) {
 		return nil, errno
 	}
 	u.file = os.NewFile(fd, "userfaultfd")
+	var err error
+	if u.reports, err = openReadiness(fd); err != nil {
+		return nil, errors.Join(err, u.file.Close())
+	}
 	return u, nil
 }
 
@@ -98,8 +105,6 @@ func (u *userfault) untag(pages extent) {
 
 func (u *userfault) release(*coverage) {}
 
-func (u *userfault) synchronous() bool { return true }
-
 // unmapping reports whether some call has unmapped tagged memory and not yet returned.
 // Another thread may have been given those addresses already. The kernel refuses
 // this request for that reason first, and for its empty range otherwise.
@@ -126,7 +131,7 @@ func (u *userfault) update(_ *coverage, lose func(extent)) bool {
 		case errno != 0 && errno != unix.EAGAIN:
 			return false
 		case !u.unmapping():
-			return true
+			return u.reports.rearm() == nil
 		default: // its report is yet to come, or it is yet to wake
 			_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 			runtime.Gosched()

@@ -33,12 +33,17 @@ func startAdminSession(a *Agent, p *peer) func() {
 
 // Counters returns the device's counters, which include those of contexts that
 // have closed. It must not be called after Close.
-func (a *Agent) Counters() (map[string]uint64, error) { return a.device.Counters() }
+func (a *Agent) Counters() (map[string]uint64, error) { return a.backend.counters() }
 
 // Status describes the device. It must not be called after Close.
 func (a *Agent) Status() protocol.Status {
 	a.warn("cannot read the interface's configuration", a.network.Refresh())
-	placement := a.attachment.Placement()
+	status := a.commonStatus()
+	a.backend.describe(&status)
+	return status
+}
+
+func (a *Agent) commonStatus() protocol.Status {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	port := a.port
@@ -49,9 +54,6 @@ func (a *Agent) Status() protocol.Status {
 		SupervisorPID: a.config.Supervision.livingPID(),
 		Log:           a.config.Supervision.Log,
 		Group:         a.config.Group,
-		Mode:          placement.Mode.String(),
-		ModeReason:    placement.Reason,
-		XDPReplies:    placement.Replies,
 		Up:            port.Up,
 		MAC:           port.MAC.String(),
 		LinkMTU:       port.LinkMTU,

@@ -5,7 +5,6 @@ package agent
 
 import (
 	"errors"
-	"fmt"
 	"net"
 	"net/netip"
 	"slices"
@@ -25,7 +24,6 @@ import (
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
-	"github.com/xroce/xroce/verbs"
 )
 
 // An Agent serves one interface. It is safe for concurrent use.
@@ -37,12 +35,13 @@ type Agent struct {
 
 	namespace *namespace.Handle
 	listener  *net.UnixListener
+	backend   backend
 	device    *loader.Device
 	program   ebpf.ProgramID
 	network   *hostnet.Network
 	queues    *queuePool
 	groups    *groupTable
-	self      *verbs.Device
+	self      *gsi
 	cm        *manager
 	cgroups   *cgroup.Hierarchy // nil if none is mounted
 	admission cgroup.Admission
@@ -91,9 +90,6 @@ func Start(config Config) (*Agent, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := loader.Probe(); err != nil {
-		return nil, fmt.Errorf("attach to %s: %w", iface.Name, err)
-	}
 	a := &Agent{
 		config:    config,
 		groupID:   groupID,
@@ -108,6 +104,8 @@ func Start(config Config) (*Agent, error) {
 		users:     map[uint32]*usage{},
 		tenants:   map[maps.Slot]*tenant{},
 	}
+	a.backend = kernelBackend{a}
+	a.groups = newGroupTable(a)
 	if err := a.setUp(iface); err != nil {
 		a.leaving.Store(true)
 		a.stop(err)
@@ -115,7 +113,6 @@ func Start(config Config) (*Agent, error) {
 		return nil, errors.Join(err, a.releaseErr)
 	}
 	a.background.Go(a.accept)
-	a.background.Go(a.watchGateways)
 	names := append(a.namespace.Names(), config.Supervision.Names...)
 	a.background.Go(func() { a.watchNamespace(names) })
 	go func() {
@@ -130,38 +127,14 @@ func (a *Agent) setUp(iface *net.Interface) (err error) {
 	if a.namespace, err = namespace.Current(); err != nil {
 		return err
 	}
-	if err := a.checkZeroCopy(iface.Name); err != nil {
-		return err
-	}
-	a.cgroups, err = cgroup.Open()
-	a.warn("cannot keep programs within their cgroups", err)
-	inherited, err := a.claim(iface)
-	if err != nil {
-		return err
-	}
-	if inherited.Addresses != nil {
-		a.installed = inherited.Addresses
-	}
-	if a.network, err = hostnet.Open(a.index, (*observer)(a), a.log); err != nil {
-		return err
-	}
-	a.groups = newGroupTable(a)
-	if err := a.adopt(inherited); err != nil {
+	if err := a.backend.open(iface); err != nil {
 		return err
 	}
 	if a.self, err = a.openSelf(); err != nil {
 		return err
 	}
-	if a.cm, err = startManager(a); err != nil {
-		return err
-	}
-	if a.program, err = a.device.ProgramID(); err != nil {
-		return err
-	}
-	if attaching := a.config.Supervision.Attaching; attaching != nil {
-		attaching(a.program)
-	}
-	return a.attach()
+	a.cm = startManager(a)
+	return a.backend.start()
 }
 
 func (a *Agent) attach() error {
@@ -220,14 +193,10 @@ func (a *Agent) tearDown() {
 		a.cm.close(!leaving)
 	}
 	if a.self != nil {
-		a.warn("cannot close the agent's own context", a.self.Close())
+		a.warn("cannot close the agent's own context", a.self.close())
 	}
 	a.evictTenants()
-	if a.attachment != nil && leaving {
-		a.attachment.Abandon()
-	} else if a.attachment != nil {
-		a.releaseErr = a.attachment.Close()
-	}
+	a.releaseErr = a.backend.stop(leaving)
 	a.closeListener()
 	a.background.Wait()
 	a.disconnect(func(p *peer) bool { return p != a.stopper })
@@ -238,18 +207,8 @@ func (a *Agent) tearDown() {
 
 	a.disconnect(func(*peer) bool { return true })
 	a.serving.Wait()
-	if a.groups != nil {
-		a.groups.close()
-	}
-	if a.device != nil {
-		a.warn("cannot unload the program", a.device.Close())
-	}
-	if a.cause != nil && !leaving {
-		a.warn("cannot remove the program from an interface that has moved", RemoveMoved(a.namespace, a.program))
-	}
-	if a.cgroups != nil {
-		_ = a.cgroups.Close()
-	}
+	a.groups.close()
+	a.backend.close(leaving)
 	if a.namespace != nil {
 		_ = a.namespace.Close()
 	}

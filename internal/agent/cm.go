@@ -3,7 +3,6 @@ package agent
 import (
 	cryptorand "crypto/rand"
 	"encoding/binary"
-	"fmt"
 	"math/rand/v2"
 	"net/netip"
 	"sync"
@@ -29,12 +28,12 @@ type manager struct {
 	closed  bool
 }
 
-func startManager(a *Agent) (*manager, error) {
+func startManager(a *Agent) *manager {
 	m := &manager{agent: a, clients: map[*cmcore.Client]struct{}{}, timerAt: mono.Never}
 	var seed [32]byte
 	_, _ = cryptorand.Read(seed[:]) // it never fails
-	m.core = cmcore.New(m, guidOf(wire.MAC(a.self.Port().MAC)), rand.NewChaCha8(seed))
 	a.mu.Lock()
+	m.core = cmcore.New(m, guidOf(a.port.MAC), rand.NewChaCha8(seed))
 	if len(a.tenants) > 1 { // contexts besides its own can only have been inherited
 		m.core.TakeOver(mono.Now())
 	}
@@ -45,15 +44,11 @@ func startManager(a *Agent) (*manager, error) {
 			m.core.Expire(now)
 		})
 	})
-	var err error
-	if m.qp1, err = openQP1(a.self, a.log); err != nil {
-		m.timer.Stop()
-		return nil, fmt.Errorf("start the connection manager: %w", err)
-	}
+	m.qp1 = newQP1(a.self, a.log)
 	m.qp1.serve(func(from cmcore.Route, message *mad.Message) {
 		m.run(func(now mono.Time) { m.core.Receive(now, from, message) })
 	})
-	return m, nil
+	return m
 }
 
 // guidOf returns the EUI-64 of a MAC address, as every RoCE device does.
@@ -98,7 +93,7 @@ func (m *manager) Send(route cmcore.Route, message *mad.Message, lowPriority boo
 func (m *manager) Owns(addr netip.Addr) bool {
 	m.agent.mu.Lock()
 	defer m.agent.mu.Unlock()
-	_, owned := m.agent.installed[addr]
+	_, owned := m.agent.state.VLANs[addr]
 	return owned
 }
 

@@ -94,7 +94,7 @@ func (t *groupTable) remove(addr netip.Addr, g *group, leaving func(wire.QPN) bo
 
 // setMembers also drops a group that is left with none.
 func (t *groupTable) setMembers(addr netip.Addr, g *group, members []wire.QPN) error {
-	err := t.agent.device.SetGroup(addr, members)
+	err := t.agent.backend.setGroup(addr, members)
 	if err == nil {
 		g.members = members
 	}

@@ -10,7 +10,6 @@ import (
 	"github.com/xroce/xroce/internal/agent/describe"
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
-	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
 )
 
@@ -95,14 +94,13 @@ func (a *Agent) startCapture(p *peer) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	ring, err := a.device.StartCapture()
+	ring, err := a.backend.startCapture()
 	if err != nil {
 		return nil, err
 	}
-	defer ring.Close()
 	in.capturer, in.missedBefore = p, missed
 	a.log.Info("capture started")
-	return loader.Duplicate(ring.FD())
+	return ring, nil
 }
 
 // stopCapture does nothing unless p is capturing.
@@ -115,7 +113,7 @@ func (a *Agent) stopCapture(p *peer) (missed uint64, err error) {
 	}
 	in.capturer = nil
 	a.log.Info("capture stopped")
-	if err := a.device.StopCapture(); err != nil {
+	if err := a.backend.stopCapture(); err != nil {
 		return 0, err
 	}
 	if missed, err = a.missedFrames(); err != nil {

@@ -10,11 +10,7 @@ func (o *observer) StateChanged(state hostnet.State) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.state = state
-	a.warn("cannot record the link's speed", a.device.SetLinkSpeed(state.Speed))
-	a.installAddresses()
-	if a.attachment != nil {
-		a.attachment.SetTagged(a.hasVLANs())
-	}
+	a.backend.stateChanged()
 	a.updatePort()
 }
 

@@ -27,6 +27,7 @@ func (t *tenant) orphaned() bool { return t.peer.conn == nil }
 func (a *Agent) adopt(inherited loader.Inherited) error {
 	type orphan struct {
 		*tenant
+		maps    *loader.Context
 		process *os.File
 	}
 	var orphans []orphan
@@ -35,7 +36,7 @@ func (a *Agent) adopt(inherited loader.Inherited) error {
 	for _, c := range inherited.Contexts {
 		if c.InUse() {
 			if p, living := findProcess(c.Owner()); living {
-				orphans = append(orphans, orphan{a.registerOrphan(c, p.pid), p.pidfd})
+				orphans = append(orphans, orphan{a.registerOrphan(c, p.pid), c, p.pidfd})
 				kept[c.Slot] = true
 				continue
 			}
@@ -50,7 +51,7 @@ func (a *Agent) adopt(inherited loader.Inherited) error {
 		err = errors.Join(err, a.groups.restore(addr, members))
 	}
 	for _, o := range orphans {
-		a.serving.Go(func() { o.watchOrphan(o.process) })
+		a.serving.Go(func() { o.watchOrphan(o.maps, o.process) })
 	}
 	return err
 }
@@ -61,7 +62,8 @@ func (a *Agent) registerOrphan(c *loader.Context, pid int) *tenant {
 	t := newTenant(context.Background(), a, &peer{
 		Credentials: protocol.Credentials{PID: pid, UID: uint32(owner.UID)}, process: owner.Process,
 	})
-	t.slot, t.context, t.queue, t.memory = c.Slot, c, owner.Queue, a.contextCost()
+	t.slot, t.context, t.queue, t.memory = c.Slot, c, owner.Queue, a.backend.contextCost()
+	t.secret = c.Secret
 	for _, block := range c.Segments() {
 		t.memory += block.Cost
 	}
@@ -89,7 +91,7 @@ func (a *Agent) registerOrphan(c *loader.Context, pid int) *tenant {
 }
 
 // watchOrphan looks after an orphan until it is resumed, or else reclaims it.
-func (t *tenant) watchOrphan(process *os.File) {
+func (t *tenant) watchOrphan(c *loader.Context, process *os.File) {
 	a := t.agent
 	if process != nil {
 		defer process.Close()
@@ -104,7 +106,7 @@ func (t *tenant) watchOrphan(process *os.File) {
 		select {
 		case <-t.alive.Done():
 		case <-ticker.C:
-			if !t.context.InUse() {
+			if !c.InUse() {
 				t.cancel()
 			}
 		}
@@ -169,13 +171,14 @@ func (t *tenant) resume(claim protocol.Claim) error {
 	}
 	orphan := a.tenants[claim.Slot]
 	if orphan == nil || !orphan.orphaned() || orphan.alive.Err() != nil ||
-		orphan.peer.process != t.peer.process || orphan.context.Secret != claim.Secret {
+		orphan.peer.process != t.peer.process || orphan.secret != claim.Secret {
 		return errUnknownContext
 	}
 	orphan.cancel()
 	owner := *t.peer
 	owner.UID = orphan.peer.UID
 	t.peer, t.slot, t.context = &owner, orphan.slot, orphan.context
+	t.secret = orphan.secret
 	t.transmit, t.queue, t.memory = orphan.transmit, orphan.queue, orphan.memory
 	a.tenants[t.slot] = t
 	t.sendPort()

@@ -7,14 +7,12 @@ import (
 	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
-	"github.com/xroce/xroce/internal/provider"
 	"github.com/xroce/xroce/internal/roce"
-	"github.com/xroce/xroce/verbs"
 )
 
 // openSelf opens the context in maps.AgentSlot, which owns QP1. The agent asks
 // for it as any application would, over a connection to itself.
-func (a *Agent) openSelf() (*verbs.Device, error) {
+func (a *Agent) openSelf() (*gsi, error) {
 	near, far, err := ipc.Pair()
 	if err != nil {
 		return nil, err
@@ -30,9 +28,9 @@ func (a *Agent) openSelf() (*verbs.Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	device, err := provider.Front(roce.New(context))
+	self, err := openGSI(roce.New(context))
 	if err != nil {
 		return nil, fmt.Errorf("open the agent's own context: %w", err)
 	}
-	return device.(*verbs.Device), nil
+	return self, nil
 }

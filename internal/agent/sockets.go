@@ -64,7 +64,6 @@ func (t *tenant) bindXSK(memory *os.File) (*os.File, error) {
 	})
 	if socket != nil {
 		t.setTransmit(how, queue)
-		a.warn("cannot record a context's queue", t.context.SetQueue(queue))
 	}
 	return socket, err
 }

@@ -12,7 +12,6 @@ import (
 
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/hostnet"
-	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
 )
 
@@ -24,7 +23,8 @@ type tenant struct {
 	peer    *peer
 	command string
 	slot    maps.Slot
-	context *loader.Context
+	context contextMaps
+	secret  maps.Secret
 	routes  *hostnet.Follower
 
 	// alive is cancelled when the context starts to close.
@@ -88,46 +88,15 @@ func (t *tenant) open() (protocol.Grant, []*os.File, error) {
 		return protocol.Grant{}, nil, err
 	}
 	t.reclaim = sync.OnceFunc(t.free)
-	files, err := t.create()
+	t.followRoutes()
+	files, err := a.backend.newContext(t)
 	if err != nil {
 		t.reclaim()
 		return protocol.Grant{}, nil, fmt.Errorf("open a context on %s: %w", a.name(), err)
 	}
 	t.handleRequests()
 	a.log.Info("context opened", t.logFields()...)
-	return protocol.Grant{Name: a.name(), Slot: t.slot, Secret: t.context.Secret, Transmit: t.transmit}, files, nil
-}
-
-// create returns the descriptors of a protocol.Grant.
-func (t *tenant) create() ([]*os.File, error) {
-	a := t.agent
-	t.followRoutes()
-	owner := loader.Owner{PID: t.peer.PID, UID: int(t.peer.UID), Queue: noQueue, Process: t.peer.process}
-	err := t.allocate(a.contextCost(), func(maker loader.MapMaker) (err error) {
-		t.context, err = a.device.NewContextBy(maker, t.slot, owner)
-		return err
-	})
-	if err != nil {
-		return nil, err
-	}
-	t.disableAtEnd()
-	shared, err := t.context.Files()
-	if err != nil {
-		return nil, err
-	}
-	local, err := loader.Duplicate(a.device.Local.FD())
-	if err != nil {
-		return nil, errors.Join(err, shared.Close())
-	}
-	var socket *os.File
-	err = a.namespace.Do(func() (err error) {
-		socket, err = t.bindSocket(shared.Memory)
-		return err
-	})
-	if err != nil {
-		return nil, errors.Join(err, local.Close(), shared.Close())
-	}
-	return append([]*os.File{socket, local}, shared.List()...), nil
+	return protocol.Grant{Name: a.name(), Slot: t.slot, Secret: t.secret, Transmit: t.transmit}, files, nil
 }
 
 func (t *tenant) followRoutes() {

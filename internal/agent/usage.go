@@ -64,9 +64,6 @@ func (a *Agent) usage(uid uint32) *usage {
 	return a.users[uid]
 }
 
-// contextCost is what a context takes before it grows.
-func (a *Agent) contextCost() int { return a.device.ContextCost() + socketCost }
-
 // register gives a tenant its slot and counts it against its user.
 func (a *Agent) register(t *tenant) error {
 	a.mu.Lock()
@@ -93,12 +90,13 @@ func (a *Agent) takeSlot(t *tenant) error {
 		return ipc.NoMemory("user %d has %d contexts on %s, which is the limit; close some, or attach with a larger --user-contexts",
 			t.peer.UID, user.contexts, a.state.Name)
 	}
-	for range maps.MaxContexts {
-		a.lastSlot = (a.lastSlot + 1) % maps.Slot(maps.MaxContexts)
+	slots := a.backend.slots(len(a.tenants))
+	for range slots {
+		a.lastSlot = (a.lastSlot + 1) % maps.Slot(slots)
 		if a.lastSlot == maps.AgentSlot || a.tenants[a.lastSlot] != nil {
 			continue
 		}
-		if err := a.chargeLocked(t, a.contextCost(), "close some contexts"); err != nil {
+		if err := a.chargeLocked(t, a.backend.contextCost(), "close some contexts"); err != nil {
 			return err
 		}
 		t.slot = a.lastSlot

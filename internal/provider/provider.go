@@ -16,8 +16,8 @@ import (
 	"github.com/xroce/xroce/verbs/congestion"
 )
 
-// Front makes a *verbs.Device of a Device that verbs.Open cannot find, such as the
-// agent's own or a simulated one. Package verbs sets it. It owns the Device even if it fails.
+// Front makes a *verbs.Device of a Device that verbs.Open cannot find, such as a
+// simulated one. Package verbs sets it. It owns the Device even if it fails.
 var Front func(Device) (io.Closer, error)
 
 // Limits are what one Device can do.

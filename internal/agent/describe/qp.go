@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/rdma"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
-	"github.com/xroce/xroce/verbs"
 )
 
 // A Context is one application's records, as one reader may see them.
@@ -52,22 +52,22 @@ func (c Context) ListQPs() []protocol.QPStatus {
 
 func (c Context) qp(index int, record *maps.QP) protocol.QPStatus {
 	report, responder := &record.Report, &record.Responder
-	kind, state := verbs.QPType(report.Type), verbs.State(report.State)
+	kind, state := rdma.QPType(report.Type), rdma.State(report.State)
 	qp := protocol.QPStatus{
 		QPN: c.Slot.QPN(index), Type: kind.String(), State: state.String(), PD: record.Pd,
 		SentPackets: report.Packets, SentBytes: report.Bytes, Resends: report.Resends,
 	}
-	if state < verbs.ReadyToReceive {
+	if state < rdma.ReadyToReceive {
 		return qp // the rest is left from the record's last use
 	}
 	qp.NextPSN, qp.UnackedPSN, qp.ExpectedPSN = psn(report.NextPsn), psn(report.UnackedPsn), psn(responder.ExpectedPsn)
 	qp.Window, qp.Rate, qp.RoundTrip = report.Window, report.Rate, time.Duration(report.RoundTripNs)
 	qp.ReceivedPackets, qp.ReceivedBytes = responder.Packets, responder.Bytes
-	if ends, ok := pathEnds(&record.Paths[record.Routing&maps.RoutingCurrent]); ok && kind != verbs.UD {
+	if ends, ok := pathEnds(&record.Paths[record.Routing&maps.RoutingCurrent]); ok && kind != rdma.UD {
 		qp.Local, qp.Peer, qp.PeerQPN, qp.MTU = ends.Source, ends.Dest, wire.QPN(record.PeerQpn), wire.MTU(record.Mtu)
 		qp.Extensions = namesOf(record.Extensions, extensionNames)
 	}
-	if state == verbs.Error || state == verbs.SendQueueError {
+	if state == rdma.Error || state == rdma.SendQueueError {
 		qp.Error = c.failure(report)
 	} else {
 		qp.Waiting = waiting(record)
@@ -99,10 +99,10 @@ func waiting(record *maps.QP) string {
 
 func (c Context) failure(report *maps.Report) string {
 	if report.FailedFault == maps.FaultNone {
-		if report.FailedStatus == uint8(verbs.Success) {
+		if report.FailedStatus == uint8(rdma.Success) {
 			return "the program or a disconnection put the QP in the error state"
 		}
-		return verbs.Status(report.FailedStatus).Error()
+		return rdma.Status(report.FailedStatus).Error()
 	}
 	key := wire.Key(report.FailedKey)
 	shown := key

@@ -1,0 +1,148 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+
+	"github.com/xroce/xroce/internal/agent/cgroup"
+	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/hostnet"
+	"github.com/xroce/xroce/internal/roce/wire"
+	"github.com/xroce/xroce/loader"
+	"github.com/xroce/xroce/maps"
+)
+
+// kernelBackend is the backend whose responder runs in a hook of the interface.
+type kernelBackend struct{ *Agent }
+
+func (a kernelBackend) open(iface *net.Interface) (err error) {
+	if err := loader.Probe(); err != nil {
+		return fmt.Errorf("attach to %s: %w", iface.Name, err)
+	}
+	if err := a.checkZeroCopy(iface.Name); err != nil {
+		return err
+	}
+	a.cgroups, err = cgroup.Open()
+	a.warn("cannot keep programs within their cgroups", err)
+	inherited, err := a.claim(iface)
+	if err != nil {
+		return err
+	}
+	if inherited.Addresses != nil {
+		a.installed = inherited.Addresses
+	}
+	if a.network, err = hostnet.Open(a.index, (*observer)(a.Agent), a.log); err != nil {
+		return err
+	}
+	return a.adopt(inherited)
+}
+
+func (a kernelBackend) start() (err error) {
+	if a.program, err = a.device.ProgramID(); err != nil {
+		return err
+	}
+	if attaching := a.config.Supervision.Attaching; attaching != nil {
+		attaching(a.program)
+	}
+	if err := a.attach(); err != nil {
+		return err
+	}
+	a.background.Go(a.watchGateways)
+	return nil
+}
+
+func (a kernelBackend) stop(leaving bool) error {
+	switch {
+	case a.attachment == nil:
+	case leaving:
+		a.attachment.Abandon()
+	default:
+		return a.attachment.Close()
+	}
+	return nil
+}
+
+func (a kernelBackend) close(leaving bool) {
+	if a.device != nil {
+		a.warn("cannot unload the program", a.device.Close())
+	}
+	if a.cause != nil && !leaving {
+		a.warn("cannot remove the program from an interface that has moved", RemoveMoved(a.namespace, a.program))
+	}
+	if a.cgroups != nil {
+		_ = a.cgroups.Close()
+	}
+}
+
+func (a kernelBackend) stateChanged() {
+	a.warn("cannot record the link's speed", a.device.SetLinkSpeed(a.state.Speed))
+	a.installAddresses()
+	if a.attachment != nil {
+		a.attachment.SetTagged(a.hasVLANs())
+	}
+}
+
+func (a kernelBackend) describe(status *protocol.Status) {
+	placement := a.attachment.Placement()
+	status.Mode, status.ModeReason, status.XDPReplies = placement.Mode.String(), placement.Reason, placement.Replies
+}
+
+func (a kernelBackend) reachesNetwork() error { return nil }
+
+func (a kernelBackend) slots(int) int { return maps.MaxContexts }
+
+func (a kernelBackend) contextCost() int { return a.device.ContextCost() + socketCost }
+
+func (a kernelBackend) newContext(t *tenant) ([]*os.File, error) {
+	owner := loader.Owner{PID: t.peer.PID, UID: int(t.peer.UID), Queue: noQueue, Process: t.peer.process}
+	var context *loader.Context
+	err := t.allocate(a.contextCost(), func(maker loader.MapMaker) (err error) {
+		context, err = a.device.NewContextBy(maker, t.slot, owner)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	t.context, t.secret = context, context.Secret
+	t.disableAtEnd()
+	shared, err := context.Files()
+	if err != nil {
+		return nil, err
+	}
+	local, err := loader.Duplicate(a.device.Local.FD())
+	if err != nil {
+		return nil, errors.Join(err, shared.Close())
+	}
+	var socket *os.File
+	err = a.namespace.Do(func() (err error) {
+		socket, err = t.bindSocket(shared.Memory)
+		return err
+	})
+	if err != nil {
+		return nil, errors.Join(err, local.Close(), shared.Close())
+	}
+	if t.queue != noQueue {
+		a.warn("cannot record a context's queue", context.SetQueue(t.queue))
+	}
+	return append([]*os.File{socket, local}, shared.List()...), nil
+}
+
+func (a kernelBackend) setGroup(group netip.Addr, members []wire.QPN) error {
+	return a.device.SetGroup(group, members)
+}
+
+func (a kernelBackend) counters() (map[string]uint64, error) { return a.device.Counters() }
+
+func (a kernelBackend) startCapture() (*os.File, error) {
+	ring, err := a.device.StartCapture()
+	if err != nil {
+		return nil, err
+	}
+	defer ring.Close()
+	return loader.Duplicate(ring.FD())
+}
+
+func (a kernelBackend) stopCapture() error { return a.device.StopCapture() }

@@ -136,6 +136,9 @@ func (h *Host) DeviceFor(ctx context.Context, address string) (*verbs.Device, er
 }
 
 func (h *Host) linkOf(name string) (*link, error) {
+	h.scan()
+	h.mu.Lock()
+	defer h.mu.Unlock()
 	i := slices.IndexFunc(h.links, func(l *link) bool { return l.name == name })
 	if i < 0 {
 		return nil, fail(unix.ENODEV, "the host was opened without %s; open it again", name)

@@ -23,7 +23,6 @@ import (
 // One is enough for any number of connections.
 type Host struct {
 	namespace *namespace.Handle
-	links     []*link
 	followers sync.WaitGroup
 	life      context.Context
 	hangUp    context.CancelFunc
@@ -32,9 +31,10 @@ type Host struct {
 	scanning sync.Mutex
 	scanned  time.Time
 
-	// opening guards devices, which is nil once the host is closed.
+	// opening guards devices, which is nil once the host is closed, and the removed ones.
 	opening sync.Mutex
 	devices map[string]sharedDevice
+	removed []sharedDevice
 
 	// mu guards the rest, the links' IDs, and each ID's mailbox. Nothing blocks under it.
 	mu         sync.Mutex
@@ -42,8 +42,8 @@ type Host struct {
 	lastHandle cmcore.Handle
 	// dependents use the shared devices, and must close before those do.
 	dependents map[io.Closer]struct{}
-	// later are the links that Watch has added.
-	later []*link
+	// links is never empty: one whose device is removed stays until another is added.
+	links []*link
 	// holders are the IDs that may be listening on every device. It is nil until Watch.
 	holders map[cmcore.Handle]*ID
 }
@@ -95,9 +95,9 @@ const (
 	scanLife = 50 * time.Millisecond
 )
 
-// Watch has the IDs that NewID makes from now on also use devices that are attached
-// later, or attached again, as the kernel's do. One that listens on an unspecified
-// address takes each up within a second. Call it at most once.
+// Watch has the host also use devices that are attached later, or attached again, as
+// the kernel does. A later listener on an unspecified address takes each up within a
+// second, and outlasts them all. Call it at most once.
 func (h *Host) Watch() {
 	h.mu.Lock()
 	h.holders = map[cmcore.Handle]*ID{}
@@ -129,8 +129,12 @@ func (h *Host) spreadListeners() {
 	}
 }
 
-// scan adds a link to each agent that has none. What fails is tried at the next scan.
+// scan, after Watch, adds a link to each agent that has none. What fails is tried at
+// the next scan.
 func (h *Host) scan() {
+	if !h.watches() {
+		return
+	}
 	h.scanning.Lock()
 	defer h.scanning.Unlock()
 	if time.Since(h.scanned) < scanLife {
@@ -148,11 +152,17 @@ func (h *Host) scan() {
 	h.scanned = time.Now()
 }
 
+func (h *Host) watches() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.holders != nil && !h.closed
+}
+
 // reaches also counts a link that is between two agents.
 func (h *Host) reaches(name string) bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return slices.ContainsFunc(slices.Concat(h.links, h.later), func(l *link) bool { return l.name == name && !l.removed })
+	return slices.ContainsFunc(h.links, func(l *link) bool { return l.name == name && !l.removed })
 }
 
 func (h *Host) addLink(session *client.Session) {
@@ -160,7 +170,7 @@ func (h *Host) addLink(session *client.Session) {
 	h.mu.Lock()
 	closed := h.closed
 	if !closed {
-		h.later = append(slices.DeleteFunc(h.later, func(old *link) bool { return old.removed }), l)
+		h.links = append(slices.DeleteFunc(h.links, func(old *link) bool { return old.removed }), l)
 		h.followers.Go(func() { l.follow(h.life) })
 	}
 	h.mu.Unlock()
@@ -191,6 +201,16 @@ func (h *Host) Device(name string) (*verbs.Device, error) {
 	return device, err
 }
 
+// retire has Device open the interface anew. The old context stays open for its users.
+func (h *Host) retire(name string) {
+	h.opening.Lock()
+	defer h.opening.Unlock()
+	if shared, open := h.devices[name]; open {
+		h.removed = append(h.removed, shared)
+		delete(h.devices, name)
+	}
+}
+
 // Close ends every connection and listener of the host, and closes its devices.
 // It fails if a stream's data may have been lost.
 func (h *Host) Close() error {
@@ -217,7 +237,7 @@ func (h *Host) Close() error {
 	h.opening.Lock()
 	defer h.opening.Unlock()
 	err := errors.Join(errors.Join(lost...), h.namespace.Close())
-	for _, shared := range h.devices {
+	for _, shared := range slices.AppendSeq(h.removed, maps.Values(h.devices)) {
 		err = errors.Join(err, shared.release())
 	}
 	h.devices = nil
@@ -250,17 +270,12 @@ func (h *Host) newHandle() cmcore.Handle {
 
 // liveLinks returns the links whose agents are still there.
 func (h *Host) liveLinks() ([]*link, error) {
+	h.scan()
 	h.mu.Lock()
-	watches := h.holders != nil && !h.closed
-	h.mu.Unlock()
-	if watches {
-		h.scan()
-	}
-	h.mu.Lock()
-	live := slices.DeleteFunc(slices.Concat(h.links, h.later), (*link).lost)
-	h.mu.Unlock()
+	defer h.mu.Unlock()
+	live := slices.DeleteFunc(slices.Clone(h.links), (*link).lost)
 	if len(live) == 0 {
-		return nil, h.links[0].lostError()
+		return nil, h.links[0].lostErrorLocked()
 	}
 	return live, nil
 }

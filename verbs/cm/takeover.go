@@ -128,15 +128,28 @@ func (l *link) resume(session *client.Session) {
 	l.session.Store(session)
 }
 
-// remove tells each ID whose last device this was.
+// remove tells each ID whose last device this was, unless it waits for the next.
 func (l *link) remove() {
+	l.host.retire(l.name)
+	for _, id := range l.orphans() {
+		id.mu.Lock()
+		if !id.awaitsDevices() {
+			id.raise(&Event{Type: EventDeviceRemoval, Err: l.lostError()})
+		}
+		id.mu.Unlock()
+	}
+}
+
+// orphans empties the link for good, and returns the IDs that have no other.
+func (l *link) orphans() (ids []*ID) {
 	l.host.mu.Lock()
 	defer l.host.mu.Unlock()
-	ids := l.ids
+	held := l.ids
 	l.ids, l.reminders, l.removed = map[cmcore.Handle]*ID{}, nil, true
-	for handle, id := range ids {
+	for handle, id := range held {
 		if !slices.ContainsFunc(l.host.links, func(other *link) bool { return other.ids[handle] == id }) {
-			id.post(&Event{Type: EventDeviceRemoval, ID: id, Err: l.lostErrorLocked()})
+			ids = append(ids, id)
 		}
 	}
+	return ids
 }

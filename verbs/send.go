@@ -32,9 +32,10 @@ func (qp *QP) PostSend(wrs ...SendWR) (n int, err error) {
 		e.Receive()
 	}
 	for ; n < len(wrs); n++ {
-		if err = qp.post(&wrs[n]); err != nil {
+		if err = qp.prepare(&wrs[n]); err != nil {
 			break
 		}
+		qp.common.Sends.Push()
 	}
 	if n > 0 {
 		qp.provider.PostedSends()
@@ -55,8 +56,21 @@ func (qp *QP) SendRoom() int {
 	return qp.common.Sends.Room()
 }
 
-// post checks a request and copies it into the send queue.
-func (qp *QP) post(wr *SendWR) error {
+// CheckSend posts nothing, and says why PostSend would refuse any one of the requests.
+// With SendRoom, it lets a caller post a list whole or not at all.
+func (qp *QP) CheckSend(wrs ...SendWR) (err error) {
+	if err := qp.dev.enter(&qp.closed); err != nil {
+		return err
+	}
+	defer qp.dev.engine.Unlock()
+	for i := 0; i < len(wrs) && err == nil; i++ {
+		err = qp.prepare(&wrs[i])
+	}
+	return err
+}
+
+// prepare checks a request and copies it into the next place of the send queue.
+func (qp *QP) prepare(wr *SendWR) error {
 	queue := &qp.common.Sends
 	switch {
 	case qp.common.State < rdma.ReadyToSend:
@@ -86,7 +100,6 @@ func (qp *QP) post(wr *SendWR) error {
 	if !qp.dev.keys.Usable(qp.common.PD, r.Buffers, need) {
 		r.Status = rdma.ErrLocalProtection
 	}
-	queue.Push()
 	return nil
 }
 

@@ -4,6 +4,7 @@ package main
 import "C"
 
 import (
+	"cmp"
 	"math"
 	"sync"
 	"unsafe"
@@ -200,6 +201,30 @@ func translateFlush(wr *verbs.SendWR, in *C.wr_flush) error {
 	return nil
 }
 
+// translateBatch fills p.sends from the front of a list, up to a request that it refuses.
+func (p *posting) translateBatch(qp *queuePair, wr *C.struct_ibv_send_wr) (batch []verbs.SendWR, rest *C.struct_ibv_send_wr, refusal error) {
+	n := 0
+	for ; wr != nil && n < batchSize; n, wr = n+1, wr.next {
+		if refusal = p.translateSend(qp, n, wr); refusal != nil {
+			break
+		}
+	}
+	return p.sends[:n], wr, refusal
+}
+
+// checkList finds what would stop a list partway.
+func (p *posting) checkList(qp *queuePair, wr *C.struct_ibv_send_wr) (err error) {
+	for room := qp.SendRoom(); wr != nil && err == nil; {
+		var batch []verbs.SendWR
+		batch, wr, err = p.translateBatch(qp, wr)
+		err = cmp.Or(qp.CheckSend(batch...), err)
+		if room -= len(batch); room < 0 && err == nil {
+			err = verbs.ErrQueueFull
+		}
+	}
+	return err
+}
+
 // corePostSend counts the requests that it took. If whole is set, that is all or none.
 //
 //export corePostSend
@@ -208,20 +233,14 @@ func corePostSend(public *C.struct_ibv_qp, wr *C.struct_ibv_send_wr, taken *C.in
 	p := &qp.context.posting
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if whole && wr.next != nil {
-		if err := qp.checkList(public, wr); err != nil {
-			return code(err)
-		}
-	}
 	var refusal error
+	if whole && wr.next != nil {
+		refusal = p.checkList(qp, wr)
+	}
 	for wr != nil && refusal == nil {
-		n := 0
-		for ; wr != nil && n < batchSize; n, wr = n+1, wr.next {
-			if refusal = p.translateSend(qp, n, wr); refusal != nil {
-				break
-			}
-		}
-		n, err := qp.PostSend(p.sends[:n]...)
+		var batch []verbs.SendWR
+		batch, wr, refusal = p.translateBatch(qp, wr)
+		n, err := qp.PostSend(batch...)
 		if p.binds {
 			p.noteKeys(n)
 		}

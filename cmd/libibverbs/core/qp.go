@@ -19,8 +19,6 @@ type queuePair struct {
 	context   *context
 	datagram  bool
 	signalAll bool
-	// operations are those of its type, as send_ops_flags.
-	operations C.uint64_t
 	// rateLimit is in kbit/s.
 	rateLimit atomic.Uint32
 	// peerOffer is what ibv_set_ece was given, for the move to RTR.
@@ -99,7 +97,6 @@ func coreCreateQP(context *C.struct_ibv_context, attr *C.struct_ibv_qp_init_attr
 		return code(err)
 	}
 	qp := &queuePair{context: contextOf(context), datagram: config.Type == verbs.UD, signalAll: attr.sq_sig_all != 0}
-	qp.operations = qpTypes[attr.qp_type].operations
 	if qp.QP, err = pd.NewQP(config); err != nil {
 		return queueCode(err, max(config.SendDepth, config.RecvDepth), config.MaxBuffers, config.MaxInline)
 	}

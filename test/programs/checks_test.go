@@ -26,7 +26,7 @@ func TestChecks(t *testing.T) {
 			}
 			before := n.count(t, "placed_in_xdp")
 			n.run(t, program+" "+name)
-			if placed := n.count(t, "placed_in_xdp") > before; name == "device_memory" && !placed {
+			if placed := n.count(t, "placed_in_xdp") > before; strings.HasPrefix(name, "device_memory") && !placed {
 				t.Error("XDP placed nothing")
 			}
 		})

@@ -18,17 +18,16 @@ type pyverbsResult struct {
 // pyverbsSkips pins how many vendor-neutral cases are skipped for each cause, by
 // the words of the suite in rdma-core 44. docs/programs.md explains them.
 var pyverbsSkips = map[string]int{
-	"Device memory is not supported": 14,
-	"dmabuf":                         10,
-	"QP type 8":                      6,
-	"Raw Packet QP":                  5,
-	"Extended CQ is not supported":   4,
-	"ODP implicit":                   3,
-	"Importing a device":             1,
+	"dmabuf":                       10,
+	"QP type 8":                    6,
+	"Raw Packet QP":                5,
+	"Extended CQ is not supported": 4,
+	"Some object imports":          1,
+	"Importing a device":           1,
 }
 
 const (
-	pyverbsPasses = 124
+	pyverbsPasses = 140
 	// Cases that need huge pages pass or are skipped, as the machine has them.
 	pyverbsHugePageCases = 3
 	pyverbsPatience      = 10 * time.Minute

@@ -34,8 +34,10 @@ func TestPingpong(t *testing.T) {
 			l.exchange(t, symmetric(fmt.Sprintf("ibv_%s_pingpong -p PORT -g 0 -n %d%s%s", service, rounds, check, events), want, rounds))
 		}
 	}
-	// These use ibv_wr_*, an extended CQ, on-demand paging and IPv6.
+	// These use ibv_wr_*, an extended CQ, on-demand paging, device memory and IPv6.
 	l.exchange(t,
+		symmetric(fmt.Sprint("ibv_rc_pingpong -p PORT -g 0 -c -O -P -o -n ", rounds), fmt.Sprint("^", rounds, " iters in"), rounds),
+		symmetric(fmt.Sprint("ibv_rc_pingpong -p PORT -g 0 -c -j -n ", rounds), fmt.Sprint("^", rounds, " iters in"), rounds),
 		symmetric(fmt.Sprint("ibv_rc_pingpong -p PORT -g 0 -c -N -t -o -n ", rounds), "^Average receive completion clock cycles", rounds),
 		exchange{"rping -s -V -C 5 -a ::", "rping -c -V -v -C 5 -a " + l.server.IPv6.String(), "rdma-ping-4: ", 20},
 	)

@@ -45,6 +45,12 @@ struct device {
 	int index;
 };
 
+struct dm {
+	struct ibv_dm public;
+	char *bytes;
+	size_t length;
+};
+
 /* FLUSH, as the ABI has had it since rdma-core 45, for programs built with newer headers. */
 enum {
 	WR_FLUSH = 14,

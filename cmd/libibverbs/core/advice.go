@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/internal/rdma/memory"
 	"github.com/xroce/xroce/verbs"
 )
 
@@ -43,15 +44,15 @@ func locateOnDemand(pd *C.struct_ibv_pd, sge C.struct_ibv_sge, need verbs.Access
 	contextOf(pd.context).regions.visit(verbs.Key(sge.lkey), func(found unsafe.Pointer) {
 		public := (*C.struct_ibv_mr)(found)
 		mr := behind[region](public)
-		switch offset := uint64(sge.addr) - mr.Addr(); {
+		switch offset, size := uint64(sge.addr)-mr.Addr(), uint64(len(mr.Bytes())); {
 		case mr.access&verbs.OnDemand == 0:
 			err = invalid("advice is for on-demand MRs")
 		case behind[verbs.PD](public.pd) != behind[verbs.PD](pd) || mr.access&need != need:
 			err = fmt.Errorf("the MR is another PD's, or not writable: %w", unix.EPERM)
-		case offset > uint64(public.length) || uint64(sge.length) > uint64(public.length)-offset:
+		case offset > size || uint64(sge.length) > size-offset:
 			err = fmt.Errorf("the range is not within the MR: %w", unix.EFAULT)
 		default:
-			addr, err = *as[C.uintptr_t](&public.addr)+C.uintptr_t(offset), nil
+			addr, err = C.uintptr_t(memory.Address(mr.Bytes()))+C.uintptr_t(offset), nil
 		}
 	})
 	return addr, err

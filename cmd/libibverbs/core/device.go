@@ -10,6 +10,8 @@ import (
 	"sync"
 	"unsafe"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/xroce/xroce/cmd/libibverbs/sysfs"
 	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/verbs"
@@ -90,21 +92,58 @@ func warnIfUnusable(iface string, port verbs.Port) {
 	}
 }
 
-//export coreOpenDevice
-func coreOpenDevice(device *C.struct_ibv_device, out **C.struct_ibv_context) C.int {
+func openContext(device *C.struct_ibv_device) (*context, error) {
 	name := sysfs.Interface(C.GoString(&device.name[0]))
 	opened, err := verbs.Open(name, verbs.Options{})
 	if err != nil {
-		return loudCode(err)
+		return nil, err
 	}
 	warnIfUnusable(name, opened.Port())
 	addProcessorUser()
-	public := expose[C.struct_verbs_context](nil, &context{Device: opened})
-	*public = *contextTemplate
-	public.context.device, public.context.async_fd = device, C.int(opened.Events().FD())
+	return &context{Device: opened}, nil
+}
+
+func (c *context) setDescriptors(public *C.struct_ibv_context) {
+	public.async_fd = C.int(c.Events().FD())
 	// There is no command descriptor, but programs duplicate it before they learn that.
-	public.context.cmd_fd = public.context.async_fd
+	public.cmd_fd = public.async_fd
+}
+
+//export coreOpenDevice
+func coreOpenDevice(device *C.struct_ibv_device, out **C.struct_ibv_context) C.int {
+	c, err := openContext(device)
+	if err != nil {
+		return loudCode(err)
+	}
+	public := expose[C.struct_verbs_context](nil, c)
+	*public = *contextTemplate
+	public.context.device = device
+	c.setDescriptors(&public.context)
 	*out = &public.context
+	return 0
+}
+
+var reopening sync.Mutex
+
+// coreReopenDevice puts a context of this process behind the struct of an inherited one.
+//
+//export coreReopenDevice
+func coreReopenDevice(public *C.struct_ibv_context) C.int {
+	reopening.Lock()
+	defer reopening.Unlock()
+	h := handleOf(extended(public))
+	if h.epoch == epoch {
+		return 0
+	}
+	c, err := openContext(public.device)
+	if err != nil {
+		return loudCode(err)
+	}
+	if flags, err := unix.FcntlInt(uintptr(public.async_fd), unix.F_GETFL, 0); err == nil {
+		_ = unix.SetNonblock(c.Events().FD(), flags&unix.O_NONBLOCK != 0) // the descriptor is open
+	}
+	c.setDescriptors(public)
+	attach(h, nil, c)
 	return 0
 }
 

@@ -9,6 +9,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -36,15 +37,21 @@ var exposed = struct {
 func expose[Public, Object any](owner *C.struct_ibv_context, object *Object) *Public {
 	var public *Public
 	h := (*C.struct_handle)(allocate(C.sizeof_struct_handle + unsafe.Sizeof(*public)))
+	attach(h, owner, object)
+	return (*Public)(unsafe.Add(unsafe.Pointer(h), C.sizeof_struct_handle))
+}
+
+// attach has a handle lead to object. The front reads the epoch without a lock, so it comes last.
+func attach[Object any](h *C.struct_handle, owner *C.struct_ibv_context, object *Object) {
 	p := &pin{owner: owner}
 	p.Pin(object)
-	h.object, h.epoch = unsafe.Pointer(object), epoch
+	h.object = unsafe.Pointer(object)
 	exposed.Lock()
 	defer exposed.Unlock()
 	exposed.pins[h] = p
 	exposed.count++
 	h.number = exposed.count
-	return (*Public)(unsafe.Add(unsafe.Pointer(h), C.sizeof_struct_handle))
+	atomic.StoreUint32(as[uint32](&h.epoch), uint32(epoch))
 }
 
 func withdraw[Public any](public *Public) {

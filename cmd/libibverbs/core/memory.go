@@ -17,7 +17,10 @@ import (
 // region is an ibv_mr.
 type region struct {
 	*verbs.MR
+	// access and iova are as the program gave them.
 	access verbs.Access
+	iova   uint64
+	onDM   bool
 }
 
 // accessOf drops the flags that are only hints.
@@ -32,8 +35,6 @@ func memoryAt(addr C.uintptr_t, length C.size_t, access verbs.Access) ([]byte, e
 	switch {
 	case length == 0:
 		return nil, nil
-	case onDemand && addr == 0 && length == math.MaxUint64:
-		return nil, unsupported("implicit on-demand paging")
 	case length > math.MaxInt64 || addr+length < addr:
 		return nil, invalid("the range runs past the end of the address space")
 	}
@@ -54,8 +55,31 @@ func memoryAt(addr C.uintptr_t, length C.size_t, access verbs.Access) ([]byte, e
 	return unsafe.Slice(*as[*byte](&addr), length), nil
 }
 
-func exposeMR(pd *C.struct_ibv_pd, mr *verbs.MR, access verbs.Access) *C.struct_ibv_mr {
-	public := expose[C.struct_ibv_mr](pd.context, &region{mr, access})
+// A registration is an MR's terms, for package verbs.
+type registration struct {
+	memory []byte
+	iova   uint64
+	access verbs.Access
+}
+
+// registrationOf makes an implicit on-demand MR an explicit one, of every address that
+// can be mapped.
+func registrationOf(addr C.uintptr_t, length C.size_t, iova uint64, access verbs.Access) (registration, error) {
+	if access&verbs.OnDemand != 0 && addr == 0 && length == math.MaxUint64 {
+		if iova != 0 {
+			return registration{}, invalid("an implicit MR has no IOVA")
+		}
+		addr = C.uintptr_t(os.Getpagesize())
+		length = math.MaxInt64 - addr
+		iova = uint64(addr)
+		access &^= verbs.ZeroBased
+	}
+	memory, err := memoryAt(addr, length, access)
+	return registration{memory, iova, access}, err
+}
+
+func exposeMR(pd *C.struct_ibv_pd, mr *region) *C.struct_ibv_mr {
+	public := expose[C.struct_ibv_mr](pd.context, mr)
 	public.context, public.pd, public.handle = pd.context, pd, numberOf(public)
 	public.addr, public.length = unsafe.Pointer(unsafe.SliceData(mr.Bytes())), C.size_t(len(mr.Bytes()))
 	public.lkey, public.rkey = C.uint32_t(mr.Key()), C.uint32_t(mr.Key())
@@ -67,13 +91,14 @@ func exposeMR(pd *C.struct_ibv_pd, mr *verbs.MR, access verbs.Access) *C.struct_
 //export coreRegisterMR
 func coreRegisterMR(pd *C.struct_ibv_pd, addr C.uintptr_t, length C.size_t, iova C.uint64_t, flags C.uint, out **C.struct_ibv_mr) C.int {
 	access := accessOf(flags)
-	memory, err := memoryAt(addr, length, access)
+	r, err := registrationOf(addr, length, uint64(iova), access)
 	if err != nil {
 		return code(err)
 	}
-	mr, err := behind[verbs.PD](pd).RegisterAt(memory, uint64(iova), access)
+	mr, err := behind[verbs.PD](pd).RegisterAt(r.memory, r.iova, r.access)
 	if err == nil {
-		*out = exposeMR(pd, mr, access)
+		*out = exposeMR(pd, &region{MR: mr, access: access, iova: uint64(iova)})
+		(*out).length = length
 		*as[C.uintptr_t](&(*out).addr) = addr
 	}
 	return creationCode(err)
@@ -83,7 +108,7 @@ func coreRegisterMR(pd *C.struct_ibv_pd, addr C.uintptr_t, length C.size_t, iova
 func coreAllocMR(pd *C.struct_ibv_pd, length C.size_t, flags C.uint, out **C.struct_ibv_mr) C.int {
 	mr, err := behind[verbs.PD](pd).Alloc(int(length), accessOf(flags))
 	if err == nil {
-		*out = exposeMR(pd, mr, accessOf(flags))
+		*out = exposeMR(pd, &region{MR: mr, access: accessOf(flags), iova: mr.Addr()})
 	}
 	return creationCode(err)
 }
@@ -91,9 +116,12 @@ func coreAllocMR(pd *C.struct_ibv_pd, length C.size_t, flags C.uint, out **C.str
 //export coreReregisterMR
 func coreReregisterMR(public *C.struct_ibv_mr, changes C.int, pd *C.struct_ibv_pd, addr C.uintptr_t, length C.size_t, flags C.uint) C.int {
 	mr := behind[region](public)
+	if mr.onDM {
+		return code(unsupported("re-registering an MR from ibv_reg_dm_mr"))
+	}
 	iova, access := uint64(addr), accessOf(flags)
 	if changes&C.IBV_REREG_MR_CHANGE_TRANSLATION == 0 {
-		addr, length, iova = *as[C.uintptr_t](&public.addr), public.length, mr.Addr()
+		addr, length, iova = *as[C.uintptr_t](&public.addr), public.length, mr.iova
 	}
 	if changes&C.IBV_REREG_MR_CHANGE_ACCESS == 0 {
 		access = mr.access
@@ -101,13 +129,14 @@ func coreReregisterMR(public *C.struct_ibv_mr, changes C.int, pd *C.struct_ibv_p
 	if changes&C.IBV_REREG_MR_CHANGE_PD == 0 {
 		pd = public.pd
 	}
-	memory, err := memoryAt(addr, length, access)
+	r, err := registrationOf(addr, length, iova, access)
 	if err == nil {
-		err = mr.Reregister(behind[verbs.PD](pd), memory, iova, access)
+		err = mr.Reregister(behind[verbs.PD](pd), r.memory, r.iova, r.access)
 	}
 	if err == nil {
 		redepend(public, public.pd, pd)
-		mr.access, public.pd, public.length = access, pd, length
+		mr.access, mr.iova = access, iova
+		public.pd, public.length = pd, length
 		*as[C.uintptr_t](&public.addr) = addr
 	}
 	return code(err)

@@ -57,13 +57,13 @@ func coreQueryDevice(public *C.struct_ibv_context, out *C.struct_ibv_device_attr
 		},
 		device_cap_flags_ex: capabilities, phys_port_cnt_ex: 1,
 		completion_timestamp_mask: math.MaxUint64, hca_core_clock: 1e6, // kHz
-		packet_pacing_caps: pacingCapabilities,
+		packet_pacing_caps: pacingCapabilities, max_dm_size: maxDMSize,
 	}
 	setText(out.orig_attr.fw_ver[:], sysfs.FirmwareVersion)
 
 	const messages = C.IBV_ODP_SUPPORT_SEND | C.IBV_ODP_SUPPORT_RECV | C.IBV_ODP_SUPPORT_SRQ_RECV
 	const reliable = messages | C.IBV_ODP_SUPPORT_WRITE | C.IBV_ODP_SUPPORT_READ | C.IBV_ODP_SUPPORT_ATOMIC
-	out.odp_caps.general_caps, out.xrc_odp_caps = C.IBV_ODP_SUPPORT, reliable
+	out.odp_caps.general_caps, out.xrc_odp_caps = C.IBV_ODP_SUPPORT|C.IBV_ODP_SUPPORT_IMPLICIT, reliable
 	paging := &out.odp_caps.per_transport_caps
 	paging.rc_odp_caps, paging.uc_odp_caps, paging.ud_odp_caps = reliable, messages|C.IBV_ODP_SUPPORT_WRITE, messages
 	return 0

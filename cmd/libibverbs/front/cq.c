@@ -8,7 +8,8 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *cq_co
 {
 	struct ibv_cq *cq = NULL;
 
-	if (as_code(CALL_ON(coreCreateCQ, context, depth, channel, vector, &cq)))
+	if (as_code(CHECK_PART(channel)
+			    ?: CALL_ON(coreCreateCQ, context, depth, channel, vector, &cq)))
 		return NULL;
 	cq->cq_context = cq_context;
 	return cq;

@@ -41,10 +41,24 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
 	return AS_POINTER(device ? CALL(coreOpenDevice, device, &context) : EINVAL, context);
 }
 
+/* A closed context has no epoch. */
+static bool is_inherited(struct ibv_context *context)
+{
+	return CHECK_OWN(context) == EBADF && HANDLE(context)->epoch;
+}
+
+int check_context(struct ibv_context *context)
+{
+	return is_inherited(context) ? CALL(coreReopenDevice, context) : CHECK_OWN(context);
+}
+
 int ibv_close_device(struct ibv_context *context)
 {
 	struct handle **left = NULL;
 
+	/* A child that has made nothing in an inherited context has nothing to close. */
+	if (is_inherited(context))
+		return 0;
 	if (as_code(CALL_ON(coreCloseDevice, context, &left)))
 		return -1;
 	for (struct handle **handle = left; *handle; handle++)

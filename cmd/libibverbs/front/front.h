@@ -86,8 +86,16 @@ static inline int leave_core(int result)
 				   default: 0)) -                                                  \
 	 1)
 
-/* CHECK refuses an object that is missing, or belongs to the process that forked this one. */
-#define CHECK(object) (!(object) ? EINVAL : HANDLE(object)->epoch != epoch ? EBADF : 0)
+/* CHECK_OWN refuses an object that is missing, or belongs to the process that forked this one. */
+#define CHECK_OWN(object) (!(object) ? EINVAL : HANDLE(object)->epoch != epoch ? EBADF : 0)
+
+/* CHECK is CHECK_OWN, except that a child may use a context that it has inherited. */
+#define CHECK(object)                                                                              \
+	_Generic((object),                                                                         \
+		struct ibv_context *: check_context((void *)(object)),                             \
+		default: CHECK_OWN(object))
+
+HIDDEN int check_context(struct ibv_context *context);
 
 /* CHECK_NUMBER refuses an object whose handle field is wrong, as the kernel would. */
 #define NUMBER_IN(type, object) struct type * : ((struct type *)(object))->handle
@@ -95,7 +103,7 @@ static inline int leave_core(int result)
 #define CHECK_NUMBER(object)                                                                       \
 	(_Generic((object), NUMBER_IN(ibv_pd, object), NUMBER_IN(ibv_mr, object),                  \
 		  NUMBER_IN(ibv_mw, object), NUMBER_IN(ibv_cq, object), NUMBER_IN(ibv_qp, object), \
-		  NUMBER_IN(ibv_srq, object), NUMBER_IN(ibv_ah, object),                           \
+		  NUMBER_IN(ibv_srq, object), NUMBER_IN(ibv_ah, object), NUMBER_IN(ibv_dm, object), \
 		  default: HANDLE(object)->number) == HANDLE(object)->number ? 0 : ENOENT)
 /* clang-format on */
 
@@ -143,6 +151,7 @@ static inline int as_status(int error)
 /* What a new context starts as. Each file's install function adds its operations. */
 HIDDEN void install_device_ops(struct verbs_context *context);
 HIDDEN void install_memory_ops(struct verbs_context *context);
+HIDDEN void install_dm_ops(struct verbs_context *context);
 HIDDEN void install_cq_ops(struct verbs_context *context);
 HIDDEN void install_qp_ops(struct verbs_context *context);
 

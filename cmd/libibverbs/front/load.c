@@ -64,6 +64,7 @@ __attribute__((constructor)) static void prepare(void)
 
 	install_device_ops(&context_template);
 	install_memory_ops(&context_template);
+	install_dm_ops(&context_template);
 	install_cq_ops(&context_template);
 	install_qp_ops(&context_template);
 }

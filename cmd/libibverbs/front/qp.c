@@ -5,8 +5,8 @@ static int check_parts(struct ibv_qp_init_attr_ex *attr)
 {
 	struct ibv_pd *pd = attr->comp_mask & IBV_QP_INIT_ATTR_PD ? attr->pd : NULL;
 
-	if (attr->qp_type == IBV_QPT_XRC_RECV)
-		return 0; /* it has none, and programs leave the fields unset */
+	if (attr->qp_type == IBV_QPT_XRC_RECV) /* programs leave its other fields unset */
+		return attr->comp_mask & IBV_QP_INIT_ATTR_XRCD ? CHECK_PART(attr->xrcd) : 0;
 	if (attr->qp_type == IBV_QPT_XRC_SEND)
 		return CHECK_PART(pd) ?: CHECK_PART(attr->send_cq);
 	return CHECK_PART(pd) ?: CHECK_PART(attr->send_cq) ?: CHECK_PART(attr->recv_cq) ?: CHECK_PART(attr->srq);
@@ -119,9 +119,11 @@ int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
 static struct ibv_srq *create_srq_ex(struct ibv_context *context, struct ibv_srq_init_attr_ex *attr)
 {
 	struct ibv_pd *pd = attr->comp_mask & IBV_SRQ_INIT_ATTR_PD ? attr->pd : NULL;
+	struct ibv_xrcd *xrcd = attr->comp_mask & IBV_SRQ_INIT_ATTR_XRCD ? attr->xrcd : NULL;
+	struct ibv_cq *cq = attr->comp_mask & IBV_SRQ_INIT_ATTR_CQ ? attr->cq : NULL;
 	struct ibv_srq *srq = NULL;
 
-	if (as_code(CHECK_PART(pd) ?: CALL_ON(coreCreateSRQ, context, attr, &srq)))
+	if (as_code(CHECK_PART(pd) ?: CHECK_PART(xrcd) ?: CHECK_PART(cq) ?: CALL_ON(coreCreateSRQ, context, attr, &srq)))
 		return NULL;
 	srq->srq_context = attr->srq_context;
 	return srq;

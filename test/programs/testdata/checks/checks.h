@@ -63,6 +63,7 @@ void add_check(const char *name, void (*run)(void));
 int status_of(void (*run)(void));
 
 struct end open_end(void);
+struct end end_in(struct ibv_context *context);
 void connect_ends(struct end *a, struct end *b);
 /* Resets both QPs first, as after an error. */
 void reconnect_ends(struct end *a, struct end *b);

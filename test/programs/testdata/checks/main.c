@@ -46,6 +46,15 @@ int status_of(void (*run)(void))
 struct end open_end(void)
 {
 	struct ibv_device **devices = ibv_get_device_list(NULL);
+	struct ibv_context *context;
+
+	REQUIRE(devices && (context = ibv_open_device(devices[0])));
+	ibv_free_device_list(devices);
+	return end_in(context);
+}
+
+struct end end_in(struct ibv_context *context)
+{
 	struct ibv_qp_init_attr_ex attr = {
 		.cap = {DEPTH, DEPTH, 3, 3, 64},
 		.qp_type = IBV_QPT_RC,
@@ -57,10 +66,8 @@ struct end open_end(void)
 		.cq_context = (void *)1, /* programs store small numbers there */
 		.wc_flags = IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP,
 	};
-	struct end e;
+	struct end e = {context};
 
-	REQUIRE(devices && (e.context = ibv_open_device(devices[0])));
-	ibv_free_device_list(devices);
 	REQUIRE(attr.pd = e.pd = ibv_alloc_pd(e.context));
 	REQUIRE(cq_attr.channel = e.channel = ibv_create_comp_channel(e.context));
 	REQUIRE(e.cq_ex = ibv_create_cq_ex(e.context, &cq_attr));

@@ -182,7 +182,7 @@ static void fork_and_transfer(int generations)
 	if (generations) {
 		REQUIRE((child = fork()) >= 0);
 		if (!child) {
-			REQUIRE(!ibv_alloc_pd(a.context) && errno == EBADF);
+			REQUIRE(!ibv_reg_mr(a.pd, a.bytes, SIZE, 0) && errno == EBADF);
 			REQUIRE(ibv_destroy_qp(a.qp) == EBADF);
 			fork_and_transfer(generations - 1);
 			exit(0);
@@ -195,4 +195,38 @@ static void fork_and_transfer(int generations)
 CHECK(fork_after_use)
 {
 	fork_and_transfer(2);
+}
+
+static struct end parent;
+
+static void use_inherited_context(void)
+{
+	struct end a = end_in(parent.context), b = open_end();
+	struct ibv_async_event event;
+
+	REQUIRE(!ibv_create_cq(a.context, 1, NULL, parent.channel, 0) && errno == EBADF);
+	REQUIRE(ibv_dealloc_pd(parent.pd) == EBADF);
+	while (!ibv_get_async_event(a.context, &event))
+		ibv_ack_async_event(&event);
+	REQUIRE(errno == EAGAIN);
+	connect_ends(&a, &b);
+	verify_transfer(&a, b.mr);
+	verify_transfer(&b, a.mr);
+	REQUIRE(!ibv_close_device(a.context));
+}
+
+static void close_inherited_context(void)
+{
+	REQUIRE(!ibv_close_device(parent.context));
+}
+
+/* A daemon opens its device, so as to report failure, and then forks. */
+CHECK(inherited_context)
+{
+	struct end b;
+
+	open_ends(&parent, &b);
+	REQUIRE(!fcntl(parent.context->async_fd, F_SETFL, O_NONBLOCK));
+	REQUIRE(!status_of(use_inherited_context) && !status_of(close_inherited_context));
+	verify_transfer(&parent, b.mr);
 }

@@ -95,6 +95,13 @@ CHECK(builder_posts_all_or_nothing)
 
 	ibv_wr_bind_mw(start_list(&a, &b), NULL, 0, &(struct ibv_mw_bind_info){0});
 	require_nothing_posted(&a, &b);
+
+	/* The core takes a list in batches, and this fault is past the first. */
+	start_list(&a, &b);
+	for (int i = 0; i < DEPTH - 2; i++)
+		ibv_wr_rdma_write(qp, b.mr->rkey, (uintptr_t)b.bytes);
+	ibv_wr_atomic_fetch_add(qp, b.mr->rkey, (uintptr_t)b.bytes, 1);
+	require_nothing_posted(&a, &b);
 }
 
 /* Headers from rdma-core 45 on have wr_flush after wr_atomic_write. */
@@ -199,7 +206,6 @@ CHECK(unsupported)
 #define REFUSED(failure) REQUIRE((errno = 0, failure) && errno == EOPNOTSUPP)
 	REFUSED(!ibv_create_qp(a.pd, &raw));
 	REFUSED(!ibv_reg_dmabuf_mr(a.pd, 0, SIZE, 0, -1, 0));
-	REFUSED(!ibv_reg_mr(a.pd, NULL, SIZE_MAX, IBV_ACCESS_ON_DEMAND));
 	REFUSED(!ibv_import_pd(a.context, 0));
 	REFUSED(rsocket(AF_INET, SOCK_STREAM, 0) == -1);
 	REQUIRE(ibv_open_xrcd(a.context, &shared) && ibv_open_xrcd(a.context, &shared));

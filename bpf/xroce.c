@@ -2,6 +2,7 @@
 //go:build ignore
 
 /* The BPF object: the rules in core/, and each hook that hands them packets. */
+#include "process.h"
 #include "xdp.h"
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
@@ -25,9 +26,11 @@ DESCRIBE(enum, wake);
 DESCRIBE(enum, wire);
 DESCRIBE(struct, captured);
 DESCRIBE(struct, context);
+DESCRIBE(struct, in_train);
 DESCRIBE(struct, inbox);
 DESCRIBE(struct, key);
 DESCRIBE(struct, page_bytes);
 DESCRIBE(struct, qp);
 DESCRIBE(struct, recv_queue);
 DESCRIBE(struct, ticket);
+DESCRIBE(struct, train);

@@ -158,6 +158,7 @@ const (
 	XDPFlagFLAG_COMPLETES       XDPFlag = 8
 	XDPFlagFLAG_SOLICITED       XDPFlag = 16
 	XDPFlagFLAG_CONGESTED       XDPFlag = 32
+	XDPFlagFLAG_IN_TRAIN        XDPFlag = 64
 	XDPFlagFLAG_DEFERRED        XDPFlag = 128
 )
 
@@ -170,6 +171,13 @@ type XDPGroup struct {
 	_     structs.HostLayout
 	Count uint32
 	Qpns  [64]uint32
+}
+
+type XDPInTrain struct {
+	_         structs.HostLayout
+	At        uint32
+	Length    uint32
+	Followers uint32
 }
 
 type XDPInbox struct {
@@ -491,6 +499,19 @@ type XDPTicket struct {
 	Secret uint64
 }
 
+type XDPTrain struct {
+	_         structs.HostLayout
+	Address   uint64
+	ArrivedAt uint64
+	Network   [48]uint8
+	Length    uint32
+	Stride    uint32
+	Trailer   uint32
+	Local     uint32
+	Caller    uint32
+	Unused    uint32
+}
+
 type XDPWake uint32
 
 const (
@@ -521,6 +542,7 @@ const (
 	XDPMapXrStreams            = "xr_streams"
 	XDPMapXrWorkspace          = "xr_workspace"
 	XDPProgXroceLocal          = "xroce_local"
+	XDPProgXroceProcess        = "xroce_process"
 	XDPProgXroceReceive        = "xroce_receive"
 	XDPVarCrcTables            = "crc_tables"
 	XDPVarDescribedAccepts     = "described_accepts"
@@ -531,6 +553,7 @@ const (
 	XDPVarDescribedExtension   = "described_extension"
 	XDPVarDescribedFault       = "described_fault"
 	XDPVarDescribedFlag        = "described_flag"
+	XDPVarDescribedInTrain     = "described_in_train"
 	XDPVarDescribedInbox       = "described_inbox"
 	XDPVarDescribedKey         = "described_key"
 	XDPVarDescribedLimit       = "described_limit"
@@ -544,6 +567,7 @@ const (
 	XDPVarDescribedReply       = "described_reply"
 	XDPVarDescribedRouting     = "described_routing"
 	XDPVarDescribedTicket      = "described_ticket"
+	XDPVarDescribedTrain       = "described_train"
 	XDPVarDescribedWake        = "described_wake"
 	XDPVarDescribedWire        = "described_wire"
 	XDPVarOpcodes              = "opcodes"
@@ -593,6 +617,7 @@ type XDPSpecs struct {
 // It can be passed ebpf.CollectionSpec.Assign.
 type XDPProgramSpecs struct {
 	XroceLocal   *ebpf.ProgramSpec `ebpf:"xroce_local"`
+	XroceProcess *ebpf.ProgramSpec `ebpf:"xroce_process"`
 	XroceReceive *ebpf.ProgramSpec `ebpf:"xroce_receive"`
 }
 
@@ -633,6 +658,7 @@ type XDPVariableSpecs struct {
 	DescribedExtension   *ebpf.VariableSpec `ebpf:"described_extension"`
 	DescribedFault       *ebpf.VariableSpec `ebpf:"described_fault"`
 	DescribedFlag        *ebpf.VariableSpec `ebpf:"described_flag"`
+	DescribedInTrain     *ebpf.VariableSpec `ebpf:"described_in_train"`
 	DescribedInbox       *ebpf.VariableSpec `ebpf:"described_inbox"`
 	DescribedKey         *ebpf.VariableSpec `ebpf:"described_key"`
 	DescribedLimit       *ebpf.VariableSpec `ebpf:"described_limit"`
@@ -646,6 +672,7 @@ type XDPVariableSpecs struct {
 	DescribedReply       *ebpf.VariableSpec `ebpf:"described_reply"`
 	DescribedRouting     *ebpf.VariableSpec `ebpf:"described_routing"`
 	DescribedTicket      *ebpf.VariableSpec `ebpf:"described_ticket"`
+	DescribedTrain       *ebpf.VariableSpec `ebpf:"described_train"`
 	DescribedWake        *ebpf.VariableSpec `ebpf:"described_wake"`
 	DescribedWire        *ebpf.VariableSpec `ebpf:"described_wire"`
 	Opcodes              *ebpf.VariableSpec `ebpf:"opcodes"`
@@ -728,6 +755,7 @@ type XDPVariables struct {
 	DescribedExtension   *ebpf.Variable `ebpf:"described_extension"`
 	DescribedFault       *ebpf.Variable `ebpf:"described_fault"`
 	DescribedFlag        *ebpf.Variable `ebpf:"described_flag"`
+	DescribedInTrain     *ebpf.Variable `ebpf:"described_in_train"`
 	DescribedInbox       *ebpf.Variable `ebpf:"described_inbox"`
 	DescribedKey         *ebpf.Variable `ebpf:"described_key"`
 	DescribedLimit       *ebpf.Variable `ebpf:"described_limit"`
@@ -741,6 +769,7 @@ type XDPVariables struct {
 	DescribedReply       *ebpf.Variable `ebpf:"described_reply"`
 	DescribedRouting     *ebpf.Variable `ebpf:"described_routing"`
 	DescribedTicket      *ebpf.Variable `ebpf:"described_ticket"`
+	DescribedTrain       *ebpf.Variable `ebpf:"described_train"`
 	DescribedWake        *ebpf.Variable `ebpf:"described_wake"`
 	DescribedWire        *ebpf.Variable `ebpf:"described_wire"`
 	Opcodes              *ebpf.Variable `ebpf:"opcodes"`
@@ -752,12 +781,14 @@ type XDPVariables struct {
 // It can be passed to LoadXDPObjects or ebpf.CollectionSpec.LoadAndAssign.
 type XDPPrograms struct {
 	XroceLocal   *ebpf.Program `ebpf:"xroce_local"`
+	XroceProcess *ebpf.Program `ebpf:"xroce_process"`
 	XroceReceive *ebpf.Program `ebpf:"xroce_receive"`
 }
 
 func (p *XDPPrograms) Close() error {
 	return _XDPClose(
 		p.XroceLocal,
+		p.XroceProcess,
 		p.XroceReceive,
 	)
 }

@@ -23,11 +23,22 @@ type Device struct {
 
 	*setup.Settings
 
-	objects bpf.XDPObjects
+	objects objects
 	specs   bpf.XDPMapSpecs
 
 	mu       sync.Mutex
 	contexts map[maps.Slot]*Context
+}
+
+// objects are what goes into the kernel. The hook in process.h does not.
+type objects struct {
+	bpf.XDPMaps
+	XroceReceive *ebpf.Program `ebpf:"xroce_receive"`
+	XroceLocal   *ebpf.Program `ebpf:"xroce_local"`
+}
+
+func (o *objects) Close() error {
+	return errors.Join(o.XroceReceive.Close(), o.XroceLocal.Close(), o.XDPMaps.Close())
 }
 
 // Load loads the program, which answers by XDP_TX until SetReplies says not to.

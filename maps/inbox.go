@@ -42,6 +42,14 @@ func (in *Inbox) Next(end uint64) (*Record, []byte) {
 	return record, entry[recordSize:size]
 }
 
+// Locate returns what follows a record that has FlagInTrain.
+func Locate(payload []byte) InTrain { return *(*InTrain)(unsafe.Pointer(&payload[0])) }
+
+// Bytes returns the whole inbox, for a responder in this process.
+func (in *Inbox) Bytes() []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(in.shared)), unsafe.Sizeof(*in.shared))
+}
+
 // Release gives the space of all entries read so far back to XDP.
 func (in *Inbox) Release() { atomic.StoreUint64(&in.shared.Released, in.next) }
 

@@ -36,6 +36,10 @@ type (
 	Receive = bpf.XDPReceive
 	// Record is an entry of the inbox.
 	Record = bpf.XDPRecord
+	// InTrain stands for the payload of a Record with FlagInTrain.
+	InTrain = bpf.XDPInTrain
+	// ResponderCounters are what a responder counts.
+	ResponderCounters = bpf.XDPCounters
 )
 
 // The limits of the layout.

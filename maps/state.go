@@ -50,8 +50,10 @@ func (f Files) Close() error {
 // State is a context's maps, mapped into this process. Nothing that it points
 // to may be touched after Close.
 type State struct {
-	Slot       Slot
-	Context    *Context
+	Slot    Slot
+	Context *Context
+	// Received is what a responder in the context's own process has counted.
+	Received   *ResponderCounters
 	QPs        []QP
 	Keys       []Key
 	RecvQueues []RecvQueue
@@ -64,6 +66,20 @@ type State struct {
 	mappings     [][]byte
 	cpus         int
 }
+
+// contextFile is what Files.Context maps. The kernel's array ends after the Context,
+// but is mapped in whole pages.
+type contextFile struct {
+	context  Context
+	received ResponderCounters
+}
+
+// ContextFileSize is the least size of a file that stands in for a context's own map.
+const ContextFileSize = int(unsafe.Sizeof(contextFile{}))
+
+const smallestPage = 4096
+
+var _ [unsafe.Sizeof(Context{}) / smallestPage]struct{} = [ContextFileSize / smallestPage]struct{}{}
 
 // possibleCPUs returns a bound on the CPUs' numbers, with no need of /sys: the kernel
 // refuses a mask that is too short for them.
@@ -93,7 +109,7 @@ func Open(slot Slot, files Files) (*State, error) {
 	shared := func(file *os.File, size int) []byte { return mmap(file, 0, size, readWrite) }
 
 	page := os.Getpagesize()
-	contexts := records[Context](shared, files.Context, 1)
+	contexts := records[contextFile](shared, files.Context, 1)
 	s.QPs = records[QP](shared, files.QPs, MaxQPs)
 	s.Keys = records[Key](shared, files.Keys, MaxKeys)
 	s.RecvQueues = records[RecvQueue](shared, files.RecvQueues, MaxQPs+MaxSRQs)
@@ -105,7 +121,8 @@ func Open(slot Slot, files Files) (*State, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("map the state shared with XDP: %w", err), s.Close())
 	}
-	s.Context, s.Pauses = &contexts[0], (*Pauses)(unsafe.Pointer(&pauses[0]))
+	s.Context, s.Received = &contexts[0].context, &contexts[0].received
+	s.Pauses = (*Pauses)(unsafe.Pointer(&pauses[0]))
 	s.Inbox = Inbox{shared: &inboxes[0]}
 	s.Doorbell = Doorbell{
 		consumer: (*atomic.Uint64)(unsafe.Pointer(&consumer[0])),
@@ -117,7 +134,7 @@ func Open(slot Slot, files Files) (*State, error) {
 
 const readWrite = unix.PROT_READ | unix.PROT_WRITE
 
-func records[T Context | QP | Key | RecvQueue | bpf.XDPInbox](mmap func(*os.File, int) []byte, file *os.File, n int) []T {
+func records[T contextFile | QP | Key | RecvQueue | bpf.XDPInbox](mmap func(*os.File, int) []byte, file *os.File, n int) []T {
 	var record T
 	b := mmap(file, n*int(unsafe.Sizeof(record)))
 	if b == nil {

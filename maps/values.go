@@ -81,6 +81,7 @@ const (
 	FlagDuplicate     = uint8(bpf.XDPFlagFLAG_DUPLICATE)
 	FlagCompletes     = uint8(bpf.XDPFlagFLAG_COMPLETES)
 	FlagSolicited     = uint8(bpf.XDPFlagFLAG_SOLICITED)
+	FlagInTrain       = uint8(bpf.XDPFlagFLAG_IN_TRAIN)
 	FlagDeferred      = uint8(bpf.XDPFlagFLAG_DEFERRED)
 	FlagCongested     = uint8(bpf.XDPFlagFLAG_CONGESTED)
 )

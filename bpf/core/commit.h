@@ -53,8 +53,8 @@ STEP advance(struct packet *p, struct qp *qp)
 	if (r->notices)
 		__sync_fetch_and_and(&qp->notices, ~(__u32)r->notices);
 	p->to.notices = 0;
-	next->packets++;
-	next->bytes += p->h.payload_length;
+	next->packets += 1 + p->h.followers;
+	next->bytes += span_length(&p->h);
 	if (p->plan.claims_receive)
 		finish_claim(p);
 	qp->responder = *next;
@@ -113,6 +113,8 @@ STEP commit(struct packet *p, struct qp *qp)
 	struct record *r = &p->record;
 
 	r->msn = p->next.msn;
+	if (p->h.train_at && r->action)
+		p->plan.needs_library = true;
 	if (p->plan.needs_library && open_inbox(p))
 		return STOP;
 	if (!can_answer_now(p)) {

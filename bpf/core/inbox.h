@@ -124,7 +124,12 @@ STEP append_entry(struct packet *p, bool with_payload)
 	if (!inbox)
 		return STOP;
 	entry = inbox->ring + inbox->head % INBOX_BYTES;
-	if (with_payload) {
+	if (with_payload && p->h.train_at) {
+		*(struct in_train *)(entry + sizeof(*r)) =
+			(struct in_train){p->h.train_at, p->h.payload_length, p->h.followers};
+		r->flags |= FLAG_IN_TRAIN;
+		r->payload_length = sizeof(struct in_train);
+	} else if (with_payload) {
 		__u8 *data = entry + sizeof(*r);
 
 		if (p->h.op.deth) {

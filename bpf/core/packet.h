@@ -82,6 +82,10 @@ struct headers {
 	__u32 dest_qpn, psn, key, length, immediate, srq, qkey, source_qpn, msn;
 	/* Where in the datagram the packet and its payload are. */
 	__u32 packet_at, packet_length, payload_at, payload_length;
+	/* If not 0, the payload is not there, but at this offset of a train: see process.h. */
+	__u32 train_at;
+	/* So many more Middle packets come with this one. */
+	__u32 followers;
 	__u16 pkey;
 	__u8 opcode, flags, ack_wanted, syndrome, flush_scope;
 };
@@ -244,6 +248,12 @@ static __always_inline __u64 be64(const __u8 *at)
 static __always_inline __u8 *payload(struct packet *p)
 {
 	return p->datagram + AT_MOST(p->h.payload_at, LAST_OFFSET);
+}
+
+/* The payload of the packet and its followers. */
+static __always_inline __u32 span_length(const struct headers *h)
+{
+	return h->payload_length * (1 + h->followers);
 }
 
 static __always_inline __u32 psn_add(__u32 psn, __u32 n)

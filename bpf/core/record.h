@@ -58,6 +58,8 @@ enum flag {
 	FLAG_COMPLETES = 1 << 3,
 	FLAG_SOLICITED = 1 << 4,
 	FLAG_CONGESTED = 1 << 5,
+	/* A struct in_train follows the record in place of the payload. */
+	FLAG_IN_TRAIN = 1 << 6,
 	/* The reply is left to the library, though nothing later waits for it. */
 	FLAG_DEFERRED = 1 << 7,
 };
@@ -97,4 +99,12 @@ struct record {
 	__u8 flags;
 	__u8 notices;
 	__u8 replay_slot;
+};
+
+/* Where a payload is in the train that the library has handed to the responder. */
+struct in_train {
+	__u32 at;
+	__u32 length;
+	/* The record also stands for so many packets after its own, which have the same length. */
+	__u32 followers;
 };

@@ -25,7 +25,7 @@ STEP check_send(struct packet *p)
 	int fault = need_receive(p);
 
 	if (!fault)
-		fault = check_receive(p, h->payload_length);
+		fault = check_receive(p, span_length(h));
 	if (fault || !h->op.last)
 		return fault;
 	complete_receive(p);
@@ -45,7 +45,7 @@ STEP check_write(struct packet *p)
 {
 	const struct headers *h = &p->h;
 	struct responder *next = &p->next;
-	__u32 length = h->payload_length;
+	__u32 length = span_length(h);
 	int fault;
 
 	if (h->op.first) {

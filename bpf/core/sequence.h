@@ -51,7 +51,9 @@ static __always_inline void fail(struct packet *p, __u32 fault)
 /* A READ takes a PSN for each packet of its response (IBA 9.7.3.1). */
 static __always_inline __u32 psns_taken(const struct packet *p, const struct qp *qp)
 {
-	return p->h.op.operation == OP_READ && p->h.length ? (p->h.length - 1) / qp->mtu + 1 : 1;
+	if (p->h.op.operation == OP_READ && p->h.length)
+		return (p->h.length - 1) / qp->mtu + 1;
+	return 1 + p->h.followers;
 }
 
 STEP plan_expected(struct packet *p, const struct qp *qp)
@@ -160,7 +162,7 @@ STAGE plan_early(struct packet *p, const struct qp *qp, __u32 ahead)
 
 	if (taken > MAX_EARLY || ahead > MAX_EARLY - taken)
 		return DROP(out_of_sequence);
-	if (keep_early(p)) {
+	if (p->h.train_at || keep_early(p)) {
 		COUNT(drop_out_of_sequence);
 	} else {
 		COUNT(early_kept);
@@ -229,7 +231,7 @@ STAGE plan_unreliable(struct packet *p, struct qp *qp)
 		p->next.operation = OP_UNDEFINED;
 	else if (p->h.psn != p->next.expected_psn || !p->next.operation)
 		return DROP(out_of_sequence);
-	p->next.expected_psn = psn_add(p->h.psn, 1);
+	p->next.expected_psn = psn_add(p->h.psn, 1 + p->h.followers);
 	return settle_unreliable(p, check_request(p, qp));
 }
 

@@ -47,6 +47,12 @@ func (*CPU) RingbufOutput(handle, data, size uint64) uint64 {
 	return 0
 }
 
+// ProbeReadKernel is bpf_probe_read_kernel, for memory that is known to be there.
+func (*CPU) ProbeReadKernel(to, length, from uint64) uint64 {
+	copy(bytesAt(to, uint32(length)), bytesAt(from, uint32(length)))
+	return 0
+}
+
 // KtimeGetNs is bpf_ktime_get_ns.
 func (*CPU) KtimeGetNs() uint64 { return uint64(mono.Now()) }
 

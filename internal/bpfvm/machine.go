@@ -94,6 +94,15 @@ func (m *Machine) populate(spec *ebpf.CollectionSpec, names []string, cpus int) 
 // Map returns the map with the given name, or nil.
 func (m *Machine) Map(name string) *Map { return m.maps[name] }
 
+// Call runs a syscall program on its context, which must not be on a goroutine's stack.
+func (m *Machine) Call(program Func, context unsafe.Pointer) {
+	c := m.acquire()
+	program(c, c.stackTop(), uint64(uintptr(context)), 0, 0, 0, 0)
+	c.running.Unlock()
+}
+
+func (c *CPU) stackTop() uint64 { return addressOf(c.memory.stack[:]) + uint64(len(c.memory.stack)) }
+
 // acquire prefers the lowest CPU, so that a lone caller always has the same one.
 func (m *Machine) acquire() *CPU {
 	for _, c := range m.cpus {

@@ -90,6 +90,21 @@ func NewArray(spec *ebpf.MapSpec) (*Map, *os.File, error) {
 	return m, file, nil
 }
 
+// NewView returns an array for SetInner whose elements are in the caller's memory.
+func NewView(spec *ebpf.MapSpec, memory []byte) *Map {
+	m := &Map{kind: ebpf.Array, stride: stride(spec)}
+	m.View(memory)
+	return m
+}
+
+// View makes programs find an array's elements, on every CPU, in the caller's memory,
+// which must outlast the map. None may be running.
+func (m *Map) View(memory []byte) {
+	m.base = addressOf(memory)
+	m.entries = uint32(uint64(len(memory)) / m.stride)
+	m.perCPU = 0
+}
+
 // File returns a new descriptor of a mappable array that New made.
 func (m *Map) File() (*os.File, error) {
 	fd, err := unix.FcntlInt(m.file.Fd(), unix.F_DUPFD_CLOEXEC, 0)

@@ -27,8 +27,7 @@ func (m *Machine) Run(program Func, frame, out []byte) (verdict uint32, length i
 	buffer := c.memory.frame[headroom:]
 	c.Data = addressOf(buffer)
 	c.DataEnd = c.Data + uint64(copy(buffer, frame))
-	top := addressOf(c.memory.stack[:]) + uint64(len(c.memory.stack))
-	verdict = uint32(program(c, top, c.Context, 0, 0, 0, 0))
+	verdict = uint32(program(c, c.stackTop(), c.Context, 0, 0, 0, 0))
 	copy(out, c.frame())
 	return verdict, len(c.frame()), nil
 }

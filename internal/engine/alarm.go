@@ -9,9 +9,9 @@ import (
 	"github.com/xroce/xroce/internal/mono"
 )
 
-// alarm is what the background goroutine sleeps on: a doorbell and a timer.
+// alarm is what the background goroutine sleeps on: doorbells and a timer.
 type alarm struct {
-	doorbell     Doorbell
+	doorbells    []Doorbell
 	epoll, timer int
 	// at is when the timer fires, or mono.Never if that is not known.
 	at mono.Time
@@ -19,15 +19,19 @@ type alarm struct {
 	stopped chan struct{}
 }
 
-func newAlarm(doorbell Doorbell) (_ *alarm, err error) {
-	a := &alarm{doorbell: doorbell, at: mono.Never, stopped: make(chan struct{})}
+func newAlarm(doorbells []Doorbell) (_ *alarm, err error) {
+	a := &alarm{doorbells: doorbells, at: mono.Never, stopped: make(chan struct{})}
 	if a.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return nil, fmt.Errorf("create an epoll descriptor: %w", err)
 	}
 	if a.timer, err = unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_CLOEXEC); err != nil {
 		return nil, errors.Join(fmt.Errorf("create a timer: %w", err), unix.Close(a.epoll))
 	}
-	for _, fd := range []int{a.timer, doorbell.FD()} {
+	watched := []int{a.timer}
+	for _, doorbell := range doorbells {
+		watched = append(watched, doorbell.FD())
+	}
+	for _, fd := range watched {
 		// Edge-triggered, so that the timer need not be read.
 		event := unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLET}
 		if err := unix.EpollCtl(a.epoll, unix.EPOLL_CTL_ADD, fd, &event); err != nil {
@@ -39,9 +43,11 @@ func newAlarm(doorbell Doorbell) (_ *alarm, err error) {
 
 // wait needs no lock.
 func (a *alarm) wait() {
-	var events [2]unix.EpollEvent
+	var events [4]unix.EpollEvent
 	_, _ = unix.EpollWait(a.epoll, events[:], -1) // a signal only costs a pass
-	a.doorbell.Answer()
+	for _, doorbell := range a.doorbells {
+		doorbell.Answer()
+	}
 }
 
 func (a *alarm) set(at mono.Time) {

@@ -11,11 +11,11 @@ import (
 const backgroundSlice = 100 * time.Microsecond
 
 // Start starts the background goroutine, and needs no lock. That counts its wake-ups in *wakeups.
-func (e *Engine) Start(doorbell Doorbell, wakeups *uint64) (err error) {
+func (e *Engine) Start(doorbells []Doorbell, wakeups *uint64) (err error) {
 	if e.clock != nil {
 		return nil
 	}
-	if e.alarm, err = newAlarm(doorbell); err != nil {
+	if e.alarm, err = newAlarm(doorbells); err != nil {
 		return err
 	}
 	go e.runBackground(wakeups)

@@ -19,6 +19,8 @@ const (
 	maxBackoff = 256
 	// streamRecords with no post between them are a stream.
 	streamRecords = 8
+	// workMemory is how long one-sided work makes more of it likely.
+	workMemory = time.Second
 )
 
 // Wake says which arrivals should wake the background goroutine.
@@ -29,6 +31,9 @@ const (
 	WakeNever Wake = iota
 	// WakeOnWork is for one-sided work, which the program would not poll for.
 	WakeOnWork
+	// WakeOnLikelyWork is that too, while peers are sending some. A source that cannot
+	// tell work from other arrivals wakes for all from this level on, and for none below.
+	WakeOnLikelyWork
 	WakeOnAny
 )
 
@@ -48,6 +53,8 @@ type Policy struct {
 	pollMode           bool
 	pollModeSince      mono.Time
 	lastPoll, lastPost mono.Time
+	// workLikelyUntil follows from UnsortedWork.
+	workLikelyUntil mono.Time
 	// returning says that the last poll found nothing, so that its caller is sure to be back.
 	returning bool
 	// sleepers counts the CQs that are armed or waited on, and spinners the callers that spin.
@@ -170,8 +177,15 @@ func (p *Policy) Plan() (wake Wake, watchdog mono.Time) {
 	if p.returning {
 		return WakeNever, watchdog
 	}
+	if p.lastPoll < p.workLikelyUntil {
+		return WakeOnLikelyWork, watchdog
+	}
 	return WakeOnWork, watchdog
 }
+
+// UnsortedWork follows one-sided work from a source that cannot tell it from other
+// arrivals before it is received.
+func (p *Policy) UnsortedWork(now mono.Time) { p.workLikelyUntil = now.Add(workMemory) }
 
 // stream has whoever waits for a stream busy-poll the interface. On a veth that work
 // is otherwise the sender's, while the receiver's core only spins. A lone message is

@@ -21,7 +21,8 @@ const (
 
 // budget keeps all of a context's QPs together from overrunning what lies ahead.
 type budget struct {
-	inFlight int
+	// limit is flightBudget, or less if a peer's link holds less.
+	limit, inFlight int
 	// epoch rises when what is in flight expires.
 	epoch        uint64
 	blockedSince mono.Time // 0 unless the flight budget is spent
@@ -46,7 +47,10 @@ type budgetShare struct {
 	epoch                 uint64
 }
 
-func newBudget() budget { return budget{peers: map[peerContext]*peerLoad{}} }
+func newBudget() budget { return budget{limit: flightBudget, peers: map[peerContext]*peerLoad{}} }
+
+// fit keeps what is in flight within what a link holds.
+func (b *budget) fit(window int) { b.limit = min(flightBudget, window) }
 
 func (b *budget) join(s *budgetShare, context peerContext) {
 	if b.peers[context] == nil {
@@ -81,7 +85,7 @@ func (b *budget) charge(s *budgetShare, inFlight, outstanding int) {
 
 // blockedUntil returns until when no QP may start a burst of requests, or 0.
 func (b *budget) blockedUntil(now mono.Time) mono.Time {
-	if b.inFlight >= flightBudget {
+	if b.inFlight >= b.limit {
 		if b.blockedSince == 0 {
 			b.blockedSince = now
 		}
@@ -95,6 +99,6 @@ func (b *budget) blockedUntil(now mono.Time) mono.Time {
 	return 0
 }
 
-func (b *budget) crowds(s *budgetShare) bool { return b.inFlight-s.inFlight >= flightBudget/2 }
+func (b *budget) crowds(s *budgetShare) bool { return b.inFlight-s.inFlight >= b.limit/2 }
 
 func (s *budgetShare) peerFull() bool { return s.peer != nil && s.peer.outstanding >= inboxBudget }

@@ -5,8 +5,8 @@ import (
 	"github.com/xroce/xroce/maps"
 )
 
-// A burst ends at this many frames, or this much payload.
-const burstFrames, burstBytes = 16, 64 << 10
+// A burst ends at this much payload, or at as many frames as its link says.
+const burstBytes = 64 << 10
 
 // burst packs one QP's packets into frames. The newest frame stays open until the
 // next starts or the burst ends, so that it can still take packets, or an AckReq.
@@ -15,13 +15,15 @@ type burst struct {
 	// frames, payload and wireBytes count what has been added. wireBytes is what
 	// the standard wire would carry, so that rates mean the same with bundles.
 	frames, payload, wireBytes int
-	open                       openFrame
+	// most is the limit on frames, once there is one.
+	most int
+	open openFrame
 }
 
 type openFrame struct {
 	path  *path
-	bytes []byte // nil unless a frame is open
-	// length is that of the frame's payload, which for a bundle is its packets.
+	bytes []byte // from the BTH on, and nil unless a frame is open
+	// length is that of the packets so far, without a bundle's own BTH.
 	length int
 	// room is what a bundle may hold, and 0 for a plain frame.
 	room, packets int
@@ -41,7 +43,7 @@ type bundling struct {
 
 // over reports whether the burst has had its allowance.
 func (b *burst) over(a *allowance) bool {
-	return b.frames >= burstFrames || b.payload >= a.payload || b.wireBytes >= a.bytes
+	return b.frames >= max(b.most, 1) || b.payload >= a.payload || b.wireBytes >= a.bytes
 }
 
 // reserve writes a packet's headers and returns where its payload goes. Once that
@@ -51,24 +53,29 @@ func (b *burst) reserve(p *path, h *wire.Header, length int, how bundling) (payl
 	if f.bytes == nil || f.length+size > min(f.room, how.room) || f.packets == maps.MaxBundlePackets {
 		b.close()
 		f.path = p
-		f.bytes = b.out.linkFor(p).Frame()
+		out := b.out.linkFor(p)
+		f.bytes = out.Next(&p.template, h.DestQPN)
+		b.most = out.burst
 		f.length, f.room, f.packets, f.replies = 0, 0, 0, 0
 		if !how.more || 2*size > how.room {
-			return p.template.Begin(f.bytes, h, length)
+			return wire.PutPacket(f.bytes, h, length)
 		}
 		f.room = how.room
 		outer := wire.Header{Opcode: how.opcode, MigReq: h.MigReq, PKey: h.PKey, DestQPN: h.DestQPN, PSN: wire.BundleVersion}
-		p.template.Begin(f.bytes, &outer, 0)
+		wire.PutPacket(f.bytes, &outer, 0)
 	}
 	return wire.PutBundled(f.bytes[f.nextBTH():], h, length)
 }
 
 func (f *openFrame) nextBTH() int {
 	if f.room == 0 {
-		return f.path.template.BTHOffset()
+		return 0
 	}
-	return f.path.template.BTHOffset() + wire.BTHLen + f.length
+	return wire.BTHLen + f.length
 }
+
+// size is from the BTH through the pad.
+func (f *openFrame) size() int { return max(f.nextBTH(), f.length) }
 
 func (b *burst) commit(opcode wire.Opcode, length int) {
 	f, size := &b.open, wire.PacketLen(opcode, length)
@@ -77,10 +84,8 @@ func (b *burst) commit(opcode wire.Opcode, length int) {
 	}
 	f.packets++
 	f.newestBTH = f.nextBTH()
-	if f.room == 0 {
-		f.length = length
-	} else {
-		f.length += size
+	f.length += size
+	if f.room != 0 {
 		b.out.counters.TxBundled++
 	}
 	b.payload += length
@@ -120,7 +125,7 @@ func (b *burst) askForAck() {
 func (b *burst) close() {
 	f := &b.open
 	if f.bytes != nil && f.packets > 0 {
-		b.out.queue(f.path, f.bytes[:f.path.template.Seal(f.bytes, f.length)])
+		b.out.queue(f.path, f.bytes[:f.size()])
 	}
 	f.bytes = nil
 }

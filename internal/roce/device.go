@@ -53,6 +53,7 @@ type Device struct {
 	failing []*QP
 
 	paths     pathTable
+	intake    intake
 	out       transmitter
 	scheduler scheduler
 	budget    budget
@@ -64,12 +65,13 @@ type Device struct {
 func New(c driver.Context) *Device {
 	d := &Device{
 		name: c.Name, control: c.Control, state: c.State, counters: &c.State.Context.Counters,
-		memory: newDeviceMemory(c.Control, c.State.FirstSegment()),
 		srqs:   rdma.NewTable[SRQ](MaxSRQs, rdma.Random(), "MaxSRQs"),
 		paths:  newPathTable(c.Control),
 		budget: newBudget(),
 		poller: busyPoller{poller: c.Poller},
 	}
+	d.intake = newIntake(d, &c)
+	d.memory = newDeviceMemory(c.Control, &d.intake, c.State.FirstSegment())
 	firstQP := rdma.Random()
 	if c.State.Slot == maps.AgentSlot {
 		firstQP = uint32(wire.ManagementQPN)
@@ -77,7 +79,7 @@ func New(c driver.Context) *Device {
 	d.qps = rdma.NewTable[QP](MaxQPs, firstQP, "MaxQPs")
 	d.engine = engine.New((*source)(d), c.Clock)
 	d.keys = rdma.NewKeys((*keyChecker)(d))
-	d.out = transmitter{wire: c.Wire, local: c.Local, state: c.State, counters: d.counters}
+	d.out = newTransmitter(&c)
 	d.scheduler = scheduler{dev: d}
 	return d
 }
@@ -85,11 +87,14 @@ func New(c driver.Context) *Device {
 // Start implements provider.Device.
 func (d *Device) Start(raise func(rdma.EventType)) (err error) {
 	d.raise = raise
-	d.port.set(d.control.Port())
+	if err := d.intake.start(); err != nil {
+		return err
+	}
+	d.setPort(d.control.Port())
 	if d.port.algorithm, err = congestion.Named(d.port.Congestion); err != nil {
 		return err
 	}
-	if err := d.engine.Start(&d.state.Doorbell, &d.counters.Wakeups); err != nil {
+	if err := d.engine.Start(d.intake.doorbells(), &d.counters.Wakeups); err != nil {
 		return err
 	}
 	d.control.Watch((*watcher)(d))
@@ -109,7 +114,7 @@ func (d *Device) Stop() {
 
 // Close implements provider.Device.
 func (d *Device) Close() error {
-	return errors.Join(d.poller.close(), d.out.close(), d.memory.close(), d.state.Close(), d.control.Close())
+	return errors.Join(d.poller.close(), d.out.close(), d.memory.close(), d.intake.close(), d.state.Close(), d.control.Close())
 }
 
 // Name implements provider.Device.
@@ -176,10 +181,17 @@ func (d *Device) Share(mem []byte) (provider.Block, error) { return d.memory.sha
 func (d *Device) NewRing(depth int) (provider.Block, error) { return d.Alloc(maps.RingSize(depth)) }
 
 // Join implements provider.Device.
-func (d *Device) Join(group netip.Addr, qpn rdma.QPN) error { return d.control.Join(group, qpn) }
+func (d *Device) Join(group netip.Addr, qpn rdma.QPN) error {
+	if err := d.control.Join(group, qpn); err != nil {
+		return err
+	}
+	return d.intake.setMember(group, qpn, true)
+}
 
 // Leave implements provider.Device.
-func (d *Device) Leave(group netip.Addr, qpn rdma.QPN) error { return d.control.Leave(group, qpn) }
+func (d *Device) Leave(group netip.Addr, qpn rdma.QPN) error {
+	return errors.Join(d.intake.setMember(group, qpn, false), d.control.Leave(group, qpn))
+}
 
 // port is the interface, as last heard of.
 type port struct {
@@ -189,9 +201,11 @@ type port struct {
 	removed   bool
 }
 
-func (p *port) set(state driver.Port) {
-	p.Port = state
-	p.mtu = wire.MTUForLink(state.LinkMTU)
+func (d *Device) setPort(state driver.Port) {
+	d.intake.changeAddresses(d.port.Addresses, state.Addresses)
+	d.port.Port = state
+	d.port.mtu = wire.MTUForLink(state.LinkMTU)
+	d.budget.fit(d.out.network.Window(int(d.port.mtu)))
 }
 
 // watcher is the Device as a driver.Watcher.
@@ -211,7 +225,7 @@ func (w *watcher) PortChanged(state driver.Port) {
 	raiseIf(!state.Up && w.port.Up, rdma.EventPortDown)
 	raiseIf(!slices.Equal(state.Addresses, w.port.Addresses), rdma.EventAddressesChanged)
 	raiseIf(!slices.Equal(state.PKeys, w.port.PKeys), rdma.EventPKeysChanged)
-	w.port.set(state)
+	(*Device)(w).setPort(state)
 }
 
 func (w *watcher) RouteChanged(route driver.Route) {

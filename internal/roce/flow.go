@@ -83,9 +83,9 @@ func (f *flow) allow(p *path, kind traffic, now mono.Time) allowance {
 
 	mtu, reads := int(f.qp.sender.MTU), max(f.qp.Attr.MaxReads, 1)
 	if f.qp.sender.RoundTrip() > longRoundTrip {
-		a.payload = burstFrames * mtu
+		a.payload = frameBurst * mtu
 	}
-	a.window = f.window
+	a.window = min(f.window, f.qp.dev.out.linkFor(p).Window(mtu))
 	if f.share.peerFull() {
 		a.window = 1
 	}

@@ -4,14 +4,16 @@ import (
 	"github.com/xroce/xroce/internal/engine"
 	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/rdma"
+	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/maps"
 )
 
 // releaseEvery is how many inbox entries are read before the responder gets their space back.
 const releaseEvery = 32
 
-// receive handles the records that are in the inbox now, and none that come later.
-func (d *Device) receive(now mono.Time) bool {
+// readInbox handles the records that are in the inbox now, and none that come later.
+// train is what the responder in this process has just been given, if anything.
+func (d *Device) readInbox(train *driver.Train, now mono.Time) bool {
 	inbox := &d.state.Inbox
 	if inbox.Empty() {
 		return false
@@ -24,7 +26,14 @@ func (d *Device) receive(now mono.Time) bool {
 			break
 		}
 		if qp := d.qps.At(int(record.Qp)); qp != nil && qp.generation == maps.QPGeneration(record.Generation) {
-			qp.handle(record, payload, now)
+			if record.Flags&maps.FlagInTrain == 0 {
+				qp.handle(record, payload, now)
+			} else if train != nil {
+				qp.handleSpan(record, maps.Locate(payload), train, now)
+			}
+			if train != nil && oneSided(record) {
+				d.engine.Policy.UnsortedWork(now)
+			}
 		}
 		if n%releaseEvery == 0 {
 			inbox.Release()
@@ -35,18 +44,42 @@ func (d *Device) receive(now mono.Time) bool {
 	return true
 }
 
+// oneSided reports whether a record is of a request that the program does not hear of.
+func oneSided(record *maps.Record) bool {
+	return record.Action != maps.ActionResponse && record.Action != maps.ActionReceive && record.Flags&maps.FlagCompletes == 0
+}
+
+// handleSpan takes a record whose payload is still in its train, once for each of its packets.
+func (qp *QP) handleSpan(record *maps.Record, span maps.InTrain, train *driver.Train, now mono.Time) {
+	for rest := train.Bytes[span.At:]; ; rest = rest[train.Stride:] {
+		qp.handle(record, rest[:span.Length], now)
+		if span.Followers == 0 {
+			return
+		}
+		span.Followers--
+		record.Address += uint64(span.Length)
+		record.Psn = uint32(rdma.PSN(record.Psn).Add(1))
+		record.Flags &^= maps.FlagQueued // it has been counted
+		record.Notices = 0
+	}
+}
+
 // fence waits out the responder and carries out what it has accepted. After it,
 // nothing that was revoked before it is in use.
 func (d *Device) fence() {
 	d.state.Quiesce()
-	d.engine.Receive()
+	d.readInbox(nil, d.engine.Now())
 }
 
 // source is the Device as an engine.Source.
 type source Device
 
-func (s *source) Pending() bool              { return !s.state.Inbox.Empty() }
-func (s *source) Receive(now mono.Time) bool { return (*Device)(s).receive(now) }
+func (s *source) Pending() bool { return !s.state.Inbox.Empty() || s.intake.pending() }
+
+func (s *source) Receive(now mono.Time) bool {
+	arrived := (*Device)(s).readInbox(nil, now)
+	return s.intake.receive() || arrived
+}
 
 func (s *source) Transmit(now mono.Time) mono.Time { return s.scheduler.transmit(now) }
 
@@ -57,17 +90,21 @@ func (s *source) BusyPoll() {
 }
 
 var wakeReasons = [...]uint32{
-	engine.WakeOnWork: maps.WakeOnWork,
-	engine.WakeOnAny:  maps.WakeOnWork | maps.WakeOnAny,
+	engine.WakeOnWork:       maps.WakeOnWork,
+	engine.WakeOnLikelyWork: maps.WakeOnWork,
+	engine.WakeOnAny:        maps.WakeOnWork | maps.WakeOnAny,
 }
 
-func (s *source) Arm(wake engine.Wake) bool { return s.state.Inbox.SetWake(wakeReasons[wake]) }
+func (s *source) Arm(wake engine.Wake) bool {
+	changed := s.intake.hooked && s.state.Inbox.SetWake(wakeReasons[wake])
+	return s.intake.arm(wake >= engine.WakeOnLikelyWork) || changed
+}
 
 // keyChecker is the Device as an rdma.KeyChecker.
 type keyChecker Device
 
 func (k *keyChecker) Publish(g *rdma.Grant) rdma.Generation { return k.state.Publish(g) }
-func (k *keyChecker) Settle()                               { k.engine.Receive() }
+func (k *keyChecker) Settle()                               { (*Device)(k).readInbox(nil, k.engine.Now()) }
 
 // Revoke cancels the READ responses that are still to be sent, since each of their
 // packets looks its key up again.

@@ -33,6 +33,8 @@ const (
 // growing takes far too long to stop the data path for.
 type deviceMemory struct {
 	control driver.Control
+	// intake has to reach the receive rings.
+	intake *intake
 
 	// resizing is held while segments come or go, and is taken before mu.
 	resizing sync.Mutex
@@ -78,8 +80,8 @@ func reserved(size int) int { return roundUp(max(size, 1), cacheLine) }
 
 func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
 
-func newDeviceMemory(control driver.Control, first []byte) *deviceMemory {
-	m := &deviceMemory{control: control}
+func newDeviceMemory(control driver.Control, intake *intake, first []byte) *deviceMemory {
+	m := &deviceMemory{control: control, intake: intake}
 	m.segments[0] = &segment{bytes: first, arena: arena.New(maps.FrameAreaSize, len(first))}
 	return m
 }
@@ -170,6 +172,7 @@ func (m *deviceMemory) add(number maps.Segment, size int) error {
 	if err != nil {
 		return errors.Join(fmt.Errorf("map %d bytes of device memory: %w", size, err), m.control.RemoveSegment(number))
 	}
+	m.intake.setSegment(number, bytes)
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.segments[number] = &segment{number: number, bytes: bytes, arena: arena.New(0, size)}
@@ -187,6 +190,7 @@ func (m *deviceMemory) removeIfUnused(s *segment) (removed bool, err error) {
 	if !removed {
 		return false, nil
 	}
+	m.intake.setSegment(s.number, nil)
 	if err := errors.Join(unix.Munmap(s.bytes), m.control.RemoveSegment(s.number)); err != nil {
 		return true, fmt.Errorf("free device memory: %w", err)
 	}

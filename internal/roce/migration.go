@@ -58,7 +58,7 @@ func (pp *pathPair) share(p *path) {
 	if p != pp.current() {
 		which ^= 1
 	}
-	pp.qp.record.SetPath(which, maps.NewPath(&p.template, p.route.VLAN != 0, p.route.Loopback))
+	pp.qp.record.SetPath(which, maps.NewPath(&p.template, p.route.VLAN != 0, pp.qp.dev.out.bypassesNetwork(p)))
 }
 
 func (pp *pathPair) shareRouting() {

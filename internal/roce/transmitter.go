@@ -1,9 +1,10 @@
 package roce
 
 import (
+	"cmp"
 	"errors"
 
-	"github.com/xroce/xroce/internal/link"
+	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
@@ -11,18 +12,49 @@ import (
 // A batch goes to the kernel at whichever of these comes first.
 const batchFrames, batchBytes = 32, 48 << 10
 
+// outlet is one of a context's links.
+type outlet struct {
+	driver.Sender
+	burst int
+	// tap is nil if a hook sees the link's frames.
+	tap *tap
+}
+
 // transmitter batches a context's frames onto its links.
 type transmitter struct {
-	// wire reaches the network, and local the device's own addresses.
-	wire, local link.Link
-	state       *maps.State
-	counters    *maps.Counters
+	// links has each once, those that stay within the host first.
+	links []*outlet
+	// local reaches the device's own addresses. It is network if the kernel loops them back.
+	network, local *outlet
+	counters       *maps.Counters
 
 	burst burst
 	// alone is made afresh for each packet that has no path.
 	alone         path
 	frames, bytes int
 	unflushed     bool
+}
+
+func newTransmitter(c *driver.Context) transmitter {
+	t := transmitter{counters: &c.State.Context.Counters}
+	add := func(link driver.Sender, tap *tap) *outlet {
+		out := &outlet{Sender: link, burst: link.Burst(), tap: tap}
+		t.links = append(t.links, out)
+		return out
+	}
+	if c.Local != nil {
+		t.local = add(&framer{Link: c.Local}, nil)
+	}
+	if c.Shared != nil {
+		t.local = add(c.Shared, newTap(c))
+	}
+	if c.Sockets != nil {
+		t.network = add(c.Sockets, newTap(c))
+	} else {
+		t.network = add(&framer{Link: c.Wire, mirror: c.Local, state: c.State}, nil)
+	}
+	t.local = cmp.Or(t.local, t.network)
+	return t
 }
 
 // startBurst returns an empty burst, which is valid until the next.
@@ -40,32 +72,40 @@ func (t *transmitter) sendAlone(e *wire.Envelope, h *wire.Header) {
 	b.close()
 }
 
-func (t *transmitter) linkFor(p *path) link.Link {
+func (t *transmitter) linkFor(p *path) *outlet {
 	if p.route.Loopback {
 		return t.local
 	}
-	return t.wire
+	return t.network
 }
 
-// queue adds the frame that has been built in the buffer of the path's link.
-func (t *transmitter) queue(p *path, frame []byte) {
-	// No network sends a frame back to where it came from, so the responder gets a copy
-	// for the group's local members, or for a capture.
-	if !p.route.Loopback && (p.multicast || t.state.Captured()) {
-		t.local.Queue(copy(t.local.Frame(), frame))
+// bypassesNetwork reports whether the path's packets arrive as local ones.
+func (t *transmitter) bypassesNetwork(p *path) bool { return t.linkFor(p) != t.network }
+
+// queue adds the packet that has been built in the buffer of the path's link.
+func (t *transmitter) queue(p *path, packet []byte) {
+	out := t.linkFor(p)
+	if out.tap.open() {
+		out.tap.show(&p.template, packet, true)
 	}
-	t.linkFor(p).Queue(len(frame))
+	out.Queue(len(packet))
+	length := max(p.overhead()+len(packet), wire.MinFrame)
 	t.unflushed = true
 	t.frames++
-	t.bytes += len(frame)
+	t.bytes += length
 	t.counters.TxPackets++
-	t.counters.TxBytes += uint64(len(frame))
+	t.counters.TxBytes += uint64(length)
 }
 
 func (t *transmitter) batchFull() bool { return t.frames >= batchFrames || t.bytes >= batchBytes }
 
 func (t *transmitter) fitsBurst() bool {
-	return t.wire.Room() >= burstFrames && t.local.Room() >= burstFrames
+	for _, l := range t.links {
+		if l.Room() < l.burst {
+			return false
+		}
+	}
+	return true
 }
 
 // flush hands the batch to the kernel, and returns its size and whether all of it went.
@@ -73,14 +113,21 @@ func (t *transmitter) flush() (frames int, done bool) {
 	frames = t.frames
 	t.frames, t.bytes = 0, 0
 	if t.unflushed {
+		t.unflushed = false
 		// Local first, so that a capture shows a request before the ACK that it draws.
-		localDone, wireDone := t.local.Flush(), t.wire.Flush()
-		t.unflushed = !wireDone || !localDone
+		for _, l := range t.links {
+			t.unflushed = !l.Flush() || t.unflushed
+		}
 	}
 	return frames, !t.unflushed
 }
 
 // drained reports whether every frame that was flushed has left.
-func (t *transmitter) drained() bool { return t.wire.Drained() }
+func (t *transmitter) drained() bool { return t.network.Drained() }
 
-func (t *transmitter) close() error { return errors.Join(t.wire.Close(), t.local.Close()) }
+func (t *transmitter) close() (err error) {
+	for _, l := range t.links {
+		err = errors.Join(err, l.Close())
+	}
+	return err
+}

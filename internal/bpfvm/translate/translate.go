@@ -22,12 +22,12 @@ type file struct {
 	usesBits        bool
 }
 
-// Source returns a file of package pkg, with every XDP program of a collection. The
-// BPF function f becomes the bpfvm.Func bpf_f, and mapNames is for bpfvm.New.
+// Source returns a file of package pkg, with every XDP and syscall program of a
+// collection. The BPF function f becomes the bpfvm.Func bpf_f, and mapNames is for bpfvm.New.
 func Source(spec *ebpf.CollectionSpec, pkg string) ([]byte, error) {
 	f := &file{functions: map[string]asm.Instructions{}}
 	for name, program := range spec.Programs {
-		if program.Type == ebpf.XDP {
+		if program.Type == ebpf.XDP || program.Type == ebpf.Syscall {
 			f.split(name, program.Instructions)
 		}
 	}

@@ -20,6 +20,13 @@ type Context struct {
 	State *maps.State
 	// Wire reaches the network and Local reaches the device's own addresses.
 	Wire, Local link.Link
+	// Sockets takes the place of Wire where no hook is attached. Without Local and
+	// Shared, it reaches the device's own addresses too.
+	Sockets PacketLink
+	// Shared, if not nil, reaches the device's own addresses in place of Local.
+	Shared PacketLink
+	// Capture, if not nil, is shown the frames of those two while State.Captured.
+	Capture func(frame []byte, outgoing bool)
 	// Poller may be nil.
 	Poller  Poller
 	Control Control

@@ -34,16 +34,20 @@ var sharedSpec = sync.OnceValues(setup.Spec)
 
 // New returns a device with no addresses, which replies until SetReplies says not to.
 func New() (*Device, error) {
-	spec, err := sharedSpec()
-	if err != nil {
-		return nil, err
-	}
 	// State.Quiesce waits for the phases of this many CPUs.
 	cpus, err := ebpf.PossibleCPU()
 	if err != nil {
 		return nil, fmt.Errorf("count CPUs: %w", err)
 	}
-	d := &Device{cpus: min(cpus, maps.MaxCPUs), contexts: map[maps.Slot]*Context{}}
+	return newDevice(min(cpus, maps.MaxCPUs))
+}
+
+func newDevice(cpus int) (*Device, error) {
+	spec, err := sharedSpec()
+	if err != nil {
+		return nil, err
+	}
+	d := &Device{cpus: cpus, contexts: map[maps.Slot]*Context{}}
 	if err := spec.Assign(&d.specs); err != nil {
 		return nil, err
 	}

@@ -63,7 +63,7 @@ L8: // reply.h:35
 	r3 = 0x30
 L12: // parse.h:103
 	r7 = 0x0
-	r0 = vm.Load[uint8](r1 + 25706)
+	r0 = vm.Load[uint8](r1 + 25714)
 	if uint32(r0) == 0x2 {
 		goto L26
 	}
@@ -98,7 +98,7 @@ L29: // reply.h:33
 	if uint32(r3) == 0x0 {
 		goto L35
 	}
-	r4 = vm.Load[uint8](r1 + 25706)
+	r4 = vm.Load[uint8](r1 + 25714)
 	r9 = vm.Load[uint32](r1 + 25296)
 	r9 = uint64(uint32(r9) + 0xfffffffc)
 	goto L55
@@ -111,7 +111,7 @@ L35: // reply.h:35
 	r5 = 0x30
 L39: // parse.h:103
 	r9 = 0x0
-	r4 = vm.Load[uint8](r1 + 25706)
+	r4 = vm.Load[uint8](r1 + 25714)
 	if uint32(r4) == 0x2 {
 		goto L54
 	}
@@ -144,7 +144,7 @@ L55: // reply.h:35
 	if uint32(r5) == 0x2 {
 		goto L60
 	}
-	r8 = vm.Load[uint32](r1 + 25672)
+	r8 = vm.Load[uint32](r1 + 25680)
 L60: // reply.h:18
 	r5 = 0x1
 	if uint32(r4) != 0x2 {
@@ -194,7 +194,7 @@ L86: // reply.h:77
 	vm.Store[uint64](r10-24, r0)
 	r9 = r1
 	r9 = r9 + 0x6088
-	r4 = vm.Load[uint8](r1 + 25706)
+	r4 = vm.Load[uint8](r1 + 25714)
 	if uint32(r4) == 0x4 {
 		goto L118
 	}
@@ -206,10 +206,10 @@ L86: // reply.h:77
 	if uint32(r4) != 0x2 {
 		goto L108
 	}
-	r4 = vm.Load[uint64](r1 + 25632)
+	r4 = vm.Load[uint64](r1 + 25640)
 	goto L105
 L99: // reply.h:82
-	r4 = vm.Load[uint8](r1 + 25711)
+	r4 = vm.Load[uint8](r1 + 25719)
 	r4 = r4 & 0xf
 	r4 = r4 << 3
 	r5 = r2
@@ -219,7 +219,7 @@ L105: // reply.h:82
 	r4 = bits.ReverseBytes64(r4)
 	vm.Store[uint64](r3, r4)
 L107: // reply.h:117
-	r4 = vm.Load[uint8](r1 + 25706)
+	r4 = vm.Load[uint8](r1 + 25714)
 L108: // reply.h:116
 	r3 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r1+25296, r3)
@@ -228,7 +228,7 @@ L108: // reply.h:116
 	if uint32(r4) > 0x2 {
 		goto L124
 	}
-	r4 = vm.Load[uint8](r1 + 25707)
+	r4 = vm.Load[uint8](r1 + 25715)
 	r3 = 0x1
 	if uint32(r4) == 0x1f {
 		goto L124
@@ -236,7 +236,7 @@ L108: // reply.h:116
 	r3 = 0x0
 	goto L124
 L118: // reply.h:83
-	r3 = vm.Load[uint32](r1 + 25672)
+	r3 = vm.Load[uint32](r1 + 25680)
 	if uint32(r3) != 0x0 {
 		goto L280
 	}
@@ -245,7 +245,7 @@ L118: // reply.h:83
 	r3 = 0x0
 	r7 = vm.Load[uint64](r10 - 32)
 L124: // reply.h:11
-	r5 = vm.Load[uint32](r1 + 25576)
+	r5 = vm.Load[uint32](r1 + 25584)
 	r4 = 0x40
 	if uint32(r5) == 0x0 {
 		goto L128
@@ -341,7 +341,7 @@ L210: // parse.h:117
 	r4 = r1
 	r4 = r4 + r3
 	vm.Store[uint16](r4, r8)
-	r3 = vm.Load[uint32](r1 + 25672)
+	r3 = vm.Load[uint32](r1 + 25680)
 	r3 = uint64(uint32(r3) * 0x30)
 	r3 = uint64(uint32(r3) & 0x30)
 	r4 = vm.Load[uint32](r2 + 36)
@@ -351,7 +351,7 @@ L210: // parse.h:117
 		goto L223
 	}
 	r4 = uint64(uint32(r4) & 0x1)
-	r5 = vm.Load[uint32](r1 + 25576)
+	r5 = vm.Load[uint32](r1 + 25584)
 	if uint32(r5) == uint32(r4) {
 		goto L224
 	}
@@ -361,7 +361,7 @@ L224: // reply.h:124
 	r4 = r9
 	r4 = r4 + r7
 	r0 = 0xc0000000
-	r5 = vm.Load[uint8](r1 + 25706)
+	r5 = vm.Load[uint8](r1 + 25714)
 	if uint32(r5) == 0x2 {
 		goto L239
 	}
@@ -392,12 +392,12 @@ L239: // reply.h:125
 	r2 = uint64(uint32(r2) & 0xffffff)
 	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
 	vm.Store[uint32](r4+4, r2)
-	r2 = vm.Load[uint32](r1 + 25656)
+	r2 = vm.Load[uint32](r1 + 25664)
 	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
 	vm.Store[uint32](r4+8, r2)
-	r2 = vm.Load[uint8](r1 + 25707)
+	r2 = vm.Load[uint8](r1 + 25715)
 	r2 = uint64(uint32(r2) << 24)
-	r0 = vm.Load[uint32](r1 + 25660)
+	r0 = vm.Load[uint32](r1 + 25668)
 	r2 = uint64(uint32(r2) | uint32(r0))
 	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
 	vm.Store[uint32](r4+12, r2)
@@ -446,8 +446,8 @@ L285: // reply.h:85
 	r3 = r3 + r2
 	r2 = 0x0
 	vm.Store[uint32](r3, r2)
-	r6 = vm.Load[uint32](r1 + 25672)
-	r3 = vm.Load[uint64](r1 + 25592)
+	r6 = vm.Load[uint32](r1 + 25680)
+	r3 = vm.Load[uint64](r1 + 25600)
 	r3 = r3 & 0x1fffff
 	vm.Store[uint64](r10-48, r1)
 	if uint32(r6) > 0x100 {
@@ -456,9 +456,9 @@ L285: // reply.h:85
 	if r3 > 0x1fff00 {
 		goto L348
 	}
-	r2 = vm.Load[uint32](r1 + 25564)
+	r2 = vm.Load[uint32](r1 + 25572)
 	r2 = uint64(uint32(r2) << 6)
-	r1 = vm.Load[uint64](r1 + 25592)
+	r1 = vm.Load[uint64](r1 + 25600)
 	vm.Store[uint64](r10-72, r1)
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
@@ -690,18 +690,18 @@ func bpf_check_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L79
 	}
 	r2 = 0x3
-	vm.Store[uint8](r1+25706, r2)
-	vm.Store[uint8](r1+25705, r2)
+	vm.Store[uint8](r1+25714, r2)
+	vm.Store[uint8](r1+25713, r2)
 	r2 = vm.Load[uint64](r1 + 25480)
-	vm.Store[uint64](r1+25632, r2)
-	r2 = vm.Load[uint64](r1 + 25488)
 	vm.Store[uint64](r1+25640, r2)
-	r2 = vm.Load[uint8](r1 + 25789)
+	r2 = vm.Load[uint64](r1 + 25488)
+	vm.Store[uint64](r1+25648, r2)
+	r2 = vm.Load[uint8](r1 + 25797)
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) + 0x1)
-	vm.Store[uint8](r1+25789, r3)
+	vm.Store[uint8](r1+25797, r3)
 	r2 = uint64(uint32(r2) & 0xf)
-	vm.Store[uint8](r1+25711, r2)
+	vm.Store[uint8](r1+25719, r2)
 	r0 = 0x4
 	r6 = vm.Load[uint64](r1 + 25472)
 	r2 = r6
@@ -711,7 +711,7 @@ func bpf_check_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	}
 	r7 = vm.Load[uint32](r1 + 25504)
 	r8 = r1
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -721,7 +721,7 @@ func bpf_check_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L34
 	}
 	r1 = r8
-	vm.Store[uint32](r1+25664, r7)
+	vm.Store[uint32](r1+25672, r7)
 	r0 = 0x7
 	goto L77
 L34: // memory.h:9
@@ -735,7 +735,7 @@ L34: // memory.h:9
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r0
 	r1 = r8
-	vm.Store[uint32](r1+25664, r7)
+	vm.Store[uint32](r1+25672, r7)
 	r0 = 0x7
 	if r2 == 0x0 {
 		goto L77
@@ -762,7 +762,7 @@ L34: // memory.h:9
 	if uint32(r4) != uint32(r7) {
 		goto L77
 	}
-	r4 = vm.Load[uint32](r1 + 25600)
+	r4 = vm.Load[uint32](r1 + 25608)
 	r5 = vm.Load[uint32](r2 + 12)
 	if uint32(r5) != uint32(r4) {
 		goto L77
@@ -772,7 +772,7 @@ L34: // memory.h:9
 	if uint32(r4) == 0x0 {
 		goto L65
 	}
-	r4 = vm.Load[uint32](r1 + 25648)
+	r4 = vm.Load[uint32](r1 + 25656)
 	r5 = vm.Load[uint32](r2 + 20)
 	if uint32(r5) != uint32(r4) {
 		goto L77
@@ -800,12 +800,12 @@ L65: // memory.h:27
 	}
 L77: // request.h:100
 	r2 = vm.Load[uint64](r1 + 25472)
-	vm.Store[uint64](r1+25624, r2)
+	vm.Store[uint64](r1+25632, r2)
 L79: // request.h:116
 	return
 L80: // memory.h:36
 	r4 = vm.Load[uint32](r2 + 8)
-	vm.Store[uint32](r1+25668, r4)
+	vm.Store[uint32](r1+25676, r4)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40)
 	r0 = 0x1
@@ -831,12 +831,12 @@ L92: // memory.h:39
 	r5 = 0x0
 L97: // memory.h:37
 	r2 = vm.Load[uint64](r2 + 40)
-	vm.Store[uint8](r1+25605, r5)
-	vm.Store[uint8](r1+25606, r4)
+	vm.Store[uint8](r1+25613, r5)
+	vm.Store[uint8](r1+25614, r4)
 	r3 = vm.Load[uint64](r1 + 25472)
-	vm.Store[uint64](r1+25624, r3)
+	vm.Store[uint64](r1+25632, r3)
 	r2 = r2 + r6
-	vm.Store[uint64](r1+25592, r2)
+	vm.Store[uint64](r1+25600, r2)
 	r2 = r2 & 0x7
 	if r2 != 0x0 {
 		goto L107
@@ -866,9 +866,9 @@ func bpf_check_atomic_write(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint6
 		goto L74
 	}
 	r2 = 0x1
-	vm.Store[uint8](r1+25705, r2)
+	vm.Store[uint8](r1+25713, r2)
 	r0 = 0x4
-	vm.Store[uint8](r1+25706, r0)
+	vm.Store[uint8](r1+25714, r0)
 	r6 = vm.Load[uint64](r1 + 25472)
 	r2 = r6
 	r2 = r2 & 0x7
@@ -877,7 +877,7 @@ func bpf_check_atomic_write(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint6
 	}
 	r7 = vm.Load[uint32](r1 + 25504)
 	r8 = r1
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -887,7 +887,7 @@ func bpf_check_atomic_write(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint6
 		goto L29
 	}
 	r1 = r8
-	vm.Store[uint32](r1+25664, r7)
+	vm.Store[uint32](r1+25672, r7)
 	r0 = 0x7
 	goto L72
 L29: // memory.h:9
@@ -901,7 +901,7 @@ L29: // memory.h:9
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r0
 	r1 = r8
-	vm.Store[uint32](r1+25664, r7)
+	vm.Store[uint32](r1+25672, r7)
 	r0 = 0x7
 	if r2 == 0x0 {
 		goto L72
@@ -928,7 +928,7 @@ L29: // memory.h:9
 	if uint32(r4) != uint32(r7) {
 		goto L72
 	}
-	r4 = vm.Load[uint32](r1 + 25600)
+	r4 = vm.Load[uint32](r1 + 25608)
 	r5 = vm.Load[uint32](r2 + 12)
 	if uint32(r5) != uint32(r4) {
 		goto L72
@@ -938,7 +938,7 @@ L29: // memory.h:9
 	if uint32(r4) == 0x0 {
 		goto L60
 	}
-	r4 = vm.Load[uint32](r1 + 25648)
+	r4 = vm.Load[uint32](r1 + 25656)
 	r5 = vm.Load[uint32](r2 + 20)
 	if uint32(r5) != uint32(r4) {
 		goto L72
@@ -966,12 +966,12 @@ L60: // memory.h:27
 	}
 L72: // request.h:100
 	r2 = vm.Load[uint64](r1 + 25472)
-	vm.Store[uint64](r1+25624, r2)
+	vm.Store[uint64](r1+25632, r2)
 L74: // request.h:127
 	return
 L75: // memory.h:36
 	r4 = vm.Load[uint32](r2 + 8)
-	vm.Store[uint32](r1+25668, r4)
+	vm.Store[uint32](r1+25676, r4)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40)
 	r0 = 0x1
@@ -997,12 +997,12 @@ L87: // memory.h:39
 	r5 = 0x0
 L92: // memory.h:37
 	r2 = vm.Load[uint64](r2 + 40)
-	vm.Store[uint8](r1+25605, r5)
-	vm.Store[uint8](r1+25606, r4)
+	vm.Store[uint8](r1+25613, r5)
+	vm.Store[uint8](r1+25614, r4)
 	r3 = vm.Load[uint64](r1 + 25472)
-	vm.Store[uint64](r1+25624, r3)
+	vm.Store[uint64](r1+25632, r3)
 	r2 = r2 + r6
-	vm.Store[uint64](r1+25592, r2)
+	vm.Store[uint64](r1+25600, r2)
 	r2 = r2 & 0x7
 	if r2 != 0x0 {
 		goto L102
@@ -1028,7 +1028,7 @@ func bpf_check_flush(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L66
 	}
 	r8 = vm.Load[uint32](r6 + 25504)
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -1048,7 +1048,7 @@ func bpf_check_flush(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = r0
 L23: // maps.h:81
 	r0 = 0x1
-	r9 = vm.Load[uint8](r6 + 25554)
+	r9 = vm.Load[uint8](r6 + 25562)
 	r2 = uint64(uint32(r9))
 	r2 = uint64(uint32(r2) & 0x30)
 	if uint32(r2) > 0x10 {
@@ -1079,23 +1079,23 @@ L41: // request.h:154
 	}
 	r4 = 0x0
 L43: // request.h:153
-	vm.Store[uint64](r6+25632, r5)
+	vm.Store[uint64](r6+25640, r5)
 	r2 = vm.Load[uint64](r6 + 25472)
-	vm.Store[uint64](r6+25624, r2)
+	vm.Store[uint64](r6+25632, r2)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	vm.Store[uint32](r10-40, r4)
 	if uint32(r4) != 0x1 {
 		goto L52
 	}
 	r2 = vm.Load[uint64](r1 + 24)
-	vm.Store[uint64](r6+25624, r2)
+	vm.Store[uint64](r6+25632, r2)
 	r5 = 0x0
 L52: // request.h:155
 	vm.Store[uint64](r10-32, r5)
 	vm.Store[uint64](r10-24, r2)
 	vm.Store[uint64](r10-16, r1)
 	r7 = vm.Load[uint32](r6 + 25504)
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -1104,7 +1104,7 @@ L52: // request.h:155
 	if r0 != 0x0 {
 		goto L67
 	}
-	vm.Store[uint32](r6+25664, r7)
+	vm.Store[uint32](r6+25672, r7)
 	r0 = 0x7
 L66: // request.h:169
 	return
@@ -1118,7 +1118,7 @@ L67: // memory.h:9
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r0
-	vm.Store[uint32](r6+25664, r7)
+	vm.Store[uint32](r6+25672, r7)
 	r0 = 0x7
 	r2 = vm.Load[uint64](r10 - 16)
 	if r1 == 0x0 {
@@ -1146,7 +1146,7 @@ L67: // memory.h:9
 	if uint32(r4) != uint32(r7) {
 		goto L66
 	}
-	r4 = vm.Load[uint32](r6 + 25600)
+	r4 = vm.Load[uint32](r6 + 25608)
 	r5 = vm.Load[uint32](r1 + 12)
 	if uint32(r5) != uint32(r4) {
 		goto L66
@@ -1156,7 +1156,7 @@ L67: // memory.h:9
 	if uint32(r4) == 0x0 {
 		goto L98
 	}
-	r4 = vm.Load[uint32](r6 + 25648)
+	r4 = vm.Load[uint32](r6 + 25656)
 	r5 = vm.Load[uint32](r1 + 20)
 	if uint32(r5) != uint32(r4) {
 		goto L66
@@ -1202,29 +1202,29 @@ L119: // memory.h:39
 L122: // memory.h:39
 	r9 = uint64(uint32(r9) & 0x2)
 	r3 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r6+25668, r3)
+	vm.Store[uint32](r6+25676, r3)
 	r4 = uint64(uint32(r4) & uint32(r5))
 	r1 = vm.Load[uint64](r1 + 40)
-	vm.Store[uint8](r6+25606, r4)
+	vm.Store[uint8](r6+25614, r4)
 	r1 = r1 + r7
-	vm.Store[uint64](r6+25592, r1)
+	vm.Store[uint64](r6+25600, r1)
 	r1 = vm.Load[uint32](r10 - 40)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
 		goto L137
 	}
 	r1 = vm.Load[uint64](r2 + 24)
-	vm.Store[uint64](r6+25624, r1)
-	r1 = vm.Load[uint64](r2 + 32)
 	vm.Store[uint64](r6+25632, r1)
+	r1 = vm.Load[uint64](r2 + 32)
+	vm.Store[uint64](r6+25640, r1)
 L137: // request.h:163
 	r1 = 0x4
-	vm.Store[uint8](r6+25706, r1)
+	vm.Store[uint8](r6+25714, r1)
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) << 1)
-	vm.Store[uint8](r6+25705, r1)
+	vm.Store[uint8](r6+25713, r1)
 	r9 = uint64(uint32(r9) >> 1)
-	vm.Store[uint8](r6+25605, r9)
+	vm.Store[uint8](r6+25613, r9)
 	r0 = 0x0
 	goto L66
 }
@@ -1329,13 +1329,13 @@ L58: // pause.h:31
 	r1 = vm.Load[uint64](r0 + 112)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+112, r1)
-L70: // packet.h:219
+L70: // packet.h:223
 	r0 = vm.Load[uint64](r9 + 8)
 	if r0 != 0x0 {
 		goto L73
 	}
 	r0 = c.KtimeGetNs()
-L73: // packet.h:219
+L73: // packet.h:223
 	r1 = vm.Load[uint16](r10 - 80)
 	if uint32(r8) != 0x100 {
 		goto L115
@@ -1473,7 +1473,7 @@ L175: // pause.h:39
 	r2 = r2 + r0
 	vm.Store[uint64](r3+48, r2)
 	r2 = vm.Load[uint8](r10 - 79)
-L187: // packet.h:231
+L187: // packet.h:235
 	r1 = vm.Load[uint16](r10 - 64)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r2 = uint64(uint32(r2) << 24)
@@ -1509,7 +1509,7 @@ L198: // pause.h:40
 	r4 = vm.Load[uint64](r10 - 104)
 	vm.Store[uint32](r4, r3)
 	r3 = 0x12
-L214: // packet.h:231
+L214: // packet.h:235
 	r4 = vm.Load[uint16](r2 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
@@ -1722,17 +1722,17 @@ L65: // deliver.h:240
 	return
 L66: // deliver.h:240
 	r8 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r8+25564, r7)
-	vm.Store[uint32](r8+25560, r6)
+	vm.Store[uint32](r8+25572, r7)
+	vm.Store[uint32](r8+25568, r6)
 	r7 = r8
-	r7 = r7 + 0x63d8
+	r7 = r7 + 0x63e0
 	r1 = vm.Load[uint8](r8 + 25456)
 	vm.Store[uint64](r10-24, r5)
 	if uint32(r1) > 0x8 {
 		goto L99
 	}
 	r1 = vm.Load[uint32](r5 + 48)
-	vm.Store[uint32](r8+25584, r1)
+	vm.Store[uint32](r8+25592, r1)
 	r6 = r5
 	r0 = c.GetSmpProcessorId()
 	r0 = uint64(uint32(r0) & 0x3ff)
@@ -1812,7 +1812,7 @@ L125: // deliver.h:58
 	}
 L129: // deliver.h:67
 	r3 = vm.Load[uint8](r1 + 46)
-	r4 = vm.Load[uint8](r8 + 25550)
+	r4 = vm.Load[uint8](r8 + 25558)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) == uint32(r3) {
 		goto L184
@@ -1829,7 +1829,7 @@ L134: // deliver.h:79
 		goto L142
 	}
 	r1 = 0x0
-L142: // packet.h:211
+L142: // packet.h:215
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L158
@@ -1898,7 +1898,7 @@ L181: // deliver.h:65
 	}
 L184: // deliver.h:81
 	r4 = vm.Load[uint16](r1 + 44)
-	r3 = vm.Load[uint16](r8 + 25548)
+	r3 = vm.Load[uint16](r8 + 25556)
 	r5 = uint64(uint32(r3))
 	r5 = uint64(uint32(r5) | uint32(r4))
 	if uint32(r5) < 0x8000 {
@@ -1952,12 +1952,12 @@ L223: // deliver.h:83
 	} else {
 		r3 = vm.Load[uint32](r1 + 4)
 	}
-	vm.Store[uint32](r8+25568, r3)
+	vm.Store[uint32](r8+25576, r3)
 	r3 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r8+25572, r3)
-	r3 = 0x0
-	vm.Store[uint32](r8+25588, r3)
 	vm.Store[uint32](r8+25580, r3)
+	r3 = 0x0
+	vm.Store[uint32](r8+25596, r3)
+	vm.Store[uint32](r8+25588, r3)
 	r3 = vm.Load[uint8](r1 + 46)
 	r2 = vm.Load[uint64](r10 - 24)
 	if uint32(r3) == 0x3 {
@@ -1992,7 +1992,7 @@ L246: // deliver.h:58
 	}
 L250: // deliver.h:67
 	r2 = vm.Load[uint8](r1 + 46)
-	r3 = vm.Load[uint8](r8 + 25550)
+	r3 = vm.Load[uint8](r8 + 25558)
 	r3 = uint64(uint32(r3) >> 5)
 	if uint32(r3) == uint32(r2) {
 		goto L280
@@ -2042,7 +2042,7 @@ L277: // deliver.h:65
 	}
 L280: // deliver.h:81
 	r3 = vm.Load[uint16](r1 + 44)
-	r2 = vm.Load[uint16](r8 + 25548)
+	r2 = vm.Load[uint16](r8 + 25556)
 	r4 = uint64(uint32(r2))
 	r4 = uint64(uint32(r4) | uint32(r3))
 	if uint32(r4) < 0x8000 {
@@ -2086,18 +2086,18 @@ L308: // deliver.h:83
 	} else {
 		r2 = vm.Load[uint32](r1 + 4)
 	}
-	vm.Store[uint32](r8+25568, r2)
+	vm.Store[uint32](r8+25576, r2)
 	r2 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r8+25572, r2)
-	r2 = 0x0
-	vm.Store[uint32](r8+25588, r2)
 	vm.Store[uint32](r8+25580, r2)
+	r2 = 0x0
+	vm.Store[uint32](r8+25596, r2)
+	vm.Store[uint32](r8+25588, r2)
 	r2 = vm.Load[uint8](r1 + 46)
 	if uint32(r2) == 0x3 {
 		goto L536
 	}
 	r2 = 0x1
-	vm.Store[uint32](r8+25580, r2)
+	vm.Store[uint32](r8+25588, r2)
 	r2 = vm.Load[uint8](r8 + 25437)
 	if uint32(r2) == 0x0 {
 		goto L397
@@ -2132,14 +2132,14 @@ L341: // deliver.h:80
 	r1 = vm.Load[uint64](r0 + 216)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
-L344: // inbox.h:159
+L344: // inbox.h:164
 	r1 = vm.Load[uint32](r8 + 25452)
 	if uint32(r1) == 0x0 {
 		goto L387
 	}
 	r6 = 0x0
 	vm.Store[uint32](r8+25452, r6)
-	r1 = vm.Load[uint32](r8 + 25564)
+	r1 = vm.Load[uint32](r8 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -2174,7 +2174,7 @@ L344: // inbox.h:159
 	if uint32(r1) == 0x0 {
 		goto L387
 	}
-	r1 = vm.Load[uint32](r8 + 25564)
+	r1 = vm.Load[uint32](r8 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -2188,7 +2188,7 @@ L344: // inbox.h:159
 	r3 = 0x4
 	r4 = 0x2
 	r0 = c.RingbufOutput(r1, r2, r3)
-L387: // inbox.h:169
+L387: // inbox.h:174
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Swap[uint32](r2+208, r1)
@@ -2203,7 +2203,7 @@ L395: // deliver.h:190
 	goto L65
 L397: // deliver.h:32
 	r5 = vm.Load[uint32](r1 + 36)
-	r4 = vm.Load[uint8](r8 + 25551)
+	r4 = vm.Load[uint8](r8 + 25559)
 	r2 = r5
 	r2 = 0
 	vm.Acquire()
@@ -2215,7 +2215,7 @@ L397: // deliver.h:32
 		goto L424
 	}
 	r0 = vm.Load[uint32](r8 + 25400)
-	r6 = vm.Load[uint32](r8 + 25564)
+	r6 = vm.Load[uint32](r8 + 25572)
 	if uint32(r0) == uint32(r6) {
 		goto L424
 	}
@@ -2252,7 +2252,7 @@ L430: // reply.h:11
 	r8 = r1
 	r8 = r8 + r0
 	r2 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r2+25576, r6)
+	vm.Store[uint32](r2+25584, r6)
 	r3 = vm.Load[uint8](r2 + 8)
 	r2 = vm.Load[uint8](r8)
 	r0 = uint64(uint32(r3))
@@ -2325,14 +2325,14 @@ L461: // deliver.h:43
 	goto L573
 L479: // deliver.h:43
 	r1 = 0x1
-	vm.Store[uint32](r8+25588, r1)
+	vm.Store[uint32](r8+25596, r1)
 	r4 = 0x0
 	goto L530
 L483: // deliver.h:47
 	r2 = uint64(uint32(r6))
 	r2 = uint64(uint32(r2) ^ 0x1)
 	r8 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r8+25576, r2)
+	vm.Store[uint32](r8+25584, r2)
 	r5 = uint64(uint32(r5) & 0x2)
 	if uint32(r5) == 0x0 {
 		goto L596
@@ -2404,12 +2404,12 @@ L527: // deliver.h:41
 	r4 = uint64(uint32(r4) ^ 0x2)
 	r8 = vm.Load[uint64](r10 - 16)
 L530: // deliver.h:52
-	r1 = vm.Load[uint32](r8 + 25580)
+	r1 = vm.Load[uint32](r8 + 25588)
 	r1 = uint64(uint32(r1) | uint32(r4))
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 40)
 	r1 = uint64(uint32(r1) & uint32(r2))
-	vm.Store[uint32](r8+25580, r1)
+	vm.Store[uint32](r8+25588, r1)
 L536: // deliver.h:52
 	r1 = 0x280
 L537: // deliver.h:52
@@ -2518,7 +2518,7 @@ L596: // deliver.h:48
 	goto L420
 L605: // deliver.h:32
 	r5 = vm.Load[uint32](r1 + 36)
-	r4 = vm.Load[uint8](r8 + 25551)
+	r4 = vm.Load[uint8](r8 + 25559)
 	r2 = r5
 	r2 = 0
 	vm.Acquire()
@@ -2529,7 +2529,7 @@ L605: // deliver.h:32
 		goto L633
 	}
 	r0 = vm.Load[uint32](r8 + 25400)
-	r6 = vm.Load[uint32](r8 + 25564)
+	r6 = vm.Load[uint32](r8 + 25572)
 	if uint32(r0) == uint32(r6) {
 		goto L633
 	}
@@ -2568,7 +2568,7 @@ L639: // reply.h:11
 	r8 = r1
 	r8 = r8 + r0
 	r2 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r2+25576, r6)
+	vm.Store[uint32](r2+25584, r6)
 	r2 = vm.Load[uint8](r2 + 8)
 	r9 = vm.Load[uint8](r8)
 	r0 = uint64(uint32(r2))
@@ -2638,14 +2638,14 @@ L669: // deliver.h:43
 	goto L862
 L685: // deliver.h:43
 	r1 = 0x1
-	vm.Store[uint32](r8+25588, r1)
+	vm.Store[uint32](r8+25596, r1)
 	r4 = 0x0
 	goto L734
 L689: // deliver.h:47
 	r0 = uint64(uint32(r6))
 	r0 = uint64(uint32(r0) ^ 0x1)
 	r8 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r8+25576, r0)
+	vm.Store[uint32](r8+25584, r0)
 	r5 = uint64(uint32(r5) & 0x2)
 	if uint32(r5) == 0x0 {
 		goto L886
@@ -2715,12 +2715,12 @@ L731: // deliver.h:41
 	r4 = uint64(uint32(r4) ^ 0x2)
 	r8 = vm.Load[uint64](r10 - 16)
 L734: // deliver.h:52
-	r1 = vm.Load[uint32](r8 + 25580)
+	r1 = vm.Load[uint32](r8 + 25588)
 	r1 = uint64(uint32(r1) | uint32(r4))
 	r2 = vm.Load[uint64](r10 - 32)
 	r2 = vm.Load[uint32](r2 + 40)
 	r1 = uint64(uint32(r1) & uint32(r2))
-	vm.Store[uint32](r8+25580, r1)
+	vm.Store[uint32](r8+25588, r1)
 	r0 = vm.Load[uint8](r8 + 25456)
 	r2 = vm.Load[uint64](r10 - 24)
 L742: // deliver.h:215
@@ -2819,7 +2819,7 @@ L801: // knock.h:23
 	}
 	r1 = 0x0
 	vm.Store[uint32](r8+25452, r1)
-	r1 = vm.Load[uint32](r8 + 25564)
+	r1 = vm.Load[uint32](r8 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -2857,7 +2857,7 @@ L801: // knock.h:23
 	if uint32(r2) == 0x0 {
 		goto L65
 	}
-	r1 = vm.Load[uint32](r8 + 25564)
+	r1 = vm.Load[uint32](r8 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -2963,12 +2963,12 @@ func bpf_fetch_part(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r9 = 0x200
 L8: // memory.h:185
 	r1 = uint64(uint32(r3))
-	r7 = vm.Load[uint64](r6 + 25592)
+	r7 = vm.Load[uint64](r6 + 25600)
 	r7 = r7 + r1
 	r1 = r7
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
-	r2 = vm.Load[uint32](r6 + 25564)
+	r2 = vm.Load[uint32](r6 + 25572)
 	r2 = uint64(uint32(r2) << 6)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	vm.Store[uint32](r10-16, r1)
@@ -3283,7 +3283,7 @@ func bpf_find_replay(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L148
 	}
 	r0 = 0xffffffff
-L148: // sequence.h:101
+L148: // sequence.h:103
 	return
 }
 
@@ -3860,7 +3860,7 @@ func bpf_keep_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r6 == 0x0 {
 		goto L206
 	}
-	r1 = vm.Load[uint32](r6 + 25712)
+	r1 = vm.Load[uint32](r6 + 25720)
 	r2 = vm.Load[uint32](r6 + 25500)
 	r3 = 0x1
 	vm.Store[uint32](r10-32, r2)
@@ -3870,9 +3870,9 @@ func bpf_keep_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r3 = 0x0
 L9: // early.h:65
 	vm.Store[uint32](r10-64, r3)
-	r1 = vm.Load[uint32](r6 + 25792)
+	r1 = vm.Load[uint32](r6 + 25800)
 	vm.Store[uint32](r10-48, r1)
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -3897,9 +3897,9 @@ L25: // early.h:66
 	}
 	r7 = 0x1040
 L29: // early.h:67
-	r1 = vm.Load[uint32](r6 + 25568)
+	r1 = vm.Load[uint32](r6 + 25576)
 	vm.Store[uint32](r10-72, r1)
-	r1 = vm.Load[uint32](r6 + 25560)
+	r1 = vm.Load[uint32](r6 + 25568)
 	vm.Store[uint32](r10-24, r1)
 	r0 = vm.Load[uint64](r6 + 25360)
 	if r0 != 0x0 {
@@ -3907,7 +3907,7 @@ L29: // early.h:67
 	}
 	r0 = c.KtimeGetNs()
 	vm.Store[uint64](r6+25360, r0)
-L37: // packet.h:225
+L37: // packet.h:229
 	vm.Store[uint64](r10-40, r0)
 	r0 = 0x1
 	r1 = vm.Load[uint32](r6 + 25536)
@@ -4170,7 +4170,7 @@ func bpf_may_invalidate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r7 == 0x0 {
 		goto L34
 	}
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r7 + 25572)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -4211,7 +4211,7 @@ func bpf_may_invalidate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if uint32(r1) != uint32(r8) {
 		goto L34
 	}
-	r1 = vm.Load[uint32](r7 + 25648)
+	r1 = vm.Load[uint32](r7 + 25656)
 	r2 = vm.Load[uint32](r0 + 20)
 	r6 = 0x1
 	if uint32(r2) == uint32(r1) {
@@ -4312,12 +4312,12 @@ func bpf_place_part(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r9 = 0x3440
 L8: // memory.h:96
 	r1 = uint64(uint32(r2))
-	r7 = vm.Load[uint64](r6 + 25592)
+	r7 = vm.Load[uint64](r6 + 25600)
 	r7 = r7 + r1
 	r1 = r7
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
-	r2 = vm.Load[uint32](r6 + 25564)
+	r2 = vm.Load[uint32](r6 + 25572)
 	r2 = uint64(uint32(r2) << 6)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	vm.Store[uint32](r10-16, r1)
@@ -4401,7 +4401,7 @@ func bpf_place_payload(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if uint32(r9) < 0x8 {
 		goto L15
 	}
-	r1 = vm.Load[uint64](r6 + 25592)
+	r1 = vm.Load[uint64](r6 + 25600)
 	r1 = uint64(uint32(r1) + uint32(r9))
 	r1 = r1 & 0x7
 	r7 = 0xfffffff8
@@ -4463,12 +4463,12 @@ L41: // memory.h:168
 	}
 	goto L84
 L50: // memory.h:101
-	r8 = vm.Load[uint64](r6 + 25592)
+	r8 = vm.Load[uint64](r6 + 25600)
 	r8 = r8 + r7
 	r1 = r8
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
-	r2 = vm.Load[uint32](r6 + 25564)
+	r2 = vm.Load[uint32](r6 + 25572)
 	r2 = uint64(uint32(r2) << 6)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	vm.Store[uint32](r10-4, r1)
@@ -4551,7 +4551,7 @@ L10: // request.h:195
 		goto L17
 	}
 	goto L93
-L17: // sequence.h:246
+L17: // sequence.h:248
 	r3 = vm.Load[uint32](r2 + 20)
 	r4 = vm.Load[uint32](r1 + 25520)
 	if uint32(r4) == uint32(r3) {
@@ -4572,13 +4572,13 @@ L17: // sequence.h:246
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+232, r2)
 	goto L150
-L34: // sequence.h:248
+L34: // sequence.h:250
 	r6 = vm.Load[uint32](r2 + 24)
 	r2 = 0x0
-	vm.Store[uint32](r1+25744, r2)
-	vm.Store[uint32](r1+25784, r6)
+	vm.Store[uint32](r1+25752, r2)
+	vm.Store[uint32](r1+25792, r6)
 	r7 = r1
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -4593,7 +4593,7 @@ L34: // sequence.h:248
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r7
-	r2 = vm.Load[uint8](r1 + 25788)
+	r2 = vm.Load[uint8](r1 + 25796)
 	if uint32(r2) == 0x0 {
 		goto L56
 	}
@@ -4611,7 +4611,7 @@ L56: // receive.h:37
 		goto L324
 	}
 	r8 = r0
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -4647,11 +4647,11 @@ L88: // inbox.h:56
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+304, r2)
 	goto L150
-L92: // sequence.h:244
+L92: // sequence.h:246
 	if uint32(r3) == 0x1000 {
 		goto L17
 	}
-L93: // sequence.h:244
+L93: // sequence.h:246
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -4664,16 +4664,16 @@ L93: // sequence.h:244
 		goto L150
 	}
 	goto L147
-L104: // sequence.h:245
+L104: // sequence.h:247
 	r1 = r7
-	r2 = vm.Load[uint8](r1 + 25788)
+	r2 = vm.Load[uint8](r1 + 25796)
 	if uint32(r2) == 0x0 {
 		goto L406
 	}
 L107: // receive.h:74
-	r8 = vm.Load[uint32](r1 + 25784)
+	r8 = vm.Load[uint32](r1 + 25792)
 	r6 = vm.Load[uint32](r1 + 25544)
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -4690,14 +4690,14 @@ L107: // receive.h:74
 	if r0 == 0x0 {
 		goto L206
 	}
-	r2 = vm.Load[uint32](r7 + 25772)
+	r2 = vm.Load[uint32](r7 + 25780)
 	if uint32(r2) == 0x2 {
 		goto L206
 	}
 	r6 = uint64(uint32(r6) + 0x28)
 	r1 = r7
-	r8 = vm.Load[uint32](r1 + 25744)
-	r9 = vm.Load[uint32](r1 + 25760)
+	r8 = vm.Load[uint32](r1 + 25752)
+	r9 = vm.Load[uint32](r1 + 25768)
 	r3 = uint64(uint32(r9))
 	r3 = uint64(uint32(r3) - uint32(r8))
 	if uint32(r3) < uint32(r6) {
@@ -4706,8 +4706,8 @@ L107: // receive.h:74
 	if uint32(r6) != 0x0 {
 		goto L151
 	}
-	r3 = vm.Load[uint32](r1 + 25768)
-	r4 = vm.Load[uint32](r1 + 25784)
+	r3 = vm.Load[uint32](r1 + 25776)
+	r4 = vm.Load[uint32](r1 + 25792)
 	r2 = uint64(uint32(r8))
 	goto L167
 L137: // receive.h:82
@@ -4722,67 +4722,67 @@ L137: // receive.h:82
 	if r1 == 0x0 {
 		goto L150
 	}
-L147: // sequence.h:216
+L147: // sequence.h:218
 	r2 = vm.Load[uint64](r1 + 288)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+288, r2)
-L150: // sequence.h:258
+L150: // sequence.h:260
 	return
 L151: // receive.h:85
 	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25600, r3)
+	vm.Store[uint32](r1+25608, r3)
 	if uint32(r2) != 0x1 {
 		goto L192
 	}
 	r2 = 0x1
-	vm.Store[uint8](r1+25605, r2)
-	r4 = vm.Load[uint64](r1 + 25592)
+	vm.Store[uint8](r1+25613, r2)
+	r4 = vm.Load[uint64](r1 + 25600)
 	r2 = uint64(uint32(r8))
 L158: // receive.h:90
 	r3 = 0x2
-	vm.Store[uint8](r1+25705, r3)
+	vm.Store[uint8](r1+25713, r3)
 	r4 = r4 + r8
-	vm.Store[uint64](r1+25624, r8)
-	vm.Store[uint64](r1+25592, r4)
+	vm.Store[uint64](r1+25632, r8)
+	vm.Store[uint64](r1+25600, r4)
 	r2 = uint64(uint32(r2) + uint32(r6))
-	vm.Store[uint32](r1+25744, r2)
-	r3 = vm.Load[uint32](r1 + 25768)
-	r4 = vm.Load[uint32](r1 + 25784)
+	vm.Store[uint32](r1+25752, r2)
+	r3 = vm.Load[uint32](r1 + 25776)
+	r4 = vm.Load[uint32](r1 + 25792)
 L167: // receive.h:106
-	vm.Store[uint32](r1+25692, r3)
-	vm.Store[uint32](r1+25688, r4)
-	vm.Store[uint32](r1+25676, r2)
-	r0 = 0x0
-	vm.Store[uint8](r1+25788, r0)
-	r2 = vm.Load[uint32](r1 + 25512)
-	vm.Store[uint32](r1+25680, r2)
-	r2 = vm.Load[uint32](r1 + 25524)
+	vm.Store[uint32](r1+25700, r3)
+	vm.Store[uint32](r1+25696, r4)
 	vm.Store[uint32](r1+25684, r2)
-	r2 = vm.Load[uint8](r1 + 25551)
+	r0 = 0x0
+	vm.Store[uint8](r1+25796, r0)
+	r2 = vm.Load[uint32](r1 + 25512)
+	vm.Store[uint32](r1+25688, r2)
+	r2 = vm.Load[uint32](r1 + 25524)
+	vm.Store[uint32](r1+25692, r2)
+	r2 = vm.Load[uint8](r1 + 25559)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25709)
+	r3 = vm.Load[uint8](r1 + 25717)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25709, r3)
+	vm.Store[uint8](r1+25717, r3)
 	r2 = 0x0
 	r3 = vm.Load[uint8](r1 + 25438)
 	if uint32(r3) == 0x0 {
 		goto L187
 	}
 	r2 = vm.Load[uint64](r1 + 25424)
-L187: // sequence.h:254
-	vm.Store[uint64](r1+25632, r2)
+L187: // sequence.h:256
+	vm.Store[uint64](r1+25640, r2)
 	r2 = 0x1
-	vm.Store[uint8](r1+25606, r2)
-	vm.Store[uint8](r1+25605, r2)
+	vm.Store[uint8](r1+25614, r2)
+	vm.Store[uint8](r1+25613, r2)
 	goto L150
 L192: // receive.h:88
-	r2 = vm.Load[uint64](r1 + 25752)
+	r2 = vm.Load[uint64](r1 + 25760)
 	vm.Store[uint64](r10-24, r2)
-	r2 = vm.Load[uint32](r1 + 25764)
+	r2 = vm.Load[uint32](r1 + 25772)
 	vm.Store[uint32](r10-16, r2)
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -4792,35 +4792,35 @@ L192: // receive.h:88
 		goto L270
 	}
 	r1 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r7+25664, r1)
+	vm.Store[uint32](r7+25672, r1)
 L206: // memory.h:22
 	r1 = 0xa
-	vm.Store[uint8](r7+25708, r1)
+	vm.Store[uint8](r7+25716, r1)
 	r1 = 0x1
-	vm.Store[uint8](r7+25751, r1)
+	vm.Store[uint8](r7+25759, r1)
 	r0 = 0x0
-	vm.Store[uint8](r7+25705, r0)
-	vm.Store[uint8](r7+25605, r0)
-	r1 = vm.Load[uint8](r7 + 25788)
+	vm.Store[uint8](r7+25713, r0)
+	vm.Store[uint8](r7+25613, r0)
+	r1 = vm.Load[uint8](r7 + 25796)
 	if uint32(r1) == 0x0 {
 		goto L150
 	}
-	r1 = vm.Load[uint32](r7 + 25784)
-	vm.Store[uint32](r7+25688, r1)
-	r1 = vm.Load[uint32](r7 + 25768)
-	vm.Store[uint32](r7+25692, r1)
-	r1 = vm.Load[uint32](r7 + 25744)
-	vm.Store[uint32](r7+25676, r1)
+	r1 = vm.Load[uint32](r7 + 25792)
+	vm.Store[uint32](r7+25696, r1)
+	r1 = vm.Load[uint32](r7 + 25776)
+	vm.Store[uint32](r7+25700, r1)
+	r1 = vm.Load[uint32](r7 + 25752)
+	vm.Store[uint32](r7+25684, r1)
 	r1 = vm.Load[uint32](r7 + 25512)
-	vm.Store[uint32](r7+25680, r1)
-	r1 = vm.Load[uint8](r7 + 25551)
+	vm.Store[uint32](r7+25688, r1)
+	r1 = vm.Load[uint8](r7 + 25559)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r2 = vm.Load[uint8](r7 + 25709)
+	r2 = vm.Load[uint8](r7 + 25717)
 	r2 = uint64(uint32(r2) | uint32(r1))
 	r2 = uint64(uint32(r2) | 0x8)
-	vm.Store[uint8](r7+25709, r2)
-	vm.Store[uint8](r7+25788, r0)
+	vm.Store[uint8](r7+25717, r2)
+	vm.Store[uint8](r7+25796, r0)
 	goto L150
 L232: // sequence.h:48
 	r2 = 0x1
@@ -4830,7 +4830,7 @@ L232: // sequence.h:48
 		goto L237
 	}
 	r2 = 0x0
-L237: // packet.h:211
+L237: // packet.h:215
 	r2 = uint64(uint32(r2) & 0x1)
 	r1 = r7
 	if uint32(r2) != 0x0 {
@@ -4853,7 +4853,7 @@ L237: // packet.h:211
 	if int64(r0) < 16384 {
 		goto L303
 	}
-L254: // packet.h:211
+L254: // packet.h:215
 	r2 = 0x1
 	vm.Store[uint8](r1+25439, r2)
 	r1 = 0x0
@@ -4881,7 +4881,7 @@ L270: // inbox.h:58
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r7+25664, r3)
+	vm.Store[uint32](r7+25672, r3)
 	if r0 == 0x0 {
 		goto L206
 	}
@@ -4907,7 +4907,7 @@ L270: // inbox.h:58
 	if uint32(r2) != uint32(r3) {
 		goto L206
 	}
-	r2 = vm.Load[uint32](r7 + 25600)
+	r2 = vm.Load[uint32](r7 + 25608)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
 		goto L206
@@ -4917,7 +4917,7 @@ L270: // inbox.h:58
 	if uint32(r2) == 0x0 {
 		goto L440
 	}
-	r2 = vm.Load[uint32](r7 + 25648)
+	r2 = vm.Load[uint32](r7 + 25656)
 	r3 = vm.Load[uint32](r0 + 20)
 	if uint32(r3) != uint32(r2) {
 		goto L206
@@ -4967,7 +4967,7 @@ L324: // receive.h:42
 	}
 	vm.Store[uint64](r10-24, r3)
 	vm.Store[uint64](r10-16, r0)
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -5027,7 +5027,7 @@ L358: // receive.h:45
 	r8 = uint64(uint32(r8) & uint32(r4))
 	r8 = r8 << 5
 	r8 = r8 + r2
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	r1 = uint64(uint32(r1) << 6)
 	r2 = r8
 	r2 = r2 >> 32
@@ -5085,16 +5085,16 @@ L420: // receive.h:56
 	r0 = r0 + r8
 	r2 = vm.Load[uint64](r0 + 24)
 	r1 = r7
-	vm.Store[uint64](r1+25776, r2)
+	vm.Store[uint64](r1+25784, r2)
 	r2 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r1+25768, r2)
+	vm.Store[uint64](r1+25776, r2)
 	r2 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r1+25760, r2)
+	vm.Store[uint64](r1+25768, r2)
 	r2 = vm.Load[uint64](r0)
-	vm.Store[uint64](r1+25752, r2)
+	vm.Store[uint64](r1+25760, r2)
 	r2 = 0x1
-	vm.Store[uint8](r1+25788, r2)
-	vm.Store[uint8](r1+25607, r2)
+	vm.Store[uint8](r1+25796, r2)
+	vm.Store[uint8](r1+25615, r2)
 	r3 = vm.Load[uint32](r9 + 20)
 	r6 = uint64(uint32(r6) - uint32(r3))
 	if uint32(r6) < 0x100 {
@@ -5102,7 +5102,7 @@ L420: // receive.h:56
 	}
 	r2 = 0x0
 L438: // receive.h:59
-	vm.Store[uint8](r1+25608, r2)
+	vm.Store[uint8](r1+25616, r2)
 	goto L107
 L440: // memory.h:30
 	r2 = uint64(uint32(r1))
@@ -5151,13 +5151,13 @@ L463: // memory.h:38
 L466: // memory.h:36
 	r4 = vm.Load[uint32](r0 + 8)
 	r1 = r7
-	vm.Store[uint32](r1+25668, r4)
+	vm.Store[uint32](r1+25676, r4)
 	r4 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r1+25605, r9)
+	vm.Store[uint8](r1+25613, r9)
 	r5 = uint64(uint32(r5) & uint32(r2))
-	vm.Store[uint8](r1+25606, r5)
+	vm.Store[uint8](r1+25614, r5)
 	r4 = r4 + r3
-	r2 = vm.Load[uint32](r1 + 25744)
+	r2 = vm.Load[uint32](r1 + 25752)
 	goto L158
 }
 
@@ -5169,14 +5169,14 @@ func bpf_plan_duplicate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r6 = r1
 	r0 = 0x0
 	if r6 == 0x0 {
-		goto L144
+		goto L145
 	}
 	if r2 == 0x0 {
-		goto L144
+		goto L145
 	}
 	r7 = r2
 	r8 = vm.Load[uint32](r6 + 25500)
-	r9 = vm.Load[uint32](r6 + 25712)
+	r9 = vm.Load[uint32](r6 + 25720)
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -5189,79 +5189,56 @@ func bpf_plan_duplicate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = vm.Load[uint64](r0 + 72)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+72, r1)
-L18: // sequence.h:114
-	r1 = vm.Load[uint8](r6 + 25709)
+L18: // sequence.h:116
+	r1 = vm.Load[uint8](r6 + 25717)
 	r1 = uint64(uint32(r1) | 0x4)
-	vm.Store[uint8](r6+25709, r1)
+	vm.Store[uint8](r6+25717, r1)
 	r2 = vm.Load[uint8](r6 + 25456)
 	if int32(r2) > 3 {
-		goto L54
+		goto L38
 	}
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) + 0xffffffff)
 	if uint32(r3) < 0x2 {
-		goto L77
+		goto L61
 	}
 	r1 = r7
 	if uint32(r2) == 0x3 {
 		goto L29
 	}
-	goto L131
-L29: // sequence.h:115
+	goto L132
+L29: // sequence.h:117
 	r9 = uint64(uint32(r9) - uint32(r8))
 	r9 = uint64(uint32(r9) & 0xffffff)
-	r2 = 0x1
 	r8 = vm.Load[uint32](r6 + 25508)
 	if uint32(r8) == 0x0 {
-		goto L39
+		goto L84
 	}
 	r3 = vm.Load[uint32](r1 + 28)
 	r2 = uint64(uint32(r8))
 	r2 = uint64(uint32(r2) + 0xffffffff)
 	r2 = uint64(vm.Div(uint32(r2), uint32(r3)))
-	r2 = uint64(uint32(r2) + 0x1)
-L39: // sequence.h:123
-	if uint32(r2) > uint32(r9) {
-		goto L43
-	}
-	r1 = vm.Load[uint32](r1 + 12)
-	r1 = uint64(uint32(r1) & 0x4)
-	if uint32(r1) != 0x0 {
-		goto L100
-	}
-L43: // sequence.h:123
-	r1 = 0x0
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L144
-	}
-	goto L141
-L54: // sequence.h:115
+	goto L85
+L38: // sequence.h:117
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) + 0xfffffffc)
 	if uint32(r1) < 0x2 {
-		goto L62
+		goto L46
 	}
 	r2 = uint64(uint32(r2) + 0xfffffffa)
 	if uint32(r2) < 0x2 {
-		goto L60
+		goto L44
 	}
-	goto L131
-L60: // sequence.h:115
+	goto L132
+L44: // sequence.h:117
 	r1 = 0x4
-	goto L97
-L62: // sequence.h:138
+	goto L81
+L46: // sequence.h:140
 	r2 = vm.Load[uint32](r6 + 25500)
 	r1 = r7
 	r0 = bpf_find_replay(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if int32(r0) > -1 {
-		goto L95
+		goto L79
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
@@ -5272,55 +5249,80 @@ L62: // sequence.h:138
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L144
+		goto L145
 	}
-	goto L141
-L77: // sequence.h:118
-	r2 = vm.Load[uint8](r6 + 25604)
+	goto L142
+L61: // sequence.h:120
+	r2 = vm.Load[uint8](r6 + 25612)
 	if uint32(r2) == 0x0 {
-		goto L82
+		goto L66
 	}
 	r0 = 0x1
-	r2 = vm.Load[uint8](r6 + 25750)
+	r2 = vm.Load[uint8](r6 + 25758)
 	if uint32(r2) != 0x0 {
-		goto L144
+		goto L145
 	}
-L82: // sequence.h:118
+L66: // sequence.h:120
 	r2 = 0x1f01
-	vm.Store[uint16](r6+25706, r2)
+	vm.Store[uint16](r6+25714, r2)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25709, r1)
-	r1 = vm.Load[uint32](r6 + 25712)
+	vm.Store[uint8](r6+25717, r1)
+	r1 = vm.Load[uint32](r6 + 25720)
 	r1 = uint64(uint32(r1) + 0xffffffff)
 	r1 = uint64(uint32(r1) & 0xffffff)
-	vm.Store[uint32](r6+25656, r1)
-L90: // sequence.h:16
+	vm.Store[uint32](r6+25664, r1)
+L74: // sequence.h:16
 	r0 = 0x0
-	vm.Store[uint8](r6+25705, r0)
-	vm.Store[uint32](r6+25672, r0)
-	vm.Store[uint8](r6+25605, r0)
-	goto L144
-L95: // sequence.h:141
-	vm.Store[uint8](r6+25711, r0)
+	vm.Store[uint8](r6+25713, r0)
+	vm.Store[uint32](r6+25680, r0)
+	vm.Store[uint8](r6+25613, r0)
+	goto L145
+L79: // sequence.h:143
+	vm.Store[uint8](r6+25719, r0)
 	r1 = 0x3
-L97: // sequence.h:141
-	vm.Store[uint8](r6+25706, r1)
+L81: // sequence.h:143
+	vm.Store[uint8](r6+25714, r1)
 	r0 = 0x0
-	goto L144
-L100: // sequence.h:125
+	goto L145
+L84: // sequence.h:56
+	r2 = vm.Load[uint32](r6 + 25552)
+L85: // sequence.h:56
+	r2 = uint64(uint32(r2) + 0x1)
+	if uint32(r2) > uint32(r9) {
+		goto L90
+	}
+	r1 = vm.Load[uint32](r1 + 12)
+	r1 = uint64(uint32(r1) & 0x4)
+	if uint32(r1) != 0x0 {
+		goto L101
+	}
+L90: // sequence.h:125
+	r1 = 0x0
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L145
+	}
+	goto L142
+L101: // sequence.h:127
 	r1 = vm.Load[uint8](r6 + 25462)
 	if uint32(r1) == 0x0 {
-		goto L148
+		goto L149
 	}
 	r8 = vm.Load[uint32](r6 + 25516)
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L120
+		goto L121
 	}
 	vm.Store[uint32](r10-4, r8)
 	r2 = r10
@@ -5328,14 +5330,27 @@ L100: // sequence.h:125
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L120
+		goto L121
 	}
 	r1 = vm.Load[uint32](r7 + 8)
 	r2 = vm.Load[uint32](r0 + 16)
 	if uint32(r2) == uint32(r1) {
+		goto L146
+	}
+L121: // sequence.h:130
+	r1 = 0x0
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
 		goto L145
 	}
-L120: // sequence.h:128
+	goto L142
+L132: // sequence.h:141
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -5345,83 +5360,70 @@ L120: // sequence.h:128
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L144
+		goto L145
 	}
-	goto L141
-L131: // sequence.h:139
-	r1 = 0x0
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L144
-	}
-L141: // sequence.h:148
+L142: // sequence.h:150
 	r2 = vm.Load[uint64](r1 + 272)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+272, r2)
-L144: // sequence.h:150
+L145: // sequence.h:152
 	return
-L145: // sequence.h:130
+L146: // sequence.h:132
 	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r6+25600, r1)
+	vm.Store[uint32](r6+25608, r1)
 	r8 = vm.Load[uint32](r6 + 25508)
-L148: // request.h:83
+L149: // request.h:83
 	r1 = 0x3
 	if uint32(r8) > 0x80000000 {
-		goto L177
+		goto L178
 	}
 	if uint32(r8) != 0x0 {
-		goto L165
+		goto L166
 	}
 	r2 = 0x0
-	r1 = vm.Load[uint8](r6 + 25605)
-L153: // request.h:87
+	r1 = vm.Load[uint8](r6 + 25613)
+L154: // request.h:87
 	r3 = 0x4
-	vm.Store[uint8](r6+25706, r3)
+	vm.Store[uint8](r6+25714, r3)
 	r3 = vm.Load[uint64](r6 + 25472)
-	vm.Store[uint64](r6+25624, r3)
-	vm.Store[uint32](r6+25672, r2)
+	vm.Store[uint64](r6+25632, r3)
+	vm.Store[uint32](r6+25680, r2)
 	r0 = 0x0
 	r3 = 0x1
 	if uint32(r2) > 0x100 {
-		goto L162
+		goto L163
 	}
 	r3 = 0x0
-L162: // request.h:87
+L163: // request.h:87
 	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint8](r6+25605, r1)
-	goto L144
-L165: // request.h:85
+	vm.Store[uint8](r6+25613, r1)
+	goto L145
+L166: // request.h:85
 	r7 = vm.Load[uint64](r6 + 25472)
 	r9 = vm.Load[uint32](r6 + 25504)
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L187
+		goto L188
 	}
-	vm.Store[uint32](r6+25664, r9)
+	vm.Store[uint32](r6+25672, r9)
 	r1 = 0x7
-L177: // sequence.h:134
+L178: // sequence.h:136
 	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	vm.Store[uint8](r6+25707, r0)
+	vm.Store[uint8](r6+25715, r0)
 	r1 = 0x1
-	vm.Store[uint8](r6+25706, r1)
+	vm.Store[uint8](r6+25714, r1)
 	r1 = vm.Load[uint32](r6 + 25500)
-	vm.Store[uint32](r6+25656, r1)
-	r1 = vm.Load[uint8](r6 + 25709)
+	vm.Store[uint32](r6+25664, r1)
+	r1 = vm.Load[uint8](r6 + 25717)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25709, r1)
-	goto L90
-L187: // memory.h:9
+	vm.Store[uint8](r6+25717, r1)
+	goto L74
+L188: // memory.h:9
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xffff)
@@ -5430,10 +5432,10 @@ L187: // memory.h:9
 	r2 = r2 + 0xfffffffffffffffc
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25664, r9)
+	vm.Store[uint32](r6+25672, r9)
 	r1 = 0x7
 	if r0 == 0x0 {
-		goto L177
+		goto L178
 	}
 	if r0 == c.Context {
 		r2 = c.Data
@@ -5447,7 +5449,7 @@ L187: // memory.h:9
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x10000)
 	if uint32(r3) == 0x0 {
-		goto L177
+		goto L178
 	}
 	if r0 == c.Context {
 		r3 = c.DataEnd
@@ -5455,75 +5457,75 @@ L187: // memory.h:9
 		r3 = vm.Load[uint32](r0 + 4)
 	}
 	if uint32(r3) != uint32(r9) {
-		goto L177
+		goto L178
 	}
-	r3 = vm.Load[uint32](r6 + 25600)
+	r3 = vm.Load[uint32](r6 + 25608)
 	r4 = vm.Load[uint32](r0 + 12)
 	if uint32(r4) != uint32(r3) {
-		goto L177
+		goto L178
 	}
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x40000)
 	if uint32(r3) == 0x0 {
-		goto L216
+		goto L217
 	}
-	r3 = vm.Load[uint32](r6 + 25648)
+	r3 = vm.Load[uint32](r6 + 25656)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
-		goto L177
+		goto L178
 	}
-L216: // memory.h:27
+L217: // memory.h:27
 	r1 = 0x8
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x4)
 	if uint32(r3) == 0x0 {
-		goto L177
+		goto L178
 	}
 	r1 = 0x9
 	r3 = vm.Load[uint64](r0 + 24)
 	if r7 < r3 {
-		goto L177
+		goto L178
 	}
 	r7 = r7 - r3
 	r3 = vm.Load[uint64](r0 + 32)
 	if r3 < r7 {
-		goto L177
+		goto L178
 	}
 	r3 = r3 - r7
 	if r3 < r8 {
-		goto L177
+		goto L178
 	}
 	r4 = uint64(uint32(r2))
 	r4 = uint64(uint32(r4) & 0x40)
 	r1 = 0x1
 	r3 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L234
+		goto L235
 	}
 	r3 = 0x0
-L234: // memory.h:39
+L235: // memory.h:39
 	r5 = vm.Load[uint8](r6 + 25456)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L238
+		goto L239
 	}
 	r4 = 0x0
-L238: // memory.h:38
+L239: // memory.h:38
 	r2 = uint64(uint32(r2) & 0x20000)
 	if uint32(r2) == 0x0 {
-		goto L241
+		goto L242
 	}
 	r1 = 0x0
-L241: // memory.h:36
+L242: // memory.h:36
 	r2 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25668, r2)
+	vm.Store[uint32](r6+25676, r2)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25606, r4)
+	vm.Store[uint8](r6+25614, r4)
 	r2 = r2 + r7
-	vm.Store[uint64](r6+25592, r2)
+	vm.Store[uint64](r6+25600, r2)
 	r2 = vm.Load[uint32](r6 + 25508)
-	goto L153
+	goto L154
 }
 
 //go:norace
@@ -5533,35 +5535,37 @@ func bpf_plan_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r0 = 0x0
 	if r1 == 0x0 {
-		goto L92
+		goto L72
 	}
 	if r2 == 0x0 {
-		goto L92
+		goto L72
 	}
-	r8 = 0x1
 	r4 = vm.Load[uint8](r1 + 25456)
 	if uint32(r4) != 0x3 {
-		goto L13
+		goto L11
 	}
 	r4 = vm.Load[uint32](r1 + 25508)
 	if uint32(r4) == 0x0 {
-		goto L13
+		goto L11
 	}
 	r2 = vm.Load[uint32](r2 + 28)
 	r4 = uint64(uint32(r4) + 0xffffffff)
 	r4 = uint64(vm.Div(uint32(r4), uint32(r2)))
-	r4 = uint64(uint32(r4) + 0x1)
-	r8 = uint64(uint32(r4))
-L13: // sequence.h:161
-	if uint32(r8) > 0x200 {
-		goto L17
+	goto L12
+L11: // sequence.h:56
+	r4 = vm.Load[uint32](r1 + 25552)
+L12: // sequence.h:56
+	r9 = uint64(uint32(r4))
+	r9 = uint64(uint32(r9) + 0x1)
+	if uint32(r9) > 0x200 {
+		goto L18
 	}
-	r2 = 0x200
-	r2 = uint64(uint32(r2) - uint32(r8))
+	r2 = 0x1ff
+	r2 = uint64(uint32(r2) - uint32(r4))
 	if uint32(r2) >= uint32(r3) {
-		goto L31
+		goto L32
 	}
-L17: // sequence.h:161
+L18: // sequence.h:163
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -5571,92 +5575,101 @@ L17: // sequence.h:161
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L92
+		goto L72
 	}
 	r2 = vm.Load[uint64](r1 + 264)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+264, r2)
-	goto L92
-L31: // sequence.h:162
-	vm.Store[uint32](r10-24, r3)
+	goto L72
+L32: // sequence.h:164
 	r7 = vm.Load[uint32](r1 + 25500)
-	r7 = uint64(uint32(r7) + uint32(r8))
-	vm.Store[uint64](r10-16, r1)
+	r7 = uint64(uint32(r7) + uint32(r9))
+	r6 = r1
+	r1 = vm.Load[uint32](r1 + 25548)
+	if uint32(r1) != 0x0 {
+		goto L41
+	}
+	r1 = r6
+	vm.Store[uint32](r10-16, r3)
 	r0 = bpf_keep_early(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	r6 = uint64(uint32(r0))
-	r9 = 0x0
-	vm.Store[uint32](r10-8, r9)
+	if uint32(r0) == 0x0 {
+		goto L73
+	}
+L41: // sequence.h:165
+	r8 = 0x0
+	vm.Store[uint32](r10-8, r8)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	if uint32(r6) == 0x0 {
-		goto L51
-	}
-	r1 = vm.Load[uint64](r10 - 16)
 	if r0 == 0x0 {
-		goto L72
+		goto L52
 	}
-	r2 = vm.Load[uint64](r0 + 264)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r0+264, r2)
-	goto L72
-L51: // sequence.h:166
-	if r0 == 0x0 {
-		goto L55
-	}
-	r1 = vm.Load[uint64](r0 + 96)
+	r1 = vm.Load[uint64](r0 + 264)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+96, r1)
-L55: // sequence.h:166
-	r2 = uint64(uint32(r7))
-	r2 = uint64(uint32(r2) & 0xffffff)
-	r1 = vm.Load[uint64](r10 - 16)
-	r4 = vm.Load[uint32](r1 + 25800)
-	r5 = vm.Load[uint32](r1 + 25500)
-	r3 = vm.Load[uint32](r10 - 24)
-	if uint32(r5) != uint32(r4) {
-		goto L63
-	}
-	r9 = vm.Load[uint32](r1 + 25804)
-L63: // sequence.h:169
-	vm.Store[uint32](r1+25800, r2)
-	r9 = uint64(uint32(r9) + uint32(r8))
-	r8 = uint64(uint32(r8) + uint32(r3))
-	if uint32(r9) < uint32(r8) {
-		goto L68
-	}
-	r9 = uint64(uint32(r8))
-L68: // sequence.h:168
-	vm.Store[uint32](r1+25804, r9)
-	r2 = vm.Load[uint32](r1 + 25796)
-	if uint32(r2) >= uint32(r8) {
-		goto L72
-	}
-	vm.Store[uint32](r1+25796, r8)
-L72: // sequence.h:171
-	r2 = 0x1f02
-	vm.Store[uint16](r1+25706, r2)
-	r2 = vm.Load[uint8](r1 + 25709)
-	r2 = uint64(uint32(r2) & 0xfd)
-	vm.Store[uint8](r1+25709, r2)
-	r2 = vm.Load[uint32](r1 + 25712)
-	r2 = uint64(uint32(r2) + 0xffffffff)
-	r2 = uint64(uint32(r2) & 0xffffff)
-	vm.Store[uint32](r1+25656, r2)
+	vm.Store[uint64](r0+264, r1)
+L52: // sequence.h:166
+	r1 = 0x1f02
+	vm.Store[uint16](r6+25714, r1)
+	r1 = vm.Load[uint8](r6 + 25717)
+	r1 = uint64(uint32(r1) & 0xfd)
+	vm.Store[uint8](r6+25717, r1)
+	r1 = vm.Load[uint32](r6 + 25720)
+	r1 = uint64(uint32(r1) + 0xffffffff)
+	r1 = uint64(uint32(r1) & 0xffffff)
+	vm.Store[uint32](r6+25664, r1)
 	r7 = uint64(uint32(r7) + 0xffffffff)
 	r7 = uint64(uint32(r7) & 0xffffff)
 	r7 = uint64(uint32(r7) | 0x1000000)
 	r7 = r7 << 32
-	r2 = uint64(uint32(r9))
-	r7 = r7 | r2
-	vm.Store[uint64](r1+25632, r7)
+	r1 = uint64(uint32(r8))
+	r7 = r7 | r1
+	vm.Store[uint64](r6+25640, r7)
 	r0 = 0x0
-	vm.Store[uint8](r1+25705, r0)
-	vm.Store[uint32](r1+25672, r0)
-	vm.Store[uint8](r1+25605, r0)
-L92: // sequence.h:177
+	vm.Store[uint8](r6+25713, r0)
+	vm.Store[uint32](r6+25680, r0)
+	vm.Store[uint8](r6+25613, r0)
+L72: // sequence.h:179
 	return
+L73: // sequence.h:179
+	r8 = 0x0
+	vm.Store[uint32](r10-12, r8)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff4
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L84
+	}
+	r1 = vm.Load[uint64](r0 + 96)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+96, r1)
+L84: // sequence.h:168
+	r1 = uint64(uint32(r7))
+	r1 = uint64(uint32(r1) & 0xffffff)
+	r3 = vm.Load[uint32](r6 + 25808)
+	r4 = vm.Load[uint32](r6 + 25500)
+	r2 = vm.Load[uint32](r10 - 16)
+	if uint32(r4) != uint32(r3) {
+		goto L91
+	}
+	r8 = vm.Load[uint32](r6 + 25812)
+L91: // sequence.h:171
+	vm.Store[uint32](r6+25808, r1)
+	r8 = uint64(uint32(r8) + uint32(r9))
+	r9 = uint64(uint32(r9) + uint32(r2))
+	if uint32(r8) < uint32(r9) {
+		goto L96
+	}
+	r8 = uint64(uint32(r9))
+L96: // sequence.h:170
+	vm.Store[uint32](r6+25812, r8)
+	r1 = vm.Load[uint32](r6 + 25804)
+	if uint32(r1) >= uint32(r9) {
+		goto L52
+	}
+	vm.Store[uint32](r6+25804, r9)
+	goto L52
 }
 
 //go:norace
@@ -5666,104 +5679,83 @@ func bpf_plan_unreliable(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) 
 	_, _, _, _ = r6, r7, r8, r9
 	r0 = 0x0
 	if r1 == 0x0 {
-		goto L47
+		goto L276
 	}
 	if r2 == 0x0 {
-		goto L47
+		goto L276
 	}
-	r3 = 0x0
-	vm.Store[uint8](r2+300, r3)
-	r4 = vm.Load[uint8](r1 + 25457)
-	if uint32(r4) != 0x0 {
-		goto L26
+	r4 = 0x0
+	vm.Store[uint8](r2+300, r4)
+	r5 = vm.Load[uint8](r1 + 25457)
+	if uint32(r5) == 0x0 {
+		goto L30
 	}
+	vm.Store[uint8](r1+25756, r4)
 	r3 = vm.Load[uint32](r1 + 25500)
-	r5 = vm.Load[uint32](r1 + 25712)
-	if uint32(r3) != uint32(r5) {
-		goto L12
+L9: // sequence.h:234
+	r0 = vm.Load[uint32](r1 + 25552)
+	r3 = uint64(uint32(r3) + uint32(r0))
+	r3 = uint64(uint32(r3) + 0x1)
+	r3 = uint64(uint32(r3) & 0xffffff)
+	vm.Store[uint32](r1+25720, r3)
+	r3 = vm.Load[uint8](r1 + 25456)
+	if uint32(r3) == 0x0 {
+		goto L263
 	}
-	r5 = vm.Load[uint8](r1 + 25748)
+	r0 = 0x0
 	if uint32(r5) != 0x0 {
-		goto L48
+		goto L19
 	}
-L12: // sequence.h:230
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L47
+	r0 = uint64(uint32(r3))
+L19: // request.h:207
+	if uint32(r0) != uint32(r4) {
+		goto L263
 	}
-	r2 = vm.Load[uint64](r1 + 264)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+264, r2)
-	goto L47
-L26: // sequence.h:229
-	vm.Store[uint8](r1+25748, r3)
-	r3 = vm.Load[uint32](r1 + 25500)
-	r3 = uint64(uint32(r3) + 0x1)
-	r3 = uint64(uint32(r3) & 0xffffff)
-	vm.Store[uint32](r1+25712, r3)
-	r3 = vm.Load[uint8](r1 + 25456)
-	if uint32(r3) == 0x0 {
-		goto L34
-	}
-	goto L55
-L34: // request.h:207
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L47
-	}
-	r2 = vm.Load[uint64](r1 + 288)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+288, r2)
-L47: // sequence.h:234
-	return
-L48: // packet.h:251
-	r3 = uint64(uint32(r3) + 0x1)
-	r3 = uint64(uint32(r3) & 0xffffff)
-	vm.Store[uint32](r1+25712, r3)
-	r3 = vm.Load[uint8](r1 + 25456)
-	if uint32(r3) == 0x0 {
-		goto L34
-	}
-	if uint32(r4) != 0x0 {
-		goto L34
-	}
-	if uint32(r3) != uint32(r5) {
-		goto L34
-	}
-L55: // request.h:209
 	r4 = vm.Load[uint16](r1 + 25460)
 	r5 = vm.Load[uint32](r2 + 12)
 	r5 = uint64(uint32(r5) & uint32(r4))
 	if uint32(r5) != uint32(r4) {
-		goto L34
+		goto L263
 	}
 	r4 = vm.Load[uint8](r1 + 25462)
 	if uint32(r4) != 0x0 {
-		goto L65
+		goto L49
 	}
 	r9 = vm.Load[uint32](r2 + 24)
-	vm.Store[uint32](r1+25784, r9)
+	vm.Store[uint32](r1+25792, r9)
 	if uint32(r3) < 0x3 {
-		goto L109
+		goto L93
 	}
-	goto L101
-L65: // request.h:180
+	goto L85
+L30: // sequence.h:232
+	r3 = vm.Load[uint32](r1 + 25500)
+	r4 = vm.Load[uint32](r1 + 25720)
+	if uint32(r3) != uint32(r4) {
+		goto L35
+	}
+	r4 = vm.Load[uint8](r1 + 25756)
+	if uint32(r4) != 0x0 {
+		goto L9
+	}
+L35: // sequence.h:232
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L276
+	}
+	r2 = vm.Load[uint64](r1 + 264)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+264, r2)
+	goto L276
+L49: // request.h:180
 	r6 = vm.Load[uint32](r1 + 25516)
-	r3 = vm.Load[uint32](r1 + 25564)
+	r3 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r3)
 	r3 = r10
 	r3 = r3 + 0xfffffffffffffff8
@@ -5773,7 +5765,7 @@ L65: // request.h:180
 	r2 = r3
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L34
+		goto L263
 	}
 	vm.Store[uint32](r10-8, r6)
 	r2 = r10
@@ -5783,163 +5775,164 @@ L65: // request.h:180
 	r2 = r8
 	r1 = r7
 	if r0 == 0x0 {
-		goto L34
+		goto L263
 	}
 	r3 = vm.Load[uint64](r0)
 	if r3 == 0x0 {
-		goto L34
+		goto L263
 	}
 	r3 = vm.Load[uint32](r2 + 8)
 	r4 = vm.Load[uint32](r0 + 16)
 	if uint32(r4) != uint32(r3) {
-		goto L34
+		goto L263
 	}
 	r9 = vm.Load[uint32](r1 + 25516)
-	r3 = vm.Load[uint8](r1 + 25748)
+	r3 = vm.Load[uint8](r1 + 25756)
 	if uint32(r3) == 0x0 {
-		goto L96
+		goto L80
 	}
-	r3 = vm.Load[uint32](r1 + 25784)
+	r3 = vm.Load[uint32](r1 + 25792)
 	if uint32(r9) == uint32(r3) {
-		goto L97
+		goto L81
 	}
-	goto L34
-L96: // request.h:185
-	vm.Store[uint32](r1+25784, r9)
-L97: // request.h:186
+	goto L263
+L80: // request.h:185
+	vm.Store[uint32](r1+25792, r9)
+L81: // request.h:186
 	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25600, r3)
+	vm.Store[uint32](r1+25608, r3)
 	r3 = vm.Load[uint8](r1 + 25456)
 	if uint32(r3) < 0x3 {
-		goto L109
+		goto L93
 	}
-L101: // request.h:214
-	r4 = vm.Load[uint32](r1 + 25724)
+L85: // request.h:214
+	r4 = vm.Load[uint32](r1 + 25732)
 	r5 = vm.Load[uint32](r2 + 52)
 	r4 = uint64(uint32(r4) - uint32(r5))
 	r5 = vm.Load[uint32](r2 + 32)
 	if uint32(r4) >= uint32(r5) {
-		goto L34
+		goto L263
 	}
-	r4 = vm.Load[uint8](r1 + 25709)
+	r4 = vm.Load[uint8](r1 + 25717)
 	r4 = uint64(uint32(r4) | 0x2)
-	vm.Store[uint8](r1+25709, r4)
-L109: // request.h:216
-	r7 = vm.Load[uint32](r1 + 25544)
+	vm.Store[uint8](r1+25717, r4)
+L93: // request.h:216
+	r8 = vm.Load[uint32](r1 + 25544)
 	r4 = vm.Load[uint8](r1 + 25459)
 	if uint32(r4) != 0x0 {
-		goto L114
+		goto L98
 	}
-	if uint32(r7) == 0x0 {
-		goto L124
+	if uint32(r8) == 0x0 {
+		goto L108
 	}
-	goto L34
-L114: // request.h:218
+	goto L263
+L98: // request.h:218
 	r4 = vm.Load[uint32](r2 + 28)
-	if uint32(r7) > uint32(r4) {
-		goto L34
+	if uint32(r8) > uint32(r4) {
+		goto L263
 	}
-	if uint32(r7) > 0x1000 {
-		goto L34
+	if uint32(r8) > 0x1000 {
+		goto L263
 	}
 	r5 = vm.Load[uint8](r1 + 25458)
 	if uint32(r5) == 0x0 {
-		goto L123
+		goto L107
 	}
 	r4 = vm.Load[uint8](r1 + 25457)
 	if uint32(r4) != 0x0 {
-		goto L125
+		goto L109
 	}
-	if uint32(r7) != 0x0 {
-		goto L125
+	if uint32(r8) != 0x0 {
+		goto L109
 	}
-	goto L34
-L123: // request.h:218
-	if uint32(r7) != uint32(r4) {
-		goto L34
+	goto L263
+L107: // request.h:218
+	if uint32(r8) != uint32(r4) {
+		goto L263
 	}
-L124: // request.h:220
+L108: // request.h:220
 	r4 = vm.Load[uint8](r1 + 25457)
-L125: // request.h:220
+L109: // request.h:220
 	if uint32(r4) == 0x0 {
-		goto L128
+		goto L112
 	}
 	r5 = 0x0
-	vm.Store[uint32](r1+25744, r5)
-L128: // request.h:222
+	vm.Store[uint32](r1+25752, r5)
+L112: // request.h:222
 	r0 = vm.Load[uint8](r1 + 25458)
 	r5 = uint64(uint32(r3))
 	if uint32(r0) == 0x0 {
-		goto L132
+		goto L116
 	}
 	r5 = 0x0
-L132: // request.h:222
-	vm.Store[uint8](r1+25748, r5)
+L116: // request.h:222
+	vm.Store[uint8](r1+25756, r5)
 	if int32(r3) > 2 {
-		goto L195
+		goto L180
 	}
 	if uint32(r3) == 0x1 {
-		goto L220
+		goto L205
 	}
 	if uint32(r3) == 0x2 {
-		goto L137
+		goto L121
 	}
-	goto L274
-L137: // request.h:51
+	goto L259
+L121: // request.h:51
 	if uint32(r4) == 0x0 {
-		goto L142
+		goto L126
 	}
 	r2 = vm.Load[uint64](r1 + 25472)
-	vm.Store[uint64](r1+25728, r2)
-	r2 = vm.Load[uint64](r1 + 25504)
 	vm.Store[uint64](r1+25736, r2)
-L142: // request.h:56
+	r2 = vm.Load[uint64](r1 + 25504)
+	vm.Store[uint64](r1+25744, r2)
+L126: // request.h:53
+	r7 = vm.Load[uint32](r1 + 25552)
 	r2 = vm.Load[uint8](r1 + 25469)
 	if uint32(r2) == 0x0 {
-		goto L406
+		goto L408
 	}
-	r8 = r1
-	r1 = vm.Load[uint32](r1 + 25564)
+	r6 = r1
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L403
+		goto L405
 	}
 	vm.Store[uint32](r10-8, r9)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = r8
-	r2 = vm.Load[uint8](r1 + 25788)
+	r1 = r6
+	r2 = vm.Load[uint8](r1 + 25796)
 	if uint32(r2) == 0x0 {
-		goto L162
+		goto L147
 	}
-	goto L406
-L162: // receive.h:37
+	goto L408
+L147: // receive.h:37
 	if r0 == 0x0 {
-		goto L900
+		goto L910
 	}
 	r2 = vm.Load[uint32](r0 + 8)
 	if uint32(r2) == 0x0 {
-		goto L812
+		goto L818
 	}
 	r2 = vm.Load[uint32](r1 + 25452)
 	if uint32(r2) != 0x0 {
-		goto L812
+		goto L818
 	}
-	r9 = r0
-	r1 = vm.Load[uint32](r1 + 25564)
+	vm.Store[uint64](r10-32, r0)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L184
+		goto L169
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -5947,11 +5940,11 @@ L162: // receive.h:37
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r6 = r0
-	if r6 != 0x0 {
-		goto L599
+	r9 = r0
+	if r9 != 0x0 {
+		goto L604
 	}
-L184: // inbox.h:55
+L169: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -5961,62 +5954,62 @@ L184: // inbox.h:55
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L47
+		goto L276
 	}
-	goto L270
-L195: // request.h:224
+	goto L255
+L180: // request.h:224
 	if uint32(r3) == 0x3 {
-		goto L201
+		goto L186
 	}
 	if uint32(r3) == 0x6 {
-		goto L218
+		goto L203
 	}
 	if uint32(r3) == 0x7 {
-		goto L199
+		goto L184
 	}
-	goto L274
-L199: // request.h:234
+	goto L259
+L184: // request.h:234
 	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	goto L275
-L201: // request.h:83
+	goto L260
+L186: // request.h:83
 	r8 = vm.Load[uint32](r1 + 25508)
 	if uint32(r8) > 0x80000000 {
-		goto L34
+		goto L263
 	}
 	if uint32(r8) != 0x0 {
-		goto L358
+		goto L360
 	}
 	r3 = 0x0
-	r2 = vm.Load[uint8](r1 + 25605)
-L206: // request.h:87
+	r2 = vm.Load[uint8](r1 + 25613)
+L191: // request.h:87
 	r4 = 0x4
-	vm.Store[uint8](r1+25706, r4)
+	vm.Store[uint8](r1+25714, r4)
 	r4 = vm.Load[uint64](r1 + 25472)
-	vm.Store[uint64](r1+25624, r4)
-	vm.Store[uint32](r1+25672, r3)
+	vm.Store[uint64](r1+25632, r4)
+	vm.Store[uint32](r1+25680, r3)
 	r0 = 0x0
 	r4 = 0x1
 	if uint32(r3) > 0x100 {
-		goto L215
+		goto L200
 	}
 	r4 = 0x0
-L215: // request.h:87
+L200: // request.h:87
 	r2 = uint64(uint32(r2) | uint32(r4))
-	vm.Store[uint8](r1+25605, r2)
-	goto L47
-L218: // request.h:232
+	vm.Store[uint8](r1+25613, r2)
+	goto L276
+L203: // request.h:232
 	r0 = bpf_check_flush(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	goto L275
-L220: // request.h:232
+	goto L260
+L205: // request.h:232
 	r6 = r1
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L279
+		goto L277
 	}
 	vm.Store[uint32](r10-8, r9)
 	r2 = r10
@@ -6024,32 +6017,32 @@ L220: // request.h:232
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25788)
+	r2 = vm.Load[uint8](r1 + 25796)
 	if uint32(r2) == 0x0 {
-		goto L238
+		goto L223
 	}
-	goto L282
-L238: // receive.h:37
+	goto L280
+L223: // receive.h:37
 	if r0 == 0x0 {
-		goto L900
+		goto L910
 	}
 	r2 = vm.Load[uint32](r0 + 8)
 	if uint32(r2) == 0x0 {
-		goto L654
+		goto L659
 	}
 	r2 = vm.Load[uint32](r1 + 25452)
 	if uint32(r2) != 0x0 {
-		goto L654
+		goto L659
 	}
 	r8 = r0
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L260
+		goto L245
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -6059,9 +6052,9 @@ L238: // receive.h:37
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
 	if r7 != 0x0 {
-		goto L529
+		goto L534
 	}
-L260: // inbox.h:55
+L245: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -6071,138 +6064,158 @@ L260: // inbox.h:55
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L47
+		goto L276
 	}
-L270: // inbox.h:56
+L255: // inbox.h:56
 	r2 = vm.Load[uint64](r1 + 304)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+304, r2)
-	goto L47
-L274: // request.h:236
+	goto L276
+L259: // request.h:236
 	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-L275: // request.h:236
+L260: // request.h:236
 	r1 = uint64(uint32(r0))
 	r0 = 0x0
 	if uint32(r1) == 0x0 {
-		goto L47
+		goto L276
 	}
-	goto L34
-L279: // sequence.h:205
+L263: // sequence.h:207
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L276
+	}
+	r2 = vm.Load[uint64](r1 + 288)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+288, r2)
+L276: // sequence.h:236
+	return
+L277: // sequence.h:236
 	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25788)
+	r2 = vm.Load[uint8](r1 + 25796)
 	if uint32(r2) == 0x0 {
-		goto L900
+		goto L910
 	}
-L282: // receive.h:74
-	r8 = vm.Load[uint32](r1 + 25784)
-	r7 = vm.Load[uint32](r1 + 25544)
-	r1 = vm.Load[uint32](r1 + 25564)
+L280: // receive.h:74
+	r9 = vm.Load[uint32](r1 + 25792)
+	r8 = vm.Load[uint32](r1 + 25544)
+	r7 = vm.Load[uint32](r1 + 25552)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L503
+		goto L508
 	}
-	vm.Store[uint32](r10-8, r8)
+	vm.Store[uint32](r10-8, r9)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L503
+		goto L508
 	}
-	r2 = vm.Load[uint32](r6 + 25772)
+	r2 = vm.Load[uint32](r6 + 25780)
 	if uint32(r2) == 0x2 {
-		goto L503
+		goto L508
 	}
+	r7 = uint64(uint32(r7) + 0x1)
+	r7 = uint64(uint32(r7) * uint32(r8))
 	r1 = r6
-	r8 = vm.Load[uint32](r1 + 25744)
-	r9 = vm.Load[uint32](r1 + 25760)
+	r8 = vm.Load[uint32](r1 + 25752)
+	r9 = vm.Load[uint32](r1 + 25768)
 	r3 = uint64(uint32(r9))
 	r3 = uint64(uint32(r3) - uint32(r8))
 	if uint32(r3) < uint32(r7) {
-		goto L34
+		goto L263
 	}
 	if uint32(r7) == 0x0 {
-		goto L327
+		goto L329
 	}
 	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25600, r3)
+	vm.Store[uint32](r1+25608, r3)
 	if uint32(r2) != 0x1 {
-		goto L489
+		goto L493
 	}
-	r2 = 0x1
-	vm.Store[uint8](r1+25605, r2)
-	r4 = vm.Load[uint64](r1 + 25592)
+	r1 = 0x1
+	r2 = r6
+	vm.Store[uint8](r2+25613, r1)
+	r4 = vm.Load[uint64](r2 + 25600)
 	r2 = uint64(uint32(r8))
-L314: // receive.h:90
+L316: // receive.h:90
 	r3 = 0x2
 	r1 = r6
-	vm.Store[uint8](r1+25705, r3)
+	vm.Store[uint8](r1+25713, r3)
 	r4 = r4 + r8
-	vm.Store[uint64](r1+25624, r8)
-	vm.Store[uint64](r1+25592, r4)
-	r3 = vm.Load[uint32](r1 + 25784)
-	vm.Store[uint32](r1+25688, r3)
-	r3 = vm.Load[uint32](r1 + 25768)
-	vm.Store[uint32](r1+25692, r3)
+	vm.Store[uint64](r1+25632, r8)
+	vm.Store[uint64](r1+25600, r4)
+	r3 = vm.Load[uint32](r1 + 25792)
+	vm.Store[uint32](r1+25696, r3)
+	r3 = vm.Load[uint32](r1 + 25776)
+	vm.Store[uint32](r1+25700, r3)
 	r2 = uint64(uint32(r2) + uint32(r7))
-	vm.Store[uint32](r1+25744, r2)
+	vm.Store[uint32](r1+25752, r2)
 	r8 = uint64(uint32(r2))
-L327: // receive.h:95
+L329: // receive.h:95
 	r0 = 0x0
 	r2 = vm.Load[uint8](r1 + 25458)
 	if uint32(r2) == 0x0 {
-		goto L47
+		goto L276
 	}
-	r2 = vm.Load[uint8](r1 + 25551)
+	r2 = vm.Load[uint8](r1 + 25559)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25709)
+	r3 = vm.Load[uint8](r1 + 25717)
 	r3 = uint64(uint32(r3) | uint32(r2))
-	vm.Store[uint32](r1+25676, r8)
-	r2 = vm.Load[uint32](r1 + 25784)
-	vm.Store[uint32](r1+25688, r2)
-	r2 = vm.Load[uint32](r1 + 25768)
-	vm.Store[uint32](r1+25692, r2)
+	vm.Store[uint32](r1+25684, r8)
+	r2 = vm.Load[uint32](r1 + 25792)
+	vm.Store[uint32](r1+25696, r2)
+	r2 = vm.Load[uint32](r1 + 25776)
+	vm.Store[uint32](r1+25700, r2)
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25709, r3)
-	vm.Store[uint8](r1+25788, r0)
+	vm.Store[uint8](r1+25717, r3)
+	vm.Store[uint8](r1+25796, r0)
 	r2 = vm.Load[uint32](r1 + 25512)
-	vm.Store[uint32](r1+25680, r2)
+	vm.Store[uint32](r1+25688, r2)
 	r1 = vm.Load[uint8](r1 + 25470)
 	if uint32(r1) == 0x0 {
-		goto L47
+		goto L276
 	}
 	r1 = r6
 	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	r0 = 0x0
-	vm.Store[uint8](r6+25609, r1)
+	vm.Store[uint8](r6+25617, r1)
 	if uint32(r1) != 0x0 {
-		goto L47
+		goto L276
 	}
 	r1 = 0x1
-	vm.Store[uint8](r6+25751, r1)
+	vm.Store[uint8](r6+25759, r1)
 	r1 = 0xb
-	vm.Store[uint8](r6+25708, r1)
-	goto L47
-L358: // request.h:85
+	vm.Store[uint8](r6+25716, r1)
+	goto L276
+L360: // request.h:85
 	r7 = vm.Load[uint64](r1 + 25472)
-	r9 = vm.Load[uint32](r1 + 25504)
-	r6 = r1
-	r1 = vm.Load[uint32](r1 + 25564)
+	r6 = vm.Load[uint32](r1 + 25504)
+	vm.Store[uint64](r10-16, r1)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L487
+		goto L490
 	}
-	r1 = uint64(uint32(r9))
+	r1 = uint64(uint32(r6))
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xffff)
 	vm.Store[uint32](r10-8, r1)
@@ -6210,10 +6223,10 @@ L358: // request.h:85
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r2 = r6
-	vm.Store[uint32](r2+25664, r9)
+	r2 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r2+25672, r6)
 	if r0 == 0x0 {
-		goto L34
+		goto L263
 	}
 	if r0 == c.Context {
 		r1 = c.Data
@@ -6227,110 +6240,111 @@ L358: // request.h:85
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x10000)
 	if uint32(r3) == 0x0 {
-		goto L34
+		goto L263
 	}
 	if r0 == c.Context {
 		r3 = c.DataEnd
 	} else {
 		r3 = vm.Load[uint32](r0 + 4)
 	}
-	if uint32(r3) != uint32(r9) {
-		goto L34
+	if uint32(r3) != uint32(r6) {
+		goto L263
 	}
-	r2 = vm.Load[uint32](r2 + 25600)
+	r2 = vm.Load[uint32](r2 + 25608)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
-		goto L34
+		goto L263
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x40000)
 	if uint32(r2) == 0x0 {
-		goto L757
+		goto L762
 	}
-	r2 = r6
-	r2 = vm.Load[uint32](r2 + 25648)
+	r2 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint32](r2 + 25656)
 	r3 = vm.Load[uint32](r0 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L34
+		goto L263
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x4)
 	if uint32(r2) != 0x0 {
-		goto L760
+		goto L765
 	}
-	goto L34
-L403: // memory.h:27
-	r1 = r8
-	r2 = vm.Load[uint8](r1 + 25788)
+	goto L263
+L405: // memory.h:27
+	r1 = r6
+	r2 = vm.Load[uint8](r1 + 25796)
 	if uint32(r2) == 0x0 {
-		goto L900
+		goto L910
 	}
-L406: // request.h:58
-	r8 = vm.Load[uint32](r1 + 25740)
-	if uint32(r8) > 0x80000000 {
-		goto L34
+L408: // request.h:58
+	r9 = vm.Load[uint32](r1 + 25748)
+	if uint32(r9) > 0x80000000 {
+		goto L263
 	}
+	r7 = uint64(uint32(r7) + 0x1)
+	r7 = uint64(uint32(r7) * uint32(r8))
 	r2 = vm.Load[uint8](r1 + 25458)
 	if uint32(r2) == 0x0 {
-		goto L412
+		goto L416
 	}
-	if uint32(r7) == uint32(r8) {
-		goto L413
+	if uint32(r7) == uint32(r9) {
+		goto L417
 	}
-	goto L34
-L412: // request.h:58
-	if uint32(r7) >= uint32(r8) {
-		goto L34
+	goto L263
+L416: // request.h:58
+	if uint32(r7) >= uint32(r9) {
+		goto L263
 	}
-L413: // request.h:61
+L417: // request.h:61
 	if uint32(r7) != 0x0 {
-		goto L441
+		goto L445
 	}
-	r2 = vm.Load[uint64](r1 + 25728)
-L415: // request.h:69
+	r2 = vm.Load[uint64](r1 + 25736)
+L419: // request.h:69
 	r2 = r2 + r7
-	vm.Store[uint64](r1+25728, r2)
-	r8 = uint64(uint32(r8) - uint32(r7))
-	vm.Store[uint32](r1+25740, r8)
-	r2 = vm.Load[uint32](r1 + 25744)
+	r9 = uint64(uint32(r9) - uint32(r7))
+	vm.Store[uint32](r1+25748, r9)
+	vm.Store[uint64](r1+25736, r2)
+	r2 = vm.Load[uint32](r1 + 25752)
 	r2 = uint64(uint32(r2) + uint32(r7))
 	r0 = 0x0
-	vm.Store[uint32](r1+25744, r2)
+	vm.Store[uint32](r1+25752, r2)
 	r3 = vm.Load[uint8](r1 + 25469)
 	if uint32(r3) == 0x0 {
-		goto L47
+		goto L276
 	}
-	vm.Store[uint32](r1+25676, r2)
-	r2 = vm.Load[uint32](r1 + 25784)
-	vm.Store[uint32](r1+25688, r2)
-	r2 = vm.Load[uint32](r1 + 25768)
-	vm.Store[uint32](r1+25692, r2)
+	vm.Store[uint32](r1+25684, r2)
+	r2 = vm.Load[uint32](r1 + 25792)
+	vm.Store[uint32](r1+25696, r2)
+	r2 = vm.Load[uint32](r1 + 25776)
+	vm.Store[uint32](r1+25700, r2)
 	r2 = vm.Load[uint32](r1 + 25512)
-	vm.Store[uint32](r1+25680, r2)
-	r2 = vm.Load[uint8](r1 + 25551)
+	vm.Store[uint32](r1+25688, r2)
+	r2 = vm.Load[uint8](r1 + 25559)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25709)
+	r3 = vm.Load[uint8](r1 + 25717)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25709, r3)
-	vm.Store[uint8](r1+25788, r0)
-	goto L47
-L441: // request.h:62
-	r2 = vm.Load[uint64](r1 + 25728)
-	vm.Store[uint64](r10-16, r2)
-	r9 = vm.Load[uint32](r1 + 25736)
-	r6 = r1
-	r1 = vm.Load[uint32](r1 + 25564)
+	vm.Store[uint8](r1+25717, r3)
+	vm.Store[uint8](r1+25796, r0)
+	goto L276
+L445: // request.h:62
+	r8 = vm.Load[uint64](r1 + 25736)
+	r6 = vm.Load[uint32](r1 + 25744)
+	vm.Store[uint64](r10-16, r1)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L487
+		goto L490
 	}
-	r1 = uint64(uint32(r9))
+	r1 = uint64(uint32(r6))
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xffff)
 	vm.Store[uint32](r10-8, r1)
@@ -6338,10 +6352,10 @@ L441: // request.h:62
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r2 = r6
-	vm.Store[uint32](r2+25664, r9)
+	r2 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r2+25672, r6)
 	if r0 == 0x0 {
-		goto L34
+		goto L263
 	}
 	if r0 == c.Context {
 		r1 = c.Data
@@ -6355,102 +6369,104 @@ L441: // request.h:62
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x10000)
 	if uint32(r3) == 0x0 {
-		goto L34
+		goto L263
 	}
 	if r0 == c.Context {
 		r3 = c.DataEnd
 	} else {
 		r3 = vm.Load[uint32](r0 + 4)
 	}
-	if uint32(r3) != uint32(r9) {
-		goto L34
+	if uint32(r3) != uint32(r6) {
+		goto L263
 	}
-	r2 = vm.Load[uint32](r2 + 25600)
+	r2 = vm.Load[uint32](r2 + 25608)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
-		goto L34
+		goto L263
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x40000)
 	if uint32(r2) == 0x0 {
-		goto L936
+		goto L947
 	}
-	r2 = r6
-	r3 = vm.Load[uint32](r2 + 25648)
+	r2 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint32](r2 + 25656)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
-		goto L34
+		goto L263
 	}
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x2)
 	if uint32(r3) != 0x0 {
-		goto L940
+		goto L951
 	}
-	goto L34
-L487: // memory.h:27
-	vm.Store[uint32](r6+25664, r9)
-	goto L34
-L489: // receive.h:88
-	r2 = vm.Load[uint64](r1 + 25752)
+	goto L263
+L490: // memory.h:27
+	r1 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r1+25672, r6)
+	goto L263
+L493: // memory.h:27
+	r1 = r6
+	r2 = vm.Load[uint64](r1 + 25760)
 	vm.Store[uint64](r10-24, r2)
-	r2 = vm.Load[uint32](r1 + 25764)
+	r2 = vm.Load[uint32](r1 + 25772)
 	vm.Store[uint32](r10-16, r2)
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L565
+		goto L570
 	}
 	r1 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r6+25664, r1)
-L503: // memory.h:22
+	vm.Store[uint32](r6+25672, r1)
+L508: // memory.h:22
 	r1 = 0xa
-	vm.Store[uint8](r6+25708, r1)
+	vm.Store[uint8](r6+25716, r1)
 	r1 = 0x1
-	vm.Store[uint8](r6+25751, r1)
+	vm.Store[uint8](r6+25759, r1)
 	r0 = 0x0
-	vm.Store[uint8](r6+25705, r0)
-	vm.Store[uint8](r6+25605, r0)
-	r1 = vm.Load[uint8](r6 + 25788)
+	vm.Store[uint8](r6+25713, r0)
+	vm.Store[uint8](r6+25613, r0)
+	r1 = vm.Load[uint8](r6 + 25796)
 	if uint32(r1) == 0x0 {
-		goto L47
+		goto L276
 	}
-	r1 = vm.Load[uint32](r6 + 25784)
-	vm.Store[uint32](r6+25688, r1)
-	r1 = vm.Load[uint32](r6 + 25768)
-	vm.Store[uint32](r6+25692, r1)
-	r1 = vm.Load[uint32](r6 + 25744)
-	vm.Store[uint32](r6+25676, r1)
+	r1 = vm.Load[uint32](r6 + 25792)
+	vm.Store[uint32](r6+25696, r1)
+	r1 = vm.Load[uint32](r6 + 25776)
+	vm.Store[uint32](r6+25700, r1)
+	r1 = vm.Load[uint32](r6 + 25752)
+	vm.Store[uint32](r6+25684, r1)
 	r1 = vm.Load[uint32](r6 + 25512)
-	vm.Store[uint32](r6+25680, r1)
-	r1 = vm.Load[uint8](r6 + 25551)
+	vm.Store[uint32](r6+25688, r1)
+	r1 = vm.Load[uint8](r6 + 25559)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r2 = vm.Load[uint8](r6 + 25709)
+	r2 = vm.Load[uint8](r6 + 25717)
 	r2 = uint64(uint32(r2) | uint32(r1))
 	r2 = uint64(uint32(r2) | 0x8)
-	vm.Store[uint8](r6+25709, r2)
-	vm.Store[uint8](r6+25788, r0)
-	goto L47
-L529: // sequence.h:48
+	vm.Store[uint8](r6+25717, r2)
+	vm.Store[uint8](r6+25796, r0)
+	goto L276
+L534: // sequence.h:48
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L534
+		goto L539
 	}
 	r1 = 0x0
-L534: // packet.h:211
+L539: // packet.h:215
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L632
+		goto L637
 	}
 	r1 = vm.Load[uint8](r6 + 25439)
 	if uint32(r1) != 0x0 {
-		goto L549
+		goto L554
 	}
 	r1 = r7
 	r1 = r1 + 0x10
@@ -6462,9 +6478,9 @@ L534: // packet.h:211
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L632
+		goto L637
 	}
-L549: // packet.h:211
+L554: // packet.h:215
 	r1 = 0x1
 	vm.Store[uint8](r6+25439, r1)
 	r1 = 0x0
@@ -6476,14 +6492,14 @@ L549: // packet.h:211
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L47
+		goto L276
 	}
-L561: // inbox.h:58
+L566: // inbox.h:58
 	r2 = vm.Load[uint64](r1 + 256)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+256, r2)
-	goto L47
-L565: // inbox.h:58
+	goto L276
+L570: // inbox.h:58
 	r1 = vm.Load[uint32](r10 - 16)
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xffff)
@@ -6493,9 +6509,9 @@ L565: // inbox.h:58
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r6+25664, r1)
+	vm.Store[uint32](r6+25672, r1)
 	if r0 == 0x0 {
-		goto L503
+		goto L508
 	}
 	if r0 == c.Context {
 		r1 = c.Data
@@ -6509,7 +6525,7 @@ L565: // inbox.h:58
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x10000)
 	if uint32(r2) == 0x0 {
-		goto L503
+		goto L508
 	}
 	if r0 == c.Context {
 		r2 = c.DataEnd
@@ -6518,47 +6534,47 @@ L565: // inbox.h:58
 	}
 	r3 = vm.Load[uint32](r10 - 16)
 	if uint32(r2) != uint32(r3) {
-		goto L503
+		goto L508
 	}
-	r2 = vm.Load[uint32](r6 + 25600)
+	r2 = vm.Load[uint32](r6 + 25608)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
-		goto L503
+		goto L508
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x40000)
 	if uint32(r2) == 0x0 {
-		goto L978
+		goto L987
 	}
-	r2 = vm.Load[uint32](r6 + 25648)
+	r2 = vm.Load[uint32](r6 + 25656)
 	r3 = vm.Load[uint32](r0 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L503
+		goto L508
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) != 0x0 {
-		goto L981
+		goto L990
 	}
-	goto L503
-L599: // memory.h:27
+	goto L508
+L604: // memory.h:27
 	r1 = 0x1
 	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r6+16, r0, r1)
+	r0 = vm.CompareSwap[uint32](r9+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L604
+		goto L609
 	}
 	r1 = 0x0
-L604: // packet.h:211
+L609: // packet.h:215
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L790
+		goto L796
 	}
-	r1 = vm.Load[uint8](r8 + 25439)
+	r1 = vm.Load[uint8](r6 + 25439)
 	if uint32(r1) != 0x0 {
-		goto L619
+		goto L624
 	}
-	r1 = r6
+	r1 = r9
 	r1 = r1 + 0x10
 	vm.Store[uint64](r10-8, r1)
 	r3 = r10
@@ -6568,11 +6584,11 @@ L604: // packet.h:211
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L790
+		goto L796
 	}
-L619: // packet.h:211
+L624: // packet.h:215
 	r1 = 0x1
-	vm.Store[uint8](r8+25439, r1)
+	vm.Store[uint8](r6+25439, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -6582,50 +6598,50 @@ L619: // packet.h:211
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L47
+		goto L276
 	}
-	goto L561
-L632: // inbox.h:59
+	goto L566
+L637: // inbox.h:59
 	r3 = vm.Load[uint64](r7 + 8)
 	r2 = vm.Load[uint64](r7)
 	r1 = r2
 	r1 = r1 - r3
 	if r1 < 0x8000 {
-		goto L647
+		goto L652
 	}
 	r1 = vm.Load[uint64](r7 + 128)
 	if r1 != r2 {
-		goto L644
+		goto L649
 	}
 	r2 = r2 + 0x3fffff
 	r2 = r2 & 0xffffffffffc00000
 	vm.Store[uint64](r7, r2)
 	vm.Store[uint64](r7+72, r2)
 	r1 = r2
-L644: // inbox.h:44
+L649: // inbox.h:44
 	if r1 <= r3 {
-		goto L647
+		goto L652
 	}
 	vm.Store[uint64](r7+8, r1)
 	r3 = r1
-L647: // inbox.h:45
+L652: // inbox.h:45
 	r4 = 0x100000000
 	r1 = r6
 	vm.Store[uint64](r1+25448, r4)
 	r2 = r2 - r3
 	vm.Store[uint64](r1+25440, r2)
 	r0 = r8
-L654: // receive.h:42
+L659: // receive.h:42
 	r3 = vm.Load[uint32](r0 + 24)
 	r8 = vm.Load[uint32](r0 + 20)
 	r9 = uint64(uint32(r3))
 	r9 = uint64(uint32(r9) - uint32(r8))
 	if int32(r9) > 255 {
-		goto L688
+		goto L693
 	}
 	vm.Store[uint64](r10-24, r3)
 	vm.Store[uint64](r10-16, r0)
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6633,7 +6649,7 @@ L654: // receive.h:42
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x0
 	if r0 == 0x0 {
-		goto L680
+		goto L685
 	}
 	vm.Store[uint32](r10-8, r7)
 	r2 = r10
@@ -6641,29 +6657,29 @@ L654: // receive.h:42
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L680
+		goto L685
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	r7 = 0x1
 	if uint32(r1) != 0x0 {
-		goto L680
+		goto L685
 	}
 	r7 = 0x0
-L680: // inbox.h:32
+L685: // inbox.h:32
 	r1 = r6
 	r0 = vm.Load[uint64](r10 - 16)
 	r3 = vm.Load[uint64](r10 - 24)
 	if int32(r9) < 1 {
-		goto L686
+		goto L691
 	}
 	r7 = uint64(uint32(r7) & 0x1)
 	if uint32(r7) == 0x0 {
-		goto L688
+		goto L693
 	}
-L686: // receive.h:44
+L691: // receive.h:44
 	r3 = vm.Load[uint32](r0 + 64)
 	vm.Store[uint32](r0+24, r3)
-L688: // receive.h:45
+L693: // receive.h:45
 	r2 = r3
 	r2 = 0
 	vm.Acquire()
@@ -6671,10 +6687,10 @@ L688: // receive.h:45
 	r2 = vm.Load[uint64](r0)
 	r7 = r3
 	if uint32(r8) == uint32(r3) {
-		goto L900
+		goto L910
 	}
 	if r2 == 0x0 {
-		goto L900
+		goto L910
 	}
 	r9 = r0
 	r3 = uint64(uint32(r2))
@@ -6685,7 +6701,7 @@ L688: // receive.h:45
 	r8 = uint64(uint32(r8) & uint32(r4))
 	r8 = r8 << 5
 	r8 = r8 + r2
-	r1 = vm.Load[uint32](r1 + 25564)
+	r1 = vm.Load[uint32](r1 + 25572)
 	r1 = uint64(uint32(r1) << 6)
 	r2 = r8
 	r2 = r2 >> 32
@@ -6697,7 +6713,7 @@ L688: // receive.h:45
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L725
+		goto L730
 	}
 	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) >> 21)
@@ -6707,9 +6723,9 @@ L688: // receive.h:45
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L736
+		goto L741
 	}
-L725: // receive.h:52
+L730: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -6719,195 +6735,200 @@ L725: // receive.h:52
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L47
+		goto L276
 	}
-	goto L270
-L736: // receive.h:56
+	goto L255
+L741: // receive.h:56
 	r8 = r8 & 0x1fffe0
 	r0 = r0 + r8
 	r1 = vm.Load[uint64](r0 + 24)
 	r3 = r6
-	vm.Store[uint64](r3+25776, r1)
+	vm.Store[uint64](r3+25784, r1)
 	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r3+25768, r1)
+	vm.Store[uint64](r3+25776, r1)
 	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r3+25760, r1)
+	vm.Store[uint64](r3+25768, r1)
 	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r3+25752, r1)
+	vm.Store[uint64](r3+25760, r1)
 	r2 = 0x1
-	vm.Store[uint8](r3+25788, r2)
-	vm.Store[uint8](r3+25607, r2)
+	vm.Store[uint8](r3+25796, r2)
+	vm.Store[uint8](r3+25615, r2)
 	r1 = vm.Load[uint32](r9 + 20)
 	r7 = uint64(uint32(r7) - uint32(r1))
 	if uint32(r7) < 0x100 {
-		goto L754
+		goto L759
 	}
 	r2 = 0x0
-L754: // receive.h:59
+L759: // receive.h:59
 	r1 = r6
-	vm.Store[uint8](r1+25608, r2)
-	goto L282
-L757: // memory.h:30
+	vm.Store[uint8](r1+25616, r2)
+	goto L280
+L762: // memory.h:30
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x4)
 	if uint32(r2) == 0x0 {
-		goto L34
+		goto L263
 	}
-L760: // memory.h:32
+L765: // memory.h:32
 	r2 = vm.Load[uint64](r0 + 24)
 	if r7 < r2 {
-		goto L34
+		goto L263
 	}
 	r7 = r7 - r2
 	r2 = vm.Load[uint64](r0 + 32)
 	if r2 < r7 {
-		goto L34
+		goto L263
 	}
 	r2 = r2 - r7
 	if r2 < r8 {
-		goto L34
+		goto L263
 	}
 	r4 = uint64(uint32(r1))
 	r4 = uint64(uint32(r4) & 0x40)
 	r2 = 0x1
 	r3 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L773
+		goto L778
 	}
 	r3 = 0x0
-L773: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25456)
+L778: // memory.h:39
+	r4 = vm.Load[uint64](r10 - 16)
+	r5 = vm.Load[uint8](r4 + 25456)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L777
+		goto L783
 	}
 	r4 = 0x0
-L777: // memory.h:38
+L783: // memory.h:38
 	r1 = uint64(uint32(r1) & 0x20000)
 	if uint32(r1) == 0x0 {
-		goto L780
+		goto L786
 	}
 	r2 = 0x0
-L780: // memory.h:36
+L786: // memory.h:36
 	r5 = vm.Load[uint32](r0 + 8)
-	r1 = r6
-	vm.Store[uint32](r1+25668, r5)
+	r1 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r1+25676, r5)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	r3 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r1+25606, r4)
+	vm.Store[uint8](r1+25614, r4)
 	r3 = r3 + r7
-	vm.Store[uint64](r1+25592, r3)
+	vm.Store[uint64](r1+25600, r3)
 	r3 = vm.Load[uint32](r1 + 25508)
-	goto L206
-L790: // inbox.h:59
-	r3 = vm.Load[uint64](r6 + 8)
-	r2 = vm.Load[uint64](r6)
+	goto L191
+L796: // inbox.h:59
+	r3 = vm.Load[uint64](r9 + 8)
+	r2 = vm.Load[uint64](r9)
 	r1 = r2
 	r1 = r1 - r3
 	if r1 < 0x8000 {
-		goto L805
+		goto L811
 	}
-	r1 = vm.Load[uint64](r6 + 128)
+	r1 = vm.Load[uint64](r9 + 128)
 	if r1 != r2 {
-		goto L802
+		goto L808
 	}
 	r2 = r2 + 0x3fffff
 	r2 = r2 & 0xffffffffffc00000
-	vm.Store[uint64](r6, r2)
-	vm.Store[uint64](r6+72, r2)
+	vm.Store[uint64](r9, r2)
+	vm.Store[uint64](r9+72, r2)
 	r1 = r2
-L802: // inbox.h:44
+L808: // inbox.h:44
 	if r1 <= r3 {
-		goto L805
+		goto L811
 	}
-	vm.Store[uint64](r6+8, r1)
+	vm.Store[uint64](r9+8, r1)
 	r3 = r1
-L805: // inbox.h:45
+L811: // inbox.h:45
 	r4 = 0x100000000
-	r1 = r8
+	r1 = r6
 	vm.Store[uint64](r1+25448, r4)
 	r2 = r2 - r3
 	vm.Store[uint64](r1+25440, r2)
-	r0 = r9
-L812: // receive.h:42
-	r3 = vm.Load[uint32](r0 + 24)
-	r9 = vm.Load[uint32](r0 + 20)
-	r6 = uint64(uint32(r3))
-	r6 = uint64(uint32(r6) - uint32(r9))
-	if int32(r6) > 255 {
-		goto L852
+	r0 = vm.Load[uint64](r10 - 32)
+L818: // receive.h:42
+	r2 = vm.Load[uint32](r0 + 24)
+	r3 = vm.Load[uint32](r0 + 20)
+	vm.Store[uint64](r10-24, r2)
+	r9 = uint64(uint32(r2))
+	vm.Store[uint64](r10-16, r3)
+	r9 = uint64(uint32(r9) - uint32(r3))
+	if int32(r9) > 255 {
+		goto L859
 	}
-	vm.Store[uint64](r10-32, r3)
-	vm.Store[uint64](r10-16, r0)
-	r1 = vm.Load[uint32](r1 + 25564)
+	vm.Store[uint64](r10-32, r0)
+	r1 = vm.Load[uint32](r1 + 25572)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x0
-	vm.Store[uint32](r10-24, r1)
+	vm.Store[uint32](r10-40, r1)
 	if r0 == 0x0 {
-		goto L843
+		goto L850
 	}
 	r2 = 0x0
-	vm.Store[uint32](r10-24, r1)
+	vm.Store[uint32](r10-40, r1)
 	vm.Store[uint32](r10-8, r2)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L843
+		goto L850
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	r2 = 0x1
-	vm.Store[uint32](r10-24, r2)
+	vm.Store[uint32](r10-40, r2)
 	if uint32(r1) != 0x0 {
-		goto L843
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-24, r1)
-L843: // inbox.h:32
-	r1 = r8
-	r0 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r10 - 32)
-	if int32(r6) < 1 {
 		goto L850
 	}
-	r2 = vm.Load[uint32](r10 - 24)
+	r1 = 0x0
+	vm.Store[uint32](r10-40, r1)
+L850: // inbox.h:32
+	r1 = r6
+	r0 = vm.Load[uint64](r10 - 32)
+	if int32(r9) < 1 {
+		goto L856
+	}
+	r2 = vm.Load[uint32](r10 - 40)
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) == 0x0 {
-		goto L852
+		goto L859
 	}
-L850: // receive.h:44
-	r3 = vm.Load[uint32](r0 + 64)
-	vm.Store[uint32](r0+24, r3)
-L852: // receive.h:45
+L856: // receive.h:44
+	r2 = vm.Load[uint32](r0 + 64)
+	vm.Store[uint64](r10-24, r2)
+	vm.Store[uint32](r0+24, r2)
+L859: // receive.h:44
+	r3 = vm.Load[uint64](r10 - 24)
 	r2 = r3
 	r2 = 0
 	vm.Acquire()
 	r0 = r0 + r2
 	r2 = vm.Load[uint64](r0)
-	r6 = r3
-	if uint32(r9) == uint32(r3) {
-		goto L900
+	r4 = vm.Load[uint64](r10 - 16)
+	if uint32(r4) == uint32(r3) {
+		goto L910
 	}
 	if r2 == 0x0 {
-		goto L900
+		goto L910
 	}
-	vm.Store[uint64](r10-16, r0)
+	vm.Store[uint64](r10-32, r0)
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x1f)
 	r4 = 0xffffffff
 	r4 = uint64(uint32(r4) << (r3 & 31))
 	r4 = uint64(uint32(r4) ^ 0xffffffff)
-	r9 = uint64(uint32(r9) & uint32(r4))
-	r9 = r9 << 5
-	r9 = r9 + r2
-	r1 = vm.Load[uint32](r1 + 25564)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = uint64(uint32(r3) & uint32(r4))
+	r3 = r3 << 5
+	r3 = r3 + r2
+	r1 = vm.Load[uint32](r1 + 25572)
 	r1 = uint64(uint32(r1) << 6)
-	r2 = r9
+	r9 = r3
+	r2 = r3
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
 	r1 = uint64(uint32(r1) | uint32(r2))
@@ -6917,7 +6938,7 @@ L852: // receive.h:45
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L889
+		goto L899
 	}
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) >> 21)
@@ -6927,9 +6948,9 @@ L852: // receive.h:45
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L914
+		goto L924
 	}
-L889: // receive.h:52
+L899: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -6939,10 +6960,10 @@ L889: // receive.h:52
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L47
+		goto L276
 	}
-	goto L270
-L900: // receive.h:53
+	goto L255
+L910: // receive.h:53
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -6952,121 +6973,120 @@ L900: // receive.h:53
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L47
+		goto L276
 	}
 	r2 = vm.Load[uint64](r1 + 280)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+280, r2)
-	goto L47
-L914: // receive.h:56
+	goto L276
+L924: // receive.h:56
 	r9 = r9 & 0x1fffe0
 	r0 = r0 + r9
 	r1 = vm.Load[uint64](r0 + 24)
-	r3 = r8
-	vm.Store[uint64](r3+25776, r1)
+	r3 = r6
+	vm.Store[uint64](r3+25784, r1)
 	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r3+25768, r1)
+	vm.Store[uint64](r3+25776, r1)
 	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r3+25760, r1)
+	vm.Store[uint64](r3+25768, r1)
 	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r3+25752, r1)
+	vm.Store[uint64](r3+25760, r1)
 	r2 = 0x1
-	vm.Store[uint8](r3+25788, r2)
-	vm.Store[uint8](r3+25607, r2)
-	r1 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint8](r3+25796, r2)
+	vm.Store[uint8](r3+25615, r2)
+	r1 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint32](r1 + 20)
-	r6 = uint64(uint32(r6) - uint32(r1))
-	if uint32(r6) < 0x100 {
-		goto L933
+	r3 = vm.Load[uint64](r10 - 24)
+	r3 = uint64(uint32(r3) - uint32(r1))
+	if uint32(r3) < 0x100 {
+		goto L944
 	}
 	r2 = 0x0
-L933: // receive.h:59
-	r1 = r8
-	vm.Store[uint8](r1+25608, r2)
-	goto L406
-L936: // memory.h:30
+L944: // receive.h:59
+	r1 = r6
+	vm.Store[uint8](r1+25616, r2)
+	goto L408
+L947: // memory.h:30
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x2)
-	r2 = r6
+	r2 = vm.Load[uint64](r10 - 16)
 	if uint32(r3) == 0x0 {
-		goto L34
+		goto L263
 	}
-L940: // memory.h:32
+L951: // memory.h:32
 	r3 = vm.Load[uint64](r0 + 24)
-	r4 = vm.Load[uint64](r10 - 16)
-	if r4 < r3 {
-		goto L34
+	if r8 < r3 {
+		goto L263
 	}
-	r4 = vm.Load[uint64](r10 - 16)
-	r4 = r4 - r3
+	r8 = r8 - r3
 	r3 = vm.Load[uint64](r0 + 32)
-	r9 = r4
-	if r3 < r4 {
-		goto L34
-	}
-	r3 = r3 - r9
 	if r3 < r8 {
-		goto L34
+		goto L263
+	}
+	r3 = r3 - r8
+	if r3 < r9 {
+		goto L263
 	}
 	r3 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r2+25668, r3)
+	vm.Store[uint32](r2+25676, r3)
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x40)
 	r2 = 0x1
 	r4 = 0x1
 	if uint32(r3) == 0x0 {
-		goto L958
+		goto L966
 	}
 	r4 = 0x0
-L958: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25456)
+L966: // memory.h:39
+	r3 = vm.Load[uint64](r10 - 16)
+	r5 = vm.Load[uint8](r3 + 25456)
 	r3 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L962
+		goto L971
 	}
 	r3 = 0x0
-L962: // memory.h:39
+L971: // memory.h:39
 	r3 = uint64(uint32(r3) & uint32(r4))
 	r1 = uint64(uint32(r1) & 0x20000)
 	r4 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L967
+		goto L976
 	}
 	r4 = 0x0
-L967: // memory.h:37
+L976: // memory.h:37
 	r5 = vm.Load[uint64](r0 + 40)
-	r1 = r6
-	vm.Store[uint8](r1+25605, r4)
-	vm.Store[uint8](r1+25705, r2)
-	vm.Store[uint8](r1+25606, r3)
-	r5 = r5 + r9
-	vm.Store[uint64](r1+25592, r5)
-	r2 = vm.Load[uint64](r1 + 25728)
-	vm.Store[uint64](r1+25624, r2)
-	r8 = vm.Load[uint32](r1 + 25740)
-	goto L415
-L978: // memory.h:30
+	r1 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint8](r1+25613, r4)
+	vm.Store[uint8](r1+25713, r2)
+	vm.Store[uint8](r1+25614, r3)
+	r5 = r5 + r8
+	vm.Store[uint64](r1+25600, r5)
+	r2 = vm.Load[uint64](r1 + 25736)
+	vm.Store[uint64](r1+25632, r2)
+	r9 = vm.Load[uint32](r1 + 25748)
+	goto L419
+L987: // memory.h:30
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) == 0x0 {
-		goto L503
+		goto L508
 	}
-L981: // memory.h:32
+L990: // memory.h:32
 	r2 = vm.Load[uint64](r0 + 24)
 	r3 = vm.Load[uint64](r10 - 24)
 	if r3 < r2 {
-		goto L503
+		goto L508
 	}
 	r4 = vm.Load[uint64](r10 - 24)
 	r4 = r4 - r2
 	r2 = vm.Load[uint64](r0 + 32)
 	r3 = r4
 	if r2 < r4 {
-		goto L503
+		goto L508
 	}
 	r2 = r2 - r3
 	if r2 < r9 {
-		goto L503
+		goto L508
 	}
 	r4 = uint64(uint32(r1))
 	r4 = uint64(uint32(r4) & 0x40)
@@ -7074,34 +7094,34 @@ L981: // memory.h:32
 	r5 = 0x1
 	vm.Store[uint32](r10-16, r5)
 	if uint32(r4) == 0x0 {
-		goto L999
+		goto L1008
 	}
 	r4 = 0x0
 	vm.Store[uint32](r10-16, r4)
-L999: // memory.h:39
+L1008: // memory.h:39
 	r4 = vm.Load[uint8](r6 + 25456)
 	if uint32(r4) == 0x1 {
-		goto L1002
+		goto L1011
 	}
 	r5 = 0x0
-L1002: // memory.h:38
+L1011: // memory.h:38
 	r1 = uint64(uint32(r1) & 0x20000)
 	if uint32(r1) == 0x0 {
-		goto L1005
+		goto L1014
 	}
 	r2 = 0x0
-L1005: // memory.h:36
+L1014: // memory.h:36
 	r1 = vm.Load[uint32](r0 + 8)
 	r9 = r6
-	vm.Store[uint32](r9+25668, r1)
+	vm.Store[uint32](r9+25676, r1)
 	r4 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r9+25605, r2)
+	vm.Store[uint8](r9+25613, r2)
 	r1 = vm.Load[uint32](r10 - 16)
 	r5 = uint64(uint32(r5) & uint32(r1))
-	vm.Store[uint8](r9+25606, r5)
+	vm.Store[uint8](r9+25614, r5)
 	r4 = r4 + r3
-	r2 = vm.Load[uint32](r9 + 25744)
-	goto L314
+	r2 = vm.Load[uint32](r9 + 25752)
+	goto L316
 }
 
 //go:norace
@@ -7175,10 +7195,10 @@ func bpf_request_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r6 = r1
 	r7 = 0x0
 	if r6 == 0x0 {
-		goto L1389
+		goto L2475
 	}
 	if r2 == 0x0 {
-		goto L1389
+		goto L2475
 	}
 	r4 = vm.Load[uint8](r6 + 25456)
 	if uint32(r4) == 0x8 {
@@ -7198,12 +7218,12 @@ func bpf_request_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L1259
+		goto L2344
 	}
 	r1 = vm.Load[uint64](r0 + 208)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+208, r1)
-	goto L1259
+	goto L2344
 L23: // parse.h:208
 	r1 = vm.Load[uint32](r6 + 25544)
 	if uint32(r1) == 0x0 {
@@ -7212,7 +7232,7 @@ L23: // parse.h:208
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x3)
 	if uint32(r3) == 0x0 {
-		goto L1243
+		goto L2328
 	}
 L28: // parse.h:208
 	r1 = 0x0
@@ -7223,32 +7243,32 @@ L28: // parse.h:208
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L1389
+		goto L2475
 	}
-	goto L1385
+	goto L2471
 L38: // parse.h:226
 	r1 = 0x0
-	vm.Store[uint64](r6+25648, r1)
+	vm.Store[uint64](r6+25656, r1)
+	r3 = vm.Load[uint32](r6 + 25576)
+	vm.Store[uint32](r6+25660, r3)
+	vm.Store[uint64](r6+25712, r1)
+	r3 = vm.Load[uint32](r6 + 25588)
+	vm.Store[uint8](r6+25718, r3)
 	r3 = vm.Load[uint32](r6 + 25568)
-	vm.Store[uint32](r6+25652, r3)
-	vm.Store[uint64](r6+25704, r1)
-	r3 = vm.Load[uint32](r6 + 25580)
-	vm.Store[uint8](r6+25710, r3)
-	r3 = vm.Load[uint32](r6 + 25560)
 	r3 = uint64(uint32(r3) & 0x3fff)
-	vm.Store[uint32](r6+25648, r3)
+	vm.Store[uint32](r6+25656, r3)
+	vm.Store[uint64](r6+25704, r1)
 	vm.Store[uint64](r6+25696, r1)
 	vm.Store[uint64](r6+25688, r1)
 	vm.Store[uint64](r6+25680, r1)
 	vm.Store[uint64](r6+25672, r1)
 	vm.Store[uint64](r6+25664, r1)
-	vm.Store[uint64](r6+25656, r1)
+	vm.Store[uint64](r6+25648, r1)
 	vm.Store[uint64](r6+25640, r1)
 	vm.Store[uint64](r6+25632, r1)
 	vm.Store[uint64](r6+25624, r1)
-	vm.Store[uint64](r6+25616, r1)
-	r3 = vm.Load[uint8](r6 + 25550)
-	vm.Store[uint8](r6+25704, r3)
+	r3 = vm.Load[uint8](r6 + 25558)
+	vm.Store[uint8](r6+25712, r3)
 	r7 = vm.Load[uint8](r6 + 25438)
 	r5 = 0x0
 	r3 = 0x1
@@ -7259,141 +7279,217 @@ L38: // parse.h:226
 	r0 = 0x0
 L66: // deliver.h:102
 	r0 = uint64(uint32(r0) << 5)
-	vm.Store[uint8](r6+25709, r0)
+	vm.Store[uint8](r6+25717, r0)
 	r0 = vm.Load[uint64](r2 + 376)
-	vm.Store[uint64](r6+25824, r0)
+	vm.Store[uint64](r6+25832, r0)
 	r0 = vm.Load[uint64](r2 + 368)
-	vm.Store[uint64](r6+25816, r0)
+	vm.Store[uint64](r6+25824, r0)
 	r0 = vm.Load[uint64](r2 + 360)
-	vm.Store[uint64](r6+25808, r0)
+	vm.Store[uint64](r6+25816, r0)
 	r0 = vm.Load[uint64](r2 + 352)
-	vm.Store[uint64](r6+25800, r0)
+	vm.Store[uint64](r6+25808, r0)
 	r0 = vm.Load[uint64](r2 + 344)
-	vm.Store[uint64](r6+25792, r0)
+	vm.Store[uint64](r6+25800, r0)
 	r0 = vm.Load[uint64](r2 + 336)
-	vm.Store[uint64](r6+25784, r0)
+	vm.Store[uint64](r6+25792, r0)
 	r0 = vm.Load[uint64](r2 + 328)
-	vm.Store[uint64](r6+25776, r0)
+	vm.Store[uint64](r6+25784, r0)
 	r0 = vm.Load[uint64](r2 + 320)
-	vm.Store[uint64](r6+25768, r0)
+	vm.Store[uint64](r6+25776, r0)
 	r0 = vm.Load[uint64](r2 + 312)
-	vm.Store[uint64](r6+25760, r0)
+	vm.Store[uint64](r6+25768, r0)
 	r0 = vm.Load[uint64](r2 + 304)
-	vm.Store[uint64](r6+25752, r0)
+	vm.Store[uint64](r6+25760, r0)
 	r0 = vm.Load[uint64](r2 + 296)
-	vm.Store[uint64](r6+25744, r0)
+	vm.Store[uint64](r6+25752, r0)
 	r0 = vm.Load[uint64](r2 + 288)
-	vm.Store[uint64](r6+25736, r0)
+	vm.Store[uint64](r6+25744, r0)
 	r0 = vm.Load[uint64](r2 + 280)
-	vm.Store[uint64](r6+25728, r0)
+	vm.Store[uint64](r6+25736, r0)
 	r0 = vm.Load[uint64](r2 + 272)
-	vm.Store[uint64](r6+25720, r0)
+	vm.Store[uint64](r6+25728, r0)
 	r0 = vm.Load[uint64](r2 + 264)
-	vm.Store[uint64](r6+25712, r0)
-	r0 = vm.Load[uint32](r6 + 25584)
-	r7 = vm.Load[uint32](r6 + 25720)
+	vm.Store[uint64](r6+25720, r0)
+	r0 = vm.Load[uint32](r6 + 25592)
+	r7 = vm.Load[uint32](r6 + 25728)
 	if uint32(r7) != uint32(r0) {
 		goto L102
 	}
 	r3 = 0x0
 L102: // deliver.h:114
-	vm.Store[uint8](r6+25612, r1)
-	vm.Store[uint8](r6+25611, r1)
-	vm.Store[uint8](r6+25610, r1)
-	vm.Store[uint8](r6+25609, r1)
-	vm.Store[uint8](r6+25608, r1)
-	vm.Store[uint8](r6+25607, r1)
-	vm.Store[uint8](r6+25606, r1)
-	vm.Store[uint8](r6+25605, r1)
-	vm.Store[uint64](r6+25592, r1)
-	vm.Store[uint8](r6+25614, r5)
-	vm.Store[uint8](r6+25613, r5)
-	vm.Store[uint8](r6+25615, r5)
-	r1 = vm.Load[uint32](r6 + 25572)
-	vm.Store[uint32](r6+25600, r1)
-	vm.Store[uint8](r6+25604, r3)
+	vm.Store[uint8](r6+25620, r1)
+	vm.Store[uint8](r6+25619, r1)
+	vm.Store[uint8](r6+25618, r1)
+	vm.Store[uint8](r6+25617, r1)
+	vm.Store[uint8](r6+25616, r1)
+	vm.Store[uint8](r6+25615, r1)
+	vm.Store[uint8](r6+25614, r1)
+	vm.Store[uint8](r6+25613, r1)
+	vm.Store[uint64](r6+25600, r1)
+	vm.Store[uint8](r6+25622, r5)
+	vm.Store[uint8](r6+25621, r5)
+	vm.Store[uint8](r6+25623, r5)
+	r1 = vm.Load[uint32](r6 + 25580)
+	vm.Store[uint32](r6+25608, r1)
+	vm.Store[uint8](r6+25612, r3)
 	r9 = r6
-	r9 = r9 + 0x6405
-	r1 = r6
-	r1 = r1 + 0x6470
-	vm.Store[uint64](r10-24, r1)
+	r9 = r9 + 0x640d
+	r8 = r6
+	r8 = r8 + 0x6478
 	r1 = r2
 	r1 = r1 + 0x108
-	vm.Store[uint64](r10-32, r1)
+	vm.Store[uint64](r10-24, r1)
 	r1 = vm.Load[uint8](r2 + 46)
 	if uint32(r1) == 0x1 {
-		goto L134
+		goto L133
 	}
 	if uint32(r1) != 0x3 {
-		goto L140
+		goto L139
 	}
 	r1 = r6
 	r7 = r2
 	r0 = bpf_plan_datagram(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L1259
+		goto L2344
 	}
-	goto L1519
-L134: // deliver.h:119
+	goto L1288
+L133: // deliver.h:119
 	r1 = r6
 	r7 = r2
 	r0 = bpf_plan_unreliable(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L1259
+		goto L2344
 	}
-	goto L1519
-L140: // deliver.h:122
+	goto L1288
+L139: // deliver.h:122
 	r1 = 0x1f
-	vm.Store[uint8](r6+25707, r1)
+	vm.Store[uint8](r6+25715, r1)
 	r3 = vm.Load[uint32](r6 + 25500)
-	vm.Store[uint32](r6+25656, r3)
-	r1 = vm.Load[uint32](r6 + 25712)
+	vm.Store[uint32](r6+25664, r3)
+	r1 = vm.Load[uint32](r6 + 25720)
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r3 = uint64(uint32(r3) & 0xffffff)
 	if uint32(r3) != 0x0 {
-		goto L1513
+		goto L169
 	}
+	vm.Store[uint64](r10-32, r8)
 	vm.Store[uint64](r10-48, r9)
-	r7 = r6
-	r7 = r7 + 0x639c
+	r7 = 0x1
 	r1 = 0x1
-	vm.Store[uint64](r10-40, r2)
 	if uint32(r4) == 0x0 {
-		goto L1176
+		goto L1249
 	}
-	r3 = vm.Load[uint8](r6 + 25748)
+	r3 = vm.Load[uint8](r6 + 25756)
 	r1 = vm.Load[uint8](r6 + 25457)
 	if uint32(r1) != 0x0 {
-		goto L158
+		goto L156
 	}
 	r5 = uint64(uint32(r4))
-L158: // request.h:207
+L156: // request.h:207
 	r1 = 0x1
 	if uint32(r5) != uint32(r3) {
-		goto L1176
+		goto L1249
 	}
 	r1 = 0x2
 	r3 = vm.Load[uint16](r6 + 25460)
 	r5 = vm.Load[uint32](r2 + 12)
 	r5 = uint64(uint32(r5) & uint32(r3))
 	if uint32(r5) != uint32(r3) {
-		goto L1176
+		goto L1249
 	}
 	r1 = vm.Load[uint8](r6 + 25462)
 	if uint32(r1) != 0x0 {
-		goto L171
+		goto L228
 	}
 	r9 = vm.Load[uint32](r2 + 24)
-	vm.Store[uint32](r6+25784, r9)
+	vm.Store[uint32](r6+25792, r9)
 	if uint32(r4) < 0x3 {
-		goto L216
+		goto L274
 	}
-	goto L207
-L171: // request.h:180
+	goto L265
+L169: // sequence.h:190
+	if uint32(r3) < 0x800000 {
+		goto L176
+	}
+	r1 = r6
+	r7 = r2
+	r0 = bpf_plan_duplicate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r2 = r7
+	if uint32(r0) != 0x0 {
+		goto L2344
+	}
+	goto L1288
+L176: // sequence.h:192
+	r1 = vm.Load[uint32](r2 + 56)
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) == 0x0 {
+		goto L187
+	}
+	r1 = vm.Load[uint8](r6 + 25757)
+	if uint32(r1) != 0x0 {
+		goto L187
+	}
+	r1 = r6
+	r7 = r2
+	r0 = bpf_plan_early(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+	r2 = r7
+	if uint32(r0) != 0x0 {
+		goto L2344
+	}
+	goto L1288
+L187: // deliver.h:122
+	r7 = r2
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L199
+	}
+	r1 = vm.Load[uint64](r0 + 264)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+264, r1)
+L199: // sequence.h:196
+	r1 = vm.Load[uint8](r6 + 25757)
+	r2 = r7
+	if uint32(r1) != 0x0 {
+		goto L2344
+	}
+	vm.Store[uint64](r10-32, r8)
+	r8 = 0x0
+	vm.Store[uint32](r10-16, r8)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L214
+	}
+	r1 = vm.Load[uint64](r0 + 128)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+128, r1)
+L214: // sequence.h:198
+	r1 = 0x1
+	vm.Store[uint8](r6+25757, r1)
+	r1 = 0x6001
+	vm.Store[uint16](r6+25714, r1)
+	vm.Store[uint8](r6+25713, r8)
+	vm.Store[uint32](r6+25680, r8)
+	vm.Store[uint8](r6+25613, r8)
+	r1 = vm.Load[uint32](r6 + 25720)
+	vm.Store[uint32](r6+25664, r1)
+	r1 = vm.Load[uint8](r6 + 25717)
+	r1 = uint64(uint32(r1) & 0xfd)
+	vm.Store[uint8](r6+25717, r1)
+	r2 = r7
+	goto L1287
+L228: // request.h:180
 	r8 = vm.Load[uint32](r6 + 25516)
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r3 = r10
 	r3 = r3 + 0xfffffffffffffff0
@@ -7401,9 +7497,10 @@ L171: // request.h:180
 	r9 = r2
 	r2 = r3
 	r0 = c.MapLookupElem(r1, r2)
+	r2 = r9
 	r1 = 0xc
 	if r0 == 0x0 {
-		goto L1176
+		goto L1249
 	}
 	vm.Store[uint32](r10-16, r8)
 	r2 = r10
@@ -7413,168 +7510,169 @@ L171: // request.h:180
 	r1 = 0xc
 	r2 = r9
 	if r0 == 0x0 {
-		goto L1176
+		goto L1249
 	}
 	r3 = vm.Load[uint64](r0)
 	if r3 == 0x0 {
-		goto L1176
+		goto L1249
 	}
 	r3 = vm.Load[uint32](r2 + 8)
 	r4 = vm.Load[uint32](r0 + 16)
 	if uint32(r4) != uint32(r3) {
-		goto L1176
+		goto L1249
 	}
 	r9 = vm.Load[uint32](r6 + 25516)
-	r3 = vm.Load[uint8](r6 + 25748)
+	r3 = vm.Load[uint8](r6 + 25756)
 	if uint32(r3) == 0x0 {
-		goto L202
+		goto L260
 	}
-	r3 = vm.Load[uint32](r6 + 25784)
+	r3 = vm.Load[uint32](r6 + 25792)
 	if uint32(r9) == uint32(r3) {
-		goto L203
+		goto L261
 	}
-	goto L1176
-L202: // request.h:185
-	vm.Store[uint32](r6+25784, r9)
-L203: // request.h:186
+	goto L1249
+L260: // request.h:185
+	vm.Store[uint32](r6+25792, r9)
+L261: // request.h:186
 	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r6+25600, r1)
+	vm.Store[uint32](r6+25608, r1)
 	r4 = vm.Load[uint8](r6 + 25456)
 	if uint32(r4) < 0x3 {
-		goto L216
+		goto L274
 	}
-L207: // request.h:214
-	r3 = vm.Load[uint32](r6 + 25724)
+L265: // request.h:214
+	r3 = vm.Load[uint32](r6 + 25732)
 	r1 = vm.Load[uint32](r2 + 52)
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r1 = 0x5
 	r5 = vm.Load[uint32](r2 + 32)
 	if uint32(r3) >= uint32(r5) {
-		goto L1176
+		goto L1249
 	}
-	r1 = vm.Load[uint8](r6 + 25709)
+	r1 = vm.Load[uint8](r6 + 25717)
 	r1 = uint64(uint32(r1) | 0x2)
-	vm.Store[uint8](r6+25709, r1)
-L216: // request.h:216
-	r5 = vm.Load[uint32](r6 + 25544)
+	vm.Store[uint8](r6+25717, r1)
+L274: // request.h:216
+	r8 = vm.Load[uint32](r6 + 25544)
 	r1 = vm.Load[uint8](r6 + 25459)
 	if uint32(r1) != 0x0 {
-		goto L223
+		goto L280
 	}
 	r1 = 0x3
-	r8 = r5
-	if uint32(r5) == 0x0 {
-		goto L235
+	if uint32(r8) == 0x0 {
+		goto L291
 	}
-	goto L1176
-L223: // request.h:218
+	goto L1249
+L280: // request.h:218
 	r3 = vm.Load[uint32](r2 + 28)
 	r1 = 0x3
-	r8 = r5
-	if uint32(r5) > uint32(r3) {
-		goto L1176
+	if uint32(r8) > uint32(r3) {
+		goto L1249
 	}
 	if uint32(r8) > 0x1000 {
-		goto L1176
+		goto L1249
 	}
 	r5 = vm.Load[uint8](r6 + 25458)
 	if uint32(r5) == 0x0 {
-		goto L234
+		goto L290
 	}
 	r3 = vm.Load[uint8](r6 + 25457)
 	if uint32(r3) != 0x0 {
-		goto L236
+		goto L292
 	}
 	if uint32(r8) != 0x0 {
-		goto L236
+		goto L292
 	}
-	goto L1176
-L234: // request.h:218
+	goto L1249
+L290: // request.h:218
 	if uint32(r8) != uint32(r3) {
-		goto L1176
+		goto L1249
 	}
-L235: // request.h:220
+L291: // request.h:220
 	r3 = vm.Load[uint8](r6 + 25457)
-L236: // request.h:220
+L292: // request.h:220
 	if uint32(r3) == 0x0 {
-		goto L239
+		goto L295
 	}
 	r1 = 0x0
-	vm.Store[uint32](r6+25744, r1)
-L239: // request.h:222
+	vm.Store[uint32](r6+25752, r1)
+L295: // request.h:222
 	r5 = vm.Load[uint8](r6 + 25458)
 	r1 = uint64(uint32(r4))
 	if uint32(r5) == 0x0 {
-		goto L243
+		goto L299
 	}
 	r1 = 0x0
-L243: // request.h:222
-	vm.Store[uint8](r6+25748, r1)
+L299: // request.h:222
+	vm.Store[uint8](r6+25756, r1)
+	vm.Store[uint64](r10-40, r2)
 	if int32(r4) > 2 {
-		goto L305
+		goto L364
 	}
 	if uint32(r4) == 0x1 {
-		goto L342
+		goto L401
 	}
 	if uint32(r4) == 0x2 {
-		goto L248
+		goto L305
 	}
-	goto L393
-L248: // request.h:51
+	goto L452
+L305: // request.h:51
 	if uint32(r3) == 0x0 {
-		goto L253
+		goto L310
 	}
 	r1 = vm.Load[uint64](r6 + 25472)
-	vm.Store[uint64](r6+25728, r1)
-	r1 = vm.Load[uint64](r6 + 25504)
 	vm.Store[uint64](r6+25736, r1)
-L253: // request.h:56
+	r1 = vm.Load[uint64](r6 + 25504)
+	vm.Store[uint64](r6+25744, r1)
+L310: // request.h:53
+	r1 = vm.Load[uint32](r6 + 25552)
+	vm.Store[uint64](r10-56, r1)
 	r1 = vm.Load[uint8](r6 + 25469)
 	if uint32(r1) == 0x0 {
-		goto L992
+		goto L1052
 	}
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L990
+		goto L1050
 	}
 	vm.Store[uint32](r10-16, r9)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-56, r0)
-	r1 = vm.Load[uint8](r6 + 25788)
+	vm.Store[uint64](r10-64, r0)
+	r1 = vm.Load[uint8](r6 + 25796)
 	if uint32(r1) == 0x0 {
-		goto L272
+		goto L331
 	}
-	goto L992
-L272: // receive.h:37
-	r1 = vm.Load[uint64](r10 - 56)
+	goto L1052
+L331: // receive.h:37
+	r1 = vm.Load[uint64](r10 - 64)
 	if r1 == 0x0 {
-		goto L1002
+		goto L1067
 	}
-	r1 = vm.Load[uint64](r10 - 56)
+	r1 = vm.Load[uint64](r10 - 64)
 	r1 = vm.Load[uint32](r1 + 8)
 	if uint32(r1) == 0x0 {
-		goto L879
+		goto L939
 	}
 	r1 = vm.Load[uint32](r6 + 25452)
 	if uint32(r1) != 0x0 {
-		goto L879
+		goto L939
 	}
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L295
+		goto L354
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -7584,9 +7682,9 @@ L272: // receive.h:37
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
 	if r9 != 0x0 {
-		goto L564
+		goto L619
 	}
-L295: // inbox.h:55
+L354: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -7595,58 +7693,58 @@ L295: // inbox.h:55
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1259
+		goto L2344
 	}
-	goto L389
-L305: // request.h:224
+	goto L448
+L364: // request.h:224
 	if uint32(r4) == 0x3 {
-		goto L315
+		goto L374
 	}
 	if uint32(r4) == 0x6 {
-		goto L334
+		goto L393
 	}
 	if uint32(r4) == 0x7 {
-		goto L309
+		goto L368
 	}
-	goto L393
-L309: // request.h:234
+	goto L452
+L368: // request.h:234
 	r1 = r6
 	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) == 0x0 {
-		goto L399
+		goto L458
 	}
-	goto L1176
-L315: // sequence.h:63
+	goto L1249
+L374: // sequence.h:65
 	r1 = 0x3
 	r9 = vm.Load[uint32](r6 + 25508)
 	if uint32(r9) > 0x80000000 {
-		goto L1176
+		goto L1249
 	}
 	if uint32(r9) != 0x0 {
-		goto L447
+		goto L505
 	}
 	r2 = 0x0
 	r1 = vm.Load[uint64](r10 - 48)
 	r1 = vm.Load[uint8](r1)
-L322: // request.h:87
+L381: // request.h:87
 	r3 = 0x4
-	vm.Store[uint8](r6+25706, r3)
+	vm.Store[uint8](r6+25714, r3)
 	r3 = 0x1
 	if uint32(r2) > 0x100 {
-		goto L327
+		goto L386
 	}
 	r3 = 0x0
-L327: // request.h:90
-	vm.Store[uint32](r6+25672, r2)
+L386: // request.h:90
+	vm.Store[uint32](r6+25680, r2)
 	r2 = vm.Load[uint64](r6 + 25472)
-	vm.Store[uint64](r6+25624, r2)
+	vm.Store[uint64](r6+25632, r2)
 	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint8](r6+25605, r1)
+	vm.Store[uint8](r6+25613, r1)
 	r2 = vm.Load[uint64](r10 - 40)
-	goto L399
-L334: // request.h:232
+	goto L458
+L393: // request.h:232
 	r1 = r6
 	r8 = vm.Load[uint64](r10 - 40)
 	r2 = r8
@@ -7654,18 +7752,18 @@ L334: // request.h:232
 	r2 = r8
 	r1 = uint64(uint32(r0))
 	if uint32(r1) == 0x0 {
-		goto L399
+		goto L458
 	}
-	goto L1176
-L342: // receive.h:20
-	r1 = vm.Load[uint32](r6 + 25564)
+	goto L1249
+L401: // receive.h:20
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L725
+		goto L780
 	}
 	vm.Store[uint32](r10-16, r9)
 	r2 = r10
@@ -7673,31 +7771,31 @@ L342: // receive.h:20
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
-	r1 = vm.Load[uint8](r6 + 25788)
+	r1 = vm.Load[uint8](r6 + 25796)
 	if uint32(r1) == 0x0 {
-		goto L359
+		goto L418
 	}
-	goto L727
-L359: // receive.h:37
+	goto L782
+L418: // receive.h:37
 	if r9 == 0x0 {
-		goto L1002
+		goto L1067
 	}
 	r1 = vm.Load[uint32](r9 + 8)
 	if uint32(r1) == 0x0 {
-		goto L616
+		goto L671
 	}
 	r1 = vm.Load[uint32](r6 + 25452)
 	if uint32(r1) != 0x0 {
-		goto L616
+		goto L671
 	}
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L380
+		goto L439
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -7707,9 +7805,9 @@ L359: // receive.h:37
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = r0
 	if r8 != 0x0 {
-		goto L529
+		goto L584
 	}
-L380: // inbox.h:55
+L439: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -7718,99 +7816,98 @@ L380: // inbox.h:55
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1259
+		goto L2344
 	}
-L389: // inbox.h:56
+L448: // inbox.h:56
 	r1 = vm.Load[uint64](r0 + 304)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+304, r1)
-	goto L1259
-L393: // request.h:236
+	goto L2344
+L452: // request.h:236
 	r1 = r6
 	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) == 0x0 {
-		goto L399
+		goto L458
 	}
-	goto L1176
-L399: // sequence.h:63
+	goto L1249
+L458: // sequence.h:65
 	r1 = 0x0
-	vm.Store[uint8](r6+25749, r1)
-	r3 = 0x1
-	r4 = vm.Load[uint8](r6 + 25456)
-	r1 = 0x1
-	if uint32(r4) != 0x3 {
-		goto L412
+	vm.Store[uint8](r6+25757, r1)
+	r1 = vm.Load[uint8](r6 + 25456)
+	if uint32(r1) != 0x3 {
+		goto L468
 	}
-	r4 = vm.Load[uint32](r6 + 25508)
-	if uint32(r4) == 0x0 {
-		goto L412
+	r1 = vm.Load[uint32](r6 + 25508)
+	if uint32(r1) == 0x0 {
+		goto L468
 	}
-	r1 = vm.Load[uint32](r2 + 28)
-	r4 = uint64(uint32(r4) + 0xffffffff)
-	r4 = uint64(vm.Div(uint32(r4), uint32(r1)))
-	r4 = uint64(uint32(r4) + 0x1)
-	r1 = uint64(uint32(r4))
-L412: // sequence.h:79
+	r3 = vm.Load[uint32](r2 + 28)
+	r1 = uint64(uint32(r1) + 0xffffffff)
+	r1 = uint64(vm.Div(uint32(r1), uint32(r3)))
+	goto L469
+L468: // sequence.h:56
+	r1 = vm.Load[uint32](r6 + 25552)
+L469: // sequence.h:56
+	r1 = uint64(uint32(r1) + 0x1)
 	r5 = vm.Load[uint32](r6 + 25500)
 	r4 = uint64(uint32(r5))
 	r4 = uint64(uint32(r4) + uint32(r1))
 	r4 = uint64(uint32(r4) & 0xffffff)
+	r3 = 0x1
 	if uint32(r4) < uint32(r5) {
-		goto L418
+		goto L477
 	}
 	r3 = 0x0
-L418: // sequence.h:80
-	r5 = vm.Load[uint32](r6 + 25792)
-	r5 = uint64(uint32(r5) + uint32(r3))
-	vm.Store[uint32](r6+25712, r4)
-	vm.Store[uint32](r6+25792, r5)
-	r4 = vm.Load[uint8](r6 + 25458)
-	r3 = vm.Load[uint32](r6 + 25716)
-	r3 = uint64(uint32(r3) + uint32(r4))
-	r3 = uint64(uint32(r3) & 0xffffff)
-	vm.Store[uint32](r6+25716, r3)
-	r4 = vm.Load[uint8](r6 + 25706)
-	if uint32(r4) != 0x0 {
-		goto L435
+L477: // sequence.h:83
+	r5 = vm.Load[uint8](r6 + 25458)
+	r0 = vm.Load[uint32](r6 + 25724)
+	r0 = uint64(uint32(r0) + uint32(r5))
+	vm.Store[uint32](r6+25720, r4)
+	r0 = uint64(uint32(r0) & 0xffffff)
+	vm.Store[uint32](r6+25724, r0)
+	r4 = vm.Load[uint32](r6 + 25800)
+	r4 = uint64(uint32(r4) + uint32(r3))
+	vm.Store[uint32](r6+25800, r4)
+	r3 = vm.Load[uint8](r6 + 25714)
+	if uint32(r3) != 0x0 {
+		goto L494
 	}
-	r4 = vm.Load[uint8](r6 + 25552)
-	if uint32(r4) != 0x0 {
-		goto L433
+	r3 = vm.Load[uint8](r6 + 25560)
+	if uint32(r3) != 0x0 {
+		goto L492
 	}
-	r4 = vm.Load[uint32](r6 + 25796)
-	if uint32(r4) == 0x0 {
-		goto L435
+	r3 = vm.Load[uint32](r6 + 25804)
+	if uint32(r3) == 0x0 {
+		goto L494
 	}
-L433: // sequence.h:83
-	r4 = 0x1
-	vm.Store[uint8](r6+25706, r4)
-L435: // sequence.h:85
-	r0 = vm.Load[uint32](r6 + 25796)
-	r4 = uint64(uint32(r0))
-	r4 = uint64(uint32(r4) - uint32(r1))
+L492: // sequence.h:85
+	r3 = 0x1
+	vm.Store[uint8](r6+25714, r3)
+L494: // sequence.h:87
+	r5 = vm.Load[uint32](r6 + 25804)
+	r3 = uint64(uint32(r5))
+	r3 = uint64(uint32(r3) - uint32(r1))
 	r1 = 0x0
-	r5 = 0x1
-	if uint32(r4) > uint32(r0) {
-		goto L442
+	r4 = 0x1
+	if uint32(r3) > uint32(r5) {
+		goto L501
 	}
-	r5 = 0x0
-L442: // sequence.h:85
-	if uint32(r5) != 0x0 {
-		goto L444
+	r4 = 0x0
+L501: // sequence.h:87
+	if uint32(r4) != 0x0 {
+		goto L503
 	}
-	r1 = uint64(uint32(r4))
-L444: // sequence.h:85
-	vm.Store[uint32](r6+25796, r1)
-	r9 = vm.Load[uint64](r10 - 48)
-	goto L1520
-L447: // request.h:85
+	r1 = uint64(uint32(r3))
+L503: // sequence.h:87
+	vm.Store[uint32](r6+25804, r1)
+	goto L1286
+L505: // request.h:85
 	r1 = vm.Load[uint64](r6 + 25472)
-	vm.Store[uint64](r10-64, r1)
-	r1 = vm.Load[uint32](r6 + 25504)
-	vm.Store[uint32](r10-56, r1)
-	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint64](r10-56, r1)
+	r8 = vm.Load[uint32](r6 + 25504)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -7818,9 +7915,8 @@ L447: // request.h:85
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x7
 	if r0 == 0x0 {
-		goto L1173
+		goto L1247
 	}
-	r8 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xffff)
@@ -7829,11 +7925,11 @@ L447: // request.h:85
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25664, r8)
+	vm.Store[uint32](r6+25672, r8)
 	r1 = 0x7
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1176
+		goto L1249
 	}
 	if r0 == c.Context {
 		r3 = c.Data
@@ -7847,103 +7943,102 @@ L447: // request.h:85
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x10000)
 	if uint32(r4) == 0x0 {
-		goto L1176
+		goto L1249
 	}
 	if r0 == c.Context {
 		r4 = c.DataEnd
 	} else {
 		r4 = vm.Load[uint32](r0 + 4)
 	}
-	r5 = vm.Load[uint32](r10 - 56)
-	if uint32(r4) != uint32(r5) {
-		goto L1176
+	if uint32(r4) != uint32(r8) {
+		goto L1249
 	}
-	r4 = vm.Load[uint32](r6 + 25600)
+	r4 = vm.Load[uint32](r6 + 25608)
 	r5 = vm.Load[uint32](r0 + 12)
 	if uint32(r5) != uint32(r4) {
-		goto L1176
+		goto L1249
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40000)
 	if uint32(r4) == 0x0 {
-		goto L492
+		goto L547
 	}
-	r4 = vm.Load[uint32](r6 + 25648)
+	r4 = vm.Load[uint32](r6 + 25656)
 	r5 = vm.Load[uint32](r0 + 20)
 	if uint32(r5) != uint32(r4) {
-		goto L1176
+		goto L1249
 	}
-L492: // memory.h:27
+L547: // memory.h:27
 	r1 = 0x8
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x4)
 	if uint32(r4) == 0x0 {
-		goto L1176
+		goto L1249
 	}
 	r1 = 0x9
 	r4 = vm.Load[uint64](r0 + 24)
-	r5 = vm.Load[uint64](r10 - 64)
+	r5 = vm.Load[uint64](r10 - 56)
 	if r5 < r4 {
-		goto L1176
+		goto L1249
 	}
-	r5 = vm.Load[uint64](r10 - 64)
+	r5 = vm.Load[uint64](r10 - 56)
 	r5 = r5 - r4
 	r4 = vm.Load[uint64](r0 + 32)
 	r8 = r5
 	if r4 < r5 {
-		goto L1176
+		goto L1249
 	}
 	r4 = r4 - r8
 	if r4 < r9 {
-		goto L1176
+		goto L1249
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40)
 	r1 = 0x1
 	r2 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L513
+		goto L568
 	}
 	r2 = 0x0
-L513: // memory.h:39
+L568: // memory.h:39
 	r5 = vm.Load[uint8](r6 + 25456)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L517
+		goto L572
 	}
 	r4 = 0x0
-L517: // memory.h:38
+L572: // memory.h:38
 	r3 = uint64(uint32(r3) & 0x20000)
 	if uint32(r3) == 0x0 {
-		goto L520
+		goto L575
 	}
 	r1 = 0x0
-L520: // memory.h:36
+L575: // memory.h:36
 	r3 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25668, r3)
+	vm.Store[uint32](r6+25676, r3)
 	r4 = uint64(uint32(r4) & uint32(r2))
 	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25606, r4)
+	vm.Store[uint8](r6+25614, r4)
 	r2 = r2 + r8
-	vm.Store[uint64](r6+25592, r2)
+	vm.Store[uint64](r6+25600, r2)
 	r2 = vm.Load[uint32](r6 + 25508)
-	goto L322
-L529: // request.h:87
+	goto L381
+L584: // request.h:87
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L534
+		goto L589
 	}
 	r1 = 0x0
-L534: // packet.h:211
+L589: // packet.h:215
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L596
+		goto L651
 	}
 	r1 = vm.Load[uint8](r6 + 25439)
 	if uint32(r1) != 0x0 {
-		goto L549
+		goto L604
 	}
 	r1 = r8
 	r1 = r1 + 0x10
@@ -7955,9 +8050,9 @@ L534: // packet.h:211
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L596
+		goto L651
 	}
-L549: // packet.h:211
+L604: // packet.h:215
 	r1 = 0x1
 	vm.Store[uint8](r6+25439, r1)
 	r1 = 0x0
@@ -7968,29 +8063,29 @@ L549: // packet.h:211
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1259
+		goto L2344
 	}
-L560: // inbox.h:58
+L615: // inbox.h:58
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
-	goto L1259
-L564: // inbox.h:58
+	goto L2344
+L619: // inbox.h:58
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r9+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L569
+		goto L624
 	}
 	r1 = 0x0
-L569: // packet.h:211
+L624: // packet.h:215
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L859
+		goto L919
 	}
 	r1 = vm.Load[uint8](r6 + 25439)
 	if uint32(r1) != 0x0 {
-		goto L584
+		goto L639
 	}
 	r1 = r9
 	r1 = r1 + 0x10
@@ -8002,9 +8097,9 @@ L569: // packet.h:211
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L859
+		goto L919
 	}
-L584: // packet.h:211
+L639: // packet.h:215
 	r1 = 0x1
 	vm.Store[uint8](r6+25439, r1)
 	r1 = 0x0
@@ -8015,38 +8110,38 @@ L584: // packet.h:211
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1259
+		goto L2344
 	}
-	goto L560
-L596: // inbox.h:59
+	goto L615
+L651: // inbox.h:59
 	r2 = vm.Load[uint64](r8 + 8)
 	r1 = vm.Load[uint64](r8)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L611
+		goto L666
 	}
 	r3 = vm.Load[uint64](r8 + 128)
 	if r3 != r1 {
-		goto L608
+		goto L663
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r8, r1)
 	vm.Store[uint64](r8+72, r1)
 	r3 = r1
-L608: // inbox.h:44
+L663: // inbox.h:44
 	if r3 <= r2 {
-		goto L611
+		goto L666
 	}
 	vm.Store[uint64](r8+8, r3)
 	r2 = r3
-L611: // inbox.h:45
+L666: // inbox.h:45
 	r3 = 0x100000000
 	vm.Store[uint64](r6+25448, r3)
 	r1 = r1 - r2
 	vm.Store[uint64](r6+25440, r1)
-L616: // inbox.h:61
+L671: // inbox.h:61
 	r1 = r9
 	r2 = vm.Load[uint32](r1 + 24)
 	r1 = vm.Load[uint32](r1 + 20)
@@ -8055,9 +8150,9 @@ L616: // inbox.h:61
 	vm.Store[uint64](r10-56, r1)
 	r8 = uint64(uint32(r8) - uint32(r1))
 	if int32(r8) > 255 {
-		goto L656
+		goto L711
 	}
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -8066,7 +8161,7 @@ L616: // inbox.h:61
 	r1 = 0x0
 	vm.Store[uint32](r10-72, r1)
 	if r0 == 0x0 {
-		goto L648
+		goto L703
 	}
 	r2 = 0x0
 	vm.Store[uint32](r10-72, r1)
@@ -8076,31 +8171,31 @@ L616: // inbox.h:61
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L648
+		goto L703
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	r2 = 0x1
 	vm.Store[uint32](r10-72, r2)
 	if uint32(r1) != 0x0 {
-		goto L648
+		goto L703
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-72, r1)
-L648: // receive.h:43
+L703: // receive.h:43
 	if int32(r8) < 1 {
-		goto L652
+		goto L707
 	}
 	r1 = vm.Load[uint32](r10 - 72)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L656
+		goto L711
 	}
-L652: // receive.h:43
+L707: // receive.h:43
 	r1 = r9
 	r2 = vm.Load[uint32](r1 + 64)
 	vm.Store[uint64](r10-64, r2)
 	vm.Store[uint32](r1+24, r2)
-L656: // receive.h:44
+L711: // receive.h:44
 	r2 = vm.Load[uint64](r10 - 64)
 	r1 = r2
 	r1 = 0
@@ -8110,10 +8205,10 @@ L656: // receive.h:44
 	r1 = vm.Load[uint64](r9)
 	r3 = vm.Load[uint64](r10 - 56)
 	if uint32(r3) == uint32(r2) {
-		goto L1002
+		goto L1067
 	}
 	if r1 == 0x0 {
-		goto L1002
+		goto L1067
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1f)
@@ -8124,7 +8219,7 @@ L656: // receive.h:44
 	r2 = uint64(uint32(r2) & uint32(r3))
 	r2 = r2 << 5
 	r2 = r2 + r1
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	r1 = uint64(uint32(r1) << 6)
 	r9 = r2
 	r2 = r2 >> 32
@@ -8136,7 +8231,7 @@ L656: // receive.h:44
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L695
+		goto L750
 	}
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) >> 21)
@@ -8146,9 +8241,9 @@ L656: // receive.h:44
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L705
+		goto L760
 	}
-L695: // receive.h:52
+L750: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8157,42 +8252,44 @@ L695: // receive.h:52
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1259
+		goto L2344
 	}
-	goto L389
-L705: // receive.h:56
+	goto L448
+L760: // receive.h:56
 	r9 = r9 & 0x1fffe0
 	r0 = r0 + r9
 	r1 = vm.Load[uint64](r0 + 24)
-	vm.Store[uint64](r6+25776, r1)
+	vm.Store[uint64](r6+25784, r1)
 	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r6+25768, r1)
+	vm.Store[uint64](r6+25776, r1)
 	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r6+25760, r1)
+	vm.Store[uint64](r6+25768, r1)
 	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r6+25752, r1)
+	vm.Store[uint64](r6+25760, r1)
 	r1 = 0x1
-	vm.Store[uint8](r6+25788, r1)
-	vm.Store[uint8](r6+25607, r1)
+	vm.Store[uint8](r6+25796, r1)
+	vm.Store[uint8](r6+25615, r1)
 	r2 = vm.Load[uint32](r8 + 20)
 	r3 = vm.Load[uint64](r10 - 64)
 	r3 = uint64(uint32(r3) - uint32(r2))
 	if uint32(r3) < 0x100 {
-		goto L723
+		goto L778
 	}
 	r1 = 0x0
-L723: // receive.h:59
-	vm.Store[uint8](r6+25608, r1)
-	goto L727
-L725: // receive.h:35
-	r1 = vm.Load[uint8](r6 + 25788)
+L778: // receive.h:59
+	vm.Store[uint8](r6+25616, r1)
+	goto L782
+L780: // receive.h:35
+	r1 = vm.Load[uint8](r6 + 25796)
 	if uint32(r1) == 0x0 {
-		goto L1002
+		goto L1067
 	}
-L727: // receive.h:74
-	r8 = vm.Load[uint32](r6 + 25784)
-	r9 = vm.Load[uint32](r6 + 25544)
-	r1 = vm.Load[uint32](r6 + 25564)
+L782: // receive.h:74
+	r9 = vm.Load[uint32](r6 + 25792)
+	r1 = vm.Load[uint32](r6 + 25544)
+	vm.Store[uint32](r10-56, r1)
+	r8 = vm.Load[uint32](r6 + 25552)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -8201,9 +8298,9 @@ L727: // receive.h:74
 	r1 = 0xa
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1176
+		goto L1249
 	}
-	vm.Store[uint32](r10-16, r8)
+	vm.Store[uint32](r10-16, r9)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
@@ -8211,91 +8308,96 @@ L727: // receive.h:74
 	r1 = 0xa
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1176
+		goto L1249
 	}
-	r3 = vm.Load[uint32](r6 + 25772)
+	r3 = vm.Load[uint32](r6 + 25780)
 	if uint32(r3) == 0x2 {
-		goto L1176
+		goto L1249
 	}
-	r8 = vm.Load[uint32](r6 + 25744)
-	r1 = vm.Load[uint32](r6 + 25760)
-	vm.Store[uint64](r10-64, r1)
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) - uint32(r8))
+	r8 = uint64(uint32(r8) + 0x1)
+	r1 = vm.Load[uint32](r10 - 56)
+	r8 = uint64(uint32(r8) * uint32(r1))
+	r1 = vm.Load[uint32](r6 + 25752)
+	r4 = vm.Load[uint32](r6 + 25768)
+	vm.Store[uint64](r10-64, r4)
+	r9 = r1
+	r4 = uint64(uint32(r4) - uint32(r1))
 	r1 = 0x6
-	if uint32(r4) < uint32(r9) {
-		goto L1176
+	vm.Store[uint32](r10-56, r8)
+	if uint32(r4) < uint32(r8) {
+		goto L1249
 	}
-	if uint32(r9) == 0x0 {
-		goto L776
+	r1 = vm.Load[uint32](r10 - 56)
+	if uint32(r1) == 0x0 {
+		goto L839
 	}
 	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r6+25600, r1)
+	vm.Store[uint32](r6+25608, r1)
 	if uint32(r3) != 0x1 {
-		goto L808
+		goto L871
 	}
 	r1 = 0x1
-	vm.Store[uint8](r6+25605, r1)
-	r3 = vm.Load[uint64](r6 + 25592)
-	r1 = uint64(uint32(r8))
-L764: // receive.h:90
+	vm.Store[uint8](r6+25613, r1)
+	r3 = vm.Load[uint64](r6 + 25600)
+	r1 = uint64(uint32(r9))
+L826: // receive.h:90
 	r2 = 0x2
-	vm.Store[uint8](r6+25705, r2)
-	r3 = r3 + r8
-	vm.Store[uint64](r6+25624, r8)
-	vm.Store[uint64](r6+25592, r3)
-	r2 = vm.Load[uint32](r6 + 25784)
-	vm.Store[uint32](r6+25688, r2)
-	r2 = vm.Load[uint32](r6 + 25768)
-	vm.Store[uint32](r6+25692, r2)
-	r1 = uint64(uint32(r1) + uint32(r9))
-	vm.Store[uint32](r6+25744, r1)
-	r8 = uint64(uint32(r1))
-L776: // request.h:29
+	vm.Store[uint8](r6+25713, r2)
+	r3 = r3 + r9
+	vm.Store[uint64](r6+25632, r9)
+	vm.Store[uint64](r6+25600, r3)
+	r2 = vm.Load[uint32](r6 + 25792)
+	vm.Store[uint32](r6+25696, r2)
+	r2 = vm.Load[uint32](r6 + 25776)
+	vm.Store[uint32](r6+25700, r2)
+	r2 = vm.Load[uint32](r10 - 56)
+	r1 = uint64(uint32(r1) + uint32(r2))
+	vm.Store[uint32](r6+25752, r1)
+	r9 = uint64(uint32(r1))
+L839: // request.h:29
 	r1 = vm.Load[uint8](r6 + 25458)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) == 0x0 {
-		goto L399
+		goto L458
 	}
-	vm.Store[uint32](r6+25676, r8)
+	vm.Store[uint32](r6+25684, r9)
 	r1 = 0x0
-	vm.Store[uint8](r6+25788, r1)
-	r1 = vm.Load[uint32](r6 + 25784)
-	vm.Store[uint32](r6+25688, r1)
-	r1 = vm.Load[uint32](r6 + 25768)
-	vm.Store[uint32](r6+25692, r1)
-	r1 = vm.Load[uint8](r6 + 25551)
+	vm.Store[uint8](r6+25796, r1)
+	r1 = vm.Load[uint32](r6 + 25792)
+	vm.Store[uint32](r6+25696, r1)
+	r1 = vm.Load[uint32](r6 + 25776)
+	vm.Store[uint32](r6+25700, r1)
+	r1 = vm.Load[uint8](r6 + 25559)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r3 = vm.Load[uint8](r6 + 25709)
+	r3 = vm.Load[uint8](r6 + 25717)
 	r3 = uint64(uint32(r3) | uint32(r1))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r6+25709, r3)
+	vm.Store[uint8](r6+25717, r3)
 	r3 = vm.Load[uint32](r6 + 25512)
-	vm.Store[uint32](r6+25680, r3)
+	vm.Store[uint32](r6+25688, r3)
 	r1 = vm.Load[uint8](r6 + 25470)
 	if uint32(r1) == 0x0 {
-		goto L399
+		goto L458
 	}
 	r1 = r6
 	r2 = uint64(uint32(r3))
 	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r6+25609, r0)
+	vm.Store[uint8](r6+25617, r0)
 	if uint32(r0) != 0x0 {
-		goto L399
+		goto L458
 	}
 	r1 = 0x1
-	vm.Store[uint8](r6+25751, r1)
+	vm.Store[uint8](r6+25759, r1)
 	r1 = 0xb
-	vm.Store[uint8](r6+25708, r1)
-	goto L399
-L808: // receive.h:88
-	r1 = vm.Load[uint64](r6 + 25752)
+	vm.Store[uint8](r6+25716, r1)
+	goto L458
+L871: // receive.h:88
+	r1 = vm.Load[uint64](r6 + 25760)
 	vm.Store[uint64](r10-72, r1)
-	r1 = vm.Load[uint32](r6 + 25764)
-	vm.Store[uint32](r10-56, r1)
-	r1 = vm.Load[uint32](r6 + 25564)
+	r8 = vm.Load[uint32](r6 + 25772)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -8303,9 +8405,9 @@ L808: // receive.h:88
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0xa
 	if r0 == 0x0 {
-		goto L1173
+		goto L1247
 	}
-	r1 = vm.Load[uint32](r10 - 56)
+	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xffff)
 	vm.Store[uint32](r10-16, r1)
@@ -8313,12 +8415,11 @@ L808: // receive.h:88
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = vm.Load[uint32](r10 - 56)
-	vm.Store[uint32](r6+25664, r1)
+	vm.Store[uint32](r6+25672, r8)
 	r1 = 0xa
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1176
+		goto L1249
 	}
 	if r0 == c.Context {
 		r3 = c.Data
@@ -8332,148 +8433,147 @@ L808: // receive.h:88
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x10000)
 	if uint32(r4) == 0x0 {
-		goto L1176
+		goto L1249
 	}
 	if r0 == c.Context {
 		r4 = c.DataEnd
 	} else {
 		r4 = vm.Load[uint32](r0 + 4)
 	}
-	r5 = vm.Load[uint32](r10 - 56)
-	if uint32(r4) != uint32(r5) {
-		goto L1176
+	if uint32(r4) != uint32(r8) {
+		goto L1249
 	}
-	r4 = vm.Load[uint32](r6 + 25600)
+	r4 = vm.Load[uint32](r6 + 25608)
 	r5 = vm.Load[uint32](r0 + 12)
 	if uint32(r5) != uint32(r4) {
-		goto L1176
+		goto L1249
 	}
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0x40000)
 	if uint32(r1) == 0x0 {
-		goto L1203
+		goto L2290
 	}
-	r4 = vm.Load[uint32](r6 + 25648)
+	r4 = vm.Load[uint32](r6 + 25656)
 	r5 = vm.Load[uint32](r0 + 20)
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = 0xa
 	if uint32(r5) != uint32(r4) {
-		goto L1176
+		goto L1249
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x1)
 	if uint32(r4) != 0x0 {
-		goto L1208
+		goto L2295
 	}
-	goto L1176
-L859: // inbox.h:59
+	goto L1249
+L919: // inbox.h:59
 	r2 = vm.Load[uint64](r9 + 8)
 	r1 = vm.Load[uint64](r9)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L874
+		goto L934
 	}
 	r3 = vm.Load[uint64](r9 + 128)
 	if r3 != r1 {
-		goto L871
+		goto L931
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r9, r1)
 	vm.Store[uint64](r9+72, r1)
 	r3 = r1
-L871: // inbox.h:44
+L931: // inbox.h:44
 	if r3 <= r2 {
-		goto L874
+		goto L934
 	}
 	vm.Store[uint64](r9+8, r3)
 	r2 = r3
-L874: // inbox.h:45
+L934: // inbox.h:45
 	r3 = 0x100000000
 	vm.Store[uint64](r6+25448, r3)
 	r1 = r1 - r2
 	vm.Store[uint64](r6+25440, r1)
-L879: // inbox.h:61
-	r1 = vm.Load[uint64](r10 - 56)
+L939: // inbox.h:61
+	r1 = vm.Load[uint64](r10 - 64)
 	r2 = vm.Load[uint32](r1 + 24)
 	r1 = vm.Load[uint32](r1 + 20)
-	vm.Store[uint64](r10-72, r2)
+	vm.Store[uint64](r10-80, r2)
 	r9 = uint64(uint32(r2))
-	vm.Store[uint64](r10-64, r1)
+	vm.Store[uint64](r10-72, r1)
 	r9 = uint64(uint32(r9) - uint32(r1))
 	if int32(r9) > 255 {
-		goto L919
+		goto L979
 	}
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x0
-	vm.Store[uint32](r10-80, r1)
+	vm.Store[uint32](r10-88, r1)
 	if r0 == 0x0 {
-		goto L911
+		goto L971
 	}
 	r2 = 0x0
-	vm.Store[uint32](r10-80, r1)
+	vm.Store[uint32](r10-88, r1)
 	vm.Store[uint32](r10-16, r2)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L911
+		goto L971
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	r2 = 0x1
-	vm.Store[uint32](r10-80, r2)
+	vm.Store[uint32](r10-88, r2)
 	if uint32(r1) != 0x0 {
-		goto L911
+		goto L971
 	}
 	r1 = 0x0
-	vm.Store[uint32](r10-80, r1)
-L911: // receive.h:43
+	vm.Store[uint32](r10-88, r1)
+L971: // receive.h:43
 	if int32(r9) < 1 {
-		goto L915
+		goto L975
 	}
-	r1 = vm.Load[uint32](r10 - 80)
+	r1 = vm.Load[uint32](r10 - 88)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L919
+		goto L979
 	}
-L915: // receive.h:43
-	r1 = vm.Load[uint64](r10 - 56)
+L975: // receive.h:43
+	r1 = vm.Load[uint64](r10 - 64)
 	r2 = vm.Load[uint32](r1 + 64)
-	vm.Store[uint64](r10-72, r2)
+	vm.Store[uint64](r10-80, r2)
 	vm.Store[uint32](r1+24, r2)
-L919: // receive.h:44
-	r3 = vm.Load[uint64](r10 - 72)
+L979: // receive.h:44
+	r3 = vm.Load[uint64](r10 - 80)
 	r1 = r3
-	r2 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint64](r10 - 64)
 	r1 = 0
 	vm.Acquire()
 	r2 = r2 + r1
-	vm.Store[uint64](r10-56, r2)
+	vm.Store[uint64](r10-64, r2)
 	r1 = vm.Load[uint64](r2)
-	r2 = vm.Load[uint64](r10 - 64)
+	r2 = vm.Load[uint64](r10 - 72)
 	if uint32(r2) == uint32(r3) {
-		goto L1002
+		goto L1067
 	}
 	if r1 == 0x0 {
-		goto L1002
+		goto L1067
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1f)
 	r3 = 0xffffffff
 	r3 = uint64(uint32(r3) << (r2 & 31))
 	r3 = uint64(uint32(r3) ^ 0xffffffff)
-	r2 = vm.Load[uint64](r10 - 64)
+	r2 = vm.Load[uint64](r10 - 72)
 	r2 = uint64(uint32(r2) & uint32(r3))
 	r2 = r2 << 5
 	r2 = r2 + r1
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	r1 = uint64(uint32(r1) << 6)
 	r9 = r2
 	r2 = r2 >> 32
@@ -8485,7 +8585,7 @@ L919: // receive.h:44
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L959
+		goto L1019
 	}
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) >> 21)
@@ -8495,9 +8595,9 @@ L919: // receive.h:44
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L969
+		goto L1029
 	}
-L959: // receive.h:52
+L1019: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8506,156 +8606,174 @@ L959: // receive.h:52
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1259
+		goto L2344
 	}
-	goto L389
-L969: // receive.h:56
+	goto L448
+L1029: // receive.h:56
 	r9 = r9 & 0x1fffe0
 	r0 = r0 + r9
 	r1 = vm.Load[uint64](r0 + 24)
-	vm.Store[uint64](r6+25776, r1)
+	vm.Store[uint64](r6+25784, r1)
 	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r6+25768, r1)
+	vm.Store[uint64](r6+25776, r1)
 	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r6+25760, r1)
+	vm.Store[uint64](r6+25768, r1)
 	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r6+25752, r1)
+	vm.Store[uint64](r6+25760, r1)
 	r1 = 0x1
-	vm.Store[uint8](r6+25788, r1)
-	vm.Store[uint8](r6+25607, r1)
-	r2 = vm.Load[uint64](r10 - 56)
+	vm.Store[uint8](r6+25796, r1)
+	vm.Store[uint8](r6+25615, r1)
+	r2 = vm.Load[uint64](r10 - 64)
 	r2 = vm.Load[uint32](r2 + 20)
-	r3 = vm.Load[uint64](r10 - 72)
+	r3 = vm.Load[uint64](r10 - 80)
 	r3 = uint64(uint32(r3) - uint32(r2))
 	if uint32(r3) < 0x100 {
-		goto L988
+		goto L1048
 	}
 	r1 = 0x0
-L988: // receive.h:59
-	vm.Store[uint8](r6+25608, r1)
-	goto L992
-L990: // receive.h:35
-	r1 = vm.Load[uint8](r6 + 25788)
+L1048: // receive.h:59
+	vm.Store[uint8](r6+25616, r1)
+	goto L1052
+L1050: // receive.h:35
+	r1 = vm.Load[uint8](r6 + 25796)
 	if uint32(r1) == 0x0 {
-		goto L1002
+		goto L1067
 	}
-L992: // receive.h:35
+L1052: // receive.h:35
 	r1 = 0x3
-	r9 = vm.Load[uint32](r6 + 25740)
+	r9 = vm.Load[uint32](r6 + 25748)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r9) > 0x80000000 {
-		goto L1176
+		goto L1249
 	}
+	r1 = vm.Load[uint64](r10 - 56)
+	r1 = uint64(uint32(r1) + 0x1)
+	r1 = uint64(uint32(r1) * uint32(r8))
+	vm.Store[uint64](r10-56, r1)
 	r1 = vm.Load[uint8](r6 + 25458)
 	if uint32(r1) == 0x0 {
-		goto L1052
+		goto L1128
 	}
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = 0x3
-	if uint32(r8) == uint32(r9) {
-		goto L1055
+	r3 = vm.Load[uint64](r10 - 56)
+	if uint32(r3) == uint32(r9) {
+		goto L1132
 	}
-	goto L1176
-L1002: // request.h:59
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
+	goto L1249
+L1067: // request.h:59
+	r7 = 0x0
+	vm.Store[uint32](r10-16, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1013
+		goto L1078
 	}
 	r1 = vm.Load[uint64](r0 + 136)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+136, r1)
-L1013: // sequence.h:66
-	r3 = vm.Load[uint64](r10 - 32)
-	r1 = vm.Load[uint64](r3 + 112)
+L1078: // sequence.h:68
 	r2 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint64](r2+112, r1)
-	r1 = vm.Load[uint64](r3 + 104)
-	vm.Store[uint64](r2+104, r1)
-	r1 = vm.Load[uint64](r3 + 96)
-	vm.Store[uint64](r2+96, r1)
-	r1 = vm.Load[uint64](r3 + 88)
-	vm.Store[uint64](r2+88, r1)
-	r1 = vm.Load[uint64](r3 + 80)
-	vm.Store[uint64](r2+80, r1)
-	r1 = vm.Load[uint64](r3 + 72)
-	vm.Store[uint64](r2+72, r1)
-	r1 = vm.Load[uint64](r3 + 64)
-	vm.Store[uint64](r2+64, r1)
-	r1 = vm.Load[uint64](r3 + 56)
-	vm.Store[uint64](r2+56, r1)
-	r1 = vm.Load[uint64](r3 + 48)
-	vm.Store[uint64](r2+48, r1)
-	r1 = vm.Load[uint64](r3 + 40)
-	vm.Store[uint64](r2+40, r1)
-	r1 = vm.Load[uint64](r3 + 32)
-	vm.Store[uint64](r2+32, r1)
-	r1 = vm.Load[uint64](r3 + 24)
-	vm.Store[uint64](r2+24, r1)
-	r1 = vm.Load[uint64](r3 + 16)
-	vm.Store[uint64](r2+16, r1)
-	r1 = vm.Load[uint64](r3 + 8)
-	vm.Store[uint64](r2+8, r1)
-	r1 = vm.Load[uint64](r3)
-	vm.Store[uint64](r2, r1)
+	r1 = vm.Load[uint64](r2 + 112)
+	r8 = vm.Load[uint64](r10 - 32)
+	vm.Store[uint64](r8+112, r1)
+	r1 = vm.Load[uint64](r2 + 104)
+	vm.Store[uint64](r8+104, r1)
+	r1 = vm.Load[uint64](r2 + 96)
+	vm.Store[uint64](r8+96, r1)
+	r1 = vm.Load[uint64](r2 + 88)
+	vm.Store[uint64](r8+88, r1)
+	r1 = vm.Load[uint64](r2 + 80)
+	vm.Store[uint64](r8+80, r1)
+	r1 = vm.Load[uint64](r2 + 72)
+	vm.Store[uint64](r8+72, r1)
+	r1 = vm.Load[uint64](r2 + 64)
+	vm.Store[uint64](r8+64, r1)
+	r1 = vm.Load[uint64](r2 + 56)
+	vm.Store[uint64](r8+56, r1)
+	r1 = vm.Load[uint64](r2 + 48)
+	vm.Store[uint64](r8+48, r1)
+	r1 = vm.Load[uint64](r2 + 40)
+	vm.Store[uint64](r8+40, r1)
+	r1 = vm.Load[uint64](r2 + 32)
+	vm.Store[uint64](r8+32, r1)
+	r1 = vm.Load[uint64](r2 + 24)
+	vm.Store[uint64](r8+24, r1)
+	r1 = vm.Load[uint64](r2 + 16)
+	vm.Store[uint64](r8+16, r1)
+	r1 = vm.Load[uint64](r2 + 8)
+	vm.Store[uint64](r8+8, r1)
+	r1 = vm.Load[uint64](r2)
+	vm.Store[uint64](r8, r1)
 	r1 = 0x1
-	vm.Store[uint8](r6+25749, r1)
-	r1 = vm.Load[uint64](r10 - 40)
-	r0 = vm.Load[uint8](r1 + 47)
-	r0 = uint64(uint32(r0) & 0x1f)
-	r0 = uint64(uint32(r0) | 0x20)
-	goto L1201
-L1052: // sequence.h:69
+	vm.Store[uint8](r6+25757, r1)
+	r2 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint8](r2 + 47)
+	vm.Store[uint8](r6+25714, r1)
+	r1 = vm.Load[uint32](r6 + 25500)
+	vm.Store[uint32](r6+25664, r1)
+	r1 = vm.Load[uint8](r6 + 25717)
+	r1 = uint64(uint32(r1) & 0xfd)
+	vm.Store[uint8](r6+25717, r1)
+	vm.Store[uint8](r6+25713, r7)
+	vm.Store[uint32](r6+25680, r7)
+	vm.Store[uint8](r6+25613, r7)
+	r3 = uint64(uint32(r3) & 0x1f)
+	r3 = uint64(uint32(r3) | 0x20)
+	vm.Store[uint8](r6+25715, r3)
+	r9 = vm.Load[uint64](r10 - 48)
+	goto L1288
+L1128: // sequence.h:72
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = 0x3
-	if uint32(r8) >= uint32(r9) {
-		goto L1176
+	r3 = vm.Load[uint64](r10 - 56)
+	if uint32(r3) >= uint32(r9) {
+		goto L1249
 	}
-L1055: // request.h:61
-	if uint32(r8) != 0x0 {
-		goto L1084
+L1132: // request.h:61
+	r1 = vm.Load[uint64](r10 - 56)
+	if uint32(r1) != 0x0 {
+		goto L1163
 	}
-	r1 = vm.Load[uint64](r6 + 25728)
-L1057: // request.h:69
-	r1 = r1 + r8
-	vm.Store[uint64](r6+25728, r1)
-	r9 = uint64(uint32(r9) - uint32(r8))
-	vm.Store[uint32](r6+25740, r9)
-	r1 = vm.Load[uint32](r6 + 25744)
-	r1 = uint64(uint32(r1) + uint32(r8))
-	vm.Store[uint32](r6+25744, r1)
+	r1 = vm.Load[uint64](r6 + 25736)
+L1135: // request.h:69
+	r2 = vm.Load[uint64](r10 - 56)
+	r9 = uint64(uint32(r9) - uint32(r2))
+	vm.Store[uint32](r6+25748, r9)
+	r1 = r1 + r2
+	vm.Store[uint64](r6+25736, r1)
+	r1 = vm.Load[uint32](r6 + 25752)
+	r1 = uint64(uint32(r1) + uint32(r2))
+	vm.Store[uint32](r6+25752, r1)
 	r3 = vm.Load[uint8](r6 + 25469)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r3) == 0x0 {
-		goto L399
+		goto L458
 	}
-	vm.Store[uint32](r6+25676, r1)
+	vm.Store[uint32](r6+25684, r1)
 	r1 = 0x0
-	vm.Store[uint8](r6+25788, r1)
-	r1 = vm.Load[uint32](r6 + 25784)
-	vm.Store[uint32](r6+25688, r1)
-	r1 = vm.Load[uint32](r6 + 25768)
-	vm.Store[uint32](r6+25692, r1)
+	vm.Store[uint8](r6+25796, r1)
+	r1 = vm.Load[uint32](r6 + 25792)
+	vm.Store[uint32](r6+25696, r1)
+	r1 = vm.Load[uint32](r6 + 25776)
+	vm.Store[uint32](r6+25700, r1)
 	r1 = vm.Load[uint32](r6 + 25512)
-	vm.Store[uint32](r6+25680, r1)
-	r1 = vm.Load[uint8](r6 + 25551)
+	vm.Store[uint32](r6+25688, r1)
+	r1 = vm.Load[uint8](r6 + 25559)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r3 = vm.Load[uint8](r6 + 25709)
+	r3 = vm.Load[uint8](r6 + 25717)
 	r3 = uint64(uint32(r3) | uint32(r1))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r6+25709, r3)
-	goto L399
-L1084: // request.h:62
-	r1 = vm.Load[uint64](r6 + 25728)
+	vm.Store[uint8](r6+25717, r3)
+	goto L458
+L1163: // request.h:62
+	r1 = vm.Load[uint64](r6 + 25736)
 	vm.Store[uint64](r10-64, r1)
-	r1 = vm.Load[uint32](r6 + 25736)
-	vm.Store[uint32](r10-56, r1)
-	r1 = vm.Load[uint32](r6 + 25564)
+	r8 = vm.Load[uint32](r6 + 25744)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -8663,9 +8781,9 @@ L1084: // request.h:62
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x7
 	if r0 == 0x0 {
-		goto L1173
+		goto L1247
 	}
-	r1 = vm.Load[uint32](r10 - 56)
+	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xffff)
 	vm.Store[uint32](r10-16, r1)
@@ -8673,12 +8791,11 @@ L1084: // request.h:62
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = vm.Load[uint32](r10 - 56)
-	vm.Store[uint32](r6+25664, r1)
+	vm.Store[uint32](r6+25672, r8)
 	r1 = 0x7
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1176
+		goto L1249
 	}
 	if r0 == c.Context {
 		r3 = c.Data
@@ -8692,810 +8809,173 @@ L1084: // request.h:62
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x10000)
 	if uint32(r4) == 0x0 {
-		goto L1176
+		goto L1249
 	}
 	if r0 == c.Context {
 		r4 = c.DataEnd
 	} else {
 		r4 = vm.Load[uint32](r0 + 4)
 	}
-	r5 = vm.Load[uint32](r10 - 56)
-	if uint32(r4) != uint32(r5) {
-		goto L1176
+	if uint32(r4) != uint32(r8) {
+		goto L1249
 	}
-	r4 = vm.Load[uint32](r6 + 25600)
+	r4 = vm.Load[uint32](r6 + 25608)
 	r5 = vm.Load[uint32](r0 + 12)
 	if uint32(r5) != uint32(r4) {
-		goto L1176
+		goto L1249
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40000)
 	if uint32(r4) == 0x0 {
-		goto L1129
+		goto L1205
 	}
-	r4 = vm.Load[uint32](r6 + 25648)
+	r4 = vm.Load[uint32](r6 + 25656)
 	r5 = vm.Load[uint32](r0 + 20)
 	if uint32(r5) != uint32(r4) {
-		goto L1176
+		goto L1249
 	}
-L1129: // memory.h:27
+L1205: // memory.h:27
 	r1 = 0x8
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x2)
 	if uint32(r4) == 0x0 {
-		goto L1176
+		goto L1249
 	}
 	r1 = 0x9
 	r4 = vm.Load[uint64](r0 + 24)
 	r5 = vm.Load[uint64](r10 - 64)
 	if r5 < r4 {
-		goto L1176
+		goto L1249
 	}
 	r5 = vm.Load[uint64](r10 - 64)
 	r5 = r5 - r4
 	r4 = vm.Load[uint64](r0 + 32)
-	vm.Store[uint64](r10-64, r5)
+	r8 = r5
 	if r4 < r5 {
-		goto L1176
+		goto L1249
 	}
-	r5 = vm.Load[uint64](r10 - 64)
-	r4 = r4 - r5
+	r4 = r4 - r8
 	if r4 < r9 {
-		goto L1176
+		goto L1249
 	}
 	r1 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25668, r1)
+	vm.Store[uint32](r6+25676, r1)
 	r2 = uint64(uint32(r3))
 	r2 = uint64(uint32(r2) & 0x40)
 	r1 = 0x1
 	r4 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L1153
+		goto L1228
 	}
 	r4 = 0x0
-L1153: // memory.h:39
+L1228: // memory.h:39
 	r5 = vm.Load[uint8](r6 + 25456)
 	r2 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L1157
+		goto L1232
 	}
 	r2 = 0x0
-L1157: // memory.h:39
+L1232: // memory.h:39
 	r2 = uint64(uint32(r2) & uint32(r4))
 	r3 = uint64(uint32(r3) & 0x20000)
 	r4 = 0x1
 	if uint32(r3) == 0x0 {
-		goto L1162
+		goto L1237
 	}
 	r4 = 0x0
-L1162: // memory.h:37
+L1237: // memory.h:37
 	r3 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25605, r4)
-	vm.Store[uint8](r6+25705, r1)
-	vm.Store[uint8](r6+25606, r2)
-	r1 = vm.Load[uint64](r10 - 64)
-	r3 = r3 + r1
-	vm.Store[uint64](r6+25592, r3)
-	r1 = vm.Load[uint64](r6 + 25728)
-	vm.Store[uint64](r6+25624, r1)
-	r9 = vm.Load[uint32](r6 + 25740)
-	goto L1057
-L1173: // request.h:70
-	r2 = vm.Load[uint32](r10 - 56)
-	vm.Store[uint32](r6+25664, r2)
+	vm.Store[uint8](r6+25613, r4)
+	vm.Store[uint8](r6+25713, r1)
+	vm.Store[uint8](r6+25614, r2)
+	r3 = r3 + r8
+	vm.Store[uint64](r6+25600, r3)
+	r1 = vm.Load[uint64](r6 + 25736)
+	vm.Store[uint64](r6+25632, r1)
+	r9 = vm.Load[uint32](r6 + 25748)
+	goto L1135
+L1247: // request.h:70
+	vm.Store[uint32](r6+25672, r8)
 	r2 = vm.Load[uint64](r10 - 40)
-L1176: // sequence.h:44
-	vm.Store[uint8](r6+25708, r1)
-	r2 = 0x1
-	vm.Store[uint8](r6+25751, r2)
-	r2 = 0x0
-	vm.Store[uint8](r6+25705, r2)
-	vm.Store[uint8](r6+25605, r2)
-	r3 = vm.Load[uint8](r6 + 25788)
-	if uint32(r3) == 0x0 {
-		goto L1200
+L1249: // request.h:70
+	r8 = r2
+	vm.Store[uint8](r6+25716, r1)
+	vm.Store[uint8](r6+25759, r7)
+	r7 = 0x0
+	vm.Store[uint8](r6+25713, r7)
+	vm.Store[uint8](r6+25613, r7)
+	r2 = vm.Load[uint8](r6 + 25796)
+	if uint32(r2) == 0x0 {
+		goto L1273
 	}
-	vm.Store[uint8](r6+25788, r2)
-	r2 = vm.Load[uint32](r6 + 25784)
-	vm.Store[uint32](r6+25688, r2)
-	r2 = vm.Load[uint32](r6 + 25768)
-	vm.Store[uint32](r6+25692, r2)
-	r2 = vm.Load[uint32](r6 + 25744)
-	vm.Store[uint32](r6+25676, r2)
+	vm.Store[uint8](r6+25796, r7)
+	r2 = vm.Load[uint32](r6 + 25792)
+	vm.Store[uint32](r6+25696, r2)
+	r2 = vm.Load[uint32](r6 + 25776)
+	vm.Store[uint32](r6+25700, r2)
+	r2 = vm.Load[uint32](r6 + 25752)
+	vm.Store[uint32](r6+25684, r2)
 	r2 = vm.Load[uint32](r6 + 25512)
-	vm.Store[uint32](r6+25680, r2)
-	r2 = vm.Load[uint8](r6 + 25551)
+	vm.Store[uint32](r6+25688, r2)
+	r2 = vm.Load[uint8](r6 + 25559)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r6 + 25709)
+	r3 = vm.Load[uint8](r6 + 25717)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r6+25709, r3)
-L1200: // sequence.h:74
+	vm.Store[uint8](r6+25717, r3)
+L1273: // sequence.h:76
 	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-L1201: // sequence.h:74
-	r9 = vm.Load[uint64](r10 - 48)
-	goto L1593
-L1203: // memory.h:30
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0x1)
-	r2 = vm.Load[uint64](r10 - 40)
-	r1 = 0xa
-	if uint32(r4) == 0x0 {
-		goto L1176
-	}
-L1208: // memory.h:32
-	r4 = vm.Load[uint64](r0 + 24)
-	r5 = vm.Load[uint64](r10 - 72)
-	if r5 < r4 {
-		goto L1176
-	}
-	r5 = vm.Load[uint64](r10 - 72)
-	r5 = r5 - r4
-	r4 = vm.Load[uint64](r0 + 32)
-	vm.Store[uint64](r10-72, r5)
-	if r4 < r5 {
-		goto L1176
-	}
-	r5 = vm.Load[uint64](r10 - 72)
-	r4 = r4 - r5
-	r5 = vm.Load[uint64](r10 - 64)
-	if r4 < r5 {
-		goto L1176
-	}
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0x40)
-	r2 = 0x1
+	vm.Store[uint8](r6+25715, r0)
 	r1 = 0x1
-	if uint32(r4) == 0x0 {
-		goto L1226
-	}
-	r1 = 0x0
-L1226: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25456)
-	r4 = 0x1
-	if uint32(r5) == 0x1 {
-		goto L1230
-	}
-	r4 = 0x0
-L1230: // memory.h:38
-	r3 = uint64(uint32(r3) & 0x20000)
-	if uint32(r3) == 0x0 {
-		goto L1233
-	}
-	r2 = 0x0
-L1233: // memory.h:36
-	r3 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25668, r3)
-	r3 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25605, r2)
-	r4 = uint64(uint32(r4) & uint32(r1))
-	vm.Store[uint8](r6+25606, r4)
-	r1 = vm.Load[uint64](r10 - 72)
-	r3 = r3 + r1
-	r1 = vm.Load[uint32](r6 + 25744)
-	goto L764
-L1243: // parse.h:210
-	r3 = vm.Load[uint32](r6 + 25500)
-	if uint32(r3) == 0x1 {
-		goto L1256
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = 0x1
-	if r0 == 0x0 {
-		goto L1389
-	}
-L1254: // parse.h:211
-	r0 = r0 + 0xc0
-	goto L1386
-L1256: // parse.h:213
-	vm.Store[uint32](r6+25416, r1)
-	r1 = vm.Load[uint32](r6 + 25540)
-	vm.Store[uint32](r6+25412, r1)
-L1259: // deliver.h:131
-	r1 = vm.Load[uint8](r6 + 25437)
-	r7 = 0x1
-	if uint32(r1) != 0x0 {
-		goto L1389
-	}
-	r1 = vm.Load[uint32](r6 + 25416)
+	vm.Store[uint8](r6+25714, r1)
+	vm.Store[uint8](r6+25713, r7)
+	vm.Store[uint32](r6+25680, r7)
+	vm.Store[uint8](r6+25613, r7)
+	r1 = vm.Load[uint32](r6 + 25500)
+	vm.Store[uint32](r6+25664, r1)
+	r1 = vm.Load[uint8](r6 + 25717)
+	r1 = uint64(uint32(r1) & 0xfd)
+	vm.Store[uint8](r6+25717, r1)
+	r2 = r8
+L1286: // sequence.h:18
+	r9 = vm.Load[uint64](r10 - 48)
+L1287: // sequence.h:18
+	r8 = vm.Load[uint64](r10 - 32)
+L1288: // commit.h:115
+	r1 = vm.Load[uint32](r6 + 25724)
+	vm.Store[uint32](r6+25668, r1)
+	r1 = vm.Load[uint32](r6 + 25548)
+	vm.Store[uint64](r10-32, r8)
 	if uint32(r1) == 0x0 {
 		goto L1298
 	}
-	r1 = vm.Load[uint32](r6 + 25412)
-	if r1 < 0x2400 {
-		goto L1267
-	}
-	r1 = 0x2400
-L1267: // parse.h:222
-	r3 = r6
-	r3 = r3 + r1
-	r0 = vm.Load[uint32](r3 + 12)
-	r1 = vm.Load[uint32](r6 + 25420)
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) + 0x1)
-	vm.Store[uint32](r6+25420, r3)
-	if uint32(r1) == 0x80 {
-		goto L1282
-	}
-	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	if uint32(r0) < 0xc {
-		goto L1282
-	}
-	r1 = uint64(uint32(r0))
-	r1 = uint64(uint32(r1) & 0x3)
-	if uint32(r1) != 0x0 {
-		goto L1282
-	}
-	r1 = vm.Load[uint32](r6 + 25416)
-	if uint32(r1) >= uint32(r0) {
-		goto L1291
-	}
-L1282: // parse.h:224
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1389
-	}
-	goto L1385
-L1291: // parse.h:231
-	r1 = uint64(uint32(r1) - uint32(r0))
-	vm.Store[uint32](r6+25416, r1)
-	r1 = vm.Load[uint32](r6 + 25412)
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) + uint32(r0))
-	vm.Store[uint32](r6+25412, r3)
-	goto L1310
-L1298: // deliver.h:135
-	r1 = vm.Load[uint32](r2 + 348)
+	r1 = vm.Load[uint8](r6 + 25713)
 	if uint32(r1) == 0x0 {
-		goto L1389
+		goto L1298
 	}
-	r3 = r2
-	r3 = r3 + 0x108
-	r1 = r6
-	r7 = r2
-	r2 = r3
-	r0 = bpf_take_early(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r2 = r7
-	r1 = 0x2400
-	r7 = 0x1
-	if uint32(r0) == 0x0 {
-		goto L1389
-	}
-L1310: // deliver.h:137
-	r3 = r6
-	r3 = r3 + 0x6370
-	r5 = r1
-	if r5 < 0x3440 {
-		goto L1315
-	}
-	r5 = 0x3440
-L1315: // parse.h:176
-	r4 = r6
-	r4 = r4 + r5
-	r7 = vm.Load[uint8](r4 + 8)
-	r7 = r7 << 4
-	r5 = c.Maps[12].Base() + 0 // .rodata
-	r5 = r5 + r7
-	r7 = 0x0
-	vm.Store[uint64](r3+96, r7)
-	vm.Store[uint64](r3+88, r7)
-	vm.Store[uint64](r3+80, r7)
-	vm.Store[uint64](r3+72, r7)
-	vm.Store[uint64](r3+64, r7)
-	vm.Store[uint64](r3+56, r7)
-	vm.Store[uint64](r3+48, r7)
-	vm.Store[uint64](r3+40, r7)
-	vm.Store[uint64](r3+32, r7)
-	vm.Store[uint64](r3+24, r7)
-	vm.Store[uint64](r3+16, r7)
-	vm.Store[uint64](r3+8, r7)
-	vm.Store[uint64](r3, r7)
-	r7 = vm.Load[uint64](r5)
-	vm.Store[uint64](r3, r7)
-	r5 = vm.Load[uint64](r5 + 8)
-	vm.Store[uint64](r3+8, r5)
-	r5 = vm.Load[uint8](r4 + 8)
-	vm.Store[uint8](r6+25550, r5)
-	r7 = vm.Load[uint8](r4 + 9)
-	vm.Store[uint8](r6+25551, r7)
-	r8 = vm.Load[uint16](r4 + 10)
-	r8 = uint64(bits.ReverseBytes16(uint16(r8)))
-	vm.Store[uint16](r6+25548, r8)
-	r8 = vm.Load[uint32](r4 + 12)
-	r8 = uint64(uint32(r8) & 0xffffff00)
-	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
-	vm.Store[uint32](r6+25496, r8)
-	r8 = vm.Load[uint8](r4 + 16)
-	r8 = uint64(uint32(r8) & 0x80)
-	vm.Store[uint8](r6+25552, r8)
-	r8 = vm.Load[uint32](r4 + 16)
-	r8 = uint64(uint32(r8) & 0xffffff00)
-	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
-	vm.Store[uint32](r6+25500, r8)
-	r8 = uint64(uint32(r7))
-	r8 = uint64(uint32(r8) & 0xf)
-	if uint32(r8) == 0x0 {
-		goto L1371
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = 0x1
-	if r0 == 0x0 {
-		goto L1389
-	}
-	goto L1254
-L1371: // parse.h:194
-	r8 = vm.Load[uint8](r6 + 25471)
-	r7 = uint64(uint32(r7) >> 4)
-	r7 = uint64(uint32(r7) & 0x3)
-	r7 = uint64(uint32(r7) + uint32(r8))
-	if uint32(r0) >= uint32(r7) {
-		goto L1391
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = 0x1
-	if r0 == 0x0 {
-		goto L1389
-	}
-L1385: // parse.h:196
-	r0 = r0 + 0xb0
-L1386: // parse.h:196
-	r1 = vm.Load[uint64](r0)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0, r1)
-L1389: // deliver.h:153
-	r0 = uint64(uint32(r7))
-	return
-L1391: // deliver.h:153
-	r4 = r4 + 0x8
-	vm.Store[uint32](r6+25536, r0)
-	r0 = uint64(uint32(r0) - uint32(r7))
-	vm.Store[uint32](r6+25544, r0)
-	vm.Store[uint32](r6+25532, r1)
-	r0 = uint64(uint32(r1))
-	r0 = uint64(uint32(r0) + uint32(r8))
-	vm.Store[uint32](r6+25540, r0)
-	r0 = vm.Load[uint8](r6 + 25465)
-	if r0 == 0x0 {
-		goto L1413
-	}
-	r7 = r4
-	r7 = r7 + r0
-	r0 = vm.Load[uint64](r7)
-	r0 = bits.ReverseBytes64(r0)
-	vm.Store[uint64](r6+25472, r0)
-	r0 = vm.Load[uint32](r7 + 8)
-	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25504, r0)
-	r0 = vm.Load[uint32](r7 + 12)
-	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25508, r0)
-	goto L1454
-L1413: // parse.h:150
-	r0 = vm.Load[uint8](r6 + 25466)
-	if r0 == 0x0 {
-		goto L1432
-	}
-	r7 = r4
-	r7 = r7 + r0
-	r0 = vm.Load[uint64](r7)
-	r0 = bits.ReverseBytes64(r0)
-	vm.Store[uint64](r6+25472, r0)
-	r0 = vm.Load[uint32](r7 + 8)
-	r8 = 0x8
-	vm.Store[uint32](r6+25508, r8)
-	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25504, r0)
-	r0 = vm.Load[uint64](r7 + 12)
-	r0 = bits.ReverseBytes64(r0)
-	vm.Store[uint64](r6+25480, r0)
-	r0 = vm.Load[uint64](r7 + 20)
-	r0 = bits.ReverseBytes64(r0)
-	vm.Store[uint64](r6+25488, r0)
-	goto L1454
-L1432: // parse.h:156
-	r0 = vm.Load[uint8](r6 + 25467)
-	if r0 == 0x0 {
-		goto L1443
-	}
-	r7 = r4
-	r7 = r7 + r0
-	r0 = vm.Load[uint8](r7)
-	vm.Store[uint8](r6+25553, r0)
-	if r7 == c.Context {
-		r0 = c.Data
-	} else {
-		r0 = vm.Load[uint32](r7)
-	}
-	r0 = uint64(uint32(r0) & 0xffffff00)
-	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25528, r0)
-	goto L1454
-L1443: // parse.h:159
-	r0 = vm.Load[uint8](r6 + 25463)
-	if r0 == 0x0 {
-		goto L1454
-	}
-	r7 = r4
-	r7 = r7 + r0
-	if r7 == c.Context {
-		r0 = c.Data
-	} else {
-		r0 = vm.Load[uint32](r7)
-	}
-	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25520, r0)
-	if r7 == c.Context {
-		r0 = c.DataEnd
-	} else {
-		r0 = vm.Load[uint32](r7 + 4)
-	}
-	r0 = uint64(uint32(r0) & 0xffffff00)
-	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25524, r0)
-L1454: // parse.h:163
-	r7 = vm.Load[uint8](r6 + 25469)
-	r0 = vm.Load[uint8](r6 + 25470)
-	r0 = uint64(uint32(r0) | uint32(r7))
-	r7 = uint64(uint32(r0))
-	r7 = uint64(uint32(r7) & 0xff)
-	if uint32(r7) == 0x0 {
-		goto L1466
-	}
-	r0 = r0 & 0xff
-	r7 = r4
-	r7 = r7 + r0
-	if r7 == c.Context {
-		r0 = c.Data
-	} else {
-		r0 = vm.Load[uint32](r7)
-	}
-	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25512, r0)
-L1466: // parse.h:165
-	r0 = vm.Load[uint8](r6 + 25462)
-	if r0 == 0x0 {
-		goto L1474
-	}
-	r7 = r4
-	r7 = r7 + r0
-	if r7 == c.Context {
-		r0 = c.Data
-	} else {
-		r0 = vm.Load[uint32](r7)
-	}
-	r0 = uint64(uint32(r0) & 0xffffff00)
-	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25516, r0)
-L1474: // parse.h:167
-	r0 = vm.Load[uint8](r6 + 25464)
-	if r0 == 0x0 {
-		goto L1480
-	}
-	r7 = r4
-	r7 = r7 + r0
-	r0 = vm.Load[uint8](r7 + 3)
-	vm.Store[uint8](r6+25554, r0)
-L1480: // parse.h:169
-	r0 = vm.Load[uint8](r6 + 25468)
-	if r0 == 0x0 {
-		goto L1486
-	}
-	r4 = r4 + r0
-	r4 = vm.Load[uint64](r4)
-	r4 = bits.ReverseBytes64(r4)
-	vm.Store[uint64](r6+25480, r4)
-L1486: // parse.h:170
-	r7 = 0x0
-	if uint32(r1) > 0x23ff {
-		goto L1389
-	}
-	r1 = vm.Load[uint8](r2 + 46)
-	r5 = uint64(uint32(r5) >> 5)
-	if uint32(r5) != uint32(r1) {
-		goto L1493
-	}
-	r1 = vm.Load[uint8](r3)
-	if uint32(r1) < 0x8 {
-		goto L1504
-	}
-L1493: // parse.h:240
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = 0x1
-	if r0 == 0x0 {
-		goto L1389
-	}
-	r0 = r0 + 0xd8
-	goto L1386
-L1504: // parse.h:242
-	vm.Store[uint32](r10-16, r7)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1389
-	}
-	r0 = r0 + 0x68
-	goto L1386
-L1513: // sequence.h:188
-	if uint32(r3) < 0x800000 {
-		goto L1552
-	}
-	r1 = r6
-	r7 = r2
-	r0 = bpf_plan_duplicate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r2 = r7
-	if uint32(r0) != 0x0 {
-		goto L1259
-	}
-L1519: // commit.h:115
-	r3 = vm.Load[uint32](r6 + 25716)
-L1520: // commit.h:115
-	vm.Store[uint32](r6+25660, r3)
-	r1 = vm.Load[uint8](r6 + 25605)
-	if uint32(r1) == 0x0 {
-		goto L1608
-	}
-	r1 = vm.Load[uint32](r6 + 25452)
-	if uint32(r1) != 0x0 {
-		goto L1608
-	}
-	r8 = r2
-	r1 = vm.Load[uint32](r6 + 25564)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1542
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = r0
-	if r7 != 0x0 {
-		goto L1708
-	}
-L1542: // inbox.h:55
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r8
-	if r0 == 0x0 {
-		goto L1259
-	}
-	goto L389
-L1552: // sequence.h:190
-	r1 = vm.Load[uint32](r2 + 56)
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) == 0x0 {
-		goto L1563
-	}
-	r1 = vm.Load[uint8](r6 + 25749)
-	if uint32(r1) != 0x0 {
-		goto L1563
-	}
-	r1 = r6
-	r7 = r2
-	r0 = bpf_plan_early(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	r2 = r7
-	if uint32(r0) != 0x0 {
-		goto L1259
-	}
-	goto L1519
-L1563: // deliver.h:122
-	vm.Store[uint64](r10-40, r2)
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1575
-	}
-	r1 = vm.Load[uint64](r0 + 264)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+264, r1)
-L1575: // sequence.h:194
-	r1 = vm.Load[uint8](r6 + 25749)
-	r2 = vm.Load[uint64](r10 - 40)
-	if uint32(r1) != 0x0 {
-		goto L1259
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1589
-	}
-	r1 = vm.Load[uint64](r0 + 128)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+128, r1)
-L1589: // sequence.h:196
 	r1 = 0x1
-	vm.Store[uint8](r6+25749, r1)
-	r0 = 0x60
-	r7 = vm.Load[uint64](r10 - 24)
-L1593: // sequence.h:197
-	if r7 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r7)
-	}
-	vm.Store[uint8](r6+25707, r0)
-	r2 = 0x1
-	vm.Store[uint8](r6+25706, r2)
-	vm.Store[uint32](r6+25656, r1)
-	r1 = 0x0
-	vm.Store[uint8](r6+25705, r1)
-	vm.Store[uint32](r6+25672, r1)
-	vm.Store[uint8](r6+25605, r1)
-	r1 = vm.Load[uint32](r6 + 25716)
-	vm.Store[uint32](r6+25660, r1)
-	r1 = vm.Load[uint8](r6 + 25709)
-	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25709, r1)
-	r2 = vm.Load[uint64](r10 - 40)
-L1608: // commit.h:115
-	r7 = 0x1
-	r1 = vm.Load[uint8](r6 + 25604)
-	if uint32(r1) != 0x0 {
-		goto L1765
-	}
-	r1 = vm.Load[uint8](r6 + 25608)
-	if uint32(r1) == 0x0 {
-		goto L1638
-	}
-	r1 = vm.Load[uint8](r6 + 25458)
-	if uint32(r1) == 0x0 {
-		goto L1638
-	}
-	r1 = vm.Load[uint8](r6 + 25706)
-	if uint32(r1) == 0x0 {
-		goto L1638
-	}
-	r1 = vm.Load[uint32](r6 + 25564)
-	vm.Store[uint32](r10-16, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r8 = r2
-	r2 = r3
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r8
-	if r0 == 0x0 {
-		goto L1638
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r8
-	if r0 == 0x0 {
-		goto L1638
-	}
-	r1 = vm.Load[uint32](r0 + 140)
-	if uint32(r1) != 0x0 {
-		goto L1765
-	}
-L1638: // commit.h:88
+	vm.Store[uint8](r9, r1)
+	goto L1300
+L1298: // commit.h:118
 	r1 = vm.Load[uint8](r9)
 	if uint32(r1) == 0x0 {
-		goto L1644
+		goto L1382
 	}
-	r1 = vm.Load[uint8](r6 + 25606)
-	if uint32(r1) == 0x0 {
-		goto L1765
-	}
-	r1 = vm.Load[uint64](r6 + 25440)
-	if r1 > 0xfffff {
-		goto L1765
-	}
-L1644: // commit.h:120
-	r1 = vm.Load[uint8](r6 + 25706)
-	if uint32(r1) == 0x0 {
-		goto L1768
-	}
-	r3 = vm.Load[uint32](r2 + 212)
-	r1 = vm.Load[uint8](r6 + 25709)
-	if uint32(r3) == 0x0 {
-		goto L1654
-	}
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) & 0x4)
-	if uint32(r3) == 0x0 {
-		goto L1679
-	}
-	r3 = 0x0
-	vm.Store[uint32](r2+212, r3)
-L1654: // commit.h:106
-	r1 = uint64(uint32(r1) & 0x8)
-	if uint32(r1) == 0x0 {
-		goto L1768
-	}
-	r1 = vm.Load[uint8](r6 + 25708)
-	if uint32(r1) != 0x0 {
-		goto L1768
-	}
-	r1 = vm.Load[uint32](r6 + 25564)
-	vm.Store[uint32](r10-16, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r7 = r2
-	r2 = r3
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r7
-	if r0 == 0x0 {
-		goto L1768
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r7
-	if r0 == 0x0 {
-		goto L1768
-	}
-	r1 = vm.Load[uint32](r0 + 144)
-	if uint32(r1) == 0x0 {
-		goto L1768
-	}
-L1679: // inbox.h:53
+L1300: // inbox.h:53
 	r1 = vm.Load[uint32](r6 + 25452)
 	if uint32(r1) != 0x0 {
-		goto L1762
+		goto L1382
 	}
 	r8 = r2
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1698
+		goto L1319
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9505,9 +8985,9 @@ L1679: // inbox.h:53
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
 	if r7 != 0x0 {
-		goto L2493
+		goto L1329
 	}
-L1698: // inbox.h:55
+L1319: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9516,25 +8996,25 @@ L1698: // inbox.h:55
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L1259
+		goto L2344
 	}
-	goto L389
-L1708: // commit.h:133
+	goto L448
+L1329: // commit.h:135
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L1713
+		goto L1334
 	}
 	r1 = 0x0
-L1713: // packet.h:211
+L1334: // packet.h:215
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1740
+		goto L1361
 	}
 	r1 = vm.Load[uint8](r6 + 25439)
 	if uint32(r1) != 0x0 {
-		goto L1728
+		goto L1349
 	}
 	r1 = r7
 	r1 = r1 + 0x10
@@ -9546,9 +9026,9 @@ L1713: // packet.h:211
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L1740
+		goto L1361
 	}
-L1728: // packet.h:211
+L1349: // packet.h:215
 	r1 = 0x1
 	vm.Store[uint8](r6+25439, r1)
 	r1 = 0x0
@@ -9559,262 +9039,408 @@ L1728: // packet.h:211
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L1259
+		goto L2344
 	}
-	goto L560
-L1740: // inbox.h:59
+	goto L615
+L1361: // inbox.h:59
 	r3 = vm.Load[uint64](r7 + 8)
 	r1 = vm.Load[uint64](r7)
 	r4 = r1
 	r4 = r4 - r3
 	r2 = r8
 	if r4 < 0x8000 {
-		goto L1756
+		goto L1377
 	}
 	r4 = vm.Load[uint64](r7 + 128)
 	if r4 != r1 {
-		goto L1753
+		goto L1374
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r7, r1)
 	vm.Store[uint64](r7+72, r1)
 	r4 = r1
-L1753: // inbox.h:44
+L1374: // inbox.h:44
 	if r4 <= r3 {
-		goto L1756
+		goto L1377
 	}
 	vm.Store[uint64](r7+8, r4)
 	r3 = r4
-L1756: // inbox.h:45
+L1377: // inbox.h:45
 	r4 = 0x100000000
 	vm.Store[uint64](r6+25448, r4)
 	r1 = r1 - r3
 	vm.Store[uint64](r6+25440, r1)
-	goto L1608
-L1762: // commit.h:124
+L1382: // inbox.h:61
+	r7 = 0x1
+	r1 = vm.Load[uint8](r6 + 25612)
+	if uint32(r1) != 0x0 {
+		goto L1485
+	}
+	r1 = vm.Load[uint8](r6 + 25616)
+	if uint32(r1) == 0x0 {
+		goto L1412
+	}
+	r1 = vm.Load[uint8](r6 + 25458)
+	if uint32(r1) == 0x0 {
+		goto L1412
+	}
+	r1 = vm.Load[uint8](r6 + 25714)
+	if uint32(r1) == 0x0 {
+		goto L1412
+	}
+	r1 = vm.Load[uint32](r6 + 25572)
+	vm.Store[uint32](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r8 = r2
+	r2 = r3
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r8
+	if r0 == 0x0 {
+		goto L1412
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r8
+	if r0 == 0x0 {
+		goto L1412
+	}
+	r1 = vm.Load[uint32](r0 + 140)
+	if uint32(r1) != 0x0 {
+		goto L1485
+	}
+L1412: // commit.h:88
+	r1 = vm.Load[uint8](r9)
+	if uint32(r1) == 0x0 {
+		goto L1418
+	}
+	r1 = vm.Load[uint8](r6 + 25614)
+	if uint32(r1) == 0x0 {
+		goto L1485
+	}
 	r1 = vm.Load[uint64](r6 + 25440)
-L1763: // commit.h:124
+	if r1 > 0xfffff {
+		goto L1485
+	}
+L1418: // commit.h:122
+	r1 = vm.Load[uint8](r6 + 25714)
+	if uint32(r1) == 0x0 {
+		goto L1488
+	}
+	r3 = vm.Load[uint32](r2 + 212)
+	r1 = vm.Load[uint8](r6 + 25717)
+	if uint32(r3) == 0x0 {
+		goto L1428
+	}
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x4)
+	if uint32(r3) == 0x0 {
+		goto L1453
+	}
+	r3 = 0x0
+	vm.Store[uint32](r2+212, r3)
+L1428: // commit.h:106
+	r1 = uint64(uint32(r1) & 0x8)
+	if uint32(r1) == 0x0 {
+		goto L1488
+	}
+	r1 = vm.Load[uint8](r6 + 25716)
+	if uint32(r1) != 0x0 {
+		goto L1488
+	}
+	r1 = vm.Load[uint32](r6 + 25572)
+	vm.Store[uint32](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r7 = r2
+	r2 = r3
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r7
+	if r0 == 0x0 {
+		goto L1488
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r7
+	if r0 == 0x0 {
+		goto L1488
+	}
+	r1 = vm.Load[uint32](r0 + 144)
+	if uint32(r1) == 0x0 {
+		goto L1488
+	}
+L1453: // inbox.h:53
+	r1 = vm.Load[uint32](r6 + 25452)
+	if uint32(r1) != 0x0 {
+		goto L1482
+	}
+	r8 = r2
+	r1 = vm.Load[uint32](r6 + 25572)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L1472
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = r0
+	if r7 != 0x0 {
+		goto L2236
+	}
+L1472: // inbox.h:55
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r8
+	if r0 == 0x0 {
+		goto L2344
+	}
+	goto L448
+L1482: // commit.h:126
+	r1 = vm.Load[uint64](r6 + 25440)
+L1483: // commit.h:126
 	r7 = 0x80
 	if r1 > 0x300000 {
-		goto L1768
+		goto L1488
 	}
-L1765: // commit.h:124
-	r1 = vm.Load[uint8](r6 + 25709)
+L1485: // commit.h:126
+	r1 = vm.Load[uint8](r6 + 25717)
 	r1 = uint64(uint32(r1) | uint32(r7))
-	vm.Store[uint8](r6+25709, r1)
-L1768: // commit.h:68
-	r1 = vm.Load[uint8](r6 + 25709)
-	r3 = vm.Load[uint8](r6 + 25706)
-	vm.Store[uint64](r10-48, r9)
+	vm.Store[uint8](r6+25717, r1)
+L1488: // commit.h:68
+	r1 = vm.Load[uint8](r6 + 25717)
+	r3 = vm.Load[uint8](r6 + 25714)
 	if uint32(r3) == 0x0 {
-		goto L1846
+		goto L1566
 	}
 	r4 = uint64(uint32(r1))
 	r4 = uint64(uint32(r4) & 0x81)
 	if uint32(r4) != 0x0 {
-		goto L1846
+		goto L1566
 	}
-	r4 = vm.Load[uint32](r6 + 25588)
+	r4 = vm.Load[uint32](r6 + 25596)
 	if uint32(r4) != 0x0 {
-		goto L1844
+		goto L1564
 	}
 	r4 = vm.Load[uint32](r6 + 25304)
 	if uint32(r4) == 0x0 {
-		goto L1802
+		goto L1521
 	}
 	if uint32(r3) == 0x2 {
-		goto L1844
+		goto L1564
 	}
 	r5 = 0x8
 	r4 = vm.Load[uint32](r6 + 25296)
 	r0 = uint64(uint32(r3))
 	r0 = uint64(uint32(r0) & 0xfe)
 	if uint32(r0) == 0x2 {
-		goto L1786
+		goto L1505
 	}
-	r5 = vm.Load[uint32](r6 + 25672)
-L1786: // reply.h:41
+	r5 = vm.Load[uint32](r6 + 25680)
+L1505: // reply.h:41
 	r5 = uint64(uint32(r5) + 0x3)
 	r5 = uint64(uint32(r5) & 0xfffffffc)
 	r0 = uint64(uint32(r4))
 	r0 = uint64(uint32(r0) + uint32(r5))
 	r0 = uint64(uint32(r0) + 0x10)
 	if uint32(r0) < 0x201 {
-		goto L1793
+		goto L1512
 	}
-	goto L1844
-L1793: // reply.h:11
-	r0 = vm.Load[uint32](r6 + 25576)
+	goto L1564
+L1512: // reply.h:11
+	r0 = vm.Load[uint32](r6 + 25584)
 	r5 = 0x40
 	if uint32(r0) == 0x0 {
-		goto L1797
+		goto L1516
 	}
 	r5 = 0x88
-L1797: // reply.h:11
+L1516: // reply.h:11
 	r0 = r2
 	r0 = r0 + r5
 	r4 = uint64(uint32(r4) + 0xfffffffc)
 	r0 = vm.Load[uint8](r0 + 66)
-	goto L1831
-L1802: // reply.h:50
+	goto L1551
+L1521: // reply.h:50
 	r4 = vm.Load[uint32](r6 + 25296)
 	if uint32(r4) == 0x0 {
-		goto L1806
+		goto L1525
 	}
 	r4 = vm.Load[uint32](r6 + 25300)
 	if uint32(r4) == 0x0 {
-		goto L1844
+		goto L1564
 	}
-L1806: // reply.h:35
+L1525: // reply.h:35
 	r4 = vm.Load[uint8](r6 + 25436)
 	r5 = 0x1c
 	if uint32(r4) == 0x0 {
-		goto L1810
+		goto L1529
 	}
 	r5 = 0x30
-L1810: // reply.h:11
-	r0 = vm.Load[uint32](r6 + 25576)
+L1529: // reply.h:11
+	r0 = vm.Load[uint32](r6 + 25584)
 	r4 = 0x40
 	if uint32(r0) == 0x0 {
-		goto L1814
+		goto L1533
 	}
 	r4 = 0x88
-L1814: // reply.h:11
+L1533: // reply.h:11
 	r0 = r2
 	r0 = r0 + r4
 	r4 = 0x0
 	if uint32(r3) == 0x2 {
-		goto L1829
+		goto L1549
 	}
+	vm.Store[uint64](r10-48, r9)
 	r8 = 0x1
 	r7 = 0x1
 	if uint32(r3) != 0x1 {
-		goto L1822
+		goto L1542
 	}
 	r7 = 0x0
-L1822: // reply.h:27
+L1542: // reply.h:27
 	r9 = vm.Load[uint32](r6 + 25416)
 	if uint32(r9) != 0x0 {
-		goto L1825
+		goto L1545
 	}
 	r8 = 0x0
-L1825: // reply.h:27
+L1545: // reply.h:27
 	r7 = uint64(uint32(r7) & uint32(r8))
 	r9 = vm.Load[uint64](r10 - 48)
 	if uint32(r7) != 0x1 {
-		goto L1829
+		goto L1549
 	}
 	r4 = 0xc
-L1829: // reply.h:62
+L1549: // reply.h:62
 	r0 = vm.Load[uint8](r0 + 66)
 	r4 = uint64(uint32(r4) + uint32(r5))
-L1831: // reply.h:35
+L1551: // reply.h:35
 	r5 = 0x8
 	r3 = uint64(uint32(r3) & 0xfe)
 	if uint32(r3) == 0x2 {
-		goto L1835
+		goto L1555
 	}
-	r5 = vm.Load[uint32](r6 + 25672)
-L1835: // reply.h:18
+	r5 = vm.Load[uint32](r6 + 25680)
+L1555: // reply.h:18
 	r3 = 0x22
 	if uint32(r0) == 0x0 {
-		goto L1838
+		goto L1558
 	}
 	r3 = 0x26
-L1838: // reply.h:41
+L1558: // reply.h:41
 	r3 = uint64(uint32(r3) + uint32(r4))
 	r5 = uint64(uint32(r5) + 0x3)
 	r5 = uint64(uint32(r5) & 0xfffffffc)
 	r3 = uint64(uint32(r3) + uint32(r5))
 	r4 = vm.Load[uint32](r6 + 25408)
 	if uint32(r3) <= uint32(r4) {
-		goto L1846
+		goto L1566
 	}
-L1844: // commit.h:128
+L1564: // commit.h:130
 	r1 = uint64(uint32(r1) | 0x1)
-	vm.Store[uint8](r6+25709, r1)
-L1846: // commit.h:68
+	vm.Store[uint8](r6+25717, r1)
+L1566: // commit.h:68
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x20)
 	if uint32(r3) == 0x0 {
-		goto L1860
+		goto L1580
 	}
 	r0 = vm.Load[uint64](r6 + 25360)
 	if r0 != 0x0 {
-		goto L1855
+		goto L1575
 	}
 	r7 = r2
 	r0 = c.KtimeGetNs()
 	r2 = r7
 	vm.Store[uint64](r6+25360, r0)
-L1855: // commit.h:69
-	r1 = vm.Load[uint64](r6 + 25824)
+L1575: // commit.h:69
+	r1 = vm.Load[uint64](r6 + 25832)
 	r3 = r0
 	r3 = r3 - r1
 	if r3 > 0xc34f {
-		goto L1872
+		goto L1592
 	}
-	r1 = vm.Load[uint8](r6 + 25709)
-L1860: // commit.h:73
+	r1 = vm.Load[uint8](r6 + 25717)
+L1580: // commit.h:73
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x89)
 	if uint32(r3) != 0x0 {
-		goto L1867
+		goto L1587
 	}
-	r3 = vm.Load[uint8](r6 + 25708)
+	r3 = vm.Load[uint8](r6 + 25716)
 	if uint32(r3) != 0x0 {
-		goto L1867
+		goto L1587
 	}
-	r3 = vm.Load[uint8](r6 + 25710)
+	r3 = vm.Load[uint8](r6 + 25718)
 	if uint32(r3) == 0x0 {
-		goto L1879
+		goto L1599
 	}
-L1867: // commit.h:74
+L1587: // commit.h:74
 	r1 = 0x1
-	vm.Store[uint8](r6+25610, r1)
-	r9 = r6
-	r9 = r9 + 0x640a
-	goto L1887
-L1872: // packet.h:224
+	vm.Store[uint8](r6+25618, r1)
+	r8 = r6
+	r8 = r8 + 0x6412
+	goto L1607
+L1592: // packet.h:228
 	if r0 != 0x0 {
-		goto L1877
+		goto L1597
 	}
 	r7 = r2
 	r0 = c.KtimeGetNs()
 	r2 = r7
 	vm.Store[uint64](r6+25360, r0)
-L1877: // commit.h:70
-	vm.Store[uint64](r6+25824, r0)
-	goto L1867
-L1879: // commit.h:74
-	r3 = vm.Load[uint8](r6 + 25605)
+L1597: // commit.h:70
+	vm.Store[uint64](r6+25832, r0)
+	goto L1587
+L1599: // commit.h:74
+	r3 = vm.Load[uint8](r6 + 25613)
 	r4 = 0x1
 	if uint32(r3) != 0x0 {
-		goto L1883
+		goto L1603
 	}
 	r4 = 0x0
-L1883: // commit.h:129
-	vm.Store[uint8](r6+25610, r4)
-	r9 = r6
-	r9 = r9 + 0x640a
+L1603: // commit.h:131
+	vm.Store[uint8](r6+25618, r4)
+	r8 = r6
+	r8 = r8 + 0x6412
 	if uint32(r3) == 0x0 {
-		goto L1989
+		goto L1711
 	}
-L1887: // inbox.h:53
+L1607: // inbox.h:53
 	r1 = vm.Load[uint32](r6 + 25452)
 	if uint32(r1) != 0x0 {
-		goto L1986
+		goto L1708
 	}
-	r8 = r2
-	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint64](r10-48, r9)
+	r9 = r2
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1906
+		goto L1627
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9824,36 +9450,36 @@ L1887: // inbox.h:53
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
 	if r7 != 0x0 {
-		goto L1916
+		goto L1637
 	}
-L1906: // inbox.h:55
+L1627: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r2 = r8
+	r2 = r9
 	if r0 == 0x0 {
-		goto L1259
+		goto L2344
 	}
-	goto L389
-L1916: // commit.h:133
+	goto L448
+L1637: // commit.h:135
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L1921
+		goto L1642
 	}
 	r1 = 0x0
-L1921: // packet.h:211
+L1642: // packet.h:215
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1948
+		goto L1669
 	}
 	r1 = vm.Load[uint8](r6 + 25439)
 	if uint32(r1) != 0x0 {
-		goto L1936
+		goto L1657
 	}
 	r1 = r7
 	r1 = r1 + 0x10
@@ -9865,9 +9491,9 @@ L1921: // packet.h:211
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L1948
+		goto L1669
 	}
-L1936: // packet.h:211
+L1657: // packet.h:215
 	r1 = 0x1
 	vm.Store[uint8](r6+25439, r1)
 	r1 = 0x0
@@ -9876,45 +9502,46 @@ L1936: // packet.h:211
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r2 = r8
+	r2 = r9
 	if r0 == 0x0 {
-		goto L1259
+		goto L2344
 	}
-	goto L560
-L1948: // inbox.h:59
+	goto L615
+L1669: // inbox.h:59
 	r3 = vm.Load[uint64](r7 + 8)
 	r1 = vm.Load[uint64](r7)
 	r4 = r1
 	r4 = r4 - r3
-	r2 = r8
+	r2 = r9
+	r9 = vm.Load[uint64](r10 - 48)
 	if r4 < 0x8000 {
-		goto L1964
+		goto L1686
 	}
 	r4 = vm.Load[uint64](r7 + 128)
 	if r4 != r1 {
-		goto L1961
+		goto L1683
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r7, r1)
 	vm.Store[uint64](r7+72, r1)
 	r4 = r1
-L1961: // inbox.h:44
+L1683: // inbox.h:44
 	if r4 <= r3 {
-		goto L1964
+		goto L1686
 	}
 	vm.Store[uint64](r7+8, r4)
 	r3 = r4
-L1964: // inbox.h:45
+L1686: // inbox.h:45
 	r4 = 0x100000000
 	vm.Store[uint64](r6+25448, r4)
 	r1 = r1 - r3
 	vm.Store[uint64](r6+25440, r1)
 	if r1 > 0x300000 {
-		goto L1971
+		goto L1693
 	}
-	goto L1988
-L1971: // inbox.h:68
+	goto L1710
+L1693: // inbox.h:68
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r3 = r10
@@ -9925,56 +9552,56 @@ L1971: // inbox.h:68
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L1259
+		goto L2344
 	}
 	r1 = vm.Load[uint64](r0 + 296)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+296, r1)
-	goto L1259
-L1986: // inbox.h:68
+	goto L2344
+L1708: // inbox.h:68
 	r1 = vm.Load[uint64](r6 + 25440)
 	if r1 > 0x300000 {
-		goto L1971
+		goto L1693
 	}
-L1988: // commit.h:132
-	r1 = vm.Load[uint8](r6 + 25709)
-L1989: // commit.h:132
+L1710: // commit.h:134
+	r1 = vm.Load[uint8](r6 + 25717)
+L1711: // commit.h:134
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x1)
 	vm.Store[uint64](r10-40, r2)
 	if uint32(r3) != 0x0 {
-		goto L2142
+		goto L1865
 	}
 	r5 = 0x1
-	r3 = vm.Load[uint8](r6 + 25705)
+	r3 = vm.Load[uint8](r6 + 25713)
 	if uint32(r3) != 0x0 {
-		goto L1999
+		goto L1721
 	}
-	r4 = vm.Load[uint32](r6 + 25672)
+	r4 = vm.Load[uint32](r6 + 25680)
 	if uint32(r4) != 0x0 {
-		goto L1999
+		goto L1721
 	}
 	r5 = 0x0
-L1999: // commit.h:20
-	r4 = vm.Load[uint64](r10 - 48)
-	r4 = vm.Load[uint8](r4)
+L1721: // commit.h:20
+	r4 = vm.Load[uint8](r9)
 	if uint32(r4) != 0x0 {
-		goto L2122
+		goto L1845
 	}
 	vm.Store[uint32](r10-56, r5)
+	vm.Store[uint64](r10-48, r9)
 	if uint32(r3) == 0x0 {
-		goto L2104
+		goto L1826
 	}
 	if uint32(r3) != 0x3 {
-		goto L2019
+		goto L1741
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_run_atomic(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) == 0x0 {
-		goto L2104
+		goto L1826
 	}
-L2009: // commit.h:21
+L1731: // commit.h:21
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9983,29 +9610,29 @@ L2009: // commit.h:21
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1259
+		goto L2344
 	}
-	goto L389
-L2019: // memory.h:123
+	goto L448
+L1741: // memory.h:123
 	r7 = vm.Load[uint32](r6 + 25544)
 	if r7 < 0x100 {
-		goto L2022
+		goto L1744
 	}
 	r7 = 0x100
-L2022: // memory.h:124
+L1744: // memory.h:124
 	r1 = vm.Load[uint32](r6 + 25544)
-	r2 = vm.Load[uint64](r6 + 25592)
+	r2 = vm.Load[uint64](r6 + 25600)
 	r2 = r2 & 0x1fffff
-	r8 = 0x0
+	r9 = 0x0
 	if uint32(r1) > 0x100 {
-		goto L2055
+		goto L1777
 	}
 	if r2 > 0x1fff00 {
-		goto L2055
+		goto L1777
 	}
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	r1 = uint64(uint32(r1) << 6)
-	r3 = vm.Load[uint64](r6 + 25592)
+	r3 = vm.Load[uint64](r6 + 25600)
 	vm.Store[uint64](r10-64, r2)
 	vm.Store[uint64](r10-72, r3)
 	r2 = r3
@@ -10018,7 +9645,7 @@ L2022: // memory.h:124
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2055
+		goto L1777
 	}
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = uint64(uint32(r1) >> 21)
@@ -10029,91 +9656,91 @@ L2022: // memory.h:124
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint64](r10 - 64)
 	if r0 == 0x0 {
-		goto L2055
+		goto L1777
 	}
 	r0 = r0 + r1
-	r8 = r0
-L2055: // packet.h:246
+	r9 = r0
+L1777: // packet.h:250
 	r2 = vm.Load[uint32](r6 + 25540)
 	if r2 < 0x3440 {
-		goto L2058
+		goto L1780
 	}
 	r2 = 0x3440
-L2058: // memory.h:127
-	if r8 == 0x0 {
-		goto L2101
+L1780: // memory.h:127
+	if r9 == 0x0 {
+		goto L1823
 	}
 	r1 = r6
 	r1 = r1 + r2
 	r1 = r1 + 0x8
 	if r7 > 0x7 {
-		goto L2079
+		goto L1801
 	}
 	if int64(r7) < 1 {
-		goto L2104
+		goto L1826
 	}
 	r2 = c.Maps[12].Base() + 4096 // .rodata
-	goto L2074
-L2067: // memory.h:132
+	goto L1796
+L1789: // memory.h:132
 	r3 = vm.Load[uint8](r1)
-	vm.Store[uint8](r8, r3)
+	vm.Store[uint8](r9, r3)
 	r7 = r7 + 0xffffffffffffffff
-	r8 = r8 + 0x1
+	r9 = r9 + 0x1
 	r1 = r1 + 0x1
 	if int64(r7) > 0 {
-		goto L2074
+		goto L1796
 	}
-	goto L2104
-L2074: // sync.h:33
+	goto L1826
+L1796: // sync.h:33
 	r3 = vm.Load[uint8](r2)
 	if uint32(r3) != 0x0 {
-		goto L2067
+		goto L1789
 	}
 	r3 = 0x0
 	r3 = vm.Swap[uint32](r6+25308, r3)
-	goto L2067
-L2079: // memory.h:136
+	goto L1789
+L1801: // memory.h:136
 	r7 = r7 + 0xfffffffffffffff8
 	r2 = r7
 	if int64(r2) < 1 {
-		goto L2090
+		goto L1812
 	}
-	r3 = r8
+	r3 = r9
 	r4 = r1
-L2084: // memory.h:139
+L1806: // memory.h:139
 	r5 = vm.Load[uint64](r4)
 	vm.Store[uint64](r3, r5)
 	r2 = r2 + 0xfffffffffffffff8
 	r3 = r3 + 0x8
 	r4 = r4 + 0x8
 	if int64(r2) > 0 {
-		goto L2084
+		goto L1806
 	}
-L2090: // sync.h:33
+L1812: // sync.h:33
 	r2 = c.Maps[12].Base() + 4096 // .rodata
 	r2 = vm.Load[uint8](r2)
 	if uint32(r2) != 0x0 {
-		goto L2096
+		goto L1818
 	}
 	r2 = 0x0
 	r2 = vm.Swap[uint32](r6+25308, r2)
-L2096: // memory.h:141
-	r8 = r8 + r7
+L1818: // memory.h:141
+	r9 = r9 + r7
 	r1 = r1 + r7
 	r1 = vm.Load[uint64](r1)
-	vm.Store[uint64](r8, r1)
-	goto L2104
-L2101: // commit.h:22
+	vm.Store[uint64](r9, r1)
+	goto L1826
+L1823: // commit.h:22
 	r1 = r6
 	r0 = bpf_place_payload(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L2009
+		goto L1731
 	}
-L2104: // commit.h:21
+L1826: // commit.h:21
 	r1 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L2118
+		goto L1840
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10122,85 +9749,86 @@ L2104: // commit.h:21
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2118
+		goto L1840
 	}
 	r1 = vm.Load[uint64](r0 + 32)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+32, r1)
-L2118: // commit.h:25
+L1840: // commit.h:25
 	r1 = 0x0
-	vm.Store[uint8](r6+25705, r1)
-	r1 = vm.Load[uint8](r6 + 25709)
+	vm.Store[uint8](r6+25713, r1)
+	r1 = vm.Load[uint8](r6 + 25717)
 	r2 = vm.Load[uint64](r10 - 40)
-L2122: // commit.h:28
-	r3 = vm.Load[uint8](r6 + 25706)
+	r9 = vm.Load[uint64](r10 - 48)
+L1845: // commit.h:28
+	r3 = vm.Load[uint8](r6 + 25714)
 	if uint32(r3) == 0x0 {
-		goto L2142
+		goto L1865
 	}
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) << 24)
 	r3 = uint64(uint32(int32(r3) >> 24))
 	if int32(r3) < 0 {
-		goto L2142
+		goto L1865
 	}
 	r1 = r6
 	r0 = bpf_build_reply(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L2009
+		goto L1731
 	}
-	r3 = vm.Load[uint8](r6 + 25706)
+	r3 = vm.Load[uint8](r6 + 25714)
 	r2 = 0x0
 	r1 = 0x1
 	if uint32(r3) > 0x2 {
-		goto L2136
+		goto L1859
 	}
 	r1 = 0x0
-L2136: // commit.h:33
-	vm.Store[uint8](r6+25706, r2)
-	r2 = vm.Load[uint16](r6 + 25790)
+L1859: // commit.h:33
+	vm.Store[uint8](r6+25714, r2)
+	r2 = vm.Load[uint16](r6 + 25798)
 	r2 = uint64(uint32(r2) + uint32(r1))
-	vm.Store[uint16](r6+25790, r2)
-	r1 = vm.Load[uint8](r6 + 25709)
+	vm.Store[uint16](r6+25798, r2)
+	r1 = vm.Load[uint8](r6 + 25717)
 	r2 = vm.Load[uint64](r10 - 40)
-L2142: // commit.h:44
+L1865: // commit.h:44
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) == 0x0 {
-		goto L2162
+		goto L1885
 	}
-	r3 = vm.Load[uint32](r6 + 25720)
+	r3 = vm.Load[uint32](r6 + 25728)
 	r3 = uint64(uint32(r3) + 0x1)
-	vm.Store[uint32](r6+25720, r3)
+	vm.Store[uint32](r6+25728, r3)
 	r1 = uint64(uint32(r1) >> 1)
 	r1 = uint64(uint32(r1) & 0x1)
-	r3 = vm.Load[uint32](r6 + 25724)
+	r3 = vm.Load[uint32](r6 + 25732)
 	r3 = uint64(uint32(r3) + uint32(r1))
-	vm.Store[uint32](r6+25724, r3)
+	vm.Store[uint32](r6+25732, r3)
 	r1 = 0x0
-	r3 = vm.Load[uint8](r6 + 25706)
+	r3 = vm.Load[uint8](r6 + 25714)
 	if uint32(r3) != 0x1 {
-		goto L2160
+		goto L1883
 	}
-	r3 = vm.Load[uint8](r6 + 25707)
+	r3 = vm.Load[uint8](r6 + 25715)
 	r1 = 0x1
 	if uint32(r3) == 0x1f {
-		goto L2160
+		goto L1883
 	}
 	r1 = 0x0
-L2160: // commit.h:47
+L1883: // commit.h:47
 	r1 = uint64(uint32(r1) & 0x1)
-	vm.Store[uint8](r6+25750, r1)
-L2162: // commit.h:49
+	vm.Store[uint8](r6+25758, r1)
+L1885: // commit.h:49
 	r1 = vm.Load[uint8](r2 + 341)
-	r3 = vm.Load[uint8](r6 + 25789)
+	r3 = vm.Load[uint8](r6 + 25797)
 	if uint32(r3) == uint32(r1) {
-		goto L2175
+		goto L1898
 	}
-	r1 = vm.Load[uint8](r6 + 25708)
+	r1 = vm.Load[uint8](r6 + 25716)
 	if uint32(r1) != 0x0 {
-		goto L2175
+		goto L1898
 	}
-	r1 = vm.Load[uint8](r6 + 25711)
+	r1 = vm.Load[uint8](r6 + 25719)
 	r1 = r1 & 0xf
 	r1 = r1 << 2
 	r3 = r2
@@ -10208,20 +9836,20 @@ L2162: // commit.h:49
 	r1 = vm.Load[uint32](r6 + 25500)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r3+384, r1)
-L2175: // commit.h:51
-	r1 = vm.Load[uint8](r6 + 25609)
+L1898: // commit.h:51
+	r1 = vm.Load[uint8](r6 + 25617)
 	if uint32(r1) == 0x0 {
-		goto L2196
+		goto L1919
 	}
 	r7 = vm.Load[uint32](r6 + 25512)
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2196
+		goto L1919
 	}
 	r7 = uint64(uint32(r7) >> 8)
 	r7 = uint64(uint32(r7) & 0xffff)
@@ -10231,41 +9859,44 @@ L2175: // commit.h:51
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2196
+		goto L1919
 	}
 	r1 = 0x0
 	vm.Store[uint32](r0, r1)
-L2196: // commit.h:53
-	r1 = vm.Load[uint8](r6 + 25710)
+L1919: // commit.h:53
+	r1 = vm.Load[uint8](r6 + 25718)
 	if uint32(r1) == 0x0 {
-		goto L2201
+		goto L1924
 	}
 	r1 = uint64(uint32(r1) ^ 0xffffffff)
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.And[uint32](r2+40, r1)
-L2201: // commit.h:54
-	r1 = 0x0
-	vm.Store[uint32](r6+25580, r1)
-	r1 = vm.Load[uint64](r6 + 25808)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r6+25808, r1)
-	r1 = vm.Load[uint32](r6 + 25544)
+L1924: // commit.h:56
+	r1 = vm.Load[uint32](r6 + 25552)
+	r1 = uint64(uint32(r1) + 0x1)
 	r2 = vm.Load[uint64](r6 + 25816)
 	r2 = r2 + r1
+	r3 = 0x0
+	vm.Store[uint32](r6+25588, r3)
 	vm.Store[uint64](r6+25816, r2)
-	r1 = vm.Load[uint8](r6 + 25607)
+	r2 = vm.Load[uint32](r6 + 25544)
+	r1 = uint64(uint32(r1) * uint32(r2))
+	r2 = vm.Load[uint64](r6 + 25824)
+	r2 = r2 + r1
+	vm.Store[uint64](r6+25824, r2)
+	r1 = vm.Load[uint8](r6 + 25615)
 	if uint32(r1) == 0x0 {
-		goto L2230
+		goto L1956
 	}
-	r7 = vm.Load[uint32](r6 + 25784)
-	r1 = vm.Load[uint32](r6 + 25564)
+	r7 = vm.Load[uint32](r6 + 25792)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[13].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2230
+		goto L1956
 	}
 	vm.Store[uint32](r10-16, r7)
 	r2 = r10
@@ -10273,15 +9904,15 @@ L2201: // commit.h:54
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2230
+		goto L1956
 	}
 	r1 = vm.Load[uint32](r0 + 20)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r0+20, r1)
-L2230: // receive.h:68
-	r2 = vm.Load[uint64](r10 - 24)
+L1956: // receive.h:68
+	r2 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint64](r2 + 112)
-	r3 = vm.Load[uint64](r10 - 32)
+	r3 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint64](r3+112, r1)
 	r1 = vm.Load[uint64](r2 + 104)
 	vm.Store[uint64](r3+104, r1)
@@ -10311,22 +9942,21 @@ L2230: // receive.h:68
 	vm.Store[uint64](r3+8, r1)
 	r1 = vm.Load[uint64](r2)
 	vm.Store[uint64](r3, r1)
-	r1 = vm.Load[uint8](r9)
+	r1 = vm.Load[uint8](r8)
 	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint64](r10 - 48)
 	if uint32(r1) == 0x0 {
-		goto L1259
+		goto L2344
 	}
-	r1 = vm.Load[uint8](r6 + 25709)
+	r1 = vm.Load[uint8](r6 + 25717)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L2271
+		goto L1996
 	}
-	r1 = vm.Load[uint8](r3)
+	r1 = vm.Load[uint8](r9)
 	if uint32(r1) == 0x0 {
-		goto L2282
+		goto L2007
 	}
-L2271: // commit.h:137
+L1996: // commit.h:139
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10334,14 +9964,14 @@ L2271: // commit.h:137
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2282
+		goto L2007
 	}
 	r1 = vm.Load[uint64](r0 + 48)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+48, r1)
-L2282: // commit.h:140
-	r8 = vm.Load[uint8](r6 + 25705)
-	r1 = vm.Load[uint32](r6 + 25564)
+L2007: // commit.h:142
+	r7 = vm.Load[uint8](r6 + 25713)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -10349,7 +9979,7 @@ L2282: // commit.h:140
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1259
+		goto L2344
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10358,85 +9988,104 @@ L2282: // commit.h:140
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
-	r4 = r0
-	if r4 == 0x0 {
-		goto L1259
+	if r0 == 0x0 {
+		goto L2344
 	}
-	r7 = r4
-	r7 = r7 + 0xc0
-	r1 = vm.Load[uint64](r4)
+	r8 = r0
+	r8 = r8 + 0xc0
+	r1 = vm.Load[uint64](r0)
 	r1 = r1 & 0x3fffff
-	r9 = r7
+	r9 = r8
 	r9 = r9 + r1
-	r8 = uint64(uint32(r8) + 0xffffffff)
-	r8 = uint64(uint32(r8) & 0xff)
-	if uint32(r8) > 0x1 {
-		goto L2377
+	r7 = uint64(uint32(r7) + 0xffffffff)
+	r7 = uint64(uint32(r7) & 0xff)
+	if uint32(r7) > 0x1 {
+		goto L2119
 	}
-	vm.Store[uint64](r10-24, r4)
+	r1 = vm.Load[uint32](r6 + 25548)
+	if uint32(r1) == 0x0 {
+		goto L2047
+	}
+	r3 = vm.Load[uint32](r6 + 25544)
+	r4 = vm.Load[uint32](r6 + 25552)
+	vm.Store[uint32](r9+104, r4)
+	vm.Store[uint32](r9+100, r3)
+	vm.Store[uint32](r9+96, r1)
+	r1 = 0xc
+	vm.Store[uint32](r6+25704, r1)
+	r1 = vm.Load[uint8](r6 + 25717)
+	r1 = uint64(uint32(r1) | 0x40)
+	vm.Store[uint8](r6+25717, r1)
+	goto L2119
+L2047: // inbox.h:132
 	r3 = r9
 	r3 = r3 + 0x60
 	r1 = vm.Load[uint8](r6 + 25463)
 	if uint32(r1) != 0x0 {
-		goto L2317
+		goto L2053
 	}
-	r1 = vm.Load[uint32](r6 + 25696)
-	goto L2323
-L2317: // inbox.h:131
+	r1 = vm.Load[uint32](r6 + 25704)
+	goto L2062
+L2053: // inbox.h:136
 	r1 = r6
 	r2 = r3
+	r7 = r0
 	r0 = bpf_put_grh(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r0 = r7
+	r2 = vm.Load[uint64](r10 - 40)
 	r1 = 0x28
 	r3 = r9
 	r3 = r3 + 0x88
-L2323: // inbox.h:135
-	r8 = vm.Load[uint32](r6 + 25544)
-	r1 = uint64(uint32(r1) + uint32(r8))
-	vm.Store[uint32](r6+25696, r1)
-	if r8 < 0x1000 {
-		goto L2328
+L2062: // inbox.h:140
+	r7 = vm.Load[uint32](r6 + 25544)
+	r1 = uint64(uint32(r1) + uint32(r7))
+	vm.Store[uint32](r6+25704, r1)
+	if r7 < 0x1000 {
+		goto L2067
 	}
-	r8 = 0x1000
-L2328: // copy.h:45
-	if r8 > 0x100 {
-		goto L2357
+	r7 = 0x1000
+L2067: // copy.h:45
+	if r7 > 0x100 {
+		goto L2098
 	}
+	vm.Store[uint64](r10-24, r8)
 	r4 = vm.Load[uint32](r6 + 25540)
-	r2 = vm.Load[uint64](r10 - 40)
 	if r4 < 0x3440 {
-		goto L2333
+		goto L2072
 	}
 	r4 = 0x3440
-L2333: // copy.h:46
-	r8 = uint64(uint32(r8) + 0x3)
-	r8 = r8 & 0x3fc
-	if r8 < 0x100 {
-		goto L2337
+L2072: // copy.h:46
+	r7 = uint64(uint32(r7) + 0x3)
+	r7 = r7 & 0x3fc
+	if r7 < 0x100 {
+		goto L2076
 	}
-	r8 = 0x100
-L2337: // packet.h:246
+	r7 = 0x100
+L2076: // packet.h:250
 	r1 = r6
 	r1 = r1 + r4
 	r4 = 0x0
 	r1 = r1 + 0x8
-	if int64(r8) < 8 {
-		goto L2351
+	if int64(r7) < 8 {
+		goto L2091
 	}
-L2342: // copy.h:23
+L2081: // copy.h:23
 	r5 = r3
 	r5 = r5 + r4
-	r0 = r1
-	r0 = r0 + r4
-	r0 = vm.Load[uint64](r0)
-	vm.Store[uint64](r5, r0)
-	r8 = r8 + 0xfffffffffffffff8
+	r8 = r1
+	r1 = r1 + r4
+	r1 = vm.Load[uint64](r1)
+	vm.Store[uint64](r5, r1)
+	r1 = r8
+	r7 = r7 + 0xfffffffffffffff8
 	r4 = r4 + 0x8
-	if int64(r8) > 7 {
-		goto L2342
+	if int64(r7) > 7 {
+		goto L2081
 	}
-L2351: // copy.h:25
-	if int64(r8) < 4 {
-		goto L2376
+L2091: // copy.h:20
+	r8 = vm.Load[uint64](r10 - 24)
+	if int64(r7) < 4 {
+		goto L2119
 	}
 	r3 = r3 + r4
 	r1 = r1 + r4
@@ -10446,8 +10095,9 @@ L2351: // copy.h:25
 		r1 = vm.Load[uint32](r1)
 	}
 	vm.Store[uint32](r3, r1)
-	goto L2376
-L2357: // copy.h:30
+	goto L2119
+L2098: // copy.h:30
+	vm.Store[uint64](r10-24, r0)
 	r4 = r10
 	r4 = r4 + 0xfffffffffffffff0
 	r1 = r3
@@ -10457,187 +10107,187 @@ L2357: // copy.h:30
 	r0 = c.DynptrFromMem(r1, r2, r3, r4)
 	r1 = vm.Load[uint32](r6 + 25540)
 	if r1 < 0x3440 {
-		goto L2367
+		goto L2109
 	}
 	r1 = 0x3440
-L2367: // packet.h:246
+L2109: // packet.h:250
 	r3 = r6
 	r3 = r3 + r1
 	r3 = r3 + 0x8
 	r1 = vm.Load[uint64](r10 - 32)
 	r2 = 0x0
-	r4 = uint64(uint32(r8))
+	r4 = uint64(uint32(r7))
 	r5 = 0x0
 	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
 	r2 = vm.Load[uint64](r10 - 40)
-L2376: // copy.h:50
-	r4 = vm.Load[uint64](r10 - 24)
-L2377: // copy.h:50
-	r8 = r6
-	r8 = r8 + 0x6410
-	r0 = vm.Load[uint64](r6 + 25360)
-	if r0 != 0x0 {
-		goto L2386
+	r0 = vm.Load[uint64](r10 - 24)
+L2119: // copy.h:50
+	r7 = r6
+	r7 = r7 + 0x6418
+	r1 = vm.Load[uint64](r6 + 25360)
+	if r1 != 0x0 {
+		goto L2129
 	}
-	vm.Store[uint64](r10-24, r4)
+	vm.Store[uint64](r10-24, r0)
 	r0 = c.KtimeGetNs()
-	r4 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r6+25360, r0)
-L2386: // inbox.h:138
-	vm.Store[uint64](r6+25616, r0)
-	r1 = vm.Load[uint64](r8 + 88)
+	r1 = r0
+	r0 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint64](r6+25360, r1)
+L2129: // inbox.h:143
+	vm.Store[uint64](r6+25624, r1)
+	r1 = vm.Load[uint64](r7 + 88)
 	vm.Store[uint64](r9+88, r1)
-	r1 = vm.Load[uint64](r8 + 80)
+	r1 = vm.Load[uint64](r7 + 80)
 	vm.Store[uint64](r9+80, r1)
-	r1 = vm.Load[uint64](r8 + 72)
+	r1 = vm.Load[uint64](r7 + 72)
 	vm.Store[uint64](r9+72, r1)
-	r1 = vm.Load[uint64](r8 + 64)
+	r1 = vm.Load[uint64](r7 + 64)
 	vm.Store[uint64](r9+64, r1)
-	r1 = vm.Load[uint64](r8 + 56)
+	r1 = vm.Load[uint64](r7 + 56)
 	vm.Store[uint64](r9+56, r1)
-	r1 = vm.Load[uint64](r8 + 48)
+	r1 = vm.Load[uint64](r7 + 48)
 	vm.Store[uint64](r9+48, r1)
-	r1 = vm.Load[uint64](r8 + 40)
+	r1 = vm.Load[uint64](r7 + 40)
 	vm.Store[uint64](r9+40, r1)
-	r1 = vm.Load[uint64](r8 + 32)
+	r1 = vm.Load[uint64](r7 + 32)
 	vm.Store[uint64](r9+32, r1)
-	r1 = vm.Load[uint64](r8 + 24)
+	r1 = vm.Load[uint64](r7 + 24)
 	vm.Store[uint64](r9+24, r1)
-	r1 = vm.Load[uint64](r8 + 16)
+	r1 = vm.Load[uint64](r7 + 16)
 	vm.Store[uint64](r9+16, r1)
-	r1 = vm.Load[uint64](r8 + 8)
+	r1 = vm.Load[uint64](r7 + 8)
 	vm.Store[uint64](r9+8, r1)
-	r1 = vm.Load[uint64](r8)
+	r1 = vm.Load[uint64](r7)
 	vm.Store[uint64](r9, r1)
-	r1 = vm.Load[uint32](r6 + 25696)
+	r1 = vm.Load[uint32](r6 + 25704)
 	r1 = uint64(uint32(r1) + 0x9f)
 	r1 = uint64(uint32(r1) & 0xffffffc0)
-	r3 = vm.Load[uint64](r4)
+	r3 = vm.Load[uint64](r0)
 	r3 = r3 + r1
-	vm.Store[uint64](r4, r3)
+	vm.Store[uint64](r0, r3)
 	r4 = vm.Load[uint32](r6 + 25416)
 	if uint32(r4) == 0x0 {
-		goto L2461
+		goto L2204
 	}
 	if uint32(r1) > 0x7ff {
-		goto L2461
+		goto L2204
 	}
 	r4 = r3
 	r4 = r4 & 0x7ff
 	if r4 >= r1 {
-		goto L2461
+		goto L2204
 	}
 	r4 = vm.Load[uint64](r6 + 25440)
 	if r4 > 0xfffff {
-		goto L2461
+		goto L2204
 	}
 	r3 = uint64(uint32(r3) + 0x800)
 	r3 = r3 & 0x3ff800
-	r7 = r7 + r3
+	r8 = r8 + r3
 	r3 = 0x0
-	vm.Store[uint8](r7, r3)
-	vm.Store[uint8](r7+64, r3)
-	vm.Store[uint8](r7+128, r3)
-	vm.Store[uint8](r7+192, r3)
-	vm.Store[uint8](r7+256, r3)
-	vm.Store[uint8](r7+320, r3)
-	vm.Store[uint8](r7+384, r3)
-	vm.Store[uint8](r7+448, r3)
-	vm.Store[uint8](r7+512, r3)
-	vm.Store[uint8](r7+576, r3)
-	vm.Store[uint8](r7+640, r3)
-	vm.Store[uint8](r7+704, r3)
-	vm.Store[uint8](r7+768, r3)
-	vm.Store[uint8](r7+832, r3)
-	vm.Store[uint8](r7+896, r3)
-	vm.Store[uint8](r7+960, r3)
-	vm.Store[uint8](r7+1024, r3)
-	vm.Store[uint8](r7+1088, r3)
-	vm.Store[uint8](r7+1152, r3)
-	vm.Store[uint8](r7+1216, r3)
-	vm.Store[uint8](r7+1280, r3)
-	vm.Store[uint8](r7+1344, r3)
-	vm.Store[uint8](r7+1408, r3)
-	vm.Store[uint8](r7+1472, r3)
-	vm.Store[uint8](r7+1536, r3)
-	vm.Store[uint8](r7+1600, r3)
-	vm.Store[uint8](r7+1664, r3)
-	vm.Store[uint8](r7+1728, r3)
-	vm.Store[uint8](r7+1792, r3)
-	vm.Store[uint8](r7+1856, r3)
-	vm.Store[uint8](r7+1920, r3)
-	vm.Store[uint8](r7+1984, r3)
-L2461: // inbox.h:145
+	vm.Store[uint8](r8, r3)
+	vm.Store[uint8](r8+64, r3)
+	vm.Store[uint8](r8+128, r3)
+	vm.Store[uint8](r8+192, r3)
+	vm.Store[uint8](r8+256, r3)
+	vm.Store[uint8](r8+320, r3)
+	vm.Store[uint8](r8+384, r3)
+	vm.Store[uint8](r8+448, r3)
+	vm.Store[uint8](r8+512, r3)
+	vm.Store[uint8](r8+576, r3)
+	vm.Store[uint8](r8+640, r3)
+	vm.Store[uint8](r8+704, r3)
+	vm.Store[uint8](r8+768, r3)
+	vm.Store[uint8](r8+832, r3)
+	vm.Store[uint8](r8+896, r3)
+	vm.Store[uint8](r8+960, r3)
+	vm.Store[uint8](r8+1024, r3)
+	vm.Store[uint8](r8+1088, r3)
+	vm.Store[uint8](r8+1152, r3)
+	vm.Store[uint8](r8+1216, r3)
+	vm.Store[uint8](r8+1280, r3)
+	vm.Store[uint8](r8+1344, r3)
+	vm.Store[uint8](r8+1408, r3)
+	vm.Store[uint8](r8+1472, r3)
+	vm.Store[uint8](r8+1536, r3)
+	vm.Store[uint8](r8+1600, r3)
+	vm.Store[uint8](r8+1664, r3)
+	vm.Store[uint8](r8+1728, r3)
+	vm.Store[uint8](r8+1792, r3)
+	vm.Store[uint8](r8+1856, r3)
+	vm.Store[uint8](r8+1920, r3)
+	vm.Store[uint8](r8+1984, r3)
+L2204: // inbox.h:150
 	r4 = vm.Load[uint64](r6 + 25440)
 	r4 = r4 + r1
 	vm.Store[uint64](r6+25440, r4)
-	r1 = vm.Load[uint8](r6 + 25708)
+	r1 = vm.Load[uint8](r6 + 25716)
 	r3 = 0x3
 	if uint32(r1) != 0x0 {
-		goto L2489
+		goto L2232
 	}
-	r1 = vm.Load[uint8](r6 + 25710)
+	r1 = vm.Load[uint8](r6 + 25718)
 	if uint32(r1) != 0x0 {
-		goto L2489
+		goto L2232
 	}
-	r1 = vm.Load[uint8](r6 + 25709)
+	r1 = vm.Load[uint8](r6 + 25717)
 	r5 = uint64(uint32(r1))
 	r5 = uint64(uint32(r5) & 0x20)
 	if uint32(r5) != 0x0 {
-		goto L2489
+		goto L2232
 	}
 	if r4 > 0x100000 {
-		goto L2489
+		goto L2232
 	}
 	r3 = vm.Load[uint8](r6 + 25458)
 	if uint32(r3) != 0x0 {
-		goto L2479
+		goto L2222
 	}
 	r3 = 0x0
-	r4 = vm.Load[uint8](r6 + 25706)
+	r4 = vm.Load[uint8](r6 + 25714)
 	if uint32(r4) == 0x0 {
-		goto L2489
+		goto L2232
 	}
-L2479: // inbox.h:81
+L2222: // inbox.h:81
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) == 0x0 {
-		goto L2485
+		goto L2228
 	}
-	r4 = vm.Load[uint8](r6 + 25705)
+	r4 = vm.Load[uint8](r6 + 25713)
 	r3 = 0x3
 	if uint32(r4) != 0x2 {
-		goto L2489
+		goto L2232
 	}
-L2485: // inbox.h:82
+L2228: // inbox.h:82
 	r1 = uint64(uint32(r1) & 0x88)
 	r3 = 0x3
 	if uint32(r1) == 0x80 {
-		goto L2489
+		goto L2232
 	}
 	r3 = 0x2
-L2489: // inbox.h:146
+L2232: // inbox.h:151
 	r1 = vm.Load[uint32](r6 + 25448)
 	r1 = uint64(uint32(r1) | uint32(r3))
 	vm.Store[uint32](r6+25448, r1)
-	goto L1259
-L2493: // inbox.h:147
+	goto L2344
+L2236: // inbox.h:152
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L2498
+		goto L2241
 	}
 	r1 = 0x0
-L2498: // packet.h:211
+L2241: // packet.h:215
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L2525
+		goto L2268
 	}
 	r1 = vm.Load[uint8](r6 + 25439)
 	if uint32(r1) != 0x0 {
-		goto L2513
+		goto L2256
 	}
 	r1 = r7
 	r1 = r1 + 0x10
@@ -10649,9 +10299,9 @@ L2498: // packet.h:211
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L2525
+		goto L2268
 	}
-L2513: // packet.h:211
+L2256: // packet.h:215
 	r1 = 0x1
 	vm.Store[uint8](r6+25439, r1)
 	r1 = 0x0
@@ -10662,39 +10312,465 @@ L2513: // packet.h:211
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L1259
+		goto L2344
 	}
-	goto L560
-L2525: // inbox.h:59
+	goto L615
+L2268: // inbox.h:59
 	r3 = vm.Load[uint64](r7 + 8)
 	r1 = vm.Load[uint64](r7)
 	r4 = r1
 	r4 = r4 - r3
 	r2 = r8
 	if r4 < 0x8000 {
-		goto L2541
+		goto L2284
 	}
 	r4 = vm.Load[uint64](r7 + 128)
 	if r4 != r1 {
-		goto L2538
+		goto L2281
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r7, r1)
 	vm.Store[uint64](r7+72, r1)
 	r4 = r1
-L2538: // inbox.h:44
+L2281: // inbox.h:44
 	if r4 <= r3 {
-		goto L2541
+		goto L2284
 	}
 	vm.Store[uint64](r7+8, r4)
 	r3 = r4
-L2541: // inbox.h:45
+L2284: // inbox.h:45
 	r4 = 0x100000000
 	vm.Store[uint64](r6+25448, r4)
 	r1 = r1 - r3
 	vm.Store[uint64](r6+25440, r1)
-	goto L1763
+	goto L1483
+L2290: // memory.h:30
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x1)
+	r2 = vm.Load[uint64](r10 - 40)
+	r1 = 0xa
+	if uint32(r4) == 0x0 {
+		goto L1249
+	}
+L2295: // memory.h:32
+	r4 = vm.Load[uint64](r0 + 24)
+	r5 = vm.Load[uint64](r10 - 72)
+	if r5 < r4 {
+		goto L1249
+	}
+	r5 = vm.Load[uint64](r10 - 72)
+	r5 = r5 - r4
+	r4 = vm.Load[uint64](r0 + 32)
+	r8 = r5
+	if r4 < r5 {
+		goto L1249
+	}
+	r4 = r4 - r8
+	r5 = vm.Load[uint64](r10 - 64)
+	if r4 < r5 {
+		goto L1249
+	}
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x40)
+	r2 = 0x1
+	r1 = 0x1
+	if uint32(r4) == 0x0 {
+		goto L2312
+	}
+	r1 = 0x0
+L2312: // memory.h:39
+	r5 = vm.Load[uint8](r6 + 25456)
+	r4 = 0x1
+	if uint32(r5) == 0x1 {
+		goto L2316
+	}
+	r4 = 0x0
+L2316: // memory.h:38
+	r3 = uint64(uint32(r3) & 0x20000)
+	if uint32(r3) == 0x0 {
+		goto L2319
+	}
+	r2 = 0x0
+L2319: // memory.h:36
+	r3 = vm.Load[uint32](r0 + 8)
+	vm.Store[uint32](r6+25676, r3)
+	r3 = vm.Load[uint64](r0 + 40)
+	vm.Store[uint8](r6+25613, r2)
+	r4 = uint64(uint32(r4) & uint32(r1))
+	vm.Store[uint8](r6+25614, r4)
+	r3 = r3 + r8
+	r1 = vm.Load[uint32](r6 + 25752)
+	goto L826
+L2328: // parse.h:210
+	r3 = vm.Load[uint32](r6 + 25500)
+	if uint32(r3) == 0x1 {
+		goto L2341
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = 0x1
+	if r0 == 0x0 {
+		goto L2475
+	}
+L2339: // parse.h:211
+	r0 = r0 + 0xc0
+	goto L2472
+L2341: // parse.h:213
+	vm.Store[uint32](r6+25416, r1)
+	r1 = vm.Load[uint32](r6 + 25540)
+	vm.Store[uint32](r6+25412, r1)
+L2344: // deliver.h:131
+	r1 = vm.Load[uint8](r6 + 25437)
+	r7 = 0x1
+	if uint32(r1) != 0x0 {
+		goto L2475
+	}
+	r1 = vm.Load[uint32](r6 + 25416)
+	if uint32(r1) == 0x0 {
+		goto L2383
+	}
+	r1 = vm.Load[uint32](r6 + 25412)
+	if r1 < 0x2400 {
+		goto L2352
+	}
+	r1 = 0x2400
+L2352: // parse.h:222
+	r3 = r6
+	r3 = r3 + r1
+	r0 = vm.Load[uint32](r3 + 12)
+	r1 = vm.Load[uint32](r6 + 25420)
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) + 0x1)
+	vm.Store[uint32](r6+25420, r3)
+	if uint32(r1) == 0x80 {
+		goto L2367
+	}
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	if uint32(r0) < 0xc {
+		goto L2367
+	}
+	r1 = uint64(uint32(r0))
+	r1 = uint64(uint32(r1) & 0x3)
+	if uint32(r1) != 0x0 {
+		goto L2367
+	}
+	r1 = vm.Load[uint32](r6 + 25416)
+	if uint32(r1) >= uint32(r0) {
+		goto L2376
+	}
+L2367: // parse.h:224
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L2475
+	}
+	goto L2471
+L2376: // parse.h:231
+	r1 = uint64(uint32(r1) - uint32(r0))
+	vm.Store[uint32](r6+25416, r1)
+	r1 = vm.Load[uint32](r6 + 25412)
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) + uint32(r0))
+	vm.Store[uint32](r6+25412, r3)
+	goto L2395
+L2383: // deliver.h:135
+	r1 = vm.Load[uint32](r2 + 348)
+	if uint32(r1) == 0x0 {
+		goto L2475
+	}
+	r3 = r2
+	r3 = r3 + 0x108
+	r1 = r6
+	r7 = r2
+	r2 = r3
+	r0 = bpf_take_early(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r2 = r7
+	r1 = 0x2400
+	r7 = 0x1
+	if uint32(r0) == 0x0 {
+		goto L2475
+	}
+L2395: // deliver.h:137
+	r3 = r6
+	r3 = r3 + 0x6370
+	r5 = r1
+	if r5 < 0x3440 {
+		goto L2400
+	}
+	r5 = 0x3440
+L2400: // parse.h:176
+	r4 = r6
+	r4 = r4 + r5
+	r7 = vm.Load[uint8](r4 + 8)
+	r7 = r7 << 4
+	r5 = c.Maps[12].Base() + 0 // .rodata
+	r5 = r5 + r7
+	r7 = 0x0
+	vm.Store[uint64](r3+104, r7)
+	vm.Store[uint64](r3+96, r7)
+	vm.Store[uint64](r3+88, r7)
+	vm.Store[uint64](r3+80, r7)
+	vm.Store[uint64](r3+72, r7)
+	vm.Store[uint64](r3+64, r7)
+	vm.Store[uint64](r3+56, r7)
+	vm.Store[uint64](r3+48, r7)
+	vm.Store[uint64](r3+40, r7)
+	vm.Store[uint64](r3+32, r7)
+	vm.Store[uint64](r3+24, r7)
+	vm.Store[uint64](r3+16, r7)
+	vm.Store[uint64](r3+8, r7)
+	vm.Store[uint64](r3, r7)
+	r7 = vm.Load[uint64](r5)
+	vm.Store[uint64](r3, r7)
+	r5 = vm.Load[uint64](r5 + 8)
+	vm.Store[uint64](r3+8, r5)
+	r5 = vm.Load[uint8](r4 + 8)
+	vm.Store[uint8](r6+25558, r5)
+	r7 = vm.Load[uint8](r4 + 9)
+	vm.Store[uint8](r6+25559, r7)
+	r8 = vm.Load[uint16](r4 + 10)
+	r8 = uint64(bits.ReverseBytes16(uint16(r8)))
+	vm.Store[uint16](r6+25556, r8)
+	r8 = vm.Load[uint32](r4 + 12)
+	r8 = uint64(uint32(r8) & 0xffffff00)
+	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
+	vm.Store[uint32](r6+25496, r8)
+	r8 = vm.Load[uint8](r4 + 16)
+	r8 = uint64(uint32(r8) & 0x80)
+	vm.Store[uint8](r6+25560, r8)
+	r8 = vm.Load[uint32](r4 + 16)
+	r8 = uint64(uint32(r8) & 0xffffff00)
+	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
+	vm.Store[uint32](r6+25500, r8)
+	r8 = uint64(uint32(r7))
+	r8 = uint64(uint32(r8) & 0xf)
+	if uint32(r8) == 0x0 {
+		goto L2457
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = 0x1
+	if r0 == 0x0 {
+		goto L2475
+	}
+	goto L2339
+L2457: // parse.h:194
+	r8 = vm.Load[uint8](r6 + 25471)
+	r7 = uint64(uint32(r7) >> 4)
+	r7 = uint64(uint32(r7) & 0x3)
+	r7 = uint64(uint32(r7) + uint32(r8))
+	if uint32(r0) >= uint32(r7) {
+		goto L2477
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = 0x1
+	if r0 == 0x0 {
+		goto L2475
+	}
+L2471: // parse.h:196
+	r0 = r0 + 0xb0
+L2472: // parse.h:196
+	r1 = vm.Load[uint64](r0)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0, r1)
+L2475: // deliver.h:153
+	r0 = uint64(uint32(r7))
+	return
+L2477: // deliver.h:153
+	r4 = r4 + 0x8
+	vm.Store[uint32](r6+25536, r0)
+	r0 = uint64(uint32(r0) - uint32(r7))
+	vm.Store[uint32](r6+25544, r0)
+	vm.Store[uint32](r6+25532, r1)
+	r0 = uint64(uint32(r1))
+	r0 = uint64(uint32(r0) + uint32(r8))
+	vm.Store[uint32](r6+25540, r0)
+	r0 = vm.Load[uint8](r6 + 25465)
+	if r0 == 0x0 {
+		goto L2499
+	}
+	r7 = r4
+	r7 = r7 + r0
+	r0 = vm.Load[uint64](r7)
+	r0 = bits.ReverseBytes64(r0)
+	vm.Store[uint64](r6+25472, r0)
+	r0 = vm.Load[uint32](r7 + 8)
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r6+25504, r0)
+	r0 = vm.Load[uint32](r7 + 12)
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r6+25508, r0)
+	goto L2540
+L2499: // parse.h:150
+	r0 = vm.Load[uint8](r6 + 25466)
+	if r0 == 0x0 {
+		goto L2518
+	}
+	r7 = r4
+	r7 = r7 + r0
+	r0 = vm.Load[uint64](r7)
+	r0 = bits.ReverseBytes64(r0)
+	vm.Store[uint64](r6+25472, r0)
+	r0 = vm.Load[uint32](r7 + 8)
+	r8 = 0x8
+	vm.Store[uint32](r6+25508, r8)
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r6+25504, r0)
+	r0 = vm.Load[uint64](r7 + 12)
+	r0 = bits.ReverseBytes64(r0)
+	vm.Store[uint64](r6+25480, r0)
+	r0 = vm.Load[uint64](r7 + 20)
+	r0 = bits.ReverseBytes64(r0)
+	vm.Store[uint64](r6+25488, r0)
+	goto L2540
+L2518: // parse.h:156
+	r0 = vm.Load[uint8](r6 + 25467)
+	if r0 == 0x0 {
+		goto L2529
+	}
+	r7 = r4
+	r7 = r7 + r0
+	r0 = vm.Load[uint8](r7)
+	vm.Store[uint8](r6+25561, r0)
+	if r7 == c.Context {
+		r0 = c.Data
+	} else {
+		r0 = vm.Load[uint32](r7)
+	}
+	r0 = uint64(uint32(r0) & 0xffffff00)
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r6+25528, r0)
+	goto L2540
+L2529: // parse.h:159
+	r0 = vm.Load[uint8](r6 + 25463)
+	if r0 == 0x0 {
+		goto L2540
+	}
+	r7 = r4
+	r7 = r7 + r0
+	if r7 == c.Context {
+		r0 = c.Data
+	} else {
+		r0 = vm.Load[uint32](r7)
+	}
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r6+25520, r0)
+	if r7 == c.Context {
+		r0 = c.DataEnd
+	} else {
+		r0 = vm.Load[uint32](r7 + 4)
+	}
+	r0 = uint64(uint32(r0) & 0xffffff00)
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r6+25524, r0)
+L2540: // parse.h:163
+	r7 = vm.Load[uint8](r6 + 25469)
+	r0 = vm.Load[uint8](r6 + 25470)
+	r0 = uint64(uint32(r0) | uint32(r7))
+	r7 = uint64(uint32(r0))
+	r7 = uint64(uint32(r7) & 0xff)
+	if uint32(r7) == 0x0 {
+		goto L2552
+	}
+	r0 = r0 & 0xff
+	r7 = r4
+	r7 = r7 + r0
+	if r7 == c.Context {
+		r0 = c.Data
+	} else {
+		r0 = vm.Load[uint32](r7)
+	}
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r6+25512, r0)
+L2552: // parse.h:165
+	r0 = vm.Load[uint8](r6 + 25462)
+	if r0 == 0x0 {
+		goto L2560
+	}
+	r7 = r4
+	r7 = r7 + r0
+	if r7 == c.Context {
+		r0 = c.Data
+	} else {
+		r0 = vm.Load[uint32](r7)
+	}
+	r0 = uint64(uint32(r0) & 0xffffff00)
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r6+25516, r0)
+L2560: // parse.h:167
+	r0 = vm.Load[uint8](r6 + 25464)
+	if r0 == 0x0 {
+		goto L2566
+	}
+	r7 = r4
+	r7 = r7 + r0
+	r0 = vm.Load[uint8](r7 + 3)
+	vm.Store[uint8](r6+25562, r0)
+L2566: // parse.h:169
+	r0 = vm.Load[uint8](r6 + 25468)
+	if r0 == 0x0 {
+		goto L2572
+	}
+	r4 = r4 + r0
+	r4 = vm.Load[uint64](r4)
+	r4 = bits.ReverseBytes64(r4)
+	vm.Store[uint64](r6+25480, r4)
+L2572: // parse.h:170
+	r7 = 0x0
+	if uint32(r1) > 0x23ff {
+		goto L2475
+	}
+	r1 = vm.Load[uint8](r2 + 46)
+	r5 = uint64(uint32(r5) >> 5)
+	if uint32(r5) != uint32(r1) {
+		goto L2579
+	}
+	r1 = vm.Load[uint8](r3)
+	if uint32(r1) < 0x8 {
+		goto L2590
+	}
+L2579: // parse.h:240
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = 0x1
+	if r0 == 0x0 {
+		goto L2475
+	}
+	r0 = r0 + 0xd8
+	goto L2472
+L2590: // parse.h:242
+	vm.Store[uint32](r10-16, r7)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L2475
+	}
+	r0 = r0 + 0x68
+	goto L2472
 }
 
 //go:norace
@@ -10705,37 +10781,37 @@ func bpf_response_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r6 = r1
 	r0 = 0x0
 	if r6 == 0x0 {
-		goto L428
+		goto L444
 	}
 	if r2 == 0x0 {
-		goto L428
+		goto L444
 	}
 	r1 = vm.Load[uint8](r6 + 25456)
 	if uint32(r1) == 0xc {
-		goto L391
+		goto L407
 	}
 	r3 = 0x0
-	vm.Store[uint64](r6+25648, r3)
+	vm.Store[uint64](r6+25656, r3)
+	vm.Store[uint64](r6+25712, r3)
 	vm.Store[uint64](r6+25704, r3)
 	vm.Store[uint64](r6+25696, r3)
 	vm.Store[uint64](r6+25688, r3)
 	vm.Store[uint64](r6+25680, r3)
 	vm.Store[uint64](r6+25672, r3)
 	vm.Store[uint64](r6+25664, r3)
-	vm.Store[uint64](r6+25656, r3)
+	vm.Store[uint64](r6+25648, r3)
 	vm.Store[uint64](r6+25640, r3)
 	vm.Store[uint64](r6+25632, r3)
 	vm.Store[uint64](r6+25624, r3)
-	vm.Store[uint64](r6+25616, r3)
+	r3 = vm.Load[uint32](r6 + 25576)
+	vm.Store[uint32](r6+25660, r3)
+	r3 = vm.Load[uint32](r6 + 25588)
+	vm.Store[uint8](r6+25718, r3)
 	r3 = vm.Load[uint32](r6 + 25568)
-	vm.Store[uint32](r6+25652, r3)
-	r3 = vm.Load[uint32](r6 + 25580)
-	vm.Store[uint8](r6+25710, r3)
-	r3 = vm.Load[uint32](r6 + 25560)
 	r3 = uint64(uint32(r3) & 0x3fff)
-	vm.Store[uint32](r6+25648, r3)
-	r3 = vm.Load[uint8](r6 + 25550)
-	vm.Store[uint8](r6+25704, r3)
+	vm.Store[uint32](r6+25656, r3)
+	r3 = vm.Load[uint8](r6 + 25558)
+	vm.Store[uint8](r6+25712, r3)
 	r5 = vm.Load[uint8](r6 + 25438)
 	r3 = 0x1
 	r4 = 0x1
@@ -10745,13 +10821,13 @@ func bpf_response_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r4 = 0x0
 L33: // deliver.h:102
 	r4 = uint64(uint32(r4) << 5)
-	vm.Store[uint8](r6+25709, r4)
+	vm.Store[uint8](r6+25717, r4)
 	r4 = vm.Load[uint8](r6 + 25459)
 	if uint32(r4) != 0x0 {
 		goto L38
 	}
 	r3 = 0x0
-L38: // inbox.h:178
+L38: // inbox.h:183
 	r3 = uint64(uint32(r3) << 12)
 	r4 = vm.Load[uint32](r6 + 25544)
 	if uint32(r4) <= uint32(r3) {
@@ -10767,13 +10843,13 @@ L38: // inbox.h:178
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L391
+		goto L407
 	}
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L391
-L56: // inbox.h:180
+	goto L407
+L56: // inbox.h:185
 	if uint32(r1) != 0xa {
 		goto L71
 	}
@@ -10792,29 +10868,29 @@ L56: // inbox.h:180
 	r1 = vm.Load[uint64](r0 + 64)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+64, r1)
-L71: // inbox.h:181
+L71: // inbox.h:186
 	r1 = 0x5
-	vm.Store[uint8](r6+25705, r1)
+	vm.Store[uint8](r6+25713, r1)
 	r1 = vm.Load[uint32](r6 + 25500)
-	vm.Store[uint32](r6+25656, r1)
+	vm.Store[uint32](r6+25664, r1)
 	r1 = 0x1f
 	r3 = vm.Load[uint8](r6 + 25467)
 	if uint32(r3) == 0x0 {
 		goto L79
 	}
-	r1 = vm.Load[uint8](r6 + 25553)
-L79: // inbox.h:184
+	r1 = vm.Load[uint8](r6 + 25561)
+L79: // inbox.h:189
 	vm.Store[uint64](r10-24, r2)
-	vm.Store[uint8](r6+25707, r1)
+	vm.Store[uint8](r6+25715, r1)
 	r1 = vm.Load[uint32](r6 + 25528)
-	vm.Store[uint32](r6+25660, r1)
+	vm.Store[uint32](r6+25668, r1)
 	r1 = vm.Load[uint64](r6 + 25480)
-	vm.Store[uint64](r6+25632, r1)
+	vm.Store[uint64](r6+25640, r1)
 	r1 = vm.Load[uint32](r6 + 25452)
 	if uint32(r1) != 0x0 {
-		goto L203
+		goto L210
 	}
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -10842,12 +10918,12 @@ L103: // inbox.h:55
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 24)
 	if r0 == 0x0 {
-		goto L391
+		goto L407
 	}
 	r1 = vm.Load[uint64](r0 + 304)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+304, r1)
-	goto L391
+	goto L407
 L116: // inbox.h:56
 	r1 = 0x1
 	r0 = 0x0
@@ -10856,7 +10932,7 @@ L116: // inbox.h:56
 		goto L121
 	}
 	r1 = 0x0
-L121: // packet.h:211
+L121: // packet.h:215
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L151
@@ -10877,7 +10953,7 @@ L121: // packet.h:211
 	if int64(r0) < 16384 {
 		goto L151
 	}
-L136: // packet.h:211
+L136: // packet.h:215
 	r1 = 0x1
 	vm.Store[uint8](r6+25439, r1)
 	r1 = 0x0
@@ -10888,12 +10964,12 @@ L136: // packet.h:211
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 24)
 	if r0 == 0x0 {
-		goto L391
+		goto L407
 	}
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
-	goto L391
+	goto L407
 L151: // inbox.h:59
 	r2 = vm.Load[uint64](r7 + 8)
 	r1 = vm.Load[uint64](r7)
@@ -10925,9 +11001,9 @@ L166: // inbox.h:45
 	if r1 < 0x3fef41 {
 		goto L173
 	}
-	goto L205
+	goto L212
 L173: // inbox.h:25
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -10935,7 +11011,7 @@ L173: // inbox.h:25
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 24)
 	if r0 == 0x0 {
-		goto L391
+		goto L407
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10944,30 +11020,37 @@ L173: // inbox.h:25
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 24)
-	if r0 == 0x0 {
-		goto L391
+	r5 = r0
+	if r5 == 0x0 {
+		goto L407
 	}
-	r9 = r0
+	r9 = r5
 	r9 = r9 + 0xc0
-	vm.Store[uint64](r10-32, r0)
-	r1 = vm.Load[uint64](r0)
+	r1 = vm.Load[uint64](r5)
 	r1 = r1 & 0x3fffff
 	r7 = r9
 	r7 = r7 + r1
-	r3 = r7
-	r3 = r3 + 0x60
-	r1 = vm.Load[uint8](r6 + 25463)
-	if uint32(r1) != 0x0 {
-		goto L218
+	r1 = vm.Load[uint32](r6 + 25548)
+	if uint32(r1) == 0x0 {
+		goto L225
 	}
-	r1 = vm.Load[uint32](r6 + 25696)
-	goto L224
-L203: // inbox.h:68
+	r3 = vm.Load[uint32](r6 + 25544)
+	r4 = vm.Load[uint32](r6 + 25552)
+	vm.Store[uint32](r7+104, r4)
+	vm.Store[uint32](r7+100, r3)
+	vm.Store[uint32](r7+96, r1)
+	r1 = 0xc
+	vm.Store[uint32](r6+25704, r1)
+	r1 = vm.Load[uint8](r6 + 25717)
+	r1 = uint64(uint32(r1) | 0x40)
+	vm.Store[uint8](r6+25717, r1)
+	goto L292
+L210: // inbox.h:68
 	r1 = vm.Load[uint64](r6 + 25440)
 	if r1 < 0x3fef41 {
 		goto L173
 	}
-L205: // inbox.h:68
+L212: // inbox.h:68
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10976,53 +11059,63 @@ L205: // inbox.h:68
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 24)
 	if r0 == 0x0 {
-		goto L391
+		goto L407
 	}
 	r1 = vm.Load[uint64](r0 + 296)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+296, r1)
-	goto L391
-L218: // inbox.h:131
+	goto L407
+L225: // inbox.h:68
+	vm.Store[uint64](r10-32, r5)
+	r3 = r7
+	r3 = r3 + 0x60
+	r1 = vm.Load[uint8](r6 + 25463)
+	if uint32(r1) != 0x0 {
+		goto L232
+	}
+	r1 = vm.Load[uint32](r6 + 25704)
+	goto L238
+L232: // inbox.h:136
 	r1 = r6
 	r2 = r3
 	r0 = bpf_put_grh(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = 0x28
 	r3 = r7
 	r3 = r3 + 0x88
-L224: // inbox.h:135
+L238: // inbox.h:140
 	r8 = vm.Load[uint32](r6 + 25544)
 	r1 = uint64(uint32(r1) + uint32(r8))
-	vm.Store[uint32](r6+25696, r1)
+	vm.Store[uint32](r6+25704, r1)
 	if r8 < 0x1000 {
-		goto L229
+		goto L243
 	}
 	r8 = 0x1000
-L229: // copy.h:45
+L243: // copy.h:45
 	if r8 > 0x100 {
-		goto L258
+		goto L272
 	}
 	r4 = vm.Load[uint32](r6 + 25540)
 	r2 = vm.Load[uint64](r10 - 24)
 	if r4 < 0x3440 {
-		goto L234
+		goto L248
 	}
 	r4 = 0x3440
-L234: // copy.h:46
+L248: // copy.h:46
 	r8 = uint64(uint32(r8) + 0x3)
 	r8 = r8 & 0x3fc
 	if r8 < 0x100 {
-		goto L238
+		goto L252
 	}
 	r8 = 0x100
-L238: // packet.h:246
+L252: // packet.h:250
 	r1 = r6
 	r1 = r1 + r4
 	r4 = 0x0
 	r1 = r1 + 0x8
 	if int64(r8) < 8 {
-		goto L252
+		goto L266
 	}
-L243: // copy.h:23
+L257: // copy.h:23
 	r5 = r3
 	r5 = r5 + r4
 	r0 = r1
@@ -11032,11 +11125,11 @@ L243: // copy.h:23
 	r8 = r8 + 0xfffffffffffffff8
 	r4 = r4 + 0x8
 	if int64(r8) > 7 {
-		goto L243
+		goto L257
 	}
-L252: // copy.h:25
+L266: // copy.h:25
 	if int64(r8) < 4 {
-		goto L277
+		goto L291
 	}
 	r3 = r3 + r4
 	r1 = r1 + r4
@@ -11046,8 +11139,8 @@ L252: // copy.h:25
 		r1 = vm.Load[uint32](r1)
 	}
 	vm.Store[uint32](r3, r1)
-	goto L277
-L258: // copy.h:30
+	goto L291
+L272: // copy.h:30
 	r4 = r10
 	r4 = r4 + 0xfffffffffffffff0
 	r1 = r3
@@ -11057,10 +11150,10 @@ L258: // copy.h:30
 	r0 = c.DynptrFromMem(r1, r2, r3, r4)
 	r1 = vm.Load[uint32](r6 + 25540)
 	if r1 < 0x3440 {
-		goto L268
+		goto L282
 	}
 	r1 = 0x3440
-L268: // packet.h:246
+L282: // packet.h:250
 	r3 = r6
 	r3 = r3 + r1
 	r3 = r3 + 0x8
@@ -11070,18 +11163,22 @@ L268: // packet.h:246
 	r5 = 0x0
 	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
 	r2 = vm.Load[uint64](r10 - 24)
-L277: // copy.h:50
+L291: // copy.h:50
+	r5 = vm.Load[uint64](r10 - 32)
+L292: // copy.h:50
 	r8 = r6
-	r8 = r8 + 0x6410
+	r8 = r8 + 0x6418
 	r0 = vm.Load[uint64](r6 + 25360)
 	if r0 != 0x0 {
-		goto L284
+		goto L301
 	}
+	vm.Store[uint64](r10-32, r5)
 	r0 = c.KtimeGetNs()
+	r5 = vm.Load[uint64](r10 - 32)
 	r2 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint64](r6+25360, r0)
-L284: // inbox.h:138
-	vm.Store[uint64](r6+25616, r0)
+L301: // inbox.h:143
+	vm.Store[uint64](r6+25624, r0)
 	r1 = vm.Load[uint64](r8 + 88)
 	vm.Store[uint64](r7+88, r1)
 	r1 = vm.Load[uint64](r8 + 80)
@@ -11106,28 +11203,27 @@ L284: // inbox.h:138
 	vm.Store[uint64](r7+8, r1)
 	r1 = vm.Load[uint64](r8)
 	vm.Store[uint64](r7, r1)
-	r1 = vm.Load[uint32](r6 + 25696)
+	r1 = vm.Load[uint32](r6 + 25704)
 	r1 = uint64(uint32(r1) + 0x9f)
 	r1 = uint64(uint32(r1) & 0xffffffc0)
-	r3 = vm.Load[uint64](r10 - 32)
-	r4 = vm.Load[uint64](r3)
+	r4 = vm.Load[uint64](r5)
 	r4 = r4 + r1
-	vm.Store[uint64](r3, r4)
+	vm.Store[uint64](r5, r4)
 	r3 = vm.Load[uint64](r6 + 25440)
 	r5 = vm.Load[uint32](r6 + 25416)
 	if uint32(r5) == 0x0 {
-		goto L361
+		goto L377
 	}
 	if uint32(r1) > 0x7ff {
-		goto L361
+		goto L377
 	}
 	r5 = r4
 	r5 = r5 & 0x7ff
 	if r5 >= r1 {
-		goto L361
+		goto L377
 	}
 	if r3 > 0xfffff {
-		goto L361
+		goto L377
 	}
 	r4 = uint64(uint32(r4) + 0x800)
 	r4 = r4 & 0x3ff800
@@ -11166,70 +11262,70 @@ L284: // inbox.h:138
 	vm.Store[uint8](r9+1920, r3)
 	vm.Store[uint8](r9+1984, r3)
 	r3 = vm.Load[uint64](r6 + 25440)
-L361: // inbox.h:145
+L377: // inbox.h:150
 	r3 = r3 + r1
 	vm.Store[uint64](r6+25440, r3)
-	r1 = vm.Load[uint8](r6 + 25708)
+	r1 = vm.Load[uint8](r6 + 25716)
 	r4 = 0x3
 	if uint32(r1) != 0x0 {
-		goto L388
+		goto L404
 	}
-	r1 = vm.Load[uint8](r6 + 25710)
+	r1 = vm.Load[uint8](r6 + 25718)
 	if uint32(r1) != 0x0 {
-		goto L388
+		goto L404
 	}
-	r1 = vm.Load[uint8](r6 + 25709)
+	r1 = vm.Load[uint8](r6 + 25717)
 	r5 = uint64(uint32(r1))
 	r5 = uint64(uint32(r5) & 0x20)
 	if uint32(r5) != 0x0 {
-		goto L388
+		goto L404
 	}
 	if r3 > 0x100000 {
-		goto L388
+		goto L404
 	}
 	r3 = vm.Load[uint8](r6 + 25458)
 	if uint32(r3) != 0x0 {
-		goto L378
+		goto L394
 	}
 	r4 = 0x0
-	r3 = vm.Load[uint8](r6 + 25706)
+	r3 = vm.Load[uint8](r6 + 25714)
 	if uint32(r3) == 0x0 {
-		goto L388
+		goto L404
 	}
-L378: // inbox.h:81
+L394: // inbox.h:81
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) == 0x0 {
-		goto L384
+		goto L400
 	}
-	r3 = vm.Load[uint8](r6 + 25705)
+	r3 = vm.Load[uint8](r6 + 25713)
 	r4 = 0x3
 	if uint32(r3) != 0x2 {
-		goto L388
+		goto L404
 	}
-L384: // inbox.h:82
+L400: // inbox.h:82
 	r1 = uint64(uint32(r1) & 0x88)
 	r4 = 0x3
 	if uint32(r1) == 0x80 {
-		goto L388
+		goto L404
 	}
 	r4 = 0x2
-L388: // inbox.h:146
+L404: // inbox.h:151
 	r1 = vm.Load[uint32](r6 + 25448)
 	r1 = uint64(uint32(r1) | uint32(r4))
 	vm.Store[uint32](r6+25448, r1)
-L391: // inbox.h:146
+L407: // inbox.h:151
 	r0 = 0x1
 	r1 = vm.Load[uint32](r6 + 25416)
 	if uint32(r1) == 0x0 {
-		goto L428
+		goto L444
 	}
 	r3 = vm.Load[uint32](r6 + 25412)
 	if r3 < 0x2400 {
-		goto L397
+		goto L413
 	}
 	r3 = 0x2400
-L397: // parse.h:222
+L413: // parse.h:222
 	r1 = r6
 	r1 = r1 + 0x8
 	r4 = r1
@@ -11244,22 +11340,22 @@ L397: // parse.h:222
 	r4 = uint64(uint32(r4) + 0x1)
 	vm.Store[uint32](r6+25420, r4)
 	if uint32(r3) == 0x80 {
-		goto L414
+		goto L430
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	if uint32(r5) < 0xc {
-		goto L414
+		goto L430
 	}
 	r3 = uint64(uint32(r5))
 	r3 = uint64(uint32(r3) & 0x3)
 	if uint32(r3) != 0x0 {
-		goto L414
+		goto L430
 	}
 	r4 = vm.Load[uint32](r6 + 25416)
 	if uint32(r4) >= uint32(r5) {
-		goto L429
+		goto L445
 	}
-L414: // parse.h:224
+L430: // parse.h:224
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -11269,17 +11365,17 @@ L414: // parse.h:224
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L428
+		goto L444
 	}
-L424: // parse.h:226
+L440: // parse.h:226
 	r1 = r1 + 0xb0
-L425: // parse.h:226
+L441: // parse.h:226
 	r2 = vm.Load[uint64](r1)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1, r2)
-L428: // deliver.h:210
+L444: // deliver.h:210
 	return
-L429: // deliver.h:210
+L445: // deliver.h:210
 	r3 = r6
 	r3 = r3 + 0x6370
 	r4 = uint64(uint32(r4) - uint32(r5))
@@ -11290,16 +11386,17 @@ L429: // deliver.h:210
 	vm.Store[uint32](r6+25412, r4)
 	r4 = r0
 	if r4 < 0x3440 {
-		goto L440
+		goto L456
 	}
 	r4 = 0x3440
-L440: // parse.h:176
+L456: // parse.h:176
 	r1 = r1 + r4
 	r7 = vm.Load[uint8](r1)
 	r7 = r7 << 4
 	r4 = c.Maps[12].Base() + 0 // .rodata
 	r4 = r4 + r7
 	r7 = 0x0
+	vm.Store[uint64](r3+104, r7)
 	vm.Store[uint64](r3+96, r7)
 	vm.Store[uint64](r3+88, r7)
 	vm.Store[uint64](r3+80, r7)
@@ -11318,12 +11415,12 @@ L440: // parse.h:176
 	r4 = vm.Load[uint64](r4)
 	vm.Store[uint64](r3, r4)
 	r4 = vm.Load[uint8](r1)
-	vm.Store[uint8](r6+25550, r4)
+	vm.Store[uint8](r6+25558, r4)
 	r7 = vm.Load[uint8](r1 + 1)
-	vm.Store[uint8](r6+25551, r7)
+	vm.Store[uint8](r6+25559, r7)
 	r8 = vm.Load[uint16](r1 + 2)
 	r8 = uint64(bits.ReverseBytes16(uint16(r8)))
-	vm.Store[uint16](r6+25548, r8)
+	vm.Store[uint16](r6+25556, r8)
 	if r1 == c.Context {
 		r8 = c.DataEnd
 	} else {
@@ -11334,7 +11431,7 @@ L440: // parse.h:176
 	vm.Store[uint32](r6+25496, r8)
 	r8 = vm.Load[uint8](r1 + 8)
 	r8 = uint64(uint32(r8) & 0x80)
-	vm.Store[uint8](r6+25552, r8)
+	vm.Store[uint8](r6+25560, r8)
 	r8 = vm.Load[uint32](r1 + 8)
 	r8 = uint64(uint32(r8) & 0xffffff00)
 	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
@@ -11342,7 +11439,7 @@ L440: // parse.h:176
 	r8 = uint64(uint32(r7))
 	r8 = uint64(uint32(r8) & 0xf)
 	if uint32(r8) == 0x0 {
-		goto L497
+		goto L514
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -11353,17 +11450,17 @@ L440: // parse.h:176
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L428
+		goto L444
 	}
 	r1 = r1 + 0xc0
-	goto L425
-L497: // parse.h:194
+	goto L441
+L514: // parse.h:194
 	r8 = vm.Load[uint8](r6 + 25471)
 	r7 = uint64(uint32(r7) >> 4)
 	r7 = uint64(uint32(r7) & 0x3)
 	r7 = uint64(uint32(r7) + uint32(r8))
 	if uint32(r5) >= uint32(r7) {
-		goto L513
+		goto L530
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -11374,10 +11471,10 @@ L497: // parse.h:194
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L428
+		goto L444
 	}
-	goto L424
-L513: // parse.h:198
+	goto L440
+L530: // parse.h:198
 	vm.Store[uint32](r6+25536, r5)
 	r5 = uint64(uint32(r5) - uint32(r7))
 	vm.Store[uint32](r6+25544, r5)
@@ -11386,7 +11483,7 @@ L513: // parse.h:198
 	vm.Store[uint32](r6+25540, r0)
 	r5 = vm.Load[uint8](r6 + 25465)
 	if r5 == 0x0 {
-		goto L533
+		goto L550
 	}
 	r0 = r1
 	r0 = r0 + r5
@@ -11399,11 +11496,11 @@ L513: // parse.h:198
 	r5 = vm.Load[uint32](r0 + 12)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r6+25508, r5)
-	goto L574
-L533: // parse.h:150
+	goto L591
+L550: // parse.h:150
 	r5 = vm.Load[uint8](r6 + 25466)
 	if r5 == 0x0 {
-		goto L552
+		goto L569
 	}
 	r0 = r1
 	r0 = r0 + r5
@@ -11421,16 +11518,16 @@ L533: // parse.h:150
 	r5 = vm.Load[uint64](r0 + 20)
 	r5 = bits.ReverseBytes64(r5)
 	vm.Store[uint64](r6+25488, r5)
-	goto L574
-L552: // parse.h:156
+	goto L591
+L569: // parse.h:156
 	r5 = vm.Load[uint8](r6 + 25467)
 	if r5 == 0x0 {
-		goto L563
+		goto L580
 	}
 	r0 = r1
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0)
-	vm.Store[uint8](r6+25553, r5)
+	vm.Store[uint8](r6+25561, r5)
 	if r0 == c.Context {
 		r5 = c.Data
 	} else {
@@ -11439,11 +11536,11 @@ L552: // parse.h:156
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r6+25528, r5)
-	goto L574
-L563: // parse.h:159
+	goto L591
+L580: // parse.h:159
 	r5 = vm.Load[uint8](r6 + 25463)
 	if r5 == 0x0 {
-		goto L574
+		goto L591
 	}
 	r0 = r1
 	r0 = r0 + r5
@@ -11462,14 +11559,14 @@ L563: // parse.h:159
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r6+25524, r5)
-L574: // parse.h:163
+L591: // parse.h:163
 	r0 = vm.Load[uint8](r6 + 25469)
 	r5 = vm.Load[uint8](r6 + 25470)
 	r5 = uint64(uint32(r5) | uint32(r0))
 	r0 = uint64(uint32(r5))
 	r0 = uint64(uint32(r0) & 0xff)
 	if uint32(r0) == 0x0 {
-		goto L586
+		goto L603
 	}
 	r5 = r5 & 0xff
 	r0 = r1
@@ -11481,10 +11578,10 @@ L574: // parse.h:163
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r6+25512, r5)
-L586: // parse.h:165
+L603: // parse.h:165
 	r5 = vm.Load[uint8](r6 + 25462)
 	if r5 == 0x0 {
-		goto L594
+		goto L611
 	}
 	r0 = r1
 	r0 = r0 + r5
@@ -11496,35 +11593,35 @@ L586: // parse.h:165
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r6+25516, r5)
-L594: // parse.h:167
+L611: // parse.h:167
 	r5 = vm.Load[uint8](r6 + 25464)
 	if r5 == 0x0 {
-		goto L600
+		goto L617
 	}
 	r0 = r1
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0 + 3)
-	vm.Store[uint8](r6+25554, r5)
-L600: // parse.h:169
+	vm.Store[uint8](r6+25562, r5)
+L617: // parse.h:169
 	r5 = vm.Load[uint8](r6 + 25468)
 	if r5 == 0x0 {
-		goto L606
+		goto L623
 	}
 	r1 = r1 + r5
 	r1 = vm.Load[uint64](r1)
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r6+25480, r1)
-L606: // deliver.h:209
+L623: // deliver.h:209
 	r1 = vm.Load[uint8](r2 + 46)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) != uint32(r1) {
-		goto L611
+		goto L628
 	}
 	r1 = vm.Load[uint8](r3)
 	if uint32(r1) == 0x9 {
-		goto L623
+		goto L640
 	}
-L611: // parse.h:240
+L628: // parse.h:240
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -11534,11 +11631,11 @@ L611: // parse.h:240
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L428
+		goto L444
 	}
 	r1 = r1 + 0xd8
-	goto L425
-L623: // parse.h:242
+	goto L441
+L640: // parse.h:242
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -11548,10 +11645,10 @@ L623: // parse.h:242
 	r1 = r0
 	r0 = 0x0
 	if r1 == 0x0 {
-		goto L428
+		goto L444
 	}
 	r1 = r1 + 0x68
-	goto L425
+	goto L441
 }
 
 //go:norace
@@ -11568,9 +11665,9 @@ func bpf_run_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r6 == 0x0 {
 		goto L46
 	}
-	r1 = vm.Load[uint32](r7 + 25564)
+	r1 = vm.Load[uint32](r7 + 25572)
 	r1 = uint64(uint32(r1) << 6)
-	r8 = vm.Load[uint64](r7 + 25592)
+	r8 = vm.Load[uint64](r7 + 25600)
 	r2 = r8
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
@@ -11610,7 +11707,7 @@ L37: // memory.h:214
 	r0 = vm.Load[uint64](r7 + 25488)
 	r0 = vm.CompareSwap[uint64](r1, r0, r2)
 L40: // memory.h:215
-	r1 = vm.Load[uint8](r7 + 25711)
+	r1 = vm.Load[uint8](r7 + 25719)
 	r1 = r1 & 0xf
 	r1 = r1 << 3
 	r6 = r6 + r1
@@ -11897,7 +11994,7 @@ func bpf_take_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	vm.Store[uint64](r10-32, r2)
 	r1 = vm.Load[uint32](r2 + 80)
 	vm.Store[uint32](r10-56, r1)
-	r1 = vm.Load[uint32](r6 + 25564)
+	r1 = vm.Load[uint32](r6 + 25572)
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
@@ -11910,7 +12007,7 @@ func bpf_take_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = vm.Load[uint64](r0 + 16)
 L19: // early.h:41
 	vm.Store[uint64](r10-72, r1)
-	r1 = vm.Load[uint32](r6 + 25560)
+	r1 = vm.Load[uint32](r6 + 25568)
 	vm.Store[uint32](r10-48, r1)
 	r1 = uint64(uint32(r1) * 0xe3779b1)
 	r1 = uint64(uint32(r1) >> 16)
@@ -11920,7 +12017,7 @@ L19: // early.h:41
 	r1 = r1 + 0x2408
 	vm.Store[uint64](r10-88, r1)
 	vm.Store[uint64](r10-80, r6)
-	r1 = vm.Load[uint32](r6 + 25568)
+	r1 = vm.Load[uint32](r6 + 25576)
 	vm.Store[uint32](r10-64, r1)
 	r7 = 0x0
 	goto L56
@@ -12013,7 +12110,7 @@ L56: // early.h:101
 		goto L94
 	}
 	r2 = 0x0
-L94: // packet.h:211
+L94: // packet.h:215
 	r2 = uint64(uint32(r2) & 0x1)
 	r1 = r9
 	if uint32(r2) != 0x0 {
@@ -12035,7 +12132,7 @@ L94: // packet.h:211
 	if int64(r0) < 16384 {
 		goto L114
 	}
-L110: // packet.h:213
+L110: // packet.h:217
 	r1 = vm.Load[uint64](r10 - 80)
 	r2 = 0x1
 	vm.Store[uint8](r1+25439, r2)
@@ -12182,7 +12279,7 @@ L39: // xdp.h:241
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	vm.Store[uint32](r10-12, r4)
 	r9 = 0x12
-L60: // packet.h:231
+L60: // packet.h:235
 	r4 = vm.Load[uint16](r3 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
@@ -12284,12 +12381,12 @@ L107: // xdp.h:211
 		goto L122
 	}
 	r1 = 0x0
-L122: // packet.h:175
+L122: // packet.h:179
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L137
 	}
-L124: // packet.h:175
+L124: // packet.h:179
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -12302,7 +12399,7 @@ L124: // packet.h:175
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
-L135: // packet.h:177
+L135: // packet.h:181
 	r0 = 0x1
 	goto L38
 L137: // xdp.h:241
@@ -12403,7 +12500,7 @@ L187: // xdp.h:62
 L194: // xdp.h:62
 	r2 = vm.Load[uint32](r10 - 64)
 	if int64(r8) < 1 {
-		goto L1152
+		goto L1153
 	}
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x8
@@ -12411,11 +12508,11 @@ L194: // xdp.h:62
 	r4 = uint64(uint32(r8))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1152
+		goto L1153
 	}
 L202: // xdp.h:215
 	if uint32(r8) == 0x0 {
-		goto L1152
+		goto L1153
 	}
 	r1 = 0x0
 	r9 = vm.Load[uint64](r10 - 40)
@@ -12469,7 +12566,7 @@ L215: // parse.h:59
 L245: // parse.h:65
 	r2 = 0xcf
 	goto L270
-L247: // packet.h:231
+L247: // packet.h:235
 	r1 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint16](r1 + 10)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
@@ -12542,10 +12639,10 @@ L279: // parse.h:70
 	}
 	r3 = r3 - r1
 	if r7 == 0x0 {
-		goto L1152
+		goto L1153
 	}
 	if r0 == 0x0 {
-		goto L1152
+		goto L1153
 	}
 	vm.Store[uint64](r10-88, r8)
 	vm.Store[uint64](r10-120, r3)
@@ -12637,10 +12734,10 @@ L355: // parse.h:92
 	r1 = vm.Load[uint64](r10 - 104)
 	r1 = vm.Load[uint32](r1 + 20)
 	if uint32(r1) == 0x0 {
-		goto L1152
+		goto L1153
 	}
 	goto L494
-L366: // packet.h:231
+L366: // packet.h:235
 	r1 = vm.Load[uint16](r9 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 L368: // responder.h:50
@@ -12665,10 +12762,10 @@ L371: // responder.h:50
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
 	r2 = uint64(uint32(r2) + 0x28)
 	goto L386
-L384: // packet.h:231
+L384: // packet.h:235
 	r2 = vm.Load[uint16](r9 + 10)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-L386: // packet.h:231
+L386: // packet.h:235
 	r4 = 0x28
 	r5 = 0x34
 	r1 = vm.Load[uint8](r9 + 25436)
@@ -12717,12 +12814,12 @@ L418: // parse.h:130
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1152
+		goto L1153
 	}
 	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+168, r1)
-	goto L1152
+	goto L1153
 L430: // parse.h:131
 	vm.Store[uint64](r10-80, r7)
 	r3 = vm.Load[uint64](r10 - 48)
@@ -12760,13 +12857,13 @@ L447: // parse.h:134
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1152
+		goto L1153
 	}
 L455: // parse.h:136
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L1152
+	goto L1153
 L459: // parse.h:96
 	if r0 == c.Context {
 		r1 = c.Data
@@ -12827,19 +12924,19 @@ L486: // xdp.h:184
 L492: // xdp.h:180
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1152
+		goto L1153
 	}
 L494: // xdp.h:180
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) == 0x0 {
-		goto L1152
+		goto L1153
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	goto L1152
+	goto L1153
 L502: // parse.h:137
 	vm.Store[uint32](r4+25404, r2)
 	r2 = uint64(uint32(r2) + 0xfffffffc)
@@ -13060,12 +13157,12 @@ L664: // icrc.h:15
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1152
+		goto L1153
 	}
 	r1 = vm.Load[uint64](r0 + 184)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+184, r1)
-	goto L1152
+	goto L1153
 L687: // responder.h:53
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25438)
@@ -13099,6 +13196,7 @@ L702: // parse.h:176
 	r3 = c.Maps[12].Base() + 0 // .rodata
 	r3 = r3 + r4
 	r4 = 0x0
+	vm.Store[uint64](r5+25560, r4)
 	vm.Store[uint64](r5+25552, r4)
 	vm.Store[uint64](r5+25544, r4)
 	vm.Store[uint64](r5+25536, r4)
@@ -13117,12 +13215,12 @@ L702: // parse.h:176
 	r3 = vm.Load[uint64](r3 + 8)
 	vm.Store[uint64](r5+25464, r3)
 	r3 = vm.Load[uint8](r8)
-	vm.Store[uint8](r5+25550, r3)
+	vm.Store[uint8](r5+25558, r3)
 	r3 = vm.Load[uint8](r8 + 1)
-	vm.Store[uint8](r5+25551, r3)
+	vm.Store[uint8](r5+25559, r3)
 	r4 = vm.Load[uint16](r8 + 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	vm.Store[uint16](r5+25548, r4)
+	vm.Store[uint16](r5+25556, r4)
 	if r8 == c.Context {
 		r4 = c.DataEnd
 	} else {
@@ -13133,7 +13231,7 @@ L702: // parse.h:176
 	vm.Store[uint32](r5+25496, r4)
 	r4 = vm.Load[uint8](r8 + 8)
 	r4 = uint64(uint32(r4) & 0x80)
-	vm.Store[uint8](r5+25552, r4)
+	vm.Store[uint8](r5+25560, r4)
 	r4 = vm.Load[uint32](r8 + 8)
 	r4 = uint64(uint32(r4) & 0xffffff00)
 	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
@@ -13141,7 +13239,7 @@ L702: // parse.h:176
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0xf)
 	if uint32(r4) == 0x0 {
-		goto L761
+		goto L762
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -13150,13 +13248,13 @@ L702: // parse.h:176
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1152
+		goto L1153
 	}
 	r1 = vm.Load[uint64](r0 + 192)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+192, r1)
-	goto L1152
-L761: // responder.h:56
+	goto L1153
+L762: // responder.h:56
 	r2 = uint64(uint32(r2) - uint32(r1))
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	r4 = vm.Load[uint64](r10 - 40)
@@ -13165,7 +13263,7 @@ L761: // responder.h:56
 	r3 = uint64(uint32(r3) & 0x3)
 	r3 = uint64(uint32(r3) + uint32(r4))
 	if uint32(r2) >= uint32(r3) {
-		goto L778
+		goto L779
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -13174,10 +13272,10 @@ L761: // responder.h:56
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1152
+		goto L1153
 	}
 	goto L455
-L778: // parse.h:196
+L779: // parse.h:196
 	r5 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r5+25536, r2)
 	r2 = uint64(uint32(r2) - uint32(r3))
@@ -13187,7 +13285,7 @@ L778: // parse.h:196
 	vm.Store[uint32](r5+25540, r1)
 	r1 = vm.Load[uint8](r5 + 25465)
 	if r1 == 0x0 {
-		goto L800
+		goto L801
 	}
 	r2 = r8
 	r2 = r2 + r1
@@ -13201,12 +13299,12 @@ L778: // parse.h:196
 	r1 = vm.Load[uint32](r2 + 12)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25508, r1)
-	goto L847
-L800: // parse.h:150
+	goto L848
+L801: // parse.h:150
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25466)
 	if r1 == 0x0 {
-		goto L821
+		goto L822
 	}
 	r2 = r8
 	r2 = r2 + r1
@@ -13225,18 +13323,18 @@ L800: // parse.h:150
 	r1 = vm.Load[uint64](r2 + 20)
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r4+25488, r1)
-	goto L847
-L821: // parse.h:156
+	goto L848
+L822: // parse.h:156
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25467)
 	if r1 == 0x0 {
-		goto L834
+		goto L835
 	}
 	r2 = r8
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2)
 	r3 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r3+25553, r1)
+	vm.Store[uint8](r3+25561, r1)
 	if r2 == c.Context {
 		r1 = c.Data
 	} else {
@@ -13245,12 +13343,12 @@ L821: // parse.h:156
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25528, r1)
-	goto L847
-L834: // parse.h:159
+	goto L848
+L835: // parse.h:159
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25463)
 	if r1 == 0x0 {
-		goto L847
+		goto L848
 	}
 	r2 = r8
 	r2 = r2 + r1
@@ -13270,7 +13368,7 @@ L834: // parse.h:159
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25524, r1)
-L847: // parse.h:161
+L848: // parse.h:161
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint8](r1 + 25469)
 	r1 = vm.Load[uint8](r1 + 25470)
@@ -13278,7 +13376,7 @@ L847: // parse.h:161
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) == 0x0 {
-		goto L861
+		goto L862
 	}
 	r1 = r1 & 0xff
 	r2 = r8
@@ -13291,11 +13389,11 @@ L847: // parse.h:161
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2+25512, r1)
-L861: // parse.h:165
+L862: // parse.h:165
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25462)
 	if r1 == 0x0 {
-		goto L871
+		goto L872
 	}
 	r2 = r8
 	r2 = r2 + r1
@@ -13308,33 +13406,33 @@ L861: // parse.h:165
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2+25516, r1)
-L871: // parse.h:167
+L872: // parse.h:167
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25464)
 	if r1 == 0x0 {
-		goto L879
+		goto L880
 	}
 	r2 = r8
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2 + 3)
 	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r2+25554, r1)
-L879: // parse.h:169
+	vm.Store[uint8](r2+25562, r1)
+L880: // parse.h:169
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25468)
 	if r1 == 0x0 {
-		goto L887
+		goto L888
 	}
 	r8 = r8 + r1
 	r1 = vm.Load[uint64](r8)
 	r1 = bits.ReverseBytes64(r1)
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r2+25480, r1)
-L887: // xdp.h:188
+L888: // xdp.h:188
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25438)
 	if uint32(r1) == 0x0 {
-		goto L900
+		goto L901
 	}
 	r2 = vm.Load[uint64](r10 - 72)
 	r2 = r2 << 48
@@ -13346,15 +13444,15 @@ L887: // xdp.h:188
 	r2 = 0x6
 	r4 = 0x6
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-L900: // xdp.h:98
+L901: // xdp.h:98
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	r2 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L905
+		goto L906
 	}
 	r2 = 0x0
-L905: // xdp.h:98
+L906: // xdp.h:98
 	r3 = vm.Load[uint32](r10 - 64)
 	r4 = vm.Load[uint32](r10 - 112)
 	r4 = uint64(uint32(r4) + uint32(r3))
@@ -13362,7 +13460,7 @@ L905: // xdp.h:98
 	r3 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint8](r3+25434, r2)
 	if uint32(r1) != 0x0 {
-		goto L915
+		goto L916
 	}
 	r1 = vm.Load[uint64](r10 - 104)
 	if r1 == c.Context {
@@ -13371,21 +13469,21 @@ L905: // xdp.h:98
 		r1 = vm.Load[uint32](r1 + 4)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1029
+		goto L1030
 	}
-L915: // xdp.h:101
+L916: // xdp.h:101
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r10 - 112)
 	vm.Store[uint32](r1+25408, r2)
 	if int32(r2) > 529 {
-		goto L1029
+		goto L1030
 	}
 	r7 = vm.Load[uint64](r10 - 48)
 	r7 = r7 + 0x6370
 	r8 = 0x0
 	r1 = vm.Load[uint8](r7)
 	if uint32(r1) > 0x8 {
-		goto L995
+		goto L996
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r9 = vm.Load[uint32](r1 + 25496)
@@ -13397,7 +13495,7 @@ L915: // xdp.h:101
 	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L995
+		goto L996
 	}
 	r9 = uint64(uint32(r9) & 0x3fff)
 	vm.Store[uint32](r10-8, r9)
@@ -13407,30 +13505,30 @@ L915: // xdp.h:101
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
 	if r9 == 0x0 {
-		goto L995
+		goto L996
 	}
 	r1 = vm.Load[uint8](r9 + 46)
 	r1 = uint64(uint32(r1) | 0x2)
 	if uint32(r1) == 0x3 {
-		goto L995
+		goto L996
 	}
 	r8 = 0x212
 	r1 = vm.Load[uint32](r9 + 348)
 	if uint32(r1) != 0x0 {
-		goto L995
+		goto L996
 	}
 	r2 = vm.Load[uint8](r7)
 	if uint32(r2) == 0x3 {
-		goto L956
+		goto L957
 	}
 	if uint32(r2) != 0x8 {
-		goto L968
+		goto L969
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_bundle_response_length(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r8 = uint64(uint32(r0))
-	goto L965
-L956: // room.h:85
+	goto L966
+L957: // room.h:85
 	r1 = 0x10
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25508)
@@ -13439,87 +13537,87 @@ L956: // room.h:85
 	r8 = uint64(uint32(r8) & 0xfffffffc)
 	r8 = uint64(uint32(r8) + 0x10)
 	if uint32(r2) < 0x101 {
-		goto L965
+		goto L966
 	}
-	goto L972
-L965: // room.h:22
+	goto L973
+L966: // room.h:22
 	r1 = uint64(uint32(r8))
 	if uint32(r8) > 0x17 {
-		goto L978
+		goto L979
 	}
-	goto L972
-L968: // room.h:88
+	goto L973
+L969: // room.h:88
 	r8 = 0x18
 	if uint32(r2) == 0x5 {
-		goto L978
+		goto L979
 	}
 	r1 = 0x10
 	if uint32(r2) == 0x4 {
-		goto L978
+		goto L979
 	}
-L972: // room.h:88
+L973: // room.h:88
 	r2 = vm.Load[uint32](r9 + 264)
 	r3 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint32](r3 + 25500)
 	r8 = uint64(uint32(r1))
 	if uint32(r3) == uint32(r2) {
-		goto L978
+		goto L979
 	}
 	r8 = 0x18
-L978: // room.h:88
+L979: // room.h:88
 	r1 = 0x12
 	r2 = vm.Load[uint8](r9 + 130)
 	if uint32(r2) != 0x0 {
-		goto L985
+		goto L986
 	}
 	r2 = vm.Load[uint8](r9 + 202)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L985
+		goto L986
 	}
 	r1 = 0x12
-L985: // room.h:91
+L986: // room.h:91
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint8](r2 + 25436)
 	r2 = 0x1c
 	if uint32(r3) == 0x0 {
-		goto L990
+		goto L991
 	}
 	r2 = 0x30
-L990: // room.h:91
+L991: // room.h:91
 	r8 = uint64(uint32(r8) + uint32(r2))
 	r8 = uint64(uint32(r8) + 0x4)
 	if r8 < 0x200 {
-		goto L994
+		goto L995
 	}
 	r8 = 0x200
-L994: // room.h:91
+L995: // room.h:91
 	r8 = uint64(uint32(r8) + uint32(r1))
-L995: // xdp.h:102
+L996: // xdp.h:102
 	r1 = vm.Load[uint32](r10 - 112)
 	r8 = uint64(uint32(r8) - uint32(r1))
 	if int32(r8) < 1 {
-		goto L1029
+		goto L1030
 	}
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint8](r2+25434, r1)
 	r7 = 0xe
 	if uint32(r8) < 0xe {
-		goto L1006
+		goto L1007
 	}
 	r7 = r8
 	if r7 < 0xd8 {
-		goto L1006
+		goto L1007
 	}
 	r7 = 0xd8
-L1006: // xdp.h:84
+L1007: // xdp.h:84
 	r1 = r6
 	r2 = uint64(uint32(r8))
 	r0 = c.XdpAdjustTail(r1, r2)
 	r1 = uint64(uint32(r8))
 	if r0 == 0x0 {
-		goto L1025
+		goto L1026
 	}
 	r2 = uint64(uint32(r7))
 	r2 = uint64(-uint32(r2))
@@ -13527,10 +13625,10 @@ L1006: // xdp.h:84
 	r0 = c.XdpAdjustHead(r1, r2)
 	r1 = 0x0
 	if r0 != 0x0 {
-		goto L1025
+		goto L1026
 	}
 	if int32(r8) <= int32(r7) {
-		goto L1024
+		goto L1025
 	}
 	r2 = uint64(uint32(r8))
 	r2 = uint64(uint32(r2) - uint32(r7))
@@ -13538,16 +13636,16 @@ L1006: // xdp.h:84
 	r0 = c.XdpAdjustTail(r1, r2)
 	r1 = uint64(uint32(r8))
 	if r0 == 0x0 {
-		goto L1025
+		goto L1026
 	}
-L1024: // xdp.h:88
-	r1 = uint64(uint32(r7))
 L1025: // xdp.h:88
+	r1 = uint64(uint32(r7))
+L1026: // xdp.h:88
 	r3 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r3 + 25408)
 	r2 = uint64(uint32(r2) + uint32(r1))
 	vm.Store[uint32](r3+25408, r2)
-L1029: // responder.h:62
+L1030: // responder.h:62
 	r1 = vm.Load[uint64](r10 - 104)
 	r1 = vm.Load[uint64](r1 + 8)
 	r2 = vm.Load[uint64](r10 - 40)
@@ -13557,21 +13655,21 @@ L1029: // responder.h:62
 	vm.Store[uint32](r2+25296, r1)
 	r1 = vm.Load[uint8](r2 + 25437)
 	if uint32(r1) == 0x0 {
-		goto L1059
+		goto L1060
 	}
 	r1 = c.Maps[15].Handle() // xr_groups
 	r2 = vm.Load[uint64](r10 - 88)
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = r0
 	if r8 == 0x0 {
-		goto L1047
+		goto L1048
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint32](r1 + 25496)
 	if uint32(r1) == 0xffffff {
-		goto L1115
+		goto L1116
 	}
-L1047: // deliver.h:247
+L1048: // deliver.h:247
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -13579,80 +13677,80 @@ L1047: // deliver.h:247
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1062
+		goto L1063
 	}
 	r1 = vm.Load[uint64](r0 + 200)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+200, r1)
-	goto L1062
-L1059: // deliver.h:248
+	goto L1063
+L1060: // deliver.h:248
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r1 + 25496)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-L1062: // responder.h:68
+L1063: // responder.h:68
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1145
+		goto L1146
 	}
 	r1 = vm.Load[uint64](r10 - 96)
 	r1 = vm.Load[uint64](r1 + 80)
 	vm.Store[uint64](r10-8, r1)
 	r4 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint8](r4 + 25456)
-	r3 = vm.Load[uint8](r4 + 25550)
+	r3 = vm.Load[uint8](r4 + 25558)
 	r4 = vm.Load[uint32](r4 + 25420)
 	if uint32(r4) != 0x0 {
-		goto L1085
+		goto L1086
 	}
 	r4 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r4 + 25458)
 	if uint32(r4) == 0x0 {
-		goto L1085
+		goto L1086
 	}
 	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r4 + 25552)
+	r4 = vm.Load[uint8](r4 + 25560)
 	if uint32(r4) != 0x0 {
-		goto L1142
+		goto L1143
 	}
 	r0 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint64](r0 + 25320)
 	r5 = vm.Load[uint64](r0 + 25312)
 	vm.Store[uint64](r0+25320, r5)
 	if r4 == r5 {
-		goto L1088
+		goto L1089
 	}
-	goto L1145
-L1085: // stream.h:34
+	goto L1146
+L1086: // stream.h:34
 	r5 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint64](r5 + 25312)
 	vm.Store[uint64](r5+25320, r4)
-L1088: // stream.h:34
+L1089: // stream.h:34
 	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r4 + 25605)
+	r4 = vm.Load[uint8](r4 + 25613)
 	if uint32(r4) != 0x0 {
-		goto L1145
+		goto L1146
 	}
 	if uint32(r3) < 0x20 {
-		goto L1094
+		goto L1095
 	}
 	r3 = uint64(uint32(r3) & 0xe0)
 	if uint32(r3) != 0xa0 {
-		goto L1145
+		goto L1146
 	}
-L1094: // stream.h:36
+L1095: // stream.h:36
 	if uint32(r2) == 0x2 {
-		goto L1099
+		goto L1100
 	}
 	if uint32(r2) != 0x1 {
-		goto L1145
+		goto L1146
 	}
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25544)
 	if uint32(r2) < 0x400 {
-		goto L1145
+		goto L1146
 	}
-L1099: // stream.h:38
+L1100: // stream.h:38
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25404)
 	r3 = r1
@@ -13661,7 +13759,7 @@ L1099: // stream.h:38
 	vm.Store[uint64](r2+80, r3)
 	r3 = r3 ^ r1
 	if r3 < 0x40000 {
-		goto L1145
+		goto L1146
 	}
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -13669,24 +13767,24 @@ L1099: // stream.h:38
 	r3 = 0x8
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L1145
-L1115: // deliver.h:249
+	goto L1146
+L1116: // deliver.h:249
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25463)
 	if uint32(r1) == 0x0 {
-		goto L1130
+		goto L1131
 	}
 	r7 = 0x0
 	r9 = r8
 	r9 = r9 + 0x4
-L1121: // deliver.h:251
+L1122: // deliver.h:251
 	if r8 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r8)
 	}
 	if r7 >= r1 {
-		goto L1062
+		goto L1063
 	}
 	if r9 == c.Context {
 		r2 = c.Data
@@ -13698,10 +13796,10 @@ L1121: // deliver.h:251
 	r9 = r9 + 0x4
 	r7 = r7 + 0x1
 	if r7 == 0x40 {
-		goto L1062
+		goto L1063
 	}
-	goto L1121
-L1130: // deliver.h:251
+	goto L1122
+L1131: // deliver.h:251
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -13709,86 +13807,86 @@ L1130: // deliver.h:251
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1062
+		goto L1063
 	}
 	r1 = vm.Load[uint64](r0 + 216)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
-	goto L1062
-L1142: // deliver.h:250
+	goto L1063
+L1143: // deliver.h:250
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r1)
-L1145: // xdp.h:195
+L1146: // xdp.h:195
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint16](r1 + 25432)
 	if uint32(r1) == 0x0 {
-		goto L1157
+		goto L1158
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint32](r10 - 64)
 	r0 = bpf_send_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1152: // xdp.h:196
+L1153: // xdp.h:196
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2, r1)
 	r0 = 0x1
 	goto L38
-L1157: // xdp.h:197
+L1158: // xdp.h:197
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r1 + 25296)
 	r1 = r2
 	if uint32(r2) == 0x0 {
-		goto L1152
+		goto L1153
 	}
 	vm.Store[uint64](r10-56, r1)
 	if r1 < 0x200 {
-		goto L1165
+		goto L1166
 	}
 	r1 = 0x200
 	vm.Store[uint64](r10-56, r1)
-L1165: // reply.h:144
+L1166: // reply.h:144
 	r1 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint64](r10-56, r1)
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint8](r1 + 25436)
 	r1 = 0x14
 	if uint32(r2) == 0x0 {
-		goto L1172
+		goto L1173
 	}
 	r1 = 0x28
-L1172: // icrc.h:110
+L1173: // icrc.h:110
 	r4 = 0xff00
 	if uint32(r2) == 0x0 {
-		goto L1176
+		goto L1177
 	}
 	r4 = 0xff000000ffffff0f
-L1176: // icrc.h:113
+L1177: // icrc.h:113
 	r3 = vm.Load[uint64](r10 - 40)
 	r0 = vm.Load[uint8](r3 + 25290)
 	r5 = 0xffff00ff
 	if uint32(r2) == 0x0 {
-		goto L1181
+		goto L1182
 	}
 	r5 = 0x0
-L1181: // icrc.h:114
+L1182: // icrc.h:114
 	r2 = 0xfffffff2
 	vm.Store[uint32](r10-72, r2)
 	if uint32(r0) == 0x0 {
-		goto L1186
+		goto L1187
 	}
 	r2 = 0xffffffee
 	vm.Store[uint32](r10-72, r2)
-L1186: // reply.h:55
+L1187: // reply.h:55
 	r2 = 0xe
 	vm.Store[uint64](r10-88, r2)
 	if uint32(r0) == 0x0 {
-		goto L1191
+		goto L1192
 	}
 	r2 = 0x12
 	vm.Store[uint64](r10-88, r2)
-L1191: // reply.h:55
+L1192: // reply.h:55
 	r2 = vm.Load[uint64](r10 - 40)
 	r8 = vm.Load[uint64](r2 + 24712)
 	r4 = r4 | r8
@@ -13812,19 +13910,19 @@ L1191: // reply.h:55
 	r1 = uint64(uint32(r1) + 0xfffffffc)
 	r5 = r1
 	if r5 < 0x1fc {
-		goto L1216
+		goto L1217
 	}
 	r5 = 0x1fc
-L1216: // icrc.h:24
+L1217: // icrc.h:24
 	r5 = r5 >> 3
 	r9 = 0xdebb20e3
 	r0 = vm.Load[uint64](r10 - 64)
 	if int64(r5) < 1 {
-		goto L1294
+		goto L1295
 	}
 	r7 = 0xdebb20e3
 	r0 = vm.Load[uint64](r10 - 64)
-L1222: // icrc.h:26
+L1223: // icrc.h:26
 	if r0 == c.Context {
 		r4 = c.DataEnd
 	} else {
@@ -13901,13 +13999,13 @@ L1222: // icrc.h:26
 	r0 = r0 + 0x8
 	r7 = uint64(uint32(r9))
 	if int64(r5) > 0 {
-		goto L1222
+		goto L1223
 	}
-L1294: // icrc.h:27
+L1295: // icrc.h:27
 	r4 = uint64(uint32(r1))
 	r4 = uint64(uint32(r4) & 0x4)
 	if uint32(r4) == 0x0 {
-		goto L1331
+		goto L1332
 	}
 	if r0 == c.Context {
 		r4 = c.Data
@@ -13947,7 +14045,7 @@ L1294: // icrc.h:27
 		r2 = vm.Load[uint32](r5)
 	}
 	r9 = uint64(uint32(r9) ^ uint32(r2))
-L1331: // icrc.h:15
+L1332: // icrc.h:15
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint32](r10 - 136)
 	vm.Store[uint32](r2+24720, r3)
@@ -13956,10 +14054,10 @@ L1331: // icrc.h:15
 	r3 = vm.Load[uint64](r10 - 128)
 	vm.Store[uint64](r2+6, r3)
 	if r1 < 0x1fc {
-		goto L1340
+		goto L1341
 	}
 	r1 = 0x1fc
-L1340: // icrc.h:152
+L1341: // icrc.h:152
 	r2 = vm.Load[uint64](r10 - 64)
 	r2 = r2 + r1
 	r9 = uint64(uint32(r9) ^ 0xffffffff)
@@ -13979,7 +14077,7 @@ L1340: // icrc.h:152
 	r7 = vm.Load[uint32](r10 - 112)
 	r8 = vm.Load[uint64](r10 - 120)
 	if int64(r9) < 1 {
-		goto L1152
+		goto L1153
 	}
 	r2 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint32](r10 - 72)
@@ -13987,16 +14085,16 @@ L1340: // icrc.h:152
 	r3 = uint64(uint32(r3) + uint32(r1))
 	r2 = uint64(uint32(r3))
 	if int32(r3) < 1 {
-		goto L1360
+		goto L1361
 	}
 	r1 = r6
 	r0 = c.XdpAdjustHead(r1, r2)
 	if r0 != 0x0 {
-		goto L1152
+		goto L1153
 	}
-L1360: // xdp.h:151
+L1361: // xdp.h:151
 	if uint32(r7) <= uint32(r8) {
-		goto L1368
+		goto L1369
 	}
 	r1 = vm.Load[uint64](r10 - 88)
 	r3 = uint64(uint32(r1))
@@ -14005,9 +14103,9 @@ L1360: // xdp.h:151
 	r2 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L1152
+		goto L1153
 	}
-L1368: // xdp.h:112
+L1369: // xdp.h:112
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
@@ -14021,7 +14119,7 @@ L1368: // xdp.h:112
 	r3 = r1
 	r3 = r3 + 0x12
 	if r3 > r2 {
-		goto L1423
+		goto L1424
 	}
 	r4 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint16](r4 + 25288)
@@ -14044,23 +14142,23 @@ L1368: // xdp.h:112
 	vm.Store[uint16](r1, r3)
 	r3 = r9
 	if r3 < 0x200 {
-		goto L1395
+		goto L1396
 	}
 	r3 = 0x200
-L1395: // copy.h:20
+L1396: // copy.h:20
 	r4 = vm.Load[uint64](r10 - 88)
 	r1 = r1 + r4
 	r4 = 0x0
 	if int64(r3) < 8 {
-		goto L1411
+		goto L1412
 	}
-L1399: // copy.h:20
+L1400: // copy.h:20
 	r5 = r1
 	r5 = r5 + r4
 	r0 = r5
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L1423
+		goto L1424
 	}
 	r0 = vm.Load[uint64](r10 - 64)
 	r0 = r0 + r4
@@ -14069,18 +14167,18 @@ L1399: // copy.h:20
 	r3 = r3 + 0xfffffffffffffff8
 	r4 = r4 + 0x8
 	if int64(r3) > 7 {
-		goto L1399
+		goto L1400
 	}
-L1411: // copy.h:20
+L1412: // copy.h:20
 	r7 = vm.Load[uint64](r10 - 96)
 	if int64(r3) < 4 {
-		goto L1437
+		goto L1438
 	}
 	r1 = r1 + r4
 	r3 = r1
 	r3 = r3 + 0x4
 	if r3 > r2 {
-		goto L1423
+		goto L1424
 	}
 	r2 = vm.Load[uint64](r10 - 64)
 	r2 = r2 + r4
@@ -14091,8 +14189,8 @@ L1411: // copy.h:20
 	}
 	vm.Store[uint32](r1, r2)
 	r7 = vm.Load[uint64](r10 - 96)
-	goto L1437
-L1423: // copy.h:30
+	goto L1438
+L1424: // copy.h:30
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x62b8
 	r1 = r6
@@ -14101,7 +14199,7 @@ L1423: // copy.h:30
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	r7 = vm.Load[uint64](r10 - 96)
 	if r0 != 0x0 {
-		goto L1152
+		goto L1153
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 88)
@@ -14109,9 +14207,9 @@ L1423: // copy.h:30
 	r4 = uint64(uint32(r9))
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1152
+		goto L1153
 	}
-L1437: // reply.h:152
+L1438: // reply.h:152
 	r1 = vm.Load[uint64](r7 + 40)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r7+40, r1)
@@ -14122,10 +14220,10 @@ L1437: // reply.h:152
 	r2 = vm.Load[uint8](r1 + 25290)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L1448
+		goto L1449
 	}
 	r1 = 0x12
-L1448: // reply.h:154
+L1449: // reply.h:154
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25296)
 	r1 = uint64(uint32(r1) + uint32(r2))
@@ -14140,23 +14238,929 @@ L1448: // reply.h:154
 		r1 = vm.Load[uint32](r1)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1465
+		goto L1466
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1465
+		goto L1466
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1465: // xdp.h:201
+L1466: // xdp.h:201
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2, r1)
 	r0 = 0x3
 	goto L38
+}
+
+//go:norace
+//go:nocheckptr
+func bpf_xroce_process(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
+	var r6, r7, r8, r9 uint64
+	_, _, _, _ = r6, r7, r8, r9
+	r9 = r1
+	r7 = 0x0
+	vm.Store[uint32](r10-4, r7)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[4].Handle() // xr_device
+	r0 = c.MapLookupElem(r1, r2)
+	r6 = r0
+	vm.Store[uint32](r10-4, r7)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = r0
+	vm.Store[uint32](r10-4, r7)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[14].Handle() // xr_workspace
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = vm.Load[uint64](r9 + 56)
+	vm.Store[uint64](r0+48, r1)
+	r1 = vm.Load[uint64](r9 + 48)
+	vm.Store[uint64](r0+40, r1)
+	r1 = vm.Load[uint64](r9 + 40)
+	vm.Store[uint64](r0+32, r1)
+	r1 = vm.Load[uint64](r9 + 32)
+	vm.Store[uint64](r0+24, r1)
+	r1 = vm.Load[uint64](r9 + 24)
+	vm.Store[uint64](r0+16, r1)
+	r1 = vm.Load[uint64](r9 + 16)
+	vm.Store[uint64](r0+8, r1)
+	r3 = vm.Load[uint32](r9 + 76)
+	r1 = vm.Load[uint32](r9 + 64)
+	vm.Store[uint64](r10-24, r9)
+	r2 = vm.Load[uint32](r9 + 80)
+	r4 = 0x0
+	vm.Store[uint64](r0+25416, r4)
+	vm.Store[uint32](r0+25400, r2)
+	vm.Store[uint32](r0+25404, r1)
+	r1 = 0x1
+	r2 = 0x1
+	if uint32(r3) != 0x0 {
+		goto L46
+	}
+	r2 = 0x0
+L46: // parse.h:56
+	vm.Store[uint8](r0+25435, r2)
+	vm.Store[uint16](r0+25432, r7)
+	vm.Store[uint8](r0+25439, r7)
+	vm.Store[uint32](r0+25408, r7)
+	vm.Store[uint8](r0+25434, r7)
+	r2 = vm.Load[uint8](r0 + 8)
+	r2 = uint64(uint32(r2) & 0xf0)
+	if uint32(r2) == 0x60 {
+		goto L55
+	}
+	r1 = 0x0
+L55: // parse.h:61
+	vm.Store[uint8](r0+25436, r1)
+	r9 = r0
+	r9 = r9 + 0x6328
+	if uint32(r2) != 0x60 {
+		goto L617
+	}
+	r1 = r0
+	r1 = r1 + 0x6318
+	r2 = vm.Load[uint32](r0 + 28)
+	vm.Store[uint32](r1+12, r2)
+	r2 = vm.Load[uint32](r0 + 24)
+	vm.Store[uint32](r1+8, r2)
+	r2 = vm.Load[uint32](r0 + 20)
+	vm.Store[uint32](r1+4, r2)
+	r2 = vm.Load[uint32](r0 + 16)
+	vm.Store[uint32](r1, r2)
+	r1 = vm.Load[uint32](r0 + 40)
+	vm.Store[uint32](r9+8, r1)
+	r1 = vm.Load[uint32](r0 + 44)
+	vm.Store[uint32](r9+12, r1)
+	r1 = vm.Load[uint32](r0 + 32)
+	vm.Store[uint32](r9, r1)
+	r1 = vm.Load[uint32](r0 + 36)
+	vm.Store[uint32](r9+4, r1)
+	r3 = vm.Load[uint8](r0 + 9)
+	r3 = uint64(uint32(r3) & 0x30)
+	r2 = 0x1
+	r1 = 0x1
+	if uint32(r3) == 0x30 {
+		goto L83
+	}
+	r1 = 0x0
+L83: // parse.h:65
+	r3 = vm.Load[uint8](r0 + 32)
+	if uint32(r3) == 0xff {
+		goto L86
+	}
+	r2 = 0x0
+L86: // parse.h:65
+	vm.Store[uint8](r0+25437, r2)
+	vm.Store[uint8](r0+25438, r1)
+	r6 = vm.Load[uint64](r6 + 24)
+	if uint32(r3) == 0xff {
+		goto L91
+	}
+	goto L642
+L91: // parse.h:91
+	r1 = c.Maps[15].Handle() // xr_groups
+	r2 = r9
+	r7 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L615
+	}
+L97: // process.h:119
+	vm.Store[uint64](r10-72, r9)
+	vm.Store[uint64](r10-88, r8)
+	r4 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r4 + 8)
+	vm.Store[uint64](r7+25360, r1)
+	r8 = 0x0
+	r1 = vm.Load[uint32](r4 + 64)
+	r6 = 0x0
+	r0 = r7
+	if uint32(r1) == 0x0 {
+		goto L595
+	}
+	r2 = r0
+	r2 = r2 + 0x8
+	vm.Store[uint64](r10-40, r2)
+	r2 = r0
+	r2 = r2 + 0x6370
+	vm.Store[uint64](r10-56, r2)
+	r6 = uint64(uint32(r1))
+	r9 = 0x0
+	r8 = 0x0
+	vm.Store[uint64](r10-16, r0)
+	goto L146
+L118: // process.h:89
+	if uint32(r6) < 0xc {
+		goto L125
+	}
+	r1 = uint64(uint32(r6))
+	r1 = uint64(uint32(r1) & 0x3)
+	if uint32(r1) != 0x0 {
+		goto L125
+	}
+	r1 = uint64(uint32(r5))
+	r1 = uint64(uint32(r1) ^ 0x23fc)
+	if uint32(r1) >= uint32(r6) {
+		goto L160
+	}
+L125: // process.h:89
+	r7 = 0x0
+	vm.Store[uint32](r10-4, r7)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L136
+	}
+L133: // process.h:90
+	r1 = vm.Load[uint64](r0 + 176)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+176, r1)
+L136: // process.h:123
+	r8 = uint64(uint32(r8) + uint32(r7))
+	r8 = uint64(uint32(r8) + 0x1)
+	r4 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint32](r4 + 68)
+	r9 = uint64(uint32(r8))
+	r9 = uint64(uint32(r9) * uint32(r1))
+	r6 = vm.Load[uint32](r4 + 64)
+	r0 = vm.Load[uint64](r10 - 16)
+	if uint32(r9) < uint32(r6) {
+		goto L146
+	}
+	goto L595
+L146: // process.h:124
+	r6 = uint64(uint32(r6) - uint32(r9))
+	r1 = vm.Load[uint32](r4 + 68)
+	if r6 < r1 {
+		goto L150
+	}
+	r6 = r1
+L150: // process.h:87
+	r1 = vm.Load[uint8](r0 + 25436)
+	r5 = 0x1c
+	if uint32(r1) == 0x0 {
+		goto L154
+	}
+	r5 = 0x30
+L154: // process.h:124
+	r1 = vm.Load[uint32](r4 + 72)
+	r6 = uint64(uint32(r6) - uint32(r1))
+	r7 = r6
+	if r7 < 0x2c {
+		goto L118
+	}
+	r7 = 0x2c
+	goto L118
+L160: // process.h:39
+	if uint32(r7) == 0x0 {
+		goto L174
+	}
+	vm.Store[uint64](r10-48, r5)
+	r1 = vm.Load[uint8](r0 + 25436)
+	r2 = 0x1c
+	if uint32(r1) == 0x0 {
+		goto L166
+	}
+	r2 = 0x30
+L166: // process.h:40
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = r1 + r2
+	r3 = vm.Load[uint64](r4)
+	r3 = r3 + r9
+	r2 = uint64(uint32(r7))
+	r0 = c.ProbeReadKernel(r1, r2, r3)
+	r0 = vm.Load[uint64](r10 - 16)
+	r5 = vm.Load[uint64](r10 - 48)
+L174: // process.h:40
+	vm.Store[uint64](r10-32, r8)
+	r1 = r5
+	if r1 < 0x3440 {
+		goto L178
+	}
+	r1 = 0x3440
+L178: // parse.h:176
+	r2 = vm.Load[uint64](r10 - 40)
+	r2 = r2 + r1
+	r1 = vm.Load[uint8](r2)
+	r1 = r1 << 4
+	r3 = c.Maps[12].Base() + 0 // .rodata
+	r3 = r3 + r1
+	r4 = vm.Load[uint64](r10 - 56)
+	r1 = 0x0
+	vm.Store[uint64](r4+104, r1)
+	vm.Store[uint64](r4+96, r1)
+	vm.Store[uint64](r4+88, r1)
+	vm.Store[uint64](r4+80, r1)
+	vm.Store[uint64](r4+72, r1)
+	vm.Store[uint64](r4+64, r1)
+	vm.Store[uint64](r4+56, r1)
+	vm.Store[uint64](r4+48, r1)
+	vm.Store[uint64](r4+40, r1)
+	vm.Store[uint64](r4+32, r1)
+	vm.Store[uint64](r4+24, r1)
+	vm.Store[uint64](r4+16, r1)
+	vm.Store[uint64](r4+8, r1)
+	vm.Store[uint64](r4, r1)
+	r1 = vm.Load[uint64](r3 + 8)
+	vm.Store[uint64](r4+8, r1)
+	r1 = vm.Load[uint64](r3)
+	vm.Store[uint64](r4, r1)
+	r1 = vm.Load[uint8](r2)
+	vm.Store[uint8](r0+25558, r1)
+	r8 = vm.Load[uint8](r2 + 1)
+	vm.Store[uint8](r0+25559, r8)
+	r1 = vm.Load[uint16](r2 + 2)
+	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
+	vm.Store[uint16](r0+25556, r1)
+	if r2 == c.Context {
+		r3 = c.DataEnd
+	} else {
+		r3 = vm.Load[uint32](r2 + 4)
+	}
+	r3 = uint64(uint32(r3) & 0xffffff00)
+	r3 = uint64(bits.ReverseBytes32(uint32(r3)))
+	vm.Store[uint32](r0+25496, r3)
+	r1 = vm.Load[uint8](r2 + 8)
+	r1 = uint64(uint32(r1) & 0x80)
+	vm.Store[uint8](r0+25560, r1)
+	r1 = vm.Load[uint32](r2 + 8)
+	r1 = uint64(uint32(r1) & 0xffffff00)
+	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
+	vm.Store[uint32](r0+25500, r1)
+	r4 = uint64(uint32(r8))
+	r4 = uint64(uint32(r4) & 0xf)
+	if uint32(r4) == 0x0 {
+		goto L239
+	}
+	r7 = 0x0
+	vm.Store[uint32](r10-4, r7)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = vm.Load[uint64](r10 - 32)
+	if r0 == 0x0 {
+		goto L136
+	}
+	r1 = vm.Load[uint64](r0 + 192)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+192, r1)
+	goto L136
+L239: // parse.h:192
+	vm.Store[uint64](r10-64, r3)
+	r3 = vm.Load[uint8](r0 + 25471)
+	r8 = uint64(uint32(r8) >> 4)
+	r8 = uint64(uint32(r8) & 0x3)
+	r8 = uint64(uint32(r8) + uint32(r3))
+	if uint32(r6) >= uint32(r8) {
+		goto L255
+	}
+	r7 = 0x0
+	vm.Store[uint32](r10-4, r7)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = vm.Load[uint64](r10 - 32)
+	if r0 == 0x0 {
+		goto L136
+	}
+	goto L133
+L255: // parse.h:196
+	vm.Store[uint64](r10-80, r1)
+	r1 = r5
+	r5 = uint64(uint32(r6))
+	r5 = uint64(uint32(r5) - uint32(r8))
+	vm.Store[uint32](r0+25536, r6)
+	vm.Store[uint32](r0+25544, r5)
+	vm.Store[uint32](r0+25532, r1)
+	vm.Store[uint64](r10-48, r1)
+	r5 = uint64(uint32(r1))
+	r5 = uint64(uint32(r5) + uint32(r3))
+	vm.Store[uint32](r0+25540, r5)
+	r5 = vm.Load[uint8](r0 + 25465)
+	if r5 == 0x0 {
+		goto L284
+	}
+	r0 = r2
+	r0 = r0 + r5
+	r5 = vm.Load[uint64](r0)
+	r5 = bits.ReverseBytes64(r5)
+	r1 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint64](r1+25472, r5)
+	r5 = vm.Load[uint32](r0 + 8)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	r1 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r1+25504, r5)
+	r5 = vm.Load[uint32](r0 + 12)
+	r0 = vm.Load[uint64](r10 - 16)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r0+25508, r5)
+	r4 = vm.Load[uint64](r10 - 64)
+	goto L337
+L284: // parse.h:150
+	r5 = vm.Load[uint8](r0 + 25466)
+	if r5 == 0x0 {
+		goto L309
+	}
+	r0 = r2
+	r0 = r0 + r5
+	r5 = vm.Load[uint64](r0)
+	r5 = bits.ReverseBytes64(r5)
+	r1 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint64](r1+25472, r5)
+	r5 = vm.Load[uint32](r0 + 8)
+	r1 = vm.Load[uint64](r10 - 16)
+	r4 = 0x8
+	vm.Store[uint32](r1+25508, r4)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	r1 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r1+25504, r5)
+	r5 = vm.Load[uint64](r0 + 12)
+	r5 = bits.ReverseBytes64(r5)
+	r1 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint64](r1+25480, r5)
+	r5 = vm.Load[uint64](r0 + 20)
+	r0 = vm.Load[uint64](r10 - 16)
+	r5 = bits.ReverseBytes64(r5)
+	vm.Store[uint64](r0+25488, r5)
+	r4 = vm.Load[uint64](r10 - 64)
+	goto L337
+L309: // parse.h:156
+	r5 = vm.Load[uint8](r0 + 25467)
+	if r5 == 0x0 {
+		goto L323
+	}
+	r0 = r2
+	r0 = r0 + r5
+	r5 = vm.Load[uint8](r0)
+	r1 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint8](r1+25561, r5)
+	if r0 == c.Context {
+		r5 = c.Data
+	} else {
+		r5 = vm.Load[uint32](r0)
+	}
+	r0 = vm.Load[uint64](r10 - 16)
+	r5 = uint64(uint32(r5) & 0xffffff00)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r0+25528, r5)
+	r4 = vm.Load[uint64](r10 - 64)
+	goto L337
+L323: // parse.h:159
+	r5 = vm.Load[uint8](r0 + 25463)
+	r4 = vm.Load[uint64](r10 - 64)
+	if r5 == 0x0 {
+		goto L337
+	}
+	r0 = r2
+	r0 = r0 + r5
+	if r0 == c.Context {
+		r5 = c.Data
+	} else {
+		r5 = vm.Load[uint32](r0)
+	}
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	r1 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r1+25520, r5)
+	if r0 == c.Context {
+		r5 = c.DataEnd
+	} else {
+		r5 = vm.Load[uint32](r0 + 4)
+	}
+	r0 = vm.Load[uint64](r10 - 16)
+	r5 = uint64(uint32(r5) & 0xffffff00)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r0+25524, r5)
+L337: // parse.h:161
+	r1 = r0
+	r0 = vm.Load[uint8](r1 + 25469)
+	r5 = vm.Load[uint8](r1 + 25470)
+	r5 = uint64(uint32(r5) | uint32(r0))
+	r0 = uint64(uint32(r5))
+	r0 = uint64(uint32(r0) & 0xff)
+	if uint32(r0) == 0x0 {
+		goto L350
+	}
+	r5 = r5 & 0xff
+	r0 = r2
+	r0 = r0 + r5
+	if r0 == c.Context {
+		r5 = c.Data
+	} else {
+		r5 = vm.Load[uint32](r0)
+	}
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r1+25512, r5)
+L350: // parse.h:165
+	r5 = vm.Load[uint8](r1 + 25462)
+	if r5 == 0x0 {
+		goto L359
+	}
+	r0 = r2
+	r0 = r0 + r5
+	if r0 == c.Context {
+		r5 = c.Data
+	} else {
+		r5 = vm.Load[uint32](r0)
+	}
+	r1 = vm.Load[uint64](r10 - 16)
+	r5 = uint64(uint32(r5) & 0xffffff00)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r1+25516, r5)
+L359: // parse.h:167
+	r5 = vm.Load[uint8](r1 + 25464)
+	if r5 == 0x0 {
+		goto L366
+	}
+	r0 = r2
+	r0 = r0 + r5
+	r5 = vm.Load[uint8](r0 + 3)
+	r1 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint8](r1+25562, r5)
+L366: // parse.h:169
+	r5 = vm.Load[uint8](r1 + 25468)
+	if r5 == 0x0 {
+		goto L372
+	}
+	r2 = r2 + r5
+	r2 = vm.Load[uint64](r2)
+	r2 = bits.ReverseBytes64(r2)
+	vm.Store[uint64](r1+25480, r2)
+L372: // process.h:96
+	if uint32(r6) == uint32(r8) {
+		goto L494
+	}
+	r0 = uint64(uint32(r3))
+	r1 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint8](r1)
+	r3 = uint64(uint32(r2))
+	r3 = uint64(uint32(r3) + 0xffffffff)
+	if uint32(r3) < 0x2 {
+		goto L444
+	}
+	r5 = vm.Load[uint64](r10 - 48)
+	if uint32(r2) == 0x9 {
+		goto L382
+	}
+	goto L475
+L382: // process.h:78
+	r2 = uint64(uint32(r9))
+	r2 = uint64(uint32(r2) + uint32(r0))
+	r1 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r1+25548, r2)
+	r2 = 0x0
+	r3 = vm.Load[uint8](r1 + 25457)
+	if uint32(r3) != 0x0 {
+		goto L441
+	}
+	r1 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint8](r1 + 25458)
+	if uint32(r3) != 0x0 {
+		goto L441
+	}
+	r1 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint8](r1 + 25560)
+	if uint32(r3) != 0x0 {
+		goto L441
+	}
+	r4 = vm.Load[uint64](r10 - 24)
+	r3 = vm.Load[uint32](r4 + 68)
+	r0 = uint64(uint32(r3))
+	r0 = uint64(uint32(r0) + uint32(r9))
+	r0 = uint64(uint32(r0) + uint32(r3))
+	r8 = vm.Load[uint32](r4 + 64)
+	if uint32(r0) > uint32(r8) {
+		goto L441
+	}
+	r4 = vm.Load[uint64](r10 - 40)
+	r4 = r4 + r5
+	r1 = vm.Load[uint64](r10 - 80)
+	r1 = uint64(uint32(r1) + 0x1)
+	vm.Store[uint64](r10-80, r1)
+	r0 = uint64(uint32(r3))
+	r0 = uint64(uint32(r0) << 1)
+	vm.Store[uint64](r10-104, r4)
+	r1 = vm.Load[uint64](r4)
+	vm.Store[uint64](r10-64, r1)
+	r4 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r4)
+	vm.Store[uint64](r10-96, r1)
+L415: // process.h:54
+	r7 = uint64(uint32(r3))
+	r7 = uint64(uint32(r7) + uint32(r9))
+	r5 = vm.Load[uint64](r10 - 96)
+	r5 = r5 + r7
+	r7 = vm.Load[uint64](r5)
+	r1 = vm.Load[uint64](r10 - 64)
+	if r7 != r1 {
+		goto L441
+	}
+	r1 = vm.Load[uint64](r10 - 80)
+	r7 = uint64(uint32(r1))
+	r7 = uint64(uint32(r7) + uint32(r2))
+	r7 = uint64(uint32(r7) & 0xffffff)
+	r4 = vm.Load[uint32](r5 + 8)
+	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
+	if uint32(r4) != uint32(r7) {
+		goto L441
+	}
+	r1 = vm.Load[uint64](r10 - 16)
+	r4 = vm.Load[uint8](r1 + 25462)
+	if uint32(r4) == 0x0 {
+		goto L436
+	}
+	r1 = vm.Load[uint64](r10 - 104)
+	r4 = vm.Load[uint32](r1 + 12)
+	r5 = vm.Load[uint32](r5 + 12)
+	if uint32(r5) != uint32(r4) {
+		goto L441
+	}
+L436: // process.h:53
+	r9 = uint64(uint32(r9) + uint32(r3))
+	r2 = uint64(uint32(r2) + 0x1)
+	r4 = uint64(uint32(r0))
+	r4 = uint64(uint32(r4) + uint32(r9))
+	if uint32(r4) <= uint32(r8) {
+		goto L415
+	}
+L441: // process.h:53
+	r1 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r1+25552, r2)
+	goto L494
+L444: // process.h:70
+	r1 = uint64(uint32(r4))
+	r1 = uint64(uint32(r1) >> 14)
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[8].Handle() // xr_qps
+	r8 = r4
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L475
+	}
+	r8 = uint64(uint32(r8) & 0x3fff)
+	vm.Store[uint32](r10-4, r8)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L475
+	}
+	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint8](r1 + 25463)
+	if uint32(r1) != 0x0 {
+		goto L475
+	}
+	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint32](r1 + 25500)
+	r2 = vm.Load[uint32](r0 + 264)
+	vm.Store[uint64](r10-80, r1)
+	if uint32(r1) != uint32(r2) {
+		goto L475
+	}
+	r2 = vm.Load[uint32](r0 + 348)
+	if uint32(r2) != 0x0 {
+		goto L475
+	}
+	r1 = vm.Load[uint64](r10 - 16)
+	r0 = vm.Load[uint8](r1 + 25471)
+	r5 = vm.Load[uint32](r1 + 25532)
+	goto L382
+L475: // process.h:48
+	r1 = vm.Load[uint64](r10 - 16)
+	if uint32(r6) <= uint32(r7) {
+		goto L494
+	}
+	r1 = vm.Load[uint8](r1 + 25436)
+	r2 = 0x1c
+	if uint32(r1) == 0x0 {
+		goto L481
+	}
+	r2 = 0x30
+L481: // process.h:40
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = r1 + r2
+	r2 = uint64(uint32(r6))
+	r2 = uint64(uint32(r2) - uint32(r7))
+	r3 = vm.Load[uint64](r10 - 24)
+	r3 = vm.Load[uint64](r3)
+	r3 = r3 + r9
+	r7 = r7 << 32
+	r7 = r7 >> 32
+	r1 = r1 + r7
+	r3 = r3 + r7
+	r0 = c.ProbeReadKernel(r1, r2, r3)
+	r1 = vm.Load[uint64](r10 - 16)
+L494: // process.h:98
+	r2 = vm.Load[uint8](r1 + 25463)
+	r4 = vm.Load[uint64](r10 - 72)
+	r8 = vm.Load[uint64](r10 - 32)
+	if uint32(r2) == 0x0 {
+		goto L538
+	}
+	r5 = vm.Load[uint64](r10 - 48)
+	r5 = uint64(uint32(r5) + uint32(r6))
+	r2 = vm.Load[uint8](r1 + 25436)
+	if uint32(r2) == 0x0 {
+		goto L507
+	}
+	r5 = uint64(uint32(r5) + 0xffffffdc)
+	r5 = uint64(bits.ReverseBytes16(uint16(r5)))
+	vm.Store[uint16](r1+12, r5)
+	vm.Store[uint16](r1+52, r5)
+	goto L538
+L507: // parse.h:114
+	r2 = 0x0
+	vm.Store[uint16](r1+18, r2)
+	r2 = uint64(uint32(r5))
+	r2 = uint64(uint32(r2) + 0x4)
+	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
+	vm.Store[uint16](r1+10, r2)
+	r2 = vm.Load[uint32](r1 + 8)
+	r3 = vm.Load[uint32](r1 + 12)
+	r3 = r3 + r2
+	r2 = vm.Load[uint32](r1 + 16)
+	r3 = r3 + r2
+	r2 = vm.Load[uint32](r1 + 20)
+	r3 = r3 + r2
+	r2 = vm.Load[uint32](r1 + 24)
+	r3 = r3 + r2
+	r5 = uint64(uint32(r5) + 0xfffffff0)
+	r5 = uint64(bits.ReverseBytes16(uint16(r5)))
+	vm.Store[uint16](r1+32, r5)
+	r2 = r3
+	r2 = r2 & 0xffff
+	r3 = r3 >> 16
+	r3 = r3 + r2
+	r2 = uint64(uint32(r3))
+	r2 = uint64(uint32(r2) & 0xffff)
+	r3 = r3 >> 16
+	r3 = uint64(uint32(r3) + uint32(r2))
+	r2 = uint64(uint32(r3))
+	r2 = uint64(uint32(r2) >> 16)
+	r2 = uint64(uint32(r2) + uint32(r3))
+	r2 = uint64(uint32(r2) ^ 0xffffffff)
+	vm.Store[uint16](r1+18, r2)
+L538: // process.h:101
+	r2 = 0x0
+	vm.Store[uint64](r1+25416, r2)
+	r7 = vm.Load[uint32](r1 + 25552)
+	r2 = vm.Load[uint8](r1 + 25437)
+	if uint32(r2) == 0x0 {
+		goto L564
+	}
+	r1 = c.Maps[15].Handle() // xr_groups
+	r2 = r4
+	r0 = c.MapLookupElem(r1, r2)
+	vm.Store[uint64](r10-48, r0)
+	if r0 == 0x0 {
+		goto L552
+	}
+	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint32](r1 + 25496)
+	if uint32(r1) == 0xffffff {
+		goto L567
+	}
+L552: // deliver.h:247
+	r1 = 0x0
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L136
+	}
+	r1 = vm.Load[uint64](r0 + 200)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+200, r1)
+	goto L136
+L564: // process.h:105
+	r2 = vm.Load[uint32](r1 + 25496)
+	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	goto L136
+L567: // deliver.h:249
+	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint8](r1 + 25463)
+	if uint32(r1) == 0x0 {
+		goto L583
+	}
+	r9 = 0x0
+	r6 = vm.Load[uint64](r10 - 48)
+	r6 = r6 + 0x4
+L573: // deliver.h:251
+	r1 = vm.Load[uint64](r10 - 48)
+	if r1 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r1)
+	}
+	if r9 >= r1 {
+		goto L136
+	}
+	if r6 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r6)
+	}
+	r1 = vm.Load[uint64](r10 - 16)
+	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r6 = r6 + 0x4
+	r9 = r9 + 0x1
+	if r9 == 0x40 {
+		goto L136
+	}
+	goto L573
+L583: // deliver.h:251
+	r1 = 0x0
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L136
+	}
+	r1 = vm.Load[uint64](r0 + 216)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+216, r1)
+	goto L136
+L595: // deliver.h:250
+	r3 = vm.Load[uint64](r10 - 88)
+	r1 = vm.Load[uint64](r3)
+	r1 = r1 + r8
+	vm.Store[uint64](r3, r1)
+	r2 = vm.Load[uint8](r0 + 25436)
+	r1 = 0x2e
+	if uint32(r2) == 0x0 {
+		goto L603
+	}
+	r1 = 0x42
+L603: // process.h:128
+	r2 = vm.Load[uint32](r4 + 72)
+	r1 = uint64(uint32(r1) - uint32(r2))
+	r1 = uint64(uint32(r1) * uint32(r8))
+	r1 = uint64(uint32(r1) + uint32(r6))
+	r2 = vm.Load[uint64](r3 + 8)
+	r2 = r2 + r1
+	vm.Store[uint64](r3+8, r2)
+	r1 = vm.Load[uint8](r0 + 25438)
+	if uint32(r1) == 0x0 {
+		goto L615
+	}
+	r1 = vm.Load[uint64](r3 + 56)
+	r1 = r1 + r8
+	vm.Store[uint64](r3+56, r1)
+L615: // process.h:132
+	r0 = 0x0
+	return
+L617: // process.h:132
+	r1 = 0xffff0000
+	vm.Store[uint32](r0+25376, r1)
+	vm.Store[uint32](r0+25392, r1)
+	r1 = vm.Load[uint32](r0 + 20)
+	vm.Store[uint32](r0+25380, r1)
+	r4 = vm.Load[uint8](r0 + 9)
+	r4 = uint64(uint32(r4) & 0x3)
+	r2 = 0x0
+	r1 = 0x1
+	r3 = 0x1
+	if uint32(r4) == 0x3 {
+		goto L629
+	}
+	r3 = 0x0
+L629: // parse.h:71
+	vm.Store[uint8](r0+25438, r3)
+	vm.Store[uint32](r0+25368, r2)
+	vm.Store[uint32](r0+25372, r2)
+	vm.Store[uint32](r0+25388, r2)
+	vm.Store[uint32](r0+25384, r2)
+	r2 = vm.Load[uint32](r0 + 24)
+	vm.Store[uint32](r0+25396, r2)
+	r2 = uint64(uint32(r2) & 0xf0)
+	if uint32(r2) == 0xe0 {
+		goto L639
+	}
+	r1 = 0x0
+L639: // parse.h:70
+	vm.Store[uint8](r0+25437, r1)
+	r6 = vm.Load[uint64](r6 + 24)
+	if uint32(r2) == 0xe0 {
+		goto L91
+	}
+L642: // parse.h:92
+	r1 = vm.Load[uint64](r0 + 25328)
+	r7 = r0
+	if r1 != r6 {
+		goto L657
+	}
+	r1 = vm.Load[uint32](r7 + 25384)
+	r2 = vm.Load[uint32](r7 + 25336)
+	if uint32(r2) != uint32(r1) {
+		goto L657
+	}
+	r1 = vm.Load[uint32](r7 + 25388)
+	r2 = vm.Load[uint32](r7 + 25340)
+	if uint32(r2) != uint32(r1) {
+		goto L657
+	}
+	r1 = vm.Load[uint32](r7 + 25392)
+	r2 = vm.Load[uint32](r7 + 25344)
+	if uint32(r2) != uint32(r1) {
+		goto L657
+	}
+	r1 = vm.Load[uint32](r7 + 25396)
+	r2 = vm.Load[uint32](r7 + 25348)
+	if uint32(r2) == uint32(r1) {
+		goto L97
+	}
+L657: // parse.h:92
+	r1 = 0x0
+	r1 = vm.Swap[uint32](r7+25308, r1)
+	r1 = c.Maps[16].Handle() // xr_addresses
+	r2 = r9
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L615
+	}
+	if r0 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r0)
+	}
+	vm.Store[uint64](r7+25328, r6)
+	r2 = vm.Load[uint32](r9 + 8)
+	r3 = vm.Load[uint32](r9 + 12)
+	if r9 == c.Context {
+		r4 = c.Data
+	} else {
+		r4 = vm.Load[uint32](r9)
+	}
+	if r9 == c.Context {
+		r5 = c.DataEnd
+	} else {
+		r5 = vm.Load[uint32](r9 + 4)
+	}
+	vm.Store[uint32](r7+25352, r1)
+	vm.Store[uint32](r7+25340, r5)
+	vm.Store[uint32](r7+25336, r4)
+	vm.Store[uint32](r7+25348, r3)
+	vm.Store[uint32](r7+25344, r2)
+	goto L97
 }
 
 //go:norace
@@ -14197,7 +15201,7 @@ func bpf_xroce_receive(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	vm.Store[uint32](r10-12, r4)
 	r9 = 0x12
-L21: // packet.h:231
+L21: // packet.h:235
 	r4 = vm.Load[uint16](r3 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
@@ -14263,13 +15267,13 @@ L51: // xdp.h:37
 	r2 = r1
 	r2 = r2 + 0x56
 	if r2 <= r7 {
-		goto L1435
+		goto L1436
 	}
 	r7 = r7 - r1
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
 	if r0 <= r7 {
-		goto L1435
+		goto L1436
 	}
 L62: // xdp.h:37
 	r3 = r10
@@ -14280,7 +15284,7 @@ L62: // xdp.h:37
 	r9 = uint64(uint32(r0))
 	r8 = 0x2
 	if uint32(r9) == 0x0 {
-		goto L1435
+		goto L1436
 	}
 L70: // xdp.h:211
 	r1 = 0x0
@@ -14301,12 +15305,12 @@ L70: // xdp.h:211
 		goto L85
 	}
 	r1 = 0x0
-L85: // packet.h:175
+L85: // packet.h:179
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L100
 	}
-L87: // packet.h:175
+L87: // packet.h:179
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -14315,13 +15319,13 @@ L87: // packet.h:175
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1435
+		goto L1436
 	}
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
-	goto L1435
-L100: // packet.h:177
+	goto L1436
+L100: // packet.h:181
 	vm.Store[uint64](r10-32, r3)
 	vm.Store[uint64](r10-24, r2)
 	r2 = uint64(uint32(r9))
@@ -14419,7 +15423,7 @@ L150: // xdp.h:62
 L157: // xdp.h:62
 	r8 = 0x2
 	if int64(r7) < 1 {
-		goto L1432
+		goto L1433
 	}
 	r3 = vm.Load[uint64](r10 - 32)
 	r3 = r3 + 0x8
@@ -14428,12 +15432,12 @@ L157: // xdp.h:62
 	r4 = uint64(uint32(r7))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1432
+		goto L1433
 	}
 L166: // xdp.h:63
 	r8 = 0x2
 	if uint32(r7) == 0x0 {
-		goto L1432
+		goto L1433
 	}
 	r1 = 0x0
 	r4 = vm.Load[uint64](r10 - 24)
@@ -14486,7 +15490,7 @@ L177: // parse.h:57
 L209: // parse.h:65
 	r2 = 0xcf
 	goto L233
-L211: // packet.h:231
+L211: // packet.h:235
 	r3 = vm.Load[uint16](r4 + 10)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	if r2 == r1 {
@@ -14561,10 +15565,10 @@ L243: // parse.h:70
 	}
 	r3 = r3 - r1
 	if r9 == 0x0 {
-		goto L1432
+		goto L1433
 	}
 	if r0 == 0x0 {
-		goto L1432
+		goto L1433
 	}
 	vm.Store[uint64](r10-104, r3)
 	r7 = r9
@@ -14664,10 +15668,10 @@ L326: // parse.h:92
 	r1 = vm.Load[uint64](r10 - 88)
 	r1 = vm.Load[uint32](r1 + 20)
 	if uint32(r1) == 0x0 {
-		goto L1432
+		goto L1433
 	}
 	goto L475
-L340: // packet.h:231
+L340: // packet.h:235
 	r1 = vm.Load[uint16](r4 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 L342: // responder.h:50
@@ -14692,10 +15696,10 @@ L345: // responder.h:50
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
 	r2 = uint64(uint32(r2) + 0x28)
 	goto L360
-L358: // packet.h:231
+L358: // packet.h:235
 	r2 = vm.Load[uint16](r4 + 10)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-L360: // packet.h:231
+L360: // packet.h:235
 	r1 = r4
 	r4 = 0x28
 	r5 = 0x34
@@ -14748,12 +15752,12 @@ L395: // parse.h:130
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1432
+		goto L1433
 	}
 	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+168, r1)
-	goto L1432
+	goto L1433
 L408: // parse.h:131
 	r3 = r7
 	r3 = r3 + r5
@@ -14791,13 +15795,13 @@ L424: // parse.h:134
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1432
+		goto L1433
 	}
 L433: // parse.h:136
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L1432
+	goto L1433
 L437: // parse.h:96
 	if r0 == c.Context {
 		r1 = c.Data
@@ -14861,15 +15865,15 @@ L467: // xdp.h:184
 L473: // xdp.h:180
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1432
+		goto L1433
 	}
 L475: // xdp.h:180
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) == 0x0 {
-		goto L1432
+		goto L1433
 	}
-	goto L1428
+	goto L1429
 L479: // xdp.h:181
 	r1 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r1+25404, r2)
@@ -15091,12 +16095,12 @@ L641: // icrc.h:15
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1432
+		goto L1433
 	}
 	r1 = vm.Load[uint64](r0 + 184)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+184, r1)
-	goto L1432
+	goto L1433
 L665: // responder.h:53
 	r1 = vm.Load[uint8](r5 + 25438)
 	if uint32(r1) == 0x0 {
@@ -15127,6 +16131,7 @@ L678: // parse.h:176
 	r3 = c.Maps[12].Base() + 0 // .rodata
 	r3 = r3 + r4
 	r4 = 0x0
+	vm.Store[uint64](r5+25560, r4)
 	vm.Store[uint64](r5+25552, r4)
 	vm.Store[uint64](r5+25544, r4)
 	vm.Store[uint64](r5+25536, r4)
@@ -15145,12 +16150,12 @@ L678: // parse.h:176
 	r3 = vm.Load[uint64](r3 + 8)
 	vm.Store[uint64](r5+25464, r3)
 	r3 = vm.Load[uint8](r9)
-	vm.Store[uint8](r5+25550, r3)
+	vm.Store[uint8](r5+25558, r3)
 	r3 = vm.Load[uint8](r9 + 1)
-	vm.Store[uint8](r5+25551, r3)
+	vm.Store[uint8](r5+25559, r3)
 	r4 = vm.Load[uint16](r9 + 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	vm.Store[uint16](r5+25548, r4)
+	vm.Store[uint16](r5+25556, r4)
 	if r9 == c.Context {
 		r4 = c.DataEnd
 	} else {
@@ -15161,7 +16166,7 @@ L678: // parse.h:176
 	vm.Store[uint32](r5+25496, r4)
 	r4 = vm.Load[uint8](r9 + 8)
 	r4 = uint64(uint32(r4) & 0x80)
-	vm.Store[uint8](r5+25552, r4)
+	vm.Store[uint8](r5+25560, r4)
 	r4 = vm.Load[uint32](r9 + 8)
 	r4 = uint64(uint32(r4) & 0xffffff00)
 	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
@@ -15169,7 +16174,7 @@ L678: // parse.h:176
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0xf)
 	if uint32(r4) == 0x0 {
-		goto L737
+		goto L738
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -15179,13 +16184,13 @@ L678: // parse.h:176
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1432
+		goto L1433
 	}
 	r1 = vm.Load[uint64](r0 + 192)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+192, r1)
-	goto L1432
-L737: // responder.h:56
+	goto L1433
+L738: // responder.h:56
 	r2 = uint64(uint32(r2) - uint32(r1))
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	r4 = vm.Load[uint64](r10 - 24)
@@ -15194,7 +16199,7 @@ L737: // responder.h:56
 	r3 = uint64(uint32(r3) & 0x3)
 	r3 = uint64(uint32(r3) + uint32(r4))
 	if uint32(r2) >= uint32(r3) {
-		goto L755
+		goto L756
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -15204,10 +16209,10 @@ L737: // responder.h:56
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1432
+		goto L1433
 	}
 	goto L433
-L755: // parse.h:196
+L756: // parse.h:196
 	r5 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r5+25536, r2)
 	r2 = uint64(uint32(r2) - uint32(r3))
@@ -15218,7 +16223,7 @@ L755: // parse.h:196
 	vm.Store[uint32](r4+25540, r1)
 	r1 = vm.Load[uint8](r4 + 25465)
 	if r1 == 0x0 {
-		goto L777
+		goto L778
 	}
 	r2 = r9
 	r2 = r2 + r1
@@ -15231,11 +16236,11 @@ L755: // parse.h:196
 	r1 = vm.Load[uint32](r2 + 12)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25508, r1)
-	goto L822
-L777: // parse.h:150
+	goto L823
+L778: // parse.h:150
 	r1 = vm.Load[uint8](r4 + 25466)
 	if r1 == 0x0 {
-		goto L797
+		goto L798
 	}
 	r2 = r9
 	r2 = r2 + r1
@@ -15254,18 +16259,18 @@ L777: // parse.h:150
 	r1 = vm.Load[uint64](r2 + 20)
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r4+25488, r1)
-	goto L822
-L797: // parse.h:156
+	goto L823
+L798: // parse.h:156
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 25467)
 	if r1 == 0x0 {
-		goto L810
+		goto L811
 	}
 	r2 = r9
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2)
 	r4 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint8](r4+25553, r1)
+	vm.Store[uint8](r4+25561, r1)
 	if r2 == c.Context {
 		r1 = c.Data
 	} else {
@@ -15274,12 +16279,12 @@ L797: // parse.h:156
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25528, r1)
-	goto L822
-L810: // parse.h:159
+	goto L823
+L811: // parse.h:159
 	r4 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r4 + 25463)
 	if r1 == 0x0 {
-		goto L822
+		goto L823
 	}
 	r2 = r9
 	r2 = r2 + r1
@@ -15298,14 +16303,14 @@ L810: // parse.h:159
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25524, r1)
-L822: // parse.h:163
+L823: // parse.h:163
 	r2 = vm.Load[uint8](r4 + 25469)
 	r1 = vm.Load[uint8](r4 + 25470)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) == 0x0 {
-		goto L834
+		goto L835
 	}
 	r1 = r1 & 0xff
 	r2 = r9
@@ -15317,10 +16322,10 @@ L822: // parse.h:163
 	}
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25512, r1)
-L834: // parse.h:165
+L835: // parse.h:165
 	r1 = vm.Load[uint8](r4 + 25462)
 	if r1 == 0x0 {
-		goto L842
+		goto L843
 	}
 	r2 = r9
 	r2 = r2 + r1
@@ -15332,29 +16337,29 @@ L834: // parse.h:165
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25516, r1)
-L842: // parse.h:167
+L843: // parse.h:167
 	r1 = vm.Load[uint8](r4 + 25464)
 	if r1 == 0x0 {
-		goto L848
+		goto L849
 	}
 	r2 = r9
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2 + 3)
-	vm.Store[uint8](r4+25554, r1)
-L848: // parse.h:169
+	vm.Store[uint8](r4+25562, r1)
+L849: // parse.h:169
 	r1 = vm.Load[uint8](r4 + 25468)
 	if r1 == 0x0 {
-		goto L854
+		goto L855
 	}
 	r9 = r9 + r1
 	r1 = vm.Load[uint64](r9)
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r4+25480, r1)
-L854: // xdp.h:188
+L855: // xdp.h:188
 	r1 = vm.Load[uint8](r4 + 25438)
 	r3 = vm.Load[uint64](r10 - 32)
 	if uint32(r1) == 0x0 {
-		goto L866
+		goto L867
 	}
 	r1 = vm.Load[uint64](r10 - 64)
 	r1 = r1 << 48
@@ -15365,14 +16370,14 @@ L854: // xdp.h:188
 	r4 = 0x6
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	r4 = vm.Load[uint64](r10 - 24)
-L866: // xdp.h:98
+L867: // xdp.h:98
 	r1 = vm.Load[uint8](r4 + 25435)
 	r2 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L870
+		goto L871
 	}
 	r2 = 0x0
-L870: // xdp.h:98
+L871: // xdp.h:98
 	r3 = vm.Load[uint32](r10 - 48)
 	r5 = vm.Load[uint32](r10 - 96)
 	r5 = uint64(uint32(r5) + uint32(r3))
@@ -15380,7 +16385,7 @@ L870: // xdp.h:98
 	vm.Store[uint32](r10-96, r5)
 	r2 = vm.Load[uint64](r10 - 88)
 	if uint32(r1) != 0x0 {
-		goto L879
+		goto L880
 	}
 	if r2 == c.Context {
 		r1 = c.DataEnd
@@ -15388,19 +16393,19 @@ L870: // xdp.h:98
 		r1 = vm.Load[uint32](r2 + 4)
 	}
 	if uint32(r1) == 0x0 {
-		goto L997
+		goto L998
 	}
-L879: // xdp.h:101
+L880: // xdp.h:101
 	vm.Store[uint32](r4+25408, r5)
 	if int32(r5) > 529 {
-		goto L997
+		goto L998
 	}
 	r8 = vm.Load[uint64](r10 - 32)
 	r8 = r8 + 0x6370
 	r9 = 0x0
 	r1 = vm.Load[uint8](r8)
 	if uint32(r1) > 0x8 {
-		goto L958
+		goto L959
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r7 = vm.Load[uint32](r1 + 25496)
@@ -15412,7 +16417,7 @@ L879: // xdp.h:101
 	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L958
+		goto L959
 	}
 	r7 = uint64(uint32(r7) & 0x3fff)
 	vm.Store[uint32](r10-8, r7)
@@ -15422,29 +16427,29 @@ L879: // xdp.h:101
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
 	if r7 == 0x0 {
-		goto L958
+		goto L959
 	}
 	r1 = vm.Load[uint8](r7 + 46)
 	r1 = uint64(uint32(r1) | 0x2)
 	if uint32(r1) == 0x3 {
-		goto L958
+		goto L959
 	}
 	r9 = 0x212
 	r1 = vm.Load[uint32](r7 + 348)
 	if uint32(r1) != 0x0 {
-		goto L958
+		goto L959
 	}
 	r2 = vm.Load[uint8](r8)
 	if uint32(r2) == 0x3 {
-		goto L917
+		goto L918
 	}
 	if uint32(r2) != 0x8 {
-		goto L930
+		goto L931
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r0 = bpf_bundle_response_length(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	goto L926
-L917: // room.h:85
+	goto L927
+L918: // room.h:85
 	r1 = 0x10
 	r2 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r2 + 25508)
@@ -15453,65 +16458,65 @@ L917: // room.h:85
 	r0 = uint64(uint32(r0) & 0xfffffffc)
 	r0 = uint64(uint32(r0) + 0x10)
 	if uint32(r2) < 0x101 {
-		goto L926
+		goto L927
 	}
-	goto L934
-L926: // room.h:22
+	goto L935
+L927: // room.h:22
 	r2 = r0
 	r1 = uint64(uint32(r2))
 	if uint32(r2) > 0x17 {
-		goto L940
+		goto L941
 	}
-	goto L934
-L930: // room.h:88
+	goto L935
+L931: // room.h:88
 	r0 = 0x18
 	if uint32(r2) == 0x5 {
-		goto L940
+		goto L941
 	}
 	r1 = 0x10
 	if uint32(r2) == 0x4 {
-		goto L940
+		goto L941
 	}
-L934: // room.h:88
+L935: // room.h:88
 	r2 = vm.Load[uint32](r7 + 264)
 	r3 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint32](r3 + 25500)
 	r0 = uint64(uint32(r1))
 	if uint32(r3) == uint32(r2) {
-		goto L940
+		goto L941
 	}
 	r0 = 0x18
-L940: // room.h:88
+L941: // room.h:88
 	r1 = 0x12
 	r2 = vm.Load[uint8](r7 + 130)
 	if uint32(r2) != 0x0 {
-		goto L947
+		goto L948
 	}
 	r2 = vm.Load[uint8](r7 + 202)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L947
+		goto L948
 	}
 	r1 = 0x12
-L947: // room.h:91
+L948: // room.h:91
 	r2 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint8](r2 + 25436)
 	r2 = 0x1c
 	if uint32(r3) == 0x0 {
-		goto L952
+		goto L953
 	}
 	r2 = 0x30
-L952: // room.h:91
+L953: // room.h:91
 	r0 = uint64(uint32(r0) + uint32(r2))
 	r0 = uint64(uint32(r0) + 0x4)
 	r9 = r0
 	if r0 < 0x200 {
-		goto L957
+		goto L958
 	}
 	r9 = 0x200
-L957: // room.h:91
+L958: // room.h:91
 	r9 = uint64(uint32(r9) + uint32(r1))
-L958: // xdp.h:102
+L959: // xdp.h:102
 	r1 = vm.Load[uint32](r10 - 96)
 	r3 = r9
 	r3 = uint64(uint32(r3) - uint32(r1))
@@ -15519,27 +16524,27 @@ L958: // xdp.h:102
 	r2 = vm.Load[uint64](r10 - 88)
 	r9 = r3
 	if int32(r3) < 1 {
-		goto L997
+		goto L998
 	}
 	r1 = 0x0
 	vm.Store[uint8](r4+25434, r1)
 	r8 = 0xe
 	if uint32(r9) < 0xe {
-		goto L972
+		goto L973
 	}
 	r8 = r9
 	if r8 < 0xd8 {
-		goto L972
+		goto L973
 	}
 	r8 = 0xd8
-L972: // xdp.h:84
+L973: // xdp.h:84
 	r1 = r6
 	r7 = r9
 	r2 = uint64(uint32(r7))
 	r0 = c.XdpAdjustTail(r1, r2)
 	r1 = uint64(uint32(r7))
 	if r0 == 0x0 {
-		goto L992
+		goto L993
 	}
 	r2 = uint64(uint32(r8))
 	r2 = uint64(-uint32(r2))
@@ -15547,10 +16552,10 @@ L972: // xdp.h:84
 	r0 = c.XdpAdjustHead(r1, r2)
 	r1 = 0x0
 	if r0 != 0x0 {
-		goto L992
+		goto L993
 	}
 	if int32(r9) <= int32(r8) {
-		goto L991
+		goto L992
 	}
 	r2 = uint64(uint32(r9))
 	r2 = uint64(uint32(r2) - uint32(r8))
@@ -15558,17 +16563,17 @@ L972: // xdp.h:84
 	r0 = c.XdpAdjustTail(r1, r2)
 	r1 = uint64(uint32(r9))
 	if r0 == 0x0 {
-		goto L992
+		goto L993
 	}
-L991: // xdp.h:88
-	r1 = uint64(uint32(r8))
 L992: // xdp.h:88
+	r1 = uint64(uint32(r8))
+L993: // xdp.h:88
 	r4 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r4 + 25408)
 	r2 = uint64(uint32(r2) + uint32(r1))
 	vm.Store[uint32](r4+25408, r2)
 	r2 = vm.Load[uint64](r10 - 88)
-L997: // responder.h:62
+L998: // responder.h:62
 	r1 = vm.Load[uint64](r2 + 8)
 	vm.Store[uint64](r4+25360, r1)
 	r1 = 0x0
@@ -15576,21 +16581,21 @@ L997: // responder.h:62
 	vm.Store[uint32](r4+25296, r1)
 	r1 = vm.Load[uint8](r4 + 25437)
 	if uint32(r1) == 0x0 {
-		goto L1025
+		goto L1026
 	}
 	r1 = c.Maps[15].Handle() // xr_groups
 	r2 = vm.Load[uint64](r10 - 56)
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
 	if r9 == 0x0 {
-		goto L1013
+		goto L1014
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint32](r1 + 25496)
 	if uint32(r1) == 0xffffff {
-		goto L1080
+		goto L1081
 	}
-L1013: // deliver.h:247
+L1014: // deliver.h:247
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -15598,79 +16603,79 @@ L1013: // deliver.h:247
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1028
+		goto L1029
 	}
 	r1 = vm.Load[uint64](r0 + 200)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+200, r1)
-	goto L1028
-L1025: // deliver.h:248
+	goto L1029
+L1026: // deliver.h:248
 	r1 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r1 + 25496)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-L1028: // responder.h:67
+L1029: // responder.h:67
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r2 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1111
+		goto L1112
 	}
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = vm.Load[uint64](r1 + 80)
 	vm.Store[uint64](r10-8, r1)
 	r0 = vm.Load[uint8](r2 + 25456)
-	r3 = vm.Load[uint8](r2 + 25550)
+	r3 = vm.Load[uint8](r2 + 25558)
 	r4 = vm.Load[uint32](r2 + 25420)
 	if uint32(r4) != 0x0 {
-		goto L1050
+		goto L1051
 	}
 	r2 = vm.Load[uint64](r10 - 24)
 	r4 = vm.Load[uint8](r2 + 25458)
 	if uint32(r4) == 0x0 {
-		goto L1050
+		goto L1051
 	}
 	r2 = vm.Load[uint64](r10 - 24)
-	r4 = vm.Load[uint8](r2 + 25552)
+	r4 = vm.Load[uint8](r2 + 25560)
 	if uint32(r4) != 0x0 {
-		goto L1107
+		goto L1108
 	}
 	r2 = vm.Load[uint64](r10 - 24)
 	r4 = vm.Load[uint64](r2 + 25320)
 	r5 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r5)
 	if r4 == r5 {
-		goto L1053
+		goto L1054
 	}
-	goto L1110
-L1050: // stream.h:34
+	goto L1111
+L1051: // stream.h:34
 	r2 = vm.Load[uint64](r10 - 24)
 	r4 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r4)
-L1053: // stream.h:34
+L1054: // stream.h:34
 	r2 = vm.Load[uint64](r10 - 24)
-	r4 = vm.Load[uint8](r2 + 25605)
+	r4 = vm.Load[uint8](r2 + 25613)
 	if uint32(r4) != 0x0 {
-		goto L1110
+		goto L1111
 	}
 	if uint32(r3) < 0x20 {
-		goto L1059
+		goto L1060
 	}
 	r3 = uint64(uint32(r3) & 0xe0)
 	if uint32(r3) != 0xa0 {
-		goto L1110
+		goto L1111
 	}
-L1059: // stream.h:36
+L1060: // stream.h:36
 	if uint32(r0) == 0x2 {
-		goto L1064
+		goto L1065
 	}
 	if uint32(r0) != 0x1 {
-		goto L1110
+		goto L1111
 	}
 	r2 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r2 + 25544)
 	if uint32(r2) < 0x400 {
-		goto L1110
+		goto L1111
 	}
-L1064: // stream.h:38
+L1065: // stream.h:38
 	r2 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r2 + 25404)
 	r3 = r1
@@ -15679,7 +16684,7 @@ L1064: // stream.h:38
 	vm.Store[uint64](r2+80, r3)
 	r3 = r3 ^ r1
 	if r3 < 0x40000 {
-		goto L1110
+		goto L1111
 	}
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -15687,24 +16692,24 @@ L1064: // stream.h:38
 	r3 = 0x8
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L1110
-L1080: // deliver.h:249
+	goto L1111
+L1081: // deliver.h:249
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 25463)
 	if uint32(r1) == 0x0 {
-		goto L1095
+		goto L1096
 	}
 	r7 = 0x0
 	r8 = r9
 	r8 = r8 + 0x4
-L1086: // deliver.h:251
+L1087: // deliver.h:251
 	if r9 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r9)
 	}
 	if r7 >= r1 {
-		goto L1028
+		goto L1029
 	}
 	if r8 == c.Context {
 		r2 = c.Data
@@ -15716,10 +16721,10 @@ L1086: // deliver.h:251
 	r8 = r8 + 0x4
 	r7 = r7 + 0x1
 	if r7 == 0x40 {
-		goto L1028
+		goto L1029
 	}
-	goto L1086
-L1095: // deliver.h:251
+	goto L1087
+L1096: // deliver.h:251
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -15727,86 +16732,86 @@ L1095: // deliver.h:251
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1028
+		goto L1029
 	}
 	r1 = vm.Load[uint64](r0 + 216)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
-	goto L1028
-L1107: // deliver.h:250
+	goto L1029
+L1108: // deliver.h:250
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r1)
-L1110: // stream.h:33
+L1111: // stream.h:33
 	r2 = vm.Load[uint64](r10 - 24)
-L1111: // xdp.h:195
+L1112: // xdp.h:195
 	r1 = vm.Load[uint16](r2 + 25432)
 	if uint32(r1) == 0x0 {
-		goto L1120
+		goto L1121
 	}
 	r1 = r6
 	r3 = vm.Load[uint32](r10 - 48)
 	r0 = bpf_send_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r8 = 0x2
 	if uint32(r0) == 0x0 {
-		goto L1432
+		goto L1433
 	}
 	r8 = 0x1
-	goto L1432
-L1120: // xdp.h:196
+	goto L1433
+L1121: // xdp.h:196
 	r8 = 0x1
 	r2 = vm.Load[uint32](r2 + 25296)
 	r1 = r2
 	if uint32(r2) == 0x0 {
-		goto L1432
+		goto L1433
 	}
 	vm.Store[uint64](r10-40, r1)
 	if r1 < 0x200 {
-		goto L1128
+		goto L1129
 	}
 	r1 = 0x200
 	vm.Store[uint64](r10-40, r1)
-L1128: // reply.h:144
+L1129: // reply.h:144
 	r1 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r10-40, r1)
 	r1 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint8](r1 + 25436)
 	r1 = 0x14
 	if uint32(r2) == 0x0 {
-		goto L1135
+		goto L1136
 	}
 	r1 = 0x28
-L1135: // icrc.h:110
+L1136: // icrc.h:110
 	r3 = 0xff00
 	if uint32(r2) == 0x0 {
-		goto L1139
+		goto L1140
 	}
 	r3 = 0xff000000ffffff0f
-L1139: // icrc.h:113
+L1140: // icrc.h:113
 	r4 = vm.Load[uint64](r10 - 24)
 	r5 = vm.Load[uint8](r4 + 25290)
 	r4 = 0xffff00ff
 	if uint32(r2) == 0x0 {
-		goto L1144
+		goto L1145
 	}
 	r4 = 0x0
-L1144: // icrc.h:114
+L1145: // icrc.h:114
 	r2 = 0xfffffff2
 	vm.Store[uint32](r10-56, r2)
 	if uint32(r5) == 0x0 {
-		goto L1149
+		goto L1150
 	}
 	r2 = 0xffffffee
 	vm.Store[uint32](r10-56, r2)
-L1149: // reply.h:55
+L1150: // reply.h:55
 	r2 = 0xe
 	vm.Store[uint64](r10-64, r2)
 	if uint32(r5) == 0x0 {
-		goto L1154
+		goto L1155
 	}
 	r2 = 0x12
 	vm.Store[uint64](r10-64, r2)
-L1154: // reply.h:55
+L1155: // reply.h:55
 	r2 = vm.Load[uint64](r10 - 24)
 	r5 = vm.Load[uint64](r2 + 24712)
 	vm.Store[uint64](r10-88, r5)
@@ -15831,19 +16836,19 @@ L1154: // reply.h:55
 	r1 = uint64(uint32(r1) + 0xfffffffc)
 	r5 = r1
 	if r5 < 0x1fc {
-		goto L1180
+		goto L1181
 	}
 	r5 = 0x1fc
-L1180: // icrc.h:24
+L1181: // icrc.h:24
 	r5 = r5 >> 3
 	r3 = 0xdebb20e3
 	r0 = vm.Load[uint64](r10 - 48)
 	if int64(r5) < 1 {
-		goto L1258
+		goto L1259
 	}
 	r4 = 0xdebb20e3
 	r0 = vm.Load[uint64](r10 - 48)
-L1186: // icrc.h:26
+L1187: // icrc.h:26
 	if r0 == c.Context {
 		r7 = c.DataEnd
 	} else {
@@ -15920,13 +16925,13 @@ L1186: // icrc.h:26
 	r0 = r0 + 0x8
 	r4 = uint64(uint32(r3))
 	if int64(r5) > 0 {
-		goto L1186
+		goto L1187
 	}
-L1258: // icrc.h:27
+L1259: // icrc.h:27
 	r4 = uint64(uint32(r1))
 	r4 = uint64(uint32(r4) & 0x4)
 	if uint32(r4) == 0x0 {
-		goto L1295
+		goto L1296
 	}
 	if r0 == c.Context {
 		r4 = c.Data
@@ -15966,7 +16971,7 @@ L1258: // icrc.h:27
 		r2 = vm.Load[uint32](r5)
 	}
 	r3 = uint64(uint32(r3) ^ uint32(r2))
-L1295: // icrc.h:15
+L1296: // icrc.h:15
 	r2 = vm.Load[uint64](r10 - 24)
 	r4 = vm.Load[uint32](r10 - 128)
 	vm.Store[uint32](r2+24720, r4)
@@ -15976,10 +16981,10 @@ L1295: // icrc.h:15
 	r4 = vm.Load[uint64](r10 - 120)
 	vm.Store[uint64](r2+6, r4)
 	if r1 < 0x1fc {
-		goto L1305
+		goto L1306
 	}
 	r1 = 0x1fc
-L1305: // icrc.h:152
+L1306: // icrc.h:152
 	r2 = vm.Load[uint64](r10 - 48)
 	r2 = r2 + r1
 	r3 = uint64(uint32(r3) ^ 0xffffffff)
@@ -15999,7 +17004,7 @@ L1305: // icrc.h:152
 	r7 = vm.Load[uint32](r10 - 96)
 	r4 = vm.Load[uint64](r10 - 104)
 	if int64(r9) < 1 {
-		goto L1432
+		goto L1433
 	}
 	r3 = vm.Load[uint64](r10 - 40)
 	r5 = vm.Load[uint32](r10 - 56)
@@ -16007,17 +17012,17 @@ L1305: // icrc.h:152
 	r5 = uint64(uint32(r5) + uint32(r1))
 	r2 = uint64(uint32(r5))
 	if int32(r5) < 1 {
-		goto L1326
+		goto L1327
 	}
 	r1 = r6
 	r0 = c.XdpAdjustHead(r1, r2)
 	r4 = vm.Load[uint64](r10 - 104)
 	if r0 != 0x0 {
-		goto L1432
+		goto L1433
 	}
-L1326: // xdp.h:151
+L1327: // xdp.h:151
 	if uint32(r7) <= uint32(r4) {
-		goto L1334
+		goto L1335
 	}
 	r1 = vm.Load[uint64](r10 - 64)
 	r3 = uint64(uint32(r1))
@@ -16026,9 +17031,9 @@ L1326: // xdp.h:151
 	r2 = vm.Load[uint64](r10 - 24)
 	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L1432
+		goto L1433
 	}
-L1334: // xdp.h:112
+L1335: // xdp.h:112
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
@@ -16042,7 +17047,7 @@ L1334: // xdp.h:112
 	r3 = r1
 	r3 = r3 + 0x12
 	if r3 > r2 {
-		goto L1389
+		goto L1390
 	}
 	r4 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint16](r4 + 25288)
@@ -16065,23 +17070,23 @@ L1334: // xdp.h:112
 	vm.Store[uint16](r1, r3)
 	r3 = r9
 	if r3 < 0x200 {
-		goto L1361
+		goto L1362
 	}
 	r3 = 0x200
-L1361: // copy.h:20
+L1362: // copy.h:20
 	r4 = vm.Load[uint64](r10 - 64)
 	r1 = r1 + r4
 	r4 = 0x0
 	if int64(r3) < 8 {
-		goto L1377
+		goto L1378
 	}
-L1365: // copy.h:20
+L1366: // copy.h:20
 	r5 = r1
 	r5 = r5 + r4
 	r0 = r5
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L1389
+		goto L1390
 	}
 	r0 = vm.Load[uint64](r10 - 48)
 	r0 = r0 + r4
@@ -16090,18 +17095,18 @@ L1365: // copy.h:20
 	r3 = r3 + 0xfffffffffffffff8
 	r4 = r4 + 0x8
 	if int64(r3) > 7 {
-		goto L1365
+		goto L1366
 	}
-L1377: // copy.h:20
+L1378: // copy.h:20
 	r5 = vm.Load[uint64](r10 - 72)
 	if int64(r3) < 4 {
-		goto L1403
+		goto L1404
 	}
 	r1 = r1 + r4
 	r3 = r1
 	r3 = r3 + 0x4
 	if r3 > r2 {
-		goto L1389
+		goto L1390
 	}
 	r2 = vm.Load[uint64](r10 - 48)
 	r2 = r2 + r4
@@ -16112,8 +17117,8 @@ L1377: // copy.h:20
 	}
 	vm.Store[uint32](r1, r2)
 	r5 = vm.Load[uint64](r10 - 72)
-	goto L1403
-L1389: // copy.h:30
+	goto L1404
+L1390: // copy.h:30
 	r3 = vm.Load[uint64](r10 - 32)
 	r3 = r3 + 0x62b8
 	r1 = r6
@@ -16121,7 +17126,7 @@ L1389: // copy.h:30
 	r4 = vm.Load[uint64](r10 - 64)
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1432
+		goto L1433
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 64)
@@ -16130,9 +17135,9 @@ L1389: // copy.h:30
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	r5 = vm.Load[uint64](r10 - 72)
 	if r0 != 0x0 {
-		goto L1432
+		goto L1433
 	}
-L1403: // reply.h:152
+L1404: // reply.h:152
 	r1 = vm.Load[uint64](r5 + 40)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r5+40, r1)
@@ -16143,10 +17148,10 @@ L1403: // reply.h:152
 	r2 = vm.Load[uint8](r1 + 25290)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L1414
+		goto L1415
 	}
 	r1 = 0x12
-L1414: // reply.h:154
+L1415: // reply.h:154
 	r2 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint32](r2 + 25296)
 	r1 = uint64(uint32(r1) + uint32(r2))
@@ -16162,23 +17167,23 @@ L1414: // reply.h:154
 		r1 = vm.Load[uint32](r1)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1432
+		goto L1433
 	}
 	r1 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1432
+		goto L1433
 	}
-L1428: // xdp.h:200
+L1429: // xdp.h:200
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 24)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1432: // xdp.h:200
+L1433: // xdp.h:200
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r2, r1)
-L1435: // xdp.h:227
+L1436: // xdp.h:227
 	r0 = uint64(uint32(r8))
 	return
 }

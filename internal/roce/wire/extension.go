@@ -46,11 +46,9 @@ func ReplyWeight(data uint32) int {
 // bundle, and returns where its payload goes. The packet has its own length in
 // place of the destination QP, which the bundle names.
 func PutBundled(b []byte, h *Header, length int) (payload []byte) {
-	l, size := h.Opcode.Layout(), PacketLen(h.Opcode, length)
-	be.PutUint32(b[size-4:], 0)
-	h.put(b, l, -length&3)
-	be.PutUint32(b[4:], uint32(size))
-	return b[l.Payload:][:length]
+	payload = PutPacket(b, h, length)
+	be.PutUint32(b[4:], uint32(PacketLen(h.Opcode, length)))
+	return payload
 }
 
 // Unbundle returns the packets in a bundle, which share its envelope and its ICRC.

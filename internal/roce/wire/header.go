@@ -79,6 +79,17 @@ func bit(set bool, mask uint32) uint32 {
 	return 0
 }
 
+// PutPacket writes a packet's headers and pad at the start of b, and returns where its
+// payload of the given length goes.
+func PutPacket(b []byte, h *Header, length int) (payload []byte) {
+	l := h.Opcode.Layout()
+	if length&3 != 0 {
+		be.PutUint32(b[int(l.Payload)+length&^3:], 0)
+	}
+	h.put(b, l, -length&3)
+	return b[l.Payload:][:length]
+}
+
 // put writes the headers to b, which starts at the BTH.
 func (h *Header) put(b []byte, l *Layout, pad int) {
 	flags := bit(h.Solicited, solicitedBit) | bit(h.MigReq, migReqBit) | uint32(pad)<<4

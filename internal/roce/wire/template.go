@@ -13,7 +13,6 @@ const (
 	ipv4Len     = abi.IPV4_LEN
 	ipv6Len     = abi.IPV6_LEN
 	udpLen      = abi.UDP_LEN
-	minFrame    = 60
 
 	etherTypeIPv4 = abi.ETHERTYPE_IPV4
 	etherTypeIPv6 = abi.ETHERTYPE_IPV6
@@ -21,6 +20,9 @@ const (
 	protocolUDP   = abi.PROTOCOL_UDP
 	dontFragment  = 0x4000
 )
+
+// MinFrame is the length to which Ethernet pads a frame.
+const MinFrame = 60
 
 // Envelope holds what a frame says before its BTH (RoCEv2 A17.3.1, A17.3.2).
 type Envelope struct {
@@ -52,12 +54,13 @@ type Template struct {
 	bytes        [ethernetLen + vlanLen + ipv6Len + udpLen]byte
 	network, bth uint8 // offsets in bytes
 	ipv6         bool
+	multicast    bool
 	partialSum   uint32 // of the IPv4 header
 }
 
 // Template encodes the envelope.
 func (e *Envelope) Template() Template {
-	t := Template{ipv6: e.Source.Is6()}
+	t := Template{ipv6: e.Source.Is6(), multicast: e.Dest.IsMulticast()}
 	b := append(append(t.bytes[:0], e.DestMAC[:]...), e.SourceMAC[:]...)
 	if e.VLAN != 0 {
 		b = be.AppendUint32(b, etherTypeVLAN<<16|uint32(e.Priority&7)<<13|uint32(e.VLAN))
@@ -87,12 +90,17 @@ func (t *Template) Network() []byte { return t.bytes[t.network:t.bth] }
 // Begin writes a packet's headers to frame and returns where its payload of
 // the given length goes. Seal finishes the frame once the payload is there.
 func (t *Template) Begin(frame []byte, h *Header, length int) (payload []byte) {
-	*(*[len(t.bytes)]byte)(frame) = t.bytes
-	l := h.Opcode.Layout()
-	h.put(frame[t.bth:], l, -length&3)
-	start := int(t.bth) + int(l.Payload)
-	return frame[start : start+length]
+	return PutPacket(t.Put(frame), h, length)
 }
+
+// Put starts a frame, and returns the rest of it, from its BTH on.
+func (t *Template) Put(frame []byte) (packet []byte) {
+	*(*[len(t.bytes)]byte)(frame) = t.bytes
+	return frame[t.bth:]
+}
+
+// Multicast reports whether the frames go to a group.
+func (t *Template) Multicast() bool { return t.multicast }
 
 // BTHOffset returns where in a frame the BTH is.
 func (t *Template) BTHOffset() int { return int(t.bth) }
@@ -100,13 +108,15 @@ func (t *Template) BTHOffset() int { return int(t.bth) }
 // AskForAck sets the AckReq bit of a BTH in a frame that is not yet sealed.
 func AskForAck(bth []byte) { bth[8] |= ackReqBit >> 24 }
 
-// Seal adds the pad, the lengths and both checks to a frame that Begin started,
+// Seal adds the lengths and both checks to a frame that Begin started,
 // and returns the frame's length.
 func (t *Template) Seal(frame []byte, length int) int {
-	end := int(t.bth) + int(Opcode(frame[t.bth]).Layout().Payload) + length
-	be.PutUint32(frame[end:], 0)
-	end += -length & 3
+	return t.SealPacket(frame, PacketLen(Opcode(frame[t.bth]), length))
+}
 
+// SealPacket is Seal for a packet that is whole, and has size bytes from its BTH through its pad.
+func (t *Template) SealPacket(frame []byte, size int) int {
+	end := int(t.bth) + size
 	ip, udp := frame[t.network:end], frame[t.bth-udpLen:end]
 	be.PutUint16(udp[4:], uint16(len(udp)+ICRCLen))
 	if t.ipv6 {
@@ -118,9 +128,9 @@ func (t *Template) Seal(frame []byte, length int) int {
 	}
 	binary.LittleEndian.PutUint32(frame[end:], ICRC(ip))
 	end += ICRCLen
-	if end < minFrame {
-		clear(frame[end:minFrame])
-		return minFrame
+	if end < MinFrame {
+		clear(frame[end:MinFrame])
+		return MinFrame
 	}
 	return end
 }

@@ -1,0 +1,43 @@
+package roce
+
+import (
+	"math"
+
+	"github.com/xroce/xroce/internal/link"
+	"github.com/xroce/xroce/internal/roce/wire"
+	"github.com/xroce/xroce/maps"
+)
+
+// frameBurst is how many frames of one QP leave together.
+const frameBurst = 16
+
+// framer is a driver.Sender on a link that takes Ethernet frames.
+type framer struct {
+	link.Link
+	// mirror, if not nil, leads to the hook. No network sends a frame back to where it came
+	// from, so that gets a copy for a group's local members, or for a capture.
+	mirror link.Link
+	state  *maps.State
+
+	template *wire.Template
+	frame    []byte
+}
+
+func (f *framer) Burst() int { return frameBurst }
+
+// Window leaves the limit to the requester and the budget, which are made for these links.
+func (f *framer) Window(int) int { return math.MaxInt }
+
+func (f *framer) Next(t *wire.Template, _ wire.QPN) []byte {
+	f.template = t
+	f.frame = f.Frame()
+	return t.Put(f.frame)
+}
+
+func (f *framer) Queue(n int) {
+	frame := f.frame[:f.template.SealPacket(f.frame, n)]
+	if f.mirror != nil && (f.template.Multicast() || f.state.Captured()) {
+		f.mirror.Queue(copy(f.mirror.Frame(), frame))
+	}
+	f.Link.Queue(len(frame))
+}

@@ -87,6 +87,15 @@ func (t *Template) Link() []byte { return t.bytes[:t.network] }
 // Network returns the IP and UDP headers.
 func (t *Template) Network() []byte { return t.bytes[t.network:t.bth] }
 
+// IP returns the IP header.
+func (t *Template) IP() []byte { return t.bytes[t.network : t.bth-udpLen] }
+
+// ParseIP returns the part of the envelope that is in the IP header.
+func (t *Template) ParseIP() (e Envelope) {
+	e.getIP(t.IP())
+	return e
+}
+
 // Begin writes a packet's headers to frame and returns where its payload of
 // the given length goes. Seal finishes the frame once the payload is there.
 func (t *Template) Begin(frame []byte, h *Header, length int) (payload []byte) {
@@ -117,14 +126,10 @@ func (t *Template) Seal(frame []byte, length int) int {
 // SealPacket is Seal for a packet that is whole, and has size bytes from its BTH through its pad.
 func (t *Template) SealPacket(frame []byte, size int) int {
 	end := int(t.bth) + size
-	ip, udp := frame[t.network:end], frame[t.bth-udpLen:end]
-	be.PutUint16(udp[4:], uint16(len(udp)+ICRCLen))
-	if t.ipv6 {
-		be.PutUint16(ip[4:], uint16(len(udp)+ICRCLen))
-	} else {
-		total := uint16(len(ip) + ICRCLen)
-		be.PutUint16(ip[2:], total)
-		be.PutUint16(ip[10:], checksum(t.partialSum+uint32(total)))
+	ip := frame[t.network:end]
+	putLengths(ip, size, t.ipv6)
+	if !t.ipv6 {
+		be.PutUint16(ip[10:], checksum(t.partialSum+uint32(len(ip)+ICRCLen)))
 	}
 	binary.LittleEndian.PutUint32(frame[end:], ICRC(ip))
 	end += ICRCLen
@@ -133,6 +138,18 @@ func (t *Template) SealPacket(frame []byte, size int) int {
 		return MinFrame
 	}
 	return end
+}
+
+// putLengths fills in the IP and UDP headers of a packet of size bytes, from BTH through pad.
+func putLengths(ip []byte, size int, ipv6 bool) {
+	length := uint16(udpLen + size + ICRCLen)
+	if ipv6 {
+		be.PutUint16(ip[4:], length)
+		be.PutUint16(ip[ipv6Len+4:], length)
+	} else {
+		be.PutUint16(ip[2:], ipv4Len+length)
+		be.PutUint16(ip[ipv4Len+4:], length)
+	}
 }
 
 // Frame returns a whole new frame. The data path uses Begin and Seal instead.

@@ -61,7 +61,8 @@ test: test-tools
 	$(GO_TEST) $(TESTFLAGS) $(PACKAGES)
 
 test-full: test-tools
-	@$(INSTALL) openmpi-bin libopenmpi-dev
+	@$(INSTALL) openmpi-bin libopenmpi-dev libgloo-dev g++
+	@scripts/prepare-distributions
 	$(GO_TEST) -tags full -timeout 60m $(TESTFLAGS) $(PACKAGES)
 
 # See docs/security.md: make soak SOAKTIME=1h; make fuzz FUZZTIME=10m FUZZ=Responder

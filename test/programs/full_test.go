@@ -44,25 +44,6 @@ func TestPerftestOptions(t *testing.T) {
 
 func TestFioVerbs(t *testing.T) { startLab(t).exchange(t, fio("read"), fio("send")) }
 
-func TestOpenMPI(t *testing.T) {
-	l, program := startLab(t), compile(t, "mpicc", "allreduce")
-	remoteShell, err := filepath.Abs("testdata/enter-host")
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Setenv("HOST_NAMESPACE", l.server.Path())
-	out := l.client.run(t, fmt.Sprintf("mpirun --allow-run-as-root --oversubscribe --bind-to none -np 4 --host %s:2,%s:2"+
-		" --mca plm_rsh_agent %s --mca mpi_yield_when_idle 1 --mca btl self --mca pml ucx --mca pml_ucx_devices any"+
-		" -x UCX_TLS=rc_verbs,ud_verbs,self %s run -- %s", l.client.IPv4, l.server.IPv4, remoteShell, xroce, program))
-	requireMatch(t, "^4 ranks on 2 hosts, 0 wrong sums$", out)
-	// Each host needs at least a megabyte of the other's.
-	for _, n := range []node{l.client, l.server} {
-		if got := n.count(t, "rx_bytes"); got < 1<<20 {
-			t.Errorf("the device of %s received only %d bytes", n.IPv4, got)
-		}
-	}
-}
-
 func TestPerftestWithSoftRoCE(t *testing.T) {
 	s := startSoftRoCE(t)
 	for _, tool := range perftestTools {

@@ -163,7 +163,7 @@ func (e exchange) fill(server fmt.Stringer) exchange {
 }
 
 func (e exchange) name() string {
-	return strings.NewReplacer(" -p PORT", "", " SERVER", "", "/", "-").Replace(e.client)
+	return strings.NewReplacer(" -p PORT", "", " SERVER", "", "testdata/in-distribution ", "", "/", "-").Replace(e.client)
 }
 
 func requireMatch(t *testing.T, want, output string) {

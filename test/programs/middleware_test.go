@@ -5,20 +5,22 @@ import (
 	"testing"
 )
 
-func TestUCX(t *testing.T) {
-	l := startLab(t)
-	run := func(transports, flags string) exchange {
-		command := "env UCX_TLS=" + transports + " ucx_perftest -p PORT"
-		return exchange{command, fmt.Sprintf("%s SERVER -w 5 -n %d %s", command, rounds, flags), fmt.Sprint(`^Final: +`, rounds, ` `), rounds}
+// ucxExchanges name their transports, which turns TCP off.
+func ucxExchanges(flags string) []exchange {
+	run := func(transports, both, test string) exchange {
+		command := fmt.Sprintf("env UCX_TLS=%s ucx_perftest -p PORT %s %s", transports, flags, both)
+		return exchange{command, fmt.Sprintf("%s SERVER -w 5 -n %d %s", command, rounds, test), fmt.Sprint(`^Final: +`, rounds, ` `), rounds}
 	}
-	l.exchange(t,
-		run("rc_verbs", "-x rc_verbs -d xroce_xr0:1 -t am_lat"),
-		run("rc_verbs", "-x rc_verbs -d xroce_xr0:1 -t put_bw -D zcopy -s 65536"),
-		run("ud_verbs", "-x ud_verbs -d xroce_xr0:1 -t am_lat"),
-		run("rc_verbs,ud_verbs", "-t tag_bw -s 300000"),
-		run("ud_verbs", "-t tag_lat -s 10000"),
-	)
+	return []exchange{
+		run("rc_verbs", "-x rc_verbs -d xroce_xr0:1", "-t am_lat"),
+		run("rc_verbs", "-x rc_verbs -d xroce_xr0:1", "-t put_bw -D zcopy -s 65536"),
+		run("ud_verbs", "-x ud_verbs -d xroce_xr0:1", "-t am_lat"),
+		run("rc_verbs,ud_verbs", "", "-t tag_bw -s 300000"),
+		run("ud_verbs", "", "-t tag_lat -s 10000"),
+	}
 }
+
+func TestUCX(t *testing.T) { startLab(t).exchange(t, ucxExchanges("")...) }
 
 func TestLibfabric(t *testing.T) {
 	l := startLab(t)

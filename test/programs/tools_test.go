@@ -14,7 +14,11 @@ const rounds = 50
 func TestDeviceTools(t *testing.T) {
 	n := startLab(t).client
 	requireMatch(t, `xroce_xr0\s+[0-9a-f]{16}`, n.run(t, "ibv_devices"))
-	info := n.run(t, "ibv_devinfo -v")
+	n.requireDeviceInfo(t, n.run(t, "ibv_devinfo -v"))
+}
+
+func (n node) requireDeviceInfo(t *testing.T, info string) {
+	t.Helper()
 	for _, want := range []string{
 		`state:\s+PORT_ACTIVE`, `active_mtu:\s+4096`, `link_layer:\s+Ethernet`,
 		`GID\[ +0\]:\s+::ffff:` + regexp.QuoteMeta(n.IPv4.String()) + `, RoCE v2`,

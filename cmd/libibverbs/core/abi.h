@@ -42,7 +42,6 @@ struct device {
 	struct ibv_device public;
 	void *provider_data[16];
 	__be64 guid;
-	int index;
 };
 
 struct dm {

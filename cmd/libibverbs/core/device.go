@@ -43,7 +43,7 @@ func deviceFor(name string) (*C.struct_ibv_device, error) {
 		C.keep_for_good(unsafe.Pointer(d))
 	}
 	guid := sysfs.GUID(iface.HardwareAddr)
-	d.guid, d.index = *as[C.__be64](&guid), C.int(iface.Index)
+	d.guid = *as[C.__be64](&guid)
 	return &d.public, nil
 }
 

@@ -29,9 +29,10 @@ __be64 ibv_get_device_guid(struct ibv_device *device)
 	return ((struct device *)device)->guid;
 }
 
+/* Programs would take an index to the kernel's RDMA netlink, which knows no such device. */
 int ibv_get_device_index(struct ibv_device *device)
 {
-	return ((struct device *)device)->index;
+	return -1;
 }
 
 struct ibv_context *ibv_open_device(struct ibv_device *device)

@@ -21,7 +21,7 @@ type Owner struct {
 	PID, UID int
 	// Queue is the one that the context's AF_XDP socket holds, or -1.
 	Queue int
-	// Process is the inode number of a pidfd, which no later process has.
+	// Process is a number that no later process has.
 	Process uint64
 }
 

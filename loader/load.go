@@ -75,7 +75,7 @@ func load(state stateMaps) (*Device, error) {
 		}
 	}
 	if err := spec.LoadAndAssign(&d.objects, &ebpf.CollectionOptions{MapReplacements: state}); err != nil {
-		return nil, fmt.Errorf("load the XDP program: %w", err)
+		return nil, fmt.Errorf("load the XDP program: %w", explainRefusal(err))
 	}
 	d.Receive, d.Local = d.objects.XroceReceive, d.objects.XroceLocal
 	d.Settings = setup.NewSettings(d.objects.XrDevice, d.objects.XrAddresses, d.objects.XrGroups)

@@ -28,21 +28,28 @@ const (
 // netdev reads an interface's XDP features from the generic netlink family of
 // that name, in the network namespace in which it was opened.
 type netdev struct {
-	family   uint16
+	family   uint16 // 0 if the kernel lacks it
 	requests *nl.SocketHandle
 	events   *nl.SocketHandle
 }
 
 func openNetdev() (*netdev, error) {
 	family, group, err := findFamily("netdev", "mgmt")
-	if err != nil {
-		return nil, oldKernel("the netdev netlink family", "6.3", err)
+	if errors.Is(err, unix.ENOENT) {
+		return openLinksOnly()
 	}
-	d := &netdev{family: family}
-	if d.requests, err = openNetlink(unix.NETLINK_GENERIC); err != nil {
+	if err != nil {
+		return nil, fmt.Errorf("find the netdev netlink family: %w", err)
+	}
+	return openNetdevOn(unix.NETLINK_GENERIC, family, group)
+}
+
+func openNetdevOn(protocol int, family uint16, group uint32) (d *netdev, err error) {
+	d = &netdev{family: family}
+	if d.requests, err = openNetlink(protocol); err != nil {
 		return nil, err
 	}
-	if d.events, err = openNetlink(unix.NETLINK_GENERIC); err != nil {
+	if d.events, err = openNetlink(protocol); err != nil {
 		d.requests.Close()
 		return nil, err
 	}
@@ -83,6 +90,9 @@ func (d *netdev) close() {
 }
 
 func (d *netdev) ask(command uint8, flags int, attrs ...*nl.RtAttr) ([][]byte, error) {
+	if d.family == 0 {
+		return nil, unix.EOPNOTSUPP
+	}
 	request := nl.NewNetlinkRequest(int(d.family), flags)
 	request.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_GENERIC: d.requests}
 	request.AddData(genlHeader{command, 1})
@@ -93,6 +103,9 @@ func (d *netdev) ask(command uint8, flags int, attrs ...*nl.RtAttr) ([][]byte, e
 }
 
 func (d *netdev) features(index int) (xdpFeatures, error) {
+	if d.family == 0 {
+		return guessFeatures(d.requests, index)
+	}
 	replies, err := d.ask(netdevGet, 0, nl.NewRtAttr(netdevAttrIndex, nl.Uint32Attr(uint32(index))))
 	if err != nil {
 		return 0, fmt.Errorf("read XDP features: %w", err)

@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// ErrOldKernel matches the error for a kernel that lacks something xroce needs.
-var ErrOldKernel = errors.New("xroce needs Linux 6.12 or later")
+// ErrOldKernel matches the error for a kernel that lacks something that attaching needs.
+var ErrOldKernel = errors.New("attaching needs Linux 6.1 or later, but programs run without attaching: use `xroce run` as it is")
 
 func oldKernel(feature, since string, cause error) error {
 	return fmt.Errorf("this kernel lacks %s (Linux %s: %w); %w", feature, since, cause, ErrOldKernel)
@@ -63,7 +63,15 @@ var requirements = []requirement{
 	{"XDP", "4.8", func() error { return features.HaveProgramType(ebpf.XDP) }},
 	{"BPF ring buffers", "5.8", func() error { return features.HaveMapType(ebpf.RingBuf) }},
 	{"BPF dynamic pointers", "5.19", func() error { return features.HaveProgramHelper(ebpf.XDP, asm.FnRingbufReserveDynptr) }},
-	{"SO_PEERPIDFD", "6.5", probePeerPidfd},
+}
+
+// explainRefusal allows for a verifier older than any that the program is written for,
+// which no probe tells apart.
+func explainRefusal(err error) error {
+	if _, refused := errors.AsType[*ebpf.VerifierError](err); refused {
+		return fmt.Errorf("%w; %w", err, ErrOldKernel)
+	}
+	return err
 }
 
 func probeKernel(requirements []requirement) error {
@@ -71,24 +79,11 @@ func probeKernel(requirements []requirement) error {
 		switch err := r.probe(); {
 		case errors.Is(err, unix.EPERM):
 			return fmt.Errorf("the kernel denies %s to this process, as it does in a user namespace or an unprivileged container; run xroce as the host's root", r.feature)
-		case errors.Is(err, ebpf.ErrNotSupported), errors.Is(err, unix.ENOSYS), errors.Is(err, unix.ENOPROTOOPT):
+		case errors.Is(err, ebpf.ErrNotSupported), errors.Is(err, unix.ENOSYS):
 			return oldKernel(r.feature, r.since, err)
 		case err != nil:
 			return fmt.Errorf("probe the kernel for %s: %w", r.feature, err)
 		}
-	}
-	return nil
-}
-
-func probePeerPidfd() error {
-	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(fd)
-	// A kernel that knows the option answers that the socket has no peer.
-	if _, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PEERPIDFD); !errors.Is(err, unix.ENODATA) {
-		return err
 	}
 	return nil
 }

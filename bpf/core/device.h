@@ -89,7 +89,7 @@ struct owner {
 	/* The queue that its AF_XDP socket holds, or -1. */
 	__s32 queue;
 	__u64 secret;
-	/* The inode of its pidfd: a PID may be reused while no agent watches. */
+	/* A number for the process: a PID may be reused while no agent watches. */
 	__u64 process;
 };
 

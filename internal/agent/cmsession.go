@@ -70,7 +70,7 @@ func (a *Agent) ownsQP(p *peer, qpn wire.QPN) bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	t := a.tenants[maps.SlotOf(qpn)]
-	return t != nil && !t.peer.own && t.peer.UID == p.UID && t.peer.process == p.process
+	return t != nil && !t.peer.own && t.peer.UID == p.UID && t.peer.PID == p.PID && t.peer.process == p.process
 }
 
 // firstAddress returns the device's best address of an IP version, if it has one.

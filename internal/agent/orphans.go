@@ -171,7 +171,7 @@ func (t *tenant) resume(claim protocol.Claim) error {
 	}
 	orphan := a.tenants[claim.Slot]
 	if orphan == nil || !orphan.orphaned() || orphan.alive.Err() != nil ||
-		orphan.peer.process != t.peer.process || orphan.secret != claim.Secret {
+		!mayBeSame(orphan.peer.process, t.peer.process) || orphan.secret != claim.Secret {
 		return errUnknownContext
 	}
 	orphan.cancel()

@@ -3,13 +3,13 @@ package agent
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"strings"
 
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/loader"
 )
 
@@ -26,6 +26,9 @@ type process struct {
 // findProcess reports whether an owner may be alive. The recorded PID is only a
 // hint, since the agent that recorded it may have been in another PID namespace.
 func findProcess(owner loader.Owner) (p process, living bool) {
+	if owner.Process&fromToken != 0 {
+		return process{}, true
+	}
 	p, hintErr := openProcess(owner.PID, owner.Process)
 	if p.pidfd != nil {
 		return p, true
@@ -39,7 +42,7 @@ func findProcess(owner loader.Owner) (p process, living bool) {
 	return process{}, hintErr != nil || listErr != nil || !seesEveryProcess()
 }
 
-// openProcess returns no pidfd, and no error, unless pid has that protocol.ProcessID.
+// openProcess returns no pidfd, and no error, unless pid has that processID.
 func openProcess(pid int, id uint64) (process, error) {
 	fd, err := unix.PidfdOpen(pid, unix.PIDFD_NONBLOCK)
 	if errors.Is(err, unix.ESRCH) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOENT) {
@@ -49,7 +52,11 @@ func openProcess(pid int, id uint64) (process, error) {
 		return process{}, err
 	}
 	pidfd := os.NewFile(uintptr(fd), "pidfd")
-	if found, err := protocol.ProcessID(pidfd); err != nil || found != id {
+	found, err := processID(pidfd)
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ESRCH) { // It has just gone.
+		return process{}, pidfd.Close()
+	}
+	if err != nil || found != id {
 		return process{}, errors.Join(err, pidfd.Close())
 	}
 	return process{pid: pid, pidfd: pidfd}, nil

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -41,7 +42,7 @@ var sessionKinds = map[protocol.Kind]sessionKind{
 // A peer is one connection. It ends when its socket closes or its process exits.
 type peer struct {
 	protocol.Credentials
-	// process is the process's protocol.ProcessID.
+	// process is from processID or else, after the greeting, from tokenID.
 	process uint64
 	conn    *ipc.Conn
 	// served is closed once the connection has been cleaned up after.
@@ -75,14 +76,12 @@ func (a *Agent) admit(socket *net.UnixConn, own bool) error {
 	if err != nil {
 		return errors.Join(err, socket.Close())
 	}
-	process, err := protocol.PeerProcess(socket)
+	process, err := protocol.PeerProcess(socket, credentials.PID)
 	if err != nil {
 		return errors.Join(err, socket.Close())
 	}
 	p := &peer{Credentials: credentials, served: make(chan struct{}), own: own}
-	if p.process, err = protocol.ProcessID(process); err != nil {
-		return errors.Join(err, process.Close(), socket.Close())
-	}
+	p.process, _ = processID(process) // If that fails, the greeting has a token.
 
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -117,10 +116,12 @@ func (a *Agent) permits(p *peer) bool {
 func (a *Agent) serve(p *peer, process *os.File) {
 	// A forked child keeps the socket open, so only the pidfd shows the death.
 	var watcher sync.WaitGroup
-	watcher.Go(func() {
-		awaitExit(process)
-		p.conn.Close()
-	})
+	if process != nil {
+		watcher.Go(func() {
+			awaitExit(process)
+			p.conn.Close()
+		})
+	}
 	defer watcher.Wait()
 	defer process.Close()
 
@@ -137,6 +138,7 @@ func (a *Agent) serve(p *peer, process *os.File) {
 		err = errors.New("this connection already has a session")
 		greeted.Do(func() {
 			silence.Stop()
+			p.process = cmp.Or(p.process, tokenID(greeting.Token))
 			end, err = start(a, p), nil
 		})
 		return ipc.None{}, err

@@ -23,7 +23,7 @@ const linkOverhead = 18
 // applications.
 func (t *tenant) bindSocket(memory *os.File) (*os.File, error) {
 	a := t.agent
-	if !t.peer.own {
+	if !t.peer.own && link.HasXSK() {
 		socket, err := t.bindXSK(memory)
 		if socket != nil {
 			return socket, nil
@@ -102,6 +102,9 @@ func (a *Agent) bindZeroCopy(queues hostnet.Queues, queue int, umem []byte) (*os
 func (a *Agent) checkZeroCopy(name string) error {
 	if len(a.config.ZeroCopyQueues) == 0 {
 		return nil
+	}
+	if !link.HasXSK() {
+		return errors.New("zero-copy needs the AF_XDP of Linux 6.6 or later; leave out --zero-copy-queue")
 	}
 	if has, err := loader.HasZeroCopy(a.index); err != nil {
 		return err

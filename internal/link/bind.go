@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -17,6 +18,18 @@ import (
 
 // sendBuffer is large enough that the links' own limits are met before it is.
 const sendBuffer = 8 << 20
+
+// HasXSK reports whether the kernel's AF_XDP can serve as a link. Before Linux 6.6 it
+// sends no frame longer than a page, and before 6.4 a bound socket's rings cannot be mapped.
+var HasXSK = sync.OnceValue(func() bool {
+	fd, err := unix.Socket(unix.AF_XDP, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return !errors.Is(err, unix.EAFNOSUPPORT)
+	}
+	defer unix.Close(fd)
+	// An unknown flag is refused before the interface is looked for.
+	return !errors.Is(unix.Bind(fd, &unix.SockaddrXDP{Flags: unix.XDP_USE_SG}), unix.EINVAL)
+})
 
 // BindXSK makes a transmit-only AF_XDP socket on one queue of an interface in
 // the calling thread's namespace. The kernel pins umem, which must be

@@ -70,7 +70,7 @@ func (e *end) open(ctx context.Context) error {
 			return context.Cause(ctx)
 		}
 		if time.Since(start) > stepLimit {
-			return errors.New("this kernel's veth does not send from XDP: use Linux 6.12 or later")
+			return errors.New("this kernel's veth does not send from XDP: use Linux 6.1 or later")
 		}
 	}
 	return e.Do(func() (err error) {

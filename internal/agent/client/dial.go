@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net"
 	"strings"
 	"sync"
@@ -193,12 +194,14 @@ func (s *Session) greet(kind protocol.Kind) (*Session, error) {
 	s.kind = kind
 	protocol.Removed.Handle(s.Conn, func(ipc.None) { s.removed.Store(true) })
 	go s.Run()
-	if _, err := Call(s, protocol.Hello, protocol.Greeting{Version: protocol.Version, Kind: kind}); err != nil {
+	if _, err := Call(s, protocol.Hello, protocol.Greeting{Version: protocol.Version, Kind: kind, Token: processToken}); err != nil {
 		s.Close()
 		return nil, err
 	}
 	return s, nil
 }
+
+var processToken = rand.Uint64()
 
 // Close ends the session and waits until its socket is closed. It may be called twice.
 func (s *Session) Close() {

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"net"
 	"os"
-	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -55,12 +54,16 @@ func peerGroups(fd int) ([]uint32, error) {
 	}
 }
 
-// PeerProcess returns a pidfd for the process that connected socket. Unlike one
-// opened by number, it cannot be a later process's.
-func PeerProcess(socket *net.UnixConn) (*os.File, error) {
+// PeerProcess returns a pidfd for the process that connected socket and had the PID pid.
+// It returns none, and no error, if the kernel will not give one.
+func PeerProcess(socket *net.UnixConn, pid int) (*os.File, error) {
 	var process *os.File
 	err := withDescriptor(socket, func(fd int) error {
 		pidfd, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PEERPIDFD)
+		if errors.Is(err, unix.ENOPROTOOPT) { // before Linux 6.5
+			process, err = openPeer(fd, pid)
+			return err
+		}
 		if err != nil {
 			return os.NewSyscallError("SO_PEERPIDFD", err)
 		}
@@ -73,6 +76,26 @@ func PeerProcess(socket *net.UnixConn) (*os.File, error) {
 	return process, err
 }
 
+// openPeer opens a process by number, and then makes sure that the peer is still
+// connected, since the number may otherwise be a later process's.
+func openPeer(socket, pid int) (*os.File, error) {
+	if pid == 0 {
+		return nil, nil
+	}
+	pidfd, err := unix.PidfdOpen(pid, unix.PIDFD_NONBLOCK)
+	if errors.Is(err, unix.ENOSYS) || errors.Is(err, unix.EPERM) { // from seccomp
+		return nil, nil
+	}
+	if err != nil {
+		return nil, os.NewSyscallError("pidfd_open", err)
+	}
+	process := os.NewFile(uintptr(pidfd), "pidfd")
+	if hungUp, _ := unix.Poll([]unix.PollFd{{Fd: int32(socket), Events: unix.POLLRDHUP}}, 0); hungUp > 0 {
+		return nil, errors.Join(unix.ESRCH, process.Close())
+	}
+	return process, nil
+}
+
 func withDescriptor(socket *net.UnixConn, f func(fd int) error) error {
 	raw, err := socket.SyscallConn()
 	if err != nil {
@@ -83,14 +106,4 @@ func withDescriptor(socket *net.UnixConn, f func(fd int) error) error {
 		return err
 	}
 	return result
-}
-
-// ProcessID returns a number for the process of a pidfd that no other process has
-// or will have, until the machine restarts.
-func ProcessID(process *os.File) (uint64, error) {
-	info, err := process.Stat()
-	if err != nil {
-		return 0, err
-	}
-	return info.Sys().(*syscall.Stat_t).Ino, nil
 }

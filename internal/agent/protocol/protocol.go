@@ -47,6 +47,9 @@ const (
 type Greeting struct {
 	Version int
 	Kind    Kind
+	// Token is random, and the same on all of a process's connections. It stands for
+	// the process where the kernel cannot say which that is.
+	Token uint64
 }
 
 // Hello must be the first call on a connection.

@@ -13,6 +13,19 @@ import (
 //
 // The error matches unix.ENODEV if there is no such interface.
 func Read(socket *nl.SocketHandle, index int) (netlink.Link, error) {
+	return read(socket, index)
+}
+
+// ReadPeer is Read for the other end of a veth, in whichever namespace that is.
+func ReadPeer(socket *nl.SocketHandle, veth netlink.Link) (netlink.Link, error) {
+	attrs := veth.Attrs()
+	if attrs.NetNsID < 0 {
+		return read(socket, attrs.ParentIndex)
+	}
+	return read(socket, attrs.ParentIndex, nl.NewRtAttr(unix.IFLA_TARGET_NETNSID, nl.Uint32Attr(uint32(attrs.NetNsID))))
+}
+
+func read(socket *nl.SocketHandle, index int, attrs ...*nl.RtAttr) (netlink.Link, error) {
 	request := nl.NewNetlinkRequest(unix.RTM_GETLINK, unix.NLM_F_ACK)
 	if socket != nil {
 		request.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_ROUTE: socket}
@@ -20,6 +33,9 @@ func Read(socket *nl.SocketHandle, index int) (netlink.Link, error) {
 	target := nl.NewIfInfomsg(unix.AF_UNSPEC)
 	target.Index = int32(index)
 	request.AddData(target)
+	for _, attr := range attrs {
+		request.AddData(attr)
+	}
 	replies, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
 	if err != nil {
 		return nil, err

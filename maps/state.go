@@ -74,6 +74,9 @@ type contextFile struct {
 	received ResponderCounters
 }
 
+// Received returns the State.Received of a Context that starts a mapping of its map.
+func (c *Context) Received() *ResponderCounters { return &(*contextFile)(unsafe.Pointer(c)).received }
+
 // ContextFileSize is the least size of a file that stands in for a context's own map.
 const ContextFileSize = int(unsafe.Sizeof(contextFile{}))
 

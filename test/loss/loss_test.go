@@ -10,9 +10,18 @@ import (
 	"github.com/xroce/xroce/testenv/simnet"
 )
 
-func TestSeededRuns(t *testing.T) {
+func TestSeededRuns(t *testing.T) { seededRuns(t, simnet.New(t), "placed_in_xdp") }
+
+func TestSeededRunsOnSockets(t *testing.T) {
+	net := simnet.New(t)
+	net.Sockets = true
+	seededRuns(t, net, "passed_to_library")
+}
+
+// seededRuns also insists on a counter that only this kind of host has much of.
+func seededRuns(t *testing.T, net *simnet.Network, typical string) {
 	const runs = 1000
-	w := newWorld(t)
+	w := newWorld(net)
 	for seed := range uint64(runs) {
 		if !t.Run(fmt.Sprint("seed", seed), func(t *testing.T) { w.run(t, seed) }) {
 			return
@@ -25,7 +34,7 @@ func TestSeededRuns(t *testing.T) {
 	// The runs prove something only if they met what they are about.
 	counters := w.ends[1].Host.Counters()
 	for _, name := range []string{
-		"placed_in_xdp", "placed_by_library", "retransmits", "ack_timeouts", "duplicate_requests",
+		typical, "placed_by_library", "retransmits", "ack_timeouts", "duplicate_requests",
 		"nak_sequence", "nak_rnr", "drop_bad_icrc", "stale_responses", "early_kept", "tail_probes", "rx_bundled",
 	} {
 		if counters[name] < runs/10 {

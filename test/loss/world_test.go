@@ -46,8 +46,8 @@ func check(t *testing.T, err error) {
 	}
 }
 
-func newWorld(t *testing.T) *world {
-	w := &world{net: simnet.New(t)}
+func newWorld(net *simnet.Network) *world {
+	w := &world{net: net}
 	for i := range w.ends {
 		e := &end{Process: w.net.AddHost().Start()}
 		e.pd = must(e.NewPD())

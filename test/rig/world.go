@@ -55,6 +55,13 @@ const (
 // Simulated returns two hosts whose clock moves only while a case waits.
 func Simulated(t *testing.T) *World { return simulated(simnet.New(t)) }
 
+// SimulatedSockets is Simulated with nothing attached.
+func SimulatedSockets(t *testing.T) *World {
+	net := simnet.New(t)
+	net.Sockets = true
+	return simulated(net)
+}
+
 // InKernel is Simulated with the XDP program in the kernel, which needs root.
 func InKernel(t *testing.T) *World {
 	net := simnet.New(t)

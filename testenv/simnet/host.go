@@ -23,6 +23,7 @@ type Host struct {
 	net       *Network
 	port      fabric.PortID
 	ownPort   bool
+	sockets   bool
 	processes []*Process
 	groups    map[netip.Addr][]wire.QPN
 	reply     [link.MaxFrame]byte
@@ -59,7 +60,7 @@ func (n *Network) AddHosts(count int) []*Host {
 			SecondIPv4: netip.AddrFrom4([4]byte{198, 51, 100 + high, low}),
 			IPv6:       netip.AddrFrom16([16]byte{0x20, 0x01, 0x0d, 0xb8, 14: high, 15: low}),
 			PKeys:      []wire.PKey{wire.DefaultPKey},
-			program:    shared, net: n, port: n.fabric.AddPort(), groups: groups,
+			program:    shared, net: n, port: n.fabric.AddPort(), groups: groups, sockets: n.Sockets,
 		}
 		for _, addr := range h.addresses() {
 			n.check(device.AddAddress(addr, 0))
@@ -132,7 +133,9 @@ func (h *Host) wakeProcesses() {
 }
 
 func (h *Host) receive(frame []byte) {
-	if verdict, reply := h.run(frame); verdict == Reply {
+	if h.sockets {
+		h.steer(frame)
+	} else if verdict, reply := h.run(frame); verdict == Reply {
 		h.net.carry(h, reply)
 	}
 }

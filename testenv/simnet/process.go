@@ -27,6 +27,7 @@ type Process struct {
 	state   *maps.State
 	wire    wireLink
 	local   link.Link
+	socket  *socketLink
 	due     mono.Time
 	stopped bool
 	closed  bool
@@ -45,13 +46,18 @@ func (h *Host) Start() *Process {
 	p := &Process{Host: h, Latency: time.Microsecond, wire: wireLink{host: h}, state: state, due: mono.Never}
 	p.local = localLink{local, h}
 	h.processes = append(h.processes, p)
-	device, err := provider.Front(roce.New(driver.Context{
+	opened := driver.Context{
 		Name: "sim0", State: state,
 		Wire:    &p.wire,
 		Local:   p.local,
 		Control: &agent{process: p, context: context, pkeys: slices.Clone(h.PKeys)},
 		Clock:   clock{p},
-	}))
+	}
+	if h.sockets {
+		p.socket = &socketLink{process: p}
+		opened.Wire, opened.Local, opened.Sockets = nil, nil, p.socket
+	}
+	device, err := provider.Front(roce.New(opened))
 	n.check(err)
 	p.Device = device.(*verbs.Device)
 	n.tb.Cleanup(func() { n.check(p.Close()) })

@@ -31,6 +31,9 @@ type Network struct {
 	// InKernel makes the hosts added from now on load the XDP program itself, and give
 	// it frames by test runs. That needs root.
 	InKernel bool
+	// Sockets makes the hosts added from now on work as if nothing were attached. Each
+	// process then runs its own responder, on trains.
+	Sockets bool
 
 	tb     testing.TB
 	now    mono.Time

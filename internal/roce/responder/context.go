@@ -158,6 +158,10 @@ func (c *Context) RemoveSegment(segment maps.Segment) error {
 	return c.fill(c.segmentPlace(segment), nil)
 }
 
+func (c *Context) received() setup.ResponderCounts {
+	return *(*setup.ResponderCounts)(unsafe.Pointer(c.shared.Received()))
+}
+
 // Close disables the context, adds its counters to the device's, and frees its
 // slot. No other call on the context may follow.
 func (c *Context) Close() error {
@@ -165,6 +169,9 @@ func (c *Context) Close() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.ended.Add(&c.shared.Counters)
+	if received := c.received(); received != (setup.ResponderCounts{}) {
+		d.endedReceived = append(d.endedReceived, received)
+	}
 	delete(d.contexts, c.slot)
 	return errors.Join(c.setOwner(bpf.XDPOwner{}), c.emptyPlaces())
 }

@@ -27,6 +27,8 @@ type Device struct {
 	mu       sync.Mutex
 	contexts map[maps.Slot]*Context
 	ended    setup.LibraryCounts
+	// endedReceived is what their own responders had counted.
+	endedReceived []setup.ResponderCounts
 }
 
 // Nothing changes the spec, so every Device has the same.
@@ -80,7 +82,9 @@ func (d *Device) Counters() (map[string]uint64, error) {
 	library := d.ended
 	for _, c := range d.contexts {
 		library.Add(&c.shared.Counters)
+		perCPU = append(perCPU, c.received())
 	}
+	perCPU = append(perCPU, d.endedReceived...)
 	return setup.NameCounters(&d.specs, perCPU, &library), nil
 }
 

@@ -20,8 +20,10 @@ type world struct {
 	net *simnet.Network
 }
 
-func newWorld(tb testing.TB) *world {
-	w := &world{net: simnet.New(tb)}
+func newWorld(tb testing.TB) *world { return newWorldOn(tb, simnet.New(tb)) }
+
+func newWorldOn(tb testing.TB, net *simnet.Network) *world {
+	w := &world{net: net}
 	hosts := w.net.AddHosts(2)
 	w.node = newNode(hosts[0], hosts[1])
 	w.net.Tap = func(_ *simnet.Host, frame []byte) bool {

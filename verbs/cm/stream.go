@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/internal/bytestream"
 	"github.com/xroce/xroce/verbs"
 )
 
@@ -21,9 +22,9 @@ import (
 // Whichever call is waiting polls for all of them. A Write is sent at once, except
 // that those of a quick burst share messages. Nothing waits for an ACK or a timer.
 type Stream struct {
-	host *Host
-	conn *Conn
-	*streamQueues
+	host        *Host
+	conn        *Conn
+	queues      *bytestream.Queues
 	local, peer Addr
 
 	// Each is held for a whole call, so that concurrent calls do not interleave.
@@ -33,14 +34,13 @@ type Stream struct {
 	mu       sync.Mutex
 	changed  sync.Cond
 	window   window
-	burst    burst
+	burst    *bytestream.Burst
 	peerRing verbs.Region
 	// polling is set while a call waits on the CQ, which cancelling poll interrupts.
 	polling    bool
 	poll       context.Context
 	cancelPoll context.CancelFunc
 	done       [64]verbs.Completion
-	receives   [64]verbs.RecvWR
 
 	readDeadline, writeDeadline deadline
 	writeClosed                 bool
@@ -75,15 +75,14 @@ func (s *Stream) Read(p []byte) (int, error) {
 	defer s.reading.Unlock()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.burst.writes = 0
-	s.flush() // the peer may need it to answer
+	s.burst.End()
 	for w := &s.window; ; s.wait() {
 		switch err := s.interrupted(&s.readDeadline); {
 		case err != nil || len(p) == 0:
 			return 0, s.opError("read", err)
 		case w.arrived > w.read:
 			start := w.read % ringSize
-			n := copy(p, s.inbound.Bytes()[start:min(start+w.arrived-w.read, ringSize)])
+			n := copy(p, s.queues.Inbound.Bytes()[start:min(start+w.arrived-w.read, ringSize)])
 			w.read += uint64(n)
 			s.returnCredit()
 			return n, nil
@@ -118,10 +117,10 @@ func (s *Stream) Write(p []byte) (n int, err error) {
 			s.wait()
 			continue
 		}
-		copy(s.outbound.Bytes()[int(w.written%ringSize)+w.held:], p[n:n+size])
+		copy(s.queues.Outbound.Bytes()[int(w.written%ringSize)+w.held:], p[n:n+size])
 		w.held += size
 		if n += size; n == len(p) {
-			s.finishWrite()
+			s.burst.Wrote()
 			return n, s.opError("write", s.broken)
 		}
 		s.flush()
@@ -191,7 +190,7 @@ func (s *Stream) Close() error {
 		lost = s.broken
 	}
 	s.host.disown(s)
-	return s.opError("close", errors.Join(lost, s.conn.Close(), s.close()))
+	return s.opError("close", errors.Join(lost, s.conn.Close(), s.queues.Close()))
 }
 
 // wait returns when something may have changed. It needs s.mu, and lets go of it meanwhile.
@@ -206,7 +205,7 @@ func (s *Stream) wait() {
 	s.polling = true
 	poll := s.poll
 	s.mu.Unlock()
-	n, err := s.cq.Wait(poll, s.done[:])
+	n, err := s.queues.CQ.Wait(poll, s.done[:])
 	s.mu.Lock()
 	s.polling = false
 	s.changed.Broadcast()

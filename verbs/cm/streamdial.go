@@ -4,14 +4,13 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
-	"io"
 	"net"
 	"net/netip"
-	"slices"
 	"sync"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/internal/bytestream"
 	"github.com/xroce/xroce/verbs"
 )
 
@@ -21,65 +20,13 @@ const streamMagic = "xrs\x01"
 
 var errNotStream = fail(unix.EPROTO, "the peer does not speak this version of xroce's streams")
 
-// streamQueues is what a Stream has on its device. A PD of its own keeps other
-// peers out of its ring.
-type streamQueues struct {
-	cq                *verbs.CQ
-	qp                *verbs.QP
-	inbound, outbound *verbs.MR
-	made              []io.Closer
+var streamConfig = bytestream.Config{
+	Inbound: ringSize, Outbound: ringSize, SendDepth: streamSendDepth, RecvDepth: streamReceives, MaxInline: 1,
 }
 
-func newStreamQueues(device *verbs.Device) (_ *streamQueues, err error) {
-	q := &streamQueues{}
-	defer func() {
-		if err != nil {
-			err = errors.Join(err, q.close())
-		}
-	}()
-	pd, err := device.NewPD()
-	if err != nil {
-		return nil, err
-	}
-	q.made = append(q.made, pd)
-	if q.inbound, err = pd.Alloc(ringSize, verbs.LocalWrite|verbs.RemoteWrite); err != nil {
-		return nil, err
-	}
-	q.made = append(q.made, q.inbound)
-	if q.outbound, err = pd.Alloc(ringSize, 0); err != nil {
-		return nil, err
-	}
-	q.made = append(q.made, q.outbound)
-	if q.cq, err = device.NewCQ(streamSendDepth + streamReceives); err != nil {
-		return nil, err
-	}
-	q.made = append(q.made, q.cq)
-	q.qp, err = pd.NewQP(verbs.QPConfig{
-		SendCQ: q.cq, RecvCQ: q.cq, SendDepth: streamSendDepth, RecvDepth: streamReceives, MaxBuffers: 1, MaxInline: 1,
-	})
-	if err != nil {
-		return nil, err
-	}
-	q.made = append(q.made, q.qp)
-	if err := q.qp.Init(); err != nil {
-		return nil, err
-	}
-	if _, err := q.qp.PostRecv(make([]verbs.RecvWR, streamReceives)...); err != nil {
-		return nil, err
-	}
-	return q, nil
-}
-
-func (q *streamQueues) close() (err error) {
-	for _, object := range slices.Backward(q.made) {
-		err = errors.Join(err, object.Close())
-	}
-	return err
-}
-
-func (q *streamQueues) greeting() []byte {
-	b := binary.BigEndian.AppendUint64([]byte(streamMagic), q.inbound.Addr())
-	return binary.BigEndian.AppendUint32(b, uint32(q.inbound.Key()))
+func greeting(ring *verbs.MR) []byte {
+	b := binary.BigEndian.AppendUint64([]byte(streamMagic), ring.Addr())
+	return binary.BigEndian.AppendUint32(b, uint32(ring.Key()))
 }
 
 // parseGreeting takes private data, which is always long enough.
@@ -93,26 +40,27 @@ func parseGreeting(b []byte) (ring verbs.Region, ok bool) {
 func (id *ID) startStream(connect func(*verbs.QP, Options) (*Conn, error)) (*Stream, error) {
 	h := id.host
 	device, err := h.Device(id.Interface())
-	var queues *streamQueues
+	var queues *bytestream.Queues
 	if err == nil {
-		queues, err = newStreamQueues(device)
+		queues, err = bytestream.NewQueues(device, streamConfig)
 	}
 	if err != nil {
 		return nil, errors.Join(err, id.Close())
 	}
-	conn, err := connect(queues.qp, Options{PrivateData: queues.greeting()})
+	conn, err := connect(queues.QP, Options{PrivateData: greeting(queues.Inbound)})
 	if err != nil {
-		return nil, errors.Join(err, queues.close())
+		return nil, errors.Join(err, queues.Close())
 	}
 	ring, ok := parseGreeting(conn.Peer().PrivateData)
-	s := &Stream{host: h, conn: conn, streamQueues: queues, local: Addr{conn.LocalAddr()}, peer: Addr{conn.RemoteAddr()}, peerRing: ring}
+	s := &Stream{host: h, conn: conn, queues: queues, local: Addr{conn.LocalAddr()}, peer: Addr{conn.RemoteAddr()}, peerRing: ring}
 	s.changed.L = &s.mu
+	s.burst = bytestream.NewBurst(&s.mu, s.flush)
 	s.poll, s.cancelPoll = context.WithCancel(context.Background())
 	if err = errNotStream; ok {
 		err = h.adopt(s)
 	}
 	if err != nil {
-		return nil, errors.Join(err, conn.Close(), queues.close())
+		return nil, errors.Join(err, conn.Close(), queues.Close())
 	}
 	return s, nil
 }

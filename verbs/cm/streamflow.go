@@ -1,12 +1,10 @@
 package cm
 
 import (
-	"fmt"
-	"time"
+	"cmp"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/verbs"
 )
 
@@ -103,9 +101,9 @@ func (s *Stream) send(finished bool) {
 	wr := verbs.SendWR{Op: verbs.WriteImm, Imm: s.window.send(finished), Remote: s.peerRing.At(offset)}
 	wr.ID = s.window.written
 	if size > 0 {
-		wr.Local = s.outbound.Slice(offset, size)
+		wr.Local = s.queues.Outbound.Slice(offset, size)
 	}
-	if _, err := s.qp.PostSend(wr); err != nil {
+	if _, err := s.queues.QP.PostSend(wr); err != nil {
 		s.fail(err)
 	}
 }
@@ -114,41 +112,6 @@ func (s *Stream) flush() {
 	if s.window.held > 0 && s.broken == nil {
 		s.send(false)
 	}
-}
-
-// A burst is a run of writes that follow each other closely, with no Read between.
-type burst struct {
-	writes int
-	last   mono.Time
-	// flushing is set while a goroutine is on its way to send what is held.
-	flushing bool
-}
-
-const (
-	burstGap    = 50 * time.Microsecond
-	burstWrites = 4
-)
-
-// finishWrite sends the end of a write at once, unless more is likely to follow.
-// Then another goroutine does, and what is written until that runs shares the message.
-func (s *Stream) finishWrite() {
-	b := &s.burst
-	if b.writes++; mono.Now().Sub(b.last) > burstGap {
-		b.writes = 1
-	}
-	switch {
-	case b.writes <= burstWrites:
-		s.flush()
-	case !b.flushing:
-		b.flushing = true
-		go func() {
-			s.mu.Lock()
-			defer s.mu.Unlock()
-			b.flushing = false
-			s.flush()
-		}()
-	}
-	b.last = mono.Now()
 }
 
 func (s *Stream) returnCredit() {
@@ -175,7 +138,7 @@ func (s *Stream) complete(done []verbs.Completion) {
 		}
 	}
 	if taken > 0 && s.broken == nil {
-		if _, err := s.qp.PostRecv(s.receives[:taken]...); err != nil {
+		if err := s.queues.PostReceives(taken); err != nil {
 			s.fail(err)
 		}
 	}
@@ -187,15 +150,7 @@ func (s *Stream) explain(status verbs.Status) error {
 	if s.broken != nil {
 		return s.broken
 	}
-	info, _ := s.qp.Query() // a closed QP leaves nothing to add
-	switch {
-	case status == verbs.ErrRetryExceeded:
-		return fmt.Errorf("%w: %w", unix.ETIMEDOUT, status)
-	case info.Err != nil:
-		return info.Err
-	default:
-		return ErrDisconnected
-	}
+	return cmp.Or(s.queues.Explain(status), ErrDisconnected)
 }
 
 func (s *Stream) fail(cause error) {

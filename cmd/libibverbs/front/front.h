@@ -32,6 +32,14 @@ struct thread {
 	_Atomic uint64_t postponed;
 	/* The faults that the program has blocked, and the kernel has not. */
 	volatile uint64_t unblocked;
+	/* Which kinds of the program's handlers have run since a call cleared this. */
+	_Atomic uint8_t handled;
+};
+
+/* Those kinds: with SA_RESTART, and without. */
+enum {
+	RESTARTING = 1,
+	INTERRUPTING = 2,
 };
 
 extern HIDDEN THREAD_LOCAL struct thread this_thread;

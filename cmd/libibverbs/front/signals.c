@@ -204,6 +204,7 @@ static void run_handler(const struct sigaction *action, int number, siginfo_t *i
 		action->sa_sigaction(number, info, context);
 	else
 		action->sa_handler(number);
+	this_thread.handled |= action->sa_flags & SA_RESTART ? RESTARTING : INTERRUPTING;
 	/* Returning restores a mask that any calls in the handler knew nothing of. */
 	reblock_faults();
 }

@@ -62,38 +62,6 @@ STATUS(rdma_query_addrinfo);
 STATUS(rdma_resolve_addrinfo);
 STATUS(rdma_write_cm_event);
 
-/* rsockets. */
-STATUS(raccept);
-STATUS(rbind);
-STATUS(rclose);
-STATUS(rconnect);
-STATUS(repoll_create);
-STATUS(repoll_ctl);
-STATUS(repoll_wait);
-STATUS(rfcntl);
-STATUS(rgetpeername);
-STATUS(rgetsockname);
-STATUS(rgetsockopt);
-STATUS(riomap);
-STATUS(riounmap);
-STATUS(riowrite);
-STATUS(rlisten);
-STATUS(rpoll);
-STATUS(rread);
-STATUS(rreadv);
-STATUS(rrecv);
-STATUS(rrecvfrom);
-STATUS(rrecvmsg);
-STATUS(rselect);
-STATUS(rsend);
-STATUS(rsendmsg);
-STATUS(rsendto);
-STATUS(rsetsockopt);
-STATUS(rshutdown);
-STATUS(rsocket);
-STATUS(rwrite);
-STATUS(rwritev);
-
 /* For hardware providers, which announce themselves at load and then find no device. */
 bool verbs_allow_disassociate_destroy;
 POINTER(ibv_dmabuf_heap_alloc);

@@ -1,7 +1,6 @@
 #include <endian.h>
 #include <fcntl.h>
 #include <time.h>
-#include <rdma/rsocket.h>
 
 #include "checks.h"
 
@@ -207,7 +206,6 @@ CHECK(unsupported)
 	REFUSED(!ibv_create_qp(a.pd, &raw));
 	REFUSED(!ibv_reg_dmabuf_mr(a.pd, 0, SIZE, 0, -1, 0));
 	REFUSED(!ibv_import_pd(a.context, 0));
-	REFUSED(rsocket(AF_INET, SOCK_STREAM, 0) == -1);
 	REQUIRE(ibv_open_xrcd(a.context, &shared) && ibv_open_xrcd(a.context, &shared));
 	REFUSED(!ibv_open_xrcd(b.context, &shared));
 }

@@ -20,12 +20,13 @@ func (d *Device) Counters() (map[string]uint64, error) {
 	if err != nil {
 		return nil, err
 	}
+	received := d.received
 	for _, c := range d.contexts {
-		if err := c.addCounters(&library); err != nil {
+		if err := c.addCounters(&library, &received); err != nil {
 			return nil, err
 		}
 	}
-	return setup.NameCounters(&d.specs, perCPU, &library), nil
+	return setup.NameCounters(&d.specs, append(perCPU, received), &library), nil
 }
 
 func (d *Device) ended() (counts setup.LibraryCounts, err error) {
@@ -36,15 +37,16 @@ func (d *Device) ended() (counts setup.LibraryCounts, err error) {
 }
 
 // addCounters runs under the device's lock.
-func (c *Context) addCounters(sum *setup.LibraryCounts) error {
+func (c *Context) addCounters(sum *setup.LibraryCounts, received *setup.ResponderCounts) error {
 	if c.inner[0] == nil {
 		return nil // still being made
 	}
-	context := new(maps.Context)
-	if err := c.inner[0].Lookup(uint32(0), context); err != nil {
+	library, responder, err := maps.ReadCounters(c.inner[0].FD())
+	if err != nil {
 		return fmt.Errorf("read the counters of context %d: %w", c.Slot, err)
 	}
-	sum.Add(&context.Counters)
+	sum.Add(&library)
+	received.Add(&responder)
 	return nil
 }
 
@@ -55,7 +57,7 @@ func (d *Device) retire(c *Context) error {
 	delete(d.contexts, c.Slot)
 	sum, err := d.ended()
 	if err == nil {
-		err = c.addCounters(&sum)
+		err = c.addCounters(&sum, &d.received)
 	}
 	if err != nil {
 		return err

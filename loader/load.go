@@ -28,6 +28,8 @@ type Device struct {
 
 	mu       sync.Mutex
 	contexts map[maps.Slot]*Context
+	// received is what the responders in the processes of ended contexts counted.
+	received setup.ResponderCounts
 }
 
 // objects are what goes into the kernel. The hook in process.h does not.

@@ -80,6 +80,17 @@ func (c *Context) Received() *ResponderCounters { return &(*contextFile)(unsafe.
 // ContextFileSize is the least size of a file that stands in for a context's own map.
 const ContextFileSize = int(unsafe.Sizeof(contextFile{}))
 
+// ReadCounters returns both sets of counters in a context's own map.
+func ReadCounters(fd int) (Counters, ResponderCounters, error) {
+	memory, err := unix.Mmap(fd, 0, ContextFileSize, unix.PROT_READ, unix.MAP_SHARED)
+	if err != nil {
+		return Counters{}, ResponderCounters{}, os.NewSyscallError("mmap", err)
+	}
+	file := (*contextFile)(unsafe.Pointer(&memory[0]))
+	library, received := file.context.Counters, file.received
+	return library, received, unix.Munmap(memory)
+}
+
 const smallestPage = 4096
 
 var _ [unsafe.Sizeof(Context{}) / smallestPage]struct{} = [ContextFileSize / smallestPage]struct{}{}

@@ -19,6 +19,7 @@ import (
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/hostnet"
+	"github.com/xroce/xroce/internal/link/shm"
 	"github.com/xroce/xroce/internal/namespace"
 	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/internal/roce/wire"
@@ -43,6 +44,7 @@ type Agent struct {
 	groups    *groupTable
 	self      *gsi
 	cm        *manager
+	meetings  meetings
 	cgroups   *cgroup.Hierarchy // nil if none is mounted
 	admission cgroup.Admission
 
@@ -96,6 +98,7 @@ func Start(config Config) (*Agent, error) {
 		log:       config.Log.With(zap.String("interface", iface.Name)),
 		index:     iface.Index,
 		queues:    newQueuePool(),
+		meetings:  meetings{waiting: map[invitation]chan shm.End{}},
 		stopping:  make(chan struct{}),
 		released:  make(chan struct{}),
 		done:      make(chan struct{}),

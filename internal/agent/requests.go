@@ -40,6 +40,7 @@ func (t *tenant) handleRequests() {
 		})
 		return ipc.None{}, files, err
 	})
+	protocol.Meet.HandleWithFiles(conn, t.meet)
 	handle(t, protocol.RemoveSegment, t.removeSegment)
 	handle(t, protocol.Join, func(m protocol.Membership) error { return t.changeGroup(m, t.agent.groups.join) })
 	handle(t, protocol.Leave, func(m protocol.Membership) error { return t.changeGroup(m, t.agent.groups.leave) })

@@ -112,6 +112,7 @@ func (a *Agent) unregister(t *tenant, releases []release) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	delete(a.tenants, t.slot)
+	a.announceLeaving(t.slot)
 	a.updatePort()
 	if !t.peer.own {
 		user := a.usage(t.peer.UID)

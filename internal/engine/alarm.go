@@ -27,13 +27,13 @@ func newAlarm(doorbells []Doorbell) (_ *alarm, err error) {
 	if a.timer, err = unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_CLOEXEC); err != nil {
 		return nil, errors.Join(fmt.Errorf("create a timer: %w", err), unix.Close(a.epoll))
 	}
-	watched := []int{a.timer}
+	var watched []int
 	for _, doorbell := range doorbells {
 		watched = append(watched, doorbell.FD())
 	}
-	for _, fd := range watched {
+	for i, fd := range append(watched, a.timer) {
 		// Edge-triggered, so that the timer need not be read.
-		event := unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLET}
+		event := unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLET, Fd: int32(i)}
 		if err := unix.EpollCtl(a.epoll, unix.EPOLL_CTL_ADD, fd, &event); err != nil {
 			return nil, errors.Join(fmt.Errorf("watch the doorbell: %w", err), a.close())
 		}
@@ -44,9 +44,11 @@ func newAlarm(doorbells []Doorbell) (_ *alarm, err error) {
 // wait needs no lock.
 func (a *alarm) wait() {
 	var events [4]unix.EpollEvent
-	_, _ = unix.EpollWait(a.epoll, events[:], -1) // a signal only costs a pass
-	for _, doorbell := range a.doorbells {
-		doorbell.Answer()
+	n, _ := unix.EpollWait(a.epoll, events[:], -1) // a signal only costs a pass
+	for _, event := range events[:max(n, 0)] {
+		if i := int(event.Fd); i < len(a.doorbells) {
+			a.doorbells[i].Answer()
+		}
 	}
 }
 

@@ -183,7 +183,7 @@ func (a *answerer) send(now mono.Time) (frames int) {
 			if a.spentAllowance && qp.sender.booked() {
 				break // yield books the next turn
 			}
-			allowed, paced = qp.flow.allow(qp.paths.current(), responses, now), true
+			allowed, paced = qp.flow.allow(qp.paths.current(), qp.Attr.PeerQPN, responses, now), true
 			if allowed.bytes == 0 {
 				break
 			}

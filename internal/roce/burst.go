@@ -22,6 +22,7 @@ type burst struct {
 
 type openFrame struct {
 	path  *path
+	link  *outlet
 	bytes []byte // from the BTH on, and nil unless a frame is open
 	// length is that of the packets so far, without a bundle's own BTH.
 	length int
@@ -53,9 +54,9 @@ func (b *burst) reserve(p *path, h *wire.Header, length int, how bundling) (payl
 	if f.bytes == nil || f.length+size > min(f.room, how.room) || f.packets == maps.MaxBundlePackets {
 		b.close()
 		f.path = p
-		out := b.out.linkFor(p)
-		f.bytes = out.Next(&p.template, h.DestQPN)
-		b.most = out.burst
+		f.link = b.out.linkTo(p, h.DestQPN, h.Opcode.Service().Reliable())
+		f.bytes = f.link.Next(&p.template, h.DestQPN)
+		b.most = f.link.burst
 		f.length, f.room, f.packets, f.replies = 0, 0, 0, 0
 		if !how.more || 2*size > how.room {
 			return wire.PutPacket(f.bytes, h, length)
@@ -125,7 +126,7 @@ func (b *burst) askForAck() {
 func (b *burst) close() {
 	f := &b.open
 	if f.bytes != nil && f.packets > 0 {
-		b.out.queue(f.path, f.bytes[:f.size()])
+		b.out.queue(f.link, f.path, f.bytes[:f.size()])
 	}
 	f.bytes = nil
 }

@@ -67,7 +67,7 @@ type allowance struct {
 
 // allow is the one rule for what the QP's next burst on a path may send. If nothing,
 // it books the QP's next turn.
-func (f *flow) allow(p *path, kind traffic, now mono.Time) allowance {
+func (f *flow) allow(p *path, dest rdma.QPN, kind traffic, now mono.Time) allowance {
 	a := allowance{payload: burstBytes, controlled: true}
 	f.window = requester.Window
 	if f.controller != nil {
@@ -76,7 +76,7 @@ func (f *flow) allow(p *path, kind traffic, now mono.Time) allowance {
 		f.controlled.SetRate(limits.Rate, now)
 		a.controlled = kind == requests || !limits.RequestsOnly
 	}
-	a.bytes = f.pace(p, a.controlled, now)
+	a.bytes = f.pace(p, dest, a.controlled, now)
 	if kind == responses {
 		return a
 	}
@@ -98,8 +98,8 @@ func (f *flow) allow(p *path, kind traffic, now mono.Time) allowance {
 	return a
 }
 
-// pace returns how many bytes the rate limits, the controller and PFC let start now.
-func (f *flow) pace(p *path, controlled bool, now mono.Time) int {
+// pace returns how many bytes the rate limits, the controller and the link's pauses let start now.
+func (f *flow) pace(p *path, dest rdma.QPN, controlled bool, now mono.Time) int {
 	d := f.qp.dev
 	own, ownAt := f.limit.Allowance(now, limitCatchUp)
 	shared, sharedAt := d.scheduler.limit.Allowance(now, limitCatchUp)
@@ -114,6 +114,7 @@ func (f *flow) pace(p *path, controlled bool, now mono.Time) int {
 		f.controlled.Idle()
 		d.scheduler.limit.Idle()
 	}
+	at = max(at, d.out.pausedUntil(p, dest, f.qp.Type.Reliable(), now))
 	if at != 0 {
 		f.pacedUntil = at
 		f.qp.wakeAt(at)

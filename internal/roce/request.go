@@ -5,6 +5,7 @@ import (
 	"github.com/xroce/xroce/internal/rdma"
 	"github.com/xroce/xroce/internal/roce/requester"
 	"github.com/xroce/xroce/internal/roce/wire"
+	"github.com/xroce/xroce/maps"
 )
 
 // send takes the QP's turn as a requester, and returns how many frames it used.
@@ -20,8 +21,8 @@ func (s *sender) send(now mono.Time) (frames int) {
 		s.doLocalWork(slot)
 		return 1
 	}
-	first := s.pathFor(slot)
-	allowed := qp.flow.allow(first, requests, now)
+	first, dest := s.pathFor(slot), s.destOf(slot)
+	allowed := qp.flow.allow(first, dest, requests, now)
 	if allowed.bytes == 0 {
 		return 0
 	}
@@ -33,7 +34,7 @@ func (s *sender) send(now mono.Time) (frames int) {
 	var packet requester.Packet
 	for how.more = true; how.more && !b.over(&allowed); {
 		s.Next(&packet, now)
-		how.more = s.continues(first)
+		how.more = s.continues(first, dest)
 		if packet.OnlyAsks {
 			s.sendAsk(b, packet.PSN)
 		} else if !s.sendPacket(b, &packet, how, now) {
@@ -56,13 +57,25 @@ func (s *sender) pathFor(slot requester.Slot) *path {
 	return s.qp.paths.current()
 }
 
-// continues reports whether another packet can join a burst that was allowed on a path.
-func (s *sender) continues(allowedOn *path) bool {
+func (s *sender) destOf(slot requester.Slot) rdma.QPN {
+	if s.qp.Type == rdma.UD {
+		return s.request(slot).DestQPN
+	}
+	return s.qp.Attr.PeerQPN
+}
+
+// continues reports whether another packet can join a burst that was allowed on a path, to a QP.
+func (s *sender) continues(allowedOn *path, dest rdma.QPN) bool {
 	if !s.Ready() {
 		return false
 	}
 	slot, local := s.LocalWork()
-	return !local && (s.qp.Type != rdma.UD || s.pathFor(slot).pausesWith(allowedOn))
+	if local || s.qp.Type != rdma.UD {
+		return !local
+	}
+	// Within the host, each context pauses its senders by itself.
+	sameReceiver := !allowedOn.route.Loopback || maps.SlotOf(s.destOf(slot)) == maps.SlotOf(dest)
+	return sameReceiver && s.pathFor(slot).pausesWith(allowedOn)
 }
 
 // doLocalWork runs a Bind or an Invalidate, in its place in the send queue.

@@ -171,6 +171,7 @@ func (s *sender) expire(now mono.Time) {
 	case requester.AckTimeout:
 		d.counters.AckTimeouts++
 		d.control.Suspect(s.qp.paths.current().route.Ends)
+		d.out.suspect(s.qp.paths.current(), s.qp.Attr.PeerQPN)
 	case requester.TailProbe:
 		d.counters.TailProbes++
 	case requester.NoExpiry:

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 
+	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
@@ -26,7 +27,11 @@ type transmitter struct {
 	links []*outlet
 	// local reaches the device's own addresses. It is network if the kernel loops them back.
 	network, local *outlet
-	counters       *maps.Counters
+	// shared, if not nil, is the link of local. hook is then the way round it, if there is one.
+	shared   driver.SharedLink
+	hook     *outlet
+	state    *maps.State
+	counters *maps.Counters
 
 	burst burst
 	// alone is made afresh for each packet that has no path.
@@ -36,14 +41,14 @@ type transmitter struct {
 }
 
 func newTransmitter(c *driver.Context) transmitter {
-	t := transmitter{counters: &c.State.Context.Counters}
+	t := transmitter{shared: c.Shared, state: c.State, counters: &c.State.Context.Counters}
 	add := func(link driver.Sender, tap *tap) *outlet {
 		out := &outlet{Sender: link, burst: link.Burst(), tap: tap}
 		t.links = append(t.links, out)
 		return out
 	}
 	if c.Local != nil {
-		t.local = add(&framer{Link: c.Local}, nil)
+		t.hook = add(&framer{Link: c.Local}, nil)
 	}
 	if c.Shared != nil {
 		t.local = add(c.Shared, newTap(c))
@@ -53,7 +58,7 @@ func newTransmitter(c *driver.Context) transmitter {
 	} else {
 		t.network = add(&framer{Link: c.Wire, mirror: c.Local, state: c.State}, nil)
 	}
-	t.local = cmp.Or(t.local, t.network)
+	t.local = cmp.Or(t.local, t.hook, t.network)
 	return t
 }
 
@@ -79,12 +84,41 @@ func (t *transmitter) linkFor(p *path) *outlet {
 	return t.network
 }
 
+// linkTo is linkFor one packet. The hook serves a context whose process has stopped or
+// has yet to take up its channel, and shows a capture what would else be hidden.
+func (t *transmitter) linkTo(p *path, dest wire.QPN, reliable bool) *outlet {
+	if !p.route.Loopback || t.shared == nil || t.hook == nil {
+		return t.linkFor(p)
+	}
+	if !t.shared.Reaches(dest, reliable) || t.state.Captured() && (reliable || t.shared.Drained()) {
+		return t.hook
+	}
+	return t.local
+}
+
+// pausedUntil returns until when a burst must wait for a context of this device, or 0.
+func (t *transmitter) pausedUntil(p *path, dest wire.QPN, reliable bool, now mono.Time) mono.Time {
+	if !p.route.Loopback || t.shared == nil {
+		return 0
+	}
+	if until := t.shared.PausedUntil(dest, now); until != 0 && t.linkTo(p, dest, reliable) == t.local {
+		return until
+	}
+	return 0
+}
+
+// suspect follows an ACK timeout.
+func (t *transmitter) suspect(p *path, dest wire.QPN) {
+	if p.route.Loopback && t.shared != nil {
+		t.shared.Suspect(dest)
+	}
+}
+
 // bypassesNetwork reports whether the path's packets arrive as local ones.
 func (t *transmitter) bypassesNetwork(p *path) bool { return t.linkFor(p) != t.network }
 
-// queue adds the packet that has been built in the buffer of the path's link.
-func (t *transmitter) queue(p *path, packet []byte) {
-	out := t.linkFor(p)
+// queue adds the packet that has been built in the link's buffer.
+func (t *transmitter) queue(out *outlet, p *path, packet []byte) {
 	if out.tap.open() {
 		out.tap.show(&p.template, packet, true)
 	}

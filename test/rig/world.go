@@ -102,6 +102,13 @@ func OnPair(t *testing.T, pair *testenv.Pair, modeA, modeB loader.Mode) *World {
 	return &World{A: Open(t, pair.A, a), B: Open(t, pair.B, b)}
 }
 
+// OneDevice returns two contexts of one host's device, in its xrocetest.Mode.
+func OneDevice(t *testing.T) *World {
+	host := testenv.StartPair(t, testenv.Options{}).A
+	a := xrocetest.Attach(t, host, xrocetest.Config(t, host))
+	return &World{A: Open(t, host, a), B: Open(t, host, a)}
+}
+
 // VethApart is Veth with each agent in a process of its own.
 func VethApart(t *testing.T) *World {
 	pair := testenv.StartPair(t, testenv.Options{})

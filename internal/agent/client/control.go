@@ -9,10 +9,12 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/link/shm"
 	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
@@ -30,6 +32,7 @@ type control struct {
 	cancel   context.CancelFunc
 	close    func() error
 	claim    protocol.Claim
+	shared   atomic.Pointer[shm.Link]
 
 	// calls is shared by the calls in progress, and is taken before mu. Replacing
 	// the session takes both.
@@ -64,6 +67,7 @@ func newControl(session *Session) *control {
 }
 
 func (c *control) listen(session *Session) {
+	c.listenForPeers(session)
 	protocol.PortChanged.Handle(session.Conn, func(port driver.Port) {
 		c.record(func() {
 			if c.resumed { // this agent never knew which GID indices the library has seen

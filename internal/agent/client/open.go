@@ -42,11 +42,18 @@ func OpenOn(session *Session) (driver.Context, error) {
 		c.hangUp()
 		return driver.Context{}, session.Explain(err)
 	}
+	shared, err := c.openShared(grant.Slot)
+	if err != nil {
+		ipc.CloseFiles(files)
+		c.hangUp()
+		return driver.Context{}, err
+	}
 	opened, liveness, err := assemble(grant, files)
 	if err != nil {
 		c.hangUp()
-		return driver.Context{}, fmt.Errorf("open a context on %s: %w", grant.Name, err)
+		return driver.Context{}, errors.Join(fmt.Errorf("open a context on %s: %w", grant.Name, err), shared.Close())
 	}
+	opened.Shared = shared
 	c.claim = protocol.Claim{Slot: grant.Slot, Secret: grant.Secret}
 	opened.Control = heldControl{Control: c, release: sync.OnceValue(liveness.Close)}
 	go c.followAgents(c.alive)

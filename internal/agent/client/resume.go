@@ -73,6 +73,9 @@ func (c *control) reconnect() error {
 	c.session = next
 	c.mu.Unlock()
 	old.Close()
+	if l := c.shared.Load(); l != nil {
+		l.Forget()
+	}
 	go c.resolveAgain(next)
 	return nil
 }

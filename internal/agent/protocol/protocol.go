@@ -74,6 +74,19 @@ const (
 	RouteChanged ipc.Notice[Route]       = "route"
 )
 
+// The messages by which two contexts get a channel of shared memory. Meet returns
+// once the other has called it too, with the memory and the bell of a shm.End.
+const (
+	Meet ipc.Method[maps.Slot, Side] = "meet"
+
+	// Invited names a context that waits in Meet, and Left one that has closed.
+	Invited ipc.Notice[maps.Slot] = "invited"
+	Left    ipc.Notice[maps.Slot] = "left"
+)
+
+// Side tells the two ends of a channel apart.
+type Side struct{ Second bool }
+
 // Removed precedes the end of any session, if the device is going too.
 const Removed ipc.Notice[ipc.None] = "removed"
 

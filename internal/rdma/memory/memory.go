@@ -37,6 +37,10 @@ func (s Span) Read(dst []byte, offset uint64) bool {
 		return false
 	}
 	defer s.region.leave(debug.SetPanicOnFault(true))
+	// A peer on this host sees dst at once.
+	if !s.region.confirm(src) {
+		return false
+	}
 	copy(dst, src)
 	return s.region.confirm(src)
 }

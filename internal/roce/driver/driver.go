@@ -23,8 +23,9 @@ type Context struct {
 	// Sockets takes the place of Wire where no hook is attached. Without Local and
 	// Shared, it reaches the device's own addresses too.
 	Sockets PacketLink
-	// Shared, if not nil, reaches the device's own addresses in place of Local.
-	Shared PacketLink
+	// Shared, if not nil, reaches the device's own addresses. Local then serves only the
+	// contexts that it does not reach.
+	Shared SharedLink
 	// Capture, if not nil, is shown the frames of those two while State.Captured.
 	Capture func(frame []byte, outgoing bool)
 	// Poller may be nil.

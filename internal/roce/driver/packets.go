@@ -4,6 +4,7 @@ import (
 	"net/netip"
 
 	"github.com/xroce/xroce/internal/engine"
+	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
@@ -43,6 +44,19 @@ type PacketLink interface {
 	// SetMulticast says whether any of the context's QPs is in a group. It may run beside
 	// the other methods.
 	SetMulticast(on bool) error
+}
+
+// A SharedLink reaches the device's own contexts, each of which takes packets at its own pace.
+type SharedLink interface {
+	PacketLink
+	// PausedUntil returns when to ask again, or 0 if a burst to the QP may start. That is
+	// lost if the QP's context has stopped or is gone.
+	PausedUntil(dest wire.QPN, now mono.Time) mono.Time
+	// Reaches reports whether the QP's context is taking packets. Only a reliable
+	// service may leave a context that is suspect, since its packets are then reordered.
+	Reaches(dest wire.QPN, reliable bool) bool
+	// Suspect says that packets to the QP go unanswered.
+	Suspect(dest wire.QPN)
 }
 
 // A Receiver is the responder of a context.

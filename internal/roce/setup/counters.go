@@ -25,6 +25,13 @@ func (sum *LibraryCounts) Add(counters *maps.Counters) {
 	}
 }
 
+// Add adds what a context's own responder has counted.
+func (sum *ResponderCounts) Add(counters *maps.ResponderCounters) {
+	for i, count := range (*ResponderCounts)(unsafe.Pointer(counters)) {
+		sum[i] += count
+	}
+}
+
 // NameCounters returns the totals, by the names of the fields in bpf/core/counters.h.
 func NameCounters(specs *bpf.XDPMapSpecs, perCPU []ResponderCounts, library *LibraryCounts) map[string]uint64 {
 	counters := map[string]uint64{}

@@ -56,6 +56,8 @@ type Engine struct {
 	transmitDue mono.Time
 	// armed is the last that the source was told. Ringing the doorbell may have disarmed it.
 	armed Wake
+	// mayWait is set from MayWait to EndPost.
+	mayWait bool
 }
 
 // New returns an engine that is yet to Start. clock is nil for the real one.
@@ -98,8 +100,13 @@ func (e *Engine) Leave() {
 func (e *Engine) Pass(now mono.Time) (arrived bool) {
 	arrived = e.source.Receive(now)
 	e.Timers.expire(now)
-	e.transmitDue = e.source.Transmit(now)
+	e.transmit(now)
 	return arrived
+}
+
+func (e *Engine) transmit(now mono.Time) {
+	e.Policy.burst.sent(now, e.serving.Load())
+	e.transmitDue = e.source.Transmit(now)
 }
 
 // Offload runs slow work without the lock, and then finish with it, unless the
@@ -125,10 +132,28 @@ func (e *Engine) BeginPost() mono.Time {
 	return now
 }
 
-// EndPost sends that work.
+// MayWait says that the work of the post under way, with any that is waiting already, could
+// share its system call with more.
+func (e *Engine) MayWait() { e.mayWait = true }
+
+// EndPost sends that work, or leaves it for the next pass if it is part of a burst.
 func (e *Engine) EndPost(now mono.Time) {
+	burst, mayWait := &e.Policy.burst, e.mayWait
+	e.mayWait = false
+	if !mayWait || !burst.waits(now) {
+		e.sendPost(now)
+		if burst.posts > 0 {
+			burst.lastEnded = e.Now()
+		}
+	} else if burst.waitingSince == now {
+		e.transmitDue = min(e.transmitDue, burst.deadline(now))
+		e.rest(now)
+	}
+}
+
+func (e *Engine) sendPost(now mono.Time) {
 	e.disarm()
-	e.transmitDue = e.source.Transmit(now)
+	e.transmit(now)
 	if e.Policy.pollMode {
 		// A run of posts between two polls is no absence.
 		e.Pass(now)
@@ -150,6 +175,7 @@ func (e *Engine) BeginPoll(idle bool) mono.Time {
 
 // EndPoll follows BeginPoll, once the caller has taken what it found.
 func (e *Engine) EndPoll(began mono.Time, found bool) {
+	e.Policy.burst.end()
 	e.Policy.Polled(began, e.latest, !found)
 	e.rest(began)
 }
@@ -220,10 +246,13 @@ func (e *Engine) rest(now mono.Time) {
 	if e.arm(wake) && wake != WakeNever && e.source.Pending() {
 		e.Pass(now)
 	}
-	if watchdog == mono.Never {
+	switch burstDeadline := e.Policy.burst.deadline(now); {
+	case watchdog == mono.Never:
 		e.Timers.correct()
 		e.alarm.ensure(e.nextDue())
-	} else {
+	case burstDeadline != mono.Never:
+		e.alarm.putOff(burstDeadline, now.Add(maxWait/2))
+	default:
 		e.alarm.putOff(watchdog, e.Policy.lastPoll.Add(minWatchdog/2))
 	}
 }

@@ -65,6 +65,7 @@ type Policy struct {
 	backgroundSpin Spin
 	stream         stream
 	hold           hold
+	burst          burst
 }
 
 // backoff passes up ever more chances at something that keeps being in vain.

@@ -25,7 +25,18 @@ type scheduler struct {
 	limit pacer.Pacer
 	// requestsFirst is set if READ responses spent its last allowance.
 	requestsFirst bool
+	posted        posted
 }
+
+// posted is the work that has come since the last pass.
+type posted struct{ requests, bytes int }
+
+func (p *posted) add(length uint32) {
+	p.requests++
+	p.bytes += int(length)
+}
+
+func (p *posted) fillsTrain() bool { return p.requests >= 2*batchFrames || p.bytes >= batchBytes }
 
 // turnQueue is a FIFO that holds each turn at most once, and never allocates.
 type turnQueue struct{ first, last *turn }
@@ -64,6 +75,7 @@ func (s *scheduler) idle() bool { return s.answering.empty() && s.requesting.emp
 // transmit sends what is ready, and returns when it is next needed.
 func (s *scheduler) transmit(now mono.Time) (due mono.Time) {
 	d := s.dev
+	s.posted = posted{}
 	if s.idle() && s.retiring.empty() && !d.out.unflushed && len(d.failing) == 0 {
 		return mono.Never
 	}

@@ -95,11 +95,15 @@ func (s *sender) take() {
 			work.Order = requester.AfterReads
 		}
 		s.Post(work)
+		qp.dev.scheduler.posted.add(r.Length)
 		if r.Status != rdma.Success {
 			s.Fail(requester.Slot(slot))
 		} else if qp.Type == rdma.UD && r.Length > uint32(qp.dev.port.mtu) {
 			s.fail(requester.Slot(slot), rdma.ErrLocalLength)
 		}
+	}
+	if qp.dev.out.gathers(qp.paths.current()) && !qp.dev.scheduler.posted.fillsTrain() {
+		qp.dev.engine.MayWait()
 	}
 	s.advance()
 }

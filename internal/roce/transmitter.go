@@ -17,6 +17,8 @@ const batchFrames, batchBytes = 32, 48 << 10
 type outlet struct {
 	driver.Sender
 	burst int
+	// trains is set if packets that leave together cost little more than one.
+	trains bool
 	// tap is nil if a hook sees the link's frames.
 	tap *tap
 }
@@ -55,6 +57,7 @@ func newTransmitter(c *driver.Context) transmitter {
 	}
 	if c.Sockets != nil {
 		t.network = add(c.Sockets, newTap(c))
+		t.network.trains = true
 	} else {
 		t.network = add(&framer{Link: c.Wire, mirror: c.Local, state: c.State}, nil)
 	}
@@ -112,6 +115,14 @@ func (t *transmitter) suspect(p *path, dest wire.QPN) {
 	if p.route.Loopback && t.shared != nil {
 		t.shared.Suspect(dest)
 	}
+}
+
+// gathers reports whether posts for a path should wait for company. That of a UD QP is nil.
+func (t *transmitter) gathers(p *path) bool {
+	if p == nil {
+		return t.network.trains
+	}
+	return t.linkFor(p).trains
 }
 
 // bypassesNetwork reports whether the path's packets arrive as local ones.

@@ -1,0 +1,89 @@
+package engine
+
+import (
+	"time"
+
+	"github.com/xroce/xroce/internal/mono"
+)
+
+const (
+	// maxWait is how long a post may wait for company, if the program never calls again.
+	maxWait = 100 * time.Microsecond
+	// burstGap is the most that a program pauses within a burst.
+	burstGap = wakeCost
+	// Waiting gains nothing in a burst shorter than this.
+	longBurst = 3
+)
+
+// burst is the part of the Policy that has the posts of a burst share a system call. A
+// burst is posts in quick succession, with no poll between them. Its first never waits.
+type burst struct {
+	// posts counts the present burst's, and wasLong says what the last one came to.
+	posts   int
+	wasLong bool
+	// lastEnded is when the newest post returned.
+	lastEnded mono.Time
+	// waitingSince is 0 unless posts are waiting.
+	waitingSince mono.Time
+	// lastWaited is when the newest post was told to wait.
+	lastWaited mono.Time
+	// backoff follows bursts whose end only the timer noticed.
+	backoff backoff
+	// declined is set for the rest of a burst that backoff has passed up.
+	declined bool
+}
+
+// end follows a poll.
+func (b *burst) end() {
+	if b.posts > 0 {
+		b.wasLong = b.posts >= longBurst
+		b.posts = 0
+		b.declined = false
+	}
+}
+
+// waits reports whether a post that could use company should wait for it.
+func (b *burst) waits(now mono.Time) bool {
+	if now.Sub(b.lastEnded) > burstGap {
+		b.end()
+	}
+	b.posts++
+	b.lastEnded = now
+	switch {
+	case b.waitingSince != 0:
+		// Sending by then keeps the timer from firing on a program that is still posting.
+		if now.Sub(b.waitingSince) >= maxWait/2 {
+			return false
+		}
+	case b.posts == 1, b.posts < longBurst && !b.wasLong, b.declined:
+		return false
+	case !b.backoff.allows():
+		b.declined = true
+		return false
+	default:
+		b.waitingSince = now
+	}
+	b.lastWaited = now
+	return true
+}
+
+// sent follows each chance that waiting posts had to leave.
+func (b *burst) sent(now mono.Time, inBackground bool) {
+	if b.waitingSince != 0 {
+		b.backoff.note(!inBackground && now.Sub(b.waitingSince) < maxWait)
+		b.waitingSince = 0
+	}
+}
+
+// deadline returns when the timer should fire, or mono.Never. It stays near from one
+// burst to the next, since moving it takes a system call.
+func (b *burst) deadline(now mono.Time) mono.Time {
+	switch {
+	case b.waitingSince != 0:
+		return b.waitingSince.Add(maxWait)
+	case b.lastWaited != 0 && now.Sub(b.lastWaited) < maxWait:
+		return now.Add(maxWait)
+	default:
+		return mono.Never
+	}
+}

@@ -62,6 +62,9 @@ func (q *QP) Fills(queue RecvQueueIndex) bool {
 	return q.Responder.HoldsReceive != 0 && RecvQueueIndex(q.Responder.ReceiveQueue) == queue
 }
 
+// InMessage reports whether the responder has had the first packet of a message and not the last.
+func (q *QP) InMessage() bool { return q.Responder.Operation != 0 }
+
 // Retire says that so many queued operations have been executed since Start, and that
 // no answer to a later one can overtake theirs.
 func (q *QP) Retire(executed uint32) { atomic.StoreUint32(&q.Retired, executed) }

@@ -25,8 +25,6 @@ type burst struct {
 	lastEnded mono.Time
 	// waitingSince is 0 unless posts are waiting.
 	waitingSince mono.Time
-	// lastWaited is when the newest post was told to wait.
-	lastWaited mono.Time
 	// backoff follows bursts whose end only the timer noticed.
 	backoff backoff
 	// declined is set for the rest of a burst that backoff has passed up.
@@ -63,7 +61,6 @@ func (b *burst) waits(now mono.Time) bool {
 	default:
 		b.waitingSince = now
 	}
-	b.lastWaited = now
 	return true
 }
 
@@ -72,18 +69,5 @@ func (b *burst) sent(now mono.Time, inBackground bool) {
 	if b.waitingSince != 0 {
 		b.backoff.note(!inBackground && now.Sub(b.waitingSince) < maxWait)
 		b.waitingSince = 0
-	}
-}
-
-// deadline returns when the timer should fire, or mono.Never. It stays near from one
-// burst to the next, since moving it takes a system call.
-func (b *burst) deadline(now mono.Time) mono.Time {
-	switch {
-	case b.waitingSince != 0:
-		return b.waitingSince.Add(maxWait)
-	case b.lastWaited != 0 && now.Sub(b.lastWaited) < maxWait:
-		return now.Add(maxWait)
-	default:
-		return mono.Never
 	}
 }

@@ -56,8 +56,8 @@ type Engine struct {
 	transmitDue mono.Time
 	// armed is the last that the source was told. Ringing the doorbell may have disarmed it.
 	armed Wake
-	// mayWait is set from MayWait to EndPost.
-	mayWait bool
+	// mayWait is set from MayWait to EndPost, and owesAck by OwesAck.
+	mayWait, owesAck bool
 }
 
 // New returns an engine that is yet to Start. clock is nil for the real one.
@@ -106,7 +106,14 @@ func (e *Engine) Pass(now mono.Time) (arrived bool) {
 
 func (e *Engine) transmit(now mono.Time) {
 	e.Policy.burst.sent(now, e.serving.Load())
+	e.Policy.reply.sent()
 	e.transmitDue = e.source.Transmit(now)
+}
+
+// putOffTransmit leaves what is ready to the next pass, which the timer makes sure of.
+func (e *Engine) putOffTransmit(now mono.Time) {
+	e.Policy.lastWaited = now
+	e.transmitDue = min(e.transmitDue, e.Policy.sendBy(now))
 }
 
 // Offload runs slow work without the lock, and then finish with it, unless the
@@ -140,13 +147,13 @@ func (e *Engine) MayWait() { e.mayWait = true }
 func (e *Engine) EndPost(now mono.Time) {
 	burst, mayWait := &e.Policy.burst, e.mayWait
 	e.mayWait = false
-	if !mayWait || !burst.waits(now) {
+	if !mayWait || e.AckWaits() || !burst.waits(now) {
 		e.sendPost(now)
 		if burst.posts > 0 {
 			burst.lastEnded = e.Now()
 		}
 	} else if burst.waitingSince == now {
-		e.transmitDue = min(e.transmitDue, burst.deadline(now))
+		e.putOffTransmit(now)
 		e.rest(now)
 	}
 }
@@ -168,10 +175,26 @@ func (e *Engine) BeginPoll(idle bool) mono.Time {
 	now := e.Now()
 	if idle {
 		e.busyPoll()
+	} else if e.Policy.reply.due(now) {
+		return now // the caller is collecting what it will reply to
 	}
-	e.Pass(now)
+	e.owesAck = false
+	e.source.Receive(now)
+	e.Timers.expire(now)
+	if e.owesAck && e.Policy.reply.received(e.latest) {
+		e.putOffTransmit(now)
+	} else {
+		e.transmit(now)
+	}
 	return now
 }
+
+// OwesAck says, at the end of Source.Receive, that all there is to send is the ACK of a
+// whole message, and that it could share a system call with the program's reply.
+func (e *Engine) OwesAck() { e.owesAck = true }
+
+// AckWaits reports whether such an ACK is waiting.
+func (e *Engine) AckWaits() bool { return e.Policy.reply.awaited }
 
 // EndPoll follows BeginPoll, once the caller has taken what it found.
 func (e *Engine) EndPoll(began mono.Time, found bool) {
@@ -246,12 +269,12 @@ func (e *Engine) rest(now mono.Time) {
 	if e.arm(wake) && wake != WakeNever && e.source.Pending() {
 		e.Pass(now)
 	}
-	switch burstDeadline := e.Policy.burst.deadline(now); {
+	switch sendBy := e.Policy.sendBy(now); {
 	case watchdog == mono.Never:
 		e.Timers.correct()
 		e.alarm.ensure(e.nextDue())
-	case burstDeadline != mono.Never:
-		e.alarm.putOff(burstDeadline, now.Add(maxWait/2))
+	case sendBy != mono.Never:
+		e.alarm.putOff(sendBy, now.Add(maxWait/2))
 	default:
 		e.alarm.putOff(watchdog, e.Policy.lastPoll.Add(minWatchdog/2))
 	}

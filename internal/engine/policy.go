@@ -53,6 +53,8 @@ type Policy struct {
 	pollMode           bool
 	pollModeSince      mono.Time
 	lastPoll, lastPost mono.Time
+	// lastWaited is when something was last left to be sent later.
+	lastWaited mono.Time
 	// workLikelyUntil follows from UnsortedWork.
 	workLikelyUntil mono.Time
 	// returning says that the last poll found nothing, so that its caller is sure to be back.
@@ -66,6 +68,7 @@ type Policy struct {
 	stream         stream
 	hold           hold
 	burst          burst
+	reply          reply
 }
 
 // backoff passes up ever more chances at something that keeps being in vain.
@@ -113,6 +116,7 @@ func (p *Policy) Posted(now mono.Time) {
 	p.lastPost = now
 	p.stream.run = min(p.stream.run, 0)
 	p.hold.endRound(now)
+	p.reply.posted(now)
 }
 
 // Polled follows a poll, or a post in poll mode, and says whether its caller is sure to be back.
@@ -187,6 +191,21 @@ func (p *Policy) Plan() (wake Wake, watchdog mono.Time) {
 // UnsortedWork follows one-sided work from a source that cannot tell it from other
 // arrivals before it is received.
 func (p *Policy) UnsortedWork(now mono.Time) { p.workLikelyUntil = now.Add(workMemory) }
+
+// sendBy returns when the timer should fire for what waits to be sent, or mono.Never. It
+// stays near from one wait to the next, since moving it takes a system call.
+func (p *Policy) sendBy(now mono.Time) mono.Time {
+	switch {
+	case p.burst.waitingSince != 0:
+		return p.burst.waitingSince.Add(maxWait)
+	case p.reply.awaited:
+		return p.reply.receivedAt.Add(maxWait)
+	case p.lastWaited != 0 && now.Sub(p.lastWaited) < maxWait:
+		return now.Add(maxWait)
+	default:
+		return mono.Never
+	}
+}
 
 // stream has whoever waits for a stream busy-poll the interface. On a veth that work
 // is otherwise the sender's, while the receiver's core only spins. A lone message is

@@ -36,6 +36,8 @@ type answerer struct {
 	spentAllowance bool
 	// sentData is set while an answer that must not be overtaken may be in the link's queue.
 	sentData bool
+	// ofReceive is set if the newest answer is to a message that took a receive.
+	ofReceive bool
 	// hookFetches is the responder's count when the library last looked.
 	hookFetches uint16
 	// keepUntil is 0 unless the library has asked for all the answers.
@@ -66,6 +68,7 @@ func (a *answerer) add(record *maps.Record, now mono.Time) {
 	if !queued && a.queue.Len() > 2*MaxReads {
 		return
 	}
+	a.ofReceive = record.Flags&maps.FlagCompletes != 0
 	psn := rdma.PSN(record.Psn)
 	next := answer.Answer{
 		Operation: wire.Acknowledge, Syndrome: wire.Syndrome(record.Syndrome),
@@ -93,6 +96,14 @@ func (a *answerer) add(record *maps.Record, now mono.Time) {
 	if next.Syncing {
 		a.sync(record)
 	}
+}
+
+// mayFollowReply reports whether the one answer is an ACK that can come after the program's
+// reply. Programs with one CQ for sends and receives often count on the other order.
+func (a *answerer) mayFollowReply() bool {
+	answers := a.queue.All()
+	return len(answers) == 1 && answers[0].Operation == wire.Acknowledge && answers[0].Syndrome.IsAck() &&
+		(!a.ofReceive || a.qp.SendCQ != a.qp.RecvCQ)
 }
 
 // keep follows an answer that only the library could send.

@@ -51,6 +51,8 @@ type Device struct {
 	srqs      rdma.Table[SRQ]
 	// failing QPs have yet to be flushed.
 	failing []*QP
+	// expectsEvents is set once a message's ACK must come before the program's reply.
+	expectsEvents bool
 
 	paths     pathTable
 	intake    intake
@@ -169,7 +171,10 @@ func (d *Device) SetRateLimit(limit congestion.Rate) {
 
 // ExpectEvents implements provider.Device. An ACK from the hook leaves only after the
 // doorbell has rung, so the program's reply could overtake it.
-func (d *Device) ExpectEvents() { d.state.Inbox.AcknowledgeReceives() }
+func (d *Device) ExpectEvents() {
+	d.expectsEvents = true
+	d.state.Inbox.AcknowledgeReceives()
+}
 
 // Alloc implements provider.Device.
 func (d *Device) Alloc(size int) (provider.Block, error) { return d.memory.alloc(size) }

@@ -78,7 +78,13 @@ func (s *source) Pending() bool { return !s.state.Inbox.Empty() || s.intake.pend
 
 func (s *source) Receive(now mono.Time) bool {
 	arrived := (*Device)(s).readInbox(nil, now)
-	return s.intake.receive() || arrived
+	if !s.intake.receive() {
+		return arrived
+	}
+	if !s.expectsEvents && s.scheduler.owesOnlyAck() {
+		s.engine.OwesAck()
+	}
+	return true
 }
 
 func (s *source) Transmit(now mono.Time) mono.Time { return s.scheduler.transmit(now) }

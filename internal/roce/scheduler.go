@@ -23,7 +23,8 @@ type scheduler struct {
 
 	// limit paces the whole context.
 	limit pacer.Pacer
-	// requestsFirst is set if READ responses spent its last allowance.
+	// requestsFirst is set if READ responses spent its last allowance, or an ACK is to end
+	// the train of a request.
 	requestsFirst bool
 	posted        posted
 }
@@ -71,6 +72,16 @@ func (q *turnQueue) pop() *QP {
 }
 
 func (s *scheduler) idle() bool { return s.answering.empty() && s.requesting.empty() }
+
+// owesOnlyAck reports whether all that is ready is one ACK, of a whole message, which
+// could end a train.
+func (s *scheduler) owesOnlyAck() bool {
+	if !s.requesting.empty() || s.answering.empty() || s.answering.first != s.answering.last || len(s.dev.failing) > 0 {
+		return false
+	}
+	qp := s.answering.first.qp
+	return qp.answerer.mayFollowReply() && !qp.record.InMessage() && s.dev.out.gathers(qp.paths.current())
+}
 
 // transmit sends what is ready, and returns when it is next needed.
 func (s *scheduler) transmit(now mono.Time) (due mono.Time) {

@@ -102,6 +102,9 @@ func (s *sender) take() {
 			s.fail(requester.Slot(slot), rdma.ErrLocalLength)
 		}
 	}
+	if qp.dev.engine.AckWaits() {
+		qp.dev.scheduler.requestsFirst = true
+	}
 	if qp.dev.out.gathers(qp.paths.current()) && !qp.dev.scheduler.posted.fillsTrain() {
 		qp.dev.engine.MayWait()
 	}

@@ -4,6 +4,9 @@ import (
 	"os/exec"
 	"strings"
 	"testing"
+
+	"github.com/xroce/xroce/internal/xrocetest"
+	"github.com/xroce/xroce/testenv"
 )
 
 func compileChecks(t *testing.T) string {
@@ -18,7 +21,10 @@ func TestChecks(t *testing.T) {
 	if err != nil || len(names) == 0 {
 		t.Fatalf("list the checks: %q, %v", names, err)
 	}
-	n := startLab(t).client
+	host := testenv.StartPair(t, testenv.Options{}).A
+	config := xrocetest.Config(t, host)
+	config.Group = "60100" // for limits.c
+	n := node{host, xrocetest.Attach(t, host, config)}
 	for name := range strings.FieldsSeq(string(names)) {
 		t.Run(name, func(t *testing.T) {
 			if name == "no_allocation" {

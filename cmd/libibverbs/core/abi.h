@@ -11,6 +11,14 @@
 int xroce_core_sigaction(int number, const struct sigaction *action, struct sigaction *old);
 int xroce_core_pthread_create(pthread_t *thread, const pthread_attr_t *attr, void *(*run)(void *),
 			      void *argument);
+void *xroce_core_mmap(void *addr, size_t length, int protection, int flags, int fd, off_t offset);
+void *xroce_core_malloc(size_t size);
+
+/* These see that the runtime can have so many threads in all, and give 0 or EAGAIN. */
+int xroce_core_reserve_threads(int total);
+int reserve_threads(int total);
+
+#define RAISE_THREADS "raise `ulimit -u`, `ulimit -v` or the cgroup's pids.max"
 
 /* keep_for_good marks memory as no leak. LeakSanitizer cannot see Go's pointers to it. */
 void __lsan_ignore_object(const void *memory) __attribute__((weak));

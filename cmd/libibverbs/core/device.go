@@ -94,12 +94,15 @@ func warnIfUnusable(iface string, port verbs.Port) {
 
 func openContext(device *C.struct_ibv_device) (*context, error) {
 	name := sysfs.Interface(C.GoString(&device.name[0]))
+	if err := runtimeUsers.addDevice(); err != nil {
+		return nil, err
+	}
 	opened, err := verbs.Open(name, verbs.Options{})
 	if err != nil {
+		runtimeUsers.removeDevice()
 		return nil, err
 	}
 	warnIfUnusable(name, opened.Port())
-	addProcessorUser()
 	return &context{Device: opened}, nil
 }
 
@@ -162,7 +165,7 @@ func coreCloseDevice(public *C.struct_ibv_context, left ***C.struct_handle) C.in
 		channel.cqs.removeAll()
 	}
 	*left = listFor(withdrawOwned(public))
-	processorUsers.Add(-1)
+	runtimeUsers.removeDevice()
 	return destroyed(extended(public), nil)
 }
 

@@ -14,9 +14,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime"
 	"sync"
-	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -37,31 +35,6 @@ func main() {}
 //export coreStart
 func coreStart(template *C.struct_verbs_context, processEpoch C.uint32_t) {
 	contextTemplate, epoch = template, processEpoch
-}
-
-// The runtime is sized by its users, not by the machine.
-func init() { runtime.GOMAXPROCS(spareProcessors) }
-
-// Each thread that has called, and each device's background goroutine, keeps one of
-// the runtime's processors while it is away. None may have to wait for the monitor
-// to take one back. Threads that have ended are not subtracted, hence the bound.
-const spareProcessors, mostProcessors = 4, 256
-
-var processorUsers atomic.Int32
-
-func addProcessorUser() {
-	if needed := min(int(processorUsers.Add(1))+spareProcessors, mostProcessors); needed > runtime.GOMAXPROCS(0) {
-		runtime.GOMAXPROCS(needed + needed/2)
-	}
-}
-
-// coreAdoptThread keeps the runtime from starting threads as clones of the
-// calling one, which the program may have bound to the CPU that it spins on.
-//
-//export coreAdoptThread
-func coreAdoptThread() {
-	runtime.LockOSThread()
-	addProcessorUser()
 }
 
 // kinds gives the errno for errors that carry none.

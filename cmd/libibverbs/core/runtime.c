@@ -1,10 +1,11 @@
 /*
- * Go's runtime sets handlers and starts threads through these two functions. The
- * linker binds it to the ones here, which leave both jobs to the front.
+ * Go's runtime sets handlers, starts threads and gets memory through these functions.
+ * The linker binds it to the ones here, which leave those jobs to the front.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <signal.h>
+#include <sys/mman.h>
 
 #include "abi.h"
 
@@ -12,6 +13,9 @@
 
 static __typeof__(&xroce_core_sigaction) front_sigaction;
 static __typeof__(&xroce_core_pthread_create) front_pthread_create;
+static __typeof__(&xroce_core_reserve_threads) front_reserve_threads;
+static __typeof__(&xroce_core_mmap) front_mmap;
+static __typeof__(&xroce_core_malloc) front_malloc;
 
 /* The priority puts this before the runtime's start. */
 __attribute__((constructor(101))) static void find_front(void)
@@ -20,6 +24,9 @@ __attribute__((constructor(101))) static void find_front(void)
 
 	front_sigaction = dlsym(front, "xroce_core_sigaction");
 	front_pthread_create = dlsym(front, "xroce_core_pthread_create");
+	front_reserve_threads = dlsym(front, "xroce_core_reserve_threads");
+	front_mmap = dlsym(front, "xroce_core_mmap");
+	front_malloc = dlsym(front, "xroce_core_malloc");
 }
 
 HIDE(sigaction);
@@ -33,4 +40,22 @@ int pthread_create(pthread_t *thread, const pthread_attr_t *attr, void *(*run)(v
 		   void *argument)
 {
 	return front_pthread_create(thread, attr, run, argument);
+}
+
+HIDE(mmap);
+void *mmap(void *addr, size_t length, int protection, int flags, int fd, off_t offset)
+{
+	return front_mmap(addr, length, protection, flags, fd, offset);
+}
+
+HIDE(malloc);
+void *malloc(size_t size)
+{
+	return front_malloc(size);
+}
+
+HIDE(reserve_threads);
+int reserve_threads(int total)
+{
+	return front_reserve_threads(total);
 }

@@ -10,7 +10,7 @@ struct rdma_event_channel *rdma_create_event_channel(void)
 {
 	struct rdma_event_channel *channel = NULL;
 
-	return AS_POINTER(CALL(coreCreateEventChannel, &channel), channel);
+	return AS_POINTER(restore_headroom() ?: CALL(coreCreateEventChannel, &channel), channel);
 }
 
 void rdma_destroy_event_channel(struct rdma_event_channel *channel)
@@ -108,7 +108,7 @@ int create_id(struct rdma_event_channel *channel, struct rdma_cm_id **out, void 
 
 	if (!used)
 		return -1;
-	error = CALL_ON(coreCreateID, used, space, type, &id);
+	error = CREATE(coreCreateID, used, space, type, &id);
 	if (!error) {
 		id->context = context;
 		private_of(id)->synchronous = !channel;

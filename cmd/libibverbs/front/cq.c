@@ -9,7 +9,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *cq_co
 	struct ibv_cq *cq = NULL;
 
 	if (as_code(CHECK_PART(channel)
-			    ?: CALL_ON(coreCreateCQ, context, depth, channel, vector, &cq)))
+			    ?: CREATE(coreCreateCQ, context, depth, channel, vector, &cq)))
 		return NULL;
 	cq->cq_context = cq_context;
 	return cq;
@@ -17,7 +17,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *cq_co
 
 int ibv_resize_cq(struct ibv_cq *cq, int depth)
 {
-	return as_code(CALL_ON(coreResizeCQ, cq, depth));
+	return as_code(CREATE(coreResizeCQ, cq, depth));
 }
 
 int ibv_destroy_cq(struct ibv_cq *cq)

@@ -39,7 +39,9 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
 	struct ibv_context *context = NULL;
 
-	return AS_POINTER(device ? CALL(coreOpenDevice, device, &context) : EINVAL, context);
+	return AS_POINTER(device ? restore_headroom() ?: CALL(coreOpenDevice, device, &context)
+				 : EINVAL,
+			  context);
 }
 
 /* A closed context has no epoch. */

@@ -40,7 +40,7 @@ static struct ibv_dm *alloc_dm(struct ibv_context *context, struct ibv_alloc_dm_
 {
 	struct dm *dm = NULL;
 
-	if (as_code(CALL_ON(coreAllocDM, context, attr, &dm)))
+	if (as_code(CREATE(coreAllocDM, context, attr, &dm)))
 		return NULL;
 	dm->public.memcpy_to_dm = copy_to_dm;
 	dm->public.memcpy_from_dm = copy_from_dm;
@@ -58,8 +58,7 @@ static struct ibv_mr *reg_dm_mr(struct ibv_pd *pd, struct ibv_dm *dm, uint64_t o
 	int error = CHECK(dm) ?: CHECK_NUMBER(dm);
 	struct ibv_mr *mr = NULL;
 
-	return AS_POINTER(error ?: CALL_ON(coreRegisterDM, pd, dm, offset, length, access, &mr),
-			  mr);
+	return AS_POINTER(error ?: CREATE(coreRegisterDM, pd, dm, offset, length, access, &mr), mr);
 }
 
 void install_dm_ops(struct verbs_context *context)

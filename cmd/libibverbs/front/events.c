@@ -107,7 +107,7 @@ struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 {
 	struct ibv_comp_channel *channel = NULL;
 
-	return AS_POINTER(CALL_ON(coreCreateChannel, context, &channel), channel);
+	return AS_POINTER(CREATE(coreCreateChannel, context, &channel), channel);
 }
 
 int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)

@@ -84,6 +84,12 @@ static inline int leave_core(int result)
 #define CALL_ON(name, object, ...)                                                                 \
 	(CHECK(object) ?: CHECK_NUMBER(object) ?: CALL(name, object, ##__VA_ARGS__))
 
+/* CREATE is CALL_ON for a function that makes or enlarges an object. */
+#define CREATE(name, object, ...) (restore_headroom() ?: CALL_ON(name, object, ##__VA_ARGS__))
+
+/* restore_headroom gives 0, or ENOMEM while the core is short of address space. */
+HIDDEN int restore_headroom(void);
+
 /* CALL_DIRECT is CALL_ON for posting and polling, which on hardware bypass the kernel. */
 #define CALL_DIRECT(name, object, ...) (CHECK(object) ?: CALL(name, object, ##__VA_ARGS__))
 

@@ -14,6 +14,8 @@
 
 #define CORE_FILE "libxroce-core.so"
 #define RUNTIME_SLACK_NS 4000000UL
+/* Enough for one caller and one device. */
+#define FIRST_THREADS 14
 
 uint32_t epoch = 1;
 THREAD_LOCAL struct thread this_thread;
@@ -31,6 +33,15 @@ static int failure;
 static bool ancestor_loaded;
 static struct verbs_context context_template;
 
+/* The program's threads that have called this core, and have not ended. */
+static _Atomic int callers;
+static pthread_key_t caller_key;
+
+static void on_caller_exit(void *unused)
+{
+	callers--;
+}
+
 static void before_fork(void)
 {
 	pthread_mutex_lock(&lock);
@@ -47,6 +58,8 @@ static void in_child(void)
 	core = NULL;
 	failure = 0;
 	epoch++;
+	callers = 0;
+	pthread_setspecific(caller_key, NULL);
 	after_fork();
 }
 
@@ -60,6 +73,7 @@ __attribute__((constructor)) static void prepare(void)
 		snprintf(core_path, sizeof(core_path), "%.*s/" CORE_FILE,
 			 (int)(strrchr(own, '/') - own), own);
 	has_cpus = sched_getaffinity(0, sizeof(process_cpus), &process_cpus) == 0;
+	pthread_key_create(&caller_key, on_caller_exit);
 	pthread_atfork(before_fork, after_fork, in_child);
 
 	install_device_ops(&context_template);
@@ -94,8 +108,9 @@ static void adopt_thread(void *library)
 {
 	signal_mask mask = change_mask(SIG_SETMASK, ALL_SIGNALS);
 
+	pthread_setspecific(caller_key, &callers);
 	expect_runtime();
-	((__typeof__(&coreAdoptThread))dlsym(library, "coreAdoptThread"))();
+	((__typeof__(&coreAdoptThread))dlsym(library, "coreAdoptThread"))(++callers);
 	change_mask(SIG_SETMASK, mask);
 	this_thread.adopted = epoch;
 }
@@ -118,32 +133,54 @@ static void *open_core(void)
 }
 
 /*
- * Go's threads inherit the CPUs of the thread that loads it, which may be confined to
- * one on which it spins. Go also raises the limit on descriptors, which select(2) minds.
- *
- * They inherit the timer slack too. Go's monitor takes a thread that is back in the
- * program for one that is blocked, and would wake every 20 us to look at it.
+ * The calling thread may be confined to one CPU, on which it spins. And Go's monitor
+ * takes a thread that is back in the program for one that is blocked, so without
+ * slack it would wake every 20 us to look at it.
  */
+struct heritage assume_runtime_heritage(void)
+{
+	struct heritage own = {prctl(PR_GET_TIMERSLACK)};
+
+	own.has_cpus = has_cpus && sched_getaffinity(0, sizeof(own.cpus), &own.cpus) == 0 &&
+		       sched_setaffinity(0, sizeof(process_cpus), &process_cpus) == 0;
+	prctl(PR_SET_TIMERSLACK, RUNTIME_SLACK_NS);
+	return own;
+}
+
+void restore_heritage(const struct heritage *own)
+{
+	prctl(PR_SET_TIMERSLACK, own->timer_slack);
+	if (own->has_cpus)
+		sched_setaffinity(0, sizeof(own->cpus), &own->cpus);
+}
+
+static int reserve_first_threads(void)
+{
+	int error = xroce_core_reserve_threads(FIRST_THREADS);
+
+	if (error)
+		fprintf(stderr, "xroce: the library needs %d threads; " RAISE_THREADS "\n",
+			FIRST_THREADS);
+	return error;
+}
+
+/* Go raises the limit on descriptors, which select(2) minds. */
 static int load_core(void)
 {
-	int slack = prctl(PR_GET_TIMERSLACK), error = check_room_for_core();
+	int error = check_address_space() ?: reserve_first_threads();
+	struct heritage own;
 	struct rlimit files;
-	cpu_set_t cpus;
-	bool moves;
 
 	if (error)
 		return error;
+	hold_headroom();
 	take_signals();
 	getrlimit(RLIMIT_NOFILE, &files);
-	moves = has_cpus && sched_getaffinity(0, sizeof(cpus), &cpus) == 0 &&
-		sched_setaffinity(0, sizeof(process_cpus), &process_cpus) == 0;
-	prctl(PR_SET_TIMERSLACK, RUNTIME_SLACK_NS);
+	own = assume_runtime_heritage();
 
 	core = open_core();
 
-	prctl(PR_SET_TIMERSLACK, slack);
-	if (moves)
-		sched_setaffinity(0, sizeof(cpus), &cpus);
+	restore_heritage(&own);
 	setrlimit(RLIMIT_NOFILE, &files);
 	return core ? 0 : ELIBACC;
 }

@@ -5,7 +5,7 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 {
 	struct ibv_pd *pd = NULL;
 
-	return AS_POINTER(CALL_ON(coreAllocPD, context, &pd), pd);
+	return AS_POINTER(CREATE(coreAllocPD, context, &pd), pd);
 }
 
 int ibv_dealloc_pd(struct ibv_pd *pd)
@@ -19,14 +19,14 @@ static struct ibv_pd *alloc_parent_domain(struct ibv_context *context,
 	int error = CHECK_PART(attr->pd) ?: CHECK_PART(attr->td);
 	struct ibv_pd *pd = NULL;
 
-	return AS_POINTER(error ?: CALL_ON(coreAllocParentDomain, context, attr, &pd), pd);
+	return AS_POINTER(error ?: CREATE(coreAllocParentDomain, context, attr, &pd), pd);
 }
 
 static struct ibv_td *alloc_td(struct ibv_context *context, struct ibv_td_init_attr *attr)
 {
 	struct ibv_td *td = NULL;
 
-	return AS_POINTER(attr->comp_mask ? EINVAL : CALL_ON(coreAllocTD, context, &td), td);
+	return AS_POINTER(attr->comp_mask ? EINVAL : CREATE(coreAllocTD, context, &td), td);
 }
 
 static int dealloc_td(struct ibv_td *td)
@@ -38,7 +38,7 @@ static struct ibv_xrcd *open_xrcd(struct ibv_context *context, struct ibv_xrcd_i
 {
 	struct ibv_xrcd *xrcd = NULL;
 
-	return AS_POINTER(CALL_ON(coreOpenXRCD, context, attr, &xrcd), xrcd);
+	return AS_POINTER(CREATE(coreOpenXRCD, context, attr, &xrcd), xrcd);
 }
 
 static int close_xrcd(struct ibv_xrcd *xrcd)
@@ -51,7 +51,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
 {
 	struct ibv_mr *mr = NULL;
 
-	return AS_POINTER(CALL_ON(coreRegisterMR, pd, (uintptr_t)addr, length, iova, access, &mr),
+	return AS_POINTER(CREATE(coreRegisterMR, pd, (uintptr_t)addr, length, iova, access, &mr),
 			  mr);
 }
 
@@ -71,7 +71,7 @@ struct ibv_mr *xroce_alloc_mr_1(struct ibv_pd *pd, size_t length, unsigned int a
 {
 	struct ibv_mr *mr = NULL;
 
-	return AS_POINTER(CALL_ON(coreAllocMR, pd, length, access, &mr), mr);
+	return AS_POINTER(CREATE(coreAllocMR, pd, length, access, &mr), mr);
 }
 
 /* A failure always leaves the MR as it was, which is what ERR_INPUT promises. */
@@ -104,7 +104,7 @@ static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
 {
 	struct ibv_mw *mw = NULL;
 
-	return AS_POINTER(CALL_ON(coreAllocMW, pd, type, &mw), mw);
+	return AS_POINTER(CREATE(coreAllocMW, pd, type, &mw), mw);
 }
 
 static int dealloc_mw(struct ibv_mw *mw)

@@ -16,7 +16,7 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_in
 {
 	struct ibv_qp *qp = NULL;
 
-	if (as_code(check_parts(attr) ?: CALL_ON(coreCreateQP, context, attr, &qp)))
+	if (as_code(check_parts(attr) ?: CREATE(coreCreateQP, context, attr, &qp)))
 		return NULL;
 	qp->qp_context = attr->qp_context;
 	if (attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS && add_builder(qp, &attr->cap)) {
@@ -123,7 +123,7 @@ static struct ibv_srq *create_srq_ex(struct ibv_context *context, struct ibv_srq
 	struct ibv_cq *cq = attr->comp_mask & IBV_SRQ_INIT_ATTR_CQ ? attr->cq : NULL;
 	struct ibv_srq *srq = NULL;
 
-	if (as_code(CHECK_PART(pd) ?: CHECK_PART(xrcd) ?: CHECK_PART(cq) ?: CALL_ON(coreCreateSRQ, context, attr, &srq)))
+	if (as_code(CHECK_PART(pd) ?: CHECK_PART(xrcd) ?: CHECK_PART(cq) ?: CREATE(coreCreateSRQ, context, attr, &srq)))
 		return NULL;
 	srq->srq_context = attr->srq_context;
 	return srq;
@@ -150,7 +150,7 @@ int ibv_destroy_srq(struct ibv_srq *srq)
 
 int ibv_modify_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr, int mask)
 {
-	return as_code(CALL_ON(coreModifySRQ, srq, attr, mask));
+	return as_code(CREATE(coreModifySRQ, srq, attr, mask));
 }
 
 int ibv_query_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr)
@@ -168,7 +168,7 @@ struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 {
 	struct ibv_ah *ah = NULL;
 
-	return AS_POINTER(CALL_ON(coreCreateAH, pd, attr, &ah), ah);
+	return AS_POINTER(CREATE(coreCreateAH, pd, attr, &ah), ah);
 }
 
 int ibv_destroy_ah(struct ibv_ah *ah)

@@ -1,6 +1,7 @@
-/* What signals.c, masks.c and threads.c share. */
+/* What the files that house the Go runtime share. */
 #pragma once
 
+#include <sched.h>
 #include <signal.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -45,5 +46,22 @@ HIDDEN signal_mask reblock_faults(void);
 /* expect_runtime precedes Go's first code on a thread, whose signals must all be blocked. */
 HIDDEN void expect_runtime(void);
 
-/* check_room_for_core gives an errno, and says why, if a limit would abort the runtime. */
-HIDDEN int check_room_for_core(void);
+/* A heritage is what a new thread takes from the one that starts it. */
+struct heritage {
+	int timer_slack;
+	bool has_cpus;
+	cpu_set_t cpus;
+};
+
+/* assume_runtime_heritage gives this thread that of the core's threads, and returns its own. */
+HIDDEN struct heritage assume_runtime_heritage(void);
+HIDDEN void restore_heritage(const struct heritage *own);
+
+/* check_address_space gives an errno, and says why, if the runtime could not start. */
+HIDDEN int check_address_space(void);
+
+/* hold_headroom keeps address space back for the runtime; see headroom.c. */
+HIDDEN void hold_headroom(void);
+
+/* make_room_for_stack gives some of it up, if that is what a new thread lacks. */
+HIDDEN bool make_room_for_stack(void);

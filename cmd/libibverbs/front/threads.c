@@ -1,40 +1,142 @@
-/* The core's threads, which must not take the program's signals nor outlive its threads. */
+/*
+ * The core's threads, which must not take the program's signals nor outlive its threads.
+ *
+ * Go's runtime aborts when it cannot start one. So the core has them started ahead, in
+ * a call that can fail, and each waits as a spare until the runtime asks for it.
+ */
 #include <dlfcn.h>
+#include <semaphore.h>
 #include <stdio.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 
 #include "signals.h"
 
 enum {
-	/* What the runtime and a busy device take, with a malloc arena for each thread. */
-	LEAST_THREADS = 12,
-	LEAST_ADDRESS_SPACE_MIB = 2560,
 	WATCH_PERIOD_US = 20000,
+	RETRY_PERIOD_US = 20000,
+	PATIENCE_S = 10,
 };
+
+struct job {
+	void *(*run)(void *);
+	void *argument;
+};
+
+struct spare {
+	struct spare *next;
+	pthread_t thread;
+	sem_t called;
+	/* Without one, it ends. */
+	struct job job;
+};
+
+/* The lock guards the spares. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct spare *spares;
+static int spare_count;
+static _Atomic int busy_count;
 
 /* The two only rise, so that the watcher can bound how many run without a lock. */
 static _Atomic long threads_started, threads_ended;
 static _Atomic bool main_ended, watching;
 static pthread_key_t main_key;
 
+static void *await_job(void *argument)
+{
+	struct spare *spare = argument;
+	struct job job;
+
+	threads_started++;
+	while (sem_wait(&spare->called))
+		;
+	job = spare->job;
+	free(spare);
+	if (job.run) {
+		job.run(job.argument);
+		busy_count--;
+	}
+	threads_ended++;
+	return NULL;
+}
+
 /* The thread starts with every signal blocked. */
-static int start_thread(pthread_t *thread, int detach_state, void *(*run)(void *), void *argument)
+static bool start_thread(struct spare *spare)
 {
 	/* A sanitizer in the program must learn of it. */
 	static __typeof__(&pthread_create) _Atomic create;
 	signal_mask mask = change_mask(SIG_BLOCK, ALL_SIGNALS);
-	pthread_attr_t attr;
 	int error;
 
 	if (!create)
 		create = dlsym(RTLD_DEFAULT, "pthread_create");
-	pthread_attr_init(&attr);
-	pthread_attr_setdetachstate(&attr, detach_state);
-	error = create(thread, &attr, run, argument);
-	pthread_attr_destroy(&attr);
+	error = create(&spare->thread, NULL, await_job, spare);
+	if (!error)
+		pthread_detach(spare->thread);
 	change_mask(SIG_SETMASK, mask);
-	return error;
+	return !error;
+}
+
+static bool add_spare(void)
+{
+	struct spare *spare = xroce_core_malloc(sizeof(*spare));
+
+	if (!spare || sem_init(&spare->called, 0, 0) || !start_thread(spare)) {
+		free(spare);
+		return false;
+	}
+	spare->next = spares;
+	spares = spare;
+	spare_count++;
+	return true;
+}
+
+static pthread_t call_spare(struct job job)
+{
+	struct spare *spare = spares;
+	pthread_t thread = spare->thread;
+
+	spares = spare->next;
+	spare_count--;
+	spare->job = job;
+	sem_post(&spare->called);
+	return thread;
+}
+
+static bool start_job(struct job job, pthread_t *thread)
+{
+	bool started;
+
+	pthread_mutex_lock(&lock);
+	started = spares || add_spare();
+	if (started) {
+		busy_count++;
+		*thread = call_spare(job);
+	}
+	pthread_mutex_unlock(&lock);
+	return started;
+}
+
+/* If it fails, the program gets back the threads that it took. */
+int xroce_core_reserve_threads(int total)
+{
+	struct heritage own;
+	int had, wanted;
+	bool enough;
+
+	pthread_mutex_lock(&lock);
+	had = spare_count;
+	wanted = total - busy_count;
+	if (had < wanted) {
+		own = assume_runtime_heritage();
+		while (spare_count < wanted && add_spare())
+			;
+		restore_heritage(&own);
+	}
+	enough = spare_count >= wanted;
+	while (!enough && spare_count > had)
+		call_spare((struct job){0});
+	pthread_mutex_unlock(&lock);
+	return enough ? 0 : EAGAIN;
 }
 
 /* The directory has a link for each thread, besides the usual two. */
@@ -49,13 +151,13 @@ static long count_threads(void)
 static void *exit_after_program(void *unused)
 {
 	enum {
-		MAIN_AND_WATCHER = 2
+		MAIN = 1
 	};
 
 	for (;; usleep(WATCH_PERIOD_US)) {
 		long started = threads_started, all = count_threads();
 
-		if (all == started - threads_ended + MAIN_AND_WATCHER)
+		if (all == started - threads_ended + MAIN)
 			break;
 	}
 	change_mask(SIG_SETMASK, 0);
@@ -66,8 +168,8 @@ static void watch_if_needed(void)
 {
 	pthread_t watcher;
 
-	if (main_ended && threads_started && !atomic_exchange(&watching, true))
-		start_thread(&watcher, PTHREAD_CREATE_DETACHED, exit_after_program, NULL);
+	if (main_ended && threads_started > threads_ended && !atomic_exchange(&watching, true))
+		watching = start_job((struct job){exit_after_program}, &watcher);
 }
 
 static void on_main_exit(void *unused)
@@ -78,6 +180,9 @@ static void on_main_exit(void *unused)
 
 static void start_process(void)
 {
+	lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+	spares = NULL;
+	spare_count = busy_count = 0;
 	threads_started = threads_ended = 0;
 	main_ended = watching = false;
 	if (gettid() == getpid())
@@ -91,81 +196,37 @@ __attribute__((constructor)) static void watch_main(void)
 	start_process();
 }
 
-struct start {
-	void *(*run)(void *);
-	void *argument;
-};
-
-static void *run_core_thread(void *argument)
+static void *run_runtime(void *argument)
 {
-	struct start start = *(struct start *)argument;
+	struct job job = *(struct job *)argument;
 
 	free(argument);
 	this_thread.in_core = this_thread.owned_by_core = true;
-	threads_started++;
 	watch_if_needed();
 	expect_runtime();
-	start.run(start.argument);
-	threads_ended++;
-	return NULL;
+	return job.run(job.argument);
 }
 
-/* The core's pthread_create. Go's threads are all detached, with the default stack. */
+/*
+ * The core's pthread_create. Go's threads are all detached, with the default stack.
+ * It has already given this one work, so all that is left at a limit is to wait.
+ */
 int xroce_core_pthread_create(pthread_t *thread, const pthread_attr_t *attr, void *(*run)(void *),
 			      void *argument)
 {
-	struct start *start = malloc(sizeof(*start));
-	int error;
+	struct job *job = xroce_core_malloc(sizeof(*job));
 
-	if (!start)
-		return EAGAIN;
-	*start = (struct start){run, argument};
-	error = start_thread(thread, PTHREAD_CREATE_DETACHED, run_core_thread, start);
-	if (error)
-		free(start);
-	return error;
-}
-
-static void *pass_gate(void *gate)
-{
-	pthread_mutex_lock(gate);
-	pthread_mutex_unlock(gate);
-	return NULL;
-}
-
-static bool can_start_threads(void)
-{
-	pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
-	pthread_t threads[LEAST_THREADS];
-	int count = 0;
-
-	pthread_mutex_lock(&gate);
-	while (count < LEAST_THREADS &&
-	       !start_thread(&threads[count], PTHREAD_CREATE_JOINABLE, pass_gate, &gate))
-		count++;
-	pthread_mutex_unlock(&gate);
-	for (int i = 0; i < count; i++)
-		pthread_join(threads[i], NULL);
-	return count == LEAST_THREADS;
-}
-
-int check_room_for_core(void)
-{
-	size_t size = (size_t)LEAST_ADDRESS_SPACE_MIB << 20;
-	void *room = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-
-	if (room == MAP_FAILED) {
-		fprintf(stderr,
-			"xroce: the library reserves %d MiB of address space; raise `ulimit -v`\n",
-			LEAST_ADDRESS_SPACE_MIB);
+	if (!job)
 		return ENOMEM;
+	*job = (struct job){run, argument};
+	for (long waited = 0; waited < PATIENCE_S * 1000000L;) {
+		if (start_job((struct job){run_runtime, job}, thread))
+			return 0;
+		if (make_room_for_stack())
+			continue;
+		usleep(RETRY_PERIOD_US);
+		waited += RETRY_PERIOD_US;
 	}
-	munmap(room, size);
-	if (!can_start_threads()) {
-		fprintf(stderr,
-			"xroce: the library needs %d threads; raise `ulimit -u` or the cgroup's pids.max\n",
-			LEAST_THREADS);
-		return EAGAIN;
-	}
-	return 0;
+	fputs("xroce: the library must have another thread; " RAISE_THREADS "\n", stderr);
+	return ENOMEM; /* the runtime would try again after EAGAIN */
 }

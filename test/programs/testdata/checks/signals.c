@@ -273,19 +273,3 @@ CHECK(no_stray_signals)
 		REQUIRE(!pthread_join(threads[i], NULL));
 	REQUIRE(!caught);
 }
-
-CHECK(too_little_address_space)
-{
-	REQUIRE(!setrlimit(RLIMIT_AS, &(struct rlimit){256 << 20, 256 << 20}));
-	REQUIRE(!ibv_get_device_list(NULL) && errno == ENOMEM);
-}
-
-CHECK(too_few_threads)
-{
-	enum {
-		UNUSED_USER = 60003
-	};
-
-	REQUIRE(!setrlimit(RLIMIT_NPROC, &(struct rlimit){3, 3}) && !setuid(UNUSED_USER));
-	REQUIRE(!ibv_get_device_list(NULL) && errno == EAGAIN);
-}

@@ -268,6 +268,9 @@ func (e *Engine) rest(now mono.Time) {
 	wake, watchdog := e.Policy.Plan()
 	if e.arm(wake) && wake != WakeNever && e.source.Pending() {
 		e.Pass(now)
+		if e.source.Pending() { // more than a batch, for which no doorbell will ring
+			e.transmitDue = now
+		}
 	}
 	switch sendBy := e.Policy.sendBy(now); {
 	case watchdog == mono.Never:

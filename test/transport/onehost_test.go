@@ -108,6 +108,20 @@ func TestOneDeviceLosesNoDatagram(t *testing.T) {
 	})
 }
 
+// The receiver makes no call, and nothing is ever resent to wake it again.
+func TestOneDeviceLeavesNothingInTheRing(t *testing.T) {
+	rig.OneDevice(t).Once(t, "UC", func(c *rig.Case) {
+		c.Size = 160 << 10
+		a, b := c.Connect(verbs.UC)
+		awaitChannel(c, a)
+		for i := range uint64(50) {
+			before := c.Counted(c.B, "rx_packets")
+			a.Do(write(a, b, i, 0, c.Size))
+			c.Await("every packet", func() bool { return c.Counted(c.B, "rx_packets")-before >= c.Size/int(c.Attr.MTU) })
+		}
+	})
+}
+
 func TestContextReachesItself(t *testing.T) {
 	w := rig.OneDevice(t)
 	w.B = w.A

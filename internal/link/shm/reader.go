@@ -40,7 +40,7 @@ func (r *reader) receive(to driver.Receiver, limit uint64) {
 
 func (r *reader) handle(h head, to driver.Receiver) (valid bool) {
 	start, length := r.at.offset+headLen, h.length()
-	if length < wire.BTHLen || start+length+cacheLine > ringSize {
+	if h&oddLap != r.at.lapFlag() || length < wire.BTHLen || start+length+cacheLine > ringSize {
 		return false
 	}
 	body := r.ring.bytes[start:][:length]

@@ -31,7 +31,7 @@ func (r *ring) headAt(offset int) *atomic.Uint32 {
 	return (*atomic.Uint32)(unsafe.Pointer(&r.bytes[offset:][:headLen][0]))
 }
 
-// A head has the length of the body and the stride of its packets, in words, and two flags.
+// A head has the length of the body and the stride of its packets, in words, and flags.
 type head uint32
 
 const (
@@ -40,6 +40,8 @@ const (
 	aligned head = 1 << 0
 	// wraps puts it at the start of the ring.
 	wraps head = 1 << 1
+	// oddLap keeps a ring that is left full of records from being read for ever.
+	oddLap head = 1 << 2
 
 	strideShift, lengthShift = 4, 16
 )
@@ -59,6 +61,8 @@ type position struct {
 }
 
 func (p position) total() uint64 { return p.lap + uint64(p.offset) }
+
+func (p position) lapFlag() head { return head(p.lap/ringSize%2) * oddLap }
 
 // after returns the position of the record that follows one at p. It may be out of bounds.
 func (p position) after(h head) position {

@@ -116,7 +116,7 @@ func (w *writer) publish(flags head) {
 	if w.nearEnd() {
 		flags = wraps
 	}
-	h := newHead(w.length, w.stride) | flags
+	h := newHead(w.length, w.stride) | flags | w.at.lapFlag()
 	next := w.at.after(h)
 	clear(w.ring.bytes[next.offset:][:headLen])
 	w.ring.headAt(w.at.offset).Store(uint32(h))

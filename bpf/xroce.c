@@ -3,6 +3,7 @@
 
 /* The BPF object: the rules in core/, and each hook that hands them packets. */
 #include "process.h"
+#include "tc.h"
 #include "xdp.h"
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";

@@ -539,8 +539,10 @@ const (
 	XDPMapXrPauses             = "xr_pauses"
 	XDPMapXrQps                = "xr_qps"
 	XDPMapXrRecvQueues         = "xr_recv_queues"
+	XDPMapXrReplies            = "xr_replies"
 	XDPMapXrStreams            = "xr_streams"
 	XDPMapXrWorkspace          = "xr_workspace"
+	XDPProgXroceIngress        = "xroce_ingress"
 	XDPProgXroceLocal          = "xroce_local"
 	XDPProgXroceProcess        = "xroce_process"
 	XDPProgXroceReceive        = "xroce_receive"
@@ -616,6 +618,7 @@ type XDPSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type XDPProgramSpecs struct {
+	XroceIngress *ebpf.ProgramSpec `ebpf:"xroce_ingress"`
 	XroceLocal   *ebpf.ProgramSpec `ebpf:"xroce_local"`
 	XroceProcess *ebpf.ProgramSpec `ebpf:"xroce_process"`
 	XroceReceive *ebpf.ProgramSpec `ebpf:"xroce_receive"`
@@ -641,6 +644,7 @@ type XDPMapSpecs struct {
 	XrPauses     *ebpf.MapSpec `ebpf:"xr_pauses"`
 	XrQps        *ebpf.MapSpec `ebpf:"xr_qps"`
 	XrRecvQueues *ebpf.MapSpec `ebpf:"xr_recv_queues"`
+	XrReplies    *ebpf.MapSpec `ebpf:"xr_replies"`
 	XrStreams    *ebpf.MapSpec `ebpf:"xr_streams"`
 	XrWorkspace  *ebpf.MapSpec `ebpf:"xr_workspace"`
 }
@@ -715,6 +719,7 @@ type XDPMaps struct {
 	XrPauses     *ebpf.Map `ebpf:"xr_pauses"`
 	XrQps        *ebpf.Map `ebpf:"xr_qps"`
 	XrRecvQueues *ebpf.Map `ebpf:"xr_recv_queues"`
+	XrReplies    *ebpf.Map `ebpf:"xr_replies"`
 	XrStreams    *ebpf.Map `ebpf:"xr_streams"`
 	XrWorkspace  *ebpf.Map `ebpf:"xr_workspace"`
 }
@@ -737,6 +742,7 @@ func (m *XDPMaps) Close() error {
 		m.XrPauses,
 		m.XrQps,
 		m.XrRecvQueues,
+		m.XrReplies,
 		m.XrStreams,
 		m.XrWorkspace,
 	)
@@ -780,6 +786,7 @@ type XDPVariables struct {
 //
 // It can be passed to LoadXDPObjects or ebpf.CollectionSpec.LoadAndAssign.
 type XDPPrograms struct {
+	XroceIngress *ebpf.Program `ebpf:"xroce_ingress"`
 	XroceLocal   *ebpf.Program `ebpf:"xroce_local"`
 	XroceProcess *ebpf.Program `ebpf:"xroce_process"`
 	XroceReceive *ebpf.Program `ebpf:"xroce_receive"`
@@ -787,6 +794,7 @@ type XDPPrograms struct {
 
 func (p *XDPPrograms) Close() error {
 	return _XDPClose(
+		p.XroceIngress,
 		p.XroceLocal,
 		p.XroceProcess,
 		p.XroceReceive,

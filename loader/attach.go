@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/cilium/ebpf"
-	"golang.org/x/sys/unix"
 )
 
 // AttachOptions configure Attach.
@@ -16,41 +15,40 @@ type AttachOptions struct {
 	Mode Mode
 	// Tagged is the first value for SetTagged.
 	Tagged bool
+	// Attaching, if not nil, hears of each program before the interface has it.
+	Attaching func(ebpf.ProgramID)
 	// Moved, if not nil, hears of each later change of Placement.
 	Moved func(Placement)
 	// Lost, if not nil, hears that the program is no longer attached.
 	Lost func(cause error)
 }
 
+// presenceInterval is how often a program at tc is looked for. Its removal sends no event.
+const presenceInterval = time.Second
+
 // An Attachment keeps a Device's program on an interface, in the best mode that
 // works. It is safe for concurrent use. Its callbacks must not call it.
-//
-// A native XDP_TX on a veth vanishes unless the peer has native XDP or GRO, and
-// the NDO_XMIT feature of our own end says whether it has. Both ends follow that
-// feature, so they end up native in whichever order they attach.
 type Attachment struct {
 	device    *Device
-	programID ebpf.ProgramID
 	options   AttachOptions
 	hook      *hook
 	netdev    *netdev
 	nics      *nicReader
-	veth      bool
-	inherited bool
-	threading *threading // nil unless it is a veth
+	threading *threading // nil unless it is a veth in native mode
 
 	recheck chan struct{}
 	closing chan struct{}
 	workers sync.WaitGroup
 
 	mu        sync.Mutex
-	placement Placement // its Mode is Auto while nothing is attached
+	placement Placement
+	residents residents
 	// refusal is why the driver turned native mode down, when it was as nic says.
-	refusal   error
-	nic       nic
-	peerReady bool
-	graceEnds time.Time
-	tagged    atomic.Bool
+	refusal error
+	nic     nic
+	// foreign stays once it is set. A tool that reloads its XDP program must find the place free.
+	foreign *ForeignProgramError
+	tagged  atomic.Bool
 }
 
 // Attach puts the device's program on an interface of the calling thread's
@@ -60,13 +58,8 @@ type Attachment struct {
 //
 // If the driver resets the link, Attach returns once it is back, as do Close and
 // RemoveLeftover.
-func (d *Device) Attach(index int, options AttachOptions) (*Attachment, error) {
-	id, err := d.ProgramID()
-	if err != nil {
-		return nil, err
-	}
+func (d *Device) Attach(index int, options AttachOptions) (_ *Attachment, err error) {
 	a := &Attachment{device: d, options: options, recheck: make(chan struct{}, 1), closing: make(chan struct{})}
-	a.programID = id
 	a.tagged.Store(options.Tagged)
 	if a.hook, err = openHook(index); err != nil {
 		return nil, err
@@ -86,10 +79,6 @@ func (d *Device) Attach(index int, options AttachOptions) (*Attachment, error) {
 	}
 	a.workers.Go(func() { a.netdev.watch(a.Recheck) })
 	a.workers.Go(a.follow)
-	if link, err := a.hook.link(); err == nil && a.veth {
-		// Without it, streams are only slower.
-		a.threading, _ = d.startThreading(link.Attrs().Name, index, a.inherited)
-	}
 	return a, nil
 }
 
@@ -101,26 +90,20 @@ func (a *Attachment) start() error {
 	if err := checkReceives(link); err != nil {
 		return err
 	}
-	a.veth = link.Type() == "veth"
-	a.graceEnds = time.Now().Add(peerGrace)
-	old, oldMode, err := a.hook.leftover()
-	if err != nil {
+	if a.residents, err = a.hook.residents(); err != nil {
 		return err
 	}
-	if old == nil {
-		return a.settle(link)
+	_, wasNative := a.residents[Native]
+	if err := a.settle(link); err != nil || link.Type() != "veth" {
+		return err
 	}
-	defer old.Close()
-	a.inherited = true
-	if err := a.hook.swap(oldMode, old, a.device.Receive); err != nil {
-		return fmt.Errorf("replace the program of the previous agent: %w", err)
+	// Without these, streams are only slower.
+	if a.placement.Mode == Native {
+		a.threading, _ = a.device.startThreading(link.Attrs().Name, a.hook.index, wasNative)
+	} else if wasNative {
+		endNAPIThread(link.Attrs().Name, a.hook.index)
 	}
-	// Any peer has long had its chance to attach, and a needless move loses packets.
-	a.placement.Mode, a.graceEnds = oldMode, time.Time{}
-	if err = a.settle(link); err != nil && a.placement.Mode == Auto {
-		err = errors.Join(err, a.hook.swap(oldMode, nil, old))
-	}
-	return err
+	return nil
 }
 
 // Placement returns how the program is attached.
@@ -128,6 +111,13 @@ func (a *Attachment) Placement() Placement {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	return a.placement
+}
+
+// Program returns the one that is attached.
+func (a *Attachment) Program() ebpf.ProgramID {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.residents[a.placement.Mode].id
 }
 
 // Recheck has the choice of mode reviewed, as after a change to the interface.
@@ -147,16 +137,18 @@ func (a *Attachment) SetTagged(tagged bool) {
 }
 
 func (a *Attachment) follow() {
-	grace := time.NewTimer(peerGrace)
-	defer grace.Stop()
+	presence := time.NewTicker(presenceInterval)
+	defer presence.Stop()
 	for {
 		select {
 		case <-a.closing:
 			return
 		case <-a.recheck:
-		case <-grace.C:
+		case <-presence.C:
+			if !a.missingAtTC() {
+				continue
+			}
 		}
-		began := time.Now()
 		if err := a.review(); err != nil {
 			if _, gone := a.hook.link(); gone != nil {
 				err = fmt.Errorf("the interface is gone: %w", gone)
@@ -166,24 +158,35 @@ func (a *Attachment) follow() {
 			}
 			return
 		}
-		if a.graceEnds.After(began) { // only this goroutine writes it
-			grace.Reset(time.Until(a.graceEnds))
-		}
 	}
+}
+
+func (a *Attachment) missingAtTC() bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.placement.Mode != TC {
+		return false
+	}
+	runs, err := a.hook.runs(TC, a.residents[TC].id)
+	return err == nil && !runs
 }
 
 func (a *Attachment) review() error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	before := a.placement
+	runs, err := a.hook.runs(before.Mode, a.residents[before.Mode].id)
+	if err != nil {
+		return err
+	}
 	link, err := a.hook.link()
 	if err != nil {
 		return err
 	}
-	if id, _ := occupant(link); id != a.programID {
-		a.placement.Mode = Auto
-		return errors.New("someone else removed or replaced the XDP program")
+	// Auto makes way for an XDP program that has taken the place of ours.
+	if displaced := a.options.Mode == Auto && before.Mode == Native && hasXDPProgram(link); !runs && !displaced {
+		return fmt.Errorf("someone else removed or replaced the %s program", before.Mode.hook())
 	}
-	before := a.placement
 	if err := a.settle(link); err != nil {
 		return err
 	}
@@ -193,36 +196,44 @@ func (a *Attachment) review() error {
 	return nil
 }
 
-// place carries out a choice. The kernel cannot run both modes at once, so a
-// move leaves a short gap, in which RoCE packets are lost as on a wire.
+// A hookError says that the interface would not take a program.
+type hookError struct{ error }
+
+func (e *hookError) Unwrap() error { return e.error }
+
+// place carries out a choice. The new program is on before the old is off, so a move
+// loses no packets, and a failure changes nothing.
 func (a *Attachment) place(next Placement) error {
-	if next.Mode != a.placement.Mode {
-		if err := a.remove(); err != nil {
-			return err
-		}
+	program, err := a.device.Program(next.Mode)
+	if err != nil {
+		return err
+	}
+	if err := a.install(next.Mode, program); err != nil {
+		return err
 	}
 	if err := a.device.SetReplies(next.Replies); err != nil {
 		return err
 	}
-	if next.Mode != a.placement.Mode {
-		if err := a.hook.swap(next.Mode, nil, a.device.Receive); err != nil {
-			return err
-		}
-	}
 	a.placement = next
-	return nil
+	return a.hook.evictAllBut(a.residents, next.Mode)
 }
 
-func (a *Attachment) remove() error {
-	if a.placement.Mode == Auto {
-		return nil
+// install makes a program the resident in a mode.
+func (a *Attachment) install(mode Mode, program *ebpf.Program) error {
+	id, err := programID(program)
+	if err != nil || a.residents[mode].id == id {
+		return err
 	}
-	// The program went with a deleted interface, or was taken off by someone else.
-	err := a.hook.swap(a.placement.Mode, a.device.Receive, nil)
-	if err != nil && !errors.Is(err, unix.ENODEV) && !errors.Is(err, unix.EEXIST) {
-		return fmt.Errorf("remove the XDP program: %w", err)
+	own, err := program.Clone()
+	if err != nil {
+		return err
 	}
-	a.placement.Mode = Auto
+	if a.options.Attaching != nil {
+		a.options.Attaching(id)
+	}
+	if err := a.hook.seat(a.residents, mode, resident{own, id}); err != nil {
+		return errors.Join(&hookError{err}, own.Close())
+	}
 	return nil
 }
 
@@ -232,13 +243,17 @@ func (a *Attachment) Close() error {
 	defer a.hook.close()
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	return a.hook.awaitingLink(a.remove)
+	defer a.residents.close()
+	return a.hook.awaitingLink(func() error { return a.hook.evictAllBut(a.residents, Auto) })
 }
 
 // Abandon is Close that leaves the program at work, for the next agent.
 func (a *Attachment) Abandon() {
 	a.stopFollowing()
 	a.hook.close()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.residents.close()
 }
 
 func (a *Attachment) stopFollowing() {

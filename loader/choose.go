@@ -1,87 +1,115 @@
 package loader
 
 import (
+	"errors"
 	"fmt"
-	"time"
 
 	"github.com/vishvananda/netlink"
 )
 
-// peerGrace is how long a veth stays native while its peer cannot take XDP_TX
-// frames. A peer that fell back to generic mode sees us within it, and returns.
-const peerGrace = 1500 * time.Millisecond
+const chosenByFlag = "chosen by --mode"
+
+// suitsTC says why Auto never tries XDP on a kind of link.
+var suitsTC = map[string]string{
+	"veth":   "XDP would cost a veth its segmentation offload",
+	"netkit": "netkit has no XDP",
+	"bridge": "a bridge has no XDP",
+}
 
 // checkReceives refuses an interface whose packets would never reach the program.
 func checkReceives(link netlink.Link) error {
 	if ipvlan, ok := link.(*netlink.IPVlan); ok && ipvlan.Mode == netlink.IPVLAN_MODE_L3S {
-		return fmt.Errorf("%s is an ipvlan in l3s mode, where arriving packets bypass XDP; use mode l2 or l3", ipvlan.Name)
+		return fmt.Errorf("%s is an ipvlan in l3s mode, where arriving packets bypass XDP and tc; use mode l2 or l3", ipvlan.Name)
 	}
 	return nil
+}
+
+// againstXDP returns why Auto does not even ask the driver, or "".
+func againstXDP(link netlink.Link, n nic, foreign *ForeignProgramError) string {
+	switch {
+	case suitsTC[link.Type()] != "":
+		return suitsTC[link.Type()]
+	case n.known && !n.hasXDP():
+		return "the driver has no native XDP"
+	case foreign != nil:
+		return foreign.Cause()
+	case n.mustNotTry():
+		return n.obstacles().Error()
+	}
+	return ""
 }
 
 // settle moves the program to the mode that suits the interface now.
 func (a *Attachment) settle(link netlink.Link) error {
-	features, err := a.netdev.features(a.hook.index)
+	now, err := a.nics.read(link, a.netdev)
 	if err != nil {
 		return err
 	}
-	peerReady := !a.veth || features&featureNDOXmit != 0
-	if a.peerReady && !peerReady {
-		a.graceEnds = time.Now().Add(peerGrace)
-	}
-	now := a.nics.read(link, features)
-	if peerReady != a.peerReady || now != a.nic {
+	if now != a.nic {
+		a.nic = now
 		a.refusal = nil
 	}
-	a.peerReady = peerReady
-	a.nic = now
-	if now.mustNotTry() {
-		a.refusal = now.obstacles()
+	if foreign := foreignXDP(link, a.residents); foreign != nil {
+		a.foreign = foreign
 	}
 
-	next := a.choose()
-	err = a.place(next)
-	if err != nil && next.Mode == Native {
-		a.refusal = now.explain(err)
-		if a.options.Mode == Native {
-			return fmt.Errorf("%s cannot run XDP natively: %w; or else use --mode auto or generic", now.name, a.refusal)
-		}
-		err = a.place(a.choose())
-		if err == nil && a.nics.read(link, features) != now {
-			return a.settle(link) // Generic mode turns LRO off, which may have been the obstacle.
-		}
+	switch a.options.Mode {
+	case Auto:
+		err = a.settleAuto(link)
+	case TC:
+		err = a.place(Placement{TC, chosenByFlag, true})
+	default:
+		err = a.settleXDP(link)
 	}
 	if err != nil {
-		return fmt.Errorf("attach the XDP program to %s: %w", link.Attrs().Name, err)
+		return fmt.Errorf("attach to %s: %w", now.name, err)
 	}
 	return nil
 }
 
-func (a *Attachment) choose() Placement {
-	const deafPeer = "the veth's peer has neither native XDP nor GRO, so it would drop what native XDP sends"
-	switch {
-	case a.options.Mode == Generic:
-		return a.generic("chosen by --mode")
-	case a.options.Mode == Native && a.peerReady:
-		return Placement{Native, "chosen by --mode", true}
-	case a.options.Mode == Native:
-		return Placement{Native, "chosen by --mode; applications send all answers, as " + deafPeer, false}
-	case a.refusal != nil:
-		return a.generic(a.refusal.Error())
-	case a.peerReady:
-		return Placement{Native, "the driver supports it", true}
-	case time.Now().Before(a.graceEnds):
-		return Placement{Native, "waiting a moment for the veth's peer to attach too", false}
+func (a *Attachment) settleAuto(link netlink.Link) error {
+	if reason := againstXDP(link, a.nic, a.foreign); reason != "" {
+		return a.place(Placement{TC, reason, true})
 	}
-	return a.generic(deafPeer)
+	if a.refusal == nil {
+		err := a.place(Placement{Native, "the driver supports it", true})
+		if !a.refused(err) {
+			return err
+		}
+	}
+	return a.place(Placement{TC, a.refusal.Error(), true})
 }
 
-// generic allows for VLAN offload. A tag that was stripped from a request stays
-// on its socket buffer, unseen by the program, and would be added to an answer
-// that has one already.
-func (a *Attachment) generic(reason string) Placement {
-	if a.tagged.Load() {
-		return Placement{Generic, reason + "; applications send all answers, as generic XDP could tag them twice", false}
+// refused reports whether an error is the driver's, and keeps the reason.
+func (a *Attachment) refused(err error) bool {
+	refusal, is := errors.AsType[*hookError](err)
+	if is {
+		a.refusal = a.nic.explain(refusal.error)
 	}
-	return Placement{Generic, reason, true}
+	return is
+}
+
+func (a *Attachment) settleXDP(link netlink.Link) error {
+	if foreign := foreignXDP(link, a.residents); foreign != nil {
+		return foreign
+	}
+	next := Placement{a.options.Mode, chosenByFlag, true}
+	switch {
+	case next.Mode == Native && a.nic.deafPeer:
+		next.leaveAnswers("the veth's peer has neither native XDP nor GRO, so it would drop what native XDP sends")
+	case next.Mode == Generic && a.tagged.Load():
+		// A tag that was stripped from a request stays on its socket buffer, unseen by
+		// the program, and would be added to an answer that has one already.
+		next.leaveAnswers("generic XDP could tag them twice")
+	}
+	err := a.place(next)
+	if next.Mode == Native && a.refused(err) {
+		return fmt.Errorf("it cannot run XDP natively: %w; or else use --mode auto", a.refusal)
+	}
+	return err
+}
+
+func (p *Placement) leaveAnswers(because string) {
+	p.Reason += "; applications send all answers, as " + because
+	p.Replies = false
 }

@@ -1,9 +1,8 @@
 package loader
 
 import (
-	"errors"
 	"fmt"
-	"strings"
+	"slices"
 	"time"
 
 	"github.com/cilium/ebpf"
@@ -13,10 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/internal/hostnet/rtlink"
+	"github.com/xroce/xroce/internal/namespace"
 )
-
-// programPrefix starts the name of every xroce program, whatever its version.
-const programPrefix = "xroce"
 
 const (
 	// linkResetTime bounds the wait for a link that was reset. One that takes
@@ -25,12 +22,14 @@ const (
 	linkPollInterval = 20 * time.Millisecond
 )
 
-// A hook is the place of an XDP program on an interface. It works through
-// netlink, so what it attaches outlives the process, and it stays bound to the
-// network namespace in which it was opened.
+// A hook is the places for a program on an interface: XDP and tc ingress. What it
+// attaches outlives the process. It stays bound to the network namespace in which
+// it was opened.
 type hook struct {
-	index  int
-	socket *nl.SocketHandle // netlink.Handle can neither name the program to replace nor ask for reasons
+	index     int
+	socket    *nl.SocketHandle // netlink.Handle can neither name the program to replace nor ask for reasons
+	namespace *namespace.Handle
+	ingress   ingress
 }
 
 func openHook(index int) (*hook, error) {
@@ -38,7 +37,12 @@ func openHook(index int) (*hook, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &hook{index, socket}, nil
+	home, err := namespace.Current()
+	if err != nil {
+		socket.Close()
+		return nil, err
+	}
+	return &hook{index: index, socket: socket, namespace: home, ingress: probeIngress(index)}, nil
 }
 
 func openNetlink(protocol int) (*nl.SocketHandle, error) {
@@ -53,7 +57,10 @@ func openNetlink(protocol int) (*nl.SocketHandle, error) {
 	return &nl.SocketHandle{Socket: socket}, nil
 }
 
-func (h *hook) close() { h.socket.Close() }
+func (h *hook) close() {
+	h.socket.Close()
+	_ = h.namespace.Close() // only a descriptor
+}
 
 func (h *hook) link() (netlink.Link, error) { return rtlink.Read(h.socket, h.index) }
 
@@ -79,102 +86,25 @@ func (h *hook) awaitingLink(change func() error) error {
 	return err
 }
 
-// swap replaces the program old with next, and fails if old is not the one
-// attached. Either may be nil.
+// swap replaces the program old with next, and fails if old is not attached in
+// that mode. Either may be nil.
 func (h *hook) swap(mode Mode, old, next *ebpf.Program) error {
-	fd := func(p *ebpf.Program) []byte {
-		if p == nil {
-			return nl.Uint32Attr(^uint32(0))
-		}
-		return nl.Uint32Attr(uint32(p.FD()))
+	if mode == TC {
+		return h.swapTC(old, next)
 	}
-	flags := uint32(unix.XDP_FLAGS_REPLACE | unix.XDP_FLAGS_DRV_MODE)
-	if mode == Generic {
-		flags = unix.XDP_FLAGS_REPLACE | unix.XDP_FLAGS_SKB_MODE
-	}
-	target := nl.NewIfInfomsg(unix.AF_UNSPEC)
-	target.Index = int32(h.index)
-	xdp := nl.NewRtAttr(unix.IFLA_XDP|unix.NLA_F_NESTED, nil)
-	xdp.AddRtAttr(unix.IFLA_XDP_FD, fd(next))
-	xdp.AddRtAttr(unix.IFLA_XDP_EXPECTED_FD, fd(old))
-	xdp.AddRtAttr(unix.IFLA_XDP_FLAGS, nl.Uint32Attr(flags))
-
-	request := nl.NewNetlinkRequest(unix.RTM_SETLINK, unix.NLM_F_ACK)
-	request.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_ROUTE: h.socket}
-	request.AddData(target)
-	request.AddData(xdp)
-	_, err := request.Execute(unix.NETLINK_ROUTE, 0)
-	return err
+	return h.swapXDP(mode, old, next)
 }
 
-// occupant returns the ID and mode of the program on a link. The ID is 0 if
-// there is none, or if there are several.
-func occupant(link netlink.Link) (ebpf.ProgramID, Mode) {
-	xdp := link.Attrs().Xdp
-	if xdp == nil {
-		return 0, Auto
+// runs reports whether a program is attached in a mode.
+func (h *hook) runs(mode Mode, id ebpf.ProgramID) (bool, error) {
+	if mode == TC {
+		ids, err := h.tcPrograms()
+		return slices.Contains(ids, id), err
 	}
-	if xdp.AttachMode == nl.XDP_ATTACHED_SKB {
-		return ebpf.ProgramID(xdp.ProgId), Generic
-	}
-	return ebpf.ProgramID(xdp.ProgId), Native
-}
-
-// A ForeignProgramError says that an interface's XDP program is someone else's.
-type ForeignProgramError struct{ iface, program string }
-
-func (e *ForeignProgramError) Error() string {
-	return fmt.Sprintf("%s already runs %s, and has room for only one; stop whatever attached it, or remove it with `ip link set dev %[1]s xdp off`",
-		e.iface, e.program)
-}
-
-// leftover returns the xroce program on the interface, or nil if it has no program.
-func (h *hook) leftover() (*ebpf.Program, Mode, error) {
 	link, err := h.link()
 	if err != nil {
-		return nil, Auto, err
-	}
-	attrs := link.Attrs()
-	if attrs.Xdp == nil || !attrs.Xdp.Attached {
-		return nil, Auto, nil
-	}
-	id, mode := occupant(link)
-	if id == 0 {
-		return nil, Auto, &ForeignProgramError{attrs.Name, "other XDP programs"}
-	}
-	program, err := ebpf.NewProgramFromID(id)
-	if errors.Is(err, unix.EPERM) {
-		return nil, Auto, fmt.Errorf("%s runs XDP program %d, and inspecting it takes CAP_SYS_ADMIN; run this as root", attrs.Name, id)
-	}
-	if err != nil {
-		return nil, Auto, fmt.Errorf("inspect XDP program %d on %s: %w", id, attrs.Name, err)
-	}
-	info, err := program.Info()
-	if err == nil && !strings.HasPrefix(info.Name, programPrefix) {
-		err = &ForeignProgramError{attrs.Name, fmt.Sprintf("the XDP program %q (id %d)", info.Name, id)}
-	}
-	if err != nil {
-		return nil, Auto, errors.Join(err, program.Close())
-	}
-	return program, mode, nil
-}
-
-// RemoveLeftover removes the program that a dead agent left on an interface of
-// the calling thread's network namespace, and reports whether there was one.
-// The caller must know that no agent is alive there.
-func RemoveLeftover(index int) (bool, error) {
-	h, err := openHook(index)
-	if err != nil {
 		return false, err
 	}
-	defer h.close()
-	program, mode, err := h.leftover()
-	if program == nil {
-		return false, err
-	}
-	defer program.Close()
-	if err := h.awaitingLink(func() error { return h.swap(mode, program, nil) }); err != nil {
-		return false, fmt.Errorf("remove the XDP program: %w", err)
-	}
-	return true, nil
+	occupant, occupantMode := xdpOccupant(link)
+	return occupant == id && occupantMode == mode, nil
 }

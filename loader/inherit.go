@@ -4,10 +4,10 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/cilium/ebpf"
-	"github.com/vishvananda/netlink"
 
 	"github.com/xroce/xroce/bpf"
 	"github.com/xroce/xroce/internal/roce/setup"
@@ -17,6 +17,9 @@ import (
 
 // mapPrefix starts the name of each of a device's maps.
 const mapPrefix = "xr_"
+
+// scratchMaps hold nothing that lasts, so each build has its own, of any size.
+var scratchMaps = []string{bpf.XDPMapXrWorkspace, bpf.XDPMapXrStreams, bpf.XDPMapXrReplies}
 
 // A LayoutError says that the attached program keeps its state in a form that
 // this build cannot use.
@@ -35,18 +38,22 @@ func (s stateMaps) close() {
 	}
 }
 
-// findState returns nil if the interface has no XDP program.
-func findState(index int) (_ stateMaps, err error) {
+// findState returns nil if the interface runs no xroce program.
+func findState(index int) (stateMaps, error) {
 	h, err := openHook(index)
 	if err != nil {
 		return nil, err
 	}
 	defer h.close()
-	program, _, err := h.leftover()
-	if program == nil {
+	left, err := h.residents()
+	if len(left) == 0 {
 		return nil, err
 	}
-	defer program.Close()
+	defer left.close()
+	return stateOf(left.first().program)
+}
+
+func stateOf(program *ebpf.Program) (_ stateMaps, err error) {
 	info, err := program.Info()
 	if err != nil {
 		return nil, fmt.Errorf("inspect the attached program: %w", err)
@@ -72,8 +79,7 @@ func (s stateMaps) add(id ebpf.MapID) error {
 		return err
 	}
 	info, err := m.Info()
-	// These two hold nothing that lasts, so each build has its own, of any size.
-	if err != nil || !strings.HasPrefix(info.Name, mapPrefix) || info.Name == bpf.XDPMapXrWorkspace || info.Name == bpf.XDPMapXrStreams {
+	if err != nil || !strings.HasPrefix(info.Name, mapPrefix) || slices.Contains(scratchMaps, info.Name) {
 		return errors.Join(err, m.Close())
 	}
 	s[info.Name] = m
@@ -96,44 +102,33 @@ func (s stateMaps) checkLayout() error {
 	return nil
 }
 
-// Inherit loads this build's program on the maps of the xroce program that an
-// interface of the calling thread's network namespace runs. It returns nil if the
-// interface runs none. It changes nothing, so an agent may still be alive there.
-func Inherit(index int) (*Device, error) {
+// Inherit makes a Device on the maps of the xroce program that an interface of the
+// calling thread's network namespace runs, and has the kernel accept this build's
+// program for the mode. It returns nil if the interface runs none. It changes
+// nothing, so an agent may still be alive there.
+func Inherit(index int, mode Mode) (*Device, error) {
 	state, err := findState(index)
 	if state == nil || err != nil {
 		return nil, err
 	}
 	defer state.close()
+	if mode == Auto {
+		survey, err := SurveyInterface(index)
+		if err != nil {
+			return nil, err
+		}
+		mode = survey.Auto
+	}
 	d, err := load(state)
 	if errors.Is(err, ebpf.ErrMapIncompatible) {
 		return nil, &LayoutError{err.Error()}
+	} else if err != nil {
+		return nil, err
 	}
-	return d, err
-}
-
-// AttachedProgram returns the program on an interface of the calling thread's
-// network namespace, or 0 if it has none or is gone. It needs no privilege.
-func AttachedProgram(index int) (ebpf.ProgramID, error) {
-	link, err := netlink.LinkByIndex(index)
-	if _, gone := errors.AsType[netlink.LinkNotFoundError](err); gone {
-		return 0, nil
+	if _, err := d.Program(mode); err != nil {
+		return nil, errors.Join(err, d.Close())
 	}
-	if err != nil {
-		return 0, fmt.Errorf("read interface %d: %w", index, err)
-	}
-	id, _ := occupant(link)
-	return id, nil
-}
-
-// ProgramID returns that of the program for an interface.
-func (d *Device) ProgramID() (ebpf.ProgramID, error) {
-	info, err := d.Receive.Info()
-	if err != nil {
-		return 0, fmt.Errorf("inspect the XDP program: %w", err)
-	}
-	id, _ := info.ID()
-	return id, nil
+	return d, nil
 }
 
 // ProgramExists says no without CAP_SYS_ADMIN.

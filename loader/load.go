@@ -1,4 +1,4 @@
-// Package loader puts the XDP program into the kernel, attaches it, and writes
+// Package loader puts the responder into the kernel, attaches it, and writes
 // the maps that only the agent may write.
 package loader
 
@@ -14,17 +14,17 @@ import (
 	"github.com/xroce/xroce/maps"
 )
 
-// Device is one instance of the XDP program with its maps. It is safe for
+// Device is one instance of the responder with its maps. It is safe for
 // concurrent use.
 type Device struct {
-	// Receive is the program for an interface. Local is the one that applications
-	// run to reach the device's own addresses.
-	Receive, Local *ebpf.Program
+	// Local is the program that applications run to reach the device's own addresses.
+	Local *ebpf.Program
 
 	*setup.Settings
 
-	objects objects
-	specs   bpf.XDPMapSpecs
+	objects  bpf.XDPMaps
+	programs *programs
+	specs    bpf.XDPMapSpecs
 
 	mu       sync.Mutex
 	contexts map[maps.Slot]*Context
@@ -32,18 +32,7 @@ type Device struct {
 	received setup.ResponderCounts
 }
 
-// objects are what goes into the kernel. The hook in process.h does not.
-type objects struct {
-	bpf.XDPMaps
-	XroceReceive *ebpf.Program `ebpf:"xroce_receive"`
-	XroceLocal   *ebpf.Program `ebpf:"xroce_local"`
-}
-
-func (o *objects) Close() error {
-	return errors.Join(o.XroceReceive.Close(), o.XroceLocal.Close(), o.XDPMaps.Close())
-}
-
-// Load loads the program, which answers by XDP_TX until SetReplies says not to.
+// Load makes a Device, whose hooks reply until SetReplies says not to.
 func Load() (*Device, error) {
 	d, err := load(nil)
 	if err != nil {
@@ -76,15 +65,17 @@ func load(state stateMaps) (*Device, error) {
 			return nil, &LayoutError{"it has a map called " + name}
 		}
 	}
-	if err := spec.LoadAndAssign(&d.objects, &ebpf.CollectionOptions{MapReplacements: state}); err != nil {
-		return nil, fmt.Errorf("load the XDP program: %w", explainRefusal(err))
+	collection, err := loadOnly(spec, bpf.XDPProgXroceLocal, state)
+	if err != nil {
+		return nil, err
 	}
-	d.Receive, d.Local = d.objects.XroceReceive, d.objects.XroceLocal
+	defer collection.Close()
+	d.programs = newPrograms(spec, collection.Maps)
+	if err := collection.Assign(&d.objects); err != nil {
+		return nil, fmt.Errorf("load the responder: %w", err)
+	}
+	d.Local = collection.DetachProgram(bpf.XDPProgXroceLocal)
 	d.Settings = setup.NewSettings(d.objects.XrDevice, d.objects.XrAddresses, d.objects.XrGroups)
-	// The program does not use this map, which must outlive the agent all the same.
-	if err := d.Receive.BindMap(d.objects.XrEnded); err != nil {
-		return nil, errors.Join(fmt.Errorf("tie the counters to the XDP program: %w", err), d.Close())
-	}
 	return d, nil
 }
 
@@ -93,7 +84,7 @@ func load(state stateMaps) (*Device, error) {
 func (d *Device) Close() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	errs := []error{d.objects.Close()}
+	errs := []error{d.programs.close(), d.Local.Close(), d.objects.Close()}
 	for _, c := range d.contexts {
 		errs = append(errs, c.closeMaps())
 	}

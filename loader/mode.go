@@ -5,37 +5,47 @@ import (
 	"slices"
 )
 
-// Mode is where the XDP program runs.
+// Mode is where the responder runs.
 type Mode int
 
 const (
-	// Auto is Native wherever that gives a working device, and Generic elsewhere.
+	// Auto is Native on a NIC that allows it, and TC elsewhere.
 	Auto Mode = iota
 	// Native runs the program in the driver.
 	Native
 	// Generic runs it after the kernel has built a socket buffer, on any interface.
 	Generic
+	// TC runs it at tc ingress, after GRO, beside any other programs.
+	TC
 )
 
-var modeNames = []string{Auto: "auto", Native: "native", Generic: "generic"}
+var modeNames = []string{Auto: "auto", Native: "native", Generic: "generic", TC: "tc"}
 
 func (m Mode) String() string { return modeNames[m] }
+
+// hook names the place in the kernel.
+func (m Mode) hook() string {
+	if m == TC {
+		return "tc"
+	}
+	return "XDP"
+}
 
 // ParseMode is the inverse of String.
 func ParseMode(name string) (Mode, error) {
 	i := slices.Index(modeNames, name)
 	if i < 0 {
-		return Auto, fmt.Errorf("%q is not a mode; choose auto, native or generic", name)
+		return Auto, fmt.Errorf("%q is not a mode; choose auto, native, tc or generic", name)
 	}
 	return Mode(i), nil
 }
 
 // Placement says how the program is attached now.
 type Placement struct {
-	// Mode is Native or Generic.
+	// Mode is not Auto.
 	Mode Mode
 	// Reason says why, in words.
 	Reason string
-	// Replies is whether XDP sends its answers itself.
+	// Replies is whether the hook sends its answers itself.
 	Replies bool
 }

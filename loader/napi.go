@@ -37,7 +37,15 @@ func openNAPIThread(name string, index int, inherited bool) (*napiThread, error)
 	return n, nil
 }
 
-// start reports whether there now is a thread. There is none in generic mode. One
+// endNAPIThread ends any thread that an agent in native mode left when it died.
+func endNAPIThread(name string, index int) {
+	if n, err := openNAPIThread(name, index, true); err == nil {
+		n.stop()
+		n.close()
+	}
+}
+
+// start reports whether there now is a thread. One
 // that polls is best, as waking it costs the sender more than a packet does, but
 // takes Linux 6.19, and a core for each queue.
 func (n *napiThread) start() bool { return n.setOnlyQueue(napiBusyPolling) || n.setAll('1') }

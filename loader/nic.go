@@ -40,7 +40,11 @@ var driverDemands = map[string]demands{
 type nic struct {
 	name, driver string
 	mtu          int
+	// known is false if the kernel does not tell a driver's XDP features.
+	known        bool
 	basic, frags bool
+	// deafPeer says that this is a veth whose peer would drop its XDP_TX frames.
+	deafPeer bool
 	// These two are read only for a driver that minds them.
 	lro      bool
 	channels ethtool.Channels
@@ -68,10 +72,12 @@ func openNICReader(h *hook) (*nicReader, error) {
 func (r *nicReader) close() { r.tool.Close() }
 
 // read leaves out what the driver does not tell, which then explains nothing.
-func (r *nicReader) read(link netlink.Link, features xdpFeatures) nic {
+func (r *nicReader) read(link netlink.Link, d *netdev) (nic, error) {
+	features, err := d.features(link.Attrs().Index)
 	n := nic{
 		name: link.Attrs().Name, driver: r.driver, mtu: link.Attrs().MTU,
-		basic: features&featureBasic != 0, frags: features&featureFrags != 0,
+		known: d.family != 0, basic: features&featureBasic != 0, frags: features&featureFrags != 0,
+		deafPeer: link.Type() == "veth" && features&featureNDOXmit == 0,
 	}
 	if n.demands().halfQueues {
 		n.channels, _ = r.tool.GetChannels(n.name)
@@ -80,7 +86,7 @@ func (r *nicReader) read(link netlink.Link, features xdpFeatures) nic {
 		offloads, _ := r.tool.Features(n.name)
 		n.lro = offloads["rx-lro"]
 	}
-	return n
+	return n, err
 }
 
 func (n nic) demands() demands { return driverDemands[n.driver] }

@@ -1,5 +1,12 @@
 package loader
 
+import (
+	"slices"
+
+	"github.com/cilium/ebpf"
+	"github.com/vishvananda/netlink"
+)
+
 // A Survey is what Attach would find on an interface.
 type Survey struct {
 	// Native says that the driver has XDP.
@@ -10,10 +17,17 @@ type Survey struct {
 	NativeObstacles error
 	// DeafPeer says that this is a veth whose peer would drop what native XDP sends.
 	DeafPeer bool
-	// Xroce says that an xroce program is attached, with or without an agent.
-	Xroce bool
-	// Obstacle is a ForeignProgramError, or why a program could not be inspected.
-	Obstacle error
+	// Auto is the mode that Auto would try first. If that is TC, AgainstXDP says why.
+	Auto       Mode
+	AgainstXDP string
+	// Xroce is the xroce program that is attached, with or without an agent, or 0.
+	Xroce ebpf.ProgramID
+	// Foreign is set if the XDP program is someone else's.
+	Foreign *ForeignProgramError
+	// Ahead are the programs at tc ingress that get packets before xroce's does.
+	Ahead []ebpf.ProgramID
+	// Uninspected is why nothing is known of the programs.
+	Uninspected error
 }
 
 // SurveyInterface looks at an interface of the calling thread's network
@@ -28,28 +42,46 @@ func SurveyInterface(index int) (s Survey, err error) {
 	if err != nil {
 		return s, err
 	}
-	features, err := readFeatures(index)
+	nic, err := readNIC(h, link)
 	if err != nil {
 		return s, err
 	}
-	nics, err := openNICReader(h)
-	if err != nil {
-		return s, err
+	s = Survey{Native: nic.hasXDP(), NativeUpTo: nic.maxMTU(), NativeObstacles: nic.obstacles(), DeafPeer: nic.deafPeer}
+	s.Uninspected = s.inspectPrograms(h, link)
+	s.Auto = Native
+	if s.AgainstXDP = againstXDP(link, nic, s.Foreign); s.AgainstXDP != "" {
+		s.Auto = TC
 	}
-	defer nics.close()
-	nic := nics.read(link, features)
-	s = Survey{Native: nic.hasXDP(), NativeUpTo: nic.maxMTU(), NativeObstacles: nic.obstacles()}
-	s.DeafPeer = link.Type() == "veth" && features&featureNDOXmit == 0
-	program, _, obstacle := h.leftover()
-	s.Xroce, s.Obstacle = program != nil, obstacle
-	return s, program.Close()
+	return s, nil
 }
 
-func readFeatures(index int) (xdpFeatures, error) {
+func (s *Survey) inspectPrograms(h *hook, link netlink.Link) error {
+	ours, err := h.residents()
+	if err != nil {
+		return err
+	}
+	defer ours.close()
+	s.Xroce = ours.first().id
+	s.Foreign = foreignXDP(link, ours)
+	own, atTC := ours[TC]
+	if !atTC {
+		return nil
+	}
+	ids, err := h.tcPrograms()
+	s.Ahead = ids[:max(slices.Index(ids, own.id), 0)]
+	return err
+}
+
+func readNIC(h *hook, link netlink.Link) (nic, error) {
 	d, err := openNetdev()
 	if err != nil {
-		return 0, err
+		return nic{}, err
 	}
 	defer d.close()
-	return d.features(index)
+	nics, err := openNICReader(h)
+	if err != nil {
+		return nic{}, err
+	}
+	defer nics.close()
+	return nics.read(link, d)
 }

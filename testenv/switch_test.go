@@ -17,6 +17,7 @@ import (
 	"github.com/xroce/xroce/internal/link"
 	"github.com/xroce/xroce/internal/pattern"
 	"github.com/xroce/xroce/internal/xrocetest"
+	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/testenv/fabric"
 	"github.com/xroce/xroce/verbs/congestion"
@@ -127,7 +128,7 @@ func TestSwitchLetsXDPAnswer(t *testing.T) {
 	s := startSwitch(t, fabric.Port{Rate: congestion.Gbps}, fabric.Port{Delay: 100 * time.Microsecond})
 	a, b := s.Hosts[0], s.Hosts[1]
 	for _, host := range s.Hosts {
-		if status := xrocetest.Attach(t, host, agent.Config{}).Status(); status.Mode != "native" || !status.XDPReplies {
+		if status := xrocetest.Attach(t, host, agent.Config{Mode: loader.Native}).Status(); status.Mode != "native" || !status.XDPReplies {
 			t.Errorf("mode %s, replies from XDP %t", status.Mode, status.XDPReplies)
 		}
 	}

@@ -242,7 +242,9 @@ STAGE deliver(struct packet *p, __u32 qpn)
 /* The packet was validated once. A QP that cannot take it loses only its own copy. */
 STEP deliver_to_group(struct packet *p)
 {
-	const struct group *group = bpf_map_lookup_elem(&xr_groups, &p->envelope.dest);
+	/* Linux 6.1 takes no key from behind a stage's argument. */
+	struct gid dest = p->envelope.dest;
+	const struct group *group = bpf_map_lookup_elem(&xr_groups, &dest);
 
 	if (!group || p->h.dest_qpn != MULTICAST_QPN)
 		return DROP(unknown_qp);

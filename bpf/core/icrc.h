@@ -123,7 +123,7 @@ static __always_inline void unmask_variant(__u8 *ip, bool ipv6, struct variant_f
 	*(__u64 *)(ip + (ipv6 ? IPV6_LEN : IPV4_LEN) + 6) = old.transport;
 }
 
-STEP check_icrc(struct packet *p)
+static __always_inline bool icrc_matches(struct packet *p)
 {
 	__u64 length = AT_MOST(p->envelope.length - ICRC_LEN, MAX_DATAGRAM);
 	__u32 claimed = *(__u32 *)(p->datagram + length);
@@ -139,7 +139,12 @@ STEP check_icrc(struct packet *p)
 	}
 	crc = crc_block(rest, length, crc);
 	unmask_variant(p->datagram, ipv6, old);
-	return ~crc == claimed ? GO_ON : DROP(bad_icrc);
+	return ~crc == claimed;
+}
+
+STEP check_icrc(struct packet *p)
+{
+	return icrc_matches(p) ? GO_ON : DROP(bad_icrc);
 }
 
 /* Appends the ICRC to the first length bytes of block. */

@@ -117,6 +117,12 @@ static __always_inline void set_lengths(__u8 *ip, __u32 length, bool ipv6)
 	*(__u16 *)(ip + IPV4_LEN + 4) = bpf_htons(length - IPV4_LEN);
 }
 
+/* It has no options, is no fragment, and has the right checksum. */
+static __always_inline bool ipv4_is_sound(const __u8 *ip)
+{
+	return ip[0] == 0x45 && !(be16(ip + 6) & IPV4_MORE_FRAGMENTS) && ipv4_sum(ip) == 0xffff;
+}
+
 /* Checks IP and UDP (RoCEv2 A17.3.4), and cuts Ethernet's padding off the datagram. */
 STEP check_envelope(struct packet *p)
 {
@@ -127,7 +133,7 @@ STEP check_envelope(struct packet *p)
 	if (e->ipv6) {
 		udp_length = IPV6_LEN + be16(ip + IPV6_LEN + 4);
 	} else {
-		if (ip[0] != 0x45 || be16(ip + 6) & IPV4_MORE_FRAGMENTS || ipv4_sum(ip) != 0xffff)
+		if (!ipv4_is_sound(ip))
 			return DROP(bad_ip_header);
 		udp_length = IPV4_LEN + be16(ip + IPV4_LEN + 4);
 	}

@@ -39,32 +39,52 @@ static __always_inline bool ticket_is_valid(const struct ticket *ticket)
 	       owner->live && owner->secret == ticket->secret;
 }
 
-/* Counts a datagram that followed link bytes of header, checks it, and parses its first BTH. */
-STEP check_datagram(struct packet *p, struct counters *counters, __u32 link)
+/* Counts a datagram that followed link bytes of header. */
+static __always_inline void count_datagram(const struct packet *p, struct counters *counters,
+					   __u32 link)
 {
-	struct envelope *e = &p->envelope;
-	__u32 bth;
-
 	counters->rx_packets++;
 	/* Like tx_bytes, it leaves out Ethernet's padding. */
-	counters->rx_bytes += link + AT_MOST(claimed_length(p->datagram), e->length);
-	if (check_envelope(p) || check_icrc(p))
-		return STOP;
+	counters->rx_bytes += link + AT_MOST(claimed_length(p->datagram), p->envelope.length);
+}
+
+/* Parses the first BTH of a datagram that is intact. */
+STEP parse_datagram(struct packet *p, struct counters *counters)
+{
+	const struct envelope *e = &p->envelope;
+	__u32 bth = bth_offset(e->ipv6);
+
 	if (e->congested)
 		counters->ce_marked++;
-	bth = bth_offset(e->ipv6);
 	return parse_transport(p, bth, e->length - bth - ICRC_LEN);
+}
+
+STEP check_datagram(struct packet *p, struct counters *counters, __u32 link)
+{
+	count_datagram(p, counters, link);
+	return check_envelope(p) || check_icrc(p) || parse_datagram(p, counters);
+}
+
+static __always_inline void forget_reply(struct packet *p)
+{
+	p->reply_length = p->replies_bundled = 0;
+}
+
+/* Delivers a parsed datagram. A plain ACK that p->reply holds may be replaced. */
+static __always_inline void deliver_packets(struct packet *p, const struct device *device)
+{
+	p->envelope.arrived_at = device->frozen_clock;
+	if (p->envelope.multicast)
+		deliver_to_group(p);
+	else
+		deliver(p, p->h.dest_qpn);
 }
 
 static __always_inline void deliver_datagram(struct packet *p, const struct device *device,
 					     struct counters *counters)
 {
-	p->envelope.arrived_at = device->frozen_clock;
-	p->reply_length = p->replies_bundled = 0;
-	if (p->envelope.multicast)
-		deliver_to_group(p);
-	else
-		deliver(p, p->h.dest_qpn);
+	forget_reply(p);
+	deliver_packets(p, device);
 	if (!p->envelope.local)
 		note_stream(p, counters);
 }

@@ -64,15 +64,12 @@ func awaitMode(t *testing.T, host *testenv.Host, mode string) {
 	})
 }
 
-// attachedPair returns a pair with an agent process at each end, in native mode.
+// attachedPair returns a pair with an agent process at each end, in the default mode.
 func attachedPair(t *testing.T, flags string) *testenv.Pair {
 	t.Helper()
 	pair := testenv.StartPair(t, testenv.Options{})
 	for _, host := range pair.Hosts {
 		succeed(t, host, "attach xr0 "+flags)
-	}
-	for _, host := range pair.Hosts {
-		awaitMode(t, host, "native")
 	}
 	return pair
 }
@@ -82,18 +79,19 @@ func TestAttachInEitherOrder(t *testing.T) {
 	pair := testenv.StartPair(t, testenv.Options{})
 	bare := describeLinks(t, pair.A)
 	for _, order := range []struct {
-		first, second *testenv.Host
-		late          bool
-	}{{pair.A, pair.B, false}, {pair.B, pair.A, true}} {
-		succeed(t, order.first, "attach xr0")
-		if order.late {
-			awaitMode(t, order.first, "generic")
-		}
-		succeed(t, order.second, "attach xr0")
+		first, second     *testenv.Host
+		flag, mode, shown string
+	}{
+		{pair.A, pair.B, "native", "native", " xdp "},
+		{pair.B, pair.A, "native", "native", " xdp "},
+		{pair.A, pair.B, "auto", "tc", "altname xroce-tc-"},
+	} {
+		succeed(t, order.first, "attach xr0 --mode "+order.flag)
+		succeed(t, order.second, "attach xr0 --mode "+order.flag)
 		for _, host := range pair.Hosts {
-			awaitMode(t, host, "native")
-			if links := describeLinks(t, host); !strings.Contains(links, " xdp ") {
-				t.Errorf("the kernel shows no native program:\n%s", links)
+			awaitMode(t, host, order.mode)
+			if links := describeLinks(t, host); !strings.Contains(links, order.shown) {
+				t.Errorf("the kernel does not show %q:\n%s", order.shown, links)
 			}
 		}
 		a, b := xrocetest.Open(t, pair.A), xrocetest.Open(t, pair.B)
@@ -121,7 +119,7 @@ func TestBadInput(t *testing.T) {
 		"attach tiny":                      `MTU of tiny is 343.*at least 344.*ip link set`,
 		"attach xr0 --colour":              `not defined.*xroce attach --help`,
 		"attach xr0 --mode":                `needs an argument`,
-		"attach xr0 --mode fast":           `auto, native or generic`,
+		"attach xr0 --mode fast":           `auto, native, tc`,
 		"attach xr0 --group no-such-group": `no group named.*groupadd`,
 		"attach xr0 --pkey 0x10000":        `not a P_Key`,
 		"attach xr0 --pkey 0x8000":         `invalid`,
@@ -156,9 +154,15 @@ func TestAnotherProgramIsNamedAndKept(t *testing.T) {
 	xrocetest.Do(t, host.Namespace, func() error {
 		return netlink.LinkSetXdpFd(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: host.Index}}, program.FD())
 	})
-	refuse(t, host, "attach xr0", `XDP program "firewall" \(id \d+\)`)
+	refuse(t, host, "attach xr0 --mode native", `XDP program "firewall" \(id \d+\).*--mode auto`)
 	refuse(t, host, "attach xr0 --mode generic", `"firewall"`)
 	refuse(t, host, "detach xr0", `not attached`)
+	before := describeLinks(t, host)
+	succeed(t, host, "attach xr0")
+	succeed(t, host, "detach xr0")
+	if after := describeLinks(t, host); after != before || !strings.Contains(after, " xdp ") {
+		t.Errorf("the links were\n%s\nand are\n%s", before, after)
+	}
 }
 
 func TestForegroundAgentDetachesOnASignal(t *testing.T) {

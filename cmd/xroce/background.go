@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"syscall"
 	"time"
 
@@ -57,22 +58,22 @@ func (r reporter) send(message report) {
 	_ = json.NewEncoder(r.pipe).Encode(message) // the parent may have gone
 }
 
-// finish sends the last report. Later calls do nothing.
+// finish ends the parent's wait. An agent that changes its mode reports on.
 func (r reporter) finish(err error) {
 	if err != nil {
 		r.send(report{Failure: err.Error()})
 	} else {
 		r.send(report{Ready: true})
 	}
-	_ = r.pipe.Close()
 }
 
 // A child is this command, run again in another role.
 type child struct {
 	*exec.Cmd
-	reports *os.File
-	// program is the one that it has put on the interface, or was about to.
-	program ebpf.ProgramID
+	pipe    *os.File
+	reports *json.Decoder
+	// programs are those that it has put on the interface, or was about to.
+	programs []ebpf.ProgramID
 }
 
 // startChild runs this very build, even if another has taken its name since.
@@ -95,15 +96,13 @@ func startChild(r role, prepare func(*exec.Cmd)) (*child, error) {
 	if err := cmd.Start(); err != nil {
 		return nil, errors.Join(fmt.Errorf("start the agent: %w; try --foreground", err), reports.Close())
 	}
-	return &child{Cmd: cmd, reports: reports}, nil
+	return &child{Cmd: cmd, pipe: reports, reports: json.NewDecoder(reports)}, nil
 }
 
 // awaitReady returns once the device can be opened, or else the child has exited.
 func (c *child) awaitReady() error {
-	defer c.reports.Close()
-	for decoder := json.NewDecoder(c.reports); ; {
-		var r report
-		switch err := decoder.Decode(&r); {
+	for {
+		switch r, err := c.nextReport(); {
 		case err != nil:
 			return fmt.Errorf("the agent died while starting (%w); run it with --foreground to see why", c.Wait())
 		case r.Failure != "":
@@ -111,9 +110,22 @@ func (c *child) awaitReady() error {
 			return errors.New(r.Failure)
 		case r.Ready:
 			return nil
-		default:
-			c.program = r.Attaching
 		}
+	}
+}
+
+func (c *child) nextReport() (r report, err error) {
+	if err = c.reports.Decode(&r); r.Attaching != 0 && !slices.Contains(c.programs, r.Attaching) {
+		c.programs = append(c.programs, r.Attaching)
+	}
+	return r, err
+}
+
+// readToEnd takes the reports up to the child's exit.
+func (c *child) readToEnd() {
+	defer c.pipe.Close()
+	for err := error(nil); err == nil; {
+		_, err = c.nextReport()
 	}
 }
 
@@ -128,6 +140,7 @@ func attachInBackground(config agent.Config, metricsAddress string) error {
 		return fmt.Errorf("%s is only for xroce's own use; unset it", roleVariable)
 	}
 	_ = os.WriteFile("/proc/self/comm", []byte(filepath.Base(os.Args[0])), 0) // or ps would show "exe"
+	unix.CloseOnExec(reportFD)                                                // the pipe's end tells of this process's
 	parent := reporter{os.NewFile(reportFD, "report")}
 	var err error
 	if r.Supervision == nil {

@@ -45,10 +45,15 @@ func TestDoctorsRemediesWork(t *testing.T) {
 	xrocetest.IP(t, pair.B.Namespace, "link set xr0 mtu 9000")
 	xrocetest.IP(t, host.Namespace, "link set xr0 up mtu 9000", "address add 192.0.2.1/24 dev xr0")
 	xrocetest.Eventually(t, "a carrier", func() bool { return strings.Contains(describeLinks(t, host), "state UP") })
-	wantMatches(t, examine(t, host, "xr0"), `^ok link`, `^ok mtu: link 9000, path up to 4096`, `^ok addresses: 192.0.2.1`, `^warn mode: .*gro on`)
+	wantMatches(t, examine(t, host, "xr0"), `^ok link`, `^ok mtu: link 9000, path up to 4096`, `^ok addresses: 192.0.2.1`, `^ok mode: tc`)
 	wantMatches(t, examine(t, host, "xr0", asUser("4000")...), `^fail privileges: .*CAP_NET_ADMIN.* => .*sudo`, `^warn kernel`, `^ok mtu`)
 
+	succeed(t, host, "attach xr0 --mode native")
+	wantMatches(t, examine(t, host, "xr0"), `^warn mode: .*--mode auto.*gro on`)
 	xrocetest.Run(t, pair.B.Namespace, "ethtool", "-K", "xr0", "gro", "on")
+	awaitMode(t, host, "native")
+	wantMatches(t, examine(t, host, "xr0"), `^ok mode: native`)
+	succeed(t, host, "detach xr0")
 	succeed(t, host, "attach xr0")
 	if text := succeed(t, host, "doctor"); strings.Contains(text, "remedy") {
 		t.Errorf("something is still wrong:\n%s", text)
@@ -56,7 +61,7 @@ func TestDoctorsRemediesWork(t *testing.T) {
 
 	xrocetest.IP(t, host.Namespace, "link add br0 up type bridge", "link set xr0 master br0")
 	wantMatches(t, examine(t, host, "xr0"), `^warn link: a port of bridge br0`)
-	wantMatches(t, examine(t, host, "br0"), `^warn mode: generic`)
+	wantMatches(t, examine(t, host, "br0"), `^ok mode: tc: a bridge`)
 	xrocetest.KillAgent(t, statusOf(t, host))
 	wantMatches(t, examine(t, host, "xr0"), `^fail agent: it has died`, `^ok programs`)
 	refuse(t, host, "doctor eth9", `no network interface named`)
@@ -76,5 +81,5 @@ func TestDoctorNamesAnotherProgram(t *testing.T) {
 		}
 		return err
 	})
-	wantMatches(t, examine(t, host, "xr0"), `^fail programs: .*"firewall".* => .*stop whatever attached it`)
+	wantMatches(t, examine(t, host, "xr0"), `^ok programs: .*"firewall".*gets what that passes`)
 }

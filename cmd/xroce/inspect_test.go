@@ -282,7 +282,7 @@ func TestBpftoolWalkThrough(t *testing.T) {
 	a, b := w.connect(t)
 	path := filepath.Dir(install(t, xrocetest.Binary(t), "xroce")) + ":" + os.Getenv("PATH")
 	out := xrocetest.Run(t, w.A.Namespace, "env", "IFACE=xr0", "PATH="+path, "bash", "-c", script)
-	wantMatches(t, out, `name xroce_receive`, `btf_id \d+`, `"layout_version": \d+`, `255,255,192,0,2,1\b`, `"placed_in_xdp": [1-9]`, `name xr1_qps`,
+	wantMatches(t, out, `name xroce_(receive|ingress)`, `btf_id \d+`, `"layout_version": \d+`, `255,255,192,0,2,1\b`, `"placed_in_xdp": [1-9]`, `name xr1_qps`,
 		fmt.Sprintf(`"peer_qpn": %d,`, b.QP.Number()), fmt.Sprintf(`"expected_psn": %d,`, statusOfQP(t, w.A, a.QP).ExpectedPSN))
 }
 

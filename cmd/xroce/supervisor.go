@@ -9,7 +9,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/cilium/ebpf"
 	"go.uber.org/zap"
 
 	"github.com/xroce/xroce/cmd/xroce/logfile"
@@ -107,12 +106,11 @@ func (s *supervisor) start() (*child, error) {
 		return nil, err
 	}
 	if err := c.awaitReady(); err != nil {
-		if c.program != 0 { // it may have got as far as replacing the program
-			s.supervision.Leftover = append(s.supervision.Leftover, c.program)
-		}
+		c.readToEnd()
+		// It may have got as far as replacing the program.
+		s.supervision.Leftover = append(s.supervision.Leftover, c.programs...)
 		return nil, err
 	}
-	s.supervision.Leftover = []ebpf.ProgramID{c.program}
 	return c, nil
 }
 
@@ -120,12 +118,16 @@ func (s *supervisor) start() (*child, error) {
 // whose namespace has been abandoned.
 func (s *supervisor) await(running *child) error {
 	exit := make(chan error)
-	go func() { exit <- running.Wait() }()
+	go func() {
+		running.readToEnd()
+		exit <- running.Wait()
+	}()
 	ticker := time.NewTicker(abandonedInterval)
 	defer ticker.Stop()
 	for {
 		select {
 		case err := <-exit:
+			s.supervision.Leftover = running.programs
 			s.keepLog = running.ProcessState.ExitCode() == exitUnasked
 			if s.keepLog {
 				return nil

@@ -68,7 +68,7 @@ func wantNothingLeft(t *testing.T, host *testenv.Host, status protocol.Status) {
 		_, err := os.Stat(status.Log)
 		return errors.Is(err, fs.ErrNotExist)
 	})
-	if links := describeLinks(t, host); strings.Contains(links, "xdp") {
+	if links := describeLinks(t, host); strings.Contains(links, "xdp") || strings.Contains(links, "xroce-tc") {
 		t.Errorf("the program is still there:\n%s", links)
 	}
 	if sockets := xrocetest.Run(t, host.Namespace, "ss", "-Hxl"); sockets != "" {
@@ -174,17 +174,19 @@ func TestMovedInterfaceLosesTheProgram(t *testing.T) {
 		"under the agent": func(_ *testing.T, _ protocol.Status, move func()) { move() },
 		"in the pause":    duringThePause,
 	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			pair := testenv.StartPair(t, testenv.Options{})
-			xrocetest.IP(t, pair.A.Namespace, "link add nomad type veth")
-			succeed(t, pair.A, "attach nomad --mode generic")
-			var status protocol.Status
-			check(t, json.Unmarshal([]byte(succeed(t, pair.A, "status --json")), &status))
-			when(t, status, func() { xrocetest.IP(t, pair.A.Namespace, "link set nomad netns "+pair.B.Path()) })
-			awaitSupervisorExit(t, status)
-			logfile.Sweep() // an agent that stops unasked leaves its log
-			wantNothingLeft(t, pair.B, status)
-		})
+		for _, mode := range []string{"generic", "tc"} {
+			t.Run(name+","+mode, func(t *testing.T) {
+				t.Parallel()
+				pair := testenv.StartPair(t, testenv.Options{})
+				xrocetest.IP(t, pair.A.Namespace, "link add nomad type veth")
+				succeed(t, pair.A, "attach nomad --mode "+mode)
+				var status protocol.Status
+				check(t, json.Unmarshal([]byte(succeed(t, pair.A, "status --json")), &status))
+				when(t, status, func() { xrocetest.IP(t, pair.A.Namespace, "link set nomad netns "+pair.B.Path()) })
+				awaitSupervisorExit(t, status)
+				logfile.Sweep() // an agent that stops unasked leaves its log
+				wantNothingLeft(t, pair.B, status)
+			})
+		}
 	}
 }

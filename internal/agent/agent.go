@@ -38,7 +38,8 @@ type Agent struct {
 	listener  *net.UnixListener
 	backend   backend
 	device    *loader.Device
-	program   ebpf.ProgramID
+	// programs are those that the attachment has used. It adds to them, until it closes.
+	programs  []ebpf.ProgramID
 	network   *hostnet.Network
 	queues    *queuePool
 	groups    *groupTable
@@ -149,8 +150,14 @@ func (a *Agent) attach() error {
 	attachment, err := a.device.Attach(a.index, loader.AttachOptions{
 		Mode:   a.config.Mode,
 		Tagged: a.hasVLANs(),
-		Moved:  logPlacement,
-		Lost:   a.stop,
+		Attaching: func(id ebpf.ProgramID) {
+			a.programs = append(a.programs, id)
+			if attaching := a.config.Supervision.Attaching; attaching != nil {
+				attaching(id)
+			}
+		},
+		Moved: logPlacement,
+		Lost:  a.stop,
 	})
 	if err != nil {
 		return err

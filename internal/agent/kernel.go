@@ -40,13 +40,7 @@ func (a kernelBackend) open(iface *net.Interface) (err error) {
 	return a.adopt(inherited)
 }
 
-func (a kernelBackend) start() (err error) {
-	if a.program, err = a.device.ProgramID(); err != nil {
-		return err
-	}
-	if attaching := a.config.Supervision.Attaching; attaching != nil {
-		attaching(a.program)
-	}
+func (a kernelBackend) start() error {
 	if err := a.attach(); err != nil {
 		return err
 	}
@@ -70,7 +64,7 @@ func (a kernelBackend) close(leaving bool) {
 		a.warn("cannot unload the program", a.device.Close())
 	}
 	if a.cause != nil && !leaving {
-		a.warn("cannot remove the program from an interface that has moved", RemoveMoved(a.namespace, a.program))
+		a.warn("cannot remove the program from an interface that has moved", RemoveMoved(a.namespace, a.programs...))
 	}
 	if a.cgroups != nil {
 		_ = a.cgroups.Close()
@@ -88,6 +82,7 @@ func (a kernelBackend) stateChanged() {
 func (a kernelBackend) describe(status *protocol.Status) {
 	placement := a.attachment.Placement()
 	status.Mode, status.ModeReason, status.XDPReplies = placement.Mode.String(), placement.Reason, placement.Replies
+	status.Program = uint32(a.attachment.Program())
 }
 
 func (a kernelBackend) reachesNetwork() error { return nil }

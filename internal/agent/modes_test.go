@@ -9,18 +9,6 @@ import (
 	"github.com/xroce/xroce/testenv"
 )
 
-func TestAutoModeFollowsTheVethPeer(t *testing.T) {
-	t.Parallel()
-	pair, a := attached(t, agent.Config{})
-	for range 2 {
-		awaitMode(t, a, "generic", true, "peer has neither")
-		b := xrocetest.Attach(t, pair.B, agent.Config{})
-		awaitMode(t, a, "native", true, "supports")
-		awaitMode(t, b, "native", true, "supports")
-		check(t, b.Close())
-	}
-}
-
 func TestForcedModesStay(t *testing.T) {
 	t.Parallel()
 	pair, a := attached(t, agent.Config{Mode: loader.Native})

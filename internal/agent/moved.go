@@ -57,7 +57,7 @@ func removeFrom(home, other *namespace.Handle, programs []ebpf.ProgramID) (found
 			return fmt.Errorf("list network interfaces: %w", err)
 		}
 		for i := range interfaces {
-			if program, _ := loader.AttachedProgram(interfaces[i].Index); slices.Contains(programs, program) {
+			if runs, _ := loader.Runs(interfaces[i].Index, programs); runs {
 				found = true
 				return RemoveLeftover(&interfaces[i], true)
 			}

@@ -41,7 +41,7 @@ func counter(t *testing.T, a *agent.Agent, name string) uint64 {
 func TestLinkMTUs(t *testing.T) {
 	t.Parallel()
 	for link, path := range map[int]wire.MTU{1500: 1024, 9000: 4096} {
-		for _, mode := range []loader.Mode{loader.Native, loader.Generic} {
+		for _, mode := range []loader.Mode{loader.Native, loader.Generic, loader.TC} {
 			t.Run(fmt.Sprint(link, " ", mode), func(t *testing.T) {
 				pair := testenv.StartPair(t, testenv.Options{MTU: link})
 				a := xrocetest.Attach(t, pair.A, agent.Config{Mode: mode})
@@ -104,11 +104,8 @@ func TestContainersOnABridge(t *testing.T) {
 	t.Parallel()
 	hosts := testenv.StartBridge(t, 2, testenv.Options{}).Hosts
 	a, b := xrocetest.Attach(t, hosts[0], agent.Config{}), xrocetest.Attach(t, hosts[1], agent.Config{})
-	// The transfer starts while the agents still hope for native mode.
-	during(t, exchange(t, hosts[0], hosts[1]), func() {
-		awaitMode(t, a, "generic", true, "peer has neither")
-		awaitMode(t, b, "generic", true, "peer has neither")
-	})
+	awaitMode(t, a, "tc", true, "segmentation offload")
+	exchange(t, hosts[0], hosts[1])
 	if counter(t, b, "answered_in_xdp") == 0 {
 		t.Error("XDP answered nothing")
 	}
@@ -118,9 +115,9 @@ func TestGROAtThePeerAllowsNativeMode(t *testing.T) {
 	t.Parallel()
 	bridge := testenv.StartBridge(t, 2, testenv.Options{})
 	for _, host := range bridge.Hosts {
-		a := xrocetest.Attach(t, host, agent.Config{})
+		a := xrocetest.Attach(t, host, agent.Config{Mode: loader.Native})
 		xrocetest.Run(t, bridge.Switch, "ethtool", "-K", host.Port, "gro", "on")
-		awaitMode(t, a, "native", true, "supports")
+		awaitMode(t, a, "native", true, "--mode")
 	}
 	exchange(t, bridge.Hosts[0], bridge.Hosts[1])
 }
@@ -146,7 +143,7 @@ func TestDriversThatRefuseNativeMode(t *testing.T) {
 				_, err := agent.Start(agent.Config{Interface: "dut", Mode: loader.Native})
 				return err
 			}), reason, "--mode auto")
-			awaitMode(t, xrocetest.Attach(t, pair.A, agent.Config{Interface: "dut"}), "generic", true, reason)
+			awaitMode(t, xrocetest.Attach(t, pair.A, agent.Config{Interface: "dut"}), "tc", true, "XDP")
 			xrocetest.Connect(t, xrocetest.Open(t, pair.A), addr("10.0.0.1"), attachAndOpen(t, pair.B, far), addr("10.0.0.2"))
 		})
 	}
@@ -194,7 +191,7 @@ func TestDriverWithoutMultiBuffer(t *testing.T) {
 	}
 	for _, step := range []struct{ mtu, mode, reason string }{
 		{"1500", "native", "supports"},
-		{"9000", "generic", "no multi-buffer"},
+		{"9000", "tc", "no multi-buffer"},
 		{"3000", "native", "supports"},
 	} {
 		for i, host := range pair.Hosts {

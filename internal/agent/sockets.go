@@ -108,7 +108,7 @@ func (a *Agent) checkZeroCopy(name string) error {
 	}
 	if has, err := loader.HasZeroCopy(a.index); err != nil {
 		return err
-	} else if !has || a.config.Mode == loader.Generic {
+	} else if !has || a.config.Mode == loader.Generic || a.config.Mode == loader.TC {
 		return fmt.Errorf("%s has no zero-copy AF_XDP with this driver and mode; leave out --zero-copy-queue", name)
 	}
 	queues, err := hostnet.ReadQueues(a.index)

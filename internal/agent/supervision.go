@@ -3,7 +3,6 @@ package agent
 import (
 	"errors"
 	"os"
-	"slices"
 
 	"github.com/cilium/ebpf"
 
@@ -21,7 +20,7 @@ type Supervision struct {
 	// Leftover makes this a restart. The agent then starts only if the interface
 	// runs one of these programs, and later makes way for any `xroce attach`.
 	Leftover []ebpf.ProgramID
-	// Attaching, if not nil, hears of the agent's program before the interface has it.
+	// Attaching, if not nil, hears of each of the agent's programs before the interface has it.
 	Attaching func(ebpf.ProgramID) `json:"-"`
 }
 
@@ -44,8 +43,8 @@ func (s Supervision) CheckLeftover(index int) error {
 	if !s.restarted() {
 		return nil
 	}
-	id, err := loader.AttachedProgram(index)
-	if err == nil && !slices.Contains(s.Leftover, id) {
+	runs, err := loader.Runs(index, s.Leftover)
+	if err == nil && !runs {
 		return ErrNoLeftover
 	}
 	return err

@@ -54,7 +54,7 @@ func (a *Agent) claim(iface *net.Interface) (inherited loader.Inherited, err err
 	if err := supervision.CheckLeftover(a.index); err != nil { // again, now that nobody else can change it
 		return inherited, err
 	}
-	a.device, err = loader.Inherit(a.index)
+	a.device, err = loader.Inherit(a.index, a.config.Mode)
 	if _, differs := errors.AsType[*loader.LayoutError](err); differs {
 		return inherited, fmt.Errorf("%s: %w; end the programs that use it, run `xroce detach --force %[1]s` with either build, and attach again", iface.Name, err)
 	}
@@ -166,7 +166,7 @@ func RemoveLeftover(iface *net.Interface, force bool) error {
 	if err == nil {
 		removed, err = loader.RemoveLeftover(iface.Index)
 	}
-	if _, foreign := errors.AsType[*loader.ForeignProgramError](err); foreign || err == nil && !removed {
+	if err == nil && !removed {
 		return fmt.Errorf("xroce is not attached to %s; `xroce status` lists the devices", iface.Name)
 	}
 	return err

@@ -25,7 +25,7 @@ func TestVLANs(t *testing.T) {
 	}
 	t.Run("native parent", func(t *testing.T) {
 		pair := testenv.StartPair(t, testenv.Options{})
-		a, b := xrocetest.AttachPair(t, pair)
+		a, b := xrocetest.AttachPairIn(t, pair, loader.Native, loader.Native)
 		addVLAN(t, pair.Hosts)
 		exchange(t, pair.A, pair.B)
 		if counter(t, b, "answered_in_xdp") == 0 {
@@ -43,17 +43,27 @@ func TestVLANs(t *testing.T) {
 		parent := xrocetest.Attach(t, hosts[0], agent.Config{Mode: loader.Generic})
 		vlan := xrocetest.Attach(t, hosts[1], agent.Config{Interface: "vlan10"})
 		awaitMode(t, parent, "generic", false, "tag them twice")
-		awaitMode(t, vlan, "generic", true, "no native XDP")
+		awaitMode(t, vlan, "tc", true, "no native XDP")
 		exchange(t, hosts[0], hosts[1])
+	})
+	t.Run("tc parent and the VLAN itself", func(t *testing.T) {
+		hosts := testenv.StartBridge(t, 2, testenv.Options{MTU: 1500}).Hosts
+		addVLAN(t, hosts)
+		parent := xrocetest.Attach(t, hosts[0], agent.Config{})
+		xrocetest.Attach(t, hosts[1], agent.Config{Interface: "vlan10"})
+		exchange(t, hosts[0], hosts[1])
+		if counter(t, parent, "answered_in_xdp") == 0 {
+			t.Error("the hook answered nothing")
+		}
 	})
 	t.Run("native parent and a VLAN with its own device", func(t *testing.T) {
 		pair := testenv.StartPair(t, testenv.Options{})
 		addVLAN(t, pair.Hosts)
 		_, parent := xrocetest.AttachPair(t, pair)
 		device := attachAndOpen(t, pair.B, "vlan10")
-		if slices.ContainsFunc(parent.Status().Addresses, func(s protocol.AddressStatus) bool { return s.VLAN != 0 }) {
-			t.Errorf("the parent still serves %v", parent.Status().Addresses)
-		}
+		xrocetest.Eventually(t, "the parent to leave the VLAN alone", func() bool {
+			return !slices.ContainsFunc(parent.Status().Addresses, func(s protocol.AddressStatus) bool { return s.VLAN != 0 })
+		})
 		xrocetest.Connect(t, xrocetest.Open(t, pair.A), pair.A.IPv4, device, pair.B.IPv4)
 	})
 }

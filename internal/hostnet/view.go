@@ -9,6 +9,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/internal/hostnet/rtlink"
 	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/internal/roce/wire"
 )
@@ -68,9 +69,9 @@ func isVLANOf(l netlink.Link, parent int) bool {
 }
 
 // servedVLAN returns l's tag if l is an 802.1Q VLAN of parent, and 0 otherwise.
-// A VLAN with an XDP program of its own is left to that program.
+// A VLAN with a program of its own is left to that program.
 func servedVLAN(l netlink.Link, parent int) wire.VLAN {
-	if xdp := l.Attrs().Xdp; !isVLANOf(l, parent) || xdp != nil && xdp.Attached {
+	if !isVLANOf(l, parent) || rtlink.Hooked(l) {
 		return 0
 	}
 	return wire.VLAN(l.(*netlink.Vlan).VlanId)

@@ -65,7 +65,7 @@ func inKernel(tb testing.TB) *side {
 	context := rig.Must(device.NewContext(slot, loader.Owner{Queue: -1}))
 	closeLater(tb, context)
 	s := &side{
-		Settings: device.Settings, counters: device.Counters, program: device.Receive,
+		Settings: device.Settings, counters: device.Counters, program: rig.Must(device.Program(loader.Native)),
 		local: link.NewLocal(rig.Must(loader.Duplicate(device.Local.FD())), maps.NewTicket(slot, context.Secret)),
 	}
 	s.receive = func(frame, out []byte) (link.Verdict, int, error) { return link.TestRun(s.program.FD(), frame, out) }

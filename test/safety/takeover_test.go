@@ -10,28 +10,26 @@ import (
 	"testing"
 
 	"github.com/cilium/ebpf"
-	"github.com/vishvananda/netlink"
 
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/internal/xrocetest"
+	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/verbs"
 )
 
-// programID returns that of the host's XDP program, or 0.
-func programID(t *testing.T, host *testenv.Host) (id ebpf.ProgramID) {
+// programID returns that of the host's xroce program, or 0.
+func programID(t *testing.T, host *testenv.Host) ebpf.ProgramID {
 	t.Helper()
-	xrocetest.Do(t, host.Namespace, func() error {
-		link, err := netlink.LinkByIndex(host.Index)
-		if err == nil && link.Attrs().Xdp != nil {
-			id = ebpf.ProgramID(link.Attrs().Xdp.ProgId)
-		}
-		return err
+	var survey loader.Survey
+	xrocetest.Do(t, host.Namespace, func() (err error) {
+		survey, err = loader.SurveyInterface(host.Index)
+		return errors.Join(err, survey.Uninspected)
 	})
-	return id
+	return survey.Xroce
 }
 
 func TestConnectionsOutliveTheirAgent(t *testing.T) {

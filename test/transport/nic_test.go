@@ -29,10 +29,10 @@ func TestOnNICs(t *testing.T) {
 	}{
 		{guest.VirtioNet, 1500, "native"},
 		{guest.VirtioNet, 9000, "native"},
-		{guest.E1000E, 1500, "generic"},
-		{guest.E1000E, 9000, "generic"},
+		{guest.E1000E, 1500, "tc"},
+		{guest.E1000E, 9000, "tc"},
 		{guest.VMXNet3, 1500, "native"},
-		{guest.VMXNet3, 9000, "generic"},
+		{guest.VMXNet3, 9000, "tc"},
 	} {
 		t.Run(fmt.Sprint(setup.nic, ",", setup.mtu), func(t *testing.T) {
 			options := testenv.Options{MTU: setup.mtu}

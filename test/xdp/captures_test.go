@@ -25,7 +25,7 @@ func TestSoftRoCEsFramesPassTheICRC(t *testing.T) {
 				err = device.AddAddress(p.Dest, 0)
 			}
 			if err == nil {
-				_, _, err = link.TestRun(device.Receive.FD(), frame, make([]byte, len(frame)))
+				_, _, err = link.TestRun(rig.Must(device.Program(loader.Native)).FD(), frame, make([]byte, len(frame)))
 			}
 			if err != nil {
 				t.Fatalf("%s: %v", path, err)

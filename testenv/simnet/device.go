@@ -6,6 +6,8 @@ import (
 	"net/netip"
 	"os"
 
+	"github.com/cilium/ebpf"
+
 	"github.com/xroce/xroce/internal/link"
 	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/roce/responder"
@@ -42,7 +44,11 @@ func newDevice(inKernel bool) (device, error) {
 	if err != nil {
 		return nil, fmt.Errorf("a simulated network needs root for InKernel: %w", err)
 	}
-	return kernelDevice{d}, nil
+	program, err := d.Program(loader.Native)
+	if err != nil {
+		return nil, errors.Join(err, d.Close())
+	}
+	return kernelDevice{d, program}, nil
 }
 
 type processDevice struct{ *responder.Device }
@@ -56,10 +62,13 @@ func (d processDevice) open(slot maps.Slot) (context, maps.Files, link.Link, err
 	return c, files, c.Local(), nil
 }
 
-type kernelDevice struct{ *loader.Device }
+type kernelDevice struct {
+	*loader.Device
+	program *ebpf.Program
+}
 
 func (d kernelDevice) Receive(frame, out []byte) (Verdict, int, error) {
-	return link.TestRun(d.Device.Receive.FD(), frame, out)
+	return link.TestRun(d.program.FD(), frame, out)
 }
 
 func (d kernelDevice) open(slot maps.Slot) (context, maps.Files, link.Link, error) {

@@ -173,7 +173,9 @@ var tryProgram = sync.OnceValue(func() error {
 	if err != nil {
 		return err
 	}
-	return device.Close()
+	_, xdpErr := device.Program(loader.Native)
+	_, tcErr := device.Program(loader.TC)
+	return errors.Join(xdpErr, tcErr, device.Close())
 })
 
 func (s *subject) checkKernel() Finding {
@@ -198,7 +200,7 @@ func (s *subject) checkAgent() Finding {
 		return ok("process %d; contexts: %d, QPs: %d", status.AgentPID, len(status.Contexts), len(s.device.QPs))
 	case !errors.Is(s.agentErr, client.ErrNoAgent):
 		return fromError(Fail, s.agentErr)
-	case s.survey.Xroce:
+	case s.survey.Xroce != 0:
 		return fail("it has died, and left its program attached", "run `sudo xroce attach "+s.name+"` again, or `sudo xroce detach "+s.name+"`")
 	}
 	return warn("xroce is not attached", "run `sudo xroce attach "+s.name+"`")

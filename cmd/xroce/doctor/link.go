@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -34,6 +33,14 @@ func (s *subject) checkLink() Finding {
 	return ok("%s, up", s.link.Type())
 }
 
+// mode returns the one that the interface has, or would be given.
+func (s *subject) mode() loader.Mode {
+	if mode, err := loader.ParseMode(s.device.Status.Mode); err == nil {
+		return mode
+	}
+	return s.survey.Auto
+}
+
 func (s *subject) checkMode() Finding {
 	status, survey := &s.device.Status, &s.survey
 	attached := s.agentErr == nil
@@ -42,15 +49,19 @@ func (s *subject) checkMode() Finding {
 		return ok("native")
 	case s.surveyErr != nil:
 		return fromError(Fail, s.surveyErr)
-	case survey.DeafPeer:
+	case attached && status.Mode == loader.Native.String():
 		return warn("no native answers: the veth's peer has neither native XDP nor GRO",
-			"attach xroce to the peer too, or run `ethtool -K PEER gro on` where the peer is")
-	case !survey.Native:
-		return warn("generic: the driver offers no native XDP", "none is needed, but an interface whose driver has XDP is faster")
+			"attach again with --mode auto, or run `ethtool -K PEER gro on` where the peer is")
+	case attached && status.Mode == loader.Generic.String():
+		return warn("generic XDP, which turns GRO off and misses packets that tc redirects", "attach again with --mode auto")
 	case survey.NativeObstacles != nil:
-		return fromError(Warn, fmt.Errorf("generic: %w", survey.NativeObstacles))
+		return fromError(Warn, fmt.Errorf("tc: %w", survey.NativeObstacles))
+	case survey.Auto == loader.TC:
+		return ok("tc: %s", survey.AgainstXDP)
 	case attached:
-		return warn(status.Mode+": "+status.ModeReason, "see to that reason, and attach again with --mode auto")
+		return ok("%s: %s", status.Mode, status.ModeReason)
+	case !survey.Native:
+		return ok("native if the driver accepts it, and otherwise tc")
 	}
 	return ok("the driver offers native XDP")
 }
@@ -74,6 +85,10 @@ func (s *subject) checkOffloads() Finding {
 	features, err := readOffloads(s.name)
 	if err != nil {
 		return warn("cannot be read: "+err.Error(), "look at `ethtool -k "+s.name+"`")
+	}
+	// The tc hook minds no offload, and checkMode has named any that keeps XDP out.
+	if s.mode() == loader.TC {
+		features = nil
 	}
 	return judgeOffloads(s.name, features, s.hasVLANs())
 }
@@ -126,16 +141,18 @@ func (s *subject) checkAddresses() Finding {
 }
 
 func (s *subject) checkPrograms() Finding {
-	_, foreign := errors.AsType[*loader.ForeignProgramError](s.survey.Obstacle)
-	switch {
-	case s.agentErr == nil || s.survey.Xroce:
-		return ok("the XDP program is xroce's")
+	switch survey := &s.survey; {
+	case len(survey.Ahead) > 0:
+		return warn(fmt.Sprint("the tc programs ", survey.Ahead, " run before xroce's, which gets only what they hand on"),
+			"if RoCE does not arrive, detach and attach again, which puts xroce first")
+	case survey.Foreign != nil:
+		return ok("%s, and xroce gets what that passes", survey.Foreign.Cause())
+	case s.agentErr == nil || survey.Xroce != 0:
+		return ok("xroce's program is attached")
 	case s.surveyErr != nil:
 		return fromError(Warn, s.surveyErr)
-	case foreign:
-		return fromError(Fail, s.survey.Obstacle)
-	case s.survey.Obstacle != nil:
-		return fromError(Warn, s.survey.Obstacle)
+	case survey.Uninspected != nil:
+		return fromError(Warn, survey.Uninspected)
 	}
 	return ok("no XDP program is attached")
 }

@@ -81,13 +81,12 @@ func (s *Session) atHome(f func() error) error {
 	return s.home.Do(f)
 }
 
-// bare reports that an interface is gone, or has no XDP program. With no agent,
+// bare reports that an interface is gone, or has no program. With no agent,
 // there is nobody to send word of either.
 func bare(index int) bool {
 	link, err := rtlink.Read(nil, index)
 	if err != nil {
 		return errors.Is(err, unix.ENODEV)
 	}
-	xdp := link.Attrs().Xdp
-	return xdp == nil || !xdp.Attached
+	return !rtlink.Hooked(link)
 }

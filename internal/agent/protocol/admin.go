@@ -38,9 +38,11 @@ type Status struct {
 	Log           string `json:"log,omitempty"`
 	// Group, if not empty, names who may open the device besides root.
 	Group string `json:"group,omitempty"`
-	// Mode is "native" or "generic".
+	// Mode is a value of --mode other than "auto".
 	Mode       string `json:"mode"`
 	ModeReason string `json:"mode_reason"`
+	// Program is the ID of the BPF program on the interface, if there is one.
+	Program uint32 `json:"program,omitempty"`
 	// XDPReplies is false while applications send the answers that XDP cannot.
 	XDPReplies bool            `json:"xdp_replies"`
 	Up         bool            `json:"up"`

@@ -1,4 +1,4 @@
-// Package rtlink reads one interface over rtnetlink.
+// Package rtlink reads and marks one interface over rtnetlink.
 package rtlink
 
 import (
@@ -25,8 +25,9 @@ func ReadPeer(socket *nl.SocketHandle, veth netlink.Link) (netlink.Link, error) 
 	return read(socket, attrs.ParentIndex, nl.NewRtAttr(unix.IFLA_TARGET_NETNSID, nl.Uint32Attr(uint32(attrs.NetNsID))))
 }
 
-func read(socket *nl.SocketHandle, index int, attrs ...*nl.RtAttr) (netlink.Link, error) {
-	request := nl.NewNetlinkRequest(unix.RTM_GETLINK, unix.NLM_F_ACK)
+// NewRequest returns a command about an interface, for socket if that is not nil.
+func NewRequest(socket *nl.SocketHandle, command, index int, attrs ...*nl.RtAttr) *nl.NetlinkRequest {
+	request := nl.NewNetlinkRequest(command, unix.NLM_F_ACK)
 	if socket != nil {
 		request.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_ROUTE: socket}
 	}
@@ -36,7 +37,11 @@ func read(socket *nl.SocketHandle, index int, attrs ...*nl.RtAttr) (netlink.Link
 	for _, attr := range attrs {
 		request.AddData(attr)
 	}
-	replies, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
+	return request
+}
+
+func read(socket *nl.SocketHandle, index int, attrs ...*nl.RtAttr) (netlink.Link, error) {
+	replies, err := NewRequest(socket, unix.RTM_GETLINK, index, attrs...).Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
 	if err != nil {
 		return nil, err
 	}

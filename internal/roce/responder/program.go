@@ -2736,7 +2736,7 @@ L742: // deliver.h:215
 	if uint32(r3) == 0x0 {
 		goto L762
 	}
-L748: // parse.h:208
+L748: // parse.h:214
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2752,7 +2752,7 @@ L748: // parse.h:208
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+176, r2)
 	goto L65
-L762: // parse.h:210
+L762: // parse.h:216
 	r3 = vm.Load[uint32](r8 + 25500)
 	if uint32(r3) == 0x1 {
 		goto L778
@@ -2772,13 +2772,13 @@ L762: // parse.h:210
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+192, r2)
 	goto L65
-L778: // parse.h:213
+L778: // parse.h:219
 	vm.Store[uint32](r8+25416, r1)
 	r1 = vm.Load[uint32](r8 + 25540)
 	vm.Store[uint32](r8+25412, r1)
-L781: // parse.h:212
+L781: // parse.h:218
 	r1 = 0x80
-L782: // parse.h:212
+L782: // parse.h:218
 	r6 = uint64(uint32(r1))
 	r1 = r8
 	r0 = bpf_response_step(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -7224,7 +7224,7 @@ func bpf_request_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+208, r1)
 	goto L2344
-L23: // parse.h:208
+L23: // parse.h:214
 	r1 = vm.Load[uint32](r6 + 25544)
 	if uint32(r1) == 0x0 {
 		goto L28
@@ -7234,7 +7234,7 @@ L23: // parse.h:208
 	if uint32(r3) == 0x0 {
 		goto L2328
 	}
-L28: // parse.h:208
+L28: // parse.h:214
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -7246,7 +7246,7 @@ L28: // parse.h:208
 		goto L2475
 	}
 	goto L2471
-L38: // parse.h:226
+L38: // parse.h:232
 	r1 = 0x0
 	vm.Store[uint64](r6+25656, r1)
 	r3 = vm.Load[uint32](r6 + 25576)
@@ -10402,7 +10402,7 @@ L2319: // memory.h:36
 	r3 = r3 + r8
 	r1 = vm.Load[uint32](r6 + 25752)
 	goto L826
-L2328: // parse.h:210
+L2328: // parse.h:216
 	r3 = vm.Load[uint32](r6 + 25500)
 	if uint32(r3) == 0x1 {
 		goto L2341
@@ -10417,10 +10417,10 @@ L2328: // parse.h:210
 	if r0 == 0x0 {
 		goto L2475
 	}
-L2339: // parse.h:211
+L2339: // parse.h:217
 	r0 = r0 + 0xc0
 	goto L2472
-L2341: // parse.h:213
+L2341: // parse.h:219
 	vm.Store[uint32](r6+25416, r1)
 	r1 = vm.Load[uint32](r6 + 25540)
 	vm.Store[uint32](r6+25412, r1)
@@ -10439,7 +10439,7 @@ L2344: // deliver.h:131
 		goto L2352
 	}
 	r1 = 0x2400
-L2352: // parse.h:222
+L2352: // parse.h:228
 	r3 = r6
 	r3 = r3 + r1
 	r0 = vm.Load[uint32](r3 + 12)
@@ -10463,7 +10463,7 @@ L2352: // parse.h:222
 	if uint32(r1) >= uint32(r0) {
 		goto L2376
 	}
-L2367: // parse.h:224
+L2367: // parse.h:230
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10474,7 +10474,7 @@ L2367: // parse.h:224
 		goto L2475
 	}
 	goto L2471
-L2376: // parse.h:231
+L2376: // parse.h:237
 	r1 = uint64(uint32(r1) - uint32(r0))
 	vm.Store[uint32](r6+25416, r1)
 	r1 = vm.Load[uint32](r6 + 25412)
@@ -10507,7 +10507,7 @@ L2395: // deliver.h:137
 		goto L2400
 	}
 	r5 = 0x3440
-L2400: // parse.h:176
+L2400: // parse.h:182
 	r4 = r6
 	r4 = r4 + r5
 	r7 = vm.Load[uint8](r4 + 8)
@@ -10567,7 +10567,7 @@ L2400: // parse.h:176
 		goto L2475
 	}
 	goto L2339
-L2457: // parse.h:194
+L2457: // parse.h:200
 	r8 = vm.Load[uint8](r6 + 25471)
 	r7 = uint64(uint32(r7) >> 4)
 	r7 = uint64(uint32(r7) & 0x3)
@@ -10585,9 +10585,9 @@ L2457: // parse.h:194
 	if r0 == 0x0 {
 		goto L2475
 	}
-L2471: // parse.h:196
+L2471: // parse.h:202
 	r0 = r0 + 0xb0
-L2472: // parse.h:196
+L2472: // parse.h:202
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
@@ -10619,7 +10619,7 @@ L2477: // deliver.h:153
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25508, r0)
 	goto L2540
-L2499: // parse.h:150
+L2499: // parse.h:156
 	r0 = vm.Load[uint8](r6 + 25466)
 	if r0 == 0x0 {
 		goto L2518
@@ -10641,7 +10641,7 @@ L2499: // parse.h:150
 	r0 = bits.ReverseBytes64(r0)
 	vm.Store[uint64](r6+25488, r0)
 	goto L2540
-L2518: // parse.h:156
+L2518: // parse.h:162
 	r0 = vm.Load[uint8](r6 + 25467)
 	if r0 == 0x0 {
 		goto L2529
@@ -10659,7 +10659,7 @@ L2518: // parse.h:156
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25528, r0)
 	goto L2540
-L2529: // parse.h:159
+L2529: // parse.h:165
 	r0 = vm.Load[uint8](r6 + 25463)
 	if r0 == 0x0 {
 		goto L2540
@@ -10681,7 +10681,7 @@ L2529: // parse.h:159
 	r0 = uint64(uint32(r0) & 0xffffff00)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25524, r0)
-L2540: // parse.h:163
+L2540: // parse.h:169
 	r7 = vm.Load[uint8](r6 + 25469)
 	r0 = vm.Load[uint8](r6 + 25470)
 	r0 = uint64(uint32(r0) | uint32(r7))
@@ -10700,7 +10700,7 @@ L2540: // parse.h:163
 	}
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25512, r0)
-L2552: // parse.h:165
+L2552: // parse.h:171
 	r0 = vm.Load[uint8](r6 + 25462)
 	if r0 == 0x0 {
 		goto L2560
@@ -10715,7 +10715,7 @@ L2552: // parse.h:165
 	r0 = uint64(uint32(r0) & 0xffffff00)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25516, r0)
-L2560: // parse.h:167
+L2560: // parse.h:173
 	r0 = vm.Load[uint8](r6 + 25464)
 	if r0 == 0x0 {
 		goto L2566
@@ -10724,7 +10724,7 @@ L2560: // parse.h:167
 	r7 = r7 + r0
 	r0 = vm.Load[uint8](r7 + 3)
 	vm.Store[uint8](r6+25562, r0)
-L2566: // parse.h:169
+L2566: // parse.h:175
 	r0 = vm.Load[uint8](r6 + 25468)
 	if r0 == 0x0 {
 		goto L2572
@@ -10733,7 +10733,7 @@ L2566: // parse.h:169
 	r4 = vm.Load[uint64](r4)
 	r4 = bits.ReverseBytes64(r4)
 	vm.Store[uint64](r6+25480, r4)
-L2572: // parse.h:170
+L2572: // parse.h:176
 	r7 = 0x0
 	if uint32(r1) > 0x23ff {
 		goto L2475
@@ -10747,7 +10747,7 @@ L2572: // parse.h:170
 	if uint32(r1) < 0x8 {
 		goto L2590
 	}
-L2579: // parse.h:240
+L2579: // parse.h:246
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10760,7 +10760,7 @@ L2579: // parse.h:240
 	}
 	r0 = r0 + 0xd8
 	goto L2472
-L2590: // parse.h:242
+L2590: // parse.h:248
 	vm.Store[uint32](r10-16, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -11325,7 +11325,7 @@ L407: // inbox.h:151
 		goto L413
 	}
 	r3 = 0x2400
-L413: // parse.h:222
+L413: // parse.h:228
 	r1 = r6
 	r1 = r1 + 0x8
 	r4 = r1
@@ -11355,7 +11355,7 @@ L413: // parse.h:222
 	if uint32(r4) >= uint32(r5) {
 		goto L445
 	}
-L430: // parse.h:224
+L430: // parse.h:230
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -11367,9 +11367,9 @@ L430: // parse.h:224
 	if r1 == 0x0 {
 		goto L444
 	}
-L440: // parse.h:226
+L440: // parse.h:232
 	r1 = r1 + 0xb0
-L441: // parse.h:226
+L441: // parse.h:232
 	r2 = vm.Load[uint64](r1)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1, r2)
@@ -11389,7 +11389,7 @@ L445: // deliver.h:210
 		goto L456
 	}
 	r4 = 0x3440
-L456: // parse.h:176
+L456: // parse.h:182
 	r1 = r1 + r4
 	r7 = vm.Load[uint8](r1)
 	r7 = r7 << 4
@@ -11454,7 +11454,7 @@ L456: // parse.h:176
 	}
 	r1 = r1 + 0xc0
 	goto L441
-L514: // parse.h:194
+L514: // parse.h:200
 	r8 = vm.Load[uint8](r6 + 25471)
 	r7 = uint64(uint32(r7) >> 4)
 	r7 = uint64(uint32(r7) & 0x3)
@@ -11474,7 +11474,7 @@ L514: // parse.h:194
 		goto L444
 	}
 	goto L440
-L530: // parse.h:198
+L530: // parse.h:204
 	vm.Store[uint32](r6+25536, r5)
 	r5 = uint64(uint32(r5) - uint32(r7))
 	vm.Store[uint32](r6+25544, r5)
@@ -11497,7 +11497,7 @@ L530: // parse.h:198
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r6+25508, r5)
 	goto L591
-L550: // parse.h:150
+L550: // parse.h:156
 	r5 = vm.Load[uint8](r6 + 25466)
 	if r5 == 0x0 {
 		goto L569
@@ -11519,7 +11519,7 @@ L550: // parse.h:150
 	r5 = bits.ReverseBytes64(r5)
 	vm.Store[uint64](r6+25488, r5)
 	goto L591
-L569: // parse.h:156
+L569: // parse.h:162
 	r5 = vm.Load[uint8](r6 + 25467)
 	if r5 == 0x0 {
 		goto L580
@@ -11537,7 +11537,7 @@ L569: // parse.h:156
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r6+25528, r5)
 	goto L591
-L580: // parse.h:159
+L580: // parse.h:165
 	r5 = vm.Load[uint8](r6 + 25463)
 	if r5 == 0x0 {
 		goto L591
@@ -11559,7 +11559,7 @@ L580: // parse.h:159
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r6+25524, r5)
-L591: // parse.h:163
+L591: // parse.h:169
 	r0 = vm.Load[uint8](r6 + 25469)
 	r5 = vm.Load[uint8](r6 + 25470)
 	r5 = uint64(uint32(r5) | uint32(r0))
@@ -11578,7 +11578,7 @@ L591: // parse.h:163
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r6+25512, r5)
-L603: // parse.h:165
+L603: // parse.h:171
 	r5 = vm.Load[uint8](r6 + 25462)
 	if r5 == 0x0 {
 		goto L611
@@ -11593,7 +11593,7 @@ L603: // parse.h:165
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r6+25516, r5)
-L611: // parse.h:167
+L611: // parse.h:173
 	r5 = vm.Load[uint8](r6 + 25464)
 	if r5 == 0x0 {
 		goto L617
@@ -11602,7 +11602,7 @@ L611: // parse.h:167
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0 + 3)
 	vm.Store[uint8](r6+25562, r5)
-L617: // parse.h:169
+L617: // parse.h:175
 	r5 = vm.Load[uint8](r6 + 25468)
 	if r5 == 0x0 {
 		goto L623
@@ -11621,7 +11621,7 @@ L623: // deliver.h:209
 	if uint32(r1) == 0x9 {
 		goto L640
 	}
-L628: // parse.h:240
+L628: // parse.h:246
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -11635,7 +11635,7 @@ L628: // parse.h:240
 	}
 	r1 = r1 + 0xd8
 	goto L441
-L640: // parse.h:242
+L640: // parse.h:248
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -12191,20 +12191,20 @@ func bpf_xroce_local(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r6 = r1
 	r7 = 0x0
 	r3 = r10
-	r3 = r3 + 0xffffffffffffffe0
+	r3 = r3 + 0xffffffffffffffd0
 	r2 = 0x0
 	r4 = 0x10
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
 		goto L26
 	}
-	r1 = vm.Load[uint64](r10 - 32)
+	r1 = vm.Load[uint64](r10 - 48)
 	if r1 > 0x3fe {
 		goto L26
 	}
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-24, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[6].Handle() // xr_owners
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
@@ -12219,7 +12219,7 @@ func bpf_xroce_local(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L26
 	}
 	r1 = vm.Load[uint64](r0 + 16)
-	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint64](r10 - 40)
 	if r1 != r2 {
 		goto L26
 	}
@@ -12230,9 +12230,9 @@ func bpf_xroce_local(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L39
 	}
 L26: // xdp.h:236
-	vm.Store[uint32](r10-8, r7)
+	vm.Store[uint32](r10-24, r7)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r0
@@ -12246,9 +12246,9 @@ L26: // xdp.h:236
 L38: // xdp.h:242
 	return
 L39: // xdp.h:241
-	r7 = vm.Load[uint64](r10 - 32)
+	r7 = vm.Load[uint64](r10 - 48)
 	r1 = 0x0
-	vm.Store[uint32](r10-12, r1)
+	vm.Store[uint32](r10-28, r1)
 	if r6 == c.Context {
 		r1 = c.Data
 	} else {
@@ -12277,7 +12277,7 @@ L39: // xdp.h:241
 	r4 = vm.Load[uint16](r2)
 	r4 = uint64(uint32(r4) & 0xff0f)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	vm.Store[uint32](r10-12, r4)
+	vm.Store[uint32](r10-28, r4)
 	r9 = 0x12
 L60: // packet.h:235
 	r4 = vm.Load[uint16](r3 - 2)
@@ -12354,7 +12354,7 @@ L90: // xdp.h:37
 	}
 L100: // xdp.h:37
 	r3 = r10
-	r3 = r3 + 0xfffffffffffffff4
+	r3 = r3 + 0xffffffffffffffe4
 	r1 = r6
 	r2 = 0x1
 	r0 = bpf_classify_copy(c, r10-vm.StackFrame, r1, r2, r3, r4, r5)
@@ -12364,9 +12364,9 @@ L100: // xdp.h:37
 	}
 L107: // xdp.h:211
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-24, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[14].Handle() // xr_workspace
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = r0
@@ -12388,9 +12388,9 @@ L122: // packet.h:179
 	}
 L124: // packet.h:179
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-24, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
@@ -12403,16 +12403,16 @@ L135: // packet.h:181
 	r0 = 0x1
 	goto L38
 L137: // xdp.h:241
-	vm.Store[uint64](r10-48, r3)
-	vm.Store[uint64](r10-40, r2)
-	vm.Store[uint32](r10-64, r9)
+	vm.Store[uint64](r10-64, r3)
+	vm.Store[uint64](r10-56, r2)
+	vm.Store[uint32](r10-80, r9)
 	r1 = uint64(uint32(r9))
 	if r6 == c.Context {
 		r9 = c.Data
 	} else {
 		r9 = vm.Load[uint32](r6)
 	}
-	vm.Store[uint64](r10-56, r1)
+	vm.Store[uint64](r10-72, r1)
 	r9 = r9 + r1
 	if r6 == c.Context {
 		r2 = c.DataEnd
@@ -12432,7 +12432,7 @@ L137: // xdp.h:241
 	r4 = 0x100
 L152: // copy.h:20
 	r5 = 0x0
-	r3 = vm.Load[uint64](r10 - 48)
+	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + 0x8
 	if int64(r4) < 8 {
 		goto L168
@@ -12479,7 +12479,7 @@ L178: // parse.h:47
 	if uint32(r1) != 0x60 {
 		goto L247
 	}
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint16](r1 + 12)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r3 = r3 + 0x28
@@ -12491,31 +12491,31 @@ L187: // xdp.h:62
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
 	r8 = r0
-	r1 = vm.Load[uint64](r10 - 56)
+	r1 = vm.Load[uint64](r10 - 72)
 	r8 = r8 - r1
 	if r8 < 0x2400 {
 		goto L194
 	}
 	r8 = 0x2400
 L194: // xdp.h:62
-	r2 = vm.Load[uint32](r10 - 64)
+	r2 = vm.Load[uint32](r10 - 80)
 	if int64(r8) < 1 {
-		goto L1153
+		goto L1164
 	}
-	r3 = vm.Load[uint64](r10 - 48)
+	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + 0x8
 	r1 = r6
 	r4 = uint64(uint32(r8))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1153
+		goto L1164
 	}
 L202: // xdp.h:215
 	if uint32(r8) == 0x0 {
-		goto L1153
+		goto L1164
 	}
 	r1 = 0x0
-	r9 = vm.Load[uint64](r10 - 40)
+	r9 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint64](r9+25416, r1)
 	vm.Store[uint32](r9+25400, r7)
 	r1 = 0x1000000
@@ -12533,7 +12533,7 @@ L215: // parse.h:59
 	vm.Store[uint32](r9+25408, r2)
 	vm.Store[uint32](r9+25404, r8)
 	vm.Store[uint8](r9+25436, r3)
-	r2 = vm.Load[uint64](r10 - 48)
+	r2 = vm.Load[uint64](r10 - 64)
 	r8 = r2
 	r8 = r8 + 0x6328
 	if uint32(r1) != 0x60 {
@@ -12567,7 +12567,7 @@ L245: // parse.h:65
 	r2 = 0xcf
 	goto L270
 L247: // packet.h:235
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint16](r1 + 10)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	if r2 == r9 {
@@ -12613,17 +12613,17 @@ L270: // parse.h:70
 	r1 = 0x0
 L279: // parse.h:70
 	vm.Store[uint8](r9+25438, r1)
-	r1 = vm.Load[uint32](r10 - 12)
-	vm.Store[uint64](r10-72, r1)
-	vm.Store[uint32](r10-8, r7)
+	r1 = vm.Load[uint32](r10 - 28)
+	vm.Store[uint64](r10-88, r1)
+	vm.Store[uint32](r10-24, r7)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[4].Handle() // xr_device
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r10-8, r7)
+	vm.Store[uint32](r10-24, r7)
 	r7 = r0
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint32](r9 + 25404)
@@ -12639,25 +12639,25 @@ L279: // parse.h:70
 	}
 	r3 = r3 - r1
 	if r7 == 0x0 {
-		goto L1153
+		goto L1164
 	}
 	if r0 == 0x0 {
-		goto L1153
+		goto L1164
 	}
-	vm.Store[uint64](r10-88, r8)
-	vm.Store[uint64](r10-120, r3)
-	vm.Store[uint32](r10-112, r2)
-	vm.Store[uint64](r10-96, r0)
-	vm.Store[uint64](r10-80, r7)
+	vm.Store[uint64](r10-104, r8)
+	vm.Store[uint64](r10-136, r3)
+	vm.Store[uint32](r10-128, r2)
+	vm.Store[uint64](r10-112, r0)
+	vm.Store[uint64](r10-96, r7)
 	r8 = vm.Load[uint64](r7 + 24)
-	r9 = vm.Load[uint64](r10 - 40)
+	r9 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r9 + 25437)
-	vm.Store[uint64](r10-104, r7)
+	vm.Store[uint64](r10-120, r7)
 	if uint32(r1) == 0x0 {
 		goto L341
 	}
 	r1 = c.Maps[15].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 88)
+	r2 = vm.Load[uint64](r10 - 104)
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint32](r7 + 20)
 	r1 = 0x1
@@ -12666,7 +12666,7 @@ L279: // parse.h:70
 	}
 	r1 = 0x0
 L319: // parse.h:91
-	r7 = vm.Load[uint64](r10 - 80)
+	r7 = vm.Load[uint64](r10 - 96)
 	r7 = r7 + 0x14
 	if r0 == 0x0 {
 		goto L492
@@ -12682,9 +12682,9 @@ L324: // xdp.h:185
 	r3 = 0x0
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 L328: // xdp.h:185
-	r8 = vm.Load[uint64](r10 - 48)
+	r8 = vm.Load[uint64](r10 - 64)
 	r8 = r8 + 0x8
-	r3 = vm.Load[uint64](r10 - 96)
+	r3 = vm.Load[uint64](r10 - 112)
 	r1 = vm.Load[uint64](r3)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r3, r1)
@@ -12726,28 +12726,28 @@ L355: // parse.h:92
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r9+25308, r1)
 	r1 = c.Maps[16].Handle() // xr_addresses
-	r2 = vm.Load[uint64](r10 - 88)
+	r2 = vm.Load[uint64](r10 - 104)
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
 		goto L459
 	}
-	r1 = vm.Load[uint64](r10 - 104)
+	r1 = vm.Load[uint64](r10 - 120)
 	r1 = vm.Load[uint32](r1 + 20)
 	if uint32(r1) == 0x0 {
-		goto L1153
+		goto L1164
 	}
 	goto L494
 L366: // packet.h:235
 	r1 = vm.Load[uint16](r9 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L368: // responder.h:50
+L368: // responder.h:48
 	r2 = vm.Load[uint32](r9 + 25404)
 	if r1 < r2 {
 		goto L371
 	}
 	r1 = r2
-L371: // responder.h:50
-	r2 = vm.Load[uint64](r10 - 56)
+L371: // responder.h:48
+	r2 = vm.Load[uint64](r10 - 72)
 	r1 = r1 + r2
 	r2 = vm.Load[uint64](r3 + 8)
 	r1 = r1 + r2
@@ -12806,23 +12806,23 @@ L386: // packet.h:235
 	if r0 == 0xffff {
 		goto L430
 	}
-L418: // parse.h:130
+L418: // parse.h:136
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-24, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1153
+		goto L1164
 	}
 	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+168, r1)
-	goto L1153
-L430: // parse.h:131
-	vm.Store[uint64](r10-80, r7)
-	r3 = vm.Load[uint64](r10 - 48)
+	goto L1164
+L430: // parse.h:137
+	vm.Store[uint64](r10-96, r7)
+	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + r5
 	r3 = vm.Load[uint16](r3)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
@@ -12835,10 +12835,10 @@ L430: // parse.h:131
 		goto L440
 	}
 	r3 = 0x40
-L440: // parse.h:134
+L440: // parse.h:140
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x3)
-	r4 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint64](r10 - 56)
 	if uint32(r1) != 0x0 {
 		goto L447
 	}
@@ -12849,30 +12849,30 @@ L440: // parse.h:134
 	if uint32(r2) >= uint32(r3) {
 		goto L502
 	}
-L447: // parse.h:134
+L447: // parse.h:140
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-24, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1153
+		goto L1164
 	}
-L455: // parse.h:136
+L455: // responder.h:65
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L1153
+	goto L1164
 L459: // parse.h:96
 	if r0 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r0)
 	}
-	r0 = vm.Load[uint64](r10 - 40)
+	r0 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint64](r0+25328, r8)
-	r5 = vm.Load[uint64](r10 - 88)
+	r5 = vm.Load[uint64](r10 - 104)
 	r2 = vm.Load[uint32](r5 + 8)
 	r3 = vm.Load[uint32](r5 + 12)
 	if r5 == c.Context {
@@ -12891,21 +12891,21 @@ L459: // parse.h:96
 	vm.Store[uint32](r0+25348, r3)
 	vm.Store[uint32](r0+25344, r2)
 L472: // parse.h:98
-	r1 = vm.Load[uint64](r10 - 72)
+	r1 = vm.Load[uint64](r10 - 88)
 	if uint32(r1) != 0x0 {
 		goto L481
 	}
-	r7 = vm.Load[uint64](r10 - 80)
+	r7 = vm.Load[uint64](r10 - 96)
 	r7 = r7 + 0x14
-	r1 = vm.Load[uint64](r10 - 104)
+	r1 = vm.Load[uint64](r10 - 120)
 	r1 = vm.Load[uint32](r1 + 20)
-	r9 = vm.Load[uint64](r10 - 40)
+	r9 = vm.Load[uint64](r10 - 56)
 	if uint32(r1) == 0x0 {
 		goto L328
 	}
 	goto L324
 L481: // xdp.h:184
-	r1 = vm.Load[uint64](r10 - 104)
+	r1 = vm.Load[uint64](r10 - 120)
 	r2 = vm.Load[uint32](r1 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
@@ -12913,31 +12913,31 @@ L481: // xdp.h:184
 	}
 	r1 = 0x0
 L486: // xdp.h:184
-	r7 = vm.Load[uint64](r10 - 80)
+	r7 = vm.Load[uint64](r10 - 96)
 	r7 = r7 + 0x14
-	r9 = vm.Load[uint64](r10 - 40)
+	r9 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r9 + 25352)
-	r3 = vm.Load[uint64](r10 - 72)
+	r3 = vm.Load[uint64](r10 - 88)
 	if uint32(r2) == uint32(r3) {
 		goto L322
 	}
 L492: // xdp.h:180
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1153
+		goto L1164
 	}
 L494: // xdp.h:180
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) == 0x0 {
-		goto L1153
+		goto L1164
 	}
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint64](r10 - 56)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	goto L1153
-L502: // parse.h:137
+	goto L1164
+L502: // parse.h:143
 	vm.Store[uint32](r4+25404, r2)
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	if r2 < 0x2400 {
@@ -12945,7 +12945,7 @@ L502: // parse.h:137
 	}
 	r2 = 0x2400
 L506: // icrc.h:130
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 56)
 	r4 = vm.Load[uint8](r1 + 25436)
 	r1 = 0x14
 	if uint32(r4) == 0x0 {
@@ -12965,9 +12965,9 @@ L515: // icrc.h:113
 	}
 	r5 = 0x0
 L518: // icrc.h:114
-	r4 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint64](r10 - 56)
 	r0 = vm.Load[uint64](r4 + 8)
-	vm.Store[uint64](r10-56, r0)
+	vm.Store[uint64](r10-72, r0)
 	r3 = r3 | r0
 	r0 = r8
 	r0 = r0 + r1
@@ -12978,28 +12978,28 @@ L518: // icrc.h:114
 	} else {
 		r1 = vm.Load[uint32](r1)
 	}
-	vm.Store[uint32](r10-136, r1)
+	vm.Store[uint32](r10-152, r1)
 	r7 = vm.Load[uint64](r0 + 6)
 	vm.Store[uint64](r4+8, r3)
 	r1 = vm.Load[uint32](r4 + 16)
-	vm.Store[uint32](r10-152, r1)
+	vm.Store[uint32](r10-168, r1)
 	r1 = uint64(uint32(r1) | uint32(r5))
 	vm.Store[uint32](r4+16, r1)
 	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-144, r7)
+	vm.Store[uint64](r10-160, r7)
 	r3 = r7
 	r3 = r3 | r1
-	vm.Store[uint64](r10-128, r0)
+	vm.Store[uint64](r10-144, r0)
 	vm.Store[uint64](r0+6, r3)
 	r1 = 0xdebb20e3
 	r3 = r8
 	if r2 < 0x200 {
 		goto L550
 	}
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 56)
 	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = 0x0
-	r3 = vm.Load[uint64](r10 - 48)
+	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + 0x5a88
 	r2 = uint64(uint32(r0))
 L550: // icrc.h:24
@@ -13137,58 +13137,58 @@ L628: // icrc.h:27
 	}
 	r1 = uint64(uint32(r1) ^ uint32(r2))
 L664: // icrc.h:15
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint32](r10 - 152)
+	r2 = vm.Load[uint64](r10 - 56)
+	r3 = vm.Load[uint32](r10 - 168)
 	vm.Store[uint32](r2+16, r3)
-	r3 = vm.Load[uint64](r10 - 56)
+	r3 = vm.Load[uint64](r10 - 72)
 	vm.Store[uint64](r2+8, r3)
-	r2 = vm.Load[uint64](r10 - 128)
-	r3 = vm.Load[uint64](r10 - 144)
+	r2 = vm.Load[uint64](r10 - 144)
+	r3 = vm.Load[uint64](r10 - 160)
 	vm.Store[uint64](r2+6, r3)
-	r2 = vm.Load[uint32](r10 - 136)
+	r2 = vm.Load[uint32](r10 - 152)
 	r1 = uint64(uint32(r1) ^ uint32(r2))
 	if uint32(r1) == 0xffffffff {
 		goto L687
 	}
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-24, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1153
+		goto L1164
 	}
 	r1 = vm.Load[uint64](r0 + 184)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+184, r1)
-	goto L1153
-L687: // responder.h:53
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25438)
-	if uint32(r1) == 0x0 {
-		goto L694
-	}
-	r2 = vm.Load[uint64](r10 - 96)
-	r1 = vm.Load[uint64](r2 + 56)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r2+56, r1)
-L694: // responder.h:55
-	r1 = vm.Load[uint64](r10 - 40)
+	goto L1164
+L687: // responder.h:55
+	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint8](r1 + 25436)
 	r1 = 0x1c
 	if uint32(r2) == 0x0 {
-		goto L699
+		goto L692
 	}
 	r1 = 0x30
-L699: // parse.h:176
+L692: // responder.h:57
+	r2 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint8](r2 + 25438)
+	if uint32(r2) == 0x0 {
+		goto L699
+	}
+	r3 = vm.Load[uint64](r10 - 112)
+	r2 = vm.Load[uint64](r3 + 56)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r3+56, r2)
+L699: // parse.h:182
 	r3 = r1
 	if r3 < 0x3440 {
 		goto L702
 	}
 	r3 = 0x3440
-L702: // parse.h:176
-	r5 = vm.Load[uint64](r10 - 40)
+L702: // parse.h:182
+	r5 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r5 + 25404)
 	r8 = r8 + r3
 	r4 = vm.Load[uint8](r8)
@@ -13242,22 +13242,22 @@ L702: // parse.h:176
 		goto L762
 	}
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-24, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1153
+		goto L1164
 	}
 	r1 = vm.Load[uint64](r0 + 192)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+192, r1)
-	goto L1153
-L762: // responder.h:56
+	goto L1164
+L762: // responder.h:59
 	r2 = uint64(uint32(r2) - uint32(r1))
 	r2 = uint64(uint32(r2) + 0xfffffffc)
-	r4 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint64](r10 - 56)
 	r4 = vm.Load[uint8](r4 + 25471)
 	r3 = uint64(uint32(r3) >> 4)
 	r3 = uint64(uint32(r3) & 0x3)
@@ -13266,17 +13266,17 @@ L762: // responder.h:56
 		goto L779
 	}
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-24, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1153
+		goto L1164
 	}
 	goto L455
-L779: // parse.h:196
-	r5 = vm.Load[uint64](r10 - 40)
+L779: // parse.h:202
+	r5 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint32](r5+25536, r2)
 	r2 = uint64(uint32(r2) - uint32(r3))
 	vm.Store[uint32](r5+25544, r2)
@@ -13291,7 +13291,7 @@ L779: // parse.h:196
 	r2 = r2 + r1
 	r1 = vm.Load[uint64](r2)
 	r1 = bits.ReverseBytes64(r1)
-	r3 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint64](r3+25472, r1)
 	r1 = vm.Load[uint32](r2 + 8)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
@@ -13300,8 +13300,8 @@ L779: // parse.h:196
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25508, r1)
 	goto L848
-L801: // parse.h:150
-	r1 = vm.Load[uint64](r10 - 40)
+L801: // parse.h:156
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25466)
 	if r1 == 0x0 {
 		goto L822
@@ -13310,7 +13310,7 @@ L801: // parse.h:150
 	r2 = r2 + r1
 	r1 = vm.Load[uint64](r2)
 	r1 = bits.ReverseBytes64(r1)
-	r4 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint64](r4+25472, r1)
 	r1 = vm.Load[uint32](r2 + 8)
 	r3 = 0x8
@@ -13324,8 +13324,8 @@ L801: // parse.h:150
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r4+25488, r1)
 	goto L848
-L822: // parse.h:156
-	r1 = vm.Load[uint64](r10 - 40)
+L822: // parse.h:162
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25467)
 	if r1 == 0x0 {
 		goto L835
@@ -13333,7 +13333,7 @@ L822: // parse.h:156
 	r2 = r8
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2)
-	r3 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint8](r3+25561, r1)
 	if r2 == c.Context {
 		r1 = c.Data
@@ -13344,8 +13344,8 @@ L822: // parse.h:156
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25528, r1)
 	goto L848
-L835: // parse.h:159
-	r1 = vm.Load[uint64](r10 - 40)
+L835: // parse.h:165
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25463)
 	if r1 == 0x0 {
 		goto L848
@@ -13358,7 +13358,7 @@ L835: // parse.h:159
 		r1 = vm.Load[uint32](r2)
 	}
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	r3 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint32](r3+25520, r1)
 	if r2 == c.Context {
 		r1 = c.DataEnd
@@ -13368,8 +13368,8 @@ L835: // parse.h:159
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25524, r1)
-L848: // parse.h:161
-	r1 = vm.Load[uint64](r10 - 40)
+L848: // parse.h:167
+	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint8](r1 + 25469)
 	r1 = vm.Load[uint8](r1 + 25470)
 	r1 = uint64(uint32(r1) | uint32(r2))
@@ -13387,10 +13387,10 @@ L848: // parse.h:161
 		r1 = vm.Load[uint32](r2)
 	}
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint32](r2+25512, r1)
-L862: // parse.h:165
-	r1 = vm.Load[uint64](r10 - 40)
+L862: // parse.h:171
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25462)
 	if r1 == 0x0 {
 		goto L872
@@ -13404,10 +13404,10 @@ L862: // parse.h:165
 	}
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint32](r2+25516, r1)
-L872: // parse.h:167
-	r1 = vm.Load[uint64](r10 - 40)
+L872: // parse.h:173
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25464)
 	if r1 == 0x0 {
 		goto L880
@@ -13415,10 +13415,10 @@ L872: // parse.h:167
 	r2 = r8
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2 + 3)
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint8](r2+25562, r1)
-L880: // parse.h:169
-	r1 = vm.Load[uint64](r10 - 40)
+L880: // parse.h:175
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25468)
 	if r1 == 0x0 {
 		goto L888
@@ -13426,26 +13426,26 @@ L880: // parse.h:169
 	r8 = r8 + r1
 	r1 = vm.Load[uint64](r8)
 	r1 = bits.ReverseBytes64(r1)
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint64](r2+25480, r1)
 L888: // xdp.h:188
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25438)
 	if uint32(r1) == 0x0 {
 		goto L901
 	}
-	r2 = vm.Load[uint64](r10 - 72)
+	r2 = vm.Load[uint64](r10 - 88)
 	r2 = r2 << 48
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint64](r1+25424, r2)
-	r3 = vm.Load[uint64](r10 - 48)
+	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + 0x6350
 	r1 = r6
 	r2 = 0x6
 	r4 = 0x6
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 L901: // xdp.h:98
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25435)
 	r2 = 0x1
 	if uint32(r1) == 0x0 {
@@ -13453,16 +13453,16 @@ L901: // xdp.h:98
 	}
 	r2 = 0x0
 L906: // xdp.h:98
-	r3 = vm.Load[uint32](r10 - 64)
-	r4 = vm.Load[uint32](r10 - 112)
+	r3 = vm.Load[uint32](r10 - 80)
+	r4 = vm.Load[uint32](r10 - 128)
 	r4 = uint64(uint32(r4) + uint32(r3))
-	vm.Store[uint32](r10-112, r4)
-	r3 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r10-128, r4)
+	r3 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint8](r3+25434, r2)
 	if uint32(r1) != 0x0 {
 		goto L916
 	}
-	r1 = vm.Load[uint64](r10 - 104)
+	r1 = vm.Load[uint64](r10 - 120)
 	if r1 == c.Context {
 		r1 = c.DataEnd
 	} else {
@@ -13472,35 +13472,35 @@ L906: // xdp.h:98
 		goto L1030
 	}
 L916: // xdp.h:101
-	r1 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r10 - 112)
+	r1 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint32](r10 - 128)
 	vm.Store[uint32](r1+25408, r2)
 	if int32(r2) > 529 {
 		goto L1030
 	}
-	r7 = vm.Load[uint64](r10 - 48)
+	r7 = vm.Load[uint64](r10 - 64)
 	r7 = r7 + 0x6370
 	r8 = 0x0
 	r1 = vm.Load[uint8](r7)
 	if uint32(r1) > 0x8 {
 		goto L996
 	}
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 56)
 	r9 = vm.Load[uint32](r1 + 25496)
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) >> 14)
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-24, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L996
 	}
 	r9 = uint64(uint32(r9) & 0x3fff)
-	vm.Store[uint32](r10-8, r9)
+	vm.Store[uint32](r10-24, r9)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
@@ -13524,13 +13524,13 @@ L916: // xdp.h:101
 	if uint32(r2) != 0x8 {
 		goto L969
 	}
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 56)
 	r0 = bpf_bundle_response_length(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r8 = uint64(uint32(r0))
 	goto L966
 L957: // room.h:85
 	r1 = 0x10
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r2 + 25508)
 	r8 = uint64(uint32(r2))
 	r8 = uint64(uint32(r8) + 0x3)
@@ -13557,7 +13557,7 @@ L969: // room.h:88
 	}
 L973: // room.h:88
 	r2 = vm.Load[uint32](r9 + 264)
-	r3 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint32](r3 + 25500)
 	r8 = uint64(uint32(r1))
 	if uint32(r3) == uint32(r2) {
@@ -13577,7 +13577,7 @@ L979: // room.h:88
 	}
 	r1 = 0x12
 L986: // room.h:91
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint8](r2 + 25436)
 	r2 = 0x1c
 	if uint32(r3) == 0x0 {
@@ -13594,13 +13594,13 @@ L991: // room.h:91
 L995: // room.h:91
 	r8 = uint64(uint32(r8) + uint32(r1))
 L996: // xdp.h:102
-	r1 = vm.Load[uint32](r10 - 112)
+	r1 = vm.Load[uint32](r10 - 128)
 	r8 = uint64(uint32(r8) - uint32(r1))
 	if int32(r8) < 1 {
 		goto L1030
 	}
 	r1 = 0x0
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint8](r2+25434, r1)
 	r7 = 0xe
 	if uint32(r8) < 0xe {
@@ -13641,288 +13641,308 @@ L1007: // xdp.h:84
 L1025: // xdp.h:88
 	r1 = uint64(uint32(r7))
 L1026: // xdp.h:88
-	r3 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r3 + 25408)
 	r2 = uint64(uint32(r2) + uint32(r1))
 	vm.Store[uint32](r3+25408, r2)
-L1030: // responder.h:62
-	r1 = vm.Load[uint64](r10 - 104)
-	r1 = vm.Load[uint64](r1 + 8)
-	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r2+25360, r1)
+L1030: // xdp.h:105
 	r1 = 0x0
-	vm.Store[uint32](r2+25304, r1)
+	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint32](r2+25296, r1)
+	vm.Store[uint32](r2+25304, r1)
+	r1 = vm.Load[uint64](r10 - 120)
+	r1 = vm.Load[uint64](r1 + 8)
+	vm.Store[uint64](r2+25360, r1)
 	r1 = vm.Load[uint8](r2 + 25437)
 	if uint32(r1) == 0x0 {
-		goto L1060
+		goto L1073
 	}
+	r3 = vm.Load[uint64](r10 - 104)
+	r1 = vm.Load[uint32](r3 + 8)
+	r2 = vm.Load[uint32](r3 + 12)
+	r2 = r2 << 32
+	r2 = r2 | r1
+	vm.Store[uint64](r10-16, r2)
+	if r3 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r3)
+	}
+	if r3 == c.Context {
+		r2 = c.DataEnd
+	} else {
+		r2 = vm.Load[uint32](r3 + 4)
+	}
+	r2 = r2 << 32
+	r2 = r2 | r1
+	vm.Store[uint64](r10-24, r2)
+	r2 = r10
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[15].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 88)
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = r0
 	if r8 == 0x0 {
-		goto L1048
+		goto L1060
 	}
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint32](r1 + 25496)
 	if uint32(r1) == 0xffffff {
-		goto L1116
+		goto L1129
 	}
-L1048: // deliver.h:247
+L1060: // deliver.h:249
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-4, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xfffffffffffffffc
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1063
+		goto L1076
 	}
-	r1 = vm.Load[uint64](r0 + 200)
+	r0 = r0 + 0xc8
+L1069: // deliver.h:250
+	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+200, r1)
-	goto L1063
-L1060: // deliver.h:248
-	r1 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r0, r1)
+	goto L1076
+L1073: // deliver.h:250
+	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r1 + 25496)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-L1063: // responder.h:68
-	r1 = vm.Load[uint64](r10 - 40)
+L1076: // responder.h:88
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1146
+		goto L1157
 	}
-	r1 = vm.Load[uint64](r10 - 96)
+	r1 = vm.Load[uint64](r10 - 112)
 	r1 = vm.Load[uint64](r1 + 80)
-	vm.Store[uint64](r10-8, r1)
-	r4 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r10-24, r1)
+	r4 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint8](r4 + 25456)
 	r3 = vm.Load[uint8](r4 + 25558)
 	r4 = vm.Load[uint32](r4 + 25420)
 	if uint32(r4) != 0x0 {
-		goto L1086
+		goto L1099
 	}
-	r4 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint64](r10 - 56)
 	r4 = vm.Load[uint8](r4 + 25458)
 	if uint32(r4) == 0x0 {
-		goto L1086
+		goto L1099
 	}
-	r4 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint64](r10 - 56)
 	r4 = vm.Load[uint8](r4 + 25560)
 	if uint32(r4) != 0x0 {
-		goto L1143
+		goto L1154
 	}
-	r0 = vm.Load[uint64](r10 - 40)
+	r0 = vm.Load[uint64](r10 - 56)
 	r4 = vm.Load[uint64](r0 + 25320)
 	r5 = vm.Load[uint64](r0 + 25312)
 	vm.Store[uint64](r0+25320, r5)
 	if r4 == r5 {
-		goto L1089
+		goto L1102
 	}
-	goto L1146
-L1086: // stream.h:34
-	r5 = vm.Load[uint64](r10 - 40)
+	goto L1157
+L1099: // stream.h:34
+	r5 = vm.Load[uint64](r10 - 56)
 	r4 = vm.Load[uint64](r5 + 25312)
 	vm.Store[uint64](r5+25320, r4)
-L1089: // stream.h:34
-	r4 = vm.Load[uint64](r10 - 40)
+L1102: // stream.h:34
+	r4 = vm.Load[uint64](r10 - 56)
 	r4 = vm.Load[uint8](r4 + 25613)
 	if uint32(r4) != 0x0 {
-		goto L1146
+		goto L1157
 	}
 	if uint32(r3) < 0x20 {
-		goto L1095
+		goto L1108
 	}
 	r3 = uint64(uint32(r3) & 0xe0)
 	if uint32(r3) != 0xa0 {
-		goto L1146
+		goto L1157
 	}
-L1095: // stream.h:36
+L1108: // stream.h:36
 	if uint32(r2) == 0x2 {
-		goto L1100
+		goto L1113
 	}
 	if uint32(r2) != 0x1 {
-		goto L1146
+		goto L1157
 	}
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r2 + 25544)
 	if uint32(r2) < 0x400 {
-		goto L1146
+		goto L1157
 	}
-L1100: // stream.h:38
-	r2 = vm.Load[uint64](r10 - 40)
+L1113: // stream.h:38
+	r2 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r2 + 25404)
 	r3 = r1
 	r3 = r3 + r2
-	r2 = vm.Load[uint64](r10 - 96)
+	r2 = vm.Load[uint64](r10 - 112)
 	vm.Store[uint64](r2+80, r3)
 	r3 = r3 ^ r1
 	if r3 < 0x40000 {
-		goto L1146
+		goto L1157
 	}
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[17].Handle() // xr_streams
 	r3 = 0x8
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L1146
-L1116: // deliver.h:249
-	r1 = vm.Load[uint64](r10 - 40)
+	goto L1157
+L1129: // deliver.h:251
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25463)
 	if uint32(r1) == 0x0 {
-		goto L1131
+		goto L1144
 	}
 	r7 = 0x0
 	r9 = r8
 	r9 = r9 + 0x4
-L1122: // deliver.h:251
+L1135: // deliver.h:253
 	if r8 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r8)
 	}
 	if r7 >= r1 {
-		goto L1063
+		goto L1076
 	}
 	if r9 == c.Context {
 		r2 = c.Data
 	} else {
 		r2 = vm.Load[uint32](r9)
 	}
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 56)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r9 = r9 + 0x4
 	r7 = r7 + 0x1
 	if r7 == 0x40 {
-		goto L1063
+		goto L1076
 	}
-	goto L1122
-L1131: // deliver.h:251
+	goto L1135
+L1144: // deliver.h:253
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-4, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xfffffffffffffffc
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1063
+		goto L1076
 	}
-	r1 = vm.Load[uint64](r0 + 216)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+216, r1)
-	goto L1063
-L1143: // deliver.h:250
-	r2 = vm.Load[uint64](r10 - 40)
+	r0 = r0 + 0xd8
+	goto L1069
+L1154: // deliver.h:252
+	r2 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r1)
-L1146: // xdp.h:195
-	r1 = vm.Load[uint64](r10 - 40)
+L1157: // xdp.h:195
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint16](r1 + 25432)
 	if uint32(r1) == 0x0 {
-		goto L1158
+		goto L1169
 	}
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint32](r10 - 64)
+	r2 = vm.Load[uint64](r10 - 56)
+	r3 = vm.Load[uint32](r10 - 80)
 	r0 = bpf_send_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1153: // xdp.h:196
+L1164: // xdp.h:196
 	r1 = 0x0
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint32](r2, r1)
 	r0 = 0x1
 	goto L38
-L1158: // xdp.h:197
-	r1 = vm.Load[uint64](r10 - 40)
+L1169: // xdp.h:197
+	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r1 + 25296)
 	r1 = r2
 	if uint32(r2) == 0x0 {
-		goto L1153
+		goto L1164
 	}
-	vm.Store[uint64](r10-56, r1)
+	vm.Store[uint64](r10-72, r1)
 	if r1 < 0x200 {
-		goto L1166
+		goto L1177
 	}
 	r1 = 0x200
-	vm.Store[uint64](r10-56, r1)
-L1166: // reply.h:144
+	vm.Store[uint64](r10-72, r1)
+L1177: // reply.h:144
+	r1 = vm.Load[uint64](r10 - 72)
+	vm.Store[uint64](r10-72, r1)
 	r1 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint64](r10-56, r1)
-	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint8](r1 + 25436)
 	r1 = 0x14
 	if uint32(r2) == 0x0 {
-		goto L1173
+		goto L1184
 	}
 	r1 = 0x28
-L1173: // icrc.h:110
+L1184: // icrc.h:110
 	r4 = 0xff00
 	if uint32(r2) == 0x0 {
-		goto L1177
+		goto L1188
 	}
 	r4 = 0xff000000ffffff0f
-L1177: // icrc.h:113
-	r3 = vm.Load[uint64](r10 - 40)
+L1188: // icrc.h:113
+	r3 = vm.Load[uint64](r10 - 56)
 	r0 = vm.Load[uint8](r3 + 25290)
 	r5 = 0xffff00ff
 	if uint32(r2) == 0x0 {
-		goto L1182
+		goto L1193
 	}
 	r5 = 0x0
-L1182: // icrc.h:114
+L1193: // icrc.h:114
 	r2 = 0xfffffff2
-	vm.Store[uint32](r10-72, r2)
+	vm.Store[uint32](r10-88, r2)
 	if uint32(r0) == 0x0 {
-		goto L1187
+		goto L1198
 	}
 	r2 = 0xffffffee
-	vm.Store[uint32](r10-72, r2)
-L1187: // reply.h:55
+	vm.Store[uint32](r10-88, r2)
+L1198: // reply.h:55
 	r2 = 0xe
-	vm.Store[uint64](r10-88, r2)
+	vm.Store[uint64](r10-104, r2)
 	if uint32(r0) == 0x0 {
-		goto L1192
+		goto L1203
 	}
 	r2 = 0x12
-	vm.Store[uint64](r10-88, r2)
-L1192: // reply.h:55
-	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r10-104, r2)
+L1203: // reply.h:55
+	r2 = vm.Load[uint64](r10 - 56)
 	r8 = vm.Load[uint64](r2 + 24712)
 	r4 = r4 | r8
-	r3 = vm.Load[uint64](r10 - 48)
+	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + 0x6088
-	vm.Store[uint64](r10-64, r3)
+	vm.Store[uint64](r10-80, r3)
 	r3 = r3 + r1
 	r0 = vm.Load[uint64](r3 + 6)
 	vm.Store[uint64](r2+24712, r4)
 	r1 = vm.Load[uint32](r2 + 24720)
-	vm.Store[uint32](r10-136, r1)
+	vm.Store[uint32](r10-152, r1)
 	r1 = uint64(uint32(r1) | uint32(r5))
 	vm.Store[uint32](r2+24720, r1)
 	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-128, r0)
+	vm.Store[uint64](r10-144, r0)
 	r4 = r0
 	r4 = r4 | r1
-	vm.Store[uint64](r10-104, r3)
+	vm.Store[uint64](r10-120, r3)
 	vm.Store[uint64](r3+6, r4)
-	r1 = vm.Load[uint64](r10 - 56)
+	r1 = vm.Load[uint64](r10 - 72)
 	r1 = uint64(uint32(r1) + 0xfffffffc)
 	r5 = r1
 	if r5 < 0x1fc {
-		goto L1217
+		goto L1228
 	}
 	r5 = 0x1fc
-L1217: // icrc.h:24
+L1228: // icrc.h:24
 	r5 = r5 >> 3
 	r9 = 0xdebb20e3
-	r0 = vm.Load[uint64](r10 - 64)
+	r0 = vm.Load[uint64](r10 - 80)
 	if int64(r5) < 1 {
-		goto L1295
+		goto L1306
 	}
 	r7 = 0xdebb20e3
-	r0 = vm.Load[uint64](r10 - 64)
-L1223: // icrc.h:26
+	r0 = vm.Load[uint64](r10 - 80)
+L1234: // icrc.h:26
 	if r0 == c.Context {
 		r4 = c.DataEnd
 	} else {
@@ -13999,13 +14019,13 @@ L1223: // icrc.h:26
 	r0 = r0 + 0x8
 	r7 = uint64(uint32(r9))
 	if int64(r5) > 0 {
-		goto L1223
+		goto L1234
 	}
-L1295: // icrc.h:27
+L1306: // icrc.h:27
 	r4 = uint64(uint32(r1))
 	r4 = uint64(uint32(r4) & 0x4)
 	if uint32(r4) == 0x0 {
-		goto L1332
+		goto L1343
 	}
 	if r0 == c.Context {
 		r4 = c.Data
@@ -14045,20 +14065,20 @@ L1295: // icrc.h:27
 		r2 = vm.Load[uint32](r5)
 	}
 	r9 = uint64(uint32(r9) ^ uint32(r2))
-L1332: // icrc.h:15
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint32](r10 - 136)
+L1343: // icrc.h:15
+	r2 = vm.Load[uint64](r10 - 56)
+	r3 = vm.Load[uint32](r10 - 152)
 	vm.Store[uint32](r2+24720, r3)
 	vm.Store[uint64](r2+24712, r8)
-	r2 = vm.Load[uint64](r10 - 104)
-	r3 = vm.Load[uint64](r10 - 128)
+	r2 = vm.Load[uint64](r10 - 120)
+	r3 = vm.Load[uint64](r10 - 144)
 	vm.Store[uint64](r2+6, r3)
 	if r1 < 0x1fc {
-		goto L1341
+		goto L1352
 	}
 	r1 = 0x1fc
-L1341: // icrc.h:152
-	r2 = vm.Load[uint64](r10 - 64)
+L1352: // icrc.h:157
+	r2 = vm.Load[uint64](r10 - 80)
 	r2 = r2 + r1
 	r9 = uint64(uint32(r9) ^ 0xffffffff)
 	vm.Store[uint32](r2, r9)
@@ -14073,39 +14093,39 @@ L1341: // icrc.h:152
 		r2 = vm.Load[uint32](r6)
 	}
 	r1 = r1 - r2
-	r9 = vm.Load[uint64](r10 - 56)
-	r7 = vm.Load[uint32](r10 - 112)
-	r8 = vm.Load[uint64](r10 - 120)
+	r9 = vm.Load[uint64](r10 - 72)
+	r7 = vm.Load[uint32](r10 - 128)
+	r8 = vm.Load[uint64](r10 - 136)
 	if int64(r9) < 1 {
-		goto L1153
+		goto L1164
 	}
-	r2 = vm.Load[uint64](r10 - 56)
-	r3 = vm.Load[uint32](r10 - 72)
+	r2 = vm.Load[uint64](r10 - 72)
+	r3 = vm.Load[uint32](r10 - 88)
 	r3 = uint64(uint32(r3) - uint32(r2))
 	r3 = uint64(uint32(r3) + uint32(r1))
 	r2 = uint64(uint32(r3))
 	if int32(r3) < 1 {
-		goto L1361
+		goto L1372
 	}
 	r1 = r6
 	r0 = c.XdpAdjustHead(r1, r2)
 	if r0 != 0x0 {
-		goto L1153
+		goto L1164
 	}
-L1361: // xdp.h:151
+L1372: // xdp.h:151
 	if uint32(r7) <= uint32(r8) {
-		goto L1369
+		goto L1380
 	}
-	r1 = vm.Load[uint64](r10 - 88)
+	r1 = vm.Load[uint64](r10 - 104)
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) + uint32(r9))
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint64](r10 - 56)
 	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L1153
+		goto L1164
 	}
-L1369: // xdp.h:112
+L1380: // xdp.h:112
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
@@ -14119,9 +14139,9 @@ L1369: // xdp.h:112
 	r3 = r1
 	r3 = r3 + 0x12
 	if r3 > r2 {
-		goto L1424
+		goto L1435
 	}
-	r4 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint16](r4 + 25288)
 	vm.Store[uint16](r1+16, r3)
 	r3 = vm.Load[uint16](r4 + 25286)
@@ -14142,45 +14162,45 @@ L1369: // xdp.h:112
 	vm.Store[uint16](r1, r3)
 	r3 = r9
 	if r3 < 0x200 {
-		goto L1396
+		goto L1407
 	}
 	r3 = 0x200
-L1396: // copy.h:20
-	r4 = vm.Load[uint64](r10 - 88)
+L1407: // copy.h:20
+	r4 = vm.Load[uint64](r10 - 104)
 	r1 = r1 + r4
 	r4 = 0x0
 	if int64(r3) < 8 {
-		goto L1412
+		goto L1423
 	}
-L1400: // copy.h:20
+L1411: // copy.h:20
 	r5 = r1
 	r5 = r5 + r4
 	r0 = r5
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L1424
+		goto L1435
 	}
-	r0 = vm.Load[uint64](r10 - 64)
+	r0 = vm.Load[uint64](r10 - 80)
 	r0 = r0 + r4
 	r0 = vm.Load[uint64](r0)
 	vm.Store[uint64](r5, r0)
 	r3 = r3 + 0xfffffffffffffff8
 	r4 = r4 + 0x8
 	if int64(r3) > 7 {
-		goto L1400
+		goto L1411
 	}
-L1412: // copy.h:20
-	r7 = vm.Load[uint64](r10 - 96)
+L1423: // copy.h:20
+	r7 = vm.Load[uint64](r10 - 112)
 	if int64(r3) < 4 {
-		goto L1438
+		goto L1449
 	}
 	r1 = r1 + r4
 	r3 = r1
 	r3 = r3 + 0x4
 	if r3 > r2 {
-		goto L1424
+		goto L1435
 	}
-	r2 = vm.Load[uint64](r10 - 64)
+	r2 = vm.Load[uint64](r10 - 80)
 	r2 = r2 + r4
 	if r2 == c.Context {
 		r2 = c.Data
@@ -14188,70 +14208,70 @@ L1412: // copy.h:20
 		r2 = vm.Load[uint32](r2)
 	}
 	vm.Store[uint32](r1, r2)
-	r7 = vm.Load[uint64](r10 - 96)
-	goto L1438
-L1424: // copy.h:30
-	r3 = vm.Load[uint64](r10 - 48)
+	r7 = vm.Load[uint64](r10 - 112)
+	goto L1449
+L1435: // copy.h:30
+	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + 0x62b8
 	r1 = r6
 	r2 = 0x0
-	r4 = vm.Load[uint64](r10 - 88)
+	r4 = vm.Load[uint64](r10 - 104)
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
-	r7 = vm.Load[uint64](r10 - 96)
+	r7 = vm.Load[uint64](r10 - 112)
 	if r0 != 0x0 {
-		goto L1153
+		goto L1164
 	}
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 88)
-	r3 = vm.Load[uint64](r10 - 64)
+	r2 = vm.Load[uint64](r10 - 104)
+	r3 = vm.Load[uint64](r10 - 80)
 	r4 = uint64(uint32(r9))
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1153
+		goto L1164
 	}
-L1438: // reply.h:152
+L1449: // reply.h:152
 	r1 = vm.Load[uint64](r7 + 40)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r7+40, r1)
 	r1 = vm.Load[uint64](r7 + 16)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r7+16, r1)
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint8](r1 + 25290)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L1449
+		goto L1460
 	}
 	r1 = 0x12
-L1449: // reply.h:154
-	r2 = vm.Load[uint64](r10 - 40)
+L1460: // reply.h:154
+	r2 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r2 + 25296)
 	r1 = uint64(uint32(r1) + uint32(r2))
-	r3 = vm.Load[uint64](r10 - 96)
+	r3 = vm.Load[uint64](r10 - 112)
 	r2 = vm.Load[uint64](r3 + 24)
 	r2 = r2 + r1
 	vm.Store[uint64](r3+24, r2)
-	r1 = vm.Load[uint64](r10 - 80)
+	r1 = vm.Load[uint64](r10 - 96)
 	if r1 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r1)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1466
+		goto L1477
 	}
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1466
+		goto L1477
 	}
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint64](r10 - 56)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1466: // xdp.h:201
+L1477: // xdp.h:201
 	r1 = 0x0
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint32](r2, r1)
 	r0 = 0x3
 	goto L38
@@ -14264,21 +14284,21 @@ func bpf_xroce_process(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r9 = r1
 	r7 = 0x0
-	vm.Store[uint32](r10-4, r7)
+	vm.Store[uint32](r10-24, r7)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[4].Handle() // xr_device
 	r0 = c.MapLookupElem(r1, r2)
 	r6 = r0
-	vm.Store[uint32](r10-4, r7)
+	vm.Store[uint32](r10-24, r7)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = r0
-	vm.Store[uint32](r10-4, r7)
+	vm.Store[uint32](r10-24, r7)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[14].Handle() // xr_workspace
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint64](r9 + 56)
@@ -14295,7 +14315,7 @@ func bpf_xroce_process(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	vm.Store[uint64](r0+8, r1)
 	r3 = vm.Load[uint32](r9 + 76)
 	r1 = vm.Load[uint32](r9 + 64)
-	vm.Store[uint64](r10-24, r9)
+	vm.Store[uint64](r10-40, r9)
 	r2 = vm.Load[uint32](r9 + 80)
 	r4 = 0x0
 	vm.Store[uint64](r0+25416, r4)
@@ -14324,7 +14344,7 @@ L55: // parse.h:61
 	r9 = r0
 	r9 = r9 + 0x6328
 	if uint32(r2) != 0x60 {
-		goto L617
+		goto L627
 	}
 	r1 = r0
 	r1 = r1 + 0x6318
@@ -14365,19 +14385,19 @@ L86: // parse.h:65
 	if uint32(r3) == 0xff {
 		goto L91
 	}
-	goto L642
+	goto L652
 L91: // parse.h:91
 	r1 = c.Maps[15].Handle() // xr_groups
 	r2 = r9
 	r7 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L615
+		goto L625
 	}
 L97: // process.h:119
-	vm.Store[uint64](r10-72, r9)
-	vm.Store[uint64](r10-88, r8)
-	r4 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint64](r10-88, r9)
+	vm.Store[uint64](r10-104, r8)
+	r4 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint64](r4 + 8)
 	vm.Store[uint64](r7+25360, r1)
 	r8 = 0x0
@@ -14385,18 +14405,18 @@ L97: // process.h:119
 	r6 = 0x0
 	r0 = r7
 	if uint32(r1) == 0x0 {
-		goto L595
+		goto L605
 	}
 	r2 = r0
 	r2 = r2 + 0x8
-	vm.Store[uint64](r10-40, r2)
+	vm.Store[uint64](r10-56, r2)
 	r2 = r0
 	r2 = r2 + 0x6370
-	vm.Store[uint64](r10-56, r2)
+	vm.Store[uint64](r10-72, r2)
 	r6 = uint64(uint32(r1))
 	r9 = 0x0
 	r8 = 0x0
-	vm.Store[uint64](r10-16, r0)
+	vm.Store[uint64](r10-32, r0)
 	goto L146
 L118: // process.h:89
 	if uint32(r6) < 0xc {
@@ -14414,9 +14434,9 @@ L118: // process.h:89
 	}
 L125: // process.h:89
 	r7 = 0x0
-	vm.Store[uint32](r10-4, r7)
+	vm.Store[uint32](r10-24, r7)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
@@ -14429,16 +14449,16 @@ L133: // process.h:90
 L136: // process.h:123
 	r8 = uint64(uint32(r8) + uint32(r7))
 	r8 = uint64(uint32(r8) + 0x1)
-	r4 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint32](r4 + 68)
 	r9 = uint64(uint32(r8))
 	r9 = uint64(uint32(r9) * uint32(r1))
 	r6 = vm.Load[uint32](r4 + 64)
-	r0 = vm.Load[uint64](r10 - 16)
+	r0 = vm.Load[uint64](r10 - 32)
 	if uint32(r9) < uint32(r6) {
 		goto L146
 	}
-	goto L595
+	goto L605
 L146: // process.h:124
 	r6 = uint64(uint32(r6) - uint32(r9))
 	r1 = vm.Load[uint32](r4 + 68)
@@ -14466,7 +14486,7 @@ L160: // process.h:39
 	if uint32(r7) == 0x0 {
 		goto L174
 	}
-	vm.Store[uint64](r10-48, r5)
+	vm.Store[uint64](r10-64, r5)
 	r1 = vm.Load[uint8](r0 + 25436)
 	r2 = 0x1c
 	if uint32(r1) == 0x0 {
@@ -14474,29 +14494,29 @@ L160: // process.h:39
 	}
 	r2 = 0x30
 L166: // process.h:40
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r2
 	r3 = vm.Load[uint64](r4)
 	r3 = r3 + r9
 	r2 = uint64(uint32(r7))
 	r0 = c.ProbeReadKernel(r1, r2, r3)
-	r0 = vm.Load[uint64](r10 - 16)
-	r5 = vm.Load[uint64](r10 - 48)
+	r0 = vm.Load[uint64](r10 - 32)
+	r5 = vm.Load[uint64](r10 - 64)
 L174: // process.h:40
-	vm.Store[uint64](r10-32, r8)
+	vm.Store[uint64](r10-48, r8)
 	r1 = r5
 	if r1 < 0x3440 {
 		goto L178
 	}
 	r1 = 0x3440
-L178: // parse.h:176
-	r2 = vm.Load[uint64](r10 - 40)
+L178: // parse.h:182
+	r2 = vm.Load[uint64](r10 - 56)
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2)
 	r1 = r1 << 4
 	r3 = c.Maps[12].Base() + 0 // .rodata
 	r3 = r3 + r1
-	r4 = vm.Load[uint64](r10 - 56)
+	r4 = vm.Load[uint64](r10 - 72)
 	r1 = 0x0
 	vm.Store[uint64](r4+104, r1)
 	vm.Store[uint64](r4+96, r1)
@@ -14544,12 +14564,12 @@ L178: // parse.h:176
 		goto L239
 	}
 	r7 = 0x0
-	vm.Store[uint32](r10-4, r7)
+	vm.Store[uint32](r10-24, r7)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = vm.Load[uint64](r10 - 32)
+	r8 = vm.Load[uint64](r10 - 48)
 	if r0 == 0x0 {
 		goto L136
 	}
@@ -14557,8 +14577,8 @@ L178: // parse.h:176
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+192, r1)
 	goto L136
-L239: // parse.h:192
-	vm.Store[uint64](r10-64, r3)
+L239: // parse.h:198
+	vm.Store[uint64](r10-80, r3)
 	r3 = vm.Load[uint8](r0 + 25471)
 	r8 = uint64(uint32(r8) >> 4)
 	r8 = uint64(uint32(r8) & 0x3)
@@ -14567,25 +14587,25 @@ L239: // parse.h:192
 		goto L255
 	}
 	r7 = 0x0
-	vm.Store[uint32](r10-4, r7)
+	vm.Store[uint32](r10-24, r7)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = vm.Load[uint64](r10 - 32)
+	r8 = vm.Load[uint64](r10 - 48)
 	if r0 == 0x0 {
 		goto L136
 	}
 	goto L133
-L255: // parse.h:196
-	vm.Store[uint64](r10-80, r1)
+L255: // parse.h:202
+	vm.Store[uint64](r10-96, r1)
 	r1 = r5
 	r5 = uint64(uint32(r6))
 	r5 = uint64(uint32(r5) - uint32(r8))
 	vm.Store[uint32](r0+25536, r6)
 	vm.Store[uint32](r0+25544, r5)
 	vm.Store[uint32](r0+25532, r1)
-	vm.Store[uint64](r10-48, r1)
+	vm.Store[uint64](r10-64, r1)
 	r5 = uint64(uint32(r1))
 	r5 = uint64(uint32(r5) + uint32(r3))
 	vm.Store[uint32](r0+25540, r5)
@@ -14597,19 +14617,19 @@ L255: // parse.h:196
 	r0 = r0 + r5
 	r5 = vm.Load[uint64](r0)
 	r5 = bits.ReverseBytes64(r5)
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	vm.Store[uint64](r1+25472, r5)
 	r5 = vm.Load[uint32](r0 + 8)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	vm.Store[uint32](r1+25504, r5)
 	r5 = vm.Load[uint32](r0 + 12)
-	r0 = vm.Load[uint64](r10 - 16)
+	r0 = vm.Load[uint64](r10 - 32)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r0+25508, r5)
-	r4 = vm.Load[uint64](r10 - 64)
+	r4 = vm.Load[uint64](r10 - 80)
 	goto L337
-L284: // parse.h:150
+L284: // parse.h:156
 	r5 = vm.Load[uint8](r0 + 25466)
 	if r5 == 0x0 {
 		goto L309
@@ -14618,26 +14638,26 @@ L284: // parse.h:150
 	r0 = r0 + r5
 	r5 = vm.Load[uint64](r0)
 	r5 = bits.ReverseBytes64(r5)
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	vm.Store[uint64](r1+25472, r5)
 	r5 = vm.Load[uint32](r0 + 8)
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	r4 = 0x8
 	vm.Store[uint32](r1+25508, r4)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	vm.Store[uint32](r1+25504, r5)
 	r5 = vm.Load[uint64](r0 + 12)
 	r5 = bits.ReverseBytes64(r5)
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	vm.Store[uint64](r1+25480, r5)
 	r5 = vm.Load[uint64](r0 + 20)
-	r0 = vm.Load[uint64](r10 - 16)
+	r0 = vm.Load[uint64](r10 - 32)
 	r5 = bits.ReverseBytes64(r5)
 	vm.Store[uint64](r0+25488, r5)
-	r4 = vm.Load[uint64](r10 - 64)
+	r4 = vm.Load[uint64](r10 - 80)
 	goto L337
-L309: // parse.h:156
+L309: // parse.h:162
 	r5 = vm.Load[uint8](r0 + 25467)
 	if r5 == 0x0 {
 		goto L323
@@ -14645,22 +14665,22 @@ L309: // parse.h:156
 	r0 = r2
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0)
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	vm.Store[uint8](r1+25561, r5)
 	if r0 == c.Context {
 		r5 = c.Data
 	} else {
 		r5 = vm.Load[uint32](r0)
 	}
-	r0 = vm.Load[uint64](r10 - 16)
+	r0 = vm.Load[uint64](r10 - 32)
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r0+25528, r5)
-	r4 = vm.Load[uint64](r10 - 64)
+	r4 = vm.Load[uint64](r10 - 80)
 	goto L337
-L323: // parse.h:159
+L323: // parse.h:165
 	r5 = vm.Load[uint8](r0 + 25463)
-	r4 = vm.Load[uint64](r10 - 64)
+	r4 = vm.Load[uint64](r10 - 80)
 	if r5 == 0x0 {
 		goto L337
 	}
@@ -14672,18 +14692,18 @@ L323: // parse.h:159
 		r5 = vm.Load[uint32](r0)
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	vm.Store[uint32](r1+25520, r5)
 	if r0 == c.Context {
 		r5 = c.DataEnd
 	} else {
 		r5 = vm.Load[uint32](r0 + 4)
 	}
-	r0 = vm.Load[uint64](r10 - 16)
+	r0 = vm.Load[uint64](r10 - 32)
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r0+25524, r5)
-L337: // parse.h:161
+L337: // parse.h:167
 	r1 = r0
 	r0 = vm.Load[uint8](r1 + 25469)
 	r5 = vm.Load[uint8](r1 + 25470)
@@ -14703,7 +14723,7 @@ L337: // parse.h:161
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r1+25512, r5)
-L350: // parse.h:165
+L350: // parse.h:171
 	r5 = vm.Load[uint8](r1 + 25462)
 	if r5 == 0x0 {
 		goto L359
@@ -14715,11 +14735,11 @@ L350: // parse.h:165
 	} else {
 		r5 = vm.Load[uint32](r0)
 	}
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r1+25516, r5)
-L359: // parse.h:167
+L359: // parse.h:173
 	r5 = vm.Load[uint8](r1 + 25464)
 	if r5 == 0x0 {
 		goto L366
@@ -14727,9 +14747,9 @@ L359: // parse.h:167
 	r0 = r2
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0 + 3)
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	vm.Store[uint8](r1+25562, r5)
-L366: // parse.h:169
+L366: // parse.h:175
 	r5 = vm.Load[uint8](r1 + 25468)
 	if r5 == 0x0 {
 		goto L372
@@ -14743,14 +14763,14 @@ L372: // process.h:96
 		goto L494
 	}
 	r0 = uint64(uint32(r3))
-	r1 = vm.Load[uint64](r10 - 56)
+	r1 = vm.Load[uint64](r10 - 72)
 	r2 = vm.Load[uint8](r1)
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) + 0xffffffff)
 	if uint32(r3) < 0x2 {
 		goto L444
 	}
-	r5 = vm.Load[uint64](r10 - 48)
+	r5 = vm.Load[uint64](r10 - 64)
 	if uint32(r2) == 0x9 {
 		goto L382
 	}
@@ -14758,24 +14778,24 @@ L372: // process.h:96
 L382: // process.h:78
 	r2 = uint64(uint32(r9))
 	r2 = uint64(uint32(r2) + uint32(r0))
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	vm.Store[uint32](r1+25548, r2)
 	r2 = 0x0
 	r3 = vm.Load[uint8](r1 + 25457)
 	if uint32(r3) != 0x0 {
 		goto L441
 	}
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	r3 = vm.Load[uint8](r1 + 25458)
 	if uint32(r3) != 0x0 {
 		goto L441
 	}
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	r3 = vm.Load[uint8](r1 + 25560)
 	if uint32(r3) != 0x0 {
 		goto L441
 	}
-	r4 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint32](r4 + 68)
 	r0 = uint64(uint32(r3))
 	r0 = uint64(uint32(r0) + uint32(r9))
@@ -14784,30 +14804,30 @@ L382: // process.h:78
 	if uint32(r0) > uint32(r8) {
 		goto L441
 	}
-	r4 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint64](r10 - 56)
 	r4 = r4 + r5
-	r1 = vm.Load[uint64](r10 - 80)
+	r1 = vm.Load[uint64](r10 - 96)
 	r1 = uint64(uint32(r1) + 0x1)
-	vm.Store[uint64](r10-80, r1)
+	vm.Store[uint64](r10-96, r1)
 	r0 = uint64(uint32(r3))
 	r0 = uint64(uint32(r0) << 1)
-	vm.Store[uint64](r10-104, r4)
+	vm.Store[uint64](r10-120, r4)
 	r1 = vm.Load[uint64](r4)
-	vm.Store[uint64](r10-64, r1)
-	r4 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint64](r10-80, r1)
+	r4 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint64](r4)
-	vm.Store[uint64](r10-96, r1)
+	vm.Store[uint64](r10-112, r1)
 L415: // process.h:54
 	r7 = uint64(uint32(r3))
 	r7 = uint64(uint32(r7) + uint32(r9))
-	r5 = vm.Load[uint64](r10 - 96)
+	r5 = vm.Load[uint64](r10 - 112)
 	r5 = r5 + r7
 	r7 = vm.Load[uint64](r5)
-	r1 = vm.Load[uint64](r10 - 64)
+	r1 = vm.Load[uint64](r10 - 80)
 	if r7 != r1 {
 		goto L441
 	}
-	r1 = vm.Load[uint64](r10 - 80)
+	r1 = vm.Load[uint64](r10 - 96)
 	r7 = uint64(uint32(r1))
 	r7 = uint64(uint32(r7) + uint32(r2))
 	r7 = uint64(uint32(r7) & 0xffffff)
@@ -14816,12 +14836,12 @@ L415: // process.h:54
 	if uint32(r4) != uint32(r7) {
 		goto L441
 	}
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	r4 = vm.Load[uint8](r1 + 25462)
 	if uint32(r4) == 0x0 {
 		goto L436
 	}
-	r1 = vm.Load[uint64](r10 - 104)
+	r1 = vm.Load[uint64](r10 - 120)
 	r4 = vm.Load[uint32](r1 + 12)
 	r5 = vm.Load[uint32](r5 + 12)
 	if uint32(r5) != uint32(r4) {
@@ -14836,15 +14856,15 @@ L436: // process.h:53
 		goto L415
 	}
 L441: // process.h:53
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	vm.Store[uint32](r1+25552, r2)
 	goto L494
 L444: // process.h:70
 	r1 = uint64(uint32(r4))
 	r1 = uint64(uint32(r1) >> 14)
-	vm.Store[uint32](r10-4, r1)
+	vm.Store[uint32](r10-24, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[8].Handle() // xr_qps
 	r8 = r4
 	r0 = c.MapLookupElem(r1, r2)
@@ -14852,23 +14872,23 @@ L444: // process.h:70
 		goto L475
 	}
 	r8 = uint64(uint32(r8) & 0x3fff)
-	vm.Store[uint32](r10-4, r8)
+	vm.Store[uint32](r10-24, r8)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L475
 	}
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint8](r1 + 25463)
 	if uint32(r1) != 0x0 {
 		goto L475
 	}
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint32](r1 + 25500)
 	r2 = vm.Load[uint32](r0 + 264)
-	vm.Store[uint64](r10-80, r1)
+	vm.Store[uint64](r10-96, r1)
 	if uint32(r1) != uint32(r2) {
 		goto L475
 	}
@@ -14876,12 +14896,12 @@ L444: // process.h:70
 	if uint32(r2) != 0x0 {
 		goto L475
 	}
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	r0 = vm.Load[uint8](r1 + 25471)
 	r5 = vm.Load[uint32](r1 + 25532)
 	goto L382
 L475: // process.h:48
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	if uint32(r6) <= uint32(r7) {
 		goto L494
 	}
@@ -14892,11 +14912,11 @@ L475: // process.h:48
 	}
 	r2 = 0x30
 L481: // process.h:40
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r2
 	r2 = uint64(uint32(r6))
 	r2 = uint64(uint32(r2) - uint32(r7))
-	r3 = vm.Load[uint64](r10 - 24)
+	r3 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint64](r3)
 	r3 = r3 + r9
 	r7 = r7 << 32
@@ -14904,15 +14924,15 @@ L481: // process.h:40
 	r1 = r1 + r7
 	r3 = r3 + r7
 	r0 = c.ProbeReadKernel(r1, r2, r3)
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 L494: // process.h:98
 	r2 = vm.Load[uint8](r1 + 25463)
-	r4 = vm.Load[uint64](r10 - 72)
-	r8 = vm.Load[uint64](r10 - 32)
+	r4 = vm.Load[uint64](r10 - 88)
+	r8 = vm.Load[uint64](r10 - 48)
 	if uint32(r2) == 0x0 {
 		goto L538
 	}
-	r5 = vm.Load[uint64](r10 - 48)
+	r5 = vm.Load[uint64](r10 - 64)
 	r5 = uint64(uint32(r5) + uint32(r6))
 	r2 = vm.Load[uint8](r1 + 25436)
 	if uint32(r2) == 0x0 {
@@ -14961,21 +14981,40 @@ L538: // process.h:101
 	r7 = vm.Load[uint32](r1 + 25552)
 	r2 = vm.Load[uint8](r1 + 25437)
 	if uint32(r2) == 0x0 {
-		goto L564
+		goto L576
 	}
+	r1 = vm.Load[uint32](r4 + 8)
+	r2 = vm.Load[uint32](r4 + 12)
+	r2 = r2 << 32
+	r2 = r2 | r1
+	vm.Store[uint64](r10-16, r2)
+	if r4 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r4)
+	}
+	if r4 == c.Context {
+		r2 = c.DataEnd
+	} else {
+		r2 = vm.Load[uint32](r4 + 4)
+	}
+	r2 = r2 << 32
+	r2 = r2 | r1
+	vm.Store[uint64](r10-24, r2)
+	r2 = r10
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[15].Handle() // xr_groups
-	r2 = r4
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-48, r0)
+	vm.Store[uint64](r10-64, r0)
 	if r0 == 0x0 {
-		goto L552
+		goto L563
 	}
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint32](r1 + 25496)
 	if uint32(r1) == 0xffffff {
-		goto L567
+		goto L579
 	}
-L552: // deliver.h:247
+L563: // deliver.h:249
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -14985,25 +15024,27 @@ L552: // deliver.h:247
 	if r0 == 0x0 {
 		goto L136
 	}
-	r1 = vm.Load[uint64](r0 + 200)
+	r0 = r0 + 0xc8
+L572: // deliver.h:250
+	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+200, r1)
+	vm.Store[uint64](r0, r1)
 	goto L136
-L564: // process.h:105
+L576: // process.h:105
 	r2 = vm.Load[uint32](r1 + 25496)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	goto L136
-L567: // deliver.h:249
-	r1 = vm.Load[uint64](r10 - 16)
+L579: // deliver.h:251
+	r1 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint8](r1 + 25463)
 	if uint32(r1) == 0x0 {
-		goto L583
+		goto L595
 	}
 	r9 = 0x0
-	r6 = vm.Load[uint64](r10 - 48)
+	r6 = vm.Load[uint64](r10 - 64)
 	r6 = r6 + 0x4
-L573: // deliver.h:251
-	r1 = vm.Load[uint64](r10 - 48)
+L585: // deliver.h:253
+	r1 = vm.Load[uint64](r10 - 64)
 	if r1 == c.Context {
 		r1 = c.Data
 	} else {
@@ -15017,15 +15058,15 @@ L573: // deliver.h:251
 	} else {
 		r2 = vm.Load[uint32](r6)
 	}
-	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint64](r10 - 32)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r6 = r6 + 0x4
 	r9 = r9 + 0x1
 	if r9 == 0x40 {
 		goto L136
 	}
-	goto L573
-L583: // deliver.h:251
+	goto L585
+L595: // deliver.h:253
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -15035,22 +15076,20 @@ L583: // deliver.h:251
 	if r0 == 0x0 {
 		goto L136
 	}
-	r1 = vm.Load[uint64](r0 + 216)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+216, r1)
-	goto L136
-L595: // deliver.h:250
-	r3 = vm.Load[uint64](r10 - 88)
+	r0 = r0 + 0xd8
+	goto L572
+L605: // deliver.h:252
+	r3 = vm.Load[uint64](r10 - 104)
 	r1 = vm.Load[uint64](r3)
 	r1 = r1 + r8
 	vm.Store[uint64](r3, r1)
 	r2 = vm.Load[uint8](r0 + 25436)
 	r1 = 0x2e
 	if uint32(r2) == 0x0 {
-		goto L603
+		goto L613
 	}
 	r1 = 0x42
-L603: // process.h:128
+L613: // process.h:128
 	r2 = vm.Load[uint32](r4 + 72)
 	r1 = uint64(uint32(r1) - uint32(r2))
 	r1 = uint64(uint32(r1) * uint32(r8))
@@ -15060,15 +15099,15 @@ L603: // process.h:128
 	vm.Store[uint64](r3+8, r2)
 	r1 = vm.Load[uint8](r0 + 25438)
 	if uint32(r1) == 0x0 {
-		goto L615
+		goto L625
 	}
 	r1 = vm.Load[uint64](r3 + 56)
 	r1 = r1 + r8
 	vm.Store[uint64](r3+56, r1)
-L615: // process.h:132
+L625: // process.h:132
 	r0 = 0x0
 	return
-L617: // process.h:132
+L627: // process.h:132
 	r1 = 0xffff0000
 	vm.Store[uint32](r0+25376, r1)
 	vm.Store[uint32](r0+25392, r1)
@@ -15080,10 +15119,10 @@ L617: // process.h:132
 	r1 = 0x1
 	r3 = 0x1
 	if uint32(r4) == 0x3 {
-		goto L629
+		goto L639
 	}
 	r3 = 0x0
-L629: // parse.h:71
+L639: // parse.h:71
 	vm.Store[uint8](r0+25438, r3)
 	vm.Store[uint32](r0+25368, r2)
 	vm.Store[uint32](r0+25372, r2)
@@ -15093,49 +15132,49 @@ L629: // parse.h:71
 	vm.Store[uint32](r0+25396, r2)
 	r2 = uint64(uint32(r2) & 0xf0)
 	if uint32(r2) == 0xe0 {
-		goto L639
+		goto L649
 	}
 	r1 = 0x0
-L639: // parse.h:70
+L649: // parse.h:70
 	vm.Store[uint8](r0+25437, r1)
 	r6 = vm.Load[uint64](r6 + 24)
 	if uint32(r2) == 0xe0 {
 		goto L91
 	}
-L642: // parse.h:92
+L652: // parse.h:92
 	r1 = vm.Load[uint64](r0 + 25328)
 	r7 = r0
 	if r1 != r6 {
-		goto L657
+		goto L667
 	}
 	r1 = vm.Load[uint32](r7 + 25384)
 	r2 = vm.Load[uint32](r7 + 25336)
 	if uint32(r2) != uint32(r1) {
-		goto L657
+		goto L667
 	}
 	r1 = vm.Load[uint32](r7 + 25388)
 	r2 = vm.Load[uint32](r7 + 25340)
 	if uint32(r2) != uint32(r1) {
-		goto L657
+		goto L667
 	}
 	r1 = vm.Load[uint32](r7 + 25392)
 	r2 = vm.Load[uint32](r7 + 25344)
 	if uint32(r2) != uint32(r1) {
-		goto L657
+		goto L667
 	}
 	r1 = vm.Load[uint32](r7 + 25396)
 	r2 = vm.Load[uint32](r7 + 25348)
 	if uint32(r2) == uint32(r1) {
 		goto L97
 	}
-L657: // parse.h:92
+L667: // parse.h:92
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r7+25308, r1)
 	r1 = c.Maps[16].Handle() // xr_addresses
 	r2 = r9
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L615
+		goto L625
 	}
 	if r0 == c.Context {
 		r1 = c.Data
@@ -15170,7 +15209,7 @@ func bpf_xroce_receive(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r6 = r1
 	r1 = 0x0
-	vm.Store[uint32](r10-12, r1)
+	vm.Store[uint32](r10-28, r1)
 	if r6 == c.Context {
 		r1 = c.Data
 	} else {
@@ -15199,7 +15238,7 @@ func bpf_xroce_receive(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r4 = vm.Load[uint16](r2)
 	r4 = uint64(uint32(r4) & 0xff0f)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	vm.Store[uint32](r10-12, r4)
+	vm.Store[uint32](r10-28, r4)
 	r9 = 0x12
 L21: // packet.h:235
 	r4 = vm.Load[uint16](r3 - 2)
@@ -15267,30 +15306,30 @@ L51: // xdp.h:37
 	r2 = r1
 	r2 = r2 + 0x56
 	if r2 <= r7 {
-		goto L1436
+		goto L1447
 	}
 	r7 = r7 - r1
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
 	if r0 <= r7 {
-		goto L1436
+		goto L1447
 	}
 L62: // xdp.h:37
 	r3 = r10
-	r3 = r3 + 0xfffffffffffffff4
+	r3 = r3 + 0xffffffffffffffe4
 	r1 = r6
 	r2 = 0x0
 	r0 = bpf_classify_copy(c, r10-vm.StackFrame, r1, r2, r3, r4, r5)
 	r9 = uint64(uint32(r0))
 	r8 = 0x2
 	if uint32(r9) == 0x0 {
-		goto L1436
+		goto L1447
 	}
 L70: // xdp.h:211
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-24, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[14].Handle() // xr_workspace
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = r0
@@ -15312,29 +15351,29 @@ L85: // packet.h:179
 	}
 L87: // packet.h:179
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-24, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1436
+		goto L1447
 	}
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
-	goto L1436
+	goto L1447
 L100: // packet.h:181
-	vm.Store[uint64](r10-32, r3)
-	vm.Store[uint64](r10-24, r2)
+	vm.Store[uint64](r10-48, r3)
+	vm.Store[uint64](r10-40, r2)
 	r2 = uint64(uint32(r9))
 	if r6 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r6)
 	}
-	vm.Store[uint64](r10-40, r2)
+	vm.Store[uint64](r10-56, r2)
 	r1 = r1 + r2
 	if r6 == c.Context {
 		r2 = c.DataEnd
@@ -15343,7 +15382,7 @@ L100: // packet.h:181
 	}
 	r7 = r2
 	r7 = r7 - r1
-	vm.Store[uint32](r10-48, r9)
+	vm.Store[uint32](r10-64, r9)
 	if r7 > 0x100 {
 		goto L150
 	}
@@ -15355,7 +15394,7 @@ L100: // packet.h:181
 	r4 = 0x100
 L115: // copy.h:20
 	r5 = 0x0
-	r3 = vm.Load[uint64](r10 - 32)
+	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x8
 	if int64(r4) < 8 {
 		goto L131
@@ -15399,7 +15438,7 @@ L131: // copy.h:25
 L141: // parse.h:47
 	r3 = vm.Load[uint8](r3)
 	r3 = uint64(uint32(r3) & 0xf0)
-	r4 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint64](r10 - 40)
 	if uint32(r3) != 0x60 {
 		goto L211
 	}
@@ -15414,7 +15453,7 @@ L150: // xdp.h:62
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
 	r7 = r0
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 56)
 	r7 = r7 - r1
 	if r7 < 0x2400 {
 		goto L157
@@ -15423,24 +15462,24 @@ L150: // xdp.h:62
 L157: // xdp.h:62
 	r8 = 0x2
 	if int64(r7) < 1 {
-		goto L1433
+		goto L1444
 	}
-	r3 = vm.Load[uint64](r10 - 32)
+	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x8
 	r1 = r6
-	r2 = vm.Load[uint32](r10 - 48)
+	r2 = vm.Load[uint32](r10 - 64)
 	r4 = uint64(uint32(r7))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1433
+		goto L1444
 	}
 L166: // xdp.h:63
 	r8 = 0x2
 	if uint32(r7) == 0x0 {
-		goto L1433
+		goto L1444
 	}
 	r1 = 0x0
-	r4 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r4+25416, r1)
 	r1 = vm.Load[uint8](r4 + 8)
 	r1 = uint64(uint32(r1) & 0xf0)
@@ -15457,7 +15496,7 @@ L177: // parse.h:57
 	vm.Store[uint32](r4+25408, r2)
 	vm.Store[uint32](r4+25404, r7)
 	vm.Store[uint8](r4+25436, r3)
-	r2 = vm.Load[uint64](r10 - 32)
+	r2 = vm.Load[uint64](r10 - 48)
 	r3 = r2
 	r3 = r3 + 0x6328
 	if uint32(r1) != 0x60 {
@@ -15523,7 +15562,7 @@ L216: // xdp.h:52
 L232: // parse.h:70
 	r2 = 0xfc
 L233: // parse.h:70
-	vm.Store[uint64](r10-56, r3)
+	vm.Store[uint64](r10-72, r3)
 	r1 = uint64(uint32(r1) & 0x1)
 	vm.Store[uint8](r4+25437, r1)
 	r3 = vm.Load[uint8](r4 + 9)
@@ -15537,19 +15576,19 @@ L233: // parse.h:70
 	r1 = 0x0
 L243: // parse.h:70
 	vm.Store[uint8](r4+25438, r1)
-	r1 = vm.Load[uint32](r10 - 12)
-	vm.Store[uint64](r10-64, r1)
-	vm.Store[uint32](r10-8, r2)
+	r1 = vm.Load[uint32](r10 - 28)
+	vm.Store[uint64](r10-80, r1)
+	vm.Store[uint32](r10-24, r2)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[4].Handle() // xr_device
 	r7 = r4
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-24, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint32](r7 + 25404)
@@ -15565,24 +15604,24 @@ L243: // parse.h:70
 	}
 	r3 = r3 - r1
 	if r9 == 0x0 {
-		goto L1433
+		goto L1444
 	}
 	if r0 == 0x0 {
-		goto L1433
+		goto L1444
 	}
-	vm.Store[uint64](r10-104, r3)
+	vm.Store[uint64](r10-120, r3)
 	r7 = r9
 	r3 = vm.Load[uint64](r7 + 24)
-	r4 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r4 + 25437)
-	vm.Store[uint64](r10-72, r0)
-	vm.Store[uint32](r10-96, r2)
-	vm.Store[uint64](r10-88, r7)
+	vm.Store[uint64](r10-88, r0)
+	vm.Store[uint32](r10-112, r2)
+	vm.Store[uint64](r10-104, r7)
 	if uint32(r1) == 0x0 {
 		goto L311
 	}
 	r1 = c.Maps[15].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint64](r10 - 72)
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint32](r7 + 20)
 	r1 = 0x1
@@ -15592,10 +15631,10 @@ L243: // parse.h:70
 	r1 = 0x0
 L284: // parse.h:91
 	r9 = r9 + 0x14
-	vm.Store[uint64](r10-80, r9)
-	r4 = vm.Load[uint64](r10 - 24)
-	r7 = vm.Load[uint64](r10 - 32)
-	r3 = vm.Load[uint64](r10 - 72)
+	vm.Store[uint64](r10-96, r9)
+	r4 = vm.Load[uint64](r10 - 40)
+	r7 = vm.Load[uint64](r10 - 48)
+	r3 = vm.Load[uint64](r10 - 88)
 	if r0 == 0x0 {
 		goto L473
 	}
@@ -15610,8 +15649,8 @@ L293: // xdp.h:185
 	r2 = r4
 	r3 = 0x0
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	r0 = vm.Load[uint64](r10 - 72)
-	r4 = vm.Load[uint64](r10 - 24)
+	r0 = vm.Load[uint64](r10 - 88)
+	r4 = vm.Load[uint64](r10 - 40)
 L299: // xdp.h:185
 	r9 = r7
 	r9 = r9 + 0x8
@@ -15629,7 +15668,7 @@ L299: // xdp.h:185
 	goto L342
 L311: // parse.h:92
 	r1 = vm.Load[uint64](r4 + 25328)
-	vm.Store[uint64](r10-80, r9)
+	vm.Store[uint64](r10-96, r9)
 	if r1 != r3 {
 		goto L326
 	}
@@ -15654,34 +15693,34 @@ L311: // parse.h:92
 		goto L453
 	}
 L326: // parse.h:92
-	vm.Store[uint64](r10-112, r3)
+	vm.Store[uint64](r10-128, r3)
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r4+25308, r1)
 	r1 = c.Maps[16].Handle() // xr_addresses
-	r7 = vm.Load[uint64](r10 - 56)
+	r7 = vm.Load[uint64](r10 - 72)
 	r2 = r7
 	r9 = r4
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
 		goto L437
 	}
-	r1 = vm.Load[uint64](r10 - 88)
+	r1 = vm.Load[uint64](r10 - 104)
 	r1 = vm.Load[uint32](r1 + 20)
 	if uint32(r1) == 0x0 {
-		goto L1433
+		goto L1444
 	}
 	goto L475
 L340: // packet.h:235
 	r1 = vm.Load[uint16](r4 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L342: // responder.h:50
+L342: // responder.h:48
 	r2 = vm.Load[uint32](r4 + 25404)
 	if r1 < r2 {
 		goto L345
 	}
 	r1 = r2
-L345: // responder.h:50
-	r2 = vm.Load[uint64](r10 - 40)
+L345: // responder.h:48
+	r2 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r2
 	r2 = vm.Load[uint64](r0 + 8)
 	r1 = r1 + r2
@@ -15710,13 +15749,13 @@ L360: // packet.h:235
 	if uint32(r3) != 0x45 {
 		goto L395
 	}
-	r3 = vm.Load[uint64](r10 - 24)
+	r3 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint16](r3 + 14)
 	r3 = uint64(uint32(r3) & 0x20)
 	if uint32(r3) != 0x0 {
 		goto L395
 	}
-	r5 = vm.Load[uint64](r10 - 24)
+	r5 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint32](r5 + 8)
 	r3 = vm.Load[uint32](r5 + 12)
 	r3 = r3 + r4
@@ -15743,22 +15782,22 @@ L360: // packet.h:235
 	if r0 == 0xffff {
 		goto L408
 	}
-L395: // parse.h:130
+L395: // parse.h:136
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-24, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1433
+		goto L1444
 	}
 	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+168, r1)
-	goto L1433
-L408: // parse.h:131
+	goto L1444
+L408: // parse.h:137
 	r3 = r7
 	r3 = r3 + r5
 	r3 = vm.Load[uint16](r3)
@@ -15772,13 +15811,13 @@ L408: // parse.h:131
 		goto L417
 	}
 	r3 = 0x40
-L417: // parse.h:134
+L417: // parse.h:140
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
 		goto L424
 	}
-	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint32](r1 + 25404)
 	if uint32(r2) > uint32(r1) {
 		goto L424
@@ -15786,29 +15825,29 @@ L417: // parse.h:134
 	if uint32(r2) >= uint32(r3) {
 		goto L479
 	}
-L424: // parse.h:134
+L424: // parse.h:140
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-24, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1433
+		goto L1444
 	}
-L433: // parse.h:136
+L433: // responder.h:65
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L1433
+	goto L1444
 L437: // parse.h:96
 	if r0 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r0)
 	}
-	r2 = vm.Load[uint64](r10 - 112)
+	r2 = vm.Load[uint64](r10 - 128)
 	vm.Store[uint64](r9+25328, r2)
 	r2 = vm.Load[uint32](r7 + 8)
 	r3 = vm.Load[uint32](r7 + 12)
@@ -15828,18 +15867,18 @@ L437: // parse.h:96
 	vm.Store[uint32](r9+25348, r3)
 	vm.Store[uint32](r9+25344, r2)
 	r4 = r9
-	r9 = vm.Load[uint64](r10 - 80)
-	r0 = vm.Load[uint64](r10 - 72)
-	r7 = vm.Load[uint64](r10 - 88)
+	r9 = vm.Load[uint64](r10 - 96)
+	r0 = vm.Load[uint64](r10 - 88)
+	r7 = vm.Load[uint64](r10 - 104)
 L453: // parse.h:98
-	r1 = vm.Load[uint64](r10 - 64)
+	r1 = vm.Load[uint64](r10 - 80)
 	if uint32(r1) != 0x0 {
 		goto L461
 	}
 	r9 = r9 + 0x14
-	vm.Store[uint64](r10-80, r9)
+	vm.Store[uint64](r10-96, r9)
 	r1 = vm.Load[uint32](r7 + 20)
-	r7 = vm.Load[uint64](r10 - 32)
+	r7 = vm.Load[uint64](r10 - 48)
 	if uint32(r1) == 0x0 {
 		goto L299
 	}
@@ -15848,34 +15887,34 @@ L461: // xdp.h:184
 	r3 = r0
 	r2 = vm.Load[uint32](r7 + 20)
 	r1 = 0x1
-	r7 = vm.Load[uint64](r10 - 32)
+	r7 = vm.Load[uint64](r10 - 48)
 	if uint32(r2) == 0x0 {
 		goto L467
 	}
 	r1 = 0x0
 L467: // xdp.h:184
-	r2 = vm.Load[uint64](r10 - 80)
+	r2 = vm.Load[uint64](r10 - 96)
 	r2 = r2 + 0x14
-	vm.Store[uint64](r10-80, r2)
+	vm.Store[uint64](r10-96, r2)
 	r2 = vm.Load[uint32](r4 + 25352)
-	r5 = vm.Load[uint64](r10 - 64)
+	r5 = vm.Load[uint64](r10 - 80)
 	if uint32(r2) == uint32(r5) {
 		goto L290
 	}
 L473: // xdp.h:180
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1433
+		goto L1444
 	}
 L475: // xdp.h:180
-	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) == 0x0 {
-		goto L1433
+		goto L1444
 	}
-	goto L1429
+	goto L1440
 L479: // xdp.h:181
-	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r1+25404, r2)
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	if r2 < 0x2400 {
@@ -15902,9 +15941,9 @@ L492: // icrc.h:113
 	}
 	r5 = 0x0
 L495: // icrc.h:114
-	r4 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint64](r10 - 40)
 	r0 = vm.Load[uint64](r4 + 8)
-	vm.Store[uint64](r10-40, r0)
+	vm.Store[uint64](r10-56, r0)
 	r3 = r3 | r0
 	r0 = r9
 	r0 = r0 + r1
@@ -15915,25 +15954,25 @@ L495: // icrc.h:114
 	} else {
 		r1 = vm.Load[uint32](r1)
 	}
-	vm.Store[uint32](r10-120, r1)
+	vm.Store[uint32](r10-136, r1)
 	r8 = vm.Load[uint64](r0 + 6)
 	vm.Store[uint64](r4+8, r3)
 	r1 = vm.Load[uint32](r4 + 16)
-	vm.Store[uint32](r10-136, r1)
+	vm.Store[uint32](r10-152, r1)
 	r1 = uint64(uint32(r1) | uint32(r5))
 	vm.Store[uint32](r4+16, r1)
 	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-128, r8)
+	vm.Store[uint64](r10-144, r8)
 	r3 = r8
 	r3 = r3 | r1
-	vm.Store[uint64](r10-112, r0)
+	vm.Store[uint64](r10-128, r0)
 	vm.Store[uint64](r0+6, r3)
 	r1 = 0xdebb20e3
 	r3 = r9
 	if r2 < 0x200 {
 		goto L527
 	}
-	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = 0x0
 	r3 = r7
@@ -16074,56 +16113,56 @@ L605: // icrc.h:27
 	}
 	r1 = uint64(uint32(r1) ^ uint32(r2))
 L641: // icrc.h:15
-	r5 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint32](r10 - 136)
+	r5 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint32](r10 - 152)
 	vm.Store[uint32](r5+16, r2)
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint64](r5+8, r2)
-	r2 = vm.Load[uint64](r10 - 112)
-	r3 = vm.Load[uint64](r10 - 128)
+	r2 = vm.Load[uint64](r10 - 128)
+	r3 = vm.Load[uint64](r10 - 144)
 	vm.Store[uint64](r2+6, r3)
-	r2 = vm.Load[uint32](r10 - 120)
+	r2 = vm.Load[uint32](r10 - 136)
 	r1 = uint64(uint32(r1) ^ uint32(r2))
 	if uint32(r1) == 0xffffffff {
 		goto L665
 	}
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-24, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1433
+		goto L1444
 	}
 	r1 = vm.Load[uint64](r0 + 184)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+184, r1)
-	goto L1433
-L665: // responder.h:53
-	r1 = vm.Load[uint8](r5 + 25438)
-	if uint32(r1) == 0x0 {
-		goto L671
-	}
-	r2 = vm.Load[uint64](r10 - 72)
-	r1 = vm.Load[uint64](r2 + 56)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r2+56, r1)
-L671: // responder.h:55
+	goto L1444
+L665: // responder.h:55
 	r2 = vm.Load[uint8](r5 + 25436)
 	r1 = 0x1c
 	if uint32(r2) == 0x0 {
-		goto L675
+		goto L669
 	}
 	r1 = 0x30
-L675: // parse.h:176
+L669: // responder.h:57
+	r2 = vm.Load[uint8](r5 + 25438)
+	if uint32(r2) == 0x0 {
+		goto L675
+	}
+	r3 = vm.Load[uint64](r10 - 88)
+	r2 = vm.Load[uint64](r3 + 56)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r3+56, r2)
+L675: // parse.h:182
 	r3 = r1
 	if r3 < 0x3440 {
 		goto L678
 	}
 	r3 = 0x3440
-L678: // parse.h:176
+L678: // parse.h:182
 	r2 = vm.Load[uint32](r5 + 25404)
 	r9 = r9 + r3
 	r4 = vm.Load[uint8](r9)
@@ -16177,23 +16216,23 @@ L678: // parse.h:176
 		goto L738
 	}
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-24, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1433
+		goto L1444
 	}
 	r1 = vm.Load[uint64](r0 + 192)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+192, r1)
-	goto L1433
-L738: // responder.h:56
+	goto L1444
+L738: // responder.h:59
 	r2 = uint64(uint32(r2) - uint32(r1))
 	r2 = uint64(uint32(r2) + 0xfffffffc)
-	r4 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r4 + 25471)
 	r3 = uint64(uint32(r3) >> 4)
 	r3 = uint64(uint32(r3) & 0x3)
@@ -16202,18 +16241,18 @@ L738: // responder.h:56
 		goto L756
 	}
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-24, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1433
+		goto L1444
 	}
 	goto L433
-L756: // parse.h:196
-	r5 = vm.Load[uint64](r10 - 24)
+L756: // parse.h:202
+	r5 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r5+25536, r2)
 	r2 = uint64(uint32(r2) - uint32(r3))
 	vm.Store[uint32](r5+25544, r2)
@@ -16237,7 +16276,7 @@ L756: // parse.h:196
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25508, r1)
 	goto L823
-L778: // parse.h:150
+L778: // parse.h:156
 	r1 = vm.Load[uint8](r4 + 25466)
 	if r1 == 0x0 {
 		goto L798
@@ -16246,7 +16285,7 @@ L778: // parse.h:150
 	r2 = r2 + r1
 	r1 = vm.Load[uint64](r2)
 	r1 = bits.ReverseBytes64(r1)
-	r4 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r4+25472, r1)
 	r1 = vm.Load[uint32](r2 + 8)
 	r3 = 0x8
@@ -16260,8 +16299,8 @@ L778: // parse.h:150
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r4+25488, r1)
 	goto L823
-L798: // parse.h:156
-	r1 = vm.Load[uint64](r10 - 24)
+L798: // parse.h:162
+	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25467)
 	if r1 == 0x0 {
 		goto L811
@@ -16269,7 +16308,7 @@ L798: // parse.h:156
 	r2 = r9
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2)
-	r4 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint8](r4+25561, r1)
 	if r2 == c.Context {
 		r1 = c.Data
@@ -16280,8 +16319,8 @@ L798: // parse.h:156
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25528, r1)
 	goto L823
-L811: // parse.h:159
-	r4 = vm.Load[uint64](r10 - 24)
+L811: // parse.h:165
+	r4 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r4 + 25463)
 	if r1 == 0x0 {
 		goto L823
@@ -16303,7 +16342,7 @@ L811: // parse.h:159
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25524, r1)
-L823: // parse.h:163
+L823: // parse.h:169
 	r2 = vm.Load[uint8](r4 + 25469)
 	r1 = vm.Load[uint8](r4 + 25470)
 	r1 = uint64(uint32(r1) | uint32(r2))
@@ -16322,7 +16361,7 @@ L823: // parse.h:163
 	}
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25512, r1)
-L835: // parse.h:165
+L835: // parse.h:171
 	r1 = vm.Load[uint8](r4 + 25462)
 	if r1 == 0x0 {
 		goto L843
@@ -16337,7 +16376,7 @@ L835: // parse.h:165
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r4+25516, r1)
-L843: // parse.h:167
+L843: // parse.h:173
 	r1 = vm.Load[uint8](r4 + 25464)
 	if r1 == 0x0 {
 		goto L849
@@ -16346,7 +16385,7 @@ L843: // parse.h:167
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2 + 3)
 	vm.Store[uint8](r4+25562, r1)
-L849: // parse.h:169
+L849: // parse.h:175
 	r1 = vm.Load[uint8](r4 + 25468)
 	if r1 == 0x0 {
 		goto L855
@@ -16357,11 +16396,11 @@ L849: // parse.h:169
 	vm.Store[uint64](r4+25480, r1)
 L855: // xdp.h:188
 	r1 = vm.Load[uint8](r4 + 25438)
-	r3 = vm.Load[uint64](r10 - 32)
+	r3 = vm.Load[uint64](r10 - 48)
 	if uint32(r1) == 0x0 {
 		goto L867
 	}
-	r1 = vm.Load[uint64](r10 - 64)
+	r1 = vm.Load[uint64](r10 - 80)
 	r1 = r1 << 48
 	vm.Store[uint64](r4+25424, r1)
 	r3 = r3 + 0x6350
@@ -16369,7 +16408,7 @@ L855: // xdp.h:188
 	r2 = 0x6
 	r4 = 0x6
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-	r4 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint64](r10 - 40)
 L867: // xdp.h:98
 	r1 = vm.Load[uint8](r4 + 25435)
 	r2 = 0x1
@@ -16378,12 +16417,12 @@ L867: // xdp.h:98
 	}
 	r2 = 0x0
 L871: // xdp.h:98
-	r3 = vm.Load[uint32](r10 - 48)
-	r5 = vm.Load[uint32](r10 - 96)
+	r3 = vm.Load[uint32](r10 - 64)
+	r5 = vm.Load[uint32](r10 - 112)
 	r5 = uint64(uint32(r5) + uint32(r3))
 	vm.Store[uint8](r4+25434, r2)
-	vm.Store[uint32](r10-96, r5)
-	r2 = vm.Load[uint64](r10 - 88)
+	vm.Store[uint32](r10-112, r5)
+	r2 = vm.Load[uint64](r10 - 104)
 	if uint32(r1) != 0x0 {
 		goto L880
 	}
@@ -16400,29 +16439,29 @@ L880: // xdp.h:101
 	if int32(r5) > 529 {
 		goto L998
 	}
-	r8 = vm.Load[uint64](r10 - 32)
+	r8 = vm.Load[uint64](r10 - 48)
 	r8 = r8 + 0x6370
 	r9 = 0x0
 	r1 = vm.Load[uint8](r8)
 	if uint32(r1) > 0x8 {
 		goto L959
 	}
-	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r10 - 40)
 	r7 = vm.Load[uint32](r1 + 25496)
 	r1 = uint64(uint32(r7))
 	r1 = uint64(uint32(r1) >> 14)
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-24, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L959
 	}
 	r7 = uint64(uint32(r7) & 0x3fff)
-	vm.Store[uint32](r10-8, r7)
+	vm.Store[uint32](r10-24, r7)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
@@ -16446,12 +16485,12 @@ L880: // xdp.h:101
 	if uint32(r2) != 0x8 {
 		goto L931
 	}
-	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_bundle_response_length(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	goto L927
 L918: // room.h:85
 	r1 = 0x10
-	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25508)
 	r0 = uint64(uint32(r2))
 	r0 = uint64(uint32(r0) + 0x3)
@@ -16479,7 +16518,7 @@ L931: // room.h:88
 	}
 L935: // room.h:88
 	r2 = vm.Load[uint32](r7 + 264)
-	r3 = vm.Load[uint64](r10 - 24)
+	r3 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint32](r3 + 25500)
 	r0 = uint64(uint32(r1))
 	if uint32(r3) == uint32(r2) {
@@ -16499,7 +16538,7 @@ L941: // room.h:88
 	}
 	r1 = 0x12
 L948: // room.h:91
-	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint8](r2 + 25436)
 	r2 = 0x1c
 	if uint32(r3) == 0x0 {
@@ -16517,11 +16556,11 @@ L953: // room.h:91
 L958: // room.h:91
 	r9 = uint64(uint32(r9) + uint32(r1))
 L959: // xdp.h:102
-	r1 = vm.Load[uint32](r10 - 96)
+	r1 = vm.Load[uint32](r10 - 112)
 	r3 = r9
 	r3 = uint64(uint32(r3) - uint32(r1))
-	r4 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint64](r10 - 88)
+	r4 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint64](r10 - 104)
 	r9 = r3
 	if int32(r3) < 1 {
 		goto L998
@@ -16568,287 +16607,307 @@ L973: // xdp.h:84
 L992: // xdp.h:88
 	r1 = uint64(uint32(r8))
 L993: // xdp.h:88
-	r4 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r4 + 25408)
 	r2 = uint64(uint32(r2) + uint32(r1))
 	vm.Store[uint32](r4+25408, r2)
-	r2 = vm.Load[uint64](r10 - 88)
-L998: // responder.h:62
+	r2 = vm.Load[uint64](r10 - 104)
+L998: // xdp.h:105
+	r1 = 0x0
+	vm.Store[uint32](r4+25296, r1)
+	vm.Store[uint32](r4+25304, r1)
 	r1 = vm.Load[uint64](r2 + 8)
 	vm.Store[uint64](r4+25360, r1)
-	r1 = 0x0
-	vm.Store[uint32](r4+25304, r1)
-	vm.Store[uint32](r4+25296, r1)
 	r1 = vm.Load[uint8](r4 + 25437)
 	if uint32(r1) == 0x0 {
-		goto L1026
+		goto L1039
 	}
+	r3 = vm.Load[uint64](r10 - 72)
+	r1 = vm.Load[uint32](r3 + 8)
+	r2 = vm.Load[uint32](r3 + 12)
+	r2 = r2 << 32
+	r2 = r2 | r1
+	vm.Store[uint64](r10-16, r2)
+	if r3 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r3)
+	}
+	if r3 == c.Context {
+		r2 = c.DataEnd
+	} else {
+		r2 = vm.Load[uint32](r3 + 4)
+	}
+	r2 = r2 << 32
+	r2 = r2 | r1
+	vm.Store[uint64](r10-24, r2)
+	r2 = r10
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[15].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 56)
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
 	if r9 == 0x0 {
-		goto L1014
+		goto L1026
 	}
-	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint32](r1 + 25496)
 	if uint32(r1) == 0xffffff {
-		goto L1081
+		goto L1094
 	}
-L1014: // deliver.h:247
+L1026: // deliver.h:249
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-4, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xfffffffffffffffc
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1029
+		goto L1042
 	}
-	r1 = vm.Load[uint64](r0 + 200)
+	r0 = r0 + 0xc8
+L1035: // deliver.h:250
+	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+200, r1)
-	goto L1029
-L1026: // deliver.h:248
-	r1 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint64](r0, r1)
+	goto L1042
+L1039: // deliver.h:250
+	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r1 + 25496)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-L1029: // responder.h:67
-	r2 = vm.Load[uint64](r10 - 24)
+L1042: // responder.h:80
+	r2 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r2 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1112
+		goto L1123
 	}
-	r1 = vm.Load[uint64](r10 - 72)
+	r1 = vm.Load[uint64](r10 - 88)
 	r1 = vm.Load[uint64](r1 + 80)
-	vm.Store[uint64](r10-8, r1)
+	vm.Store[uint64](r10-24, r1)
 	r0 = vm.Load[uint8](r2 + 25456)
 	r3 = vm.Load[uint8](r2 + 25558)
 	r4 = vm.Load[uint32](r2 + 25420)
 	if uint32(r4) != 0x0 {
-		goto L1051
+		goto L1064
 	}
-	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r2 + 25458)
 	if uint32(r4) == 0x0 {
-		goto L1051
+		goto L1064
 	}
-	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r2 + 25560)
 	if uint32(r4) != 0x0 {
-		goto L1108
+		goto L1119
 	}
-	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint64](r2 + 25320)
 	r5 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r5)
 	if r4 == r5 {
-		goto L1054
+		goto L1067
 	}
-	goto L1111
-L1051: // stream.h:34
-	r2 = vm.Load[uint64](r10 - 24)
+	goto L1122
+L1064: // stream.h:34
+	r2 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r4)
-L1054: // stream.h:34
-	r2 = vm.Load[uint64](r10 - 24)
+L1067: // stream.h:34
+	r2 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint8](r2 + 25613)
 	if uint32(r4) != 0x0 {
-		goto L1111
+		goto L1122
 	}
 	if uint32(r3) < 0x20 {
-		goto L1060
+		goto L1073
 	}
 	r3 = uint64(uint32(r3) & 0xe0)
 	if uint32(r3) != 0xa0 {
-		goto L1111
+		goto L1122
 	}
-L1060: // stream.h:36
+L1073: // stream.h:36
 	if uint32(r0) == 0x2 {
-		goto L1065
+		goto L1078
 	}
 	if uint32(r0) != 0x1 {
-		goto L1111
+		goto L1122
 	}
-	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25544)
 	if uint32(r2) < 0x400 {
-		goto L1111
+		goto L1122
 	}
-L1065: // stream.h:38
-	r2 = vm.Load[uint64](r10 - 24)
+L1078: // stream.h:38
+	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25404)
 	r3 = r1
 	r3 = r3 + r2
-	r2 = vm.Load[uint64](r10 - 72)
+	r2 = vm.Load[uint64](r10 - 88)
 	vm.Store[uint64](r2+80, r3)
 	r3 = r3 ^ r1
 	if r3 < 0x40000 {
-		goto L1111
+		goto L1122
 	}
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[17].Handle() // xr_streams
 	r3 = 0x8
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L1111
-L1081: // deliver.h:249
-	r1 = vm.Load[uint64](r10 - 24)
+	goto L1122
+L1094: // deliver.h:251
+	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25463)
 	if uint32(r1) == 0x0 {
-		goto L1096
+		goto L1109
 	}
 	r7 = 0x0
 	r8 = r9
 	r8 = r8 + 0x4
-L1087: // deliver.h:251
+L1100: // deliver.h:253
 	if r9 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r9)
 	}
 	if r7 >= r1 {
-		goto L1029
+		goto L1042
 	}
 	if r8 == c.Context {
 		r2 = c.Data
 	} else {
 		r2 = vm.Load[uint32](r8)
 	}
-	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r8 = r8 + 0x4
 	r7 = r7 + 0x1
 	if r7 == 0x40 {
-		goto L1029
+		goto L1042
 	}
-	goto L1087
-L1096: // deliver.h:251
+	goto L1100
+L1109: // deliver.h:253
 	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
+	vm.Store[uint32](r10-4, r1)
 	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
+	r2 = r2 + 0xfffffffffffffffc
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1029
+		goto L1042
 	}
-	r1 = vm.Load[uint64](r0 + 216)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+216, r1)
-	goto L1029
-L1108: // deliver.h:250
-	r2 = vm.Load[uint64](r10 - 24)
+	r0 = r0 + 0xd8
+	goto L1035
+L1119: // deliver.h:252
+	r2 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r1)
-L1111: // stream.h:33
-	r2 = vm.Load[uint64](r10 - 24)
-L1112: // xdp.h:195
+L1122: // stream.h:33
+	r2 = vm.Load[uint64](r10 - 40)
+L1123: // xdp.h:195
 	r1 = vm.Load[uint16](r2 + 25432)
 	if uint32(r1) == 0x0 {
-		goto L1121
+		goto L1132
 	}
 	r1 = r6
-	r3 = vm.Load[uint32](r10 - 48)
+	r3 = vm.Load[uint32](r10 - 64)
 	r0 = bpf_send_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r8 = 0x2
 	if uint32(r0) == 0x0 {
-		goto L1433
+		goto L1444
 	}
 	r8 = 0x1
-	goto L1433
-L1121: // xdp.h:196
+	goto L1444
+L1132: // xdp.h:196
 	r8 = 0x1
 	r2 = vm.Load[uint32](r2 + 25296)
 	r1 = r2
 	if uint32(r2) == 0x0 {
-		goto L1433
+		goto L1444
 	}
-	vm.Store[uint64](r10-40, r1)
+	vm.Store[uint64](r10-56, r1)
 	if r1 < 0x200 {
-		goto L1129
+		goto L1140
 	}
 	r1 = 0x200
-	vm.Store[uint64](r10-40, r1)
-L1129: // reply.h:144
+	vm.Store[uint64](r10-56, r1)
+L1140: // reply.h:144
+	r1 = vm.Load[uint64](r10 - 56)
+	vm.Store[uint64](r10-56, r1)
 	r1 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r10-40, r1)
-	r1 = vm.Load[uint64](r10 - 24)
 	r2 = vm.Load[uint8](r1 + 25436)
 	r1 = 0x14
 	if uint32(r2) == 0x0 {
-		goto L1136
+		goto L1147
 	}
 	r1 = 0x28
-L1136: // icrc.h:110
+L1147: // icrc.h:110
 	r3 = 0xff00
 	if uint32(r2) == 0x0 {
-		goto L1140
+		goto L1151
 	}
 	r3 = 0xff000000ffffff0f
-L1140: // icrc.h:113
-	r4 = vm.Load[uint64](r10 - 24)
+L1151: // icrc.h:113
+	r4 = vm.Load[uint64](r10 - 40)
 	r5 = vm.Load[uint8](r4 + 25290)
 	r4 = 0xffff00ff
 	if uint32(r2) == 0x0 {
-		goto L1145
+		goto L1156
 	}
 	r4 = 0x0
-L1145: // icrc.h:114
+L1156: // icrc.h:114
 	r2 = 0xfffffff2
-	vm.Store[uint32](r10-56, r2)
+	vm.Store[uint32](r10-72, r2)
 	if uint32(r5) == 0x0 {
-		goto L1150
+		goto L1161
 	}
 	r2 = 0xffffffee
-	vm.Store[uint32](r10-56, r2)
-L1150: // reply.h:55
+	vm.Store[uint32](r10-72, r2)
+L1161: // reply.h:55
 	r2 = 0xe
-	vm.Store[uint64](r10-64, r2)
+	vm.Store[uint64](r10-80, r2)
 	if uint32(r5) == 0x0 {
-		goto L1155
+		goto L1166
 	}
 	r2 = 0x12
-	vm.Store[uint64](r10-64, r2)
-L1155: // reply.h:55
-	r2 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint64](r10-80, r2)
+L1166: // reply.h:55
+	r2 = vm.Load[uint64](r10 - 40)
 	r5 = vm.Load[uint64](r2 + 24712)
-	vm.Store[uint64](r10-88, r5)
+	vm.Store[uint64](r10-104, r5)
 	r3 = r3 | r5
-	r5 = vm.Load[uint64](r10 - 32)
+	r5 = vm.Load[uint64](r10 - 48)
 	r5 = r5 + 0x6088
-	vm.Store[uint64](r10-48, r5)
+	vm.Store[uint64](r10-64, r5)
 	r5 = r5 + r1
 	r0 = vm.Load[uint64](r5 + 6)
 	vm.Store[uint64](r2+24712, r3)
 	r1 = vm.Load[uint32](r2 + 24720)
-	vm.Store[uint32](r10-128, r1)
+	vm.Store[uint32](r10-144, r1)
 	r1 = uint64(uint32(r1) | uint32(r4))
 	vm.Store[uint32](r2+24720, r1)
 	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-120, r0)
+	vm.Store[uint64](r10-136, r0)
 	r3 = r0
 	r3 = r3 | r1
-	vm.Store[uint64](r10-112, r5)
+	vm.Store[uint64](r10-128, r5)
 	vm.Store[uint64](r5+6, r3)
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = uint64(uint32(r1) + 0xfffffffc)
 	r5 = r1
 	if r5 < 0x1fc {
-		goto L1181
+		goto L1192
 	}
 	r5 = 0x1fc
-L1181: // icrc.h:24
+L1192: // icrc.h:24
 	r5 = r5 >> 3
 	r3 = 0xdebb20e3
-	r0 = vm.Load[uint64](r10 - 48)
+	r0 = vm.Load[uint64](r10 - 64)
 	if int64(r5) < 1 {
-		goto L1259
+		goto L1270
 	}
 	r4 = 0xdebb20e3
-	r0 = vm.Load[uint64](r10 - 48)
-L1187: // icrc.h:26
+	r0 = vm.Load[uint64](r10 - 64)
+L1198: // icrc.h:26
 	if r0 == c.Context {
 		r7 = c.DataEnd
 	} else {
@@ -16925,13 +16984,13 @@ L1187: // icrc.h:26
 	r0 = r0 + 0x8
 	r4 = uint64(uint32(r3))
 	if int64(r5) > 0 {
-		goto L1187
+		goto L1198
 	}
-L1259: // icrc.h:27
+L1270: // icrc.h:27
 	r4 = uint64(uint32(r1))
 	r4 = uint64(uint32(r4) & 0x4)
 	if uint32(r4) == 0x0 {
-		goto L1296
+		goto L1307
 	}
 	if r0 == c.Context {
 		r4 = c.Data
@@ -16971,21 +17030,21 @@ L1259: // icrc.h:27
 		r2 = vm.Load[uint32](r5)
 	}
 	r3 = uint64(uint32(r3) ^ uint32(r2))
-L1296: // icrc.h:15
-	r2 = vm.Load[uint64](r10 - 24)
-	r4 = vm.Load[uint32](r10 - 128)
+L1307: // icrc.h:15
+	r2 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint32](r10 - 144)
 	vm.Store[uint32](r2+24720, r4)
-	r4 = vm.Load[uint64](r10 - 88)
+	r4 = vm.Load[uint64](r10 - 104)
 	vm.Store[uint64](r2+24712, r4)
-	r2 = vm.Load[uint64](r10 - 112)
-	r4 = vm.Load[uint64](r10 - 120)
+	r2 = vm.Load[uint64](r10 - 128)
+	r4 = vm.Load[uint64](r10 - 136)
 	vm.Store[uint64](r2+6, r4)
 	if r1 < 0x1fc {
-		goto L1306
+		goto L1317
 	}
 	r1 = 0x1fc
-L1306: // icrc.h:152
-	r2 = vm.Load[uint64](r10 - 48)
+L1317: // icrc.h:157
+	r2 = vm.Load[uint64](r10 - 64)
 	r2 = r2 + r1
 	r3 = uint64(uint32(r3) ^ 0xffffffff)
 	vm.Store[uint32](r2, r3)
@@ -17000,40 +17059,40 @@ L1306: // icrc.h:152
 		r2 = vm.Load[uint32](r6)
 	}
 	r1 = r1 - r2
-	r9 = vm.Load[uint64](r10 - 40)
-	r7 = vm.Load[uint32](r10 - 96)
-	r4 = vm.Load[uint64](r10 - 104)
+	r9 = vm.Load[uint64](r10 - 56)
+	r7 = vm.Load[uint32](r10 - 112)
+	r4 = vm.Load[uint64](r10 - 120)
 	if int64(r9) < 1 {
-		goto L1433
+		goto L1444
 	}
-	r3 = vm.Load[uint64](r10 - 40)
-	r5 = vm.Load[uint32](r10 - 56)
+	r3 = vm.Load[uint64](r10 - 56)
+	r5 = vm.Load[uint32](r10 - 72)
 	r5 = uint64(uint32(r5) - uint32(r3))
 	r5 = uint64(uint32(r5) + uint32(r1))
 	r2 = uint64(uint32(r5))
 	if int32(r5) < 1 {
-		goto L1327
+		goto L1338
 	}
 	r1 = r6
 	r0 = c.XdpAdjustHead(r1, r2)
-	r4 = vm.Load[uint64](r10 - 104)
+	r4 = vm.Load[uint64](r10 - 120)
 	if r0 != 0x0 {
-		goto L1433
+		goto L1444
 	}
-L1327: // xdp.h:151
+L1338: // xdp.h:151
 	if uint32(r7) <= uint32(r4) {
-		goto L1335
+		goto L1346
 	}
-	r1 = vm.Load[uint64](r10 - 64)
+	r1 = vm.Load[uint64](r10 - 80)
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) + uint32(r9))
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L1433
+		goto L1444
 	}
-L1335: // xdp.h:112
+L1346: // xdp.h:112
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
@@ -17047,9 +17106,9 @@ L1335: // xdp.h:112
 	r3 = r1
 	r3 = r3 + 0x12
 	if r3 > r2 {
-		goto L1390
+		goto L1401
 	}
-	r4 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint16](r4 + 25288)
 	vm.Store[uint16](r1+16, r3)
 	r3 = vm.Load[uint16](r4 + 25286)
@@ -17070,45 +17129,45 @@ L1335: // xdp.h:112
 	vm.Store[uint16](r1, r3)
 	r3 = r9
 	if r3 < 0x200 {
-		goto L1362
+		goto L1373
 	}
 	r3 = 0x200
-L1362: // copy.h:20
-	r4 = vm.Load[uint64](r10 - 64)
+L1373: // copy.h:20
+	r4 = vm.Load[uint64](r10 - 80)
 	r1 = r1 + r4
 	r4 = 0x0
 	if int64(r3) < 8 {
-		goto L1378
+		goto L1389
 	}
-L1366: // copy.h:20
+L1377: // copy.h:20
 	r5 = r1
 	r5 = r5 + r4
 	r0 = r5
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L1390
+		goto L1401
 	}
-	r0 = vm.Load[uint64](r10 - 48)
+	r0 = vm.Load[uint64](r10 - 64)
 	r0 = r0 + r4
 	r0 = vm.Load[uint64](r0)
 	vm.Store[uint64](r5, r0)
 	r3 = r3 + 0xfffffffffffffff8
 	r4 = r4 + 0x8
 	if int64(r3) > 7 {
-		goto L1366
+		goto L1377
 	}
-L1378: // copy.h:20
-	r5 = vm.Load[uint64](r10 - 72)
+L1389: // copy.h:20
+	r5 = vm.Load[uint64](r10 - 88)
 	if int64(r3) < 4 {
-		goto L1404
+		goto L1415
 	}
 	r1 = r1 + r4
 	r3 = r1
 	r3 = r3 + 0x4
 	if r3 > r2 {
-		goto L1390
+		goto L1401
 	}
-	r2 = vm.Load[uint64](r10 - 48)
+	r2 = vm.Load[uint64](r10 - 64)
 	r2 = r2 + r4
 	if r2 == c.Context {
 		r2 = c.Data
@@ -17116,74 +17175,74 @@ L1378: // copy.h:20
 		r2 = vm.Load[uint32](r2)
 	}
 	vm.Store[uint32](r1, r2)
-	r5 = vm.Load[uint64](r10 - 72)
-	goto L1404
-L1390: // copy.h:30
-	r3 = vm.Load[uint64](r10 - 32)
+	r5 = vm.Load[uint64](r10 - 88)
+	goto L1415
+L1401: // copy.h:30
+	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x62b8
 	r1 = r6
 	r2 = 0x0
-	r4 = vm.Load[uint64](r10 - 64)
+	r4 = vm.Load[uint64](r10 - 80)
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1433
+		goto L1444
 	}
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 64)
-	r3 = vm.Load[uint64](r10 - 48)
+	r2 = vm.Load[uint64](r10 - 80)
+	r3 = vm.Load[uint64](r10 - 64)
 	r4 = uint64(uint32(r9))
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
-	r5 = vm.Load[uint64](r10 - 72)
+	r5 = vm.Load[uint64](r10 - 88)
 	if r0 != 0x0 {
-		goto L1433
+		goto L1444
 	}
-L1404: // reply.h:152
+L1415: // reply.h:152
 	r1 = vm.Load[uint64](r5 + 40)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r5+40, r1)
 	r1 = vm.Load[uint64](r5 + 16)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r5+16, r1)
-	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint8](r1 + 25290)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L1415
+		goto L1426
 	}
 	r1 = 0x12
-L1415: // reply.h:154
-	r2 = vm.Load[uint64](r10 - 24)
+L1426: // reply.h:154
+	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25296)
 	r1 = uint64(uint32(r1) + uint32(r2))
-	r3 = vm.Load[uint64](r10 - 72)
+	r3 = vm.Load[uint64](r10 - 88)
 	r2 = vm.Load[uint64](r3 + 24)
 	r2 = r2 + r1
 	vm.Store[uint64](r3+24, r2)
 	r8 = 0x3
-	r1 = vm.Load[uint64](r10 - 80)
+	r1 = vm.Load[uint64](r10 - 96)
 	if r1 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r1)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1433
+		goto L1444
 	}
-	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1433
+		goto L1444
 	}
-L1429: // xdp.h:200
+L1440: // xdp.h:200
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint64](r10 - 40)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1433: // xdp.h:200
+L1444: // xdp.h:200
 	r1 = 0x0
-	r2 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2, r1)
-L1436: // xdp.h:227
+L1447: // xdp.h:227
 	r0 = uint64(uint32(r8))
 	return
 }

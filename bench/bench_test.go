@@ -62,7 +62,7 @@ func TestBusyCoresLeavesOutStartAndEnd(t *testing.T) {
 }
 
 func TestACaseThatMissesTheLinkFails(t *testing.T) {
-	l, err := newLab(options{})
+	l, err := newLab(options{}, 0)
 	if err != nil {
 		t.Fatal(err)
 	}

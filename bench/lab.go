@@ -23,13 +23,22 @@ import (
 type network int
 
 const (
-	// attached is the lab's veth pair with xroce on both ends, and bare is that
-	// pair with no XDP program.
+	// attached is the lab's veth pair with native XDP on both ends, byDefault that pair
+	// with xroce in its default mode, and bare that pair with nothing attached.
 	attached network = iota
+	byDefault
+	// oneDevice is byDefault with both ends of a trial on the server's host.
+	oneDevice
 	bare
 	// softRoCE is the guest's other pair, with an rxe device on each end.
 	softRoCE
 )
+
+// modes has what each network of the lab is attached in.
+var modes = map[network]string{attached: "native", byDefault: "auto", oneDevice: "auto"}
+
+// labels tells the names of trials apart.
+var labels = map[network]string{byDefault: ", default mode", oneDevice: ", one device", bare: ", nothing attached"}
 
 // A lab is the network of one section. Clients run on A, and servers on B.
 type lab struct {
@@ -38,17 +47,18 @@ type lab struct {
 	duration time.Duration
 	// slowdown is about how many times slower than hardware the machine is.
 	slowdown int
-	attached bool
+	// mode is empty while nothing is attached.
+	mode string
 	// links reaches A's interfaces.
 	links *netlink.Handle
 }
 
-func newLab(o options) (_ *lab, err error) {
+func newLab(o options, mtu int) (_ *lab, err error) {
 	l := &lab{xroce: o.xroce, duration: o.duration, slowdown: 1}
 	if o.guestResults != "" {
 		l.slowdown = guestSlowdown
 	}
-	if l.Pair, err = testenv.NewPair(testenv.Options{}); err != nil {
+	if l.Pair, err = testenv.NewPair(testenv.Options{MTU: mtu}); err != nil {
 		return nil, err
 	}
 	err = l.A.Do(func() (err error) {
@@ -71,20 +81,25 @@ func (l *lab) withStepTimeout(ctx context.Context) (context.Context, context.Can
 	return context.WithTimeout(ctx, 20*time.Second+time.Duration(l.slowdown)*time.Second+10*l.duration)
 }
 
-func (l *lab) setAttached(ctx context.Context, want bool) error {
-	if l.attached == want {
+func (l *lab) setMode(ctx context.Context, mode string) error {
+	if l.mode == mode {
 		return nil
 	}
-	args := []string{"detach"}
-	if want {
-		args = []string{"attach", "--mode", "native"}
+	var steps []string
+	if l.mode != "" {
+		steps = append(steps, "detach")
 	}
-	for _, host := range l.Hosts {
-		if _, err := output(host.Command(ctx, l.xroce, append(args, host.Interface)...)); err != nil {
-			return err
+	if mode != "" {
+		steps = append(steps, "attach --mode "+mode)
+	}
+	for _, step := range steps {
+		for _, host := range l.Hosts {
+			if _, err := output(host.Command(ctx, l.xroce, words("%s %s", step, host.Interface)...)); err != nil {
+				return err
+			}
 		}
 	}
-	l.attached = want
+	l.mode = mode
 	return nil
 }
 
@@ -104,7 +119,7 @@ func (l *lab) link(n network) (*netlink.LinkAttrs, error) {
 // measure runs a trial once, and requires that its payload crossed the link.
 func (l *lab) measure(ctx context.Context, t trial) (sample report.Sample, err error) {
 	if t.network != softRoCE {
-		if err := l.setAttached(ctx, t.network == attached); err != nil {
+		if err := l.setMode(ctx, modes[t.network]); err != nil {
 			return sample, err
 		}
 	}
@@ -117,7 +132,7 @@ func (l *lab) measure(ctx context.Context, t trial) (sample report.Sample, err e
 	}
 	ctx, cancel := l.withStepTimeout(ctx)
 	defer cancel()
-	if t.unmetered {
+	if t.unmetered || t.network == oneDevice {
 		return t.run(ctx, l)
 	}
 	if sample, err = l.meter(ctx, t); err != nil {

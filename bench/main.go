@@ -33,6 +33,8 @@ type options struct {
 }
 
 var sections = []section{
+	{name: "stock", rows: stockRows, mtu: 1500},
+	{name: "jumbo", rows: jumboRows},
 	{name: "peers", rows: peersRows},
 	{name: "run", rows: runRows},
 	{name: guestSection, rows: guestRows},

@@ -81,7 +81,7 @@ func withPercentiles(s report.Sample, median, p99 float64) report.Sample {
 // stockPerftest is one of the ib_ tools, under xroce run or on Soft-RoCE.
 func stockPerftest(n network, test string, size int, flags ...string) trial {
 	args := append([]string{"ib_" + test}, perftestFlags(size, test, flags)...)
-	t := trial{name: "xroce run " + strings.Join(args, " "), network: n}
+	t := trial{name: "xroce run " + strings.Join(args, " ") + labels[n], network: n}
 	if n == softRoCE {
 		t.name = "Soft-RoCE " + strings.Join(args, " ")
 	}

@@ -45,8 +45,12 @@ func (l *lab) converse(ctx context.Context, x exchange) (client, server string, 
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	onA, onB := l.A.Command, l.B.Command
-	if x.network == softRoCE {
+	switch x.network {
+	case softRoCE:
 		onA, onB = exec.CommandContext, exec.CommandContext
+	case oneDevice:
+		onA = onB
+	default:
 	}
 	var stdout, stderr bytes.Buffer
 	cmd := onB(ctx, x.server[0], x.server[1:]...)

@@ -129,7 +129,7 @@ func cpuTime(pids []int) (total time.Duration, err error) {
 
 func attachTime(ctx context.Context, l *lab) (report.Sample, error) {
 	start := time.Now()
-	err := l.setAttached(ctx, true)
+	err := l.setMode(ctx, modes[attached])
 	return figure(report.Elapsed, micros(time.Since(start))/float64(len(l.Hosts))), err
 }
 

@@ -56,6 +56,8 @@ type section struct {
 	rows func() []row
 	// A survey has many cases, and runs each once.
 	survey bool
+	// mtu is the link's, or 0 for jumbo frames.
+	mtu int
 }
 
 func (s section) run(ctx context.Context, o options, rows []row) (results report.Section, err error) {
@@ -68,7 +70,7 @@ func (s section) run(ctx context.Context, o options, rows []row) (results report
 	if s.name == guestSection {
 		o.duration *= guestStretch
 	}
-	l, err := newLab(o)
+	l, err := newLab(o, s.mtu)
 	if err != nil {
 		return results, err
 	}

@@ -22,8 +22,18 @@ func pinned(port uint64, server, client []string) exchange {
 // ucx is a test of ucx_perftest over TCP. A setting is a flag, or NAME=VALUE for
 // the environment.
 func ucx(test string, size int, settings ...string) trial {
+	return ucxOn(bare, test, size, settings...)
+}
+
+// ucxOn is ucx that uses shared memory if the network is oneDevice.
+func ucxOn(n network, test string, size int, settings ...string) trial {
 	const port = 13337
-	t := trial{name: strings.Join(append(words("UCX %s -s %d", test, size), settings...), " "), network: bare}
+	t := trial{name: strings.Join(append(words("UCX %s -s %d", test, size), settings...), " "), network: n}
+	transports := "tcp"
+	if n == oneDevice {
+		t.name += ", shared memory"
+		transports = "sm"
+	}
 	var environment, flags []string
 	for _, s := range words("%s", strings.Join(settings, " ")) {
 		if strings.Contains(s, "=") {
@@ -33,9 +43,11 @@ func ucx(test string, size int, settings ...string) trial {
 		}
 	}
 	return counted(t, size, func(ctx context.Context, l *lab, count uint64) (report.Sample, error) {
-		server := slices.Concat(words("env UCX_TLS=tcp UCX_NET_DEVICES=%s", l.A.Interface), environment, words("ucx_perftest -p %d", port))
+		server := slices.Concat(words("env UCX_TLS=%s UCX_NET_DEVICES=%s", transports, l.A.Interface), environment, words("ucx_perftest -p %d", port))
 		client := slices.Concat(server, words("%s -f -v -t %s -s %d -n %d -w %d", l.B.IPv4, test, size, count/legs(test), count/40+1), flags)
-		text, _, err := l.converse(ctx, pinned(port, server, client))
+		x := pinned(port, server, client)
+		x.network = n
+		text, _, err := l.converse(ctx, x)
 		if err != nil {
 			return report.Sample{}, err
 		}
@@ -82,8 +94,8 @@ func fiPingpong(provider string, size int) trial {
 func iperf(n network, flags string) trial {
 	const port, size = 5201, 1 << 20
 	t := trial{name: strings.TrimSpace("iperf3 -l 1M " + flags), network: n}
-	if n == attached {
-		t.name += ", xroce attached"
+	if n != bare {
+		t.name += ", xroce attached" + labels[n]
 	}
 	return counted(t, size, func(ctx context.Context, l *lab, count uint64) (report.Sample, error) {
 		text, _, err := l.converse(ctx, exchange{

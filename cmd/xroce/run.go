@@ -60,6 +60,9 @@ func runProgram(c *cli.Context) error {
 	if err := prepareEnvironment(); err != nil {
 		return err
 	}
+	if err := outOfReach(program); err != nil {
+		fmt.Fprintln(c.App.ErrWriter, "xroce:", err)
+	}
 	return cli.Exit(fmt.Errorf("run %s: %w", program, syscall.Exec(program, args, os.Environ())), statusCannotRun)
 }
 

@@ -38,6 +38,14 @@ func (l lab) exchangeInDistribution(t *testing.T, exchanges ...exchange) {
 
 // testDistribution runs what every distribution has.
 func testDistribution(t *testing.T, l lab, tree, ucxFlags string) {
+	t.Run("symbols", func(t *testing.T) {
+		var listing string
+		for _, name := range []string{"libibverbs.so.1", "librdmacm.so.1"} {
+			paths, _ := filepath.Glob(filepath.Join(tree, "usr/lib/*", name)) // the pattern is valid
+			listing += exportsOf(t, append(paths, filepath.Join(tree, "lib", name))[0])
+		}
+		requireImports(t, listing)
+	})
 	t.Run("ibv_devinfo", func(t *testing.T) {
 		l.client.requireDeviceInfo(t, l.client.run(t, inDistribution+"ibv_devinfo -v"))
 	})

@@ -53,12 +53,16 @@ func requireImports(t *testing.T, listing string) {
 	}
 }
 
+func exportsOf(t *testing.T, library string) string {
+	return output(t, "nm", "--dynamic", "--defined-only", "--format=just-symbols", library)
+}
+
 func TestSymbols(t *testing.T) {
 	t.Run("installed", func(t *testing.T) {
 		var listing string
 		for _, name := range []string{"libibverbs.so", "librdmacm.so"} {
 			path := strings.TrimSpace(output(t, "cc", "-print-file-name="+name))
-			listing += output(t, "nm", "--dynamic", "--defined-only", "--format=just-symbols", path)
+			listing += exportsOf(t, path)
 		}
 		requireImports(t, listing)
 	})

@@ -30,6 +30,8 @@ const (
 	EventMulticastJoin   EventType = 12
 	EventMulticastError  EventType = 13
 	EventTimeWaitExit    EventType = 15
+	// EventUser comes from ID.Raise.
+	EventUser EventType = 18
 )
 
 var eventNames = map[EventType]string{
@@ -47,6 +49,7 @@ var eventNames = map[EventType]string{
 	EventMulticastJoin:   "multicast joined",
 	EventMulticastError:  "multicast error",
 	EventTimeWaitExit:    "time-wait over",
+	EventUser:            "the program's own",
 }
 
 func (t EventType) String() string { return eventNames[t] }
@@ -64,9 +67,20 @@ type Event struct {
 	Params Params
 	// Path leads, with Params.QPN and Params.QKey, to a UD peer or a multicast group.
 	Path verbs.Path
+	// Note is set in an EventUser.
+	Note Note
 
 	news cmcore.Event
 }
+
+// A Note is what a program tells its own event loop. The fields are its to define.
+type Note struct {
+	Kind, Status int
+	Argument     uint64
+}
+
+// Raise puts an EventUser behind the ID's other events.
+func (id *ID) Raise(note Note) { id.raise(&Event{Type: EventUser, Note: note}) }
 
 // Status returns librdmacm's status: 0, a reject reason, a SIDR status or a negative errno.
 func (e *Event) Status() int {

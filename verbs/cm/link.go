@@ -118,13 +118,6 @@ func (l *link) enrol(handle cmcore.Handle, id *ID) {
 // listensEverywhere needs id.mu.
 func (id *ID) listensEverywhere() bool { return id.state == listening && !specific(id.local.Addr()) }
 
-// awaitsDevices reports whether Watch gives the ID those that come. It needs id.mu.
-func (id *ID) awaitsDevices() bool {
-	id.host.mu.Lock()
-	defer id.host.mu.Unlock()
-	return id.host.holders[id.handle] == id && id.listensEverywhere()
-}
-
 // leaveHolders does so, and returns true, unless the ID listens on every device.
 func (id *ID) leaveHolders() bool {
 	id.mu.Lock()

@@ -128,12 +128,14 @@ func (l *link) resume(session *client.Session) {
 	l.session.Store(session)
 }
 
-// remove tells each ID whose last device this was, unless it waits for the next.
+// remove tells each ID whose last device this was, unless it is bound to none and
+// Watch may bring another.
 func (l *link) remove() {
 	l.host.retire(l.name)
+	watches := l.host.watches()
 	for _, id := range l.orphans() {
 		id.mu.Lock()
-		if !id.awaitsDevices() {
+		if id.device != nil || !watches {
 			id.raise(&Event{Type: EventDeviceRemoval, Err: l.lostError()})
 		}
 		id.mu.Unlock()

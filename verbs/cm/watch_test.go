@@ -36,7 +36,7 @@ func TestWatchKeepsAnIDWithALaterDevice(t *testing.T) {
 	b.Watch()
 	xrocetest.IP(t, b.net.Namespace, "link add xr2 type veth peer name xr3", "address add 198.51.100.1/24 dev xr2",
 		"link set xr2 up", "link set xr3 up")
-	later := xrocetest.Attach(t, b.net, agent.Config{Interface: "xr2"})
+	xrocetest.Attach(t, b.net, agent.Config{Interface: "xr2"})
 	bind := func(channel *cm.Channel, address string) error {
 		return must(b.NewID(channel, cm.TCP, verbs.RC))(t).Bind(netip.MustParseAddrPort(address))
 	}
@@ -50,6 +50,4 @@ func TestWatchKeepsAnIDWithALaterDevice(t *testing.T) {
 	if readable(both, 100) {
 		t.Fatal("an ID was told of a removal while it had another device")
 	}
-	check(t, later.Close())
-	expect(t, both, cm.EventDeviceRemoval)
 }

@@ -99,6 +99,13 @@ struct cm_id {
 	struct ibv_qp_init_attr qp_attr;
 };
 
+/* Events that older headers lack. */
+enum {
+	CM_EVENT_ADDRINFO_RESOLVED = 16,
+	CM_EVENT_ADDRINFO_ERROR,
+	CM_EVENT_USER,
+};
+
 struct cm_event {
 	struct rdma_cm_event public;
 	uint8_t private_data[UINT8_MAX];

@@ -4,9 +4,12 @@ package main
 import "C"
 
 import (
+	"errors"
 	"net/netip"
 	"sync"
 	"unsafe"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/verbs"
 	"github.com/xroce/xroce/verbs/cm"
@@ -45,11 +48,10 @@ func coreNextCMEvent(public *C.struct_rdma_event_channel, storage *C.struct_cm_e
 	channel.reading.Lock()
 	defer channel.reading.Unlock()
 	event, ok := channel.Next()
-	// An ID that is bound to no one device outlasts them all, and takes up the next.
-	if !ok || event.Type == cm.EventDeviceRemoval && event.ID.Interface() == "" {
+	if !ok {
 		return C.EAGAIN
 	}
-	code(event.Err) // for the words that a status cannot carry
+	explain(event)
 	out := &storage.public
 	out.event, out.status = uint32(event.Type), C.int(event.Status())
 	if event.Listener == nil {
@@ -63,6 +65,10 @@ func coreNextCMEvent(public *C.struct_rdma_event_channel, storage *C.struct_cm_e
 		return C.EAGAIN
 	}
 	switch event.Type {
+	case cm.EventUser:
+		out.event, out.status = uint32(event.Note.Kind), C.int(event.Note.Status)
+		*as[uint64](&out.param) = event.Note.Argument
+		return 0
 	case cm.EventAddrResolved, cm.EventRouteResolved, cm.EventConnectRequest:
 		if errno := refresh(out.id); errno != 0 {
 			out.status = -errno
@@ -75,6 +81,21 @@ func coreNextCMEvent(public *C.struct_rdma_event_channel, storage *C.struct_cm_e
 	default:
 	}
 	translateParams(storage, event)
+	return 0
+}
+
+// explain prints the words that a status cannot carry, unasked if the peer is out of reach.
+func explain(event *cm.Event) {
+	if event.Type == cm.EventAddrError || errors.Is(event.Err, unix.ETIMEDOUT) {
+		loudCode(event.Err)
+	} else {
+		code(event.Err)
+	}
+}
+
+//export coreRaiseEvent
+func coreRaiseEvent(public *C.struct_rdma_cm_id, kind, status C.int, argument C.uint64_t) C.int {
+	behind[cmID](public).Raise(cm.Note{Kind: int(kind), Status: int(status), Argument: uint64(argument)})
 	return 0
 }
 

@@ -98,10 +98,15 @@ func queueCode(err error, depth, buffers, inline int) C.int {
 
 // loudCode is code for failures that end most programs with no useful word.
 func loudCode(err error) C.int {
+	warnUnlessVerbose(err)
+	return code(err)
+}
+
+// warnUnlessVerbose goes before code, which otherwise reports the error.
+func warnUnlessVerbose(err error) {
 	if err != nil && !verbose {
 		warn(err)
 	}
-	return code(err)
 }
 
 var warned sync.Map

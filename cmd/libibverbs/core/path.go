@@ -19,9 +19,7 @@ var errNoGID = invalid("RoCE needs a GID for the peer; give the program a GID in
 // pathOf translates an address vector.
 func (c *context) pathOf(attr *C.struct_ibv_ah_attr) (verbs.Path, error) {
 	if attr.is_global == 0 {
-		if !verbose {
-			warn(errNoGID)
-		}
+		warnUnlessVerbose(errNoGID)
 		return verbs.Path{}, errNoGID
 	}
 	route, table := &attr.grh, c.Port().Addresses

@@ -160,6 +160,9 @@ func coreModifyQP(public *C.struct_ibv_qp, in *C.struct_ibv_qp_attr, fields C.in
 		err = qp.Modify(attr, mask)
 	}
 	if err != nil {
+		if mask&verbs.AttrPath != 0 { // the program is not going to connect
+			warnUnlessVerbose(err)
+		}
 		return codeOr(err, unix.EHOSTUNREACH)
 	}
 	if mask&verbs.AttrState != 0 {

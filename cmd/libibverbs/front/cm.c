@@ -87,8 +87,7 @@ static void drop_event(struct rdma_cm_id *id)
 		as_status(CALL_ON(name, id, ##__VA_ARGS__)) ?: waits ? await_outcome(id) : 0;      \
 	})
 
-/* Waits for a synchronous ID's next event, and leaves it in the ID. */
-static int await_outcome(struct rdma_cm_id *id)
+int await_outcome(struct rdma_cm_id *id)
 {
 	drop_event(id);
 	if (rdma_get_cm_event(id->channel, &id->event))
@@ -131,6 +130,7 @@ int rdma_destroy_id(struct rdma_cm_id *id)
 {
 	if (as_code(CALL_ON(coreDestroyID, id)))
 		return -1;
+	end_lookup(id);
 	drop_event(id);
 	await_acknowledgements(HANDLE(id), HANDLE(id)->events);
 	if (private_of(id)->synchronous)

@@ -175,6 +175,12 @@ HIDDEN int add_builder(struct ibv_qp *qp, const struct ibv_qp_cap *cap);
 HIDDEN int create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id, void *context,
 		     enum rdma_port_space space, enum ibv_qp_type type);
 
+/* await_outcome waits for a synchronous ID's next event, and leaves it in the ID. */
+HIDDEN int await_outcome(struct rdma_cm_id *id);
+
+/* end_lookup waits for any rdma_resolve_addrinfo of the ID, and drops its result. */
+HIDDEN void end_lookup(struct rdma_cm_id *id);
+
 /* NEXT is the C library's own version of a function that this library stands in for. */
 #define NEXT(name)                                                                                 \
 	({                                                                                         \

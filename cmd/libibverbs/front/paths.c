@@ -4,6 +4,7 @@
 #include <dirent.h>
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -149,6 +150,22 @@ static char *resolved(const char *path, char *result)
 		return fstatat##suffix(dir, path, out, flags);                                     \
 	}
 
+/* The C library's glob would not call the functions here. Its results then need no mending. */
+#define REDIRECT_GLOB(suffix)                                                                      \
+	int glob##suffix(const char *pattern, int flags, int (*report)(const char *, int),         \
+			 glob##suffix##_t *out)                                                    \
+	{                                                                                          \
+		if (is_ours(pattern) && !(flags & GLOB_ALTDIRFUNC)) {                              \
+			flags |= GLOB_ALTDIRFUNC;                                                  \
+			out->gl_opendir = (void *)opendir;                                         \
+			out->gl_readdir = (void *)readdir##suffix;                                 \
+			out->gl_closedir = (void *)closedir;                                       \
+			out->gl_stat = stat##suffix;                                               \
+			out->gl_lstat = lstat##suffix;                                             \
+		}                                                                                  \
+		return NEXT(glob##suffix)(pattern, flags, report, out);                            \
+	}
+
 /* clang-format off */
 REDIRECT_OPEN(open, (const char *path, int flags, ...), (path, flags, mode))
 REDIRECT_OPEN(open64, (const char *path, int flags, ...), (path, flags, mode))
@@ -192,6 +209,8 @@ REDIRECT(ssize_t, getxattr, (const char *path, const char *name, void *out, size
 	 (path, name, out, size))
 REDIRECT(ssize_t, lgetxattr, (const char *path, const char *name, void *out, size_t size),
 	 (path, name, out, size))
+REDIRECT_GLOB()
+REDIRECT_GLOB(64)
 OLD_STAT()
 OLD_STAT(64)
 /* clang-format on */

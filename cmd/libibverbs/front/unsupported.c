@@ -57,11 +57,6 @@ CODE(ibv_read_err_comp_cntr);
 CODE(ibv_set_comp_cntr);
 CODE(ibv_set_err_comp_cntr);
 
-/* Events that the program itself causes. */
-STATUS(rdma_query_addrinfo);
-STATUS(rdma_resolve_addrinfo);
-STATUS(rdma_write_cm_event);
-
 /* For hardware providers, which announce themselves at load and then find no device. */
 bool verbs_allow_disassociate_destroy;
 POINTER(ibv_dmabuf_heap_alloc);

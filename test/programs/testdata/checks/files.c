@@ -1,6 +1,7 @@
 /* What programs read in /sys, by each way of getting there. */
 #include <dirent.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <limits.h>
 #include <sys/stat.h>
 
@@ -26,12 +27,15 @@ CHECK(paths)
 	char path[PATH_MAX];
 	struct dirent **names;
 	struct stat info;
+	glob_t found;
 
 	REQUIRE(__xstat && !__xstat(1, "/dev/infiniband/xroce_xr0", &info) &&
 		S_ISCHR(info.st_mode));
 	REQUIRE(realpath(PORT "/../../device", path) && !strcmp(path, DEVICE "/device"));
 	REQUIRE(!strcmp(realpath(DEVICE, NULL), DEVICE));
 	REQUIRE(scandir(DEVICE "/ports", &names, NULL, alphasort) == 3);
+	REQUIRE(!glob("/sys/class/infiniband/*/ports/*/state", 0, NULL, &found));
+	REQUIRE(found.gl_pathc == 1 && !strcmp(found.gl_pathv[0], PORT "/state"));
 	REQUIRE(!chdir(PORT) && !strcmp(text_of("state"), "4: ACTIVE\n"));
 }
 

@@ -192,7 +192,7 @@ func TestOnlyIntactPacketsAreDeliveredWhateverTheirIDs(t *testing.T) {
 	bothFamilies(t, pair, func(t *testing.T, envelope wire.Envelope) {
 		sent := a.send(envelope, b.qpn, 64, 64, 64, 64, 64)
 		size := len(sent[0]) + wire.ICRCLen
-		seal(&a.route.flow, a.arena[3*size:][:size], 54321)
+		a.route.flow.Seal(a.arena[3*size:][:size], 54321)
 		a.arena[size+20] ^= 1
 		a.flush()
 		b.corrupt = 0

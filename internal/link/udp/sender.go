@@ -2,7 +2,6 @@ package udp
 
 import (
 	"bytes"
-	"encoding/binary"
 	"time"
 	"unsafe"
 
@@ -113,16 +112,11 @@ func (s *Sender) Queue(n int) {
 		s.extends = true
 	}
 	t := &s.trains[s.count-1]
-	seal(&s.route.flow, s.arena[s.used:][:size], t.packets)
+	s.route.flow.Seal(s.arena[s.used:][:size], uint16(t.packets))
 	t.packets++
 	s.queued++
 	s.used += size
 	t.end = s.used
-}
-
-func seal(flow *wire.Flow, packet []byte, id int) {
-	end := len(packet) - wire.ICRCLen
-	binary.LittleEndian.PutUint32(packet[end:], flow.ICRC(packet[:end], uint16(id)))
 }
 
 // takes reports whether a packet can be the train's next. Only the last may be shorter.
@@ -199,7 +193,7 @@ func (s *Sender) sendApart(t *train) {
 	message := s.messages[s.sent:][:1]
 	for at := t.start; at < t.end && t.packets > 1; at += t.stride {
 		packet := s.arena[at:min(at+t.stride, t.end)]
-		seal(&t.flow, packet, 0)
+		t.flow.Seal(packet, 0)
 		t.describe(&message[0].Hdr, packet)
 		if _, errno := t.port.send(message); errno != 0 {
 			return

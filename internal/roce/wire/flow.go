@@ -32,13 +32,16 @@ func (f *Flow) Set(source, dest netip.Addr, sourcePort uint16) {
 	setVariant(f.template.Network())
 }
 
-// ICRC returns that of a packet, given from its BTH through its pad. The packet must be
-// writable, though it is unchanged on return. IPv6 has no ID.
-func (f *Flow) ICRC(packet []byte, id uint16) uint32 {
+// residue is the CRC of any bytes that end in their own.
+const residue = 0x2144df1c
+
+// sum returns the CRC of a packet with its ICRC. That is faster than without: common
+// packets are then whole blocks of 16 bytes, which is what carry-less multiplication takes.
+func (f *Flow) sum(packet []byte, id uint16) uint32 {
 	if len(packet) != f.size {
 		f.size = len(packet)
 		network := f.template.Network()
-		putLengths(network, f.size, f.template.ipv6)
+		putLengths(network, f.size-ICRCLen, f.template.ipv6)
 		f.headers = crc32.Update(icrcSeed, crc32.IEEETable, network)
 	}
 	crc := f.headers
@@ -52,21 +55,30 @@ func (f *Flow) ICRC(packet []byte, id uint16) uint32 {
 	return crc
 }
 
-// Check reports whether a packet, given through its ICRC, is intact, and which ID it had.
+// Seal fills in the ICRC of a packet, given from its BTH through that. IPv6 has no ID.
+func (f *Flow) Seal(packet []byte, id uint16) {
+	icrc := packet[len(packet)-ICRCLen:]
+	off := f.sum(packet, id) ^ residue
+	// Changing the last word by this brings the sum to the residue.
+	change := lastWord[0][off&0xff] ^ lastWord[1][off>>8&0xff] ^ lastWord[2][off>>16&0xff] ^ lastWord[3][off>>24]
+	binary.LittleEndian.PutUint32(icrc, binary.LittleEndian.Uint32(icrc)^change)
+}
+
+// Check reports whether such a packet is intact, and which ID it had. The packet must be
+// writable, though it is unchanged on return.
 //
 // A socket does not show the ID. If it is not the likely one, the difference between the
 // two CRCs gives it, as a CRC is linear. That uses up 16 of the 32 bits of the check.
 func (f *Flow) Check(packet []byte, likely uint16) (id uint16, ok bool) {
-	size := len(packet) - ICRCLen
-	if size < BTHLen || size%4 != 0 || size > abi.MAX_DATAGRAM {
+	if size := len(packet); size < BTHLen+ICRCLen || size%4 != 0 || size > abi.MAX_DATAGRAM {
 		return likely, false
 	}
-	difference := f.ICRC(packet[:size], likely) ^ binary.LittleEndian.Uint32(packet[size:])
-	if difference == 0 || f.template.ipv6 {
-		return likely, difference == 0
+	off := f.sum(packet, likely) ^ residue
+	if off == 0 || f.template.ipv6 {
+		return likely, off == 0
 	}
 	// This is how the word with the ID and the fragment's fields differs.
-	word := multiply(difference, rewinds()[(afterID+size)/4])
+	word := multiply(off, rewinds()[(afterID+len(packet))/4])
 	return likely ^ bits.ReverseBytes16(uint16(word)), word>>16 == 0
 }
 
@@ -88,30 +100,42 @@ func multiply(a, b uint32) (product uint32) {
 	return product
 }
 
-// idTerms has what each byte of the ID adds to the CRC of the headers.
-var idTerms = func() (terms [2][256]uint32) {
-	for at := range terms {
-		shift := uint32(one)
-		for range 8 * (afterID - at) {
-			shift = timesX(shift)
-		}
-		for value := range terms[at] {
-			terms[at][value] = multiply(uint32(value), shift)
-		}
+// power returns x^n.
+func power(n int) uint32 {
+	factor := uint32(one)
+	for ; n > 0; n-- {
+		factor = timesX(factor)
 	}
-	return terms
-}()
+	for ; n < 0; n++ {
+		factor = overX(factor)
+	}
+	return factor
+}
+
+// products returns what each value of a register's low byte becomes, so many bytes later.
+func products(later int) (table [256]uint32) {
+	factor := power(8 * later)
+	for value := range table {
+		table[value] = multiply(uint32(value), factor)
+	}
+	return table
+}
+
+var (
+	// idTerms has what each byte of the ID adds to the CRC of the headers.
+	idTerms = [...][256]uint32{products(afterID), products(afterID - 1)}
+	// lastWord takes each byte of a register back to before the last word.
+	lastWord = [...][256]uint32{products(-4), products(-5), products(-6), products(-7)}
+)
 
 type rewindTable [(afterID+abi.MAX_DATAGRAM)/4 + 1]uint32
 
 // rewinds has the factors that take a CRC register back by so many words of zeros.
 var rewinds = sync.OnceValue(func() *rewindTable {
-	table, factor := new(rewindTable), uint32(one)
+	table, factor, back := new(rewindTable), uint32(one), power(-32)
 	for words := range table {
 		table[words] = factor
-		for range 32 {
-			factor = overX(factor)
-		}
+		factor = multiply(factor, back)
 	}
 	return table
 })

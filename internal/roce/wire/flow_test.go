@@ -2,6 +2,7 @@ package wire_test
 
 import (
 	"encoding/binary"
+	"slices"
 	"testing"
 
 	"github.com/xroce/xroce/internal/roce/wire"
@@ -29,8 +30,9 @@ func TestFlowFindsTheIDsOfCapturedPackets(t *testing.T) {
 			if id, ok := flow.Check(packet, 7); !ok || id != want {
 				t.Fatalf("%s: ID %d, %v; want %d", path, id, ok, want)
 			}
-			if got := flow.ICRC(packet[:len(packet)-wire.ICRCLen], want); got != binary.LittleEndian.Uint32(packet[len(packet)-wire.ICRCLen:]) {
-				t.Fatalf("%s: the ICRC %#x is not the captured one", path, got)
+			again := append(slices.Clone(packet[:len(packet)-wire.ICRCLen]), 1, 2, 3, 4)
+			if flow.Seal(again, want); !slices.Equal(again, packet) {
+				t.Fatalf("%s: the ICRC is not the captured one: % x", path, again)
 			}
 			ids[want] = true
 		}

@@ -76,7 +76,13 @@ func (g *Group) bindRest() error {
 
 func (g *Group) grow(count int) error {
 	for len(g.sockets) < count {
-		s, err := openSocket(g.onInterface(), option{unix.SOL_SOCKET, unix.SO_REUSEPORT, 1}, option{unix.SOL_UDP, unix.UDP_GRO, 1})
+		s, err := openSocket(
+			g.onInterface(),
+			option{unix.SOL_SOCKET, unix.SO_REUSEPORT, 1},
+			option{unix.SOL_UDP, unix.UDP_GRO, 1},
+			// RoCEv2 has no UDP checksum, even over IPv6 (A17.3.2.4).
+			option{unix.SOL_UDP, unix.UDP_NO_CHECK6_RX, 1},
+		)
 		if err != nil {
 			return err
 		}

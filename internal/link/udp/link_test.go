@@ -203,6 +203,20 @@ func TestOnlyIntactPacketsAreDeliveredWhateverTheirIDs(t *testing.T) {
 	})
 }
 
+func TestFramesOfOtherDevicesAreTaken(t *testing.T) {
+	pair, _, b := openPair(t)
+	out := packetSocket(t, pair.A)
+	bothFamilies(t, pair, func(t *testing.T, envelope wire.Envelope) {
+		envelope.SourceMAC, envelope.DestMAC = wire.MAC(pair.A.MAC), wire.MAC(pair.B.MAC)
+		envelope.SourcePort = 0xc123
+		template := envelope.Template()
+		frame := template.Frame(&wire.Header{DestQPN: b.qpn}, make([]byte, 100))
+		_, err := unix.Write(out, frame)
+		must(t, err)
+		b.expect([][]byte{frame[template.BTHOffset() : len(frame)-wire.ICRCLen]})
+	})
+}
+
 func TestEachContextGetsItsOwnPacketsFromItsOwnPort(t *testing.T) {
 	pair := testenv.StartPair(t, testenv.Options{})
 	a, g := open(t, pair.A, listen(t, pair.A, pair.A.Index), 0), listen(t, pair.B, pair.B.Index)

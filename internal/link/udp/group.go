@@ -16,7 +16,11 @@ import (
 // the packets for its QPs straight from the kernel.
 //
 // The kernel numbers the sockets of an SO_REUSEPORT group as they are bound, and again
-// when one closes. So socket i is that of slot i, and all stay open until Close.
+// when one closes. So socket i+1 is that of slot i, and all stay open until Close.
+//
+// Socket 0 hears every multicast group, and is never read. If only one socket hears an
+// IPv4 group, early demultiplexing in recent kernels steers its packets as if they were
+// unicast, to any socket.
 //
 // A Group is not safe for concurrent use. Its caller must be in the interface's namespace.
 type Group struct {
@@ -29,11 +33,12 @@ type Group struct {
 // NewGroup returns a group that has yet to Bind.
 func NewGroup(ifindex int) *Group { return &Group{ifindex: ifindex} }
 
-// steering returns the slot of the BTH's destination QP. Classic BPF needs no privilege.
+// steering returns the socket of the BTH's destination QP. Classic BPF needs no privilege.
 var steering = []unix.SockFilter{
 	{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, K: 4},
 	{Code: unix.BPF_ALU | unix.BPF_AND | unix.BPF_K, K: uint32(wire.MulticastQPN)},
 	{Code: unix.BPF_ALU | unix.BPF_RSH | unix.BPF_K, K: abi.QP_INDEX_BITS},
+	{Code: unix.BPF_ALU | unix.BPF_ADD | unix.BPF_K, K: 1},
 	{Code: unix.BPF_RET | unix.BPF_A},
 }
 
@@ -86,7 +91,7 @@ func (g *Group) grow(count int) error {
 		if err != nil {
 			return err
 		}
-		if err := errors.Join(s.askForEnvelope(), s.idle()); err != nil {
+		if err := errors.Join(s.askForEnvelope(), s.idle(), s.setMulticast(len(g.sockets) == 0)); err != nil {
 			return errors.Join(err, s.close())
 		}
 		g.sockets = append(g.sockets, s)
@@ -97,7 +102,7 @@ func (g *Group) grow(count int) error {
 // Socket returns a descriptor of a free slot's socket, for New. Before Bind, that receives
 // nothing. Each lower slot then has a socket too.
 func (g *Group) Socket(slot maps.Slot) (*os.File, error) {
-	if err := g.grow(int(slot) + 1); err != nil {
+	if err := g.grow(int(slot) + 2); err != nil {
 		return nil, err
 	}
 	if 0 < g.bound && g.bound < len(g.sockets) {
@@ -105,7 +110,7 @@ func (g *Group) Socket(slot maps.Slot) (*os.File, error) {
 			return nil, err
 		}
 	}
-	s := g.sockets[slot]
+	s := g.sockets[slot+1]
 	// Its last context may have been killed.
 	if err := s.idle(); err != nil {
 		return nil, err

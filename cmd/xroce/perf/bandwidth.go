@@ -38,12 +38,16 @@ func (s *session) stream(ctx context.Context, r round, sent func() error) error 
 	if err := sent(); err != nil {
 		return err
 	}
-	for s.receives() && s.receiver.count/s.lanes < r.count {
+	for stopped := false; s.receives() && s.receiver.count/s.lanes < r.count; {
 		quiet, err := s.streamOnce(&r)
 		if err != nil {
 			return err
 		}
 		if quiet <= stragglers || !s.peerHasStopped(quiet) {
+			continue
+		}
+		if !stopped { // The last message may have come since the poll, while this thread had no CPU.
+			stopped = true
 			continue
 		}
 		if r.count != unlimited && s.Connection.reliable() {

@@ -37,7 +37,7 @@ linters:
           allow:
             - $gostd
             - golang.org/x/sys/unix
-            - github.com/xroce/xroce/internal/agent/client
+            - github.com/xroce/xroce/internal/agent/ondemand
             - github.com/xroce/xroce/internal/engine
             - github.com/xroce/xroce/internal/notify
             - github.com/xroce/xroce/internal/provider
@@ -82,7 +82,13 @@ linters:
             - pkg: github.com/xroce/xroce/internal/engine
             - pkg: github.com/xroce/xroce/internal/provider
             - pkg: github.com/xroce/xroce/internal/roce$
-        # Programs link these, so they take in no logger and no agent.
+        # Package verbs starts agents, and so lies above them.
+        agent:
+          files: ["**/internal/agent/**", "!$test"]
+          deny:
+            - pkg: github.com/xroce/xroce/verbs$
+            - pkg: github.com/xroce/xroce/verbs/cm
+        # These know an agent only by its socket.
         client:
           files: ["**/internal/agent/client/**", "**/internal/agent/protocol/**", "**/internal/agent/ipc/**", "**/verbs/cm/**", "!$test"]
           deny:

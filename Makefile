@@ -43,7 +43,7 @@ cross:
 	CGO_ENABLED=0 GOARCH=arm64 go build -o bin/arm64/ ./cmd/xroce ./examples/...
 
 demo: command
-	@"$(AS_ROOT)" bin/xroce demo
+	@if "$(AS_ROOT)" true 2>/dev/null; then "$(AS_ROOT)" bin/xroce demo; else bin/xroce demo; fi
 
 # See docs/performance.md: make bench BENCHFLAGS="-only peers"
 bench: build

@@ -10,12 +10,8 @@ import (
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/bpf"
 	"github.com/xroce/xroce/maps"
 )
-
-// Captured precedes each frame in the capture ring. At is of CLOCK_MONOTONIC.
-type Captured = bpf.XDPCaptured
 
 const captureRingSize = 32 << 20
 

@@ -122,6 +122,9 @@ func watchedMaps(watch *os.File) (map[ebpf.MapID]bool, error) {
 	return watched, err
 }
 
+// Tracked reports whether the block has maps for HeldBlocks to look for.
+func (b Block) Tracked() bool { return len(b.ids) > 0 }
+
 // Segments returns the context's device memory after segment 0.
 func (c *Context) Segments() map[maps.Segment]Block {
 	c.mu.Lock()
@@ -131,15 +134,6 @@ func (c *Context) Segments() map[maps.Segment]Block {
 		segments[segment] = block
 	}
 	return segments
-}
-
-// DeviceMemory returns the size of all segments.
-func (c *Context) DeviceMemory() int {
-	size := maps.FirstSegmentSize
-	for _, block := range c.Segments() {
-		size += block.Size
-	}
-	return size
 }
 
 // InUse reports whether any process has the context mapped. It tells a context

@@ -17,9 +17,11 @@ const (
 	Generic
 	// TC runs it at tc ingress, after GRO, beside any other programs.
 	TC
+	// Socket puts nothing in the kernel. Each program runs the responder on a UDP socket.
+	Socket
 )
 
-var modeNames = []string{Auto: "auto", Native: "native", Generic: "generic", TC: "tc"}
+var modeNames = []string{Auto: "auto", Native: "native", Generic: "generic", TC: "tc", Socket: "socket"}
 
 func (m Mode) String() string { return modeNames[m] }
 
@@ -35,7 +37,7 @@ func (m Mode) hook() string {
 func ParseMode(name string) (Mode, error) {
 	i := slices.Index(modeNames, name)
 	if i < 0 {
-		return Auto, fmt.Errorf("%q is not a mode; choose auto, native, tc or generic", name)
+		return Auto, fmt.Errorf("%q is not a mode; choose auto, native, tc, generic or socket", name)
 	}
 	return Mode(i), nil
 }

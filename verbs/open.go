@@ -3,7 +3,7 @@ package verbs
 import (
 	"io"
 
-	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/ondemand"
 	"github.com/xroce/xroce/internal/provider"
 	"github.com/xroce/xroce/internal/roce"
 	"github.com/xroce/xroce/verbs/congestion"
@@ -16,9 +16,11 @@ type Options struct {
 }
 
 // Open makes a context on an interface of the calling thread's network
-// namespace. The name "" picks the only interface that has an agent.
+// namespace. The name "" picks the only attached one or, with none, the first of Devices.
+// Where nothing is attached it needs no privilege, and runs this program's executable
+// again as the user's agent, which gets as far as initialising packages.
 func Open(name string, options Options) (*Device, error) {
-	context, err := client.Open(name)
+	context, err := ondemand.Open(name)
 	if err != nil {
 		return nil, err
 	}
@@ -29,8 +31,12 @@ func Open(name string, options Options) (*Device, error) {
 	return d, err
 }
 
-// Devices returns the names of the interfaces that have an agent.
-func Devices() ([]string, error) { return client.List() }
+// Devices returns the names of the attached interfaces or, with none, of all that are
+// up and have an address: the default route's first, and the loopback last.
+func Devices() ([]string, error) {
+	names, _, err := ondemand.Devices()
+	return names, err
+}
 
 func init() {
 	provider.Front = func(p provider.Device) (io.Closer, error) { return newDevice(p) }

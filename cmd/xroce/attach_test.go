@@ -115,7 +115,7 @@ func TestBadInput(t *testing.T) {
 		"attach":                           `name a network interface`,
 		"attach xr0 xr1":                   `expected one interface`,
 		"attach xr9":                       `no network interface named "xr9".*ip link`,
-		"attach lo":                        `not an Ethernet interface`,
+		"attach lo --mode native":          `not an Ethernet interface`,
 		"attach tiny":                      `MTU of tiny is 343.*at least 344.*ip link set`,
 		"attach xr0 --colour":              `not defined.*xroce attach --help`,
 		"attach xr0 --mode":                `needs an argument`,

@@ -13,7 +13,7 @@ import (
 func demoCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "demo",
-		Usage:     "move verified data between two namespaces, print figures, and remove everything",
+		Usage:     "move verified data, print figures, and remove everything; as root, between two namespaces",
 		ArgsUsage: " ",
 		Action: func(c *cli.Context) error {
 			if c.Args().Present() {

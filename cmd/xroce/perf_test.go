@@ -112,7 +112,7 @@ func wantLastWords(t *testing.T, p *xrocetest.Process, want string) {
 
 func TestPerfProcesses(t *testing.T) {
 	pair := testenv.StartPair(t, testenv.Options{})
-	wantLastWords(t, startPerf(t, pair.A, "write_bw"), "xroce attach")
+	wantLastWords(t, xrocetest.Start(t, pair.A.Namespace, "unshare", "--net", xrocetest.Binary(t), "perf", "write_bw"), "ip link set lo up")
 	xrocetest.AttachPair(t, pair)
 	server := " " + pair.B.IPv4.String()
 

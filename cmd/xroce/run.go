@@ -14,6 +14,7 @@ import (
 
 	"github.com/xroce/xroce/cmd/libibverbs/sysfs"
 	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/ondemand"
 	"github.com/xroce/xroce/internal/agent/protocol"
 )
 
@@ -29,6 +30,7 @@ func runCommand() *cli.Command {
 		Usage:     "run an unmodified libibverbs or librdmacm program on xroce",
 		ArgsUsage: "[--] PROGRAM [ARGUMENT...]",
 		Description: "The program, and all that it starts, see each attached interface as the device xroce_IFACE.\n" +
+			"With none attached, they see each interface that is up and has an address, and need no root.\n" +
 			"Set " + sysfs.VerboseVariable + "=1 to be told why each failed call failed.",
 		SkipFlagParsing: true, // the flags are the program's
 		Action:          runProgram,
@@ -71,7 +73,11 @@ func prepareEnvironment() error {
 	if err != nil {
 		return err
 	}
-	dir, err := libraryDirectory()
+	self, err := os.Executable()
+	if err != nil {
+		return fmt.Errorf("find this program's directory: %w", err)
+	}
+	dir, err := libraryDirectory(self)
 	if err != nil {
 		return err
 	}
@@ -86,6 +92,7 @@ func prepareEnvironment() error {
 	}
 	return errors.Join(
 		os.Setenv(sysfs.RootVariable, tree),
+		os.Setenv(ondemand.ExecutableVariable, self),
 		os.Setenv("LD_LIBRARY_PATH", joinList(dir, os.Getenv("LD_LIBRARY_PATH"))),
 		// A sanitizer's runtime has to stay first.
 		os.Setenv("LD_PRELOAD", joinList(os.Getenv("LD_PRELOAD"), preload)),
@@ -95,13 +102,15 @@ func prepareEnvironment() error {
 // joinList adds no empty element, which the loader would take for the working directory.
 func joinList(first, second string) string { return strings.Trim(first+":"+second, ":") }
 
-// usableInterfaces returns those that have an agent, if any of them lets this user in.
+// usableInterfaces returns those that are devices, if any of them lets this user in.
 func usableInterfaces() ([]string, error) {
-	interfaces, err := client.List()
-	if err != nil {
-		return nil, err
+	interfaces, attached, err := ondemand.Devices()
+	if err == nil && len(interfaces) == 0 {
+		err = ondemand.ErrNoDevice
 	}
-	err = fmt.Errorf("%w in this network namespace; start one with `sudo xroce attach IFACE`", client.ErrNoAgent)
+	if err != nil || !attached {
+		return interfaces, err
+	}
 	for _, iface := range interfaces {
 		var session *client.Session
 		if session, err = client.Dial(iface, protocol.AdminSession); err == nil {
@@ -113,11 +122,7 @@ func usableInterfaces() ([]string, error) {
 }
 
 // libraryDirectory looks where `make build` puts the library, and where a package does.
-func libraryDirectory() (string, error) {
-	self, err := os.Executable()
-	if err != nil {
-		return "", fmt.Errorf("find this program's directory: %w", err)
-	}
+func libraryDirectory(self string) (string, error) {
 	places := []string{filepath.Join(self, "../lib"), filepath.Join(self, "../../lib/xroce"), "/usr/lib/xroce"}
 	for _, dir := range places {
 		if _, err := os.Stat(filepath.Join(dir, "libxroce-core.so")); err != nil {

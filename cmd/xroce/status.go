@@ -10,6 +10,7 @@ import (
 
 	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/loader"
 )
 
 func statusCommand() *cli.Command {
@@ -59,7 +60,16 @@ func printStatus(w io.Writer, s *protocol.Status) error {
 	row("mode", s.Mode+": "+s.ModeReason)
 	row("MTU", describeMTU(s))
 	row("cc", s.Congestion)
+	if s.PortError != "" {
+		row("port", s.PortError)
+	}
 	users := "root"
+	if s.Mode == loader.Socket.String() {
+		users = "its own user"
+	}
+	if s.OnDemand {
+		users += ", until the last program ends"
+	}
 	if s.Group != "" {
 		users += " and group " + s.Group
 	}
@@ -101,6 +111,8 @@ func describeMTU(s *protocol.Status) string {
 
 func describeTransmit(c *protocol.ContextStatus) string {
 	switch {
+	case c.Transmit == protocol.UDPSocket:
+		return "UDP socket"
 	case c.Queue == nil:
 		return "packet socket"
 	case c.Transmit == protocol.XSKZeroCopy:

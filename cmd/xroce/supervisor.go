@@ -64,6 +64,13 @@ func supervise(index int, parent reporter) (err error) {
 		return err
 	}
 	parent.finish(nil)
+	if len(running.programs) == 0 { // In socket mode, nothing is left for a restart to take over.
+		if err := s.await(running); err != nil {
+			s.keepLog = true
+			s.log.Error("the agent is down", zap.Error(err))
+		}
+		return nil
+	}
 
 	for pause := firstRestartPause; ; pause = min(2*pause, lastRestartPause) {
 		if began := time.Now(); running != nil {

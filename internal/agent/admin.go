@@ -6,9 +6,12 @@ import (
 	"fmt"
 	"os"
 
+	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/hostnet"
 	"github.com/xroce/xroce/internal/roce/wire"
+	"github.com/xroce/xroce/maps"
 )
 
 func startAdminSession(a *Agent, p *peer) func() {
@@ -42,6 +45,29 @@ func (a *Agent) Status() protocol.Status {
 	a.backend.describe(&status)
 	return status
 }
+
+// IdleStatus describes the device that an agent would make of an interface on demand.
+func IdleStatus(name string) (protocol.Status, error) {
+	iface, err := client.FindInterface(name)
+	if err != nil {
+		return protocol.Status{}, err
+	}
+	a := &Agent{index: iface.Index}
+	if a.config, err = (Config{OnDemand: true}).withDefaults(); err != nil {
+		return protocol.Status{}, err
+	}
+	if a.state, err = hostnet.ReadStateForSockets(iface.Index); err != nil {
+		return protocol.Status{}, err
+	}
+	a.updatePort()
+	status := a.commonStatus()
+	status.AgentPID = 0
+	describeSockets(&status, a.config)
+	return status, nil
+}
+
+// IdleCounters returns the counters of that device.
+func IdleCounters() (map[string]uint64, error) { return new(counts).byName() }
 
 func (a *Agent) commonStatus() protocol.Status {
 	a.mu.Lock()
@@ -80,7 +106,10 @@ func (a *Agent) contexts() []protocol.ContextStatus {
 		}
 		status := protocol.ContextStatus{
 			Slot: t.slot, PID: t.peer.PID, UID: t.peer.UID, Command: t.command,
-			Transmit: t.transmit, DeviceMemory: t.context.DeviceMemory(), Memory: t.memory,
+			Transmit: t.transmit, DeviceMemory: maps.FirstSegmentSize, Memory: t.memory,
+		}
+		for _, block := range t.context.Segments() {
+			status.DeviceMemory += block.Size
 		}
 		if t.queue != noQueue {
 			status.Queue = new(t.queue)

@@ -1,4 +1,4 @@
-// Package agent is the driver of one device. It attaches the XDP program, hands
+// Package agent is the driver of one device. It attaches a hook or binds UDP sockets, hands
 // out contexts on its socket, follows the network for them, and cleans up after
 // them. It is never on the data path.
 package agent
@@ -72,6 +72,7 @@ type Agent struct {
 	users      map[uint32]*usage
 	tenants    map[maps.Slot]*tenant
 	lastSlot   maps.Slot
+	demand     demand
 }
 
 // Start attaches to an interface of the calling thread's network namespace, and
@@ -83,7 +84,7 @@ func Start(config Config) (*Agent, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := checkInterface(iface); err != nil {
+	if err := config.checkInterface(iface); err != nil {
 		return nil, err
 	}
 	if config, err = config.withDefaults(); err != nil {
@@ -108,13 +109,20 @@ func Start(config Config) (*Agent, error) {
 		users:     map[uint32]*usage{},
 		tenants:   map[maps.Slot]*tenant{},
 	}
-	a.backend = kernelBackend{a}
+	if a.backend = (kernelBackend{a}); config.usesSockets(iface) {
+		a.backend = newSocketBackend(a)
+	}
 	a.groups = newGroupTable(a)
 	if err := a.setUp(iface); err != nil {
 		a.leaving.Store(true)
 		a.stop(err)
 		a.tearDown()
 		return nil, errors.Join(err, a.releaseErr)
+	}
+	if config.OnDemand {
+		a.mu.Lock()
+		a.linger()
+		a.mu.Unlock()
 	}
 	a.background.Go(a.accept)
 	names := append(a.namespace.Names(), config.Supervision.Names...)

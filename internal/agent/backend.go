@@ -54,7 +54,6 @@ type contextMaps interface {
 	RemoveSegment(maps.Segment) error
 	Segments() map[maps.Segment]loader.Block
 	Base() (loader.Block, error)
-	DeviceMemory() int
 	Disable() error
 	Close() error
 }

@@ -49,7 +49,7 @@ func startCMSession(a *Agent, p *peer) func() {
 		if ends.Peer.IsLoopback() || ends.Peer.IsUnspecified() {
 			ends.Peer = cmp.Or(ends.Local, a.firstAddress(ends.Peer.Is4()), ends.Peer)
 		}
-		route, err := routes.Resolve(ctx, ends)
+		route, err := a.resolve(ctx, routes, ends)
 		if err != nil {
 			return protocol.CMRoute{Err: &cmcore.Error{Errno: unix.EHOSTUNREACH, Text: err.Error()}}, nil //nolint:nilerr // the reply carries it, with its errno
 		}

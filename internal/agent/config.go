@@ -28,6 +28,8 @@ const (
 type Config struct {
 	Interface string
 	Mode      loader.Mode
+	// OnDemand, with loader.Socket, makes the agent stop once no program needs it.
+	OnDemand bool
 	// Group, a name or a number, may open the device besides root.
 	Group string
 	// PKeys is the P_Key table. It defaults to wire.DefaultPKey alone.
@@ -99,9 +101,21 @@ func lookUpGroup(name string) ([]uint32, error) {
 	return nil, fmt.Errorf("look up group %q: %w", name, cmp.Or(lookupErr, err))
 }
 
-func checkInterface(iface *net.Interface) error {
-	if len(iface.HardwareAddr) != len(wire.MAC{}) {
-		return fmt.Errorf("%s is not an Ethernet interface; choose one that is, or try a veth pair with `xroce testenv up`", iface.Name)
+func isEthernet(iface *net.Interface) bool { return len(iface.HardwareAddr) == len(wire.MAC{}) }
+
+// usesSockets reports whether the device is to have no hook.
+func (c Config) usesSockets(iface *net.Interface) bool {
+	return c.Mode == loader.Socket || c.Mode == loader.Auto && !isEthernet(iface)
+}
+
+func (c Config) checkInterface(iface *net.Interface) error {
+	switch sockets := c.usesSockets(iface); {
+	case !sockets && !isEthernet(iface):
+		return fmt.Errorf("%s is not an Ethernet interface, which %s mode needs; leave out --mode", iface.Name, c.Mode)
+	case sockets && c.Group != "":
+		return fmt.Errorf("on %s in socket mode, each user has an agent of their own and needs no permission; leave out --group", iface.Name)
+	case sockets && len(c.ZeroCopyQueues) > 0:
+		return fmt.Errorf("%s has no zero-copy AF_XDP in socket mode; leave out --zero-copy-queue", iface.Name)
 	}
 	if wire.MTUForLink(iface.MTU) == 0 {
 		return fmt.Errorf("the MTU of %s is %d, and RoCE needs at least %d; raise it with `ip link set %[1]s mtu 1500`",

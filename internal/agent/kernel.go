@@ -19,6 +19,9 @@ import (
 type kernelBackend struct{ *Agent }
 
 func (a kernelBackend) open(iface *net.Interface) (err error) {
+	if err := loader.CheckPrivileges(); err != nil {
+		return fmt.Errorf("attach to %s: %w; or use `xroce run` as it is, since programs run without attaching", iface.Name, err)
+	}
 	if err := loader.Probe(); err != nil {
 		return fmt.Errorf("attach to %s: %w", iface.Name, err)
 	}

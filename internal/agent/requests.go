@@ -8,6 +8,7 @@ import (
 
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/hostnet"
 	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/internal/roce/setup"
 	"github.com/xroce/xroce/internal/roce/wire"
@@ -24,7 +25,7 @@ func (t *tenant) handleRequests() {
 	})
 	protocol.Resolve.Handle(conn, func(_ context.Context, ends driver.Ends) (route protocol.Route, err error) {
 		err = t.whileAlive(func() error {
-			found, err := t.routes.Resolve(t.alive, ends)
+			found, err := t.agent.resolve(t.alive, t.routes, ends)
 			route = protocol.Route(found)
 			return err
 		})
@@ -44,6 +45,20 @@ func (t *tenant) handleRequests() {
 	handle(t, protocol.RemoveSegment, t.removeSegment)
 	handle(t, protocol.Join, func(m protocol.Membership) error { return t.changeGroup(m, t.agent.groups.join) })
 	handle(t, protocol.Leave, func(m protocol.Membership) error { return t.changeGroup(m, t.agent.groups.leave) })
+}
+
+// resolve is routes.Resolve for a peer that the backend can reach. A multicast group
+// always has the device's own members.
+func (a *Agent) resolve(ctx context.Context, routes *hostnet.Follower, ends driver.Ends) (hostnet.Route, error) {
+	route, err := routes.Resolve(ctx, ends)
+	if err != nil || route.Loopback || route.Peer.IsMulticast() {
+		return route, err
+	}
+	if err := a.backend.reachesNetwork(); err != nil {
+		routes.Forget(route.Ends, 1)
+		return hostnet.Route{}, fmt.Errorf("%s is unreachable: %w", route.Peer, err)
+	}
+	return route, nil
 }
 
 func handle[Request any](t *tenant, method ipc.Method[Request, ipc.None], serve func(Request) error) {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/loader"
 )
 
 const (
@@ -128,6 +129,7 @@ func (a *Agent) serve(p *peer, process *os.File) {
 	silence := time.AfterFunc(helloTimeout, p.conn.Close)
 	defer silence.Stop()
 	var end func()
+	release := func() {}
 	var greeted sync.Once
 	protocol.Hello.Handle(p.conn, func(_ context.Context, greeting protocol.Greeting) (ipc.None, error) {
 		start, err := a.checkGreeting(p, greeting)
@@ -139,6 +141,11 @@ func (a *Agent) serve(p *peer, process *os.File) {
 		greeted.Do(func() {
 			silence.Stop()
 			p.process = cmp.Or(p.process, tokenID(greeting.Token))
+			var wanted bool
+			if release, wanted = a.hold(p, greeting.Kind); !wanted {
+				a.hangUp(p) // The program then starts another agent.
+				return
+			}
 			end, err = start(a, p), nil
 		})
 		return ipc.None{}, err
@@ -147,6 +154,7 @@ func (a *Agent) serve(p *peer, process *os.File) {
 	if end != nil {
 		end()
 	}
+	release()
 }
 
 func (a *Agent) checkGreeting(p *peer, greeting protocol.Greeting) (sessionKind, error) {
@@ -154,6 +162,8 @@ func (a *Agent) checkGreeting(p *peer, greeting protocol.Greeting) (sessionKind,
 	// A process may have dropped its privileges since it opened the context to resume.
 	permitted := a.permits(p) || greeting.Kind == protocol.ResumeSession
 	switch start := sessionKinds[greeting.Kind]; {
+	case !permitted && a.config.Mode == loader.Socket:
+		return nil, fmt.Errorf("this agent of %s is another user's; open the device to start your own", name)
 	case !permitted && a.config.Group == "":
 		return nil, fmt.Errorf("only root may use xroce on %s; use sudo, or attach with --group", name)
 	case !permitted:

@@ -66,6 +66,9 @@ func (a *Agent) claim(iface *net.Interface) (inherited loader.Inherited, err err
 	case a.device == nil && supervision.restarted():
 		return inherited, ErrNoLeftover
 	case a.device == nil:
+		if err := dismissSocketAgents(iface); err != nil {
+			return inherited, err
+		}
 		a.device, err = loader.Load()
 		return inherited, err
 	case occupied:

@@ -31,6 +31,9 @@ type release struct {
 }
 
 func (u *usage) countUntilFreed(r release) {
+	if !r.Tracked() {
+		return
+	}
 	u.unfreed = append(u.unfreed, r)
 	u.memory += r.Cost
 	if r.isContext {

@@ -77,8 +77,19 @@ type Network struct {
 // Open starts to follow an interface of the calling thread's network namespace.
 // The observer has the first State before Open returns.
 func Open(index int, observer Observer, log *zap.Logger) (*Network, error) {
+	return open(viewReader{index: index}, observer, log)
+}
+
+// OpenForSockets is Open for packets that go through the kernel's own stack. It needs no
+// privilege, takes any kind of interface, and leaves VLANs and neighbours to the kernel.
+func OpenForSockets(index int, observer Observer, log *zap.Logger) (*Network, error) {
+	return open(viewReader{index: index, sockets: true}, observer, log)
+}
+
+func open(reader viewReader, observer Observer, log *zap.Logger) (*Network, error) {
 	n := &Network{
-		index:     index,
+		reader:    reader,
+		index:     reader.index,
 		observer:  observer,
 		log:       log,
 		outdated:  make(chan struct{}, 1),
@@ -112,8 +123,10 @@ func (n *Network) openSockets() (err error) {
 		return err
 	}
 	n.requests = &nl.SocketHandle{Socket: socket}
-	n.reader = viewReader{index: n.index, handle: n.netlink, socket: n.requests}
-	n.solicitor, err = newSolicitor()
+	n.reader.handle, n.reader.socket = n.netlink, n.requests
+	if !n.reader.sockets {
+		n.solicitor, err = newSolicitor()
+	}
 	return err
 }
 

@@ -17,8 +17,15 @@ var errGone = errors.New("the interface was deleted or moved to another namespac
 
 // ReadState looks once at an interface of the calling thread's network namespace.
 // It needs no privilege, and leaves out the speed.
-func ReadState(index int) (State, error) {
-	r := viewReader{index: index, handle: &netlink.Handle{}}
+func ReadState(index int) (State, error) { return readState(viewReader{index: index}) }
+
+// ReadStateForSockets is ReadState as OpenForSockets sees it.
+func ReadStateForSockets(index int) (State, error) {
+	return readState(viewReader{index: index, sockets: true})
+}
+
+func readState(r viewReader) (State, error) {
+	r.handle = &netlink.Handle{}
 	v, err := r.read()
 	if err != nil {
 		return State{}, fmt.Errorf("read the interface's configuration: %w", err)
@@ -29,9 +36,11 @@ func ReadState(index int) (State, error) {
 // A viewReader reads views. A host may have thousands of links, so it asks only
 // about those that have an address, and only once about unrelated ones.
 type viewReader struct {
-	index  int
-	handle *netlink.Handle
-	socket *nl.SocketHandle
+	index int
+	// sockets is set for OpenForSockets.
+	sockets bool
+	handle  *netlink.Handle
+	socket  *nl.SocketHandle
 	// unrelated holds the links of the last reading that are neither the
 	// interface nor one of its VLANs, by index.
 	unrelated map[int]netlink.Link
@@ -51,7 +60,7 @@ func (r *viewReader) read() (*view, error) {
 		return nil, err
 	}
 	main, ok := linkFrom(own)
-	if !ok {
+	if !ok && !r.sockets {
 		return nil, errGone
 	}
 	addresses, err := r.usableAddresses()
@@ -67,6 +76,8 @@ func (r *viewReader) read() (*view, error) {
 	for _, a := range addresses {
 		if l := v.link(a.LinkIndex); l != nil {
 			v.addresses = append(v.addresses, address{addrFrom(a.IP), l})
+		} else if r.sockets {
+			v.addSibling(addrFrom(a.IP), own)
 		} else if other, ok := others[a.LinkIndex]; ok {
 			v.addOther(addrFrom(a.IP), other)
 		}

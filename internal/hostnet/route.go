@@ -141,6 +141,9 @@ func (n *Network) lookUp(ends driver.Ends, options netlink.RouteGetOptions) (way
 		return way{}, false
 	}
 	w := wayFrom(address{local, l}, ends.Peer)
+	if n.reader.sockets {
+		return w, true
+	}
 	w.hop = hop{l.index, ends.Peer}
 	if via, ok := route.Via.(*netlink.Via); ok {
 		w.hop.addr = addrFrom(via.Addr)

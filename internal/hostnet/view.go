@@ -2,6 +2,7 @@ package hostnet
 
 import (
 	"cmp"
+	"encoding/binary"
 	"net"
 	"net/netip"
 	"slices"
@@ -37,15 +38,21 @@ type view struct {
 	siblings map[netip.Addr]wire.MAC
 }
 
-// linkFrom returns false for a link that is not Ethernet.
+// DeviceMAC returns an interface's MAC, from which its device's GUID is made. One that
+// has none gets a local one, made of its index.
+func DeviceMAC(index int, hardware net.HardwareAddr) wire.MAC {
+	if mac, _ := macFrom(hardware); mac != (wire.MAC{}) {
+		return mac
+	}
+	return wire.MAC(binary.BigEndian.AppendUint32([]byte{2, 0}, uint32(index)))
+}
+
+// linkFrom reports whether the link is Ethernet.
 func linkFrom(l netlink.Link) (*link, bool) {
 	attrs := l.Attrs()
-	mac, ok := macFrom(attrs.HardwareAddr)
-	if !ok || attrs.EncapType != "ether" {
-		return nil, false
-	}
+	mac, ok := DeviceMAC(attrs.Index, attrs.HardwareAddr), len(attrs.HardwareAddr) == len(wire.MAC{}) && attrs.EncapType == "ether"
 	// IFF_RUNNING can lag the carrier by a second.
-	return &link{index: attrs.Index, name: attrs.Name, mac: mac, mtu: attrs.MTU, up: attrs.RawFlags&unix.IFF_LOWER_UP != 0}, true
+	return &link{index: attrs.Index, name: attrs.Name, mac: mac, mtu: attrs.MTU, up: attrs.RawFlags&unix.IFF_LOWER_UP != 0}, ok
 }
 
 // addOther takes an address of a link that is not among the view's yet.
@@ -60,6 +67,14 @@ func (v *view) addOther(addr netip.Addr, other netlink.Link) {
 		v.addresses = append(v.addresses, address{addr, l})
 	} else if !addr.IsLinkLocalUnicast() {
 		v.siblings[addr] = l.mac
+	}
+}
+
+// addSibling takes an address of another link, to which the kernel loops packets back.
+// The loopback's device and the others cannot answer each other.
+func (v *view) addSibling(addr netip.Addr, own netlink.Link) {
+	if own.Attrs().Flags&net.FlagLoopback == 0 && !addr.IsLoopback() && !addr.IsLinkLocalUnicast() {
+		v.siblings[addr] = wire.MAC{}
 	}
 }
 

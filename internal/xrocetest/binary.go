@@ -17,14 +17,15 @@ import (
 // of this checkout that all tests share.
 func Binary(tb testing.TB) string {
 	tb.Helper()
-	path, err := binary()
+	path, err := BuildBinary()
 	if err != nil {
 		tb.Fatalf("build xroce: %v", err)
 	}
 	return path
 }
 
-var binary = sync.OnceValues(func() (string, error) {
+// BuildBinary is Binary for a TestMain.
+var BuildBinary = sync.OnceValues(func() (string, error) {
 	if path := os.Getenv("XROCE_BINARY"); path != "" {
 		return path, nil
 	}

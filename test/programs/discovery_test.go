@@ -16,7 +16,7 @@ func TestDiscovery(t *testing.T) {
 	t.Setenv("XROCE_VERBOSE", "")
 	xrocetest.Run(t, n.Namespace, "ip", "link", "set", "xr0", "down")
 	requireMatch(t, `^1: DOWN$`, n.run(t, "cat /sys/class/infiniband/xroce_xr0/ports/1/state"))
-	for command, cause := range map[string]string{"ibv_devinfo": "xr0 is down", "unshare --net ibv_devices": "xroce attach"} {
+	for command, cause := range map[string]string{"ibv_devinfo": "xr0 is down", "unshare --net ibv_devices": "ip link set lo up"} {
 		p := n.start(t, command)
 		if err := p.Wait(); err != nil || strings.Count(p.Stderr(), cause) != 1 {
 			t.Errorf("%s: %v and %q, want %q once", command, err, p.Stderr(), cause)

@@ -38,7 +38,7 @@ func TestRun(t *testing.T) {
 		return xrocetest.Start(t, host.Namespace, "setpriv", strings.Fields(user+" "+xroce+" run "+command)...)
 	}
 
-	requireRefusal(t, n.start(t, "ibv_devices"), 1, "xroce attach")
+	requireRefusal(t, xrocetest.Start(t, host.Namespace, "unshare", "--net", xroce, "run", "ibv_devices"), 1, "ip link set lo up")
 	n.agent = xrocetest.Attach(t, host, agent.Config{Group: "60100"})
 
 	t.Run("bad input", func(t *testing.T) {

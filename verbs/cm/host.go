@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/ondemand"
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/namespace"
 	"github.com/xroce/xroce/internal/roce/cmcore"
@@ -23,6 +24,8 @@ import (
 // One is enough for any number of connections.
 type Host struct {
 	namespace *namespace.Handle
+	// onDemand is set if nothing was attached at first. Only then does Watch start agents.
+	onDemand  bool
 	followers sync.WaitGroup
 	life      context.Context
 	hangUp    context.CancelFunc
@@ -54,32 +57,30 @@ type sharedDevice struct {
 }
 
 // Open reaches the agents of the named interfaces, in the calling thread's network
-// namespace. With no names, it reaches all that have an agent at the time.
+// namespace, or with no names those of all verbs.Devices. It starts any that are
+// missing, as verbs.Open does.
 func Open(interfaces ...string) (_ *Host, err error) {
+	h := &Host{lastHandle: 1, devices: map[string]sharedDevice{}, dependents: map[io.Closer]struct{}{}}
 	if len(interfaces) == 0 {
-		if interfaces, err = client.List(); err != nil {
+		var attached bool
+		if interfaces, attached, err = ondemand.Devices(); err != nil {
 			return nil, err
 		}
+		h.onDemand = !attached
 	}
 	if len(interfaces) == 0 {
-		return nil, fail(unix.ENODEV, "no xroce agent is running in this network namespace; start one with `sudo xroce attach IFACE`")
+		return nil, fail(unix.ENODEV, "%v", ondemand.ErrNoDevice)
 	}
-	h := &Host{lastHandle: 1, devices: map[string]sharedDevice{}, dependents: map[io.Closer]struct{}{}}
 	if h.namespace, err = namespace.Current(); err != nil {
 		return nil, err
 	}
 	// An agent that refuses this user must not hide those that do not.
-	var refusal error
-	for _, name := range interfaces {
-		session, err := client.Dial(name, protocol.CMSession)
-		if err != nil {
-			refusal = err
-			continue
-		}
-		h.links = append(h.links, newLink(h, session))
+	sessions, err := ondemand.Dial(interfaces, protocol.CMSession)
+	if err != nil {
+		return nil, errors.Join(err, h.namespace.Close())
 	}
-	if len(h.links) == 0 {
-		return nil, errors.Join(refusal, h.namespace.Close())
+	for _, session := range sessions {
+		h.links = append(h.links, newLink(h, session))
 	}
 	h.life, h.hangUp = context.WithCancel(context.Background())
 	for _, l := range h.links {
@@ -141,11 +142,13 @@ func (h *Host) scan() {
 		return
 	}
 	_ = h.namespace.Do(func() error {
-		names, err := client.List()
-		for _, name := range slices.DeleteFunc(names, h.reaches) {
-			if session, err := client.Dial(name, protocol.CMSession); err == nil {
-				h.addLink(session)
-			}
+		names, attached, err := ondemand.Devices()
+		if err != nil || !attached && !h.onDemand {
+			return err
+		}
+		sessions, err := ondemand.Dial(slices.DeleteFunc(names, h.reaches), protocol.CMSession)
+		for _, session := range sessions {
+			h.addLink(session)
 		}
 		return err
 	})

@@ -14,6 +14,8 @@ import (
 
 	"github.com/xroce/xroce/cmd/libibverbs/sysfs"
 	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/ondemand"
+	"github.com/xroce/xroce/internal/hostnet"
 	"github.com/xroce/xroce/verbs"
 )
 
@@ -42,7 +44,8 @@ func deviceFor(name string) (*C.struct_ibv_device, error) {
 		devices.known[name] = d
 		C.keep_for_good(unsafe.Pointer(d))
 	}
-	guid := sysfs.GUID(iface.HardwareAddr)
+	mac := hostnet.DeviceMAC(iface.Index, iface.HardwareAddr)
+	guid := sysfs.GUID(mac[:])
 	d.guid = *as[C.__be64](&guid)
 	return &d.public, nil
 }
@@ -54,7 +57,7 @@ func coreGetDeviceList(out ***C.struct_ibv_device, count *C.int) C.int {
 		return loudCode(err)
 	}
 	if len(names) == 0 {
-		warn(fmt.Errorf("%w in this network namespace; start one with `sudo xroce attach IFACE`", client.ErrNoAgent))
+		warn(ondemand.ErrNoDevice)
 	}
 	found := make([]*C.struct_ibv_device, len(names))
 	for i, name := range names {

@@ -20,6 +20,7 @@ import (
 
 	"github.com/xroce/xroce/cmd/libibverbs/sysfs"
 	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/ondemand"
 	"github.com/xroce/xroce/verbs"
 )
 
@@ -66,7 +67,7 @@ func codeOr(err error, otherwise unix.Errno) C.int {
 	switch errno, carried := errors.AsType[unix.Errno](err); {
 	case errors.Is(err, unix.ENOMEM): // the agent's refusals match it without carrying it
 		return C.ENOMEM
-	case errors.Is(err, client.ErrNoAgent): // its errno would be a socket's
+	case errors.Is(err, client.ErrNoAgent), errors.Is(err, ondemand.ErrNoDevice): // its errno would be a socket's
 		return C.ENODEV
 	case carried:
 		return C.int(errno)

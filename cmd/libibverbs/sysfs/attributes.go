@@ -9,8 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/xroce/xroce/internal/agent/client"
-	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/agent/ondemand"
 )
 
 // A live file's text is this, the interface and the attribute. The front library
@@ -45,7 +44,7 @@ var fixedAttributes = attributes{
 }
 
 func portAttributes(iface string) (attributes, error) {
-	status, err := client.Ask(iface, protocol.GetStatus)
+	status, err := ondemand.Status(iface)
 	mac, _ := net.ParseMAC(status.MAC) // a link with none has a GUID all the same
 	guid := GUID(mac)
 	a := attributes{
@@ -87,7 +86,7 @@ func grouped(bytes []byte) string {
 
 func counterAttributes(iface string) (attributes, error) {
 	const word = 4 // InfiniBand counts data in these
-	counters, err := client.Ask(iface, protocol.GetCounters)
+	counters, err := ondemand.Counters(iface)
 	a := attributes{
 		"ports/1/counters/port_xmit_packets": fmt.Sprint(counters["tx_packets"]),
 		"ports/1/counters/port_rcv_packets":  fmt.Sprint(counters["rx_packets"]),

@@ -9,19 +9,16 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/cilium/ebpf"
-	"github.com/cilium/ebpf/ringbuf"
 	"github.com/gopacket/gopacket"
 	"github.com/gopacket/gopacket/layers"
 	"github.com/gopacket/gopacket/pcapgo"
-	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/roce/wire"
-	"github.com/xroce/xroce/loader"
+	"github.com/xroce/xroce/maps"
 )
 
 // Options say what to record. The zero value is everything.
@@ -49,8 +46,7 @@ type Capture struct {
 	options Options
 	session *client.Session
 	filter  *filter
-	ring    *ebpf.Map
-	reader  *ringbuf.Reader
+	source  source
 	// began and beganMono are one instant, by the wall's clock and by XDP's.
 	began     time.Time
 	beganMono mono.Time
@@ -77,30 +73,23 @@ func (c *Capture) openRing() error {
 	if err != nil {
 		return c.session.Explain(err)
 	}
-	defer ipc.CloseFiles(files)
 	if len(files) != 1 {
+		ipc.CloseFiles(files)
 		return fmt.Errorf("the agent sent %d rings to capture from", len(files))
 	}
-	fd, err := unix.FcntlInt(files[0].Fd(), unix.F_DUPFD_CLOEXEC, 0)
-	if err == nil {
-		c.ring, err = ebpf.NewMapFromFD(fd)
-	}
-	if err == nil {
-		c.reader, err = ringbuf.NewReader(c.ring)
-	}
-	if err != nil {
+	if c.source, err = openSource(files[0]); err != nil {
 		return fmt.Errorf("open the capture's ring: %w", err)
 	}
 	return nil
 }
 
 // Close ends the capture.
-func (c *Capture) Close() (err error) {
+func (c *Capture) Close() error {
 	c.session.Close()
-	if c.reader != nil {
-		err = c.reader.Close()
+	if c.source == nil {
+		return nil
 	}
-	return errors.Join(err, c.ring.Close())
+	return c.source.Close()
 }
 
 // Record writes frames to w until ctx ends, the count is reached or the device
@@ -123,7 +112,7 @@ func (c *Capture) Record(ctx context.Context, w io.Writer) (Totals, error) {
 		}
 		var err error
 		missed, err = client.Call(c.session, protocol.StopCapture, ipc.None{})
-		stopped <- errors.Join(err, c.reader.Flush()) // the reader then empties the ring
+		stopped <- errors.Join(err, c.source.finish()) // the reader then empties the ring
 	}()
 
 	totals, err := c.copyFrames(file)
@@ -147,20 +136,20 @@ func (c *Capture) Record(ctx context.Context, w io.Writer) (Totals, error) {
 }
 
 func (c *Capture) copyFrames(file *pcapgo.NgWriter) (totals Totals, err error) {
-	var record ringbuf.Record
 	for c.options.Count == 0 || totals.Written < c.options.Count {
-		if c.reader.AvailableBytes() == 0 { // whoever reads a pipe sees each frame at once
+		if c.source.idle() { // whoever reads a pipe sees each frame at once
 			if err := file.Flush(); err != nil {
 				return totals, err
 			}
 		}
-		if err := c.reader.ReadInto(&record); errors.Is(err, ringbuf.ErrFlushed) {
+		entry, err := c.source.next()
+		if errors.Is(err, io.EOF) {
 			break
 		} else if err != nil {
 			return totals, fmt.Errorf("read the capture's ring: %w", err)
 		}
-		header := (*loader.Captured)(unsafe.Pointer(&record.RawSample[0]))
-		frame := record.RawSample[unsafe.Sizeof(*header):]
+		header := (*maps.Captured)(unsafe.Pointer(&entry[0]))
+		frame := entry[unsafe.Sizeof(*header):]
 		if !c.filter.keeps(frame, header.Outgoing != 0) {
 			totals.Filtered++
 			continue
@@ -173,7 +162,7 @@ func (c *Capture) copyFrames(file *pcapgo.NgWriter) (totals Totals, err error) {
 	return totals, nil
 }
 
-func (c *Capture) write(file *pcapgo.NgWriter, header *loader.Captured, frame []byte) error {
+func (c *Capture) write(file *pcapgo.NgWriter, header *maps.Captured, frame []byte) error {
 	info := gopacket.CaptureInfo{Timestamp: c.began.Add(mono.Time(header.At).Sub(c.beganMono)), Length: len(frame)}
 	if snap := int(c.options.SnapLength); snap != 0 {
 		frame = frame[:min(snap, len(frame))]

@@ -42,7 +42,7 @@ func measure(ctx context.Context, client, server *end, options perf.Options) (pe
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	run := func(e *end, options perf.Options) (results []perf.Result) {
-		if err := e.Do(func() (err error) {
+		if err := e.do(func() (err error) {
 			results, err = perf.Run(ctx, e.dev, options, perf.Output{Results: io.Discard, Notes: io.Discard})
 			return err
 		}); err != nil {
@@ -52,7 +52,7 @@ func measure(ctx context.Context, client, server *end, options perf.Options) (pe
 	}
 	served := make(chan []perf.Result)
 	go func(options perf.Options) { served <- run(server, options) }(options)
-	options.Server = server.IPv4.String()
+	options.Server = server.addr.String()
 	results := run(client, options)
 	<-served
 	if ctx.Err() != nil {

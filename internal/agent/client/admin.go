@@ -1,6 +1,10 @@
 package client
 
 import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
 	"time"
 
 	"github.com/xroce/xroce/internal/agent/ipc"
@@ -63,4 +67,26 @@ func (s *Session) Snapshot() (snapshot Snapshot, err error) {
 	snapshot.At = time.Now()
 	snapshot.QPs, err = s.QPs(&snapshot.Status)
 	return snapshot, err
+}
+
+// ErrRefused matches the error of Dismiss for an agent that stays.
+var ErrRefused = errors.New("refuses to stop")
+
+// Dismiss asks whoever listens at an address to detach, unless it has contexts. That
+// may be any user, and is trusted with nothing.
+func Dismiss(ctx context.Context, iface *net.Interface, address *net.UnixAddr) error {
+	socket, err := net.DialUnix("unix", nil, address)
+	if err != nil {
+		return err
+	}
+	defer context.AfterFunc(ctx, func() { _ = socket.Close() })()
+	s, err := Greet(socket, iface.Name, protocol.AdminSession)
+	if err != nil {
+		return err
+	}
+	defer s.Close()
+	if _, err = Call(s, protocol.Detach, protocol.DetachRequest{}); err == nil || errors.Is(err, ErrNoAgent) {
+		return err
+	}
+	return fmt.Errorf("%w: %w", ErrRefused, err)
 }

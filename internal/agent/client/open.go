@@ -22,14 +22,7 @@ func Open(iface string) (driver.Context, error) {
 	if err != nil {
 		return driver.Context{}, err
 	}
-	opened, err := OpenOn(session)
-	if err != nil {
-		return opened, err
-	}
-	if poller, err := busypoll.Open(); err == nil { // without it, streams are only slower
-		opened.Poller = poller
-	}
-	return opened, nil
+	return OpenOn(session)
 }
 
 // OpenOn asks for a context in a ContextSession, and takes the session.
@@ -48,19 +41,25 @@ func OpenOn(session *Session) (driver.Context, error) {
 		c.hangUp()
 		return driver.Context{}, err
 	}
-	opened, liveness, err := assemble(grant, files)
+	opened, release, err := assemble(grant, c.Port().Index, files)
 	if err != nil {
 		c.hangUp()
 		return driver.Context{}, errors.Join(fmt.Errorf("open a context on %s: %w", grant.Name, err), shared.Close())
 	}
 	opened.Shared = shared
 	c.claim = protocol.Claim{Slot: grant.Slot, Secret: grant.Secret}
-	opened.Control = heldControl{Control: c, release: sync.OnceValue(liveness.Close)}
+	opened.Control = heldControl{Control: c, release: sync.OnceValue(release)}
+	opened.Name = grant.Name
+	if session.hooked {
+		if poller, err := busypoll.Open(); err == nil { // without it, streams are only slower
+			opened.Poller = poller
+		}
+	}
 	go c.followAgents(c.alive)
 	return opened, nil
 }
 
-// heldControl keeps a context alive in the responder's eyes until it is given back.
+// heldControl lets go of what else a context holds, when it is given back.
 type heldControl struct {
 	driver.Control
 	release func() error
@@ -68,13 +67,13 @@ type heldControl struct {
 
 func (c heldControl) Close() error { return errors.Join(c.release(), c.Control.Close()) }
 
-// assemble takes the files, and closes them if it fails.
-func assemble(grant protocol.Grant, files []*os.File) (driver.Context, *maps.Liveness, error) {
+// assemble takes the files, and closes them if it fails. release frees what is no part
+// of the driver.Context.
+func assemble(grant protocol.Grant, index int, files []*os.File) (_ driver.Context, release func() error, _ error) {
 	if len(files) != 2+maps.FileCount {
 		ipc.CloseFiles(files)
 		return driver.Context{}, nil, fmt.Errorf("the agent sent %d descriptors, not %d", len(files), 2+maps.FileCount)
 	}
-	socket, program := files[0], files[1]
 	shared, err := maps.FilesFrom(files[2:])
 	var state *maps.State
 	if err == nil {
@@ -84,6 +83,10 @@ func assemble(grant protocol.Grant, files []*os.File) (driver.Context, *maps.Liv
 		ipc.CloseFiles(files)
 		return driver.Context{}, nil, err
 	}
+	if grant.Transmit == protocol.UDPSocket {
+		return assembleSockets(state, index, files[0], files[1])
+	}
+	socket, program := files[0], files[1]
 	wire, err := newWire(grant.Transmit, socket, state)
 	if err != nil {
 		return driver.Context{}, nil, errors.Join(err, state.Close(), socket.Close(), program.Close())
@@ -93,7 +96,7 @@ func assemble(grant protocol.Grant, files []*os.File) (driver.Context, *maps.Liv
 		return driver.Context{}, nil, errors.Join(err, wire.Close(), state.Close(), program.Close())
 	}
 	local := link.NewLocal(program, maps.NewTicket(grant.Slot, grant.Secret))
-	return driver.Context{Name: grant.Name, State: state, Wire: wire, Local: local}, liveness, nil
+	return driver.Context{State: state, Wire: wire, Local: local}, liveness.Close, nil
 }
 
 func newWire(how protocol.Transmit, socket *os.File, state *maps.State) (link.Link, error) {

@@ -55,13 +55,13 @@ func (s *Session) persist(ctx context.Context, attempt func() error) error {
 
 // successor makes one attempt to reach the next agent.
 func (s *Session) successor(kind protocol.Kind) (*Session, error) {
-	if s.removed.Load() {
+	if s.removed.Load() || !s.hooked {
 		return nil, ErrRemoved
 	}
 	var next *Session
 	err := s.atHome(func() (err error) {
 		iface := &net.Interface{Index: s.index, Name: s.Interface}
-		if next, err = open(iface); errors.Is(err, ErrNoAgent) && bare(s.index) {
+		if next, err = open(iface, []addressing{protocol.Address}); errors.Is(err, ErrNoAgent) && bare(s.index) {
 			return ErrRemoved
 		}
 		return err

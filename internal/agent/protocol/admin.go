@@ -43,6 +43,10 @@ type Status struct {
 	ModeReason string `json:"mode_reason"`
 	// Program is the ID of the BPF program on the interface, if there is one.
 	Program uint32 `json:"program,omitempty"`
+	// OnDemand is set if a program has started the agent, which then ends with the last.
+	OnDemand bool `json:"on_demand,omitempty"`
+	// PortError says why a device in socket mode reaches only its own addresses.
+	PortError string `json:"port_error,omitempty"`
 	// XDPReplies is false while applications send the answers that XDP cannot.
 	XDPReplies bool            `json:"xdp_replies"`
 	Up         bool            `json:"up"`

@@ -35,6 +35,9 @@ func PeerCredentials(socket *net.UnixConn) (Credentials, error) {
 		peer = Credentials{PID: int(cred.Pid), UID: cred.Uid, Groups: append([]uint32{cred.Gid}, groups...)}
 		return err
 	})
+	if err == nil {
+		peer.UID = peerUser(socket, peer)
+	}
 	return peer, err
 }
 

@@ -15,8 +15,9 @@ const (
 	GetQPs ipc.Method[maps.Slot, []QPStatus] = "qps"
 	GetMRs ipc.Method[maps.Slot, []MRStatus] = "mrs"
 
-	// StartCapture is for root. Its reply carries a ring buffer of loader.Captured
-	// frames, which fills until StopCapture or the end of the session.
+	// StartCapture is for root or the agent's user. Its reply carries a ring buffer of
+	// maps.Captured frames, or in socket mode a socket with one in each message. That
+	// fills until StopCapture or the end of the session.
 	StartCapture ipc.Method[ipc.None, ipc.None] = "start capture"
 	// StopCapture returns how many frames found the ring full.
 	StopCapture ipc.Method[ipc.None, uint64] = "stop capture"

@@ -25,7 +25,7 @@ var (
 	ClientLimits = ipc.Limits{Bytes: 16 << 20, Files: 16}
 )
 
-// Address returns where the agent of an interface listens. An abstract name
+// Address returns where the agent of an interface's hook listens. An abstract name
 // belongs to the network namespace and vanishes with its process; an index
 // survives renaming.
 func Address(index int) *net.UnixAddr {
@@ -118,10 +118,12 @@ const (
 	XSKCopy      Transmit = "af_xdp"
 	XSKZeroCopy  Transmit = "af_xdp_zero_copy"
 	PacketSocket Transmit = "packet"
+	UDPSocket    Transmit = "udp"
 )
 
 // Grant describes a new context. Its descriptors are the transmit socket, the
-// local program, and then maps.Files.
+// local program, and then maps.Files. With UDPSocket, the socket also receives, and
+// one for captured frames takes the program's place.
 type Grant struct {
 	Name     string
 	Slot     maps.Slot

@@ -1,6 +1,7 @@
 package setup
 
 import (
+	"sync"
 	"unsafe"
 
 	"github.com/cilium/ebpf"
@@ -48,3 +49,13 @@ func addByName(counters map[string]uint64, spec *ebpf.MapSpec, counts []uint64) 
 		counters[field.Name] += counts[i]
 	}
 }
+
+// MapSpecs returns those of the program, which nobody may change.
+var MapSpecs = sync.OnceValues(func() (*bpf.XDPMapSpecs, error) {
+	spec, err := bpf.LoadXDP()
+	if err != nil {
+		return nil, err
+	}
+	specs := new(bpf.XDPMapSpecs)
+	return specs, spec.Assign(specs)
+})

@@ -230,8 +230,9 @@ func (l cmLab) lookUps(t *testing.T) {
 	succeed(t, err)
 }
 
-func TestConnectionManager(t *testing.T) {
-	l := cmLab{lab: startLab(t)}
+func TestConnectionManager(t *testing.T) { cmLab{lab: startLab(t)}.connectionManager(t) }
+
+func (l cmLab) connectionManager(t *testing.T) {
 	xrocetest.Do(t, l.host.Namespace, func() (err error) {
 		l.cm, err = cm.Open()
 		return err

@@ -25,9 +25,14 @@ type lab struct {
 // startLab boots a guest, which takes some seconds: give each lab many cases.
 func startLab(t *testing.T) lab {
 	t.Helper()
+	return startLabWith(t, agent.Config{})
+}
+
+func startLabWith(t *testing.T, config agent.Config) lab {
+	t.Helper()
 	bridge := testenv.StartBridge(t, 1, testenv.Options{})
 	host := bridge.Hosts[0]
-	return lab{bridge, host, xrocetest.Attach(t, host, agent.Config{}), guest.Boot(t, guest.Options{Bridge: bridge, Lifetime: 15 * time.Minute})}
+	return lab{bridge, host, xrocetest.Attach(t, host, config), guest.Boot(t, guest.Options{Bridge: bridge, Lifetime: 15 * time.Minute})}
 }
 
 // patiently returns a context that ends only if a case hangs.

@@ -127,8 +127,9 @@ func plainCase(test perf.Test, flags string) perfCase {
 	return c
 }
 
-func TestPerfAgainstStockTools(t *testing.T) {
-	l := startLab(t)
+func TestPerfAgainstStockTools(t *testing.T) { startLab(t).perfAgainstStockTools(t) }
+
+func (l lab) perfAgainstStockTools(t *testing.T) {
 	for _, test := range perf.Tests() {
 		small, large, ipv6 := plainCase(test, "-m 1024"), plainCase(test, "-m 4096"), plainCase(test, "")
 		small.ownFlags, large.ownFlags, ipv6.ipv6 = "--memory heap", "--verify", true

@@ -175,8 +175,9 @@ var features = []struct {
 	}},
 }
 
-func TestTransportFeatures(t *testing.T) {
-	l := startLab(t)
+func TestTransportFeatures(t *testing.T) { startLab(t).transportFeatures(t) }
+
+func (l lab) transportFeatures(t *testing.T) {
 	puppets := preparePuppets(t, l)
 	w := &rig.World{A: rig.Open(t, l.host, l.agent)}
 	for _, f := range features {

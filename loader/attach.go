@@ -23,8 +23,8 @@ type AttachOptions struct {
 	Lost func(cause error)
 }
 
-// presenceInterval is how often a program at tc is looked for. Its removal sends no event.
-const presenceInterval = time.Second
+// reviewInterval is how often an attachment at tc is reviewed. Its removal sends no event.
+const reviewInterval = time.Second
 
 // An Attachment keeps a Device's program on an interface, in the best mode that
 // works. It is safe for concurrent use. Its callbacks must not call it.
@@ -34,6 +34,7 @@ type Attachment struct {
 	hook      *hook
 	netdev    *netdev
 	nics      *nicReader
+	peer      *peerWatch // nil unless it is a veth in tc mode
 	threading *threading // nil unless it is a veth in native mode
 
 	recheck chan struct{}
@@ -79,6 +80,9 @@ func (d *Device) Attach(index int, options AttachOptions) (_ *Attachment, err er
 	}
 	a.workers.Go(func() { a.netdev.watch(a.Recheck) })
 	a.workers.Go(a.follow)
+	if a.peer != nil {
+		a.workers.Go(func() { a.peer.run(a.Recheck) })
+	}
 	return a, nil
 }
 
@@ -94,7 +98,13 @@ func (a *Attachment) start() error {
 		return err
 	}
 	_, wasNative := a.residents[Native]
-	if err := a.settle(link); err != nil || link.Type() != "veth" {
+	veth := link.Type() == "veth"
+	if veth && (a.options.Mode == Auto || a.options.Mode == TC) {
+		if a.peer, err = watchPeer(link); err != nil {
+			return err
+		}
+	}
+	if err := a.settle(link); err != nil || !veth {
 		return err
 	}
 	// Without these, streams are only slower.
@@ -137,15 +147,15 @@ func (a *Attachment) SetTagged(tagged bool) {
 }
 
 func (a *Attachment) follow() {
-	presence := time.NewTicker(presenceInterval)
-	defer presence.Stop()
+	ticker := time.NewTicker(reviewInterval)
+	defer ticker.Stop()
 	for {
 		select {
 		case <-a.closing:
 			return
 		case <-a.recheck:
-		case <-presence.C:
-			if !a.missingAtTC() {
+		case <-ticker.C:
+			if a.Placement().Mode != TC {
 				continue
 			}
 		}
@@ -159,16 +169,6 @@ func (a *Attachment) follow() {
 			return
 		}
 	}
-}
-
-func (a *Attachment) missingAtTC() bool {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.placement.Mode != TC {
-		return false
-	}
-	runs, err := a.hook.runs(TC, a.residents[TC].id)
-	return err == nil && !runs
 }
 
 func (a *Attachment) review() error {
@@ -260,6 +260,7 @@ func (a *Attachment) stopFollowing() {
 	close(a.closing)
 	a.threading.close()
 	a.netdev.events.Close()
+	a.peer.close()
 	a.workers.Wait()
 	a.netdev.close()
 	a.nics.close()

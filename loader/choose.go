@@ -57,7 +57,7 @@ func (a *Attachment) settle(link netlink.Link) error {
 	case Auto:
 		err = a.settleAuto(link)
 	case TC:
-		err = a.place(Placement{TC, chosenByFlag, true})
+		err = a.settleTC(link, chosenByFlag)
 	default:
 		err = a.settleXDP(link)
 	}
@@ -69,7 +69,7 @@ func (a *Attachment) settle(link netlink.Link) error {
 
 func (a *Attachment) settleAuto(link netlink.Link) error {
 	if reason := againstXDP(link, a.nic, a.foreign); reason != "" {
-		return a.place(Placement{TC, reason, true})
+		return a.settleTC(link, reason)
 	}
 	if a.refusal == nil {
 		err := a.place(Placement{Native, "the driver supports it", true})
@@ -77,7 +77,15 @@ func (a *Attachment) settleAuto(link netlink.Link) error {
 			return err
 		}
 	}
-	return a.place(Placement{TC, a.refusal.Error(), true})
+	return a.settleTC(link, a.refusal.Error())
+}
+
+func (a *Attachment) settleTC(link netlink.Link, reason string) error {
+	next := Placement{TC, reason, true}
+	if a.hook.peerIsGeneric(link) {
+		next.leaveAnswers("the veth's peer is in generic mode, which misses what tc sends")
+	}
+	return a.place(next)
 }
 
 // refused reports whether an error is the driver's, and keeps the reason.

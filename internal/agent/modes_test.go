@@ -22,6 +22,16 @@ func TestForcedModesStay(t *testing.T) {
 	awaitMode(t, b, "generic", true, "--mode")
 }
 
+func TestTCFacingGenericXDP(t *testing.T) {
+	t.Parallel()
+	pair, a := attached(t, agent.Config{})
+	b := xrocetest.Attach(t, pair.B, agent.Config{Mode: loader.Generic})
+	exchange(t, pair.A, pair.B)
+	awaitMode(t, a, "tc", false, "peer is in generic mode")
+	check(t, b.Close())
+	awaitMode(t, a, "tc", true, "segmentation offload")
+}
+
 func TestMovingAnInterfaceAwayStopsItsAgent(t *testing.T) {
 	t.Parallel()
 	pair := testenv.StartPair(t, testenv.Options{})

@@ -54,6 +54,8 @@ func (s *subject) checkMode() Finding {
 			"attach again with --mode auto, or run `ethtool -K PEER gro on` where the peer is")
 	case attached && status.Mode == loader.Generic.String():
 		return warn("generic XDP, which turns GRO off and misses packets that tc redirects", "attach again with --mode auto")
+	case attached && status.Mode == loader.TC.String() && !status.XDPReplies:
+		return warn("tc: "+status.ModeReason, "attach the veth's peer again with --mode auto")
 	case survey.NativeObstacles != nil:
 		return fromError(Warn, fmt.Errorf("tc: %w", survey.NativeObstacles))
 	case survey.Auto == loader.TC:

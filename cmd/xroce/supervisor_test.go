@@ -168,6 +168,22 @@ func TestSupervisorTakesOverOnlyItsOwnProgram(t *testing.T) {
 	wantNothingLeft(t, host, first)
 }
 
+// Each hook has a program of its own, which the supervisor must know for the agent's.
+func TestAgentComesBackAfterChangingItsMode(t *testing.T) {
+	t.Parallel()
+	host := testenv.StartPair(t, testenv.Options{}).A
+	xrocetest.IP(t, host.Namespace, "link delete xr0", "tuntap add xr0 mode tap", "link set xr0 up mtu 9000")
+	succeed(t, host, "attach xr0")
+	awaitMode(t, host, "tc")
+	xrocetest.IP(t, host.Namespace, "link set xr0 mtu 1500")
+	awaitMode(t, host, "native")
+	before := supervisedStatus(t, host)
+	xrocetest.Kill(t, before.AgentPID)
+	after := awaitRestart(t, host, before)
+	succeed(t, host, "detach xr0")
+	wantNothingLeft(t, host, after)
+}
+
 func TestMovedInterfaceLosesTheProgram(t *testing.T) {
 	t.Parallel()
 	for name, when := range map[string]func(*testing.T, protocol.Status, func()){

@@ -66,7 +66,7 @@ func (f *flow) lendWindow() {
 		return
 	}
 	f.windowMR = f.random.IntN(2)
-	window := must(f.to.pd.NewWindow(verbs.Type2))
+	window := must(f.to.PD.NewWindow(verbs.Type2))
 	f.window = window
 	f.t.Cleanup(func() { check(f.t, window.Close()) })
 	mr := f.to.exposed[f.windowMR]

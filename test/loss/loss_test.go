@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"testing"
+	"time"
 
+	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/testenv/simnet"
 )
 
@@ -21,7 +23,8 @@ func TestSeededRunsOnSockets(t *testing.T) {
 // seededRuns also insists on a counter that only this kind of host has much of.
 func seededRuns(t *testing.T, net *simnet.Network, typical string) {
 	const runs = 1000
-	w := newWorld(net)
+	nodes := [2]*rig.Node{rig.StartSimulated(net.AddHost()), rig.StartSimulated(net.AddHost())}
+	w := newWorld(simulated{net, nodes}, nodes)
 	for seed := range uint64(runs) {
 		if !t.Run(fmt.Sprint("seed", seed), func(t *testing.T) { w.run(t, seed) }) {
 			return
@@ -32,7 +35,7 @@ func seededRuns(t *testing.T, net *simnet.Network, typical string) {
 	}
 
 	// The runs prove something only if they met what they are about.
-	counters := w.ends[1].Host.Counters()
+	counters := nodes[1].Sim.Host.Counters()
 	for _, name := range []string{
 		typical, "placed_by_library", "retransmits", "ack_timeouts", "duplicate_requests",
 		"nak_sequence", "nak_rnr", "drop_bad_icrc", "stale_responses", "early_kept", "tail_probes", "rx_bundled",
@@ -45,6 +48,26 @@ func seededRuns(t *testing.T, net *simnet.Network, typical string) {
 		t.Errorf("only %d of %d flows crossed the PSN wrap", w.wraps, 2*runs)
 	}
 	t.Logf("%d work requests, %d flows across the wrap, %d packets resent by one end", w.requests, w.wraps, counters["retransmits"])
+}
+
+type simulated struct {
+	net   *simnet.Network
+	nodes [2]*rig.Node
+}
+
+func (s simulated) misbehave(_ *testing.T, seed uint64, random *rand.Rand) {
+	s.net.SetFaults(seed, faults(random))
+	for _, node := range s.nodes {
+		node.Sim.Latency = time.Duration(1+random.IntN(30)) * time.Microsecond
+		node.Sim.Host.SetReplies(random.IntN(8) > 0)
+	}
+}
+
+func (simulated) timeout(random *rand.Rand) uint8 { return []uint8{7, 11}[random.IntN(2)] }
+
+func (s simulated) pass(step time.Duration, steps int) bool {
+	s.net.Run(step)
+	return time.Duration(steps)*step < 2*time.Second
 }
 
 // faults draws a link with up to 10% loss.

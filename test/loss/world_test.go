@@ -6,20 +6,29 @@ import (
 	"time"
 
 	"github.com/xroce/xroce/internal/roce/wire"
-	"github.com/xroce/xroce/testenv/simnet"
+	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/verbs"
 )
 
 // world is two processes that last for all runs. Each run has its own QPs.
 type world struct {
-	net                   *simnet.Network
+	link                  link
 	ends                  [2]*end
 	runs, wraps, requests int
 }
 
+// A link joins the ends, on a clock of its own.
+type link interface {
+	// misbehave draws the faults of a run.
+	misbehave(t *testing.T, seed uint64, random *rand.Rand)
+	// timeout draws an ACK timeout that the link never outlasts seven times.
+	timeout(random *rand.Rand) uint8
+	// pass lets time go by, and reports whether a run that has taken so many steps may go on.
+	pass(step time.Duration, steps int) bool
+}
+
 type end struct {
-	*simnet.Process
-	pd *verbs.PD
+	*rig.Node
 	// local is for the end's own work requests, and exposed for its peer's. Each has
 	// an MR of device memory and one of ordinary memory.
 	local, exposed [2]*verbs.MR
@@ -46,13 +55,12 @@ func check(t *testing.T, err error) {
 	}
 }
 
-func newWorld(net *simnet.Network) *world {
-	w := &world{net: net}
-	for i := range w.ends {
-		e := &end{Process: w.net.AddHost().Start()}
-		e.pd = must(e.NewPD())
+func newWorld(link link, nodes [2]*rig.Node) *world {
+	w := &world{link: link}
+	for i, node := range nodes {
+		e := &end{Node: node}
 		both := func(size int, access verbs.Access) [2]*verbs.MR {
-			return [2]*verbs.MR{must(e.pd.Alloc(size, access)), must(e.pd.Register(make([]byte, size), access))}
+			return [2]*verbs.MR{must(e.PD.Alloc(size, access)), must(e.PD.Register(make([]byte, size), access))}
 		}
 		e.local, e.exposed = both(localSize, verbs.LocalWrite), both(exposedSize, allRights)
 		w.ends[i] = e
@@ -64,23 +72,19 @@ func newWorld(net *simnet.Network) *world {
 func (w *world) run(t *testing.T, seed uint64) {
 	w.runs++
 	random := rand.New(rand.NewPCG(seed, 1))
-	w.net.SetFaults(seed, faults(random))
-	for _, e := range w.ends {
-		e.Latency = time.Duration(1+random.IntN(30)) * time.Microsecond
-		e.Host.SetReplies(random.IntN(8) > 0)
-	}
+	w.link.misbehave(t, seed, random)
 	flows := w.connect(t, random)
-	for start := w.net.Now(); ; w.net.Run(20 * time.Microsecond) {
+	for steps := 0; ; steps++ {
 		if first, second := flows[0].step(), flows[1].step(); first && second {
 			break
 		}
-		if w.net.Now()-start > 2*time.Second {
+		if !w.link.pass(20*time.Microsecond, steps) {
 			t.Fatalf("stuck with %d of %d and %d of %d requests complete",
 				flows[0].completed, len(flows[0].jobs), flows[1].completed, len(flows[1].jobs))
 		}
 	}
 	// Whatever is still on the link must change nothing.
-	w.net.Run(10 * time.Millisecond)
+	w.link.pass(10*time.Millisecond, 0)
 	for _, f := range flows {
 		f.verify()
 		w.requests += len(f.jobs)
@@ -116,14 +120,14 @@ func (w *world) connect(t *testing.T, random *rand.Rand) (flows [2]*flow) {
 			closing(config.Domain)
 		}
 		if kind != plain {
-			config.SRQ = must(e.pd.NewSRQ(srqConfig))
+			config.SRQ = must(e.PD.NewSRQ(srqConfig))
 			in.postRecv, in.srq = config.SRQ.PostRecv, config.SRQ.Number()
 			closing(config.SRQ)
 		}
-		out.sender = must(e.pd.NewQP(config))
+		out.sender = must(e.PD.NewQP(config))
 		closing(out.sender)
 		if in.receiver = out.sender; kind == xrc {
-			in.receiver = must(e.pd.NewQP(verbs.QPConfig{Type: verbs.XRCTarget, Domain: config.Domain}))
+			in.receiver = must(e.PD.NewQP(verbs.QPConfig{Type: verbs.XRCTarget, Domain: config.Domain}))
 			closing(in.receiver)
 		}
 		if kind == plain {
@@ -133,14 +137,14 @@ func (w *world) connect(t *testing.T, random *rand.Rand) (flows [2]*flow) {
 
 	attr := verbs.Attr{
 		MTU: wire.MinMTU << random.IntN(5), MaxReads: 1 + random.IntN(verbs.MaxReads),
-		Timeout: []uint8{7, 11}[random.IntN(2)], Retries: 7, RNRRetries: 7, MinRNRTimer: uint8(1 + random.IntN(8)),
+		Timeout: w.link.timeout(random), Retries: 7, RNRRetries: 7, MinRNRTimer: uint8(1 + random.IntN(8)),
 	}
 	attr.MaxPeerReads = attr.MaxReads
 	attr.Extensions = []verbs.Extensions{0, 0, verbs.Selective, verbs.Bundles, verbs.AllExtensions}[random.IntN(5)]
 	ipv6 := random.IntN(2) == 0
 	for i, f := range flows {
-		if attr.Path.Peer = f.to.Host.IPv4; ipv6 {
-			attr.Path.Peer = f.to.Host.IPv6
+		if attr.Path.Peer = f.to.IPv4; ipv6 {
+			attr.Path.Peer = f.to.IPv6
 		}
 		attr.SendPSN, attr.RecvPSN = f.firstPSN, flows[1-i].firstPSN
 		attr.PeerQPN = f.receiver.Number()

@@ -79,7 +79,7 @@ fuzz:
 
 # The last line has sudo ask for a password now, and not amid the tests' output.
 test-tools: library-tools
-	@$(INSTALL) tshark tcpdump bpftool jq ethtool nftables iproute2 perftest rdmacm-utils ibverbs-utils
+	@$(INSTALL) tshark tcpdump bpftool jq ethtool nftables iptables iproute2 perftest rdmacm-utils ibverbs-utils
 	@$(INSTALL) qperf iperf3 fio infiniband-diags ucx-utils libfabric-bin python3-pyverbs
 	@scripts/softroce-vm --prepare
 	@go mod download

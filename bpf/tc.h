@@ -29,7 +29,10 @@ struct segmenter {
 	__u16 first_id, id_step;
 	/* How many replies wait in xr_replies, and the QP that p->reply is from. */
 	__u32 held, replying_qpn;
-	__u32 may_reply;
+	__u16 vlan;
+	bool may_reply;
+	/* The buffer is on its way to the firewall, or has come from it. */
+	bool only_capture, past_hook;
 };
 
 /* Is find_roce for headers that may lie in fragments. */
@@ -63,6 +66,12 @@ static __always_inline __u32 vlan_id(const struct __sk_buff *skb)
 	return skb->vlan_present ? skb->vlan_tci & VLAN_ID : 0;
 }
 
+/* A train that a guest has made may not say. */
+static __always_inline __u32 packets_in(const struct __sk_buff *skb)
+{
+	return skb->gso_size && skb->gso_segs ? skb->gso_segs : 1;
+}
+
 /* Copies a lone datagram into the workspace, or the headers of a train. */
 STEP open_skb(struct __sk_buff *skb, struct packet *p)
 {
@@ -77,16 +86,14 @@ STEP open_skb(struct __sk_buff *skb, struct packet *p)
 
 /* A train whose IPv4 header is unsound is taken for a lone datagram, and fails its checks. */
 static __always_inline void start_segmenter(struct __sk_buff *skb, const struct packet *p,
-					    struct segmenter *s)
+					    struct segmenter *s, __u32 udp_at)
 {
 	if (!skb->gso_size || (!p->envelope.ipv6 && !ipv4_is_sound(p->datagram)))
 		return;
 	s->stride = skb->gso_size;
-	s->offset = ETH_LEN + bth_offset(p->envelope.ipv6);
+	s->offset = udp_at + UDP_LEN;
 	s->first_id = be16(p->datagram + 4);
 	s->id_step = 1;
-	if (s->may_reply)
-		s->may_reply = prepare_train_replies(skb);
 }
 
 /* Gives the datagram in the workspace the headers that it has on the wire. */
@@ -189,15 +196,18 @@ STAGE receive_datagram(struct __sk_buff *skb, struct packet *p, struct segmenter
 
 	if (!device || !counters)
 		return STOP;
-	count_datagram(p, counters, skb->vlan_present ? ETH_LEN + VLAN_LEN : ETH_LEN);
+	if (s->only_capture)
+		return capture_datagram(skb, p);
+	e->past_hook = s->past_hook;
+	count_datagram(p, counters, s->vlan || skb->vlan_present ? ETH_LEN + VLAN_LEN : ETH_LEN);
 	damaged = check_envelope(p) || check_segment_icrc(p, s);
-	if (device->capturing)
+	if (device->capturing && !s->past_hook)
 		capture_datagram(skb, p);
 	if (damaged || parse_datagram(p, counters))
 		return STOP;
 	if (e->congested) {
-		e->sender = (__u64)vlan_id(skb) << 48;
-		bpf_skb_load_bytes(skb, MAC_LEN, &e->sender, MAC_LEN);
+		e->sender = (__u64)s->vlan << 48;
+		bpf_skb_load_bytes_relative(skb, MAC_LEN, &e->sender, MAC_LEN, BPF_HDR_START_MAC);
 	}
 	make_way_for_reply(p, s);
 	deliver_packets(p, device);
@@ -216,8 +226,11 @@ STAGE segment_step(struct __sk_buff *skb, struct packet *p, struct segmenter *s)
 	return s->offset >= skb->len;
 }
 
-STEP receive_train(struct __sk_buff *skb, struct packet *p, struct segmenter *s)
+STEP receive_all(struct __sk_buff *skb, struct packet *p, struct segmenter *s)
 {
+	forget_reply(p);
+	if (!s->stride)
+		return receive_datagram(skb, p, s);
 	for (int packet = 0; packet < MAX_TRAIN_PACKETS; packet++)
 		if (segment_step(skb, p, s))
 			return GO_ON;
@@ -232,13 +245,15 @@ STEP handle_skb(struct __sk_buff *skb, struct packet *p)
 
 	if (!device || open_skb(skb, p) || !addressed_to_us(p, device, vlan_id(skb)))
 		return NEXT_PROGRAM;
-	forget_reply(p);
-	s.may_reply = device->replies;
-	start_segmenter(skb, p, &s);
-	if (s.stride)
-		receive_train(skb, p, &s);
-	else
-		receive_datagram(skb, p, &s);
+	s.vlan = vlan_id(skb);
+	s.only_capture = !firewall_allows(p, s.vlan, packets_in(skb));
+	if (s.only_capture && !device->capturing)
+		return NEXT_PROGRAM;
+	start_segmenter(skb, p, &s, ETH_LEN + bth_offset(p->envelope.ipv6) - UDP_LEN);
+	s.may_reply = device->replies && (!s.stride || prepare_train_replies(skb));
+	receive_all(skb, p, &s);
+	if (s.only_capture)
+		return NEXT_PROGRAM;
 	return send_replies(skb, p, s.held);
 }
 

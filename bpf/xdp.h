@@ -183,6 +183,8 @@ STEP handle_frame(struct xdp_md *ctx, struct packet *p, __u32 offset, __u32 vlan
 	}
 	if (device->capturing)
 		capture_frame(ctx, p, false);
+	if (!firewall_allows(p, vlan, 1))
+		return XDP_PASS;
 	if (check_datagram(p, counters, offset))
 		return XDP_DROP;
 	if (e->congested) {

@@ -2,6 +2,8 @@
 //go:build ignore
 
 /* The BPF object: the rules in core/, and each hook that hands them packets. */
+#include "allowed.h"
+#include "census.h"
 #include "process.h"
 #include "tc.h"
 #include "xdp.h"

@@ -149,6 +149,20 @@ const (
 	XDPFaultFAULT_BAD_SRQ        XDPFault = 12
 )
 
+type XDPFirewall struct {
+	_         structs.HostLayout
+	Epoch     uint32
+	Filtering bool
+	Listening bool
+	_         [2]byte
+}
+
+type XDPFirewallCounters struct {
+	_       structs.HostLayout
+	Passed  uint64
+	Allowed uint64
+}
+
 type XDPFlag uint32
 
 const (
@@ -236,6 +250,7 @@ const (
 	XDPLimitQP_INDEX_BITS      XDPLimit = 14
 	XDPLimitMAX_QPS            XDPLimit = 16384
 	XDPLimitMAX_CONTEXTS       XDPLimit = 1023
+	XDPLimitAGENT_SLOT         XDPLimit = 0
 	XDPLimitMAX_SRQS           XDPLimit = 4096
 	XDPLimitMAX_KEYS           XDPLimit = 65536
 	XDPLimitMAX_READS          XDPLimit = 16
@@ -327,7 +342,8 @@ type XDPPath struct {
 	Link     [18]uint8
 	Tagged   uint8
 	Loopback uint8
-	Unused   uint32
+	Blocked  bool
+	Unused   [3]uint8
 }
 
 type XDPPauses struct {
@@ -531,17 +547,23 @@ const (
 	XDPMapXrDoorbells          = "xr_doorbells"
 	XDPMapXrEarly              = "xr_early"
 	XDPMapXrEnded              = "xr_ended"
+	XDPMapXrFirewall           = "xr_firewall"
+	XDPMapXrFwCounters         = "xr_fw_counters"
 	XDPMapXrGroups             = "xr_groups"
 	XDPMapXrInboxes            = "xr_inboxes"
 	XDPMapXrKeys               = "xr_keys"
 	XDPMapXrMemory             = "xr_memory"
 	XDPMapXrOwners             = "xr_owners"
 	XDPMapXrPauses             = "xr_pauses"
+	XDPMapXrPeers              = "xr_peers"
 	XDPMapXrQps                = "xr_qps"
 	XDPMapXrRecvQueues         = "xr_recv_queues"
 	XDPMapXrReplies            = "xr_replies"
+	XDPMapXrSiblings           = "xr_siblings"
 	XDPMapXrStreams            = "xr_streams"
 	XDPMapXrWorkspace          = "xr_workspace"
+	XDPProgXroceAllowed        = "xroce_allowed"
+	XDPProgXroceCensus         = "xroce_census"
 	XDPProgXroceIngress        = "xroce_ingress"
 	XDPProgXroceLocal          = "xroce_local"
 	XDPProgXroceProcess        = "xroce_process"
@@ -618,6 +640,8 @@ type XDPSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type XDPProgramSpecs struct {
+	XroceAllowed *ebpf.ProgramSpec `ebpf:"xroce_allowed"`
+	XroceCensus  *ebpf.ProgramSpec `ebpf:"xroce_census"`
 	XroceIngress *ebpf.ProgramSpec `ebpf:"xroce_ingress"`
 	XroceLocal   *ebpf.ProgramSpec `ebpf:"xroce_local"`
 	XroceProcess *ebpf.ProgramSpec `ebpf:"xroce_process"`
@@ -636,15 +660,19 @@ type XDPMapSpecs struct {
 	XrDoorbells  *ebpf.MapSpec `ebpf:"xr_doorbells"`
 	XrEarly      *ebpf.MapSpec `ebpf:"xr_early"`
 	XrEnded      *ebpf.MapSpec `ebpf:"xr_ended"`
+	XrFirewall   *ebpf.MapSpec `ebpf:"xr_firewall"`
+	XrFwCounters *ebpf.MapSpec `ebpf:"xr_fw_counters"`
 	XrGroups     *ebpf.MapSpec `ebpf:"xr_groups"`
 	XrInboxes    *ebpf.MapSpec `ebpf:"xr_inboxes"`
 	XrKeys       *ebpf.MapSpec `ebpf:"xr_keys"`
 	XrMemory     *ebpf.MapSpec `ebpf:"xr_memory"`
 	XrOwners     *ebpf.MapSpec `ebpf:"xr_owners"`
 	XrPauses     *ebpf.MapSpec `ebpf:"xr_pauses"`
+	XrPeers      *ebpf.MapSpec `ebpf:"xr_peers"`
 	XrQps        *ebpf.MapSpec `ebpf:"xr_qps"`
 	XrRecvQueues *ebpf.MapSpec `ebpf:"xr_recv_queues"`
 	XrReplies    *ebpf.MapSpec `ebpf:"xr_replies"`
+	XrSiblings   *ebpf.MapSpec `ebpf:"xr_siblings"`
 	XrStreams    *ebpf.MapSpec `ebpf:"xr_streams"`
 	XrWorkspace  *ebpf.MapSpec `ebpf:"xr_workspace"`
 }
@@ -711,15 +739,19 @@ type XDPMaps struct {
 	XrDoorbells  *ebpf.Map `ebpf:"xr_doorbells"`
 	XrEarly      *ebpf.Map `ebpf:"xr_early"`
 	XrEnded      *ebpf.Map `ebpf:"xr_ended"`
+	XrFirewall   *ebpf.Map `ebpf:"xr_firewall"`
+	XrFwCounters *ebpf.Map `ebpf:"xr_fw_counters"`
 	XrGroups     *ebpf.Map `ebpf:"xr_groups"`
 	XrInboxes    *ebpf.Map `ebpf:"xr_inboxes"`
 	XrKeys       *ebpf.Map `ebpf:"xr_keys"`
 	XrMemory     *ebpf.Map `ebpf:"xr_memory"`
 	XrOwners     *ebpf.Map `ebpf:"xr_owners"`
 	XrPauses     *ebpf.Map `ebpf:"xr_pauses"`
+	XrPeers      *ebpf.Map `ebpf:"xr_peers"`
 	XrQps        *ebpf.Map `ebpf:"xr_qps"`
 	XrRecvQueues *ebpf.Map `ebpf:"xr_recv_queues"`
 	XrReplies    *ebpf.Map `ebpf:"xr_replies"`
+	XrSiblings   *ebpf.Map `ebpf:"xr_siblings"`
 	XrStreams    *ebpf.Map `ebpf:"xr_streams"`
 	XrWorkspace  *ebpf.Map `ebpf:"xr_workspace"`
 }
@@ -734,15 +766,19 @@ func (m *XDPMaps) Close() error {
 		m.XrDoorbells,
 		m.XrEarly,
 		m.XrEnded,
+		m.XrFirewall,
+		m.XrFwCounters,
 		m.XrGroups,
 		m.XrInboxes,
 		m.XrKeys,
 		m.XrMemory,
 		m.XrOwners,
 		m.XrPauses,
+		m.XrPeers,
 		m.XrQps,
 		m.XrRecvQueues,
 		m.XrReplies,
+		m.XrSiblings,
 		m.XrStreams,
 		m.XrWorkspace,
 	)
@@ -786,6 +822,8 @@ type XDPVariables struct {
 //
 // It can be passed to LoadXDPObjects or ebpf.CollectionSpec.LoadAndAssign.
 type XDPPrograms struct {
+	XroceAllowed *ebpf.Program `ebpf:"xroce_allowed"`
+	XroceCensus  *ebpf.Program `ebpf:"xroce_census"`
 	XroceIngress *ebpf.Program `ebpf:"xroce_ingress"`
 	XroceLocal   *ebpf.Program `ebpf:"xroce_local"`
 	XroceProcess *ebpf.Program `ebpf:"xroce_process"`
@@ -794,6 +832,8 @@ type XDPPrograms struct {
 
 func (p *XDPPrograms) Close() error {
 	return _XDPClose(
+		p.XroceAllowed,
+		p.XroceCensus,
 		p.XroceIngress,
 		p.XroceLocal,
 		p.XroceProcess,

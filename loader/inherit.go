@@ -1,6 +1,7 @@
 package loader
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -190,6 +191,10 @@ func (d *Device) Adopt() (Inherited, error) {
 	if err := d.Resume(); err != nil {
 		return inherited, err
 	}
+	// The previous agent's sockets have gone with it.
+	if err := d.changeFirewall(func(f *bpf.XDPFirewall) { f.Listening = false }); err != nil {
+		return inherited, err
+	}
 	err := visitOwners(d.objects.XrOwners, func(slot maps.Slot, record bpf.XDPOwner) error {
 		c, err := d.recoverContext(slot, record)
 		if c == nil || err != nil {
@@ -224,31 +229,45 @@ func (d *Device) Adopt() (Inherited, error) {
 	return inherited, errors.Join(addresses.Err(), groups.Err())
 }
 
+// hasMaps asks bpf/census.h.
+func (d *Device) hasMaps(slot maps.Slot) (bool, error) {
+	census, err := d.programs.get(bpf.XDPProgXroceCensus)
+	if err != nil {
+		return false, err
+	}
+	const ethernetHeader = 14 // which the program does not see
+	found, err := census.Run(&ebpf.RunOptions{Data: binary.NativeEndian.AppendUint32(make([]byte, ethernetHeader), uint32(slot))})
+	if err != nil {
+		return false, fmt.Errorf("look for the maps of context %d: %w", slot, err)
+	}
+	return found != 0, nil
+}
+
 // recoverContext returns nil for a slot that has no maps.
 func (d *Device) recoverContext(slot maps.Slot, record bpf.XDPOwner) (*Context, error) {
+	if used, err := d.hasMaps(slot); !used {
+		return nil, err
+	}
 	c := &Context{Slot: slot, Secret: maps.Secret(record.Secret), device: d, owner: record, segments: map[maps.Segment]Block{}}
 	places := c.places()
-	found := 0
-	for i, p := range places {
-		var err error
-		if c.inner[i], err = p.find(); err != nil {
-			return nil, err
-		} else if c.inner[i] != nil {
-			found++
-		}
-	}
 	for segment := maps.Segment(1); int(segment) < maps.MaxSegments; segment++ {
-		m, err := place{outer: d.objects.XrMemory, index: setup.SegmentIndex(slot, segment)}.find()
+		places = append(places, place{outer: d.objects.XrMemory, index: setup.SegmentIndex(slot, segment)})
+	}
+	found := make([]*ebpf.Map, len(places))
+	err := together(places, func(i int, p place) (err error) {
+		found[i], err = p.find()
+		return err
+	})
+	copy(c.inner[:], found)
+	for i, m := range found[ownMaps:] {
 		if m != nil {
-			c.segments[segment], err = segmentBlock(m)
-			err = errors.Join(err, m.Close())
-		}
-		if err != nil {
-			return nil, err
+			block, blockErr := segmentBlock(m)
+			c.segments[maps.Segment(1+i)] = block
+			err = errors.Join(err, blockErr, m.Close())
 		}
 	}
-	if found == 0 && len(c.segments) == 0 {
-		return nil, nil
+	if err != nil {
+		return nil, errors.Join(err, c.closeMaps())
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -80,6 +80,9 @@ func (q *QP) FetchesAnswered() uint16 { return q.Responder.FetchesAnswered }
 // also for what it executes itself. It takes them back if a request comes twice.
 func (q *QP) SetLibraryAnswers(all bool) { atomic.StoreUint32(&q.LibraryAnswers, word(all)) }
 
+// AnswersLeftToLibrary reports what SetLibraryAnswers, or the responder, has last said.
+func (q *QP) AnswersLeftToLibrary() bool { return atomic.LoadUint32(&q.LibraryAnswers) != 0 }
+
 // SetPath gives the responder the template of one of the two paths. If a neighbour
 // changes under a running responder, a torn copy costs one reply.
 func (q *QP) SetPath(which uint32, p Path) { q.Paths[which] = p }

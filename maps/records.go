@@ -74,7 +74,7 @@ const (
 type Slot uint32
 
 // AgentSlot is the agent's own context, which holds QP 1.
-const AgentSlot Slot = 0
+const AgentSlot = Slot(bpf.XDPLimitAGENT_SLOT)
 
 // QPN returns the number of one of the context's QPs.
 func (s Slot) QPN(index int) wire.QPN {

@@ -65,6 +65,7 @@ const (
 	QP_INDEX_BITS      = 14
 	MAX_QPS            = 16384
 	MAX_CONTEXTS       = 1023
+	AGENT_SLOT         = 0
 	MAX_SRQS           = 4096
 	MAX_KEYS           = 65536
 	MAX_READS          = 16

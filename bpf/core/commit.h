@@ -98,6 +98,12 @@ static __always_inline bool library_answers(const struct packet *p, struct qp *q
 	const struct record *r = &p->record;
 	const struct inbox *inbox;
 
+	if (p->envelope.past_hook) {
+		/* No later answer may overtake one with data. */
+		if (r->reply >= REPLY_ATOMIC)
+			WRITE_ONCE(qp->library_answers, 1);
+		return true;
+	}
 	if (READ_ONCE(qp->library_answers)) {
 		if (!(r->flags & FLAG_DUPLICATE))
 			return true;

@@ -15,6 +15,8 @@ enum limit {
 	MAX_QPS = 1 << QP_INDEX_BITS,
 	/* The last slot would hold the multicast QP number. */
 	MAX_CONTEXTS = (1 << (24 - QP_INDEX_BITS)) - 1,
+	/* The context that holds QP 1, for as long as an agent runs. */
+	AGENT_SLOT = 0,
 	MAX_SRQS = 4096,
 	/* A key is 8 random bits, the index of its record, and the 8-bit tag. */
 	MAX_KEYS = 1 << 16,

@@ -68,6 +68,8 @@ struct envelope {
 	/* The hook can pass the frame to the kernel in place of answering. */
 	__u8 may_knock;
 	__u8 local;
+	/* It has come through netfilter, past the hook that could have answered. */
+	__u8 past_hook;
 	__u8 ipv6;
 	__u8 multicast;
 	__u8 congested;

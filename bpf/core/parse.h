@@ -56,7 +56,7 @@ static __always_inline void open_datagram(struct packet *p, __u32 length, bool l
 	e->local = local;
 	e->caller = caller;
 	e->reply_room = e->knock_port = e->bundled = e->left = 0;
-	e->may_knock = e->lock_timed_out = false;
+	e->may_knock = e->lock_timed_out = e->past_hook = false;
 	e->length = length;
 	e->ipv6 = ip[0] >> 4 == 6;
 	if (e->ipv6) {
@@ -137,6 +137,9 @@ STEP check_envelope(struct packet *p)
 			return DROP(bad_ip_header);
 		udp_length = IPV4_LEN + be16(ip + IPV4_LEN + 4);
 	}
+	/* With such an empty datagram a peer asks its own firewall. */
+	if (length == udp_length && length == bth_offset(e->ipv6))
+		return STOP;
 	if (length != udp_length || length > e->length || length % 4 ||
 	    length < bth_offset(e->ipv6) + BTH_LEN + ICRC_LEN)
 		return DROP(bad_length);

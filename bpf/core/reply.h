@@ -58,7 +58,7 @@ static __always_inline __u32 link_length(const struct path *path)
 /* Whether the hook can send the reply. Commit asks before it changes any state. */
 static __always_inline bool can_carry_reply(const struct packet *p, const struct qp *qp)
 {
-	return !p->to.by_former_path && reply_fits(p) &&
+	return !p->to.by_former_path && !reply_path(p, qp)->blocked && reply_fits(p) &&
 	       link_length(reply_path(p, qp)) + reply_length(p) <= p->envelope.reply_room;
 }
 

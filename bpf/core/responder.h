@@ -6,6 +6,7 @@
  *   find_roce        is it RoCE? If not, note_pause
  *   claim_workspace  and copy the frame, from its IP header on, to p->datagram
  *   open_datagram    and then addressed_to_us: if not, the frame is the kernel's
+ *   firewall_allows  if not, the frame is the kernel's too, and may come back by allowed.h
  *   check_datagram   is it intact?
  *   longest_reply    make room for that much, and say in p->envelope.reply_room what there is
  *   deliver_datagram
@@ -26,6 +27,7 @@
 
 #include "capture.h"
 #include "deliver.h"
+#include "firewall.h"
 #include "pause.h"
 #include "room.h"
 #include "stream.h"

@@ -84,7 +84,9 @@ struct path {
 	__u8 link[18];
 	__u8 tagged;
 	__u8 loopback;
-	__u32 unused;
+	/* The host's firewall drops what is sent this way. */
+	_Bool blocked;
+	__u8 unused[3];
 } __attribute__((aligned(8)));
 
 enum accepts {

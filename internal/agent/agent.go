@@ -42,6 +42,7 @@ type Agent struct {
 	programs  []ebpf.ProgramID
 	network   *hostnet.Network
 	queues    *queuePool
+	firewall  *firewallGuard
 	groups    *groupTable
 	self      *gsi
 	cm        *manager

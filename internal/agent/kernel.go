@@ -37,6 +37,7 @@ func (a kernelBackend) open(iface *net.Interface) (err error) {
 	if inherited.Addresses != nil {
 		a.installed = inherited.Addresses
 	}
+	a.firewall = newFirewallGuard(a.device, a.namespace, a.warn)
 	if a.network, err = hostnet.Open(a.index, (*observer)(a.Agent), a.log); err != nil {
 		return err
 	}
@@ -44,6 +45,11 @@ func (a kernelBackend) open(iface *net.Interface) (err error) {
 }
 
 func (a kernelBackend) start() error {
+	follow, err := a.firewall.start(a.network, a.stopping)
+	if err != nil {
+		return err
+	}
+	a.background.Go(follow)
 	if err := a.attach(); err != nil {
 		return err
 	}
@@ -52,6 +58,9 @@ func (a kernelBackend) start() error {
 }
 
 func (a kernelBackend) stop(leaving bool) error {
+	if a.firewall != nil {
+		a.firewall.stop()
+	}
 	switch {
 	case a.attachment == nil:
 	case leaving:
@@ -76,6 +85,7 @@ func (a kernelBackend) close(leaving bool) {
 
 func (a kernelBackend) stateChanged() {
 	a.warn("cannot record the link's speed", a.device.SetLinkSpeed(a.state.Speed))
+	a.warn("cannot follow the firewall", a.firewall.inbound.setState(a.state))
 	a.installAddresses()
 	if a.attachment != nil {
 		a.attachment.SetTagged(a.hasVLANs())
@@ -83,6 +93,7 @@ func (a kernelBackend) stateChanged() {
 }
 
 func (a kernelBackend) describe(status *protocol.Status) {
+	a.warn("cannot follow the firewall", a.firewall.review())
 	placement := a.attachment.Placement()
 	status.Mode, status.ModeReason, status.XDPReplies = placement.Mode.String(), placement.Reason, placement.Replies
 	status.Program = uint32(a.attachment.Program())
@@ -95,6 +106,8 @@ func (a kernelBackend) slots(int) int { return maps.MaxContexts }
 func (a kernelBackend) contextCost() int { return a.device.ContextCost() + socketCost }
 
 func (a kernelBackend) newContext(t *tenant) ([]*os.File, error) {
+	// The program may have been started just after a change to the rules.
+	a.warn("cannot follow the firewall", a.firewall.review())
 	owner := loader.Owner{PID: t.peer.PID, UID: int(t.peer.UID), Queue: noQueue, Process: t.peer.process}
 	var context *loader.Context
 	err := t.allocate(a.contextCost(), func(maker loader.MapMaker) (err error) {
@@ -132,7 +145,15 @@ func (a kernelBackend) setGroup(group netip.Addr, members []wire.QPN) error {
 	return a.device.SetGroup(group, members)
 }
 
-func (a kernelBackend) counters() (map[string]uint64, error) { return a.device.Counters() }
+func (a kernelBackend) counters() (map[string]uint64, error) {
+	counters, err := a.device.Counters()
+	if err != nil {
+		return nil, err
+	}
+	counters["firewall_refusals"] = a.network.Refusals()
+	counters["firewall_checked"], counters["drop_firewall"], err = a.device.FirewallCounts()
+	return counters, err
+}
 
 func (a kernelBackend) startCapture() (*os.File, error) {
 	ring, err := a.device.StartCapture()

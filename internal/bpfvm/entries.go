@@ -59,14 +59,19 @@ func (m *Map) Put(key, value any) error {
 	case m.kind != ebpf.Hash || !exists && m.hash.count() == m.entries:
 		return unix.E2BIG
 	}
-	// A run sees a hash's old value or its new one, and never a mixture.
-	spare := m.hash.take()
-	copy(m.Element(0, int(spare)), v)
-	m.hash.set(k, spare)
+	m.store(k, v)
 	if exists {
 		m.retire(index)
 	}
 	return nil
+}
+
+// store writes to a spare element, so that a run sees a hash's old value or its new one,
+// and never a mixture.
+func (m *Map) store(key, value []byte) {
+	spare := m.hash.take()
+	copy(m.Element(0, int(spare)), value)
+	m.hash.set(key, spare)
 }
 
 // Delete removes an entry of a hash, as ebpf.Map's Delete does.

@@ -39,6 +39,24 @@ func (m *Map) find(key uint64) uint64 {
 	return m.base + uint64(index)*m.stride
 }
 
+// MapUpdateElem is bpf_map_update_elem, for adding a key to a hash.
+func (*CPU) MapUpdateElem(handle, key, value, flags uint64) uint64 {
+	m := mapOf(handle)
+	if m.kind != ebpf.Hash || flags != unix.BPF_NOEXIST {
+		return failure(unix.EINVAL)
+	}
+	m.writing.Lock()
+	defer m.writing.Unlock()
+	if m.find(key) != 0 {
+		return failure(unix.EEXIST)
+	}
+	if m.hash.count() == m.entries {
+		return failure(unix.E2BIG)
+	}
+	m.store(bytesAt(key, m.keySize), bytesAt(value, m.valueSize))
+	return 0
+}
+
 // RingbufOutput is bpf_ringbuf_output. Whom to wake is up to the ring's maker.
 func (*CPU) RingbufOutput(handle, data, size uint64) uint64 {
 	if !mapOf(handle).output(bytesAt(data, uint32(size))) {

@@ -45,7 +45,8 @@ func newMap(machine *Machine, spec *ebpf.MapSpec, cpus int) (*Map, error) {
 	case ebpf.ArrayOfMaps:
 		m.inner = make([]atomic.Pointer[Map], m.entries)
 		return m, nil
-	case ebpf.Hash:
+	case ebpf.Hash, ebpf.LRUHash:
+		m.kind = ebpf.Hash // It evicts nothing, and so can be full.
 		// One more element holds a new value while runs still use the old.
 		m.hash.elements = map[string]uint32{}
 		return m, m.use(allocate(m.size() + int(m.stride)))

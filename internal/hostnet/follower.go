@@ -29,6 +29,7 @@ type path struct {
 	neighbor  *neighbor     // nil if the way needs none
 	published Route         // the last complete route, which stands until there is a better
 	ready     chan struct{} // closed at the first publication
+	blocked   bool          // by the firewall
 	followers map[*Follower]struct{}
 }
 
@@ -90,7 +91,7 @@ func (f *Follower) hold(ends driver.Ends) (*path, error) {
 		p = &path{ready: make(chan struct{}), followers: map[*Follower]struct{}{}}
 		n.paths[w.Ends] = p
 	}
-	n.steer(p, w)
+	n.judge(p, w)
 	p.followers[f] = struct{}{}
 	f.holds[w.Ends]++
 	return p, nil
@@ -168,6 +169,7 @@ func (n *Network) steer(p *path, w way) {
 // publish tells a path's followers of its route, if that is complete and new.
 func (n *Network) publish(p *path) {
 	route := p.Route
+	route.Blocked = p.blocked
 	if p.neighbor != nil {
 		if !p.neighbor.known {
 			return

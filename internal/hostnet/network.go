@@ -29,6 +29,10 @@ type State struct {
 	Speed uint32
 	// VLANs has the tag of each address in Port, or 0 for none.
 	VLANs map[netip.Addr]wire.VLAN
+	// Links are the indices of the interface and of those VLANs.
+	Links []int
+	// Siblings are the IPv4 addresses of the namespace's other interfaces, in order.
+	Siblings []netip.Addr
 }
 
 // An Observer hears of changes. It must not call the Network.
@@ -56,6 +60,7 @@ type Network struct {
 	speedKnown atomic.Bool
 	// waysOutdated is set by an event, before the reading that it causes.
 	waysOutdated atomic.Bool
+	refusals     atomic.Uint64
 	outdated     chan struct{}
 	closing      chan struct{}
 	workers      sync.WaitGroup
@@ -70,8 +75,9 @@ type Network struct {
 	neighbors    map[hop]*neighbor
 	newGateway   chan struct{}
 	// ways are the kernel's answers since the last event or reading.
-	ways    map[driver.Ends]way
-	version uint64
+	ways     map[driver.Ends]way
+	version  uint64
+	firewall Firewall
 }
 
 // Open starts to follow an interface of the calling thread's network namespace.

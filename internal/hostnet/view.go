@@ -3,6 +3,7 @@ package hostnet
 import (
 	"cmp"
 	"encoding/binary"
+	"maps"
 	"net"
 	"net/netip"
 	"slices"
@@ -157,6 +158,10 @@ func (v *view) state() State {
 		s.VLANs[a.Addr] = a.link.vlan
 		s.Port.LinkMTU = min(s.Port.LinkMTU, a.link.mtu)
 	}
+	for _, l := range v.links {
+		s.Links = append(s.Links, l.index)
+	}
+	s.Siblings = slices.DeleteFunc(slices.SortedFunc(maps.Keys(v.siblings), netip.Addr.Compare), netip.Addr.Is6)
 	return s
 }
 

@@ -62,6 +62,8 @@ func (a *answerer) add(record *maps.Record, now mono.Time) {
 	queued := record.Flags&maps.FlagDeferred == 0
 	if queued || record.Flags&maps.FlagCompletes != 0 {
 		a.keep(now)
+	} else if a.keepUntil == 0 && qp.record.AnswersLeftToLibrary() {
+		a.keepFrom(now) // A fetch has come by way of the firewall, where no hook could answer it.
 	}
 	// Only queued fetches count against the peer's limit. A peer that sends too many of
 	// the others has to ask again.
@@ -115,6 +117,10 @@ func (a *answerer) keep(now mono.Time) {
 	} else if a.keepUntil == 0 {
 		return
 	}
+	a.keepFrom(now)
+}
+
+func (a *answerer) keepFrom(now mono.Time) {
 	a.keepUntil = now.Add(keepAnswering)
 	a.qp.wakeAt(a.keepUntil)
 }

@@ -58,7 +58,9 @@ func (pp *pathPair) share(p *path) {
 	if p != pp.current() {
 		which ^= 1
 	}
-	pp.qp.record.SetPath(which, maps.NewPath(&p.template, p.route.VLAN != 0, pp.qp.dev.out.bypassesNetwork(p)))
+	shared := maps.NewPath(&p.template, p.route.VLAN != 0, pp.qp.dev.out.bypassesNetwork(p))
+	shared.Blocked = p.route.Blocked
+	pp.qp.record.SetPath(which, shared)
 }
 
 func (pp *pathPair) shareRouting() {

@@ -76,6 +76,10 @@ func (d *Device) resolve(vector rdma.Path) (*path, error) {
 	if d.engine.Closed() {
 		return nil, rdma.ErrClosed
 	}
+	if err == nil && route.Blocked {
+		d.control.Forget(route.Ends)
+		err = driver.ErrBlocked
+	}
 	if err != nil {
 		return nil, fmt.Errorf("reach %s from %s: %w", vector.Peer, d.name, err)
 	}

@@ -128,8 +128,11 @@ func (t *transmitter) gathers(p *path) bool {
 // bypassesNetwork reports whether the path's packets arrive as local ones.
 func (t *transmitter) bypassesNetwork(p *path) bool { return t.linkFor(p) != t.network }
 
-// queue adds the packet that has been built in the link's buffer.
+// queue adds the packet that has been built in the link's buffer, unless the firewall would drop it.
 func (t *transmitter) queue(out *outlet, p *path, packet []byte) {
+	if p.route.Blocked {
+		return
+	}
 	if out.tap.open() {
 		out.tap.show(&p.template, packet, true)
 	}

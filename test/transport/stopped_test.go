@@ -70,8 +70,12 @@ func everyThreadIsStopped(pid int) bool {
 
 func TestStoppedTarget(t *testing.T) {
 	w := rig.Veth(t)
-	for name, standard := range map[string]bool{"standard wire": true, "extensions": false} {
+	for _, name := range []string{"standard wire", "extensions", "behind a firewall"} {
 		w.Once(t, name, func(c *rig.Case) {
+			standard := name == "standard wire"
+			if name == "behind a firewall" {
+				xrocetest.Run(c.T, c.B.Host.Namespace, "nft", "add table inet open")
+			}
 			c.Size = 2 * targetSize
 			a := c.NewEnd(c.A, verbs.QPConfig{Standard: standard})
 			target := xrocetest.Start(c.T, c.B.Host.Namespace, rig.Must(os.Executable()), targetArgument, string(rig.Must(json.Marshal(a.Endpoint()))))

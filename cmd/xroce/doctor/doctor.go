@@ -124,6 +124,7 @@ func Examine(name string) (Report, error) {
 		run("rdma", s.checkOtherRDMA)
 		run("agent", s.checkAgent)
 	}
+	run("firewall", s.checkFirewall)
 	if s.agentErr == nil {
 		run("traffic", s.checkTraffic)
 	}

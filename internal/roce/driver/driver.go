@@ -3,6 +3,7 @@
 package driver
 
 import (
+	"errors"
 	"net/netip"
 	"os"
 
@@ -118,4 +119,9 @@ type Route struct {
 	SourceMAC, NextHop wire.MAC
 	// VLAN is the tag that frames need, or 0 for none.
 	VLAN wire.VLAN
+	// Blocked is set while the host's firewall drops what is sent this way.
+	Blocked bool
 }
+
+// ErrBlocked is why a Blocked route takes no new user.
+var ErrBlocked = errors.New("this host's firewall drops UDP port 4791 on the way out; open the port (`sudo xroce doctor` names the rule)")

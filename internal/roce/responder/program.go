@@ -21,6 +21,10 @@ var mapNames = []string{
 	"xr_inboxes",
 	"xr_doorbells",
 	"xr_early",
+	"xr_firewall",
+	"xr_fw_counters",
+	"xr_siblings",
+	"xr_peers",
 	".rodata",
 	"xr_recv_queues",
 	"xr_workspace",
@@ -55,7 +59,7 @@ func bpf_build_reply(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r7 = uint64(uint32(r7) + 0xfffffffc)
 	goto L27
 L8: // reply.h:35
-	r4 = vm.Load[uint8](r1 + 25436)
+	r4 = vm.Load[uint8](r1 + 25437)
 	r3 = 0x1c
 	if uint32(r4) == 0x0 {
 		goto L12
@@ -63,7 +67,7 @@ L8: // reply.h:35
 	r3 = 0x30
 L12: // parse.h:103
 	r7 = 0x0
-	r0 = vm.Load[uint8](r1 + 25714)
+	r0 = vm.Load[uint8](r1 + 25722)
 	if uint32(r0) == 0x2 {
 		goto L26
 	}
@@ -98,12 +102,12 @@ L29: // reply.h:33
 	if uint32(r3) == 0x0 {
 		goto L35
 	}
-	r4 = vm.Load[uint8](r1 + 25714)
+	r4 = vm.Load[uint8](r1 + 25722)
 	r9 = vm.Load[uint32](r1 + 25296)
 	r9 = uint64(uint32(r9) + 0xfffffffc)
 	goto L55
 L35: // reply.h:35
-	r4 = vm.Load[uint8](r1 + 25436)
+	r4 = vm.Load[uint8](r1 + 25437)
 	r5 = 0x1c
 	if uint32(r4) == 0x0 {
 		goto L39
@@ -111,7 +115,7 @@ L35: // reply.h:35
 	r5 = 0x30
 L39: // parse.h:103
 	r9 = 0x0
-	r4 = vm.Load[uint8](r1 + 25714)
+	r4 = vm.Load[uint8](r1 + 25722)
 	if uint32(r4) == 0x2 {
 		goto L54
 	}
@@ -144,7 +148,7 @@ L55: // reply.h:35
 	if uint32(r5) == 0x2 {
 		goto L60
 	}
-	r8 = vm.Load[uint32](r1 + 25680)
+	r8 = vm.Load[uint32](r1 + 25688)
 L60: // reply.h:18
 	r5 = 0x1
 	if uint32(r4) != 0x2 {
@@ -194,7 +198,7 @@ L86: // reply.h:77
 	vm.Store[uint64](r10-24, r0)
 	r9 = r1
 	r9 = r9 + 0x6088
-	r4 = vm.Load[uint8](r1 + 25714)
+	r4 = vm.Load[uint8](r1 + 25722)
 	if uint32(r4) == 0x4 {
 		goto L118
 	}
@@ -206,10 +210,10 @@ L86: // reply.h:77
 	if uint32(r4) != 0x2 {
 		goto L108
 	}
-	r4 = vm.Load[uint64](r1 + 25640)
+	r4 = vm.Load[uint64](r1 + 25648)
 	goto L105
 L99: // reply.h:82
-	r4 = vm.Load[uint8](r1 + 25719)
+	r4 = vm.Load[uint8](r1 + 25727)
 	r4 = r4 & 0xf
 	r4 = r4 << 3
 	r5 = r2
@@ -219,7 +223,7 @@ L105: // reply.h:82
 	r4 = bits.ReverseBytes64(r4)
 	vm.Store[uint64](r3, r4)
 L107: // reply.h:117
-	r4 = vm.Load[uint8](r1 + 25714)
+	r4 = vm.Load[uint8](r1 + 25722)
 L108: // reply.h:116
 	r3 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r1+25296, r3)
@@ -228,7 +232,7 @@ L108: // reply.h:116
 	if uint32(r4) > 0x2 {
 		goto L124
 	}
-	r4 = vm.Load[uint8](r1 + 25715)
+	r4 = vm.Load[uint8](r1 + 25723)
 	r3 = 0x1
 	if uint32(r4) == 0x1f {
 		goto L124
@@ -236,7 +240,7 @@ L108: // reply.h:116
 	r3 = 0x0
 	goto L124
 L118: // reply.h:83
-	r3 = vm.Load[uint32](r1 + 25680)
+	r3 = vm.Load[uint32](r1 + 25688)
 	if uint32(r3) != 0x0 {
 		goto L280
 	}
@@ -245,7 +249,7 @@ L118: // reply.h:83
 	r3 = 0x0
 	r7 = vm.Load[uint64](r10 - 32)
 L124: // reply.h:11
-	r5 = vm.Load[uint32](r1 + 25584)
+	r5 = vm.Load[uint32](r1 + 25592)
 	r4 = 0x40
 	if uint32(r5) == 0x0 {
 		goto L128
@@ -277,7 +281,7 @@ L128: // reply.h:117
 	r5 = vm.Load[uint64](r3 + 8)
 	r0 = vm.Load[uint64](r3 + 16)
 	r3 = vm.Load[uint32](r3 + 24)
-	r6 = vm.Load[uint8](r1 + 25436)
+	r6 = vm.Load[uint8](r1 + 25437)
 	vm.Store[uint32](r9+24, r3)
 	vm.Store[uint64](r9+16, r0)
 	vm.Store[uint64](r9+8, r5)
@@ -341,7 +345,7 @@ L210: // parse.h:117
 	r4 = r1
 	r4 = r4 + r3
 	vm.Store[uint16](r4, r8)
-	r3 = vm.Load[uint32](r1 + 25680)
+	r3 = vm.Load[uint32](r1 + 25688)
 	r3 = uint64(uint32(r3) * 0x30)
 	r3 = uint64(uint32(r3) & 0x30)
 	r4 = vm.Load[uint32](r2 + 36)
@@ -351,7 +355,7 @@ L210: // parse.h:117
 		goto L223
 	}
 	r4 = uint64(uint32(r4) & 0x1)
-	r5 = vm.Load[uint32](r1 + 25584)
+	r5 = vm.Load[uint32](r1 + 25592)
 	if uint32(r5) == uint32(r4) {
 		goto L224
 	}
@@ -361,7 +365,7 @@ L224: // reply.h:124
 	r4 = r9
 	r4 = r4 + r7
 	r0 = 0xc0000000
-	r5 = vm.Load[uint8](r1 + 25714)
+	r5 = vm.Load[uint8](r1 + 25722)
 	if uint32(r5) == 0x2 {
 		goto L239
 	}
@@ -392,12 +396,12 @@ L239: // reply.h:125
 	r2 = uint64(uint32(r2) & 0xffffff)
 	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
 	vm.Store[uint32](r4+4, r2)
-	r2 = vm.Load[uint32](r1 + 25664)
+	r2 = vm.Load[uint32](r1 + 25672)
 	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
 	vm.Store[uint32](r4+8, r2)
-	r2 = vm.Load[uint8](r1 + 25715)
+	r2 = vm.Load[uint8](r1 + 25723)
 	r2 = uint64(uint32(r2) << 24)
-	r0 = vm.Load[uint32](r1 + 25668)
+	r0 = vm.Load[uint32](r1 + 25676)
 	r2 = uint64(uint32(r2) | uint32(r0))
 	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
 	vm.Store[uint32](r4+12, r2)
@@ -406,7 +410,7 @@ L239: // reply.h:125
 	if uint32(r2) == 0x0 {
 		goto L279
 	}
-	r2 = vm.Load[uint8](r1 + 25436)
+	r2 = vm.Load[uint8](r1 + 25437)
 	r1 = 0x1c
 	if uint32(r2) == 0x0 {
 		goto L265
@@ -446,8 +450,8 @@ L285: // reply.h:85
 	r3 = r3 + r2
 	r2 = 0x0
 	vm.Store[uint32](r3, r2)
-	r6 = vm.Load[uint32](r1 + 25680)
-	r3 = vm.Load[uint64](r1 + 25600)
+	r6 = vm.Load[uint32](r1 + 25688)
+	r3 = vm.Load[uint64](r1 + 25608)
 	r3 = r3 & 0x1fffff
 	vm.Store[uint64](r10-48, r1)
 	if uint32(r6) > 0x100 {
@@ -456,9 +460,9 @@ L285: // reply.h:85
 	if r3 > 0x1fff00 {
 		goto L348
 	}
-	r2 = vm.Load[uint32](r1 + 25572)
+	r2 = vm.Load[uint32](r1 + 25580)
 	r2 = uint64(uint32(r2) << 6)
-	r1 = vm.Load[uint64](r1 + 25600)
+	r1 = vm.Load[uint64](r1 + 25608)
 	vm.Store[uint64](r10-72, r1)
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
@@ -573,9 +577,9 @@ func bpf_bundle_response_length(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 u
 	if r6 == 0x0 {
 		goto L24
 	}
-	r1 = vm.Load[uint32](r6 + 25540)
+	r1 = vm.Load[uint32](r6 + 25548)
 	vm.Store[uint32](r10-16, r1)
-	r2 = vm.Load[uint32](r6 + 25544)
+	r2 = vm.Load[uint32](r6 + 25552)
 	r3 = 0x0
 	vm.Store[uint32](r10-4, r3)
 	vm.Store[uint32](r10-8, r3)
@@ -690,28 +694,28 @@ func bpf_check_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L79
 	}
 	r2 = 0x3
-	vm.Store[uint8](r1+25714, r2)
-	vm.Store[uint8](r1+25713, r2)
-	r2 = vm.Load[uint64](r1 + 25480)
-	vm.Store[uint64](r1+25640, r2)
+	vm.Store[uint8](r1+25722, r2)
+	vm.Store[uint8](r1+25721, r2)
 	r2 = vm.Load[uint64](r1 + 25488)
 	vm.Store[uint64](r1+25648, r2)
-	r2 = vm.Load[uint8](r1 + 25797)
+	r2 = vm.Load[uint64](r1 + 25496)
+	vm.Store[uint64](r1+25656, r2)
+	r2 = vm.Load[uint8](r1 + 25805)
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) + 0x1)
-	vm.Store[uint8](r1+25797, r3)
+	vm.Store[uint8](r1+25805, r3)
 	r2 = uint64(uint32(r2) & 0xf)
-	vm.Store[uint8](r1+25719, r2)
+	vm.Store[uint8](r1+25727, r2)
 	r0 = 0x4
-	r6 = vm.Load[uint64](r1 + 25472)
+	r6 = vm.Load[uint64](r1 + 25480)
 	r2 = r6
 	r2 = r2 & 0x7
 	if r2 != 0x0 {
 		goto L77
 	}
-	r7 = vm.Load[uint32](r1 + 25504)
+	r7 = vm.Load[uint32](r1 + 25512)
 	r8 = r1
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25580)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -721,7 +725,7 @@ func bpf_check_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L34
 	}
 	r1 = r8
-	vm.Store[uint32](r1+25672, r7)
+	vm.Store[uint32](r1+25680, r7)
 	r0 = 0x7
 	goto L77
 L34: // memory.h:9
@@ -735,7 +739,7 @@ L34: // memory.h:9
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r0
 	r1 = r8
-	vm.Store[uint32](r1+25672, r7)
+	vm.Store[uint32](r1+25680, r7)
 	r0 = 0x7
 	if r2 == 0x0 {
 		goto L77
@@ -762,7 +766,7 @@ L34: // memory.h:9
 	if uint32(r4) != uint32(r7) {
 		goto L77
 	}
-	r4 = vm.Load[uint32](r1 + 25608)
+	r4 = vm.Load[uint32](r1 + 25616)
 	r5 = vm.Load[uint32](r2 + 12)
 	if uint32(r5) != uint32(r4) {
 		goto L77
@@ -772,7 +776,7 @@ L34: // memory.h:9
 	if uint32(r4) == 0x0 {
 		goto L65
 	}
-	r4 = vm.Load[uint32](r1 + 25656)
+	r4 = vm.Load[uint32](r1 + 25664)
 	r5 = vm.Load[uint32](r2 + 20)
 	if uint32(r5) != uint32(r4) {
 		goto L77
@@ -799,13 +803,13 @@ L65: // memory.h:27
 		goto L80
 	}
 L77: // request.h:100
-	r2 = vm.Load[uint64](r1 + 25472)
-	vm.Store[uint64](r1+25632, r2)
+	r2 = vm.Load[uint64](r1 + 25480)
+	vm.Store[uint64](r1+25640, r2)
 L79: // request.h:116
 	return
 L80: // memory.h:36
 	r4 = vm.Load[uint32](r2 + 8)
-	vm.Store[uint32](r1+25676, r4)
+	vm.Store[uint32](r1+25684, r4)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40)
 	r0 = 0x1
@@ -815,7 +819,7 @@ L80: // memory.h:36
 	}
 	r5 = 0x0
 L88: // memory.h:39
-	r7 = vm.Load[uint8](r1 + 25456)
+	r7 = vm.Load[uint8](r1 + 25464)
 	r4 = 0x1
 	if uint32(r7) == 0x1 {
 		goto L92
@@ -831,12 +835,12 @@ L92: // memory.h:39
 	r5 = 0x0
 L97: // memory.h:37
 	r2 = vm.Load[uint64](r2 + 40)
-	vm.Store[uint8](r1+25613, r5)
-	vm.Store[uint8](r1+25614, r4)
-	r3 = vm.Load[uint64](r1 + 25472)
-	vm.Store[uint64](r1+25632, r3)
+	vm.Store[uint8](r1+25621, r5)
+	vm.Store[uint8](r1+25622, r4)
+	r3 = vm.Load[uint64](r1 + 25480)
+	vm.Store[uint64](r1+25640, r3)
 	r2 = r2 + r6
-	vm.Store[uint64](r1+25600, r2)
+	vm.Store[uint64](r1+25608, r2)
 	r2 = r2 & 0x7
 	if r2 != 0x0 {
 		goto L107
@@ -857,27 +861,27 @@ func bpf_check_atomic_write(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint6
 		goto L74
 	}
 	r0 = 0x3
-	r2 = vm.Load[uint32](r1 + 25508)
+	r2 = vm.Load[uint32](r1 + 25516)
 	if uint32(r2) != 0x8 {
 		goto L74
 	}
-	r2 = vm.Load[uint32](r1 + 25544)
+	r2 = vm.Load[uint32](r1 + 25552)
 	if uint32(r2) != 0x8 {
 		goto L74
 	}
 	r2 = 0x1
-	vm.Store[uint8](r1+25713, r2)
+	vm.Store[uint8](r1+25721, r2)
 	r0 = 0x4
-	vm.Store[uint8](r1+25714, r0)
-	r6 = vm.Load[uint64](r1 + 25472)
+	vm.Store[uint8](r1+25722, r0)
+	r6 = vm.Load[uint64](r1 + 25480)
 	r2 = r6
 	r2 = r2 & 0x7
 	if r2 != 0x0 {
 		goto L72
 	}
-	r7 = vm.Load[uint32](r1 + 25504)
+	r7 = vm.Load[uint32](r1 + 25512)
 	r8 = r1
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25580)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -887,7 +891,7 @@ func bpf_check_atomic_write(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint6
 		goto L29
 	}
 	r1 = r8
-	vm.Store[uint32](r1+25672, r7)
+	vm.Store[uint32](r1+25680, r7)
 	r0 = 0x7
 	goto L72
 L29: // memory.h:9
@@ -901,7 +905,7 @@ L29: // memory.h:9
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r0
 	r1 = r8
-	vm.Store[uint32](r1+25672, r7)
+	vm.Store[uint32](r1+25680, r7)
 	r0 = 0x7
 	if r2 == 0x0 {
 		goto L72
@@ -928,7 +932,7 @@ L29: // memory.h:9
 	if uint32(r4) != uint32(r7) {
 		goto L72
 	}
-	r4 = vm.Load[uint32](r1 + 25608)
+	r4 = vm.Load[uint32](r1 + 25616)
 	r5 = vm.Load[uint32](r2 + 12)
 	if uint32(r5) != uint32(r4) {
 		goto L72
@@ -938,7 +942,7 @@ L29: // memory.h:9
 	if uint32(r4) == 0x0 {
 		goto L60
 	}
-	r4 = vm.Load[uint32](r1 + 25656)
+	r4 = vm.Load[uint32](r1 + 25664)
 	r5 = vm.Load[uint32](r2 + 20)
 	if uint32(r5) != uint32(r4) {
 		goto L72
@@ -965,13 +969,13 @@ L60: // memory.h:27
 		goto L75
 	}
 L72: // request.h:100
-	r2 = vm.Load[uint64](r1 + 25472)
-	vm.Store[uint64](r1+25632, r2)
+	r2 = vm.Load[uint64](r1 + 25480)
+	vm.Store[uint64](r1+25640, r2)
 L74: // request.h:127
 	return
 L75: // memory.h:36
 	r4 = vm.Load[uint32](r2 + 8)
-	vm.Store[uint32](r1+25676, r4)
+	vm.Store[uint32](r1+25684, r4)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40)
 	r0 = 0x1
@@ -981,7 +985,7 @@ L75: // memory.h:36
 	}
 	r5 = 0x0
 L83: // memory.h:39
-	r7 = vm.Load[uint8](r1 + 25456)
+	r7 = vm.Load[uint8](r1 + 25464)
 	r4 = 0x1
 	if uint32(r7) == 0x1 {
 		goto L87
@@ -997,12 +1001,12 @@ L87: // memory.h:39
 	r5 = 0x0
 L92: // memory.h:37
 	r2 = vm.Load[uint64](r2 + 40)
-	vm.Store[uint8](r1+25613, r5)
-	vm.Store[uint8](r1+25614, r4)
-	r3 = vm.Load[uint64](r1 + 25472)
-	vm.Store[uint64](r1+25632, r3)
+	vm.Store[uint8](r1+25621, r5)
+	vm.Store[uint8](r1+25622, r4)
+	r3 = vm.Load[uint64](r1 + 25480)
+	vm.Store[uint64](r1+25640, r3)
 	r2 = r2 + r6
-	vm.Store[uint64](r1+25600, r2)
+	vm.Store[uint64](r1+25608, r2)
 	r2 = r2 & 0x7
 	if r2 != 0x0 {
 		goto L102
@@ -1027,8 +1031,8 @@ func bpf_check_flush(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r7 == 0x0 {
 		goto L66
 	}
-	r8 = vm.Load[uint32](r6 + 25504)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r8 = vm.Load[uint32](r6 + 25512)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -1048,7 +1052,7 @@ func bpf_check_flush(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = r0
 L23: // maps.h:81
 	r0 = 0x1
-	r9 = vm.Load[uint8](r6 + 25562)
+	r9 = vm.Load[uint8](r6 + 25570)
 	r2 = uint64(uint32(r9))
 	r2 = uint64(uint32(r2) & 0x30)
 	if uint32(r2) > 0x10 {
@@ -1066,7 +1070,7 @@ L23: // maps.h:81
 	if uint32(r3) != uint32(r8) {
 		goto L66
 	}
-	r5 = vm.Load[uint32](r6 + 25508)
+	r5 = vm.Load[uint32](r6 + 25516)
 	r4 = 0x1
 	r3 = 0x1
 	if r1 != 0x0 {
@@ -1079,23 +1083,23 @@ L41: // request.h:154
 	}
 	r4 = 0x0
 L43: // request.h:153
-	vm.Store[uint64](r6+25640, r5)
-	r2 = vm.Load[uint64](r6 + 25472)
-	vm.Store[uint64](r6+25632, r2)
+	vm.Store[uint64](r6+25648, r5)
+	r2 = vm.Load[uint64](r6 + 25480)
+	vm.Store[uint64](r6+25640, r2)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	vm.Store[uint32](r10-40, r4)
 	if uint32(r4) != 0x1 {
 		goto L52
 	}
 	r2 = vm.Load[uint64](r1 + 24)
-	vm.Store[uint64](r6+25632, r2)
+	vm.Store[uint64](r6+25640, r2)
 	r5 = 0x0
 L52: // request.h:155
 	vm.Store[uint64](r10-32, r5)
 	vm.Store[uint64](r10-24, r2)
 	vm.Store[uint64](r10-16, r1)
-	r7 = vm.Load[uint32](r6 + 25504)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r7 = vm.Load[uint32](r6 + 25512)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -1104,7 +1108,7 @@ L52: // request.h:155
 	if r0 != 0x0 {
 		goto L67
 	}
-	vm.Store[uint32](r6+25672, r7)
+	vm.Store[uint32](r6+25680, r7)
 	r0 = 0x7
 L66: // request.h:169
 	return
@@ -1118,7 +1122,7 @@ L67: // memory.h:9
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r0
-	vm.Store[uint32](r6+25672, r7)
+	vm.Store[uint32](r6+25680, r7)
 	r0 = 0x7
 	r2 = vm.Load[uint64](r10 - 16)
 	if r1 == 0x0 {
@@ -1146,7 +1150,7 @@ L67: // memory.h:9
 	if uint32(r4) != uint32(r7) {
 		goto L66
 	}
-	r4 = vm.Load[uint32](r6 + 25608)
+	r4 = vm.Load[uint32](r6 + 25616)
 	r5 = vm.Load[uint32](r1 + 12)
 	if uint32(r5) != uint32(r4) {
 		goto L66
@@ -1156,7 +1160,7 @@ L67: // memory.h:9
 	if uint32(r4) == 0x0 {
 		goto L98
 	}
-	r4 = vm.Load[uint32](r6 + 25656)
+	r4 = vm.Load[uint32](r6 + 25664)
 	r5 = vm.Load[uint32](r1 + 20)
 	if uint32(r5) != uint32(r4) {
 		goto L66
@@ -1194,7 +1198,7 @@ L98: // memory.h:27
 	}
 	r5 = 0x0
 L119: // memory.h:39
-	r3 = vm.Load[uint8](r6 + 25456)
+	r3 = vm.Load[uint8](r6 + 25464)
 	if uint32(r3) == 0x1 {
 		goto L122
 	}
@@ -1202,29 +1206,29 @@ L119: // memory.h:39
 L122: // memory.h:39
 	r9 = uint64(uint32(r9) & 0x2)
 	r3 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r6+25676, r3)
+	vm.Store[uint32](r6+25684, r3)
 	r4 = uint64(uint32(r4) & uint32(r5))
 	r1 = vm.Load[uint64](r1 + 40)
-	vm.Store[uint8](r6+25614, r4)
+	vm.Store[uint8](r6+25622, r4)
 	r1 = r1 + r7
-	vm.Store[uint64](r6+25600, r1)
+	vm.Store[uint64](r6+25608, r1)
 	r1 = vm.Load[uint32](r10 - 40)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
 		goto L137
 	}
 	r1 = vm.Load[uint64](r2 + 24)
-	vm.Store[uint64](r6+25632, r1)
-	r1 = vm.Load[uint64](r2 + 32)
 	vm.Store[uint64](r6+25640, r1)
+	r1 = vm.Load[uint64](r2 + 32)
+	vm.Store[uint64](r6+25648, r1)
 L137: // request.h:163
 	r1 = 0x4
-	vm.Store[uint8](r6+25714, r1)
+	vm.Store[uint8](r6+25722, r1)
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) << 1)
-	vm.Store[uint8](r6+25713, r1)
+	vm.Store[uint8](r6+25721, r1)
 	r9 = uint64(uint32(r9) >> 1)
-	vm.Store[uint8](r6+25613, r9)
+	vm.Store[uint8](r6+25621, r9)
 	r0 = 0x0
 	goto L66
 }
@@ -1329,13 +1333,13 @@ L58: // pause.h:31
 	r1 = vm.Load[uint64](r0 + 112)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+112, r1)
-L70: // packet.h:223
+L70: // packet.h:225
 	r0 = vm.Load[uint64](r9 + 8)
 	if r0 != 0x0 {
 		goto L73
 	}
 	r0 = c.KtimeGetNs()
-L73: // packet.h:223
+L73: // packet.h:225
 	r1 = vm.Load[uint16](r10 - 80)
 	if uint32(r8) != 0x100 {
 		goto L115
@@ -1473,7 +1477,7 @@ L175: // pause.h:39
 	r2 = r2 + r0
 	vm.Store[uint64](r3+48, r2)
 	r2 = vm.Load[uint8](r10 - 79)
-L187: // packet.h:235
+L187: // packet.h:237
 	r1 = vm.Load[uint16](r10 - 64)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r2 = uint64(uint32(r2) << 24)
@@ -1509,7 +1513,7 @@ L198: // pause.h:40
 	r4 = vm.Load[uint64](r10 - 104)
 	vm.Store[uint32](r4, r3)
 	r3 = 0x12
-L214: // packet.h:235
+L214: // packet.h:237
 	r4 = vm.Load[uint16](r2 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
@@ -1722,17 +1726,17 @@ L65: // deliver.h:240
 	return
 L66: // deliver.h:240
 	r8 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r8+25572, r7)
-	vm.Store[uint32](r8+25568, r6)
+	vm.Store[uint32](r8+25580, r7)
+	vm.Store[uint32](r8+25576, r6)
 	r7 = r8
-	r7 = r7 + 0x63e0
-	r1 = vm.Load[uint8](r8 + 25456)
+	r7 = r7 + 0x63e8
+	r1 = vm.Load[uint8](r8 + 25464)
 	vm.Store[uint64](r10-24, r5)
 	if uint32(r1) > 0x8 {
 		goto L99
 	}
 	r1 = vm.Load[uint32](r5 + 48)
-	vm.Store[uint32](r8+25592, r1)
+	vm.Store[uint32](r8+25600, r1)
 	r6 = r5
 	r0 = c.GetSmpProcessorId()
 	r0 = uint64(uint32(r0) & 0x3ff)
@@ -1800,7 +1804,7 @@ L102: // deliver.h:74
 	vm.Store[uint64](r1+208, r2)
 	goto L65
 L125: // deliver.h:58
-	r0 = vm.Load[uint8](r8 + 25456)
+	r0 = vm.Load[uint8](r8 + 25464)
 	if int32(r0) > 10 {
 		goto L179
 	}
@@ -1812,7 +1816,7 @@ L125: // deliver.h:58
 	}
 L129: // deliver.h:67
 	r3 = vm.Load[uint8](r1 + 46)
-	r4 = vm.Load[uint8](r8 + 25558)
+	r4 = vm.Load[uint8](r8 + 25566)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) == uint32(r3) {
 		goto L184
@@ -1829,12 +1833,12 @@ L134: // deliver.h:79
 		goto L142
 	}
 	r1 = 0x0
-L142: // packet.h:215
+L142: // packet.h:217
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L158
 	}
-	r1 = vm.Load[uint8](r8 + 25439)
+	r1 = vm.Load[uint8](r8 + 25440)
 	if uint32(r1) != 0x0 {
 		goto L209
 	}
@@ -1898,7 +1902,7 @@ L181: // deliver.h:65
 	}
 L184: // deliver.h:81
 	r4 = vm.Load[uint16](r1 + 44)
-	r3 = vm.Load[uint16](r8 + 25556)
+	r3 = vm.Load[uint16](r8 + 25564)
 	r5 = uint64(uint32(r3))
 	r5 = uint64(uint32(r5) | uint32(r4))
 	if uint32(r5) < 0x8000 {
@@ -1932,7 +1936,7 @@ L195: // deliver.h:12
 	goto L65
 L209: // deliver.h:82
 	r1 = 0x1
-	vm.Store[uint8](r8+25439, r1)
+	vm.Store[uint8](r8+25440, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1952,18 +1956,18 @@ L223: // deliver.h:83
 	} else {
 		r3 = vm.Load[uint32](r1 + 4)
 	}
-	vm.Store[uint32](r8+25576, r3)
+	vm.Store[uint32](r8+25584, r3)
 	r3 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r8+25580, r3)
-	r3 = 0x0
-	vm.Store[uint32](r8+25596, r3)
 	vm.Store[uint32](r8+25588, r3)
+	r3 = 0x0
+	vm.Store[uint32](r8+25604, r3)
+	vm.Store[uint32](r8+25596, r3)
 	r3 = vm.Load[uint8](r1 + 46)
 	r2 = vm.Load[uint64](r10 - 24)
 	if uint32(r3) == 0x3 {
 		goto L742
 	}
-	r2 = vm.Load[uint8](r8 + 25437)
+	r2 = vm.Load[uint8](r8 + 25438)
 	if uint32(r2) == 0x0 {
 		goto L605
 	}
@@ -1980,7 +1984,7 @@ L223: // deliver.h:83
 	}
 	goto L271
 L246: // deliver.h:58
-	r2 = vm.Load[uint8](r8 + 25456)
+	r2 = vm.Load[uint8](r8 + 25464)
 	if int32(r2) > 10 {
 		goto L275
 	}
@@ -1992,7 +1996,7 @@ L246: // deliver.h:58
 	}
 L250: // deliver.h:67
 	r2 = vm.Load[uint8](r1 + 46)
-	r3 = vm.Load[uint8](r8 + 25558)
+	r3 = vm.Load[uint8](r8 + 25566)
 	r3 = uint64(uint32(r3) >> 5)
 	if uint32(r3) == uint32(r2) {
 		goto L280
@@ -2042,7 +2046,7 @@ L277: // deliver.h:65
 	}
 L280: // deliver.h:81
 	r3 = vm.Load[uint16](r1 + 44)
-	r2 = vm.Load[uint16](r8 + 25556)
+	r2 = vm.Load[uint16](r8 + 25564)
 	r4 = uint64(uint32(r2))
 	r4 = uint64(uint32(r4) | uint32(r3))
 	if uint32(r4) < 0x8000 {
@@ -2086,19 +2090,19 @@ L308: // deliver.h:83
 	} else {
 		r2 = vm.Load[uint32](r1 + 4)
 	}
-	vm.Store[uint32](r8+25576, r2)
+	vm.Store[uint32](r8+25584, r2)
 	r2 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r8+25580, r2)
-	r2 = 0x0
-	vm.Store[uint32](r8+25596, r2)
 	vm.Store[uint32](r8+25588, r2)
+	r2 = 0x0
+	vm.Store[uint32](r8+25604, r2)
+	vm.Store[uint32](r8+25596, r2)
 	r2 = vm.Load[uint8](r1 + 46)
 	if uint32(r2) == 0x3 {
 		goto L536
 	}
 	r2 = 0x1
-	vm.Store[uint32](r8+25588, r2)
-	r2 = vm.Load[uint8](r8 + 25437)
+	vm.Store[uint32](r8+25596, r2)
+	r2 = vm.Load[uint8](r8 + 25438)
 	if uint32(r2) == 0x0 {
 		goto L397
 	}
@@ -2133,13 +2137,13 @@ L341: // deliver.h:80
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+216, r1)
 L344: // inbox.h:164
-	r1 = vm.Load[uint32](r8 + 25452)
+	r1 = vm.Load[uint32](r8 + 25460)
 	if uint32(r1) == 0x0 {
 		goto L387
 	}
 	r6 = 0x0
-	vm.Store[uint32](r8+25452, r6)
-	r1 = vm.Load[uint32](r8 + 25572)
+	vm.Store[uint32](r8+25460, r6)
+	r1 = vm.Load[uint32](r8 + 25580)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -2160,7 +2164,7 @@ L344: // inbox.h:164
 	r1 = vm.Swap[uint64](r0+64, r1)
 	r1 = 0x0
 	vm.Store[uint32](r0+16, r1)
-	r1 = vm.Load[uint32](r8 + 25448)
+	r1 = vm.Load[uint32](r8 + 25456)
 	if uint32(r1) == 0x0 {
 		goto L387
 	}
@@ -2174,7 +2178,7 @@ L344: // inbox.h:164
 	if uint32(r1) == 0x0 {
 		goto L387
 	}
-	r1 = vm.Load[uint32](r8 + 25572)
+	r1 = vm.Load[uint32](r8 + 25580)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -2203,7 +2207,7 @@ L395: // deliver.h:190
 	goto L65
 L397: // deliver.h:32
 	r5 = vm.Load[uint32](r1 + 36)
-	r4 = vm.Load[uint8](r8 + 25559)
+	r4 = vm.Load[uint8](r8 + 25567)
 	r2 = r5
 	r2 = 0
 	vm.Acquire()
@@ -2215,7 +2219,7 @@ L397: // deliver.h:32
 		goto L424
 	}
 	r0 = vm.Load[uint32](r8 + 25400)
-	r6 = vm.Load[uint32](r8 + 25572)
+	r6 = vm.Load[uint32](r8 + 25580)
 	if uint32(r0) == uint32(r6) {
 		goto L424
 	}
@@ -2252,7 +2256,7 @@ L430: // reply.h:11
 	r8 = r1
 	r8 = r8 + r0
 	r2 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r2+25584, r6)
+	vm.Store[uint32](r2+25592, r6)
 	r3 = vm.Load[uint8](r2 + 8)
 	r2 = vm.Load[uint8](r8)
 	r0 = uint64(uint32(r3))
@@ -2267,7 +2271,7 @@ L430: // reply.h:11
 		goto L454
 	}
 	r0 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint8](r0 + 25436)
+	r2 = vm.Load[uint8](r0 + 25437)
 	if uint32(r2) != 0x0 {
 		goto L512
 	}
@@ -2307,7 +2311,7 @@ L461: // deliver.h:43
 	if uint32(r2) != uint32(r3) {
 		goto L573
 	}
-	r2 = vm.Load[uint8](r8 + 25436)
+	r2 = vm.Load[uint8](r8 + 25437)
 	if uint32(r2) != 0x0 {
 		goto L560
 	}
@@ -2325,14 +2329,14 @@ L461: // deliver.h:43
 	goto L573
 L479: // deliver.h:43
 	r1 = 0x1
-	vm.Store[uint32](r8+25596, r1)
+	vm.Store[uint32](r8+25604, r1)
 	r4 = 0x0
 	goto L530
 L483: // deliver.h:47
 	r2 = uint64(uint32(r6))
 	r2 = uint64(uint32(r2) ^ 0x1)
 	r8 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r8+25584, r2)
+	vm.Store[uint32](r8+25592, r2)
 	r5 = uint64(uint32(r5) & 0x2)
 	if uint32(r5) == 0x0 {
 		goto L596
@@ -2358,7 +2362,7 @@ L493: // reply.h:11
 	if uint32(r2) != uint32(r3) {
 		goto L596
 	}
-	r2 = vm.Load[uint8](r8 + 25436)
+	r2 = vm.Load[uint8](r8 + 25437)
 	if uint32(r2) != 0x0 {
 		goto L582
 	}
@@ -2404,12 +2408,12 @@ L527: // deliver.h:41
 	r4 = uint64(uint32(r4) ^ 0x2)
 	r8 = vm.Load[uint64](r10 - 16)
 L530: // deliver.h:52
-	r1 = vm.Load[uint32](r8 + 25588)
+	r1 = vm.Load[uint32](r8 + 25596)
 	r1 = uint64(uint32(r1) | uint32(r4))
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 40)
 	r1 = uint64(uint32(r1) & uint32(r2))
-	vm.Store[uint32](r8+25588, r1)
+	vm.Store[uint32](r8+25596, r1)
 L536: // deliver.h:52
 	r1 = 0x280
 L537: // deliver.h:52
@@ -2518,7 +2522,7 @@ L596: // deliver.h:48
 	goto L420
 L605: // deliver.h:32
 	r5 = vm.Load[uint32](r1 + 36)
-	r4 = vm.Load[uint8](r8 + 25559)
+	r4 = vm.Load[uint8](r8 + 25567)
 	r2 = r5
 	r2 = 0
 	vm.Acquire()
@@ -2529,7 +2533,7 @@ L605: // deliver.h:32
 		goto L633
 	}
 	r0 = vm.Load[uint32](r8 + 25400)
-	r6 = vm.Load[uint32](r8 + 25572)
+	r6 = vm.Load[uint32](r8 + 25580)
 	if uint32(r0) == uint32(r6) {
 		goto L633
 	}
@@ -2568,7 +2572,7 @@ L639: // reply.h:11
 	r8 = r1
 	r8 = r8 + r0
 	r2 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r2+25584, r6)
+	vm.Store[uint32](r2+25592, r6)
 	r2 = vm.Load[uint8](r2 + 8)
 	r9 = vm.Load[uint8](r8)
 	r0 = uint64(uint32(r2))
@@ -2582,7 +2586,7 @@ L639: // reply.h:11
 		goto L662
 	}
 	r9 = vm.Load[uint64](r10 - 16)
-	r0 = vm.Load[uint8](r9 + 25436)
+	r0 = vm.Load[uint8](r9 + 25437)
 	if uint32(r0) != 0x0 {
 		goto L716
 	}
@@ -2621,7 +2625,7 @@ L669: // deliver.h:43
 	if uint32(r2) != uint32(r3) {
 		goto L862
 	}
-	r2 = vm.Load[uint8](r8 + 25436)
+	r2 = vm.Load[uint8](r8 + 25437)
 	if uint32(r2) != 0x0 {
 		goto L850
 	}
@@ -2638,14 +2642,14 @@ L669: // deliver.h:43
 	goto L862
 L685: // deliver.h:43
 	r1 = 0x1
-	vm.Store[uint32](r8+25596, r1)
+	vm.Store[uint32](r8+25604, r1)
 	r4 = 0x0
 	goto L734
 L689: // deliver.h:47
 	r0 = uint64(uint32(r6))
 	r0 = uint64(uint32(r0) ^ 0x1)
 	r8 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r8+25584, r0)
+	vm.Store[uint32](r8+25592, r0)
 	r5 = uint64(uint32(r5) & 0x2)
 	if uint32(r5) == 0x0 {
 		goto L886
@@ -2670,7 +2674,7 @@ L699: // reply.h:11
 	if uint32(r2) != uint32(r3) {
 		goto L886
 	}
-	r2 = vm.Load[uint8](r8 + 25436)
+	r2 = vm.Load[uint8](r8 + 25437)
 	if uint32(r2) != 0x0 {
 		goto L873
 	}
@@ -2715,19 +2719,19 @@ L731: // deliver.h:41
 	r4 = uint64(uint32(r4) ^ 0x2)
 	r8 = vm.Load[uint64](r10 - 16)
 L734: // deliver.h:52
-	r1 = vm.Load[uint32](r8 + 25588)
+	r1 = vm.Load[uint32](r8 + 25596)
 	r1 = uint64(uint32(r1) | uint32(r4))
 	r2 = vm.Load[uint64](r10 - 32)
 	r2 = vm.Load[uint32](r2 + 40)
 	r1 = uint64(uint32(r1) & uint32(r2))
-	vm.Store[uint32](r8+25588, r1)
-	r0 = vm.Load[uint8](r8 + 25456)
+	vm.Store[uint32](r8+25596, r1)
+	r0 = vm.Load[uint8](r8 + 25464)
 	r2 = vm.Load[uint64](r10 - 24)
 L742: // deliver.h:215
 	if uint32(r0) != 0xc {
 		goto L781
 	}
-	r1 = vm.Load[uint32](r8 + 25544)
+	r1 = vm.Load[uint32](r8 + 25552)
 	if uint32(r1) == 0x0 {
 		goto L748
 	}
@@ -2736,7 +2740,7 @@ L742: // deliver.h:215
 	if uint32(r3) == 0x0 {
 		goto L762
 	}
-L748: // parse.h:214
+L748: // parse.h:217
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2752,8 +2756,8 @@ L748: // parse.h:214
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+176, r2)
 	goto L65
-L762: // parse.h:216
-	r3 = vm.Load[uint32](r8 + 25500)
+L762: // parse.h:219
+	r3 = vm.Load[uint32](r8 + 25508)
 	if uint32(r3) == 0x1 {
 		goto L778
 	}
@@ -2772,13 +2776,13 @@ L762: // parse.h:216
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+192, r2)
 	goto L65
-L778: // parse.h:219
+L778: // parse.h:222
 	vm.Store[uint32](r8+25416, r1)
-	r1 = vm.Load[uint32](r8 + 25540)
+	r1 = vm.Load[uint32](r8 + 25548)
 	vm.Store[uint32](r8+25412, r1)
-L781: // parse.h:218
+L781: // parse.h:221
 	r1 = 0x80
-L782: // parse.h:218
+L782: // parse.h:221
 	r6 = uint64(uint32(r1))
 	r1 = r8
 	r0 = bpf_response_step(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -2813,13 +2817,13 @@ L790: // knock.h:21
 	vm.Store[uint16](r8+25432, r1)
 L801: // knock.h:23
 	r0 = 0x0
-	r1 = vm.Load[uint32](r8 + 25452)
+	r1 = vm.Load[uint32](r8 + 25460)
 	if uint32(r1) == 0x0 {
 		goto L65
 	}
 	r1 = 0x0
-	vm.Store[uint32](r8+25452, r1)
-	r1 = vm.Load[uint32](r8 + 25572)
+	vm.Store[uint32](r8+25460, r1)
+	r1 = vm.Load[uint32](r8 + 25580)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -2843,7 +2847,7 @@ L801: // knock.h:23
 	r2 = vm.Load[uint64](r1)
 	r2 = vm.Swap[uint64](r1+64, r2)
 	vm.Store[uint32](r1+16, r0)
-	r2 = vm.Load[uint32](r8 + 25448)
+	r2 = vm.Load[uint32](r8 + 25456)
 	if uint32(r2) == 0x0 {
 		goto L65
 	}
@@ -2857,7 +2861,7 @@ L801: // knock.h:23
 	if uint32(r2) == 0x0 {
 		goto L65
 	}
-	r1 = vm.Load[uint32](r8 + 25572)
+	r1 = vm.Load[uint32](r8 + 25580)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -2963,12 +2967,12 @@ func bpf_fetch_part(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r9 = 0x200
 L8: // memory.h:185
 	r1 = uint64(uint32(r3))
-	r7 = vm.Load[uint64](r6 + 25600)
+	r7 = vm.Load[uint64](r6 + 25608)
 	r7 = r7 + r1
 	r1 = r7
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
-	r2 = vm.Load[uint32](r6 + 25572)
+	r2 = vm.Load[uint32](r6 + 25580)
 	r2 = uint64(uint32(r2) << 6)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	vm.Store[uint32](r10-16, r1)
@@ -3860,8 +3864,8 @@ func bpf_keep_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r6 == 0x0 {
 		goto L206
 	}
-	r1 = vm.Load[uint32](r6 + 25720)
-	r2 = vm.Load[uint32](r6 + 25500)
+	r1 = vm.Load[uint32](r6 + 25728)
+	r2 = vm.Load[uint32](r6 + 25508)
 	r3 = 0x1
 	vm.Store[uint32](r10-32, r2)
 	if uint32(r2) < uint32(r1) {
@@ -3870,9 +3874,9 @@ func bpf_keep_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r3 = 0x0
 L9: // early.h:65
 	vm.Store[uint32](r10-64, r3)
-	r1 = vm.Load[uint32](r6 + 25800)
+	r1 = vm.Load[uint32](r6 + 25808)
 	vm.Store[uint32](r10-48, r1)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -3884,22 +3888,22 @@ L9: // early.h:65
 	}
 	r1 = vm.Load[uint64](r0 + 16)
 L22: // early.h:66
-	r9 = vm.Load[uint32](r6 + 25532)
+	r9 = vm.Load[uint32](r6 + 25540)
 	if r9 < 0x2400 {
 		goto L25
 	}
 	r9 = 0x2400
 L25: // early.h:66
 	vm.Store[uint64](r10-56, r1)
-	r7 = vm.Load[uint32](r6 + 25536)
+	r7 = vm.Load[uint32](r6 + 25544)
 	if r7 < 0x1040 {
 		goto L29
 	}
 	r7 = 0x1040
 L29: // early.h:67
-	r1 = vm.Load[uint32](r6 + 25576)
+	r1 = vm.Load[uint32](r6 + 25584)
 	vm.Store[uint32](r10-72, r1)
-	r1 = vm.Load[uint32](r6 + 25568)
+	r1 = vm.Load[uint32](r6 + 25576)
 	vm.Store[uint32](r10-24, r1)
 	r0 = vm.Load[uint64](r6 + 25360)
 	if r0 != 0x0 {
@@ -3907,10 +3911,10 @@ L29: // early.h:67
 	}
 	r0 = c.KtimeGetNs()
 	vm.Store[uint64](r6+25360, r0)
-L37: // packet.h:229
+L37: // packet.h:231
 	vm.Store[uint64](r10-40, r0)
 	r0 = 0x1
-	r1 = vm.Load[uint32](r6 + 25536)
+	r1 = vm.Load[uint32](r6 + 25544)
 	if r7 != r1 {
 		goto L206
 	}
@@ -4001,7 +4005,7 @@ L107: // early.h:81
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
 L109: // early.h:70
-	r1 = vm.Load[uint32](r6 + 25536)
+	r1 = vm.Load[uint32](r6 + 25544)
 	r0 = 0x1
 	if r7 != r1 {
 		goto L206
@@ -4051,7 +4055,7 @@ L128: // early.h:74
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
 L140: // early.h:70
-	r1 = vm.Load[uint32](r6 + 25536)
+	r1 = vm.Load[uint32](r6 + 25544)
 	r0 = 0x1
 	if r7 != r1 {
 		goto L206
@@ -4101,7 +4105,7 @@ L159: // early.h:74
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
 L171: // early.h:70
-	r1 = vm.Load[uint32](r6 + 25536)
+	r1 = vm.Load[uint32](r6 + 25544)
 	r0 = 0x1
 	if r7 != r1 {
 		goto L206
@@ -4161,6 +4165,235 @@ L206: // early.h:90
 
 //go:norace
 //go:nocheckptr
+func bpf_look_at_peer(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
+	var r6, r7, r8, r9 uint64
+	_, _, _, _ = r6, r7, r8, r9
+	r9 = r1
+	r6 = 0x0
+	if r9 == 0x0 {
+		goto L108
+	}
+	vm.Store[uint64](r10-56, r2)
+	vm.Store[uint32](r10-80, r3)
+	vm.Store[uint32](r10-72, r4)
+	vm.Store[uint32](r10-40, r6)
+	r2 = r10
+	r2 = r2 + 0xffffffffffffffd8
+	r1 = c.Maps[12].Handle() // xr_firewall
+	r0 = c.MapLookupElem(r1, r2)
+	vm.Store[uint64](r10-48, r0)
+	vm.Store[uint32](r10-40, r6)
+	r2 = r10
+	r2 = r2 + 0xffffffffffffffd8
+	r1 = c.Maps[13].Handle() // xr_fw_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = vm.Load[uint32](r9 + 25376)
+	r2 = vm.Load[uint32](r9 + 25380)
+	r2 = r2 << 32
+	r2 = r2 | r1
+	vm.Store[uint64](r10-32, r2)
+	r1 = vm.Load[uint32](r9 + 25368)
+	r2 = vm.Load[uint32](r9 + 25372)
+	r2 = r2 << 32
+	r2 = r2 | r1
+	vm.Store[uint64](r10-40, r2)
+	r1 = vm.Load[uint32](r9 + 25392)
+	r2 = vm.Load[uint32](r9 + 25396)
+	r2 = r2 << 32
+	r2 = r2 | r1
+	vm.Store[uint64](r10-16, r2)
+	r1 = vm.Load[uint32](r9 + 25384)
+	r2 = vm.Load[uint32](r9 + 25388)
+	r2 = r2 << 32
+	r2 = r2 | r1
+	vm.Store[uint64](r10-24, r2)
+	r1 = 0x1c
+	r2 = vm.Load[uint8](r9 + 25437)
+	if uint32(r2) == 0x0 {
+		goto L43
+	}
+	r1 = 0x30
+L43: // firewall.h:65
+	r8 = r9
+	r8 = r8 + 0x8
+	r2 = r8
+	r2 = r2 + r1
+	r1 = vm.Load[uint8](r2 - 8)
+	r7 = vm.Load[uint8](r2 - 7)
+	r7 = uint64(uint32(r7) ^ uint32(r1))
+	r7 = uint64(uint32(r7) & 0x7)
+	if r7 < 0x7 {
+		goto L53
+	}
+	r7 = 0x7
+L53: // firewall.h:67
+	r6 = 0x1
+	r1 = vm.Load[uint64](r10 - 48)
+	if r1 == 0x0 {
+		goto L108
+	}
+	if r0 == 0x0 {
+		goto L108
+	}
+	r2 = r10
+	r2 = r2 + 0xffffffffffffffd8
+	r1 = c.Maps[14].Handle() // xr_siblings
+	vm.Store[uint64](r10-64, r0)
+	r0 = c.MapLookupElem(r1, r2)
+	r3 = vm.Load[uint64](r10 - 64)
+	if r0 != 0x0 {
+		goto L108
+	}
+	r1 = vm.Load[uint64](r10 - 48)
+	r1 = vm.Load[uint8](r1 + 5)
+	if uint32(r1) != 0x1 {
+		goto L88
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[7].Handle() // xr_contexts
+	r0 = c.MapLookupElem(r1, r2)
+	r3 = vm.Load[uint64](r10 - 64)
+	if r0 == 0x0 {
+		goto L88
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r3 = vm.Load[uint64](r10 - 64)
+	if r0 == 0x0 {
+		goto L88
+	}
+	if r0 == c.Context {
+		r1 = c.DataEnd
+	} else {
+		r1 = vm.Load[uint32](r0 + 4)
+	}
+	r1 = uint64(uint32(r1) & 0x40000000)
+	if uint32(r1) == 0x0 {
+		goto L110
+	}
+L88: // firewall.h:105
+	r2 = vm.Load[uint64](r10 - 56)
+	if r2 == 0x0 {
+		goto L94
+	}
+	if r2 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r2)
+	}
+	if r2 == c.Context {
+		r2 = c.DataEnd
+	} else {
+		r2 = vm.Load[uint32](r2 + 4)
+	}
+	if uint32(r2) == uint32(r1) {
+		goto L108
+	}
+	goto L102
+L94: // firewall.h:85
+	r2 = vm.Load[uint8](r9 + 25437)
+	r1 = 0x1c
+	if uint32(r2) == 0x0 {
+		goto L98
+	}
+	r1 = 0x30
+L98: // firewall.h:85
+	r8 = r8 + r1
+	r1 = vm.Load[uint8](r8)
+	r1 = uint64(uint32(r1) & 0xe0)
+	if uint32(r1) != 0x60 {
+		goto L108
+	}
+L102: // firewall.h:107
+	r1 = vm.Load[uint32](r10 - 72)
+	r1 = uint64(uint32(r1))
+	r2 = vm.Load[uint64](r3)
+	r2 = r2 + r1
+	vm.Store[uint64](r3, r2)
+L107: // firewall.h:107
+	r6 = 0x0
+L108: // firewall.h:125
+	r0 = uint64(uint32(r6))
+	return
+L110: // firewall.h:107
+	r1 = vm.Load[uint32](r10 - 72)
+	r1 = uint64(uint32(r1))
+	r2 = vm.Load[uint64](r3)
+	r2 = r2 + r1
+	vm.Store[uint64](r3, r2)
+	r1 = vm.Load[uint64](r10 - 56)
+	if r1 != 0x0 {
+		goto L133
+	}
+	r6 = r10
+	r6 = r6 + 0xffffffffffffffd8
+	r1 = c.Maps[15].Handle() // xr_peers
+	r2 = r6
+	r3 = c.Maps[16].Base() + 0 // .rodata
+	r4 = 0x1
+	r0 = c.MapUpdateElem(r1, r2, r3, r4)
+	r1 = c.Maps[15].Handle() // xr_peers
+	r2 = r6
+	r0 = c.MapLookupElem(r1, r2)
+	r6 = 0x0
+	vm.Store[uint64](r10-56, r0)
+	if r0 == 0x0 {
+		goto L108
+	}
+L133: // firewall.h:116
+	r1 = r7
+	r1 = r1 << 2
+	r8 = vm.Load[uint64](r10 - 56)
+	r6 = r8
+	r6 = r6 + r1
+	r0 = c.KtimeGetNs()
+	r1 = r0
+	r0 = vm.Load[uint32](r6 + 8)
+	r6 = r6 + 0x8
+	if int32(r0) < 1 {
+		goto L151
+	}
+	r2 = r7
+	r2 = r2 << 3
+	r3 = r8
+	r3 = r3 + r2
+	r2 = vm.Load[uint64](r3 + 40)
+	r3 = r1
+	r3 = r3 - r2
+	if int64(r3) < 250000001 {
+		goto L157
+	}
+L151: // firewall.h:117
+	r2 = 0x0
+	r0 = vm.CompareSwap[uint32](r6, r0, r2)
+	r7 = r7 << 3
+	r2 = r8
+	r2 = r2 + r7
+	vm.Store[uint64](r2+40, r1)
+L157: // firewall.h:121
+	r1 = vm.Load[uint32](r10 - 80)
+	vm.Store[uint32](r8+104, r1)
+	r1 = vm.Load[uint64](r10 - 48)
+	if r1 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r1)
+	}
+	vm.Store[uint32](r8, r1)
+	r1 = vm.Load[uint32](r10 - 72)
+	vm.Add[uint32](r6, r1)
+	goto L107
+}
+
+//go:norace
+//go:nocheckptr
 func bpf_may_invalidate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
@@ -4170,7 +4403,7 @@ func bpf_may_invalidate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r7 == 0x0 {
 		goto L34
 	}
-	r1 = vm.Load[uint32](r7 + 25572)
+	r1 = vm.Load[uint32](r7 + 25580)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -4211,7 +4444,7 @@ func bpf_may_invalidate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if uint32(r1) != uint32(r8) {
 		goto L34
 	}
-	r1 = vm.Load[uint32](r7 + 25656)
+	r1 = vm.Load[uint32](r7 + 25664)
 	r2 = vm.Load[uint32](r0 + 20)
 	r6 = 0x1
 	if uint32(r2) == uint32(r1) {
@@ -4304,7 +4537,7 @@ func bpf_place_part(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r6 == 0x0 {
 		goto L61
 	}
-	r9 = vm.Load[uint32](r6 + 25540)
+	r9 = vm.Load[uint32](r6 + 25548)
 	r9 = uint64(uint32(r9) + uint32(r2))
 	if r9 < 0x3440 {
 		goto L8
@@ -4312,12 +4545,12 @@ func bpf_place_part(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r9 = 0x3440
 L8: // memory.h:96
 	r1 = uint64(uint32(r2))
-	r7 = vm.Load[uint64](r6 + 25600)
+	r7 = vm.Load[uint64](r6 + 25608)
 	r7 = r7 + r1
 	r1 = r7
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
-	r2 = vm.Load[uint32](r6 + 25572)
+	r2 = vm.Load[uint32](r6 + 25580)
 	r2 = uint64(uint32(r2) << 6)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	vm.Store[uint32](r10-16, r1)
@@ -4391,8 +4624,8 @@ func bpf_place_payload(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r6 == 0x0 {
 		goto L85
 	}
-	r9 = vm.Load[uint32](r6 + 25544)
-	r1 = vm.Load[uint8](r6 + 25458)
+	r9 = vm.Load[uint32](r6 + 25552)
+	r1 = vm.Load[uint8](r6 + 25466)
 	r7 = uint64(uint32(r9))
 	if uint32(r1) == 0x0 {
 		goto L16
@@ -4401,7 +4634,7 @@ func bpf_place_payload(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if uint32(r9) < 0x8 {
 		goto L15
 	}
-	r1 = vm.Load[uint64](r6 + 25600)
+	r1 = vm.Load[uint64](r6 + 25608)
 	r1 = uint64(uint32(r1) + uint32(r9))
 	r1 = r1 & 0x7
 	r7 = 0xfffffff8
@@ -4441,7 +4674,7 @@ L31: // memory.h:161
 	if uint32(r9) == uint32(r7) {
 		goto L85
 	}
-	r1 = c.Maps[12].Base() + 4096 // .rodata
+	r1 = c.Maps[16].Base() + 4208 // .rodata
 	r1 = vm.Load[uint8](r1)
 	if uint32(r1) != 0x0 {
 		goto L41
@@ -4463,12 +4696,12 @@ L41: // memory.h:168
 	}
 	goto L84
 L50: // memory.h:101
-	r8 = vm.Load[uint64](r6 + 25600)
+	r8 = vm.Load[uint64](r6 + 25608)
 	r8 = r8 + r7
 	r1 = r8
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
-	r2 = vm.Load[uint32](r6 + 25572)
+	r2 = vm.Load[uint32](r6 + 25580)
 	r2 = uint64(uint32(r2) << 6)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	vm.Store[uint32](r10-4, r1)
@@ -4491,7 +4724,7 @@ L50: // memory.h:101
 	if r0 == 0x0 {
 		goto L85
 	}
-	r1 = vm.Load[uint32](r6 + 25540)
+	r1 = vm.Load[uint32](r6 + 25548)
 	r1 = uint64(uint32(r1) + uint32(r7))
 	r8 = r8 & 0x1ffff8
 	r0 = r0 + r8
@@ -4522,12 +4755,12 @@ func bpf_plan_datagram(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r2 == 0x0 {
 		goto L150
 	}
-	r3 = vm.Load[uint8](r1 + 25456)
+	r3 = vm.Load[uint8](r1 + 25464)
 	if uint32(r3) != 0x1 {
 		goto L93
 	}
-	r3 = vm.Load[uint32](r1 + 25544)
-	r4 = vm.Load[uint8](r1 + 25459)
+	r3 = vm.Load[uint32](r1 + 25552)
+	r4 = vm.Load[uint8](r1 + 25467)
 	if uint32(r4) != 0x0 {
 		goto L10
 	}
@@ -4539,11 +4772,11 @@ L10: // request.h:195
 	if uint32(r3) > 0x1000 {
 		goto L93
 	}
-	r4 = vm.Load[uint8](r1 + 25458)
+	r4 = vm.Load[uint8](r1 + 25466)
 	if uint32(r4) == 0x0 {
 		goto L92
 	}
-	r4 = vm.Load[uint8](r1 + 25457)
+	r4 = vm.Load[uint8](r1 + 25465)
 	if uint32(r4) != 0x0 {
 		goto L17
 	}
@@ -4553,7 +4786,7 @@ L10: // request.h:195
 	goto L93
 L17: // sequence.h:248
 	r3 = vm.Load[uint32](r2 + 20)
-	r4 = vm.Load[uint32](r1 + 25520)
+	r4 = vm.Load[uint32](r1 + 25528)
 	if uint32(r4) == uint32(r3) {
 		goto L34
 	}
@@ -4575,14 +4808,14 @@ L17: // sequence.h:248
 L34: // sequence.h:250
 	r6 = vm.Load[uint32](r2 + 24)
 	r2 = 0x0
-	vm.Store[uint32](r1+25752, r2)
-	vm.Store[uint32](r1+25792, r6)
+	vm.Store[uint32](r1+25760, r2)
+	vm.Store[uint32](r1+25800, r6)
 	r7 = r1
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25580)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[13].Handle() // xr_recv_queues
+	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L104
@@ -4593,7 +4826,7 @@ L34: // sequence.h:250
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r7
-	r2 = vm.Load[uint8](r1 + 25796)
+	r2 = vm.Load[uint8](r1 + 25804)
 	if uint32(r2) == 0x0 {
 		goto L56
 	}
@@ -4606,12 +4839,12 @@ L56: // receive.h:37
 	if uint32(r2) == 0x0 {
 		goto L324
 	}
-	r2 = vm.Load[uint32](r1 + 25452)
+	r2 = vm.Load[uint32](r1 + 25460)
 	if uint32(r2) != 0x0 {
 		goto L324
 	}
 	r8 = r0
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25580)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -4666,18 +4899,18 @@ L93: // sequence.h:246
 	goto L147
 L104: // sequence.h:247
 	r1 = r7
-	r2 = vm.Load[uint8](r1 + 25796)
+	r2 = vm.Load[uint8](r1 + 25804)
 	if uint32(r2) == 0x0 {
 		goto L406
 	}
 L107: // receive.h:74
-	r8 = vm.Load[uint32](r1 + 25792)
-	r6 = vm.Load[uint32](r1 + 25544)
-	r1 = vm.Load[uint32](r1 + 25572)
+	r8 = vm.Load[uint32](r1 + 25800)
+	r6 = vm.Load[uint32](r1 + 25552)
+	r1 = vm.Load[uint32](r1 + 25580)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[13].Handle() // xr_recv_queues
+	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L206
@@ -4690,14 +4923,14 @@ L107: // receive.h:74
 	if r0 == 0x0 {
 		goto L206
 	}
-	r2 = vm.Load[uint32](r7 + 25780)
+	r2 = vm.Load[uint32](r7 + 25788)
 	if uint32(r2) == 0x2 {
 		goto L206
 	}
 	r6 = uint64(uint32(r6) + 0x28)
 	r1 = r7
-	r8 = vm.Load[uint32](r1 + 25752)
-	r9 = vm.Load[uint32](r1 + 25768)
+	r8 = vm.Load[uint32](r1 + 25760)
+	r9 = vm.Load[uint32](r1 + 25776)
 	r3 = uint64(uint32(r9))
 	r3 = uint64(uint32(r3) - uint32(r8))
 	if uint32(r3) < uint32(r6) {
@@ -4706,8 +4939,8 @@ L107: // receive.h:74
 	if uint32(r6) != 0x0 {
 		goto L151
 	}
-	r3 = vm.Load[uint32](r1 + 25776)
-	r4 = vm.Load[uint32](r1 + 25792)
+	r3 = vm.Load[uint32](r1 + 25784)
+	r4 = vm.Load[uint32](r1 + 25800)
 	r2 = uint64(uint32(r8))
 	goto L167
 L137: // receive.h:82
@@ -4730,59 +4963,59 @@ L150: // sequence.h:260
 	return
 L151: // receive.h:85
 	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25608, r3)
+	vm.Store[uint32](r1+25616, r3)
 	if uint32(r2) != 0x1 {
 		goto L192
 	}
 	r2 = 0x1
-	vm.Store[uint8](r1+25613, r2)
-	r4 = vm.Load[uint64](r1 + 25600)
+	vm.Store[uint8](r1+25621, r2)
+	r4 = vm.Load[uint64](r1 + 25608)
 	r2 = uint64(uint32(r8))
 L158: // receive.h:90
 	r3 = 0x2
-	vm.Store[uint8](r1+25713, r3)
+	vm.Store[uint8](r1+25721, r3)
 	r4 = r4 + r8
-	vm.Store[uint64](r1+25632, r8)
-	vm.Store[uint64](r1+25600, r4)
+	vm.Store[uint64](r1+25640, r8)
+	vm.Store[uint64](r1+25608, r4)
 	r2 = uint64(uint32(r2) + uint32(r6))
-	vm.Store[uint32](r1+25752, r2)
-	r3 = vm.Load[uint32](r1 + 25776)
-	r4 = vm.Load[uint32](r1 + 25792)
+	vm.Store[uint32](r1+25760, r2)
+	r3 = vm.Load[uint32](r1 + 25784)
+	r4 = vm.Load[uint32](r1 + 25800)
 L167: // receive.h:106
-	vm.Store[uint32](r1+25700, r3)
-	vm.Store[uint32](r1+25696, r4)
-	vm.Store[uint32](r1+25684, r2)
-	r0 = 0x0
-	vm.Store[uint8](r1+25796, r0)
-	r2 = vm.Load[uint32](r1 + 25512)
-	vm.Store[uint32](r1+25688, r2)
-	r2 = vm.Load[uint32](r1 + 25524)
+	vm.Store[uint32](r1+25708, r3)
+	vm.Store[uint32](r1+25704, r4)
 	vm.Store[uint32](r1+25692, r2)
-	r2 = vm.Load[uint8](r1 + 25559)
+	r0 = 0x0
+	vm.Store[uint8](r1+25804, r0)
+	r2 = vm.Load[uint32](r1 + 25520)
+	vm.Store[uint32](r1+25696, r2)
+	r2 = vm.Load[uint32](r1 + 25532)
+	vm.Store[uint32](r1+25700, r2)
+	r2 = vm.Load[uint8](r1 + 25567)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25717)
+	r3 = vm.Load[uint8](r1 + 25725)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25717, r3)
+	vm.Store[uint8](r1+25725, r3)
 	r2 = 0x0
-	r3 = vm.Load[uint8](r1 + 25438)
+	r3 = vm.Load[uint8](r1 + 25439)
 	if uint32(r3) == 0x0 {
 		goto L187
 	}
 	r2 = vm.Load[uint64](r1 + 25424)
 L187: // sequence.h:256
-	vm.Store[uint64](r1+25640, r2)
+	vm.Store[uint64](r1+25648, r2)
 	r2 = 0x1
-	vm.Store[uint8](r1+25614, r2)
-	vm.Store[uint8](r1+25613, r2)
+	vm.Store[uint8](r1+25622, r2)
+	vm.Store[uint8](r1+25621, r2)
 	goto L150
 L192: // receive.h:88
-	r2 = vm.Load[uint64](r1 + 25760)
+	r2 = vm.Load[uint64](r1 + 25768)
 	vm.Store[uint64](r10-24, r2)
-	r2 = vm.Load[uint32](r1 + 25772)
+	r2 = vm.Load[uint32](r1 + 25780)
 	vm.Store[uint32](r10-16, r2)
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25580)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -4792,35 +5025,35 @@ L192: // receive.h:88
 		goto L270
 	}
 	r1 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r7+25672, r1)
+	vm.Store[uint32](r7+25680, r1)
 L206: // memory.h:22
 	r1 = 0xa
-	vm.Store[uint8](r7+25716, r1)
+	vm.Store[uint8](r7+25724, r1)
 	r1 = 0x1
-	vm.Store[uint8](r7+25759, r1)
+	vm.Store[uint8](r7+25767, r1)
 	r0 = 0x0
-	vm.Store[uint8](r7+25713, r0)
-	vm.Store[uint8](r7+25613, r0)
-	r1 = vm.Load[uint8](r7 + 25796)
+	vm.Store[uint8](r7+25721, r0)
+	vm.Store[uint8](r7+25621, r0)
+	r1 = vm.Load[uint8](r7 + 25804)
 	if uint32(r1) == 0x0 {
 		goto L150
 	}
-	r1 = vm.Load[uint32](r7 + 25792)
+	r1 = vm.Load[uint32](r7 + 25800)
+	vm.Store[uint32](r7+25704, r1)
+	r1 = vm.Load[uint32](r7 + 25784)
+	vm.Store[uint32](r7+25708, r1)
+	r1 = vm.Load[uint32](r7 + 25760)
+	vm.Store[uint32](r7+25692, r1)
+	r1 = vm.Load[uint32](r7 + 25520)
 	vm.Store[uint32](r7+25696, r1)
-	r1 = vm.Load[uint32](r7 + 25776)
-	vm.Store[uint32](r7+25700, r1)
-	r1 = vm.Load[uint32](r7 + 25752)
-	vm.Store[uint32](r7+25684, r1)
-	r1 = vm.Load[uint32](r7 + 25512)
-	vm.Store[uint32](r7+25688, r1)
-	r1 = vm.Load[uint8](r7 + 25559)
+	r1 = vm.Load[uint8](r7 + 25567)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r2 = vm.Load[uint8](r7 + 25717)
+	r2 = vm.Load[uint8](r7 + 25725)
 	r2 = uint64(uint32(r2) | uint32(r1))
 	r2 = uint64(uint32(r2) | 0x8)
-	vm.Store[uint8](r7+25717, r2)
-	vm.Store[uint8](r7+25796, r0)
+	vm.Store[uint8](r7+25725, r2)
+	vm.Store[uint8](r7+25804, r0)
 	goto L150
 L232: // sequence.h:48
 	r2 = 0x1
@@ -4830,13 +5063,13 @@ L232: // sequence.h:48
 		goto L237
 	}
 	r2 = 0x0
-L237: // packet.h:215
+L237: // packet.h:217
 	r2 = uint64(uint32(r2) & 0x1)
 	r1 = r7
 	if uint32(r2) != 0x0 {
 		goto L303
 	}
-	r2 = vm.Load[uint8](r1 + 25439)
+	r2 = vm.Load[uint8](r1 + 25440)
 	if uint32(r2) != 0x0 {
 		goto L254
 	}
@@ -4853,9 +5086,9 @@ L237: // packet.h:215
 	if int64(r0) < 16384 {
 		goto L303
 	}
-L254: // packet.h:215
+L254: // packet.h:217
 	r2 = 0x1
-	vm.Store[uint8](r1+25439, r2)
+	vm.Store[uint8](r1+25440, r2)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -4881,7 +5114,7 @@ L270: // inbox.h:58
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r7+25672, r3)
+	vm.Store[uint32](r7+25680, r3)
 	if r0 == 0x0 {
 		goto L206
 	}
@@ -4907,7 +5140,7 @@ L270: // inbox.h:58
 	if uint32(r2) != uint32(r3) {
 		goto L206
 	}
-	r2 = vm.Load[uint32](r7 + 25608)
+	r2 = vm.Load[uint32](r7 + 25616)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
 		goto L206
@@ -4917,7 +5150,7 @@ L270: // inbox.h:58
 	if uint32(r2) == 0x0 {
 		goto L440
 	}
-	r2 = vm.Load[uint32](r7 + 25656)
+	r2 = vm.Load[uint32](r7 + 25664)
 	r3 = vm.Load[uint32](r0 + 20)
 	if uint32(r3) != uint32(r2) {
 		goto L206
@@ -4954,9 +5187,9 @@ L316: // inbox.h:44
 	r3 = r4
 L319: // inbox.h:45
 	r4 = 0x100000000
-	vm.Store[uint64](r1+25448, r4)
+	vm.Store[uint64](r1+25456, r4)
 	r2 = r2 - r3
-	vm.Store[uint64](r1+25440, r2)
+	vm.Store[uint64](r1+25448, r2)
 L324: // receive.h:42
 	r3 = vm.Load[uint32](r0 + 24)
 	r8 = vm.Load[uint32](r0 + 20)
@@ -4967,7 +5200,7 @@ L324: // receive.h:42
 	}
 	vm.Store[uint64](r10-24, r3)
 	vm.Store[uint64](r10-16, r0)
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25580)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -5027,7 +5260,7 @@ L358: // receive.h:45
 	r8 = uint64(uint32(r8) & uint32(r4))
 	r8 = r8 << 5
 	r8 = r8 + r2
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25580)
 	r1 = uint64(uint32(r1) << 6)
 	r2 = r8
 	r2 = r2 >> 32
@@ -5085,16 +5318,16 @@ L420: // receive.h:56
 	r0 = r0 + r8
 	r2 = vm.Load[uint64](r0 + 24)
 	r1 = r7
-	vm.Store[uint64](r1+25784, r2)
+	vm.Store[uint64](r1+25792, r2)
 	r2 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r1+25776, r2)
+	vm.Store[uint64](r1+25784, r2)
 	r2 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r1+25768, r2)
+	vm.Store[uint64](r1+25776, r2)
 	r2 = vm.Load[uint64](r0)
-	vm.Store[uint64](r1+25760, r2)
+	vm.Store[uint64](r1+25768, r2)
 	r2 = 0x1
-	vm.Store[uint8](r1+25796, r2)
-	vm.Store[uint8](r1+25615, r2)
+	vm.Store[uint8](r1+25804, r2)
+	vm.Store[uint8](r1+25623, r2)
 	r3 = vm.Load[uint32](r9 + 20)
 	r6 = uint64(uint32(r6) - uint32(r3))
 	if uint32(r6) < 0x100 {
@@ -5102,7 +5335,7 @@ L420: // receive.h:56
 	}
 	r2 = 0x0
 L438: // receive.h:59
-	vm.Store[uint8](r1+25616, r2)
+	vm.Store[uint8](r1+25624, r2)
 	goto L107
 L440: // memory.h:30
 	r2 = uint64(uint32(r1))
@@ -5136,7 +5369,7 @@ L443: // memory.h:32
 	}
 	r2 = 0x0
 L459: // memory.h:39
-	r4 = vm.Load[uint8](r7 + 25456)
+	r4 = vm.Load[uint8](r7 + 25464)
 	r5 = 0x1
 	if uint32(r4) == 0x1 {
 		goto L463
@@ -5151,13 +5384,13 @@ L463: // memory.h:38
 L466: // memory.h:36
 	r4 = vm.Load[uint32](r0 + 8)
 	r1 = r7
-	vm.Store[uint32](r1+25676, r4)
+	vm.Store[uint32](r1+25684, r4)
 	r4 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r1+25613, r9)
+	vm.Store[uint8](r1+25621, r9)
 	r5 = uint64(uint32(r5) & uint32(r2))
-	vm.Store[uint8](r1+25614, r5)
+	vm.Store[uint8](r1+25622, r5)
 	r4 = r4 + r3
-	r2 = vm.Load[uint32](r1 + 25752)
+	r2 = vm.Load[uint32](r1 + 25760)
 	goto L158
 }
 
@@ -5175,8 +5408,8 @@ func bpf_plan_duplicate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L145
 	}
 	r7 = r2
-	r8 = vm.Load[uint32](r6 + 25500)
-	r9 = vm.Load[uint32](r6 + 25720)
+	r8 = vm.Load[uint32](r6 + 25508)
+	r9 = vm.Load[uint32](r6 + 25728)
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -5190,10 +5423,10 @@ func bpf_plan_duplicate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+72, r1)
 L18: // sequence.h:116
-	r1 = vm.Load[uint8](r6 + 25717)
+	r1 = vm.Load[uint8](r6 + 25725)
 	r1 = uint64(uint32(r1) | 0x4)
-	vm.Store[uint8](r6+25717, r1)
-	r2 = vm.Load[uint8](r6 + 25456)
+	vm.Store[uint8](r6+25725, r1)
+	r2 = vm.Load[uint8](r6 + 25464)
 	if int32(r2) > 3 {
 		goto L38
 	}
@@ -5210,7 +5443,7 @@ L18: // sequence.h:116
 L29: // sequence.h:117
 	r9 = uint64(uint32(r9) - uint32(r8))
 	r9 = uint64(uint32(r9) & 0xffffff)
-	r8 = vm.Load[uint32](r6 + 25508)
+	r8 = vm.Load[uint32](r6 + 25516)
 	if uint32(r8) == 0x0 {
 		goto L84
 	}
@@ -5234,7 +5467,7 @@ L44: // sequence.h:117
 	r1 = 0x4
 	goto L81
 L46: // sequence.h:140
-	r2 = vm.Load[uint32](r6 + 25500)
+	r2 = vm.Load[uint32](r6 + 25508)
 	r1 = r7
 	r0 = bpf_find_replay(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if int32(r0) > -1 {
@@ -5253,39 +5486,39 @@ L46: // sequence.h:140
 	}
 	goto L142
 L61: // sequence.h:120
-	r2 = vm.Load[uint8](r6 + 25612)
+	r2 = vm.Load[uint8](r6 + 25620)
 	if uint32(r2) == 0x0 {
 		goto L66
 	}
 	r0 = 0x1
-	r2 = vm.Load[uint8](r6 + 25758)
+	r2 = vm.Load[uint8](r6 + 25766)
 	if uint32(r2) != 0x0 {
 		goto L145
 	}
 L66: // sequence.h:120
 	r2 = 0x1f01
-	vm.Store[uint16](r6+25714, r2)
+	vm.Store[uint16](r6+25722, r2)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25717, r1)
-	r1 = vm.Load[uint32](r6 + 25720)
+	vm.Store[uint8](r6+25725, r1)
+	r1 = vm.Load[uint32](r6 + 25728)
 	r1 = uint64(uint32(r1) + 0xffffffff)
 	r1 = uint64(uint32(r1) & 0xffffff)
-	vm.Store[uint32](r6+25664, r1)
+	vm.Store[uint32](r6+25672, r1)
 L74: // sequence.h:16
 	r0 = 0x0
-	vm.Store[uint8](r6+25713, r0)
-	vm.Store[uint32](r6+25680, r0)
-	vm.Store[uint8](r6+25613, r0)
+	vm.Store[uint8](r6+25721, r0)
+	vm.Store[uint32](r6+25688, r0)
+	vm.Store[uint8](r6+25621, r0)
 	goto L145
 L79: // sequence.h:143
-	vm.Store[uint8](r6+25719, r0)
+	vm.Store[uint8](r6+25727, r0)
 	r1 = 0x3
 L81: // sequence.h:143
-	vm.Store[uint8](r6+25714, r1)
+	vm.Store[uint8](r6+25722, r1)
 	r0 = 0x0
 	goto L145
 L84: // sequence.h:56
-	r2 = vm.Load[uint32](r6 + 25552)
+	r2 = vm.Load[uint32](r6 + 25560)
 L85: // sequence.h:56
 	r2 = uint64(uint32(r2) + 0x1)
 	if uint32(r2) > uint32(r9) {
@@ -5310,16 +5543,16 @@ L90: // sequence.h:125
 	}
 	goto L142
 L101: // sequence.h:127
-	r1 = vm.Load[uint8](r6 + 25462)
+	r1 = vm.Load[uint8](r6 + 25470)
 	if uint32(r1) == 0x0 {
 		goto L149
 	}
-	r8 = vm.Load[uint32](r6 + 25516)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r8 = vm.Load[uint32](r6 + 25524)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[13].Handle() // xr_recv_queues
+	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L121
@@ -5370,8 +5603,8 @@ L145: // sequence.h:152
 	return
 L146: // sequence.h:132
 	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r6+25608, r1)
-	r8 = vm.Load[uint32](r6 + 25508)
+	vm.Store[uint32](r6+25616, r1)
+	r8 = vm.Load[uint32](r6 + 25516)
 L149: // request.h:83
 	r1 = 0x3
 	if uint32(r8) > 0x80000000 {
@@ -5381,13 +5614,13 @@ L149: // request.h:83
 		goto L166
 	}
 	r2 = 0x0
-	r1 = vm.Load[uint8](r6 + 25613)
+	r1 = vm.Load[uint8](r6 + 25621)
 L154: // request.h:87
 	r3 = 0x4
-	vm.Store[uint8](r6+25714, r3)
-	r3 = vm.Load[uint64](r6 + 25472)
-	vm.Store[uint64](r6+25632, r3)
-	vm.Store[uint32](r6+25680, r2)
+	vm.Store[uint8](r6+25722, r3)
+	r3 = vm.Load[uint64](r6 + 25480)
+	vm.Store[uint64](r6+25640, r3)
+	vm.Store[uint32](r6+25688, r2)
 	r0 = 0x0
 	r3 = 0x1
 	if uint32(r2) > 0x100 {
@@ -5396,12 +5629,12 @@ L154: // request.h:87
 	r3 = 0x0
 L163: // request.h:87
 	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint8](r6+25613, r1)
+	vm.Store[uint8](r6+25621, r1)
 	goto L145
 L166: // request.h:85
-	r7 = vm.Load[uint64](r6 + 25472)
-	r9 = vm.Load[uint32](r6 + 25504)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r7 = vm.Load[uint64](r6 + 25480)
+	r9 = vm.Load[uint32](r6 + 25512)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -5410,18 +5643,18 @@ L166: // request.h:85
 	if r0 != 0x0 {
 		goto L188
 	}
-	vm.Store[uint32](r6+25672, r9)
+	vm.Store[uint32](r6+25680, r9)
 	r1 = 0x7
 L178: // sequence.h:136
 	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	vm.Store[uint8](r6+25715, r0)
+	vm.Store[uint8](r6+25723, r0)
 	r1 = 0x1
-	vm.Store[uint8](r6+25714, r1)
-	r1 = vm.Load[uint32](r6 + 25500)
-	vm.Store[uint32](r6+25664, r1)
-	r1 = vm.Load[uint8](r6 + 25717)
+	vm.Store[uint8](r6+25722, r1)
+	r1 = vm.Load[uint32](r6 + 25508)
+	vm.Store[uint32](r6+25672, r1)
+	r1 = vm.Load[uint8](r6 + 25725)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25717, r1)
+	vm.Store[uint8](r6+25725, r1)
 	goto L74
 L188: // memory.h:9
 	r1 = uint64(uint32(r9))
@@ -5432,7 +5665,7 @@ L188: // memory.h:9
 	r2 = r2 + 0xfffffffffffffffc
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25672, r9)
+	vm.Store[uint32](r6+25680, r9)
 	r1 = 0x7
 	if r0 == 0x0 {
 		goto L178
@@ -5459,7 +5692,7 @@ L188: // memory.h:9
 	if uint32(r3) != uint32(r9) {
 		goto L178
 	}
-	r3 = vm.Load[uint32](r6 + 25608)
+	r3 = vm.Load[uint32](r6 + 25616)
 	r4 = vm.Load[uint32](r0 + 12)
 	if uint32(r4) != uint32(r3) {
 		goto L178
@@ -5469,7 +5702,7 @@ L188: // memory.h:9
 	if uint32(r3) == 0x0 {
 		goto L217
 	}
-	r3 = vm.Load[uint32](r6 + 25656)
+	r3 = vm.Load[uint32](r6 + 25664)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
 		goto L178
@@ -5504,7 +5737,7 @@ L217: // memory.h:27
 	}
 	r3 = 0x0
 L235: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25456)
+	r5 = vm.Load[uint8](r6 + 25464)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
 		goto L239
@@ -5518,13 +5751,13 @@ L239: // memory.h:38
 	r1 = 0x0
 L242: // memory.h:36
 	r2 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25676, r2)
+	vm.Store[uint32](r6+25684, r2)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25614, r4)
+	vm.Store[uint8](r6+25622, r4)
 	r2 = r2 + r7
-	vm.Store[uint64](r6+25600, r2)
-	r2 = vm.Load[uint32](r6 + 25508)
+	vm.Store[uint64](r6+25608, r2)
+	r2 = vm.Load[uint32](r6 + 25516)
 	goto L154
 }
 
@@ -5540,11 +5773,11 @@ func bpf_plan_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r2 == 0x0 {
 		goto L72
 	}
-	r4 = vm.Load[uint8](r1 + 25456)
+	r4 = vm.Load[uint8](r1 + 25464)
 	if uint32(r4) != 0x3 {
 		goto L11
 	}
-	r4 = vm.Load[uint32](r1 + 25508)
+	r4 = vm.Load[uint32](r1 + 25516)
 	if uint32(r4) == 0x0 {
 		goto L11
 	}
@@ -5553,7 +5786,7 @@ func bpf_plan_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r4 = uint64(vm.Div(uint32(r4), uint32(r2)))
 	goto L12
 L11: // sequence.h:56
-	r4 = vm.Load[uint32](r1 + 25552)
+	r4 = vm.Load[uint32](r1 + 25560)
 L12: // sequence.h:56
 	r9 = uint64(uint32(r4))
 	r9 = uint64(uint32(r9) + 0x1)
@@ -5582,10 +5815,10 @@ L18: // sequence.h:163
 	vm.Store[uint64](r1+264, r2)
 	goto L72
 L32: // sequence.h:164
-	r7 = vm.Load[uint32](r1 + 25500)
+	r7 = vm.Load[uint32](r1 + 25508)
 	r7 = uint64(uint32(r7) + uint32(r9))
 	r6 = r1
-	r1 = vm.Load[uint32](r1 + 25548)
+	r1 = vm.Load[uint32](r1 + 25556)
 	if uint32(r1) != 0x0 {
 		goto L41
 	}
@@ -5610,25 +5843,25 @@ L41: // sequence.h:165
 	vm.Store[uint64](r0+264, r1)
 L52: // sequence.h:166
 	r1 = 0x1f02
-	vm.Store[uint16](r6+25714, r1)
-	r1 = vm.Load[uint8](r6 + 25717)
+	vm.Store[uint16](r6+25722, r1)
+	r1 = vm.Load[uint8](r6 + 25725)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25717, r1)
-	r1 = vm.Load[uint32](r6 + 25720)
+	vm.Store[uint8](r6+25725, r1)
+	r1 = vm.Load[uint32](r6 + 25728)
 	r1 = uint64(uint32(r1) + 0xffffffff)
 	r1 = uint64(uint32(r1) & 0xffffff)
-	vm.Store[uint32](r6+25664, r1)
+	vm.Store[uint32](r6+25672, r1)
 	r7 = uint64(uint32(r7) + 0xffffffff)
 	r7 = uint64(uint32(r7) & 0xffffff)
 	r7 = uint64(uint32(r7) | 0x1000000)
 	r7 = r7 << 32
 	r1 = uint64(uint32(r8))
 	r7 = r7 | r1
-	vm.Store[uint64](r6+25640, r7)
+	vm.Store[uint64](r6+25648, r7)
 	r0 = 0x0
-	vm.Store[uint8](r6+25713, r0)
-	vm.Store[uint32](r6+25680, r0)
-	vm.Store[uint8](r6+25613, r0)
+	vm.Store[uint8](r6+25721, r0)
+	vm.Store[uint32](r6+25688, r0)
+	vm.Store[uint8](r6+25621, r0)
 L72: // sequence.h:179
 	return
 L73: // sequence.h:179
@@ -5647,15 +5880,15 @@ L73: // sequence.h:179
 L84: // sequence.h:168
 	r1 = uint64(uint32(r7))
 	r1 = uint64(uint32(r1) & 0xffffff)
-	r3 = vm.Load[uint32](r6 + 25808)
-	r4 = vm.Load[uint32](r6 + 25500)
+	r3 = vm.Load[uint32](r6 + 25816)
+	r4 = vm.Load[uint32](r6 + 25508)
 	r2 = vm.Load[uint32](r10 - 16)
 	if uint32(r4) != uint32(r3) {
 		goto L91
 	}
-	r8 = vm.Load[uint32](r6 + 25812)
+	r8 = vm.Load[uint32](r6 + 25820)
 L91: // sequence.h:171
-	vm.Store[uint32](r6+25808, r1)
+	vm.Store[uint32](r6+25816, r1)
 	r8 = uint64(uint32(r8) + uint32(r9))
 	r9 = uint64(uint32(r9) + uint32(r2))
 	if uint32(r8) < uint32(r9) {
@@ -5663,12 +5896,12 @@ L91: // sequence.h:171
 	}
 	r8 = uint64(uint32(r9))
 L96: // sequence.h:170
-	vm.Store[uint32](r6+25812, r8)
-	r1 = vm.Load[uint32](r6 + 25804)
+	vm.Store[uint32](r6+25820, r8)
+	r1 = vm.Load[uint32](r6 + 25812)
 	if uint32(r1) >= uint32(r9) {
 		goto L52
 	}
-	vm.Store[uint32](r6+25804, r9)
+	vm.Store[uint32](r6+25812, r9)
 	goto L52
 }
 
@@ -5686,19 +5919,19 @@ func bpf_plan_unreliable(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) 
 	}
 	r4 = 0x0
 	vm.Store[uint8](r2+300, r4)
-	r5 = vm.Load[uint8](r1 + 25457)
+	r5 = vm.Load[uint8](r1 + 25465)
 	if uint32(r5) == 0x0 {
 		goto L30
 	}
-	vm.Store[uint8](r1+25756, r4)
-	r3 = vm.Load[uint32](r1 + 25500)
+	vm.Store[uint8](r1+25764, r4)
+	r3 = vm.Load[uint32](r1 + 25508)
 L9: // sequence.h:234
-	r0 = vm.Load[uint32](r1 + 25552)
+	r0 = vm.Load[uint32](r1 + 25560)
 	r3 = uint64(uint32(r3) + uint32(r0))
 	r3 = uint64(uint32(r3) + 0x1)
 	r3 = uint64(uint32(r3) & 0xffffff)
-	vm.Store[uint32](r1+25720, r3)
-	r3 = vm.Load[uint8](r1 + 25456)
+	vm.Store[uint32](r1+25728, r3)
+	r3 = vm.Load[uint8](r1 + 25464)
 	if uint32(r3) == 0x0 {
 		goto L263
 	}
@@ -5711,29 +5944,29 @@ L19: // request.h:207
 	if uint32(r0) != uint32(r4) {
 		goto L263
 	}
-	r4 = vm.Load[uint16](r1 + 25460)
+	r4 = vm.Load[uint16](r1 + 25468)
 	r5 = vm.Load[uint32](r2 + 12)
 	r5 = uint64(uint32(r5) & uint32(r4))
 	if uint32(r5) != uint32(r4) {
 		goto L263
 	}
-	r4 = vm.Load[uint8](r1 + 25462)
+	r4 = vm.Load[uint8](r1 + 25470)
 	if uint32(r4) != 0x0 {
 		goto L49
 	}
 	r9 = vm.Load[uint32](r2 + 24)
-	vm.Store[uint32](r1+25792, r9)
+	vm.Store[uint32](r1+25800, r9)
 	if uint32(r3) < 0x3 {
 		goto L93
 	}
 	goto L85
 L30: // sequence.h:232
-	r3 = vm.Load[uint32](r1 + 25500)
-	r4 = vm.Load[uint32](r1 + 25720)
+	r3 = vm.Load[uint32](r1 + 25508)
+	r4 = vm.Load[uint32](r1 + 25728)
 	if uint32(r3) != uint32(r4) {
 		goto L35
 	}
-	r4 = vm.Load[uint8](r1 + 25756)
+	r4 = vm.Load[uint8](r1 + 25764)
 	if uint32(r4) != 0x0 {
 		goto L9
 	}
@@ -5754,13 +5987,13 @@ L35: // sequence.h:232
 	vm.Store[uint64](r1+264, r2)
 	goto L276
 L49: // request.h:180
-	r6 = vm.Load[uint32](r1 + 25516)
-	r3 = vm.Load[uint32](r1 + 25572)
+	r6 = vm.Load[uint32](r1 + 25524)
+	r3 = vm.Load[uint32](r1 + 25580)
 	vm.Store[uint32](r10-8, r3)
 	r3 = r10
 	r3 = r3 + 0xfffffffffffffff8
 	r7 = r1
-	r1 = c.Maps[13].Handle() // xr_recv_queues
+	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r8 = r2
 	r2 = r3
 	r0 = c.MapLookupElem(r1, r2)
@@ -5786,39 +6019,39 @@ L49: // request.h:180
 	if uint32(r4) != uint32(r3) {
 		goto L263
 	}
-	r9 = vm.Load[uint32](r1 + 25516)
-	r3 = vm.Load[uint8](r1 + 25756)
+	r9 = vm.Load[uint32](r1 + 25524)
+	r3 = vm.Load[uint8](r1 + 25764)
 	if uint32(r3) == 0x0 {
 		goto L80
 	}
-	r3 = vm.Load[uint32](r1 + 25792)
+	r3 = vm.Load[uint32](r1 + 25800)
 	if uint32(r9) == uint32(r3) {
 		goto L81
 	}
 	goto L263
 L80: // request.h:185
-	vm.Store[uint32](r1+25792, r9)
+	vm.Store[uint32](r1+25800, r9)
 L81: // request.h:186
 	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25608, r3)
-	r3 = vm.Load[uint8](r1 + 25456)
+	vm.Store[uint32](r1+25616, r3)
+	r3 = vm.Load[uint8](r1 + 25464)
 	if uint32(r3) < 0x3 {
 		goto L93
 	}
 L85: // request.h:214
-	r4 = vm.Load[uint32](r1 + 25732)
+	r4 = vm.Load[uint32](r1 + 25740)
 	r5 = vm.Load[uint32](r2 + 52)
 	r4 = uint64(uint32(r4) - uint32(r5))
 	r5 = vm.Load[uint32](r2 + 32)
 	if uint32(r4) >= uint32(r5) {
 		goto L263
 	}
-	r4 = vm.Load[uint8](r1 + 25717)
+	r4 = vm.Load[uint8](r1 + 25725)
 	r4 = uint64(uint32(r4) | 0x2)
-	vm.Store[uint8](r1+25717, r4)
+	vm.Store[uint8](r1+25725, r4)
 L93: // request.h:216
-	r8 = vm.Load[uint32](r1 + 25544)
-	r4 = vm.Load[uint8](r1 + 25459)
+	r8 = vm.Load[uint32](r1 + 25552)
+	r4 = vm.Load[uint8](r1 + 25467)
 	if uint32(r4) != 0x0 {
 		goto L98
 	}
@@ -5834,11 +6067,11 @@ L98: // request.h:218
 	if uint32(r8) > 0x1000 {
 		goto L263
 	}
-	r5 = vm.Load[uint8](r1 + 25458)
+	r5 = vm.Load[uint8](r1 + 25466)
 	if uint32(r5) == 0x0 {
 		goto L107
 	}
-	r4 = vm.Load[uint8](r1 + 25457)
+	r4 = vm.Load[uint8](r1 + 25465)
 	if uint32(r4) != 0x0 {
 		goto L109
 	}
@@ -5851,22 +6084,22 @@ L107: // request.h:218
 		goto L263
 	}
 L108: // request.h:220
-	r4 = vm.Load[uint8](r1 + 25457)
+	r4 = vm.Load[uint8](r1 + 25465)
 L109: // request.h:220
 	if uint32(r4) == 0x0 {
 		goto L112
 	}
 	r5 = 0x0
-	vm.Store[uint32](r1+25752, r5)
+	vm.Store[uint32](r1+25760, r5)
 L112: // request.h:222
-	r0 = vm.Load[uint8](r1 + 25458)
+	r0 = vm.Load[uint8](r1 + 25466)
 	r5 = uint64(uint32(r3))
 	if uint32(r0) == 0x0 {
 		goto L116
 	}
 	r5 = 0x0
 L116: // request.h:222
-	vm.Store[uint8](r1+25756, r5)
+	vm.Store[uint8](r1+25764, r5)
 	if int32(r3) > 2 {
 		goto L180
 	}
@@ -5881,22 +6114,22 @@ L121: // request.h:51
 	if uint32(r4) == 0x0 {
 		goto L126
 	}
-	r2 = vm.Load[uint64](r1 + 25472)
-	vm.Store[uint64](r1+25736, r2)
-	r2 = vm.Load[uint64](r1 + 25504)
+	r2 = vm.Load[uint64](r1 + 25480)
 	vm.Store[uint64](r1+25744, r2)
+	r2 = vm.Load[uint64](r1 + 25512)
+	vm.Store[uint64](r1+25752, r2)
 L126: // request.h:53
-	r7 = vm.Load[uint32](r1 + 25552)
-	r2 = vm.Load[uint8](r1 + 25469)
+	r7 = vm.Load[uint32](r1 + 25560)
+	r2 = vm.Load[uint8](r1 + 25477)
 	if uint32(r2) == 0x0 {
 		goto L408
 	}
 	r6 = r1
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25580)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[13].Handle() // xr_recv_queues
+	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L405
@@ -5907,7 +6140,7 @@ L126: // request.h:53
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25796)
+	r2 = vm.Load[uint8](r1 + 25804)
 	if uint32(r2) == 0x0 {
 		goto L147
 	}
@@ -5920,12 +6153,12 @@ L147: // receive.h:37
 	if uint32(r2) == 0x0 {
 		goto L818
 	}
-	r2 = vm.Load[uint32](r1 + 25452)
+	r2 = vm.Load[uint32](r1 + 25460)
 	if uint32(r2) != 0x0 {
 		goto L818
 	}
 	vm.Store[uint64](r10-32, r0)
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25580)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -5972,7 +6205,7 @@ L184: // request.h:234
 	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	goto L260
 L186: // request.h:83
-	r8 = vm.Load[uint32](r1 + 25508)
+	r8 = vm.Load[uint32](r1 + 25516)
 	if uint32(r8) > 0x80000000 {
 		goto L263
 	}
@@ -5980,13 +6213,13 @@ L186: // request.h:83
 		goto L360
 	}
 	r3 = 0x0
-	r2 = vm.Load[uint8](r1 + 25613)
+	r2 = vm.Load[uint8](r1 + 25621)
 L191: // request.h:87
 	r4 = 0x4
-	vm.Store[uint8](r1+25714, r4)
-	r4 = vm.Load[uint64](r1 + 25472)
-	vm.Store[uint64](r1+25632, r4)
-	vm.Store[uint32](r1+25680, r3)
+	vm.Store[uint8](r1+25722, r4)
+	r4 = vm.Load[uint64](r1 + 25480)
+	vm.Store[uint64](r1+25640, r4)
+	vm.Store[uint32](r1+25688, r3)
 	r0 = 0x0
 	r4 = 0x1
 	if uint32(r3) > 0x100 {
@@ -5995,18 +6228,18 @@ L191: // request.h:87
 	r4 = 0x0
 L200: // request.h:87
 	r2 = uint64(uint32(r2) | uint32(r4))
-	vm.Store[uint8](r1+25613, r2)
+	vm.Store[uint8](r1+25621, r2)
 	goto L276
 L203: // request.h:232
 	r0 = bpf_check_flush(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	goto L260
 L205: // request.h:232
 	r6 = r1
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25580)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[13].Handle() // xr_recv_queues
+	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L277
@@ -6017,7 +6250,7 @@ L205: // request.h:232
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25796)
+	r2 = vm.Load[uint8](r1 + 25804)
 	if uint32(r2) == 0x0 {
 		goto L223
 	}
@@ -6030,12 +6263,12 @@ L223: // receive.h:37
 	if uint32(r2) == 0x0 {
 		goto L659
 	}
-	r2 = vm.Load[uint32](r1 + 25452)
+	r2 = vm.Load[uint32](r1 + 25460)
 	if uint32(r2) != 0x0 {
 		goto L659
 	}
 	r8 = r0
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25580)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6098,19 +6331,19 @@ L276: // sequence.h:236
 	return
 L277: // sequence.h:236
 	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25796)
+	r2 = vm.Load[uint8](r1 + 25804)
 	if uint32(r2) == 0x0 {
 		goto L910
 	}
 L280: // receive.h:74
-	r9 = vm.Load[uint32](r1 + 25792)
-	r8 = vm.Load[uint32](r1 + 25544)
-	r7 = vm.Load[uint32](r1 + 25552)
-	r1 = vm.Load[uint32](r1 + 25572)
+	r9 = vm.Load[uint32](r1 + 25800)
+	r8 = vm.Load[uint32](r1 + 25552)
+	r7 = vm.Load[uint32](r1 + 25560)
+	r1 = vm.Load[uint32](r1 + 25580)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[13].Handle() // xr_recv_queues
+	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L508
@@ -6123,15 +6356,15 @@ L280: // receive.h:74
 	if r0 == 0x0 {
 		goto L508
 	}
-	r2 = vm.Load[uint32](r6 + 25780)
+	r2 = vm.Load[uint32](r6 + 25788)
 	if uint32(r2) == 0x2 {
 		goto L508
 	}
 	r7 = uint64(uint32(r7) + 0x1)
 	r7 = uint64(uint32(r7) * uint32(r8))
 	r1 = r6
-	r8 = vm.Load[uint32](r1 + 25752)
-	r9 = vm.Load[uint32](r1 + 25768)
+	r8 = vm.Load[uint32](r1 + 25760)
+	r9 = vm.Load[uint32](r1 + 25776)
 	r3 = uint64(uint32(r9))
 	r3 = uint64(uint32(r3) - uint32(r8))
 	if uint32(r3) < uint32(r7) {
@@ -6141,51 +6374,51 @@ L280: // receive.h:74
 		goto L329
 	}
 	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25608, r3)
+	vm.Store[uint32](r1+25616, r3)
 	if uint32(r2) != 0x1 {
 		goto L493
 	}
 	r1 = 0x1
 	r2 = r6
-	vm.Store[uint8](r2+25613, r1)
-	r4 = vm.Load[uint64](r2 + 25600)
+	vm.Store[uint8](r2+25621, r1)
+	r4 = vm.Load[uint64](r2 + 25608)
 	r2 = uint64(uint32(r8))
 L316: // receive.h:90
 	r3 = 0x2
 	r1 = r6
-	vm.Store[uint8](r1+25713, r3)
+	vm.Store[uint8](r1+25721, r3)
 	r4 = r4 + r8
-	vm.Store[uint64](r1+25632, r8)
-	vm.Store[uint64](r1+25600, r4)
-	r3 = vm.Load[uint32](r1 + 25792)
-	vm.Store[uint32](r1+25696, r3)
-	r3 = vm.Load[uint32](r1 + 25776)
-	vm.Store[uint32](r1+25700, r3)
+	vm.Store[uint64](r1+25640, r8)
+	vm.Store[uint64](r1+25608, r4)
+	r3 = vm.Load[uint32](r1 + 25800)
+	vm.Store[uint32](r1+25704, r3)
+	r3 = vm.Load[uint32](r1 + 25784)
+	vm.Store[uint32](r1+25708, r3)
 	r2 = uint64(uint32(r2) + uint32(r7))
-	vm.Store[uint32](r1+25752, r2)
+	vm.Store[uint32](r1+25760, r2)
 	r8 = uint64(uint32(r2))
 L329: // receive.h:95
 	r0 = 0x0
-	r2 = vm.Load[uint8](r1 + 25458)
+	r2 = vm.Load[uint8](r1 + 25466)
 	if uint32(r2) == 0x0 {
 		goto L276
 	}
-	r2 = vm.Load[uint8](r1 + 25559)
+	r2 = vm.Load[uint8](r1 + 25567)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25717)
+	r3 = vm.Load[uint8](r1 + 25725)
 	r3 = uint64(uint32(r3) | uint32(r2))
-	vm.Store[uint32](r1+25684, r8)
-	r2 = vm.Load[uint32](r1 + 25792)
-	vm.Store[uint32](r1+25696, r2)
-	r2 = vm.Load[uint32](r1 + 25776)
-	vm.Store[uint32](r1+25700, r2)
+	vm.Store[uint32](r1+25692, r8)
+	r2 = vm.Load[uint32](r1 + 25800)
+	vm.Store[uint32](r1+25704, r2)
+	r2 = vm.Load[uint32](r1 + 25784)
+	vm.Store[uint32](r1+25708, r2)
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25717, r3)
-	vm.Store[uint8](r1+25796, r0)
-	r2 = vm.Load[uint32](r1 + 25512)
-	vm.Store[uint32](r1+25688, r2)
-	r1 = vm.Load[uint8](r1 + 25470)
+	vm.Store[uint8](r1+25725, r3)
+	vm.Store[uint8](r1+25804, r0)
+	r2 = vm.Load[uint32](r1 + 25520)
+	vm.Store[uint32](r1+25696, r2)
+	r1 = vm.Load[uint8](r1 + 25478)
 	if uint32(r1) == 0x0 {
 		goto L276
 	}
@@ -6193,20 +6426,20 @@ L329: // receive.h:95
 	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	r0 = 0x0
-	vm.Store[uint8](r6+25617, r1)
+	vm.Store[uint8](r6+25625, r1)
 	if uint32(r1) != 0x0 {
 		goto L276
 	}
 	r1 = 0x1
-	vm.Store[uint8](r6+25759, r1)
+	vm.Store[uint8](r6+25767, r1)
 	r1 = 0xb
-	vm.Store[uint8](r6+25716, r1)
+	vm.Store[uint8](r6+25724, r1)
 	goto L276
 L360: // request.h:85
-	r7 = vm.Load[uint64](r1 + 25472)
-	r6 = vm.Load[uint32](r1 + 25504)
+	r7 = vm.Load[uint64](r1 + 25480)
+	r6 = vm.Load[uint32](r1 + 25512)
 	vm.Store[uint64](r10-16, r1)
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25580)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6224,7 +6457,7 @@ L360: // request.h:85
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r2+25672, r6)
+	vm.Store[uint32](r2+25680, r6)
 	if r0 == 0x0 {
 		goto L263
 	}
@@ -6250,7 +6483,7 @@ L360: // request.h:85
 	if uint32(r3) != uint32(r6) {
 		goto L263
 	}
-	r2 = vm.Load[uint32](r2 + 25608)
+	r2 = vm.Load[uint32](r2 + 25616)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
 		goto L263
@@ -6261,7 +6494,7 @@ L360: // request.h:85
 		goto L762
 	}
 	r2 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint32](r2 + 25656)
+	r2 = vm.Load[uint32](r2 + 25664)
 	r3 = vm.Load[uint32](r0 + 20)
 	if uint32(r3) != uint32(r2) {
 		goto L263
@@ -6274,18 +6507,18 @@ L360: // request.h:85
 	goto L263
 L405: // memory.h:27
 	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25796)
+	r2 = vm.Load[uint8](r1 + 25804)
 	if uint32(r2) == 0x0 {
 		goto L910
 	}
 L408: // request.h:58
-	r9 = vm.Load[uint32](r1 + 25748)
+	r9 = vm.Load[uint32](r1 + 25756)
 	if uint32(r9) > 0x80000000 {
 		goto L263
 	}
 	r7 = uint64(uint32(r7) + 0x1)
 	r7 = uint64(uint32(r7) * uint32(r8))
-	r2 = vm.Load[uint8](r1 + 25458)
+	r2 = vm.Load[uint8](r1 + 25466)
 	if uint32(r2) == 0x0 {
 		goto L416
 	}
@@ -6301,41 +6534,41 @@ L417: // request.h:61
 	if uint32(r7) != 0x0 {
 		goto L445
 	}
-	r2 = vm.Load[uint64](r1 + 25736)
+	r2 = vm.Load[uint64](r1 + 25744)
 L419: // request.h:69
 	r2 = r2 + r7
 	r9 = uint64(uint32(r9) - uint32(r7))
-	vm.Store[uint32](r1+25748, r9)
-	vm.Store[uint64](r1+25736, r2)
-	r2 = vm.Load[uint32](r1 + 25752)
+	vm.Store[uint32](r1+25756, r9)
+	vm.Store[uint64](r1+25744, r2)
+	r2 = vm.Load[uint32](r1 + 25760)
 	r2 = uint64(uint32(r2) + uint32(r7))
 	r0 = 0x0
-	vm.Store[uint32](r1+25752, r2)
-	r3 = vm.Load[uint8](r1 + 25469)
+	vm.Store[uint32](r1+25760, r2)
+	r3 = vm.Load[uint8](r1 + 25477)
 	if uint32(r3) == 0x0 {
 		goto L276
 	}
-	vm.Store[uint32](r1+25684, r2)
-	r2 = vm.Load[uint32](r1 + 25792)
+	vm.Store[uint32](r1+25692, r2)
+	r2 = vm.Load[uint32](r1 + 25800)
+	vm.Store[uint32](r1+25704, r2)
+	r2 = vm.Load[uint32](r1 + 25784)
+	vm.Store[uint32](r1+25708, r2)
+	r2 = vm.Load[uint32](r1 + 25520)
 	vm.Store[uint32](r1+25696, r2)
-	r2 = vm.Load[uint32](r1 + 25776)
-	vm.Store[uint32](r1+25700, r2)
-	r2 = vm.Load[uint32](r1 + 25512)
-	vm.Store[uint32](r1+25688, r2)
-	r2 = vm.Load[uint8](r1 + 25559)
+	r2 = vm.Load[uint8](r1 + 25567)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25717)
+	r3 = vm.Load[uint8](r1 + 25725)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25717, r3)
-	vm.Store[uint8](r1+25796, r0)
+	vm.Store[uint8](r1+25725, r3)
+	vm.Store[uint8](r1+25804, r0)
 	goto L276
 L445: // request.h:62
-	r8 = vm.Load[uint64](r1 + 25736)
-	r6 = vm.Load[uint32](r1 + 25744)
+	r8 = vm.Load[uint64](r1 + 25744)
+	r6 = vm.Load[uint32](r1 + 25752)
 	vm.Store[uint64](r10-16, r1)
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25580)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6353,7 +6586,7 @@ L445: // request.h:62
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r2+25672, r6)
+	vm.Store[uint32](r2+25680, r6)
 	if r0 == 0x0 {
 		goto L263
 	}
@@ -6379,7 +6612,7 @@ L445: // request.h:62
 	if uint32(r3) != uint32(r6) {
 		goto L263
 	}
-	r2 = vm.Load[uint32](r2 + 25608)
+	r2 = vm.Load[uint32](r2 + 25616)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
 		goto L263
@@ -6390,7 +6623,7 @@ L445: // request.h:62
 		goto L947
 	}
 	r2 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint32](r2 + 25656)
+	r3 = vm.Load[uint32](r2 + 25664)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
 		goto L263
@@ -6403,15 +6636,15 @@ L445: // request.h:62
 	goto L263
 L490: // memory.h:27
 	r1 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r1+25672, r6)
+	vm.Store[uint32](r1+25680, r6)
 	goto L263
 L493: // memory.h:27
 	r1 = r6
-	r2 = vm.Load[uint64](r1 + 25760)
+	r2 = vm.Load[uint64](r1 + 25768)
 	vm.Store[uint64](r10-24, r2)
-	r2 = vm.Load[uint32](r1 + 25772)
+	r2 = vm.Load[uint32](r1 + 25780)
 	vm.Store[uint32](r10-16, r2)
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25580)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6421,35 +6654,35 @@ L493: // memory.h:27
 		goto L570
 	}
 	r1 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r6+25672, r1)
+	vm.Store[uint32](r6+25680, r1)
 L508: // memory.h:22
 	r1 = 0xa
-	vm.Store[uint8](r6+25716, r1)
+	vm.Store[uint8](r6+25724, r1)
 	r1 = 0x1
-	vm.Store[uint8](r6+25759, r1)
+	vm.Store[uint8](r6+25767, r1)
 	r0 = 0x0
-	vm.Store[uint8](r6+25713, r0)
-	vm.Store[uint8](r6+25613, r0)
-	r1 = vm.Load[uint8](r6 + 25796)
+	vm.Store[uint8](r6+25721, r0)
+	vm.Store[uint8](r6+25621, r0)
+	r1 = vm.Load[uint8](r6 + 25804)
 	if uint32(r1) == 0x0 {
 		goto L276
 	}
-	r1 = vm.Load[uint32](r6 + 25792)
+	r1 = vm.Load[uint32](r6 + 25800)
+	vm.Store[uint32](r6+25704, r1)
+	r1 = vm.Load[uint32](r6 + 25784)
+	vm.Store[uint32](r6+25708, r1)
+	r1 = vm.Load[uint32](r6 + 25760)
+	vm.Store[uint32](r6+25692, r1)
+	r1 = vm.Load[uint32](r6 + 25520)
 	vm.Store[uint32](r6+25696, r1)
-	r1 = vm.Load[uint32](r6 + 25776)
-	vm.Store[uint32](r6+25700, r1)
-	r1 = vm.Load[uint32](r6 + 25752)
-	vm.Store[uint32](r6+25684, r1)
-	r1 = vm.Load[uint32](r6 + 25512)
-	vm.Store[uint32](r6+25688, r1)
-	r1 = vm.Load[uint8](r6 + 25559)
+	r1 = vm.Load[uint8](r6 + 25567)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r2 = vm.Load[uint8](r6 + 25717)
+	r2 = vm.Load[uint8](r6 + 25725)
 	r2 = uint64(uint32(r2) | uint32(r1))
 	r2 = uint64(uint32(r2) | 0x8)
-	vm.Store[uint8](r6+25717, r2)
-	vm.Store[uint8](r6+25796, r0)
+	vm.Store[uint8](r6+25725, r2)
+	vm.Store[uint8](r6+25804, r0)
 	goto L276
 L534: // sequence.h:48
 	r1 = 0x1
@@ -6459,12 +6692,12 @@ L534: // sequence.h:48
 		goto L539
 	}
 	r1 = 0x0
-L539: // packet.h:215
+L539: // packet.h:217
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L637
 	}
-	r1 = vm.Load[uint8](r6 + 25439)
+	r1 = vm.Load[uint8](r6 + 25440)
 	if uint32(r1) != 0x0 {
 		goto L554
 	}
@@ -6480,9 +6713,9 @@ L539: // packet.h:215
 	if int64(r0) < 16384 {
 		goto L637
 	}
-L554: // packet.h:215
+L554: // packet.h:217
 	r1 = 0x1
-	vm.Store[uint8](r6+25439, r1)
+	vm.Store[uint8](r6+25440, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -6509,7 +6742,7 @@ L570: // inbox.h:58
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r6+25672, r1)
+	vm.Store[uint32](r6+25680, r1)
 	if r0 == 0x0 {
 		goto L508
 	}
@@ -6536,7 +6769,7 @@ L570: // inbox.h:58
 	if uint32(r2) != uint32(r3) {
 		goto L508
 	}
-	r2 = vm.Load[uint32](r6 + 25608)
+	r2 = vm.Load[uint32](r6 + 25616)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
 		goto L508
@@ -6546,7 +6779,7 @@ L570: // inbox.h:58
 	if uint32(r2) == 0x0 {
 		goto L987
 	}
-	r2 = vm.Load[uint32](r6 + 25656)
+	r2 = vm.Load[uint32](r6 + 25664)
 	r3 = vm.Load[uint32](r0 + 20)
 	if uint32(r3) != uint32(r2) {
 		goto L508
@@ -6565,12 +6798,12 @@ L604: // memory.h:27
 		goto L609
 	}
 	r1 = 0x0
-L609: // packet.h:215
+L609: // packet.h:217
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L796
 	}
-	r1 = vm.Load[uint8](r6 + 25439)
+	r1 = vm.Load[uint8](r6 + 25440)
 	if uint32(r1) != 0x0 {
 		goto L624
 	}
@@ -6586,9 +6819,9 @@ L609: // packet.h:215
 	if int64(r0) < 16384 {
 		goto L796
 	}
-L624: // packet.h:215
+L624: // packet.h:217
 	r1 = 0x1
-	vm.Store[uint8](r6+25439, r1)
+	vm.Store[uint8](r6+25440, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -6627,9 +6860,9 @@ L649: // inbox.h:44
 L652: // inbox.h:45
 	r4 = 0x100000000
 	r1 = r6
-	vm.Store[uint64](r1+25448, r4)
+	vm.Store[uint64](r1+25456, r4)
 	r2 = r2 - r3
-	vm.Store[uint64](r1+25440, r2)
+	vm.Store[uint64](r1+25448, r2)
 	r0 = r8
 L659: // receive.h:42
 	r3 = vm.Load[uint32](r0 + 24)
@@ -6641,7 +6874,7 @@ L659: // receive.h:42
 	}
 	vm.Store[uint64](r10-24, r3)
 	vm.Store[uint64](r10-16, r0)
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25580)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6701,7 +6934,7 @@ L693: // receive.h:45
 	r8 = uint64(uint32(r8) & uint32(r4))
 	r8 = r8 << 5
 	r8 = r8 + r2
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25580)
 	r1 = uint64(uint32(r1) << 6)
 	r2 = r8
 	r2 = r2 >> 32
@@ -6743,16 +6976,16 @@ L741: // receive.h:56
 	r0 = r0 + r8
 	r1 = vm.Load[uint64](r0 + 24)
 	r3 = r6
-	vm.Store[uint64](r3+25784, r1)
+	vm.Store[uint64](r3+25792, r1)
 	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r3+25776, r1)
+	vm.Store[uint64](r3+25784, r1)
 	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r3+25768, r1)
+	vm.Store[uint64](r3+25776, r1)
 	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r3+25760, r1)
+	vm.Store[uint64](r3+25768, r1)
 	r2 = 0x1
-	vm.Store[uint8](r3+25796, r2)
-	vm.Store[uint8](r3+25615, r2)
+	vm.Store[uint8](r3+25804, r2)
+	vm.Store[uint8](r3+25623, r2)
 	r1 = vm.Load[uint32](r9 + 20)
 	r7 = uint64(uint32(r7) - uint32(r1))
 	if uint32(r7) < 0x100 {
@@ -6761,7 +6994,7 @@ L741: // receive.h:56
 	r2 = 0x0
 L759: // receive.h:59
 	r1 = r6
-	vm.Store[uint8](r1+25616, r2)
+	vm.Store[uint8](r1+25624, r2)
 	goto L280
 L762: // memory.h:30
 	r2 = uint64(uint32(r1))
@@ -6793,7 +7026,7 @@ L765: // memory.h:32
 	r3 = 0x0
 L778: // memory.h:39
 	r4 = vm.Load[uint64](r10 - 16)
-	r5 = vm.Load[uint8](r4 + 25456)
+	r5 = vm.Load[uint8](r4 + 25464)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
 		goto L783
@@ -6808,13 +7041,13 @@ L783: // memory.h:38
 L786: // memory.h:36
 	r5 = vm.Load[uint32](r0 + 8)
 	r1 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r1+25676, r5)
+	vm.Store[uint32](r1+25684, r5)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	r3 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r1+25614, r4)
+	vm.Store[uint8](r1+25622, r4)
 	r3 = r3 + r7
-	vm.Store[uint64](r1+25600, r3)
-	r3 = vm.Load[uint32](r1 + 25508)
+	vm.Store[uint64](r1+25608, r3)
+	r3 = vm.Load[uint32](r1 + 25516)
 	goto L191
 L796: // inbox.h:59
 	r3 = vm.Load[uint64](r9 + 8)
@@ -6842,9 +7075,9 @@ L808: // inbox.h:44
 L811: // inbox.h:45
 	r4 = 0x100000000
 	r1 = r6
-	vm.Store[uint64](r1+25448, r4)
+	vm.Store[uint64](r1+25456, r4)
 	r2 = r2 - r3
-	vm.Store[uint64](r1+25440, r2)
+	vm.Store[uint64](r1+25448, r2)
 	r0 = vm.Load[uint64](r10 - 32)
 L818: // receive.h:42
 	r2 = vm.Load[uint32](r0 + 24)
@@ -6857,7 +7090,7 @@ L818: // receive.h:42
 		goto L859
 	}
 	vm.Store[uint64](r10-32, r0)
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25580)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6925,7 +7158,7 @@ L859: // receive.h:44
 	r3 = uint64(uint32(r3) & uint32(r4))
 	r3 = r3 << 5
 	r3 = r3 + r2
-	r1 = vm.Load[uint32](r1 + 25572)
+	r1 = vm.Load[uint32](r1 + 25580)
 	r1 = uint64(uint32(r1) << 6)
 	r9 = r3
 	r2 = r3
@@ -6984,16 +7217,16 @@ L924: // receive.h:56
 	r0 = r0 + r9
 	r1 = vm.Load[uint64](r0 + 24)
 	r3 = r6
-	vm.Store[uint64](r3+25784, r1)
+	vm.Store[uint64](r3+25792, r1)
 	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r3+25776, r1)
+	vm.Store[uint64](r3+25784, r1)
 	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r3+25768, r1)
+	vm.Store[uint64](r3+25776, r1)
 	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r3+25760, r1)
+	vm.Store[uint64](r3+25768, r1)
 	r2 = 0x1
-	vm.Store[uint8](r3+25796, r2)
-	vm.Store[uint8](r3+25615, r2)
+	vm.Store[uint8](r3+25804, r2)
+	vm.Store[uint8](r3+25623, r2)
 	r1 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint32](r1 + 20)
 	r3 = vm.Load[uint64](r10 - 24)
@@ -7004,7 +7237,7 @@ L924: // receive.h:56
 	r2 = 0x0
 L944: // receive.h:59
 	r1 = r6
-	vm.Store[uint8](r1+25616, r2)
+	vm.Store[uint8](r1+25624, r2)
 	goto L408
 L947: // memory.h:30
 	r3 = uint64(uint32(r1))
@@ -7028,7 +7261,7 @@ L951: // memory.h:32
 		goto L263
 	}
 	r3 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r2+25676, r3)
+	vm.Store[uint32](r2+25684, r3)
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x40)
 	r2 = 0x1
@@ -7039,7 +7272,7 @@ L951: // memory.h:32
 	r4 = 0x0
 L966: // memory.h:39
 	r3 = vm.Load[uint64](r10 - 16)
-	r5 = vm.Load[uint8](r3 + 25456)
+	r5 = vm.Load[uint8](r3 + 25464)
 	r3 = 0x1
 	if uint32(r5) == 0x1 {
 		goto L971
@@ -7056,14 +7289,14 @@ L971: // memory.h:39
 L976: // memory.h:37
 	r5 = vm.Load[uint64](r0 + 40)
 	r1 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint8](r1+25613, r4)
-	vm.Store[uint8](r1+25713, r2)
-	vm.Store[uint8](r1+25614, r3)
+	vm.Store[uint8](r1+25621, r4)
+	vm.Store[uint8](r1+25721, r2)
+	vm.Store[uint8](r1+25622, r3)
 	r5 = r5 + r8
-	vm.Store[uint64](r1+25600, r5)
-	r2 = vm.Load[uint64](r1 + 25736)
-	vm.Store[uint64](r1+25632, r2)
-	r9 = vm.Load[uint32](r1 + 25748)
+	vm.Store[uint64](r1+25608, r5)
+	r2 = vm.Load[uint64](r1 + 25744)
+	vm.Store[uint64](r1+25640, r2)
+	r9 = vm.Load[uint32](r1 + 25756)
 	goto L419
 L987: // memory.h:30
 	r2 = uint64(uint32(r1))
@@ -7099,7 +7332,7 @@ L990: // memory.h:32
 	r4 = 0x0
 	vm.Store[uint32](r10-16, r4)
 L1008: // memory.h:39
-	r4 = vm.Load[uint8](r6 + 25456)
+	r4 = vm.Load[uint8](r6 + 25464)
 	if uint32(r4) == 0x1 {
 		goto L1011
 	}
@@ -7113,14 +7346,14 @@ L1011: // memory.h:38
 L1014: // memory.h:36
 	r1 = vm.Load[uint32](r0 + 8)
 	r9 = r6
-	vm.Store[uint32](r9+25676, r1)
+	vm.Store[uint32](r9+25684, r1)
 	r4 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r9+25613, r2)
+	vm.Store[uint8](r9+25621, r2)
 	r1 = vm.Load[uint32](r10 - 16)
 	r5 = uint64(uint32(r5) & uint32(r1))
-	vm.Store[uint8](r9+25614, r5)
+	vm.Store[uint8](r9+25622, r5)
 	r4 = r4 + r3
-	r2 = vm.Load[uint32](r9 + 25752)
+	r2 = vm.Load[uint32](r9 + 25760)
 	goto L316
 }
 
@@ -7135,7 +7368,7 @@ func bpf_put_grh(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r2 == 0x0 {
 		goto L46
 	}
-	r3 = vm.Load[uint8](r1 + 25436)
+	r3 = vm.Load[uint8](r1 + 25437)
 	if uint32(r3) == 0x0 {
 		goto L25
 	}
@@ -7195,12 +7428,12 @@ func bpf_request_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r6 = r1
 	r7 = 0x0
 	if r6 == 0x0 {
-		goto L2475
+		goto L2480
 	}
 	if r2 == 0x0 {
-		goto L2475
+		goto L2480
 	}
-	r4 = vm.Load[uint8](r6 + 25456)
+	r4 = vm.Load[uint8](r6 + 25464)
 	if uint32(r4) == 0x8 {
 		goto L23
 	}
@@ -7218,23 +7451,23 @@ func bpf_request_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L2344
+		goto L2349
 	}
 	r1 = vm.Load[uint64](r0 + 208)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+208, r1)
-	goto L2344
-L23: // parse.h:214
-	r1 = vm.Load[uint32](r6 + 25544)
+	goto L2349
+L23: // parse.h:217
+	r1 = vm.Load[uint32](r6 + 25552)
 	if uint32(r1) == 0x0 {
 		goto L28
 	}
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x3)
 	if uint32(r3) == 0x0 {
-		goto L2328
+		goto L2333
 	}
-L28: // parse.h:214
+L28: // parse.h:217
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -7243,33 +7476,33 @@ L28: // parse.h:214
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2475
+		goto L2480
 	}
-	goto L2471
-L38: // parse.h:232
+	goto L2476
+L38: // parse.h:235
 	r1 = 0x0
-	vm.Store[uint64](r6+25656, r1)
+	vm.Store[uint64](r6+25664, r1)
+	r3 = vm.Load[uint32](r6 + 25584)
+	vm.Store[uint32](r6+25668, r3)
+	vm.Store[uint64](r6+25720, r1)
+	r3 = vm.Load[uint32](r6 + 25596)
+	vm.Store[uint8](r6+25726, r3)
 	r3 = vm.Load[uint32](r6 + 25576)
-	vm.Store[uint32](r6+25660, r3)
-	vm.Store[uint64](r6+25712, r1)
-	r3 = vm.Load[uint32](r6 + 25588)
-	vm.Store[uint8](r6+25718, r3)
-	r3 = vm.Load[uint32](r6 + 25568)
 	r3 = uint64(uint32(r3) & 0x3fff)
-	vm.Store[uint32](r6+25656, r3)
+	vm.Store[uint32](r6+25664, r3)
+	vm.Store[uint64](r6+25712, r1)
 	vm.Store[uint64](r6+25704, r1)
 	vm.Store[uint64](r6+25696, r1)
 	vm.Store[uint64](r6+25688, r1)
 	vm.Store[uint64](r6+25680, r1)
 	vm.Store[uint64](r6+25672, r1)
-	vm.Store[uint64](r6+25664, r1)
+	vm.Store[uint64](r6+25656, r1)
 	vm.Store[uint64](r6+25648, r1)
 	vm.Store[uint64](r6+25640, r1)
 	vm.Store[uint64](r6+25632, r1)
-	vm.Store[uint64](r6+25624, r1)
-	r3 = vm.Load[uint8](r6 + 25558)
-	vm.Store[uint8](r6+25712, r3)
-	r7 = vm.Load[uint8](r6 + 25438)
+	r3 = vm.Load[uint8](r6 + 25566)
+	vm.Store[uint8](r6+25720, r3)
+	r7 = vm.Load[uint8](r6 + 25439)
 	r5 = 0x0
 	r3 = 0x1
 	r0 = 0x1
@@ -7279,63 +7512,63 @@ L38: // parse.h:232
 	r0 = 0x0
 L66: // deliver.h:102
 	r0 = uint64(uint32(r0) << 5)
-	vm.Store[uint8](r6+25717, r0)
+	vm.Store[uint8](r6+25725, r0)
 	r0 = vm.Load[uint64](r2 + 376)
-	vm.Store[uint64](r6+25832, r0)
+	vm.Store[uint64](r6+25840, r0)
 	r0 = vm.Load[uint64](r2 + 368)
-	vm.Store[uint64](r6+25824, r0)
+	vm.Store[uint64](r6+25832, r0)
 	r0 = vm.Load[uint64](r2 + 360)
-	vm.Store[uint64](r6+25816, r0)
+	vm.Store[uint64](r6+25824, r0)
 	r0 = vm.Load[uint64](r2 + 352)
-	vm.Store[uint64](r6+25808, r0)
+	vm.Store[uint64](r6+25816, r0)
 	r0 = vm.Load[uint64](r2 + 344)
-	vm.Store[uint64](r6+25800, r0)
+	vm.Store[uint64](r6+25808, r0)
 	r0 = vm.Load[uint64](r2 + 336)
-	vm.Store[uint64](r6+25792, r0)
+	vm.Store[uint64](r6+25800, r0)
 	r0 = vm.Load[uint64](r2 + 328)
-	vm.Store[uint64](r6+25784, r0)
+	vm.Store[uint64](r6+25792, r0)
 	r0 = vm.Load[uint64](r2 + 320)
-	vm.Store[uint64](r6+25776, r0)
+	vm.Store[uint64](r6+25784, r0)
 	r0 = vm.Load[uint64](r2 + 312)
-	vm.Store[uint64](r6+25768, r0)
+	vm.Store[uint64](r6+25776, r0)
 	r0 = vm.Load[uint64](r2 + 304)
-	vm.Store[uint64](r6+25760, r0)
+	vm.Store[uint64](r6+25768, r0)
 	r0 = vm.Load[uint64](r2 + 296)
-	vm.Store[uint64](r6+25752, r0)
+	vm.Store[uint64](r6+25760, r0)
 	r0 = vm.Load[uint64](r2 + 288)
-	vm.Store[uint64](r6+25744, r0)
+	vm.Store[uint64](r6+25752, r0)
 	r0 = vm.Load[uint64](r2 + 280)
-	vm.Store[uint64](r6+25736, r0)
+	vm.Store[uint64](r6+25744, r0)
 	r0 = vm.Load[uint64](r2 + 272)
-	vm.Store[uint64](r6+25728, r0)
+	vm.Store[uint64](r6+25736, r0)
 	r0 = vm.Load[uint64](r2 + 264)
-	vm.Store[uint64](r6+25720, r0)
-	r0 = vm.Load[uint32](r6 + 25592)
-	r7 = vm.Load[uint32](r6 + 25728)
+	vm.Store[uint64](r6+25728, r0)
+	r0 = vm.Load[uint32](r6 + 25600)
+	r7 = vm.Load[uint32](r6 + 25736)
 	if uint32(r7) != uint32(r0) {
 		goto L102
 	}
 	r3 = 0x0
 L102: // deliver.h:114
-	vm.Store[uint8](r6+25620, r1)
-	vm.Store[uint8](r6+25619, r1)
-	vm.Store[uint8](r6+25618, r1)
-	vm.Store[uint8](r6+25617, r1)
-	vm.Store[uint8](r6+25616, r1)
-	vm.Store[uint8](r6+25615, r1)
-	vm.Store[uint8](r6+25614, r1)
-	vm.Store[uint8](r6+25613, r1)
-	vm.Store[uint64](r6+25600, r1)
-	vm.Store[uint8](r6+25622, r5)
-	vm.Store[uint8](r6+25621, r5)
-	vm.Store[uint8](r6+25623, r5)
-	r1 = vm.Load[uint32](r6 + 25580)
-	vm.Store[uint32](r6+25608, r1)
-	vm.Store[uint8](r6+25612, r3)
+	vm.Store[uint8](r6+25628, r1)
+	vm.Store[uint8](r6+25627, r1)
+	vm.Store[uint8](r6+25626, r1)
+	vm.Store[uint8](r6+25625, r1)
+	vm.Store[uint8](r6+25624, r1)
+	vm.Store[uint8](r6+25623, r1)
+	vm.Store[uint8](r6+25622, r1)
+	vm.Store[uint8](r6+25621, r1)
+	vm.Store[uint64](r6+25608, r1)
+	vm.Store[uint8](r6+25630, r5)
+	vm.Store[uint8](r6+25629, r5)
+	vm.Store[uint8](r6+25631, r5)
+	r1 = vm.Load[uint32](r6 + 25588)
+	vm.Store[uint32](r6+25616, r1)
+	vm.Store[uint8](r6+25620, r3)
 	r9 = r6
-	r9 = r9 + 0x640d
+	r9 = r9 + 0x6415
 	r8 = r6
-	r8 = r8 + 0x6478
+	r8 = r8 + 0x6480
 	r1 = r2
 	r1 = r1 + 0x108
 	vm.Store[uint64](r10-24, r1)
@@ -7351,7 +7584,7 @@ L102: // deliver.h:114
 	r0 = bpf_plan_datagram(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L2344
+		goto L2349
 	}
 	goto L1288
 L133: // deliver.h:119
@@ -7360,15 +7593,15 @@ L133: // deliver.h:119
 	r0 = bpf_plan_unreliable(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L2344
+		goto L2349
 	}
 	goto L1288
 L139: // deliver.h:122
 	r1 = 0x1f
-	vm.Store[uint8](r6+25715, r1)
-	r3 = vm.Load[uint32](r6 + 25500)
-	vm.Store[uint32](r6+25664, r3)
-	r1 = vm.Load[uint32](r6 + 25720)
+	vm.Store[uint8](r6+25723, r1)
+	r3 = vm.Load[uint32](r6 + 25508)
+	vm.Store[uint32](r6+25672, r3)
+	r1 = vm.Load[uint32](r6 + 25728)
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r3 = uint64(uint32(r3) & 0xffffff)
 	if uint32(r3) != 0x0 {
@@ -7381,8 +7614,8 @@ L139: // deliver.h:122
 	if uint32(r4) == 0x0 {
 		goto L1249
 	}
-	r3 = vm.Load[uint8](r6 + 25756)
-	r1 = vm.Load[uint8](r6 + 25457)
+	r3 = vm.Load[uint8](r6 + 25764)
+	r1 = vm.Load[uint8](r6 + 25465)
 	if uint32(r1) != 0x0 {
 		goto L156
 	}
@@ -7393,18 +7626,18 @@ L156: // request.h:207
 		goto L1249
 	}
 	r1 = 0x2
-	r3 = vm.Load[uint16](r6 + 25460)
+	r3 = vm.Load[uint16](r6 + 25468)
 	r5 = vm.Load[uint32](r2 + 12)
 	r5 = uint64(uint32(r5) & uint32(r3))
 	if uint32(r5) != uint32(r3) {
 		goto L1249
 	}
-	r1 = vm.Load[uint8](r6 + 25462)
+	r1 = vm.Load[uint8](r6 + 25470)
 	if uint32(r1) != 0x0 {
 		goto L228
 	}
 	r9 = vm.Load[uint32](r2 + 24)
-	vm.Store[uint32](r6+25792, r9)
+	vm.Store[uint32](r6+25800, r9)
 	if uint32(r4) < 0x3 {
 		goto L274
 	}
@@ -7418,7 +7651,7 @@ L169: // sequence.h:190
 	r0 = bpf_plan_duplicate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L2344
+		goto L2349
 	}
 	goto L1288
 L176: // sequence.h:192
@@ -7427,7 +7660,7 @@ L176: // sequence.h:192
 	if uint32(r1) == 0x0 {
 		goto L187
 	}
-	r1 = vm.Load[uint8](r6 + 25757)
+	r1 = vm.Load[uint8](r6 + 25765)
 	if uint32(r1) != 0x0 {
 		goto L187
 	}
@@ -7436,7 +7669,7 @@ L176: // sequence.h:192
 	r0 = bpf_plan_early(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L2344
+		goto L2349
 	}
 	goto L1288
 L187: // deliver.h:122
@@ -7454,10 +7687,10 @@ L187: // deliver.h:122
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+264, r1)
 L199: // sequence.h:196
-	r1 = vm.Load[uint8](r6 + 25757)
+	r1 = vm.Load[uint8](r6 + 25765)
 	r2 = r7
 	if uint32(r1) != 0x0 {
-		goto L2344
+		goto L2349
 	}
 	vm.Store[uint64](r10-32, r8)
 	r8 = 0x0
@@ -7474,26 +7707,26 @@ L199: // sequence.h:196
 	vm.Store[uint64](r0+128, r1)
 L214: // sequence.h:198
 	r1 = 0x1
-	vm.Store[uint8](r6+25757, r1)
+	vm.Store[uint8](r6+25765, r1)
 	r1 = 0x6001
-	vm.Store[uint16](r6+25714, r1)
-	vm.Store[uint8](r6+25713, r8)
-	vm.Store[uint32](r6+25680, r8)
-	vm.Store[uint8](r6+25613, r8)
-	r1 = vm.Load[uint32](r6 + 25720)
-	vm.Store[uint32](r6+25664, r1)
-	r1 = vm.Load[uint8](r6 + 25717)
+	vm.Store[uint16](r6+25722, r1)
+	vm.Store[uint8](r6+25721, r8)
+	vm.Store[uint32](r6+25688, r8)
+	vm.Store[uint8](r6+25621, r8)
+	r1 = vm.Load[uint32](r6 + 25728)
+	vm.Store[uint32](r6+25672, r1)
+	r1 = vm.Load[uint8](r6 + 25725)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25717, r1)
+	vm.Store[uint8](r6+25725, r1)
 	r2 = r7
 	goto L1287
 L228: // request.h:180
-	r8 = vm.Load[uint32](r6 + 25516)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r8 = vm.Load[uint32](r6 + 25524)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r3 = r10
 	r3 = r3 + 0xfffffffffffffff0
-	r1 = c.Maps[13].Handle() // xr_recv_queues
+	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r9 = r2
 	r2 = r3
 	r0 = c.MapLookupElem(r1, r2)
@@ -7521,27 +7754,27 @@ L228: // request.h:180
 	if uint32(r4) != uint32(r3) {
 		goto L1249
 	}
-	r9 = vm.Load[uint32](r6 + 25516)
-	r3 = vm.Load[uint8](r6 + 25756)
+	r9 = vm.Load[uint32](r6 + 25524)
+	r3 = vm.Load[uint8](r6 + 25764)
 	if uint32(r3) == 0x0 {
 		goto L260
 	}
-	r3 = vm.Load[uint32](r6 + 25792)
+	r3 = vm.Load[uint32](r6 + 25800)
 	if uint32(r9) == uint32(r3) {
 		goto L261
 	}
 	goto L1249
 L260: // request.h:185
-	vm.Store[uint32](r6+25792, r9)
+	vm.Store[uint32](r6+25800, r9)
 L261: // request.h:186
 	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r6+25608, r1)
-	r4 = vm.Load[uint8](r6 + 25456)
+	vm.Store[uint32](r6+25616, r1)
+	r4 = vm.Load[uint8](r6 + 25464)
 	if uint32(r4) < 0x3 {
 		goto L274
 	}
 L265: // request.h:214
-	r3 = vm.Load[uint32](r6 + 25732)
+	r3 = vm.Load[uint32](r6 + 25740)
 	r1 = vm.Load[uint32](r2 + 52)
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r1 = 0x5
@@ -7549,12 +7782,12 @@ L265: // request.h:214
 	if uint32(r3) >= uint32(r5) {
 		goto L1249
 	}
-	r1 = vm.Load[uint8](r6 + 25717)
+	r1 = vm.Load[uint8](r6 + 25725)
 	r1 = uint64(uint32(r1) | 0x2)
-	vm.Store[uint8](r6+25717, r1)
+	vm.Store[uint8](r6+25725, r1)
 L274: // request.h:216
-	r8 = vm.Load[uint32](r6 + 25544)
-	r1 = vm.Load[uint8](r6 + 25459)
+	r8 = vm.Load[uint32](r6 + 25552)
+	r1 = vm.Load[uint8](r6 + 25467)
 	if uint32(r1) != 0x0 {
 		goto L280
 	}
@@ -7572,11 +7805,11 @@ L280: // request.h:218
 	if uint32(r8) > 0x1000 {
 		goto L1249
 	}
-	r5 = vm.Load[uint8](r6 + 25458)
+	r5 = vm.Load[uint8](r6 + 25466)
 	if uint32(r5) == 0x0 {
 		goto L290
 	}
-	r3 = vm.Load[uint8](r6 + 25457)
+	r3 = vm.Load[uint8](r6 + 25465)
 	if uint32(r3) != 0x0 {
 		goto L292
 	}
@@ -7589,22 +7822,22 @@ L290: // request.h:218
 		goto L1249
 	}
 L291: // request.h:220
-	r3 = vm.Load[uint8](r6 + 25457)
+	r3 = vm.Load[uint8](r6 + 25465)
 L292: // request.h:220
 	if uint32(r3) == 0x0 {
 		goto L295
 	}
 	r1 = 0x0
-	vm.Store[uint32](r6+25752, r1)
+	vm.Store[uint32](r6+25760, r1)
 L295: // request.h:222
-	r5 = vm.Load[uint8](r6 + 25458)
+	r5 = vm.Load[uint8](r6 + 25466)
 	r1 = uint64(uint32(r4))
 	if uint32(r5) == 0x0 {
 		goto L299
 	}
 	r1 = 0x0
 L299: // request.h:222
-	vm.Store[uint8](r6+25756, r1)
+	vm.Store[uint8](r6+25764, r1)
 	vm.Store[uint64](r10-40, r2)
 	if int32(r4) > 2 {
 		goto L364
@@ -7620,22 +7853,22 @@ L305: // request.h:51
 	if uint32(r3) == 0x0 {
 		goto L310
 	}
-	r1 = vm.Load[uint64](r6 + 25472)
-	vm.Store[uint64](r6+25736, r1)
-	r1 = vm.Load[uint64](r6 + 25504)
+	r1 = vm.Load[uint64](r6 + 25480)
 	vm.Store[uint64](r6+25744, r1)
+	r1 = vm.Load[uint64](r6 + 25512)
+	vm.Store[uint64](r6+25752, r1)
 L310: // request.h:53
-	r1 = vm.Load[uint32](r6 + 25552)
+	r1 = vm.Load[uint32](r6 + 25560)
 	vm.Store[uint64](r10-56, r1)
-	r1 = vm.Load[uint8](r6 + 25469)
+	r1 = vm.Load[uint8](r6 + 25477)
 	if uint32(r1) == 0x0 {
 		goto L1052
 	}
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[13].Handle() // xr_recv_queues
+	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L1050
@@ -7646,7 +7879,7 @@ L310: // request.h:53
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	vm.Store[uint64](r10-64, r0)
-	r1 = vm.Load[uint8](r6 + 25796)
+	r1 = vm.Load[uint8](r6 + 25804)
 	if uint32(r1) == 0x0 {
 		goto L331
 	}
@@ -7661,11 +7894,11 @@ L331: // receive.h:37
 	if uint32(r1) == 0x0 {
 		goto L939
 	}
-	r1 = vm.Load[uint32](r6 + 25452)
+	r1 = vm.Load[uint32](r6 + 25460)
 	if uint32(r1) != 0x0 {
 		goto L939
 	}
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -7693,7 +7926,7 @@ L354: // inbox.h:55
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2344
+		goto L2349
 	}
 	goto L448
 L364: // request.h:224
@@ -7718,7 +7951,7 @@ L368: // request.h:234
 	goto L1249
 L374: // sequence.h:65
 	r1 = 0x3
-	r9 = vm.Load[uint32](r6 + 25508)
+	r9 = vm.Load[uint32](r6 + 25516)
 	if uint32(r9) > 0x80000000 {
 		goto L1249
 	}
@@ -7730,18 +7963,18 @@ L374: // sequence.h:65
 	r1 = vm.Load[uint8](r1)
 L381: // request.h:87
 	r3 = 0x4
-	vm.Store[uint8](r6+25714, r3)
+	vm.Store[uint8](r6+25722, r3)
 	r3 = 0x1
 	if uint32(r2) > 0x100 {
 		goto L386
 	}
 	r3 = 0x0
 L386: // request.h:90
-	vm.Store[uint32](r6+25680, r2)
-	r2 = vm.Load[uint64](r6 + 25472)
-	vm.Store[uint64](r6+25632, r2)
+	vm.Store[uint32](r6+25688, r2)
+	r2 = vm.Load[uint64](r6 + 25480)
+	vm.Store[uint64](r6+25640, r2)
 	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint8](r6+25613, r1)
+	vm.Store[uint8](r6+25621, r1)
 	r2 = vm.Load[uint64](r10 - 40)
 	goto L458
 L393: // request.h:232
@@ -7756,11 +7989,11 @@ L393: // request.h:232
 	}
 	goto L1249
 L401: // receive.h:20
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[13].Handle() // xr_recv_queues
+	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
 		goto L780
@@ -7771,7 +8004,7 @@ L401: // receive.h:20
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
-	r1 = vm.Load[uint8](r6 + 25796)
+	r1 = vm.Load[uint8](r6 + 25804)
 	if uint32(r1) == 0x0 {
 		goto L418
 	}
@@ -7784,11 +8017,11 @@ L418: // receive.h:37
 	if uint32(r1) == 0x0 {
 		goto L671
 	}
-	r1 = vm.Load[uint32](r6 + 25452)
+	r1 = vm.Load[uint32](r6 + 25460)
 	if uint32(r1) != 0x0 {
 		goto L671
 	}
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -7816,13 +8049,13 @@ L439: // inbox.h:55
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2344
+		goto L2349
 	}
 L448: // inbox.h:56
 	r1 = vm.Load[uint64](r0 + 304)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+304, r1)
-	goto L2344
+	goto L2349
 L452: // request.h:236
 	r1 = r6
 	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
@@ -7834,12 +8067,12 @@ L452: // request.h:236
 	goto L1249
 L458: // sequence.h:65
 	r1 = 0x0
-	vm.Store[uint8](r6+25757, r1)
-	r1 = vm.Load[uint8](r6 + 25456)
+	vm.Store[uint8](r6+25765, r1)
+	r1 = vm.Load[uint8](r6 + 25464)
 	if uint32(r1) != 0x3 {
 		goto L468
 	}
-	r1 = vm.Load[uint32](r6 + 25508)
+	r1 = vm.Load[uint32](r6 + 25516)
 	if uint32(r1) == 0x0 {
 		goto L468
 	}
@@ -7848,10 +8081,10 @@ L458: // sequence.h:65
 	r1 = uint64(vm.Div(uint32(r1), uint32(r3)))
 	goto L469
 L468: // sequence.h:56
-	r1 = vm.Load[uint32](r6 + 25552)
+	r1 = vm.Load[uint32](r6 + 25560)
 L469: // sequence.h:56
 	r1 = uint64(uint32(r1) + 0x1)
-	r5 = vm.Load[uint32](r6 + 25500)
+	r5 = vm.Load[uint32](r6 + 25508)
 	r4 = uint64(uint32(r5))
 	r4 = uint64(uint32(r4) + uint32(r1))
 	r4 = uint64(uint32(r4) & 0xffffff)
@@ -7861,32 +8094,32 @@ L469: // sequence.h:56
 	}
 	r3 = 0x0
 L477: // sequence.h:83
-	r5 = vm.Load[uint8](r6 + 25458)
-	r0 = vm.Load[uint32](r6 + 25724)
+	r5 = vm.Load[uint8](r6 + 25466)
+	r0 = vm.Load[uint32](r6 + 25732)
 	r0 = uint64(uint32(r0) + uint32(r5))
-	vm.Store[uint32](r6+25720, r4)
+	vm.Store[uint32](r6+25728, r4)
 	r0 = uint64(uint32(r0) & 0xffffff)
-	vm.Store[uint32](r6+25724, r0)
-	r4 = vm.Load[uint32](r6 + 25800)
+	vm.Store[uint32](r6+25732, r0)
+	r4 = vm.Load[uint32](r6 + 25808)
 	r4 = uint64(uint32(r4) + uint32(r3))
-	vm.Store[uint32](r6+25800, r4)
-	r3 = vm.Load[uint8](r6 + 25714)
+	vm.Store[uint32](r6+25808, r4)
+	r3 = vm.Load[uint8](r6 + 25722)
 	if uint32(r3) != 0x0 {
 		goto L494
 	}
-	r3 = vm.Load[uint8](r6 + 25560)
+	r3 = vm.Load[uint8](r6 + 25568)
 	if uint32(r3) != 0x0 {
 		goto L492
 	}
-	r3 = vm.Load[uint32](r6 + 25804)
+	r3 = vm.Load[uint32](r6 + 25812)
 	if uint32(r3) == 0x0 {
 		goto L494
 	}
 L492: // sequence.h:85
 	r3 = 0x1
-	vm.Store[uint8](r6+25714, r3)
+	vm.Store[uint8](r6+25722, r3)
 L494: // sequence.h:87
-	r5 = vm.Load[uint32](r6 + 25804)
+	r5 = vm.Load[uint32](r6 + 25812)
 	r3 = uint64(uint32(r5))
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r1 = 0x0
@@ -7901,13 +8134,13 @@ L501: // sequence.h:87
 	}
 	r1 = uint64(uint32(r3))
 L503: // sequence.h:87
-	vm.Store[uint32](r6+25804, r1)
+	vm.Store[uint32](r6+25812, r1)
 	goto L1286
 L505: // request.h:85
-	r1 = vm.Load[uint64](r6 + 25472)
+	r1 = vm.Load[uint64](r6 + 25480)
 	vm.Store[uint64](r10-56, r1)
-	r8 = vm.Load[uint32](r6 + 25504)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r8 = vm.Load[uint32](r6 + 25512)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -7925,7 +8158,7 @@ L505: // request.h:85
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25672, r8)
+	vm.Store[uint32](r6+25680, r8)
 	r1 = 0x7
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
@@ -7953,7 +8186,7 @@ L505: // request.h:85
 	if uint32(r4) != uint32(r8) {
 		goto L1249
 	}
-	r4 = vm.Load[uint32](r6 + 25608)
+	r4 = vm.Load[uint32](r6 + 25616)
 	r5 = vm.Load[uint32](r0 + 12)
 	if uint32(r5) != uint32(r4) {
 		goto L1249
@@ -7963,7 +8196,7 @@ L505: // request.h:85
 	if uint32(r4) == 0x0 {
 		goto L547
 	}
-	r4 = vm.Load[uint32](r6 + 25656)
+	r4 = vm.Load[uint32](r6 + 25664)
 	r5 = vm.Load[uint32](r0 + 20)
 	if uint32(r5) != uint32(r4) {
 		goto L1249
@@ -8001,7 +8234,7 @@ L547: // memory.h:27
 	}
 	r2 = 0x0
 L568: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25456)
+	r5 = vm.Load[uint8](r6 + 25464)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
 		goto L572
@@ -8015,13 +8248,13 @@ L572: // memory.h:38
 	r1 = 0x0
 L575: // memory.h:36
 	r3 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25676, r3)
+	vm.Store[uint32](r6+25684, r3)
 	r4 = uint64(uint32(r4) & uint32(r2))
 	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25614, r4)
+	vm.Store[uint8](r6+25622, r4)
 	r2 = r2 + r8
-	vm.Store[uint64](r6+25600, r2)
-	r2 = vm.Load[uint32](r6 + 25508)
+	vm.Store[uint64](r6+25608, r2)
+	r2 = vm.Load[uint32](r6 + 25516)
 	goto L381
 L584: // request.h:87
 	r1 = 0x1
@@ -8031,12 +8264,12 @@ L584: // request.h:87
 		goto L589
 	}
 	r1 = 0x0
-L589: // packet.h:215
+L589: // packet.h:217
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L651
 	}
-	r1 = vm.Load[uint8](r6 + 25439)
+	r1 = vm.Load[uint8](r6 + 25440)
 	if uint32(r1) != 0x0 {
 		goto L604
 	}
@@ -8052,9 +8285,9 @@ L589: // packet.h:215
 	if int64(r0) < 16384 {
 		goto L651
 	}
-L604: // packet.h:215
+L604: // packet.h:217
 	r1 = 0x1
-	vm.Store[uint8](r6+25439, r1)
+	vm.Store[uint8](r6+25440, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8063,13 +8296,13 @@ L604: // packet.h:215
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2344
+		goto L2349
 	}
 L615: // inbox.h:58
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
-	goto L2344
+	goto L2349
 L619: // inbox.h:58
 	r1 = 0x1
 	r0 = 0x0
@@ -8078,12 +8311,12 @@ L619: // inbox.h:58
 		goto L624
 	}
 	r1 = 0x0
-L624: // packet.h:215
+L624: // packet.h:217
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L919
 	}
-	r1 = vm.Load[uint8](r6 + 25439)
+	r1 = vm.Load[uint8](r6 + 25440)
 	if uint32(r1) != 0x0 {
 		goto L639
 	}
@@ -8099,9 +8332,9 @@ L624: // packet.h:215
 	if int64(r0) < 16384 {
 		goto L919
 	}
-L639: // packet.h:215
+L639: // packet.h:217
 	r1 = 0x1
-	vm.Store[uint8](r6+25439, r1)
+	vm.Store[uint8](r6+25440, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8110,7 +8343,7 @@ L639: // packet.h:215
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2344
+		goto L2349
 	}
 	goto L615
 L651: // inbox.h:59
@@ -8138,9 +8371,9 @@ L663: // inbox.h:44
 	r2 = r3
 L666: // inbox.h:45
 	r3 = 0x100000000
-	vm.Store[uint64](r6+25448, r3)
+	vm.Store[uint64](r6+25456, r3)
 	r1 = r1 - r2
-	vm.Store[uint64](r6+25440, r1)
+	vm.Store[uint64](r6+25448, r1)
 L671: // inbox.h:61
 	r1 = r9
 	r2 = vm.Load[uint32](r1 + 24)
@@ -8152,7 +8385,7 @@ L671: // inbox.h:61
 	if int32(r8) > 255 {
 		goto L711
 	}
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -8219,7 +8452,7 @@ L711: // receive.h:44
 	r2 = uint64(uint32(r2) & uint32(r3))
 	r2 = r2 << 5
 	r2 = r2 + r1
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25580)
 	r1 = uint64(uint32(r1) << 6)
 	r9 = r2
 	r2 = r2 >> 32
@@ -8252,23 +8485,23 @@ L750: // receive.h:52
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2344
+		goto L2349
 	}
 	goto L448
 L760: // receive.h:56
 	r9 = r9 & 0x1fffe0
 	r0 = r0 + r9
 	r1 = vm.Load[uint64](r0 + 24)
-	vm.Store[uint64](r6+25784, r1)
+	vm.Store[uint64](r6+25792, r1)
 	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r6+25776, r1)
+	vm.Store[uint64](r6+25784, r1)
 	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r6+25768, r1)
+	vm.Store[uint64](r6+25776, r1)
 	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r6+25760, r1)
+	vm.Store[uint64](r6+25768, r1)
 	r1 = 0x1
-	vm.Store[uint8](r6+25796, r1)
-	vm.Store[uint8](r6+25615, r1)
+	vm.Store[uint8](r6+25804, r1)
+	vm.Store[uint8](r6+25623, r1)
 	r2 = vm.Load[uint32](r8 + 20)
 	r3 = vm.Load[uint64](r10 - 64)
 	r3 = uint64(uint32(r3) - uint32(r2))
@@ -8277,23 +8510,23 @@ L760: // receive.h:56
 	}
 	r1 = 0x0
 L778: // receive.h:59
-	vm.Store[uint8](r6+25616, r1)
+	vm.Store[uint8](r6+25624, r1)
 	goto L782
 L780: // receive.h:35
-	r1 = vm.Load[uint8](r6 + 25796)
+	r1 = vm.Load[uint8](r6 + 25804)
 	if uint32(r1) == 0x0 {
 		goto L1067
 	}
 L782: // receive.h:74
-	r9 = vm.Load[uint32](r6 + 25792)
-	r1 = vm.Load[uint32](r6 + 25544)
+	r9 = vm.Load[uint32](r6 + 25800)
+	r1 = vm.Load[uint32](r6 + 25552)
 	vm.Store[uint32](r10-56, r1)
-	r8 = vm.Load[uint32](r6 + 25552)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r8 = vm.Load[uint32](r6 + 25560)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[13].Handle() // xr_recv_queues
+	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0xa
 	r2 = vm.Load[uint64](r10 - 40)
@@ -8310,15 +8543,15 @@ L782: // receive.h:74
 	if r0 == 0x0 {
 		goto L1249
 	}
-	r3 = vm.Load[uint32](r6 + 25780)
+	r3 = vm.Load[uint32](r6 + 25788)
 	if uint32(r3) == 0x2 {
 		goto L1249
 	}
 	r8 = uint64(uint32(r8) + 0x1)
 	r1 = vm.Load[uint32](r10 - 56)
 	r8 = uint64(uint32(r8) * uint32(r1))
-	r1 = vm.Load[uint32](r6 + 25752)
-	r4 = vm.Load[uint32](r6 + 25768)
+	r1 = vm.Load[uint32](r6 + 25760)
+	r4 = vm.Load[uint32](r6 + 25776)
 	vm.Store[uint64](r10-64, r4)
 	r9 = r1
 	r4 = uint64(uint32(r4) - uint32(r1))
@@ -8332,51 +8565,51 @@ L782: // receive.h:74
 		goto L839
 	}
 	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r6+25608, r1)
+	vm.Store[uint32](r6+25616, r1)
 	if uint32(r3) != 0x1 {
 		goto L871
 	}
 	r1 = 0x1
-	vm.Store[uint8](r6+25613, r1)
-	r3 = vm.Load[uint64](r6 + 25600)
+	vm.Store[uint8](r6+25621, r1)
+	r3 = vm.Load[uint64](r6 + 25608)
 	r1 = uint64(uint32(r9))
 L826: // receive.h:90
 	r2 = 0x2
-	vm.Store[uint8](r6+25713, r2)
+	vm.Store[uint8](r6+25721, r2)
 	r3 = r3 + r9
-	vm.Store[uint64](r6+25632, r9)
-	vm.Store[uint64](r6+25600, r3)
-	r2 = vm.Load[uint32](r6 + 25792)
-	vm.Store[uint32](r6+25696, r2)
-	r2 = vm.Load[uint32](r6 + 25776)
-	vm.Store[uint32](r6+25700, r2)
+	vm.Store[uint64](r6+25640, r9)
+	vm.Store[uint64](r6+25608, r3)
+	r2 = vm.Load[uint32](r6 + 25800)
+	vm.Store[uint32](r6+25704, r2)
+	r2 = vm.Load[uint32](r6 + 25784)
+	vm.Store[uint32](r6+25708, r2)
 	r2 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r1) + uint32(r2))
-	vm.Store[uint32](r6+25752, r1)
+	vm.Store[uint32](r6+25760, r1)
 	r9 = uint64(uint32(r1))
 L839: // request.h:29
-	r1 = vm.Load[uint8](r6 + 25458)
+	r1 = vm.Load[uint8](r6 + 25466)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) == 0x0 {
 		goto L458
 	}
-	vm.Store[uint32](r6+25684, r9)
+	vm.Store[uint32](r6+25692, r9)
 	r1 = 0x0
-	vm.Store[uint8](r6+25796, r1)
-	r1 = vm.Load[uint32](r6 + 25792)
-	vm.Store[uint32](r6+25696, r1)
-	r1 = vm.Load[uint32](r6 + 25776)
-	vm.Store[uint32](r6+25700, r1)
-	r1 = vm.Load[uint8](r6 + 25559)
+	vm.Store[uint8](r6+25804, r1)
+	r1 = vm.Load[uint32](r6 + 25800)
+	vm.Store[uint32](r6+25704, r1)
+	r1 = vm.Load[uint32](r6 + 25784)
+	vm.Store[uint32](r6+25708, r1)
+	r1 = vm.Load[uint8](r6 + 25567)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r3 = vm.Load[uint8](r6 + 25717)
+	r3 = vm.Load[uint8](r6 + 25725)
 	r3 = uint64(uint32(r3) | uint32(r1))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r6+25717, r3)
-	r3 = vm.Load[uint32](r6 + 25512)
-	vm.Store[uint32](r6+25688, r3)
-	r1 = vm.Load[uint8](r6 + 25470)
+	vm.Store[uint8](r6+25725, r3)
+	r3 = vm.Load[uint32](r6 + 25520)
+	vm.Store[uint32](r6+25696, r3)
+	r1 = vm.Load[uint8](r6 + 25478)
 	if uint32(r1) == 0x0 {
 		goto L458
 	}
@@ -8384,20 +8617,20 @@ L839: // request.h:29
 	r2 = uint64(uint32(r3))
 	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r6+25617, r0)
+	vm.Store[uint8](r6+25625, r0)
 	if uint32(r0) != 0x0 {
 		goto L458
 	}
 	r1 = 0x1
-	vm.Store[uint8](r6+25759, r1)
+	vm.Store[uint8](r6+25767, r1)
 	r1 = 0xb
-	vm.Store[uint8](r6+25716, r1)
+	vm.Store[uint8](r6+25724, r1)
 	goto L458
 L871: // receive.h:88
-	r1 = vm.Load[uint64](r6 + 25760)
+	r1 = vm.Load[uint64](r6 + 25768)
 	vm.Store[uint64](r10-72, r1)
-	r8 = vm.Load[uint32](r6 + 25772)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r8 = vm.Load[uint32](r6 + 25780)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -8415,7 +8648,7 @@ L871: // receive.h:88
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25672, r8)
+	vm.Store[uint32](r6+25680, r8)
 	r1 = 0xa
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
@@ -8443,7 +8676,7 @@ L871: // receive.h:88
 	if uint32(r4) != uint32(r8) {
 		goto L1249
 	}
-	r4 = vm.Load[uint32](r6 + 25608)
+	r4 = vm.Load[uint32](r6 + 25616)
 	r5 = vm.Load[uint32](r0 + 12)
 	if uint32(r5) != uint32(r4) {
 		goto L1249
@@ -8451,9 +8684,9 @@ L871: // receive.h:88
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0x40000)
 	if uint32(r1) == 0x0 {
-		goto L2290
+		goto L2295
 	}
-	r4 = vm.Load[uint32](r6 + 25656)
+	r4 = vm.Load[uint32](r6 + 25664)
 	r5 = vm.Load[uint32](r0 + 20)
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = 0xa
@@ -8463,7 +8696,7 @@ L871: // receive.h:88
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x1)
 	if uint32(r4) != 0x0 {
-		goto L2295
+		goto L2300
 	}
 	goto L1249
 L919: // inbox.h:59
@@ -8491,9 +8724,9 @@ L931: // inbox.h:44
 	r2 = r3
 L934: // inbox.h:45
 	r3 = 0x100000000
-	vm.Store[uint64](r6+25448, r3)
+	vm.Store[uint64](r6+25456, r3)
 	r1 = r1 - r2
-	vm.Store[uint64](r6+25440, r1)
+	vm.Store[uint64](r6+25448, r1)
 L939: // inbox.h:61
 	r1 = vm.Load[uint64](r10 - 64)
 	r2 = vm.Load[uint32](r1 + 24)
@@ -8505,7 +8738,7 @@ L939: // inbox.h:61
 	if int32(r9) > 255 {
 		goto L979
 	}
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -8573,7 +8806,7 @@ L979: // receive.h:44
 	r2 = uint64(uint32(r2) & uint32(r3))
 	r2 = r2 << 5
 	r2 = r2 + r1
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25580)
 	r1 = uint64(uint32(r1) << 6)
 	r9 = r2
 	r2 = r2 >> 32
@@ -8606,23 +8839,23 @@ L1019: // receive.h:52
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2344
+		goto L2349
 	}
 	goto L448
 L1029: // receive.h:56
 	r9 = r9 & 0x1fffe0
 	r0 = r0 + r9
 	r1 = vm.Load[uint64](r0 + 24)
-	vm.Store[uint64](r6+25784, r1)
+	vm.Store[uint64](r6+25792, r1)
 	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r6+25776, r1)
+	vm.Store[uint64](r6+25784, r1)
 	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r6+25768, r1)
+	vm.Store[uint64](r6+25776, r1)
 	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r6+25760, r1)
+	vm.Store[uint64](r6+25768, r1)
 	r1 = 0x1
-	vm.Store[uint8](r6+25796, r1)
-	vm.Store[uint8](r6+25615, r1)
+	vm.Store[uint8](r6+25804, r1)
+	vm.Store[uint8](r6+25623, r1)
 	r2 = vm.Load[uint64](r10 - 64)
 	r2 = vm.Load[uint32](r2 + 20)
 	r3 = vm.Load[uint64](r10 - 80)
@@ -8632,16 +8865,16 @@ L1029: // receive.h:56
 	}
 	r1 = 0x0
 L1048: // receive.h:59
-	vm.Store[uint8](r6+25616, r1)
+	vm.Store[uint8](r6+25624, r1)
 	goto L1052
 L1050: // receive.h:35
-	r1 = vm.Load[uint8](r6 + 25796)
+	r1 = vm.Load[uint8](r6 + 25804)
 	if uint32(r1) == 0x0 {
 		goto L1067
 	}
 L1052: // receive.h:35
 	r1 = 0x3
-	r9 = vm.Load[uint32](r6 + 25748)
+	r9 = vm.Load[uint32](r6 + 25756)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r9) > 0x80000000 {
 		goto L1249
@@ -8650,7 +8883,7 @@ L1052: // receive.h:35
 	r1 = uint64(uint32(r1) + 0x1)
 	r1 = uint64(uint32(r1) * uint32(r8))
 	vm.Store[uint64](r10-56, r1)
-	r1 = vm.Load[uint8](r6 + 25458)
+	r1 = vm.Load[uint8](r6 + 25466)
 	if uint32(r1) == 0x0 {
 		goto L1128
 	}
@@ -8708,21 +8941,21 @@ L1078: // sequence.h:68
 	r1 = vm.Load[uint64](r2)
 	vm.Store[uint64](r8, r1)
 	r1 = 0x1
-	vm.Store[uint8](r6+25757, r1)
+	vm.Store[uint8](r6+25765, r1)
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint8](r2 + 47)
-	vm.Store[uint8](r6+25714, r1)
-	r1 = vm.Load[uint32](r6 + 25500)
-	vm.Store[uint32](r6+25664, r1)
-	r1 = vm.Load[uint8](r6 + 25717)
+	vm.Store[uint8](r6+25722, r1)
+	r1 = vm.Load[uint32](r6 + 25508)
+	vm.Store[uint32](r6+25672, r1)
+	r1 = vm.Load[uint8](r6 + 25725)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25717, r1)
-	vm.Store[uint8](r6+25713, r7)
-	vm.Store[uint32](r6+25680, r7)
-	vm.Store[uint8](r6+25613, r7)
+	vm.Store[uint8](r6+25725, r1)
+	vm.Store[uint8](r6+25721, r7)
+	vm.Store[uint32](r6+25688, r7)
+	vm.Store[uint8](r6+25621, r7)
 	r3 = uint64(uint32(r3) & 0x1f)
 	r3 = uint64(uint32(r3) | 0x20)
-	vm.Store[uint8](r6+25715, r3)
+	vm.Store[uint8](r6+25723, r3)
 	r9 = vm.Load[uint64](r10 - 48)
 	goto L1288
 L1128: // sequence.h:72
@@ -8737,43 +8970,43 @@ L1132: // request.h:61
 	if uint32(r1) != 0x0 {
 		goto L1163
 	}
-	r1 = vm.Load[uint64](r6 + 25736)
+	r1 = vm.Load[uint64](r6 + 25744)
 L1135: // request.h:69
 	r2 = vm.Load[uint64](r10 - 56)
 	r9 = uint64(uint32(r9) - uint32(r2))
-	vm.Store[uint32](r6+25748, r9)
+	vm.Store[uint32](r6+25756, r9)
 	r1 = r1 + r2
-	vm.Store[uint64](r6+25736, r1)
-	r1 = vm.Load[uint32](r6 + 25752)
+	vm.Store[uint64](r6+25744, r1)
+	r1 = vm.Load[uint32](r6 + 25760)
 	r1 = uint64(uint32(r1) + uint32(r2))
-	vm.Store[uint32](r6+25752, r1)
-	r3 = vm.Load[uint8](r6 + 25469)
+	vm.Store[uint32](r6+25760, r1)
+	r3 = vm.Load[uint8](r6 + 25477)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r3) == 0x0 {
 		goto L458
 	}
-	vm.Store[uint32](r6+25684, r1)
+	vm.Store[uint32](r6+25692, r1)
 	r1 = 0x0
-	vm.Store[uint8](r6+25796, r1)
-	r1 = vm.Load[uint32](r6 + 25792)
+	vm.Store[uint8](r6+25804, r1)
+	r1 = vm.Load[uint32](r6 + 25800)
+	vm.Store[uint32](r6+25704, r1)
+	r1 = vm.Load[uint32](r6 + 25784)
+	vm.Store[uint32](r6+25708, r1)
+	r1 = vm.Load[uint32](r6 + 25520)
 	vm.Store[uint32](r6+25696, r1)
-	r1 = vm.Load[uint32](r6 + 25776)
-	vm.Store[uint32](r6+25700, r1)
-	r1 = vm.Load[uint32](r6 + 25512)
-	vm.Store[uint32](r6+25688, r1)
-	r1 = vm.Load[uint8](r6 + 25559)
+	r1 = vm.Load[uint8](r6 + 25567)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r3 = vm.Load[uint8](r6 + 25717)
+	r3 = vm.Load[uint8](r6 + 25725)
 	r3 = uint64(uint32(r3) | uint32(r1))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r6+25717, r3)
+	vm.Store[uint8](r6+25725, r3)
 	goto L458
 L1163: // request.h:62
-	r1 = vm.Load[uint64](r6 + 25736)
+	r1 = vm.Load[uint64](r6 + 25744)
 	vm.Store[uint64](r10-64, r1)
-	r8 = vm.Load[uint32](r6 + 25744)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r8 = vm.Load[uint32](r6 + 25752)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -8791,7 +9024,7 @@ L1163: // request.h:62
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25672, r8)
+	vm.Store[uint32](r6+25680, r8)
 	r1 = 0x7
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
@@ -8819,7 +9052,7 @@ L1163: // request.h:62
 	if uint32(r4) != uint32(r8) {
 		goto L1249
 	}
-	r4 = vm.Load[uint32](r6 + 25608)
+	r4 = vm.Load[uint32](r6 + 25616)
 	r5 = vm.Load[uint32](r0 + 12)
 	if uint32(r5) != uint32(r4) {
 		goto L1249
@@ -8829,7 +9062,7 @@ L1163: // request.h:62
 	if uint32(r4) == 0x0 {
 		goto L1205
 	}
-	r4 = vm.Load[uint32](r6 + 25656)
+	r4 = vm.Load[uint32](r6 + 25664)
 	r5 = vm.Load[uint32](r0 + 20)
 	if uint32(r5) != uint32(r4) {
 		goto L1249
@@ -8859,7 +9092,7 @@ L1205: // memory.h:27
 		goto L1249
 	}
 	r1 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25676, r1)
+	vm.Store[uint32](r6+25684, r1)
 	r2 = uint64(uint32(r3))
 	r2 = uint64(uint32(r2) & 0x40)
 	r1 = 0x1
@@ -8869,7 +9102,7 @@ L1205: // memory.h:27
 	}
 	r4 = 0x0
 L1228: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25456)
+	r5 = vm.Load[uint8](r6 + 25464)
 	r2 = 0x1
 	if uint32(r5) == 0x1 {
 		goto L1232
@@ -8885,90 +9118,90 @@ L1232: // memory.h:39
 	r4 = 0x0
 L1237: // memory.h:37
 	r3 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25613, r4)
-	vm.Store[uint8](r6+25713, r1)
-	vm.Store[uint8](r6+25614, r2)
+	vm.Store[uint8](r6+25621, r4)
+	vm.Store[uint8](r6+25721, r1)
+	vm.Store[uint8](r6+25622, r2)
 	r3 = r3 + r8
-	vm.Store[uint64](r6+25600, r3)
-	r1 = vm.Load[uint64](r6 + 25736)
-	vm.Store[uint64](r6+25632, r1)
-	r9 = vm.Load[uint32](r6 + 25748)
+	vm.Store[uint64](r6+25608, r3)
+	r1 = vm.Load[uint64](r6 + 25744)
+	vm.Store[uint64](r6+25640, r1)
+	r9 = vm.Load[uint32](r6 + 25756)
 	goto L1135
 L1247: // request.h:70
-	vm.Store[uint32](r6+25672, r8)
+	vm.Store[uint32](r6+25680, r8)
 	r2 = vm.Load[uint64](r10 - 40)
 L1249: // request.h:70
 	r8 = r2
-	vm.Store[uint8](r6+25716, r1)
-	vm.Store[uint8](r6+25759, r7)
+	vm.Store[uint8](r6+25724, r1)
+	vm.Store[uint8](r6+25767, r7)
 	r7 = 0x0
-	vm.Store[uint8](r6+25713, r7)
-	vm.Store[uint8](r6+25613, r7)
-	r2 = vm.Load[uint8](r6 + 25796)
+	vm.Store[uint8](r6+25721, r7)
+	vm.Store[uint8](r6+25621, r7)
+	r2 = vm.Load[uint8](r6 + 25804)
 	if uint32(r2) == 0x0 {
 		goto L1273
 	}
-	vm.Store[uint8](r6+25796, r7)
-	r2 = vm.Load[uint32](r6 + 25792)
+	vm.Store[uint8](r6+25804, r7)
+	r2 = vm.Load[uint32](r6 + 25800)
+	vm.Store[uint32](r6+25704, r2)
+	r2 = vm.Load[uint32](r6 + 25784)
+	vm.Store[uint32](r6+25708, r2)
+	r2 = vm.Load[uint32](r6 + 25760)
+	vm.Store[uint32](r6+25692, r2)
+	r2 = vm.Load[uint32](r6 + 25520)
 	vm.Store[uint32](r6+25696, r2)
-	r2 = vm.Load[uint32](r6 + 25776)
-	vm.Store[uint32](r6+25700, r2)
-	r2 = vm.Load[uint32](r6 + 25752)
-	vm.Store[uint32](r6+25684, r2)
-	r2 = vm.Load[uint32](r6 + 25512)
-	vm.Store[uint32](r6+25688, r2)
-	r2 = vm.Load[uint8](r6 + 25559)
+	r2 = vm.Load[uint8](r6 + 25567)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r6 + 25717)
+	r3 = vm.Load[uint8](r6 + 25725)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r6+25717, r3)
+	vm.Store[uint8](r6+25725, r3)
 L1273: // sequence.h:76
 	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	vm.Store[uint8](r6+25715, r0)
+	vm.Store[uint8](r6+25723, r0)
 	r1 = 0x1
-	vm.Store[uint8](r6+25714, r1)
-	vm.Store[uint8](r6+25713, r7)
-	vm.Store[uint32](r6+25680, r7)
-	vm.Store[uint8](r6+25613, r7)
-	r1 = vm.Load[uint32](r6 + 25500)
-	vm.Store[uint32](r6+25664, r1)
-	r1 = vm.Load[uint8](r6 + 25717)
+	vm.Store[uint8](r6+25722, r1)
+	vm.Store[uint8](r6+25721, r7)
+	vm.Store[uint32](r6+25688, r7)
+	vm.Store[uint8](r6+25621, r7)
+	r1 = vm.Load[uint32](r6 + 25508)
+	vm.Store[uint32](r6+25672, r1)
+	r1 = vm.Load[uint8](r6 + 25725)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25717, r1)
+	vm.Store[uint8](r6+25725, r1)
 	r2 = r8
 L1286: // sequence.h:18
 	r9 = vm.Load[uint64](r10 - 48)
 L1287: // sequence.h:18
 	r8 = vm.Load[uint64](r10 - 32)
-L1288: // commit.h:115
-	r1 = vm.Load[uint32](r6 + 25724)
-	vm.Store[uint32](r6+25668, r1)
-	r1 = vm.Load[uint32](r6 + 25548)
+L1288: // commit.h:121
+	r1 = vm.Load[uint32](r6 + 25732)
+	vm.Store[uint32](r6+25676, r1)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint64](r10-32, r8)
 	if uint32(r1) == 0x0 {
 		goto L1298
 	}
-	r1 = vm.Load[uint8](r6 + 25713)
+	r1 = vm.Load[uint8](r6 + 25721)
 	if uint32(r1) == 0x0 {
 		goto L1298
 	}
 	r1 = 0x1
 	vm.Store[uint8](r9, r1)
 	goto L1300
-L1298: // commit.h:118
+L1298: // commit.h:124
 	r1 = vm.Load[uint8](r9)
 	if uint32(r1) == 0x0 {
 		goto L1382
 	}
 L1300: // inbox.h:53
-	r1 = vm.Load[uint32](r6 + 25452)
+	r1 = vm.Load[uint32](r6 + 25460)
 	if uint32(r1) != 0x0 {
 		goto L1382
 	}
 	r8 = r2
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -8996,10 +9229,10 @@ L1319: // inbox.h:55
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L2344
+		goto L2349
 	}
 	goto L448
-L1329: // commit.h:135
+L1329: // commit.h:141
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
@@ -9007,12 +9240,12 @@ L1329: // commit.h:135
 		goto L1334
 	}
 	r1 = 0x0
-L1334: // packet.h:215
+L1334: // packet.h:217
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L1361
 	}
-	r1 = vm.Load[uint8](r6 + 25439)
+	r1 = vm.Load[uint8](r6 + 25440)
 	if uint32(r1) != 0x0 {
 		goto L1349
 	}
@@ -9028,9 +9261,9 @@ L1334: // packet.h:215
 	if int64(r0) < 16384 {
 		goto L1361
 	}
-L1349: // packet.h:215
+L1349: // packet.h:217
 	r1 = 0x1
-	vm.Store[uint8](r6+25439, r1)
+	vm.Store[uint8](r6+25440, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9039,7 +9272,7 @@ L1349: // packet.h:215
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L2344
+		goto L2349
 	}
 	goto L615
 L1361: // inbox.h:59
@@ -9068,28 +9301,28 @@ L1374: // inbox.h:44
 	r3 = r4
 L1377: // inbox.h:45
 	r4 = 0x100000000
-	vm.Store[uint64](r6+25448, r4)
+	vm.Store[uint64](r6+25456, r4)
 	r1 = r1 - r3
-	vm.Store[uint64](r6+25440, r1)
+	vm.Store[uint64](r6+25448, r1)
 L1382: // inbox.h:61
 	r7 = 0x1
-	r1 = vm.Load[uint8](r6 + 25612)
+	r1 = vm.Load[uint8](r6 + 25620)
 	if uint32(r1) != 0x0 {
-		goto L1485
+		goto L1491
 	}
-	r1 = vm.Load[uint8](r6 + 25616)
+	r1 = vm.Load[uint8](r6 + 25624)
 	if uint32(r1) == 0x0 {
 		goto L1412
 	}
-	r1 = vm.Load[uint8](r6 + 25458)
+	r1 = vm.Load[uint8](r6 + 25466)
 	if uint32(r1) == 0x0 {
 		goto L1412
 	}
-	r1 = vm.Load[uint8](r6 + 25714)
+	r1 = vm.Load[uint8](r6 + 25722)
 	if uint32(r1) == 0x0 {
 		goto L1412
 	}
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r3 = r10
 	r3 = r3 + 0xfffffffffffffff0
@@ -9113,48 +9346,59 @@ L1382: // inbox.h:61
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	if uint32(r1) != 0x0 {
-		goto L1485
+		goto L1491
 	}
 L1412: // commit.h:88
 	r1 = vm.Load[uint8](r9)
 	if uint32(r1) == 0x0 {
 		goto L1418
 	}
-	r1 = vm.Load[uint8](r6 + 25614)
+	r1 = vm.Load[uint8](r6 + 25622)
 	if uint32(r1) == 0x0 {
-		goto L1485
+		goto L1491
 	}
-	r1 = vm.Load[uint64](r6 + 25440)
+	r1 = vm.Load[uint64](r6 + 25448)
 	if r1 > 0xfffff {
-		goto L1485
+		goto L1491
 	}
-L1418: // commit.h:122
-	r1 = vm.Load[uint8](r6 + 25714)
+L1418: // commit.h:128
+	r1 = vm.Load[uint8](r6 + 25722)
 	if uint32(r1) == 0x0 {
-		goto L1488
+		goto L1494
 	}
-	r3 = vm.Load[uint32](r2 + 212)
-	r1 = vm.Load[uint8](r6 + 25717)
+	r3 = vm.Load[uint8](r6 + 25436)
 	if uint32(r3) == 0x0 {
-		goto L1428
+		goto L1426
+	}
+	if uint32(r1) < 0x3 {
+		goto L1459
+	}
+	r1 = 0x1
+	vm.Store[uint32](r2+212, r1)
+	goto L1459
+L1426: // commit.h:107
+	r3 = vm.Load[uint32](r2 + 212)
+	r1 = vm.Load[uint8](r6 + 25725)
+	if uint32(r3) == 0x0 {
+		goto L1434
 	}
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x4)
 	if uint32(r3) == 0x0 {
-		goto L1453
+		goto L1459
 	}
 	r3 = 0x0
 	vm.Store[uint32](r2+212, r3)
-L1428: // commit.h:106
+L1434: // commit.h:112
 	r1 = uint64(uint32(r1) & 0x8)
 	if uint32(r1) == 0x0 {
-		goto L1488
+		goto L1494
 	}
-	r1 = vm.Load[uint8](r6 + 25716)
+	r1 = vm.Load[uint8](r6 + 25724)
 	if uint32(r1) != 0x0 {
-		goto L1488
+		goto L1494
 	}
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r3 = r10
 	r3 = r3 + 0xfffffffffffffff0
@@ -9164,7 +9408,7 @@ L1428: // commit.h:106
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L1488
+		goto L1494
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9174,26 +9418,26 @@ L1428: // commit.h:106
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L1488
+		goto L1494
 	}
 	r1 = vm.Load[uint32](r0 + 144)
 	if uint32(r1) == 0x0 {
+		goto L1494
+	}
+L1459: // inbox.h:53
+	r1 = vm.Load[uint32](r6 + 25460)
+	if uint32(r1) != 0x0 {
 		goto L1488
 	}
-L1453: // inbox.h:53
-	r1 = vm.Load[uint32](r6 + 25452)
-	if uint32(r1) != 0x0 {
-		goto L1482
-	}
 	r8 = r2
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1472
+		goto L1478
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9203,9 +9447,9 @@ L1453: // inbox.h:53
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
 	if r7 != 0x0 {
-		goto L2236
+		goto L1806
 	}
-L1472: // inbox.h:55
+L1478: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9214,233 +9458,234 @@ L1472: // inbox.h:55
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L2344
+		goto L2349
 	}
 	goto L448
-L1482: // commit.h:126
-	r1 = vm.Load[uint64](r6 + 25440)
-L1483: // commit.h:126
+L1488: // commit.h:132
+	r1 = vm.Load[uint64](r6 + 25448)
+L1489: // commit.h:132
 	r7 = 0x80
 	if r1 > 0x300000 {
-		goto L1488
+		goto L1494
 	}
-L1485: // commit.h:126
-	r1 = vm.Load[uint8](r6 + 25717)
+L1491: // commit.h:132
+	r1 = vm.Load[uint8](r6 + 25725)
 	r1 = uint64(uint32(r1) | uint32(r7))
-	vm.Store[uint8](r6+25717, r1)
-L1488: // commit.h:68
-	r1 = vm.Load[uint8](r6 + 25717)
-	r3 = vm.Load[uint8](r6 + 25714)
+	vm.Store[uint8](r6+25725, r1)
+L1494: // commit.h:68
+	r1 = vm.Load[uint8](r6 + 25725)
+	r3 = vm.Load[uint8](r6 + 25722)
 	if uint32(r3) == 0x0 {
-		goto L1566
+		goto L1571
 	}
 	r4 = uint64(uint32(r1))
 	r4 = uint64(uint32(r4) & 0x81)
 	if uint32(r4) != 0x0 {
-		goto L1566
+		goto L1571
 	}
-	r4 = vm.Load[uint32](r6 + 25596)
+	r4 = vm.Load[uint32](r6 + 25604)
 	if uint32(r4) != 0x0 {
-		goto L1564
+		goto L1569
+	}
+	r5 = vm.Load[uint32](r6 + 25592)
+	r4 = 0x40
+	if uint32(r5) == 0x0 {
+		goto L1506
+	}
+	r4 = 0x88
+L1506: // reply.h:11
+	r5 = r2
+	r5 = r5 + r4
+	r4 = vm.Load[uint8](r5 + 68)
+	if uint32(r4) != 0x0 {
+		goto L1569
 	}
 	r4 = vm.Load[uint32](r6 + 25304)
 	if uint32(r4) == 0x0 {
-		goto L1521
+		goto L1531
 	}
 	if uint32(r3) == 0x2 {
-		goto L1564
+		goto L1569
 	}
-	r5 = 0x8
+	r0 = 0x8
 	r4 = vm.Load[uint32](r6 + 25296)
-	r0 = uint64(uint32(r3))
-	r0 = uint64(uint32(r0) & 0xfe)
-	if uint32(r0) == 0x2 {
-		goto L1505
+	r3 = uint64(uint32(r3) & 0xfe)
+	if uint32(r3) == 0x2 {
+		goto L1518
 	}
-	r5 = vm.Load[uint32](r6 + 25680)
-L1505: // reply.h:41
-	r5 = uint64(uint32(r5) + 0x3)
-	r5 = uint64(uint32(r5) & 0xfffffffc)
-	r0 = uint64(uint32(r4))
-	r0 = uint64(uint32(r0) + uint32(r5))
-	r0 = uint64(uint32(r0) + 0x10)
-	if uint32(r0) < 0x201 {
-		goto L1512
+	r0 = vm.Load[uint32](r6 + 25688)
+L1518: // reply.h:41
+	r0 = uint64(uint32(r0) + 0x3)
+	r0 = uint64(uint32(r0) & 0xfffffffc)
+	r7 = uint64(uint32(r4))
+	r7 = uint64(uint32(r7) + uint32(r0))
+	r7 = uint64(uint32(r7) + 0x10)
+	if uint32(r7) < 0x201 {
+		goto L1525
 	}
-	goto L1564
-L1512: // reply.h:11
-	r0 = vm.Load[uint32](r6 + 25584)
-	r5 = 0x40
+	goto L1569
+L1525: // reply.h:55
+	r0 = vm.Load[uint8](r5 + 66)
+	r5 = 0xe
 	if uint32(r0) == 0x0 {
-		goto L1516
+		goto L1529
 	}
-	r5 = 0x88
-L1516: // reply.h:11
-	r0 = r2
-	r0 = r0 + r5
+	r5 = 0x12
+L1529: // reply.h:34
 	r4 = uint64(uint32(r4) + 0xfffffffc)
-	r0 = vm.Load[uint8](r0 + 66)
-	goto L1551
-L1521: // reply.h:50
+	goto L1559
+L1531: // reply.h:50
 	r4 = vm.Load[uint32](r6 + 25296)
 	if uint32(r4) == 0x0 {
-		goto L1525
+		goto L1535
 	}
 	r4 = vm.Load[uint32](r6 + 25300)
 	if uint32(r4) == 0x0 {
-		goto L1564
+		goto L1569
 	}
-L1525: // reply.h:35
-	r4 = vm.Load[uint8](r6 + 25436)
-	r5 = 0x1c
+L1535: // reply.h:35
+	r4 = vm.Load[uint8](r6 + 25437)
+	r0 = 0x1c
 	if uint32(r4) == 0x0 {
-		goto L1529
+		goto L1539
 	}
-	r5 = 0x30
-L1529: // reply.h:11
-	r0 = vm.Load[uint32](r6 + 25584)
-	r4 = 0x40
-	if uint32(r0) == 0x0 {
-		goto L1533
+	r0 = 0x30
+L1539: // reply.h:55
+	r4 = vm.Load[uint8](r5 + 66)
+	r5 = 0xe
+	if uint32(r4) == 0x0 {
+		goto L1543
 	}
-	r4 = 0x88
-L1533: // reply.h:11
-	r0 = r2
-	r0 = r0 + r4
+	r5 = 0x12
+L1543: // reply.h:55
 	r4 = 0x0
 	if uint32(r3) == 0x2 {
-		goto L1549
+		goto L1557
 	}
 	vm.Store[uint64](r10-48, r9)
 	r8 = 0x1
 	r7 = 0x1
 	if uint32(r3) != 0x1 {
-		goto L1542
+		goto L1550
 	}
 	r7 = 0x0
-L1542: // reply.h:27
+L1550: // reply.h:27
 	r9 = vm.Load[uint32](r6 + 25416)
 	if uint32(r9) != 0x0 {
-		goto L1545
+		goto L1553
 	}
 	r8 = 0x0
-L1545: // reply.h:27
+L1553: // reply.h:27
 	r7 = uint64(uint32(r7) & uint32(r8))
 	r9 = vm.Load[uint64](r10 - 48)
 	if uint32(r7) != 0x1 {
-		goto L1549
+		goto L1557
 	}
 	r4 = 0xc
-L1549: // reply.h:62
-	r0 = vm.Load[uint8](r0 + 66)
-	r4 = uint64(uint32(r4) + uint32(r5))
-L1551: // reply.h:35
-	r5 = 0x8
+L1557: // reply.h:35
+	r4 = uint64(uint32(r4) + uint32(r0))
 	r3 = uint64(uint32(r3) & 0xfe)
+L1559: // reply.h:17
+	r0 = 0x8
 	if uint32(r3) == 0x2 {
-		goto L1555
+		goto L1562
 	}
-	r5 = vm.Load[uint32](r6 + 25680)
-L1555: // reply.h:18
-	r3 = 0x22
-	if uint32(r0) == 0x0 {
-		goto L1558
+	r0 = vm.Load[uint32](r6 + 25688)
+L1562: // reply.h:41
+	r5 = uint64(uint32(r5) + uint32(r4))
+	r0 = uint64(uint32(r0) + 0x3)
+	r0 = uint64(uint32(r0) & 0xfffffffc)
+	r5 = uint64(uint32(r5) + uint32(r0))
+	r5 = uint64(uint32(r5) + 0x14)
+	r3 = vm.Load[uint32](r6 + 25408)
+	if uint32(r5) <= uint32(r3) {
+		goto L1571
 	}
-	r3 = 0x26
-L1558: // reply.h:41
-	r3 = uint64(uint32(r3) + uint32(r4))
-	r5 = uint64(uint32(r5) + 0x3)
-	r5 = uint64(uint32(r5) & 0xfffffffc)
-	r3 = uint64(uint32(r3) + uint32(r5))
-	r4 = vm.Load[uint32](r6 + 25408)
-	if uint32(r3) <= uint32(r4) {
-		goto L1566
-	}
-L1564: // commit.h:130
+L1569: // commit.h:136
 	r1 = uint64(uint32(r1) | 0x1)
-	vm.Store[uint8](r6+25717, r1)
-L1566: // commit.h:68
+	vm.Store[uint8](r6+25725, r1)
+L1571: // commit.h:68
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x20)
 	if uint32(r3) == 0x0 {
-		goto L1580
+		goto L1585
 	}
 	r0 = vm.Load[uint64](r6 + 25360)
 	if r0 != 0x0 {
-		goto L1575
+		goto L1580
 	}
 	r7 = r2
 	r0 = c.KtimeGetNs()
 	r2 = r7
 	vm.Store[uint64](r6+25360, r0)
-L1575: // commit.h:69
-	r1 = vm.Load[uint64](r6 + 25832)
+L1580: // commit.h:69
+	r1 = vm.Load[uint64](r6 + 25840)
 	r3 = r0
 	r3 = r3 - r1
 	if r3 > 0xc34f {
-		goto L1592
+		goto L1597
 	}
-	r1 = vm.Load[uint8](r6 + 25717)
-L1580: // commit.h:73
+	r1 = vm.Load[uint8](r6 + 25725)
+L1585: // commit.h:73
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x89)
 	if uint32(r3) != 0x0 {
-		goto L1587
+		goto L1592
 	}
-	r3 = vm.Load[uint8](r6 + 25716)
+	r3 = vm.Load[uint8](r6 + 25724)
 	if uint32(r3) != 0x0 {
-		goto L1587
+		goto L1592
 	}
-	r3 = vm.Load[uint8](r6 + 25718)
+	r3 = vm.Load[uint8](r6 + 25726)
 	if uint32(r3) == 0x0 {
-		goto L1599
+		goto L1604
 	}
-L1587: // commit.h:74
+L1592: // commit.h:74
 	r1 = 0x1
-	vm.Store[uint8](r6+25618, r1)
+	vm.Store[uint8](r6+25626, r1)
 	r8 = r6
-	r8 = r8 + 0x6412
-	goto L1607
-L1592: // packet.h:228
+	r8 = r8 + 0x641a
+	goto L1612
+L1597: // packet.h:230
 	if r0 != 0x0 {
-		goto L1597
+		goto L1602
 	}
 	r7 = r2
 	r0 = c.KtimeGetNs()
 	r2 = r7
 	vm.Store[uint64](r6+25360, r0)
-L1597: // commit.h:70
-	vm.Store[uint64](r6+25832, r0)
-	goto L1587
-L1599: // commit.h:74
-	r3 = vm.Load[uint8](r6 + 25613)
+L1602: // commit.h:70
+	vm.Store[uint64](r6+25840, r0)
+	goto L1592
+L1604: // commit.h:74
+	r3 = vm.Load[uint8](r6 + 25621)
 	r4 = 0x1
 	if uint32(r3) != 0x0 {
-		goto L1603
+		goto L1608
 	}
 	r4 = 0x0
-L1603: // commit.h:131
-	vm.Store[uint8](r6+25618, r4)
+L1608: // commit.h:137
+	vm.Store[uint8](r6+25626, r4)
 	r8 = r6
-	r8 = r8 + 0x6412
+	r8 = r8 + 0x641a
 	if uint32(r3) == 0x0 {
-		goto L1711
+		goto L1716
 	}
-L1607: // inbox.h:53
-	r1 = vm.Load[uint32](r6 + 25452)
+L1612: // inbox.h:53
+	r1 = vm.Load[uint32](r6 + 25460)
 	if uint32(r1) != 0x0 {
-		goto L1708
+		goto L1713
 	}
 	vm.Store[uint64](r10-48, r9)
 	r9 = r2
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1627
+		goto L1632
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9450,9 +9695,9 @@ L1607: // inbox.h:53
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
 	if r7 != 0x0 {
-		goto L1637
+		goto L1642
 	}
-L1627: // inbox.h:55
+L1632: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9461,25 +9706,25 @@ L1627: // inbox.h:55
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r9
 	if r0 == 0x0 {
-		goto L2344
+		goto L2349
 	}
 	goto L448
-L1637: // commit.h:135
+L1642: // commit.h:141
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L1642
+		goto L1647
 	}
 	r1 = 0x0
-L1642: // packet.h:215
+L1647: // packet.h:217
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1669
+		goto L1674
 	}
-	r1 = vm.Load[uint8](r6 + 25439)
+	r1 = vm.Load[uint8](r6 + 25440)
 	if uint32(r1) != 0x0 {
-		goto L1657
+		goto L1662
 	}
 	r1 = r7
 	r1 = r1 + 0x10
@@ -9491,11 +9736,11 @@ L1642: // packet.h:215
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L1669
+		goto L1674
 	}
-L1657: // packet.h:215
+L1662: // packet.h:217
 	r1 = 0x1
-	vm.Store[uint8](r6+25439, r1)
+	vm.Store[uint8](r6+25440, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9504,10 +9749,10 @@ L1657: // packet.h:215
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r9
 	if r0 == 0x0 {
-		goto L2344
+		goto L2349
 	}
 	goto L615
-L1669: // inbox.h:59
+L1674: // inbox.h:59
 	r3 = vm.Load[uint64](r7 + 8)
 	r1 = vm.Load[uint64](r7)
 	r4 = r1
@@ -9515,33 +9760,33 @@ L1669: // inbox.h:59
 	r2 = r9
 	r9 = vm.Load[uint64](r10 - 48)
 	if r4 < 0x8000 {
-		goto L1686
+		goto L1691
 	}
 	r4 = vm.Load[uint64](r7 + 128)
 	if r4 != r1 {
-		goto L1683
+		goto L1688
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r7, r1)
 	vm.Store[uint64](r7+72, r1)
 	r4 = r1
-L1683: // inbox.h:44
+L1688: // inbox.h:44
 	if r4 <= r3 {
-		goto L1686
+		goto L1691
 	}
 	vm.Store[uint64](r7+8, r4)
 	r3 = r4
-L1686: // inbox.h:45
+L1691: // inbox.h:45
 	r4 = 0x100000000
-	vm.Store[uint64](r6+25448, r4)
+	vm.Store[uint64](r6+25456, r4)
 	r1 = r1 - r3
-	vm.Store[uint64](r6+25440, r1)
+	vm.Store[uint64](r6+25448, r1)
 	if r1 > 0x300000 {
-		goto L1693
+		goto L1698
 	}
-	goto L1710
-L1693: // inbox.h:68
+	goto L1715
+L1698: // inbox.h:68
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r3 = r10
@@ -9552,56 +9797,56 @@ L1693: // inbox.h:68
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L2344
+		goto L2349
 	}
 	r1 = vm.Load[uint64](r0 + 296)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+296, r1)
-	goto L2344
-L1708: // inbox.h:68
-	r1 = vm.Load[uint64](r6 + 25440)
+	goto L2349
+L1713: // inbox.h:68
+	r1 = vm.Load[uint64](r6 + 25448)
 	if r1 > 0x300000 {
-		goto L1693
+		goto L1698
 	}
-L1710: // commit.h:134
-	r1 = vm.Load[uint8](r6 + 25717)
-L1711: // commit.h:134
+L1715: // commit.h:140
+	r1 = vm.Load[uint8](r6 + 25725)
+L1716: // commit.h:140
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x1)
 	vm.Store[uint64](r10-40, r2)
 	if uint32(r3) != 0x0 {
-		goto L1865
+		goto L1924
 	}
 	r5 = 0x1
-	r3 = vm.Load[uint8](r6 + 25713)
+	r3 = vm.Load[uint8](r6 + 25721)
 	if uint32(r3) != 0x0 {
-		goto L1721
+		goto L1726
 	}
-	r4 = vm.Load[uint32](r6 + 25680)
+	r4 = vm.Load[uint32](r6 + 25688)
 	if uint32(r4) != 0x0 {
-		goto L1721
+		goto L1726
 	}
 	r5 = 0x0
-L1721: // commit.h:20
+L1726: // commit.h:20
 	r4 = vm.Load[uint8](r9)
 	if uint32(r4) != 0x0 {
-		goto L1845
+		goto L1904
 	}
 	vm.Store[uint32](r10-56, r5)
 	vm.Store[uint64](r10-48, r9)
 	if uint32(r3) == 0x0 {
-		goto L1826
+		goto L1885
 	}
 	if uint32(r3) != 0x3 {
-		goto L1741
+		goto L1746
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_run_atomic(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) == 0x0 {
-		goto L1826
+		goto L1885
 	}
-L1731: // commit.h:21
+L1736: // commit.h:21
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9610,29 +9855,29 @@ L1731: // commit.h:21
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2344
+		goto L2349
 	}
 	goto L448
-L1741: // memory.h:123
-	r7 = vm.Load[uint32](r6 + 25544)
+L1746: // memory.h:123
+	r7 = vm.Load[uint32](r6 + 25552)
 	if r7 < 0x100 {
-		goto L1744
+		goto L1749
 	}
 	r7 = 0x100
-L1744: // memory.h:124
-	r1 = vm.Load[uint32](r6 + 25544)
-	r2 = vm.Load[uint64](r6 + 25600)
+L1749: // memory.h:124
+	r1 = vm.Load[uint32](r6 + 25552)
+	r2 = vm.Load[uint64](r6 + 25608)
 	r2 = r2 & 0x1fffff
 	r9 = 0x0
 	if uint32(r1) > 0x100 {
-		goto L1777
+		goto L1782
 	}
 	if r2 > 0x1fff00 {
-		goto L1777
+		goto L1782
 	}
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25580)
 	r1 = uint64(uint32(r1) << 6)
-	r3 = vm.Load[uint64](r6 + 25600)
+	r3 = vm.Load[uint64](r6 + 25608)
 	vm.Store[uint64](r10-64, r2)
 	vm.Store[uint64](r10-72, r3)
 	r2 = r3
@@ -9645,7 +9890,7 @@ L1744: // memory.h:124
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1777
+		goto L1782
 	}
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = uint64(uint32(r1) >> 21)
@@ -9656,91 +9901,164 @@ L1744: // memory.h:124
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint64](r10 - 64)
 	if r0 == 0x0 {
-		goto L1777
+		goto L1782
 	}
 	r0 = r0 + r1
 	r9 = r0
-L1777: // packet.h:250
-	r2 = vm.Load[uint32](r6 + 25540)
+L1782: // packet.h:252
+	r2 = vm.Load[uint32](r6 + 25548)
 	if r2 < 0x3440 {
-		goto L1780
+		goto L1785
 	}
 	r2 = 0x3440
-L1780: // memory.h:127
+L1785: // memory.h:127
 	if r9 == 0x0 {
-		goto L1823
+		goto L1882
 	}
 	r1 = r6
 	r1 = r1 + r2
 	r1 = r1 + 0x8
 	if r7 > 0x7 {
-		goto L1801
+		goto L1860
 	}
 	if int64(r7) < 1 {
-		goto L1826
+		goto L1885
 	}
-	r2 = c.Maps[12].Base() + 4096 // .rodata
-	goto L1796
-L1789: // memory.h:132
+	r2 = c.Maps[16].Base() + 4208 // .rodata
+	goto L1801
+L1794: // memory.h:132
 	r3 = vm.Load[uint8](r1)
 	vm.Store[uint8](r9, r3)
 	r7 = r7 + 0xffffffffffffffff
 	r9 = r9 + 0x1
 	r1 = r1 + 0x1
 	if int64(r7) > 0 {
-		goto L1796
+		goto L1801
 	}
-	goto L1826
-L1796: // sync.h:33
+	goto L1885
+L1801: // sync.h:33
 	r3 = vm.Load[uint8](r2)
 	if uint32(r3) != 0x0 {
-		goto L1789
+		goto L1794
 	}
 	r3 = 0x0
 	r3 = vm.Swap[uint32](r6+25308, r3)
-	goto L1789
-L1801: // memory.h:136
+	goto L1794
+L1806: // sync.h:28
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L1811
+	}
+	r1 = 0x0
+L1811: // packet.h:217
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L1838
+	}
+	r1 = vm.Load[uint8](r6 + 25440)
+	if uint32(r1) != 0x0 {
+		goto L1826
+	}
+	r1 = r7
+	r1 = r1 + 0x10
+	vm.Store[uint64](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = 0x4000
+	r2 = 0 // spin_once
+	r4 = 0x0
+	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
+	if int64(r0) < 16384 {
+		goto L1838
+	}
+L1826: // packet.h:217
+	r1 = 0x1
+	vm.Store[uint8](r6+25440, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r8
+	if r0 == 0x0 {
+		goto L2349
+	}
+	goto L615
+L1838: // inbox.h:59
+	r3 = vm.Load[uint64](r7 + 8)
+	r1 = vm.Load[uint64](r7)
+	r4 = r1
+	r4 = r4 - r3
+	r2 = r8
+	if r4 < 0x8000 {
+		goto L1854
+	}
+	r4 = vm.Load[uint64](r7 + 128)
+	if r4 != r1 {
+		goto L1851
+	}
+	r1 = r1 + 0x3fffff
+	r1 = r1 & 0xffffffffffc00000
+	vm.Store[uint64](r7, r1)
+	vm.Store[uint64](r7+72, r1)
+	r4 = r1
+L1851: // inbox.h:44
+	if r4 <= r3 {
+		goto L1854
+	}
+	vm.Store[uint64](r7+8, r4)
+	r3 = r4
+L1854: // inbox.h:45
+	r4 = 0x100000000
+	vm.Store[uint64](r6+25456, r4)
+	r1 = r1 - r3
+	vm.Store[uint64](r6+25448, r1)
+	goto L1489
+L1860: // memory.h:136
 	r7 = r7 + 0xfffffffffffffff8
 	r2 = r7
 	if int64(r2) < 1 {
-		goto L1812
+		goto L1871
 	}
 	r3 = r9
 	r4 = r1
-L1806: // memory.h:139
+L1865: // memory.h:139
 	r5 = vm.Load[uint64](r4)
 	vm.Store[uint64](r3, r5)
 	r2 = r2 + 0xfffffffffffffff8
 	r3 = r3 + 0x8
 	r4 = r4 + 0x8
 	if int64(r2) > 0 {
-		goto L1806
+		goto L1865
 	}
-L1812: // sync.h:33
-	r2 = c.Maps[12].Base() + 4096 // .rodata
+L1871: // sync.h:33
+	r2 = c.Maps[16].Base() + 4208 // .rodata
 	r2 = vm.Load[uint8](r2)
 	if uint32(r2) != 0x0 {
-		goto L1818
+		goto L1877
 	}
 	r2 = 0x0
 	r2 = vm.Swap[uint32](r6+25308, r2)
-L1818: // memory.h:141
+L1877: // memory.h:141
 	r9 = r9 + r7
 	r1 = r1 + r7
 	r1 = vm.Load[uint64](r1)
 	vm.Store[uint64](r9, r1)
-	goto L1826
-L1823: // commit.h:22
+	goto L1885
+L1882: // commit.h:22
 	r1 = r6
 	r0 = bpf_place_payload(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L1731
+		goto L1736
 	}
-L1826: // commit.h:21
+L1885: // commit.h:21
 	r1 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L1840
+		goto L1899
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9749,107 +10067,107 @@ L1826: // commit.h:21
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1840
+		goto L1899
 	}
 	r1 = vm.Load[uint64](r0 + 32)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+32, r1)
-L1840: // commit.h:25
+L1899: // commit.h:25
 	r1 = 0x0
-	vm.Store[uint8](r6+25713, r1)
-	r1 = vm.Load[uint8](r6 + 25717)
+	vm.Store[uint8](r6+25721, r1)
+	r1 = vm.Load[uint8](r6 + 25725)
 	r2 = vm.Load[uint64](r10 - 40)
 	r9 = vm.Load[uint64](r10 - 48)
-L1845: // commit.h:28
-	r3 = vm.Load[uint8](r6 + 25714)
+L1904: // commit.h:28
+	r3 = vm.Load[uint8](r6 + 25722)
 	if uint32(r3) == 0x0 {
-		goto L1865
+		goto L1924
 	}
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) << 24)
 	r3 = uint64(uint32(int32(r3) >> 24))
 	if int32(r3) < 0 {
-		goto L1865
+		goto L1924
 	}
 	r1 = r6
 	r0 = bpf_build_reply(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L1731
+		goto L1736
 	}
-	r3 = vm.Load[uint8](r6 + 25714)
+	r3 = vm.Load[uint8](r6 + 25722)
 	r2 = 0x0
 	r1 = 0x1
 	if uint32(r3) > 0x2 {
-		goto L1859
+		goto L1918
 	}
 	r1 = 0x0
-L1859: // commit.h:33
-	vm.Store[uint8](r6+25714, r2)
-	r2 = vm.Load[uint16](r6 + 25798)
+L1918: // commit.h:33
+	vm.Store[uint8](r6+25722, r2)
+	r2 = vm.Load[uint16](r6 + 25806)
 	r2 = uint64(uint32(r2) + uint32(r1))
-	vm.Store[uint16](r6+25798, r2)
-	r1 = vm.Load[uint8](r6 + 25717)
+	vm.Store[uint16](r6+25806, r2)
+	r1 = vm.Load[uint8](r6 + 25725)
 	r2 = vm.Load[uint64](r10 - 40)
-L1865: // commit.h:44
+L1924: // commit.h:44
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) == 0x0 {
-		goto L1885
+		goto L1944
 	}
-	r3 = vm.Load[uint32](r6 + 25728)
+	r3 = vm.Load[uint32](r6 + 25736)
 	r3 = uint64(uint32(r3) + 0x1)
-	vm.Store[uint32](r6+25728, r3)
+	vm.Store[uint32](r6+25736, r3)
 	r1 = uint64(uint32(r1) >> 1)
 	r1 = uint64(uint32(r1) & 0x1)
-	r3 = vm.Load[uint32](r6 + 25732)
+	r3 = vm.Load[uint32](r6 + 25740)
 	r3 = uint64(uint32(r3) + uint32(r1))
-	vm.Store[uint32](r6+25732, r3)
+	vm.Store[uint32](r6+25740, r3)
 	r1 = 0x0
-	r3 = vm.Load[uint8](r6 + 25714)
+	r3 = vm.Load[uint8](r6 + 25722)
 	if uint32(r3) != 0x1 {
-		goto L1883
+		goto L1942
 	}
-	r3 = vm.Load[uint8](r6 + 25715)
+	r3 = vm.Load[uint8](r6 + 25723)
 	r1 = 0x1
 	if uint32(r3) == 0x1f {
-		goto L1883
+		goto L1942
 	}
 	r1 = 0x0
-L1883: // commit.h:47
+L1942: // commit.h:47
 	r1 = uint64(uint32(r1) & 0x1)
-	vm.Store[uint8](r6+25758, r1)
-L1885: // commit.h:49
+	vm.Store[uint8](r6+25766, r1)
+L1944: // commit.h:49
 	r1 = vm.Load[uint8](r2 + 341)
-	r3 = vm.Load[uint8](r6 + 25797)
+	r3 = vm.Load[uint8](r6 + 25805)
 	if uint32(r3) == uint32(r1) {
-		goto L1898
+		goto L1957
 	}
-	r1 = vm.Load[uint8](r6 + 25716)
+	r1 = vm.Load[uint8](r6 + 25724)
 	if uint32(r1) != 0x0 {
-		goto L1898
+		goto L1957
 	}
-	r1 = vm.Load[uint8](r6 + 25719)
+	r1 = vm.Load[uint8](r6 + 25727)
 	r1 = r1 & 0xf
 	r1 = r1 << 2
 	r3 = r2
 	r3 = r3 + r1
-	r1 = vm.Load[uint32](r6 + 25500)
+	r1 = vm.Load[uint32](r6 + 25508)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r3+384, r1)
-L1898: // commit.h:51
-	r1 = vm.Load[uint8](r6 + 25617)
+L1957: // commit.h:51
+	r1 = vm.Load[uint8](r6 + 25625)
 	if uint32(r1) == 0x0 {
-		goto L1919
+		goto L1978
 	}
-	r7 = vm.Load[uint32](r6 + 25512)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r7 = vm.Load[uint32](r6 + 25520)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1919
+		goto L1978
 	}
 	r7 = uint64(uint32(r7) >> 8)
 	r7 = uint64(uint32(r7) & 0xffff)
@@ -9859,44 +10177,44 @@ L1898: // commit.h:51
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1919
+		goto L1978
 	}
 	r1 = 0x0
 	vm.Store[uint32](r0, r1)
-L1919: // commit.h:53
-	r1 = vm.Load[uint8](r6 + 25718)
+L1978: // commit.h:53
+	r1 = vm.Load[uint8](r6 + 25726)
 	if uint32(r1) == 0x0 {
-		goto L1924
+		goto L1983
 	}
 	r1 = uint64(uint32(r1) ^ 0xffffffff)
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.And[uint32](r2+40, r1)
-L1924: // commit.h:56
-	r1 = vm.Load[uint32](r6 + 25552)
+L1983: // commit.h:56
+	r1 = vm.Load[uint32](r6 + 25560)
 	r1 = uint64(uint32(r1) + 0x1)
-	r2 = vm.Load[uint64](r6 + 25816)
-	r2 = r2 + r1
-	r3 = 0x0
-	vm.Store[uint32](r6+25588, r3)
-	vm.Store[uint64](r6+25816, r2)
-	r2 = vm.Load[uint32](r6 + 25544)
-	r1 = uint64(uint32(r1) * uint32(r2))
 	r2 = vm.Load[uint64](r6 + 25824)
 	r2 = r2 + r1
+	r3 = 0x0
+	vm.Store[uint32](r6+25596, r3)
 	vm.Store[uint64](r6+25824, r2)
-	r1 = vm.Load[uint8](r6 + 25615)
+	r2 = vm.Load[uint32](r6 + 25552)
+	r1 = uint64(uint32(r1) * uint32(r2))
+	r2 = vm.Load[uint64](r6 + 25832)
+	r2 = r2 + r1
+	vm.Store[uint64](r6+25832, r2)
+	r1 = vm.Load[uint8](r6 + 25623)
 	if uint32(r1) == 0x0 {
-		goto L1956
+		goto L2015
 	}
-	r7 = vm.Load[uint32](r6 + 25792)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r7 = vm.Load[uint32](r6 + 25800)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[13].Handle() // xr_recv_queues
+	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1956
+		goto L2015
 	}
 	vm.Store[uint32](r10-16, r7)
 	r2 = r10
@@ -9904,12 +10222,12 @@ L1924: // commit.h:56
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1956
+		goto L2015
 	}
 	r1 = vm.Load[uint32](r0 + 20)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r0+20, r1)
-L1956: // receive.h:68
+L2015: // receive.h:68
 	r2 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint64](r2 + 112)
 	r3 = vm.Load[uint64](r10 - 24)
@@ -9945,18 +10263,18 @@ L1956: // receive.h:68
 	r1 = vm.Load[uint8](r8)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) == 0x0 {
-		goto L2344
+		goto L2349
 	}
-	r1 = vm.Load[uint8](r6 + 25717)
+	r1 = vm.Load[uint8](r6 + 25725)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1996
+		goto L2055
 	}
 	r1 = vm.Load[uint8](r9)
 	if uint32(r1) == 0x0 {
-		goto L2007
+		goto L2066
 	}
-L1996: // commit.h:139
+L2055: // commit.h:145
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9964,14 +10282,14 @@ L1996: // commit.h:139
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2007
+		goto L2066
 	}
 	r1 = vm.Load[uint64](r0 + 48)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+48, r1)
-L2007: // commit.h:142
-	r7 = vm.Load[uint8](r6 + 25713)
-	r1 = vm.Load[uint32](r6 + 25572)
+L2066: // commit.h:148
+	r7 = vm.Load[uint8](r6 + 25721)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -9979,7 +10297,7 @@ L2007: // commit.h:142
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2344
+		goto L2349
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9989,7 +10307,7 @@ L2007: // commit.h:142
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2344
+		goto L2349
 	}
 	r8 = r0
 	r8 = r8 + 0xc0
@@ -10000,33 +10318,33 @@ L2007: // commit.h:142
 	r7 = uint64(uint32(r7) + 0xffffffff)
 	r7 = uint64(uint32(r7) & 0xff)
 	if uint32(r7) > 0x1 {
-		goto L2119
+		goto L2178
 	}
-	r1 = vm.Load[uint32](r6 + 25548)
+	r1 = vm.Load[uint32](r6 + 25556)
 	if uint32(r1) == 0x0 {
-		goto L2047
+		goto L2106
 	}
-	r3 = vm.Load[uint32](r6 + 25544)
-	r4 = vm.Load[uint32](r6 + 25552)
+	r3 = vm.Load[uint32](r6 + 25552)
+	r4 = vm.Load[uint32](r6 + 25560)
 	vm.Store[uint32](r9+104, r4)
 	vm.Store[uint32](r9+100, r3)
 	vm.Store[uint32](r9+96, r1)
 	r1 = 0xc
-	vm.Store[uint32](r6+25704, r1)
-	r1 = vm.Load[uint8](r6 + 25717)
+	vm.Store[uint32](r6+25712, r1)
+	r1 = vm.Load[uint8](r6 + 25725)
 	r1 = uint64(uint32(r1) | 0x40)
-	vm.Store[uint8](r6+25717, r1)
-	goto L2119
-L2047: // inbox.h:132
+	vm.Store[uint8](r6+25725, r1)
+	goto L2178
+L2106: // inbox.h:132
 	r3 = r9
 	r3 = r3 + 0x60
-	r1 = vm.Load[uint8](r6 + 25463)
+	r1 = vm.Load[uint8](r6 + 25471)
 	if uint32(r1) != 0x0 {
-		goto L2053
+		goto L2112
 	}
-	r1 = vm.Load[uint32](r6 + 25704)
-	goto L2062
-L2053: // inbox.h:136
+	r1 = vm.Load[uint32](r6 + 25712)
+	goto L2121
+L2112: // inbox.h:136
 	r1 = r6
 	r2 = r3
 	r7 = r0
@@ -10036,40 +10354,40 @@ L2053: // inbox.h:136
 	r1 = 0x28
 	r3 = r9
 	r3 = r3 + 0x88
-L2062: // inbox.h:140
-	r7 = vm.Load[uint32](r6 + 25544)
+L2121: // inbox.h:140
+	r7 = vm.Load[uint32](r6 + 25552)
 	r1 = uint64(uint32(r1) + uint32(r7))
-	vm.Store[uint32](r6+25704, r1)
+	vm.Store[uint32](r6+25712, r1)
 	if r7 < 0x1000 {
-		goto L2067
+		goto L2126
 	}
 	r7 = 0x1000
-L2067: // copy.h:45
+L2126: // copy.h:45
 	if r7 > 0x100 {
-		goto L2098
+		goto L2157
 	}
 	vm.Store[uint64](r10-24, r8)
-	r4 = vm.Load[uint32](r6 + 25540)
+	r4 = vm.Load[uint32](r6 + 25548)
 	if r4 < 0x3440 {
-		goto L2072
+		goto L2131
 	}
 	r4 = 0x3440
-L2072: // copy.h:46
+L2131: // copy.h:46
 	r7 = uint64(uint32(r7) + 0x3)
 	r7 = r7 & 0x3fc
 	if r7 < 0x100 {
-		goto L2076
+		goto L2135
 	}
 	r7 = 0x100
-L2076: // packet.h:250
+L2135: // packet.h:252
 	r1 = r6
 	r1 = r1 + r4
 	r4 = 0x0
 	r1 = r1 + 0x8
 	if int64(r7) < 8 {
-		goto L2091
+		goto L2150
 	}
-L2081: // copy.h:23
+L2140: // copy.h:23
 	r5 = r3
 	r5 = r5 + r4
 	r8 = r1
@@ -10080,12 +10398,12 @@ L2081: // copy.h:23
 	r7 = r7 + 0xfffffffffffffff8
 	r4 = r4 + 0x8
 	if int64(r7) > 7 {
-		goto L2081
+		goto L2140
 	}
-L2091: // copy.h:20
+L2150: // copy.h:20
 	r8 = vm.Load[uint64](r10 - 24)
 	if int64(r7) < 4 {
-		goto L2119
+		goto L2178
 	}
 	r3 = r3 + r4
 	r1 = r1 + r4
@@ -10095,8 +10413,8 @@ L2091: // copy.h:20
 		r1 = vm.Load[uint32](r1)
 	}
 	vm.Store[uint32](r3, r1)
-	goto L2119
-L2098: // copy.h:30
+	goto L2178
+L2157: // copy.h:30
 	vm.Store[uint64](r10-24, r0)
 	r4 = r10
 	r4 = r4 + 0xfffffffffffffff0
@@ -10105,12 +10423,12 @@ L2098: // copy.h:30
 	r3 = 0x0
 	vm.Store[uint64](r10-32, r4)
 	r0 = c.DynptrFromMem(r1, r2, r3, r4)
-	r1 = vm.Load[uint32](r6 + 25540)
+	r1 = vm.Load[uint32](r6 + 25548)
 	if r1 < 0x3440 {
-		goto L2109
+		goto L2168
 	}
 	r1 = 0x3440
-L2109: // packet.h:250
+L2168: // packet.h:252
 	r3 = r6
 	r3 = r3 + r1
 	r3 = r3 + 0x8
@@ -10121,12 +10439,12 @@ L2109: // packet.h:250
 	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
 	r2 = vm.Load[uint64](r10 - 40)
 	r0 = vm.Load[uint64](r10 - 24)
-L2119: // copy.h:50
+L2178: // copy.h:50
 	r7 = r6
-	r7 = r7 + 0x6418
+	r7 = r7 + 0x6420
 	r1 = vm.Load[uint64](r6 + 25360)
 	if r1 != 0x0 {
-		goto L2129
+		goto L2188
 	}
 	vm.Store[uint64](r10-24, r0)
 	r0 = c.KtimeGetNs()
@@ -10134,8 +10452,8 @@ L2119: // copy.h:50
 	r1 = r0
 	r0 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint64](r6+25360, r1)
-L2129: // inbox.h:143
-	vm.Store[uint64](r6+25624, r1)
+L2188: // inbox.h:143
+	vm.Store[uint64](r6+25632, r1)
 	r1 = vm.Load[uint64](r7 + 88)
 	vm.Store[uint64](r9+88, r1)
 	r1 = vm.Load[uint64](r7 + 80)
@@ -10160,7 +10478,7 @@ L2129: // inbox.h:143
 	vm.Store[uint64](r9+8, r1)
 	r1 = vm.Load[uint64](r7)
 	vm.Store[uint64](r9, r1)
-	r1 = vm.Load[uint32](r6 + 25704)
+	r1 = vm.Load[uint32](r6 + 25712)
 	r1 = uint64(uint32(r1) + 0x9f)
 	r1 = uint64(uint32(r1) & 0xffffffc0)
 	r3 = vm.Load[uint64](r0)
@@ -10168,19 +10486,19 @@ L2129: // inbox.h:143
 	vm.Store[uint64](r0, r3)
 	r4 = vm.Load[uint32](r6 + 25416)
 	if uint32(r4) == 0x0 {
-		goto L2204
+		goto L2263
 	}
 	if uint32(r1) > 0x7ff {
-		goto L2204
+		goto L2263
 	}
 	r4 = r3
 	r4 = r4 & 0x7ff
 	if r4 >= r1 {
-		goto L2204
+		goto L2263
 	}
-	r4 = vm.Load[uint64](r6 + 25440)
+	r4 = vm.Load[uint64](r6 + 25448)
 	if r4 > 0xfffff {
-		goto L2204
+		goto L2263
 	}
 	r3 = uint64(uint32(r3) + 0x800)
 	r3 = r3 & 0x3ff800
@@ -10218,134 +10536,61 @@ L2129: // inbox.h:143
 	vm.Store[uint8](r8+1856, r3)
 	vm.Store[uint8](r8+1920, r3)
 	vm.Store[uint8](r8+1984, r3)
-L2204: // inbox.h:150
-	r4 = vm.Load[uint64](r6 + 25440)
+L2263: // inbox.h:150
+	r4 = vm.Load[uint64](r6 + 25448)
 	r4 = r4 + r1
-	vm.Store[uint64](r6+25440, r4)
-	r1 = vm.Load[uint8](r6 + 25716)
+	vm.Store[uint64](r6+25448, r4)
+	r1 = vm.Load[uint8](r6 + 25724)
 	r3 = 0x3
 	if uint32(r1) != 0x0 {
-		goto L2232
+		goto L2291
 	}
-	r1 = vm.Load[uint8](r6 + 25718)
+	r1 = vm.Load[uint8](r6 + 25726)
 	if uint32(r1) != 0x0 {
-		goto L2232
+		goto L2291
 	}
-	r1 = vm.Load[uint8](r6 + 25717)
+	r1 = vm.Load[uint8](r6 + 25725)
 	r5 = uint64(uint32(r1))
 	r5 = uint64(uint32(r5) & 0x20)
 	if uint32(r5) != 0x0 {
-		goto L2232
+		goto L2291
 	}
 	if r4 > 0x100000 {
-		goto L2232
+		goto L2291
 	}
-	r3 = vm.Load[uint8](r6 + 25458)
+	r3 = vm.Load[uint8](r6 + 25466)
 	if uint32(r3) != 0x0 {
-		goto L2222
+		goto L2281
 	}
 	r3 = 0x0
-	r4 = vm.Load[uint8](r6 + 25714)
+	r4 = vm.Load[uint8](r6 + 25722)
 	if uint32(r4) == 0x0 {
-		goto L2232
+		goto L2291
 	}
-L2222: // inbox.h:81
+L2281: // inbox.h:81
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) == 0x0 {
-		goto L2228
+		goto L2287
 	}
-	r4 = vm.Load[uint8](r6 + 25713)
+	r4 = vm.Load[uint8](r6 + 25721)
 	r3 = 0x3
 	if uint32(r4) != 0x2 {
-		goto L2232
+		goto L2291
 	}
-L2228: // inbox.h:82
+L2287: // inbox.h:82
 	r1 = uint64(uint32(r1) & 0x88)
 	r3 = 0x3
 	if uint32(r1) == 0x80 {
-		goto L2232
+		goto L2291
 	}
 	r3 = 0x2
-L2232: // inbox.h:151
-	r1 = vm.Load[uint32](r6 + 25448)
+L2291: // inbox.h:151
+	r1 = vm.Load[uint32](r6 + 25456)
 	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint32](r6+25448, r1)
-	goto L2344
-L2236: // inbox.h:152
-	r1 = 0x1
-	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
-	if uint32(r0) == 0x0 {
-		goto L2241
-	}
-	r1 = 0x0
-L2241: // packet.h:215
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L2268
-	}
-	r1 = vm.Load[uint8](r6 + 25439)
-	if uint32(r1) != 0x0 {
-		goto L2256
-	}
-	r1 = r7
-	r1 = r1 + 0x10
-	vm.Store[uint64](r10-16, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff0
-	r1 = 0x4000
-	r2 = 0 // spin_once
-	r4 = 0x0
-	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	if int64(r0) < 16384 {
-		goto L2268
-	}
-L2256: // packet.h:215
-	r1 = 0x1
-	vm.Store[uint8](r6+25439, r1)
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r8
-	if r0 == 0x0 {
-		goto L2344
-	}
-	goto L615
-L2268: // inbox.h:59
-	r3 = vm.Load[uint64](r7 + 8)
-	r1 = vm.Load[uint64](r7)
-	r4 = r1
-	r4 = r4 - r3
-	r2 = r8
-	if r4 < 0x8000 {
-		goto L2284
-	}
-	r4 = vm.Load[uint64](r7 + 128)
-	if r4 != r1 {
-		goto L2281
-	}
-	r1 = r1 + 0x3fffff
-	r1 = r1 & 0xffffffffffc00000
-	vm.Store[uint64](r7, r1)
-	vm.Store[uint64](r7+72, r1)
-	r4 = r1
-L2281: // inbox.h:44
-	if r4 <= r3 {
-		goto L2284
-	}
-	vm.Store[uint64](r7+8, r4)
-	r3 = r4
-L2284: // inbox.h:45
-	r4 = 0x100000000
-	vm.Store[uint64](r6+25448, r4)
-	r1 = r1 - r3
-	vm.Store[uint64](r6+25440, r1)
-	goto L1483
-L2290: // memory.h:30
+	vm.Store[uint32](r6+25456, r1)
+	goto L2349
+L2295: // memory.h:30
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x1)
 	r2 = vm.Load[uint64](r10 - 40)
@@ -10353,7 +10598,7 @@ L2290: // memory.h:30
 	if uint32(r4) == 0x0 {
 		goto L1249
 	}
-L2295: // memory.h:32
+L2300: // memory.h:32
 	r4 = vm.Load[uint64](r0 + 24)
 	r5 = vm.Load[uint64](r10 - 72)
 	if r5 < r4 {
@@ -10376,36 +10621,36 @@ L2295: // memory.h:32
 	r2 = 0x1
 	r1 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L2312
+		goto L2317
 	}
 	r1 = 0x0
-L2312: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25456)
+L2317: // memory.h:39
+	r5 = vm.Load[uint8](r6 + 25464)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L2316
+		goto L2321
 	}
 	r4 = 0x0
-L2316: // memory.h:38
+L2321: // memory.h:38
 	r3 = uint64(uint32(r3) & 0x20000)
 	if uint32(r3) == 0x0 {
-		goto L2319
+		goto L2324
 	}
 	r2 = 0x0
-L2319: // memory.h:36
+L2324: // memory.h:36
 	r3 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25676, r3)
+	vm.Store[uint32](r6+25684, r3)
 	r3 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25613, r2)
+	vm.Store[uint8](r6+25621, r2)
 	r4 = uint64(uint32(r4) & uint32(r1))
-	vm.Store[uint8](r6+25614, r4)
+	vm.Store[uint8](r6+25622, r4)
 	r3 = r3 + r8
-	r1 = vm.Load[uint32](r6 + 25752)
+	r1 = vm.Load[uint32](r6 + 25760)
 	goto L826
-L2328: // parse.h:216
-	r3 = vm.Load[uint32](r6 + 25500)
+L2333: // parse.h:219
+	r3 = vm.Load[uint32](r6 + 25508)
 	if uint32(r3) == 0x1 {
-		goto L2341
+		goto L2346
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10415,31 +10660,31 @@ L2328: // parse.h:216
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2475
+		goto L2480
 	}
-L2339: // parse.h:217
+L2344: // parse.h:220
 	r0 = r0 + 0xc0
-	goto L2472
-L2341: // parse.h:219
+	goto L2477
+L2346: // parse.h:222
 	vm.Store[uint32](r6+25416, r1)
-	r1 = vm.Load[uint32](r6 + 25540)
+	r1 = vm.Load[uint32](r6 + 25548)
 	vm.Store[uint32](r6+25412, r1)
-L2344: // deliver.h:131
-	r1 = vm.Load[uint8](r6 + 25437)
+L2349: // deliver.h:131
+	r1 = vm.Load[uint8](r6 + 25438)
 	r7 = 0x1
 	if uint32(r1) != 0x0 {
-		goto L2475
+		goto L2480
 	}
 	r1 = vm.Load[uint32](r6 + 25416)
 	if uint32(r1) == 0x0 {
-		goto L2383
+		goto L2388
 	}
 	r1 = vm.Load[uint32](r6 + 25412)
 	if r1 < 0x2400 {
-		goto L2352
+		goto L2357
 	}
 	r1 = 0x2400
-L2352: // parse.h:228
+L2357: // parse.h:231
 	r3 = r6
 	r3 = r3 + r1
 	r0 = vm.Load[uint32](r3 + 12)
@@ -10448,22 +10693,22 @@ L2352: // parse.h:228
 	r3 = uint64(uint32(r3) + 0x1)
 	vm.Store[uint32](r6+25420, r3)
 	if uint32(r1) == 0x80 {
-		goto L2367
+		goto L2372
 	}
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	if uint32(r0) < 0xc {
-		goto L2367
+		goto L2372
 	}
 	r1 = uint64(uint32(r0))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L2367
+		goto L2372
 	}
 	r1 = vm.Load[uint32](r6 + 25416)
 	if uint32(r1) >= uint32(r0) {
-		goto L2376
+		goto L2381
 	}
-L2367: // parse.h:230
+L2372: // parse.h:233
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10471,21 +10716,21 @@ L2367: // parse.h:230
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2475
+		goto L2480
 	}
-	goto L2471
-L2376: // parse.h:237
+	goto L2476
+L2381: // parse.h:240
 	r1 = uint64(uint32(r1) - uint32(r0))
 	vm.Store[uint32](r6+25416, r1)
 	r1 = vm.Load[uint32](r6 + 25412)
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) + uint32(r0))
 	vm.Store[uint32](r6+25412, r3)
-	goto L2395
-L2383: // deliver.h:135
+	goto L2400
+L2388: // deliver.h:135
 	r1 = vm.Load[uint32](r2 + 348)
 	if uint32(r1) == 0x0 {
-		goto L2475
+		goto L2480
 	}
 	r3 = r2
 	r3 = r3 + 0x108
@@ -10497,22 +10742,22 @@ L2383: // deliver.h:135
 	r1 = 0x2400
 	r7 = 0x1
 	if uint32(r0) == 0x0 {
-		goto L2475
+		goto L2480
 	}
-L2395: // deliver.h:137
+L2400: // deliver.h:137
 	r3 = r6
-	r3 = r3 + 0x6370
+	r3 = r3 + 0x6378
 	r5 = r1
 	if r5 < 0x3440 {
-		goto L2400
+		goto L2405
 	}
 	r5 = 0x3440
-L2400: // parse.h:182
+L2405: // parse.h:185
 	r4 = r6
 	r4 = r4 + r5
 	r7 = vm.Load[uint8](r4 + 8)
 	r7 = r7 << 4
-	r5 = c.Maps[12].Base() + 0 // .rodata
+	r5 = c.Maps[16].Base() + 112 // .rodata
 	r5 = r5 + r7
 	r7 = 0x0
 	vm.Store[uint64](r3+104, r7)
@@ -10534,27 +10779,27 @@ L2400: // parse.h:182
 	r5 = vm.Load[uint64](r5 + 8)
 	vm.Store[uint64](r3+8, r5)
 	r5 = vm.Load[uint8](r4 + 8)
-	vm.Store[uint8](r6+25558, r5)
+	vm.Store[uint8](r6+25566, r5)
 	r7 = vm.Load[uint8](r4 + 9)
-	vm.Store[uint8](r6+25559, r7)
+	vm.Store[uint8](r6+25567, r7)
 	r8 = vm.Load[uint16](r4 + 10)
 	r8 = uint64(bits.ReverseBytes16(uint16(r8)))
-	vm.Store[uint16](r6+25556, r8)
+	vm.Store[uint16](r6+25564, r8)
 	r8 = vm.Load[uint32](r4 + 12)
 	r8 = uint64(uint32(r8) & 0xffffff00)
 	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
-	vm.Store[uint32](r6+25496, r8)
+	vm.Store[uint32](r6+25504, r8)
 	r8 = vm.Load[uint8](r4 + 16)
 	r8 = uint64(uint32(r8) & 0x80)
-	vm.Store[uint8](r6+25560, r8)
+	vm.Store[uint8](r6+25568, r8)
 	r8 = vm.Load[uint32](r4 + 16)
 	r8 = uint64(uint32(r8) & 0xffffff00)
 	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
-	vm.Store[uint32](r6+25500, r8)
+	vm.Store[uint32](r6+25508, r8)
 	r8 = uint64(uint32(r7))
 	r8 = uint64(uint32(r8) & 0xf)
 	if uint32(r8) == 0x0 {
-		goto L2457
+		goto L2462
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10564,16 +10809,16 @@ L2400: // parse.h:182
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2475
+		goto L2480
 	}
-	goto L2339
-L2457: // parse.h:200
-	r8 = vm.Load[uint8](r6 + 25471)
+	goto L2344
+L2462: // parse.h:203
+	r8 = vm.Load[uint8](r6 + 25479)
 	r7 = uint64(uint32(r7) >> 4)
 	r7 = uint64(uint32(r7) & 0x3)
 	r7 = uint64(uint32(r7) + uint32(r8))
 	if uint32(r0) >= uint32(r7) {
-		goto L2477
+		goto L2482
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10583,73 +10828,73 @@ L2457: // parse.h:200
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2475
+		goto L2480
 	}
-L2471: // parse.h:202
+L2476: // parse.h:205
 	r0 = r0 + 0xb0
-L2472: // parse.h:202
+L2477: // parse.h:205
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-L2475: // deliver.h:153
+L2480: // deliver.h:153
 	r0 = uint64(uint32(r7))
 	return
-L2477: // deliver.h:153
+L2482: // deliver.h:153
 	r4 = r4 + 0x8
-	vm.Store[uint32](r6+25536, r0)
-	r0 = uint64(uint32(r0) - uint32(r7))
 	vm.Store[uint32](r6+25544, r0)
-	vm.Store[uint32](r6+25532, r1)
+	r0 = uint64(uint32(r0) - uint32(r7))
+	vm.Store[uint32](r6+25552, r0)
+	vm.Store[uint32](r6+25540, r1)
 	r0 = uint64(uint32(r1))
 	r0 = uint64(uint32(r0) + uint32(r8))
-	vm.Store[uint32](r6+25540, r0)
-	r0 = vm.Load[uint8](r6 + 25465)
+	vm.Store[uint32](r6+25548, r0)
+	r0 = vm.Load[uint8](r6 + 25473)
 	if r0 == 0x0 {
-		goto L2499
+		goto L2504
 	}
 	r7 = r4
 	r7 = r7 + r0
 	r0 = vm.Load[uint64](r7)
-	r0 = bits.ReverseBytes64(r0)
-	vm.Store[uint64](r6+25472, r0)
-	r0 = vm.Load[uint32](r7 + 8)
-	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25504, r0)
-	r0 = vm.Load[uint32](r7 + 12)
-	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25508, r0)
-	goto L2540
-L2499: // parse.h:156
-	r0 = vm.Load[uint8](r6 + 25466)
-	if r0 == 0x0 {
-		goto L2518
-	}
-	r7 = r4
-	r7 = r7 + r0
-	r0 = vm.Load[uint64](r7)
-	r0 = bits.ReverseBytes64(r0)
-	vm.Store[uint64](r6+25472, r0)
-	r0 = vm.Load[uint32](r7 + 8)
-	r8 = 0x8
-	vm.Store[uint32](r6+25508, r8)
-	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25504, r0)
-	r0 = vm.Load[uint64](r7 + 12)
 	r0 = bits.ReverseBytes64(r0)
 	vm.Store[uint64](r6+25480, r0)
-	r0 = vm.Load[uint64](r7 + 20)
+	r0 = vm.Load[uint32](r7 + 8)
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r6+25512, r0)
+	r0 = vm.Load[uint32](r7 + 12)
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r6+25516, r0)
+	goto L2545
+L2504: // parse.h:159
+	r0 = vm.Load[uint8](r6 + 25474)
+	if r0 == 0x0 {
+		goto L2523
+	}
+	r7 = r4
+	r7 = r7 + r0
+	r0 = vm.Load[uint64](r7)
+	r0 = bits.ReverseBytes64(r0)
+	vm.Store[uint64](r6+25480, r0)
+	r0 = vm.Load[uint32](r7 + 8)
+	r8 = 0x8
+	vm.Store[uint32](r6+25516, r8)
+	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
+	vm.Store[uint32](r6+25512, r0)
+	r0 = vm.Load[uint64](r7 + 12)
 	r0 = bits.ReverseBytes64(r0)
 	vm.Store[uint64](r6+25488, r0)
-	goto L2540
-L2518: // parse.h:162
-	r0 = vm.Load[uint8](r6 + 25467)
+	r0 = vm.Load[uint64](r7 + 20)
+	r0 = bits.ReverseBytes64(r0)
+	vm.Store[uint64](r6+25496, r0)
+	goto L2545
+L2523: // parse.h:165
+	r0 = vm.Load[uint8](r6 + 25475)
 	if r0 == 0x0 {
-		goto L2529
+		goto L2534
 	}
 	r7 = r4
 	r7 = r7 + r0
 	r0 = vm.Load[uint8](r7)
-	vm.Store[uint8](r6+25561, r0)
+	vm.Store[uint8](r6+25569, r0)
 	if r7 == c.Context {
 		r0 = c.Data
 	} else {
@@ -10657,12 +10902,12 @@ L2518: // parse.h:162
 	}
 	r0 = uint64(uint32(r0) & 0xffffff00)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25528, r0)
-	goto L2540
-L2529: // parse.h:165
-	r0 = vm.Load[uint8](r6 + 25463)
+	vm.Store[uint32](r6+25536, r0)
+	goto L2545
+L2534: // parse.h:168
+	r0 = vm.Load[uint8](r6 + 25471)
 	if r0 == 0x0 {
-		goto L2540
+		goto L2545
 	}
 	r7 = r4
 	r7 = r7 + r0
@@ -10672,7 +10917,7 @@ L2529: // parse.h:165
 		r0 = vm.Load[uint32](r7)
 	}
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25520, r0)
+	vm.Store[uint32](r6+25528, r0)
 	if r7 == c.Context {
 		r0 = c.DataEnd
 	} else {
@@ -10680,15 +10925,15 @@ L2529: // parse.h:165
 	}
 	r0 = uint64(uint32(r0) & 0xffffff00)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25524, r0)
-L2540: // parse.h:169
-	r7 = vm.Load[uint8](r6 + 25469)
-	r0 = vm.Load[uint8](r6 + 25470)
+	vm.Store[uint32](r6+25532, r0)
+L2545: // parse.h:172
+	r7 = vm.Load[uint8](r6 + 25477)
+	r0 = vm.Load[uint8](r6 + 25478)
 	r0 = uint64(uint32(r0) | uint32(r7))
 	r7 = uint64(uint32(r0))
 	r7 = uint64(uint32(r7) & 0xff)
 	if uint32(r7) == 0x0 {
-		goto L2552
+		goto L2557
 	}
 	r0 = r0 & 0xff
 	r7 = r4
@@ -10699,11 +10944,11 @@ L2540: // parse.h:169
 		r0 = vm.Load[uint32](r7)
 	}
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25512, r0)
-L2552: // parse.h:171
-	r0 = vm.Load[uint8](r6 + 25462)
+	vm.Store[uint32](r6+25520, r0)
+L2557: // parse.h:174
+	r0 = vm.Load[uint8](r6 + 25470)
 	if r0 == 0x0 {
-		goto L2560
+		goto L2565
 	}
 	r7 = r4
 	r7 = r7 + r0
@@ -10714,40 +10959,40 @@ L2552: // parse.h:171
 	}
 	r0 = uint64(uint32(r0) & 0xffffff00)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25516, r0)
-L2560: // parse.h:173
-	r0 = vm.Load[uint8](r6 + 25464)
+	vm.Store[uint32](r6+25524, r0)
+L2565: // parse.h:176
+	r0 = vm.Load[uint8](r6 + 25472)
 	if r0 == 0x0 {
-		goto L2566
+		goto L2571
 	}
 	r7 = r4
 	r7 = r7 + r0
 	r0 = vm.Load[uint8](r7 + 3)
-	vm.Store[uint8](r6+25562, r0)
-L2566: // parse.h:175
-	r0 = vm.Load[uint8](r6 + 25468)
+	vm.Store[uint8](r6+25570, r0)
+L2571: // parse.h:178
+	r0 = vm.Load[uint8](r6 + 25476)
 	if r0 == 0x0 {
-		goto L2572
+		goto L2577
 	}
 	r4 = r4 + r0
 	r4 = vm.Load[uint64](r4)
 	r4 = bits.ReverseBytes64(r4)
-	vm.Store[uint64](r6+25480, r4)
-L2572: // parse.h:176
+	vm.Store[uint64](r6+25488, r4)
+L2577: // parse.h:179
 	r7 = 0x0
 	if uint32(r1) > 0x23ff {
-		goto L2475
+		goto L2480
 	}
 	r1 = vm.Load[uint8](r2 + 46)
 	r5 = uint64(uint32(r5) >> 5)
 	if uint32(r5) != uint32(r1) {
-		goto L2579
+		goto L2584
 	}
 	r1 = vm.Load[uint8](r3)
 	if uint32(r1) < 0x8 {
-		goto L2590
+		goto L2595
 	}
-L2579: // parse.h:246
+L2584: // parse.h:249
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10756,21 +11001,21 @@ L2579: // parse.h:246
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2475
+		goto L2480
 	}
 	r0 = r0 + 0xd8
-	goto L2472
-L2590: // parse.h:248
+	goto L2477
+L2595: // parse.h:251
 	vm.Store[uint32](r10-16, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2475
+		goto L2480
 	}
 	r0 = r0 + 0x68
-	goto L2472
+	goto L2477
 }
 
 //go:norace
@@ -10786,33 +11031,33 @@ func bpf_response_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r2 == 0x0 {
 		goto L444
 	}
-	r1 = vm.Load[uint8](r6 + 25456)
+	r1 = vm.Load[uint8](r6 + 25464)
 	if uint32(r1) == 0xc {
 		goto L407
 	}
 	r3 = 0x0
-	vm.Store[uint64](r6+25656, r3)
+	vm.Store[uint64](r6+25664, r3)
+	vm.Store[uint64](r6+25720, r3)
 	vm.Store[uint64](r6+25712, r3)
 	vm.Store[uint64](r6+25704, r3)
 	vm.Store[uint64](r6+25696, r3)
 	vm.Store[uint64](r6+25688, r3)
 	vm.Store[uint64](r6+25680, r3)
 	vm.Store[uint64](r6+25672, r3)
-	vm.Store[uint64](r6+25664, r3)
+	vm.Store[uint64](r6+25656, r3)
 	vm.Store[uint64](r6+25648, r3)
 	vm.Store[uint64](r6+25640, r3)
 	vm.Store[uint64](r6+25632, r3)
-	vm.Store[uint64](r6+25624, r3)
+	r3 = vm.Load[uint32](r6 + 25584)
+	vm.Store[uint32](r6+25668, r3)
+	r3 = vm.Load[uint32](r6 + 25596)
+	vm.Store[uint8](r6+25726, r3)
 	r3 = vm.Load[uint32](r6 + 25576)
-	vm.Store[uint32](r6+25660, r3)
-	r3 = vm.Load[uint32](r6 + 25588)
-	vm.Store[uint8](r6+25718, r3)
-	r3 = vm.Load[uint32](r6 + 25568)
 	r3 = uint64(uint32(r3) & 0x3fff)
-	vm.Store[uint32](r6+25656, r3)
-	r3 = vm.Load[uint8](r6 + 25558)
-	vm.Store[uint8](r6+25712, r3)
-	r5 = vm.Load[uint8](r6 + 25438)
+	vm.Store[uint32](r6+25664, r3)
+	r3 = vm.Load[uint8](r6 + 25566)
+	vm.Store[uint8](r6+25720, r3)
+	r5 = vm.Load[uint8](r6 + 25439)
 	r3 = 0x1
 	r4 = 0x1
 	if uint32(r5) != 0x0 {
@@ -10821,15 +11066,15 @@ func bpf_response_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r4 = 0x0
 L33: // deliver.h:102
 	r4 = uint64(uint32(r4) << 5)
-	vm.Store[uint8](r6+25717, r4)
-	r4 = vm.Load[uint8](r6 + 25459)
+	vm.Store[uint8](r6+25725, r4)
+	r4 = vm.Load[uint8](r6 + 25467)
 	if uint32(r4) != 0x0 {
 		goto L38
 	}
 	r3 = 0x0
 L38: // inbox.h:183
 	r3 = uint64(uint32(r3) << 12)
-	r4 = vm.Load[uint32](r6 + 25544)
+	r4 = vm.Load[uint32](r6 + 25552)
 	if uint32(r4) <= uint32(r3) {
 		goto L56
 	}
@@ -10870,27 +11115,27 @@ L56: // inbox.h:185
 	vm.Store[uint64](r0+64, r1)
 L71: // inbox.h:186
 	r1 = 0x5
-	vm.Store[uint8](r6+25713, r1)
-	r1 = vm.Load[uint32](r6 + 25500)
-	vm.Store[uint32](r6+25664, r1)
+	vm.Store[uint8](r6+25721, r1)
+	r1 = vm.Load[uint32](r6 + 25508)
+	vm.Store[uint32](r6+25672, r1)
 	r1 = 0x1f
-	r3 = vm.Load[uint8](r6 + 25467)
+	r3 = vm.Load[uint8](r6 + 25475)
 	if uint32(r3) == 0x0 {
 		goto L79
 	}
-	r1 = vm.Load[uint8](r6 + 25561)
+	r1 = vm.Load[uint8](r6 + 25569)
 L79: // inbox.h:189
 	vm.Store[uint64](r10-24, r2)
-	vm.Store[uint8](r6+25715, r1)
-	r1 = vm.Load[uint32](r6 + 25528)
-	vm.Store[uint32](r6+25668, r1)
-	r1 = vm.Load[uint64](r6 + 25480)
-	vm.Store[uint64](r6+25640, r1)
-	r1 = vm.Load[uint32](r6 + 25452)
+	vm.Store[uint8](r6+25723, r1)
+	r1 = vm.Load[uint32](r6 + 25536)
+	vm.Store[uint32](r6+25676, r1)
+	r1 = vm.Load[uint64](r6 + 25488)
+	vm.Store[uint64](r6+25648, r1)
+	r1 = vm.Load[uint32](r6 + 25460)
 	if uint32(r1) != 0x0 {
 		goto L210
 	}
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -10932,12 +11177,12 @@ L116: // inbox.h:56
 		goto L121
 	}
 	r1 = 0x0
-L121: // packet.h:215
+L121: // packet.h:217
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L151
 	}
-	r1 = vm.Load[uint8](r6 + 25439)
+	r1 = vm.Load[uint8](r6 + 25440)
 	if uint32(r1) != 0x0 {
 		goto L136
 	}
@@ -10953,9 +11198,9 @@ L121: // packet.h:215
 	if int64(r0) < 16384 {
 		goto L151
 	}
-L136: // packet.h:215
+L136: // packet.h:217
 	r1 = 0x1
-	vm.Store[uint8](r6+25439, r1)
+	vm.Store[uint8](r6+25440, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10995,15 +11240,15 @@ L163: // inbox.h:44
 	r2 = r3
 L166: // inbox.h:45
 	r3 = 0x100000000
-	vm.Store[uint64](r6+25448, r3)
+	vm.Store[uint64](r6+25456, r3)
 	r1 = r1 - r2
-	vm.Store[uint64](r6+25440, r1)
+	vm.Store[uint64](r6+25448, r1)
 	if r1 < 0x3fef41 {
 		goto L173
 	}
 	goto L212
 L173: // inbox.h:25
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -11030,23 +11275,23 @@ L173: // inbox.h:25
 	r1 = r1 & 0x3fffff
 	r7 = r9
 	r7 = r7 + r1
-	r1 = vm.Load[uint32](r6 + 25548)
+	r1 = vm.Load[uint32](r6 + 25556)
 	if uint32(r1) == 0x0 {
 		goto L225
 	}
-	r3 = vm.Load[uint32](r6 + 25544)
-	r4 = vm.Load[uint32](r6 + 25552)
+	r3 = vm.Load[uint32](r6 + 25552)
+	r4 = vm.Load[uint32](r6 + 25560)
 	vm.Store[uint32](r7+104, r4)
 	vm.Store[uint32](r7+100, r3)
 	vm.Store[uint32](r7+96, r1)
 	r1 = 0xc
-	vm.Store[uint32](r6+25704, r1)
-	r1 = vm.Load[uint8](r6 + 25717)
+	vm.Store[uint32](r6+25712, r1)
+	r1 = vm.Load[uint8](r6 + 25725)
 	r1 = uint64(uint32(r1) | 0x40)
-	vm.Store[uint8](r6+25717, r1)
+	vm.Store[uint8](r6+25725, r1)
 	goto L292
 L210: // inbox.h:68
-	r1 = vm.Load[uint64](r6 + 25440)
+	r1 = vm.Load[uint64](r6 + 25448)
 	if r1 < 0x3fef41 {
 		goto L173
 	}
@@ -11069,11 +11314,11 @@ L225: // inbox.h:68
 	vm.Store[uint64](r10-32, r5)
 	r3 = r7
 	r3 = r3 + 0x60
-	r1 = vm.Load[uint8](r6 + 25463)
+	r1 = vm.Load[uint8](r6 + 25471)
 	if uint32(r1) != 0x0 {
 		goto L232
 	}
-	r1 = vm.Load[uint32](r6 + 25704)
+	r1 = vm.Load[uint32](r6 + 25712)
 	goto L238
 L232: // inbox.h:136
 	r1 = r6
@@ -11083,9 +11328,9 @@ L232: // inbox.h:136
 	r3 = r7
 	r3 = r3 + 0x88
 L238: // inbox.h:140
-	r8 = vm.Load[uint32](r6 + 25544)
+	r8 = vm.Load[uint32](r6 + 25552)
 	r1 = uint64(uint32(r1) + uint32(r8))
-	vm.Store[uint32](r6+25704, r1)
+	vm.Store[uint32](r6+25712, r1)
 	if r8 < 0x1000 {
 		goto L243
 	}
@@ -11094,7 +11339,7 @@ L243: // copy.h:45
 	if r8 > 0x100 {
 		goto L272
 	}
-	r4 = vm.Load[uint32](r6 + 25540)
+	r4 = vm.Load[uint32](r6 + 25548)
 	r2 = vm.Load[uint64](r10 - 24)
 	if r4 < 0x3440 {
 		goto L248
@@ -11107,7 +11352,7 @@ L248: // copy.h:46
 		goto L252
 	}
 	r8 = 0x100
-L252: // packet.h:250
+L252: // packet.h:252
 	r1 = r6
 	r1 = r1 + r4
 	r4 = 0x0
@@ -11148,12 +11393,12 @@ L272: // copy.h:30
 	r3 = 0x0
 	vm.Store[uint64](r10-40, r4)
 	r0 = c.DynptrFromMem(r1, r2, r3, r4)
-	r1 = vm.Load[uint32](r6 + 25540)
+	r1 = vm.Load[uint32](r6 + 25548)
 	if r1 < 0x3440 {
 		goto L282
 	}
 	r1 = 0x3440
-L282: // packet.h:250
+L282: // packet.h:252
 	r3 = r6
 	r3 = r3 + r1
 	r3 = r3 + 0x8
@@ -11167,7 +11412,7 @@ L291: // copy.h:50
 	r5 = vm.Load[uint64](r10 - 32)
 L292: // copy.h:50
 	r8 = r6
-	r8 = r8 + 0x6418
+	r8 = r8 + 0x6420
 	r0 = vm.Load[uint64](r6 + 25360)
 	if r0 != 0x0 {
 		goto L301
@@ -11178,7 +11423,7 @@ L292: // copy.h:50
 	r2 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint64](r6+25360, r0)
 L301: // inbox.h:143
-	vm.Store[uint64](r6+25624, r0)
+	vm.Store[uint64](r6+25632, r0)
 	r1 = vm.Load[uint64](r8 + 88)
 	vm.Store[uint64](r7+88, r1)
 	r1 = vm.Load[uint64](r8 + 80)
@@ -11203,13 +11448,13 @@ L301: // inbox.h:143
 	vm.Store[uint64](r7+8, r1)
 	r1 = vm.Load[uint64](r8)
 	vm.Store[uint64](r7, r1)
-	r1 = vm.Load[uint32](r6 + 25704)
+	r1 = vm.Load[uint32](r6 + 25712)
 	r1 = uint64(uint32(r1) + 0x9f)
 	r1 = uint64(uint32(r1) & 0xffffffc0)
 	r4 = vm.Load[uint64](r5)
 	r4 = r4 + r1
 	vm.Store[uint64](r5, r4)
-	r3 = vm.Load[uint64](r6 + 25440)
+	r3 = vm.Load[uint64](r6 + 25448)
 	r5 = vm.Load[uint32](r6 + 25416)
 	if uint32(r5) == 0x0 {
 		goto L377
@@ -11261,20 +11506,20 @@ L301: // inbox.h:143
 	vm.Store[uint8](r9+1856, r3)
 	vm.Store[uint8](r9+1920, r3)
 	vm.Store[uint8](r9+1984, r3)
-	r3 = vm.Load[uint64](r6 + 25440)
+	r3 = vm.Load[uint64](r6 + 25448)
 L377: // inbox.h:150
 	r3 = r3 + r1
-	vm.Store[uint64](r6+25440, r3)
-	r1 = vm.Load[uint8](r6 + 25716)
+	vm.Store[uint64](r6+25448, r3)
+	r1 = vm.Load[uint8](r6 + 25724)
 	r4 = 0x3
 	if uint32(r1) != 0x0 {
 		goto L404
 	}
-	r1 = vm.Load[uint8](r6 + 25718)
+	r1 = vm.Load[uint8](r6 + 25726)
 	if uint32(r1) != 0x0 {
 		goto L404
 	}
-	r1 = vm.Load[uint8](r6 + 25717)
+	r1 = vm.Load[uint8](r6 + 25725)
 	r5 = uint64(uint32(r1))
 	r5 = uint64(uint32(r5) & 0x20)
 	if uint32(r5) != 0x0 {
@@ -11283,12 +11528,12 @@ L377: // inbox.h:150
 	if r3 > 0x100000 {
 		goto L404
 	}
-	r3 = vm.Load[uint8](r6 + 25458)
+	r3 = vm.Load[uint8](r6 + 25466)
 	if uint32(r3) != 0x0 {
 		goto L394
 	}
 	r4 = 0x0
-	r3 = vm.Load[uint8](r6 + 25714)
+	r3 = vm.Load[uint8](r6 + 25722)
 	if uint32(r3) == 0x0 {
 		goto L404
 	}
@@ -11298,7 +11543,7 @@ L394: // inbox.h:81
 	if uint32(r3) == 0x0 {
 		goto L400
 	}
-	r3 = vm.Load[uint8](r6 + 25713)
+	r3 = vm.Load[uint8](r6 + 25721)
 	r4 = 0x3
 	if uint32(r3) != 0x2 {
 		goto L404
@@ -11311,9 +11556,9 @@ L400: // inbox.h:82
 	}
 	r4 = 0x2
 L404: // inbox.h:151
-	r1 = vm.Load[uint32](r6 + 25448)
+	r1 = vm.Load[uint32](r6 + 25456)
 	r1 = uint64(uint32(r1) | uint32(r4))
-	vm.Store[uint32](r6+25448, r1)
+	vm.Store[uint32](r6+25456, r1)
 L407: // inbox.h:151
 	r0 = 0x1
 	r1 = vm.Load[uint32](r6 + 25416)
@@ -11325,7 +11570,7 @@ L407: // inbox.h:151
 		goto L413
 	}
 	r3 = 0x2400
-L413: // parse.h:228
+L413: // parse.h:231
 	r1 = r6
 	r1 = r1 + 0x8
 	r4 = r1
@@ -11355,7 +11600,7 @@ L413: // parse.h:228
 	if uint32(r4) >= uint32(r5) {
 		goto L445
 	}
-L430: // parse.h:230
+L430: // parse.h:233
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -11367,9 +11612,9 @@ L430: // parse.h:230
 	if r1 == 0x0 {
 		goto L444
 	}
-L440: // parse.h:232
+L440: // parse.h:235
 	r1 = r1 + 0xb0
-L441: // parse.h:232
+L441: // parse.h:235
 	r2 = vm.Load[uint64](r1)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1, r2)
@@ -11377,7 +11622,7 @@ L444: // deliver.h:210
 	return
 L445: // deliver.h:210
 	r3 = r6
-	r3 = r3 + 0x6370
+	r3 = r3 + 0x6378
 	r4 = uint64(uint32(r4) - uint32(r5))
 	vm.Store[uint32](r6+25416, r4)
 	r0 = vm.Load[uint32](r6 + 25412)
@@ -11389,11 +11634,11 @@ L445: // deliver.h:210
 		goto L456
 	}
 	r4 = 0x3440
-L456: // parse.h:182
+L456: // parse.h:185
 	r1 = r1 + r4
 	r7 = vm.Load[uint8](r1)
 	r7 = r7 << 4
-	r4 = c.Maps[12].Base() + 0 // .rodata
+	r4 = c.Maps[16].Base() + 112 // .rodata
 	r4 = r4 + r7
 	r7 = 0x0
 	vm.Store[uint64](r3+104, r7)
@@ -11415,12 +11660,12 @@ L456: // parse.h:182
 	r4 = vm.Load[uint64](r4)
 	vm.Store[uint64](r3, r4)
 	r4 = vm.Load[uint8](r1)
-	vm.Store[uint8](r6+25558, r4)
+	vm.Store[uint8](r6+25566, r4)
 	r7 = vm.Load[uint8](r1 + 1)
-	vm.Store[uint8](r6+25559, r7)
+	vm.Store[uint8](r6+25567, r7)
 	r8 = vm.Load[uint16](r1 + 2)
 	r8 = uint64(bits.ReverseBytes16(uint16(r8)))
-	vm.Store[uint16](r6+25556, r8)
+	vm.Store[uint16](r6+25564, r8)
 	if r1 == c.Context {
 		r8 = c.DataEnd
 	} else {
@@ -11428,14 +11673,14 @@ L456: // parse.h:182
 	}
 	r8 = uint64(uint32(r8) & 0xffffff00)
 	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
-	vm.Store[uint32](r6+25496, r8)
+	vm.Store[uint32](r6+25504, r8)
 	r8 = vm.Load[uint8](r1 + 8)
 	r8 = uint64(uint32(r8) & 0x80)
-	vm.Store[uint8](r6+25560, r8)
+	vm.Store[uint8](r6+25568, r8)
 	r8 = vm.Load[uint32](r1 + 8)
 	r8 = uint64(uint32(r8) & 0xffffff00)
 	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
-	vm.Store[uint32](r6+25500, r8)
+	vm.Store[uint32](r6+25508, r8)
 	r8 = uint64(uint32(r7))
 	r8 = uint64(uint32(r8) & 0xf)
 	if uint32(r8) == 0x0 {
@@ -11454,8 +11699,8 @@ L456: // parse.h:182
 	}
 	r1 = r1 + 0xc0
 	goto L441
-L514: // parse.h:200
-	r8 = vm.Load[uint8](r6 + 25471)
+L514: // parse.h:203
+	r8 = vm.Load[uint8](r6 + 25479)
 	r7 = uint64(uint32(r7) >> 4)
 	r7 = uint64(uint32(r7) & 0x3)
 	r7 = uint64(uint32(r7) + uint32(r8))
@@ -11474,14 +11719,14 @@ L514: // parse.h:200
 		goto L444
 	}
 	goto L440
-L530: // parse.h:204
-	vm.Store[uint32](r6+25536, r5)
-	r5 = uint64(uint32(r5) - uint32(r7))
+L530: // parse.h:207
 	vm.Store[uint32](r6+25544, r5)
-	vm.Store[uint32](r6+25532, r0)
-	r0 = uint64(uint32(r0) + uint32(r8))
+	r5 = uint64(uint32(r5) - uint32(r7))
+	vm.Store[uint32](r6+25552, r5)
 	vm.Store[uint32](r6+25540, r0)
-	r5 = vm.Load[uint8](r6 + 25465)
+	r0 = uint64(uint32(r0) + uint32(r8))
+	vm.Store[uint32](r6+25548, r0)
+	r5 = vm.Load[uint8](r6 + 25473)
 	if r5 == 0x0 {
 		goto L550
 	}
@@ -11489,16 +11734,16 @@ L530: // parse.h:204
 	r0 = r0 + r5
 	r5 = vm.Load[uint64](r0)
 	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r6+25472, r5)
+	vm.Store[uint64](r6+25480, r5)
 	r5 = vm.Load[uint32](r0 + 8)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r6+25504, r5)
+	vm.Store[uint32](r6+25512, r5)
 	r5 = vm.Load[uint32](r0 + 12)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r6+25508, r5)
+	vm.Store[uint32](r6+25516, r5)
 	goto L591
-L550: // parse.h:156
-	r5 = vm.Load[uint8](r6 + 25466)
+L550: // parse.h:159
+	r5 = vm.Load[uint8](r6 + 25474)
 	if r5 == 0x0 {
 		goto L569
 	}
@@ -11506,28 +11751,28 @@ L550: // parse.h:156
 	r0 = r0 + r5
 	r5 = vm.Load[uint64](r0)
 	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r6+25472, r5)
+	vm.Store[uint64](r6+25480, r5)
 	r5 = vm.Load[uint32](r0 + 8)
 	r7 = 0x8
-	vm.Store[uint32](r6+25508, r7)
+	vm.Store[uint32](r6+25516, r7)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r6+25504, r5)
+	vm.Store[uint32](r6+25512, r5)
 	r5 = vm.Load[uint64](r0 + 12)
 	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r6+25480, r5)
+	vm.Store[uint64](r6+25488, r5)
 	r5 = vm.Load[uint64](r0 + 20)
 	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r6+25488, r5)
+	vm.Store[uint64](r6+25496, r5)
 	goto L591
-L569: // parse.h:162
-	r5 = vm.Load[uint8](r6 + 25467)
+L569: // parse.h:165
+	r5 = vm.Load[uint8](r6 + 25475)
 	if r5 == 0x0 {
 		goto L580
 	}
 	r0 = r1
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0)
-	vm.Store[uint8](r6+25561, r5)
+	vm.Store[uint8](r6+25569, r5)
 	if r0 == c.Context {
 		r5 = c.Data
 	} else {
@@ -11535,10 +11780,10 @@ L569: // parse.h:162
 	}
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r6+25528, r5)
+	vm.Store[uint32](r6+25536, r5)
 	goto L591
-L580: // parse.h:165
-	r5 = vm.Load[uint8](r6 + 25463)
+L580: // parse.h:168
+	r5 = vm.Load[uint8](r6 + 25471)
 	if r5 == 0x0 {
 		goto L591
 	}
@@ -11550,7 +11795,7 @@ L580: // parse.h:165
 		r5 = vm.Load[uint32](r0)
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r6+25520, r5)
+	vm.Store[uint32](r6+25528, r5)
 	if r0 == c.Context {
 		r5 = c.DataEnd
 	} else {
@@ -11558,10 +11803,10 @@ L580: // parse.h:165
 	}
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r6+25524, r5)
-L591: // parse.h:169
-	r0 = vm.Load[uint8](r6 + 25469)
-	r5 = vm.Load[uint8](r6 + 25470)
+	vm.Store[uint32](r6+25532, r5)
+L591: // parse.h:172
+	r0 = vm.Load[uint8](r6 + 25477)
+	r5 = vm.Load[uint8](r6 + 25478)
 	r5 = uint64(uint32(r5) | uint32(r0))
 	r0 = uint64(uint32(r5))
 	r0 = uint64(uint32(r0) & 0xff)
@@ -11577,9 +11822,9 @@ L591: // parse.h:169
 		r5 = vm.Load[uint32](r0)
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r6+25512, r5)
-L603: // parse.h:171
-	r5 = vm.Load[uint8](r6 + 25462)
+	vm.Store[uint32](r6+25520, r5)
+L603: // parse.h:174
+	r5 = vm.Load[uint8](r6 + 25470)
 	if r5 == 0x0 {
 		goto L611
 	}
@@ -11592,25 +11837,25 @@ L603: // parse.h:171
 	}
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r6+25516, r5)
-L611: // parse.h:173
-	r5 = vm.Load[uint8](r6 + 25464)
+	vm.Store[uint32](r6+25524, r5)
+L611: // parse.h:176
+	r5 = vm.Load[uint8](r6 + 25472)
 	if r5 == 0x0 {
 		goto L617
 	}
 	r0 = r1
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0 + 3)
-	vm.Store[uint8](r6+25562, r5)
-L617: // parse.h:175
-	r5 = vm.Load[uint8](r6 + 25468)
+	vm.Store[uint8](r6+25570, r5)
+L617: // parse.h:178
+	r5 = vm.Load[uint8](r6 + 25476)
 	if r5 == 0x0 {
 		goto L623
 	}
 	r1 = r1 + r5
 	r1 = vm.Load[uint64](r1)
 	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r6+25480, r1)
+	vm.Store[uint64](r6+25488, r1)
 L623: // deliver.h:209
 	r1 = vm.Load[uint8](r2 + 46)
 	r4 = uint64(uint32(r4) >> 5)
@@ -11621,7 +11866,7 @@ L623: // deliver.h:209
 	if uint32(r1) == 0x9 {
 		goto L640
 	}
-L628: // parse.h:246
+L628: // parse.h:249
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -11635,7 +11880,7 @@ L628: // parse.h:246
 	}
 	r1 = r1 + 0xd8
 	goto L441
-L640: // parse.h:248
+L640: // parse.h:251
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -11665,9 +11910,9 @@ func bpf_run_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r6 == 0x0 {
 		goto L46
 	}
-	r1 = vm.Load[uint32](r7 + 25572)
+	r1 = vm.Load[uint32](r7 + 25580)
 	r1 = uint64(uint32(r1) << 6)
-	r8 = vm.Load[uint64](r7 + 25600)
+	r8 = vm.Load[uint64](r7 + 25608)
 	r2 = r8
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
@@ -11695,19 +11940,19 @@ func bpf_run_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	}
 	r8 = r8 & 0x1ffff8
 	r1 = r1 + r8
-	r2 = vm.Load[uint8](r7 + 25456)
+	r2 = vm.Load[uint8](r7 + 25464)
 	if uint32(r2) != 0x5 {
 		goto L37
 	}
-	r0 = vm.Load[uint64](r7 + 25480)
+	r0 = vm.Load[uint64](r7 + 25488)
 	r0 = vm.Add[uint64](r1, r0)
 	goto L40
 L37: // memory.h:214
-	r2 = vm.Load[uint64](r7 + 25480)
-	r0 = vm.Load[uint64](r7 + 25488)
+	r2 = vm.Load[uint64](r7 + 25488)
+	r0 = vm.Load[uint64](r7 + 25496)
 	r0 = vm.CompareSwap[uint64](r1, r0, r2)
 L40: // memory.h:215
-	r1 = vm.Load[uint8](r7 + 25719)
+	r1 = vm.Load[uint8](r7 + 25727)
 	r1 = r1 & 0xf
 	r1 = r1 << 3
 	r6 = r6 + r1
@@ -11762,7 +12007,7 @@ L6: // room.h:41
 	}
 	r5 = vm.Load[uint8](r1 + 8)
 	r5 = r5 << 4
-	r0 = c.Maps[12].Base() + 0 // .rodata
+	r0 = c.Maps[16].Base() + 112 // .rodata
 	r0 = r0 + r5
 	r1 = r1 + 0x8
 	r5 = vm.Load[uint32](r2 + 8)
@@ -11842,7 +12087,7 @@ func bpf_send_knock(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r2 == 0x0 {
 		goto L81
 	}
-	r7 = vm.Load[uint8](r2 + 25436)
+	r7 = vm.Load[uint8](r2 + 25437)
 	r8 = 0x14
 	if uint32(r7) == 0x0 {
 		goto L6
@@ -11920,7 +12165,7 @@ L53: // knock.h:38
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+88, r1)
 L69: // xdp.h:164
-	r3 = vm.Load[uint8](r9 + 25436)
+	r3 = vm.Load[uint8](r9 + 25437)
 	r4 = 0x1c
 	r2 = uint64(uint32(r8))
 	r1 = r7
@@ -11994,7 +12239,7 @@ func bpf_take_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	vm.Store[uint64](r10-32, r2)
 	r1 = vm.Load[uint32](r2 + 80)
 	vm.Store[uint32](r10-56, r1)
-	r1 = vm.Load[uint32](r6 + 25572)
+	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
@@ -12007,7 +12252,7 @@ func bpf_take_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = vm.Load[uint64](r0 + 16)
 L19: // early.h:41
 	vm.Store[uint64](r10-72, r1)
-	r1 = vm.Load[uint32](r6 + 25568)
+	r1 = vm.Load[uint32](r6 + 25576)
 	vm.Store[uint32](r10-48, r1)
 	r1 = uint64(uint32(r1) * 0xe3779b1)
 	r1 = uint64(uint32(r1) >> 16)
@@ -12017,7 +12262,7 @@ L19: // early.h:41
 	r1 = r1 + 0x2408
 	vm.Store[uint64](r10-88, r1)
 	vm.Store[uint64](r10-80, r6)
-	r1 = vm.Load[uint32](r6 + 25576)
+	r1 = vm.Load[uint32](r6 + 25584)
 	vm.Store[uint32](r10-64, r1)
 	r7 = 0x0
 	goto L56
@@ -12110,14 +12355,14 @@ L56: // early.h:101
 		goto L94
 	}
 	r2 = 0x0
-L94: // packet.h:215
+L94: // packet.h:217
 	r2 = uint64(uint32(r2) & 0x1)
 	r1 = r9
 	if uint32(r2) != 0x0 {
 		goto L114
 	}
 	r1 = vm.Load[uint64](r10 - 80)
-	r1 = vm.Load[uint8](r1 + 25439)
+	r1 = vm.Load[uint8](r1 + 25440)
 	if uint32(r1) != 0x0 {
 		goto L110
 	}
@@ -12132,10 +12377,10 @@ L94: // packet.h:215
 	if int64(r0) < 16384 {
 		goto L114
 	}
-L110: // packet.h:217
+L110: // packet.h:219
 	r1 = vm.Load[uint64](r10 - 80)
 	r2 = 0x1
-	vm.Store[uint8](r1+25439, r2)
+	vm.Store[uint8](r1+25440, r2)
 	goto L51
 L114: // early.h:55
 	if r6 == c.Context {
@@ -12229,7 +12474,7 @@ func bpf_xroce_local(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r0 == 0x0 {
 		goto L39
 	}
-L26: // xdp.h:236
+L26: // xdp.h:238
 	vm.Store[uint32](r10-24, r7)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
@@ -12243,9 +12488,9 @@ L26: // xdp.h:236
 	r2 = vm.Load[uint64](r1 + 248)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+248, r2)
-L38: // xdp.h:242
+L38: // xdp.h:244
 	return
-L39: // xdp.h:241
+L39: // xdp.h:243
 	r7 = vm.Load[uint64](r10 - 48)
 	r1 = 0x0
 	vm.Store[uint32](r10-28, r1)
@@ -12279,7 +12524,7 @@ L39: // xdp.h:241
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	vm.Store[uint32](r10-28, r4)
 	r9 = 0x12
-L60: // packet.h:235
+L60: // packet.h:237
 	r4 = vm.Load[uint16](r3 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
@@ -12362,12 +12607,12 @@ L100: // xdp.h:37
 	if uint32(r9) == 0x0 {
 		goto L135
 	}
-L107: // xdp.h:211
+L107: // xdp.h:213
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
-	r1 = c.Maps[14].Handle() // xr_workspace
+	r1 = c.Maps[18].Handle() // xr_workspace
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = r0
 	if r3 == 0x0 {
@@ -12381,12 +12626,12 @@ L107: // xdp.h:211
 		goto L122
 	}
 	r1 = 0x0
-L122: // packet.h:179
+L122: // packet.h:181
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L137
 	}
-L124: // packet.h:179
+L124: // packet.h:181
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -12399,10 +12644,10 @@ L124: // packet.h:179
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
-L135: // packet.h:181
+L135: // packet.h:183
 	r0 = 0x1
 	goto L38
-L137: // xdp.h:241
+L137: // xdp.h:243
 	vm.Store[uint64](r10-64, r3)
 	vm.Store[uint64](r10-56, r2)
 	vm.Store[uint32](r10-80, r9)
@@ -12477,7 +12722,7 @@ L178: // parse.h:47
 	r1 = vm.Load[uint8](r3)
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L247
+		goto L248
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint16](r1 + 12)
@@ -12486,7 +12731,7 @@ L178: // parse.h:47
 	if r2 == r9 {
 		goto L187
 	}
-	goto L251
+	goto L252
 L187: // xdp.h:62
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
@@ -12500,7 +12745,7 @@ L187: // xdp.h:62
 L194: // xdp.h:62
 	r2 = vm.Load[uint32](r10 - 80)
 	if int64(r8) < 1 {
-		goto L1164
+		goto L555
 	}
 	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + 0x8
@@ -12508,11 +12753,11 @@ L194: // xdp.h:62
 	r4 = uint64(uint32(r8))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1164
+		goto L555
 	}
-L202: // xdp.h:215
+L202: // xdp.h:217
 	if uint32(r8) == 0x0 {
-		goto L1164
+		goto L555
 	}
 	r1 = 0x0
 	r9 = vm.Load[uint64](r10 - 56)
@@ -12529,56 +12774,57 @@ L202: // xdp.h:215
 	}
 	r3 = 0x0
 L215: // parse.h:59
-	vm.Store[uint8](r9+25439, r2)
+	vm.Store[uint8](r9+25440, r2)
+	vm.Store[uint8](r9+25436, r2)
 	vm.Store[uint32](r9+25408, r2)
 	vm.Store[uint32](r9+25404, r8)
-	vm.Store[uint8](r9+25436, r3)
+	vm.Store[uint8](r9+25437, r3)
 	r2 = vm.Load[uint64](r10 - 64)
-	r8 = r2
-	r8 = r8 + 0x6328
+	r3 = r2
+	r3 = r3 + 0x6328
+	r2 = r2 + 0x6318
+	vm.Store[uint64](r10-112, r2)
 	if uint32(r1) != 0x60 {
-		goto L253
+		goto L254
 	}
-	r1 = r2
-	r1 = r1 + 0x6318
-	r2 = vm.Load[uint32](r9 + 28)
-	vm.Store[uint32](r1+12, r2)
-	r2 = vm.Load[uint32](r9 + 24)
-	vm.Store[uint32](r1+8, r2)
-	r2 = vm.Load[uint32](r9 + 20)
-	vm.Store[uint32](r1+4, r2)
-	r2 = vm.Load[uint32](r9 + 16)
-	vm.Store[uint32](r1, r2)
+	r1 = vm.Load[uint32](r9 + 28)
+	vm.Store[uint32](r2+12, r1)
+	r1 = vm.Load[uint32](r9 + 24)
+	vm.Store[uint32](r2+8, r1)
+	r1 = vm.Load[uint32](r9 + 20)
+	vm.Store[uint32](r2+4, r1)
+	r1 = vm.Load[uint32](r9 + 16)
+	vm.Store[uint32](r2, r1)
 	r1 = vm.Load[uint32](r9 + 40)
-	vm.Store[uint32](r8+8, r1)
+	vm.Store[uint32](r3+8, r1)
 	r1 = vm.Load[uint32](r9 + 44)
-	vm.Store[uint32](r8+12, r1)
+	vm.Store[uint32](r3+12, r1)
 	r1 = vm.Load[uint32](r9 + 32)
-	vm.Store[uint32](r8, r1)
+	vm.Store[uint32](r3, r1)
 	r1 = vm.Load[uint32](r9 + 36)
-	vm.Store[uint32](r8+4, r1)
+	vm.Store[uint32](r3+4, r1)
 	r2 = vm.Load[uint8](r9 + 32)
 	r1 = 0x1
 	if uint32(r2) == 0xff {
-		goto L245
+		goto L246
 	}
 	r1 = 0x0
-L245: // parse.h:65
+L246: // parse.h:65
 	r2 = 0xcf
-	goto L270
-L247: // packet.h:235
+	goto L271
+L248: // packet.h:237
 	r1 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint16](r1 + 10)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	if r2 == r9 {
 		goto L187
 	}
-L251: // xdp.h:52
+L252: // xdp.h:52
 	if r8 < r3 {
 		goto L187
 	}
 	goto L202
-L253: // xdp.h:52
+L254: // xdp.h:52
 	r1 = 0xffff0000
 	vm.Store[uint32](r9+25376, r1)
 	vm.Store[uint32](r9+25392, r1)
@@ -12594,200 +12840,278 @@ L253: // xdp.h:52
 	r2 = uint64(uint32(r2) & 0xf0)
 	r1 = 0x1
 	if uint32(r2) == 0xe0 {
-		goto L269
+		goto L270
 	}
 	r1 = 0x0
-L269: // parse.h:70
-	r2 = 0xfc
 L270: // parse.h:70
+	r2 = 0xfc
+L271: // parse.h:70
+	vm.Store[uint64](r10-96, r3)
 	r1 = uint64(uint32(r1) & 0x1)
-	vm.Store[uint8](r9+25437, r1)
+	vm.Store[uint8](r9+25438, r1)
 	r3 = vm.Load[uint8](r9 + 9)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) & 0xff)
 	r7 = 0x0
 	r1 = 0x1
 	if uint32(r3) == 0xff {
-		goto L279
+		goto L281
 	}
 	r1 = 0x0
-L279: // parse.h:70
-	vm.Store[uint8](r9+25438, r1)
+L281: // parse.h:70
+	vm.Store[uint8](r9+25439, r1)
 	r1 = vm.Load[uint32](r10 - 28)
-	vm.Store[uint64](r10-88, r1)
+	vm.Store[uint64](r10-104, r1)
 	vm.Store[uint32](r10-24, r7)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[4].Handle() // xr_device
 	r0 = c.MapLookupElem(r1, r2)
+	r8 = r0
 	vm.Store[uint32](r10-24, r7)
-	r7 = r0
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint32](r9 + 25404)
+	r1 = vm.Load[uint32](r9 + 25404)
+	vm.Store[uint32](r10-120, r1)
 	if r6 == c.Context {
-		r3 = c.DataEnd
+		r2 = c.DataEnd
 	} else {
-		r3 = vm.Load[uint32](r6 + 4)
+		r2 = vm.Load[uint32](r6 + 4)
 	}
 	if r6 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r6)
 	}
-	r3 = r3 - r1
-	if r7 == 0x0 {
-		goto L1164
+	r2 = r2 - r1
+	vm.Store[uint64](r10-128, r2)
+	vm.Store[uint64](r10-88, r8)
+	if r8 == 0x0 {
+		goto L555
 	}
 	if r0 == 0x0 {
-		goto L1164
+		goto L555
 	}
-	vm.Store[uint64](r10-104, r8)
-	vm.Store[uint64](r10-136, r3)
-	vm.Store[uint32](r10-128, r2)
-	vm.Store[uint64](r10-112, r0)
-	vm.Store[uint64](r10-96, r7)
-	r8 = vm.Load[uint64](r7 + 24)
-	r9 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r9 + 25437)
-	vm.Store[uint64](r10-120, r7)
+	vm.Store[uint64](r10-136, r0)
+	r8 = vm.Load[uint64](r10 - 88)
+	r9 = r8
+	r7 = vm.Load[uint64](r9 + 24)
+	r3 = vm.Load[uint64](r10 - 56)
+	r1 = vm.Load[uint8](r3 + 25438)
 	if uint32(r1) == 0x0 {
-		goto L341
+		goto L392
 	}
-	r1 = c.Maps[15].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 104)
+	r1 = c.Maps[19].Handle() // xr_groups
+	r2 = vm.Load[uint64](r10 - 96)
 	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint32](r7 + 20)
+	r2 = vm.Load[uint32](r9 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L319
+		goto L321
 	}
 	r1 = 0x0
-L319: // parse.h:91
-	r7 = vm.Load[uint64](r10 - 96)
-	r7 = r7 + 0x14
+L321: // parse.h:91
+	r8 = r8 + 0x14
 	if r0 == 0x0 {
-		goto L492
+		goto L546
 	}
-L322: // xdp.h:184
+L323: // xdp.h:178
+	vm.Store[uint64](r10-88, r8)
 	r1 = uint64(uint32(r1) & 0x1)
+	r7 = vm.Load[uint64](r10 - 136)
 	if uint32(r1) != 0x0 {
-		goto L328
+		goto L331
 	}
-L324: // xdp.h:185
+L327: // xdp.h:185
 	r1 = r6
-	r2 = r9
+	r2 = vm.Load[uint64](r10 - 56)
 	r3 = 0x0
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L328: // xdp.h:185
-	r8 = vm.Load[uint64](r10 - 64)
-	r8 = r8 + 0x8
-	r3 = vm.Load[uint64](r10 - 112)
-	r1 = vm.Load[uint64](r3)
+L331: // xdp.h:185
+	r1 = vm.Load[uint64](r10 - 64)
+	r1 = r1 + 0x8
+	vm.Store[uint64](r10-144, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-24, r1)
+	r2 = r10
+	r2 = r2 + 0xffffffffffffffe8
+	r1 = c.Maps[12].Handle() // xr_firewall
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = r0
+	if r8 == 0x0 {
+		goto L380
+	}
+	r1 = vm.Load[uint8](r8 + 4)
+	if uint32(r1) != 0x1 {
+		goto L380
+	}
+	r1 = vm.Load[uint64](r10 - 56)
+	r1 = vm.Load[uint8](r1 + 25435)
+	if uint32(r1) != 0x0 {
+		goto L380
+	}
+	r1 = c.Maps[15].Handle() // xr_peers
+	r2 = vm.Load[uint64](r10 - 112)
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r0
+	if r0 == 0x0 {
+		goto L375
+	}
+	if r8 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r8)
+	}
+	if r2 == c.Context {
+		r3 = c.DataEnd
+	} else {
+		r3 = vm.Load[uint32](r2 + 4)
+	}
+	if uint32(r3) != uint32(r1) {
+		goto L375
+	}
+	r1 = vm.Load[uint64](r10 - 56)
+	r3 = vm.Load[uint8](r1 + 25437)
+	r1 = 0x1c
+	if uint32(r3) == 0x0 {
+		goto L362
+	}
+	r1 = 0x30
+L362: // firewall.h:65
+	r3 = vm.Load[uint64](r10 - 144)
+	r3 = r3 + r1
+	r4 = vm.Load[uint8](r3 - 8)
+	r1 = vm.Load[uint8](r3 - 7)
+	r1 = uint64(uint32(r1) ^ uint32(r4))
+	r1 = uint64(uint32(r1) & 0x7)
+	if r1 < 0x7 {
+		goto L370
+	}
+	r1 = 0x7
+L370: // firewall.h:140
+	r1 = r1 << 2
+	r0 = r0 + r1
+	r1 = vm.Load[uint32](r0 + 8)
+	r7 = vm.Load[uint64](r10 - 136)
+	if int32(r1) < 1 {
+		goto L380
+	}
+L375: // firewall.h:142
+	r1 = vm.Load[uint64](r10 - 56)
+	r3 = vm.Load[uint64](r10 - 104)
+	r4 = 0x1
+	r0 = bpf_look_at_peer(c, r10-vm.StackFrame, r1, r2, r3, r4, 0)
+	if uint32(r0) == 0x0 {
+		goto L555
+	}
+L380: // responder.h:48
+	r1 = vm.Load[uint64](r7)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r3, r1)
-	r1 = vm.Load[uint8](r8)
+	vm.Store[uint64](r7, r1)
+	r1 = vm.Load[uint64](r10 - 144)
+	r1 = vm.Load[uint8](r1)
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L366
+		goto L416
 	}
-	r1 = vm.Load[uint16](r9 + 12)
+	r0 = vm.Load[uint64](r10 - 56)
+	r1 = vm.Load[uint16](r0 + 12)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r1 = r1 + 0x28
-	goto L368
-L341: // parse.h:92
-	r1 = vm.Load[uint64](r9 + 25328)
-	if r1 != r8 {
-		goto L355
+	goto L419
+L392: // parse.h:92
+	r1 = vm.Load[uint64](r3 + 25328)
+	if r1 != r7 {
+		goto L406
 	}
-	r1 = vm.Load[uint32](r9 + 25384)
-	r2 = vm.Load[uint32](r9 + 25336)
+	r1 = vm.Load[uint32](r3 + 25384)
+	r2 = vm.Load[uint32](r3 + 25336)
 	if uint32(r2) != uint32(r1) {
-		goto L355
+		goto L406
 	}
-	r1 = vm.Load[uint32](r9 + 25388)
-	r2 = vm.Load[uint32](r9 + 25340)
+	r1 = vm.Load[uint32](r3 + 25388)
+	r2 = vm.Load[uint32](r3 + 25340)
 	if uint32(r2) != uint32(r1) {
-		goto L355
+		goto L406
 	}
-	r1 = vm.Load[uint32](r9 + 25392)
-	r2 = vm.Load[uint32](r9 + 25344)
+	r1 = vm.Load[uint32](r3 + 25392)
+	r2 = vm.Load[uint32](r3 + 25344)
 	if uint32(r2) != uint32(r1) {
-		goto L355
+		goto L406
 	}
-	r1 = vm.Load[uint32](r9 + 25396)
-	r2 = vm.Load[uint32](r9 + 25348)
+	r1 = vm.Load[uint32](r3 + 25396)
+	r2 = vm.Load[uint32](r3 + 25348)
 	if uint32(r2) == uint32(r1) {
-		goto L472
+		goto L527
 	}
-L355: // parse.h:92
+L406: // parse.h:92
 	r1 = 0x0
-	r1 = vm.Swap[uint32](r9+25308, r1)
-	r1 = c.Maps[16].Handle() // xr_addresses
-	r2 = vm.Load[uint64](r10 - 104)
+	r1 = vm.Swap[uint32](r3+25308, r1)
+	r1 = c.Maps[20].Handle() // xr_addresses
+	r2 = vm.Load[uint64](r10 - 96)
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L459
+		goto L514
 	}
-	r1 = vm.Load[uint64](r10 - 120)
-	r1 = vm.Load[uint32](r1 + 20)
+	r1 = vm.Load[uint32](r9 + 20)
 	if uint32(r1) == 0x0 {
-		goto L1164
+		goto L555
 	}
-	goto L494
-L366: // packet.h:235
-	r1 = vm.Load[uint16](r9 + 10)
+	goto L548
+L416: // xdp.h:180
+	r0 = vm.Load[uint64](r10 - 56)
+	r1 = vm.Load[uint16](r0 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L368: // responder.h:48
-	r2 = vm.Load[uint32](r9 + 25404)
+L419: // responder.h:50
+	r2 = vm.Load[uint32](r0 + 25404)
 	if r1 < r2 {
-		goto L371
+		goto L422
 	}
 	r1 = r2
-L371: // responder.h:48
+L422: // responder.h:50
 	r2 = vm.Load[uint64](r10 - 72)
 	r1 = r1 + r2
-	r2 = vm.Load[uint64](r3 + 8)
+	r2 = vm.Load[uint64](r7 + 8)
 	r1 = r1 + r2
-	vm.Store[uint64](r3+8, r1)
-	r3 = vm.Load[uint8](r9 + 8)
+	vm.Store[uint64](r7+8, r1)
+	r3 = vm.Load[uint8](r0 + 8)
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L384
+		goto L435
 	}
-	r2 = vm.Load[uint16](r9 + 12)
+	r2 = vm.Load[uint16](r0 + 12)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
 	r2 = uint64(uint32(r2) + 0x28)
-	goto L386
-L384: // packet.h:235
-	r2 = vm.Load[uint16](r9 + 10)
+	goto L437
+L435: // packet.h:237
+	r2 = vm.Load[uint16](r0 + 10)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-L386: // packet.h:235
+L437: // packet.h:237
 	r4 = 0x28
 	r5 = 0x34
-	r1 = vm.Load[uint8](r9 + 25436)
+	r1 = vm.Load[uint8](r0 + 25437)
 	if uint32(r1) != 0x0 {
-		goto L430
+		goto L481
 	}
 	if uint32(r3) != 0x45 {
-		goto L418
+		goto L469
 	}
-	r3 = vm.Load[uint16](r9 + 14)
+	r3 = vm.Load[uint16](r0 + 14)
 	r3 = uint64(uint32(r3) & 0x20)
 	if uint32(r3) != 0x0 {
-		goto L418
+		goto L469
 	}
-	r4 = vm.Load[uint32](r9 + 8)
-	r3 = vm.Load[uint32](r9 + 12)
+	r4 = vm.Load[uint32](r0 + 8)
+	r3 = vm.Load[uint32](r0 + 12)
 	r3 = r3 + r4
-	r4 = vm.Load[uint32](r9 + 16)
+	r4 = vm.Load[uint32](r0 + 16)
 	r3 = r3 + r4
-	r4 = vm.Load[uint32](r9 + 20)
+	r4 = vm.Load[uint32](r0 + 20)
 	r3 = r3 + r4
-	r4 = vm.Load[uint32](r9 + 24)
+	r4 = vm.Load[uint32](r0 + 24)
 	r3 = r3 + r4
 	r4 = r3
 	r4 = r4 & 0xffff
@@ -12804,9 +13128,9 @@ L386: // packet.h:235
 	r5 = 0x20
 	r0 = r0 & 0xffff
 	if r0 == 0xffff {
-		goto L430
+		goto L481
 	}
-L418: // parse.h:136
+L469: // parse.h:136
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -12814,42 +13138,51 @@ L418: // parse.h:136
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1164
+		goto L555
 	}
 	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+168, r1)
-	goto L1164
-L430: // parse.h:137
-	vm.Store[uint64](r10-96, r7)
+	goto L555
+L481: // parse.h:137
+	vm.Store[uint64](r10-72, r9)
 	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + r5
 	r3 = vm.Load[uint16](r3)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r4 = uint64(uint32(r4) + uint32(r3))
 	if uint32(r2) != uint32(r4) {
-		goto L447
+		goto L502
+	}
+	r3 = 0x1c
+	if uint32(r1) == 0x0 {
+		goto L491
+	}
+	r3 = 0x30
+L491: // parse.h:141
+	if uint32(r2) == uint32(r3) {
+		goto L555
 	}
 	r3 = 0x2c
 	if uint32(r1) == 0x0 {
-		goto L440
+		goto L495
 	}
 	r3 = 0x40
-L440: // parse.h:140
+L495: // parse.h:141
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x3)
-	r4 = vm.Load[uint64](r10 - 56)
 	if uint32(r1) != 0x0 {
-		goto L447
-	}
-	r1 = vm.Load[uint32](r4 + 25404)
-	if uint32(r2) > uint32(r1) {
-		goto L447
-	}
-	if uint32(r2) >= uint32(r3) {
 		goto L502
 	}
-L447: // parse.h:140
+	r1 = vm.Load[uint64](r10 - 56)
+	r1 = vm.Load[uint32](r1 + 25404)
+	if uint32(r2) > uint32(r1) {
+		goto L502
+	}
+	if uint32(r2) >= uint32(r3) {
+		goto L560
+	}
+L502: // parse.h:143
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -12857,22 +13190,22 @@ L447: // parse.h:140
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1164
+		goto L555
 	}
-L455: // responder.h:65
+L510: // responder.h:67
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L1164
-L459: // parse.h:96
+	goto L555
+L514: // parse.h:96
 	if r0 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r0)
 	}
 	r0 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint64](r0+25328, r8)
-	r5 = vm.Load[uint64](r10 - 104)
+	vm.Store[uint64](r0+25328, r7)
+	r5 = vm.Load[uint64](r10 - 96)
 	r2 = vm.Load[uint32](r5 + 8)
 	r3 = vm.Load[uint32](r5 + 12)
 	if r5 == c.Context {
@@ -12890,88 +13223,94 @@ L459: // parse.h:96
 	vm.Store[uint32](r0+25336, r4)
 	vm.Store[uint32](r0+25348, r3)
 	vm.Store[uint32](r0+25344, r2)
-L472: // parse.h:98
-	r1 = vm.Load[uint64](r10 - 88)
+L527: // parse.h:98
+	r1 = vm.Load[uint64](r10 - 104)
 	if uint32(r1) != 0x0 {
-		goto L481
+		goto L536
 	}
-	r7 = vm.Load[uint64](r10 - 96)
-	r7 = r7 + 0x14
-	r1 = vm.Load[uint64](r10 - 120)
-	r1 = vm.Load[uint32](r1 + 20)
-	r9 = vm.Load[uint64](r10 - 56)
+	r1 = vm.Load[uint64](r10 - 88)
+	r1 = r1 + 0x14
+	vm.Store[uint64](r10-88, r1)
+	r1 = vm.Load[uint32](r9 + 20)
+	r7 = vm.Load[uint64](r10 - 136)
 	if uint32(r1) == 0x0 {
-		goto L328
+		goto L331
 	}
-	goto L324
-L481: // xdp.h:184
-	r1 = vm.Load[uint64](r10 - 120)
-	r2 = vm.Load[uint32](r1 + 20)
+	goto L327
+L536: // xdp.h:184
+	r2 = vm.Load[uint32](r9 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L486
+		goto L540
 	}
 	r1 = 0x0
-L486: // xdp.h:184
-	r7 = vm.Load[uint64](r10 - 96)
-	r7 = r7 + 0x14
-	r9 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r9 + 25352)
-	r3 = vm.Load[uint64](r10 - 88)
+L540: // xdp.h:184
+	r8 = vm.Load[uint64](r10 - 88)
+	r8 = r8 + 0x14
+	r2 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint32](r2 + 25352)
+	r3 = vm.Load[uint64](r10 - 104)
 	if uint32(r2) == uint32(r3) {
-		goto L322
+		goto L323
 	}
-L492: // xdp.h:180
+L546: // xdp.h:180
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1164
+		goto L555
 	}
-L494: // xdp.h:180
+L548: // xdp.h:180
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) == 0x0 {
-		goto L1164
+		goto L555
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 56)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	goto L1164
-L502: // parse.h:143
-	vm.Store[uint32](r4+25404, r2)
+L555: // xdp.h:181
+	r1 = 0x0
+	r2 = vm.Load[uint64](r10 - 56)
+	vm.Store[uint32](r2, r1)
+	r0 = 0x1
+	goto L38
+L560: // parse.h:146
+	r1 = vm.Load[uint64](r10 - 56)
+	vm.Store[uint32](r1+25404, r2)
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	if r2 < 0x2400 {
-		goto L506
+		goto L565
 	}
 	r2 = 0x2400
-L506: // icrc.h:130
+L565: // icrc.h:130
 	r1 = vm.Load[uint64](r10 - 56)
-	r4 = vm.Load[uint8](r1 + 25436)
+	r4 = vm.Load[uint8](r1 + 25437)
 	r1 = 0x14
 	if uint32(r4) == 0x0 {
-		goto L511
+		goto L570
 	}
 	r1 = 0x28
-L511: // icrc.h:110
+L570: // icrc.h:110
 	r3 = 0xff00
 	if uint32(r4) == 0x0 {
-		goto L515
+		goto L574
 	}
 	r3 = 0xff000000ffffff0f
-L515: // icrc.h:113
+L574: // icrc.h:113
 	r5 = 0xffff00ff
 	if uint32(r4) == 0x0 {
-		goto L518
+		goto L577
 	}
 	r5 = 0x0
-L518: // icrc.h:114
+L577: // icrc.h:114
 	r4 = vm.Load[uint64](r10 - 56)
 	r0 = vm.Load[uint64](r4 + 8)
-	vm.Store[uint64](r10-72, r0)
+	vm.Store[uint64](r10-112, r0)
 	r3 = r3 | r0
-	r0 = r8
-	r0 = r0 + r1
-	r1 = r8
+	r0 = vm.Load[uint64](r10 - 144)
+	r8 = r0
+	r8 = r8 + r1
+	r1 = r0
 	r1 = r1 + r2
 	if r1 == c.Context {
 		r1 = c.Data
@@ -12979,7 +13318,7 @@ L518: // icrc.h:114
 		r1 = vm.Load[uint32](r1)
 	}
 	vm.Store[uint32](r10-152, r1)
-	r7 = vm.Load[uint64](r0 + 6)
+	r7 = vm.Load[uint64](r8 + 6)
 	vm.Store[uint64](r4+8, r3)
 	r1 = vm.Load[uint32](r4 + 16)
 	vm.Store[uint32](r10-168, r1)
@@ -12989,12 +13328,11 @@ L518: // icrc.h:114
 	vm.Store[uint64](r10-160, r7)
 	r3 = r7
 	r3 = r3 | r1
-	vm.Store[uint64](r10-144, r0)
-	vm.Store[uint64](r0+6, r3)
+	vm.Store[uint64](r8+6, r3)
 	r1 = 0xdebb20e3
-	r3 = r8
+	r3 = r0
 	if r2 < 0x200 {
-		goto L550
+		goto L609
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -13002,19 +13340,19 @@ L518: // icrc.h:114
 	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + 0x5a88
 	r2 = uint64(uint32(r0))
-L550: // icrc.h:24
+L609: // icrc.h:24
 	r4 = r2
 	if r4 < 0x1fc {
-		goto L553
+		goto L612
 	}
 	r4 = 0x1fc
-L553: // icrc.h:24
+L612: // icrc.h:24
 	r4 = r4 >> 3
 	if int64(r4) < 1 {
-		goto L628
+		goto L687
 	}
 	r5 = uint64(uint32(r1))
-L556: // icrc.h:26
+L615: // icrc.h:26
 	if r3 == c.Context {
 		r0 = c.DataEnd
 	} else {
@@ -13023,14 +13361,14 @@ L556: // icrc.h:26
 	r1 = uint64(uint32(r0))
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r9 = c.Maps[12].Base() + 4100 // .rodata
+	r9 = c.Maps[16].Base() + 4212 // .rodata
 	r9 = r9 + r1
 	r9 = vm.Load[uint32](r9 + 3072)
 	r1 = uint64(uint32(r0))
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = c.Maps[16].Base() + 4212 // .rodata
 	r7 = r7 + r1
 	r1 = vm.Load[uint32](r7 + 2048)
 	r1 = uint64(uint32(r1) ^ uint32(r9))
@@ -13038,13 +13376,13 @@ L556: // icrc.h:26
 	r7 = uint64(uint32(r7) >> 16)
 	r7 = uint64(uint32(r7) & 0xff)
 	r7 = r7 << 2
-	r9 = c.Maps[12].Base() + 4100 // .rodata
+	r9 = c.Maps[16].Base() + 4212 // .rodata
 	r9 = r9 + r7
 	r7 = vm.Load[uint32](r9 + 1024)
 	r1 = uint64(uint32(r1) ^ uint32(r7))
 	r0 = uint64(uint32(r0) >> 24)
 	r0 = r0 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = c.Maps[16].Base() + 4212 // .rodata
 	r7 = r7 + r0
 	if r7 == c.Context {
 		r0 = c.Data
@@ -13061,7 +13399,7 @@ L556: // icrc.h:26
 	r5 = uint64(uint32(r0))
 	r5 = uint64(uint32(r5) & 0xff)
 	r5 = r5 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = c.Maps[16].Base() + 4212 // .rodata
 	r7 = r7 + r5
 	r5 = vm.Load[uint32](r7 + 7168)
 	r1 = uint64(uint32(r1) ^ uint32(r5))
@@ -13069,7 +13407,7 @@ L556: // icrc.h:26
 	r5 = uint64(uint32(r5) >> 8)
 	r5 = uint64(uint32(r5) & 0xff)
 	r5 = r5 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = c.Maps[16].Base() + 4212 // .rodata
 	r7 = r7 + r5
 	r5 = vm.Load[uint32](r7 + 6144)
 	r1 = uint64(uint32(r1) ^ uint32(r5))
@@ -13077,13 +13415,13 @@ L556: // icrc.h:26
 	r5 = uint64(uint32(r5) >> 16)
 	r5 = uint64(uint32(r5) & 0xff)
 	r5 = r5 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = c.Maps[16].Base() + 4212 // .rodata
 	r7 = r7 + r5
 	r5 = vm.Load[uint32](r7 + 5120)
 	r1 = uint64(uint32(r1) ^ uint32(r5))
 	r0 = uint64(uint32(r0) >> 24)
 	r0 = r0 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = c.Maps[16].Base() + 4212 // .rodata
 	r5 = r5 + r0
 	r5 = vm.Load[uint32](r5 + 4096)
 	r1 = uint64(uint32(r1) ^ uint32(r5))
@@ -13091,12 +13429,12 @@ L556: // icrc.h:26
 	r3 = r3 + 0x8
 	r5 = uint64(uint32(r1))
 	if int64(r4) > 0 {
-		goto L556
+		goto L615
 	}
-L628: // icrc.h:27
+L687: // icrc.h:27
 	r2 = r2 & 0x4
 	if r2 == 0x0 {
-		goto L664
+		goto L723
 	}
 	if r3 == c.Context {
 		r2 = c.Data
@@ -13107,15 +13445,15 @@ L628: // icrc.h:27
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r3 = c.Maps[12].Base() + 4100 // .rodata
-	r4 = c.Maps[12].Base() + 4100 // .rodata
+	r3 = c.Maps[16].Base() + 4212 // .rodata
+	r4 = c.Maps[16].Base() + 4212 // .rodata
 	r4 = r4 + r1
 	r4 = vm.Load[uint32](r4 + 3072)
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = c.Maps[16].Base() + 4212 // .rodata
 	r5 = r5 + r1
 	r1 = vm.Load[uint32](r5 + 2048)
 	r1 = uint64(uint32(r1) ^ uint32(r4))
@@ -13123,7 +13461,7 @@ L628: // icrc.h:27
 	r4 = uint64(uint32(r4) >> 16)
 	r4 = uint64(uint32(r4) & 0xff)
 	r4 = r4 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = c.Maps[16].Base() + 4212 // .rodata
 	r5 = r5 + r4
 	r4 = vm.Load[uint32](r5 + 1024)
 	r1 = uint64(uint32(r1) ^ uint32(r4))
@@ -13136,19 +13474,18 @@ L628: // icrc.h:27
 		r2 = vm.Load[uint32](r3)
 	}
 	r1 = uint64(uint32(r1) ^ uint32(r2))
-L664: // icrc.h:15
+L723: // icrc.h:15
 	r2 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint32](r10 - 168)
 	vm.Store[uint32](r2+16, r3)
-	r3 = vm.Load[uint64](r10 - 72)
+	r3 = vm.Load[uint64](r10 - 112)
 	vm.Store[uint64](r2+8, r3)
-	r2 = vm.Load[uint64](r10 - 144)
-	r3 = vm.Load[uint64](r10 - 160)
-	vm.Store[uint64](r2+6, r3)
+	r2 = vm.Load[uint64](r10 - 160)
+	vm.Store[uint64](r8+6, r2)
 	r2 = vm.Load[uint32](r10 - 152)
 	r1 = uint64(uint32(r1) ^ uint32(r2))
 	if uint32(r1) == 0xffffffff {
-		goto L687
+		goto L745
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
@@ -13157,45 +13494,47 @@ L664: // icrc.h:15
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1164
+		goto L555
 	}
 	r1 = vm.Load[uint64](r0 + 184)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+184, r1)
-	goto L1164
-L687: // responder.h:55
+	goto L555
+L745: // responder.h:57
 	r1 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint8](r1 + 25436)
+	r2 = vm.Load[uint8](r1 + 25437)
 	r1 = 0x1c
 	if uint32(r2) == 0x0 {
-		goto L692
+		goto L750
 	}
 	r1 = 0x30
-L692: // responder.h:57
+L750: // responder.h:59
 	r2 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint8](r2 + 25438)
+	r2 = vm.Load[uint8](r2 + 25439)
 	if uint32(r2) == 0x0 {
-		goto L699
+		goto L757
 	}
-	r3 = vm.Load[uint64](r10 - 112)
+	r3 = vm.Load[uint64](r10 - 136)
 	r2 = vm.Load[uint64](r3 + 56)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r3+56, r2)
-L699: // parse.h:182
+L757: // parse.h:185
 	r3 = r1
 	if r3 < 0x3440 {
-		goto L702
+		goto L760
 	}
 	r3 = 0x3440
-L702: // parse.h:182
+L760: // parse.h:185
 	r5 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r5 + 25404)
-	r8 = r8 + r3
-	r4 = vm.Load[uint8](r8)
+	r7 = vm.Load[uint64](r10 - 144)
+	r7 = r7 + r3
+	r4 = vm.Load[uint8](r7)
 	r4 = r4 << 4
-	r3 = c.Maps[12].Base() + 0 // .rodata
+	r3 = c.Maps[16].Base() + 112 // .rodata
 	r3 = r3 + r4
 	r4 = 0x0
+	vm.Store[uint64](r5+25568, r4)
 	vm.Store[uint64](r5+25560, r4)
 	vm.Store[uint64](r5+25552, r4)
 	vm.Store[uint64](r5+25544, r4)
@@ -13209,37 +13548,37 @@ L702: // parse.h:182
 	vm.Store[uint64](r5+25480, r4)
 	vm.Store[uint64](r5+25472, r4)
 	vm.Store[uint64](r5+25464, r4)
-	vm.Store[uint64](r5+25456, r4)
 	r4 = vm.Load[uint64](r3)
-	vm.Store[uint64](r5+25456, r4)
+	vm.Store[uint64](r5+25464, r4)
 	r3 = vm.Load[uint64](r3 + 8)
-	vm.Store[uint64](r5+25464, r3)
-	r3 = vm.Load[uint8](r8)
-	vm.Store[uint8](r5+25558, r3)
-	r3 = vm.Load[uint8](r8 + 1)
-	vm.Store[uint8](r5+25559, r3)
-	r4 = vm.Load[uint16](r8 + 2)
+	vm.Store[uint64](r5+25472, r3)
+	r3 = vm.Load[uint8](r7)
+	vm.Store[uint8](r5+25566, r3)
+	r3 = vm.Load[uint8](r7 + 1)
+	vm.Store[uint8](r5+25567, r3)
+	r4 = vm.Load[uint16](r7 + 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	vm.Store[uint16](r5+25556, r4)
-	if r8 == c.Context {
+	vm.Store[uint16](r5+25564, r4)
+	if r7 == c.Context {
 		r4 = c.DataEnd
 	} else {
-		r4 = vm.Load[uint32](r8 + 4)
+		r4 = vm.Load[uint32](r7 + 4)
 	}
 	r4 = uint64(uint32(r4) & 0xffffff00)
 	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
-	vm.Store[uint32](r5+25496, r4)
-	r4 = vm.Load[uint8](r8 + 8)
+	vm.Store[uint32](r5+25504, r4)
+	r4 = vm.Load[uint8](r7 + 8)
 	r4 = uint64(uint32(r4) & 0x80)
-	vm.Store[uint8](r5+25560, r4)
-	r4 = vm.Load[uint32](r8 + 8)
+	vm.Store[uint8](r5+25568, r4)
+	r0 = r7
+	r4 = vm.Load[uint32](r7 + 8)
 	r4 = uint64(uint32(r4) & 0xffffff00)
 	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
-	vm.Store[uint32](r5+25500, r4)
+	vm.Store[uint32](r5+25508, r4)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0xf)
 	if uint32(r4) == 0x0 {
-		goto L762
+		goto L822
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
@@ -13248,22 +13587,22 @@ L702: // parse.h:182
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1164
+		goto L555
 	}
 	r1 = vm.Load[uint64](r0 + 192)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+192, r1)
-	goto L1164
-L762: // responder.h:59
+	goto L555
+L822: // responder.h:61
 	r2 = uint64(uint32(r2) - uint32(r1))
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	r4 = vm.Load[uint64](r10 - 56)
-	r4 = vm.Load[uint8](r4 + 25471)
+	r4 = vm.Load[uint8](r4 + 25479)
 	r3 = uint64(uint32(r3) >> 4)
 	r3 = uint64(uint32(r3) & 0x3)
 	r3 = uint64(uint32(r3) + uint32(r4))
 	if uint32(r2) >= uint32(r3) {
-		goto L779
+		goto L839
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
@@ -13272,69 +13611,69 @@ L762: // responder.h:59
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1164
+		goto L555
 	}
-	goto L455
-L779: // parse.h:202
+	goto L510
+L839: // parse.h:205
 	r5 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint32](r5+25536, r2)
-	r2 = uint64(uint32(r2) - uint32(r3))
 	vm.Store[uint32](r5+25544, r2)
-	vm.Store[uint32](r5+25532, r1)
-	r1 = uint64(uint32(r1) + uint32(r4))
+	r2 = uint64(uint32(r2) - uint32(r3))
+	vm.Store[uint32](r5+25552, r2)
 	vm.Store[uint32](r5+25540, r1)
-	r1 = vm.Load[uint8](r5 + 25465)
+	r1 = uint64(uint32(r1) + uint32(r4))
+	vm.Store[uint32](r5+25548, r1)
+	r1 = vm.Load[uint8](r5 + 25473)
 	if r1 == 0x0 {
-		goto L801
+		goto L861
 	}
-	r2 = r8
+	r2 = r0
 	r2 = r2 + r1
 	r1 = vm.Load[uint64](r2)
 	r1 = bits.ReverseBytes64(r1)
 	r3 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint64](r3+25472, r1)
+	vm.Store[uint64](r3+25480, r1)
 	r1 = vm.Load[uint32](r2 + 8)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r3+25504, r1)
+	vm.Store[uint32](r3+25512, r1)
 	r1 = vm.Load[uint32](r2 + 12)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r3+25508, r1)
-	goto L848
-L801: // parse.h:156
+	vm.Store[uint32](r3+25516, r1)
+	goto L908
+L861: // parse.h:159
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25466)
+	r1 = vm.Load[uint8](r1 + 25474)
 	if r1 == 0x0 {
-		goto L822
+		goto L882
 	}
-	r2 = r8
+	r2 = r0
 	r2 = r2 + r1
 	r1 = vm.Load[uint64](r2)
 	r1 = bits.ReverseBytes64(r1)
 	r4 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint64](r4+25472, r1)
+	vm.Store[uint64](r4+25480, r1)
 	r1 = vm.Load[uint32](r2 + 8)
 	r3 = 0x8
-	vm.Store[uint32](r4+25508, r3)
+	vm.Store[uint32](r4+25516, r3)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25504, r1)
+	vm.Store[uint32](r4+25512, r1)
 	r1 = vm.Load[uint64](r2 + 12)
 	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r4+25480, r1)
+	vm.Store[uint64](r4+25488, r1)
 	r1 = vm.Load[uint64](r2 + 20)
 	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r4+25488, r1)
-	goto L848
-L822: // parse.h:162
+	vm.Store[uint64](r4+25496, r1)
+	goto L908
+L882: // parse.h:165
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25467)
+	r1 = vm.Load[uint8](r1 + 25475)
 	if r1 == 0x0 {
-		goto L835
+		goto L895
 	}
-	r2 = r8
+	r2 = r0
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2)
 	r3 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint8](r3+25561, r1)
+	vm.Store[uint8](r3+25569, r1)
 	if r2 == c.Context {
 		r1 = c.Data
 	} else {
@@ -13342,15 +13681,15 @@ L822: // parse.h:162
 	}
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r3+25528, r1)
-	goto L848
-L835: // parse.h:165
+	vm.Store[uint32](r3+25536, r1)
+	goto L908
+L895: // parse.h:168
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25463)
+	r1 = vm.Load[uint8](r1 + 25471)
 	if r1 == 0x0 {
-		goto L848
+		goto L908
 	}
-	r2 = r8
+	r2 = r0
 	r2 = r2 + r1
 	if r2 == c.Context {
 		r1 = c.Data
@@ -13359,7 +13698,7 @@ L835: // parse.h:165
 	}
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r3 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint32](r3+25520, r1)
+	vm.Store[uint32](r3+25528, r1)
 	if r2 == c.Context {
 		r1 = c.DataEnd
 	} else {
@@ -13367,19 +13706,19 @@ L835: // parse.h:165
 	}
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r3+25524, r1)
-L848: // parse.h:167
+	vm.Store[uint32](r3+25532, r1)
+L908: // parse.h:170
 	r1 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint8](r1 + 25469)
-	r1 = vm.Load[uint8](r1 + 25470)
+	r2 = vm.Load[uint8](r1 + 25477)
+	r1 = vm.Load[uint8](r1 + 25478)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) == 0x0 {
-		goto L862
+		goto L922
 	}
 	r1 = r1 & 0xff
-	r2 = r8
+	r2 = r0
 	r2 = r2 + r1
 	if r2 == c.Context {
 		r1 = c.Data
@@ -13388,14 +13727,14 @@ L848: // parse.h:167
 	}
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r2 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint32](r2+25512, r1)
-L862: // parse.h:171
+	vm.Store[uint32](r2+25520, r1)
+L922: // parse.h:174
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25462)
+	r1 = vm.Load[uint8](r1 + 25470)
 	if r1 == 0x0 {
-		goto L872
+		goto L932
 	}
-	r2 = r8
+	r2 = r0
 	r2 = r2 + r1
 	if r2 == c.Context {
 		r1 = c.Data
@@ -13405,36 +13744,36 @@ L862: // parse.h:171
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r2 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint32](r2+25516, r1)
-L872: // parse.h:173
+	vm.Store[uint32](r2+25524, r1)
+L932: // parse.h:176
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25464)
+	r1 = vm.Load[uint8](r1 + 25472)
 	if r1 == 0x0 {
-		goto L880
+		goto L940
 	}
-	r2 = r8
+	r2 = r0
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2 + 3)
 	r2 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint8](r2+25562, r1)
-L880: // parse.h:175
+	vm.Store[uint8](r2+25570, r1)
+L940: // parse.h:178
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25468)
+	r1 = vm.Load[uint8](r1 + 25476)
 	if r1 == 0x0 {
-		goto L888
+		goto L948
 	}
-	r8 = r8 + r1
-	r1 = vm.Load[uint64](r8)
+	r0 = r0 + r1
+	r1 = vm.Load[uint64](r0)
 	r1 = bits.ReverseBytes64(r1)
 	r2 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint64](r2+25480, r1)
-L888: // xdp.h:188
+	vm.Store[uint64](r2+25488, r1)
+L948: // xdp.h:190
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25438)
+	r1 = vm.Load[uint8](r1 + 25439)
 	if uint32(r1) == 0x0 {
-		goto L901
+		goto L961
 	}
-	r2 = vm.Load[uint64](r10 - 88)
+	r2 = vm.Load[uint64](r10 - 104)
 	r2 = r2 << 48
 	r1 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint64](r1+25424, r2)
@@ -13444,50 +13783,50 @@ L888: // xdp.h:188
 	r2 = 0x6
 	r4 = 0x6
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-L901: // xdp.h:98
+L961: // xdp.h:98
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25435)
 	r2 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L906
+		goto L966
 	}
 	r2 = 0x0
-L906: // xdp.h:98
+L966: // xdp.h:98
 	r3 = vm.Load[uint32](r10 - 80)
-	r4 = vm.Load[uint32](r10 - 128)
+	r4 = vm.Load[uint32](r10 - 120)
 	r4 = uint64(uint32(r4) + uint32(r3))
-	vm.Store[uint32](r10-128, r4)
+	vm.Store[uint32](r10-120, r4)
 	r3 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint8](r3+25434, r2)
 	if uint32(r1) != 0x0 {
-		goto L916
+		goto L976
 	}
-	r1 = vm.Load[uint64](r10 - 120)
+	r1 = vm.Load[uint64](r10 - 72)
 	if r1 == c.Context {
 		r1 = c.DataEnd
 	} else {
 		r1 = vm.Load[uint32](r1 + 4)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1030
+		goto L1090
 	}
-L916: // xdp.h:101
+L976: // xdp.h:101
 	r1 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r10 - 128)
+	r2 = vm.Load[uint32](r10 - 120)
 	vm.Store[uint32](r1+25408, r2)
 	if int32(r2) > 529 {
-		goto L1030
+		goto L1090
 	}
 	r7 = vm.Load[uint64](r10 - 64)
-	r7 = r7 + 0x6370
-	r8 = 0x0
+	r7 = r7 + 0x6378
+	r9 = 0x0
 	r1 = vm.Load[uint8](r7)
 	if uint32(r1) > 0x8 {
-		goto L996
+		goto L1056
 	}
 	r1 = vm.Load[uint64](r10 - 56)
-	r9 = vm.Load[uint32](r1 + 25496)
-	r1 = uint64(uint32(r9))
+	r8 = vm.Load[uint32](r1 + 25504)
+	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) >> 14)
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -13495,129 +13834,129 @@ L916: // xdp.h:101
 	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L996
+		goto L1056
 	}
-	r9 = uint64(uint32(r9) & 0x3fff)
-	vm.Store[uint32](r10-24, r9)
+	r8 = uint64(uint32(r8) & 0x3fff)
+	vm.Store[uint32](r10-24, r8)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r9 = r0
-	if r9 == 0x0 {
-		goto L996
+	r8 = r0
+	if r8 == 0x0 {
+		goto L1056
 	}
-	r1 = vm.Load[uint8](r9 + 46)
+	r1 = vm.Load[uint8](r8 + 46)
 	r1 = uint64(uint32(r1) | 0x2)
 	if uint32(r1) == 0x3 {
-		goto L996
+		goto L1056
 	}
-	r8 = 0x212
-	r1 = vm.Load[uint32](r9 + 348)
+	r9 = 0x212
+	r1 = vm.Load[uint32](r8 + 348)
 	if uint32(r1) != 0x0 {
-		goto L996
+		goto L1056
 	}
 	r2 = vm.Load[uint8](r7)
 	if uint32(r2) == 0x3 {
-		goto L957
+		goto L1017
 	}
 	if uint32(r2) != 0x8 {
-		goto L969
+		goto L1029
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r0 = bpf_bundle_response_length(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	r8 = uint64(uint32(r0))
-	goto L966
-L957: // room.h:85
+	r9 = uint64(uint32(r0))
+	goto L1026
+L1017: // room.h:85
 	r1 = 0x10
 	r2 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r2 + 25508)
-	r8 = uint64(uint32(r2))
-	r8 = uint64(uint32(r8) + 0x3)
-	r8 = uint64(uint32(r8) & 0xfffffffc)
-	r8 = uint64(uint32(r8) + 0x10)
+	r2 = vm.Load[uint32](r2 + 25516)
+	r9 = uint64(uint32(r2))
+	r9 = uint64(uint32(r9) + 0x3)
+	r9 = uint64(uint32(r9) & 0xfffffffc)
+	r9 = uint64(uint32(r9) + 0x10)
 	if uint32(r2) < 0x101 {
-		goto L966
+		goto L1026
 	}
-	goto L973
-L966: // room.h:22
-	r1 = uint64(uint32(r8))
-	if uint32(r8) > 0x17 {
-		goto L979
+	goto L1033
+L1026: // room.h:22
+	r1 = uint64(uint32(r9))
+	if uint32(r9) > 0x17 {
+		goto L1039
 	}
-	goto L973
-L969: // room.h:88
-	r8 = 0x18
+	goto L1033
+L1029: // room.h:88
+	r9 = 0x18
 	if uint32(r2) == 0x5 {
-		goto L979
+		goto L1039
 	}
 	r1 = 0x10
 	if uint32(r2) == 0x4 {
-		goto L979
+		goto L1039
 	}
-L973: // room.h:88
-	r2 = vm.Load[uint32](r9 + 264)
+L1033: // room.h:88
+	r2 = vm.Load[uint32](r8 + 264)
 	r3 = vm.Load[uint64](r10 - 56)
-	r3 = vm.Load[uint32](r3 + 25500)
-	r8 = uint64(uint32(r1))
+	r3 = vm.Load[uint32](r3 + 25508)
+	r9 = uint64(uint32(r1))
 	if uint32(r3) == uint32(r2) {
-		goto L979
+		goto L1039
 	}
-	r8 = 0x18
-L979: // room.h:88
+	r9 = 0x18
+L1039: // room.h:88
 	r1 = 0x12
-	r2 = vm.Load[uint8](r9 + 130)
+	r2 = vm.Load[uint8](r8 + 130)
 	if uint32(r2) != 0x0 {
-		goto L986
+		goto L1046
 	}
-	r2 = vm.Load[uint8](r9 + 202)
+	r2 = vm.Load[uint8](r8 + 202)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L986
+		goto L1046
 	}
 	r1 = 0x12
-L986: // room.h:91
+L1046: // room.h:91
 	r2 = vm.Load[uint64](r10 - 56)
-	r3 = vm.Load[uint8](r2 + 25436)
+	r3 = vm.Load[uint8](r2 + 25437)
 	r2 = 0x1c
 	if uint32(r3) == 0x0 {
-		goto L991
+		goto L1051
 	}
 	r2 = 0x30
-L991: // room.h:91
-	r8 = uint64(uint32(r8) + uint32(r2))
-	r8 = uint64(uint32(r8) + 0x4)
-	if r8 < 0x200 {
-		goto L995
+L1051: // room.h:91
+	r9 = uint64(uint32(r9) + uint32(r2))
+	r9 = uint64(uint32(r9) + 0x4)
+	if r9 < 0x200 {
+		goto L1055
 	}
-	r8 = 0x200
-L995: // room.h:91
-	r8 = uint64(uint32(r8) + uint32(r1))
-L996: // xdp.h:102
-	r1 = vm.Load[uint32](r10 - 128)
-	r8 = uint64(uint32(r8) - uint32(r1))
-	if int32(r8) < 1 {
-		goto L1030
+	r9 = 0x200
+L1055: // room.h:91
+	r9 = uint64(uint32(r9) + uint32(r1))
+L1056: // xdp.h:102
+	r1 = vm.Load[uint32](r10 - 120)
+	r9 = uint64(uint32(r9) - uint32(r1))
+	if int32(r9) < 1 {
+		goto L1090
 	}
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint8](r2+25434, r1)
 	r7 = 0xe
-	if uint32(r8) < 0xe {
-		goto L1007
+	if uint32(r9) < 0xe {
+		goto L1067
 	}
-	r7 = r8
+	r7 = r9
 	if r7 < 0xd8 {
-		goto L1007
+		goto L1067
 	}
 	r7 = 0xd8
-L1007: // xdp.h:84
+L1067: // xdp.h:84
 	r1 = r6
-	r2 = uint64(uint32(r8))
+	r2 = uint64(uint32(r9))
 	r0 = c.XdpAdjustTail(r1, r2)
-	r1 = uint64(uint32(r8))
+	r1 = uint64(uint32(r9))
 	if r0 == 0x0 {
-		goto L1026
+		goto L1086
 	}
 	r2 = uint64(uint32(r7))
 	r2 = uint64(-uint32(r2))
@@ -13625,39 +13964,39 @@ L1007: // xdp.h:84
 	r0 = c.XdpAdjustHead(r1, r2)
 	r1 = 0x0
 	if r0 != 0x0 {
-		goto L1026
+		goto L1086
 	}
-	if int32(r8) <= int32(r7) {
-		goto L1025
+	if int32(r9) <= int32(r7) {
+		goto L1085
 	}
-	r2 = uint64(uint32(r8))
+	r2 = uint64(uint32(r9))
 	r2 = uint64(uint32(r2) - uint32(r7))
 	r1 = r6
 	r0 = c.XdpAdjustTail(r1, r2)
-	r1 = uint64(uint32(r8))
+	r1 = uint64(uint32(r9))
 	if r0 == 0x0 {
-		goto L1026
+		goto L1086
 	}
-L1025: // xdp.h:88
+L1085: // xdp.h:88
 	r1 = uint64(uint32(r7))
-L1026: // xdp.h:88
+L1086: // xdp.h:88
 	r3 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r3 + 25408)
 	r2 = uint64(uint32(r2) + uint32(r1))
 	vm.Store[uint32](r3+25408, r2)
-L1030: // xdp.h:105
+L1090: // xdp.h:105
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint32](r2+25296, r1)
 	vm.Store[uint32](r2+25304, r1)
-	r1 = vm.Load[uint64](r10 - 120)
+	r1 = vm.Load[uint64](r10 - 72)
 	r1 = vm.Load[uint64](r1 + 8)
 	vm.Store[uint64](r2+25360, r1)
-	r1 = vm.Load[uint8](r2 + 25437)
+	r1 = vm.Load[uint8](r2 + 25438)
 	if uint32(r1) == 0x0 {
-		goto L1073
+		goto L1133
 	}
-	r3 = vm.Load[uint64](r10 - 104)
+	r3 = vm.Load[uint64](r10 - 96)
 	r1 = vm.Load[uint32](r3 + 8)
 	r2 = vm.Load[uint32](r3 + 12)
 	r2 = r2 << 32
@@ -13678,18 +14017,18 @@ L1030: // xdp.h:105
 	vm.Store[uint64](r10-24, r2)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
-	r1 = c.Maps[15].Handle() // xr_groups
+	r1 = c.Maps[19].Handle() // xr_groups
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = r0
-	if r8 == 0x0 {
-		goto L1060
+	r9 = r0
+	if r9 == 0x0 {
+		goto L1120
 	}
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint32](r1 + 25496)
+	r1 = vm.Load[uint32](r1 + 25504)
 	if uint32(r1) == 0xffffff {
-		goto L1129
+		goto L1189
 	}
-L1060: // deliver.h:249
+L1120: // deliver.h:249
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -13697,131 +14036,131 @@ L1060: // deliver.h:249
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1076
+		goto L1136
 	}
 	r0 = r0 + 0xc8
-L1069: // deliver.h:250
+L1129: // deliver.h:250
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-	goto L1076
-L1073: // deliver.h:250
+	goto L1136
+L1133: // deliver.h:250
 	r1 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r1 + 25496)
+	r2 = vm.Load[uint32](r1 + 25504)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-L1076: // responder.h:88
+L1136: // responder.h:90
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1157
+		goto L1217
 	}
-	r1 = vm.Load[uint64](r10 - 112)
+	r1 = vm.Load[uint64](r10 - 136)
 	r1 = vm.Load[uint64](r1 + 80)
 	vm.Store[uint64](r10-24, r1)
 	r4 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint8](r4 + 25456)
-	r3 = vm.Load[uint8](r4 + 25558)
+	r2 = vm.Load[uint8](r4 + 25464)
+	r3 = vm.Load[uint8](r4 + 25566)
 	r4 = vm.Load[uint32](r4 + 25420)
 	if uint32(r4) != 0x0 {
-		goto L1099
+		goto L1159
 	}
 	r4 = vm.Load[uint64](r10 - 56)
-	r4 = vm.Load[uint8](r4 + 25458)
+	r4 = vm.Load[uint8](r4 + 25466)
 	if uint32(r4) == 0x0 {
-		goto L1099
+		goto L1159
 	}
 	r4 = vm.Load[uint64](r10 - 56)
-	r4 = vm.Load[uint8](r4 + 25560)
+	r4 = vm.Load[uint8](r4 + 25568)
 	if uint32(r4) != 0x0 {
-		goto L1154
+		goto L1214
 	}
 	r0 = vm.Load[uint64](r10 - 56)
 	r4 = vm.Load[uint64](r0 + 25320)
 	r5 = vm.Load[uint64](r0 + 25312)
 	vm.Store[uint64](r0+25320, r5)
 	if r4 == r5 {
-		goto L1102
+		goto L1162
 	}
-	goto L1157
-L1099: // stream.h:34
+	goto L1217
+L1159: // stream.h:34
 	r5 = vm.Load[uint64](r10 - 56)
 	r4 = vm.Load[uint64](r5 + 25312)
 	vm.Store[uint64](r5+25320, r4)
-L1102: // stream.h:34
+L1162: // stream.h:34
 	r4 = vm.Load[uint64](r10 - 56)
-	r4 = vm.Load[uint8](r4 + 25613)
+	r4 = vm.Load[uint8](r4 + 25621)
 	if uint32(r4) != 0x0 {
-		goto L1157
+		goto L1217
 	}
 	if uint32(r3) < 0x20 {
-		goto L1108
+		goto L1168
 	}
 	r3 = uint64(uint32(r3) & 0xe0)
 	if uint32(r3) != 0xa0 {
-		goto L1157
+		goto L1217
 	}
-L1108: // stream.h:36
+L1168: // stream.h:36
 	if uint32(r2) == 0x2 {
-		goto L1113
+		goto L1173
 	}
 	if uint32(r2) != 0x1 {
-		goto L1157
+		goto L1217
 	}
 	r2 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r2 + 25544)
+	r2 = vm.Load[uint32](r2 + 25552)
 	if uint32(r2) < 0x400 {
-		goto L1157
+		goto L1217
 	}
-L1113: // stream.h:38
+L1173: // stream.h:38
 	r2 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r2 + 25404)
 	r3 = r1
 	r3 = r3 + r2
-	r2 = vm.Load[uint64](r10 - 112)
+	r2 = vm.Load[uint64](r10 - 136)
 	vm.Store[uint64](r2+80, r3)
 	r3 = r3 ^ r1
 	if r3 < 0x40000 {
-		goto L1157
+		goto L1217
 	}
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
-	r1 = c.Maps[17].Handle() // xr_streams
+	r1 = c.Maps[21].Handle() // xr_streams
 	r3 = 0x8
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L1157
-L1129: // deliver.h:251
+	goto L1217
+L1189: // deliver.h:251
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25463)
+	r1 = vm.Load[uint8](r1 + 25471)
 	if uint32(r1) == 0x0 {
-		goto L1144
+		goto L1204
 	}
 	r7 = 0x0
-	r9 = r8
-	r9 = r9 + 0x4
-L1135: // deliver.h:253
-	if r8 == c.Context {
+	r8 = r9
+	r8 = r8 + 0x4
+L1195: // deliver.h:253
+	if r9 == c.Context {
 		r1 = c.Data
 	} else {
-		r1 = vm.Load[uint32](r8)
+		r1 = vm.Load[uint32](r9)
 	}
 	if r7 >= r1 {
-		goto L1076
+		goto L1136
 	}
-	if r9 == c.Context {
+	if r8 == c.Context {
 		r2 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r9)
+		r2 = vm.Load[uint32](r8)
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r9 = r9 + 0x4
+	r8 = r8 + 0x4
 	r7 = r7 + 0x1
 	if r7 == 0x40 {
-		goto L1076
+		goto L1136
 	}
-	goto L1135
-L1144: // deliver.h:253
+	goto L1195
+L1204: // deliver.h:253
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -13829,303 +14168,294 @@ L1144: // deliver.h:253
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1076
+		goto L1136
 	}
 	r0 = r0 + 0xd8
-	goto L1069
-L1154: // deliver.h:252
+	goto L1129
+L1214: // deliver.h:252
 	r2 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r1)
-L1157: // xdp.h:195
+L1217: // xdp.h:197
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint16](r1 + 25432)
 	if uint32(r1) == 0x0 {
-		goto L1169
+		goto L1225
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint32](r10 - 80)
 	r0 = bpf_send_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1164: // xdp.h:196
-	r1 = 0x0
-	r2 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint32](r2, r1)
-	r0 = 0x1
-	goto L38
-L1169: // xdp.h:197
+	goto L555
+L1225: // xdp.h:199
 	r1 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r1 + 25296)
-	r1 = r2
-	if uint32(r2) == 0x0 {
-		goto L1164
+	r1 = vm.Load[uint32](r1 + 25296)
+	if uint32(r1) == 0x0 {
+		goto L555
 	}
-	vm.Store[uint64](r10-72, r1)
 	if r1 < 0x200 {
-		goto L1177
+		goto L1230
 	}
 	r1 = 0x200
-	vm.Store[uint64](r10-72, r1)
-L1177: // reply.h:144
-	r1 = vm.Load[uint64](r10 - 72)
-	vm.Store[uint64](r10-72, r1)
-	r1 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint8](r1 + 25436)
-	r1 = 0x14
+L1230: // reply.h:146
+	r2 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint8](r2 + 25437)
+	r3 = 0x14
 	if uint32(r2) == 0x0 {
-		goto L1184
+		goto L1235
 	}
-	r1 = 0x28
-L1184: // icrc.h:110
-	r4 = 0xff00
+	r3 = 0x28
+L1235: // icrc.h:110
+	r5 = 0xff00
 	if uint32(r2) == 0x0 {
-		goto L1188
+		goto L1239
 	}
-	r4 = 0xff000000ffffff0f
-L1188: // icrc.h:113
-	r3 = vm.Load[uint64](r10 - 56)
-	r0 = vm.Load[uint8](r3 + 25290)
-	r5 = 0xffff00ff
+	r5 = 0xff000000ffffff0f
+L1239: // icrc.h:113
+	r4 = vm.Load[uint64](r10 - 56)
+	r4 = vm.Load[uint8](r4 + 25290)
+	r0 = 0xffff00ff
 	if uint32(r2) == 0x0 {
-		goto L1193
+		goto L1244
 	}
-	r5 = 0x0
-L1193: // icrc.h:114
+	r0 = 0x0
+L1244: // icrc.h:114
 	r2 = 0xfffffff2
-	vm.Store[uint32](r10-88, r2)
-	if uint32(r0) == 0x0 {
-		goto L1198
+	vm.Store[uint32](r10-80, r2)
+	if uint32(r4) == 0x0 {
+		goto L1249
 	}
 	r2 = 0xffffffee
-	vm.Store[uint32](r10-88, r2)
-L1198: // reply.h:55
+	vm.Store[uint32](r10-80, r2)
+L1249: // reply.h:55
 	r2 = 0xe
-	vm.Store[uint64](r10-104, r2)
-	if uint32(r0) == 0x0 {
-		goto L1203
+	vm.Store[uint64](r10-96, r2)
+	if uint32(r4) == 0x0 {
+		goto L1254
 	}
 	r2 = 0x12
-	vm.Store[uint64](r10-104, r2)
-L1203: // reply.h:55
+	vm.Store[uint64](r10-96, r2)
+L1254: // reply.h:55
 	r2 = vm.Load[uint64](r10 - 56)
-	r8 = vm.Load[uint64](r2 + 24712)
-	r4 = r4 | r8
-	r3 = vm.Load[uint64](r10 - 64)
-	r3 = r3 + 0x6088
-	vm.Store[uint64](r10-80, r3)
-	r3 = r3 + r1
-	r0 = vm.Load[uint64](r3 + 6)
-	vm.Store[uint64](r2+24712, r4)
-	r1 = vm.Load[uint32](r2 + 24720)
-	vm.Store[uint32](r10-152, r1)
-	r1 = uint64(uint32(r1) | uint32(r5))
-	vm.Store[uint32](r2+24720, r1)
-	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-144, r0)
-	r4 = r0
-	r4 = r4 | r1
-	vm.Store[uint64](r10-120, r3)
-	vm.Store[uint64](r3+6, r4)
-	r1 = vm.Load[uint64](r10 - 72)
-	r1 = uint64(uint32(r1) + 0xfffffffc)
-	r5 = r1
-	if r5 < 0x1fc {
-		goto L1228
+	r4 = vm.Load[uint64](r2 + 24712)
+	vm.Store[uint64](r10-104, r4)
+	r5 = r5 | r4
+	r4 = vm.Load[uint64](r10 - 64)
+	r4 = r4 + 0x6088
+	vm.Store[uint64](r10-72, r4)
+	r4 = r4 + r3
+	r7 = vm.Load[uint64](r4 + 6)
+	vm.Store[uint64](r2+24712, r5)
+	r3 = vm.Load[uint32](r2 + 24720)
+	vm.Store[uint32](r10-152, r3)
+	r3 = uint64(uint32(r3) | uint32(r0))
+	vm.Store[uint32](r2+24720, r3)
+	r3 = 0xff00000000ffff
+	vm.Store[uint64](r10-144, r7)
+	r5 = r7
+	r5 = r5 | r3
+	vm.Store[uint64](r10-112, r4)
+	vm.Store[uint64](r4+6, r5)
+	r5 = uint64(uint32(r1))
+	r5 = uint64(uint32(r5) + 0xfffffffc)
+	r9 = r5
+	if r9 < 0x1fc {
+		goto L1280
 	}
-	r5 = 0x1fc
-L1228: // icrc.h:24
-	r5 = r5 >> 3
-	r9 = 0xdebb20e3
-	r0 = vm.Load[uint64](r10 - 80)
-	if int64(r5) < 1 {
-		goto L1306
+	r9 = 0x1fc
+L1280: // icrc.h:24
+	r9 = r9 >> 3
+	r8 = 0xdebb20e3
+	r3 = vm.Load[uint64](r10 - 72)
+	if int64(r9) < 1 {
+		goto L1358
 	}
-	r7 = 0xdebb20e3
-	r0 = vm.Load[uint64](r10 - 80)
-L1234: // icrc.h:26
-	if r0 == c.Context {
-		r4 = c.DataEnd
+	r0 = 0xdebb20e3
+	r3 = vm.Load[uint64](r10 - 72)
+L1286: // icrc.h:26
+	if r3 == c.Context {
+		r7 = c.DataEnd
 	} else {
-		r4 = vm.Load[uint32](r0 + 4)
+		r7 = vm.Load[uint32](r3 + 4)
 	}
-	r9 = uint64(uint32(r4))
-	r9 = uint64(uint32(r9) & 0xff)
-	r9 = r9 << 2
-	r2 = c.Maps[12].Base() + 4100 // .rodata
-	r2 = r2 + r9
-	r2 = vm.Load[uint32](r2 + 3072)
-	r9 = uint64(uint32(r4))
-	r9 = uint64(uint32(r9) >> 8)
-	r9 = uint64(uint32(r9) & 0xff)
-	r9 = r9 << 2
-	r3 = c.Maps[12].Base() + 4100 // .rodata
-	r3 = r3 + r9
-	r9 = vm.Load[uint32](r3 + 2048)
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-	r2 = uint64(uint32(r4))
+	r8 = uint64(uint32(r7))
+	r8 = uint64(uint32(r8) & 0xff)
+	r8 = r8 << 2
+	r4 = c.Maps[16].Base() + 4212 // .rodata
+	r4 = r4 + r8
+	r4 = vm.Load[uint32](r4 + 3072)
+	r8 = uint64(uint32(r7))
+	r8 = uint64(uint32(r8) >> 8)
+	r8 = uint64(uint32(r8) & 0xff)
+	r8 = r8 << 2
+	r2 = c.Maps[16].Base() + 4212 // .rodata
+	r2 = r2 + r8
+	r8 = vm.Load[uint32](r2 + 2048)
+	r8 = uint64(uint32(r8) ^ uint32(r4))
+	r2 = uint64(uint32(r7))
 	r2 = uint64(uint32(r2) >> 16)
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r3 = c.Maps[12].Base() + 4100 // .rodata
-	r3 = r3 + r2
-	r2 = vm.Load[uint32](r3 + 1024)
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-	r4 = uint64(uint32(r4) >> 24)
-	r4 = r4 << 2
-	r2 = c.Maps[12].Base() + 4100 // .rodata
-	r2 = r2 + r4
+	r4 = c.Maps[16].Base() + 4212 // .rodata
+	r4 = r4 + r2
+	r2 = vm.Load[uint32](r4 + 1024)
+	r8 = uint64(uint32(r8) ^ uint32(r2))
+	r7 = uint64(uint32(r7) >> 24)
+	r7 = r7 << 2
+	r2 = c.Maps[16].Base() + 4212 // .rodata
+	r2 = r2 + r7
 	if r2 == c.Context {
 		r2 = c.Data
 	} else {
 		r2 = vm.Load[uint32](r2)
 	}
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-	if r0 == c.Context {
-		r4 = c.Data
+	r8 = uint64(uint32(r8) ^ uint32(r2))
+	if r3 == c.Context {
+		r7 = c.Data
 	} else {
-		r4 = vm.Load[uint32](r0)
+		r7 = vm.Load[uint32](r3)
 	}
-	r4 = uint64(uint32(r4) ^ uint32(r7))
-	r2 = uint64(uint32(r4))
+	r7 = uint64(uint32(r7) ^ uint32(r0))
+	r2 = uint64(uint32(r7))
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r3 = c.Maps[12].Base() + 4100 // .rodata
-	r3 = r3 + r2
-	r2 = vm.Load[uint32](r3 + 7168)
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-	r2 = uint64(uint32(r4))
+	r4 = c.Maps[16].Base() + 4212 // .rodata
+	r4 = r4 + r2
+	r2 = vm.Load[uint32](r4 + 7168)
+	r8 = uint64(uint32(r8) ^ uint32(r2))
+	r2 = uint64(uint32(r7))
 	r2 = uint64(uint32(r2) >> 8)
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r3 = c.Maps[12].Base() + 4100 // .rodata
-	r3 = r3 + r2
-	r2 = vm.Load[uint32](r3 + 6144)
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-	r2 = uint64(uint32(r4))
+	r4 = c.Maps[16].Base() + 4212 // .rodata
+	r4 = r4 + r2
+	r2 = vm.Load[uint32](r4 + 6144)
+	r8 = uint64(uint32(r8) ^ uint32(r2))
+	r2 = uint64(uint32(r7))
 	r2 = uint64(uint32(r2) >> 16)
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r3 = c.Maps[12].Base() + 4100 // .rodata
-	r3 = r3 + r2
-	r2 = vm.Load[uint32](r3 + 5120)
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-	r4 = uint64(uint32(r4) >> 24)
-	r4 = r4 << 2
-	r2 = c.Maps[12].Base() + 4100 // .rodata
-	r2 = r2 + r4
+	r4 = c.Maps[16].Base() + 4212 // .rodata
+	r4 = r4 + r2
+	r2 = vm.Load[uint32](r4 + 5120)
+	r8 = uint64(uint32(r8) ^ uint32(r2))
+	r7 = uint64(uint32(r7) >> 24)
+	r7 = r7 << 2
+	r2 = c.Maps[16].Base() + 4212 // .rodata
+	r2 = r2 + r7
 	r2 = vm.Load[uint32](r2 + 4096)
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-	r5 = r5 + 0xffffffffffffffff
-	r0 = r0 + 0x8
-	r7 = uint64(uint32(r9))
-	if int64(r5) > 0 {
-		goto L1234
+	r8 = uint64(uint32(r8) ^ uint32(r2))
+	r9 = r9 + 0xffffffffffffffff
+	r3 = r3 + 0x8
+	r0 = uint64(uint32(r8))
+	if int64(r9) > 0 {
+		goto L1286
 	}
-L1306: // icrc.h:27
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) & 0x4)
-	if uint32(r4) == 0x0 {
-		goto L1343
+L1358: // icrc.h:27
+	r0 = uint64(uint32(r5))
+	r0 = uint64(uint32(r0) & 0x4)
+	if uint32(r0) == 0x0 {
+		goto L1395
 	}
-	if r0 == c.Context {
-		r4 = c.Data
+	if r3 == c.Context {
+		r3 = c.Data
 	} else {
-		r4 = vm.Load[uint32](r0)
+		r3 = vm.Load[uint32](r3)
 	}
-	r4 = uint64(uint32(r4) ^ uint32(r9))
-	r2 = uint64(uint32(r4))
+	r3 = uint64(uint32(r3) ^ uint32(r8))
+	r2 = uint64(uint32(r3))
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r3 = c.Maps[12].Base() + 4100 // .rodata
-	r3 = r3 + r2
-	r2 = vm.Load[uint32](r3 + 3072)
-	r3 = uint64(uint32(r4))
-	r3 = uint64(uint32(r3) >> 8)
-	r3 = uint64(uint32(r3) & 0xff)
-	r3 = r3 << 2
-	r0 = c.Maps[12].Base() + 4100 // .rodata
-	r0 = r0 + r3
-	r9 = vm.Load[uint32](r0 + 2048)
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-	r2 = uint64(uint32(r4))
+	r0 = c.Maps[16].Base() + 4212 // .rodata
+	r4 = c.Maps[16].Base() + 4212 // .rodata
+	r4 = r4 + r2
+	r2 = vm.Load[uint32](r4 + 3072)
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) >> 8)
+	r4 = uint64(uint32(r4) & 0xff)
+	r4 = r4 << 2
+	r7 = c.Maps[16].Base() + 4212 // .rodata
+	r7 = r7 + r4
+	r8 = vm.Load[uint32](r7 + 2048)
+	r8 = uint64(uint32(r8) ^ uint32(r2))
+	r2 = uint64(uint32(r3))
 	r2 = uint64(uint32(r2) >> 16)
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r3 = c.Maps[12].Base() + 4100 // .rodata
-	r3 = r3 + r2
-	r2 = vm.Load[uint32](r3 + 1024)
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-	r4 = uint64(uint32(r4) >> 24)
-	r4 = r4 << 2
-	r5 = r5 + r4
-	if r5 == c.Context {
+	r4 = c.Maps[16].Base() + 4212 // .rodata
+	r4 = r4 + r2
+	r2 = vm.Load[uint32](r4 + 1024)
+	r8 = uint64(uint32(r8) ^ uint32(r2))
+	r3 = uint64(uint32(r3) >> 24)
+	r3 = r3 << 2
+	r0 = r0 + r3
+	if r0 == c.Context {
 		r2 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r5)
+		r2 = vm.Load[uint32](r0)
 	}
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-L1343: // icrc.h:15
+	r8 = uint64(uint32(r8) ^ uint32(r2))
+L1395: // icrc.h:15
 	r2 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint32](r10 - 152)
 	vm.Store[uint32](r2+24720, r3)
-	vm.Store[uint64](r2+24712, r8)
-	r2 = vm.Load[uint64](r10 - 120)
+	r3 = vm.Load[uint64](r10 - 104)
+	vm.Store[uint64](r2+24712, r3)
+	r2 = vm.Load[uint64](r10 - 112)
 	r3 = vm.Load[uint64](r10 - 144)
 	vm.Store[uint64](r2+6, r3)
-	if r1 < 0x1fc {
-		goto L1352
+	if r5 < 0x1fc {
+		goto L1405
 	}
-	r1 = 0x1fc
-L1352: // icrc.h:157
-	r2 = vm.Load[uint64](r10 - 80)
-	r2 = r2 + r1
-	r9 = uint64(uint32(r9) ^ 0xffffffff)
-	vm.Store[uint32](r2, r9)
+	r5 = 0x1fc
+L1405: // icrc.h:157
+	r2 = vm.Load[uint64](r10 - 72)
+	r2 = r2 + r5
+	r8 = uint64(uint32(r8) ^ 0xffffffff)
+	vm.Store[uint32](r2, r8)
 	if r6 == c.Context {
-		r1 = c.DataEnd
+		r3 = c.DataEnd
 	} else {
-		r1 = vm.Load[uint32](r6 + 4)
+		r3 = vm.Load[uint32](r6 + 4)
 	}
 	if r6 == c.Context {
 		r2 = c.Data
 	} else {
 		r2 = vm.Load[uint32](r6)
 	}
-	r1 = r1 - r2
-	r9 = vm.Load[uint64](r10 - 72)
-	r7 = vm.Load[uint32](r10 - 128)
-	r8 = vm.Load[uint64](r10 - 136)
+	r3 = r3 - r2
+	r9 = r1
 	if int64(r9) < 1 {
-		goto L1164
+		goto L555
 	}
-	r2 = vm.Load[uint64](r10 - 72)
-	r3 = vm.Load[uint32](r10 - 88)
-	r3 = uint64(uint32(r3) - uint32(r2))
-	r3 = uint64(uint32(r3) + uint32(r1))
-	r2 = uint64(uint32(r3))
-	if int32(r3) < 1 {
-		goto L1372
+	r4 = vm.Load[uint32](r10 - 80)
+	r4 = uint64(uint32(r4) - uint32(r1))
+	r4 = uint64(uint32(r4) + uint32(r3))
+	r2 = uint64(uint32(r4))
+	if int32(r4) < 1 {
+		goto L1422
 	}
 	r1 = r6
 	r0 = c.XdpAdjustHead(r1, r2)
 	if r0 != 0x0 {
-		goto L1164
+		goto L555
 	}
-L1372: // xdp.h:151
-	if uint32(r7) <= uint32(r8) {
-		goto L1380
+L1422: // xdp.h:151
+	r1 = vm.Load[uint32](r10 - 120)
+	r2 = vm.Load[uint64](r10 - 128)
+	if uint32(r1) <= uint32(r2) {
+		goto L1432
 	}
-	r1 = vm.Load[uint64](r10 - 104)
+	r1 = vm.Load[uint64](r10 - 96)
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) + uint32(r9))
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 56)
 	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L1164
+		goto L555
 	}
-L1380: // xdp.h:112
+L1432: // xdp.h:112
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
@@ -14139,7 +14469,7 @@ L1380: // xdp.h:112
 	r3 = r1
 	r3 = r3 + 0x12
 	if r3 > r2 {
-		goto L1435
+		goto L1487
 	}
 	r4 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint16](r4 + 25288)
@@ -14162,45 +14492,45 @@ L1380: // xdp.h:112
 	vm.Store[uint16](r1, r3)
 	r3 = r9
 	if r3 < 0x200 {
-		goto L1407
+		goto L1459
 	}
 	r3 = 0x200
-L1407: // copy.h:20
-	r4 = vm.Load[uint64](r10 - 104)
+L1459: // copy.h:20
+	r4 = vm.Load[uint64](r10 - 96)
 	r1 = r1 + r4
 	r4 = 0x0
 	if int64(r3) < 8 {
-		goto L1423
+		goto L1475
 	}
-L1411: // copy.h:20
+L1463: // copy.h:20
 	r5 = r1
 	r5 = r5 + r4
 	r0 = r5
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L1435
+		goto L1487
 	}
-	r0 = vm.Load[uint64](r10 - 80)
+	r0 = vm.Load[uint64](r10 - 72)
 	r0 = r0 + r4
 	r0 = vm.Load[uint64](r0)
 	vm.Store[uint64](r5, r0)
 	r3 = r3 + 0xfffffffffffffff8
 	r4 = r4 + 0x8
 	if int64(r3) > 7 {
-		goto L1411
+		goto L1463
 	}
-L1423: // copy.h:20
-	r7 = vm.Load[uint64](r10 - 112)
+L1475: // copy.h:20
+	r7 = vm.Load[uint64](r10 - 136)
 	if int64(r3) < 4 {
-		goto L1449
+		goto L1501
 	}
 	r1 = r1 + r4
 	r3 = r1
 	r3 = r3 + 0x4
 	if r3 > r2 {
-		goto L1435
+		goto L1487
 	}
-	r2 = vm.Load[uint64](r10 - 80)
+	r2 = vm.Load[uint64](r10 - 72)
 	r2 = r2 + r4
 	if r2 == c.Context {
 		r2 = c.Data
@@ -14208,28 +14538,28 @@ L1423: // copy.h:20
 		r2 = vm.Load[uint32](r2)
 	}
 	vm.Store[uint32](r1, r2)
-	r7 = vm.Load[uint64](r10 - 112)
-	goto L1449
-L1435: // copy.h:30
+	r7 = vm.Load[uint64](r10 - 136)
+	goto L1501
+L1487: // copy.h:30
 	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + 0x62b8
 	r1 = r6
 	r2 = 0x0
-	r4 = vm.Load[uint64](r10 - 104)
+	r4 = vm.Load[uint64](r10 - 96)
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
-	r7 = vm.Load[uint64](r10 - 112)
+	r7 = vm.Load[uint64](r10 - 136)
 	if r0 != 0x0 {
-		goto L1164
+		goto L555
 	}
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 104)
-	r3 = vm.Load[uint64](r10 - 80)
+	r2 = vm.Load[uint64](r10 - 96)
+	r3 = vm.Load[uint64](r10 - 72)
 	r4 = uint64(uint32(r9))
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1164
+		goto L555
 	}
-L1449: // reply.h:152
+L1501: // reply.h:152
 	r1 = vm.Load[uint64](r7 + 40)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r7+40, r1)
@@ -14240,36 +14570,36 @@ L1449: // reply.h:152
 	r2 = vm.Load[uint8](r1 + 25290)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L1460
+		goto L1512
 	}
 	r1 = 0x12
-L1460: // reply.h:154
+L1512: // reply.h:154
 	r2 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r2 + 25296)
 	r1 = uint64(uint32(r1) + uint32(r2))
-	r3 = vm.Load[uint64](r10 - 112)
+	r3 = vm.Load[uint64](r10 - 136)
 	r2 = vm.Load[uint64](r3 + 24)
 	r2 = r2 + r1
 	vm.Store[uint64](r3+24, r2)
-	r1 = vm.Load[uint64](r10 - 96)
+	r1 = vm.Load[uint64](r10 - 88)
 	if r1 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r1)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1477
+		goto L1529
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1477
+		goto L1529
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 56)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1477: // xdp.h:201
+L1529: // xdp.h:203
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint32](r2, r1)
@@ -14299,7 +14629,7 @@ func bpf_xroce_process(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	vm.Store[uint32](r10-24, r7)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
-	r1 = c.Maps[14].Handle() // xr_workspace
+	r1 = c.Maps[18].Handle() // xr_workspace
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint64](r9 + 56)
 	vm.Store[uint64](r0+48, r1)
@@ -14330,21 +14660,22 @@ func bpf_xroce_process(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 L46: // parse.h:56
 	vm.Store[uint8](r0+25435, r2)
 	vm.Store[uint16](r0+25432, r7)
-	vm.Store[uint8](r0+25439, r7)
+	vm.Store[uint8](r0+25440, r7)
+	vm.Store[uint8](r0+25436, r7)
 	vm.Store[uint32](r0+25408, r7)
 	vm.Store[uint8](r0+25434, r7)
 	r2 = vm.Load[uint8](r0 + 8)
 	r2 = uint64(uint32(r2) & 0xf0)
 	if uint32(r2) == 0x60 {
-		goto L55
+		goto L56
 	}
 	r1 = 0x0
-L55: // parse.h:61
-	vm.Store[uint8](r0+25436, r1)
+L56: // parse.h:61
+	vm.Store[uint8](r0+25437, r1)
 	r9 = r0
 	r9 = r9 + 0x6328
 	if uint32(r2) != 0x60 {
-		goto L627
+		goto L628
 	}
 	r1 = r0
 	r1 = r1 + 0x6318
@@ -14369,32 +14700,32 @@ L55: // parse.h:61
 	r2 = 0x1
 	r1 = 0x1
 	if uint32(r3) == 0x30 {
-		goto L83
+		goto L84
 	}
 	r1 = 0x0
-L83: // parse.h:65
+L84: // parse.h:65
 	r3 = vm.Load[uint8](r0 + 32)
 	if uint32(r3) == 0xff {
-		goto L86
+		goto L87
 	}
 	r2 = 0x0
-L86: // parse.h:65
-	vm.Store[uint8](r0+25437, r2)
-	vm.Store[uint8](r0+25438, r1)
+L87: // parse.h:65
+	vm.Store[uint8](r0+25438, r2)
+	vm.Store[uint8](r0+25439, r1)
 	r6 = vm.Load[uint64](r6 + 24)
 	if uint32(r3) == 0xff {
-		goto L91
+		goto L92
 	}
-	goto L652
-L91: // parse.h:91
-	r1 = c.Maps[15].Handle() // xr_groups
+	goto L653
+L92: // parse.h:91
+	r1 = c.Maps[19].Handle() // xr_groups
 	r2 = r9
 	r7 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L625
+		goto L626
 	}
-L97: // process.h:119
+L98: // process.h:119
 	vm.Store[uint64](r10-88, r9)
 	vm.Store[uint64](r10-104, r8)
 	r4 = vm.Load[uint64](r10 - 40)
@@ -14405,34 +14736,34 @@ L97: // process.h:119
 	r6 = 0x0
 	r0 = r7
 	if uint32(r1) == 0x0 {
-		goto L605
+		goto L606
 	}
 	r2 = r0
 	r2 = r2 + 0x8
 	vm.Store[uint64](r10-56, r2)
 	r2 = r0
-	r2 = r2 + 0x6370
+	r2 = r2 + 0x6378
 	vm.Store[uint64](r10-72, r2)
 	r6 = uint64(uint32(r1))
 	r9 = 0x0
 	r8 = 0x0
 	vm.Store[uint64](r10-32, r0)
-	goto L146
-L118: // process.h:89
+	goto L147
+L119: // process.h:89
 	if uint32(r6) < 0xc {
-		goto L125
+		goto L126
 	}
 	r1 = uint64(uint32(r6))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L125
+		goto L126
 	}
 	r1 = uint64(uint32(r5))
 	r1 = uint64(uint32(r1) ^ 0x23fc)
 	if uint32(r1) >= uint32(r6) {
-		goto L160
+		goto L161
 	}
-L125: // process.h:89
+L126: // process.h:89
 	r7 = 0x0
 	vm.Store[uint32](r10-24, r7)
 	r2 = r10
@@ -14440,13 +14771,13 @@ L125: // process.h:89
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L136
+		goto L137
 	}
-L133: // process.h:90
+L134: // process.h:90
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-L136: // process.h:123
+L137: // process.h:123
 	r8 = uint64(uint32(r8) + uint32(r7))
 	r8 = uint64(uint32(r8) + 0x1)
 	r4 = vm.Load[uint64](r10 - 40)
@@ -14456,44 +14787,44 @@ L136: // process.h:123
 	r6 = vm.Load[uint32](r4 + 64)
 	r0 = vm.Load[uint64](r10 - 32)
 	if uint32(r9) < uint32(r6) {
-		goto L146
+		goto L147
 	}
-	goto L605
-L146: // process.h:124
+	goto L606
+L147: // process.h:124
 	r6 = uint64(uint32(r6) - uint32(r9))
 	r1 = vm.Load[uint32](r4 + 68)
 	if r6 < r1 {
-		goto L150
+		goto L151
 	}
 	r6 = r1
-L150: // process.h:87
-	r1 = vm.Load[uint8](r0 + 25436)
+L151: // process.h:87
+	r1 = vm.Load[uint8](r0 + 25437)
 	r5 = 0x1c
 	if uint32(r1) == 0x0 {
-		goto L154
+		goto L155
 	}
 	r5 = 0x30
-L154: // process.h:124
+L155: // process.h:124
 	r1 = vm.Load[uint32](r4 + 72)
 	r6 = uint64(uint32(r6) - uint32(r1))
 	r7 = r6
 	if r7 < 0x2c {
-		goto L118
+		goto L119
 	}
 	r7 = 0x2c
-	goto L118
-L160: // process.h:39
+	goto L119
+L161: // process.h:39
 	if uint32(r7) == 0x0 {
-		goto L174
+		goto L175
 	}
 	vm.Store[uint64](r10-64, r5)
-	r1 = vm.Load[uint8](r0 + 25436)
+	r1 = vm.Load[uint8](r0 + 25437)
 	r2 = 0x1c
 	if uint32(r1) == 0x0 {
-		goto L166
+		goto L167
 	}
 	r2 = 0x30
-L166: // process.h:40
+L167: // process.h:40
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r2
 	r3 = vm.Load[uint64](r4)
@@ -14502,19 +14833,19 @@ L166: // process.h:40
 	r0 = c.ProbeReadKernel(r1, r2, r3)
 	r0 = vm.Load[uint64](r10 - 32)
 	r5 = vm.Load[uint64](r10 - 64)
-L174: // process.h:40
+L175: // process.h:40
 	vm.Store[uint64](r10-48, r8)
 	r1 = r5
 	if r1 < 0x3440 {
-		goto L178
+		goto L179
 	}
 	r1 = 0x3440
-L178: // parse.h:182
+L179: // parse.h:185
 	r2 = vm.Load[uint64](r10 - 56)
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2)
 	r1 = r1 << 4
-	r3 = c.Maps[12].Base() + 0 // .rodata
+	r3 = c.Maps[16].Base() + 112 // .rodata
 	r3 = r3 + r1
 	r4 = vm.Load[uint64](r10 - 72)
 	r1 = 0x0
@@ -14537,12 +14868,12 @@ L178: // parse.h:182
 	r1 = vm.Load[uint64](r3)
 	vm.Store[uint64](r4, r1)
 	r1 = vm.Load[uint8](r2)
-	vm.Store[uint8](r0+25558, r1)
+	vm.Store[uint8](r0+25566, r1)
 	r8 = vm.Load[uint8](r2 + 1)
-	vm.Store[uint8](r0+25559, r8)
+	vm.Store[uint8](r0+25567, r8)
 	r1 = vm.Load[uint16](r2 + 2)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-	vm.Store[uint16](r0+25556, r1)
+	vm.Store[uint16](r0+25564, r1)
 	if r2 == c.Context {
 		r3 = c.DataEnd
 	} else {
@@ -14550,18 +14881,18 @@ L178: // parse.h:182
 	}
 	r3 = uint64(uint32(r3) & 0xffffff00)
 	r3 = uint64(bits.ReverseBytes32(uint32(r3)))
-	vm.Store[uint32](r0+25496, r3)
+	vm.Store[uint32](r0+25504, r3)
 	r1 = vm.Load[uint8](r2 + 8)
 	r1 = uint64(uint32(r1) & 0x80)
-	vm.Store[uint8](r0+25560, r1)
+	vm.Store[uint8](r0+25568, r1)
 	r1 = vm.Load[uint32](r2 + 8)
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r0+25500, r1)
+	vm.Store[uint32](r0+25508, r1)
 	r4 = uint64(uint32(r8))
 	r4 = uint64(uint32(r4) & 0xf)
 	if uint32(r4) == 0x0 {
-		goto L239
+		goto L240
 	}
 	r7 = 0x0
 	vm.Store[uint32](r10-24, r7)
@@ -14571,20 +14902,20 @@ L178: // parse.h:182
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = vm.Load[uint64](r10 - 48)
 	if r0 == 0x0 {
-		goto L136
+		goto L137
 	}
 	r1 = vm.Load[uint64](r0 + 192)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+192, r1)
-	goto L136
-L239: // parse.h:198
+	goto L137
+L240: // parse.h:201
 	vm.Store[uint64](r10-80, r3)
-	r3 = vm.Load[uint8](r0 + 25471)
+	r3 = vm.Load[uint8](r0 + 25479)
 	r8 = uint64(uint32(r8) >> 4)
 	r8 = uint64(uint32(r8) & 0x3)
 	r8 = uint64(uint32(r8) + uint32(r3))
 	if uint32(r6) >= uint32(r8) {
-		goto L255
+		goto L256
 	}
 	r7 = 0x0
 	vm.Store[uint32](r10-24, r7)
@@ -14594,79 +14925,79 @@ L239: // parse.h:198
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = vm.Load[uint64](r10 - 48)
 	if r0 == 0x0 {
-		goto L136
+		goto L137
 	}
-	goto L133
-L255: // parse.h:202
+	goto L134
+L256: // parse.h:205
 	vm.Store[uint64](r10-96, r1)
 	r1 = r5
 	r5 = uint64(uint32(r6))
 	r5 = uint64(uint32(r5) - uint32(r8))
-	vm.Store[uint32](r0+25536, r6)
-	vm.Store[uint32](r0+25544, r5)
-	vm.Store[uint32](r0+25532, r1)
+	vm.Store[uint32](r0+25544, r6)
+	vm.Store[uint32](r0+25552, r5)
+	vm.Store[uint32](r0+25540, r1)
 	vm.Store[uint64](r10-64, r1)
 	r5 = uint64(uint32(r1))
 	r5 = uint64(uint32(r5) + uint32(r3))
-	vm.Store[uint32](r0+25540, r5)
-	r5 = vm.Load[uint8](r0 + 25465)
+	vm.Store[uint32](r0+25548, r5)
+	r5 = vm.Load[uint8](r0 + 25473)
 	if r5 == 0x0 {
-		goto L284
+		goto L285
 	}
 	r0 = r2
 	r0 = r0 + r5
 	r5 = vm.Load[uint64](r0)
-	r5 = bits.ReverseBytes64(r5)
-	r1 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint64](r1+25472, r5)
-	r5 = vm.Load[uint32](r0 + 8)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	r1 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint32](r1+25504, r5)
-	r5 = vm.Load[uint32](r0 + 12)
-	r0 = vm.Load[uint64](r10 - 32)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r0+25508, r5)
-	r4 = vm.Load[uint64](r10 - 80)
-	goto L337
-L284: // parse.h:156
-	r5 = vm.Load[uint8](r0 + 25466)
-	if r5 == 0x0 {
-		goto L309
-	}
-	r0 = r2
-	r0 = r0 + r5
-	r5 = vm.Load[uint64](r0)
-	r5 = bits.ReverseBytes64(r5)
-	r1 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint64](r1+25472, r5)
-	r5 = vm.Load[uint32](r0 + 8)
-	r1 = vm.Load[uint64](r10 - 32)
-	r4 = 0x8
-	vm.Store[uint32](r1+25508, r4)
-	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	r1 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint32](r1+25504, r5)
-	r5 = vm.Load[uint64](r0 + 12)
 	r5 = bits.ReverseBytes64(r5)
 	r1 = vm.Load[uint64](r10 - 32)
 	vm.Store[uint64](r1+25480, r5)
+	r5 = vm.Load[uint32](r0 + 8)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	r1 = vm.Load[uint64](r10 - 32)
+	vm.Store[uint32](r1+25512, r5)
+	r5 = vm.Load[uint32](r0 + 12)
+	r0 = vm.Load[uint64](r10 - 32)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	vm.Store[uint32](r0+25516, r5)
+	r4 = vm.Load[uint64](r10 - 80)
+	goto L338
+L285: // parse.h:159
+	r5 = vm.Load[uint8](r0 + 25474)
+	if r5 == 0x0 {
+		goto L310
+	}
+	r0 = r2
+	r0 = r0 + r5
+	r5 = vm.Load[uint64](r0)
+	r5 = bits.ReverseBytes64(r5)
+	r1 = vm.Load[uint64](r10 - 32)
+	vm.Store[uint64](r1+25480, r5)
+	r5 = vm.Load[uint32](r0 + 8)
+	r1 = vm.Load[uint64](r10 - 32)
+	r4 = 0x8
+	vm.Store[uint32](r1+25516, r4)
+	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
+	r1 = vm.Load[uint64](r10 - 32)
+	vm.Store[uint32](r1+25512, r5)
+	r5 = vm.Load[uint64](r0 + 12)
+	r5 = bits.ReverseBytes64(r5)
+	r1 = vm.Load[uint64](r10 - 32)
+	vm.Store[uint64](r1+25488, r5)
 	r5 = vm.Load[uint64](r0 + 20)
 	r0 = vm.Load[uint64](r10 - 32)
 	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r0+25488, r5)
+	vm.Store[uint64](r0+25496, r5)
 	r4 = vm.Load[uint64](r10 - 80)
-	goto L337
-L309: // parse.h:162
-	r5 = vm.Load[uint8](r0 + 25467)
+	goto L338
+L310: // parse.h:165
+	r5 = vm.Load[uint8](r0 + 25475)
 	if r5 == 0x0 {
-		goto L323
+		goto L324
 	}
 	r0 = r2
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0)
 	r1 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint8](r1+25561, r5)
+	vm.Store[uint8](r1+25569, r5)
 	if r0 == c.Context {
 		r5 = c.Data
 	} else {
@@ -14675,14 +15006,14 @@ L309: // parse.h:162
 	r0 = vm.Load[uint64](r10 - 32)
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r0+25528, r5)
+	vm.Store[uint32](r0+25536, r5)
 	r4 = vm.Load[uint64](r10 - 80)
-	goto L337
-L323: // parse.h:165
-	r5 = vm.Load[uint8](r0 + 25463)
+	goto L338
+L324: // parse.h:168
+	r5 = vm.Load[uint8](r0 + 25471)
 	r4 = vm.Load[uint64](r10 - 80)
 	if r5 == 0x0 {
-		goto L337
+		goto L338
 	}
 	r0 = r2
 	r0 = r0 + r5
@@ -14693,7 +15024,7 @@ L323: // parse.h:165
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	r1 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint32](r1+25520, r5)
+	vm.Store[uint32](r1+25528, r5)
 	if r0 == c.Context {
 		r5 = c.DataEnd
 	} else {
@@ -14702,16 +15033,16 @@ L323: // parse.h:165
 	r0 = vm.Load[uint64](r10 - 32)
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r0+25524, r5)
-L337: // parse.h:167
+	vm.Store[uint32](r0+25532, r5)
+L338: // parse.h:170
 	r1 = r0
-	r0 = vm.Load[uint8](r1 + 25469)
-	r5 = vm.Load[uint8](r1 + 25470)
+	r0 = vm.Load[uint8](r1 + 25477)
+	r5 = vm.Load[uint8](r1 + 25478)
 	r5 = uint64(uint32(r5) | uint32(r0))
 	r0 = uint64(uint32(r5))
 	r0 = uint64(uint32(r0) & 0xff)
 	if uint32(r0) == 0x0 {
-		goto L350
+		goto L351
 	}
 	r5 = r5 & 0xff
 	r0 = r2
@@ -14722,11 +15053,11 @@ L337: // parse.h:167
 		r5 = vm.Load[uint32](r0)
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25512, r5)
-L350: // parse.h:171
-	r5 = vm.Load[uint8](r1 + 25462)
+	vm.Store[uint32](r1+25520, r5)
+L351: // parse.h:174
+	r5 = vm.Load[uint8](r1 + 25470)
 	if r5 == 0x0 {
-		goto L359
+		goto L360
 	}
 	r0 = r2
 	r0 = r0 + r5
@@ -14738,29 +15069,29 @@ L350: // parse.h:171
 	r1 = vm.Load[uint64](r10 - 32)
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25516, r5)
-L359: // parse.h:173
-	r5 = vm.Load[uint8](r1 + 25464)
+	vm.Store[uint32](r1+25524, r5)
+L360: // parse.h:176
+	r5 = vm.Load[uint8](r1 + 25472)
 	if r5 == 0x0 {
-		goto L366
+		goto L367
 	}
 	r0 = r2
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0 + 3)
 	r1 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint8](r1+25562, r5)
-L366: // parse.h:175
-	r5 = vm.Load[uint8](r1 + 25468)
+	vm.Store[uint8](r1+25570, r5)
+L367: // parse.h:178
+	r5 = vm.Load[uint8](r1 + 25476)
 	if r5 == 0x0 {
-		goto L372
+		goto L373
 	}
 	r2 = r2 + r5
 	r2 = vm.Load[uint64](r2)
 	r2 = bits.ReverseBytes64(r2)
-	vm.Store[uint64](r1+25480, r2)
-L372: // process.h:96
+	vm.Store[uint64](r1+25488, r2)
+L373: // process.h:96
 	if uint32(r6) == uint32(r8) {
-		goto L494
+		goto L495
 	}
 	r0 = uint64(uint32(r3))
 	r1 = vm.Load[uint64](r10 - 72)
@@ -14768,32 +15099,32 @@ L372: // process.h:96
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) + 0xffffffff)
 	if uint32(r3) < 0x2 {
-		goto L444
+		goto L445
 	}
 	r5 = vm.Load[uint64](r10 - 64)
 	if uint32(r2) == 0x9 {
-		goto L382
+		goto L383
 	}
-	goto L475
-L382: // process.h:78
+	goto L476
+L383: // process.h:78
 	r2 = uint64(uint32(r9))
 	r2 = uint64(uint32(r2) + uint32(r0))
 	r1 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint32](r1+25548, r2)
+	vm.Store[uint32](r1+25556, r2)
 	r2 = 0x0
-	r3 = vm.Load[uint8](r1 + 25457)
+	r3 = vm.Load[uint8](r1 + 25465)
 	if uint32(r3) != 0x0 {
-		goto L441
+		goto L442
 	}
 	r1 = vm.Load[uint64](r10 - 32)
-	r3 = vm.Load[uint8](r1 + 25458)
+	r3 = vm.Load[uint8](r1 + 25466)
 	if uint32(r3) != 0x0 {
-		goto L441
+		goto L442
 	}
 	r1 = vm.Load[uint64](r10 - 32)
-	r3 = vm.Load[uint8](r1 + 25560)
+	r3 = vm.Load[uint8](r1 + 25568)
 	if uint32(r3) != 0x0 {
-		goto L441
+		goto L442
 	}
 	r4 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint32](r4 + 68)
@@ -14802,7 +15133,7 @@ L382: // process.h:78
 	r0 = uint64(uint32(r0) + uint32(r3))
 	r8 = vm.Load[uint32](r4 + 64)
 	if uint32(r0) > uint32(r8) {
-		goto L441
+		goto L442
 	}
 	r4 = vm.Load[uint64](r10 - 56)
 	r4 = r4 + r5
@@ -14817,7 +15148,7 @@ L382: // process.h:78
 	r4 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint64](r4)
 	vm.Store[uint64](r10-112, r1)
-L415: // process.h:54
+L416: // process.h:54
 	r7 = uint64(uint32(r3))
 	r7 = uint64(uint32(r7) + uint32(r9))
 	r5 = vm.Load[uint64](r10 - 112)
@@ -14825,7 +15156,7 @@ L415: // process.h:54
 	r7 = vm.Load[uint64](r5)
 	r1 = vm.Load[uint64](r10 - 80)
 	if r7 != r1 {
-		goto L441
+		goto L442
 	}
 	r1 = vm.Load[uint64](r10 - 96)
 	r7 = uint64(uint32(r1))
@@ -14834,32 +15165,32 @@ L415: // process.h:54
 	r4 = vm.Load[uint32](r5 + 8)
 	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
 	if uint32(r4) != uint32(r7) {
-		goto L441
+		goto L442
 	}
 	r1 = vm.Load[uint64](r10 - 32)
-	r4 = vm.Load[uint8](r1 + 25462)
+	r4 = vm.Load[uint8](r1 + 25470)
 	if uint32(r4) == 0x0 {
-		goto L436
+		goto L437
 	}
 	r1 = vm.Load[uint64](r10 - 120)
 	r4 = vm.Load[uint32](r1 + 12)
 	r5 = vm.Load[uint32](r5 + 12)
 	if uint32(r5) != uint32(r4) {
-		goto L441
+		goto L442
 	}
-L436: // process.h:53
+L437: // process.h:53
 	r9 = uint64(uint32(r9) + uint32(r3))
 	r2 = uint64(uint32(r2) + 0x1)
 	r4 = uint64(uint32(r0))
 	r4 = uint64(uint32(r4) + uint32(r9))
 	if uint32(r4) <= uint32(r8) {
-		goto L415
+		goto L416
 	}
-L441: // process.h:53
+L442: // process.h:53
 	r1 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint32](r1+25552, r2)
-	goto L494
-L444: // process.h:70
+	vm.Store[uint32](r1+25560, r2)
+	goto L495
+L445: // process.h:70
 	r1 = uint64(uint32(r4))
 	r1 = uint64(uint32(r1) >> 14)
 	vm.Store[uint32](r10-24, r1)
@@ -14869,7 +15200,7 @@ L444: // process.h:70
 	r8 = r4
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L475
+		goto L476
 	}
 	r8 = uint64(uint32(r8) & 0x3fff)
 	vm.Store[uint32](r10-24, r8)
@@ -14878,40 +15209,40 @@ L444: // process.h:70
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L475
+		goto L476
 	}
 	r1 = vm.Load[uint64](r10 - 32)
-	r1 = vm.Load[uint8](r1 + 25463)
+	r1 = vm.Load[uint8](r1 + 25471)
 	if uint32(r1) != 0x0 {
-		goto L475
+		goto L476
 	}
 	r1 = vm.Load[uint64](r10 - 32)
-	r1 = vm.Load[uint32](r1 + 25500)
+	r1 = vm.Load[uint32](r1 + 25508)
 	r2 = vm.Load[uint32](r0 + 264)
 	vm.Store[uint64](r10-96, r1)
 	if uint32(r1) != uint32(r2) {
-		goto L475
+		goto L476
 	}
 	r2 = vm.Load[uint32](r0 + 348)
 	if uint32(r2) != 0x0 {
-		goto L475
+		goto L476
 	}
 	r1 = vm.Load[uint64](r10 - 32)
-	r0 = vm.Load[uint8](r1 + 25471)
-	r5 = vm.Load[uint32](r1 + 25532)
-	goto L382
-L475: // process.h:48
+	r0 = vm.Load[uint8](r1 + 25479)
+	r5 = vm.Load[uint32](r1 + 25540)
+	goto L383
+L476: // process.h:48
 	r1 = vm.Load[uint64](r10 - 32)
 	if uint32(r6) <= uint32(r7) {
-		goto L494
+		goto L495
 	}
-	r1 = vm.Load[uint8](r1 + 25436)
+	r1 = vm.Load[uint8](r1 + 25437)
 	r2 = 0x1c
 	if uint32(r1) == 0x0 {
-		goto L481
+		goto L482
 	}
 	r2 = 0x30
-L481: // process.h:40
+L482: // process.h:40
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r2
 	r2 = uint64(uint32(r6))
@@ -14925,25 +15256,25 @@ L481: // process.h:40
 	r3 = r3 + r7
 	r0 = c.ProbeReadKernel(r1, r2, r3)
 	r1 = vm.Load[uint64](r10 - 32)
-L494: // process.h:98
-	r2 = vm.Load[uint8](r1 + 25463)
+L495: // process.h:98
+	r2 = vm.Load[uint8](r1 + 25471)
 	r4 = vm.Load[uint64](r10 - 88)
 	r8 = vm.Load[uint64](r10 - 48)
 	if uint32(r2) == 0x0 {
-		goto L538
+		goto L539
 	}
 	r5 = vm.Load[uint64](r10 - 64)
 	r5 = uint64(uint32(r5) + uint32(r6))
-	r2 = vm.Load[uint8](r1 + 25436)
+	r2 = vm.Load[uint8](r1 + 25437)
 	if uint32(r2) == 0x0 {
-		goto L507
+		goto L508
 	}
 	r5 = uint64(uint32(r5) + 0xffffffdc)
 	r5 = uint64(bits.ReverseBytes16(uint16(r5)))
 	vm.Store[uint16](r1+12, r5)
 	vm.Store[uint16](r1+52, r5)
-	goto L538
-L507: // parse.h:114
+	goto L539
+L508: // parse.h:114
 	r2 = 0x0
 	vm.Store[uint16](r1+18, r2)
 	r2 = uint64(uint32(r5))
@@ -14975,13 +15306,13 @@ L507: // parse.h:114
 	r2 = uint64(uint32(r2) + uint32(r3))
 	r2 = uint64(uint32(r2) ^ 0xffffffff)
 	vm.Store[uint16](r1+18, r2)
-L538: // process.h:101
+L539: // process.h:101
 	r2 = 0x0
 	vm.Store[uint64](r1+25416, r2)
-	r7 = vm.Load[uint32](r1 + 25552)
-	r2 = vm.Load[uint8](r1 + 25437)
+	r7 = vm.Load[uint32](r1 + 25560)
+	r2 = vm.Load[uint8](r1 + 25438)
 	if uint32(r2) == 0x0 {
-		goto L576
+		goto L577
 	}
 	r1 = vm.Load[uint32](r4 + 8)
 	r2 = vm.Load[uint32](r4 + 12)
@@ -15003,18 +15334,18 @@ L538: // process.h:101
 	vm.Store[uint64](r10-24, r2)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
-	r1 = c.Maps[15].Handle() // xr_groups
+	r1 = c.Maps[19].Handle() // xr_groups
 	r0 = c.MapLookupElem(r1, r2)
 	vm.Store[uint64](r10-64, r0)
 	if r0 == 0x0 {
-		goto L563
+		goto L564
 	}
 	r1 = vm.Load[uint64](r10 - 32)
-	r1 = vm.Load[uint32](r1 + 25496)
+	r1 = vm.Load[uint32](r1 + 25504)
 	if uint32(r1) == 0xffffff {
-		goto L579
+		goto L580
 	}
-L563: // deliver.h:249
+L564: // deliver.h:249
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -15022,28 +15353,28 @@ L563: // deliver.h:249
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L136
+		goto L137
 	}
 	r0 = r0 + 0xc8
-L572: // deliver.h:250
+L573: // deliver.h:250
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-	goto L136
-L576: // process.h:105
-	r2 = vm.Load[uint32](r1 + 25496)
+	goto L137
+L577: // process.h:105
+	r2 = vm.Load[uint32](r1 + 25504)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	goto L136
-L579: // deliver.h:251
+	goto L137
+L580: // deliver.h:251
 	r1 = vm.Load[uint64](r10 - 32)
-	r1 = vm.Load[uint8](r1 + 25463)
+	r1 = vm.Load[uint8](r1 + 25471)
 	if uint32(r1) == 0x0 {
-		goto L595
+		goto L596
 	}
 	r9 = 0x0
 	r6 = vm.Load[uint64](r10 - 64)
 	r6 = r6 + 0x4
-L585: // deliver.h:253
+L586: // deliver.h:253
 	r1 = vm.Load[uint64](r10 - 64)
 	if r1 == c.Context {
 		r1 = c.Data
@@ -15051,7 +15382,7 @@ L585: // deliver.h:253
 		r1 = vm.Load[uint32](r1)
 	}
 	if r9 >= r1 {
-		goto L136
+		goto L137
 	}
 	if r6 == c.Context {
 		r2 = c.Data
@@ -15063,10 +15394,10 @@ L585: // deliver.h:253
 	r6 = r6 + 0x4
 	r9 = r9 + 0x1
 	if r9 == 0x40 {
-		goto L136
+		goto L137
 	}
-	goto L585
-L595: // deliver.h:253
+	goto L586
+L596: // deliver.h:253
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -15074,22 +15405,22 @@ L595: // deliver.h:253
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L136
+		goto L137
 	}
 	r0 = r0 + 0xd8
-	goto L572
-L605: // deliver.h:252
+	goto L573
+L606: // deliver.h:252
 	r3 = vm.Load[uint64](r10 - 104)
 	r1 = vm.Load[uint64](r3)
 	r1 = r1 + r8
 	vm.Store[uint64](r3, r1)
-	r2 = vm.Load[uint8](r0 + 25436)
+	r2 = vm.Load[uint8](r0 + 25437)
 	r1 = 0x2e
 	if uint32(r2) == 0x0 {
-		goto L613
+		goto L614
 	}
 	r1 = 0x42
-L613: // process.h:128
+L614: // process.h:128
 	r2 = vm.Load[uint32](r4 + 72)
 	r1 = uint64(uint32(r1) - uint32(r2))
 	r1 = uint64(uint32(r1) * uint32(r8))
@@ -15097,17 +15428,17 @@ L613: // process.h:128
 	r2 = vm.Load[uint64](r3 + 8)
 	r2 = r2 + r1
 	vm.Store[uint64](r3+8, r2)
-	r1 = vm.Load[uint8](r0 + 25438)
+	r1 = vm.Load[uint8](r0 + 25439)
 	if uint32(r1) == 0x0 {
-		goto L625
+		goto L626
 	}
 	r1 = vm.Load[uint64](r3 + 56)
 	r1 = r1 + r8
 	vm.Store[uint64](r3+56, r1)
-L625: // process.h:132
+L626: // process.h:132
 	r0 = 0x0
 	return
-L627: // process.h:132
+L628: // process.h:132
 	r1 = 0xffff0000
 	vm.Store[uint32](r0+25376, r1)
 	vm.Store[uint32](r0+25392, r1)
@@ -15119,11 +15450,11 @@ L627: // process.h:132
 	r1 = 0x1
 	r3 = 0x1
 	if uint32(r4) == 0x3 {
-		goto L639
+		goto L640
 	}
 	r3 = 0x0
-L639: // parse.h:71
-	vm.Store[uint8](r0+25438, r3)
+L640: // parse.h:71
+	vm.Store[uint8](r0+25439, r3)
 	vm.Store[uint32](r0+25368, r2)
 	vm.Store[uint32](r0+25372, r2)
 	vm.Store[uint32](r0+25388, r2)
@@ -15132,49 +15463,49 @@ L639: // parse.h:71
 	vm.Store[uint32](r0+25396, r2)
 	r2 = uint64(uint32(r2) & 0xf0)
 	if uint32(r2) == 0xe0 {
-		goto L649
+		goto L650
 	}
 	r1 = 0x0
-L649: // parse.h:70
-	vm.Store[uint8](r0+25437, r1)
+L650: // parse.h:70
+	vm.Store[uint8](r0+25438, r1)
 	r6 = vm.Load[uint64](r6 + 24)
 	if uint32(r2) == 0xe0 {
-		goto L91
+		goto L92
 	}
-L652: // parse.h:92
+L653: // parse.h:92
 	r1 = vm.Load[uint64](r0 + 25328)
 	r7 = r0
 	if r1 != r6 {
-		goto L667
+		goto L668
 	}
 	r1 = vm.Load[uint32](r7 + 25384)
 	r2 = vm.Load[uint32](r7 + 25336)
 	if uint32(r2) != uint32(r1) {
-		goto L667
+		goto L668
 	}
 	r1 = vm.Load[uint32](r7 + 25388)
 	r2 = vm.Load[uint32](r7 + 25340)
 	if uint32(r2) != uint32(r1) {
-		goto L667
+		goto L668
 	}
 	r1 = vm.Load[uint32](r7 + 25392)
 	r2 = vm.Load[uint32](r7 + 25344)
 	if uint32(r2) != uint32(r1) {
-		goto L667
+		goto L668
 	}
 	r1 = vm.Load[uint32](r7 + 25396)
 	r2 = vm.Load[uint32](r7 + 25348)
 	if uint32(r2) == uint32(r1) {
-		goto L97
+		goto L98
 	}
-L667: // parse.h:92
+L668: // parse.h:92
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r7+25308, r1)
-	r1 = c.Maps[16].Handle() // xr_addresses
+	r1 = c.Maps[20].Handle() // xr_addresses
 	r2 = r9
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L625
+		goto L626
 	}
 	if r0 == c.Context {
 		r1 = c.Data
@@ -15199,7 +15530,7 @@ L667: // parse.h:92
 	vm.Store[uint32](r7+25336, r4)
 	vm.Store[uint32](r7+25348, r3)
 	vm.Store[uint32](r7+25344, r2)
-	goto L97
+	goto L98
 }
 
 //go:norace
@@ -15240,7 +15571,7 @@ func bpf_xroce_receive(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	vm.Store[uint32](r10-28, r4)
 	r9 = 0x12
-L21: // packet.h:235
+L21: // packet.h:237
 	r4 = vm.Load[uint16](r3 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
@@ -15306,13 +15637,13 @@ L51: // xdp.h:37
 	r2 = r1
 	r2 = r2 + 0x56
 	if r2 <= r7 {
-		goto L1447
+		goto L1509
 	}
 	r7 = r7 - r1
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
 	if r0 <= r7 {
-		goto L1447
+		goto L1509
 	}
 L62: // xdp.h:37
 	r3 = r10
@@ -15323,14 +15654,14 @@ L62: // xdp.h:37
 	r9 = uint64(uint32(r0))
 	r8 = 0x2
 	if uint32(r9) == 0x0 {
-		goto L1447
+		goto L1509
 	}
-L70: // xdp.h:211
+L70: // xdp.h:213
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
-	r1 = c.Maps[14].Handle() // xr_workspace
+	r1 = c.Maps[18].Handle() // xr_workspace
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = r0
 	if r3 == 0x0 {
@@ -15344,12 +15675,12 @@ L70: // xdp.h:211
 		goto L85
 	}
 	r1 = 0x0
-L85: // packet.h:179
+L85: // packet.h:181
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L100
 	}
-L87: // packet.h:179
+L87: // packet.h:181
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -15358,13 +15689,13 @@ L87: // packet.h:179
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1447
+		goto L1509
 	}
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
-	goto L1447
-L100: // packet.h:181
+	goto L1509
+L100: // packet.h:183
 	vm.Store[uint64](r10-48, r3)
 	vm.Store[uint64](r10-40, r2)
 	r2 = uint64(uint32(r9))
@@ -15440,7 +15771,7 @@ L141: // parse.h:47
 	r3 = uint64(uint32(r3) & 0xf0)
 	r4 = vm.Load[uint64](r10 - 40)
 	if uint32(r3) != 0x60 {
-		goto L211
+		goto L212
 	}
 	r3 = vm.Load[uint16](r4 + 12)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
@@ -15448,7 +15779,7 @@ L141: // parse.h:47
 	if r2 == r1 {
 		goto L150
 	}
-	goto L214
+	goto L215
 L150: // xdp.h:62
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
@@ -15462,7 +15793,7 @@ L150: // xdp.h:62
 L157: // xdp.h:62
 	r8 = 0x2
 	if int64(r7) < 1 {
-		goto L1444
+		goto L1506
 	}
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x8
@@ -15471,12 +15802,12 @@ L157: // xdp.h:62
 	r4 = uint64(uint32(r7))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1444
+		goto L1506
 	}
 L166: // xdp.h:63
 	r8 = 0x2
 	if uint32(r7) == 0x0 {
-		goto L1444
+		goto L1506
 	}
 	r1 = 0x0
 	r4 = vm.Load[uint64](r10 - 40)
@@ -15491,27 +15822,28 @@ L166: // xdp.h:63
 	r3 = 0x0
 L177: // parse.h:57
 	vm.Store[uint32](r4+25400, r2)
-	vm.Store[uint32](r4+25432, r2)
-	vm.Store[uint8](r4+25439, r2)
+	vm.Store[uint8](r4+25440, r2)
 	vm.Store[uint32](r4+25408, r2)
+	vm.Store[uint32](r4+25432, r2)
+	vm.Store[uint8](r4+25436, r2)
 	vm.Store[uint32](r4+25404, r7)
-	vm.Store[uint8](r4+25436, r3)
+	vm.Store[uint8](r4+25437, r3)
 	r2 = vm.Load[uint64](r10 - 48)
 	r3 = r2
 	r3 = r3 + 0x6328
+	r2 = r2 + 0x6318
+	vm.Store[uint64](r10-96, r2)
 	if uint32(r1) != 0x60 {
-		goto L216
+		goto L217
 	}
-	r1 = r2
-	r1 = r1 + 0x6318
-	r2 = vm.Load[uint32](r4 + 28)
-	vm.Store[uint32](r1+12, r2)
-	r2 = vm.Load[uint32](r4 + 24)
-	vm.Store[uint32](r1+8, r2)
-	r2 = vm.Load[uint32](r4 + 20)
-	vm.Store[uint32](r1+4, r2)
-	r2 = vm.Load[uint32](r4 + 16)
-	vm.Store[uint32](r1, r2)
+	r1 = vm.Load[uint32](r4 + 28)
+	vm.Store[uint32](r2+12, r1)
+	r1 = vm.Load[uint32](r4 + 24)
+	vm.Store[uint32](r2+8, r1)
+	r1 = vm.Load[uint32](r4 + 20)
+	vm.Store[uint32](r2+4, r1)
+	r1 = vm.Load[uint32](r4 + 16)
+	vm.Store[uint32](r2, r1)
 	r1 = vm.Load[uint32](r4 + 40)
 	vm.Store[uint32](r3+8, r1)
 	r1 = vm.Load[uint32](r4 + 44)
@@ -15523,24 +15855,24 @@ L177: // parse.h:57
 	r2 = vm.Load[uint8](r4 + 32)
 	r1 = 0x1
 	if uint32(r2) == 0xff {
-		goto L209
+		goto L210
 	}
 	r1 = 0x0
-L209: // parse.h:65
+L210: // parse.h:65
 	r2 = 0xcf
-	goto L233
-L211: // packet.h:235
+	goto L234
+L212: // packet.h:237
 	r3 = vm.Load[uint16](r4 + 10)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	if r2 == r1 {
 		goto L150
 	}
-L214: // xdp.h:52
+L215: // xdp.h:52
 	if r7 < r3 {
 		goto L150
 	}
 	goto L166
-L216: // xdp.h:52
+L217: // xdp.h:52
 	r1 = 0xffff0000
 	vm.Store[uint32](r4+25376, r1)
 	vm.Store[uint32](r4+25392, r1)
@@ -15556,28 +15888,28 @@ L216: // xdp.h:52
 	r2 = uint64(uint32(r2) & 0xf0)
 	r1 = 0x1
 	if uint32(r2) == 0xe0 {
-		goto L232
+		goto L233
 	}
 	r1 = 0x0
-L232: // parse.h:70
-	r2 = 0xfc
 L233: // parse.h:70
-	vm.Store[uint64](r10-72, r3)
+	r2 = 0xfc
+L234: // parse.h:70
+	vm.Store[uint64](r10-80, r3)
 	r1 = uint64(uint32(r1) & 0x1)
-	vm.Store[uint8](r4+25437, r1)
+	vm.Store[uint8](r4+25438, r1)
 	r3 = vm.Load[uint8](r4 + 9)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) & 0xff)
 	r2 = 0x0
 	r1 = 0x1
 	if uint32(r3) == 0xff {
-		goto L243
+		goto L244
 	}
 	r1 = 0x0
-L243: // parse.h:70
-	vm.Store[uint8](r4+25438, r1)
+L244: // parse.h:70
+	vm.Store[uint8](r4+25439, r1)
 	r1 = vm.Load[uint32](r10 - 28)
-	vm.Store[uint64](r10-80, r1)
+	vm.Store[uint64](r10-88, r1)
 	vm.Store[uint32](r10-24, r2)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
@@ -15591,179 +15923,256 @@ L243: // parse.h:70
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint32](r7 + 25404)
+	r1 = vm.Load[uint32](r7 + 25404)
+	vm.Store[uint32](r10-104, r1)
 	if r6 == c.Context {
-		r3 = c.DataEnd
+		r2 = c.DataEnd
 	} else {
-		r3 = vm.Load[uint32](r6 + 4)
+		r2 = vm.Load[uint32](r6 + 4)
 	}
 	if r6 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r6)
 	}
-	r3 = r3 - r1
+	r2 = r2 - r1
+	vm.Store[uint64](r10-112, r2)
+	vm.Store[uint64](r10-72, r9)
 	if r9 == 0x0 {
-		goto L1444
+		goto L1506
 	}
 	if r0 == 0x0 {
-		goto L1444
+		goto L1506
 	}
-	vm.Store[uint64](r10-120, r3)
-	r7 = r9
-	r3 = vm.Load[uint64](r7 + 24)
-	r4 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r4 + 25437)
-	vm.Store[uint64](r10-88, r0)
-	vm.Store[uint32](r10-112, r2)
-	vm.Store[uint64](r10-104, r7)
+	r9 = vm.Load[uint64](r10 - 72)
+	r4 = vm.Load[uint64](r9 + 24)
+	r7 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r7 + 25438)
+	vm.Store[uint64](r10-120, r0)
 	if uint32(r1) == 0x0 {
-		goto L311
+		goto L358
 	}
-	r1 = c.Maps[15].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 72)
+	r1 = c.Maps[19].Handle() // xr_groups
+	r2 = vm.Load[uint64](r10 - 80)
 	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint32](r7 + 20)
+	r2 = vm.Load[uint32](r9 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L284
+		goto L285
 	}
 	r1 = 0x0
-L284: // parse.h:91
-	r9 = r9 + 0x14
-	vm.Store[uint64](r10-96, r9)
-	r4 = vm.Load[uint64](r10 - 40)
-	r7 = vm.Load[uint64](r10 - 48)
-	r3 = vm.Load[uint64](r10 - 88)
+L285: // parse.h:91
+	r2 = vm.Load[uint64](r10 - 72)
+	r2 = r2 + 0x14
+	vm.Store[uint64](r10-72, r2)
 	if r0 == 0x0 {
-		goto L473
+		goto L524
 	}
-L290: // xdp.h:184
+L289: // xdp.h:184
 	r1 = uint64(uint32(r1) & 0x1)
-	r0 = r3
 	if uint32(r1) != 0x0 {
-		goto L299
+		goto L295
 	}
-L293: // xdp.h:185
+L291: // xdp.h:185
 	r1 = r6
-	r2 = r4
+	r2 = vm.Load[uint64](r10 - 40)
 	r3 = 0x0
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	r0 = vm.Load[uint64](r10 - 88)
-	r4 = vm.Load[uint64](r10 - 40)
-L299: // xdp.h:185
-	r9 = r7
-	r9 = r9 + 0x8
-	r1 = vm.Load[uint64](r0)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0, r1)
-	r1 = vm.Load[uint8](r9)
-	r1 = uint64(uint32(r1) & 0xf0)
-	if uint32(r1) != 0x60 {
+L295: // xdp.h:185
+	r1 = vm.Load[uint64](r10 - 48)
+	r1 = r1 + 0x8
+	vm.Store[uint64](r10-128, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-24, r1)
+	r2 = r10
+	r2 = r2 + 0xffffffffffffffe8
+	r1 = c.Maps[12].Handle() // xr_firewall
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = r0
+	r5 = vm.Load[uint64](r10 - 120)
+	if r7 == 0x0 {
+		goto L346
+	}
+	r1 = vm.Load[uint8](r7 + 4)
+	if uint32(r1) != 0x1 {
+		goto L346
+	}
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25435)
+	if uint32(r1) != 0x0 {
+		goto L346
+	}
+	r1 = c.Maps[15].Handle() // xr_peers
+	r2 = vm.Load[uint64](r10 - 96)
+	r0 = c.MapLookupElem(r1, r2)
+	r5 = vm.Load[uint64](r10 - 120)
+	r2 = r0
+	if r0 == 0x0 {
 		goto L340
 	}
+	if r7 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r7)
+	}
+	if r2 == c.Context {
+		r3 = c.DataEnd
+	} else {
+		r3 = vm.Load[uint32](r2 + 4)
+	}
+	if uint32(r3) != uint32(r1) {
+		goto L340
+	}
+	r1 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint8](r1 + 25437)
+	r1 = 0x1c
+	if uint32(r3) == 0x0 {
+		goto L328
+	}
+	r1 = 0x30
+L328: // firewall.h:65
+	r3 = vm.Load[uint64](r10 - 128)
+	r3 = r3 + r1
+	r4 = vm.Load[uint8](r3 - 8)
+	r1 = vm.Load[uint8](r3 - 7)
+	r1 = uint64(uint32(r1) ^ uint32(r4))
+	r1 = uint64(uint32(r1) & 0x7)
+	if r1 < 0x7 {
+		goto L336
+	}
+	r1 = 0x7
+L336: // firewall.h:140
+	r1 = r1 << 2
+	r0 = r0 + r1
+	r1 = vm.Load[uint32](r0 + 8)
+	if int32(r1) < 1 {
+		goto L346
+	}
+L340: // firewall.h:142
+	r1 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint64](r10 - 88)
+	r4 = 0x1
+	r0 = bpf_look_at_peer(c, r10-vm.StackFrame, r1, r2, r3, r4, 0)
+	r5 = vm.Load[uint64](r10 - 120)
+	if uint32(r0) == 0x0 {
+		goto L1506
+	}
+L346: // responder.h:48
+	r1 = vm.Load[uint64](r5)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r5, r1)
+	r1 = vm.Load[uint64](r10 - 128)
+	r1 = vm.Load[uint8](r1)
+	r1 = uint64(uint32(r1) & 0xf0)
+	if uint32(r1) != 0x60 {
+		goto L386
+	}
+	r4 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint16](r4 + 12)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r1 = r1 + 0x28
-	goto L342
-L311: // parse.h:92
-	r1 = vm.Load[uint64](r4 + 25328)
-	vm.Store[uint64](r10-96, r9)
-	if r1 != r3 {
-		goto L326
+	goto L389
+L358: // parse.h:47
+	vm.Store[uint64](r10-136, r9)
+	r1 = vm.Load[uint64](r7 + 25328)
+	r9 = vm.Load[uint64](r10 - 80)
+	if r1 != r4 {
+		goto L374
 	}
-	r1 = vm.Load[uint32](r4 + 25384)
-	r2 = vm.Load[uint32](r4 + 25336)
+	r1 = vm.Load[uint32](r7 + 25384)
+	r2 = vm.Load[uint32](r7 + 25336)
 	if uint32(r2) != uint32(r1) {
-		goto L326
+		goto L374
 	}
-	r1 = vm.Load[uint32](r4 + 25388)
-	r2 = vm.Load[uint32](r4 + 25340)
+	r1 = vm.Load[uint32](r7 + 25388)
+	r2 = vm.Load[uint32](r7 + 25340)
 	if uint32(r2) != uint32(r1) {
-		goto L326
+		goto L374
 	}
-	r1 = vm.Load[uint32](r4 + 25392)
-	r2 = vm.Load[uint32](r4 + 25344)
+	r1 = vm.Load[uint32](r7 + 25392)
+	r2 = vm.Load[uint32](r7 + 25344)
 	if uint32(r2) != uint32(r1) {
-		goto L326
+		goto L374
 	}
-	r1 = vm.Load[uint32](r4 + 25396)
-	r2 = vm.Load[uint32](r4 + 25348)
+	r1 = vm.Load[uint32](r7 + 25396)
+	r2 = vm.Load[uint32](r7 + 25348)
 	if uint32(r2) == uint32(r1) {
-		goto L453
+		goto L504
 	}
-L326: // parse.h:92
-	vm.Store[uint64](r10-128, r3)
+L374: // parse.h:92
+	vm.Store[uint64](r10-128, r4)
 	r1 = 0x0
-	r1 = vm.Swap[uint32](r4+25308, r1)
-	r1 = c.Maps[16].Handle() // xr_addresses
-	r7 = vm.Load[uint64](r10 - 72)
-	r2 = r7
-	r9 = r4
+	r1 = vm.Swap[uint32](r7+25308, r1)
+	r1 = c.Maps[20].Handle() // xr_addresses
+	r2 = r9
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L437
+		goto L492
 	}
-	r1 = vm.Load[uint64](r10 - 104)
+	r1 = vm.Load[uint64](r10 - 136)
 	r1 = vm.Load[uint32](r1 + 20)
 	if uint32(r1) == 0x0 {
-		goto L1444
+		goto L1506
 	}
-	goto L475
-L340: // packet.h:235
+	goto L526
+L386: // xdp.h:180
+	r4 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint16](r4 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L342: // responder.h:48
+L389: // packet.h:237
+	r7 = vm.Load[uint64](r10 - 48)
 	r2 = vm.Load[uint32](r4 + 25404)
 	if r1 < r2 {
-		goto L345
+		goto L393
 	}
 	r1 = r2
-L345: // responder.h:48
+L393: // responder.h:50
 	r2 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r2
-	r2 = vm.Load[uint64](r0 + 8)
+	r2 = vm.Load[uint64](r5 + 8)
 	r1 = r1 + r2
-	vm.Store[uint64](r0+8, r1)
+	vm.Store[uint64](r5+8, r1)
 	r3 = vm.Load[uint8](r4 + 8)
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L358
+		goto L406
 	}
 	r2 = vm.Load[uint16](r4 + 12)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
 	r2 = uint64(uint32(r2) + 0x28)
-	goto L360
-L358: // packet.h:235
+	goto L408
+L406: // packet.h:237
 	r2 = vm.Load[uint16](r4 + 10)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-L360: // packet.h:235
+L408: // packet.h:237
 	r1 = r4
 	r4 = 0x28
 	r5 = 0x34
-	r1 = vm.Load[uint8](r1 + 25436)
+	r1 = vm.Load[uint8](r1 + 25437)
 	if uint32(r1) != 0x0 {
-		goto L408
+		goto L458
 	}
 	if uint32(r3) != 0x45 {
-		goto L395
+		goto L445
 	}
-	r3 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint16](r3 + 14)
+	r5 = r2
+	r2 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint16](r2 + 14)
 	r3 = uint64(uint32(r3) & 0x20)
 	if uint32(r3) != 0x0 {
-		goto L395
+		goto L445
 	}
-	r5 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint32](r5 + 8)
-	r3 = vm.Load[uint32](r5 + 12)
+	r2 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint32](r2 + 8)
+	r3 = vm.Load[uint32](r2 + 12)
 	r3 = r3 + r4
-	r4 = vm.Load[uint32](r5 + 16)
+	r4 = vm.Load[uint32](r2 + 16)
 	r3 = r3 + r4
-	r4 = vm.Load[uint32](r5 + 20)
+	r4 = vm.Load[uint32](r2 + 20)
 	r3 = r3 + r4
-	r4 = vm.Load[uint32](r5 + 24)
+	r4 = vm.Load[uint32](r2 + 24)
+	r2 = r5
 	r3 = r3 + r4
 	r4 = r3
 	r4 = r4 & 0xffff
@@ -15780,9 +16189,9 @@ L360: // packet.h:235
 	r5 = 0x20
 	r0 = r0 & 0xffff
 	if r0 == 0xffff {
-		goto L408
+		goto L458
 	}
-L395: // parse.h:136
+L445: // parse.h:136
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -15791,41 +16200,51 @@ L395: // parse.h:136
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1444
+		goto L1506
 	}
 	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+168, r1)
-	goto L1444
-L408: // parse.h:137
+	goto L1506
+L458: // parse.h:137
 	r3 = r7
 	r3 = r3 + r5
 	r3 = vm.Load[uint16](r3)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r4 = uint64(uint32(r4) + uint32(r3))
 	if uint32(r2) != uint32(r4) {
-		goto L424
+		goto L479
+	}
+	r3 = 0x1c
+	if uint32(r1) == 0x0 {
+		goto L467
+	}
+	r3 = 0x30
+L467: // parse.h:103
+	r8 = 0x1
+	if uint32(r2) == uint32(r3) {
+		goto L1506
 	}
 	r3 = 0x2c
 	if uint32(r1) == 0x0 {
-		goto L417
+		goto L472
 	}
 	r3 = 0x40
-L417: // parse.h:140
+L472: // parse.h:141
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L424
+		goto L479
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint32](r1 + 25404)
 	if uint32(r2) > uint32(r1) {
-		goto L424
-	}
-	if uint32(r2) >= uint32(r3) {
 		goto L479
 	}
-L424: // parse.h:140
+	if uint32(r2) >= uint32(r3) {
+		goto L530
+	}
+L479: // parse.h:143
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -15834,264 +16253,264 @@ L424: // parse.h:140
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1444
+		goto L1506
 	}
-L433: // responder.h:65
+L488: // responder.h:67
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L1444
-L437: // parse.h:96
+	goto L1506
+L492: // parse.h:96
 	if r0 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r0)
 	}
 	r2 = vm.Load[uint64](r10 - 128)
-	vm.Store[uint64](r9+25328, r2)
-	r2 = vm.Load[uint32](r7 + 8)
-	r3 = vm.Load[uint32](r7 + 12)
-	if r7 == c.Context {
+	vm.Store[uint64](r7+25328, r2)
+	r2 = vm.Load[uint32](r9 + 8)
+	r3 = vm.Load[uint32](r9 + 12)
+	if r9 == c.Context {
 		r4 = c.Data
 	} else {
-		r4 = vm.Load[uint32](r7)
+		r4 = vm.Load[uint32](r9)
 	}
-	if r7 == c.Context {
+	if r9 == c.Context {
 		r5 = c.DataEnd
 	} else {
-		r5 = vm.Load[uint32](r7 + 4)
+		r5 = vm.Load[uint32](r9 + 4)
 	}
-	vm.Store[uint32](r9+25352, r1)
-	vm.Store[uint32](r9+25340, r5)
-	vm.Store[uint32](r9+25336, r4)
-	vm.Store[uint32](r9+25348, r3)
-	vm.Store[uint32](r9+25344, r2)
-	r4 = r9
-	r9 = vm.Load[uint64](r10 - 96)
-	r0 = vm.Load[uint64](r10 - 88)
-	r7 = vm.Load[uint64](r10 - 104)
-L453: // parse.h:98
-	r1 = vm.Load[uint64](r10 - 80)
+	vm.Store[uint32](r7+25352, r1)
+	vm.Store[uint32](r7+25340, r5)
+	vm.Store[uint32](r7+25336, r4)
+	vm.Store[uint32](r7+25348, r3)
+	vm.Store[uint32](r7+25344, r2)
+L504: // parse.h:98
+	r1 = vm.Load[uint64](r10 - 88)
 	if uint32(r1) != 0x0 {
-		goto L461
+		goto L513
 	}
-	r9 = r9 + 0x14
-	vm.Store[uint64](r10-96, r9)
-	r1 = vm.Load[uint32](r7 + 20)
-	r7 = vm.Load[uint64](r10 - 48)
+	r1 = vm.Load[uint64](r10 - 72)
+	r1 = r1 + 0x14
+	vm.Store[uint64](r10-72, r1)
+	r9 = vm.Load[uint64](r10 - 136)
+	r1 = vm.Load[uint32](r9 + 20)
 	if uint32(r1) == 0x0 {
-		goto L299
+		goto L295
 	}
-	goto L293
-L461: // xdp.h:184
-	r3 = r0
-	r2 = vm.Load[uint32](r7 + 20)
+	goto L291
+L513: // xdp.h:184
+	r9 = vm.Load[uint64](r10 - 136)
+	r2 = vm.Load[uint32](r9 + 20)
 	r1 = 0x1
-	r7 = vm.Load[uint64](r10 - 48)
 	if uint32(r2) == 0x0 {
-		goto L467
+		goto L518
 	}
 	r1 = 0x0
-L467: // xdp.h:184
-	r2 = vm.Load[uint64](r10 - 96)
+L518: // xdp.h:184
+	r2 = vm.Load[uint64](r10 - 72)
 	r2 = r2 + 0x14
-	vm.Store[uint64](r10-96, r2)
-	r2 = vm.Load[uint32](r4 + 25352)
-	r5 = vm.Load[uint64](r10 - 80)
-	if uint32(r2) == uint32(r5) {
-		goto L290
+	vm.Store[uint64](r10-72, r2)
+	r2 = vm.Load[uint32](r7 + 25352)
+	r3 = vm.Load[uint64](r10 - 88)
+	if uint32(r2) == uint32(r3) {
+		goto L289
 	}
-L473: // xdp.h:180
+L524: // xdp.h:180
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1444
+		goto L1506
 	}
-L475: // xdp.h:180
+L526: // xdp.h:180
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) == 0x0 {
-		goto L1444
+		goto L1506
 	}
-	goto L1440
-L479: // xdp.h:181
+	goto L1502
+L530: // xdp.h:181
 	r1 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r1+25404, r2)
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	if r2 < 0x2400 {
-		goto L484
+		goto L535
 	}
 	r2 = 0x2400
-L484: // icrc.h:130
-	r4 = vm.Load[uint8](r1 + 25436)
+L535: // icrc.h:130
+	r4 = vm.Load[uint8](r1 + 25437)
 	r1 = 0x14
 	if uint32(r4) == 0x0 {
-		goto L488
+		goto L539
 	}
 	r1 = 0x28
-L488: // icrc.h:110
+L539: // icrc.h:110
 	r3 = 0xff00
 	if uint32(r4) == 0x0 {
-		goto L492
+		goto L543
 	}
 	r3 = 0xff000000ffffff0f
-L492: // icrc.h:113
+L543: // icrc.h:113
+	vm.Store[uint64](r10-136, r9)
 	r5 = 0xffff00ff
 	if uint32(r4) == 0x0 {
-		goto L495
+		goto L547
 	}
 	r5 = 0x0
-L495: // icrc.h:114
-	r4 = vm.Load[uint64](r10 - 40)
-	r0 = vm.Load[uint64](r4 + 8)
-	vm.Store[uint64](r10-56, r0)
-	r3 = r3 | r0
-	r0 = r9
-	r0 = r0 + r1
-	r1 = r9
+L547: // icrc.h:114
+	r0 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint64](r0 + 8)
+	vm.Store[uint64](r10-96, r4)
+	r3 = r3 | r4
+	r4 = vm.Load[uint64](r10 - 128)
+	r7 = r4
+	r7 = r7 + r1
+	r1 = r4
 	r1 = r1 + r2
 	if r1 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r1)
 	}
-	vm.Store[uint32](r10-136, r1)
-	r8 = vm.Load[uint64](r0 + 6)
-	vm.Store[uint64](r4+8, r3)
-	r1 = vm.Load[uint32](r4 + 16)
 	vm.Store[uint32](r10-152, r1)
+	r9 = vm.Load[uint64](r7 + 6)
+	vm.Store[uint64](r0+8, r3)
+	r1 = vm.Load[uint32](r0 + 16)
+	vm.Store[uint32](r10-168, r1)
 	r1 = uint64(uint32(r1) | uint32(r5))
-	vm.Store[uint32](r4+16, r1)
+	vm.Store[uint32](r0+16, r1)
 	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-144, r8)
-	r3 = r8
-	r3 = r3 | r1
-	vm.Store[uint64](r10-128, r0)
-	vm.Store[uint64](r0+6, r3)
-	r1 = 0xdebb20e3
+	vm.Store[uint64](r10-160, r9)
 	r3 = r9
+	r3 = r3 | r1
+	vm.Store[uint64](r10-144, r7)
+	vm.Store[uint64](r7+6, r3)
+	r1 = 0xdebb20e3
+	r9 = r4
 	if r2 < 0x200 {
-		goto L527
+		goto L580
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = 0x0
-	r3 = r7
-	r3 = r3 + 0x5a88
+	r9 = vm.Load[uint64](r10 - 48)
+	r9 = r9 + 0x5a88
 	r2 = uint64(uint32(r0))
-L527: // icrc.h:24
+L580: // icrc.h:136
+	vm.Store[uint64](r10-56, r2)
 	r4 = r2
 	if r4 < 0x1fc {
-		goto L530
+		goto L584
 	}
 	r4 = 0x1fc
-L530: // icrc.h:24
+L584: // icrc.h:24
 	r4 = r4 >> 3
 	if int64(r4) < 1 {
-		goto L605
+		goto L659
 	}
 	r5 = uint64(uint32(r1))
-L533: // icrc.h:26
-	if r3 == c.Context {
+L587: // icrc.h:26
+	if r9 == c.Context {
 		r0 = c.DataEnd
 	} else {
-		r0 = vm.Load[uint32](r3 + 4)
+		r0 = vm.Load[uint32](r9 + 4)
 	}
 	r1 = uint64(uint32(r0))
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
+	r7 = c.Maps[16].Base() + 4212 // .rodata
 	r7 = r7 + r1
 	r7 = vm.Load[uint32](r7 + 3072)
 	r1 = uint64(uint32(r0))
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r8 = c.Maps[12].Base() + 4100 // .rodata
-	r8 = r8 + r1
-	r1 = vm.Load[uint32](r8 + 2048)
+	r3 = c.Maps[16].Base() + 4212 // .rodata
+	r3 = r3 + r1
+	r1 = vm.Load[uint32](r3 + 2048)
 	r1 = uint64(uint32(r1) ^ uint32(r7))
-	r7 = uint64(uint32(r0))
-	r7 = uint64(uint32(r7) >> 16)
-	r7 = uint64(uint32(r7) & 0xff)
-	r7 = r7 << 2
-	r8 = c.Maps[12].Base() + 4100 // .rodata
-	r8 = r8 + r7
-	r7 = vm.Load[uint32](r8 + 1024)
-	r1 = uint64(uint32(r1) ^ uint32(r7))
+	r3 = uint64(uint32(r0))
+	r3 = uint64(uint32(r3) >> 16)
+	r3 = uint64(uint32(r3) & 0xff)
+	r3 = r3 << 2
+	r7 = c.Maps[16].Base() + 4212 // .rodata
+	r7 = r7 + r3
+	r3 = vm.Load[uint32](r7 + 1024)
+	r1 = uint64(uint32(r1) ^ uint32(r3))
 	r0 = uint64(uint32(r0) >> 24)
 	r0 = r0 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r7 = r7 + r0
-	if r7 == c.Context {
-		r0 = c.Data
-	} else {
-		r0 = vm.Load[uint32](r7)
-	}
-	r1 = uint64(uint32(r1) ^ uint32(r0))
+	r3 = c.Maps[16].Base() + 4212 // .rodata
+	r3 = r3 + r0
 	if r3 == c.Context {
+		r3 = c.Data
+	} else {
+		r3 = vm.Load[uint32](r3)
+	}
+	r1 = uint64(uint32(r1) ^ uint32(r3))
+	if r9 == c.Context {
 		r0 = c.Data
 	} else {
-		r0 = vm.Load[uint32](r3)
+		r0 = vm.Load[uint32](r9)
 	}
 	r0 = uint64(uint32(r0) ^ uint32(r5))
-	r5 = uint64(uint32(r0))
-	r5 = uint64(uint32(r5) & 0xff)
-	r5 = r5 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r7 = r7 + r5
-	r5 = vm.Load[uint32](r7 + 7168)
-	r1 = uint64(uint32(r1) ^ uint32(r5))
-	r5 = uint64(uint32(r0))
-	r5 = uint64(uint32(r5) >> 8)
-	r5 = uint64(uint32(r5) & 0xff)
-	r5 = r5 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r7 = r7 + r5
-	r5 = vm.Load[uint32](r7 + 6144)
-	r1 = uint64(uint32(r1) ^ uint32(r5))
-	r5 = uint64(uint32(r0))
-	r5 = uint64(uint32(r5) >> 16)
-	r5 = uint64(uint32(r5) & 0xff)
-	r5 = r5 << 2
-	r7 = c.Maps[12].Base() + 4100 // .rodata
-	r7 = r7 + r5
-	r5 = vm.Load[uint32](r7 + 5120)
-	r1 = uint64(uint32(r1) ^ uint32(r5))
+	r3 = uint64(uint32(r0))
+	r3 = uint64(uint32(r3) & 0xff)
+	r3 = r3 << 2
+	r5 = c.Maps[16].Base() + 4212 // .rodata
+	r5 = r5 + r3
+	r3 = vm.Load[uint32](r5 + 7168)
+	r1 = uint64(uint32(r1) ^ uint32(r3))
+	r3 = uint64(uint32(r0))
+	r3 = uint64(uint32(r3) >> 8)
+	r3 = uint64(uint32(r3) & 0xff)
+	r3 = r3 << 2
+	r5 = c.Maps[16].Base() + 4212 // .rodata
+	r5 = r5 + r3
+	r3 = vm.Load[uint32](r5 + 6144)
+	r1 = uint64(uint32(r1) ^ uint32(r3))
+	r3 = uint64(uint32(r0))
+	r3 = uint64(uint32(r3) >> 16)
+	r3 = uint64(uint32(r3) & 0xff)
+	r3 = r3 << 2
+	r5 = c.Maps[16].Base() + 4212 // .rodata
+	r5 = r5 + r3
+	r3 = vm.Load[uint32](r5 + 5120)
+	r1 = uint64(uint32(r1) ^ uint32(r3))
 	r0 = uint64(uint32(r0) >> 24)
 	r0 = r0 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r5 = r5 + r0
-	r5 = vm.Load[uint32](r5 + 4096)
-	r1 = uint64(uint32(r1) ^ uint32(r5))
+	r3 = c.Maps[16].Base() + 4212 // .rodata
+	r3 = r3 + r0
+	r3 = vm.Load[uint32](r3 + 4096)
+	r1 = uint64(uint32(r1) ^ uint32(r3))
 	r4 = r4 + 0xffffffffffffffff
-	r3 = r3 + 0x8
+	r9 = r9 + 0x8
 	r5 = uint64(uint32(r1))
 	if int64(r4) > 0 {
-		goto L533
+		goto L587
 	}
-L605: // icrc.h:27
+L659: // icrc.h:24
+	r2 = vm.Load[uint64](r10 - 56)
 	r2 = r2 & 0x4
 	if r2 == 0x0 {
-		goto L641
+		goto L696
 	}
-	if r3 == c.Context {
+	if r9 == c.Context {
 		r2 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r3)
+		r2 = vm.Load[uint32](r9)
 	}
 	r2 = uint64(uint32(r2) ^ uint32(r1))
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r3 = c.Maps[12].Base() + 4100 // .rodata
-	r4 = c.Maps[12].Base() + 4100 // .rodata
+	r3 = c.Maps[16].Base() + 4212 // .rodata
+	r4 = c.Maps[16].Base() + 4212 // .rodata
 	r4 = r4 + r1
 	r4 = vm.Load[uint32](r4 + 3072)
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = c.Maps[16].Base() + 4212 // .rodata
 	r5 = r5 + r1
 	r1 = vm.Load[uint32](r5 + 2048)
 	r1 = uint64(uint32(r1) ^ uint32(r4))
@@ -16099,7 +16518,7 @@ L605: // icrc.h:27
 	r4 = uint64(uint32(r4) >> 16)
 	r4 = uint64(uint32(r4) & 0xff)
 	r4 = r4 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = c.Maps[16].Base() + 4212 // .rodata
 	r5 = r5 + r4
 	r4 = vm.Load[uint32](r5 + 1024)
 	r1 = uint64(uint32(r1) ^ uint32(r4))
@@ -16112,19 +16531,19 @@ L605: // icrc.h:27
 		r2 = vm.Load[uint32](r3)
 	}
 	r1 = uint64(uint32(r1) ^ uint32(r2))
-L641: // icrc.h:15
+L696: // icrc.h:15
 	r5 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r10 - 152)
+	r2 = vm.Load[uint32](r10 - 168)
 	vm.Store[uint32](r5+16, r2)
-	r2 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint64](r10 - 96)
 	vm.Store[uint64](r5+8, r2)
-	r2 = vm.Load[uint64](r10 - 128)
-	r3 = vm.Load[uint64](r10 - 144)
+	r2 = vm.Load[uint64](r10 - 144)
+	r3 = vm.Load[uint64](r10 - 160)
 	vm.Store[uint64](r2+6, r3)
-	r2 = vm.Load[uint32](r10 - 136)
+	r2 = vm.Load[uint32](r10 - 152)
 	r1 = uint64(uint32(r1) ^ uint32(r2))
 	if uint32(r1) == 0xffffffff {
-		goto L665
+		goto L719
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
@@ -16132,44 +16551,45 @@ L641: // icrc.h:15
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1444
+		goto L1506
 	}
 	r1 = vm.Load[uint64](r0 + 184)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+184, r1)
-	goto L1444
-L665: // responder.h:55
-	r2 = vm.Load[uint8](r5 + 25436)
+	goto L1506
+L719: // responder.h:57
+	r2 = vm.Load[uint8](r5 + 25437)
 	r1 = 0x1c
 	if uint32(r2) == 0x0 {
-		goto L669
+		goto L723
 	}
 	r1 = 0x30
-L669: // responder.h:57
-	r2 = vm.Load[uint8](r5 + 25438)
+L723: // responder.h:59
+	r2 = vm.Load[uint8](r5 + 25439)
 	if uint32(r2) == 0x0 {
-		goto L675
+		goto L729
 	}
-	r3 = vm.Load[uint64](r10 - 88)
+	r3 = vm.Load[uint64](r10 - 120)
 	r2 = vm.Load[uint64](r3 + 56)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r3+56, r2)
-L675: // parse.h:182
+L729: // parse.h:185
 	r3 = r1
 	if r3 < 0x3440 {
-		goto L678
+		goto L732
 	}
 	r3 = 0x3440
-L678: // parse.h:182
+L732: // parse.h:185
 	r2 = vm.Load[uint32](r5 + 25404)
-	r9 = r9 + r3
-	r4 = vm.Load[uint8](r9)
+	r7 = vm.Load[uint64](r10 - 128)
+	r7 = r7 + r3
+	r4 = vm.Load[uint8](r7)
 	r4 = r4 << 4
-	r3 = c.Maps[12].Base() + 0 // .rodata
+	r3 = c.Maps[16].Base() + 112 // .rodata
 	r3 = r3 + r4
 	r4 = 0x0
+	vm.Store[uint64](r5+25568, r4)
 	vm.Store[uint64](r5+25560, r4)
 	vm.Store[uint64](r5+25552, r4)
 	vm.Store[uint64](r5+25544, r4)
@@ -16183,37 +16603,37 @@ L678: // parse.h:182
 	vm.Store[uint64](r5+25480, r4)
 	vm.Store[uint64](r5+25472, r4)
 	vm.Store[uint64](r5+25464, r4)
-	vm.Store[uint64](r5+25456, r4)
 	r4 = vm.Load[uint64](r3)
-	vm.Store[uint64](r5+25456, r4)
+	vm.Store[uint64](r5+25464, r4)
 	r3 = vm.Load[uint64](r3 + 8)
-	vm.Store[uint64](r5+25464, r3)
-	r3 = vm.Load[uint8](r9)
-	vm.Store[uint8](r5+25558, r3)
-	r3 = vm.Load[uint8](r9 + 1)
-	vm.Store[uint8](r5+25559, r3)
-	r4 = vm.Load[uint16](r9 + 2)
+	vm.Store[uint64](r5+25472, r3)
+	r3 = vm.Load[uint8](r7)
+	vm.Store[uint8](r5+25566, r3)
+	r3 = vm.Load[uint8](r7 + 1)
+	vm.Store[uint8](r5+25567, r3)
+	r4 = vm.Load[uint16](r7 + 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	vm.Store[uint16](r5+25556, r4)
-	if r9 == c.Context {
+	vm.Store[uint16](r5+25564, r4)
+	if r7 == c.Context {
 		r4 = c.DataEnd
 	} else {
-		r4 = vm.Load[uint32](r9 + 4)
+		r4 = vm.Load[uint32](r7 + 4)
 	}
 	r4 = uint64(uint32(r4) & 0xffffff00)
 	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
-	vm.Store[uint32](r5+25496, r4)
-	r4 = vm.Load[uint8](r9 + 8)
+	vm.Store[uint32](r5+25504, r4)
+	r4 = vm.Load[uint8](r7 + 8)
 	r4 = uint64(uint32(r4) & 0x80)
-	vm.Store[uint8](r5+25560, r4)
-	r4 = vm.Load[uint32](r9 + 8)
+	vm.Store[uint8](r5+25568, r4)
+	r0 = r7
+	r4 = vm.Load[uint32](r7 + 8)
 	r4 = uint64(uint32(r4) & 0xffffff00)
 	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
-	vm.Store[uint32](r5+25500, r4)
+	vm.Store[uint32](r5+25508, r4)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0xf)
 	if uint32(r4) == 0x0 {
-		goto L738
+		goto L793
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
@@ -16221,24 +16641,24 @@ L678: // parse.h:182
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1444
+		goto L1506
 	}
 	r1 = vm.Load[uint64](r0 + 192)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+192, r1)
-	goto L1444
-L738: // responder.h:59
+	goto L1506
+L793: // parse.h:201
+	r4 = vm.Load[uint64](r10 - 136)
 	r2 = uint64(uint32(r2) - uint32(r1))
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r4 + 25471)
+	r4 = vm.Load[uint8](r4 + 25479)
 	r3 = uint64(uint32(r3) >> 4)
 	r3 = uint64(uint32(r3) & 0x3)
 	r3 = uint64(uint32(r3) + uint32(r4))
 	if uint32(r2) >= uint32(r3) {
-		goto L756
+		goto L811
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
@@ -16246,70 +16666,70 @@ L738: // responder.h:59
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = 0x1
 	if r0 == 0x0 {
-		goto L1444
+		goto L1506
 	}
-	goto L433
-L756: // parse.h:202
+	goto L488
+L811: // parse.h:205
 	r5 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r5+25536, r2)
-	r2 = uint64(uint32(r2) - uint32(r3))
 	vm.Store[uint32](r5+25544, r2)
-	vm.Store[uint32](r5+25532, r1)
+	r2 = uint64(uint32(r2) - uint32(r3))
+	vm.Store[uint32](r5+25552, r2)
+	vm.Store[uint32](r5+25540, r1)
 	r1 = uint64(uint32(r1) + uint32(r4))
-	r4 = r5
-	vm.Store[uint32](r4+25540, r1)
-	r1 = vm.Load[uint8](r4 + 25465)
+	vm.Store[uint32](r5+25548, r1)
+	r1 = vm.Load[uint8](r5 + 25473)
 	if r1 == 0x0 {
-		goto L778
+		goto L833
 	}
-	r2 = r9
+	r2 = r0
 	r2 = r2 + r1
 	r1 = vm.Load[uint64](r2)
 	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r4+25472, r1)
+	r3 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint64](r3+25480, r1)
 	r1 = vm.Load[uint32](r2 + 8)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25504, r1)
+	vm.Store[uint32](r3+25512, r1)
 	r1 = vm.Load[uint32](r2 + 12)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25508, r1)
-	goto L823
-L778: // parse.h:156
-	r1 = vm.Load[uint8](r4 + 25466)
+	vm.Store[uint32](r3+25516, r1)
+	goto L880
+L833: // parse.h:159
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25474)
 	if r1 == 0x0 {
-		goto L798
+		goto L854
 	}
-	r2 = r9
+	r2 = r0
 	r2 = r2 + r1
 	r1 = vm.Load[uint64](r2)
 	r1 = bits.ReverseBytes64(r1)
 	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r4+25472, r1)
+	vm.Store[uint64](r4+25480, r1)
 	r1 = vm.Load[uint32](r2 + 8)
 	r3 = 0x8
-	vm.Store[uint32](r4+25508, r3)
+	vm.Store[uint32](r4+25516, r3)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25504, r1)
+	vm.Store[uint32](r4+25512, r1)
 	r1 = vm.Load[uint64](r2 + 12)
 	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r4+25480, r1)
+	vm.Store[uint64](r4+25488, r1)
 	r1 = vm.Load[uint64](r2 + 20)
 	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r4+25488, r1)
-	goto L823
-L798: // parse.h:162
+	vm.Store[uint64](r4+25496, r1)
+	goto L880
+L854: // parse.h:165
 	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25467)
+	r1 = vm.Load[uint8](r1 + 25475)
 	if r1 == 0x0 {
-		goto L811
+		goto L867
 	}
-	r2 = r9
+	r2 = r0
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2)
-	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r4+25561, r1)
+	r3 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint8](r3+25569, r1)
 	if r2 == c.Context {
 		r1 = c.Data
 	} else {
@@ -16317,15 +16737,15 @@ L798: // parse.h:162
 	}
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25528, r1)
-	goto L823
-L811: // parse.h:165
-	r4 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r4 + 25463)
+	vm.Store[uint32](r3+25536, r1)
+	goto L880
+L867: // parse.h:168
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25471)
 	if r1 == 0x0 {
-		goto L823
+		goto L880
 	}
-	r2 = r9
+	r2 = r0
 	r2 = r2 + r1
 	if r2 == c.Context {
 		r1 = c.Data
@@ -16333,7 +16753,8 @@ L811: // parse.h:165
 		r1 = vm.Load[uint32](r2)
 	}
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25520, r1)
+	r3 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r3+25528, r1)
 	if r2 == c.Context {
 		r1 = c.DataEnd
 	} else {
@@ -16341,18 +16762,19 @@ L811: // parse.h:165
 	}
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25524, r1)
-L823: // parse.h:169
-	r2 = vm.Load[uint8](r4 + 25469)
-	r1 = vm.Load[uint8](r4 + 25470)
+	vm.Store[uint32](r3+25532, r1)
+L880: // parse.h:170
+	r3 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint8](r3 + 25477)
+	r1 = vm.Load[uint8](r3 + 25478)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) == 0x0 {
-		goto L835
+		goto L893
 	}
 	r1 = r1 & 0xff
-	r2 = r9
+	r2 = r0
 	r2 = r2 + r1
 	if r2 == c.Context {
 		r1 = c.Data
@@ -16360,13 +16782,13 @@ L823: // parse.h:169
 		r1 = vm.Load[uint32](r2)
 	}
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25512, r1)
-L835: // parse.h:171
-	r1 = vm.Load[uint8](r4 + 25462)
+	vm.Store[uint32](r3+25520, r1)
+L893: // parse.h:174
+	r1 = vm.Load[uint8](r3 + 25470)
 	if r1 == 0x0 {
-		goto L843
+		goto L901
 	}
-	r2 = r9
+	r2 = r0
 	r2 = r2 + r1
 	if r2 == c.Context {
 		r1 = c.Data
@@ -16375,80 +16797,82 @@ L835: // parse.h:171
 	}
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25516, r1)
-L843: // parse.h:173
-	r1 = vm.Load[uint8](r4 + 25464)
+	vm.Store[uint32](r3+25524, r1)
+L901: // parse.h:176
+	r1 = vm.Load[uint8](r3 + 25472)
 	if r1 == 0x0 {
-		goto L849
+		goto L907
 	}
-	r2 = r9
+	r2 = r0
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2 + 3)
-	vm.Store[uint8](r4+25562, r1)
-L849: // parse.h:175
-	r1 = vm.Load[uint8](r4 + 25468)
+	vm.Store[uint8](r3+25570, r1)
+L907: // parse.h:178
+	r1 = vm.Load[uint8](r3 + 25476)
 	if r1 == 0x0 {
-		goto L855
+		goto L913
 	}
-	r9 = r9 + r1
-	r1 = vm.Load[uint64](r9)
+	r0 = r0 + r1
+	r1 = vm.Load[uint64](r0)
 	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r4+25480, r1)
-L855: // xdp.h:188
-	r1 = vm.Load[uint8](r4 + 25438)
-	r3 = vm.Load[uint64](r10 - 48)
+	vm.Store[uint64](r3+25488, r1)
+L913: // xdp.h:190
+	r1 = vm.Load[uint8](r3 + 25439)
+	r7 = r3
 	if uint32(r1) == 0x0 {
-		goto L867
+		goto L925
 	}
-	r1 = vm.Load[uint64](r10 - 80)
+	r1 = vm.Load[uint64](r10 - 88)
 	r1 = r1 << 48
-	vm.Store[uint64](r4+25424, r1)
+	vm.Store[uint64](r7+25424, r1)
+	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x6350
 	r1 = r6
 	r2 = 0x6
 	r4 = 0x6
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-	r4 = vm.Load[uint64](r10 - 40)
-L867: // xdp.h:98
-	r1 = vm.Load[uint8](r4 + 25435)
+L925: // xdp.h:98
+	r1 = vm.Load[uint8](r7 + 25435)
 	r2 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L871
+		goto L929
 	}
 	r2 = 0x0
-L871: // xdp.h:98
+L929: // xdp.h:98
 	r3 = vm.Load[uint32](r10 - 64)
-	r5 = vm.Load[uint32](r10 - 112)
-	r5 = uint64(uint32(r5) + uint32(r3))
-	vm.Store[uint8](r4+25434, r2)
-	vm.Store[uint32](r10-112, r5)
-	r2 = vm.Load[uint64](r10 - 104)
+	r4 = vm.Load[uint32](r10 - 104)
+	r4 = uint64(uint32(r4) + uint32(r3))
+	vm.Store[uint32](r10-104, r4)
+	r3 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint8](r3+25434, r2)
 	if uint32(r1) != 0x0 {
-		goto L880
+		goto L939
 	}
-	if r2 == c.Context {
+	r1 = vm.Load[uint64](r10 - 136)
+	if r1 == c.Context {
 		r1 = c.DataEnd
 	} else {
-		r1 = vm.Load[uint32](r2 + 4)
+		r1 = vm.Load[uint32](r1 + 4)
 	}
 	if uint32(r1) == 0x0 {
-		goto L998
+		goto L1056
 	}
-L880: // xdp.h:101
-	vm.Store[uint32](r4+25408, r5)
-	if int32(r5) > 529 {
-		goto L998
+L939: // xdp.h:99
+	r1 = vm.Load[uint32](r10 - 104)
+	vm.Store[uint32](r3+25408, r1)
+	if int32(r1) > 529 {
+		goto L1056
 	}
-	r8 = vm.Load[uint64](r10 - 48)
-	r8 = r8 + 0x6370
+	r7 = vm.Load[uint64](r10 - 48)
+	r7 = r7 + 0x6378
 	r9 = 0x0
-	r1 = vm.Load[uint8](r8)
+	r1 = vm.Load[uint8](r7)
 	if uint32(r1) > 0x8 {
-		goto L959
+		goto L1019
 	}
 	r1 = vm.Load[uint64](r10 - 40)
-	r7 = vm.Load[uint32](r1 + 25496)
-	r1 = uint64(uint32(r7))
+	r8 = vm.Load[uint32](r1 + 25504)
+	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) >> 14)
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -16456,173 +16880,172 @@ L880: // xdp.h:101
 	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L959
+		goto L1019
 	}
-	r7 = uint64(uint32(r7) & 0x3fff)
-	vm.Store[uint32](r10-24, r7)
+	r8 = uint64(uint32(r8) & 0x3fff)
+	vm.Store[uint32](r10-24, r8)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r7 = r0
-	if r7 == 0x0 {
-		goto L959
+	r8 = r0
+	if r8 == 0x0 {
+		goto L1019
 	}
-	r1 = vm.Load[uint8](r7 + 46)
+	r1 = vm.Load[uint8](r8 + 46)
 	r1 = uint64(uint32(r1) | 0x2)
 	if uint32(r1) == 0x3 {
-		goto L959
+		goto L1019
 	}
 	r9 = 0x212
-	r1 = vm.Load[uint32](r7 + 348)
+	r1 = vm.Load[uint32](r8 + 348)
 	if uint32(r1) != 0x0 {
-		goto L959
+		goto L1019
 	}
-	r2 = vm.Load[uint8](r8)
+	r2 = vm.Load[uint8](r7)
 	if uint32(r2) == 0x3 {
-		goto L918
+		goto L978
 	}
 	if uint32(r2) != 0x8 {
-		goto L931
+		goto L991
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_bundle_response_length(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	goto L927
-L918: // room.h:85
+	goto L987
+L978: // room.h:85
 	r1 = 0x10
 	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r2 + 25508)
+	r2 = vm.Load[uint32](r2 + 25516)
 	r0 = uint64(uint32(r2))
 	r0 = uint64(uint32(r0) + 0x3)
 	r0 = uint64(uint32(r0) & 0xfffffffc)
 	r0 = uint64(uint32(r0) + 0x10)
 	if uint32(r2) < 0x101 {
-		goto L927
+		goto L987
 	}
-	goto L935
-L927: // room.h:22
+	goto L995
+L987: // room.h:22
 	r2 = r0
 	r1 = uint64(uint32(r2))
 	if uint32(r2) > 0x17 {
-		goto L941
+		goto L1001
 	}
-	goto L935
-L931: // room.h:88
+	goto L995
+L991: // room.h:88
 	r0 = 0x18
 	if uint32(r2) == 0x5 {
-		goto L941
+		goto L1001
 	}
 	r1 = 0x10
 	if uint32(r2) == 0x4 {
-		goto L941
+		goto L1001
 	}
-L935: // room.h:88
-	r2 = vm.Load[uint32](r7 + 264)
+L995: // room.h:88
+	r2 = vm.Load[uint32](r8 + 264)
 	r3 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint32](r3 + 25500)
+	r3 = vm.Load[uint32](r3 + 25508)
 	r0 = uint64(uint32(r1))
 	if uint32(r3) == uint32(r2) {
-		goto L941
+		goto L1001
 	}
 	r0 = 0x18
-L941: // room.h:88
+L1001: // room.h:88
 	r1 = 0x12
-	r2 = vm.Load[uint8](r7 + 130)
+	r2 = vm.Load[uint8](r8 + 130)
 	if uint32(r2) != 0x0 {
-		goto L948
+		goto L1008
 	}
-	r2 = vm.Load[uint8](r7 + 202)
+	r2 = vm.Load[uint8](r8 + 202)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L948
+		goto L1008
 	}
 	r1 = 0x12
-L948: // room.h:91
+L1008: // room.h:91
 	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint8](r2 + 25436)
+	r3 = vm.Load[uint8](r2 + 25437)
 	r2 = 0x1c
 	if uint32(r3) == 0x0 {
-		goto L953
+		goto L1013
 	}
 	r2 = 0x30
-L953: // room.h:91
+L1013: // room.h:91
 	r0 = uint64(uint32(r0) + uint32(r2))
 	r0 = uint64(uint32(r0) + 0x4)
 	r9 = r0
 	if r0 < 0x200 {
-		goto L958
+		goto L1018
 	}
 	r9 = 0x200
-L958: // room.h:91
+L1018: // room.h:91
 	r9 = uint64(uint32(r9) + uint32(r1))
-L959: // xdp.h:102
-	r1 = vm.Load[uint32](r10 - 112)
-	r3 = r9
-	r3 = uint64(uint32(r3) - uint32(r1))
-	r4 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint64](r10 - 104)
-	r9 = r3
-	if int32(r3) < 1 {
-		goto L998
+L1019: // xdp.h:102
+	r1 = vm.Load[uint32](r10 - 104)
+	r2 = r9
+	r2 = uint64(uint32(r2) - uint32(r1))
+	r3 = vm.Load[uint64](r10 - 40)
+	r9 = r2
+	if int32(r2) < 1 {
+		goto L1056
 	}
 	r1 = 0x0
-	vm.Store[uint8](r4+25434, r1)
-	r8 = 0xe
+	vm.Store[uint8](r3+25434, r1)
+	r7 = 0xe
 	if uint32(r9) < 0xe {
-		goto L973
+		goto L1032
 	}
-	r8 = r9
-	if r8 < 0xd8 {
-		goto L973
-	}
-	r8 = 0xd8
-L973: // xdp.h:84
-	r1 = r6
 	r7 = r9
-	r2 = uint64(uint32(r7))
-	r0 = c.XdpAdjustTail(r1, r2)
-	r1 = uint64(uint32(r7))
-	if r0 == 0x0 {
-		goto L993
+	if r7 < 0xd8 {
+		goto L1032
 	}
+	r7 = 0xd8
+L1032: // xdp.h:84
+	r1 = r6
+	r8 = r9
 	r2 = uint64(uint32(r8))
+	r0 = c.XdpAdjustTail(r1, r2)
+	r1 = uint64(uint32(r8))
+	if r0 == 0x0 {
+		goto L1052
+	}
+	r2 = uint64(uint32(r7))
 	r2 = uint64(-uint32(r2))
 	r1 = r6
 	r0 = c.XdpAdjustHead(r1, r2)
 	r1 = 0x0
 	if r0 != 0x0 {
-		goto L993
+		goto L1052
 	}
-	if int32(r9) <= int32(r8) {
-		goto L992
+	if int32(r9) <= int32(r7) {
+		goto L1051
 	}
 	r2 = uint64(uint32(r9))
-	r2 = uint64(uint32(r2) - uint32(r8))
+	r2 = uint64(uint32(r2) - uint32(r7))
 	r1 = r6
 	r0 = c.XdpAdjustTail(r1, r2)
 	r1 = uint64(uint32(r9))
 	if r0 == 0x0 {
-		goto L993
+		goto L1052
 	}
-L992: // xdp.h:88
-	r1 = uint64(uint32(r8))
-L993: // xdp.h:88
-	r4 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r4 + 25408)
+L1051: // xdp.h:88
+	r1 = uint64(uint32(r7))
+L1052: // xdp.h:88
+	r3 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint32](r3 + 25408)
 	r2 = uint64(uint32(r2) + uint32(r1))
-	vm.Store[uint32](r4+25408, r2)
-	r2 = vm.Load[uint64](r10 - 104)
-L998: // xdp.h:105
+	vm.Store[uint32](r3+25408, r2)
+L1056: // xdp.h:105
 	r1 = 0x0
-	vm.Store[uint32](r4+25296, r1)
-	vm.Store[uint32](r4+25304, r1)
-	r1 = vm.Load[uint64](r2 + 8)
-	vm.Store[uint64](r4+25360, r1)
-	r1 = vm.Load[uint8](r4 + 25437)
+	vm.Store[uint32](r3+25296, r1)
+	vm.Store[uint32](r3+25304, r1)
+	r1 = vm.Load[uint64](r10 - 136)
+	r1 = vm.Load[uint64](r1 + 8)
+	vm.Store[uint64](r3+25360, r1)
+	r1 = vm.Load[uint8](r3 + 25438)
 	if uint32(r1) == 0x0 {
-		goto L1039
+		goto L1098
 	}
-	r3 = vm.Load[uint64](r10 - 72)
+	r3 = vm.Load[uint64](r10 - 80)
 	r1 = vm.Load[uint32](r3 + 8)
 	r2 = vm.Load[uint32](r3 + 12)
 	r2 = r2 << 32
@@ -16643,18 +17066,18 @@ L998: // xdp.h:105
 	vm.Store[uint64](r10-24, r2)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
-	r1 = c.Maps[15].Handle() // xr_groups
+	r1 = c.Maps[19].Handle() // xr_groups
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
 	if r9 == 0x0 {
-		goto L1026
+		goto L1085
 	}
 	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint32](r1 + 25496)
+	r1 = vm.Load[uint32](r1 + 25504)
 	if uint32(r1) == 0xffffff {
-		goto L1094
+		goto L1156
 	}
-L1026: // deliver.h:249
+L1085: // deliver.h:249
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -16662,130 +17085,133 @@ L1026: // deliver.h:249
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1042
+		goto L1101
 	}
 	r0 = r0 + 0xc8
-L1035: // deliver.h:250
+L1094: // deliver.h:250
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-	goto L1042
-L1039: // deliver.h:250
+	goto L1101
+L1098: // deliver.h:250
 	r1 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r1 + 25496)
+	r2 = vm.Load[uint32](r1 + 25504)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-L1042: // responder.h:80
-	r2 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r2 + 25435)
+L1101: // responder.h:82
+	r7 = vm.Load[uint64](r10 - 48)
+	r7 = r7 + 0x6358
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1123
+		goto L1184
 	}
-	r1 = vm.Load[uint64](r10 - 88)
+	r1 = vm.Load[uint64](r10 - 120)
 	r1 = vm.Load[uint64](r1 + 80)
 	vm.Store[uint64](r10-24, r1)
-	r0 = vm.Load[uint8](r2 + 25456)
-	r3 = vm.Load[uint8](r2 + 25558)
-	r4 = vm.Load[uint32](r2 + 25420)
+	r4 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint8](r4 + 25464)
+	r3 = vm.Load[uint8](r4 + 25566)
+	r4 = vm.Load[uint32](r4 + 25420)
 	if uint32(r4) != 0x0 {
-		goto L1064
+		goto L1126
 	}
-	r2 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r2 + 25458)
+	r4 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint8](r4 + 25466)
 	if uint32(r4) == 0x0 {
-		goto L1064
+		goto L1126
 	}
-	r2 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r2 + 25560)
+	r4 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint8](r4 + 25568)
 	if uint32(r4) != 0x0 {
-		goto L1119
+		goto L1181
 	}
-	r2 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint64](r2 + 25320)
-	r5 = vm.Load[uint64](r2 + 25312)
-	vm.Store[uint64](r2+25320, r5)
+	r0 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint64](r0 + 25320)
+	r5 = vm.Load[uint64](r0 + 25312)
+	vm.Store[uint64](r0+25320, r5)
 	if r4 == r5 {
-		goto L1067
+		goto L1129
 	}
-	goto L1122
-L1064: // stream.h:34
-	r2 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint64](r2 + 25312)
-	vm.Store[uint64](r2+25320, r4)
-L1067: // stream.h:34
-	r2 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r2 + 25613)
+	goto L1184
+L1126: // stream.h:34
+	r5 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint64](r5 + 25312)
+	vm.Store[uint64](r5+25320, r4)
+L1129: // stream.h:34
+	r4 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint8](r4 + 25621)
 	if uint32(r4) != 0x0 {
-		goto L1122
+		goto L1184
 	}
 	if uint32(r3) < 0x20 {
-		goto L1073
+		goto L1135
 	}
 	r3 = uint64(uint32(r3) & 0xe0)
 	if uint32(r3) != 0xa0 {
-		goto L1122
+		goto L1184
 	}
-L1073: // stream.h:36
-	if uint32(r0) == 0x2 {
-		goto L1078
+L1135: // stream.h:36
+	if uint32(r2) == 0x2 {
+		goto L1140
 	}
-	if uint32(r0) != 0x1 {
-		goto L1122
+	if uint32(r2) != 0x1 {
+		goto L1184
 	}
 	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r2 + 25544)
+	r2 = vm.Load[uint32](r2 + 25552)
 	if uint32(r2) < 0x400 {
-		goto L1122
+		goto L1184
 	}
-L1078: // stream.h:38
+L1140: // stream.h:38
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25404)
 	r3 = r1
 	r3 = r3 + r2
-	r2 = vm.Load[uint64](r10 - 88)
+	r2 = vm.Load[uint64](r10 - 120)
 	vm.Store[uint64](r2+80, r3)
 	r3 = r3 ^ r1
 	if r3 < 0x40000 {
-		goto L1122
+		goto L1184
 	}
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
-	r1 = c.Maps[17].Handle() // xr_streams
+	r1 = c.Maps[21].Handle() // xr_streams
 	r3 = 0x8
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L1122
-L1094: // deliver.h:251
+	goto L1184
+L1156: // deliver.h:251
 	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25463)
+	r1 = vm.Load[uint8](r1 + 25471)
 	if uint32(r1) == 0x0 {
-		goto L1109
+		goto L1171
 	}
-	r7 = 0x0
-	r8 = r9
-	r8 = r8 + 0x4
-L1100: // deliver.h:253
+	r8 = 0x0
+	r7 = r9
+	r7 = r7 + 0x4
+L1162: // deliver.h:253
 	if r9 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r9)
 	}
-	if r7 >= r1 {
-		goto L1042
+	if r8 >= r1 {
+		goto L1101
 	}
-	if r8 == c.Context {
+	if r7 == c.Context {
 		r2 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r8)
+		r2 = vm.Load[uint32](r7)
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r8 = r8 + 0x4
-	r7 = r7 + 0x1
-	if r7 == 0x40 {
-		goto L1042
+	r7 = r7 + 0x4
+	r8 = r8 + 0x1
+	if r8 == 0x40 {
+		goto L1101
 	}
-	goto L1100
-L1109: // deliver.h:253
+	goto L1162
+L1171: // deliver.h:253
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -16793,234 +17219,234 @@ L1109: // deliver.h:253
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1042
+		goto L1101
 	}
 	r0 = r0 + 0xd8
-	goto L1035
-L1119: // deliver.h:252
+	goto L1094
+L1181: // deliver.h:252
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r1)
-L1122: // stream.h:33
-	r2 = vm.Load[uint64](r10 - 40)
-L1123: // xdp.h:195
-	r1 = vm.Load[uint16](r2 + 25432)
+L1184: // xdp.h:197
+	r1 = vm.Load[uint16](r7)
 	if uint32(r1) == 0x0 {
-		goto L1132
+		goto L1194
 	}
 	r1 = r6
+	r2 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint32](r10 - 64)
 	r0 = bpf_send_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r8 = 0x2
 	if uint32(r0) == 0x0 {
-		goto L1444
+		goto L1506
 	}
 	r8 = 0x1
-	goto L1444
-L1132: // xdp.h:196
+	goto L1506
+L1194: // xdp.h:198
 	r8 = 0x1
-	r2 = vm.Load[uint32](r2 + 25296)
+	r1 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint32](r1 + 25296)
 	r1 = r2
 	if uint32(r2) == 0x0 {
-		goto L1444
+		goto L1506
 	}
 	vm.Store[uint64](r10-56, r1)
 	if r1 < 0x200 {
-		goto L1140
+		goto L1203
 	}
 	r1 = 0x200
 	vm.Store[uint64](r10-56, r1)
-L1140: // reply.h:144
+L1203: // reply.h:144
 	r1 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint64](r10-56, r1)
 	r1 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r1 + 25436)
+	r2 = vm.Load[uint8](r1 + 25437)
 	r1 = 0x14
 	if uint32(r2) == 0x0 {
-		goto L1147
+		goto L1210
 	}
 	r1 = 0x28
-L1147: // icrc.h:110
-	r3 = 0xff00
+L1210: // icrc.h:110
+	r4 = 0xff00
 	if uint32(r2) == 0x0 {
-		goto L1151
+		goto L1214
 	}
-	r3 = 0xff000000ffffff0f
-L1151: // icrc.h:113
-	r4 = vm.Load[uint64](r10 - 40)
-	r5 = vm.Load[uint8](r4 + 25290)
-	r4 = 0xffff00ff
+	r4 = 0xff000000ffffff0f
+L1214: // icrc.h:113
+	r3 = vm.Load[uint64](r10 - 40)
+	r0 = vm.Load[uint8](r3 + 25290)
+	r5 = 0xffff00ff
 	if uint32(r2) == 0x0 {
-		goto L1156
+		goto L1219
 	}
-	r4 = 0x0
-L1156: // icrc.h:114
+	r5 = 0x0
+L1219: // icrc.h:114
 	r2 = 0xfffffff2
-	vm.Store[uint32](r10-72, r2)
-	if uint32(r5) == 0x0 {
-		goto L1161
+	vm.Store[uint32](r10-80, r2)
+	if uint32(r0) == 0x0 {
+		goto L1224
 	}
 	r2 = 0xffffffee
-	vm.Store[uint32](r10-72, r2)
-L1161: // reply.h:55
+	vm.Store[uint32](r10-80, r2)
+L1224: // reply.h:55
 	r2 = 0xe
-	vm.Store[uint64](r10-80, r2)
-	if uint32(r5) == 0x0 {
-		goto L1166
+	vm.Store[uint64](r10-88, r2)
+	if uint32(r0) == 0x0 {
+		goto L1229
 	}
 	r2 = 0x12
-	vm.Store[uint64](r10-80, r2)
-L1166: // reply.h:55
+	vm.Store[uint64](r10-88, r2)
+L1229: // reply.h:55
 	r2 = vm.Load[uint64](r10 - 40)
-	r5 = vm.Load[uint64](r2 + 24712)
-	vm.Store[uint64](r10-104, r5)
-	r3 = r3 | r5
-	r5 = vm.Load[uint64](r10 - 48)
-	r5 = r5 + 0x6088
-	vm.Store[uint64](r10-64, r5)
-	r5 = r5 + r1
-	r0 = vm.Load[uint64](r5 + 6)
-	vm.Store[uint64](r2+24712, r3)
+	r3 = vm.Load[uint64](r2 + 24712)
+	vm.Store[uint64](r10-96, r3)
+	r4 = r4 | r3
+	r3 = vm.Load[uint64](r10 - 48)
+	r3 = r3 + 0x6088
+	vm.Store[uint64](r10-64, r3)
+	r3 = r3 + r1
+	r0 = vm.Load[uint64](r3 + 6)
+	vm.Store[uint64](r2+24712, r4)
 	r1 = vm.Load[uint32](r2 + 24720)
 	vm.Store[uint32](r10-144, r1)
-	r1 = uint64(uint32(r1) | uint32(r4))
+	r1 = uint64(uint32(r1) | uint32(r5))
 	vm.Store[uint32](r2+24720, r1)
 	r1 = 0xff00000000ffff
 	vm.Store[uint64](r10-136, r0)
-	r3 = r0
-	r3 = r3 | r1
-	vm.Store[uint64](r10-128, r5)
-	vm.Store[uint64](r5+6, r3)
+	r4 = r0
+	r4 = r4 | r1
+	vm.Store[uint64](r10-128, r3)
+	vm.Store[uint64](r3+6, r4)
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = uint64(uint32(r1) + 0xfffffffc)
 	r5 = r1
 	if r5 < 0x1fc {
-		goto L1192
+		goto L1255
 	}
 	r5 = 0x1fc
-L1192: // icrc.h:24
+L1255: // icrc.h:24
 	r5 = r5 >> 3
-	r3 = 0xdebb20e3
+	r9 = 0xdebb20e3
 	r0 = vm.Load[uint64](r10 - 64)
 	if int64(r5) < 1 {
-		goto L1270
+		goto L1333
 	}
-	r4 = 0xdebb20e3
+	r7 = 0xdebb20e3
 	r0 = vm.Load[uint64](r10 - 64)
-L1198: // icrc.h:26
+L1261: // icrc.h:26
 	if r0 == c.Context {
-		r7 = c.DataEnd
+		r4 = c.DataEnd
 	} else {
-		r7 = vm.Load[uint32](r0 + 4)
+		r4 = vm.Load[uint32](r0 + 4)
 	}
-	r3 = uint64(uint32(r7))
-	r3 = uint64(uint32(r3) & 0xff)
-	r3 = r3 << 2
-	r2 = c.Maps[12].Base() + 4100 // .rodata
-	r2 = r2 + r3
+	r9 = uint64(uint32(r4))
+	r9 = uint64(uint32(r9) & 0xff)
+	r9 = r9 << 2
+	r2 = c.Maps[16].Base() + 4212 // .rodata
+	r2 = r2 + r9
 	r2 = vm.Load[uint32](r2 + 3072)
-	r3 = uint64(uint32(r7))
-	r3 = uint64(uint32(r3) >> 8)
-	r3 = uint64(uint32(r3) & 0xff)
-	r3 = r3 << 2
-	r9 = c.Maps[12].Base() + 4100 // .rodata
-	r9 = r9 + r3
-	r3 = vm.Load[uint32](r9 + 2048)
-	r3 = uint64(uint32(r3) ^ uint32(r2))
-	r2 = uint64(uint32(r7))
+	r9 = uint64(uint32(r4))
+	r9 = uint64(uint32(r9) >> 8)
+	r9 = uint64(uint32(r9) & 0xff)
+	r9 = r9 << 2
+	r3 = c.Maps[16].Base() + 4212 // .rodata
+	r3 = r3 + r9
+	r9 = vm.Load[uint32](r3 + 2048)
+	r9 = uint64(uint32(r9) ^ uint32(r2))
+	r2 = uint64(uint32(r4))
 	r2 = uint64(uint32(r2) >> 16)
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r9 = c.Maps[12].Base() + 4100 // .rodata
-	r9 = r9 + r2
-	r2 = vm.Load[uint32](r9 + 1024)
-	r3 = uint64(uint32(r3) ^ uint32(r2))
-	r7 = uint64(uint32(r7) >> 24)
-	r7 = r7 << 2
-	r2 = c.Maps[12].Base() + 4100 // .rodata
-	r2 = r2 + r7
+	r3 = c.Maps[16].Base() + 4212 // .rodata
+	r3 = r3 + r2
+	r2 = vm.Load[uint32](r3 + 1024)
+	r9 = uint64(uint32(r9) ^ uint32(r2))
+	r4 = uint64(uint32(r4) >> 24)
+	r4 = r4 << 2
+	r2 = c.Maps[16].Base() + 4212 // .rodata
+	r2 = r2 + r4
 	if r2 == c.Context {
 		r2 = c.Data
 	} else {
 		r2 = vm.Load[uint32](r2)
 	}
-	r3 = uint64(uint32(r3) ^ uint32(r2))
+	r9 = uint64(uint32(r9) ^ uint32(r2))
 	if r0 == c.Context {
-		r7 = c.Data
+		r4 = c.Data
 	} else {
-		r7 = vm.Load[uint32](r0)
+		r4 = vm.Load[uint32](r0)
 	}
-	r7 = uint64(uint32(r7) ^ uint32(r4))
-	r2 = uint64(uint32(r7))
+	r4 = uint64(uint32(r4) ^ uint32(r7))
+	r2 = uint64(uint32(r4))
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r4 = c.Maps[12].Base() + 4100 // .rodata
-	r4 = r4 + r2
-	r2 = vm.Load[uint32](r4 + 7168)
-	r3 = uint64(uint32(r3) ^ uint32(r2))
-	r2 = uint64(uint32(r7))
+	r3 = c.Maps[16].Base() + 4212 // .rodata
+	r3 = r3 + r2
+	r2 = vm.Load[uint32](r3 + 7168)
+	r9 = uint64(uint32(r9) ^ uint32(r2))
+	r2 = uint64(uint32(r4))
 	r2 = uint64(uint32(r2) >> 8)
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r4 = c.Maps[12].Base() + 4100 // .rodata
-	r4 = r4 + r2
-	r2 = vm.Load[uint32](r4 + 6144)
-	r3 = uint64(uint32(r3) ^ uint32(r2))
-	r2 = uint64(uint32(r7))
+	r3 = c.Maps[16].Base() + 4212 // .rodata
+	r3 = r3 + r2
+	r2 = vm.Load[uint32](r3 + 6144)
+	r9 = uint64(uint32(r9) ^ uint32(r2))
+	r2 = uint64(uint32(r4))
 	r2 = uint64(uint32(r2) >> 16)
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r4 = c.Maps[12].Base() + 4100 // .rodata
-	r4 = r4 + r2
-	r2 = vm.Load[uint32](r4 + 5120)
-	r3 = uint64(uint32(r3) ^ uint32(r2))
-	r7 = uint64(uint32(r7) >> 24)
-	r7 = r7 << 2
-	r2 = c.Maps[12].Base() + 4100 // .rodata
-	r2 = r2 + r7
+	r3 = c.Maps[16].Base() + 4212 // .rodata
+	r3 = r3 + r2
+	r2 = vm.Load[uint32](r3 + 5120)
+	r9 = uint64(uint32(r9) ^ uint32(r2))
+	r4 = uint64(uint32(r4) >> 24)
+	r4 = r4 << 2
+	r2 = c.Maps[16].Base() + 4212 // .rodata
+	r2 = r2 + r4
 	r2 = vm.Load[uint32](r2 + 4096)
-	r3 = uint64(uint32(r3) ^ uint32(r2))
+	r9 = uint64(uint32(r9) ^ uint32(r2))
 	r5 = r5 + 0xffffffffffffffff
 	r0 = r0 + 0x8
-	r4 = uint64(uint32(r3))
+	r7 = uint64(uint32(r9))
 	if int64(r5) > 0 {
-		goto L1198
+		goto L1261
 	}
-L1270: // icrc.h:27
+L1333: // icrc.h:27
 	r4 = uint64(uint32(r1))
 	r4 = uint64(uint32(r4) & 0x4)
 	if uint32(r4) == 0x0 {
-		goto L1307
+		goto L1370
 	}
 	if r0 == c.Context {
 		r4 = c.Data
 	} else {
 		r4 = vm.Load[uint32](r0)
 	}
-	r4 = uint64(uint32(r4) ^ uint32(r3))
+	r4 = uint64(uint32(r4) ^ uint32(r9))
 	r2 = uint64(uint32(r4))
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r5 = c.Maps[12].Base() + 4100 // .rodata
-	r3 = c.Maps[12].Base() + 4100 // .rodata
+	r5 = c.Maps[16].Base() + 4212 // .rodata
+	r3 = c.Maps[16].Base() + 4212 // .rodata
 	r3 = r3 + r2
 	r2 = vm.Load[uint32](r3 + 3072)
 	r3 = uint64(uint32(r4))
 	r3 = uint64(uint32(r3) >> 8)
 	r3 = uint64(uint32(r3) & 0xff)
 	r3 = r3 << 2
-	r0 = c.Maps[12].Base() + 4100 // .rodata
+	r0 = c.Maps[16].Base() + 4212 // .rodata
 	r0 = r0 + r3
-	r3 = vm.Load[uint32](r0 + 2048)
-	r3 = uint64(uint32(r3) ^ uint32(r2))
+	r9 = vm.Load[uint32](r0 + 2048)
+	r9 = uint64(uint32(r9) ^ uint32(r2))
 	r2 = uint64(uint32(r4))
 	r2 = uint64(uint32(r2) >> 16)
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r0 = c.Maps[12].Base() + 4100 // .rodata
-	r0 = r0 + r2
-	r2 = vm.Load[uint32](r0 + 1024)
-	r3 = uint64(uint32(r3) ^ uint32(r2))
+	r3 = c.Maps[16].Base() + 4212 // .rodata
+	r3 = r3 + r2
+	r2 = vm.Load[uint32](r3 + 1024)
+	r9 = uint64(uint32(r9) ^ uint32(r2))
 	r4 = uint64(uint32(r4) >> 24)
 	r4 = r4 << 2
 	r5 = r5 + r4
@@ -17029,25 +17455,25 @@ L1270: // icrc.h:27
 	} else {
 		r2 = vm.Load[uint32](r5)
 	}
-	r3 = uint64(uint32(r3) ^ uint32(r2))
-L1307: // icrc.h:15
+	r9 = uint64(uint32(r9) ^ uint32(r2))
+L1370: // icrc.h:15
 	r2 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint32](r10 - 144)
-	vm.Store[uint32](r2+24720, r4)
-	r4 = vm.Load[uint64](r10 - 104)
-	vm.Store[uint64](r2+24712, r4)
+	r3 = vm.Load[uint32](r10 - 144)
+	vm.Store[uint32](r2+24720, r3)
+	r3 = vm.Load[uint64](r10 - 96)
+	vm.Store[uint64](r2+24712, r3)
 	r2 = vm.Load[uint64](r10 - 128)
-	r4 = vm.Load[uint64](r10 - 136)
-	vm.Store[uint64](r2+6, r4)
+	r3 = vm.Load[uint64](r10 - 136)
+	vm.Store[uint64](r2+6, r3)
 	if r1 < 0x1fc {
-		goto L1317
+		goto L1380
 	}
 	r1 = 0x1fc
-L1317: // icrc.h:157
+L1380: // icrc.h:157
 	r2 = vm.Load[uint64](r10 - 64)
 	r2 = r2 + r1
-	r3 = uint64(uint32(r3) ^ 0xffffffff)
-	vm.Store[uint32](r2, r3)
+	r9 = uint64(uint32(r9) ^ 0xffffffff)
+	vm.Store[uint32](r2, r9)
 	if r6 == c.Context {
 		r1 = c.DataEnd
 	} else {
@@ -17060,39 +17486,38 @@ L1317: // icrc.h:157
 	}
 	r1 = r1 - r2
 	r9 = vm.Load[uint64](r10 - 56)
-	r7 = vm.Load[uint32](r10 - 112)
-	r4 = vm.Load[uint64](r10 - 120)
 	if int64(r9) < 1 {
-		goto L1444
+		goto L1506
 	}
-	r3 = vm.Load[uint64](r10 - 56)
-	r5 = vm.Load[uint32](r10 - 72)
-	r5 = uint64(uint32(r5) - uint32(r3))
-	r5 = uint64(uint32(r5) + uint32(r1))
-	r2 = uint64(uint32(r5))
-	if int32(r5) < 1 {
-		goto L1338
+	r2 = vm.Load[uint64](r10 - 56)
+	r3 = vm.Load[uint32](r10 - 80)
+	r3 = uint64(uint32(r3) - uint32(r2))
+	r3 = uint64(uint32(r3) + uint32(r1))
+	r2 = uint64(uint32(r3))
+	if int32(r3) < 1 {
+		goto L1398
 	}
 	r1 = r6
 	r0 = c.XdpAdjustHead(r1, r2)
-	r4 = vm.Load[uint64](r10 - 120)
 	if r0 != 0x0 {
-		goto L1444
+		goto L1506
 	}
-L1338: // xdp.h:151
-	if uint32(r7) <= uint32(r4) {
-		goto L1346
+L1398: // xdp.h:151
+	r1 = vm.Load[uint32](r10 - 104)
+	r2 = vm.Load[uint64](r10 - 112)
+	if uint32(r1) <= uint32(r2) {
+		goto L1408
 	}
-	r1 = vm.Load[uint64](r10 - 80)
+	r1 = vm.Load[uint64](r10 - 88)
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) + uint32(r9))
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L1444
+		goto L1506
 	}
-L1346: // xdp.h:112
+L1408: // xdp.h:112
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
@@ -17106,7 +17531,7 @@ L1346: // xdp.h:112
 	r3 = r1
 	r3 = r3 + 0x12
 	if r3 > r2 {
-		goto L1401
+		goto L1463
 	}
 	r4 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint16](r4 + 25288)
@@ -17129,23 +17554,23 @@ L1346: // xdp.h:112
 	vm.Store[uint16](r1, r3)
 	r3 = r9
 	if r3 < 0x200 {
-		goto L1373
+		goto L1435
 	}
 	r3 = 0x200
-L1373: // copy.h:20
-	r4 = vm.Load[uint64](r10 - 80)
+L1435: // copy.h:20
+	r4 = vm.Load[uint64](r10 - 88)
 	r1 = r1 + r4
 	r4 = 0x0
 	if int64(r3) < 8 {
-		goto L1389
+		goto L1451
 	}
-L1377: // copy.h:20
+L1439: // copy.h:20
 	r5 = r1
 	r5 = r5 + r4
 	r0 = r5
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L1401
+		goto L1463
 	}
 	r0 = vm.Load[uint64](r10 - 64)
 	r0 = r0 + r4
@@ -17154,18 +17579,18 @@ L1377: // copy.h:20
 	r3 = r3 + 0xfffffffffffffff8
 	r4 = r4 + 0x8
 	if int64(r3) > 7 {
-		goto L1377
+		goto L1439
 	}
-L1389: // copy.h:20
-	r5 = vm.Load[uint64](r10 - 88)
+L1451: // copy.h:20
+	r5 = vm.Load[uint64](r10 - 120)
 	if int64(r3) < 4 {
-		goto L1415
+		goto L1477
 	}
 	r1 = r1 + r4
 	r3 = r1
 	r3 = r3 + 0x4
 	if r3 > r2 {
-		goto L1401
+		goto L1463
 	}
 	r2 = vm.Load[uint64](r10 - 64)
 	r2 = r2 + r4
@@ -17175,28 +17600,28 @@ L1389: // copy.h:20
 		r2 = vm.Load[uint32](r2)
 	}
 	vm.Store[uint32](r1, r2)
-	r5 = vm.Load[uint64](r10 - 88)
-	goto L1415
-L1401: // copy.h:30
+	r5 = vm.Load[uint64](r10 - 120)
+	goto L1477
+L1463: // copy.h:30
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x62b8
 	r1 = r6
 	r2 = 0x0
-	r4 = vm.Load[uint64](r10 - 80)
+	r4 = vm.Load[uint64](r10 - 88)
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L1444
+		goto L1506
 	}
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 80)
+	r2 = vm.Load[uint64](r10 - 88)
 	r3 = vm.Load[uint64](r10 - 64)
 	r4 = uint64(uint32(r9))
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
-	r5 = vm.Load[uint64](r10 - 88)
+	r5 = vm.Load[uint64](r10 - 120)
 	if r0 != 0x0 {
-		goto L1444
+		goto L1506
 	}
-L1415: // reply.h:152
+L1477: // reply.h:152
 	r1 = vm.Load[uint64](r5 + 40)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r5+40, r1)
@@ -17207,42 +17632,42 @@ L1415: // reply.h:152
 	r2 = vm.Load[uint8](r1 + 25290)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L1426
+		goto L1488
 	}
 	r1 = 0x12
-L1426: // reply.h:154
+L1488: // reply.h:154
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25296)
 	r1 = uint64(uint32(r1) + uint32(r2))
-	r3 = vm.Load[uint64](r10 - 88)
+	r3 = vm.Load[uint64](r10 - 120)
 	r2 = vm.Load[uint64](r3 + 24)
 	r2 = r2 + r1
 	vm.Store[uint64](r3+24, r2)
 	r8 = 0x3
-	r1 = vm.Load[uint64](r10 - 96)
+	r1 = vm.Load[uint64](r10 - 72)
 	if r1 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r1)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1444
+		goto L1506
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25435)
 	if uint32(r1) != 0x0 {
-		goto L1444
+		goto L1506
 	}
-L1440: // xdp.h:200
+L1502: // xdp.h:202
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1444: // xdp.h:200
+L1506: // xdp.h:202
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint32](r2, r1)
-L1447: // xdp.h:227
+L1509: // xdp.h:229
 	r0 = uint64(uint32(r8))
 	return
 }

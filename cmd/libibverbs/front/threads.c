@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 #include <semaphore.h>
 #include <stdio.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 
 #include "signals.h"
@@ -15,6 +16,8 @@ enum {
 	WATCH_PERIOD_US = 20000,
 	RETRY_PERIOD_US = 20000,
 	PATIENCE_S = 10,
+	MONITOR_THREAD = 2,
+	USUAL_SLACK_NS = 50000,
 };
 
 struct job {
@@ -34,7 +37,7 @@ struct spare {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct spare *spares;
 static int spare_count;
-static _Atomic int busy_count;
+static _Atomic int busy_count, runtime_threads;
 
 /* The two only rise, so that the watcher can bound how many run without a lock. */
 static _Atomic long threads_started, threads_ended;
@@ -182,7 +185,7 @@ static void start_process(void)
 {
 	lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
 	spares = NULL;
-	spare_count = busy_count = 0;
+	spare_count = busy_count = runtime_threads = 0;
 	threads_started = threads_ended = 0;
 	main_ended = watching = false;
 	if (gettid() == getpid())
@@ -211,16 +214,28 @@ static void *run_runtime(void *argument)
  * The core's pthread_create. Go's threads are all detached, with the default stack.
  * It has already given this one work, so all that is left at a limit is to wait.
  */
+/*
+ * Only the monitor, which is the second thread that the runtime starts, should have the
+ * slack that all inherit. The others sleep for 3 us before they take a goroutine that
+ * has been woken, and that would last for milliseconds.
+ */
+static void *run_punctually(void *argument)
+{
+	prctl(PR_SET_TIMERSLACK, USUAL_SLACK_NS);
+	return run_runtime(argument);
+}
+
 int xroce_core_pthread_create(pthread_t *thread, const pthread_attr_t *attr, void *(*run)(void *),
 			      void *argument)
 {
 	struct job *job = xroce_core_malloc(sizeof(*job));
+	bool monitor = ++runtime_threads == MONITOR_THREAD;
 
 	if (!job)
 		return ENOMEM;
 	*job = (struct job){run, argument};
 	for (long waited = 0; waited < PATIENCE_S * 1000000L;) {
-		if (start_job((struct job){run_runtime, job}, thread))
+		if (start_job((struct job){monitor ? run_runtime : run_punctually, job}, thread))
 			return 0;
 		if (make_room_for_stack())
 			continue;

@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <sched.h>
 #include <signal.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/time.h>
 #include <sys/wait.h>
@@ -148,6 +149,37 @@ CHECK(affinity_and_limits)
 		REQUIRE(CPU_EQUAL(&now, id == getpid() ? &one : &all));
 	}
 	REQUIRE(others);
+}
+
+static long timer_slack(pid_t thread)
+{
+	char path[64];
+	long slack = 0;
+	FILE *file;
+
+	snprintf(path, sizeof(path), "/proc/%d/timerslack_ns", thread);
+	if ((file = fopen(path, "r"))) {
+		REQUIRE(fscanf(file, "%ld", &slack) == 1);
+		fclose(file);
+	}
+	return slack;
+}
+
+/* One that hands a goroutine over must not sleep as long as the runtime's monitor may. */
+CHECK(timer_slack_of_threads)
+{
+	int usual = 0, lax = 0;
+	struct dirent *task;
+	DIR *tasks;
+
+	REQUIRE(!prctl(PR_SET_TIMERSLACK, 1234));
+	open_end();
+	REQUIRE(tasks = opendir("/proc/self/task"));
+	while ((task = readdir(tasks))) {
+		usual += timer_slack(atoi(task->d_name)) == 50000;
+		lax += timer_slack(atoi(task->d_name)) > 1000000;
+	}
+	REQUIRE(usual && lax && prctl(PR_GET_TIMERSLACK) == 1234);
 }
 
 static void *transfer(void *unused)

@@ -33,13 +33,13 @@ type interest struct {
 
 // NewEpoll is epoll_create1(2).
 func (st *Stack) NewEpoll(flags int) (*Epoll, error) {
-	fd, err := unix.EpollCreate1(flags)
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	fd, err := st.newDescriptor(flags)
 	if err != nil {
 		return nil, err
 	}
 	e := &Epoll{stack: st, fd: fd, interests: map[*Socket]*interest{}}
-	st.mu.Lock()
-	defer st.mu.Unlock()
 	st.epolls[fd] = e
 	return e, nil
 }
@@ -104,7 +104,7 @@ func (i *interest) note(ready Events) {
 		i.listed = true
 		e.listed = append(e.listed, i)
 	}
-	e.watchers.wake(e.stack, Readable)
+	e.watchers.wake(&e.stack.sleepers, Readable)
 }
 
 func (i *interest) remove() {
@@ -183,6 +183,6 @@ func (e *Epoll) Close() error {
 		i.remove()
 	}
 	delete(e.stack.epolls, e.fd)
-	e.watchers.wake(e.stack, Invalid)
+	e.watchers.wake(&e.stack.sleepers, Invalid)
 	return unix.Close(e.fd)
 }

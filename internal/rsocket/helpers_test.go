@@ -67,8 +67,13 @@ func awaitEvents(tb testing.TB, s *Socket, events Events) {
 	tb.Helper()
 	waiter := must(unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK))(tb)
 	defer unix.Close(waiter)
-	for !s.stack.Watch([]unix.PollFd{{Fd: int32(s.FD()), Events: int16(events)}}, Waiter(waiter)) {
-		n, _ := unix.Poll([]unix.PollFd{{Fd: int32(waiter), Events: unix.POLLIN}}, int(xrocetest.Patience.Milliseconds()))
+	for {
+		ready, channel := s.stack.Watch([]unix.PollFd{{Fd: int32(s.FD()), Events: int16(events)}}, Waiter(waiter))
+		if ready {
+			return
+		}
+		wakers := []unix.PollFd{{Fd: int32(waiter), Events: unix.POLLIN}, {Fd: int32(channel), Events: unix.POLLIN}}
+		n, _ := unix.Poll(wakers, int(xrocetest.Patience.Milliseconds()))
 		s.stack.Awake(Waiter(waiter))
 		if n == 0 {
 			tb.Fatalf("nothing woke a wait for the events %#x", events)

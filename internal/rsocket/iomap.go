@@ -146,6 +146,16 @@ func (c *conn) receiveMapping(index int) bool {
 	return true
 }
 
+// findMapping polls only if it must. A poll that finds nothing tells the device that
+// another will follow, and a caller of WriteAt may spin on its memory instead.
+func (c *conn) findMapping(offset uint64) (verbs.Region, bool) {
+	if to, mapped := c.iomap.find(offset); mapped {
+		return to, true
+	}
+	c.queue.progress()
+	return c.iomap.find(offset)
+}
+
 // WriteAt is Send to the memory that the peer has mapped at an offset, in order with
 // the stream. It stops with no error at the first offset that is not mapped.
 func (s *Socket) WriteAt(p []byte, offset uint64) (n int, err error) {
@@ -156,15 +166,14 @@ func (s *Socket) WriteAt(p []byte, offset uint64) (n int, err error) {
 		return 0, err
 	}
 	c.flush()
-	c.queue.progress() // for the latest mappings
 	for n < len(p) {
+		to, mapped := c.findMapping(offset + uint64(n))
+		if !mapped {
+			break
+		}
 		room, err := c.makeRoom(c.ring.room)
 		if err != nil {
 			return n, err
-		}
-		to, mapped := c.iomap.find(offset + uint64(n))
-		if !mapped {
-			break
 		}
 		size := min(len(p)-n, room, maxMessage, int(to.Len))
 		n += copy(c.queues.Outbound.Bytes()[c.ring.head:][:size], p[n:])

@@ -1,7 +1,6 @@
 package rsocket
 
 import (
-	"encoding/binary"
 	"errors"
 	"slices"
 	"time"
@@ -34,43 +33,6 @@ func (e Events) among(asked Events) Events {
 		return e & (Delivered | Invalid)
 	}
 	return e & (asked | unasked)
-}
-
-// A Waiter is an eventfd on which one thread sleeps. It may be woken for nothing.
-type Waiter int
-
-// watchers are the waiters that want to hear, once, of some events.
-type watchers []watcher
-
-type watcher struct {
-	waiter Waiter
-	asked  Events
-}
-
-func (ws *watchers) add(w watcher) {
-	if !slices.Contains(*ws, w) {
-		*ws = append(*ws, w)
-	}
-}
-
-func (ws *watchers) wake(st *Stack, ready Events) {
-	*ws = slices.DeleteFunc(*ws, func(w watcher) bool {
-		due := ready.among(w.asked) != 0
-		if due {
-			st.wake(w.waiter)
-		}
-		return due
-	})
-}
-
-func (st *Stack) wake(w Waiter) {
-	if _, asleep := st.asleep[w]; !asleep {
-		return
-	}
-	delete(st.asleep, w)
-	var one [8]byte
-	binary.NativeEndian.PutUint64(one[:], 1)
-	_, _ = unix.Write(int(w), one[:]) // a count that is full is readable too
 }
 
 // Poll is poll(2) with no timeout, for sockets, Epolls and any other descriptors.
@@ -124,21 +86,22 @@ func (st *Stack) events(fd *unix.PollFd) Events {
 const maxSpin = 200 * time.Microsecond
 
 // Watch polls for a moment, and reports whether a socket or an Epoll is ready. If none
-// is, the caller should sleep on the waiter and the descriptors, and then call Awake.
-func (st *Stack) Watch(fds []unix.PollFd, w Waiter) (ready bool) {
+// is, the caller should sleep until the waiter, the channel or one of the descriptors
+// is readable, and then call Awake.
+func (st *Stack) Watch(fds []unix.PollFd, w Waiter) (ready bool, channel int) {
 	st.mu.Lock()
 	defer st.mu.Unlock()
 	q := st.firstQueue(fds)
 	for start := time.Now(); !st.anyReady(fds); {
 		if q == nil {
 			st.sleep(fds, w)
-			return false
+			return false, st.sleepers.direct.FD()
 		}
 		if !q.spin() || time.Since(start) > maxSpin {
 			q = nil
 		}
 	}
-	return true
+	return true, -1
 }
 
 func (st *Stack) anyReady(fds []unix.PollFd) bool {
@@ -172,13 +135,6 @@ func (st *Stack) sleep(fds []unix.PollFd, w Waiter) {
 			e.watchers.add(watcher{w, Events(fd.Events)})
 		}
 	}
-	st.asleep[w] = struct{}{}
+	st.sleepers.asleep[w] = struct{}{}
 	st.progress()
-}
-
-// Awake says that a waiter's thread no longer sleeps.
-func (st *Stack) Awake(w Waiter) {
-	st.mu.Lock()
-	defer st.mu.Unlock()
-	delete(st.asleep, w)
 }

@@ -2,21 +2,19 @@ package rsocket
 
 import (
 	"context"
-	"errors"
 	"sync"
 
 	"github.com/xroce/xroce/verbs"
 )
 
 // A queue is a CQ that a device's connections share, so that one poll serves them all.
-// Whichever call needs news takes it for every socket. While a thread sleeps, a
-// goroutine does. It is guarded by its Stack's mu.
+// Whichever call needs news takes it for every socket. It is guarded by its Stack's mu.
 type queue struct {
-	stack   *Stack
-	device  *verbs.Device
-	cq      *verbs.CQ
-	channel *verbs.Channel
-	armed   bool
+	stack  *Stack
+	device *verbs.Device
+	cq     *verbs.CQ
+	// armed is where the CQ will announce its next completion, if anywhere.
+	armed *verbs.Channel
 	// Of the CQ's depth, so much is promised to QPs.
 	depth, reserved int
 	conns           map[verbs.QPN]*conn
@@ -33,13 +31,7 @@ func newQueue(stack *Stack, device *verbs.Device, depth int) (*queue, error) {
 	if err != nil {
 		return nil, err
 	}
-	channel, err := verbs.NewChannel()
-	if err != nil {
-		return nil, errors.Join(err, cq.Close())
-	}
-	q := &queue{stack: stack, device: device, cq: cq, channel: channel, depth: depth, conns: map[verbs.QPN]*conn{}}
-	go q.serve()
-	return q, nil
+	return &queue{stack: stack, device: device, cq: cq, depth: depth, conns: map[verbs.QPN]*conn{}}, nil
 }
 
 // reserve makes room for so many more completions, if a CQ can be that deep.
@@ -72,8 +64,9 @@ func (q *queue) progress() {
 	}
 	defer q.polling.Unlock()
 	q.drain()
-	if !q.armed && len(q.stack.asleep) > 0 {
-		q.armed = q.cq.Notify(q.channel, false) == nil // drain meets the same error
+	if channel := q.stack.sleepers.channel(); channel != nil && channel != q.armed {
+		q.armed = channel
+		_ = q.cq.Notify(channel, false) // drain meets the same error
 		q.drain()
 	}
 }
@@ -125,22 +118,8 @@ func (q *queue) spin() bool {
 	q.stack.mu.Lock()
 	q.dispatch(q.done[:n])
 	q.polling.Unlock()
-	if len(q.stack.asleep) > 0 {
+	if q.stack.sleepers.channel() != nil {
 		q.progress()
 	}
 	return n > 0
 }
-
-func (q *queue) serve() {
-	for {
-		if _, err := q.channel.Wait(context.Background()); err != nil {
-			return
-		}
-		q.stack.mu.Lock()
-		q.armed = false
-		q.progress()
-		q.stack.mu.Unlock()
-	}
-}
-
-func (q *queue) close() error { return errors.Join(q.cq.Close(), q.channel.Close()) }

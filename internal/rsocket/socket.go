@@ -216,7 +216,7 @@ func (s *Socket) changed() {
 		return
 	}
 	ready := s.events()
-	s.watchers.wake(s.stack, ready)
+	s.watchers.wake(&s.stack.sleepers, ready)
 	for _, i := range s.interests {
 		i.note(ready)
 	}

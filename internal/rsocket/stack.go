@@ -34,17 +34,19 @@ type Stack struct {
 
 	// mu guards the rest, and everything that is reached from there. Nothing waits
 	// for an agent or a peer under it.
-	mu      sync.Mutex
-	sockets map[int]*Socket
-	epolls  map[int]*Epoll
-	queues  []*queue
-	// asleep has the waiters that Watch has sent to sleep, and nothing has woken.
-	asleep map[Waiter]struct{}
+	mu       sync.Mutex
+	sockets  map[int]*Socket
+	epolls   map[int]*Epoll
+	queues   []*queue
+	sleepers sleepers
 }
 
 // NewStack returns a Stack with no sockets.
 func NewStack(network Network) *Stack {
-	return &Stack{network: network, sockets: map[int]*Socket{}, epolls: map[int]*Epoll{}, asleep: map[Waiter]struct{}{}}
+	return &Stack{
+		network: network, sockets: map[int]*Socket{}, epolls: map[int]*Epoll{},
+		sleepers: sleepers{asleep: map[Waiter]struct{}{}},
+	}
 }
 
 // Socket returns the socket that has a descriptor, or nil.
@@ -57,12 +59,19 @@ func (st *Stack) Socket(fd int) *Socket {
 // enrol gives a socket its descriptor. That is an empty epoll instance, which the
 // kernel never reports as ready, so callers can leave it among those that they poll.
 func (st *Stack) enrol(s *Socket) error {
-	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	fd, err := st.newDescriptor(unix.EPOLL_CLOEXEC)
 	if err == nil {
 		s.fd = fd
 		st.sockets[fd] = s
 	}
 	return err
+}
+
+func (st *Stack) newDescriptor(flags int) (int, error) {
+	if err := st.openChannels(); err != nil {
+		return -1, err
+	}
+	return unix.EpollCreate1(flags)
 }
 
 // Sockets returns all that are open.
@@ -81,9 +90,9 @@ func (st *Stack) Close() (err error) {
 		err = errors.Join(err, e.Close())
 	}
 	for _, q := range st.queues {
-		err = errors.Join(err, q.close())
+		err = errors.Join(err, q.cq.Close())
 	}
-	return err
+	return errors.Join(err, st.sleepers.close())
 }
 
 func (st *Stack) progress() {

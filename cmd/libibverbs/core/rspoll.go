@@ -22,10 +22,12 @@ func corePollSockets(fds *C.struct_pollfd, count C.nfds_t, ready *C.int) C.int {
 // coreWatchSockets gives EAGAIN if the thread should sleep, and then call coreEndSleep.
 //
 //export coreWatchSockets
-func coreWatchSockets(fds *C.struct_pollfd, count C.nfds_t, waiter C.int) C.int {
-	if sockets.Watch(unsafe.Slice(as[unix.PollFd](fds), count), rsocket.Waiter(waiter)) {
+func coreWatchSockets(fds *C.struct_pollfd, count C.nfds_t, waiter C.int, channel *C.int) C.int {
+	ready, fd := sockets.Watch(unsafe.Slice(as[unix.PollFd](fds), count), rsocket.Waiter(waiter))
+	if ready {
 		return 0
 	}
+	*channel = C.int(fd)
 	return C.EAGAIN
 }
 

@@ -10,7 +10,8 @@
  */
 struct sleeper {
 	struct sleeper *next;
-	int waiter;
+	/* The thread's own eventfd, and the one that the core last gave it to sleep on. */
+	int waiter, channel;
 	uint32_t epoch;
 	struct pollfd *fds;
 	nfds_t room;
@@ -88,20 +89,21 @@ static struct sleeper *ready_sleeper(void)
 	return sleeper;
 }
 
-/* Lists the descriptors, and then the waiter. */
+/* Lists the descriptors, then the waiter, and then the channel. */
 static bool list_fds(struct sleeper *sleeper, const struct pollfd *fds, nfds_t count)
 {
-	if (count >= sleeper->room) {
-		struct pollfd *larger = reallocarray(sleeper->fds, count + 1, sizeof(*fds));
+	if (count + 2 > sleeper->room) {
+		struct pollfd *larger = reallocarray(sleeper->fds, count + 2, sizeof(*fds));
 
 		if (!larger)
 			return false;
 		sleeper->fds = larger;
-		sleeper->room = count + 1;
+		sleeper->room = count + 2;
 	}
 	for (nfds_t i = 0; i < count; i++)
 		sleeper->fds[i] = fds[i];
 	sleeper->fds[count] = (struct pollfd){.fd = sleeper->waiter, .events = POLLIN};
+	sleeper->fds[count + 1] = (struct pollfd){.fd = sleeper->channel, .events = POLLIN};
 	return true;
 }
 
@@ -132,7 +134,7 @@ static int sleep_on(struct sleeper *sleeper, struct wait *wait, const struct pol
 	if (this_thread.handled & wait->ended_by)
 		error = EINTR;
 	else if (!list_fds(sleeper, fds, count) ||
-		 ppoll(sleeper->fds, count + 1, left == FOREVER ? NULL : &timeout, &during) < 0)
+		 ppoll(sleeper->fds, count + 2, left == FOREVER ? NULL : &timeout, &during) < 0)
 		error = errno;
 	else if (sleeper->fds[count].revents)
 		eventfd_read(sleeper->waiter, &wakes);
@@ -154,7 +156,8 @@ int await_any(struct wait *wait, const struct pollfd *fds, nfds_t count, int64_t
 	sleeper = ready_sleeper();
 	if (!sleeper)
 		return errno;
-	error = CALL(coreWatchSockets, (struct pollfd *)fds, count, sleeper->waiter);
+	error = CALL(coreWatchSockets, (struct pollfd *)fds, count, sleeper->waiter,
+		     &sleeper->channel);
 	if (error != EAGAIN)
 		return error;
 	error = sleep_on(sleeper, wait, fds, count, time_left(wait, patience));

@@ -58,6 +58,8 @@ type Options struct {
 	Bridge *testenv.Bridge
 	// NIC defaults to VirtioNet.
 	NIC NIC
+	// SoftiWARP gives Interface the device siw0 in place of rxe0.
+	SoftiWARP bool
 	// BareNICs, if positive, gives the guest that many interfaces on Bridge,
 	// from eth0 on. They are down, with no addresses and no Soft-RoCE.
 	BareNICs int
@@ -133,6 +135,9 @@ func (g *Guest) command(ctx context.Context, opts Options) (*exec.Cmd, error) {
 		"--cpus", strconv.Itoa(cmp.Or(opts.CPUs, 1)),
 		"--mem", strconv.Itoa(cmp.Or(opts.MemoryMiB, 1024)),
 		"--timeout", strconv.Itoa(int((lifetime + time.Second - 1) / time.Second)),
+	}
+	if opts.SoftiWARP {
+		args = append(args, "--driver", "siw")
 	}
 	if opts.Bridge == nil {
 		return exec.CommandContext(ctx, "bash", append(args, commandLoop)...), nil

@@ -42,6 +42,7 @@ linters:
             - github.com/xroce/xroce/internal/notify
             - github.com/xroce/xroce/internal/provider
             - github.com/xroce/xroce/internal/rdma
+            - github.com/xroce/xroce/internal/iwarp/host
             - github.com/xroce/xroce/internal/roce$
             - github.com/xroce/xroce/verbs/congestion
         # What every transport shares knows of none.
@@ -72,6 +73,20 @@ linters:
             - github.com/xroce/xroce/internal/provider
             - github.com/xroce/xroce/internal/rdma
             - github.com/xroce/xroce/internal/roce
+            - github.com/xroce/xroce/verbs/congestion
+        # Only its ties to the host, in package host, know of anything above.
+        iwarp:
+          files: ["**/internal/iwarp/**", "!**/internal/iwarp/host/**", "!$test"]
+          list-mode: strict
+          allow:
+            - $gostd
+            - golang.org/x/sys/unix
+            - github.com/xroce/xroce/internal/engine
+            - github.com/xroce/xroce/internal/iwarp
+            - github.com/xroce/xroce/internal/mono
+            - github.com/xroce/xroce/internal/namespace
+            - github.com/xroce/xroce/internal/provider
+            - github.com/xroce/xroce/internal/rdma
             - github.com/xroce/xroce/verbs/congestion
         # The responder and the ways to it lie beneath the provider and the agent.
         kernel:

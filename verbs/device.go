@@ -108,6 +108,7 @@ type Port struct {
 	// Addresses is the GID table. An address that has gone leaves a zero Addr.
 	Addresses []netip.Addr
 	PKeys     []PKey
+	IWARP     bool
 }
 
 // Port returns the present state of the interface.

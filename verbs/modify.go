@@ -53,7 +53,8 @@ func (qp *QP) resolve(change *provider.Change, attr *Attr, mask AttrMask) (err e
 
 // merged returns the attributes as they would be after a change.
 func (qp *QP) merged(changes *Attr, mask AttrMask) Attr {
-	qp.attr.State = State(qp.common.State) // the provider changes it too
+	a, live := &qp.attr, &qp.common.Attr // the provider changes these too
+	a.State, a.MTU, a.MaxReads, a.MaxPeerReads = State(qp.common.State), live.MTU, live.MaxReads, live.MaxPeerReads
 	return qp.attr.merge(changes, mask)
 }
 

@@ -4,6 +4,7 @@ import (
 	"io"
 
 	"github.com/xroce/xroce/internal/agent/ondemand"
+	"github.com/xroce/xroce/internal/iwarp/host"
 	"github.com/xroce/xroce/internal/provider"
 	"github.com/xroce/xroce/internal/roce"
 	"github.com/xroce/xroce/verbs/congestion"
@@ -13,6 +14,8 @@ import (
 type Options struct {
 	// Congestion, if set, takes the place of the interface's default algorithm.
 	Congestion congestion.Algorithm
+	// IWARP opens the interface as an iWARP device, whose QPs cm.OpenIWARP connects.
+	IWARP bool
 }
 
 // Open makes a context on an interface of the calling thread's network
@@ -20,6 +23,13 @@ type Options struct {
 // Where nothing is attached it needs no privilege, and runs this program's executable
 // again as the user's agent, which gets as far as initialising packages.
 func Open(name string, options Options) (*Device, error) {
+	if options.IWARP {
+		p, err := host.Open(name)
+		if err != nil {
+			return nil, err
+		}
+		return newDevice(p)
+	}
 	context, err := ondemand.Open(name)
 	if err != nil {
 		return nil, err

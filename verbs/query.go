@@ -34,7 +34,7 @@ func (qp *QP) Query() (QPInfo, error) {
 	d.engine.Receive()
 	live := qp.provider.Query()
 	info := QPInfo{
-		Attr: qp.attr, Draining: qp.common.State == rdma.SendQueueDrain && !live.Drained,
+		Attr: qp.merged(&Attr{}, 0), Draining: qp.common.State == rdma.SendQueueDrain && !live.Drained,
 		Requests: live.Requests, RoundTrip: live.RoundTrip, Resends: live.Resends,
 		RateLimit: live.RateLimit, CongestionReports: live.CongestionReports, Err: qp.common.Err,
 	}

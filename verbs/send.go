@@ -4,7 +4,7 @@ import "github.com/xroce/xroce/internal/rdma"
 
 var (
 	errNotReady     = rdma.Errorf(ErrInvalid, "the QP is not ready to send; connect it first")
-	errOp           = rdma.Errorf(ErrInvalid, "this type of QP does not have the operation")
+	errOp           = rdma.Errorf(ErrInvalid, "this type of QP, or its transport, does not have the operation")
 	errBufferCount  = rdma.Errorf(ErrLimit, "the work request has more buffers than the queue's MaxBuffers")
 	errNegative     = rdma.Errorf(ErrInvalid, "a buffer has a negative length")
 	errTooLong      = rdma.Errorf(ErrLimit, "the message is past the limit MaxMessage of 2 GiB")
@@ -75,7 +75,7 @@ func (qp *QP) prepare(wr *SendWR) error {
 	switch {
 	case qp.common.State < rdma.ReadyToSend:
 		return errNotReady
-	case !qp.common.Type.Has(rdma.Op(wr.Op)):
+	case !qp.common.Has(rdma.Op(wr.Op)):
 		return errOp
 	case queue.Room() <= 0:
 		return ErrQueueFull
@@ -147,7 +147,7 @@ func (qp *QP) takeParticulars(r *rdma.Request, wr *SendWR) error {
 	if qp.config.Type == UD {
 		return qp.takeDestination(r, &wr.To)
 	}
-	if r.Op.Fetches() && qp.attr.MaxReads == 0 && qp.common.State.Sending() {
+	if r.Op.Fetches() && qp.common.Attr.MaxReads == 0 && qp.common.State.Sending() {
 		return errNoReads
 	}
 	switch wr.Op {

@@ -3,6 +3,7 @@ package rdma
 import (
 	"net"
 	"net/netip"
+	"slices"
 )
 
 // QPType is a QP's transport service.
@@ -130,4 +131,18 @@ type Port struct {
 	LinkMTU   int
 	Addresses []netip.Addr
 	PKeys     []PKey
+	IWARP     bool
+}
+
+// Announce raises the events by which the port differs from what it was.
+func (p Port) Announce(was Port, raise func(EventType)) {
+	raiseIf := func(changed bool, t EventType) {
+		if changed {
+			raise(t)
+		}
+	}
+	raiseIf(p.Up && !was.Up, EventPortUp)
+	raiseIf(!p.Up && was.Up, EventPortDown)
+	raiseIf(!slices.Equal(p.Addresses, was.Addresses), EventAddressesChanged)
+	raiseIf(!slices.Equal(p.PKeys, was.PKeys), EventPKeysChanged)
 }

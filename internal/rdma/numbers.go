@@ -36,6 +36,14 @@ const (
 	GRHLen = 40
 )
 
+// The limits of the queues.
+const (
+	MaxInline     = 1024
+	MaxBuffers    = 32
+	MaxQueueDepth = 1 << 16
+	MaxCQDepth    = 1 << 22
+)
+
 // MTU is a path MTU: the payload bytes of one packet, headers excluded.
 type MTU int
 

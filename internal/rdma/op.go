@@ -21,6 +21,9 @@ const (
 	RecvWriteImm
 )
 
+// OpSet has the bit 1<<op for each of its operations.
+type OpSet uint16
+
 // qpTypes is a set of QPTypes.
 type qpTypes uint8
 

@@ -24,10 +24,15 @@ type QP struct {
 	Err error
 	// Fail moves the QP to the Error state.
 	Fail func(cause error)
+	// Lacks holds the operations of the QP's type that its transport does not have.
+	Lacks OpSet
 
 	// windows counts the type 2 windows that are bound through the QP.
 	windows int
 }
+
+// Has reports whether the QP can post the operation.
+func (qp *QP) Has(op Op) bool { return qp.Type.Has(op) && qp.Lacks&(1<<op) == 0 }
 
 // CompleteSend completes the oldest request of the send queue.
 func (qp *QP) CompleteSend(status Status, at mono.Time) {
@@ -76,6 +81,16 @@ func (qp *QP) CompleteReceive(q *RecvQueue, slot RecvSlot, status Status, solici
 	}
 	entry.ID, entry.Op, entry.Status = r.ID, Recv, status
 	return &entry.Completion
+}
+
+// DropReceive frees the slot of a QP that is being reset. An SRQ lives on, so its owner
+// gets the buffer back by a completion.
+func (qp *QP) DropReceive(q *RecvQueue, slot RecvSlot) {
+	if q.Shared() {
+		qp.CompleteReceive(q, slot, ErrFlushed, false)
+	} else {
+		q.Free(slot)
+	}
 }
 
 // PurgeCompletions withdraws those that would be taken for the QP's next life's.

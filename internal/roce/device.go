@@ -8,7 +8,6 @@ package roce
 import (
 	"errors"
 	"net/netip"
-	"slices"
 
 	"github.com/xroce/xroce/internal/engine"
 	"github.com/xroce/xroce/internal/provider"
@@ -21,10 +20,10 @@ import (
 
 // The limits of one Device.
 const (
-	MaxInline       = 1024
-	MaxBuffers      = 32
-	MaxQueueDepth   = 1 << 16
-	MaxCQDepth      = 1 << 22
+	MaxInline       = rdma.MaxInline
+	MaxBuffers      = rdma.MaxBuffers
+	MaxQueueDepth   = rdma.MaxQueueDepth
+	MaxCQDepth      = rdma.MaxCQDepth
 	MaxQPs          = maps.MaxQPs
 	MaxSRQs         = maps.MaxSRQs
 	MaxKeys         = maps.MaxKeys
@@ -221,16 +220,10 @@ func (w *watcher) PortChanged(state driver.Port) {
 		return
 	}
 	defer w.engine.Leave()
-	raiseIf := func(changed bool, t rdma.EventType) {
-		if changed {
-			w.raise(t)
-		}
-	}
-	raiseIf(state.Up && !w.port.Up, rdma.EventPortUp)
-	raiseIf(!state.Up && w.port.Up, rdma.EventPortDown)
-	raiseIf(!slices.Equal(state.Addresses, w.port.Addresses), rdma.EventAddressesChanged)
-	raiseIf(!slices.Equal(state.PKeys, w.port.PKeys), rdma.EventPKeysChanged)
-	(*Device)(w).setPort(state)
+	d := (*Device)(w)
+	was := d.Port()
+	d.setPort(state)
+	d.Port().Announce(was, d.raise)
 }
 
 func (w *watcher) RouteChanged(route driver.Route) {

@@ -75,11 +75,7 @@ func (qp *QP) flushReceives() {
 
 func (qp *QP) dropReceives() {
 	for q, slot := range qp.takeReceives {
-		if q.Shared() { // the SRQ lives on, and its owner must get the buffer back
-			qp.CompleteReceive(q.RecvQueue, slot, rdma.ErrFlushed, false)
-		} else {
-			q.Free(slot)
-		}
+		qp.DropReceive(q.RecvQueue, slot)
 	}
 }
 

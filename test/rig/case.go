@@ -168,10 +168,13 @@ func (c *Case) WantCount(n *Node, name string, want int) {
 	}
 }
 
-// WantEvents takes all of a simulated node's events, and checks them.
+// WantEvents takes all of a node's events, and checks them. On a real link their causes
+// must have been seen to be over.
 func (c *Case) WantEvents(n *Node, want ...verbs.Event) {
 	c.Helper()
-	c.Settle()
+	if c.Net != nil {
+		c.Settle()
+	}
 	var got []verbs.Event
 	for event, ok := n.Events().Next(); ok; event, ok = n.Events().Next() {
 		got = append(got, event)

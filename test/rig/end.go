@@ -61,6 +61,10 @@ func (c *Case) Connect(kind verbs.QPType) (a, b *End) {
 // Join takes two QPs to ReadyToSend by the standard's steps.
 func (c *Case) Join(a, b *End) {
 	c.Helper()
+	if c.IWARP() {
+		c.dial(a, b)
+		return
+	}
 	a.Raise(verbs.ReadyToSend, b)
 	b.Raise(verbs.ReadyToSend, a)
 }
@@ -184,7 +188,7 @@ func (e *End) RecvInto(wr verbs.RecvWR) {
 func (e *End) Do(wr verbs.SendWR) verbs.Completion {
 	e.c.Helper()
 	e.Post(wr)
-	return e.Sent(wr.ID, verbs.Success)
+	return e.Outcome(wr, verbs.Success)
 }
 
 // Sent waits for the next send completion, and checks it.

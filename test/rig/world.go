@@ -16,6 +16,7 @@ import (
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/testenv/simnet"
 	"github.com/xroce/xroce/verbs"
+	"github.com/xroce/xroce/verbs/cm"
 )
 
 // Must returns the value of a set-up call that has no reason to fail.
@@ -34,6 +35,8 @@ type Node struct {
 	// Sim is set on a simulated link, and Host on a real one.
 	Sim  *simnet.Process
 	Host *testenv.Host
+	// CM is set for iWARP.
+	CM *cm.Host
 
 	counters func() map[string]uint64
 }
@@ -43,6 +46,8 @@ type World struct {
 	A, B *Node
 	// Net is nil on a real link.
 	Net *simnet.Network
+
+	omitted []string
 }
 
 // The entries of a simulated host's P_Key table, after the default at 0.
@@ -168,6 +173,9 @@ func (w *World) Each(t *testing.T, name string, run func(*Case)) {
 func (w *World) Once(t *testing.T, name string, run func(*Case)) { w.run(t, name, Variant{}, run) }
 
 func (w *World) run(t *testing.T, name string, v Variant, run func(*Case)) {
+	if w.omits(name) {
+		return
+	}
 	t.Run(name, func(t *testing.T) {
 		c := &Case{T: t, World: w, Variant: v, Size: 64 << 10, Attr: verbs.Attr{
 			Port: 1, Access: RemoteRights, QKey: QKey, MTU: 1024, SendPSN: FirstPSN, RecvPSN: FirstPSN,

@@ -13,8 +13,9 @@ import (
 // reach tries an operation on 8 bytes of B's memory, which are seed 1's after a WRITE.
 func reach(a *rig.End, op verbs.Op, remote verbs.Remote, want verbs.Status) {
 	pattern.Seed(1).Fill(a.Bytes(0, 8))
-	a.Post(verbs.SendWR{Op: op, Local: a.MR.Slice(0, 8), Remote: remote})
-	a.Sent(0, want)
+	wr := verbs.SendWR{Op: op, Local: a.MR.Slice(0, 8), Remote: remote}
+	a.Post(wr)
+	a.Outcome(wr, want)
 }
 
 // stranger is reach over a new connection, which a refusal may end.
@@ -23,8 +24,7 @@ func stranger(c *rig.Case, op verbs.Op, remote verbs.Remote, want verbs.Status) 
 	reach(a, op, remote, want)
 }
 
-func TestWindows(t *testing.T) {
-	w := rig.Simulated(t)
+func testWindows(t *testing.T, w *rig.World) {
 	w.Each(t, "type 1", func(c *rig.Case) {
 		_, b := c.Connect(verbs.RC)
 		c.Check(b.MR.Reregister(c.B.PD, b.MR.Bytes(), 1<<40, verbs.LocalWrite|verbs.BindWindows))
@@ -108,8 +108,7 @@ func TestWindows(t *testing.T) {
 	}
 }
 
-func TestBadBinds(t *testing.T) {
-	w := rig.Simulated(t)
+func testBadBinds(t *testing.T, w *rig.World) {
 	mrWith := func(access verbs.Access) func(*rig.Case, *rig.End, *verbs.Binding) {
 		return func(c *rig.Case, b *rig.End, _ *verbs.Binding) {
 			c.Check(b.MR.Reregister(c.B.PD, b.MR.Bytes(), b.MR.Addr(), access))

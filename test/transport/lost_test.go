@@ -11,12 +11,11 @@ import (
 )
 
 // A registration cache deregisters some time after the program has freed the memory.
-func TestMemoryThatLeavesItsMR(t *testing.T) {
+func testMemoryThatLeavesItsMR(t *testing.T, w *rig.World) {
 	const readWrite, fixed = unix.PROT_READ | unix.PROT_WRITE, unix.MAP_PRIVATE | unix.MAP_ANONYMOUS | unix.MAP_FIXED
 	remap := func(mem []byte, protection int) {
 		rig.Must(unix.MmapPtr(-1, 0, unsafe.Pointer(&mem[0]), uintptr(len(mem)), protection, fixed))
 	}
-	w := rig.Simulated(t)
 	for name, lose := range map[string]func(*rig.Case, []byte){
 		"replaced":  func(_ *rig.Case, mem []byte) { remap(mem, readWrite) },
 		"unmapped":  func(_ *rig.Case, mem []byte) { remap(mem, unix.PROT_NONE) }, // the runtime might fill a real hole

@@ -96,8 +96,7 @@ func send(a *rig.End, id uint64, length int) verbs.SendWR {
 	return verbs.SendWR{ID: id, Op: verbs.Send, Local: a.MR.Slice(0, length)}
 }
 
-func TestWorkRequests(t *testing.T) {
-	w := rig.Simulated(t)
+func testWorkRequests(t *testing.T, w *rig.World) {
 	w.Each(t, "scatter and gather", func(c *rig.Case) {
 		a, b := c.Connect(verbs.RC)
 		data := make([]byte, 3001)
@@ -151,7 +150,7 @@ func TestWorkRequests(t *testing.T) {
 		overwrite.Flags = verbs.Fence
 		a.Post(verbs.SendWR{ID: 1, Op: verbs.Read, Local: a.MR.Slice(32768, 32768), Remote: b.At(0)}, overwrite)
 		a.Sent(1, verbs.Success)
-		a.Sent(2, verbs.Success)
+		a.Outcome(overwrite, verbs.Success)
 		c.Holds(a.Bytes(32768, 32768), 7)
 		c.Holds(b.Bytes(30000, 8), 2)
 	})

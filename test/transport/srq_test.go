@@ -20,8 +20,7 @@ func connectToSRQ(c *rig.Case, kind verbs.QPType, srq *verbs.SRQ) (a, b *rig.End
 	return a, b
 }
 
-func TestSRQ(t *testing.T) {
-	w := rig.Simulated(t)
+func testSRQ(t *testing.T, w *rig.World) {
 	w.Each(t, "serves every service in turn", func(c *rig.Case) {
 		srq := newSRQ(c, verbs.SRQConfig{Depth: 1})
 		for _, kind := range []verbs.QPType{verbs.RC, verbs.UC, verbs.UD} {

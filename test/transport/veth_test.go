@@ -55,9 +55,9 @@ func wires(t *testing.T, w *rig.World, name string, run func(*rig.Case)) {
 	}
 }
 
-func TestPostAndPollDoNotAllocate(t *testing.T) {
+func testPostAndPollDoNotAllocate(t *testing.T, w *rig.World) {
 	// Allocations are counted for the whole process, and an agent makes some.
-	wires(t, rig.VethApart(t), "RC", func(c *rig.Case) {
+	wires(t, w, "RC", func(c *rig.Case) {
 		a, b := c.Connect(verbs.RC)
 		collect := func(cq *verbs.CQ, want int) {
 			var done [8]verbs.Completion
@@ -76,7 +76,7 @@ func TestPostAndPollDoNotAllocate(t *testing.T) {
 			rig.Must(b.PostRecv(verbs.RecvWR{Local: b.MR.Slice(0, 8), More: to[:]}, verbs.RecvWR{Local: b.MR.Slice(0, 32)}))
 			rig.Must(a.PostSend(
 				verbs.SendWR{Op: verbs.Send, Local: a.MR.Slice(0, 8), More: from[:]},
-				verbs.SendWR{Op: verbs.SendImm, Inline: inline[:]},
+				verbs.SendWR{Op: verbs.WriteImm, Inline: inline[:], Remote: b.At(40000)},
 				verbs.SendWR{Op: verbs.Write, Local: a.MR.Slice(0, 5000), Remote: b.At(8000)},
 				verbs.SendWR{Op: verbs.Read, Local: a.MR.Slice(8000, 5000), Remote: b.At(16000)},
 				verbs.SendWR{Op: verbs.FetchAdd, Local: a.MR.Slice(16000, 8), Remote: b.At(32000)},
@@ -100,8 +100,7 @@ func readable(c *rig.Case, fd int, wait time.Duration) bool {
 	}
 }
 
-func TestBlocking(t *testing.T) {
-	w := rig.Veth(t)
+func testBlocking(t *testing.T, w *rig.World) {
 	// The pause lets a waiter fall asleep. A test passes whether or not it has.
 	const pause = 5 * time.Millisecond
 	wait := func(ctx context.Context, cq *verbs.CQ) <-chan error {
@@ -124,7 +123,12 @@ func TestBlocking(t *testing.T) {
 		c.Check(outcome(c, second))
 	})
 	w.Once(t, "Wait ends with its context, its CQ or its device", func(c *rig.Case) {
-		other := xrocetest.Open(c.T, c.A.Host)
+		var other *verbs.Device
+		xrocetest.Do(c.T, c.A.Host.Namespace, func() (err error) {
+			other, err = verbs.Open("", verbs.Options{IWARP: w.IWARP()})
+			return err
+		})
+		defer other.Close()
 		ctx, cancel := context.WithCancel(c.Context())
 		closing, staying := rig.Must(other.NewCQ(1)), rig.Must(other.NewCQ(1))
 		canceled, closed, orphaned := wait(ctx, staying), wait(c.Context(), closing), wait(c.Context(), staying)
@@ -160,7 +164,7 @@ func TestBlocking(t *testing.T) {
 			c.B.Progress()
 		}
 		a.Post(write(a, b, 1, 0, 1<<20), verbs.SendWR{Op: verbs.Read, Local: a.MR.Slice(1<<20, 1<<20), Remote: b.At(0)},
-			verbs.SendWR{Op: verbs.Write, Flags: verbs.Fence, Local: a.MR.Slice(0, 8), Remote: verbs.Remote{}})
+			verbs.SendWR{Op: verbs.Read, Flags: verbs.Fence, Local: a.MR.Slice(0, 8), Remote: verbs.Remote{}})
 		// The last request is refused, which shows from outside once all the rest is done.
 		c.Await("the QP to fail", func() bool { return c.Counted(c.A, "qp_errors") > 0 })
 		a.Sent(1, verbs.Success)
@@ -170,8 +174,7 @@ func TestBlocking(t *testing.T) {
 	})
 }
 
-func TestGoroutinesShareADevice(t *testing.T) {
-	w := rig.Veth(t)
+func testGoroutinesShareADevice(t *testing.T, w *rig.World) {
 	t.Run("QPs of their own", func(t *testing.T) {
 		var wg sync.WaitGroup
 		for range 4 {
@@ -180,8 +183,10 @@ func TestGoroutinesShareADevice(t *testing.T) {
 					a, b := c.Connect(verbs.RC)
 					for size := 1; size < c.Size; size *= 7 {
 						for _, op := range dataOps[verbs.RC] {
-							move(c, a, b, op, size)
-							move(c, b, a, op, size)
+							if has(w, op) {
+								move(c, a, b, op, size)
+								move(c, b, a, op, size)
+							}
 						}
 					}
 				})

@@ -41,7 +41,7 @@ func (id *ID) Bind(addr netip.AddrPort) error {
 }
 
 func (id *ID) bind(addr netip.AddrPort) error {
-	links, err := id.host.liveLinks()
+	links, err := id.host.linksFor(addr.Addr())
 	if err != nil {
 		return err
 	}
@@ -63,6 +63,21 @@ func (id *ID) bind(addr netip.AddrPort) error {
 		id.state = bound
 	}
 	return err
+}
+
+// linksFor returns the links that may have an address.
+func (h *Host) linksFor(addr netip.Addr) ([]*link, error) {
+	switch {
+	case h.iwarp == nil:
+		return h.liveLinks()
+	case !addr.IsValid():
+		return nil, fail(unix.EINVAL, "the address is missing")
+	case !specific(addr):
+		return []*link{h.iwarp.link("")}, nil
+	default:
+		l, _, err := h.iwarp.linkAt(addr)
+		return []*link{l}, err
+	}
 }
 
 // bindOn takes the same port on all the links, or on none.
@@ -191,6 +206,9 @@ func (id *ID) ResolveRoute() error {
 
 // route finds the first of some links, or of all if they are nil, that reaches a peer.
 func (h *Host) route(ctx context.Context, links []*link, local, peer netip.Addr) (_ *link, route protocol.CMRoute, err error) {
+	if h.iwarp != nil {
+		return h.iwarp.route(local, peer)
+	}
 	if links == nil {
 		if links, err = h.liveLinks(); err != nil {
 			return nil, route, err

@@ -106,6 +106,9 @@ func (c *Conn) finish(cause error) error {
 // it is ready to send. To post receives first, call qp.Init. After a failure the QP
 // must be reset. A UD QP is only made ready, and Conn.Peer says where to send.
 func (h *Host) Dial(ctx context.Context, address string, qp *verbs.QP, options Options) (*Conn, error) {
+	if err := h.checkService(spaceFor(qp.Config().Type), qp.Config().Type); err != nil {
+		return nil, err
+	}
 	l, err := h.linkOf(qp.PD().Device().Name())
 	if err != nil {
 		return nil, err
@@ -136,6 +139,9 @@ func (h *Host) DeviceFor(ctx context.Context, address string) (*verbs.Device, er
 }
 
 func (h *Host) linkOf(name string) (*link, error) {
+	if h.iwarp != nil {
+		return h.iwarp.link(name), nil
+	}
 	h.scan()
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -183,6 +189,9 @@ func lookUp(ctx context.Context, address string) ([]netip.AddrPort, error) {
 	port, err := net.DefaultResolver.LookupPort(ctx, "tcp", service)
 	if err != nil {
 		return nil, err
+	}
+	if addr, err := netip.ParseAddr(host); err == nil { // the resolver would drop its zone
+		return []netip.AddrPort{netip.AddrPortFrom(addr.Unmap(), uint16(port))}, nil
 	}
 	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", cmp.Or(host, "::"))
 	found := make([]netip.AddrPort, len(addrs))

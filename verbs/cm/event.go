@@ -90,7 +90,7 @@ func (e *Event) Status() int {
 		return 0
 	case e.news.Status != 0:
 		return int(e.news.Status)
-	case e.Type == EventRejected:
+	case e.Type == EventRejected && e.ID.host.iwarp == nil:
 		return int(e.news.Reason)
 	case errors.As(e.Err, &errno):
 		return -int(errno)
@@ -121,7 +121,10 @@ func newEvent(id *ID, news cmcore.Event) *Event {
 	case cmcore.TimeWaitOver:
 		e.Type = EventTimeWaitExit
 	default:
-		e.Type, e.Err = EventConnectError, news.Err
+		e.Type = EventConnectError
+	}
+	if news.Err != nil {
+		e.Err = news.Err
 	}
 	return e
 }

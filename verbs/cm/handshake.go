@@ -5,6 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/internal/iwarp"
 	"github.com/xroce/xroce/internal/roce/cmcore"
 	"github.com/xroce/xroce/internal/roce/mad"
 	"github.com/xroce/xroce/verbs"
@@ -53,6 +54,9 @@ func (id *ID) datagram() bool { return id.qpType == verbs.UD }
 
 // checkPrivate checks private data against the message that will carry it.
 func (id *ID) checkPrivate(connection, datagram mad.Kind, private []byte) error {
+	if id.host.iwarp != nil {
+		return checkMPAPrivate(private)
+	}
 	if id.datagram() {
 		connection = datagram
 	}
@@ -82,6 +86,10 @@ func (id *ID) makeOffer(p *Params) error {
 	o.ECE = id.offeredECE()
 	if id.datagram() {
 		o.QKey = cmp.Or(p.QKey, QKey)
+	}
+	if id.host.iwarp != nil {
+		o.TrafficClass = id.options.trafficClass.value
+		return iwarp.CheckIdle(o.QPN)
 	}
 	return nil
 }
@@ -158,7 +166,7 @@ func (id *ID) Accept(params *Params) error {
 	if err := id.makeOffer(params); err != nil {
 		return err
 	}
-	if id.qp != nil && !id.datagram() {
+	if id.qp != nil && !id.datagram() && id.host.iwarp == nil {
 		if err := id.startQP(); err != nil {
 			return err
 		}

@@ -25,7 +25,9 @@ import (
 type Host struct {
 	namespace *namespace.Handle
 	// onDemand is set if nothing was attached at first. Only then does Watch start agents.
-	onDemand  bool
+	onDemand bool
+	// iwarp is nil for RoCE.
+	iwarp     *tcpManager
 	followers sync.WaitGroup
 	life      context.Context
 	hangUp    context.CancelFunc
@@ -56,11 +58,15 @@ type sharedDevice struct {
 	release func() error
 }
 
+func newHost() *Host {
+	return &Host{lastHandle: 1, devices: map[string]sharedDevice{}, dependents: map[io.Closer]struct{}{}}
+}
+
 // Open reaches the agents of the named interfaces, in the calling thread's network
 // namespace, or with no names those of all verbs.Devices. It starts any that are
 // missing, as verbs.Open does.
 func Open(interfaces ...string) (_ *Host, err error) {
-	h := &Host{lastHandle: 1, devices: map[string]sharedDevice{}, dependents: map[io.Closer]struct{}{}}
+	h := newHost()
 	if len(interfaces) == 0 {
 		var attached bool
 		if interfaces, attached, err = ondemand.Devices(); err != nil {
@@ -100,6 +106,9 @@ const (
 // the kernel does. A later listener on an unspecified address takes each up within a
 // second, and outlasts them all. Call it at most once.
 func (h *Host) Watch() {
+	if h.iwarp != nil { // TCP's ports belong to no device
+		return
+	}
 	h.mu.Lock()
 	h.holders = map[cmcore.Handle]*ID{}
 	h.mu.Unlock()
@@ -195,7 +204,7 @@ func (h *Host) Device(name string) (*verbs.Device, error) {
 	}
 	var device *verbs.Device
 	err := h.namespace.Do(func() (err error) {
-		device, err = verbs.Open(name, verbs.Options{})
+		device, err = verbs.Open(name, verbs.Options{IWARP: h.iwarp != nil})
 		return err
 	})
 	if err == nil {

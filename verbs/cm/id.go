@@ -14,7 +14,7 @@ import (
 	"github.com/xroce/xroce/verbs"
 )
 
-// PortSpace is a set of ports. They are apart from the kernel's TCP and UDP ports.
+// PortSpace is a set of ports. With RoCE they are apart from the kernel's TCP and UDP ports.
 type PortSpace = mad.PortSpace
 
 // The port spaces. The values are those of librdmacm.
@@ -93,6 +93,9 @@ func (h *Host) NewID(channel *Channel, space PortSpace, qpType verbs.QPType) (*I
 	}
 	if _, ok := transports[qpType]; !ok {
 		return nil, fail(unix.EINVAL, "%d is not a type of QP", uint8(qpType))
+	}
+	if err := h.checkService(space, qpType); err != nil {
+		return nil, err
 	}
 	id := h.newID(space, qpType, h.newHandle())
 	id.mailbox.channel = channel

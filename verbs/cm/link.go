@@ -13,8 +13,22 @@ import (
 	"github.com/xroce/xroce/internal/roce/cmcore"
 )
 
-// A link is the way to the agent of one interface.
+// A manager carries out the commands of IDs, and gives their events to link.receive.
+type manager interface {
+	// call runs a command and waits for the outcome.
+	call(cmcore.Command) (port uint16, err error)
+	// tell sends a command whose outcome is an event.
+	tell(cmcore.Command) error
+	// remind is tell for a command that must outlast a change of agents.
+	remind(cmcore.Command)
+}
+
+// agentManager is a RoCE device's manager, which is in its agent.
+type agentManager struct{ *link }
+
+// A link is the way to the manager of one interface.
 type link struct {
+	manager
 	host    *Host
 	name    string
 	session atomic.Pointer[client.Session]
@@ -28,6 +42,7 @@ type link struct {
 
 func newLink(h *Host, session *client.Session) *link {
 	l := &link{host: h, name: session.Interface, ids: map[cmcore.Handle]*ID{}}
+	l.manager = agentManager{l}
 	l.session.Store(session)
 	protocol.CMEvent.Handle(session.Conn, l.receive)
 	return l
@@ -50,8 +65,7 @@ func (l *link) lostErrorLocked() error {
 	return fail(unix.ENODEV, "%v", l.current().Explain(ipc.ErrClosed))
 }
 
-// call runs a command and waits for the outcome.
-func (l *link) call(command cmcore.Command) (port uint16, err error) {
+func (l agentManager) call(command cmcore.Command) (port uint16, err error) {
 	result, err := client.Call(l.current(), protocol.CMCall, command)
 	switch {
 	case errors.Is(err, client.ErrNoAgent):
@@ -62,8 +76,7 @@ func (l *link) call(command cmcore.Command) (port uint16, err error) {
 	return result.Port, err
 }
 
-// tell sends a command whose outcome is an event.
-func (l *link) tell(command cmcore.Command) error {
+func (l agentManager) tell(command cmcore.Command) error {
 	if l.lost() {
 		return l.lostError()
 	}
@@ -90,7 +103,7 @@ func (l *link) receive(news cmcore.Event) {
 func (l *link) receiveRequest(news cmcore.Event) {
 	listener := l.ids[news.Listener]
 	if listener == nil { // it closed while the news was on its way
-		protocol.CMTell.Send(l.current().Conn, cmcore.Command{Op: cmcore.Close, ID: news.ID})
+		go l.remind(cmcore.Command{Op: cmcore.Close, ID: news.ID})
 		return
 	}
 	id := newRequestID(listener, l, news)

@@ -25,6 +25,9 @@ func (h *Host) Listen(address string) (*Listener, error) { return h.listen(addre
 func (h *Host) ListenUD(address string) (*Listener, error) { return h.listen(address, verbs.UD) }
 
 func (h *Host) listen(address string, qpType verbs.QPType) (*Listener, error) {
+	if err := h.checkService(spaceFor(qpType), qpType); err != nil {
+		return nil, err
+	}
 	id := h.newID(spaceFor(qpType), qpType, h.newHandle())
 	addrs, err := lookUp(context.Background(), address)
 	if err == nil {

@@ -59,7 +59,9 @@ func (id *ID) SetQP(qp *verbs.QP) error {
 	switch name := qp.PD().Device().Name(); {
 	case id.device == nil:
 		return fail(unix.EINVAL, "the ID has no device yet; resolve an address, or bind to one, before giving it a QP")
-	case name != id.device.name:
+	case qp.PD().Device().Port().IWARP != (id.host.iwarp != nil):
+		return fail(unix.EINVAL, "one of the QP and the connection is iWARP, and the other RoCE; use verbs.Options.IWARP and OpenIWARP together")
+	case name != id.device.name && id.host.iwarp == nil: // the kernel routes TCP
 		return fail(unix.EINVAL, "the QP is on %s and the connection on %s; make the QP there", name, id.device.name)
 	case qp.Config().Type != id.qpType:
 		return fail(unix.EINVAL, "the connection needs a QP of type %s, not %s", id.qpType, qp.Config().Type)
@@ -104,8 +106,9 @@ func (id *ID) startQP() error {
 	return id.modify(id.qp, verbs.Init, verbs.ReadyToReceive, verbs.ReadyToSend)
 }
 
+// stopQP leaves an iWARP QP to its connection, which knows if it has been reset since.
 func (id *ID) stopQP() {
-	if id.qp != nil && !id.datagram() {
+	if id.qp != nil && !id.datagram() && (id.host.iwarp == nil || id.state == failed) {
 		_ = id.qp.Modify(verbs.Attr{State: verbs.Error}, verbs.AttrState) // fails only if it is already closed or reset
 	}
 }
@@ -120,6 +123,8 @@ func (id *ID) QPAttr(state verbs.State) (verbs.Attr, verbs.AttrMask, error) {
 		return verbs.Attr{}, 0, fail(unix.EINVAL, "a connection has no attributes for %s", state)
 	case id.device == nil:
 		return verbs.Attr{}, 0, fail(unix.EINVAL, "the ID has no device yet; resolve an address, or bind to one")
+	case state != verbs.Init && id.host.iwarp != nil: // connecting moves the QP, so these change nothing
+		return verbs.Attr{State: state, Access: verbs.RemoteWrite | verbs.RemoteRead | verbs.RemoteAtomic}, verbs.AttrAccess, nil
 	case state != verbs.Init && !id.heard && !id.datagram():
 		return verbs.Attr{}, 0, fail(unix.EINVAL, "the attributes for %s come from the peer; wait for its request or reply", state)
 	}

@@ -173,10 +173,7 @@ func (s *Stream) Close() error {
 	s.closed = true
 	s.finishWriting()
 	s.interrupt()
-	w := &s.window
-	for w.unacknowledged > 0 && s.broken == nil {
-		s.wait()
-	}
+	delivered := s.delivered()
 	s.released = true
 	for s.interrupt(); s.polling; {
 		s.changed.Wait()
@@ -185,8 +182,7 @@ func (s *Stream) Close() error {
 	s.writeDeadline.stop()
 	s.cancelPoll()
 	var lost error
-	// Credit proves as much as an ACK, which the peer's disconnect may have overtaken.
-	if max(w.acknowledged, w.credited) < w.written+uint64(w.held) {
+	if delivered < s.window.written+uint64(s.window.held) {
 		lost = s.broken
 	}
 	s.host.disown(s)

@@ -29,8 +29,10 @@ func greeting(ring *verbs.MR) []byte {
 	return binary.BigEndian.AppendUint32(b, uint32(ring.Key()))
 }
 
-// parseGreeting takes private data, which is always long enough.
 func parseGreeting(b []byte) (ring verbs.Region, ok bool) {
+	if len(b) < len(streamMagic)+8+4 {
+		return ring, false
+	}
 	ring = verbs.Region{Addr: binary.BigEndian.Uint64(b[4:]), Len: ringSize, Key: verbs.Key(binary.BigEndian.Uint32(b[12:]))}
 	return ring, string(b[:4]) == streamMagic
 }

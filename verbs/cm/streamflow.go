@@ -39,6 +39,8 @@ type window struct {
 	// application has read and credited some.
 	written, acknowledged, credited uint64
 	unacknowledged                  int // messages
+	// placed counts the bytes that a READ has proved the peer to have.
+	placed uint64
 	// held counts the bytes after those written that wait for the next message.
 	held int
 	// receivesTaken counts the peer's receives that it has not given back.
@@ -108,6 +110,31 @@ func (s *Stream) send(finished bool) {
 	}
 }
 
+// delivered waits for the messages that are on their way, and returns how many bytes the
+// peer's device is known to have. With iWARP a completion only says that TCP has them,
+// so that takes an empty READ.
+func (s *Stream) delivered() uint64 {
+	w := &s.window
+	drain := func() {
+		for w.unacknowledged > 0 && s.broken == nil {
+			s.wait()
+		}
+	}
+	drain()
+	// Credit proves as much as an ACK, which the peer's disconnect may have overtaken.
+	if s.host.iwarp == nil {
+		return max(w.acknowledged, w.credited)
+	}
+	if w.credited < w.written && s.broken == nil {
+		w.unacknowledged++
+		if _, err := s.queues.QP.PostSend(verbs.SendWR{ID: w.written, Op: verbs.Read, Remote: s.peerRing.At(0)}); err != nil {
+			s.fail(err)
+		}
+		drain()
+	}
+	return max(w.placed, w.credited)
+}
+
 func (s *Stream) flush() {
 	if s.window.held > 0 && s.broken == nil {
 		s.send(false)
@@ -130,6 +157,9 @@ func (s *Stream) complete(done []verbs.Completion) {
 			s.fail(s.explain(c.Status))
 		case c.Op == verbs.WriteImm:
 			s.window.acknowledged = c.ID
+			s.window.unacknowledged--
+		case c.Op == verbs.Read:
+			s.window.placed = c.ID
 			s.window.unacknowledged--
 		case c.Op == verbs.RecvWriteImm && s.window.receive(c.Len, c.Imm):
 			taken++

@@ -99,7 +99,7 @@ func (id *ID) disconnectAlone() {
 }
 
 // remind tells the agent or, if there is none, the next one.
-func (l *link) remind(command cmcore.Command) {
+func (l agentManager) remind(command cmcore.Command) {
 	l.host.mu.Lock()
 	defer l.host.mu.Unlock()
 	if !l.lost() {

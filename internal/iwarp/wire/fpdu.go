@@ -44,6 +44,9 @@ func Begin(b []byte, h *Header, payload int) []byte {
 	return h.append(b)
 }
 
+// Segment returns a DDP segment by itself.
+func Segment(h *Header, payload []byte) []byte { return append(h.append(nil), payload...) }
+
 // Seal finishes the FPDU that begins at b[start:].
 func (f *Framing) Seal(b []byte, start int) []byte {
 	b = appendPad(b, len(b)-start)

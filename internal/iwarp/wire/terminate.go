@@ -101,8 +101,6 @@ func (c Cause) Local() bool { return c>>8&0xf == 0 && c>>12 < 2 }
 
 const (
 	controlLen = 4
-	// MaxTerminateLen is the length of the longest body.
-	MaxTerminateLen = controlLen + lengthLen + untaggedLen + ReadLen
 
 	flagLength   = 0x80
 	flagHeader   = 0x40
@@ -110,10 +108,9 @@ const (
 	reversedBits = 0x07
 )
 
-// AppendTerminate encodes the body of a Terminate. It quotes what it can of the segment
-// at fault, which may be nil.
-func AppendTerminate(b []byte, cause Cause, segment []byte) []byte {
-	b = binary.BigEndian.AppendUint16(b, uint16(cause))
+// terminateBody quotes what it can of the segment at fault, which may be nil.
+func terminateBody(cause Cause, segment []byte) []byte {
+	b := binary.BigEndian.AppendUint16(nil, uint16(cause))
 	quoted, flags := headerOf(segment), byte(flagLength|flagHeader)
 	if quoted == nil {
 		return append(b, 0, 0)
@@ -125,12 +122,18 @@ func AppendTerminate(b []byte, cause Cause, segment []byte) []byte {
 	return append(binary.BigEndian.AppendUint16(append(b, flags, 0), uint16(len(segment))), quoted...)
 }
 
+// AppendTerminate appends the whole FPDU of a Terminate.
+func (f *Framing) AppendTerminate(b []byte, cause Cause, segment []byte) []byte {
+	return f.Append(b, &Header{Opcode: Terminate, Last: true, MSN: 1}, terminateBody(cause, segment))
+}
+
 // Termination is what a Terminate says.
 type Termination struct {
 	Cause Cause
-	// Opcode is that of the segment at fault, if Quotes is set.
+	// Opcode is that of the segment at fault, if Quotes is set. MSN is 0 if it is not known.
 	Quotes bool
 	Opcode Opcode
+	MSN    uint32
 	// Reversed marks the layout of Linux's siw, whose bit fields are the wrong way round.
 	Reversed bool
 }
@@ -146,8 +149,13 @@ func ParseTerminate(b []byte) (t Termination, ok bool) {
 		t.Cause, t.Reversed = swapped, true
 		flags = bits.Reverse8(flags)
 	}
-	if opcodeAt := controlLen + lengthLen + 1; flags&flagHeader != 0 && len(b) > opcodeAt {
-		t.Quotes, t.Opcode = true, Opcode(b[opcodeAt]&opcodeMask)
+	quoted := headerOf(b[min(controlLen+lengthLen, len(b)):])
+	if flags&flagHeader == 0 || quoted == nil {
+		return t, true
+	}
+	t.Quotes, t.Opcode = true, Opcode(quoted[1]&opcodeMask)
+	if len(quoted) == untaggedLen && !t.Reversed { // siw puts a READ's length there
+		t.MSN = binary.BigEndian.Uint32(quoted[10:])
 	}
 	return t, true
 }

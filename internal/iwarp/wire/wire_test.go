@@ -148,8 +148,9 @@ func FuzzStream(f *testing.F) {
 			}
 		}
 		wire.ParseTerminate(stream)
-		if body := wire.AppendTerminate(nil, wire.BadMSN, stream); len(body) > wire.MaxTerminateLen {
-			t.Fatalf("a Terminate of %d bytes", len(body))
+		quoting := parse(wire.Framing{}, new(wire.Framing).AppendTerminate(nil, wire.BadMSN, stream))
+		if got, _ := wire.ParseTerminate([]byte(quoting[0].Payload)); got.Cause != wire.BadMSN || got.Reversed {
+			t.Fatalf("a Terminate that quotes it reads as %+v", got)
 		}
 	})
 }

@@ -28,6 +28,8 @@ struct thread {
 	uint32_t adopted;
 	volatile uint32_t ready;
 	volatile bool in_core, owned_by_core, expects_runtime;
+	/* The program has asked for asynchronous cancellation. */
+	bool cancels_anywhere;
 	/* The signals that came during this call. */
 	_Atomic uint64_t postponed;
 	/* The faults that the program has blocked, and the kernel has not. */
@@ -54,9 +56,12 @@ struct entry {
 /* prepare_call readies the core, this thread and the entry, and gives 0 or an errno. */
 HIDDEN int prepare_call(struct entry *entry);
 HIDDEN void resume_signals(void);
+HIDDEN int set_cancel_type(int type, int *old);
 
 static inline int enter_core(struct entry *entry)
 {
+	if (this_thread.cancels_anywhere)
+		set_cancel_type(PTHREAD_CANCEL_DEFERRED, NULL);
 	this_thread.in_core = true;
 	return this_thread.ready == epoch && entry->epoch == epoch ? 0 : prepare_call(entry);
 }
@@ -67,6 +72,8 @@ static inline int leave_core(int result)
 	atomic_signal_fence(memory_order_seq_cst);
 	if (atomic_load_explicit(&this_thread.postponed, memory_order_relaxed))
 		resume_signals();
+	if (this_thread.cancels_anywhere)
+		set_cancel_type(PTHREAD_CANCEL_ASYNCHRONOUS, NULL);
 	return result;
 }
 

@@ -111,7 +111,10 @@ CHECK(limits_are_real)
 	struct ibv_context *context = ibv_open_device(ibv_get_device_list(NULL)[0]);
 	struct ibv_qp_init_attr attr = {.qp_type = IBV_QPT_RC};
 	struct ibv_pd *pd = ibv_alloc_pd(context);
+	struct ibv_srq_init_attr deepest = {0};
 	struct ibv_device_attr device;
+	struct ibv_srq *srq;
+	struct ibv_qp *qp;
 
 	REQUIRE(pd && !ibv_query_device(context, &device));
 	REQUIRE(attr.send_cq = attr.recv_cq =
@@ -119,7 +122,12 @@ CHECK(limits_are_real)
 	REQUIRE(!ibv_create_cq(context, device.max_cqe + 1, NULL, NULL, 0) && errno == EINVAL);
 	attr.cap.max_send_wr = device.max_qp_wr + 1;
 	REQUIRE(!ibv_create_qp(pd, &attr) && errno == EINVAL);
-	attr.cap.max_send_wr = 1;
+	attr.cap = (struct ibv_qp_cap){device.max_qp_wr, device.max_qp_wr, device.max_sge,
+				       device.max_sge};
+	REQUIRE((qp = ibv_create_qp(pd, &attr)) && !ibv_destroy_qp(qp));
+	deepest.attr = (struct ibv_srq_attr){device.max_srq_wr, device.max_srq_sge};
+	REQUIRE((srq = ibv_create_srq(pd, &deepest)) && !ibv_destroy_srq(srq));
+	attr.cap = (struct ibv_qp_cap){1};
 	FILLS_UP(max_mr, ibv_reg_mr(pd, &device, sizeof(device), 0));
 	FILLS_UP(max_srq, ibv_create_srq(pd, &(struct ibv_srq_init_attr){0}));
 	FILLS_UP(max_qp, ibv_create_qp(pd, &attr));

@@ -107,6 +107,35 @@ CHECK(interrupted_waits)
 	await_event(a.channel);
 }
 
+static _Atomic long polls;
+
+static void *poll_for_ever(void *cq)
+{
+	struct ibv_wc wc;
+
+	pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, NULL);
+	for (;; polls++)
+		ibv_poll_cq(cq, 1, &wc);
+	return NULL;
+}
+
+CHECK(asynchronous_cancellation)
+{
+	pthread_t thread;
+	struct end a, b;
+	void *result;
+
+	open_ends(&a, &b);
+	for (int i = 0; i < 10; i++) {
+		REQUIRE(!pthread_create(&thread, NULL, poll_for_ever, a.cq));
+		for (long before = polls; polls == before;)
+			usleep(1000);
+		REQUIRE(!pthread_cancel(thread) && !pthread_join(thread, &result));
+		REQUIRE(result == PTHREAD_CANCELED);
+	}
+	verify_transfer(&a, b.mr);
+}
+
 CHECK(sigwait_after_load)
 {
 	sigset_t set;

@@ -20,6 +20,8 @@ type Config struct {
 	// Inbound and Outbound are in bytes.
 	Inbound, Outbound               int
 	SendDepth, RecvDepth, MaxInline int
+	// RecvSize is the room in each receive. WRITEs with immediate need none.
+	RecvSize int
 }
 
 // Queues is what one end of a stream has on its device. A PD of its own keeps other
@@ -30,11 +32,15 @@ type Queues struct {
 	// The peer WRITEs to Inbound, and this end from Outbound.
 	Inbound, Outbound *verbs.MR
 	made              []io.Closer
+	config            Config
+	// Receives take turns at the places after the caller's part of Inbound.
+	nextPlace int
+	receives  [64]verbs.RecvWR
 }
 
 // NewQueues returns Queues whose QP is in Init, with all its receives posted.
 func NewQueues(device *verbs.Device, config Config) (_ *Queues, err error) {
-	q := &Queues{CQ: config.CQ}
+	q := &Queues{CQ: config.CQ, config: config}
 	defer func() {
 		if err != nil {
 			err = errors.Join(err, q.Close())
@@ -45,7 +51,7 @@ func NewQueues(device *verbs.Device, config Config) (_ *Queues, err error) {
 		return nil, err
 	}
 	q.made = append(q.made, pd)
-	if q.Inbound, err = pd.Alloc(config.Inbound, verbs.LocalWrite|verbs.RemoteWrite); err != nil {
+	if q.Inbound, err = pd.Alloc(config.Inbound+config.RecvDepth*config.RecvSize, verbs.LocalWrite|verbs.RemoteWrite); err != nil {
 		return nil, err
 	}
 	q.made = append(q.made, q.Inbound)
@@ -76,19 +82,32 @@ func NewQueues(device *verbs.Device, config Config) (_ *Queues, err error) {
 	return q, nil
 }
 
-// emptyReceives serve for WRITEs with immediate, which put nothing in them.
-var emptyReceives [64]verbs.RecvWR
-
-// PostReceives posts n receives.
+// PostReceives posts n receives, in place of the oldest that have completed.
 func (q *Queues) PostReceives(n int) error {
 	for n > 0 {
-		posted, err := q.QP.PostRecv(emptyReceives[:min(n, len(emptyReceives))]...)
-		if err != nil {
+		batch := q.receives[:min(n, len(q.receives))]
+		if q.config.RecvSize > 0 {
+			q.place(batch)
+		}
+		if _, err := q.QP.PostRecv(batch...); err != nil {
 			return err
 		}
-		n -= posted
+		n -= len(batch)
 	}
 	return nil
+}
+
+func (q *Queues) place(receives []verbs.RecvWR) {
+	for i := range receives {
+		offset := q.config.Inbound + q.nextPlace*q.config.RecvSize
+		receives[i] = verbs.RecvWR{ID: uint64(offset), Local: q.Inbound.Slice(offset, q.config.RecvSize)}
+		q.nextPlace = (q.nextPlace + 1) % q.config.RecvDepth
+	}
+}
+
+// Received returns the bytes of a completed receive, which last until it is posted again.
+func (q *Queues) Received(done *verbs.Completion) []byte {
+	return q.Inbound.Bytes()[done.ID:][:done.Len]
 }
 
 // Explain says why work has failed, or returns nil if the QP was only disconnected.

@@ -1,15 +1,8 @@
 package rsocket
 
 import (
-	"cmp"
-	"errors"
-	"fmt"
-
-	"golang.org/x/sys/unix"
-
 	"github.com/xroce/xroce/internal/bytestream"
 	"github.com/xroce/xroce/verbs"
-	"github.com/xroce/xroce/verbs/cm"
 )
 
 // A conn runs the protocol on one QP. It is guarded by its Stack's mu.
@@ -18,6 +11,9 @@ type conn struct {
 	queue  *queue
 	// changed follows whatever may have made the socket ready.
 	changed func()
+
+	// bySend says that messages are SENDs, and not immediates.
+	bySend bool
 
 	// started is set with peer. Completions that overtake its greeting wait in early.
 	started bool
@@ -33,8 +29,9 @@ type conn struct {
 	held  int
 	burst *bytestream.Burst
 	iomap iomap
-	// entry is where the inline payload of a message is made.
+	// entry and word are where the inline bytes of a payload and of a SEND are made.
 	entry [mappingSize]byte
+	word  [messageSize]byte
 
 	ours, theirs ending
 	// last is the request that told the peer of ours.
@@ -82,59 +79,6 @@ func (c *conn) start(peer greeting) {
 	c.settle()
 }
 
-var errProtocol = fmt.Errorf("the peer broke the flow control of rsockets: %w", unix.EPROTO)
-
-// complete takes a completion. After a run of them comes settle.
-func (c *conn) complete(done *verbs.Completion) {
-	switch {
-	case c.broken != nil:
-	case !c.started:
-		c.early = append(c.early, *done)
-	case done.Status != verbs.Success:
-		c.fail(c.explain(done.Status))
-	case done.Op == verbs.Write || done.Op == verbs.WriteImm:
-		c.ring.completed = markOf(done.ID)
-	case done.Op == verbs.RecvWriteImm && c.receive(message(done.Imm), done.Len):
-		c.taken++
-	default:
-		c.fail(errProtocol)
-	}
-}
-
-func (c *conn) explain(status verbs.Status) error {
-	cause := cmp.Or(c.queues.Explain(status), cm.ErrDisconnected)
-	if _, carried := errors.AsType[unix.Errno](cause); !carried {
-		return fmt.Errorf("%w: %w", unix.ECONNRESET, cause)
-	}
-	return cause
-}
-
-// receive takes a message with so long a payload, and reports whether it keeps to the rules.
-func (c *conn) receive(m message, length int) bool {
-	switch m.kind() {
-	case dataMessage:
-		return c.theirs == open && length == m.argument() && c.in.arrive(length)
-	case creditMessage:
-		if length == sgeSize {
-			buffer := parseSGE(c.tables()[c.out.next*sgeSize:], ownOrder)
-			return c.out.offer(buffer) && c.out.credit(uint16(m))
-		}
-		return length == 0 && c.out.credit(uint16(m))
-	case iomapMessage:
-		return length == mappingSize && c.receiveMapping(m.argument())
-	case controlMessage:
-		if m == shutdownMessage {
-			c.theirs = max(c.theirs, shutDown)
-		}
-		if m == disconnectMessage {
-			c.theirs = disconnected
-		}
-		return length == 0
-	default:
-		return false
-	}
-}
-
 // settle sends what completions have made due or possible, and tells the socket.
 func (c *conn) settle() {
 	if !c.started {
@@ -174,9 +118,28 @@ func (c *conn) post(wr *verbs.SendWR, signal bool) {
 		wr.Flags = verbs.Unsignaled
 	}
 	wr.ID = c.ring.posted.id()
-	if _, err := c.queues.QP.PostSend(*wr); err != nil {
+	var err error
+	if c.bySend && wr.Op == verbs.WriteImm {
+		err = c.postBySend(wr)
+	} else {
+		_, err = c.queues.QP.PostSend(*wr)
+	}
+	if err != nil {
 		c.fail(err)
 	}
+}
+
+func (c *conn) postBySend(wr *verbs.SendWR) error {
+	ownOrder.PutUint32(c.word[:], wr.Imm)
+	both := []verbs.SendWR{
+		{Op: verbs.Write, Flags: verbs.Unsignaled, Local: wr.Local, Inline: wr.Inline, Remote: wr.Remote},
+		{Op: verbs.Send, Flags: wr.Flags, ID: wr.ID, Inline: c.word[:]},
+	}
+	if wr.Local.Len+len(wr.Inline) == 0 {
+		both = both[1:]
+	}
+	_, err := c.queues.QP.PostSend(both...)
+	return err
 }
 
 // probe has the peer's device show that it is there. Its program sees nothing.

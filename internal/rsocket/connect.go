@@ -126,7 +126,11 @@ func (s *Socket) handshake(id *cm.ID, o *options, exchange func(*cm.Params) (gre
 	}
 	// Messages that need no credit count on RNR retries that never end.
 	const forEver = 7
-	peer, err := exchange(&cm.Params{PrivateData: c.greeting().marshal(), Retries: forEver, RNRRetries: forEver, FlowControl: true})
+	params := cm.Params{PrivateData: c.greeting().marshal(), Retries: forEver, RNRRetries: forEver, FlowControl: true}
+	if c.bySend { // an iWARP connection may open with an empty READ
+		params.InitiatorDepth, params.ResponderResources = 1, 1
+	}
+	peer, err := exchange(&params)
 	if err == nil {
 		err = s.establish(id, c, peer)
 	}

@@ -22,13 +22,20 @@ type side struct {
 func startSides(tb testing.TB) (a, b side) {
 	pair := testenv.StartPair(tb, testenv.Options{})
 	xrocetest.AttachPair(tb, pair)
-	return openSide(tb, pair.A), openSide(tb, pair.B)
+	open := func() (*cm.Host, error) { return cm.Open() }
+	return openSide(tb, pair.A, open), openSide(tb, pair.B, open)
 }
 
-func openSide(tb testing.TB, host *testenv.Host) side {
+func startIWARPSides(tb testing.TB) (a, b side) {
+	pair := testenv.StartPair(tb, testenv.Options{})
+	open := func() (*cm.Host, error) { return cm.OpenIWARP(cm.IWARPOptions{}) }
+	return openSide(tb, pair.A, open), openSide(tb, pair.B, open)
+}
+
+func openSide(tb testing.TB, host *testenv.Host, open func() (*cm.Host, error)) side {
 	s := side{net: host}
 	xrocetest.Do(tb, host.Namespace, func() (err error) {
-		s.host, err = cm.Open()
+		s.host, err = open()
 		return err
 	})
 	s.Stack = NewStack(s.host)

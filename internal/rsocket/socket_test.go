@@ -1,9 +1,16 @@
 package rsocket
 
 import (
+	"bytes"
+	"crypto/rand"
+	"errors"
+	"slices"
+	"sync"
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/xroce/xroce/internal/xrocetest"
 )
 
 func TestTransfersDoNotAllocate(t *testing.T) {
@@ -55,6 +62,69 @@ func TestChurn(t *testing.T) {
 		s.locked(func() {
 			if q := s.conn.queue; len(q.conns) != 1 || q.reserved != s.conn.completions() {
 				t.Errorf("%d connections are left, with room for %d completions", len(q.conns), q.reserved)
+			}
+		})
+	}
+}
+
+// sendAll and recvAll are the loops of a blocking call.
+func sendAll(t *testing.T, s *Socket, p []byte) {
+	for len(p) > 0 {
+		awaitEvents(t, s, Writable)
+		n, err := s.Send(p)
+		if !errors.Is(err, unix.EAGAIN) {
+			check(t, err)
+		}
+		p = p[n:]
+	}
+}
+
+func recvAll(t *testing.T, s *Socket) (all []byte) {
+	for buffer := make([]byte, 1777); ; {
+		awaitEvents(t, s, Readable)
+		n := must(s.Recv(buffer))(t)
+		if n == 0 {
+			return all
+		}
+		all = append(all, buffer[:n]...)
+	}
+}
+
+// TestStreams sends both ways at once through the smallest windows, with messages as
+// immediates and as SENDs.
+func TestStreams(t *testing.T) {
+	for name, start := range map[string]func(testing.TB) (a, b side){"RoCE": startSides, "iWARP": startIWARPSides} {
+		t.Run(name, func(t *testing.T) {
+			a, b := start(t)
+			listener := b.listen(t)
+			for _, smallest := range []setting{sendBuffer, recvBuffer, sendDepth, recvDepth} {
+				setOption(t, listener, smallest, 0)
+			}
+			client, server := a.connect(t, listener)
+			data, mapped := make([]byte, 200_000), make([]byte, 1000)
+			rand.Read(data)
+
+			check(t, server.Map(mapped, 5, true))
+			xrocetest.Eventually(t, "the mapping to arrive", func() bool {
+				return must(client.WriteAt(data[:len(mapped)], 5))(t) > 0
+			})
+			var ends sync.WaitGroup
+			for _, s := range []*Socket{client, server} {
+				ends.Go(func() {
+					for part := range slices.Chunk(data, 211) {
+						sendAll(t, s, part)
+					}
+					check(t, s.Shutdown(false, true))
+				})
+				ends.Go(func() {
+					if got := recvAll(t, s); !bytes.Equal(got, data) {
+						t.Errorf("%d bytes came, and are not the %d that were sent", len(got), len(data))
+					}
+				})
+			}
+			ends.Wait()
+			if !bytes.Equal(mapped, data[:len(mapped)]) {
+				t.Error("the mapping does not hold what was written")
 			}
 		})
 	}

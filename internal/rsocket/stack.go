@@ -1,7 +1,7 @@
 // Package rsocket is rdma-core's stream sockets over RDMA, on its wire.
 //
-// Each end WRITEs the stream into buffers that the other has offered, and the immediate
-// of each WRITE is a message. Buffers and messages are both limited by credit.
+// Each end WRITEs the stream into buffers that the other has offered, and a short
+// message announces each WRITE. Buffers and messages are both limited by credit.
 //
 // No call waits for the peer. One that would gives EAGAIN, and Stack.Watch then has a
 // descriptor become readable once it is worth trying again. So the caller can sleep in
@@ -31,6 +31,8 @@ type Network interface {
 // Stack holds a process's sockets.
 type Stack struct {
 	network Network
+	// lacksImmediates reports whether a device's messages must be SENDs.
+	lacksImmediates func(*verbs.Device) bool
 
 	// mu guards the rest, and everything that is reached from there. Nothing waits
 	// for an agent or a peer under it.
@@ -45,7 +47,8 @@ type Stack struct {
 func NewStack(network Network) *Stack {
 	return &Stack{
 		network: network, sockets: map[int]*Socket{}, epolls: map[int]*Epoll{},
-		sleepers: sleepers{asleep: map[Waiter]struct{}{}},
+		lacksImmediates: func(d *verbs.Device) bool { return d.Port().IWARP },
+		sleepers:        sleepers{asleep: map[Waiter]struct{}{}},
 	}
 }
 
@@ -133,8 +136,9 @@ func (st *Stack) newConn(id *cm.ID, o *options, changed func()) (*conn, error) {
 	deepest := device.Limits().MaxQueueDepth
 	c := &conn{
 		changed: changed,
+		bySend:  st.lacksImmediates(device),
 		in:      newRecvWindow(o.values[recvBuffer], uint16(min(o.values[recvDepth], deepest-spareReceives))),
-		ring:    sendRing{size: o.values[sendBuffer], depth: min(o.values[sendDepth], deepest-controlRequests-finalRequests)},
+		ring:    sendRing{size: o.values[sendBuffer], depth: min(o.values[sendDepth], deepest/2-controlRequests-finalRequests)},
 		iomap:   iomap{theirs: make([]mapping, o.values[mappings])},
 	}
 	c.burst = bytestream.NewBurst(&st.mu, c.flush)
@@ -165,7 +169,7 @@ func (st *Stack) closeConn(c *conn) error {
 }
 
 func (c *conn) config() bytestream.Config {
-	return bytestream.Config{
+	config := bytestream.Config{
 		CQ:        c.queue.cq,
 		Inbound:   c.in.size() + sglEntries*sgeSize + len(c.iomap.theirs)*mappingSize,
 		Outbound:  c.ring.size,
@@ -173,8 +177,19 @@ func (c *conn) config() bytestream.Config {
 		RecvDepth: c.recvDepth(),
 		MaxInline: mappingSize,
 	}
+	if c.bySend {
+		config.RecvSize = messageSize
+	}
+	return config
 }
 
-func (c *conn) sendDepth() int   { return c.ring.depth + controlRequests + finalRequests }
+func (c *conn) sendDepth() int {
+	depth := c.ring.depth + controlRequests + finalRequests
+	if c.bySend {
+		return 2 * depth
+	}
+	return depth
+}
+
 func (c *conn) recvDepth() int   { return int(c.in.credits) + spareReceives }
 func (c *conn) completions() int { return c.sendDepth() + c.recvDepth() }

@@ -9,8 +9,12 @@ import (
 	"github.com/xroce/xroce/verbs"
 )
 
-// A message is the immediate of a WRITE: three bits of type, and an argument.
+// A message is three bits of type, and an argument. It is the immediate of the WRITE
+// that has its payload. iWARP has no immediates, so there it follows in a SEND, in its
+// sender's byte order.
 type message uint32
+
+const messageSize = 4
 
 // The types, and their arguments.
 const (

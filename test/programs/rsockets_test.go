@@ -66,4 +66,7 @@ func TestPreload(t *testing.T) {
 		rstream("rstream", "-T s -T a -T b -S 100000 -C 10"),
 		exchange{"iperf3 -p PORT -s -1", "iperf3 -p PORT -n 4M -P 2 -c SERVER", "receiver$", 100},
 	)
+	// The library then connects by TCP, and moves to an rsocket once the server has forked.
+	t.Setenv("RDMAV_FORK_SAFE", "1")
+	l.exchange(t, rstream("rstream", "-T f -T b -S 100000 -C 10"))
 }

@@ -267,16 +267,20 @@ CHECK(rsocket_exit_delivers)
 	int status;
 
 	set_option(l.fd, SOL_SOCKET, SO_RCVBUF, LONG_STREAM);
-	if (!fork()) {
-		int fd = rsocket(AF_INET, SOCK_STREAM, 0);
+	for (int by_thread = 0; by_thread < 2; by_thread++) {
+		if (!fork()) {
+			int fd = rsocket(AF_INET, SOCK_STREAM, 0);
 
-		set_option(fd, SOL_SOCKET, SO_SNDBUF, LONG_STREAM);
-		REQUIRE(!rconnect(fd, (void *)&l.address, l.length));
-		REQUIRE_EQUAL(rwrite(fd, long_stream(), LONG_STREAM), LONG_STREAM);
-		exit(0);
+			set_option(fd, SOL_SOCKET, SO_SNDBUF, LONG_STREAM);
+			REQUIRE(!rconnect(fd, (void *)&l.address, l.length));
+			REQUIRE_EQUAL(rwrite(fd, long_stream(), LONG_STREAM), LONG_STREAM);
+			if (by_thread)
+				pthread_exit(NULL);
+			exit(0);
+		}
+		REQUIRE(wait(&status) > 0 && !status);
+		require_stream(raccept(l.fd, NULL, NULL), LONG_STREAM);
 	}
-	REQUIRE(wait(&status) > 0 && !status);
-	require_stream(raccept(l.fd, NULL, NULL), LONG_STREAM);
 }
 
 CHECK(rsocket_killed_peer)
@@ -298,6 +302,30 @@ CHECK(rsocket_killed_peer)
 	REQUIRE_ERROR(rread(fd, got, 1), ECONNRESET);
 	REQUIRE_ERROR(rwrite(fd, got, 1), ECONNRESET);
 	REQUIRE(!rclose(fd));
+}
+
+/* One poll serves them all, and they leave no descriptor behind. */
+CHECK(rsocket_many_connections)
+{
+	struct listener l = listen_on(AF_INET);
+	struct pollfd servers[100];
+	int clients[COUNT(servers)], highest = 0, got;
+
+	for (int round = 0; round < 2; round++) {
+		for (size_t i = 0; i < COUNT(servers); i++) {
+			clients[i] = connect_to_listener(&l);
+			servers[i] = (struct pollfd){raccept(l.fd, NULL, NULL), POLLIN};
+		}
+		for (int i = 0; i < (int)COUNT(servers); i++) {
+			REQUIRE_EQUAL(rwrite(clients[i], &i, sizeof(i)), sizeof(i));
+			REQUIRE(rpoll(servers, COUNT(servers), -1) == 1 && servers[i].revents);
+			REQUIRE(rread(servers[i].fd, &got, sizeof(got)) == sizeof(got) && got == i);
+			REQUIRE(!rclose(clients[i]) && !rclose(servers[i].fd));
+			servers[i].fd = -1;
+		}
+		REQUIRE(!round || clients[0] < highest);
+		highest = clients[COUNT(clients) - 1];
+	}
 }
 
 CHECK(rsocket_options)

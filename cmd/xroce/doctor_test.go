@@ -38,7 +38,7 @@ func TestDoctorsRemediesWork(t *testing.T) {
 	pair := testenv.StartPair(t, testenv.Options{MTU: 300})
 	host := pair.A
 	xrocetest.IP(t, host.Namespace, "link set xr0 down", "address flush xr0")
-	wantMatches(t, examine(t, host, "lo"), `^fail link: not an Ethernet`)
+	wantMatches(t, examine(t, host, "lo"), `^ok link`, `^ok mode: socket`, `^ok addresses: 127.0.0.1`, `^ok agent`)
 	wantMatches(t, examine(t, host, "xr0"), `^ok privileges`, `^ok kernel`, `^fail link: down => .*ip link set xr0 up`,
 		`^fail mtu: .*ip link set xr0 mtu 1500`, `^fail addresses: none => .*ip address add`, `^ok programs`, `^warn agent`)
 
@@ -46,7 +46,7 @@ func TestDoctorsRemediesWork(t *testing.T) {
 	xrocetest.IP(t, host.Namespace, "link set xr0 up mtu 9000", "address add 192.0.2.1/24 dev xr0")
 	xrocetest.Eventually(t, "a carrier", func() bool { return strings.Contains(describeLinks(t, host), "state UP") })
 	wantMatches(t, examine(t, host, "xr0"), `^ok link`, `^ok mtu: link 9000, path up to 4096`, `^ok addresses: 192.0.2.1`, `^ok mode: tc`)
-	wantMatches(t, examine(t, host, "xr0", asUser("4000")...), `^fail privileges: .*CAP_NET_ADMIN.* => .*sudo`, `^warn kernel`, `^ok mtu`)
+	wantMatches(t, examine(t, host, "xr0", asUser("4000")...), `^warn privileges: .*CAP_NET_ADMIN.* => .*sudo`, `^ok mode: socket`, `^ok mtu`)
 
 	succeed(t, host, "attach xr0 --mode native")
 	wantMatches(t, examine(t, host, "xr0"), `^warn mode: .*--mode auto.*gro on`)

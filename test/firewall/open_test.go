@@ -23,8 +23,8 @@ func wantNoDrops(c *rig.Case) {
 		for _, counter := range []string{"drop_out_of_sequence", "early_kept", "drop_bad_icrc", "drop_bad_length"} {
 			c.WantCount(n, counter, 0)
 		}
-		c.Await("every packet to come through", func() bool { return c.Counted(n, "drop_firewall") == 0 })
 	}
+	c.Await("every packet to come through", func() bool { return c.Counted(c.B, "drop_firewall") == 0 })
 	if c.Counted(c.B, "firewall_checked") == 0 {
 		c.Error("no packet was put to the firewall")
 	}

@@ -63,6 +63,8 @@ type Options struct {
 	// BareNICs, if positive, gives the guest that many interfaces on Bridge,
 	// from eth0 on. They are down, with no addresses and no Soft-RoCE.
 	BareNICs int
+	// Kernel is a series such as "6.1", in place of the script's usual one.
+	Kernel string
 	// CPUs defaults to 1, and MemoryMiB to 1024.
 	CPUs, MemoryMiB int
 	// Lifetime bounds the boot and all commands together. It defaults to 5 minutes.
@@ -97,6 +99,9 @@ func Boot(tb testing.TB, opts Options) *Guest {
 	ctx, stop := context.WithCancel(context.Background())
 	machine, err := g.command(ctx, opts)
 	if err == nil {
+		if opts.Kernel != "" {
+			machine.Env = append(machine.Environ(), "KERNEL_SERIES="+opts.Kernel)
+		}
 		err = g.start(machine)
 	}
 	if err != nil {

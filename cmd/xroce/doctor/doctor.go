@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"strings"
 	"sync"
 
@@ -13,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/ondemand"
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/hostnet"
 	"github.com/xroce/xroce/internal/roce/wire"
@@ -79,21 +81,21 @@ type subject struct {
 	agentErr error
 }
 
-// Candidates returns the interfaces that have an agent or, if none has, all the
-// Ethernet ones.
+// Candidates returns the interfaces that are attached or, if none is, those that are
+// devices anyway and all other Ethernet ones.
 func Candidates() ([]string, error) {
-	names, err := client.List()
-	if len(names) > 0 || err != nil {
+	names, attached, err := ondemand.Devices()
+	if attached || err != nil {
 		return names, err
 	}
 	all, err := net.Interfaces()
 	for _, iface := range all {
-		if isEthernet(iface.HardwareAddr) {
+		if isEthernet(iface.HardwareAddr) && !slices.Contains(names, iface.Name) {
 			names = append(names, iface.Name)
 		}
 	}
 	if len(names) == 0 && err == nil {
-		err = errors.New("this network namespace has no Ethernet interface; make a pair with `xroce testenv up`")
+		err = ondemand.ErrNoDevice
 	}
 	return names, err
 }
@@ -113,17 +115,22 @@ func Examine(name string) (Report, error) {
 		report.Findings, report.OK = append(report.Findings, finding), report.OK && finding.Verdict != Fail
 	}
 	run("privileges", s.checkPrivileges)
-	run("kernel", s.checkKernel)
-	run("link", s.checkLink)
-	if isEthernet(s.link.Attrs().HardwareAddr) {
+	if s.onSockets() {
+		run("link", s.checkLink)
+		run("mode", s.checkSockets)
+		run("mtu", s.checkMTU)
+		run("addresses", s.checkAddresses)
+	} else {
+		run("kernel", s.checkKernel)
+		run("link", s.checkLink)
 		run("mode", s.checkMode)
 		run("mtu", s.checkMTU)
 		run("offloads", s.checkOffloads)
 		run("addresses", s.checkAddresses)
 		run("programs", s.checkPrograms)
-		run("rdma", s.checkOtherRDMA)
-		run("agent", s.checkAgent)
 	}
+	run("rdma", s.checkOtherRDMA)
+	run("agent", s.checkAgent)
 	run("firewall", s.checkFirewall)
 	if s.agentErr == nil {
 		run("traffic", s.checkTraffic)
@@ -140,11 +147,6 @@ func newSubject(name string) (*subject, error) {
 	if s.link, err = netlink.LinkByIndex(iface.Index); err != nil {
 		return nil, fmt.Errorf("read %s: %w", s.name, err)
 	}
-	if isEthernet(iface.HardwareAddr) {
-		if s.state, err = hostnet.ReadState(iface.Index); err != nil {
-			return nil, err
-		}
-	}
 	s.survey, s.surveyErr = loader.SurveyInterface(iface.Index)
 	session, err := client.Dial(s.name, protocol.AdminSession)
 	if err == nil {
@@ -152,7 +154,28 @@ func newSubject(name string) (*subject, error) {
 		s.device, err = session.Snapshot()
 	}
 	s.agentErr = err
-	return s, nil
+	read := hostnet.ReadState
+	if s.onSockets() {
+		read = hostnet.ReadStateForSockets
+	}
+	s.state, err = read(iface.Index)
+	return s, err
+}
+
+// onSockets reports whether this user's programs run there without a hook, and could not have one.
+func (s *subject) onSockets() bool {
+	if s.agentErr == nil {
+		return s.device.Status.Mode == loader.Socket.String()
+	}
+	unattached := errors.Is(s.agentErr, client.ErrNoAgent) && s.survey.Xroce == 0
+	return !isEthernet(s.link.Attrs().HardwareAddr) || unattached && s.privileges != nil
+}
+
+func (s *subject) checkSockets() Finding {
+	if taken := s.device.Status.PortError; taken != "" {
+		return fromError(Warn, errors.New(taken))
+	}
+	return ok("socket: programs run without attaching")
 }
 
 func (s *subject) checkPrivileges() Finding {
@@ -162,7 +185,8 @@ func (s *subject) checkPrivileges() Finding {
 	case s.agentErr == nil:
 		return ok("enough to use the device, though not to attach")
 	}
-	return fromError(Fail, s.privileges)
+	lack := fromError(Warn, s.privileges)
+	return warn("enough to run programs, but not to attach: "+lack.Detail, "for a hook's lower latency, attach as root, with sudo")
 }
 
 // tryProgram goes beyond probes, since verifiers differ from kernel to kernel.
@@ -190,7 +214,7 @@ func (s *subject) checkKernel() Finding {
 		return warn(kernel+" cannot be probed without privileges", "run `sudo xroce doctor "+s.name+"`")
 	}
 	if err := tryProgram(); err != nil {
-		return fromError(Fail, err)
+		return fromError(Warn, err) // Programs run without attaching.
 	}
 	return ok("%s has every feature, and accepts the XDP program", kernel)
 }
@@ -203,6 +227,8 @@ func (s *subject) checkAgent() Finding {
 		return fromError(Fail, s.agentErr)
 	case s.survey.Xroce != 0:
 		return fail("it has died, and left its program attached", "run `sudo xroce attach "+s.name+"` again, or `sudo xroce detach "+s.name+"`")
+	case s.onSockets():
+		return ok("one starts with the first program")
 	}
-	return warn("xroce is not attached", "run `sudo xroce attach "+s.name+"`")
+	return warn("xroce is not attached, so programs run on sockets", "run `sudo xroce attach "+s.name+"`")
 }

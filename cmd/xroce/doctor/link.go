@@ -19,8 +19,6 @@ import (
 func (s *subject) checkLink() Finding {
 	attrs := s.link.Attrs()
 	switch {
-	case !isEthernet(attrs.HardwareAddr):
-		return fail("not an Ethernet interface", "choose one that is, or make a pair with `xroce testenv up`")
 	case attrs.Flags&net.FlagUp == 0:
 		return fail("down", "run `ip link set "+s.name+" up`")
 	case !s.state.Port.Up:
@@ -134,7 +132,7 @@ func (s *subject) checkAddresses() Finding {
 	switch {
 	case len(addresses) == 0:
 		return fail("none", remedy)
-	case !slices.ContainsFunc(addresses, netip.Addr.IsGlobalUnicast):
+	case !slices.ContainsFunc(addresses, func(addr netip.Addr) bool { return !addr.IsLinkLocalUnicast() }):
 		return warn("only link-local ones", remedy)
 	case len(addresses) > 1:
 		return ok("%s and %d more", addresses[0], len(addresses)-1)

@@ -14,7 +14,7 @@ enum {
 	PIECE_MIB = 32,
 	/* What the runtime reserves as it starts, with a stack and a malloc arena for each thread.
 	 */
-	RUNTIME_MIB = 2048,
+	RUNTIME_MIB = 2560,
 };
 
 static void *_Atomic pieces[PIECES];

@@ -62,6 +62,7 @@ func TestArmedCQDoesNotAllocate(t *testing.T) {
 			c.Check(a.SendCQ.Notify(channel, false))
 			rig.Must(a.PostSend(verbs.SendWR{Op: verbs.Write, Local: a.MR.Slice(0, 8), Remote: b.At(0)}))
 			for n := 0; n == 0; {
+				c.B.Progress()
 				n = rig.Must(a.SendCQ.Poll(done[:]))
 			}
 			if cq, _ := channel.Next(); cq != a.SendCQ {

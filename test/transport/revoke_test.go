@@ -14,14 +14,14 @@ import (
 	"github.com/xroce/xroce/internal/pattern"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/internal/xrocetest"
+	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/verbs"
 )
 
 const (
-	revocations = 10_000
-	slotSize    = int(wire.MaxMTU)
-	slots       = 8
+	slotSize = int(wire.MaxMTU)
+	slots    = 8
 )
 
 // lender grants a peer one slot of memory at a time. lend takes back the slot
@@ -83,7 +83,12 @@ func awaitWrite(c *rig.Case, last *atomic.Uint64) {
 }
 
 func TestNoByteLandsAfterRevocation(t *testing.T) {
-	w := rig.Veth(t)
+	w, revocations := rig.Veth(t), 10_000
+	if xrocetest.Mode(t, w.B.Host) == loader.Socket {
+		// Each round drains a socket that the flood has filled. And that responder takes the
+		// lock that revoking does, so there is no narrow race to hunt for.
+		revocations = 100
+	}
 	for name, start := range lenders {
 		for _, memory := range []string{"device", "ordinary"} {
 			w.Once(t, name+"/"+memory, func(c *rig.Case) {

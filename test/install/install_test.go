@@ -7,8 +7,6 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
-
-	"github.com/xroce/xroce/internal/xrocetest"
 )
 
 const module = "github.com/xroce/xroce"
@@ -48,7 +46,7 @@ func (s shell) run(program string, args ...string) string {
 
 func TestAnotherModuleNeedsNoCgo(t *testing.T) {
 	root := checkout(t)
-	user := shell{t, t.TempDir(), []string{"CGO_ENABLED=0", "CC=/bin/false", "GOWORK=off", "XROCE=" + xrocetest.Binary(t)}}
+	user := shell{t, t.TempDir(), []string{"CGO_ENABLED=0", "CC=/bin/false", "GOWORK=off"}}
 	check(t, os.CopyFS(user.dir, os.DirFS("testdata/user")))
 	user.run("cp", filepath.Join(root, "go.sum"), ".")
 	user.run("go", "mod", "init", "example.com/user")

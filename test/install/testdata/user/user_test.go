@@ -1,10 +1,10 @@
 package user
 
 import (
-	"os"
 	"testing"
 
 	"github.com/xroce/xroce/testenv"
+	"github.com/xroce/xroce/testenv/device"
 	"github.com/xroce/xroce/verbs"
 )
 
@@ -20,15 +20,9 @@ func TestWrite(t *testing.T) {
 	var cqs [2]*verbs.CQ
 	var qps [2]*verbs.QP
 	for i, host := range testenv.StartPair(t, testenv.Options{}).Hosts {
-		must(host.Command(t.Context(), os.Getenv("XROCE"), "attach", host.Interface).Output())
-		var device *verbs.Device
-		must(0, host.Do(func() (err error) {
-			device, err = verbs.Open(host.Interface, verbs.Options{})
-			return err
-		}))
-		defer device.Close()
-		pd := must(device.NewPD())
-		mrs[i], cqs[i] = must(pd.Alloc(5, verbs.LocalWrite|verbs.RemoteWrite)), must(device.NewCQ(1))
+		dev := device.Attach(t, host, device.Options{})
+		pd := must(dev.NewPD())
+		mrs[i], cqs[i] = must(pd.Alloc(5, verbs.LocalWrite|verbs.RemoteWrite)), must(dev.NewCQ(1))
 		qps[i] = must(pd.NewQP(verbs.QPConfig{SendCQ: cqs[i], RecvCQ: cqs[i]}))
 	}
 	must(0, qps[0].Connect(qps[1].Endpoint()))

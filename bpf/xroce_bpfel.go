@@ -352,33 +352,48 @@ type XDPPauses struct {
 }
 
 type XDPQp struct {
-	_               structs.HostLayout
-	Accepts         uint32
-	Generation      uint32
-	Pd              uint32
-	Access          uint32
-	PeerQpn         uint32
-	Qkey            uint32
-	RecvQueue       uint32
-	Mtu             uint32
-	MaxReads        uint32
-	Routing         uint32
-	Notices         uint32
-	Pkey            uint16
-	Service         uint8
-	MinRnrTimer     uint8
-	Retired         uint32
-	ReadsRetired    uint32
-	Extensions      uint32
-	KnockPort       uint32
-	Paths           [2]XDPPath
-	Lock            uint32
-	LibraryAnswers  uint32
-	UnusedAfterLock [12]uint32
-	Responder       XDPResponder
-	ReplayPsns      [16]uint32
-	ReplayResults   [16]uint64
-	Report          XDPQpReport
+	_              structs.HostLayout
+	Accepts        uint32
+	Generation     uint32
+	Pd             uint32
+	Access         uint32
+	PeerQpn        uint32
+	Qkey           uint32
+	RecvQueue      uint32
+	Mtu            uint32
+	MaxReads       uint32
+	Routing        uint32
+	Notices        uint32
+	Pkey           uint16
+	Service        uint8
+	MinRnrTimer    uint8
+	Retired        uint32
+	ReadsRetired   uint32
+	Extensions     uint32
+	KnockPort      uint32
+	Paths          [2]XDPPath
+	Lock           uint32
+	LibraryAnswers uint32
+	FirstPsn       uint32
+	StallDetail    uint32
+	Failure        XDPQpFailure
+	Responder      XDPResponder
+	ReplayPsns     [16]uint32
+	ReplayResults  [16]uint64
+	Report         XDPQpReport
+}
+
+type XDPQpFailure struct {
+	_          structs.HostLayout
+	At         uint64
+	Peer       [16]uint8
+	PeerQpn    uint32
+	UnackedPsn uint32
+	Detail     uint32
+	Type       uint8
+	Status     uint8
+	Fault      uint8
+	Stall      uint8
 }
 
 type XDPQpReport struct {
@@ -390,7 +405,7 @@ type XDPQpReport struct {
 	FailedFault  uint8
 	PeerNotReady uint8
 	RetriesUsed  uint8
-	Unused       uint8
+	Stall        uint8
 	FailedKey    uint32
 	NextPsn      uint32
 	UnackedPsn   uint32

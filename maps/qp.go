@@ -39,6 +39,7 @@ func (q *QP) Configure(service uint8, domain rdma.DomainID, recvQueue RecvQueueI
 func (q *QP) Start(accepts uint32, first rdma.PSN, notices uint8) {
 	q.Responder = Responder{ExpectedPsn: uint32(first)}
 	q.Retired, q.ReadsRetired, q.LibraryAnswers = 0, 0, 0
+	q.FirstPsn = 0
 	q.Notices = uint32(notices)
 	clear(q.ReplayPsns[:])
 	atomic.StoreUint32(&q.Accepts, accepts)

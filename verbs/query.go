@@ -43,7 +43,7 @@ func (qp *QP) Query() (QPInfo, error) {
 	info.Path, info.AltPath = Path(live.Path), Path(live.AltPath)
 	info.Migration = MigrationState(live.Migration)
 	if status, ok := errors.AsType[rdma.Status](info.Err); ok {
-		info.Err = Status(status)
+		info.Err = rdma.Reword(Status(status), info.Err)
 	}
 	return info, nil
 }

@@ -109,6 +109,8 @@ STEP respond(struct packet *p, struct qp *qp)
 
 	if (qp->responder.failed)
 		return DROP(qp_state);
+	if (!qp->first_psn)
+		qp->first_psn = p->h.psn + 1;
 	start_record(p);
 	p->next = qp->responder;
 	p->plan = (struct plan){.pd = p->to.pd, .behind = p->next.queued != p->to.retired};

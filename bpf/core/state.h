@@ -168,7 +168,8 @@ struct qp_report {
 	/* What the requester is waiting out: RNR NAKs, or timeouts. */
 	__u8 peer_not_ready;
 	__u8 retries_used;
-	__u8 unused;
+	/* Why it has had no progress: a maps.Stall. */
+	__u8 stall;
 	__u32 failed_key;
 	__u32 next_psn;
 	__u32 unacked_psn;
@@ -179,6 +180,21 @@ struct qp_report {
 	__u64 packets;
 	__u64 bytes;
 	__u64 resends;
+};
+
+/* A QP's last failure. It outlasts the QP, for the agent to collect. No check reads it. */
+struct qp_failure {
+	/* In nanoseconds of Unix time, and written last. 0 if there has been none. */
+	__u64 at;
+	__u8 peer[16];
+	__u32 peer_qpn;
+	__u32 unacked_psn;
+	/* The key of a fault, or the detail of a stall. */
+	__u32 detail;
+	__u8 type;
+	__u8 status;
+	__u8 fault;
+	__u8 stall;
 };
 
 struct qp {
@@ -211,7 +227,11 @@ struct qp {
 	__u32 lock;
 	/* The library sets this to send every answer. The responder clears it at a duplicate. */
 	__u32 library_answers;
-	__u32 unused_after_lock[12];
+	/* For people to look at: the PSN of the first request that came, plus 1. */
+	__u32 first_psn;
+	/* The library writes these two. The number goes with report.stall. */
+	__u32 stall_detail;
+	struct qp_failure failure;
 	struct responder responder;
 
 	/* The newest atomics. The responder sets the PSN, plus 1; the executor, the result. */

@@ -119,7 +119,7 @@ func TestQPsExplainThemselves(t *testing.T) {
 		check(t, b.QP.Close())
 		post(t, a.QP, verbs.SendWR{Op: verbs.Write, Inline: []byte("hello"), Remote: a.Peer.At(0)})
 		status := awaitNote(t, w.A, a.QP)
-		wantMatches(t, status.Waiting+status.Error, `the peer does not answer`)
+		wantMatches(t, status.Waiting+status.Error, `no answer from|nothing comes from its QP`)
 		if status.Resends == 0 || status.Error == "" && status.UnackedPSN == status.NextPSN {
 			t.Errorf("nothing is outstanding in %+v", status)
 		}

@@ -21,8 +21,13 @@ func qpCommand() *cli.Command {
 		Name:      "qp",
 		Usage:     "list queue pairs, with what holds each up or why it failed",
 		ArgsUsage: "[IFACE]",
-		Flags:     []cli.Flag{jsonFlag()},
-		Action:    func(c *cli.Context) error { return showList(c, (*client.Session).QPs, printQPs) },
+		Flags:     []cli.Flag{jsonFlag(), &cli.BoolFlag{Name: "failed", Usage: "list the last failures, also those of programs that have exited"}},
+		Action: func(c *cli.Context) error {
+			if c.Bool("failed") {
+				return showFailures(c)
+			}
+			return showList(c, (*client.Session).QPs, printQPs)
+		},
 	}
 }
 

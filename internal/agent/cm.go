@@ -18,6 +18,7 @@ import (
 type manager struct {
 	agent *Agent
 	qp1   *qp1
+	pings pings
 
 	// mu guards the rest. The agent's mu is taken inside it.
 	mu      sync.Mutex
@@ -46,7 +47,9 @@ func startManager(a *Agent) *manager {
 	})
 	m.qp1 = newQP1(a.self, a.log)
 	m.qp1.serve(func(from cmcore.Route, message *mad.Message) {
-		m.run(func(now mono.Time) { m.core.Receive(now, from, message) })
+		if !m.pings.take(from, message) {
+			m.run(func(now mono.Time) { m.core.Receive(now, from, message) })
+		}
 	})
 	return m
 }

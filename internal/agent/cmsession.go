@@ -44,6 +44,7 @@ func startCMSession(a *Agent, p *peer) func() {
 			client.Notify(cmcore.Event{Type: cmcore.Failed, ID: command.ID, Err: err})
 		}
 	})
+	a.servePing(p)
 	routes := a.network.NewFollower(func(hostnet.Route) {})
 	protocol.CMResolve.Handle(p.conn, func(ctx context.Context, ends driver.Ends) (protocol.CMRoute, error) {
 		if ends.Peer.IsLoopback() || ends.Peer.IsUnspecified() {

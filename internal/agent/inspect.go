@@ -16,7 +16,10 @@ import (
 // inspection is what the peers that look inside a device share.
 type inspection struct {
 	// listing is held while a context is mapped, so that many callers cost the memory of one.
+	// It is taken after a tenant's busy.
 	listing sync.Mutex
+	// failures are those of contexts that have closed. listing guards them.
+	failures []protocol.QPFailure
 
 	captureMu    sync.Mutex
 	capturer     *peer
@@ -27,6 +30,7 @@ type inspection struct {
 func (a *Agent) serveInspection(p *peer) (end func()) {
 	handleList(a, p, protocol.GetQPs, describe.Context.ListQPs)
 	handleList(a, p, protocol.GetMRs, describe.Context.ListMRs)
+	protocol.GetFailures.Handle(p.conn, func(context.Context, ipc.None) ([]protocol.QPFailure, error) { return a.failures(), nil })
 	protocol.StartCapture.HandleWithFiles(p.conn, func(context.Context, ipc.None) (ipc.None, []*os.File, error) {
 		ring, err := a.startCapture(p)
 		return ipc.None{}, []*os.File{ring}, err
@@ -46,28 +50,35 @@ func handleList[T protocol.QPStatus | protocol.MRStatus](a *Agent, p *peer, meth
 		if t == nil {
 			return nil, nil
 		}
-		a.inspection.listing.Lock()
-		defer a.inspection.listing.Unlock()
-		if ctx.Err() != nil { // the caller left while it waited
-			return nil, ctx.Err()
-		}
 		err = t.whileAlive(func() error {
-			files, err := t.context.Files()
-			if err != nil {
-				return err
+			a.inspection.listing.Lock()
+			defer a.inspection.listing.Unlock()
+			if ctx.Err() != nil { // the caller left while it waited
+				return ctx.Err()
 			}
-			state, err := maps.Open(slot, files)
-			if err != nil {
-				return err
-			}
-			found = list(describe.Context{State: state, ShowKeys: p.Privileged() || p.UID == t.peer.UID})
-			return state.Close()
+			return t.look(func(state *maps.State) {
+				found = list(describe.Context{State: state, ShowKeys: p.Privileged() || p.UID == t.peer.UID})
+			})
 		})
 		if errors.Is(err, errContextClosed) || errors.Is(err, os.ErrPermission) {
 			return nil, nil
 		}
 		return found, err
 	})
+}
+
+// look maps the context for as long as f runs.
+func (t *tenant) look(f func(*maps.State)) error {
+	files, err := t.context.Files()
+	if err != nil {
+		return err
+	}
+	state, err := maps.Open(t.slot, files)
+	if err != nil {
+		return err
+	}
+	f(state)
+	return state.Close()
 }
 
 // openTenant returns the tenant of a slot, unless its maps are still being made.

@@ -146,6 +146,7 @@ func (t *tenant) free() {
 // closeContext returns the maps that the process may still be holding on to.
 func (t *tenant) closeContext() []release {
 	a := t.agent
+	t.keepFailures()
 	base, err := t.context.Base()
 	releases := []release{{Block: base, isContext: true}}
 	for _, block := range t.context.Segments() {

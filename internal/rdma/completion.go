@@ -40,7 +40,7 @@ var statusText = map[Status]string{
 	ErrRemoteInvalidRequest: "invalid request: the operation, its length or its alignment is not allowed",
 	ErrRemoteAccess:         "remote access error: the peer refused the key, the range or the rights",
 	ErrRemoteOperation:      "remote operation error: the peer could not carry out the request",
-	ErrRetryExceeded:        "retries exceeded: the peer does not answer",
+	ErrRetryExceeded:        "retries exceeded: the peer did not acknowledge the request",
 	ErrRNRRetryExceeded:     "RNR retries exceeded: the peer has no receive posted",
 	ErrRemoteInvalidSRQ:     "the peer has no such SRQ in its XRC domain",
 }

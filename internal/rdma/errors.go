@@ -26,3 +26,11 @@ func (e *kindError) Unwrap() []error { return []error{e.kind, e.cause} }
 func Errorf(kind error, format string, args ...any) error {
 	return &kindError{kind, fmt.Errorf(format, args...)}
 }
+
+// Reword returns kind itself, or if err says more, an error with its text that matches kind.
+func Reword(kind, err error) error {
+	if err.Error() == kind.Error() {
+		return kind
+	}
+	return &kindError{kind, err}
+}

@@ -37,6 +37,7 @@ const (
 type Device struct {
 	name     string
 	control  driver.Control
+	prober   driver.Prober
 	state    *maps.State
 	counters *maps.Counters
 	engine   *engine.Engine
@@ -65,7 +66,7 @@ type Device struct {
 // New returns a device that owns the context.
 func New(c driver.Context) *Device {
 	d := &Device{
-		name: c.Name, control: c.Control, state: c.State, counters: &c.State.Context.Counters,
+		name: c.Name, control: c.Control, prober: c.Prober, state: c.State, counters: &c.State.Context.Counters,
 		srqs:   rdma.NewTable[SRQ](MaxSRQs, rdma.Random(), "MaxSRQs"),
 		paths:  newPathTable(c.Control),
 		budget: newBudget(),

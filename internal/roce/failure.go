@@ -2,6 +2,8 @@ package roce
 
 import (
 	"errors"
+	"net/netip"
+	"time"
 
 	"github.com/xroce/xroce/internal/rdma"
 	"github.com/xroce/xroce/maps"
@@ -45,13 +47,37 @@ func (qp *QP) failResponder(fault uint8, key rdma.Key, inReceive bool) rdma.Stat
 // failRequester follows a send's failure. An unreliable QP goes on receiving.
 func (qp *QP) failRequester(status rdma.Status) {
 	qp.record.Report.FailedStatus = uint8(status)
+	qp.record.Report.UnackedPsn = uint32(qp.sender.UnackedPSN())
 	if qp.Type.Reliable() {
-		qp.fail(status)
+		qp.fail(qp.explain(status))
 	} else if qp.State.Sending() {
 		qp.State, qp.Err = rdma.SendQueueError, status
+		qp.keepFailure()
 	}
 	qp.report()
 	qp.sender.flush()
+}
+
+// explain adds to a status what the QP has found out.
+func (qp *QP) explain(status rdma.Status) error {
+	if failure := qp.failure(); status == rdma.ErrRetryExceeded {
+		return rdma.Errorf(status, "%s", failure.Describe())
+	}
+	return status
+}
+
+func (qp *QP) failure() *maps.Failure {
+	var peer netip.Addr
+	if p := qp.paths.current(); p != nil {
+		peer = p.vector.Peer
+	}
+	return qp.record.Trouble(peer)
+}
+
+// keepFailure leaves the reason where the agent finds it after the program has gone.
+func (qp *QP) keepFailure() {
+	qp.record.KeepFailure(qp.failure(), time.Now())
+	qp.dev.counters.QpErrors++
 }
 
 // fail moves the QP to the error state. Its queues are flushed by flushFailed,
@@ -62,7 +88,7 @@ func (qp *QP) fail(cause error) {
 	}
 	qp.State, qp.Err = rdma.Error, cause
 	if cause != nil {
-		qp.dev.counters.QpErrors++
+		qp.keepFailure()
 	}
 	qp.record.Report.State = uint8(rdma.Error)
 	qp.record.Stop()

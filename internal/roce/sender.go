@@ -37,6 +37,7 @@ type sender struct {
 	turn    turn
 	bundles bundleTrial
 	kept    keptResponses
+	inquiry inquiry
 	// lastAnswer is when the newest response arrived.
 	lastAnswer    mono.Time
 	notifyDrained bool
@@ -69,6 +70,7 @@ func (s *sender) modify(c *provider.Change) {
 func (s *sender) reset() {
 	s.Reset()
 	s.qp.Sends.Clear()
+	s.inquiry = inquiry{}
 	s.bundles, s.kept, s.notifyDrained = bundleTrial{}, nil, false
 }
 
@@ -143,6 +145,7 @@ func (s *sender) judge(response *requester.Response, original uint64, payload []
 	switch {
 	case outcome == requester.Stale:
 		d.counters.StaleResponses++
+		s.heardInVain(response, now)
 	case outcome == requester.Keep:
 		s.kept.add(&d.spares, response, original, payload)
 	case outcome == requester.Deliver:
@@ -157,6 +160,9 @@ func (s *sender) judge(response *requester.Response, original uint64, payload []
 		d.counters.RnrNaksReceived++
 	case !response.Syndrome.IsAck():
 		d.counters.NaksReceived++
+		s.heardInVain(response, now)
+	case response.Operation == wire.Acknowledge && response.PSN.Sub(s.UnackedPSN()) >= 0: // an implied NAK
+		s.heardInVain(response, now)
 	}
 }
 
@@ -179,6 +185,7 @@ func (s *sender) expire(now mono.Time) {
 		d.counters.AckTimeouts++
 		d.control.Suspect(s.qp.paths.current().route.Ends)
 		d.out.suspect(s.qp.paths.current(), s.qp.Attr.PeerQPN)
+		s.inquire(now)
 	case requester.TailProbe:
 		d.counters.TailProbes++
 	case requester.NoExpiry:

@@ -176,7 +176,12 @@ func TestRetries(t *testing.T) {
 			c.Attr.Retries = retries
 			a, b := c.Connect(verbs.RC)
 			var times []time.Duration
-			c.Tap(func(*rig.Node, *wire.Packet) bool { times = append(times, c.Net.Now()); return false })
+			c.Tap(func(_ *rig.Node, p *wire.Packet) bool {
+				if len(p.Payload) > 0 { // The rest are probes.
+					times = append(times, c.Net.Now())
+				}
+				return false
+			})
 			a.Post(write(a, b, 1, 0, 8))
 			a.Sent(1, verbs.ErrRetryExceeded)
 			if len(times) != int(retries)+1 {

@@ -1,6 +1,11 @@
 package doctor
 
-import "fmt"
+import (
+	"fmt"
+	"slices"
+
+	"github.com/xroce/xroce/internal/agent/protocol"
+)
 
 // symptoms are the counters that point at a mistake, the most telling first.
 var symptoms = []struct{ counter, meaning, remedy string }{
@@ -23,9 +28,17 @@ func (s *subject) checkTraffic() Finding {
 			return warn(fmt.Sprintf("%d %s", n, s.meaning), s.remedy)
 		}
 	}
+	if n := counters["drop_unknown_qp"]; n > 0 && slices.ContainsFunc(s.device.QPs, neverUsed) {
+		return warn(fmt.Sprintf("%d packets were for QP numbers that do not exist, while a connected QP has had none", n),
+			"compare the numbers that `xroce qp "+s.name+"` shows with those that the peer uses")
+	}
 	if counters["ack_timeouts"] > 0 && counters["rx_packets"] == 0 {
 		return warn("requests time out, and no RoCE packet has ever arrived",
 			"check that the peer's device is up, and that UDP port 4791 is open both ways")
 	}
 	return ok("%d frames sent, %d received, %d packets resent", counters["tx_packets"], counters["rx_packets"], counters["retransmits"])
+}
+
+func neverUsed(qp protocol.QPStatus) bool {
+	return qp.Peer.IsValid() && qp.ReceivedPackets == 0 && qp.SentPackets == 0
 }

@@ -6,12 +6,12 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
-	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/xroce/xroce/internal/privatedir"
 )
 
 // maxSize is where a log loses its older half.
@@ -42,10 +42,7 @@ func Open(namespace uint64, index int) (*Log, error) {
 }
 
 func openIn(dir, name string) (*Log, error) {
-	if err := os.Mkdir(dir, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
-		return nil, err
-	}
-	if err := checkPrivate(dir); err != nil {
+	if err := privatedir.Make(dir); err != nil {
 		return nil, err
 	}
 	sweep(dir)
@@ -65,23 +62,11 @@ func openIn(dir, name string) (*Log, error) {
 	}
 }
 
-// checkPrivate requires a real directory in which no other user can put anything.
-func checkPrivate(dir string) error {
-	info, err := os.Lstat(dir)
-	if err != nil {
-		return err
-	}
-	if !info.IsDir() || int(info.Sys().(*syscall.Stat_t).Uid) != os.Geteuid() || info.Mode()&0o022 != 0 {
-		return fmt.Errorf("%s is not a directory that only this user can write; remove it", dir)
-	}
-	return nil
-}
-
 // Sweep removes the logs that were kept, and those of agents that were killed together
 // with their supervisors.
 func Sweep() {
 	for _, dir := range directories() {
-		if checkPrivate(dir) == nil {
+		if privatedir.Check(dir) == nil {
 			sweep(dir)
 		}
 	}

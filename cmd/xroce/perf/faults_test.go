@@ -218,7 +218,7 @@ func TestLossyLink(t *testing.T) {
 	for want, o := range map[string]Options{
 		"all 10 messages were lost": {Test: Test{Verb: Send}, Connection: UD},
 		"or its answer was lost":    {Test: Test{Send, true}, Connection: UD},
-		"UDP port 4791":             {Test: Test{Verb: Write}, Timeout: new(10)},
+		"retries exceeded":          {Test: Test{Verb: Write}, Timeout: new(10)},
 	} {
 		o.Iterations = 10
 		client, server := r.runApart(t, o, o)

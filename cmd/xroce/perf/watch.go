@@ -36,6 +36,7 @@ type watch struct {
 	ctx    context.Context
 	peer   *handshake.Peer
 	cq     *verbs.CQ
+	qps    []*verbs.QP
 	events bool
 	limit  time.Duration
 	// onLook runs whenever the loop looks for a reason to stop.
@@ -56,6 +57,7 @@ type watch struct {
 func (w *watch) begin(ctx context.Context, s *session, inFlight int) mono.Time {
 	now := mono.Now()
 	w.ctx, w.peer, w.cq, w.events = ctx, s.peer, s.cq, s.Events
+	w.qps = s.qps
 	slowest := float64(slowestLink)
 	if s.RateLimit > 0 {
 		slowest = min(slowest, s.RateLimit*1e9/8)
@@ -106,11 +108,21 @@ func (w *watch) explain(err error) error {
 	case w.peer.Err() != nil:
 		return w.peer.Err()
 	case errors.Is(err, verbs.ErrRetryExceeded):
-		return fmt.Errorf("%w: check that UDP port 4791 and packets of the path MTU (-m) get through, or wait longer with -u", err)
+		return w.cause(err)
 	case !w.peer.Xroce():
 		return fmt.Errorf("%w: give both ends the same test and flags", err)
 	}
 	return err
+}
+
+// cause returns what the QP that failed with a status has found out.
+func (w *watch) cause(status error) error {
+	for _, qp := range w.qps {
+		if info, _ := qp.Query(); errors.Is(info.Err, status) {
+			return info.Err
+		}
+	}
+	return status
 }
 
 // advance notes that the loop got somewhere, and returns the time.

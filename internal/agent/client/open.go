@@ -49,6 +49,7 @@ func OpenOn(session *Session) (driver.Context, error) {
 	opened.Shared = shared
 	c.claim = protocol.Claim{Slot: grant.Slot, Secret: grant.Secret}
 	opened.Control = heldControl{Control: c, release: sync.OnceValue(release)}
+	opened.Prober = newProber(c)
 	opened.Name = grant.Name
 	if session.hooked {
 		if poller, err := busypoll.Open(); err == nil { // without it, streams are only slower

@@ -10,6 +10,7 @@ import (
 
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/rdma"
+	"github.com/xroce/xroce/internal/roce/requester"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
@@ -43,14 +44,15 @@ func (c Context) ListQPs() []protocol.QPStatus {
 	var list []protocol.QPStatus
 	for i := range c.QPs {
 		if c.QPs[i].Report.Exists != 0 {
-			record := c.QPs[i] // a copy holds still
-			list = append(list, c.qp(i, &record))
+			list = append(list, c.QP(i))
 		}
 	}
 	return list
 }
 
-func (c Context) qp(index int, record *maps.QP) protocol.QPStatus {
+// QP describes one of those.
+func (c Context) QP(index int) protocol.QPStatus {
+	record := new(c.QPs[index]) // a copy holds still
 	report, responder := &record.Report, &record.Responder
 	kind, state := rdma.QPType(report.Type), rdma.State(report.State)
 	qp := protocol.QPStatus{
@@ -68,9 +70,9 @@ func (c Context) qp(index int, record *maps.QP) protocol.QPStatus {
 		qp.Extensions = namesOf(record.Extensions, extensionNames)
 	}
 	if state == rdma.Error || state == rdma.SendQueueError {
-		qp.Error = c.failure(report)
+		qp.Error = c.failure(record.Trouble(qp.Peer))
 	} else {
-		qp.Waiting = waiting(record)
+		qp.Waiting = waiting(record, &qp)
 	}
 	return qp
 }
@@ -87,38 +89,72 @@ func pathEnds(path *maps.Path) (wire.Envelope, bool) {
 	return wire.ParseGRH(grh[:])
 }
 
-func waiting(record *maps.QP) string {
+func waiting(record *maps.QP, qp *protocol.QPStatus) string {
+	first := psn(record.FirstPsn - 1)
 	switch report := &record.Report; {
 	case report.PeerNotReady != 0:
 		return "RNR: the peer has no receive posted"
 	case report.RetriesUsed != 0:
-		return fmt.Sprintf("the peer does not answer: retry %d", report.RetriesUsed)
+		return fmt.Sprintf("retry %d: %s", report.RetriesUsed, record.Trouble(qp.Peer).DescribeStall())
+	case record.FirstPsn != 0 && first != qp.ExpectedPSN && acceptedNothing(&record.Responder) && rdma.QPType(report.Type).Reliable():
+		return unexpectedStart(first, qp.ExpectedPSN)
 	}
 	return ""
 }
 
-func (c Context) failure(report *maps.Report) string {
-	if report.FailedFault == maps.FaultNone {
-		if report.FailedStatus == uint8(rdma.Success) {
-			return "the program or a disconnection put the QP in the error state"
-		}
-		return rdma.Status(report.FailedStatus).Error()
+// unexpectedStart explains the PSN of the first request that came to a QP which has accepted none.
+func unexpectedStart(first, expected wire.PSN) string {
+	switch ahead := first.Sub(expected); {
+	case ahead == -maps.ProbeAge:
+		return "the peer's short probes arrive, but not its requests: a link on the path may have too small an MTU"
+	case ahead > 0 && ahead < requester.Window:
+		return fmt.Sprintf("the first request that came had PSN %d, but this QP expects %d: the starting PSNs differ, or the packets before it are lost", first, expected)
 	}
-	key := wire.Key(report.FailedKey)
+	return fmt.Sprintf("wrong PSN: the peer's first request had PSN %d, but this QP expects %d; give both ends the same starting PSN", first, expected)
+}
+
+// acceptedNothing allows for the MSN's wrapping. Packets also counts those that were only answered.
+func acceptedNothing(r *maps.Responder) bool {
+	return r.Msn == 0 && wire.Operation(r.Operation) == wire.Undefined && r.Packets <= uint64(wire.MaxPSN)
+}
+
+// ListFailures describes the last failure of each QP record, whether or not its QP still
+// exists. It leaves each Holder empty.
+func (c Context) ListFailures() []protocol.QPFailure {
+	if c.Context.Counters.QpErrors == 0 {
+		return nil // and the records' pages stay untouched
+	}
+	var list []protocol.QPFailure
+	for i := range c.QPs {
+		if f := c.QPs[i].LastFailure(); f != nil {
+			list = append(list, protocol.QPFailure{
+				Time: time.Unix(0, int64(f.At)), QPN: c.Slot.QPN(i), Type: rdma.QPType(f.Type).String(),
+				Peer: f.PeerAddr(), PeerQPN: wire.QPN(f.PeerQpn), Error: c.failure(f),
+			})
+		}
+	}
+	return list
+}
+
+func (c Context) failure(f *maps.Failure) string {
+	if f.Fault == maps.FaultNone {
+		return f.Describe()
+	}
+	key := wire.Key(f.Detail)
 	shown := key
 	if !c.ShowKeys {
 		shown = 0
 	}
-	text := maps.DescribeFault(report.FailedFault, shown)
+	text := maps.DescribeFault(f.Fault, shown)
 	switch record := c.Keys[maps.KeyIndex(key)]; {
 	case text == "":
-		return fmt.Sprintf("fault %d", report.FailedFault)
+		return fmt.Sprintf("fault %d", f.Fault)
 	case record.Key != uint32(key) || record.Access&maps.AccessLive == 0:
 		return text
-	case report.FailedFault == maps.FaultRights:
+	case f.Fault == maps.FaultRights:
 		allowed := strings.Join(namesOf(record.Access, remoteOperations), " and ")
 		return text + "; it allows " + cmp.Or(allowed, "nothing remote")
-	case report.FailedFault == maps.FaultRange:
+	case f.Fault == maps.FaultRange:
 		return fmt.Sprintf("%s, which has %d bytes", text, record.Length)
 	}
 	return text

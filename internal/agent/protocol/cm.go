@@ -1,6 +1,8 @@
 package protocol
 
 import (
+	"time"
+
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/roce/cmcore"
 	"github.com/xroce/xroce/internal/roce/driver"
@@ -22,6 +24,13 @@ const (
 
 	CMEvent ipc.Notice[cmcore.Event] = "cm event"
 )
+
+// Ping, in a CMSession or a ContextSession, asks a peer's connection manager for an answer.
+// It returns the round trip, or 0 if none has come within PingTimeout.
+const Ping ipc.Method[driver.Ends, time.Duration] = "ping"
+
+// PingTimeout is how long a Ping waits.
+const PingTimeout = time.Second
 
 // CMResult is the outcome of a command.
 type CMResult struct {

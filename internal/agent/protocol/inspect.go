@@ -2,6 +2,7 @@ package protocol
 
 import (
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/xroce/xroce/internal/agent/ipc"
@@ -14,6 +15,8 @@ import (
 const (
 	GetQPs ipc.Method[maps.Slot, []QPStatus] = "qps"
 	GetMRs ipc.Method[maps.Slot, []MRStatus] = "mrs"
+	// GetFailures returns the last MaxFailures, oldest first.
+	GetFailures ipc.Method[ipc.None, []QPFailure] = "failures"
 
 	// StartCapture is for root or the agent's user. Its reply carries a ring buffer of
 	// maps.Captured frames, or in socket mode a socket with one in each message. That
@@ -65,6 +68,27 @@ type QPStatus struct {
 	// Waiting says what holds up a working QP, and Error why one has failed.
 	Waiting string `json:"waiting,omitzero"`
 	Error   string `json:"error,omitzero"`
+}
+
+// MaxFailures is how many failures of QPs an agent remembers.
+const MaxFailures = 256
+
+// LastFailures returns the last MaxFailures of a list.
+func LastFailures(all []QPFailure) []QPFailure {
+	return slices.Clone(all[max(0, len(all)-MaxFailures):])
+}
+
+// QPFailure describes a QP that failed, and may be gone. It is what `xroce qp --failed
+// --json` prints.
+type QPFailure struct {
+	Holder
+	Time    time.Time  `json:"time"`
+	Exited  bool       `json:"exited"`
+	QPN     wire.QPN   `json:"qpn"`
+	Type    string     `json:"type"`
+	Peer    netip.Addr `json:"peer,omitzero"`
+	PeerQPN wire.QPN   `json:"peer_qpn,omitzero"`
+	Error   string     `json:"error"`
 }
 
 // MRStatus describes a memory region or a bound window. It is what `xroce mr

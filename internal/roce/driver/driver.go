@@ -9,6 +9,7 @@ import (
 
 	"github.com/xroce/xroce/internal/engine"
 	"github.com/xroce/xroce/internal/link"
+	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
@@ -32,6 +33,8 @@ type Context struct {
 	// Poller may be nil.
 	Poller  Poller
 	Control Control
+	// Prober may be nil.
+	Prober Prober
 	// Clock, if not nil, replaces the real clock. The library then starts no
 	// background thread, and makes progress only when it is called.
 	Clock engine.Clock
@@ -46,6 +49,15 @@ type Poller interface {
 	// Poll handles the frames that wait in the queue by which the last knock came.
 	Poll()
 	Close() error
+}
+
+// A Prober finds out whether a peer's host is there, by way of its connection manager.
+// It never blocks, and is safe for concurrent use.
+type Prober interface {
+	// Probe asks the peer of a resolved route for a sign of life. It does not allocate.
+	Probe(ends Ends)
+	// Answered returns when the last such sign came, or 0, and whether the peer has been asked at all.
+	Answered(ends Ends) (at mono.Time, asked bool)
 }
 
 // Control is the slow path. Its methods are safe for concurrent use.

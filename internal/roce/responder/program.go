@@ -1679,7 +1679,7 @@ L28: // maps.h:81
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r5 = r0
-L44: // deliver.h:233
+L44: // deliver.h:235
 	if r8 == 0x0 {
 		goto L52
 	}
@@ -1706,7 +1706,7 @@ L44: // deliver.h:233
 	if uint32(r1) == 0x0 {
 		goto L66
 	}
-L52: // deliver.h:233
+L52: // deliver.h:235
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1718,13 +1718,13 @@ L52: // deliver.h:233
 	if r1 == 0x0 {
 		goto L65
 	}
-L62: // deliver.h:234
+L62: // deliver.h:236
 	r2 = vm.Load[uint64](r1 + 200)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+200, r2)
-L65: // deliver.h:240
+L65: // deliver.h:242
 	return
-L66: // deliver.h:240
+L66: // deliver.h:242
 	r8 = vm.Load[uint64](r10 - 16)
 	vm.Store[uint32](r8+25580, r7)
 	vm.Store[uint32](r8+25576, r6)
@@ -1763,7 +1763,7 @@ L66: // deliver.h:240
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+256, r2)
 	goto L65
-L99: // deliver.h:177
+L99: // deliver.h:179
 	r2 = 0xffffffff
 	if uint32(r1) == 0xa {
 		goto L102
@@ -2198,11 +2198,11 @@ L387: // inbox.h:174
 	r1 = vm.Swap[uint32](r2+208, r1)
 	r1 = vm.Load[uint64](r2 + 616)
 	vm.Store[uint64](r8+25312, r1)
-L392: // deliver.h:190
+L392: // deliver.h:192
 	r1 = vm.Load[uint64](r9)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r9, r1)
-L395: // deliver.h:190
+L395: // deliver.h:192
 	r0 = 0x0
 	goto L65
 L397: // deliver.h:32
@@ -2727,7 +2727,7 @@ L734: // deliver.h:52
 	vm.Store[uint32](r8+25596, r1)
 	r0 = vm.Load[uint8](r8 + 25464)
 	r2 = vm.Load[uint64](r10 - 24)
-L742: // deliver.h:215
+L742: // deliver.h:217
 	if uint32(r0) != 0xc {
 		goto L781
 	}
@@ -7428,10 +7428,10 @@ func bpf_request_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r6 = r1
 	r7 = 0x0
 	if r6 == 0x0 {
-		goto L2480
+		goto L2492
 	}
 	if r2 == 0x0 {
-		goto L2480
+		goto L2492
 	}
 	r4 = vm.Load[uint8](r6 + 25464)
 	if uint32(r4) == 0x8 {
@@ -7451,12 +7451,12 @@ func bpf_request_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L2349
+		goto L2361
 	}
 	r1 = vm.Load[uint64](r0 + 208)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+208, r1)
-	goto L2349
+	goto L2361
 L23: // parse.h:217
 	r1 = vm.Load[uint32](r6 + 25552)
 	if uint32(r1) == 0x0 {
@@ -7465,7 +7465,7 @@ L23: // parse.h:217
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x3)
 	if uint32(r3) == 0x0 {
-		goto L2333
+		goto L2345
 	}
 L28: // parse.h:217
 	r1 = 0x0
@@ -7476,10 +7476,20 @@ L28: // parse.h:217
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2480
+		goto L2492
 	}
-	goto L2476
-L38: // parse.h:235
+	goto L2488
+L38: // deliver.h:112
+	r1 = vm.Load[uint32](r2 + 216)
+	if uint32(r1) != 0x0 {
+		goto L43
+	}
+	r1 = vm.Load[uint32](r6 + 25508)
+	r1 = uint64(uint32(r1) + 0x1)
+	vm.Store[uint32](r2+216, r1)
+L43: // deliver.h:113
+	r9 = r2
+	r9 = r9 + 0x108
 	r1 = 0x0
 	vm.Store[uint64](r6+25664, r1)
 	r3 = vm.Load[uint32](r6 + 25584)
@@ -7507,49 +7517,49 @@ L38: // parse.h:235
 	r3 = 0x1
 	r0 = 0x1
 	if uint32(r7) != 0x0 {
-		goto L66
+		goto L73
 	}
 	r0 = 0x0
-L66: // deliver.h:102
+L73: // deliver.h:102
 	r0 = uint64(uint32(r0) << 5)
 	vm.Store[uint8](r6+25725, r0)
-	r0 = vm.Load[uint64](r2 + 376)
+	r0 = vm.Load[uint64](r9 + 112)
 	vm.Store[uint64](r6+25840, r0)
-	r0 = vm.Load[uint64](r2 + 368)
+	r0 = vm.Load[uint64](r9 + 104)
 	vm.Store[uint64](r6+25832, r0)
-	r0 = vm.Load[uint64](r2 + 360)
+	r0 = vm.Load[uint64](r9 + 96)
 	vm.Store[uint64](r6+25824, r0)
-	r0 = vm.Load[uint64](r2 + 352)
+	r0 = vm.Load[uint64](r9 + 88)
 	vm.Store[uint64](r6+25816, r0)
-	r0 = vm.Load[uint64](r2 + 344)
+	r0 = vm.Load[uint64](r9 + 80)
 	vm.Store[uint64](r6+25808, r0)
-	r0 = vm.Load[uint64](r2 + 336)
+	r0 = vm.Load[uint64](r9 + 72)
 	vm.Store[uint64](r6+25800, r0)
-	r0 = vm.Load[uint64](r2 + 328)
+	r0 = vm.Load[uint64](r9 + 64)
 	vm.Store[uint64](r6+25792, r0)
-	r0 = vm.Load[uint64](r2 + 320)
+	r0 = vm.Load[uint64](r9 + 56)
 	vm.Store[uint64](r6+25784, r0)
-	r0 = vm.Load[uint64](r2 + 312)
+	r0 = vm.Load[uint64](r9 + 48)
 	vm.Store[uint64](r6+25776, r0)
-	r0 = vm.Load[uint64](r2 + 304)
+	r0 = vm.Load[uint64](r9 + 40)
 	vm.Store[uint64](r6+25768, r0)
-	r0 = vm.Load[uint64](r2 + 296)
+	r0 = vm.Load[uint64](r9 + 32)
 	vm.Store[uint64](r6+25760, r0)
-	r0 = vm.Load[uint64](r2 + 288)
+	r0 = vm.Load[uint64](r9 + 24)
 	vm.Store[uint64](r6+25752, r0)
-	r0 = vm.Load[uint64](r2 + 280)
+	r0 = vm.Load[uint64](r9 + 16)
 	vm.Store[uint64](r6+25744, r0)
-	r0 = vm.Load[uint64](r2 + 272)
+	r0 = vm.Load[uint64](r9 + 8)
 	vm.Store[uint64](r6+25736, r0)
-	r0 = vm.Load[uint64](r2 + 264)
+	r0 = vm.Load[uint64](r9)
 	vm.Store[uint64](r6+25728, r0)
 	r0 = vm.Load[uint32](r6 + 25600)
 	r7 = vm.Load[uint32](r6 + 25736)
 	if uint32(r7) != uint32(r0) {
-		goto L102
+		goto L109
 	}
 	r3 = 0x0
-L102: // deliver.h:114
+L109: // deliver.h:116
 	vm.Store[uint8](r6+25628, r1)
 	vm.Store[uint8](r6+25627, r1)
 	vm.Store[uint8](r6+25626, r1)
@@ -7565,38 +7575,36 @@ L102: // deliver.h:114
 	r1 = vm.Load[uint32](r6 + 25588)
 	vm.Store[uint32](r6+25616, r1)
 	vm.Store[uint8](r6+25620, r3)
-	r9 = r6
-	r9 = r9 + 0x6415
 	r8 = r6
-	r8 = r8 + 0x6480
-	r1 = r2
-	r1 = r1 + 0x108
-	vm.Store[uint64](r10-24, r1)
+	r8 = r8 + 0x6415
+	r1 = r6
+	r1 = r1 + 0x6480
+	vm.Store[uint64](r10-32, r1)
 	r1 = vm.Load[uint8](r2 + 46)
 	if uint32(r1) == 0x1 {
-		goto L133
+		goto L138
 	}
 	if uint32(r1) != 0x3 {
-		goto L139
+		goto L144
 	}
 	r1 = r6
 	r7 = r2
 	r0 = bpf_plan_datagram(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L2349
+		goto L2361
 	}
-	goto L1288
-L133: // deliver.h:119
+	goto L1295
+L138: // deliver.h:121
 	r1 = r6
 	r7 = r2
 	r0 = bpf_plan_unreliable(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L2349
+		goto L2361
 	}
-	goto L1288
-L139: // deliver.h:122
+	goto L1295
+L144: // deliver.h:124
 	r1 = 0x1f
 	vm.Store[uint8](r6+25723, r1)
 	r3 = vm.Load[uint32](r6 + 25508)
@@ -7605,74 +7613,72 @@ L139: // deliver.h:122
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r3 = uint64(uint32(r3) & 0xffffff)
 	if uint32(r3) != 0x0 {
-		goto L169
+		goto L172
 	}
-	vm.Store[uint64](r10-32, r8)
-	vm.Store[uint64](r10-48, r9)
-	r7 = 0x1
+	vm.Store[uint64](r10-24, r8)
 	r1 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L1249
+		goto L1256
 	}
 	r3 = vm.Load[uint8](r6 + 25764)
 	r1 = vm.Load[uint8](r6 + 25465)
 	if uint32(r1) != 0x0 {
-		goto L156
+		goto L159
 	}
 	r5 = uint64(uint32(r4))
-L156: // request.h:207
+L159: // request.h:207
 	r1 = 0x1
 	if uint32(r5) != uint32(r3) {
-		goto L1249
+		goto L1256
 	}
 	r1 = 0x2
 	r3 = vm.Load[uint16](r6 + 25468)
 	r5 = vm.Load[uint32](r2 + 12)
 	r5 = uint64(uint32(r5) & uint32(r3))
 	if uint32(r5) != uint32(r3) {
-		goto L1249
+		goto L1256
 	}
 	r1 = vm.Load[uint8](r6 + 25470)
 	if uint32(r1) != 0x0 {
-		goto L228
+		goto L231
 	}
-	r9 = vm.Load[uint32](r2 + 24)
-	vm.Store[uint32](r6+25800, r9)
+	r8 = vm.Load[uint32](r2 + 24)
+	vm.Store[uint32](r6+25800, r8)
 	if uint32(r4) < 0x3 {
-		goto L274
+		goto L277
 	}
-	goto L265
-L169: // sequence.h:190
+	goto L268
+L172: // sequence.h:190
 	if uint32(r3) < 0x800000 {
-		goto L176
+		goto L179
 	}
 	r1 = r6
 	r7 = r2
 	r0 = bpf_plan_duplicate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L2349
+		goto L2361
 	}
-	goto L1288
-L176: // sequence.h:192
+	goto L1295
+L179: // sequence.h:192
 	r1 = vm.Load[uint32](r2 + 56)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L187
+		goto L190
 	}
 	r1 = vm.Load[uint8](r6 + 25765)
 	if uint32(r1) != 0x0 {
-		goto L187
+		goto L190
 	}
 	r1 = r6
 	r7 = r2
 	r0 = bpf_plan_early(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L2349
+		goto L2361
 	}
-	goto L1288
-L187: // deliver.h:122
+	goto L1295
+L190: // deliver.h:124
 	r7 = r2
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -7681,18 +7687,18 @@ L187: // deliver.h:122
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L199
+		goto L202
 	}
 	r1 = vm.Load[uint64](r0 + 264)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+264, r1)
-L199: // sequence.h:196
+L202: // sequence.h:196
 	r1 = vm.Load[uint8](r6 + 25765)
 	r2 = r7
 	if uint32(r1) != 0x0 {
-		goto L2349
+		goto L2361
 	}
-	vm.Store[uint64](r10-32, r8)
+	vm.Store[uint64](r10-24, r8)
 	r8 = 0x0
 	vm.Store[uint32](r10-16, r8)
 	r2 = r10
@@ -7700,12 +7706,12 @@ L199: // sequence.h:196
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L214
+		goto L217
 	}
 	r1 = vm.Load[uint64](r0 + 128)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+128, r1)
-L214: // sequence.h:198
+L217: // sequence.h:198
 	r1 = 0x1
 	vm.Store[uint8](r6+25765, r1)
 	r1 = 0x6001
@@ -7719,21 +7725,21 @@ L214: // sequence.h:198
 	r1 = uint64(uint32(r1) & 0xfd)
 	vm.Store[uint8](r6+25725, r1)
 	r2 = r7
-	goto L1287
-L228: // request.h:180
+	goto L1294
+L231: // request.h:180
 	r8 = vm.Load[uint32](r6 + 25524)
 	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r3 = r10
 	r3 = r3 + 0xfffffffffffffff0
 	r1 = c.Maps[17].Handle() // xr_recv_queues
-	r9 = r2
+	r7 = r2
 	r2 = r3
 	r0 = c.MapLookupElem(r1, r2)
-	r2 = r9
+	r2 = r7
 	r1 = 0xc
 	if r0 == 0x0 {
-		goto L1249
+		goto L1256
 	}
 	vm.Store[uint32](r10-16, r8)
 	r2 = r10
@@ -7741,128 +7747,128 @@ L228: // request.h:180
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0xc
-	r2 = r9
+	r2 = r7
 	if r0 == 0x0 {
-		goto L1249
+		goto L1256
 	}
 	r3 = vm.Load[uint64](r0)
 	if r3 == 0x0 {
-		goto L1249
+		goto L1256
 	}
 	r3 = vm.Load[uint32](r2 + 8)
 	r4 = vm.Load[uint32](r0 + 16)
 	if uint32(r4) != uint32(r3) {
-		goto L1249
+		goto L1256
 	}
-	r9 = vm.Load[uint32](r6 + 25524)
+	r8 = vm.Load[uint32](r6 + 25524)
 	r3 = vm.Load[uint8](r6 + 25764)
 	if uint32(r3) == 0x0 {
-		goto L260
+		goto L263
 	}
 	r3 = vm.Load[uint32](r6 + 25800)
-	if uint32(r9) == uint32(r3) {
-		goto L261
+	if uint32(r8) == uint32(r3) {
+		goto L264
 	}
-	goto L1249
-L260: // request.h:185
-	vm.Store[uint32](r6+25800, r9)
-L261: // request.h:186
+	goto L1256
+L263: // request.h:185
+	vm.Store[uint32](r6+25800, r8)
+L264: // request.h:186
 	r1 = vm.Load[uint32](r0 + 12)
 	vm.Store[uint32](r6+25616, r1)
 	r4 = vm.Load[uint8](r6 + 25464)
 	if uint32(r4) < 0x3 {
-		goto L274
+		goto L277
 	}
-L265: // request.h:214
+L268: // request.h:214
 	r3 = vm.Load[uint32](r6 + 25740)
 	r1 = vm.Load[uint32](r2 + 52)
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r1 = 0x5
 	r5 = vm.Load[uint32](r2 + 32)
 	if uint32(r3) >= uint32(r5) {
-		goto L1249
+		goto L1256
 	}
 	r1 = vm.Load[uint8](r6 + 25725)
 	r1 = uint64(uint32(r1) | 0x2)
 	vm.Store[uint8](r6+25725, r1)
-L274: // request.h:216
-	r8 = vm.Load[uint32](r6 + 25552)
+L277: // request.h:216
+	r7 = vm.Load[uint32](r6 + 25552)
 	r1 = vm.Load[uint8](r6 + 25467)
 	if uint32(r1) != 0x0 {
-		goto L280
+		goto L283
 	}
 	r1 = 0x3
-	if uint32(r8) == 0x0 {
-		goto L291
+	if uint32(r7) == 0x0 {
+		goto L294
 	}
-	goto L1249
-L280: // request.h:218
+	goto L1256
+L283: // request.h:218
 	r3 = vm.Load[uint32](r2 + 28)
 	r1 = 0x3
-	if uint32(r8) > uint32(r3) {
-		goto L1249
+	if uint32(r7) > uint32(r3) {
+		goto L1256
 	}
-	if uint32(r8) > 0x1000 {
-		goto L1249
+	if uint32(r7) > 0x1000 {
+		goto L1256
 	}
 	r5 = vm.Load[uint8](r6 + 25466)
 	if uint32(r5) == 0x0 {
-		goto L290
+		goto L293
 	}
 	r3 = vm.Load[uint8](r6 + 25465)
 	if uint32(r3) != 0x0 {
-		goto L292
-	}
-	if uint32(r8) != 0x0 {
-		goto L292
-	}
-	goto L1249
-L290: // request.h:218
-	if uint32(r8) != uint32(r3) {
-		goto L1249
-	}
-L291: // request.h:220
-	r3 = vm.Load[uint8](r6 + 25465)
-L292: // request.h:220
-	if uint32(r3) == 0x0 {
 		goto L295
+	}
+	if uint32(r7) != 0x0 {
+		goto L295
+	}
+	goto L1256
+L293: // request.h:218
+	if uint32(r7) != uint32(r3) {
+		goto L1256
+	}
+L294: // request.h:220
+	r3 = vm.Load[uint8](r6 + 25465)
+L295: // request.h:220
+	if uint32(r3) == 0x0 {
+		goto L298
 	}
 	r1 = 0x0
 	vm.Store[uint32](r6+25760, r1)
-L295: // request.h:222
+L298: // request.h:222
 	r5 = vm.Load[uint8](r6 + 25466)
 	r1 = uint64(uint32(r4))
 	if uint32(r5) == 0x0 {
-		goto L299
+		goto L302
 	}
 	r1 = 0x0
-L299: // request.h:222
+L302: // request.h:222
 	vm.Store[uint8](r6+25764, r1)
 	vm.Store[uint64](r10-40, r2)
 	if int32(r4) > 2 {
-		goto L364
+		goto L367
 	}
 	if uint32(r4) == 0x1 {
-		goto L401
+		goto L404
 	}
 	if uint32(r4) == 0x2 {
-		goto L305
+		goto L308
 	}
-	goto L452
-L305: // request.h:51
+	goto L455
+L308: // request.h:51
 	if uint32(r3) == 0x0 {
-		goto L310
+		goto L313
 	}
 	r1 = vm.Load[uint64](r6 + 25480)
 	vm.Store[uint64](r6+25744, r1)
 	r1 = vm.Load[uint64](r6 + 25512)
 	vm.Store[uint64](r6+25752, r1)
-L310: // request.h:53
+L313: // request.h:53
 	r1 = vm.Load[uint32](r6 + 25560)
-	vm.Store[uint64](r10-56, r1)
+	vm.Store[uint64](r10-48, r1)
 	r1 = vm.Load[uint8](r6 + 25477)
 	if uint32(r1) == 0x0 {
-		goto L1052
+		goto L1057
 	}
 	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
@@ -7871,32 +7877,32 @@ L310: // request.h:53
 	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1050
+		goto L1055
 	}
-	vm.Store[uint32](r10-16, r9)
+	vm.Store[uint32](r10-16, r8)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-64, r0)
+	vm.Store[uint64](r10-56, r0)
 	r1 = vm.Load[uint8](r6 + 25804)
 	if uint32(r1) == 0x0 {
-		goto L331
+		goto L334
 	}
-	goto L1052
-L331: // receive.h:37
-	r1 = vm.Load[uint64](r10 - 64)
+	goto L1057
+L334: // receive.h:37
+	r1 = vm.Load[uint64](r10 - 56)
 	if r1 == 0x0 {
-		goto L1067
+		goto L1072
 	}
-	r1 = vm.Load[uint64](r10 - 64)
+	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint32](r1 + 8)
 	if uint32(r1) == 0x0 {
-		goto L939
+		goto L944
 	}
 	r1 = vm.Load[uint32](r6 + 25460)
 	if uint32(r1) != 0x0 {
-		goto L939
+		goto L944
 	}
 	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
@@ -7905,130 +7911,7 @@ L331: // receive.h:37
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L354
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r9 = r0
-	if r9 != 0x0 {
-		goto L619
-	}
-L354: // inbox.h:55
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint64](r10 - 40)
-	if r0 == 0x0 {
-		goto L2349
-	}
-	goto L448
-L364: // request.h:224
-	if uint32(r4) == 0x3 {
-		goto L374
-	}
-	if uint32(r4) == 0x6 {
-		goto L393
-	}
-	if uint32(r4) == 0x7 {
-		goto L368
-	}
-	goto L452
-L368: // request.h:234
-	r1 = r6
-	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	r1 = uint64(uint32(r0))
-	r2 = vm.Load[uint64](r10 - 40)
-	if uint32(r1) == 0x0 {
-		goto L458
-	}
-	goto L1249
-L374: // sequence.h:65
-	r1 = 0x3
-	r9 = vm.Load[uint32](r6 + 25516)
-	if uint32(r9) > 0x80000000 {
-		goto L1249
-	}
-	if uint32(r9) != 0x0 {
-		goto L505
-	}
-	r2 = 0x0
-	r1 = vm.Load[uint64](r10 - 48)
-	r1 = vm.Load[uint8](r1)
-L381: // request.h:87
-	r3 = 0x4
-	vm.Store[uint8](r6+25722, r3)
-	r3 = 0x1
-	if uint32(r2) > 0x100 {
-		goto L386
-	}
-	r3 = 0x0
-L386: // request.h:90
-	vm.Store[uint32](r6+25688, r2)
-	r2 = vm.Load[uint64](r6 + 25480)
-	vm.Store[uint64](r6+25640, r2)
-	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint8](r6+25621, r1)
-	r2 = vm.Load[uint64](r10 - 40)
-	goto L458
-L393: // request.h:232
-	r1 = r6
-	r8 = vm.Load[uint64](r10 - 40)
-	r2 = r8
-	r0 = bpf_check_flush(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r2 = r8
-	r1 = uint64(uint32(r0))
-	if uint32(r1) == 0x0 {
-		goto L458
-	}
-	goto L1249
-L401: // receive.h:20
-	r1 = vm.Load[uint32](r6 + 25580)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[17].Handle() // xr_recv_queues
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L780
-	}
-	vm.Store[uint32](r10-16, r9)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r9 = r0
-	r1 = vm.Load[uint8](r6 + 25804)
-	if uint32(r1) == 0x0 {
-		goto L418
-	}
-	goto L782
-L418: // receive.h:37
-	if r9 == 0x0 {
-		goto L1067
-	}
-	r1 = vm.Load[uint32](r9 + 8)
-	if uint32(r1) == 0x0 {
-		goto L671
-	}
-	r1 = vm.Load[uint32](r6 + 25460)
-	if uint32(r1) != 0x0 {
-		goto L671
-	}
-	r1 = vm.Load[uint32](r6 + 25580)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L439
+		goto L357
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8038,9 +7921,9 @@ L418: // receive.h:37
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = r0
 	if r8 != 0x0 {
-		goto L584
+		goto L625
 	}
-L439: // inbox.h:55
+L357: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8049,40 +7932,163 @@ L439: // inbox.h:55
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2349
+		goto L2361
 	}
-L448: // inbox.h:56
+	goto L451
+L367: // request.h:224
+	if uint32(r4) == 0x3 {
+		goto L377
+	}
+	if uint32(r4) == 0x6 {
+		goto L396
+	}
+	if uint32(r4) == 0x7 {
+		goto L371
+	}
+	goto L455
+L371: // request.h:234
+	r1 = r6
+	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
+	r1 = uint64(uint32(r0))
+	r2 = vm.Load[uint64](r10 - 40)
+	if uint32(r1) == 0x0 {
+		goto L461
+	}
+	goto L1256
+L377: // sequence.h:65
+	r1 = 0x3
+	r8 = vm.Load[uint32](r6 + 25516)
+	if uint32(r8) > 0x80000000 {
+		goto L1256
+	}
+	if uint32(r8) != 0x0 {
+		goto L508
+	}
+	r2 = 0x0
+	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint8](r1)
+L384: // request.h:87
+	r3 = 0x4
+	vm.Store[uint8](r6+25722, r3)
+	r3 = 0x1
+	if uint32(r2) > 0x100 {
+		goto L389
+	}
+	r3 = 0x0
+L389: // request.h:90
+	vm.Store[uint32](r6+25688, r2)
+	r2 = vm.Load[uint64](r6 + 25480)
+	vm.Store[uint64](r6+25640, r2)
+	r1 = uint64(uint32(r1) | uint32(r3))
+	vm.Store[uint8](r6+25621, r1)
+	r2 = vm.Load[uint64](r10 - 40)
+	goto L461
+L396: // request.h:232
+	r1 = r6
+	r7 = vm.Load[uint64](r10 - 40)
+	r2 = r7
+	r0 = bpf_check_flush(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r2 = r7
+	r1 = uint64(uint32(r0))
+	if uint32(r1) == 0x0 {
+		goto L461
+	}
+	goto L1256
+L404: // receive.h:20
+	r1 = vm.Load[uint32](r6 + 25580)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[17].Handle() // xr_recv_queues
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L783
+	}
+	vm.Store[uint32](r10-16, r8)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = r0
+	r1 = vm.Load[uint8](r6 + 25804)
+	if uint32(r1) == 0x0 {
+		goto L421
+	}
+	goto L785
+L421: // receive.h:37
+	if r7 == 0x0 {
+		goto L1072
+	}
+	r1 = vm.Load[uint32](r7 + 8)
+	if uint32(r1) == 0x0 {
+		goto L677
+	}
+	r1 = vm.Load[uint32](r6 + 25460)
+	if uint32(r1) != 0x0 {
+		goto L677
+	}
+	r1 = vm.Load[uint32](r6 + 25580)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L442
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = r0
+	if r8 != 0x0 {
+		goto L590
+	}
+L442: // inbox.h:55
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L2361
+	}
+L451: // inbox.h:56
 	r1 = vm.Load[uint64](r0 + 304)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+304, r1)
-	goto L2349
-L452: // request.h:236
+	goto L2361
+L455: // request.h:236
 	r1 = r6
 	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) == 0x0 {
-		goto L458
+		goto L461
 	}
-	goto L1249
-L458: // sequence.h:65
+	goto L1256
+L461: // sequence.h:65
 	r1 = 0x0
 	vm.Store[uint8](r6+25765, r1)
 	r1 = vm.Load[uint8](r6 + 25464)
 	if uint32(r1) != 0x3 {
-		goto L468
+		goto L471
 	}
 	r1 = vm.Load[uint32](r6 + 25516)
 	if uint32(r1) == 0x0 {
-		goto L468
+		goto L471
 	}
 	r3 = vm.Load[uint32](r2 + 28)
 	r1 = uint64(uint32(r1) + 0xffffffff)
 	r1 = uint64(vm.Div(uint32(r1), uint32(r3)))
-	goto L469
-L468: // sequence.h:56
+	goto L472
+L471: // sequence.h:56
 	r1 = vm.Load[uint32](r6 + 25560)
-L469: // sequence.h:56
+L472: // sequence.h:56
 	r1 = uint64(uint32(r1) + 0x1)
 	r5 = vm.Load[uint32](r6 + 25508)
 	r4 = uint64(uint32(r5))
@@ -8090,10 +8096,10 @@ L469: // sequence.h:56
 	r4 = uint64(uint32(r4) & 0xffffff)
 	r3 = 0x1
 	if uint32(r4) < uint32(r5) {
-		goto L477
+		goto L480
 	}
 	r3 = 0x0
-L477: // sequence.h:83
+L480: // sequence.h:83
 	r5 = vm.Load[uint8](r6 + 25466)
 	r0 = vm.Load[uint32](r6 + 25732)
 	r0 = uint64(uint32(r0) + uint32(r5))
@@ -8105,41 +8111,42 @@ L477: // sequence.h:83
 	vm.Store[uint32](r6+25808, r4)
 	r3 = vm.Load[uint8](r6 + 25722)
 	if uint32(r3) != 0x0 {
-		goto L494
+		goto L497
 	}
 	r3 = vm.Load[uint8](r6 + 25568)
 	if uint32(r3) != 0x0 {
-		goto L492
+		goto L495
 	}
 	r3 = vm.Load[uint32](r6 + 25812)
 	if uint32(r3) == 0x0 {
-		goto L494
+		goto L497
 	}
-L492: // sequence.h:85
+L495: // sequence.h:85
 	r3 = 0x1
 	vm.Store[uint8](r6+25722, r3)
-L494: // sequence.h:87
+L497: // sequence.h:87
 	r5 = vm.Load[uint32](r6 + 25812)
 	r3 = uint64(uint32(r5))
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r1 = 0x0
 	r4 = 0x1
 	if uint32(r3) > uint32(r5) {
-		goto L501
+		goto L504
 	}
 	r4 = 0x0
-L501: // sequence.h:87
+L504: // sequence.h:87
 	if uint32(r4) != 0x0 {
-		goto L503
+		goto L506
 	}
 	r1 = uint64(uint32(r3))
-L503: // sequence.h:87
+L506: // sequence.h:87
 	vm.Store[uint32](r6+25812, r1)
-	goto L1286
-L505: // request.h:85
+	goto L1294
+L508: // request.h:85
 	r1 = vm.Load[uint64](r6 + 25480)
-	vm.Store[uint64](r10-56, r1)
-	r8 = vm.Load[uint32](r6 + 25512)
+	vm.Store[uint64](r10-48, r1)
+	r1 = vm.Load[uint32](r6 + 25512)
+	vm.Store[uint32](r10-56, r1)
 	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8148,9 +8155,10 @@ L505: // request.h:85
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x7
 	if r0 == 0x0 {
-		goto L1247
+		goto L1253
 	}
-	r1 = uint64(uint32(r8))
+	r7 = vm.Load[uint32](r10 - 56)
+	r1 = uint64(uint32(r7))
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xffff)
 	vm.Store[uint32](r10-16, r1)
@@ -8158,11 +8166,11 @@ L505: // request.h:85
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25680, r8)
+	vm.Store[uint32](r6+25680, r7)
 	r1 = 0x7
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1249
+		goto L1256
 	}
 	if r0 == c.Context {
 		r3 = c.Data
@@ -8176,102 +8184,103 @@ L505: // request.h:85
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x10000)
 	if uint32(r4) == 0x0 {
-		goto L1249
+		goto L1256
 	}
 	if r0 == c.Context {
 		r4 = c.DataEnd
 	} else {
 		r4 = vm.Load[uint32](r0 + 4)
 	}
-	if uint32(r4) != uint32(r8) {
-		goto L1249
+	r5 = vm.Load[uint32](r10 - 56)
+	if uint32(r4) != uint32(r5) {
+		goto L1256
 	}
 	r4 = vm.Load[uint32](r6 + 25616)
 	r5 = vm.Load[uint32](r0 + 12)
 	if uint32(r5) != uint32(r4) {
-		goto L1249
+		goto L1256
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40000)
 	if uint32(r4) == 0x0 {
-		goto L547
+		goto L553
 	}
 	r4 = vm.Load[uint32](r6 + 25664)
 	r5 = vm.Load[uint32](r0 + 20)
 	if uint32(r5) != uint32(r4) {
-		goto L1249
+		goto L1256
 	}
-L547: // memory.h:27
+L553: // memory.h:27
 	r1 = 0x8
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x4)
 	if uint32(r4) == 0x0 {
-		goto L1249
+		goto L1256
 	}
 	r1 = 0x9
 	r4 = vm.Load[uint64](r0 + 24)
-	r5 = vm.Load[uint64](r10 - 56)
+	r5 = vm.Load[uint64](r10 - 48)
 	if r5 < r4 {
-		goto L1249
+		goto L1256
 	}
-	r5 = vm.Load[uint64](r10 - 56)
+	r5 = vm.Load[uint64](r10 - 48)
 	r5 = r5 - r4
 	r4 = vm.Load[uint64](r0 + 32)
-	r8 = r5
+	r7 = r5
 	if r4 < r5 {
-		goto L1249
+		goto L1256
 	}
-	r4 = r4 - r8
-	if r4 < r9 {
-		goto L1249
+	r4 = r4 - r7
+	if r4 < r8 {
+		goto L1256
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40)
 	r1 = 0x1
 	r2 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L568
+		goto L574
 	}
 	r2 = 0x0
-L568: // memory.h:39
+L574: // memory.h:39
 	r5 = vm.Load[uint8](r6 + 25464)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L572
+		goto L578
 	}
 	r4 = 0x0
-L572: // memory.h:38
+L578: // memory.h:38
 	r3 = uint64(uint32(r3) & 0x20000)
 	if uint32(r3) == 0x0 {
-		goto L575
+		goto L581
 	}
 	r1 = 0x0
-L575: // memory.h:36
+L581: // memory.h:36
 	r3 = vm.Load[uint32](r0 + 8)
 	vm.Store[uint32](r6+25684, r3)
 	r4 = uint64(uint32(r4) & uint32(r2))
 	r2 = vm.Load[uint64](r0 + 40)
 	vm.Store[uint8](r6+25622, r4)
-	r2 = r2 + r8
+	r2 = r2 + r7
 	vm.Store[uint64](r6+25608, r2)
 	r2 = vm.Load[uint32](r6 + 25516)
-	goto L381
-L584: // request.h:87
+	goto L384
+L590: // request.h:87
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L589
+		goto L595
 	}
 	r1 = 0x0
-L589: // packet.h:217
+L595: // packet.h:217
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L651
+		goto L657
 	}
 	r1 = vm.Load[uint8](r6 + 25440)
 	if uint32(r1) != 0x0 {
-		goto L604
+		goto L610
 	}
 	r1 = r8
 	r1 = r1 + 0x10
@@ -8283,9 +8292,9 @@ L589: // packet.h:217
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L651
+		goto L657
 	}
-L604: // packet.h:217
+L610: // packet.h:217
 	r1 = 0x1
 	vm.Store[uint8](r6+25440, r1)
 	r1 = 0x0
@@ -8296,31 +8305,31 @@ L604: // packet.h:217
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2349
+		goto L2361
 	}
-L615: // inbox.h:58
+L621: // inbox.h:58
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
-	goto L2349
-L619: // inbox.h:58
+	goto L2361
+L625: // inbox.h:58
 	r1 = 0x1
 	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r9+16, r0, r1)
+	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L624
+		goto L630
 	}
 	r1 = 0x0
-L624: // packet.h:217
+L630: // packet.h:217
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L919
+		goto L924
 	}
 	r1 = vm.Load[uint8](r6 + 25440)
 	if uint32(r1) != 0x0 {
-		goto L639
+		goto L645
 	}
-	r1 = r9
+	r1 = r8
 	r1 = r1 + 0x10
 	vm.Store[uint64](r10-16, r1)
 	r3 = r10
@@ -8330,9 +8339,9 @@ L624: // packet.h:217
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L919
+		goto L924
 	}
-L639: // packet.h:217
+L645: // packet.h:217
 	r1 = 0x1
 	vm.Store[uint8](r6+25440, r1)
 	r1 = 0x0
@@ -8343,47 +8352,46 @@ L639: // packet.h:217
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2349
+		goto L2361
 	}
-	goto L615
-L651: // inbox.h:59
+	goto L621
+L657: // inbox.h:59
 	r2 = vm.Load[uint64](r8 + 8)
 	r1 = vm.Load[uint64](r8)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L666
+		goto L672
 	}
 	r3 = vm.Load[uint64](r8 + 128)
 	if r3 != r1 {
-		goto L663
+		goto L669
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r8, r1)
 	vm.Store[uint64](r8+72, r1)
 	r3 = r1
-L663: // inbox.h:44
+L669: // inbox.h:44
 	if r3 <= r2 {
-		goto L666
+		goto L672
 	}
 	vm.Store[uint64](r8+8, r3)
 	r2 = r3
-L666: // inbox.h:45
+L672: // inbox.h:45
 	r3 = 0x100000000
 	vm.Store[uint64](r6+25456, r3)
 	r1 = r1 - r2
 	vm.Store[uint64](r6+25448, r1)
-L671: // inbox.h:61
-	r1 = r9
-	r2 = vm.Load[uint32](r1 + 24)
-	r1 = vm.Load[uint32](r1 + 20)
-	vm.Store[uint64](r10-64, r2)
-	r8 = uint64(uint32(r2))
+L677: // receive.h:42
+	r1 = vm.Load[uint32](r7 + 24)
+	r2 = vm.Load[uint32](r7 + 20)
 	vm.Store[uint64](r10-56, r1)
-	r8 = uint64(uint32(r8) - uint32(r1))
+	r8 = uint64(uint32(r1))
+	vm.Store[uint64](r10-48, r2)
+	r8 = uint64(uint32(r8) - uint32(r2))
 	if int32(r8) > 255 {
-		goto L711
+		goto L715
 	}
 	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
@@ -8392,69 +8400,67 @@ L671: // inbox.h:61
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x0
-	vm.Store[uint32](r10-72, r1)
+	vm.Store[uint32](r10-64, r1)
 	if r0 == 0x0 {
-		goto L703
+		goto L708
 	}
 	r2 = 0x0
-	vm.Store[uint32](r10-72, r1)
+	vm.Store[uint32](r10-64, r1)
 	vm.Store[uint32](r10-16, r2)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L703
+		goto L708
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	r2 = 0x1
-	vm.Store[uint32](r10-72, r2)
+	vm.Store[uint32](r10-64, r2)
 	if uint32(r1) != 0x0 {
-		goto L703
+		goto L708
 	}
 	r1 = 0x0
-	vm.Store[uint32](r10-72, r1)
-L703: // receive.h:43
+	vm.Store[uint32](r10-64, r1)
+L708: // receive.h:43
 	if int32(r8) < 1 {
-		goto L707
+		goto L712
 	}
-	r1 = vm.Load[uint32](r10 - 72)
+	r1 = vm.Load[uint32](r10 - 64)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L711
+		goto L715
 	}
-L707: // receive.h:43
-	r1 = r9
-	r2 = vm.Load[uint32](r1 + 64)
-	vm.Store[uint64](r10-64, r2)
-	vm.Store[uint32](r1+24, r2)
-L711: // receive.h:44
-	r2 = vm.Load[uint64](r10 - 64)
+L712: // receive.h:44
+	r1 = vm.Load[uint32](r7 + 64)
+	vm.Store[uint64](r10-56, r1)
+	vm.Store[uint32](r7+24, r1)
+L715: // receive.h:44
+	r2 = vm.Load[uint64](r10 - 56)
 	r1 = r2
 	r1 = 0
 	vm.Acquire()
-	r9 = r9 + r1
-	r8 = r9
-	r1 = vm.Load[uint64](r9)
-	r3 = vm.Load[uint64](r10 - 56)
+	r7 = r7 + r1
+	r1 = vm.Load[uint64](r7)
+	r3 = vm.Load[uint64](r10 - 48)
 	if uint32(r3) == uint32(r2) {
-		goto L1067
+		goto L1072
 	}
 	if r1 == 0x0 {
-		goto L1067
+		goto L1072
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1f)
 	r3 = 0xffffffff
 	r3 = uint64(uint32(r3) << (r2 & 31))
 	r3 = uint64(uint32(r3) ^ 0xffffffff)
-	r2 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint64](r10 - 48)
 	r2 = uint64(uint32(r2) & uint32(r3))
 	r2 = r2 << 5
 	r2 = r2 + r1
 	r1 = vm.Load[uint32](r6 + 25580)
 	r1 = uint64(uint32(r1) << 6)
-	r9 = r2
+	r8 = r2
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
 	r1 = uint64(uint32(r1) | uint32(r2))
@@ -8464,9 +8470,9 @@ L711: // receive.h:44
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L750
+		goto L753
 	}
-	r1 = uint64(uint32(r9))
+	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) >> 21)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8474,9 +8480,9 @@ L711: // receive.h:44
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L760
+		goto L763
 	}
-L750: // receive.h:52
+L753: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8485,12 +8491,12 @@ L750: // receive.h:52
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2349
+		goto L2361
 	}
-	goto L448
-L760: // receive.h:56
-	r9 = r9 & 0x1fffe0
-	r0 = r0 + r9
+	goto L451
+L763: // receive.h:56
+	r8 = r8 & 0x1fffe0
+	r0 = r0 + r8
 	r1 = vm.Load[uint64](r0 + 24)
 	vm.Store[uint64](r6+25792, r1)
 	r1 = vm.Load[uint64](r0 + 16)
@@ -8502,26 +8508,26 @@ L760: // receive.h:56
 	r1 = 0x1
 	vm.Store[uint8](r6+25804, r1)
 	vm.Store[uint8](r6+25623, r1)
-	r2 = vm.Load[uint32](r8 + 20)
-	r3 = vm.Load[uint64](r10 - 64)
+	r2 = vm.Load[uint32](r7 + 20)
+	r3 = vm.Load[uint64](r10 - 56)
 	r3 = uint64(uint32(r3) - uint32(r2))
 	if uint32(r3) < 0x100 {
-		goto L778
+		goto L781
 	}
 	r1 = 0x0
-L778: // receive.h:59
+L781: // receive.h:59
 	vm.Store[uint8](r6+25624, r1)
-	goto L782
-L780: // receive.h:35
+	goto L785
+L783: // receive.h:35
 	r1 = vm.Load[uint8](r6 + 25804)
 	if uint32(r1) == 0x0 {
-		goto L1067
+		goto L1072
 	}
-L782: // receive.h:74
-	r9 = vm.Load[uint32](r6 + 25800)
+L785: // receive.h:74
+	r8 = vm.Load[uint32](r6 + 25800)
 	r1 = vm.Load[uint32](r6 + 25552)
-	vm.Store[uint32](r10-56, r1)
-	r8 = vm.Load[uint32](r6 + 25560)
+	vm.Store[uint32](r10-48, r1)
+	r7 = vm.Load[uint32](r6 + 25560)
 	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8531,9 +8537,9 @@ L782: // receive.h:74
 	r1 = 0xa
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1249
+		goto L1256
 	}
-	vm.Store[uint32](r10-16, r9)
+	vm.Store[uint32](r10-16, r8)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
@@ -8541,59 +8547,58 @@ L782: // receive.h:74
 	r1 = 0xa
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1249
+		goto L1256
 	}
 	r3 = vm.Load[uint32](r6 + 25788)
 	if uint32(r3) == 0x2 {
-		goto L1249
+		goto L1256
 	}
-	r8 = uint64(uint32(r8) + 0x1)
-	r1 = vm.Load[uint32](r10 - 56)
-	r8 = uint64(uint32(r8) * uint32(r1))
+	r7 = uint64(uint32(r7) + 0x1)
+	r1 = vm.Load[uint32](r10 - 48)
+	r7 = uint64(uint32(r7) * uint32(r1))
 	r1 = vm.Load[uint32](r6 + 25760)
-	r4 = vm.Load[uint32](r6 + 25776)
-	vm.Store[uint64](r10-64, r4)
-	r9 = r1
+	r8 = vm.Load[uint32](r6 + 25776)
+	r4 = uint64(uint32(r8))
+	vm.Store[uint64](r10-48, r1)
 	r4 = uint64(uint32(r4) - uint32(r1))
 	r1 = 0x6
-	vm.Store[uint32](r10-56, r8)
-	if uint32(r4) < uint32(r8) {
-		goto L1249
+	if uint32(r4) < uint32(r7) {
+		goto L1256
 	}
-	r1 = vm.Load[uint32](r10 - 56)
-	if uint32(r1) == 0x0 {
-		goto L839
+	if uint32(r7) == 0x0 {
+		goto L840
 	}
 	r1 = vm.Load[uint32](r0 + 12)
 	vm.Store[uint32](r6+25616, r1)
 	if uint32(r3) != 0x1 {
-		goto L871
+		goto L873
 	}
 	r1 = 0x1
 	vm.Store[uint8](r6+25621, r1)
 	r3 = vm.Load[uint64](r6 + 25608)
-	r1 = uint64(uint32(r9))
-L826: // receive.h:90
+	r1 = vm.Load[uint64](r10 - 48)
+L827: // receive.h:90
 	r2 = 0x2
 	vm.Store[uint8](r6+25721, r2)
-	r3 = r3 + r9
-	vm.Store[uint64](r6+25640, r9)
+	r2 = vm.Load[uint64](r10 - 48)
+	r3 = r3 + r2
+	vm.Store[uint64](r6+25640, r2)
 	vm.Store[uint64](r6+25608, r3)
 	r2 = vm.Load[uint32](r6 + 25800)
 	vm.Store[uint32](r6+25704, r2)
 	r2 = vm.Load[uint32](r6 + 25784)
 	vm.Store[uint32](r6+25708, r2)
-	r2 = vm.Load[uint32](r10 - 56)
-	r1 = uint64(uint32(r1) + uint32(r2))
+	r1 = uint64(uint32(r1) + uint32(r7))
 	vm.Store[uint32](r6+25760, r1)
-	r9 = uint64(uint32(r1))
-L839: // request.h:29
+	vm.Store[uint64](r10-48, r1)
+L840: // request.h:29
 	r1 = vm.Load[uint8](r6 + 25466)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) == 0x0 {
-		goto L458
+		goto L461
 	}
-	vm.Store[uint32](r6+25692, r9)
+	r1 = vm.Load[uint64](r10 - 48)
+	vm.Store[uint32](r6+25692, r1)
 	r1 = 0x0
 	vm.Store[uint8](r6+25804, r1)
 	r1 = vm.Load[uint32](r6 + 25800)
@@ -8611,7 +8616,7 @@ L839: // request.h:29
 	vm.Store[uint32](r6+25696, r3)
 	r1 = vm.Load[uint8](r6 + 25478)
 	if uint32(r1) == 0x0 {
-		goto L458
+		goto L461
 	}
 	r1 = r6
 	r2 = uint64(uint32(r3))
@@ -8619,17 +8624,18 @@ L839: // request.h:29
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint8](r6+25625, r0)
 	if uint32(r0) != 0x0 {
-		goto L458
+		goto L461
 	}
 	r1 = 0x1
 	vm.Store[uint8](r6+25767, r1)
 	r1 = 0xb
 	vm.Store[uint8](r6+25724, r1)
-	goto L458
-L871: // receive.h:88
+	goto L461
+L873: // receive.h:88
 	r1 = vm.Load[uint64](r6 + 25768)
-	vm.Store[uint64](r10-72, r1)
-	r8 = vm.Load[uint32](r6 + 25780)
+	vm.Store[uint64](r10-64, r1)
+	r1 = vm.Load[uint32](r6 + 25780)
+	vm.Store[uint32](r10-56, r1)
 	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8638,9 +8644,9 @@ L871: // receive.h:88
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0xa
 	if r0 == 0x0 {
-		goto L1247
+		goto L1253
 	}
-	r1 = uint64(uint32(r8))
+	r1 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xffff)
 	vm.Store[uint32](r10-16, r1)
@@ -8648,11 +8654,12 @@ L871: // receive.h:88
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25680, r8)
+	r1 = vm.Load[uint32](r10 - 56)
+	vm.Store[uint32](r6+25680, r1)
 	r1 = 0xa
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1249
+		goto L1256
 	}
 	if r0 == c.Context {
 		r3 = c.Data
@@ -8666,77 +8673,78 @@ L871: // receive.h:88
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x10000)
 	if uint32(r4) == 0x0 {
-		goto L1249
+		goto L1256
 	}
 	if r0 == c.Context {
 		r4 = c.DataEnd
 	} else {
 		r4 = vm.Load[uint32](r0 + 4)
 	}
-	if uint32(r4) != uint32(r8) {
-		goto L1249
+	r5 = vm.Load[uint32](r10 - 56)
+	if uint32(r4) != uint32(r5) {
+		goto L1256
 	}
 	r4 = vm.Load[uint32](r6 + 25616)
 	r5 = vm.Load[uint32](r0 + 12)
 	if uint32(r5) != uint32(r4) {
-		goto L1249
+		goto L1256
 	}
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0x40000)
 	if uint32(r1) == 0x0 {
-		goto L2295
+		goto L2306
 	}
 	r4 = vm.Load[uint32](r6 + 25664)
 	r5 = vm.Load[uint32](r0 + 20)
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = 0xa
 	if uint32(r5) != uint32(r4) {
-		goto L1249
+		goto L1256
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x1)
 	if uint32(r4) != 0x0 {
-		goto L2300
+		goto L2311
 	}
-	goto L1249
-L919: // inbox.h:59
-	r2 = vm.Load[uint64](r9 + 8)
-	r1 = vm.Load[uint64](r9)
+	goto L1256
+L924: // inbox.h:59
+	r2 = vm.Load[uint64](r8 + 8)
+	r1 = vm.Load[uint64](r8)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L934
+		goto L939
 	}
-	r3 = vm.Load[uint64](r9 + 128)
+	r3 = vm.Load[uint64](r8 + 128)
 	if r3 != r1 {
-		goto L931
+		goto L936
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
-	vm.Store[uint64](r9, r1)
-	vm.Store[uint64](r9+72, r1)
+	vm.Store[uint64](r8, r1)
+	vm.Store[uint64](r8+72, r1)
 	r3 = r1
-L931: // inbox.h:44
+L936: // inbox.h:44
 	if r3 <= r2 {
-		goto L934
+		goto L939
 	}
-	vm.Store[uint64](r9+8, r3)
+	vm.Store[uint64](r8+8, r3)
 	r2 = r3
-L934: // inbox.h:45
+L939: // inbox.h:45
 	r3 = 0x100000000
 	vm.Store[uint64](r6+25456, r3)
 	r1 = r1 - r2
 	vm.Store[uint64](r6+25448, r1)
-L939: // inbox.h:61
-	r1 = vm.Load[uint64](r10 - 64)
+L944: // inbox.h:61
+	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r1 + 24)
 	r1 = vm.Load[uint32](r1 + 20)
-	vm.Store[uint64](r10-80, r2)
-	r9 = uint64(uint32(r2))
-	vm.Store[uint64](r10-72, r1)
-	r9 = uint64(uint32(r9) - uint32(r1))
-	if int32(r9) > 255 {
-		goto L979
+	vm.Store[uint64](r10-72, r2)
+	r8 = uint64(uint32(r2))
+	vm.Store[uint64](r10-64, r1)
+	r8 = uint64(uint32(r8) - uint32(r1))
+	if int32(r8) > 255 {
+		goto L984
 	}
 	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
@@ -8745,70 +8753,70 @@ L939: // inbox.h:61
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x0
-	vm.Store[uint32](r10-88, r1)
+	vm.Store[uint32](r10-80, r1)
 	if r0 == 0x0 {
-		goto L971
+		goto L976
 	}
 	r2 = 0x0
-	vm.Store[uint32](r10-88, r1)
+	vm.Store[uint32](r10-80, r1)
 	vm.Store[uint32](r10-16, r2)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L971
+		goto L976
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	r2 = 0x1
-	vm.Store[uint32](r10-88, r2)
+	vm.Store[uint32](r10-80, r2)
 	if uint32(r1) != 0x0 {
-		goto L971
+		goto L976
 	}
 	r1 = 0x0
-	vm.Store[uint32](r10-88, r1)
-L971: // receive.h:43
-	if int32(r9) < 1 {
-		goto L975
+	vm.Store[uint32](r10-80, r1)
+L976: // receive.h:43
+	if int32(r8) < 1 {
+		goto L980
 	}
-	r1 = vm.Load[uint32](r10 - 88)
+	r1 = vm.Load[uint32](r10 - 80)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L979
+		goto L984
 	}
-L975: // receive.h:43
-	r1 = vm.Load[uint64](r10 - 64)
+L980: // receive.h:43
+	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r1 + 64)
-	vm.Store[uint64](r10-80, r2)
+	vm.Store[uint64](r10-72, r2)
 	vm.Store[uint32](r1+24, r2)
-L979: // receive.h:44
-	r3 = vm.Load[uint64](r10 - 80)
+L984: // receive.h:44
+	r3 = vm.Load[uint64](r10 - 72)
 	r1 = r3
-	r2 = vm.Load[uint64](r10 - 64)
+	r2 = vm.Load[uint64](r10 - 56)
 	r1 = 0
 	vm.Acquire()
 	r2 = r2 + r1
-	vm.Store[uint64](r10-64, r2)
+	vm.Store[uint64](r10-56, r2)
 	r1 = vm.Load[uint64](r2)
-	r2 = vm.Load[uint64](r10 - 72)
+	r2 = vm.Load[uint64](r10 - 64)
 	if uint32(r2) == uint32(r3) {
-		goto L1067
+		goto L1072
 	}
 	if r1 == 0x0 {
-		goto L1067
+		goto L1072
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1f)
 	r3 = 0xffffffff
 	r3 = uint64(uint32(r3) << (r2 & 31))
 	r3 = uint64(uint32(r3) ^ 0xffffffff)
-	r2 = vm.Load[uint64](r10 - 72)
+	r2 = vm.Load[uint64](r10 - 64)
 	r2 = uint64(uint32(r2) & uint32(r3))
 	r2 = r2 << 5
 	r2 = r2 + r1
 	r1 = vm.Load[uint32](r6 + 25580)
 	r1 = uint64(uint32(r1) << 6)
-	r9 = r2
+	r8 = r2
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
 	r1 = uint64(uint32(r1) | uint32(r2))
@@ -8818,9 +8826,9 @@ L979: // receive.h:44
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1019
+		goto L1024
 	}
-	r1 = uint64(uint32(r9))
+	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) >> 21)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8828,9 +8836,9 @@ L979: // receive.h:44
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L1029
+		goto L1034
 	}
-L1019: // receive.h:52
+L1024: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8839,12 +8847,12 @@ L1019: // receive.h:52
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2349
+		goto L2361
 	}
-	goto L448
-L1029: // receive.h:56
-	r9 = r9 & 0x1fffe0
-	r0 = r0 + r9
+	goto L451
+L1034: // receive.h:56
+	r8 = r8 & 0x1fffe0
+	r0 = r0 + r8
 	r1 = vm.Load[uint64](r0 + 24)
 	vm.Store[uint64](r6+25792, r1)
 	r1 = vm.Load[uint64](r0 + 16)
@@ -8856,45 +8864,45 @@ L1029: // receive.h:56
 	r1 = 0x1
 	vm.Store[uint8](r6+25804, r1)
 	vm.Store[uint8](r6+25623, r1)
-	r2 = vm.Load[uint64](r10 - 64)
+	r2 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r2 + 20)
-	r3 = vm.Load[uint64](r10 - 80)
+	r3 = vm.Load[uint64](r10 - 72)
 	r3 = uint64(uint32(r3) - uint32(r2))
 	if uint32(r3) < 0x100 {
-		goto L1048
+		goto L1053
 	}
 	r1 = 0x0
-L1048: // receive.h:59
+L1053: // receive.h:59
 	vm.Store[uint8](r6+25624, r1)
-	goto L1052
-L1050: // receive.h:35
+	goto L1057
+L1055: // receive.h:35
 	r1 = vm.Load[uint8](r6 + 25804)
 	if uint32(r1) == 0x0 {
-		goto L1067
+		goto L1072
 	}
-L1052: // receive.h:35
+L1057: // receive.h:35
 	r1 = 0x3
-	r9 = vm.Load[uint32](r6 + 25756)
+	r8 = vm.Load[uint32](r6 + 25756)
 	r2 = vm.Load[uint64](r10 - 40)
-	if uint32(r9) > 0x80000000 {
-		goto L1249
+	if uint32(r8) > 0x80000000 {
+		goto L1256
 	}
-	r1 = vm.Load[uint64](r10 - 56)
+	r1 = vm.Load[uint64](r10 - 48)
 	r1 = uint64(uint32(r1) + 0x1)
-	r1 = uint64(uint32(r1) * uint32(r8))
-	vm.Store[uint64](r10-56, r1)
+	r1 = uint64(uint32(r1) * uint32(r7))
+	vm.Store[uint64](r10-48, r1)
 	r1 = vm.Load[uint8](r6 + 25466)
 	if uint32(r1) == 0x0 {
-		goto L1128
+		goto L1131
 	}
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = 0x3
-	r3 = vm.Load[uint64](r10 - 56)
-	if uint32(r3) == uint32(r9) {
-		goto L1132
+	r3 = vm.Load[uint64](r10 - 48)
+	if uint32(r3) == uint32(r8) {
+		goto L1135
 	}
-	goto L1249
-L1067: // request.h:59
+	goto L1256
+L1072: // request.h:59
 	r7 = 0x0
 	vm.Store[uint32](r10-16, r7)
 	r2 = r10
@@ -8902,44 +8910,43 @@ L1067: // request.h:59
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1078
+		goto L1083
 	}
 	r1 = vm.Load[uint64](r0 + 136)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+136, r1)
-L1078: // sequence.h:68
-	r2 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint64](r2 + 112)
-	r8 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint64](r8+112, r1)
-	r1 = vm.Load[uint64](r2 + 104)
-	vm.Store[uint64](r8+104, r1)
-	r1 = vm.Load[uint64](r2 + 96)
-	vm.Store[uint64](r8+96, r1)
-	r1 = vm.Load[uint64](r2 + 88)
-	vm.Store[uint64](r8+88, r1)
-	r1 = vm.Load[uint64](r2 + 80)
-	vm.Store[uint64](r8+80, r1)
-	r1 = vm.Load[uint64](r2 + 72)
-	vm.Store[uint64](r8+72, r1)
-	r1 = vm.Load[uint64](r2 + 64)
-	vm.Store[uint64](r8+64, r1)
-	r1 = vm.Load[uint64](r2 + 56)
-	vm.Store[uint64](r8+56, r1)
-	r1 = vm.Load[uint64](r2 + 48)
-	vm.Store[uint64](r8+48, r1)
-	r1 = vm.Load[uint64](r2 + 40)
-	vm.Store[uint64](r8+40, r1)
-	r1 = vm.Load[uint64](r2 + 32)
-	vm.Store[uint64](r8+32, r1)
-	r1 = vm.Load[uint64](r2 + 24)
-	vm.Store[uint64](r8+24, r1)
-	r1 = vm.Load[uint64](r2 + 16)
-	vm.Store[uint64](r8+16, r1)
-	r1 = vm.Load[uint64](r2 + 8)
-	vm.Store[uint64](r8+8, r1)
-	r1 = vm.Load[uint64](r2)
-	vm.Store[uint64](r8, r1)
+L1083: // sequence.h:69
+	r1 = vm.Load[uint64](r9 + 112)
+	r2 = vm.Load[uint64](r10 - 32)
+	vm.Store[uint64](r2+112, r1)
+	r1 = vm.Load[uint64](r9 + 104)
+	vm.Store[uint64](r2+104, r1)
+	r1 = vm.Load[uint64](r9 + 96)
+	vm.Store[uint64](r2+96, r1)
+	r1 = vm.Load[uint64](r9 + 88)
+	vm.Store[uint64](r2+88, r1)
+	r1 = vm.Load[uint64](r9 + 80)
+	vm.Store[uint64](r2+80, r1)
+	r1 = vm.Load[uint64](r9 + 72)
+	vm.Store[uint64](r2+72, r1)
+	r1 = vm.Load[uint64](r9 + 64)
+	vm.Store[uint64](r2+64, r1)
+	r1 = vm.Load[uint64](r9 + 56)
+	vm.Store[uint64](r2+56, r1)
+	r1 = vm.Load[uint64](r9 + 48)
+	vm.Store[uint64](r2+48, r1)
+	r1 = vm.Load[uint64](r9 + 40)
+	vm.Store[uint64](r2+40, r1)
+	r1 = vm.Load[uint64](r9 + 32)
+	vm.Store[uint64](r2+32, r1)
+	r1 = vm.Load[uint64](r9 + 24)
+	vm.Store[uint64](r2+24, r1)
+	r1 = vm.Load[uint64](r9 + 16)
+	vm.Store[uint64](r2+16, r1)
+	r1 = vm.Load[uint64](r9 + 8)
+	vm.Store[uint64](r2+8, r1)
+	r1 = vm.Load[uint64](r9)
+	vm.Store[uint64](r2, r1)
 	r1 = 0x1
 	vm.Store[uint8](r6+25765, r1)
 	r2 = vm.Load[uint64](r10 - 40)
@@ -8956,34 +8963,33 @@ L1078: // sequence.h:68
 	r3 = uint64(uint32(r3) & 0x1f)
 	r3 = uint64(uint32(r3) | 0x20)
 	vm.Store[uint8](r6+25723, r3)
-	r9 = vm.Load[uint64](r10 - 48)
-	goto L1288
-L1128: // sequence.h:72
+	goto L1294
+L1131: // sequence.h:15
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = 0x3
-	r3 = vm.Load[uint64](r10 - 56)
-	if uint32(r3) >= uint32(r9) {
-		goto L1249
+	r3 = vm.Load[uint64](r10 - 48)
+	if uint32(r3) >= uint32(r8) {
+		goto L1256
 	}
-L1132: // request.h:61
-	r1 = vm.Load[uint64](r10 - 56)
+L1135: // request.h:61
+	r1 = vm.Load[uint64](r10 - 48)
 	if uint32(r1) != 0x0 {
-		goto L1163
+		goto L1166
 	}
 	r1 = vm.Load[uint64](r6 + 25744)
-L1135: // request.h:69
-	r2 = vm.Load[uint64](r10 - 56)
-	r9 = uint64(uint32(r9) - uint32(r2))
-	vm.Store[uint32](r6+25756, r9)
-	r1 = r1 + r2
+L1138: // request.h:69
+	r7 = vm.Load[uint64](r10 - 48)
+	r8 = uint64(uint32(r8) - uint32(r7))
+	vm.Store[uint32](r6+25756, r8)
+	r1 = r1 + r7
 	vm.Store[uint64](r6+25744, r1)
 	r1 = vm.Load[uint32](r6 + 25760)
-	r1 = uint64(uint32(r1) + uint32(r2))
+	r1 = uint64(uint32(r1) + uint32(r7))
 	vm.Store[uint32](r6+25760, r1)
 	r3 = vm.Load[uint8](r6 + 25477)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r3) == 0x0 {
-		goto L458
+		goto L461
 	}
 	vm.Store[uint32](r6+25692, r1)
 	r1 = 0x0
@@ -9001,11 +9007,12 @@ L1135: // request.h:69
 	r3 = uint64(uint32(r3) | uint32(r1))
 	r3 = uint64(uint32(r3) | 0x8)
 	vm.Store[uint8](r6+25725, r3)
-	goto L458
-L1163: // request.h:62
+	goto L461
+L1166: // request.h:62
 	r1 = vm.Load[uint64](r6 + 25744)
 	vm.Store[uint64](r10-64, r1)
-	r8 = vm.Load[uint32](r6 + 25752)
+	r1 = vm.Load[uint32](r6 + 25752)
+	vm.Store[uint32](r10-56, r1)
 	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9014,9 +9021,10 @@ L1163: // request.h:62
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x7
 	if r0 == 0x0 {
-		goto L1247
+		goto L1253
 	}
-	r1 = uint64(uint32(r8))
+	r7 = vm.Load[uint32](r10 - 56)
+	r1 = uint64(uint32(r7))
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xffff)
 	vm.Store[uint32](r10-16, r1)
@@ -9024,11 +9032,11 @@ L1163: // request.h:62
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25680, r8)
+	vm.Store[uint32](r6+25680, r7)
 	r1 = 0x7
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1249
+		goto L1256
 	}
 	if r0 == c.Context {
 		r3 = c.Data
@@ -9042,54 +9050,55 @@ L1163: // request.h:62
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x10000)
 	if uint32(r4) == 0x0 {
-		goto L1249
+		goto L1256
 	}
 	if r0 == c.Context {
 		r4 = c.DataEnd
 	} else {
 		r4 = vm.Load[uint32](r0 + 4)
 	}
-	if uint32(r4) != uint32(r8) {
-		goto L1249
+	r5 = vm.Load[uint32](r10 - 56)
+	if uint32(r4) != uint32(r5) {
+		goto L1256
 	}
 	r4 = vm.Load[uint32](r6 + 25616)
 	r5 = vm.Load[uint32](r0 + 12)
 	if uint32(r5) != uint32(r4) {
-		goto L1249
+		goto L1256
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40000)
 	if uint32(r4) == 0x0 {
-		goto L1205
+		goto L1211
 	}
 	r4 = vm.Load[uint32](r6 + 25664)
 	r5 = vm.Load[uint32](r0 + 20)
 	if uint32(r5) != uint32(r4) {
-		goto L1249
+		goto L1256
 	}
-L1205: // memory.h:27
+L1211: // memory.h:27
 	r1 = 0x8
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x2)
 	if uint32(r4) == 0x0 {
-		goto L1249
+		goto L1256
 	}
 	r1 = 0x9
 	r4 = vm.Load[uint64](r0 + 24)
 	r5 = vm.Load[uint64](r10 - 64)
 	if r5 < r4 {
-		goto L1249
+		goto L1256
 	}
 	r5 = vm.Load[uint64](r10 - 64)
 	r5 = r5 - r4
 	r4 = vm.Load[uint64](r0 + 32)
-	r8 = r5
+	r7 = r5
 	if r4 < r5 {
-		goto L1249
+		goto L1256
 	}
-	r4 = r4 - r8
-	if r4 < r9 {
-		goto L1249
+	r4 = r4 - r7
+	if r4 < r8 {
+		goto L1256
 	}
 	r1 = vm.Load[uint32](r0 + 8)
 	vm.Store[uint32](r6+25684, r1)
@@ -9098,48 +9107,50 @@ L1205: // memory.h:27
 	r1 = 0x1
 	r4 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L1228
+		goto L1234
 	}
 	r4 = 0x0
-L1228: // memory.h:39
+L1234: // memory.h:39
 	r5 = vm.Load[uint8](r6 + 25464)
 	r2 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L1232
+		goto L1238
 	}
 	r2 = 0x0
-L1232: // memory.h:39
+L1238: // memory.h:39
 	r2 = uint64(uint32(r2) & uint32(r4))
 	r3 = uint64(uint32(r3) & 0x20000)
 	r4 = 0x1
 	if uint32(r3) == 0x0 {
-		goto L1237
+		goto L1243
 	}
 	r4 = 0x0
-L1237: // memory.h:37
+L1243: // memory.h:37
 	r3 = vm.Load[uint64](r0 + 40)
 	vm.Store[uint8](r6+25621, r4)
 	vm.Store[uint8](r6+25721, r1)
 	vm.Store[uint8](r6+25622, r2)
-	r3 = r3 + r8
+	r3 = r3 + r7
 	vm.Store[uint64](r6+25608, r3)
 	r1 = vm.Load[uint64](r6 + 25744)
 	vm.Store[uint64](r6+25640, r1)
-	r9 = vm.Load[uint32](r6 + 25756)
-	goto L1135
-L1247: // request.h:70
-	vm.Store[uint32](r6+25680, r8)
+	r8 = vm.Load[uint32](r6 + 25756)
+	goto L1138
+L1253: // request.h:70
+	r2 = vm.Load[uint32](r10 - 56)
+	vm.Store[uint32](r6+25680, r2)
 	r2 = vm.Load[uint64](r10 - 40)
-L1249: // request.h:70
+L1256: // request.h:70
 	r8 = r2
 	vm.Store[uint8](r6+25724, r1)
-	vm.Store[uint8](r6+25767, r7)
+	r2 = 0x1
+	vm.Store[uint8](r6+25767, r2)
 	r7 = 0x0
 	vm.Store[uint8](r6+25721, r7)
 	vm.Store[uint8](r6+25621, r7)
 	r2 = vm.Load[uint8](r6 + 25804)
 	if uint32(r2) == 0x0 {
-		goto L1273
+		goto L1281
 	}
 	vm.Store[uint8](r6+25804, r7)
 	r2 = vm.Load[uint32](r6 + 25800)
@@ -9157,7 +9168,7 @@ L1249: // request.h:70
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) | 0x8)
 	vm.Store[uint8](r6+25725, r3)
-L1273: // sequence.h:76
+L1281: // sequence.h:76
 	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	vm.Store[uint8](r6+25723, r0)
 	r1 = 0x1
@@ -9171,34 +9182,32 @@ L1273: // sequence.h:76
 	r1 = uint64(uint32(r1) & 0xfd)
 	vm.Store[uint8](r6+25725, r1)
 	r2 = r8
-L1286: // sequence.h:18
-	r9 = vm.Load[uint64](r10 - 48)
-L1287: // sequence.h:18
-	r8 = vm.Load[uint64](r10 - 32)
-L1288: // commit.h:121
+L1294: // sequence.h:18
+	r8 = vm.Load[uint64](r10 - 24)
+L1295: // commit.h:121
 	r1 = vm.Load[uint32](r6 + 25732)
 	vm.Store[uint32](r6+25676, r1)
 	r1 = vm.Load[uint32](r6 + 25556)
-	vm.Store[uint64](r10-32, r8)
+	vm.Store[uint64](r10-24, r8)
 	if uint32(r1) == 0x0 {
-		goto L1298
+		goto L1305
 	}
 	r1 = vm.Load[uint8](r6 + 25721)
 	if uint32(r1) == 0x0 {
-		goto L1298
+		goto L1305
 	}
 	r1 = 0x1
-	vm.Store[uint8](r9, r1)
-	goto L1300
-L1298: // commit.h:124
-	r1 = vm.Load[uint8](r9)
+	vm.Store[uint8](r8, r1)
+	goto L1307
+L1305: // commit.h:124
+	r1 = vm.Load[uint8](r8)
 	if uint32(r1) == 0x0 {
-		goto L1382
+		goto L1389
 	}
-L1300: // inbox.h:53
+L1307: // inbox.h:53
 	r1 = vm.Load[uint32](r6 + 25460)
 	if uint32(r1) != 0x0 {
-		goto L1382
+		goto L1389
 	}
 	r8 = r2
 	r1 = vm.Load[uint32](r6 + 25580)
@@ -9208,7 +9217,7 @@ L1300: // inbox.h:53
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1319
+		goto L1326
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9218,9 +9227,9 @@ L1300: // inbox.h:53
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
 	if r7 != 0x0 {
-		goto L1329
+		goto L1336
 	}
-L1319: // inbox.h:55
+L1326: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9229,25 +9238,25 @@ L1319: // inbox.h:55
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L2349
+		goto L2361
 	}
-	goto L448
-L1329: // commit.h:141
+	goto L451
+L1336: // commit.h:141
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L1334
+		goto L1341
 	}
 	r1 = 0x0
-L1334: // packet.h:217
+L1341: // packet.h:217
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1361
+		goto L1368
 	}
 	r1 = vm.Load[uint8](r6 + 25440)
 	if uint32(r1) != 0x0 {
-		goto L1349
+		goto L1356
 	}
 	r1 = r7
 	r1 = r1 + 0x10
@@ -9259,9 +9268,9 @@ L1334: // packet.h:217
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L1361
+		goto L1368
 	}
-L1349: // packet.h:217
+L1356: // packet.h:217
 	r1 = 0x1
 	vm.Store[uint8](r6+25440, r1)
 	r1 = 0x0
@@ -9272,55 +9281,55 @@ L1349: // packet.h:217
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L2349
+		goto L2361
 	}
-	goto L615
-L1361: // inbox.h:59
+	goto L621
+L1368: // inbox.h:59
 	r3 = vm.Load[uint64](r7 + 8)
 	r1 = vm.Load[uint64](r7)
 	r4 = r1
 	r4 = r4 - r3
 	r2 = r8
 	if r4 < 0x8000 {
-		goto L1377
+		goto L1384
 	}
 	r4 = vm.Load[uint64](r7 + 128)
 	if r4 != r1 {
-		goto L1374
+		goto L1381
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r7, r1)
 	vm.Store[uint64](r7+72, r1)
 	r4 = r1
-L1374: // inbox.h:44
+L1381: // inbox.h:44
 	if r4 <= r3 {
-		goto L1377
+		goto L1384
 	}
 	vm.Store[uint64](r7+8, r4)
 	r3 = r4
-L1377: // inbox.h:45
+L1384: // inbox.h:45
 	r4 = 0x100000000
 	vm.Store[uint64](r6+25456, r4)
 	r1 = r1 - r3
 	vm.Store[uint64](r6+25448, r1)
-L1382: // inbox.h:61
+L1389: // inbox.h:61
 	r7 = 0x1
 	r1 = vm.Load[uint8](r6 + 25620)
 	if uint32(r1) != 0x0 {
-		goto L1491
+		goto L1499
 	}
 	r1 = vm.Load[uint8](r6 + 25624)
 	if uint32(r1) == 0x0 {
-		goto L1412
+		goto L1419
 	}
 	r1 = vm.Load[uint8](r6 + 25466)
 	if uint32(r1) == 0x0 {
-		goto L1412
+		goto L1419
 	}
 	r1 = vm.Load[uint8](r6 + 25722)
 	if uint32(r1) == 0x0 {
-		goto L1412
+		goto L1419
 	}
 	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
@@ -9332,7 +9341,7 @@ L1382: // inbox.h:61
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L1412
+		goto L1419
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9342,61 +9351,62 @@ L1382: // inbox.h:61
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L1412
+		goto L1419
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	if uint32(r1) != 0x0 {
-		goto L1491
+		goto L1499
 	}
-L1412: // commit.h:88
-	r1 = vm.Load[uint8](r9)
+L1419: // commit.h:88
+	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint8](r1)
 	if uint32(r1) == 0x0 {
-		goto L1418
+		goto L1426
 	}
 	r1 = vm.Load[uint8](r6 + 25622)
 	if uint32(r1) == 0x0 {
-		goto L1491
+		goto L1499
 	}
 	r1 = vm.Load[uint64](r6 + 25448)
 	if r1 > 0xfffff {
-		goto L1491
+		goto L1499
 	}
-L1418: // commit.h:128
+L1426: // commit.h:128
 	r1 = vm.Load[uint8](r6 + 25722)
 	if uint32(r1) == 0x0 {
-		goto L1494
+		goto L1502
 	}
 	r3 = vm.Load[uint8](r6 + 25436)
 	if uint32(r3) == 0x0 {
-		goto L1426
+		goto L1434
 	}
 	if uint32(r1) < 0x3 {
-		goto L1459
+		goto L1467
 	}
 	r1 = 0x1
 	vm.Store[uint32](r2+212, r1)
-	goto L1459
-L1426: // commit.h:107
+	goto L1467
+L1434: // commit.h:107
 	r3 = vm.Load[uint32](r2 + 212)
 	r1 = vm.Load[uint8](r6 + 25725)
 	if uint32(r3) == 0x0 {
-		goto L1434
+		goto L1442
 	}
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x4)
 	if uint32(r3) == 0x0 {
-		goto L1459
+		goto L1467
 	}
 	r3 = 0x0
 	vm.Store[uint32](r2+212, r3)
-L1434: // commit.h:112
+L1442: // commit.h:112
 	r1 = uint64(uint32(r1) & 0x8)
 	if uint32(r1) == 0x0 {
-		goto L1494
+		goto L1502
 	}
 	r1 = vm.Load[uint8](r6 + 25724)
 	if uint32(r1) != 0x0 {
-		goto L1494
+		goto L1502
 	}
 	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
@@ -9408,7 +9418,7 @@ L1434: // commit.h:112
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L1494
+		goto L1502
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9418,16 +9428,16 @@ L1434: // commit.h:112
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L1494
+		goto L1502
 	}
 	r1 = vm.Load[uint32](r0 + 144)
 	if uint32(r1) == 0x0 {
-		goto L1494
+		goto L1502
 	}
-L1459: // inbox.h:53
+L1467: // inbox.h:53
 	r1 = vm.Load[uint32](r6 + 25460)
 	if uint32(r1) != 0x0 {
-		goto L1488
+		goto L1496
 	}
 	r8 = r2
 	r1 = vm.Load[uint32](r6 + 25580)
@@ -9437,7 +9447,7 @@ L1459: // inbox.h:53
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1478
+		goto L1486
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9447,9 +9457,9 @@ L1459: // inbox.h:53
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
 	if r7 != 0x0 {
-		goto L1806
+		goto L1816
 	}
-L1478: // inbox.h:55
+L1486: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9458,140 +9468,140 @@ L1478: // inbox.h:55
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L2349
+		goto L2361
 	}
-	goto L448
-L1488: // commit.h:132
+	goto L451
+L1496: // commit.h:132
 	r1 = vm.Load[uint64](r6 + 25448)
-L1489: // commit.h:132
+L1497: // commit.h:132
 	r7 = 0x80
 	if r1 > 0x300000 {
-		goto L1494
+		goto L1502
 	}
-L1491: // commit.h:132
+L1499: // commit.h:132
 	r1 = vm.Load[uint8](r6 + 25725)
 	r1 = uint64(uint32(r1) | uint32(r7))
 	vm.Store[uint8](r6+25725, r1)
-L1494: // commit.h:68
+L1502: // commit.h:68
 	r1 = vm.Load[uint8](r6 + 25725)
 	r3 = vm.Load[uint8](r6 + 25722)
 	if uint32(r3) == 0x0 {
-		goto L1571
+		goto L1579
 	}
 	r4 = uint64(uint32(r1))
 	r4 = uint64(uint32(r4) & 0x81)
 	if uint32(r4) != 0x0 {
-		goto L1571
+		goto L1579
 	}
 	r4 = vm.Load[uint32](r6 + 25604)
 	if uint32(r4) != 0x0 {
-		goto L1569
+		goto L1577
 	}
 	r5 = vm.Load[uint32](r6 + 25592)
 	r4 = 0x40
 	if uint32(r5) == 0x0 {
-		goto L1506
+		goto L1514
 	}
 	r4 = 0x88
-L1506: // reply.h:11
+L1514: // reply.h:11
 	r5 = r2
 	r5 = r5 + r4
 	r4 = vm.Load[uint8](r5 + 68)
 	if uint32(r4) != 0x0 {
-		goto L1569
+		goto L1577
 	}
 	r4 = vm.Load[uint32](r6 + 25304)
 	if uint32(r4) == 0x0 {
-		goto L1531
+		goto L1539
 	}
 	if uint32(r3) == 0x2 {
-		goto L1569
+		goto L1577
 	}
 	r0 = 0x8
 	r4 = vm.Load[uint32](r6 + 25296)
 	r3 = uint64(uint32(r3) & 0xfe)
 	if uint32(r3) == 0x2 {
-		goto L1518
+		goto L1526
 	}
 	r0 = vm.Load[uint32](r6 + 25688)
-L1518: // reply.h:41
+L1526: // reply.h:41
 	r0 = uint64(uint32(r0) + 0x3)
 	r0 = uint64(uint32(r0) & 0xfffffffc)
 	r7 = uint64(uint32(r4))
 	r7 = uint64(uint32(r7) + uint32(r0))
 	r7 = uint64(uint32(r7) + 0x10)
 	if uint32(r7) < 0x201 {
-		goto L1525
+		goto L1533
 	}
-	goto L1569
-L1525: // reply.h:55
+	goto L1577
+L1533: // reply.h:55
 	r0 = vm.Load[uint8](r5 + 66)
 	r5 = 0xe
 	if uint32(r0) == 0x0 {
-		goto L1529
+		goto L1537
 	}
 	r5 = 0x12
-L1529: // reply.h:34
+L1537: // reply.h:34
 	r4 = uint64(uint32(r4) + 0xfffffffc)
-	goto L1559
-L1531: // reply.h:50
+	goto L1567
+L1539: // reply.h:50
 	r4 = vm.Load[uint32](r6 + 25296)
-	if uint32(r4) == 0x0 {
-		goto L1535
-	}
-	r4 = vm.Load[uint32](r6 + 25300)
-	if uint32(r4) == 0x0 {
-		goto L1569
-	}
-L1535: // reply.h:35
-	r4 = vm.Load[uint8](r6 + 25437)
-	r0 = 0x1c
-	if uint32(r4) == 0x0 {
-		goto L1539
-	}
-	r0 = 0x30
-L1539: // reply.h:55
-	r4 = vm.Load[uint8](r5 + 66)
-	r5 = 0xe
 	if uint32(r4) == 0x0 {
 		goto L1543
 	}
+	r4 = vm.Load[uint32](r6 + 25300)
+	if uint32(r4) == 0x0 {
+		goto L1577
+	}
+L1543: // reply.h:35
+	r4 = vm.Load[uint8](r6 + 25437)
+	r0 = 0x1c
+	if uint32(r4) == 0x0 {
+		goto L1547
+	}
+	r0 = 0x30
+L1547: // reply.h:55
+	r4 = vm.Load[uint8](r5 + 66)
+	r5 = 0xe
+	if uint32(r4) == 0x0 {
+		goto L1551
+	}
 	r5 = 0x12
-L1543: // reply.h:55
+L1551: // reply.h:55
 	r4 = 0x0
 	if uint32(r3) == 0x2 {
-		goto L1557
+		goto L1565
 	}
-	vm.Store[uint64](r10-48, r9)
-	r8 = 0x1
 	r7 = 0x1
+	vm.Store[uint32](r10-48, r7)
 	if uint32(r3) != 0x1 {
-		goto L1550
+		goto L1557
 	}
 	r7 = 0x0
-L1550: // reply.h:27
-	r9 = vm.Load[uint32](r6 + 25416)
-	if uint32(r9) != 0x0 {
-		goto L1553
+L1557: // reply.h:27
+	r8 = vm.Load[uint32](r6 + 25416)
+	if uint32(r8) != 0x0 {
+		goto L1561
 	}
 	r8 = 0x0
-L1553: // reply.h:27
+	vm.Store[uint32](r10-48, r8)
+L1561: // reply.h:27
+	r8 = vm.Load[uint32](r10 - 48)
 	r7 = uint64(uint32(r7) & uint32(r8))
-	r9 = vm.Load[uint64](r10 - 48)
 	if uint32(r7) != 0x1 {
-		goto L1557
+		goto L1565
 	}
 	r4 = 0xc
-L1557: // reply.h:35
+L1565: // reply.h:35
 	r4 = uint64(uint32(r4) + uint32(r0))
 	r3 = uint64(uint32(r3) & 0xfe)
-L1559: // reply.h:17
+L1567: // reply.h:17
 	r0 = 0x8
 	if uint32(r3) == 0x2 {
-		goto L1562
+		goto L1570
 	}
 	r0 = vm.Load[uint32](r6 + 25688)
-L1562: // reply.h:41
+L1570: // reply.h:41
 	r5 = uint64(uint32(r5) + uint32(r4))
 	r0 = uint64(uint32(r0) + 0x3)
 	r0 = uint64(uint32(r0) & 0xfffffffc)
@@ -9599,85 +9609,86 @@ L1562: // reply.h:41
 	r5 = uint64(uint32(r5) + 0x14)
 	r3 = vm.Load[uint32](r6 + 25408)
 	if uint32(r5) <= uint32(r3) {
-		goto L1571
+		goto L1579
 	}
-L1569: // commit.h:136
+L1577: // commit.h:136
 	r1 = uint64(uint32(r1) | 0x1)
 	vm.Store[uint8](r6+25725, r1)
-L1571: // commit.h:68
+L1579: // commit.h:68
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x20)
+	r8 = vm.Load[uint64](r10 - 24)
 	if uint32(r3) == 0x0 {
-		goto L1585
+		goto L1594
 	}
 	r0 = vm.Load[uint64](r6 + 25360)
 	if r0 != 0x0 {
-		goto L1580
+		goto L1589
 	}
 	r7 = r2
 	r0 = c.KtimeGetNs()
 	r2 = r7
 	vm.Store[uint64](r6+25360, r0)
-L1580: // commit.h:69
+L1589: // commit.h:69
 	r1 = vm.Load[uint64](r6 + 25840)
 	r3 = r0
 	r3 = r3 - r1
 	if r3 > 0xc34f {
-		goto L1597
+		goto L1606
 	}
 	r1 = vm.Load[uint8](r6 + 25725)
-L1585: // commit.h:73
+L1594: // commit.h:73
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x89)
 	if uint32(r3) != 0x0 {
-		goto L1592
+		goto L1601
 	}
 	r3 = vm.Load[uint8](r6 + 25724)
 	if uint32(r3) != 0x0 {
-		goto L1592
+		goto L1601
 	}
 	r3 = vm.Load[uint8](r6 + 25726)
 	if uint32(r3) == 0x0 {
-		goto L1604
+		goto L1613
 	}
-L1592: // commit.h:74
+L1601: // commit.h:74
 	r1 = 0x1
 	vm.Store[uint8](r6+25626, r1)
-	r8 = r6
-	r8 = r8 + 0x641a
-	goto L1612
-L1597: // packet.h:230
+	r5 = r6
+	r5 = r5 + 0x641a
+	goto L1621
+L1606: // packet.h:230
 	if r0 != 0x0 {
-		goto L1602
+		goto L1611
 	}
 	r7 = r2
 	r0 = c.KtimeGetNs()
 	r2 = r7
 	vm.Store[uint64](r6+25360, r0)
-L1602: // commit.h:70
+L1611: // commit.h:70
 	vm.Store[uint64](r6+25840, r0)
-	goto L1592
-L1604: // commit.h:74
+	goto L1601
+L1613: // commit.h:74
 	r3 = vm.Load[uint8](r6 + 25621)
 	r4 = 0x1
 	if uint32(r3) != 0x0 {
-		goto L1608
+		goto L1617
 	}
 	r4 = 0x0
-L1608: // commit.h:137
+L1617: // commit.h:137
 	vm.Store[uint8](r6+25626, r4)
-	r8 = r6
-	r8 = r8 + 0x641a
+	r5 = r6
+	r5 = r5 + 0x641a
 	if uint32(r3) == 0x0 {
-		goto L1716
+		goto L1726
 	}
-L1612: // inbox.h:53
+L1621: // inbox.h:53
 	r1 = vm.Load[uint32](r6 + 25460)
 	if uint32(r1) != 0x0 {
-		goto L1713
+		goto L1723
 	}
-	vm.Store[uint64](r10-48, r9)
-	r9 = r2
+	vm.Store[uint64](r10-48, r5)
+	r8 = r2
 	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9685,7 +9696,7 @@ L1612: // inbox.h:53
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1632
+		goto L1641
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9695,36 +9706,36 @@ L1612: // inbox.h:53
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
 	if r7 != 0x0 {
-		goto L1642
+		goto L1651
 	}
-L1632: // inbox.h:55
+L1641: // inbox.h:55
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r2 = r9
+	r2 = r8
 	if r0 == 0x0 {
-		goto L2349
+		goto L2361
 	}
-	goto L448
-L1642: // commit.h:141
+	goto L451
+L1651: // commit.h:141
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L1647
+		goto L1656
 	}
 	r1 = 0x0
-L1647: // packet.h:217
+L1656: // packet.h:217
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1674
+		goto L1683
 	}
 	r1 = vm.Load[uint8](r6 + 25440)
 	if uint32(r1) != 0x0 {
-		goto L1662
+		goto L1671
 	}
 	r1 = r7
 	r1 = r1 + 0x10
@@ -9736,9 +9747,9 @@ L1647: // packet.h:217
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L1674
+		goto L1683
 	}
-L1662: // packet.h:217
+L1671: // packet.h:217
 	r1 = 0x1
 	vm.Store[uint8](r6+25440, r1)
 	r1 = 0x0
@@ -9747,46 +9758,47 @@ L1662: // packet.h:217
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r2 = r9
+	r2 = r8
 	if r0 == 0x0 {
-		goto L2349
+		goto L2361
 	}
-	goto L615
-L1674: // inbox.h:59
+	goto L621
+L1683: // inbox.h:59
 	r3 = vm.Load[uint64](r7 + 8)
 	r1 = vm.Load[uint64](r7)
 	r4 = r1
 	r4 = r4 - r3
-	r2 = r9
-	r9 = vm.Load[uint64](r10 - 48)
+	r2 = r8
+	r8 = vm.Load[uint64](r10 - 24)
+	r5 = vm.Load[uint64](r10 - 48)
 	if r4 < 0x8000 {
-		goto L1691
+		goto L1701
 	}
 	r4 = vm.Load[uint64](r7 + 128)
 	if r4 != r1 {
-		goto L1688
+		goto L1698
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r7, r1)
 	vm.Store[uint64](r7+72, r1)
 	r4 = r1
-L1688: // inbox.h:44
+L1698: // inbox.h:44
 	if r4 <= r3 {
-		goto L1691
+		goto L1701
 	}
 	vm.Store[uint64](r7+8, r4)
 	r3 = r4
-L1691: // inbox.h:45
+L1701: // inbox.h:45
 	r4 = 0x100000000
 	vm.Store[uint64](r6+25456, r4)
 	r1 = r1 - r3
 	vm.Store[uint64](r6+25448, r1)
 	if r1 > 0x300000 {
-		goto L1698
+		goto L1708
 	}
-	goto L1715
-L1698: // inbox.h:68
+	goto L1725
+L1708: // inbox.h:68
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r3 = r10
@@ -9797,56 +9809,56 @@ L1698: // inbox.h:68
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L2349
+		goto L2361
 	}
 	r1 = vm.Load[uint64](r0 + 296)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+296, r1)
-	goto L2349
-L1713: // inbox.h:68
+	goto L2361
+L1723: // inbox.h:68
 	r1 = vm.Load[uint64](r6 + 25448)
 	if r1 > 0x300000 {
-		goto L1698
+		goto L1708
 	}
-L1715: // commit.h:140
+L1725: // commit.h:140
 	r1 = vm.Load[uint8](r6 + 25725)
-L1716: // commit.h:140
+L1726: // commit.h:140
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x1)
 	vm.Store[uint64](r10-40, r2)
+	vm.Store[uint64](r10-48, r5)
 	if uint32(r3) != 0x0 {
-		goto L1924
+		goto L1935
 	}
-	r5 = 0x1
+	r0 = 0x1
 	r3 = vm.Load[uint8](r6 + 25721)
 	if uint32(r3) != 0x0 {
-		goto L1726
+		goto L1737
 	}
 	r4 = vm.Load[uint32](r6 + 25688)
 	if uint32(r4) != 0x0 {
-		goto L1726
+		goto L1737
 	}
-	r5 = 0x0
-L1726: // commit.h:20
-	r4 = vm.Load[uint8](r9)
+	r0 = 0x0
+L1737: // commit.h:20
+	r4 = vm.Load[uint8](r8)
 	if uint32(r4) != 0x0 {
-		goto L1904
+		goto L1915
 	}
-	vm.Store[uint32](r10-56, r5)
-	vm.Store[uint64](r10-48, r9)
+	vm.Store[uint32](r10-56, r0)
 	if uint32(r3) == 0x0 {
-		goto L1885
+		goto L1895
 	}
 	if uint32(r3) != 0x3 {
-		goto L1746
+		goto L1756
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_run_atomic(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) == 0x0 {
-		goto L1885
+		goto L1895
 	}
-L1736: // commit.h:21
+L1746: // commit.h:21
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9855,25 +9867,25 @@ L1736: // commit.h:21
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2349
+		goto L2361
 	}
-	goto L448
-L1746: // memory.h:123
+	goto L451
+L1756: // memory.h:123
 	r7 = vm.Load[uint32](r6 + 25552)
 	if r7 < 0x100 {
-		goto L1749
+		goto L1759
 	}
 	r7 = 0x100
-L1749: // memory.h:124
+L1759: // memory.h:124
 	r1 = vm.Load[uint32](r6 + 25552)
 	r2 = vm.Load[uint64](r6 + 25608)
 	r2 = r2 & 0x1fffff
-	r9 = 0x0
+	r8 = 0x0
 	if uint32(r1) > 0x100 {
-		goto L1782
+		goto L1792
 	}
 	if r2 > 0x1fff00 {
-		goto L1782
+		goto L1792
 	}
 	r1 = vm.Load[uint32](r6 + 25580)
 	r1 = uint64(uint32(r1) << 6)
@@ -9890,7 +9902,7 @@ L1749: // memory.h:124
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1782
+		goto L1792
 	}
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = uint64(uint32(r1) >> 21)
@@ -9901,65 +9913,65 @@ L1749: // memory.h:124
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint64](r10 - 64)
 	if r0 == 0x0 {
-		goto L1782
+		goto L1792
 	}
 	r0 = r0 + r1
-	r9 = r0
-L1782: // packet.h:252
+	r8 = r0
+L1792: // packet.h:252
 	r2 = vm.Load[uint32](r6 + 25548)
 	if r2 < 0x3440 {
-		goto L1785
+		goto L1795
 	}
 	r2 = 0x3440
-L1785: // memory.h:127
-	if r9 == 0x0 {
-		goto L1882
+L1795: // memory.h:127
+	if r8 == 0x0 {
+		goto L1892
 	}
 	r1 = r6
 	r1 = r1 + r2
 	r1 = r1 + 0x8
 	if r7 > 0x7 {
-		goto L1860
+		goto L1870
 	}
 	if int64(r7) < 1 {
-		goto L1885
+		goto L1895
 	}
 	r2 = c.Maps[16].Base() + 4208 // .rodata
-	goto L1801
-L1794: // memory.h:132
+	goto L1811
+L1804: // memory.h:132
 	r3 = vm.Load[uint8](r1)
-	vm.Store[uint8](r9, r3)
+	vm.Store[uint8](r8, r3)
 	r7 = r7 + 0xffffffffffffffff
-	r9 = r9 + 0x1
+	r8 = r8 + 0x1
 	r1 = r1 + 0x1
 	if int64(r7) > 0 {
-		goto L1801
+		goto L1811
 	}
-	goto L1885
-L1801: // sync.h:33
+	goto L1895
+L1811: // sync.h:33
 	r3 = vm.Load[uint8](r2)
 	if uint32(r3) != 0x0 {
-		goto L1794
+		goto L1804
 	}
 	r3 = 0x0
 	r3 = vm.Swap[uint32](r6+25308, r3)
-	goto L1794
-L1806: // sync.h:28
+	goto L1804
+L1816: // sync.h:28
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L1811
+		goto L1821
 	}
 	r1 = 0x0
-L1811: // packet.h:217
+L1821: // packet.h:217
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1838
+		goto L1848
 	}
 	r1 = vm.Load[uint8](r6 + 25440)
 	if uint32(r1) != 0x0 {
-		goto L1826
+		goto L1836
 	}
 	r1 = r7
 	r1 = r1 + 0x10
@@ -9971,9 +9983,9 @@ L1811: // packet.h:217
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L1838
+		goto L1848
 	}
-L1826: // packet.h:217
+L1836: // packet.h:217
 	r1 = 0x1
 	vm.Store[uint8](r6+25440, r1)
 	r1 = 0x0
@@ -9984,81 +9996,81 @@ L1826: // packet.h:217
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L2349
+		goto L2361
 	}
-	goto L615
-L1838: // inbox.h:59
+	goto L621
+L1848: // inbox.h:59
 	r3 = vm.Load[uint64](r7 + 8)
 	r1 = vm.Load[uint64](r7)
 	r4 = r1
 	r4 = r4 - r3
 	r2 = r8
 	if r4 < 0x8000 {
-		goto L1854
+		goto L1864
 	}
 	r4 = vm.Load[uint64](r7 + 128)
 	if r4 != r1 {
-		goto L1851
+		goto L1861
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r7, r1)
 	vm.Store[uint64](r7+72, r1)
 	r4 = r1
-L1851: // inbox.h:44
+L1861: // inbox.h:44
 	if r4 <= r3 {
-		goto L1854
+		goto L1864
 	}
 	vm.Store[uint64](r7+8, r4)
 	r3 = r4
-L1854: // inbox.h:45
+L1864: // inbox.h:45
 	r4 = 0x100000000
 	vm.Store[uint64](r6+25456, r4)
 	r1 = r1 - r3
 	vm.Store[uint64](r6+25448, r1)
-	goto L1489
-L1860: // memory.h:136
+	goto L1497
+L1870: // memory.h:136
 	r7 = r7 + 0xfffffffffffffff8
 	r2 = r7
 	if int64(r2) < 1 {
-		goto L1871
+		goto L1881
 	}
-	r3 = r9
+	r3 = r8
 	r4 = r1
-L1865: // memory.h:139
+L1875: // memory.h:139
 	r5 = vm.Load[uint64](r4)
 	vm.Store[uint64](r3, r5)
 	r2 = r2 + 0xfffffffffffffff8
 	r3 = r3 + 0x8
 	r4 = r4 + 0x8
 	if int64(r2) > 0 {
-		goto L1865
+		goto L1875
 	}
-L1871: // sync.h:33
+L1881: // sync.h:33
 	r2 = c.Maps[16].Base() + 4208 // .rodata
 	r2 = vm.Load[uint8](r2)
 	if uint32(r2) != 0x0 {
-		goto L1877
+		goto L1887
 	}
 	r2 = 0x0
 	r2 = vm.Swap[uint32](r6+25308, r2)
-L1877: // memory.h:141
-	r9 = r9 + r7
+L1887: // memory.h:141
+	r8 = r8 + r7
 	r1 = r1 + r7
 	r1 = vm.Load[uint64](r1)
-	vm.Store[uint64](r9, r1)
-	goto L1885
-L1882: // commit.h:22
+	vm.Store[uint64](r8, r1)
+	goto L1895
+L1892: // commit.h:22
 	r1 = r6
 	r0 = bpf_place_payload(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L1736
+		goto L1746
 	}
-L1885: // commit.h:21
+L1895: // commit.h:21
 	r1 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L1899
+		goto L1909
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10067,52 +10079,53 @@ L1885: // commit.h:21
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1899
+		goto L1909
 	}
 	r1 = vm.Load[uint64](r0 + 32)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+32, r1)
-L1899: // commit.h:25
+L1909: // commit.h:25
 	r1 = 0x0
 	vm.Store[uint8](r6+25721, r1)
 	r1 = vm.Load[uint8](r6 + 25725)
 	r2 = vm.Load[uint64](r10 - 40)
-	r9 = vm.Load[uint64](r10 - 48)
-L1904: // commit.h:28
+	r8 = vm.Load[uint64](r10 - 24)
+	r5 = vm.Load[uint64](r10 - 48)
+L1915: // commit.h:28
 	r3 = vm.Load[uint8](r6 + 25722)
 	if uint32(r3) == 0x0 {
-		goto L1924
+		goto L1935
 	}
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) << 24)
 	r3 = uint64(uint32(int32(r3) >> 24))
 	if int32(r3) < 0 {
-		goto L1924
+		goto L1935
 	}
 	r1 = r6
 	r0 = bpf_build_reply(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L1736
+		goto L1746
 	}
 	r3 = vm.Load[uint8](r6 + 25722)
 	r2 = 0x0
 	r1 = 0x1
 	if uint32(r3) > 0x2 {
-		goto L1918
+		goto L1929
 	}
 	r1 = 0x0
-L1918: // commit.h:33
+L1929: // commit.h:33
 	vm.Store[uint8](r6+25722, r2)
 	r2 = vm.Load[uint16](r6 + 25806)
 	r2 = uint64(uint32(r2) + uint32(r1))
 	vm.Store[uint16](r6+25806, r2)
 	r1 = vm.Load[uint8](r6 + 25725)
 	r2 = vm.Load[uint64](r10 - 40)
-L1924: // commit.h:44
+L1935: // commit.h:44
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) == 0x0 {
-		goto L1944
+		goto L1955
 	}
 	r3 = vm.Load[uint32](r6 + 25736)
 	r3 = uint64(uint32(r3) + 0x1)
@@ -10125,26 +10138,26 @@ L1924: // commit.h:44
 	r1 = 0x0
 	r3 = vm.Load[uint8](r6 + 25722)
 	if uint32(r3) != 0x1 {
-		goto L1942
+		goto L1953
 	}
 	r3 = vm.Load[uint8](r6 + 25723)
 	r1 = 0x1
 	if uint32(r3) == 0x1f {
-		goto L1942
+		goto L1953
 	}
 	r1 = 0x0
-L1942: // commit.h:47
+L1953: // commit.h:47
 	r1 = uint64(uint32(r1) & 0x1)
 	vm.Store[uint8](r6+25766, r1)
-L1944: // commit.h:49
+L1955: // commit.h:49
 	r1 = vm.Load[uint8](r2 + 341)
 	r3 = vm.Load[uint8](r6 + 25805)
 	if uint32(r3) == uint32(r1) {
-		goto L1957
+		goto L1968
 	}
 	r1 = vm.Load[uint8](r6 + 25724)
 	if uint32(r1) != 0x0 {
-		goto L1957
+		goto L1968
 	}
 	r1 = vm.Load[uint8](r6 + 25727)
 	r1 = r1 & 0xf
@@ -10154,10 +10167,10 @@ L1944: // commit.h:49
 	r1 = vm.Load[uint32](r6 + 25508)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r3+384, r1)
-L1957: // commit.h:51
+L1968: // commit.h:51
 	r1 = vm.Load[uint8](r6 + 25625)
 	if uint32(r1) == 0x0 {
-		goto L1978
+		goto L1989
 	}
 	r7 = vm.Load[uint32](r6 + 25520)
 	r1 = vm.Load[uint32](r6 + 25580)
@@ -10167,7 +10180,7 @@ L1957: // commit.h:51
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1978
+		goto L1989
 	}
 	r7 = uint64(uint32(r7) >> 8)
 	r7 = uint64(uint32(r7) & 0xffff)
@@ -10177,19 +10190,19 @@ L1957: // commit.h:51
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1978
+		goto L1989
 	}
 	r1 = 0x0
 	vm.Store[uint32](r0, r1)
-L1978: // commit.h:53
+L1989: // commit.h:53
 	r1 = vm.Load[uint8](r6 + 25726)
 	if uint32(r1) == 0x0 {
-		goto L1983
+		goto L1994
 	}
 	r1 = uint64(uint32(r1) ^ 0xffffffff)
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.And[uint32](r2+40, r1)
-L1983: // commit.h:56
+L1994: // commit.h:56
 	r1 = vm.Load[uint32](r6 + 25560)
 	r1 = uint64(uint32(r1) + 0x1)
 	r2 = vm.Load[uint64](r6 + 25824)
@@ -10204,7 +10217,7 @@ L1983: // commit.h:56
 	vm.Store[uint64](r6+25832, r2)
 	r1 = vm.Load[uint8](r6 + 25623)
 	if uint32(r1) == 0x0 {
-		goto L2015
+		goto L2026
 	}
 	r7 = vm.Load[uint32](r6 + 25800)
 	r1 = vm.Load[uint32](r6 + 25580)
@@ -10214,7 +10227,7 @@ L1983: // commit.h:56
 	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2015
+		goto L2026
 	}
 	vm.Store[uint32](r10-16, r7)
 	r2 = r10
@@ -10222,59 +10235,59 @@ L1983: // commit.h:56
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2015
+		goto L2026
 	}
 	r1 = vm.Load[uint32](r0 + 20)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r0+20, r1)
-L2015: // receive.h:68
+L2026: // receive.h:68
 	r2 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint64](r2 + 112)
-	r3 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint64](r3+112, r1)
+	vm.Store[uint64](r9+112, r1)
 	r1 = vm.Load[uint64](r2 + 104)
-	vm.Store[uint64](r3+104, r1)
+	vm.Store[uint64](r9+104, r1)
 	r1 = vm.Load[uint64](r2 + 96)
-	vm.Store[uint64](r3+96, r1)
+	vm.Store[uint64](r9+96, r1)
 	r1 = vm.Load[uint64](r2 + 88)
-	vm.Store[uint64](r3+88, r1)
+	vm.Store[uint64](r9+88, r1)
 	r1 = vm.Load[uint64](r2 + 80)
-	vm.Store[uint64](r3+80, r1)
+	vm.Store[uint64](r9+80, r1)
 	r1 = vm.Load[uint64](r2 + 72)
-	vm.Store[uint64](r3+72, r1)
+	vm.Store[uint64](r9+72, r1)
 	r1 = vm.Load[uint64](r2 + 64)
-	vm.Store[uint64](r3+64, r1)
+	vm.Store[uint64](r9+64, r1)
 	r1 = vm.Load[uint64](r2 + 56)
-	vm.Store[uint64](r3+56, r1)
+	vm.Store[uint64](r9+56, r1)
 	r1 = vm.Load[uint64](r2 + 48)
-	vm.Store[uint64](r3+48, r1)
+	vm.Store[uint64](r9+48, r1)
 	r1 = vm.Load[uint64](r2 + 40)
-	vm.Store[uint64](r3+40, r1)
+	vm.Store[uint64](r9+40, r1)
 	r1 = vm.Load[uint64](r2 + 32)
-	vm.Store[uint64](r3+32, r1)
+	vm.Store[uint64](r9+32, r1)
 	r1 = vm.Load[uint64](r2 + 24)
-	vm.Store[uint64](r3+24, r1)
+	vm.Store[uint64](r9+24, r1)
 	r1 = vm.Load[uint64](r2 + 16)
-	vm.Store[uint64](r3+16, r1)
+	vm.Store[uint64](r9+16, r1)
 	r1 = vm.Load[uint64](r2 + 8)
-	vm.Store[uint64](r3+8, r1)
+	vm.Store[uint64](r9+8, r1)
 	r1 = vm.Load[uint64](r2)
-	vm.Store[uint64](r3, r1)
-	r1 = vm.Load[uint8](r8)
+	vm.Store[uint64](r9, r1)
+	r1 = vm.Load[uint64](r10 - 48)
+	r1 = vm.Load[uint8](r1)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) == 0x0 {
-		goto L2349
+		goto L2361
 	}
 	r1 = vm.Load[uint8](r6 + 25725)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L2055
-	}
-	r1 = vm.Load[uint8](r9)
-	if uint32(r1) == 0x0 {
 		goto L2066
 	}
-L2055: // commit.h:145
+	r1 = vm.Load[uint8](r8)
+	if uint32(r1) == 0x0 {
+		goto L2077
+	}
+L2066: // commit.h:145
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10282,12 +10295,12 @@ L2055: // commit.h:145
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2066
+		goto L2077
 	}
 	r1 = vm.Load[uint64](r0 + 48)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+48, r1)
-L2066: // commit.h:148
+L2077: // commit.h:148
 	r7 = vm.Load[uint8](r6 + 25721)
 	r1 = vm.Load[uint32](r6 + 25580)
 	vm.Store[uint32](r10-16, r1)
@@ -10297,7 +10310,7 @@ L2066: // commit.h:148
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2349
+		goto L2361
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10307,7 +10320,7 @@ L2066: // commit.h:148
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2349
+		goto L2361
 	}
 	r8 = r0
 	r8 = r8 + 0xc0
@@ -10318,11 +10331,11 @@ L2066: // commit.h:148
 	r7 = uint64(uint32(r7) + 0xffffffff)
 	r7 = uint64(uint32(r7) & 0xff)
 	if uint32(r7) > 0x1 {
-		goto L2178
+		goto L2189
 	}
 	r1 = vm.Load[uint32](r6 + 25556)
 	if uint32(r1) == 0x0 {
-		goto L2106
+		goto L2117
 	}
 	r3 = vm.Load[uint32](r6 + 25552)
 	r4 = vm.Load[uint32](r6 + 25560)
@@ -10334,17 +10347,17 @@ L2066: // commit.h:148
 	r1 = vm.Load[uint8](r6 + 25725)
 	r1 = uint64(uint32(r1) | 0x40)
 	vm.Store[uint8](r6+25725, r1)
-	goto L2178
-L2106: // inbox.h:132
+	goto L2189
+L2117: // inbox.h:132
 	r3 = r9
 	r3 = r3 + 0x60
 	r1 = vm.Load[uint8](r6 + 25471)
 	if uint32(r1) != 0x0 {
-		goto L2112
+		goto L2123
 	}
 	r1 = vm.Load[uint32](r6 + 25712)
-	goto L2121
-L2112: // inbox.h:136
+	goto L2132
+L2123: // inbox.h:136
 	r1 = r6
 	r2 = r3
 	r7 = r0
@@ -10354,40 +10367,40 @@ L2112: // inbox.h:136
 	r1 = 0x28
 	r3 = r9
 	r3 = r3 + 0x88
-L2121: // inbox.h:140
+L2132: // inbox.h:140
 	r7 = vm.Load[uint32](r6 + 25552)
 	r1 = uint64(uint32(r1) + uint32(r7))
 	vm.Store[uint32](r6+25712, r1)
 	if r7 < 0x1000 {
-		goto L2126
+		goto L2137
 	}
 	r7 = 0x1000
-L2126: // copy.h:45
+L2137: // copy.h:45
 	if r7 > 0x100 {
-		goto L2157
+		goto L2168
 	}
 	vm.Store[uint64](r10-24, r8)
 	r4 = vm.Load[uint32](r6 + 25548)
 	if r4 < 0x3440 {
-		goto L2131
+		goto L2142
 	}
 	r4 = 0x3440
-L2131: // copy.h:46
+L2142: // copy.h:46
 	r7 = uint64(uint32(r7) + 0x3)
 	r7 = r7 & 0x3fc
 	if r7 < 0x100 {
-		goto L2135
+		goto L2146
 	}
 	r7 = 0x100
-L2135: // packet.h:252
+L2146: // packet.h:252
 	r1 = r6
 	r1 = r1 + r4
 	r4 = 0x0
 	r1 = r1 + 0x8
 	if int64(r7) < 8 {
-		goto L2150
+		goto L2161
 	}
-L2140: // copy.h:23
+L2151: // copy.h:23
 	r5 = r3
 	r5 = r5 + r4
 	r8 = r1
@@ -10398,12 +10411,12 @@ L2140: // copy.h:23
 	r7 = r7 + 0xfffffffffffffff8
 	r4 = r4 + 0x8
 	if int64(r7) > 7 {
-		goto L2140
+		goto L2151
 	}
-L2150: // copy.h:20
+L2161: // copy.h:20
 	r8 = vm.Load[uint64](r10 - 24)
 	if int64(r7) < 4 {
-		goto L2178
+		goto L2189
 	}
 	r3 = r3 + r4
 	r1 = r1 + r4
@@ -10413,8 +10426,8 @@ L2150: // copy.h:20
 		r1 = vm.Load[uint32](r1)
 	}
 	vm.Store[uint32](r3, r1)
-	goto L2178
-L2157: // copy.h:30
+	goto L2189
+L2168: // copy.h:30
 	vm.Store[uint64](r10-24, r0)
 	r4 = r10
 	r4 = r4 + 0xfffffffffffffff0
@@ -10425,10 +10438,10 @@ L2157: // copy.h:30
 	r0 = c.DynptrFromMem(r1, r2, r3, r4)
 	r1 = vm.Load[uint32](r6 + 25548)
 	if r1 < 0x3440 {
-		goto L2168
+		goto L2179
 	}
 	r1 = 0x3440
-L2168: // packet.h:252
+L2179: // packet.h:252
 	r3 = r6
 	r3 = r3 + r1
 	r3 = r3 + 0x8
@@ -10439,12 +10452,12 @@ L2168: // packet.h:252
 	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
 	r2 = vm.Load[uint64](r10 - 40)
 	r0 = vm.Load[uint64](r10 - 24)
-L2178: // copy.h:50
+L2189: // copy.h:50
 	r7 = r6
 	r7 = r7 + 0x6420
 	r1 = vm.Load[uint64](r6 + 25360)
 	if r1 != 0x0 {
-		goto L2188
+		goto L2199
 	}
 	vm.Store[uint64](r10-24, r0)
 	r0 = c.KtimeGetNs()
@@ -10452,7 +10465,7 @@ L2178: // copy.h:50
 	r1 = r0
 	r0 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint64](r6+25360, r1)
-L2188: // inbox.h:143
+L2199: // inbox.h:143
 	vm.Store[uint64](r6+25632, r1)
 	r1 = vm.Load[uint64](r7 + 88)
 	vm.Store[uint64](r9+88, r1)
@@ -10486,19 +10499,19 @@ L2188: // inbox.h:143
 	vm.Store[uint64](r0, r3)
 	r4 = vm.Load[uint32](r6 + 25416)
 	if uint32(r4) == 0x0 {
-		goto L2263
+		goto L2274
 	}
 	if uint32(r1) > 0x7ff {
-		goto L2263
+		goto L2274
 	}
 	r4 = r3
 	r4 = r4 & 0x7ff
 	if r4 >= r1 {
-		goto L2263
+		goto L2274
 	}
 	r4 = vm.Load[uint64](r6 + 25448)
 	if r4 > 0xfffff {
-		goto L2263
+		goto L2274
 	}
 	r3 = uint64(uint32(r3) + 0x800)
 	r3 = r3 & 0x3ff800
@@ -10536,121 +10549,122 @@ L2188: // inbox.h:143
 	vm.Store[uint8](r8+1856, r3)
 	vm.Store[uint8](r8+1920, r3)
 	vm.Store[uint8](r8+1984, r3)
-L2263: // inbox.h:150
+L2274: // inbox.h:150
 	r4 = vm.Load[uint64](r6 + 25448)
 	r4 = r4 + r1
 	vm.Store[uint64](r6+25448, r4)
 	r1 = vm.Load[uint8](r6 + 25724)
 	r3 = 0x3
 	if uint32(r1) != 0x0 {
-		goto L2291
+		goto L2302
 	}
 	r1 = vm.Load[uint8](r6 + 25726)
 	if uint32(r1) != 0x0 {
-		goto L2291
+		goto L2302
 	}
 	r1 = vm.Load[uint8](r6 + 25725)
 	r5 = uint64(uint32(r1))
 	r5 = uint64(uint32(r5) & 0x20)
 	if uint32(r5) != 0x0 {
-		goto L2291
+		goto L2302
 	}
 	if r4 > 0x100000 {
-		goto L2291
+		goto L2302
 	}
 	r3 = vm.Load[uint8](r6 + 25466)
 	if uint32(r3) != 0x0 {
-		goto L2281
+		goto L2292
 	}
 	r3 = 0x0
 	r4 = vm.Load[uint8](r6 + 25722)
 	if uint32(r4) == 0x0 {
-		goto L2291
+		goto L2302
 	}
-L2281: // inbox.h:81
+L2292: // inbox.h:81
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) == 0x0 {
-		goto L2287
+		goto L2298
 	}
 	r4 = vm.Load[uint8](r6 + 25721)
 	r3 = 0x3
 	if uint32(r4) != 0x2 {
-		goto L2291
+		goto L2302
 	}
-L2287: // inbox.h:82
+L2298: // inbox.h:82
 	r1 = uint64(uint32(r1) & 0x88)
 	r3 = 0x3
 	if uint32(r1) == 0x80 {
-		goto L2291
+		goto L2302
 	}
 	r3 = 0x2
-L2291: // inbox.h:151
+L2302: // inbox.h:151
 	r1 = vm.Load[uint32](r6 + 25456)
 	r1 = uint64(uint32(r1) | uint32(r3))
 	vm.Store[uint32](r6+25456, r1)
-	goto L2349
-L2295: // memory.h:30
+	goto L2361
+L2306: // memory.h:30
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x1)
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = 0xa
 	if uint32(r4) == 0x0 {
-		goto L1249
+		goto L1256
 	}
-L2300: // memory.h:32
+L2311: // memory.h:32
 	r4 = vm.Load[uint64](r0 + 24)
-	r5 = vm.Load[uint64](r10 - 72)
+	r5 = vm.Load[uint64](r10 - 64)
 	if r5 < r4 {
-		goto L1249
+		goto L1256
 	}
-	r5 = vm.Load[uint64](r10 - 72)
+	r5 = vm.Load[uint64](r10 - 64)
 	r5 = r5 - r4
 	r4 = vm.Load[uint64](r0 + 32)
-	r8 = r5
+	vm.Store[uint64](r10-64, r5)
 	if r4 < r5 {
-		goto L1249
+		goto L1256
 	}
-	r4 = r4 - r8
 	r5 = vm.Load[uint64](r10 - 64)
-	if r4 < r5 {
-		goto L1249
+	r4 = r4 - r5
+	if r4 < r8 {
+		goto L1256
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40)
 	r2 = 0x1
 	r1 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L2317
+		goto L2328
 	}
 	r1 = 0x0
-L2317: // memory.h:39
+L2328: // memory.h:39
 	r5 = vm.Load[uint8](r6 + 25464)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L2321
+		goto L2332
 	}
 	r4 = 0x0
-L2321: // memory.h:38
+L2332: // memory.h:38
 	r3 = uint64(uint32(r3) & 0x20000)
 	if uint32(r3) == 0x0 {
-		goto L2324
+		goto L2335
 	}
 	r2 = 0x0
-L2324: // memory.h:36
+L2335: // memory.h:36
 	r3 = vm.Load[uint32](r0 + 8)
 	vm.Store[uint32](r6+25684, r3)
 	r3 = vm.Load[uint64](r0 + 40)
 	vm.Store[uint8](r6+25621, r2)
 	r4 = uint64(uint32(r4) & uint32(r1))
 	vm.Store[uint8](r6+25622, r4)
-	r3 = r3 + r8
+	r1 = vm.Load[uint64](r10 - 64)
+	r3 = r3 + r1
 	r1 = vm.Load[uint32](r6 + 25760)
-	goto L826
-L2333: // parse.h:219
+	goto L827
+L2345: // parse.h:219
 	r3 = vm.Load[uint32](r6 + 25508)
 	if uint32(r3) == 0x1 {
-		goto L2346
+		goto L2358
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10660,31 +10674,31 @@ L2333: // parse.h:219
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2480
+		goto L2492
 	}
-L2344: // parse.h:220
+L2356: // parse.h:220
 	r0 = r0 + 0xc0
-	goto L2477
-L2346: // parse.h:222
+	goto L2489
+L2358: // parse.h:222
 	vm.Store[uint32](r6+25416, r1)
 	r1 = vm.Load[uint32](r6 + 25548)
 	vm.Store[uint32](r6+25412, r1)
-L2349: // deliver.h:131
+L2361: // deliver.h:133
 	r1 = vm.Load[uint8](r6 + 25438)
 	r7 = 0x1
 	if uint32(r1) != 0x0 {
-		goto L2480
+		goto L2492
 	}
 	r1 = vm.Load[uint32](r6 + 25416)
 	if uint32(r1) == 0x0 {
-		goto L2388
+		goto L2400
 	}
 	r1 = vm.Load[uint32](r6 + 25412)
 	if r1 < 0x2400 {
-		goto L2357
+		goto L2369
 	}
 	r1 = 0x2400
-L2357: // parse.h:231
+L2369: // parse.h:231
 	r3 = r6
 	r3 = r3 + r1
 	r0 = vm.Load[uint32](r3 + 12)
@@ -10693,22 +10707,22 @@ L2357: // parse.h:231
 	r3 = uint64(uint32(r3) + 0x1)
 	vm.Store[uint32](r6+25420, r3)
 	if uint32(r1) == 0x80 {
-		goto L2372
+		goto L2384
 	}
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	if uint32(r0) < 0xc {
-		goto L2372
+		goto L2384
 	}
 	r1 = uint64(uint32(r0))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L2372
+		goto L2384
 	}
 	r1 = vm.Load[uint32](r6 + 25416)
 	if uint32(r1) >= uint32(r0) {
-		goto L2381
+		goto L2393
 	}
-L2372: // parse.h:233
+L2384: // parse.h:233
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10716,21 +10730,21 @@ L2372: // parse.h:233
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2480
+		goto L2492
 	}
-	goto L2476
-L2381: // parse.h:240
+	goto L2488
+L2393: // parse.h:240
 	r1 = uint64(uint32(r1) - uint32(r0))
 	vm.Store[uint32](r6+25416, r1)
 	r1 = vm.Load[uint32](r6 + 25412)
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) + uint32(r0))
 	vm.Store[uint32](r6+25412, r3)
-	goto L2400
-L2388: // deliver.h:135
+	goto L2412
+L2400: // deliver.h:137
 	r1 = vm.Load[uint32](r2 + 348)
 	if uint32(r1) == 0x0 {
-		goto L2480
+		goto L2492
 	}
 	r3 = r2
 	r3 = r3 + 0x108
@@ -10742,17 +10756,17 @@ L2388: // deliver.h:135
 	r1 = 0x2400
 	r7 = 0x1
 	if uint32(r0) == 0x0 {
-		goto L2480
+		goto L2492
 	}
-L2400: // deliver.h:137
+L2412: // deliver.h:139
 	r3 = r6
 	r3 = r3 + 0x6378
 	r5 = r1
 	if r5 < 0x3440 {
-		goto L2405
+		goto L2417
 	}
 	r5 = 0x3440
-L2405: // parse.h:185
+L2417: // parse.h:185
 	r4 = r6
 	r4 = r4 + r5
 	r7 = vm.Load[uint8](r4 + 8)
@@ -10799,7 +10813,7 @@ L2405: // parse.h:185
 	r8 = uint64(uint32(r7))
 	r8 = uint64(uint32(r8) & 0xf)
 	if uint32(r8) == 0x0 {
-		goto L2462
+		goto L2474
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10809,16 +10823,16 @@ L2405: // parse.h:185
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2480
+		goto L2492
 	}
-	goto L2344
-L2462: // parse.h:203
+	goto L2356
+L2474: // parse.h:203
 	r8 = vm.Load[uint8](r6 + 25479)
 	r7 = uint64(uint32(r7) >> 4)
 	r7 = uint64(uint32(r7) & 0x3)
 	r7 = uint64(uint32(r7) + uint32(r8))
 	if uint32(r0) >= uint32(r7) {
-		goto L2482
+		goto L2494
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10828,18 +10842,18 @@ L2462: // parse.h:203
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2480
+		goto L2492
 	}
-L2476: // parse.h:205
+L2488: // parse.h:205
 	r0 = r0 + 0xb0
-L2477: // parse.h:205
+L2489: // parse.h:205
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-L2480: // deliver.h:153
+L2492: // deliver.h:155
 	r0 = uint64(uint32(r7))
 	return
-L2482: // deliver.h:153
+L2494: // deliver.h:155
 	r4 = r4 + 0x8
 	vm.Store[uint32](r6+25544, r0)
 	r0 = uint64(uint32(r0) - uint32(r7))
@@ -10850,7 +10864,7 @@ L2482: // deliver.h:153
 	vm.Store[uint32](r6+25548, r0)
 	r0 = vm.Load[uint8](r6 + 25473)
 	if r0 == 0x0 {
-		goto L2504
+		goto L2516
 	}
 	r7 = r4
 	r7 = r7 + r0
@@ -10863,11 +10877,11 @@ L2482: // deliver.h:153
 	r0 = vm.Load[uint32](r7 + 12)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25516, r0)
-	goto L2545
-L2504: // parse.h:159
+	goto L2557
+L2516: // parse.h:159
 	r0 = vm.Load[uint8](r6 + 25474)
 	if r0 == 0x0 {
-		goto L2523
+		goto L2535
 	}
 	r7 = r4
 	r7 = r7 + r0
@@ -10885,11 +10899,11 @@ L2504: // parse.h:159
 	r0 = vm.Load[uint64](r7 + 20)
 	r0 = bits.ReverseBytes64(r0)
 	vm.Store[uint64](r6+25496, r0)
-	goto L2545
-L2523: // parse.h:165
+	goto L2557
+L2535: // parse.h:165
 	r0 = vm.Load[uint8](r6 + 25475)
 	if r0 == 0x0 {
-		goto L2534
+		goto L2546
 	}
 	r7 = r4
 	r7 = r7 + r0
@@ -10903,11 +10917,11 @@ L2523: // parse.h:165
 	r0 = uint64(uint32(r0) & 0xffffff00)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25536, r0)
-	goto L2545
-L2534: // parse.h:168
+	goto L2557
+L2546: // parse.h:168
 	r0 = vm.Load[uint8](r6 + 25471)
 	if r0 == 0x0 {
-		goto L2545
+		goto L2557
 	}
 	r7 = r4
 	r7 = r7 + r0
@@ -10926,14 +10940,14 @@ L2534: // parse.h:168
 	r0 = uint64(uint32(r0) & 0xffffff00)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25532, r0)
-L2545: // parse.h:172
+L2557: // parse.h:172
 	r7 = vm.Load[uint8](r6 + 25477)
 	r0 = vm.Load[uint8](r6 + 25478)
 	r0 = uint64(uint32(r0) | uint32(r7))
 	r7 = uint64(uint32(r0))
 	r7 = uint64(uint32(r7) & 0xff)
 	if uint32(r7) == 0x0 {
-		goto L2557
+		goto L2569
 	}
 	r0 = r0 & 0xff
 	r7 = r4
@@ -10945,10 +10959,10 @@ L2545: // parse.h:172
 	}
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25520, r0)
-L2557: // parse.h:174
+L2569: // parse.h:174
 	r0 = vm.Load[uint8](r6 + 25470)
 	if r0 == 0x0 {
-		goto L2565
+		goto L2577
 	}
 	r7 = r4
 	r7 = r7 + r0
@@ -10960,39 +10974,39 @@ L2557: // parse.h:174
 	r0 = uint64(uint32(r0) & 0xffffff00)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25524, r0)
-L2565: // parse.h:176
+L2577: // parse.h:176
 	r0 = vm.Load[uint8](r6 + 25472)
 	if r0 == 0x0 {
-		goto L2571
+		goto L2583
 	}
 	r7 = r4
 	r7 = r7 + r0
 	r0 = vm.Load[uint8](r7 + 3)
 	vm.Store[uint8](r6+25570, r0)
-L2571: // parse.h:178
+L2583: // parse.h:178
 	r0 = vm.Load[uint8](r6 + 25476)
 	if r0 == 0x0 {
-		goto L2577
+		goto L2589
 	}
 	r4 = r4 + r0
 	r4 = vm.Load[uint64](r4)
 	r4 = bits.ReverseBytes64(r4)
 	vm.Store[uint64](r6+25488, r4)
-L2577: // parse.h:179
+L2589: // parse.h:179
 	r7 = 0x0
 	if uint32(r1) > 0x23ff {
-		goto L2480
+		goto L2492
 	}
 	r1 = vm.Load[uint8](r2 + 46)
 	r5 = uint64(uint32(r5) >> 5)
 	if uint32(r5) != uint32(r1) {
-		goto L2584
+		goto L2596
 	}
 	r1 = vm.Load[uint8](r3)
 	if uint32(r1) < 0x8 {
-		goto L2595
+		goto L2607
 	}
-L2584: // parse.h:249
+L2596: // parse.h:249
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -11001,21 +11015,21 @@ L2584: // parse.h:249
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2480
+		goto L2492
 	}
 	r0 = r0 + 0xd8
-	goto L2477
-L2595: // parse.h:251
+	goto L2489
+L2607: // parse.h:251
 	vm.Store[uint32](r10-16, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2480
+		goto L2492
 	}
 	r0 = r0 + 0x68
-	goto L2477
+	goto L2489
 }
 
 //go:norace
@@ -11618,9 +11632,9 @@ L441: // parse.h:235
 	r2 = vm.Load[uint64](r1)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1, r2)
-L444: // deliver.h:210
+L444: // deliver.h:212
 	return
-L445: // deliver.h:210
+L445: // deliver.h:212
 	r3 = r6
 	r3 = r3 + 0x6378
 	r4 = uint64(uint32(r4) - uint32(r5))
@@ -11856,7 +11870,7 @@ L617: // parse.h:178
 	r1 = vm.Load[uint64](r1)
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r6+25488, r1)
-L623: // deliver.h:209
+L623: // deliver.h:211
 	r1 = vm.Load[uint8](r2 + 46)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) != uint32(r1) {
@@ -14028,7 +14042,7 @@ L1090: // xdp.h:105
 	if uint32(r1) == 0xffffff {
 		goto L1189
 	}
-L1120: // deliver.h:249
+L1120: // deliver.h:251
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -14039,12 +14053,12 @@ L1120: // deliver.h:249
 		goto L1136
 	}
 	r0 = r0 + 0xc8
-L1129: // deliver.h:250
+L1129: // deliver.h:252
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
 	goto L1136
-L1133: // deliver.h:250
+L1133: // deliver.h:252
 	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r1 + 25504)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -14129,7 +14143,7 @@ L1173: // stream.h:38
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
 	goto L1217
-L1189: // deliver.h:251
+L1189: // deliver.h:253
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25471)
 	if uint32(r1) == 0x0 {
@@ -14138,7 +14152,7 @@ L1189: // deliver.h:251
 	r7 = 0x0
 	r8 = r9
 	r8 = r8 + 0x4
-L1195: // deliver.h:253
+L1195: // deliver.h:255
 	if r9 == c.Context {
 		r1 = c.Data
 	} else {
@@ -14160,7 +14174,7 @@ L1195: // deliver.h:253
 		goto L1136
 	}
 	goto L1195
-L1204: // deliver.h:253
+L1204: // deliver.h:255
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -14172,7 +14186,7 @@ L1204: // deliver.h:253
 	}
 	r0 = r0 + 0xd8
 	goto L1129
-L1214: // deliver.h:252
+L1214: // deliver.h:254
 	r2 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r1)
@@ -15345,7 +15359,7 @@ L539: // process.h:101
 	if uint32(r1) == 0xffffff {
 		goto L580
 	}
-L564: // deliver.h:249
+L564: // deliver.h:251
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -15356,7 +15370,7 @@ L564: // deliver.h:249
 		goto L137
 	}
 	r0 = r0 + 0xc8
-L573: // deliver.h:250
+L573: // deliver.h:252
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
@@ -15365,7 +15379,7 @@ L577: // process.h:105
 	r2 = vm.Load[uint32](r1 + 25504)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	goto L137
-L580: // deliver.h:251
+L580: // deliver.h:253
 	r1 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint8](r1 + 25471)
 	if uint32(r1) == 0x0 {
@@ -15374,7 +15388,7 @@ L580: // deliver.h:251
 	r9 = 0x0
 	r6 = vm.Load[uint64](r10 - 64)
 	r6 = r6 + 0x4
-L586: // deliver.h:253
+L586: // deliver.h:255
 	r1 = vm.Load[uint64](r10 - 64)
 	if r1 == c.Context {
 		r1 = c.Data
@@ -15397,7 +15411,7 @@ L586: // deliver.h:253
 		goto L137
 	}
 	goto L586
-L596: // deliver.h:253
+L596: // deliver.h:255
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -15409,7 +15423,7 @@ L596: // deliver.h:253
 	}
 	r0 = r0 + 0xd8
 	goto L573
-L606: // deliver.h:252
+L606: // deliver.h:254
 	r3 = vm.Load[uint64](r10 - 104)
 	r1 = vm.Load[uint64](r3)
 	r1 = r1 + r8
@@ -17077,7 +17091,7 @@ L1056: // xdp.h:105
 	if uint32(r1) == 0xffffff {
 		goto L1156
 	}
-L1085: // deliver.h:249
+L1085: // deliver.h:251
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -17088,12 +17102,12 @@ L1085: // deliver.h:249
 		goto L1101
 	}
 	r0 = r0 + 0xc8
-L1094: // deliver.h:250
+L1094: // deliver.h:252
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
 	goto L1101
-L1098: // deliver.h:250
+L1098: // deliver.h:252
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r1 + 25504)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -17180,7 +17194,7 @@ L1140: // stream.h:38
 	r4 = 0x0
 	r0 = c.RingbufOutput(r1, r2, r3)
 	goto L1184
-L1156: // deliver.h:251
+L1156: // deliver.h:253
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25471)
 	if uint32(r1) == 0x0 {
@@ -17189,7 +17203,7 @@ L1156: // deliver.h:251
 	r8 = 0x0
 	r7 = r9
 	r7 = r7 + 0x4
-L1162: // deliver.h:253
+L1162: // deliver.h:255
 	if r9 == c.Context {
 		r1 = c.Data
 	} else {
@@ -17211,7 +17225,7 @@ L1162: // deliver.h:253
 		goto L1101
 	}
 	goto L1162
-L1171: // deliver.h:253
+L1171: // deliver.h:255
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -17223,7 +17237,7 @@ L1171: // deliver.h:253
 	}
 	r0 = r0 + 0xd8
 	goto L1094
-L1181: // deliver.h:252
+L1181: // deliver.h:254
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint64](r2 + 25312)
 	vm.Store[uint64](r2+25320, r1)

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -199,7 +200,7 @@ func TestDecodeReadsTcpdump(t *testing.T) {
 		xrocetest.Eventually(t, "tcpdump to write the transfers", func() bool {
 			out.Reset()
 			w := bufio.NewWriter(&out)
-			err := explainCapture(strings.NewReader(dump.Stdout()), w, true, false)
+			err := explainCapture(strings.NewReader(dump.Stdout()), w, io.Discard, true, false)
 			return errors.Join(err, w.Flush()) == nil && strings.Contains(out.String(), last)
 		})
 		check(t, dump.Signal(os.Interrupt))

@@ -42,7 +42,7 @@ func runDecode(c *cli.Context) (err error) {
 		name = "standard input"
 	}
 	out := bufio.NewWriter(c.App.Writer)
-	if err = explainCapture(flushFirst{file, out}, out, c.Bool("json"), c.Bool("flows")); err != nil {
+	if err = explainCapture(flushFirst{file, out}, out, c.App.ErrWriter, c.Bool("json"), c.Bool("flows")); err != nil {
 		err = fmt.Errorf("%s: %w", name, err)
 	}
 	if err := out.Flush(); err != nil { // then it was not the capture's fault
@@ -72,12 +72,21 @@ func (f flushFirst) Read(b []byte) (int, error) {
 }
 
 // explainCapture prints all that comes before a break in the file, flows included.
-func explainCapture(in io.Reader, out *bufio.Writer, asJSON, flowsOnly bool) error {
+func explainCapture(in io.Reader, out *bufio.Writer, notes io.Writer, asJSON, flowsOnly bool) error {
 	decoder, err := decode.New(in)
 	if err != nil {
 		return err
 	}
 	encoder := json.NewEncoder(out)
+	printFlows := func(flows []*decode.Flow) (err error) {
+		if !asJSON {
+			return decode.PrintFlows(out, flows)
+		}
+		for i := 0; i < len(flows) && flowsOnly && err == nil; i++ {
+			err = encoder.Encode(flows[i])
+		}
+		return err
+	}
 	for err == nil {
 		var packets []decode.Packet
 		packets, err = decoder.Next()
@@ -88,20 +97,22 @@ func explainCapture(in io.Reader, out *bufio.Writer, asJSON, flowsOnly bool) err
 				_, err = fmt.Fprintln(out, packets[i].Line(decoder.Start()))
 			}
 		}
+		if retired := decoder.Retire(); retired != nil && err == nil {
+			err = printFlows(retired)
+		}
 	}
 	if errors.Is(err, io.EOF) {
 		err = nil
 	}
-	switch summary := decoder.Summary(); {
-	case !asJSON:
-		if !flowsOnly && summary.RoCEFrames > 0 {
-			fmt.Fprintln(out)
+	summary := decoder.Summary()
+	if asJSON {
+		for _, note := range summary.Notes() {
+			fmt.Fprintln(notes, note)
 		}
-		return errors.Join(err, summary.Print(out))
-	case flowsOnly:
-		for _, flow := range summary.Flows {
-			err = errors.Join(err, encoder.Encode(flow))
-		}
+		return errors.Join(err, printFlows(summary.Flows))
 	}
-	return err
+	if !flowsOnly && summary.RoCEFrames > 0 {
+		fmt.Fprintln(out)
+	}
+	return errors.Join(err, summary.Print(out))
 }

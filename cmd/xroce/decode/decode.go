@@ -68,11 +68,12 @@ type Decoder struct {
 
 // Summary is what a capture held, as far as it has been read.
 type Summary struct {
-	Frames, RoCEFrames int
+	Frames, RoCEFrames, RoCEv1Frames int
 	// Missed is how many frames the capturing program says that it lost.
 	Missed uint64
-	// Flows are in the order of their first packets.
-	Flows []*Flow
+	// Flows are in the order of their first packets. They leave out the Retired ones.
+	Flows   []*Flow
+	Retired int
 }
 
 // New reads the header of a pcap or pcapng file, which may be gzipped.
@@ -104,7 +105,11 @@ func (d *Decoder) Next() ([]Packet, error) {
 			continue
 		}
 		d.readable = true
-		if datagram, ok := d.peeler.peel(first, &f); ok && d.parse(&f, &datagram) {
+		datagram, ok := d.peeler.peel(first, &f)
+		if !ok && d.peeler.foundRoCEv1() {
+			d.summary.RoCEv1Frames++
+		}
+		if ok && d.parse(&f, &datagram) {
 			d.summary.RoCEFrames++
 			for i := range d.packets {
 				d.flows.add(&d.packets[i], datagram.vantage)
@@ -112,6 +117,15 @@ func (d *Decoder) Next() ([]Packet, error) {
 			return d.packets, nil
 		}
 	}
+}
+
+// Retire keeps the decoder's memory bounded, if it is called after each Next. Once there are
+// MaxFlows, it forgets and returns the half that has been idle longest. A later packet of one
+// of those starts a new Flow.
+func (d *Decoder) Retire() []*Flow {
+	retired := d.flows.retire()
+	d.summary.Retired += len(retired)
+	return retired
 }
 
 // Start returns the time of the first frame, once Next has returned.

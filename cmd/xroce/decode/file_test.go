@@ -136,6 +136,34 @@ func tunnelled(protocol byte, header func(inner int) []byte) func([]byte) []byte
 	}
 }
 
+var vxlan = []byte{8, 0, 0, 0, 0, 0, 1, 0}
+
+// overUDP comes from a port that is also a protocol's, as a hash may choose.
+func overUDP(port uint16, header []byte) func([]byte) []byte {
+	return tunnelled(17, func(inner int) []byte {
+		udp, _ := binary.Append(nil, binary.BigEndian, []uint16{53, port, uint16(8 + len(header) + inner), 0})
+		return append(udp, header...)
+	})
+}
+
+// erspanIII takes the header from its eleventh byte on.
+func erspanIII(rest ...byte) func([]byte) []byte {
+	return tunnelled(47, func(int) []byte {
+		return append([]byte{0x10, 0, 0x22, 0xeb, 0, 0, 0, 1, 0x20, 0, 0, 1, 0, 0, 0, 0, 0, 0}, rest...)
+	})
+}
+
+func withoutEthernet(wrap func([]byte) []byte) func([]byte) []byte {
+	return func(frame []byte) []byte { return wrap(frame[14:]) }
+}
+
+func TestRoCEv1IsNamed(t *testing.T) {
+	v1 := slices.Concat(make([]byte, 12), []byte{0x89, 0x15, 0x60}, make([]byte, 60))
+	arp := slices.Concat(make([]byte, 12), []byte{8, 6}, make([]byte, 46))
+	file := bigEndianPcap(layers.LinkTypeEthernet, v1, arp, tagged(0x81, 0, 0, 10)(v1), erspanIII(0, 0)(v1))
+	mustRead(t, file).want(t, `^0 of 4 frames are RoCEv2`, `^3 frames are RoCE v1`)
+}
+
 func gzipped(t *testing.T, file []byte) []byte {
 	var packed bytes.Buffer
 	w := gzip.NewWriter(&packed)
@@ -175,9 +203,13 @@ func TestEveryFormReadsAlike(t *testing.T) {
 			"ERSPAN": rewrap(t, path, ethernet, tunnelled(47, func(int) []byte {
 				return []byte{0x10, 0, 0x88, 0xbe, 0, 0, 0, 1, 0x10, 0, 0, 1, 0, 0, 0, 0}
 			})),
-			"VXLAN": rewrap(t, path, ethernet, tunnelled(17, func(inner int) []byte {
-				return []byte{0xc0, 0, 0x12, 0xb5, byte((inner + 16) >> 8), byte(inner + 16), 0, 0, 8, 0, 0, 0, 0, 0, 1, 0}
-			})),
+			"ERSPAN III":                  rewrap(t, path, ethernet, erspanIII(0, 0)),
+			"ERSPAN III with a subheader": rewrap(t, path, ethernet, erspanIII(0, 1, 0x0c, 0, 0, 0, 0, 0, 0, 0)),
+			"ERSPAN III of IP":            rewrap(t, path, ethernet, withoutEthernet(erspanIII(2<<2, 0))),
+			"VXLAN":                       rewrap(t, path, ethernet, overUDP(4789, vxlan)),
+			"VXLAN on Linux's port":       rewrap(t, path, ethernet, overUDP(8472, vxlan)),
+			"Geneve":                      rewrap(t, path, ethernet, overUDP(6081, []byte{0, 0, 0x65, 0x58, 0, 0, 1, 0})),
+			"Geneve with all its options": rewrap(t, path, ethernet, overUDP(6081, append([]byte{0x3f, 0, 0x65, 0x58, 0, 0, 1, 0}, make([]byte, 252)...))),
 		} {
 			if diff := cmp.Diff(essence(mustRead(t, load(t, path))), essence(mustRead(t, file))); diff != "" {
 				t.Errorf("%s as %s:\n%s", path, form, diff)

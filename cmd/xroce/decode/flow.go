@@ -3,6 +3,7 @@ package decode
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/xroce/xroce/internal/roce/wire"
 )
@@ -33,6 +34,8 @@ type Flow struct {
 	Unchecked     uint64 `json:"unchecked_icrc"`
 
 	vantage vantage
+	// lastUse is the table's count of uses at the flow's last packet.
+	lastUse uint64
 	// READ responses carry the PSNs of the opposite flow's requests.
 	requests, responses sequence
 }
@@ -51,6 +54,33 @@ type flowTable struct {
 	flows   map[flowKey]*Flow
 	first   map[flowName]*Flow
 	inOrder []*Flow
+	uses    uint64
+}
+
+// MaxFlows is how many flows are followed at once.
+const MaxFlows = 1 << 16
+
+func (t *flowTable) retire() (retired []*Flow) {
+	if len(t.inOrder) < MaxFlows {
+		return nil
+	}
+	uses := make([]uint64, len(t.inOrder))
+	for i, f := range t.inOrder {
+		uses[i] = f.lastUse
+	}
+	slices.Sort(uses)
+	all, median := t.inOrder, uses[len(uses)/2]
+	t.inOrder = nil
+	clear(t.flows)
+	clear(t.first)
+	for _, f := range all {
+		if f.lastUse < median {
+			retired = append(retired, f)
+		} else {
+			t.insert(f)
+		}
+	}
+	return retired
 }
 
 func (t *flowTable) find(key flowKey) *Flow {
@@ -61,13 +91,18 @@ func (t *flowTable) find(key flowKey) *Flow {
 		t.flows, t.first = map[flowKey]*Flow{}, map[flowName]*Flow{}
 	}
 	f := &Flow{Source: key.source, Dest: key.dest, DestQPN: key.qpn, vantage: key.vantage}
+	t.insert(f)
+	return f
+}
+
+func (t *flowTable) insert(f *Flow) {
+	key := flowKey{flowName{f.Source, f.Dest, f.DestQPN}, f.vantage}
 	t.flows[key], t.inOrder = f, append(t.inOrder, f)
 	if first := t.first[key.flowName]; first != nil {
 		first.SeenAt, f.SeenAt = first.vantage.String(), f.vantage.String()
 	} else {
 		t.first[key.flowName] = f
 	}
-	return f
 }
 
 func (v vantage) String() string {
@@ -87,6 +122,8 @@ func (t *flowTable) add(p *Packet, at vantage) {
 		return
 	}
 	f := t.find(flowKey{flowName{p.Source, p.Dest, p.DestQPN}, at})
+	t.uses++
+	f.lastUse = t.uses
 	if p.Extent < BTH { // the rest of a bundle, whose PSNs must not look skipped
 		f.requests, f.responses = sequence{}, sequence{}
 		return

@@ -32,18 +32,19 @@ type peeler struct {
 	parsers map[gopacket.LayerType]*gopacket.DecodingLayerParser
 	found   []gopacket.LayerType
 
-	sll  layers.LinuxSLL
-	sll2 layers.LinuxSLL2
-	tag  layers.Dot1Q
-	ipv4 layers.IPv4
-	ipv6 layers.IPv6
-	udp  layers.UDP
+	ethernet layers.Ethernet
+	sll      layers.LinuxSLL
+	sll2     layers.LinuxSLL2
+	tag      layers.Dot1Q
+	ipv4     layers.IPv4
+	ipv6     layers.IPv6
+	udp      udpLayer
 }
 
 func newPeeler() *peeler {
 	p := &peeler{parsers: map[gopacket.LayerType]*gopacket.DecodingLayerParser{}}
-	outermost := []gopacket.DecodingLayer{&layers.Ethernet{}, &layers.Loopback{}, &p.sll, &p.sll2, &p.ipv4, &p.ipv6}
-	all := append(slices.Clone(outermost), &p.tag, &p.udp, &layers.GRE{}, &layers.ERSPANII{}, &layers.VXLAN{})
+	outermost := []gopacket.DecodingLayer{&p.ethernet, &layers.Loopback{}, &p.sll, &p.sll2, &p.ipv4, &p.ipv6}
+	all := append(slices.Clone(outermost), &p.tag, &p.udp, &greLayer{}, &layers.ERSPANII{}, newERSPANIII(), &layers.VXLAN{}, newGeneve())
 	for _, layer := range outermost {
 		first := layer.CanDecode().LayerTypes()[0]
 		p.parsers[first] = gopacket.NewDecodingLayerParser(first, all...)
@@ -64,10 +65,7 @@ func firstLayer(f *frame) gopacket.LayerType {
 	case layers.LinkTypeNull, layers.LinkTypeLoop:
 		return layers.LayerTypeLoopback
 	case layers.LinkTypeRaw, layers.LinkTypeIPv4, layers.LinkTypeIPv6:
-		if len(f.data) > 0 && f.data[0]>>4 == 6 {
-			return layers.LayerTypeIPv6
-		}
-		return layers.LayerTypeIPv4
+		return ipLayer(f.data)
 	default:
 		return gopacket.LayerTypeZero
 	}
@@ -97,6 +95,25 @@ func (p *peeler) peel(first gopacket.LayerType, f *frame) (d datagram, ok bool) 
 		d.vantage.ifindex, d.vantage.outgoing = p.sll2.InterfaceIndex, p.sll2.PacketType == layers.LinuxSLL2PacketTypeOutgoing
 	}
 	return d, true
+}
+
+// foundRoCEv1 follows a peel that has found no datagram.
+func (p *peeler) foundRoCEv1() bool {
+	if len(p.found) == 0 {
+		return false
+	}
+	switch p.found[len(p.found)-1] {
+	case layers.LayerTypeEthernet:
+		return p.ethernet.EthernetType == etherTypeRoCEv1
+	case layers.LayerTypeDot1Q:
+		return p.tag.Type == etherTypeRoCEv1
+	case layers.LayerTypeLinuxSLL:
+		return p.sll.EthernetType == etherTypeRoCEv1
+	case layers.LayerTypeLinuxSLL2:
+		return p.sll2.ProtocolType == etherTypeRoCEv1
+	default:
+		return false
+	}
 }
 
 // offsetIn returns where a slice of whole starts.

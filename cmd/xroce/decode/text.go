@@ -46,6 +46,9 @@ func (p *phrase) add(applies bool, format string, args ...any) {
 	}
 }
 
+// Detail explains the headers that follow a packet's BTH.
+func Detail(p *wire.Packet) string { return (&Packet{Packet: *p, Extent: Whole}).detail() }
+
 func (p *Packet) detail() string {
 	if p.Extent < Headers {
 		return ""
@@ -65,7 +68,7 @@ func (p *Packet) detail() string {
 	d.add(l.Operation == wire.CompareSwap, "if %#x then %#x", p.Compare, p.Operand)
 	d.add(l.Has(wire.HasAtomicETH), "at %#x, rkey %#x", p.Address, uint32(p.Key))
 	if l.Has(wire.HasAETH) {
-		d.add(true, "%s, msn %d", explainSyndrome(p.Syndrome), p.MSN)
+		d.add(true, "%s, msn %d", Syndrome(p.Syndrome), p.MSN)
 	}
 	d.add(l.Operation == wire.AtomicAcknowledge, "was %#x", p.Original)
 	if l.Operation == wire.SelectiveAck {
@@ -100,7 +103,8 @@ var nakText = map[wire.Syndrome]string{
 	wire.NakInvalidXRC:     "invalid XRC request",
 }
 
-func explainSyndrome(s wire.Syndrome) string {
+// Syndrome explains that of an AETH.
+func Syndrome(s wire.Syndrome) string {
 	if credits, known := s.Credits(); known {
 		return fmt.Sprintf("ACK with %d credits", credits)
 	}
@@ -151,13 +155,13 @@ func explainCM(m *mad.Message) string {
 	return strings.Join(d, ", ")
 }
 
-// Print writes the table of flows and the totals.
-func (s *Summary) Print(w io.Writer) error {
+// PrintFlows writes a table.
+func PrintFlows(w io.Writer, flows []*Flow) error {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	if len(s.Flows) > 0 {
+	if len(flows) > 0 {
 		fmt.Fprintln(table, "FLOW\tPACKETS\tBYTES\tGAPS\tRESENDS\tNAKS\tRNR\tSACKS\tCNPS\tCE\tBAD ICRC")
 	}
-	for _, f := range s.Flows {
+	for _, f := range flows {
 		name := fmt.Sprintf("%s > %s qp %#06x", f.Source, f.Dest, uint32(f.DestQPN))
 		if f.SeenAt != "" {
 			name += " (" + f.SeenAt + ")"
@@ -169,9 +173,24 @@ func (s *Summary) Print(w io.Writer) error {
 		fmt.Fprintf(table, "%s\t%d\t%d\t%d\t%d\t%d\t%d\t%d\t%d\t%d\t%s\n",
 			name, f.Packets, f.Bytes, f.Gaps, f.Resends, f.NAKs, f.RNRNAKs, f.SelectiveAcks, f.CNPs, f.Marked, bad)
 	}
-	fmt.Fprintf(table, "%d of %d frames are RoCEv2\n", s.RoCEFrames, s.Frames)
-	if s.Missed > 0 {
-		fmt.Fprintf(table, "the capture missed %d frames, so a gap may not be a loss\n", s.Missed)
-	}
 	return table.Flush()
+}
+
+// Print writes the table of flows and the totals.
+func (s *Summary) Print(w io.Writer) error {
+	if err := PrintFlows(w, s.Flows); err != nil {
+		return err
+	}
+	totals := fmt.Sprintf("%d of %d frames are RoCEv2", s.RoCEFrames, s.Frames)
+	_, err := fmt.Fprintln(w, strings.Join(append([]string{totals}, s.Notes()...), "\n"))
+	return err
+}
+
+// Notes returns what a reader of the packets or flows should also know.
+func (s *Summary) Notes() []string {
+	var n phrase
+	n.add(s.RoCEv1Frames > 0, "%d frames are RoCE v1 (EtherType 0x8915), which xroce neither speaks nor decodes; give that device a GID of type RoCE v2", s.RoCEv1Frames)
+	n.add(s.Missed > 0, "the capture missed %d frames, so a gap may not be a loss", s.Missed)
+	n.add(s.Retired > 0, "only %d flows are followed at once, so idle ones were set aside, and one that went on counts as new", MaxFlows)
+	return n
 }

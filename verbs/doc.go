@@ -1,5 +1,5 @@
-// Package verbs is RDMA for Go programs, on an interface to which xroce is
-// attached.
+// Package verbs is RDMA for Go programs, on any network interface. It needs no
+// privilege, and nothing attached.
 //
 // [Open] a [Device] and make a [PD] in it. Take memory from [PD.Alloc], which XDP
 // reads and writes on its own, or [PD.Register] any other. Make a [CQ] and a [QP],

@@ -7,8 +7,11 @@ import "github.com/xroce/xroce/internal/hostnet/rtlink"
 // only where it may and some program is there.
 func HasLeftover(index int) bool {
 	link, err := rtlink.Read(nil, index)
-	if err != nil || !rtlink.Hooked(link) || CheckPrivileges() != nil {
+	if err != nil || !rtlink.Hooked(link) {
 		return false
+	}
+	if CheckPrivileges() != nil {
+		return rtlink.Marked(link)
 	}
 	state, _ := findState(index)
 	defer state.close()

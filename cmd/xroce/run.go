@@ -20,6 +20,9 @@ import (
 
 const (
 	verbsLibrary = "libibverbs.so.1"
+	// UCX takes every device to reach every host, and may prefer any. Those that nobody
+	// has chosen by attaching them, such as the loopback's, do not.
+	ucxDevicesVariable = "UCX_NET_DEVICES"
 	// The statuses of a shell for a program that it cannot start, or find.
 	statusCannotRun, statusNotFound = 126, 127
 )
@@ -69,7 +72,7 @@ func runProgram(c *cli.Context) error {
 }
 
 func prepareEnvironment() error {
-	interfaces, err := usableInterfaces()
+	interfaces, attached, err := usableInterfaces()
 	if err != nil {
 		return err
 	}
@@ -84,6 +87,11 @@ func prepareEnvironment() error {
 	tree, err := sysfs.Tree(interfaces)
 	if err != nil {
 		return fmt.Errorf("make the device's files: %w; set TMPDIR to another directory", err)
+	}
+	if _, chosen := os.LookupEnv(ucxDevicesVariable); !attached && !chosen {
+		if err := os.Setenv(ucxDevicesVariable, sysfs.DeviceName(interfaces[0])+":1"); err != nil {
+			return err
+		}
 	}
 	// Preloading beats a program's own search path, and covers the C library's calls.
 	preload := filepath.Join(dir, verbsLibrary)
@@ -103,13 +111,13 @@ func prepareEnvironment() error {
 func joinList(first, second string) string { return strings.Trim(first+":"+second, ":") }
 
 // usableInterfaces returns those that are devices, if any of them lets this user in.
-func usableInterfaces() ([]string, error) {
-	interfaces, attached, err := ondemand.Devices()
+func usableInterfaces() (interfaces []string, attached bool, err error) {
+	interfaces, attached, err = ondemand.Devices()
 	if err == nil && len(interfaces) == 0 {
 		err = ondemand.ErrNoDevice
 	}
 	if err != nil || !attached {
-		return interfaces, err
+		return interfaces, attached, err
 	}
 	for _, iface := range interfaces {
 		var session *client.Session
@@ -118,7 +126,7 @@ func usableInterfaces() ([]string, error) {
 			break
 		}
 	}
-	return interfaces, err
+	return interfaces, attached, err
 }
 
 // libraryDirectory looks where `make build` puts the library, and where a package does.

@@ -44,15 +44,19 @@ func (t *tenant) handleRequests() {
 	})
 	protocol.Meet.HandleWithFiles(conn, t.meet)
 	handle(t, protocol.RemoveSegment, t.removeSegment)
-	handle(t, protocol.Join, func(m protocol.Membership) error { return t.changeGroup(m, t.agent.groups.join) })
+	handle(t, protocol.Join, func(m protocol.Membership) error {
+		if err := t.agent.backend.reachesNetwork(); err != nil {
+			return err
+		}
+		return t.changeGroup(m, t.agent.groups.join)
+	})
 	handle(t, protocol.Leave, func(m protocol.Membership) error { return t.changeGroup(m, t.agent.groups.leave) })
 }
 
-// resolve is routes.Resolve for a peer that the backend can reach. A multicast group
-// always has the device's own members.
+// resolve is routes.Resolve for a peer that the backend can reach.
 func (a *Agent) resolve(ctx context.Context, routes *hostnet.Follower, ends driver.Ends) (hostnet.Route, error) {
 	route, err := routes.Resolve(ctx, ends)
-	if err != nil || route.Loopback || route.Peer.IsMulticast() {
+	if err != nil || route.Loopback {
 		return route, err
 	}
 	if err := a.backend.reachesNetwork(); err != nil {

@@ -20,6 +20,7 @@ func TestAnotherUserHoldsThePort(t *testing.T) {
 	u.serve("7007")
 	u.fails(fmt.Sprintf("user .*%d.* holds UDP port 4791 on xr0", otherUID), program, "call", peer)
 	requireMatch(t, fmt.Sprint("port +a program of user .*", otherUID), u.run(xroce, "status", "xr0"))
+	u.fails("holds UDP port 4791", program, "member", "xr0", "239.1.2.3", "a")
 	u.run(program, "open", "xr0")
 	u.run(program, "call", "127.0.0.1:7007")
 	u.run(program, "call", u.IPv4.String()+":7007")

@@ -14,6 +14,8 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+
+	"github.com/xroce/xroce/internal/agent/protocol"
 )
 
 const (
@@ -106,7 +108,7 @@ func Tree(interfaces []string) (string, error) {
 }
 
 func ownDirectory() (string, error) {
-	dir, err := filepath.Abs(filepath.Join(os.TempDir(), fmt.Sprint("xroce-", os.Geteuid())))
+	dir, err := filepath.Abs(filepath.Join(os.TempDir(), fmt.Sprint("xroce-", protocol.OuterUID())))
 	if err != nil {
 		return "", err
 	}

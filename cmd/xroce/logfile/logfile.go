@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/privatedir"
 )
 
@@ -24,7 +25,7 @@ type Log struct{ file *os.File }
 // directories lists where logs may be, the best first. The second is for an agent
 // that is not root, or whose /run is read-only.
 func directories() []string {
-	return []string{"/run/xroce", fmt.Sprint("/tmp/xroce-logs-", os.Geteuid())}
+	return []string{"/run/xroce", fmt.Sprint("/tmp/xroce-logs-", protocol.OuterUID())}
 }
 
 // Open opens the log of an interface, given its index and the inode number of its

@@ -136,7 +136,7 @@ func connectAny(iface *net.Interface, kinds []addressing) (socket *net.UnixConn,
 func connect(iface *net.Interface, address *net.UnixAddr) (*net.UnixConn, error) {
 	socket, err := net.DialUnix("unix", nil, address)
 	if errors.Is(err, unix.ECONNREFUSED) {
-		return nil, fmt.Errorf("%w on %s; start one with `sudo xroce attach %[2]s`", ErrNoAgent, iface.Name)
+		return nil, fmt.Errorf("%w on %s; a program starts one when it opens the device, or start one with `sudo xroce attach %[2]s`", ErrNoAgent, iface.Name)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("reach the agent of %s: %w", iface.Name, err)

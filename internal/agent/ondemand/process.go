@@ -3,6 +3,7 @@ package ondemand
 import (
 	"context"
 	"encoding/json"
+	"math"
 	"os"
 	"os/exec"
 	"os/signal"
@@ -75,7 +76,8 @@ func serve(names []string, report *os.File) {
 	var running sync.WaitGroup
 	outcomes := make([]outcome, len(names))
 	for i, name := range names {
-		a, err := agent.Start(agent.Config{Interface: name, Mode: loader.Socket, OnDemand: true})
+		// There is no other user to be fair to, and each program pays for its own memory.
+		a, err := agent.Start(agent.Config{Interface: name, Mode: loader.Socket, OnDemand: true, UserContexts: math.MaxInt, UserMemory: math.MaxInt})
 		if outcomes[i] = outcomeOf(err); err != nil {
 			continue
 		}

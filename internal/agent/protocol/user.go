@@ -13,7 +13,7 @@ import (
 
 // UserAddress returns where this user's agent listens, if it was attached in socket mode.
 func UserAddress(index int) *net.UnixAddr {
-	return &net.UnixAddr{Net: "unix", Name: fmt.Sprint(Address(index).Name, "/", outerUID())}
+	return &net.UnixAddr{Net: "unix", Name: fmt.Sprint(Address(index).Name, "/", OuterUID())}
 }
 
 // OnDemandAddress returns where it listens if one of the user's programs started it.
@@ -38,9 +38,9 @@ func uidMap() (ranges []uidRange) {
 	return ranges
 }
 
-// outerUID returns who this user is outside its user namespace. Any number of users
+// OuterUID returns who this user is outside its user namespace. Any number of users
 // may be root inside their own, on one network.
-func outerUID() uint32 {
+func OuterUID() uint32 {
 	uid := uint32(os.Geteuid())
 	for _, r := range uidMap() {
 		if uid-r.inner < r.count {

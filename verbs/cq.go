@@ -57,6 +57,7 @@ func (cq *CQ) Resize(depth int) error {
 	}
 	defer d.engine.Leave()
 	// What has arrived has completed, as far as the program can tell.
+	d.engine.SendWaiting()
 	d.engine.Receive()
 	if n := cq.queue.Len(); n > depth {
 		return rdma.Errorf(ErrInvalid, "the CQ holds %d completions, so it cannot shrink to %d", n, depth)

@@ -83,6 +83,7 @@ func (qp *QP) check(attr *Attr, mask AttrMask) error {
 }
 
 func (qp *QP) apply(change *provider.Change, attr *Attr, mask AttrMask) {
+	qp.dev.engine.SendWaiting()
 	from, a := State(qp.common.State), qp.merged(attr, mask)
 	switch a.State {
 	case Reset:

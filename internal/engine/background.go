@@ -18,6 +18,7 @@ func (e *Engine) Start(doorbells []Doorbell, wakeups *uint64) (err error) {
 	if e.alarm, err = newAlarm(doorbells); err != nil {
 		return err
 	}
+	running.Store(e, nil)
 	go e.runBackground(wakeups)
 	return nil
 }
@@ -29,6 +30,7 @@ func (e *Engine) Close() error {
 		e.Unlock()
 		return nil
 	}
+	running.Delete(e)
 	e.alarm.set(0)
 	e.Unlock()
 	<-e.alarm.stopped

@@ -50,7 +50,7 @@ func (b *burst) waits(now mono.Time) bool {
 	switch {
 	case b.waitingSince != 0:
 		// Sending by then keeps the timer from firing on a program that is still posting.
-		if now.Sub(b.waitingSince) >= maxWait/2 {
+		if now.Sub(b.waitingSince) >= maxWait/3 {
 			return false
 		}
 	case b.posts == 1, b.posts < longBurst && !b.wasLong, b.declined:

@@ -6,6 +6,7 @@ package engine
 
 import (
 	"runtime"
+	"time"
 
 	"github.com/xroce/xroce/internal/mono"
 )
@@ -111,9 +112,16 @@ func (e *Engine) transmit(now mono.Time) {
 }
 
 // putOffTransmit leaves what is ready to the next pass, which the timer makes sure of.
-func (e *Engine) putOffTransmit(now mono.Time) {
-	e.Policy.lastWaited = now
-	e.transmitDue = min(e.transmitDue, e.Policy.sendBy(now))
+func (e *Engine) putOffTransmit(now mono.Time, limit time.Duration) {
+	e.transmitDue = min(e.transmitDue, e.Policy.putOff(now, limit))
+}
+
+// SendWaiting sends the posts that wait for company. It comes before whatever they would
+// not survive, or that should see their completions.
+func (e *Engine) SendWaiting() {
+	if e.Policy.burst.waitingSince != 0 {
+		e.transmit(e.Now())
+	}
 }
 
 // Offload runs slow work without the lock, and then finish with it, unless the
@@ -153,7 +161,7 @@ func (e *Engine) EndPost(now mono.Time) {
 			burst.lastEnded = e.Now()
 		}
 	} else if burst.waitingSince == now {
-		e.putOffTransmit(now)
+		e.putOffTransmit(now, maxWait)
 		e.rest(now)
 	}
 }
@@ -182,7 +190,7 @@ func (e *Engine) BeginPoll(idle bool) mono.Time {
 	e.source.Receive(now)
 	e.Timers.expire(now)
 	if e.owesAck && e.Policy.reply.received(e.latest) {
-		e.putOffTransmit(now)
+		e.putOffTransmit(now, MaxAckDelay)
 	} else {
 		e.transmit(now)
 	}
@@ -272,13 +280,11 @@ func (e *Engine) rest(now mono.Time) {
 			e.transmitDue = now
 		}
 	}
-	switch sendBy := e.Policy.sendBy(now); {
-	case watchdog == mono.Never:
+	if watchdog == mono.Never {
 		e.Timers.correct()
 		e.alarm.ensure(e.nextDue())
-	case sendBy != mono.Never:
-		e.alarm.putOff(sendBy, now.Add(maxWait/2))
-	default:
-		e.alarm.putOff(watchdog, e.Policy.lastPoll.Add(minWatchdog/2))
+	} else {
+		earliest, latest := e.Policy.timer(now, watchdog)
+		e.alarm.putOff(latest, earliest)
 	}
 }

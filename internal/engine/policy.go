@@ -53,8 +53,8 @@ type Policy struct {
 	pollMode           bool
 	pollModeSince      mono.Time
 	lastPoll, lastPost mono.Time
-	// lastWaited is when something was last left to be sent later.
-	lastWaited mono.Time
+	// waited is the newest.
+	waited wait
 	// workLikelyUntil follows from UnsortedWork.
 	workLikelyUntil mono.Time
 	// returning says that the last poll found nothing, so that its caller is sure to be back.
@@ -192,18 +192,28 @@ func (p *Policy) Plan() (wake Wake, watchdog mono.Time) {
 // arrivals before it is received.
 func (p *Policy) UnsortedWork(now mono.Time) { p.workLikelyUntil = now.Add(workMemory) }
 
-// sendBy returns when the timer should fire for what waits to be sent, or mono.Never. It
-// stays near from one wait to the next, since moving it takes a system call.
-func (p *Policy) sendBy(now mono.Time) mono.Time {
-	switch {
-	case p.burst.waitingSince != 0:
-		return p.burst.waitingSince.Add(maxWait)
-	case p.reply.awaited:
-		return p.reply.receivedAt.Add(maxWait)
-	case p.lastWaited != 0 && now.Sub(p.lastWaited) < maxWait:
-		return now.Add(maxWait)
+// putOff follows the start of a wait to send, which may last until the time that it returns.
+func (p *Policy) putOff(now mono.Time, limit time.Duration) (deadline mono.Time) {
+	p.waited = wait{now, limit}
+	return now.Add(limit)
+}
+
+// A wait is one of packets for company.
+type wait struct {
+	since mono.Time
+	limit time.Duration
+}
+
+// timer returns between which times the timer should fire in poll mode. It stays near from
+// one wait to the next, since moving it is a system call.
+func (p *Policy) timer(now, watchdog mono.Time) (earliest, latest mono.Time) {
+	switch w := p.waited; {
+	case p.burst.waitingSince != 0 || p.reply.awaited:
+		return w.since.Add(w.limit / 3), w.since.Add(w.limit)
+	case now.Sub(w.since) < w.limit:
+		return now.Add(w.limit / 3), now.Add(w.limit)
 	default:
-		return mono.Never
+		return p.lastPoll.Add(minWatchdog / 2), watchdog
 	}
 }
 

@@ -2,12 +2,17 @@ package engine
 
 import "github.com/xroce/xroce/internal/mono"
 
-// replyRounds is how many messages in a row a program must have replied to at once.
-const replyRounds = 4
+const (
+	// replyRounds is how many messages in a row a program must have replied to at once.
+	replyRounds = 4
+	// MaxAckDelay is how long an ACK waits for a reply that does not come. Any shorter, and
+	// putting off the timer would cost what waiting saves.
+	MaxAckDelay = minWatchdog
+)
 
 // reply is the part of the Policy for a program that answers each message with one of its
 // own. Sending the ACK first would put a system call between the two. So, as in TCP
-// (RFC 9293, 3.8.6.3), the ACK waits to go with the reply, for at most maxWait.
+// (RFC 9293, 3.8.6.3), the ACK waits to go with the reply, for at most MaxAckDelay.
 type reply struct {
 	// receivedAt is when a poll took a message that has had no reply, or 0.
 	receivedAt mono.Time

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/xroce/xroce/internal/engine"
 	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/rdma"
 	"github.com/xroce/xroce/internal/roce/answer"
@@ -103,6 +104,10 @@ func (a *answerer) add(record *maps.Record, now mono.Time) {
 // mayFollowReply reports whether the one answer is an ACK that can come after the program's
 // reply. Programs with one CQ for sends and receives often count on the other order.
 func (a *answerer) mayFollowReply() bool {
+	// A peer's ACK timeout is likely to be this end's.
+	if timeout := a.qp.sender.Timeout; timeout != 0 && timeout < 8*engine.MaxAckDelay {
+		return false
+	}
 	answers := a.queue.All()
 	return len(answers) == 1 && answers[0].Operation == wire.Acknowledge && answers[0].Syndrome.IsAck() &&
 		(!a.ofReceive || a.qp.SendCQ != a.qp.RecvCQ)

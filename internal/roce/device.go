@@ -107,6 +107,7 @@ func (d *Device) Start(raise func(rdma.EventType)) (err error) {
 
 // Stop implements provider.Device.
 func (d *Device) Stop() {
+	d.engine.SendWaiting()
 	for qp := range d.qps.All {
 		qp.record.Stop()
 	}

@@ -115,6 +115,7 @@ func (k *keyChecker) Settle()                               { (*Device)(k).readI
 // Revoke cancels the READ responses that are still to be sent, since each of their
 // packets looks its key up again.
 func (k *keyChecker) Revoke(g *rdma.Grant) {
+	k.engine.SendWaiting()
 	k.state.Revoke(g.Key())
 	k.Settle()
 }

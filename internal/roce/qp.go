@@ -112,6 +112,7 @@ func (qp *QP) startResponder() {
 // Reset implements provider.QP.
 func (qp *QP) Reset() {
 	d := qp.dev
+	d.engine.SendWaiting()
 	qp.record.Stop()
 	d.fence()
 	d.flushFailed()

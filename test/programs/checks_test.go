@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/xroce/xroce/internal/xrocetest"
+	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/testenv"
 )
 
@@ -23,7 +24,9 @@ func TestChecks(t *testing.T) {
 	}
 	host := testenv.StartPair(t, testenv.Options{}).A
 	config := xrocetest.Config(t, host)
-	config.Group = "60100" // for limits.c
+	if config.Mode != loader.Socket {
+		config.Group = "60100" // for limits.c
+	}
 	n := node{host, xrocetest.Attach(t, host, config)}
 	for name := range strings.FieldsSeq(string(names)) {
 		t.Run(name, func(t *testing.T) {
@@ -32,7 +35,8 @@ func TestChecks(t *testing.T) {
 			}
 			before := n.count(t, "placed_in_xdp")
 			n.run(t, program+" "+name)
-			if placed := n.count(t, "placed_in_xdp") > before; strings.HasPrefix(name, "device_memory") && !placed {
+			placed := n.count(t, "placed_in_xdp") > before
+			if strings.HasPrefix(name, "device_memory") && config.Mode != loader.Socket && !placed {
 				t.Error("XDP placed nothing")
 			}
 		})

@@ -11,7 +11,7 @@ import (
 	"github.com/xroce/xroce/verbs/congestion"
 )
 
-// longestWait is how long anything may wait for company.
+// longestWait is how long a post may wait for company.
 const longestWait = 100 * time.Microsecond
 
 // watch returns the operations that a node has sent since it was last called.
@@ -68,6 +68,18 @@ func TestPostsOfABurstWaitForCompany(t *testing.T) {
 		post(10)
 		want(10, "once waiting has been in vain")
 	})
+	for name, end := range map[string]func(*rig.End){
+		"the QP fails":  func(a *rig.End) { a.Move(verbs.Error) },
+		"the QP closes": func(a *rig.End) { rig.Must(0, a.Close()) },
+		"the MR closes": func(a *rig.End) { rig.Must(0, a.MR.Close()) },
+	} {
+		rig.SimulatedSockets(t).Once(t, "or until "+name, func(c *rig.Case) {
+			a, post, want := start(c)
+			post(10)
+			end(a)
+			want(10, "afterwards")
+		})
+	}
 	rig.SimulatedSockets(t).Once(t, "but never a lone one", func(c *rig.Case) {
 		a, post, want := start(c)
 		post(10)
@@ -129,7 +141,7 @@ func TestAckGoesWithTheReply(t *testing.T) {
 		reply()
 		want("after the reply", wire.Send, wire.Acknowledge)
 		ask()
-		c.Net.Run(longestWait)
+		c.Net.Run(time.Millisecond)
 		want("with no further call", wire.Acknowledge)
 		ask()
 		want("once waiting has been in vain", wire.Acknowledge)

@@ -21,6 +21,7 @@ import (
 	"github.com/xroce/xroce/cmd/libibverbs/sysfs"
 	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/internal/agent/ondemand"
+	"github.com/xroce/xroce/internal/engine"
 	"github.com/xroce/xroce/verbs"
 )
 
@@ -36,6 +37,12 @@ func main() {}
 //export coreStart
 func coreStart(template *C.struct_verbs_context, processEpoch C.uint32_t) {
 	contextTemplate, epoch = template, processEpoch
+}
+
+//export coreExit
+func coreExit() C.int {
+	engine.BeforeExit()
+	return 0
 }
 
 // kinds gives the errno for errors that carry none.

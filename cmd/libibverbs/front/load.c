@@ -83,6 +83,13 @@ __attribute__((constructor)) static void prepare(void)
 	install_qp_ops(&context_template);
 }
 
+/* A NIC has acknowledged whatever the program has seen. */
+__attribute__((destructor)) static void finish(void)
+{
+	if (core)
+		CALL(coreExit);
+}
+
 /*
  * The loader would hand back the ancestor's dead runtime for the same file, so a
  * child loads a copy. Its descriptor stays open to keep the name unique.

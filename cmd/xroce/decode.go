@@ -18,7 +18,7 @@ import (
 func decodeCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "decode",
-		Usage:     "explain the RoCEv2 packets and flows of a pcap or pcapng file, and check their ICRCs",
+		Usage:     "explain the RoCEv2 and iWARP traffic in a pcap or pcapng file, and check its CRCs",
 		ArgsUsage: "FILE",
 		Flags:     []cli.Flag{jsonFlag(), &cli.BoolFlag{Name: "flows", Usage: "print the flows alone, and not their packets"}},
 		Action:    runDecode,
@@ -87,6 +87,14 @@ func explainCapture(in io.Reader, out *bufio.Writer, notes io.Writer, asJSON, fl
 		}
 		return err
 	}
+	decoder.OnIWARP(func(m *decode.Message) {
+		// out keeps its first error for the next Flush.
+		if asJSON && !flowsOnly {
+			_ = encoder.Encode(m.Record())
+		} else if !flowsOnly {
+			fmt.Fprintln(out, m.Line(decoder.Start()))
+		}
+	})
 	for err == nil {
 		var packets []decode.Packet
 		packets, err = decoder.Next()
@@ -109,9 +117,12 @@ func explainCapture(in io.Reader, out *bufio.Writer, notes io.Writer, asJSON, fl
 		for _, note := range summary.Notes() {
 			fmt.Fprintln(notes, note)
 		}
+		for i := 0; i < len(summary.TCPFlows) && flowsOnly; i++ {
+			err = errors.Join(err, encoder.Encode(summary.TCPFlows[i]))
+		}
 		return errors.Join(err, printFlows(summary.Flows))
 	}
-	if !flowsOnly && summary.RoCEFrames > 0 {
+	if !flowsOnly && summary.RoCEFrames+len(summary.TCPFlows) > 0 {
 		fmt.Fprintln(out)
 	}
 	return errors.Join(err, summary.Print(out))

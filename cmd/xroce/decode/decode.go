@@ -1,4 +1,4 @@
-// Package decode explains the RoCEv2 traffic in a capture file, whoever made it:
+// Package decode explains the RoCEv2 and iWARP traffic in a capture file, whoever made it:
 // each packet, and then each flow.
 package decode
 
@@ -56,6 +56,7 @@ type Decoder struct {
 	file    *file
 	peeler  *peeler
 	flows   flowTable
+	tcp     *tcpStreams
 	summary Summary
 	start   time.Time
 	// unreadable is the error for a capture with only links that cannot be read.
@@ -74,6 +75,9 @@ type Summary struct {
 	// Flows are in the order of their first packets. They leave out the Retired ones.
 	Flows   []*Flow
 	Retired int
+	// TCPFlows are iWARP's. Unfollowed counts those past MaxFlows.
+	TCPFlows                []*TCPFlow
+	IWARPFrames, Unfollowed int
 }
 
 // New reads the header of a pcap or pcapng file, which may be gzipped.
@@ -82,7 +86,7 @@ func New(r io.Reader) (*Decoder, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Decoder{file: file, peeler: newPeeler()}, nil
+	return &Decoder{file: file, peeler: newPeeler(), tcp: newTCPStreams()}, nil
 }
 
 // Next returns the packets of the next RoCE frame, which last until the next
@@ -94,6 +98,7 @@ func (d *Decoder) Next() ([]Packet, error) {
 			return nil, d.unreadable
 		}
 		if err != nil {
+			d.tcp.finish()
 			return nil, err
 		}
 		if d.summary.Frames++; f.number == 1 {
@@ -116,6 +121,7 @@ func (d *Decoder) Next() ([]Packet, error) {
 			}
 			return d.packets, nil
 		}
+		d.tcp.add(d.peeler, &f)
 	}
 }
 
@@ -135,6 +141,7 @@ func (d *Decoder) Start() time.Time { return d.start }
 func (d *Decoder) Summary() Summary {
 	summary := d.summary
 	summary.Flows = d.flows.inOrder
+	summary.TCPFlows, summary.IWARPFrames, summary.Unfollowed = d.tcp.flows, d.tcp.frames, d.tcp.unfollowed
 	for _, dropped := range d.file.dropped {
 		summary.Missed += dropped
 	}

@@ -41,15 +41,21 @@ type Record struct {
 	Malformed bool   `json:"malformed,omitzero"`
 }
 
+// encodable returns the zero Time for one that is beyond RFC 3339.
+func encodable(t time.Time) time.Time {
+	if year := t.Year(); year < 0 || year > 9999 {
+		return time.Time{}
+	}
+	return t
+}
+
 // Record returns the packet's JSON form.
 func (p *Packet) Record() Record {
 	r := Record{
 		Frame: p.Frame, Bundled: p.Bundled, Source: p.Source, Dest: p.Dest, VLAN: p.VLAN,
 		Gap: p.Gap, Resent: p.Resent, Marked: p.congested(), Malformed: p.Malformed,
 	}
-	if year := p.Time.Year(); year >= 0 && year <= 9999 { // as far as RFC 3339 goes
-		r.Time = p.Time
-	}
+	r.Time = encodable(p.Time)
 	if ok, known := p.ICRC(); known {
 		r.ICRCOK = &ok
 	}

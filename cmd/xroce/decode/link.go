@@ -39,12 +39,13 @@ type peeler struct {
 	ipv4     layers.IPv4
 	ipv6     layers.IPv6
 	udp      udpLayer
+	tcp      layers.TCP
 }
 
 func newPeeler() *peeler {
 	p := &peeler{parsers: map[gopacket.LayerType]*gopacket.DecodingLayerParser{}}
 	outermost := []gopacket.DecodingLayer{&p.ethernet, &layers.Loopback{}, &p.sll, &p.sll2, &p.ipv4, &p.ipv6}
-	all := append(slices.Clone(outermost), &p.tag, &p.udp, &greLayer{}, &layers.ERSPANII{}, newERSPANIII(), &layers.VXLAN{}, newGeneve())
+	all := append(slices.Clone(outermost), &p.tag, &p.udp, &p.tcp, &greLayer{}, &layers.ERSPANII{}, newERSPANIII(), &layers.VXLAN{}, newGeneve())
 	for _, layer := range outermost {
 		first := layer.CanDecode().LayerTypes()[0]
 		p.parsers[first] = gopacket.NewDecodingLayerParser(first, all...)

@@ -178,11 +178,13 @@ func PrintFlows(w io.Writer, flows []*Flow) error {
 
 // Print writes the table of flows and the totals.
 func (s *Summary) Print(w io.Writer) error {
-	if err := PrintFlows(w, s.Flows); err != nil {
+	if err := cmp.Or(PrintFlows(w, s.Flows), printTCPFlows(w, s.TCPFlows)); err != nil {
 		return err
 	}
-	totals := fmt.Sprintf("%d of %d frames are RoCEv2", s.RoCEFrames, s.Frames)
-	_, err := fmt.Fprintln(w, strings.Join(append([]string{totals}, s.Notes()...), "\n"))
+	var totals phrase
+	totals.add(s.RoCEFrames > 0 || len(s.TCPFlows) == 0, "%d of %d frames are RoCEv2", s.RoCEFrames, s.Frames)
+	totals.add(len(s.TCPFlows) > 0, "%d of %d frames are iWARP", s.IWARPFrames, s.Frames)
+	_, err := fmt.Fprintln(w, strings.Join(append(totals, s.Notes()...), "\n"))
 	return err
 }
 
@@ -192,5 +194,6 @@ func (s *Summary) Notes() []string {
 	n.add(s.RoCEv1Frames > 0, "%d frames are RoCE v1 (EtherType 0x8915), which xroce neither speaks nor decodes; give that device a GID of type RoCE v2", s.RoCEv1Frames)
 	n.add(s.Missed > 0, "the capture missed %d frames, so a gap may not be a loss", s.Missed)
 	n.add(s.Retired > 0, "only %d flows are followed at once, so idle ones were set aside, and one that went on counts as new", MaxFlows)
+	n.add(s.Unfollowed > 0, "%d iWARP flows after the first %d are not decoded; pick some with a filter of tcpdump's", s.Unfollowed, MaxFlows)
 	return n
 }

@@ -14,7 +14,6 @@ import (
 )
 
 const (
-	guestSection  = "guest"
 	guestSlowdown = 40
 	// The emulator translates each new process's code afresh, which takes tenths of a second.
 	guestStretch = 4
@@ -53,7 +52,7 @@ func guestRows() []row {
 }
 
 // runInGuest boots the guest, and has this program run the section there.
-func runInGuest(ctx context.Context, o options) (results report.Section, err error) {
+func (s section) runInGuest(ctx context.Context, o options) (results report.Section, err error) {
 	host, err := describeRun(ctx, o)
 	if err != nil {
 		return results, err
@@ -69,9 +68,9 @@ func runInGuest(ctx context.Context, o options) (results report.Section, err err
 	defer os.RemoveAll(share)
 	file := filepath.Join(share, "results.json")
 	args := append([]string{self}, os.Args[1:]...)
-	inside := shellWords(append(args, "-only", guestSection, "-guest-results", file)...)
+	inside := shellWords(append(args, "-only", s.name, "-guest-results", file)...)
 	machine := exec.CommandContext(ctx, "scripts/softroce-vm",
-		"--quiet", "--cpus", "2", "--mem", "2048", "--timeout", "3600", "--share", share, guestSetUp+inside)
+		"--quiet", "--driver", s.driver, "--cpus", "2", "--mem", "2048", "--timeout", "3600", "--share", share, s.setUp+inside)
 	machine.Stdout, machine.Stderr = os.Stderr, os.Stderr
 	machine.Cancel = func() error { return machine.Process.Signal(syscall.SIGTERM) }
 	if err := machine.Run(); err != nil {

@@ -37,7 +37,9 @@ var sections = []section{
 	{name: "jumbo", rows: jumboRows},
 	{name: "peers", rows: peersRows},
 	{name: "run", rows: runRows},
-	{name: guestSection, rows: guestRows},
+	{name: "guest", rows: guestRows, driver: "rxe", setUp: guestSetUp},
+	{name: "iwarp", rows: iwarpRows, mtu: 1500},
+	{name: "siw", rows: siwRows, driver: "siw", setUp: siwSetUp},
 	{name: "width", rows: widthRows, survey: true},
 	{name: "scale", rows: scaleRows},
 }

@@ -78,6 +78,15 @@ func withPercentiles(s report.Sample, median, p99 float64) report.Sample {
 	return s
 }
 
+// countFlags has one of the ib_ tools send so many messages.
+func countFlags(test string, count uint64) []string {
+	flags := words("-F -n %d", max(count/legs(test), fewestIterations))
+	if !isLatency(test) {
+		flags = append(flags, "-N") // Finding the peak takes quadratic time.
+	}
+	return flags
+}
+
 // stockPerftest is one of the ib_ tools, under xroce run or on Soft-RoCE.
 func stockPerftest(n network, test string, size int, flags ...string) trial {
 	args := append([]string{"ib_" + test}, perftestFlags(size, test, flags)...)
@@ -86,10 +95,7 @@ func stockPerftest(n network, test string, size int, flags ...string) trial {
 		t.name = "Soft-RoCE " + strings.Join(args, " ")
 	}
 	return counted(t, size, func(ctx context.Context, l *lab, count uint64) (report.Sample, error) {
-		command := slices.Concat(args, words("-F -n %d", max(count/legs(test), fewestIterations)))
-		if !isLatency(test) {
-			command = append(command, "-N") // Finding the peak takes quadratic time.
-		}
+		command := slices.Concat(args, countFlags(test, count))
 		x := exchange{network: n, port: perftestPort}
 		if slices.Contains(args, "-R") {
 			x.port, x.tooEarly = 0, "Unexpected CM event"

@@ -58,16 +58,18 @@ type section struct {
 	survey bool
 	// mtu is the link's, or 0 for jumbo frames.
 	mtu int
+	// driver and setUp are set for a section that runs in the guest.
+	driver, setUp string
 }
 
 func (s section) run(ctx context.Context, o options, rows []row) (results report.Section, err error) {
-	if s.name == guestSection && o.guestResults == "" {
-		return runInGuest(ctx, o)
+	if s.driver != "" && o.guestResults == "" {
+		return s.runInGuest(ctx, o)
 	}
 	if s.survey {
 		o.rounds, o.duration = 1, o.duration/2
 	}
-	if s.name == guestSection {
+	if s.driver != "" {
 		o.duration *= guestStretch
 	}
 	l, err := newLab(o, s.mtu)

@@ -46,6 +46,7 @@ type connection struct {
 	local, peer netip.AddrPort
 	terms       Terms
 	ended       func()
+	peerClosed  bool
 	// farewell is a Terminate that is to be sent, and quoted the segment at fault.
 	farewell *wire.Cause
 	quoted   []byte
@@ -114,9 +115,15 @@ func (qp *QP) hangUp(now mono.Time) {
 	if s == nil {
 		return
 	}
-	if qp.farewell != nil {
+	switch {
+	case qp.farewell != nil:
 		d.counters.TerminatesSent++
 		s.queue(s.framing.AppendTerminate(nil, *qp.farewell, qp.quoted))
+		s.quietAt = now
+	case qp.Err != nil || qp.peerClosed || !qp.terms.Initiator && qp.terms.RTR != 0: // siw asks for no RTR
+		s.quietAt = now
+	case now < s.quietAt:
+		s.probed = qp.sender.probe()
 	}
 	s.close(now)
 	qp.stream, qp.quoted = nil, nil

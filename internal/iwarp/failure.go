@@ -79,6 +79,7 @@ func (qp *QP) terminated(body []byte) {
 // lose follows the end of the TCP connection. An orderly one is no error.
 func (qp *QP) lose(cause error) {
 	if errors.Is(cause, io.EOF) {
+		qp.peerClosed = true
 		qp.fail(nil)
 		return
 	}

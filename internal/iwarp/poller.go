@@ -4,16 +4,12 @@ import (
 	"errors"
 	"fmt"
 	"sync/atomic"
-	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/internal/mono"
 )
-
-// closeTime is how long a device that closes waits for its peers to take what was sent.
-const closeTime = time.Second
 
 // poller finds the streams that can be read or written, and is the engine's doorbell.
 type poller struct {
@@ -140,19 +136,7 @@ func (p *poller) poll(now mono.Time) (arrived bool) {
 	return arrived
 }
 
-// close follows the engine's end, when every stream is closing.
 func (p *poller) close() error {
-	for deadline := mono.Now().Add(closeTime); len(p.streams) > 0; {
-		now := mono.Now()
-		p.poll(now)
-		for _, s := range p.streams {
-			if s.delivered() || now >= deadline {
-				s.destroy()
-			}
-		}
-		if len(p.streams) > 0 {
-			time.Sleep(time.Millisecond)
-		}
-	}
+	p.drain()
 	return errors.Join(unix.Close(p.bell), unix.Close(p.ready))
 }

@@ -1,6 +1,7 @@
 package iwarp
 
 import (
+	"slices"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -36,6 +37,12 @@ func (r *registry) remove(d *Device) {
 	if d.slot > 0 {
 		r.table.Remove(d.slot - 1)
 	}
+}
+
+func (r *registry) all() []*Device {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.Collect(r.table.All)
 }
 
 func (r *registry) at(slot int) *Device {

@@ -57,6 +57,17 @@ func (s *sender) nudge() {
 	}
 }
 
+// probe queues an empty READ behind all else, if the peer is sure to have room for it.
+func (s *sender) probe() bool {
+	terms, out := &s.qp.terms, s.qp.stream
+	if s.midMessage || s.empty != 0 || s.fetches.len() > 0 || terms.ORD == 0 && terms.RTR != wire.RTRRead {
+		return false
+	}
+	read := wire.Read{Sink: rdma.Remote{Key: emptyKey}, Source: rdma.Remote{Key: emptyKey}}
+	out.queue(out.framing.Append(nil, &wire.Header{Opcode: wire.ReadRequest, Last: true, MSN: s.requests + 1}, read.Append(nil)))
+	return true
+}
+
 func (s *sender) slot(number uint) int { return int(number) & (s.qp.Sends.Slots() - 1) }
 
 func (s *sender) request(number uint) *rdma.Request { return s.qp.Sends.At(s.slot(number)) }

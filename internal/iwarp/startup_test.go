@@ -119,6 +119,46 @@ func TestPrivateData(t *testing.T) {
 	}
 }
 
+func TestAConnectedClientWaitsForTheNextListener(t *testing.T) {
+	program := start(t, cm.IWARPOptions{})
+	address := program.listener.Addr().String()
+	connect := func(listen func() *cm.Listener) {
+		dialled := make(chan error, 1)
+		active, passive := program.newEnd(t), program.newEnd(t)
+		go func() {
+			_, err := program.Dial(patiently(t), address, active.QP, cm.Options{})
+			dialled <- err
+		}()
+		listener := listen()
+		defer listener.Close()
+		go func() {
+			if request, err := listener.Accept(patiently(t)); err == nil {
+				_, _ = request.Accept(patiently(t), passive.QP, cm.Options{}) // the dialler checks
+			}
+		}()
+		check(t, <-dialled)
+	}
+	connect(func() *cm.Listener { return program.listener })
+	connect(func() *cm.Listener {
+		time.Sleep(50 * time.Millisecond)
+		return rig.Must(program.Listen(address))
+	})
+}
+
+func TestAFINFollowsAnEmptyREAD(t *testing.T) {
+	e, p, _ := start(t, cm.IWARPOptions{}).accept(t, usualRequest)
+	began := time.Now()
+	p.ping(1)
+	check(t, e.conn.Close())
+	// A test that was held up for longer than the grace sees only the FIN.
+	if h, _, ok := p.next(); ok && h.Opcode != wire.ReadRequest || !ok && time.Since(began) < 100*time.Millisecond {
+		t.Fatalf("got %+v, or the end (%t), at once", h, !ok)
+	}
+	if _, _, ok := p.next(); ok {
+		t.Error("no FIN follows")
+	}
+}
+
 // dialled has the program connect to the test. next returns each connection that it makes.
 func dialled(t *testing.T, options cm.IWARPOptions) (e *end, next func() (*peer, wire.Startup), outcome func() error) {
 	program := start(t, options)

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -19,8 +18,6 @@ const (
 	bufferSize = batchSize + wire.MaxFPDU
 	// spareBuffers is how many a device keeps for its next connections in need.
 	spareBuffers = 16
-	// lingerTime is how long a closed connection waits for the peer to close too.
-	lingerTime = 5 * time.Second
 )
 
 // bufferPool lends a stream a buffer only while that holds something, so an idle
@@ -52,13 +49,17 @@ func (p *bufferPool) give(b *[]byte) {
 type stream struct {
 	dev *Device
 	fd  int
-	// qp is nil once the stream is closing, which ends at closeBy.
-	qp      *QP
-	closeBy mono.Time
+	// qp is nil once the stream is closing. Its FIN is due at finishAt, and it ends at closeBy.
+	qp                *QP
+	finishAt, closeBy mono.Time
+	// probed says that whatever arrives next makes the FIN due.
+	probed  bool
 	timer   engine.Timer
 	watched uint32
 	// progress is when the peer last took bytes, began an FPDU or finished one.
 	progress mono.Time
+	// quietAt is when the peer is taken to be done with what it last sent.
+	quietAt mono.Time
 
 	// inbound[parsed:] has arrived and not been handled.
 	inbound   []byte
@@ -71,7 +72,7 @@ type stream struct {
 }
 
 func (d *Device) newStream(qp *QP, fd int, terms Terms, now mono.Time) (*stream, error) {
-	s := &stream{dev: d, fd: fd, qp: qp, closeBy: mono.Never, progress: now, inFraming: wire.Framing{CRC: terms.CRC}}
+	s := &stream{dev: d, fd: fd, qp: qp, finishAt: mono.Never, closeBy: mono.Never, progress: now, inFraming: wire.Framing{CRC: terms.CRC}}
 	mss, err := unix.GetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_MAXSEG)
 	if err != nil {
 		return nil, fmt.Errorf("read the connection's MSS: %w", err)
@@ -105,10 +106,15 @@ func (s *stream) read(now mono.Time) (arrived bool) {
 		s.end(io.EOF)
 	case s.qp == nil:
 		s.returnBuffer()
+		if s.probed {
+			s.finishAt = min(s.finishAt, now)
+			s.finishIfDue(now)
+		}
 	default:
 		if had == 0 {
 			s.progress = now
 		}
+		s.quietAt = now.Add(finishGrace)
 		s.inbound = s.inbound[:had+int(n)]
 		s.parse(now)
 	}
@@ -168,34 +174,3 @@ func (s *stream) end(cause error) {
 		s.qp.lose(cause)
 	}
 }
-
-// close sends what is left and then a FIN, and discards what still arrives.
-func (s *stream) close(now mono.Time) {
-	s.qp, s.paused, s.parsed = nil, false, 0
-	s.dev.buffers.give(&s.inbound)
-	s.closeBy = now.Add(lingerTime)
-	s.dev.engine.Timers.Ensure(&s.timer, s.closeBy)
-	s.writeBacklog(now)
-	s.read(now)
-}
-
-// delivered reports whether the peer's kernel has all that was sent, but perhaps a FIN.
-func (s *stream) delivered() bool {
-	unacknowledged, err := unix.IoctlGetInt(s.fd, unix.SIOCOUTQ)
-	return len(s.backlog) == 0 && (err != nil || unacknowledged <= 1)
-}
-
-func (s *stream) destroy() {
-	d := s.dev
-	d.poller.remove(s)
-	d.engine.Timers.Remove(&s.timer)
-	d.buffers.give(&s.inbound)
-	d.buffers.give(&s.backlog)
-	_ = unix.Close(s.fd) // nobody is left to tell
-}
-
-// Deadline implements engine.Timed.
-func (s *stream) Deadline() mono.Time { return s.closeBy }
-
-// Expire implements engine.Timed.
-func (s *stream) Expire(mono.Time) { s.destroy() }

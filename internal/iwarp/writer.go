@@ -201,10 +201,9 @@ func (s *stream) writeBacklog(now mono.Time) {
 		s.sent, s.record = 0, 0
 	}
 	s.dev.poller.watch(s)
-	switch {
-	case s.qp != nil:
+	if s.qp != nil {
 		s.qp.advance(now)
-	case len(s.backlog) == 0:
-		_ = unix.Shutdown(s.fd, unix.SHUT_WR) // fails only if it has ended already
+	} else {
+		s.finishIfDue(now)
 	}
 }

@@ -14,6 +14,14 @@ import (
 	"github.com/xroce/xroce/internal/rdma"
 )
 
+// Some servers, perftest among them, tell a connected client to go ahead and only then
+// listen on the same port again. So a port to which there is a connection is tried for a
+// moment. Any other refusal is final at once.
+const (
+	earlyWait  = 2 * time.Second
+	earlyPause = 10 * time.Millisecond
+)
+
 // Connect asks a peer for a connection. An event tells the outcome.
 func (e *Endpoint) Connect(peer netip.AddrPort, ours Offer) {
 	e.mu.Lock()
@@ -21,6 +29,13 @@ func (e *Endpoint) Connect(peer netip.AddrPort, ours Offer) {
 	e.peer = peer
 	e.manager.workers.Go(func() {
 		reply, err := e.ask(ours, 2)
+		for until := time.Now().Add(earlyWait); errors.Is(err, unix.ECONNREFUSED) && time.Now().Before(until); {
+			if e.manager.count(peer, 0) <= 0 || !e.renewSocket() {
+				break
+			}
+			time.Sleep(earlyPause)
+			reply, err = e.ask(ours, 2)
+		}
 		// That is how a responder refuses a revision that it does not know (RFC 6581 section 10).
 		if hungUp(err) && e.renewSocket() {
 			reply, err = e.ask(ours, 1)

@@ -25,6 +25,24 @@ type Manager struct {
 	Patience time.Duration
 
 	workers sync.WaitGroup
+	// mu guards dialled, which counts the connections to each listener.
+	mu      sync.Mutex
+	dialled map[netip.AddrPort]int
+}
+
+// count adds to the connections to a listener, and returns how many there are.
+func (m *Manager) count(listener netip.AddrPort, n int) int {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.dialled == nil {
+		m.dialled = map[netip.AddrPort]int{}
+	}
+	n += m.dialled[listener]
+	m.dialled[listener] = n
+	if n == 0 {
+		delete(m.dialled, listener)
+	}
+	return n
 }
 
 func (m *Manager) patience() time.Duration { return cmp.Or(m.Patience, defaultPatience) }
@@ -107,12 +125,17 @@ func (e *Endpoint) LocalAddr() netip.AddrPort { return e.binding.Addr }
 func (e *Endpoint) handOver(ours, theirs Offer, terms iwarp.Terms, reply []byte) error {
 	terms.Patience = e.manager.patience()
 	h := iwarp.Handover{Local: e.socket.localAddr(), Peer: e.peer, Terms: terms, Reply: reply}
-	h.Ended = func() { go e.report(Event{Type: Disconnected}) }
+	dialled := flag(terms.Initiator)
+	h.Ended = func() {
+		e.manager.count(h.Peer, -dialled)
+		go e.report(Event{Type: Disconnected})
+	}
 	var err error
 	if h.Socket, err = e.socket.detach(); err != nil {
 		return err
 	}
 	if e.disconnect, err = iwarp.Connect(ours.QPN, h); err == nil {
+		e.manager.count(h.Peer, dialled)
 		e.Notify(Event{Type: Established, Peer: theirs})
 	}
 	return err

@@ -63,6 +63,7 @@ test: test-tools
 test-full: test-tools
 	@$(INSTALL) openmpi-bin libopenmpi-dev libgloo-dev g++
 	@scripts/prepare-distributions
+	@scripts/softroce-vm --prepare --driver siw
 	$(GO_TEST) -tags full -timeout 60m $(TESTFLAGS) $(PACKAGES)
 
 # See docs/security.md: make soak SOAKTIME=1h; make fuzz FUZZTIME=10m FUZZ=Responder

@@ -19,7 +19,13 @@ func mrCommand() *cli.Command {
 		Usage:     "list memory regions and bound windows",
 		ArgsUsage: "[IFACE]",
 		Flags:     []cli.Flag{jsonFlag()},
-		Action:    func(c *cli.Context) error { return showList(c, (*client.Session).MRs, printMRs) },
+		Action: func(c *cli.Context) error {
+			names, err := namedOrAllDevices(c)
+			if err != nil {
+				return err
+			}
+			return showList(c, names, (*client.Session).MRs, printMRs)
+		},
 	}
 }
 

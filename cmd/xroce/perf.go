@@ -52,6 +52,7 @@ func (line *perfLine) finish(args cli.Args) (err error) {
 		return errors.New("--plot draws a sweep of sizes: add -a")
 	}
 	line.Server = args.Get(1)
+	line.CM = line.CM || line.IWARP
 	if line.Test, err = perf.ParseTest(args.First()); err != nil {
 		return fmt.Errorf("the test %w", err)
 	}
@@ -59,7 +60,7 @@ func (line *perfLine) finish(args cli.Args) (err error) {
 }
 
 func runPerf(c *cli.Context, line perfLine) error {
-	dev, err := verbs.Open(line.Interface, verbs.Options{})
+	dev, err := verbs.Open(line.Interface, verbs.Options{IWARP: line.IWARP})
 	if err != nil {
 		return err
 	}

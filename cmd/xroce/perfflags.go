@@ -21,6 +21,8 @@ func (line *perfLine) flags() []cli.Flag {
 		valueFlag("ib-dev d", &line.Interface, text, "use the device on `IFACE` (default: the only one)"),
 		valueFlag("port p", &o.Port, between(1, math.MaxUint16), "listen on or connect to `PORT` (default: 18515)"),
 		switchFlag("rdma_cm rdma-cm R", &o.CM, "connect through the connection manager, with no TCP"),
+		switchFlag("iwarp", &o.IWARP, "use iWARP, over TCP; implies -R"),
+		switchFlag("no-crc", &o.NoCRC, "with --iwarp, do not ask for MPA's CRC"),
 		valueFlag("size s", &o.Size, optional(perf.ParseSize), "message `SIZE`, such as 8, 64K or 1MiB (default: 2 for latency, 64K for bandwidth)"),
 		switchFlag("all a", &o.AllSizes, "run every power of two from 2 B to 8 MiB"),
 		valueFlag("iters n", &o.Iterations, between(1, math.MaxInt32), "send `N` messages on each QP (default: 1000; 5000 for write_bw)"),

@@ -26,19 +26,26 @@ func qpCommand() *cli.Command {
 			if c.Bool("failed") {
 				return showFailures(c)
 			}
-			return showList(c, (*client.Session).QPs, printQPs)
+			return showQPs(c)
 		},
 	}
 }
 
-// showList prints the QPs or MRs of the named device, or of every device.
-func showList[T protocol.QPStatus | protocol.MRStatus](c *cli.Context,
+func showQPs(c *cli.Context) error {
+	names, overTCP, err := inspected(c)
+	if err == nil && len(names) > 0 {
+		err = showList(c, names, (*client.Session).QPs, printQPs)
+	}
+	if err == nil && len(overTCP) > 0 {
+		err = showIWARPQPs(c, overTCP)
+	}
+	return err
+}
+
+// showList prints the QPs or MRs of some devices.
+func showList[T protocol.QPStatus | protocol.MRStatus](c *cli.Context, names []string,
 	list func(*client.Session, *protocol.Status) ([]T, error), printText func(io.Writer, []T) error,
 ) error {
-	names, err := namedOrAllDevices(c)
-	if err != nil {
-		return err
-	}
 	var all []T
 	for _, name := range names {
 		some, err := listDevice(name, list)

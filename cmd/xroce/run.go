@@ -2,7 +2,9 @@ package main
 
 import (
 	"errors"
+	"flag"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"os/exec"
@@ -35,23 +37,30 @@ func runCommand() *cli.Command {
 		Description: "The program, and all that it starts, see each attached interface as the device xroce_IFACE.\n" +
 			"With none attached, they see each interface that is up and has an address, and need no root.\n" +
 			"Set " + sysfs.VerboseVariable + "=1 to be told why each failed call failed.",
-		SkipFlagParsing: true, // the flags are the program's
+		Flags: []cli.Flag{
+			&cli.BoolFlag{Name: "iwarp", Usage: "show each interface that is up as the iWARP device xiwarp_IFACE instead"},
+			&cli.BoolFlag{Name: "no-crc", Usage: "with --iwarp, do not ask for MPA's CRC"},
+		},
+		SkipFlagParsing: true, // those after the program's name are its own
 		Action:          runProgram,
 	}
 }
 
 // runProgram becomes the program, so signals and the exit status need no passing on.
 func runProgram(c *cli.Context) error {
-	args := c.Args().Slice()
-	switch first := c.Args().First(); {
-	case first == "--":
-		args = args[1:]
-	case first == "-h" || first == "--help":
+	flags := flag.NewFlagSet(c.Command.Name, flag.ContinueOnError)
+	flags.SetOutput(io.Discard)
+	iwarp, noCRC := flags.Bool("iwarp", false, ""), flags.Bool("no-crc", false, "")
+	switch err := flags.Parse(c.Args().Slice()); {
+	case errors.Is(err, flag.ErrHelp):
 		cli.HelpPrinter(c.App.Writer, cli.CommandHelpTemplate, c.Command)
 		return nil
-	case strings.HasPrefix(first, "-"):
-		return usageError(c, fmt.Errorf("%s comes before the program, and run has no flags of its own", first), false)
+	case err != nil:
+		return usageError(c, fmt.Errorf("%w; the program's own flags come after its name", err), false)
+	case *noCRC && !*iwarp:
+		return usageError(c, errors.New("only iWARP can go without its CRC: add --iwarp, or leave out --no-crc"), false)
 	}
+	args := flags.Args()
 	if len(args) == 0 {
 		return usageError(c, errors.New("name a program, as in `xroce run -- ibv_devinfo`"), false)
 	}
@@ -62,6 +71,9 @@ func runProgram(c *cli.Context) error {
 	if err != nil {
 		return cli.Exit(err, statusCannotRun)
 	}
+	if err := chooseTransport(*iwarp, *noCRC); err != nil {
+		return err
+	}
 	if err := prepareEnvironment(); err != nil {
 		return err
 	}
@@ -69,6 +81,17 @@ func runProgram(c *cli.Context) error {
 		fmt.Fprintln(c.App.ErrWriter, "xroce:", err)
 	}
 	return cli.Exit(fmt.Errorf("run %s: %w", program, syscall.Exec(program, args, os.Environ())), statusCannotRun)
+}
+
+func chooseTransport(iwarp, noCRC bool) error {
+	switch {
+	case noCRC:
+		return os.Setenv(sysfs.IWARPVariable, sysfs.WithoutCRC)
+	case iwarp:
+		return os.Setenv(sysfs.IWARPVariable, sysfs.WithCRC)
+	default:
+		return os.Unsetenv(sysfs.IWARPVariable)
+	}
 }
 
 func prepareEnvironment() error {
@@ -112,7 +135,7 @@ func joinList(first, second string) string { return strings.Trim(first+":"+secon
 
 // usableInterfaces returns those that are devices, if any of them lets this user in.
 func usableInterfaces() (interfaces []string, attached bool, err error) {
-	interfaces, attached, err = ondemand.Devices()
+	interfaces, attached, err = sysfs.Interfaces()
 	if err == nil && len(interfaces) == 0 {
 		err = ondemand.ErrNoDevice
 	}

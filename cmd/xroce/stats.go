@@ -7,9 +7,6 @@ import (
 	"text/tabwriter"
 
 	"github.com/urfave/cli/v2"
-
-	"github.com/xroce/xroce/internal/agent/client"
-	"github.com/xroce/xroce/internal/agent/protocol"
 )
 
 func statsCommand() *cli.Command {
@@ -19,11 +16,7 @@ func statsCommand() *cli.Command {
 		ArgsUsage: "[IFACE]",
 		Flags:     []cli.Flag{jsonFlag()},
 		Action: func(c *cli.Context) error {
-			name, err := optionalInterface(c)
-			if err != nil {
-				return err
-			}
-			counters, err := client.Ask(name, protocol.GetCounters)
+			counters, err := inspectedCounters(c)
 			if err != nil {
 				return err
 			}

@@ -24,7 +24,7 @@ func statusCommand() *cli.Command {
 }
 
 func showStatus(c *cli.Context) error {
-	names, err := namedOrAllDevices(c)
+	names, overTCP, err := inspected(c)
 	if err != nil {
 		return err
 	}
@@ -45,18 +45,30 @@ func showStatus(c *cli.Context) error {
 			return err
 		}
 	}
+	for i, device := range overTCP {
+		if len(names)+i > 0 && !c.Bool("json") {
+			fmt.Fprintln(c.App.Writer)
+		}
+		if err := device.showStatus(c); err != nil {
+			return err
+		}
+	}
 	return nil
 }
 
-func printStatus(w io.Writer, s *protocol.Status) error {
+// startStatus prints a device's heading, and returns the table for its rows.
+func startStatus(w io.Writer, name string, up bool, mac string) (table *tabwriter.Writer, row func(label, text string)) {
 	state := "down"
-	if s.Up {
+	if up {
 		state = "up"
 	}
-	fmt.Fprintf(w, "%s: %s, %s\n", printable(s.Interface), state, s.MAC)
-	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	row := func(label, text string) { fmt.Fprintf(table, "  %s\t%s\n", label, printable(text)) }
+	fmt.Fprintf(w, "%s: %s, %s\n", printable(name), state, mac)
+	table = tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	return table, func(label, text string) { fmt.Fprintf(table, "  %s\t%s\n", label, printable(text)) }
+}
 
+func printStatus(w io.Writer, s *protocol.Status) error {
+	table, row := startStatus(w, s.Interface, s.Up, s.MAC)
 	row("mode", s.Mode+": "+s.ModeReason)
 	row("MTU", describeMTU(s))
 	row("cc", s.Congestion)

@@ -1,6 +1,7 @@
 package iwarp
 
 import (
+	"encoding/json"
 	"net/netip"
 	"time"
 
@@ -51,6 +52,13 @@ type Counters struct {
 	ReceiveWaits uint64 `json:"receive_waits"`
 	QPErrors     uint64 `json:"qp_errors"`
 	Wakeups      uint64 `json:"wakeups"`
+}
+
+// ByName returns the counters under those names.
+func (c *Counters) ByName() (counts map[string]uint64) {
+	text, _ := json.Marshal(c) // neither can fail on numbers
+	_ = json.Unmarshal(text, &counts)
+	return counts
 }
 
 // Report is a device's state at one time.

@@ -2,9 +2,7 @@ package rig
 
 import (
 	"context"
-	"encoding/json"
 	"net/netip"
-	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -38,9 +36,9 @@ func OpenIWARP(t *testing.T, h *testenv.Host, options cm.IWARPOptions) *Node {
 	n.PD = Must(n.NewPD())
 	n.counters = func() (counters map[string]uint64) {
 		xrocetest.Do(t, h.Namespace, func() error {
-			contexts := Must(host.Contexts(h.Index))
-			own := slices.IndexFunc(contexts, func(c host.Context) bool { return c.PID == os.Getpid() })
-			return json.Unmarshal(Must(json.Marshal(contexts[own].Counters)), &counters)
+			contexts, err := host.Contexts(h.Index)
+			counters = host.Total(contexts)
+			return err
 		})
 		return counters
 	}

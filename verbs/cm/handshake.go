@@ -192,6 +192,9 @@ func (id *ID) Reject(reason Reason, privateData []byte) error {
 func (id *ID) Establish() error {
 	id.mu.Lock()
 	defer id.mu.Unlock()
+	if id.host.iwarp != nil && id.state == connected { // MPA has nothing to confirm
+		return nil
+	}
 	if err := id.expect("establish", replied); err != nil {
 		return err
 	}

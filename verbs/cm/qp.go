@@ -123,7 +123,7 @@ func (id *ID) QPAttr(state verbs.State) (verbs.Attr, verbs.AttrMask, error) {
 		return verbs.Attr{}, 0, fail(unix.EINVAL, "a connection has no attributes for %s", state)
 	case id.device == nil:
 		return verbs.Attr{}, 0, fail(unix.EINVAL, "the ID has no device yet; resolve an address, or bind to one")
-	case state != verbs.Init && id.host.iwarp != nil: // connecting moves the QP, so these change nothing
+	case id.host.iwarp != nil && (state != verbs.Init || id.state == connected): // connecting moves the QP, so these change nothing
 		return verbs.Attr{State: state, Access: verbs.RemoteWrite | verbs.RemoteRead | verbs.RemoteAtomic}, verbs.AttrAccess, nil
 	case state != verbs.Init && !id.heard && !id.datagram():
 		return verbs.Attr{}, 0, fail(unix.EINVAL, "the attributes for %s come from the peer; wait for its request or reply", state)

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/cmd/libibverbs/sysfs"
 	"github.com/xroce/xroce/verbs"
 	"github.com/xroce/xroce/verbs/cm"
 )
@@ -33,7 +34,7 @@ func sharedHost() (host *cm.Host, err error) {
 	if shared.host != nil {
 		return shared.host, nil
 	}
-	if shared.host, err = cm.Open(); err == nil {
+	if shared.host, err = openHost(); err == nil {
 		shared.host.Watch()
 	}
 	return shared.host, err
@@ -50,7 +51,7 @@ func detached(public *C.struct_ibv_pd) bool {
 	if err == nil {
 		defer cq.Close()
 		var qp *verbs.QP
-		if qp, err = behind[verbs.PD](public).NewQP(verbs.QPConfig{Type: verbs.UD, SendCQ: cq, RecvCQ: cq}); err == nil {
+		if qp, err = behind[verbs.PD](public).NewQP(verbs.QPConfig{SendCQ: cq, RecvCQ: cq}); err == nil {
 			defer qp.Close()
 		}
 	}
@@ -92,7 +93,7 @@ func coreGetSharedXRCD(context *C.struct_ibv_context, out **C.struct_ibv_xrcd) (
 
 //export coreGetSharedContexts
 func coreGetSharedContexts(out ***C.struct_ibv_context, count *C.int) C.int {
-	names, err := verbs.Devices()
+	names, _, err := sysfs.Interfaces()
 	if err != nil {
 		return loudCode(err)
 	}

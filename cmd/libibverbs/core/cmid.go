@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/cmd/libibverbs/sysfs"
 	"github.com/xroce/xroce/verbs"
 	"github.com/xroce/xroce/verbs/cm"
 )
@@ -57,6 +58,9 @@ func refresh(public *C.struct_rdma_cm_id) C.int {
 		}
 		port = contextOf(public.verbs).Port()
 		path, mtu := id.Path()
+		if iwarp {
+			path.Local, path.Peer = sysfs.IWARPGID(port.MAC), netip.Addr{} // so there is no path record
+		}
 		const exactly = 2
 		record := C.struct_ibv_sa_path_rec{
 			sgid: gidOf(path.Local), dgid: gidOf(path.Peer), pkey: C.__be16(swap16(uint16(port.PKeys[0]))),

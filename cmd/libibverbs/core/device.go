@@ -37,6 +37,9 @@ func deviceFor(name string) (*C.struct_ibv_device, error) {
 	if d == nil {
 		d = (*C.struct_device)(allocate(C.sizeof_struct_device))
 		d.public.node_type, d.public.transport_type = C.IBV_NODE_CA, C.IBV_TRANSPORT_IB
+		if iwarp {
+			d.public.node_type, d.public.transport_type = C.IBV_NODE_RNIC, C.IBV_TRANSPORT_IWARP
+		}
 		setText(d.public.name[:], sysfs.DeviceName(name))
 		setText(d.public.dev_name[:], sysfs.DeviceName(name))
 		setText(d.public.dev_path[:], sysfs.VerbsPath(name))
@@ -52,7 +55,7 @@ func deviceFor(name string) (*C.struct_ibv_device, error) {
 
 //export coreGetDeviceList
 func coreGetDeviceList(out ***C.struct_ibv_device, count *C.int) C.int {
-	names, err := verbs.Devices()
+	names, _, err := sysfs.Interfaces()
 	if err != nil {
 		return loudCode(err)
 	}
@@ -100,7 +103,7 @@ func openContext(device *C.struct_ibv_device) (*context, error) {
 	if err := runtimeUsers.addDevice(); err != nil {
 		return nil, err
 	}
-	opened, err := verbs.Open(name, verbs.Options{})
+	opened, err := verbs.Open(name, verbs.Options{IWARP: iwarp})
 	if err != nil {
 		runtimeUsers.removeDevice()
 		return nil, err

@@ -18,6 +18,10 @@ var errNoGID = invalid("RoCE needs a GID for the peer; give the program a GID in
 
 // pathOf translates an address vector.
 func (c *context) pathOf(attr *C.struct_ibv_ah_attr) (verbs.Path, error) {
+	if iwarp {
+		warnUnlessVerbose(errNoPaths)
+		return verbs.Path{}, errNoPaths
+	}
 	if attr.is_global == 0 {
 		warnUnlessVerbose(errNoGID)
 		return verbs.Path{}, errNoGID
@@ -35,7 +39,7 @@ func (c *context) pathOf(attr *C.struct_ibv_ah_attr) (verbs.Path, error) {
 
 // vectorOf undoes pathOf. A path with no local address gets the first of its family.
 func vectorOf(port *verbs.Port, path verbs.Path) C.struct_ibv_ah_attr {
-	if !path.Peer.IsValid() {
+	if iwarp || !path.Peer.IsValid() {
 		return C.struct_ibv_ah_attr{}
 	}
 	index := slices.IndexFunc(port.Addresses, func(addr netip.Addr) bool {

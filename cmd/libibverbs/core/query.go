@@ -66,6 +66,9 @@ func coreQueryDevice(public *C.struct_ibv_context, out *C.struct_ibv_device_attr
 	out.odp_caps.general_caps, out.xrc_odp_caps = C.IBV_ODP_SUPPORT|C.IBV_ODP_SUPPORT_IMPLICIT, reliable
 	paging := &out.odp_caps.per_transport_caps
 	paging.rc_odp_caps, paging.uc_odp_caps, paging.ud_odp_caps = reliable, messages|C.IBV_ODP_SUPPORT_WRITE, messages
+	if iwarp {
+		narrowDevice(out)
+	}
 	return 0
 }
 
@@ -74,10 +77,7 @@ func (c *context) port(number C.uint32_t) (verbs.Port, error) {
 		return verbs.Port{}, invalid(fmt.Sprintf("there is no port %d, only port 1", number))
 	}
 	port := c.Port()
-	// Programs read the table's length once, so it has room for addresses to come.
-	table := make([]netip.Addr, sysfs.GIDs)
-	copy(table, port.Addresses)
-	port.Addresses = table
+	port.Addresses = gids(&port)
 	return port, nil
 }
 
@@ -103,6 +103,9 @@ func coreQueryPort(public *C.struct_ibv_context, number C.uint32_t, out *C.struc
 		max_msg_sz:     verbs.MaxMessage, max_vl_num: 1, active_width: width1X, active_speed: speed10G,
 		link_layer: C.IBV_LINK_LAYER_ETHERNET, flags: portRequiresGRH,
 	}
+	if iwarp {
+		out.port_cap_flags, out.flags = sysfs.IWARPPortCapabilities, 0
+	}
 	if port.Up {
 		out.state, out.phys_state = C.IBV_PORT_ACTIVE, physicalLinkUp
 	}
@@ -115,7 +118,7 @@ func addrOf(gid C.union_ibv_gid) netip.Addr { return netip.AddrFrom16(gid).Unmap
 func gidEntry(port *verbs.Port, index int) C.struct_ibv_gid_entry {
 	return C.struct_ibv_gid_entry{
 		gid: gidOf(port.Addresses[index]), gid_index: C.uint32_t(index), port_num: portNumber,
-		gid_type: C.IBV_GID_TYPE_ROCE_V2, ndev_ifindex: C.uint32_t(port.Index),
+		gid_type: gidType(), ndev_ifindex: C.uint32_t(port.Index),
 	}
 }
 

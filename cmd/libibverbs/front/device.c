@@ -152,11 +152,13 @@ int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ib
 int ibv_query_gid_type(struct ibv_context *context, uint8_t port, unsigned int index, int *type)
 {
 	enum {
-		SYSFS_ROCE_V2 = 1
+		SYSFS_IB,
+		SYSFS_ROCE_V2
 	};
 	union ibv_gid gid;
 
-	*type = SYSFS_ROCE_V2;
+	*type = context && context->device->transport_type == IBV_TRANSPORT_IWARP ? SYSFS_IB
+										  : SYSFS_ROCE_V2;
 	return ibv_query_gid(context, port, index, &gid);
 }
 

@@ -230,3 +230,10 @@ const char *__asan_default_options(void)
 {
 	return "verify_asan_link_order=0";
 }
+
+/* An iWARP message has completed once TCP has it. This runs after rsockets have finished. */
+__attribute__((destructor(101))) static void settle_connections(void)
+{
+	if (core && getenv("XROCE_IWARP"))
+		CALL(coreSettleConnections);
+}

@@ -28,32 +28,46 @@ func GUID(address net.HardwareAddr) [8]byte {
 type attributes map[string]string
 
 // fixedAttributes are the same for every device. RoCE has no LIDs and no subnet manager.
-var fixedAttributes = attributes{
-	"node_type":              "1: CA",
-	"hca_type":               "xroce",
-	"board_id":               "xroce",
-	"hw_rev":                 "0x0",
-	"fw_ver":                 FirmwareVersion,
-	"ports/1/link_layer":     "Ethernet",
-	"ports/1/rate":           "10 Gb/sec (1X QDR)",
-	"ports/1/cap_mask":       fmt.Sprintf("%#08x", PortCapabilities),
-	"ports/1/lid":            "0x0",
-	"ports/1/lid_mask_count": "0",
-	"ports/1/sm_lid":         "0x0",
-	"ports/1/sm_sl":          "0",
+func fixedAttributes() attributes {
+	node, capabilities := "1: CA", PortCapabilities
+	if IWARP() {
+		node, capabilities = "4: RNIC", IWARPPortCapabilities
+	}
+	return attributes{
+		"node_type":              node,
+		"hca_type":               "xroce",
+		"board_id":               "xroce",
+		"hw_rev":                 "0x0",
+		"fw_ver":                 FirmwareVersion,
+		"ports/1/link_layer":     "Ethernet",
+		"ports/1/rate":           "10 Gb/sec (1X QDR)",
+		"ports/1/cap_mask":       fmt.Sprintf("%#08x", capabilities),
+		"ports/1/lid":            "0x0",
+		"ports/1/lid_mask_count": "0",
+		"ports/1/sm_lid":         "0x0",
+		"ports/1/sm_sl":          "0",
+	}
 }
 
-func portAttributes(iface string) (attributes, error) {
-	status, err := ondemand.Status(iface)
-	mac, _ := net.ParseMAC(status.MAC) // a link with none has a GUID all the same
+func linkAttributes(iface string, mac net.HardwareAddr, up bool) attributes {
 	guid := GUID(mac)
 	a := attributes{
 		"node_guid": grouped(guid[:]), "sys_image_guid": grouped(guid[:]), "node_desc": DeviceName(iface),
 		"ports/1/state": "1: DOWN", "ports/1/phys_state": "3: Disabled",
 	}
-	if status.Up {
+	if up {
 		a["ports/1/state"], a["ports/1/phys_state"] = "4: ACTIVE", "5: LinkUp"
 	}
+	return a
+}
+
+func portAttributes(iface string) (attributes, error) {
+	if IWARP() {
+		return iwarpPortAttributes(iface)
+	}
+	status, err := ondemand.Status(iface)
+	mac, _ := net.ParseMAC(status.MAC) // a link with none has a GUID all the same
+	a := linkAttributes(iface, mac, status.Up)
 	for i, pkey := range status.PKeys {
 		a["ports/1/pkeys/"+strconv.Itoa(i)] = fmt.Sprintf("%#04x", uint16(pkey))
 	}
@@ -86,7 +100,11 @@ func grouped(bytes []byte) string {
 
 func counterAttributes(iface string) (attributes, error) {
 	const word = 4 // InfiniBand counts data in these
-	counters, err := ondemand.Counters(iface)
+	ask := ondemand.Counters
+	if IWARP() {
+		ask = iwarpCounters
+	}
+	counters, err := ask(iface)
 	a := attributes{
 		"ports/1/counters/port_xmit_packets": fmt.Sprint(counters["tx_packets"]),
 		"ports/1/counters/port_rcv_packets":  fmt.Sprint(counters["rx_packets"]),

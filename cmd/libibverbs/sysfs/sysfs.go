@@ -16,6 +16,7 @@ import (
 	"syscall"
 
 	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/iwarp/host"
 )
 
 const (
@@ -29,15 +30,20 @@ const (
 	FirmwareVersion = "0.0.0"
 	// PortCapabilities are a connection manager, path migration, and GIDs that are IP addresses.
 	PortCapabilities = 1<<16 | 1<<5 | 1<<26
-
-	prefix = "xroce_"
 )
 
+func prefix() string {
+	if IWARP() {
+		return host.Prefix
+	}
+	return "xroce_"
+}
+
 // DeviceName returns the name of an interface's device.
-func DeviceName(iface string) string { return prefix + iface }
+func DeviceName(iface string) string { return prefix() + iface }
 
 // Interface undoes DeviceName.
-func Interface(device string) string { return strings.TrimPrefix(device, prefix) }
+func Interface(device string) string { return strings.TrimPrefix(device, prefix()) }
 
 // DevicePath returns the directory that describes an interface's device.
 func DevicePath(iface string) string { return "/sys/class/infiniband/" + DeviceName(iface) }
@@ -56,7 +62,7 @@ func describe(iface string) []entry {
 		{path: VerbsPath(iface) + "/ibdev", text: DeviceName(iface)},
 		hardwareLink(iface, "/sys/class/net/"+iface),
 	}
-	for path, text := range fixedAttributes {
+	for path, text := range fixedAttributes() {
 		entries = append(entries, entry{path: device + "/" + path, text: text})
 	}
 	for _, ask := range []func(string) (attributes, error){portAttributes, counterAttributes} {

@@ -29,7 +29,12 @@ type overCM struct {
 }
 
 func (m *overCM) meet(ctx context.Context) (_ meeting, err error) {
-	if m.host, err = cm.Open(m.device); err != nil {
+	if m.options.IWARP {
+		m.host, err = cm.OpenIWARP(cm.IWARPOptions{NoCRC: m.options.NoCRC})
+	} else {
+		m.host, err = cm.Open(m.device)
+	}
+	if err != nil {
 		return meeting{}, err
 	}
 	// The handshake sleeps in a context of its own, so that the test's packets wake nobody.

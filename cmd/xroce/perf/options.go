@@ -30,6 +30,8 @@ type Options struct {
 	Port   int
 	// CM connects through the connection manager, and needs no TCP.
 	CM bool
+	// IWARP says that the device is iWARP's, and needs CM. NoCRC is for that.
+	IWARP, NoCRC bool
 
 	// Size is the length of each message. AllSizes runs every power of two from 2.
 	Size     *int
@@ -140,6 +142,9 @@ func (o Options) conflict() error {
 		{o.Multicast && (o.Bidirectional || o.QPCount > 1), "multicast runs one way on one QP: leave out -b and -q"},
 		{o.Connection == UD && test.Verb != Send, "UD carries only SEND: use send_bw or send_lat, or another -c"},
 		{o.Connection == UC && test.fetches(), "UC has no READ or atomics: use -c RC or -c XRC"},
+		{o.NoCRC && !o.IWARP, "only iWARP can go without its CRC: add --iwarp, or leave out --no-crc"},
+		{o.IWARP && o.Connection != RC, "iWARP has only RC: leave out --iwarp, or -c and -g"},
+		{o.IWARP && o.Congestion != "", "iWARP leaves congestion to TCP: leave out --cc"},
 		{o.CM && o.Connection != RC, "-R connects RC QPs only: leave out -R, or -c and -g"},
 		{o.SRQ && test.Verb != Send, "only SEND uses receives: use send_bw or send_lat, or leave out --use-srq"},
 		{o.sharesReceives() && o.RecvDepth > 0 && o.RecvDepth < o.QPCount, "an SRQ needs a receive for each QP: give -r at least as much as -q"},

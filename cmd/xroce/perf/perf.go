@@ -207,6 +207,9 @@ func (s *session) facts(peer handshake.Key) [][2]string {
 	if s.SRQ {
 		connection += " with an SRQ"
 	}
+	if s.IWARP {
+		connection += " over iWARP"
+	}
 	if s.CM {
 		connection += ", through the CM"
 	}

@@ -126,3 +126,14 @@ func (c *Context) read(conn *net.UnixConn) {
 	_ = conn.SetDeadline(time.Now().Add(answerTime)) // it is open
 	c.Silent = json.NewDecoder(io.LimitReader(conn, maxReport)).Decode(c) != nil
 }
+
+// Total adds up the counters of some contexts, by name.
+func Total(contexts []Context) map[string]uint64 {
+	total := new(iwarp.Counters).ByName()
+	for i := range contexts {
+		for name, count := range contexts[i].Counters.ByName() {
+			total[name] += count
+		}
+	}
+	return total
+}

@@ -20,7 +20,7 @@ import (
 // keepFor is how long a file outlasts its last failure.
 const keepFor = 24 * time.Hour
 
-func directory() string { return fmt.Sprint("/tmp/xroce-failures-", os.Geteuid()) }
+func directory() string { return fmt.Sprint("/tmp/xroce-failures-", protocol.OuterUID()) }
 
 // prefix names the calling thread's network namespace. Its inode number soon goes to
 // another, so that is only for kernels with no cookies.

@@ -46,7 +46,11 @@ func (d *Device) newController(mtu rdma.MTU, p *path) congestion.Controller {
 		algorithm = d.port.algorithm
 	}
 	const headers = 58 // over IPv4
-	return algorithm(congestion.Flow{PacketBytes: int(cmp.Or(mtu, d.port.mtu)) + headers, MaxWindow: requester.Window})
+	flow := congestion.Flow{PacketBytes: int(cmp.Or(mtu, d.port.mtu)) + headers, MaxWindow: requester.Window}
+	if !d.intake.hooked { // an ACK waits in the socket until this process runs
+		flow.BusyHostWindow = min(burstBytes/int(cmp.Or(mtu, d.port.mtu)), requester.Window/2)
+	}
+	return algorithm(flow)
 }
 
 // traffic is what a burst carries.

@@ -25,6 +25,9 @@ type Flow struct {
 	// PacketBytes is the size on the wire of a full packet.
 	PacketBytes int
 	MaxWindow   int
+	// BusyHostWindow is not 0 if round trips include the time that a process waits for a
+	// CPU. Delay alone is then no reason to keep fewer packets than this in flight.
+	BusyHostWindow int
 }
 
 // Ack reports packets that have newly been acknowledged or answered.

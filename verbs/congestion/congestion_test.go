@@ -51,6 +51,25 @@ func uncongested(t testing.TB) *sender {
 	return s
 }
 
+func TestDelayKeepsAWindowOnABusyHostUntilThereIsLoss(t *testing.T) {
+	busy := flow
+	busy.BusyHostWindow = 16
+	s := &sender{algorithms["delay"](busy), time.Hour}
+	s.rounds(8, 10*µs)
+	for round := range 200 {
+		if got := s.rounds(1, 4*ms); got.Window < 15 || round > 50 && got.Rate != 0 && got.Rate < congestion.RateOf(15*flow.PacketBytes, 4*ms) {
+			t.Fatalf("after %d rounds of a time slice each, the limits are %+v", round, got)
+		}
+	}
+	for range 20 {
+		s.Lost(s.now, false)
+		s.rounds(1, 4*ms)
+	}
+	if got := s.Limits(s.now); got.Window > 4 {
+		t.Errorf("after loss in every round, the limits are %+v", got)
+	}
+}
+
 func TestDelayIgnoresHosts(t *testing.T) {
 	s, random := uncongested(t), rand.New(rand.NewPCG(1, 1))
 	for i := range 1000 {

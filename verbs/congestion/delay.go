@@ -42,7 +42,7 @@ func (p Delay) Algorithm() Algorithm {
 	unacknowledged := p.Unacknowledged.withDefaults()
 	return func(flow Flow) Controller {
 		c := &delay{
-			params: &p, maxWindow: float64(flow.MaxWindow), ackedAt: -ackMemory, uncongestedRounds: slowStartRounds,
+			params: &p, maxWindow: float64(flow.MaxWindow), busyHostWindow: float32(flow.BusyHostWindow), ackedAt: -ackMemory, uncongestedRounds: slowStartRounds,
 			unacknowledged: dcqcn{params: unacknowledged, packetBytes: int32(flow.PacketBytes)},
 		}
 		c.resize(p.InitialWindow)
@@ -108,6 +108,7 @@ type delay struct {
 	// a round. deepDrains are still to test a new base.
 	draining, deepDrains uint8
 	drainTo              float32
+	busyHostWindow       float32
 
 	unacknowledged dcqcn
 }
@@ -203,6 +204,9 @@ func (c *delay) judge(now time.Duration) {
 	if c.uncongestedRounds >= probeRounds {
 		factor = max(factor, 1+0.5/float64(int(1)<<(slowStartRounds-c.uncongestedRounds)))
 	}
+	if c.lossRate == 0 {
+		factor = max(factor, min(float64(c.busyHostWindow)/c.window, 1+min(0.5, maxIncrease/c.window)))
+	}
 	if nearlyFull {
 		factor = min(factor, 1+nearlyFullIncrease/max(c.window, 1))
 	}
@@ -268,7 +272,7 @@ func (c *delay) planDrain(now, queue time.Duration) (draining bool) {
 		if c.draining--; queue == 0 {
 			c.draining = min(c.draining, 1)
 		}
-	case due && c.window >= minDrainWindow:
+	case due && c.window >= minDrainWindow && c.window > float64(c.busyHostWindow)+1:
 		c.draining, c.emptyAt = 3, now
 		if c.drainTo = max(0.75*float32(c.base)/float32(c.fastest), 0.25); c.deepDrains > 0 {
 			c.drainTo = 0.125

@@ -27,7 +27,7 @@ func (c *flowCounter) Write(b []byte) (int, error) {
 }
 
 func TestDecodeKeepsItsMemoryBounded(t *testing.T) {
-	const flows = 4 * decode.MaxFlows
+	const flows = 5 * decode.MaxFlows
 	from, to := io.Pipe()
 	go func() {
 		trace := rawport.NewTrace(to)
@@ -45,7 +45,7 @@ func TestDecodeKeepsItsMemoryBounded(t *testing.T) {
 	before, out := xrocetest.LiveHeap(), bufio.NewWriter(&counter)
 	check(t, explainCapture(from, out, &notes, true, true))
 	check(t, out.Flush())
-	if grown := counter.heap - before; counter.lines != flows+1 || grown > 80<<20 {
+	if grown := counter.heap - before; counter.lines != flows+1 || grown > 50<<20 {
 		t.Errorf("%d of %d flows were listed, with %d MiB", counter.lines, flows+1, grown>>20)
 	}
 	wantMatches(t, notes.String(), `idle ones were set aside`)

@@ -33,7 +33,7 @@ func (l lab) conform(t *testing.T, server, flags string, passes int) {
 	if err := job.Await(patiently(t), ready); err != nil {
 		t.Fatal(err)
 	}
-	args := strings.Fields(fmt.Sprintf("conform %s --json --wait 10 --captures %s %s", l.guest.IPv4, t.TempDir(), flags))
+	args := strings.Fields(fmt.Sprintf("conform %s --json --wait 5 --captures %s %s", l.guest.IPv4, t.TempDir(), flags))
 	var problems strings.Builder
 	cmd := l.host.Command(t.Context(), xrocetest.Binary(t), args...)
 	cmd.Stderr = &problems
@@ -54,12 +54,17 @@ func (l lab) conform(t *testing.T, server, flags string, passes int) {
 	passed := conform.Count(results, conform.Pass)
 	t.Logf("%d passed, %d failed, %d skipped", passed, conform.Count(results, conform.Fail), conform.Count(results, conform.Skip))
 	if passed < passes {
-		t.Errorf("fewer than %d cases passed: %s", passes, &problems)
+		t.Errorf("fewer than %d cases passed: %s%+v", passes, &problems, job.Result())
 	}
 }
 
 // softRoCEFails has the rules that Linux 6.12 breaks, and how.
-var softRoCEFails = map[string]string{}
+var softRoCEFails = map[string]string{
+	"reserved-opcode":          "it takes the packet for a response, and drops it",
+	"send-too-long":            "it answers with NAK 0x63",
+	"requester-ghost-ack":      "any later ACK completes a request",
+	"requester-ack-is-no-data": "an ACK completes a READ",
+}
 
 func TestToolsAgainstSoftRoCE(t *testing.T) {
 	l := startBareLab(t)

@@ -19,8 +19,12 @@ import (
 	"github.com/xroce/xroce/verbs"
 )
 
-// ackTimeout, 268 ms, leaves the tester time to answer.
-const ackTimeout = 16
+const (
+	// ackTimeout, 268 ms, leaves the tester time to answer.
+	ackTimeout = 16
+	// eventTime is how long the server gets for an event.
+	eventTime = 250 * time.Millisecond
+)
 
 // Rping reaches a device through the connection manager and a stock rping server. That
 // has no buffer to offer. It READs what a SEND describes, says so by a SEND, and WRITEs it
@@ -168,11 +172,35 @@ func (r *Rping) request(ctx context.Context, want *needs) (_ *connection, err er
 	if err != nil {
 		return nil, err
 	}
-	c := &connection{qpn: offer.QPN, peerQPN: theirs.QPN, psn: theirs.PSN, peerPSN: offer.PSN, mtu: theirs.MTU, access: verbs.RemoteWrite, close: end}
+	c := &connection{qpn: offer.QPN, peerQPN: theirs.QPN, psn: theirs.PSN, peerPSN: offer.PSN, mtu: theirs.MTU, access: verbs.RemoteWrite}
+	c.close = func() {
+		r.disconnect()
+		end()
+	}
 	if want.request != wire.Undefined {
 		c.provoke = provokeRping
 	}
 	return c, r.do(cmcore.Command{Op: cmcore.Establish})
+}
+
+// disconnect lets the server deal with one event at a time. Each overwrites its only state,
+// and it hangs if a completion or a request does so to the disconnection.
+func (r *Rping) disconnect() {
+	time.Sleep(eventTime)
+	defer time.Sleep(eventTime)
+	if r.do(cmcore.Command{Op: cmcore.Disconnect}) != nil {
+		return
+	}
+	for limit := time.After(time.Second); ; {
+		select {
+		case <-limit:
+			return
+		case event := <-r.events:
+			if event.ID == r.lastID && event.Type == cmcore.Disconnected {
+				return
+			}
+		}
+	}
 }
 
 func (r *Rping) awaitReply(ctx context.Context) (mad.Offer, error) {
@@ -182,6 +210,9 @@ func (r *Rping) awaitReply(ctx context.Context) (mad.Offer, error) {
 		case <-ctx.Done():
 			return mad.Offer{}, ctx.Err()
 		case <-silence:
+			if r.used {
+				return mad.Offer{}, spentError("the server has stopped answering; start it again, and give this case to --case")
+			}
 			return mad.Offer{}, fmt.Errorf("the connection manager of %s does not answer; try `xroce ping %[1]s`", r.Route.Peer)
 		case event := <-r.events:
 			switch {

@@ -29,8 +29,8 @@ type session struct {
 	// err is a fault of the link, and not of the device.
 	err    error
 	frames []Frame
-	// stray is the last packet for another QP.
-	stray *rawport.Packet
+	// stray is the last packet for another QP, and unwanted the last that a wait has passed over.
+	stray, unwanted *rawport.Packet
 }
 
 func (t *Tester) newSession(ctx context.Context, conn *connection, n *needs) *session {
@@ -153,6 +153,8 @@ func (s *session) receive(deadline time.Time, wanted func(*rawport.Packet) bool)
 			s.end(Fail, "the device sent a wrong ICRC in "+describe(p))
 		case wanted(p):
 			return p
+		default:
+			s.unwanted = p
 		}
 	}
 	return nil
@@ -160,11 +162,14 @@ func (s *session) receive(deadline time.Time, wanted func(*rawport.Packet) bool)
 
 // await is receive for a packet that has to come. After a failure it returns an empty one.
 func (s *session) await(what string, wanted func(*rawport.Packet) bool) *rawport.Packet {
+	s.unwanted = nil
 	if p := s.receive(s.now().Add(s.tester.Wait), wanted); p != nil {
 		return p
 	}
 	detail := fmt.Sprintf("want %s, but nothing came within %v", what, s.tester.Wait)
-	if s.stray != nil {
+	if s.unwanted != nil {
+		detail += ", other than " + describe(s.unwanted)
+	} else if s.stray != nil {
 		detail += fmt.Sprintf("; the device has sent to QP %#06x, and the tester's is %#06x", uint32(s.stray.DestQPN), uint32(s.qpn))
 	}
 	s.end(Fail, detail)

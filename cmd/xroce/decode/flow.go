@@ -57,8 +57,8 @@ type flowTable struct {
 	uses    uint64
 }
 
-// MaxFlows is how many flows are followed at once.
-const MaxFlows = 1 << 16
+// MaxFlows is how many flows are followed at once. It covers both directions of all the QPs of a context.
+const MaxFlows = 40_000
 
 func (t *flowTable) retire() (retired []*Flow) {
 	if len(t.inOrder) < MaxFlows {

@@ -89,7 +89,7 @@ func (line *peerLine) flags() []cli.Flag {
 		switchFlag("verify", &o.Verify, "compare each SEND that arrives, and each READ, with the file or pattern"),
 
 		valueFlag("op", &r.Op, oneOf(ops), "post a `REQUEST`: send, write, read, fetch-add, compare-swap or none (default: none)"),
-		valueFlag("length s", &o.Length, perf.ParseSize, "its `SIZE` (default: the buffer's; for UD at most the MTU)"),
+		valueFlag("length s", &o.Length, perf.ParseSize, "its `SIZE` (default: that of --file or --size; with neither, or for UD, one packet)"),
 		valueFlag("count n", &o.Count, between(1, math.MaxInt32), "post it `N` times, and then end (default: 1)"),
 		valueFlag("peer-address", &r.Remote.Addr, parseUint64, "its `ADDRESS` at the peer (default: 0)"),
 		valueFlag("peer-rkey", &r.Remote.Key, parseKey, "its R_`KEY` (default: 0)"),
@@ -112,7 +112,7 @@ func (line *peerLine) finish(c *cli.Context) error {
 	}
 	if !c.IsSet("length") {
 		line.Length = len(line.Buffer)
-		if line.Type == verbs.UD {
+		if line.Type == verbs.UD || line.file == "" && line.size == 0 {
 			line.Length = min(line.Length, int(line.MTU))
 		}
 	}

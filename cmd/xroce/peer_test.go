@@ -138,6 +138,7 @@ func TestPeerBesideAnAttachedDevice(t *testing.T) {
 	check(t, end.Transfer())
 	interrupt(t, p)
 	wantFailure(t, startTool(t, pair.A, nil, "peer %s --peer-qpn 2 --qpn %d", pair.B.IPv4, end.Offer.QPN), `is in the range of process \d+`)
+	wantFailure(t, startTool(t, pair.A, nil, "peer %s --peer-qpn 2", pair.A.IPv4), `different network namespaces`)
 }
 
 func TestToolsRefuseBadInput(t *testing.T) {

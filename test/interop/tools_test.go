@@ -25,11 +25,13 @@ func startBareLab(t *testing.T) lab {
 	return lab{bridge: bridge, host: bridge.Hosts[0], guest: guest.Boot(t, guest.Options{Bridge: bridge})}
 }
 
+func perftestServer(verb string) string { return "stdbuf -oL ib_" + verb + "_bw -x $GID4 -F" }
+
 // conform requires that Soft-RoCE passes so many cases, and fails only those that it is known to.
 func (l lab) conform(t *testing.T, server, flags string, passes int) {
 	t.Helper()
-	job := l.startInGuest(t, "while :; do stdbuf -oL "+server+"; done")
-	ready := map[bool]string{false: "Waiting for client", true: "rdma_listen"}[strings.HasPrefix(server, "rping")]
+	job := l.startInGuest(t, server)
+	ready := map[bool]string{false: "Waiting for client", true: "rdma_listen"}[strings.Contains(server, "rping")]
 	if err := job.Await(patiently(t), ready); err != nil {
 		t.Fatal(err)
 	}
@@ -76,7 +78,7 @@ func TestToolsAgainstSoftRoCE(t *testing.T) {
 		}
 	})
 	t.Run("conform", func(t *testing.T) {
-		l.conform(t, "ib_write_bw -x $GID4 -F", "--perftest --case psn-wrap --case ack-* --case msn-* --case duplicate-* --case gap-* --case write-bad-key", 15)
+		l.conform(t, perftestServer("write"), "--perftest --case psn-wrap --case ack-* --case msn-* --case duplicate-* --case gap-* --case write-bad-key", 15)
 	})
 	puppets := preparePuppets(t, l)
 	for _, ipv6 := range []bool{false, true} {

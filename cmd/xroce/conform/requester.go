@@ -91,7 +91,7 @@ var requesterCases = []Case{
 		s.finish()
 	}},
 	{Name: "requester-retry-limit", Rule: "A request is resent as often as the retry count says (IBA 9.9.2.1.1)", needs: postsFewTimes, run: func(s *session) {
-		resends := 1 + s.copies(s.timeout(), 2*fewRetries, nil)
+		resends := 1 + s.copies(s.timeout(), fewRetries-1, 2*fewRetries, nil)
 		s.require(resends == fewRetries, "with a retry count of %d, the device resent %s", fewRetries, times(resends))
 	}},
 	{Name: "requester-rnr-wait", Rule: "After an RNR NAK the requester waits as long as it says, and resends (IBA 9.7.5.2.8)", needs: postsSend, run: func(s *session) {
@@ -111,7 +111,7 @@ var requesterCases = []Case{
 		s.catchUp()
 		nak := s.ack(shortRNR, s.peerPSN)
 		s.send(nak)
-		resends := s.copies(shortRNR.RNRDelay(), 2*fewRetries+1, nak)
+		resends := s.copies(shortRNR.RNRDelay(), fewRetries, 2*fewRetries+1, nak)
 		s.require(resends == fewRetries, "with an RNR retry count of %d, the device resent %s", fewRetries, times(resends))
 	}},
 }

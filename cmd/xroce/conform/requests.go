@@ -23,6 +23,8 @@ func (s *session) isRequest(p *rawport.Packet) bool {
 	return operation != wire.Undefined && operation < wire.ReadResponse && !probe
 }
 
+func (s *session) isCopy(p *rawport.Packet) bool { return s.isRequest(p) && p.PSN == s.peerPSN }
+
 // requestFrom selects requests, except for copies of those before the n'th PSN.
 func (s *session) requestFrom(n int) func(*rawport.Packet) bool {
 	return func(p *rawport.Packet) bool {
@@ -56,7 +58,7 @@ func (s *session) request() *rawport.Packet {
 
 // resent awaits another copy of the request's first packet.
 func (s *session) resent() *rawport.Packet {
-	return s.await(fmt.Sprint("another copy of PSN ", s.peerPSN), func(p *rawport.Packet) bool { return s.isRequest(p) && p.PSN == s.peerPSN })
+	return s.await(fmt.Sprint("another copy of PSN ", s.peerPSN), s.isCopy)
 }
 
 // catchUp drops the requests that have come so far.
@@ -81,12 +83,17 @@ func (s *session) timeout() time.Duration {
 	return s.resent().At.Sub(first.At)
 }
 
-// copies counts those of the request until none has come for several timeouts, since a
-// device may back off. It stops above most. Each is answered by reply, if that is not nil.
-func (s *session) copies(timeout time.Duration, most int, reply *packet) (count int) {
+// copies counts those of the request, up to one more than most. The first few are awaited as
+// answers are, and the rest for several timeouts, since a device may back off. Each gets the
+// reply, if that is not nil.
+func (s *session) copies(timeout time.Duration, awaited, most int, reply *packet) (count int) {
 	const backOff = 5
 	for ; count <= most; count++ {
-		if s.receive(s.now().Add(max(s.tester.Silence, backOff*timeout)), func(p *rawport.Packet) bool { return s.isRequest(p) && p.PSN == s.peerPSN }) == nil {
+		patience := max(s.tester.Silence, backOff*timeout)
+		if count < awaited {
+			patience = max(patience, s.tester.Wait)
+		}
+		if s.receive(s.now().Add(patience), s.isCopy) == nil {
 			break
 		}
 		if reply != nil {
@@ -101,7 +108,7 @@ func (s *session) stopsAfter(what string, response *packet) {
 	timeout := s.timeout()
 	s.catchUp()
 	s.send(response)
-	s.require(s.copies(timeout, 1, nil) <= 1, "the device goes on resending PSN %d after %s", s.peerPSN, what)
+	s.require(s.copies(timeout, 0, 1, nil) <= 1, "the device goes on resending PSN %d after %s", s.peerPSN, what)
 }
 
 // ignores requires that the resending goes on after a packet.

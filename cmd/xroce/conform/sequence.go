@@ -190,8 +190,12 @@ var dropCases = []Case{
 		marked := s.plain(0)
 		marked.marks.TrafficClass = 3
 		s.send(marked)
-		p := s.receive(s.now().Add(s.tester.Silence), func(p *rawport.Packet) bool { return p.Opcode.Service() == wire.Congestion })
-		s.accepted(0)
+		isCNP := func(p *rawport.Packet) bool { return p.Opcode.Service() == wire.Congestion }
+		p := s.await("an ACK", func(p *rawport.Packet) bool { return isAck(p) || isCNP(p) })
+		if !isCNP(p) {
+			p = s.receive(s.now().Add(s.tester.Silence), isCNP)
+		}
+		s.accepted(1)
 		if p == nil {
 			s.end(Skip, "the device sends no CNPs, which are optional")
 			return

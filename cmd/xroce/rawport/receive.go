@@ -109,6 +109,9 @@ func (p *Port) checkQPN(qpn wire.QPN) error {
 }
 
 func (p *Port) fromCapture(qpn wire.QPN, receive func(*Packet)) (io.Closer, error) {
+	if hasAddress(p.Agent, p.Peer) {
+		return nil, fmt.Errorf("%s is an address of the xroce device on %s, whose own traffic takes no wire; run the two ends in different network namespaces", p.Peer, p.Agent.Interface)
+	}
 	if err := p.checkQPN(qpn); err != nil {
 		return nil, err
 	}

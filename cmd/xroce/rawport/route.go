@@ -117,11 +117,15 @@ func agentWith(local netip.Addr, link string) (*protocol.Status, error) {
 	names, err := client.List()
 	for _, name := range names {
 		status, err := client.Ask(name, protocol.GetStatus)
-		if err == nil && slices.ContainsFunc(status.Addresses, func(a protocol.AddressStatus) bool { return a.Address == local }) {
+		if err == nil && hasAddress(&status, local) {
 			return &status, nil
 		}
 	}
 	return nil, err
+}
+
+func hasAddress(device *protocol.Status, addr netip.Addr) bool {
+	return slices.ContainsFunc(device.Addresses, func(a protocol.AddressStatus) bool { return a.Address == addr })
 }
 
 // Device returns the name of the xroce device that serves the route, or would.

@@ -115,8 +115,10 @@ func exchange(socket *os.File, request []byte, isReply func([]byte) bool) error 
 	for range tries {
 		_, err := socket.Write(request)
 		err = errors.Join(err, socket.SetReadDeadline(time.Now().Add(tryTimeout)))
-		for n := 0; err == nil; {
-			if n, err = socket.Read(reply); err == nil && isReply(reply[:n]) {
+		for err == nil {
+			var n int
+			n, err = socket.Read(reply)
+			if err == nil && isReply(reply[:n]) {
 				return nil
 			}
 		}

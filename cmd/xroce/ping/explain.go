@@ -75,7 +75,7 @@ func (r *Result) measureMTU(route rawport.Route, wanted wire.MTU) error {
 	}
 	if err := echo(route, shortProbe); err != nil {
 		r.Detail = fmt.Sprintf("the path MTU is unknown, since echoes measure it: %v", err)
-		return nil //nolint:nilerr // RoCE has got there
+		return nil
 	}
 	for mtu := wanted / 2; mtu >= wire.MinMTU && r.MTU == 0; mtu /= 2 {
 		if echo(route, packetSize(route, mtu)) == nil {

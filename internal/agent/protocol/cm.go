@@ -25,7 +25,7 @@ const (
 	CMEvent ipc.Notice[cmcore.Event] = "cm event"
 )
 
-// Ping, in a CMSession or a ContextSession, asks a peer's connection manager for an answer.
+// Ping asks a peer's connection manager for an answer, in a CMSession or a ContextSession.
 // It returns the round trip, or 0 if none has come within PingTimeout.
 const Ping ipc.Method[driver.Ends, time.Duration] = "ping"
 

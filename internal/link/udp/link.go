@@ -31,4 +31,4 @@ func New(socket *os.File, ifindex int) (*Link, error) {
 }
 
 // Close implements driver.Sender.
-func (l *Link) Close() error { return errors.Join(l.Sender.Close(), l.receiver.close()) }
+func (l *Link) Close() error { return errors.Join(l.Sender.Close(), l.close()) }

@@ -56,7 +56,7 @@ func newReceiver(file *os.File) (*receiver, error) {
 	for i := range r.datagrams {
 		r.prepare(i)
 	}
-	return r, r.doorbell.open(r.socket.fd)
+	return r, r.open(r.socket.fd)
 }
 
 func (r *receiver) prepare(i int) {

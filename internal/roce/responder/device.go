@@ -73,9 +73,9 @@ func (d *Device) Receive(frame, out []byte) (link.Verdict, int, error) {
 
 // Counters returns the counters of the responder and of all contexts, open or ended.
 func (d *Device) Counters() (map[string]uint64, error) {
-	perCPU := make([]setup.ResponderCounts, d.cpus)
-	for cpu := range perCPU {
-		perCPU[cpu] = *(*setup.ResponderCounts)(unsafe.Pointer(&d.machine.Map(bpf.XDPMapXrCounters).Element(cpu, 0)[0]))
+	var perCPU []setup.ResponderCounts
+	for cpu := range d.cpus {
+		perCPU = append(perCPU, *(*setup.ResponderCounts)(unsafe.Pointer(&d.machine.Map(bpf.XDPMapXrCounters).Element(cpu, 0)[0])))
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()

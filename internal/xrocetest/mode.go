@@ -30,16 +30,25 @@ func Mode(tb testing.TB, host *testenv.Host) loader.Mode {
 	return mode
 }
 
+// HookMode is Mode for a test that needs the responder to be in the kernel. It gives
+// the veth's default, tc, in place of Socket.
+func HookMode(tb testing.TB, host *testenv.Host) loader.Mode {
+	tb.Helper()
+	if mode := Mode(tb, host); mode != loader.Socket {
+		return mode
+	}
+	return loader.TC
+}
+
 // Config returns an agent's defaults, in the host's Mode.
 func Config(tb testing.TB, host *testenv.Host) agent.Config {
 	tb.Helper()
 	return agent.Config{Mode: Mode(tb, host)}
 }
 
-// AttachCommand returns the arguments of xroce that attach a host in its Mode.
-func AttachCommand(tb testing.TB, host *testenv.Host) []string {
-	tb.Helper()
-	return []string{"attach", host.Interface, "--mode", Mode(tb, host).String()}
+// AttachCommand returns the arguments of xroce that attach a host in a mode.
+func AttachCommand(host *testenv.Host, mode loader.Mode) []string {
+	return []string{"attach", host.Interface, "--mode", mode.String()}
 }
 
 // AttachPair attaches each end of a veth pair in its Mode.

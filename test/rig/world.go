@@ -96,6 +96,12 @@ func Veth(t *testing.T) *World {
 	return OnPair(t, pair, xrocetest.Mode(t, pair.A), xrocetest.Mode(t, pair.B))
 }
 
+// VethHooked is Veth for a test that needs the responder to be in the kernel.
+func VethHooked(t *testing.T) *World {
+	pair := testenv.StartPair(t, testenv.Options{})
+	return OnPair(t, pair, xrocetest.HookMode(t, pair.A), xrocetest.HookMode(t, pair.B))
+}
+
 // VethIn is Veth for a test that is about one mode.
 func VethIn(t *testing.T, mode loader.Mode) *World {
 	return OnPair(t, testenv.StartPair(t, testenv.Options{}), mode, mode)
@@ -118,7 +124,7 @@ func OneDevice(t *testing.T) *World {
 func VethApart(t *testing.T) *World {
 	pair := testenv.StartPair(t, testenv.Options{})
 	for _, host := range pair.Hosts {
-		xrocetest.Run(t, host.Namespace, xrocetest.Binary(t), xrocetest.AttachCommand(t, host)...)
+		xrocetest.Run(t, host.Namespace, xrocetest.Binary(t), xrocetest.AttachCommand(host, xrocetest.Mode(t, host))...)
 	}
 	node := func(host *testenv.Host) *Node {
 		return open(t, host, func() (counters map[string]uint64, err error) {

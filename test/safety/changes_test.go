@@ -18,7 +18,7 @@ const hasty = time.Millisecond
 
 func TestLinkGoesDownAndUp(t *testing.T) {
 	t.Parallel()
-	pair := attachProcesses(t, "")
+	pair := attachProcesses(t)
 	a, b := xrocetest.Open(t, pair.A), xrocetest.Open(t, pair.B)
 	waits, _ := connect(t, b, a, time.Second)
 	givesUp, _ := connect(t, b, a, hasty)
@@ -44,7 +44,7 @@ func TestLinkGoesDownAndUp(t *testing.T) {
 
 func TestMTUChanges(t *testing.T) {
 	t.Parallel()
-	pair := attachProcesses(t, "")
+	pair := attachProcesses(t)
 	a, b := xrocetest.Open(t, pair.A), xrocetest.Open(t, pair.B)
 	setMTU := func(link int, path verbs.MTU) {
 		for _, host := range pair.Hosts {
@@ -85,7 +85,11 @@ func TestInterfaceIsDeleted(t *testing.T) {
 	for name, agentLives := range map[string]bool{"under an agent": true, "with no agent": false} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			pair := attachProcesses(t, "")
+			mode := xrocetest.Mode
+			if !agentLives { // only a hook outlives its agent
+				mode = xrocetest.HookMode
+			}
+			pair := attachBoth(t, mode, "")
 			a, b := xrocetest.Open(t, pair.A), xrocetest.Open(t, pair.B)
 			_, e := connect(t, a, b, patient)
 			agent := status(t, pair.B).AgentPID

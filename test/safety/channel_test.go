@@ -69,7 +69,7 @@ func awaitCount(t *testing.T, host *testenv.Host, name string, want uint64) {
 
 func TestChannelGivesAMemberNoMoreThanTheWire(t *testing.T) {
 	t.Parallel()
-	pair := attachProcesses(t, "--group "+memberGroup)
+	pair := attachHooks(t, "--group "+memberGroup)
 	host := pair.B
 	device := xrocetest.Open(t, host)
 	remote, overWire := connect(t, xrocetest.Open(t, pair.A), device, patient)
@@ -120,7 +120,7 @@ func TestChannelGivesAMemberNoMoreThanTheWire(t *testing.T) {
 
 func TestMemberScribblesOnItsChannel(t *testing.T) {
 	t.Parallel()
-	pair := attachProcesses(t, "--group "+memberGroup)
+	pair := attachHooks(t, "--group "+memberGroup)
 	host := pair.B
 	neighbour, victim := connect(t, xrocetest.Open(t, host), xrocetest.Open(t, host), patient)
 	traffic := startTraffic(t, neighbour.count)
@@ -146,7 +146,7 @@ func TestMemberScribblesOnItsChannel(t *testing.T) {
 
 func TestStoppedProcessIsServedWithinItsHost(t *testing.T) {
 	t.Parallel()
-	host := attachProcesses(t, "").B
+	host := attachHooks(t, "").B
 	server, e := startServer(t, host, xrocetest.Open(t, host))
 	// The hook answers until the two have met, and the library from then on.
 	xrocetest.Eventually(t, "a channel", func() bool {

@@ -111,7 +111,12 @@ func TestFloods(t *testing.T) {
 			frame[len(frame)-1]++
 			return frame
 		}},
-		{"unknown QPs", "drop_unknown_qp", false, func(i int) []byte { return write(peer, wire.QPN(1<<20+i*41), i) }},
+		{"unknown QPs", "drop_unknown_qp", false, func(i int) []byte {
+			if i%2 == 0 { // in a context that exists, and so has a socket to count it
+				return write(peer, idle.Number()+wire.QPN(1+i%1000), i)
+			}
+			return write(peer, wire.QPN(1<<20+i*41), i)
+		}},
 		{"a stranger", "drop_wrong_peer", false, func(i int) []byte { return write(absent(i), idle.Number(), i) }},
 		{"guessed PSNs", "drop_out_of_sequence", false, func(i int) []byte { return write(peer, idle.Number(), i) }},
 		{"requests to a closed port", "passed_to_library", true, func(i int) []byte { return connectionRequest(pair.B, peer, 9, i) }},

@@ -75,7 +75,7 @@ func (m *member) addSegment(t *testing.T, segment maps.Segment, size int) (*os.F
 
 func TestOnlyRootMayOpenByDefault(t *testing.T) {
 	t.Parallel()
-	host := attachProcesses(t, "").B
+	host := attachHooks(t, "").B
 	for _, kind := range []protocol.Kind{protocol.ContextSession, protocol.CMSession, protocol.AdminSession} {
 		_, err := dialAsMember(host, kind)
 		wantWords(t, err, "only root", "--group")
@@ -86,7 +86,7 @@ func TestOnlyRootMayOpenByDefault(t *testing.T) {
 
 func TestMemberCannotReachAnotherContext(t *testing.T) {
 	t.Parallel()
-	pair := attachProcesses(t, "--group "+memberGroup)
+	pair := attachHooks(t, "--group "+memberGroup)
 	a, b := xrocetest.Open(t, pair.A), xrocetest.Open(t, pair.B)
 	remote, overWire := connect(t, a, b, patient)
 	neighbour, overLoopback := connect(t, xrocetest.Open(t, pair.B), b, patient)
@@ -168,7 +168,7 @@ func TestMemberCannotReachAnotherContext(t *testing.T) {
 
 func TestMemberCannotTakeAPort(t *testing.T) {
 	t.Parallel()
-	pair := attachProcesses(t, "--group "+memberGroup)
+	pair := attachHooks(t, "--group "+memberGroup)
 	listen(t, pair.B, ":7471")
 	session := memberSession(t, pair.B, protocol.CMSession)
 	for port, want := range map[uint16]unix.Errno{7471: unix.EADDRINUSE, 80: unix.EACCES} {
@@ -193,7 +193,7 @@ func listen(t *testing.T, host *testenv.Host, address string) {
 
 func TestOnlyItsProcessResumesAContext(t *testing.T) {
 	t.Parallel()
-	pair := attachProcesses(t, "--group "+memberGroup)
+	pair := attachHooks(t, "--group "+memberGroup)
 	server, e := startServer(t, pair.B, xrocetest.Open(t, pair.A), asMember...)
 	check(t, server.Signal(unix.SIGSTOP))
 	killAgent(t, pair.B)
@@ -211,7 +211,7 @@ func TestOnlyItsProcessResumesAContext(t *testing.T) {
 
 func TestDeviceMemoryStartsZeroed(t *testing.T) {
 	t.Parallel()
-	host := attachProcesses(t, "").B
+	host := attachProcesses(t).B
 	for range 3 {
 		device := xrocetest.Open(t, host)
 		pd := rig.Must(device.NewPD())
@@ -264,7 +264,7 @@ func keepMemory(t *testing.T, host *testenv.Host) {
 
 func TestQPsHaveALimit(t *testing.T) {
 	t.Parallel()
-	device := xrocetest.Open(t, attachProcesses(t, "").B)
+	device := xrocetest.Open(t, attachProcesses(t).B)
 	pd, cq := rig.Must(device.NewPD()), rig.Must(device.NewCQ(1))
 	for made := 0; ; made++ {
 		if _, err := pd.NewQP(verbs.QPConfig{SendCQ: cq, RecvCQ: cq, SendDepth: 1, RecvDepth: 1}); err != nil {
@@ -278,7 +278,7 @@ func TestQPsHaveALimit(t *testing.T) {
 
 func TestSquatterIsNamedAndToldNothing(t *testing.T) {
 	t.Parallel()
-	pair := attachProcesses(t, "")
+	pair := attachHooks(t, "")
 	e, _ := connect(t, xrocetest.Open(t, pair.A), xrocetest.Open(t, pair.B), patient)
 	killAgent(t, pair.B)
 	var squatter *net.UnixListener

@@ -19,7 +19,7 @@ import (
 // XDP alone serves atomics, so they succeed until the agent disables the context.
 // The median keeps a busy machine from failing the test.
 func TestKeysDieWithTheirProcess(t *testing.T) {
-	pair := attachProcesses(t, "")
+	pair := attachProcesses(t)
 	device := xrocetest.Open(t, pair.A)
 	const rounds = 7
 	killed, served := make([]time.Time, rounds), make([]time.Time, rounds)
@@ -56,7 +56,7 @@ func TestKeysDieWithTheirProcess(t *testing.T) {
 func TestRestartsLeakNothing(t *testing.T) { restart(t, 25) }
 
 func restart(t *testing.T, times int) {
-	pair := attachProcesses(t, "--user-contexts 4")
+	pair := attachHooks(t, "--user-contexts 4")
 	device, agent := xrocetest.Open(t, pair.A), status(t, pair.B).AgentPID
 	contexts := deviceMap(t, pair.B, "xr_contexts")
 	var used []ebpf.MapID

@@ -4,7 +4,6 @@ package safety_test
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -127,18 +126,34 @@ func awaitContexts(t *testing.T, host *testenv.Host, n int) {
 	xrocetest.Eventually(t, fmt.Sprint(n, " contexts"), func() bool { return len(status(t, host).Contexts) == n })
 }
 
-// attach returns the command that attaches a host in this run's mode.
-func attach(t *testing.T, host *testenv.Host) string {
+// attachArgs are those that put this run's hook on a host.
+func attachArgs(t *testing.T, host *testenv.Host) []string {
 	t.Helper()
-	return strings.Join(xrocetest.AttachCommand(t, host), " ")
+	return xrocetest.AttachCommand(host, xrocetest.HookMode(t, host))
 }
 
-// attachProcesses returns a pair whose hosts have agent processes. The flags are for B's.
-func attachProcesses(t *testing.T, flags string) *testenv.Pair {
+// attach is attachArgs as one string.
+func attach(t *testing.T, host *testenv.Host) string {
+	t.Helper()
+	return strings.Join(attachArgs(t, host), " ")
+}
+
+// attachProcesses returns a pair whose hosts have agent processes, in this run's modes.
+func attachProcesses(t *testing.T) *testenv.Pair { return attachBoth(t, xrocetest.Mode, "") }
+
+// attachHooks is attachProcesses for what only root's agent has: maps in the kernel,
+// takeover and other users. The flags are for B's agent.
+func attachHooks(t *testing.T, flags string) *testenv.Pair {
+	return attachBoth(t, xrocetest.HookMode, flags)
+}
+
+func attachBoth(t *testing.T, mode func(testing.TB, *testenv.Host) loader.Mode, flags string) *testenv.Pair {
 	t.Helper()
 	pair := testenv.StartPair(t, testenv.Options{})
-	check(t, errors.Join(xroce(t, pair.A, attach(t, pair.A)), xroce(t, pair.B, attach(t, pair.B)+" "+flags)))
-	if xrocetest.Mode(t, pair.A) == loader.Native && xrocetest.Mode(t, pair.B) == loader.Native {
+	modeA, modeB := mode(t, pair.A), mode(t, pair.B)
+	check(t, xroce(t, pair.A, fmt.Sprint("attach xr0 --mode ", modeA)))
+	check(t, xroce(t, pair.B, fmt.Sprint("attach xr0 --mode ", modeB, " ", flags)))
+	if modeA == loader.Native && modeB == loader.Native {
 		xrocetest.Eventually(t, "replies from XDP", func() bool { return status(t, pair.A).XDPReplies && status(t, pair.B).XDPReplies })
 	}
 	return pair

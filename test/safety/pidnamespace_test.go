@@ -28,7 +28,7 @@ func attachContained(t *testing.T, host *testenv.Host) {
 
 func TestAgentInAnotherPIDNamespace(t *testing.T) {
 	t.Parallel()
-	pair := attachProcesses(t, "")
+	pair := attachHooks(t, "")
 	server, e := startServer(t, pair.B, xrocetest.Open(t, pair.A))
 	check(t, server.Signal(syscall.SIGSTOP))
 	killAgent(t, pair.B)

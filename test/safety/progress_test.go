@@ -39,7 +39,7 @@ const spinner = "while :; do :; done"
 // Each end is a process with the default timeout, and ordinary memory needs the
 // target's library to get the core for every packet.
 func TestEveryDepthOnOneBusyCore(t *testing.T) {
-	pair := attachProcesses(t, "")
+	pair := attachProcesses(t)
 	program := xrocetest.Binary(t)
 	shareOneCore(t)
 	for order := range 11 {

@@ -45,7 +45,7 @@ func TestConnectionsOutliveTheirAgent(t *testing.T) {
 		},
 		"upgraded and back": func(t *testing.T, host *testenv.Host, tr *traffic) {
 			old := status(t, host).AgentPID
-			xrocetest.Run(t, host.Namespace, newerBuild(t), xrocetest.AttachCommand(t, host)...)
+			xrocetest.Run(t, host.Namespace, newerBuild(t), attachArgs(t, host)...)
 			awaitExit(t, old)
 			tr.flows(t)
 			check(t, xroce(t, host, attach(t, host)))
@@ -53,7 +53,7 @@ func TestConnectionsOutliveTheirAgent(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			pair := attachProcesses(t, "")
+			pair := attachHooks(t, "")
 			a, b, neighbour := xrocetest.Open(t, pair.A), xrocetest.Open(t, pair.B), xrocetest.Open(t, pair.B)
 			inbound, outbound := xrocetest.Connect(t, a, pair.A.IPv4, b, pair.B.IPv4)
 			local, _ := connect(t, b, neighbour, patient)
@@ -119,7 +119,7 @@ func describe(contexts []protocol.ContextStatus) (text string) {
 
 func TestNewAgentCatchesUp(t *testing.T) {
 	t.Parallel()
-	pair := attachProcesses(t, "")
+	pair := attachHooks(t, "")
 	kept, left := netip.MustParseAddr("239.1.1.1"), netip.MustParseAddr("239.2.2.2")
 	extra := netip.MustParseAddr("192.0.2.77")
 	a, b := xrocetest.Open(t, pair.A), xrocetest.Open(t, pair.B)
@@ -168,7 +168,7 @@ func nextHop(t *testing.T, host *testenv.Host, qpn verbs.QPN) wire.MAC {
 
 func TestNewAgentSortsTheLivingFromTheDead(t *testing.T) {
 	t.Parallel()
-	pair := attachProcesses(t, "--group "+memberGroup)
+	pair := attachHooks(t, "--group "+memberGroup)
 	a, closed := xrocetest.Open(t, pair.A), xrocetest.Open(t, pair.B)
 	dead, toDead := startServer(t, pair.B, a)
 	doomed, _ := startServer(t, pair.B, a)
@@ -204,7 +204,7 @@ func TestNewAgentSortsTheLivingFromTheDead(t *testing.T) {
 
 func TestContextOfARemovedDeviceIsNotResumed(t *testing.T) {
 	t.Parallel()
-	pair := attachProcesses(t, "")
+	pair := attachHooks(t, "")
 	old, _ := startServer(t, pair.B, xrocetest.Open(t, pair.A))
 	check(t, old.Signal(syscall.SIGSTOP))
 	killAgent(t, pair.B)
@@ -236,7 +236,7 @@ func deviceMap(t *testing.T, host *testenv.Host, name string) *ebpf.Map {
 
 func TestAnotherLayoutIsRefused(t *testing.T) {
 	t.Parallel()
-	pair := attachProcesses(t, "")
+	pair := attachHooks(t, "")
 	e, _ := connect(t, xrocetest.Open(t, pair.A), xrocetest.Open(t, pair.B), patient)
 	settings, program := deviceMap(t, pair.B, "xr_device"), programID(t, pair.B)
 	words := make([]uint32, settings.ValueSize()/4)
@@ -244,7 +244,7 @@ func TestAnotherLayoutIsRefused(t *testing.T) {
 		check(t, settings.Lookup(uint32(0), words))
 		words[0] = uint32(maps.LayoutVersion + 1)
 		check(t, settings.Put(uint32(0), words))
-		err := xrocetest.Start(t, pair.B.Namespace, newerBuild(t), xrocetest.AttachCommand(t, pair.B)...).Wait()
+		err := xrocetest.Start(t, pair.B.Namespace, newerBuild(t), attachArgs(t, pair.B)...).Wait()
 		wantWords(t, err, fmt.Sprintf("version %d, not %d", maps.LayoutVersion+1, maps.LayoutVersion), "xroce detach --force xr0")
 		check(t, e.count())
 		if now := programID(t, pair.B); now != program {

@@ -69,7 +69,7 @@ func everyThreadIsStopped(pid int) bool {
 }
 
 func TestStoppedTarget(t *testing.T) {
-	w := rig.Veth(t)
+	w := rig.VethHooked(t)
 	for _, name := range []string{"standard wire", "extensions", "behind a firewall"} {
 		w.Once(t, name, func(c *rig.Case) {
 			standard := name == "standard wire"

@@ -23,6 +23,7 @@ import (
 func TestXDPAnswersEveryShortREAD(t *testing.T) {
 	for mode, w := range map[string]*rig.World{
 		"native":  rig.VethIn(t, loader.Native),
+		"tc":      rig.VethIn(t, loader.TC),
 		"generic": rig.VethIn(t, loader.Generic),
 	} {
 		for _, ipv6 := range []bool{false, true} {
@@ -276,7 +277,7 @@ func TestPortEvents(t *testing.T) {
 
 // However many share a frame, their answers must fit the room that a real one has.
 func TestXDPAnswersEveryBundleOfShortREADs(t *testing.T) {
-	rig.Veth(t).Once(t, "IPv6", func(c *rig.Case) {
+	rig.VethHooked(t).Once(t, "IPv6", func(c *rig.Case) {
 		c.IPv6, c.Attr.Extensions = true, verbs.AllExtensions
 		c.A.SetCongestion(congestion.None)
 		a, b := c.Connect(verbs.RC)

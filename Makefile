@@ -19,7 +19,7 @@ DIST ?= dist
 C_FILES = $(shell find . -name '*.[ch]' -not -path './.git/*')
 SHELL_FILES = .ci/run packaging/build-deb $(shell grep -rlE '^.(!.*bash| shellcheck shell=)' scripts)
 
-.PHONY: build command library library-tools bench bench-congestion package cross demo test test-full soak fuzz test-tools generate check-modules check-generated bpf-tools lint format clean
+.PHONY: build command library library-tools bench bench-congestion package cross demo test test-full test-modes soak fuzz test-tools generate check-modules check-generated bpf-tools lint format clean
 
 build: command library
 
@@ -65,6 +65,14 @@ test-full: test-tools
 	@scripts/prepare-distributions
 	@scripts/softroce-vm --prepare --driver siw
 	$(GO_TEST) -tags full -timeout 60m $(TESTFLAGS) $(PACKAGES)
+	$(if $(filter ./...,$(PACKAGES)),$(MAKE) test-modes)
+
+# The other targets run these suites in native mode.
+MODE_SUITES := ./test/transport ./test/loss ./test/safety ./test/programs
+
+test-modes: test-tools
+	XROCE_TEST_MODE=tc $(GO_TEST) -timeout 30m $(TESTFLAGS) $(MODE_SUITES)
+	XROCE_TEST_MODE=socket $(GO_TEST) -timeout 30m $(TESTFLAGS) $(MODE_SUITES)
 
 # See docs/security.md: make soak SOAKTIME=1h; make fuzz FUZZTIME=10m FUZZ=Responder
 SOAKTIME ?= 10m

@@ -47,7 +47,7 @@ type Accuracy = forward.Accuracy
 
 // A Switch is several hosts joined by a switch in user space, whose ports have
 // rates, queues, ECN, PFC, delay and faults. It carries any Ethernet traffic, and
-// xroce runs natively on its hosts. It is safe for concurrent use.
+// its hosts can run xroce in any mode. It is safe for concurrent use.
 //
 // It forwards on a goroutine of this process, so leave it a processor: with
 // GOMAXPROCS goroutines spinning, frames are late by milliseconds.

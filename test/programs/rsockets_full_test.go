@@ -47,3 +47,13 @@ func TestRsocketsWithSoftRoCE(t *testing.T) {
 		check()
 	})
 }
+
+// The latest librspreload.so also takes over epoll.
+func TestLatestPreload(t *testing.T) {
+	l, tree := startLab(t), useDistribution(t, "conda-forge")
+	t.Setenv("LD_PRELOAD", filepath.Join(tree, "lib/rsocket/librspreload.so"))
+	l.exchange(t,
+		rstream("rstream", "-T s -T a -T b -S 100000 -C 10"),
+		symmetric("testdata/epoll-echo PORT", "^echoed$", 100),
+	)
+}

@@ -208,7 +208,8 @@ CHECK(timer_slack_of_threads)
 		usual += timer_slack(atoi(task->d_name)) == 50000;
 		lax += timer_slack(atoi(task->d_name)) > 1000000;
 	}
-	REQUIRE(usual && lax && prctl(PR_GET_TIMERSLACK) == 1234);
+	/* The device's background thread sets its own. */
+	REQUIRE(usual > 1 && lax && prctl(PR_GET_TIMERSLACK) == 1234);
 }
 
 static void *transfer(void *unused)

@@ -7,13 +7,26 @@ import (
 	"github.com/xroce/xroce/verbs"
 )
 
+type grant struct {
+	limit  uint16
+	buffer verbs.Region
+}
+
+func appendGrants(grants []grant, in *recvWindow) []grant {
+	for in.owesBuffer() || in.owesCredit() {
+		g := grant{limit: uint16(in.credit())}
+		if in.owesBuffer() {
+			offset, _ := in.offer()
+			g.buffer = verbs.Region{Addr: uint64(offset), Len: in.half}
+		}
+		grants = append(grants, g)
+	}
+	return grants
+}
+
 // TestWindowsAgree runs a sender against a receiver, with delays each way and past the
 // wrap of the credits. Neither may refuse the other, and they must never both wait.
 func TestWindowsAgree(t *testing.T) {
-	type grant struct {
-		limit  uint16
-		buffer verbs.Region
-	}
 	for _, credits := range []uint16{2, 16, 17, 384} {
 		random := rand.New(rand.NewPCG(1, uint64(credits)))
 		in := newRecvWindow(1002, credits)
@@ -21,14 +34,7 @@ func TestWindowsAgree(t *testing.T) {
 		var sizes []int
 		var grants []grant
 		for written, messages := uint64(0), 0; messages < 1<<17; {
-			for in.owesBuffer() || in.owesCredit() {
-				g := grant{limit: uint16(in.credit())}
-				if in.owesBuffer() {
-					offset, _ := in.offer()
-					g.buffer = verbs.Region{Addr: uint64(offset), Len: in.half}
-				}
-				grants = append(grants, g)
-			}
+			grants = appendGrants(grants, &in)
 			switch step := random.IntN(4); {
 			case out.room()+len(sizes)+len(grants)+in.unread() == 0:
 				t.Fatalf("both wait, with %+v and %+v", out, in)
@@ -59,7 +65,9 @@ func TestWindowsAgree(t *testing.T) {
 
 func TestMessagesPastTheCreditAreRefused(t *testing.T) {
 	in := newRecvWindow(100, 2)
-	if !in.arrive(1) || !in.arrive(1) || in.arrive(1) {
-		t.Error("two credits did not admit exactly two messages")
+	for i, want := range []bool{true, true, false} {
+		if got := in.arrive(1); got != want {
+			t.Errorf("with two credits, message %d was admitted: %v", i, got)
+		}
 	}
 }

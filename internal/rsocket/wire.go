@@ -28,7 +28,7 @@ const (
 	controlMessage message = 7 << 29
 
 	// disconnectMessage ends both directions, and shutdownMessage only its sender's.
-	disconnectMessage = controlMessage | 0
+	disconnectMessage = controlMessage
 	shutdownMessage   = controlMessage | 2
 
 	argumentMask message = 1<<29 - 1

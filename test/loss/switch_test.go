@@ -39,7 +39,7 @@ type switched struct{ *testenv.Switch }
 
 func (s switched) misbehave(t *testing.T, _ uint64, random *rand.Rand) {
 	port := fabric.Port{Delay: 20 * time.Microsecond, Faults: faults(random)}
-	port.Faults.Loss /= 2 // each loss may cost a real timeout
+	port.Loss /= 2 // each loss may cost a real timeout
 	for _, host := range s.Hosts {
 		check(t, s.SetPort(host, port))
 	}

@@ -106,8 +106,14 @@ func counted(t trial, size int, run func(ctx context.Context, l *lab, count uint
 		return sample, err
 	}
 	t.pace = func(ctx context.Context, l *lab) (err error) {
-		if rate == 0 {
-			_, err = paced(ctx, l, min(2000, 128<<20/size)/l.slowdown)
+		if rate != 0 {
+			return nil
+		}
+		// In a short run both ends may share a core throughout, so the pilot grows.
+		for count := min(2000, 128<<20/size) / l.slowdown; err == nil; count *= 8 {
+			if _, err = paced(ctx, l, max(count, fewest)); count < fewest || float64(count) >= rate*l.duration.Seconds()/2 {
+				break
+			}
 		}
 		return err
 	}

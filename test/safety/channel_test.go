@@ -79,7 +79,7 @@ func TestChannelGivesAMemberNoMoreThanTheWire(t *testing.T) {
 	// connected returns a QP whose peer is in the member's context.
 	connected := func() *end {
 		e, offer := mustEnd(t, device, verbs.QPConfig{}), neighbour.offer()
-		offer.Endpoint.QPN = verbs.QPN(int(m.Slot)*maps.MaxQPs + 5)
+		offer.QPN = verbs.QPN(int(m.Slot)*maps.MaxQPs + 5)
 		check(t, e.connect(offer, patient))
 		return e
 	}

@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	// maxPause is how long packets wait for a peer that makes no progress. It is far more
+	// maxPause is how long packets wait for a peer to make room. It is far more
 	// than a busy scheduler takes, so the peer has stopped. They are then lost, as on a wire.
 	maxPause = 250 * time.Millisecond
 	// meetAgain follows a meeting that has failed.
@@ -40,7 +40,7 @@ type Link struct {
 // peer is what the link knows of another context.
 type peer struct {
 	channel *channel
-	// since is when a channel was asked for or, if refused, when that was first noticed.
+	// since is when a channel was asked for or, if refused, when that was heard.
 	since   mono.Time
 	refused bool
 }
@@ -99,9 +99,6 @@ func (l *Link) PausedUntil(dest wire.QPN, now mono.Time) mono.Time {
 
 // await asks for a channel if it is time to, and returns for how long one has been awaited.
 func (l *Link) await(p *peer, slot maps.Slot, now mono.Time) (_ time.Duration, waiting bool) {
-	if p.refused && p.since == 0 {
-		p.since = now
-	}
 	if (p.since == 0 || p.refused && now.Sub(p.since) >= meetAgain) && l.lobby.want(slot) {
 		*p = peer{since: now}
 	}
@@ -172,7 +169,6 @@ func (l *Link) Receive(to driver.Receiver) (arrived bool) {
 
 // update takes up new channels, and closes those that have ended once they are read.
 func (l *Link) update(to driver.Receiver) {
-	l.Flush()
 	for _, a := range l.lobby.collect() {
 		l.adopt(a)
 	}
@@ -184,6 +180,7 @@ func (l *Link) update(to driver.Receiver) {
 			*p = peer{}
 		}
 		c.in.receive(to, ringSize)
+		l.Flush() // so that nothing refers to it
 		_ = l.lobby.dismiss(c) // nothing is left to do with it
 		return true
 	})
@@ -202,13 +199,13 @@ func (l *Link) adopt(a arrival) {
 		}
 		*p = peer{channel: a.channel}
 	case p.channel == nil:
-		*p = peer{refused: true}
+		*p = peer{since: mono.Now(), refused: true}
 	}
 }
 
 // Pending implements driver.PacketLink.
 func (l *Link) Pending() bool {
-	return slices.ContainsFunc(l.channels, func(c *channel) bool { return c.in.pending() })
+	return l.lobby.news.Load() || slices.ContainsFunc(l.channels, func(c *channel) bool { return c.in.pending() })
 }
 
 // Arm implements driver.PacketLink.

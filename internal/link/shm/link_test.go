@@ -168,6 +168,10 @@ func TestStoppedPeerPausesOnlyForAWhile(t *testing.T) {
 	for until := a.PausedUntil(toB, now); until != 0; until = a.PausedUntil(toB, now) {
 		now = until
 		looks++
+		if looks > 1000 {
+			break
+		}
+		b.channels[0].in.ring.consumed.Add(1) // which makes no room
 	}
 	if waited := time.Duration(now); waited < maxPause || waited > 2*maxPause || looks > 100 {
 		t.Errorf("it waited %v, and looked %d times", waited, looks)
@@ -191,14 +195,18 @@ func TestStoppedPeerPausesOnlyForAWhile(t *testing.T) {
 
 func TestAbsentPeerPausesUntilRefused(t *testing.T) {
 	a, _ := pair(t)
-	if a.PausedUntil(toNobody, 1) == 0 {
+	asked := mono.Now()
+	if a.PausedUntil(toNobody, asked) == 0 {
 		t.Fatal("it does not wait for a channel")
 	}
-	awaitBell(t, a, newCollector())
-	if a.PausedUntil(toNobody, 2) != 0 || a.Reaches(toNobody, false) {
+	if !rung(a, time.Minute) || !a.Pending() {
+		t.Fatal("nothing says that the answer has come")
+	}
+	a.Receive(newCollector())
+	if a.PausedUntil(toNobody, asked) != 0 || a.Reaches(toNobody, false) {
 		t.Error("it waits for, or reaches, a context that does not exist")
 	}
-	if a.PausedUntil(toNobody, mono.Time(2).Add(meetAgain)) == 0 {
+	if a.PausedUntil(toNobody, mono.Now().Add(meetAgain)) == 0 {
 		t.Error("it never asks again")
 	}
 }

@@ -61,7 +61,10 @@ func (r *reader) readGRH(body []byte) (valid bool) {
 	e, valid := wire.ParseGRH(grh[:])
 	t := &r.train
 	t.Source, t.Dest = e.Source, e.Dest
-	t.TrafficClass, t.HopLimit, t.FlowLabel = e.TrafficClass, e.HopLimit, e.FlowLabel
+	t.HopLimit, t.FlowLabel = e.HopLimit, e.FlowLabel
+	// No switch has marked it, so it must draw no CNP.
+	const ecnBits = 3
+	t.TrafficClass = e.TrafficClass &^ ecnBits
 	// A group's traffic comes by the network, where its members are known.
 	return valid && !e.Dest.IsMulticast() && !e.Source.Is4In6() && !e.Dest.Is4In6()
 }

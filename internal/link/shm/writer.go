@@ -29,7 +29,7 @@ type writer struct {
 	network []byte
 	// consumed is the reader's position, as last seen.
 	consumed uint64
-	// fullSince is when a burst last found no room and the reader somewhere new, or 0.
+	// fullSince is when a burst first found no room, or 0 if the last one did.
 	fullSince mono.Time
 }
 
@@ -46,19 +46,20 @@ func (w *writer) fits(size int) bool {
 
 func (w *writer) look() {
 	if consumed := w.ring.consumed.Load(); consumed > w.consumed && consumed <= w.at.total() {
-		w.consumed, w.fullSince = consumed, 0
+		w.consumed = consumed
 	}
 }
 
 // drained reports whether the reader has had everything.
 func (w *writer) drained() bool {
 	w.look()
-	return w.consumed == w.at.total()
+	return w.length == 0 && w.consumed == w.at.total()
 }
 
-// stalledFor returns for how long a burst has found no room and the reader at rest.
+// stalledFor returns for how long a burst has found no room.
 func (w *writer) stalledFor(now mono.Time) (_ time.Duration, stalled bool) {
 	if w.fits(burstRoom) {
+		w.fullSince = 0
 		return 0, false
 	}
 	if w.fullSince == 0 {

@@ -241,6 +241,18 @@ func TestEachContextGetsItsOwnPacketsFromItsOwnPort(t *testing.T) {
 	})
 }
 
+func TestContextsThatShareAPortShareNoTrain(t *testing.T) {
+	pair := testenv.StartPair(t, testenv.Options{})
+	a, g := open(t, pair.A, listen(t, pair.A, pair.A.Index), 0), listen(t, pair.B, pair.B.Index)
+	first, second := open(t, pair.B, g, 1), open(t, pair.B, g, 1+maxPorts)
+	bothFamilies(t, pair, func(_ *testing.T, envelope wire.Envelope) {
+		toFirst, toSecond := a.send(envelope, first.qpn, 32, 32), a.send(envelope, second.qpn, 32, 32)
+		a.flush()
+		first.expect(toFirst)
+		second.expect(toSecond)
+	})
+}
+
 func TestPortIsTakenOnceItIsFree(t *testing.T) {
 	pair := testenv.StartPair(t, testenv.Options{})
 	a := open(t, pair.A, listen(t, pair.A, pair.A.Index), 0)

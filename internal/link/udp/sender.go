@@ -10,6 +10,7 @@ import (
 	"github.com/xroce/xroce/internal/link"
 	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/roce/wire"
+	"github.com/xroce/xroce/maps"
 )
 
 const (
@@ -44,6 +45,7 @@ type Sender struct {
 	// template and route are those of the packet that Next has started.
 	template wire.Template
 	route    route
+	slot     maps.Slot
 	// extends says that the newest train has that route.
 	extends bool
 }
@@ -96,6 +98,11 @@ func (s *Sender) Next(t *wire.Template, dest wire.QPN) []byte {
 		r.nameLength = r.name.set(envelope.Dest)
 		r.control.setEnvelope(&envelope, s.ifindex)
 		s.template = *t
+		s.extends = false
+	}
+	// A train goes to one socket, and contexts may share a port.
+	if slot := maps.SlotOf(dest); slot != s.slot {
+		s.slot = slot
 		s.extends = false
 	}
 	return s.arena[s.used:][:link.MaxFrame]

@@ -47,14 +47,25 @@ func (s *session) responseFrom(psn wire.PSN) func(*rawport.Packet) bool {
 }
 
 // acked awaits the ACK of the case's n'th PSN.
-func (s *session) acked(n int) *rawport.Packet { return s.ackedWithin(n, n) }
-
-// ackedWithin awaits an ACK of a PSN in a range. A duplicate's may have its own PSN, or the newest.
-func (s *session) ackedWithin(first, last int) *rawport.Packet {
-	what := fmt.Sprint("an ACK of PSN ", s.at(last))
-	p := s.await(what, s.responseFrom(s.at(first)))
-	s.expect(p, isAck(p) && p.PSN.Sub(s.at(last)) <= 0, what)
+func (s *session) acked(n int) *rawport.Packet {
+	what := fmt.Sprint("an ACK of PSN ", s.at(n))
+	p := s.await(what, s.responseFrom(s.at(n)))
+	s.expect(p, isAck(p) && p.PSN == s.at(n), what)
 	return p
+}
+
+// ackedAgain sends a duplicate, whose ACK may have its own PSN or the newest. It gets a
+// second try, since a device may take an ACK that is just leaving for the answer to the first.
+func (s *session) ackedAgain(n, newest int) {
+	what := fmt.Sprint("an ACK of PSN ", s.at(newest))
+	isAnswer := func(p *rawport.Packet) bool { return operationOf(p) == wire.Acknowledge }
+	s.send(s.plain(n))
+	p := s.receive(s.now().Add(s.tester.Silence), isAnswer)
+	if p == nil {
+		s.send(s.plain(n))
+		p = s.await(what, isAnswer)
+	}
+	s.expect(p, isAck(p) && (p.PSN == s.at(n) || p.PSN == s.at(newest)), what)
 }
 
 // accepted sends a plain request, and returns its ACK.

@@ -63,8 +63,7 @@ var sequenceCases = []Case{
 	{Name: "duplicate-acked", Rule: "A duplicate is acknowledged again (IBA 9.7.5.1.4)", needs: writes, run: func(s *session) {
 		s.accepted(0)
 		s.accepted(1)
-		s.send(s.plain(0))
-		s.ackedWithin(0, 1)
+		s.ackedAgain(0, 1)
 	}},
 	{Name: "duplicate-keeps-state", Rule: "A duplicate changes neither the expected PSN nor the MSN (IBA 9.7.5.1.4)", needs: writes, run: func(s *session) {
 		s.accepted(0)
@@ -86,9 +85,7 @@ var sequenceCases = []Case{
 	}},
 	{Name: "duplicate-oldest", Rule: "The 2^23 PSNs before the expected one are duplicates (IBA 9.7.4.1.2)", needs: writes, run: func(s *session) {
 		s.accepted(0)
-		s.send(s.plain(2 - halfSpace))
-		p := s.await("an ACK", func(p *rawport.Packet) bool { return operationOf(p) == wire.Acknowledge })
-		s.expect(p, isAck(p), "an ACK")
+		s.ackedAgain(2-halfSpace, 0)
 		s.accepted(1)
 	}},
 	{Name: "gap-nak", Rule: "A request after a gap draws a sequence NAK with the expected PSN (IBA 9.7.4.1.2)", needs: writes, run: func(s *session) {

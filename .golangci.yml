@@ -80,7 +80,7 @@ linters:
           list-mode: strict
           allow:
             - $gostd
-            - golang.org/x/sys/unix
+            - golang.org/x/sys
             - github.com/xroce/xroce/internal/engine
             - github.com/xroce/xroce/internal/iwarp
             - github.com/xroce/xroce/internal/mono

@@ -19,9 +19,7 @@ type poller struct {
 	// rung is set by the background goroutine, without the lock.
 	rung    atomic.Bool
 	streams map[int32]*stream
-	// only is set while there is one stream. Just reading that saves a system call.
-	only   *stream
-	events [64]unix.EpollEvent
+	events  [64]unix.EpollEvent
 }
 
 func newPoller() (_ *poller, err error) {
@@ -81,7 +79,6 @@ func (p *poller) add(s *stream) error {
 		return fmt.Errorf("watch the connection: %w", err)
 	}
 	p.streams[int32(s.fd)] = s
-	p.findOnly()
 	return nil
 }
 
@@ -89,16 +86,6 @@ func (p *poller) remove(s *stream) {
 	// A forked child may share the socket, and closing would then leave it in the set.
 	_ = unix.EpollCtl(p.ready, unix.EPOLL_CTL_DEL, s.fd, nil)
 	delete(p.streams, int32(s.fd))
-	p.findOnly()
-}
-
-func (p *poller) findOnly() {
-	p.only = nil
-	if len(p.streams) == 1 {
-		for _, s := range p.streams {
-			p.only = s
-		}
-	}
 }
 
 // watch follows any change to what a stream waits for.
@@ -120,9 +107,6 @@ func (p *poller) watch(s *stream) {
 func (p *poller) poll(now mono.Time) (arrived bool) {
 	if len(p.streams) == 0 {
 		return false
-	}
-	if p.only != nil && p.only.watched == unix.EPOLLIN {
-		return p.only.read(now)
 	}
 	for _, event := range p.events[:readyEvents(p.ready, p.events[:])] {
 		s := p.streams[event.Fd]

@@ -66,6 +66,7 @@ func (f *Framing) Sum(sum uint32, b []byte) uint32 {
 	if !f.CRC {
 		return 0
 	}
+	sum, b = fold(sum, b)
 	return crc32.Update(sum, castagnoli, b)
 }
 

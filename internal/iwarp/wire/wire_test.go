@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/hex"
 	"errors"
+	"hash/crc32"
 	"io"
 	"reflect"
 	"slices"
@@ -13,6 +14,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/xroce/xroce/internal/iwarp/wire"
+	"github.com/xroce/xroce/internal/pattern"
 )
 
 func unhex(text string) []byte {
@@ -95,6 +97,26 @@ func TestRoundTrip(t *testing.T) {
 			t.Fatalf("got %+v", got)
 		}
 	})
+}
+
+func TestSumIsCRC32C(t *testing.T) {
+	b := make([]byte, wire.MaxFPDU+64)
+	pattern.Seed(1).Fill(b)
+	rapid.Check(t, func(t *rapid.T) {
+		start, length := rapid.Uint32().Draw(t, "start"), rapid.IntRange(0, 255).Draw(t, "blocks")*256+rapid.IntRange(0, 255).Draw(t, "rest")
+		part := b[rapid.IntRange(0, 63).Draw(t, "offset"):][:length]
+		if got, want := (&wire.Framing{CRC: true}).Sum(start, part), crc32.Update(start, crc32.MakeTable(crc32.Castagnoli), part); got != want {
+			t.Fatalf("got %#x, want %#x", got, want)
+		}
+	})
+}
+
+func BenchmarkSum(b *testing.B) {
+	payload, f := make([]byte, 32<<10), wire.Framing{CRC: true}
+	b.SetBytes(int64(len(payload)))
+	for b.Loop() {
+		f.Sum(0, payload)
+	}
 }
 
 func TestEveryFlippedBitIsNoticed(t *testing.T) {

@@ -7,6 +7,8 @@ AS_ROOT := $(CURDIR)/scripts/as-root
 # What to test, and further flags for go test: make test PACKAGES=./verbs TESTFLAGS=-v
 PACKAGES ?= ./...
 TESTFLAGS ?=
+# The guest's kernel for test/oldkernel, where apt has no Linux 6.1: see docs/testing.md.
+export XROCE_OLDEST_KERNEL ?= 6.1
 # Tests spin on both ends of a link, so packages take turns.
 GO_TEST = go test -exec "'$(AS_ROOT)'" -p 1 -count=1
 
@@ -63,6 +65,7 @@ test: test-tools
 test-full: test-tools
 	@$(INSTALL) openmpi-bin libopenmpi-dev libgloo-dev g++
 	@scripts/prepare-distributions
+	@KERNEL_SERIES=$(XROCE_OLDEST_KERNEL) scripts/softroce-vm --prepare
 	@scripts/softroce-vm --prepare --driver siw
 	$(GO_TEST) -tags full -timeout 60m $(TESTFLAGS) $(PACKAGES)
 	$(if $(filter ./...,$(PACKAGES)),$(MAKE) test-modes)

@@ -6,20 +6,22 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/cilium/ebpf"
-
 	"github.com/xroce/xroce/bpf"
 	"github.com/xroce/xroce/maps"
 )
 
-// AllowedFilter returns the socket filter that delivers what the hook has passed to the
-// kernel, once netfilter has let it in. It belongs to the Device.
-func (d *Device) AllowedFilter() (*ebpf.Program, error) {
-	return d.programs.get(bpf.XDPProgXroceAllowed)
+// NewAllowedFilter returns the socket filter that delivers what the hook has passed to the
+// kernel, once netfilter has let it in.
+func (d *Device) NewAllowedFilter() (*Relay, error) {
+	program, err := d.programs.get(bpf.XDPProgXroceAllowed)
+	if err != nil {
+		return nil, err
+	}
+	return newRelay(program)
 }
 
 // StartEpoch makes the hook put each peer to the firewall again or, unless filtering is
-// set, serve them all. listening says whether AllowedFilter is in place on every link.
+// set, serve them all. listening says whether that filter is in place on every link.
 func (d *Device) StartEpoch(filtering, listening bool) error {
 	return d.changeFirewall(func(f *bpf.XDPFirewall) {
 		f.Epoch = max(f.Epoch+1, 1)

@@ -22,6 +22,7 @@ type inboundGuard struct {
 	mu        sync.Mutex
 	state     hostnet.State
 	filtering bool
+	filter    *loader.Relay
 	listeners map[int]*firewall.Listener
 	portTaken bool
 }
@@ -49,10 +50,11 @@ func (g *inboundGuard) lookAgain(filtering bool) (err error) {
 	return errors.Join(err, g.device.StartEpoch(filtering, err == nil))
 }
 
-func (g *inboundGuard) listen() error {
-	filter, err := g.device.AllowedFilter()
-	if err != nil {
-		return err
+func (g *inboundGuard) listen() (err error) {
+	if g.filter == nil {
+		if g.filter, err = g.device.NewAllowedFilter(); err != nil {
+			return err
+		}
 	}
 	for link, listener := range g.listeners {
 		if !slices.Contains(g.state.Links, link) {
@@ -62,7 +64,7 @@ func (g *inboundGuard) listen() error {
 	}
 	return errors.Join(g.device.SetSiblings(g.state.Siblings), g.namespace.Do(func() error {
 		for _, link := range g.state.Links {
-			if err := g.listenOn(link, filter.FD()); err != nil {
+			if err := g.listenOn(link); err != nil {
 				return err
 			}
 		}
@@ -70,9 +72,9 @@ func (g *inboundGuard) listen() error {
 	}))
 }
 
-func (g *inboundGuard) listenOn(link, filter int) error {
+func (g *inboundGuard) listenOn(link int) error {
 	if g.listeners[link] == nil {
-		listener, err := firewall.Listen(link, filter)
+		listener, err := firewall.Listen(link, g.filter.FD())
 		if err != nil {
 			return err
 		}
@@ -97,4 +99,7 @@ func (g *inboundGuard) close() {
 	defer g.mu.Unlock()
 	g.filtering = false
 	g.closeListeners()
+	if g.filter != nil {
+		g.warn("cannot unload the socket filter", g.filter.Close())
+	}
 }

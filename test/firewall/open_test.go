@@ -143,7 +143,7 @@ func TestVerdictsOutliveTheAgent(t *testing.T) {
 
 		xrocetest.KillAgent(c.T, status(c, c.B))
 		stands(1)
-		xrocetest.Run(c.T, host.Namespace, xrocetest.Binary(c.T), xrocetest.AttachCommand(c.T, host)...)
+		xrocetest.Run(c.T, host.Namespace, xrocetest.Binary(c.T), xrocetest.AttachCommand(host, xrocetest.Mode(c.T, host))...)
 		stands(2)
 	})
 }

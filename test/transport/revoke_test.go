@@ -89,6 +89,9 @@ func TestNoByteLandsAfterRevocation(t *testing.T) {
 		// lock that revoking does, so there is no narrow race to hunt for.
 		revocations = 100
 	}
+	if testing.Short() {
+		revocations = 20
+	}
 	for name, start := range lenders {
 		for _, memory := range []string{"device", "ordinary"} {
 			w.Once(t, name+"/"+memory, func(c *rig.Case) {

@@ -93,7 +93,7 @@ func (d *Device) Close() error {
 	return d.poller.close()
 }
 
-// SetPort, without the lock, follows a change to the interface.
+// SetPort follows a change to the interface, and needs no lock.
 func (d *Device) SetPort(port rdma.Port) {
 	if d.engine.Enter() {
 		port.Announce(d.port, d.raise)
@@ -102,7 +102,7 @@ func (d *Device) SetPort(port rdma.Port) {
 	}
 }
 
-// Remove, without the lock, follows the end of the interface.
+// Remove follows the end of the interface, and needs no lock.
 func (d *Device) Remove() {
 	if !d.engine.Enter() {
 		return

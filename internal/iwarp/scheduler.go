@@ -47,8 +47,7 @@ func (s *scheduler) round(now mono.Time) (more bool) {
 }
 
 func (s *scheduler) flushFailed() {
-	// Flushing may overflow a CQ, which adds to the list.
-	for i := 0; i < len(s.failing); i++ {
+	for i := 0; i < len(s.failing); i++ { //nolint:intrange // flushing may overflow a CQ, which adds to the list
 		s.failing[i].flush()
 	}
 	clear(s.failing)

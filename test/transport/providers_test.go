@@ -40,8 +40,10 @@ func TestBothProviders(t *testing.T) {
 	}
 }
 
-// has reports whether the world's RC has the operation.
-func has(w *rig.World, op verbs.Op) bool { return !w.IWARP() || op != verbs.SendImm }
+// rcOps returns the dataOps that the world's RC has.
+func rcOps(w *rig.World) []verbs.Op {
+	return slices.DeleteFunc(slices.Clone(dataOps[verbs.RC]), func(op verbs.Op) bool { return w.IWARP() && op == verbs.SendImm })
+}
 
 // testSizes goes around a TCP segment, an FPDU, a system call and a socket's buffer.
 func testSizes(t *testing.T, w *rig.World) {
@@ -50,10 +52,8 @@ func testSizes(t *testing.T, w *rig.World) {
 			c.Size = slices.Max(sizes) + page
 			a, b := c.Connect(verbs.RC)
 			for _, size := range sizes {
-				for _, op := range dataOps[verbs.RC] {
-					if has(w, op) {
-						move(c, a, b, op, size)
-					}
+				for _, op := range rcOps(w) {
+					move(c, a, b, op, size)
 				}
 			}
 		}

@@ -183,11 +183,9 @@ func testGoroutinesShareADevice(t *testing.T, w *rig.World) {
 				wires(t, w, "come and go", func(c *rig.Case) {
 					a, b := c.Connect(verbs.RC)
 					for size := 1; size < c.Size; size *= 7 {
-						for _, op := range dataOps[verbs.RC] {
-							if has(w, op) {
-								move(c, a, b, op, size)
-								move(c, b, a, op, size)
-							}
+						for _, op := range rcOps(w) {
+							move(c, a, b, op, size)
+							move(c, b, a, op, size)
 						}
 					}
 				})

@@ -11,8 +11,9 @@ import (
 
 // IWARPVariable makes a program's devices iWARP's. It holds WithCRC or WithoutCRC.
 const (
-	IWARPVariable       = "XROCE_IWARP"
-	WithCRC, WithoutCRC = "crc", "no-crc"
+	IWARPVariable = "XROCE_IWARP"
+	WithCRC       = "crc"
+	WithoutCRC    = "no-crc"
 	// IWARPPortCapabilities are a connection manager.
 	IWARPPortCapabilities = 1 << 16
 )

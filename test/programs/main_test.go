@@ -175,7 +175,12 @@ func requireMatch(t *testing.T, want, output string) {
 
 // crossing returns a check that at least so many packets have crossed the link since.
 func (l lab) crossing(t *testing.T, packets uint64) (check func()) {
-	received := func() uint64 { return l.client.count(t, "rx_packets") + l.server.count(t, "rx_packets") }
+	received := func() (n uint64) {
+		for _, name := range []string{"rx_packets", "rx_bundled"} {
+			n += l.client.count(t, name) + l.server.count(t, name)
+		}
+		return n
+	}
 	before := received()
 	return func() {
 		t.Helper()

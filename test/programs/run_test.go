@@ -45,7 +45,7 @@ func TestRun(t *testing.T) {
 		requireRefusal(t, n.start(t, ""), 1, "name a program")
 		requireRefusal(t, n.start(t, "no-such-program"), 127, "install it")
 		requireRefusal(t, n.start(t, "/etc/passwd"), 126, "permission denied")
-		requireRefusal(t, xrocetest.Start(t, host.Namespace, xroce, "run", "-d", "xr0", "ibv_devinfo"), 1, "no flags")
+		requireRefusal(t, xrocetest.Start(t, host.Namespace, xroce, "run", "-d", "xr0", "ibv_devinfo"), 1, "come after its name")
 	})
 	t.Run("exit status", func(t *testing.T) {
 		if got := waitStatus(t, xrocetest.Start(t, host.Namespace, xroce, "run", "sh", "-c", "exit 42")).ExitStatus(); got != 42 {

@@ -73,7 +73,7 @@ func TestRDMACMTools(t *testing.T) {
 		exchange{"rping -s -V -C 20 -p PORT", "rping -c -V -v -C 20 -p PORT -a SERVER", "rdma-ping-19: ", 80},
 		exchange{"rping -s -V -C 20 -q -p PORT", "rping -c -V -v -C 20 -q -p PORT -a SERVER", "rdma-ping-19: ", 80},
 		exchange{"ucmatose -p PORT", "ucmatose -p PORT -s SERVER", "^return status 0", 20},
-		exchange{"ucmatose -p PORT -c 8 -m -t 32", "ucmatose -p PORT -c 8 -m -t 32 -s SERVER", "^return status 0", 80},
+		exchange{"ucmatose -p PORT -c 8 -m -t 32", "ucmatose -p PORT -c 8 -m -t 32 -s SERVER", "^return status 0", 160},
 		exchange{"udaddy -p 0x111", "udaddy -p 0x111 -s SERVER", "^return status 0", 20},
 		exchange{"rdma_server -p PORT", "rdma_client -p PORT -s SERVER", "^rdma_client: end 0", 2},
 		exchange{"rdma_xserver -p PORT -c x", "rdma_xclient -p PORT -c x -s SERVER", "^rdma_xclient: end 0", 1},

@@ -132,6 +132,11 @@ func (l *lab) measure(ctx context.Context, t trial) (sample report.Sample, err e
 	}
 	ctx, cancel := l.withStepTimeout(ctx)
 	defer cancel()
+	if t.pace != nil {
+		if err := t.pace(ctx, l); err != nil {
+			return sample, err
+		}
+	}
 	if t.unmetered || t.network == oneDevice {
 		return t.run(ctx, l)
 	}

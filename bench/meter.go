@@ -40,11 +40,6 @@ func (l *lab) read(n network) (reading, error) {
 
 // meter runs a trial, and reads the counters before, during and after it.
 func (l *lab) meter(ctx context.Context, t trial) (report.Sample, error) {
-	if t.pace != nil {
-		if err := t.pace(ctx, l); err != nil {
-			return report.Sample{}, err
-		}
-	}
 	first, err := l.read(t.network)
 	if err != nil {
 		return report.Sample{}, err

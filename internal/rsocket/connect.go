@@ -165,11 +165,16 @@ func (s *Socket) follow(id *cm.ID) {
 	}
 	// That flushes the receives, so the conn learns of it after all that had arrived.
 	_ = id.Disconnect() // fails only if the socket has closed
+	// A thread that spins may hold completions that come before the failure.
+	q := s.conn.queue
+	q.polling.Lock()
 	s.locked(func() {
-		s.conn.queue.progress()
+		q.drain()
 		if event.Err != nil {
 			s.conn.fail(event.Err)
 		}
+		q.polling.Unlock()
+		q.progress()
 	})
 }
 

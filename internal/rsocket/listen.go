@@ -105,7 +105,7 @@ func (s *Socket) serve(id *cm.ID, b *backlog) {
 func (s *Socket) admit(request *cm.Event, b *backlog) {
 	_, o := s.snapshot()
 	o.nonBlocking = false
-	child := &Socket{stack: s.stack, fd: -1, ipv6: s.ipv6, id: request.ID, state: connecting, options: o, announced: true}
+	child := &Socket{serial: serials.Add(1), stack: s.stack, fd: -1, ipv6: s.ipv6, id: request.ID, state: connecting, options: o, announced: true}
 	if err := child.answer(b.life, request, &o); err != nil {
 		_ = child.Close() // which rejects the request
 		<-b.places

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -26,8 +27,9 @@ const (
 
 // Socket is a stream socket. Its calls fail with the errno that TCP's would.
 type Socket struct {
-	stack *Stack
-	ipv6  bool
+	stack  *Stack
+	ipv6   bool
+	serial uint64
 
 	// setup is held by the calls that ask an agent, and comes before the Stack's mu.
 	// It guards id, and bound, which is the address that the program asked for.
@@ -57,7 +59,7 @@ type Socket struct {
 
 // NewSocket returns a socket of AF_INET6, or else of AF_INET.
 func (st *Stack) NewSocket(ipv6 bool) (*Socket, error) {
-	s := &Socket{stack: st, fd: -1, ipv6: ipv6, options: defaultOptions()}
+	s := &Socket{serial: serials.Add(1), stack: st, fd: -1, ipv6: ipv6, options: defaultOptions()}
 	s.local = s.anyAddress()
 	st.mu.Lock()
 	defer st.mu.Unlock()
@@ -78,6 +80,11 @@ func (s *Socket) anyAddress() netip.AddrPort {
 }
 
 // locked runs f under the Stack's mu.
+var serials atomic.Uint64
+
+// Serial tells the socket from a later one with the same descriptor. It is never 0.
+func (s *Socket) Serial() uint64 { return s.serial }
+
 func (s *Socket) locked(f func()) {
 	s.stack.mu.Lock()
 	defer s.stack.mu.Unlock()
@@ -266,6 +273,13 @@ func (s *Socket) Finish() (linger time.Duration) {
 		return 0
 	}
 	return linger
+}
+
+// Unanswered reports whether, after Finish, the peer's host never confirmed the end.
+func (s *Socket) Unanswered() bool {
+	s.stack.mu.Lock()
+	defer s.stack.mu.Unlock()
+	return s.state == connected && errors.Is(s.conn.failure(), unix.ETIMEDOUT)
 }
 
 // Close frees the socket at once. Without Finish, the peer sees ECONNRESET.

@@ -50,10 +50,21 @@ func onSocket(fd C.int, run func(*rsocket.Socket) error) C.int {
 	return code(err)
 }
 
+// repeated is onSocket for a call that the front makes again.
+func repeated(call *C.struct_socket_call, fd C.int, run func(*rsocket.Socket) error) C.int {
+	return onSocket(fd, func(s *rsocket.Socket) error {
+		if call.serial != 0 && call.serial != C.uint64_t(s.Serial()) {
+			return unix.EBADF
+		}
+		call.serial = C.uint64_t(s.Serial())
+		return run(s)
+	})
+}
+
 // blocking is onSocket for a call that the front makes again after EAGAIN, once the
 // socket has an event.
 func blocking(call *C.struct_socket_call, fd C.int, awaited rsocket.Events, run func(*rsocket.Socket) error) C.int {
-	return onSocket(fd, func(s *rsocket.Socket) error {
+	return repeated(call, fd, func(s *rsocket.Socket) error {
 		err := run(s)
 		if errors.Is(err, unix.EAGAIN) {
 			call.awaited = C.struct_pollfd{fd: fd, events: C.short(awaited)}
@@ -251,15 +262,22 @@ func coreShutDownSocket(fd, how C.int) C.int {
 //
 //export coreFinishSocket
 func coreFinishSocket(call *C.struct_socket_call, fd C.int) C.int {
-	return onSocket(fd, func(s *rsocket.Socket) error { return finish(call, s) })
+	return repeated(call, fd, func(s *rsocket.Socket) error {
+		if err := finish(call, s); err != nil || !s.Unanswered() {
+			return err
+		}
+		return unix.ETIMEDOUT
+	})
 }
 
-// coreFinishSockets is coreFinishSocket for them all.
+// coreFinishSockets is coreFinishSocket for them all. It awaits the one that may linger longest.
 //
 //export coreFinishSockets
 func coreFinishSockets(call *C.struct_socket_call) (errno C.int) {
 	for _, s := range sockets.Sockets() {
-		if finish(call, s) != nil {
+		var own C.struct_socket_call
+		if finish(&own, s) != nil && (errno == 0 || own.patience > call.patience) {
+			*call = own
 			errno = C.EAGAIN
 		}
 	}

@@ -9,6 +9,8 @@
 
 /* A call that may block is made again and again, and this is what it keeps meanwhile. */
 struct socket_call {
+	/* The socket that it began on. Another thread may close that, and reuse the descriptor. */
+	uint64_t serial;
 	/* The bytes that it has moved. */
 	size_t done;
 	/* With EAGAIN: what to wait for, and for how many nanoseconds the whole call may. */

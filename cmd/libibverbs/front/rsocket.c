@@ -50,7 +50,9 @@ int rsocket(int domain, int type, int protocol)
 		return as_status(ESOCKTNOSUPPORT);
 	if (protocol && protocol != IPPROTO_TCP)
 		return as_status(EPROTONOSUPPORT);
-	if (!as_code(CALL(coreOpenSocket, domain == AF_INET6, type & SOCK_NONBLOCK, &fd)))
+	if (!as_code(
+		    restore_headroom()
+			    ?: CALL(coreOpenSocket, domain == AF_INET6, type & SOCK_NONBLOCK, &fd)))
 		socket_epoch = epoch;
 	return fd;
 }
@@ -72,7 +74,8 @@ int raccept(int fd, struct sockaddr *address, socklen_t *length)
 
 	if (address && !length)
 		return as_status(EFAULT);
-	if (!as_code(BLOCKING(0, coreAcceptSocket, &call, fd, &accepted)) && address)
+	if (!as_code(restore_headroom() ?: BLOCKING(0, coreAcceptSocket, &call, fd, &accepted)) &&
+	    address)
 		rgetpeername(accepted, address, length);
 	return accepted;
 }
@@ -81,7 +84,9 @@ int rconnect(int fd, const struct sockaddr *address, socklen_t length)
 {
 	struct socket_call call = {0};
 	bool began = false;
-	int error = BLOCKING(0, coreConnectSocket, &call, fd, (void *)address, length, &began);
+	int error = restore_headroom()
+			    ?: BLOCKING(0, coreConnectSocket, &call, fd, (void *)address, length,
+					&began);
 
 	if (error == EAGAIN)
 		error = began ? EINPROGRESS : EALREADY;
@@ -108,11 +113,13 @@ int rclose(int fd)
 {
 	struct wait wait = begin_wait(0);
 	struct socket_call call = {0};
-	int error = 0;
+	int error;
 
-	while (!error && SOCKET_CALL(coreFinishSocket, &call, fd) == EAGAIN)
-		error = linger(&wait, &call);
-	return as_status(SOCKET_CALL(coreCloseSocket, fd) ?: error);
+	do
+		error = SOCKET_CALL(coreFinishSocket, &call, fd);
+	while (error == EAGAIN && !(error = linger(&wait, &call)));
+	/* An epoll instance is no socket to finish. */
+	return as_status(SOCKET_CALL(coreCloseSocket, fd) ?: error == EBADF ? 0 : error);
 }
 
 /* Programs for TCP count on the kernel to deliver what they leave behind. */

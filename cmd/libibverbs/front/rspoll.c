@@ -1,6 +1,8 @@
 /* The calls that wait for rsockets and other descriptors together. */
 #include <limits.h>
+#include <unistd.h>
 #include <sys/epoll.h>
+#include <sys/syscall.h>
 #include <rdma/rsocket.h>
 
 #include "rswait.h"
@@ -124,14 +126,17 @@ int repoll_create(int flags)
 {
 	int fd = -1;
 
-	if (!as_code(CALL(coreCreateEpoll, flags, &fd)))
+	if (!as_code(restore_headroom() ?: CALL(coreCreateEpoll, flags, &fd)))
 		socket_epoch = epoch;
 	return fd;
 }
 
+/* An instance from before a fork is only the kernel's. libc's calls would lead back here. */
 int repoll_ctl(int epoll, int op, int fd, struct epoll_event *event)
 {
-	return as_status(SOCKET_CALL(coreControlEpoll, epoll, op, fd, event));
+	int error = SOCKET_CALL(coreControlEpoll, epoll, op, fd, event);
+
+	return error == EBADF ? syscall(SYS_epoll_ctl, epoll, op, fd, event) : as_status(error);
 }
 
 int repoll_wait(int epoll, struct epoll_event *events, int room, int timeout)
@@ -144,5 +149,7 @@ int repoll_wait(int epoll, struct epoll_event *events, int room, int timeout)
 	do
 		error = SOCKET_CALL(coreCollectEpoll, epoll, events, room, &count);
 	while (!error && !count && !(error = await_any(&wait, &instance, 1, patience)));
+	if (error == EBADF)
+		return syscall(SYS_epoll_pwait, epoll, events, room, timeout, NULL, 0);
 	return error == EAGAIN ? 0 : as_status(error) ?: count;
 }

@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/time.h>
+#include <sys/wait.h>
 
 #include "rsockets.h"
 
@@ -222,4 +223,18 @@ CHECK(rsocket_timeouts_and_cancellation)
 	while (rwrite(p.server, long_stream(), LONG_STREAM) > 0)
 		;
 	REQUIRE_EQUAL(errno, EAGAIN);
+}
+
+CHECK(rsocket_epoll_after_fork)
+{
+	__typeof__(&epoll_create1) create = dlsym(RTLD_DEFAULT, "repoll_create");
+	__typeof__(&epoll_ctl) control = dlsym(RTLD_DEFAULT, "repoll_ctl");
+	__typeof__(&epoll_wait) await = dlsym(RTLD_DEFAULT, "repoll_wait");
+	struct epoll_event got = {EPOLLOUT};
+	int epoll = create(0), ends[2], status;
+
+	if (!fork())
+		_exit(pipe(ends) || control(epoll, EPOLL_CTL_ADD, ends[1], &got) ||
+		      await(epoll, &got, 1, -1) != 1);
+	REQUIRE(wait(&status) > 0 && !status);
 }

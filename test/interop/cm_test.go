@@ -129,6 +129,7 @@ func (r *rpinger) serve(rounds int) {
 
 // cmLab is a lab with a program on verbs/cm.
 type cmLab struct {
+	lossy bool
 	lab
 	cm     *cm.Host
 	device *verbs.Device
@@ -180,6 +181,10 @@ func (l cmLab) rpingAsServer(t *testing.T, at netip.AddrPort, rounds, size int) 
 	result, err := client.Wait(r.ctx)
 	if err != nil || strings.Contains(result.Stderr, "mismatch") {
 		t.Fatal(err, result.Stderr)
+	}
+	if l.lossy { // Linux sends its DREQ only once when the program exits
+		succeed(t, conn.Close())
+		return
 	}
 	select {
 	case <-conn.Done():
@@ -254,6 +259,7 @@ func (l cmLab) connectionManager(t *testing.T) {
 	t.Run("UD lookups", l.lookUps)
 
 	succeed(t, l.bridge.SetLoss(0.02))
+	l.lossy = true
 	rping("with loss", l.host.IPv4, l.guest.IPv4, 25, 20_001)
 	lost, err := l.bridge.Lost()
 	if t.Logf("the bridge lost %d packets", lost); err != nil || lost == 0 {

@@ -71,7 +71,11 @@ func (h *hook) swapTC(old, next *ebpf.Program) error {
 type tcx int
 
 func (t tcx) programs() (ids []ebpf.ProgramID, err error) {
-	result, err := link.QueryPrograms(link.QueryOptions{Target: int(t), Attach: ebpf.AttachTCXIngress})
+	query := link.QueryOptions{Target: int(t), Attach: ebpf.AttachTCXIngress}
+	result, err := link.QueryPrograms(query)
+	for errors.Is(err, unix.ENOSPC) { // another was attached between counting and listing
+		result, err = link.QueryPrograms(query)
+	}
 	if err != nil {
 		return nil, err
 	}

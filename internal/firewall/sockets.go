@@ -123,8 +123,9 @@ func NewProber() (*Prober, error) {
 const probeBuffer = 64 << 20
 
 // Drops sends an empty datagram to the peer's RoCE port, by the link with the given index,
-// and reports whether netfilter dropped it. With no BTH, it can reach no QP.
-func (p *Prober) Drops(local, peer netip.Addr, link int) bool {
+// and reports whether netfilter dropped it. With no BTH, it can reach no QP. known is false
+// if it did not get that far, as while the link is down.
+func (p *Prober) Drops(local, peer netip.Addr, link int) (drops, known bool) {
 	s := p.ipv6
 	source := unix.PktInfo6(&unix.Inet6Pktinfo{Addr: local.As16(), Ifindex: uint32(link)})
 	to := unix.Sockaddr(&unix.SockaddrInet6{Port: wire.UDPPort, Addr: peer.As16(), ZoneId: uint32(link)})
@@ -133,7 +134,9 @@ func (p *Prober) Drops(local, peer netip.Addr, link int) bool {
 		source = unix.PktInfo4(&unix.Inet4Pktinfo{Spec_dst: local.As4(), Ifindex: int32(link)})
 		to = &unix.SockaddrInet4{Port: wire.UDPPort, Addr: peer.As4()}
 	}
-	return errors.Is(unix.Sendmsg(int(s), nil, source, to, 0), unix.EPERM)
+	err := unix.Sendmsg(int(s), nil, source, to, 0)
+	drops = errors.Is(err, unix.EPERM)
+	return drops, drops || err == nil
 }
 
 // Close must follow every other call.

@@ -31,7 +31,7 @@ type State struct {
 	VLANs map[netip.Addr]wire.VLAN
 	// Links are the indices of the interface and of those VLANs.
 	Links []int
-	// Siblings are the IPv4 addresses of the namespace's other interfaces, in order.
+	// Siblings are the IPv4 addresses of the namespace's other interfaces that may run xroce, in order.
 	Siblings []netip.Addr
 }
 

@@ -7,7 +7,7 @@ import (
 )
 
 // A Firewall says whether the host drops RoCE from local to peer, on the link with that index.
-type Firewall func(local, peer netip.Addr, link int) (drops bool)
+type Firewall func(local, peer netip.Addr, link int) (drops, known bool)
 
 // Obey has each route that is followed, and each later one, put to a firewall or, if
 // that is nil, to none. It does not use the last one after it has returned.
@@ -37,7 +37,15 @@ func (n *Network) Refusals() uint64 { return n.refusals.Load() }
 // judge is steer, once the firewall has been asked about the way.
 func (n *Network) judge(p *path, w way) {
 	l := n.view.owner(w.Local)
-	blocked := n.firewall != nil && !w.Loopback && l != nil && n.firewall(w.Local, w.Peer, l.index)
+	blocked := false
+	if n.firewall != nil && !w.Loopback {
+		blocked = p.blocked // until there is a new verdict
+		if l != nil {
+			if drops, known := n.firewall(w.Local, w.Peer, l.index); known {
+				blocked = drops
+			}
+		}
+	}
 	if blocked && !p.blocked {
 		n.refusals.Add(1)
 		n.log.Warn("the firewall drops what is sent to a peer", zap.Stringer("peer", w.Peer))

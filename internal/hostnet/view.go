@@ -3,7 +3,6 @@ package hostnet
 import (
 	"cmp"
 	"encoding/binary"
-	"maps"
 	"net"
 	"net/netip"
 	"slices"
@@ -37,6 +36,8 @@ type view struct {
 	addresses []address // IPv4 first, link-local last
 	// siblings has the MAC behind each address of the namespace's other interfaces.
 	siblings map[netip.Addr]wire.MAC
+	// hooked has those IPv4 ones whose interface may run xroce, and so send over the link.
+	hooked []netip.Addr
 }
 
 // DeviceMAC returns an interface's MAC, from which its device's GUID is made. One that
@@ -68,6 +69,9 @@ func (v *view) addOther(addr netip.Addr, other netlink.Link) {
 		v.addresses = append(v.addresses, address{addr, l})
 	} else if !addr.IsLinkLocalUnicast() {
 		v.siblings[addr] = l.mac
+		if addr.Is4() && rtlink.Hooked(other) {
+			v.hooked = append(v.hooked, addr)
+		}
 	}
 }
 
@@ -161,7 +165,7 @@ func (v *view) state() State {
 	for _, l := range v.links {
 		s.Links = append(s.Links, l.index)
 	}
-	s.Siblings = slices.DeleteFunc(slices.SortedFunc(maps.Keys(v.siblings), netip.Addr.Compare), netip.Addr.Is6)
+	s.Siblings = slices.SortedFunc(slices.Values(v.hooked), netip.Addr.Compare)
 	return s
 }
 

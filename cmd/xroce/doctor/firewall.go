@@ -47,6 +47,8 @@ func (s *subject) checkFirewall() Finding {
 		return warn("RoCE with some peers is dropped "+nameRules(drops), openThePort)
 	case len(drops) > 0 && len(seen) > 0:
 		return warn(evidence+", perhaps "+nameRules(drops), openThePort)
+	case len(seen) > 0:
+		return ok("no rule closes UDP port 4791 now, though %s; if that goes on, see rp_filter", evidence)
 	}
 	return ok("no rule closes UDP port 4791")
 }

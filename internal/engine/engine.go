@@ -277,7 +277,7 @@ func (e *Engine) rest(now mono.Time) {
 	// With no watchdog, nothing else would find what a dismissed goroutine was woken for.
 	if changed := e.arm(wake); (changed && wake != WakeNever || wake == WakeOnAny) && e.source.Pending() {
 		e.Pass(now)
-		e.arm(wake) // the source may have gained a link
+		e.arm(wake)             // the source may have gained a link
 		if e.source.Pending() { // more than a batch, for which no doorbell will ring
 			e.transmitDue = now
 		}

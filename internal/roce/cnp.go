@@ -44,9 +44,10 @@ func (m *marks) answer(qp *QP, record *maps.Record, payload []byte, now mono.Tim
 		for i := range e.DestMAC {
 			e.DestMAC[i] = byte(record.Operand >> (8 * i))
 		}
-	} else if qp.paths.current().route.Blocked {
-		return
 	} else {
+		if qp.paths.current().route.Blocked {
+			return
+		}
 		e = qp.paths.current().envelope()
 	}
 	e.TrafficClass, e.Priority = cnpTrafficClass, cnpPriority

@@ -6,9 +6,13 @@ import (
 	"testing"
 
 	"github.com/xroce/xroce/internal/agent"
+	"github.com/xroce/xroce/internal/agent/client"
+	"github.com/xroce/xroce/internal/agent/ipc"
+	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/link"
 	"github.com/xroce/xroce/internal/pattern"
 	"github.com/xroce/xroce/internal/roce/wire"
+	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/testenv"
@@ -70,7 +74,18 @@ func TestJumboFramesAreAnsweredInXDP(t *testing.T) {
 	pair, generic := testenv.StartPair(t, options), agent.Config{Mode: loader.Generic}
 	w := &rig.World{A: rig.Attach(t, pair.A, generic), B: rig.Attach(t, pair.B, generic)}
 	w.Once(t, "generic", run)
-	(&rig.World{A: w.A, B: w.A}).Once(t, "local", run)
+	(&rig.World{A: w.A, B: w.A}).Once(t, "local", func(c *rig.Case) {
+		// During a capture, local packets take the hook and not shared memory.
+		xrocetest.Do(c.T, pair.A.Namespace, func() error {
+			session, err := client.Dial(pair.A.Interface, protocol.AdminSession)
+			if err == nil {
+				c.Cleanup(session.Close)
+				_, err = client.Call(session, protocol.StartCapture, ipc.None{})
+			}
+			return err
+		})
+		run(c)
+	})
 
 	pair = testenv.StartPair(t, options)
 	rig.OnPair(t, pair, loader.Native, loader.Native).Once(t, "native", run)

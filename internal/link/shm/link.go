@@ -180,7 +180,7 @@ func (l *Link) update(to driver.Receiver) {
 			*p = peer{}
 		}
 		c.in.receive(to, ringSize)
-		l.Flush() // so that nothing refers to it
+		l.Flush()              // so that nothing refers to it
 		_ = l.lobby.dismiss(c) // nothing is left to do with it
 		return true
 	})

@@ -12,12 +12,11 @@ const iocbCmdPoll = 5
 
 type (
 	aioRequest struct {
-		data         uint64
-		key, rwFlags uint32
-		opcode, _    uint16
-		fd           uint32
-		events       uint64
-		_, _, _, _   uint64
+		_, _       uint64
+		opcode, _  uint16
+		fd         uint32
+		events     uint64
+		_, _, _, _ uint64
 	}
 	aioRing struct {
 		id, size uint32

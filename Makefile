@@ -71,11 +71,13 @@ test-full: test-tools
 	$(if $(filter ./...,$(PACKAGES)),$(MAKE) test-modes)
 
 # The other targets run these suites in native mode.
-MODE_SUITES := ./test/transport ./test/loss ./test/safety ./test/programs
+MODE_SUITES := ./test/transport ./test/safety ./test/programs
 
 test-modes: test-tools
 	XROCE_TEST_MODE=tc $(GO_TEST) -timeout 30m $(TESTFLAGS) $(MODE_SUITES)
+	XROCE_TEST_MODE=tc $(GO_TEST) -tags full $(TESTFLAGS) ./test/loss
 	XROCE_TEST_MODE=socket $(GO_TEST) -timeout 30m $(TESTFLAGS) $(MODE_SUITES)
+	XROCE_TEST_MODE=socket $(GO_TEST) -tags full $(TESTFLAGS) ./test/loss
 
 # See docs/security.md: make soak SOAKTIME=1h; make fuzz FUZZTIME=10m FUZZ=Responder
 SOAKTIME ?= 10m

@@ -12,6 +12,7 @@ import (
 	"github.com/xroce/xroce/internal/link"
 	"github.com/xroce/xroce/internal/link/busypoll"
 	"github.com/xroce/xroce/internal/roce/driver"
+	"github.com/xroce/xroce/internal/roce/setup"
 	"github.com/xroce/xroce/maps"
 )
 
@@ -27,6 +28,11 @@ func Open(iface string) (driver.Context, error) {
 
 // OpenOn asks for a context in a ContextSession, and takes the session.
 func OpenOn(session *Session) (driver.Context, error) {
+	// The responder will need it, and the agent should judge the cgroup's room with it taken.
+	if _, err := setup.SharedSpec(); err != nil {
+		session.Close()
+		return driver.Context{}, err
+	}
 	c := newControl(session)
 	ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
 	defer cancel()

@@ -31,9 +31,6 @@ type Device struct {
 	endedReceived []setup.ResponderCounts
 }
 
-// Nothing changes the spec, so every Device has the same.
-var sharedSpec = sync.OnceValues(setup.Spec)
-
 // New returns a device with no addresses, which replies until SetReplies says not to.
 func New() (*Device, error) {
 	// State.Quiesce waits for the phases of this many CPUs.
@@ -45,7 +42,7 @@ func New() (*Device, error) {
 }
 
 func newDevice(cpus int) (*Device, error) {
-	spec, err := sharedSpec()
+	spec, err := setup.SharedSpec()
 	if err != nil {
 		return nil, err
 	}

@@ -50,9 +50,12 @@ func addByName(counters map[string]uint64, spec *ebpf.MapSpec, counts []uint64) 
 	}
 }
 
+// SharedSpec is Spec for callers that change nothing. The first call takes some megabytes.
+var SharedSpec = sync.OnceValues(Spec)
+
 // MapSpecs returns those of the program, which nobody may change.
 var MapSpecs = sync.OnceValues(func() (*bpf.XDPMapSpecs, error) {
-	spec, err := bpf.LoadXDP()
+	spec, err := SharedSpec()
 	if err != nil {
 		return nil, err
 	}

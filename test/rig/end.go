@@ -163,6 +163,7 @@ func (e *End) Post(wrs ...verbs.SendWR) {
 	for i := range wrs {
 		wrs[i] = e.Address(wrs[i])
 	}
+	e.c.synchronizeIWARP()
 	_, err := e.PostSend(wrs...)
 	e.c.Check(err)
 }
@@ -226,6 +227,7 @@ func (c *Case) Next(cq *verbs.CQ, id uint64, status verbs.Status) verbs.Completi
 		defer cancel()
 		_, err := cq.Wait(ctx, done[:])
 		c.Check(err)
+		c.synchronizeIWARP()
 	}
 	if got := done[0]; got.ID != id || got.Status != status {
 		c.Fatalf("%s %d ended with %q, want %d with %q", got.Op, got.ID, got.Status, id, status)

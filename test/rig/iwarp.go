@@ -89,3 +89,12 @@ func (e *End) Outcome(wr verbs.SendWR, want verbs.Status) verbs.Completion {
 	e.Sent(wr.ID, want)
 	return done
 }
+
+// synchronizeIWARP is End.Synchronize for the cases that were written for a simulated link.
+func (w *World) synchronizeIWARP() {
+	for _, n := range []*Node{w.A, w.B} {
+		if n != nil && n.CM != nil {
+			n.Port()
+		}
+	}
+}

@@ -79,6 +79,7 @@ func exchange(t *testing.T, from, to *side, qp *verbs.QP) {
 	t.Helper()
 	source, sink := must(to.pd.Alloc(5, verbs.RemoteRead))(t), must(from.pd.Alloc(5, verbs.LocalWrite))(t)
 	copy(source.Bytes(), "hello")
+	must(to.cq.Poll(nil))(t) // orders that with its device, for the race detector
 	must(qp.PostSend(verbs.SendWR{Op: verbs.Read, Local: sink.Slice(0, 5), Remote: source.Region().At(0)}))(t)
 	if c := from.complete(t); c.Err() != nil || string(sink.Bytes()) != "hello" {
 		t.Fatalf("READ gave %q and %v", sink.Bytes(), c.Err())

@@ -95,13 +95,11 @@ static __always_inline void make_room(struct xdp_md *ctx, struct packet *p,
 	struct envelope *e = &p->envelope;
 	int growth;
 
-	e->may_knock = !e->local;
 	if (!e->local && !device->replies)
 		return;
 	e->reply_room = length;
 	if (length >= MAX_REPLY_FRAME || (growth = longest_reply(p) - length) <= 0)
 		return;
-	e->may_knock = false;
 	e->reply_room += grow_frame(ctx, growth);
 }
 
@@ -156,14 +154,6 @@ STEP send_reply(struct xdp_md *ctx, struct packet *p, bool split)
 	       bpf_xdp_store_bytes(ctx, link, p->reply.bytes, length);
 }
 
-STAGE send_knock(struct xdp_md *ctx, struct packet *p, __u32 offset)
-{
-	NOT_NULL(p);
-
-	return build_knock(p) ||
-	       bpf_xdp_store_bytes(ctx, offset, p->datagram, bth_offset(p->envelope.ipv6));
-}
-
 /* Returns the verdict on a RoCE frame, whose datagram was at offset and has been opened. */
 STEP handle_frame(struct xdp_md *ctx, struct packet *p, __u32 offset, __u32 vlan)
 {
@@ -192,10 +182,8 @@ STEP handle_frame(struct xdp_md *ctx, struct packet *p, __u32 offset, __u32 vlan
 		bpf_xdp_load_bytes(ctx, MAC_LEN, &e->sender, MAC_LEN);
 	}
 	make_room(ctx, p, device, length);
-	deliver_datagram(p, device, counters);
+	deliver_datagram(p, device);
 
-	if (e->knock_port)
-		return send_knock(ctx, p, offset) ? XDP_DROP : XDP_PASS;
 	if (!p->reply_length || send_reply(ctx, p, split))
 		return XDP_DROP;
 	count_reply(p, counters);

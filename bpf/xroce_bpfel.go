@@ -83,8 +83,6 @@ type XDPCounters struct {
 	CeMarked              uint64
 	CnpReceived           uint64
 	DuplicateRequests     uint64
-	StreamedBytes         uint64
-	Knocks                uint64
 	EarlyKept             uint64
 	RxBundled             uint64
 	PauseFrames           uint64
@@ -195,20 +193,19 @@ type XDPInTrain struct {
 }
 
 type XDPInbox struct {
-	_                  structs.HostLayout
-	Head               uint64
-	KnownReleased      uint64
-	Lock               uint32
-	UnusedAfterLock    [11]uint32
-	Published          uint64
-	Start              uint64
-	UnusedAfterStart   [6]uint64
-	Released           uint64
-	Wake               uint32
-	Polling            uint32
-	LibraryAcks        uint32
-	UnusedAfterPolling [11]uint32
-	Ring               [4198592]uint8
+	_                structs.HostLayout
+	Head             uint64
+	KnownReleased    uint64
+	Lock             uint32
+	UnusedAfterLock  [11]uint32
+	Published        uint64
+	Start            uint64
+	UnusedAfterStart [6]uint64
+	Released         uint64
+	Wake             uint32
+	LibraryAcks      uint32
+	UnusedAfterAcks  [12]uint32
+	Ring             [4198592]uint8
 }
 
 type XDPKey struct {
@@ -258,7 +255,6 @@ const (
 	XDPLimitMAX_EARLY          XDPLimit = 512
 	XDPLimitMAX_BUNDLE_PACKETS XDPLimit = 128
 	XDPLimitREQUESTER_WINDOW   XDPLimit = 128
-	XDPLimitFEW_RECEIVES       XDPLimit = 256
 	XDPLimitMAX_DATAGRAM       XDPLimit = 9216
 	XDPLimitMAX_REPLY          XDPLimit = 512
 	XDPLimitREPLY_GROWTH       XDPLimit = 216
@@ -370,7 +366,7 @@ type XDPQp struct {
 	Retired        uint32
 	ReadsRetired   uint32
 	Extensions     uint32
-	KnockPort      uint32
+	Unused         uint32
 	Paths          [2]XDPPath
 	Lock           uint32
 	LibraryAnswers uint32
@@ -575,7 +571,6 @@ const (
 	XDPMapXrRecvQueues         = "xr_recv_queues"
 	XDPMapXrReplies            = "xr_replies"
 	XDPMapXrSiblings           = "xr_siblings"
-	XDPMapXrStreams            = "xr_streams"
 	XDPMapXrWorkspace          = "xr_workspace"
 	XDPProgXroceAllowed        = "xroce_allowed"
 	XDPProgXroceCensus         = "xroce_census"
@@ -688,7 +683,6 @@ type XDPMapSpecs struct {
 	XrRecvQueues *ebpf.MapSpec `ebpf:"xr_recv_queues"`
 	XrReplies    *ebpf.MapSpec `ebpf:"xr_replies"`
 	XrSiblings   *ebpf.MapSpec `ebpf:"xr_siblings"`
-	XrStreams    *ebpf.MapSpec `ebpf:"xr_streams"`
 	XrWorkspace  *ebpf.MapSpec `ebpf:"xr_workspace"`
 }
 
@@ -767,7 +761,6 @@ type XDPMaps struct {
 	XrRecvQueues *ebpf.Map `ebpf:"xr_recv_queues"`
 	XrReplies    *ebpf.Map `ebpf:"xr_replies"`
 	XrSiblings   *ebpf.Map `ebpf:"xr_siblings"`
-	XrStreams    *ebpf.Map `ebpf:"xr_streams"`
 	XrWorkspace  *ebpf.Map `ebpf:"xr_workspace"`
 }
 
@@ -794,7 +787,6 @@ func (m *XDPMaps) Close() error {
 		m.XrRecvQueues,
 		m.XrReplies,
 		m.XrSiblings,
-		m.XrStreams,
 		m.XrWorkspace,
 	)
 }

@@ -29,13 +29,12 @@ const reviewInterval = time.Second
 // An Attachment keeps a Device's program on an interface, in the best mode that
 // works. It is safe for concurrent use. Its callbacks must not call it.
 type Attachment struct {
-	device    *Device
-	options   AttachOptions
-	hook      *hook
-	netdev    *netdev
-	nics      *nicReader
-	peer      *peerWatch // nil unless it is a veth in tc mode
-	threading *threading // nil unless it is a veth in native mode
+	device  *Device
+	options AttachOptions
+	hook    *hook
+	netdev  *netdev
+	nics    *nicReader
+	peer    *peerWatch // nil unless it is a veth in tc mode
 
 	recheck chan struct{}
 	closing chan struct{}
@@ -97,23 +96,12 @@ func (a *Attachment) start() error {
 	if a.residents, err = a.hook.residents(); err != nil {
 		return err
 	}
-	_, wasNative := a.residents[Native]
-	veth := link.Type() == "veth"
-	if veth && (a.options.Mode == Auto || a.options.Mode == TC) {
+	if link.Type() == "veth" && (a.options.Mode == Auto || a.options.Mode == TC) {
 		if a.peer, err = watchPeer(link); err != nil {
 			return err
 		}
 	}
-	if err := a.settle(link); err != nil || !veth {
-		return err
-	}
-	// Without these, streams are only slower.
-	if a.placement.Mode == Native {
-		a.threading, _ = a.device.startThreading(link.Attrs().Name, a.hook.index, wasNative)
-	} else if wasNative {
-		endNAPIThread(link.Attrs().Name, a.hook.index)
-	}
-	return nil
+	return a.settle(link)
 }
 
 // Placement returns how the program is attached.
@@ -258,7 +246,6 @@ func (a *Attachment) Abandon() {
 
 func (a *Attachment) stopFollowing() {
 	close(a.closing)
-	a.threading.close()
 	a.netdev.events.Close()
 	a.peer.close()
 	a.workers.Wait()

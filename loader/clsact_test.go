@@ -85,9 +85,6 @@ func TestOnlyTheModesProgramIsLoaded(t *testing.T) {
 		if loaded := device.programs.loaded; len(loaded) != 1 || loaded[want] == nil {
 			t.Errorf("%s mode loaded %v", mode, loaded)
 		}
-		if (attachment.threading != nil) != (mode == Native) {
-			t.Errorf("in %s mode, the trial of NAPI threads is %v", mode, attachment.threading)
-		}
 		check(t, errors.Join(attachment.Close(), device.Close()))
 	}
 }

@@ -20,7 +20,7 @@ import (
 const mapPrefix = "xr_"
 
 // scratchMaps hold nothing that lasts, so each build has its own, of any size.
-var scratchMaps = []string{bpf.XDPMapXrWorkspace, bpf.XDPMapXrStreams, bpf.XDPMapXrReplies}
+var scratchMaps = []string{bpf.XDPMapXrWorkspace, bpf.XDPMapXrReplies}
 
 // A LayoutError says that the attached program keeps its state in a form that
 // this build cannot use.

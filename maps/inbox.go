@@ -70,9 +70,6 @@ func (in *Inbox) SetWake(reasons uint32) (changed bool) {
 // AcknowledgeReceives has the responder leave the ACK of each receive to the library.
 func (in *Inbox) AcknowledgeReceives() { atomic.StoreUint32(&in.shared.LibraryAcks, 1) }
 
-// SetPolling tells XDP whether the library is running the receive path itself.
-func (in *Inbox) SetPolling(polling bool) { atomic.StoreUint32(&in.shared.Polling, word(polling)) }
-
 // Doorbell is a BPF ring buffer, by which XDP wakes a thread that waits for the inbox.
 type Doorbell struct {
 	consumer, producer *atomic.Uint64

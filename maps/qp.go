@@ -13,7 +13,6 @@ type QPGeneration uint32
 // may yet say of the last.
 func (q *QP) Renew(kind rdma.QPType) QPGeneration {
 	q.Generation++
-	q.KnockPort = 0
 	q.Report = Report{Exists: 1, Type: uint8(kind)}
 	return QPGeneration(q.Generation)
 }
@@ -96,9 +95,6 @@ func (q *QP) AskNotices(notices uint8) { atomic.OrUint32(&q.Notices, uint32(noti
 
 // ClearNotices undoes AskNotices.
 func (q *QP) ClearNotices(notices uint8) { atomic.AndUint32(&q.Notices, ^uint32(notices)) }
-
-// AskKnock has the responder turn a frame of the QP into a datagram to a UDP port, or with 0 not.
-func (q *QP) AskKnock(port uint16) { atomic.StoreUint32(&q.KnockPort, uint32(port)) }
 
 func word(set bool) uint32 {
 	if set {

@@ -57,7 +57,6 @@ const (
 	MaxAddresses     = int(bpf.XDPLimitMAX_ADDRESSES)
 	MaxGroups        = int(bpf.XDPLimitMAX_GROUPS)
 	MaxGroupMembers  = int(bpf.XDPLimitMAX_GROUP_MEMBERS)
-	FewReceives      = int(bpf.XDPLimitFEW_RECEIVES)
 	InboxSize        = int(bpf.XDPLimitINBOX_BYTES)
 
 	// PageSize is the unit in which device memory is made.

@@ -73,7 +73,6 @@ const (
 	MAX_EARLY          = 512
 	MAX_BUNDLE_PACKETS = 128
 	REQUESTER_WINDOW   = 128
-	FEW_RECEIVES       = 256
 	MAX_DATAGRAM       = 9216
 	MAX_REPLY          = 512
 	REPLY_GROWTH       = 216

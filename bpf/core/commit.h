@@ -82,9 +82,6 @@ static __always_inline bool can_answer_now(const struct packet *p)
 {
 	if (p->plan.behind)
 		return false;
-	/* Only a sender that waits for its ACK lets a library that polls get back to post more. */
-	if (p->plan.few_receives_left && p->h.op.last && p->record.reply && polling(p))
-		return false;
 	return !p->plan.needs_library || (p->plan.may_ack_early && p->inbox.fill < INBOX_BACKLOG);
 }
 

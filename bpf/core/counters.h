@@ -16,9 +16,6 @@ struct counters {
 	__u64 ce_marked;
 	__u64 cnp_received;
 	__u64 duplicate_requests;
-	/* Of frames in the middle of a burst. The agent watches their rate. */
-	__u64 streamed_bytes;
-	__u64 knocks;
 	__u64 early_kept;
 	__u64 rx_bundled;
 	__u64 pause_frames;

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "commit.h"
-#include "knock.h"
 #include "sequence.h"
 
 /* The same valid partition, of which at least one end is a full member (IBA 10.9.3). */
@@ -179,13 +178,10 @@ STEP deliver_requests(struct packet *p, struct context *context, struct qp *qp)
 		return DROP(lock_busy);
 	WRITE_ONCE(*phase, *phase + 1);
 	if (lock(p, &qp->lock)) {
-		if (!admit(p, qp, ACCEPTS_REQUESTS)) {
+		if (!admit(p, qp, ACCEPTS_REQUESTS))
 			respond_to_all(p, qp);
-			note_knock(p, qp);
-		}
 		close_inbox(p);
 		unlock(&qp->lock);
-		p->receiver_has_sent = qp->report.packets;
 	} else {
 		COUNT(drop_lock_busy);
 	}
@@ -219,7 +215,6 @@ STEP deliver_responses(struct packet *p, struct qp *qp)
 	for (int step = 0; step < 1 + MAX_BUNDLE_PACKETS; step++)
 		if (response_step(p, qp))
 			break;
-	note_knock(p, qp);
 	return close_inbox(p);
 }
 

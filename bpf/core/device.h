@@ -28,8 +28,6 @@ enum limit {
 	MAX_BUNDLE_PACKETS = 128,
 	/* The packets that one QP's requester keeps in flight: half of a veth's ring. */
 	REQUESTER_WINDOW = 128,
-	/* With fewer receives left, a library that busy-polls sends the ACKs itself. */
-	FEW_RECEIVES = 2 * REQUESTER_WINDOW,
 
 	/* The longest datagram and the longest reply, from the IP header through the ICRC. */
 	MAX_DATAGRAM = 9216,

@@ -25,13 +25,6 @@ static __always_inline struct inbox *inbox_of(const struct packet *p)
 	return inner_element(&xr_inboxes, p->to.slot, 0);
 }
 
-static __always_inline bool polling(const struct packet *p)
-{
-	const struct inbox *inbox = inbox_of(p);
-
-	return inbox && READ_ONCE(inbox->polling);
-}
-
 /* Learns how far the library has got. If that is all the way, the ring starts over. */
 static __always_inline void catch_up(struct inbox *inbox)
 {

@@ -63,10 +63,6 @@ struct envelope {
 	__u32 bundled;
 	/* Only if congested: the VLAN ID above the MAC address. */
 	__u64 sender;
-	/* If not 0, the frame is to become an empty datagram to this port: see knock.h. */
-	__u16 knock_port;
-	/* The hook can pass the frame to the kernel in place of answering. */
-	__u8 may_knock;
 	__u8 local;
 	/* It has come through netfilter, past the hook that could have answered. */
 	__u8 past_hook;
@@ -113,7 +109,6 @@ struct plan {
 	/* The library's copy cannot fail, and nothing can look before it is done. */
 	__u8 may_ack_early;
 	__u8 claims_receive;
-	__u8 few_receives_left;
 	__u8 invalidates;
 	/* The library gets the record. */
 	__u8 reported;
@@ -152,9 +147,6 @@ struct packet {
 	/* The reply is a bundle, which later ones join. */
 	__u32 replies_bundled;
 	__u32 fence;
-
-	/* How many frames the QP of this request, and that of the last, had sent. */
-	__u64 receiver_has_sent, receiver_had_sent;
 
 	struct known_address known;
 

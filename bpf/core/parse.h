@@ -55,8 +55,8 @@ static __always_inline void open_datagram(struct packet *p, __u32 length, bool l
 
 	e->local = local;
 	e->caller = caller;
-	e->reply_room = e->knock_port = e->bundled = e->left = 0;
-	e->may_knock = e->lock_timed_out = e->past_hook = false;
+	e->reply_room = e->bundled = e->left = 0;
+	e->lock_timed_out = e->past_hook = false;
 	e->length = length;
 	e->ipv6 = ip[0] >> 4 == 6;
 	if (e->ipv6) {

@@ -40,7 +40,7 @@ STEP claim_receive(struct packet *p)
 		return CLAIM_DROPPED;
 	index = queue->claimed;
 	posted = queue->known_posted;
-	if ((__s32)(posted - index) < FEW_RECEIVES && (polling(p) || (__s32)(posted - index) <= 0))
+	if ((__s32)(posted - index) <= 0)
 		queue->known_posted = posted = READ_ONCE(queue->posted);
 	LOAD_AFTER(posted, queue);
 	ring = READ_ONCE(queue->ring);
@@ -56,7 +56,6 @@ STEP claim_receive(struct packet *p)
 	p->next.receive = *(struct receive *)(page->bytes + (at & (PAGE_BYTES - 1 - RING_ORDER)));
 	p->next.holds_receive = true;
 	p->plan.claims_receive = true;
-	p->plan.few_receives_left = posted - queue->claimed < FEW_RECEIVES;
 	return CLAIMED;
 }
 

@@ -30,7 +30,6 @@
 #include "firewall.h"
 #include "pause.h"
 #include "room.h"
-#include "stream.h"
 
 /* Whether the ticket is that of a context, which may then deliver frames locally. */
 static __always_inline bool ticket_is_valid(const struct ticket *ticket)
@@ -82,11 +81,8 @@ static __always_inline void deliver_packets(struct packet *p, const struct devic
 		deliver(p, p->h.dest_qpn);
 }
 
-static __always_inline void deliver_datagram(struct packet *p, const struct device *device,
-					     struct counters *counters)
+static __always_inline void deliver_datagram(struct packet *p, const struct device *device)
 {
 	forget_reply(p);
 	deliver_packets(p, device);
-	if (!p->envelope.local)
-		note_stream(p, counters);
 }

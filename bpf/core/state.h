@@ -219,8 +219,7 @@ struct qp {
 	__u32 retired;
 	__u32 reads_retired;
 	__u32 extensions;
-	/* If not 0, the UDP port that wants a knock. The responder clears it. */
-	__u32 knock_port;
+	__u32 unused;
 	struct path paths[2];
 
 	/* Only the responder takes the lock. */
@@ -269,11 +268,9 @@ struct inbox {
 	/* The library has finished with all before released. */
 	__u64 released;
 	__u32 wake;
-	/* Set while the library runs the receive path itself, and so posts no receives. */
-	__u32 polling;
 	/* Set if the library sends the ACK of each receive, ahead of the program's reply. */
 	__u32 library_acks;
-	__u32 unused_after_polling[11];
+	__u32 unused_after_acks[12];
 
 	__u8 ring[INBOX_BYTES + MAX_ENTRY];
 };

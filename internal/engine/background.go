@@ -86,7 +86,6 @@ func (e *Engine) serve() {
 		}
 		e.Policy.Woken(now)
 		e.disarm()
-		e.busyPoll()
 		arrived := e.Pass(now)
 		spin := e.Policy.Served(e.latest, arrived)
 		if e.Policy.pollMode || !spin && e.nextDue() > now {

@@ -18,8 +18,6 @@ type Source interface {
 	Pending() bool
 	// Receive handles what has arrived so far, and reports whether there was anything.
 	Receive(now mono.Time) bool
-	// BusyPoll runs the interface's receive path on the calling thread.
-	BusyPoll()
 	// Transmit sends what is ready, and returns when it is next needed.
 	Transmit(now mono.Time) (due mono.Time)
 	// Arm says which arrivals should ring the doorbell, and reports whether that is a
@@ -181,9 +179,7 @@ func (e *Engine) sendPost(now mono.Time) {
 // the caller has nothing to collect so far.
 func (e *Engine) BeginPoll(idle bool) mono.Time {
 	now := e.Now()
-	if idle {
-		e.busyPoll()
-	} else if e.Policy.reply.due(now) {
+	if !idle && e.Policy.reply.due(now) {
 		return now // the caller is collecting what it will reply to
 	}
 	e.owesAck = false
@@ -238,16 +234,6 @@ func (e *Engine) Rest() {
 
 // Placed follows the end of a peer's WRITE that the library has placed.
 func (e *Engine) Placed(now mono.Time) { e.Policy.Placed(now, e.serving.Load()) }
-
-func (e *Engine) busyPoll() {
-	if !e.Policy.streaming() || e.source.Pending() {
-		return
-	}
-	e.Policy.BusyPolled()
-	if e.transmitDue == mono.Never {
-		e.source.BusyPoll()
-	}
-}
 
 // disarm keeps the ACKs that the holder of the lock is about to draw from waking anyone.
 // On a veth they arrive before sending returns, and rest finds them.

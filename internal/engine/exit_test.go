@@ -13,7 +13,6 @@ type echoed struct {
 }
 
 func (s *echoed) Pending() bool { return false }
-func (s *echoed) BusyPoll()     {}
 func (s *echoed) Arm(Wake) bool { return false }
 
 func (s *echoed) Receive(mono.Time) (arrived bool) {

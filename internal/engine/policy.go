@@ -15,10 +15,8 @@ const (
 	// Putting off the watchdog costs up to wakeCost in a virtual machine, so it grows
 	// between these bounds, as this share of the time spent in poll mode.
 	minWatchdog, maxWatchdog, watchdogShare = time.Millisecond, 16 * time.Millisecond, 8
-	// maxBackoff bounds both a backoff and the empty passes that end a stream.
+	// maxBackoff bounds a backoff.
 	maxBackoff = 256
-	// streamRecords with no post between them are a stream.
-	streamRecords = 8
 	// workMemory is how long one-sided work makes more of it likely.
 	workMemory = time.Second
 )
@@ -65,7 +63,6 @@ type Policy struct {
 	callers, background backoff
 	// backgroundSpin is the background goroutine's present spin, if it has one.
 	backgroundSpin Spin
-	stream         stream
 	hold           hold
 	burst          burst
 	reply          reply
@@ -114,7 +111,6 @@ func (b *backoff) endSpin(s Spin, found bool) {
 // Posted comes before each post to a send queue.
 func (p *Policy) Posted(now mono.Time) {
 	p.lastPost = now
-	p.stream.run = min(p.stream.run, 0)
 	p.hold.endRound(now)
 	p.reply.posted(now)
 }
@@ -169,7 +165,7 @@ func (p *Policy) Served(now mono.Time, found bool) (spin bool) {
 	if found {
 		p.backgroundSpin = p.background.startSpin(now)
 	}
-	return now < p.backgroundSpin.Until || p.streaming()
+	return now < p.backgroundSpin.Until
 }
 
 // Plan returns what should wake the background goroutine. In poll mode that includes
@@ -216,34 +212,3 @@ func (p *Policy) timer(now, watchdog mono.Time) (earliest, latest mono.Time) {
 		return p.lastPoll.Add(minWatchdog / 2), watchdog
 	}
 }
-
-// stream has whoever waits for a stream busy-poll the interface. On a veth that work
-// is otherwise the sender's, while the receiver's core only spins. A lone message is
-// faster the usual way.
-type stream struct {
-	// run counts records since the last post, from below 0 during a pause.
-	run        int
-	passesLeft int
-}
-
-// Arrived follows a payload that busy polling could have fetched, and reports whether
-// it is part of a stream.
-func (p *Policy) Arrived(endsMessage bool) bool {
-	s := &p.stream
-	s.run++
-	if s.run < 0 || s.run < streamRecords && endsMessage {
-		return false
-	}
-	s.passesLeft = maxBackoff
-	return true
-}
-
-// PauseBusyPolling follows a message for a shallow receive queue. Nobody posts receives
-// while the caller is in the kernel, so such a queue would run dry.
-func (p *Policy) PauseBusyPolling() { p.stream = stream{run: -maxBackoff} }
-
-// streaming reports whether a stream is under way.
-func (p *Policy) streaming() bool { return p.stream.passesLeft > 0 }
-
-// BusyPolled follows a pass of a stream that found nothing waiting.
-func (p *Policy) BusyPolled() { p.stream.passesLeft-- }

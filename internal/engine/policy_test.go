@@ -128,31 +128,3 @@ func TestBackgroundSpinsOnlyForAProgramThatMakesNoCalls(t *testing.T) {
 		t.Errorf("beside a program that posts, it spins for %v", spun)
 	}
 }
-
-func TestOnlyAStreamIsBusyPolled(t *testing.T) {
-	p := newProgram()
-	for range 100 {
-		p.Posted(p.now)
-		if p.Arrived(true) {
-			t.Fatal("a ping-pong is taken for a stream")
-		}
-	}
-	for range streamRecords {
-		p.Arrived(true)
-	}
-	passes := 0
-	for ; p.streaming(); passes++ {
-		p.BusyPolled()
-	}
-	if passes != maxBackoff {
-		t.Errorf("a stream that has ended is polled for %d passes", passes)
-	}
-	p.Posted(p.now)
-	if !p.Arrived(false) {
-		t.Error("a long message is no stream")
-	}
-	p.PauseBusyPolling()
-	if p.Posted(p.now); p.Arrived(false) || p.streaming() {
-		t.Error("a shallow queue is busy-polled")
-	}
-}

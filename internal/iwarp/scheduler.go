@@ -60,9 +60,6 @@ type source Device
 // Pending has nothing to add, since arming rings for what is already there.
 func (*source) Pending() bool { return false }
 
-// BusyPoll is never called: a socket's reader already shares the kernel's work.
-func (*source) BusyPoll() {}
-
 func (s *source) Receive(now mono.Time) bool {
 	arrived := s.poller.poll(now)
 	s.scheduler.flushFailed()

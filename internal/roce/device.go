@@ -59,7 +59,6 @@ type Device struct {
 	out       transmitter
 	scheduler scheduler
 	budget    budget
-	poller    busyPoller
 	spares    sparePayloads
 }
 
@@ -70,7 +69,6 @@ func New(c driver.Context) *Device {
 		srqs:   rdma.NewTable[SRQ](MaxSRQs, rdma.Random(), "MaxSRQs"),
 		paths:  newPathTable(c.Control),
 		budget: newBudget(),
-		poller: busyPoller{poller: c.Poller},
 	}
 	d.intake = newIntake(d, &c)
 	d.memory = newDeviceMemory(c.Control, &d.intake, c.State.FirstSegment())
@@ -117,7 +115,7 @@ func (d *Device) Stop() {
 
 // Close implements provider.Device.
 func (d *Device) Close() error {
-	return errors.Join(d.poller.close(), d.out.close(), d.memory.close(), d.intake.close(), d.state.Close(), d.control.Close())
+	return errors.Join(d.out.close(), d.memory.close(), d.intake.close(), d.state.Close(), d.control.Close())
 }
 
 // Name implements provider.Device.

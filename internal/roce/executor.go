@@ -129,9 +129,6 @@ func (e *executor) complete(record *maps.Record, layout *wire.Layout, payload []
 		d.keys.Invalidated(rdma.Key(record.Immediate))
 	}
 	q := d.recvQueue(maps.RecvQueueIndex(record.RecvQueue))
-	if q.Depth()*int(qp.Attr.MTU.Packets(record.MessageLength)) < maps.FewReceives {
-		d.engine.Policy.PauseBusyPolling()
-	}
 	c := qp.CompleteReceive(q.RecvQueue, rdma.RecvSlot(record.RecvSlot), status, record.Flags&maps.FlagSolicited != 0)
 	if c == nil || c.Status != rdma.Success {
 		return

@@ -89,12 +89,6 @@ func (s *source) Receive(now mono.Time) bool {
 
 func (s *source) Transmit(now mono.Time) mono.Time { return s.scheduler.transmit(now) }
 
-func (s *source) BusyPoll() {
-	if s.scheduler.requesting.empty() {
-		s.poller.poll(&s.state.Inbox)
-	}
-}
-
 var wakeReasons = [...]uint32{
 	engine.WakeOnWork:       maps.WakeOnWork,
 	engine.WakeOnLikelyWork: maps.WakeOnWork,

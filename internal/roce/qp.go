@@ -193,7 +193,6 @@ func (qp *QP) report() {
 // handle takes one record from the inbox. The responder has made every check on it.
 func (qp *QP) handle(record *maps.Record, payload []byte, now mono.Time) {
 	layout := wire.Opcode(record.Opcode).Layout()
-	qp.dev.poller.arrived(qp, layout, now)
 	if record.Notices != 0 {
 		qp.heed(record.Notices)
 	}

@@ -162,18 +162,14 @@ func (p *pair) run(seed int) error {
 // playLibrary lets time pass, and changes the records as a library might.
 func (p *pair) playLibrary(d dice) {
 	p.now += pick[mono.Time](d, 1e3, 1e3, 1e5, 1e8)
-	retire, knock, locked := d.oneIn(2), d.oneIn(30), d.oneIn(300)
-	wake, polling, port := pick(d, 0, maps.WakeOnWork, maps.WakeOnAny), d.oneIn(8), pick[uint32](d, 80, 40000, 40000)
+	retire, locked := d.oneIn(2), d.oneIn(300)
+	wake := pick(d, 0, maps.WakeOnWork, maps.WakeOnAny)
 	p.both(func(s *side) {
 		must(s.FreezeClock(p.now))
 		s.Inbox.SetWake(wake)
-		s.Inbox.SetPolling(polling)
 		qp := &s.QPs[qpIndex]
 		if retire {
 			qp.Retired, qp.ReadsRetired = qp.Responder.Queued, qp.Responder.ReadsQueued
-		}
-		if knock {
-			qp.KnockPort = port
 		}
 		qp.Lock = 0
 		if locked {

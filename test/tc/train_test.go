@@ -82,7 +82,6 @@ func TestTrains(t *testing.T) {
 		p.send(p.train(packets[1:]...))
 		p.wantAck(f, wire.Ack, f.last())
 		p.wantPlaced(f, total)
-		p.WantCount(p.B, "streamed_bytes", 0) // which would start the trial of a NAPI thread
 	})
 	l.eachIP(t, "a damaged packet is lost alone", func(p *peer) {
 		f := p.connect()

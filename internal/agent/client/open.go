@@ -10,7 +10,6 @@ import (
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/link"
-	"github.com/xroce/xroce/internal/link/busypoll"
 	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/internal/roce/setup"
 	"github.com/xroce/xroce/maps"
@@ -57,11 +56,6 @@ func OpenOn(session *Session) (driver.Context, error) {
 	opened.Control = heldControl{Control: c, release: sync.OnceValue(release)}
 	opened.Prober = newProber(c)
 	opened.Name = grant.Name
-	if session.hooked {
-		if poller, err := busypoll.Open(); err == nil { // without it, streams are only slower
-			opened.Poller = poller
-		}
-	}
 	go c.followAgents(c.alive)
 	return opened, nil
 }

@@ -15,7 +15,7 @@ import (
 )
 
 // Context is one application's share of a device. The library takes ownership
-// of every part, and closes the links and Poller, then State, then Control.
+// of every part, and closes the links, then State, then Control.
 type Context struct {
 	// Name is the name of the network interface.
 	Name  string
@@ -30,25 +30,12 @@ type Context struct {
 	Shared SharedLink
 	// Capture, if not nil, is shown the frames of those two while State.Captured.
 	Capture func(frame []byte, outgoing bool)
-	// Poller may be nil.
-	Poller  Poller
 	Control Control
 	// Prober may be nil.
 	Prober Prober
 	// Clock, if not nil, replaces the real clock. The library then starts no
 	// background thread, and makes progress only when it is called.
 	Clock engine.Clock
-}
-
-// A Poller runs the interface's receive path on the calling thread. It never blocks
-// or allocates, and is not safe for concurrent use.
-type Poller interface {
-	// Expect returns the UDP port at which XDP should knock with a frame from the
-	// peer, or 0. link is the interface's index.
-	Expect(peer netip.Addr, link int) (port uint16)
-	// Poll handles the frames that wait in the queue by which the last knock came.
-	Poll()
-	Close() error
 }
 
 // A Prober finds out whether a peer's host is there, by way of its connection manager.

@@ -30,7 +30,6 @@ var mapNames = []string{
 	"xr_workspace",
 	"xr_groups",
 	"xr_addresses",
-	"xr_streams",
 }
 
 func callback(pointer uint64) vm.Func {
@@ -59,7 +58,7 @@ func bpf_build_reply(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r7 = uint64(uint32(r7) + 0xfffffffc)
 	goto L27
 L8: // reply.h:35
-	r4 = vm.Load[uint8](r1 + 25437)
+	r4 = vm.Load[uint8](r1 + 25418)
 	r3 = 0x1c
 	if uint32(r4) == 0x0 {
 		goto L12
@@ -67,7 +66,7 @@ L8: // reply.h:35
 	r3 = 0x30
 L12: // parse.h:103
 	r7 = 0x0
-	r0 = vm.Load[uint8](r1 + 25722)
+	r0 = vm.Load[uint8](r1 + 25698)
 	if uint32(r0) == 0x2 {
 		goto L26
 	}
@@ -79,7 +78,7 @@ L12: // parse.h:103
 	}
 	r4 = 0x0
 L20: // reply.h:27
-	r0 = vm.Load[uint32](r1 + 25416)
+	r0 = vm.Load[uint32](r1 + 25400)
 	if uint32(r0) != 0x0 {
 		goto L23
 	}
@@ -102,12 +101,12 @@ L29: // reply.h:33
 	if uint32(r3) == 0x0 {
 		goto L35
 	}
-	r4 = vm.Load[uint8](r1 + 25722)
+	r4 = vm.Load[uint8](r1 + 25698)
 	r9 = vm.Load[uint32](r1 + 25296)
 	r9 = uint64(uint32(r9) + 0xfffffffc)
 	goto L55
 L35: // reply.h:35
-	r4 = vm.Load[uint8](r1 + 25437)
+	r4 = vm.Load[uint8](r1 + 25418)
 	r5 = 0x1c
 	if uint32(r4) == 0x0 {
 		goto L39
@@ -115,7 +114,7 @@ L35: // reply.h:35
 	r5 = 0x30
 L39: // parse.h:103
 	r9 = 0x0
-	r4 = vm.Load[uint8](r1 + 25722)
+	r4 = vm.Load[uint8](r1 + 25698)
 	if uint32(r4) == 0x2 {
 		goto L54
 	}
@@ -127,7 +126,7 @@ L39: // parse.h:103
 	}
 	r0 = 0x0
 L47: // reply.h:27
-	r7 = vm.Load[uint32](r1 + 25416)
+	r7 = vm.Load[uint32](r1 + 25400)
 	if uint32(r7) != 0x0 {
 		goto L50
 	}
@@ -148,7 +147,7 @@ L55: // reply.h:35
 	if uint32(r5) == 0x2 {
 		goto L60
 	}
-	r8 = vm.Load[uint32](r1 + 25688)
+	r8 = vm.Load[uint32](r1 + 25664)
 L60: // reply.h:18
 	r5 = 0x1
 	if uint32(r4) != 0x2 {
@@ -173,7 +172,7 @@ L63: // reply.h:26
 	}
 	r5 = 0x0
 L73: // reply.h:27
-	r4 = vm.Load[uint32](r1 + 25416)
+	r4 = vm.Load[uint32](r1 + 25400)
 	if uint32(r4) != 0x0 {
 		goto L76
 	}
@@ -198,7 +197,7 @@ L86: // reply.h:77
 	vm.Store[uint64](r10-24, r0)
 	r9 = r1
 	r9 = r9 + 0x6088
-	r4 = vm.Load[uint8](r1 + 25722)
+	r4 = vm.Load[uint8](r1 + 25698)
 	if uint32(r4) == 0x4 {
 		goto L118
 	}
@@ -210,10 +209,10 @@ L86: // reply.h:77
 	if uint32(r4) != 0x2 {
 		goto L108
 	}
-	r4 = vm.Load[uint64](r1 + 25648)
+	r4 = vm.Load[uint64](r1 + 25624)
 	goto L105
 L99: // reply.h:82
-	r4 = vm.Load[uint8](r1 + 25727)
+	r4 = vm.Load[uint8](r1 + 25703)
 	r4 = r4 & 0xf
 	r4 = r4 << 3
 	r5 = r2
@@ -223,7 +222,7 @@ L105: // reply.h:82
 	r4 = bits.ReverseBytes64(r4)
 	vm.Store[uint64](r3, r4)
 L107: // reply.h:117
-	r4 = vm.Load[uint8](r1 + 25722)
+	r4 = vm.Load[uint8](r1 + 25698)
 L108: // reply.h:116
 	r3 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r1+25296, r3)
@@ -232,7 +231,7 @@ L108: // reply.h:116
 	if uint32(r4) > 0x2 {
 		goto L124
 	}
-	r4 = vm.Load[uint8](r1 + 25723)
+	r4 = vm.Load[uint8](r1 + 25699)
 	r3 = 0x1
 	if uint32(r4) == 0x1f {
 		goto L124
@@ -240,7 +239,7 @@ L108: // reply.h:116
 	r3 = 0x0
 	goto L124
 L118: // reply.h:83
-	r3 = vm.Load[uint32](r1 + 25688)
+	r3 = vm.Load[uint32](r1 + 25664)
 	if uint32(r3) != 0x0 {
 		goto L280
 	}
@@ -249,7 +248,7 @@ L118: // reply.h:83
 	r3 = 0x0
 	r7 = vm.Load[uint64](r10 - 32)
 L124: // reply.h:11
-	r5 = vm.Load[uint32](r1 + 25592)
+	r5 = vm.Load[uint32](r1 + 25568)
 	r4 = 0x40
 	if uint32(r5) == 0x0 {
 		goto L128
@@ -281,7 +280,7 @@ L128: // reply.h:117
 	r5 = vm.Load[uint64](r3 + 8)
 	r0 = vm.Load[uint64](r3 + 16)
 	r3 = vm.Load[uint32](r3 + 24)
-	r6 = vm.Load[uint8](r1 + 25437)
+	r6 = vm.Load[uint8](r1 + 25418)
 	vm.Store[uint32](r9+24, r3)
 	vm.Store[uint64](r9+16, r0)
 	vm.Store[uint64](r9+8, r5)
@@ -345,7 +344,7 @@ L210: // parse.h:117
 	r4 = r1
 	r4 = r4 + r3
 	vm.Store[uint16](r4, r8)
-	r3 = vm.Load[uint32](r1 + 25688)
+	r3 = vm.Load[uint32](r1 + 25664)
 	r3 = uint64(uint32(r3) * 0x30)
 	r3 = uint64(uint32(r3) & 0x30)
 	r4 = vm.Load[uint32](r2 + 36)
@@ -355,7 +354,7 @@ L210: // parse.h:117
 		goto L223
 	}
 	r4 = uint64(uint32(r4) & 0x1)
-	r5 = vm.Load[uint32](r1 + 25592)
+	r5 = vm.Load[uint32](r1 + 25568)
 	if uint32(r5) == uint32(r4) {
 		goto L224
 	}
@@ -365,7 +364,7 @@ L224: // reply.h:124
 	r4 = r9
 	r4 = r4 + r7
 	r0 = 0xc0000000
-	r5 = vm.Load[uint8](r1 + 25722)
+	r5 = vm.Load[uint8](r1 + 25698)
 	if uint32(r5) == 0x2 {
 		goto L239
 	}
@@ -396,12 +395,12 @@ L239: // reply.h:125
 	r2 = uint64(uint32(r2) & 0xffffff)
 	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
 	vm.Store[uint32](r4+4, r2)
-	r2 = vm.Load[uint32](r1 + 25672)
+	r2 = vm.Load[uint32](r1 + 25648)
 	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
 	vm.Store[uint32](r4+8, r2)
-	r2 = vm.Load[uint8](r1 + 25723)
+	r2 = vm.Load[uint8](r1 + 25699)
 	r2 = uint64(uint32(r2) << 24)
-	r0 = vm.Load[uint32](r1 + 25676)
+	r0 = vm.Load[uint32](r1 + 25652)
 	r2 = uint64(uint32(r2) | uint32(r0))
 	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
 	vm.Store[uint32](r4+12, r2)
@@ -410,7 +409,7 @@ L239: // reply.h:125
 	if uint32(r2) == 0x0 {
 		goto L279
 	}
-	r2 = vm.Load[uint8](r1 + 25437)
+	r2 = vm.Load[uint8](r1 + 25418)
 	r1 = 0x1c
 	if uint32(r2) == 0x0 {
 		goto L265
@@ -450,8 +449,8 @@ L285: // reply.h:85
 	r3 = r3 + r2
 	r2 = 0x0
 	vm.Store[uint32](r3, r2)
-	r6 = vm.Load[uint32](r1 + 25688)
-	r3 = vm.Load[uint64](r1 + 25608)
+	r6 = vm.Load[uint32](r1 + 25664)
+	r3 = vm.Load[uint64](r1 + 25584)
 	r3 = r3 & 0x1fffff
 	vm.Store[uint64](r10-48, r1)
 	if uint32(r6) > 0x100 {
@@ -460,9 +459,9 @@ L285: // reply.h:85
 	if r3 > 0x1fff00 {
 		goto L348
 	}
-	r2 = vm.Load[uint32](r1 + 25580)
+	r2 = vm.Load[uint32](r1 + 25556)
 	r2 = uint64(uint32(r2) << 6)
-	r1 = vm.Load[uint64](r1 + 25608)
+	r1 = vm.Load[uint64](r1 + 25584)
 	vm.Store[uint64](r10-72, r1)
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
@@ -577,9 +576,9 @@ func bpf_bundle_response_length(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 u
 	if r6 == 0x0 {
 		goto L24
 	}
-	r1 = vm.Load[uint32](r6 + 25548)
+	r1 = vm.Load[uint32](r6 + 25524)
 	vm.Store[uint32](r10-16, r1)
-	r2 = vm.Load[uint32](r6 + 25552)
+	r2 = vm.Load[uint32](r6 + 25528)
 	r3 = 0x0
 	vm.Store[uint32](r10-4, r3)
 	vm.Store[uint32](r10-8, r3)
@@ -676,9 +675,9 @@ L10: // xdp.h:71
 	if r0 == 0x0 {
 		goto L53
 	}
-	r1 = vm.Load[uint64](r0 + 120)
+	r1 = vm.Load[uint64](r0 + 104)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+120, r1)
+	vm.Store[uint64](r0+104, r1)
 L53: // xdp.h:76
 	r0 = uint64(uint32(r9))
 	return
@@ -694,28 +693,28 @@ func bpf_check_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L79
 	}
 	r2 = 0x3
-	vm.Store[uint8](r1+25722, r2)
-	vm.Store[uint8](r1+25721, r2)
-	r2 = vm.Load[uint64](r1 + 25488)
-	vm.Store[uint64](r1+25648, r2)
-	r2 = vm.Load[uint64](r1 + 25496)
-	vm.Store[uint64](r1+25656, r2)
-	r2 = vm.Load[uint8](r1 + 25805)
+	vm.Store[uint8](r1+25698, r2)
+	vm.Store[uint8](r1+25697, r2)
+	r2 = vm.Load[uint64](r1 + 25464)
+	vm.Store[uint64](r1+25624, r2)
+	r2 = vm.Load[uint64](r1 + 25472)
+	vm.Store[uint64](r1+25632, r2)
+	r2 = vm.Load[uint8](r1 + 25781)
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) + 0x1)
-	vm.Store[uint8](r1+25805, r3)
+	vm.Store[uint8](r1+25781, r3)
 	r2 = uint64(uint32(r2) & 0xf)
-	vm.Store[uint8](r1+25727, r2)
+	vm.Store[uint8](r1+25703, r2)
 	r0 = 0x4
-	r6 = vm.Load[uint64](r1 + 25480)
+	r6 = vm.Load[uint64](r1 + 25456)
 	r2 = r6
 	r2 = r2 & 0x7
 	if r2 != 0x0 {
 		goto L77
 	}
-	r7 = vm.Load[uint32](r1 + 25512)
+	r7 = vm.Load[uint32](r1 + 25488)
 	r8 = r1
-	r1 = vm.Load[uint32](r1 + 25580)
+	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -725,7 +724,7 @@ func bpf_check_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L34
 	}
 	r1 = r8
-	vm.Store[uint32](r1+25680, r7)
+	vm.Store[uint32](r1+25656, r7)
 	r0 = 0x7
 	goto L77
 L34: // memory.h:9
@@ -739,7 +738,7 @@ L34: // memory.h:9
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r0
 	r1 = r8
-	vm.Store[uint32](r1+25680, r7)
+	vm.Store[uint32](r1+25656, r7)
 	r0 = 0x7
 	if r2 == 0x0 {
 		goto L77
@@ -766,7 +765,7 @@ L34: // memory.h:9
 	if uint32(r4) != uint32(r7) {
 		goto L77
 	}
-	r4 = vm.Load[uint32](r1 + 25616)
+	r4 = vm.Load[uint32](r1 + 25592)
 	r5 = vm.Load[uint32](r2 + 12)
 	if uint32(r5) != uint32(r4) {
 		goto L77
@@ -776,7 +775,7 @@ L34: // memory.h:9
 	if uint32(r4) == 0x0 {
 		goto L65
 	}
-	r4 = vm.Load[uint32](r1 + 25664)
+	r4 = vm.Load[uint32](r1 + 25640)
 	r5 = vm.Load[uint32](r2 + 20)
 	if uint32(r5) != uint32(r4) {
 		goto L77
@@ -803,13 +802,13 @@ L65: // memory.h:27
 		goto L80
 	}
 L77: // request.h:100
-	r2 = vm.Load[uint64](r1 + 25480)
-	vm.Store[uint64](r1+25640, r2)
+	r2 = vm.Load[uint64](r1 + 25456)
+	vm.Store[uint64](r1+25616, r2)
 L79: // request.h:116
 	return
 L80: // memory.h:36
 	r4 = vm.Load[uint32](r2 + 8)
-	vm.Store[uint32](r1+25684, r4)
+	vm.Store[uint32](r1+25660, r4)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40)
 	r0 = 0x1
@@ -819,7 +818,7 @@ L80: // memory.h:36
 	}
 	r5 = 0x0
 L88: // memory.h:39
-	r7 = vm.Load[uint8](r1 + 25464)
+	r7 = vm.Load[uint8](r1 + 25440)
 	r4 = 0x1
 	if uint32(r7) == 0x1 {
 		goto L92
@@ -835,12 +834,12 @@ L92: // memory.h:39
 	r5 = 0x0
 L97: // memory.h:37
 	r2 = vm.Load[uint64](r2 + 40)
-	vm.Store[uint8](r1+25621, r5)
-	vm.Store[uint8](r1+25622, r4)
-	r3 = vm.Load[uint64](r1 + 25480)
-	vm.Store[uint64](r1+25640, r3)
+	vm.Store[uint8](r1+25597, r5)
+	vm.Store[uint8](r1+25598, r4)
+	r3 = vm.Load[uint64](r1 + 25456)
+	vm.Store[uint64](r1+25616, r3)
 	r2 = r2 + r6
-	vm.Store[uint64](r1+25608, r2)
+	vm.Store[uint64](r1+25584, r2)
 	r2 = r2 & 0x7
 	if r2 != 0x0 {
 		goto L107
@@ -861,27 +860,27 @@ func bpf_check_atomic_write(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint6
 		goto L74
 	}
 	r0 = 0x3
-	r2 = vm.Load[uint32](r1 + 25516)
+	r2 = vm.Load[uint32](r1 + 25492)
 	if uint32(r2) != 0x8 {
 		goto L74
 	}
-	r2 = vm.Load[uint32](r1 + 25552)
+	r2 = vm.Load[uint32](r1 + 25528)
 	if uint32(r2) != 0x8 {
 		goto L74
 	}
 	r2 = 0x1
-	vm.Store[uint8](r1+25721, r2)
+	vm.Store[uint8](r1+25697, r2)
 	r0 = 0x4
-	vm.Store[uint8](r1+25722, r0)
-	r6 = vm.Load[uint64](r1 + 25480)
+	vm.Store[uint8](r1+25698, r0)
+	r6 = vm.Load[uint64](r1 + 25456)
 	r2 = r6
 	r2 = r2 & 0x7
 	if r2 != 0x0 {
 		goto L72
 	}
-	r7 = vm.Load[uint32](r1 + 25512)
+	r7 = vm.Load[uint32](r1 + 25488)
 	r8 = r1
-	r1 = vm.Load[uint32](r1 + 25580)
+	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -891,7 +890,7 @@ func bpf_check_atomic_write(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint6
 		goto L29
 	}
 	r1 = r8
-	vm.Store[uint32](r1+25680, r7)
+	vm.Store[uint32](r1+25656, r7)
 	r0 = 0x7
 	goto L72
 L29: // memory.h:9
@@ -905,7 +904,7 @@ L29: // memory.h:9
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r0
 	r1 = r8
-	vm.Store[uint32](r1+25680, r7)
+	vm.Store[uint32](r1+25656, r7)
 	r0 = 0x7
 	if r2 == 0x0 {
 		goto L72
@@ -932,7 +931,7 @@ L29: // memory.h:9
 	if uint32(r4) != uint32(r7) {
 		goto L72
 	}
-	r4 = vm.Load[uint32](r1 + 25616)
+	r4 = vm.Load[uint32](r1 + 25592)
 	r5 = vm.Load[uint32](r2 + 12)
 	if uint32(r5) != uint32(r4) {
 		goto L72
@@ -942,7 +941,7 @@ L29: // memory.h:9
 	if uint32(r4) == 0x0 {
 		goto L60
 	}
-	r4 = vm.Load[uint32](r1 + 25664)
+	r4 = vm.Load[uint32](r1 + 25640)
 	r5 = vm.Load[uint32](r2 + 20)
 	if uint32(r5) != uint32(r4) {
 		goto L72
@@ -969,13 +968,13 @@ L60: // memory.h:27
 		goto L75
 	}
 L72: // request.h:100
-	r2 = vm.Load[uint64](r1 + 25480)
-	vm.Store[uint64](r1+25640, r2)
+	r2 = vm.Load[uint64](r1 + 25456)
+	vm.Store[uint64](r1+25616, r2)
 L74: // request.h:127
 	return
 L75: // memory.h:36
 	r4 = vm.Load[uint32](r2 + 8)
-	vm.Store[uint32](r1+25684, r4)
+	vm.Store[uint32](r1+25660, r4)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40)
 	r0 = 0x1
@@ -985,7 +984,7 @@ L75: // memory.h:36
 	}
 	r5 = 0x0
 L83: // memory.h:39
-	r7 = vm.Load[uint8](r1 + 25464)
+	r7 = vm.Load[uint8](r1 + 25440)
 	r4 = 0x1
 	if uint32(r7) == 0x1 {
 		goto L87
@@ -1001,12 +1000,12 @@ L87: // memory.h:39
 	r5 = 0x0
 L92: // memory.h:37
 	r2 = vm.Load[uint64](r2 + 40)
-	vm.Store[uint8](r1+25621, r5)
-	vm.Store[uint8](r1+25622, r4)
-	r3 = vm.Load[uint64](r1 + 25480)
-	vm.Store[uint64](r1+25640, r3)
+	vm.Store[uint8](r1+25597, r5)
+	vm.Store[uint8](r1+25598, r4)
+	r3 = vm.Load[uint64](r1 + 25456)
+	vm.Store[uint64](r1+25616, r3)
 	r2 = r2 + r6
-	vm.Store[uint64](r1+25608, r2)
+	vm.Store[uint64](r1+25584, r2)
 	r2 = r2 & 0x7
 	if r2 != 0x0 {
 		goto L102
@@ -1031,8 +1030,8 @@ func bpf_check_flush(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r7 == 0x0 {
 		goto L66
 	}
-	r8 = vm.Load[uint32](r6 + 25512)
-	r1 = vm.Load[uint32](r6 + 25580)
+	r8 = vm.Load[uint32](r6 + 25488)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -1052,7 +1051,7 @@ func bpf_check_flush(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = r0
 L23: // maps.h:81
 	r0 = 0x1
-	r9 = vm.Load[uint8](r6 + 25570)
+	r9 = vm.Load[uint8](r6 + 25546)
 	r2 = uint64(uint32(r9))
 	r2 = uint64(uint32(r2) & 0x30)
 	if uint32(r2) > 0x10 {
@@ -1070,7 +1069,7 @@ L23: // maps.h:81
 	if uint32(r3) != uint32(r8) {
 		goto L66
 	}
-	r5 = vm.Load[uint32](r6 + 25516)
+	r5 = vm.Load[uint32](r6 + 25492)
 	r4 = 0x1
 	r3 = 0x1
 	if r1 != 0x0 {
@@ -1083,23 +1082,23 @@ L41: // request.h:154
 	}
 	r4 = 0x0
 L43: // request.h:153
-	vm.Store[uint64](r6+25648, r5)
-	r2 = vm.Load[uint64](r6 + 25480)
-	vm.Store[uint64](r6+25640, r2)
+	vm.Store[uint64](r6+25624, r5)
+	r2 = vm.Load[uint64](r6 + 25456)
+	vm.Store[uint64](r6+25616, r2)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	vm.Store[uint32](r10-40, r4)
 	if uint32(r4) != 0x1 {
 		goto L52
 	}
 	r2 = vm.Load[uint64](r1 + 24)
-	vm.Store[uint64](r6+25640, r2)
+	vm.Store[uint64](r6+25616, r2)
 	r5 = 0x0
 L52: // request.h:155
 	vm.Store[uint64](r10-32, r5)
 	vm.Store[uint64](r10-24, r2)
 	vm.Store[uint64](r10-16, r1)
-	r7 = vm.Load[uint32](r6 + 25512)
-	r1 = vm.Load[uint32](r6 + 25580)
+	r7 = vm.Load[uint32](r6 + 25488)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -1108,7 +1107,7 @@ L52: // request.h:155
 	if r0 != 0x0 {
 		goto L67
 	}
-	vm.Store[uint32](r6+25680, r7)
+	vm.Store[uint32](r6+25656, r7)
 	r0 = 0x7
 L66: // request.h:169
 	return
@@ -1122,7 +1121,7 @@ L67: // memory.h:9
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r0
-	vm.Store[uint32](r6+25680, r7)
+	vm.Store[uint32](r6+25656, r7)
 	r0 = 0x7
 	r2 = vm.Load[uint64](r10 - 16)
 	if r1 == 0x0 {
@@ -1150,7 +1149,7 @@ L67: // memory.h:9
 	if uint32(r4) != uint32(r7) {
 		goto L66
 	}
-	r4 = vm.Load[uint32](r6 + 25616)
+	r4 = vm.Load[uint32](r6 + 25592)
 	r5 = vm.Load[uint32](r1 + 12)
 	if uint32(r5) != uint32(r4) {
 		goto L66
@@ -1160,7 +1159,7 @@ L67: // memory.h:9
 	if uint32(r4) == 0x0 {
 		goto L98
 	}
-	r4 = vm.Load[uint32](r6 + 25664)
+	r4 = vm.Load[uint32](r6 + 25640)
 	r5 = vm.Load[uint32](r1 + 20)
 	if uint32(r5) != uint32(r4) {
 		goto L66
@@ -1198,7 +1197,7 @@ L98: // memory.h:27
 	}
 	r5 = 0x0
 L119: // memory.h:39
-	r3 = vm.Load[uint8](r6 + 25464)
+	r3 = vm.Load[uint8](r6 + 25440)
 	if uint32(r3) == 0x1 {
 		goto L122
 	}
@@ -1206,29 +1205,29 @@ L119: // memory.h:39
 L122: // memory.h:39
 	r9 = uint64(uint32(r9) & 0x2)
 	r3 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r6+25684, r3)
+	vm.Store[uint32](r6+25660, r3)
 	r4 = uint64(uint32(r4) & uint32(r5))
 	r1 = vm.Load[uint64](r1 + 40)
-	vm.Store[uint8](r6+25622, r4)
+	vm.Store[uint8](r6+25598, r4)
 	r1 = r1 + r7
-	vm.Store[uint64](r6+25608, r1)
+	vm.Store[uint64](r6+25584, r1)
 	r1 = vm.Load[uint32](r10 - 40)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
 		goto L137
 	}
 	r1 = vm.Load[uint64](r2 + 24)
-	vm.Store[uint64](r6+25640, r1)
+	vm.Store[uint64](r6+25616, r1)
 	r1 = vm.Load[uint64](r2 + 32)
-	vm.Store[uint64](r6+25648, r1)
+	vm.Store[uint64](r6+25624, r1)
 L137: // request.h:163
 	r1 = 0x4
-	vm.Store[uint8](r6+25722, r1)
+	vm.Store[uint8](r6+25698, r1)
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) << 1)
-	vm.Store[uint8](r6+25721, r1)
+	vm.Store[uint8](r6+25697, r1)
 	r9 = uint64(uint32(r9) >> 1)
-	vm.Store[uint8](r6+25621, r9)
+	vm.Store[uint8](r6+25597, r9)
 	r0 = 0x0
 	goto L66
 }
@@ -1330,16 +1329,16 @@ L58: // pause.h:31
 	if r0 == 0x0 {
 		goto L70
 	}
-	r1 = vm.Load[uint64](r0 + 112)
+	r1 = vm.Load[uint64](r0 + 96)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+112, r1)
-L70: // packet.h:225
+	vm.Store[uint64](r0+96, r1)
+L70: // packet.h:217
 	r0 = vm.Load[uint64](r9 + 8)
 	if r0 != 0x0 {
 		goto L73
 	}
 	r0 = c.KtimeGetNs()
-L73: // packet.h:225
+L73: // packet.h:217
 	r1 = vm.Load[uint16](r10 - 80)
 	if uint32(r8) != 0x100 {
 		goto L115
@@ -1477,7 +1476,7 @@ L175: // pause.h:39
 	r2 = r2 + r0
 	vm.Store[uint64](r3+48, r2)
 	r2 = vm.Load[uint8](r10 - 79)
-L187: // packet.h:237
+L187: // packet.h:229
 	r1 = vm.Load[uint16](r10 - 64)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r2 = uint64(uint32(r2) << 24)
@@ -1513,7 +1512,7 @@ L198: // pause.h:40
 	r4 = vm.Load[uint64](r10 - 104)
 	vm.Store[uint32](r4, r3)
 	r3 = 0x12
-L214: // packet.h:237
+L214: // packet.h:229
 	r4 = vm.Load[uint16](r2 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
@@ -1591,7 +1590,7 @@ func bpf_clear_padding(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = r1 + 0x5c88
 	vm.Store[uint64](r10-8, r1)
 	goto L24
-L10: // xdp.h:132
+L10: // xdp.h:130
 	r0 = 0x0
 	if int64(r9) < 1 {
 		goto L23
@@ -1611,9 +1610,9 @@ L10: // xdp.h:132
 	if uint32(r7) != 0x0 {
 		goto L24
 	}
-L23: // xdp.h:137
+L23: // xdp.h:135
 	return
-L24: // xdp.h:128
+L24: // xdp.h:126
 	r1 = r8
 	r0 = c.XdpGetBuffLen()
 	r9 = r0
@@ -1679,7 +1678,7 @@ L28: // maps.h:81
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r5 = r0
-L44: // deliver.h:235
+L44: // deliver.h:230
 	if r8 == 0x0 {
 		goto L52
 	}
@@ -1706,7 +1705,7 @@ L44: // deliver.h:235
 	if uint32(r1) == 0x0 {
 		goto L66
 	}
-L52: // deliver.h:235
+L52: // deliver.h:230
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1718,25 +1717,24 @@ L52: // deliver.h:235
 	if r1 == 0x0 {
 		goto L65
 	}
-L62: // deliver.h:236
-	r2 = vm.Load[uint64](r1 + 200)
+L62: // deliver.h:231
+	r2 = vm.Load[uint64](r1 + 184)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+200, r2)
-L65: // deliver.h:242
+	vm.Store[uint64](r1+184, r2)
+L65: // deliver.h:237
 	return
-L66: // deliver.h:242
+L66: // deliver.h:237
 	r8 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r8+25580, r7)
-	vm.Store[uint32](r8+25576, r6)
+	vm.Store[uint32](r8+25556, r7)
+	vm.Store[uint32](r8+25552, r6)
 	r7 = r8
-	r7 = r7 + 0x63e8
-	r1 = vm.Load[uint8](r8 + 25464)
-	vm.Store[uint64](r10-24, r5)
+	r7 = r7 + 0x63d0
+	r1 = vm.Load[uint8](r8 + 25440)
 	if uint32(r1) > 0x8 {
-		goto L99
+		goto L98
 	}
 	r1 = vm.Load[uint32](r5 + 48)
-	vm.Store[uint32](r8+25600, r1)
+	vm.Store[uint32](r8+25576, r1)
 	r6 = r5
 	r0 = c.GetSmpProcessorId()
 	r0 = uint64(uint32(r0) & 0x3ff)
@@ -1746,7 +1744,7 @@ L66: // deliver.h:242
 	r2 = r1
 	r2 = r2 & 0x1
 	if r2 == 0x0 {
-		goto L134
+		goto L124
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -1759,17 +1757,17 @@ L66: // deliver.h:242
 	if r1 == 0x0 {
 		goto L65
 	}
-	r2 = vm.Load[uint64](r1 + 256)
+	r2 = vm.Load[uint64](r1 + 240)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+256, r2)
+	vm.Store[uint64](r1+240, r2)
 	goto L65
-L99: // deliver.h:179
+L98: // deliver.h:178
 	r2 = 0xffffffff
 	if uint32(r1) == 0xa {
-		goto L102
+		goto L101
 	}
 	r2 = 0x2
-L102: // deliver.h:74
+L101: // deliver.h:73
 	if r5 == c.Context {
 		r3 = c.Data
 	} else {
@@ -1782,7 +1780,7 @@ L102: // deliver.h:74
 	r1 = r1 + r4
 	r3 = uint64(uint32(r3) & uint32(r2))
 	if uint32(r3) != 0x0 {
-		goto L125
+		goto L193
 	}
 	r6 = vm.Load[uint8](r1 + 576)
 	r1 = 0x0
@@ -1793,8 +1791,173 @@ L102: // deliver.h:74
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r0
 	if uint32(r6) == 0x0 {
-		goto L255
+		goto L187
 	}
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L65
+	}
+	r2 = vm.Load[uint64](r1 + 192)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+192, r2)
+	goto L65
+L124: // deliver.h:77
+	r9 = r9 + 0x40
+	r1 = r1 | 0x1
+	vm.Store[uint64](r9, r1)
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r6+208, r0, r1)
+	r5 = r6
+	if uint32(r0) == 0x0 {
+		goto L133
+	}
+	r1 = 0x0
+L133: // deliver.h:180
+	r8 = r5
+	r8 = r8 + 0xd0
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L151
+	}
+	r1 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint8](r1 + 25421)
+	if uint32(r1) != 0x0 {
+		goto L172
+	}
+	vm.Store[uint64](r10-8, r8)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff8
+	r1 = 0x4000
+	r2 = 0 // spin_once
+	r4 = 0x0
+	r6 = r5
+	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
+	r5 = r6
+	if int64(r0) > 16383 {
+		goto L172
+	}
+L151: // deliver.h:73
+	if r5 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r5)
+	}
+	r3 = r2
+	r1 = r5
+	r3 = 0
+	vm.Acquire()
+	r1 = r1 + r3
+	r2 = uint64(uint32(r2) & 0x1)
+	vm.Store[uint64](r10-24, r7)
+	vm.Store[uint64](r10-32, r8)
+	if uint32(r2) != 0x0 {
+		goto L273
+	}
+	r6 = vm.Load[uint8](r1 + 576)
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if uint32(r6) == 0x0 {
+		goto L190
+	}
+	if r0 == 0x0 {
+		goto L349
+	}
+	r0 = r0 + 0xc0
+	goto L346
+L172: // deliver.h:77
+	r1 = 0x1
+	r2 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint8](r2+25421, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L396
+	}
+	r1 = vm.Load[uint64](r0 + 240)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+240, r1)
+	goto L396
+L187: // deliver.h:186
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L65
+	}
+	goto L62
+L190: // deliver.h:77
+	if r0 == 0x0 {
+		goto L349
+	}
+	r0 = r0 + 0xb8
+	goto L346
+L193: // deliver.h:57
+	r2 = vm.Load[uint8](r8 + 25440)
+	if int32(r2) > 10 {
+		goto L202
+	}
+	if uint32(r2) == 0x8 {
+		goto L204
+	}
+	if uint32(r2) == 0xa {
+		goto L207
+	}
+L197: // deliver.h:66
+	r3 = vm.Load[uint8](r1 + 46)
+	r4 = vm.Load[uint8](r8 + 25542)
+	r4 = uint64(uint32(r4) >> 5)
+	if uint32(r4) == uint32(r3) {
+		goto L207
+	}
+	goto L259
+L202: // deliver.h:57
+	if uint32(r2) == 0xb {
+		goto L256
+	}
+	if uint32(r2) != 0xc {
+		goto L197
+	}
+L204: // deliver.h:64
+	r3 = vm.Load[uint32](r1 + 56)
+	r3 = uint64(uint32(r3) & 0x2)
+	if uint32(r3) == 0x0 {
+		goto L259
+	}
+L207: // deliver.h:78
+	vm.Store[uint64](r10-24, r7)
+	r7 = r5
+	r4 = vm.Load[uint16](r1 + 44)
+	r3 = vm.Load[uint16](r8 + 25540)
+	r5 = uint64(uint32(r3))
+	r5 = uint64(uint32(r5) | uint32(r4))
+	if uint32(r5) < 0x8000 {
+		goto L220
+	}
+	r5 = uint64(uint32(r4))
+	r5 = uint64(uint32(r5) & 0x7fff)
+	if uint32(r5) == 0x0 {
+		goto L220
+	}
+	r3 = uint64(uint32(r3) ^ uint32(r4))
+	r3 = uint64(uint32(r3) & 0x7fff)
+	if uint32(r3) == 0x0 {
+		goto L234
+	}
+L220: // deliver.h:11
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
 		goto L65
@@ -1803,173 +1966,25 @@ L102: // deliver.h:74
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+208, r2)
 	goto L65
-L125: // deliver.h:58
-	r0 = vm.Load[uint8](r8 + 25464)
-	if int32(r0) > 10 {
-		goto L179
-	}
-	if uint32(r0) == 0x8 {
-		goto L181
-	}
-	if uint32(r0) == 0xa {
-		goto L184
-	}
-L129: // deliver.h:67
-	r3 = vm.Load[uint8](r1 + 46)
-	r4 = vm.Load[uint8](r8 + 25566)
-	r4 = uint64(uint32(r4) >> 5)
-	if uint32(r4) == uint32(r3) {
-		goto L184
-	}
-	goto L261
-L134: // deliver.h:79
-	r9 = r9 + 0x40
-	r1 = r1 | 0x1
-	vm.Store[uint64](r9, r1)
-	r1 = 0x1
-	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r6+208, r0, r1)
-	if uint32(r0) == 0x0 {
-		goto L142
-	}
-	r1 = 0x0
-L142: // packet.h:217
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L158
-	}
-	r1 = vm.Load[uint8](r8 + 25440)
-	if uint32(r1) != 0x0 {
-		goto L209
-	}
-	r1 = r6
-	r1 = r1 + 0xd0
-	vm.Store[uint64](r10-8, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff8
-	r1 = 0x4000
-	r2 = 0 // spin_once
-	r4 = 0x0
-	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	r6 = vm.Load[uint64](r10 - 24)
-	if int64(r0) > 16383 {
-		goto L209
-	}
-L158: // deliver.h:74
-	if r6 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r6)
-	}
-	r3 = r2
-	r1 = r6
-	r3 = 0
-	vm.Acquire()
-	r1 = r1 + r3
-	r2 = uint64(uint32(r2) & 0x1)
-	if uint32(r2) != 0x0 {
-		goto L246
-	}
-	r6 = vm.Load[uint8](r1 + 576)
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if uint32(r6) == 0x0 {
-		goto L303
-	}
-	if r0 == 0x0 {
-		goto L344
-	}
-	r1 = vm.Load[uint64](r0 + 208)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+208, r1)
-	goto L344
-L179: // deliver.h:58
-	if uint32(r0) == 0xb {
-		goto L258
-	}
-	if uint32(r0) != 0xc {
-		goto L129
-	}
-L181: // deliver.h:65
-	r3 = vm.Load[uint32](r1 + 56)
-	r3 = uint64(uint32(r3) & 0x2)
-	if uint32(r3) == 0x0 {
-		goto L261
-	}
-L184: // deliver.h:81
-	r4 = vm.Load[uint16](r1 + 44)
-	r3 = vm.Load[uint16](r8 + 25564)
-	r5 = uint64(uint32(r3))
-	r5 = uint64(uint32(r5) | uint32(r4))
-	if uint32(r5) < 0x8000 {
-		goto L195
-	}
-	r5 = uint64(uint32(r4))
-	r5 = uint64(uint32(r5) & 0x7fff)
-	if uint32(r5) == 0x0 {
-		goto L195
-	}
-	r3 = uint64(uint32(r3) ^ uint32(r4))
-	r3 = uint64(uint32(r3) & 0x7fff)
-	if uint32(r3) == 0x0 {
-		goto L223
-	}
-L195: // deliver.h:12
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L65
-	}
-	r2 = vm.Load[uint64](r1 + 224)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+224, r2)
-	goto L65
-L209: // deliver.h:82
-	r1 = 0x1
-	vm.Store[uint8](r8+25440, r1)
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L392
-	}
-	r1 = vm.Load[uint64](r0 + 256)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+256, r1)
-	goto L392
-L223: // deliver.h:83
+L234: // deliver.h:82
 	if r1 == c.Context {
 		r3 = c.DataEnd
 	} else {
 		r3 = vm.Load[uint32](r1 + 4)
 	}
-	vm.Store[uint32](r8+25584, r3)
+	vm.Store[uint32](r8+25560, r3)
 	r3 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r8+25588, r3)
+	vm.Store[uint32](r8+25564, r3)
 	r3 = 0x0
-	vm.Store[uint32](r8+25604, r3)
-	vm.Store[uint32](r8+25596, r3)
+	vm.Store[uint32](r8+25580, r3)
+	vm.Store[uint32](r8+25572, r3)
 	r3 = vm.Load[uint8](r1 + 46)
-	r2 = vm.Load[uint64](r10 - 24)
 	if uint32(r3) == 0x3 {
-		goto L742
+		goto L745
 	}
-	r2 = vm.Load[uint8](r8 + 25438)
+	r2 = vm.Load[uint8](r8 + 25419)
 	if uint32(r2) == 0x0 {
-		goto L605
+		goto L609
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -1982,39 +1997,14 @@ L223: // deliver.h:83
 	if r1 == 0x0 {
 		goto L65
 	}
-	goto L271
-L246: // deliver.h:58
-	r2 = vm.Load[uint8](r8 + 25464)
-	if int32(r2) > 10 {
-		goto L275
-	}
-	if uint32(r2) == 0x8 {
-		goto L277
-	}
-	if uint32(r2) == 0xa {
-		goto L280
-	}
-L250: // deliver.h:67
-	r2 = vm.Load[uint8](r1 + 46)
-	r3 = vm.Load[uint8](r8 + 25566)
-	r3 = uint64(uint32(r3) >> 5)
-	if uint32(r3) == uint32(r2) {
-		goto L280
-	}
-	goto L333
-L255: // deliver.h:79
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L65
-	}
-	goto L62
-L258: // deliver.h:62
+	goto L269
+L256: // deliver.h:61
 	r3 = vm.Load[uint32](r1 + 56)
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) != 0x0 {
-		goto L184
+		goto L207
 	}
-L261: // deliver.h:79
+L259: // deliver.h:78
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2026,43 +2016,65 @@ L261: // deliver.h:79
 	if r1 == 0x0 {
 		goto L65
 	}
-L271: // deliver.h:80
-	r2 = vm.Load[uint64](r1 + 216)
+L269: // deliver.h:79
+	r2 = vm.Load[uint64](r1 + 200)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+216, r2)
+	vm.Store[uint64](r1+200, r2)
 	goto L65
-L275: // deliver.h:58
+L273: // deliver.h:57
+	r2 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint8](r2 + 25440)
+	if int32(r2) > 10 {
+		goto L284
+	}
+	if uint32(r2) == 0x8 {
+		goto L286
+	}
+	if uint32(r2) == 0xa {
+		goto L289
+	}
+L278: // deliver.h:66
+	r2 = vm.Load[uint8](r1 + 46)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint8](r3 + 25542)
+	r3 = uint64(uint32(r3) >> 5)
+	if uint32(r3) == uint32(r2) {
+		goto L289
+	}
+	goto L337
+L284: // deliver.h:57
 	if uint32(r2) == 0xb {
-		goto L330
+		goto L334
 	}
 	if uint32(r2) != 0xc {
-		goto L250
+		goto L278
 	}
-L277: // deliver.h:65
+L286: // deliver.h:64
 	r2 = vm.Load[uint32](r1 + 56)
 	r2 = uint64(uint32(r2) & 0x2)
 	if uint32(r2) == 0x0 {
-		goto L333
+		goto L337
 	}
-L280: // deliver.h:81
+L289: // deliver.h:80
 	r3 = vm.Load[uint16](r1 + 44)
-	r2 = vm.Load[uint16](r8 + 25564)
+	r2 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint16](r2 + 25540)
 	r4 = uint64(uint32(r2))
 	r4 = uint64(uint32(r4) | uint32(r3))
 	if uint32(r4) < 0x8000 {
-		goto L291
+		goto L301
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x7fff)
 	if uint32(r4) == 0x0 {
-		goto L291
+		goto L301
 	}
 	r2 = uint64(uint32(r2) ^ uint32(r3))
 	r2 = uint64(uint32(r2) & 0x7fff)
 	if uint32(r2) == 0x0 {
-		goto L308
+		goto L311
 	}
-L291: // deliver.h:12
+L301: // deliver.h:11
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2070,41 +2082,32 @@ L291: // deliver.h:12
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L344
+		goto L349
 	}
-	r1 = vm.Load[uint64](r0 + 224)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+224, r1)
-	goto L344
-L303: // deliver.h:78
-	if r0 == 0x0 {
-		goto L344
-	}
-	r1 = vm.Load[uint64](r0 + 200)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+200, r1)
-	goto L344
-L308: // deliver.h:83
+	r0 = r0 + 0xd0
+	goto L346
+L311: // deliver.h:82
 	if r1 == c.Context {
 		r2 = c.DataEnd
 	} else {
 		r2 = vm.Load[uint32](r1 + 4)
 	}
-	vm.Store[uint32](r8+25584, r2)
+	r3 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r3+25560, r2)
 	r2 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r8+25588, r2)
+	vm.Store[uint32](r3+25564, r2)
 	r2 = 0x0
-	vm.Store[uint32](r8+25604, r2)
-	vm.Store[uint32](r8+25596, r2)
+	vm.Store[uint32](r3+25580, r2)
+	vm.Store[uint32](r3+25572, r2)
 	r2 = vm.Load[uint8](r1 + 46)
 	if uint32(r2) == 0x3 {
-		goto L536
+		goto L546
 	}
 	r2 = 0x1
-	vm.Store[uint32](r8+25596, r2)
-	r2 = vm.Load[uint8](r8 + 25438)
+	vm.Store[uint32](r3+25572, r2)
+	r2 = vm.Load[uint8](r3 + 25419)
 	if uint32(r2) == 0x0 {
-		goto L397
+		goto L401
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2113,16 +2116,16 @@ L308: // deliver.h:83
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L344
+		goto L349
 	}
-	goto L341
-L330: // deliver.h:62
+	goto L345
+L334: // deliver.h:61
 	r2 = vm.Load[uint32](r1 + 56)
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) != 0x0 {
-		goto L280
+		goto L289
 	}
-L333: // deliver.h:79
+L337: // deliver.h:78
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2130,27 +2133,30 @@ L333: // deliver.h:79
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L344
+		goto L349
 	}
-L341: // deliver.h:80
-	r1 = vm.Load[uint64](r0 + 216)
+L345: // deliver.h:79
+	r0 = r0 + 0xc8
+L346: // deliver.h:79
+	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+216, r1)
-L344: // inbox.h:164
-	r1 = vm.Load[uint32](r8 + 25460)
+	vm.Store[uint64](r0, r1)
+L349: // deliver.h:79
+	r8 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint32](r8 + 25436)
 	if uint32(r1) == 0x0 {
-		goto L387
+		goto L393
 	}
 	r6 = 0x0
-	vm.Store[uint32](r8+25460, r6)
-	r1 = vm.Load[uint32](r8 + 25580)
+	vm.Store[uint32](r8+25436, r6)
+	r1 = vm.Load[uint32](r8 + 25556)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L387
+		goto L393
 	}
 	vm.Store[uint32](r10-8, r6)
 	r2 = r10
@@ -2158,75 +2164,75 @@ L344: // inbox.h:164
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L387
+		goto L393
 	}
 	r1 = vm.Load[uint64](r0)
 	r1 = vm.Swap[uint64](r0+64, r1)
 	r1 = 0x0
 	vm.Store[uint32](r0+16, r1)
-	r1 = vm.Load[uint32](r8 + 25456)
+	r1 = vm.Load[uint32](r8 + 25432)
 	if uint32(r1) == 0x0 {
-		goto L387
+		goto L393
 	}
 	r2 = vm.Load[uint32](r0 + 136)
 	r2 = uint64(uint32(r2) & uint32(r1))
 	if uint32(r2) == 0x0 {
-		goto L387
+		goto L393
 	}
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r0+136, r1)
 	if uint32(r1) == 0x0 {
-		goto L387
+		goto L393
 	}
-	r1 = vm.Load[uint32](r8 + 25580)
+	r1 = vm.Load[uint32](r8 + 25556)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[10].Handle() // xr_doorbells
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L387
+		goto L393
 	}
 	r1 = r0
-	r2 = r7
+	r2 = vm.Load[uint64](r10 - 24)
 	r3 = 0x4
 	r4 = 0x2
 	r0 = c.RingbufOutput(r1, r2, r3)
-L387: // inbox.h:174
+L393: // inbox.h:167
 	r1 = 0x0
-	r2 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Swap[uint32](r2+208, r1)
-	r1 = vm.Load[uint64](r2 + 616)
-	vm.Store[uint64](r8+25312, r1)
-L392: // deliver.h:192
+	r2 = vm.Load[uint64](r10 - 32)
+	r1 = vm.Swap[uint32](r2, r1)
+L396: // deliver.h:188
 	r1 = vm.Load[uint64](r9)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r9, r1)
-L395: // deliver.h:192
+L399: // deliver.h:188
 	r0 = 0x0
 	goto L65
-L397: // deliver.h:32
+L401: // deliver.h:188
+	vm.Store[uint64](r10-48, r5)
 	r5 = vm.Load[uint32](r1 + 36)
-	r4 = vm.Load[uint8](r8 + 25567)
+	r4 = vm.Load[uint8](r3 + 25543)
 	r2 = r5
 	r2 = 0
 	vm.Acquire()
 	r1 = r1 + r2
-	r2 = r1
-	r3 = vm.Load[uint8](r8 + 25435)
-	vm.Store[uint32](r10-32, r3)
-	if uint32(r3) == 0x0 {
-		goto L424
+	r6 = r1
+	r2 = vm.Load[uint8](r3 + 25416)
+	vm.Store[uint32](r10-40, r2)
+	if uint32(r2) == 0x0 {
+		goto L428
 	}
-	r0 = vm.Load[uint32](r8 + 25400)
-	r6 = vm.Load[uint32](r8 + 25580)
-	if uint32(r0) == uint32(r6) {
-		goto L424
+	r3 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint32](r3 + 25384)
+	r0 = vm.Load[uint32](r3 + 25556)
+	if uint32(r2) == uint32(r0) {
+		goto L428
 	}
-	r6 = vm.Load[uint32](r2 + 16)
-	r6 = uint64(uint32(r6) >> 14)
-	if uint32(r0) == uint32(r6) {
-		goto L424
+	r0 = vm.Load[uint32](r6 + 16)
+	r0 = uint64(uint32(r0) >> 14)
+	if uint32(r2) == uint32(r0) {
+		goto L428
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2235,247 +2241,233 @@ L397: // deliver.h:32
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L344
+		goto L349
 	}
-L420: // deliver.h:38
-	r1 = vm.Load[uint64](r0 + 240)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+240, r1)
-	goto L344
-L424: // deliver.h:38
-	vm.Store[uint64](r10-40, r2)
+L426: // deliver.h:37
+	r0 = r0 + 0xe0
+	goto L346
+L428: // deliver.h:48
+	vm.Store[uint64](r10-56, r6)
 	r6 = uint64(uint32(r5))
 	r6 = uint64(uint32(r6) & 0x1)
 	r0 = 0x40
 	if uint32(r6) == 0x0 {
-		goto L430
+		goto L434
 	}
 	r0 = 0x88
-L430: // reply.h:11
+L434: // reply.h:11
 	r4 = uint64(uint32(r4) & 0x40)
-	r8 = r1
-	r8 = r8 + r0
-	r2 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r2+25592, r6)
-	r3 = vm.Load[uint8](r2 + 8)
-	r2 = vm.Load[uint8](r8)
-	r0 = uint64(uint32(r3))
-	r0 = uint64(uint32(r0) ^ uint32(r2))
+	r2 = r1
+	r2 = r2 + r0
+	r3 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r3+25568, r6)
+	r0 = vm.Load[uint8](r3 + 8)
+	r3 = vm.Load[uint8](r2)
+	r7 = uint64(uint32(r0))
+	r0 = uint64(uint32(r0) ^ uint32(r3))
 	r0 = uint64(uint32(r0) & 0xff)
 	if uint32(r0) > 0xf {
-		goto L454
+		goto L458
 	}
-	r2 = vm.Load[uint8](r8 + 67)
-	r0 = vm.Load[uint32](r10 - 32)
-	if uint32(r2) != uint32(r0) {
-		goto L454
+	r3 = vm.Load[uint8](r2 + 67)
+	r0 = vm.Load[uint32](r10 - 40)
+	if uint32(r3) != uint32(r0) {
+		goto L458
 	}
 	r0 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint8](r0 + 25437)
-	if uint32(r2) != 0x0 {
-		goto L512
+	r3 = vm.Load[uint8](r0 + 25418)
+	if uint32(r3) != 0x0 {
+		goto L521
 	}
-	r2 = vm.Load[uint32](r8 + 16)
+	r3 = vm.Load[uint32](r2 + 16)
 	r0 = vm.Load[uint32](r0 + 20)
-	if uint32(r0) != uint32(r2) {
-		goto L454
+	if uint32(r0) != uint32(r3) {
+		goto L458
 	}
-	r2 = vm.Load[uint32](r8 + 12)
-	r0 = vm.Load[uint64](r10 - 16)
-	r0 = vm.Load[uint32](r0 + 24)
-	if uint32(r0) == uint32(r2) {
-		goto L527
+	r2 = vm.Load[uint32](r2 + 12)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint32](r3 + 24)
+	if uint32(r3) == uint32(r2) {
+		goto L536
 	}
-L454: // deliver.h:42
+L458: // deliver.h:41
 	r2 = uint64(uint32(r5))
 	r2 = uint64(uint32(r2) & 0x4)
 	if uint32(r2) == 0x0 {
-		goto L483
+		goto L490
 	}
-	r4 = 0x88
-	r8 = vm.Load[uint64](r10 - 16)
+	r2 = 0x88
 	if uint32(r6) == 0x0 {
-		goto L461
+		goto L464
 	}
-	r4 = 0x40
-L461: // deliver.h:43
-	r1 = r1 + r4
+	r2 = 0x40
+L464: // deliver.h:42
+	r1 = r1 + r2
 	r2 = vm.Load[uint8](r1)
-	r2 = uint64(uint32(r2) ^ uint32(r3))
+	r2 = uint64(uint32(r2) ^ uint32(r7))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) > 0xf {
-		goto L573
+		goto L574
 	}
 	r2 = vm.Load[uint8](r1 + 67)
-	r3 = vm.Load[uint32](r10 - 32)
+	r3 = vm.Load[uint32](r10 - 40)
 	if uint32(r2) != uint32(r3) {
-		goto L573
+		goto L574
 	}
-	r2 = vm.Load[uint8](r8 + 25437)
+	r2 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint8](r2 + 25418)
 	if uint32(r2) != 0x0 {
-		goto L560
+		goto L558
 	}
 	r2 = vm.Load[uint32](r1 + 16)
-	r8 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint32](r8 + 20)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint32](r3 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L573
+		goto L574
 	}
 	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint32](r8 + 24)
+	r2 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint32](r2 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L479
+		goto L484
 	}
-	goto L573
-L479: // deliver.h:43
+	goto L574
+L484: // deliver.h:42
 	r1 = 0x1
-	vm.Store[uint32](r8+25604, r1)
+	r2 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r2+25580, r1)
 	r4 = 0x0
-	goto L530
-L483: // deliver.h:47
+	r8 = vm.Load[uint64](r10 - 32)
+	goto L538
+L490: // deliver.h:46
 	r2 = uint64(uint32(r6))
 	r2 = uint64(uint32(r2) ^ 0x1)
-	r8 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r8+25592, r2)
+	r3 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r3+25568, r2)
 	r5 = uint64(uint32(r5) & 0x2)
 	if uint32(r5) == 0x0 {
-		goto L596
+		goto L600
 	}
 	if uint32(r4) == 0x0 {
-		goto L596
+		goto L600
 	}
-	r4 = 0x88
+	r2 = 0x88
 	if uint32(r6) == 0x0 {
-		goto L493
+		goto L500
 	}
-	r4 = 0x40
-L493: // reply.h:11
-	r1 = r1 + r4
+	r2 = 0x40
+L500: // reply.h:11
+	r1 = r1 + r2
 	r2 = vm.Load[uint8](r1)
-	r2 = uint64(uint32(r2) ^ uint32(r3))
+	r2 = uint64(uint32(r2) ^ uint32(r7))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) > 0xf {
-		goto L596
+		goto L600
 	}
 	r2 = vm.Load[uint8](r1 + 67)
-	r3 = vm.Load[uint32](r10 - 32)
+	r3 = vm.Load[uint32](r10 - 40)
 	if uint32(r2) != uint32(r3) {
-		goto L596
+		goto L600
 	}
-	r2 = vm.Load[uint8](r8 + 25437)
+	r2 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint8](r2 + 25418)
 	if uint32(r2) != 0x0 {
-		goto L582
+		goto L583
 	}
 	r2 = vm.Load[uint32](r1 + 16)
-	r8 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint32](r8 + 20)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint32](r3 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L596
+		goto L600
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint32](r8 + 24)
+	r2 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint32](r2 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L530
+		goto L538
 	}
-	goto L596
-L512: // deliver.h:26
-	r2 = vm.Load[uint64](r8 + 24)
+	goto L600
+L521: // deliver.h:25
+	r3 = vm.Load[uint64](r2 + 24)
 	r0 = vm.Load[uint64](r0 + 16)
-	if r0 != r2 {
-		goto L454
+	if r0 != r3 {
+		goto L458
 	}
-	r2 = vm.Load[uint64](r8 + 32)
+	r3 = vm.Load[uint64](r2 + 32)
 	r0 = vm.Load[uint64](r10 - 16)
 	r0 = vm.Load[uint64](r0 + 24)
-	if r0 != r2 {
-		goto L454
+	if r0 != r3 {
+		goto L458
 	}
-	r2 = vm.Load[uint64](r8 + 8)
+	r3 = vm.Load[uint64](r2 + 8)
 	r0 = vm.Load[uint64](r10 - 16)
 	r0 = vm.Load[uint64](r0 + 32)
-	if r0 != r2 {
-		goto L454
+	if r0 != r3 {
+		goto L458
 	}
-	r2 = vm.Load[uint64](r8 + 16)
-	r0 = vm.Load[uint64](r10 - 16)
-	r0 = vm.Load[uint64](r0 + 40)
-	if r0 != r2 {
-		goto L454
+	r2 = vm.Load[uint64](r2 + 16)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint64](r3 + 40)
+	if r3 != r2 {
+		goto L458
 	}
-L527: // deliver.h:41
+L536: // deliver.h:40
 	r4 = uint64(uint32(r4) >> 5)
 	r4 = uint64(uint32(r4) ^ 0x2)
-	r8 = vm.Load[uint64](r10 - 16)
-L530: // deliver.h:52
-	r1 = vm.Load[uint32](r8 + 25596)
+L538: // deliver.h:40
+	r3 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint32](r3 + 25572)
 	r1 = uint64(uint32(r1) | uint32(r4))
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r2 + 40)
 	r1 = uint64(uint32(r1) & uint32(r2))
-	vm.Store[uint32](r8+25596, r1)
-L536: // deliver.h:52
+	vm.Store[uint32](r3+25572, r1)
+	r5 = vm.Load[uint64](r10 - 48)
+L546: // deliver.h:51
 	r1 = 0x280
-L537: // deliver.h:52
+L547: // deliver.h:51
 	r6 = uint64(uint32(r1))
-	r1 = r8
-	r2 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r10 - 16)
+	r2 = r5
+	r7 = r5
 	r0 = bpf_request_step(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r5 = r7
 	if uint32(r0) != 0x0 {
-		goto L545
+		goto L349
 	}
 	r1 = uint64(uint32(r6))
 	r1 = uint64(uint32(r1) + 0xffffffff)
-	if uint32(r6) != 0x0 {
-		goto L537
+	if uint32(r6) == 0x0 {
+		goto L349
 	}
-L545: // knock.h:21
-	r1 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint32](r1 + 60)
-	if uint32(r1) == 0x0 {
-		goto L344
-	}
-	r1 = vm.Load[uint32](r8 + 25296)
-	if uint32(r1) != 0x0 {
-		goto L344
-	}
-	r1 = vm.Load[uint8](r8 + 25434)
-	if uint32(r1) == 0x0 {
-		goto L344
-	}
-	r1 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint8](r1 + 46)
-	if uint32(r1) == 0x3 {
-		goto L344
-	}
-	r1 = 0x0
-	r2 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Swap[uint32](r2+60, r1)
-	vm.Store[uint16](r8+25432, r1)
-	goto L344
-L560: // deliver.h:26
+	goto L547
+L558: // deliver.h:25
 	r2 = vm.Load[uint64](r1 + 24)
-	r8 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r8 + 16)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint64](r3 + 16)
 	if r3 != r2 {
-		goto L573
+		goto L574
 	}
 	r2 = vm.Load[uint64](r1 + 32)
-	r3 = vm.Load[uint64](r8 + 24)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint64](r3 + 24)
 	if r3 != r2 {
-		goto L573
+		goto L574
 	}
 	r2 = vm.Load[uint64](r1 + 8)
-	r3 = vm.Load[uint64](r8 + 32)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint64](r3 + 32)
 	if r3 != r2 {
-		goto L573
+		goto L574
 	}
 	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r8 + 40)
+	r2 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint64](r2 + 40)
 	if r2 == r1 {
-		goto L479
+		goto L484
 	}
-L573: // deliver.h:43
+L574: // deliver.h:42
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2483,33 +2475,36 @@ L573: // deliver.h:43
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L344
+		goto L349
 	}
-	goto L420
-L582: // deliver.h:26
+	goto L426
+L583: // deliver.h:25
 	r2 = vm.Load[uint64](r1 + 24)
-	r8 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r8 + 16)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint64](r3 + 16)
 	if r3 != r2 {
-		goto L596
+		goto L600
 	}
 	r2 = vm.Load[uint64](r1 + 32)
-	r3 = vm.Load[uint64](r8 + 24)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint64](r3 + 24)
 	if r3 != r2 {
-		goto L596
+		goto L600
 	}
 	r2 = vm.Load[uint64](r1 + 8)
-	r3 = vm.Load[uint64](r8 + 32)
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint64](r3 + 32)
 	if r3 != r2 {
-		goto L596
+		goto L600
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r8 + 40)
+	r2 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint64](r2 + 40)
 	if r2 == r1 {
-		goto L530
+		goto L538
 	}
-L596: // deliver.h:48
+L600: // deliver.h:47
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2517,30 +2512,30 @@ L596: // deliver.h:48
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L344
+		goto L349
 	}
-	goto L420
-L605: // deliver.h:32
+	goto L426
+L609: // deliver.h:31
 	r5 = vm.Load[uint32](r1 + 36)
-	r4 = vm.Load[uint8](r8 + 25567)
+	r4 = vm.Load[uint8](r8 + 25543)
 	r2 = r5
 	r2 = 0
 	vm.Acquire()
 	r1 = r1 + r2
 	r2 = r1
-	r3 = vm.Load[uint8](r8 + 25435)
+	r3 = vm.Load[uint8](r8 + 25416)
 	if uint32(r3) == 0x0 {
-		goto L633
+		goto L637
 	}
-	r0 = vm.Load[uint32](r8 + 25400)
-	r6 = vm.Load[uint32](r8 + 25580)
+	r0 = vm.Load[uint32](r8 + 25384)
+	r6 = vm.Load[uint32](r8 + 25556)
 	if uint32(r0) == uint32(r6) {
-		goto L633
+		goto L637
 	}
 	r6 = vm.Load[uint32](r2 + 16)
 	r6 = uint64(uint32(r6) >> 14)
 	if uint32(r0) == uint32(r6) {
-		goto L633
+		goto L637
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2553,194 +2548,213 @@ L605: // deliver.h:32
 	if r1 == 0x0 {
 		goto L65
 	}
-L629: // deliver.h:38
-	r2 = vm.Load[uint64](r1 + 240)
+L633: // deliver.h:37
+	r2 = vm.Load[uint64](r1 + 224)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+240, r2)
+	vm.Store[uint64](r1+224, r2)
 	goto L65
-L633: // deliver.h:38
+L637: // deliver.h:37
 	vm.Store[uint64](r10-32, r2)
 	r6 = uint64(uint32(r5))
 	r6 = uint64(uint32(r6) & 0x1)
 	r0 = 0x40
 	if uint32(r6) == 0x0 {
-		goto L639
+		goto L643
 	}
 	r0 = 0x88
-L639: // reply.h:11
+L643: // reply.h:11
 	r4 = uint64(uint32(r4) & 0x40)
 	r8 = r1
 	r8 = r8 + r0
 	r2 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r2+25592, r6)
+	vm.Store[uint32](r2+25568, r6)
 	r2 = vm.Load[uint8](r2 + 8)
 	r9 = vm.Load[uint8](r8)
 	r0 = uint64(uint32(r2))
 	r0 = uint64(uint32(r0) ^ uint32(r9))
 	r0 = uint64(uint32(r0) & 0xff)
 	if uint32(r0) > 0xf {
-		goto L662
+		goto L666
 	}
 	r0 = vm.Load[uint8](r8 + 67)
 	if uint32(r0) != uint32(r3) {
-		goto L662
+		goto L666
 	}
 	r9 = vm.Load[uint64](r10 - 16)
-	r0 = vm.Load[uint8](r9 + 25437)
+	r0 = vm.Load[uint8](r9 + 25418)
 	if uint32(r0) != 0x0 {
-		goto L716
+		goto L720
 	}
 	r0 = vm.Load[uint32](r8 + 16)
 	r9 = vm.Load[uint32](r9 + 20)
 	if uint32(r9) != uint32(r0) {
-		goto L662
+		goto L666
 	}
 	r0 = vm.Load[uint32](r8 + 12)
 	r8 = vm.Load[uint64](r10 - 16)
 	r8 = vm.Load[uint32](r8 + 24)
 	if uint32(r8) == uint32(r0) {
-		goto L731
+		goto L735
 	}
-L662: // deliver.h:42
+L666: // deliver.h:41
 	r0 = uint64(uint32(r5))
 	r0 = uint64(uint32(r0) & 0x4)
 	if uint32(r0) == 0x0 {
-		goto L689
+		goto L693
 	}
 	r4 = 0x88
 	r8 = vm.Load[uint64](r10 - 16)
 	if uint32(r6) == 0x0 {
-		goto L669
+		goto L673
 	}
 	r4 = 0x40
-L669: // deliver.h:43
+L673: // deliver.h:42
 	r1 = r1 + r4
 	r4 = vm.Load[uint8](r1)
 	r4 = uint64(uint32(r4) ^ uint32(r2))
 	r4 = uint64(uint32(r4) & 0xff)
 	if uint32(r4) > 0xf {
-		goto L862
+		goto L854
 	}
 	r2 = vm.Load[uint8](r1 + 67)
 	if uint32(r2) != uint32(r3) {
-		goto L862
+		goto L854
 	}
-	r2 = vm.Load[uint8](r8 + 25437)
+	r2 = vm.Load[uint8](r8 + 25418)
 	if uint32(r2) != 0x0 {
-		goto L850
+		goto L842
 	}
 	r2 = vm.Load[uint32](r1 + 16)
 	r3 = vm.Load[uint32](r8 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L862
+		goto L854
 	}
 	r1 = vm.Load[uint32](r1 + 12)
 	r2 = vm.Load[uint32](r8 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L685
+		goto L689
 	}
-	goto L862
-L685: // deliver.h:43
+	goto L854
+L689: // deliver.h:42
 	r1 = 0x1
-	vm.Store[uint32](r8+25604, r1)
+	vm.Store[uint32](r8+25580, r1)
 	r4 = 0x0
-	goto L734
-L689: // deliver.h:47
+	goto L738
+L693: // deliver.h:46
 	r0 = uint64(uint32(r6))
 	r0 = uint64(uint32(r0) ^ 0x1)
 	r8 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r8+25592, r0)
+	vm.Store[uint32](r8+25568, r0)
 	r5 = uint64(uint32(r5) & 0x2)
 	if uint32(r5) == 0x0 {
-		goto L886
+		goto L878
 	}
 	if uint32(r4) == 0x0 {
-		goto L886
+		goto L878
 	}
 	r4 = 0x88
 	if uint32(r6) == 0x0 {
-		goto L699
+		goto L703
 	}
 	r4 = 0x40
-L699: // reply.h:11
+L703: // reply.h:11
 	r1 = r1 + r4
 	r4 = vm.Load[uint8](r1)
 	r4 = uint64(uint32(r4) ^ uint32(r2))
 	r4 = uint64(uint32(r4) & 0xff)
 	if uint32(r4) > 0xf {
-		goto L886
+		goto L878
 	}
 	r2 = vm.Load[uint8](r1 + 67)
 	if uint32(r2) != uint32(r3) {
-		goto L886
+		goto L878
 	}
-	r2 = vm.Load[uint8](r8 + 25437)
+	r2 = vm.Load[uint8](r8 + 25418)
 	if uint32(r2) != 0x0 {
-		goto L873
+		goto L865
 	}
 	r2 = vm.Load[uint32](r1 + 16)
 	r3 = vm.Load[uint32](r8 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L886
+		goto L878
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint32](r1 + 12)
 	r2 = vm.Load[uint32](r8 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L734
+		goto L738
 	}
-	goto L886
-L716: // deliver.h:26
+	goto L878
+L720: // deliver.h:25
 	r0 = vm.Load[uint64](r8 + 24)
 	r9 = vm.Load[uint64](r9 + 16)
 	if r9 != r0 {
-		goto L662
+		goto L666
 	}
 	r0 = vm.Load[uint64](r8 + 32)
 	r9 = vm.Load[uint64](r10 - 16)
 	r9 = vm.Load[uint64](r9 + 24)
 	if r9 != r0 {
-		goto L662
+		goto L666
 	}
 	r0 = vm.Load[uint64](r8 + 8)
 	r9 = vm.Load[uint64](r10 - 16)
 	r9 = vm.Load[uint64](r9 + 32)
 	if r9 != r0 {
-		goto L662
+		goto L666
 	}
 	r0 = vm.Load[uint64](r8 + 16)
 	r8 = vm.Load[uint64](r10 - 16)
 	r8 = vm.Load[uint64](r8 + 40)
 	if r8 != r0 {
-		goto L662
+		goto L666
 	}
-L731: // deliver.h:41
+L735: // deliver.h:40
 	r4 = uint64(uint32(r4) >> 5)
 	r4 = uint64(uint32(r4) ^ 0x2)
 	r8 = vm.Load[uint64](r10 - 16)
-L734: // deliver.h:52
-	r1 = vm.Load[uint32](r8 + 25596)
+L738: // deliver.h:51
+	r1 = vm.Load[uint32](r8 + 25572)
 	r1 = uint64(uint32(r1) | uint32(r4))
 	r2 = vm.Load[uint64](r10 - 32)
 	r2 = vm.Load[uint32](r2 + 40)
 	r1 = uint64(uint32(r1) & uint32(r2))
-	vm.Store[uint32](r8+25596, r1)
-	r0 = vm.Load[uint8](r8 + 25464)
-	r2 = vm.Load[uint64](r10 - 24)
-L742: // deliver.h:217
-	if uint32(r0) != 0xc {
+	vm.Store[uint32](r8+25572, r1)
+	r2 = vm.Load[uint8](r8 + 25440)
+L745: // deliver.h:213
+	if uint32(r2) != 0xc {
+		goto L784
+	}
+	r1 = vm.Load[uint32](r8 + 25528)
+	if uint32(r1) == 0x0 {
+		goto L751
+	}
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x3)
+	if uint32(r2) == 0x0 {
+		goto L765
+	}
+L751: // parse.h:217
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L65
+	}
+	r2 = vm.Load[uint64](r1 + 160)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+160, r2)
+	goto L65
+L765: // parse.h:219
+	r2 = vm.Load[uint32](r8 + 25484)
+	if uint32(r2) == 0x1 {
 		goto L781
 	}
-	r1 = vm.Load[uint32](r8 + 25552)
-	if uint32(r1) == 0x0 {
-		goto L748
-	}
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) & 0x3)
-	if uint32(r3) == 0x0 {
-		goto L762
-	}
-L748: // parse.h:217
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2756,74 +2770,34 @@ L748: // parse.h:217
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+176, r2)
 	goto L65
-L762: // parse.h:219
-	r3 = vm.Load[uint32](r8 + 25508)
-	if uint32(r3) == 0x1 {
-		goto L778
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L65
-	}
-	r2 = vm.Load[uint64](r1 + 192)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+192, r2)
-	goto L65
-L778: // parse.h:222
-	vm.Store[uint32](r8+25416, r1)
-	r1 = vm.Load[uint32](r8 + 25548)
-	vm.Store[uint32](r8+25412, r1)
-L781: // parse.h:221
+L781: // parse.h:222
+	vm.Store[uint32](r8+25400, r1)
+	r1 = vm.Load[uint32](r8 + 25524)
+	vm.Store[uint32](r8+25396, r1)
+L784: // parse.h:221
 	r1 = 0x80
-L782: // parse.h:221
+L785: // parse.h:221
 	r6 = uint64(uint32(r1))
 	r1 = r8
+	r2 = r7
 	r0 = bpf_response_step(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r2 = vm.Load[uint64](r10 - 24)
 	if uint32(r0) != 0x0 {
-		goto L790
+		goto L793
 	}
 	r1 = uint64(uint32(r6))
 	r1 = uint64(uint32(r1) + 0xffffffff)
 	if uint32(r6) != 0x0 {
-		goto L782
+		goto L785
 	}
-L790: // knock.h:21
-	r1 = vm.Load[uint32](r2 + 60)
-	if uint32(r1) == 0x0 {
-		goto L801
-	}
-	r1 = vm.Load[uint32](r8 + 25296)
-	if uint32(r1) != 0x0 {
-		goto L801
-	}
-	r1 = vm.Load[uint8](r8 + 25434)
-	if uint32(r1) == 0x0 {
-		goto L801
-	}
-	r1 = vm.Load[uint8](r2 + 46)
-	if uint32(r1) == 0x3 {
-		goto L801
-	}
-	r1 = 0x0
-	r1 = vm.Swap[uint32](r2+60, r1)
-	vm.Store[uint16](r8+25432, r1)
-L801: // knock.h:23
+L793: // deliver.h:216
 	r0 = 0x0
-	r1 = vm.Load[uint32](r8 + 25460)
+	r1 = vm.Load[uint32](r8 + 25436)
 	if uint32(r1) == 0x0 {
 		goto L65
 	}
 	r1 = 0x0
-	vm.Store[uint32](r8+25460, r1)
-	r1 = vm.Load[uint32](r8 + 25580)
+	vm.Store[uint32](r8+25436, r1)
+	r1 = vm.Load[uint32](r8 + 25556)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -2847,7 +2821,7 @@ L801: // knock.h:23
 	r2 = vm.Load[uint64](r1)
 	r2 = vm.Swap[uint64](r1+64, r2)
 	vm.Store[uint32](r1+16, r0)
-	r2 = vm.Load[uint32](r8 + 25456)
+	r2 = vm.Load[uint32](r8 + 25432)
 	if uint32(r2) == 0x0 {
 		goto L65
 	}
@@ -2861,7 +2835,7 @@ L801: // knock.h:23
 	if uint32(r2) == 0x0 {
 		goto L65
 	}
-	r1 = vm.Load[uint32](r8 + 25580)
+	r1 = vm.Load[uint32](r8 + 25556)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -2872,33 +2846,33 @@ L801: // knock.h:23
 	if r1 == 0x0 {
 		goto L65
 	}
-	r2 = r7
+	r2 = vm.Load[uint64](r10 - 24)
 	r3 = 0x4
 	r4 = 0x2
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L395
-L850: // deliver.h:26
+	goto L399
+L842: // deliver.h:25
 	r2 = vm.Load[uint64](r1 + 24)
 	r3 = vm.Load[uint64](r8 + 16)
 	if r3 != r2 {
-		goto L862
+		goto L854
 	}
 	r2 = vm.Load[uint64](r1 + 32)
 	r3 = vm.Load[uint64](r8 + 24)
 	if r3 != r2 {
-		goto L862
+		goto L854
 	}
 	r2 = vm.Load[uint64](r1 + 8)
 	r3 = vm.Load[uint64](r8 + 32)
 	if r3 != r2 {
-		goto L862
+		goto L854
 	}
 	r1 = vm.Load[uint64](r1 + 16)
 	r2 = vm.Load[uint64](r8 + 40)
 	if r2 == r1 {
-		goto L685
+		goto L689
 	}
-L862: // deliver.h:43
+L854: // deliver.h:42
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2910,30 +2884,30 @@ L862: // deliver.h:43
 	if r1 == 0x0 {
 		goto L65
 	}
-	goto L629
-L873: // deliver.h:26
+	goto L633
+L865: // deliver.h:25
 	r2 = vm.Load[uint64](r1 + 24)
 	r3 = vm.Load[uint64](r8 + 16)
 	if r3 != r2 {
-		goto L886
+		goto L878
 	}
 	r2 = vm.Load[uint64](r1 + 32)
 	r3 = vm.Load[uint64](r8 + 24)
 	if r3 != r2 {
-		goto L886
+		goto L878
 	}
 	r2 = vm.Load[uint64](r1 + 8)
 	r3 = vm.Load[uint64](r8 + 32)
 	if r3 != r2 {
-		goto L886
+		goto L878
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint64](r1 + 16)
 	r2 = vm.Load[uint64](r8 + 40)
 	if r2 == r1 {
-		goto L734
+		goto L738
 	}
-L886: // deliver.h:48
+L878: // deliver.h:47
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2945,7 +2919,7 @@ L886: // deliver.h:48
 	if r1 == 0x0 {
 		goto L65
 	}
-	goto L629
+	goto L633
 }
 
 //go:norace
@@ -2967,12 +2941,12 @@ func bpf_fetch_part(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r9 = 0x200
 L8: // memory.h:185
 	r1 = uint64(uint32(r3))
-	r7 = vm.Load[uint64](r6 + 25608)
+	r7 = vm.Load[uint64](r6 + 25584)
 	r7 = r7 + r1
 	r1 = r7
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
-	r2 = vm.Load[uint32](r6 + 25580)
+	r2 = vm.Load[uint32](r6 + 25556)
 	r2 = uint64(uint32(r2) << 6)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	vm.Store[uint32](r10-16, r1)
@@ -3864,8 +3838,8 @@ func bpf_keep_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r6 == 0x0 {
 		goto L206
 	}
-	r1 = vm.Load[uint32](r6 + 25728)
-	r2 = vm.Load[uint32](r6 + 25508)
+	r1 = vm.Load[uint32](r6 + 25704)
+	r2 = vm.Load[uint32](r6 + 25484)
 	r3 = 0x1
 	vm.Store[uint32](r10-32, r2)
 	if uint32(r2) < uint32(r1) {
@@ -3874,9 +3848,9 @@ func bpf_keep_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r3 = 0x0
 L9: // early.h:65
 	vm.Store[uint32](r10-64, r3)
-	r1 = vm.Load[uint32](r6 + 25808)
+	r1 = vm.Load[uint32](r6 + 25784)
 	vm.Store[uint32](r10-48, r1)
-	r1 = vm.Load[uint32](r6 + 25580)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -3888,33 +3862,33 @@ L9: // early.h:65
 	}
 	r1 = vm.Load[uint64](r0 + 16)
 L22: // early.h:66
-	r9 = vm.Load[uint32](r6 + 25540)
+	r9 = vm.Load[uint32](r6 + 25516)
 	if r9 < 0x2400 {
 		goto L25
 	}
 	r9 = 0x2400
 L25: // early.h:66
 	vm.Store[uint64](r10-56, r1)
-	r7 = vm.Load[uint32](r6 + 25544)
+	r7 = vm.Load[uint32](r6 + 25520)
 	if r7 < 0x1040 {
 		goto L29
 	}
 	r7 = 0x1040
 L29: // early.h:67
-	r1 = vm.Load[uint32](r6 + 25584)
+	r1 = vm.Load[uint32](r6 + 25560)
 	vm.Store[uint32](r10-72, r1)
-	r1 = vm.Load[uint32](r6 + 25576)
+	r1 = vm.Load[uint32](r6 + 25552)
 	vm.Store[uint32](r10-24, r1)
-	r0 = vm.Load[uint64](r6 + 25360)
+	r0 = vm.Load[uint64](r6 + 25344)
 	if r0 != 0x0 {
 		goto L37
 	}
 	r0 = c.KtimeGetNs()
-	vm.Store[uint64](r6+25360, r0)
-L37: // packet.h:231
+	vm.Store[uint64](r6+25344, r0)
+L37: // packet.h:223
 	vm.Store[uint64](r10-40, r0)
 	r0 = 0x1
-	r1 = vm.Load[uint32](r6 + 25544)
+	r1 = vm.Load[uint32](r6 + 25520)
 	if r7 != r1 {
 		goto L206
 	}
@@ -4005,7 +3979,7 @@ L107: // early.h:81
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
 L109: // early.h:70
-	r1 = vm.Load[uint32](r6 + 25544)
+	r1 = vm.Load[uint32](r6 + 25520)
 	r0 = 0x1
 	if r7 != r1 {
 		goto L206
@@ -4055,7 +4029,7 @@ L128: // early.h:74
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
 L140: // early.h:70
-	r1 = vm.Load[uint32](r6 + 25544)
+	r1 = vm.Load[uint32](r6 + 25520)
 	r0 = 0x1
 	if r7 != r1 {
 		goto L206
@@ -4105,7 +4079,7 @@ L159: // early.h:74
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
 L171: // early.h:70
-	r1 = vm.Load[uint32](r6 + 25544)
+	r1 = vm.Load[uint32](r6 + 25520)
 	r0 = 0x1
 	if r7 != r1 {
 		goto L206
@@ -4187,28 +4161,28 @@ func bpf_look_at_peer(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r2 = r2 + 0xffffffffffffffd8
 	r1 = c.Maps[13].Handle() // xr_fw_counters
 	r0 = c.MapLookupElem(r1, r2)
+	r1 = vm.Load[uint32](r9 + 25360)
+	r2 = vm.Load[uint32](r9 + 25364)
+	r2 = r2 << 32
+	r2 = r2 | r1
+	vm.Store[uint64](r10-32, r2)
+	r1 = vm.Load[uint32](r9 + 25352)
+	r2 = vm.Load[uint32](r9 + 25356)
+	r2 = r2 << 32
+	r2 = r2 | r1
+	vm.Store[uint64](r10-40, r2)
 	r1 = vm.Load[uint32](r9 + 25376)
 	r2 = vm.Load[uint32](r9 + 25380)
 	r2 = r2 << 32
 	r2 = r2 | r1
-	vm.Store[uint64](r10-32, r2)
+	vm.Store[uint64](r10-16, r2)
 	r1 = vm.Load[uint32](r9 + 25368)
 	r2 = vm.Load[uint32](r9 + 25372)
 	r2 = r2 << 32
 	r2 = r2 | r1
-	vm.Store[uint64](r10-40, r2)
-	r1 = vm.Load[uint32](r9 + 25392)
-	r2 = vm.Load[uint32](r9 + 25396)
-	r2 = r2 << 32
-	r2 = r2 | r1
-	vm.Store[uint64](r10-16, r2)
-	r1 = vm.Load[uint32](r9 + 25384)
-	r2 = vm.Load[uint32](r9 + 25388)
-	r2 = r2 << 32
-	r2 = r2 | r1
 	vm.Store[uint64](r10-24, r2)
 	r1 = 0x1c
-	r2 = vm.Load[uint8](r9 + 25437)
+	r2 = vm.Load[uint8](r9 + 25418)
 	if uint32(r2) == 0x0 {
 		goto L43
 	}
@@ -4298,7 +4272,7 @@ L88: // firewall.h:105
 	}
 	goto L102
 L94: // firewall.h:85
-	r2 = vm.Load[uint8](r9 + 25437)
+	r2 = vm.Load[uint8](r9 + 25418)
 	r1 = 0x1c
 	if uint32(r2) == 0x0 {
 		goto L98
@@ -4403,7 +4377,7 @@ func bpf_may_invalidate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r7 == 0x0 {
 		goto L34
 	}
-	r1 = vm.Load[uint32](r7 + 25580)
+	r1 = vm.Load[uint32](r7 + 25556)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -4444,7 +4418,7 @@ func bpf_may_invalidate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if uint32(r1) != uint32(r8) {
 		goto L34
 	}
-	r1 = vm.Load[uint32](r7 + 25664)
+	r1 = vm.Load[uint32](r7 + 25640)
 	r2 = vm.Load[uint32](r0 + 20)
 	r6 = 0x1
 	if uint32(r2) == uint32(r1) {
@@ -4482,9 +4456,9 @@ L5: // sequence.h:25
 	if r1 == 0x0 {
 		goto L48
 	}
-	r2 = vm.Load[uint64](r1 + 160)
+	r2 = vm.Load[uint64](r1 + 144)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+160, r2)
+	vm.Store[uint64](r1+144, r2)
 	goto L48
 L19: // sequence.h:32
 	r1 = 0x0
@@ -4498,9 +4472,9 @@ L19: // sequence.h:32
 	if r1 == 0x0 {
 		goto L48
 	}
-	r2 = vm.Load[uint64](r1 + 152)
+	r2 = vm.Load[uint64](r1 + 136)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+152, r2)
+	vm.Store[uint64](r1+136, r2)
 	goto L48
 L33: // sequence.h:29
 	r6 = uint64(uint32(r1))
@@ -4513,9 +4487,9 @@ L33: // sequence.h:29
 	if r0 == 0x0 {
 		goto L45
 	}
-	r1 = vm.Load[uint64](r0 + 144)
+	r1 = vm.Load[uint64](r0 + 128)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+144, r1)
+	vm.Store[uint64](r0+128, r1)
 L45: // sequence.h:35
 	r0 = 0x64
 	if uint32(r6) == 0xc {
@@ -4537,7 +4511,7 @@ func bpf_place_part(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r6 == 0x0 {
 		goto L61
 	}
-	r9 = vm.Load[uint32](r6 + 25548)
+	r9 = vm.Load[uint32](r6 + 25524)
 	r9 = uint64(uint32(r9) + uint32(r2))
 	if r9 < 0x3440 {
 		goto L8
@@ -4545,12 +4519,12 @@ func bpf_place_part(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r9 = 0x3440
 L8: // memory.h:96
 	r1 = uint64(uint32(r2))
-	r7 = vm.Load[uint64](r6 + 25608)
+	r7 = vm.Load[uint64](r6 + 25584)
 	r7 = r7 + r1
 	r1 = r7
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
-	r2 = vm.Load[uint32](r6 + 25580)
+	r2 = vm.Load[uint32](r6 + 25556)
 	r2 = uint64(uint32(r2) << 6)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	vm.Store[uint32](r10-16, r1)
@@ -4624,8 +4598,8 @@ func bpf_place_payload(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r6 == 0x0 {
 		goto L85
 	}
-	r9 = vm.Load[uint32](r6 + 25552)
-	r1 = vm.Load[uint8](r6 + 25466)
+	r9 = vm.Load[uint32](r6 + 25528)
+	r1 = vm.Load[uint8](r6 + 25442)
 	r7 = uint64(uint32(r9))
 	if uint32(r1) == 0x0 {
 		goto L16
@@ -4634,7 +4608,7 @@ func bpf_place_payload(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if uint32(r9) < 0x8 {
 		goto L15
 	}
-	r1 = vm.Load[uint64](r6 + 25608)
+	r1 = vm.Load[uint64](r6 + 25584)
 	r1 = uint64(uint32(r1) + uint32(r9))
 	r1 = r1 & 0x7
 	r7 = 0xfffffff8
@@ -4696,12 +4670,12 @@ L41: // memory.h:168
 	}
 	goto L84
 L50: // memory.h:101
-	r8 = vm.Load[uint64](r6 + 25608)
+	r8 = vm.Load[uint64](r6 + 25584)
 	r8 = r8 + r7
 	r1 = r8
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
-	r2 = vm.Load[uint32](r6 + 25580)
+	r2 = vm.Load[uint32](r6 + 25556)
 	r2 = uint64(uint32(r2) << 6)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	vm.Store[uint32](r10-4, r1)
@@ -4724,7 +4698,7 @@ L50: // memory.h:101
 	if r0 == 0x0 {
 		goto L85
 	}
-	r1 = vm.Load[uint32](r6 + 25548)
+	r1 = vm.Load[uint32](r6 + 25524)
 	r1 = uint64(uint32(r1) + uint32(r7))
 	r8 = r8 & 0x1ffff8
 	r0 = r0 + r8
@@ -4755,12 +4729,12 @@ func bpf_plan_datagram(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r2 == 0x0 {
 		goto L150
 	}
-	r3 = vm.Load[uint8](r1 + 25464)
+	r3 = vm.Load[uint8](r1 + 25440)
 	if uint32(r3) != 0x1 {
 		goto L93
 	}
-	r3 = vm.Load[uint32](r1 + 25552)
-	r4 = vm.Load[uint8](r1 + 25467)
+	r3 = vm.Load[uint32](r1 + 25528)
+	r4 = vm.Load[uint8](r1 + 25443)
 	if uint32(r4) != 0x0 {
 		goto L10
 	}
@@ -4772,11 +4746,11 @@ L10: // request.h:195
 	if uint32(r3) > 0x1000 {
 		goto L93
 	}
-	r4 = vm.Load[uint8](r1 + 25466)
+	r4 = vm.Load[uint8](r1 + 25442)
 	if uint32(r4) == 0x0 {
 		goto L92
 	}
-	r4 = vm.Load[uint8](r1 + 25465)
+	r4 = vm.Load[uint8](r1 + 25441)
 	if uint32(r4) != 0x0 {
 		goto L17
 	}
@@ -4786,7 +4760,7 @@ L10: // request.h:195
 	goto L93
 L17: // sequence.h:248
 	r3 = vm.Load[uint32](r2 + 20)
-	r4 = vm.Load[uint32](r1 + 25528)
+	r4 = vm.Load[uint32](r1 + 25504)
 	if uint32(r4) == uint32(r3) {
 		goto L34
 	}
@@ -4801,17 +4775,17 @@ L17: // sequence.h:248
 	if r1 == 0x0 {
 		goto L150
 	}
-	r2 = vm.Load[uint64](r1 + 232)
+	r2 = vm.Load[uint64](r1 + 216)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+232, r2)
+	vm.Store[uint64](r1+216, r2)
 	goto L150
 L34: // sequence.h:250
 	r6 = vm.Load[uint32](r2 + 24)
 	r2 = 0x0
-	vm.Store[uint32](r1+25760, r2)
-	vm.Store[uint32](r1+25800, r6)
+	vm.Store[uint32](r1+25736, r2)
+	vm.Store[uint32](r1+25776, r6)
 	r7 = r1
-	r1 = vm.Load[uint32](r1 + 25580)
+	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -4826,25 +4800,25 @@ L34: // sequence.h:250
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r7
-	r2 = vm.Load[uint8](r1 + 25804)
+	r2 = vm.Load[uint8](r1 + 25780)
 	if uint32(r2) == 0x0 {
 		goto L56
 	}
 	goto L107
 L56: // receive.h:37
 	if r0 == 0x0 {
-		goto L406
+		goto L377
 	}
 	r2 = vm.Load[uint32](r0 + 8)
 	if uint32(r2) == 0x0 {
 		goto L324
 	}
-	r2 = vm.Load[uint32](r1 + 25460)
+	r2 = vm.Load[uint32](r1 + 25436)
 	if uint32(r2) != 0x0 {
 		goto L324
 	}
 	r8 = r0
-	r1 = vm.Load[uint32](r1 + 25580)
+	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -4863,7 +4837,7 @@ L56: // receive.h:37
 	if r6 != 0x0 {
 		goto L232
 	}
-L78: // inbox.h:55
+L78: // inbox.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -4875,10 +4849,10 @@ L78: // inbox.h:55
 	if r1 == 0x0 {
 		goto L150
 	}
-L88: // inbox.h:56
-	r2 = vm.Load[uint64](r1 + 304)
+L88: // inbox.h:49
+	r2 = vm.Load[uint64](r1 + 288)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+304, r2)
+	vm.Store[uint64](r1+288, r2)
 	goto L150
 L92: // sequence.h:246
 	if uint32(r3) == 0x1000 {
@@ -4899,14 +4873,14 @@ L93: // sequence.h:246
 	goto L147
 L104: // sequence.h:247
 	r1 = r7
-	r2 = vm.Load[uint8](r1 + 25804)
+	r2 = vm.Load[uint8](r1 + 25780)
 	if uint32(r2) == 0x0 {
-		goto L406
+		goto L377
 	}
-L107: // receive.h:74
-	r8 = vm.Load[uint32](r1 + 25800)
-	r6 = vm.Load[uint32](r1 + 25552)
-	r1 = vm.Load[uint32](r1 + 25580)
+L107: // receive.h:73
+	r8 = vm.Load[uint32](r1 + 25776)
+	r6 = vm.Load[uint32](r1 + 25528)
+	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -4923,14 +4897,14 @@ L107: // receive.h:74
 	if r0 == 0x0 {
 		goto L206
 	}
-	r2 = vm.Load[uint32](r7 + 25788)
+	r2 = vm.Load[uint32](r7 + 25764)
 	if uint32(r2) == 0x2 {
 		goto L206
 	}
 	r6 = uint64(uint32(r6) + 0x28)
 	r1 = r7
-	r8 = vm.Load[uint32](r1 + 25760)
-	r9 = vm.Load[uint32](r1 + 25776)
+	r8 = vm.Load[uint32](r1 + 25736)
+	r9 = vm.Load[uint32](r1 + 25752)
 	r3 = uint64(uint32(r9))
 	r3 = uint64(uint32(r3) - uint32(r8))
 	if uint32(r3) < uint32(r6) {
@@ -4939,11 +4913,11 @@ L107: // receive.h:74
 	if uint32(r6) != 0x0 {
 		goto L151
 	}
-	r3 = vm.Load[uint32](r1 + 25784)
-	r4 = vm.Load[uint32](r1 + 25800)
+	r3 = vm.Load[uint32](r1 + 25760)
+	r4 = vm.Load[uint32](r1 + 25776)
 	r2 = uint64(uint32(r8))
 	goto L167
-L137: // receive.h:82
+L137: // receive.h:81
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -4956,66 +4930,66 @@ L137: // receive.h:82
 		goto L150
 	}
 L147: // sequence.h:218
-	r2 = vm.Load[uint64](r1 + 288)
+	r2 = vm.Load[uint64](r1 + 272)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+288, r2)
+	vm.Store[uint64](r1+272, r2)
 L150: // sequence.h:260
 	return
-L151: // receive.h:85
+L151: // receive.h:84
 	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25616, r3)
+	vm.Store[uint32](r1+25592, r3)
 	if uint32(r2) != 0x1 {
 		goto L192
 	}
 	r2 = 0x1
-	vm.Store[uint8](r1+25621, r2)
-	r4 = vm.Load[uint64](r1 + 25608)
+	vm.Store[uint8](r1+25597, r2)
+	r4 = vm.Load[uint64](r1 + 25584)
 	r2 = uint64(uint32(r8))
-L158: // receive.h:90
+L158: // receive.h:89
 	r3 = 0x2
-	vm.Store[uint8](r1+25721, r3)
+	vm.Store[uint8](r1+25697, r3)
 	r4 = r4 + r8
-	vm.Store[uint64](r1+25640, r8)
-	vm.Store[uint64](r1+25608, r4)
+	vm.Store[uint64](r1+25616, r8)
+	vm.Store[uint64](r1+25584, r4)
 	r2 = uint64(uint32(r2) + uint32(r6))
-	vm.Store[uint32](r1+25760, r2)
-	r3 = vm.Load[uint32](r1 + 25784)
-	r4 = vm.Load[uint32](r1 + 25800)
-L167: // receive.h:106
-	vm.Store[uint32](r1+25708, r3)
-	vm.Store[uint32](r1+25704, r4)
-	vm.Store[uint32](r1+25692, r2)
+	vm.Store[uint32](r1+25736, r2)
+	r3 = vm.Load[uint32](r1 + 25760)
+	r4 = vm.Load[uint32](r1 + 25776)
+L167: // receive.h:105
+	vm.Store[uint32](r1+25684, r3)
+	vm.Store[uint32](r1+25680, r4)
+	vm.Store[uint32](r1+25668, r2)
 	r0 = 0x0
-	vm.Store[uint8](r1+25804, r0)
-	r2 = vm.Load[uint32](r1 + 25520)
-	vm.Store[uint32](r1+25696, r2)
-	r2 = vm.Load[uint32](r1 + 25532)
-	vm.Store[uint32](r1+25700, r2)
-	r2 = vm.Load[uint8](r1 + 25567)
+	vm.Store[uint8](r1+25780, r0)
+	r2 = vm.Load[uint32](r1 + 25496)
+	vm.Store[uint32](r1+25672, r2)
+	r2 = vm.Load[uint32](r1 + 25508)
+	vm.Store[uint32](r1+25676, r2)
+	r2 = vm.Load[uint8](r1 + 25543)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25725)
+	r3 = vm.Load[uint8](r1 + 25701)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25725, r3)
+	vm.Store[uint8](r1+25701, r3)
 	r2 = 0x0
-	r3 = vm.Load[uint8](r1 + 25439)
+	r3 = vm.Load[uint8](r1 + 25420)
 	if uint32(r3) == 0x0 {
 		goto L187
 	}
-	r2 = vm.Load[uint64](r1 + 25424)
+	r2 = vm.Load[uint64](r1 + 25408)
 L187: // sequence.h:256
-	vm.Store[uint64](r1+25648, r2)
+	vm.Store[uint64](r1+25624, r2)
 	r2 = 0x1
-	vm.Store[uint8](r1+25622, r2)
-	vm.Store[uint8](r1+25621, r2)
+	vm.Store[uint8](r1+25598, r2)
+	vm.Store[uint8](r1+25597, r2)
 	goto L150
-L192: // receive.h:88
-	r2 = vm.Load[uint64](r1 + 25768)
+L192: // receive.h:87
+	r2 = vm.Load[uint64](r1 + 25744)
 	vm.Store[uint64](r10-24, r2)
-	r2 = vm.Load[uint32](r1 + 25780)
+	r2 = vm.Load[uint32](r1 + 25756)
 	vm.Store[uint32](r10-16, r2)
-	r1 = vm.Load[uint32](r1 + 25580)
+	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -5025,35 +4999,35 @@ L192: // receive.h:88
 		goto L270
 	}
 	r1 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r7+25680, r1)
+	vm.Store[uint32](r7+25656, r1)
 L206: // memory.h:22
 	r1 = 0xa
-	vm.Store[uint8](r7+25724, r1)
+	vm.Store[uint8](r7+25700, r1)
 	r1 = 0x1
-	vm.Store[uint8](r7+25767, r1)
+	vm.Store[uint8](r7+25743, r1)
 	r0 = 0x0
-	vm.Store[uint8](r7+25721, r0)
-	vm.Store[uint8](r7+25621, r0)
-	r1 = vm.Load[uint8](r7 + 25804)
+	vm.Store[uint8](r7+25697, r0)
+	vm.Store[uint8](r7+25597, r0)
+	r1 = vm.Load[uint8](r7 + 25780)
 	if uint32(r1) == 0x0 {
 		goto L150
 	}
-	r1 = vm.Load[uint32](r7 + 25800)
-	vm.Store[uint32](r7+25704, r1)
-	r1 = vm.Load[uint32](r7 + 25784)
-	vm.Store[uint32](r7+25708, r1)
+	r1 = vm.Load[uint32](r7 + 25776)
+	vm.Store[uint32](r7+25680, r1)
 	r1 = vm.Load[uint32](r7 + 25760)
-	vm.Store[uint32](r7+25692, r1)
-	r1 = vm.Load[uint32](r7 + 25520)
-	vm.Store[uint32](r7+25696, r1)
-	r1 = vm.Load[uint8](r7 + 25567)
+	vm.Store[uint32](r7+25684, r1)
+	r1 = vm.Load[uint32](r7 + 25736)
+	vm.Store[uint32](r7+25668, r1)
+	r1 = vm.Load[uint32](r7 + 25496)
+	vm.Store[uint32](r7+25672, r1)
+	r1 = vm.Load[uint8](r7 + 25543)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r2 = vm.Load[uint8](r7 + 25725)
+	r2 = vm.Load[uint8](r7 + 25701)
 	r2 = uint64(uint32(r2) | uint32(r1))
 	r2 = uint64(uint32(r2) | 0x8)
-	vm.Store[uint8](r7+25725, r2)
-	vm.Store[uint8](r7+25804, r0)
+	vm.Store[uint8](r7+25701, r2)
+	vm.Store[uint8](r7+25780, r0)
 	goto L150
 L232: // sequence.h:48
 	r2 = 0x1
@@ -5063,13 +5037,13 @@ L232: // sequence.h:48
 		goto L237
 	}
 	r2 = 0x0
-L237: // packet.h:217
+L237: // packet.h:209
 	r2 = uint64(uint32(r2) & 0x1)
 	r1 = r7
 	if uint32(r2) != 0x0 {
 		goto L303
 	}
-	r2 = vm.Load[uint8](r1 + 25440)
+	r2 = vm.Load[uint8](r1 + 25421)
 	if uint32(r2) != 0x0 {
 		goto L254
 	}
@@ -5086,9 +5060,9 @@ L237: // packet.h:217
 	if int64(r0) < 16384 {
 		goto L303
 	}
-L254: // packet.h:217
+L254: // packet.h:209
 	r2 = 0x1
-	vm.Store[uint8](r1+25440, r2)
+	vm.Store[uint8](r1+25421, r2)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -5100,11 +5074,11 @@ L254: // packet.h:217
 	if r1 == 0x0 {
 		goto L150
 	}
-	r2 = vm.Load[uint64](r1 + 256)
+	r2 = vm.Load[uint64](r1 + 240)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+256, r2)
+	vm.Store[uint64](r1+240, r2)
 	goto L150
-L270: // inbox.h:58
+L270: // inbox.h:51
 	r1 = vm.Load[uint32](r10 - 16)
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xffff)
@@ -5114,7 +5088,7 @@ L270: // inbox.h:58
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r7+25680, r3)
+	vm.Store[uint32](r7+25656, r3)
 	if r0 == 0x0 {
 		goto L206
 	}
@@ -5140,7 +5114,7 @@ L270: // inbox.h:58
 	if uint32(r2) != uint32(r3) {
 		goto L206
 	}
-	r2 = vm.Load[uint32](r7 + 25616)
+	r2 = vm.Load[uint32](r7 + 25592)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
 		goto L206
@@ -5148,9 +5122,9 @@ L270: // inbox.h:58
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x40000)
 	if uint32(r2) == 0x0 {
-		goto L440
+		goto L406
 	}
-	r2 = vm.Load[uint32](r7 + 25664)
+	r2 = vm.Load[uint32](r7 + 25640)
 	r3 = vm.Load[uint32](r0 + 20)
 	if uint32(r3) != uint32(r2) {
 		goto L206
@@ -5158,10 +5132,10 @@ L270: // inbox.h:58
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) != 0x0 {
-		goto L443
+		goto L409
 	}
 	goto L206
-L303: // inbox.h:59
+L303: // inbox.h:52
 	r3 = vm.Load[uint64](r6 + 8)
 	r2 = vm.Load[uint64](r6)
 	r4 = r2
@@ -5179,90 +5153,50 @@ L303: // inbox.h:59
 	vm.Store[uint64](r6, r2)
 	vm.Store[uint64](r6+72, r2)
 	r4 = r2
-L316: // inbox.h:44
+L316: // inbox.h:37
 	if r4 <= r3 {
 		goto L319
 	}
 	vm.Store[uint64](r6+8, r4)
 	r3 = r4
-L319: // inbox.h:45
+L319: // inbox.h:38
 	r4 = 0x100000000
-	vm.Store[uint64](r1+25456, r4)
+	vm.Store[uint64](r1+25432, r4)
 	r2 = r2 - r3
-	vm.Store[uint64](r1+25448, r2)
+	vm.Store[uint64](r1+25424, r2)
 L324: // receive.h:42
 	r3 = vm.Load[uint32](r0 + 24)
-	r8 = vm.Load[uint32](r0 + 20)
-	r9 = uint64(uint32(r3))
-	r9 = uint64(uint32(r9) - uint32(r8))
-	if int32(r9) > 255 {
-		goto L358
+	r6 = vm.Load[uint32](r0 + 20)
+	r2 = uint64(uint32(r3))
+	r2 = uint64(uint32(r2) - uint32(r6))
+	if int32(r2) > 0 {
+		goto L331
 	}
-	vm.Store[uint64](r10-24, r3)
-	vm.Store[uint64](r10-16, r0)
-	r1 = vm.Load[uint32](r1 + 25580)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	r6 = 0x0
-	if r0 == 0x0 {
-		goto L350
-	}
-	vm.Store[uint32](r10-8, r6)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L350
-	}
-	r1 = vm.Load[uint32](r0 + 140)
-	r6 = 0x1
-	if uint32(r1) != 0x0 {
-		goto L350
-	}
-	r6 = 0x0
-L350: // inbox.h:32
-	r1 = r7
-	r0 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r10 - 24)
-	if int32(r9) < 1 {
-		goto L356
-	}
-	r6 = uint64(uint32(r6) & 0x1)
-	if uint32(r6) == 0x0 {
-		goto L358
-	}
-L356: // receive.h:44
 	r3 = vm.Load[uint32](r0 + 64)
 	vm.Store[uint32](r0+24, r3)
-L358: // receive.h:45
+L331: // receive.h:45
 	r2 = r3
 	r2 = 0
 	vm.Acquire()
 	r0 = r0 + r2
 	r2 = vm.Load[uint64](r0)
-	if uint32(r8) == uint32(r3) {
-		goto L406
+	if uint32(r6) == uint32(r3) {
+		goto L377
 	}
 	if r2 == 0x0 {
-		goto L406
+		goto L377
 	}
-	r6 = r3
-	r9 = r0
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x1f)
 	r4 = 0xffffffff
 	r4 = uint64(uint32(r4) << (r3 & 31))
 	r4 = uint64(uint32(r4) ^ 0xffffffff)
-	r8 = uint64(uint32(r8) & uint32(r4))
-	r8 = r8 << 5
-	r8 = r8 + r2
-	r1 = vm.Load[uint32](r1 + 25580)
+	r6 = uint64(uint32(r6) & uint32(r4))
+	r6 = r6 << 5
+	r6 = r6 + r2
+	r1 = vm.Load[uint32](r1 + 25556)
 	r1 = uint64(uint32(r1) << 6)
-	r2 = r8
+	r2 = r6
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
 	r1 = uint64(uint32(r1) | uint32(r2))
@@ -5272,9 +5206,9 @@ L358: // receive.h:45
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L395
+		goto L366
 	}
-	r1 = uint64(uint32(r8))
+	r1 = uint64(uint32(r6))
 	r1 = uint64(uint32(r1) >> 21)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -5282,9 +5216,9 @@ L358: // receive.h:45
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L420
+		goto L391
 	}
-L395: // receive.h:52
+L366: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -5297,7 +5231,7 @@ L395: // receive.h:52
 		goto L150
 	}
 	goto L88
-L406: // receive.h:53
+L377: // receive.h:53
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -5309,41 +5243,33 @@ L406: // receive.h:53
 	if r1 == 0x0 {
 		goto L150
 	}
-	r2 = vm.Load[uint64](r1 + 280)
+	r2 = vm.Load[uint64](r1 + 264)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+280, r2)
+	vm.Store[uint64](r1+264, r2)
 	goto L150
-L420: // receive.h:56
-	r8 = r8 & 0x1fffe0
-	r0 = r0 + r8
+L391: // receive.h:56
+	r6 = r6 & 0x1fffe0
+	r0 = r0 + r6
 	r2 = vm.Load[uint64](r0 + 24)
 	r1 = r7
-	vm.Store[uint64](r1+25792, r2)
-	r2 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r1+25784, r2)
-	r2 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r1+25776, r2)
-	r2 = vm.Load[uint64](r0)
 	vm.Store[uint64](r1+25768, r2)
+	r2 = vm.Load[uint64](r0 + 16)
+	vm.Store[uint64](r1+25760, r2)
+	r2 = vm.Load[uint64](r0 + 8)
+	vm.Store[uint64](r1+25752, r2)
+	r2 = vm.Load[uint64](r0)
+	vm.Store[uint64](r1+25744, r2)
 	r2 = 0x1
-	vm.Store[uint8](r1+25804, r2)
-	vm.Store[uint8](r1+25623, r2)
-	r3 = vm.Load[uint32](r9 + 20)
-	r6 = uint64(uint32(r6) - uint32(r3))
-	if uint32(r6) < 0x100 {
-		goto L438
-	}
-	r2 = 0x0
-L438: // receive.h:59
-	vm.Store[uint8](r1+25624, r2)
+	vm.Store[uint8](r1+25780, r2)
+	vm.Store[uint8](r1+25599, r2)
 	goto L107
-L440: // memory.h:30
+L406: // memory.h:30
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) == 0x0 {
 		goto L206
 	}
-L443: // memory.h:32
+L409: // memory.h:32
 	r2 = vm.Load[uint64](r0 + 24)
 	r3 = vm.Load[uint64](r10 - 24)
 	if r3 < r2 {
@@ -5365,32 +5291,32 @@ L443: // memory.h:32
 	r9 = 0x1
 	r2 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L459
+		goto L425
 	}
 	r2 = 0x0
-L459: // memory.h:39
-	r4 = vm.Load[uint8](r7 + 25464)
+L425: // memory.h:39
+	r4 = vm.Load[uint8](r7 + 25440)
 	r5 = 0x1
 	if uint32(r4) == 0x1 {
-		goto L463
+		goto L429
 	}
 	r5 = 0x0
-L463: // memory.h:38
+L429: // memory.h:38
 	r1 = uint64(uint32(r1) & 0x20000)
 	if uint32(r1) == 0x0 {
-		goto L466
+		goto L432
 	}
 	r9 = 0x0
-L466: // memory.h:36
+L432: // memory.h:36
 	r4 = vm.Load[uint32](r0 + 8)
 	r1 = r7
-	vm.Store[uint32](r1+25684, r4)
+	vm.Store[uint32](r1+25660, r4)
 	r4 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r1+25621, r9)
+	vm.Store[uint8](r1+25597, r9)
 	r5 = uint64(uint32(r5) & uint32(r2))
-	vm.Store[uint8](r1+25622, r5)
+	vm.Store[uint8](r1+25598, r5)
 	r4 = r4 + r3
-	r2 = vm.Load[uint32](r1 + 25760)
+	r2 = vm.Load[uint32](r1 + 25736)
 	goto L158
 }
 
@@ -5408,8 +5334,8 @@ func bpf_plan_duplicate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L145
 	}
 	r7 = r2
-	r8 = vm.Load[uint32](r6 + 25508)
-	r9 = vm.Load[uint32](r6 + 25728)
+	r8 = vm.Load[uint32](r6 + 25484)
+	r9 = vm.Load[uint32](r6 + 25704)
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -5423,10 +5349,10 @@ func bpf_plan_duplicate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+72, r1)
 L18: // sequence.h:116
-	r1 = vm.Load[uint8](r6 + 25725)
+	r1 = vm.Load[uint8](r6 + 25701)
 	r1 = uint64(uint32(r1) | 0x4)
-	vm.Store[uint8](r6+25725, r1)
-	r2 = vm.Load[uint8](r6 + 25464)
+	vm.Store[uint8](r6+25701, r1)
+	r2 = vm.Load[uint8](r6 + 25440)
 	if int32(r2) > 3 {
 		goto L38
 	}
@@ -5443,7 +5369,7 @@ L18: // sequence.h:116
 L29: // sequence.h:117
 	r9 = uint64(uint32(r9) - uint32(r8))
 	r9 = uint64(uint32(r9) & 0xffffff)
-	r8 = vm.Load[uint32](r6 + 25516)
+	r8 = vm.Load[uint32](r6 + 25492)
 	if uint32(r8) == 0x0 {
 		goto L84
 	}
@@ -5467,7 +5393,7 @@ L44: // sequence.h:117
 	r1 = 0x4
 	goto L81
 L46: // sequence.h:140
-	r2 = vm.Load[uint32](r6 + 25508)
+	r2 = vm.Load[uint32](r6 + 25484)
 	r1 = r7
 	r0 = bpf_find_replay(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if int32(r0) > -1 {
@@ -5486,39 +5412,39 @@ L46: // sequence.h:140
 	}
 	goto L142
 L61: // sequence.h:120
-	r2 = vm.Load[uint8](r6 + 25620)
+	r2 = vm.Load[uint8](r6 + 25596)
 	if uint32(r2) == 0x0 {
 		goto L66
 	}
 	r0 = 0x1
-	r2 = vm.Load[uint8](r6 + 25766)
+	r2 = vm.Load[uint8](r6 + 25742)
 	if uint32(r2) != 0x0 {
 		goto L145
 	}
 L66: // sequence.h:120
 	r2 = 0x1f01
-	vm.Store[uint16](r6+25722, r2)
+	vm.Store[uint16](r6+25698, r2)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25725, r1)
-	r1 = vm.Load[uint32](r6 + 25728)
+	vm.Store[uint8](r6+25701, r1)
+	r1 = vm.Load[uint32](r6 + 25704)
 	r1 = uint64(uint32(r1) + 0xffffffff)
 	r1 = uint64(uint32(r1) & 0xffffff)
-	vm.Store[uint32](r6+25672, r1)
+	vm.Store[uint32](r6+25648, r1)
 L74: // sequence.h:16
 	r0 = 0x0
-	vm.Store[uint8](r6+25721, r0)
-	vm.Store[uint32](r6+25688, r0)
-	vm.Store[uint8](r6+25621, r0)
+	vm.Store[uint8](r6+25697, r0)
+	vm.Store[uint32](r6+25664, r0)
+	vm.Store[uint8](r6+25597, r0)
 	goto L145
 L79: // sequence.h:143
-	vm.Store[uint8](r6+25727, r0)
+	vm.Store[uint8](r6+25703, r0)
 	r1 = 0x3
 L81: // sequence.h:143
-	vm.Store[uint8](r6+25722, r1)
+	vm.Store[uint8](r6+25698, r1)
 	r0 = 0x0
 	goto L145
 L84: // sequence.h:56
-	r2 = vm.Load[uint32](r6 + 25560)
+	r2 = vm.Load[uint32](r6 + 25536)
 L85: // sequence.h:56
 	r2 = uint64(uint32(r2) + 0x1)
 	if uint32(r2) > uint32(r9) {
@@ -5543,12 +5469,12 @@ L90: // sequence.h:125
 	}
 	goto L142
 L101: // sequence.h:127
-	r1 = vm.Load[uint8](r6 + 25470)
+	r1 = vm.Load[uint8](r6 + 25446)
 	if uint32(r1) == 0x0 {
 		goto L149
 	}
-	r8 = vm.Load[uint32](r6 + 25524)
-	r1 = vm.Load[uint32](r6 + 25580)
+	r8 = vm.Load[uint32](r6 + 25500)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -5596,15 +5522,15 @@ L132: // sequence.h:141
 		goto L145
 	}
 L142: // sequence.h:150
-	r2 = vm.Load[uint64](r1 + 272)
+	r2 = vm.Load[uint64](r1 + 256)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+272, r2)
+	vm.Store[uint64](r1+256, r2)
 L145: // sequence.h:152
 	return
 L146: // sequence.h:132
 	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r6+25616, r1)
-	r8 = vm.Load[uint32](r6 + 25516)
+	vm.Store[uint32](r6+25592, r1)
+	r8 = vm.Load[uint32](r6 + 25492)
 L149: // request.h:83
 	r1 = 0x3
 	if uint32(r8) > 0x80000000 {
@@ -5614,13 +5540,13 @@ L149: // request.h:83
 		goto L166
 	}
 	r2 = 0x0
-	r1 = vm.Load[uint8](r6 + 25621)
+	r1 = vm.Load[uint8](r6 + 25597)
 L154: // request.h:87
 	r3 = 0x4
-	vm.Store[uint8](r6+25722, r3)
-	r3 = vm.Load[uint64](r6 + 25480)
-	vm.Store[uint64](r6+25640, r3)
-	vm.Store[uint32](r6+25688, r2)
+	vm.Store[uint8](r6+25698, r3)
+	r3 = vm.Load[uint64](r6 + 25456)
+	vm.Store[uint64](r6+25616, r3)
+	vm.Store[uint32](r6+25664, r2)
 	r0 = 0x0
 	r3 = 0x1
 	if uint32(r2) > 0x100 {
@@ -5629,12 +5555,12 @@ L154: // request.h:87
 	r3 = 0x0
 L163: // request.h:87
 	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint8](r6+25621, r1)
+	vm.Store[uint8](r6+25597, r1)
 	goto L145
 L166: // request.h:85
-	r7 = vm.Load[uint64](r6 + 25480)
-	r9 = vm.Load[uint32](r6 + 25512)
-	r1 = vm.Load[uint32](r6 + 25580)
+	r7 = vm.Load[uint64](r6 + 25456)
+	r9 = vm.Load[uint32](r6 + 25488)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffffc
@@ -5643,18 +5569,18 @@ L166: // request.h:85
 	if r0 != 0x0 {
 		goto L188
 	}
-	vm.Store[uint32](r6+25680, r9)
+	vm.Store[uint32](r6+25656, r9)
 	r1 = 0x7
 L178: // sequence.h:136
 	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	vm.Store[uint8](r6+25723, r0)
+	vm.Store[uint8](r6+25699, r0)
 	r1 = 0x1
-	vm.Store[uint8](r6+25722, r1)
-	r1 = vm.Load[uint32](r6 + 25508)
-	vm.Store[uint32](r6+25672, r1)
-	r1 = vm.Load[uint8](r6 + 25725)
+	vm.Store[uint8](r6+25698, r1)
+	r1 = vm.Load[uint32](r6 + 25484)
+	vm.Store[uint32](r6+25648, r1)
+	r1 = vm.Load[uint8](r6 + 25701)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25725, r1)
+	vm.Store[uint8](r6+25701, r1)
 	goto L74
 L188: // memory.h:9
 	r1 = uint64(uint32(r9))
@@ -5665,7 +5591,7 @@ L188: // memory.h:9
 	r2 = r2 + 0xfffffffffffffffc
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25680, r9)
+	vm.Store[uint32](r6+25656, r9)
 	r1 = 0x7
 	if r0 == 0x0 {
 		goto L178
@@ -5692,7 +5618,7 @@ L188: // memory.h:9
 	if uint32(r3) != uint32(r9) {
 		goto L178
 	}
-	r3 = vm.Load[uint32](r6 + 25616)
+	r3 = vm.Load[uint32](r6 + 25592)
 	r4 = vm.Load[uint32](r0 + 12)
 	if uint32(r4) != uint32(r3) {
 		goto L178
@@ -5702,7 +5628,7 @@ L188: // memory.h:9
 	if uint32(r3) == 0x0 {
 		goto L217
 	}
-	r3 = vm.Load[uint32](r6 + 25664)
+	r3 = vm.Load[uint32](r6 + 25640)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
 		goto L178
@@ -5737,7 +5663,7 @@ L217: // memory.h:27
 	}
 	r3 = 0x0
 L235: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25464)
+	r5 = vm.Load[uint8](r6 + 25440)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
 		goto L239
@@ -5751,13 +5677,13 @@ L239: // memory.h:38
 	r1 = 0x0
 L242: // memory.h:36
 	r2 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25684, r2)
+	vm.Store[uint32](r6+25660, r2)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25622, r4)
+	vm.Store[uint8](r6+25598, r4)
 	r2 = r2 + r7
-	vm.Store[uint64](r6+25608, r2)
-	r2 = vm.Load[uint32](r6 + 25516)
+	vm.Store[uint64](r6+25584, r2)
+	r2 = vm.Load[uint32](r6 + 25492)
 	goto L154
 }
 
@@ -5773,11 +5699,11 @@ func bpf_plan_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r2 == 0x0 {
 		goto L72
 	}
-	r4 = vm.Load[uint8](r1 + 25464)
+	r4 = vm.Load[uint8](r1 + 25440)
 	if uint32(r4) != 0x3 {
 		goto L11
 	}
-	r4 = vm.Load[uint32](r1 + 25516)
+	r4 = vm.Load[uint32](r1 + 25492)
 	if uint32(r4) == 0x0 {
 		goto L11
 	}
@@ -5786,7 +5712,7 @@ func bpf_plan_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r4 = uint64(vm.Div(uint32(r4), uint32(r2)))
 	goto L12
 L11: // sequence.h:56
-	r4 = vm.Load[uint32](r1 + 25560)
+	r4 = vm.Load[uint32](r1 + 25536)
 L12: // sequence.h:56
 	r9 = uint64(uint32(r4))
 	r9 = uint64(uint32(r9) + 0x1)
@@ -5810,15 +5736,15 @@ L18: // sequence.h:163
 	if r1 == 0x0 {
 		goto L72
 	}
-	r2 = vm.Load[uint64](r1 + 264)
+	r2 = vm.Load[uint64](r1 + 248)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+264, r2)
+	vm.Store[uint64](r1+248, r2)
 	goto L72
 L32: // sequence.h:164
-	r7 = vm.Load[uint32](r1 + 25508)
+	r7 = vm.Load[uint32](r1 + 25484)
 	r7 = uint64(uint32(r7) + uint32(r9))
 	r6 = r1
-	r1 = vm.Load[uint32](r1 + 25556)
+	r1 = vm.Load[uint32](r1 + 25532)
 	if uint32(r1) != 0x0 {
 		goto L41
 	}
@@ -5838,30 +5764,30 @@ L41: // sequence.h:165
 	if r0 == 0x0 {
 		goto L52
 	}
-	r1 = vm.Load[uint64](r0 + 264)
+	r1 = vm.Load[uint64](r0 + 248)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+264, r1)
+	vm.Store[uint64](r0+248, r1)
 L52: // sequence.h:166
 	r1 = 0x1f02
-	vm.Store[uint16](r6+25722, r1)
-	r1 = vm.Load[uint8](r6 + 25725)
+	vm.Store[uint16](r6+25698, r1)
+	r1 = vm.Load[uint8](r6 + 25701)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25725, r1)
-	r1 = vm.Load[uint32](r6 + 25728)
+	vm.Store[uint8](r6+25701, r1)
+	r1 = vm.Load[uint32](r6 + 25704)
 	r1 = uint64(uint32(r1) + 0xffffffff)
 	r1 = uint64(uint32(r1) & 0xffffff)
-	vm.Store[uint32](r6+25672, r1)
+	vm.Store[uint32](r6+25648, r1)
 	r7 = uint64(uint32(r7) + 0xffffffff)
 	r7 = uint64(uint32(r7) & 0xffffff)
 	r7 = uint64(uint32(r7) | 0x1000000)
 	r7 = r7 << 32
 	r1 = uint64(uint32(r8))
 	r7 = r7 | r1
-	vm.Store[uint64](r6+25648, r7)
+	vm.Store[uint64](r6+25624, r7)
 	r0 = 0x0
-	vm.Store[uint8](r6+25721, r0)
-	vm.Store[uint32](r6+25688, r0)
-	vm.Store[uint8](r6+25621, r0)
+	vm.Store[uint8](r6+25697, r0)
+	vm.Store[uint32](r6+25664, r0)
+	vm.Store[uint8](r6+25597, r0)
 L72: // sequence.h:179
 	return
 L73: // sequence.h:179
@@ -5874,21 +5800,21 @@ L73: // sequence.h:179
 	if r0 == 0x0 {
 		goto L84
 	}
-	r1 = vm.Load[uint64](r0 + 96)
+	r1 = vm.Load[uint64](r0 + 80)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+96, r1)
+	vm.Store[uint64](r0+80, r1)
 L84: // sequence.h:168
 	r1 = uint64(uint32(r7))
 	r1 = uint64(uint32(r1) & 0xffffff)
-	r3 = vm.Load[uint32](r6 + 25816)
-	r4 = vm.Load[uint32](r6 + 25508)
+	r3 = vm.Load[uint32](r6 + 25792)
+	r4 = vm.Load[uint32](r6 + 25484)
 	r2 = vm.Load[uint32](r10 - 16)
 	if uint32(r4) != uint32(r3) {
 		goto L91
 	}
-	r8 = vm.Load[uint32](r6 + 25820)
+	r8 = vm.Load[uint32](r6 + 25796)
 L91: // sequence.h:171
-	vm.Store[uint32](r6+25816, r1)
+	vm.Store[uint32](r6+25792, r1)
 	r8 = uint64(uint32(r8) + uint32(r9))
 	r9 = uint64(uint32(r9) + uint32(r2))
 	if uint32(r8) < uint32(r9) {
@@ -5896,12 +5822,12 @@ L91: // sequence.h:171
 	}
 	r8 = uint64(uint32(r9))
 L96: // sequence.h:170
-	vm.Store[uint32](r6+25820, r8)
-	r1 = vm.Load[uint32](r6 + 25812)
+	vm.Store[uint32](r6+25796, r8)
+	r1 = vm.Load[uint32](r6 + 25788)
 	if uint32(r1) >= uint32(r9) {
 		goto L52
 	}
-	vm.Store[uint32](r6+25812, r9)
+	vm.Store[uint32](r6+25788, r9)
 	goto L52
 }
 
@@ -5919,19 +5845,19 @@ func bpf_plan_unreliable(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) 
 	}
 	r4 = 0x0
 	vm.Store[uint8](r2+300, r4)
-	r5 = vm.Load[uint8](r1 + 25465)
+	r5 = vm.Load[uint8](r1 + 25441)
 	if uint32(r5) == 0x0 {
 		goto L30
 	}
-	vm.Store[uint8](r1+25764, r4)
-	r3 = vm.Load[uint32](r1 + 25508)
+	vm.Store[uint8](r1+25740, r4)
+	r3 = vm.Load[uint32](r1 + 25484)
 L9: // sequence.h:234
-	r0 = vm.Load[uint32](r1 + 25560)
+	r0 = vm.Load[uint32](r1 + 25536)
 	r3 = uint64(uint32(r3) + uint32(r0))
 	r3 = uint64(uint32(r3) + 0x1)
 	r3 = uint64(uint32(r3) & 0xffffff)
-	vm.Store[uint32](r1+25728, r3)
-	r3 = vm.Load[uint8](r1 + 25464)
+	vm.Store[uint32](r1+25704, r3)
+	r3 = vm.Load[uint8](r1 + 25440)
 	if uint32(r3) == 0x0 {
 		goto L263
 	}
@@ -5944,29 +5870,29 @@ L19: // request.h:207
 	if uint32(r0) != uint32(r4) {
 		goto L263
 	}
-	r4 = vm.Load[uint16](r1 + 25468)
+	r4 = vm.Load[uint16](r1 + 25444)
 	r5 = vm.Load[uint32](r2 + 12)
 	r5 = uint64(uint32(r5) & uint32(r4))
 	if uint32(r5) != uint32(r4) {
 		goto L263
 	}
-	r4 = vm.Load[uint8](r1 + 25470)
+	r4 = vm.Load[uint8](r1 + 25446)
 	if uint32(r4) != 0x0 {
 		goto L49
 	}
 	r9 = vm.Load[uint32](r2 + 24)
-	vm.Store[uint32](r1+25800, r9)
+	vm.Store[uint32](r1+25776, r9)
 	if uint32(r3) < 0x3 {
 		goto L93
 	}
 	goto L85
 L30: // sequence.h:232
-	r3 = vm.Load[uint32](r1 + 25508)
-	r4 = vm.Load[uint32](r1 + 25728)
+	r3 = vm.Load[uint32](r1 + 25484)
+	r4 = vm.Load[uint32](r1 + 25704)
 	if uint32(r3) != uint32(r4) {
 		goto L35
 	}
-	r4 = vm.Load[uint8](r1 + 25764)
+	r4 = vm.Load[uint8](r1 + 25740)
 	if uint32(r4) != 0x0 {
 		goto L9
 	}
@@ -5982,13 +5908,13 @@ L35: // sequence.h:232
 	if r1 == 0x0 {
 		goto L276
 	}
-	r2 = vm.Load[uint64](r1 + 264)
+	r2 = vm.Load[uint64](r1 + 248)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+264, r2)
+	vm.Store[uint64](r1+248, r2)
 	goto L276
 L49: // request.h:180
-	r6 = vm.Load[uint32](r1 + 25524)
-	r3 = vm.Load[uint32](r1 + 25580)
+	r6 = vm.Load[uint32](r1 + 25500)
+	r3 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r3)
 	r3 = r10
 	r3 = r3 + 0xfffffffffffffff8
@@ -6019,39 +5945,39 @@ L49: // request.h:180
 	if uint32(r4) != uint32(r3) {
 		goto L263
 	}
-	r9 = vm.Load[uint32](r1 + 25524)
-	r3 = vm.Load[uint8](r1 + 25764)
+	r9 = vm.Load[uint32](r1 + 25500)
+	r3 = vm.Load[uint8](r1 + 25740)
 	if uint32(r3) == 0x0 {
 		goto L80
 	}
-	r3 = vm.Load[uint32](r1 + 25800)
+	r3 = vm.Load[uint32](r1 + 25776)
 	if uint32(r9) == uint32(r3) {
 		goto L81
 	}
 	goto L263
 L80: // request.h:185
-	vm.Store[uint32](r1+25800, r9)
+	vm.Store[uint32](r1+25776, r9)
 L81: // request.h:186
 	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25616, r3)
-	r3 = vm.Load[uint8](r1 + 25464)
+	vm.Store[uint32](r1+25592, r3)
+	r3 = vm.Load[uint8](r1 + 25440)
 	if uint32(r3) < 0x3 {
 		goto L93
 	}
 L85: // request.h:214
-	r4 = vm.Load[uint32](r1 + 25740)
+	r4 = vm.Load[uint32](r1 + 25716)
 	r5 = vm.Load[uint32](r2 + 52)
 	r4 = uint64(uint32(r4) - uint32(r5))
 	r5 = vm.Load[uint32](r2 + 32)
 	if uint32(r4) >= uint32(r5) {
 		goto L263
 	}
-	r4 = vm.Load[uint8](r1 + 25725)
+	r4 = vm.Load[uint8](r1 + 25701)
 	r4 = uint64(uint32(r4) | 0x2)
-	vm.Store[uint8](r1+25725, r4)
+	vm.Store[uint8](r1+25701, r4)
 L93: // request.h:216
-	r8 = vm.Load[uint32](r1 + 25552)
-	r4 = vm.Load[uint8](r1 + 25467)
+	r8 = vm.Load[uint32](r1 + 25528)
+	r4 = vm.Load[uint8](r1 + 25443)
 	if uint32(r4) != 0x0 {
 		goto L98
 	}
@@ -6067,11 +5993,11 @@ L98: // request.h:218
 	if uint32(r8) > 0x1000 {
 		goto L263
 	}
-	r5 = vm.Load[uint8](r1 + 25466)
+	r5 = vm.Load[uint8](r1 + 25442)
 	if uint32(r5) == 0x0 {
 		goto L107
 	}
-	r4 = vm.Load[uint8](r1 + 25465)
+	r4 = vm.Load[uint8](r1 + 25441)
 	if uint32(r4) != 0x0 {
 		goto L109
 	}
@@ -6084,22 +6010,22 @@ L107: // request.h:218
 		goto L263
 	}
 L108: // request.h:220
-	r4 = vm.Load[uint8](r1 + 25465)
+	r4 = vm.Load[uint8](r1 + 25441)
 L109: // request.h:220
 	if uint32(r4) == 0x0 {
 		goto L112
 	}
 	r5 = 0x0
-	vm.Store[uint32](r1+25760, r5)
+	vm.Store[uint32](r1+25736, r5)
 L112: // request.h:222
-	r0 = vm.Load[uint8](r1 + 25466)
+	r0 = vm.Load[uint8](r1 + 25442)
 	r5 = uint64(uint32(r3))
 	if uint32(r0) == 0x0 {
 		goto L116
 	}
 	r5 = 0x0
 L116: // request.h:222
-	vm.Store[uint8](r1+25764, r5)
+	vm.Store[uint8](r1+25740, r5)
 	if int32(r3) > 2 {
 		goto L180
 	}
@@ -6114,18 +6040,18 @@ L121: // request.h:51
 	if uint32(r4) == 0x0 {
 		goto L126
 	}
-	r2 = vm.Load[uint64](r1 + 25480)
-	vm.Store[uint64](r1+25744, r2)
-	r2 = vm.Load[uint64](r1 + 25512)
-	vm.Store[uint64](r1+25752, r2)
+	r2 = vm.Load[uint64](r1 + 25456)
+	vm.Store[uint64](r1+25720, r2)
+	r2 = vm.Load[uint64](r1 + 25488)
+	vm.Store[uint64](r1+25728, r2)
 L126: // request.h:53
-	r7 = vm.Load[uint32](r1 + 25560)
-	r2 = vm.Load[uint8](r1 + 25477)
+	r7 = vm.Load[uint32](r1 + 25536)
+	r2 = vm.Load[uint8](r1 + 25453)
 	if uint32(r2) == 0x0 {
 		goto L408
 	}
 	r6 = r1
-	r1 = vm.Load[uint32](r1 + 25580)
+	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6140,25 +6066,25 @@ L126: // request.h:53
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25804)
+	r2 = vm.Load[uint8](r1 + 25780)
 	if uint32(r2) == 0x0 {
 		goto L147
 	}
 	goto L408
 L147: // receive.h:37
 	if r0 == 0x0 {
-		goto L910
+		goto L836
 	}
 	r2 = vm.Load[uint32](r0 + 8)
 	if uint32(r2) == 0x0 {
-		goto L818
+		goto L783
 	}
-	r2 = vm.Load[uint32](r1 + 25460)
+	r2 = vm.Load[uint32](r1 + 25436)
 	if uint32(r2) != 0x0 {
-		goto L818
+		goto L783
 	}
-	vm.Store[uint64](r10-32, r0)
-	r1 = vm.Load[uint32](r1 + 25580)
+	vm.Store[uint64](r10-16, r0)
+	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6177,7 +6103,7 @@ L147: // receive.h:37
 	if r9 != 0x0 {
 		goto L604
 	}
-L169: // inbox.h:55
+L169: // inbox.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -6205,7 +6131,7 @@ L184: // request.h:234
 	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	goto L260
 L186: // request.h:83
-	r8 = vm.Load[uint32](r1 + 25516)
+	r8 = vm.Load[uint32](r1 + 25492)
 	if uint32(r8) > 0x80000000 {
 		goto L263
 	}
@@ -6213,13 +6139,13 @@ L186: // request.h:83
 		goto L360
 	}
 	r3 = 0x0
-	r2 = vm.Load[uint8](r1 + 25621)
+	r2 = vm.Load[uint8](r1 + 25597)
 L191: // request.h:87
 	r4 = 0x4
-	vm.Store[uint8](r1+25722, r4)
-	r4 = vm.Load[uint64](r1 + 25480)
-	vm.Store[uint64](r1+25640, r4)
-	vm.Store[uint32](r1+25688, r3)
+	vm.Store[uint8](r1+25698, r4)
+	r4 = vm.Load[uint64](r1 + 25456)
+	vm.Store[uint64](r1+25616, r4)
+	vm.Store[uint32](r1+25664, r3)
 	r0 = 0x0
 	r4 = 0x1
 	if uint32(r3) > 0x100 {
@@ -6228,14 +6154,14 @@ L191: // request.h:87
 	r4 = 0x0
 L200: // request.h:87
 	r2 = uint64(uint32(r2) | uint32(r4))
-	vm.Store[uint8](r1+25621, r2)
+	vm.Store[uint8](r1+25597, r2)
 	goto L276
 L203: // request.h:232
 	r0 = bpf_check_flush(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	goto L260
 L205: // request.h:232
 	r6 = r1
-	r1 = vm.Load[uint32](r1 + 25580)
+	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6250,25 +6176,25 @@ L205: // request.h:232
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25804)
+	r2 = vm.Load[uint8](r1 + 25780)
 	if uint32(r2) == 0x0 {
 		goto L223
 	}
 	goto L280
 L223: // receive.h:37
 	if r0 == 0x0 {
-		goto L910
+		goto L836
 	}
 	r2 = vm.Load[uint32](r0 + 8)
 	if uint32(r2) == 0x0 {
 		goto L659
 	}
-	r2 = vm.Load[uint32](r1 + 25460)
+	r2 = vm.Load[uint32](r1 + 25436)
 	if uint32(r2) != 0x0 {
 		goto L659
 	}
 	r8 = r0
-	r1 = vm.Load[uint32](r1 + 25580)
+	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6287,7 +6213,7 @@ L223: // receive.h:37
 	if r7 != 0x0 {
 		goto L534
 	}
-L245: // inbox.h:55
+L245: // inbox.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -6299,10 +6225,10 @@ L245: // inbox.h:55
 	if r1 == 0x0 {
 		goto L276
 	}
-L255: // inbox.h:56
-	r2 = vm.Load[uint64](r1 + 304)
+L255: // inbox.h:49
+	r2 = vm.Load[uint64](r1 + 288)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+304, r2)
+	vm.Store[uint64](r1+288, r2)
 	goto L276
 L259: // request.h:236
 	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
@@ -6324,22 +6250,22 @@ L263: // sequence.h:207
 	if r1 == 0x0 {
 		goto L276
 	}
-	r2 = vm.Load[uint64](r1 + 288)
+	r2 = vm.Load[uint64](r1 + 272)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+288, r2)
+	vm.Store[uint64](r1+272, r2)
 L276: // sequence.h:236
 	return
 L277: // sequence.h:236
 	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25804)
+	r2 = vm.Load[uint8](r1 + 25780)
 	if uint32(r2) == 0x0 {
-		goto L910
+		goto L836
 	}
-L280: // receive.h:74
-	r9 = vm.Load[uint32](r1 + 25800)
-	r8 = vm.Load[uint32](r1 + 25552)
-	r7 = vm.Load[uint32](r1 + 25560)
-	r1 = vm.Load[uint32](r1 + 25580)
+L280: // receive.h:73
+	r9 = vm.Load[uint32](r1 + 25776)
+	r8 = vm.Load[uint32](r1 + 25528)
+	r7 = vm.Load[uint32](r1 + 25536)
+	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6356,15 +6282,15 @@ L280: // receive.h:74
 	if r0 == 0x0 {
 		goto L508
 	}
-	r2 = vm.Load[uint32](r6 + 25788)
+	r2 = vm.Load[uint32](r6 + 25764)
 	if uint32(r2) == 0x2 {
 		goto L508
 	}
 	r7 = uint64(uint32(r7) + 0x1)
 	r7 = uint64(uint32(r7) * uint32(r8))
 	r1 = r6
-	r8 = vm.Load[uint32](r1 + 25760)
-	r9 = vm.Load[uint32](r1 + 25776)
+	r8 = vm.Load[uint32](r1 + 25736)
+	r9 = vm.Load[uint32](r1 + 25752)
 	r3 = uint64(uint32(r9))
 	r3 = uint64(uint32(r3) - uint32(r8))
 	if uint32(r3) < uint32(r7) {
@@ -6374,51 +6300,51 @@ L280: // receive.h:74
 		goto L329
 	}
 	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25616, r3)
+	vm.Store[uint32](r1+25592, r3)
 	if uint32(r2) != 0x1 {
 		goto L493
 	}
 	r1 = 0x1
 	r2 = r6
-	vm.Store[uint8](r2+25621, r1)
-	r4 = vm.Load[uint64](r2 + 25608)
+	vm.Store[uint8](r2+25597, r1)
+	r4 = vm.Load[uint64](r2 + 25584)
 	r2 = uint64(uint32(r8))
-L316: // receive.h:90
+L316: // receive.h:89
 	r3 = 0x2
 	r1 = r6
-	vm.Store[uint8](r1+25721, r3)
+	vm.Store[uint8](r1+25697, r3)
 	r4 = r4 + r8
-	vm.Store[uint64](r1+25640, r8)
-	vm.Store[uint64](r1+25608, r4)
-	r3 = vm.Load[uint32](r1 + 25800)
-	vm.Store[uint32](r1+25704, r3)
-	r3 = vm.Load[uint32](r1 + 25784)
-	vm.Store[uint32](r1+25708, r3)
+	vm.Store[uint64](r1+25616, r8)
+	vm.Store[uint64](r1+25584, r4)
+	r3 = vm.Load[uint32](r1 + 25776)
+	vm.Store[uint32](r1+25680, r3)
+	r3 = vm.Load[uint32](r1 + 25760)
+	vm.Store[uint32](r1+25684, r3)
 	r2 = uint64(uint32(r2) + uint32(r7))
-	vm.Store[uint32](r1+25760, r2)
+	vm.Store[uint32](r1+25736, r2)
 	r8 = uint64(uint32(r2))
-L329: // receive.h:95
+L329: // receive.h:94
 	r0 = 0x0
-	r2 = vm.Load[uint8](r1 + 25466)
+	r2 = vm.Load[uint8](r1 + 25442)
 	if uint32(r2) == 0x0 {
 		goto L276
 	}
-	r2 = vm.Load[uint8](r1 + 25567)
+	r2 = vm.Load[uint8](r1 + 25543)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25725)
+	r3 = vm.Load[uint8](r1 + 25701)
 	r3 = uint64(uint32(r3) | uint32(r2))
-	vm.Store[uint32](r1+25692, r8)
-	r2 = vm.Load[uint32](r1 + 25800)
-	vm.Store[uint32](r1+25704, r2)
-	r2 = vm.Load[uint32](r1 + 25784)
-	vm.Store[uint32](r1+25708, r2)
+	vm.Store[uint32](r1+25668, r8)
+	r2 = vm.Load[uint32](r1 + 25776)
+	vm.Store[uint32](r1+25680, r2)
+	r2 = vm.Load[uint32](r1 + 25760)
+	vm.Store[uint32](r1+25684, r2)
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25725, r3)
-	vm.Store[uint8](r1+25804, r0)
-	r2 = vm.Load[uint32](r1 + 25520)
-	vm.Store[uint32](r1+25696, r2)
-	r1 = vm.Load[uint8](r1 + 25478)
+	vm.Store[uint8](r1+25701, r3)
+	vm.Store[uint8](r1+25780, r0)
+	r2 = vm.Load[uint32](r1 + 25496)
+	vm.Store[uint32](r1+25672, r2)
+	r1 = vm.Load[uint8](r1 + 25454)
 	if uint32(r1) == 0x0 {
 		goto L276
 	}
@@ -6426,20 +6352,20 @@ L329: // receive.h:95
 	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	r0 = 0x0
-	vm.Store[uint8](r6+25625, r1)
+	vm.Store[uint8](r6+25600, r1)
 	if uint32(r1) != 0x0 {
 		goto L276
 	}
 	r1 = 0x1
-	vm.Store[uint8](r6+25767, r1)
+	vm.Store[uint8](r6+25743, r1)
 	r1 = 0xb
-	vm.Store[uint8](r6+25724, r1)
+	vm.Store[uint8](r6+25700, r1)
 	goto L276
 L360: // request.h:85
-	r7 = vm.Load[uint64](r1 + 25480)
-	r6 = vm.Load[uint32](r1 + 25512)
+	r7 = vm.Load[uint64](r1 + 25456)
+	r6 = vm.Load[uint32](r1 + 25488)
 	vm.Store[uint64](r10-16, r1)
-	r1 = vm.Load[uint32](r1 + 25580)
+	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6457,7 +6383,7 @@ L360: // request.h:85
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r2+25680, r6)
+	vm.Store[uint32](r2+25656, r6)
 	if r0 == 0x0 {
 		goto L263
 	}
@@ -6483,7 +6409,7 @@ L360: // request.h:85
 	if uint32(r3) != uint32(r6) {
 		goto L263
 	}
-	r2 = vm.Load[uint32](r2 + 25616)
+	r2 = vm.Load[uint32](r2 + 25592)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
 		goto L263
@@ -6491,10 +6417,10 @@ L360: // request.h:85
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x40000)
 	if uint32(r2) == 0x0 {
-		goto L762
+		goto L727
 	}
 	r2 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint32](r2 + 25664)
+	r2 = vm.Load[uint32](r2 + 25640)
 	r3 = vm.Load[uint32](r0 + 20)
 	if uint32(r3) != uint32(r2) {
 		goto L263
@@ -6502,23 +6428,23 @@ L360: // request.h:85
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x4)
 	if uint32(r2) != 0x0 {
-		goto L765
+		goto L730
 	}
 	goto L263
 L405: // memory.h:27
 	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25804)
+	r2 = vm.Load[uint8](r1 + 25780)
 	if uint32(r2) == 0x0 {
-		goto L910
+		goto L836
 	}
 L408: // request.h:58
-	r9 = vm.Load[uint32](r1 + 25756)
+	r9 = vm.Load[uint32](r1 + 25732)
 	if uint32(r9) > 0x80000000 {
 		goto L263
 	}
 	r7 = uint64(uint32(r7) + 0x1)
 	r7 = uint64(uint32(r7) * uint32(r8))
-	r2 = vm.Load[uint8](r1 + 25466)
+	r2 = vm.Load[uint8](r1 + 25442)
 	if uint32(r2) == 0x0 {
 		goto L416
 	}
@@ -6534,41 +6460,41 @@ L417: // request.h:61
 	if uint32(r7) != 0x0 {
 		goto L445
 	}
-	r2 = vm.Load[uint64](r1 + 25744)
+	r2 = vm.Load[uint64](r1 + 25720)
 L419: // request.h:69
 	r2 = r2 + r7
 	r9 = uint64(uint32(r9) - uint32(r7))
-	vm.Store[uint32](r1+25756, r9)
-	vm.Store[uint64](r1+25744, r2)
-	r2 = vm.Load[uint32](r1 + 25760)
+	vm.Store[uint32](r1+25732, r9)
+	vm.Store[uint64](r1+25720, r2)
+	r2 = vm.Load[uint32](r1 + 25736)
 	r2 = uint64(uint32(r2) + uint32(r7))
 	r0 = 0x0
-	vm.Store[uint32](r1+25760, r2)
-	r3 = vm.Load[uint8](r1 + 25477)
+	vm.Store[uint32](r1+25736, r2)
+	r3 = vm.Load[uint8](r1 + 25453)
 	if uint32(r3) == 0x0 {
 		goto L276
 	}
-	vm.Store[uint32](r1+25692, r2)
-	r2 = vm.Load[uint32](r1 + 25800)
-	vm.Store[uint32](r1+25704, r2)
-	r2 = vm.Load[uint32](r1 + 25784)
-	vm.Store[uint32](r1+25708, r2)
-	r2 = vm.Load[uint32](r1 + 25520)
-	vm.Store[uint32](r1+25696, r2)
-	r2 = vm.Load[uint8](r1 + 25567)
+	vm.Store[uint32](r1+25668, r2)
+	r2 = vm.Load[uint32](r1 + 25776)
+	vm.Store[uint32](r1+25680, r2)
+	r2 = vm.Load[uint32](r1 + 25760)
+	vm.Store[uint32](r1+25684, r2)
+	r2 = vm.Load[uint32](r1 + 25496)
+	vm.Store[uint32](r1+25672, r2)
+	r2 = vm.Load[uint8](r1 + 25543)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25725)
+	r3 = vm.Load[uint8](r1 + 25701)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25725, r3)
-	vm.Store[uint8](r1+25804, r0)
+	vm.Store[uint8](r1+25701, r3)
+	vm.Store[uint8](r1+25780, r0)
 	goto L276
 L445: // request.h:62
-	r8 = vm.Load[uint64](r1 + 25744)
-	r6 = vm.Load[uint32](r1 + 25752)
+	r8 = vm.Load[uint64](r1 + 25720)
+	r6 = vm.Load[uint32](r1 + 25728)
 	vm.Store[uint64](r10-16, r1)
-	r1 = vm.Load[uint32](r1 + 25580)
+	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6586,7 +6512,7 @@ L445: // request.h:62
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r2+25680, r6)
+	vm.Store[uint32](r2+25656, r6)
 	if r0 == 0x0 {
 		goto L263
 	}
@@ -6612,7 +6538,7 @@ L445: // request.h:62
 	if uint32(r3) != uint32(r6) {
 		goto L263
 	}
-	r2 = vm.Load[uint32](r2 + 25616)
+	r2 = vm.Load[uint32](r2 + 25592)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
 		goto L263
@@ -6620,10 +6546,10 @@ L445: // request.h:62
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x40000)
 	if uint32(r2) == 0x0 {
-		goto L947
+		goto L865
 	}
 	r2 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint32](r2 + 25664)
+	r3 = vm.Load[uint32](r2 + 25640)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
 		goto L263
@@ -6631,20 +6557,20 @@ L445: // request.h:62
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x2)
 	if uint32(r3) != 0x0 {
-		goto L951
+		goto L869
 	}
 	goto L263
 L490: // memory.h:27
 	r1 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r1+25680, r6)
+	vm.Store[uint32](r1+25656, r6)
 	goto L263
 L493: // memory.h:27
 	r1 = r6
-	r2 = vm.Load[uint64](r1 + 25768)
+	r2 = vm.Load[uint64](r1 + 25744)
 	vm.Store[uint64](r10-24, r2)
-	r2 = vm.Load[uint32](r1 + 25780)
+	r2 = vm.Load[uint32](r1 + 25756)
 	vm.Store[uint32](r10-16, r2)
-	r1 = vm.Load[uint32](r1 + 25580)
+	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -6654,35 +6580,35 @@ L493: // memory.h:27
 		goto L570
 	}
 	r1 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r6+25680, r1)
+	vm.Store[uint32](r6+25656, r1)
 L508: // memory.h:22
 	r1 = 0xa
-	vm.Store[uint8](r6+25724, r1)
+	vm.Store[uint8](r6+25700, r1)
 	r1 = 0x1
-	vm.Store[uint8](r6+25767, r1)
+	vm.Store[uint8](r6+25743, r1)
 	r0 = 0x0
-	vm.Store[uint8](r6+25721, r0)
-	vm.Store[uint8](r6+25621, r0)
-	r1 = vm.Load[uint8](r6 + 25804)
+	vm.Store[uint8](r6+25697, r0)
+	vm.Store[uint8](r6+25597, r0)
+	r1 = vm.Load[uint8](r6 + 25780)
 	if uint32(r1) == 0x0 {
 		goto L276
 	}
-	r1 = vm.Load[uint32](r6 + 25800)
-	vm.Store[uint32](r6+25704, r1)
-	r1 = vm.Load[uint32](r6 + 25784)
-	vm.Store[uint32](r6+25708, r1)
+	r1 = vm.Load[uint32](r6 + 25776)
+	vm.Store[uint32](r6+25680, r1)
 	r1 = vm.Load[uint32](r6 + 25760)
-	vm.Store[uint32](r6+25692, r1)
-	r1 = vm.Load[uint32](r6 + 25520)
-	vm.Store[uint32](r6+25696, r1)
-	r1 = vm.Load[uint8](r6 + 25567)
+	vm.Store[uint32](r6+25684, r1)
+	r1 = vm.Load[uint32](r6 + 25736)
+	vm.Store[uint32](r6+25668, r1)
+	r1 = vm.Load[uint32](r6 + 25496)
+	vm.Store[uint32](r6+25672, r1)
+	r1 = vm.Load[uint8](r6 + 25543)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r2 = vm.Load[uint8](r6 + 25725)
+	r2 = vm.Load[uint8](r6 + 25701)
 	r2 = uint64(uint32(r2) | uint32(r1))
 	r2 = uint64(uint32(r2) | 0x8)
-	vm.Store[uint8](r6+25725, r2)
-	vm.Store[uint8](r6+25804, r0)
+	vm.Store[uint8](r6+25701, r2)
+	vm.Store[uint8](r6+25780, r0)
 	goto L276
 L534: // sequence.h:48
 	r1 = 0x1
@@ -6692,12 +6618,12 @@ L534: // sequence.h:48
 		goto L539
 	}
 	r1 = 0x0
-L539: // packet.h:217
+L539: // packet.h:209
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L637
 	}
-	r1 = vm.Load[uint8](r6 + 25440)
+	r1 = vm.Load[uint8](r6 + 25421)
 	if uint32(r1) != 0x0 {
 		goto L554
 	}
@@ -6713,9 +6639,9 @@ L539: // packet.h:217
 	if int64(r0) < 16384 {
 		goto L637
 	}
-L554: // packet.h:217
+L554: // packet.h:209
 	r1 = 0x1
-	vm.Store[uint8](r6+25440, r1)
+	vm.Store[uint8](r6+25421, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -6727,12 +6653,12 @@ L554: // packet.h:217
 	if r1 == 0x0 {
 		goto L276
 	}
-L566: // inbox.h:58
-	r2 = vm.Load[uint64](r1 + 256)
+L566: // inbox.h:51
+	r2 = vm.Load[uint64](r1 + 240)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+256, r2)
+	vm.Store[uint64](r1+240, r2)
 	goto L276
-L570: // inbox.h:58
+L570: // inbox.h:51
 	r1 = vm.Load[uint32](r10 - 16)
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xffff)
@@ -6742,7 +6668,7 @@ L570: // inbox.h:58
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r6+25680, r1)
+	vm.Store[uint32](r6+25656, r1)
 	if r0 == 0x0 {
 		goto L508
 	}
@@ -6769,7 +6695,7 @@ L570: // inbox.h:58
 	if uint32(r2) != uint32(r3) {
 		goto L508
 	}
-	r2 = vm.Load[uint32](r6 + 25616)
+	r2 = vm.Load[uint32](r6 + 25592)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
 		goto L508
@@ -6777,9 +6703,9 @@ L570: // inbox.h:58
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x40000)
 	if uint32(r2) == 0x0 {
-		goto L987
+		goto L905
 	}
-	r2 = vm.Load[uint32](r6 + 25664)
+	r2 = vm.Load[uint32](r6 + 25640)
 	r3 = vm.Load[uint32](r0 + 20)
 	if uint32(r3) != uint32(r2) {
 		goto L508
@@ -6787,7 +6713,7 @@ L570: // inbox.h:58
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) != 0x0 {
-		goto L990
+		goto L908
 	}
 	goto L508
 L604: // memory.h:27
@@ -6798,12 +6724,12 @@ L604: // memory.h:27
 		goto L609
 	}
 	r1 = 0x0
-L609: // packet.h:217
+L609: // packet.h:209
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L796
+		goto L761
 	}
-	r1 = vm.Load[uint8](r6 + 25440)
+	r1 = vm.Load[uint8](r6 + 25421)
 	if uint32(r1) != 0x0 {
 		goto L624
 	}
@@ -6817,11 +6743,11 @@ L609: // packet.h:217
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L796
+		goto L761
 	}
-L624: // packet.h:217
+L624: // packet.h:209
 	r1 = 0x1
-	vm.Store[uint8](r6+25440, r1)
+	vm.Store[uint8](r6+25421, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -6834,7 +6760,7 @@ L624: // packet.h:217
 		goto L276
 	}
 	goto L566
-L637: // inbox.h:59
+L637: // inbox.h:52
 	r3 = vm.Load[uint64](r7 + 8)
 	r2 = vm.Load[uint64](r7)
 	r1 = r2
@@ -6851,92 +6777,52 @@ L637: // inbox.h:59
 	vm.Store[uint64](r7, r2)
 	vm.Store[uint64](r7+72, r2)
 	r1 = r2
-L649: // inbox.h:44
+L649: // inbox.h:37
 	if r1 <= r3 {
 		goto L652
 	}
 	vm.Store[uint64](r7+8, r1)
 	r3 = r1
-L652: // inbox.h:45
+L652: // inbox.h:38
 	r4 = 0x100000000
 	r1 = r6
-	vm.Store[uint64](r1+25456, r4)
+	vm.Store[uint64](r1+25432, r4)
 	r2 = r2 - r3
-	vm.Store[uint64](r1+25448, r2)
+	vm.Store[uint64](r1+25424, r2)
 	r0 = r8
 L659: // receive.h:42
 	r3 = vm.Load[uint32](r0 + 24)
-	r8 = vm.Load[uint32](r0 + 20)
-	r9 = uint64(uint32(r3))
-	r9 = uint64(uint32(r9) - uint32(r8))
-	if int32(r9) > 255 {
-		goto L693
+	r7 = vm.Load[uint32](r0 + 20)
+	r2 = uint64(uint32(r3))
+	r2 = uint64(uint32(r2) - uint32(r7))
+	if int32(r2) > 0 {
+		goto L666
 	}
-	vm.Store[uint64](r10-24, r3)
-	vm.Store[uint64](r10-16, r0)
-	r1 = vm.Load[uint32](r1 + 25580)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = 0x0
-	if r0 == 0x0 {
-		goto L685
-	}
-	vm.Store[uint32](r10-8, r7)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L685
-	}
-	r1 = vm.Load[uint32](r0 + 140)
-	r7 = 0x1
-	if uint32(r1) != 0x0 {
-		goto L685
-	}
-	r7 = 0x0
-L685: // inbox.h:32
-	r1 = r6
-	r0 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r10 - 24)
-	if int32(r9) < 1 {
-		goto L691
-	}
-	r7 = uint64(uint32(r7) & 0x1)
-	if uint32(r7) == 0x0 {
-		goto L693
-	}
-L691: // receive.h:44
 	r3 = vm.Load[uint32](r0 + 64)
 	vm.Store[uint32](r0+24, r3)
-L693: // receive.h:45
+L666: // receive.h:45
 	r2 = r3
 	r2 = 0
 	vm.Acquire()
 	r0 = r0 + r2
 	r2 = vm.Load[uint64](r0)
-	r7 = r3
-	if uint32(r8) == uint32(r3) {
-		goto L910
+	if uint32(r7) == uint32(r3) {
+		goto L836
 	}
 	if r2 == 0x0 {
-		goto L910
+		goto L836
 	}
-	r9 = r0
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x1f)
 	r4 = 0xffffffff
 	r4 = uint64(uint32(r4) << (r3 & 31))
 	r4 = uint64(uint32(r4) ^ 0xffffffff)
-	r8 = uint64(uint32(r8) & uint32(r4))
-	r8 = r8 << 5
-	r8 = r8 + r2
-	r1 = vm.Load[uint32](r1 + 25580)
+	r7 = uint64(uint32(r7) & uint32(r4))
+	r7 = r7 << 5
+	r7 = r7 + r2
+	r1 = vm.Load[uint32](r1 + 25556)
 	r1 = uint64(uint32(r1) << 6)
-	r2 = r8
+	r2 = r7
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
 	r1 = uint64(uint32(r1) | uint32(r2))
@@ -6946,9 +6832,9 @@ L693: // receive.h:45
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L730
+		goto L701
 	}
-	r1 = uint64(uint32(r8))
+	r1 = uint64(uint32(r7))
 	r1 = uint64(uint32(r1) >> 21)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -6956,9 +6842,9 @@ L693: // receive.h:45
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L741
+		goto L712
 	}
-L730: // receive.h:52
+L701: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -6971,38 +6857,29 @@ L730: // receive.h:52
 		goto L276
 	}
 	goto L255
-L741: // receive.h:56
-	r8 = r8 & 0x1fffe0
-	r0 = r0 + r8
-	r1 = vm.Load[uint64](r0 + 24)
-	r3 = r6
-	vm.Store[uint64](r3+25792, r1)
-	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r3+25784, r1)
-	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r3+25776, r1)
-	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r3+25768, r1)
-	r2 = 0x1
-	vm.Store[uint8](r3+25804, r2)
-	vm.Store[uint8](r3+25623, r2)
-	r1 = vm.Load[uint32](r9 + 20)
-	r7 = uint64(uint32(r7) - uint32(r1))
-	if uint32(r7) < 0x100 {
-		goto L759
-	}
-	r2 = 0x0
-L759: // receive.h:59
+L712: // receive.h:56
+	r7 = r7 & 0x1fffe0
+	r0 = r0 + r7
+	r2 = vm.Load[uint64](r0 + 24)
 	r1 = r6
-	vm.Store[uint8](r1+25624, r2)
+	vm.Store[uint64](r1+25768, r2)
+	r2 = vm.Load[uint64](r0 + 16)
+	vm.Store[uint64](r1+25760, r2)
+	r2 = vm.Load[uint64](r0 + 8)
+	vm.Store[uint64](r1+25752, r2)
+	r2 = vm.Load[uint64](r0)
+	vm.Store[uint64](r1+25744, r2)
+	r2 = 0x1
+	vm.Store[uint8](r1+25780, r2)
+	vm.Store[uint8](r1+25599, r2)
 	goto L280
-L762: // memory.h:30
+L727: // memory.h:30
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x4)
 	if uint32(r2) == 0x0 {
 		goto L263
 	}
-L765: // memory.h:32
+L730: // memory.h:32
 	r2 = vm.Load[uint64](r0 + 24)
 	if r7 < r2 {
 		goto L263
@@ -7021,147 +6898,97 @@ L765: // memory.h:32
 	r2 = 0x1
 	r3 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L778
+		goto L743
 	}
 	r3 = 0x0
-L778: // memory.h:39
+L743: // memory.h:39
 	r4 = vm.Load[uint64](r10 - 16)
-	r5 = vm.Load[uint8](r4 + 25464)
+	r5 = vm.Load[uint8](r4 + 25440)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L783
+		goto L748
 	}
 	r4 = 0x0
-L783: // memory.h:38
+L748: // memory.h:38
 	r1 = uint64(uint32(r1) & 0x20000)
 	if uint32(r1) == 0x0 {
-		goto L786
+		goto L751
 	}
 	r2 = 0x0
-L786: // memory.h:36
+L751: // memory.h:36
 	r5 = vm.Load[uint32](r0 + 8)
 	r1 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r1+25684, r5)
+	vm.Store[uint32](r1+25660, r5)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	r3 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r1+25622, r4)
+	vm.Store[uint8](r1+25598, r4)
 	r3 = r3 + r7
-	vm.Store[uint64](r1+25608, r3)
-	r3 = vm.Load[uint32](r1 + 25516)
+	vm.Store[uint64](r1+25584, r3)
+	r3 = vm.Load[uint32](r1 + 25492)
 	goto L191
-L796: // inbox.h:59
+L761: // inbox.h:52
 	r3 = vm.Load[uint64](r9 + 8)
 	r2 = vm.Load[uint64](r9)
 	r1 = r2
 	r1 = r1 - r3
 	if r1 < 0x8000 {
-		goto L811
+		goto L776
 	}
 	r1 = vm.Load[uint64](r9 + 128)
 	if r1 != r2 {
-		goto L808
+		goto L773
 	}
 	r2 = r2 + 0x3fffff
 	r2 = r2 & 0xffffffffffc00000
 	vm.Store[uint64](r9, r2)
 	vm.Store[uint64](r9+72, r2)
 	r1 = r2
-L808: // inbox.h:44
+L773: // inbox.h:37
 	if r1 <= r3 {
-		goto L811
+		goto L776
 	}
 	vm.Store[uint64](r9+8, r1)
 	r3 = r1
-L811: // inbox.h:45
+L776: // inbox.h:38
 	r4 = 0x100000000
 	r1 = r6
-	vm.Store[uint64](r1+25456, r4)
+	vm.Store[uint64](r1+25432, r4)
 	r2 = r2 - r3
-	vm.Store[uint64](r1+25448, r2)
-	r0 = vm.Load[uint64](r10 - 32)
-L818: // receive.h:42
-	r2 = vm.Load[uint32](r0 + 24)
-	r3 = vm.Load[uint32](r0 + 20)
-	vm.Store[uint64](r10-24, r2)
-	r9 = uint64(uint32(r2))
-	vm.Store[uint64](r10-16, r3)
-	r9 = uint64(uint32(r9) - uint32(r3))
-	if int32(r9) > 255 {
-		goto L859
+	vm.Store[uint64](r1+25424, r2)
+	r0 = vm.Load[uint64](r10 - 16)
+L783: // receive.h:42
+	r3 = vm.Load[uint32](r0 + 24)
+	r9 = vm.Load[uint32](r0 + 20)
+	r2 = uint64(uint32(r3))
+	r2 = uint64(uint32(r2) - uint32(r9))
+	if int32(r2) > 0 {
+		goto L790
 	}
-	vm.Store[uint64](r10-32, r0)
-	r1 = vm.Load[uint32](r1 + 25580)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0x0
-	vm.Store[uint32](r10-40, r1)
-	if r0 == 0x0 {
-		goto L850
-	}
-	r2 = 0x0
-	vm.Store[uint32](r10-40, r1)
-	vm.Store[uint32](r10-8, r2)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L850
-	}
-	r1 = vm.Load[uint32](r0 + 140)
-	r2 = 0x1
-	vm.Store[uint32](r10-40, r2)
-	if uint32(r1) != 0x0 {
-		goto L850
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-40, r1)
-L850: // inbox.h:32
-	r1 = r6
-	r0 = vm.Load[uint64](r10 - 32)
-	if int32(r9) < 1 {
-		goto L856
-	}
-	r2 = vm.Load[uint32](r10 - 40)
-	r2 = uint64(uint32(r2) & 0x1)
-	if uint32(r2) == 0x0 {
-		goto L859
-	}
-L856: // receive.h:44
-	r2 = vm.Load[uint32](r0 + 64)
-	vm.Store[uint64](r10-24, r2)
-	vm.Store[uint32](r0+24, r2)
-L859: // receive.h:44
-	r3 = vm.Load[uint64](r10 - 24)
+	r3 = vm.Load[uint32](r0 + 64)
+	vm.Store[uint32](r0+24, r3)
+L790: // receive.h:45
 	r2 = r3
 	r2 = 0
 	vm.Acquire()
 	r0 = r0 + r2
 	r2 = vm.Load[uint64](r0)
-	r4 = vm.Load[uint64](r10 - 16)
-	if uint32(r4) == uint32(r3) {
-		goto L910
+	if uint32(r9) == uint32(r3) {
+		goto L836
 	}
 	if r2 == 0x0 {
-		goto L910
+		goto L836
 	}
-	vm.Store[uint64](r10-32, r0)
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x1f)
 	r4 = 0xffffffff
 	r4 = uint64(uint32(r4) << (r3 & 31))
 	r4 = uint64(uint32(r4) ^ 0xffffffff)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = uint64(uint32(r3) & uint32(r4))
-	r3 = r3 << 5
-	r3 = r3 + r2
-	r1 = vm.Load[uint32](r1 + 25580)
+	r9 = uint64(uint32(r9) & uint32(r4))
+	r9 = r9 << 5
+	r9 = r9 + r2
+	r1 = vm.Load[uint32](r1 + 25556)
 	r1 = uint64(uint32(r1) << 6)
-	r9 = r3
-	r2 = r3
+	r2 = r9
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
 	r1 = uint64(uint32(r1) | uint32(r2))
@@ -7171,7 +6998,7 @@ L859: // receive.h:44
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L899
+		goto L825
 	}
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) >> 21)
@@ -7181,9 +7008,9 @@ L859: // receive.h:44
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L924
+		goto L850
 	}
-L899: // receive.h:52
+L825: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -7196,7 +7023,7 @@ L899: // receive.h:52
 		goto L276
 	}
 	goto L255
-L910: // receive.h:53
+L836: // receive.h:53
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -7208,45 +7035,34 @@ L910: // receive.h:53
 	if r1 == 0x0 {
 		goto L276
 	}
-	r2 = vm.Load[uint64](r1 + 280)
+	r2 = vm.Load[uint64](r1 + 264)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+280, r2)
+	vm.Store[uint64](r1+264, r2)
 	goto L276
-L924: // receive.h:56
+L850: // receive.h:56
 	r9 = r9 & 0x1fffe0
 	r0 = r0 + r9
-	r1 = vm.Load[uint64](r0 + 24)
-	r3 = r6
-	vm.Store[uint64](r3+25792, r1)
-	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r3+25784, r1)
-	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r3+25776, r1)
-	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r3+25768, r1)
-	r2 = 0x1
-	vm.Store[uint8](r3+25804, r2)
-	vm.Store[uint8](r3+25623, r2)
-	r1 = vm.Load[uint64](r10 - 32)
-	r1 = vm.Load[uint32](r1 + 20)
-	r3 = vm.Load[uint64](r10 - 24)
-	r3 = uint64(uint32(r3) - uint32(r1))
-	if uint32(r3) < 0x100 {
-		goto L944
-	}
-	r2 = 0x0
-L944: // receive.h:59
+	r2 = vm.Load[uint64](r0 + 24)
 	r1 = r6
-	vm.Store[uint8](r1+25624, r2)
+	vm.Store[uint64](r1+25768, r2)
+	r2 = vm.Load[uint64](r0 + 16)
+	vm.Store[uint64](r1+25760, r2)
+	r2 = vm.Load[uint64](r0 + 8)
+	vm.Store[uint64](r1+25752, r2)
+	r2 = vm.Load[uint64](r0)
+	vm.Store[uint64](r1+25744, r2)
+	r2 = 0x1
+	vm.Store[uint8](r1+25780, r2)
+	vm.Store[uint8](r1+25599, r2)
 	goto L408
-L947: // memory.h:30
+L865: // memory.h:30
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x2)
 	r2 = vm.Load[uint64](r10 - 16)
 	if uint32(r3) == 0x0 {
 		goto L263
 	}
-L951: // memory.h:32
+L869: // memory.h:32
 	r3 = vm.Load[uint64](r0 + 24)
 	if r8 < r3 {
 		goto L263
@@ -7261,50 +7077,50 @@ L951: // memory.h:32
 		goto L263
 	}
 	r3 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r2+25684, r3)
+	vm.Store[uint32](r2+25660, r3)
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x40)
 	r2 = 0x1
 	r4 = 0x1
 	if uint32(r3) == 0x0 {
-		goto L966
+		goto L884
 	}
 	r4 = 0x0
-L966: // memory.h:39
+L884: // memory.h:39
 	r3 = vm.Load[uint64](r10 - 16)
-	r5 = vm.Load[uint8](r3 + 25464)
+	r5 = vm.Load[uint8](r3 + 25440)
 	r3 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L971
+		goto L889
 	}
 	r3 = 0x0
-L971: // memory.h:39
+L889: // memory.h:39
 	r3 = uint64(uint32(r3) & uint32(r4))
 	r1 = uint64(uint32(r1) & 0x20000)
 	r4 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L976
+		goto L894
 	}
 	r4 = 0x0
-L976: // memory.h:37
+L894: // memory.h:37
 	r5 = vm.Load[uint64](r0 + 40)
 	r1 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint8](r1+25621, r4)
-	vm.Store[uint8](r1+25721, r2)
-	vm.Store[uint8](r1+25622, r3)
+	vm.Store[uint8](r1+25597, r4)
+	vm.Store[uint8](r1+25697, r2)
+	vm.Store[uint8](r1+25598, r3)
 	r5 = r5 + r8
-	vm.Store[uint64](r1+25608, r5)
-	r2 = vm.Load[uint64](r1 + 25744)
-	vm.Store[uint64](r1+25640, r2)
-	r9 = vm.Load[uint32](r1 + 25756)
+	vm.Store[uint64](r1+25584, r5)
+	r2 = vm.Load[uint64](r1 + 25720)
+	vm.Store[uint64](r1+25616, r2)
+	r9 = vm.Load[uint32](r1 + 25732)
 	goto L419
-L987: // memory.h:30
+L905: // memory.h:30
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) == 0x0 {
 		goto L508
 	}
-L990: // memory.h:32
+L908: // memory.h:32
 	r2 = vm.Load[uint64](r0 + 24)
 	r3 = vm.Load[uint64](r10 - 24)
 	if r3 < r2 {
@@ -7327,33 +7143,33 @@ L990: // memory.h:32
 	r5 = 0x1
 	vm.Store[uint32](r10-16, r5)
 	if uint32(r4) == 0x0 {
-		goto L1008
+		goto L926
 	}
 	r4 = 0x0
 	vm.Store[uint32](r10-16, r4)
-L1008: // memory.h:39
-	r4 = vm.Load[uint8](r6 + 25464)
+L926: // memory.h:39
+	r4 = vm.Load[uint8](r6 + 25440)
 	if uint32(r4) == 0x1 {
-		goto L1011
+		goto L929
 	}
 	r5 = 0x0
-L1011: // memory.h:38
+L929: // memory.h:38
 	r1 = uint64(uint32(r1) & 0x20000)
 	if uint32(r1) == 0x0 {
-		goto L1014
+		goto L932
 	}
 	r2 = 0x0
-L1014: // memory.h:36
+L932: // memory.h:36
 	r1 = vm.Load[uint32](r0 + 8)
 	r9 = r6
-	vm.Store[uint32](r9+25684, r1)
+	vm.Store[uint32](r9+25660, r1)
 	r4 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r9+25621, r2)
+	vm.Store[uint8](r9+25597, r2)
 	r1 = vm.Load[uint32](r10 - 16)
 	r5 = uint64(uint32(r5) & uint32(r1))
-	vm.Store[uint8](r9+25622, r5)
+	vm.Store[uint8](r9+25598, r5)
 	r4 = r4 + r3
-	r2 = vm.Load[uint32](r9 + 25760)
+	r2 = vm.Load[uint32](r9 + 25736)
 	goto L316
 }
 
@@ -7368,7 +7184,7 @@ func bpf_put_grh(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r2 == 0x0 {
 		goto L46
 	}
-	r3 = vm.Load[uint8](r1 + 25437)
+	r3 = vm.Load[uint8](r1 + 25418)
 	if uint32(r3) == 0x0 {
 		goto L25
 	}
@@ -7393,7 +7209,7 @@ func bpf_put_grh(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = vm.Load[uint32](r1 + 8)
 	vm.Store[uint32](r2, r1)
 	goto L46
-L25: // inbox.h:95
+L25: // inbox.h:88
 	r3 = 0x0
 	vm.Store[uint32](r2+36, r3)
 	vm.Store[uint32](r2+32, r3)
@@ -7415,7 +7231,7 @@ L25: // inbox.h:95
 	vm.Store[uint32](r2+28, r3)
 	r1 = vm.Load[uint32](r1 + 20)
 	vm.Store[uint32](r2+32, r1)
-L46: // inbox.h:101
+L46: // inbox.h:94
 	r0 = 0x0
 	return
 }
@@ -7428,12 +7244,12 @@ func bpf_request_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r6 = r1
 	r7 = 0x0
 	if r6 == 0x0 {
-		goto L2492
+		goto L2388
 	}
 	if r2 == 0x0 {
-		goto L2492
+		goto L2388
 	}
-	r4 = vm.Load[uint8](r6 + 25464)
+	r4 = vm.Load[uint8](r6 + 25440)
 	if uint32(r4) == 0x8 {
 		goto L23
 	}
@@ -7451,21 +7267,21 @@ func bpf_request_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L2361
+		goto L2257
 	}
-	r1 = vm.Load[uint64](r0 + 208)
+	r1 = vm.Load[uint64](r0 + 192)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+208, r1)
-	goto L2361
+	vm.Store[uint64](r0+192, r1)
+	goto L2257
 L23: // parse.h:217
-	r1 = vm.Load[uint32](r6 + 25552)
+	r1 = vm.Load[uint32](r6 + 25528)
 	if uint32(r1) == 0x0 {
 		goto L28
 	}
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x3)
 	if uint32(r3) == 0x0 {
-		goto L2345
+		goto L2241
 	}
 L28: // parse.h:217
 	r1 = 0x0
@@ -7476,43 +7292,43 @@ L28: // parse.h:217
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2492
+		goto L2388
 	}
-	goto L2488
-L38: // deliver.h:112
+	goto L2384
+L38: // deliver.h:111
 	r1 = vm.Load[uint32](r2 + 216)
 	if uint32(r1) != 0x0 {
 		goto L43
 	}
-	r1 = vm.Load[uint32](r6 + 25508)
+	r1 = vm.Load[uint32](r6 + 25484)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r2+216, r1)
-L43: // deliver.h:113
+L43: // deliver.h:112
 	r9 = r2
 	r9 = r9 + 0x108
 	r1 = 0x0
-	vm.Store[uint64](r6+25664, r1)
-	r3 = vm.Load[uint32](r6 + 25584)
-	vm.Store[uint32](r6+25668, r3)
-	vm.Store[uint64](r6+25720, r1)
-	r3 = vm.Load[uint32](r6 + 25596)
-	vm.Store[uint8](r6+25726, r3)
-	r3 = vm.Load[uint32](r6 + 25576)
-	r3 = uint64(uint32(r3) & 0x3fff)
-	vm.Store[uint32](r6+25664, r3)
-	vm.Store[uint64](r6+25712, r1)
-	vm.Store[uint64](r6+25704, r1)
+	vm.Store[uint64](r6+25640, r1)
+	r3 = vm.Load[uint32](r6 + 25560)
+	vm.Store[uint32](r6+25644, r3)
 	vm.Store[uint64](r6+25696, r1)
+	r3 = vm.Load[uint32](r6 + 25572)
+	vm.Store[uint8](r6+25702, r3)
+	r3 = vm.Load[uint32](r6 + 25552)
+	r3 = uint64(uint32(r3) & 0x3fff)
+	vm.Store[uint32](r6+25640, r3)
 	vm.Store[uint64](r6+25688, r1)
 	vm.Store[uint64](r6+25680, r1)
 	vm.Store[uint64](r6+25672, r1)
+	vm.Store[uint64](r6+25664, r1)
 	vm.Store[uint64](r6+25656, r1)
 	vm.Store[uint64](r6+25648, r1)
-	vm.Store[uint64](r6+25640, r1)
 	vm.Store[uint64](r6+25632, r1)
-	r3 = vm.Load[uint8](r6 + 25566)
-	vm.Store[uint8](r6+25720, r3)
-	r7 = vm.Load[uint8](r6 + 25439)
+	vm.Store[uint64](r6+25624, r1)
+	vm.Store[uint64](r6+25616, r1)
+	vm.Store[uint64](r6+25608, r1)
+	r3 = vm.Load[uint8](r6 + 25542)
+	vm.Store[uint8](r6+25696, r3)
+	r7 = vm.Load[uint8](r6 + 25420)
 	r5 = 0x0
 	r3 = 0x1
 	r0 = 0x1
@@ -7520,66 +7336,66 @@ L43: // deliver.h:113
 		goto L73
 	}
 	r0 = 0x0
-L73: // deliver.h:102
+L73: // deliver.h:101
 	r0 = uint64(uint32(r0) << 5)
-	vm.Store[uint8](r6+25725, r0)
+	vm.Store[uint8](r6+25701, r0)
 	r0 = vm.Load[uint64](r9 + 112)
-	vm.Store[uint64](r6+25840, r0)
-	r0 = vm.Load[uint64](r9 + 104)
-	vm.Store[uint64](r6+25832, r0)
-	r0 = vm.Load[uint64](r9 + 96)
-	vm.Store[uint64](r6+25824, r0)
-	r0 = vm.Load[uint64](r9 + 88)
 	vm.Store[uint64](r6+25816, r0)
-	r0 = vm.Load[uint64](r9 + 80)
+	r0 = vm.Load[uint64](r9 + 104)
 	vm.Store[uint64](r6+25808, r0)
-	r0 = vm.Load[uint64](r9 + 72)
+	r0 = vm.Load[uint64](r9 + 96)
 	vm.Store[uint64](r6+25800, r0)
-	r0 = vm.Load[uint64](r9 + 64)
+	r0 = vm.Load[uint64](r9 + 88)
 	vm.Store[uint64](r6+25792, r0)
-	r0 = vm.Load[uint64](r9 + 56)
+	r0 = vm.Load[uint64](r9 + 80)
 	vm.Store[uint64](r6+25784, r0)
-	r0 = vm.Load[uint64](r9 + 48)
+	r0 = vm.Load[uint64](r9 + 72)
 	vm.Store[uint64](r6+25776, r0)
-	r0 = vm.Load[uint64](r9 + 40)
+	r0 = vm.Load[uint64](r9 + 64)
 	vm.Store[uint64](r6+25768, r0)
-	r0 = vm.Load[uint64](r9 + 32)
+	r0 = vm.Load[uint64](r9 + 56)
 	vm.Store[uint64](r6+25760, r0)
-	r0 = vm.Load[uint64](r9 + 24)
+	r0 = vm.Load[uint64](r9 + 48)
 	vm.Store[uint64](r6+25752, r0)
-	r0 = vm.Load[uint64](r9 + 16)
+	r0 = vm.Load[uint64](r9 + 40)
 	vm.Store[uint64](r6+25744, r0)
-	r0 = vm.Load[uint64](r9 + 8)
+	r0 = vm.Load[uint64](r9 + 32)
 	vm.Store[uint64](r6+25736, r0)
-	r0 = vm.Load[uint64](r9)
+	r0 = vm.Load[uint64](r9 + 24)
 	vm.Store[uint64](r6+25728, r0)
-	r0 = vm.Load[uint32](r6 + 25600)
-	r7 = vm.Load[uint32](r6 + 25736)
+	r0 = vm.Load[uint64](r9 + 16)
+	vm.Store[uint64](r6+25720, r0)
+	r0 = vm.Load[uint64](r9 + 8)
+	vm.Store[uint64](r6+25712, r0)
+	r0 = vm.Load[uint64](r9)
+	vm.Store[uint64](r6+25704, r0)
+	r0 = vm.Load[uint32](r6 + 25576)
+	r7 = vm.Load[uint32](r6 + 25712)
 	if uint32(r7) != uint32(r0) {
 		goto L109
 	}
 	r3 = 0x0
-L109: // deliver.h:116
-	vm.Store[uint8](r6+25628, r1)
-	vm.Store[uint8](r6+25627, r1)
-	vm.Store[uint8](r6+25626, r1)
-	vm.Store[uint8](r6+25625, r1)
-	vm.Store[uint8](r6+25624, r1)
-	vm.Store[uint8](r6+25623, r1)
-	vm.Store[uint8](r6+25622, r1)
-	vm.Store[uint8](r6+25621, r1)
-	vm.Store[uint64](r6+25608, r1)
-	vm.Store[uint8](r6+25630, r5)
-	vm.Store[uint8](r6+25629, r5)
-	vm.Store[uint8](r6+25631, r5)
-	r1 = vm.Load[uint32](r6 + 25588)
-	vm.Store[uint32](r6+25616, r1)
-	vm.Store[uint8](r6+25620, r3)
+L109: // deliver.h:115
+	vm.Store[uint8](r6+25604, r1)
+	vm.Store[uint8](r6+25603, r1)
+	vm.Store[uint8](r6+25602, r1)
+	vm.Store[uint8](r6+25601, r1)
+	vm.Store[uint8](r6+25600, r1)
+	vm.Store[uint8](r6+25599, r1)
+	vm.Store[uint8](r6+25598, r1)
+	vm.Store[uint8](r6+25597, r1)
+	vm.Store[uint64](r6+25584, r1)
+	vm.Store[uint8](r6+25606, r5)
+	vm.Store[uint8](r6+25605, r5)
+	vm.Store[uint8](r6+25607, r5)
+	r1 = vm.Load[uint32](r6 + 25564)
+	vm.Store[uint32](r6+25592, r1)
+	vm.Store[uint8](r6+25596, r3)
 	r8 = r6
-	r8 = r8 + 0x6415
+	r8 = r8 + 0x63fd
 	r1 = r6
-	r1 = r1 + 0x6480
-	vm.Store[uint64](r10-32, r1)
+	r1 = r1 + 0x6468
+	vm.Store[uint64](r10-24, r1)
 	r1 = vm.Load[uint8](r2 + 46)
 	if uint32(r1) == 0x1 {
 		goto L138
@@ -7592,36 +7408,36 @@ L109: // deliver.h:116
 	r0 = bpf_plan_datagram(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L2361
+		goto L2257
 	}
-	goto L1295
-L138: // deliver.h:121
+	goto L1213
+L138: // deliver.h:120
 	r1 = r6
 	r7 = r2
 	r0 = bpf_plan_unreliable(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L2361
+		goto L2257
 	}
-	goto L1295
-L144: // deliver.h:124
+	goto L1213
+L144: // deliver.h:123
 	r1 = 0x1f
-	vm.Store[uint8](r6+25723, r1)
-	r3 = vm.Load[uint32](r6 + 25508)
-	vm.Store[uint32](r6+25672, r3)
-	r1 = vm.Load[uint32](r6 + 25728)
+	vm.Store[uint8](r6+25699, r1)
+	r3 = vm.Load[uint32](r6 + 25484)
+	vm.Store[uint32](r6+25648, r3)
+	r1 = vm.Load[uint32](r6 + 25704)
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r3 = uint64(uint32(r3) & 0xffffff)
 	if uint32(r3) != 0x0 {
 		goto L172
 	}
-	vm.Store[uint64](r10-24, r8)
+	vm.Store[uint64](r10-32, r8)
 	r1 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L1256
+		goto L1174
 	}
-	r3 = vm.Load[uint8](r6 + 25764)
-	r1 = vm.Load[uint8](r6 + 25465)
+	r3 = vm.Load[uint8](r6 + 25740)
+	r1 = vm.Load[uint8](r6 + 25441)
 	if uint32(r1) != 0x0 {
 		goto L159
 	}
@@ -7629,21 +7445,21 @@ L144: // deliver.h:124
 L159: // request.h:207
 	r1 = 0x1
 	if uint32(r5) != uint32(r3) {
-		goto L1256
+		goto L1174
 	}
 	r1 = 0x2
-	r3 = vm.Load[uint16](r6 + 25468)
+	r3 = vm.Load[uint16](r6 + 25444)
 	r5 = vm.Load[uint32](r2 + 12)
 	r5 = uint64(uint32(r5) & uint32(r3))
 	if uint32(r5) != uint32(r3) {
-		goto L1256
+		goto L1174
 	}
-	r1 = vm.Load[uint8](r6 + 25470)
+	r1 = vm.Load[uint8](r6 + 25446)
 	if uint32(r1) != 0x0 {
 		goto L231
 	}
 	r8 = vm.Load[uint32](r2 + 24)
-	vm.Store[uint32](r6+25800, r8)
+	vm.Store[uint32](r6+25776, r8)
 	if uint32(r4) < 0x3 {
 		goto L277
 	}
@@ -7657,16 +7473,16 @@ L172: // sequence.h:190
 	r0 = bpf_plan_duplicate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L2361
+		goto L2257
 	}
-	goto L1295
+	goto L1213
 L179: // sequence.h:192
 	r1 = vm.Load[uint32](r2 + 56)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
 		goto L190
 	}
-	r1 = vm.Load[uint8](r6 + 25765)
+	r1 = vm.Load[uint8](r6 + 25741)
 	if uint32(r1) != 0x0 {
 		goto L190
 	}
@@ -7675,10 +7491,10 @@ L179: // sequence.h:192
 	r0 = bpf_plan_early(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L2361
+		goto L2257
 	}
-	goto L1295
-L190: // deliver.h:124
+	goto L1213
+L190: // deliver.h:123
 	r7 = r2
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -7689,16 +7505,16 @@ L190: // deliver.h:124
 	if r0 == 0x0 {
 		goto L202
 	}
-	r1 = vm.Load[uint64](r0 + 264)
+	r1 = vm.Load[uint64](r0 + 248)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+264, r1)
+	vm.Store[uint64](r0+248, r1)
 L202: // sequence.h:196
-	r1 = vm.Load[uint8](r6 + 25765)
+	r1 = vm.Load[uint8](r6 + 25741)
 	r2 = r7
 	if uint32(r1) != 0x0 {
-		goto L2361
+		goto L2257
 	}
-	vm.Store[uint64](r10-24, r8)
+	vm.Store[uint64](r10-32, r8)
 	r8 = 0x0
 	vm.Store[uint32](r10-16, r8)
 	r2 = r10
@@ -7708,27 +7524,27 @@ L202: // sequence.h:196
 	if r0 == 0x0 {
 		goto L217
 	}
-	r1 = vm.Load[uint64](r0 + 128)
+	r1 = vm.Load[uint64](r0 + 112)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+128, r1)
+	vm.Store[uint64](r0+112, r1)
 L217: // sequence.h:198
 	r1 = 0x1
-	vm.Store[uint8](r6+25765, r1)
+	vm.Store[uint8](r6+25741, r1)
 	r1 = 0x6001
-	vm.Store[uint16](r6+25722, r1)
-	vm.Store[uint8](r6+25721, r8)
-	vm.Store[uint32](r6+25688, r8)
-	vm.Store[uint8](r6+25621, r8)
-	r1 = vm.Load[uint32](r6 + 25728)
-	vm.Store[uint32](r6+25672, r1)
-	r1 = vm.Load[uint8](r6 + 25725)
+	vm.Store[uint16](r6+25698, r1)
+	vm.Store[uint8](r6+25697, r8)
+	vm.Store[uint32](r6+25664, r8)
+	vm.Store[uint8](r6+25597, r8)
+	r1 = vm.Load[uint32](r6 + 25704)
+	vm.Store[uint32](r6+25648, r1)
+	r1 = vm.Load[uint8](r6 + 25701)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25725, r1)
+	vm.Store[uint8](r6+25701, r1)
 	r2 = r7
-	goto L1294
+	goto L1212
 L231: // request.h:180
-	r8 = vm.Load[uint32](r6 + 25524)
-	r1 = vm.Load[uint32](r6 + 25580)
+	r8 = vm.Load[uint32](r6 + 25500)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r3 = r10
 	r3 = r3 + 0xfffffffffffffff0
@@ -7739,7 +7555,7 @@ L231: // request.h:180
 	r2 = r7
 	r1 = 0xc
 	if r0 == 0x0 {
-		goto L1256
+		goto L1174
 	}
 	vm.Store[uint32](r10-16, r8)
 	r2 = r10
@@ -7749,51 +7565,51 @@ L231: // request.h:180
 	r1 = 0xc
 	r2 = r7
 	if r0 == 0x0 {
-		goto L1256
+		goto L1174
 	}
 	r3 = vm.Load[uint64](r0)
 	if r3 == 0x0 {
-		goto L1256
+		goto L1174
 	}
 	r3 = vm.Load[uint32](r2 + 8)
 	r4 = vm.Load[uint32](r0 + 16)
 	if uint32(r4) != uint32(r3) {
-		goto L1256
+		goto L1174
 	}
-	r8 = vm.Load[uint32](r6 + 25524)
-	r3 = vm.Load[uint8](r6 + 25764)
+	r8 = vm.Load[uint32](r6 + 25500)
+	r3 = vm.Load[uint8](r6 + 25740)
 	if uint32(r3) == 0x0 {
 		goto L263
 	}
-	r3 = vm.Load[uint32](r6 + 25800)
+	r3 = vm.Load[uint32](r6 + 25776)
 	if uint32(r8) == uint32(r3) {
 		goto L264
 	}
-	goto L1256
+	goto L1174
 L263: // request.h:185
-	vm.Store[uint32](r6+25800, r8)
+	vm.Store[uint32](r6+25776, r8)
 L264: // request.h:186
 	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r6+25616, r1)
-	r4 = vm.Load[uint8](r6 + 25464)
+	vm.Store[uint32](r6+25592, r1)
+	r4 = vm.Load[uint8](r6 + 25440)
 	if uint32(r4) < 0x3 {
 		goto L277
 	}
 L268: // request.h:214
-	r3 = vm.Load[uint32](r6 + 25740)
+	r3 = vm.Load[uint32](r6 + 25716)
 	r1 = vm.Load[uint32](r2 + 52)
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r1 = 0x5
 	r5 = vm.Load[uint32](r2 + 32)
 	if uint32(r3) >= uint32(r5) {
-		goto L1256
+		goto L1174
 	}
-	r1 = vm.Load[uint8](r6 + 25725)
+	r1 = vm.Load[uint8](r6 + 25701)
 	r1 = uint64(uint32(r1) | 0x2)
-	vm.Store[uint8](r6+25725, r1)
+	vm.Store[uint8](r6+25701, r1)
 L277: // request.h:216
-	r7 = vm.Load[uint32](r6 + 25552)
-	r1 = vm.Load[uint8](r6 + 25467)
+	r7 = vm.Load[uint32](r6 + 25528)
+	r1 = vm.Load[uint8](r6 + 25443)
 	if uint32(r1) != 0x0 {
 		goto L283
 	}
@@ -7801,49 +7617,49 @@ L277: // request.h:216
 	if uint32(r7) == 0x0 {
 		goto L294
 	}
-	goto L1256
+	goto L1174
 L283: // request.h:218
 	r3 = vm.Load[uint32](r2 + 28)
 	r1 = 0x3
 	if uint32(r7) > uint32(r3) {
-		goto L1256
+		goto L1174
 	}
 	if uint32(r7) > 0x1000 {
-		goto L1256
+		goto L1174
 	}
-	r5 = vm.Load[uint8](r6 + 25466)
+	r5 = vm.Load[uint8](r6 + 25442)
 	if uint32(r5) == 0x0 {
 		goto L293
 	}
-	r3 = vm.Load[uint8](r6 + 25465)
+	r3 = vm.Load[uint8](r6 + 25441)
 	if uint32(r3) != 0x0 {
 		goto L295
 	}
 	if uint32(r7) != 0x0 {
 		goto L295
 	}
-	goto L1256
+	goto L1174
 L293: // request.h:218
 	if uint32(r7) != uint32(r3) {
-		goto L1256
+		goto L1174
 	}
 L294: // request.h:220
-	r3 = vm.Load[uint8](r6 + 25465)
+	r3 = vm.Load[uint8](r6 + 25441)
 L295: // request.h:220
 	if uint32(r3) == 0x0 {
 		goto L298
 	}
 	r1 = 0x0
-	vm.Store[uint32](r6+25760, r1)
+	vm.Store[uint32](r6+25736, r1)
 L298: // request.h:222
-	r5 = vm.Load[uint8](r6 + 25466)
+	r5 = vm.Load[uint8](r6 + 25442)
 	r1 = uint64(uint32(r4))
 	if uint32(r5) == 0x0 {
 		goto L302
 	}
 	r1 = 0x0
 L302: // request.h:222
-	vm.Store[uint8](r6+25764, r1)
+	vm.Store[uint8](r6+25740, r1)
 	vm.Store[uint64](r10-40, r2)
 	if int32(r4) > 2 {
 		goto L367
@@ -7859,25 +7675,25 @@ L308: // request.h:51
 	if uint32(r3) == 0x0 {
 		goto L313
 	}
-	r1 = vm.Load[uint64](r6 + 25480)
-	vm.Store[uint64](r6+25744, r1)
-	r1 = vm.Load[uint64](r6 + 25512)
-	vm.Store[uint64](r6+25752, r1)
+	r1 = vm.Load[uint64](r6 + 25456)
+	vm.Store[uint64](r6+25720, r1)
+	r1 = vm.Load[uint64](r6 + 25488)
+	vm.Store[uint64](r6+25728, r1)
 L313: // request.h:53
-	r1 = vm.Load[uint32](r6 + 25560)
+	r1 = vm.Load[uint32](r6 + 25536)
 	vm.Store[uint64](r10-48, r1)
-	r1 = vm.Load[uint8](r6 + 25477)
+	r1 = vm.Load[uint8](r6 + 25453)
 	if uint32(r1) == 0x0 {
-		goto L1057
+		goto L975
 	}
-	r1 = vm.Load[uint32](r6 + 25580)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1055
+		goto L973
 	}
 	vm.Store[uint32](r10-16, r8)
 	r2 = r10
@@ -7885,26 +7701,26 @@ L313: // request.h:53
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	vm.Store[uint64](r10-56, r0)
-	r1 = vm.Load[uint8](r6 + 25804)
+	r1 = vm.Load[uint8](r6 + 25780)
 	if uint32(r1) == 0x0 {
 		goto L334
 	}
-	goto L1057
+	goto L975
 L334: // receive.h:37
 	r1 = vm.Load[uint64](r10 - 56)
 	if r1 == 0x0 {
-		goto L1072
+		goto L990
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint32](r1 + 8)
 	if uint32(r1) == 0x0 {
-		goto L944
+		goto L904
 	}
-	r1 = vm.Load[uint32](r6 + 25460)
+	r1 = vm.Load[uint32](r6 + 25436)
 	if uint32(r1) != 0x0 {
-		goto L944
+		goto L904
 	}
-	r1 = vm.Load[uint32](r6 + 25580)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -7923,7 +7739,7 @@ L334: // receive.h:37
 	if r8 != 0x0 {
 		goto L625
 	}
-L357: // inbox.h:55
+L357: // inbox.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -7932,7 +7748,7 @@ L357: // inbox.h:55
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2361
+		goto L2257
 	}
 	goto L451
 L367: // request.h:224
@@ -7954,33 +7770,33 @@ L371: // request.h:234
 	if uint32(r1) == 0x0 {
 		goto L461
 	}
-	goto L1256
+	goto L1174
 L377: // sequence.h:65
 	r1 = 0x3
-	r8 = vm.Load[uint32](r6 + 25516)
+	r8 = vm.Load[uint32](r6 + 25492)
 	if uint32(r8) > 0x80000000 {
-		goto L1256
+		goto L1174
 	}
 	if uint32(r8) != 0x0 {
 		goto L508
 	}
 	r2 = 0x0
-	r1 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint8](r1)
 L384: // request.h:87
 	r3 = 0x4
-	vm.Store[uint8](r6+25722, r3)
+	vm.Store[uint8](r6+25698, r3)
 	r3 = 0x1
 	if uint32(r2) > 0x100 {
 		goto L389
 	}
 	r3 = 0x0
 L389: // request.h:90
-	vm.Store[uint32](r6+25688, r2)
-	r2 = vm.Load[uint64](r6 + 25480)
-	vm.Store[uint64](r6+25640, r2)
+	vm.Store[uint32](r6+25664, r2)
+	r2 = vm.Load[uint64](r6 + 25456)
+	vm.Store[uint64](r6+25616, r2)
 	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint8](r6+25621, r1)
+	vm.Store[uint8](r6+25597, r1)
 	r2 = vm.Load[uint64](r10 - 40)
 	goto L461
 L396: // request.h:232
@@ -7993,16 +7809,16 @@ L396: // request.h:232
 	if uint32(r1) == 0x0 {
 		goto L461
 	}
-	goto L1256
+	goto L1174
 L404: // receive.h:20
-	r1 = vm.Load[uint32](r6 + 25580)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L783
+		goto L743
 	}
 	vm.Store[uint32](r10-16, r8)
 	r2 = r10
@@ -8010,24 +7826,24 @@ L404: // receive.h:20
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
-	r1 = vm.Load[uint8](r6 + 25804)
+	r1 = vm.Load[uint8](r6 + 25780)
 	if uint32(r1) == 0x0 {
 		goto L421
 	}
-	goto L785
+	goto L745
 L421: // receive.h:37
 	if r7 == 0x0 {
-		goto L1072
+		goto L990
 	}
 	r1 = vm.Load[uint32](r7 + 8)
 	if uint32(r1) == 0x0 {
 		goto L677
 	}
-	r1 = vm.Load[uint32](r6 + 25460)
+	r1 = vm.Load[uint32](r6 + 25436)
 	if uint32(r1) != 0x0 {
 		goto L677
 	}
-	r1 = vm.Load[uint32](r6 + 25580)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -8046,7 +7862,7 @@ L421: // receive.h:37
 	if r8 != 0x0 {
 		goto L590
 	}
-L442: // inbox.h:55
+L442: // inbox.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8055,13 +7871,13 @@ L442: // inbox.h:55
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2361
+		goto L2257
 	}
-L451: // inbox.h:56
-	r1 = vm.Load[uint64](r0 + 304)
+L451: // inbox.h:49
+	r1 = vm.Load[uint64](r0 + 288)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+304, r1)
-	goto L2361
+	vm.Store[uint64](r0+288, r1)
+	goto L2257
 L455: // request.h:236
 	r1 = r6
 	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
@@ -8070,15 +7886,15 @@ L455: // request.h:236
 	if uint32(r1) == 0x0 {
 		goto L461
 	}
-	goto L1256
+	goto L1174
 L461: // sequence.h:65
 	r1 = 0x0
-	vm.Store[uint8](r6+25765, r1)
-	r1 = vm.Load[uint8](r6 + 25464)
+	vm.Store[uint8](r6+25741, r1)
+	r1 = vm.Load[uint8](r6 + 25440)
 	if uint32(r1) != 0x3 {
 		goto L471
 	}
-	r1 = vm.Load[uint32](r6 + 25516)
+	r1 = vm.Load[uint32](r6 + 25492)
 	if uint32(r1) == 0x0 {
 		goto L471
 	}
@@ -8087,10 +7903,10 @@ L461: // sequence.h:65
 	r1 = uint64(vm.Div(uint32(r1), uint32(r3)))
 	goto L472
 L471: // sequence.h:56
-	r1 = vm.Load[uint32](r6 + 25560)
+	r1 = vm.Load[uint32](r6 + 25536)
 L472: // sequence.h:56
 	r1 = uint64(uint32(r1) + 0x1)
-	r5 = vm.Load[uint32](r6 + 25508)
+	r5 = vm.Load[uint32](r6 + 25484)
 	r4 = uint64(uint32(r5))
 	r4 = uint64(uint32(r4) + uint32(r1))
 	r4 = uint64(uint32(r4) & 0xffffff)
@@ -8100,32 +7916,32 @@ L472: // sequence.h:56
 	}
 	r3 = 0x0
 L480: // sequence.h:83
-	r5 = vm.Load[uint8](r6 + 25466)
-	r0 = vm.Load[uint32](r6 + 25732)
+	r5 = vm.Load[uint8](r6 + 25442)
+	r0 = vm.Load[uint32](r6 + 25708)
 	r0 = uint64(uint32(r0) + uint32(r5))
-	vm.Store[uint32](r6+25728, r4)
+	vm.Store[uint32](r6+25704, r4)
 	r0 = uint64(uint32(r0) & 0xffffff)
-	vm.Store[uint32](r6+25732, r0)
-	r4 = vm.Load[uint32](r6 + 25808)
+	vm.Store[uint32](r6+25708, r0)
+	r4 = vm.Load[uint32](r6 + 25784)
 	r4 = uint64(uint32(r4) + uint32(r3))
-	vm.Store[uint32](r6+25808, r4)
-	r3 = vm.Load[uint8](r6 + 25722)
+	vm.Store[uint32](r6+25784, r4)
+	r3 = vm.Load[uint8](r6 + 25698)
 	if uint32(r3) != 0x0 {
 		goto L497
 	}
-	r3 = vm.Load[uint8](r6 + 25568)
+	r3 = vm.Load[uint8](r6 + 25544)
 	if uint32(r3) != 0x0 {
 		goto L495
 	}
-	r3 = vm.Load[uint32](r6 + 25812)
+	r3 = vm.Load[uint32](r6 + 25788)
 	if uint32(r3) == 0x0 {
 		goto L497
 	}
 L495: // sequence.h:85
 	r3 = 0x1
-	vm.Store[uint8](r6+25722, r3)
+	vm.Store[uint8](r6+25698, r3)
 L497: // sequence.h:87
-	r5 = vm.Load[uint32](r6 + 25812)
+	r5 = vm.Load[uint32](r6 + 25788)
 	r3 = uint64(uint32(r5))
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r1 = 0x0
@@ -8140,14 +7956,14 @@ L504: // sequence.h:87
 	}
 	r1 = uint64(uint32(r3))
 L506: // sequence.h:87
-	vm.Store[uint32](r6+25812, r1)
-	goto L1294
+	vm.Store[uint32](r6+25788, r1)
+	goto L1212
 L508: // request.h:85
-	r1 = vm.Load[uint64](r6 + 25480)
+	r1 = vm.Load[uint64](r6 + 25456)
 	vm.Store[uint64](r10-48, r1)
-	r1 = vm.Load[uint32](r6 + 25512)
+	r1 = vm.Load[uint32](r6 + 25488)
 	vm.Store[uint32](r10-56, r1)
-	r1 = vm.Load[uint32](r6 + 25580)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -8155,7 +7971,7 @@ L508: // request.h:85
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x7
 	if r0 == 0x0 {
-		goto L1253
+		goto L1171
 	}
 	r7 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r7))
@@ -8166,11 +7982,11 @@ L508: // request.h:85
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25680, r7)
+	vm.Store[uint32](r6+25656, r7)
 	r1 = 0x7
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1256
+		goto L1174
 	}
 	if r0 == c.Context {
 		r3 = c.Data
@@ -8184,7 +8000,7 @@ L508: // request.h:85
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x10000)
 	if uint32(r4) == 0x0 {
-		goto L1256
+		goto L1174
 	}
 	if r0 == c.Context {
 		r4 = c.DataEnd
@@ -8193,46 +8009,46 @@ L508: // request.h:85
 	}
 	r5 = vm.Load[uint32](r10 - 56)
 	if uint32(r4) != uint32(r5) {
-		goto L1256
+		goto L1174
 	}
-	r4 = vm.Load[uint32](r6 + 25616)
+	r4 = vm.Load[uint32](r6 + 25592)
 	r5 = vm.Load[uint32](r0 + 12)
 	if uint32(r5) != uint32(r4) {
-		goto L1256
+		goto L1174
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40000)
 	if uint32(r4) == 0x0 {
 		goto L553
 	}
-	r4 = vm.Load[uint32](r6 + 25664)
+	r4 = vm.Load[uint32](r6 + 25640)
 	r5 = vm.Load[uint32](r0 + 20)
 	if uint32(r5) != uint32(r4) {
-		goto L1256
+		goto L1174
 	}
 L553: // memory.h:27
 	r1 = 0x8
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x4)
 	if uint32(r4) == 0x0 {
-		goto L1256
+		goto L1174
 	}
 	r1 = 0x9
 	r4 = vm.Load[uint64](r0 + 24)
 	r5 = vm.Load[uint64](r10 - 48)
 	if r5 < r4 {
-		goto L1256
+		goto L1174
 	}
 	r5 = vm.Load[uint64](r10 - 48)
 	r5 = r5 - r4
 	r4 = vm.Load[uint64](r0 + 32)
 	r7 = r5
 	if r4 < r5 {
-		goto L1256
+		goto L1174
 	}
 	r4 = r4 - r7
 	if r4 < r8 {
-		goto L1256
+		goto L1174
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40)
@@ -8243,7 +8059,7 @@ L553: // memory.h:27
 	}
 	r2 = 0x0
 L574: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25464)
+	r5 = vm.Load[uint8](r6 + 25440)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
 		goto L578
@@ -8257,13 +8073,13 @@ L578: // memory.h:38
 	r1 = 0x0
 L581: // memory.h:36
 	r3 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25684, r3)
+	vm.Store[uint32](r6+25660, r3)
 	r4 = uint64(uint32(r4) & uint32(r2))
 	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25622, r4)
+	vm.Store[uint8](r6+25598, r4)
 	r2 = r2 + r7
-	vm.Store[uint64](r6+25608, r2)
-	r2 = vm.Load[uint32](r6 + 25516)
+	vm.Store[uint64](r6+25584, r2)
+	r2 = vm.Load[uint32](r6 + 25492)
 	goto L384
 L590: // request.h:87
 	r1 = 0x1
@@ -8273,12 +8089,12 @@ L590: // request.h:87
 		goto L595
 	}
 	r1 = 0x0
-L595: // packet.h:217
+L595: // packet.h:209
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L657
 	}
-	r1 = vm.Load[uint8](r6 + 25440)
+	r1 = vm.Load[uint8](r6 + 25421)
 	if uint32(r1) != 0x0 {
 		goto L610
 	}
@@ -8294,9 +8110,9 @@ L595: // packet.h:217
 	if int64(r0) < 16384 {
 		goto L657
 	}
-L610: // packet.h:217
+L610: // packet.h:209
 	r1 = 0x1
-	vm.Store[uint8](r6+25440, r1)
+	vm.Store[uint8](r6+25421, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8305,14 +8121,14 @@ L610: // packet.h:217
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2361
+		goto L2257
 	}
-L621: // inbox.h:58
-	r1 = vm.Load[uint64](r0 + 256)
+L621: // inbox.h:51
+	r1 = vm.Load[uint64](r0 + 240)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+256, r1)
-	goto L2361
-L625: // inbox.h:58
+	vm.Store[uint64](r0+240, r1)
+	goto L2257
+L625: // inbox.h:51
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
@@ -8320,12 +8136,12 @@ L625: // inbox.h:58
 		goto L630
 	}
 	r1 = 0x0
-L630: // packet.h:217
+L630: // packet.h:209
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L924
+		goto L884
 	}
-	r1 = vm.Load[uint8](r6 + 25440)
+	r1 = vm.Load[uint8](r6 + 25421)
 	if uint32(r1) != 0x0 {
 		goto L645
 	}
@@ -8339,11 +8155,11 @@ L630: // packet.h:217
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L924
+		goto L884
 	}
-L645: // packet.h:217
+L645: // packet.h:209
 	r1 = 0x1
-	vm.Store[uint8](r6+25440, r1)
+	vm.Store[uint8](r6+25421, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8352,10 +8168,10 @@ L645: // packet.h:217
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2361
+		goto L2257
 	}
 	goto L621
-L657: // inbox.h:59
+L657: // inbox.h:52
 	r2 = vm.Load[uint64](r8 + 8)
 	r1 = vm.Load[uint64](r8)
 	r3 = r1
@@ -8372,95 +8188,50 @@ L657: // inbox.h:59
 	vm.Store[uint64](r8, r1)
 	vm.Store[uint64](r8+72, r1)
 	r3 = r1
-L669: // inbox.h:44
+L669: // inbox.h:37
 	if r3 <= r2 {
 		goto L672
 	}
 	vm.Store[uint64](r8+8, r3)
 	r2 = r3
-L672: // inbox.h:45
+L672: // inbox.h:38
 	r3 = 0x100000000
-	vm.Store[uint64](r6+25456, r3)
+	vm.Store[uint64](r6+25432, r3)
 	r1 = r1 - r2
-	vm.Store[uint64](r6+25448, r1)
+	vm.Store[uint64](r6+25424, r1)
 L677: // receive.h:42
-	r1 = vm.Load[uint32](r7 + 24)
-	r2 = vm.Load[uint32](r7 + 20)
-	vm.Store[uint64](r10-56, r1)
-	r8 = uint64(uint32(r1))
-	vm.Store[uint64](r10-48, r2)
-	r8 = uint64(uint32(r8) - uint32(r2))
-	if int32(r8) > 255 {
-		goto L715
+	r2 = vm.Load[uint32](r7 + 24)
+	r8 = vm.Load[uint32](r7 + 20)
+	r1 = uint64(uint32(r2))
+	r1 = uint64(uint32(r1) - uint32(r8))
+	if int32(r1) > 0 {
+		goto L684
 	}
-	r1 = vm.Load[uint32](r6 + 25580)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0x0
-	vm.Store[uint32](r10-64, r1)
-	if r0 == 0x0 {
-		goto L708
-	}
-	r2 = 0x0
-	vm.Store[uint32](r10-64, r1)
-	vm.Store[uint32](r10-16, r2)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L708
-	}
-	r1 = vm.Load[uint32](r0 + 140)
-	r2 = 0x1
-	vm.Store[uint32](r10-64, r2)
-	if uint32(r1) != 0x0 {
-		goto L708
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-64, r1)
-L708: // receive.h:43
-	if int32(r8) < 1 {
-		goto L712
-	}
-	r1 = vm.Load[uint32](r10 - 64)
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) == 0x0 {
-		goto L715
-	}
-L712: // receive.h:44
-	r1 = vm.Load[uint32](r7 + 64)
-	vm.Store[uint64](r10-56, r1)
-	vm.Store[uint32](r7+24, r1)
-L715: // receive.h:44
-	r2 = vm.Load[uint64](r10 - 56)
+	r2 = vm.Load[uint32](r7 + 64)
+	vm.Store[uint32](r7+24, r2)
+L684: // receive.h:45
 	r1 = r2
 	r1 = 0
 	vm.Acquire()
 	r7 = r7 + r1
 	r1 = vm.Load[uint64](r7)
-	r3 = vm.Load[uint64](r10 - 48)
-	if uint32(r3) == uint32(r2) {
-		goto L1072
+	if uint32(r8) == uint32(r2) {
+		goto L990
 	}
 	if r1 == 0x0 {
-		goto L1072
+		goto L990
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1f)
 	r3 = 0xffffffff
 	r3 = uint64(uint32(r3) << (r2 & 31))
 	r3 = uint64(uint32(r3) ^ 0xffffffff)
-	r2 = vm.Load[uint64](r10 - 48)
-	r2 = uint64(uint32(r2) & uint32(r3))
-	r2 = r2 << 5
-	r2 = r2 + r1
-	r1 = vm.Load[uint32](r6 + 25580)
+	r8 = uint64(uint32(r8) & uint32(r3))
+	r8 = r8 << 5
+	r8 = r8 + r1
+	r1 = vm.Load[uint32](r6 + 25556)
 	r1 = uint64(uint32(r1) << 6)
-	r8 = r2
+	r2 = r8
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
 	r1 = uint64(uint32(r1) | uint32(r2))
@@ -8470,7 +8241,7 @@ L715: // receive.h:44
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L753
+		goto L719
 	}
 	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) >> 21)
@@ -8480,9 +8251,9 @@ L715: // receive.h:44
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L763
+		goto L729
 	}
-L753: // receive.h:52
+L719: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8491,44 +8262,35 @@ L753: // receive.h:52
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2361
+		goto L2257
 	}
 	goto L451
-L763: // receive.h:56
+L729: // receive.h:56
 	r8 = r8 & 0x1fffe0
 	r0 = r0 + r8
 	r1 = vm.Load[uint64](r0 + 24)
-	vm.Store[uint64](r6+25792, r1)
-	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r6+25784, r1)
-	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r6+25776, r1)
-	r1 = vm.Load[uint64](r0)
 	vm.Store[uint64](r6+25768, r1)
+	r1 = vm.Load[uint64](r0 + 16)
+	vm.Store[uint64](r6+25760, r1)
+	r1 = vm.Load[uint64](r0 + 8)
+	vm.Store[uint64](r6+25752, r1)
+	r1 = vm.Load[uint64](r0)
+	vm.Store[uint64](r6+25744, r1)
 	r1 = 0x1
-	vm.Store[uint8](r6+25804, r1)
-	vm.Store[uint8](r6+25623, r1)
-	r2 = vm.Load[uint32](r7 + 20)
-	r3 = vm.Load[uint64](r10 - 56)
-	r3 = uint64(uint32(r3) - uint32(r2))
-	if uint32(r3) < 0x100 {
-		goto L781
-	}
-	r1 = 0x0
-L781: // receive.h:59
-	vm.Store[uint8](r6+25624, r1)
-	goto L785
-L783: // receive.h:35
-	r1 = vm.Load[uint8](r6 + 25804)
+	vm.Store[uint8](r6+25780, r1)
+	vm.Store[uint8](r6+25599, r1)
+	goto L745
+L743: // receive.h:35
+	r1 = vm.Load[uint8](r6 + 25780)
 	if uint32(r1) == 0x0 {
-		goto L1072
+		goto L990
 	}
-L785: // receive.h:74
-	r8 = vm.Load[uint32](r6 + 25800)
-	r1 = vm.Load[uint32](r6 + 25552)
+L745: // receive.h:73
+	r8 = vm.Load[uint32](r6 + 25776)
+	r1 = vm.Load[uint32](r6 + 25528)
 	vm.Store[uint32](r10-48, r1)
-	r7 = vm.Load[uint32](r6 + 25560)
-	r1 = vm.Load[uint32](r6 + 25580)
+	r7 = vm.Load[uint32](r6 + 25536)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -8537,7 +8299,7 @@ L785: // receive.h:74
 	r1 = 0xa
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1256
+		goto L1174
 	}
 	vm.Store[uint32](r10-16, r8)
 	r2 = r10
@@ -8547,74 +8309,74 @@ L785: // receive.h:74
 	r1 = 0xa
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1256
+		goto L1174
 	}
-	r3 = vm.Load[uint32](r6 + 25788)
+	r3 = vm.Load[uint32](r6 + 25764)
 	if uint32(r3) == 0x2 {
-		goto L1256
+		goto L1174
 	}
 	r7 = uint64(uint32(r7) + 0x1)
 	r1 = vm.Load[uint32](r10 - 48)
 	r7 = uint64(uint32(r7) * uint32(r1))
-	r1 = vm.Load[uint32](r6 + 25760)
-	r8 = vm.Load[uint32](r6 + 25776)
+	r1 = vm.Load[uint32](r6 + 25736)
+	r8 = vm.Load[uint32](r6 + 25752)
 	r4 = uint64(uint32(r8))
 	vm.Store[uint64](r10-48, r1)
 	r4 = uint64(uint32(r4) - uint32(r1))
 	r1 = 0x6
 	if uint32(r4) < uint32(r7) {
-		goto L1256
+		goto L1174
 	}
 	if uint32(r7) == 0x0 {
-		goto L840
+		goto L800
 	}
 	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r6+25616, r1)
+	vm.Store[uint32](r6+25592, r1)
 	if uint32(r3) != 0x1 {
-		goto L873
+		goto L833
 	}
 	r1 = 0x1
-	vm.Store[uint8](r6+25621, r1)
-	r3 = vm.Load[uint64](r6 + 25608)
+	vm.Store[uint8](r6+25597, r1)
+	r3 = vm.Load[uint64](r6 + 25584)
 	r1 = vm.Load[uint64](r10 - 48)
-L827: // receive.h:90
+L787: // receive.h:89
 	r2 = 0x2
-	vm.Store[uint8](r6+25721, r2)
+	vm.Store[uint8](r6+25697, r2)
 	r2 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + r2
-	vm.Store[uint64](r6+25640, r2)
-	vm.Store[uint64](r6+25608, r3)
-	r2 = vm.Load[uint32](r6 + 25800)
-	vm.Store[uint32](r6+25704, r2)
-	r2 = vm.Load[uint32](r6 + 25784)
-	vm.Store[uint32](r6+25708, r2)
+	vm.Store[uint64](r6+25616, r2)
+	vm.Store[uint64](r6+25584, r3)
+	r2 = vm.Load[uint32](r6 + 25776)
+	vm.Store[uint32](r6+25680, r2)
+	r2 = vm.Load[uint32](r6 + 25760)
+	vm.Store[uint32](r6+25684, r2)
 	r1 = uint64(uint32(r1) + uint32(r7))
-	vm.Store[uint32](r6+25760, r1)
+	vm.Store[uint32](r6+25736, r1)
 	vm.Store[uint64](r10-48, r1)
-L840: // request.h:29
-	r1 = vm.Load[uint8](r6 + 25466)
+L800: // request.h:29
+	r1 = vm.Load[uint8](r6 + 25442)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) == 0x0 {
 		goto L461
 	}
 	r1 = vm.Load[uint64](r10 - 48)
-	vm.Store[uint32](r6+25692, r1)
+	vm.Store[uint32](r6+25668, r1)
 	r1 = 0x0
-	vm.Store[uint8](r6+25804, r1)
-	r1 = vm.Load[uint32](r6 + 25800)
-	vm.Store[uint32](r6+25704, r1)
-	r1 = vm.Load[uint32](r6 + 25784)
-	vm.Store[uint32](r6+25708, r1)
-	r1 = vm.Load[uint8](r6 + 25567)
+	vm.Store[uint8](r6+25780, r1)
+	r1 = vm.Load[uint32](r6 + 25776)
+	vm.Store[uint32](r6+25680, r1)
+	r1 = vm.Load[uint32](r6 + 25760)
+	vm.Store[uint32](r6+25684, r1)
+	r1 = vm.Load[uint8](r6 + 25543)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r3 = vm.Load[uint8](r6 + 25725)
+	r3 = vm.Load[uint8](r6 + 25701)
 	r3 = uint64(uint32(r3) | uint32(r1))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r6+25725, r3)
-	r3 = vm.Load[uint32](r6 + 25520)
-	vm.Store[uint32](r6+25696, r3)
-	r1 = vm.Load[uint8](r6 + 25478)
+	vm.Store[uint8](r6+25701, r3)
+	r3 = vm.Load[uint32](r6 + 25496)
+	vm.Store[uint32](r6+25672, r3)
+	r1 = vm.Load[uint8](r6 + 25454)
 	if uint32(r1) == 0x0 {
 		goto L461
 	}
@@ -8622,21 +8384,21 @@ L840: // request.h:29
 	r2 = uint64(uint32(r3))
 	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r6+25625, r0)
+	vm.Store[uint8](r6+25600, r0)
 	if uint32(r0) != 0x0 {
 		goto L461
 	}
 	r1 = 0x1
-	vm.Store[uint8](r6+25767, r1)
+	vm.Store[uint8](r6+25743, r1)
 	r1 = 0xb
-	vm.Store[uint8](r6+25724, r1)
+	vm.Store[uint8](r6+25700, r1)
 	goto L461
-L873: // receive.h:88
-	r1 = vm.Load[uint64](r6 + 25768)
+L833: // receive.h:87
+	r1 = vm.Load[uint64](r6 + 25744)
 	vm.Store[uint64](r10-64, r1)
-	r1 = vm.Load[uint32](r6 + 25780)
+	r1 = vm.Load[uint32](r6 + 25756)
 	vm.Store[uint32](r10-56, r1)
-	r1 = vm.Load[uint32](r6 + 25580)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -8644,7 +8406,7 @@ L873: // receive.h:88
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0xa
 	if r0 == 0x0 {
-		goto L1253
+		goto L1171
 	}
 	r1 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r1) >> 8)
@@ -8655,11 +8417,11 @@ L873: // receive.h:88
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint32](r10 - 56)
-	vm.Store[uint32](r6+25680, r1)
+	vm.Store[uint32](r6+25656, r1)
 	r1 = 0xa
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1256
+		goto L1174
 	}
 	if r0 == c.Context {
 		r3 = c.Data
@@ -8673,7 +8435,7 @@ L873: // receive.h:88
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x10000)
 	if uint32(r4) == 0x0 {
-		goto L1256
+		goto L1174
 	}
 	if r0 == c.Context {
 		r4 = c.DataEnd
@@ -8682,141 +8444,95 @@ L873: // receive.h:88
 	}
 	r5 = vm.Load[uint32](r10 - 56)
 	if uint32(r4) != uint32(r5) {
-		goto L1256
+		goto L1174
 	}
-	r4 = vm.Load[uint32](r6 + 25616)
+	r4 = vm.Load[uint32](r6 + 25592)
 	r5 = vm.Load[uint32](r0 + 12)
 	if uint32(r5) != uint32(r4) {
-		goto L1256
+		goto L1174
 	}
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0x40000)
 	if uint32(r1) == 0x0 {
-		goto L2306
+		goto L2202
 	}
-	r4 = vm.Load[uint32](r6 + 25664)
+	r4 = vm.Load[uint32](r6 + 25640)
 	r5 = vm.Load[uint32](r0 + 20)
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = 0xa
 	if uint32(r5) != uint32(r4) {
-		goto L1256
+		goto L1174
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x1)
 	if uint32(r4) != 0x0 {
-		goto L2311
+		goto L2207
 	}
-	goto L1256
-L924: // inbox.h:59
+	goto L1174
+L884: // inbox.h:52
 	r2 = vm.Load[uint64](r8 + 8)
 	r1 = vm.Load[uint64](r8)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L939
+		goto L899
 	}
 	r3 = vm.Load[uint64](r8 + 128)
 	if r3 != r1 {
-		goto L936
+		goto L896
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r8, r1)
 	vm.Store[uint64](r8+72, r1)
 	r3 = r1
-L936: // inbox.h:44
+L896: // inbox.h:37
 	if r3 <= r2 {
-		goto L939
+		goto L899
 	}
 	vm.Store[uint64](r8+8, r3)
 	r2 = r3
-L939: // inbox.h:45
+L899: // inbox.h:38
 	r3 = 0x100000000
-	vm.Store[uint64](r6+25456, r3)
+	vm.Store[uint64](r6+25432, r3)
 	r1 = r1 - r2
-	vm.Store[uint64](r6+25448, r1)
-L944: // inbox.h:61
+	vm.Store[uint64](r6+25424, r1)
+L904: // inbox.h:54
 	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r1 + 24)
-	r1 = vm.Load[uint32](r1 + 20)
-	vm.Store[uint64](r10-72, r2)
-	r8 = uint64(uint32(r2))
-	vm.Store[uint64](r10-64, r1)
-	r8 = uint64(uint32(r8) - uint32(r1))
-	if int32(r8) > 255 {
-		goto L984
+	r8 = vm.Load[uint32](r1 + 20)
+	r1 = uint64(uint32(r2))
+	r1 = uint64(uint32(r1) - uint32(r8))
+	if int32(r1) > 0 {
+		goto L913
 	}
-	r1 = vm.Load[uint32](r6 + 25580)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0x0
-	vm.Store[uint32](r10-80, r1)
-	if r0 == 0x0 {
-		goto L976
-	}
-	r2 = 0x0
-	vm.Store[uint32](r10-80, r1)
-	vm.Store[uint32](r10-16, r2)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L976
-	}
-	r1 = vm.Load[uint32](r0 + 140)
-	r2 = 0x1
-	vm.Store[uint32](r10-80, r2)
-	if uint32(r1) != 0x0 {
-		goto L976
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-80, r1)
-L976: // receive.h:43
-	if int32(r8) < 1 {
-		goto L980
-	}
-	r1 = vm.Load[uint32](r10 - 80)
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) == 0x0 {
-		goto L984
-	}
-L980: // receive.h:43
 	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r1 + 64)
-	vm.Store[uint64](r10-72, r2)
 	vm.Store[uint32](r1+24, r2)
-L984: // receive.h:44
-	r3 = vm.Load[uint64](r10 - 72)
-	r1 = r3
-	r2 = vm.Load[uint64](r10 - 56)
+L913: // receive.h:45
+	r1 = r2
+	r3 = vm.Load[uint64](r10 - 56)
 	r1 = 0
 	vm.Acquire()
-	r2 = r2 + r1
-	vm.Store[uint64](r10-56, r2)
-	r1 = vm.Load[uint64](r2)
-	r2 = vm.Load[uint64](r10 - 64)
-	if uint32(r2) == uint32(r3) {
-		goto L1072
+	r3 = r3 + r1
+	r1 = vm.Load[uint64](r3)
+	if uint32(r8) == uint32(r2) {
+		goto L990
 	}
 	if r1 == 0x0 {
-		goto L1072
+		goto L990
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1f)
 	r3 = 0xffffffff
 	r3 = uint64(uint32(r3) << (r2 & 31))
 	r3 = uint64(uint32(r3) ^ 0xffffffff)
-	r2 = vm.Load[uint64](r10 - 64)
-	r2 = uint64(uint32(r2) & uint32(r3))
-	r2 = r2 << 5
-	r2 = r2 + r1
-	r1 = vm.Load[uint32](r6 + 25580)
+	r8 = uint64(uint32(r8) & uint32(r3))
+	r8 = r8 << 5
+	r8 = r8 + r1
+	r1 = vm.Load[uint32](r6 + 25556)
 	r1 = uint64(uint32(r1) << 6)
-	r8 = r2
+	r2 = r8
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
 	r1 = uint64(uint32(r1) | uint32(r2))
@@ -8826,7 +8542,7 @@ L984: // receive.h:44
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1024
+		goto L949
 	}
 	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) >> 21)
@@ -8836,9 +8552,9 @@ L984: // receive.h:44
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L1034
+		goto L959
 	}
-L1024: // receive.h:52
+L949: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8847,62 +8563,52 @@ L1024: // receive.h:52
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2361
+		goto L2257
 	}
 	goto L451
-L1034: // receive.h:56
+L959: // receive.h:56
 	r8 = r8 & 0x1fffe0
 	r0 = r0 + r8
 	r1 = vm.Load[uint64](r0 + 24)
-	vm.Store[uint64](r6+25792, r1)
-	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r6+25784, r1)
-	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r6+25776, r1)
-	r1 = vm.Load[uint64](r0)
 	vm.Store[uint64](r6+25768, r1)
+	r1 = vm.Load[uint64](r0 + 16)
+	vm.Store[uint64](r6+25760, r1)
+	r1 = vm.Load[uint64](r0 + 8)
+	vm.Store[uint64](r6+25752, r1)
+	r1 = vm.Load[uint64](r0)
+	vm.Store[uint64](r6+25744, r1)
 	r1 = 0x1
-	vm.Store[uint8](r6+25804, r1)
-	vm.Store[uint8](r6+25623, r1)
-	r2 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r2 + 20)
-	r3 = vm.Load[uint64](r10 - 72)
-	r3 = uint64(uint32(r3) - uint32(r2))
-	if uint32(r3) < 0x100 {
-		goto L1053
-	}
-	r1 = 0x0
-L1053: // receive.h:59
-	vm.Store[uint8](r6+25624, r1)
-	goto L1057
-L1055: // receive.h:35
-	r1 = vm.Load[uint8](r6 + 25804)
+	vm.Store[uint8](r6+25780, r1)
+	vm.Store[uint8](r6+25599, r1)
+	goto L975
+L973: // receive.h:35
+	r1 = vm.Load[uint8](r6 + 25780)
 	if uint32(r1) == 0x0 {
-		goto L1072
+		goto L990
 	}
-L1057: // receive.h:35
+L975: // receive.h:35
 	r1 = 0x3
-	r8 = vm.Load[uint32](r6 + 25756)
+	r8 = vm.Load[uint32](r6 + 25732)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r8) > 0x80000000 {
-		goto L1256
+		goto L1174
 	}
 	r1 = vm.Load[uint64](r10 - 48)
 	r1 = uint64(uint32(r1) + 0x1)
 	r1 = uint64(uint32(r1) * uint32(r7))
 	vm.Store[uint64](r10-48, r1)
-	r1 = vm.Load[uint8](r6 + 25466)
+	r1 = vm.Load[uint8](r6 + 25442)
 	if uint32(r1) == 0x0 {
-		goto L1131
+		goto L1049
 	}
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = 0x3
 	r3 = vm.Load[uint64](r10 - 48)
 	if uint32(r3) == uint32(r8) {
-		goto L1135
+		goto L1053
 	}
-	goto L1256
-L1072: // request.h:59
+	goto L1174
+L990: // request.h:59
 	r7 = 0x0
 	vm.Store[uint32](r10-16, r7)
 	r2 = r10
@@ -8910,14 +8616,14 @@ L1072: // request.h:59
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1083
+		goto L1001
 	}
-	r1 = vm.Load[uint64](r0 + 136)
+	r1 = vm.Load[uint64](r0 + 120)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+136, r1)
-L1083: // sequence.h:69
+	vm.Store[uint64](r0+120, r1)
+L1001: // sequence.h:69
 	r1 = vm.Load[uint64](r9 + 112)
-	r2 = vm.Load[uint64](r10 - 32)
+	r2 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint64](r2+112, r1)
 	r1 = vm.Load[uint64](r9 + 104)
 	vm.Store[uint64](r2+104, r1)
@@ -8948,72 +8654,72 @@ L1083: // sequence.h:69
 	r1 = vm.Load[uint64](r9)
 	vm.Store[uint64](r2, r1)
 	r1 = 0x1
-	vm.Store[uint8](r6+25765, r1)
+	vm.Store[uint8](r6+25741, r1)
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint8](r2 + 47)
-	vm.Store[uint8](r6+25722, r1)
-	r1 = vm.Load[uint32](r6 + 25508)
-	vm.Store[uint32](r6+25672, r1)
-	r1 = vm.Load[uint8](r6 + 25725)
+	vm.Store[uint8](r6+25698, r1)
+	r1 = vm.Load[uint32](r6 + 25484)
+	vm.Store[uint32](r6+25648, r1)
+	r1 = vm.Load[uint8](r6 + 25701)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25725, r1)
-	vm.Store[uint8](r6+25721, r7)
-	vm.Store[uint32](r6+25688, r7)
-	vm.Store[uint8](r6+25621, r7)
+	vm.Store[uint8](r6+25701, r1)
+	vm.Store[uint8](r6+25697, r7)
+	vm.Store[uint32](r6+25664, r7)
+	vm.Store[uint8](r6+25597, r7)
 	r3 = uint64(uint32(r3) & 0x1f)
 	r3 = uint64(uint32(r3) | 0x20)
-	vm.Store[uint8](r6+25723, r3)
-	goto L1294
-L1131: // sequence.h:15
+	vm.Store[uint8](r6+25699, r3)
+	goto L1212
+L1049: // sequence.h:15
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = 0x3
 	r3 = vm.Load[uint64](r10 - 48)
 	if uint32(r3) >= uint32(r8) {
-		goto L1256
+		goto L1174
 	}
-L1135: // request.h:61
+L1053: // request.h:61
 	r1 = vm.Load[uint64](r10 - 48)
 	if uint32(r1) != 0x0 {
-		goto L1166
+		goto L1084
 	}
-	r1 = vm.Load[uint64](r6 + 25744)
-L1138: // request.h:69
+	r1 = vm.Load[uint64](r6 + 25720)
+L1056: // request.h:69
 	r7 = vm.Load[uint64](r10 - 48)
 	r8 = uint64(uint32(r8) - uint32(r7))
-	vm.Store[uint32](r6+25756, r8)
+	vm.Store[uint32](r6+25732, r8)
 	r1 = r1 + r7
-	vm.Store[uint64](r6+25744, r1)
-	r1 = vm.Load[uint32](r6 + 25760)
+	vm.Store[uint64](r6+25720, r1)
+	r1 = vm.Load[uint32](r6 + 25736)
 	r1 = uint64(uint32(r1) + uint32(r7))
-	vm.Store[uint32](r6+25760, r1)
-	r3 = vm.Load[uint8](r6 + 25477)
+	vm.Store[uint32](r6+25736, r1)
+	r3 = vm.Load[uint8](r6 + 25453)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r3) == 0x0 {
 		goto L461
 	}
-	vm.Store[uint32](r6+25692, r1)
+	vm.Store[uint32](r6+25668, r1)
 	r1 = 0x0
-	vm.Store[uint8](r6+25804, r1)
-	r1 = vm.Load[uint32](r6 + 25800)
-	vm.Store[uint32](r6+25704, r1)
-	r1 = vm.Load[uint32](r6 + 25784)
-	vm.Store[uint32](r6+25708, r1)
-	r1 = vm.Load[uint32](r6 + 25520)
-	vm.Store[uint32](r6+25696, r1)
-	r1 = vm.Load[uint8](r6 + 25567)
+	vm.Store[uint8](r6+25780, r1)
+	r1 = vm.Load[uint32](r6 + 25776)
+	vm.Store[uint32](r6+25680, r1)
+	r1 = vm.Load[uint32](r6 + 25760)
+	vm.Store[uint32](r6+25684, r1)
+	r1 = vm.Load[uint32](r6 + 25496)
+	vm.Store[uint32](r6+25672, r1)
+	r1 = vm.Load[uint8](r6 + 25543)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r3 = vm.Load[uint8](r6 + 25725)
+	r3 = vm.Load[uint8](r6 + 25701)
 	r3 = uint64(uint32(r3) | uint32(r1))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r6+25725, r3)
+	vm.Store[uint8](r6+25701, r3)
 	goto L461
-L1166: // request.h:62
-	r1 = vm.Load[uint64](r6 + 25744)
+L1084: // request.h:62
+	r1 = vm.Load[uint64](r6 + 25720)
 	vm.Store[uint64](r10-64, r1)
-	r1 = vm.Load[uint32](r6 + 25752)
+	r1 = vm.Load[uint32](r6 + 25728)
 	vm.Store[uint32](r10-56, r1)
-	r1 = vm.Load[uint32](r6 + 25580)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -9021,7 +8727,7 @@ L1166: // request.h:62
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x7
 	if r0 == 0x0 {
-		goto L1253
+		goto L1171
 	}
 	r7 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r7))
@@ -9032,11 +8738,11 @@ L1166: // request.h:62
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25680, r7)
+	vm.Store[uint32](r6+25656, r7)
 	r1 = 0x7
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L1256
+		goto L1174
 	}
 	if r0 == c.Context {
 		r3 = c.Data
@@ -9050,7 +8756,7 @@ L1166: // request.h:62
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x10000)
 	if uint32(r4) == 0x0 {
-		goto L1256
+		goto L1174
 	}
 	if r0 == c.Context {
 		r4 = c.DataEnd
@@ -9059,165 +8765,165 @@ L1166: // request.h:62
 	}
 	r5 = vm.Load[uint32](r10 - 56)
 	if uint32(r4) != uint32(r5) {
-		goto L1256
+		goto L1174
 	}
-	r4 = vm.Load[uint32](r6 + 25616)
+	r4 = vm.Load[uint32](r6 + 25592)
 	r5 = vm.Load[uint32](r0 + 12)
 	if uint32(r5) != uint32(r4) {
-		goto L1256
+		goto L1174
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40000)
 	if uint32(r4) == 0x0 {
-		goto L1211
+		goto L1129
 	}
-	r4 = vm.Load[uint32](r6 + 25664)
+	r4 = vm.Load[uint32](r6 + 25640)
 	r5 = vm.Load[uint32](r0 + 20)
 	if uint32(r5) != uint32(r4) {
-		goto L1256
+		goto L1174
 	}
-L1211: // memory.h:27
+L1129: // memory.h:27
 	r1 = 0x8
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x2)
 	if uint32(r4) == 0x0 {
-		goto L1256
+		goto L1174
 	}
 	r1 = 0x9
 	r4 = vm.Load[uint64](r0 + 24)
 	r5 = vm.Load[uint64](r10 - 64)
 	if r5 < r4 {
-		goto L1256
+		goto L1174
 	}
 	r5 = vm.Load[uint64](r10 - 64)
 	r5 = r5 - r4
 	r4 = vm.Load[uint64](r0 + 32)
 	r7 = r5
 	if r4 < r5 {
-		goto L1256
+		goto L1174
 	}
 	r4 = r4 - r7
 	if r4 < r8 {
-		goto L1256
+		goto L1174
 	}
 	r1 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25684, r1)
+	vm.Store[uint32](r6+25660, r1)
 	r2 = uint64(uint32(r3))
 	r2 = uint64(uint32(r2) & 0x40)
 	r1 = 0x1
 	r4 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L1234
+		goto L1152
 	}
 	r4 = 0x0
-L1234: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25464)
+L1152: // memory.h:39
+	r5 = vm.Load[uint8](r6 + 25440)
 	r2 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L1238
+		goto L1156
 	}
 	r2 = 0x0
-L1238: // memory.h:39
+L1156: // memory.h:39
 	r2 = uint64(uint32(r2) & uint32(r4))
 	r3 = uint64(uint32(r3) & 0x20000)
 	r4 = 0x1
 	if uint32(r3) == 0x0 {
-		goto L1243
+		goto L1161
 	}
 	r4 = 0x0
-L1243: // memory.h:37
+L1161: // memory.h:37
 	r3 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25621, r4)
-	vm.Store[uint8](r6+25721, r1)
-	vm.Store[uint8](r6+25622, r2)
+	vm.Store[uint8](r6+25597, r4)
+	vm.Store[uint8](r6+25697, r1)
+	vm.Store[uint8](r6+25598, r2)
 	r3 = r3 + r7
-	vm.Store[uint64](r6+25608, r3)
-	r1 = vm.Load[uint64](r6 + 25744)
-	vm.Store[uint64](r6+25640, r1)
-	r8 = vm.Load[uint32](r6 + 25756)
-	goto L1138
-L1253: // request.h:70
+	vm.Store[uint64](r6+25584, r3)
+	r1 = vm.Load[uint64](r6 + 25720)
+	vm.Store[uint64](r6+25616, r1)
+	r8 = vm.Load[uint32](r6 + 25732)
+	goto L1056
+L1171: // request.h:70
 	r2 = vm.Load[uint32](r10 - 56)
-	vm.Store[uint32](r6+25680, r2)
+	vm.Store[uint32](r6+25656, r2)
 	r2 = vm.Load[uint64](r10 - 40)
-L1256: // request.h:70
+L1174: // request.h:70
 	r8 = r2
-	vm.Store[uint8](r6+25724, r1)
+	vm.Store[uint8](r6+25700, r1)
 	r2 = 0x1
-	vm.Store[uint8](r6+25767, r2)
+	vm.Store[uint8](r6+25743, r2)
 	r7 = 0x0
-	vm.Store[uint8](r6+25721, r7)
-	vm.Store[uint8](r6+25621, r7)
-	r2 = vm.Load[uint8](r6 + 25804)
+	vm.Store[uint8](r6+25697, r7)
+	vm.Store[uint8](r6+25597, r7)
+	r2 = vm.Load[uint8](r6 + 25780)
 	if uint32(r2) == 0x0 {
-		goto L1281
+		goto L1199
 	}
-	vm.Store[uint8](r6+25804, r7)
-	r2 = vm.Load[uint32](r6 + 25800)
-	vm.Store[uint32](r6+25704, r2)
-	r2 = vm.Load[uint32](r6 + 25784)
-	vm.Store[uint32](r6+25708, r2)
+	vm.Store[uint8](r6+25780, r7)
+	r2 = vm.Load[uint32](r6 + 25776)
+	vm.Store[uint32](r6+25680, r2)
 	r2 = vm.Load[uint32](r6 + 25760)
-	vm.Store[uint32](r6+25692, r2)
-	r2 = vm.Load[uint32](r6 + 25520)
-	vm.Store[uint32](r6+25696, r2)
-	r2 = vm.Load[uint8](r6 + 25567)
+	vm.Store[uint32](r6+25684, r2)
+	r2 = vm.Load[uint32](r6 + 25736)
+	vm.Store[uint32](r6+25668, r2)
+	r2 = vm.Load[uint32](r6 + 25496)
+	vm.Store[uint32](r6+25672, r2)
+	r2 = vm.Load[uint8](r6 + 25543)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r6 + 25725)
+	r3 = vm.Load[uint8](r6 + 25701)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r6+25725, r3)
-L1281: // sequence.h:76
+	vm.Store[uint8](r6+25701, r3)
+L1199: // sequence.h:76
 	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	vm.Store[uint8](r6+25723, r0)
+	vm.Store[uint8](r6+25699, r0)
 	r1 = 0x1
-	vm.Store[uint8](r6+25722, r1)
-	vm.Store[uint8](r6+25721, r7)
-	vm.Store[uint32](r6+25688, r7)
-	vm.Store[uint8](r6+25621, r7)
-	r1 = vm.Load[uint32](r6 + 25508)
-	vm.Store[uint32](r6+25672, r1)
-	r1 = vm.Load[uint8](r6 + 25725)
+	vm.Store[uint8](r6+25698, r1)
+	vm.Store[uint8](r6+25697, r7)
+	vm.Store[uint32](r6+25664, r7)
+	vm.Store[uint8](r6+25597, r7)
+	r1 = vm.Load[uint32](r6 + 25484)
+	vm.Store[uint32](r6+25648, r1)
+	r1 = vm.Load[uint8](r6 + 25701)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25725, r1)
+	vm.Store[uint8](r6+25701, r1)
 	r2 = r8
-L1294: // sequence.h:18
-	r8 = vm.Load[uint64](r10 - 24)
-L1295: // commit.h:121
-	r1 = vm.Load[uint32](r6 + 25732)
-	vm.Store[uint32](r6+25676, r1)
-	r1 = vm.Load[uint32](r6 + 25556)
-	vm.Store[uint64](r10-24, r8)
+L1212: // sequence.h:18
+	r8 = vm.Load[uint64](r10 - 32)
+L1213: // commit.h:118
+	r1 = vm.Load[uint32](r6 + 25708)
+	vm.Store[uint32](r6+25652, r1)
+	r1 = vm.Load[uint32](r6 + 25532)
 	if uint32(r1) == 0x0 {
-		goto L1305
+		goto L1222
 	}
-	r1 = vm.Load[uint8](r6 + 25721)
+	r1 = vm.Load[uint8](r6 + 25697)
 	if uint32(r1) == 0x0 {
-		goto L1305
+		goto L1222
 	}
 	r1 = 0x1
 	vm.Store[uint8](r8, r1)
-	goto L1307
-L1305: // commit.h:124
+	goto L1224
+L1222: // commit.h:121
 	r1 = vm.Load[uint8](r8)
 	if uint32(r1) == 0x0 {
-		goto L1389
+		goto L1308
 	}
-L1307: // inbox.h:53
-	r1 = vm.Load[uint32](r6 + 25460)
+L1224: // inbox.h:46
+	r1 = vm.Load[uint32](r6 + 25436)
 	if uint32(r1) != 0x0 {
-		goto L1389
+		goto L1308
 	}
+	vm.Store[uint64](r10-32, r8)
 	r8 = r2
-	r1 = vm.Load[uint32](r6 + 25580)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1326
+		goto L1244
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9227,9 +8933,9 @@ L1307: // inbox.h:53
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
 	if r7 != 0x0 {
-		goto L1336
+		goto L1254
 	}
-L1326: // inbox.h:55
+L1244: // inbox.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9238,25 +8944,25 @@ L1326: // inbox.h:55
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L2361
+		goto L2257
 	}
 	goto L451
-L1336: // commit.h:141
+L1254: // commit.h:138
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L1341
+		goto L1259
 	}
 	r1 = 0x0
-L1341: // packet.h:217
+L1259: // packet.h:209
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1368
+		goto L1286
 	}
-	r1 = vm.Load[uint8](r6 + 25440)
+	r1 = vm.Load[uint8](r6 + 25421)
 	if uint32(r1) != 0x0 {
-		goto L1356
+		goto L1274
 	}
 	r1 = r7
 	r1 = r1 + 0x10
@@ -9268,11 +8974,11 @@ L1341: // packet.h:217
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L1368
+		goto L1286
 	}
-L1356: // packet.h:217
+L1274: // packet.h:209
 	r1 = 0x1
-	vm.Store[uint8](r6+25440, r1)
+	vm.Store[uint8](r6+25421, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9281,134 +8987,95 @@ L1356: // packet.h:217
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L2361
+		goto L2257
 	}
 	goto L621
-L1368: // inbox.h:59
+L1286: // inbox.h:52
 	r3 = vm.Load[uint64](r7 + 8)
 	r1 = vm.Load[uint64](r7)
 	r4 = r1
 	r4 = r4 - r3
 	r2 = r8
+	r8 = vm.Load[uint64](r10 - 32)
 	if r4 < 0x8000 {
-		goto L1384
+		goto L1303
 	}
 	r4 = vm.Load[uint64](r7 + 128)
 	if r4 != r1 {
-		goto L1381
+		goto L1300
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r7, r1)
 	vm.Store[uint64](r7+72, r1)
 	r4 = r1
-L1381: // inbox.h:44
+L1300: // inbox.h:37
 	if r4 <= r3 {
-		goto L1384
+		goto L1303
 	}
 	vm.Store[uint64](r7+8, r4)
 	r3 = r4
-L1384: // inbox.h:45
+L1303: // inbox.h:38
 	r4 = 0x100000000
-	vm.Store[uint64](r6+25456, r4)
+	vm.Store[uint64](r6+25432, r4)
 	r1 = r1 - r3
-	vm.Store[uint64](r6+25448, r1)
-L1389: // inbox.h:61
-	r7 = 0x1
-	r1 = vm.Load[uint8](r6 + 25620)
+	vm.Store[uint64](r6+25424, r1)
+L1308: // inbox.h:54
+	r3 = 0x1
+	r1 = vm.Load[uint8](r6 + 25596)
 	if uint32(r1) != 0x0 {
-		goto L1499
+		goto L1391
 	}
-	r1 = vm.Load[uint8](r6 + 25624)
+	r1 = vm.Load[uint8](r8)
 	if uint32(r1) == 0x0 {
-		goto L1419
+		goto L1317
 	}
-	r1 = vm.Load[uint8](r6 + 25466)
+	r1 = vm.Load[uint8](r6 + 25598)
 	if uint32(r1) == 0x0 {
-		goto L1419
+		goto L1391
 	}
-	r1 = vm.Load[uint8](r6 + 25722)
-	if uint32(r1) == 0x0 {
-		goto L1419
-	}
-	r1 = vm.Load[uint32](r6 + 25580)
-	vm.Store[uint32](r10-16, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r8 = r2
-	r2 = r3
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r8
-	if r0 == 0x0 {
-		goto L1419
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r8
-	if r0 == 0x0 {
-		goto L1419
-	}
-	r1 = vm.Load[uint32](r0 + 140)
-	if uint32(r1) != 0x0 {
-		goto L1499
-	}
-L1419: // commit.h:88
-	r1 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint8](r1)
-	if uint32(r1) == 0x0 {
-		goto L1426
-	}
-	r1 = vm.Load[uint8](r6 + 25622)
-	if uint32(r1) == 0x0 {
-		goto L1499
-	}
-	r1 = vm.Load[uint64](r6 + 25448)
+	r1 = vm.Load[uint64](r6 + 25424)
 	if r1 > 0xfffff {
-		goto L1499
+		goto L1391
 	}
-L1426: // commit.h:128
-	r1 = vm.Load[uint8](r6 + 25722)
+L1317: // commit.h:125
+	r1 = vm.Load[uint8](r6 + 25698)
 	if uint32(r1) == 0x0 {
-		goto L1502
+		goto L1394
 	}
-	r3 = vm.Load[uint8](r6 + 25436)
+	r3 = vm.Load[uint8](r6 + 25417)
 	if uint32(r3) == 0x0 {
-		goto L1434
+		goto L1325
 	}
 	if uint32(r1) < 0x3 {
-		goto L1467
+		goto L1358
 	}
 	r1 = 0x1
 	vm.Store[uint32](r2+212, r1)
-	goto L1467
-L1434: // commit.h:107
+	goto L1358
+L1325: // commit.h:104
 	r3 = vm.Load[uint32](r2 + 212)
-	r1 = vm.Load[uint8](r6 + 25725)
+	r1 = vm.Load[uint8](r6 + 25701)
 	if uint32(r3) == 0x0 {
-		goto L1442
+		goto L1333
 	}
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x4)
 	if uint32(r3) == 0x0 {
-		goto L1467
+		goto L1358
 	}
 	r3 = 0x0
 	vm.Store[uint32](r2+212, r3)
-L1442: // commit.h:112
+L1333: // commit.h:109
 	r1 = uint64(uint32(r1) & 0x8)
 	if uint32(r1) == 0x0 {
-		goto L1502
+		goto L1394
 	}
-	r1 = vm.Load[uint8](r6 + 25724)
+	r1 = vm.Load[uint8](r6 + 25700)
 	if uint32(r1) != 0x0 {
-		goto L1502
+		goto L1394
 	}
-	r1 = vm.Load[uint32](r6 + 25580)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r3 = r10
 	r3 = r3 + 0xfffffffffffffff0
@@ -9418,7 +9085,7 @@ L1442: // commit.h:112
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L1502
+		goto L1394
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9428,26 +9095,27 @@ L1442: // commit.h:112
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L1502
+		goto L1394
 	}
-	r1 = vm.Load[uint32](r0 + 144)
+	r1 = vm.Load[uint32](r0 + 140)
 	if uint32(r1) == 0x0 {
-		goto L1502
+		goto L1394
 	}
-L1467: // inbox.h:53
-	r1 = vm.Load[uint32](r6 + 25460)
+L1358: // inbox.h:46
+	r1 = vm.Load[uint32](r6 + 25436)
 	if uint32(r1) != 0x0 {
-		goto L1496
+		goto L1388
 	}
+	vm.Store[uint64](r10-32, r8)
 	r8 = r2
-	r1 = vm.Load[uint32](r6 + 25580)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1486
+		goto L1378
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9457,9 +9125,9 @@ L1467: // inbox.h:53
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
 	if r7 != 0x0 {
-		goto L1816
+		goto L1711
 	}
-L1486: // inbox.h:55
+L1378: // inbox.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9468,235 +9136,237 @@ L1486: // inbox.h:55
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L2361
+		goto L2257
 	}
 	goto L451
-L1496: // commit.h:132
-	r1 = vm.Load[uint64](r6 + 25448)
-L1497: // commit.h:132
-	r7 = 0x80
+L1388: // commit.h:129
+	r1 = vm.Load[uint64](r6 + 25424)
+L1389: // commit.h:129
+	r3 = 0x80
 	if r1 > 0x300000 {
-		goto L1502
+		goto L1394
 	}
-L1499: // commit.h:132
-	r1 = vm.Load[uint8](r6 + 25725)
-	r1 = uint64(uint32(r1) | uint32(r7))
-	vm.Store[uint8](r6+25725, r1)
-L1502: // commit.h:68
-	r1 = vm.Load[uint8](r6 + 25725)
-	r3 = vm.Load[uint8](r6 + 25722)
+L1391: // commit.h:129
+	r1 = vm.Load[uint8](r6 + 25701)
+	r1 = uint64(uint32(r1) | uint32(r3))
+	vm.Store[uint8](r6+25701, r1)
+L1394: // commit.h:68
+	r1 = vm.Load[uint8](r6 + 25701)
+	r3 = vm.Load[uint8](r6 + 25698)
 	if uint32(r3) == 0x0 {
-		goto L1579
+		goto L1473
 	}
 	r4 = uint64(uint32(r1))
 	r4 = uint64(uint32(r4) & 0x81)
 	if uint32(r4) != 0x0 {
-		goto L1579
+		goto L1473
 	}
-	r4 = vm.Load[uint32](r6 + 25604)
+	r4 = vm.Load[uint32](r6 + 25580)
 	if uint32(r4) != 0x0 {
-		goto L1577
+		goto L1471
 	}
-	r5 = vm.Load[uint32](r6 + 25592)
+	r5 = vm.Load[uint32](r6 + 25568)
 	r4 = 0x40
 	if uint32(r5) == 0x0 {
-		goto L1514
+		goto L1406
 	}
 	r4 = 0x88
-L1514: // reply.h:11
+L1406: // reply.h:11
 	r5 = r2
 	r5 = r5 + r4
 	r4 = vm.Load[uint8](r5 + 68)
 	if uint32(r4) != 0x0 {
-		goto L1577
+		goto L1471
 	}
 	r4 = vm.Load[uint32](r6 + 25304)
 	if uint32(r4) == 0x0 {
-		goto L1539
+		goto L1431
 	}
 	if uint32(r3) == 0x2 {
-		goto L1577
+		goto L1471
 	}
 	r0 = 0x8
 	r4 = vm.Load[uint32](r6 + 25296)
 	r3 = uint64(uint32(r3) & 0xfe)
 	if uint32(r3) == 0x2 {
-		goto L1526
+		goto L1418
 	}
-	r0 = vm.Load[uint32](r6 + 25688)
-L1526: // reply.h:41
+	r0 = vm.Load[uint32](r6 + 25664)
+L1418: // reply.h:41
 	r0 = uint64(uint32(r0) + 0x3)
 	r0 = uint64(uint32(r0) & 0xfffffffc)
 	r7 = uint64(uint32(r4))
 	r7 = uint64(uint32(r7) + uint32(r0))
 	r7 = uint64(uint32(r7) + 0x10)
 	if uint32(r7) < 0x201 {
-		goto L1533
+		goto L1425
 	}
-	goto L1577
-L1533: // reply.h:55
+	goto L1471
+L1425: // reply.h:55
 	r0 = vm.Load[uint8](r5 + 66)
 	r5 = 0xe
 	if uint32(r0) == 0x0 {
-		goto L1537
+		goto L1429
 	}
 	r5 = 0x12
-L1537: // reply.h:34
+L1429: // reply.h:34
 	r4 = uint64(uint32(r4) + 0xfffffffc)
-	goto L1567
-L1539: // reply.h:50
+	goto L1461
+L1431: // reply.h:50
 	r4 = vm.Load[uint32](r6 + 25296)
 	if uint32(r4) == 0x0 {
-		goto L1543
+		goto L1435
 	}
 	r4 = vm.Load[uint32](r6 + 25300)
 	if uint32(r4) == 0x0 {
-		goto L1577
+		goto L1471
 	}
-L1543: // reply.h:35
-	r4 = vm.Load[uint8](r6 + 25437)
+L1435: // reply.h:35
+	r4 = vm.Load[uint8](r6 + 25418)
 	r0 = 0x1c
 	if uint32(r4) == 0x0 {
-		goto L1547
+		goto L1439
 	}
 	r0 = 0x30
-L1547: // reply.h:55
+L1439: // reply.h:55
 	r4 = vm.Load[uint8](r5 + 66)
 	r5 = 0xe
 	if uint32(r4) == 0x0 {
-		goto L1551
+		goto L1443
 	}
 	r5 = 0x12
-L1551: // reply.h:55
+L1443: // reply.h:55
 	r4 = 0x0
 	if uint32(r3) == 0x2 {
-		goto L1565
+		goto L1459
 	}
+	vm.Store[uint64](r10-32, r8)
 	r7 = 0x1
 	vm.Store[uint32](r10-48, r7)
 	if uint32(r3) != 0x1 {
-		goto L1557
+		goto L1450
 	}
 	r7 = 0x0
-L1557: // reply.h:27
-	r8 = vm.Load[uint32](r6 + 25416)
+L1450: // reply.h:27
+	r8 = vm.Load[uint32](r6 + 25400)
 	if uint32(r8) != 0x0 {
-		goto L1561
+		goto L1454
 	}
 	r8 = 0x0
 	vm.Store[uint32](r10-48, r8)
-L1561: // reply.h:27
+L1454: // reply.h:27
 	r8 = vm.Load[uint32](r10 - 48)
 	r7 = uint64(uint32(r7) & uint32(r8))
+	r8 = vm.Load[uint64](r10 - 32)
 	if uint32(r7) != 0x1 {
-		goto L1565
+		goto L1459
 	}
 	r4 = 0xc
-L1565: // reply.h:35
+L1459: // reply.h:35
 	r4 = uint64(uint32(r4) + uint32(r0))
 	r3 = uint64(uint32(r3) & 0xfe)
-L1567: // reply.h:17
+L1461: // reply.h:17
 	r0 = 0x8
 	if uint32(r3) == 0x2 {
-		goto L1570
+		goto L1464
 	}
-	r0 = vm.Load[uint32](r6 + 25688)
-L1570: // reply.h:41
+	r0 = vm.Load[uint32](r6 + 25664)
+L1464: // reply.h:41
 	r5 = uint64(uint32(r5) + uint32(r4))
 	r0 = uint64(uint32(r0) + 0x3)
 	r0 = uint64(uint32(r0) & 0xfffffffc)
 	r5 = uint64(uint32(r5) + uint32(r0))
 	r5 = uint64(uint32(r5) + 0x14)
-	r3 = vm.Load[uint32](r6 + 25408)
+	r3 = vm.Load[uint32](r6 + 25392)
 	if uint32(r5) <= uint32(r3) {
-		goto L1579
+		goto L1473
 	}
-L1577: // commit.h:136
+L1471: // commit.h:133
 	r1 = uint64(uint32(r1) | 0x1)
-	vm.Store[uint8](r6+25725, r1)
-L1579: // commit.h:68
+	vm.Store[uint8](r6+25701, r1)
+L1473: // commit.h:68
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x20)
-	r8 = vm.Load[uint64](r10 - 24)
 	if uint32(r3) == 0x0 {
-		goto L1594
+		goto L1487
 	}
-	r0 = vm.Load[uint64](r6 + 25360)
+	r0 = vm.Load[uint64](r6 + 25344)
 	if r0 != 0x0 {
-		goto L1589
+		goto L1482
 	}
 	r7 = r2
 	r0 = c.KtimeGetNs()
 	r2 = r7
-	vm.Store[uint64](r6+25360, r0)
-L1589: // commit.h:69
-	r1 = vm.Load[uint64](r6 + 25840)
+	vm.Store[uint64](r6+25344, r0)
+L1482: // commit.h:69
+	r1 = vm.Load[uint64](r6 + 25816)
 	r3 = r0
 	r3 = r3 - r1
 	if r3 > 0xc34f {
-		goto L1606
+		goto L1499
 	}
-	r1 = vm.Load[uint8](r6 + 25725)
-L1594: // commit.h:73
+	r1 = vm.Load[uint8](r6 + 25701)
+L1487: // commit.h:73
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x89)
 	if uint32(r3) != 0x0 {
-		goto L1601
+		goto L1494
 	}
-	r3 = vm.Load[uint8](r6 + 25724)
+	r3 = vm.Load[uint8](r6 + 25700)
 	if uint32(r3) != 0x0 {
-		goto L1601
+		goto L1494
 	}
-	r3 = vm.Load[uint8](r6 + 25726)
+	r3 = vm.Load[uint8](r6 + 25702)
 	if uint32(r3) == 0x0 {
-		goto L1613
+		goto L1506
 	}
-L1601: // commit.h:74
+L1494: // commit.h:74
 	r1 = 0x1
-	vm.Store[uint8](r6+25626, r1)
+	vm.Store[uint8](r6+25601, r1)
 	r5 = r6
-	r5 = r5 + 0x641a
-	goto L1621
-L1606: // packet.h:230
+	r5 = r5 + 0x6401
+	goto L1514
+L1499: // packet.h:222
 	if r0 != 0x0 {
-		goto L1611
+		goto L1504
 	}
 	r7 = r2
 	r0 = c.KtimeGetNs()
 	r2 = r7
-	vm.Store[uint64](r6+25360, r0)
-L1611: // commit.h:70
-	vm.Store[uint64](r6+25840, r0)
-	goto L1601
-L1613: // commit.h:74
-	r3 = vm.Load[uint8](r6 + 25621)
+	vm.Store[uint64](r6+25344, r0)
+L1504: // commit.h:70
+	vm.Store[uint64](r6+25816, r0)
+	goto L1494
+L1506: // commit.h:74
+	r3 = vm.Load[uint8](r6 + 25597)
 	r4 = 0x1
 	if uint32(r3) != 0x0 {
-		goto L1617
+		goto L1510
 	}
 	r4 = 0x0
-L1617: // commit.h:137
-	vm.Store[uint8](r6+25626, r4)
+L1510: // commit.h:134
+	vm.Store[uint8](r6+25601, r4)
 	r5 = r6
-	r5 = r5 + 0x641a
+	r5 = r5 + 0x6401
 	if uint32(r3) == 0x0 {
-		goto L1726
+		goto L1620
 	}
-L1621: // inbox.h:53
-	r1 = vm.Load[uint32](r6 + 25460)
+L1514: // inbox.h:46
+	r1 = vm.Load[uint32](r6 + 25436)
 	if uint32(r1) != 0x0 {
-		goto L1723
+		goto L1617
 	}
 	vm.Store[uint64](r10-48, r5)
+	vm.Store[uint64](r10-32, r8)
 	r8 = r2
-	r1 = vm.Load[uint32](r6 + 25580)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1641
+		goto L1535
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9706,9 +9376,9 @@ L1621: // inbox.h:53
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
 	if r7 != 0x0 {
-		goto L1651
+		goto L1545
 	}
-L1641: // inbox.h:55
+L1535: // inbox.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9717,25 +9387,25 @@ L1641: // inbox.h:55
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L2361
+		goto L2257
 	}
 	goto L451
-L1651: // commit.h:141
+L1545: // commit.h:138
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L1656
+		goto L1550
 	}
 	r1 = 0x0
-L1656: // packet.h:217
+L1550: // packet.h:209
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1683
+		goto L1577
 	}
-	r1 = vm.Load[uint8](r6 + 25440)
+	r1 = vm.Load[uint8](r6 + 25421)
 	if uint32(r1) != 0x0 {
-		goto L1671
+		goto L1565
 	}
 	r1 = r7
 	r1 = r1 + 0x10
@@ -9747,11 +9417,11 @@ L1656: // packet.h:217
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L1683
+		goto L1577
 	}
-L1671: // packet.h:217
+L1565: // packet.h:209
 	r1 = 0x1
-	vm.Store[uint8](r6+25440, r1)
+	vm.Store[uint8](r6+25421, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9760,45 +9430,45 @@ L1671: // packet.h:217
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L2361
+		goto L2257
 	}
 	goto L621
-L1683: // inbox.h:59
+L1577: // inbox.h:52
 	r3 = vm.Load[uint64](r7 + 8)
 	r1 = vm.Load[uint64](r7)
 	r4 = r1
 	r4 = r4 - r3
 	r2 = r8
-	r8 = vm.Load[uint64](r10 - 24)
+	r8 = vm.Load[uint64](r10 - 32)
 	r5 = vm.Load[uint64](r10 - 48)
 	if r4 < 0x8000 {
-		goto L1701
+		goto L1595
 	}
 	r4 = vm.Load[uint64](r7 + 128)
 	if r4 != r1 {
-		goto L1698
+		goto L1592
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r7, r1)
 	vm.Store[uint64](r7+72, r1)
 	r4 = r1
-L1698: // inbox.h:44
+L1592: // inbox.h:37
 	if r4 <= r3 {
-		goto L1701
+		goto L1595
 	}
 	vm.Store[uint64](r7+8, r4)
 	r3 = r4
-L1701: // inbox.h:45
+L1595: // inbox.h:38
 	r4 = 0x100000000
-	vm.Store[uint64](r6+25456, r4)
+	vm.Store[uint64](r6+25432, r4)
 	r1 = r1 - r3
-	vm.Store[uint64](r6+25448, r1)
+	vm.Store[uint64](r6+25424, r1)
 	if r1 > 0x300000 {
-		goto L1708
+		goto L1602
 	}
-	goto L1725
-L1708: // inbox.h:68
+	goto L1619
+L1602: // inbox.h:61
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r3 = r10
@@ -9809,56 +9479,57 @@ L1708: // inbox.h:68
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L2361
+		goto L2257
 	}
-	r1 = vm.Load[uint64](r0 + 296)
+	r1 = vm.Load[uint64](r0 + 280)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+296, r1)
-	goto L2361
-L1723: // inbox.h:68
-	r1 = vm.Load[uint64](r6 + 25448)
+	vm.Store[uint64](r0+280, r1)
+	goto L2257
+L1617: // inbox.h:61
+	r1 = vm.Load[uint64](r6 + 25424)
 	if r1 > 0x300000 {
-		goto L1708
+		goto L1602
 	}
-L1725: // commit.h:140
-	r1 = vm.Load[uint8](r6 + 25725)
-L1726: // commit.h:140
+L1619: // commit.h:137
+	r1 = vm.Load[uint8](r6 + 25701)
+L1620: // commit.h:137
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x1)
 	vm.Store[uint64](r10-40, r2)
 	vm.Store[uint64](r10-48, r5)
 	if uint32(r3) != 0x0 {
-		goto L1935
+		goto L1831
 	}
 	r0 = 0x1
-	r3 = vm.Load[uint8](r6 + 25721)
+	r3 = vm.Load[uint8](r6 + 25697)
 	if uint32(r3) != 0x0 {
-		goto L1737
+		goto L1631
 	}
-	r4 = vm.Load[uint32](r6 + 25688)
+	r4 = vm.Load[uint32](r6 + 25664)
 	if uint32(r4) != 0x0 {
-		goto L1737
+		goto L1631
 	}
 	r0 = 0x0
-L1737: // commit.h:20
+L1631: // commit.h:20
 	r4 = vm.Load[uint8](r8)
 	if uint32(r4) != 0x0 {
-		goto L1915
+		goto L1811
 	}
 	vm.Store[uint32](r10-56, r0)
+	vm.Store[uint64](r10-32, r8)
 	if uint32(r3) == 0x0 {
-		goto L1895
+		goto L1791
 	}
 	if uint32(r3) != 0x3 {
-		goto L1756
+		goto L1651
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_run_atomic(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) == 0x0 {
-		goto L1895
+		goto L1791
 	}
-L1746: // commit.h:21
+L1641: // commit.h:21
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9867,29 +9538,29 @@ L1746: // commit.h:21
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2361
+		goto L2257
 	}
 	goto L451
-L1756: // memory.h:123
-	r7 = vm.Load[uint32](r6 + 25552)
+L1651: // memory.h:123
+	r7 = vm.Load[uint32](r6 + 25528)
 	if r7 < 0x100 {
-		goto L1759
+		goto L1654
 	}
 	r7 = 0x100
-L1759: // memory.h:124
-	r1 = vm.Load[uint32](r6 + 25552)
-	r2 = vm.Load[uint64](r6 + 25608)
+L1654: // memory.h:124
+	r1 = vm.Load[uint32](r6 + 25528)
+	r2 = vm.Load[uint64](r6 + 25584)
 	r2 = r2 & 0x1fffff
 	r8 = 0x0
 	if uint32(r1) > 0x100 {
-		goto L1792
+		goto L1687
 	}
 	if r2 > 0x1fff00 {
-		goto L1792
+		goto L1687
 	}
-	r1 = vm.Load[uint32](r6 + 25580)
+	r1 = vm.Load[uint32](r6 + 25556)
 	r1 = uint64(uint32(r1) << 6)
-	r3 = vm.Load[uint64](r6 + 25608)
+	r3 = vm.Load[uint64](r6 + 25584)
 	vm.Store[uint64](r10-64, r2)
 	vm.Store[uint64](r10-72, r3)
 	r2 = r3
@@ -9902,7 +9573,7 @@ L1759: // memory.h:124
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1792
+		goto L1687
 	}
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = uint64(uint32(r1) >> 21)
@@ -9913,65 +9584,65 @@ L1759: // memory.h:124
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint64](r10 - 64)
 	if r0 == 0x0 {
-		goto L1792
+		goto L1687
 	}
 	r0 = r0 + r1
 	r8 = r0
-L1792: // packet.h:252
-	r2 = vm.Load[uint32](r6 + 25548)
+L1687: // packet.h:244
+	r2 = vm.Load[uint32](r6 + 25524)
 	if r2 < 0x3440 {
-		goto L1795
+		goto L1690
 	}
 	r2 = 0x3440
-L1795: // memory.h:127
+L1690: // memory.h:127
 	if r8 == 0x0 {
-		goto L1892
+		goto L1788
 	}
 	r1 = r6
 	r1 = r1 + r2
 	r1 = r1 + 0x8
 	if r7 > 0x7 {
-		goto L1870
+		goto L1766
 	}
 	if int64(r7) < 1 {
-		goto L1895
+		goto L1791
 	}
 	r2 = c.Maps[16].Base() + 4208 // .rodata
-	goto L1811
-L1804: // memory.h:132
+	goto L1706
+L1699: // memory.h:132
 	r3 = vm.Load[uint8](r1)
 	vm.Store[uint8](r8, r3)
 	r7 = r7 + 0xffffffffffffffff
 	r8 = r8 + 0x1
 	r1 = r1 + 0x1
 	if int64(r7) > 0 {
-		goto L1811
+		goto L1706
 	}
-	goto L1895
-L1811: // sync.h:33
+	goto L1791
+L1706: // sync.h:33
 	r3 = vm.Load[uint8](r2)
 	if uint32(r3) != 0x0 {
-		goto L1804
+		goto L1699
 	}
 	r3 = 0x0
 	r3 = vm.Swap[uint32](r6+25308, r3)
-	goto L1804
-L1816: // sync.h:28
+	goto L1699
+L1711: // sync.h:28
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L1821
+		goto L1716
 	}
 	r1 = 0x0
-L1821: // packet.h:217
+L1716: // packet.h:209
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1848
+		goto L1743
 	}
-	r1 = vm.Load[uint8](r6 + 25440)
+	r1 = vm.Load[uint8](r6 + 25421)
 	if uint32(r1) != 0x0 {
-		goto L1836
+		goto L1731
 	}
 	r1 = r7
 	r1 = r1 + 0x10
@@ -9983,11 +9654,11 @@ L1821: // packet.h:217
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L1848
+		goto L1743
 	}
-L1836: // packet.h:217
+L1731: // packet.h:209
 	r1 = 0x1
-	vm.Store[uint8](r6+25440, r1)
+	vm.Store[uint8](r6+25421, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9996,81 +9667,82 @@ L1836: // packet.h:217
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L2361
+		goto L2257
 	}
 	goto L621
-L1848: // inbox.h:59
+L1743: // inbox.h:52
 	r3 = vm.Load[uint64](r7 + 8)
 	r1 = vm.Load[uint64](r7)
 	r4 = r1
 	r4 = r4 - r3
 	r2 = r8
+	r8 = vm.Load[uint64](r10 - 32)
 	if r4 < 0x8000 {
-		goto L1864
+		goto L1760
 	}
 	r4 = vm.Load[uint64](r7 + 128)
 	if r4 != r1 {
-		goto L1861
+		goto L1757
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r7, r1)
 	vm.Store[uint64](r7+72, r1)
 	r4 = r1
-L1861: // inbox.h:44
+L1757: // inbox.h:37
 	if r4 <= r3 {
-		goto L1864
+		goto L1760
 	}
 	vm.Store[uint64](r7+8, r4)
 	r3 = r4
-L1864: // inbox.h:45
+L1760: // inbox.h:38
 	r4 = 0x100000000
-	vm.Store[uint64](r6+25456, r4)
+	vm.Store[uint64](r6+25432, r4)
 	r1 = r1 - r3
-	vm.Store[uint64](r6+25448, r1)
-	goto L1497
-L1870: // memory.h:136
+	vm.Store[uint64](r6+25424, r1)
+	goto L1389
+L1766: // memory.h:136
 	r7 = r7 + 0xfffffffffffffff8
 	r2 = r7
 	if int64(r2) < 1 {
-		goto L1881
+		goto L1777
 	}
 	r3 = r8
 	r4 = r1
-L1875: // memory.h:139
+L1771: // memory.h:139
 	r5 = vm.Load[uint64](r4)
 	vm.Store[uint64](r3, r5)
 	r2 = r2 + 0xfffffffffffffff8
 	r3 = r3 + 0x8
 	r4 = r4 + 0x8
 	if int64(r2) > 0 {
-		goto L1875
+		goto L1771
 	}
-L1881: // sync.h:33
+L1777: // sync.h:33
 	r2 = c.Maps[16].Base() + 4208 // .rodata
 	r2 = vm.Load[uint8](r2)
 	if uint32(r2) != 0x0 {
-		goto L1887
+		goto L1783
 	}
 	r2 = 0x0
 	r2 = vm.Swap[uint32](r6+25308, r2)
-L1887: // memory.h:141
+L1783: // memory.h:141
 	r8 = r8 + r7
 	r1 = r1 + r7
 	r1 = vm.Load[uint64](r1)
 	vm.Store[uint64](r8, r1)
-	goto L1895
-L1892: // commit.h:22
+	goto L1791
+L1788: // commit.h:22
 	r1 = r6
 	r0 = bpf_place_payload(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L1746
+		goto L1641
 	}
-L1895: // commit.h:21
+L1791: // commit.h:21
 	r1 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L1909
+		goto L1805
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10079,108 +9751,108 @@ L1895: // commit.h:21
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1909
+		goto L1805
 	}
 	r1 = vm.Load[uint64](r0 + 32)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+32, r1)
-L1909: // commit.h:25
+L1805: // commit.h:25
 	r1 = 0x0
-	vm.Store[uint8](r6+25721, r1)
-	r1 = vm.Load[uint8](r6 + 25725)
+	vm.Store[uint8](r6+25697, r1)
+	r1 = vm.Load[uint8](r6 + 25701)
 	r2 = vm.Load[uint64](r10 - 40)
-	r8 = vm.Load[uint64](r10 - 24)
+	r8 = vm.Load[uint64](r10 - 32)
 	r5 = vm.Load[uint64](r10 - 48)
-L1915: // commit.h:28
-	r3 = vm.Load[uint8](r6 + 25722)
+L1811: // commit.h:28
+	r3 = vm.Load[uint8](r6 + 25698)
 	if uint32(r3) == 0x0 {
-		goto L1935
+		goto L1831
 	}
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) << 24)
 	r3 = uint64(uint32(int32(r3) >> 24))
 	if int32(r3) < 0 {
-		goto L1935
+		goto L1831
 	}
 	r1 = r6
 	r0 = bpf_build_reply(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L1746
+		goto L1641
 	}
-	r3 = vm.Load[uint8](r6 + 25722)
+	r3 = vm.Load[uint8](r6 + 25698)
 	r2 = 0x0
 	r1 = 0x1
 	if uint32(r3) > 0x2 {
-		goto L1929
+		goto L1825
 	}
 	r1 = 0x0
-L1929: // commit.h:33
-	vm.Store[uint8](r6+25722, r2)
-	r2 = vm.Load[uint16](r6 + 25806)
+L1825: // commit.h:33
+	vm.Store[uint8](r6+25698, r2)
+	r2 = vm.Load[uint16](r6 + 25782)
 	r2 = uint64(uint32(r2) + uint32(r1))
-	vm.Store[uint16](r6+25806, r2)
-	r1 = vm.Load[uint8](r6 + 25725)
+	vm.Store[uint16](r6+25782, r2)
+	r1 = vm.Load[uint8](r6 + 25701)
 	r2 = vm.Load[uint64](r10 - 40)
-L1935: // commit.h:44
+L1831: // commit.h:44
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) == 0x0 {
-		goto L1955
+		goto L1851
 	}
-	r3 = vm.Load[uint32](r6 + 25736)
+	r3 = vm.Load[uint32](r6 + 25712)
 	r3 = uint64(uint32(r3) + 0x1)
-	vm.Store[uint32](r6+25736, r3)
+	vm.Store[uint32](r6+25712, r3)
 	r1 = uint64(uint32(r1) >> 1)
 	r1 = uint64(uint32(r1) & 0x1)
-	r3 = vm.Load[uint32](r6 + 25740)
+	r3 = vm.Load[uint32](r6 + 25716)
 	r3 = uint64(uint32(r3) + uint32(r1))
-	vm.Store[uint32](r6+25740, r3)
+	vm.Store[uint32](r6+25716, r3)
 	r1 = 0x0
-	r3 = vm.Load[uint8](r6 + 25722)
+	r3 = vm.Load[uint8](r6 + 25698)
 	if uint32(r3) != 0x1 {
-		goto L1953
+		goto L1849
 	}
-	r3 = vm.Load[uint8](r6 + 25723)
+	r3 = vm.Load[uint8](r6 + 25699)
 	r1 = 0x1
 	if uint32(r3) == 0x1f {
-		goto L1953
+		goto L1849
 	}
 	r1 = 0x0
-L1953: // commit.h:47
+L1849: // commit.h:47
 	r1 = uint64(uint32(r1) & 0x1)
-	vm.Store[uint8](r6+25766, r1)
-L1955: // commit.h:49
+	vm.Store[uint8](r6+25742, r1)
+L1851: // commit.h:49
 	r1 = vm.Load[uint8](r2 + 341)
-	r3 = vm.Load[uint8](r6 + 25805)
+	r3 = vm.Load[uint8](r6 + 25781)
 	if uint32(r3) == uint32(r1) {
-		goto L1968
+		goto L1864
 	}
-	r1 = vm.Load[uint8](r6 + 25724)
+	r1 = vm.Load[uint8](r6 + 25700)
 	if uint32(r1) != 0x0 {
-		goto L1968
+		goto L1864
 	}
-	r1 = vm.Load[uint8](r6 + 25727)
+	r1 = vm.Load[uint8](r6 + 25703)
 	r1 = r1 & 0xf
 	r1 = r1 << 2
 	r3 = r2
 	r3 = r3 + r1
-	r1 = vm.Load[uint32](r6 + 25508)
+	r1 = vm.Load[uint32](r6 + 25484)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r3+384, r1)
-L1968: // commit.h:51
-	r1 = vm.Load[uint8](r6 + 25625)
+L1864: // commit.h:51
+	r1 = vm.Load[uint8](r6 + 25600)
 	if uint32(r1) == 0x0 {
-		goto L1989
+		goto L1885
 	}
-	r7 = vm.Load[uint32](r6 + 25520)
-	r1 = vm.Load[uint32](r6 + 25580)
+	r7 = vm.Load[uint32](r6 + 25496)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1989
+		goto L1885
 	}
 	r7 = uint64(uint32(r7) >> 8)
 	r7 = uint64(uint32(r7) & 0xffff)
@@ -10190,44 +9862,44 @@ L1968: // commit.h:51
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1989
+		goto L1885
 	}
 	r1 = 0x0
 	vm.Store[uint32](r0, r1)
-L1989: // commit.h:53
-	r1 = vm.Load[uint8](r6 + 25726)
+L1885: // commit.h:53
+	r1 = vm.Load[uint8](r6 + 25702)
 	if uint32(r1) == 0x0 {
-		goto L1994
+		goto L1890
 	}
 	r1 = uint64(uint32(r1) ^ 0xffffffff)
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.And[uint32](r2+40, r1)
-L1994: // commit.h:56
-	r1 = vm.Load[uint32](r6 + 25560)
+L1890: // commit.h:56
+	r1 = vm.Load[uint32](r6 + 25536)
 	r1 = uint64(uint32(r1) + 0x1)
-	r2 = vm.Load[uint64](r6 + 25824)
+	r2 = vm.Load[uint64](r6 + 25800)
 	r2 = r2 + r1
 	r3 = 0x0
-	vm.Store[uint32](r6+25596, r3)
-	vm.Store[uint64](r6+25824, r2)
-	r2 = vm.Load[uint32](r6 + 25552)
+	vm.Store[uint32](r6+25572, r3)
+	vm.Store[uint64](r6+25800, r2)
+	r2 = vm.Load[uint32](r6 + 25528)
 	r1 = uint64(uint32(r1) * uint32(r2))
-	r2 = vm.Load[uint64](r6 + 25832)
+	r2 = vm.Load[uint64](r6 + 25808)
 	r2 = r2 + r1
-	vm.Store[uint64](r6+25832, r2)
-	r1 = vm.Load[uint8](r6 + 25623)
+	vm.Store[uint64](r6+25808, r2)
+	r1 = vm.Load[uint8](r6 + 25599)
 	if uint32(r1) == 0x0 {
-		goto L2026
+		goto L1922
 	}
-	r7 = vm.Load[uint32](r6 + 25800)
-	r1 = vm.Load[uint32](r6 + 25580)
+	r7 = vm.Load[uint32](r6 + 25776)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2026
+		goto L1922
 	}
 	vm.Store[uint32](r10-16, r7)
 	r2 = r10
@@ -10235,13 +9907,13 @@ L1994: // commit.h:56
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2026
+		goto L1922
 	}
 	r1 = vm.Load[uint32](r0 + 20)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r0+20, r1)
-L2026: // receive.h:68
-	r2 = vm.Load[uint64](r10 - 32)
+L1922: // receive.h:67
+	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint64](r2 + 112)
 	vm.Store[uint64](r9+112, r1)
 	r1 = vm.Load[uint64](r2 + 104)
@@ -10276,18 +9948,18 @@ L2026: // receive.h:68
 	r1 = vm.Load[uint8](r1)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) == 0x0 {
-		goto L2361
+		goto L2257
 	}
-	r1 = vm.Load[uint8](r6 + 25725)
+	r1 = vm.Load[uint8](r6 + 25701)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L2066
+		goto L1962
 	}
 	r1 = vm.Load[uint8](r8)
 	if uint32(r1) == 0x0 {
-		goto L2077
+		goto L1973
 	}
-L2066: // commit.h:145
+L1962: // commit.h:142
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10295,14 +9967,14 @@ L2066: // commit.h:145
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2077
+		goto L1973
 	}
 	r1 = vm.Load[uint64](r0 + 48)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+48, r1)
-L2077: // commit.h:148
-	r7 = vm.Load[uint8](r6 + 25721)
-	r1 = vm.Load[uint32](r6 + 25580)
+L1973: // commit.h:145
+	r7 = vm.Load[uint8](r6 + 25697)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -10310,7 +9982,7 @@ L2077: // commit.h:148
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2361
+		goto L2257
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10320,7 +9992,7 @@ L2077: // commit.h:148
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L2361
+		goto L2257
 	}
 	r8 = r0
 	r8 = r8 + 0xc0
@@ -10331,33 +10003,33 @@ L2077: // commit.h:148
 	r7 = uint64(uint32(r7) + 0xffffffff)
 	r7 = uint64(uint32(r7) & 0xff)
 	if uint32(r7) > 0x1 {
-		goto L2189
+		goto L2085
 	}
-	r1 = vm.Load[uint32](r6 + 25556)
+	r1 = vm.Load[uint32](r6 + 25532)
 	if uint32(r1) == 0x0 {
-		goto L2117
+		goto L2013
 	}
-	r3 = vm.Load[uint32](r6 + 25552)
-	r4 = vm.Load[uint32](r6 + 25560)
+	r3 = vm.Load[uint32](r6 + 25528)
+	r4 = vm.Load[uint32](r6 + 25536)
 	vm.Store[uint32](r9+104, r4)
 	vm.Store[uint32](r9+100, r3)
 	vm.Store[uint32](r9+96, r1)
 	r1 = 0xc
-	vm.Store[uint32](r6+25712, r1)
-	r1 = vm.Load[uint8](r6 + 25725)
+	vm.Store[uint32](r6+25688, r1)
+	r1 = vm.Load[uint8](r6 + 25701)
 	r1 = uint64(uint32(r1) | 0x40)
-	vm.Store[uint8](r6+25725, r1)
-	goto L2189
-L2117: // inbox.h:132
+	vm.Store[uint8](r6+25701, r1)
+	goto L2085
+L2013: // inbox.h:125
 	r3 = r9
 	r3 = r3 + 0x60
-	r1 = vm.Load[uint8](r6 + 25471)
+	r1 = vm.Load[uint8](r6 + 25447)
 	if uint32(r1) != 0x0 {
-		goto L2123
+		goto L2019
 	}
-	r1 = vm.Load[uint32](r6 + 25712)
-	goto L2132
-L2123: // inbox.h:136
+	r1 = vm.Load[uint32](r6 + 25688)
+	goto L2028
+L2019: // inbox.h:129
 	r1 = r6
 	r2 = r3
 	r7 = r0
@@ -10367,40 +10039,40 @@ L2123: // inbox.h:136
 	r1 = 0x28
 	r3 = r9
 	r3 = r3 + 0x88
-L2132: // inbox.h:140
-	r7 = vm.Load[uint32](r6 + 25552)
+L2028: // inbox.h:133
+	r7 = vm.Load[uint32](r6 + 25528)
 	r1 = uint64(uint32(r1) + uint32(r7))
-	vm.Store[uint32](r6+25712, r1)
+	vm.Store[uint32](r6+25688, r1)
 	if r7 < 0x1000 {
-		goto L2137
+		goto L2033
 	}
 	r7 = 0x1000
-L2137: // copy.h:45
+L2033: // copy.h:45
 	if r7 > 0x100 {
-		goto L2168
+		goto L2064
 	}
 	vm.Store[uint64](r10-24, r8)
-	r4 = vm.Load[uint32](r6 + 25548)
+	r4 = vm.Load[uint32](r6 + 25524)
 	if r4 < 0x3440 {
-		goto L2142
+		goto L2038
 	}
 	r4 = 0x3440
-L2142: // copy.h:46
+L2038: // copy.h:46
 	r7 = uint64(uint32(r7) + 0x3)
 	r7 = r7 & 0x3fc
 	if r7 < 0x100 {
-		goto L2146
+		goto L2042
 	}
 	r7 = 0x100
-L2146: // packet.h:252
+L2042: // packet.h:244
 	r1 = r6
 	r1 = r1 + r4
 	r4 = 0x0
 	r1 = r1 + 0x8
 	if int64(r7) < 8 {
-		goto L2161
+		goto L2057
 	}
-L2151: // copy.h:23
+L2047: // copy.h:23
 	r5 = r3
 	r5 = r5 + r4
 	r8 = r1
@@ -10411,12 +10083,12 @@ L2151: // copy.h:23
 	r7 = r7 + 0xfffffffffffffff8
 	r4 = r4 + 0x8
 	if int64(r7) > 7 {
-		goto L2151
+		goto L2047
 	}
-L2161: // copy.h:20
+L2057: // copy.h:20
 	r8 = vm.Load[uint64](r10 - 24)
 	if int64(r7) < 4 {
-		goto L2189
+		goto L2085
 	}
 	r3 = r3 + r4
 	r1 = r1 + r4
@@ -10426,8 +10098,8 @@ L2161: // copy.h:20
 		r1 = vm.Load[uint32](r1)
 	}
 	vm.Store[uint32](r3, r1)
-	goto L2189
-L2168: // copy.h:30
+	goto L2085
+L2064: // copy.h:30
 	vm.Store[uint64](r10-24, r0)
 	r4 = r10
 	r4 = r4 + 0xfffffffffffffff0
@@ -10436,12 +10108,12 @@ L2168: // copy.h:30
 	r3 = 0x0
 	vm.Store[uint64](r10-32, r4)
 	r0 = c.DynptrFromMem(r1, r2, r3, r4)
-	r1 = vm.Load[uint32](r6 + 25548)
+	r1 = vm.Load[uint32](r6 + 25524)
 	if r1 < 0x3440 {
-		goto L2179
+		goto L2075
 	}
 	r1 = 0x3440
-L2179: // packet.h:252
+L2075: // packet.h:244
 	r3 = r6
 	r3 = r3 + r1
 	r3 = r3 + 0x8
@@ -10452,21 +10124,21 @@ L2179: // packet.h:252
 	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
 	r2 = vm.Load[uint64](r10 - 40)
 	r0 = vm.Load[uint64](r10 - 24)
-L2189: // copy.h:50
+L2085: // copy.h:50
 	r7 = r6
-	r7 = r7 + 0x6420
-	r1 = vm.Load[uint64](r6 + 25360)
+	r7 = r7 + 0x6408
+	r1 = vm.Load[uint64](r6 + 25344)
 	if r1 != 0x0 {
-		goto L2199
+		goto L2095
 	}
 	vm.Store[uint64](r10-24, r0)
 	r0 = c.KtimeGetNs()
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = r0
 	r0 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint64](r6+25360, r1)
-L2199: // inbox.h:143
-	vm.Store[uint64](r6+25632, r1)
+	vm.Store[uint64](r6+25344, r1)
+L2095: // inbox.h:136
+	vm.Store[uint64](r6+25608, r1)
 	r1 = vm.Load[uint64](r7 + 88)
 	vm.Store[uint64](r9+88, r1)
 	r1 = vm.Load[uint64](r7 + 80)
@@ -10491,27 +10163,27 @@ L2199: // inbox.h:143
 	vm.Store[uint64](r9+8, r1)
 	r1 = vm.Load[uint64](r7)
 	vm.Store[uint64](r9, r1)
-	r1 = vm.Load[uint32](r6 + 25712)
+	r1 = vm.Load[uint32](r6 + 25688)
 	r1 = uint64(uint32(r1) + 0x9f)
 	r1 = uint64(uint32(r1) & 0xffffffc0)
 	r3 = vm.Load[uint64](r0)
 	r3 = r3 + r1
 	vm.Store[uint64](r0, r3)
-	r4 = vm.Load[uint32](r6 + 25416)
+	r4 = vm.Load[uint32](r6 + 25400)
 	if uint32(r4) == 0x0 {
-		goto L2274
+		goto L2170
 	}
 	if uint32(r1) > 0x7ff {
-		goto L2274
+		goto L2170
 	}
 	r4 = r3
 	r4 = r4 & 0x7ff
 	if r4 >= r1 {
-		goto L2274
+		goto L2170
 	}
-	r4 = vm.Load[uint64](r6 + 25448)
+	r4 = vm.Load[uint64](r6 + 25424)
 	if r4 > 0xfffff {
-		goto L2274
+		goto L2170
 	}
 	r3 = uint64(uint32(r3) + 0x800)
 	r3 = r3 & 0x3ff800
@@ -10549,122 +10221,122 @@ L2199: // inbox.h:143
 	vm.Store[uint8](r8+1856, r3)
 	vm.Store[uint8](r8+1920, r3)
 	vm.Store[uint8](r8+1984, r3)
-L2274: // inbox.h:150
-	r4 = vm.Load[uint64](r6 + 25448)
+L2170: // inbox.h:143
+	r4 = vm.Load[uint64](r6 + 25424)
 	r4 = r4 + r1
-	vm.Store[uint64](r6+25448, r4)
-	r1 = vm.Load[uint8](r6 + 25724)
+	vm.Store[uint64](r6+25424, r4)
+	r1 = vm.Load[uint8](r6 + 25700)
 	r3 = 0x3
 	if uint32(r1) != 0x0 {
-		goto L2302
+		goto L2198
 	}
-	r1 = vm.Load[uint8](r6 + 25726)
+	r1 = vm.Load[uint8](r6 + 25702)
 	if uint32(r1) != 0x0 {
-		goto L2302
+		goto L2198
 	}
-	r1 = vm.Load[uint8](r6 + 25725)
+	r1 = vm.Load[uint8](r6 + 25701)
 	r5 = uint64(uint32(r1))
 	r5 = uint64(uint32(r5) & 0x20)
 	if uint32(r5) != 0x0 {
-		goto L2302
+		goto L2198
 	}
 	if r4 > 0x100000 {
-		goto L2302
+		goto L2198
 	}
-	r3 = vm.Load[uint8](r6 + 25466)
+	r3 = vm.Load[uint8](r6 + 25442)
 	if uint32(r3) != 0x0 {
-		goto L2292
+		goto L2188
 	}
 	r3 = 0x0
-	r4 = vm.Load[uint8](r6 + 25722)
+	r4 = vm.Load[uint8](r6 + 25698)
 	if uint32(r4) == 0x0 {
-		goto L2302
+		goto L2198
 	}
-L2292: // inbox.h:81
+L2188: // inbox.h:74
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) == 0x0 {
-		goto L2298
+		goto L2194
 	}
-	r4 = vm.Load[uint8](r6 + 25721)
+	r4 = vm.Load[uint8](r6 + 25697)
 	r3 = 0x3
 	if uint32(r4) != 0x2 {
-		goto L2302
+		goto L2198
 	}
-L2298: // inbox.h:82
+L2194: // inbox.h:75
 	r1 = uint64(uint32(r1) & 0x88)
 	r3 = 0x3
 	if uint32(r1) == 0x80 {
-		goto L2302
+		goto L2198
 	}
 	r3 = 0x2
-L2302: // inbox.h:151
-	r1 = vm.Load[uint32](r6 + 25456)
+L2198: // inbox.h:144
+	r1 = vm.Load[uint32](r6 + 25432)
 	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint32](r6+25456, r1)
-	goto L2361
-L2306: // memory.h:30
+	vm.Store[uint32](r6+25432, r1)
+	goto L2257
+L2202: // memory.h:30
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x1)
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = 0xa
 	if uint32(r4) == 0x0 {
-		goto L1256
+		goto L1174
 	}
-L2311: // memory.h:32
+L2207: // memory.h:32
 	r4 = vm.Load[uint64](r0 + 24)
 	r5 = vm.Load[uint64](r10 - 64)
 	if r5 < r4 {
-		goto L1256
+		goto L1174
 	}
 	r5 = vm.Load[uint64](r10 - 64)
 	r5 = r5 - r4
 	r4 = vm.Load[uint64](r0 + 32)
 	vm.Store[uint64](r10-64, r5)
 	if r4 < r5 {
-		goto L1256
+		goto L1174
 	}
 	r5 = vm.Load[uint64](r10 - 64)
 	r4 = r4 - r5
 	if r4 < r8 {
-		goto L1256
+		goto L1174
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40)
 	r2 = 0x1
 	r1 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L2328
+		goto L2224
 	}
 	r1 = 0x0
-L2328: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25464)
+L2224: // memory.h:39
+	r5 = vm.Load[uint8](r6 + 25440)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L2332
+		goto L2228
 	}
 	r4 = 0x0
-L2332: // memory.h:38
+L2228: // memory.h:38
 	r3 = uint64(uint32(r3) & 0x20000)
 	if uint32(r3) == 0x0 {
-		goto L2335
+		goto L2231
 	}
 	r2 = 0x0
-L2335: // memory.h:36
+L2231: // memory.h:36
 	r3 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25684, r3)
+	vm.Store[uint32](r6+25660, r3)
 	r3 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25621, r2)
+	vm.Store[uint8](r6+25597, r2)
 	r4 = uint64(uint32(r4) & uint32(r1))
-	vm.Store[uint8](r6+25622, r4)
+	vm.Store[uint8](r6+25598, r4)
 	r1 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + r1
-	r1 = vm.Load[uint32](r6 + 25760)
-	goto L827
-L2345: // parse.h:219
-	r3 = vm.Load[uint32](r6 + 25508)
+	r1 = vm.Load[uint32](r6 + 25736)
+	goto L787
+L2241: // parse.h:219
+	r3 = vm.Load[uint32](r6 + 25484)
 	if uint32(r3) == 0x1 {
-		goto L2358
+		goto L2254
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10674,55 +10346,55 @@ L2345: // parse.h:219
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2492
+		goto L2388
 	}
-L2356: // parse.h:220
-	r0 = r0 + 0xc0
-	goto L2489
-L2358: // parse.h:222
-	vm.Store[uint32](r6+25416, r1)
-	r1 = vm.Load[uint32](r6 + 25548)
-	vm.Store[uint32](r6+25412, r1)
-L2361: // deliver.h:133
-	r1 = vm.Load[uint8](r6 + 25438)
+L2252: // parse.h:220
+	r0 = r0 + 0xb0
+	goto L2385
+L2254: // parse.h:222
+	vm.Store[uint32](r6+25400, r1)
+	r1 = vm.Load[uint32](r6 + 25524)
+	vm.Store[uint32](r6+25396, r1)
+L2257: // deliver.h:132
+	r1 = vm.Load[uint8](r6 + 25419)
 	r7 = 0x1
 	if uint32(r1) != 0x0 {
-		goto L2492
+		goto L2388
 	}
-	r1 = vm.Load[uint32](r6 + 25416)
+	r1 = vm.Load[uint32](r6 + 25400)
 	if uint32(r1) == 0x0 {
-		goto L2400
+		goto L2296
 	}
-	r1 = vm.Load[uint32](r6 + 25412)
+	r1 = vm.Load[uint32](r6 + 25396)
 	if r1 < 0x2400 {
-		goto L2369
+		goto L2265
 	}
 	r1 = 0x2400
-L2369: // parse.h:231
+L2265: // parse.h:231
 	r3 = r6
 	r3 = r3 + r1
 	r0 = vm.Load[uint32](r3 + 12)
-	r1 = vm.Load[uint32](r6 + 25420)
+	r1 = vm.Load[uint32](r6 + 25404)
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) + 0x1)
-	vm.Store[uint32](r6+25420, r3)
+	vm.Store[uint32](r6+25404, r3)
 	if uint32(r1) == 0x80 {
-		goto L2384
+		goto L2280
 	}
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	if uint32(r0) < 0xc {
-		goto L2384
+		goto L2280
 	}
 	r1 = uint64(uint32(r0))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L2384
+		goto L2280
 	}
-	r1 = vm.Load[uint32](r6 + 25416)
+	r1 = vm.Load[uint32](r6 + 25400)
 	if uint32(r1) >= uint32(r0) {
-		goto L2393
+		goto L2289
 	}
-L2384: // parse.h:233
+L2280: // parse.h:233
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10730,21 +10402,21 @@ L2384: // parse.h:233
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2492
+		goto L2388
 	}
-	goto L2488
-L2393: // parse.h:240
+	goto L2384
+L2289: // parse.h:240
 	r1 = uint64(uint32(r1) - uint32(r0))
-	vm.Store[uint32](r6+25416, r1)
-	r1 = vm.Load[uint32](r6 + 25412)
+	vm.Store[uint32](r6+25400, r1)
+	r1 = vm.Load[uint32](r6 + 25396)
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) + uint32(r0))
-	vm.Store[uint32](r6+25412, r3)
-	goto L2412
-L2400: // deliver.h:137
+	vm.Store[uint32](r6+25396, r3)
+	goto L2308
+L2296: // deliver.h:136
 	r1 = vm.Load[uint32](r2 + 348)
 	if uint32(r1) == 0x0 {
-		goto L2492
+		goto L2388
 	}
 	r3 = r2
 	r3 = r3 + 0x108
@@ -10756,17 +10428,17 @@ L2400: // deliver.h:137
 	r1 = 0x2400
 	r7 = 0x1
 	if uint32(r0) == 0x0 {
-		goto L2492
+		goto L2388
 	}
-L2412: // deliver.h:139
+L2308: // deliver.h:138
 	r3 = r6
-	r3 = r3 + 0x6378
+	r3 = r3 + 0x6360
 	r5 = r1
 	if r5 < 0x3440 {
-		goto L2417
+		goto L2313
 	}
 	r5 = 0x3440
-L2417: // parse.h:185
+L2313: // parse.h:185
 	r4 = r6
 	r4 = r4 + r5
 	r7 = vm.Load[uint8](r4 + 8)
@@ -10793,27 +10465,27 @@ L2417: // parse.h:185
 	r5 = vm.Load[uint64](r5 + 8)
 	vm.Store[uint64](r3+8, r5)
 	r5 = vm.Load[uint8](r4 + 8)
-	vm.Store[uint8](r6+25566, r5)
+	vm.Store[uint8](r6+25542, r5)
 	r7 = vm.Load[uint8](r4 + 9)
-	vm.Store[uint8](r6+25567, r7)
+	vm.Store[uint8](r6+25543, r7)
 	r8 = vm.Load[uint16](r4 + 10)
 	r8 = uint64(bits.ReverseBytes16(uint16(r8)))
-	vm.Store[uint16](r6+25564, r8)
+	vm.Store[uint16](r6+25540, r8)
 	r8 = vm.Load[uint32](r4 + 12)
 	r8 = uint64(uint32(r8) & 0xffffff00)
 	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
-	vm.Store[uint32](r6+25504, r8)
+	vm.Store[uint32](r6+25480, r8)
 	r8 = vm.Load[uint8](r4 + 16)
 	r8 = uint64(uint32(r8) & 0x80)
-	vm.Store[uint8](r6+25568, r8)
+	vm.Store[uint8](r6+25544, r8)
 	r8 = vm.Load[uint32](r4 + 16)
 	r8 = uint64(uint32(r8) & 0xffffff00)
 	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
-	vm.Store[uint32](r6+25508, r8)
+	vm.Store[uint32](r6+25484, r8)
 	r8 = uint64(uint32(r7))
 	r8 = uint64(uint32(r8) & 0xf)
 	if uint32(r8) == 0x0 {
-		goto L2474
+		goto L2370
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10823,16 +10495,16 @@ L2417: // parse.h:185
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2492
+		goto L2388
 	}
-	goto L2356
-L2474: // parse.h:203
-	r8 = vm.Load[uint8](r6 + 25479)
+	goto L2252
+L2370: // parse.h:203
+	r8 = vm.Load[uint8](r6 + 25455)
 	r7 = uint64(uint32(r7) >> 4)
 	r7 = uint64(uint32(r7) & 0x3)
 	r7 = uint64(uint32(r7) + uint32(r8))
 	if uint32(r0) >= uint32(r7) {
-		goto L2494
+		goto L2390
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10842,73 +10514,73 @@ L2474: // parse.h:203
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2492
+		goto L2388
 	}
-L2488: // parse.h:205
-	r0 = r0 + 0xb0
-L2489: // parse.h:205
+L2384: // parse.h:205
+	r0 = r0 + 0xa0
+L2385: // parse.h:205
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-L2492: // deliver.h:155
+L2388: // deliver.h:154
 	r0 = uint64(uint32(r7))
 	return
-L2494: // deliver.h:155
+L2390: // deliver.h:154
 	r4 = r4 + 0x8
-	vm.Store[uint32](r6+25544, r0)
+	vm.Store[uint32](r6+25520, r0)
 	r0 = uint64(uint32(r0) - uint32(r7))
-	vm.Store[uint32](r6+25552, r0)
-	vm.Store[uint32](r6+25540, r1)
+	vm.Store[uint32](r6+25528, r0)
+	vm.Store[uint32](r6+25516, r1)
 	r0 = uint64(uint32(r1))
 	r0 = uint64(uint32(r0) + uint32(r8))
-	vm.Store[uint32](r6+25548, r0)
-	r0 = vm.Load[uint8](r6 + 25473)
+	vm.Store[uint32](r6+25524, r0)
+	r0 = vm.Load[uint8](r6 + 25449)
 	if r0 == 0x0 {
-		goto L2516
+		goto L2412
 	}
 	r7 = r4
 	r7 = r7 + r0
 	r0 = vm.Load[uint64](r7)
 	r0 = bits.ReverseBytes64(r0)
-	vm.Store[uint64](r6+25480, r0)
+	vm.Store[uint64](r6+25456, r0)
 	r0 = vm.Load[uint32](r7 + 8)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25512, r0)
+	vm.Store[uint32](r6+25488, r0)
 	r0 = vm.Load[uint32](r7 + 12)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25516, r0)
-	goto L2557
-L2516: // parse.h:159
-	r0 = vm.Load[uint8](r6 + 25474)
+	vm.Store[uint32](r6+25492, r0)
+	goto L2453
+L2412: // parse.h:159
+	r0 = vm.Load[uint8](r6 + 25450)
 	if r0 == 0x0 {
-		goto L2535
+		goto L2431
 	}
 	r7 = r4
 	r7 = r7 + r0
 	r0 = vm.Load[uint64](r7)
 	r0 = bits.ReverseBytes64(r0)
-	vm.Store[uint64](r6+25480, r0)
+	vm.Store[uint64](r6+25456, r0)
 	r0 = vm.Load[uint32](r7 + 8)
 	r8 = 0x8
-	vm.Store[uint32](r6+25516, r8)
+	vm.Store[uint32](r6+25492, r8)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25512, r0)
+	vm.Store[uint32](r6+25488, r0)
 	r0 = vm.Load[uint64](r7 + 12)
 	r0 = bits.ReverseBytes64(r0)
-	vm.Store[uint64](r6+25488, r0)
+	vm.Store[uint64](r6+25464, r0)
 	r0 = vm.Load[uint64](r7 + 20)
 	r0 = bits.ReverseBytes64(r0)
-	vm.Store[uint64](r6+25496, r0)
-	goto L2557
-L2535: // parse.h:165
-	r0 = vm.Load[uint8](r6 + 25475)
+	vm.Store[uint64](r6+25472, r0)
+	goto L2453
+L2431: // parse.h:165
+	r0 = vm.Load[uint8](r6 + 25451)
 	if r0 == 0x0 {
-		goto L2546
+		goto L2442
 	}
 	r7 = r4
 	r7 = r7 + r0
 	r0 = vm.Load[uint8](r7)
-	vm.Store[uint8](r6+25569, r0)
+	vm.Store[uint8](r6+25545, r0)
 	if r7 == c.Context {
 		r0 = c.Data
 	} else {
@@ -10916,12 +10588,12 @@ L2535: // parse.h:165
 	}
 	r0 = uint64(uint32(r0) & 0xffffff00)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25536, r0)
-	goto L2557
-L2546: // parse.h:168
-	r0 = vm.Load[uint8](r6 + 25471)
+	vm.Store[uint32](r6+25512, r0)
+	goto L2453
+L2442: // parse.h:168
+	r0 = vm.Load[uint8](r6 + 25447)
 	if r0 == 0x0 {
-		goto L2557
+		goto L2453
 	}
 	r7 = r4
 	r7 = r7 + r0
@@ -10931,7 +10603,7 @@ L2546: // parse.h:168
 		r0 = vm.Load[uint32](r7)
 	}
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25528, r0)
+	vm.Store[uint32](r6+25504, r0)
 	if r7 == c.Context {
 		r0 = c.DataEnd
 	} else {
@@ -10939,15 +10611,15 @@ L2546: // parse.h:168
 	}
 	r0 = uint64(uint32(r0) & 0xffffff00)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25532, r0)
-L2557: // parse.h:172
-	r7 = vm.Load[uint8](r6 + 25477)
-	r0 = vm.Load[uint8](r6 + 25478)
+	vm.Store[uint32](r6+25508, r0)
+L2453: // parse.h:172
+	r7 = vm.Load[uint8](r6 + 25453)
+	r0 = vm.Load[uint8](r6 + 25454)
 	r0 = uint64(uint32(r0) | uint32(r7))
 	r7 = uint64(uint32(r0))
 	r7 = uint64(uint32(r7) & 0xff)
 	if uint32(r7) == 0x0 {
-		goto L2569
+		goto L2465
 	}
 	r0 = r0 & 0xff
 	r7 = r4
@@ -10958,11 +10630,11 @@ L2557: // parse.h:172
 		r0 = vm.Load[uint32](r7)
 	}
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25520, r0)
-L2569: // parse.h:174
-	r0 = vm.Load[uint8](r6 + 25470)
+	vm.Store[uint32](r6+25496, r0)
+L2465: // parse.h:174
+	r0 = vm.Load[uint8](r6 + 25446)
 	if r0 == 0x0 {
-		goto L2577
+		goto L2473
 	}
 	r7 = r4
 	r7 = r7 + r0
@@ -10973,40 +10645,40 @@ L2569: // parse.h:174
 	}
 	r0 = uint64(uint32(r0) & 0xffffff00)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r6+25524, r0)
-L2577: // parse.h:176
-	r0 = vm.Load[uint8](r6 + 25472)
+	vm.Store[uint32](r6+25500, r0)
+L2473: // parse.h:176
+	r0 = vm.Load[uint8](r6 + 25448)
 	if r0 == 0x0 {
-		goto L2583
+		goto L2479
 	}
 	r7 = r4
 	r7 = r7 + r0
 	r0 = vm.Load[uint8](r7 + 3)
-	vm.Store[uint8](r6+25570, r0)
-L2583: // parse.h:178
-	r0 = vm.Load[uint8](r6 + 25476)
+	vm.Store[uint8](r6+25546, r0)
+L2479: // parse.h:178
+	r0 = vm.Load[uint8](r6 + 25452)
 	if r0 == 0x0 {
-		goto L2589
+		goto L2485
 	}
 	r4 = r4 + r0
 	r4 = vm.Load[uint64](r4)
 	r4 = bits.ReverseBytes64(r4)
-	vm.Store[uint64](r6+25488, r4)
-L2589: // parse.h:179
+	vm.Store[uint64](r6+25464, r4)
+L2485: // parse.h:179
 	r7 = 0x0
 	if uint32(r1) > 0x23ff {
-		goto L2492
+		goto L2388
 	}
 	r1 = vm.Load[uint8](r2 + 46)
 	r5 = uint64(uint32(r5) >> 5)
 	if uint32(r5) != uint32(r1) {
-		goto L2596
+		goto L2492
 	}
 	r1 = vm.Load[uint8](r3)
 	if uint32(r1) < 0x8 {
-		goto L2607
+		goto L2503
 	}
-L2596: // parse.h:249
+L2492: // parse.h:249
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -11015,21 +10687,21 @@ L2596: // parse.h:249
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2492
+		goto L2388
 	}
-	r0 = r0 + 0xd8
-	goto L2489
-L2607: // parse.h:251
+	r0 = r0 + 0xc8
+	goto L2385
+L2503: // parse.h:251
 	vm.Store[uint32](r10-16, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2492
+		goto L2388
 	}
-	r0 = r0 + 0x68
-	goto L2489
+	r0 = r0 + 0x58
+	goto L2385
 }
 
 //go:norace
@@ -11045,50 +10717,50 @@ func bpf_response_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r2 == 0x0 {
 		goto L444
 	}
-	r1 = vm.Load[uint8](r6 + 25464)
+	r1 = vm.Load[uint8](r6 + 25440)
 	if uint32(r1) == 0xc {
 		goto L407
 	}
 	r3 = 0x0
-	vm.Store[uint64](r6+25664, r3)
-	vm.Store[uint64](r6+25720, r3)
-	vm.Store[uint64](r6+25712, r3)
-	vm.Store[uint64](r6+25704, r3)
+	vm.Store[uint64](r6+25640, r3)
 	vm.Store[uint64](r6+25696, r3)
 	vm.Store[uint64](r6+25688, r3)
 	vm.Store[uint64](r6+25680, r3)
 	vm.Store[uint64](r6+25672, r3)
+	vm.Store[uint64](r6+25664, r3)
 	vm.Store[uint64](r6+25656, r3)
 	vm.Store[uint64](r6+25648, r3)
-	vm.Store[uint64](r6+25640, r3)
 	vm.Store[uint64](r6+25632, r3)
-	r3 = vm.Load[uint32](r6 + 25584)
-	vm.Store[uint32](r6+25668, r3)
-	r3 = vm.Load[uint32](r6 + 25596)
-	vm.Store[uint8](r6+25726, r3)
-	r3 = vm.Load[uint32](r6 + 25576)
+	vm.Store[uint64](r6+25624, r3)
+	vm.Store[uint64](r6+25616, r3)
+	vm.Store[uint64](r6+25608, r3)
+	r3 = vm.Load[uint32](r6 + 25560)
+	vm.Store[uint32](r6+25644, r3)
+	r3 = vm.Load[uint32](r6 + 25572)
+	vm.Store[uint8](r6+25702, r3)
+	r3 = vm.Load[uint32](r6 + 25552)
 	r3 = uint64(uint32(r3) & 0x3fff)
-	vm.Store[uint32](r6+25664, r3)
-	r3 = vm.Load[uint8](r6 + 25566)
-	vm.Store[uint8](r6+25720, r3)
-	r5 = vm.Load[uint8](r6 + 25439)
+	vm.Store[uint32](r6+25640, r3)
+	r3 = vm.Load[uint8](r6 + 25542)
+	vm.Store[uint8](r6+25696, r3)
+	r5 = vm.Load[uint8](r6 + 25420)
 	r3 = 0x1
 	r4 = 0x1
 	if uint32(r5) != 0x0 {
 		goto L33
 	}
 	r4 = 0x0
-L33: // deliver.h:102
+L33: // deliver.h:101
 	r4 = uint64(uint32(r4) << 5)
-	vm.Store[uint8](r6+25725, r4)
-	r4 = vm.Load[uint8](r6 + 25467)
+	vm.Store[uint8](r6+25701, r4)
+	r4 = vm.Load[uint8](r6 + 25443)
 	if uint32(r4) != 0x0 {
 		goto L38
 	}
 	r3 = 0x0
-L38: // inbox.h:183
+L38: // inbox.h:176
 	r3 = uint64(uint32(r3) << 12)
-	r4 = vm.Load[uint32](r6 + 25552)
+	r4 = vm.Load[uint32](r6 + 25528)
 	if uint32(r4) <= uint32(r3) {
 		goto L56
 	}
@@ -11104,11 +10776,11 @@ L38: // inbox.h:183
 	if r0 == 0x0 {
 		goto L407
 	}
-	r1 = vm.Load[uint64](r0 + 176)
+	r1 = vm.Load[uint64](r0 + 160)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+176, r1)
+	vm.Store[uint64](r0+160, r1)
 	goto L407
-L56: // inbox.h:185
+L56: // inbox.h:178
 	if uint32(r1) != 0xa {
 		goto L71
 	}
@@ -11127,29 +10799,29 @@ L56: // inbox.h:185
 	r1 = vm.Load[uint64](r0 + 64)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+64, r1)
-L71: // inbox.h:186
+L71: // inbox.h:179
 	r1 = 0x5
-	vm.Store[uint8](r6+25721, r1)
-	r1 = vm.Load[uint32](r6 + 25508)
-	vm.Store[uint32](r6+25672, r1)
+	vm.Store[uint8](r6+25697, r1)
+	r1 = vm.Load[uint32](r6 + 25484)
+	vm.Store[uint32](r6+25648, r1)
 	r1 = 0x1f
-	r3 = vm.Load[uint8](r6 + 25475)
+	r3 = vm.Load[uint8](r6 + 25451)
 	if uint32(r3) == 0x0 {
 		goto L79
 	}
-	r1 = vm.Load[uint8](r6 + 25569)
-L79: // inbox.h:189
+	r1 = vm.Load[uint8](r6 + 25545)
+L79: // inbox.h:182
 	vm.Store[uint64](r10-24, r2)
-	vm.Store[uint8](r6+25723, r1)
-	r1 = vm.Load[uint32](r6 + 25536)
-	vm.Store[uint32](r6+25676, r1)
-	r1 = vm.Load[uint64](r6 + 25488)
-	vm.Store[uint64](r6+25648, r1)
-	r1 = vm.Load[uint32](r6 + 25460)
+	vm.Store[uint8](r6+25699, r1)
+	r1 = vm.Load[uint32](r6 + 25512)
+	vm.Store[uint32](r6+25652, r1)
+	r1 = vm.Load[uint64](r6 + 25464)
+	vm.Store[uint64](r6+25624, r1)
+	r1 = vm.Load[uint32](r6 + 25436)
 	if uint32(r1) != 0x0 {
 		goto L210
 	}
-	r1 = vm.Load[uint32](r6 + 25580)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -11168,7 +10840,7 @@ L79: // inbox.h:189
 	if r7 != 0x0 {
 		goto L116
 	}
-L103: // inbox.h:55
+L103: // inbox.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -11179,11 +10851,11 @@ L103: // inbox.h:55
 	if r0 == 0x0 {
 		goto L407
 	}
-	r1 = vm.Load[uint64](r0 + 304)
+	r1 = vm.Load[uint64](r0 + 288)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+304, r1)
+	vm.Store[uint64](r0+288, r1)
 	goto L407
-L116: // inbox.h:56
+L116: // inbox.h:49
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
@@ -11191,12 +10863,12 @@ L116: // inbox.h:56
 		goto L121
 	}
 	r1 = 0x0
-L121: // packet.h:217
+L121: // packet.h:209
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L151
 	}
-	r1 = vm.Load[uint8](r6 + 25440)
+	r1 = vm.Load[uint8](r6 + 25421)
 	if uint32(r1) != 0x0 {
 		goto L136
 	}
@@ -11212,9 +10884,9 @@ L121: // packet.h:217
 	if int64(r0) < 16384 {
 		goto L151
 	}
-L136: // packet.h:217
+L136: // packet.h:209
 	r1 = 0x1
-	vm.Store[uint8](r6+25440, r1)
+	vm.Store[uint8](r6+25421, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -11225,11 +10897,11 @@ L136: // packet.h:217
 	if r0 == 0x0 {
 		goto L407
 	}
-	r1 = vm.Load[uint64](r0 + 256)
+	r1 = vm.Load[uint64](r0 + 240)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+256, r1)
+	vm.Store[uint64](r0+240, r1)
 	goto L407
-L151: // inbox.h:59
+L151: // inbox.h:52
 	r2 = vm.Load[uint64](r7 + 8)
 	r1 = vm.Load[uint64](r7)
 	r3 = r1
@@ -11246,23 +10918,23 @@ L151: // inbox.h:59
 	vm.Store[uint64](r7, r1)
 	vm.Store[uint64](r7+72, r1)
 	r3 = r1
-L163: // inbox.h:44
+L163: // inbox.h:37
 	if r3 <= r2 {
 		goto L166
 	}
 	vm.Store[uint64](r7+8, r3)
 	r2 = r3
-L166: // inbox.h:45
+L166: // inbox.h:38
 	r3 = 0x100000000
-	vm.Store[uint64](r6+25456, r3)
+	vm.Store[uint64](r6+25432, r3)
 	r1 = r1 - r2
-	vm.Store[uint64](r6+25448, r1)
+	vm.Store[uint64](r6+25424, r1)
 	if r1 < 0x3fef41 {
 		goto L173
 	}
 	goto L212
 L173: // inbox.h:25
-	r1 = vm.Load[uint32](r6 + 25580)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
@@ -11289,27 +10961,27 @@ L173: // inbox.h:25
 	r1 = r1 & 0x3fffff
 	r7 = r9
 	r7 = r7 + r1
-	r1 = vm.Load[uint32](r6 + 25556)
+	r1 = vm.Load[uint32](r6 + 25532)
 	if uint32(r1) == 0x0 {
 		goto L225
 	}
-	r3 = vm.Load[uint32](r6 + 25552)
-	r4 = vm.Load[uint32](r6 + 25560)
+	r3 = vm.Load[uint32](r6 + 25528)
+	r4 = vm.Load[uint32](r6 + 25536)
 	vm.Store[uint32](r7+104, r4)
 	vm.Store[uint32](r7+100, r3)
 	vm.Store[uint32](r7+96, r1)
 	r1 = 0xc
-	vm.Store[uint32](r6+25712, r1)
-	r1 = vm.Load[uint8](r6 + 25725)
+	vm.Store[uint32](r6+25688, r1)
+	r1 = vm.Load[uint8](r6 + 25701)
 	r1 = uint64(uint32(r1) | 0x40)
-	vm.Store[uint8](r6+25725, r1)
+	vm.Store[uint8](r6+25701, r1)
 	goto L292
-L210: // inbox.h:68
-	r1 = vm.Load[uint64](r6 + 25448)
+L210: // inbox.h:61
+	r1 = vm.Load[uint64](r6 + 25424)
 	if r1 < 0x3fef41 {
 		goto L173
 	}
-L212: // inbox.h:68
+L212: // inbox.h:61
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -11320,31 +10992,31 @@ L212: // inbox.h:68
 	if r0 == 0x0 {
 		goto L407
 	}
-	r1 = vm.Load[uint64](r0 + 296)
+	r1 = vm.Load[uint64](r0 + 280)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+296, r1)
+	vm.Store[uint64](r0+280, r1)
 	goto L407
-L225: // inbox.h:68
+L225: // inbox.h:61
 	vm.Store[uint64](r10-32, r5)
 	r3 = r7
 	r3 = r3 + 0x60
-	r1 = vm.Load[uint8](r6 + 25471)
+	r1 = vm.Load[uint8](r6 + 25447)
 	if uint32(r1) != 0x0 {
 		goto L232
 	}
-	r1 = vm.Load[uint32](r6 + 25712)
+	r1 = vm.Load[uint32](r6 + 25688)
 	goto L238
-L232: // inbox.h:136
+L232: // inbox.h:129
 	r1 = r6
 	r2 = r3
 	r0 = bpf_put_grh(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = 0x28
 	r3 = r7
 	r3 = r3 + 0x88
-L238: // inbox.h:140
-	r8 = vm.Load[uint32](r6 + 25552)
+L238: // inbox.h:133
+	r8 = vm.Load[uint32](r6 + 25528)
 	r1 = uint64(uint32(r1) + uint32(r8))
-	vm.Store[uint32](r6+25712, r1)
+	vm.Store[uint32](r6+25688, r1)
 	if r8 < 0x1000 {
 		goto L243
 	}
@@ -11353,7 +11025,7 @@ L243: // copy.h:45
 	if r8 > 0x100 {
 		goto L272
 	}
-	r4 = vm.Load[uint32](r6 + 25548)
+	r4 = vm.Load[uint32](r6 + 25524)
 	r2 = vm.Load[uint64](r10 - 24)
 	if r4 < 0x3440 {
 		goto L248
@@ -11366,7 +11038,7 @@ L248: // copy.h:46
 		goto L252
 	}
 	r8 = 0x100
-L252: // packet.h:252
+L252: // packet.h:244
 	r1 = r6
 	r1 = r1 + r4
 	r4 = 0x0
@@ -11407,12 +11079,12 @@ L272: // copy.h:30
 	r3 = 0x0
 	vm.Store[uint64](r10-40, r4)
 	r0 = c.DynptrFromMem(r1, r2, r3, r4)
-	r1 = vm.Load[uint32](r6 + 25548)
+	r1 = vm.Load[uint32](r6 + 25524)
 	if r1 < 0x3440 {
 		goto L282
 	}
 	r1 = 0x3440
-L282: // packet.h:252
+L282: // packet.h:244
 	r3 = r6
 	r3 = r3 + r1
 	r3 = r3 + 0x8
@@ -11426,8 +11098,8 @@ L291: // copy.h:50
 	r5 = vm.Load[uint64](r10 - 32)
 L292: // copy.h:50
 	r8 = r6
-	r8 = r8 + 0x6420
-	r0 = vm.Load[uint64](r6 + 25360)
+	r8 = r8 + 0x6408
+	r0 = vm.Load[uint64](r6 + 25344)
 	if r0 != 0x0 {
 		goto L301
 	}
@@ -11435,9 +11107,9 @@ L292: // copy.h:50
 	r0 = c.KtimeGetNs()
 	r5 = vm.Load[uint64](r10 - 32)
 	r2 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint64](r6+25360, r0)
-L301: // inbox.h:143
-	vm.Store[uint64](r6+25632, r0)
+	vm.Store[uint64](r6+25344, r0)
+L301: // inbox.h:136
+	vm.Store[uint64](r6+25608, r0)
 	r1 = vm.Load[uint64](r8 + 88)
 	vm.Store[uint64](r7+88, r1)
 	r1 = vm.Load[uint64](r8 + 80)
@@ -11462,14 +11134,14 @@ L301: // inbox.h:143
 	vm.Store[uint64](r7+8, r1)
 	r1 = vm.Load[uint64](r8)
 	vm.Store[uint64](r7, r1)
-	r1 = vm.Load[uint32](r6 + 25712)
+	r1 = vm.Load[uint32](r6 + 25688)
 	r1 = uint64(uint32(r1) + 0x9f)
 	r1 = uint64(uint32(r1) & 0xffffffc0)
 	r4 = vm.Load[uint64](r5)
 	r4 = r4 + r1
 	vm.Store[uint64](r5, r4)
-	r3 = vm.Load[uint64](r6 + 25448)
-	r5 = vm.Load[uint32](r6 + 25416)
+	r3 = vm.Load[uint64](r6 + 25424)
+	r5 = vm.Load[uint32](r6 + 25400)
 	if uint32(r5) == 0x0 {
 		goto L377
 	}
@@ -11520,20 +11192,20 @@ L301: // inbox.h:143
 	vm.Store[uint8](r9+1856, r3)
 	vm.Store[uint8](r9+1920, r3)
 	vm.Store[uint8](r9+1984, r3)
-	r3 = vm.Load[uint64](r6 + 25448)
-L377: // inbox.h:150
+	r3 = vm.Load[uint64](r6 + 25424)
+L377: // inbox.h:143
 	r3 = r3 + r1
-	vm.Store[uint64](r6+25448, r3)
-	r1 = vm.Load[uint8](r6 + 25724)
+	vm.Store[uint64](r6+25424, r3)
+	r1 = vm.Load[uint8](r6 + 25700)
 	r4 = 0x3
 	if uint32(r1) != 0x0 {
 		goto L404
 	}
-	r1 = vm.Load[uint8](r6 + 25726)
+	r1 = vm.Load[uint8](r6 + 25702)
 	if uint32(r1) != 0x0 {
 		goto L404
 	}
-	r1 = vm.Load[uint8](r6 + 25725)
+	r1 = vm.Load[uint8](r6 + 25701)
 	r5 = uint64(uint32(r1))
 	r5 = uint64(uint32(r5) & 0x20)
 	if uint32(r5) != 0x0 {
@@ -11542,44 +11214,44 @@ L377: // inbox.h:150
 	if r3 > 0x100000 {
 		goto L404
 	}
-	r3 = vm.Load[uint8](r6 + 25466)
+	r3 = vm.Load[uint8](r6 + 25442)
 	if uint32(r3) != 0x0 {
 		goto L394
 	}
 	r4 = 0x0
-	r3 = vm.Load[uint8](r6 + 25722)
+	r3 = vm.Load[uint8](r6 + 25698)
 	if uint32(r3) == 0x0 {
 		goto L404
 	}
-L394: // inbox.h:81
+L394: // inbox.h:74
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) == 0x0 {
 		goto L400
 	}
-	r3 = vm.Load[uint8](r6 + 25721)
+	r3 = vm.Load[uint8](r6 + 25697)
 	r4 = 0x3
 	if uint32(r3) != 0x2 {
 		goto L404
 	}
-L400: // inbox.h:82
+L400: // inbox.h:75
 	r1 = uint64(uint32(r1) & 0x88)
 	r4 = 0x3
 	if uint32(r1) == 0x80 {
 		goto L404
 	}
 	r4 = 0x2
-L404: // inbox.h:151
-	r1 = vm.Load[uint32](r6 + 25456)
+L404: // inbox.h:144
+	r1 = vm.Load[uint32](r6 + 25432)
 	r1 = uint64(uint32(r1) | uint32(r4))
-	vm.Store[uint32](r6+25456, r1)
-L407: // inbox.h:151
+	vm.Store[uint32](r6+25432, r1)
+L407: // inbox.h:144
 	r0 = 0x1
-	r1 = vm.Load[uint32](r6 + 25416)
+	r1 = vm.Load[uint32](r6 + 25400)
 	if uint32(r1) == 0x0 {
 		goto L444
 	}
-	r3 = vm.Load[uint32](r6 + 25412)
+	r3 = vm.Load[uint32](r6 + 25396)
 	if r3 < 0x2400 {
 		goto L413
 	}
@@ -11594,10 +11266,10 @@ L413: // parse.h:231
 	} else {
 		r5 = vm.Load[uint32](r4 + 4)
 	}
-	r3 = vm.Load[uint32](r6 + 25420)
+	r3 = vm.Load[uint32](r6 + 25404)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) + 0x1)
-	vm.Store[uint32](r6+25420, r4)
+	vm.Store[uint32](r6+25404, r4)
 	if uint32(r3) == 0x80 {
 		goto L430
 	}
@@ -11610,7 +11282,7 @@ L413: // parse.h:231
 	if uint32(r3) != 0x0 {
 		goto L430
 	}
-	r4 = vm.Load[uint32](r6 + 25416)
+	r4 = vm.Load[uint32](r6 + 25400)
 	if uint32(r4) >= uint32(r5) {
 		goto L445
 	}
@@ -11627,22 +11299,22 @@ L430: // parse.h:233
 		goto L444
 	}
 L440: // parse.h:235
-	r1 = r1 + 0xb0
+	r1 = r1 + 0xa0
 L441: // parse.h:235
 	r2 = vm.Load[uint64](r1)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1, r2)
-L444: // deliver.h:212
+L444: // deliver.h:208
 	return
-L445: // deliver.h:212
+L445: // deliver.h:208
 	r3 = r6
-	r3 = r3 + 0x6378
+	r3 = r3 + 0x6360
 	r4 = uint64(uint32(r4) - uint32(r5))
-	vm.Store[uint32](r6+25416, r4)
-	r0 = vm.Load[uint32](r6 + 25412)
+	vm.Store[uint32](r6+25400, r4)
+	r0 = vm.Load[uint32](r6 + 25396)
 	r4 = uint64(uint32(r0))
 	r4 = uint64(uint32(r4) + uint32(r5))
-	vm.Store[uint32](r6+25412, r4)
+	vm.Store[uint32](r6+25396, r4)
 	r4 = r0
 	if r4 < 0x3440 {
 		goto L456
@@ -11674,12 +11346,12 @@ L456: // parse.h:185
 	r4 = vm.Load[uint64](r4)
 	vm.Store[uint64](r3, r4)
 	r4 = vm.Load[uint8](r1)
-	vm.Store[uint8](r6+25566, r4)
+	vm.Store[uint8](r6+25542, r4)
 	r7 = vm.Load[uint8](r1 + 1)
-	vm.Store[uint8](r6+25567, r7)
+	vm.Store[uint8](r6+25543, r7)
 	r8 = vm.Load[uint16](r1 + 2)
 	r8 = uint64(bits.ReverseBytes16(uint16(r8)))
-	vm.Store[uint16](r6+25564, r8)
+	vm.Store[uint16](r6+25540, r8)
 	if r1 == c.Context {
 		r8 = c.DataEnd
 	} else {
@@ -11687,14 +11359,14 @@ L456: // parse.h:185
 	}
 	r8 = uint64(uint32(r8) & 0xffffff00)
 	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
-	vm.Store[uint32](r6+25504, r8)
+	vm.Store[uint32](r6+25480, r8)
 	r8 = vm.Load[uint8](r1 + 8)
 	r8 = uint64(uint32(r8) & 0x80)
-	vm.Store[uint8](r6+25568, r8)
+	vm.Store[uint8](r6+25544, r8)
 	r8 = vm.Load[uint32](r1 + 8)
 	r8 = uint64(uint32(r8) & 0xffffff00)
 	r8 = uint64(bits.ReverseBytes32(uint32(r8)))
-	vm.Store[uint32](r6+25508, r8)
+	vm.Store[uint32](r6+25484, r8)
 	r8 = uint64(uint32(r7))
 	r8 = uint64(uint32(r8) & 0xf)
 	if uint32(r8) == 0x0 {
@@ -11711,10 +11383,10 @@ L456: // parse.h:185
 	if r1 == 0x0 {
 		goto L444
 	}
-	r1 = r1 + 0xc0
+	r1 = r1 + 0xb0
 	goto L441
 L514: // parse.h:203
-	r8 = vm.Load[uint8](r6 + 25479)
+	r8 = vm.Load[uint8](r6 + 25455)
 	r7 = uint64(uint32(r7) >> 4)
 	r7 = uint64(uint32(r7) & 0x3)
 	r7 = uint64(uint32(r7) + uint32(r8))
@@ -11734,13 +11406,13 @@ L514: // parse.h:203
 	}
 	goto L440
 L530: // parse.h:207
-	vm.Store[uint32](r6+25544, r5)
+	vm.Store[uint32](r6+25520, r5)
 	r5 = uint64(uint32(r5) - uint32(r7))
-	vm.Store[uint32](r6+25552, r5)
-	vm.Store[uint32](r6+25540, r0)
+	vm.Store[uint32](r6+25528, r5)
+	vm.Store[uint32](r6+25516, r0)
 	r0 = uint64(uint32(r0) + uint32(r8))
-	vm.Store[uint32](r6+25548, r0)
-	r5 = vm.Load[uint8](r6 + 25473)
+	vm.Store[uint32](r6+25524, r0)
+	r5 = vm.Load[uint8](r6 + 25449)
 	if r5 == 0x0 {
 		goto L550
 	}
@@ -11748,16 +11420,16 @@ L530: // parse.h:207
 	r0 = r0 + r5
 	r5 = vm.Load[uint64](r0)
 	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r6+25480, r5)
+	vm.Store[uint64](r6+25456, r5)
 	r5 = vm.Load[uint32](r0 + 8)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r6+25512, r5)
+	vm.Store[uint32](r6+25488, r5)
 	r5 = vm.Load[uint32](r0 + 12)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r6+25516, r5)
+	vm.Store[uint32](r6+25492, r5)
 	goto L591
 L550: // parse.h:159
-	r5 = vm.Load[uint8](r6 + 25474)
+	r5 = vm.Load[uint8](r6 + 25450)
 	if r5 == 0x0 {
 		goto L569
 	}
@@ -11765,28 +11437,28 @@ L550: // parse.h:159
 	r0 = r0 + r5
 	r5 = vm.Load[uint64](r0)
 	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r6+25480, r5)
+	vm.Store[uint64](r6+25456, r5)
 	r5 = vm.Load[uint32](r0 + 8)
 	r7 = 0x8
-	vm.Store[uint32](r6+25516, r7)
+	vm.Store[uint32](r6+25492, r7)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r6+25512, r5)
+	vm.Store[uint32](r6+25488, r5)
 	r5 = vm.Load[uint64](r0 + 12)
 	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r6+25488, r5)
+	vm.Store[uint64](r6+25464, r5)
 	r5 = vm.Load[uint64](r0 + 20)
 	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r6+25496, r5)
+	vm.Store[uint64](r6+25472, r5)
 	goto L591
 L569: // parse.h:165
-	r5 = vm.Load[uint8](r6 + 25475)
+	r5 = vm.Load[uint8](r6 + 25451)
 	if r5 == 0x0 {
 		goto L580
 	}
 	r0 = r1
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0)
-	vm.Store[uint8](r6+25569, r5)
+	vm.Store[uint8](r6+25545, r5)
 	if r0 == c.Context {
 		r5 = c.Data
 	} else {
@@ -11794,10 +11466,10 @@ L569: // parse.h:165
 	}
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r6+25536, r5)
+	vm.Store[uint32](r6+25512, r5)
 	goto L591
 L580: // parse.h:168
-	r5 = vm.Load[uint8](r6 + 25471)
+	r5 = vm.Load[uint8](r6 + 25447)
 	if r5 == 0x0 {
 		goto L591
 	}
@@ -11809,7 +11481,7 @@ L580: // parse.h:168
 		r5 = vm.Load[uint32](r0)
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r6+25528, r5)
+	vm.Store[uint32](r6+25504, r5)
 	if r0 == c.Context {
 		r5 = c.DataEnd
 	} else {
@@ -11817,10 +11489,10 @@ L580: // parse.h:168
 	}
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r6+25532, r5)
+	vm.Store[uint32](r6+25508, r5)
 L591: // parse.h:172
-	r0 = vm.Load[uint8](r6 + 25477)
-	r5 = vm.Load[uint8](r6 + 25478)
+	r0 = vm.Load[uint8](r6 + 25453)
+	r5 = vm.Load[uint8](r6 + 25454)
 	r5 = uint64(uint32(r5) | uint32(r0))
 	r0 = uint64(uint32(r5))
 	r0 = uint64(uint32(r0) & 0xff)
@@ -11836,9 +11508,9 @@ L591: // parse.h:172
 		r5 = vm.Load[uint32](r0)
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r6+25520, r5)
+	vm.Store[uint32](r6+25496, r5)
 L603: // parse.h:174
-	r5 = vm.Load[uint8](r6 + 25470)
+	r5 = vm.Load[uint8](r6 + 25446)
 	if r5 == 0x0 {
 		goto L611
 	}
@@ -11851,26 +11523,26 @@ L603: // parse.h:174
 	}
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r6+25524, r5)
+	vm.Store[uint32](r6+25500, r5)
 L611: // parse.h:176
-	r5 = vm.Load[uint8](r6 + 25472)
+	r5 = vm.Load[uint8](r6 + 25448)
 	if r5 == 0x0 {
 		goto L617
 	}
 	r0 = r1
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0 + 3)
-	vm.Store[uint8](r6+25570, r5)
+	vm.Store[uint8](r6+25546, r5)
 L617: // parse.h:178
-	r5 = vm.Load[uint8](r6 + 25476)
+	r5 = vm.Load[uint8](r6 + 25452)
 	if r5 == 0x0 {
 		goto L623
 	}
 	r1 = r1 + r5
 	r1 = vm.Load[uint64](r1)
 	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r6+25488, r1)
-L623: // deliver.h:211
+	vm.Store[uint64](r6+25464, r1)
+L623: // deliver.h:207
 	r1 = vm.Load[uint8](r2 + 46)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) != uint32(r1) {
@@ -11892,7 +11564,7 @@ L628: // parse.h:249
 	if r1 == 0x0 {
 		goto L444
 	}
-	r1 = r1 + 0xd8
+	r1 = r1 + 0xc8
 	goto L441
 L640: // parse.h:251
 	r1 = 0x0
@@ -11906,7 +11578,7 @@ L640: // parse.h:251
 	if r1 == 0x0 {
 		goto L444
 	}
-	r1 = r1 + 0x68
+	r1 = r1 + 0x58
 	goto L441
 }
 
@@ -11924,9 +11596,9 @@ func bpf_run_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r6 == 0x0 {
 		goto L46
 	}
-	r1 = vm.Load[uint32](r7 + 25580)
+	r1 = vm.Load[uint32](r7 + 25556)
 	r1 = uint64(uint32(r1) << 6)
-	r8 = vm.Load[uint64](r7 + 25608)
+	r8 = vm.Load[uint64](r7 + 25584)
 	r2 = r8
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
@@ -11954,19 +11626,19 @@ func bpf_run_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	}
 	r8 = r8 & 0x1ffff8
 	r1 = r1 + r8
-	r2 = vm.Load[uint8](r7 + 25464)
+	r2 = vm.Load[uint8](r7 + 25440)
 	if uint32(r2) != 0x5 {
 		goto L37
 	}
-	r0 = vm.Load[uint64](r7 + 25488)
+	r0 = vm.Load[uint64](r7 + 25464)
 	r0 = vm.Add[uint64](r1, r0)
 	goto L40
 L37: // memory.h:214
-	r2 = vm.Load[uint64](r7 + 25488)
-	r0 = vm.Load[uint64](r7 + 25496)
+	r2 = vm.Load[uint64](r7 + 25464)
+	r0 = vm.Load[uint64](r7 + 25472)
 	r0 = vm.CompareSwap[uint64](r1, r0, r2)
 L40: // memory.h:215
-	r1 = vm.Load[uint8](r7 + 25727)
+	r1 = vm.Load[uint8](r7 + 25703)
 	r1 = r1 & 0xf
 	r1 = r1 << 3
 	r6 = r6 + r1
@@ -12094,114 +11766,6 @@ L61: // room.h:55
 
 //go:norace
 //go:nocheckptr
-func bpf_send_knock(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
-	var r6, r7, r8, r9 uint64
-	_, _, _, _ = r6, r7, r8, r9
-	r0 = 0x0
-	if r2 == 0x0 {
-		goto L81
-	}
-	r7 = vm.Load[uint8](r2 + 25437)
-	r8 = 0x14
-	if uint32(r7) == 0x0 {
-		goto L6
-	}
-	r8 = 0x28
-L6: // knock.h:31
-	r0 = 0x1
-	r5 = vm.Load[uint16](r2 + 25432)
-	if uint32(r5) < 0x400 {
-		goto L81
-	}
-	r6 = r2
-	r6 = r6 + 0x8
-	r4 = r6
-	r4 = r4 + r8
-	if uint32(r7) == 0x0 {
-		goto L21
-	}
-	r7 = r1
-	r8 = uint64(uint32(r3))
-	r1 = 0x800
-	vm.Store[uint16](r2+12, r1)
-	r9 = r2
-	vm.Store[uint16](r2+52, r1)
-	goto L53
-L21: // parse.h:111
-	r7 = r1
-	r8 = uint64(uint32(r3))
-	r1 = 0x0
-	vm.Store[uint16](r2+18, r1)
-	r1 = 0x1c00
-	vm.Store[uint16](r2+10, r1)
-	r3 = vm.Load[uint32](r2 + 8)
-	r1 = vm.Load[uint32](r2 + 12)
-	r1 = r1 + r3
-	r3 = vm.Load[uint32](r2 + 16)
-	r1 = r1 + r3
-	r3 = vm.Load[uint32](r2 + 20)
-	r1 = r1 + r3
-	r3 = vm.Load[uint32](r2 + 24)
-	r1 = r1 + r3
-	r3 = 0x800
-	vm.Store[uint16](r2+32, r3)
-	r3 = r1
-	r3 = r3 & 0xffff
-	r1 = r1 >> 16
-	r1 = r1 + r3
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) & 0xffff)
-	r1 = r1 >> 16
-	r1 = uint64(uint32(r1) + uint32(r3))
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) >> 16)
-	r3 = uint64(uint32(r3) + uint32(r1))
-	r3 = uint64(uint32(r3) ^ 0xffffffff)
-	vm.Store[uint16](r2+18, r3)
-	r9 = r2
-	r5 = vm.Load[uint16](r2 + 25432)
-L53: // knock.h:38
-	r1 = 0xb712
-	vm.Store[uint16](r4, r1)
-	r5 = uint64(bits.ReverseBytes16(uint16(r5)))
-	vm.Store[uint16](r4+2, r5)
-	r1 = 0x0
-	vm.Store[uint16](r4+6, r1)
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L69
-	}
-	r1 = vm.Load[uint64](r0 + 88)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+88, r1)
-L69: // xdp.h:164
-	r3 = vm.Load[uint8](r9 + 25437)
-	r4 = 0x1c
-	r2 = uint64(uint32(r8))
-	r1 = r7
-	if uint32(r3) == 0x0 {
-		goto L75
-	}
-	r4 = 0x30
-L75: // xdp.h:164
-	r3 = r6
-	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
-	r1 = r0
-	r0 = 0x1
-	if r1 != 0x0 {
-		goto L81
-	}
-	r0 = 0x0
-L81: // xdp.h:165
-	return
-}
-
-//go:norace
-//go:nocheckptr
 func bpf_spin_once(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	var r6, r7, r8, r9 uint64
 	_, _, _, _ = r6, r7, r8, r9
@@ -12253,7 +11817,7 @@ func bpf_take_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	vm.Store[uint64](r10-32, r2)
 	r1 = vm.Load[uint32](r2 + 80)
 	vm.Store[uint32](r10-56, r1)
-	r1 = vm.Load[uint32](r6 + 25580)
+	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
@@ -12266,7 +11830,7 @@ func bpf_take_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = vm.Load[uint64](r0 + 16)
 L19: // early.h:41
 	vm.Store[uint64](r10-72, r1)
-	r1 = vm.Load[uint32](r6 + 25576)
+	r1 = vm.Load[uint32](r6 + 25552)
 	vm.Store[uint32](r10-48, r1)
 	r1 = uint64(uint32(r1) * 0xe3779b1)
 	r1 = uint64(uint32(r1) >> 16)
@@ -12276,7 +11840,7 @@ L19: // early.h:41
 	r1 = r1 + 0x2408
 	vm.Store[uint64](r10-88, r1)
 	vm.Store[uint64](r10-80, r6)
-	r1 = vm.Load[uint32](r6 + 25584)
+	r1 = vm.Load[uint32](r6 + 25560)
 	vm.Store[uint32](r10-64, r1)
 	r7 = 0x0
 	goto L56
@@ -12369,14 +11933,14 @@ L56: // early.h:101
 		goto L94
 	}
 	r2 = 0x0
-L94: // packet.h:217
+L94: // packet.h:209
 	r2 = uint64(uint32(r2) & 0x1)
 	r1 = r9
 	if uint32(r2) != 0x0 {
 		goto L114
 	}
 	r1 = vm.Load[uint64](r10 - 80)
-	r1 = vm.Load[uint8](r1 + 25440)
+	r1 = vm.Load[uint8](r1 + 25421)
 	if uint32(r1) != 0x0 {
 		goto L110
 	}
@@ -12391,10 +11955,10 @@ L94: // packet.h:217
 	if int64(r0) < 16384 {
 		goto L114
 	}
-L110: // packet.h:219
+L110: // packet.h:211
 	r1 = vm.Load[uint64](r10 - 80)
 	r2 = 0x1
-	vm.Store[uint8](r1+25440, r2)
+	vm.Store[uint8](r1+25421, r2)
 	goto L51
 L114: // early.h:55
 	if r6 == c.Context {
@@ -12488,7 +12052,7 @@ func bpf_xroce_local(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if r0 == 0x0 {
 		goto L39
 	}
-L26: // xdp.h:238
+L26: // xdp.h:226
 	vm.Store[uint32](r10-24, r7)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
@@ -12499,12 +12063,12 @@ L26: // xdp.h:238
 	if r1 == 0x0 {
 		goto L38
 	}
-	r2 = vm.Load[uint64](r1 + 248)
+	r2 = vm.Load[uint64](r1 + 232)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+248, r2)
-L38: // xdp.h:244
+	vm.Store[uint64](r1+232, r2)
+L38: // xdp.h:232
 	return
-L39: // xdp.h:243
+L39: // xdp.h:231
 	r7 = vm.Load[uint64](r10 - 48)
 	r1 = 0x0
 	vm.Store[uint32](r10-28, r1)
@@ -12538,7 +12102,7 @@ L39: // xdp.h:243
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	vm.Store[uint32](r10-28, r4)
 	r9 = 0x12
-L60: // packet.h:237
+L60: // packet.h:229
 	r4 = vm.Load[uint16](r3 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
@@ -12621,7 +12185,7 @@ L100: // xdp.h:37
 	if uint32(r9) == 0x0 {
 		goto L135
 	}
-L107: // xdp.h:213
+L107: // xdp.h:201
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -12640,12 +12204,12 @@ L107: // xdp.h:213
 		goto L122
 	}
 	r1 = 0x0
-L122: // packet.h:181
+L122: // packet.h:173
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L137
 	}
-L124: // packet.h:181
+L124: // packet.h:173
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -12655,13 +12219,13 @@ L124: // packet.h:181
 	if r0 == 0x0 {
 		goto L135
 	}
-	r1 = vm.Load[uint64](r0 + 256)
+	r1 = vm.Load[uint64](r0 + 240)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+256, r1)
-L135: // packet.h:183
+	vm.Store[uint64](r0+240, r1)
+L135: // packet.h:175
 	r0 = 0x1
 	goto L38
-L137: // xdp.h:243
+L137: // xdp.h:231
 	vm.Store[uint64](r10-64, r3)
 	vm.Store[uint64](r10-56, r2)
 	vm.Store[uint32](r10-80, r9)
@@ -12736,7 +12300,7 @@ L178: // parse.h:47
 	r1 = vm.Load[uint8](r3)
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L248
+		goto L246
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint16](r1 + 12)
@@ -12745,7 +12309,7 @@ L178: // parse.h:47
 	if r2 == r9 {
 		goto L187
 	}
-	goto L252
+	goto L250
 L187: // xdp.h:62
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
@@ -12759,7 +12323,7 @@ L187: // xdp.h:62
 L194: // xdp.h:62
 	r2 = vm.Load[uint32](r10 - 80)
 	if int64(r8) < 1 {
-		goto L555
+		goto L553
 	}
 	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + 0x8
@@ -12767,39 +12331,37 @@ L194: // xdp.h:62
 	r4 = uint64(uint32(r8))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L555
+		goto L553
 	}
-L202: // xdp.h:217
+L202: // xdp.h:205
 	if uint32(r8) == 0x0 {
-		goto L555
+		goto L553
 	}
 	r1 = 0x0
 	r9 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint64](r9+25416, r1)
-	vm.Store[uint32](r9+25400, r7)
-	r1 = 0x1000000
-	vm.Store[uint32](r9+25432, r1)
+	vm.Store[uint64](r9+25400, r1)
+	vm.Store[uint32](r9+25384, r7)
 	r1 = vm.Load[uint8](r9 + 8)
 	r1 = uint64(uint32(r1) & 0xf0)
-	r2 = 0x0
-	r3 = 0x1
-	if uint32(r1) == 0x60 {
-		goto L215
-	}
+	r2 = 0x1
+	vm.Store[uint16](r9+25416, r2)
 	r3 = 0x0
-L215: // parse.h:59
-	vm.Store[uint8](r9+25440, r2)
-	vm.Store[uint8](r9+25436, r2)
-	vm.Store[uint32](r9+25408, r2)
-	vm.Store[uint32](r9+25404, r8)
-	vm.Store[uint8](r9+25437, r3)
+	if uint32(r1) == 0x60 {
+		goto L214
+	}
+	r2 = 0x0
+L214: // parse.h:59
+	vm.Store[uint8](r9+25421, r3)
+	vm.Store[uint32](r9+25392, r3)
+	vm.Store[uint32](r9+25388, r8)
+	vm.Store[uint8](r9+25418, r2)
 	r2 = vm.Load[uint64](r10 - 64)
 	r3 = r2
-	r3 = r3 + 0x6328
-	r2 = r2 + 0x6318
+	r3 = r3 + 0x6318
+	r2 = r2 + 0x6308
 	vm.Store[uint64](r10-112, r2)
 	if uint32(r1) != 0x60 {
-		goto L254
+		goto L252
 	}
 	r1 = vm.Load[uint32](r9 + 28)
 	vm.Store[uint32](r2+12, r1)
@@ -12820,60 +12382,60 @@ L215: // parse.h:59
 	r2 = vm.Load[uint8](r9 + 32)
 	r1 = 0x1
 	if uint32(r2) == 0xff {
-		goto L246
+		goto L244
 	}
 	r1 = 0x0
-L246: // parse.h:65
+L244: // parse.h:65
 	r2 = 0xcf
-	goto L271
-L248: // packet.h:237
+	goto L269
+L246: // packet.h:229
 	r1 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint16](r1 + 10)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	if r2 == r9 {
 		goto L187
 	}
-L252: // xdp.h:52
+L250: // xdp.h:52
 	if r8 < r3 {
 		goto L187
 	}
 	goto L202
-L254: // xdp.h:52
+L252: // xdp.h:52
 	r1 = 0xffff0000
+	vm.Store[uint32](r9+25360, r1)
 	vm.Store[uint32](r9+25376, r1)
-	vm.Store[uint32](r9+25392, r1)
 	r1 = vm.Load[uint32](r9 + 20)
-	vm.Store[uint32](r9+25380, r1)
+	vm.Store[uint32](r9+25364, r1)
 	r1 = 0x0
-	vm.Store[uint32](r9+25368, r1)
+	vm.Store[uint32](r9+25352, r1)
+	vm.Store[uint32](r9+25356, r1)
 	vm.Store[uint32](r9+25372, r1)
-	vm.Store[uint32](r9+25388, r1)
-	vm.Store[uint32](r9+25384, r1)
+	vm.Store[uint32](r9+25368, r1)
 	r2 = vm.Load[uint32](r9 + 24)
-	vm.Store[uint32](r9+25396, r2)
+	vm.Store[uint32](r9+25380, r2)
 	r2 = uint64(uint32(r2) & 0xf0)
 	r1 = 0x1
 	if uint32(r2) == 0xe0 {
-		goto L270
+		goto L268
 	}
 	r1 = 0x0
-L270: // parse.h:70
+L268: // parse.h:70
 	r2 = 0xfc
-L271: // parse.h:70
+L269: // parse.h:70
 	vm.Store[uint64](r10-96, r3)
 	r1 = uint64(uint32(r1) & 0x1)
-	vm.Store[uint8](r9+25438, r1)
+	vm.Store[uint8](r9+25419, r1)
 	r3 = vm.Load[uint8](r9 + 9)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) & 0xff)
 	r7 = 0x0
 	r1 = 0x1
 	if uint32(r3) == 0xff {
-		goto L281
+		goto L279
 	}
 	r1 = 0x0
-L281: // parse.h:70
-	vm.Store[uint8](r9+25439, r1)
+L279: // parse.h:70
+	vm.Store[uint8](r9+25420, r1)
 	r1 = vm.Load[uint32](r10 - 28)
 	vm.Store[uint64](r10-104, r1)
 	vm.Store[uint32](r10-24, r7)
@@ -12887,7 +12449,7 @@ L281: // parse.h:70
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = vm.Load[uint32](r9 + 25404)
+	r1 = vm.Load[uint32](r9 + 25388)
 	vm.Store[uint32](r10-120, r1)
 	if r6 == c.Context {
 		r2 = c.DataEnd
@@ -12903,19 +12465,19 @@ L281: // parse.h:70
 	vm.Store[uint64](r10-128, r2)
 	vm.Store[uint64](r10-88, r8)
 	if r8 == 0x0 {
-		goto L555
+		goto L553
 	}
 	if r0 == 0x0 {
-		goto L555
+		goto L553
 	}
 	vm.Store[uint64](r10-136, r0)
 	r8 = vm.Load[uint64](r10 - 88)
 	r9 = r8
 	r7 = vm.Load[uint64](r9 + 24)
 	r3 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r3 + 25438)
+	r1 = vm.Load[uint8](r3 + 25419)
 	if uint32(r1) == 0x0 {
-		goto L392
+		goto L390
 	}
 	r1 = c.Maps[19].Handle() // xr_groups
 	r2 = vm.Load[uint64](r10 - 96)
@@ -12923,27 +12485,27 @@ L281: // parse.h:70
 	r2 = vm.Load[uint32](r9 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L321
+		goto L319
 	}
 	r1 = 0x0
-L321: // parse.h:91
+L319: // parse.h:91
 	r8 = r8 + 0x14
 	if r0 == 0x0 {
-		goto L546
+		goto L544
 	}
-L323: // xdp.h:178
+L321: // xdp.h:168
 	vm.Store[uint64](r10-88, r8)
 	r1 = uint64(uint32(r1) & 0x1)
 	r7 = vm.Load[uint64](r10 - 136)
 	if uint32(r1) != 0x0 {
-		goto L331
+		goto L329
 	}
-L327: // xdp.h:185
+L325: // xdp.h:175
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 56)
 	r3 = 0x0
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L331: // xdp.h:185
+L329: // xdp.h:175
 	r1 = vm.Load[uint64](r10 - 64)
 	r1 = r1 + 0x8
 	vm.Store[uint64](r10-144, r1)
@@ -12955,23 +12517,23 @@ L331: // xdp.h:185
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = r0
 	if r8 == 0x0 {
-		goto L380
+		goto L378
 	}
 	r1 = vm.Load[uint8](r8 + 4)
 	if uint32(r1) != 0x1 {
-		goto L380
+		goto L378
 	}
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25435)
+	r1 = vm.Load[uint8](r1 + 25416)
 	if uint32(r1) != 0x0 {
-		goto L380
+		goto L378
 	}
 	r1 = c.Maps[15].Handle() // xr_peers
 	r2 = vm.Load[uint64](r10 - 112)
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r0
 	if r0 == 0x0 {
-		goto L375
+		goto L373
 	}
 	if r8 == c.Context {
 		r1 = c.Data
@@ -12984,16 +12546,16 @@ L331: // xdp.h:185
 		r3 = vm.Load[uint32](r2 + 4)
 	}
 	if uint32(r3) != uint32(r1) {
-		goto L375
+		goto L373
 	}
 	r1 = vm.Load[uint64](r10 - 56)
-	r3 = vm.Load[uint8](r1 + 25437)
+	r3 = vm.Load[uint8](r1 + 25418)
 	r1 = 0x1c
 	if uint32(r3) == 0x0 {
-		goto L362
+		goto L360
 	}
 	r1 = 0x30
-L362: // firewall.h:65
+L360: // firewall.h:65
 	r3 = vm.Load[uint64](r10 - 144)
 	r3 = r3 + r1
 	r4 = vm.Load[uint8](r3 - 8)
@@ -13001,26 +12563,26 @@ L362: // firewall.h:65
 	r1 = uint64(uint32(r1) ^ uint32(r4))
 	r1 = uint64(uint32(r1) & 0x7)
 	if r1 < 0x7 {
-		goto L370
+		goto L368
 	}
 	r1 = 0x7
-L370: // firewall.h:140
+L368: // firewall.h:140
 	r1 = r1 << 2
 	r0 = r0 + r1
 	r1 = vm.Load[uint32](r0 + 8)
 	r7 = vm.Load[uint64](r10 - 136)
 	if int32(r1) < 1 {
-		goto L380
+		goto L378
 	}
-L375: // firewall.h:142
+L373: // firewall.h:142
 	r1 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint64](r10 - 104)
 	r4 = 0x1
 	r0 = bpf_look_at_peer(c, r10-vm.StackFrame, r1, r2, r3, r4, 0)
 	if uint32(r0) == 0x0 {
-		goto L555
+		goto L553
 	}
-L380: // responder.h:48
+L378: // responder.h:47
 	r1 = vm.Load[uint64](r7)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r7, r1)
@@ -13028,63 +12590,63 @@ L380: // responder.h:48
 	r1 = vm.Load[uint8](r1)
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L416
+		goto L414
 	}
 	r0 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint16](r0 + 12)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r1 = r1 + 0x28
-	goto L419
-L392: // parse.h:92
-	r1 = vm.Load[uint64](r3 + 25328)
+	goto L417
+L390: // parse.h:92
+	r1 = vm.Load[uint64](r3 + 25312)
 	if r1 != r7 {
-		goto L406
+		goto L404
 	}
-	r1 = vm.Load[uint32](r3 + 25384)
-	r2 = vm.Load[uint32](r3 + 25336)
+	r1 = vm.Load[uint32](r3 + 25368)
+	r2 = vm.Load[uint32](r3 + 25320)
 	if uint32(r2) != uint32(r1) {
-		goto L406
+		goto L404
 	}
-	r1 = vm.Load[uint32](r3 + 25388)
-	r2 = vm.Load[uint32](r3 + 25340)
+	r1 = vm.Load[uint32](r3 + 25372)
+	r2 = vm.Load[uint32](r3 + 25324)
 	if uint32(r2) != uint32(r1) {
-		goto L406
+		goto L404
 	}
-	r1 = vm.Load[uint32](r3 + 25392)
-	r2 = vm.Load[uint32](r3 + 25344)
+	r1 = vm.Load[uint32](r3 + 25376)
+	r2 = vm.Load[uint32](r3 + 25328)
 	if uint32(r2) != uint32(r1) {
-		goto L406
+		goto L404
 	}
-	r1 = vm.Load[uint32](r3 + 25396)
-	r2 = vm.Load[uint32](r3 + 25348)
+	r1 = vm.Load[uint32](r3 + 25380)
+	r2 = vm.Load[uint32](r3 + 25332)
 	if uint32(r2) == uint32(r1) {
-		goto L527
+		goto L525
 	}
-L406: // parse.h:92
+L404: // parse.h:92
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3+25308, r1)
 	r1 = c.Maps[20].Handle() // xr_addresses
 	r2 = vm.Load[uint64](r10 - 96)
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L514
+		goto L512
 	}
 	r1 = vm.Load[uint32](r9 + 20)
 	if uint32(r1) == 0x0 {
-		goto L555
+		goto L553
 	}
-	goto L548
-L416: // xdp.h:180
+	goto L546
+L414: // xdp.h:170
 	r0 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint16](r0 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L419: // responder.h:50
-	r2 = vm.Load[uint32](r0 + 25404)
+L417: // responder.h:49
+	r2 = vm.Load[uint32](r0 + 25388)
 	if r1 < r2 {
-		goto L422
+		goto L420
 	}
 	r1 = r2
-L422: // responder.h:50
+L420: // responder.h:49
 	r2 = vm.Load[uint64](r10 - 72)
 	r1 = r1 + r2
 	r2 = vm.Load[uint64](r7 + 8)
@@ -13094,29 +12656,29 @@ L422: // responder.h:50
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L435
+		goto L433
 	}
 	r2 = vm.Load[uint16](r0 + 12)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
 	r2 = uint64(uint32(r2) + 0x28)
-	goto L437
-L435: // packet.h:237
+	goto L435
+L433: // packet.h:229
 	r2 = vm.Load[uint16](r0 + 10)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-L437: // packet.h:237
+L435: // packet.h:229
 	r4 = 0x28
 	r5 = 0x34
-	r1 = vm.Load[uint8](r0 + 25437)
+	r1 = vm.Load[uint8](r0 + 25418)
 	if uint32(r1) != 0x0 {
-		goto L481
+		goto L479
 	}
 	if uint32(r3) != 0x45 {
-		goto L469
+		goto L467
 	}
 	r3 = vm.Load[uint16](r0 + 14)
 	r3 = uint64(uint32(r3) & 0x20)
 	if uint32(r3) != 0x0 {
-		goto L469
+		goto L467
 	}
 	r4 = vm.Load[uint32](r0 + 8)
 	r3 = vm.Load[uint32](r0 + 12)
@@ -13142,9 +12704,9 @@ L437: // packet.h:237
 	r5 = 0x20
 	r0 = r0 & 0xffff
 	if r0 == 0xffff {
-		goto L481
+		goto L479
 	}
-L469: // parse.h:136
+L467: // parse.h:136
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -13152,13 +12714,13 @@ L469: // parse.h:136
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L555
+		goto L553
 	}
-	r1 = vm.Load[uint64](r0 + 168)
+	r1 = vm.Load[uint64](r0 + 152)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+168, r1)
-	goto L555
-L481: // parse.h:137
+	vm.Store[uint64](r0+152, r1)
+	goto L553
+L479: // parse.h:137
 	vm.Store[uint64](r10-72, r9)
 	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + r5
@@ -13166,37 +12728,37 @@ L481: // parse.h:137
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r4 = uint64(uint32(r4) + uint32(r3))
 	if uint32(r2) != uint32(r4) {
-		goto L502
+		goto L500
 	}
 	r3 = 0x1c
 	if uint32(r1) == 0x0 {
-		goto L491
+		goto L489
 	}
 	r3 = 0x30
-L491: // parse.h:141
+L489: // parse.h:141
 	if uint32(r2) == uint32(r3) {
-		goto L555
+		goto L553
 	}
 	r3 = 0x2c
 	if uint32(r1) == 0x0 {
-		goto L495
+		goto L493
 	}
 	r3 = 0x40
-L495: // parse.h:141
+L493: // parse.h:141
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L502
+		goto L500
 	}
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint32](r1 + 25404)
+	r1 = vm.Load[uint32](r1 + 25388)
 	if uint32(r2) > uint32(r1) {
-		goto L502
+		goto L500
 	}
 	if uint32(r2) >= uint32(r3) {
-		goto L560
+		goto L558
 	}
-L502: // parse.h:143
+L500: // parse.h:143
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -13204,21 +12766,21 @@ L502: // parse.h:143
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L555
+		goto L553
 	}
-L510: // responder.h:67
-	r1 = vm.Load[uint64](r0 + 176)
+L508: // responder.h:66
+	r1 = vm.Load[uint64](r0 + 160)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+176, r1)
-	goto L555
-L514: // parse.h:96
+	vm.Store[uint64](r0+160, r1)
+	goto L553
+L512: // parse.h:96
 	if r0 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r0)
 	}
 	r0 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint64](r0+25328, r7)
+	vm.Store[uint64](r0+25312, r7)
 	r5 = vm.Load[uint64](r10 - 96)
 	r2 = vm.Load[uint32](r5 + 8)
 	r3 = vm.Load[uint32](r5 + 12)
@@ -13232,15 +12794,15 @@ L514: // parse.h:96
 	} else {
 		r5 = vm.Load[uint32](r5 + 4)
 	}
-	vm.Store[uint32](r0+25352, r1)
-	vm.Store[uint32](r0+25340, r5)
-	vm.Store[uint32](r0+25336, r4)
-	vm.Store[uint32](r0+25348, r3)
-	vm.Store[uint32](r0+25344, r2)
-L527: // parse.h:98
+	vm.Store[uint32](r0+25336, r1)
+	vm.Store[uint32](r0+25324, r5)
+	vm.Store[uint32](r0+25320, r4)
+	vm.Store[uint32](r0+25332, r3)
+	vm.Store[uint32](r0+25328, r2)
+L525: // parse.h:98
 	r1 = vm.Load[uint64](r10 - 104)
 	if uint32(r1) != 0x0 {
-		goto L536
+		goto L534
 	}
 	r1 = vm.Load[uint64](r10 - 88)
 	r1 = r1 + 0x14
@@ -13248,75 +12810,75 @@ L527: // parse.h:98
 	r1 = vm.Load[uint32](r9 + 20)
 	r7 = vm.Load[uint64](r10 - 136)
 	if uint32(r1) == 0x0 {
-		goto L331
+		goto L329
 	}
-	goto L327
-L536: // xdp.h:184
+	goto L325
+L534: // xdp.h:174
 	r2 = vm.Load[uint32](r9 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L540
+		goto L538
 	}
 	r1 = 0x0
-L540: // xdp.h:184
+L538: // xdp.h:174
 	r8 = vm.Load[uint64](r10 - 88)
 	r8 = r8 + 0x14
 	r2 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r2 + 25352)
+	r2 = vm.Load[uint32](r2 + 25336)
 	r3 = vm.Load[uint64](r10 - 104)
 	if uint32(r2) == uint32(r3) {
-		goto L323
+		goto L321
 	}
-L546: // xdp.h:180
+L544: // xdp.h:170
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L555
+		goto L553
 	}
-L548: // xdp.h:180
+L546: // xdp.h:170
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25435)
+	r1 = vm.Load[uint8](r1 + 25416)
 	if uint32(r1) == 0x0 {
-		goto L555
+		goto L553
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 56)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L555: // xdp.h:181
+L553: // xdp.h:171
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint32](r2, r1)
 	r0 = 0x1
 	goto L38
-L560: // parse.h:146
+L558: // parse.h:146
 	r1 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint32](r1+25404, r2)
+	vm.Store[uint32](r1+25388, r2)
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	if r2 < 0x2400 {
-		goto L565
+		goto L563
 	}
 	r2 = 0x2400
-L565: // icrc.h:130
+L563: // icrc.h:130
 	r1 = vm.Load[uint64](r10 - 56)
-	r4 = vm.Load[uint8](r1 + 25437)
+	r4 = vm.Load[uint8](r1 + 25418)
 	r1 = 0x14
 	if uint32(r4) == 0x0 {
-		goto L570
+		goto L568
 	}
 	r1 = 0x28
-L570: // icrc.h:110
+L568: // icrc.h:110
 	r3 = 0xff00
 	if uint32(r4) == 0x0 {
-		goto L574
+		goto L572
 	}
 	r3 = 0xff000000ffffff0f
-L574: // icrc.h:113
+L572: // icrc.h:113
 	r5 = 0xffff00ff
 	if uint32(r4) == 0x0 {
-		goto L577
+		goto L575
 	}
 	r5 = 0x0
-L577: // icrc.h:114
+L575: // icrc.h:114
 	r4 = vm.Load[uint64](r10 - 56)
 	r0 = vm.Load[uint64](r4 + 8)
 	vm.Store[uint64](r10-112, r0)
@@ -13346,7 +12908,7 @@ L577: // icrc.h:114
 	r1 = 0xdebb20e3
 	r3 = r0
 	if r2 < 0x200 {
-		goto L609
+		goto L607
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -13354,19 +12916,19 @@ L577: // icrc.h:114
 	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + 0x5a88
 	r2 = uint64(uint32(r0))
-L609: // icrc.h:24
+L607: // icrc.h:24
 	r4 = r2
 	if r4 < 0x1fc {
-		goto L612
+		goto L610
 	}
 	r4 = 0x1fc
-L612: // icrc.h:24
+L610: // icrc.h:24
 	r4 = r4 >> 3
 	if int64(r4) < 1 {
-		goto L687
+		goto L685
 	}
 	r5 = uint64(uint32(r1))
-L615: // icrc.h:26
+L613: // icrc.h:26
 	if r3 == c.Context {
 		r0 = c.DataEnd
 	} else {
@@ -13443,12 +13005,12 @@ L615: // icrc.h:26
 	r3 = r3 + 0x8
 	r5 = uint64(uint32(r1))
 	if int64(r4) > 0 {
-		goto L615
+		goto L613
 	}
-L687: // icrc.h:27
+L685: // icrc.h:27
 	r2 = r2 & 0x4
 	if r2 == 0x0 {
-		goto L723
+		goto L721
 	}
 	if r3 == c.Context {
 		r2 = c.Data
@@ -13488,7 +13050,7 @@ L687: // icrc.h:27
 		r2 = vm.Load[uint32](r3)
 	}
 	r1 = uint64(uint32(r1) ^ uint32(r2))
-L723: // icrc.h:15
+L721: // icrc.h:15
 	r2 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint32](r10 - 168)
 	vm.Store[uint32](r2+16, r3)
@@ -13499,7 +13061,7 @@ L723: // icrc.h:15
 	r2 = vm.Load[uint32](r10 - 152)
 	r1 = uint64(uint32(r1) ^ uint32(r2))
 	if uint32(r1) == 0xffffffff {
-		goto L745
+		goto L743
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
@@ -13508,39 +13070,39 @@ L723: // icrc.h:15
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L555
+		goto L553
 	}
-	r1 = vm.Load[uint64](r0 + 184)
+	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+184, r1)
-	goto L555
-L745: // responder.h:57
+	vm.Store[uint64](r0+168, r1)
+	goto L553
+L743: // responder.h:56
 	r1 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint8](r1 + 25437)
+	r2 = vm.Load[uint8](r1 + 25418)
 	r1 = 0x1c
 	if uint32(r2) == 0x0 {
-		goto L750
+		goto L748
 	}
 	r1 = 0x30
-L750: // responder.h:59
+L748: // responder.h:58
 	r2 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint8](r2 + 25439)
+	r2 = vm.Load[uint8](r2 + 25420)
 	if uint32(r2) == 0x0 {
-		goto L757
+		goto L755
 	}
 	r3 = vm.Load[uint64](r10 - 136)
 	r2 = vm.Load[uint64](r3 + 56)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r3+56, r2)
-L757: // parse.h:185
+L755: // parse.h:185
 	r3 = r1
 	if r3 < 0x3440 {
-		goto L760
+		goto L758
 	}
 	r3 = 0x3440
-L760: // parse.h:185
+L758: // parse.h:185
 	r5 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r5 + 25404)
+	r2 = vm.Load[uint32](r5 + 25388)
 	r7 = vm.Load[uint64](r10 - 144)
 	r7 = r7 + r3
 	r4 = vm.Load[uint8](r7)
@@ -13548,9 +13110,6 @@ L760: // parse.h:185
 	r3 = c.Maps[16].Base() + 112 // .rodata
 	r3 = r3 + r4
 	r4 = 0x0
-	vm.Store[uint64](r5+25568, r4)
-	vm.Store[uint64](r5+25560, r4)
-	vm.Store[uint64](r5+25552, r4)
 	vm.Store[uint64](r5+25544, r4)
 	vm.Store[uint64](r5+25536, r4)
 	vm.Store[uint64](r5+25528, r4)
@@ -13562,17 +13121,20 @@ L760: // parse.h:185
 	vm.Store[uint64](r5+25480, r4)
 	vm.Store[uint64](r5+25472, r4)
 	vm.Store[uint64](r5+25464, r4)
+	vm.Store[uint64](r5+25456, r4)
+	vm.Store[uint64](r5+25448, r4)
+	vm.Store[uint64](r5+25440, r4)
 	r4 = vm.Load[uint64](r3)
-	vm.Store[uint64](r5+25464, r4)
+	vm.Store[uint64](r5+25440, r4)
 	r3 = vm.Load[uint64](r3 + 8)
-	vm.Store[uint64](r5+25472, r3)
+	vm.Store[uint64](r5+25448, r3)
 	r3 = vm.Load[uint8](r7)
-	vm.Store[uint8](r5+25566, r3)
+	vm.Store[uint8](r5+25542, r3)
 	r3 = vm.Load[uint8](r7 + 1)
-	vm.Store[uint8](r5+25567, r3)
+	vm.Store[uint8](r5+25543, r3)
 	r4 = vm.Load[uint16](r7 + 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	vm.Store[uint16](r5+25564, r4)
+	vm.Store[uint16](r5+25540, r4)
 	if r7 == c.Context {
 		r4 = c.DataEnd
 	} else {
@@ -13580,19 +13142,19 @@ L760: // parse.h:185
 	}
 	r4 = uint64(uint32(r4) & 0xffffff00)
 	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
-	vm.Store[uint32](r5+25504, r4)
+	vm.Store[uint32](r5+25480, r4)
 	r4 = vm.Load[uint8](r7 + 8)
 	r4 = uint64(uint32(r4) & 0x80)
-	vm.Store[uint8](r5+25568, r4)
+	vm.Store[uint8](r5+25544, r4)
 	r0 = r7
 	r4 = vm.Load[uint32](r7 + 8)
 	r4 = uint64(uint32(r4) & 0xffffff00)
 	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
-	vm.Store[uint32](r5+25508, r4)
+	vm.Store[uint32](r5+25484, r4)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0xf)
 	if uint32(r4) == 0x0 {
-		goto L822
+		goto L820
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
@@ -13601,22 +13163,22 @@ L760: // parse.h:185
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L555
+		goto L553
 	}
-	r1 = vm.Load[uint64](r0 + 192)
+	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+192, r1)
-	goto L555
-L822: // responder.h:61
+	vm.Store[uint64](r0+176, r1)
+	goto L553
+L820: // responder.h:60
 	r2 = uint64(uint32(r2) - uint32(r1))
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	r4 = vm.Load[uint64](r10 - 56)
-	r4 = vm.Load[uint8](r4 + 25479)
+	r4 = vm.Load[uint8](r4 + 25455)
 	r3 = uint64(uint32(r3) >> 4)
 	r3 = uint64(uint32(r3) & 0x3)
 	r3 = uint64(uint32(r3) + uint32(r4))
 	if uint32(r2) >= uint32(r3) {
-		goto L839
+		goto L837
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
@@ -13625,69 +13187,69 @@ L822: // responder.h:61
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L555
+		goto L553
 	}
-	goto L510
-L839: // parse.h:205
+	goto L508
+L837: // parse.h:205
 	r5 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint32](r5+25544, r2)
+	vm.Store[uint32](r5+25520, r2)
 	r2 = uint64(uint32(r2) - uint32(r3))
-	vm.Store[uint32](r5+25552, r2)
-	vm.Store[uint32](r5+25540, r1)
+	vm.Store[uint32](r5+25528, r2)
+	vm.Store[uint32](r5+25516, r1)
 	r1 = uint64(uint32(r1) + uint32(r4))
-	vm.Store[uint32](r5+25548, r1)
-	r1 = vm.Load[uint8](r5 + 25473)
+	vm.Store[uint32](r5+25524, r1)
+	r1 = vm.Load[uint8](r5 + 25449)
 	if r1 == 0x0 {
-		goto L861
+		goto L859
 	}
 	r2 = r0
 	r2 = r2 + r1
 	r1 = vm.Load[uint64](r2)
 	r1 = bits.ReverseBytes64(r1)
 	r3 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint64](r3+25480, r1)
+	vm.Store[uint64](r3+25456, r1)
 	r1 = vm.Load[uint32](r2 + 8)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r3+25512, r1)
+	vm.Store[uint32](r3+25488, r1)
 	r1 = vm.Load[uint32](r2 + 12)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r3+25516, r1)
-	goto L908
-L861: // parse.h:159
+	vm.Store[uint32](r3+25492, r1)
+	goto L906
+L859: // parse.h:159
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25474)
+	r1 = vm.Load[uint8](r1 + 25450)
 	if r1 == 0x0 {
-		goto L882
+		goto L880
 	}
 	r2 = r0
 	r2 = r2 + r1
 	r1 = vm.Load[uint64](r2)
 	r1 = bits.ReverseBytes64(r1)
 	r4 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint64](r4+25480, r1)
+	vm.Store[uint64](r4+25456, r1)
 	r1 = vm.Load[uint32](r2 + 8)
 	r3 = 0x8
-	vm.Store[uint32](r4+25516, r3)
+	vm.Store[uint32](r4+25492, r3)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25512, r1)
+	vm.Store[uint32](r4+25488, r1)
 	r1 = vm.Load[uint64](r2 + 12)
 	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r4+25488, r1)
+	vm.Store[uint64](r4+25464, r1)
 	r1 = vm.Load[uint64](r2 + 20)
 	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r4+25496, r1)
-	goto L908
-L882: // parse.h:165
+	vm.Store[uint64](r4+25472, r1)
+	goto L906
+L880: // parse.h:165
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25475)
+	r1 = vm.Load[uint8](r1 + 25451)
 	if r1 == 0x0 {
-		goto L895
+		goto L893
 	}
 	r2 = r0
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2)
 	r3 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint8](r3+25569, r1)
+	vm.Store[uint8](r3+25545, r1)
 	if r2 == c.Context {
 		r1 = c.Data
 	} else {
@@ -13695,13 +13257,13 @@ L882: // parse.h:165
 	}
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r3+25536, r1)
-	goto L908
-L895: // parse.h:168
+	vm.Store[uint32](r3+25512, r1)
+	goto L906
+L893: // parse.h:168
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25471)
+	r1 = vm.Load[uint8](r1 + 25447)
 	if r1 == 0x0 {
-		goto L908
+		goto L906
 	}
 	r2 = r0
 	r2 = r2 + r1
@@ -13712,7 +13274,7 @@ L895: // parse.h:168
 	}
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r3 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint32](r3+25528, r1)
+	vm.Store[uint32](r3+25504, r1)
 	if r2 == c.Context {
 		r1 = c.DataEnd
 	} else {
@@ -13720,16 +13282,16 @@ L895: // parse.h:168
 	}
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r3+25532, r1)
-L908: // parse.h:170
+	vm.Store[uint32](r3+25508, r1)
+L906: // parse.h:170
 	r1 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint8](r1 + 25477)
-	r1 = vm.Load[uint8](r1 + 25478)
+	r2 = vm.Load[uint8](r1 + 25453)
+	r1 = vm.Load[uint8](r1 + 25454)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) == 0x0 {
-		goto L922
+		goto L920
 	}
 	r1 = r1 & 0xff
 	r2 = r0
@@ -13741,12 +13303,12 @@ L908: // parse.h:170
 	}
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r2 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint32](r2+25520, r1)
-L922: // parse.h:174
+	vm.Store[uint32](r2+25496, r1)
+L920: // parse.h:174
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25470)
+	r1 = vm.Load[uint8](r1 + 25446)
 	if r1 == 0x0 {
-		goto L932
+		goto L930
 	}
 	r2 = r0
 	r2 = r2 + r1
@@ -13758,62 +13320,54 @@ L922: // parse.h:174
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r2 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint32](r2+25524, r1)
-L932: // parse.h:176
+	vm.Store[uint32](r2+25500, r1)
+L930: // parse.h:176
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25472)
+	r1 = vm.Load[uint8](r1 + 25448)
 	if r1 == 0x0 {
-		goto L940
+		goto L938
 	}
 	r2 = r0
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2 + 3)
 	r2 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint8](r2+25570, r1)
-L940: // parse.h:178
+	vm.Store[uint8](r2+25546, r1)
+L938: // parse.h:178
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25476)
+	r1 = vm.Load[uint8](r1 + 25452)
 	if r1 == 0x0 {
-		goto L948
+		goto L946
 	}
 	r0 = r0 + r1
 	r1 = vm.Load[uint64](r0)
 	r1 = bits.ReverseBytes64(r1)
 	r2 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint64](r2+25488, r1)
-L948: // xdp.h:190
+	vm.Store[uint64](r2+25464, r1)
+L946: // xdp.h:180
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25439)
+	r1 = vm.Load[uint8](r1 + 25420)
 	if uint32(r1) == 0x0 {
-		goto L961
+		goto L959
 	}
 	r2 = vm.Load[uint64](r10 - 104)
 	r2 = r2 << 48
 	r1 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint64](r1+25424, r2)
+	vm.Store[uint64](r1+25408, r2)
 	r3 = vm.Load[uint64](r10 - 64)
-	r3 = r3 + 0x6350
+	r3 = r3 + 0x6340
 	r1 = r6
 	r2 = 0x6
 	r4 = 0x6
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-L961: // xdp.h:98
+L959: // xdp.h:182
+	r1 = vm.Load[uint32](r10 - 120)
+	r2 = vm.Load[uint32](r10 - 80)
+	r1 = uint64(uint32(r1) + uint32(r2))
+	vm.Store[uint32](r10-120, r1)
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25435)
-	r2 = 0x1
-	if uint32(r1) == 0x0 {
-		goto L966
-	}
-	r2 = 0x0
-L966: // xdp.h:98
-	r3 = vm.Load[uint32](r10 - 80)
-	r4 = vm.Load[uint32](r10 - 120)
-	r4 = uint64(uint32(r4) + uint32(r3))
-	vm.Store[uint32](r10-120, r4)
-	r3 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint8](r3+25434, r2)
+	r1 = vm.Load[uint8](r1 + 25416)
 	if uint32(r1) != 0x0 {
-		goto L976
+		goto L969
 	}
 	r1 = vm.Load[uint64](r10 - 72)
 	if r1 == c.Context {
@@ -13822,24 +13376,24 @@ L966: // xdp.h:98
 		r1 = vm.Load[uint32](r1 + 4)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1090
+		goto L1080
 	}
-L976: // xdp.h:101
+L969: // xdp.h:100
 	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r10 - 120)
-	vm.Store[uint32](r1+25408, r2)
+	vm.Store[uint32](r1+25392, r2)
 	if int32(r2) > 529 {
-		goto L1090
+		goto L1080
 	}
 	r7 = vm.Load[uint64](r10 - 64)
-	r7 = r7 + 0x6378
+	r7 = r7 + 0x6360
 	r9 = 0x0
 	r1 = vm.Load[uint8](r7)
 	if uint32(r1) > 0x8 {
-		goto L1056
+		goto L1049
 	}
 	r1 = vm.Load[uint64](r10 - 56)
-	r8 = vm.Load[uint32](r1 + 25504)
+	r8 = vm.Load[uint32](r1 + 25480)
 	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) >> 14)
 	vm.Store[uint32](r10-24, r1)
@@ -13848,7 +13402,7 @@ L976: // xdp.h:101
 	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1056
+		goto L1049
 	}
 	r8 = uint64(uint32(r8) & 0x3fff)
 	vm.Store[uint32](r10-24, r8)
@@ -13858,119 +13412,116 @@ L976: // xdp.h:101
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = r0
 	if r8 == 0x0 {
-		goto L1056
+		goto L1049
 	}
 	r1 = vm.Load[uint8](r8 + 46)
 	r1 = uint64(uint32(r1) | 0x2)
 	if uint32(r1) == 0x3 {
-		goto L1056
+		goto L1049
 	}
 	r9 = 0x212
 	r1 = vm.Load[uint32](r8 + 348)
 	if uint32(r1) != 0x0 {
-		goto L1056
+		goto L1049
 	}
 	r2 = vm.Load[uint8](r7)
 	if uint32(r2) == 0x3 {
-		goto L1017
+		goto L1010
 	}
 	if uint32(r2) != 0x8 {
-		goto L1029
+		goto L1022
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r0 = bpf_bundle_response_length(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r9 = uint64(uint32(r0))
-	goto L1026
-L1017: // room.h:85
+	goto L1019
+L1010: // room.h:85
 	r1 = 0x10
 	r2 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r2 + 25516)
+	r2 = vm.Load[uint32](r2 + 25492)
 	r9 = uint64(uint32(r2))
 	r9 = uint64(uint32(r9) + 0x3)
 	r9 = uint64(uint32(r9) & 0xfffffffc)
 	r9 = uint64(uint32(r9) + 0x10)
 	if uint32(r2) < 0x101 {
-		goto L1026
+		goto L1019
 	}
-	goto L1033
-L1026: // room.h:22
+	goto L1026
+L1019: // room.h:22
 	r1 = uint64(uint32(r9))
 	if uint32(r9) > 0x17 {
-		goto L1039
+		goto L1032
 	}
-	goto L1033
-L1029: // room.h:88
+	goto L1026
+L1022: // room.h:88
 	r9 = 0x18
 	if uint32(r2) == 0x5 {
-		goto L1039
+		goto L1032
 	}
 	r1 = 0x10
 	if uint32(r2) == 0x4 {
-		goto L1039
+		goto L1032
 	}
-L1033: // room.h:88
+L1026: // room.h:88
 	r2 = vm.Load[uint32](r8 + 264)
 	r3 = vm.Load[uint64](r10 - 56)
-	r3 = vm.Load[uint32](r3 + 25508)
+	r3 = vm.Load[uint32](r3 + 25484)
 	r9 = uint64(uint32(r1))
 	if uint32(r3) == uint32(r2) {
-		goto L1039
+		goto L1032
 	}
 	r9 = 0x18
-L1039: // room.h:88
+L1032: // room.h:88
 	r1 = 0x12
 	r2 = vm.Load[uint8](r8 + 130)
 	if uint32(r2) != 0x0 {
-		goto L1046
+		goto L1039
 	}
 	r2 = vm.Load[uint8](r8 + 202)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L1046
+		goto L1039
 	}
 	r1 = 0x12
-L1046: // room.h:91
+L1039: // room.h:91
 	r2 = vm.Load[uint64](r10 - 56)
-	r3 = vm.Load[uint8](r2 + 25437)
+	r3 = vm.Load[uint8](r2 + 25418)
 	r2 = 0x1c
 	if uint32(r3) == 0x0 {
-		goto L1051
+		goto L1044
 	}
 	r2 = 0x30
-L1051: // room.h:91
+L1044: // room.h:91
 	r9 = uint64(uint32(r9) + uint32(r2))
 	r9 = uint64(uint32(r9) + 0x4)
 	if r9 < 0x200 {
-		goto L1055
+		goto L1048
 	}
 	r9 = 0x200
-L1055: // room.h:91
+L1048: // room.h:91
 	r9 = uint64(uint32(r9) + uint32(r1))
-L1056: // xdp.h:102
+L1049: // xdp.h:101
 	r1 = vm.Load[uint32](r10 - 120)
 	r9 = uint64(uint32(r9) - uint32(r1))
 	if int32(r9) < 1 {
-		goto L1090
+		goto L1080
 	}
-	r1 = 0x0
-	r2 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint8](r2+25434, r1)
 	r7 = 0xe
 	if uint32(r9) < 0xe {
-		goto L1067
+		goto L1057
 	}
 	r7 = r9
 	if r7 < 0xd8 {
-		goto L1067
+		goto L1057
 	}
 	r7 = 0xd8
-L1067: // xdp.h:84
+L1057: // xdp.h:84
 	r1 = r6
 	r2 = uint64(uint32(r9))
 	r0 = c.XdpAdjustTail(r1, r2)
 	r1 = uint64(uint32(r9))
 	if r0 == 0x0 {
-		goto L1086
+		goto L1076
 	}
 	r2 = uint64(uint32(r7))
 	r2 = uint64(-uint32(r2))
@@ -13978,10 +13529,10 @@ L1067: // xdp.h:84
 	r0 = c.XdpAdjustHead(r1, r2)
 	r1 = 0x0
 	if r0 != 0x0 {
-		goto L1086
+		goto L1076
 	}
 	if int32(r9) <= int32(r7) {
-		goto L1085
+		goto L1075
 	}
 	r2 = uint64(uint32(r9))
 	r2 = uint64(uint32(r2) - uint32(r7))
@@ -13989,26 +13540,26 @@ L1067: // xdp.h:84
 	r0 = c.XdpAdjustTail(r1, r2)
 	r1 = uint64(uint32(r9))
 	if r0 == 0x0 {
-		goto L1086
+		goto L1076
 	}
-L1085: // xdp.h:88
+L1075: // xdp.h:88
 	r1 = uint64(uint32(r7))
-L1086: // xdp.h:88
+L1076: // xdp.h:88
 	r3 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r3 + 25408)
+	r2 = vm.Load[uint32](r3 + 25392)
 	r2 = uint64(uint32(r2) + uint32(r1))
-	vm.Store[uint32](r3+25408, r2)
-L1090: // xdp.h:105
+	vm.Store[uint32](r3+25392, r2)
+L1080: // xdp.h:103
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint32](r2+25296, r1)
 	vm.Store[uint32](r2+25304, r1)
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = vm.Load[uint64](r1 + 8)
-	vm.Store[uint64](r2+25360, r1)
-	r1 = vm.Load[uint8](r2 + 25438)
+	vm.Store[uint64](r2+25344, r1)
+	r1 = vm.Load[uint8](r2 + 25419)
 	if uint32(r1) == 0x0 {
-		goto L1133
+		goto L1123
 	}
 	r3 = vm.Load[uint64](r10 - 96)
 	r1 = vm.Load[uint32](r3 + 8)
@@ -14033,16 +13584,16 @@ L1090: // xdp.h:105
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[19].Handle() // xr_groups
 	r0 = c.MapLookupElem(r1, r2)
-	r9 = r0
-	if r9 == 0x0 {
-		goto L1120
+	r8 = r0
+	if r8 == 0x0 {
+		goto L1110
 	}
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint32](r1 + 25504)
+	r1 = vm.Load[uint32](r1 + 25480)
 	if uint32(r1) == 0xffffff {
-		goto L1189
+		goto L1388
 	}
-L1120: // deliver.h:251
+L1110: // deliver.h:246
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -14050,206 +13601,67 @@ L1120: // deliver.h:251
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1136
+		goto L1126
 	}
-	r0 = r0 + 0xc8
-L1129: // deliver.h:252
+	r0 = r0 + 0xb8
+L1119: // deliver.h:247
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-	goto L1136
-L1133: // deliver.h:252
+	goto L1126
+L1123: // deliver.h:247
 	r1 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r1 + 25504)
+	r2 = vm.Load[uint32](r1 + 25480)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-L1136: // responder.h:90
-	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25435)
-	if uint32(r1) != 0x0 {
-		goto L1217
-	}
-	r1 = vm.Load[uint64](r10 - 136)
-	r1 = vm.Load[uint64](r1 + 80)
-	vm.Store[uint64](r10-24, r1)
-	r4 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint8](r4 + 25464)
-	r3 = vm.Load[uint8](r4 + 25566)
-	r4 = vm.Load[uint32](r4 + 25420)
-	if uint32(r4) != 0x0 {
-		goto L1159
-	}
-	r4 = vm.Load[uint64](r10 - 56)
-	r4 = vm.Load[uint8](r4 + 25466)
-	if uint32(r4) == 0x0 {
-		goto L1159
-	}
-	r4 = vm.Load[uint64](r10 - 56)
-	r4 = vm.Load[uint8](r4 + 25568)
-	if uint32(r4) != 0x0 {
-		goto L1214
-	}
-	r0 = vm.Load[uint64](r10 - 56)
-	r4 = vm.Load[uint64](r0 + 25320)
-	r5 = vm.Load[uint64](r0 + 25312)
-	vm.Store[uint64](r0+25320, r5)
-	if r4 == r5 {
-		goto L1162
-	}
-	goto L1217
-L1159: // stream.h:34
-	r5 = vm.Load[uint64](r10 - 56)
-	r4 = vm.Load[uint64](r5 + 25312)
-	vm.Store[uint64](r5+25320, r4)
-L1162: // stream.h:34
-	r4 = vm.Load[uint64](r10 - 56)
-	r4 = vm.Load[uint8](r4 + 25621)
-	if uint32(r4) != 0x0 {
-		goto L1217
-	}
-	if uint32(r3) < 0x20 {
-		goto L1168
-	}
-	r3 = uint64(uint32(r3) & 0xe0)
-	if uint32(r3) != 0xa0 {
-		goto L1217
-	}
-L1168: // stream.h:36
-	if uint32(r2) == 0x2 {
-		goto L1173
-	}
-	if uint32(r2) != 0x1 {
-		goto L1217
-	}
-	r2 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r2 + 25552)
-	if uint32(r2) < 0x400 {
-		goto L1217
-	}
-L1173: // stream.h:38
-	r2 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r2 + 25404)
-	r3 = r1
-	r3 = r3 + r2
-	r2 = vm.Load[uint64](r10 - 136)
-	vm.Store[uint64](r2+80, r3)
-	r3 = r3 ^ r1
-	if r3 < 0x40000 {
-		goto L1217
-	}
-	r2 = r10
-	r2 = r2 + 0xffffffffffffffe8
-	r1 = c.Maps[21].Handle() // xr_streams
-	r3 = 0x8
-	r4 = 0x0
-	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L1217
-L1189: // deliver.h:253
-	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25471)
-	if uint32(r1) == 0x0 {
-		goto L1204
-	}
-	r7 = 0x0
-	r8 = r9
-	r8 = r8 + 0x4
-L1195: // deliver.h:255
-	if r9 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r9)
-	}
-	if r7 >= r1 {
-		goto L1136
-	}
-	if r8 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r8)
-	}
-	r1 = vm.Load[uint64](r10 - 56)
-	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r8 = r8 + 0x4
-	r7 = r7 + 0x1
-	if r7 == 0x40 {
-		goto L1136
-	}
-	goto L1195
-L1204: // deliver.h:255
-	r1 = 0x0
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1136
-	}
-	r0 = r0 + 0xd8
-	goto L1129
-L1214: // deliver.h:254
-	r2 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint64](r2 + 25312)
-	vm.Store[uint64](r2+25320, r1)
-L1217: // xdp.h:197
-	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint16](r1 + 25432)
-	if uint32(r1) == 0x0 {
-		goto L1225
-	}
-	r1 = r6
-	r2 = vm.Load[uint64](r10 - 56)
-	r3 = vm.Load[uint32](r10 - 80)
-	r0 = bpf_send_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	goto L555
-L1225: // xdp.h:199
+L1126: // xdp.h:187
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint32](r1 + 25296)
 	if uint32(r1) == 0x0 {
-		goto L555
+		goto L553
 	}
 	if r1 < 0x200 {
-		goto L1230
+		goto L1131
 	}
 	r1 = 0x200
-L1230: // reply.h:146
+L1131: // reply.h:146
 	r2 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint8](r2 + 25437)
+	r2 = vm.Load[uint8](r2 + 25418)
 	r3 = 0x14
 	if uint32(r2) == 0x0 {
-		goto L1235
+		goto L1136
 	}
 	r3 = 0x28
-L1235: // icrc.h:110
+L1136: // icrc.h:110
 	r5 = 0xff00
 	if uint32(r2) == 0x0 {
-		goto L1239
+		goto L1140
 	}
 	r5 = 0xff000000ffffff0f
-L1239: // icrc.h:113
+L1140: // icrc.h:113
 	r4 = vm.Load[uint64](r10 - 56)
 	r4 = vm.Load[uint8](r4 + 25290)
 	r0 = 0xffff00ff
 	if uint32(r2) == 0x0 {
-		goto L1244
+		goto L1145
 	}
 	r0 = 0x0
-L1244: // icrc.h:114
+L1145: // icrc.h:114
 	r2 = 0xfffffff2
 	vm.Store[uint32](r10-80, r2)
 	if uint32(r4) == 0x0 {
-		goto L1249
+		goto L1150
 	}
 	r2 = 0xffffffee
 	vm.Store[uint32](r10-80, r2)
-L1249: // reply.h:55
+L1150: // reply.h:55
 	r2 = 0xe
 	vm.Store[uint64](r10-96, r2)
 	if uint32(r4) == 0x0 {
-		goto L1254
+		goto L1155
 	}
 	r2 = 0x12
 	vm.Store[uint64](r10-96, r2)
-L1254: // reply.h:55
+L1155: // reply.h:55
 	r2 = vm.Load[uint64](r10 - 56)
 	r4 = vm.Load[uint64](r2 + 24712)
 	vm.Store[uint64](r10-104, r4)
@@ -14274,19 +13686,19 @@ L1254: // reply.h:55
 	r5 = uint64(uint32(r5) + 0xfffffffc)
 	r9 = r5
 	if r9 < 0x1fc {
-		goto L1280
+		goto L1181
 	}
 	r9 = 0x1fc
-L1280: // icrc.h:24
+L1181: // icrc.h:24
 	r9 = r9 >> 3
 	r8 = 0xdebb20e3
 	r3 = vm.Load[uint64](r10 - 72)
 	if int64(r9) < 1 {
-		goto L1358
+		goto L1259
 	}
 	r0 = 0xdebb20e3
 	r3 = vm.Load[uint64](r10 - 72)
-L1286: // icrc.h:26
+L1187: // icrc.h:26
 	if r3 == c.Context {
 		r7 = c.DataEnd
 	} else {
@@ -14363,13 +13775,13 @@ L1286: // icrc.h:26
 	r3 = r3 + 0x8
 	r0 = uint64(uint32(r8))
 	if int64(r9) > 0 {
-		goto L1286
+		goto L1187
 	}
-L1358: // icrc.h:27
+L1259: // icrc.h:27
 	r0 = uint64(uint32(r5))
 	r0 = uint64(uint32(r0) & 0x4)
 	if uint32(r0) == 0x0 {
-		goto L1395
+		goto L1296
 	}
 	if r3 == c.Context {
 		r3 = c.Data
@@ -14409,7 +13821,7 @@ L1358: // icrc.h:27
 		r2 = vm.Load[uint32](r0)
 	}
 	r8 = uint64(uint32(r8) ^ uint32(r2))
-L1395: // icrc.h:15
+L1296: // icrc.h:15
 	r2 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint32](r10 - 152)
 	vm.Store[uint32](r2+24720, r3)
@@ -14419,10 +13831,10 @@ L1395: // icrc.h:15
 	r3 = vm.Load[uint64](r10 - 144)
 	vm.Store[uint64](r2+6, r3)
 	if r5 < 0x1fc {
-		goto L1405
+		goto L1306
 	}
 	r5 = 0x1fc
-L1405: // icrc.h:157
+L1306: // icrc.h:157
 	r2 = vm.Load[uint64](r10 - 72)
 	r2 = r2 + r5
 	r8 = uint64(uint32(r8) ^ 0xffffffff)
@@ -14440,25 +13852,25 @@ L1405: // icrc.h:157
 	r3 = r3 - r2
 	r9 = r1
 	if int64(r9) < 1 {
-		goto L555
+		goto L553
 	}
 	r4 = vm.Load[uint32](r10 - 80)
 	r4 = uint64(uint32(r4) - uint32(r1))
 	r4 = uint64(uint32(r4) + uint32(r3))
 	r2 = uint64(uint32(r4))
 	if int32(r4) < 1 {
-		goto L1422
+		goto L1323
 	}
 	r1 = r6
 	r0 = c.XdpAdjustHead(r1, r2)
 	if r0 != 0x0 {
-		goto L555
+		goto L553
 	}
-L1422: // xdp.h:151
+L1323: // xdp.h:149
 	r1 = vm.Load[uint32](r10 - 120)
 	r2 = vm.Load[uint64](r10 - 128)
 	if uint32(r1) <= uint32(r2) {
-		goto L1432
+		goto L1333
 	}
 	r1 = vm.Load[uint64](r10 - 96)
 	r3 = uint64(uint32(r1))
@@ -14467,9 +13879,9 @@ L1422: // xdp.h:151
 	r2 = vm.Load[uint64](r10 - 56)
 	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L555
+		goto L553
 	}
-L1432: // xdp.h:112
+L1333: // xdp.h:110
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
@@ -14483,7 +13895,7 @@ L1432: // xdp.h:112
 	r3 = r1
 	r3 = r3 + 0x12
 	if r3 > r2 {
-		goto L1487
+		goto L1403
 	}
 	r4 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint16](r4 + 25288)
@@ -14506,23 +13918,23 @@ L1432: // xdp.h:112
 	vm.Store[uint16](r1, r3)
 	r3 = r9
 	if r3 < 0x200 {
-		goto L1459
+		goto L1360
 	}
 	r3 = 0x200
-L1459: // copy.h:20
+L1360: // copy.h:20
 	r4 = vm.Load[uint64](r10 - 96)
 	r1 = r1 + r4
 	r4 = 0x0
 	if int64(r3) < 8 {
-		goto L1475
+		goto L1376
 	}
-L1463: // copy.h:20
+L1364: // copy.h:20
 	r5 = r1
 	r5 = r5 + r4
 	r0 = r5
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L1487
+		goto L1403
 	}
 	r0 = vm.Load[uint64](r10 - 72)
 	r0 = r0 + r4
@@ -14531,18 +13943,18 @@ L1463: // copy.h:20
 	r3 = r3 + 0xfffffffffffffff8
 	r4 = r4 + 0x8
 	if int64(r3) > 7 {
-		goto L1463
+		goto L1364
 	}
-L1475: // copy.h:20
+L1376: // copy.h:20
 	r7 = vm.Load[uint64](r10 - 136)
 	if int64(r3) < 4 {
-		goto L1501
+		goto L1417
 	}
 	r1 = r1 + r4
 	r3 = r1
 	r3 = r3 + 0x4
 	if r3 > r2 {
-		goto L1487
+		goto L1403
 	}
 	r2 = vm.Load[uint64](r10 - 72)
 	r2 = r2 + r4
@@ -14553,8 +13965,39 @@ L1475: // copy.h:20
 	}
 	vm.Store[uint32](r1, r2)
 	r7 = vm.Load[uint64](r10 - 136)
-	goto L1501
-L1487: // copy.h:30
+	goto L1417
+L1388: // deliver.h:248
+	r1 = vm.Load[uint64](r10 - 56)
+	r1 = vm.Load[uint8](r1 + 25447)
+	if uint32(r1) == 0x0 {
+		goto L1450
+	}
+	r7 = 0x0
+	r9 = r8
+	r9 = r9 + 0x4
+L1394: // deliver.h:250
+	if r8 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r8)
+	}
+	if r7 >= r1 {
+		goto L1126
+	}
+	if r9 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r9)
+	}
+	r1 = vm.Load[uint64](r10 - 56)
+	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r9 = r9 + 0x4
+	r7 = r7 + 0x1
+	if r7 == 0x40 {
+		goto L1126
+	}
+	goto L1394
+L1403: // deliver.h:250
 	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + 0x62b8
 	r1 = r6
@@ -14563,7 +14006,7 @@ L1487: // copy.h:30
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	r7 = vm.Load[uint64](r10 - 136)
 	if r0 != 0x0 {
-		goto L555
+		goto L553
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 96)
@@ -14571,9 +14014,9 @@ L1487: // copy.h:30
 	r4 = uint64(uint32(r9))
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L555
+		goto L553
 	}
-L1501: // reply.h:152
+L1417: // reply.h:152
 	r1 = vm.Load[uint64](r7 + 40)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r7+40, r1)
@@ -14584,10 +14027,10 @@ L1501: // reply.h:152
 	r2 = vm.Load[uint8](r1 + 25290)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L1512
+		goto L1428
 	}
 	r1 = 0x12
-L1512: // reply.h:154
+L1428: // reply.h:154
 	r2 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r2 + 25296)
 	r1 = uint64(uint32(r1) + uint32(r2))
@@ -14602,23 +14045,35 @@ L1512: // reply.h:154
 		r1 = vm.Load[uint32](r1)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1529
+		goto L1445
 	}
 	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint8](r1 + 25435)
+	r1 = vm.Load[uint8](r1 + 25416)
 	if uint32(r1) != 0x0 {
-		goto L1529
+		goto L1445
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 56)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1529: // xdp.h:203
+L1445: // xdp.h:191
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint32](r2, r1)
 	r0 = 0x3
 	goto L38
+L1450: // packet.h:183
+	r1 = 0x0
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L1126
+	}
+	r0 = r0 + 0xc8
+	goto L1119
 }
 
 //go:norace
@@ -14662,9 +14117,9 @@ func bpf_xroce_process(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	vm.Store[uint64](r10-40, r9)
 	r2 = vm.Load[uint32](r9 + 80)
 	r4 = 0x0
-	vm.Store[uint64](r0+25416, r4)
-	vm.Store[uint32](r0+25400, r2)
-	vm.Store[uint32](r0+25404, r1)
+	vm.Store[uint64](r0+25400, r4)
+	vm.Store[uint32](r0+25384, r2)
+	vm.Store[uint32](r0+25388, r1)
 	r1 = 0x1
 	r2 = 0x1
 	if uint32(r3) != 0x0 {
@@ -14672,27 +14127,25 @@ func bpf_xroce_process(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	}
 	r2 = 0x0
 L46: // parse.h:56
-	vm.Store[uint8](r0+25435, r2)
-	vm.Store[uint16](r0+25432, r7)
-	vm.Store[uint8](r0+25440, r7)
-	vm.Store[uint8](r0+25436, r7)
-	vm.Store[uint32](r0+25408, r7)
-	vm.Store[uint8](r0+25434, r7)
+	vm.Store[uint8](r0+25416, r2)
+	vm.Store[uint8](r0+25421, r7)
+	vm.Store[uint8](r0+25417, r7)
+	vm.Store[uint32](r0+25392, r7)
 	r2 = vm.Load[uint8](r0 + 8)
 	r2 = uint64(uint32(r2) & 0xf0)
 	if uint32(r2) == 0x60 {
-		goto L56
+		goto L54
 	}
 	r1 = 0x0
-L56: // parse.h:61
-	vm.Store[uint8](r0+25437, r1)
+L54: // parse.h:61
+	vm.Store[uint8](r0+25418, r1)
 	r9 = r0
-	r9 = r9 + 0x6328
+	r9 = r9 + 0x6318
 	if uint32(r2) != 0x60 {
-		goto L628
+		goto L626
 	}
 	r1 = r0
-	r1 = r1 + 0x6318
+	r1 = r1 + 0x6308
 	r2 = vm.Load[uint32](r0 + 28)
 	vm.Store[uint32](r1+12, r2)
 	r2 = vm.Load[uint32](r0 + 24)
@@ -14714,70 +14167,70 @@ L56: // parse.h:61
 	r2 = 0x1
 	r1 = 0x1
 	if uint32(r3) == 0x30 {
-		goto L84
+		goto L82
 	}
 	r1 = 0x0
-L84: // parse.h:65
+L82: // parse.h:65
 	r3 = vm.Load[uint8](r0 + 32)
 	if uint32(r3) == 0xff {
-		goto L87
+		goto L85
 	}
 	r2 = 0x0
-L87: // parse.h:65
-	vm.Store[uint8](r0+25438, r2)
-	vm.Store[uint8](r0+25439, r1)
+L85: // parse.h:65
+	vm.Store[uint8](r0+25419, r2)
+	vm.Store[uint8](r0+25420, r1)
 	r6 = vm.Load[uint64](r6 + 24)
 	if uint32(r3) == 0xff {
-		goto L92
+		goto L90
 	}
-	goto L653
-L92: // parse.h:91
+	goto L651
+L90: // parse.h:91
 	r1 = c.Maps[19].Handle() // xr_groups
 	r2 = r9
 	r7 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L626
+		goto L624
 	}
-L98: // process.h:119
+L96: // process.h:119
 	vm.Store[uint64](r10-88, r9)
 	vm.Store[uint64](r10-104, r8)
 	r4 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint64](r4 + 8)
-	vm.Store[uint64](r7+25360, r1)
+	vm.Store[uint64](r7+25344, r1)
 	r8 = 0x0
 	r1 = vm.Load[uint32](r4 + 64)
 	r6 = 0x0
 	r0 = r7
 	if uint32(r1) == 0x0 {
-		goto L606
+		goto L604
 	}
 	r2 = r0
 	r2 = r2 + 0x8
 	vm.Store[uint64](r10-56, r2)
 	r2 = r0
-	r2 = r2 + 0x6378
+	r2 = r2 + 0x6360
 	vm.Store[uint64](r10-72, r2)
 	r6 = uint64(uint32(r1))
 	r9 = 0x0
 	r8 = 0x0
 	vm.Store[uint64](r10-32, r0)
-	goto L147
-L119: // process.h:89
+	goto L145
+L117: // process.h:89
 	if uint32(r6) < 0xc {
-		goto L126
+		goto L124
 	}
 	r1 = uint64(uint32(r6))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L126
+		goto L124
 	}
 	r1 = uint64(uint32(r5))
 	r1 = uint64(uint32(r1) ^ 0x23fc)
 	if uint32(r1) >= uint32(r6) {
-		goto L161
+		goto L159
 	}
-L126: // process.h:89
+L124: // process.h:89
 	r7 = 0x0
 	vm.Store[uint32](r10-24, r7)
 	r2 = r10
@@ -14785,13 +14238,13 @@ L126: // process.h:89
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L137
+		goto L135
 	}
-L134: // process.h:90
-	r1 = vm.Load[uint64](r0 + 176)
+L132: // process.h:90
+	r1 = vm.Load[uint64](r0 + 160)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+176, r1)
-L137: // process.h:123
+	vm.Store[uint64](r0+160, r1)
+L135: // process.h:123
 	r8 = uint64(uint32(r8) + uint32(r7))
 	r8 = uint64(uint32(r8) + 0x1)
 	r4 = vm.Load[uint64](r10 - 40)
@@ -14801,44 +14254,44 @@ L137: // process.h:123
 	r6 = vm.Load[uint32](r4 + 64)
 	r0 = vm.Load[uint64](r10 - 32)
 	if uint32(r9) < uint32(r6) {
-		goto L147
+		goto L145
 	}
-	goto L606
-L147: // process.h:124
+	goto L604
+L145: // process.h:124
 	r6 = uint64(uint32(r6) - uint32(r9))
 	r1 = vm.Load[uint32](r4 + 68)
 	if r6 < r1 {
-		goto L151
+		goto L149
 	}
 	r6 = r1
-L151: // process.h:87
-	r1 = vm.Load[uint8](r0 + 25437)
+L149: // process.h:87
+	r1 = vm.Load[uint8](r0 + 25418)
 	r5 = 0x1c
 	if uint32(r1) == 0x0 {
-		goto L155
+		goto L153
 	}
 	r5 = 0x30
-L155: // process.h:124
+L153: // process.h:124
 	r1 = vm.Load[uint32](r4 + 72)
 	r6 = uint64(uint32(r6) - uint32(r1))
 	r7 = r6
 	if r7 < 0x2c {
-		goto L119
+		goto L117
 	}
 	r7 = 0x2c
-	goto L119
-L161: // process.h:39
+	goto L117
+L159: // process.h:39
 	if uint32(r7) == 0x0 {
-		goto L175
+		goto L173
 	}
 	vm.Store[uint64](r10-64, r5)
-	r1 = vm.Load[uint8](r0 + 25437)
+	r1 = vm.Load[uint8](r0 + 25418)
 	r2 = 0x1c
 	if uint32(r1) == 0x0 {
-		goto L167
+		goto L165
 	}
 	r2 = 0x30
-L167: // process.h:40
+L165: // process.h:40
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r2
 	r3 = vm.Load[uint64](r4)
@@ -14847,14 +14300,14 @@ L167: // process.h:40
 	r0 = c.ProbeReadKernel(r1, r2, r3)
 	r0 = vm.Load[uint64](r10 - 32)
 	r5 = vm.Load[uint64](r10 - 64)
-L175: // process.h:40
+L173: // process.h:40
 	vm.Store[uint64](r10-48, r8)
 	r1 = r5
 	if r1 < 0x3440 {
-		goto L179
+		goto L177
 	}
 	r1 = 0x3440
-L179: // parse.h:185
+L177: // parse.h:185
 	r2 = vm.Load[uint64](r10 - 56)
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2)
@@ -14882,12 +14335,12 @@ L179: // parse.h:185
 	r1 = vm.Load[uint64](r3)
 	vm.Store[uint64](r4, r1)
 	r1 = vm.Load[uint8](r2)
-	vm.Store[uint8](r0+25566, r1)
+	vm.Store[uint8](r0+25542, r1)
 	r8 = vm.Load[uint8](r2 + 1)
-	vm.Store[uint8](r0+25567, r8)
+	vm.Store[uint8](r0+25543, r8)
 	r1 = vm.Load[uint16](r2 + 2)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-	vm.Store[uint16](r0+25564, r1)
+	vm.Store[uint16](r0+25540, r1)
 	if r2 == c.Context {
 		r3 = c.DataEnd
 	} else {
@@ -14895,18 +14348,18 @@ L179: // parse.h:185
 	}
 	r3 = uint64(uint32(r3) & 0xffffff00)
 	r3 = uint64(bits.ReverseBytes32(uint32(r3)))
-	vm.Store[uint32](r0+25504, r3)
+	vm.Store[uint32](r0+25480, r3)
 	r1 = vm.Load[uint8](r2 + 8)
 	r1 = uint64(uint32(r1) & 0x80)
-	vm.Store[uint8](r0+25568, r1)
+	vm.Store[uint8](r0+25544, r1)
 	r1 = vm.Load[uint32](r2 + 8)
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r0+25508, r1)
+	vm.Store[uint32](r0+25484, r1)
 	r4 = uint64(uint32(r8))
 	r4 = uint64(uint32(r4) & 0xf)
 	if uint32(r4) == 0x0 {
-		goto L240
+		goto L238
 	}
 	r7 = 0x0
 	vm.Store[uint32](r10-24, r7)
@@ -14916,20 +14369,20 @@ L179: // parse.h:185
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = vm.Load[uint64](r10 - 48)
 	if r0 == 0x0 {
-		goto L137
+		goto L135
 	}
-	r1 = vm.Load[uint64](r0 + 192)
+	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+192, r1)
-	goto L137
-L240: // parse.h:201
+	vm.Store[uint64](r0+176, r1)
+	goto L135
+L238: // parse.h:201
 	vm.Store[uint64](r10-80, r3)
-	r3 = vm.Load[uint8](r0 + 25479)
+	r3 = vm.Load[uint8](r0 + 25455)
 	r8 = uint64(uint32(r8) >> 4)
 	r8 = uint64(uint32(r8) & 0x3)
 	r8 = uint64(uint32(r8) + uint32(r3))
 	if uint32(r6) >= uint32(r8) {
-		goto L256
+		goto L254
 	}
 	r7 = 0x0
 	vm.Store[uint32](r10-24, r7)
@@ -14939,79 +14392,79 @@ L240: // parse.h:201
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = vm.Load[uint64](r10 - 48)
 	if r0 == 0x0 {
-		goto L137
+		goto L135
 	}
-	goto L134
-L256: // parse.h:205
+	goto L132
+L254: // parse.h:205
 	vm.Store[uint64](r10-96, r1)
 	r1 = r5
 	r5 = uint64(uint32(r6))
 	r5 = uint64(uint32(r5) - uint32(r8))
-	vm.Store[uint32](r0+25544, r6)
-	vm.Store[uint32](r0+25552, r5)
-	vm.Store[uint32](r0+25540, r1)
+	vm.Store[uint32](r0+25520, r6)
+	vm.Store[uint32](r0+25528, r5)
+	vm.Store[uint32](r0+25516, r1)
 	vm.Store[uint64](r10-64, r1)
 	r5 = uint64(uint32(r1))
 	r5 = uint64(uint32(r5) + uint32(r3))
-	vm.Store[uint32](r0+25548, r5)
-	r5 = vm.Load[uint8](r0 + 25473)
+	vm.Store[uint32](r0+25524, r5)
+	r5 = vm.Load[uint8](r0 + 25449)
 	if r5 == 0x0 {
-		goto L285
+		goto L283
 	}
 	r0 = r2
 	r0 = r0 + r5
 	r5 = vm.Load[uint64](r0)
 	r5 = bits.ReverseBytes64(r5)
 	r1 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint64](r1+25480, r5)
+	vm.Store[uint64](r1+25456, r5)
 	r5 = vm.Load[uint32](r0 + 8)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	r1 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint32](r1+25512, r5)
+	vm.Store[uint32](r1+25488, r5)
 	r5 = vm.Load[uint32](r0 + 12)
 	r0 = vm.Load[uint64](r10 - 32)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r0+25516, r5)
+	vm.Store[uint32](r0+25492, r5)
 	r4 = vm.Load[uint64](r10 - 80)
-	goto L338
-L285: // parse.h:159
-	r5 = vm.Load[uint8](r0 + 25474)
+	goto L336
+L283: // parse.h:159
+	r5 = vm.Load[uint8](r0 + 25450)
 	if r5 == 0x0 {
-		goto L310
+		goto L308
 	}
 	r0 = r2
 	r0 = r0 + r5
 	r5 = vm.Load[uint64](r0)
 	r5 = bits.ReverseBytes64(r5)
 	r1 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint64](r1+25480, r5)
+	vm.Store[uint64](r1+25456, r5)
 	r5 = vm.Load[uint32](r0 + 8)
 	r1 = vm.Load[uint64](r10 - 32)
 	r4 = 0x8
-	vm.Store[uint32](r1+25516, r4)
+	vm.Store[uint32](r1+25492, r4)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	r1 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint32](r1+25512, r5)
+	vm.Store[uint32](r1+25488, r5)
 	r5 = vm.Load[uint64](r0 + 12)
 	r5 = bits.ReverseBytes64(r5)
 	r1 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint64](r1+25488, r5)
+	vm.Store[uint64](r1+25464, r5)
 	r5 = vm.Load[uint64](r0 + 20)
 	r0 = vm.Load[uint64](r10 - 32)
 	r5 = bits.ReverseBytes64(r5)
-	vm.Store[uint64](r0+25496, r5)
+	vm.Store[uint64](r0+25472, r5)
 	r4 = vm.Load[uint64](r10 - 80)
-	goto L338
-L310: // parse.h:165
-	r5 = vm.Load[uint8](r0 + 25475)
+	goto L336
+L308: // parse.h:165
+	r5 = vm.Load[uint8](r0 + 25451)
 	if r5 == 0x0 {
-		goto L324
+		goto L322
 	}
 	r0 = r2
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0)
 	r1 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint8](r1+25569, r5)
+	vm.Store[uint8](r1+25545, r5)
 	if r0 == c.Context {
 		r5 = c.Data
 	} else {
@@ -15020,14 +14473,14 @@ L310: // parse.h:165
 	r0 = vm.Load[uint64](r10 - 32)
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r0+25536, r5)
+	vm.Store[uint32](r0+25512, r5)
 	r4 = vm.Load[uint64](r10 - 80)
-	goto L338
-L324: // parse.h:168
-	r5 = vm.Load[uint8](r0 + 25471)
+	goto L336
+L322: // parse.h:168
+	r5 = vm.Load[uint8](r0 + 25447)
 	r4 = vm.Load[uint64](r10 - 80)
 	if r5 == 0x0 {
-		goto L338
+		goto L336
 	}
 	r0 = r2
 	r0 = r0 + r5
@@ -15038,7 +14491,7 @@ L324: // parse.h:168
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	r1 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint32](r1+25528, r5)
+	vm.Store[uint32](r1+25504, r5)
 	if r0 == c.Context {
 		r5 = c.DataEnd
 	} else {
@@ -15047,16 +14500,16 @@ L324: // parse.h:168
 	r0 = vm.Load[uint64](r10 - 32)
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r0+25532, r5)
-L338: // parse.h:170
+	vm.Store[uint32](r0+25508, r5)
+L336: // parse.h:170
 	r1 = r0
-	r0 = vm.Load[uint8](r1 + 25477)
-	r5 = vm.Load[uint8](r1 + 25478)
+	r0 = vm.Load[uint8](r1 + 25453)
+	r5 = vm.Load[uint8](r1 + 25454)
 	r5 = uint64(uint32(r5) | uint32(r0))
 	r0 = uint64(uint32(r5))
 	r0 = uint64(uint32(r0) & 0xff)
 	if uint32(r0) == 0x0 {
-		goto L351
+		goto L349
 	}
 	r5 = r5 & 0xff
 	r0 = r2
@@ -15067,11 +14520,11 @@ L338: // parse.h:170
 		r5 = vm.Load[uint32](r0)
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25520, r5)
-L351: // parse.h:174
-	r5 = vm.Load[uint8](r1 + 25470)
+	vm.Store[uint32](r1+25496, r5)
+L349: // parse.h:174
+	r5 = vm.Load[uint8](r1 + 25446)
 	if r5 == 0x0 {
-		goto L360
+		goto L358
 	}
 	r0 = r2
 	r0 = r0 + r5
@@ -15083,29 +14536,29 @@ L351: // parse.h:174
 	r1 = vm.Load[uint64](r10 - 32)
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
-	vm.Store[uint32](r1+25524, r5)
-L360: // parse.h:176
-	r5 = vm.Load[uint8](r1 + 25472)
+	vm.Store[uint32](r1+25500, r5)
+L358: // parse.h:176
+	r5 = vm.Load[uint8](r1 + 25448)
 	if r5 == 0x0 {
-		goto L367
+		goto L365
 	}
 	r0 = r2
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0 + 3)
 	r1 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint8](r1+25570, r5)
-L367: // parse.h:178
-	r5 = vm.Load[uint8](r1 + 25476)
+	vm.Store[uint8](r1+25546, r5)
+L365: // parse.h:178
+	r5 = vm.Load[uint8](r1 + 25452)
 	if r5 == 0x0 {
-		goto L373
+		goto L371
 	}
 	r2 = r2 + r5
 	r2 = vm.Load[uint64](r2)
 	r2 = bits.ReverseBytes64(r2)
-	vm.Store[uint64](r1+25488, r2)
-L373: // process.h:96
+	vm.Store[uint64](r1+25464, r2)
+L371: // process.h:96
 	if uint32(r6) == uint32(r8) {
-		goto L495
+		goto L493
 	}
 	r0 = uint64(uint32(r3))
 	r1 = vm.Load[uint64](r10 - 72)
@@ -15113,32 +14566,32 @@ L373: // process.h:96
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) + 0xffffffff)
 	if uint32(r3) < 0x2 {
-		goto L445
+		goto L443
 	}
 	r5 = vm.Load[uint64](r10 - 64)
 	if uint32(r2) == 0x9 {
-		goto L383
+		goto L381
 	}
-	goto L476
-L383: // process.h:78
+	goto L474
+L381: // process.h:78
 	r2 = uint64(uint32(r9))
 	r2 = uint64(uint32(r2) + uint32(r0))
 	r1 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint32](r1+25556, r2)
+	vm.Store[uint32](r1+25532, r2)
 	r2 = 0x0
-	r3 = vm.Load[uint8](r1 + 25465)
+	r3 = vm.Load[uint8](r1 + 25441)
 	if uint32(r3) != 0x0 {
-		goto L442
+		goto L440
 	}
 	r1 = vm.Load[uint64](r10 - 32)
-	r3 = vm.Load[uint8](r1 + 25466)
+	r3 = vm.Load[uint8](r1 + 25442)
 	if uint32(r3) != 0x0 {
-		goto L442
+		goto L440
 	}
 	r1 = vm.Load[uint64](r10 - 32)
-	r3 = vm.Load[uint8](r1 + 25568)
+	r3 = vm.Load[uint8](r1 + 25544)
 	if uint32(r3) != 0x0 {
-		goto L442
+		goto L440
 	}
 	r4 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint32](r4 + 68)
@@ -15147,7 +14600,7 @@ L383: // process.h:78
 	r0 = uint64(uint32(r0) + uint32(r3))
 	r8 = vm.Load[uint32](r4 + 64)
 	if uint32(r0) > uint32(r8) {
-		goto L442
+		goto L440
 	}
 	r4 = vm.Load[uint64](r10 - 56)
 	r4 = r4 + r5
@@ -15162,7 +14615,7 @@ L383: // process.h:78
 	r4 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint64](r4)
 	vm.Store[uint64](r10-112, r1)
-L416: // process.h:54
+L414: // process.h:54
 	r7 = uint64(uint32(r3))
 	r7 = uint64(uint32(r7) + uint32(r9))
 	r5 = vm.Load[uint64](r10 - 112)
@@ -15170,7 +14623,7 @@ L416: // process.h:54
 	r7 = vm.Load[uint64](r5)
 	r1 = vm.Load[uint64](r10 - 80)
 	if r7 != r1 {
-		goto L442
+		goto L440
 	}
 	r1 = vm.Load[uint64](r10 - 96)
 	r7 = uint64(uint32(r1))
@@ -15179,32 +14632,32 @@ L416: // process.h:54
 	r4 = vm.Load[uint32](r5 + 8)
 	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
 	if uint32(r4) != uint32(r7) {
-		goto L442
+		goto L440
 	}
 	r1 = vm.Load[uint64](r10 - 32)
-	r4 = vm.Load[uint8](r1 + 25470)
+	r4 = vm.Load[uint8](r1 + 25446)
 	if uint32(r4) == 0x0 {
-		goto L437
+		goto L435
 	}
 	r1 = vm.Load[uint64](r10 - 120)
 	r4 = vm.Load[uint32](r1 + 12)
 	r5 = vm.Load[uint32](r5 + 12)
 	if uint32(r5) != uint32(r4) {
-		goto L442
+		goto L440
 	}
-L437: // process.h:53
+L435: // process.h:53
 	r9 = uint64(uint32(r9) + uint32(r3))
 	r2 = uint64(uint32(r2) + 0x1)
 	r4 = uint64(uint32(r0))
 	r4 = uint64(uint32(r4) + uint32(r9))
 	if uint32(r4) <= uint32(r8) {
-		goto L416
+		goto L414
 	}
-L442: // process.h:53
+L440: // process.h:53
 	r1 = vm.Load[uint64](r10 - 32)
-	vm.Store[uint32](r1+25560, r2)
-	goto L495
-L445: // process.h:70
+	vm.Store[uint32](r1+25536, r2)
+	goto L493
+L443: // process.h:70
 	r1 = uint64(uint32(r4))
 	r1 = uint64(uint32(r1) >> 14)
 	vm.Store[uint32](r10-24, r1)
@@ -15214,7 +14667,7 @@ L445: // process.h:70
 	r8 = r4
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L476
+		goto L474
 	}
 	r8 = uint64(uint32(r8) & 0x3fff)
 	vm.Store[uint32](r10-24, r8)
@@ -15223,40 +14676,40 @@ L445: // process.h:70
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L476
+		goto L474
 	}
 	r1 = vm.Load[uint64](r10 - 32)
-	r1 = vm.Load[uint8](r1 + 25471)
+	r1 = vm.Load[uint8](r1 + 25447)
 	if uint32(r1) != 0x0 {
-		goto L476
+		goto L474
 	}
 	r1 = vm.Load[uint64](r10 - 32)
-	r1 = vm.Load[uint32](r1 + 25508)
+	r1 = vm.Load[uint32](r1 + 25484)
 	r2 = vm.Load[uint32](r0 + 264)
 	vm.Store[uint64](r10-96, r1)
 	if uint32(r1) != uint32(r2) {
-		goto L476
+		goto L474
 	}
 	r2 = vm.Load[uint32](r0 + 348)
 	if uint32(r2) != 0x0 {
-		goto L476
+		goto L474
 	}
 	r1 = vm.Load[uint64](r10 - 32)
-	r0 = vm.Load[uint8](r1 + 25479)
-	r5 = vm.Load[uint32](r1 + 25540)
-	goto L383
-L476: // process.h:48
+	r0 = vm.Load[uint8](r1 + 25455)
+	r5 = vm.Load[uint32](r1 + 25516)
+	goto L381
+L474: // process.h:48
 	r1 = vm.Load[uint64](r10 - 32)
 	if uint32(r6) <= uint32(r7) {
-		goto L495
+		goto L493
 	}
-	r1 = vm.Load[uint8](r1 + 25437)
+	r1 = vm.Load[uint8](r1 + 25418)
 	r2 = 0x1c
 	if uint32(r1) == 0x0 {
-		goto L482
+		goto L480
 	}
 	r2 = 0x30
-L482: // process.h:40
+L480: // process.h:40
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r2
 	r2 = uint64(uint32(r6))
@@ -15270,25 +14723,25 @@ L482: // process.h:40
 	r3 = r3 + r7
 	r0 = c.ProbeReadKernel(r1, r2, r3)
 	r1 = vm.Load[uint64](r10 - 32)
-L495: // process.h:98
-	r2 = vm.Load[uint8](r1 + 25471)
+L493: // process.h:98
+	r2 = vm.Load[uint8](r1 + 25447)
 	r4 = vm.Load[uint64](r10 - 88)
 	r8 = vm.Load[uint64](r10 - 48)
 	if uint32(r2) == 0x0 {
-		goto L539
+		goto L537
 	}
 	r5 = vm.Load[uint64](r10 - 64)
 	r5 = uint64(uint32(r5) + uint32(r6))
-	r2 = vm.Load[uint8](r1 + 25437)
+	r2 = vm.Load[uint8](r1 + 25418)
 	if uint32(r2) == 0x0 {
-		goto L508
+		goto L506
 	}
 	r5 = uint64(uint32(r5) + 0xffffffdc)
 	r5 = uint64(bits.ReverseBytes16(uint16(r5)))
 	vm.Store[uint16](r1+12, r5)
 	vm.Store[uint16](r1+52, r5)
-	goto L539
-L508: // parse.h:114
+	goto L537
+L506: // parse.h:114
 	r2 = 0x0
 	vm.Store[uint16](r1+18, r2)
 	r2 = uint64(uint32(r5))
@@ -15320,13 +14773,13 @@ L508: // parse.h:114
 	r2 = uint64(uint32(r2) + uint32(r3))
 	r2 = uint64(uint32(r2) ^ 0xffffffff)
 	vm.Store[uint16](r1+18, r2)
-L539: // process.h:101
+L537: // process.h:101
 	r2 = 0x0
-	vm.Store[uint64](r1+25416, r2)
-	r7 = vm.Load[uint32](r1 + 25560)
-	r2 = vm.Load[uint8](r1 + 25438)
+	vm.Store[uint64](r1+25400, r2)
+	r7 = vm.Load[uint32](r1 + 25536)
+	r2 = vm.Load[uint8](r1 + 25419)
 	if uint32(r2) == 0x0 {
-		goto L577
+		goto L575
 	}
 	r1 = vm.Load[uint32](r4 + 8)
 	r2 = vm.Load[uint32](r4 + 12)
@@ -15352,14 +14805,14 @@ L539: // process.h:101
 	r0 = c.MapLookupElem(r1, r2)
 	vm.Store[uint64](r10-64, r0)
 	if r0 == 0x0 {
-		goto L564
+		goto L562
 	}
 	r1 = vm.Load[uint64](r10 - 32)
-	r1 = vm.Load[uint32](r1 + 25504)
+	r1 = vm.Load[uint32](r1 + 25480)
 	if uint32(r1) == 0xffffff {
-		goto L580
+		goto L578
 	}
-L564: // deliver.h:251
+L562: // deliver.h:246
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -15367,28 +14820,28 @@ L564: // deliver.h:251
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L137
+		goto L135
 	}
-	r0 = r0 + 0xc8
-L573: // deliver.h:252
+	r0 = r0 + 0xb8
+L571: // deliver.h:247
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-	goto L137
-L577: // process.h:105
-	r2 = vm.Load[uint32](r1 + 25504)
+	goto L135
+L575: // process.h:105
+	r2 = vm.Load[uint32](r1 + 25480)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	goto L137
-L580: // deliver.h:253
+	goto L135
+L578: // deliver.h:248
 	r1 = vm.Load[uint64](r10 - 32)
-	r1 = vm.Load[uint8](r1 + 25471)
+	r1 = vm.Load[uint8](r1 + 25447)
 	if uint32(r1) == 0x0 {
-		goto L596
+		goto L594
 	}
 	r9 = 0x0
 	r6 = vm.Load[uint64](r10 - 64)
 	r6 = r6 + 0x4
-L586: // deliver.h:255
+L584: // deliver.h:250
 	r1 = vm.Load[uint64](r10 - 64)
 	if r1 == c.Context {
 		r1 = c.Data
@@ -15396,7 +14849,7 @@ L586: // deliver.h:255
 		r1 = vm.Load[uint32](r1)
 	}
 	if r9 >= r1 {
-		goto L137
+		goto L135
 	}
 	if r6 == c.Context {
 		r2 = c.Data
@@ -15408,10 +14861,10 @@ L586: // deliver.h:255
 	r6 = r6 + 0x4
 	r9 = r9 + 0x1
 	if r9 == 0x40 {
-		goto L137
+		goto L135
 	}
-	goto L586
-L596: // deliver.h:255
+	goto L584
+L594: // deliver.h:250
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -15419,22 +14872,22 @@ L596: // deliver.h:255
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L137
+		goto L135
 	}
-	r0 = r0 + 0xd8
-	goto L573
-L606: // deliver.h:254
+	r0 = r0 + 0xc8
+	goto L571
+L604: // deliver.h:249
 	r3 = vm.Load[uint64](r10 - 104)
 	r1 = vm.Load[uint64](r3)
 	r1 = r1 + r8
 	vm.Store[uint64](r3, r1)
-	r2 = vm.Load[uint8](r0 + 25437)
+	r2 = vm.Load[uint8](r0 + 25418)
 	r1 = 0x2e
 	if uint32(r2) == 0x0 {
-		goto L614
+		goto L612
 	}
 	r1 = 0x42
-L614: // process.h:128
+L612: // process.h:128
 	r2 = vm.Load[uint32](r4 + 72)
 	r1 = uint64(uint32(r1) - uint32(r2))
 	r1 = uint64(uint32(r1) * uint32(r8))
@@ -15442,91 +14895,91 @@ L614: // process.h:128
 	r2 = vm.Load[uint64](r3 + 8)
 	r2 = r2 + r1
 	vm.Store[uint64](r3+8, r2)
-	r1 = vm.Load[uint8](r0 + 25439)
+	r1 = vm.Load[uint8](r0 + 25420)
 	if uint32(r1) == 0x0 {
-		goto L626
+		goto L624
 	}
 	r1 = vm.Load[uint64](r3 + 56)
 	r1 = r1 + r8
 	vm.Store[uint64](r3+56, r1)
-L626: // process.h:132
+L624: // process.h:132
 	r0 = 0x0
 	return
-L628: // process.h:132
+L626: // process.h:132
 	r1 = 0xffff0000
+	vm.Store[uint32](r0+25360, r1)
 	vm.Store[uint32](r0+25376, r1)
-	vm.Store[uint32](r0+25392, r1)
 	r1 = vm.Load[uint32](r0 + 20)
-	vm.Store[uint32](r0+25380, r1)
+	vm.Store[uint32](r0+25364, r1)
 	r4 = vm.Load[uint8](r0 + 9)
 	r4 = uint64(uint32(r4) & 0x3)
 	r2 = 0x0
 	r1 = 0x1
 	r3 = 0x1
 	if uint32(r4) == 0x3 {
-		goto L640
+		goto L638
 	}
 	r3 = 0x0
-L640: // parse.h:71
-	vm.Store[uint8](r0+25439, r3)
-	vm.Store[uint32](r0+25368, r2)
+L638: // parse.h:71
+	vm.Store[uint8](r0+25420, r3)
+	vm.Store[uint32](r0+25352, r2)
+	vm.Store[uint32](r0+25356, r2)
 	vm.Store[uint32](r0+25372, r2)
-	vm.Store[uint32](r0+25388, r2)
-	vm.Store[uint32](r0+25384, r2)
+	vm.Store[uint32](r0+25368, r2)
 	r2 = vm.Load[uint32](r0 + 24)
-	vm.Store[uint32](r0+25396, r2)
+	vm.Store[uint32](r0+25380, r2)
 	r2 = uint64(uint32(r2) & 0xf0)
 	if uint32(r2) == 0xe0 {
-		goto L650
+		goto L648
 	}
 	r1 = 0x0
-L650: // parse.h:70
-	vm.Store[uint8](r0+25438, r1)
+L648: // parse.h:70
+	vm.Store[uint8](r0+25419, r1)
 	r6 = vm.Load[uint64](r6 + 24)
 	if uint32(r2) == 0xe0 {
-		goto L92
+		goto L90
 	}
-L653: // parse.h:92
-	r1 = vm.Load[uint64](r0 + 25328)
+L651: // parse.h:92
+	r1 = vm.Load[uint64](r0 + 25312)
 	r7 = r0
 	if r1 != r6 {
-		goto L668
+		goto L666
 	}
-	r1 = vm.Load[uint32](r7 + 25384)
-	r2 = vm.Load[uint32](r7 + 25336)
+	r1 = vm.Load[uint32](r7 + 25368)
+	r2 = vm.Load[uint32](r7 + 25320)
 	if uint32(r2) != uint32(r1) {
-		goto L668
+		goto L666
 	}
-	r1 = vm.Load[uint32](r7 + 25388)
-	r2 = vm.Load[uint32](r7 + 25340)
+	r1 = vm.Load[uint32](r7 + 25372)
+	r2 = vm.Load[uint32](r7 + 25324)
 	if uint32(r2) != uint32(r1) {
-		goto L668
+		goto L666
 	}
-	r1 = vm.Load[uint32](r7 + 25392)
-	r2 = vm.Load[uint32](r7 + 25344)
+	r1 = vm.Load[uint32](r7 + 25376)
+	r2 = vm.Load[uint32](r7 + 25328)
 	if uint32(r2) != uint32(r1) {
-		goto L668
+		goto L666
 	}
-	r1 = vm.Load[uint32](r7 + 25396)
-	r2 = vm.Load[uint32](r7 + 25348)
+	r1 = vm.Load[uint32](r7 + 25380)
+	r2 = vm.Load[uint32](r7 + 25332)
 	if uint32(r2) == uint32(r1) {
-		goto L98
+		goto L96
 	}
-L668: // parse.h:92
+L666: // parse.h:92
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r7+25308, r1)
 	r1 = c.Maps[20].Handle() // xr_addresses
 	r2 = r9
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L626
+		goto L624
 	}
 	if r0 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r0)
 	}
-	vm.Store[uint64](r7+25328, r6)
+	vm.Store[uint64](r7+25312, r6)
 	r2 = vm.Load[uint32](r9 + 8)
 	r3 = vm.Load[uint32](r9 + 12)
 	if r9 == c.Context {
@@ -15539,12 +14992,12 @@ L668: // parse.h:92
 	} else {
 		r5 = vm.Load[uint32](r9 + 4)
 	}
-	vm.Store[uint32](r7+25352, r1)
-	vm.Store[uint32](r7+25340, r5)
-	vm.Store[uint32](r7+25336, r4)
-	vm.Store[uint32](r7+25348, r3)
-	vm.Store[uint32](r7+25344, r2)
-	goto L98
+	vm.Store[uint32](r7+25336, r1)
+	vm.Store[uint32](r7+25324, r5)
+	vm.Store[uint32](r7+25320, r4)
+	vm.Store[uint32](r7+25332, r3)
+	vm.Store[uint32](r7+25328, r2)
+	goto L96
 }
 
 //go:norace
@@ -15585,7 +15038,7 @@ func bpf_xroce_receive(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	vm.Store[uint32](r10-28, r4)
 	r9 = 0x12
-L21: // packet.h:237
+L21: // packet.h:229
 	r4 = vm.Load[uint16](r3 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
@@ -15637,40 +15090,42 @@ L45: // parse.h:37
 	}
 	r3 = vm.Load[uint16](r3 + 2)
 	if uint32(r3) == 0xb712 {
-		goto L70
+		goto L72
 	}
 L51: // xdp.h:37
 	if r2 > r7 {
-		goto L62
+		goto L64
 	}
 	r2 = vm.Load[uint16](r1 + 12)
 	if uint32(r2) == 0x888 {
-		goto L62
+		goto L64
 	}
-	r8 = 0x2
+	r0 = 0x2
 	r2 = r1
 	r2 = r2 + 0x56
 	if r2 <= r7 {
-		goto L1509
+		goto L549
 	}
 	r7 = r7 - r1
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
-	if r0 <= r7 {
-		goto L1509
+	r1 = r0
+	r0 = 0x2
+	if r1 <= r7 {
+		goto L549
 	}
-L62: // xdp.h:37
+L64: // xdp.h:37
 	r3 = r10
 	r3 = r3 + 0xffffffffffffffe4
 	r1 = r6
 	r2 = 0x0
 	r0 = bpf_classify_copy(c, r10-vm.StackFrame, r1, r2, r3, r4, r5)
 	r9 = uint64(uint32(r0))
-	r8 = 0x2
+	r0 = 0x2
 	if uint32(r9) == 0x0 {
-		goto L1509
+		goto L549
 	}
-L70: // xdp.h:213
+L72: // xdp.h:201
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -15679,176 +15134,178 @@ L70: // xdp.h:213
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = r0
 	if r3 == 0x0 {
-		goto L87
+		goto L89
 	}
 	r2 = r3
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r2, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L85
+		goto L87
 	}
 	r1 = 0x0
-L85: // packet.h:181
+L87: // packet.h:173
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L100
+		goto L103
 	}
-L87: // packet.h:181
+L89: // packet.h:173
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = 0x1
-	if r0 == 0x0 {
-		goto L1509
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L549
 	}
-	r1 = vm.Load[uint64](r0 + 256)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+256, r1)
-	goto L1509
-L100: // packet.h:183
+	r2 = vm.Load[uint64](r1 + 240)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+240, r2)
+	goto L549
+L103: // packet.h:175
 	vm.Store[uint64](r10-48, r3)
 	vm.Store[uint64](r10-40, r2)
-	r2 = uint64(uint32(r9))
+	r1 = uint64(uint32(r9))
 	if r6 == c.Context {
-		r1 = c.Data
+		r8 = c.Data
 	} else {
-		r1 = vm.Load[uint32](r6)
+		r8 = vm.Load[uint32](r6)
 	}
-	vm.Store[uint64](r10-56, r2)
-	r1 = r1 + r2
+	vm.Store[uint64](r10-56, r1)
+	r8 = r8 + r1
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
 		r2 = vm.Load[uint32](r6 + 4)
 	}
 	r7 = r2
-	r7 = r7 - r1
-	vm.Store[uint32](r10-64, r9)
+	r7 = r7 - r8
 	if r7 > 0x100 {
-		goto L150
+		goto L152
 	}
 	r4 = r7
 	r4 = r4 & 0x1fc
 	if r4 < 0x100 {
-		goto L115
+		goto L117
 	}
 	r4 = 0x100
-L115: // copy.h:20
+L117: // copy.h:20
 	r5 = 0x0
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x8
 	if int64(r4) < 8 {
-		goto L131
+		goto L133
 	}
-L119: // copy.h:20
+L121: // copy.h:20
+	r1 = r8
+	r1 = r1 + r5
 	r0 = r1
-	r0 = r0 + r5
-	r8 = r0
-	r8 = r8 + 0x8
-	if r8 > r2 {
-		goto L150
-	}
-	r8 = r3
-	r8 = r8 + r5
-	r0 = vm.Load[uint64](r0)
-	vm.Store[uint64](r8, r0)
-	r4 = r4 + 0xfffffffffffffff8
-	r5 = r5 + 0x8
-	if int64(r4) > 7 {
-		goto L119
-	}
-L131: // copy.h:25
-	if int64(r4) < 4 {
-		goto L141
-	}
-	r4 = r1
-	r4 = r4 + r5
-	r0 = r4
-	r0 = r0 + 0x4
+	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L150
+		goto L152
 	}
 	r0 = r3
 	r0 = r0 + r5
+	r1 = vm.Load[uint64](r1)
+	vm.Store[uint64](r0, r1)
+	r4 = r4 + 0xfffffffffffffff8
+	r5 = r5 + 0x8
+	if int64(r4) > 7 {
+		goto L121
+	}
+L133: // copy.h:25
+	if int64(r4) < 4 {
+		goto L143
+	}
+	r4 = r8
+	r4 = r4 + r5
+	r1 = r4
+	r1 = r1 + 0x4
+	if r1 > r2 {
+		goto L152
+	}
+	r1 = r3
+	r1 = r1 + r5
 	if r4 == c.Context {
 		r4 = c.Data
 	} else {
 		r4 = vm.Load[uint32](r4)
 	}
-	vm.Store[uint32](r0, r4)
-L141: // parse.h:47
-	r3 = vm.Load[uint8](r3)
-	r3 = uint64(uint32(r3) & 0xf0)
-	r4 = vm.Load[uint64](r10 - 40)
-	if uint32(r3) != 0x60 {
-		goto L212
+	vm.Store[uint32](r1, r4)
+L143: // parse.h:47
+	r1 = vm.Load[uint8](r3)
+	r1 = uint64(uint32(r1) & 0xf0)
+	if uint32(r1) != 0x60 {
+		goto L216
 	}
-	r3 = vm.Load[uint16](r4 + 12)
+	r1 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint16](r1 + 12)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r3 = r3 + 0x28
-	if r2 == r1 {
-		goto L150
+	if r2 == r8 {
+		goto L152
 	}
-	goto L215
-L150: // xdp.h:62
+	goto L220
+L152: // xdp.h:62
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
 	r7 = r0
 	r1 = vm.Load[uint64](r10 - 56)
 	r7 = r7 - r1
 	if r7 < 0x2400 {
-		goto L157
+		goto L159
 	}
 	r7 = 0x2400
-L157: // xdp.h:62
-	r8 = 0x2
+L159: // xdp.h:62
+	r0 = 0x2
+	r1 = vm.Load[uint64](r10 - 40)
 	if int64(r7) < 1 {
-		goto L1506
+		goto L546
 	}
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x8
 	r1 = r6
-	r2 = vm.Load[uint32](r10 - 64)
+	r2 = uint64(uint32(r9))
 	r4 = uint64(uint32(r7))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-	if r0 != 0x0 {
-		goto L1506
+	r1 = r0
+	r0 = 0x2
+	if r1 != 0x0 {
+		goto L546
 	}
-L166: // xdp.h:63
-	r8 = 0x2
+L171: // xdp.h:63
+	r0 = 0x2
 	if uint32(r7) == 0x0 {
-		goto L1506
+		goto L546
 	}
 	r1 = 0x0
 	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r4+25416, r1)
+	vm.Store[uint64](r4+25400, r1)
 	r1 = vm.Load[uint8](r4 + 8)
 	r1 = uint64(uint32(r1) & 0xf0)
 	r2 = 0x0
 	r3 = 0x1
 	if uint32(r1) == 0x60 {
-		goto L177
+		goto L182
 	}
 	r3 = 0x0
-L177: // parse.h:57
-	vm.Store[uint32](r4+25400, r2)
-	vm.Store[uint8](r4+25440, r2)
-	vm.Store[uint32](r4+25408, r2)
-	vm.Store[uint32](r4+25432, r2)
-	vm.Store[uint8](r4+25436, r2)
-	vm.Store[uint32](r4+25404, r7)
-	vm.Store[uint8](r4+25437, r3)
+L182: // parse.h:57
+	vm.Store[uint32](r4+25384, r2)
+	vm.Store[uint16](r4+25416, r2)
+	vm.Store[uint8](r4+25421, r2)
+	vm.Store[uint32](r4+25392, r2)
+	vm.Store[uint32](r4+25388, r7)
+	vm.Store[uint8](r4+25418, r3)
 	r2 = vm.Load[uint64](r10 - 48)
 	r3 = r2
-	r3 = r3 + 0x6328
-	r2 = r2 + 0x6318
-	vm.Store[uint64](r10-96, r2)
+	r3 = r3 + 0x6318
+	r2 = r2 + 0x6308
+	vm.Store[uint64](r10-88, r2)
 	if uint32(r1) != 0x60 {
-		goto L217
+		goto L223
 	}
 	r1 = vm.Load[uint32](r4 + 28)
 	vm.Store[uint32](r2+12, r1)
@@ -15869,133 +15326,137 @@ L177: // parse.h:57
 	r2 = vm.Load[uint8](r4 + 32)
 	r1 = 0x1
 	if uint32(r2) == 0xff {
-		goto L210
+		goto L214
 	}
 	r1 = 0x0
-L210: // parse.h:65
+L214: // parse.h:65
 	r2 = 0xcf
-	goto L234
-L212: // packet.h:237
-	r3 = vm.Load[uint16](r4 + 10)
+	goto L240
+L216: // packet.h:229
+	r1 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint16](r1 + 10)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
-	if r2 == r1 {
-		goto L150
+	if r2 == r8 {
+		goto L152
 	}
-L215: // xdp.h:52
+L220: // xdp.h:52
 	if r7 < r3 {
-		goto L150
+		goto L152
 	}
-	goto L166
-L217: // xdp.h:52
+	r1 = vm.Load[uint64](r10 - 40)
+	goto L171
+L223: // xdp.h:52
 	r1 = 0xffff0000
+	vm.Store[uint32](r4+25360, r1)
 	vm.Store[uint32](r4+25376, r1)
-	vm.Store[uint32](r4+25392, r1)
 	r1 = vm.Load[uint32](r4 + 20)
-	vm.Store[uint32](r4+25380, r1)
+	vm.Store[uint32](r4+25364, r1)
 	r1 = 0x0
-	vm.Store[uint32](r4+25368, r1)
+	vm.Store[uint32](r4+25352, r1)
+	vm.Store[uint32](r4+25356, r1)
 	vm.Store[uint32](r4+25372, r1)
-	vm.Store[uint32](r4+25388, r1)
-	vm.Store[uint32](r4+25384, r1)
+	vm.Store[uint32](r4+25368, r1)
 	r2 = vm.Load[uint32](r4 + 24)
-	vm.Store[uint32](r4+25396, r2)
+	vm.Store[uint32](r4+25380, r2)
 	r2 = uint64(uint32(r2) & 0xf0)
 	r1 = 0x1
 	if uint32(r2) == 0xe0 {
-		goto L233
+		goto L239
 	}
 	r1 = 0x0
-L233: // parse.h:70
+L239: // parse.h:70
 	r2 = 0xfc
-L234: // parse.h:70
-	vm.Store[uint64](r10-80, r3)
+L240: // parse.h:70
+	vm.Store[uint64](r10-72, r3)
 	r1 = uint64(uint32(r1) & 0x1)
-	vm.Store[uint8](r4+25438, r1)
+	vm.Store[uint8](r4+25419, r1)
 	r3 = vm.Load[uint8](r4 + 9)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) & 0xff)
 	r2 = 0x0
 	r1 = 0x1
 	if uint32(r3) == 0xff {
-		goto L244
+		goto L250
 	}
 	r1 = 0x0
-L244: // parse.h:70
-	vm.Store[uint8](r4+25439, r1)
+L250: // parse.h:70
+	vm.Store[uint8](r4+25420, r1)
 	r1 = vm.Load[uint32](r10 - 28)
-	vm.Store[uint64](r10-88, r1)
+	vm.Store[uint64](r10-80, r1)
 	vm.Store[uint32](r10-24, r2)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[4].Handle() // xr_device
 	r7 = r4
 	r0 = c.MapLookupElem(r1, r2)
-	r9 = r0
+	r8 = r0
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = vm.Load[uint32](r7 + 25404)
-	vm.Store[uint32](r10-104, r1)
+	r2 = r0
+	r1 = vm.Load[uint32](r7 + 25388)
+	vm.Store[uint32](r10-96, r1)
 	if r6 == c.Context {
-		r2 = c.DataEnd
+		r3 = c.DataEnd
 	} else {
-		r2 = vm.Load[uint32](r6 + 4)
+		r3 = vm.Load[uint32](r6 + 4)
 	}
 	if r6 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r6)
 	}
-	r2 = r2 - r1
+	r3 = r3 - r1
+	vm.Store[uint64](r10-104, r3)
+	r0 = 0x2
+	vm.Store[uint64](r10-64, r8)
+	if r8 == 0x0 {
+		goto L546
+	}
+	if r2 == 0x0 {
+		goto L546
+	}
+	r8 = vm.Load[uint64](r10 - 64)
+	r5 = vm.Load[uint64](r8 + 24)
+	r3 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r3 + 25419)
 	vm.Store[uint64](r10-112, r2)
-	vm.Store[uint64](r10-72, r9)
-	if r9 == 0x0 {
-		goto L1506
-	}
-	if r0 == 0x0 {
-		goto L1506
-	}
-	r9 = vm.Load[uint64](r10 - 72)
-	r4 = vm.Load[uint64](r9 + 24)
-	r7 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r7 + 25438)
-	vm.Store[uint64](r10-120, r0)
 	if uint32(r1) == 0x0 {
-		goto L358
+		goto L368
 	}
 	r1 = c.Maps[19].Handle() // xr_groups
-	r2 = vm.Load[uint64](r10 - 80)
+	r2 = vm.Load[uint64](r10 - 72)
 	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint32](r9 + 20)
+	r2 = vm.Load[uint32](r8 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L285
+		goto L293
 	}
 	r1 = 0x0
-L285: // parse.h:91
-	r2 = vm.Load[uint64](r10 - 72)
+L293: // parse.h:91
+	r2 = vm.Load[uint64](r10 - 64)
 	r2 = r2 + 0x14
-	vm.Store[uint64](r10-72, r2)
+	vm.Store[uint64](r10-64, r2)
 	if r0 == 0x0 {
-		goto L524
+		goto L535
 	}
-L289: // xdp.h:184
+L297: // xdp.h:174
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L295
+		goto L303
 	}
-L291: // xdp.h:185
+L299: // xdp.h:175
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = 0x0
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L295: // xdp.h:185
+L303: // xdp.h:175
 	r1 = vm.Load[uint64](r10 - 48)
 	r1 = r1 + 0x8
-	vm.Store[uint64](r10-128, r1)
+	vm.Store[uint64](r10-120, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -16003,26 +15464,26 @@ L295: // xdp.h:185
 	r1 = c.Maps[12].Handle() // xr_firewall
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
-	r5 = vm.Load[uint64](r10 - 120)
+	r5 = vm.Load[uint64](r10 - 112)
 	if r7 == 0x0 {
-		goto L346
+		goto L356
 	}
 	r1 = vm.Load[uint8](r7 + 4)
 	if uint32(r1) != 0x1 {
-		goto L346
+		goto L356
 	}
 	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25435)
+	r1 = vm.Load[uint8](r1 + 25416)
 	if uint32(r1) != 0x0 {
-		goto L346
+		goto L356
 	}
 	r1 = c.Maps[15].Handle() // xr_peers
-	r2 = vm.Load[uint64](r10 - 96)
+	r2 = vm.Load[uint64](r10 - 88)
 	r0 = c.MapLookupElem(r1, r2)
-	r5 = vm.Load[uint64](r10 - 120)
+	r5 = vm.Load[uint64](r10 - 112)
 	r2 = r0
 	if r0 == 0x0 {
-		goto L340
+		goto L348
 	}
 	if r7 == c.Context {
 		r1 = c.Data
@@ -16035,147 +15496,148 @@ L295: // xdp.h:185
 		r3 = vm.Load[uint32](r2 + 4)
 	}
 	if uint32(r3) != uint32(r1) {
-		goto L340
+		goto L348
 	}
 	r1 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint8](r1 + 25437)
+	r3 = vm.Load[uint8](r1 + 25418)
 	r1 = 0x1c
 	if uint32(r3) == 0x0 {
-		goto L328
+		goto L336
 	}
 	r1 = 0x30
-L328: // firewall.h:65
-	r3 = vm.Load[uint64](r10 - 128)
+L336: // firewall.h:65
+	r3 = vm.Load[uint64](r10 - 120)
 	r3 = r3 + r1
 	r4 = vm.Load[uint8](r3 - 8)
 	r1 = vm.Load[uint8](r3 - 7)
 	r1 = uint64(uint32(r1) ^ uint32(r4))
 	r1 = uint64(uint32(r1) & 0x7)
 	if r1 < 0x7 {
-		goto L336
+		goto L344
 	}
 	r1 = 0x7
-L336: // firewall.h:140
+L344: // firewall.h:140
 	r1 = r1 << 2
 	r0 = r0 + r1
 	r1 = vm.Load[uint32](r0 + 8)
 	if int32(r1) < 1 {
-		goto L346
+		goto L356
 	}
-L340: // firewall.h:142
+L348: // firewall.h:142
 	r1 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint64](r10 - 88)
+	r3 = vm.Load[uint64](r10 - 80)
 	r4 = 0x1
 	r0 = bpf_look_at_peer(c, r10-vm.StackFrame, r1, r2, r3, r4, 0)
-	r5 = vm.Load[uint64](r10 - 120)
-	if uint32(r0) == 0x0 {
-		goto L1506
+	r5 = vm.Load[uint64](r10 - 112)
+	r1 = uint64(uint32(r0))
+	r0 = 0x2
+	if uint32(r1) == 0x0 {
+		goto L546
 	}
-L346: // responder.h:48
+L356: // responder.h:47
 	r1 = vm.Load[uint64](r5)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r5, r1)
-	r1 = vm.Load[uint64](r10 - 128)
+	r1 = vm.Load[uint64](r10 - 120)
 	r1 = vm.Load[uint8](r1)
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L386
+		goto L398
 	}
-	r4 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint16](r4 + 12)
+	r0 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint16](r0 + 12)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r1 = r1 + 0x28
-	goto L389
-L358: // parse.h:47
-	vm.Store[uint64](r10-136, r9)
-	r1 = vm.Load[uint64](r7 + 25328)
-	r9 = vm.Load[uint64](r10 - 80)
-	if r1 != r4 {
-		goto L374
+	goto L401
+L368: // parse.h:47
+	vm.Store[uint64](r10-128, r8)
+	r1 = vm.Load[uint64](r3 + 25312)
+	r7 = vm.Load[uint64](r10 - 72)
+	if r1 != r5 {
+		goto L384
 	}
-	r1 = vm.Load[uint32](r7 + 25384)
-	r2 = vm.Load[uint32](r7 + 25336)
-	if uint32(r2) != uint32(r1) {
-		goto L374
+	r1 = vm.Load[uint32](r3 + 25368)
+	r4 = vm.Load[uint32](r3 + 25320)
+	if uint32(r4) != uint32(r1) {
+		goto L384
 	}
-	r1 = vm.Load[uint32](r7 + 25388)
-	r2 = vm.Load[uint32](r7 + 25340)
-	if uint32(r2) != uint32(r1) {
-		goto L374
+	r1 = vm.Load[uint32](r3 + 25372)
+	r4 = vm.Load[uint32](r3 + 25324)
+	if uint32(r4) != uint32(r1) {
+		goto L384
 	}
-	r1 = vm.Load[uint32](r7 + 25392)
-	r2 = vm.Load[uint32](r7 + 25344)
-	if uint32(r2) != uint32(r1) {
-		goto L374
+	r1 = vm.Load[uint32](r3 + 25376)
+	r4 = vm.Load[uint32](r3 + 25328)
+	if uint32(r4) != uint32(r1) {
+		goto L384
 	}
-	r1 = vm.Load[uint32](r7 + 25396)
-	r2 = vm.Load[uint32](r7 + 25348)
-	if uint32(r2) == uint32(r1) {
-		goto L504
+	r1 = vm.Load[uint32](r3 + 25380)
+	r4 = vm.Load[uint32](r3 + 25332)
+	if uint32(r4) == uint32(r1) {
+		goto L515
 	}
-L374: // parse.h:92
-	vm.Store[uint64](r10-128, r4)
+L384: // parse.h:92
+	vm.Store[uint64](r10-120, r5)
 	r1 = 0x0
-	r1 = vm.Swap[uint32](r7+25308, r1)
+	r1 = vm.Swap[uint32](r3+25308, r1)
 	r1 = c.Maps[20].Handle() // xr_addresses
-	r2 = r9
+	r2 = r7
+	r8 = r3
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L492
+		goto L502
 	}
-	r1 = vm.Load[uint64](r10 - 136)
+	r1 = vm.Load[uint64](r10 - 128)
 	r1 = vm.Load[uint32](r1 + 20)
+	r0 = 0x2
 	if uint32(r1) == 0x0 {
-		goto L1506
+		goto L546
 	}
-	goto L526
-L386: // xdp.h:180
-	r4 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint16](r4 + 10)
+	goto L538
+L398: // xdp.h:170
+	r0 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint16](r0 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L389: // packet.h:237
-	r7 = vm.Load[uint64](r10 - 48)
-	r2 = vm.Load[uint32](r4 + 25404)
+L401: // responder.h:49
+	r2 = vm.Load[uint32](r0 + 25388)
 	if r1 < r2 {
-		goto L393
+		goto L404
 	}
 	r1 = r2
-L393: // responder.h:50
+L404: // responder.h:49
 	r2 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r2
 	r2 = vm.Load[uint64](r5 + 8)
 	r1 = r1 + r2
 	vm.Store[uint64](r5+8, r1)
-	r3 = vm.Load[uint8](r4 + 8)
+	r3 = vm.Load[uint8](r0 + 8)
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L406
+		goto L417
 	}
-	r2 = vm.Load[uint16](r4 + 12)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-	r2 = uint64(uint32(r2) + 0x28)
-	goto L408
-L406: // packet.h:237
-	r2 = vm.Load[uint16](r4 + 10)
-	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-L408: // packet.h:237
-	r1 = r4
+	r7 = vm.Load[uint16](r0 + 12)
+	r7 = uint64(bits.ReverseBytes16(uint16(r7)))
+	r7 = uint64(uint32(r7) + 0x28)
+	goto L419
+L417: // packet.h:229
+	r7 = vm.Load[uint16](r0 + 10)
+	r7 = uint64(bits.ReverseBytes16(uint16(r7)))
+L419: // packet.h:229
 	r4 = 0x28
 	r5 = 0x34
-	r1 = vm.Load[uint8](r1 + 25437)
+	r1 = vm.Load[uint8](r0 + 25418)
 	if uint32(r1) != 0x0 {
-		goto L458
+		goto L467
 	}
 	if uint32(r3) != 0x45 {
-		goto L445
+		goto L453
 	}
-	r5 = r2
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint16](r2 + 14)
 	r3 = uint64(uint32(r3) & 0x20)
 	if uint32(r3) != 0x0 {
-		goto L445
+		goto L453
 	}
 	r2 = vm.Load[uint64](r10 - 40)
 	r4 = vm.Load[uint32](r2 + 8)
@@ -16186,7 +15648,6 @@ L408: // packet.h:237
 	r4 = vm.Load[uint32](r2 + 20)
 	r3 = r3 + r4
 	r4 = vm.Load[uint32](r2 + 24)
-	r2 = r5
 	r3 = r3 + r4
 	r4 = r3
 	r4 = r4 & 0xffff
@@ -16203,230 +15664,244 @@ L408: // packet.h:237
 	r5 = 0x20
 	r0 = r0 & 0xffff
 	if r0 == 0xffff {
-		goto L458
+		goto L467
 	}
-L445: // parse.h:136
+L453: // parse.h:136
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = 0x1
-	if r0 == 0x0 {
-		goto L1506
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L546
 	}
-	r1 = vm.Load[uint64](r0 + 168)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+168, r1)
-	goto L1506
-L458: // parse.h:137
-	r3 = r7
+	r2 = vm.Load[uint64](r1 + 152)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+152, r2)
+	goto L546
+L467: // parse.h:137
+	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + r5
 	r3 = vm.Load[uint16](r3)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r4 = uint64(uint32(r4) + uint32(r3))
-	if uint32(r2) != uint32(r4) {
-		goto L479
+	if uint32(r7) != uint32(r4) {
+		goto L488
 	}
 	r3 = 0x1c
 	if uint32(r1) == 0x0 {
-		goto L467
+		goto L476
 	}
 	r3 = 0x30
-L467: // parse.h:103
-	r8 = 0x1
-	if uint32(r2) == uint32(r3) {
-		goto L1506
+L476: // parse.h:103
+	r0 = 0x1
+	if uint32(r7) == uint32(r3) {
+		goto L546
 	}
 	r3 = 0x2c
 	if uint32(r1) == 0x0 {
-		goto L472
+		goto L481
 	}
 	r3 = 0x40
-L472: // parse.h:141
-	r1 = uint64(uint32(r2))
+L481: // parse.h:141
+	r1 = uint64(uint32(r7))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L479
+		goto L488
 	}
 	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint32](r1 + 25404)
-	if uint32(r2) > uint32(r1) {
-		goto L479
+	r1 = vm.Load[uint32](r1 + 25388)
+	if uint32(r7) > uint32(r1) {
+		goto L488
 	}
-	if uint32(r2) >= uint32(r3) {
-		goto L530
+	if uint32(r7) >= uint32(r3) {
+		goto L550
 	}
-L479: // parse.h:143
+L488: // parse.h:143
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = 0x1
-	if r0 == 0x0 {
-		goto L1506
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L546
 	}
-L488: // responder.h:67
-	r1 = vm.Load[uint64](r0 + 176)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+176, r1)
-	goto L1506
-L492: // parse.h:96
+L498: // responder.h:66
+	r2 = vm.Load[uint64](r1 + 160)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+160, r2)
+	goto L546
+L502: // parse.h:96
 	if r0 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r0)
 	}
-	r2 = vm.Load[uint64](r10 - 128)
-	vm.Store[uint64](r7+25328, r2)
-	r2 = vm.Load[uint32](r9 + 8)
-	r3 = vm.Load[uint32](r9 + 12)
-	if r9 == c.Context {
+	r2 = vm.Load[uint64](r10 - 120)
+	vm.Store[uint64](r8+25312, r2)
+	r2 = vm.Load[uint32](r7 + 8)
+	r3 = vm.Load[uint32](r7 + 12)
+	if r7 == c.Context {
 		r4 = c.Data
 	} else {
-		r4 = vm.Load[uint32](r9)
+		r4 = vm.Load[uint32](r7)
 	}
-	if r9 == c.Context {
+	if r7 == c.Context {
 		r5 = c.DataEnd
 	} else {
-		r5 = vm.Load[uint32](r9 + 4)
+		r5 = vm.Load[uint32](r7 + 4)
 	}
-	vm.Store[uint32](r7+25352, r1)
-	vm.Store[uint32](r7+25340, r5)
-	vm.Store[uint32](r7+25336, r4)
-	vm.Store[uint32](r7+25348, r3)
-	vm.Store[uint32](r7+25344, r2)
-L504: // parse.h:98
-	r1 = vm.Load[uint64](r10 - 88)
+	vm.Store[uint32](r8+25336, r1)
+	vm.Store[uint32](r8+25324, r5)
+	vm.Store[uint32](r8+25320, r4)
+	vm.Store[uint32](r8+25332, r3)
+	vm.Store[uint32](r8+25328, r2)
+	r3 = r8
+L515: // parse.h:98
+	r1 = vm.Load[uint64](r10 - 80)
 	if uint32(r1) != 0x0 {
-		goto L513
+		goto L524
 	}
-	r1 = vm.Load[uint64](r10 - 72)
+	r1 = vm.Load[uint64](r10 - 64)
 	r1 = r1 + 0x14
-	vm.Store[uint64](r10-72, r1)
-	r9 = vm.Load[uint64](r10 - 136)
-	r1 = vm.Load[uint32](r9 + 20)
+	vm.Store[uint64](r10-64, r1)
+	r8 = vm.Load[uint64](r10 - 128)
+	r1 = vm.Load[uint32](r8 + 20)
 	if uint32(r1) == 0x0 {
-		goto L295
+		goto L303
 	}
-	goto L291
-L513: // xdp.h:184
-	r9 = vm.Load[uint64](r10 - 136)
-	r2 = vm.Load[uint32](r9 + 20)
+	goto L299
+L524: // xdp.h:174
+	r8 = vm.Load[uint64](r10 - 128)
+	r2 = vm.Load[uint32](r8 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L518
+		goto L529
 	}
 	r1 = 0x0
-L518: // xdp.h:184
-	r2 = vm.Load[uint64](r10 - 72)
+L529: // xdp.h:174
+	r2 = vm.Load[uint64](r10 - 64)
 	r2 = r2 + 0x14
-	vm.Store[uint64](r10-72, r2)
-	r2 = vm.Load[uint32](r7 + 25352)
-	r3 = vm.Load[uint64](r10 - 88)
+	vm.Store[uint64](r10-64, r2)
+	r2 = vm.Load[uint32](r3 + 25336)
+	r3 = vm.Load[uint64](r10 - 80)
 	if uint32(r2) == uint32(r3) {
-		goto L289
+		goto L297
 	}
-L524: // xdp.h:180
+L535: // xdp.h:170
 	r1 = uint64(uint32(r1) & 0x1)
+	r0 = 0x2
 	if uint32(r1) != 0x0 {
-		goto L1506
+		goto L546
 	}
-L526: // xdp.h:180
+L538: // xdp.h:170
 	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25435)
+	r1 = vm.Load[uint8](r1 + 25416)
 	if uint32(r1) == 0x0 {
-		goto L1506
+		goto L546
 	}
-	goto L1502
-L530: // xdp.h:181
-	r1 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r1+25404, r2)
-	r2 = uint64(uint32(r2) + 0xfffffffc)
-	if r2 < 0x2400 {
-		goto L535
-	}
-	r2 = 0x2400
-L535: // icrc.h:130
-	r4 = vm.Load[uint8](r1 + 25437)
-	r1 = 0x14
-	if uint32(r4) == 0x0 {
-		goto L539
-	}
-	r1 = 0x28
-L539: // icrc.h:110
-	r3 = 0xff00
-	if uint32(r4) == 0x0 {
-		goto L543
-	}
-	r3 = 0xff000000ffffff0f
-L543: // icrc.h:113
-	vm.Store[uint64](r10-136, r9)
-	r5 = 0xffff00ff
-	if uint32(r4) == 0x0 {
-		goto L547
-	}
-	r5 = 0x0
-L547: // icrc.h:114
-	r0 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r10-96, r4)
-	r3 = r3 | r4
-	r4 = vm.Load[uint64](r10 - 128)
-	r7 = r4
-	r7 = r7 + r1
-	r1 = r4
-	r1 = r1 + r2
-	if r1 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r1)
-	}
-	vm.Store[uint32](r10-152, r1)
-	r9 = vm.Load[uint64](r7 + 6)
-	vm.Store[uint64](r0+8, r3)
-	r1 = vm.Load[uint32](r0 + 16)
-	vm.Store[uint32](r10-168, r1)
-	r1 = uint64(uint32(r1) | uint32(r5))
-	vm.Store[uint32](r0+16, r1)
-	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-160, r9)
-	r3 = r9
-	r3 = r3 | r1
-	vm.Store[uint64](r10-144, r7)
-	vm.Store[uint64](r7+6, r3)
-	r1 = 0xdebb20e3
-	r9 = r4
-	if r2 < 0x200 {
-		goto L580
-	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r1 = r6
+	r2 = vm.Load[uint64](r10 - 40)
+	r3 = 0x1
+	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
+	r0 = 0x2
+L546: // xdp.h:171
 	r1 = 0x0
-	r9 = vm.Load[uint64](r10 - 48)
-	r9 = r9 + 0x5a88
-	r2 = uint64(uint32(r0))
-L580: // icrc.h:136
-	vm.Store[uint64](r10-56, r2)
-	r4 = r2
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r2, r1)
+L549: // xdp.h:217
+	return
+L550: // xdp.h:217
+	r1 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r1+25388, r7)
+	r7 = uint64(uint32(r7) + 0xfffffffc)
+	if r7 < 0x2400 {
+		goto L555
+	}
+	r7 = 0x2400
+L555: // icrc.h:130
+	r4 = vm.Load[uint8](r1 + 25418)
+	r2 = 0x14
+	if uint32(r4) == 0x0 {
+		goto L559
+	}
+	r2 = 0x28
+L559: // icrc.h:110
+	r5 = 0xff00
+	if uint32(r4) == 0x0 {
+		goto L563
+	}
+	r5 = 0xff000000ffffff0f
+L563: // icrc.h:113
+	r3 = 0xffff00ff
+	if uint32(r4) == 0x0 {
+		goto L566
+	}
+	r3 = 0x0
+L566: // icrc.h:111
+	vm.Store[uint32](r10-56, r3)
+	r4 = vm.Load[uint64](r1 + 8)
+	vm.Store[uint64](r10-88, r4)
+	r5 = r5 | r4
+	r4 = vm.Load[uint64](r10 - 120)
+	r0 = r4
+	r0 = r0 + r2
+	r2 = r4
+	r2 = r2 + r7
+	if r2 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r2)
+	}
+	vm.Store[uint32](r10-144, r2)
+	r3 = vm.Load[uint64](r0 + 6)
+	vm.Store[uint64](r1+8, r5)
+	r2 = vm.Load[uint32](r1 + 16)
+	vm.Store[uint32](r10-160, r2)
+	r5 = vm.Load[uint32](r10 - 56)
+	r2 = uint64(uint32(r2) | uint32(r5))
+	vm.Store[uint32](r1+16, r2)
+	r2 = 0xff00000000ffff
+	vm.Store[uint64](r10-152, r3)
+	r3 = r3 | r2
+	vm.Store[uint64](r10-136, r0)
+	vm.Store[uint64](r0+6, r3)
+	r3 = 0xdebb20e3
+	r2 = r4
+	if r7 < 0x200 {
+		goto L599
+	}
+	r2 = uint64(uint32(r7))
+	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r3 = 0x0
+	r2 = vm.Load[uint64](r10 - 48)
+	r2 = r2 + 0x5a88
+	r7 = uint64(uint32(r0))
+L599: // icrc.h:136
+	vm.Store[uint64](r10-128, r8)
+	vm.Store[uint64](r10-56, r7)
+	r4 = r7
 	if r4 < 0x1fc {
-		goto L584
+		goto L604
 	}
 	r4 = 0x1fc
-L584: // icrc.h:24
+L604: // icrc.h:24
 	r4 = r4 >> 3
 	if int64(r4) < 1 {
-		goto L659
+		goto L679
 	}
-	r5 = uint64(uint32(r1))
-L587: // icrc.h:26
-	if r9 == c.Context {
+	r5 = uint64(uint32(r3))
+L607: // icrc.h:26
+	if r2 == c.Context {
 		r0 = c.DataEnd
 	} else {
-		r0 = vm.Load[uint32](r9 + 4)
+		r0 = vm.Load[uint32](r2 + 4)
 	}
 	r1 = uint64(uint32(r0))
 	r1 = uint64(uint32(r1) & 0xff)
@@ -16438,85 +15913,85 @@ L587: // icrc.h:26
 	r1 = uint64(uint32(r1) >> 8)
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r3 = c.Maps[16].Base() + 4212 // .rodata
-	r3 = r3 + r1
-	r1 = vm.Load[uint32](r3 + 2048)
-	r1 = uint64(uint32(r1) ^ uint32(r7))
-	r3 = uint64(uint32(r0))
-	r3 = uint64(uint32(r3) >> 16)
-	r3 = uint64(uint32(r3) & 0xff)
-	r3 = r3 << 2
-	r7 = c.Maps[16].Base() + 4212 // .rodata
-	r7 = r7 + r3
-	r3 = vm.Load[uint32](r7 + 1024)
-	r1 = uint64(uint32(r1) ^ uint32(r3))
+	r8 = c.Maps[16].Base() + 4212 // .rodata
+	r8 = r8 + r1
+	r3 = vm.Load[uint32](r8 + 2048)
+	r3 = uint64(uint32(r3) ^ uint32(r7))
+	r7 = uint64(uint32(r0))
+	r7 = uint64(uint32(r7) >> 16)
+	r7 = uint64(uint32(r7) & 0xff)
+	r7 = r7 << 2
+	r8 = c.Maps[16].Base() + 4212 // .rodata
+	r8 = r8 + r7
+	r7 = vm.Load[uint32](r8 + 1024)
+	r3 = uint64(uint32(r3) ^ uint32(r7))
 	r0 = uint64(uint32(r0) >> 24)
 	r0 = r0 << 2
-	r3 = c.Maps[16].Base() + 4212 // .rodata
-	r3 = r3 + r0
-	if r3 == c.Context {
-		r3 = c.Data
-	} else {
-		r3 = vm.Load[uint32](r3)
-	}
-	r1 = uint64(uint32(r1) ^ uint32(r3))
-	if r9 == c.Context {
+	r7 = c.Maps[16].Base() + 4212 // .rodata
+	r7 = r7 + r0
+	if r7 == c.Context {
 		r0 = c.Data
 	} else {
-		r0 = vm.Load[uint32](r9)
+		r0 = vm.Load[uint32](r7)
+	}
+	r3 = uint64(uint32(r3) ^ uint32(r0))
+	if r2 == c.Context {
+		r0 = c.Data
+	} else {
+		r0 = vm.Load[uint32](r2)
 	}
 	r0 = uint64(uint32(r0) ^ uint32(r5))
-	r3 = uint64(uint32(r0))
-	r3 = uint64(uint32(r3) & 0xff)
-	r3 = r3 << 2
-	r5 = c.Maps[16].Base() + 4212 // .rodata
-	r5 = r5 + r3
-	r3 = vm.Load[uint32](r5 + 7168)
-	r1 = uint64(uint32(r1) ^ uint32(r3))
-	r3 = uint64(uint32(r0))
-	r3 = uint64(uint32(r3) >> 8)
-	r3 = uint64(uint32(r3) & 0xff)
-	r3 = r3 << 2
-	r5 = c.Maps[16].Base() + 4212 // .rodata
-	r5 = r5 + r3
-	r3 = vm.Load[uint32](r5 + 6144)
-	r1 = uint64(uint32(r1) ^ uint32(r3))
-	r3 = uint64(uint32(r0))
-	r3 = uint64(uint32(r3) >> 16)
-	r3 = uint64(uint32(r3) & 0xff)
-	r3 = r3 << 2
-	r5 = c.Maps[16].Base() + 4212 // .rodata
-	r5 = r5 + r3
-	r3 = vm.Load[uint32](r5 + 5120)
-	r1 = uint64(uint32(r1) ^ uint32(r3))
+	r5 = uint64(uint32(r0))
+	r5 = uint64(uint32(r5) & 0xff)
+	r5 = r5 << 2
+	r7 = c.Maps[16].Base() + 4212 // .rodata
+	r7 = r7 + r5
+	r5 = vm.Load[uint32](r7 + 7168)
+	r3 = uint64(uint32(r3) ^ uint32(r5))
+	r5 = uint64(uint32(r0))
+	r5 = uint64(uint32(r5) >> 8)
+	r5 = uint64(uint32(r5) & 0xff)
+	r5 = r5 << 2
+	r7 = c.Maps[16].Base() + 4212 // .rodata
+	r7 = r7 + r5
+	r5 = vm.Load[uint32](r7 + 6144)
+	r3 = uint64(uint32(r3) ^ uint32(r5))
+	r5 = uint64(uint32(r0))
+	r5 = uint64(uint32(r5) >> 16)
+	r5 = uint64(uint32(r5) & 0xff)
+	r5 = r5 << 2
+	r7 = c.Maps[16].Base() + 4212 // .rodata
+	r7 = r7 + r5
+	r5 = vm.Load[uint32](r7 + 5120)
+	r3 = uint64(uint32(r3) ^ uint32(r5))
 	r0 = uint64(uint32(r0) >> 24)
 	r0 = r0 << 2
-	r3 = c.Maps[16].Base() + 4212 // .rodata
-	r3 = r3 + r0
-	r3 = vm.Load[uint32](r3 + 4096)
-	r1 = uint64(uint32(r1) ^ uint32(r3))
+	r5 = c.Maps[16].Base() + 4212 // .rodata
+	r5 = r5 + r0
+	r5 = vm.Load[uint32](r5 + 4096)
+	r3 = uint64(uint32(r3) ^ uint32(r5))
 	r4 = r4 + 0xffffffffffffffff
-	r9 = r9 + 0x8
-	r5 = uint64(uint32(r1))
+	r2 = r2 + 0x8
+	r5 = uint64(uint32(r3))
 	if int64(r4) > 0 {
-		goto L587
+		goto L607
 	}
-L659: // icrc.h:24
-	r2 = vm.Load[uint64](r10 - 56)
-	r2 = r2 & 0x4
-	if r2 == 0x0 {
-		goto L696
+L679: // icrc.h:24
+	r1 = vm.Load[uint64](r10 - 56)
+	r1 = r1 & 0x4
+	if r1 == 0x0 {
+		goto L716
 	}
-	if r9 == c.Context {
+	if r2 == c.Context {
 		r2 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r9)
+		r2 = vm.Load[uint32](r2)
 	}
-	r2 = uint64(uint32(r2) ^ uint32(r1))
+	r2 = uint64(uint32(r2) ^ uint32(r3))
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r3 = c.Maps[16].Base() + 4212 // .rodata
+	r0 = c.Maps[16].Base() + 4212 // .rodata
 	r4 = c.Maps[16].Base() + 4212 // .rodata
 	r4 = r4 + r1
 	r4 = vm.Load[uint32](r4 + 3072)
@@ -16526,8 +16001,8 @@ L659: // icrc.h:24
 	r1 = r1 << 2
 	r5 = c.Maps[16].Base() + 4212 // .rodata
 	r5 = r5 + r1
-	r1 = vm.Load[uint32](r5 + 2048)
-	r1 = uint64(uint32(r1) ^ uint32(r4))
+	r3 = vm.Load[uint32](r5 + 2048)
+	r3 = uint64(uint32(r3) ^ uint32(r4))
 	r4 = uint64(uint32(r2))
 	r4 = uint64(uint32(r4) >> 16)
 	r4 = uint64(uint32(r4) & 0xff)
@@ -16535,29 +16010,29 @@ L659: // icrc.h:24
 	r5 = c.Maps[16].Base() + 4212 // .rodata
 	r5 = r5 + r4
 	r4 = vm.Load[uint32](r5 + 1024)
-	r1 = uint64(uint32(r1) ^ uint32(r4))
+	r3 = uint64(uint32(r3) ^ uint32(r4))
 	r2 = uint64(uint32(r2) >> 24)
 	r2 = r2 << 2
-	r3 = r3 + r2
-	if r3 == c.Context {
+	r0 = r0 + r2
+	if r0 == c.Context {
 		r2 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r3)
+		r2 = vm.Load[uint32](r0)
 	}
-	r1 = uint64(uint32(r1) ^ uint32(r2))
-L696: // icrc.h:15
+	r3 = uint64(uint32(r3) ^ uint32(r2))
+L716: // icrc.h:15
 	r5 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r10 - 168)
-	vm.Store[uint32](r5+16, r2)
-	r2 = vm.Load[uint64](r10 - 96)
-	vm.Store[uint64](r5+8, r2)
-	r2 = vm.Load[uint64](r10 - 144)
-	r3 = vm.Load[uint64](r10 - 160)
-	vm.Store[uint64](r2+6, r3)
-	r2 = vm.Load[uint32](r10 - 152)
-	r1 = uint64(uint32(r1) ^ uint32(r2))
-	if uint32(r1) == 0xffffffff {
-		goto L719
+	r1 = vm.Load[uint32](r10 - 160)
+	vm.Store[uint32](r5+16, r1)
+	r1 = vm.Load[uint64](r10 - 88)
+	vm.Store[uint64](r5+8, r1)
+	r1 = vm.Load[uint64](r10 - 136)
+	r2 = vm.Load[uint64](r10 - 152)
+	vm.Store[uint64](r1+6, r2)
+	r1 = vm.Load[uint32](r10 - 144)
+	r3 = uint64(uint32(r3) ^ uint32(r1))
+	if uint32(r3) == 0xffffffff {
+		goto L741
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
@@ -16565,47 +16040,46 @@ L696: // icrc.h:15
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1506
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L546
 	}
-	r1 = vm.Load[uint64](r0 + 184)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+184, r1)
-	goto L1506
-L719: // responder.h:57
-	r2 = vm.Load[uint8](r5 + 25437)
+	r2 = vm.Load[uint64](r1 + 168)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+168, r2)
+	goto L546
+L741: // responder.h:56
+	r2 = vm.Load[uint8](r5 + 25418)
 	r1 = 0x1c
 	if uint32(r2) == 0x0 {
-		goto L723
+		goto L745
 	}
 	r1 = 0x30
-L723: // responder.h:59
-	r2 = vm.Load[uint8](r5 + 25439)
+L745: // responder.h:58
+	r2 = vm.Load[uint8](r5 + 25420)
+	r3 = vm.Load[uint64](r10 - 112)
 	if uint32(r2) == 0x0 {
-		goto L729
+		goto L751
 	}
-	r3 = vm.Load[uint64](r10 - 120)
 	r2 = vm.Load[uint64](r3 + 56)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r3+56, r2)
-L729: // parse.h:185
+L751: // parse.h:185
 	r3 = r1
 	if r3 < 0x3440 {
-		goto L732
+		goto L754
 	}
 	r3 = 0x3440
-L732: // parse.h:185
-	r2 = vm.Load[uint32](r5 + 25404)
-	r7 = vm.Load[uint64](r10 - 128)
+L754: // parse.h:185
+	r2 = vm.Load[uint32](r5 + 25388)
+	r7 = vm.Load[uint64](r10 - 120)
 	r7 = r7 + r3
 	r4 = vm.Load[uint8](r7)
 	r4 = r4 << 4
 	r3 = c.Maps[16].Base() + 112 // .rodata
 	r3 = r3 + r4
 	r4 = 0x0
-	vm.Store[uint64](r5+25568, r4)
-	vm.Store[uint64](r5+25560, r4)
-	vm.Store[uint64](r5+25552, r4)
 	vm.Store[uint64](r5+25544, r4)
 	vm.Store[uint64](r5+25536, r4)
 	vm.Store[uint64](r5+25528, r4)
@@ -16617,17 +16091,20 @@ L732: // parse.h:185
 	vm.Store[uint64](r5+25480, r4)
 	vm.Store[uint64](r5+25472, r4)
 	vm.Store[uint64](r5+25464, r4)
+	vm.Store[uint64](r5+25456, r4)
+	vm.Store[uint64](r5+25448, r4)
+	vm.Store[uint64](r5+25440, r4)
 	r4 = vm.Load[uint64](r3)
-	vm.Store[uint64](r5+25464, r4)
+	vm.Store[uint64](r5+25440, r4)
 	r3 = vm.Load[uint64](r3 + 8)
-	vm.Store[uint64](r5+25472, r3)
+	vm.Store[uint64](r5+25448, r3)
 	r3 = vm.Load[uint8](r7)
-	vm.Store[uint8](r5+25566, r3)
+	vm.Store[uint8](r5+25542, r3)
 	r3 = vm.Load[uint8](r7 + 1)
-	vm.Store[uint8](r5+25567, r3)
+	vm.Store[uint8](r5+25543, r3)
 	r4 = vm.Load[uint16](r7 + 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	vm.Store[uint16](r5+25564, r4)
+	vm.Store[uint16](r5+25540, r4)
 	if r7 == c.Context {
 		r4 = c.DataEnd
 	} else {
@@ -16635,19 +16112,19 @@ L732: // parse.h:185
 	}
 	r4 = uint64(uint32(r4) & 0xffffff00)
 	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
-	vm.Store[uint32](r5+25504, r4)
+	vm.Store[uint32](r5+25480, r4)
 	r4 = vm.Load[uint8](r7 + 8)
 	r4 = uint64(uint32(r4) & 0x80)
-	vm.Store[uint8](r5+25568, r4)
+	vm.Store[uint8](r5+25544, r4)
 	r0 = r7
 	r4 = vm.Load[uint32](r7 + 8)
 	r4 = uint64(uint32(r4) & 0xffffff00)
 	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
-	vm.Store[uint32](r5+25508, r4)
+	vm.Store[uint32](r5+25484, r4)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0xf)
 	if uint32(r4) == 0x0 {
-		goto L793
+		goto L817
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
@@ -16655,24 +16132,24 @@ L732: // parse.h:185
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1506
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L546
 	}
-	r1 = vm.Load[uint64](r0 + 192)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+192, r1)
-	goto L1506
-L793: // parse.h:201
-	r4 = vm.Load[uint64](r10 - 136)
+	r2 = vm.Load[uint64](r1 + 176)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+176, r2)
+	goto L546
+L817: // responder.h:60
 	r2 = uint64(uint32(r2) - uint32(r1))
 	r2 = uint64(uint32(r2) + 0xfffffffc)
-	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r4 + 25479)
+	r4 = vm.Load[uint8](r5 + 25455)
 	r3 = uint64(uint32(r3) >> 4)
 	r3 = uint64(uint32(r3) & 0x3)
 	r3 = uint64(uint32(r3) + uint32(r4))
 	if uint32(r2) >= uint32(r3) {
-		goto L811
+		goto L835
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
@@ -16680,70 +16157,72 @@ L793: // parse.h:201
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1506
-	}
-	goto L488
-L811: // parse.h:205
-	r5 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r5+25544, r2)
-	r2 = uint64(uint32(r2) - uint32(r3))
-	vm.Store[uint32](r5+25552, r2)
-	vm.Store[uint32](r5+25540, r1)
-	r1 = uint64(uint32(r1) + uint32(r4))
-	vm.Store[uint32](r5+25548, r1)
-	r1 = vm.Load[uint8](r5 + 25473)
+	r1 = r0
+	r0 = 0x1
 	if r1 == 0x0 {
-		goto L833
+		goto L546
+	}
+	goto L498
+L835: // parse.h:205
+	r5 = vm.Load[uint64](r10 - 40)
+	vm.Store[uint32](r5+25520, r2)
+	r2 = uint64(uint32(r2) - uint32(r3))
+	vm.Store[uint32](r5+25528, r2)
+	vm.Store[uint32](r5+25516, r1)
+	r1 = uint64(uint32(r1) + uint32(r4))
+	vm.Store[uint32](r5+25524, r1)
+	r1 = vm.Load[uint8](r5 + 25449)
+	if r1 == 0x0 {
+		goto L857
 	}
 	r2 = r0
 	r2 = r2 + r1
 	r1 = vm.Load[uint64](r2)
 	r1 = bits.ReverseBytes64(r1)
 	r3 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r3+25480, r1)
+	vm.Store[uint64](r3+25456, r1)
 	r1 = vm.Load[uint32](r2 + 8)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r3+25512, r1)
+	vm.Store[uint32](r3+25488, r1)
 	r1 = vm.Load[uint32](r2 + 12)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r3+25516, r1)
-	goto L880
-L833: // parse.h:159
+	vm.Store[uint32](r3+25492, r1)
+	goto L904
+L857: // parse.h:159
 	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25474)
+	r1 = vm.Load[uint8](r1 + 25450)
 	if r1 == 0x0 {
-		goto L854
+		goto L878
 	}
 	r2 = r0
 	r2 = r2 + r1
 	r1 = vm.Load[uint64](r2)
 	r1 = bits.ReverseBytes64(r1)
 	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r4+25480, r1)
+	vm.Store[uint64](r4+25456, r1)
 	r1 = vm.Load[uint32](r2 + 8)
 	r3 = 0x8
-	vm.Store[uint32](r4+25516, r3)
+	vm.Store[uint32](r4+25492, r3)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+25512, r1)
+	vm.Store[uint32](r4+25488, r1)
 	r1 = vm.Load[uint64](r2 + 12)
 	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r4+25488, r1)
+	vm.Store[uint64](r4+25464, r1)
 	r1 = vm.Load[uint64](r2 + 20)
 	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r4+25496, r1)
-	goto L880
-L854: // parse.h:165
+	vm.Store[uint64](r4+25472, r1)
+	goto L904
+L878: // parse.h:165
 	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25475)
+	r1 = vm.Load[uint8](r1 + 25451)
 	if r1 == 0x0 {
-		goto L867
+		goto L891
 	}
 	r2 = r0
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2)
 	r3 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r3+25569, r1)
+	vm.Store[uint8](r3+25545, r1)
 	if r2 == c.Context {
 		r1 = c.Data
 	} else {
@@ -16751,13 +16230,13 @@ L854: // parse.h:165
 	}
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r3+25536, r1)
-	goto L880
-L867: // parse.h:168
+	vm.Store[uint32](r3+25512, r1)
+	goto L904
+L891: // parse.h:168
 	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25471)
+	r1 = vm.Load[uint8](r1 + 25447)
 	if r1 == 0x0 {
-		goto L880
+		goto L904
 	}
 	r2 = r0
 	r2 = r2 + r1
@@ -16768,7 +16247,7 @@ L867: // parse.h:168
 	}
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r3 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r3+25528, r1)
+	vm.Store[uint32](r3+25504, r1)
 	if r2 == c.Context {
 		r1 = c.DataEnd
 	} else {
@@ -16776,16 +16255,16 @@ L867: // parse.h:168
 	}
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r3+25532, r1)
-L880: // parse.h:170
-	r3 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r3 + 25477)
-	r1 = vm.Load[uint8](r3 + 25478)
+	vm.Store[uint32](r3+25508, r1)
+L904: // parse.h:170
+	r7 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint8](r7 + 25453)
+	r1 = vm.Load[uint8](r7 + 25454)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) == 0x0 {
-		goto L893
+		goto L917
 	}
 	r1 = r1 & 0xff
 	r2 = r0
@@ -16796,11 +16275,11 @@ L880: // parse.h:170
 		r1 = vm.Load[uint32](r2)
 	}
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r3+25520, r1)
-L893: // parse.h:174
-	r1 = vm.Load[uint8](r3 + 25470)
+	vm.Store[uint32](r7+25496, r1)
+L917: // parse.h:174
+	r1 = vm.Load[uint8](r7 + 25446)
 	if r1 == 0x0 {
-		goto L901
+		goto L925
 	}
 	r2 = r0
 	r2 = r2 + r1
@@ -16811,82 +16290,72 @@ L893: // parse.h:174
 	}
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r3+25524, r1)
-L901: // parse.h:176
-	r1 = vm.Load[uint8](r3 + 25472)
+	vm.Store[uint32](r7+25500, r1)
+L925: // parse.h:176
+	r1 = vm.Load[uint8](r7 + 25448)
 	if r1 == 0x0 {
-		goto L907
+		goto L931
 	}
 	r2 = r0
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2 + 3)
-	vm.Store[uint8](r3+25570, r1)
-L907: // parse.h:178
-	r1 = vm.Load[uint8](r3 + 25476)
+	vm.Store[uint8](r7+25546, r1)
+L931: // parse.h:178
+	r1 = vm.Load[uint8](r7 + 25452)
 	if r1 == 0x0 {
-		goto L913
+		goto L937
 	}
 	r0 = r0 + r1
 	r1 = vm.Load[uint64](r0)
 	r1 = bits.ReverseBytes64(r1)
-	vm.Store[uint64](r3+25488, r1)
-L913: // xdp.h:190
-	r1 = vm.Load[uint8](r3 + 25439)
-	r7 = r3
+	vm.Store[uint64](r7+25464, r1)
+L937: // xdp.h:180
+	r1 = vm.Load[uint8](r7 + 25420)
 	if uint32(r1) == 0x0 {
-		goto L925
+		goto L948
 	}
-	r1 = vm.Load[uint64](r10 - 88)
+	r1 = vm.Load[uint64](r10 - 80)
 	r1 = r1 << 48
-	vm.Store[uint64](r7+25424, r1)
+	vm.Store[uint64](r7+25408, r1)
 	r3 = vm.Load[uint64](r10 - 48)
-	r3 = r3 + 0x6350
+	r3 = r3 + 0x6340
 	r1 = r6
 	r2 = 0x6
 	r4 = 0x6
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-L925: // xdp.h:98
-	r1 = vm.Load[uint8](r7 + 25435)
-	r2 = 0x1
-	if uint32(r1) == 0x0 {
-		goto L929
-	}
-	r2 = 0x0
-L929: // xdp.h:98
-	r3 = vm.Load[uint32](r10 - 64)
-	r4 = vm.Load[uint32](r10 - 104)
-	r4 = uint64(uint32(r4) + uint32(r3))
-	vm.Store[uint32](r10-104, r4)
-	r3 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r3+25434, r2)
+L948: // xdp.h:182
+	r1 = vm.Load[uint32](r10 - 96)
+	r1 = uint64(uint32(r1) + uint32(r9))
+	vm.Store[uint32](r10-96, r1)
+	r1 = vm.Load[uint8](r7 + 25416)
 	if uint32(r1) != 0x0 {
-		goto L939
+		goto L956
 	}
-	r1 = vm.Load[uint64](r10 - 136)
+	r1 = vm.Load[uint64](r10 - 128)
 	if r1 == c.Context {
 		r1 = c.DataEnd
 	} else {
 		r1 = vm.Load[uint32](r1 + 4)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1056
+		goto L1067
 	}
-L939: // xdp.h:99
-	r1 = vm.Load[uint32](r10 - 104)
-	vm.Store[uint32](r3+25408, r1)
+L956: // xdp.h:98
+	r1 = vm.Load[uint32](r10 - 96)
+	vm.Store[uint32](r7+25392, r1)
 	if int32(r1) > 529 {
-		goto L1056
+		goto L1067
 	}
-	r7 = vm.Load[uint64](r10 - 48)
-	r7 = r7 + 0x6378
+	r8 = vm.Load[uint64](r10 - 48)
+	r8 = r8 + 0x6360
 	r9 = 0x0
-	r1 = vm.Load[uint8](r7)
+	r1 = vm.Load[uint8](r8)
 	if uint32(r1) > 0x8 {
-		goto L1019
+		goto L1035
 	}
 	r1 = vm.Load[uint64](r10 - 40)
-	r8 = vm.Load[uint32](r1 + 25504)
-	r1 = uint64(uint32(r8))
+	r7 = vm.Load[uint32](r1 + 25480)
+	r1 = uint64(uint32(r7))
 	r1 = uint64(uint32(r1) >> 14)
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -16894,133 +16363,127 @@ L939: // xdp.h:99
 	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1019
+		goto L1035
 	}
-	r8 = uint64(uint32(r8) & 0x3fff)
-	vm.Store[uint32](r10-24, r8)
+	r7 = uint64(uint32(r7) & 0x3fff)
+	vm.Store[uint32](r10-24, r7)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = r0
-	if r8 == 0x0 {
-		goto L1019
+	r7 = r0
+	if r7 == 0x0 {
+		goto L1035
 	}
-	r1 = vm.Load[uint8](r8 + 46)
+	r1 = vm.Load[uint8](r7 + 46)
 	r1 = uint64(uint32(r1) | 0x2)
 	if uint32(r1) == 0x3 {
-		goto L1019
+		goto L1035
 	}
 	r9 = 0x212
-	r1 = vm.Load[uint32](r8 + 348)
+	r1 = vm.Load[uint32](r7 + 348)
 	if uint32(r1) != 0x0 {
-		goto L1019
+		goto L1035
 	}
-	r2 = vm.Load[uint8](r7)
+	r2 = vm.Load[uint8](r8)
 	if uint32(r2) == 0x3 {
-		goto L978
+		goto L996
 	}
 	if uint32(r2) != 0x8 {
-		goto L991
+		goto L1008
 	}
 	r1 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_bundle_response_length(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	goto L987
-L978: // room.h:85
+	r9 = uint64(uint32(r0))
+	goto L1005
+L996: // room.h:85
 	r1 = 0x10
 	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r2 + 25516)
-	r0 = uint64(uint32(r2))
-	r0 = uint64(uint32(r0) + 0x3)
-	r0 = uint64(uint32(r0) & 0xfffffffc)
-	r0 = uint64(uint32(r0) + 0x10)
+	r2 = vm.Load[uint32](r2 + 25492)
+	r9 = uint64(uint32(r2))
+	r9 = uint64(uint32(r9) + 0x3)
+	r9 = uint64(uint32(r9) & 0xfffffffc)
+	r9 = uint64(uint32(r9) + 0x10)
 	if uint32(r2) < 0x101 {
-		goto L987
+		goto L1005
 	}
-	goto L995
-L987: // room.h:22
-	r2 = r0
-	r1 = uint64(uint32(r2))
-	if uint32(r2) > 0x17 {
-		goto L1001
+	goto L1012
+L1005: // room.h:22
+	r1 = uint64(uint32(r9))
+	if uint32(r9) > 0x17 {
+		goto L1018
 	}
-	goto L995
-L991: // room.h:88
-	r0 = 0x18
+	goto L1012
+L1008: // room.h:88
+	r9 = 0x18
 	if uint32(r2) == 0x5 {
-		goto L1001
+		goto L1018
 	}
 	r1 = 0x10
 	if uint32(r2) == 0x4 {
-		goto L1001
-	}
-L995: // room.h:88
-	r2 = vm.Load[uint32](r8 + 264)
-	r3 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint32](r3 + 25508)
-	r0 = uint64(uint32(r1))
-	if uint32(r3) == uint32(r2) {
-		goto L1001
-	}
-	r0 = 0x18
-L1001: // room.h:88
-	r1 = 0x12
-	r2 = vm.Load[uint8](r8 + 130)
-	if uint32(r2) != 0x0 {
-		goto L1008
-	}
-	r2 = vm.Load[uint8](r8 + 202)
-	r1 = 0xe
-	if uint32(r2) == 0x0 {
-		goto L1008
-	}
-	r1 = 0x12
-L1008: // room.h:91
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint8](r2 + 25437)
-	r2 = 0x1c
-	if uint32(r3) == 0x0 {
-		goto L1013
-	}
-	r2 = 0x30
-L1013: // room.h:91
-	r0 = uint64(uint32(r0) + uint32(r2))
-	r0 = uint64(uint32(r0) + 0x4)
-	r9 = r0
-	if r0 < 0x200 {
 		goto L1018
 	}
-	r9 = 0x200
-L1018: // room.h:91
-	r9 = uint64(uint32(r9) + uint32(r1))
-L1019: // xdp.h:102
-	r1 = vm.Load[uint32](r10 - 104)
-	r2 = r9
-	r2 = uint64(uint32(r2) - uint32(r1))
+L1012: // room.h:88
+	r2 = vm.Load[uint32](r7 + 264)
 	r3 = vm.Load[uint64](r10 - 40)
-	r9 = r2
-	if int32(r2) < 1 {
-		goto L1056
+	r3 = vm.Load[uint32](r3 + 25484)
+	r9 = uint64(uint32(r1))
+	if uint32(r3) == uint32(r2) {
+		goto L1018
 	}
-	r1 = 0x0
-	vm.Store[uint8](r3+25434, r1)
+	r9 = 0x18
+L1018: // room.h:88
+	r1 = 0x12
+	r2 = vm.Load[uint8](r7 + 130)
+	if uint32(r2) != 0x0 {
+		goto L1025
+	}
+	r2 = vm.Load[uint8](r7 + 202)
+	r1 = 0xe
+	if uint32(r2) == 0x0 {
+		goto L1025
+	}
+	r1 = 0x12
+L1025: // room.h:91
+	r2 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint8](r2 + 25418)
+	r2 = 0x1c
+	if uint32(r3) == 0x0 {
+		goto L1030
+	}
+	r2 = 0x30
+L1030: // room.h:91
+	r9 = uint64(uint32(r9) + uint32(r2))
+	r9 = uint64(uint32(r9) + 0x4)
+	if r9 < 0x200 {
+		goto L1034
+	}
+	r9 = 0x200
+L1034: // room.h:91
+	r9 = uint64(uint32(r9) + uint32(r1))
+L1035: // xdp.h:101
+	r1 = vm.Load[uint32](r10 - 96)
+	r9 = uint64(uint32(r9) - uint32(r1))
+	r7 = vm.Load[uint64](r10 - 40)
+	if int32(r9) < 1 {
+		goto L1067
+	}
 	r7 = 0xe
 	if uint32(r9) < 0xe {
-		goto L1032
+		goto L1044
 	}
 	r7 = r9
 	if r7 < 0xd8 {
-		goto L1032
+		goto L1044
 	}
 	r7 = 0xd8
-L1032: // xdp.h:84
+L1044: // xdp.h:84
 	r1 = r6
-	r8 = r9
-	r2 = uint64(uint32(r8))
+	r2 = uint64(uint32(r9))
 	r0 = c.XdpAdjustTail(r1, r2)
-	r1 = uint64(uint32(r8))
+	r1 = uint64(uint32(r9))
 	if r0 == 0x0 {
-		goto L1052
+		goto L1063
 	}
 	r2 = uint64(uint32(r7))
 	r2 = uint64(-uint32(r2))
@@ -17028,10 +16491,10 @@ L1032: // xdp.h:84
 	r0 = c.XdpAdjustHead(r1, r2)
 	r1 = 0x0
 	if r0 != 0x0 {
-		goto L1052
+		goto L1063
 	}
 	if int32(r9) <= int32(r7) {
-		goto L1051
+		goto L1062
 	}
 	r2 = uint64(uint32(r9))
 	r2 = uint64(uint32(r2) - uint32(r7))
@@ -17039,27 +16502,27 @@ L1032: // xdp.h:84
 	r0 = c.XdpAdjustTail(r1, r2)
 	r1 = uint64(uint32(r9))
 	if r0 == 0x0 {
-		goto L1052
+		goto L1063
 	}
-L1051: // xdp.h:88
+L1062: // xdp.h:88
 	r1 = uint64(uint32(r7))
-L1052: // xdp.h:88
-	r3 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r3 + 25408)
+L1063: // xdp.h:88
+	r7 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint32](r7 + 25392)
 	r2 = uint64(uint32(r2) + uint32(r1))
-	vm.Store[uint32](r3+25408, r2)
-L1056: // xdp.h:105
+	vm.Store[uint32](r7+25392, r2)
+L1067: // xdp.h:103
 	r1 = 0x0
-	vm.Store[uint32](r3+25296, r1)
-	vm.Store[uint32](r3+25304, r1)
-	r1 = vm.Load[uint64](r10 - 136)
+	vm.Store[uint32](r7+25296, r1)
+	vm.Store[uint32](r7+25304, r1)
+	r1 = vm.Load[uint64](r10 - 128)
 	r1 = vm.Load[uint64](r1 + 8)
-	vm.Store[uint64](r3+25360, r1)
-	r1 = vm.Load[uint8](r3 + 25438)
+	vm.Store[uint64](r7+25344, r1)
+	r1 = vm.Load[uint8](r7 + 25419)
 	if uint32(r1) == 0x0 {
-		goto L1098
+		goto L1109
 	}
-	r3 = vm.Load[uint64](r10 - 80)
+	r3 = vm.Load[uint64](r10 - 72)
 	r1 = vm.Load[uint32](r3 + 8)
 	r2 = vm.Load[uint32](r3 + 12)
 	r2 = r2 << 32
@@ -17082,16 +16545,16 @@ L1056: // xdp.h:105
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[19].Handle() // xr_groups
 	r0 = c.MapLookupElem(r1, r2)
-	r9 = r0
-	if r9 == 0x0 {
-		goto L1085
+	r7 = r0
+	if r7 == 0x0 {
+		goto L1096
 	}
 	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint32](r1 + 25504)
+	r1 = vm.Load[uint32](r1 + 25480)
 	if uint32(r1) == 0xffffff {
-		goto L1156
+		goto L1383
 	}
-L1085: // deliver.h:251
+L1096: // deliver.h:246
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -17099,439 +16562,294 @@ L1085: // deliver.h:251
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1101
+		goto L1112
 	}
-	r0 = r0 + 0xc8
-L1094: // deliver.h:252
+	r0 = r0 + 0xb8
+L1105: // deliver.h:247
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-	goto L1101
-L1098: // deliver.h:252
+	goto L1112
+L1109: // deliver.h:247
 	r1 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r1 + 25504)
+	r2 = vm.Load[uint32](r1 + 25480)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-L1101: // responder.h:82
-	r7 = vm.Load[uint64](r10 - 48)
-	r7 = r7 + 0x6358
+L1112: // responder.h:81
 	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25435)
-	if uint32(r1) != 0x0 {
-		goto L1184
-	}
-	r1 = vm.Load[uint64](r10 - 120)
-	r1 = vm.Load[uint64](r1 + 80)
-	vm.Store[uint64](r10-24, r1)
-	r4 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r4 + 25464)
-	r3 = vm.Load[uint8](r4 + 25566)
-	r4 = vm.Load[uint32](r4 + 25420)
-	if uint32(r4) != 0x0 {
-		goto L1126
-	}
-	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r4 + 25466)
-	if uint32(r4) == 0x0 {
-		goto L1126
-	}
-	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r4 + 25568)
-	if uint32(r4) != 0x0 {
-		goto L1181
-	}
-	r0 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint64](r0 + 25320)
-	r5 = vm.Load[uint64](r0 + 25312)
-	vm.Store[uint64](r0+25320, r5)
-	if r4 == r5 {
-		goto L1129
-	}
-	goto L1184
-L1126: // stream.h:34
-	r5 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint64](r5 + 25312)
-	vm.Store[uint64](r5+25320, r4)
-L1129: // stream.h:34
-	r4 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint8](r4 + 25621)
-	if uint32(r4) != 0x0 {
-		goto L1184
-	}
-	if uint32(r3) < 0x20 {
-		goto L1135
-	}
-	r3 = uint64(uint32(r3) & 0xe0)
-	if uint32(r3) != 0xa0 {
-		goto L1184
-	}
-L1135: // stream.h:36
-	if uint32(r2) == 0x2 {
-		goto L1140
-	}
-	if uint32(r2) != 0x1 {
-		goto L1184
-	}
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r2 + 25552)
-	if uint32(r2) < 0x400 {
-		goto L1184
-	}
-L1140: // stream.h:38
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r2 + 25404)
-	r3 = r1
-	r3 = r3 + r2
-	r2 = vm.Load[uint64](r10 - 120)
-	vm.Store[uint64](r2+80, r3)
-	r3 = r3 ^ r1
-	if r3 < 0x40000 {
-		goto L1184
-	}
-	r2 = r10
-	r2 = r2 + 0xffffffffffffffe8
-	r1 = c.Maps[21].Handle() // xr_streams
-	r3 = 0x8
-	r4 = 0x0
-	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L1184
-L1156: // deliver.h:253
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25471)
+	r1 = vm.Load[uint32](r1 + 25296)
+	r0 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L1171
+		goto L546
 	}
-	r8 = 0x0
-	r7 = r9
-	r7 = r7 + 0x4
-L1162: // deliver.h:255
-	if r9 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r9)
-	}
-	if r8 >= r1 {
-		goto L1101
-	}
-	if r7 == c.Context {
-		r2 = c.Data
-	} else {
-		r2 = vm.Load[uint32](r7)
-	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r7 = r7 + 0x4
-	r8 = r8 + 0x1
-	if r8 == 0x40 {
-		goto L1101
-	}
-	goto L1162
-L1171: // deliver.h:255
-	r1 = 0x0
-	vm.Store[uint32](r10-4, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffffc
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1101
-	}
-	r0 = r0 + 0xd8
-	goto L1094
-L1181: // deliver.h:254
-	r2 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint64](r2 + 25312)
-	vm.Store[uint64](r2+25320, r1)
-L1184: // xdp.h:197
-	r1 = vm.Load[uint16](r7)
-	if uint32(r1) == 0x0 {
-		goto L1194
-	}
-	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint32](r10 - 64)
-	r0 = bpf_send_knock(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	r8 = 0x2
-	if uint32(r0) == 0x0 {
-		goto L1506
-	}
-	r8 = 0x1
-	goto L1506
-L1194: // xdp.h:198
-	r8 = 0x1
-	r1 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r1 + 25296)
-	r1 = r2
-	if uint32(r2) == 0x0 {
-		goto L1506
-	}
-	vm.Store[uint64](r10-56, r1)
 	if r1 < 0x200 {
-		goto L1203
+		goto L1118
 	}
 	r1 = 0x200
-	vm.Store[uint64](r10-56, r1)
-L1203: // reply.h:144
-	r1 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint64](r10-56, r1)
-	r1 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r1 + 25437)
-	r1 = 0x14
+L1118: // reply.h:146
+	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint8](r2 + 25418)
+	r3 = 0x14
 	if uint32(r2) == 0x0 {
-		goto L1210
+		goto L1123
 	}
-	r1 = 0x28
-L1210: // icrc.h:110
-	r4 = 0xff00
+	r3 = 0x28
+L1123: // icrc.h:110
+	r5 = 0xff00
 	if uint32(r2) == 0x0 {
-		goto L1214
+		goto L1127
 	}
-	r4 = 0xff000000ffffff0f
-L1214: // icrc.h:113
-	r3 = vm.Load[uint64](r10 - 40)
-	r0 = vm.Load[uint8](r3 + 25290)
-	r5 = 0xffff00ff
+	r5 = 0xff000000ffffff0f
+L1127: // icrc.h:113
+	r4 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint8](r4 + 25290)
+	r0 = 0xffff00ff
 	if uint32(r2) == 0x0 {
-		goto L1219
+		goto L1132
 	}
-	r5 = 0x0
-L1219: // icrc.h:114
+	r0 = 0x0
+L1132: // icrc.h:114
 	r2 = 0xfffffff2
-	vm.Store[uint32](r10-80, r2)
-	if uint32(r0) == 0x0 {
-		goto L1224
+	vm.Store[uint32](r10-72, r2)
+	if uint32(r4) == 0x0 {
+		goto L1137
 	}
 	r2 = 0xffffffee
-	vm.Store[uint32](r10-80, r2)
-L1224: // reply.h:55
+	vm.Store[uint32](r10-72, r2)
+L1137: // reply.h:55
 	r2 = 0xe
-	vm.Store[uint64](r10-88, r2)
-	if uint32(r0) == 0x0 {
-		goto L1229
+	vm.Store[uint64](r10-80, r2)
+	if uint32(r4) == 0x0 {
+		goto L1142
 	}
 	r2 = 0x12
-	vm.Store[uint64](r10-88, r2)
-L1229: // reply.h:55
+	vm.Store[uint64](r10-80, r2)
+L1142: // reply.h:55
 	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint64](r2 + 24712)
-	vm.Store[uint64](r10-96, r3)
-	r4 = r4 | r3
-	r3 = vm.Load[uint64](r10 - 48)
-	r3 = r3 + 0x6088
-	vm.Store[uint64](r10-64, r3)
-	r3 = r3 + r1
-	r0 = vm.Load[uint64](r3 + 6)
-	vm.Store[uint64](r2+24712, r4)
-	r1 = vm.Load[uint32](r2 + 24720)
-	vm.Store[uint32](r10-144, r1)
-	r1 = uint64(uint32(r1) | uint32(r5))
-	vm.Store[uint32](r2+24720, r1)
-	r1 = 0xff00000000ffff
-	vm.Store[uint64](r10-136, r0)
-	r4 = r0
-	r4 = r4 | r1
-	vm.Store[uint64](r10-128, r3)
-	vm.Store[uint64](r3+6, r4)
-	r1 = vm.Load[uint64](r10 - 56)
-	r1 = uint64(uint32(r1) + 0xfffffffc)
-	r5 = r1
-	if r5 < 0x1fc {
-		goto L1255
+	r4 = vm.Load[uint64](r2 + 24712)
+	vm.Store[uint64](r10-88, r4)
+	r5 = r5 | r4
+	r4 = vm.Load[uint64](r10 - 48)
+	r4 = r4 + 0x6088
+	vm.Store[uint64](r10-56, r4)
+	r4 = r4 + r3
+	r7 = vm.Load[uint64](r4 + 6)
+	vm.Store[uint64](r2+24712, r5)
+	r3 = vm.Load[uint32](r2 + 24720)
+	vm.Store[uint32](r10-136, r3)
+	r3 = uint64(uint32(r3) | uint32(r0))
+	vm.Store[uint32](r2+24720, r3)
+	r3 = 0xff00000000ffff
+	vm.Store[uint64](r10-128, r7)
+	r5 = r7
+	r5 = r5 | r3
+	vm.Store[uint64](r10-120, r4)
+	vm.Store[uint64](r4+6, r5)
+	r5 = uint64(uint32(r1))
+	r5 = uint64(uint32(r5) + 0xfffffffc)
+	r9 = r5
+	if r9 < 0x1fc {
+		goto L1168
 	}
-	r5 = 0x1fc
-L1255: // icrc.h:24
-	r5 = r5 >> 3
-	r9 = 0xdebb20e3
-	r0 = vm.Load[uint64](r10 - 64)
-	if int64(r5) < 1 {
-		goto L1333
+	r9 = 0x1fc
+L1168: // icrc.h:24
+	r9 = r9 >> 3
+	r8 = 0xdebb20e3
+	r3 = vm.Load[uint64](r10 - 56)
+	if int64(r9) < 1 {
+		goto L1246
 	}
-	r7 = 0xdebb20e3
-	r0 = vm.Load[uint64](r10 - 64)
-L1261: // icrc.h:26
-	if r0 == c.Context {
-		r4 = c.DataEnd
+	r0 = 0xdebb20e3
+	r3 = vm.Load[uint64](r10 - 56)
+L1174: // icrc.h:26
+	if r3 == c.Context {
+		r7 = c.DataEnd
 	} else {
-		r4 = vm.Load[uint32](r0 + 4)
+		r7 = vm.Load[uint32](r3 + 4)
 	}
-	r9 = uint64(uint32(r4))
-	r9 = uint64(uint32(r9) & 0xff)
-	r9 = r9 << 2
+	r8 = uint64(uint32(r7))
+	r8 = uint64(uint32(r8) & 0xff)
+	r8 = r8 << 2
+	r4 = c.Maps[16].Base() + 4212 // .rodata
+	r4 = r4 + r8
+	r4 = vm.Load[uint32](r4 + 3072)
+	r8 = uint64(uint32(r7))
+	r8 = uint64(uint32(r8) >> 8)
+	r8 = uint64(uint32(r8) & 0xff)
+	r8 = r8 << 2
 	r2 = c.Maps[16].Base() + 4212 // .rodata
-	r2 = r2 + r9
-	r2 = vm.Load[uint32](r2 + 3072)
-	r9 = uint64(uint32(r4))
-	r9 = uint64(uint32(r9) >> 8)
-	r9 = uint64(uint32(r9) & 0xff)
-	r9 = r9 << 2
-	r3 = c.Maps[16].Base() + 4212 // .rodata
-	r3 = r3 + r9
-	r9 = vm.Load[uint32](r3 + 2048)
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-	r2 = uint64(uint32(r4))
+	r2 = r2 + r8
+	r8 = vm.Load[uint32](r2 + 2048)
+	r8 = uint64(uint32(r8) ^ uint32(r4))
+	r2 = uint64(uint32(r7))
 	r2 = uint64(uint32(r2) >> 16)
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r3 = c.Maps[16].Base() + 4212 // .rodata
-	r3 = r3 + r2
-	r2 = vm.Load[uint32](r3 + 1024)
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-	r4 = uint64(uint32(r4) >> 24)
-	r4 = r4 << 2
+	r4 = c.Maps[16].Base() + 4212 // .rodata
+	r4 = r4 + r2
+	r2 = vm.Load[uint32](r4 + 1024)
+	r8 = uint64(uint32(r8) ^ uint32(r2))
+	r7 = uint64(uint32(r7) >> 24)
+	r7 = r7 << 2
 	r2 = c.Maps[16].Base() + 4212 // .rodata
-	r2 = r2 + r4
+	r2 = r2 + r7
 	if r2 == c.Context {
 		r2 = c.Data
 	} else {
 		r2 = vm.Load[uint32](r2)
 	}
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-	if r0 == c.Context {
-		r4 = c.Data
+	r8 = uint64(uint32(r8) ^ uint32(r2))
+	if r3 == c.Context {
+		r7 = c.Data
 	} else {
-		r4 = vm.Load[uint32](r0)
+		r7 = vm.Load[uint32](r3)
 	}
-	r4 = uint64(uint32(r4) ^ uint32(r7))
-	r2 = uint64(uint32(r4))
+	r7 = uint64(uint32(r7) ^ uint32(r0))
+	r2 = uint64(uint32(r7))
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r3 = c.Maps[16].Base() + 4212 // .rodata
-	r3 = r3 + r2
-	r2 = vm.Load[uint32](r3 + 7168)
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-	r2 = uint64(uint32(r4))
+	r4 = c.Maps[16].Base() + 4212 // .rodata
+	r4 = r4 + r2
+	r2 = vm.Load[uint32](r4 + 7168)
+	r8 = uint64(uint32(r8) ^ uint32(r2))
+	r2 = uint64(uint32(r7))
 	r2 = uint64(uint32(r2) >> 8)
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r3 = c.Maps[16].Base() + 4212 // .rodata
-	r3 = r3 + r2
-	r2 = vm.Load[uint32](r3 + 6144)
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-	r2 = uint64(uint32(r4))
+	r4 = c.Maps[16].Base() + 4212 // .rodata
+	r4 = r4 + r2
+	r2 = vm.Load[uint32](r4 + 6144)
+	r8 = uint64(uint32(r8) ^ uint32(r2))
+	r2 = uint64(uint32(r7))
 	r2 = uint64(uint32(r2) >> 16)
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r3 = c.Maps[16].Base() + 4212 // .rodata
-	r3 = r3 + r2
-	r2 = vm.Load[uint32](r3 + 5120)
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-	r4 = uint64(uint32(r4) >> 24)
-	r4 = r4 << 2
+	r4 = c.Maps[16].Base() + 4212 // .rodata
+	r4 = r4 + r2
+	r2 = vm.Load[uint32](r4 + 5120)
+	r8 = uint64(uint32(r8) ^ uint32(r2))
+	r7 = uint64(uint32(r7) >> 24)
+	r7 = r7 << 2
 	r2 = c.Maps[16].Base() + 4212 // .rodata
-	r2 = r2 + r4
+	r2 = r2 + r7
 	r2 = vm.Load[uint32](r2 + 4096)
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-	r5 = r5 + 0xffffffffffffffff
-	r0 = r0 + 0x8
-	r7 = uint64(uint32(r9))
-	if int64(r5) > 0 {
-		goto L1261
+	r8 = uint64(uint32(r8) ^ uint32(r2))
+	r9 = r9 + 0xffffffffffffffff
+	r3 = r3 + 0x8
+	r0 = uint64(uint32(r8))
+	if int64(r9) > 0 {
+		goto L1174
 	}
-L1333: // icrc.h:27
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) & 0x4)
-	if uint32(r4) == 0x0 {
-		goto L1370
+L1246: // icrc.h:27
+	r0 = uint64(uint32(r5))
+	r0 = uint64(uint32(r0) & 0x4)
+	if uint32(r0) == 0x0 {
+		goto L1283
 	}
-	if r0 == c.Context {
-		r4 = c.Data
+	if r3 == c.Context {
+		r3 = c.Data
 	} else {
-		r4 = vm.Load[uint32](r0)
+		r3 = vm.Load[uint32](r3)
 	}
-	r4 = uint64(uint32(r4) ^ uint32(r9))
-	r2 = uint64(uint32(r4))
+	r3 = uint64(uint32(r3) ^ uint32(r8))
+	r2 = uint64(uint32(r3))
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r5 = c.Maps[16].Base() + 4212 // .rodata
-	r3 = c.Maps[16].Base() + 4212 // .rodata
-	r3 = r3 + r2
-	r2 = vm.Load[uint32](r3 + 3072)
-	r3 = uint64(uint32(r4))
-	r3 = uint64(uint32(r3) >> 8)
-	r3 = uint64(uint32(r3) & 0xff)
-	r3 = r3 << 2
 	r0 = c.Maps[16].Base() + 4212 // .rodata
-	r0 = r0 + r3
-	r9 = vm.Load[uint32](r0 + 2048)
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-	r2 = uint64(uint32(r4))
+	r4 = c.Maps[16].Base() + 4212 // .rodata
+	r4 = r4 + r2
+	r2 = vm.Load[uint32](r4 + 3072)
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) >> 8)
+	r4 = uint64(uint32(r4) & 0xff)
+	r4 = r4 << 2
+	r7 = c.Maps[16].Base() + 4212 // .rodata
+	r7 = r7 + r4
+	r8 = vm.Load[uint32](r7 + 2048)
+	r8 = uint64(uint32(r8) ^ uint32(r2))
+	r2 = uint64(uint32(r3))
 	r2 = uint64(uint32(r2) >> 16)
 	r2 = uint64(uint32(r2) & 0xff)
 	r2 = r2 << 2
-	r3 = c.Maps[16].Base() + 4212 // .rodata
-	r3 = r3 + r2
-	r2 = vm.Load[uint32](r3 + 1024)
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-	r4 = uint64(uint32(r4) >> 24)
-	r4 = r4 << 2
-	r5 = r5 + r4
-	if r5 == c.Context {
+	r4 = c.Maps[16].Base() + 4212 // .rodata
+	r4 = r4 + r2
+	r2 = vm.Load[uint32](r4 + 1024)
+	r8 = uint64(uint32(r8) ^ uint32(r2))
+	r3 = uint64(uint32(r3) >> 24)
+	r3 = r3 << 2
+	r0 = r0 + r3
+	if r0 == c.Context {
 		r2 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r5)
+		r2 = vm.Load[uint32](r0)
 	}
-	r9 = uint64(uint32(r9) ^ uint32(r2))
-L1370: // icrc.h:15
+	r8 = uint64(uint32(r8) ^ uint32(r2))
+L1283: // icrc.h:15
 	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint32](r10 - 144)
+	r3 = vm.Load[uint32](r10 - 136)
 	vm.Store[uint32](r2+24720, r3)
-	r3 = vm.Load[uint64](r10 - 96)
+	r3 = vm.Load[uint64](r10 - 88)
 	vm.Store[uint64](r2+24712, r3)
-	r2 = vm.Load[uint64](r10 - 128)
-	r3 = vm.Load[uint64](r10 - 136)
+	r2 = vm.Load[uint64](r10 - 120)
+	r3 = vm.Load[uint64](r10 - 128)
 	vm.Store[uint64](r2+6, r3)
-	if r1 < 0x1fc {
-		goto L1380
+	if r5 < 0x1fc {
+		goto L1293
 	}
-	r1 = 0x1fc
-L1380: // icrc.h:157
-	r2 = vm.Load[uint64](r10 - 64)
-	r2 = r2 + r1
-	r9 = uint64(uint32(r9) ^ 0xffffffff)
-	vm.Store[uint32](r2, r9)
+	r5 = 0x1fc
+L1293: // icrc.h:157
+	r2 = vm.Load[uint64](r10 - 56)
+	r2 = r2 + r5
+	r8 = uint64(uint32(r8) ^ 0xffffffff)
+	vm.Store[uint32](r2, r8)
 	if r6 == c.Context {
-		r1 = c.DataEnd
+		r3 = c.DataEnd
 	} else {
-		r1 = vm.Load[uint32](r6 + 4)
+		r3 = vm.Load[uint32](r6 + 4)
 	}
 	if r6 == c.Context {
 		r2 = c.Data
 	} else {
 		r2 = vm.Load[uint32](r6)
 	}
-	r1 = r1 - r2
-	r9 = vm.Load[uint64](r10 - 56)
+	r3 = r3 - r2
+	r9 = r1
+	r0 = 0x1
+	r2 = vm.Load[uint64](r10 - 40)
 	if int64(r9) < 1 {
-		goto L1506
+		goto L546
 	}
-	r2 = vm.Load[uint64](r10 - 56)
-	r3 = vm.Load[uint32](r10 - 80)
-	r3 = uint64(uint32(r3) - uint32(r2))
-	r3 = uint64(uint32(r3) + uint32(r1))
-	r2 = uint64(uint32(r3))
-	if int32(r3) < 1 {
-		goto L1398
+	r4 = vm.Load[uint32](r10 - 72)
+	r4 = uint64(uint32(r4) - uint32(r1))
+	r4 = uint64(uint32(r4) + uint32(r3))
+	r2 = uint64(uint32(r4))
+	if int32(r4) < 1 {
+		goto L1314
 	}
 	r1 = r6
 	r0 = c.XdpAdjustHead(r1, r2)
-	if r0 != 0x0 {
-		goto L1506
+	r1 = r0
+	r0 = 0x1
+	if r1 != 0x0 {
+		goto L546
 	}
-L1398: // xdp.h:151
-	r1 = vm.Load[uint32](r10 - 104)
-	r2 = vm.Load[uint64](r10 - 112)
+L1314: // xdp.h:149
+	r1 = vm.Load[uint32](r10 - 96)
+	r2 = vm.Load[uint64](r10 - 104)
 	if uint32(r1) <= uint32(r2) {
-		goto L1408
+		goto L1326
 	}
-	r1 = vm.Load[uint64](r10 - 88)
+	r1 = vm.Load[uint64](r10 - 80)
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) + uint32(r9))
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-	if uint32(r0) != 0x0 {
-		goto L1506
+	r1 = uint64(uint32(r0))
+	r0 = 0x1
+	if uint32(r1) != 0x0 {
+		goto L546
 	}
-L1408: // xdp.h:112
+L1326: // xdp.h:110
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
@@ -17545,7 +16863,7 @@ L1408: // xdp.h:112
 	r3 = r1
 	r3 = r3 + 0x12
 	if r3 > r2 {
-		goto L1463
+		goto L1398
 	}
 	r4 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint16](r4 + 25288)
@@ -17568,45 +16886,46 @@ L1408: // xdp.h:112
 	vm.Store[uint16](r1, r3)
 	r3 = r9
 	if r3 < 0x200 {
-		goto L1435
+		goto L1353
 	}
 	r3 = 0x200
-L1435: // copy.h:20
-	r4 = vm.Load[uint64](r10 - 88)
+L1353: // copy.h:20
+	r4 = vm.Load[uint64](r10 - 80)
 	r1 = r1 + r4
 	r4 = 0x0
 	if int64(r3) < 8 {
-		goto L1451
+		goto L1369
 	}
-L1439: // copy.h:20
+L1357: // copy.h:20
 	r5 = r1
 	r5 = r5 + r4
 	r0 = r5
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L1463
+		goto L1398
 	}
-	r0 = vm.Load[uint64](r10 - 64)
+	r0 = vm.Load[uint64](r10 - 56)
 	r0 = r0 + r4
 	r0 = vm.Load[uint64](r0)
 	vm.Store[uint64](r5, r0)
 	r3 = r3 + 0xfffffffffffffff8
 	r4 = r4 + 0x8
 	if int64(r3) > 7 {
-		goto L1439
+		goto L1357
 	}
-L1451: // copy.h:20
-	r5 = vm.Load[uint64](r10 - 120)
+L1369: // copy.h:20
+	r5 = vm.Load[uint64](r10 - 40)
+	r5 = vm.Load[uint64](r10 - 112)
 	if int64(r3) < 4 {
-		goto L1477
+		goto L1417
 	}
 	r1 = r1 + r4
 	r3 = r1
 	r3 = r3 + 0x4
 	if r3 > r2 {
-		goto L1463
+		goto L1398
 	}
-	r2 = vm.Load[uint64](r10 - 64)
+	r2 = vm.Load[uint64](r10 - 56)
 	r2 = r2 + r4
 	if r2 == c.Context {
 		r2 = c.Data
@@ -17614,28 +16933,65 @@ L1451: // copy.h:20
 		r2 = vm.Load[uint32](r2)
 	}
 	vm.Store[uint32](r1, r2)
-	r5 = vm.Load[uint64](r10 - 120)
-	goto L1477
-L1463: // copy.h:30
+	r1 = vm.Load[uint64](r10 - 40)
+	r5 = vm.Load[uint64](r10 - 112)
+	goto L1417
+L1383: // deliver.h:248
+	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint8](r1 + 25447)
+	if uint32(r1) == 0x0 {
+		goto L1448
+	}
+	r8 = 0x0
+	r9 = r7
+	r9 = r9 + 0x4
+L1389: // deliver.h:250
+	if r7 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r7)
+	}
+	if r8 >= r1 {
+		goto L1112
+	}
+	if r9 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r9)
+	}
+	r1 = vm.Load[uint64](r10 - 40)
+	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r9 = r9 + 0x4
+	r8 = r8 + 0x1
+	if r8 == 0x40 {
+		goto L1112
+	}
+	goto L1389
+L1398: // deliver.h:250
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x62b8
 	r1 = r6
 	r2 = 0x0
-	r4 = vm.Load[uint64](r10 - 88)
+	r4 = vm.Load[uint64](r10 - 80)
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
-	if r0 != 0x0 {
-		goto L1506
+	r1 = r0
+	r0 = 0x1
+	r2 = vm.Load[uint64](r10 - 40)
+	if r1 != 0x0 {
+		goto L546
 	}
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 88)
-	r3 = vm.Load[uint64](r10 - 64)
+	r2 = vm.Load[uint64](r10 - 80)
+	r3 = vm.Load[uint64](r10 - 56)
 	r4 = uint64(uint32(r9))
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
-	r5 = vm.Load[uint64](r10 - 120)
-	if r0 != 0x0 {
-		goto L1506
+	r5 = vm.Load[uint64](r10 - 112)
+	r1 = r0
+	r0 = 0x1
+	if r1 != 0x0 {
+		goto L546
 	}
-L1477: // reply.h:152
+L1417: // reply.h:152
 	r1 = vm.Load[uint64](r5 + 40)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r5+40, r1)
@@ -17646,42 +17002,48 @@ L1477: // reply.h:152
 	r2 = vm.Load[uint8](r1 + 25290)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L1488
+		goto L1428
 	}
 	r1 = 0x12
-L1488: // reply.h:154
+L1428: // reply.h:55
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 25296)
 	r1 = uint64(uint32(r1) + uint32(r2))
-	r3 = vm.Load[uint64](r10 - 120)
+	r3 = vm.Load[uint64](r10 - 112)
 	r2 = vm.Load[uint64](r3 + 24)
 	r2 = r2 + r1
 	vm.Store[uint64](r3+24, r2)
-	r8 = 0x3
-	r1 = vm.Load[uint64](r10 - 72)
+	r0 = 0x3
+	r1 = vm.Load[uint64](r10 - 64)
 	if r1 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r1)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1506
+		goto L546
 	}
 	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25435)
+	r1 = vm.Load[uint8](r1 + 25416)
 	if uint32(r1) != 0x0 {
-		goto L1506
+		goto L546
 	}
-L1502: // xdp.h:202
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1506: // xdp.h:202
+	r0 = 0x3
+	goto L546
+L1448: // xdp.h:191
 	r1 = 0x0
-	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r2, r1)
-L1509: // xdp.h:229
-	r0 = uint64(uint32(r8))
-	return
+	vm.Store[uint32](r10-4, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffffc
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L1112
+	}
+	r0 = r0 + 0xc8
+	goto L1105
 }

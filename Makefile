@@ -47,11 +47,13 @@ cross:
 demo: command
 	@if "$(AS_ROOT)" true 2>/dev/null; then "$(AS_ROOT)" bin/xroce demo; else bin/xroce demo; fi
 
-# See docs/performance.md: make bench BENCHFLAGS="-only peers"
+# See docs/performance.md: make bench BENCHFLAGS="-only stock"
 bench: build
-	@$(INSTALL) ucx-utils libfabric-bin iperf3 perftest iproute2
+	@$(INSTALL) ucx-utils iperf3 perftest iproute2
 	@scripts/softroce-vm --prepare
 	go build -o bin/bench ./bench
+	go build -o bin/bench-netconn ./bench/netconn
+	$(CC) -O2 -Wall -o bin/bench-echo bench/echo/echo.c -libverbs -lrdmacm
 	@"$(AS_ROOT)" bin/bench $(BENCHFLAGS)
 
 # See docs/congestion.md: make bench-congestion BENCHFLAGS="-only incast"

@@ -10,18 +10,16 @@ import (
 	"github.com/xroce/xroce/bench/report"
 )
 
-func TestEverySectionHasABlockAndDistinctRows(t *testing.T) {
-	for _, s := range sections {
-		if _, err := report.OpenPage("../docs", s.name); err != nil {
-			t.Error(err)
+func TestThePageHasABlockAndRowsAreDistinct(t *testing.T) {
+	if _, err := report.OpenPage("../docs"); err != nil {
+		t.Error(err)
+	}
+	seen := map[report.Place]bool{}
+	for _, place := range allPlaces() {
+		if seen[place] {
+			t.Errorf("there are two rows %q", place)
 		}
-		seen := map[report.Place]bool{}
-		for _, place := range placesOf(s.rows()) {
-			if seen[place] {
-				t.Errorf("%s has two rows %q", s.name, place)
-			}
-			seen[place] = true
-		}
+		seen[place] = true
 	}
 }
 

@@ -17,6 +17,22 @@ import (
 // dialers is how many connections are under way at once.
 const dialers = 16
 
+// withHosts calls f with a link to each host's connection manager.
+func (l *lab) withHosts(f func(a, b *cm.Host) error) error {
+	var hosts [2]*cm.Host
+	for i, host := range l.Hosts {
+		err := host.Do(func() (err error) {
+			hosts[i], err = cm.Open(host.Interface)
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		defer hosts[i].Close()
+	}
+	return f(hosts[0], hosts[1])
+}
+
 // connectionRate times whole lives: a new QP at each end, the handshake, and the close.
 func connectionRate(ctx context.Context, l *lab) (sample report.Sample, err error) {
 	address := netip.AddrPortFrom(l.B.IPv4, connPort).String()

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 
+	"github.com/xroce/xroce/internal/pattern"
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/verbs"
 )
@@ -11,17 +12,16 @@ import (
 const (
 	everyAccess = verbs.LocalWrite | verbs.RemoteWrite | verbs.RemoteRead | verbs.RemoteAtomic |
 		verbs.RemoteFlushGlobal | verbs.BindWindows
-	cqDepth = 4096
+	cqDepth  = 4096
+	contents = pattern.Seed(1)
 )
 
 // An end is a context on one host. Closing the device frees the rest.
 type end struct {
 	*verbs.Device
-	pd *verbs.PD
-	cq *verbs.CQ
-	// blocking makes collect sleep.
-	blocking bool
-	done     [64]verbs.Completion
+	pd   *verbs.PD
+	cq   *verbs.CQ
+	done [64]verbs.Completion
 }
 
 func openEnd(host *testenv.Host) (*end, error) {
@@ -57,12 +57,7 @@ func (l *lab) withEnds(f func(a, b *end) error) error {
 	return f(a, b)
 }
 
-func (e *end) memory(size int, ordinary bool) (*verbs.MR, error) {
-	if ordinary {
-		return e.pd.Register(make([]byte, size), everyAccess)
-	}
-	return e.pd.Alloc(size, everyAccess)
-}
+func (e *end) memory(size int) (*verbs.MR, error) { return e.pd.Alloc(size, everyAccess) }
 
 func (e *end) newQP(config verbs.QPConfig) (*verbs.QP, error) {
 	config.SendCQ, config.RecvCQ = e.cq, e.cq
@@ -75,9 +70,7 @@ var smallestQP = verbs.QPConfig{SendDepth: 1, RecvDepth: 1, MaxBuffers: 1, MaxIn
 // collect returns at least one completion, and fails if any of them did.
 func (e *end) collect(ctx context.Context) (done []verbs.Completion, err error) {
 	for n := 0; n == 0 && err == nil; done = e.done[:n] {
-		if e.blocking {
-			n, err = e.cq.Wait(ctx, e.done[:])
-		} else if n, err = e.cq.Poll(e.done[:]); n == 0 && err == nil {
+		if n, err = e.cq.Poll(e.done[:]); n == 0 && err == nil {
 			err = ctx.Err()
 		}
 	}
@@ -89,19 +82,22 @@ func (e *end) collect(ctx context.Context) (done []verbs.Completion, err error) 
 	return done, err
 }
 
-// connectMany returns a's ends of so many RC connections to b.
-func connectMany(a, b *end, count int) ([]*verbs.QP, error) {
+// connect returns a's end of a new RC connection to b.
+func connect(a, b *end, config verbs.QPConfig) (*verbs.QP, error) {
+	near, errA := a.newQP(config)
+	far, errB := b.newQP(config)
+	if err := errors.Join(errA, errB); err != nil {
+		return nil, err
+	}
+	return near, errors.Join(near.Connect(far.Endpoint()), far.Connect(near.Endpoint()))
+}
+
+func connectMany(a, b *end, count int) (_ []*verbs.QP, err error) {
 	qps := make([]*verbs.QP, count)
 	for i := range qps {
-		near, errA := a.newQP(smallestQP)
-		far, errB := b.newQP(smallestQP)
-		if err := errors.Join(errA, errB); err != nil {
+		if qps[i], err = connect(a, b, smallestQP); err != nil {
 			return nil, err
 		}
-		if err := errors.Join(near.Connect(far.Endpoint()), far.Connect(near.Endpoint())); err != nil {
-			return nil, err
-		}
-		qps[i] = near
 	}
 	return qps, nil
 }

@@ -7,7 +7,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
 	"syscall"
 
 	"github.com/xroce/xroce/bench/report"
@@ -16,7 +15,7 @@ import (
 const (
 	guestSlowdown = 40
 	// The emulator translates each new process's code afresh, which takes tenths of a second.
-	guestStretch = 4
+	guestStretch = 2
 
 	// The interface and the address are those of scripts/softroce-veth.
 	softRoCEInterface    = "v0"
@@ -33,30 +32,35 @@ veth_force
 `
 )
 
+// byMedian is a work as the guest times it: the emulator's stalls would swamp a mean.
+func byMedian(w work) work {
+	if w.metric == report.Mean {
+		w.metric = report.Median
+	}
+	return w
+}
+
 func guestRows() []row {
-	t := table{"Against Soft-RoCE, under emulation", "xroce"}
-	beside := func(work string, metric report.Metric, target float64, test string, size int, flags string) row {
-		flags += " -u 17" // Emulation stalls for milliseconds.
-		return t.row(work, metric, atLeast(target), stockPerftest(attached, test, size, flags), stockPerftest(softRoCE, test, size, flags))
+	beside := func(w work, mtu int, target report.Target) row {
+		flags := fmt.Sprintf("-m %d -u 17", mtu) // Emulation stalls for milliseconds.
+		if w.size > mtu {
+			w.name += fmt.Sprintf(", path MTU %d", mtu)
+		}
+		return setting("Guest, attached").row(w.name, byMedian(w).metric, stockPerftest(byDefault, w, flags), stockPerftest(softRoCE, w, flags), target)
 	}
 	return []row{
-		beside("8 B WRITE latency", report.Median, 1, "write_lat", 8, "-m 1024"),
-		beside("8 B SEND latency", report.Median, 2, "send_lat", 8, "-m 1024"),
-		beside("8 B READ round trip", report.Median, 2, "read_lat", 8, "-m 1024"),
-		beside("Atomic round trip", report.Median, 2, "atomic_lat", 8, "-m 1024"),
-		beside("64 B WRITE rate", report.Rate, 4, "write_bw", 64, "-m 1024"),
-		beside("64 KiB WRITE, MTU 1024", report.Bandwidth, 2, "write_bw", 64*kib, "-m 1024"),
-		beside("64 KiB WRITE, MTU 4096", report.Bandwidth, 1.3, "write_bw", 64*kib, "-m 4096"),
-		beside("64 KiB WRITE, MTU 4096, -R", report.Bandwidth, 2, "write_bw", 64*kib, "-m 4096 -R"),
+		beside(writeLatency, 1024, target(1, 2)),
+		beside(sendLatency, 1024, target(1.3, 3)),
+		beside(readLatency, 1024, target(1.3, 3)),
+		beside(atomicLatency, 1024, target(1.3, 3)),
+		beside(writeRate, 1024, target(4, 10)),
+		beside(bulkWrite, 1024, target(2, 4)),
+		beside(bulkWrite, 4096, target(1.5, 3)),
 	}
 }
 
 // runInGuest boots the guest, and has this program run the section there.
-func (s section) runInGuest(ctx context.Context, o options) (results report.Section, err error) {
-	host, err := describeRun(ctx, o)
-	if err != nil {
-		return results, err
-	}
+func (s section) runInGuest(ctx context.Context) (results report.Results, err error) {
 	self, err := os.Executable()
 	if err != nil {
 		return results, err
@@ -80,16 +84,11 @@ func (s section) runInGuest(ctx context.Context, o options) (results report.Sect
 	if err != nil {
 		return results, err
 	}
-	if err := json.Unmarshal(text, &results); err != nil {
-		return results, err
-	}
-	run := &results.Runs[0]
-	emulated, _, _ := strings.Cut(run.Hardware, ",")
-	run.Command, run.Hardware = host.Command, fmt.Sprintf("%s emulated by QEMU on %s", emulated, host.Hardware)
-	return results, nil
+	err = json.Unmarshal(text, &results)
+	return results, err
 }
 
-func returnFromGuest(file string, results report.Section) error {
+func returnFromGuest(file string, results report.Results) error {
 	text, err := json.Marshal(results)
 	if err != nil {
 		return err

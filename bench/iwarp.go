@@ -21,7 +21,8 @@ veth_force
 
 // iwarpPerftest is one of the ib_ tools over iWARP. how is xroce's command for that, or ""
 // for the kernel's siw.
-func iwarpPerftest(n network, how, test string, size int) trial {
+func iwarpPerftest(n network, how string, w work) trial {
+	test, size := w.test, w.size
 	args := words("ib_%s -R -s %d", test, size)
 	t, devices := trial{name: "xroce " + how + " " + strings.Join(args, " "), network: n}, "xiwarp_"
 	if how == "" {
@@ -47,34 +48,24 @@ func iwarpPerftest(n network, how, test string, size int) trial {
 
 const withCRC, withoutCRC = "run --iwarp", "run --iwarp --no-crc"
 
-// iwarpRows is stock perftest over iWARP at MTU 1500, beside TCP's best.
 func iwarpRows() []row {
-	t := table{"Stock perftest over iWARP against its peer", "With the CRC"}
-	beside := func(work string, metric report.Metric, target report.Target, test string, size int, peer trial) row {
-		return t.row(work, metric, target, iwarpPerftest(bare, withCRC, test, size), peer)
+	beside := func(w work, peer trial, target report.Target) row {
+		return setting("iWARP").row(w.name, w.metric, iwarpPerftest(bare, withCRC, w), peer, target)
 	}
 	return []row{
-		beside("8 B SEND latency", report.Mean, atLeast(1), "send_lat", 8, tagLatency),
-		beside("8 B READ round trip", report.Mean, noTarget, "read_lat", 8, ucx("ucp_fadd", 8, "-O 1")),
-		beside("64 B WRITE rate", report.Rate, atLeast(6), "write_bw", 64, tagRate),
-		beside("64 KiB WRITE", report.Bandwidth, atLeast(0.7), "write_bw", 64*kib, bulkTCP),
-		beside("64 KiB READ", report.Bandwidth, noTarget, "read_bw", 64*kib, bulkTCP),
-		table{t.title, "Without"}.row("64 KiB WRITE", report.Bandwidth, noTarget, iwarpPerftest(bare, withoutCRC, "write_bw", 64*kib), bulkTCP),
+		beside(sendLatency, tagLatency, report.Target{Floor: 1}),
+		beside(readLatency, fetchAdd, noTarget),
+		beside(writeRate, tagRate, report.Target{Floor: 6}),
+		beside(bulkWrite, bulkTCP, report.Target{Floor: 0.7}),
+		beside(bulkRead, bulkTCP, noTarget),
 	}
 }
 
 // siwRows has both on the same pair in the guest. Two siw ends use no CRC.
 func siwRows() (rows []row) {
-	for _, c := range []contest{
-		{work: "8 B SEND latency", test: "send_lat", size: 8, metric: report.Median},
-		{work: "64 B WRITE rate", test: "write_bw", size: 64, metric: report.Rate},
-		{work: "64 KiB WRITE", test: "write_bw", size: 64 * kib, metric: report.Bandwidth},
-	} {
-		beside := func(column, how string) row {
-			t := table{"Against SoftiWARP, under emulation", column}
-			return t.row(c.work, c.metric, atLeast(1), iwarpPerftest(softRoCE, how, c.test, c.size), iwarpPerftest(softRoCE, "", c.test, c.size))
-		}
-		rows = append(rows, beside("With the CRC", withCRC), beside("Without, like siw", withoutCRC))
+	for _, w := range []work{byMedian(sendLatency), writeRate, bulkWrite} {
+		ours, siw := iwarpPerftest(softRoCE, withoutCRC, w), iwarpPerftest(softRoCE, "", w)
+		rows = append(rows, setting("Guest, iWARP with no CRC").row(w.name, w.metric, ours, siw, report.Target{Floor: 1}))
 	}
 	return rows
 }

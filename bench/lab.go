@@ -2,11 +2,11 @@ package main
 
 import (
 	"context"
-	"debug/buildinfo"
 	"errors"
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"runtime"
 	"strings"
 	"time"
@@ -23,9 +23,9 @@ import (
 type network int
 
 const (
-	// attached is the lab's veth pair with native XDP on both ends, byDefault that pair
+	// native is the lab's veth pair with native XDP on both ends, byDefault that pair
 	// with xroce in its default mode, and bare that pair with nothing attached.
-	attached network = iota
+	native network = iota
 	byDefault
 	// oneDevice is byDefault with both ends of a trial on the server's host.
 	oneDevice
@@ -35,16 +35,17 @@ const (
 )
 
 // modes has what each network of the lab is attached in.
-var modes = map[network]string{attached: "native", byDefault: "auto", oneDevice: "auto"}
+var modes = map[network]string{native: "native", byDefault: "auto", oneDevice: "auto"}
 
 // labels tells the names of trials apart.
-var labels = map[network]string{byDefault: ", default mode", oneDevice: ", one device", bare: ", nothing attached"}
+var labels = map[network]string{native: ", native XDP", byDefault: ", attached", oneDevice: ", one device"}
 
 // A lab is the network of one section. Clients run on A, and servers on B.
 type lab struct {
 	*testenv.Pair
-	xroce    string
-	duration time.Duration
+	// programs is the folder of the benchmark's own programs.
+	xroce, programs string
+	duration        time.Duration
 	// slowdown is about how many times slower than hardware the machine is.
 	slowdown int
 	// mode is empty while nothing is attached.
@@ -54,7 +55,11 @@ type lab struct {
 }
 
 func newLab(o options, mtu int) (_ *lab, err error) {
-	l := &lab{xroce: o.xroce, duration: o.duration, slowdown: 1}
+	self, err := os.Executable()
+	if err != nil {
+		return nil, err
+	}
+	l := &lab{xroce: o.xroce, programs: filepath.Dir(self), duration: o.duration, slowdown: 1}
 	if o.guestResults != "" {
 		l.slowdown = guestSlowdown
 	}
@@ -127,7 +132,7 @@ func (l *lab) measure(ctx context.Context, t trial) (sample report.Sample, err e
 	if err != nil {
 		return sample, err
 	}
-	if hasXDP := link.Xdp != nil && link.Xdp.Attached; hasXDP != (t.network == attached) {
+	if hasXDP := link.Xdp != nil && link.Xdp.Attached; hasXDP != (t.network == native) {
 		return sample, fmt.Errorf("whether %s has an XDP program is %v, which is wrong for this case", link.Name, hasXDP)
 	}
 	ctx, cancel := l.withStepTimeout(ctx)
@@ -149,42 +154,31 @@ func (l *lab) measure(ctx context.Context, t trial) (sample report.Sample, err e
 	return sample, nil
 }
 
-func describeRun(ctx context.Context, o options) (report.Run, error) {
-	build, err := buildinfo.ReadFile(o.xroce)
-	if err != nil {
-		return report.Run{}, fmt.Errorf("%w; run make build", err)
+// describeRun says where and how figures are taken.
+func describeRun(ctx context.Context, o options) (string, error) {
+	if _, err := os.Stat(o.xroce); err != nil {
+		return "", fmt.Errorf("%w; run make build", err)
 	}
 	packages, err := output(exec.CommandContext(ctx, "dpkg-query", "-Wf", ", ${Package} ${source:Upstream-Version}",
-		"ucx-utils", "libfabric-bin", "iperf3", "perftest"))
+		"ucx-utils", "iperf3", "perftest"))
 	if err != nil {
-		return report.Run{}, fmt.Errorf("%w; make bench installs the peers", err)
+		return "", fmt.Errorf("%w; make bench installs the peers", err)
 	}
 	proc, err := procfs.NewDefaultFS()
 	if err != nil {
-		return report.Run{}, err
+		return "", err
 	}
 	cpus, err := proc.CPUInfo()
 	if err != nil {
-		return report.Run{}, err
+		return "", err
+	}
+	machine := fmt.Sprintf("%d CPUs, %s", runtime.NumCPU(), cpus[0].ModelName)
+	if o.guestResults != "" {
+		machine = fmt.Sprintf("the guest, with %d emulated CPUs", runtime.NumCPU())
 	}
 	release, err := os.ReadFile("/proc/sys/kernel/osrelease")
-	return report.Run{
-		Time:     time.Now().UTC(),
-		Command:  commandLine(),
-		Hardware: fmt.Sprintf("%d CPUs, %s", runtime.NumCPU(), cpus[0].ModelName),
-		Kernel:   "Linux " + strings.TrimSpace(string(release)),
-		Software: "xroce " + build.Main.Version + packages,
-		Rounds:   o.rounds,
-		Seconds:  o.duration.Seconds(),
-	}, err
-}
-
-// commandLine returns what repeats this run.
-func commandLine() string {
-	if len(os.Args) == 1 {
-		return "make bench"
-	}
-	return `make bench BENCHFLAGS="` + shellWords(os.Args[1:]...) + `"`
+	return fmt.Sprintf("%s: %s; Linux %s%s. Rounds: %d, of %g s a case.", time.Now().UTC().Format(time.DateOnly),
+		machine, strings.TrimSpace(string(release)), packages, o.rounds, o.duration.Seconds()), err
 }
 
 func shellWords(words ...string) string {

@@ -1,5 +1,5 @@
-// Bench runs xroce and its peers in turn, and writes the results into
-// docs/performance.md, which describes the method. Run it with make bench.
+// Bench runs xroce and its peers in turn, prints the results, and writes their table
+// into docs/performance.md, which describes the method. Run it with make bench.
 package main
 
 import (
@@ -32,23 +32,13 @@ type options struct {
 	guestResults string
 }
 
-var sections = []section{
-	{name: "stock", rows: stockRows, mtu: 1500},
-	{name: "jumbo", rows: jumboRows},
-	{name: "peers", rows: peersRows},
-	{name: "run", rows: runRows},
-	{name: "guest", rows: guestRows, driver: "rxe", setUp: guestSetUp},
-	{name: "iwarp", rows: iwarpRows, mtu: 1500},
-	{name: "siw", rows: siwRows, driver: "siw", setUp: siwSetUp},
-	{name: "width", rows: widthRows, survey: true},
-	{name: "scale", rows: scaleRows},
-}
+// Both ends of a Go case may spin in this process. With spare processors the kernel
+// schedules the other goroutines, as it would between two processes.
+const spareProcessors = 4
 
 func main() {
 	log.SetFlags(0)
-	// Both ends of a Go case may spin in this process. With spare processors the
-	// kernel schedules the other goroutines, as it would between two processes.
-	runtime.GOMAXPROCS(runtime.NumCPU() + 4)
+	runtime.GOMAXPROCS(runtime.NumCPU() + spareProcessors)
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	o, err := parseOptions()
 	if err == nil {
@@ -92,19 +82,19 @@ func parseOptions() (o options, err error) {
 }
 
 func runSections(ctx context.Context, o options) error {
-	page, err := report.OpenPage(o.docs, o.only...)
+	page, err := report.OpenPage(o.docs)
 	if err != nil {
 		return err
 	}
-	var failed []string
+	var all report.Results
 	matched := false
 	for _, s := range sections {
-		all := s.rows()
-		rows := slices.DeleteFunc(slices.Clone(all), func(r row) bool { return !o.rows.MatchString(r.String()) })
+		rows := slices.DeleteFunc(s.rows(), func(r row) bool { return !o.rows.MatchString(r.String()) })
 		if !slices.Contains(o.only, s.name) || len(rows) == 0 {
 			continue
 		}
-		if matched = true; o.list {
+		matched = true
+		if o.list {
 			listRows(s.name, rows)
 			continue
 		}
@@ -115,13 +105,10 @@ func runSections(ctx context.Context, o options) error {
 		if o.guestResults != "" {
 			return returnFromGuest(o.guestResults, results)
 		}
-		fmt.Printf("## %s\n\n%s\n", s.name, results.Markdown())
-		if slices.ContainsFunc(results.Cases, func(c report.Case) bool { return c.Failure != "" }) {
-			failed = append(failed, s.name)
-		}
+		fmt.Println(results.Detail())
+		all.Add(results)
 		if !o.dry {
-			results.Merge(page.Sections[s.name], placesOf(all), namesOf(trialsOf(all)))
-			if err := page.Save(s.name, results); err != nil {
+			if err := page.Save(allPlaces(), all); err != nil {
 				return err
 			}
 		}
@@ -129,10 +116,28 @@ func runSections(ctx context.Context, o options) error {
 	if !matched {
 		return errors.New("no row matches; -list prints their names")
 	}
-	if failed != nil {
-		return fmt.Errorf("cases failed in: %s", strings.Join(failed, ", "))
+	if !o.list {
+		fmt.Print(all.Table())
 	}
-	return nil
+	return failures(all.Cases)
+}
+
+func failures(cases []report.Case) (err error) {
+	for _, c := range cases {
+		if c.Failure != "" {
+			err = errors.Join(err, fmt.Errorf("%s failed: %s", c.Name, c.Failure))
+		}
+	}
+	return err
+}
+
+func allPlaces() (places []report.Place) {
+	for _, s := range sections {
+		for _, r := range s.rows() {
+			places = append(places, r.Place)
+		}
+	}
+	return places
 }
 
 func listRows(section string, rows []row) {

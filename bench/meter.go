@@ -105,10 +105,13 @@ func counted(t trial, size int, run func(ctx context.Context, l *lab, count uint
 			return nil
 		}
 		// In a short run both ends may share a core throughout, so the pilot grows.
-		for count := min(2000, 128<<20/size) / l.slowdown; err == nil; count *= 8 {
-			if _, err = paced(ctx, l, max(count, fewest)); count < fewest || float64(count) >= rate*l.duration.Seconds()/2 {
+		for count := min(2000, 128<<20/size) / l.slowdown; err == nil; {
+			_, err = paced(ctx, l, count)
+			full := int(rate * l.duration.Seconds())
+			if count < fewest || count >= full/8 {
 				break
 			}
+			count = full / 2
 		}
 		return err
 	}

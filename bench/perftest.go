@@ -31,14 +31,12 @@ func legs(test string) uint64 {
 }
 
 // xrocePerf is one of the tests of xroce perf.
-func xrocePerf(test string, size int, flags ...string) trial {
+func xrocePerf(n network, w work, flags ...string) trial {
+	test, size := w.test, w.size
 	args := append([]string{"perf", test}, perftestFlags(size, test, flags)...)
 	run := func(ctx context.Context, l *lab, more []string) (result perf.Result, err error) {
 		command := slices.Concat([]string{l.xroce}, args, more, []string{"--json"})
 		x := exchange{server: command, client: slices.Concat(command, words("%s", l.B.IPv4)), port: perftestPort}
-		if slices.Contains(args, "-R") {
-			x.port = 0 // There is no TCP, and the client waits for its server.
-		}
 		client, server, err := l.converse(ctx, x)
 		if err != nil {
 			return result, err
@@ -50,7 +48,7 @@ func xrocePerf(test string, size int, flags ...string) trial {
 		return result, withLastWords(err, client+server)
 	}
 	return trial{
-		name: "xroce " + strings.Join(args, " "),
+		name: "xroce " + strings.Join(args, " ") + labels[n], network: n,
 		run: func(ctx context.Context, l *lab) (sample report.Sample, err error) {
 			switch r, err := run(ctx, l, words("-D %dms", max(1, l.duration.Milliseconds()))); {
 			case err != nil:
@@ -88,7 +86,8 @@ func countFlags(test string, count uint64) []string {
 }
 
 // stockPerftest is one of the ib_ tools, under xroce run or on Soft-RoCE.
-func stockPerftest(n network, test string, size int, flags ...string) trial {
+func stockPerftest(n network, w work, flags ...string) trial {
+	test, size := w.test, w.size
 	args := append([]string{"ib_" + test}, perftestFlags(size, test, flags)...)
 	t := trial{name: "xroce run " + strings.Join(args, " ") + labels[n], network: n}
 	if n == softRoCE {
@@ -97,9 +96,6 @@ func stockPerftest(n network, test string, size int, flags ...string) trial {
 	return counted(t, size, func(ctx context.Context, l *lab, count uint64) (report.Sample, error) {
 		command := slices.Concat(args, countFlags(test, count))
 		x := exchange{network: n, port: perftestPort}
-		if slices.Contains(args, "-R") {
-			x.port, x.tooEarly = 0, "Unexpected CM event"
-		}
 		if n == softRoCE {
 			x.server = slices.Concat(command, words("-d %s", softRoCEServerDevice))
 			x.client = slices.Concat(command, words("-d %s %s", softRoCEClientDevice, softRoCEServer))

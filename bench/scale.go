@@ -26,20 +26,16 @@ func scaleRows() []row {
 	many := trial{name: "16,384 QPs", run: connectedQPs, checks: true}
 	attach := timing("attach", attachTime)
 	attach.network = bare
-	pingPong := func(n network) trial { return connCase{size: 8, pingPong: true, tcp: true, network: n}.trial() }
-	load, limits := table{"The cost of many QPs, and to other traffic", "Figure"}, table{"Limits and set-up", "Figure"}
+	const s setting = "Native XDP, MTU 9000"
+	one, busy := xrocePerf(native, writeRate, "--standard"), xrocePerf(native, writeRate, "--standard -q 1024")
 	return []row{
-		load.row("64 B WRITE rate on 1,024 QPs, against one", report.Rate, atLeast(0.8),
-			xrocePerf("write_bw", 64, standard, "-q 1024"), xrocePerf("write_bw", 64, standard)),
-		load.row("iperf3, with xroce attached", report.Bandwidth, noTarget, iperf(attached, "-A 1,0"), iperf(bare, "-A 1,0")),
-		load.row("8 B TCP ping-pong, with xroce attached", report.Mean, noTarget, pingPong(attached), pingPong(bare)),
-		limits.row("Connected QPs that each carried a WRITE", report.Count, atLeast(manyQPs), many),
-		limits.row("Memory for each of them", report.Memory, atMost(8), many),
-		limits.row("Share of a core for an idle device with 1,024 QPs", report.Load, atMost(0.5), timing("idle", idleLoad)),
-		limits.row("Attach", report.Elapsed, atMost(1e6), attach),
-		limits.row("Open a context", report.Elapsed, atMost(50e3), timing("open", openTime)),
-		limits.row("Register 1 MiB of ordinary memory", report.Elapsed, atMost(5), timing("register", registerTime)),
-		limits.row("CM connections, made and closed", report.Rate, atLeast(2000), timing("connect", connectionRate)),
+		s.row("64 B WRITE rate, 1,024 busy QPs", report.Rate, busy, one, target(0.8, 1)),
+		s.row("Memory for each of 16,384 QPs", report.Memory, many, noPeer, noTarget),
+		s.row("Share of a core for 1,024 idle QPs", report.Load, timing("idle", idleLoad), noPeer, noTarget),
+		s.row("Attach", report.Elapsed, attach, noPeer, noTarget),
+		s.row("Open a context", report.Elapsed, timing("open", openTime), noPeer, noTarget),
+		s.row("Register 1 MiB of Go's heap", report.Elapsed, timing("register", registerTime), noPeer, noTarget),
+		s.row("CM connections, made and closed", report.Rate, timing("connect", connectionRate), noPeer, noTarget),
 	}
 }
 
@@ -52,8 +48,8 @@ func connectedQPs(ctx context.Context, l *lab) (sample report.Sample, err error)
 		return sample, err
 	}
 	err = l.withEnds(func(a, b *end) error {
-		source, errA := a.memory(size*manyQPs, false)
-		target, errB := b.memory(size*manyQPs, false)
+		source, errA := a.memory(size * manyQPs)
+		target, errB := b.memory(size * manyQPs)
 		qps, err := connectMany(a, b, manyQPs)
 		if err := errors.Join(errA, errB, err); err != nil {
 			return err
@@ -70,7 +66,7 @@ func connectedQPs(ctx context.Context, l *lab) (sample report.Sample, err error)
 		}
 		after, err := residentBytes()
 		sample = figure(report.Memory, float64(after-before)/kib/(2*manyQPs))
-		sample.Figures[report.Count], sample.Messages, sample.Size = float64(len(qps)), uint64(len(qps)), size
+		sample.Messages, sample.Size = uint64(len(qps)), size
 		return errors.Join(err, contents.Check(target.Bytes()))
 	})
 	return sample, err
@@ -129,7 +125,7 @@ func cpuTime(pids []int) (total time.Duration, err error) {
 
 func attachTime(ctx context.Context, l *lab) (report.Sample, error) {
 	start := time.Now()
-	err := l.setMode(ctx, modes[attached])
+	err := l.setMode(ctx, modes[native])
 	return figure(report.Elapsed, micros(time.Since(start))/float64(len(l.Hosts))), err
 }
 

@@ -30,44 +30,37 @@ type trial struct {
 // A row is how to work out a report.Row.
 type row struct {
 	report.Place
-	metric  report.Metric
-	subject trial
-	// The best of the peers counts, by peerMetric if that is set.
-	peers      []trial
-	peerMetric report.Metric
-	target     report.Target
+	metric        report.Metric
+	subject, peer trial
+	target        report.Target
 }
 
-// A table makes the rows of one table.
-type table struct{ title, column string }
+// A setting is what several rows have in common.
+type setting string
 
-func (t table) row(work string, metric report.Metric, target report.Target, subject trial, peers ...trial) row {
-	place := report.Place{Table: t.title, Work: work, Column: t.column}
-	return row{Place: place, metric: metric, subject: subject, peers: peers, target: target}
+func (s setting) row(work string, metric report.Metric, subject, peer trial, target report.Target) row {
+	return row{Place: report.Place{Setting: string(s), Work: work}, metric: metric, subject: subject, peer: peer, target: target}
 }
 
-var noTarget report.Target
+var (
+	noPeer   trial
+	noTarget report.Target
+)
 
-func atLeast(bound float64) report.Target { return report.Target{AtLeast: bound} }
-func atMost(bound float64) report.Target  { return report.Target{AtMost: bound} }
+func target(floor, goal float64) report.Target { return report.Target{Floor: floor, Goal: goal} }
 
+// A section is rows that share a link, and take turns on it.
 type section struct {
 	name string
 	rows func() []row
-	// A survey has many cases, and runs each once.
-	survey bool
-	// mtu is the link's, or 0 for jumbo frames.
-	mtu int
+	mtu  int
 	// driver and setUp are set for a section that runs in the guest.
 	driver, setUp string
 }
 
-func (s section) run(ctx context.Context, o options, rows []row) (results report.Section, err error) {
+func (s section) run(ctx context.Context, o options, rows []row) (results report.Results, err error) {
 	if s.driver != "" && o.guestResults == "" {
-		return s.runInGuest(ctx, o)
-	}
-	if s.survey {
-		o.rounds, o.duration = 1, o.duration/2
+		return s.runInGuest(ctx)
 	}
 	if s.driver != "" {
 		o.duration *= guestStretch
@@ -81,12 +74,12 @@ func (s section) run(ctx context.Context, o options, rows []row) (results report
 	if err != nil {
 		return results, err
 	}
-	trials := trialsOf(rows)
+	start, trials := time.Now(), trialsOf(rows)
 	// Grouped by network, a round attaches and detaches once.
 	slices.SortStableFunc(trials, func(a, b trial) int { return cmp.Compare(a.network, b.network) })
 	cases := map[string]*report.Case{}
 	for _, t := range trials {
-		cases[t.name] = &report.Case{Name: t.name, Run: run.Time}
+		cases[t.name] = &report.Case{Name: t.name}
 	}
 	for round := range o.rounds {
 		log.Printf("%s: round %d of %d, %d cases", s.name, round+1, o.rounds, len(trials))
@@ -98,14 +91,16 @@ func (s section) run(ctx context.Context, o options, rows []row) (results report
 		// A drift in the machine's speed then favours neither side.
 		slices.Reverse(trials)
 	}
-	log.Printf("%s: took %v", s.name, time.Since(run.Time).Round(time.Second))
+	log.Printf("%s: took %v", s.name, time.Since(start).Round(time.Second))
 
-	results.Runs = []report.Run{run}
+	results.Runs = []string{run}
 	for _, t := range trialsOf(rows) {
 		results.Cases = append(results.Cases, *cases[t.name])
 	}
 	for _, r := range rows {
-		results.Rows = append(results.Rows, r.result(run, cases))
+		results.Rows = append(results.Rows, report.Row{
+			Place: r.Place, Metric: r.metric, Subject: cases[r.subject.name], Peer: cases[r.peer.name], Target: r.target,
+		})
 	}
 	return results, nil
 }
@@ -137,39 +132,15 @@ func (t trial) takeTurn(ctx context.Context, l *lab, c *report.Case) {
 	c.Samples, c.Verified = append(c.Samples, sample), t.checks || t.verify != nil
 }
 
-func (r row) result(run report.Run, cases map[string]*report.Case) report.Row {
-	result := report.Row{Place: r.Place, Run: run.Time, Subject: report.Figure{Metric: r.metric}, Target: r.target}
-	var peers []*report.Case
-	for _, t := range r.peers {
-		peers = append(peers, cases[t.name])
-	}
-	result.Fill(cases[r.subject.name], peers, cmp.Or(r.peerMetric, r.metric))
-	return result
-}
-
 func trialsOf(rows []row) (trials []trial) {
 	for _, r := range rows {
-		for _, t := range append([]trial{r.subject}, r.peers...) {
-			if !slices.Contains(namesOf(trials), t.name) {
+		for _, t := range []trial{r.subject, r.peer} {
+			if t.run != nil && !slices.ContainsFunc(trials, func(other trial) bool { return other.name == t.name }) {
 				trials = append(trials, t)
 			}
 		}
 	}
 	return trials
-}
-
-func namesOf(trials []trial) (names []string) {
-	for _, t := range trials {
-		names = append(names, t.name)
-	}
-	return names
-}
-
-func placesOf(rows []row) (places []report.Place) {
-	for _, r := range rows {
-		places = append(places, r.Place)
-	}
-	return places
 }
 
 // streamSample is a run of messages at a rate, per second.
@@ -190,14 +161,3 @@ func figure(metric report.Metric, value float64) report.Sample {
 }
 
 func micros(d time.Duration) float64 { return d.Seconds() * 1e6 }
-
-// sizeName spells a size as people do, with no rounding.
-func sizeName(size int) string {
-	switch {
-	case size%(1<<20) == 0:
-		return fmt.Sprintf("%d MiB", size>>20)
-	case size%(1<<10) == 0:
-		return fmt.Sprintf("%d KiB", size>>10)
-	}
-	return fmt.Sprintf("%d B", size)
-}

@@ -82,8 +82,10 @@ func TestOnlyTheModesProgramIsLoaded(t *testing.T) {
 			attachment, err = device.Attach(host.Index, AttachOptions{Mode: mode})
 			return err
 		}))
-		if loaded := device.programs.loaded; len(loaded) != 1 || loaded[want] == nil {
-			t.Errorf("%s mode loaded %v", mode, loaded)
+		for name, slot := range device.programs.slots {
+			if loaded := slot.program != nil; loaded != (name == want || name == bpf.XDPProgXroceLocal) {
+				t.Errorf("in %s mode, whether %s is loaded is %v", mode, name, loaded)
+			}
 		}
 		check(t, errors.Join(attachment.Close(), device.Close()))
 	}

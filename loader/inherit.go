@@ -113,14 +113,10 @@ func Inherit(index int, mode Mode) (*Device, error) {
 		return nil, err
 	}
 	defer state.close()
-	if mode == Auto {
-		survey, err := SurveyInterface(index)
-		if err != nil {
-			return nil, err
-		}
-		mode = survey.Auto
+	if mode, err = LikelyMode(index, mode); err != nil {
+		return nil, err
 	}
-	d, err := load(state)
+	d, err := load(state, mode)
 	if errors.Is(err, ebpf.ErrMapIncompatible) {
 		return nil, &LayoutError{err.Error()}
 	} else if err != nil {
@@ -130,6 +126,18 @@ func Inherit(index int, mode Mode) (*Device, error) {
 		return nil, errors.Join(err, d.Close())
 	}
 	return d, nil
+}
+
+// LikelyMode returns the mode that was asked for or, for Auto, the one that it would try first.
+func LikelyMode(index int, asked Mode) (Mode, error) {
+	if asked != Auto {
+		return asked, nil
+	}
+	survey, err := SurveyInterface(index)
+	if err != nil {
+		return Auto, err
+	}
+	return survey.Auto, nil
 }
 
 // ProgramExists says no without CAP_SYS_ADMIN.

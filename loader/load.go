@@ -32,9 +32,10 @@ type Device struct {
 	received setup.ResponderCounts
 }
 
-// Load makes a Device, whose hooks reply until SetReplies says not to.
-func Load() (*Device, error) {
-	d, err := load(nil)
+// Load makes a Device, whose hooks reply until SetReplies says not to. Meanwhile it has
+// the kernel verify the programs of the modes, other than Auto, that are likely to be needed.
+func Load(likely ...Mode) (*Device, error) {
+	d, err := load(nil, likely...)
 	if err != nil {
 		return nil, err
 	}
@@ -46,7 +47,7 @@ func Load() (*Device, error) {
 }
 
 // load makes the maps that state lacks.
-func load(state stateMaps) (*Device, error) {
+func load(state stateMaps, likely ...Mode) (*Device, error) {
 	if cpus, err := ebpf.PossibleCPU(); err != nil {
 		return nil, fmt.Errorf("count CPUs: %w; mount /sys", err)
 	} else if cpus > maps.MaxCPUs {
@@ -65,7 +66,7 @@ func load(state stateMaps) (*Device, error) {
 			return nil, &LayoutError{"it has a map called " + name}
 		}
 	}
-	collection, err := loadOnly(spec, bpf.XDPProgXroceLocal, state)
+	collection, err := loadOnly(spec, state)
 	if err != nil {
 		return nil, err
 	}
@@ -74,7 +75,12 @@ func load(state stateMaps) (*Device, error) {
 	if err := collection.Assign(&d.objects); err != nil {
 		return nil, fmt.Errorf("load the responder: %w", err)
 	}
-	d.Local = collection.DetachProgram(bpf.XDPProgXroceLocal)
+	for _, mode := range likely {
+		d.programs.preload(programName(mode))
+	}
+	if d.Local, err = d.programs.get(bpf.XDPProgXroceLocal); err != nil {
+		return nil, errors.Join(err, d.Close())
+	}
 	d.Settings = setup.NewSettings(d.objects.XrDevice, d.objects.XrAddresses, d.objects.XrGroups)
 	return d, nil
 }
@@ -84,7 +90,7 @@ func load(state stateMaps) (*Device, error) {
 func (d *Device) Close() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	errs := []error{d.programs.close(), d.Local.Close(), d.objects.Close()}
+	errs := []error{d.programs.close(), d.objects.Close()}
 	for _, c := range d.contexts {
 		errs = append(errs, c.closeMaps())
 	}

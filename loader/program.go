@@ -19,15 +19,24 @@ type programs struct {
 	// maps are the Device's, by name.
 	maps map[string]*ebpf.Map
 
-	mu     sync.Mutex
-	loaded map[string]*ebpf.Program
+	// slots has one for each of the spec's programs, so that several can load at once.
+	slots     map[string]*programSlot
+	preloader sync.WaitGroup
 }
 
-// loadOnly loads one of a collection's programs, and makes the maps that it is not given.
-func loadOnly(spec *ebpf.CollectionSpec, name string, given map[string]*ebpf.Map) (*ebpf.Collection, error) {
-	one := *spec
-	one.Programs = map[string]*ebpf.ProgramSpec{name: spec.Programs[name]}
-	collection, err := ebpf.NewCollectionWithOptions(&one, ebpf.CollectionOptions{MapReplacements: given})
+type programSlot struct {
+	mu      sync.Mutex
+	program *ebpf.Program
+}
+
+// loadOnly loads some of a collection's programs, and makes the maps that it is not given.
+func loadOnly(spec *ebpf.CollectionSpec, given map[string]*ebpf.Map, names ...string) (*ebpf.Collection, error) {
+	part := *spec
+	part.Programs = map[string]*ebpf.ProgramSpec{}
+	for _, name := range names {
+		part.Programs[name] = spec.Programs[name]
+	}
+	collection, err := ebpf.NewCollectionWithOptions(&part, ebpf.CollectionOptions{MapReplacements: given})
 	if err != nil {
 		return nil, fmt.Errorf("load the responder: %w", explainRefusal(err))
 	}
@@ -35,18 +44,25 @@ func loadOnly(spec *ebpf.CollectionSpec, name string, given map[string]*ebpf.Map
 }
 
 func newPrograms(spec *ebpf.CollectionSpec, made map[string]*ebpf.Map) *programs {
-	p := &programs{spec: spec, maps: maps.Clone(made), loaded: map[string]*ebpf.Program{}}
+	p := &programs{spec: spec, maps: maps.Clone(made), slots: map[string]*programSlot{}}
+	for name := range spec.Programs {
+		p.slots[name] = &programSlot{}
+	}
 	maps.DeleteFunc(p.maps, func(name string, _ *ebpf.Map) bool { return !strings.HasPrefix(name, mapPrefix) })
 	return p
 }
 
+// preload starts loading a program. If that fails, get tries again and says why.
+func (p *programs) preload(name string) { p.preloader.Go(func() { _, _ = p.get(name) }) }
+
 func (p *programs) get(name string) (*ebpf.Program, error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if program := p.loaded[name]; program != nil {
-		return program, nil
+	slot := p.slots[name]
+	slot.mu.Lock()
+	defer slot.mu.Unlock()
+	if slot.program != nil {
+		return slot.program, nil
 	}
-	collection, err := loadOnly(p.spec, name, p.maps)
+	collection, err := loadOnly(p.spec, p.maps, name)
 	if err != nil {
 		return nil, err
 	}
@@ -55,15 +71,16 @@ func (p *programs) get(name string) (*ebpf.Program, error) {
 	if err := collection.Programs[name].BindMap(p.maps[bpf.XDPMapXrEnded]); err != nil {
 		return nil, fmt.Errorf("tie the counters to the responder: %w", err)
 	}
-	p.loaded[name] = collection.DetachProgram(name)
-	return p.loaded[name], nil
+	slot.program = collection.DetachProgram(name)
+	return slot.program, nil
 }
 
 func (p *programs) close() (err error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for _, program := range p.loaded {
-		err = errors.Join(err, program.Close())
+	p.preloader.Wait()
+	for _, slot := range p.slots {
+		slot.mu.Lock()
+		err = errors.Join(err, slot.program.Close()) // nil is allowed
+		slot.mu.Unlock()
 	}
 	return err
 }
@@ -71,8 +88,12 @@ func (p *programs) close() (err error) {
 // Program returns the program that an interface runs in a mode other than Auto. It
 // lasts as long as the Device.
 func (d *Device) Program(mode Mode) (*ebpf.Program, error) {
+	return d.programs.get(programName(mode))
+}
+
+func programName(mode Mode) string {
 	if mode == TC {
-		return d.programs.get(bpf.XDPProgXroceIngress)
+		return bpf.XDPProgXroceIngress
 	}
-	return d.programs.get(bpf.XDPProgXroceReceive)
+	return bpf.XDPProgXroceReceive
 }

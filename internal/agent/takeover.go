@@ -69,7 +69,10 @@ func (a *Agent) claim(iface *net.Interface) (inherited loader.Inherited, err err
 		if err := dismissSocketAgents(iface); err != nil {
 			return inherited, err
 		}
-		a.device, err = loader.Load()
+		likely, err := loader.LikelyMode(a.index, a.config.Mode)
+		if err == nil {
+			a.device, err = loader.Load(likely)
+		}
 		return inherited, err
 	case occupied:
 		if a.listener, err = takeSocket(iface); err != nil {

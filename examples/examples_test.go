@@ -27,17 +27,36 @@ func check(t *testing.T, err error) {
 	}
 }
 
-func build(t *testing.T, name string) string {
+func build(t *testing.T, source string) string {
 	t.Helper()
-	path := filepath.Join(t.TempDir(), name)
-	if out, err := exec.CommandContext(t.Context(), "go", "build", "-buildvcs=false", "-o", path, "./"+name).CombinedOutput(); err != nil {
+	path := filepath.Join(t.TempDir(), "example")
+	if out, err := exec.CommandContext(t.Context(), "go", "build", "-buildvcs=false", "-o", path, source).CombinedOutput(); err != nil {
 		t.Fatalf("%v\n%s", err, out)
 	}
 	return path
 }
 
+func TestTheManualsClientAndServer(t *testing.T) {
+	page, err := os.ReadFile("../docs/api.md")
+	check(t, err)
+	_, code, _ := strings.Cut(string(page), "```go\n")
+	code, _, _ = strings.Cut(code, "```")
+	source := filepath.Join(t.TempDir(), "main.go")
+	check(t, os.WriteFile(source, []byte(code), 0o600))
+	program := build(t, source)
+
+	pair := testenv.StartPair(t, testenv.Options{})
+	server := xrocetest.Start(t, pair.A.Namespace, program)
+	server.Await("listening")
+	xrocetest.Run(t, pair.B.Namespace, program, pair.A.IPv4.String()+":7471", "hello over RDMA")
+	check(t, server.Wait())
+	if got := server.Stdout(); got != "listening\nhello over RDMA\n" {
+		t.Errorf("the server printed %q", got)
+	}
+}
+
 func TestFileCopy(t *testing.T) {
-	program, dir := build(t, "filecopy"), t.TempDir()
+	program, dir := build(t, "./filecopy"), t.TempDir()
 	pair := testenv.StartPair(t, testenv.Options{})
 	xrocetest.AttachPair(t, pair)
 	for i, size := range []int{0, 1, 9<<20 + 17} {
@@ -69,7 +88,7 @@ func TestFileCopy(t *testing.T) {
 }
 
 func TestGETsOutliveAStoppedServer(t *testing.T) {
-	program := build(t, "kvstore")
+	program := build(t, "./kvstore")
 	pair := testenv.StartPair(t, testenv.Options{})
 	serverAgent, _ := xrocetest.AttachPair(t, pair)
 	server := xrocetest.Start(t, pair.A.Namespace, program, "serve", ":7472")

@@ -123,8 +123,16 @@ func (c *Case) Await(what string, holds func() bool) {
 	}
 }
 
-// Settle runs a simulated link for many round trips, and less than a timeout.
-func (c *Case) Settle() { c.Net.Run(2 * time.Millisecond) }
+// Settle runs a simulated link for many round trips, and less than a timeout. On iWARP it
+// only gives TCP what has been posted, which completes a SEND or a WRITE.
+func (c *Case) Settle() {
+	if c.IWARP() {
+		c.A.Progress()
+		c.B.Progress()
+		return
+	}
+	c.Net.Run(2 * time.Millisecond)
+}
 
 // Tap shows each packet on a simulated link to keep, which may drop it.
 func (c *Case) Tap(keep func(from *Node, p *wire.Packet) bool) {

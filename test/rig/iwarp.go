@@ -90,6 +90,16 @@ func (e *End) Outcome(wr verbs.SendWR, want verbs.Status) verbs.Completion {
 	return done
 }
 
+// WantStateAfterPeerFailed is WantState, but that on iWARP one end's failure is soon the other's.
+func (e *End) WantStateAfterPeerFailed(want verbs.State) {
+	e.c.Helper()
+	if e.c.IWARP() {
+		e.c.Await("the peer's failure", func() bool { return e.State() == verbs.Error })
+		return
+	}
+	e.WantState(want)
+}
+
 // synchronizeIWARP is End.Synchronize for the cases that were written for a simulated link.
 func (w *World) synchronizeIWARP() {
 	for _, n := range []*Node{w.A, w.B} {

@@ -141,8 +141,7 @@ func testBadBinds(t *testing.T, w *rig.World) {
 	}
 }
 
-func TestRegistration(t *testing.T) {
-	w := rig.Simulated(t)
+func testRegistration(t *testing.T, w *rig.World) {
 	for name, access := range map[string]verbs.Access{"chosen address": 0, "zero-based": verbs.ZeroBased} {
 		w.Each(t, name, func(c *rig.Case) {
 			const iova = 1<<64 - 4096

@@ -34,8 +34,7 @@ func residentPages(c *rig.Case, mem []byte) (n int) {
 	return n
 }
 
-func TestOnDemand(t *testing.T) {
-	w := rig.Simulated(t)
+func testOnDemand(t *testing.T, w *rig.World) {
 	w.Each(t, "a sparse mapping stays sparse", func(c *rig.Case) {
 		const size = 16 << 30
 		a, _ := c.Connect(verbs.RC)
@@ -80,8 +79,9 @@ func TestOnDemand(t *testing.T) {
 	w.Each(t, "a receive has a hole", func(c *rig.Case) {
 		a, b := c.Connect(verbs.RC)
 		b.RecvInto(verbs.RecvWR{ID: 2, Local: holedMR(c, c.B).Slice(0, 3*page)})
-		a.Post(send(a, 1, 3*page))
-		a.Sent(1, verbs.ErrRemoteOperation)
+		wr := send(a, 1, 3*page)
+		a.Post(wr)
+		a.Outcome(wr, verbs.ErrRemoteOperation)
 		b.Received(2, verbs.ErrLocalProtection)
 	})
 	w.Each(t, "UC loses only the message", func(c *rig.Case) {

@@ -228,8 +228,7 @@ func TestRetries(t *testing.T) {
 }
 
 // What the responder's refusals do to the requester is in test/xdp, packet by packet.
-func TestFailureAndFlush(t *testing.T) {
-	w := rig.Simulated(t)
+func testFailureAndFlush(t *testing.T, w *rig.World) {
 	for _, f := range []struct {
 		name     string
 		spoil    func(a, b *rig.End, wr *verbs.SendWR)
@@ -267,7 +266,7 @@ func TestFailureAndFlush(t *testing.T) {
 			a.Received(6, verbs.ErrFlushed)
 			a.Quiet()
 			a.WantState(verbs.Error)
-			b.WantState(f.peerLeft)
+			b.WantStateAfterPeerFailed(f.peerLeft)
 			c.Holds(b.Bytes(0, 8), 1)
 			c.Untouched(b.MR.Bytes()[8:])
 

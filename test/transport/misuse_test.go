@@ -20,8 +20,8 @@ func TestNilArguments(t *testing.T) {
 	})
 }
 
-func TestOnlyItsOwnQPInvalidatesAWindow(t *testing.T) {
-	rig.Simulated(t).Each(t, "type 2", func(c *rig.Case) {
+func testOnlyItsOwnQPInvalidatesAWindow(t *testing.T, w *rig.World) {
+	w.Each(t, "type 2", func(c *rig.Case) {
 		a, b := c.Connect(verbs.RC)
 		_, other := c.Connect(verbs.RC)
 		lent := b.Bind(b.NewWindow(verbs.Type2), 0, 8, verbs.RemoteWrite).At(0)
@@ -53,8 +53,8 @@ func TestEachDatagramHeedsItsOwnPause(t *testing.T) {
 	})
 }
 
-func TestArmedCQDoesNotAllocate(t *testing.T) {
-	rig.VethApart(t).Once(t, "WRITE", func(c *rig.Case) {
+func testArmedCQDoesNotAllocate(t *testing.T, w *rig.World) {
+	w.Once(t, "WRITE", func(c *rig.Case) {
 		a, b := c.Connect(verbs.RC)
 		channel := rig.Keep(c, rig.Must(verbs.NewChannel()))
 		var done [1]verbs.Completion

@@ -11,28 +11,41 @@ import (
 	"github.com/xroce/xroce/verbs/cm"
 )
 
-// shared holds the tests that run on both providers.
-var shared = []struct {
+// A sharedTest runs on both providers.
+type sharedTest struct {
 	name string
 	run  func(*testing.T, *rig.World)
 	// roce is the link for that provider.
 	roce func(*testing.T) *rig.World
-	// onlyRoCE names the cases that need what iWARP lacks, or that look at a simulated link.
+	// onlyRoCE names the cases that need what iWARP lacks, such as device memory or the
+	// outcome of a WRITE, or that look at a simulated link.
 	onlyRoCE []string
-}{
+}
+
+var shared = []sharedTest{
 	{"Sizes", testSizes, rig.Veth, nil},
 	{"WorkRequests", testWorkRequests, rig.Simulated, []string{"inline data", "a place in the queue", "keep to their depth"}},
 	{"Windows", testWindows, rig.Simulated, []string{"may carry its key", "a peer cannot invalidate"}},
+	{"OnlyItsOwnQPInvalidatesAWindow", testOnlyItsOwnQPInvalidatesAWindow, rig.Simulated, nil},
 	{"BadBinds", testBadBinds, rig.Simulated, nil},
+	{"Registration", testRegistration, rig.Simulated, []string{"what XDP accepted", "cancels a READ"}},
+	{"OnDemand", testOnDemand, rig.Simulated, []string{"ATOMIC WRITE", "a long WRITE", "UC "}},
 	{"MemoryThatLeavesItsMR", testMemoryThatLeavesItsMR, rig.Simulated, []string{"ATOMIC WRITE", "of U", "of XRC"}},
+	{"FailureAndFlush", testFailureAndFlush, rig.Simulated, []string{"R_Key", "receive's L_Key", "under its READ"}},
+	{"CQ", testCQ, rig.Simulated, nil},
 	{"SRQ", testSRQ, rig.Simulated, []string{"every service", "interleave", "that it held"}},
 	{"Blocking", testBlocking, rig.Veth, []string{"extended"}},
 	{"GoroutinesShareADevice", testGoroutinesShareADevice, rig.Veth, []string{"extended"}},
+	{"ManyQPsLoseNothing", testManyQPsLoseNothing, rig.Veth, []string{"device"}},
+	{"PortEvents", testPortEvents, rig.Veth, nil},
+	{"ArmedCQDoesNotAllocate", testArmedCQDoesNotAllocate, rig.VethApart, nil},
 	{"PostAndPollDoNotAllocate", testPostAndPollDoNotAllocate, rig.VethApart, []string{"extended"}},
 }
 
-func TestBothProviders(t *testing.T) {
-	for _, test := range shared {
+func TestBothProviders(t *testing.T) { onBothProviders(t, shared...) }
+
+func onBothProviders(t *testing.T, tests ...sharedTest) {
+	for _, test := range tests {
 		t.Run(test.name+"/RoCE", func(t *testing.T) { test.run(t, test.roce(t)) })
 		t.Run(test.name+"/iWARP", func(t *testing.T) {
 			test.run(t, rig.IWARP(t, testenv.Options{MTU: 1500}, cm.IWARPOptions{}).Without(test.onlyRoCE...))

@@ -8,8 +8,7 @@ import (
 	"github.com/xroce/xroce/verbs"
 )
 
-func TestCQ(t *testing.T) {
-	w := rig.Simulated(t)
+func testCQ(t *testing.T, w *rig.World) {
 	newCQ := func(c *rig.Case, n *rig.Node, depth int) *verbs.CQ { return rig.Keep(c, rig.Must(n.NewCQ(depth))) }
 	w.Each(t, "resizing keeps completions in order", func(c *rig.Case) {
 		a, b := c.NewEnd(c.A, verbs.QPConfig{SendCQ: newCQ(c, c.A, 3)}), c.NewEnd(c.B, verbs.QPConfig{})
@@ -43,9 +42,9 @@ func TestCQ(t *testing.T) {
 			if node == c.B {
 				failed, other = b, a
 			}
+			c.Await("the QP to fail", func() bool { return failed.State() == verbs.Error })
 			c.WantEvents(node, verbs.Event{Type: verbs.EventCQOverflow, CQ: cq}, failed.Event(verbs.EventQPFatal))
-			failed.WantState(verbs.Error)
-			other.WantState(verbs.ReadyToSend)
+			other.WantStateAfterPeerFailed(verbs.ReadyToSend)
 			c.Next(cq, 0, verbs.Success)
 			c.Next(cq, 1, verbs.Success)
 			_, err := cq.Poll(make([]verbs.Completion, 1))

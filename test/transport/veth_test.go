@@ -222,9 +222,8 @@ func testGoroutinesShareADevice(t *testing.T, w *rig.World) {
 	})
 }
 
-func TestManyQPsLoseNothingOnAVeth(t *testing.T) {
+func testManyQPsLoseNothing(t *testing.T, w *rig.World) {
 	const qps, size = 64, 256 << 10
-	w := rig.Veth(t)
 	for _, op := range []verbs.Op{verbs.Write, verbs.Read} {
 		w.Each(t, op.String(), func(c *rig.Case) {
 			c.Size, c.Attr.MTU = size, wire.MaxMTU
@@ -238,19 +237,21 @@ func TestManyQPsLoseNothingOnAVeth(t *testing.T) {
 				e[0].Post(verbs.SendWR{Op: op, Local: e[0].MR.Slice(0, size), Remote: e[1].At(0)})
 			}
 			for i, e := range ends {
-				e[0].Sent(0, verbs.Success)
+				e[0].Outcome(verbs.SendWR{Op: op}, verbs.Success)
 				e[1].Synchronize()
 				c.Holds(e[0].MR.Bytes(), pattern.Seed(i))
 				c.Holds(e[1].MR.Bytes(), pattern.Seed(i))
 			}
-			c.WantCount(c.A, "retransmits", 0)
-			c.WantCount(c.B, "drop_inbox_full", 0)
+			if !c.IWARP() {
+				c.WantCount(c.A, "retransmits", 0)
+				c.WantCount(c.B, "drop_inbox_full", 0)
+			}
 		})
 	}
 }
 
-func TestPortEvents(t *testing.T) {
-	rig.Veth(t).Once(t, "follow the interface", func(c *rig.Case) {
+func testPortEvents(t *testing.T, w *rig.World) {
+	w.Once(t, "follow the interface", func(c *rig.Case) {
 		ctx, cancel := context.WithTimeout(c.Context(), xrocetest.Patience)
 		defer cancel()
 		for _, step := range []struct {

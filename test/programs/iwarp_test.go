@@ -4,10 +4,13 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/test/rig"
@@ -20,13 +23,16 @@ import (
 type iwarpUser struct {
 	*testenv.Host
 	flags string
+	// within is a command that root runs the rest in, or "".
+	within string
 }
 
 // xroce runs one of its commands, split at spaces.
 func (u iwarpUser) xroce(t *testing.T, command string) *xrocetest.Process {
 	t.Helper()
-	nobody := "--reuid=65534 --regid=65534 --clear-groups env -C / "
-	return xrocetest.Start(t, u.Namespace, "setpriv", strings.Fields(nobody+xroce+" "+command)...)
+	const nobody = " setpriv --reuid=65534 --regid=65534 --clear-groups env -C / "
+	words := strings.Fields(u.within + nobody + xroce + " " + command)
+	return xrocetest.Start(t, u.Namespace, words[0], words[1:]...)
 }
 
 func (u iwarpUser) start(t *testing.T, command string) *xrocetest.Process {
@@ -120,7 +126,7 @@ func TestIWARPThroughNAT(t *testing.T) {
 	converse(t, client, server, public, exchange{server: "rping -s -V -C 10 -p 7000", client: "rping -c -V -v -C 10 -p 8000 -a SERVER", want: "rdma-ping-9: "})
 }
 
-func TestIWARPIsInspectedAndSurvivesItsPeer(t *testing.T) {
+func TestIWARPIsInspected(t *testing.T) {
 	pair := testenv.StartPair(t, testenv.Options{})
 	server := iwarpUser{Host: pair.B}
 	serving := server.serve(t, "rping -s -p 7000")
@@ -140,16 +146,60 @@ func TestIWARPIsInspectedAndSurvivesItsPeer(t *testing.T) {
 
 		c.Check(serving.Signal(syscall.SIGSTOP))
 		c.Await("the server to stop", func() bool { return strings.Contains(server.run(c.T, "xroce status"), "not stopped") })
-		a.Recv(1, 0, 8)
-		a.Post(verbs.SendWR{ID: 2, Op: verbs.Read}, verbs.SendWR{ID: 3, Op: verbs.Write})
-		xrocetest.Kill(c.T, serving.Pid)
-		killed := time.Now()
-		a.Sent(2, verbs.ErrFlushed)
-		a.Sent(3, verbs.ErrFlushed)
-		a.Received(1, verbs.ErrFlushed)
-		<-conn.Done()
-		// No timer of xroce's is involved: the shortest that could be takes 30 s.
-		c.Log("flushed after", time.Since(killed))
-		c.Is("the QP", rig.Must(a.Query()).Err, syscall.ECONNRESET)
 	})
+}
+
+// A stall of the machine may spoil one try, but a timer or a lost wake-up would spoil each.
+func TestIWARPFlushesWithinASecondOfAKill(t *testing.T) {
+	const tries = 5
+	pair := testenv.StartPair(t, testenv.Options{})
+	w := &rig.World{A: rig.OpenIWARP(t, pair.A, cm.IWARPOptions{})}
+	for name, work := range map[string]struct {
+		sends []verbs.Op
+		// cause is nil after a FIN. A peer that dies with input unread sends a RST.
+		cause error
+	}{
+		"idle":                 {nil, nil},
+		"a READ is unanswered": {[]verbs.Op{verbs.Read, verbs.Write}, syscall.ECONNRESET},
+		"the socket is full":   {[]verbs.Op{verbs.Send, verbs.Write}, syscall.ECONNRESET},
+	} {
+		w.Once(t, name, func(c *rig.Case) {
+			c.Size = 64 << 20 // more than two sockets hold
+			var took []time.Duration
+			for len(took) == 0 || slices.Min(took) >= time.Second {
+				if len(took) == tries {
+					c.Fatalf("flushing took %v", took)
+				}
+				took = append(took, flushByKill(c, iwarpUser{Host: pair.B}, work.sends, work.cause))
+			}
+			c.Log("flushed after", took)
+		})
+	}
+}
+
+// flushByKill returns how long it takes from the peer's death to the last completion.
+func flushByKill(c *rig.Case, server iwarpUser, sends []verbs.Op, cause error) time.Duration {
+	serving := server.serve(c.T, "rping -s -p 7000")
+	a := c.NewEnd(c.A, verbs.QPConfig{})
+	conn := rig.Keep(c, rig.Must(c.A.CM.Dial(c.Context(), fmt.Sprint(server.IPv4, ":7000"), a.QP, cm.Options{})))
+	for range 2 { // the start-up's empty WRITEs may follow the first
+		a.Do(verbs.SendWR{Op: verbs.Read})
+	}
+	c.Check(serving.Signal(syscall.SIGSTOP))
+	c.Check(unix.Waitid(unix.P_PID, serving.Pid, new(unix.Siginfo), unix.WSTOPPED, nil))
+	a.Recv(0, 0, 8)
+	for id, op := range sends {
+		a.Post(verbs.SendWR{ID: uint64(id), Op: op, Local: a.MR.Slice(0, c.Size)})
+	}
+	killed := time.Now()
+	xrocetest.Kill(c.T, serving.Pid)
+	// The program makes no call that could do the provider's work.
+	c.Await("the connection to end", func() bool { return conn.Err() != nil })
+	for id := range sends {
+		a.Sent(uint64(id), verbs.ErrFlushed)
+	}
+	a.Received(0, verbs.ErrFlushed)
+	took := time.Since(killed)
+	c.Is("the QP", rig.Must(a.Query()).Err, cause)
+	return took
 }

@@ -9,7 +9,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/internal/iwarp/wire"
-	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/rdma"
 )
 
@@ -90,14 +89,14 @@ func (qp *QP) lose(cause error) {
 }
 
 // abandon resets the connection of a peer that has been silent for too long.
-func (qp *QP) abandon(now mono.Time) {
+func (qp *QP) abandon() {
 	s := qp.stream
 	_ = unix.SetsockoptLinger(s.fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}) // or it only closes more slowly
 	s.giveUp(unix.ETIMEDOUT)
 	if !qp.sender.blameFetch(rdma.ErrRetryExceeded) {
 		qp.Raise(rdma.EventQPFatal)
 	}
-	qp.fail(rdma.Errorf(unix.ETIMEDOUT, "the peer has made no progress for %s; check that it is running", now.Sub(s.progress).Round(qp.terms.Patience)))
+	qp.fail(rdma.Errorf(unix.ETIMEDOUT, "the peer has made no progress for %s; check that it is running", qp.terms.Patience))
 }
 
 // flush completes all work of a QP that has failed, and ends its connection.

@@ -186,11 +186,14 @@ func (qp *QP) Deadline() mono.Time {
 
 // patienceEnds returns when a peer that owes something has been silent for too long.
 func (qp *QP) patienceEnds() mono.Time {
-	s := qp.stream
-	if s.midFPDU() || len(s.backlog) > 0 || qp.sender.fetches.len() > 0 || qp.startup.held {
-		return s.progress.Add(qp.terms.Patience)
+	switch s := qp.stream; {
+	case s.midFPDU() || qp.receiver.filling || qp.startup.held:
+		return s.heardAt.Add(qp.terms.Patience)
+	case len(s.backlog) > 0 || qp.sender.fetches.len() > 0:
+		return max(s.heardAt, s.wroteAt).Add(qp.terms.Patience)
+	default:
+		return mono.Never
 	}
-	return mono.Never
 }
 
 // Expire implements engine.Timed.
@@ -202,7 +205,7 @@ func (qp *QP) Expire(now mono.Time) {
 	case now >= qp.startup.due:
 		qp.startup.expire(qp, now)
 	case now >= qp.patienceEnds():
-		qp.abandon(now)
+		qp.abandon()
 	}
 	qp.advance(now)
 }

@@ -199,6 +199,10 @@ func TestSilentPeersAreGivenUp(t *testing.T) {
 	midFPDU, p, _ := program.accept(t, usualRequest)
 	p.write(p.fpdu(write(midFPDU.mr.Key(), mrAddr), data)[:30])
 
+	midMessage, p, _ := program.accept(t, usualRequest)
+	midMessage.receive(0, len(data))
+	p.send(wire.Header{Opcode: wire.Send, MSN: 1}, nil)
+
 	noResponse, p, _ := program.accept(t, usualRequest)
 	p.ping(1)
 	rig.Must(noResponse.PostSend(verbs.SendWR{Op: verbs.Read}))
@@ -208,7 +212,18 @@ func TestSilentPeersAreGivenUp(t *testing.T) {
 	large := rig.Must(program.pd.RegisterAt(make([]byte, 256<<20), 0, verbs.RemoteRead))
 	p.write(p.readRequest(1, large.Key(), 0, 256<<20))
 
-	for name, e := range map[string]*end{"no RTR": noRTR, "half an FPDU": midFPDU, "no response": noResponse, "never reads": unread} {
+	// That its kernel takes what it is sent is no excuse.
+	writtenTo, p, _ := program.accept(t, usualRequest)
+	p.ping(1)
+	p.write([]byte{0})
+	xrocetest.Eventually(t, "a peer that only takes bytes to be given up", func() bool {
+		rig.Must(writtenTo.PostSend(verbs.SendWR{Op: verbs.Write, Flags: verbs.Unsignaled}))
+		return writtenTo.conn.Err() != nil
+	})
+
+	for name, e := range map[string]*end{
+		"no RTR": noRTR, "half an FPDU": midFPDU, "half a SEND": midMessage, "no response": noResponse, "never reads": unread, "written to": writtenTo,
+	} {
 		if err := e.failure(); !errors.Is(err, syscall.ETIMEDOUT) {
 			t.Errorf("%s: the QP has failed with %v", name, err)
 		}

@@ -56,8 +56,8 @@ type stream struct {
 	probed  bool
 	timer   engine.Timer
 	watched uint32
-	// progress is when the peer last took bytes, began an FPDU or finished one.
-	progress mono.Time
+	// heardAt is when the peer last began an FPDU or finished one.
+	heardAt mono.Time
 	// quietAt is when the peer is taken to be done with what it last sent.
 	quietAt mono.Time
 
@@ -72,7 +72,7 @@ type stream struct {
 }
 
 func (d *Device) newStream(qp *QP, fd int, terms Terms, now mono.Time) (*stream, error) {
-	s := &stream{dev: d, fd: fd, qp: qp, finishAt: mono.Never, closeBy: mono.Never, progress: now, inFraming: wire.Framing{CRC: terms.CRC}}
+	s := &stream{dev: d, fd: fd, qp: qp, finishAt: mono.Never, closeBy: mono.Never, heardAt: now, inFraming: wire.Framing{CRC: terms.CRC}}
 	mss, err := unix.GetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_MAXSEG)
 	if err != nil {
 		return nil, fmt.Errorf("read the connection's MSS: %w", err)
@@ -112,7 +112,7 @@ func (s *stream) read(now mono.Time) (arrived bool) {
 		}
 	default:
 		if had == 0 {
-			s.progress = now
+			s.heardAt = now
 		}
 		s.quietAt = now.Add(finishGrace)
 		s.inbound = s.inbound[:had+int(n)]
@@ -145,7 +145,7 @@ func (s *stream) parse(now mono.Time) {
 			break
 		}
 		s.parsed += n
-		s.progress = now
+		s.heardAt = now
 		qp.traffic.received(n)
 		if err != nil {
 			qp.takeTurn(now) // what came before is still owed its responses

@@ -40,6 +40,8 @@ type writer struct {
 	backlog []byte
 	sent    int
 	broken  error
+	// wroteAt is when the socket last took bytes.
+	wroteAt mono.Time
 }
 
 func newWriter(framing wire.Framing, mss int) writer {
@@ -167,7 +169,7 @@ func (s *stream) wrote(n int, errno unix.Errno, now mono.Time) {
 	if errno != 0 {
 		s.giveUp(errno)
 	} else if n > 0 {
-		s.progress = now
+		s.wroteAt = now
 	}
 }
 

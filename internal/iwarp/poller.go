@@ -4,11 +4,20 @@ import (
 	"errors"
 	"fmt"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/internal/mono"
+)
+
+const (
+	// directAfter is how many arrivals in a row make a stream the direct one. They pay
+	// for the two system calls that take it out of the epoll set and put it back.
+	directAfter = 32
+	// askEvery is the most that the direct stream delays the others.
+	askEvery = 2 * time.Microsecond
 )
 
 // poller finds the streams that can be read or written, and is the engine's doorbell.
@@ -20,6 +29,16 @@ type poller struct {
 	rung    atomic.Bool
 	streams map[int32]*stream
 	events  [64]unix.EpollEvent
+
+	// While one stream has all the arrivals and nobody sleeps, it is direct: out of the set,
+	// and read at every pass. That saves each message a call to epoll at this end, and
+	// epoll's wake-up in the kernel.
+	direct *stream
+	// busiest has had the last streak arrivals.
+	busiest *stream
+	streak  int
+	// askAt is when epoll is next asked about the others.
+	askAt mono.Time
 }
 
 func newPoller() (_ *poller, err error) {
@@ -53,6 +72,9 @@ func (p *poller) arm(on bool) {
 		p.rung.Store(false)
 		p.armed = false
 	}
+	if on {
+		p.endStreak()
+	}
 	if on == p.armed {
 		return
 	}
@@ -73,9 +95,13 @@ func readyEvents(epoll int, events []unix.EpollEvent) int {
 	return int(n)
 }
 
+func (p *poller) control(op int, s *stream) error {
+	return unix.EpollCtl(p.ready, op, s.fd, &unix.EpollEvent{Events: s.watched, Fd: int32(s.fd)})
+}
+
 func (p *poller) add(s *stream) error {
 	s.watched = unix.EPOLLIN
-	if err := unix.EpollCtl(p.ready, unix.EPOLL_CTL_ADD, s.fd, &unix.EpollEvent{Events: s.watched, Fd: int32(s.fd)}); err != nil {
+	if err := p.control(unix.EPOLL_CTL_ADD, s); err != nil {
 		return fmt.Errorf("watch the connection: %w", err)
 	}
 	p.streams[int32(s.fd)] = s
@@ -84,8 +110,11 @@ func (p *poller) add(s *stream) error {
 
 func (p *poller) remove(s *stream) {
 	// A forked child may share the socket, and closing would then leave it in the set.
-	_ = unix.EpollCtl(p.ready, unix.EPOLL_CTL_DEL, s.fd, nil)
+	_ = p.control(unix.EPOLL_CTL_DEL, s)
 	delete(p.streams, int32(s.fd))
+	if s == p.busiest {
+		p.direct, p.busiest = nil, nil
+	}
 }
 
 // watch follows any change to what a stream waits for.
@@ -97,9 +126,36 @@ func (p *poller) watch(s *stream) {
 	if len(s.backlog) > 0 {
 		events |= unix.EPOLLOUT
 	}
-	if events != s.watched {
-		s.watched = events
-		_ = unix.EpollCtl(p.ready, unix.EPOLL_CTL_MOD, s.fd, &unix.EpollEvent{Events: events, Fd: int32(s.fd)}) // it is in the set
+	if events == s.watched {
+		return
+	}
+	if s.watched = events; s == p.direct {
+		p.endStreak()
+	} else {
+		_ = p.control(unix.EPOLL_CTL_MOD, s) // fails only for a stream that is closing
+	}
+}
+
+// countArrival may make a stream the direct one.
+func (p *poller) countArrival(s *stream) {
+	if s != p.busiest {
+		p.endStreak()
+		p.busiest = s
+	}
+	if p.streak++; p.streak >= directAfter && s.watched == unix.EPOLLIN && !p.armed && p.control(unix.EPOLL_CTL_DEL, s) == nil {
+		p.direct = s
+	}
+}
+
+// endStreak puts the direct stream back in the set.
+func (p *poller) endStreak() {
+	s := p.direct
+	p.direct, p.streak = nil, 0
+	if s == nil {
+		return
+	}
+	if err := p.control(unix.EPOLL_CTL_ADD, s); err != nil && s.qp != nil {
+		s.qp.fail(fmt.Errorf("watch the connection: %w", err))
 	}
 }
 
@@ -108,12 +164,19 @@ func (p *poller) poll(now mono.Time) (arrived bool) {
 	if len(p.streams) == 0 {
 		return false
 	}
+	if p.direct != nil {
+		if arrived = p.direct.read(now); now < p.askAt || len(p.streams) == 1 {
+			return arrived
+		}
+		p.askAt = now.Add(askEvery)
+	}
 	for _, event := range p.events[:readyEvents(p.ready, p.events[:])] {
 		s := p.streams[event.Fd]
 		if event.Events&unix.EPOLLOUT != 0 {
 			s.writeBacklog(now)
 		}
 		if event.Events != unix.EPOLLOUT && !s.paused {
+			p.countArrival(s)
 			arrived = s.read(now) || arrived
 		}
 	}

@@ -57,8 +57,8 @@ func (s *scheduler) flushFailed() {
 // source is the Device as an engine.Source.
 type source Device
 
-// Pending has nothing to add, since arming rings for what is already there.
-func (*source) Pending() bool { return false }
+// Pending need not look at the sockets, since arming rings for what is already there.
+func (s *source) Pending() bool { return len(s.scheduler.failing) > 0 }
 
 func (s *source) Receive(now mono.Time) bool {
 	arrived := s.poller.poll(now)

@@ -22,19 +22,24 @@ var siwRounds = flag.Int("siw-rounds", 1, "run each program against SoftiWARP so
 type softiWARP struct {
 	iwarpUser
 	guest *guest.Guest
+	// guestWithin comes before each of the guest's programs.
+	guestWithin string
 }
 
 func startSoftiWARP(t *testing.T, mtu int) softiWARP {
 	t.Helper()
 	bridge := testenv.StartBridge(t, 1, testenv.Options{MTU: mtu})
-	return softiWARP{iwarpUser{Host: bridge.Hosts[0]}, guest.Boot(t, guest.Options{Bridge: bridge, SoftiWARP: true, Lifetime: time.Hour})}
+	g := guest.Boot(t, guest.Options{Bridge: bridge, SoftiWARP: true, Lifetime: time.Hour})
+	// The emulator can then reuse its translation of a program from one run to the next.
+	rig.Must(g.Run(t.Context(), "echo 0 >/proc/sys/kernel/randomize_va_space"))
+	return softiWARP{iwarpUser: iwarpUser{Host: bridge.Hosts[0]}, guest: g}
 }
 
 func (s softiWARP) asClient(t *testing.T, e exchange) {
 	ctx, cancel := context.WithTimeout(t.Context(), xrocetest.Patience)
 	defer cancel()
-	const listens = `until [[ $(</proc/net/tcp)$(</proc/net/tcp6) == *" 0A "* ]]; do sleep 0.1; done; echo now listening`
-	server := rig.Must(s.guest.Start("(" + listens + ") & " + e.server))
+	const listens = `until [[ $(</proc/net/tcp)$(</proc/net/tcp6) == *" 0A "* ]]; do sleep 0.03; done; echo now listening`
+	server := rig.Must(s.guest.Start("(" + listens + ") & " + s.guestWithin + e.server))
 	defer server.Kill()
 	if err := server.Await(ctx, "now listening"); err != nil {
 		t.Fatal(err)
@@ -53,7 +58,7 @@ func (s softiWARP) asServer(t *testing.T, e exchange) {
 	ctx, cancel := context.WithTimeout(t.Context(), xrocetest.Patience)
 	defer cancel()
 	server := s.serve(t, e.server)
-	client, err := s.guest.Run(ctx, e.client)
+	client, err := s.guest.Run(ctx, s.guestWithin+e.client)
 	if err != nil {
 		t.Fatal(err, server.Stdout(), server.Stderr())
 	}
@@ -84,12 +89,15 @@ func (s softiWARP) exchange(t *testing.T, variant string, ipv6 bool, exchanges .
 // iwarpPrograms are those that siw runs too. The first three can use IPv6.
 func iwarpPrograms() []exchange {
 	const job = "fio --name=job --ioengine=rdma --port=PORT --bs=64k --size=1m --iodepth=4"
-	all := []exchange{oddPing, ucmatose, oddStream, {
+	return append([]exchange{oddPing, ucmatose, oddStream, {
 		server: job + " --rw=read", client: job + " --rw=write --thinktime=40ms --hostname=SERVER --verb=write", want: `(?s)err= 0.*io=1024KiB`,
-	}}
+	}}, iwarpPerftests("")...)
+}
+
+func iwarpPerftests(flags string) (all []exchange) {
 	for _, tool := range perftestTools {
 		if !strings.HasPrefix(tool, "atomic") {
-			all = append(all, perftest(tool, "-R -n 20", `\d+`))
+			all = append(all, perftest(tool, "-R -n 20 "+flags, `\d+`))
 		}
 	}
 	return all
@@ -110,4 +118,9 @@ func TestWithSoftiWARP(t *testing.T) {
 	s.exchange(t, "odd", false, perftest("write_bw", "-R -n 2000 -s 1001", "1001"), perftest("read_bw", "-R -n 300 -s 4321", "4321"))
 	s.flags = "--no-crc"
 	s.exchange(t, "no-CRC", false, oddPing)
+
+	// Debian 12's perftest has no IPv6 for the CM, and no version of fio has.
+	s.flags, s.within = "", inDistribution
+	s.guestWithin = "DISTRIBUTION=" + useDistribution(t, "debian-13") + " " + inDistribution
+	s.exchange(t, "IPv6", true, iwarpPerftests("--ipv6-addr")...)
 }

@@ -58,7 +58,7 @@ func parseOptions() (o options, err error) {
 	only := flag.String("only", strings.Join(names, ","), "run these `sections`")
 	rows := flag.String("rows", "", "run only the rows whose names, as -list prints them, match this `regexp`, in any case")
 	flag.IntVar(&o.rounds, "rounds", 5, "take the median of this many rounds")
-	flag.DurationVar(&o.duration, "time", 400*time.Millisecond, "how long each case runs in each round")
+	flag.DurationVar(&o.duration, "time", 300*time.Millisecond, "how long each case runs in each round")
 	flag.StringVar(&o.xroce, "xroce", "bin/xroce", "the `program` to measure")
 	flag.StringVar(&o.docs, "docs", "docs", "the `folder` of performance.md")
 	flag.BoolVar(&o.list, "list", false, "print the names of the rows, and run nothing")

@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"runtime"
 	"sync"
 	"time"
 
@@ -34,6 +35,8 @@ type Stream struct {
 	mu       sync.Mutex
 	changed  sync.Cond
 	window   window
+	signals  signals
+	handoff  handoff
 	burst    *bytestream.Burst
 	peerRing verbs.Region
 	// polling is set while a call waits on the CQ, which cancelling poll interrupts.
@@ -76,7 +79,7 @@ func (s *Stream) Read(p []byte) (int, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.burst.End()
-	for w := &s.window; ; s.wait() {
+	for w := &s.window; ; s.waitToRead() {
 		switch err := s.interrupted(&s.readDeadline); {
 		case err != nil || len(p) == 0:
 			return 0, s.opError("read", err)
@@ -85,6 +88,7 @@ func (s *Stream) Read(p []byte) (int, error) {
 			n := copy(p, s.queues.Inbound.Bytes()[start:min(start+w.arrived-w.read, ringSize)])
 			w.read += uint64(n)
 			s.returnCredit()
+			s.handoff.read()
 			return n, nil
 		case w.peerFinished:
 			return 0, io.EOF
@@ -101,6 +105,7 @@ func (s *Stream) Write(p []byte) (n int, err error) {
 	defer s.writing.Unlock()
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.handoff.wrote()
 	for w := &s.window; ; {
 		switch err := s.interrupted(&s.writeDeadline); {
 		case err != nil:
@@ -187,6 +192,16 @@ func (s *Stream) Close() error {
 	}
 	s.host.disown(s)
 	return s.opError("close", errors.Join(lost, s.conn.Close(), s.queues.Close()))
+}
+
+func (s *Stream) waitToRead() {
+	if !s.handoff.shouldYield() {
+		s.wait()
+		return
+	}
+	s.mu.Unlock()
+	runtime.Gosched()
+	s.mu.Lock()
 }
 
 // wait returns when something may have changed. It needs s.mu, and lets go of it meanwhile.

@@ -5,6 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/verbs"
 )
 
@@ -12,7 +13,7 @@ import (
 // peer's ring. It takes one of the peer's receives, and its immediate gives credit.
 const (
 	ringSize   = 512 << 10
-	maxMessage = 64 << 10
+	maxMessage = 128 << 10
 	// streamReceives is how many receives each end keeps posted.
 	streamReceives = 256
 
@@ -101,7 +102,12 @@ func (w *window) receive(size int, imm uint32) bool {
 func (s *Stream) send(finished bool) {
 	offset, size := int(s.window.written%ringSize), s.window.held
 	wr := verbs.SendWR{Op: verbs.WriteImm, Imm: s.window.send(finished), Remote: s.peerRing.At(offset)}
-	wr.ID = s.window.written
+	if messages := s.signals.next(size, s.writeClosed, mono.Now()); messages > 0 {
+		// The ID says how far the stream has got, and by how many messages.
+		wr.ID = s.window.written*signalEvery + uint64(messages-1)
+	} else {
+		wr.Flags = verbs.Unsignaled
+	}
 	if size > 0 {
 		wr.Local = s.queues.Outbound.Slice(offset, size)
 	}
@@ -156,8 +162,8 @@ func (s *Stream) complete(done []verbs.Completion) {
 		case c.Status != verbs.Success:
 			s.fail(s.explain(c.Status))
 		case c.Op == verbs.WriteImm:
-			s.window.acknowledged = c.ID
-			s.window.unacknowledged--
+			s.window.acknowledged = c.ID / signalEvery
+			s.window.unacknowledged -= int(c.ID%signalEvery) + 1
 		case c.Op == verbs.Read:
 			s.window.placed = c.ID
 			s.window.unacknowledged--

@@ -81,7 +81,7 @@ test-modes: test-tools
 	XROCE_TEST_MODE=socket $(GO_TEST) -timeout 30m $(TESTFLAGS) $(MODE_SUITES)
 	XROCE_TEST_MODE=socket $(GO_TEST) -tags full $(TESTFLAGS) ./test/loss
 
-# See docs/security.md: make soak SOAKTIME=1h; make fuzz FUZZTIME=10m FUZZ=Responder
+# See docs/testing.md: make soak SOAKTIME=1h; make fuzz FUZZTIME=10m FUZZ=Responder
 SOAKTIME ?= 10m
 FUZZTIME ?= 1m
 FUZZ ?= .

@@ -73,19 +73,20 @@ func (b *batch) send(fd int, flags uintptr) (int, unix.Errno) {
 		b.vector[i] = unix.Iovec{Base: &piece.Bytes[0], Len: uint64(len(piece.Bytes))}
 	}
 	message := unix.Msghdr{Iov: &b.vector[0], Iovlen: uint64(len(b.pieces))}
-	return sent(unix.RawSyscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&message)), flags|sendFlags))
+	n, _, errno := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&message)), flags|sendFlags)
+	return sent(int(n), errno)
 }
 
 const sendFlags = unix.MSG_DONTWAIT | unix.MSG_NOSIGNAL
 
 func send(fd int, b []byte, flags uintptr) (int, unix.Errno) {
-	return sent(unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)), flags|sendFlags, 0, 0))
+	return sent(transfer(unix.SYS_SENDTO, fd, unsafe.Pointer(&b[0]), len(b), flags|sendFlags))
 }
 
-func sent(n, _ uintptr, errno unix.Errno) (int, unix.Errno) {
+func sent(n int, errno unix.Errno) (int, unix.Errno) {
 	switch errno {
 	case 0:
-		return int(n), 0
+		return n, 0
 	case unix.EAGAIN, unix.EINTR:
 		return 0, 0
 	default:

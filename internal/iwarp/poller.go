@@ -16,7 +16,7 @@ const (
 	// directAfter is how many arrivals in a row make a stream the direct one. They pay
 	// for the two system calls that take it out of the epoll set and put it back.
 	directAfter = 32
-	// askEvery is the most that the direct stream delays the others.
+	// askEvery is how often epoll is asked about the others meanwhile.
 	askEvery = 2 * time.Microsecond
 )
 
@@ -154,6 +154,7 @@ func (p *poller) endStreak() {
 	if s == nil {
 		return
 	}
+	s.dropPeeked()
 	if err := p.control(unix.EPOLL_CTL_ADD, s); err != nil && s.qp != nil {
 		s.qp.fail(fmt.Errorf("watch the connection: %w", err))
 	}
@@ -165,7 +166,9 @@ func (p *poller) poll(now mono.Time) (arrived bool) {
 		return false
 	}
 	if p.direct != nil {
-		if arrived = p.direct.read(now); now < p.askAt || len(p.streams) == 1 {
+		// What has arrived should not wait for epoll, unless it never stops coming.
+		arrived = p.direct.read(now)
+		if now < p.askAt || arrived && now < p.askAt.Add(askEvery) || len(p.streams) == 1 {
 			return arrived
 		}
 		p.askAt = now.Add(askEvery)

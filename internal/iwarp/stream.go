@@ -18,6 +18,8 @@ const (
 	bufferSize = batchSize + wire.MaxFPDU
 	// spareBuffers is how many a device keeps for its next connections in need.
 	spareBuffers = 16
+	// An arrival of up to shortArrival bytes is taken to be one that awaits an answer.
+	shortArrival = 1 << 10
 )
 
 // bufferPool lends a stream a buffer only while that holds something, so an idle
@@ -67,6 +69,10 @@ type stream struct {
 	inFraming wire.Framing
 	// paused is set while the next segment waits for a receive.
 	paused bool
+	// The direct stream only peeks while its arrivals are short, so that the kernel frees each
+	// after the program has answered it, and not before. peeked bytes are still in the socket.
+	lastWasShort bool
+	peeked       int
 
 	writer
 }
@@ -95,7 +101,12 @@ func (s *stream) read(now mono.Time) (arrived bool) {
 	}
 	had := len(s.inbound)
 	room := s.inbound[had:cap(s.inbound)]
-	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(s.fd), uintptr(unsafe.Pointer(&room[0])), uintptr(len(room)), unix.MSG_DONTWAIT, 0, 0)
+	s.dropPeeked()
+	flags := uintptr(unix.MSG_DONTWAIT)
+	if s.lastWasShort && s == s.dev.poller.direct && s.qp != nil {
+		flags |= unix.MSG_PEEK
+	}
+	n, errno := transfer(unix.SYS_RECVFROM, s.fd, unsafe.Pointer(&room[0]), len(room), flags)
 	switch {
 	case errno == unix.EAGAIN || errno == unix.EINTR:
 		s.returnBuffer()
@@ -115,10 +126,20 @@ func (s *stream) read(now mono.Time) (arrived bool) {
 			s.heardAt = now
 		}
 		s.quietAt = now.Add(finishGrace)
-		s.inbound = s.inbound[:had+int(n)]
+		if s.lastWasShort = n <= shortArrival; flags&unix.MSG_PEEK != 0 {
+			s.peeked = n
+		}
+		s.inbound = s.inbound[:had+n]
 		s.parse(now)
 	}
 	return true
+}
+
+func (s *stream) dropPeeked() {
+	if s.peeked > 0 {
+		_, _ = transfer(unix.SYS_RECVFROM, s.fd, nil, s.peeked, unix.MSG_DONTWAIT|unix.MSG_TRUNC) // they are there
+		s.peeked = 0
+	}
 }
 
 func (s *stream) returnBuffer() {

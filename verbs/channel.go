@@ -1,7 +1,7 @@
 package verbs
 
 import (
-	"slices"
+	"context"
 
 	"github.com/xroce/xroce/internal/notify"
 	"github.com/xroce/xroce/internal/rdma"
@@ -9,26 +9,38 @@ import (
 
 // Channel tells which of several CQs has a completion, on a descriptor that an
 // event loop can watch. To block on one CQ, CQ.Wait is simpler.
-type Channel struct{ feed[*CQ] }
+type Channel notify.Channel[*CQ]
 
 // NewChannel returns a Channel for the CQs of any Device.
 func NewChannel() (*Channel, error) {
-	queue, err := notify.New[*CQ]()
-	if err != nil {
-		return nil, err
-	}
-	return &Channel{feed[*CQ]{queue}}, nil
+	c, err := notify.NewChannel[*CQ]()
+	return (*Channel)(c), err
 }
 
-// Close closes the descriptor and ends all waits.
-func (c *Channel) Close() error { return c.queue.Close() }
+func (c *Channel) events() *notify.Channel[*CQ] { return (*notify.Channel[*CQ])(c) }
 
-// arming is a CQ's request for one event.
-type arming struct {
-	// channel is nil until the CQ is first armed.
-	channel              *Channel
-	armed, solicitedOnly bool
+// FD returns an eventfd that is readable while events wait. A caller may make it
+// non-blocking, and may wait by reading from it if Next follows each read.
+func (c *Channel) FD() int { return c.events().FD() }
+
+// PollFD returns a faster descriptor, for poll and epoll only. While the program is busy
+// with events, a packet's arrival itself makes it readable, so Next may then find none.
+func (c *Channel) PollFD() (int, error) {
+	fd, err := c.events().PollFD()
+	return fd, ownClosed(err)
 }
+
+// Next removes the oldest event, if there is one.
+func (c *Channel) Next() (*CQ, bool) { return c.events().Next() }
+
+// Wait is Next that blocks.
+func (c *Channel) Wait(ctx context.Context) (*CQ, error) {
+	cq, err := c.events().Wait(ctx)
+	return cq, ownClosed(err)
+}
+
+// Close closes the descriptors and ends all waits.
+func (c *Channel) Close() error { return c.events().Close() }
 
 // Notify puts the CQ on the channel, once, when it next gains a completion; with
 // solicitedOnly, one for a Solicited message or for an error. Completions that
@@ -37,44 +49,14 @@ func (cq *CQ) Notify(channel *Channel, solicitedOnly bool) error {
 	if channel == nil {
 		return rdma.Errorf(ErrInvalid, "Notify needs a Channel")
 	}
-	d, a := cq.dev, &cq.arming
+	d := cq.dev
 	if err := d.enter(&cq.closed); err != nil {
 		return err
 	}
 	defer d.engine.Leave()
-	if a.channel != channel {
+	if !cq.arming.Used() {
 		d.provider.ExpectEvents()
-		channel.queue.Reserve(cq)
-		if !slices.Contains(cq.channels, channel) {
-			cq.channels = append(cq.channels, channel)
-		}
 	}
-	if !a.armed {
-		d.engine.Policy.AddSleepers(1)
-	}
-	*a = arming{channel: channel, armed: true, solicitedOnly: solicitedOnly && (!a.armed || a.solicitedOnly)}
+	cq.arming.Arm(channel.events(), solicitedOnly)
 	return nil
-}
-
-// announce follows each completion.
-func (cq *CQ) announce(solicited bool) {
-	if a := &cq.arming; a.armed && (solicited || !a.solicitedOnly) {
-		cq.disarm()
-		a.channel.queue.Add(cq)
-	}
-}
-
-func (cq *CQ) disarm() {
-	cq.arming.armed = false
-	cq.dev.engine.Policy.AddSleepers(-1)
-}
-
-// withdraw ends the events of a CQ that is closing.
-func (cq *CQ) withdraw() {
-	if cq.arming.armed {
-		cq.disarm()
-	}
-	for _, channel := range cq.channels {
-		channel.queue.Remove(cq)
-	}
 }

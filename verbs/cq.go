@@ -2,8 +2,10 @@ package verbs
 
 import (
 	"context"
+	"slices"
 
 	"github.com/xroce/xroce/internal/engine"
+	"github.com/xroce/xroce/internal/notify"
 	"github.com/xroce/xroce/internal/rdma"
 )
 
@@ -15,11 +17,9 @@ type CQ struct {
 	users  int
 	closed bool
 
-	arming arming
-	// channels are all that it has been armed on.
-	channels []*Channel
-	waiters  int
-	wake     chan struct{}
+	arming  notify.Arming[*CQ]
+	waiters int
+	wake    chan struct{}
 }
 
 func (d *Device) checkCQDepth(depth int) error {
@@ -42,6 +42,7 @@ func (d *Device) NewCQ(depth int) (*CQ, error) {
 	defer d.engine.Unlock()
 	d.lastCQ++
 	cq.id = d.lastCQ
+	cq.arming = notify.NewArming(cq, cq.id, d.engine)
 	return cq, nil
 }
 
@@ -77,7 +78,7 @@ func (cq *CQ) Close() error {
 		return rdma.Errorf(ErrBusy, "%d queues still complete on the CQ", cq.users)
 	}
 	cq.closed = true
-	cq.withdraw()
+	cq.arming.Withdraw()
 	cq.wakeWaiter()
 	d.events.queue.Remove(Event{Type: EventCQOverflow, CQ: cq})
 	return nil
@@ -90,6 +91,13 @@ func (cq *CQ) Poll(out []Completion) (int, error) {
 		return 0, err
 	}
 	n, err := cq.poll(out)
+	switch {
+	case !cq.arming.Used():
+	case n == 0 && cq.queue.Len() == 0:
+		cq.arming.Drained()
+	case slices.ContainsFunc(out[:n], func(c Completion) bool { return c.Op == Recv || c.Op == RecvWriteImm }):
+		d.engine.TookMessage()
+	}
 	d.engine.Unlock()
 	return n, err
 }
@@ -97,7 +105,7 @@ func (cq *CQ) Poll(out []Completion) (int, error) {
 func (cq *CQ) poll(out []Completion) (n int, err error) {
 	e, q := cq.dev.engine, &cq.queue
 	began := e.BeginPoll(q.Len() == 0)
-	if q.Len() > 0 && !e.Policy.Holds(cq.id, q.EndsWork() && cq.arming.channel == nil, e.Latest()) {
+	if q.Len() > 0 && !e.Policy.Holds(cq.id, q.EndsWork() && !cq.arming.Used(), e.Latest()) {
 		n = min(len(out), q.Len())
 	}
 	for i := range n {
@@ -170,7 +178,7 @@ type cqListener CQ
 
 func (l *cqListener) Added(solicited bool) {
 	cq := (*CQ)(l)
-	cq.announce(solicited)
+	cq.arming.Announce(solicited)
 	cq.wakeWaiter()
 }
 

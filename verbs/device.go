@@ -158,7 +158,7 @@ func (d *Device) Progress() {
 // Before a wait on the channel, it saves two wake-ups if the event comes that soon.
 func (d *Device) Spin(channel *Channel) {
 	if e := d.engine; channel != nil && e.Enter() {
-		e.Spin(channel.queue.Ready)
+		e.Spin(channel.events().Ready)
 		e.Rest()
 		e.Unlock()
 	}

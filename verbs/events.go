@@ -40,25 +40,27 @@ type Event struct {
 	SRQ  *SRQ
 }
 
-// feed is the reading end of a queue of events.
-type feed[T comparable] struct{ queue *notify.Queue[T] }
+// Events holds a device's asynchronous events. One that is still waiting is not
+// added twice, and closing an object withdraws its events.
+type Events struct{ queue *notify.Queue[Event] }
 
 // FD returns an eventfd that is readable while events wait. A caller may make it
 // non-blocking, and may wait by reading from it if Next follows each read.
-func (f *feed[T]) FD() int { return f.queue.FD() }
+func (e *Events) FD() int { return e.queue.FD() }
 
 // Next removes the oldest event, if there is one.
-func (f *feed[T]) Next() (T, bool) { return f.queue.Next() }
+func (e *Events) Next() (Event, bool) { return e.queue.Next() }
 
 // Wait is Next that blocks.
-func (f *feed[T]) Wait(ctx context.Context) (T, error) {
-	event, err := f.queue.Wait(ctx)
-	if errors.Is(err, os.ErrClosed) {
-		err = ErrClosed
-	}
-	return event, err
+func (e *Events) Wait(ctx context.Context) (Event, error) {
+	event, err := e.queue.Wait(ctx)
+	return event, ownClosed(err)
 }
 
-// Events holds a device's asynchronous events. One that is still waiting is not
-// added twice, and closing an object withdraws its events.
-type Events struct{ feed[Event] }
+// ownClosed puts ErrClosed in the place of a closed queue's error.
+func ownClosed(err error) error {
+	if errors.Is(err, os.ErrClosed) {
+		return ErrClosed
+	}
+	return err
+}

@@ -37,7 +37,7 @@ struct conn {
 	struct message out, in[RECEIVES];
 };
 
-static struct conn conns[MAX_CONNS];
+static struct conn *conns;
 static struct rdma_event_channel *cm;
 static bool tcp, client, stopping;
 static int epoll, active;
@@ -282,6 +282,7 @@ int main(int argc, char **argv)
 		fputs("usage: echo tcp|rdma CONNECTIONS [SERVER-IPV4 SECONDS]\n", stderr);
 		return 2;
 	}
+	check((conns = calloc(active, sizeof(*conns))), "calloc");
 	check((epoll = epoll_create1(0)) >= 0, "epoll_create1");
 	check(tcp || (cm = rdma_create_event_channel()), "rdma_create_event_channel");
 	if (client) {

@@ -31,6 +31,7 @@ func (e *Engine) Close() error {
 		return nil
 	}
 	running.Delete(e)
+	e.Recall(e.holder)
 	e.alarm.set(0)
 	e.Unlock()
 	<-e.alarm.stopped

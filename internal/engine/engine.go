@@ -25,7 +25,7 @@ type Source interface {
 	Arm(Wake) (changed bool)
 }
 
-// A Doorbell wakes the background goroutine.
+// A Doorbell wakes the background goroutine, or a Borrower.
 type Doorbell interface {
 	// FD returns a descriptor that epoll reports once the doorbell has rung.
 	FD() int
@@ -55,6 +55,10 @@ type Engine struct {
 	transmitDue mono.Time
 	// armed is the last that the source was told. Ringing the doorbell may have disarmed it.
 	armed Wake
+	// holder has the doorbells, unless it is nil. exposed is set if they have been armed
+	// since it last answered them.
+	holder  *Borrower
+	exposed bool
 	// mayWait is set from MayWait to EndPost, and owesAck by OwesAck.
 	mayWait, owesAck bool
 }
@@ -82,7 +86,16 @@ func (e *Engine) Now() mono.Time {
 func (e *Engine) Latest() mono.Time { return e.latest }
 
 // Receive brings the queues up to date with what has arrived.
-func (e *Engine) Receive() { e.source.Receive(e.Now()) }
+func (e *Engine) Receive() { e.receive(e.Now()) }
+
+func (e *Engine) receive(now mono.Time) (arrived bool) {
+	arrived = e.source.Receive(now)
+	if arrived && e.holder != nil {
+		e.holder.shown = e.holder.shown || e.exposed
+		e.Policy.loan.arrived(e.serving.Load())
+	}
+	return arrived
+}
 
 // Leave finishes whatever a change has set going, and drops the lock.
 func (e *Engine) Leave() {
@@ -97,7 +110,7 @@ func (e *Engine) Leave() {
 // Pass is one turn of the engine, and reports whether anything had arrived. That comes
 // before the timers, so that an ACK that has arrived never counts as late.
 func (e *Engine) Pass(now mono.Time) (arrived bool) {
-	arrived = e.source.Receive(now)
+	arrived = e.receive(now)
 	e.Timers.expire(now)
 	e.transmit(now)
 	return arrived
@@ -183,7 +196,7 @@ func (e *Engine) BeginPoll(idle bool) mono.Time {
 		return now // the caller is collecting what it will reply to
 	}
 	e.owesAck = false
-	e.source.Receive(now)
+	e.receive(now)
 	e.Timers.expire(now)
 	if e.owesAck && e.Policy.reply.received(e.latest) {
 		e.putOffTransmit(now, MaxAckDelay)
@@ -211,21 +224,23 @@ func (e *Engine) EndPoll(began mono.Time, found bool) {
 // It lets go of the lock between passes, so the engine may be closed afterwards.
 func (e *Engine) Spin(ready func() bool) {
 	spin := e.Policy.StartSpin(e.Now())
-	found := false
+	e.Policy.EndSpin(spin, e.pollUntil(spin.Until, ready))
+}
+
+func (e *Engine) pollUntil(deadline mono.Time, ready func() bool) (found bool) {
 	for !e.closed {
 		now := e.BeginPoll(true)
 		e.EndPoll(now, false)
-		found = ready()
-		if found || now >= spin.Until {
+		if found = ready(); found || now >= deadline {
 			break
 		}
 		e.Unlock()
 		e.Lock()
 	}
-	e.Policy.EndSpin(spin, found)
+	return found
 }
 
-// Rest follows a Spin after which the caller does not poll.
+// Rest follows a Spin after which the caller does not poll, or a change to what it waits for.
 func (e *Engine) Rest() {
 	if !e.closed {
 		e.rest(e.latest)
@@ -245,6 +260,7 @@ func (e *Engine) disarm() {
 
 func (e *Engine) arm(wake Wake) (changed bool) {
 	e.armed = wake
+	e.exposed = e.exposed || wake != WakeNever && e.holder != nil
 	return e.source.Arm(wake)
 }
 
@@ -259,6 +275,9 @@ func (e *Engine) rest(now mono.Time) {
 	if e.dismissBackground() {
 		e.alarm.forget() // it may have fired
 	}
+	if e.holder != nil && e.Policy.loan.over(now) {
+		e.Recall(e.holder)
+	}
 	wake, watchdog := e.Policy.Plan()
 	// With no watchdog, nothing else would find what a dismissed goroutine was woken for.
 	if changed := e.arm(wake); (changed && wake != WakeNever || wake == WakeOnAny) && e.source.Pending() {
@@ -268,10 +287,17 @@ func (e *Engine) rest(now mono.Time) {
 			e.transmitDue = now
 		}
 	}
-	if watchdog == mono.Never {
+	switch {
+	case watchdog == mono.Never:
 		e.Timers.correct()
 		e.alarm.ensure(e.nextDue())
-	} else {
+	case e.holder != nil:
+		// The program may be asleep, so no timer can be left to its next call. One that
+		// keeps receding is moved only when it is near, since that is a system call.
+		e.Timers.correct()
+		due := min(watchdog, e.nextDue())
+		e.alarm.putOff(due, now.Add(min(due.Sub(now)/3, maxWait)))
+	default:
 		earliest, latest := e.Policy.timer(now, watchdog)
 		e.alarm.putOff(latest, earliest)
 	}

@@ -66,6 +66,7 @@ type Policy struct {
 	hold           hold
 	burst          burst
 	reply          reply
+	loan           loan
 }
 
 // backoff passes up ever more chances at something that keeps being in vain.
@@ -113,6 +114,7 @@ func (p *Policy) Posted(now mono.Time) {
 	p.lastPost = now
 	p.hold.endRound(now)
 	p.reply.posted(now)
+	p.loan.owesReply = false
 }
 
 // Polled follows a poll, or a post in poll mode, and says whether its caller is sure to be back.
@@ -168,9 +170,15 @@ func (p *Policy) Served(now mono.Time, found bool) (spin bool) {
 	return now < p.backgroundSpin.Until
 }
 
-// Plan returns what should wake the background goroutine. In poll mode that includes
-// the watchdog, which is otherwise mono.Never.
+// Plan returns what should ring the doorbells, and the watchdog. That is mono.Never but
+// in poll mode and during a loan.
 func (p *Policy) Plan() (wake Wake, watchdog mono.Time) {
+	if l := &p.loan; l.active {
+		if l.asleep() && p.spinners == 0 {
+			wake = WakeOnAny
+		}
+		return wake, l.deadline()
+	}
 	if !p.pollMode || p.sleepers > 0 && p.spinners == 0 {
 		return WakeOnAny, mono.Never
 	}

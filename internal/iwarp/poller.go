@@ -177,6 +177,7 @@ func (p *poller) poll(now mono.Time) (arrived bool) {
 		s := p.streams[event.Fd]
 		if event.Events&unix.EPOLLOUT != 0 {
 			s.writeBacklog(now)
+			arrived = true // room, which rings the bell too
 		}
 		if event.Events != unix.EPOLLOUT && !s.paused {
 			p.countArrival(s)

@@ -1,5 +1,5 @@
 // Package notify is a queue of events behind a descriptor that poll, epoll and
-// select report as readable while the queue holds any.
+// select report as readable while the queue holds any, and the completion channel that is built on one.
 package notify
 
 import (
@@ -77,18 +77,26 @@ func (q *Queue[Event]) Wait(ctx context.Context) (Event, error) {
 		if ok {
 			return event, nil
 		}
-		select {
-		case <-q.wake:
-		case <-q.closed:
-			return event, os.ErrClosed
-		case <-ctx.Done():
-			return event, ctx.Err()
+		if err := q.await(ctx); err != nil {
+			return event, err
 		}
 	}
 }
 
-// Add appends an event. It does not allocate if the event is reserved.
-func (q *Queue[Event]) Add(event Event) {
+// await follows a Next that found nothing, and returns once another might not.
+func (q *Queue[Event]) await(ctx context.Context) error {
+	select {
+	case <-q.wake:
+		return nil
+	case <-q.closed:
+		return os.ErrClosed
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Add appends an event, and reports whether it is new. It does not allocate if the event is reserved.
+func (q *Queue[Event]) Add(event Event) (isNew bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	e := q.entryOf(event)
@@ -98,6 +106,7 @@ func (q *Queue[Event]) Add(event Event) {
 	if !waiting {
 		q.signal()
 	}
+	return !waiting
 }
 
 // Reserve makes room for an event that will be added again and again, until Remove.

@@ -4,18 +4,20 @@ package main
 import "C"
 
 import (
+	"errors"
 	"fmt"
 	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/internal/notify"
 	"github.com/xroce/xroce/verbs"
 )
 
 // completionChannel is an ibv_comp_channel. Like its descriptor, it outlasts its context.
 type completionChannel struct {
-	*verbs.Channel
+	*notify.Channel[*verbs.CQ]
 	// context is nil once that is closed.
 	context atomic.Pointer[context]
 	cqs     sources[*verbs.CQ]
@@ -23,14 +25,18 @@ type completionChannel struct {
 
 //export coreCreateChannel
 func coreCreateChannel(owner *C.struct_ibv_context, out **C.struct_ibv_comp_channel) C.int {
-	created, err := verbs.NewChannel()
+	created, err := notify.NewChannel[*verbs.CQ]()
 	if err != nil {
 		return code(err)
+	}
+	fd, err := created.PollFD()
+	if err != nil {
+		return code(errors.Join(err, created.Close()))
 	}
 	c, channel := contextOf(owner), &completionChannel{Channel: created}
 	channel.context.Store(c)
 	*out = expose[C.struct_ibv_comp_channel](nil, channel)
-	(*out).context, (*out).fd = owner, C.int(channel.FD())
+	(*out).context, (*out).fd = owner, C.int(fd)
 	c.channels.add(channel, unsafe.Pointer(*out))
 	return 0
 }
@@ -49,25 +55,33 @@ func coreDestroyChannel(public *C.struct_ibv_comp_channel) C.int {
 	return destroyed(public, channel.Close())
 }
 
-//export coreSpinOnChannel
-func coreSpinOnChannel(public *C.struct_ibv_comp_channel) C.int {
-	if channel := ifAlive[completionChannel](public); channel != nil {
-		if c := channel.context.Load(); c != nil {
-			c.Spin(channel.Channel)
-		}
-	}
-	return 0
-}
-
-//export coreNextCQEvent
-func coreNextCQEvent(public *C.struct_ibv_comp_channel, out **C.struct_ibv_cq) C.int {
+// coreBlockOnChannel gives the descriptor to sleep on, or -1.
+//
+//export coreBlockOnChannel
+func coreBlockOnChannel(public *C.struct_ibv_comp_channel, first C.bool, fd *C.int) C.int {
 	channel := ifAlive[completionChannel](public)
 	if channel == nil {
 		return C.EBADF
 	}
-	cq, _ := channel.Next() // nil is not among the sources
+	*fd = C.int(channel.Block(bool(first)))
+	return 0
+}
+
+// coreNextCQEvent gives an empty event only at a call's first try, since only before
+// that can the program have seen the descriptor readable.
+//
+//export coreNextCQEvent
+func coreNextCQEvent(public *C.struct_ibv_comp_channel, first C.bool, out **C.struct_ibv_cq) C.int {
+	channel := ifAlive[completionChannel](public)
+	if channel == nil {
+		return C.EBADF
+	}
+	cq, empty, _ := channel.Take(bool(first)) // nil is not among the sources
 	if *out = (*C.struct_ibv_cq)(channel.cqs.deliver(cq)); *out == nil {
 		return C.EAGAIN
+	}
+	if empty {
+		atomic.AddUint32(as[uint32](&handleOf(*out).empty_events), 1)
 	}
 	return 0
 }
@@ -120,7 +134,8 @@ func coreNotifyCQ(public *C.struct_ibv_cq, solicitedOnly C.int) C.int {
 	if public.channel == nil {
 		return 0 // programs arm CQs that have nobody to tell, and devices let them
 	}
-	return code(behind[verbs.CQ](public).Notify(behind[completionChannel](public.channel).Channel, solicitedOnly != 0))
+	channel := (*verbs.Channel)(behind[completionChannel](public.channel).Channel)
+	return code(behind[verbs.CQ](public).Notify(channel, solicitedOnly != 0))
 }
 
 var completionOpcodes = [...]uint32{

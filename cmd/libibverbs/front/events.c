@@ -1,8 +1,9 @@
 /* Waiting for events, and for the program to be done with them. */
 #include <fcntl.h>
+#include <poll.h>
 #include <unistd.h>
 
-#include "front.h"
+#include "rswait.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t acknowledged = PTHREAD_COND_INITIALIZER;
@@ -73,10 +74,16 @@ void await_acknowledgements(struct handle *handle, uint32_t events)
 	pthread_cleanup_pop(true);
 }
 
+/*
+ * Some programs acknowledge an event only if they find a completion behind it. A thread
+ * that takes a CQ's events itself would then wait for ever for the empty ones.
+ */
 int release(struct handle *handle)
 {
-	await_acknowledgements(handle, handle->events);
-	free_object(handle);
+	uint32_t excused = handle->taker == pthread_self() ? handle->empty_events : 0;
+
+	await_acknowledgements(handle, handle->events - excused);
+	abandon(handle);
 	return 0;
 }
 
@@ -115,14 +122,37 @@ int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
 	return as_code(DESTROY(coreDestroyChannel, channel));
 }
 
+/* The descriptor cannot be read, so this gives poll the EAGAIN and SA_RESTART of a read. */
+static int await_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **found)
+{
+	struct wait wait = begin_wait(INTERRUPTING);
+	struct pollfd sleep = {.events = POLLIN};
+	int error;
+
+	for (bool first = true;; first = false) {
+		pthread_testcancel();
+		if ((error = CALL(coreNextCQEvent, channel, first, found)) != EAGAIN)
+			return error;
+		if (first && fcntl(channel->fd, F_GETFL) & O_NONBLOCK)
+			return EAGAIN;
+		if (this_thread.handled & wait.ended_by)
+			return EINTR;
+		if ((error = CALL(coreBlockOnChannel, channel, first, &sleep.fd)))
+			return error;
+		if (sleep.fd < 0 || this_thread.handled & wait.ended_by)
+			continue;
+		if (poll(&sleep, 1, -1) < 0 && errno != EINTR)
+			return errno;
+	}
+}
+
 int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **cq_context)
 {
 	struct ibv_cq *found = NULL;
 
-	if (!CHECK(channel) && !(fcntl(channel->fd, F_GETFL) & O_NONBLOCK))
-		CALL(coreSpinOnChannel, channel);
-	if (as_code(NEXT_EVENT(channel->fd, coreNextCQEvent, channel, &found)))
+	if (as_code(CHECK(channel) ?: await_cq_event(channel, &found)))
 		return -1;
+	__atomic_store_n(&HANDLE(found)->taker, pthread_self(), __ATOMIC_RELAXED);
 	*cq = found;
 	*cq_context = found->cq_context;
 	return 0;

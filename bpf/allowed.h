@@ -56,7 +56,7 @@ int xroce_allowed(struct __sk_buff *skb)
 	__u16 port;
 
 	if (bpf_skb_load_bytes(skb, udp_offset(skb) + 2, &port, sizeof(port)) ||
-	    port != bpf_htons(ROCE_PORT) || !(p = claim_workspace()))
+	    port != bpf_htons(ROCE_PORT) || skb->hash == STEERED_HASH || !(p = claim_workspace()))
 		return 0;
 	deliver_allowed(skb, p);
 	release_workspace(p);

@@ -83,6 +83,7 @@ type XDPCounters struct {
 	CeMarked              uint64
 	CnpReceived           uint64
 	DuplicateRequests     uint64
+	Steered               uint64
 	EarlyKept             uint64
 	RxBundled             uint64
 	PauseFrames           uint64
@@ -197,14 +198,20 @@ type XDPInbox struct {
 	Head             uint64
 	KnownReleased    uint64
 	Lock             uint32
-	UnusedAfterLock  [11]uint32
+	KnownCollected   uint32
+	CollectedAt      uint64
+	UnusedAfterLock  [8]uint32
 	Published        uint64
 	Start            uint64
-	UnusedAfterStart [6]uint64
+	Steered          uint32
+	Abandoned        uint32
+	UnusedAfterStart [5]uint64
 	Released         uint64
 	Wake             uint32
 	LibraryAcks      uint32
-	UnusedAfterAcks  [12]uint32
+	Collected        uint32
+	TakesTrains      uint32
+	UnusedAfterAcks  [10]uint32
 	Ring             [4198592]uint8
 }
 
@@ -327,7 +334,8 @@ type XDPOwner struct {
 	Live    uint32
 	Pid     uint32
 	Uid     uint32
-	Queue   int32
+	Queue   int16
+	Port    uint16
 	Secret  uint64
 	Process uint64
 }
@@ -366,7 +374,7 @@ type XDPQp struct {
 	Retired        uint32
 	ReadsRetired   uint32
 	Extensions     uint32
-	Unused         uint32
+	TakesTrains    uint32
 	Paths          [2]XDPPath
 	Lock           uint32
 	LibraryAnswers uint32

@@ -21,12 +21,14 @@ type Owner struct {
 	PID, UID int
 	// Queue is the one that the context's AF_XDP socket holds, or -1.
 	Queue int
+	// Port is that of the UDP socket to which its trains are steered, or 0.
+	Port uint16
 	// Process is a number that no later process has.
 	Process uint64
 }
 
 func ownerFrom(record bpf.XDPOwner) Owner {
-	return Owner{PID: int(record.Pid), UID: int(record.Uid), Queue: int(record.Queue), Process: record.Process}
+	return Owner{PID: int(record.Pid), UID: int(record.Uid), Queue: int(record.Queue), Port: record.Port, Process: record.Process}
 }
 
 // Context is one application's maps. It is safe for concurrent use.
@@ -78,7 +80,8 @@ func (d *Device) NewContextBy(maker MapMaker, slot maps.Slot, owner Owner) (*Con
 	if err == nil {
 		err = c.setOwner(func(o *bpf.XDPOwner) {
 			o.Live, o.Secret, o.Process = 1, uint64(c.Secret), owner.Process
-			o.Pid, o.Uid, o.Queue = uint32(owner.PID), uint32(owner.UID), int32(owner.Queue)
+			o.Pid, o.Uid, o.Queue = uint32(owner.PID), uint32(owner.UID), int16(owner.Queue)
+			o.Port = owner.Port
 		})
 	}
 	if err != nil {
@@ -106,7 +109,7 @@ func (c *Context) Owner() Owner {
 
 // SetQueue records which queue the context's AF_XDP socket holds, or -1.
 func (c *Context) SetQueue(queue int) error {
-	return c.setOwner(func(o *bpf.XDPOwner) { o.Queue = int32(queue) })
+	return c.setOwner(func(o *bpf.XDPOwner) { o.Queue = int16(queue) })
 }
 
 // Disable makes XDP drop the context's packets, at once.

@@ -38,7 +38,7 @@ func (q *QP) Configure(service uint8, domain rdma.DomainID, recvQueue RecvQueueI
 func (q *QP) Start(accepts uint32, first rdma.PSN, notices uint8) {
 	q.Responder = Responder{ExpectedPsn: uint32(first)}
 	q.Retired, q.ReadsRetired, q.LibraryAnswers = 0, 0, 0
-	q.FirstPsn = 0
+	q.FirstPsn, q.TakesTrains = 0, 0
 	q.Notices = uint32(notices)
 	clear(q.ReplayPsns[:])
 	atomic.StoreUint32(&q.Accepts, accepts)
@@ -95,6 +95,13 @@ func (q *QP) AskNotices(notices uint8) { atomic.OrUint32(&q.Notices, uint32(noti
 
 // ClearNotices undoes AskNotices.
 func (q *QP) ClearNotices(notices uint8) { atomic.AndUint32(&q.Notices, ^uint32(notices)) }
+
+// TakeTrains lets the hook steer the QP's trains to the context's socket, until the next Start.
+func (q *QP) TakeTrains() {
+	if q.TakesTrains == 0 {
+		atomic.StoreUint32(&q.TakesTrains, 1)
+	}
+}
 
 func word(set bool) uint32 {
 	if set {

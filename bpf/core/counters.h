@@ -16,6 +16,8 @@ struct counters {
 	__u64 ce_marked;
 	__u64 cnp_received;
 	__u64 duplicate_requests;
+	/* Trains, and packets that followed them, given to a socket. */
+	__u64 steered;
 	__u64 early_kept;
 	__u64 rx_bundled;
 	__u64 pause_frames;

@@ -218,6 +218,12 @@ STEP deliver_responses(struct packet *p, struct qp *qp)
 	return close_inbox(p);
 }
 
+/* Whether a slot has a context, and that a process. */
+static __always_inline bool serves(const struct owner *owner, const struct context *context)
+{
+	return owner && owner->live && context && !(READ_ONCE(context->liveness) & OWNER_DIED);
+}
+
 STAGE deliver(struct packet *p, __u32 qpn)
 {
 	NOT_NULL(p);
@@ -227,7 +233,7 @@ STAGE deliver(struct packet *p, __u32 qpn)
 	struct context *context = inner_element(&xr_contexts, slot, 0);
 	struct qp *qp = inner_element(&xr_qps, slot, qpn % MAX_QPS);
 
-	if (!owner || !owner->live || !context || !qp || READ_ONCE(context->liveness) & OWNER_DIED)
+	if (!serves(owner, context) || !qp)
 		return DROP(unknown_qp);
 	p->to.qpn = qpn;
 	p->to.slot = slot;

@@ -87,7 +87,9 @@ struct owner {
 	__u32 pid;
 	__u32 uid;
 	/* The queue that its AF_XDP socket holds, or -1. */
-	__s32 queue;
+	__s16 queue;
+	/* That of the UDP socket to which its trains are steered. */
+	__u16 port;
 	__u64 secret;
 	/* A number for the process: a PID may be reused while no agent watches. */
 	__u64 process;

@@ -146,13 +146,23 @@ STEP append_entry(struct packet *p, bool with_payload)
 }
 
 /*
- * Shows the library the frame's records. It sets the wake word and then looks for
- * records, so with a full barrier on each side one of the two sees the other.
+ * Follows a full barrier. The library sets the wake word and then looks for work, so one
+ * of the two sees the other.
  */
+static __always_inline void ring_doorbell(struct inbox *inbox, __u32 slot, __u32 reasons)
+{
+	void *doorbell;
+
+	if (READ_ONCE(inbox->wake) & reasons && __sync_lock_test_and_set(&inbox->wake, 0) &&
+	    (doorbell = element(&xr_doorbells, slot)))
+		bpf_ringbuf_output(doorbell, &inbox->wake, sizeof(inbox->wake),
+				   BPF_RB_FORCE_WAKEUP);
+}
+
+/* Shows the library the frame's records. */
 STEP close_inbox(struct packet *p)
 {
 	struct inbox *inbox;
-	void *doorbell;
 
 	if (!p->inbox.open)
 		return 0;
@@ -161,10 +171,8 @@ STEP close_inbox(struct packet *p)
 		return 0;
 	__sync_lock_test_and_set(&inbox->published, inbox->head);
 	WRITE_ONCE(inbox->lock, 0);
-	if (p->inbox.wake_reasons && READ_ONCE(inbox->wake) & p->inbox.wake_reasons &&
-	    __sync_lock_test_and_set(&inbox->wake, 0) &&
-	    (doorbell = element(&xr_doorbells, p->to.slot)))
-		bpf_ringbuf_output(doorbell, &p->to.qpn, sizeof(p->to.qpn), BPF_RB_FORCE_WAKEUP);
+	if (p->inbox.wake_reasons)
+		ring_doorbell(inbox, p->to.slot, p->inbox.wake_reasons);
 	return 0;
 }
 

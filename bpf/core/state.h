@@ -219,7 +219,8 @@ struct qp {
 	__u32 retired;
 	__u32 reads_retired;
 	__u32 extensions;
-	__u32 unused;
+	/* Set once it has had payloads for ordinary memory: see steer.h. */
+	__u32 takes_trains;
 	struct path paths[2];
 
 	/* Only the responder takes the lock. */
@@ -258,19 +259,29 @@ struct inbox {
 	__u64 head;
 	__u64 known_released;
 	__u32 lock;
-	__u32 unused_after_lock[11];
+	/* The last value of collected that was seen, and since when. */
+	__u32 known_collected;
+	__u64 collected_at;
+	__u32 unused_after_lock[8];
 
 	/* Entries lie between start, which skips the ring's cold part, and published. */
 	__u64 published;
 	__u64 start;
-	__u64 unused_after_start[6];
+	/* Counts the buffers that were given to the context's socket. */
+	__u32 steered;
+	/* Set if the hook has stopped waiting for those, until the library has discarded them. */
+	__u32 abandoned;
+	__u64 unused_after_start[5];
 
 	/* The library has finished with all before released. */
 	__u64 released;
 	__u32 wake;
 	/* Set if the library sends the ACK of each receive, ahead of the program's reply. */
 	__u32 library_acks;
-	__u32 unused_after_acks[12];
+	/* How many of the steered buffers it has handled, and whether it wants more. */
+	__u32 collected;
+	__u32 takes_trains;
+	__u32 unused_after_acks[10];
 
 	__u8 ring[INBOX_BYTES + MAX_ENTRY];
 };

@@ -28,6 +28,13 @@ static __always_inline void full_barrier(__u32 *any)
 	__sync_lock_test_and_set(any, 0);
 }
 
+static __always_inline void add_fully_ordered(__u32 *word, __u32 n)
+{
+	__u32 before = __sync_fetch_and_add(word, n);
+
+	barrier_var(before);
+}
+
 static __always_inline void order_stores(__u32 *any)
 {
 	if (!stores_are_ordered)

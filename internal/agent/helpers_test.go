@@ -42,7 +42,8 @@ func tryOpen(t *testing.T, host *testenv.Host) (*program, error) {
 	c.Control = c.context.Control
 	c.Watch(c)
 	c.close = sync.OnceValue(func() error {
-		return errors.Join(c.context.Wire.Close(), c.context.Local.Close(), c.context.Shared.Close(), c.context.State.Close(), c.Close())
+		return errors.Join(c.context.Wire.Close(), c.context.Local.Close(), c.context.Trains.Close(), c.context.Steered.Close(),
+			c.context.Shared.Close(), c.context.State.Close(), c.Close())
 	})
 	t.Cleanup(func() { check(t, c.close()) })
 	return c, nil

@@ -8,8 +8,11 @@ import (
 	"os"
 
 	"github.com/xroce/xroce/internal/agent/cgroup"
+	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/hostnet"
+	"github.com/xroce/xroce/internal/link"
+	"github.com/xroce/xroce/internal/link/udp"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/maps"
@@ -103,14 +106,23 @@ func (a kernelBackend) reachesNetwork() error { return nil }
 
 func (a kernelBackend) slots(int) int { return maps.MaxContexts }
 
-func (a kernelBackend) contextCost() int { return a.device.ContextCost() + socketCost }
+func (a kernelBackend) contextCost() int {
+	return a.device.ContextCost() + socketCost + udp.SteeredBuffer
+}
 
 func (a kernelBackend) newContext(t *tenant) ([]*os.File, error) {
 	// The program may have been started just after a change to the rules.
 	a.warn("cannot follow the firewall", a.firewall.review())
 	owner := loader.Owner{PID: t.peer.PID, UID: int(t.peer.UID), Queue: noQueue, Process: t.peer.process}
+	err := a.namespace.Do(func() (err error) {
+		t.steered, owner.Port, err = udp.BindSteered()
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
 	var context *loader.Context
-	err := t.allocate(a.contextCost(), func(maker loader.MapMaker) (err error) {
+	err = t.allocate(a.contextCost(), func(maker loader.MapMaker) (err error) {
 		context, err = a.device.NewContextBy(maker, t.slot, owner)
 		return err
 	})
@@ -123,22 +135,23 @@ func (a kernelBackend) newContext(t *tenant) ([]*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	local, err := loader.Duplicate(a.device.Local.FD())
-	if err != nil {
-		return nil, errors.Join(err, shared.Close())
-	}
-	var socket *os.File
+	files := make([]*os.File, protocol.HookedFiles)
 	err = a.namespace.Do(func() (err error) {
-		socket, err = t.bindSocket(shared.Memory)
-		return err
+		var failures [protocol.HookedFiles]error
+		files[0], failures[0] = t.bindSocket(shared.Memory)
+		files[1], failures[1] = loader.Duplicate(a.device.Local.FD())
+		files[2], failures[2] = link.BindTrains(a.index)
+		files[3], failures[3] = loader.Duplicate(int(t.steered.Fd()))
+		return errors.Join(failures[:]...)
 	})
 	if err != nil {
-		return nil, errors.Join(err, local.Close(), shared.Close())
+		ipc.CloseFiles(files)
+		return nil, errors.Join(err, shared.Close())
 	}
 	if t.queue != noQueue {
 		a.warn("cannot record a context's queue", context.SetQueue(t.queue))
 	}
-	return append([]*os.File{socket, local}, shared.List()...), nil
+	return append(files, shared.List()...), nil
 }
 
 func (a kernelBackend) setGroup(group netip.Addr, members []wire.QPN) error {

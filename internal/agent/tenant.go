@@ -26,6 +26,8 @@ type tenant struct {
 	context contextMaps
 	secret  maps.Secret
 	routes  *hostnet.Follower
+	// steered keeps anyone else from taking the port to which the hook steers. It may be nil.
+	steered *os.File
 
 	// alive is cancelled when the context starts to close.
 	alive  context.Context
@@ -139,6 +141,7 @@ func (t *tenant) free() {
 			releases = t.closeContext()
 		}
 	}
+	_ = t.steered.Close()
 	a.unregister(t, releases)
 	close(t.reclaimed)
 }

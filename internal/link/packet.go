@@ -25,15 +25,10 @@ const (
 // is used. Any longer would cost more than the resend that it saves.
 const reorderTime = 10 * time.Millisecond
 
-type packetLink struct {
-	batch
-	socket   *os.File
-	fd       uintptr
-	vectors  [batchSize]unix.Iovec
-	messages [batchSize]unix.Mmsghdr
-
-	// Two counts of the batch's frames: those flushed, and those that have gone.
-	flushed, sent int
+// packetSocket sends frames in order, and knows when they have left.
+type packetSocket struct {
+	socket *os.File
+	fd     uintptr
 	// inFlight is false once the kernel is known to hold no frame.
 	inFlight bool
 	// cpu is where the last frame was sent from.
@@ -42,9 +37,22 @@ type packetLink struct {
 	ownBacklog, otherBacklog, reorder wait
 }
 
+func newPacketSocket(socket *os.File) packetSocket {
+	return packetSocket{socket: socket, fd: socket.Fd()}
+}
+
+type packetLink struct {
+	batch
+	packetSocket
+	vectors  [batchSize]unix.Iovec
+	messages [batchSize]unix.Mmsghdr
+	// Two counts of the batch's frames: those flushed, and those that have gone.
+	flushed, sent int
+}
+
 // NewPacket returns the link over a socket from BindPacket, which it owns.
 func NewPacket(socket *os.File) Link {
-	l := &packetLink{batch: newBatch(), socket: socket, fd: socket.Fd()}
+	l := &packetLink{batch: newBatch(), packetSocket: newPacketSocket(socket)}
 	for i := range l.messages {
 		l.messages[i].Hdr.Iov = &l.vectors[i]
 		l.messages[i].Hdr.SetIovlen(1)
@@ -65,14 +73,10 @@ func (l *packetLink) Flush() bool {
 		return false
 	}
 	for l.sent < l.count {
-		n, _, errno := unix.RawSyscall6(unix.SYS_SENDMMSG, l.fd, uintptr(unsafe.Pointer(&l.messages[l.sent])),
-			uintptr(l.count-l.sent), unix.MSG_DONTWAIT, 0, 0)
+		n, errno := l.send(l.messages[l.sent:l.count])
 		switch {
 		case errno == 0:
-			l.sent += int(n)
-			l.inFlight = true
-			l.ownBacklog.end()
-			l.otherBacklog.end()
+			l.sent += n
 		case errno == unix.EAGAIN, errno == unix.ENOBUFS && l.expectsRoom():
 			return false
 		default:
@@ -85,9 +89,21 @@ func (l *packetLink) Flush() bool {
 	return true
 }
 
+func (l *packetLink) Drained() bool { return l.sent == l.flushed && !l.kernelHoldsFrames() }
+
+func (l *packetSocket) send(messages []unix.Mmsghdr) (int, unix.Errno) {
+	n, _, errno := unix.RawSyscall6(unix.SYS_SENDMMSG, l.fd, uintptr(unsafe.Pointer(&messages[0])), uintptr(len(messages)), unix.MSG_DONTWAIT, 0, 0)
+	if errno == 0 {
+		l.inFlight = true
+		l.ownBacklog.end()
+		l.otherBacklog.end()
+	}
+	return int(n), errno
+}
+
 // keepsOrder reports whether a frame sent now stays behind the earlier ones. The
 // kernel picks the transmit queue by the current CPU, and a socket cannot pin it.
-func (l *packetLink) keepsOrder() bool {
+func (l *packetSocket) keepsOrder() bool {
 	var cpu uint32
 	_, _, _ = unix.RawSyscall(unix.SYS_GETCPU, uintptr(unsafe.Pointer(&cpu)), 0, 0) // Fails only for a bad pointer.
 	if cpu != l.cpu && l.kernelHoldsFrames() && l.reorder.within(reorderTime) {
@@ -100,7 +116,7 @@ func (l *packetLink) keepsOrder() bool {
 
 // expectsRoom reports whether a refused frame is worth another try. Once it is
 // not, neither are later ones, until the kernel takes a frame.
-func (l *packetLink) expectsRoom() bool {
+func (l *packetSocket) expectsRoom() bool {
 	if l.kernelHoldsFrames() {
 		return l.ownBacklog.within(ownBacklogTime)
 	}
@@ -108,7 +124,7 @@ func (l *packetLink) expectsRoom() bool {
 }
 
 // A frame is charged to the socket until the driver has completed it.
-func (l *packetLink) kernelHoldsFrames() bool {
+func (l *packetSocket) kernelHoldsFrames() bool {
 	if l.inFlight {
 		var charged int32
 		_, _, errno := unix.RawSyscall(unix.SYS_IOCTL, l.fd, unix.SIOCOUTQ, uintptr(unsafe.Pointer(&charged)))
@@ -117,9 +133,8 @@ func (l *packetLink) kernelHoldsFrames() bool {
 	return l.inFlight
 }
 
-func (l *packetLink) Drained() bool { return l.sent == l.flushed && !l.kernelHoldsFrames() }
-
-func (l *packetLink) Close() error { return l.socket.Close() }
+// Close closes the socket.
+func (l *packetSocket) Close() error { return l.socket.Close() }
 
 // A wait times something that its owner polls for. The zero value is not waiting.
 type wait struct{ since mono.Time }

@@ -36,8 +36,31 @@ func (f *framer) Next(t *wire.Template, _ wire.QPN) []byte {
 
 func (f *framer) Queue(n int) {
 	frame := f.frame[:f.template.SealPacket(f.frame, n)]
-	if f.mirror != nil && (f.template.Multicast() || f.state.Captured()) {
+	if f.mirrors(f.template) {
 		f.mirror.Queue(copy(f.mirror.Frame(), frame))
 	}
 	f.Link.Queue(len(frame))
+}
+
+func (f *framer) mirrors(t *wire.Template) bool {
+	return f.mirror != nil && (t.Multicast() || f.state.Captured())
+}
+
+// makeRoom reports whether one more frame can be queued.
+func (f *framer) makeRoom() bool {
+	if f.mirror != nil && f.mirror.Room() == 0 {
+		f.mirror.Flush()
+	}
+	if f.Room() == 0 {
+		f.Flush()
+	}
+	return f.Room() > 0
+}
+
+// Flush sends the copies first, so that a capture shows a request before the ACK that it draws.
+func (f *framer) Flush() bool {
+	if f.mirror != nil {
+		f.mirror.Flush()
+	}
+	return f.Link.Flush()
 }

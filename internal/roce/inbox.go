@@ -78,7 +78,7 @@ func (s *source) Pending() bool { return !s.state.Inbox.Empty() || s.intake.pend
 
 func (s *source) Receive(now mono.Time) bool {
 	arrived := (*Device)(s).readInbox(nil, now)
-	if !s.intake.receive() {
+	if !s.intake.receive(now) {
 		return arrived
 	}
 	if !s.expectsEvents && s.scheduler.owesOnlyAck() {

@@ -1,12 +1,14 @@
 package roce
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 	"sync"
 
 	"github.com/xroce/xroce/internal/engine"
+	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/rdma"
 	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/internal/roce/responder"
@@ -18,6 +20,8 @@ import (
 type intake struct {
 	dev   *Device
 	links []driver.PacketLink
+	// steered is nil if no hook steers trains to this process.
+	steered driver.Inlet
 	// hooked is set if a responder in the kernel serves the context as well.
 	hooked    bool
 	responder *responder.Own
@@ -30,11 +34,11 @@ type intake struct {
 
 func newIntake(d *Device, c *driver.Context) intake {
 	links := slices.DeleteFunc([]driver.PacketLink{c.Sockets, c.Shared}, func(l driver.PacketLink) bool { return l == nil })
-	return intake{dev: d, links: links, hooked: c.Sockets == nil, tap: newTap(c), groups: map[netip.Addr][]rdma.QPN{}}
+	return intake{dev: d, links: links, steered: c.Steered, hooked: c.Sockets == nil, tap: newTap(c), groups: map[netip.Addr][]rdma.QPN{}}
 }
 
 func (in *intake) start() (err error) {
-	if len(in.links) == 0 {
+	if len(in.links) == 0 && in.steered == nil {
 		return nil
 	}
 	if in.responder, err = responder.NewOwn(in.dev.state); err != nil {
@@ -53,7 +57,8 @@ func (in *intake) doorbells() (all []engine.Doorbell) {
 	return all
 }
 
-func (in *intake) receive() (arrived bool) {
+func (in *intake) receive(now mono.Time) bool {
+	arrived := in.steered != nil && in.steered.Receive(in, now)
 	for _, l := range in.links {
 		arrived = l.Receive(in) || arrived
 	}
@@ -77,7 +82,7 @@ func (in *intake) Corrupt() {
 }
 
 func (in *intake) pending() bool {
-	return slices.ContainsFunc(in.links, driver.PacketLink.Pending)
+	return in.steered != nil && in.steered.Pending() || slices.ContainsFunc(in.links, driver.PacketLink.Pending)
 }
 
 func (in *intake) arm(on bool) (changed bool) {
@@ -136,12 +141,15 @@ func (in *intake) setMember(group netip.Addr, qpn rdma.QPN, member bool) error {
 }
 
 // close leaves the links to the transmitter.
-func (in *intake) close() error {
+func (in *intake) close() (err error) {
 	in.groupsMu.Lock()
 	defer in.groupsMu.Unlock()
 	in.groups = nil
-	if in.responder == nil {
-		return nil
+	if in.steered != nil {
+		err = in.steered.Close()
 	}
-	return in.responder.Close()
+	if in.responder == nil {
+		return err
+	}
+	return errors.Join(err, in.responder.Close())
 }

@@ -193,6 +193,10 @@ func (qp *QP) report() {
 // handle takes one record from the inbox. The responder has made every check on it.
 func (qp *QP) handle(record *maps.Record, payload []byte, now mono.Time) {
 	layout := wire.Opcode(record.Opcode).Layout()
+	// Without a window, only the hook's work in its system call holds a sender back.
+	if len(payload) > 0 && qp.Type.Reliable() {
+		qp.record.TakeTrains()
+	}
 	if record.Notices != 0 {
 		qp.heed(record.Notices)
 	}

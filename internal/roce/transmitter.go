@@ -55,12 +55,15 @@ func newTransmitter(c *driver.Context) transmitter {
 	if c.Shared != nil {
 		t.local = add(c.Shared, newTap(c))
 	}
-	if c.Sockets != nil {
+	switch frames := (&framer{Link: c.Wire, mirror: c.Local, state: c.State}); {
+	case c.Sockets != nil:
 		t.network = add(c.Sockets, newTap(c))
-		t.network.trains = true
-	} else {
-		t.network = add(&framer{Link: c.Wire, mirror: c.Local, state: c.State}, nil)
+	case c.Trains != nil:
+		t.network = add(newCoupler(frames, c.Trains), nil)
+	default:
+		t.network = add(frames, nil)
 	}
+	t.network.trains = c.Sockets != nil || c.Trains != nil
 	t.local = cmp.Or(t.local, t.hook, t.network)
 	return t
 }

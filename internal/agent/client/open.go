@@ -10,6 +10,7 @@ import (
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/link"
+	"github.com/xroce/xroce/internal/link/udp"
 	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/internal/roce/setup"
 	"github.com/xroce/xroce/maps"
@@ -71,11 +72,15 @@ func (c heldControl) Close() error { return errors.Join(c.release(), c.Control.C
 // assemble takes the files, and closes them if it fails. release frees what is no part
 // of the driver.Context.
 func assemble(grant protocol.Grant, index int, files []*os.File) (_ driver.Context, release func() error, _ error) {
-	if len(files) != 2+maps.FileCount {
-		ipc.CloseFiles(files)
-		return driver.Context{}, nil, fmt.Errorf("the agent sent %d descriptors, not %d", len(files), 2+maps.FileCount)
+	own := protocol.HookedFiles
+	if grant.Transmit == protocol.UDPSocket {
+		own = protocol.SocketFiles
 	}
-	shared, err := maps.FilesFrom(files[2:])
+	if len(files) != own+maps.FileCount {
+		ipc.CloseFiles(files)
+		return driver.Context{}, nil, fmt.Errorf("the agent sent %d descriptors, not %d", len(files), own+maps.FileCount)
+	}
+	shared, err := maps.FilesFrom(files[own:])
 	var state *maps.State
 	if err == nil {
 		state, err = maps.Open(grant.Slot, shared)
@@ -87,17 +92,20 @@ func assemble(grant protocol.Grant, index int, files []*os.File) (_ driver.Conte
 	if grant.Transmit == protocol.UDPSocket {
 		return assembleSockets(state, index, files[0], files[1])
 	}
-	socket, program := files[0], files[1]
-	wire, err := newWire(grant.Transmit, socket, state)
+	wire, err := newWire(grant.Transmit, files[0], state)
 	if err != nil {
-		return driver.Context{}, nil, errors.Join(err, state.Close(), socket.Close(), program.Close())
+		ipc.CloseFiles(files[:own])
+		return driver.Context{}, nil, errors.Join(err, state.Close())
 	}
 	liveness, err := maps.HoldLiveness(shared)
 	if err != nil {
-		return driver.Context{}, nil, errors.Join(err, wire.Close(), state.Close(), program.Close())
+		ipc.CloseFiles(files[1:own])
+		return driver.Context{}, nil, errors.Join(err, wire.Close(), state.Close())
 	}
-	local := link.NewLocal(program, maps.NewTicket(grant.Slot, grant.Secret))
-	return driver.Context{State: state, Wire: wire, Local: local}, liveness.Close, nil
+	return driver.Context{
+		State: state, Wire: wire, Local: link.NewLocal(files[1], maps.NewTicket(grant.Slot, grant.Secret)),
+		Trains: link.NewTrains(files[2]), Steered: udp.NewSteered(files[3], state.Inbox.Steering()),
+	}, liveness.Close, nil
 }
 
 func newWire(how protocol.Transmit, socket *os.File, state *maps.State) (link.Link, error) {

@@ -121,9 +121,16 @@ const (
 	UDPSocket    Transmit = "udp"
 )
 
-// Grant describes a new context. Its descriptors are the transmit socket, the
-// local program, and then maps.Files. With UDPSocket, the socket also receives, and
-// one for captured frames takes the program's place.
+// How many descriptors of a Grant come before maps.Files.
+const (
+	// HookedFiles are the transmit socket, the local program, and the sockets by which
+	// trains leave and arrive.
+	HookedFiles = 4
+	// SocketFiles, with UDPSocket, are that socket and one for captured frames.
+	SocketFiles = 2
+)
+
+// Grant describes a new context.
 type Grant struct {
 	Name     string
 	Slot     maps.Slot

@@ -81,17 +81,11 @@ func (g *Group) bindRest() error {
 
 func (g *Group) grow(count int) error {
 	for len(g.sockets) < count {
-		s, err := openSocket(
-			g.onInterface(),
-			option{unix.SOL_SOCKET, unix.SO_REUSEPORT, 1},
-			option{unix.SOL_UDP, unix.UDP_GRO, 1},
-			// RoCEv2 has no UDP checksum, even over IPv6 (A17.3.2.4).
-			option{unix.SOL_UDP, unix.UDP_NO_CHECK6_RX, 1},
-		)
+		s, err := openReceiving(g.onInterface(), option{unix.SOL_SOCKET, unix.SO_REUSEPORT, 1})
 		if err != nil {
 			return err
 		}
-		if err := errors.Join(s.askForEnvelope(), s.idle(), s.setMulticast(len(g.sockets) == 0)); err != nil {
+		if err := errors.Join(s.idle(), s.setMulticast(len(g.sockets) == 0)); err != nil {
 			return errors.Join(err, s.close())
 		}
 		g.sockets = append(g.sockets, s)
@@ -115,9 +109,7 @@ func (g *Group) Socket(slot maps.Slot) (*os.File, error) {
 	if err := s.idle(); err != nil {
 		return nil, err
 	}
-	for err := error(nil); err == nil; {
-		_, _, err = unix.Recvfrom(s.fd, nil, unix.MSG_DONTWAIT)
-	}
+	s.drain()
 	fd, err := unix.FcntlInt(uintptr(s.fd), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return nil, fmt.Errorf("duplicate a UDP socket: %w", err)

@@ -191,9 +191,9 @@ func TestOnlyIntactPacketsAreDeliveredWhateverTheirIDs(t *testing.T) {
 	pair, a, b := openPair(t)
 	bothFamilies(t, pair, func(t *testing.T, envelope wire.Envelope) {
 		sent := a.send(envelope, b.qpn, 64, 64, 64, 64, 64)
-		size := len(sent[0]) + wire.ICRCLen
-		a.route.flow.Seal(a.arena[3*size:][:size], 54321)
-		a.arena[size+20] ^= 1
+		train := a.batch.Trains()[0]
+		a.route.flow.Seal(train.Packet(3), 54321)
+		train.Packet(1)[20] ^= 1
 		a.flush()
 		b.corrupt = 0
 		b.expect(slices.Delete(sent, 1, 2))

@@ -1,8 +1,6 @@
 package udp
 
 import (
-	"errors"
-	"fmt"
 	"os"
 	"unsafe"
 
@@ -20,13 +18,12 @@ const (
 	longDatagram = 16 << 10
 )
 
-// receiver is the receiving half of a Link.
+// receiver reads trains from a socket, and checks their ICRCs.
 type receiver struct {
-	doorbell
 	file   *os.File
 	socket socket
-	// buffer is the size of the socket's.
-	buffer int
+	// firstChecked is set if a hook has found the first packet of each datagram intact.
+	firstChecked bool
 
 	datagrams []datagram
 	messages  [receiveBatch]unix.Mmsghdr
@@ -43,20 +40,12 @@ type datagram struct {
 	vector  unix.Iovec
 }
 
-func newReceiver(file *os.File) (*receiver, error) {
+func newReceiver(file *os.File) *receiver {
 	r := &receiver{file: file, socket: socket{fd: int(file.Fd())}, datagrams: make([]datagram, receiveBatch), batch: receiveBatch}
-	family, err := unix.GetsockoptInt(r.socket.fd, unix.SOL_SOCKET, unix.SO_DOMAIN)
-	r.socket.ipv6 = family == unix.AF_INET6
-	if err = errors.Join(err, r.socket.set(option{unix.SOL_SOCKET, unix.SO_RCVBUF, bufferSize})); err == nil {
-		r.buffer, err = unix.GetsockoptInt(r.socket.fd, unix.SOL_SOCKET, unix.SO_RCVBUF)
-	}
-	if err != nil {
-		return nil, fmt.Errorf("size a UDP socket: %w", err)
-	}
 	for i := range r.datagrams {
 		r.prepare(i)
 	}
-	return r, r.open(r.socket.fd)
+	return r
 }
 
 func (r *receiver) prepare(i int) {
@@ -70,15 +59,13 @@ func (r *receiver) prepare(i int) {
 	h.SetControllen(len(d.control.bytes))
 }
 
-// Receive implements driver.PacketLink.
-func (r *receiver) Receive(to driver.Receiver) bool {
+// read hands over a batch of datagrams, and returns their number and whether there may be more.
+func (r *receiver) read(to driver.Receiver) (count int, more bool) {
 	n, _, errno := unix.RawSyscall6(unix.SYS_RECVMMSG, uintptr(r.socket.fd), uintptr(unsafe.Pointer(&r.messages)), uintptr(r.batch), unix.MSG_DONTWAIT, 0, 0)
 	if errno != 0 {
-		return false
+		return 0, false
 	}
-	if int(n) == r.batch {
-		r.ringAgain()
-	}
+	more = int(n) == r.batch
 	longest := 0
 	for i := range int(n) {
 		d, length := &r.datagrams[i], int(r.messages[i].Len)
@@ -91,7 +78,7 @@ func (r *receiver) Receive(to driver.Receiver) bool {
 	if longest >= longDatagram {
 		r.batch = 1
 	}
-	return true
+	return int(n), more
 }
 
 // deliver hands over each run of packets whose ICRCs are right.
@@ -106,13 +93,19 @@ func (r *receiver) deliver(d *datagram, packets []byte, to driver.Receiver) {
 		return
 	}
 	r.flow.Set(t.Source, t.Dest, port)
-	start, likely := 0, uint16(0)
+	start, likely, first := 0, uint16(0), uint16(0)
 	for at := 0; at < len(packets); at += t.Stride {
 		end := min(at+t.Stride, len(packets))
-		if id, ok := r.flow.Check(packets[at:end], likely); ok {
+		id, ok := r.flow.Check(packets[at:end], likely)
+		if at == 0 {
+			first = id
+		}
+		// IDs count up through a train, or stay the same.
+		if ok && (!r.firstChecked || id == first || id == first+uint16(at/t.Stride)) {
 			likely = id + 1
 			continue
 		}
+		likely++
 		r.deliverRun(packets[start:at], to)
 		to.Corrupt()
 		start = end
@@ -125,12 +118,4 @@ func (r *receiver) deliverRun(packets []byte, to driver.Receiver) {
 		r.train.Bytes = packets
 		to.Deliver(&r.train)
 	}
-}
-
-// SetMulticast implements driver.PacketLink.
-func (r *receiver) SetMulticast(on bool) error { return r.socket.setMulticast(on) }
-
-// close leaves the socket to the Group, which keeps it open.
-func (r *receiver) close() error {
-	return errors.Join(r.doorbell.close(), r.socket.idle(), r.file.Close())
 }

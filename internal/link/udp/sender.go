@@ -13,41 +13,27 @@ import (
 	"github.com/xroce/xroce/maps"
 )
 
-const (
-	// trainPackets is UDP_MAX_SEGMENTS, as it was before Linux 6.9.
-	trainPackets = 64
-	// trainBytes keeps a train and its headers below an interface's gso_max_size.
-	trainBytes = 64<<10 - 256
-	batchSize  = 2 * trainPackets
-	// backlogTime is how long a full socket is waited for. Packets for a neighbour that
-	// does not answer stay in it for seconds, and must not hold up the rest.
-	backlogTime = 100 * time.Millisecond
-)
+// backlogTime is how long a full socket is waited for. Packets for a neighbour that
+// does not answer stay in it for seconds, and must not hold up the rest.
+const backlogTime = 100 * time.Millisecond
 
-// Sender is a driver.Sender of trains. It needs no port of its own on the interface, so
-// a hook may just as well receive the answers.
+// Sender is a driver.Sender of trains.
 type Sender struct {
 	ports      ports
 	ifindex    int
 	peerBuffer int
-	// maxPackets is 1 once the kernel has refused a train and taken its packets.
-	maxPackets int
 
-	// arena has the batch's packets end to end, each with its ICRC.
-	arena        []byte
-	used, queued int
-	trains       [batchSize]train
-	messages     [batchSize]unix.Mmsghdr
-	// Counts of trains: sent <= flushed <= count.
-	sent, flushed, count int
-	fullSince            mono.Time
+	batch    link.TrainBatch[route]
+	vectors  [link.MaxTrains]unix.Iovec
+	messages [link.MaxTrains]unix.Mmsghdr
+	// Counts of the batch's trains: sent <= flushed.
+	sent, flushed int
+	fullSince     mono.Time
 
 	// template and route are those of the packet that Next has started.
 	template wire.Template
 	route    route
 	slot     maps.Slot
-	// extends says that the newest train has that route.
-	extends bool
 }
 
 // A route is what the packets of a train have in common.
@@ -59,17 +45,10 @@ type route struct {
 	control    control
 }
 
-type train struct {
-	route
-	start, end      int
-	stride, packets int
-	vector          unix.Iovec
-}
-
 // NewSender returns a sender to peers that can hold so many bytes of packets, as a socket
 // counts them. The calling thread must be in the network namespace of the interface.
 func NewSender(ifindex, peerBuffer int) (*Sender, error) {
-	s := &Sender{ifindex: ifindex, peerBuffer: peerBuffer, maxPackets: trainPackets, arena: make([]byte, batchSize*link.MaxFrame)}
+	s := &Sender{ifindex: ifindex, peerBuffer: peerBuffer, batch: link.NewTrainBatch[route]()}
 	if err := s.ports.start(); err != nil {
 		return nil, err
 	}
@@ -77,10 +56,10 @@ func NewSender(ifindex, peerBuffer int) (*Sender, error) {
 }
 
 // Room implements driver.Sender.
-func (s *Sender) Room() int { return batchSize - s.queued }
+func (s *Sender) Room() int { return link.MaxTrains - s.batch.Queued() }
 
 // Burst implements driver.Sender.
-func (s *Sender) Burst() int { return trainPackets }
+func (s *Sender) Burst() int { return link.TrainPackets }
 
 // Window implements driver.Sender. A socket is charged for a lone packet's whole buffer,
 // a power of two, and gives back what has been read only by quarters.
@@ -98,50 +77,32 @@ func (s *Sender) Next(t *wire.Template, dest wire.QPN) []byte {
 		r.nameLength = r.name.set(envelope.Dest)
 		r.control.setEnvelope(&envelope, s.ifindex)
 		s.template = *t
-		s.extends = false
+		s.batch.Uncouple()
 	}
 	// A train goes to one socket, and contexts may share a port.
 	if slot := maps.SlotOf(dest); slot != s.slot {
 		s.slot = slot
-		s.extends = false
+		s.batch.Uncouple()
 	}
-	return s.arena[s.used:][:link.MaxFrame]
+	return s.batch.Packet()
 }
 
 // Queue implements driver.Sender.
 func (s *Sender) Queue(n int) {
-	size := n + wire.ICRCLen
-	if !s.extends || !s.trains[s.count-1].takes(size, s.maxPackets) {
-		t := &s.trains[s.count]
-		t.route = s.route
-		t.start, t.stride, t.packets = s.used, size, 0
-		s.count++
-		s.extends = true
-	}
-	t := &s.trains[s.count-1]
-	s.route.flow.Seal(s.arena[s.used:][:size], uint16(t.packets))
-	t.packets++
-	s.queued++
-	s.used += size
-	t.end = s.used
-}
-
-// takes reports whether a packet can be the train's next. Only the last may be shorter.
-func (t *train) takes(size, maxPackets int) bool {
-	length := t.end - t.start
-	return size <= t.stride && length == t.packets*t.stride && t.packets < maxPackets && length+size <= trainBytes
+	t := s.batch.Queue(n+wire.ICRCLen, &s.route)
+	s.route.flow.Seal(t.Packet(t.Packets-1), uint16(t.Packets-1))
 }
 
 // Flush implements driver.Sender.
 func (s *Sender) Flush() bool {
-	s.extends = false
-	for ; s.flushed < s.count; s.flushed++ {
-		t := &s.trains[s.flushed]
-		t.describe(&s.messages[s.flushed].Hdr, s.arena[t.start:t.end])
+	s.batch.Uncouple()
+	trains := s.batch.Trains()
+	for ; s.flushed < len(trains); s.flushed++ {
+		s.describe(s.flushed, trains[s.flushed].Bytes)
 	}
-	for s.sent < s.count {
-		port, end := s.trains[s.sent].port, s.sent+1
-		for end < s.count && s.trains[end].port == port {
+	for s.sent < len(trains) {
+		port, end := trains[s.sent].Route.port, s.sent+1
+		for end < len(trains) && trains[end].Route.port == port {
 			end++
 		}
 		n, errno := port.send(s.messages[s.sent:end])
@@ -152,31 +113,34 @@ func (s *Sender) Flush() bool {
 		case errno == unix.EAGAIN && s.expectsRoom():
 			return false
 		case errno == unix.EIO, errno == unix.EINVAL:
-			s.sendApart(&s.trains[s.sent])
+			s.sendApart(s.sent)
 			s.sent++
 		default:
 			// An error speaks of the first train alone, which is lost.
 			s.sent++
 		}
 	}
-	s.used, s.queued = 0, 0
-	s.sent, s.flushed, s.count = 0, 0, 0
+	s.batch.Clear()
+	s.sent, s.flushed = 0, 0
 	return true
 }
 
-func (t *train) describe(h *unix.Msghdr, packets []byte) {
-	t.vector.Base = unsafe.SliceData(packets)
-	t.vector.SetLen(len(packets))
-	h.Name, h.Namelen = &t.name[0], t.nameLength
-	h.Iov = &t.vector
+// describe has the i'th message send some of that train's packets.
+func (s *Sender) describe(i int, packets []byte) {
+	t, h, vector := &s.batch.Trains()[i], &s.messages[i].Hdr, &s.vectors[i]
+	vector.Base = unsafe.SliceData(packets)
+	vector.SetLen(len(packets))
+	h.Name, h.Namelen = &t.Route.name[0], t.Route.nameLength
+	h.Iov = vector
 	h.SetIovlen(1)
-	envelope := t.control.length
-	if len(packets) > t.stride {
-		t.control.addStride(t.stride)
+	control := &t.Route.control
+	envelope := control.length
+	if len(packets) > t.Stride {
+		control.addStride(t.Stride)
 	}
-	h.Control = &t.control.bytes[0]
-	h.SetControllen(t.control.length)
-	t.control.length = envelope
+	h.Control = &control.bytes[0]
+	h.SetControllen(control.length)
+	control.length = envelope
 }
 
 func (p *port) send(messages []unix.Mmsghdr) (int, unix.Errno) {
@@ -196,16 +160,15 @@ func (s *Sender) expectsRoom() bool {
 
 // sendApart sends a refused train's packets one by one. IPsec takes no trains, nor before
 // Linux 6.11 does an interface that cannot compute checksums.
-func (s *Sender) sendApart(t *train) {
-	message := s.messages[s.sent:][:1]
-	for at := t.start; at < t.end && t.packets > 1; at += t.stride {
-		packet := s.arena[at:min(at+t.stride, t.end)]
-		t.flow.Seal(packet, 0)
-		t.describe(&message[0].Hdr, packet)
-		if _, errno := t.port.send(message); errno != 0 {
+func (s *Sender) sendApart(i int) {
+	t := &s.batch.Trains()[i]
+	for at := 0; at < t.Packets && t.Packets > 1; at++ {
+		t.Route.flow.Seal(t.Packet(at), 0)
+		s.describe(i, t.Packet(at))
+		if _, errno := t.Route.port.send(s.messages[i:][:1]); errno != 0 {
 			return
 		}
-		s.maxPackets = 1
+		s.batch.Longest = 1
 	}
 }
 

@@ -46,6 +46,32 @@ func openSocket(options ...option) (socket, error) {
 	return s, nil
 }
 
+// openReceiving opens a socket that takes trains whole, and hears no group.
+func openReceiving(options ...option) (socket, error) {
+	s, err := openSocket(append(options,
+		option{unix.SOL_UDP, unix.UDP_GRO, 1},
+		// RoCEv2 has no UDP checksum, even over IPv6 (A17.3.2.4).
+		option{unix.SOL_UDP, unix.UDP_NO_CHECK6_RX, 1},
+	)...)
+	if err != nil {
+		return s, err
+	}
+	if err := errors.Join(s.askForEnvelope(), s.setMulticast(false)); err != nil {
+		return s, errors.Join(err, s.close())
+	}
+	return s, nil
+}
+
+// drain discards what the socket holds, and reports whether there was anything.
+func (s socket) drain() (held bool) {
+	for {
+		if _, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(s.fd), 0, 0, unix.MSG_DONTWAIT, 0, 0); errno != 0 {
+			return held
+		}
+		held = true
+	}
+}
+
 func (s socket) set(options ...option) error {
 	for _, o := range options {
 		if o.level == unix.SOL_IPV6 && !s.ipv6 {

@@ -22,6 +22,10 @@ type Context struct {
 	State *maps.State
 	// Wire reaches the network and Local reaches the device's own addresses.
 	Wire, Local link.Link
+	// Trains, if not nil, takes the place of Wire for packets that can leave as trains.
+	// Steered, if not nil, has those that arrive so.
+	Trains  *link.Trains
+	Steered Inlet
 	// Sockets takes the place of Wire where no hook is attached. Without Local and
 	// Shared, it reaches the device's own addresses too.
 	Sockets PacketLink

@@ -46,6 +46,16 @@ type PacketLink interface {
 	SetMulticast(on bool) error
 }
 
+// An Inlet has the packets that a hook has left to this process. The hook rings the
+// context's doorbell for them.
+type Inlet interface {
+	// Receive hands over a batch of what has arrived, and reports whether there was any.
+	Receive(to Receiver, now mono.Time) bool
+	// Pending reports whether anything has arrived, or is about to.
+	Pending() bool
+	Close() error
+}
+
 // A SharedLink reaches the device's own contexts, each of which takes packets at its own pace.
 type SharedLink interface {
 	PacketLink

@@ -675,9 +675,9 @@ L10: // xdp.h:71
 	if r0 == 0x0 {
 		goto L53
 	}
-	r1 = vm.Load[uint64](r0 + 104)
+	r1 = vm.Load[uint64](r0 + 112)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+104, r1)
+	vm.Store[uint64](r0+112, r1)
 L53: // xdp.h:76
 	r0 = uint64(uint32(r9))
 	return
@@ -1329,9 +1329,9 @@ L58: // pause.h:31
 	if r0 == 0x0 {
 		goto L70
 	}
-	r1 = vm.Load[uint64](r0 + 96)
+	r1 = vm.Load[uint64](r0 + 104)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+96, r1)
+	vm.Store[uint64](r0+104, r1)
 L70: // packet.h:217
 	r0 = vm.Load[uint64](r9 + 8)
 	if r0 != 0x0 {
@@ -1633,25 +1633,27 @@ func bpf_deliver(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r6 = uint64(uint32(r2))
 	r0 = 0x0
 	if r1 == 0x0 {
-		goto L65
+		goto L67
 	}
-	vm.Store[uint64](r10-16, r1)
-	r7 = uint64(uint32(r6))
-	r7 = uint64(uint32(r7) >> 14)
-	vm.Store[uint32](r10-8, r7)
+	vm.Store[uint64](r10-24, r1)
+	r9 = uint64(uint32(r6))
+	r9 = uint64(uint32(r9) >> 14)
+	vm.Store[uint32](r10-8, r9)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[6].Handle() // xr_owners
 	r0 = c.MapLookupElem(r1, r2)
-	r8 = r0
-	vm.Store[uint32](r10-8, r7)
+	r7 = r0
+	vm.Store[uint32](r10-8, r9)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[7].Handle() // xr_contexts
 	r0 = c.MapLookupElem(r1, r2)
-	r9 = 0x0
+	r1 = 0x0
+	vm.Store[uint64](r10-16, r1)
+	r8 = 0x0
 	if r0 == 0x0 {
-		goto L28
+		goto L30
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -1659,16 +1661,15 @@ func bpf_deliver(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r9 = r0
-L28: // maps.h:81
-	vm.Store[uint32](r10-8, r7)
+	r8 = r0
+L30: // maps.h:81
+	vm.Store[uint32](r10-8, r9)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
-	r5 = 0x0
 	if r0 == 0x0 {
-		goto L44
+		goto L45
 	}
 	r1 = uint64(uint32(r6))
 	r1 = uint64(uint32(r1) & 0x3fff)
@@ -1677,35 +1678,36 @@ L28: // maps.h:81
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r5 = r0
-L44: // deliver.h:230
-	if r8 == 0x0 {
-		goto L52
+	vm.Store[uint64](r10-16, r0)
+L45: // deliver.h:224
+	if r7 == 0x0 {
+		goto L54
 	}
-	if r8 == c.Context {
+	if r8 == 0x0 {
+		goto L54
+	}
+	if r7 == c.Context {
 		r1 = c.Data
 	} else {
-		r1 = vm.Load[uint32](r8)
+		r1 = vm.Load[uint32](r7)
 	}
 	if uint32(r1) == 0x0 {
-		goto L52
+		goto L54
 	}
-	if r9 == 0x0 {
-		goto L52
-	}
-	if r5 == 0x0 {
-		goto L52
-	}
-	if r9 == c.Context {
+	if r8 == c.Context {
 		r1 = c.DataEnd
 	} else {
-		r1 = vm.Load[uint32](r9 + 4)
+		r1 = vm.Load[uint32](r8 + 4)
 	}
 	r1 = uint64(uint32(r1) & 0x40000000)
-	if uint32(r1) == 0x0 {
-		goto L66
+	if uint32(r1) != 0x0 {
+		goto L54
 	}
-L52: // deliver.h:230
+	r1 = vm.Load[uint64](r10 - 16)
+	if r1 != 0x0 {
+		goto L68
+	}
+L54: // deliver.h:236
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1715,36 +1717,35 @@ L52: // deliver.h:230
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L65
+		goto L67
 	}
-L62: // deliver.h:231
-	r2 = vm.Load[uint64](r1 + 184)
+L64: // deliver.h:237
+	r2 = vm.Load[uint64](r1 + 192)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+184, r2)
-L65: // deliver.h:237
+	vm.Store[uint64](r1+192, r2)
+L67: // deliver.h:243
 	return
-L66: // deliver.h:237
-	r8 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r8+25556, r7)
-	vm.Store[uint32](r8+25552, r6)
-	r7 = r8
-	r7 = r7 + 0x63d0
-	r1 = vm.Load[uint8](r8 + 25440)
+L68: // deliver.h:243
+	r1 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint32](r1+25556, r9)
+	r9 = r1
+	vm.Store[uint32](r9+25552, r6)
+	r1 = vm.Load[uint8](r9 + 25440)
 	if uint32(r1) > 0x8 {
-		goto L98
+		goto L99
 	}
-	r1 = vm.Load[uint32](r5 + 48)
-	vm.Store[uint32](r8+25576, r1)
-	r6 = r5
+	r7 = vm.Load[uint64](r10 - 16)
+	r1 = vm.Load[uint32](r7 + 48)
+	vm.Store[uint32](r9+25576, r1)
 	r0 = c.GetSmpProcessorId()
 	r0 = uint64(uint32(r0) & 0x3ff)
 	r0 = r0 << 6
-	r9 = r9 + r0
-	r1 = vm.Load[uint64](r9 + 64)
+	r8 = r8 + r0
+	r1 = vm.Load[uint64](r8 + 64)
 	r2 = r1
 	r2 = r2 & 0x1
 	if r2 == 0x0 {
-		goto L124
+		goto L126
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -1755,32 +1756,33 @@ L66: // deliver.h:237
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L65
+		goto L67
 	}
-	r2 = vm.Load[uint64](r1 + 240)
+	r2 = vm.Load[uint64](r1 + 248)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+240, r2)
-	goto L65
-L98: // deliver.h:178
+	vm.Store[uint64](r1+248, r2)
+	goto L67
+L99: // deliver.h:178
 	r2 = 0xffffffff
+	r7 = vm.Load[uint64](r10 - 16)
 	if uint32(r1) == 0xa {
-		goto L101
+		goto L103
 	}
 	r2 = 0x2
-L101: // deliver.h:73
-	if r5 == c.Context {
+L103: // deliver.h:73
+	if r7 == c.Context {
 		r3 = c.Data
 	} else {
-		r3 = vm.Load[uint32](r5)
+		r3 = vm.Load[uint32](r7)
 	}
 	r4 = r3
-	r1 = r5
+	r1 = r7
 	r4 = 0
 	vm.Acquire()
 	r1 = r1 + r4
 	r3 = uint64(uint32(r3) & uint32(r2))
 	if uint32(r3) != 0x0 {
-		goto L193
+		goto L187
 	}
 	r6 = vm.Load[uint8](r1 + 576)
 	r1 = 0x0
@@ -1791,68 +1793,61 @@ L101: // deliver.h:73
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r0
 	if uint32(r6) == 0x0 {
-		goto L187
+		goto L181
 	}
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L65
+		goto L67
 	}
-	r2 = vm.Load[uint64](r1 + 192)
+	r2 = vm.Load[uint64](r1 + 200)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+192, r2)
-	goto L65
-L124: // deliver.h:77
-	r9 = r9 + 0x40
+	vm.Store[uint64](r1+200, r2)
+	goto L67
+L126: // deliver.h:77
+	r8 = r8 + 0x40
 	r1 = r1 | 0x1
-	vm.Store[uint64](r9, r1)
+	vm.Store[uint64](r8, r1)
 	r1 = 0x1
 	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r6+208, r0, r1)
-	r5 = r6
+	r0 = vm.CompareSwap[uint32](r7+208, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L133
+		goto L134
 	}
 	r1 = 0x0
-L133: // deliver.h:180
-	r8 = r5
-	r8 = r8 + 0xd0
+L134: // deliver.h:180
+	r7 = r7 + 0xd0
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L151
+		goto L148
 	}
-	r1 = vm.Load[uint64](r10 - 16)
-	r1 = vm.Load[uint8](r1 + 25421)
+	r1 = vm.Load[uint8](r9 + 25421)
 	if uint32(r1) != 0x0 {
-		goto L172
+		goto L167
 	}
-	vm.Store[uint64](r10-8, r8)
+	vm.Store[uint64](r10-8, r7)
 	r3 = r10
 	r3 = r3 + 0xfffffffffffffff8
 	r1 = 0x4000
 	r2 = 0 // spin_once
 	r4 = 0x0
-	r6 = r5
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	r5 = r6
 	if int64(r0) > 16383 {
-		goto L172
+		goto L167
 	}
-L151: // deliver.h:73
-	if r5 == c.Context {
+L148: // packet.h:209
+	r1 = vm.Load[uint64](r10 - 16)
+	if r1 == c.Context {
 		r2 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r5)
+		r2 = vm.Load[uint32](r1)
 	}
 	r3 = r2
-	r1 = r5
 	r3 = 0
 	vm.Acquire()
 	r1 = r1 + r3
 	r2 = uint64(uint32(r2) & 0x1)
-	vm.Store[uint64](r10-24, r7)
-	vm.Store[uint64](r10-32, r8)
 	if uint32(r2) != 0x0 {
-		goto L273
+		goto L265
 	}
 	r6 = vm.Load[uint8](r1 + 576)
 	r1 = 0x0
@@ -1862,17 +1857,16 @@ L151: // deliver.h:73
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if uint32(r6) == 0x0 {
-		goto L190
+		goto L184
 	}
 	if r0 == 0x0 {
-		goto L349
+		goto L337
 	}
-	r0 = r0 + 0xc0
-	goto L346
-L172: // deliver.h:77
+	r0 = r0 + 0xc8
+	goto L334
+L167: // deliver.h:77
 	r1 = 0x1
-	r2 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint8](r2+25421, r1)
+	vm.Store[uint8](r9+25421, r1)
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1880,77 +1874,75 @@ L172: // deliver.h:77
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L396
+		goto L384
 	}
-	r1 = vm.Load[uint64](r0 + 240)
+	r1 = vm.Load[uint64](r0 + 248)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+240, r1)
-	goto L396
-L187: // deliver.h:186
+	vm.Store[uint64](r0+248, r1)
+	goto L384
+L181: // deliver.h:186
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L65
+		goto L67
 	}
-	goto L62
-L190: // deliver.h:77
+	goto L64
+L184: // deliver.h:77
 	if r0 == 0x0 {
-		goto L349
+		goto L337
 	}
-	r0 = r0 + 0xb8
-	goto L346
-L193: // deliver.h:57
-	r2 = vm.Load[uint8](r8 + 25440)
+	r0 = r0 + 0xc0
+	goto L334
+L187: // deliver.h:57
+	r2 = vm.Load[uint8](r9 + 25440)
 	if int32(r2) > 10 {
-		goto L202
+		goto L196
 	}
 	if uint32(r2) == 0x8 {
-		goto L204
+		goto L198
 	}
 	if uint32(r2) == 0xa {
-		goto L207
+		goto L201
 	}
-L197: // deliver.h:66
+L191: // deliver.h:66
 	r3 = vm.Load[uint8](r1 + 46)
-	r4 = vm.Load[uint8](r8 + 25542)
+	r4 = vm.Load[uint8](r9 + 25542)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) == uint32(r3) {
-		goto L207
+		goto L201
 	}
-	goto L259
-L202: // deliver.h:57
+	goto L251
+L196: // deliver.h:57
 	if uint32(r2) == 0xb {
-		goto L256
+		goto L248
 	}
 	if uint32(r2) != 0xc {
-		goto L197
+		goto L191
 	}
-L204: // deliver.h:64
+L198: // deliver.h:64
 	r3 = vm.Load[uint32](r1 + 56)
 	r3 = uint64(uint32(r3) & 0x2)
 	if uint32(r3) == 0x0 {
-		goto L259
+		goto L251
 	}
-L207: // deliver.h:78
-	vm.Store[uint64](r10-24, r7)
-	r7 = r5
+L201: // deliver.h:80
 	r4 = vm.Load[uint16](r1 + 44)
-	r3 = vm.Load[uint16](r8 + 25540)
+	r3 = vm.Load[uint16](r9 + 25540)
 	r5 = uint64(uint32(r3))
 	r5 = uint64(uint32(r5) | uint32(r4))
 	if uint32(r5) < 0x8000 {
-		goto L220
+		goto L212
 	}
 	r5 = uint64(uint32(r4))
 	r5 = uint64(uint32(r5) & 0x7fff)
 	if uint32(r5) == 0x0 {
-		goto L220
+		goto L212
 	}
 	r3 = uint64(uint32(r3) ^ uint32(r4))
 	r3 = uint64(uint32(r3) & 0x7fff)
 	if uint32(r3) == 0x0 {
-		goto L234
+		goto L226
 	}
-L220: // deliver.h:11
+L212: // deliver.h:11
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1960,30 +1952,561 @@ L220: // deliver.h:11
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L65
+		goto L67
 	}
-	r2 = vm.Load[uint64](r1 + 208)
+	r2 = vm.Load[uint64](r1 + 216)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+208, r2)
-	goto L65
-L234: // deliver.h:82
+	vm.Store[uint64](r1+216, r2)
+	goto L67
+L226: // deliver.h:82
 	if r1 == c.Context {
 		r3 = c.DataEnd
 	} else {
 		r3 = vm.Load[uint32](r1 + 4)
 	}
-	vm.Store[uint32](r8+25560, r3)
+	vm.Store[uint32](r9+25560, r3)
 	r3 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r8+25564, r3)
+	vm.Store[uint32](r9+25564, r3)
 	r3 = 0x0
-	vm.Store[uint32](r8+25580, r3)
-	vm.Store[uint32](r8+25572, r3)
+	vm.Store[uint32](r9+25580, r3)
+	vm.Store[uint32](r9+25572, r3)
 	r3 = vm.Load[uint8](r1 + 46)
 	if uint32(r3) == 0x3 {
-		goto L745
+		goto L715
 	}
-	r2 = vm.Load[uint8](r8 + 25419)
+	r2 = vm.Load[uint8](r9 + 25419)
 	if uint32(r2) == 0x0 {
+		goto L581
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L67
+	}
+	goto L261
+L248: // deliver.h:61
+	r3 = vm.Load[uint32](r1 + 56)
+	r3 = uint64(uint32(r3) & 0x1)
+	if uint32(r3) != 0x0 {
+		goto L201
+	}
+L251: // deliver.h:78
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L67
+	}
+L261: // deliver.h:79
+	r2 = vm.Load[uint64](r1 + 208)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+208, r2)
+	goto L67
+L265: // deliver.h:57
+	r2 = vm.Load[uint8](r9 + 25440)
+	if int32(r2) > 10 {
+		goto L274
+	}
+	if uint32(r2) == 0x8 {
+		goto L276
+	}
+	if uint32(r2) == 0xa {
+		goto L279
+	}
+L269: // deliver.h:66
+	r2 = vm.Load[uint8](r1 + 46)
+	r3 = vm.Load[uint8](r9 + 25542)
+	r3 = uint64(uint32(r3) >> 5)
+	if uint32(r3) == uint32(r2) {
+		goto L279
+	}
+	goto L325
+L274: // deliver.h:57
+	if uint32(r2) == 0xb {
+		goto L322
+	}
+	if uint32(r2) != 0xc {
+		goto L269
+	}
+L276: // deliver.h:64
+	r2 = vm.Load[uint32](r1 + 56)
+	r2 = uint64(uint32(r2) & 0x2)
+	if uint32(r2) == 0x0 {
+		goto L325
+	}
+L279: // deliver.h:80
+	r3 = vm.Load[uint16](r1 + 44)
+	r2 = vm.Load[uint16](r9 + 25540)
+	r4 = uint64(uint32(r2))
+	r4 = uint64(uint32(r4) | uint32(r3))
+	if uint32(r4) < 0x8000 {
+		goto L290
+	}
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x7fff)
+	if uint32(r4) == 0x0 {
+		goto L290
+	}
+	r2 = uint64(uint32(r2) ^ uint32(r3))
+	r2 = uint64(uint32(r2) & 0x7fff)
+	if uint32(r2) == 0x0 {
+		goto L300
+	}
+L290: // deliver.h:11
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L337
+	}
+	r0 = r0 + 0xd8
+	goto L334
+L300: // deliver.h:82
+	if r1 == c.Context {
+		r2 = c.DataEnd
+	} else {
+		r2 = vm.Load[uint32](r1 + 4)
+	}
+	vm.Store[uint32](r9+25560, r2)
+	r2 = vm.Load[uint32](r1 + 8)
+	vm.Store[uint32](r9+25564, r2)
+	r2 = 0x0
+	vm.Store[uint32](r9+25580, r2)
+	vm.Store[uint32](r9+25572, r2)
+	r2 = vm.Load[uint8](r1 + 46)
+	if uint32(r2) == 0x3 {
+		goto L526
+	}
+	r2 = 0x1
+	vm.Store[uint32](r9+25572, r2)
+	r2 = vm.Load[uint8](r9 + 25419)
+	if uint32(r2) == 0x0 {
+		goto L389
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L337
+	}
+	goto L333
+L322: // deliver.h:61
+	r2 = vm.Load[uint32](r1 + 56)
+	r2 = uint64(uint32(r2) & 0x1)
+	if uint32(r2) != 0x0 {
+		goto L279
+	}
+L325: // deliver.h:78
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L337
+	}
+L333: // deliver.h:79
+	r0 = r0 + 0xd0
+L334: // deliver.h:79
+	r1 = vm.Load[uint64](r0)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0, r1)
+L337: // inbox.h:167
+	r1 = vm.Load[uint32](r9 + 25436)
+	if uint32(r1) == 0x0 {
+		goto L382
+	}
+	r6 = 0x0
+	vm.Store[uint32](r9+25436, r6)
+	r1 = vm.Load[uint32](r9 + 25556)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L382
+	}
+	vm.Store[uint32](r10-8, r6)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L382
+	}
+	r1 = vm.Load[uint64](r0)
+	r1 = vm.Swap[uint64](r0+64, r1)
+	r1 = 0x0
+	vm.Store[uint32](r0+16, r1)
+	r2 = vm.Load[uint32](r9 + 25432)
+	if uint32(r2) == 0x0 {
+		goto L382
+	}
+	r1 = vm.Load[uint32](r9 + 25556)
+	r3 = vm.Load[uint32](r0 + 136)
+	r3 = uint64(uint32(r3) & uint32(r2))
+	if uint32(r3) == 0x0 {
+		goto L382
+	}
+	r0 = r0 + 0x88
+	r2 = 0x0
+	r2 = vm.Swap[uint32](r0, r2)
+	if uint32(r2) == 0x0 {
+		goto L382
+	}
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[10].Handle() // xr_doorbells
+	r6 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r6
+	if r0 == 0x0 {
+		goto L382
+	}
+	r1 = r0
+	r3 = 0x4
+	r4 = 0x2
+	r0 = c.RingbufOutput(r1, r2, r3)
+L382: // inbox.h:158
+	r1 = 0x0
+	r1 = vm.Swap[uint32](r7, r1)
+L384: // deliver.h:188
+	r1 = vm.Load[uint64](r8)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r8, r1)
+L387: // deliver.h:188
+	r0 = 0x0
+	goto L67
+L389: // deliver.h:31
+	r5 = vm.Load[uint32](r1 + 36)
+	r4 = vm.Load[uint8](r9 + 25543)
+	r2 = r5
+	r2 = 0
+	vm.Acquire()
+	r1 = r1 + r2
+	r2 = r1
+	r3 = vm.Load[uint8](r9 + 25416)
+	vm.Store[uint32](r10-32, r3)
+	if uint32(r3) == 0x0 {
+		goto L414
+	}
+	r0 = vm.Load[uint32](r9 + 25384)
+	r6 = vm.Load[uint32](r9 + 25556)
+	if uint32(r0) == uint32(r6) {
+		goto L414
+	}
+	r6 = vm.Load[uint32](r2 + 16)
+	r6 = uint64(uint32(r6) >> 14)
+	if uint32(r0) == uint32(r6) {
+		goto L414
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L337
+	}
+L412: // deliver.h:37
+	r0 = r0 + 0xe8
+	goto L334
+L414: // deliver.h:48
+	vm.Store[uint64](r10-40, r2)
+	r6 = uint64(uint32(r5))
+	r6 = uint64(uint32(r6) & 0x1)
+	r0 = 0x40
+	if uint32(r6) == 0x0 {
+		goto L420
+	}
+	r0 = 0x88
+L420: // reply.h:11
+	r4 = uint64(uint32(r4) & 0x40)
+	r9 = r1
+	r9 = r9 + r0
+	r2 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint32](r2+25568, r6)
+	r3 = vm.Load[uint8](r2 + 8)
+	r2 = vm.Load[uint8](r9)
+	r0 = uint64(uint32(r3))
+	r0 = uint64(uint32(r0) ^ uint32(r2))
+	r0 = uint64(uint32(r0) & 0xff)
+	if uint32(r0) > 0xf {
+		goto L444
+	}
+	r2 = vm.Load[uint8](r9 + 67)
+	r0 = vm.Load[uint32](r10 - 32)
+	if uint32(r2) != uint32(r0) {
+		goto L444
+	}
+	r0 = vm.Load[uint64](r10 - 24)
+	r2 = vm.Load[uint8](r0 + 25418)
+	if uint32(r2) != 0x0 {
+		goto L502
+	}
+	r2 = vm.Load[uint32](r9 + 16)
+	r0 = vm.Load[uint32](r0 + 20)
+	if uint32(r0) != uint32(r2) {
+		goto L444
+	}
+	r2 = vm.Load[uint32](r9 + 12)
+	r0 = vm.Load[uint64](r10 - 24)
+	r0 = vm.Load[uint32](r0 + 24)
+	if uint32(r0) == uint32(r2) {
+		goto L517
+	}
+L444: // deliver.h:41
+	r2 = uint64(uint32(r5))
+	r2 = uint64(uint32(r2) & 0x4)
+	if uint32(r2) == 0x0 {
+		goto L473
+	}
+	r4 = 0x88
+	r9 = vm.Load[uint64](r10 - 24)
+	if uint32(r6) == 0x0 {
+		goto L451
+	}
+	r4 = 0x40
+L451: // deliver.h:42
+	r1 = r1 + r4
+	r2 = vm.Load[uint8](r1)
+	r2 = uint64(uint32(r2) ^ uint32(r3))
+	r2 = uint64(uint32(r2) & 0xff)
+	if uint32(r2) > 0xf {
+		goto L549
+	}
+	r2 = vm.Load[uint8](r1 + 67)
+	r3 = vm.Load[uint32](r10 - 32)
+	if uint32(r2) != uint32(r3) {
+		goto L549
+	}
+	r2 = vm.Load[uint8](r9 + 25418)
+	if uint32(r2) != 0x0 {
+		goto L536
+	}
+	r2 = vm.Load[uint32](r1 + 16)
+	r9 = vm.Load[uint64](r10 - 24)
+	r3 = vm.Load[uint32](r9 + 20)
+	if uint32(r3) != uint32(r2) {
+		goto L549
+	}
+	r1 = vm.Load[uint32](r1 + 12)
+	r2 = vm.Load[uint32](r9 + 24)
+	if uint32(r2) == uint32(r1) {
+		goto L469
+	}
+	goto L549
+L469: // deliver.h:42
+	r1 = 0x1
+	vm.Store[uint32](r9+25580, r1)
+	r4 = 0x0
+	goto L520
+L473: // deliver.h:46
+	r2 = uint64(uint32(r6))
+	r2 = uint64(uint32(r2) ^ 0x1)
+	r9 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint32](r9+25568, r2)
+	r5 = uint64(uint32(r5) & 0x2)
+	if uint32(r5) == 0x0 {
+		goto L572
+	}
+	if uint32(r4) == 0x0 {
+		goto L572
+	}
+	r4 = 0x88
+	if uint32(r6) == 0x0 {
+		goto L483
+	}
+	r4 = 0x40
+L483: // reply.h:11
+	r1 = r1 + r4
+	r2 = vm.Load[uint8](r1)
+	r2 = uint64(uint32(r2) ^ uint32(r3))
+	r2 = uint64(uint32(r2) & 0xff)
+	if uint32(r2) > 0xf {
+		goto L572
+	}
+	r2 = vm.Load[uint8](r1 + 67)
+	r3 = vm.Load[uint32](r10 - 32)
+	if uint32(r2) != uint32(r3) {
+		goto L572
+	}
+	r2 = vm.Load[uint8](r9 + 25418)
+	if uint32(r2) != 0x0 {
+		goto L558
+	}
+	r2 = vm.Load[uint32](r1 + 16)
+	r9 = vm.Load[uint64](r10 - 24)
+	r3 = vm.Load[uint32](r9 + 20)
+	if uint32(r3) != uint32(r2) {
+		goto L572
+	}
+	r4 = 0x4
+	r1 = vm.Load[uint32](r1 + 12)
+	r2 = vm.Load[uint32](r9 + 24)
+	if uint32(r2) == uint32(r1) {
+		goto L520
+	}
+	goto L572
+L502: // deliver.h:25
+	r2 = vm.Load[uint64](r9 + 24)
+	r0 = vm.Load[uint64](r0 + 16)
+	if r0 != r2 {
+		goto L444
+	}
+	r2 = vm.Load[uint64](r9 + 32)
+	r0 = vm.Load[uint64](r10 - 24)
+	r0 = vm.Load[uint64](r0 + 24)
+	if r0 != r2 {
+		goto L444
+	}
+	r2 = vm.Load[uint64](r9 + 8)
+	r0 = vm.Load[uint64](r10 - 24)
+	r0 = vm.Load[uint64](r0 + 32)
+	if r0 != r2 {
+		goto L444
+	}
+	r2 = vm.Load[uint64](r9 + 16)
+	r0 = vm.Load[uint64](r10 - 24)
+	r0 = vm.Load[uint64](r0 + 40)
+	if r0 != r2 {
+		goto L444
+	}
+L517: // deliver.h:40
+	r4 = uint64(uint32(r4) >> 5)
+	r4 = uint64(uint32(r4) ^ 0x2)
+	r9 = vm.Load[uint64](r10 - 24)
+L520: // deliver.h:51
+	r1 = vm.Load[uint32](r9 + 25572)
+	r1 = uint64(uint32(r1) | uint32(r4))
+	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint32](r2 + 40)
+	r1 = uint64(uint32(r1) & uint32(r2))
+	vm.Store[uint32](r9+25572, r1)
+L526: // deliver.h:51
+	r1 = 0x280
+L527: // deliver.h:51
+	r6 = uint64(uint32(r1))
+	r1 = r9
+	r2 = vm.Load[uint64](r10 - 16)
+	r0 = bpf_request_step(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	if uint32(r0) != 0x0 {
+		goto L337
+	}
+	r1 = uint64(uint32(r6))
+	r1 = uint64(uint32(r1) + 0xffffffff)
+	if uint32(r6) == 0x0 {
+		goto L337
+	}
+	goto L527
+L536: // deliver.h:25
+	r2 = vm.Load[uint64](r1 + 24)
+	r9 = vm.Load[uint64](r10 - 24)
+	r3 = vm.Load[uint64](r9 + 16)
+	if r3 != r2 {
+		goto L549
+	}
+	r2 = vm.Load[uint64](r1 + 32)
+	r3 = vm.Load[uint64](r9 + 24)
+	if r3 != r2 {
+		goto L549
+	}
+	r2 = vm.Load[uint64](r1 + 8)
+	r3 = vm.Load[uint64](r9 + 32)
+	if r3 != r2 {
+		goto L549
+	}
+	r1 = vm.Load[uint64](r1 + 16)
+	r2 = vm.Load[uint64](r9 + 40)
+	if r2 == r1 {
+		goto L469
+	}
+L549: // deliver.h:42
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L337
+	}
+	goto L412
+L558: // deliver.h:25
+	r2 = vm.Load[uint64](r1 + 24)
+	r9 = vm.Load[uint64](r10 - 24)
+	r3 = vm.Load[uint64](r9 + 16)
+	if r3 != r2 {
+		goto L572
+	}
+	r2 = vm.Load[uint64](r1 + 32)
+	r3 = vm.Load[uint64](r9 + 24)
+	if r3 != r2 {
+		goto L572
+	}
+	r2 = vm.Load[uint64](r1 + 8)
+	r3 = vm.Load[uint64](r9 + 32)
+	if r3 != r2 {
+		goto L572
+	}
+	r4 = 0x4
+	r1 = vm.Load[uint64](r1 + 16)
+	r2 = vm.Load[uint64](r9 + 40)
+	if r2 == r1 {
+		goto L520
+	}
+L572: // deliver.h:47
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L337
+	}
+	goto L412
+L581: // deliver.h:31
+	r5 = vm.Load[uint32](r1 + 36)
+	r4 = vm.Load[uint8](r9 + 25543)
+	r2 = r5
+	r2 = 0
+	vm.Acquire()
+	r1 = r1 + r2
+	r2 = r1
+	r3 = vm.Load[uint8](r9 + 25416)
+	if uint32(r3) == 0x0 {
+		goto L609
+	}
+	r0 = vm.Load[uint32](r9 + 25384)
+	r6 = vm.Load[uint32](r9 + 25556)
+	if uint32(r0) == uint32(r6) {
+		goto L609
+	}
+	r6 = vm.Load[uint32](r2 + 16)
+	r6 = uint64(uint32(r6) >> 14)
+	if uint32(r0) == uint32(r6) {
 		goto L609
 	}
 	r1 = 0x0
@@ -1995,746 +2518,193 @@ L234: // deliver.h:82
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L65
+		goto L67
 	}
-	goto L269
-L256: // deliver.h:61
-	r3 = vm.Load[uint32](r1 + 56)
-	r3 = uint64(uint32(r3) & 0x1)
-	if uint32(r3) != 0x0 {
-		goto L207
-	}
-L259: // deliver.h:78
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L65
-	}
-L269: // deliver.h:79
-	r2 = vm.Load[uint64](r1 + 200)
+L605: // deliver.h:37
+	r2 = vm.Load[uint64](r1 + 232)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+200, r2)
-	goto L65
-L273: // deliver.h:57
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint8](r2 + 25440)
-	if int32(r2) > 10 {
-		goto L284
-	}
-	if uint32(r2) == 0x8 {
-		goto L286
-	}
-	if uint32(r2) == 0xa {
-		goto L289
-	}
-L278: // deliver.h:66
-	r2 = vm.Load[uint8](r1 + 46)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint8](r3 + 25542)
-	r3 = uint64(uint32(r3) >> 5)
-	if uint32(r3) == uint32(r2) {
-		goto L289
-	}
-	goto L337
-L284: // deliver.h:57
-	if uint32(r2) == 0xb {
-		goto L334
-	}
-	if uint32(r2) != 0xc {
-		goto L278
-	}
-L286: // deliver.h:64
-	r2 = vm.Load[uint32](r1 + 56)
-	r2 = uint64(uint32(r2) & 0x2)
-	if uint32(r2) == 0x0 {
-		goto L337
-	}
-L289: // deliver.h:80
-	r3 = vm.Load[uint16](r1 + 44)
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint16](r2 + 25540)
-	r4 = uint64(uint32(r2))
-	r4 = uint64(uint32(r4) | uint32(r3))
-	if uint32(r4) < 0x8000 {
-		goto L301
-	}
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0x7fff)
-	if uint32(r4) == 0x0 {
-		goto L301
-	}
-	r2 = uint64(uint32(r2) ^ uint32(r3))
-	r2 = uint64(uint32(r2) & 0x7fff)
-	if uint32(r2) == 0x0 {
-		goto L311
-	}
-L301: // deliver.h:11
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L349
-	}
-	r0 = r0 + 0xd0
-	goto L346
-L311: // deliver.h:82
-	if r1 == c.Context {
-		r2 = c.DataEnd
-	} else {
-		r2 = vm.Load[uint32](r1 + 4)
-	}
-	r3 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r3+25560, r2)
-	r2 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r3+25564, r2)
-	r2 = 0x0
-	vm.Store[uint32](r3+25580, r2)
-	vm.Store[uint32](r3+25572, r2)
-	r2 = vm.Load[uint8](r1 + 46)
-	if uint32(r2) == 0x3 {
-		goto L546
-	}
-	r2 = 0x1
-	vm.Store[uint32](r3+25572, r2)
-	r2 = vm.Load[uint8](r3 + 25419)
-	if uint32(r2) == 0x0 {
-		goto L401
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L349
-	}
-	goto L345
-L334: // deliver.h:61
-	r2 = vm.Load[uint32](r1 + 56)
-	r2 = uint64(uint32(r2) & 0x1)
-	if uint32(r2) != 0x0 {
-		goto L289
-	}
-L337: // deliver.h:78
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L349
-	}
-L345: // deliver.h:79
-	r0 = r0 + 0xc8
-L346: // deliver.h:79
-	r1 = vm.Load[uint64](r0)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0, r1)
-L349: // deliver.h:79
-	r8 = vm.Load[uint64](r10 - 16)
-	r1 = vm.Load[uint32](r8 + 25436)
-	if uint32(r1) == 0x0 {
-		goto L393
-	}
-	r6 = 0x0
-	vm.Store[uint32](r8+25436, r6)
-	r1 = vm.Load[uint32](r8 + 25556)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L393
-	}
-	vm.Store[uint32](r10-8, r6)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L393
-	}
-	r1 = vm.Load[uint64](r0)
-	r1 = vm.Swap[uint64](r0+64, r1)
-	r1 = 0x0
-	vm.Store[uint32](r0+16, r1)
-	r1 = vm.Load[uint32](r8 + 25432)
-	if uint32(r1) == 0x0 {
-		goto L393
-	}
-	r2 = vm.Load[uint32](r0 + 136)
-	r2 = uint64(uint32(r2) & uint32(r1))
-	if uint32(r2) == 0x0 {
-		goto L393
-	}
-	r1 = 0x0
-	r1 = vm.Swap[uint32](r0+136, r1)
-	if uint32(r1) == 0x0 {
-		goto L393
-	}
-	r1 = vm.Load[uint32](r8 + 25556)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[10].Handle() // xr_doorbells
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L393
-	}
-	r1 = r0
-	r2 = vm.Load[uint64](r10 - 24)
-	r3 = 0x4
-	r4 = 0x2
-	r0 = c.RingbufOutput(r1, r2, r3)
-L393: // inbox.h:167
-	r1 = 0x0
-	r2 = vm.Load[uint64](r10 - 32)
-	r1 = vm.Swap[uint32](r2, r1)
-L396: // deliver.h:188
-	r1 = vm.Load[uint64](r9)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r9, r1)
-L399: // deliver.h:188
-	r0 = 0x0
-	goto L65
-L401: // deliver.h:188
-	vm.Store[uint64](r10-48, r5)
-	r5 = vm.Load[uint32](r1 + 36)
-	r4 = vm.Load[uint8](r3 + 25543)
-	r2 = r5
-	r2 = 0
-	vm.Acquire()
-	r1 = r1 + r2
-	r6 = r1
-	r2 = vm.Load[uint8](r3 + 25416)
-	vm.Store[uint32](r10-40, r2)
-	if uint32(r2) == 0x0 {
-		goto L428
-	}
-	r3 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint32](r3 + 25384)
-	r0 = vm.Load[uint32](r3 + 25556)
-	if uint32(r2) == uint32(r0) {
-		goto L428
-	}
-	r0 = vm.Load[uint32](r6 + 16)
-	r0 = uint64(uint32(r0) >> 14)
-	if uint32(r2) == uint32(r0) {
-		goto L428
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L349
-	}
-L426: // deliver.h:37
-	r0 = r0 + 0xe0
-	goto L346
-L428: // deliver.h:48
-	vm.Store[uint64](r10-56, r6)
+	vm.Store[uint64](r1+232, r2)
+	goto L67
+L609: // deliver.h:38
 	r6 = uint64(uint32(r5))
 	r6 = uint64(uint32(r6) & 0x1)
 	r0 = 0x40
 	if uint32(r6) == 0x0 {
-		goto L434
+		goto L614
 	}
 	r0 = 0x88
-L434: // reply.h:11
+L614: // reply.h:11
 	r4 = uint64(uint32(r4) & 0x40)
-	r2 = r1
-	r2 = r2 + r0
-	r3 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r3+25568, r6)
-	r0 = vm.Load[uint8](r3 + 8)
-	r3 = vm.Load[uint8](r2)
-	r7 = uint64(uint32(r0))
-	r0 = uint64(uint32(r0) ^ uint32(r3))
-	r0 = uint64(uint32(r0) & 0xff)
-	if uint32(r0) > 0xf {
-		goto L458
+	r7 = r1
+	r7 = r7 + r0
+	vm.Store[uint32](r9+25568, r6)
+	r0 = vm.Load[uint8](r9 + 8)
+	r8 = vm.Load[uint8](r7)
+	r9 = uint64(uint32(r0))
+	r9 = uint64(uint32(r9) ^ uint32(r8))
+	r9 = uint64(uint32(r9) & 0xff)
+	if uint32(r9) > 0xf {
+		goto L636
 	}
-	r3 = vm.Load[uint8](r2 + 67)
-	r0 = vm.Load[uint32](r10 - 40)
-	if uint32(r3) != uint32(r0) {
-		goto L458
+	r8 = vm.Load[uint8](r7 + 67)
+	if uint32(r8) != uint32(r3) {
+		goto L636
 	}
-	r0 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint8](r0 + 25418)
-	if uint32(r3) != 0x0 {
-		goto L521
+	r9 = vm.Load[uint64](r10 - 24)
+	r8 = vm.Load[uint8](r9 + 25418)
+	if uint32(r8) != 0x0 {
+		goto L690
 	}
-	r3 = vm.Load[uint32](r2 + 16)
-	r0 = vm.Load[uint32](r0 + 20)
-	if uint32(r0) != uint32(r3) {
-		goto L458
+	r8 = vm.Load[uint32](r7 + 16)
+	r9 = vm.Load[uint32](r9 + 20)
+	if uint32(r9) != uint32(r8) {
+		goto L636
 	}
-	r2 = vm.Load[uint32](r2 + 12)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint32](r3 + 24)
-	if uint32(r3) == uint32(r2) {
-		goto L536
+	r7 = vm.Load[uint32](r7 + 12)
+	r8 = vm.Load[uint64](r10 - 24)
+	r8 = vm.Load[uint32](r8 + 24)
+	if uint32(r8) == uint32(r7) {
+		goto L705
 	}
-L458: // deliver.h:41
-	r2 = uint64(uint32(r5))
-	r2 = uint64(uint32(r2) & 0x4)
-	if uint32(r2) == 0x0 {
-		goto L490
+L636: // deliver.h:41
+	r7 = uint64(uint32(r5))
+	r7 = uint64(uint32(r7) & 0x4)
+	if uint32(r7) == 0x0 {
+		goto L663
 	}
-	r2 = 0x88
-	if uint32(r6) == 0x0 {
-		goto L464
-	}
-	r2 = 0x40
-L464: // deliver.h:42
-	r1 = r1 + r2
-	r2 = vm.Load[uint8](r1)
-	r2 = uint64(uint32(r2) ^ uint32(r7))
-	r2 = uint64(uint32(r2) & 0xff)
-	if uint32(r2) > 0xf {
-		goto L574
-	}
-	r2 = vm.Load[uint8](r1 + 67)
-	r3 = vm.Load[uint32](r10 - 40)
-	if uint32(r2) != uint32(r3) {
-		goto L574
-	}
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint8](r2 + 25418)
-	if uint32(r2) != 0x0 {
-		goto L558
-	}
-	r2 = vm.Load[uint32](r1 + 16)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint32](r3 + 20)
-	if uint32(r3) != uint32(r2) {
-		goto L574
-	}
-	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint32](r2 + 24)
-	if uint32(r2) == uint32(r1) {
-		goto L484
-	}
-	goto L574
-L484: // deliver.h:42
-	r1 = 0x1
-	r2 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r2+25580, r1)
-	r4 = 0x0
-	r8 = vm.Load[uint64](r10 - 32)
-	goto L538
-L490: // deliver.h:46
-	r2 = uint64(uint32(r6))
-	r2 = uint64(uint32(r2) ^ 0x1)
-	r3 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r3+25568, r2)
-	r5 = uint64(uint32(r5) & 0x2)
-	if uint32(r5) == 0x0 {
-		goto L600
-	}
-	if uint32(r4) == 0x0 {
-		goto L600
-	}
-	r2 = 0x88
-	if uint32(r6) == 0x0 {
-		goto L500
-	}
-	r2 = 0x40
-L500: // reply.h:11
-	r1 = r1 + r2
-	r2 = vm.Load[uint8](r1)
-	r2 = uint64(uint32(r2) ^ uint32(r7))
-	r2 = uint64(uint32(r2) & 0xff)
-	if uint32(r2) > 0xf {
-		goto L600
-	}
-	r2 = vm.Load[uint8](r1 + 67)
-	r3 = vm.Load[uint32](r10 - 40)
-	if uint32(r2) != uint32(r3) {
-		goto L600
-	}
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint8](r2 + 25418)
-	if uint32(r2) != 0x0 {
-		goto L583
-	}
-	r2 = vm.Load[uint32](r1 + 16)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint32](r3 + 20)
-	if uint32(r3) != uint32(r2) {
-		goto L600
-	}
-	r4 = 0x4
-	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint32](r2 + 24)
-	if uint32(r2) == uint32(r1) {
-		goto L538
-	}
-	goto L600
-L521: // deliver.h:25
-	r3 = vm.Load[uint64](r2 + 24)
-	r0 = vm.Load[uint64](r0 + 16)
-	if r0 != r3 {
-		goto L458
-	}
-	r3 = vm.Load[uint64](r2 + 32)
-	r0 = vm.Load[uint64](r10 - 16)
-	r0 = vm.Load[uint64](r0 + 24)
-	if r0 != r3 {
-		goto L458
-	}
-	r3 = vm.Load[uint64](r2 + 8)
-	r0 = vm.Load[uint64](r10 - 16)
-	r0 = vm.Load[uint64](r0 + 32)
-	if r0 != r3 {
-		goto L458
-	}
-	r2 = vm.Load[uint64](r2 + 16)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r3 + 40)
-	if r3 != r2 {
-		goto L458
-	}
-L536: // deliver.h:40
-	r4 = uint64(uint32(r4) >> 5)
-	r4 = uint64(uint32(r4) ^ 0x2)
-L538: // deliver.h:40
-	r3 = vm.Load[uint64](r10 - 16)
-	r1 = vm.Load[uint32](r3 + 25572)
-	r1 = uint64(uint32(r1) | uint32(r4))
-	r2 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r2 + 40)
-	r1 = uint64(uint32(r1) & uint32(r2))
-	vm.Store[uint32](r3+25572, r1)
-	r5 = vm.Load[uint64](r10 - 48)
-L546: // deliver.h:51
-	r1 = 0x280
-L547: // deliver.h:51
-	r6 = uint64(uint32(r1))
-	r1 = vm.Load[uint64](r10 - 16)
-	r2 = r5
-	r7 = r5
-	r0 = bpf_request_step(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r5 = r7
-	if uint32(r0) != 0x0 {
-		goto L349
-	}
-	r1 = uint64(uint32(r6))
-	r1 = uint64(uint32(r1) + 0xffffffff)
-	if uint32(r6) == 0x0 {
-		goto L349
-	}
-	goto L547
-L558: // deliver.h:25
-	r2 = vm.Load[uint64](r1 + 24)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r3 + 16)
-	if r3 != r2 {
-		goto L574
-	}
-	r2 = vm.Load[uint64](r1 + 32)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r3 + 24)
-	if r3 != r2 {
-		goto L574
-	}
-	r2 = vm.Load[uint64](r1 + 8)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r3 + 32)
-	if r3 != r2 {
-		goto L574
-	}
-	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint64](r2 + 40)
-	if r2 == r1 {
-		goto L484
-	}
-L574: // deliver.h:42
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L349
-	}
-	goto L426
-L583: // deliver.h:25
-	r2 = vm.Load[uint64](r1 + 24)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r3 + 16)
-	if r3 != r2 {
-		goto L600
-	}
-	r2 = vm.Load[uint64](r1 + 32)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r3 + 24)
-	if r3 != r2 {
-		goto L600
-	}
-	r2 = vm.Load[uint64](r1 + 8)
-	r3 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint64](r3 + 32)
-	if r3 != r2 {
-		goto L600
-	}
-	r4 = 0x4
-	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint64](r2 + 40)
-	if r2 == r1 {
-		goto L538
-	}
-L600: // deliver.h:47
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L349
-	}
-	goto L426
-L609: // deliver.h:31
-	r5 = vm.Load[uint32](r1 + 36)
-	r4 = vm.Load[uint8](r8 + 25543)
-	r2 = r5
-	r2 = 0
-	vm.Acquire()
-	r1 = r1 + r2
-	r2 = r1
-	r3 = vm.Load[uint8](r8 + 25416)
-	if uint32(r3) == 0x0 {
-		goto L637
-	}
-	r0 = vm.Load[uint32](r8 + 25384)
-	r6 = vm.Load[uint32](r8 + 25556)
-	if uint32(r0) == uint32(r6) {
-		goto L637
-	}
-	r6 = vm.Load[uint32](r2 + 16)
-	r6 = uint64(uint32(r6) >> 14)
-	if uint32(r0) == uint32(r6) {
-		goto L637
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L65
-	}
-L633: // deliver.h:37
-	r2 = vm.Load[uint64](r1 + 224)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+224, r2)
-	goto L65
-L637: // deliver.h:37
-	vm.Store[uint64](r10-32, r2)
-	r6 = uint64(uint32(r5))
-	r6 = uint64(uint32(r6) & 0x1)
-	r0 = 0x40
+	r4 = 0x88
+	r9 = vm.Load[uint64](r10 - 24)
 	if uint32(r6) == 0x0 {
 		goto L643
 	}
-	r0 = 0x88
-L643: // reply.h:11
-	r4 = uint64(uint32(r4) & 0x40)
-	r8 = r1
-	r8 = r8 + r0
-	r2 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r2+25568, r6)
-	r2 = vm.Load[uint8](r2 + 8)
-	r9 = vm.Load[uint8](r8)
-	r0 = uint64(uint32(r2))
-	r0 = uint64(uint32(r0) ^ uint32(r9))
-	r0 = uint64(uint32(r0) & 0xff)
-	if uint32(r0) > 0xf {
-		goto L666
+	r4 = 0x40
+L643: // deliver.h:42
+	r1 = r1 + r4
+	r4 = vm.Load[uint8](r1)
+	r4 = uint64(uint32(r4) ^ uint32(r0))
+	r4 = uint64(uint32(r4) & 0xff)
+	if uint32(r4) > 0xf {
+		goto L825
 	}
-	r0 = vm.Load[uint8](r8 + 67)
-	if uint32(r0) != uint32(r3) {
-		goto L666
+	r4 = vm.Load[uint8](r1 + 67)
+	if uint32(r4) != uint32(r3) {
+		goto L825
 	}
-	r9 = vm.Load[uint64](r10 - 16)
-	r0 = vm.Load[uint8](r9 + 25418)
-	if uint32(r0) != 0x0 {
-		goto L720
+	r3 = vm.Load[uint8](r9 + 25418)
+	if uint32(r3) != 0x0 {
+		goto L813
 	}
-	r0 = vm.Load[uint32](r8 + 16)
-	r9 = vm.Load[uint32](r9 + 20)
-	if uint32(r9) != uint32(r0) {
-		goto L666
+	r3 = vm.Load[uint32](r1 + 16)
+	r4 = vm.Load[uint32](r9 + 20)
+	if uint32(r4) != uint32(r3) {
+		goto L825
 	}
-	r0 = vm.Load[uint32](r8 + 12)
-	r8 = vm.Load[uint64](r10 - 16)
-	r8 = vm.Load[uint32](r8 + 24)
-	if uint32(r8) == uint32(r0) {
-		goto L735
+	r1 = vm.Load[uint32](r1 + 12)
+	r3 = vm.Load[uint32](r9 + 24)
+	if uint32(r3) == uint32(r1) {
+		goto L659
 	}
-L666: // deliver.h:41
-	r0 = uint64(uint32(r5))
-	r0 = uint64(uint32(r0) & 0x4)
-	if uint32(r0) == 0x0 {
-		goto L693
+	goto L825
+L659: // deliver.h:42
+	r1 = 0x1
+	vm.Store[uint32](r9+25580, r1)
+	r4 = 0x0
+	goto L708
+L663: // deliver.h:46
+	r7 = uint64(uint32(r6))
+	r7 = uint64(uint32(r7) ^ 0x1)
+	r9 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint32](r9+25568, r7)
+	r5 = uint64(uint32(r5) & 0x2)
+	if uint32(r5) == 0x0 {
+		goto L849
+	}
+	if uint32(r4) == 0x0 {
+		goto L849
 	}
 	r4 = 0x88
-	r8 = vm.Load[uint64](r10 - 16)
 	if uint32(r6) == 0x0 {
 		goto L673
 	}
 	r4 = 0x40
-L673: // deliver.h:42
+L673: // reply.h:11
 	r1 = r1 + r4
 	r4 = vm.Load[uint8](r1)
-	r4 = uint64(uint32(r4) ^ uint32(r2))
+	r4 = uint64(uint32(r4) ^ uint32(r0))
 	r4 = uint64(uint32(r4) & 0xff)
 	if uint32(r4) > 0xf {
-		goto L854
+		goto L849
 	}
-	r2 = vm.Load[uint8](r1 + 67)
-	if uint32(r2) != uint32(r3) {
-		goto L854
+	r4 = vm.Load[uint8](r1 + 67)
+	if uint32(r4) != uint32(r3) {
+		goto L849
 	}
-	r2 = vm.Load[uint8](r8 + 25418)
-	if uint32(r2) != 0x0 {
-		goto L842
+	r3 = vm.Load[uint8](r9 + 25418)
+	if uint32(r3) != 0x0 {
+		goto L836
 	}
-	r2 = vm.Load[uint32](r1 + 16)
-	r3 = vm.Load[uint32](r8 + 20)
-	if uint32(r3) != uint32(r2) {
-		goto L854
-	}
-	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint32](r8 + 24)
-	if uint32(r2) == uint32(r1) {
-		goto L689
-	}
-	goto L854
-L689: // deliver.h:42
-	r1 = 0x1
-	vm.Store[uint32](r8+25580, r1)
-	r4 = 0x0
-	goto L738
-L693: // deliver.h:46
-	r0 = uint64(uint32(r6))
-	r0 = uint64(uint32(r0) ^ 0x1)
-	r8 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r8+25568, r0)
-	r5 = uint64(uint32(r5) & 0x2)
-	if uint32(r5) == 0x0 {
-		goto L878
-	}
-	if uint32(r4) == 0x0 {
-		goto L878
-	}
-	r4 = 0x88
-	if uint32(r6) == 0x0 {
-		goto L703
-	}
-	r4 = 0x40
-L703: // reply.h:11
-	r1 = r1 + r4
-	r4 = vm.Load[uint8](r1)
-	r4 = uint64(uint32(r4) ^ uint32(r2))
-	r4 = uint64(uint32(r4) & 0xff)
-	if uint32(r4) > 0xf {
-		goto L878
-	}
-	r2 = vm.Load[uint8](r1 + 67)
-	if uint32(r2) != uint32(r3) {
-		goto L878
-	}
-	r2 = vm.Load[uint8](r8 + 25418)
-	if uint32(r2) != 0x0 {
-		goto L865
-	}
-	r2 = vm.Load[uint32](r1 + 16)
-	r3 = vm.Load[uint32](r8 + 20)
-	if uint32(r3) != uint32(r2) {
-		goto L878
+	r3 = vm.Load[uint32](r1 + 16)
+	r4 = vm.Load[uint32](r9 + 20)
+	if uint32(r4) != uint32(r3) {
+		goto L849
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint32](r1 + 12)
-	r2 = vm.Load[uint32](r8 + 24)
-	if uint32(r2) == uint32(r1) {
-		goto L738
+	r3 = vm.Load[uint32](r9 + 24)
+	if uint32(r3) == uint32(r1) {
+		goto L708
 	}
-	goto L878
-L720: // deliver.h:25
-	r0 = vm.Load[uint64](r8 + 24)
+	goto L849
+L690: // deliver.h:25
+	r8 = vm.Load[uint64](r7 + 24)
 	r9 = vm.Load[uint64](r9 + 16)
-	if r9 != r0 {
-		goto L666
+	if r9 != r8 {
+		goto L636
 	}
-	r0 = vm.Load[uint64](r8 + 32)
-	r9 = vm.Load[uint64](r10 - 16)
+	r8 = vm.Load[uint64](r7 + 32)
+	r9 = vm.Load[uint64](r10 - 24)
 	r9 = vm.Load[uint64](r9 + 24)
-	if r9 != r0 {
-		goto L666
+	if r9 != r8 {
+		goto L636
 	}
-	r0 = vm.Load[uint64](r8 + 8)
-	r9 = vm.Load[uint64](r10 - 16)
+	r8 = vm.Load[uint64](r7 + 8)
+	r9 = vm.Load[uint64](r10 - 24)
 	r9 = vm.Load[uint64](r9 + 32)
-	if r9 != r0 {
-		goto L666
+	if r9 != r8 {
+		goto L636
 	}
-	r0 = vm.Load[uint64](r8 + 16)
-	r8 = vm.Load[uint64](r10 - 16)
+	r7 = vm.Load[uint64](r7 + 16)
+	r8 = vm.Load[uint64](r10 - 24)
 	r8 = vm.Load[uint64](r8 + 40)
-	if r8 != r0 {
-		goto L666
+	if r8 != r7 {
+		goto L636
 	}
-L735: // deliver.h:40
+L705: // deliver.h:40
 	r4 = uint64(uint32(r4) >> 5)
 	r4 = uint64(uint32(r4) ^ 0x2)
-	r8 = vm.Load[uint64](r10 - 16)
-L738: // deliver.h:51
-	r1 = vm.Load[uint32](r8 + 25572)
+	r9 = vm.Load[uint64](r10 - 24)
+L708: // deliver.h:51
+	r1 = vm.Load[uint32](r9 + 25572)
 	r1 = uint64(uint32(r1) | uint32(r4))
-	r2 = vm.Load[uint64](r10 - 32)
 	r2 = vm.Load[uint32](r2 + 40)
 	r1 = uint64(uint32(r1) & uint32(r2))
-	vm.Store[uint32](r8+25572, r1)
-	r2 = vm.Load[uint8](r8 + 25440)
-L745: // deliver.h:213
+	vm.Store[uint32](r9+25572, r1)
+	r2 = vm.Load[uint8](r9 + 25440)
+	r7 = vm.Load[uint64](r10 - 16)
+L715: // deliver.h:213
 	if uint32(r2) != 0xc {
-		goto L784
+		goto L754
 	}
-	r1 = vm.Load[uint32](r8 + 25528)
+	r1 = vm.Load[uint32](r9 + 25528)
 	if uint32(r1) == 0x0 {
-		goto L751
+		goto L721
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x3)
 	if uint32(r2) == 0x0 {
-		goto L765
+		goto L735
 	}
-L751: // parse.h:217
+L721: // parse.h:217
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2744,16 +2714,16 @@ L751: // parse.h:217
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L65
+		goto L67
 	}
-	r2 = vm.Load[uint64](r1 + 160)
+	r2 = vm.Load[uint64](r1 + 168)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+160, r2)
-	goto L65
-L765: // parse.h:219
-	r2 = vm.Load[uint32](r8 + 25484)
+	vm.Store[uint64](r1+168, r2)
+	goto L67
+L735: // parse.h:219
+	r2 = vm.Load[uint32](r9 + 25484)
 	if uint32(r2) == 0x1 {
-		goto L781
+		goto L751
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2764,40 +2734,40 @@ L765: // parse.h:219
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L65
+		goto L67
 	}
-	r2 = vm.Load[uint64](r1 + 176)
+	r2 = vm.Load[uint64](r1 + 184)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+176, r2)
-	goto L65
-L781: // parse.h:222
-	vm.Store[uint32](r8+25400, r1)
-	r1 = vm.Load[uint32](r8 + 25524)
-	vm.Store[uint32](r8+25396, r1)
-L784: // parse.h:221
+	vm.Store[uint64](r1+184, r2)
+	goto L67
+L751: // parse.h:222
+	vm.Store[uint32](r9+25400, r1)
+	r1 = vm.Load[uint32](r9 + 25524)
+	vm.Store[uint32](r9+25396, r1)
+L754: // parse.h:221
 	r1 = 0x80
-L785: // parse.h:221
+L755: // parse.h:221
 	r6 = uint64(uint32(r1))
-	r1 = r8
+	r1 = r9
 	r2 = r7
 	r0 = bpf_response_step(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L793
+		goto L763
 	}
 	r1 = uint64(uint32(r6))
 	r1 = uint64(uint32(r1) + 0xffffffff)
 	if uint32(r6) != 0x0 {
-		goto L785
+		goto L755
 	}
-L793: // deliver.h:216
+L763: // deliver.h:216
 	r0 = 0x0
-	r1 = vm.Load[uint32](r8 + 25436)
+	r1 = vm.Load[uint32](r9 + 25436)
 	if uint32(r1) == 0x0 {
-		goto L65
+		goto L67
 	}
 	r1 = 0x0
-	vm.Store[uint32](r8+25436, r1)
-	r1 = vm.Load[uint32](r8 + 25556)
+	vm.Store[uint32](r9+25436, r1)
+	r1 = vm.Load[uint32](r9 + 25556)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -2806,36 +2776,37 @@ L793: // deliver.h:216
 	r1 = r0
 	r0 = 0x0
 	if r1 == 0x0 {
-		goto L65
+		goto L67
 	}
 	r2 = 0x0
 	vm.Store[uint32](r10-8, r2)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
+	r7 = r0
 	r0 = 0x0
-	if r1 == 0x0 {
-		goto L65
+	if r7 == 0x0 {
+		goto L67
 	}
-	r2 = vm.Load[uint64](r1)
-	r2 = vm.Swap[uint64](r1+64, r2)
-	vm.Store[uint32](r1+16, r0)
-	r2 = vm.Load[uint32](r8 + 25432)
+	r1 = vm.Load[uint64](r7)
+	r1 = vm.Swap[uint64](r7+64, r1)
+	vm.Store[uint32](r7+16, r0)
+	r2 = vm.Load[uint32](r9 + 25432)
 	if uint32(r2) == 0x0 {
-		goto L65
+		goto L67
 	}
-	r3 = vm.Load[uint32](r1 + 136)
+	r1 = vm.Load[uint32](r9 + 25556)
+	r3 = vm.Load[uint32](r7 + 136)
 	r3 = uint64(uint32(r3) & uint32(r2))
 	if uint32(r3) == 0x0 {
-		goto L65
+		goto L67
 	}
+	r7 = r7 + 0x88
 	r2 = 0x0
-	r2 = vm.Swap[uint32](r1+136, r2)
+	r2 = vm.Swap[uint32](r7, r2)
 	if uint32(r2) == 0x0 {
-		goto L65
+		goto L67
 	}
-	r1 = vm.Load[uint32](r8 + 25556)
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
@@ -2844,35 +2815,35 @@ L793: // deliver.h:216
 	r1 = r0
 	r0 = 0x0
 	if r1 == 0x0 {
-		goto L65
+		goto L67
 	}
-	r2 = vm.Load[uint64](r10 - 24)
+	r2 = r7
 	r3 = 0x4
 	r4 = 0x2
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L399
-L842: // deliver.h:25
-	r2 = vm.Load[uint64](r1 + 24)
-	r3 = vm.Load[uint64](r8 + 16)
-	if r3 != r2 {
-		goto L854
+	goto L387
+L813: // deliver.h:25
+	r3 = vm.Load[uint64](r1 + 24)
+	r4 = vm.Load[uint64](r9 + 16)
+	if r4 != r3 {
+		goto L825
 	}
-	r2 = vm.Load[uint64](r1 + 32)
-	r3 = vm.Load[uint64](r8 + 24)
-	if r3 != r2 {
-		goto L854
+	r3 = vm.Load[uint64](r1 + 32)
+	r4 = vm.Load[uint64](r9 + 24)
+	if r4 != r3 {
+		goto L825
 	}
-	r2 = vm.Load[uint64](r1 + 8)
-	r3 = vm.Load[uint64](r8 + 32)
-	if r3 != r2 {
-		goto L854
+	r3 = vm.Load[uint64](r1 + 8)
+	r4 = vm.Load[uint64](r9 + 32)
+	if r4 != r3 {
+		goto L825
 	}
 	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r8 + 40)
-	if r2 == r1 {
-		goto L689
+	r3 = vm.Load[uint64](r9 + 40)
+	if r3 == r1 {
+		goto L659
 	}
-L854: // deliver.h:42
+L825: // deliver.h:42
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2882,32 +2853,32 @@ L854: // deliver.h:42
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L65
+		goto L67
 	}
-	goto L633
-L865: // deliver.h:25
-	r2 = vm.Load[uint64](r1 + 24)
-	r3 = vm.Load[uint64](r8 + 16)
-	if r3 != r2 {
-		goto L878
+	goto L605
+L836: // deliver.h:25
+	r3 = vm.Load[uint64](r1 + 24)
+	r4 = vm.Load[uint64](r9 + 16)
+	if r4 != r3 {
+		goto L849
 	}
-	r2 = vm.Load[uint64](r1 + 32)
-	r3 = vm.Load[uint64](r8 + 24)
-	if r3 != r2 {
-		goto L878
+	r3 = vm.Load[uint64](r1 + 32)
+	r4 = vm.Load[uint64](r9 + 24)
+	if r4 != r3 {
+		goto L849
 	}
-	r2 = vm.Load[uint64](r1 + 8)
-	r3 = vm.Load[uint64](r8 + 32)
-	if r3 != r2 {
-		goto L878
+	r3 = vm.Load[uint64](r1 + 8)
+	r4 = vm.Load[uint64](r9 + 32)
+	if r4 != r3 {
+		goto L849
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint64](r1 + 16)
-	r2 = vm.Load[uint64](r8 + 40)
-	if r2 == r1 {
-		goto L738
+	r3 = vm.Load[uint64](r9 + 40)
+	if r3 == r1 {
+		goto L708
 	}
-L878: // deliver.h:47
+L849: // deliver.h:47
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2917,9 +2888,9 @@ L878: // deliver.h:47
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L65
+		goto L67
 	}
-	goto L633
+	goto L605
 }
 
 //go:norace
@@ -4103,7 +4074,7 @@ L171: // early.h:70
 		goto L190
 	}
 	r1 = 0x0
-L190: // sync.h:40
+L190: // sync.h:47
 	r0 = 0x1
 	if uint32(r1) != 0x1 {
 		goto L206
@@ -4456,9 +4427,9 @@ L5: // sequence.h:25
 	if r1 == 0x0 {
 		goto L48
 	}
-	r2 = vm.Load[uint64](r1 + 144)
+	r2 = vm.Load[uint64](r1 + 152)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+144, r2)
+	vm.Store[uint64](r1+152, r2)
 	goto L48
 L19: // sequence.h:32
 	r1 = 0x0
@@ -4472,9 +4443,9 @@ L19: // sequence.h:32
 	if r1 == 0x0 {
 		goto L48
 	}
-	r2 = vm.Load[uint64](r1 + 136)
+	r2 = vm.Load[uint64](r1 + 144)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+136, r2)
+	vm.Store[uint64](r1+144, r2)
 	goto L48
 L33: // sequence.h:29
 	r6 = uint64(uint32(r1))
@@ -4487,9 +4458,9 @@ L33: // sequence.h:29
 	if r0 == 0x0 {
 		goto L45
 	}
-	r1 = vm.Load[uint64](r0 + 128)
+	r1 = vm.Load[uint64](r0 + 136)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+128, r1)
+	vm.Store[uint64](r0+136, r1)
 L45: // sequence.h:35
 	r0 = 0x64
 	if uint32(r6) == 0xc {
@@ -4775,9 +4746,9 @@ L17: // sequence.h:248
 	if r1 == 0x0 {
 		goto L150
 	}
-	r2 = vm.Load[uint64](r1 + 216)
+	r2 = vm.Load[uint64](r1 + 224)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+216, r2)
+	vm.Store[uint64](r1+224, r2)
 	goto L150
 L34: // sequence.h:250
 	r6 = vm.Load[uint32](r2 + 24)
@@ -4850,9 +4821,9 @@ L78: // inbox.h:48
 		goto L150
 	}
 L88: // inbox.h:49
-	r2 = vm.Load[uint64](r1 + 288)
+	r2 = vm.Load[uint64](r1 + 296)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+288, r2)
+	vm.Store[uint64](r1+296, r2)
 	goto L150
 L92: // sequence.h:246
 	if uint32(r3) == 0x1000 {
@@ -4930,9 +4901,9 @@ L137: // receive.h:81
 		goto L150
 	}
 L147: // sequence.h:218
-	r2 = vm.Load[uint64](r1 + 272)
+	r2 = vm.Load[uint64](r1 + 280)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+272, r2)
+	vm.Store[uint64](r1+280, r2)
 L150: // sequence.h:260
 	return
 L151: // receive.h:84
@@ -5074,9 +5045,9 @@ L254: // packet.h:209
 	if r1 == 0x0 {
 		goto L150
 	}
-	r2 = vm.Load[uint64](r1 + 240)
+	r2 = vm.Load[uint64](r1 + 248)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+240, r2)
+	vm.Store[uint64](r1+248, r2)
 	goto L150
 L270: // inbox.h:51
 	r1 = vm.Load[uint32](r10 - 16)
@@ -5243,9 +5214,9 @@ L377: // receive.h:53
 	if r1 == 0x0 {
 		goto L150
 	}
-	r2 = vm.Load[uint64](r1 + 264)
+	r2 = vm.Load[uint64](r1 + 272)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+264, r2)
+	vm.Store[uint64](r1+272, r2)
 	goto L150
 L391: // receive.h:56
 	r6 = r6 & 0x1fffe0
@@ -5522,9 +5493,9 @@ L132: // sequence.h:141
 		goto L145
 	}
 L142: // sequence.h:150
-	r2 = vm.Load[uint64](r1 + 256)
+	r2 = vm.Load[uint64](r1 + 264)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+256, r2)
+	vm.Store[uint64](r1+264, r2)
 L145: // sequence.h:152
 	return
 L146: // sequence.h:132
@@ -5736,9 +5707,9 @@ L18: // sequence.h:163
 	if r1 == 0x0 {
 		goto L72
 	}
-	r2 = vm.Load[uint64](r1 + 248)
+	r2 = vm.Load[uint64](r1 + 256)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+248, r2)
+	vm.Store[uint64](r1+256, r2)
 	goto L72
 L32: // sequence.h:164
 	r7 = vm.Load[uint32](r1 + 25484)
@@ -5764,9 +5735,9 @@ L41: // sequence.h:165
 	if r0 == 0x0 {
 		goto L52
 	}
-	r1 = vm.Load[uint64](r0 + 248)
+	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+248, r1)
+	vm.Store[uint64](r0+256, r1)
 L52: // sequence.h:166
 	r1 = 0x1f02
 	vm.Store[uint16](r6+25698, r1)
@@ -5800,9 +5771,9 @@ L73: // sequence.h:179
 	if r0 == 0x0 {
 		goto L84
 	}
-	r1 = vm.Load[uint64](r0 + 80)
+	r1 = vm.Load[uint64](r0 + 88)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+80, r1)
+	vm.Store[uint64](r0+88, r1)
 L84: // sequence.h:168
 	r1 = uint64(uint32(r7))
 	r1 = uint64(uint32(r1) & 0xffffff)
@@ -5838,10 +5809,10 @@ func bpf_plan_unreliable(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) 
 	_, _, _, _ = r6, r7, r8, r9
 	r0 = 0x0
 	if r1 == 0x0 {
-		goto L276
+		goto L119
 	}
 	if r2 == 0x0 {
-		goto L276
+		goto L119
 	}
 	r4 = 0x0
 	vm.Store[uint8](r2+300, r4)
@@ -5859,7 +5830,7 @@ L9: // sequence.h:234
 	vm.Store[uint32](r1+25704, r3)
 	r3 = vm.Load[uint8](r1 + 25440)
 	if uint32(r3) == 0x0 {
-		goto L263
+		goto L106
 	}
 	r0 = 0x0
 	if uint32(r5) != 0x0 {
@@ -5868,13 +5839,13 @@ L9: // sequence.h:234
 	r0 = uint64(uint32(r3))
 L19: // request.h:207
 	if uint32(r0) != uint32(r4) {
-		goto L263
+		goto L106
 	}
 	r4 = vm.Load[uint16](r1 + 25444)
 	r5 = vm.Load[uint32](r2 + 12)
 	r5 = uint64(uint32(r5) & uint32(r4))
 	if uint32(r5) != uint32(r4) {
-		goto L263
+		goto L106
 	}
 	r4 = vm.Load[uint8](r1 + 25446)
 	if uint32(r4) != 0x0 {
@@ -5906,12 +5877,12 @@ L35: // sequence.h:232
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L276
+		goto L119
 	}
-	r2 = vm.Load[uint64](r1 + 248)
+	r2 = vm.Load[uint64](r1 + 256)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+248, r2)
-	goto L276
+	vm.Store[uint64](r1+256, r2)
+	goto L119
 L49: // request.h:180
 	r6 = vm.Load[uint32](r1 + 25500)
 	r3 = vm.Load[uint32](r1 + 25556)
@@ -5924,7 +5895,7 @@ L49: // request.h:180
 	r2 = r3
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L263
+		goto L106
 	}
 	vm.Store[uint32](r10-8, r6)
 	r2 = r10
@@ -5934,16 +5905,16 @@ L49: // request.h:180
 	r2 = r8
 	r1 = r7
 	if r0 == 0x0 {
-		goto L263
+		goto L106
 	}
 	r3 = vm.Load[uint64](r0)
 	if r3 == 0x0 {
-		goto L263
+		goto L106
 	}
 	r3 = vm.Load[uint32](r2 + 8)
 	r4 = vm.Load[uint32](r0 + 16)
 	if uint32(r4) != uint32(r3) {
-		goto L263
+		goto L106
 	}
 	r9 = vm.Load[uint32](r1 + 25500)
 	r3 = vm.Load[uint8](r1 + 25740)
@@ -5954,7 +5925,7 @@ L49: // request.h:180
 	if uint32(r9) == uint32(r3) {
 		goto L81
 	}
-	goto L263
+	goto L106
 L80: // request.h:185
 	vm.Store[uint32](r1+25776, r9)
 L81: // request.h:186
@@ -5970,7 +5941,7 @@ L85: // request.h:214
 	r4 = uint64(uint32(r4) - uint32(r5))
 	r5 = vm.Load[uint32](r2 + 32)
 	if uint32(r4) >= uint32(r5) {
-		goto L263
+		goto L106
 	}
 	r4 = vm.Load[uint8](r1 + 25701)
 	r4 = uint64(uint32(r4) | 0x2)
@@ -5982,73 +5953,89 @@ L93: // request.h:216
 		goto L98
 	}
 	if uint32(r8) == 0x0 {
-		goto L108
+		goto L121
 	}
-	goto L263
+	goto L106
 L98: // request.h:218
 	r4 = vm.Load[uint32](r2 + 28)
 	if uint32(r8) > uint32(r4) {
-		goto L263
+		goto L106
 	}
 	if uint32(r8) > 0x1000 {
-		goto L263
+		goto L106
 	}
 	r5 = vm.Load[uint8](r1 + 25442)
 	if uint32(r5) == 0x0 {
-		goto L107
+		goto L120
 	}
 	r4 = vm.Load[uint8](r1 + 25441)
 	if uint32(r4) != 0x0 {
-		goto L109
+		goto L122
 	}
 	if uint32(r8) != 0x0 {
-		goto L109
+		goto L122
 	}
-	goto L263
-L107: // request.h:218
+L106: // request.h:218
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L119
+	}
+	r2 = vm.Load[uint64](r1 + 280)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+280, r2)
+L119: // sequence.h:236
+	return
+L120: // request.h:218
 	if uint32(r8) != uint32(r4) {
-		goto L263
+		goto L106
 	}
-L108: // request.h:220
+L121: // request.h:220
 	r4 = vm.Load[uint8](r1 + 25441)
-L109: // request.h:220
+L122: // request.h:220
 	if uint32(r4) == 0x0 {
-		goto L112
+		goto L125
 	}
 	r5 = 0x0
 	vm.Store[uint32](r1+25736, r5)
-L112: // request.h:222
+L125: // request.h:222
 	r0 = vm.Load[uint8](r1 + 25442)
 	r5 = uint64(uint32(r3))
 	if uint32(r0) == 0x0 {
-		goto L116
+		goto L129
 	}
 	r5 = 0x0
-L116: // request.h:222
+L129: // request.h:222
 	vm.Store[uint8](r1+25740, r5)
 	if int32(r3) > 2 {
-		goto L180
+		goto L191
 	}
 	if uint32(r3) == 0x1 {
-		goto L205
+		goto L225
 	}
 	if uint32(r3) == 0x2 {
-		goto L121
+		goto L134
 	}
-	goto L259
-L121: // request.h:51
+	goto L274
+L134: // request.h:51
 	if uint32(r4) == 0x0 {
-		goto L126
+		goto L139
 	}
 	r2 = vm.Load[uint64](r1 + 25456)
 	vm.Store[uint64](r1+25720, r2)
 	r2 = vm.Load[uint64](r1 + 25488)
 	vm.Store[uint64](r1+25728, r2)
-L126: // request.h:53
+L139: // request.h:53
 	r7 = vm.Load[uint32](r1 + 25536)
 	r2 = vm.Load[uint8](r1 + 25453)
 	if uint32(r2) == 0x0 {
-		goto L408
+		goto L769
 	}
 	r6 = r1
 	r1 = vm.Load[uint32](r1 + 25556)
@@ -6058,7 +6045,7 @@ L126: // request.h:53
 	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L405
+		goto L766
 	}
 	vm.Store[uint32](r10-8, r9)
 	r2 = r10
@@ -6068,20 +6055,20 @@ L126: // request.h:53
 	r1 = r6
 	r2 = vm.Load[uint8](r1 + 25780)
 	if uint32(r2) == 0x0 {
-		goto L147
+		goto L160
 	}
-	goto L408
-L147: // receive.h:37
+	goto L769
+L160: // receive.h:37
 	if r0 == 0x0 {
-		goto L836
+		goto L777
 	}
 	r2 = vm.Load[uint32](r0 + 8)
 	if uint32(r2) == 0x0 {
-		goto L783
+		goto L696
 	}
 	r2 = vm.Load[uint32](r1 + 25436)
 	if uint32(r2) != 0x0 {
-		goto L783
+		goto L696
 	}
 	vm.Store[uint64](r10-16, r0)
 	r1 = vm.Load[uint32](r1 + 25556)
@@ -6091,7 +6078,7 @@ L147: // receive.h:37
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L169
+		goto L182
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -6101,46 +6088,48 @@ L147: // receive.h:37
 	r0 = c.MapLookupElem(r1, r2)
 	r9 = r0
 	if r9 != 0x0 {
-		goto L604
+		goto L383
 	}
-L169: // inbox.h:48
+L182: // inbox.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L276
+	if r0 == 0x0 {
+		goto L223
 	}
-	goto L255
-L180: // request.h:224
+	goto L746
+L191: // request.h:224
 	if uint32(r3) == 0x3 {
-		goto L186
+		goto L199
 	}
 	if uint32(r3) == 0x6 {
-		goto L203
+		goto L216
 	}
 	if uint32(r3) == 0x7 {
-		goto L184
+		goto L195
 	}
-	goto L259
-L184: // request.h:234
+	goto L274
+L195: // request.h:224
+	r6 = r1
 	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	goto L260
-L186: // request.h:83
+	if int32(r0) > 255 {
+		goto L220
+	}
+	goto L277
+L199: // request.h:83
 	r8 = vm.Load[uint32](r1 + 25492)
 	if uint32(r8) > 0x80000000 {
-		goto L263
+		goto L106
 	}
 	if uint32(r8) != 0x0 {
-		goto L360
+		goto L307
 	}
 	r3 = 0x0
 	r2 = vm.Load[uint8](r1 + 25597)
-L191: // request.h:87
+L204: // request.h:87
 	r4 = 0x4
 	vm.Store[uint8](r1+25698, r4)
 	r4 = vm.Load[uint64](r1 + 25456)
@@ -6149,17 +6138,32 @@ L191: // request.h:87
 	r0 = 0x0
 	r4 = 0x1
 	if uint32(r3) > 0x100 {
-		goto L200
+		goto L213
 	}
 	r4 = 0x0
-L200: // request.h:87
+L213: // request.h:87
 	r2 = uint64(uint32(r2) | uint32(r4))
 	vm.Store[uint8](r1+25597, r2)
-	goto L276
-L203: // request.h:232
+	goto L119
+L216: // request.h:91
+	r6 = r1
 	r0 = bpf_check_flush(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	goto L260
-L205: // request.h:232
+	if int32(r0) > 255 {
+		goto L220
+	}
+	goto L277
+L220: // sequence.h:207
+	if uint32(r0) == 0x100 {
+		goto L777
+	}
+	if uint32(r0) == 0x101 {
+		goto L223
+	}
+	goto L106
+L223: // sequence.h:207
+	r0 = 0x1
+	goto L119
+L225: // sequence.h:216
 	r6 = r1
 	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r1)
@@ -6168,7 +6172,7 @@ L205: // request.h:232
 	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L277
+		goto L503
 	}
 	vm.Store[uint32](r10-8, r9)
 	r2 = r10
@@ -6178,20 +6182,20 @@ L205: // request.h:232
 	r1 = r6
 	r2 = vm.Load[uint8](r1 + 25780)
 	if uint32(r2) == 0x0 {
-		goto L223
+		goto L243
 	}
-	goto L280
-L223: // receive.h:37
+	goto L506
+L243: // receive.h:37
 	if r0 == 0x0 {
-		goto L836
+		goto L777
 	}
 	r2 = vm.Load[uint32](r0 + 8)
 	if uint32(r2) == 0x0 {
-		goto L659
+		goto L437
 	}
 	r2 = vm.Load[uint32](r1 + 25436)
 	if uint32(r2) != 0x0 {
-		goto L659
+		goto L437
 	}
 	r8 = r0
 	r1 = vm.Load[uint32](r1 + 25556)
@@ -6201,7 +6205,7 @@ L223: // receive.h:37
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L245
+		goto L265
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -6211,157 +6215,65 @@ L223: // receive.h:37
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
 	if r7 != 0x0 {
-		goto L534
+		goto L352
 	}
-L245: // inbox.h:48
+L265: // inbox.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L276
+	if r0 == 0x0 {
+		goto L223
 	}
-L255: // inbox.h:49
-	r2 = vm.Load[uint64](r1 + 288)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+288, r2)
-	goto L276
-L259: // request.h:236
+	goto L746
+L274: // receive.h:53
+	r6 = r1
 	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-L260: // request.h:236
-	r1 = uint64(uint32(r0))
-	r0 = 0x0
-	if uint32(r1) == 0x0 {
-		goto L276
+	if int32(r0) > 255 {
+		goto L220
 	}
-L263: // sequence.h:207
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L276
-	}
-	r2 = vm.Load[uint64](r1 + 272)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+272, r2)
-L276: // sequence.h:236
-	return
-L277: // sequence.h:236
+L277: // sequence.h:207
 	r1 = r6
+	if uint32(r0) == 0x0 {
+		goto L119
+	}
+	if uint32(r0) == 0xa {
+		goto L281
+	}
+	goto L106
+L281: // sequence.h:207
+	r2 = 0xa
+	vm.Store[uint8](r1+25700, r2)
+	r2 = 0x1
+	vm.Store[uint8](r1+25743, r2)
+	r0 = 0x0
+	vm.Store[uint8](r1+25697, r0)
+	vm.Store[uint8](r1+25597, r0)
 	r2 = vm.Load[uint8](r1 + 25780)
 	if uint32(r2) == 0x0 {
-		goto L836
+		goto L119
 	}
-L280: // receive.h:73
-	r9 = vm.Load[uint32](r1 + 25776)
-	r8 = vm.Load[uint32](r1 + 25528)
-	r7 = vm.Load[uint32](r1 + 25536)
-	r1 = vm.Load[uint32](r1 + 25556)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[17].Handle() // xr_recv_queues
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L508
-	}
-	vm.Store[uint32](r10-8, r9)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L508
-	}
-	r2 = vm.Load[uint32](r6 + 25764)
-	if uint32(r2) == 0x2 {
-		goto L508
-	}
-	r7 = uint64(uint32(r7) + 0x1)
-	r7 = uint64(uint32(r7) * uint32(r8))
-	r1 = r6
-	r8 = vm.Load[uint32](r1 + 25736)
-	r9 = vm.Load[uint32](r1 + 25752)
-	r3 = uint64(uint32(r9))
-	r3 = uint64(uint32(r3) - uint32(r8))
-	if uint32(r3) < uint32(r7) {
-		goto L263
-	}
-	if uint32(r7) == 0x0 {
-		goto L329
-	}
-	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25592, r3)
-	if uint32(r2) != 0x1 {
-		goto L493
-	}
-	r1 = 0x1
-	r2 = r6
-	vm.Store[uint8](r2+25597, r1)
-	r4 = vm.Load[uint64](r2 + 25584)
-	r2 = uint64(uint32(r8))
-L316: // receive.h:89
-	r3 = 0x2
-	r1 = r6
-	vm.Store[uint8](r1+25697, r3)
-	r4 = r4 + r8
-	vm.Store[uint64](r1+25616, r8)
-	vm.Store[uint64](r1+25584, r4)
-	r3 = vm.Load[uint32](r1 + 25776)
-	vm.Store[uint32](r1+25680, r3)
-	r3 = vm.Load[uint32](r1 + 25760)
-	vm.Store[uint32](r1+25684, r3)
-	r2 = uint64(uint32(r2) + uint32(r7))
-	vm.Store[uint32](r1+25736, r2)
-	r8 = uint64(uint32(r2))
-L329: // receive.h:94
-	r0 = 0x0
-	r2 = vm.Load[uint8](r1 + 25442)
-	if uint32(r2) == 0x0 {
-		goto L276
-	}
+	r2 = vm.Load[uint32](r1 + 25776)
+	vm.Store[uint32](r1+25680, r2)
+	r2 = vm.Load[uint32](r1 + 25760)
+	vm.Store[uint32](r1+25684, r2)
+	r2 = vm.Load[uint32](r1 + 25736)
+	vm.Store[uint32](r1+25668, r2)
+L296: // sequence.h:235
+	r2 = vm.Load[uint32](r1 + 25496)
+	vm.Store[uint32](r1+25672, r2)
 	r2 = vm.Load[uint8](r1 + 25543)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
 	r3 = vm.Load[uint8](r1 + 25701)
 	r3 = uint64(uint32(r3) | uint32(r2))
-	vm.Store[uint32](r1+25668, r8)
-	r2 = vm.Load[uint32](r1 + 25776)
-	vm.Store[uint32](r1+25680, r2)
-	r2 = vm.Load[uint32](r1 + 25760)
-	vm.Store[uint32](r1+25684, r2)
 	r3 = uint64(uint32(r3) | 0x8)
 	vm.Store[uint8](r1+25701, r3)
 	vm.Store[uint8](r1+25780, r0)
-	r2 = vm.Load[uint32](r1 + 25496)
-	vm.Store[uint32](r1+25672, r2)
-	r1 = vm.Load[uint8](r1 + 25454)
-	if uint32(r1) == 0x0 {
-		goto L276
-	}
-	r1 = r6
-	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r1 = uint64(uint32(r0))
-	r0 = 0x0
-	vm.Store[uint8](r6+25600, r1)
-	if uint32(r1) != 0x0 {
-		goto L276
-	}
-	r1 = 0x1
-	vm.Store[uint8](r6+25743, r1)
-	r1 = 0xb
-	vm.Store[uint8](r6+25700, r1)
-	goto L276
-L360: // request.h:85
+	goto L119
+L307: // request.h:85
 	r7 = vm.Load[uint64](r1 + 25456)
 	r6 = vm.Load[uint32](r1 + 25488)
 	vm.Store[uint64](r10-16, r1)
@@ -6372,7 +6284,7 @@ L360: // request.h:85
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L490
+		goto L855
 	}
 	r1 = uint64(uint32(r6))
 	r1 = uint64(uint32(r1) >> 8)
@@ -6385,7 +6297,7 @@ L360: // request.h:85
 	r2 = vm.Load[uint64](r10 - 16)
 	vm.Store[uint32](r2+25656, r6)
 	if r0 == 0x0 {
-		goto L263
+		goto L106
 	}
 	if r0 == c.Context {
 		r1 = c.Data
@@ -6399,7 +6311,7 @@ L360: // request.h:85
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x10000)
 	if uint32(r3) == 0x0 {
-		goto L263
+		goto L106
 	}
 	if r0 == c.Context {
 		r3 = c.DataEnd
@@ -6407,225 +6319,46 @@ L360: // request.h:85
 		r3 = vm.Load[uint32](r0 + 4)
 	}
 	if uint32(r3) != uint32(r6) {
-		goto L263
+		goto L106
 	}
 	r2 = vm.Load[uint32](r2 + 25592)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
-		goto L263
+		goto L106
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x40000)
 	if uint32(r2) == 0x0 {
-		goto L727
+		goto L640
 	}
 	r2 = vm.Load[uint64](r10 - 16)
 	r2 = vm.Load[uint32](r2 + 25640)
 	r3 = vm.Load[uint32](r0 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L263
+		goto L106
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x4)
 	if uint32(r2) != 0x0 {
-		goto L730
+		goto L643
 	}
-	goto L263
-L405: // memory.h:27
-	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25780)
-	if uint32(r2) == 0x0 {
-		goto L836
-	}
-L408: // request.h:58
-	r9 = vm.Load[uint32](r1 + 25732)
-	if uint32(r9) > 0x80000000 {
-		goto L263
-	}
-	r7 = uint64(uint32(r7) + 0x1)
-	r7 = uint64(uint32(r7) * uint32(r8))
-	r2 = vm.Load[uint8](r1 + 25442)
-	if uint32(r2) == 0x0 {
-		goto L416
-	}
-	if uint32(r7) == uint32(r9) {
-		goto L417
-	}
-	goto L263
-L416: // request.h:58
-	if uint32(r7) >= uint32(r9) {
-		goto L263
-	}
-L417: // request.h:61
-	if uint32(r7) != 0x0 {
-		goto L445
-	}
-	r2 = vm.Load[uint64](r1 + 25720)
-L419: // request.h:69
-	r2 = r2 + r7
-	r9 = uint64(uint32(r9) - uint32(r7))
-	vm.Store[uint32](r1+25732, r9)
-	vm.Store[uint64](r1+25720, r2)
-	r2 = vm.Load[uint32](r1 + 25736)
-	r2 = uint64(uint32(r2) + uint32(r7))
-	r0 = 0x0
-	vm.Store[uint32](r1+25736, r2)
-	r3 = vm.Load[uint8](r1 + 25453)
-	if uint32(r3) == 0x0 {
-		goto L276
-	}
-	vm.Store[uint32](r1+25668, r2)
-	r2 = vm.Load[uint32](r1 + 25776)
-	vm.Store[uint32](r1+25680, r2)
-	r2 = vm.Load[uint32](r1 + 25760)
-	vm.Store[uint32](r1+25684, r2)
-	r2 = vm.Load[uint32](r1 + 25496)
-	vm.Store[uint32](r1+25672, r2)
-	r2 = vm.Load[uint8](r1 + 25543)
-	r2 = uint64(uint32(r2) >> 3)
-	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25701)
-	r3 = uint64(uint32(r3) | uint32(r2))
-	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25701, r3)
-	vm.Store[uint8](r1+25780, r0)
-	goto L276
-L445: // request.h:62
-	r8 = vm.Load[uint64](r1 + 25720)
-	r6 = vm.Load[uint32](r1 + 25728)
-	vm.Store[uint64](r10-16, r1)
-	r1 = vm.Load[uint32](r1 + 25556)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[3].Handle() // xr_keys
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L490
-	}
-	r1 = uint64(uint32(r6))
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xffff)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r2+25656, r6)
-	if r0 == 0x0 {
-		goto L263
-	}
-	if r0 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r0)
-	}
-	r3 = r1
-	r3 = 0
-	vm.Acquire()
-	r0 = r0 + r3
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) & 0x10000)
-	if uint32(r3) == 0x0 {
-		goto L263
-	}
-	if r0 == c.Context {
-		r3 = c.DataEnd
-	} else {
-		r3 = vm.Load[uint32](r0 + 4)
-	}
-	if uint32(r3) != uint32(r6) {
-		goto L263
-	}
-	r2 = vm.Load[uint32](r2 + 25592)
-	r3 = vm.Load[uint32](r0 + 12)
-	if uint32(r3) != uint32(r2) {
-		goto L263
-	}
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x40000)
-	if uint32(r2) == 0x0 {
-		goto L865
-	}
-	r2 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint32](r2 + 25640)
-	r4 = vm.Load[uint32](r0 + 20)
-	if uint32(r4) != uint32(r3) {
-		goto L263
-	}
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) & 0x2)
-	if uint32(r3) != 0x0 {
-		goto L869
-	}
-	goto L263
-L490: // memory.h:27
-	r1 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r1+25656, r6)
-	goto L263
-L493: // memory.h:27
-	r1 = r6
-	r2 = vm.Load[uint64](r1 + 25744)
-	vm.Store[uint64](r10-24, r2)
-	r2 = vm.Load[uint32](r1 + 25756)
-	vm.Store[uint32](r10-16, r2)
-	r1 = vm.Load[uint32](r1 + 25556)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[3].Handle() // xr_keys
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 != 0x0 {
-		goto L570
-	}
-	r1 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r6+25656, r1)
-L508: // memory.h:22
-	r1 = 0xa
-	vm.Store[uint8](r6+25700, r1)
-	r1 = 0x1
-	vm.Store[uint8](r6+25743, r1)
-	r0 = 0x0
-	vm.Store[uint8](r6+25697, r0)
-	vm.Store[uint8](r6+25597, r0)
-	r1 = vm.Load[uint8](r6 + 25780)
-	if uint32(r1) == 0x0 {
-		goto L276
-	}
-	r1 = vm.Load[uint32](r6 + 25776)
-	vm.Store[uint32](r6+25680, r1)
-	r1 = vm.Load[uint32](r6 + 25760)
-	vm.Store[uint32](r6+25684, r1)
-	r1 = vm.Load[uint32](r6 + 25736)
-	vm.Store[uint32](r6+25668, r1)
-	r1 = vm.Load[uint32](r6 + 25496)
-	vm.Store[uint32](r6+25672, r1)
-	r1 = vm.Load[uint8](r6 + 25543)
-	r1 = uint64(uint32(r1) >> 3)
-	r1 = uint64(uint32(r1) & 0x10)
-	r2 = vm.Load[uint8](r6 + 25701)
-	r2 = uint64(uint32(r2) | uint32(r1))
-	r2 = uint64(uint32(r2) | 0x8)
-	vm.Store[uint8](r6+25701, r2)
-	vm.Store[uint8](r6+25780, r0)
-	goto L276
-L534: // sequence.h:48
+	goto L106
+L352: // memory.h:27
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L539
+		goto L357
 	}
 	r1 = 0x0
-L539: // packet.h:209
+L357: // packet.h:209
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L637
+		goto L415
 	}
 	r1 = vm.Load[uint8](r6 + 25421)
 	if uint32(r1) != 0x0 {
-		goto L554
+		goto L372
 	}
 	r1 = r7
 	r1 = r1 + 0x10
@@ -6637,9 +6370,9 @@ L539: // packet.h:209
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L637
+		goto L415
 	}
-L554: // packet.h:209
+L372: // packet.h:209
 	r1 = 0x1
 	vm.Store[uint8](r6+25421, r1)
 	r1 = 0x0
@@ -6648,90 +6381,26 @@ L554: // packet.h:209
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L276
-	}
-L566: // inbox.h:51
-	r2 = vm.Load[uint64](r1 + 240)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+240, r2)
-	goto L276
-L570: // inbox.h:51
-	r1 = vm.Load[uint32](r10 - 16)
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xffff)
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r6+25656, r1)
 	if r0 == 0x0 {
-		goto L508
+		goto L223
 	}
-	if r0 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r0)
-	}
-	r2 = r1
-	r2 = 0
-	vm.Acquire()
-	r0 = r0 + r2
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x10000)
-	if uint32(r2) == 0x0 {
-		goto L508
-	}
-	if r0 == c.Context {
-		r2 = c.DataEnd
-	} else {
-		r2 = vm.Load[uint32](r0 + 4)
-	}
-	r3 = vm.Load[uint32](r10 - 16)
-	if uint32(r2) != uint32(r3) {
-		goto L508
-	}
-	r2 = vm.Load[uint32](r6 + 25592)
-	r3 = vm.Load[uint32](r0 + 12)
-	if uint32(r3) != uint32(r2) {
-		goto L508
-	}
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x40000)
-	if uint32(r2) == 0x0 {
-		goto L905
-	}
-	r2 = vm.Load[uint32](r6 + 25640)
-	r3 = vm.Load[uint32](r0 + 20)
-	if uint32(r3) != uint32(r2) {
-		goto L508
-	}
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x1)
-	if uint32(r2) != 0x0 {
-		goto L908
-	}
-	goto L508
-L604: // memory.h:27
+	goto L413
+L383: // inbox.h:51
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r9+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L609
+		goto L388
 	}
 	r1 = 0x0
-L609: // packet.h:209
+L388: // packet.h:209
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L761
+		goto L674
 	}
 	r1 = vm.Load[uint8](r6 + 25421)
 	if uint32(r1) != 0x0 {
-		goto L624
+		goto L403
 	}
 	r1 = r9
 	r1 = r1 + 0x10
@@ -6743,9 +6412,9 @@ L609: // packet.h:209
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L761
+		goto L674
 	}
-L624: // packet.h:209
+L403: // packet.h:209
 	r1 = 0x1
 	vm.Store[uint8](r6+25421, r1)
 	r1 = 0x0
@@ -6754,63 +6423,63 @@ L624: // packet.h:209
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L276
+	if r0 == 0x0 {
+		goto L223
 	}
-	goto L566
-L637: // inbox.h:52
+L413: // inbox.h:51
+	r0 = r0 + 0xf8
+	goto L747
+L415: // inbox.h:52
 	r3 = vm.Load[uint64](r7 + 8)
 	r2 = vm.Load[uint64](r7)
 	r1 = r2
 	r1 = r1 - r3
 	if r1 < 0x8000 {
-		goto L652
+		goto L430
 	}
 	r1 = vm.Load[uint64](r7 + 128)
 	if r1 != r2 {
-		goto L649
+		goto L427
 	}
 	r2 = r2 + 0x3fffff
 	r2 = r2 & 0xffffffffffc00000
 	vm.Store[uint64](r7, r2)
 	vm.Store[uint64](r7+72, r2)
 	r1 = r2
-L649: // inbox.h:37
+L427: // inbox.h:37
 	if r1 <= r3 {
-		goto L652
+		goto L430
 	}
 	vm.Store[uint64](r7+8, r1)
 	r3 = r1
-L652: // inbox.h:38
+L430: // inbox.h:38
 	r4 = 0x100000000
 	r1 = r6
 	vm.Store[uint64](r1+25432, r4)
 	r2 = r2 - r3
 	vm.Store[uint64](r1+25424, r2)
 	r0 = r8
-L659: // receive.h:42
+L437: // receive.h:42
 	r3 = vm.Load[uint32](r0 + 24)
 	r7 = vm.Load[uint32](r0 + 20)
 	r2 = uint64(uint32(r3))
 	r2 = uint64(uint32(r2) - uint32(r7))
 	if int32(r2) > 0 {
-		goto L666
+		goto L444
 	}
 	r3 = vm.Load[uint32](r0 + 64)
 	vm.Store[uint32](r0+24, r3)
-L666: // receive.h:45
+L444: // receive.h:45
 	r2 = r3
 	r2 = 0
 	vm.Acquire()
 	r0 = r0 + r2
 	r2 = vm.Load[uint64](r0)
 	if uint32(r7) == uint32(r3) {
-		goto L836
+		goto L777
 	}
 	if r2 == 0x0 {
-		goto L836
+		goto L777
 	}
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x1f)
@@ -6832,7 +6501,7 @@ L666: // receive.h:45
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L701
+		goto L479
 	}
 	r1 = uint64(uint32(r7))
 	r1 = uint64(uint32(r1) >> 21)
@@ -6842,22 +6511,20 @@ L666: // receive.h:45
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L712
+		goto L488
 	}
-L701: // receive.h:52
+L479: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L276
+	if r0 == 0x0 {
+		goto L223
 	}
-	goto L255
-L712: // receive.h:56
+	goto L746
+L488: // receive.h:56
 	r7 = r7 & 0x1fffe0
 	r0 = r0 + r7
 	r2 = vm.Load[uint64](r0 + 24)
@@ -6872,50 +6539,236 @@ L712: // receive.h:56
 	r2 = 0x1
 	vm.Store[uint8](r1+25780, r2)
 	vm.Store[uint8](r1+25599, r2)
-	goto L280
-L727: // memory.h:30
+	goto L506
+L503: // receive.h:58
+	r1 = r6
+	r2 = vm.Load[uint8](r1 + 25780)
+	if uint32(r2) == 0x0 {
+		goto L777
+	}
+L506: // receive.h:73
+	r9 = vm.Load[uint32](r1 + 25776)
+	r8 = vm.Load[uint32](r1 + 25528)
+	r7 = vm.Load[uint32](r1 + 25536)
+	r1 = vm.Load[uint32](r1 + 25556)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[17].Handle() // xr_recv_queues
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r6
+	if r0 == 0x0 {
+		goto L281
+	}
+	vm.Store[uint32](r10-8, r9)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r6
+	if r0 == 0x0 {
+		goto L281
+	}
+	r2 = vm.Load[uint32](r1 + 25764)
+	if uint32(r2) == 0x2 {
+		goto L281
+	}
+	r7 = uint64(uint32(r7) + 0x1)
+	r7 = uint64(uint32(r7) * uint32(r8))
+	r8 = vm.Load[uint32](r1 + 25736)
+	r9 = vm.Load[uint32](r1 + 25752)
+	r3 = uint64(uint32(r9))
+	r3 = uint64(uint32(r3) - uint32(r8))
+	if uint32(r3) < uint32(r7) {
+		goto L106
+	}
+	if uint32(r7) == 0x0 {
+		goto L556
+	}
+	r3 = vm.Load[uint32](r0 + 12)
+	vm.Store[uint32](r1+25592, r3)
+	if uint32(r2) != 0x1 {
+		goto L587
+	}
+	r1 = 0x1
+	r2 = r6
+	vm.Store[uint8](r2+25597, r1)
+	r4 = vm.Load[uint64](r2 + 25584)
+	r2 = uint64(uint32(r8))
+L543: // receive.h:89
+	r3 = 0x2
+	r1 = r6
+	vm.Store[uint8](r1+25697, r3)
+	r4 = r4 + r8
+	vm.Store[uint64](r1+25616, r8)
+	vm.Store[uint64](r1+25584, r4)
+	r3 = vm.Load[uint32](r1 + 25776)
+	vm.Store[uint32](r1+25680, r3)
+	r3 = vm.Load[uint32](r1 + 25760)
+	vm.Store[uint32](r1+25684, r3)
+	r2 = uint64(uint32(r2) + uint32(r7))
+	vm.Store[uint32](r1+25736, r2)
+	r8 = uint64(uint32(r2))
+L556: // receive.h:94
+	r0 = 0x0
+	r2 = vm.Load[uint8](r1 + 25442)
+	if uint32(r2) == 0x0 {
+		goto L119
+	}
+	r2 = vm.Load[uint8](r1 + 25543)
+	r2 = uint64(uint32(r2) >> 3)
+	r2 = uint64(uint32(r2) & 0x10)
+	r3 = vm.Load[uint8](r1 + 25701)
+	r3 = uint64(uint32(r3) | uint32(r2))
+	vm.Store[uint32](r1+25668, r8)
+	r2 = vm.Load[uint32](r1 + 25776)
+	vm.Store[uint32](r1+25680, r2)
+	r2 = vm.Load[uint32](r1 + 25760)
+	vm.Store[uint32](r1+25684, r2)
+	r3 = uint64(uint32(r3) | 0x8)
+	vm.Store[uint8](r1+25701, r3)
+	vm.Store[uint8](r1+25780, r0)
+	r2 = vm.Load[uint32](r1 + 25496)
+	vm.Store[uint32](r1+25672, r2)
+	r1 = vm.Load[uint8](r1 + 25454)
+	if uint32(r1) == 0x0 {
+		goto L119
+	}
+	r1 = r6
+	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r1 = uint64(uint32(r0))
+	r0 = 0x0
+	vm.Store[uint8](r6+25600, r1)
+	if uint32(r1) != 0x0 {
+		goto L119
+	}
+	r1 = 0x1
+	vm.Store[uint8](r6+25743, r1)
+	r1 = 0xb
+	vm.Store[uint8](r6+25700, r1)
+	goto L119
+L587: // request.h:38
+	r1 = r6
+	r2 = vm.Load[uint64](r1 + 25744)
+	vm.Store[uint64](r10-24, r2)
+	r2 = vm.Load[uint32](r1 + 25756)
+	vm.Store[uint32](r10-16, r2)
+	r1 = vm.Load[uint32](r1 + 25556)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[3].Handle() // xr_keys
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 != 0x0 {
+		goto L604
+	}
+	r1 = r6
+	r2 = vm.Load[uint32](r10 - 16)
+	vm.Store[uint32](r1+25656, r2)
+	goto L281
+L604: // memory.h:22
+	r1 = vm.Load[uint32](r10 - 16)
+	r1 = uint64(uint32(r1) >> 8)
+	r1 = uint64(uint32(r1) & 0xffff)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r6
+	r2 = vm.Load[uint32](r10 - 16)
+	vm.Store[uint32](r1+25656, r2)
+	if r0 == 0x0 {
+		goto L281
+	}
+	if r0 == c.Context {
+		r2 = c.Data
+	} else {
+		r2 = vm.Load[uint32](r0)
+	}
+	r3 = r2
+	r3 = 0
+	vm.Acquire()
+	r0 = r0 + r3
+	r3 = uint64(uint32(r2))
+	r3 = uint64(uint32(r3) & 0x10000)
+	if uint32(r3) == 0x0 {
+		goto L281
+	}
+	if r0 == c.Context {
+		r3 = c.DataEnd
+	} else {
+		r3 = vm.Load[uint32](r0 + 4)
+	}
+	r4 = vm.Load[uint32](r10 - 16)
+	if uint32(r3) != uint32(r4) {
+		goto L281
+	}
+	r3 = vm.Load[uint32](r1 + 25592)
+	r4 = vm.Load[uint32](r0 + 12)
+	if uint32(r4) != uint32(r3) {
+		goto L281
+	}
+	r1 = uint64(uint32(r2))
+	r1 = uint64(uint32(r1) & 0x40000)
+	if uint32(r1) == 0x0 {
+		goto L898
+	}
+	r1 = r6
+	r3 = vm.Load[uint32](r1 + 25640)
+	r4 = vm.Load[uint32](r0 + 20)
+	if uint32(r4) != uint32(r3) {
+		goto L281
+	}
+	r3 = uint64(uint32(r2))
+	r3 = uint64(uint32(r3) & 0x1)
+	if uint32(r3) != 0x0 {
+		goto L902
+	}
+	goto L281
+L640: // memory.h:30
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x4)
 	if uint32(r2) == 0x0 {
-		goto L263
+		goto L106
 	}
-L730: // memory.h:32
+L643: // memory.h:32
 	r2 = vm.Load[uint64](r0 + 24)
 	if r7 < r2 {
-		goto L263
+		goto L106
 	}
 	r7 = r7 - r2
 	r2 = vm.Load[uint64](r0 + 32)
 	if r2 < r7 {
-		goto L263
+		goto L106
 	}
 	r2 = r2 - r7
 	if r2 < r8 {
-		goto L263
+		goto L106
 	}
 	r4 = uint64(uint32(r1))
 	r4 = uint64(uint32(r4) & 0x40)
 	r2 = 0x1
 	r3 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L743
+		goto L656
 	}
 	r3 = 0x0
-L743: // memory.h:39
+L656: // memory.h:39
 	r4 = vm.Load[uint64](r10 - 16)
 	r5 = vm.Load[uint8](r4 + 25440)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L748
+		goto L661
 	}
 	r4 = 0x0
-L748: // memory.h:38
+L661: // memory.h:38
 	r1 = uint64(uint32(r1) & 0x20000)
 	if uint32(r1) == 0x0 {
-		goto L751
+		goto L664
 	}
 	r2 = 0x0
-L751: // memory.h:36
+L664: // memory.h:36
 	r5 = vm.Load[uint32](r0 + 8)
 	r1 = vm.Load[uint64](r10 - 16)
 	vm.Store[uint32](r1+25660, r5)
@@ -6925,58 +6778,58 @@ L751: // memory.h:36
 	r3 = r3 + r7
 	vm.Store[uint64](r1+25584, r3)
 	r3 = vm.Load[uint32](r1 + 25492)
-	goto L191
-L761: // inbox.h:52
+	goto L204
+L674: // inbox.h:52
 	r3 = vm.Load[uint64](r9 + 8)
 	r2 = vm.Load[uint64](r9)
 	r1 = r2
 	r1 = r1 - r3
 	if r1 < 0x8000 {
-		goto L776
+		goto L689
 	}
 	r1 = vm.Load[uint64](r9 + 128)
 	if r1 != r2 {
-		goto L773
+		goto L686
 	}
 	r2 = r2 + 0x3fffff
 	r2 = r2 & 0xffffffffffc00000
 	vm.Store[uint64](r9, r2)
 	vm.Store[uint64](r9+72, r2)
 	r1 = r2
-L773: // inbox.h:37
+L686: // inbox.h:37
 	if r1 <= r3 {
-		goto L776
+		goto L689
 	}
 	vm.Store[uint64](r9+8, r1)
 	r3 = r1
-L776: // inbox.h:38
+L689: // inbox.h:38
 	r4 = 0x100000000
 	r1 = r6
 	vm.Store[uint64](r1+25432, r4)
 	r2 = r2 - r3
 	vm.Store[uint64](r1+25424, r2)
 	r0 = vm.Load[uint64](r10 - 16)
-L783: // receive.h:42
+L696: // receive.h:42
 	r3 = vm.Load[uint32](r0 + 24)
 	r9 = vm.Load[uint32](r0 + 20)
 	r2 = uint64(uint32(r3))
 	r2 = uint64(uint32(r2) - uint32(r9))
 	if int32(r2) > 0 {
-		goto L790
+		goto L703
 	}
 	r3 = vm.Load[uint32](r0 + 64)
 	vm.Store[uint32](r0+24, r3)
-L790: // receive.h:45
+L703: // receive.h:45
 	r2 = r3
 	r2 = 0
 	vm.Acquire()
 	r0 = r0 + r2
 	r2 = vm.Load[uint64](r0)
 	if uint32(r9) == uint32(r3) {
-		goto L836
+		goto L777
 	}
 	if r2 == 0x0 {
-		goto L836
+		goto L777
 	}
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) & 0x1f)
@@ -6998,7 +6851,7 @@ L790: // receive.h:45
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L825
+		goto L738
 	}
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) >> 21)
@@ -7008,38 +6861,26 @@ L790: // receive.h:45
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L850
+		goto L751
 	}
-L825: // receive.h:52
+L738: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff8
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L276
+	if r0 == 0x0 {
+		goto L223
 	}
-	goto L255
-L836: // receive.h:53
-	r1 = 0x0
-	vm.Store[uint32](r10-8, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L276
-	}
-	r2 = vm.Load[uint64](r1 + 264)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+264, r2)
-	goto L276
-L850: // receive.h:56
+L746: // receive.h:53
+	r0 = r0 + 0x128
+L747: // receive.h:53
+	r1 = vm.Load[uint64](r0)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0, r1)
+	goto L223
+L751: // receive.h:56
 	r9 = r9 & 0x1fffe0
 	r0 = r0 + r9
 	r2 = vm.Load[uint64](r0 + 24)
@@ -7054,27 +6895,166 @@ L850: // receive.h:56
 	r2 = 0x1
 	vm.Store[uint8](r1+25780, r2)
 	vm.Store[uint8](r1+25599, r2)
-	goto L408
-L865: // memory.h:30
+	goto L769
+L766: // receive.h:58
+	r1 = r6
+	r2 = vm.Load[uint8](r1 + 25780)
+	if uint32(r2) == 0x0 {
+		goto L777
+	}
+L769: // request.h:58
+	r9 = vm.Load[uint32](r1 + 25732)
+	if uint32(r9) > 0x80000000 {
+		goto L106
+	}
+	r7 = uint64(uint32(r7) + 0x1)
+	r7 = uint64(uint32(r7) * uint32(r8))
+	r2 = vm.Load[uint8](r1 + 25442)
+	if uint32(r2) == 0x0 {
+		goto L791
+	}
+	if uint32(r7) == uint32(r9) {
+		goto L792
+	}
+	goto L106
+L777: // request.h:59
+	r1 = 0x0
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L119
+	}
+	r2 = vm.Load[uint64](r1 + 272)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+272, r2)
+	goto L119
+L791: // request.h:58
+	if uint32(r7) >= uint32(r9) {
+		goto L106
+	}
+L792: // request.h:61
+	if uint32(r7) != 0x0 {
+		goto L810
+	}
+	r2 = vm.Load[uint64](r1 + 25720)
+L794: // request.h:69
+	r2 = r2 + r7
+	r9 = uint64(uint32(r9) - uint32(r7))
+	vm.Store[uint32](r1+25732, r9)
+	vm.Store[uint64](r1+25720, r2)
+	r2 = vm.Load[uint32](r1 + 25736)
+	r2 = uint64(uint32(r2) + uint32(r7))
+	r0 = 0x0
+	vm.Store[uint32](r1+25736, r2)
+	r3 = vm.Load[uint8](r1 + 25453)
+	if uint32(r3) == 0x0 {
+		goto L119
+	}
+	vm.Store[uint32](r1+25668, r2)
+	r2 = vm.Load[uint32](r1 + 25776)
+	vm.Store[uint32](r1+25680, r2)
+	r2 = vm.Load[uint32](r1 + 25760)
+	vm.Store[uint32](r1+25684, r2)
+	goto L296
+L810: // request.h:62
+	r8 = vm.Load[uint64](r1 + 25720)
+	r6 = vm.Load[uint32](r1 + 25728)
+	vm.Store[uint64](r10-16, r1)
+	r1 = vm.Load[uint32](r1 + 25556)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = c.Maps[3].Handle() // xr_keys
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L855
+	}
+	r1 = uint64(uint32(r6))
+	r1 = uint64(uint32(r1) >> 8)
+	r1 = uint64(uint32(r1) & 0xffff)
+	vm.Store[uint32](r10-8, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff8
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r2+25656, r6)
+	if r0 == 0x0 {
+		goto L106
+	}
+	if r0 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r0)
+	}
+	r3 = r1
+	r3 = 0
+	vm.Acquire()
+	r0 = r0 + r3
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x10000)
+	if uint32(r3) == 0x0 {
+		goto L106
+	}
+	if r0 == c.Context {
+		r3 = c.DataEnd
+	} else {
+		r3 = vm.Load[uint32](r0 + 4)
+	}
+	if uint32(r3) != uint32(r6) {
+		goto L106
+	}
+	r2 = vm.Load[uint32](r2 + 25592)
+	r3 = vm.Load[uint32](r0 + 12)
+	if uint32(r3) != uint32(r2) {
+		goto L106
+	}
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x40000)
+	if uint32(r2) == 0x0 {
+		goto L858
+	}
+	r2 = vm.Load[uint64](r10 - 16)
+	r3 = vm.Load[uint32](r2 + 25640)
+	r4 = vm.Load[uint32](r0 + 20)
+	if uint32(r4) != uint32(r3) {
+		goto L106
+	}
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x2)
+	if uint32(r3) != 0x0 {
+		goto L862
+	}
+	goto L106
+L855: // memory.h:27
+	r1 = vm.Load[uint64](r10 - 16)
+	vm.Store[uint32](r1+25656, r6)
+	goto L106
+L858: // memory.h:30
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x2)
 	r2 = vm.Load[uint64](r10 - 16)
 	if uint32(r3) == 0x0 {
-		goto L263
+		goto L106
 	}
-L869: // memory.h:32
+L862: // memory.h:32
 	r3 = vm.Load[uint64](r0 + 24)
 	if r8 < r3 {
-		goto L263
+		goto L106
 	}
 	r8 = r8 - r3
 	r3 = vm.Load[uint64](r0 + 32)
 	if r3 < r8 {
-		goto L263
+		goto L106
 	}
 	r3 = r3 - r8
 	if r3 < r9 {
-		goto L263
+		goto L106
 	}
 	r3 = vm.Load[uint32](r0 + 8)
 	vm.Store[uint32](r2+25660, r3)
@@ -7083,26 +7063,26 @@ L869: // memory.h:32
 	r2 = 0x1
 	r4 = 0x1
 	if uint32(r3) == 0x0 {
-		goto L884
+		goto L877
 	}
 	r4 = 0x0
-L884: // memory.h:39
+L877: // memory.h:39
 	r3 = vm.Load[uint64](r10 - 16)
 	r5 = vm.Load[uint8](r3 + 25440)
 	r3 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L889
+		goto L882
 	}
 	r3 = 0x0
-L889: // memory.h:39
+L882: // memory.h:39
 	r3 = uint64(uint32(r3) & uint32(r4))
 	r1 = uint64(uint32(r1) & 0x20000)
 	r4 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L894
+		goto L887
 	}
 	r4 = 0x0
-L894: // memory.h:37
+L887: // memory.h:37
 	r5 = vm.Load[uint64](r0 + 40)
 	r1 = vm.Load[uint64](r10 - 16)
 	vm.Store[uint8](r1+25597, r4)
@@ -7113,64 +7093,65 @@ L894: // memory.h:37
 	r2 = vm.Load[uint64](r1 + 25720)
 	vm.Store[uint64](r1+25616, r2)
 	r9 = vm.Load[uint32](r1 + 25732)
-	goto L419
-L905: // memory.h:30
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x1)
-	if uint32(r2) == 0x0 {
-		goto L508
+	goto L794
+L898: // memory.h:30
+	r3 = uint64(uint32(r2))
+	r3 = uint64(uint32(r3) & 0x1)
+	r1 = r6
+	if uint32(r3) == 0x0 {
+		goto L281
 	}
-L908: // memory.h:32
-	r2 = vm.Load[uint64](r0 + 24)
-	r3 = vm.Load[uint64](r10 - 24)
-	if r3 < r2 {
-		goto L508
+L902: // memory.h:32
+	r3 = vm.Load[uint64](r0 + 24)
+	r4 = vm.Load[uint64](r10 - 24)
+	if r4 < r3 {
+		goto L281
 	}
 	r4 = vm.Load[uint64](r10 - 24)
-	r4 = r4 - r2
-	r2 = vm.Load[uint64](r0 + 32)
-	r3 = r4
-	if r2 < r4 {
-		goto L508
+	r4 = r4 - r3
+	r3 = vm.Load[uint64](r0 + 32)
+	vm.Store[uint64](r10-24, r4)
+	if r3 < r4 {
+		goto L281
 	}
-	r2 = r2 - r3
-	if r2 < r9 {
-		goto L508
+	r4 = vm.Load[uint64](r10 - 24)
+	r3 = r3 - r4
+	if r3 < r9 {
+		goto L281
 	}
-	r4 = uint64(uint32(r1))
+	r4 = uint64(uint32(r2))
 	r4 = uint64(uint32(r4) & 0x40)
-	r2 = 0x1
-	r5 = 0x1
-	vm.Store[uint32](r10-16, r5)
+	r3 = 0x1
+	r1 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L926
+		goto L919
 	}
-	r4 = 0x0
-	vm.Store[uint32](r10-16, r4)
-L926: // memory.h:39
+	r1 = 0x0
+L919: // memory.h:39
 	r4 = vm.Load[uint8](r6 + 25440)
+	r5 = 0x1
 	if uint32(r4) == 0x1 {
-		goto L929
+		goto L923
 	}
 	r5 = 0x0
-L929: // memory.h:38
-	r1 = uint64(uint32(r1) & 0x20000)
-	if uint32(r1) == 0x0 {
-		goto L932
+L923: // memory.h:38
+	r2 = uint64(uint32(r2) & 0x20000)
+	if uint32(r2) == 0x0 {
+		goto L926
 	}
-	r2 = 0x0
-L932: // memory.h:36
-	r1 = vm.Load[uint32](r0 + 8)
+	r3 = 0x0
+L926: // memory.h:36
+	r2 = vm.Load[uint32](r0 + 8)
 	r9 = r6
-	vm.Store[uint32](r9+25660, r1)
+	vm.Store[uint32](r9+25660, r2)
 	r4 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r9+25597, r2)
-	r1 = vm.Load[uint32](r10 - 16)
+	vm.Store[uint8](r9+25597, r3)
 	r5 = uint64(uint32(r5) & uint32(r1))
 	vm.Store[uint8](r9+25598, r5)
-	r4 = r4 + r3
+	r1 = vm.Load[uint64](r10 - 24)
+	r4 = r4 + r1
 	r2 = vm.Load[uint32](r9 + 25736)
-	goto L316
+	goto L543
 }
 
 //go:norace
@@ -7244,10 +7225,10 @@ func bpf_request_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r6 = r1
 	r7 = 0x0
 	if r6 == 0x0 {
-		goto L2388
+		goto L430
 	}
 	if r2 == 0x0 {
-		goto L2388
+		goto L430
 	}
 	r4 = vm.Load[uint8](r6 + 25440)
 	if uint32(r4) == 0x8 {
@@ -7267,12 +7248,12 @@ func bpf_request_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L2257
+		goto L299
 	}
-	r1 = vm.Load[uint64](r0 + 192)
+	r1 = vm.Load[uint64](r0 + 200)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+192, r1)
-	goto L2257
+	vm.Store[uint64](r0+200, r1)
+	goto L299
 L23: // parse.h:217
 	r1 = vm.Load[uint32](r6 + 25528)
 	if uint32(r1) == 0x0 {
@@ -7281,7 +7262,7 @@ L23: // parse.h:217
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x3)
 	if uint32(r3) == 0x0 {
-		goto L2241
+		goto L283
 	}
 L28: // parse.h:217
 	r1 = 0x0
@@ -7292,9 +7273,9 @@ L28: // parse.h:217
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2388
+		goto L430
 	}
-	goto L2384
+	goto L426
 L38: // deliver.h:111
 	r1 = vm.Load[uint32](r2 + 216)
 	if uint32(r1) != 0x0 {
@@ -7408,18 +7389,18 @@ L109: // deliver.h:115
 	r0 = bpf_plan_datagram(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L2257
+		goto L299
 	}
-	goto L1213
+	goto L602
 L138: // deliver.h:120
 	r1 = r6
 	r7 = r2
 	r0 = bpf_plan_unreliable(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L2257
+		goto L299
 	}
-	goto L1213
+	goto L602
 L144: // deliver.h:123
 	r1 = 0x1f
 	vm.Store[uint8](r6+25699, r1)
@@ -7434,7 +7415,7 @@ L144: // deliver.h:123
 	vm.Store[uint64](r10-32, r8)
 	r1 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L1174
+		goto L563
 	}
 	r3 = vm.Load[uint8](r6 + 25740)
 	r1 = vm.Load[uint8](r6 + 25441)
@@ -7445,14 +7426,14 @@ L144: // deliver.h:123
 L159: // request.h:207
 	r1 = 0x1
 	if uint32(r5) != uint32(r3) {
-		goto L1174
+		goto L563
 	}
 	r1 = 0x2
 	r3 = vm.Load[uint16](r6 + 25444)
 	r5 = vm.Load[uint32](r2 + 12)
 	r5 = uint64(uint32(r5) & uint32(r3))
 	if uint32(r5) != uint32(r3) {
-		goto L1174
+		goto L563
 	}
 	r1 = vm.Load[uint8](r6 + 25446)
 	if uint32(r1) != 0x0 {
@@ -7473,9 +7454,9 @@ L172: // sequence.h:190
 	r0 = bpf_plan_duplicate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L2257
+		goto L299
 	}
-	goto L1213
+	goto L602
 L179: // sequence.h:192
 	r1 = vm.Load[uint32](r2 + 56)
 	r1 = uint64(uint32(r1) & 0x1)
@@ -7491,9 +7472,9 @@ L179: // sequence.h:192
 	r0 = bpf_plan_early(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L2257
+		goto L299
 	}
-	goto L1213
+	goto L602
 L190: // deliver.h:123
 	r7 = r2
 	r1 = 0x0
@@ -7505,14 +7486,14 @@ L190: // deliver.h:123
 	if r0 == 0x0 {
 		goto L202
 	}
-	r1 = vm.Load[uint64](r0 + 248)
+	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+248, r1)
+	vm.Store[uint64](r0+256, r1)
 L202: // sequence.h:196
 	r1 = vm.Load[uint8](r6 + 25741)
 	r2 = r7
 	if uint32(r1) != 0x0 {
-		goto L2257
+		goto L299
 	}
 	vm.Store[uint64](r10-32, r8)
 	r8 = 0x0
@@ -7524,9 +7505,9 @@ L202: // sequence.h:196
 	if r0 == 0x0 {
 		goto L217
 	}
-	r1 = vm.Load[uint64](r0 + 112)
+	r1 = vm.Load[uint64](r0 + 120)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+112, r1)
+	vm.Store[uint64](r0+120, r1)
 L217: // sequence.h:198
 	r1 = 0x1
 	vm.Store[uint8](r6+25741, r1)
@@ -7541,7 +7522,7 @@ L217: // sequence.h:198
 	r1 = uint64(uint32(r1) & 0xfd)
 	vm.Store[uint8](r6+25701, r1)
 	r2 = r7
-	goto L1212
+	goto L601
 L231: // request.h:180
 	r8 = vm.Load[uint32](r6 + 25500)
 	r1 = vm.Load[uint32](r6 + 25556)
@@ -7555,7 +7536,7 @@ L231: // request.h:180
 	r2 = r7
 	r1 = 0xc
 	if r0 == 0x0 {
-		goto L1174
+		goto L563
 	}
 	vm.Store[uint32](r10-16, r8)
 	r2 = r10
@@ -7565,16 +7546,16 @@ L231: // request.h:180
 	r1 = 0xc
 	r2 = r7
 	if r0 == 0x0 {
-		goto L1174
+		goto L563
 	}
 	r3 = vm.Load[uint64](r0)
 	if r3 == 0x0 {
-		goto L1174
+		goto L563
 	}
 	r3 = vm.Load[uint32](r2 + 8)
 	r4 = vm.Load[uint32](r0 + 16)
 	if uint32(r4) != uint32(r3) {
-		goto L1174
+		goto L563
 	}
 	r8 = vm.Load[uint32](r6 + 25500)
 	r3 = vm.Load[uint8](r6 + 25740)
@@ -7585,7 +7566,7 @@ L231: // request.h:180
 	if uint32(r8) == uint32(r3) {
 		goto L264
 	}
-	goto L1174
+	goto L563
 L263: // request.h:185
 	vm.Store[uint32](r6+25776, r8)
 L264: // request.h:186
@@ -7602,7 +7583,7 @@ L268: // request.h:214
 	r1 = 0x5
 	r5 = vm.Load[uint32](r2 + 32)
 	if uint32(r3) >= uint32(r5) {
-		goto L1174
+		goto L563
 	}
 	r1 = vm.Load[uint8](r6 + 25701)
 	r1 = uint64(uint32(r1) | 0x2)
@@ -7611,2732 +7592,17 @@ L277: // request.h:216
 	r7 = vm.Load[uint32](r6 + 25528)
 	r1 = vm.Load[uint8](r6 + 25443)
 	if uint32(r1) != 0x0 {
-		goto L283
+		goto L554
 	}
 	r1 = 0x3
 	if uint32(r7) == 0x0 {
-		goto L294
-	}
-	goto L1174
-L283: // request.h:218
-	r3 = vm.Load[uint32](r2 + 28)
-	r1 = 0x3
-	if uint32(r7) > uint32(r3) {
-		goto L1174
-	}
-	if uint32(r7) > 0x1000 {
-		goto L1174
-	}
-	r5 = vm.Load[uint8](r6 + 25442)
-	if uint32(r5) == 0x0 {
-		goto L293
-	}
-	r3 = vm.Load[uint8](r6 + 25441)
-	if uint32(r3) != 0x0 {
-		goto L295
-	}
-	if uint32(r7) != 0x0 {
-		goto L295
-	}
-	goto L1174
-L293: // request.h:218
-	if uint32(r7) != uint32(r3) {
-		goto L1174
-	}
-L294: // request.h:220
-	r3 = vm.Load[uint8](r6 + 25441)
-L295: // request.h:220
-	if uint32(r3) == 0x0 {
-		goto L298
-	}
-	r1 = 0x0
-	vm.Store[uint32](r6+25736, r1)
-L298: // request.h:222
-	r5 = vm.Load[uint8](r6 + 25442)
-	r1 = uint64(uint32(r4))
-	if uint32(r5) == 0x0 {
-		goto L302
-	}
-	r1 = 0x0
-L302: // request.h:222
-	vm.Store[uint8](r6+25740, r1)
-	vm.Store[uint64](r10-40, r2)
-	if int32(r4) > 2 {
-		goto L367
-	}
-	if uint32(r4) == 0x1 {
-		goto L404
-	}
-	if uint32(r4) == 0x2 {
-		goto L308
-	}
-	goto L455
-L308: // request.h:51
-	if uint32(r3) == 0x0 {
-		goto L313
-	}
-	r1 = vm.Load[uint64](r6 + 25456)
-	vm.Store[uint64](r6+25720, r1)
-	r1 = vm.Load[uint64](r6 + 25488)
-	vm.Store[uint64](r6+25728, r1)
-L313: // request.h:53
-	r1 = vm.Load[uint32](r6 + 25536)
-	vm.Store[uint64](r10-48, r1)
-	r1 = vm.Load[uint8](r6 + 25453)
-	if uint32(r1) == 0x0 {
-		goto L975
-	}
-	r1 = vm.Load[uint32](r6 + 25556)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[17].Handle() // xr_recv_queues
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L973
-	}
-	vm.Store[uint32](r10-16, r8)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint64](r10-56, r0)
-	r1 = vm.Load[uint8](r6 + 25780)
-	if uint32(r1) == 0x0 {
-		goto L334
-	}
-	goto L975
-L334: // receive.h:37
-	r1 = vm.Load[uint64](r10 - 56)
-	if r1 == 0x0 {
-		goto L990
-	}
-	r1 = vm.Load[uint64](r10 - 56)
-	r1 = vm.Load[uint32](r1 + 8)
-	if uint32(r1) == 0x0 {
-		goto L904
-	}
-	r1 = vm.Load[uint32](r6 + 25436)
-	if uint32(r1) != 0x0 {
-		goto L904
-	}
-	r1 = vm.Load[uint32](r6 + 25556)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L357
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r8 = r0
-	if r8 != 0x0 {
-		goto L625
-	}
-L357: // inbox.h:48
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint64](r10 - 40)
-	if r0 == 0x0 {
-		goto L2257
-	}
-	goto L451
-L367: // request.h:224
-	if uint32(r4) == 0x3 {
-		goto L377
-	}
-	if uint32(r4) == 0x6 {
-		goto L396
-	}
-	if uint32(r4) == 0x7 {
-		goto L371
-	}
-	goto L455
-L371: // request.h:234
-	r1 = r6
-	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	r1 = uint64(uint32(r0))
-	r2 = vm.Load[uint64](r10 - 40)
-	if uint32(r1) == 0x0 {
-		goto L461
-	}
-	goto L1174
-L377: // sequence.h:65
-	r1 = 0x3
-	r8 = vm.Load[uint32](r6 + 25492)
-	if uint32(r8) > 0x80000000 {
-		goto L1174
-	}
-	if uint32(r8) != 0x0 {
-		goto L508
-	}
-	r2 = 0x0
-	r1 = vm.Load[uint64](r10 - 32)
-	r1 = vm.Load[uint8](r1)
-L384: // request.h:87
-	r3 = 0x4
-	vm.Store[uint8](r6+25698, r3)
-	r3 = 0x1
-	if uint32(r2) > 0x100 {
-		goto L389
-	}
-	r3 = 0x0
-L389: // request.h:90
-	vm.Store[uint32](r6+25664, r2)
-	r2 = vm.Load[uint64](r6 + 25456)
-	vm.Store[uint64](r6+25616, r2)
-	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint8](r6+25597, r1)
-	r2 = vm.Load[uint64](r10 - 40)
-	goto L461
-L396: // request.h:232
-	r1 = r6
-	r7 = vm.Load[uint64](r10 - 40)
-	r2 = r7
-	r0 = bpf_check_flush(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r2 = r7
-	r1 = uint64(uint32(r0))
-	if uint32(r1) == 0x0 {
-		goto L461
-	}
-	goto L1174
-L404: // receive.h:20
-	r1 = vm.Load[uint32](r6 + 25556)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[17].Handle() // xr_recv_queues
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L743
-	}
-	vm.Store[uint32](r10-16, r8)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = r0
-	r1 = vm.Load[uint8](r6 + 25780)
-	if uint32(r1) == 0x0 {
-		goto L421
-	}
-	goto L745
-L421: // receive.h:37
-	if r7 == 0x0 {
-		goto L990
-	}
-	r1 = vm.Load[uint32](r7 + 8)
-	if uint32(r1) == 0x0 {
-		goto L677
-	}
-	r1 = vm.Load[uint32](r6 + 25436)
-	if uint32(r1) != 0x0 {
-		goto L677
-	}
-	r1 = vm.Load[uint32](r6 + 25556)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L442
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r8 = r0
-	if r8 != 0x0 {
-		goto L590
-	}
-L442: // inbox.h:48
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint64](r10 - 40)
-	if r0 == 0x0 {
-		goto L2257
-	}
-L451: // inbox.h:49
-	r1 = vm.Load[uint64](r0 + 288)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+288, r1)
-	goto L2257
-L455: // request.h:236
-	r1 = r6
-	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	r1 = uint64(uint32(r0))
-	r2 = vm.Load[uint64](r10 - 40)
-	if uint32(r1) == 0x0 {
-		goto L461
-	}
-	goto L1174
-L461: // sequence.h:65
-	r1 = 0x0
-	vm.Store[uint8](r6+25741, r1)
-	r1 = vm.Load[uint8](r6 + 25440)
-	if uint32(r1) != 0x3 {
-		goto L471
-	}
-	r1 = vm.Load[uint32](r6 + 25492)
-	if uint32(r1) == 0x0 {
-		goto L471
-	}
-	r3 = vm.Load[uint32](r2 + 28)
-	r1 = uint64(uint32(r1) + 0xffffffff)
-	r1 = uint64(vm.Div(uint32(r1), uint32(r3)))
-	goto L472
-L471: // sequence.h:56
-	r1 = vm.Load[uint32](r6 + 25536)
-L472: // sequence.h:56
-	r1 = uint64(uint32(r1) + 0x1)
-	r5 = vm.Load[uint32](r6 + 25484)
-	r4 = uint64(uint32(r5))
-	r4 = uint64(uint32(r4) + uint32(r1))
-	r4 = uint64(uint32(r4) & 0xffffff)
-	r3 = 0x1
-	if uint32(r4) < uint32(r5) {
-		goto L480
-	}
-	r3 = 0x0
-L480: // sequence.h:83
-	r5 = vm.Load[uint8](r6 + 25442)
-	r0 = vm.Load[uint32](r6 + 25708)
-	r0 = uint64(uint32(r0) + uint32(r5))
-	vm.Store[uint32](r6+25704, r4)
-	r0 = uint64(uint32(r0) & 0xffffff)
-	vm.Store[uint32](r6+25708, r0)
-	r4 = vm.Load[uint32](r6 + 25784)
-	r4 = uint64(uint32(r4) + uint32(r3))
-	vm.Store[uint32](r6+25784, r4)
-	r3 = vm.Load[uint8](r6 + 25698)
-	if uint32(r3) != 0x0 {
-		goto L497
-	}
-	r3 = vm.Load[uint8](r6 + 25544)
-	if uint32(r3) != 0x0 {
-		goto L495
-	}
-	r3 = vm.Load[uint32](r6 + 25788)
-	if uint32(r3) == 0x0 {
-		goto L497
-	}
-L495: // sequence.h:85
-	r3 = 0x1
-	vm.Store[uint8](r6+25698, r3)
-L497: // sequence.h:87
-	r5 = vm.Load[uint32](r6 + 25788)
-	r3 = uint64(uint32(r5))
-	r3 = uint64(uint32(r3) - uint32(r1))
-	r1 = 0x0
-	r4 = 0x1
-	if uint32(r3) > uint32(r5) {
-		goto L504
-	}
-	r4 = 0x0
-L504: // sequence.h:87
-	if uint32(r4) != 0x0 {
-		goto L506
-	}
-	r1 = uint64(uint32(r3))
-L506: // sequence.h:87
-	vm.Store[uint32](r6+25788, r1)
-	goto L1212
-L508: // request.h:85
-	r1 = vm.Load[uint64](r6 + 25456)
-	vm.Store[uint64](r10-48, r1)
-	r1 = vm.Load[uint32](r6 + 25488)
-	vm.Store[uint32](r10-56, r1)
-	r1 = vm.Load[uint32](r6 + 25556)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[3].Handle() // xr_keys
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0x7
-	if r0 == 0x0 {
-		goto L1171
-	}
-	r7 = vm.Load[uint32](r10 - 56)
-	r1 = uint64(uint32(r7))
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xffff)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25656, r7)
-	r1 = 0x7
-	r2 = vm.Load[uint64](r10 - 40)
-	if r0 == 0x0 {
-		goto L1174
-	}
-	if r0 == c.Context {
-		r3 = c.Data
-	} else {
-		r3 = vm.Load[uint32](r0)
-	}
-	r4 = r3
-	r4 = 0
-	vm.Acquire()
-	r0 = r0 + r4
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0x10000)
-	if uint32(r4) == 0x0 {
-		goto L1174
-	}
-	if r0 == c.Context {
-		r4 = c.DataEnd
-	} else {
-		r4 = vm.Load[uint32](r0 + 4)
-	}
-	r5 = vm.Load[uint32](r10 - 56)
-	if uint32(r4) != uint32(r5) {
-		goto L1174
-	}
-	r4 = vm.Load[uint32](r6 + 25592)
-	r5 = vm.Load[uint32](r0 + 12)
-	if uint32(r5) != uint32(r4) {
-		goto L1174
-	}
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0x40000)
-	if uint32(r4) == 0x0 {
-		goto L553
-	}
-	r4 = vm.Load[uint32](r6 + 25640)
-	r5 = vm.Load[uint32](r0 + 20)
-	if uint32(r5) != uint32(r4) {
-		goto L1174
-	}
-L553: // memory.h:27
-	r1 = 0x8
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0x4)
-	if uint32(r4) == 0x0 {
-		goto L1174
-	}
-	r1 = 0x9
-	r4 = vm.Load[uint64](r0 + 24)
-	r5 = vm.Load[uint64](r10 - 48)
-	if r5 < r4 {
-		goto L1174
-	}
-	r5 = vm.Load[uint64](r10 - 48)
-	r5 = r5 - r4
-	r4 = vm.Load[uint64](r0 + 32)
-	r7 = r5
-	if r4 < r5 {
-		goto L1174
-	}
-	r4 = r4 - r7
-	if r4 < r8 {
-		goto L1174
-	}
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0x40)
-	r1 = 0x1
-	r2 = 0x1
-	if uint32(r4) == 0x0 {
-		goto L574
-	}
-	r2 = 0x0
-L574: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25440)
-	r4 = 0x1
-	if uint32(r5) == 0x1 {
-		goto L578
-	}
-	r4 = 0x0
-L578: // memory.h:38
-	r3 = uint64(uint32(r3) & 0x20000)
-	if uint32(r3) == 0x0 {
-		goto L581
-	}
-	r1 = 0x0
-L581: // memory.h:36
-	r3 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25660, r3)
-	r4 = uint64(uint32(r4) & uint32(r2))
-	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25598, r4)
-	r2 = r2 + r7
-	vm.Store[uint64](r6+25584, r2)
-	r2 = vm.Load[uint32](r6 + 25492)
-	goto L384
-L590: // request.h:87
-	r1 = 0x1
-	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
-	if uint32(r0) == 0x0 {
-		goto L595
-	}
-	r1 = 0x0
-L595: // packet.h:209
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L657
-	}
-	r1 = vm.Load[uint8](r6 + 25421)
-	if uint32(r1) != 0x0 {
-		goto L610
-	}
-	r1 = r8
-	r1 = r1 + 0x10
-	vm.Store[uint64](r10-16, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff0
-	r1 = 0x4000
-	r2 = 0 // spin_once
-	r4 = 0x0
-	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	if int64(r0) < 16384 {
-		goto L657
-	}
-L610: // packet.h:209
-	r1 = 0x1
-	vm.Store[uint8](r6+25421, r1)
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint64](r10 - 40)
-	if r0 == 0x0 {
-		goto L2257
-	}
-L621: // inbox.h:51
-	r1 = vm.Load[uint64](r0 + 240)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+240, r1)
-	goto L2257
-L625: // inbox.h:51
-	r1 = 0x1
-	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
-	if uint32(r0) == 0x0 {
-		goto L630
-	}
-	r1 = 0x0
-L630: // packet.h:209
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L884
-	}
-	r1 = vm.Load[uint8](r6 + 25421)
-	if uint32(r1) != 0x0 {
-		goto L645
-	}
-	r1 = r8
-	r1 = r1 + 0x10
-	vm.Store[uint64](r10-16, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff0
-	r1 = 0x4000
-	r2 = 0 // spin_once
-	r4 = 0x0
-	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	if int64(r0) < 16384 {
-		goto L884
-	}
-L645: // packet.h:209
-	r1 = 0x1
-	vm.Store[uint8](r6+25421, r1)
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint64](r10 - 40)
-	if r0 == 0x0 {
-		goto L2257
-	}
-	goto L621
-L657: // inbox.h:52
-	r2 = vm.Load[uint64](r8 + 8)
-	r1 = vm.Load[uint64](r8)
-	r3 = r1
-	r3 = r3 - r2
-	if r3 < 0x8000 {
-		goto L672
-	}
-	r3 = vm.Load[uint64](r8 + 128)
-	if r3 != r1 {
-		goto L669
-	}
-	r1 = r1 + 0x3fffff
-	r1 = r1 & 0xffffffffffc00000
-	vm.Store[uint64](r8, r1)
-	vm.Store[uint64](r8+72, r1)
-	r3 = r1
-L669: // inbox.h:37
-	if r3 <= r2 {
-		goto L672
-	}
-	vm.Store[uint64](r8+8, r3)
-	r2 = r3
-L672: // inbox.h:38
-	r3 = 0x100000000
-	vm.Store[uint64](r6+25432, r3)
-	r1 = r1 - r2
-	vm.Store[uint64](r6+25424, r1)
-L677: // receive.h:42
-	r2 = vm.Load[uint32](r7 + 24)
-	r8 = vm.Load[uint32](r7 + 20)
-	r1 = uint64(uint32(r2))
-	r1 = uint64(uint32(r1) - uint32(r8))
-	if int32(r1) > 0 {
-		goto L684
-	}
-	r2 = vm.Load[uint32](r7 + 64)
-	vm.Store[uint32](r7+24, r2)
-L684: // receive.h:45
-	r1 = r2
-	r1 = 0
-	vm.Acquire()
-	r7 = r7 + r1
-	r1 = vm.Load[uint64](r7)
-	if uint32(r8) == uint32(r2) {
-		goto L990
-	}
-	if r1 == 0x0 {
-		goto L990
-	}
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x1f)
-	r3 = 0xffffffff
-	r3 = uint64(uint32(r3) << (r2 & 31))
-	r3 = uint64(uint32(r3) ^ 0xffffffff)
-	r8 = uint64(uint32(r8) & uint32(r3))
-	r8 = r8 << 5
-	r8 = r8 + r1
-	r1 = vm.Load[uint32](r6 + 25556)
-	r1 = uint64(uint32(r1) << 6)
-	r2 = r8
-	r2 = r2 >> 32
-	r2 = uint64(uint32(r2) & 0x3f)
-	r1 = uint64(uint32(r1) | uint32(r2))
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[0].Handle() // xr_memory
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L719
-	}
-	r1 = uint64(uint32(r8))
-	r1 = uint64(uint32(r1) >> 21)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 != 0x0 {
-		goto L729
-	}
-L719: // receive.h:52
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint64](r10 - 40)
-	if r0 == 0x0 {
-		goto L2257
-	}
-	goto L451
-L729: // receive.h:56
-	r8 = r8 & 0x1fffe0
-	r0 = r0 + r8
-	r1 = vm.Load[uint64](r0 + 24)
-	vm.Store[uint64](r6+25768, r1)
-	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r6+25760, r1)
-	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r6+25752, r1)
-	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r6+25744, r1)
-	r1 = 0x1
-	vm.Store[uint8](r6+25780, r1)
-	vm.Store[uint8](r6+25599, r1)
-	goto L745
-L743: // receive.h:35
-	r1 = vm.Load[uint8](r6 + 25780)
-	if uint32(r1) == 0x0 {
-		goto L990
-	}
-L745: // receive.h:73
-	r8 = vm.Load[uint32](r6 + 25776)
-	r1 = vm.Load[uint32](r6 + 25528)
-	vm.Store[uint32](r10-48, r1)
-	r7 = vm.Load[uint32](r6 + 25536)
-	r1 = vm.Load[uint32](r6 + 25556)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[17].Handle() // xr_recv_queues
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0xa
-	r2 = vm.Load[uint64](r10 - 40)
-	if r0 == 0x0 {
-		goto L1174
-	}
-	vm.Store[uint32](r10-16, r8)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0xa
-	r2 = vm.Load[uint64](r10 - 40)
-	if r0 == 0x0 {
-		goto L1174
-	}
-	r3 = vm.Load[uint32](r6 + 25764)
-	if uint32(r3) == 0x2 {
-		goto L1174
-	}
-	r7 = uint64(uint32(r7) + 0x1)
-	r1 = vm.Load[uint32](r10 - 48)
-	r7 = uint64(uint32(r7) * uint32(r1))
-	r1 = vm.Load[uint32](r6 + 25736)
-	r8 = vm.Load[uint32](r6 + 25752)
-	r4 = uint64(uint32(r8))
-	vm.Store[uint64](r10-48, r1)
-	r4 = uint64(uint32(r4) - uint32(r1))
-	r1 = 0x6
-	if uint32(r4) < uint32(r7) {
-		goto L1174
-	}
-	if uint32(r7) == 0x0 {
-		goto L800
-	}
-	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r6+25592, r1)
-	if uint32(r3) != 0x1 {
-		goto L833
-	}
-	r1 = 0x1
-	vm.Store[uint8](r6+25597, r1)
-	r3 = vm.Load[uint64](r6 + 25584)
-	r1 = vm.Load[uint64](r10 - 48)
-L787: // receive.h:89
-	r2 = 0x2
-	vm.Store[uint8](r6+25697, r2)
-	r2 = vm.Load[uint64](r10 - 48)
-	r3 = r3 + r2
-	vm.Store[uint64](r6+25616, r2)
-	vm.Store[uint64](r6+25584, r3)
-	r2 = vm.Load[uint32](r6 + 25776)
-	vm.Store[uint32](r6+25680, r2)
-	r2 = vm.Load[uint32](r6 + 25760)
-	vm.Store[uint32](r6+25684, r2)
-	r1 = uint64(uint32(r1) + uint32(r7))
-	vm.Store[uint32](r6+25736, r1)
-	vm.Store[uint64](r10-48, r1)
-L800: // request.h:29
-	r1 = vm.Load[uint8](r6 + 25442)
-	r2 = vm.Load[uint64](r10 - 40)
-	if uint32(r1) == 0x0 {
-		goto L461
-	}
-	r1 = vm.Load[uint64](r10 - 48)
-	vm.Store[uint32](r6+25668, r1)
-	r1 = 0x0
-	vm.Store[uint8](r6+25780, r1)
-	r1 = vm.Load[uint32](r6 + 25776)
-	vm.Store[uint32](r6+25680, r1)
-	r1 = vm.Load[uint32](r6 + 25760)
-	vm.Store[uint32](r6+25684, r1)
-	r1 = vm.Load[uint8](r6 + 25543)
-	r1 = uint64(uint32(r1) >> 3)
-	r1 = uint64(uint32(r1) & 0x10)
-	r3 = vm.Load[uint8](r6 + 25701)
-	r3 = uint64(uint32(r3) | uint32(r1))
-	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r6+25701, r3)
-	r3 = vm.Load[uint32](r6 + 25496)
-	vm.Store[uint32](r6+25672, r3)
-	r1 = vm.Load[uint8](r6 + 25454)
-	if uint32(r1) == 0x0 {
-		goto L461
-	}
-	r1 = r6
-	r2 = uint64(uint32(r3))
-	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint8](r6+25600, r0)
-	if uint32(r0) != 0x0 {
-		goto L461
-	}
-	r1 = 0x1
-	vm.Store[uint8](r6+25743, r1)
-	r1 = 0xb
-	vm.Store[uint8](r6+25700, r1)
-	goto L461
-L833: // receive.h:87
-	r1 = vm.Load[uint64](r6 + 25744)
-	vm.Store[uint64](r10-64, r1)
-	r1 = vm.Load[uint32](r6 + 25756)
-	vm.Store[uint32](r10-56, r1)
-	r1 = vm.Load[uint32](r6 + 25556)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[3].Handle() // xr_keys
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0xa
-	if r0 == 0x0 {
-		goto L1171
-	}
-	r1 = vm.Load[uint32](r10 - 56)
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xffff)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = vm.Load[uint32](r10 - 56)
-	vm.Store[uint32](r6+25656, r1)
-	r1 = 0xa
-	r2 = vm.Load[uint64](r10 - 40)
-	if r0 == 0x0 {
-		goto L1174
-	}
-	if r0 == c.Context {
-		r3 = c.Data
-	} else {
-		r3 = vm.Load[uint32](r0)
-	}
-	r4 = r3
-	r4 = 0
-	vm.Acquire()
-	r0 = r0 + r4
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0x10000)
-	if uint32(r4) == 0x0 {
-		goto L1174
-	}
-	if r0 == c.Context {
-		r4 = c.DataEnd
-	} else {
-		r4 = vm.Load[uint32](r0 + 4)
-	}
-	r5 = vm.Load[uint32](r10 - 56)
-	if uint32(r4) != uint32(r5) {
-		goto L1174
-	}
-	r4 = vm.Load[uint32](r6 + 25592)
-	r5 = vm.Load[uint32](r0 + 12)
-	if uint32(r5) != uint32(r4) {
-		goto L1174
-	}
-	r1 = uint64(uint32(r3))
-	r1 = uint64(uint32(r1) & 0x40000)
-	if uint32(r1) == 0x0 {
-		goto L2202
-	}
-	r4 = vm.Load[uint32](r6 + 25640)
-	r5 = vm.Load[uint32](r0 + 20)
-	r2 = vm.Load[uint64](r10 - 40)
-	r1 = 0xa
-	if uint32(r5) != uint32(r4) {
-		goto L1174
-	}
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0x1)
-	if uint32(r4) != 0x0 {
-		goto L2207
-	}
-	goto L1174
-L884: // inbox.h:52
-	r2 = vm.Load[uint64](r8 + 8)
-	r1 = vm.Load[uint64](r8)
-	r3 = r1
-	r3 = r3 - r2
-	if r3 < 0x8000 {
-		goto L899
-	}
-	r3 = vm.Load[uint64](r8 + 128)
-	if r3 != r1 {
-		goto L896
-	}
-	r1 = r1 + 0x3fffff
-	r1 = r1 & 0xffffffffffc00000
-	vm.Store[uint64](r8, r1)
-	vm.Store[uint64](r8+72, r1)
-	r3 = r1
-L896: // inbox.h:37
-	if r3 <= r2 {
-		goto L899
-	}
-	vm.Store[uint64](r8+8, r3)
-	r2 = r3
-L899: // inbox.h:38
-	r3 = 0x100000000
-	vm.Store[uint64](r6+25432, r3)
-	r1 = r1 - r2
-	vm.Store[uint64](r6+25424, r1)
-L904: // inbox.h:54
-	r1 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r1 + 24)
-	r8 = vm.Load[uint32](r1 + 20)
-	r1 = uint64(uint32(r2))
-	r1 = uint64(uint32(r1) - uint32(r8))
-	if int32(r1) > 0 {
-		goto L913
-	}
-	r1 = vm.Load[uint64](r10 - 56)
-	r2 = vm.Load[uint32](r1 + 64)
-	vm.Store[uint32](r1+24, r2)
-L913: // receive.h:45
-	r1 = r2
-	r3 = vm.Load[uint64](r10 - 56)
-	r1 = 0
-	vm.Acquire()
-	r3 = r3 + r1
-	r1 = vm.Load[uint64](r3)
-	if uint32(r8) == uint32(r2) {
-		goto L990
-	}
-	if r1 == 0x0 {
-		goto L990
-	}
-	r2 = uint64(uint32(r1))
-	r2 = uint64(uint32(r2) & 0x1f)
-	r3 = 0xffffffff
-	r3 = uint64(uint32(r3) << (r2 & 31))
-	r3 = uint64(uint32(r3) ^ 0xffffffff)
-	r8 = uint64(uint32(r8) & uint32(r3))
-	r8 = r8 << 5
-	r8 = r8 + r1
-	r1 = vm.Load[uint32](r6 + 25556)
-	r1 = uint64(uint32(r1) << 6)
-	r2 = r8
-	r2 = r2 >> 32
-	r2 = uint64(uint32(r2) & 0x3f)
-	r1 = uint64(uint32(r1) | uint32(r2))
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[0].Handle() // xr_memory
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L949
-	}
-	r1 = uint64(uint32(r8))
-	r1 = uint64(uint32(r1) >> 21)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 != 0x0 {
-		goto L959
-	}
-L949: // receive.h:52
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint64](r10 - 40)
-	if r0 == 0x0 {
-		goto L2257
-	}
-	goto L451
-L959: // receive.h:56
-	r8 = r8 & 0x1fffe0
-	r0 = r0 + r8
-	r1 = vm.Load[uint64](r0 + 24)
-	vm.Store[uint64](r6+25768, r1)
-	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r6+25760, r1)
-	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r6+25752, r1)
-	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r6+25744, r1)
-	r1 = 0x1
-	vm.Store[uint8](r6+25780, r1)
-	vm.Store[uint8](r6+25599, r1)
-	goto L975
-L973: // receive.h:35
-	r1 = vm.Load[uint8](r6 + 25780)
-	if uint32(r1) == 0x0 {
-		goto L990
-	}
-L975: // receive.h:35
-	r1 = 0x3
-	r8 = vm.Load[uint32](r6 + 25732)
-	r2 = vm.Load[uint64](r10 - 40)
-	if uint32(r8) > 0x80000000 {
-		goto L1174
-	}
-	r1 = vm.Load[uint64](r10 - 48)
-	r1 = uint64(uint32(r1) + 0x1)
-	r1 = uint64(uint32(r1) * uint32(r7))
-	vm.Store[uint64](r10-48, r1)
-	r1 = vm.Load[uint8](r6 + 25442)
-	if uint32(r1) == 0x0 {
-		goto L1049
-	}
-	r2 = vm.Load[uint64](r10 - 40)
-	r1 = 0x3
-	r3 = vm.Load[uint64](r10 - 48)
-	if uint32(r3) == uint32(r8) {
-		goto L1053
-	}
-	goto L1174
-L990: // request.h:59
-	r7 = 0x0
-	vm.Store[uint32](r10-16, r7)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1001
-	}
-	r1 = vm.Load[uint64](r0 + 120)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+120, r1)
-L1001: // sequence.h:69
-	r1 = vm.Load[uint64](r9 + 112)
-	r2 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint64](r2+112, r1)
-	r1 = vm.Load[uint64](r9 + 104)
-	vm.Store[uint64](r2+104, r1)
-	r1 = vm.Load[uint64](r9 + 96)
-	vm.Store[uint64](r2+96, r1)
-	r1 = vm.Load[uint64](r9 + 88)
-	vm.Store[uint64](r2+88, r1)
-	r1 = vm.Load[uint64](r9 + 80)
-	vm.Store[uint64](r2+80, r1)
-	r1 = vm.Load[uint64](r9 + 72)
-	vm.Store[uint64](r2+72, r1)
-	r1 = vm.Load[uint64](r9 + 64)
-	vm.Store[uint64](r2+64, r1)
-	r1 = vm.Load[uint64](r9 + 56)
-	vm.Store[uint64](r2+56, r1)
-	r1 = vm.Load[uint64](r9 + 48)
-	vm.Store[uint64](r2+48, r1)
-	r1 = vm.Load[uint64](r9 + 40)
-	vm.Store[uint64](r2+40, r1)
-	r1 = vm.Load[uint64](r9 + 32)
-	vm.Store[uint64](r2+32, r1)
-	r1 = vm.Load[uint64](r9 + 24)
-	vm.Store[uint64](r2+24, r1)
-	r1 = vm.Load[uint64](r9 + 16)
-	vm.Store[uint64](r2+16, r1)
-	r1 = vm.Load[uint64](r9 + 8)
-	vm.Store[uint64](r2+8, r1)
-	r1 = vm.Load[uint64](r9)
-	vm.Store[uint64](r2, r1)
-	r1 = 0x1
-	vm.Store[uint8](r6+25741, r1)
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint8](r2 + 47)
-	vm.Store[uint8](r6+25698, r1)
-	r1 = vm.Load[uint32](r6 + 25484)
-	vm.Store[uint32](r6+25648, r1)
-	r1 = vm.Load[uint8](r6 + 25701)
-	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25701, r1)
-	vm.Store[uint8](r6+25697, r7)
-	vm.Store[uint32](r6+25664, r7)
-	vm.Store[uint8](r6+25597, r7)
-	r3 = uint64(uint32(r3) & 0x1f)
-	r3 = uint64(uint32(r3) | 0x20)
-	vm.Store[uint8](r6+25699, r3)
-	goto L1212
-L1049: // sequence.h:15
-	r2 = vm.Load[uint64](r10 - 40)
-	r1 = 0x3
-	r3 = vm.Load[uint64](r10 - 48)
-	if uint32(r3) >= uint32(r8) {
-		goto L1174
-	}
-L1053: // request.h:61
-	r1 = vm.Load[uint64](r10 - 48)
-	if uint32(r1) != 0x0 {
-		goto L1084
-	}
-	r1 = vm.Load[uint64](r6 + 25720)
-L1056: // request.h:69
-	r7 = vm.Load[uint64](r10 - 48)
-	r8 = uint64(uint32(r8) - uint32(r7))
-	vm.Store[uint32](r6+25732, r8)
-	r1 = r1 + r7
-	vm.Store[uint64](r6+25720, r1)
-	r1 = vm.Load[uint32](r6 + 25736)
-	r1 = uint64(uint32(r1) + uint32(r7))
-	vm.Store[uint32](r6+25736, r1)
-	r3 = vm.Load[uint8](r6 + 25453)
-	r2 = vm.Load[uint64](r10 - 40)
-	if uint32(r3) == 0x0 {
-		goto L461
-	}
-	vm.Store[uint32](r6+25668, r1)
-	r1 = 0x0
-	vm.Store[uint8](r6+25780, r1)
-	r1 = vm.Load[uint32](r6 + 25776)
-	vm.Store[uint32](r6+25680, r1)
-	r1 = vm.Load[uint32](r6 + 25760)
-	vm.Store[uint32](r6+25684, r1)
-	r1 = vm.Load[uint32](r6 + 25496)
-	vm.Store[uint32](r6+25672, r1)
-	r1 = vm.Load[uint8](r6 + 25543)
-	r1 = uint64(uint32(r1) >> 3)
-	r1 = uint64(uint32(r1) & 0x10)
-	r3 = vm.Load[uint8](r6 + 25701)
-	r3 = uint64(uint32(r3) | uint32(r1))
-	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r6+25701, r3)
-	goto L461
-L1084: // request.h:62
-	r1 = vm.Load[uint64](r6 + 25720)
-	vm.Store[uint64](r10-64, r1)
-	r1 = vm.Load[uint32](r6 + 25728)
-	vm.Store[uint32](r10-56, r1)
-	r1 = vm.Load[uint32](r6 + 25556)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[3].Handle() // xr_keys
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = 0x7
-	if r0 == 0x0 {
-		goto L1171
-	}
-	r7 = vm.Load[uint32](r10 - 56)
-	r1 = uint64(uint32(r7))
-	r1 = uint64(uint32(r1) >> 8)
-	r1 = uint64(uint32(r1) & 0xffff)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25656, r7)
-	r1 = 0x7
-	r2 = vm.Load[uint64](r10 - 40)
-	if r0 == 0x0 {
-		goto L1174
-	}
-	if r0 == c.Context {
-		r3 = c.Data
-	} else {
-		r3 = vm.Load[uint32](r0)
-	}
-	r4 = r3
-	r4 = 0
-	vm.Acquire()
-	r0 = r0 + r4
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0x10000)
-	if uint32(r4) == 0x0 {
-		goto L1174
-	}
-	if r0 == c.Context {
-		r4 = c.DataEnd
-	} else {
-		r4 = vm.Load[uint32](r0 + 4)
-	}
-	r5 = vm.Load[uint32](r10 - 56)
-	if uint32(r4) != uint32(r5) {
-		goto L1174
-	}
-	r4 = vm.Load[uint32](r6 + 25592)
-	r5 = vm.Load[uint32](r0 + 12)
-	if uint32(r5) != uint32(r4) {
-		goto L1174
-	}
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0x40000)
-	if uint32(r4) == 0x0 {
-		goto L1129
-	}
-	r4 = vm.Load[uint32](r6 + 25640)
-	r5 = vm.Load[uint32](r0 + 20)
-	if uint32(r5) != uint32(r4) {
-		goto L1174
-	}
-L1129: // memory.h:27
-	r1 = 0x8
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0x2)
-	if uint32(r4) == 0x0 {
-		goto L1174
-	}
-	r1 = 0x9
-	r4 = vm.Load[uint64](r0 + 24)
-	r5 = vm.Load[uint64](r10 - 64)
-	if r5 < r4 {
-		goto L1174
-	}
-	r5 = vm.Load[uint64](r10 - 64)
-	r5 = r5 - r4
-	r4 = vm.Load[uint64](r0 + 32)
-	r7 = r5
-	if r4 < r5 {
-		goto L1174
-	}
-	r4 = r4 - r7
-	if r4 < r8 {
-		goto L1174
-	}
-	r1 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25660, r1)
-	r2 = uint64(uint32(r3))
-	r2 = uint64(uint32(r2) & 0x40)
-	r1 = 0x1
-	r4 = 0x1
-	if uint32(r2) == 0x0 {
-		goto L1152
-	}
-	r4 = 0x0
-L1152: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25440)
-	r2 = 0x1
-	if uint32(r5) == 0x1 {
-		goto L1156
-	}
-	r2 = 0x0
-L1156: // memory.h:39
-	r2 = uint64(uint32(r2) & uint32(r4))
-	r3 = uint64(uint32(r3) & 0x20000)
-	r4 = 0x1
-	if uint32(r3) == 0x0 {
-		goto L1161
-	}
-	r4 = 0x0
-L1161: // memory.h:37
-	r3 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25597, r4)
-	vm.Store[uint8](r6+25697, r1)
-	vm.Store[uint8](r6+25598, r2)
-	r3 = r3 + r7
-	vm.Store[uint64](r6+25584, r3)
-	r1 = vm.Load[uint64](r6 + 25720)
-	vm.Store[uint64](r6+25616, r1)
-	r8 = vm.Load[uint32](r6 + 25732)
-	goto L1056
-L1171: // request.h:70
-	r2 = vm.Load[uint32](r10 - 56)
-	vm.Store[uint32](r6+25656, r2)
-	r2 = vm.Load[uint64](r10 - 40)
-L1174: // request.h:70
-	r8 = r2
-	vm.Store[uint8](r6+25700, r1)
-	r2 = 0x1
-	vm.Store[uint8](r6+25743, r2)
-	r7 = 0x0
-	vm.Store[uint8](r6+25697, r7)
-	vm.Store[uint8](r6+25597, r7)
-	r2 = vm.Load[uint8](r6 + 25780)
-	if uint32(r2) == 0x0 {
-		goto L1199
-	}
-	vm.Store[uint8](r6+25780, r7)
-	r2 = vm.Load[uint32](r6 + 25776)
-	vm.Store[uint32](r6+25680, r2)
-	r2 = vm.Load[uint32](r6 + 25760)
-	vm.Store[uint32](r6+25684, r2)
-	r2 = vm.Load[uint32](r6 + 25736)
-	vm.Store[uint32](r6+25668, r2)
-	r2 = vm.Load[uint32](r6 + 25496)
-	vm.Store[uint32](r6+25672, r2)
-	r2 = vm.Load[uint8](r6 + 25543)
-	r2 = uint64(uint32(r2) >> 3)
-	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r6 + 25701)
-	r3 = uint64(uint32(r3) | uint32(r2))
-	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r6+25701, r3)
-L1199: // sequence.h:76
-	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	vm.Store[uint8](r6+25699, r0)
-	r1 = 0x1
-	vm.Store[uint8](r6+25698, r1)
-	vm.Store[uint8](r6+25697, r7)
-	vm.Store[uint32](r6+25664, r7)
-	vm.Store[uint8](r6+25597, r7)
-	r1 = vm.Load[uint32](r6 + 25484)
-	vm.Store[uint32](r6+25648, r1)
-	r1 = vm.Load[uint8](r6 + 25701)
-	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25701, r1)
-	r2 = r8
-L1212: // sequence.h:18
-	r8 = vm.Load[uint64](r10 - 32)
-L1213: // commit.h:118
-	r1 = vm.Load[uint32](r6 + 25708)
-	vm.Store[uint32](r6+25652, r1)
-	r1 = vm.Load[uint32](r6 + 25532)
-	if uint32(r1) == 0x0 {
-		goto L1222
-	}
-	r1 = vm.Load[uint8](r6 + 25697)
-	if uint32(r1) == 0x0 {
-		goto L1222
-	}
-	r1 = 0x1
-	vm.Store[uint8](r8, r1)
-	goto L1224
-L1222: // commit.h:121
-	r1 = vm.Load[uint8](r8)
-	if uint32(r1) == 0x0 {
-		goto L1308
-	}
-L1224: // inbox.h:46
-	r1 = vm.Load[uint32](r6 + 25436)
-	if uint32(r1) != 0x0 {
-		goto L1308
-	}
-	vm.Store[uint64](r10-32, r8)
-	r8 = r2
-	r1 = vm.Load[uint32](r6 + 25556)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1244
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = r0
-	if r7 != 0x0 {
-		goto L1254
-	}
-L1244: // inbox.h:48
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r8
-	if r0 == 0x0 {
-		goto L2257
-	}
-	goto L451
-L1254: // commit.h:138
-	r1 = 0x1
-	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
-	if uint32(r0) == 0x0 {
-		goto L1259
-	}
-	r1 = 0x0
-L1259: // packet.h:209
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L1286
-	}
-	r1 = vm.Load[uint8](r6 + 25421)
-	if uint32(r1) != 0x0 {
-		goto L1274
-	}
-	r1 = r7
-	r1 = r1 + 0x10
-	vm.Store[uint64](r10-16, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff0
-	r1 = 0x4000
-	r2 = 0 // spin_once
-	r4 = 0x0
-	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	if int64(r0) < 16384 {
-		goto L1286
-	}
-L1274: // packet.h:209
-	r1 = 0x1
-	vm.Store[uint8](r6+25421, r1)
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r8
-	if r0 == 0x0 {
-		goto L2257
-	}
-	goto L621
-L1286: // inbox.h:52
-	r3 = vm.Load[uint64](r7 + 8)
-	r1 = vm.Load[uint64](r7)
-	r4 = r1
-	r4 = r4 - r3
-	r2 = r8
-	r8 = vm.Load[uint64](r10 - 32)
-	if r4 < 0x8000 {
-		goto L1303
-	}
-	r4 = vm.Load[uint64](r7 + 128)
-	if r4 != r1 {
-		goto L1300
-	}
-	r1 = r1 + 0x3fffff
-	r1 = r1 & 0xffffffffffc00000
-	vm.Store[uint64](r7, r1)
-	vm.Store[uint64](r7+72, r1)
-	r4 = r1
-L1300: // inbox.h:37
-	if r4 <= r3 {
-		goto L1303
-	}
-	vm.Store[uint64](r7+8, r4)
-	r3 = r4
-L1303: // inbox.h:38
-	r4 = 0x100000000
-	vm.Store[uint64](r6+25432, r4)
-	r1 = r1 - r3
-	vm.Store[uint64](r6+25424, r1)
-L1308: // inbox.h:54
-	r3 = 0x1
-	r1 = vm.Load[uint8](r6 + 25596)
-	if uint32(r1) != 0x0 {
-		goto L1391
-	}
-	r1 = vm.Load[uint8](r8)
-	if uint32(r1) == 0x0 {
-		goto L1317
-	}
-	r1 = vm.Load[uint8](r6 + 25598)
-	if uint32(r1) == 0x0 {
-		goto L1391
-	}
-	r1 = vm.Load[uint64](r6 + 25424)
-	if r1 > 0xfffff {
-		goto L1391
-	}
-L1317: // commit.h:125
-	r1 = vm.Load[uint8](r6 + 25698)
-	if uint32(r1) == 0x0 {
-		goto L1394
-	}
-	r3 = vm.Load[uint8](r6 + 25417)
-	if uint32(r3) == 0x0 {
-		goto L1325
-	}
-	if uint32(r1) < 0x3 {
-		goto L1358
-	}
-	r1 = 0x1
-	vm.Store[uint32](r2+212, r1)
-	goto L1358
-L1325: // commit.h:104
-	r3 = vm.Load[uint32](r2 + 212)
-	r1 = vm.Load[uint8](r6 + 25701)
-	if uint32(r3) == 0x0 {
-		goto L1333
-	}
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) & 0x4)
-	if uint32(r3) == 0x0 {
-		goto L1358
-	}
-	r3 = 0x0
-	vm.Store[uint32](r2+212, r3)
-L1333: // commit.h:109
-	r1 = uint64(uint32(r1) & 0x8)
-	if uint32(r1) == 0x0 {
-		goto L1394
-	}
-	r1 = vm.Load[uint8](r6 + 25700)
-	if uint32(r1) != 0x0 {
-		goto L1394
-	}
-	r1 = vm.Load[uint32](r6 + 25556)
-	vm.Store[uint32](r10-16, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r7 = r2
-	r2 = r3
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r7
-	if r0 == 0x0 {
-		goto L1394
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r7
-	if r0 == 0x0 {
-		goto L1394
-	}
-	r1 = vm.Load[uint32](r0 + 140)
-	if uint32(r1) == 0x0 {
-		goto L1394
-	}
-L1358: // inbox.h:46
-	r1 = vm.Load[uint32](r6 + 25436)
-	if uint32(r1) != 0x0 {
-		goto L1388
-	}
-	vm.Store[uint64](r10-32, r8)
-	r8 = r2
-	r1 = vm.Load[uint32](r6 + 25556)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1378
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = r0
-	if r7 != 0x0 {
-		goto L1711
-	}
-L1378: // inbox.h:48
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r8
-	if r0 == 0x0 {
-		goto L2257
-	}
-	goto L451
-L1388: // commit.h:129
-	r1 = vm.Load[uint64](r6 + 25424)
-L1389: // commit.h:129
-	r3 = 0x80
-	if r1 > 0x300000 {
-		goto L1394
-	}
-L1391: // commit.h:129
-	r1 = vm.Load[uint8](r6 + 25701)
-	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint8](r6+25701, r1)
-L1394: // commit.h:68
-	r1 = vm.Load[uint8](r6 + 25701)
-	r3 = vm.Load[uint8](r6 + 25698)
-	if uint32(r3) == 0x0 {
-		goto L1473
-	}
-	r4 = uint64(uint32(r1))
-	r4 = uint64(uint32(r4) & 0x81)
-	if uint32(r4) != 0x0 {
-		goto L1473
-	}
-	r4 = vm.Load[uint32](r6 + 25580)
-	if uint32(r4) != 0x0 {
-		goto L1471
-	}
-	r5 = vm.Load[uint32](r6 + 25568)
-	r4 = 0x40
-	if uint32(r5) == 0x0 {
-		goto L1406
-	}
-	r4 = 0x88
-L1406: // reply.h:11
-	r5 = r2
-	r5 = r5 + r4
-	r4 = vm.Load[uint8](r5 + 68)
-	if uint32(r4) != 0x0 {
-		goto L1471
-	}
-	r4 = vm.Load[uint32](r6 + 25304)
-	if uint32(r4) == 0x0 {
-		goto L1431
-	}
-	if uint32(r3) == 0x2 {
-		goto L1471
-	}
-	r0 = 0x8
-	r4 = vm.Load[uint32](r6 + 25296)
-	r3 = uint64(uint32(r3) & 0xfe)
-	if uint32(r3) == 0x2 {
-		goto L1418
-	}
-	r0 = vm.Load[uint32](r6 + 25664)
-L1418: // reply.h:41
-	r0 = uint64(uint32(r0) + 0x3)
-	r0 = uint64(uint32(r0) & 0xfffffffc)
-	r7 = uint64(uint32(r4))
-	r7 = uint64(uint32(r7) + uint32(r0))
-	r7 = uint64(uint32(r7) + 0x10)
-	if uint32(r7) < 0x201 {
-		goto L1425
-	}
-	goto L1471
-L1425: // reply.h:55
-	r0 = vm.Load[uint8](r5 + 66)
-	r5 = 0xe
-	if uint32(r0) == 0x0 {
-		goto L1429
-	}
-	r5 = 0x12
-L1429: // reply.h:34
-	r4 = uint64(uint32(r4) + 0xfffffffc)
-	goto L1461
-L1431: // reply.h:50
-	r4 = vm.Load[uint32](r6 + 25296)
-	if uint32(r4) == 0x0 {
-		goto L1435
-	}
-	r4 = vm.Load[uint32](r6 + 25300)
-	if uint32(r4) == 0x0 {
-		goto L1471
-	}
-L1435: // reply.h:35
-	r4 = vm.Load[uint8](r6 + 25418)
-	r0 = 0x1c
-	if uint32(r4) == 0x0 {
-		goto L1439
-	}
-	r0 = 0x30
-L1439: // reply.h:55
-	r4 = vm.Load[uint8](r5 + 66)
-	r5 = 0xe
-	if uint32(r4) == 0x0 {
-		goto L1443
-	}
-	r5 = 0x12
-L1443: // reply.h:55
-	r4 = 0x0
-	if uint32(r3) == 0x2 {
-		goto L1459
-	}
-	vm.Store[uint64](r10-32, r8)
-	r7 = 0x1
-	vm.Store[uint32](r10-48, r7)
-	if uint32(r3) != 0x1 {
-		goto L1450
-	}
-	r7 = 0x0
-L1450: // reply.h:27
-	r8 = vm.Load[uint32](r6 + 25400)
-	if uint32(r8) != 0x0 {
-		goto L1454
-	}
-	r8 = 0x0
-	vm.Store[uint32](r10-48, r8)
-L1454: // reply.h:27
-	r8 = vm.Load[uint32](r10 - 48)
-	r7 = uint64(uint32(r7) & uint32(r8))
-	r8 = vm.Load[uint64](r10 - 32)
-	if uint32(r7) != 0x1 {
-		goto L1459
-	}
-	r4 = 0xc
-L1459: // reply.h:35
-	r4 = uint64(uint32(r4) + uint32(r0))
-	r3 = uint64(uint32(r3) & 0xfe)
-L1461: // reply.h:17
-	r0 = 0x8
-	if uint32(r3) == 0x2 {
-		goto L1464
-	}
-	r0 = vm.Load[uint32](r6 + 25664)
-L1464: // reply.h:41
-	r5 = uint64(uint32(r5) + uint32(r4))
-	r0 = uint64(uint32(r0) + 0x3)
-	r0 = uint64(uint32(r0) & 0xfffffffc)
-	r5 = uint64(uint32(r5) + uint32(r0))
-	r5 = uint64(uint32(r5) + 0x14)
-	r3 = vm.Load[uint32](r6 + 25392)
-	if uint32(r5) <= uint32(r3) {
-		goto L1473
-	}
-L1471: // commit.h:133
-	r1 = uint64(uint32(r1) | 0x1)
-	vm.Store[uint8](r6+25701, r1)
-L1473: // commit.h:68
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) & 0x20)
-	if uint32(r3) == 0x0 {
-		goto L1487
-	}
-	r0 = vm.Load[uint64](r6 + 25344)
-	if r0 != 0x0 {
-		goto L1482
-	}
-	r7 = r2
-	r0 = c.KtimeGetNs()
-	r2 = r7
-	vm.Store[uint64](r6+25344, r0)
-L1482: // commit.h:69
-	r1 = vm.Load[uint64](r6 + 25816)
-	r3 = r0
-	r3 = r3 - r1
-	if r3 > 0xc34f {
-		goto L1499
-	}
-	r1 = vm.Load[uint8](r6 + 25701)
-L1487: // commit.h:73
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) & 0x89)
-	if uint32(r3) != 0x0 {
-		goto L1494
-	}
-	r3 = vm.Load[uint8](r6 + 25700)
-	if uint32(r3) != 0x0 {
-		goto L1494
-	}
-	r3 = vm.Load[uint8](r6 + 25702)
-	if uint32(r3) == 0x0 {
-		goto L1506
-	}
-L1494: // commit.h:74
-	r1 = 0x1
-	vm.Store[uint8](r6+25601, r1)
-	r5 = r6
-	r5 = r5 + 0x6401
-	goto L1514
-L1499: // packet.h:222
-	if r0 != 0x0 {
-		goto L1504
-	}
-	r7 = r2
-	r0 = c.KtimeGetNs()
-	r2 = r7
-	vm.Store[uint64](r6+25344, r0)
-L1504: // commit.h:70
-	vm.Store[uint64](r6+25816, r0)
-	goto L1494
-L1506: // commit.h:74
-	r3 = vm.Load[uint8](r6 + 25597)
-	r4 = 0x1
-	if uint32(r3) != 0x0 {
-		goto L1510
-	}
-	r4 = 0x0
-L1510: // commit.h:134
-	vm.Store[uint8](r6+25601, r4)
-	r5 = r6
-	r5 = r5 + 0x6401
-	if uint32(r3) == 0x0 {
-		goto L1620
-	}
-L1514: // inbox.h:46
-	r1 = vm.Load[uint32](r6 + 25436)
-	if uint32(r1) != 0x0 {
-		goto L1617
-	}
-	vm.Store[uint64](r10-48, r5)
-	vm.Store[uint64](r10-32, r8)
-	r8 = r2
-	r1 = vm.Load[uint32](r6 + 25556)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1535
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r7 = r0
-	if r7 != 0x0 {
-		goto L1545
-	}
-L1535: // inbox.h:48
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r8
-	if r0 == 0x0 {
-		goto L2257
-	}
-	goto L451
-L1545: // commit.h:138
-	r1 = 0x1
-	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
-	if uint32(r0) == 0x0 {
-		goto L1550
-	}
-	r1 = 0x0
-L1550: // packet.h:209
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L1577
-	}
-	r1 = vm.Load[uint8](r6 + 25421)
-	if uint32(r1) != 0x0 {
-		goto L1565
-	}
-	r1 = r7
-	r1 = r1 + 0x10
-	vm.Store[uint64](r10-16, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff0
-	r1 = 0x4000
-	r2 = 0 // spin_once
-	r4 = 0x0
-	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	if int64(r0) < 16384 {
-		goto L1577
-	}
-L1565: // packet.h:209
-	r1 = 0x1
-	vm.Store[uint8](r6+25421, r1)
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r8
-	if r0 == 0x0 {
-		goto L2257
-	}
-	goto L621
-L1577: // inbox.h:52
-	r3 = vm.Load[uint64](r7 + 8)
-	r1 = vm.Load[uint64](r7)
-	r4 = r1
-	r4 = r4 - r3
-	r2 = r8
-	r8 = vm.Load[uint64](r10 - 32)
-	r5 = vm.Load[uint64](r10 - 48)
-	if r4 < 0x8000 {
-		goto L1595
-	}
-	r4 = vm.Load[uint64](r7 + 128)
-	if r4 != r1 {
 		goto L1592
 	}
-	r1 = r1 + 0x3fffff
-	r1 = r1 & 0xffffffffffc00000
-	vm.Store[uint64](r7, r1)
-	vm.Store[uint64](r7+72, r1)
-	r4 = r1
-L1592: // inbox.h:37
-	if r4 <= r3 {
-		goto L1595
-	}
-	vm.Store[uint64](r7+8, r4)
-	r3 = r4
-L1595: // inbox.h:38
-	r4 = 0x100000000
-	vm.Store[uint64](r6+25432, r4)
-	r1 = r1 - r3
-	vm.Store[uint64](r6+25424, r1)
-	if r1 > 0x300000 {
-		goto L1602
-	}
-	goto L1619
-L1602: // inbox.h:61
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r7 = r2
-	r2 = r3
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r7
-	if r0 == 0x0 {
-		goto L2257
-	}
-	r1 = vm.Load[uint64](r0 + 280)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+280, r1)
-	goto L2257
-L1617: // inbox.h:61
-	r1 = vm.Load[uint64](r6 + 25424)
-	if r1 > 0x300000 {
-		goto L1602
-	}
-L1619: // commit.h:137
-	r1 = vm.Load[uint8](r6 + 25701)
-L1620: // commit.h:137
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) & 0x1)
-	vm.Store[uint64](r10-40, r2)
-	vm.Store[uint64](r10-48, r5)
-	if uint32(r3) != 0x0 {
-		goto L1831
-	}
-	r0 = 0x1
-	r3 = vm.Load[uint8](r6 + 25697)
-	if uint32(r3) != 0x0 {
-		goto L1631
-	}
-	r4 = vm.Load[uint32](r6 + 25664)
-	if uint32(r4) != 0x0 {
-		goto L1631
-	}
-	r0 = 0x0
-L1631: // commit.h:20
-	r4 = vm.Load[uint8](r8)
-	if uint32(r4) != 0x0 {
-		goto L1811
-	}
-	vm.Store[uint32](r10-56, r0)
-	vm.Store[uint64](r10-32, r8)
-	if uint32(r3) == 0x0 {
-		goto L1791
-	}
-	if uint32(r3) != 0x3 {
-		goto L1651
-	}
-	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
-	r0 = bpf_run_atomic(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	if uint32(r0) == 0x0 {
-		goto L1791
-	}
-L1641: // commit.h:21
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint64](r10 - 40)
-	if r0 == 0x0 {
-		goto L2257
-	}
-	goto L451
-L1651: // memory.h:123
-	r7 = vm.Load[uint32](r6 + 25528)
-	if r7 < 0x100 {
-		goto L1654
-	}
-	r7 = 0x100
-L1654: // memory.h:124
-	r1 = vm.Load[uint32](r6 + 25528)
-	r2 = vm.Load[uint64](r6 + 25584)
-	r2 = r2 & 0x1fffff
-	r8 = 0x0
-	if uint32(r1) > 0x100 {
-		goto L1687
-	}
-	if r2 > 0x1fff00 {
-		goto L1687
-	}
-	r1 = vm.Load[uint32](r6 + 25556)
-	r1 = uint64(uint32(r1) << 6)
-	r3 = vm.Load[uint64](r6 + 25584)
-	vm.Store[uint64](r10-64, r2)
-	vm.Store[uint64](r10-72, r3)
-	r2 = r3
-	r2 = r2 >> 32
-	r2 = uint64(uint32(r2) & 0x3f)
-	r2 = uint64(uint32(r2) | uint32(r1))
-	vm.Store[uint32](r10-16, r2)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[0].Handle() // xr_memory
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1687
-	}
-	r1 = vm.Load[uint64](r10 - 72)
-	r1 = uint64(uint32(r1) >> 21)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = vm.Load[uint64](r10 - 64)
-	if r0 == 0x0 {
-		goto L1687
-	}
-	r0 = r0 + r1
-	r8 = r0
-L1687: // packet.h:244
-	r2 = vm.Load[uint32](r6 + 25524)
-	if r2 < 0x3440 {
-		goto L1690
-	}
-	r2 = 0x3440
-L1690: // memory.h:127
-	if r8 == 0x0 {
-		goto L1788
-	}
-	r1 = r6
-	r1 = r1 + r2
-	r1 = r1 + 0x8
-	if r7 > 0x7 {
-		goto L1766
-	}
-	if int64(r7) < 1 {
-		goto L1791
-	}
-	r2 = c.Maps[16].Base() + 4208 // .rodata
-	goto L1706
-L1699: // memory.h:132
-	r3 = vm.Load[uint8](r1)
-	vm.Store[uint8](r8, r3)
-	r7 = r7 + 0xffffffffffffffff
-	r8 = r8 + 0x1
-	r1 = r1 + 0x1
-	if int64(r7) > 0 {
-		goto L1706
-	}
-	goto L1791
-L1706: // sync.h:33
-	r3 = vm.Load[uint8](r2)
-	if uint32(r3) != 0x0 {
-		goto L1699
-	}
-	r3 = 0x0
-	r3 = vm.Swap[uint32](r6+25308, r3)
-	goto L1699
-L1711: // sync.h:28
-	r1 = 0x1
-	r0 = 0x0
-	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
-	if uint32(r0) == 0x0 {
-		goto L1716
-	}
-	r1 = 0x0
-L1716: // packet.h:209
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L1743
-	}
-	r1 = vm.Load[uint8](r6 + 25421)
-	if uint32(r1) != 0x0 {
-		goto L1731
-	}
-	r1 = r7
-	r1 = r1 + 0x10
-	vm.Store[uint64](r10-16, r1)
-	r3 = r10
-	r3 = r3 + 0xfffffffffffffff0
-	r1 = 0x4000
-	r2 = 0 // spin_once
-	r4 = 0x0
-	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
-	if int64(r0) < 16384 {
-		goto L1743
-	}
-L1731: // packet.h:209
-	r1 = 0x1
-	vm.Store[uint8](r6+25421, r1)
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = r8
-	if r0 == 0x0 {
-		goto L2257
-	}
-	goto L621
-L1743: // inbox.h:52
-	r3 = vm.Load[uint64](r7 + 8)
-	r1 = vm.Load[uint64](r7)
-	r4 = r1
-	r4 = r4 - r3
-	r2 = r8
-	r8 = vm.Load[uint64](r10 - 32)
-	if r4 < 0x8000 {
-		goto L1760
-	}
-	r4 = vm.Load[uint64](r7 + 128)
-	if r4 != r1 {
-		goto L1757
-	}
-	r1 = r1 + 0x3fffff
-	r1 = r1 & 0xffffffffffc00000
-	vm.Store[uint64](r7, r1)
-	vm.Store[uint64](r7+72, r1)
-	r4 = r1
-L1757: // inbox.h:37
-	if r4 <= r3 {
-		goto L1760
-	}
-	vm.Store[uint64](r7+8, r4)
-	r3 = r4
-L1760: // inbox.h:38
-	r4 = 0x100000000
-	vm.Store[uint64](r6+25432, r4)
-	r1 = r1 - r3
-	vm.Store[uint64](r6+25424, r1)
-	goto L1389
-L1766: // memory.h:136
-	r7 = r7 + 0xfffffffffffffff8
-	r2 = r7
-	if int64(r2) < 1 {
-		goto L1777
-	}
-	r3 = r8
-	r4 = r1
-L1771: // memory.h:139
-	r5 = vm.Load[uint64](r4)
-	vm.Store[uint64](r3, r5)
-	r2 = r2 + 0xfffffffffffffff8
-	r3 = r3 + 0x8
-	r4 = r4 + 0x8
-	if int64(r2) > 0 {
-		goto L1771
-	}
-L1777: // sync.h:33
-	r2 = c.Maps[16].Base() + 4208 // .rodata
-	r2 = vm.Load[uint8](r2)
-	if uint32(r2) != 0x0 {
-		goto L1783
-	}
-	r2 = 0x0
-	r2 = vm.Swap[uint32](r6+25308, r2)
-L1783: // memory.h:141
-	r8 = r8 + r7
-	r1 = r1 + r7
-	r1 = vm.Load[uint64](r1)
-	vm.Store[uint64](r8, r1)
-	goto L1791
-L1788: // commit.h:22
-	r1 = r6
-	r0 = bpf_place_payload(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	if uint32(r0) != 0x0 {
-		goto L1641
-	}
-L1791: // commit.h:21
-	r1 = vm.Load[uint32](r10 - 56)
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) == 0x0 {
-		goto L1805
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1805
-	}
-	r1 = vm.Load[uint64](r0 + 32)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+32, r1)
-L1805: // commit.h:25
-	r1 = 0x0
-	vm.Store[uint8](r6+25697, r1)
-	r1 = vm.Load[uint8](r6 + 25701)
-	r2 = vm.Load[uint64](r10 - 40)
-	r8 = vm.Load[uint64](r10 - 32)
-	r5 = vm.Load[uint64](r10 - 48)
-L1811: // commit.h:28
-	r3 = vm.Load[uint8](r6 + 25698)
-	if uint32(r3) == 0x0 {
-		goto L1831
-	}
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) << 24)
-	r3 = uint64(uint32(int32(r3) >> 24))
-	if int32(r3) < 0 {
-		goto L1831
-	}
-	r1 = r6
-	r0 = bpf_build_reply(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	if uint32(r0) != 0x0 {
-		goto L1641
-	}
-	r3 = vm.Load[uint8](r6 + 25698)
-	r2 = 0x0
-	r1 = 0x1
-	if uint32(r3) > 0x2 {
-		goto L1825
-	}
-	r1 = 0x0
-L1825: // commit.h:33
-	vm.Store[uint8](r6+25698, r2)
-	r2 = vm.Load[uint16](r6 + 25782)
-	r2 = uint64(uint32(r2) + uint32(r1))
-	vm.Store[uint16](r6+25782, r2)
-	r1 = vm.Load[uint8](r6 + 25701)
-	r2 = vm.Load[uint64](r10 - 40)
-L1831: // commit.h:44
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) & 0x1)
-	if uint32(r3) == 0x0 {
-		goto L1851
-	}
-	r3 = vm.Load[uint32](r6 + 25712)
-	r3 = uint64(uint32(r3) + 0x1)
-	vm.Store[uint32](r6+25712, r3)
-	r1 = uint64(uint32(r1) >> 1)
-	r1 = uint64(uint32(r1) & 0x1)
-	r3 = vm.Load[uint32](r6 + 25716)
-	r3 = uint64(uint32(r3) + uint32(r1))
-	vm.Store[uint32](r6+25716, r3)
-	r1 = 0x0
-	r3 = vm.Load[uint8](r6 + 25698)
-	if uint32(r3) != 0x1 {
-		goto L1849
-	}
-	r3 = vm.Load[uint8](r6 + 25699)
-	r1 = 0x1
-	if uint32(r3) == 0x1f {
-		goto L1849
-	}
-	r1 = 0x0
-L1849: // commit.h:47
-	r1 = uint64(uint32(r1) & 0x1)
-	vm.Store[uint8](r6+25742, r1)
-L1851: // commit.h:49
-	r1 = vm.Load[uint8](r2 + 341)
-	r3 = vm.Load[uint8](r6 + 25781)
-	if uint32(r3) == uint32(r1) {
-		goto L1864
-	}
-	r1 = vm.Load[uint8](r6 + 25700)
-	if uint32(r1) != 0x0 {
-		goto L1864
-	}
-	r1 = vm.Load[uint8](r6 + 25703)
-	r1 = r1 & 0xf
-	r1 = r1 << 2
-	r3 = r2
-	r3 = r3 + r1
-	r1 = vm.Load[uint32](r6 + 25484)
-	r1 = uint64(uint32(r1) + 0x1)
-	vm.Store[uint32](r3+384, r1)
-L1864: // commit.h:51
-	r1 = vm.Load[uint8](r6 + 25600)
-	if uint32(r1) == 0x0 {
-		goto L1885
-	}
-	r7 = vm.Load[uint32](r6 + 25496)
-	r1 = vm.Load[uint32](r6 + 25556)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[3].Handle() // xr_keys
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1885
-	}
-	r7 = uint64(uint32(r7) >> 8)
-	r7 = uint64(uint32(r7) & 0xffff)
-	vm.Store[uint32](r10-16, r7)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1885
-	}
-	r1 = 0x0
-	vm.Store[uint32](r0, r1)
-L1885: // commit.h:53
-	r1 = vm.Load[uint8](r6 + 25702)
-	if uint32(r1) == 0x0 {
-		goto L1890
-	}
-	r1 = uint64(uint32(r1) ^ 0xffffffff)
-	r2 = vm.Load[uint64](r10 - 40)
-	vm.And[uint32](r2+40, r1)
-L1890: // commit.h:56
-	r1 = vm.Load[uint32](r6 + 25536)
-	r1 = uint64(uint32(r1) + 0x1)
-	r2 = vm.Load[uint64](r6 + 25800)
-	r2 = r2 + r1
-	r3 = 0x0
-	vm.Store[uint32](r6+25572, r3)
-	vm.Store[uint64](r6+25800, r2)
-	r2 = vm.Load[uint32](r6 + 25528)
-	r1 = uint64(uint32(r1) * uint32(r2))
-	r2 = vm.Load[uint64](r6 + 25808)
-	r2 = r2 + r1
-	vm.Store[uint64](r6+25808, r2)
-	r1 = vm.Load[uint8](r6 + 25599)
-	if uint32(r1) == 0x0 {
-		goto L1922
-	}
-	r7 = vm.Load[uint32](r6 + 25776)
-	r1 = vm.Load[uint32](r6 + 25556)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[17].Handle() // xr_recv_queues
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1922
-	}
-	vm.Store[uint32](r10-16, r7)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1922
-	}
-	r1 = vm.Load[uint32](r0 + 20)
-	r1 = uint64(uint32(r1) + 0x1)
-	vm.Store[uint32](r0+20, r1)
-L1922: // receive.h:67
-	r2 = vm.Load[uint64](r10 - 24)
-	r1 = vm.Load[uint64](r2 + 112)
-	vm.Store[uint64](r9+112, r1)
-	r1 = vm.Load[uint64](r2 + 104)
-	vm.Store[uint64](r9+104, r1)
-	r1 = vm.Load[uint64](r2 + 96)
-	vm.Store[uint64](r9+96, r1)
-	r1 = vm.Load[uint64](r2 + 88)
-	vm.Store[uint64](r9+88, r1)
-	r1 = vm.Load[uint64](r2 + 80)
-	vm.Store[uint64](r9+80, r1)
-	r1 = vm.Load[uint64](r2 + 72)
-	vm.Store[uint64](r9+72, r1)
-	r1 = vm.Load[uint64](r2 + 64)
-	vm.Store[uint64](r9+64, r1)
-	r1 = vm.Load[uint64](r2 + 56)
-	vm.Store[uint64](r9+56, r1)
-	r1 = vm.Load[uint64](r2 + 48)
-	vm.Store[uint64](r9+48, r1)
-	r1 = vm.Load[uint64](r2 + 40)
-	vm.Store[uint64](r9+40, r1)
-	r1 = vm.Load[uint64](r2 + 32)
-	vm.Store[uint64](r9+32, r1)
-	r1 = vm.Load[uint64](r2 + 24)
-	vm.Store[uint64](r9+24, r1)
-	r1 = vm.Load[uint64](r2 + 16)
-	vm.Store[uint64](r9+16, r1)
-	r1 = vm.Load[uint64](r2 + 8)
-	vm.Store[uint64](r9+8, r1)
-	r1 = vm.Load[uint64](r2)
-	vm.Store[uint64](r9, r1)
-	r1 = vm.Load[uint64](r10 - 48)
-	r1 = vm.Load[uint8](r1)
-	r2 = vm.Load[uint64](r10 - 40)
-	if uint32(r1) == 0x0 {
-		goto L2257
-	}
-	r1 = vm.Load[uint8](r6 + 25701)
-	r1 = uint64(uint32(r1) & 0x1)
-	if uint32(r1) != 0x0 {
-		goto L1962
-	}
-	r1 = vm.Load[uint8](r8)
-	if uint32(r1) == 0x0 {
-		goto L1973
-	}
-L1962: // commit.h:142
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	if r0 == 0x0 {
-		goto L1973
-	}
-	r1 = vm.Load[uint64](r0 + 48)
-	r1 = r1 + 0x1
-	vm.Store[uint64](r0+48, r1)
-L1973: // commit.h:145
-	r7 = vm.Load[uint8](r6 + 25697)
-	r1 = vm.Load[uint32](r6 + 25556)
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = c.Maps[9].Handle() // xr_inboxes
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint64](r10 - 40)
-	if r0 == 0x0 {
-		goto L2257
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-16, r1)
-	r2 = r10
-	r2 = r2 + 0xfffffffffffffff0
-	r1 = r0
-	r0 = c.MapLookupElem(r1, r2)
-	r2 = vm.Load[uint64](r10 - 40)
-	if r0 == 0x0 {
-		goto L2257
-	}
-	r8 = r0
-	r8 = r8 + 0xc0
-	r1 = vm.Load[uint64](r0)
-	r1 = r1 & 0x3fffff
-	r9 = r8
-	r9 = r9 + r1
-	r7 = uint64(uint32(r7) + 0xffffffff)
-	r7 = uint64(uint32(r7) & 0xff)
-	if uint32(r7) > 0x1 {
-		goto L2085
-	}
-	r1 = vm.Load[uint32](r6 + 25532)
-	if uint32(r1) == 0x0 {
-		goto L2013
-	}
-	r3 = vm.Load[uint32](r6 + 25528)
-	r4 = vm.Load[uint32](r6 + 25536)
-	vm.Store[uint32](r9+104, r4)
-	vm.Store[uint32](r9+100, r3)
-	vm.Store[uint32](r9+96, r1)
-	r1 = 0xc
-	vm.Store[uint32](r6+25688, r1)
-	r1 = vm.Load[uint8](r6 + 25701)
-	r1 = uint64(uint32(r1) | 0x40)
-	vm.Store[uint8](r6+25701, r1)
-	goto L2085
-L2013: // inbox.h:125
-	r3 = r9
-	r3 = r3 + 0x60
-	r1 = vm.Load[uint8](r6 + 25447)
-	if uint32(r1) != 0x0 {
-		goto L2019
-	}
-	r1 = vm.Load[uint32](r6 + 25688)
-	goto L2028
-L2019: // inbox.h:129
-	r1 = r6
-	r2 = r3
-	r7 = r0
-	r0 = bpf_put_grh(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r0 = r7
-	r2 = vm.Load[uint64](r10 - 40)
-	r1 = 0x28
-	r3 = r9
-	r3 = r3 + 0x88
-L2028: // inbox.h:133
-	r7 = vm.Load[uint32](r6 + 25528)
-	r1 = uint64(uint32(r1) + uint32(r7))
-	vm.Store[uint32](r6+25688, r1)
-	if r7 < 0x1000 {
-		goto L2033
-	}
-	r7 = 0x1000
-L2033: // copy.h:45
-	if r7 > 0x100 {
-		goto L2064
-	}
-	vm.Store[uint64](r10-24, r8)
-	r4 = vm.Load[uint32](r6 + 25524)
-	if r4 < 0x3440 {
-		goto L2038
-	}
-	r4 = 0x3440
-L2038: // copy.h:46
-	r7 = uint64(uint32(r7) + 0x3)
-	r7 = r7 & 0x3fc
-	if r7 < 0x100 {
-		goto L2042
-	}
-	r7 = 0x100
-L2042: // packet.h:244
-	r1 = r6
-	r1 = r1 + r4
-	r4 = 0x0
-	r1 = r1 + 0x8
-	if int64(r7) < 8 {
-		goto L2057
-	}
-L2047: // copy.h:23
-	r5 = r3
-	r5 = r5 + r4
-	r8 = r1
-	r1 = r1 + r4
-	r1 = vm.Load[uint64](r1)
-	vm.Store[uint64](r5, r1)
-	r1 = r8
-	r7 = r7 + 0xfffffffffffffff8
-	r4 = r4 + 0x8
-	if int64(r7) > 7 {
-		goto L2047
-	}
-L2057: // copy.h:20
-	r8 = vm.Load[uint64](r10 - 24)
-	if int64(r7) < 4 {
-		goto L2085
-	}
-	r3 = r3 + r4
-	r1 = r1 + r4
-	if r1 == c.Context {
-		r1 = c.Data
-	} else {
-		r1 = vm.Load[uint32](r1)
-	}
-	vm.Store[uint32](r3, r1)
-	goto L2085
-L2064: // copy.h:30
-	vm.Store[uint64](r10-24, r0)
-	r4 = r10
-	r4 = r4 + 0xfffffffffffffff0
-	r1 = r3
-	r2 = 0x1000
-	r3 = 0x0
-	vm.Store[uint64](r10-32, r4)
-	r0 = c.DynptrFromMem(r1, r2, r3, r4)
-	r1 = vm.Load[uint32](r6 + 25524)
-	if r1 < 0x3440 {
-		goto L2075
-	}
-	r1 = 0x3440
-L2075: // packet.h:244
-	r3 = r6
-	r3 = r3 + r1
-	r3 = r3 + 0x8
-	r1 = vm.Load[uint64](r10 - 32)
-	r2 = 0x0
-	r4 = uint64(uint32(r7))
-	r5 = 0x0
-	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
-	r2 = vm.Load[uint64](r10 - 40)
-	r0 = vm.Load[uint64](r10 - 24)
-L2085: // copy.h:50
-	r7 = r6
-	r7 = r7 + 0x6408
-	r1 = vm.Load[uint64](r6 + 25344)
-	if r1 != 0x0 {
-		goto L2095
-	}
-	vm.Store[uint64](r10-24, r0)
-	r0 = c.KtimeGetNs()
-	r2 = vm.Load[uint64](r10 - 40)
-	r1 = r0
-	r0 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint64](r6+25344, r1)
-L2095: // inbox.h:136
-	vm.Store[uint64](r6+25608, r1)
-	r1 = vm.Load[uint64](r7 + 88)
-	vm.Store[uint64](r9+88, r1)
-	r1 = vm.Load[uint64](r7 + 80)
-	vm.Store[uint64](r9+80, r1)
-	r1 = vm.Load[uint64](r7 + 72)
-	vm.Store[uint64](r9+72, r1)
-	r1 = vm.Load[uint64](r7 + 64)
-	vm.Store[uint64](r9+64, r1)
-	r1 = vm.Load[uint64](r7 + 56)
-	vm.Store[uint64](r9+56, r1)
-	r1 = vm.Load[uint64](r7 + 48)
-	vm.Store[uint64](r9+48, r1)
-	r1 = vm.Load[uint64](r7 + 40)
-	vm.Store[uint64](r9+40, r1)
-	r1 = vm.Load[uint64](r7 + 32)
-	vm.Store[uint64](r9+32, r1)
-	r1 = vm.Load[uint64](r7 + 24)
-	vm.Store[uint64](r9+24, r1)
-	r1 = vm.Load[uint64](r7 + 16)
-	vm.Store[uint64](r9+16, r1)
-	r1 = vm.Load[uint64](r7 + 8)
-	vm.Store[uint64](r9+8, r1)
-	r1 = vm.Load[uint64](r7)
-	vm.Store[uint64](r9, r1)
-	r1 = vm.Load[uint32](r6 + 25688)
-	r1 = uint64(uint32(r1) + 0x9f)
-	r1 = uint64(uint32(r1) & 0xffffffc0)
-	r3 = vm.Load[uint64](r0)
-	r3 = r3 + r1
-	vm.Store[uint64](r0, r3)
-	r4 = vm.Load[uint32](r6 + 25400)
-	if uint32(r4) == 0x0 {
-		goto L2170
-	}
-	if uint32(r1) > 0x7ff {
-		goto L2170
-	}
-	r4 = r3
-	r4 = r4 & 0x7ff
-	if r4 >= r1 {
-		goto L2170
-	}
-	r4 = vm.Load[uint64](r6 + 25424)
-	if r4 > 0xfffff {
-		goto L2170
-	}
-	r3 = uint64(uint32(r3) + 0x800)
-	r3 = r3 & 0x3ff800
-	r8 = r8 + r3
-	r3 = 0x0
-	vm.Store[uint8](r8, r3)
-	vm.Store[uint8](r8+64, r3)
-	vm.Store[uint8](r8+128, r3)
-	vm.Store[uint8](r8+192, r3)
-	vm.Store[uint8](r8+256, r3)
-	vm.Store[uint8](r8+320, r3)
-	vm.Store[uint8](r8+384, r3)
-	vm.Store[uint8](r8+448, r3)
-	vm.Store[uint8](r8+512, r3)
-	vm.Store[uint8](r8+576, r3)
-	vm.Store[uint8](r8+640, r3)
-	vm.Store[uint8](r8+704, r3)
-	vm.Store[uint8](r8+768, r3)
-	vm.Store[uint8](r8+832, r3)
-	vm.Store[uint8](r8+896, r3)
-	vm.Store[uint8](r8+960, r3)
-	vm.Store[uint8](r8+1024, r3)
-	vm.Store[uint8](r8+1088, r3)
-	vm.Store[uint8](r8+1152, r3)
-	vm.Store[uint8](r8+1216, r3)
-	vm.Store[uint8](r8+1280, r3)
-	vm.Store[uint8](r8+1344, r3)
-	vm.Store[uint8](r8+1408, r3)
-	vm.Store[uint8](r8+1472, r3)
-	vm.Store[uint8](r8+1536, r3)
-	vm.Store[uint8](r8+1600, r3)
-	vm.Store[uint8](r8+1664, r3)
-	vm.Store[uint8](r8+1728, r3)
-	vm.Store[uint8](r8+1792, r3)
-	vm.Store[uint8](r8+1856, r3)
-	vm.Store[uint8](r8+1920, r3)
-	vm.Store[uint8](r8+1984, r3)
-L2170: // inbox.h:143
-	r4 = vm.Load[uint64](r6 + 25424)
-	r4 = r4 + r1
-	vm.Store[uint64](r6+25424, r4)
-	r1 = vm.Load[uint8](r6 + 25700)
-	r3 = 0x3
-	if uint32(r1) != 0x0 {
-		goto L2198
-	}
-	r1 = vm.Load[uint8](r6 + 25702)
-	if uint32(r1) != 0x0 {
-		goto L2198
-	}
-	r1 = vm.Load[uint8](r6 + 25701)
-	r5 = uint64(uint32(r1))
-	r5 = uint64(uint32(r5) & 0x20)
-	if uint32(r5) != 0x0 {
-		goto L2198
-	}
-	if r4 > 0x100000 {
-		goto L2198
-	}
-	r3 = vm.Load[uint8](r6 + 25442)
-	if uint32(r3) != 0x0 {
-		goto L2188
-	}
-	r3 = 0x0
-	r4 = vm.Load[uint8](r6 + 25698)
-	if uint32(r4) == 0x0 {
-		goto L2198
-	}
-L2188: // inbox.h:74
-	r3 = uint64(uint32(r1))
-	r3 = uint64(uint32(r3) & 0x1)
-	if uint32(r3) == 0x0 {
-		goto L2194
-	}
-	r4 = vm.Load[uint8](r6 + 25697)
-	r3 = 0x3
-	if uint32(r4) != 0x2 {
-		goto L2198
-	}
-L2194: // inbox.h:75
-	r1 = uint64(uint32(r1) & 0x88)
-	r3 = 0x3
-	if uint32(r1) == 0x80 {
-		goto L2198
-	}
-	r3 = 0x2
-L2198: // inbox.h:144
-	r1 = vm.Load[uint32](r6 + 25432)
-	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint32](r6+25432, r1)
-	goto L2257
-L2202: // memory.h:30
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0x1)
-	r2 = vm.Load[uint64](r10 - 40)
-	r1 = 0xa
-	if uint32(r4) == 0x0 {
-		goto L1174
-	}
-L2207: // memory.h:32
-	r4 = vm.Load[uint64](r0 + 24)
-	r5 = vm.Load[uint64](r10 - 64)
-	if r5 < r4 {
-		goto L1174
-	}
-	r5 = vm.Load[uint64](r10 - 64)
-	r5 = r5 - r4
-	r4 = vm.Load[uint64](r0 + 32)
-	vm.Store[uint64](r10-64, r5)
-	if r4 < r5 {
-		goto L1174
-	}
-	r5 = vm.Load[uint64](r10 - 64)
-	r4 = r4 - r5
-	if r4 < r8 {
-		goto L1174
-	}
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0x40)
-	r2 = 0x1
-	r1 = 0x1
-	if uint32(r4) == 0x0 {
-		goto L2224
-	}
-	r1 = 0x0
-L2224: // memory.h:39
-	r5 = vm.Load[uint8](r6 + 25440)
-	r4 = 0x1
-	if uint32(r5) == 0x1 {
-		goto L2228
-	}
-	r4 = 0x0
-L2228: // memory.h:38
-	r3 = uint64(uint32(r3) & 0x20000)
-	if uint32(r3) == 0x0 {
-		goto L2231
-	}
-	r2 = 0x0
-L2231: // memory.h:36
-	r3 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25660, r3)
-	r3 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25597, r2)
-	r4 = uint64(uint32(r4) & uint32(r1))
-	vm.Store[uint8](r6+25598, r4)
-	r1 = vm.Load[uint64](r10 - 64)
-	r3 = r3 + r1
-	r1 = vm.Load[uint32](r6 + 25736)
-	goto L787
-L2241: // parse.h:219
+	goto L563
+L283: // parse.h:219
 	r3 = vm.Load[uint32](r6 + 25484)
 	if uint32(r3) == 0x1 {
-		goto L2254
+		goto L296
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10346,31 +7612,31 @@ L2241: // parse.h:219
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2388
+		goto L430
 	}
-L2252: // parse.h:220
-	r0 = r0 + 0xb0
-	goto L2385
-L2254: // parse.h:222
+L294: // parse.h:220
+	r0 = r0 + 0xb8
+	goto L427
+L296: // parse.h:222
 	vm.Store[uint32](r6+25400, r1)
 	r1 = vm.Load[uint32](r6 + 25524)
 	vm.Store[uint32](r6+25396, r1)
-L2257: // deliver.h:132
+L299: // deliver.h:132
 	r1 = vm.Load[uint8](r6 + 25419)
 	r7 = 0x1
 	if uint32(r1) != 0x0 {
-		goto L2388
+		goto L430
 	}
 	r1 = vm.Load[uint32](r6 + 25400)
 	if uint32(r1) == 0x0 {
-		goto L2296
+		goto L338
 	}
 	r1 = vm.Load[uint32](r6 + 25396)
 	if r1 < 0x2400 {
-		goto L2265
+		goto L307
 	}
 	r1 = 0x2400
-L2265: // parse.h:231
+L307: // parse.h:231
 	r3 = r6
 	r3 = r3 + r1
 	r0 = vm.Load[uint32](r3 + 12)
@@ -10379,22 +7645,22 @@ L2265: // parse.h:231
 	r3 = uint64(uint32(r3) + 0x1)
 	vm.Store[uint32](r6+25404, r3)
 	if uint32(r1) == 0x80 {
-		goto L2280
+		goto L322
 	}
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	if uint32(r0) < 0xc {
-		goto L2280
+		goto L322
 	}
 	r1 = uint64(uint32(r0))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L2280
+		goto L322
 	}
 	r1 = vm.Load[uint32](r6 + 25400)
 	if uint32(r1) >= uint32(r0) {
-		goto L2289
+		goto L331
 	}
-L2280: // parse.h:233
+L322: // parse.h:233
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10402,21 +7668,21 @@ L2280: // parse.h:233
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2388
+		goto L430
 	}
-	goto L2384
-L2289: // parse.h:240
+	goto L426
+L331: // parse.h:240
 	r1 = uint64(uint32(r1) - uint32(r0))
 	vm.Store[uint32](r6+25400, r1)
 	r1 = vm.Load[uint32](r6 + 25396)
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) + uint32(r0))
 	vm.Store[uint32](r6+25396, r3)
-	goto L2308
-L2296: // deliver.h:136
+	goto L350
+L338: // deliver.h:136
 	r1 = vm.Load[uint32](r2 + 348)
 	if uint32(r1) == 0x0 {
-		goto L2388
+		goto L430
 	}
 	r3 = r2
 	r3 = r3 + 0x108
@@ -10428,17 +7694,17 @@ L2296: // deliver.h:136
 	r1 = 0x2400
 	r7 = 0x1
 	if uint32(r0) == 0x0 {
-		goto L2388
+		goto L430
 	}
-L2308: // deliver.h:138
+L350: // deliver.h:138
 	r3 = r6
 	r3 = r3 + 0x6360
 	r5 = r1
 	if r5 < 0x3440 {
-		goto L2313
+		goto L355
 	}
 	r5 = 0x3440
-L2313: // parse.h:185
+L355: // parse.h:185
 	r4 = r6
 	r4 = r4 + r5
 	r7 = vm.Load[uint8](r4 + 8)
@@ -10485,7 +7751,7 @@ L2313: // parse.h:185
 	r8 = uint64(uint32(r7))
 	r8 = uint64(uint32(r8) & 0xf)
 	if uint32(r8) == 0x0 {
-		goto L2370
+		goto L412
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10495,16 +7761,16 @@ L2313: // parse.h:185
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2388
+		goto L430
 	}
-	goto L2252
-L2370: // parse.h:203
+	goto L294
+L412: // parse.h:203
 	r8 = vm.Load[uint8](r6 + 25455)
 	r7 = uint64(uint32(r7) >> 4)
 	r7 = uint64(uint32(r7) & 0x3)
 	r7 = uint64(uint32(r7) + uint32(r8))
 	if uint32(r0) >= uint32(r7) {
-		goto L2390
+		goto L432
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -10514,18 +7780,18 @@ L2370: // parse.h:203
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2388
+		goto L430
 	}
-L2384: // parse.h:205
-	r0 = r0 + 0xa0
-L2385: // parse.h:205
+L426: // parse.h:205
+	r0 = r0 + 0xa8
+L427: // parse.h:205
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-L2388: // deliver.h:154
+L430: // deliver.h:154
 	r0 = uint64(uint32(r7))
 	return
-L2390: // deliver.h:154
+L432: // deliver.h:154
 	r4 = r4 + 0x8
 	vm.Store[uint32](r6+25520, r0)
 	r0 = uint64(uint32(r0) - uint32(r7))
@@ -10536,7 +7802,7 @@ L2390: // deliver.h:154
 	vm.Store[uint32](r6+25524, r0)
 	r0 = vm.Load[uint8](r6 + 25449)
 	if r0 == 0x0 {
-		goto L2412
+		goto L454
 	}
 	r7 = r4
 	r7 = r7 + r0
@@ -10549,11 +7815,11 @@ L2390: // deliver.h:154
 	r0 = vm.Load[uint32](r7 + 12)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25492, r0)
-	goto L2453
-L2412: // parse.h:159
+	goto L495
+L454: // parse.h:159
 	r0 = vm.Load[uint8](r6 + 25450)
 	if r0 == 0x0 {
-		goto L2431
+		goto L473
 	}
 	r7 = r4
 	r7 = r7 + r0
@@ -10571,11 +7837,11 @@ L2412: // parse.h:159
 	r0 = vm.Load[uint64](r7 + 20)
 	r0 = bits.ReverseBytes64(r0)
 	vm.Store[uint64](r6+25472, r0)
-	goto L2453
-L2431: // parse.h:165
+	goto L495
+L473: // parse.h:165
 	r0 = vm.Load[uint8](r6 + 25451)
 	if r0 == 0x0 {
-		goto L2442
+		goto L484
 	}
 	r7 = r4
 	r7 = r7 + r0
@@ -10589,11 +7855,11 @@ L2431: // parse.h:165
 	r0 = uint64(uint32(r0) & 0xffffff00)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25512, r0)
-	goto L2453
-L2442: // parse.h:168
+	goto L495
+L484: // parse.h:168
 	r0 = vm.Load[uint8](r6 + 25447)
 	if r0 == 0x0 {
-		goto L2453
+		goto L495
 	}
 	r7 = r4
 	r7 = r7 + r0
@@ -10612,14 +7878,14 @@ L2442: // parse.h:168
 	r0 = uint64(uint32(r0) & 0xffffff00)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25508, r0)
-L2453: // parse.h:172
+L495: // parse.h:172
 	r7 = vm.Load[uint8](r6 + 25453)
 	r0 = vm.Load[uint8](r6 + 25454)
 	r0 = uint64(uint32(r0) | uint32(r7))
 	r7 = uint64(uint32(r0))
 	r7 = uint64(uint32(r7) & 0xff)
 	if uint32(r7) == 0x0 {
-		goto L2465
+		goto L507
 	}
 	r0 = r0 & 0xff
 	r7 = r4
@@ -10631,10 +7897,10 @@ L2453: // parse.h:172
 	}
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25496, r0)
-L2465: // parse.h:174
+L507: // parse.h:174
 	r0 = vm.Load[uint8](r6 + 25446)
 	if r0 == 0x0 {
-		goto L2473
+		goto L515
 	}
 	r7 = r4
 	r7 = r7 + r0
@@ -10646,39 +7912,39 @@ L2465: // parse.h:174
 	r0 = uint64(uint32(r0) & 0xffffff00)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25500, r0)
-L2473: // parse.h:176
+L515: // parse.h:176
 	r0 = vm.Load[uint8](r6 + 25448)
 	if r0 == 0x0 {
-		goto L2479
+		goto L521
 	}
 	r7 = r4
 	r7 = r7 + r0
 	r0 = vm.Load[uint8](r7 + 3)
 	vm.Store[uint8](r6+25546, r0)
-L2479: // parse.h:178
+L521: // parse.h:178
 	r0 = vm.Load[uint8](r6 + 25452)
 	if r0 == 0x0 {
-		goto L2485
+		goto L527
 	}
 	r4 = r4 + r0
 	r4 = vm.Load[uint64](r4)
 	r4 = bits.ReverseBytes64(r4)
 	vm.Store[uint64](r6+25464, r4)
-L2485: // parse.h:179
+L527: // parse.h:179
 	r7 = 0x0
 	if uint32(r1) > 0x23ff {
-		goto L2388
+		goto L430
 	}
 	r1 = vm.Load[uint8](r2 + 46)
 	r5 = uint64(uint32(r5) >> 5)
 	if uint32(r5) != uint32(r1) {
-		goto L2492
+		goto L534
 	}
 	r1 = vm.Load[uint8](r3)
 	if uint32(r1) < 0x8 {
-		goto L2503
+		goto L545
 	}
-L2492: // parse.h:249
+L534: // parse.h:249
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10687,21 +7953,2746 @@ L2492: // parse.h:249
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L2388
+		goto L430
 	}
-	r0 = r0 + 0xc8
-	goto L2385
-L2503: // parse.h:251
+	r0 = r0 + 0xd0
+	goto L427
+L545: // parse.h:251
 	vm.Store[uint32](r10-16, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2388
+		goto L430
 	}
-	r0 = r0 + 0x58
-	goto L2385
+	r0 = r0 + 0x60
+	goto L427
+L554: // parse.h:252
+	r3 = vm.Load[uint32](r2 + 28)
+	r1 = 0x3
+	if uint32(r7) > uint32(r3) {
+		goto L563
+	}
+	if uint32(r7) > 0x1000 {
+		goto L563
+	}
+	r5 = vm.Load[uint8](r6 + 25442)
+	if uint32(r5) == 0x0 {
+		goto L1591
+	}
+	r3 = vm.Load[uint8](r6 + 25441)
+	if uint32(r3) != 0x0 {
+		goto L1593
+	}
+	if uint32(r7) != 0x0 {
+		goto L1593
+	}
+L563: // request.h:218
+	r8 = r2
+	vm.Store[uint8](r6+25700, r1)
+	r2 = 0x1
+	vm.Store[uint8](r6+25743, r2)
+	r7 = 0x0
+	vm.Store[uint8](r6+25697, r7)
+	vm.Store[uint8](r6+25597, r7)
+	r2 = vm.Load[uint8](r6 + 25780)
+	if uint32(r2) == 0x0 {
+		goto L588
+	}
+	vm.Store[uint8](r6+25780, r7)
+	r2 = vm.Load[uint32](r6 + 25776)
+	vm.Store[uint32](r6+25680, r2)
+	r2 = vm.Load[uint32](r6 + 25760)
+	vm.Store[uint32](r6+25684, r2)
+	r2 = vm.Load[uint32](r6 + 25736)
+	vm.Store[uint32](r6+25668, r2)
+	r2 = vm.Load[uint32](r6 + 25496)
+	vm.Store[uint32](r6+25672, r2)
+	r2 = vm.Load[uint8](r6 + 25543)
+	r2 = uint64(uint32(r2) >> 3)
+	r2 = uint64(uint32(r2) & 0x10)
+	r3 = vm.Load[uint8](r6 + 25701)
+	r3 = uint64(uint32(r3) | uint32(r2))
+	r3 = uint64(uint32(r3) | 0x8)
+	vm.Store[uint8](r6+25701, r3)
+L588: // sequence.h:76
+	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
+	vm.Store[uint8](r6+25699, r0)
+	r1 = 0x1
+	vm.Store[uint8](r6+25698, r1)
+	vm.Store[uint8](r6+25697, r7)
+	vm.Store[uint32](r6+25664, r7)
+	vm.Store[uint8](r6+25597, r7)
+	r1 = vm.Load[uint32](r6 + 25484)
+	vm.Store[uint32](r6+25648, r1)
+	r1 = vm.Load[uint8](r6 + 25701)
+	r1 = uint64(uint32(r1) & 0xfd)
+	vm.Store[uint8](r6+25701, r1)
+	r2 = r8
+L601: // sequence.h:18
+	r8 = vm.Load[uint64](r10 - 32)
+L602: // commit.h:118
+	r1 = vm.Load[uint32](r6 + 25708)
+	vm.Store[uint32](r6+25652, r1)
+	r1 = vm.Load[uint32](r6 + 25532)
+	if uint32(r1) == 0x0 {
+		goto L611
+	}
+	r1 = vm.Load[uint8](r6 + 25697)
+	if uint32(r1) == 0x0 {
+		goto L611
+	}
+	r1 = 0x1
+	vm.Store[uint8](r8, r1)
+	goto L613
+L611: // commit.h:121
+	r1 = vm.Load[uint8](r8)
+	if uint32(r1) == 0x0 {
+		goto L697
+	}
+L613: // inbox.h:46
+	r1 = vm.Load[uint32](r6 + 25436)
+	if uint32(r1) != 0x0 {
+		goto L697
+	}
+	vm.Store[uint64](r10-32, r8)
+	r8 = r2
+	r1 = vm.Load[uint32](r6 + 25556)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L633
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = r0
+	if r7 != 0x0 {
+		goto L643
+	}
+L633: // inbox.h:48
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r8
+	if r0 == 0x0 {
+		goto L299
+	}
+	goto L1759
+L643: // commit.h:138
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L648
+	}
+	r1 = 0x0
+L648: // packet.h:209
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L675
+	}
+	r1 = vm.Load[uint8](r6 + 25421)
+	if uint32(r1) != 0x0 {
+		goto L663
+	}
+	r1 = r7
+	r1 = r1 + 0x10
+	vm.Store[uint64](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = 0x4000
+	r2 = 0 // spin_once
+	r4 = 0x0
+	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
+	if int64(r0) < 16384 {
+		goto L675
+	}
+L663: // packet.h:209
+	r1 = 0x1
+	vm.Store[uint8](r6+25421, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r8
+	if r0 == 0x0 {
+		goto L299
+	}
+	goto L1914
+L675: // inbox.h:52
+	r3 = vm.Load[uint64](r7 + 8)
+	r1 = vm.Load[uint64](r7)
+	r4 = r1
+	r4 = r4 - r3
+	r2 = r8
+	r8 = vm.Load[uint64](r10 - 32)
+	if r4 < 0x8000 {
+		goto L692
+	}
+	r4 = vm.Load[uint64](r7 + 128)
+	if r4 != r1 {
+		goto L689
+	}
+	r1 = r1 + 0x3fffff
+	r1 = r1 & 0xffffffffffc00000
+	vm.Store[uint64](r7, r1)
+	vm.Store[uint64](r7+72, r1)
+	r4 = r1
+L689: // inbox.h:37
+	if r4 <= r3 {
+		goto L692
+	}
+	vm.Store[uint64](r7+8, r4)
+	r3 = r4
+L692: // inbox.h:38
+	r4 = 0x100000000
+	vm.Store[uint64](r6+25432, r4)
+	r1 = r1 - r3
+	vm.Store[uint64](r6+25424, r1)
+L697: // inbox.h:54
+	r3 = 0x1
+	r1 = vm.Load[uint8](r6 + 25596)
+	if uint32(r1) != 0x0 {
+		goto L780
+	}
+	r1 = vm.Load[uint8](r8)
+	if uint32(r1) == 0x0 {
+		goto L706
+	}
+	r1 = vm.Load[uint8](r6 + 25598)
+	if uint32(r1) == 0x0 {
+		goto L780
+	}
+	r1 = vm.Load[uint64](r6 + 25424)
+	if r1 > 0xfffff {
+		goto L780
+	}
+L706: // commit.h:125
+	r1 = vm.Load[uint8](r6 + 25698)
+	if uint32(r1) == 0x0 {
+		goto L783
+	}
+	r3 = vm.Load[uint8](r6 + 25417)
+	if uint32(r3) == 0x0 {
+		goto L714
+	}
+	if uint32(r1) < 0x3 {
+		goto L747
+	}
+	r1 = 0x1
+	vm.Store[uint32](r2+212, r1)
+	goto L747
+L714: // commit.h:104
+	r3 = vm.Load[uint32](r2 + 212)
+	r1 = vm.Load[uint8](r6 + 25701)
+	if uint32(r3) == 0x0 {
+		goto L722
+	}
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x4)
+	if uint32(r3) == 0x0 {
+		goto L747
+	}
+	r3 = 0x0
+	vm.Store[uint32](r2+212, r3)
+L722: // commit.h:109
+	r1 = uint64(uint32(r1) & 0x8)
+	if uint32(r1) == 0x0 {
+		goto L783
+	}
+	r1 = vm.Load[uint8](r6 + 25700)
+	if uint32(r1) != 0x0 {
+		goto L783
+	}
+	r1 = vm.Load[uint32](r6 + 25556)
+	vm.Store[uint32](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r7 = r2
+	r2 = r3
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r7
+	if r0 == 0x0 {
+		goto L783
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r7
+	if r0 == 0x0 {
+		goto L783
+	}
+	r1 = vm.Load[uint32](r0 + 140)
+	if uint32(r1) == 0x0 {
+		goto L783
+	}
+L747: // inbox.h:46
+	r1 = vm.Load[uint32](r6 + 25436)
+	if uint32(r1) != 0x0 {
+		goto L777
+	}
+	vm.Store[uint64](r10-32, r8)
+	r8 = r2
+	r1 = vm.Load[uint32](r6 + 25556)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L767
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = r0
+	if r7 != 0x0 {
+		goto L1100
+	}
+L767: // inbox.h:48
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r8
+	if r0 == 0x0 {
+		goto L299
+	}
+	goto L1759
+L777: // commit.h:129
+	r1 = vm.Load[uint64](r6 + 25424)
+L778: // commit.h:129
+	r3 = 0x80
+	if r1 > 0x300000 {
+		goto L783
+	}
+L780: // commit.h:129
+	r1 = vm.Load[uint8](r6 + 25701)
+	r1 = uint64(uint32(r1) | uint32(r3))
+	vm.Store[uint8](r6+25701, r1)
+L783: // commit.h:68
+	r1 = vm.Load[uint8](r6 + 25701)
+	r3 = vm.Load[uint8](r6 + 25698)
+	if uint32(r3) == 0x0 {
+		goto L862
+	}
+	r4 = uint64(uint32(r1))
+	r4 = uint64(uint32(r4) & 0x81)
+	if uint32(r4) != 0x0 {
+		goto L862
+	}
+	r4 = vm.Load[uint32](r6 + 25580)
+	if uint32(r4) != 0x0 {
+		goto L860
+	}
+	r5 = vm.Load[uint32](r6 + 25568)
+	r4 = 0x40
+	if uint32(r5) == 0x0 {
+		goto L795
+	}
+	r4 = 0x88
+L795: // reply.h:11
+	r5 = r2
+	r5 = r5 + r4
+	r4 = vm.Load[uint8](r5 + 68)
+	if uint32(r4) != 0x0 {
+		goto L860
+	}
+	r4 = vm.Load[uint32](r6 + 25304)
+	if uint32(r4) == 0x0 {
+		goto L820
+	}
+	if uint32(r3) == 0x2 {
+		goto L860
+	}
+	r0 = 0x8
+	r4 = vm.Load[uint32](r6 + 25296)
+	r3 = uint64(uint32(r3) & 0xfe)
+	if uint32(r3) == 0x2 {
+		goto L807
+	}
+	r0 = vm.Load[uint32](r6 + 25664)
+L807: // reply.h:41
+	r0 = uint64(uint32(r0) + 0x3)
+	r0 = uint64(uint32(r0) & 0xfffffffc)
+	r7 = uint64(uint32(r4))
+	r7 = uint64(uint32(r7) + uint32(r0))
+	r7 = uint64(uint32(r7) + 0x10)
+	if uint32(r7) < 0x201 {
+		goto L814
+	}
+	goto L860
+L814: // reply.h:55
+	r0 = vm.Load[uint8](r5 + 66)
+	r5 = 0xe
+	if uint32(r0) == 0x0 {
+		goto L818
+	}
+	r5 = 0x12
+L818: // reply.h:34
+	r4 = uint64(uint32(r4) + 0xfffffffc)
+	goto L850
+L820: // reply.h:50
+	r4 = vm.Load[uint32](r6 + 25296)
+	if uint32(r4) == 0x0 {
+		goto L824
+	}
+	r4 = vm.Load[uint32](r6 + 25300)
+	if uint32(r4) == 0x0 {
+		goto L860
+	}
+L824: // reply.h:35
+	r4 = vm.Load[uint8](r6 + 25418)
+	r0 = 0x1c
+	if uint32(r4) == 0x0 {
+		goto L828
+	}
+	r0 = 0x30
+L828: // reply.h:55
+	r4 = vm.Load[uint8](r5 + 66)
+	r5 = 0xe
+	if uint32(r4) == 0x0 {
+		goto L832
+	}
+	r5 = 0x12
+L832: // reply.h:55
+	r4 = 0x0
+	if uint32(r3) == 0x2 {
+		goto L848
+	}
+	vm.Store[uint64](r10-32, r8)
+	r7 = 0x1
+	vm.Store[uint32](r10-48, r7)
+	if uint32(r3) != 0x1 {
+		goto L839
+	}
+	r7 = 0x0
+L839: // reply.h:27
+	r8 = vm.Load[uint32](r6 + 25400)
+	if uint32(r8) != 0x0 {
+		goto L843
+	}
+	r8 = 0x0
+	vm.Store[uint32](r10-48, r8)
+L843: // reply.h:27
+	r8 = vm.Load[uint32](r10 - 48)
+	r7 = uint64(uint32(r7) & uint32(r8))
+	r8 = vm.Load[uint64](r10 - 32)
+	if uint32(r7) != 0x1 {
+		goto L848
+	}
+	r4 = 0xc
+L848: // reply.h:35
+	r4 = uint64(uint32(r4) + uint32(r0))
+	r3 = uint64(uint32(r3) & 0xfe)
+L850: // reply.h:17
+	r0 = 0x8
+	if uint32(r3) == 0x2 {
+		goto L853
+	}
+	r0 = vm.Load[uint32](r6 + 25664)
+L853: // reply.h:41
+	r5 = uint64(uint32(r5) + uint32(r4))
+	r0 = uint64(uint32(r0) + 0x3)
+	r0 = uint64(uint32(r0) & 0xfffffffc)
+	r5 = uint64(uint32(r5) + uint32(r0))
+	r5 = uint64(uint32(r5) + 0x14)
+	r3 = vm.Load[uint32](r6 + 25392)
+	if uint32(r5) <= uint32(r3) {
+		goto L862
+	}
+L860: // commit.h:133
+	r1 = uint64(uint32(r1) | 0x1)
+	vm.Store[uint8](r6+25701, r1)
+L862: // commit.h:68
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x20)
+	if uint32(r3) == 0x0 {
+		goto L876
+	}
+	r0 = vm.Load[uint64](r6 + 25344)
+	if r0 != 0x0 {
+		goto L871
+	}
+	r7 = r2
+	r0 = c.KtimeGetNs()
+	r2 = r7
+	vm.Store[uint64](r6+25344, r0)
+L871: // commit.h:69
+	r1 = vm.Load[uint64](r6 + 25816)
+	r3 = r0
+	r3 = r3 - r1
+	if r3 > 0xc34f {
+		goto L888
+	}
+	r1 = vm.Load[uint8](r6 + 25701)
+L876: // commit.h:73
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x89)
+	if uint32(r3) != 0x0 {
+		goto L883
+	}
+	r3 = vm.Load[uint8](r6 + 25700)
+	if uint32(r3) != 0x0 {
+		goto L883
+	}
+	r3 = vm.Load[uint8](r6 + 25702)
+	if uint32(r3) == 0x0 {
+		goto L895
+	}
+L883: // commit.h:74
+	r1 = 0x1
+	vm.Store[uint8](r6+25601, r1)
+	r5 = r6
+	r5 = r5 + 0x6401
+	goto L903
+L888: // packet.h:222
+	if r0 != 0x0 {
+		goto L893
+	}
+	r7 = r2
+	r0 = c.KtimeGetNs()
+	r2 = r7
+	vm.Store[uint64](r6+25344, r0)
+L893: // commit.h:70
+	vm.Store[uint64](r6+25816, r0)
+	goto L883
+L895: // commit.h:74
+	r3 = vm.Load[uint8](r6 + 25597)
+	r4 = 0x1
+	if uint32(r3) != 0x0 {
+		goto L899
+	}
+	r4 = 0x0
+L899: // commit.h:134
+	vm.Store[uint8](r6+25601, r4)
+	r5 = r6
+	r5 = r5 + 0x6401
+	if uint32(r3) == 0x0 {
+		goto L1009
+	}
+L903: // inbox.h:46
+	r1 = vm.Load[uint32](r6 + 25436)
+	if uint32(r1) != 0x0 {
+		goto L1006
+	}
+	vm.Store[uint64](r10-48, r5)
+	vm.Store[uint64](r10-32, r8)
+	r8 = r2
+	r1 = vm.Load[uint32](r6 + 25556)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L924
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = r0
+	if r7 != 0x0 {
+		goto L934
+	}
+L924: // inbox.h:48
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r8
+	if r0 == 0x0 {
+		goto L299
+	}
+	goto L1759
+L934: // commit.h:138
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L939
+	}
+	r1 = 0x0
+L939: // packet.h:209
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L966
+	}
+	r1 = vm.Load[uint8](r6 + 25421)
+	if uint32(r1) != 0x0 {
+		goto L954
+	}
+	r1 = r7
+	r1 = r1 + 0x10
+	vm.Store[uint64](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = 0x4000
+	r2 = 0 // spin_once
+	r4 = 0x0
+	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
+	if int64(r0) < 16384 {
+		goto L966
+	}
+L954: // packet.h:209
+	r1 = 0x1
+	vm.Store[uint8](r6+25421, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r8
+	if r0 == 0x0 {
+		goto L299
+	}
+	goto L1914
+L966: // inbox.h:52
+	r3 = vm.Load[uint64](r7 + 8)
+	r1 = vm.Load[uint64](r7)
+	r4 = r1
+	r4 = r4 - r3
+	r2 = r8
+	r8 = vm.Load[uint64](r10 - 32)
+	r5 = vm.Load[uint64](r10 - 48)
+	if r4 < 0x8000 {
+		goto L984
+	}
+	r4 = vm.Load[uint64](r7 + 128)
+	if r4 != r1 {
+		goto L981
+	}
+	r1 = r1 + 0x3fffff
+	r1 = r1 & 0xffffffffffc00000
+	vm.Store[uint64](r7, r1)
+	vm.Store[uint64](r7+72, r1)
+	r4 = r1
+L981: // inbox.h:37
+	if r4 <= r3 {
+		goto L984
+	}
+	vm.Store[uint64](r7+8, r4)
+	r3 = r4
+L984: // inbox.h:38
+	r4 = 0x100000000
+	vm.Store[uint64](r6+25432, r4)
+	r1 = r1 - r3
+	vm.Store[uint64](r6+25424, r1)
+	if r1 > 0x300000 {
+		goto L991
+	}
+	goto L1008
+L991: // inbox.h:61
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r7 = r2
+	r2 = r3
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r7
+	if r0 == 0x0 {
+		goto L299
+	}
+	r1 = vm.Load[uint64](r0 + 288)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+288, r1)
+	goto L299
+L1006: // inbox.h:61
+	r1 = vm.Load[uint64](r6 + 25424)
+	if r1 > 0x300000 {
+		goto L991
+	}
+L1008: // commit.h:137
+	r1 = vm.Load[uint8](r6 + 25701)
+L1009: // commit.h:137
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x1)
+	vm.Store[uint64](r10-40, r2)
+	vm.Store[uint64](r10-48, r5)
+	if uint32(r3) != 0x0 {
+		goto L1220
+	}
+	r0 = 0x1
+	r3 = vm.Load[uint8](r6 + 25697)
+	if uint32(r3) != 0x0 {
+		goto L1020
+	}
+	r4 = vm.Load[uint32](r6 + 25664)
+	if uint32(r4) != 0x0 {
+		goto L1020
+	}
+	r0 = 0x0
+L1020: // commit.h:20
+	r4 = vm.Load[uint8](r8)
+	if uint32(r4) != 0x0 {
+		goto L1200
+	}
+	vm.Store[uint32](r10-56, r0)
+	vm.Store[uint64](r10-32, r8)
+	if uint32(r3) == 0x0 {
+		goto L1180
+	}
+	if uint32(r3) != 0x3 {
+		goto L1040
+	}
+	r1 = r6
+	r2 = vm.Load[uint64](r10 - 40)
+	r0 = bpf_run_atomic(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	if uint32(r0) == 0x0 {
+		goto L1180
+	}
+L1030: // commit.h:21
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L299
+	}
+	goto L1759
+L1040: // memory.h:123
+	r7 = vm.Load[uint32](r6 + 25528)
+	if r7 < 0x100 {
+		goto L1043
+	}
+	r7 = 0x100
+L1043: // memory.h:124
+	r1 = vm.Load[uint32](r6 + 25528)
+	r2 = vm.Load[uint64](r6 + 25584)
+	r2 = r2 & 0x1fffff
+	r8 = 0x0
+	if uint32(r1) > 0x100 {
+		goto L1076
+	}
+	if r2 > 0x1fff00 {
+		goto L1076
+	}
+	r1 = vm.Load[uint32](r6 + 25556)
+	r1 = uint64(uint32(r1) << 6)
+	r3 = vm.Load[uint64](r6 + 25584)
+	vm.Store[uint64](r10-64, r2)
+	vm.Store[uint64](r10-72, r3)
+	r2 = r3
+	r2 = r2 >> 32
+	r2 = uint64(uint32(r2) & 0x3f)
+	r2 = uint64(uint32(r2) | uint32(r1))
+	vm.Store[uint32](r10-16, r2)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[0].Handle() // xr_memory
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L1076
+	}
+	r1 = vm.Load[uint64](r10 - 72)
+	r1 = uint64(uint32(r1) >> 21)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = vm.Load[uint64](r10 - 64)
+	if r0 == 0x0 {
+		goto L1076
+	}
+	r0 = r0 + r1
+	r8 = r0
+L1076: // packet.h:244
+	r2 = vm.Load[uint32](r6 + 25524)
+	if r2 < 0x3440 {
+		goto L1079
+	}
+	r2 = 0x3440
+L1079: // memory.h:127
+	if r8 == 0x0 {
+		goto L1177
+	}
+	r1 = r6
+	r1 = r1 + r2
+	r1 = r1 + 0x8
+	if r7 > 0x7 {
+		goto L1155
+	}
+	if int64(r7) < 1 {
+		goto L1180
+	}
+	r2 = c.Maps[16].Base() + 4208 // .rodata
+	goto L1095
+L1088: // memory.h:132
+	r3 = vm.Load[uint8](r1)
+	vm.Store[uint8](r8, r3)
+	r7 = r7 + 0xffffffffffffffff
+	r8 = r8 + 0x1
+	r1 = r1 + 0x1
+	if int64(r7) > 0 {
+		goto L1095
+	}
+	goto L1180
+L1095: // sync.h:40
+	r3 = vm.Load[uint8](r2)
+	if uint32(r3) != 0x0 {
+		goto L1088
+	}
+	r3 = 0x0
+	r3 = vm.Swap[uint32](r6+25308, r3)
+	goto L1088
+L1100: // sync.h:28
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L1105
+	}
+	r1 = 0x0
+L1105: // packet.h:209
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L1132
+	}
+	r1 = vm.Load[uint8](r6 + 25421)
+	if uint32(r1) != 0x0 {
+		goto L1120
+	}
+	r1 = r7
+	r1 = r1 + 0x10
+	vm.Store[uint64](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = 0x4000
+	r2 = 0 // spin_once
+	r4 = 0x0
+	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
+	if int64(r0) < 16384 {
+		goto L1132
+	}
+L1120: // packet.h:209
+	r1 = 0x1
+	vm.Store[uint8](r6+25421, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = r8
+	if r0 == 0x0 {
+		goto L299
+	}
+	goto L1914
+L1132: // inbox.h:52
+	r3 = vm.Load[uint64](r7 + 8)
+	r1 = vm.Load[uint64](r7)
+	r4 = r1
+	r4 = r4 - r3
+	r2 = r8
+	r8 = vm.Load[uint64](r10 - 32)
+	if r4 < 0x8000 {
+		goto L1149
+	}
+	r4 = vm.Load[uint64](r7 + 128)
+	if r4 != r1 {
+		goto L1146
+	}
+	r1 = r1 + 0x3fffff
+	r1 = r1 & 0xffffffffffc00000
+	vm.Store[uint64](r7, r1)
+	vm.Store[uint64](r7+72, r1)
+	r4 = r1
+L1146: // inbox.h:37
+	if r4 <= r3 {
+		goto L1149
+	}
+	vm.Store[uint64](r7+8, r4)
+	r3 = r4
+L1149: // inbox.h:38
+	r4 = 0x100000000
+	vm.Store[uint64](r6+25432, r4)
+	r1 = r1 - r3
+	vm.Store[uint64](r6+25424, r1)
+	goto L778
+L1155: // memory.h:136
+	r7 = r7 + 0xfffffffffffffff8
+	r2 = r7
+	if int64(r2) < 1 {
+		goto L1166
+	}
+	r3 = r8
+	r4 = r1
+L1160: // memory.h:139
+	r5 = vm.Load[uint64](r4)
+	vm.Store[uint64](r3, r5)
+	r2 = r2 + 0xfffffffffffffff8
+	r3 = r3 + 0x8
+	r4 = r4 + 0x8
+	if int64(r2) > 0 {
+		goto L1160
+	}
+L1166: // sync.h:40
+	r2 = c.Maps[16].Base() + 4208 // .rodata
+	r2 = vm.Load[uint8](r2)
+	if uint32(r2) != 0x0 {
+		goto L1172
+	}
+	r2 = 0x0
+	r2 = vm.Swap[uint32](r6+25308, r2)
+L1172: // memory.h:141
+	r8 = r8 + r7
+	r1 = r1 + r7
+	r1 = vm.Load[uint64](r1)
+	vm.Store[uint64](r8, r1)
+	goto L1180
+L1177: // commit.h:22
+	r1 = r6
+	r0 = bpf_place_payload(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
+	if uint32(r0) != 0x0 {
+		goto L1030
+	}
+L1180: // commit.h:21
+	r1 = vm.Load[uint32](r10 - 56)
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) == 0x0 {
+		goto L1194
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L1194
+	}
+	r1 = vm.Load[uint64](r0 + 32)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+32, r1)
+L1194: // commit.h:25
+	r1 = 0x0
+	vm.Store[uint8](r6+25697, r1)
+	r1 = vm.Load[uint8](r6 + 25701)
+	r2 = vm.Load[uint64](r10 - 40)
+	r8 = vm.Load[uint64](r10 - 32)
+	r5 = vm.Load[uint64](r10 - 48)
+L1200: // commit.h:28
+	r3 = vm.Load[uint8](r6 + 25698)
+	if uint32(r3) == 0x0 {
+		goto L1220
+	}
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) << 24)
+	r3 = uint64(uint32(int32(r3) >> 24))
+	if int32(r3) < 0 {
+		goto L1220
+	}
+	r1 = r6
+	r0 = bpf_build_reply(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	if uint32(r0) != 0x0 {
+		goto L1030
+	}
+	r3 = vm.Load[uint8](r6 + 25698)
+	r2 = 0x0
+	r1 = 0x1
+	if uint32(r3) > 0x2 {
+		goto L1214
+	}
+	r1 = 0x0
+L1214: // commit.h:33
+	vm.Store[uint8](r6+25698, r2)
+	r2 = vm.Load[uint16](r6 + 25782)
+	r2 = uint64(uint32(r2) + uint32(r1))
+	vm.Store[uint16](r6+25782, r2)
+	r1 = vm.Load[uint8](r6 + 25701)
+	r2 = vm.Load[uint64](r10 - 40)
+L1220: // commit.h:44
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x1)
+	if uint32(r3) == 0x0 {
+		goto L1240
+	}
+	r3 = vm.Load[uint32](r6 + 25712)
+	r3 = uint64(uint32(r3) + 0x1)
+	vm.Store[uint32](r6+25712, r3)
+	r1 = uint64(uint32(r1) >> 1)
+	r1 = uint64(uint32(r1) & 0x1)
+	r3 = vm.Load[uint32](r6 + 25716)
+	r3 = uint64(uint32(r3) + uint32(r1))
+	vm.Store[uint32](r6+25716, r3)
+	r1 = 0x0
+	r3 = vm.Load[uint8](r6 + 25698)
+	if uint32(r3) != 0x1 {
+		goto L1238
+	}
+	r3 = vm.Load[uint8](r6 + 25699)
+	r1 = 0x1
+	if uint32(r3) == 0x1f {
+		goto L1238
+	}
+	r1 = 0x0
+L1238: // commit.h:47
+	r1 = uint64(uint32(r1) & 0x1)
+	vm.Store[uint8](r6+25742, r1)
+L1240: // commit.h:49
+	r1 = vm.Load[uint8](r2 + 341)
+	r3 = vm.Load[uint8](r6 + 25781)
+	if uint32(r3) == uint32(r1) {
+		goto L1253
+	}
+	r1 = vm.Load[uint8](r6 + 25700)
+	if uint32(r1) != 0x0 {
+		goto L1253
+	}
+	r1 = vm.Load[uint8](r6 + 25703)
+	r1 = r1 & 0xf
+	r1 = r1 << 2
+	r3 = r2
+	r3 = r3 + r1
+	r1 = vm.Load[uint32](r6 + 25484)
+	r1 = uint64(uint32(r1) + 0x1)
+	vm.Store[uint32](r3+384, r1)
+L1253: // commit.h:51
+	r1 = vm.Load[uint8](r6 + 25600)
+	if uint32(r1) == 0x0 {
+		goto L1274
+	}
+	r7 = vm.Load[uint32](r6 + 25496)
+	r1 = vm.Load[uint32](r6 + 25556)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[3].Handle() // xr_keys
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L1274
+	}
+	r7 = uint64(uint32(r7) >> 8)
+	r7 = uint64(uint32(r7) & 0xffff)
+	vm.Store[uint32](r10-16, r7)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L1274
+	}
+	r1 = 0x0
+	vm.Store[uint32](r0, r1)
+L1274: // commit.h:53
+	r1 = vm.Load[uint8](r6 + 25702)
+	if uint32(r1) == 0x0 {
+		goto L1279
+	}
+	r1 = uint64(uint32(r1) ^ 0xffffffff)
+	r2 = vm.Load[uint64](r10 - 40)
+	vm.And[uint32](r2+40, r1)
+L1279: // commit.h:56
+	r1 = vm.Load[uint32](r6 + 25536)
+	r1 = uint64(uint32(r1) + 0x1)
+	r2 = vm.Load[uint64](r6 + 25800)
+	r2 = r2 + r1
+	r3 = 0x0
+	vm.Store[uint32](r6+25572, r3)
+	vm.Store[uint64](r6+25800, r2)
+	r2 = vm.Load[uint32](r6 + 25528)
+	r1 = uint64(uint32(r1) * uint32(r2))
+	r2 = vm.Load[uint64](r6 + 25808)
+	r2 = r2 + r1
+	vm.Store[uint64](r6+25808, r2)
+	r1 = vm.Load[uint8](r6 + 25599)
+	if uint32(r1) == 0x0 {
+		goto L1311
+	}
+	r7 = vm.Load[uint32](r6 + 25776)
+	r1 = vm.Load[uint32](r6 + 25556)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[17].Handle() // xr_recv_queues
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L1311
+	}
+	vm.Store[uint32](r10-16, r7)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L1311
+	}
+	r1 = vm.Load[uint32](r0 + 20)
+	r1 = uint64(uint32(r1) + 0x1)
+	vm.Store[uint32](r0+20, r1)
+L1311: // receive.h:67
+	r2 = vm.Load[uint64](r10 - 24)
+	r1 = vm.Load[uint64](r2 + 112)
+	vm.Store[uint64](r9+112, r1)
+	r1 = vm.Load[uint64](r2 + 104)
+	vm.Store[uint64](r9+104, r1)
+	r1 = vm.Load[uint64](r2 + 96)
+	vm.Store[uint64](r9+96, r1)
+	r1 = vm.Load[uint64](r2 + 88)
+	vm.Store[uint64](r9+88, r1)
+	r1 = vm.Load[uint64](r2 + 80)
+	vm.Store[uint64](r9+80, r1)
+	r1 = vm.Load[uint64](r2 + 72)
+	vm.Store[uint64](r9+72, r1)
+	r1 = vm.Load[uint64](r2 + 64)
+	vm.Store[uint64](r9+64, r1)
+	r1 = vm.Load[uint64](r2 + 56)
+	vm.Store[uint64](r9+56, r1)
+	r1 = vm.Load[uint64](r2 + 48)
+	vm.Store[uint64](r9+48, r1)
+	r1 = vm.Load[uint64](r2 + 40)
+	vm.Store[uint64](r9+40, r1)
+	r1 = vm.Load[uint64](r2 + 32)
+	vm.Store[uint64](r9+32, r1)
+	r1 = vm.Load[uint64](r2 + 24)
+	vm.Store[uint64](r9+24, r1)
+	r1 = vm.Load[uint64](r2 + 16)
+	vm.Store[uint64](r9+16, r1)
+	r1 = vm.Load[uint64](r2 + 8)
+	vm.Store[uint64](r9+8, r1)
+	r1 = vm.Load[uint64](r2)
+	vm.Store[uint64](r9, r1)
+	r1 = vm.Load[uint64](r10 - 48)
+	r1 = vm.Load[uint8](r1)
+	r2 = vm.Load[uint64](r10 - 40)
+	if uint32(r1) == 0x0 {
+		goto L299
+	}
+	r1 = vm.Load[uint8](r6 + 25701)
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L1351
+	}
+	r1 = vm.Load[uint8](r8)
+	if uint32(r1) == 0x0 {
+		goto L1362
+	}
+L1351: // commit.h:142
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L1362
+	}
+	r1 = vm.Load[uint64](r0 + 48)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+48, r1)
+L1362: // commit.h:145
+	r7 = vm.Load[uint8](r6 + 25697)
+	r1 = vm.Load[uint32](r6 + 25556)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L299
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L299
+	}
+	r8 = r0
+	r8 = r8 + 0xc0
+	r1 = vm.Load[uint64](r0)
+	r1 = r1 & 0x3fffff
+	r9 = r8
+	r9 = r9 + r1
+	r7 = uint64(uint32(r7) + 0xffffffff)
+	r7 = uint64(uint32(r7) & 0xff)
+	if uint32(r7) > 0x1 {
+		goto L1474
+	}
+	r1 = vm.Load[uint32](r6 + 25532)
+	if uint32(r1) == 0x0 {
+		goto L1402
+	}
+	r3 = vm.Load[uint32](r6 + 25528)
+	r4 = vm.Load[uint32](r6 + 25536)
+	vm.Store[uint32](r9+104, r4)
+	vm.Store[uint32](r9+100, r3)
+	vm.Store[uint32](r9+96, r1)
+	r1 = 0xc
+	vm.Store[uint32](r6+25688, r1)
+	r1 = vm.Load[uint8](r6 + 25701)
+	r1 = uint64(uint32(r1) | 0x40)
+	vm.Store[uint8](r6+25701, r1)
+	goto L1474
+L1402: // inbox.h:125
+	r3 = r9
+	r3 = r3 + 0x60
+	r1 = vm.Load[uint8](r6 + 25447)
+	if uint32(r1) != 0x0 {
+		goto L1408
+	}
+	r1 = vm.Load[uint32](r6 + 25688)
+	goto L1417
+L1408: // inbox.h:129
+	r1 = r6
+	r2 = r3
+	r7 = r0
+	r0 = bpf_put_grh(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	r0 = r7
+	r2 = vm.Load[uint64](r10 - 40)
+	r1 = 0x28
+	r3 = r9
+	r3 = r3 + 0x88
+L1417: // inbox.h:133
+	r7 = vm.Load[uint32](r6 + 25528)
+	r1 = uint64(uint32(r1) + uint32(r7))
+	vm.Store[uint32](r6+25688, r1)
+	if r7 < 0x1000 {
+		goto L1422
+	}
+	r7 = 0x1000
+L1422: // copy.h:45
+	if r7 > 0x100 {
+		goto L1453
+	}
+	vm.Store[uint64](r10-24, r8)
+	r4 = vm.Load[uint32](r6 + 25524)
+	if r4 < 0x3440 {
+		goto L1427
+	}
+	r4 = 0x3440
+L1427: // copy.h:46
+	r7 = uint64(uint32(r7) + 0x3)
+	r7 = r7 & 0x3fc
+	if r7 < 0x100 {
+		goto L1431
+	}
+	r7 = 0x100
+L1431: // packet.h:244
+	r1 = r6
+	r1 = r1 + r4
+	r4 = 0x0
+	r1 = r1 + 0x8
+	if int64(r7) < 8 {
+		goto L1446
+	}
+L1436: // copy.h:23
+	r5 = r3
+	r5 = r5 + r4
+	r8 = r1
+	r1 = r1 + r4
+	r1 = vm.Load[uint64](r1)
+	vm.Store[uint64](r5, r1)
+	r1 = r8
+	r7 = r7 + 0xfffffffffffffff8
+	r4 = r4 + 0x8
+	if int64(r7) > 7 {
+		goto L1436
+	}
+L1446: // copy.h:20
+	r8 = vm.Load[uint64](r10 - 24)
+	if int64(r7) < 4 {
+		goto L1474
+	}
+	r3 = r3 + r4
+	r1 = r1 + r4
+	if r1 == c.Context {
+		r1 = c.Data
+	} else {
+		r1 = vm.Load[uint32](r1)
+	}
+	vm.Store[uint32](r3, r1)
+	goto L1474
+L1453: // copy.h:30
+	vm.Store[uint64](r10-24, r0)
+	r4 = r10
+	r4 = r4 + 0xfffffffffffffff0
+	r1 = r3
+	r2 = 0x1000
+	r3 = 0x0
+	vm.Store[uint64](r10-32, r4)
+	r0 = c.DynptrFromMem(r1, r2, r3, r4)
+	r1 = vm.Load[uint32](r6 + 25524)
+	if r1 < 0x3440 {
+		goto L1464
+	}
+	r1 = 0x3440
+L1464: // packet.h:244
+	r3 = r6
+	r3 = r3 + r1
+	r3 = r3 + 0x8
+	r1 = vm.Load[uint64](r10 - 32)
+	r2 = 0x0
+	r4 = uint64(uint32(r7))
+	r5 = 0x0
+	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
+	r2 = vm.Load[uint64](r10 - 40)
+	r0 = vm.Load[uint64](r10 - 24)
+L1474: // copy.h:50
+	r7 = r6
+	r7 = r7 + 0x6408
+	r1 = vm.Load[uint64](r6 + 25344)
+	if r1 != 0x0 {
+		goto L1484
+	}
+	vm.Store[uint64](r10-24, r0)
+	r0 = c.KtimeGetNs()
+	r2 = vm.Load[uint64](r10 - 40)
+	r1 = r0
+	r0 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint64](r6+25344, r1)
+L1484: // inbox.h:136
+	vm.Store[uint64](r6+25608, r1)
+	r1 = vm.Load[uint64](r7 + 88)
+	vm.Store[uint64](r9+88, r1)
+	r1 = vm.Load[uint64](r7 + 80)
+	vm.Store[uint64](r9+80, r1)
+	r1 = vm.Load[uint64](r7 + 72)
+	vm.Store[uint64](r9+72, r1)
+	r1 = vm.Load[uint64](r7 + 64)
+	vm.Store[uint64](r9+64, r1)
+	r1 = vm.Load[uint64](r7 + 56)
+	vm.Store[uint64](r9+56, r1)
+	r1 = vm.Load[uint64](r7 + 48)
+	vm.Store[uint64](r9+48, r1)
+	r1 = vm.Load[uint64](r7 + 40)
+	vm.Store[uint64](r9+40, r1)
+	r1 = vm.Load[uint64](r7 + 32)
+	vm.Store[uint64](r9+32, r1)
+	r1 = vm.Load[uint64](r7 + 24)
+	vm.Store[uint64](r9+24, r1)
+	r1 = vm.Load[uint64](r7 + 16)
+	vm.Store[uint64](r9+16, r1)
+	r1 = vm.Load[uint64](r7 + 8)
+	vm.Store[uint64](r9+8, r1)
+	r1 = vm.Load[uint64](r7)
+	vm.Store[uint64](r9, r1)
+	r1 = vm.Load[uint32](r6 + 25688)
+	r1 = uint64(uint32(r1) + 0x9f)
+	r1 = uint64(uint32(r1) & 0xffffffc0)
+	r3 = vm.Load[uint64](r0)
+	r3 = r3 + r1
+	vm.Store[uint64](r0, r3)
+	r4 = vm.Load[uint32](r6 + 25400)
+	if uint32(r4) == 0x0 {
+		goto L1559
+	}
+	if uint32(r1) > 0x7ff {
+		goto L1559
+	}
+	r4 = r3
+	r4 = r4 & 0x7ff
+	if r4 >= r1 {
+		goto L1559
+	}
+	r4 = vm.Load[uint64](r6 + 25424)
+	if r4 > 0xfffff {
+		goto L1559
+	}
+	r3 = uint64(uint32(r3) + 0x800)
+	r3 = r3 & 0x3ff800
+	r8 = r8 + r3
+	r3 = 0x0
+	vm.Store[uint8](r8, r3)
+	vm.Store[uint8](r8+64, r3)
+	vm.Store[uint8](r8+128, r3)
+	vm.Store[uint8](r8+192, r3)
+	vm.Store[uint8](r8+256, r3)
+	vm.Store[uint8](r8+320, r3)
+	vm.Store[uint8](r8+384, r3)
+	vm.Store[uint8](r8+448, r3)
+	vm.Store[uint8](r8+512, r3)
+	vm.Store[uint8](r8+576, r3)
+	vm.Store[uint8](r8+640, r3)
+	vm.Store[uint8](r8+704, r3)
+	vm.Store[uint8](r8+768, r3)
+	vm.Store[uint8](r8+832, r3)
+	vm.Store[uint8](r8+896, r3)
+	vm.Store[uint8](r8+960, r3)
+	vm.Store[uint8](r8+1024, r3)
+	vm.Store[uint8](r8+1088, r3)
+	vm.Store[uint8](r8+1152, r3)
+	vm.Store[uint8](r8+1216, r3)
+	vm.Store[uint8](r8+1280, r3)
+	vm.Store[uint8](r8+1344, r3)
+	vm.Store[uint8](r8+1408, r3)
+	vm.Store[uint8](r8+1472, r3)
+	vm.Store[uint8](r8+1536, r3)
+	vm.Store[uint8](r8+1600, r3)
+	vm.Store[uint8](r8+1664, r3)
+	vm.Store[uint8](r8+1728, r3)
+	vm.Store[uint8](r8+1792, r3)
+	vm.Store[uint8](r8+1856, r3)
+	vm.Store[uint8](r8+1920, r3)
+	vm.Store[uint8](r8+1984, r3)
+L1559: // inbox.h:143
+	r4 = vm.Load[uint64](r6 + 25424)
+	r4 = r4 + r1
+	vm.Store[uint64](r6+25424, r4)
+	r1 = vm.Load[uint8](r6 + 25700)
+	r3 = 0x3
+	if uint32(r1) != 0x0 {
+		goto L1587
+	}
+	r1 = vm.Load[uint8](r6 + 25702)
+	if uint32(r1) != 0x0 {
+		goto L1587
+	}
+	r1 = vm.Load[uint8](r6 + 25701)
+	r5 = uint64(uint32(r1))
+	r5 = uint64(uint32(r5) & 0x20)
+	if uint32(r5) != 0x0 {
+		goto L1587
+	}
+	if r4 > 0x100000 {
+		goto L1587
+	}
+	r3 = vm.Load[uint8](r6 + 25442)
+	if uint32(r3) != 0x0 {
+		goto L1577
+	}
+	r3 = 0x0
+	r4 = vm.Load[uint8](r6 + 25698)
+	if uint32(r4) == 0x0 {
+		goto L1587
+	}
+L1577: // inbox.h:74
+	r3 = uint64(uint32(r1))
+	r3 = uint64(uint32(r3) & 0x1)
+	if uint32(r3) == 0x0 {
+		goto L1583
+	}
+	r4 = vm.Load[uint8](r6 + 25697)
+	r3 = 0x3
+	if uint32(r4) != 0x2 {
+		goto L1587
+	}
+L1583: // inbox.h:75
+	r1 = uint64(uint32(r1) & 0x88)
+	r3 = 0x3
+	if uint32(r1) == 0x80 {
+		goto L1587
+	}
+	r3 = 0x2
+L1587: // inbox.h:144
+	r1 = vm.Load[uint32](r6 + 25432)
+	r1 = uint64(uint32(r1) | uint32(r3))
+	vm.Store[uint32](r6+25432, r1)
+	goto L299
+L1591: // request.h:218
+	if uint32(r7) != uint32(r3) {
+		goto L563
+	}
+L1592: // request.h:220
+	r3 = vm.Load[uint8](r6 + 25441)
+L1593: // request.h:220
+	if uint32(r3) == 0x0 {
+		goto L1596
+	}
+	r1 = 0x0
+	vm.Store[uint32](r6+25736, r1)
+L1596: // request.h:222
+	r5 = vm.Load[uint8](r6 + 25442)
+	r1 = uint64(uint32(r4))
+	if uint32(r5) == 0x0 {
+		goto L1600
+	}
+	r1 = 0x0
+L1600: // request.h:222
+	vm.Store[uint8](r6+25740, r1)
+	vm.Store[uint64](r10-40, r2)
+	if int32(r4) > 2 {
+		goto L1669
+	}
+	if uint32(r4) == 0x1 {
+		goto L1711
+	}
+	if uint32(r4) == 0x2 {
+		goto L1606
+	}
+	goto L2286
+L1606: // request.h:51
+	if uint32(r3) == 0x0 {
+		goto L1611
+	}
+	r1 = vm.Load[uint64](r6 + 25456)
+	vm.Store[uint64](r6+25720, r1)
+	r1 = vm.Load[uint64](r6 + 25488)
+	vm.Store[uint64](r6+25728, r1)
+L1611: // request.h:53
+	r1 = vm.Load[uint32](r6 + 25536)
+	vm.Store[uint64](r10-48, r1)
+	r1 = vm.Load[uint8](r6 + 25453)
+	r2 = vm.Load[uint64](r10 - 40)
+	r3 = uint64(uint32(r7))
+	if uint32(r1) == 0x0 {
+		goto L2272
+	}
+	r1 = vm.Load[uint32](r6 + 25556)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[17].Handle() // xr_recv_queues
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L2268
+	}
+	vm.Store[uint32](r10-16, r8)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	vm.Store[uint64](r10-56, r0)
+	r1 = vm.Load[uint8](r6 + 25780)
+	r2 = vm.Load[uint64](r10 - 40)
+	r3 = uint64(uint32(r7))
+	if uint32(r1) == 0x0 {
+		goto L1636
+	}
+	goto L2272
+L1636: // receive.h:37
+	r1 = vm.Load[uint64](r10 - 56)
+	if r1 == 0x0 {
+		goto L2293
+	}
+	r1 = vm.Load[uint64](r10 - 56)
+	r1 = vm.Load[uint32](r1 + 8)
+	if uint32(r1) == 0x0 {
+		goto L2196
+	}
+	r1 = vm.Load[uint32](r6 + 25436)
+	if uint32(r1) != 0x0 {
+		goto L2196
+	}
+	r1 = vm.Load[uint32](r6 + 25556)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L1659
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = r0
+	if r8 != 0x0 {
+		goto L1918
+	}
+L1659: // inbox.h:48
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L299
+	}
+	goto L1759
+L1669: // request.h:224
+	if uint32(r4) == 0x3 {
+		goto L1677
+	}
+	if uint32(r4) == 0x6 {
+		goto L1695
+	}
+	if uint32(r4) == 0x7 {
+		goto L1673
+	}
+	goto L2286
+L1673: // request.h:234
+	r1 = r6
+	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
+	if uint32(r0) == 0x0 {
+		goto L1700
+	}
+	goto L2289
+L1677: // sequence.h:65
+	r1 = 0x3
+	r8 = vm.Load[uint32](r6 + 25492)
+	if uint32(r8) > 0x80000000 {
+		goto L563
+	}
+	if uint32(r8) != 0x0 {
+		goto L1801
+	}
+	r2 = 0x0
+	r1 = vm.Load[uint64](r10 - 32)
+	r1 = vm.Load[uint8](r1)
+L1684: // request.h:87
+	r3 = 0x4
+	vm.Store[uint8](r6+25698, r3)
+	r3 = 0x1
+	if uint32(r2) > 0x100 {
+		goto L1689
+	}
+	r3 = 0x0
+L1689: // request.h:90
+	vm.Store[uint32](r6+25664, r2)
+	r2 = vm.Load[uint64](r6 + 25456)
+	vm.Store[uint64](r6+25616, r2)
+	r1 = uint64(uint32(r1) | uint32(r3))
+	vm.Store[uint8](r6+25597, r1)
+	goto L1700
+L1695: // request.h:232
+	r1 = r6
+	r2 = vm.Load[uint64](r10 - 40)
+	r0 = bpf_check_flush(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	if uint32(r0) == 0x0 {
+		goto L1700
+	}
+	goto L2289
+L1700: // sequence.h:65
+	r1 = 0x0
+	vm.Store[uint8](r6+25741, r1)
+	r1 = vm.Load[uint8](r6 + 25440)
+	if uint32(r1) != 0x3 {
+		goto L1763
+	}
+	r1 = vm.Load[uint32](r6 + 25492)
+	if uint32(r1) == 0x0 {
+		goto L1763
+	}
+	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint32](r2 + 28)
+	r1 = uint64(uint32(r1) + 0xffffffff)
+	r1 = uint64(vm.Div(uint32(r1), uint32(r2)))
+	goto L1764
+L1711: // receive.h:20
+	r1 = vm.Load[uint32](r6 + 25556)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[17].Handle() // xr_recv_queues
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L2037
+	}
+	vm.Store[uint32](r10-16, r8)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r7 = r0
+	r1 = vm.Load[uint8](r6 + 25780)
+	r2 = vm.Load[uint64](r10 - 40)
+	if uint32(r1) == 0x0 {
+		goto L1729
+	}
+	goto L2040
+L1729: // receive.h:37
+	if r7 == 0x0 {
+		goto L2293
+	}
+	r1 = vm.Load[uint32](r7 + 8)
+	if uint32(r1) == 0x0 {
+		goto L1970
+	}
+	r1 = vm.Load[uint32](r6 + 25436)
+	if uint32(r1) != 0x0 {
+		goto L1970
+	}
+	r1 = vm.Load[uint32](r6 + 25556)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[9].Handle() // xr_inboxes
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L1750
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r8 = r0
+	if r8 != 0x0 {
+		goto L1883
+	}
+L1750: // inbox.h:48
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L299
+	}
+L1759: // inbox.h:49
+	r1 = vm.Load[uint64](r0 + 296)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+296, r1)
+	goto L299
+L1763: // sequence.h:56
+	r1 = vm.Load[uint32](r6 + 25536)
+L1764: // sequence.h:56
+	r1 = uint64(uint32(r1) + 0x1)
+	r4 = vm.Load[uint32](r6 + 25484)
+	r3 = uint64(uint32(r4))
+	r3 = uint64(uint32(r3) + uint32(r1))
+	r3 = uint64(uint32(r3) & 0xffffff)
+	r2 = 0x1
+	if uint32(r3) < uint32(r4) {
+		goto L1772
+	}
+	r2 = 0x0
+L1772: // sequence.h:83
+	r4 = vm.Load[uint8](r6 + 25442)
+	r5 = vm.Load[uint32](r6 + 25708)
+	r5 = uint64(uint32(r5) + uint32(r4))
+	vm.Store[uint32](r6+25704, r3)
+	r5 = uint64(uint32(r5) & 0xffffff)
+	vm.Store[uint32](r6+25708, r5)
+	r3 = vm.Load[uint32](r6 + 25784)
+	r3 = uint64(uint32(r3) + uint32(r2))
+	vm.Store[uint32](r6+25784, r3)
+	r2 = vm.Load[uint8](r6 + 25698)
+	if uint32(r2) != 0x0 {
+		goto L1789
+	}
+	r2 = vm.Load[uint8](r6 + 25544)
+	if uint32(r2) != 0x0 {
+		goto L1787
+	}
+	r2 = vm.Load[uint32](r6 + 25788)
+	if uint32(r2) == 0x0 {
+		goto L1789
+	}
+L1787: // sequence.h:85
+	r2 = 0x1
+	vm.Store[uint8](r6+25698, r2)
+L1789: // sequence.h:87
+	r4 = vm.Load[uint32](r6 + 25788)
+	r2 = uint64(uint32(r4))
+	r2 = uint64(uint32(r2) - uint32(r1))
+	r1 = 0x0
+	r3 = 0x1
+	if uint32(r2) > uint32(r4) {
+		goto L1796
+	}
+	r3 = 0x0
+L1796: // sequence.h:87
+	if uint32(r3) != 0x0 {
+		goto L1798
+	}
+	r1 = uint64(uint32(r2))
+L1798: // sequence.h:87
+	vm.Store[uint32](r6+25788, r1)
+	r2 = vm.Load[uint64](r10 - 40)
+	goto L601
+L1801: // request.h:85
+	r1 = vm.Load[uint64](r6 + 25456)
+	vm.Store[uint64](r10-48, r1)
+	r1 = vm.Load[uint32](r6 + 25488)
+	vm.Store[uint32](r10-56, r1)
+	r1 = vm.Load[uint32](r6 + 25556)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[3].Handle() // xr_keys
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = 0x7
+	if r0 == 0x0 {
+		goto L2474
+	}
+	r7 = vm.Load[uint32](r10 - 56)
+	r1 = uint64(uint32(r7))
+	r1 = uint64(uint32(r1) >> 8)
+	r1 = uint64(uint32(r1) & 0xffff)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	vm.Store[uint32](r6+25656, r7)
+	r1 = 0x7
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L563
+	}
+	if r0 == c.Context {
+		r3 = c.Data
+	} else {
+		r3 = vm.Load[uint32](r0)
+	}
+	r4 = r3
+	r4 = 0
+	vm.Acquire()
+	r0 = r0 + r4
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x10000)
+	if uint32(r4) == 0x0 {
+		goto L563
+	}
+	if r0 == c.Context {
+		r4 = c.DataEnd
+	} else {
+		r4 = vm.Load[uint32](r0 + 4)
+	}
+	r5 = vm.Load[uint32](r10 - 56)
+	if uint32(r4) != uint32(r5) {
+		goto L563
+	}
+	r4 = vm.Load[uint32](r6 + 25592)
+	r5 = vm.Load[uint32](r0 + 12)
+	if uint32(r5) != uint32(r4) {
+		goto L563
+	}
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x40000)
+	if uint32(r4) == 0x0 {
+		goto L1846
+	}
+	r4 = vm.Load[uint32](r6 + 25640)
+	r5 = vm.Load[uint32](r0 + 20)
+	if uint32(r5) != uint32(r4) {
+		goto L563
+	}
+L1846: // memory.h:27
+	r1 = 0x8
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x4)
+	if uint32(r4) == 0x0 {
+		goto L563
+	}
+	r1 = 0x9
+	r4 = vm.Load[uint64](r0 + 24)
+	r5 = vm.Load[uint64](r10 - 48)
+	if r5 < r4 {
+		goto L563
+	}
+	r5 = vm.Load[uint64](r10 - 48)
+	r5 = r5 - r4
+	r4 = vm.Load[uint64](r0 + 32)
+	r7 = r5
+	if r4 < r5 {
+		goto L563
+	}
+	r4 = r4 - r7
+	if r4 < r8 {
+		goto L563
+	}
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x40)
+	r1 = 0x1
+	r2 = 0x1
+	if uint32(r4) == 0x0 {
+		goto L1867
+	}
+	r2 = 0x0
+L1867: // memory.h:39
+	r5 = vm.Load[uint8](r6 + 25440)
+	r4 = 0x1
+	if uint32(r5) == 0x1 {
+		goto L1871
+	}
+	r4 = 0x0
+L1871: // memory.h:38
+	r3 = uint64(uint32(r3) & 0x20000)
+	if uint32(r3) == 0x0 {
+		goto L1874
+	}
+	r1 = 0x0
+L1874: // memory.h:36
+	r3 = vm.Load[uint32](r0 + 8)
+	vm.Store[uint32](r6+25660, r3)
+	r4 = uint64(uint32(r4) & uint32(r2))
+	r2 = vm.Load[uint64](r0 + 40)
+	vm.Store[uint8](r6+25598, r4)
+	r2 = r2 + r7
+	vm.Store[uint64](r6+25584, r2)
+	r2 = vm.Load[uint32](r6 + 25492)
+	goto L1684
+L1883: // request.h:87
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L1888
+	}
+	r1 = 0x0
+L1888: // packet.h:209
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L1950
+	}
+	r1 = vm.Load[uint8](r6 + 25421)
+	if uint32(r1) != 0x0 {
+		goto L1903
+	}
+	r1 = r8
+	r1 = r1 + 0x10
+	vm.Store[uint64](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = 0x4000
+	r2 = 0 // spin_once
+	r4 = 0x0
+	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
+	if int64(r0) < 16384 {
+		goto L1950
+	}
+L1903: // packet.h:209
+	r1 = 0x1
+	vm.Store[uint8](r6+25421, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L299
+	}
+L1914: // inbox.h:51
+	r1 = vm.Load[uint64](r0 + 248)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+248, r1)
+	goto L299
+L1918: // inbox.h:51
+	r1 = 0x1
+	r0 = 0x0
+	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
+	if uint32(r0) == 0x0 {
+		goto L1923
+	}
+	r1 = 0x0
+L1923: // packet.h:209
+	r1 = uint64(uint32(r1) & 0x1)
+	if uint32(r1) != 0x0 {
+		goto L2176
+	}
+	r1 = vm.Load[uint8](r6 + 25421)
+	if uint32(r1) != 0x0 {
+		goto L1938
+	}
+	r1 = r8
+	r1 = r1 + 0x10
+	vm.Store[uint64](r10-16, r1)
+	r3 = r10
+	r3 = r3 + 0xfffffffffffffff0
+	r1 = 0x4000
+	r2 = 0 // spin_once
+	r4 = 0x0
+	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
+	if int64(r0) < 16384 {
+		goto L2176
+	}
+L1938: // packet.h:209
+	r1 = 0x1
+	vm.Store[uint8](r6+25421, r1)
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L299
+	}
+	goto L1914
+L1950: // inbox.h:52
+	r2 = vm.Load[uint64](r8 + 8)
+	r1 = vm.Load[uint64](r8)
+	r3 = r1
+	r3 = r3 - r2
+	if r3 < 0x8000 {
+		goto L1965
+	}
+	r3 = vm.Load[uint64](r8 + 128)
+	if r3 != r1 {
+		goto L1962
+	}
+	r1 = r1 + 0x3fffff
+	r1 = r1 & 0xffffffffffc00000
+	vm.Store[uint64](r8, r1)
+	vm.Store[uint64](r8+72, r1)
+	r3 = r1
+L1962: // inbox.h:37
+	if r3 <= r2 {
+		goto L1965
+	}
+	vm.Store[uint64](r8+8, r3)
+	r2 = r3
+L1965: // inbox.h:38
+	r3 = 0x100000000
+	vm.Store[uint64](r6+25432, r3)
+	r1 = r1 - r2
+	vm.Store[uint64](r6+25424, r1)
+L1970: // receive.h:42
+	r3 = vm.Load[uint32](r7 + 24)
+	r8 = vm.Load[uint32](r7 + 20)
+	r1 = uint64(uint32(r3))
+	r1 = uint64(uint32(r1) - uint32(r8))
+	if int32(r1) > 0 {
+		goto L1977
+	}
+	r3 = vm.Load[uint32](r7 + 64)
+	vm.Store[uint32](r7+24, r3)
+L1977: // receive.h:45
+	r1 = r3
+	r1 = 0
+	vm.Acquire()
+	r7 = r7 + r1
+	r1 = vm.Load[uint64](r7)
+	r2 = vm.Load[uint64](r10 - 40)
+	if uint32(r8) == uint32(r3) {
+		goto L2293
+	}
+	if r1 == 0x0 {
+		goto L2293
+	}
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x1f)
+	r3 = 0xffffffff
+	r3 = uint64(uint32(r3) << (r2 & 31))
+	r3 = uint64(uint32(r3) ^ 0xffffffff)
+	r8 = uint64(uint32(r8) & uint32(r3))
+	r8 = r8 << 5
+	r8 = r8 + r1
+	r1 = vm.Load[uint32](r6 + 25556)
+	r1 = uint64(uint32(r1) << 6)
+	r2 = r8
+	r2 = r2 >> 32
+	r2 = uint64(uint32(r2) & 0x3f)
+	r1 = uint64(uint32(r1) | uint32(r2))
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[0].Handle() // xr_memory
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L2013
+	}
+	r1 = uint64(uint32(r8))
+	r1 = uint64(uint32(r1) >> 21)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 != 0x0 {
+		goto L2023
+	}
+L2013: // receive.h:52
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L299
+	}
+	goto L1759
+L2023: // receive.h:56
+	r8 = r8 & 0x1fffe0
+	r0 = r0 + r8
+	r1 = vm.Load[uint64](r0 + 24)
+	vm.Store[uint64](r6+25768, r1)
+	r1 = vm.Load[uint64](r0 + 16)
+	vm.Store[uint64](r6+25760, r1)
+	r1 = vm.Load[uint64](r0 + 8)
+	vm.Store[uint64](r6+25752, r1)
+	r1 = vm.Load[uint64](r0)
+	vm.Store[uint64](r6+25744, r1)
+	r1 = 0x1
+	vm.Store[uint8](r6+25780, r1)
+	vm.Store[uint8](r6+25599, r1)
+	goto L2040
+L2037: // receive.h:35
+	r1 = vm.Load[uint8](r6 + 25780)
+	r2 = vm.Load[uint64](r10 - 40)
+	if uint32(r1) == 0x0 {
+		goto L2293
+	}
+L2040: // receive.h:73
+	r8 = vm.Load[uint32](r6 + 25776)
+	r1 = vm.Load[uint32](r6 + 25528)
+	vm.Store[uint32](r10-48, r1)
+	r7 = vm.Load[uint32](r6 + 25536)
+	r1 = vm.Load[uint32](r6 + 25556)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[17].Handle() // xr_recv_queues
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	r1 = 0xa
+	if r0 == 0x0 {
+		goto L563
+	}
+	vm.Store[uint32](r10-16, r8)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = 0xa
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L563
+	}
+	r3 = vm.Load[uint32](r6 + 25764)
+	if uint32(r3) == 0x2 {
+		goto L563
+	}
+	r7 = uint64(uint32(r7) + 0x1)
+	r1 = vm.Load[uint32](r10 - 48)
+	r7 = uint64(uint32(r7) * uint32(r1))
+	r1 = vm.Load[uint32](r6 + 25736)
+	r8 = vm.Load[uint32](r6 + 25752)
+	r4 = uint64(uint32(r8))
+	vm.Store[uint64](r10-48, r1)
+	r4 = uint64(uint32(r4) - uint32(r1))
+	r1 = 0x6
+	if uint32(r4) < uint32(r7) {
+		goto L563
+	}
+	if uint32(r7) == 0x0 {
+		goto L2095
+	}
+	r1 = vm.Load[uint32](r0 + 12)
+	vm.Store[uint32](r6+25592, r1)
+	if uint32(r3) != 0x1 {
+		goto L2125
+	}
+	r1 = 0x1
+	vm.Store[uint8](r6+25597, r1)
+	r3 = vm.Load[uint64](r6 + 25584)
+	r1 = vm.Load[uint64](r10 - 48)
+L2082: // receive.h:89
+	r2 = 0x2
+	vm.Store[uint8](r6+25697, r2)
+	r2 = vm.Load[uint64](r10 - 48)
+	r3 = r3 + r2
+	vm.Store[uint64](r6+25616, r2)
+	vm.Store[uint64](r6+25584, r3)
+	r2 = vm.Load[uint32](r6 + 25776)
+	vm.Store[uint32](r6+25680, r2)
+	r2 = vm.Load[uint32](r6 + 25760)
+	vm.Store[uint32](r6+25684, r2)
+	r1 = uint64(uint32(r1) + uint32(r7))
+	vm.Store[uint32](r6+25736, r1)
+	vm.Store[uint64](r10-48, r1)
+L2095: // request.h:29
+	r1 = vm.Load[uint8](r6 + 25442)
+	if uint32(r1) == 0x0 {
+		goto L1700
+	}
+	r1 = vm.Load[uint64](r10 - 48)
+	vm.Store[uint32](r6+25668, r1)
+	r1 = 0x0
+	vm.Store[uint8](r6+25780, r1)
+	r1 = vm.Load[uint32](r6 + 25776)
+	vm.Store[uint32](r6+25680, r1)
+	r1 = vm.Load[uint32](r6 + 25760)
+	vm.Store[uint32](r6+25684, r1)
+	r1 = vm.Load[uint8](r6 + 25543)
+	r1 = uint64(uint32(r1) >> 3)
+	r1 = uint64(uint32(r1) & 0x10)
+	r2 = vm.Load[uint8](r6 + 25701)
+	r2 = uint64(uint32(r2) | uint32(r1))
+	r2 = uint64(uint32(r2) | 0x8)
+	vm.Store[uint8](r6+25701, r2)
+	r2 = vm.Load[uint32](r6 + 25496)
+	vm.Store[uint32](r6+25672, r2)
+	r1 = vm.Load[uint8](r6 + 25454)
+	if uint32(r1) == 0x0 {
+		goto L1700
+	}
+	r1 = r6
+	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	vm.Store[uint8](r6+25600, r0)
+	if uint32(r0) != 0x0 {
+		goto L1700
+	}
+	r1 = 0x1
+	vm.Store[uint8](r6+25743, r1)
+	r1 = 0xb
+	vm.Store[uint8](r6+25700, r1)
+	goto L1700
+L2125: // receive.h:87
+	r1 = vm.Load[uint64](r6 + 25744)
+	vm.Store[uint64](r10-64, r1)
+	r1 = vm.Load[uint32](r6 + 25756)
+	vm.Store[uint32](r10-56, r1)
+	r1 = vm.Load[uint32](r6 + 25556)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[3].Handle() // xr_keys
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = 0xa
+	if r0 == 0x0 {
+		goto L2474
+	}
+	r1 = vm.Load[uint32](r10 - 56)
+	r1 = uint64(uint32(r1) >> 8)
+	r1 = uint64(uint32(r1) & 0xffff)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = vm.Load[uint32](r10 - 56)
+	vm.Store[uint32](r6+25656, r1)
+	r1 = 0xa
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L563
+	}
+	if r0 == c.Context {
+		r3 = c.Data
+	} else {
+		r3 = vm.Load[uint32](r0)
+	}
+	r4 = r3
+	r4 = 0
+	vm.Acquire()
+	r0 = r0 + r4
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x10000)
+	if uint32(r4) == 0x0 {
+		goto L563
+	}
+	if r0 == c.Context {
+		r4 = c.DataEnd
+	} else {
+		r4 = vm.Load[uint32](r0 + 4)
+	}
+	r5 = vm.Load[uint32](r10 - 56)
+	if uint32(r4) != uint32(r5) {
+		goto L563
+	}
+	r4 = vm.Load[uint32](r6 + 25592)
+	r5 = vm.Load[uint32](r0 + 12)
+	if uint32(r5) != uint32(r4) {
+		goto L563
+	}
+	r1 = uint64(uint32(r3))
+	r1 = uint64(uint32(r1) & 0x40000)
+	if uint32(r1) == 0x0 {
+		goto L2478
+	}
+	r4 = vm.Load[uint32](r6 + 25640)
+	r5 = vm.Load[uint32](r0 + 20)
+	r2 = vm.Load[uint64](r10 - 40)
+	r1 = 0xa
+	if uint32(r5) != uint32(r4) {
+		goto L563
+	}
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x1)
+	if uint32(r4) != 0x0 {
+		goto L2483
+	}
+	goto L563
+L2176: // inbox.h:52
+	r2 = vm.Load[uint64](r8 + 8)
+	r1 = vm.Load[uint64](r8)
+	r3 = r1
+	r3 = r3 - r2
+	if r3 < 0x8000 {
+		goto L2191
+	}
+	r3 = vm.Load[uint64](r8 + 128)
+	if r3 != r1 {
+		goto L2188
+	}
+	r1 = r1 + 0x3fffff
+	r1 = r1 & 0xffffffffffc00000
+	vm.Store[uint64](r8, r1)
+	vm.Store[uint64](r8+72, r1)
+	r3 = r1
+L2188: // inbox.h:37
+	if r3 <= r2 {
+		goto L2191
+	}
+	vm.Store[uint64](r8+8, r3)
+	r2 = r3
+L2191: // inbox.h:38
+	r3 = 0x100000000
+	vm.Store[uint64](r6+25432, r3)
+	r1 = r1 - r2
+	vm.Store[uint64](r6+25424, r1)
+L2196: // inbox.h:54
+	r1 = vm.Load[uint64](r10 - 56)
+	r3 = vm.Load[uint32](r1 + 24)
+	r8 = vm.Load[uint32](r1 + 20)
+	r1 = uint64(uint32(r3))
+	r1 = uint64(uint32(r1) - uint32(r8))
+	if int32(r1) > 0 {
+		goto L2205
+	}
+	r1 = vm.Load[uint64](r10 - 56)
+	r3 = vm.Load[uint32](r1 + 64)
+	vm.Store[uint32](r1+24, r3)
+L2205: // receive.h:45
+	r1 = r3
+	r2 = vm.Load[uint64](r10 - 56)
+	r1 = 0
+	vm.Acquire()
+	r2 = r2 + r1
+	r1 = vm.Load[uint64](r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	if uint32(r8) == uint32(r3) {
+		goto L2293
+	}
+	if r1 == 0x0 {
+		goto L2293
+	}
+	r2 = uint64(uint32(r1))
+	r2 = uint64(uint32(r2) & 0x1f)
+	r3 = 0xffffffff
+	r3 = uint64(uint32(r3) << (r2 & 31))
+	r3 = uint64(uint32(r3) ^ 0xffffffff)
+	r8 = uint64(uint32(r8) & uint32(r3))
+	r8 = r8 << 5
+	r8 = r8 + r1
+	r1 = vm.Load[uint32](r6 + 25556)
+	r1 = uint64(uint32(r1) << 6)
+	r2 = r8
+	r2 = r2 >> 32
+	r2 = uint64(uint32(r2) & 0x3f)
+	r1 = uint64(uint32(r1) | uint32(r2))
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[0].Handle() // xr_memory
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L2242
+	}
+	r1 = uint64(uint32(r8))
+	r1 = uint64(uint32(r1) >> 21)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 != 0x0 {
+		goto L2252
+	}
+L2242: // receive.h:52
+	r1 = 0x0
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L299
+	}
+	goto L1759
+L2252: // receive.h:56
+	r8 = r8 & 0x1fffe0
+	r0 = r0 + r8
+	r1 = vm.Load[uint64](r0 + 24)
+	vm.Store[uint64](r6+25768, r1)
+	r1 = vm.Load[uint64](r0 + 16)
+	vm.Store[uint64](r6+25760, r1)
+	r1 = vm.Load[uint64](r0 + 8)
+	vm.Store[uint64](r6+25752, r1)
+	r1 = vm.Load[uint64](r0)
+	vm.Store[uint64](r6+25744, r1)
+	r1 = 0x1
+	vm.Store[uint8](r6+25780, r1)
+	vm.Store[uint8](r6+25599, r1)
+	r2 = vm.Load[uint64](r10 - 40)
+	r3 = uint64(uint32(r7))
+	goto L2272
+L2268: // receive.h:35
+	r1 = vm.Load[uint8](r6 + 25780)
+	r2 = vm.Load[uint64](r10 - 40)
+	r3 = uint64(uint32(r7))
+	if uint32(r1) == 0x0 {
+		goto L2293
+	}
+L2272: // receive.h:35
+	r1 = 0x3
+	r8 = vm.Load[uint32](r6 + 25732)
+	if uint32(r8) > 0x80000000 {
+		goto L563
+	}
+	r1 = vm.Load[uint64](r10 - 48)
+	r1 = uint64(uint32(r1) + 0x1)
+	r1 = uint64(uint32(r1) * uint32(r3))
+	vm.Store[uint64](r10-48, r1)
+	r1 = vm.Load[uint8](r6 + 25442)
+	if uint32(r1) == 0x0 {
+		goto L2353
+	}
+	r2 = vm.Load[uint64](r10 - 40)
+	r1 = 0x3
+	r3 = vm.Load[uint64](r10 - 48)
+	if uint32(r3) == uint32(r8) {
+		goto L2357
+	}
+	goto L563
+L2286: // request.h:236
+	r1 = r6
+	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
+	if uint32(r0) == 0x0 {
+		goto L1700
+	}
+L2289: // sequence.h:65
+	r2 = vm.Load[uint64](r10 - 40)
+	r1 = uint64(uint32(r0))
+	if uint32(r0) == 0x101 {
+		goto L299
+	}
+	if uint32(r1) != 0x100 {
+		goto L563
+	}
+L2293: // sequence.h:65
+	r8 = r2
+	r7 = 0x0
+	vm.Store[uint32](r10-16, r7)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	if r0 == 0x0 {
+		goto L2305
+	}
+	r1 = vm.Load[uint64](r0 + 128)
+	r1 = r1 + 0x1
+	vm.Store[uint64](r0+128, r1)
+L2305: // sequence.h:69
+	r1 = vm.Load[uint64](r9 + 112)
+	r2 = vm.Load[uint64](r10 - 24)
+	vm.Store[uint64](r2+112, r1)
+	r1 = vm.Load[uint64](r9 + 104)
+	vm.Store[uint64](r2+104, r1)
+	r1 = vm.Load[uint64](r9 + 96)
+	vm.Store[uint64](r2+96, r1)
+	r1 = vm.Load[uint64](r9 + 88)
+	vm.Store[uint64](r2+88, r1)
+	r1 = vm.Load[uint64](r9 + 80)
+	vm.Store[uint64](r2+80, r1)
+	r1 = vm.Load[uint64](r9 + 72)
+	vm.Store[uint64](r2+72, r1)
+	r1 = vm.Load[uint64](r9 + 64)
+	vm.Store[uint64](r2+64, r1)
+	r1 = vm.Load[uint64](r9 + 56)
+	vm.Store[uint64](r2+56, r1)
+	r1 = vm.Load[uint64](r9 + 48)
+	vm.Store[uint64](r2+48, r1)
+	r1 = vm.Load[uint64](r9 + 40)
+	vm.Store[uint64](r2+40, r1)
+	r1 = vm.Load[uint64](r9 + 32)
+	vm.Store[uint64](r2+32, r1)
+	r1 = vm.Load[uint64](r9 + 24)
+	vm.Store[uint64](r2+24, r1)
+	r1 = vm.Load[uint64](r9 + 16)
+	vm.Store[uint64](r2+16, r1)
+	r1 = vm.Load[uint64](r9 + 8)
+	vm.Store[uint64](r2+8, r1)
+	r1 = vm.Load[uint64](r9)
+	vm.Store[uint64](r2, r1)
+	r1 = 0x1
+	vm.Store[uint8](r6+25741, r1)
+	r2 = r8
+	r3 = vm.Load[uint8](r2 + 47)
+	vm.Store[uint8](r6+25698, r1)
+	r1 = vm.Load[uint32](r6 + 25484)
+	vm.Store[uint32](r6+25648, r1)
+	r1 = vm.Load[uint8](r6 + 25701)
+	r1 = uint64(uint32(r1) & 0xfd)
+	vm.Store[uint8](r6+25701, r1)
+	vm.Store[uint8](r6+25697, r7)
+	vm.Store[uint32](r6+25664, r7)
+	vm.Store[uint8](r6+25597, r7)
+	r3 = uint64(uint32(r3) & 0x1f)
+	r3 = uint64(uint32(r3) | 0x20)
+	vm.Store[uint8](r6+25699, r3)
+	goto L601
+L2353: // sequence.h:15
+	r2 = vm.Load[uint64](r10 - 40)
+	r1 = 0x3
+	r3 = vm.Load[uint64](r10 - 48)
+	if uint32(r3) >= uint32(r8) {
+		goto L563
+	}
+L2357: // request.h:61
+	r1 = vm.Load[uint64](r10 - 48)
+	if uint32(r1) != 0x0 {
+		goto L2387
+	}
+	r1 = vm.Load[uint64](r6 + 25720)
+L2360: // request.h:69
+	r7 = vm.Load[uint64](r10 - 48)
+	r8 = uint64(uint32(r8) - uint32(r7))
+	vm.Store[uint32](r6+25732, r8)
+	r1 = r1 + r7
+	vm.Store[uint64](r6+25720, r1)
+	r1 = vm.Load[uint32](r6 + 25736)
+	r1 = uint64(uint32(r1) + uint32(r7))
+	vm.Store[uint32](r6+25736, r1)
+	r2 = vm.Load[uint8](r6 + 25453)
+	if uint32(r2) == 0x0 {
+		goto L1700
+	}
+	vm.Store[uint32](r6+25668, r1)
+	r1 = 0x0
+	vm.Store[uint8](r6+25780, r1)
+	r1 = vm.Load[uint32](r6 + 25776)
+	vm.Store[uint32](r6+25680, r1)
+	r1 = vm.Load[uint32](r6 + 25760)
+	vm.Store[uint32](r6+25684, r1)
+	r1 = vm.Load[uint32](r6 + 25496)
+	vm.Store[uint32](r6+25672, r1)
+	r1 = vm.Load[uint8](r6 + 25543)
+	r1 = uint64(uint32(r1) >> 3)
+	r1 = uint64(uint32(r1) & 0x10)
+	r2 = vm.Load[uint8](r6 + 25701)
+	r2 = uint64(uint32(r2) | uint32(r1))
+	r2 = uint64(uint32(r2) | 0x8)
+	vm.Store[uint8](r6+25701, r2)
+	goto L1700
+L2387: // request.h:62
+	r1 = vm.Load[uint64](r6 + 25720)
+	vm.Store[uint64](r10-64, r1)
+	r1 = vm.Load[uint32](r6 + 25728)
+	vm.Store[uint32](r10-56, r1)
+	r1 = vm.Load[uint32](r6 + 25556)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = c.Maps[3].Handle() // xr_keys
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = 0x7
+	if r0 == 0x0 {
+		goto L2474
+	}
+	r7 = vm.Load[uint32](r10 - 56)
+	r1 = uint64(uint32(r7))
+	r1 = uint64(uint32(r1) >> 8)
+	r1 = uint64(uint32(r1) & 0xffff)
+	vm.Store[uint32](r10-16, r1)
+	r2 = r10
+	r2 = r2 + 0xfffffffffffffff0
+	r1 = r0
+	r0 = c.MapLookupElem(r1, r2)
+	vm.Store[uint32](r6+25656, r7)
+	r1 = 0x7
+	r2 = vm.Load[uint64](r10 - 40)
+	if r0 == 0x0 {
+		goto L563
+	}
+	if r0 == c.Context {
+		r3 = c.Data
+	} else {
+		r3 = vm.Load[uint32](r0)
+	}
+	r4 = r3
+	r4 = 0
+	vm.Acquire()
+	r0 = r0 + r4
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x10000)
+	if uint32(r4) == 0x0 {
+		goto L563
+	}
+	if r0 == c.Context {
+		r4 = c.DataEnd
+	} else {
+		r4 = vm.Load[uint32](r0 + 4)
+	}
+	r5 = vm.Load[uint32](r10 - 56)
+	if uint32(r4) != uint32(r5) {
+		goto L563
+	}
+	r4 = vm.Load[uint32](r6 + 25592)
+	r5 = vm.Load[uint32](r0 + 12)
+	if uint32(r5) != uint32(r4) {
+		goto L563
+	}
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x40000)
+	if uint32(r4) == 0x0 {
+		goto L2432
+	}
+	r4 = vm.Load[uint32](r6 + 25640)
+	r5 = vm.Load[uint32](r0 + 20)
+	if uint32(r5) != uint32(r4) {
+		goto L563
+	}
+L2432: // memory.h:27
+	r1 = 0x8
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x2)
+	if uint32(r4) == 0x0 {
+		goto L563
+	}
+	r1 = 0x9
+	r4 = vm.Load[uint64](r0 + 24)
+	r5 = vm.Load[uint64](r10 - 64)
+	if r5 < r4 {
+		goto L563
+	}
+	r5 = vm.Load[uint64](r10 - 64)
+	r5 = r5 - r4
+	r4 = vm.Load[uint64](r0 + 32)
+	r7 = r5
+	if r4 < r5 {
+		goto L563
+	}
+	r4 = r4 - r7
+	if r4 < r8 {
+		goto L563
+	}
+	r1 = vm.Load[uint32](r0 + 8)
+	vm.Store[uint32](r6+25660, r1)
+	r2 = uint64(uint32(r3))
+	r2 = uint64(uint32(r2) & 0x40)
+	r1 = 0x1
+	r4 = 0x1
+	if uint32(r2) == 0x0 {
+		goto L2455
+	}
+	r4 = 0x0
+L2455: // memory.h:39
+	r5 = vm.Load[uint8](r6 + 25440)
+	r2 = 0x1
+	if uint32(r5) == 0x1 {
+		goto L2459
+	}
+	r2 = 0x0
+L2459: // memory.h:39
+	r2 = uint64(uint32(r2) & uint32(r4))
+	r3 = uint64(uint32(r3) & 0x20000)
+	r4 = 0x1
+	if uint32(r3) == 0x0 {
+		goto L2464
+	}
+	r4 = 0x0
+L2464: // memory.h:37
+	r3 = vm.Load[uint64](r0 + 40)
+	vm.Store[uint8](r6+25597, r4)
+	vm.Store[uint8](r6+25697, r1)
+	vm.Store[uint8](r6+25598, r2)
+	r3 = r3 + r7
+	vm.Store[uint64](r6+25584, r3)
+	r1 = vm.Load[uint64](r6 + 25720)
+	vm.Store[uint64](r6+25616, r1)
+	r8 = vm.Load[uint32](r6 + 25732)
+	goto L2360
+L2474: // request.h:70
+	r2 = vm.Load[uint32](r10 - 56)
+	vm.Store[uint32](r6+25656, r2)
+	r2 = vm.Load[uint64](r10 - 40)
+	goto L563
+L2478: // memory.h:30
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x1)
+	r2 = vm.Load[uint64](r10 - 40)
+	r1 = 0xa
+	if uint32(r4) == 0x0 {
+		goto L563
+	}
+L2483: // memory.h:32
+	r4 = vm.Load[uint64](r0 + 24)
+	r5 = vm.Load[uint64](r10 - 64)
+	if r5 < r4 {
+		goto L563
+	}
+	r5 = vm.Load[uint64](r10 - 64)
+	r5 = r5 - r4
+	r4 = vm.Load[uint64](r0 + 32)
+	vm.Store[uint64](r10-64, r5)
+	if r4 < r5 {
+		goto L563
+	}
+	r5 = vm.Load[uint64](r10 - 64)
+	r4 = r4 - r5
+	if r4 < r8 {
+		goto L563
+	}
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) & 0x40)
+	r2 = 0x1
+	r1 = 0x1
+	if uint32(r4) == 0x0 {
+		goto L2500
+	}
+	r1 = 0x0
+L2500: // memory.h:39
+	r5 = vm.Load[uint8](r6 + 25440)
+	r4 = 0x1
+	if uint32(r5) == 0x1 {
+		goto L2504
+	}
+	r4 = 0x0
+L2504: // memory.h:38
+	r3 = uint64(uint32(r3) & 0x20000)
+	if uint32(r3) == 0x0 {
+		goto L2507
+	}
+	r2 = 0x0
+L2507: // memory.h:36
+	r3 = vm.Load[uint32](r0 + 8)
+	vm.Store[uint32](r6+25660, r3)
+	r3 = vm.Load[uint64](r0 + 40)
+	vm.Store[uint8](r6+25597, r2)
+	r4 = uint64(uint32(r4) & uint32(r1))
+	vm.Store[uint8](r6+25598, r4)
+	r1 = vm.Load[uint64](r10 - 64)
+	r3 = r3 + r1
+	r1 = vm.Load[uint32](r6 + 25736)
+	goto L2082
 }
 
 //go:norace
@@ -10758,7 +10749,7 @@ L33: // deliver.h:101
 		goto L38
 	}
 	r3 = 0x0
-L38: // inbox.h:176
+L38: // inbox.h:184
 	r3 = uint64(uint32(r3) << 12)
 	r4 = vm.Load[uint32](r6 + 25528)
 	if uint32(r4) <= uint32(r3) {
@@ -10776,11 +10767,11 @@ L38: // inbox.h:176
 	if r0 == 0x0 {
 		goto L407
 	}
-	r1 = vm.Load[uint64](r0 + 160)
+	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+160, r1)
+	vm.Store[uint64](r0+168, r1)
 	goto L407
-L56: // inbox.h:178
+L56: // inbox.h:186
 	if uint32(r1) != 0xa {
 		goto L71
 	}
@@ -10799,7 +10790,7 @@ L56: // inbox.h:178
 	r1 = vm.Load[uint64](r0 + 64)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+64, r1)
-L71: // inbox.h:179
+L71: // inbox.h:187
 	r1 = 0x5
 	vm.Store[uint8](r6+25697, r1)
 	r1 = vm.Load[uint32](r6 + 25484)
@@ -10810,7 +10801,7 @@ L71: // inbox.h:179
 		goto L79
 	}
 	r1 = vm.Load[uint8](r6 + 25545)
-L79: // inbox.h:182
+L79: // inbox.h:190
 	vm.Store[uint64](r10-24, r2)
 	vm.Store[uint8](r6+25699, r1)
 	r1 = vm.Load[uint32](r6 + 25512)
@@ -10851,9 +10842,9 @@ L103: // inbox.h:48
 	if r0 == 0x0 {
 		goto L407
 	}
-	r1 = vm.Load[uint64](r0 + 288)
+	r1 = vm.Load[uint64](r0 + 296)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+288, r1)
+	vm.Store[uint64](r0+296, r1)
 	goto L407
 L116: // inbox.h:49
 	r1 = 0x1
@@ -10897,9 +10888,9 @@ L136: // packet.h:209
 	if r0 == 0x0 {
 		goto L407
 	}
-	r1 = vm.Load[uint64](r0 + 240)
+	r1 = vm.Load[uint64](r0 + 248)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+240, r1)
+	vm.Store[uint64](r0+248, r1)
 	goto L407
 L151: // inbox.h:52
 	r2 = vm.Load[uint64](r7 + 8)
@@ -10992,9 +10983,9 @@ L212: // inbox.h:61
 	if r0 == 0x0 {
 		goto L407
 	}
-	r1 = vm.Load[uint64](r0 + 280)
+	r1 = vm.Load[uint64](r0 + 288)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+280, r1)
+	vm.Store[uint64](r0+288, r1)
 	goto L407
 L225: // inbox.h:61
 	vm.Store[uint64](r10-32, r5)
@@ -11299,7 +11290,7 @@ L430: // parse.h:233
 		goto L444
 	}
 L440: // parse.h:235
-	r1 = r1 + 0xa0
+	r1 = r1 + 0xa8
 L441: // parse.h:235
 	r2 = vm.Load[uint64](r1)
 	r2 = r2 + 0x1
@@ -11383,7 +11374,7 @@ L456: // parse.h:185
 	if r1 == 0x0 {
 		goto L444
 	}
-	r1 = r1 + 0xb0
+	r1 = r1 + 0xb8
 	goto L441
 L514: // parse.h:203
 	r8 = vm.Load[uint8](r6 + 25455)
@@ -11564,7 +11555,7 @@ L628: // parse.h:249
 	if r1 == 0x0 {
 		goto L444
 	}
-	r1 = r1 + 0xc8
+	r1 = r1 + 0xd0
 	goto L441
 L640: // parse.h:251
 	r1 = 0x0
@@ -11578,7 +11569,7 @@ L640: // parse.h:251
 	if r1 == 0x0 {
 		goto L444
 	}
-	r1 = r1 + 0x58
+	r1 = r1 + 0x60
 	goto L441
 }
 
@@ -11791,7 +11782,7 @@ func bpf_spin_once(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L12
 	}
 	r0 = 0x0
-L12: // sync.h:53
+L12: // sync.h:60
 	return
 }
 
@@ -12063,9 +12054,9 @@ L26: // xdp.h:226
 	if r1 == 0x0 {
 		goto L38
 	}
-	r2 = vm.Load[uint64](r1 + 232)
+	r2 = vm.Load[uint64](r1 + 240)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+232, r2)
+	vm.Store[uint64](r1+240, r2)
 L38: // xdp.h:232
 	return
 L39: // xdp.h:231
@@ -12219,9 +12210,9 @@ L124: // packet.h:173
 	if r0 == 0x0 {
 		goto L135
 	}
-	r1 = vm.Load[uint64](r0 + 240)
+	r1 = vm.Load[uint64](r0 + 248)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+240, r1)
+	vm.Store[uint64](r0+248, r1)
 L135: // packet.h:175
 	r0 = 0x1
 	goto L38
@@ -12716,9 +12707,9 @@ L467: // parse.h:136
 	if r0 == 0x0 {
 		goto L553
 	}
-	r1 = vm.Load[uint64](r0 + 152)
+	r1 = vm.Load[uint64](r0 + 160)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+152, r1)
+	vm.Store[uint64](r0+160, r1)
 	goto L553
 L479: // parse.h:137
 	vm.Store[uint64](r10-72, r9)
@@ -12769,9 +12760,9 @@ L500: // parse.h:143
 		goto L553
 	}
 L508: // responder.h:66
-	r1 = vm.Load[uint64](r0 + 160)
+	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+160, r1)
+	vm.Store[uint64](r0+168, r1)
 	goto L553
 L512: // parse.h:96
 	if r0 == c.Context {
@@ -13072,9 +13063,9 @@ L721: // icrc.h:15
 	if r0 == 0x0 {
 		goto L553
 	}
-	r1 = vm.Load[uint64](r0 + 168)
+	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+168, r1)
+	vm.Store[uint64](r0+176, r1)
 	goto L553
 L743: // responder.h:56
 	r1 = vm.Load[uint64](r10 - 56)
@@ -13165,9 +13156,9 @@ L758: // parse.h:185
 	if r0 == 0x0 {
 		goto L553
 	}
-	r1 = vm.Load[uint64](r0 + 176)
+	r1 = vm.Load[uint64](r0 + 184)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+176, r1)
+	vm.Store[uint64](r0+184, r1)
 	goto L553
 L820: // responder.h:60
 	r2 = uint64(uint32(r2) - uint32(r1))
@@ -13593,7 +13584,7 @@ L1080: // xdp.h:103
 	if uint32(r1) == 0xffffff {
 		goto L1388
 	}
-L1110: // deliver.h:246
+L1110: // deliver.h:252
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -13603,13 +13594,13 @@ L1110: // deliver.h:246
 	if r0 == 0x0 {
 		goto L1126
 	}
-	r0 = r0 + 0xb8
-L1119: // deliver.h:247
+	r0 = r0 + 0xc0
+L1119: // deliver.h:253
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
 	goto L1126
-L1123: // deliver.h:247
+L1123: // deliver.h:253
 	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r1 + 25480)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -13966,7 +13957,7 @@ L1376: // copy.h:20
 	vm.Store[uint32](r1, r2)
 	r7 = vm.Load[uint64](r10 - 136)
 	goto L1417
-L1388: // deliver.h:248
+L1388: // deliver.h:254
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25447)
 	if uint32(r1) == 0x0 {
@@ -13975,7 +13966,7 @@ L1388: // deliver.h:248
 	r7 = 0x0
 	r9 = r8
 	r9 = r9 + 0x4
-L1394: // deliver.h:250
+L1394: // deliver.h:256
 	if r8 == c.Context {
 		r1 = c.Data
 	} else {
@@ -13997,7 +13988,7 @@ L1394: // deliver.h:250
 		goto L1126
 	}
 	goto L1394
-L1403: // deliver.h:250
+L1403: // deliver.h:256
 	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + 0x62b8
 	r1 = r6
@@ -14072,7 +14063,7 @@ L1450: // packet.h:183
 	if r0 == 0x0 {
 		goto L1126
 	}
-	r0 = r0 + 0xc8
+	r0 = r0 + 0xd0
 	goto L1119
 }
 
@@ -14241,9 +14232,9 @@ L124: // process.h:89
 		goto L135
 	}
 L132: // process.h:90
-	r1 = vm.Load[uint64](r0 + 160)
+	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+160, r1)
+	vm.Store[uint64](r0+168, r1)
 L135: // process.h:123
 	r8 = uint64(uint32(r8) + uint32(r7))
 	r8 = uint64(uint32(r8) + 0x1)
@@ -14371,9 +14362,9 @@ L177: // parse.h:185
 	if r0 == 0x0 {
 		goto L135
 	}
-	r1 = vm.Load[uint64](r0 + 176)
+	r1 = vm.Load[uint64](r0 + 184)
 	r1 = r1 + 0x1
-	vm.Store[uint64](r0+176, r1)
+	vm.Store[uint64](r0+184, r1)
 	goto L135
 L238: // parse.h:201
 	vm.Store[uint64](r10-80, r3)
@@ -14812,7 +14803,7 @@ L537: // process.h:101
 	if uint32(r1) == 0xffffff {
 		goto L578
 	}
-L562: // deliver.h:246
+L562: // deliver.h:252
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -14822,8 +14813,8 @@ L562: // deliver.h:246
 	if r0 == 0x0 {
 		goto L135
 	}
-	r0 = r0 + 0xb8
-L571: // deliver.h:247
+	r0 = r0 + 0xc0
+L571: // deliver.h:253
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
@@ -14832,7 +14823,7 @@ L575: // process.h:105
 	r2 = vm.Load[uint32](r1 + 25480)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	goto L135
-L578: // deliver.h:248
+L578: // deliver.h:254
 	r1 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint8](r1 + 25447)
 	if uint32(r1) == 0x0 {
@@ -14841,7 +14832,7 @@ L578: // deliver.h:248
 	r9 = 0x0
 	r6 = vm.Load[uint64](r10 - 64)
 	r6 = r6 + 0x4
-L584: // deliver.h:250
+L584: // deliver.h:256
 	r1 = vm.Load[uint64](r10 - 64)
 	if r1 == c.Context {
 		r1 = c.Data
@@ -14864,7 +14855,7 @@ L584: // deliver.h:250
 		goto L135
 	}
 	goto L584
-L594: // deliver.h:250
+L594: // deliver.h:256
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -14874,9 +14865,9 @@ L594: // deliver.h:250
 	if r0 == 0x0 {
 		goto L135
 	}
-	r0 = r0 + 0xc8
+	r0 = r0 + 0xd0
 	goto L571
-L604: // deliver.h:249
+L604: // deliver.h:255
 	r3 = vm.Load[uint64](r10 - 104)
 	r1 = vm.Load[uint64](r3)
 	r1 = r1 + r8
@@ -15161,9 +15152,9 @@ L89: // packet.h:173
 	if r1 == 0x0 {
 		goto L549
 	}
-	r2 = vm.Load[uint64](r1 + 240)
+	r2 = vm.Load[uint64](r1 + 248)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+240, r2)
+	vm.Store[uint64](r1+248, r2)
 	goto L549
 L103: // packet.h:175
 	vm.Store[uint64](r10-48, r3)
@@ -15678,9 +15669,9 @@ L453: // parse.h:136
 	if r1 == 0x0 {
 		goto L546
 	}
-	r2 = vm.Load[uint64](r1 + 152)
+	r2 = vm.Load[uint64](r1 + 160)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+152, r2)
+	vm.Store[uint64](r1+160, r2)
 	goto L546
 L467: // parse.h:137
 	r3 = vm.Load[uint64](r10 - 48)
@@ -15733,9 +15724,9 @@ L488: // parse.h:143
 		goto L546
 	}
 L498: // responder.h:66
-	r2 = vm.Load[uint64](r1 + 160)
+	r2 = vm.Load[uint64](r1 + 168)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+160, r2)
+	vm.Store[uint64](r1+168, r2)
 	goto L546
 L502: // parse.h:96
 	if r0 == c.Context {
@@ -16045,9 +16036,9 @@ L716: // icrc.h:15
 	if r1 == 0x0 {
 		goto L546
 	}
-	r2 = vm.Load[uint64](r1 + 168)
+	r2 = vm.Load[uint64](r1 + 176)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+168, r2)
+	vm.Store[uint64](r1+176, r2)
 	goto L546
 L741: // responder.h:56
 	r2 = vm.Load[uint8](r5 + 25418)
@@ -16137,9 +16128,9 @@ L754: // parse.h:185
 	if r1 == 0x0 {
 		goto L546
 	}
-	r2 = vm.Load[uint64](r1 + 176)
+	r2 = vm.Load[uint64](r1 + 184)
 	r2 = r2 + 0x1
-	vm.Store[uint64](r1+176, r2)
+	vm.Store[uint64](r1+184, r2)
 	goto L546
 L817: // responder.h:60
 	r2 = uint64(uint32(r2) - uint32(r1))
@@ -16554,7 +16545,7 @@ L1067: // xdp.h:103
 	if uint32(r1) == 0xffffff {
 		goto L1383
 	}
-L1096: // deliver.h:246
+L1096: // deliver.h:252
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -16564,13 +16555,13 @@ L1096: // deliver.h:246
 	if r0 == 0x0 {
 		goto L1112
 	}
-	r0 = r0 + 0xb8
-L1105: // deliver.h:247
+	r0 = r0 + 0xc0
+L1105: // deliver.h:253
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
 	goto L1112
-L1109: // deliver.h:247
+L1109: // deliver.h:253
 	r1 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r1 + 25480)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -16936,7 +16927,7 @@ L1369: // copy.h:20
 	r1 = vm.Load[uint64](r10 - 40)
 	r5 = vm.Load[uint64](r10 - 112)
 	goto L1417
-L1383: // deliver.h:248
+L1383: // deliver.h:254
 	r1 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint8](r1 + 25447)
 	if uint32(r1) == 0x0 {
@@ -16945,7 +16936,7 @@ L1383: // deliver.h:248
 	r8 = 0x0
 	r9 = r7
 	r9 = r9 + 0x4
-L1389: // deliver.h:250
+L1389: // deliver.h:256
 	if r7 == c.Context {
 		r1 = c.Data
 	} else {
@@ -16967,7 +16958,7 @@ L1389: // deliver.h:250
 		goto L1112
 	}
 	goto L1389
-L1398: // deliver.h:250
+L1398: // deliver.h:256
 	r3 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + 0x62b8
 	r1 = r6
@@ -17044,6 +17035,6 @@ L1448: // xdp.h:191
 	if r0 == 0x0 {
 		goto L1112
 	}
-	r0 = r0 + 0xc8
+	r0 = r0 + 0xd0
 	goto L1105
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/xroce/xroce/bpf/abi"
 )
 
-// A Flow makes and checks the ICRCs of packets whose IP and UDP headers are the kernel's.
+// A Flow makes and checks the ICRCs of packets whose IP and UDP headers the kernel makes.
 // It knows all that the ICRC covers of those but the IPv4 ID. It is not safe for
 // concurrent use.
 type Flow struct {
@@ -29,6 +29,12 @@ func (f *Flow) Set(source, dest netip.Addr, sourcePort uint16) {
 	}
 	envelope := Envelope{Source: source, Dest: dest, SourcePort: sourcePort}
 	*f = Flow{source: source, dest: dest, sourcePort: sourcePort, template: envelope.Template()}
+	setVariant(f.template.Network())
+}
+
+// Follow names the ends by a template of their frames.
+func (f *Flow) Follow(t *Template) {
+	*f = Flow{template: *t}
 	setVariant(f.template.Network())
 }
 

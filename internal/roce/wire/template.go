@@ -140,6 +140,21 @@ func (t *Template) SealPacket(frame []byte, size int) int {
 	return end
 }
 
+// PutTrain writes the headers of a train of size bytes, as segmentation offload takes them,
+// and returns their length.
+func (t *Template) PutTrain(headers []byte, size int) int {
+	t.Put(headers)
+	ip := headers[t.network:t.bth]
+	putLengths(ip, size-ICRCLen, t.ipv6)
+	addresses := ip[8 : len(ip)-udpLen]
+	if !t.ipv6 {
+		be.PutUint16(ip[10:], checksum(t.partialSum+uint32(len(ip)+size)))
+		addresses = ip[12:ipv4Len]
+	}
+	be.PutUint16(ip[len(ip)-2:], ^checksum(sum16(addresses)+protocolUDP+uint32(udpLen+size)))
+	return len(t.Link()) + len(ip)
+}
+
 // putLengths fills in the IP and UDP headers of a packet of size bytes, from BTH through pad.
 func putLengths(ip []byte, size int, ipv6 bool) {
 	length := uint16(udpLen + size + ICRCLen)

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * The tc hook steers a train for ordinary memory to its context's UDP socket, whole. The
- * process then checks it and copies it once, on its own core. While any train waits there,
- * such a QP's other packets follow it, so that none overtakes.
+ * The tc hook steers a train for ordinary memory, or for a QP that takes receives, to its
+ * context's UDP socket, whole. The process then checks it and copies it once, on its own core.
+ * While any train waits there, such a QP's other packets follow it, so that none overtakes.
  */
 #pragma once
 

@@ -219,7 +219,7 @@ struct qp {
 	__u32 retired;
 	__u32 reads_retired;
 	__u32 extensions;
-	/* Set once it has had payloads for ordinary memory: see steer.h. */
+	/* Set once the library has had work with its payloads anyway: see steer.h. */
 	__u32 takes_trains;
 	struct path paths[2];
 

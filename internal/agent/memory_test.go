@@ -13,12 +13,14 @@ import (
 	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/internal/agent/ipc"
 	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/link/udp"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/maps"
 	"github.com/xroce/xroce/testenv"
 )
 
-// openMaps asks for a context, and returns the kernel's own figure for its maps.
+// openMaps asks for a context, and returns the kernel's own figure for its maps, with
+// what its socket may hold.
 func openMaps(t *testing.T, host *testenv.Host) (bytes int, err error) {
 	var session *client.Session
 	xrocetest.Do(t, host.Namespace, func() (err error) {
@@ -31,7 +33,7 @@ func openMaps(t *testing.T, host *testenv.Host) (bytes int, err error) {
 		return 0, err
 	}
 	defer ipc.CloseFiles(files)
-	for _, file := range files[2:] { // after the socket and the program
+	for _, file := range files[protocol.HookedFiles:] {
 		fd, err := unix.Dup(int(file.Fd()))
 		check(t, err)
 		m, err := ebpf.NewMapFromFD(fd)
@@ -41,7 +43,7 @@ func openMaps(t *testing.T, host *testenv.Host) (bytes int, err error) {
 		locked, _ := info.Memlock()
 		bytes += int(locked)
 	}
-	return bytes, nil
+	return bytes + udp.SteeredBuffer, nil
 }
 
 func TestUserMemoryBoundsWhatTheKernelHolds(t *testing.T) {

@@ -194,7 +194,7 @@ func (qp *QP) report() {
 func (qp *QP) handle(record *maps.Record, payload []byte, now mono.Time) {
 	layout := wire.Opcode(record.Opcode).Layout()
 	// Without a window, only the hook's work in its system call holds a sender back.
-	if len(payload) > 0 && qp.Type.Reliable() {
+	if (len(payload) > 0 || record.Flags&maps.FlagCompletes != 0) && qp.Type.Reliable() {
 		qp.record.TakeTrains()
 	}
 	if record.Notices != 0 {

@@ -61,7 +61,7 @@ func tryMember(t *testing.T, host *testenv.Host) (*member, error) {
 		return nil, err
 	}
 	t.Cleanup(func() { ipc.CloseFiles(files) })
-	return &member{session, grant, files[0], files[1], rig.Must(maps.FilesFrom(files[2:]))}, nil
+	return &member{session, grant, files[0], files[1], rig.Must(maps.FilesFrom(files[protocol.HookedFiles:]))}, nil
 }
 
 func (m *member) addSegment(t *testing.T, segment maps.Segment, size int) (*os.File, error) {

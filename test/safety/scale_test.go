@@ -33,8 +33,8 @@ func measure(t *testing.T, n int, create func() []io.Closer) (c cost) {
 	return c
 }
 
-// Quadratic growth would cost a hundred times as much. CPU time, which includes
-// the agents', changes little when the machine is busy.
+// Quadratic growth would cost a hundred times as much, at every try. CPU time includes
+// the agents', and on a busy machine some spinning.
 func TestTenTimesAsManyCostTenTimesAsMuch(t *testing.T) {
 	w := rig.Veth(t)
 	a, b := connect(t, w.A.Device, w.B.Device, patient)
@@ -63,10 +63,15 @@ func TestTenTimesAsManyCostTenTimesAsMuch(t *testing.T) {
 		{"MRs of ordinary memory", 2000, func() []io.Closer { return newMR(b.PD().Register(make([]byte, 256), allRights)) }},
 		{"contexts", 6, func() []io.Closer { return []io.Closer{xrocetest.Open(t, w.B.Host)} }},
 	} {
-		usual, tenfold := measure(t, c.usual, c.create), measure(t, 10*c.usual, c.create)
-		t.Logf("%d %s: %v and %d KiB; %d: %v and %d KiB", c.usual, c.name, usual.cpu, usual.heap>>10, 10*c.usual, tenfold.cpu, tenfold.heap>>10)
-		if tenfold.cpu > 30*usual.cpu || tenfold.heap > 15*usual.heap+4<<20 {
-			t.Errorf("the cost of %s grows faster than their number", c.name)
+		for try := 1; ; try++ {
+			usual, tenfold := measure(t, c.usual, c.create), measure(t, 10*c.usual, c.create)
+			t.Logf("%d %s: %v and %d KiB; %d: %v and %d KiB", c.usual, c.name, usual.cpu, usual.heap>>10, 10*c.usual, tenfold.cpu, tenfold.heap>>10)
+			if tenfold.cpu <= 30*usual.cpu && tenfold.heap <= 15*usual.heap+4<<20 {
+				break
+			}
+			if try == 3 {
+				t.Fatalf("the cost of %s grows faster than their number", c.name)
+			}
 		}
 	}
 }

@@ -41,12 +41,16 @@ type virtioHeader struct {
 // lab is a device in tc mode, B, and a bare host that plays its peers by hand.
 type lab struct {
 	*rig.World
-	bare *testenv.Host
+	bare  *testenv.Host
+	agent *agent.Agent
 }
 
 func startLab(t *testing.T) lab {
 	pair := testenv.StartPair(t, testenv.Options{})
-	return lab{&rig.World{B: rig.Attach(t, pair.B, agent.Config{Mode: loader.TC})}, pair.A}
+	// The peer then gets the device's trains as a wire has them.
+	xrocetest.Run(t, pair.B.Namespace, "ethtool", "-K", pair.B.Interface, "tx-udp-segmentation", "off")
+	a := xrocetest.Attach(t, pair.B, agent.Config{Mode: loader.TC})
+	return lab{&rig.World{B: rig.Open(t, pair.B, a)}, pair.A, a}
 }
 
 // A peer sends and receives through a packet socket.

@@ -33,8 +33,8 @@ func TestMain(m *testing.M) {
 }
 
 type offer struct {
-	Endpoint      verbs.Endpoint
-	Data, Counter verbs.Region
+	Endpoint                verbs.Endpoint
+	Data, Counter, Ordinary verbs.Region
 }
 
 // serveAsTarget offers device memory, sleeps until SIGUSR1, and checks what is there.
@@ -47,13 +47,14 @@ func serveAsTarget(peerJSON string) error {
 	defer d.Close()
 	pd, cq := rig.Must(d.NewPD()), rig.Must(d.NewCQ(1))
 	data, counter := rig.Must(pd.Alloc(targetSize, rig.Rights)), rig.Must(pd.Alloc(8, rig.Rights))
+	ordinary := rig.Must(pd.Register(make([]byte, 8), rig.Rights))
 	qp := rig.Must(pd.NewQP(verbs.QPConfig{SendCQ: cq, RecvCQ: cq}))
 	if err := qp.Connect(peer); err != nil {
 		return err
 	}
 	wake := make(chan os.Signal, 1)
 	signal.Notify(wake, syscall.SIGUSR1)
-	fmt.Printf("%s\n", rig.Must(json.Marshal(offer{qp.Endpoint(), data.Region(), counter.Region()})))
+	fmt.Printf("%s\n", rig.Must(json.Marshal(offer{qp.Endpoint(), data.Region(), counter.Region(), ordinary.Region()})))
 	<-wake
 	return pattern.Seed(1).Check(data.Bytes())
 }
@@ -70,7 +71,7 @@ func everyThreadIsStopped(pid int) bool {
 
 func TestStoppedTarget(t *testing.T) {
 	w := rig.VethHooked(t)
-	for _, name := range []string{"standard wire", "extensions", "behind a firewall"} {
+	for _, name := range []string{"standard wire", "extensions", "after ordinary memory", "behind a firewall"} {
 		w.Once(t, name, func(c *rig.Case) {
 			standard := name == "standard wire"
 			if name == "behind a firewall" {
@@ -85,6 +86,13 @@ func TestStoppedTarget(t *testing.T) {
 				c.Fatal(err, target.Stderr())
 			}
 			c.Check(a.Connect(o.Endpoint))
+			if name == "after ordinary memory" { // The tc hook then steers the QP's trains to the process.
+				a.Do(verbs.SendWR{Op: verbs.Write, Local: a.MR.Slice(0, 8), Remote: o.Ordinary.At(0)})
+				c.Await("the hook to answer again", func() bool {
+					a.Do(verbs.SendWR{Op: verbs.Write, Local: a.MR.Slice(0, 8), Remote: o.Data.At(0)})
+					return c.Counted(c.B, "placed_in_xdp") > 0
+				})
+			}
 			c.Check(target.Signal(syscall.SIGSTOP))
 			c.Await("the target to stop", func() bool { return everyThreadIsStopped(target.Pid) })
 

@@ -232,7 +232,7 @@ func TestEachContextGetsItsOwnPacketsFromItsOwnPort(t *testing.T) {
 		a.flush()
 		for _, e := range ends {
 			e.expect(sent[e])
-			_, port := e.datagrams[0].name.get()
+			_, port := e.in.datagrams[0].name.get()
 			ports[port] = true
 		}
 		if len(ports) != len(ends) {

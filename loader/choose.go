@@ -72,7 +72,7 @@ func (a *Attachment) settleAuto(link netlink.Link) error {
 		return a.settleTC(link, reason)
 	}
 	if a.refusal == nil {
-		err := a.place(Placement{Native, "the driver supports it", true})
+		err := a.place(Placement{Mode: Native, Reason: "the driver supports it", Replies: true})
 		if !a.refused(err) {
 			return err
 		}
@@ -81,8 +81,8 @@ func (a *Attachment) settleAuto(link netlink.Link) error {
 }
 
 func (a *Attachment) settleTC(link netlink.Link, reason string) error {
-	next := Placement{TC, reason, true}
-	if a.hook.peerIsGeneric(link) {
+	next := Placement{Mode: TC, Reason: reason, Replies: true}
+	if next.GenericPeer = a.hook.peerIsGeneric(link); next.GenericPeer {
 		next.leaveAnswers("the veth's peer is in generic mode, which misses what tc sends")
 	}
 	return a.place(next)
@@ -101,7 +101,7 @@ func (a *Attachment) settleXDP(link netlink.Link) error {
 	if foreign := foreignXDP(link, a.residents); foreign != nil {
 		return foreign
 	}
-	next := Placement{a.options.Mode, chosenByFlag, true}
+	next := Placement{Mode: a.options.Mode, Reason: chosenByFlag, Replies: true}
 	switch {
 	case next.Mode == Native && a.nic.deafPeer:
 		next.leaveAnswers("the veth's peer has neither native XDP nor GRO, so it would drop what native XDP sends")

@@ -50,4 +50,10 @@ type Placement struct {
 	Reason string
 	// Replies is whether the hook sends its answers itself.
 	Replies bool
+	// GenericPeer is set on a veth whose other end runs xroce in generic mode.
+	GenericPeer bool
 }
+
+// SendsTrains reports whether programs should. Generic XDP takes a train that crosses a
+// veth for one damaged frame, and where one end is in that mode, others are likely to be.
+func (p Placement) SendsTrains() bool { return p.Mode != Generic && !p.GenericPeer }

@@ -130,6 +130,7 @@ func (a kernelBackend) newContext(t *tenant) ([]*os.File, error) {
 		return nil, err
 	}
 	t.context, t.secret = context, context.Secret
+	t.trains = !t.peer.own && a.sendsTrains()
 	t.disableAtEnd()
 	shared, err := context.Files()
 	if err != nil {
@@ -152,6 +153,12 @@ func (a kernelBackend) newContext(t *tenant) ([]*os.File, error) {
 		a.warn("cannot record a context's queue", context.SetQueue(t.queue))
 	}
 	return append(files, shared.List()...), nil
+}
+
+func (a kernelBackend) sendsTrains() bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.attachment != nil && a.attachment.Placement().SendsTrains()
 }
 
 func (a kernelBackend) setGroup(group netip.Addr, members []wire.QPN) error {

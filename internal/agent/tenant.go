@@ -28,6 +28,7 @@ type tenant struct {
 	routes  *hostnet.Follower
 	// steered keeps anyone else from taking the port to which the hook steers. It may be nil.
 	steered *os.File
+	trains  bool
 
 	// alive is cancelled when the context starts to close.
 	alive  context.Context
@@ -98,7 +99,7 @@ func (t *tenant) open() (protocol.Grant, []*os.File, error) {
 	}
 	t.handleRequests()
 	a.log.Info("context opened", t.logFields()...)
-	return protocol.Grant{Name: a.name(), Slot: t.slot, Secret: t.secret, Transmit: t.transmit}, files, nil
+	return protocol.Grant{Name: a.name(), Slot: t.slot, Secret: t.secret, Transmit: t.transmit, Trains: t.trains}, files, nil
 }
 
 func (t *tenant) followRoutes() {

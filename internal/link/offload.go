@@ -39,9 +39,9 @@ func BindTrains(ifindex int) (*os.File, error) {
 	return socket, nil
 }
 
-// NewTrains takes a socket from BindTrains.
-func NewTrains(socket *os.File) *Trains {
-	l := &Trains{packetSocket: newPacketSocket(socket)}
+// NewTrains takes a socket from BindTrains, which is Refused from the start unless it is usable.
+func NewTrains(socket *os.File, usable bool) *Trains {
+	l := &Trains{packetSocket: newPacketSocket(socket), refused: !usable}
 	for i := range l.messages {
 		l.vectors[i][0].Base = &l.headers[i][0]
 		l.messages[i].Hdr.Iov = &l.vectors[i][0]

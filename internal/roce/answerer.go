@@ -29,7 +29,7 @@ type answerer struct {
 	qp             *QP
 	queue          answer.Queue
 	turn, retiring turn
-	bundles        bundleTrial
+	packing        packing
 
 	// owesNAK keeps the answers of a failed responder, which end in its NAK.
 	owesNAK bool
@@ -91,7 +91,7 @@ func (a *answerer) add(record *maps.Record, now mono.Time) {
 	}
 	if record.Flags&maps.FlagDuplicate != 0 && (next.Operation != wire.Acknowledge || !next.Syndrome.IsAck()) {
 		a.queue.Repeat(&next)
-		a.bundles.resent(psn, uint32(next.End.Sub(psn)), qp.dev.counters, mono.Time(record.ArrivedAt))
+		a.packing.resent(qp, psn, uint32(next.End.Sub(psn)), mono.Time(record.ArrivedAt))
 	} else {
 		a.queue.Add(&next)
 	}
@@ -216,8 +216,10 @@ func (a *answerer) send(now mono.Time) (frames int) {
 		}
 		how.room = 0
 		how.more = a.queue.Len() > 1 || next.Length > uint32(qp.Attr.MTU)
-		if next.Operation != wire.SelectiveAck && (next.HoldsReadSlot && !next.Rewound || next.Length == 0) {
-			how.room = a.bundles.room(qp, now)
+		again := next.Length > 0 && (!next.HoldsReadSlot || next.Rewound)
+		how.apart = again || a.packing.trains.rests(now)
+		if next.Operation != wire.SelectiveAck && !again {
+			how.room = a.packing.room(qp, now)
 		}
 		if !a.sendPacket(b, next, how) {
 			continue
@@ -264,8 +266,8 @@ func (a *answerer) sendPacket(b *burst, next *answer.Answer, how bundling) (done
 		}
 	}
 	b.commit(h.Opcode, len(payload))
-	if how.room > 0 && length > 0 {
-		a.bundles.sent(next.PSN, b, qp.Attr.MTU)
+	if length > 0 {
+		a.packing.sent(next.PSN, b, how, qp.Attr.MTU)
 	}
 	a.sentData = a.sentData || next.Operation == wire.ReadResponse || next.Operation == wire.AtomicAcknowledge
 	next.PSN = next.PSN.Add(1)

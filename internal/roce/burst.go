@@ -40,6 +40,8 @@ type bundling struct {
 	room int
 	// more is set if another packet is ready. None is ever waited for.
 	more bool
+	// apart keeps its frame out of trains.
+	apart bool
 }
 
 // over reports whether the burst has had its allowance.
@@ -55,6 +57,9 @@ func (b *burst) reserve(p *path, h *wire.Header, length int, how bundling) (payl
 		b.close()
 		f.path = p
 		f.link = b.out.linkTo(p, h.DestQPN, h.Opcode.Service().Reliable())
+		if how.apart {
+			f.link.Uncouple()
+		}
 		f.bytes = f.link.Next(&p.template, h.DestQPN)
 		b.most = f.link.burst
 		f.length, f.room, f.packets, f.replies = 0, 0, 0, 0

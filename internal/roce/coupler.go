@@ -42,7 +42,12 @@ func newCoupler(frames *framer, trains *link.Trains) *coupler {
 
 func (c *coupler) Room() int { return link.MaxTrains - c.batch.Queued() }
 
-func (c *coupler) Burst() int { return link.TrainPackets }
+func (c *coupler) Burst() int {
+	if c.trains.Refused() {
+		return c.frames.Burst()
+	}
+	return link.TrainPackets
+}
 
 func (c *coupler) Window(mtu int) int { return c.frames.Window(mtu) }
 
@@ -53,6 +58,8 @@ func (c *coupler) Next(t *wire.Template, _ wire.QPN) []byte {
 	}
 	return c.batch.Packet()
 }
+
+func (c *coupler) Uncouple() { c.batch.Uncouple() }
 
 func (c *coupler) Queue(n int) {
 	c.batch.Queue(n+wire.ICRCLen, &c.template)

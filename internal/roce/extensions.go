@@ -2,7 +2,6 @@ package roce
 
 import (
 	"slices"
-	"time"
 
 	"github.com/xroce/xroce/internal/link"
 	"github.com/xroce/xroce/internal/mono"
@@ -18,57 +17,17 @@ const (
 	Bundles   = rdma.Extensions(maps.ExtensionBundles)
 )
 
-const (
-	// After this many large frames in a row are lost, bundles are kept to the size
-	// of a standard packet for a while.
-	largeFrameLosses = 4
-	largeFrameRest   = 2 * time.Second
-)
-
-// bundleTrial finds out whether bundles that exceed the path MTU get through, by
-// following one packet in one of them at a time.
-type bundleTrial struct {
-	psn       rdma.PSN
-	running   bool
-	losses    int
-	restUntil mono.Time
-}
-
 // room returns how much a bundle of the QP may hold now.
-func (t *bundleTrial) room(qp *QP, now mono.Time) int {
+func (p *packing) room(qp *QP, now mono.Time) int {
 	if qp.Attr.Extensions&Bundles == 0 {
 		return 0
 	}
-	if now < t.restUntil {
+	if p.bundles.rests(now) {
 		return int(qp.Attr.MTU)
 	}
 	const linkHeader = 18
 	ipHeaders := len(qp.paths.current().template.Network())
 	return min(qp.dev.port.LinkMTU, link.MaxFrame-linkHeader) - ipHeaders - wire.BTHLen - wire.ICRCLen
-}
-
-// sent follows a packet's first transmission.
-func (t *bundleTrial) sent(psn rdma.PSN, b *burst, mtu rdma.MTU) {
-	// No PSN is sent before the one that far back has been acknowledged.
-	if t.running && psn.Sub(t.psn) >= requester.Span {
-		t.running, t.losses = false, 0
-	}
-	if !t.running && b.bundled() > int(mtu) {
-		t.psn, t.running = psn, true
-	}
-}
-
-// resent follows a request to send count packets again, which go one to a frame.
-func (t *bundleTrial) resent(psn rdma.PSN, count uint32, counters *maps.Counters, now mono.Time) {
-	if !t.running || uint32(t.psn.Sub(psn)) >= count {
-		return
-	}
-	t.running = false
-	t.losses++
-	if t.losses >= largeFrameLosses {
-		t.restUntil = now.Add(largeFrameRest)
-		counters.BundleFallbacks++
-	}
 }
 
 // keptResponses have overtaken an earlier response. Their data is delivered in turn,

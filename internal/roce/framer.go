@@ -28,6 +28,8 @@ func (f *framer) Burst() int { return frameBurst }
 // Window leaves the limit to the requester and the budget, which are made for these links.
 func (f *framer) Window(int) int { return math.MaxInt }
 
+func (f *framer) Uncouple() {}
+
 func (f *framer) Next(t *wire.Template, _ wire.QPN) []byte {
 	f.template = t
 	f.frame = f.Frame()

@@ -30,7 +30,7 @@ func (s *sender) send(now mono.Time) (frames int) {
 	if !s.Ready() { // the window has shrunk
 		return 0
 	}
-	b, how := qp.dev.out.startBurst(), bundling{opcode: wire.OpcodeRequestBundle, room: s.bundles.room(qp, now)}
+	b, how := qp.dev.out.startBurst(), bundling{opcode: wire.OpcodeRequestBundle, room: s.packing.room(qp, now), apart: s.packing.trains.rests(now)}
 	var packet requester.Packet
 	for how.more = true; how.more && !b.over(&allowed); {
 		s.Next(&packet, now)
@@ -141,7 +141,7 @@ func (s *sender) sendPacket(b *burst, packet *requester.Packet, how bundling, no
 		length = int(packet.Length)
 	}
 	if packet.Resend {
-		how.room = 0
+		how.room, how.apart = 0, true
 	}
 	weight := 0
 	if r.Op.Fetches() {
@@ -159,9 +159,9 @@ func (s *sender) sendPacket(b *burst, packet *requester.Packet, how bundling, no
 	if packet.Resend {
 		qp.record.Report.Resends++
 		d.counters.Retransmits++
-		s.bundles.resent(packet.PSN, 1, d.counters, now)
-	} else if how.room > 0 {
-		s.bundles.sent(packet.PSN, b, qp.Attr.MTU)
+		s.packing.resent(qp, packet.PSN, 1, now)
+	} else {
+		s.packing.sent(packet.PSN, b, how, qp.Attr.MTU)
 	}
 	if weight > 0 {
 		b.addReply(weight)

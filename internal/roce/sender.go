@@ -35,7 +35,7 @@ type sender struct {
 	requester.Requester
 	qp      *QP
 	turn    turn
-	bundles bundleTrial
+	packing packing
 	kept    keptResponses
 	inquiry inquiry
 	// lastAnswer is when the newest response arrived.
@@ -71,7 +71,8 @@ func (s *sender) reset() {
 	s.Reset()
 	s.qp.Sends.Clear()
 	s.inquiry = inquiry{}
-	s.bundles, s.kept, s.notifyDrained = bundleTrial{}, nil, false
+	s.packing = packing{}
+	s.kept, s.notifyDrained = nil, false
 }
 
 func (s *sender) request(slot requester.Slot) *rdma.Request { return s.qp.Sends.At(int(slot)) }

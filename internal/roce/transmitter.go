@@ -63,7 +63,7 @@ func newTransmitter(c *driver.Context) transmitter {
 	default:
 		t.network = add(frames, nil)
 	}
-	t.network.trains = c.Sockets != nil || c.Trains != nil
+	t.network.trains = c.Sockets != nil || c.Trains != nil && !c.Trains.Refused()
 	t.local = cmp.Or(t.local, t.hook, t.network)
 	return t
 }

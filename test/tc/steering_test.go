@@ -6,6 +6,7 @@ import (
 	"regexp"
 	"testing"
 
+	"github.com/xroce/xroce/internal/agent"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/loader"
@@ -142,4 +143,27 @@ func TestHookKeepsTrainsThatNeverReachTheSocket(t *testing.T) {
 			c.Error("no train was steered")
 		}
 	})
+}
+
+// The bridge hides the peer's mode, and passes trains on whole.
+func TestReliableSenderGivesUpTrainsThatAreLost(t *testing.T) {
+	hosts := testenv.StartBridge(t, 2, testenv.Options{MTU: 1500}).Hosts
+	w := &rig.World{A: rig.Attach(t, hosts[0], agent.Config{Mode: loader.TC}), B: rig.Attach(t, hosts[1], agent.Config{Mode: loader.Generic})}
+	for _, op := range []verbs.Op{verbs.Write, verbs.Read} {
+		w.Once(t, op.String(), func(c *rig.Case) {
+			c.Attr.Timeout = 12
+			asker, asked := c.Connect(verbs.RC)
+			source, sink := asker, asked
+			if op == verbs.Read {
+				asker, asked = asked, asker
+			}
+			seed.Fill(source.MR.Bytes())
+			c.Await("a message that loses nothing", func() bool {
+				c.ResetCounts()
+				asker.Do(verbs.SendWR{Op: op, Local: asker.MR.Slice(0, c.Size), Remote: asked.At(0)})
+				return c.Counted(c.B, "drop_bad_length") == 0
+			})
+			c.Holds(sink.MR.Bytes(), seed)
+		})
+	}
 }

@@ -27,6 +27,7 @@ type socketLink struct {
 }
 
 func (l *socketLink) Room() int      { return 256 }
+func (l *socketLink) Uncouple()      {}
 func (l *socketLink) Burst() int     { return trainPackets }
 func (l *socketLink) Window(int) int { return math.MaxInt }
 func (l *socketLink) Flush() bool    { return true }

@@ -155,6 +155,7 @@ func (l *link) Answered(driver.Ends) (at mono.Time, asked bool) {
 }
 
 func (l *link) Room() int      { return backlog }
+func (l *link) Uncouple()      {}
 func (l *link) Burst() int     { return burst }
 func (l *link) Window(int) int { return window }
 func (l *link) Flush() bool    { return true }

@@ -104,7 +104,7 @@ func assemble(grant protocol.Grant, index int, files []*os.File) (_ driver.Conte
 	}
 	return driver.Context{
 		State: state, Wire: wire, Local: link.NewLocal(files[1], maps.NewTicket(grant.Slot, grant.Secret)),
-		Trains: link.NewTrains(files[2]), Steered: udp.NewSteered(files[3], state.Inbox.Steering()),
+		Trains: link.NewTrains(files[2], grant.Trains), Steered: udp.NewSteered(files[3], state.Inbox.Steering()),
 	}, liveness.Close, nil
 }
 

@@ -136,6 +136,8 @@ type Grant struct {
 	Slot     maps.Slot
 	Secret   maps.Secret
 	Transmit Transmit
+	// Trains says whether to use the socket by which they leave.
+	Trains bool
 }
 
 // Route is a driver.Route with a number that is larger in any newer one.

@@ -125,6 +125,9 @@ func (l *Link) Next(t *wire.Template, dest wire.QPN) []byte {
 	return l.lost[:]
 }
 
+// Uncouple implements driver.Sender.
+func (l *Link) Uncouple() {}
+
 // Queue implements driver.Sender.
 func (l *Link) Queue(n int) {
 	c := l.open

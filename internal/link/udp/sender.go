@@ -87,6 +87,9 @@ func (s *Sender) Next(t *wire.Template, dest wire.QPN) []byte {
 	return s.batch.Packet()
 }
 
+// Uncouple implements driver.Sender.
+func (s *Sender) Uncouple() { s.batch.Uncouple() }
+
 // Queue implements driver.Sender.
 func (s *Sender) Queue(n int) {
 	t := s.batch.Queue(n+wire.ICRCLen, &s.route)

@@ -14,7 +14,7 @@ import (
 type Sender interface {
 	// Room returns how many more packets may be queued now.
 	Room() int
-	// Burst returns how many packets of one QP should leave together. It never changes.
+	// Burst returns how many packets of one QP should leave together. It is asked once.
 	Burst() int
 	// Window returns how many packets with that much payload a peer's link can hold.
 	Window(mtu int) int
@@ -22,6 +22,8 @@ type Sender interface {
 	// It has room for the rest of a frame of link.MaxFrame bytes. Room must be positive.
 	// Unless Queue follows, the packet is dropped.
 	Next(t *wire.Template, dest wire.QPN) []byte
+	// Uncouple keeps the next packet out of the last one's train, on a wire.
+	Uncouple()
 	// Queue adds the first n bytes of that buffer to the batch.
 	Queue(n int)
 	// Flush, Drained and Close are as in link.Link.

@@ -115,6 +115,14 @@ func TestIWARPPrograms(t *testing.T) {
 	})
 }
 
+// With no immediates, each of an rsocket's messages is a WRITE and then a SEND.
+func TestIWARPRsockets(t *testing.T) {
+	client, server := startIWARPPair(t)
+	for _, e := range rstreams(server.IPv6) {
+		t.Run(e.name(), func(t *testing.T) { converse(t, client, server, server.IPv4, e) })
+	}
+}
+
 // The client is masqueraded, and reaches the server by another address and port.
 func TestIWARPThroughNAT(t *testing.T) {
 	client, server := startIWARPPair(t)

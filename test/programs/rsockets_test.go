@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto/rand"
 	"fmt"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
@@ -17,18 +18,23 @@ func rstream(tool, flags string) exchange {
 	return exchange{command, command + " -s SERVER", `^custom .*\d$`, 10}
 }
 
-func TestRstream(t *testing.T) {
-	l := startLab(t)
+// rstreams has small and large messages, each way of waiting, and IPv6.
+func rstreams(serverIPv6 netip.Addr) []exchange {
 	overIPv6 := rstream("rstream", "-T b -I 5")
 	overIPv6.server += " -b ::"
-	overIPv6.client = strings.Replace(overIPv6.client, "SERVER", l.server.IPv6.String(), 1)
-	l.exchange(t,
+	overIPv6.client = strings.Replace(overIPv6.client, "SERVER", serverIPv6.String(), 1)
+	return []exchange{
 		rstream("rstream", "-S 64 -C 1 -I 20"),
 		rstream("rstream", "-T a -T r -k 1 -S 100001 -C 20"),
 		rstream("rstream", "-T a -T b -B 3000 -S 7777 -C 20"),
 		overIPv6,
 		rstream("riostream", "-S 300000 -C 1 -I 5"),
-	)
+	}
+}
+
+func TestRstream(t *testing.T) {
+	l := startLab(t)
+	l.exchange(t, rstreams(l.server.IPv6)...)
 }
 
 // randomFile returns a file for rcopy, a name for the copy, and a check of that.

@@ -154,7 +154,7 @@ func (p *poller) endStreak() {
 	if s == nil {
 		return
 	}
-	s.dropPeeked()
+	s.peeker.drop(s.fd)
 	if err := p.control(unix.EPOLL_CTL_ADD, s); err != nil && s.qp != nil {
 		s.qp.fail(fmt.Errorf("watch the connection: %w", err))
 	}

@@ -1,6 +1,7 @@
 package iwarp_test
 
 import (
+	"bytes"
 	"testing"
 
 	"github.com/xroce/xroce/internal/iwarp/wire"
@@ -50,6 +51,22 @@ func TestWhatFollowsAStreakOfArrivals(t *testing.T) {
 				e.poll(verbs.Success)
 			}
 			p.ping(1)
+		},
+		"a long message": func(t *testing.T, e *end, p *peer) {
+			for i, size := range []int{mrSize, 1, mrSize, mrSize, 2, 3} {
+				e.receive(0, mrSize)
+				message := bytes.Repeat([]byte{byte(i + 1)}, size)
+				p.send(untagged(wire.Send, uint32(streak+i+1)), message)
+				if e.poll(verbs.Success); !bytes.HasPrefix(e.mr.Bytes(), message) {
+					t.Fatalf("message %d differs", i)
+				}
+			}
+		},
+		"the program closes": func(t *testing.T, e *end, p *peer) {
+			check(t, e.conn.Close())
+			for _, _, ok := p.next(); ok; { // which fails on a RST, as input that was left would cause
+				_, _, ok = p.next()
+			}
 		},
 		"a full socket": func(t *testing.T, e *end, p *peer) {
 			const size = 16 << 20

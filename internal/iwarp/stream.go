@@ -18,8 +18,6 @@ const (
 	bufferSize = batchSize + wire.MaxFPDU
 	// spareBuffers is how many a device keeps for its next connections in need.
 	spareBuffers = 16
-	// An arrival of up to shortArrival bytes is taken to be one that awaits an answer.
-	shortArrival = 1 << 10
 )
 
 // bufferPool lends a stream a buffer only while that holds something, so an idle
@@ -69,10 +67,7 @@ type stream struct {
 	inFraming wire.Framing
 	// paused is set while the next segment waits for a receive.
 	paused bool
-	// The direct stream only peeks while its arrivals are short, so that the kernel frees each
-	// after the program has answered it, and not before. peeked bytes are still in the socket.
-	lastWasShort bool
-	peeked       int
+	peeker peeker
 
 	writer
 }
@@ -83,6 +78,7 @@ func (d *Device) newStream(qp *QP, fd int, terms Terms, now mono.Time) (*stream,
 	if err != nil {
 		return nil, fmt.Errorf("read the connection's MSS: %w", err)
 	}
+	s.peeker = newPeeker(fd)
 	s.writer = newWriter(wire.Framing{CRC: terms.CRC, Markers: terms.Markers}, mss)
 	if err := d.poller.add(s); err != nil {
 		return nil, err
@@ -101,11 +97,7 @@ func (s *stream) read(now mono.Time) (arrived bool) {
 	}
 	had := len(s.inbound)
 	room := s.inbound[had:cap(s.inbound)]
-	s.dropPeeked()
-	flags := uintptr(unix.MSG_DONTWAIT)
-	if s.lastWasShort && s == s.dev.poller.direct && s.qp != nil {
-		flags |= unix.MSG_PEEK
-	}
+	flags := s.peeker.prepare(s.fd, s == s.dev.poller.direct && s.qp != nil)
 	n, errno := transfer(unix.SYS_RECVFROM, s.fd, unsafe.Pointer(&room[0]), len(room), flags)
 	switch {
 	case errno == unix.EAGAIN || errno == unix.EINTR:
@@ -126,20 +118,11 @@ func (s *stream) read(now mono.Time) (arrived bool) {
 			s.heardAt = now
 		}
 		s.quietAt = now.Add(finishGrace)
-		if s.lastWasShort = n <= shortArrival; flags&unix.MSG_PEEK != 0 {
-			s.peeked = n
-		}
+		s.peeker.arrived(n, flags)
 		s.inbound = s.inbound[:had+n]
 		s.parse(now)
 	}
 	return true
-}
-
-func (s *stream) dropPeeked() {
-	if s.peeked > 0 {
-		_, _ = transfer(unix.SYS_RECVFROM, s.fd, nil, s.peeked, unix.MSG_DONTWAIT|unix.MSG_TRUNC) // they are there
-		s.peeked = 0
-	}
 }
 
 func (s *stream) returnBuffer() {

@@ -145,6 +145,31 @@ func TestAConnectedClientWaitsForTheNextListener(t *testing.T) {
 	})
 }
 
+func TestAConnectedServerKeepsItsPortForTheNextListener(t *testing.T) {
+	program := start(t, cm.IWARPOptions{})
+	address := program.listener.Addr().String()
+	relisten := func() { program.listener = rig.Must(program.Listen(address)) }
+	check(t, program.listener.Close())
+	relisten()
+	first, p, _ := program.accept(t, usualRequest)
+
+	check(t, program.listener.Close())
+	closed := time.Now()
+	early, err := net.Dial("tcp", address)
+	if relisten(); time.Since(closed) < 2*time.Second { // or the test was held up for too long
+		check(t, err)
+		newPeer(t, early).write(usualRequest.Append(nil))
+		check(t, rig.Must(program.listener.Accept(patiently(t))).Reject(nil))
+	}
+
+	check(t, program.listener.Close())
+	check(t, p.Close())
+	check(t, first.failure())
+	if _, err := net.Dial("tcp", address); !errors.Is(err, syscall.ECONNREFUSED) {
+		t.Errorf("after the last connection: got %v", err)
+	}
+}
+
 func TestAFINFollowsAnEmptyREAD(t *testing.T) {
 	e, p, _ := start(t, cm.IWARPOptions{}).accept(t, usualRequest)
 	began := time.Now()

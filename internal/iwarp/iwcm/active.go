@@ -14,23 +14,25 @@ import (
 	"github.com/xroce/xroce/internal/rdma"
 )
 
-// Some servers, perftest among them, tell a connected client to go ahead and only then
-// listen on the same port again. So a port to which there is a connection is tried for a
-// moment. Any other refusal is final at once.
-const (
-	earlyWait  = 2 * time.Second
-	earlyPause = 10 * time.Millisecond
-)
+// earlyPause is the time between tries of a port that may listen again.
+const earlyPause = 10 * time.Millisecond
 
 // Connect asks a peer for a connection. An event tells the outcome.
 func (e *Endpoint) Connect(peer netip.AddrPort, ours Offer) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.peer = peer
+	if e.unparked {
+		e.socket.hangUp()
+		if err := e.bind(); err != nil {
+			e.fail(Event{Type: Failed, Err: err})
+			return
+		}
+	}
 	e.manager.workers.Go(func() {
 		reply, err := e.ask(ours, 2)
-		for until := time.Now().Add(earlyWait); errors.Is(err, unix.ECONNREFUSED) && time.Now().Before(until); {
-			if e.manager.count(peer, 0) <= 0 || !e.renewSocket() {
+		for until := time.Now().Add(relistenTime); errors.Is(err, unix.ECONNREFUSED) && time.Now().Before(until); {
+			if e.manager.listeners.count(peer, 0) <= 0 || !e.renewSocket() {
 				break
 			}
 			time.Sleep(earlyPause)

@@ -24,31 +24,17 @@ type Manager struct {
 	// Patience, if set, is how long a peer that owes something may be silent.
 	Patience time.Duration
 
-	workers sync.WaitGroup
-	// mu guards dialled, which counts the connections to each listener.
-	mu      sync.Mutex
-	dialled map[netip.AddrPort]int
-}
-
-// count adds to the connections to a listener, and returns how many there are.
-func (m *Manager) count(listener netip.AddrPort, n int) int {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.dialled == nil {
-		m.dialled = map[netip.AddrPort]int{}
-	}
-	n += m.dialled[listener]
-	m.dialled[listener] = n
-	if n == 0 {
-		delete(m.dialled, listener)
-	}
-	return n
+	workers   sync.WaitGroup
+	listeners listeners
 }
 
 func (m *Manager) patience() time.Duration { return cmp.Or(m.Patience, defaultPatience) }
 
 // Wait returns when nothing runs any more for endpoints, which must all have been closed.
-func (m *Manager) Wait() { m.workers.Wait() }
+func (m *Manager) Wait() {
+	m.listeners.releaseAll()
+	m.workers.Wait()
+}
 
 // EventType is the kind of an Event.
 type EventType uint8
@@ -86,6 +72,8 @@ type Endpoint struct {
 	// Notify gets the events, in order. Set it before Connect or Accept. It must not call back.
 	Notify  func(Event)
 	binding Binding
+	// anyPort says that the kernel chose the port, and unparked that the socket listens already.
+	anyPort, unparked bool
 
 	// mu guards the rest.
 	mu     sync.Mutex
@@ -103,7 +91,10 @@ type Endpoint struct {
 
 // Bind returns an endpoint with a port.
 func (m *Manager) Bind(b Binding) (*Endpoint, error) {
-	e := &Endpoint{manager: m, binding: b}
+	e := &Endpoint{manager: m, binding: b, anyPort: b.Addr.Port() == 0}
+	if e.socket, e.unparked = m.listeners.unpark(b); e.unparked {
+		return e, nil
+	}
 	if err := e.bind(); err != nil {
 		return nil, err
 	}
@@ -125,9 +116,12 @@ func (e *Endpoint) LocalAddr() netip.AddrPort { return e.binding.Addr }
 func (e *Endpoint) handOver(ours, theirs Offer, terms iwarp.Terms, reply []byte) error {
 	terms.Patience = e.manager.patience()
 	h := iwarp.Handover{Local: e.socket.localAddr(), Peer: e.peer, Terms: terms, Reply: reply}
-	dialled := flag(terms.Initiator)
+	listener := h.Peer
+	if !terms.Initiator {
+		listener = ownPort(h.Local)
+	}
 	h.Ended = func() {
-		e.manager.count(h.Peer, -dialled)
+		e.manager.listeners.count(listener, -1)
 		go e.report(Event{Type: Disconnected})
 	}
 	var err error
@@ -135,7 +129,7 @@ func (e *Endpoint) handOver(ours, theirs Offer, terms iwarp.Terms, reply []byte)
 		return err
 	}
 	if e.disconnect, err = iwarp.Connect(ours.QPN, h); err == nil {
-		e.manager.count(h.Peer, dialled)
+		e.manager.listeners.count(listener, 1)
 		e.Notify(Event{Type: Established, Peer: theirs})
 	}
 	return err
@@ -164,6 +158,9 @@ func (e *Endpoint) Close() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.closed = true
+	if e.stopListening != nil && !e.anyPort {
+		e.manager.listeners.park(e.socket, e.binding)
+	}
 	if e.socket.File != nil {
 		e.socket.hangUp()
 	}

@@ -57,7 +57,7 @@ bench: build
 	@"$(AS_ROOT)" bin/bench $(BENCHFLAGS)
 
 # See docs/congestion.md: make bench-congestion BENCHFLAGS="-only incast"
-bench-congestion: command
+bench-congestion: build
 	go build -o bin/bench-congestion ./bench/congestion
 	@"$(AS_ROOT)" bin/bench-congestion $(BENCHFLAGS)
 

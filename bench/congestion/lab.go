@@ -25,7 +25,7 @@ type lab struct {
 	*testenv.Switch
 	stations []scenario.Host
 	origin   time.Time
-	owned    []io.Closer
+	owner
 }
 
 type station struct {
@@ -39,35 +39,48 @@ func newLab() (*lab, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &lab{Switch: s, origin: time.Now(), owned: []io.Closer{s}}
+	l := &lab{Switch: s, origin: time.Now(), owner: owner{s}}
 	for _, host := range s.Hosts {
-		if err := errors.Join(l.attach(host), host.Do(func() error { return l.open(host) })); err != nil {
+		started, err := l.start(host, loader.Native)
+		if err != nil {
 			return nil, errors.Join(err, l.close())
 		}
+		l.stations = append(l.stations, started)
 	}
 	return l, nil
 }
 
-func (l *lab) attach(host *testenv.Host) error {
+// start attaches to a host and opens its device.
+func (l *lab) start(host *testenv.Host, mode loader.Mode) (scenario.Host, error) {
+	s := station{lab: l, host: host}
+	if err := l.attach(host, agent.Config{Mode: mode}); err != nil {
+		return s, err
+	}
+	err := host.Do(func() (err error) {
+		if s.device, err = verbs.Open(host.Interface, verbs.Options{}); err == nil {
+			l.owner = append(l.owner, s.device)
+		}
+		return err
+	})
+	return s, err
+}
+
+// An owner closes what it has, newest first.
+type owner []io.Closer
+
+func (o *owner) attach(host *testenv.Host, config agent.Config) error {
+	config.Interface = host.Interface
 	return host.Do(func() error {
-		a, err := agent.Start(agent.Config{Interface: host.Interface, Mode: loader.Native})
+		a, err := agent.Start(config)
 		if err == nil {
-			l.owned = append(l.owned, a)
+			*o = append(*o, a)
 		}
 		return err
 	})
 }
 
-func (l *lab) open(host *testenv.Host) error {
-	device, err := verbs.Open(host.Interface, verbs.Options{})
-	if err == nil {
-		l.owned, l.stations = append(l.owned, device), append(l.stations, station{l, host, device})
-	}
-	return err
-}
-
-func (l *lab) close() (err error) {
-	for _, object := range slices.Backward(l.owned) {
+func (o *owner) close() (err error) {
+	for _, object := range slices.Backward(*o) {
 		err = errors.Join(err, object.Close())
 	}
 	return err

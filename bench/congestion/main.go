@@ -17,7 +17,7 @@ import (
 var (
 	docs    = flag.String("docs", "docs", "the directory of congestion.md, and for its charts")
 	program = flag.String("xroce", "bin/xroce", "the xroce program")
-	only    = flag.String("only", "", "parts to run, of incast,churn,limit,loss,overhead")
+	only    = flag.String("only", "", "parts to run, of incast,churn,rivals,paths,limit,loss,overhead,crowd")
 )
 
 type part struct {
@@ -25,7 +25,10 @@ type part struct {
 	run  func(*lab, *table) error
 }
 
-var parts = []part{{"incast", incast}, {"churn", churn}, {"limit", limit}, {"loss", loss}, {"overhead", overhead}}
+var parts = []part{
+	{"incast", incast}, {"churn", churn}, {"rivals", rivals}, {"paths", paths},
+	{"limit", limit}, {"loss", loss}, {"overhead", overhead}, {"crowd", crowd},
+}
 
 func main() {
 	flag.Parse()

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/xroce/xroce/internal/agent"
+	"github.com/xroce/xroce/loader"
 	"github.com/xroce/xroce/testenv"
 )
 
@@ -22,8 +24,9 @@ func overhead(l *lab, t *table) error {
 	if err != nil {
 		return err
 	}
-	l.owned = append(l.owned, pair)
-	if err := errors.Join(l.attach(pair.A), l.attach(pair.B)); err != nil {
+	l.owner = append(l.owner, pair)
+	native := agent.Config{Mode: loader.Native}
+	if err := errors.Join(l.attach(pair.A, native), l.attach(pair.B, native)); err != nil {
 		return err
 	}
 	t.heading("Test", "none", "Its quartiles", "delay", "dcqcn")

@@ -11,8 +11,9 @@ import (
 )
 
 var (
-	delay = congestion.Delay{}.Algorithm()
-	dcqcn = congestion.DCQCN{}.Algorithm()
+	delay   = congestion.Delay{}.Algorithm()
+	compete = congestion.Delay{Compete: true}.Algorithm()
+	dcqcn   = congestion.DCQCN{}.Algorithm()
 )
 
 // A setting is an algorithm on a link.
@@ -106,6 +107,8 @@ func loss(l *lab, t *table) error {
 		{"WRITE, go-back-N", roce(verbs.Write, 4096, true, delay)},
 		{"WRITE, go-back-N, `none`", roce(verbs.Write, 4096, true, congestion.None)},
 		{"WRITE, MTU 1024", roce(verbs.Write, 1024, false, delay)},
+		{"SEND, MTU 1024", roce(verbs.Send, 1024, false, delay)},
+		{"READ, MTU 1024", roce(verbs.Read, 1024, false, delay)},
 		{"WRITE, MTU 1024, go-back-N", roce(verbs.Write, 1024, true, delay)},
 		{"TCP, CUBIC", tcp("cubic")},
 		{"TCP, BBR", tcp("bbr")},

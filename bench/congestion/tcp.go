@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/test/scenario"
+	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/verbs/congestion"
 )
 
@@ -21,13 +22,18 @@ import (
 func (l *lab) tcpGoodput(link scenario.Link, algorithm string, length time.Duration) (congestion.Rate, error) {
 	// A lost SYN would cost a second, so the loss starts afterwards.
 	scenario.Prepare(l, scenario.Lossy(0))
-	in, out, err := l.connectTCP(algorithm)
+	in, out, err := connectTCP(l.Switch.Hosts[1], l.Switch.Hosts[0], algorithm)
 	if err != nil {
 		return 0, err
 	}
 	defer in.Close()
 	defer out.Close()
 	scenario.Prepare(l, link)
+	return measureTCP(in, out, length/10, length-length/10)
+}
+
+// measureTCP sends until out is closed, and returns the goodput after a warm-up.
+func measureTCP(in, out net.Conn, warmUp, length time.Duration) (congestion.Rate, error) {
 	go func() {
 		var err error
 		for message := make([]byte, 64<<10); err == nil; {
@@ -44,13 +50,12 @@ func (l *lab) tcpGoodput(link scenario.Link, algorithm string, length time.Durat
 		}
 		return int(n), err
 	}
-	_, warmUpErr := receive(length / 10)
-	n, err := receive(length - length/10)
-	return congestion.RateOf(n, length-length/10), errors.Join(warmUpErr, err)
+	_, warmUpErr := receive(warmUp)
+	n, err := receive(length)
+	return congestion.RateOf(n, length), errors.Join(warmUpErr, err)
 }
 
-func (l *lab) connectTCP(algorithm string) (in, out net.Conn, err error) {
-	receiver, sender := l.Switch.Hosts[0], l.Switch.Hosts[1]
+func connectTCP(sender, receiver *testenv.Host, algorithm string) (in, out net.Conn, err error) {
 	var listener net.Listener
 	err = receiver.Do(func() (err error) {
 		listener, err = net.Listen("tcp", netip.AddrPortFrom(receiver.IPv4, 0).String())

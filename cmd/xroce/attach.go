@@ -30,7 +30,7 @@ func attachCommand() *cli.Command {
 			&cli.BoolFlag{Name: "foreground", Usage: "run the agent in this process, and log to standard error"},
 			&cli.StringFlag{Name: "group", Usage: "let members of group `NAME` open the device, besides root"},
 			&cli.StringFlag{Name: "mode", Value: loader.Auto.String(), Usage: "receive in `MODE` auto, native, tc, generic or socket, which needs no root"},
-			&cli.StringFlag{Name: "cc", Usage: "control congestion by `ALGORITHM` delay, dcqcn or none"},
+			&cli.StringFlag{Name: "cc", Usage: "control congestion by `ALGORITHM` delay, compete, dcqcn or none"},
 			&cli.StringFlag{Name: "metrics", DefaultText: "off", Usage: "serve Prometheus metrics at `ADDRESS`, a host:port or a port of localhost"},
 			&cli.StringSliceFlag{Name: "pkey", DefaultText: "0xffff", Usage: "add `PKEY` to the P_Key table; repeat it for more"},
 			&cli.IntSliceFlag{Name: "zero-copy-queue", Usage: "send without copying on `QUEUE`, which must receive nothing; repeat it for more"},

@@ -72,7 +72,7 @@ func (line *peerLine) flags() []cli.Flag {
 		valueFlag("qp-timeout u", &o.Timeout, numberIn[uint8](0, 31), "ACK timeout of 4.096 µs × 2^`N` (default: 14)"),
 		valueFlag("retries", &o.Retries, parseRetries, "resend `N` times (default: 7)"),
 		valueFlag("rnr-retries", &o.RNRRetries, parseRetries, "resend `N` times after RNR NAKs; 7 is for ever (default: 7)"),
-		valueFlag("cc", &o.Congestion, congestionName, "congestion control `ALGORITHM`: delay, dcqcn or none (default: none)"),
+		valueFlag("cc", &o.Congestion, congestionName, "congestion control `ALGORITHM`: delay, compete, dcqcn or none (default: none)"),
 
 		valueFlag("address", &o.Address, parseUint64, "the buffer's `ADDRESS` (default: 0)"),
 		valueFlag("rkey", &o.RKey, parseKey, "the buffer's R_`KEY` (default: 0)"),

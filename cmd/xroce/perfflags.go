@@ -48,7 +48,7 @@ func (line *perfLine) flags() []cli.Flag {
 		valueFlag("tclass", &o.TrafficClass, between(0, math.MaxUint8), "IP traffic `CLASS`"),
 		valueFlag("qp-timeout u", &o.Timeout, optional(between(0, 31)), "ACK timeout of 4.096 µs × 2^`N`"),
 		switchFlag("standard", &o.Standard, "keep xroce's extensions off the wire"),
-		valueFlag("cc", &o.Congestion, congestionName, "congestion control `ALGORITHM`: delay, dcqcn or none (default: the interface's)"),
+		valueFlag("cc", &o.Congestion, congestionName, "congestion control `ALGORITHM`: delay, compete, dcqcn or none (default: the interface's)"),
 		valueFlag("rate_limit rate-limit", &o.RateLimit, perf.ParseRate, "limit the payload of each QP to `GBITS` a second"),
 		valueFlag("memory", &o.Memory, perf.ParseMemory, "`KIND` of buffers: device or heap (default: device)"),
 		switchFlag("verify", &o.Verify, "check every byte and every atomic's result"),

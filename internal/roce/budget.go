@@ -1,17 +1,16 @@
 package roce
 
 import (
+	"cmp"
 	"net/netip"
 	"time"
 
+	"github.com/xroce/xroce/internal/engine"
 	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/maps"
 )
 
 const (
-	// flightBudget stops new bursts. With the one that crosses it, all that the
-	// context has in flight fits a veth's ring of 256.
-	flightBudget = 160
 	// Packets unanswered for this long are in no ring, and stop counting against it.
 	flightExpiry = 10 * time.Millisecond
 	// inboxBudget is about half of what a peer's inbox holds of full packets. Past
@@ -19,86 +18,138 @@ const (
 	inboxBudget = 384
 )
 
-// budget keeps all of a context's QPs together from overrunning what lies ahead.
-type budget struct {
-	// limit is flightBudget, or less if a peer's link holds less.
-	limit, inFlight int
-	// epoch rises when what is in flight expires.
-	epoch        uint64
-	blockedSince mono.Time // 0 unless the flight budget is spent
-	peers        map[peerContext]*peerLoad
-}
-
 // peerContext names the owner of one inbox, if the peer is xroce.
 type peerContext struct {
 	addr netip.Addr
 	slot maps.Slot
 }
 
-type peerLoad struct {
-	context          peerContext
-	qps, outstanding int
+// budgets has one for each peer, so that a far or dead one holds up no other.
+type budgets map[peerContext]*budget
+
+// A budget keeps all of a context's QPs to one peer together from overrunning it.
+type budget struct {
+	peer  peerContext
+	timer engine.Timer
+	qps   int
+	// limit stops new bursts. It is the newest that a QP has worked out.
+	limit, inFlight, outstanding int
+	// epoch rises when what is in flight expires.
+	epoch uint64
+
+	// waiting QPs take turns as room comes. called is the one whose turn it is.
+	waiting turnQueue
+	called  *QP
+	// expiresAt is 0 unless QPs are waiting.
+	expiresAt mono.Time
+	engine    *engine.Engine
 }
 
-// budgetShare is what one QP has been charged.
+// budgetShare is what one QP has been charged. Its zero value belongs to no budget.
 type budgetShare struct {
-	peer                  *peerLoad
-	inFlight, outstanding int
-	epoch                 uint64
+	*budget
+	// place outlives the share if that leaves while waiting, and then has no QP.
+	place                       *turn
+	ownInFlight, ownOutstanding int
+	ownEpoch                    uint64
 }
 
-func newBudget() budget { return budget{limit: flightBudget, peers: map[peerContext]*peerLoad{}} }
-
-// fit keeps what is in flight within what a link holds.
-func (b *budget) fit(window int) { b.limit = min(flightBudget, window) }
-
-func (b *budget) join(s *budgetShare, context peerContext) {
-	if b.peers[context] == nil {
-		b.peers[context] = &peerLoad{context: context}
+func (all budgets) join(qp *QP, peer peerContext) budgetShare {
+	b := all[peer]
+	if b == nil {
+		b = &budget{peer: peer, engine: qp.dev.engine}
+		b.engine.Timers.Add(&b.timer, b)
+		all[peer] = b
 	}
-	s.peer = b.peers[context]
-	s.peer.qps++
+	b.qps++
+	return budgetShare{budget: b, place: &turn{qp: qp}}
 }
 
-func (b *budget) leave(s *budgetShare) {
-	b.charge(s, 0, 0)
-	if s.peer == nil {
+func (all budgets) leave(s *budgetShare) {
+	if s.budget == nil {
 		return
 	}
-	s.peer.qps--
-	if s.peer.qps == 0 {
-		delete(b.peers, s.peer.context)
+	if s.called == s.place.qp {
+		s.called = nil
+	}
+	s.place.qp = nil
+	s.charge(0, 0)
+	s.qps--
+	if s.qps == 0 {
+		s.engine.Timers.Remove(&s.timer)
+		delete(all, s.peer)
 	}
 }
 
-func (b *budget) charge(s *budgetShare, inFlight, outstanding int) {
-	if s.epoch != b.epoch {
-		s.epoch, s.inFlight = b.epoch, 0
+func (s *budgetShare) charge(inFlight, outstanding int) {
+	if s.budget == nil {
+		return
 	}
-	b.inFlight += inFlight - s.inFlight
-	s.inFlight = inFlight
-	if s.peer != nil {
-		s.peer.outstanding += outstanding - s.outstanding
-		s.outstanding = outstanding
+	if s.ownEpoch != s.epoch {
+		s.ownEpoch, s.ownInFlight = s.epoch, 0
+	}
+	s.inFlight += inFlight - s.ownInFlight
+	s.outstanding += outstanding - s.ownOutstanding
+	s.ownInFlight, s.ownOutstanding = inFlight, outstanding
+	if s.expiresAt != 0 {
+		s.callNext()
 	}
 }
 
-// blockedUntil returns until when no QP may start a burst of requests, or 0.
-func (b *budget) blockedUntil(now mono.Time) mono.Time {
-	if b.inFlight >= b.limit {
-		if b.blockedSince == 0 {
-			b.blockedSince = now
+// admit reports whether the QP may start a burst. If not, it waits in line.
+func (s *budgetShare) admit(limit int, now mono.Time) bool {
+	if s.budget == nil {
+		return true
+	}
+	s.limit = limit
+	called := s.called == s.place.qp
+	if called {
+		s.called = nil
+	}
+	admitted := s.inFlight < limit && (called || s.waiting.empty())
+	if !admitted {
+		s.waiting.push(s.place)
+	}
+	if s.waiting.empty() {
+		s.expiresAt = 0
+	} else if admitted || s.expiresAt == 0 {
+		s.expiresAt = now.Add(flightExpiry)
+		s.engine.Timers.Ensure(&s.timer, s.expiresAt)
+	}
+	return admitted
+}
+
+// callNext gives the room that there is to the QP that has waited longest.
+func (b *budget) callNext() {
+	for b.inFlight < b.limit && !b.waiting.empty() && (b.called == nil || !b.called.sender.booked()) {
+		b.called = b.waiting.pop()
+		if b.called != nil {
+			b.called.flow.proceed()
 		}
-		if until := b.blockedSince.Add(flightExpiry); now < until {
-			return until
-		}
+	}
+}
+
+// Deadline implements engine.Timed.
+func (b *budget) Deadline() mono.Time { return cmp.Or(b.expiresAt, mono.Never) }
+
+// Expire implements engine.Timed.
+func (b *budget) Expire(now mono.Time) {
+	if b.waiting.empty() {
+		b.expiresAt = 0
+	} else if now >= b.expiresAt {
 		b.inFlight = 0
 		b.epoch++
+		b.expiresAt = now.Add(flightExpiry)
+		b.callNext()
 	}
-	b.blockedSince = 0
-	return 0
+	b.engine.Timers.Ensure(&b.timer, b.Deadline())
 }
 
-func (b *budget) crowds(s *budgetShare) bool { return b.inFlight-s.inFlight >= b.limit/2 }
+// crowded reports whether other QPs are using up the budget, and so wait for this one's ACKs.
+func (s *budgetShare) crowded() bool {
+	return s.budget != nil && s.inFlight-s.ownInFlight >= s.limit/2
+}
 
-func (s *budgetShare) peerFull() bool { return s.peer != nil && s.peer.outstanding >= inboxBudget }
+func (s *budgetShare) peerFull() bool {
+	return s.budget != nil && s.outstanding >= max(inboxBudget, 2*s.limit)
+}

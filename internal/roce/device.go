@@ -58,7 +58,7 @@ type Device struct {
 	intake    intake
 	out       transmitter
 	scheduler scheduler
-	budget    budget
+	budgets   budgets
 	spares    sparePayloads
 }
 
@@ -66,9 +66,9 @@ type Device struct {
 func New(c driver.Context) *Device {
 	d := &Device{
 		name: c.Name, control: c.Control, prober: c.Prober, state: c.State, counters: &c.State.Context.Counters,
-		srqs:   rdma.NewTable[SRQ](MaxSRQs, rdma.Random(), "MaxSRQs"),
-		paths:  newPathTable(c.Control),
-		budget: newBudget(),
+		srqs:    rdma.NewTable[SRQ](MaxSRQs, rdma.Random(), "MaxSRQs"),
+		paths:   newPathTable(c.Control),
+		budgets: budgets{},
 	}
 	d.intake = newIntake(d, &c)
 	d.memory = newDeviceMemory(c.Control, &d.intake, c.State.FirstSegment())
@@ -209,7 +209,6 @@ func (d *Device) setPort(state driver.Port) {
 	d.intake.changeAddresses(d.port.Addresses, state.Addresses)
 	d.port.Port = state
 	d.port.mtu = wire.MTUForLink(state.LinkMTU)
-	d.budget.fit(d.out.network.Window(int(d.port.mtu)))
 }
 
 // watcher is the Device as a driver.Watcher.

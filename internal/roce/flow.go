@@ -15,7 +15,8 @@ import (
 
 const (
 	// A rate limit makes up for a process that was descheduled, to hold its average.
-	// A congestion controller's rate does not: that burst would be the congestion.
+	// A congestion controller's rate makes up for late timers, or for half a round
+	// trip, and no more: that burst would be the congestion.
 	limitCatchUp      = 5 * time.Millisecond
 	controllerCatchUp = 50 * time.Microsecond
 	// pausePoll is how often a paused QP looks for a frame that ends the pause early.
@@ -23,6 +24,11 @@ const (
 	// Past this round trip the window is what limits a QP, and bundles must not
 	// make its ACKs scarce.
 	longRoundTrip = 300 * time.Microsecond
+	// maxWindowBytes is the most that a QP has in flight.
+	maxWindowBytes = 16 << 20
+	// A round trip within nearby may all be spent in a host. Each linkTime beyond that
+	// is path, which holds as much again as the peer's link does.
+	nearby, linkTime = 500 * time.Microsecond, 100 * time.Microsecond
 )
 
 // flow decides how much one QP may send, and when.
@@ -30,7 +36,7 @@ type flow struct {
 	qp                *QP
 	controller        congestion.Controller
 	limit, controlled pacer.Pacer
-	// window is the controller's, as last asked.
+	// window is the last that was allowed.
 	window int
 	// pacedUntil is when the QP gets its next turn, or 0 if it is not waiting.
 	pacedUntil mono.Time
@@ -46,11 +52,8 @@ func (d *Device) newController(mtu rdma.MTU, p *path) congestion.Controller {
 		algorithm = d.port.algorithm
 	}
 	const headers = 58 // over IPv4
-	flow := congestion.Flow{PacketBytes: int(cmp.Or(mtu, d.port.mtu)) + headers, MaxWindow: requester.Window}
-	if !d.intake.hooked { // an ACK waits in the socket until this process runs
-		flow.BusyHostWindow = min(burstBytes/int(cmp.Or(mtu, d.port.mtu)), requester.Window/2)
-	}
-	return algorithm(flow)
+	payload := int(cmp.Or(mtu, d.port.mtu))
+	return algorithm(congestion.Flow{PacketBytes: payload + headers, MaxWindow: maxWindowBytes / payload})
 }
 
 // traffic is what a burst carries.
@@ -73,15 +76,14 @@ type allowance struct {
 // it books the QP's next turn.
 func (f *flow) allow(p *path, dest rdma.QPN, kind traffic, now mono.Time) allowance {
 	a := allowance{payload: burstBytes, controlled: true}
-	f.window = requester.Window
+	var limits congestion.Limits
 	if f.controller != nil {
-		limits := f.controller.Limits(time.Duration(now))
-		f.window = min(cmp.Or(limits.Window, requester.Window), requester.Window)
+		limits = f.controller.Limits(time.Duration(now))
 		f.controlled.SetRate(limits.Rate, now)
 		a.controlled = kind == requests || !limits.RequestsOnly
 	}
 	a.bytes = f.pace(p, dest, a.controlled, now)
-	if kind == responses {
+	if kind == responses || a.bytes == 0 {
 		return a
 	}
 
@@ -89,17 +91,35 @@ func (f *flow) allow(p *path, dest rdma.QPN, kind traffic, now mono.Time) allowa
 	if f.qp.sender.RoundTrip() > longRoundTrip {
 		a.payload = frameBurst * mtu
 	}
-	a.window = min(f.window, f.qp.dev.out.linkFor(p).Window(mtu))
+	room := min(f.qp.dev.out.linkFor(p).Window(mtu), requester.Span) * f.reach(limits)
+	if !f.share.admit(room, now) {
+		f.pacedUntil = cmp.Or(f.pacedUntil, mono.Never)
+		return allowance{}
+	}
+	f.window = min(cmp.Or(limits.Window, room), room, maxWindowBytes/mtu)
+	a.window = f.window
 	if f.share.peerFull() {
 		a.window = 1
 	}
 	// MaxReads requests must be able to fill the window.
 	a.readPackets = min(a.bytes/mtu, max(a.payload/mtu, f.window/reads))
-	if f.window < requester.Window {
+	if limits.Rate != 0 || f.window < min(room, requester.Window) {
 		// A controller is at work, and requests wait behind holes. The pacer repays it.
 		a.readPackets = max(a.readPackets, (3*f.window+reads-1)/reads)
 	}
 	return a
+}
+
+// reach returns how many times what the peer's link holds may be in flight. Packets that
+// are on a long path, or that are paced over a long time, are not all at that link at once.
+// That takes a controller with a window, or nothing would protect the path.
+func (f *flow) reach(limits congestion.Limits) int {
+	if limits.Window == 0 {
+		return 1
+	}
+	s := &f.qp.sender
+	spread := max(s.MinRoundTrip(), min(limits.Rate.Time(limits.Window*int(s.MTU)), s.RoundTrip()))
+	return 1 + int(max(spread-nearby, 0)/linkTime)
 }
 
 // pace returns how many bytes the rate limits, the controller and the link's pauses let start now.
@@ -109,7 +129,7 @@ func (f *flow) pace(p *path, dest rdma.QPN, controlled bool, now mono.Time) int 
 	shared, sharedAt := d.scheduler.limit.Allowance(now, limitCatchUp)
 	granted, grantedAt := math.MaxInt, mono.Time(0)
 	if controlled {
-		granted, grantedAt = f.controlled.Allowance(now, controllerCatchUp)
+		granted, grantedAt = f.controlled.Allowance(now, max(controllerCatchUp, f.qp.sender.RoundTrip()/2))
 	}
 	at := max(ownAt, sharedAt, grantedAt)
 	if until := d.state.PausedUntil(p.priority()); until > now && !p.route.Loopback {
@@ -146,6 +166,16 @@ func (f *flow) deadline() mono.Time { return cmp.Or(f.pacedUntil, mono.Never) }
 
 func (f *flow) resume() { f.pacedUntil = 0 }
 
+// proceed ends a wait for the budget.
+func (f *flow) proceed() {
+	qp := f.qp
+	f.resume()
+	qp.answerer.bookIfAny()
+	if qp.State.Sending() && qp.sender.Ready() {
+		qp.dev.scheduler.requesting.push(&qp.sender.turn)
+	}
+}
+
 // rate returns the lower of the two, or 0 if nothing paces the QP.
 func (f *flow) rate() congestion.Rate {
 	limit, controlled := f.limit.Rate, f.controlled.Rate
@@ -160,20 +190,19 @@ func (f *flow) notified(now mono.Time) {
 
 func (f *flow) joinPeer() {
 	if qp := f.qp; qp.Type.Reliable() {
-		qp.dev.budget.join(&f.share, peerContext{qp.paths.current().vector.Peer, maps.SlotOf(qp.Attr.PeerQPN)})
+		f.share = qp.dev.budgets.join(qp, peerContext{qp.paths.current().vector.Peer, maps.SlotOf(qp.Attr.PeerQPN)})
 	}
 }
 
 // charge brings the QP's share of the budget up to date.
 func (f *flow) charge() {
 	r := &f.qp.sender.Requester
-	f.qp.dev.budget.charge(&f.share, r.InFlight(), r.Outstanding())
+	f.share.charge(r.InFlight(), r.Outstanding())
 }
 
-// crowded reports whether other QPs are using up the budget, and so wait for this one's ACKs.
-func (f *flow) crowded() bool { return f.qp.dev.budget.crowds(&f.share) }
+func (f *flow) crowded() bool { return f.share.crowded() }
 
 func (f *flow) reset() {
-	f.qp.dev.budget.leave(&f.share)
+	f.qp.dev.budgets.leave(&f.share)
 	*f = flow{qp: f.qp}
 }

@@ -1,9 +1,8 @@
 package roce
 
 import (
-	"math"
-
 	"github.com/xroce/xroce/internal/link"
+	"github.com/xroce/xroce/internal/roce/requester"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
 )
@@ -25,8 +24,8 @@ type framer struct {
 
 func (f *framer) Burst() int { return frameBurst }
 
-// Window leaves the limit to the requester and the budget, which are made for these links.
-func (f *framer) Window(int) int { return math.MaxInt }
+// Window is half of a veth's ring.
+func (f *framer) Window(int) int { return requester.Window }
 
 func (f *framer) Uncouple() {}
 

@@ -138,9 +138,6 @@ func (s *scheduler) requestsBlocked(now mono.Time) mono.Time {
 	if s.requesting.empty() {
 		return mono.Never
 	}
-	if until := s.dev.budget.blockedUntil(now); until != 0 {
-		return until
-	}
 	_, at := s.limit.Allowance(now, limitCatchUp)
 	return at
 }

@@ -56,6 +56,29 @@ func checkIncastOf256(w *world) {
 	w.checkIncasts(256, 3*time.Second, defaultIncasts...)
 }
 
+// Each newcomer finds a queue that is not its own, and must not take it for distance.
+func TestFlowsThatComeOneByOneKeepTheQueueShort(t *testing.T) {
+	w := newWorld(t, 16)
+	w.pollEvery = ms
+	for _, count := range []int{24, 128} {
+		scenario.Prepare(w, scenario.Bottleneck)
+		var flows scenario.Flows
+		for i := range count {
+			flows = append(flows, scenario.NewFlow(w.hosts[1+i%16], w.hosts[0], scenario.Traffic{Op: verbs.Write, Size: 8 << 10, Depth: 32}))
+		}
+		trace := scenario.Record(w, flows, 2*time.Second, func(at time.Duration) {
+			for i, f := range flows {
+				f.Idle = at < 500*ms*time.Duration(i)/time.Duration(count)
+			}
+		})
+		check(t, flows.Close())
+		fairness, queue := scenario.Fairness(trace.Goodputs(time.Second, 2*time.Second)), trace.QueuePercentile(time.Second, 0.99)
+		if t.Logf("%d flows: fairness %.3f, queue %d bytes", count, fairness, queue); fairness < 0.95 || queue > 500e3 {
+			t.Error("want at least 0.95, and at most 500 kB")
+		}
+	}
+}
+
 func TestSharesSettleAfterAChange(t *testing.T) {
 	w := newWorld(t, 5)
 	for name, link := range map[string]scenario.Link{"without ECN": scenario.Bottleneck, "with ECN": scenario.Marking} {

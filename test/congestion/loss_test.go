@@ -58,6 +58,21 @@ func TestGoodputOnALossyLink(t *testing.T) {
 	}
 }
 
+func TestSmallPacketsUnderHeavyLoss(t *testing.T) {
+	w := newWorld(t, 1)
+	for _, op := range []verbs.Op{verbs.Write, verbs.Send, verbs.Read} {
+		traffic := scenario.Ordinary
+		traffic.Op = op
+		clean, err := scenario.Goodput(w, scenario.Lossy(0), traffic, 500*ms)
+		check(t, err)
+		lossy, err := scenario.Goodput(w, scenario.Lossy(0.05), traffic, 500*ms)
+		check(t, err)
+		if t.Logf("%v: %v of %v", op, lossy, clean); lossy < clean/10*7 {
+			t.Error("want 70%")
+		}
+	}
+}
+
 const (
 	roundTrip = 200 * µs
 	packets   = 64

@@ -179,7 +179,7 @@ func TestControllerOfOnesOwn(t *testing.T) {
 	controller, traffic := &recorder{limits: congestion.Limits{Window: 5}}, bulk
 	traffic.Congestion = controller.algorithm
 	flows := scenario.Flows{w.flow(t, traffic)}
-	if want := (congestion.Flow{PacketBytes: 4154, MaxWindow: 128}); controller.flow != want {
+	if want := (congestion.Flow{PacketBytes: 4154, MaxWindow: 4096}); controller.flow != want {
 		t.Errorf("it was made for %+v", controller.flow)
 	}
 	w.Run(10*ms, flows.Step)

@@ -318,7 +318,7 @@ func TestWindow(t *testing.T) {
 	for _, op := range []verbs.Op{verbs.Write, verbs.Send, verbs.Read} {
 		w.Once(t, op.String()+"/fits a ring", func(c *rig.Case) {
 			defer func(delay time.Duration) { c.Net.Delay = delay }(c.Net.Delay)
-			c.Net.Delay = time.Millisecond
+			c.Net.Delay = 200 * time.Microsecond // A longer one is path, and in no ring.
 			inFlight, most := map[*rig.Node]int{}, 0
 			c.Tap(func(from *rig.Node, _ *wire.Packet) bool {
 				inFlight[from]++

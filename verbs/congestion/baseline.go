@@ -3,59 +3,131 @@ package congestion
 import "time"
 
 const (
-	// A floor is accepted after so many more rounds near it than not, over this long.
-	// That outlasts drainPeriod, so a queue that a few flows keep is seen to empty.
-	firstRounds, firstPeriod = 12, 32 * time.Millisecond
-	// To replace a base that was accepted takes more: paths seldom change.
-	laterRounds, laterPeriod = 128, time.Second
+	// A round trip within an eighth of the floor shows no queue (HyStart++, RFC 9406 4.2).
+	jitterDivisor = 8
+	// On a short path a queue is drained once it has stood for this many round trips, so
+	// that newcomers see it empty. Copa does that every five.
+	standingTrips = 16
+	// A drain or a probe takes drainTime or drainTrips, whichever is longer, and comes every
+	// drainSpacing times that. BBR's 200 ms and 10 s would starve a QP for seconds.
+	drainTime, drainTrips, drainSpacing = 40 * time.Millisecond, 3, 10
+	// A drain has failed after BBR's 200 ms or, if that is sooner, four spells of standingTrips.
+	proofTime, proofTrips = 200 * time.Millisecond, 4 * standingTrips
+)
+
+type phase uint8
+
+const (
+	cruising phase = iota
+	draining
+	// refilling follows a drain that has worked. The flow keeps to its former rate for a moment,
+	// or it would fill the queue before the others have seen it empty.
+	refilling
 )
 
 // baseline finds the round trip of the empty path.
 //
-// The least round trip so far will not do. A flow that starts behind a standing
-// queue would take the queue for distance, aim above everyone else, and starve
-// them. So a round trip over the target counts as queue until it has proved to be a
-// floor: one that samples keep returning to, and never fall well below.
+// The least round trip so far will not do. A flow that starts behind a queue of its own
+// kind would take that for distance, aim above everyone else, and starve them. So a flow
+// that has long seen a queue slows down and looks again, as in BBR's ProbeRTT. Flows at one
+// bottleneck last saw it empty together, so they drain together, and it empties. Only a
+// round trip that stays the same through that is a floor.
 type baseline struct {
-	// base is 0 while none is accepted.
-	base time.Duration
-	// floor is the least sample since the queue was last empty, or 0. It has stood since floorAt.
-	floor, floorAt time.Duration
-	// floorRounds is how many more rounds have been near the floor than not.
-	floorRounds int32
+	// floor is 0 until one is known. path is the least sample ever.
+	floor, path time.Duration
+	// Below doubt, a sample shows that the floor was a queue after all.
+	doubt time.Duration
+	// since is when the phase began, or the queue was last empty.
+	since time.Duration
+	// before is the sample that led to the drain, and lowest the least in it.
+	before, lowest time.Duration
+	// steady is how many more of the drain's rounds were near lowest than not.
+	steady int8
+	phase  phase
+	// presumed is set while the floor rests on one sample.
+	presumed bool
 }
 
+func withJitter(roundTrip time.Duration) time.Duration { return roundTrip + roundTrip/jitterDivisor }
+
+func near(sample, floor time.Duration) bool { return sample <= withJitter(withJitter(floor)) }
+
+func drainLength(roundTrip time.Duration) time.Duration { return max(drainTime, drainTrips*roundTrip) }
+
 // empty returns the round trip up to which there is taken to be no queue.
-func (b *baseline) empty(target time.Duration) time.Duration { return max(target, b.base+b.base/8) }
+func (b *baseline) empty(target time.Duration) time.Duration { return max(target, withJitter(b.floor)) }
 
-// observe takes the fastest sample of a round, and reports whether a floor has
-// just become the base.
-func (b *baseline) observe(now, sample, target time.Duration) (accepted bool) {
-	if sample > target && sample < b.base-b.base/8 {
-		b.base = 0
+func (b *baseline) accept(floor time.Duration, presumed bool) {
+	b.floor, b.doubt, b.presumed = floor, floor-2*floor/jitterDivisor, presumed
+}
+
+// lower takes any sample.
+func (b *baseline) lower(sample, target time.Duration) {
+	if sample < b.doubt {
+		b.accept(0, false)
 	}
-	if sample <= b.empty(target) {
-		if b.floor = 0; b.base == 0 || sample < b.base {
-			b.base = sample
+	if b.path == 0 || sample < b.path {
+		b.path = sample
+	}
+	if sample < b.floor || b.floor == 0 && sample <= target {
+		b.floor = sample
+	}
+}
+
+func (b *baseline) rest(now time.Duration) { b.phase, b.since = cruising, now }
+
+// observe takes a round's sample. Up to low, that shows that the queue has given way. It
+// reports whether lowest has proved to be a floor.
+func (b *baseline) observe(now, sample, target, low time.Duration) (proved bool) {
+	patience := min(standingTrips*sample, drainTime)
+	if b.floor > target {
+		patience = drainSpacing * drainLength(b.floor)
+	}
+	switch {
+	case b.phase == draining:
+		return b.drain(now, sample, target, low)
+	case b.phase == refilling:
+		if now-b.since >= 2*b.before {
+			b.phase = cruising
 		}
-		return false
+	case sample <= max(b.empty(target), low):
+		b.since = now
+	case now-b.since > patience:
+		b.startDrain(now, sample)
 	}
+	return false
+}
 
-	if b.floor == 0 || sample < b.floor-b.floor/8 {
-		b.floor, b.floorAt, b.floorRounds = sample, now, 0
+func (b *baseline) startDrain(now, sample time.Duration) {
+	b.phase, b.since = draining, now
+	b.before, b.lowest, b.steady = sample, sample, 0
+}
+
+func (b *baseline) drain(now, sample, target, low time.Duration) (proved bool) {
+	switch {
+	case withJitter(sample) < b.lowest:
+		b.steady = 0
+	case sample <= withJitter(b.lowest), sample <= min(b.lowest+target/2, 3*target):
+		b.steady = min(b.steady+1, proofTrips)
+	default:
+		b.steady = max(b.steady-1, -proofTrips)
 	}
-	if b.floor = min(b.floor, sample); sample > b.floor+b.floor/8 {
-		b.floorRounds = max(b.floorRounds-1, 0)
-		return false
+	b.lowest = min(b.lowest, sample)
+	proof := max(proofTime, 2*drainLength(b.lowest))
+	if b.lowest > withJitter(b.path)+target/2 { // Paths seldom grow longer.
+		proof = 4 * proofTime
+	} else if b.lowest < 3*target { // Only a few flows keep so short a queue, and they drain it often.
+		proof = proofTrips * b.lowest
 	}
-	b.floorRounds = min(b.floorRounds+1, laterRounds)
-	rounds, period := int32(firstRounds), firstPeriod
-	if b.base != 0 {
-		rounds, period = laterRounds, laterPeriod
+	switch {
+	case sample <= max(target, low), sample <= b.empty(target) && b.steady > 0:
+		b.phase, b.since, b.presumed = refilling, now, false
+	case now-b.since < proof:
+	case b.steady >= standingTrips, b.steady >= drainTrips && now-b.since > 4*proofTime:
+		b.rest(now)
+		return true
+	case b.steady < 0: // The round trip has grown since.
+		b.startDrain(now, sample)
 	}
-	if b.floorRounds < rounds || now-b.floorAt < period {
-		return false
-	}
-	b.base, b.floor = b.floor, 0
-	return true
+	return false
 }

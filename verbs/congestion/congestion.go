@@ -9,8 +9,9 @@ type Rate uint64
 
 // Limits is what a controller allows.
 type Limits struct {
-	// Window is how many packets may be in flight, READ responses included. 0, or
-	// more than Flow.MaxWindow, means that maximum.
+	// Window is how many packets may be in flight, READ responses included. 0 means
+	// as many as the peer's link holds. More than that is granted only on a long path or
+	// with a Rate, and never more than Flow.MaxWindow.
 	Window int
 	// Rate paces packets. It also applies to READ responses that the QP sends, and
 	// is the only limit on UC and UD, which get no ACKs.
@@ -25,9 +26,6 @@ type Flow struct {
 	// PacketBytes is the size on the wire of a full packet.
 	PacketBytes int
 	MaxWindow   int
-	// BusyHostWindow is not 0 if round trips include the time that a process waits for a
-	// CPU. Delay alone is then no reason to keep fewer packets than this in flight.
-	BusyHostWindow int
 }
 
 // Ack reports packets that have newly been acknowledged or answered.

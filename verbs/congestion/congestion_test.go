@@ -21,7 +21,9 @@ const (
 var (
 	flow       = congestion.Flow{PacketBytes: 4154, MaxWindow: 128}
 	full       = congestion.Limits{Window: flow.MaxWindow}
-	algorithms = map[string]congestion.Algorithm{"delay": congestion.Delay{}.Algorithm(), "dcqcn": congestion.DCQCN{}.Algorithm()}
+	algorithms = map[string]congestion.Algorithm{
+		"delay": congestion.Delay{}.Algorithm(), "compete": congestion.Delay{Compete: true}.Algorithm(), "dcqcn": congestion.DCQCN{}.Algorithm(),
+	}
 )
 
 // sender keeps its controller's window full.
@@ -43,6 +45,18 @@ func (s *sender) rounds(count int, roundTrip time.Duration) congestion.Limits {
 	return s.Limits(s.now)
 }
 
+// queued is rounds behind a bottleneck, which spreads the ACKs over the round trip.
+func (s *sender) queued(count int, roundTrip time.Duration) congestion.Limits {
+	for range count {
+		window := max(s.Limits(s.now).Window, 1)
+		for range window {
+			s.now += roundTrip / time.Duration(window)
+			s.Acked(s.now, congestion.Ack{Packets: 1, InFlight: window, RoundTrip: roundTrip})
+		}
+	}
+	return s.Limits(s.now)
+}
+
 func uncongested(t testing.TB) *sender {
 	s := newSender(algorithms["delay"])
 	if got := s.rounds(8, 10*µs); got != full {
@@ -51,22 +65,11 @@ func uncongested(t testing.TB) *sender {
 	return s
 }
 
-func TestDelayKeepsAWindowOnABusyHostUntilThereIsLoss(t *testing.T) {
-	busy := flow
-	busy.BusyHostWindow = 16
-	s := &sender{algorithms["delay"](busy), time.Hour}
-	s.rounds(8, 10*µs)
-	for round := range 200 {
-		if got := s.rounds(1, 4*ms); got.Window < 15 || round > 50 && got.Rate != 0 && got.Rate < congestion.RateOf(15*flow.PacketBytes, 4*ms) {
-			t.Fatalf("after %d rounds of a time slice each, the limits are %+v", round, got)
-		}
-	}
-	for range 20 {
-		s.Lost(s.now, false)
-		s.rounds(1, 4*ms)
-	}
-	if got := s.Limits(s.now); got.Window > 4 {
-		t.Errorf("after loss in every round, the limits are %+v", got)
+// A peer that waits for a CPU answers a whole window at once, however often that happens.
+func TestDelayKeepsItsWindowOnABusyHost(t *testing.T) {
+	s := uncongested(t)
+	if got := s.rounds(200, 4*ms); got != full {
+		t.Errorf("rounds of a time slice each left %+v", got)
 	}
 }
 
@@ -88,7 +91,7 @@ func TestDelayIgnoresHosts(t *testing.T) {
 
 func TestDelayYieldsAndRecovers(t *testing.T) {
 	for name, congest := range map[string]func(*sender){
-		"a queue": func(s *sender) { s.rounds(1, 2*ms) },
+		"a queue": func(s *sender) { s.queued(1, 2*ms) },
 		"CNPs":    func(s *sender) { s.Notified(s.now); s.rounds(1, 10*µs) },
 		"heavy loss": func(s *sender) {
 			for range s.Limits(s.now).Window/2 + 1 {
@@ -101,10 +104,10 @@ func TestDelayYieldsAndRecovers(t *testing.T) {
 		for range 100 {
 			congest(s)
 		}
-		if got := s.Limits(s.now); got.Window != 1 || got.Rate == 0 || got.Rate > 20*congestion.Mbps {
-			t.Errorf("%s left %+v, want less than a packet", name, got)
+		if got := s.Limits(s.now); got.Window != 1 || name != "heavy loss" && (got.Rate == 0 || got.Rate > 30*congestion.Mbps) {
+			t.Errorf("%s left %+v, want a packet at most", name, got)
 		}
-		if got := s.rounds(40, 10*µs); got != full {
+		if got := s.rounds(100, 100*µs); got != full {
 			t.Errorf("after %s it recovered to %+v", name, got)
 		}
 	}
@@ -134,16 +137,44 @@ func TestDelayOutlastsGoingBack(t *testing.T) {
 }
 
 func TestDelayTellsDistanceFromQueue(t *testing.T) {
-	if got := newSender(algorithms["delay"]).rounds(50, 5*ms); got != full {
-		t.Errorf("a steady 5 ms left %+v", got)
+	for roundTrip, rounds := range map[time.Duration]int{ms: 75, 5 * ms: 50, 40 * ms: 5} {
+		if got := newSender(algorithms["delay"]).queued(rounds, roundTrip); got.Window != full.Window {
+			t.Errorf("%d rounds of a steady %v left %+v", rounds, roundTrip, got)
+		}
 	}
 	s := newSender(algorithms["delay"])
 	for range 100 {
 		for _, roundTrip := range []time.Duration{1500 * µs, 2000 * µs, 1900 * µs} {
-			if got := s.rounds(1, roundTrip); got.Window > 8 {
+			if got := s.queued(1, roundTrip); got.Window > 8 {
 				t.Fatalf("behind a standing queue the limits are %+v", got)
 			}
 		}
+	}
+}
+
+func TestDelayCompetesOnlyWithALongQueue(t *testing.T) {
+	for _, c := range []struct {
+		compete, want bool
+		queue         time.Duration
+	}{{false, false, 3 * ms}, {true, true, 3 * ms}, {false, true, 20 * ms}} {
+		s := newSender(congestion.Delay{Compete: c.compete}.Algorithm())
+		s.rounds(8, 10*µs)
+		most := 0
+		for start := s.now; s.now < start+750*ms; {
+			if got := s.queued(1, c.queue); s.now > start+400*ms {
+				most = max(most, got.Window)
+			}
+		}
+		if (most > 16) != c.want {
+			t.Errorf("%+v: the window rose to %d", c, most)
+		}
+	}
+}
+
+func TestDCQCNStartsWithASmallWindow(t *testing.T) {
+	s := newSender(algorithms["dcqcn"])
+	if first, later := s.Limits(s.now), s.rounds(4, 10*µs); first.Window != 8 || later != full {
+		t.Errorf("the limits were %+v, and then %+v", first, later)
 	}
 }
 
@@ -230,7 +261,7 @@ func TestControllersAreSmallAndDoNotAllocate(t *testing.T) {
 			s.Lost(s.now, true)
 			s.rounds(3, 2*ms)
 		})
-		if size := reflect.TypeOf(s.Controller).Elem().Size(); allocations > 0 || size > 256 {
+		if size := reflect.TypeOf(s.Controller).Elem().Size(); allocations > 0 || size > 288 {
 			t.Errorf("%s takes %d bytes and makes %v allocations", name, size, allocations)
 		}
 	}
@@ -239,12 +270,13 @@ func TestControllersAreSmallAndDoNotAllocate(t *testing.T) {
 func TestNamed(t *testing.T) {
 	for name, want := range map[string]congestion.Algorithm{
 		"": algorithms["delay"], "delay": algorithms["delay"], "dcqcn": algorithms["dcqcn"], "none": congestion.None,
+		"compete": algorithms["delay"],
 	} {
 		if got, err := congestion.Named(name); err != nil || reflect.TypeOf(got(flow)) != reflect.TypeOf(want(flow)) {
 			t.Errorf("%q gave another algorithm, or %v", name, err)
 		}
 	}
-	if _, err := congestion.Named("swift"); err == nil || !strings.Contains(err.Error(), "delay, dcqcn or none") {
+	if _, err := congestion.Named("swift"); err == nil || !strings.Contains(err.Error(), "delay, compete, dcqcn or none") {
 		t.Errorf("an unknown name gave %v", err)
 	}
 }

@@ -63,7 +63,43 @@ func positiveOr[T ~int | ~int64 | ~float64](value, otherwise T) T {
 // Algorithm returns the algorithm with these parameters.
 func (p DCQCN) Algorithm() Algorithm {
 	params := p.withDefaults()
-	return func(flow Flow) Controller { return &dcqcn{params: params, packetBytes: int32(flow.PacketBytes)} }
+	return func(flow Flow) Controller {
+		return &windowedDCQCN{
+			dcqcn:  dcqcn{params: params, packetBytes: int32(flow.PacketBytes)},
+			window: initialWindow, maxWindow: flow.MaxWindow,
+		}
+	}
+}
+
+// windowedDCQCN bounds what is in flight, like the "DCQCN+win" of Li et al., "HPCC"
+// (SIGCOMM 2019). With a rate alone, flows that start together fill the buffer before
+// the first CNP, and so do flows whose CNPs come late.
+type windowedDCQCN struct {
+	dcqcn
+	// window doubles each round trip while the QP is unpaced.
+	window, maxWindow int
+	minRoundTrip      time.Duration
+}
+
+func (c *windowedDCQCN) Limits(now time.Duration) Limits {
+	limits := c.dcqcn.Limits(now)
+	if limits.Rate != 0 {
+		// The rate fills this only behind a queue of two AlphaPeriods.
+		packets := (c.minRoundTrip + 2*c.params.AlphaPeriod) / max(limits.Rate.Time(int(c.packetBytes)), 1)
+		c.window = min(int(packets)+1, c.maxWindow)
+	}
+	limits.Window = c.window
+	return limits
+}
+
+func (c *windowedDCQCN) Acked(now time.Duration, ack Ack) {
+	c.dcqcn.Acked(now, ack)
+	if ack.RoundTrip > 0 {
+		c.minRoundTrip = min(cmp.Or(c.minRoundTrip, ack.RoundTrip), ack.RoundTrip)
+	}
+	if 2*ack.InFlight >= c.window {
+		c.window = min(c.window+ack.Packets, c.maxWindow)
+	}
 }
 
 // maxCatchUp bounds the work for timer periods that passed while a QP was idle.

@@ -1,35 +1,37 @@
 package congestion
 
 import (
-	"cmp"
 	"math"
 	"time"
 )
 
-// Delay is a window-based controller in the manner of Swift (Kumar et al., SIGCOMM
-// 2020). It needs nothing from switches or the peer, though it heeds CNPs. A zero
-// field takes its default.
+// Delay is Swift (Kumar et al., SIGCOMM 2020), with the floor of its target measured
+// as BBR does. It needs nothing from switches or the peer, though it heeds CNPs. A
+// zero field takes its default.
 //
-// As in Swift, the delay that a flow aims for rises as its window falls. Here that
-// curve alone settles the shares: each flow moves its window towards
+// Each flow moves its window so that the round trip becomes
 //
-//	MaxWindow / (1 + queue/Scale)⁴
+//	Target + Scale × √(8/window)
 //
 // and flows that see the same queue so reach the same window, however many they are.
+// Where other traffic keeps a longer queue than they ever would, they take about half of the link.
 //
 // It decides once per round trip, by the fastest answer in it. A queue delays every
 // packet; a host that was busy for a moment delays only some.
 type Delay struct {
 	// Target is the round trip up to which there is taken to be no queue. A longer
-	// path is measured. The default is 400 µs, which covers the jitter of software, or
-	// on a slow host the time that it takes to make a window of packets.
+	// path is measured. The default is 400 µs, which covers the jitter of software.
 	Target time.Duration
-	// Scale is the queue at which the window is a sixteenth of the most. Half the
-	// path's round trip is used if that is longer. The default is 500 µs, or that same time.
+	// Scale is the queue at which the window is 8 packets. Half the path's round trip
+	// is used if that is longer. The default is 500 µs.
 	Scale time.Duration
 	// InitialWindow defaults to 8 packets, and MinWindow to 1/16. A window below one
 	// packet is kept by pacing.
 	InitialWindow, MinWindow float64
+	// Compete makes a flow compete with traffic that keeps a short queue too: from about a
+	// millisecond, in place of six. It then takes a crowd of its own kind for such traffic,
+	// so an incast of more than about ten flows can fill the buffer.
+	Compete bool
 	// Unacknowledged governs what draws no ACKs, and so has no round trip: UC, UD and
 	// READ responses.
 	Unacknowledged DCQCN
@@ -37,12 +39,12 @@ type Delay struct {
 
 // Algorithm returns the algorithm with these parameters.
 func (p Delay) Algorithm() Algorithm {
-	p.InitialWindow, p.MinWindow = positiveOr(p.InitialWindow, 8), positiveOr(p.MinWindow, 1.0/16)
+	p.InitialWindow, p.MinWindow = positiveOr(p.InitialWindow, initialWindow), positiveOr(p.MinWindow, 1.0/16)
 	p.Target, p.Scale = positiveOr(p.Target, 400*time.Microsecond), positiveOr(p.Scale, 500*time.Microsecond)
 	unacknowledged := p.Unacknowledged.withDefaults()
 	return func(flow Flow) Controller {
 		c := &delay{
-			params: &p, maxWindow: float64(flow.MaxWindow), busyHostWindow: float32(flow.BusyHostWindow), ackedAt: -ackMemory, uncongestedRounds: slowStartRounds,
+			params: &p, maxWindow: float32(flow.MaxWindow), ackedAt: -ackMemory, slowStart: true,
 			unacknowledged: dcqcn{params: unacknowledged, packetBytes: int32(flow.PacketBytes)},
 		}
 		c.resize(p.InitialWindow)
@@ -51,64 +53,50 @@ func (p Delay) Algorithm() Algorithm {
 }
 
 const (
-	// gain is the part of the way to its goal that a window goes in a round. More
-	// would ring, since the answer to a change takes a round and a half.
-	gain = 1.0 / 8
-	// A paced flow has few rounds, so its gain goes by time: all the way in this long.
-	pacedGainTime, maxGain = 100 * time.Millisecond, 0.4
-
-	// After probeRounds in a row with no sign of congestion there may be room. Growth
-	// then doubles with each, up to half the window at slowStartRounds.
-	probeRounds, slowStartRounds = 4, 7
-	// Otherwise a round adds at most so many packets, or far fewer if a buffer may be
-	// nearly full: there has been some loss, and a queue too short for the target.
-	maxIncrease, nearlyFullIncrease, someLoss = 2, 0.05, 0.01
-
-	markCut, lossCut, deepestCut = 0.9, 0.6, 0.25
-	// heavyLoss is more than a link that is merely bad loses. It is judged over lossMemory packets.
-	heavyLoss, lossMemory = 0.15, 256
-
-	// A flow that has kept a queue for this long, and for so many round trips, lets
-	// it empty for a moment, so that newcomers can measure the path.
-	drainPeriod, drainTrips = 15 * time.Millisecond, 16
-	// A smaller window than this would lose its share by draining.
-	minDrainWindow = 2
-
+	initialWindow = 8
+	// gain is Swift's β, halved because the window also grows in proportion, as in
+	// Poseidon (Wang et al., NSDI 2023), and would else ring.
+	gain = 0.4
+	// deepestCut is Swift's max_mdf, and markCut the answer to ECN of RFC 8511.
+	deepestCut, markCut = 0.5, 0.85
+	// Loss above heavyLoss is congestion even with no queue, as for BBR's detection of
+	// policers. It is judged over lossMemory packets or standingTrips rounds.
+	heavyLoss, lossMemory = 0.15, 1024
+	// These are BBR's gains for pacing, as it probes and as it drains.
+	pacingGain, drainGain = 1.25, 0.75
+	// sampleWeight is the part that the last sample has in pacing a window below one packet.
+	// The target has the rest, or a crowd of flows would swing together.
+	sampleWeight = 0.2
 	// ackMemory is how long after an ACK the window answers for CNPs.
 	ackMemory = 250 * time.Millisecond
 )
 
 // A round ends with the answer to the first packet that was sent in it.
 type round struct {
-	// fastest is 0 until there is a sample.
-	fastest                    time.Duration
+	// fastest is 0 until there is a sample. silence is the longest time between two ACKs.
+	fastest, silence           time.Duration
 	remaining, packets, losses int32
 	// filled is set if the window was at least half used.
 	marked, filled bool
-	// wasUnsampled is set if the round before had no sample.
-	wasUnsampled bool
 }
 
 type delay struct {
-	params            *Delay
-	limits            Limits
-	window, maxWindow float64
+	params *Delay
+	limits Limits
+	window float64
 	// carry is the fraction of a packet that whole windows have left over.
-	carry, lossRate float32
+	maxWindow, carry, lossRate float32
+	slowStart                  bool
+	// alert counts down the rounds, since the last queue, in which every sample is believed.
+	alert uint8
 
 	round
 	baseline
-	// previous is the sample of the round before, which ended at judgedAt.
-	previous, judgedAt time.Duration
-	ackedAt, emptyAt   time.Duration
-
-	// uncongestedRounds counts those in a row, up to slowStartRounds.
-	uncongestedRounds uint8
-	// A drain holds drainTo of the window while draining is over 1, and then waits
-	// a round. deepDrains are still to test a new base.
-	draining, deepDrains uint8
-	drainTo              float32
-	busyHostWindow       float32
+	contest
+	// roundTrip is the rounds' sample. Unless alert, it rises by only a quarter each round:
+	// a peer that has lost its CPU makes a few slow rounds, and a queue many.
+	roundTrip time.Duration
+	ackedAt   time.Duration
 
 	unacknowledged dcqcn
 }
@@ -127,184 +115,244 @@ func (c *delay) Sent(now time.Duration, bytes int) {
 }
 
 func (c *delay) Notified(now time.Duration) {
-	if c.marked = true; now-c.ackedAt >= ackMemory {
+	c.marked = true
+	if now-c.ackedAt >= ackMemory {
 		c.unacknowledged.Notified(now)
 	}
 }
 
+// Lost leaves a whole packet after a timeout: with no round trip to go by, pacing would
+// only hold up the next try.
 func (c *delay) Lost(_ time.Duration, timedOut bool) {
-	if c.losses++; timedOut {
-		c.halve()
+	c.losses++
+	if c.presumed && c.window < initialWindow*initialWindow { // It may have been a full buffer.
+		c.accept(0, false)
 	}
-}
-
-// halve leaves a whole packet: with no round trip to go by, pacing would only hold
-// up the next try.
-func (c *delay) halve() {
-	c.uncongestedRounds = 0
-	c.resize(min(c.window, max(min(c.window/2, c.params.InitialWindow), 1)))
+	switch {
+	case !timedOut:
+	case c.floor == 0 && !c.competing():
+		c.resize(min(c.window, 1))
+	default:
+		c.resize(min(c.window, max(c.window*deepestCut, 1)))
+	}
 }
 
 func (c *delay) Acked(now time.Duration, ack Ack) {
+	c.silence = max(c.silence, now-c.ackedAt)
 	c.ackedAt = now
-	if ack.RoundTrip > 0 && (c.fastest == 0 || ack.RoundTrip < c.fastest) {
-		c.fastest = ack.RoundTrip
+	filled := 2*ack.InFlight >= c.limits.Window
+	if ack.RoundTrip > 0 {
+		c.sample(ack.RoundTrip)
+		if c.slowStart && filled && ack.RoundTrip <= c.unqueued() {
+			c.resize(c.window + min(float64(ack.Packets), c.window))
+		}
 	}
-	c.filled = c.filled || 2*ack.InFlight >= c.limits.Window
+	c.filled = c.filled || filled
 	c.packets += int32(ack.Packets)
-	if c.remaining -= int32(ack.Packets); c.remaining > 0 {
-		return
+	c.remaining -= int32(ack.Packets)
+	if c.remaining <= 0 {
+		c.endRound(now)
+		c.round = round{remaining: int32(ack.InFlight-ack.Packets) + 1}
 	}
-	if c.fastest == 0 {
-		c.judgeUnsampled()
-	} else {
-		if c.observe(now, c.fastest, c.params.Target) {
-			c.window, c.deepDrains = max(c.window, 1), 2
+}
+
+func (c *delay) sample(roundTrip time.Duration) {
+	if c.path == 0 && c.losses == 0 && c.lossRate == 0 && roundTrip > c.longestQueue() {
+		c.accept(roundTrip, true)
+	}
+	c.lower(roundTrip, c.params.Target)
+	if c.fastest == 0 || roundTrip < c.fastest {
+		c.fastest = roundTrip
+	}
+}
+
+func (c *delay) endRound(now time.Duration) {
+	factor := 1.0
+	if c.fastest != 0 && !c.stalled() {
+		c.follow()
+		// What a flow sees while it holds back is no sign of room.
+		heldBack := c.phase != cruising || c.probing()
+		c.survey(now)
+		if factor = c.towardsTarget(); heldBack {
+			factor = min(factor, 1)
 		}
-		if c.steady() {
-			c.emptyAt = now
-		} else {
-			c.judge(now)
+	}
+	if cut := c.cutForSignals(); cut < 1 {
+		// Below one packet, only the target keeps the flows' windows alike.
+		if c.losses > 0 || c.window >= 1 {
+			factor = min(factor, 1)
 		}
-		c.previous, c.judgedAt = c.fastest, now
+		factor, c.slowStart = max(factor*cut, deepestCut), false
 	}
-	c.round = round{remaining: int32(ack.InFlight-ack.Packets) + 1, wasUnsampled: c.fastest == 0}
-}
-
-// steady is true of nearly every round on an uncongested path.
-func (c *delay) steady() bool {
-	return c.uncongestedRounds == slowStartRounds && c.floor == 0 && c.draining == 0 && !c.marked && c.losses == 0 && c.lossRate == 0 &&
-		(!c.filled || c.window == c.maxWindow)
-}
-
-// judgeUnsampled ends a round in which everything was resent. That is overflow, unless
-// the path was last seen empty or the QP is still going back over the same loss.
-func (c *delay) judgeUnsampled() {
-	if (c.previous == 0 || c.floor != 0) && (c.losses > 0 || !c.wasUnsampled) {
-		c.halve()
-	}
-}
-
-func (c *delay) judge(now time.Duration) {
-	queue := max(c.fastest-c.empty(c.params.Target), 0)
-	if queue > 0 && c.uncongestedRounds >= probeRounds && c.base != 0 && !c.marked && c.losses == 0 {
-		// A single slow round is what a descheduled peer looks like.
-		c.uncongestedRounds = probeRounds - 1
-		return
-	}
-	cut := c.cutForSignals()
-	nearlyFull := queue == 0 && c.lossRate > someLoss && c.hasSomeQueue()
-	if queue > 0 || cut < 1 || nearlyFull {
-		c.uncongestedRounds = 0
-	} else {
-		c.uncongestedRounds = min(c.uncongestedRounds+1, slowStartRounds)
-	}
-
-	factor := c.towardsGoal(now, queue)
-	if c.uncongestedRounds >= probeRounds {
-		factor = max(factor, 1+0.5/float64(int(1)<<(slowStartRounds-c.uncongestedRounds)))
-	}
-	if c.lossRate == 0 {
-		factor = max(factor, min(float64(c.busyHostWindow)/c.window, 1+min(0.5, maxIncrease/c.window)))
-	}
-	if nearlyFull {
-		factor = min(factor, 1+nearlyFullIncrease/max(c.window, 1))
-	}
-	if wasDraining := c.planDrain(now, queue); wasDraining || cut < 1 || !c.filled {
-		factor = min(factor, cut)
+	switch {
+	case c.competing() && c.lossRate <= heavyLoss:
+		factor = max(factor, c.params.InitialWindow/c.window)
+	case c.lossRate > heavyLoss/2 && c.alert == 0 && c.roundTrip <= c.bare() && !c.marked: // It takes a queue to keep a flow under one packet.
+		factor = max(factor, min(1/c.window, 1+gain))
 	}
 	c.resize(c.window * factor)
 }
 
-// towardsGoal is linear in the queue, so that noise in the samples averages out.
-func (c *delay) towardsGoal(now, queue time.Duration) (factor float64) {
-	g := gain
-	if c.window < 1 {
-		g = min(max(float64(now-c.judgedAt)/float64(pacedGainTime), gain), maxGain)
+// stalled reports whether the round was slow because a host had lost its CPU. Many packets
+// are then answered at once, after a silence, while a bottleneck would have spread them out.
+// BBR allows for the same, as ACK aggregation.
+func (c *delay) stalled() bool {
+	return c.packets >= 4*initialWindow && c.fastest > c.unqueued() && c.fastest-c.silence < c.params.Target/2 && !c.competing()
+}
+
+func (c *delay) follow() {
+	if c.roundTrip == 0 || c.alert > 0 {
+		c.roundTrip = c.fastest
 	}
-	excess := (c.scale()+float64(queue))/(c.scale()+c.goalQueue()) - 1
-	emptying := min(float64(c.base)/float64(c.fastest), 0.9) // Any deeper would idle the link.
-	return min(max(1-4*g*excess, emptying, deepestCut), 1+min(2*g, maxIncrease/c.window))
+	c.roundTrip = min(c.fastest, c.roundTrip+c.roundTrip/4+1)
+	if c.roundTrip > c.empty(c.params.Target) {
+		c.alert = standingTrips
+	} else if c.alert > 0 && c.phase == cruising {
+		c.alert--
+	}
+	// A queue that has gone for some rounds may have left much room, as for Copa's velocity.
+	if c.alert == standingTrips-2*drainTrips && c.lossRate == 0 && c.floor <= c.params.Target {
+		c.slowStart = true
+	}
 }
 
-func (c *delay) scale() float64 { return float64(max(c.params.Scale, c.base/2)) }
-
-// goalQueue returns the queue at which the window is where it should be.
-func (c *delay) goalQueue() float64 {
-	return c.scale() * (math.Sqrt(math.Sqrt(c.maxWindow/c.window)) - 1)
-}
-
-// cutForSignals returns what the round's CNPs and losses leave of the window. A
-// loss with no queue before it is the link's fault, and slowing down would not help.
-func (c *delay) cutForSignals() float64 {
-	packets := float32(max(c.packets, 1))
-	c.lossRate += min(packets/lossMemory, 1) * (min(float32(c.losses)/packets, 1) - c.lossRate)
-	if c.lossRate < 0.001 {
-		c.lossRate = 0
+// survey finds out how much of the round trip is path, and how much is other traffic.
+func (c *delay) survey(now time.Duration) {
+	p := c.params
+	// A shorter queue than bound could be that of many flows of this kind.
+	empty, bound, patience := c.empty(p.Target), c.longestQueue(), drainSpacing*drainTime
+	if p.Compete {
+		empty, bound, patience = p.Target, p.Target+p.Scale, drainTime
 	}
 	switch {
-	case c.losses > 0 && c.lossRate > heavyLoss:
-		return lossCut
-	case c.losses > 0 && c.hasSomeQueue():
-		return max(float64(c.base)/float64(c.fastest), lossCut)
-	case c.marked:
-		return markCut
+	case c.competing():
+		if c.compete(now, c.fastest, empty); !c.competing() {
+			c.window = p.InitialWindow
+		}
+		c.rest(now)
+		return
+	case c.watch(now, c.fastest, bound, patience) && (p.Compete || c.floor != 0 || !near(c.mean, c.path)),
+		p.Compete && c.phase == draining && now-c.since > patience:
+		c.enter(now, c.mean)
+		c.rest(now)
+	case c.marked && c.floor <= p.Target: // Marks tell a newcomer that this is a queue.
+		c.rest(now)
+		return
+	case !c.observe(now, c.fastest, p.Target, time.Duration(c.target()*gain)):
+		return
 	default:
+		c.accept(c.lowest, false)
+	}
+	c.window, c.slowStart = max(c.window, p.InitialWindow), true
+}
+
+// unqueued returns the round trip up to which the flow's own packets have not begun to queue.
+func (c *delay) unqueued() time.Duration { return max(c.empty(c.params.Target), withJitter(c.rivals)) }
+
+// longestQueue returns the longest round trip that flows of this kind make.
+func (c *delay) longestQueue() time.Duration { return time.Duration(c.targetAt(c.params.MinWindow)) }
+
+func (c *delay) targetAt(window float64) float64 {
+	scale := max(c.params.Scale, c.floor/2)
+	return float64(c.empty(c.params.Target)) + float64(scale)*math.Sqrt(initialWindow/window)
+}
+
+func (c *delay) target() float64 {
+	return max(c.targetAt(c.window), float64(c.params.Target+rivalry*c.rivals))
+}
+
+// towardsTarget returns the factor by which the round's delay changes the window.
+func (c *delay) towardsTarget() float64 {
+	if c.slowStart && c.roundTrip <= c.unqueued() {
 		return 1
 	}
-}
-
-// hasSomeQueue is more sensitive than the target, which a shallow buffer never reaches.
-func (c *delay) hasSomeQueue() bool {
-	return c.base != 0 && c.fastest > c.base+c.empty(c.params.Target)/4
-}
-
-// planDrain reports whether the round's sample, or the next, is that of a drain.
-func (c *delay) planDrain(now, queue time.Duration) (draining bool) {
-	// Draining alone would empty nothing, so a flow joins in when it sees the delay fall.
-	period, waited := max(drainPeriod, drainTrips*c.fastest), now-c.emptyAt
-	due := queue > 0 && waited > period || c.fastest < c.previous*7/10 && waited > period/4 && c.uncongestedRounds < probeRounds
-	if queue == 0 {
-		c.emptyAt = now
+	c.slowStart = false
+	target, roundTrip, step := c.target(), float64(c.roundTrip), gain
+	if c.competing() {
+		step = weight(c.roundTrip)
+	} else if c.window < 1 && roundTrip < 2*target {
+		step *= gain // Its samples are several round trips apart.
 	}
 	switch {
-	case c.draining > 0:
-		if c.draining--; queue == 0 {
-			c.draining = min(c.draining, 1)
-		}
-	case due && c.window >= minDrainWindow && c.window > float64(c.busyHostWindow)+1:
-		c.draining, c.emptyAt = 3, now
-		if c.drainTo = max(0.75*float32(c.base)/float32(c.fastest), 0.25); c.deepDrains > 0 {
-			c.drainTo = 0.125
-			c.deepDrains--
-		}
-	default:
-		return false
+	case roundTrip > target:
+		return 1 - step*(roundTrip-target)/roundTrip
+	case !c.filled || float64(c.fastest) > target:
+		return 1
 	}
-	return true
+	// A buffer too shallow to reach the target shows only by its losses.
+	room := float64(max(1-c.lossRate/heavyLoss, 0))
+	return 1 + step*(target-roundTrip)/target*room*room
 }
+
+// cutForSignals returns what the round's CNPs and losses leave of the window. A loss takes
+// away only what is queued, as in TCP Westwood, so one that is the link's fault costs nothing.
+func (c *delay) cutForSignals() float64 {
+	packets := float32(max(c.packets, 1))
+	c.lossRate += min(max(packets/lossMemory, 1.0/standingTrips), 1) * (min(float32(c.losses)/packets, 1) - c.lossRate)
+	if c.lossRate < 0.1/lossMemory {
+		c.lossRate = 0
+	}
+	cut := 1.0
+	if c.marked {
+		cut = markCut
+	}
+	switch {
+	case c.losses == 0:
+		return cut
+	case c.lossRate > heavyLoss, c.floor == 0 && !c.competing():
+		return deepestCut
+	case c.competing():
+		return min(cut, 1-weight(c.roundTrip))
+	}
+	return min(cut, float64(c.bare())/float64(max(c.roundTrip, 1)))
+}
+
+// bare is more sensitive to a queue than the target, which a shallow buffer never reaches.
+func (c *delay) bare() time.Duration { return max(withJitter(c.floor), c.floor+c.params.Target/4) }
 
 func (c *delay) resize(window float64) {
-	c.window = min(max(window, c.params.MinWindow), c.maxWindow)
-	if window = c.window; c.draining > 1 {
-		window *= float64(c.drainTo)
-	}
-	if window >= 1 {
-		whole, fraction := math.Modf(window + float64(c.carry))
-		c.limits, c.carry = Limits{Window: int(whole)}, float32(fraction)
+	c.window = min(max(window, c.params.MinWindow), float64(c.maxWindow))
+	whole, fraction := math.Modf(c.window + float64(c.carry))
+	c.limits, c.carry = Limits{Window: max(int(whole), 1)}, float32(fraction)
+	switch {
+	case c.probing():
+		c.limits.Window = max(c.limits.Window/probeDivisor, 2)
+		c.pace(float64(probeDivisor * c.rivals))
+	case c.phase == draining:
+		c.pace(c.drainingTrip())
+	case c.window < 1:
+		c.pace(c.crowdTrip())
+	case c.competing():
+		c.pace(float64(c.rivals) / rivalry)
+	case c.phase == refilling:
+		c.pace(float64(c.before))
+	case c.slowStart && c.floor > c.params.Target:
+		c.pace(float64(c.floor) / 2)
+	case c.roundTrip > c.params.Target:
 		// The packets of a burst queue behind each other, which would pass for congestion.
-		path := cmp.Or(c.base, c.floor)
-		if path != 0 && c.uncongestedRounds < probeRounds || path > c.params.Target && window < c.maxWindow {
-			c.limits.Rate, c.limits.RequestsOnly = c.rate(1.25*window, path), true
-		}
-		return
+		c.pace(float64(max(c.floor, c.path)) / pacingGain)
 	}
-	// Pacing by the last sample alone would have a crowd of flows swing together.
-	goal := float64(c.empty(c.params.Target)) + c.goalQueue()
-	roundTrip := time.Duration(0.7*goal + 0.3*float64(c.fastest))
-	c.limits = Limits{Window: 1, Rate: c.rate(window, roundTrip), RequestsOnly: true}
 }
 
-func (c *delay) rate(window float64, roundTrip time.Duration) Rate {
-	return max(Rate(window*float64(RateOf(int(c.unacknowledged.packetBytes), roundTrip))), 1)
+func (c *delay) crowdTrip() float64 {
+	target := c.target()
+	return target + sampleWeight*(float64(c.roundTrip)-target)
+}
+
+// drainingTrip slows the flow down, and ever more if the queue does not give way. It leaves
+// enough packets to see that by.
+func (c *delay) drainingTrip() float64 {
+	length := float64(drainLength(c.before))
+	trip, grace := max(float64(c.before), c.target())/deepestCut, length/2
+	if c.window < 1 {
+		trip, grace = c.crowdTrip()/drainGain, 3*length/2
+	}
+	trip *= max(float64(c.ackedAt-c.since)/grace, 1)
+	return min(trip, c.window*float64(max(drainTime, 2*c.before)))
+}
+
+// pace spreads the window over a time.
+func (c *delay) pace(over float64) {
+	rate := c.window * float64(c.unacknowledged.packetBytes) * 8 * float64(time.Second) / max(over, 1)
+	c.limits.Rate, c.limits.RequestsOnly = Rate(min(max(rate, 1), math.MaxInt64/2)), true
 }

@@ -8,11 +8,13 @@ func Named(name string) (Algorithm, error) {
 	switch name {
 	case "", "delay":
 		return Delay{}.Algorithm(), nil
+	case "compete":
+		return Delay{Compete: true}.Algorithm(), nil
 	case "dcqcn":
 		return DCQCN{}.Algorithm(), nil
 	case "none":
 		return None, nil
 	default:
-		return nil, fmt.Errorf("there is no congestion control called %q; use delay, dcqcn or none", name)
+		return nil, fmt.Errorf("there is no congestion control called %q; use delay, compete, dcqcn or none", name)
 	}
 }

@@ -1,6 +1,7 @@
 package requester
 
 import (
+	"math/bits"
 	"time"
 
 	"github.com/xroce/xroce/internal/mono"
@@ -28,10 +29,7 @@ const (
 
 // history is what the requester remembers of the packets from unacked to sent.
 type history struct {
-	// sentAt is unique to each packet, so it also gives the order of sending.
-	// Allocated apart, it fills a size class, and the rest of a QP fits a small one.
-	sentAt   *[Span]mono.Time
-	marks    [Span]mark
+	ring
 	lastSent mono.Time
 	// retransmittedAt is when packets were last resent for want of an answer. The
 	// answer to one that left before then may have been drawn by a later one, so
@@ -48,6 +46,25 @@ type history struct {
 	probing  bool
 }
 
+// A ring has a place for each PSN that is unacknowledged. It grows with their number.
+type ring struct {
+	// sentAt is unique to each packet, so it also gives the order of sending.
+	sentAt []mono.Time
+	marks  []mark
+	mask   seq
+}
+
+func newRing(size int) ring { return ring{make([]mono.Time, size), make([]mark, size), seq(size - 1)} }
+
+// extend makes room for the PSNs before end.
+func (r *Requester) extend(end seq) {
+	old := r.ring
+	r.ring = newRing(1 << bits.Len(uint(end-r.unacked)))
+	for s := r.unacked; s < r.sent; s++ {
+		r.sentAt[s&r.mask], r.marks[s&r.mask] = old.sentAt[s&old.mask], old.marks[s&old.mask]
+	}
+}
+
 func (h *history) stamp(now mono.Time) mono.Time {
 	h.lastSent = max(now, h.lastSent+1)
 	return h.lastSent
@@ -55,17 +72,25 @@ func (h *history) stamp(now mono.Time) mono.Time {
 
 // requestEnd returns the PSN after those of the request that s belongs to.
 func (r *Requester) requestEnd(s seq) seq {
-	for r.marks[s%Span]&endsRequest == 0 {
+	for r.marks[s&r.mask]&endsRequest == 0 {
 		s++
 	}
 	return s + 1
+}
+
+// requestStart returns the first PSN of the request that s belongs to, that is unacknowledged.
+func (r *Requester) requestStart(s seq) seq {
+	for s > r.unacked && r.marks[(s-1)&r.mask]&endsRequest == 0 {
+		s--
+	}
+	return s
 }
 
 // delivered follows news that packets have got through, of which s is the newest.
 // It runs before their marks change.
 func (r *Requester) delivered(s seq, packets int, response *Response, now mono.Time) {
 	var sample time.Duration
-	if sent := r.sentAt[s%Span]; r.marks[s%Span]&(untimed|arrived) == 0 && sent > r.retransmittedAt {
+	if sent := r.sentAt[s&r.mask]; r.marks[s&r.mask]&(untimed|arrived) == 0 && sent > r.retransmittedAt {
 		sample = max(response.ArrivedAt.Sub(sent), 1)
 		if r.roundTrip == 0 {
 			r.roundTrip, r.deviation, r.minRoundTrip = sample, sample/2, sample

@@ -16,10 +16,10 @@ import (
 )
 
 const (
-	// Window is the most packets in flight: half of a veth's ring.
+	// Window is how many packets may be in flight until Limit is called.
 	Window = abi.REQUESTER_WINDOW
-	// Span is how many PSNs may be unacknowledged. It exceeds the window only with
-	// selective retransmission, while packets wait behind a hole.
+	// Span is how far beyond a hole a responder keeps packets. So many PSNs may be
+	// unacknowledged under any window, or two windows if that is more.
 	Span = abi.MAX_EARLY
 	// MaxReads is the most that Config.MaxReads may be.
 	MaxReads = abi.MAX_READS
@@ -125,7 +125,7 @@ type Requester struct {
 // New returns a requester with room for at least depth work requests.
 func New(depth int) Requester {
 	r := Requester{queue: make([]entry, 1<<bits.Len(uint(max(depth, 1)-1)))}
-	r.sentAt = new([Span]mono.Time)
+	r.ring = newRing(Span)
 	r.Reset()
 	return r
 }
@@ -133,7 +133,7 @@ func New(depth int) Requester {
 // Reset forgets all work.
 func (r *Requester) Reset() {
 	*r = Requester{
-		queue: r.queue, history: history{sentAt: r.sentAt, probeAt: mono.Never},
+		queue: r.queue, history: history{ring: r.ring, probeAt: mono.Never},
 		deadline: mono.Never, creditLimit: unlimited, failedAt: unlimited,
 	}
 	r.Limit(Window, Window)
@@ -161,8 +161,8 @@ func (r *Requester) Outstanding() int {
 // Limit sets how many packets may be in flight, and how many may leave at once.
 // Nothing paces a response, so a long READ goes as several requests within both.
 func (r *Requester) Limit(window, burst int) {
-	r.window = max(1, min(window, Window))
-	r.readChunk = max(1, min(r.window/2, burst))
+	r.window = max(1, window)
+	r.readChunk = max(1, min(r.window/2, burst, Span/2))
 }
 
 // Backlogged reports whether any work has packets still to send.
@@ -182,6 +182,9 @@ func (r *Requester) NextPSN() wire.PSN { return r.psn(r.posted) }
 
 // RoundTrip returns the smoothed time from a packet to its answer, or 0.
 func (r *Requester) RoundTrip() time.Duration { return r.roundTrip }
+
+// MinRoundTrip returns the least such time, or 0.
+func (r *Requester) MinRoundTrip() time.Duration { return r.minRoundTrip }
 
 // Deadline returns when Expire is next due.
 func (r *Requester) Deadline() mono.Time { return min(r.deadline, r.probeAt) }

@@ -129,3 +129,28 @@ func TestAnAckThatWasNotAskedForCostsNoRetry(t *testing.T) {
 		t.Errorf("sent %+v, want an empty duplicate", p)
 	}
 }
+
+func TestALargeWindowOutgrowsTheFirstRing(t *testing.T) {
+	const window = 8 * requester.Span
+	r := start(message(wire.Write, 2*window))
+	r.Limit(window, 1)
+	wantSent(t, r, 0, window)
+	answer(r, wire.NakSequence, 10)
+	wantSent(t, r, 10, window+10)
+}
+
+// A responder keeps only so much beyond a hole, and says nothing of the rest.
+func TestResendsWhatCameTooFarAheadOfAHole(t *testing.T) {
+	const window, hole = 2 * requester.Span, 5
+	r := start(message(wire.Write, window))
+	r.Configure(requester.Config{Reliable: true, MTU: mtu, Selective: true})
+	r.Limit(window, 1)
+	wantSent(t, r, 0, window)
+	kept := wire.Kept(uint64(1<<24|first.Add(hole+1))<<32 | 1)
+	r.Handle(&requester.Response{Operation: wire.SelectiveAck, Syndrome: wire.Ack, PSN: first.Add(hole - 1), Kept: kept, ArrivedAt: now}, now)
+	var p requester.Packet
+	if r.Next(&p, now); p.PSN != first.Add(hole) {
+		t.Fatalf("first came %+v", p)
+	}
+	wantSent(t, r, hole+requester.Span, window)
+}

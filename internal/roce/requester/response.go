@@ -98,7 +98,7 @@ func (r *Requester) skipped(covered seq, response *Response, now mono.Time) Outc
 		return Stale // it will be asked for again
 	}
 	const wanted = fetch | arrived
-	keep := response.Operation != wire.Acknowledge && r.marks[s%Span]&wanted == fetch
+	keep := response.Operation != wire.Acknowledge && r.marks[s&r.mask]&wanted == fetch
 	if keep {
 		covered = r.requestEnd(s)
 		r.delivered(s, 1, response, now)
@@ -145,7 +145,7 @@ func (r *Requester) acknowledge(end seq, response *Response, now mono.Time) bool
 func (r *Requester) advance(to seq, response *Response, now mono.Time) {
 	packets := int(to - r.unacked)
 	for s := r.unacked; r.arrived > 0 && s < to; s++ {
-		if r.marks[s%Span]&arrived != 0 {
+		if r.marks[s&r.mask]&arrived != 0 {
 			packets--
 		}
 	}

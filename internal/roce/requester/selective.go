@@ -16,7 +16,7 @@ const (
 )
 
 func (r *Requester) setStatus(s seq, status mark) {
-	m := &r.marks[s%Span]
+	m := &r.marks[s&r.mask]
 	r.tally(*m, -1)
 	*m = *m&^statuses | status
 	r.tally(*m, 1)
@@ -30,13 +30,6 @@ func (r *Requester) tally(m mark, n int) {
 	}
 }
 
-func (r *Requester) forgetHoles() {
-	for s := r.unacked; s < r.next; s++ {
-		r.setStatus(s, 0)
-	}
-	r.probeAt, r.probing = mono.Never, false
-}
-
 // noteKept takes a selective ACK's run of early packets.
 func (r *Requester) noteKept(response *Response, now mono.Time) {
 	psn, length, ok := response.Kept.Run()
@@ -47,16 +40,16 @@ func (r *Requester) noteKept(response *Response, now mono.Time) {
 	first := max(last-seq(length)+1, r.unacked, r.executed)
 	news := 0
 	for s := first; s <= last; s++ {
-		if r.marks[s%Span]&(arrived|fetch) == 0 {
+		if r.marks[s&r.mask]&(arrived|fetch) == 0 {
 			news++
 		}
 	}
-	if r.marks[last%Span]&(arrived|held) == 0 {
+	if r.marks[last&r.mask]&(arrived|held) == 0 {
 		r.delivered(last, news, response, now)
 		r.restartProbe(now)
 	}
 	for s := first; s <= last; s++ {
-		if m := &r.marks[s%Span]; *m&fetch == 0 {
+		if m := &r.marks[s&r.mask]; *m&fetch == 0 {
 			r.setStatus(s, arrived)
 		} else if *m&arrived == 0 {
 			r.setStatus(s, held)
@@ -69,7 +62,7 @@ func (r *Requester) noteKept(response *Response, now mono.Time) {
 // noteExecuted takes a cumulative ACK that reaches past a missing response.
 func (r *Requester) noteExecuted(end seq) {
 	for s := max(r.unacked, r.executed); s < min(end, r.next); s++ {
-		if m := r.marks[s%Span]; m&fetch == 0 {
+		if m := r.marks[s&r.mask]; m&fetch == 0 {
 			r.setStatus(s, arrived)
 		} else if m&held != 0 {
 			r.setStatus(s, 0) // its response is now due like any other
@@ -81,36 +74,44 @@ func (r *Requester) noteExecuted(end seq) {
 // findLosses judges by the arrival of s: packets are executed and answered in
 // order, so any before it that also left before it are lost.
 func (r *Requester) findLosses(s seq, response *Response, now mono.Time) {
-	sent := r.sentAt[s%Span]
-	if r.marks[s%Span]&untimed != 0 && response.ArrivedAt.Sub(sent) < r.minRoundTrip/2 {
+	sent := r.sentAt[s&r.mask]
+	if r.marks[s&r.mask]&untimed != 0 && response.ArrivedAt.Sub(sent) < r.minRoundTrip/2 {
 		return // too soon to be the answer to the latest copy
 	}
-	before := r.lost
+	hole := r.next
 	for earlier := r.unacked; earlier < min(s, r.next); earlier++ {
-		if r.marks[earlier%Span]&statuses == 0 && r.sentAt[earlier%Span] <= sent && !r.sameUnseenRequest(earlier, s) {
+		if r.marks[earlier&r.mask]&statuses == 0 && r.sentAt[earlier&r.mask] <= sent && !r.sameUnseenRequest(earlier, s) {
 			r.setStatus(earlier, lost)
+			if earlier >= r.executed {
+				hole = min(hole, earlier)
+			}
+			// A READ request that never arrived is one loss, however much it asked for.
+			if earlier < r.executed || r.marks[earlier&r.mask]&endsRequest != 0 {
+				r.reportLoss(now, false)
+			}
 		}
 	}
-	for range r.lost - before {
-		r.reportLoss(now, false)
+	// The responder drops, in silence, what comes further ahead than it can keep.
+	if hole+Span < r.next {
+		r.goBack(r.requestStart(hole + Span))
 	}
 }
 
 // sameUnseenRequest reports whether two PSNs are of one READ that has not been
 // executed. Its request has just arrived, so none of it is lost.
 func (r *Requester) sameUnseenRequest(earlier, s seq) bool {
-	return earlier >= r.executed && r.marks[earlier%Span]&fetch != 0 && r.requestEnd(earlier) > s
+	return earlier >= r.executed && r.marks[earlier&r.mask]&fetch != 0 && r.requestEnd(earlier) > s
 }
 
 // nextLost fills p with the oldest packet that is to be resent.
 func (r *Requester) nextLost(p *Packet, now mono.Time) {
 	from := r.unacked
-	for r.marks[from%Span]&lost == 0 {
+	for r.marks[from&r.mask]&lost == 0 {
 		from++
 	}
 	// A READ that may not have been executed must be asked for again whole.
 	end := from + 1
-	for whole := r.requestEnd(from); end < whole && (from >= r.executed || r.marks[end%Span]&lost != 0); {
+	for whole := r.requestEnd(from); end < whole && (from >= r.executed || r.marks[end&r.mask]&lost != 0); {
 		end++
 	}
 	n := r.acked
@@ -121,8 +122,8 @@ func (r *Requester) nextLost(p *Packet, now mono.Time) {
 	at := r.stamp(now)
 	for s := from; s < end; s++ {
 		r.setStatus(s, 0)
-		r.sentAt[s%Span] = at
-		r.marks[s%Span] |= untimed
+		r.sentAt[s&r.mask] = at
+		r.marks[s&r.mask] |= untimed
 	}
 	r.probing = r.probing && r.lost > 0
 }
@@ -131,7 +132,7 @@ func (r *Requester) nextLost(p *Packet, now mono.Time) {
 // whose turn has come. The caller gives it to Handle again.
 func (r *Requester) NextKept() (wire.PSN, bool) {
 	const kept = fetch | arrived
-	return r.psn(r.unacked), r.arrived > 0 && r.marks[r.unacked%Span]&kept == kept && r.acked < r.failedAt && !r.outOfRetries
+	return r.psn(r.unacked), r.arrived > 0 && r.marks[r.unacked&r.mask]&kept == kept && r.acked < r.failedAt && !r.outOfRetries
 }
 
 // Keeping reports whether any response that the caller has kept may still be needed.
@@ -157,11 +158,11 @@ func (r *Requester) restartProbe(now mono.Time) {
 // loss nothing else reveals it. It costs no retry: the ACK timeout still runs.
 func (r *Requester) probe(now mono.Time) {
 	last := r.next - 1
-	for last > r.unacked && r.marks[last%Span]&(arrived|held) != 0 {
+	for last > r.unacked && r.marks[last&r.mask]&(arrived|held) != 0 {
 		last--
 	}
 	first := last
-	for first > r.unacked && r.marks[(first-1)%Span]&(endsRequest|arrived) == 0 {
+	for first > r.unacked && r.marks[(first-1)&r.mask]&(endsRequest|arrived) == 0 {
 		first--
 	}
 	for s := first; s <= last; s++ {

@@ -30,7 +30,7 @@ func (r *Requester) Ready() bool {
 		return true
 	}
 	if r.lost > 0 {
-		return r.InFlight() < r.window || r.marks[r.unacked%Span]&lost != 0 || r.probing
+		return r.InFlight() < r.window || r.marks[r.unacked&r.mask]&lost != 0 || r.probing
 	}
 	if r.cursor == r.tail || r.cursor >= r.failedAt {
 		return false
@@ -50,7 +50,7 @@ func (r *Requester) Ready() bool {
 		return false
 	}
 	span := r.span(e)
-	return r.InFlight()+int(span) <= r.window && r.next+span-r.unacked <= Span
+	return r.InFlight()+int(span) <= r.window && int(r.next+span-r.unacked) <= max(Span, 2*r.window)
 }
 
 // span returns how many PSNs the next packet of e takes. The responder accepts a
@@ -127,11 +127,14 @@ func (r *Requester) noteSent(e *entry, from, span seq, now mono.Time) {
 		r.reads[r.newestRead%MaxReads] = from + span
 		r.newestRead++
 	}
+	if from+span-r.unacked > r.mask+1 {
+		r.extend(from + span)
+	}
 	at := r.stamp(now)
 	for s := from; s < from+span; s++ {
-		r.sentAt[s%Span], r.marks[s%Span] = at, marks
+		r.sentAt[s&r.mask], r.marks[s&r.mask] = at, marks
 	}
-	r.marks[(from+span-1)%Span] |= endsRequest
+	r.marks[(from+span-1)&r.mask] |= endsRequest
 	if from == r.unacked {
 		r.restartTimer(now)
 	}
@@ -162,11 +165,22 @@ func (r *Requester) restartTimer(now mono.Time) {
 
 // rewind goes back to the first unacknowledged packet.
 func (r *Requester) rewind() {
-	r.forgetHoles()
-	r.next, r.cursor = r.unacked, r.acked
-	r.oldestRead = r.newestRead
+	r.goBack(r.unacked)
+	r.probeAt, r.probing = mono.Never, false
 	if !r.waitingRNR {
 		r.deadline = mono.Never
+	}
+}
+
+// goBack has everything from a request's first PSN on sent again.
+func (r *Requester) goBack(to seq) {
+	for s := to; s < r.next; s++ {
+		r.setStatus(s, 0)
+	}
+	r.next, r.cursor = to, r.acked
+	r.settle()
+	for r.oldestRead != r.newestRead && r.reads[(r.newestRead-1)%MaxReads] > to {
+		r.newestRead--
 	}
 }
 

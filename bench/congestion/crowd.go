@@ -1,0 +1,80 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"regexp"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/xroce/xroce/internal/agent"
+	"github.com/xroce/xroce/loader"
+	"github.com/xroce/xroce/testenv"
+)
+
+// crowd runs more of stock ib_write_bw than there are CPUs, on a plain veth pair.
+func crowd(_ *lab, t *table) error {
+	t.heading("Mode", "Pairs", "none", "delay", "Of none's")
+	for _, mode := range []loader.Mode{loader.Auto, loader.Socket} {
+		for _, pairs := range []int{1, 8} {
+			none, noneErr := runCrowd(mode, "none", pairs)
+			controlled, err := runCrowd(mode, "delay", pairs)
+			if err := errors.Join(noneErr, err); err != nil {
+				return err
+			}
+			t.row(mode.String(), strconv.Itoa(pairs), fmt.Sprintf("%.1f Gbit/s", none), fmt.Sprintf("%.1f Gbit/s", controlled), percent(controlled/none))
+		}
+	}
+	return nil
+}
+
+func runCrowd(mode loader.Mode, algorithm string, pairs int) (total float64, err error) {
+	pair, err := testenv.NewPair(testenv.Options{MTU: 1500})
+	if err != nil {
+		return 0, err
+	}
+	own := owner{pair}
+	defer func() { err = errors.Join(err, own.close()) }()
+	for _, host := range []*testenv.Host{pair.A, pair.B} {
+		if err := own.attach(host, agent.Config{Mode: mode, Congestion: algorithm}); err != nil {
+			return 0, err
+		}
+	}
+	rates, failures := make([]float64, pairs), make([]error, pairs)
+	var running sync.WaitGroup
+	for i := range pairs {
+		running.Go(func() { rates[i], failures[i] = writeBandwidth(pair, 18515+i) })
+	}
+	running.Wait()
+	for _, rate := range rates {
+		total += rate
+	}
+	return total, errors.Join(failures...)
+}
+
+// averageColumn finds the fourth figure of perftest's row.
+var averageColumn = regexp.MustCompile(`(?m)^ *65536 +\S+ +\S+ +(\S+)`)
+
+func writeBandwidth(pair *testenv.Pair, port int) (float64, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), 20*time.Second)
+	defer cancel()
+	args := []string{"run", "--", "ib_write_bw", "-F", "--report_gbits", "-D", "4", "-p", strconv.Itoa(port)}
+	server := pair.A.Command(ctx, *program, args...)
+	if err := server.Start(); err != nil {
+		return 0, err
+	}
+	for ctx.Err() == nil {
+		if listeners, _ := pair.A.Command(ctx, "ss", "-Hltn", "sport", "=", strconv.Itoa(port)).Output(); len(listeners) > 0 {
+			break
+		}
+		time.Sleep(20 * time.Millisecond)
+	}
+	output, err := pair.B.Command(ctx, *program, append(args, pair.A.IPv4.String())...).CombinedOutput()
+	match := averageColumn.FindSubmatch(output)
+	if err := errors.Join(err, server.Wait()); err != nil || match == nil {
+		return 0, errors.Join(fmt.Errorf("ib_write_bw printed %q", output), err)
+	}
+	return strconv.ParseFloat(string(match[1]), 64)
+}

@@ -105,7 +105,7 @@ func (f *flow) allow(p *path, dest rdma.QPN, kind traffic, now mono.Time) allowa
 	a.readPackets = min(a.bytes/mtu, max(a.payload/mtu, f.window/reads))
 	if limits.Rate != 0 || f.window < min(room, requester.Window) {
 		// A controller is at work, and requests wait behind holes. The pacer repays it.
-		a.readPackets = max(a.readPackets, (3*f.window+reads-1)/reads)
+		a.readPackets = max(a.readPackets, (4*f.window+reads-1)/reads)
 	}
 	return a
 }

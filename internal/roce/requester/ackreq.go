@@ -11,7 +11,7 @@ import (
 // stops, an empty duplicate asks, since without AckReq the responder need never
 // answer (IBA 9.7.5.1.6).
 const (
-	maxBurstGap = 100 * time.Microsecond
+	maxBurstGap = askDelay / 2
 	maxUnasked  = 16 // or a quarter of the window, but at most a quarter of the queue
 	askDelay    = time.Millisecond
 	// With a shorter ACK timeout, the wait to ask could use it up.

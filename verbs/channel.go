@@ -53,7 +53,7 @@ func (cq *CQ) Notify(channel *Channel, solicitedOnly bool) error {
 	if err := d.enter(&cq.closed); err != nil {
 		return err
 	}
-	defer d.engine.Leave()
+	defer d.engine.Unlock()
 	if !cq.arming.Used() {
 		d.provider.ExpectEvents()
 	}

@@ -148,6 +148,7 @@ func (cq *CQ) Wait(ctx context.Context, out []Completion) (int, error) {
 		if err := ctx.Err(); err != nil {
 			return 0, err
 		}
+		e.Park()
 		e.Unlock()
 		select {
 		case <-cq.wake:

@@ -34,10 +34,18 @@ type alarm struct {
 	lent bool
 }
 
+func newEpoll() (int, error) {
+	epoll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return -1, fmt.Errorf("create an epoll descriptor: %w", err)
+	}
+	return epoll, nil
+}
+
 func newAlarm(doorbells []Doorbell) (_ *alarm, err error) {
 	a := &alarm{doorbells: doorbells, at: mono.Never, stopped: make(chan struct{})}
-	if a.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
-		return nil, fmt.Errorf("create an epoll descriptor: %w", err)
+	if a.epoll, err = newEpoll(); err != nil {
+		return nil, err
 	}
 	if a.timer, err = unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_CLOEXEC); err != nil {
 		return nil, errors.Join(fmt.Errorf("create a timer: %w", err), unix.Close(a.epoll))

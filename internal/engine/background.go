@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"errors"
 	"runtime"
 	"time"
 
@@ -35,7 +36,7 @@ func (e *Engine) Close() error {
 	e.alarm.set(0)
 	e.Unlock()
 	<-e.alarm.stopped
-	return e.alarm.close()
+	return errors.Join(e.relay.close(), e.alarm.close())
 }
 
 // quickenThread gives the goroutine a thread with a short time slice, which lets it

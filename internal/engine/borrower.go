@@ -18,9 +18,9 @@ type Borrower struct {
 
 // NewBorrower returns a set that is readable whenever the descriptor events is.
 func NewBorrower(channel ChannelID, events int) (*Borrower, error) {
-	epoll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	epoll, err := newEpoll()
 	if err != nil {
-		return nil, fmt.Errorf("create an epoll descriptor: %w", err)
+		return nil, err
 	}
 	if err := unix.EpollCtl(epoll, unix.EPOLL_CTL_ADD, events, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: notDoorbell}); err != nil {
 		return nil, errors.Join(fmt.Errorf("watch an event descriptor: %w", err), unix.Close(epoll))
@@ -48,12 +48,12 @@ func (e *Engine) lend(b *Borrower) {
 		return
 	}
 	e.takeBack()
+	e.Policy.loan.relayed = b == &e.relay.Borrower
 	if e.alarm.lend(b.epoll) {
 		e.holder = b
 		e.exposed = e.armed != WakeNever
 	} else {
-		e.Policy.loan.neglected = true
-		e.Policy.loan.end()
+		e.Policy.loan.refused()
 	}
 }
 
@@ -100,7 +100,13 @@ func (e *Engine) Took(channel ChannelID, cq CQID, empty bool) {
 }
 
 // Armed follows the arming of a CQ.
-func (e *Engine) Armed(cq CQID) { e.Policy.loan.advance(cq, armed) }
+func (e *Engine) Armed(cq CQID) {
+	e.Policy.loan.advance(cq, armed)
+	if e.holder == nil {
+		e.Pass(e.Now())
+	}
+	e.Rest()
+}
 
 // TookMessage follows a poll that has returned a receive, of a CQ that has a channel.
 func (e *Engine) TookMessage() { e.Policy.loan.owesReply = true }
@@ -111,7 +117,7 @@ func (e *Engine) Drained(cq CQID, b *Borrower) {
 	l := &e.Policy.loan
 	ended := l.job.cq == cq
 	l.advance(cq, drained)
-	if b != nil && e.alarm != nil && l.grants(e.latest) {
+	if b != nil && e.alarm != nil && !l.relayed && l.grants(e.latest) {
 		if e.holder == nil || l.last == b.channel && l.run >= promptEvents {
 			e.lend(b)
 			ended = true
@@ -139,11 +145,11 @@ func (e *Engine) linger() {
 // if the channel's own descriptor will do. borrower makes that set, or fails with nil.
 func (e *Engine) Block(channel ChannelID, borrower func() *Borrower) (b *Borrower) {
 	l := &e.Policy.loan
-	if e.alarm != nil && l.grants(e.Now()) {
+	if e.alarm != nil && !l.relayed && l.grants(e.Now()) {
 		l.block(channel)
 		if b = borrower(); b == nil {
 			e.takeBack()
-			l.end()
+			l.refused()
 		} else {
 			e.lend(b)
 		}

@@ -13,10 +13,13 @@ const (
 	burstGap = wakeCost
 	// Waiting gains nothing in a burst shorter than this.
 	longBurst = 3
+	// With more replies in one system call, the peer would stand idle meanwhile.
+	maxReplies = 3
 )
 
 // burst is the part of the Policy that has the posts of a burst share a system call. A
 // burst is posts in quick succession, with no poll between them. Its first never waits.
+// A program that has more events to take is in a burst too, if its connections share trains.
 type burst struct {
 	// posts counts the present burst's, and wasLong says what the last one came to.
 	posts   int
@@ -25,6 +28,8 @@ type burst struct {
 	lastEnded mono.Time
 	// waitingSince is 0 unless posts are waiting.
 	waitingSince mono.Time
+	// replies counts them if they wait for the replies to other events, and so past polls.
+	replies int
 	// backoff follows bursts whose end only the timer noticed.
 	backoff backoff
 	// declined is set for the rest of a burst that backoff has passed up.
@@ -41,33 +46,49 @@ func (b *burst) end() {
 }
 
 // waits reports whether a post that could use company should wait for it.
-func (b *burst) waits(now mono.Time) bool {
+// eventsWait says that the program is about to take another event.
+func (b *burst) waits(now mono.Time, eventsWait bool) bool {
 	if now.Sub(b.lastEnded) > burstGap {
 		b.end()
 	}
 	b.posts++
 	b.lastEnded = now
 	switch {
+	case b.replies > 0:
+		b.replies++
+		return eventsWait && b.young(now) && b.replies < maxReplies
 	case b.waitingSince != 0:
 		// Sending by then keeps the timer from firing on a program that is still posting.
 		if now.Sub(b.waitingSince) >= maxWait/3 {
 			return false
 		}
-	case b.posts == 1, b.posts < longBurst && !b.wasLong, b.declined:
+	case !eventsWait && (b.posts == 1 || b.posts < longBurst && !b.wasLong), b.declined:
 		return false
 	case !b.backoff.allows():
 		b.declined = true
 		return false
 	default:
 		b.waitingSince = now
+		if eventsWait {
+			b.replies = 1
+		}
 	}
 	return true
+}
+
+func (b *burst) young(now mono.Time) bool { return now.Sub(b.waitingSince) < wakeCost }
+
+// gathersReplies reports whether a poll should leave the posts that wait alone. idle says
+// that it has nothing to collect.
+func (p *Policy) gathersReplies(now mono.Time, idle bool) bool {
+	b := &p.burst
+	return b.replies > 0 && b.young(now) && (!idle || p.loan.eventsWait())
 }
 
 // sent follows each chance that waiting posts had to leave.
 func (b *burst) sent(now mono.Time, inBackground bool) {
 	if b.waitingSince != 0 {
 		b.backoff.note(!inBackground && now.Sub(b.waitingSince) < maxWait)
-		b.waitingSince = 0
+		b.waitingSince, b.replies = 0, 0
 	}
 }

@@ -59,6 +59,7 @@ type Engine struct {
 	// since it last answered them.
 	holder  *Borrower
 	exposed bool
+	relay   relay
 	// mayWait is set from MayWait to EndPost, and owesAck by OwesAck.
 	mayWait, owesAck bool
 }
@@ -166,7 +167,7 @@ func (e *Engine) MayWait() { e.mayWait = true }
 func (e *Engine) EndPost(now mono.Time) {
 	burst, mayWait := &e.Policy.burst, e.mayWait
 	e.mayWait = false
-	if !mayWait || e.AckWaits() || !burst.waits(now) {
+	if !mayWait || e.AckWaits() || !burst.waits(now, e.Policy.MixedTrains && e.Policy.loan.eventsWait()) {
 		e.sendPost(now)
 		if burst.posts > 0 {
 			burst.lastEnded = e.Now()
@@ -192,7 +193,7 @@ func (e *Engine) sendPost(now mono.Time) {
 // the caller has nothing to collect so far.
 func (e *Engine) BeginPoll(idle bool) mono.Time {
 	now := e.Now()
-	if !idle && e.Policy.reply.due(now) {
+	if !idle && e.Policy.reply.due(now) || e.Policy.gathersReplies(now, idle) {
 		return now // the caller is collecting what it will reply to
 	}
 	e.owesAck = false
@@ -295,7 +296,8 @@ func (e *Engine) rest(now mono.Time) {
 		// The program may be asleep, so no timer can be left to its next call. One that
 		// keeps receding is moved only when it is near, since that is a system call.
 		e.Timers.correct()
-		due := min(watchdog, e.nextDue())
+		_, due := e.Policy.timer(now, watchdog)
+		due = min(due, e.nextDue())
 		e.alarm.putOff(due, now.Add(min(due.Sub(now)/3, maxWait)))
 	default:
 		earliest, latest := e.Policy.timer(now, watchdog)

@@ -22,7 +22,7 @@ type ChannelID uint64
 // event waits for it, or it has yet to drain and arm the CQ of the last. A watchdog takes
 // them back if it stops coming.
 type loan struct {
-	// lastCall is when the program last took an event.
+	// lastCall is when the program last took an event, or a goroutine went to sleep.
 	lastCall mono.Time
 	// prompt counts the events in a row that came promptly, and run those from one channel.
 	prompt, run int
@@ -35,7 +35,8 @@ type loan struct {
 
 // A term is what is known of one loan.
 type term struct {
-	active bool
+	// relayed is set if the loan is to goroutines, which take no events.
+	active, relayed bool
 	// taken and untaken count events.
 	taken, untaken int
 	job            job
@@ -140,8 +141,20 @@ func (l *loan) unblock(channel ChannelID) {
 	}
 }
 
+// park comes before a goroutine sleeps.
+func (l *loan) park(now mono.Time) {
+	l.call(now)
+	l.shared = l.shared || !l.relayed
+	if l.relayed {
+		l.taken++
+	}
+}
+
 // asleep reports whether the program may be waiting for a doorbell.
 func (l *loan) asleep() bool { return l.sleeper != 0 || l.untaken == 0 && l.job.channel == 0 }
+
+// eventsWait reports whether the program is about to take another event.
+func (l *loan) eventsWait() bool { return l.active && !l.relayed && l.untaken > 0 && l.sleeper == 0 }
 
 // lingers reports whether a caller that has drained its last CQ should poll on for a while,
 // since it is about to sleep, and has lately had its next event sooner than it could wake.
@@ -164,4 +177,10 @@ func (l *loan) end() {
 	l.backoff.note(harmless || l.taken >= maxBackoff)
 	l.prompt = 0
 	l.term = term{}
+}
+
+// refused follows a loan that the kernel would not have.
+func (l *loan) refused() {
+	l.neglected = true
+	l.end()
 }

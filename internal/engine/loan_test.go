@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"slices"
 	"testing"
 	"time"
 )
@@ -89,6 +90,7 @@ func TestHarmfulLoansBackOff(t *testing.T) {
 		"two threads block":  {func(p *program) { p.loan.block(first); p.loan.block(first) }, true},
 		"two threads work":   {func(p *program) { p.event(first); p.event(second) }, true},
 		"one works, one not": {func(p *program) { p.loan.block(first); p.event(second) }, true},
+		"a goroutine sleeps": {func(p *program) { p.loan.park(p.now) }, true},
 		"idle wake-ups": {func(p *program) {
 			for range maxIdle/idleWeight + 1 {
 				p.loan.woke()
@@ -159,5 +161,43 @@ func TestLingeringIsForAProgramWithNothingElseToDo(t *testing.T) {
 	}
 	if spun == 0 || spun/events > µs {
 		t.Errorf("lingering in vain costs %v an event", spun/events)
+	}
+}
+
+func TestRepliesWaitOnlyWhileEventsDo(t *testing.T) {
+	p := newProgram()
+	p.borrow()
+	// serve replies to each of so many events, and returns how many replies each system call had.
+	serve := func(events int, each time.Duration) (calls []int) {
+		for range events {
+			p.loan.announce()
+		}
+		waiting := 0
+		send := func() {
+			if p.burst.sent(p.now, false); waiting > 0 {
+				calls, waiting = append(calls, waiting), 0
+			}
+		}
+		for range events {
+			p.loan.take(first, first, false, p.now)
+			if waiting++; !p.burst.waits(p.now, p.loan.eventsWait()) {
+				send()
+			}
+			if p.pass(each); !p.gathersReplies(p.now, true) {
+				send()
+			}
+			p.burst.end()
+			p.finish(first)
+		}
+		return calls
+	}
+	for _, c := range []struct {
+		events int
+		each   time.Duration
+		want   []int
+	}{{1, µs, []int{1}}, {2, µs, []int{2}}, {7, µs, []int{3, 3, 1}}, {3, wakeCost, []int{1, 1, 1}}} {
+		if calls := serve(c.events, c.each); !slices.Equal(calls, c.want) {
+			t.Errorf("replies to %d events of %v each left as %v, want %v", c.events, c.each, calls, c.want)
+		}
 	}
 }

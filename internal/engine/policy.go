@@ -45,6 +45,8 @@ const (
 type Policy struct {
 	// OneCPU says that nothing else can run while a caller spins.
 	OneCPU bool
+	// MixedTrains says that packets of different QPs can share a train.
+	MixedTrains bool
 	// SpareCore reports whether, just now, some CPU has nothing to run.
 	SpareCore func() bool
 
@@ -173,12 +175,18 @@ func (p *Policy) Served(now mono.Time, found bool) (spin bool) {
 // Plan returns what should ring the doorbells, and the watchdog. That is mono.Never but
 // in poll mode and during a loan.
 func (p *Policy) Plan() (wake Wake, watchdog mono.Time) {
-	if l := &p.loan; l.active {
-		if l.asleep() && p.spinners == 0 {
-			wake = WakeOnAny
-		}
-		return wake, l.deadline()
+	switch l := &p.loan; {
+	case !l.active:
+		return p.planByMode()
+	case l.relayed:
+		wake, _ = p.planByMode()
+	case l.asleep() && p.spinners == 0:
+		wake = WakeOnAny
 	}
+	return wake, p.loan.deadline()
+}
+
+func (p *Policy) planByMode() (wake Wake, watchdog mono.Time) {
 	if !p.pollMode || p.sleepers > 0 && p.spinners == 0 {
 		return WakeOnAny, mono.Never
 	}

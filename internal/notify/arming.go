@@ -27,7 +27,7 @@ func (a *Arming[CQ]) Used() bool { return a.channel != nil }
 
 func (a *Arming[CQ]) atHome() bool { return a.channel.home.Load() == a.engine }
 
-// Arm asks for an event on the channel. The engine must rest afterwards.
+// Arm asks for an event on the channel.
 func (a *Arming[CQ]) Arm(channel *Channel[CQ], solicitedOnly bool) {
 	a.solicitedOnly = solicitedOnly && (!a.armed || a.solicitedOnly)
 	if a.channel != channel || a.solicitedOnly {

@@ -64,7 +64,7 @@ func (c *Channel[CQ]) borrower(made *atomic.Pointer[engine.Borrower]) (*engine.B
 		return nil, os.ErrClosed
 	}
 	if made.Load() == nil {
-		b, err := engine.NewBorrower(c.id, c.queue.FD())
+		b, err := engine.NewBorrower(c.id, c.queue.fd)
 		if err != nil {
 			return nil, err
 		}
@@ -130,7 +130,7 @@ func (c *Channel[CQ]) Wait(ctx context.Context) (CQ, error) {
 func (c *Channel[CQ]) Block(spin bool) (fd int) {
 	e := c.enter()
 	if e == nil {
-		return c.FD()
+		return c.queue.fd
 	}
 	defer e.Unlock()
 	c.blocks = blockMemory
@@ -146,7 +146,7 @@ func (c *Channel[CQ]) Block(spin bool) (fd int) {
 		return b
 	})
 	if b == nil {
-		return c.FD()
+		return c.queue.fd
 	}
 	return b.FD()
 }

@@ -26,6 +26,8 @@ type Queue[Event comparable] struct {
 	order entry[Event]
 	// count is what fd is read into and written from.
 	count [8]byte
+	// Until fd is shared with a caller, who may read it, raised says whether it is readable.
+	shared, raised bool
 }
 
 type entry[Event comparable] struct {
@@ -47,7 +49,12 @@ func New[Event comparable]() (*Queue[Event], error) {
 
 // FD returns the descriptor, an eventfd. A caller may make it non-blocking, and
 // may wait by reading from it, if it calls Next after each read.
-func (q *Queue[Event]) FD() int { return q.fd }
+func (q *Queue[Event]) FD() int {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.shared = true
+	return q.fd
+}
 
 // Ready reports whether an event waits.
 func (q *Queue[Event]) Ready() bool {
@@ -157,17 +164,21 @@ func (e *entry[Event]) unlink() (wasWaiting bool) {
 // signal makes the descriptor readable or not. Its count is only a level, so
 // the errors of a full or an empty counter do not matter.
 func (q *Queue[Event]) signal() {
-	count := q.count[:]
+	ready, count := q.ready(), unsafe.Pointer(&q.count)
 	switch {
-	case q.isClosed():
-	case !q.ready():
+	case q.isClosed(), !q.shared && ready == q.raised:
+	case ready:
+		binary.NativeEndian.PutUint64(q.count[:], 1)
+		_, _, _ = unix.RawSyscall(unix.SYS_WRITE, uintptr(q.fd), uintptr(count), uintptr(len(q.count)))
+	case !q.shared:
+		_, _, _ = unix.RawSyscall(unix.SYS_READ, uintptr(q.fd), uintptr(count), uintptr(len(q.count)))
+	default:
 		// The caller may have left it blocking. unix.Preadv2 would allocate.
 		const here = ^uintptr(0)
-		vector := unix.Iovec{Base: &count[0], Len: uint64(len(count))}
-		_, _, _ = unix.Syscall6(unix.SYS_PREADV2, uintptr(q.fd), uintptr(unsafe.Pointer(&vector)), 1, here, here, unix.RWF_NOWAIT)
-	default:
-		binary.NativeEndian.PutUint64(count, 1)
-		_, _ = unix.Write(q.fd, count)
+		vector := unix.Iovec{Base: &q.count[0], Len: uint64(len(q.count))}
+		_, _, _ = unix.RawSyscall6(unix.SYS_PREADV2, uintptr(q.fd), uintptr(unsafe.Pointer(&vector)), 1, here, here, unix.RWF_NOWAIT)
+	}
+	if q.raised = ready; ready {
 		select {
 		case q.wake <- struct{}{}:
 		default:

@@ -78,6 +78,7 @@ func New(c driver.Context) *Device {
 	}
 	d.qps = rdma.NewTable[QP](MaxQPs, firstQP, "MaxQPs")
 	d.engine = engine.New((*source)(d), c.Clock)
+	d.engine.Policy.MixedTrains = c.Sockets != nil
 	d.keys = rdma.NewKeys((*keyChecker)(d))
 	d.out = newTransmitter(&c)
 	d.scheduler = scheduler{dev: d}

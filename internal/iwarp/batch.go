@@ -10,8 +10,9 @@ import (
 )
 
 const (
-	// batchSize fills four of TCP's largest segments, and still fits a core's cache.
-	batchSize = 256 << 10
+	// batchSize fills two of TCP's largest segments. Twice that is at times faster, but at
+	// others outruns BBR's pacer, whose timers then halve the rate.
+	batchSize = 128 << 10
 	// maxPieces is IOV_MAX.
 	maxPieces = 1024
 )

@@ -45,6 +45,8 @@ type Host struct {
 	mu         sync.Mutex
 	closed     bool
 	lastHandle cmcore.Handle
+	// streamOutage is 0 for the default.
+	streamOutage time.Duration
 	// dependents use the shared devices, and must close before those do.
 	dependents map[io.Closer]struct{}
 	// links is never empty: one whose device is removed stays until another is added.

@@ -4,6 +4,7 @@ import (
 	"io"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/xroce/xroce/internal/agent"
 	"github.com/xroce/xroce/internal/xrocetest"
@@ -11,13 +12,19 @@ import (
 	"github.com/xroce/xroce/verbs/cm"
 )
 
-func TestCloseReportsLostData(t *testing.T) {
-	t.Parallel() // it waits for the retries to run out
-	bridge := testenv.StartBridge(t, 2, testenv.Options{})
-	var sides [2]*side
+func bridgedSides(t *testing.T) (bridge *testenv.Bridge, sides [2]*side) {
+	bridge = testenv.StartBridge(t, 2, testenv.Options{})
 	for i, host := range bridge.Hosts {
 		sides[i] = openSide(t, host, xrocetest.Attach(t, host, agent.Config{}))
 	}
+	return bridge, sides
+}
+
+func TestCloseReportsLostData(t *testing.T) {
+	t.Parallel() // it waits for the retries to run out
+	bridge, sides := bridgedSides(t)
+	wantError(t, sides[0].SetStreamOutage(0), syscall.EINVAL)
+	check(t, sides[0].SetStreamOutage(time.Second))
 	var streams [2]*cm.Stream
 	for i := range streams {
 		var peer *cm.Stream

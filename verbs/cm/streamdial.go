@@ -49,7 +49,7 @@ func (id *ID) startStream(connect func(*verbs.QP, Options) (*Conn, error)) (*Str
 	if err != nil {
 		return nil, errors.Join(err, id.Close())
 	}
-	conn, err := connect(queues.QP, Options{PrivateData: greeting(queues.Inbound)})
+	conn, err := connect(queues.QP, Options{PrivateData: greeting(queues.Inbound), ACKTimeout: h.streamACKTimeout()})
 	if err != nil {
 		return nil, errors.Join(err, queues.Close())
 	}

@@ -14,7 +14,7 @@ import (
 //	Target + Scale × √(8/window)
 //
 // and flows that see the same queue so reach the same window, however many they are.
-// Where other traffic keeps a longer queue than they ever would, they take about half of the link.
+// They yield to other traffic, unless it keeps a longer queue than they ever would, or Compete is set.
 //
 // It decides once per round trip, by the fastest answer in it. A queue delays every
 // packet; a host that was busy for a moment delays only some.

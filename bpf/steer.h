@@ -107,12 +107,15 @@ STAGE steer(struct __sk_buff *skb, struct packet *p, const struct segmenter *s)
 	const struct qp *qp;
 	bool waiting;
 
-	if (!inbox)
+	/* A lone packet mostly need not wait for the library's cache line. */
+	if (!inbox || (!s->stride && inbox->known_collected == READ_ONCE(inbox->steered)))
 		return STOP;
 	collected = READ_ONCE(inbox->collected);
 	waiting = collected != READ_ONCE(inbox->steered);
-	if (!waiting && !s->stride)
+	if (!waiting && !s->stride) {
+		inbox->known_collected = collected;
 		return STOP;
+	}
 	qp = inner_element(&xr_qps, slot, qpn % MAX_QPS);
 	if (!qp || !READ_ONCE(qp->takes_trains) || p->envelope.multicast)
 		return STOP;

@@ -198,6 +198,7 @@ func (a *answerer) send(now mono.Time) (frames int) {
 	qp, d := a.qp, a.qp.dev
 	b, how := d.out.startBurst(), bundling{opcode: wire.OpcodeResponseBundle}
 	allowed, paced := allowance{bytes: math.MaxInt, payload: burstBytes}, false
+	d.keys.Space.BeginRun()
 	for a.queue.Len() > 0 && !a.queue.All()[0].Syncing {
 		next := &a.queue.All()[0]
 		// Only data is paced: holding an ACK back would slow the peer's flow.
@@ -229,6 +230,7 @@ func (a *answerer) send(now mono.Time) (frames int) {
 		}
 		a.queue.Pop()
 	}
+	d.keys.Space.EndRun()
 	b.close()
 	if paced && allowed.bytes > 0 {
 		qp.flow.spend(b, &allowed, a.queue.Len() > 0, now)

@@ -19,6 +19,7 @@ func (d *Device) readInbox(train *driver.Train, now mono.Time) bool {
 		return false
 	}
 	end := inbox.End()
+	d.keys.Space.BeginRun()
 	d.keys.Space.Recheck()
 	for n := 1; ; n++ {
 		record, payload := inbox.Next(end)
@@ -40,6 +41,7 @@ func (d *Device) readInbox(train *driver.Train, now mono.Time) bool {
 			d.keys.Space.Recheck()
 		}
 	}
+	d.keys.Space.EndRun()
 	inbox.Release()
 	return true
 }
@@ -78,8 +80,8 @@ func (s *source) Pending() bool { return !s.state.Inbox.Empty() || s.intake.pend
 
 func (s *source) Receive(now mono.Time) bool {
 	arrived := (*Device)(s).readInbox(nil, now)
-	if !s.intake.receive(now) {
-		return arrived
+	if !s.intake.receive(now) && !arrived {
+		return false
 	}
 	if !s.expectsEvents && s.scheduler.owesOnlyAck() {
 		s.engine.OwesAck()

@@ -32,6 +32,7 @@ func (s *sender) send(now mono.Time) (frames int) {
 	}
 	b, how := qp.dev.out.startBurst(), bundling{opcode: wire.OpcodeRequestBundle, room: s.packing.room(qp, now), apart: s.packing.trains.rests(now)}
 	var packet requester.Packet
+	qp.dev.keys.Space.BeginRun()
 	for how.more = true; how.more && !b.over(&allowed); {
 		s.Next(&packet, now)
 		how.more = s.continues(first, dest)
@@ -42,6 +43,7 @@ func (s *sender) send(now mono.Time) (frames int) {
 			break
 		}
 	}
+	qp.dev.keys.Space.EndRun()
 	if s.EndBurst(now, qp.flow.crowded()) {
 		b.askForAck()
 	}

@@ -54,6 +54,7 @@ func newTransmitter(c *driver.Context) transmitter {
 	}
 	if c.Shared != nil {
 		t.local = add(c.Shared, newTap(c))
+		t.local.trains = true
 	}
 	switch frames := (&framer{Link: c.Wire, mirror: c.Local, state: c.State}); {
 	case c.Sockets != nil:

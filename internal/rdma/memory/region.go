@@ -13,6 +13,9 @@ type Space struct {
 	// copying is held during each access to a tracked region, and by whoever takes
 	// pages from one.
 	copying sync.Mutex
+	// holding says that accesses have it, and runs counts the calls of BeginRun yet to end.
+	holding bool
+	runs    int
 	// checked is memory of which checkedBy has had no later news, since Recheck.
 	checked   extent
 	checkedBy *tracker
@@ -22,6 +25,37 @@ type Space struct {
 // mappings so far. Where the kernel does not report them, asking takes system calls,
 // which the accesses between two calls of Recheck share.
 func (s *Space) Recheck() { s.checkedBy = nil }
+
+// BeginRun lets the accesses until EndRun share one turn at the lock. Taking it for each
+// would have every copy wait for the last one's stores. No region may be made or closed
+// meanwhile, and the program's calls that unmap memory may have to wait. Runs nest.
+func (s *Space) BeginRun() { s.runs++ }
+
+// EndRun follows each BeginRun.
+func (s *Space) EndRun() {
+	s.runs--
+	s.endAccess()
+}
+
+func (s *Space) hold() {
+	if !s.holding {
+		s.copying.Lock()
+		s.holding = true
+	}
+}
+
+func (s *Space) letGo() {
+	if s.holding {
+		s.holding = false
+		s.copying.Unlock()
+	}
+}
+
+func (s *Space) endAccess() {
+	if s.runs == 0 {
+		s.letGo()
+	}
+}
 
 // Close closes every region that is left.
 func (s *Space) Close() { process.untrackAll(s) }
@@ -80,9 +114,9 @@ func (r *Region) enter(b []byte) bool {
 	if r.tracker.reports == nil && !s.check(r.tracker, want) {
 		return false
 	}
-	s.copying.Lock()
+	s.hold()
 	if !r.holds(want) {
-		s.copying.Unlock()
+		s.endAccess()
 		return false
 	}
 	return true
@@ -91,6 +125,7 @@ func (r *Region) enter(b []byte) bool {
 // check brings the regions of a tracker that gets no reports up to date for want.
 func (s *Space) check(t *tracker, want extent) bool {
 	if s.checkedBy != t || !s.checked.contains(want) {
+		s.letGo()
 		s.checked = t.catchUp(want)
 		s.checkedBy = t
 	}
@@ -112,9 +147,9 @@ func (r *Region) confirm(b []byte) bool {
 	if r.tracker == nil || r.tracker.reports == nil || !r.tracker.reports.ready() {
 		return true
 	}
-	r.space.copying.Unlock()
+	r.space.letGo()
 	known := r.tracker.sync()
-	r.space.copying.Lock()
+	r.space.hold()
 	return known && r.holds(extentOf(b))
 }
 
@@ -141,6 +176,6 @@ func (r *Region) leave(panicOnFault bool) {
 
 func (r *Region) unlock() {
 	if r.tracker != nil {
-		r.space.copying.Unlock()
+		r.space.endAccess()
 	}
 }

@@ -19,7 +19,7 @@ func (q *QP) Renew(kind rdma.QPType) QPGeneration {
 
 // Configure gives the responder a QP's attributes. Each is one word, so any may change
 // under it. domain is the PD or, for an XRC target, the XRC domain.
-func (q *QP) Configure(service uint8, domain rdma.DomainID, recvQueue RecvQueueIndex, a *rdma.Attr) {
+func (q *QP) Configure(service uint8, domain rdma.DomainID, recvQueue RecvQueueIndex, mtu rdma.MTU, a *rdma.Attr) {
 	q.Service = service
 	q.Pd = uint32(domain)
 	q.RecvQueue = uint32(recvQueue)
@@ -28,7 +28,7 @@ func (q *QP) Configure(service uint8, domain rdma.DomainID, recvQueue RecvQueueI
 	q.Qkey = uint32(a.QKey)
 	q.Pkey = uint16(a.PKey)
 	q.Extensions = uint32(a.Extensions)
-	q.Mtu = uint32(a.MTU)
+	q.Mtu = uint32(mtu)
 	q.MaxReads = uint32(a.MaxPeerReads)
 	q.MinRnrTimer = a.MinRNRTimer
 }

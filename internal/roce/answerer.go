@@ -75,7 +75,7 @@ func (a *answerer) add(record *maps.Record, now mono.Time) {
 	psn := rdma.PSN(record.Psn)
 	next := answer.Answer{
 		Operation: wire.Acknowledge, Syndrome: wire.Syndrome(record.Syndrome),
-		PSN: psn, End: psn.Add(qp.Attr.MTU.Packets(record.ReadLength)), MSN: record.Msn,
+		PSN: psn, End: psn.Add(qp.mtu.Packets(record.ReadLength)), MSN: record.Msn,
 		HoldsReadSlot: queued && record.Flags&maps.FlagTakesReadSlot != 0,
 	}
 	switch record.Reply {
@@ -216,7 +216,7 @@ func (a *answerer) send(now mono.Time) (frames int) {
 			break
 		}
 		how.room = 0
-		how.more = a.queue.Len() > 1 || next.Length > uint32(qp.Attr.MTU)
+		how.more = a.queue.Len() > 1 || next.Length > uint32(qp.mtu)
 		again := next.Length > 0 && (!next.HoldsReadSlot || next.Rewound)
 		how.apart = again || a.packing.trains.rests(now)
 		if next.Operation != wire.SelectiveAck && !again {
@@ -246,7 +246,7 @@ func (a *answerer) send(now mono.Time) (frames int) {
 // sendPacket sends an answer's next packet, and reports whether it was the last.
 func (a *answerer) sendPacket(b *burst, next *answer.Answer, how bundling) (done bool) {
 	qp := a.qp
-	length, position := min(next.Length, uint32(qp.Attr.MTU)), wire.Only
+	length, position := min(next.Length, uint32(qp.mtu)), wire.Only
 	if next.Operation == wire.ReadResponse && next.Begun {
 		position &^= wire.First
 	}
@@ -269,7 +269,7 @@ func (a *answerer) sendPacket(b *burst, next *answer.Answer, how bundling) (done
 	}
 	b.commit(h.Opcode, len(payload))
 	if length > 0 {
-		a.packing.sent(next.PSN, b, how, qp.Attr.MTU)
+		a.packing.sent(next.PSN, b, how, qp.mtu)
 	}
 	a.sentData = a.sentData || next.Operation == wire.ReadResponse || next.Operation == wire.AtomicAcknowledge
 	next.PSN = next.PSN.Add(1)

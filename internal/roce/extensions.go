@@ -23,7 +23,7 @@ func (p *packing) room(qp *QP, now mono.Time) int {
 		return 0
 	}
 	if p.bundles.rests(now) {
-		return int(qp.Attr.MTU)
+		return int(qp.mtu)
 	}
 	const linkHeader = 18
 	ipHeaders := len(qp.paths.current().template.Network())

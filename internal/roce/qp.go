@@ -25,8 +25,10 @@ var qpTypes = [...]struct {
 // QP is a provider.QP. It keeps the QP's state, and ties its parts together.
 type QP struct {
 	*rdma.QP
-	dev        *Device
-	service    wire.Service
+	dev     *Device
+	service wire.Service
+	// mtu is the payload of its packets, which may exceed the path MTU where there is no wire.
+	mtu        rdma.MTU
 	record     *maps.QP
 	generation maps.QPGeneration
 	timer      engine.Timer
@@ -81,6 +83,9 @@ func (qp *QP) Modify(c *provider.Change) {
 	if c.Mask&rdma.AttrMigration != 0 {
 		qp.paths.setMigration(c.Migration)
 	}
+	if connects || c.Mask&rdma.AttrMTU != 0 {
+		qp.mtu = qp.dev.out.mtuFor(qp.paths.current(), qp.Attr.MTU)
+	}
 	qp.configureResponder()
 	if connects {
 		qp.startResponder()
@@ -97,7 +102,7 @@ func (qp *QP) configureResponder() {
 	if qp.srq != nil {
 		queue = qp.srq.index
 	}
-	qp.record.Configure(uint8(qp.service), domain, queue, &qp.Attr)
+	qp.record.Configure(uint8(qp.service), domain, queue, qp.mtu, &qp.Attr)
 }
 
 func (qp *QP) startResponder() {
@@ -120,6 +125,7 @@ func (qp *QP) Reset() {
 	d.flushFailed()
 
 	qp.State, qp.Attr, qp.Err = rdma.Reset, rdma.Attr{}, nil
+	qp.mtu = 0
 	qp.generation = qp.record.Renew(qp.Type)
 	qp.sender.reset()
 	qp.executor.reset()

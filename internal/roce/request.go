@@ -163,13 +163,13 @@ func (s *sender) sendPacket(b *burst, packet *requester.Packet, how bundling, no
 		d.counters.Retransmits++
 		s.packing.resent(qp, packet.PSN, 1, now)
 	} else {
-		s.packing.sent(packet.PSN, b, how, qp.Attr.MTU)
+		s.packing.sent(packet.PSN, b, how, qp.mtu)
 	}
 	if weight > 0 {
 		b.addReply(weight)
 	}
 	if r.Op == rdma.Read {
-		b.addResponse(int(packet.Length), int(qp.Attr.MTU.Packets(packet.Length)))
+		b.addResponse(int(packet.Length), int(qp.mtu.Packets(packet.Length)))
 	}
 	return true
 }

@@ -50,7 +50,7 @@ func (s *sender) modify(c *provider.Change) {
 	}
 	if c.Mask&(rdma.AttrSendPSN|rdma.RequesterAttrs) != 0 {
 		config := requester.Config{
-			Reliable: qp.Type.Reliable(), MTU: a.MTU, Retries: a.Retries, RNRRetries: a.RNRRetries, MaxReads: a.MaxReads,
+			Reliable: qp.Type.Reliable(), MTU: qp.mtu, Retries: a.Retries, RNRRetries: a.RNRRetries, MaxReads: a.MaxReads,
 			Selective: a.Extensions&Selective != 0,
 		}
 		if a.Timeout != 0 {

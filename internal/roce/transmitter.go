@@ -121,6 +121,14 @@ func (t *transmitter) suspect(p *path, dest wire.QPN) {
 	}
 }
 
+// mtuFor returns the payload of packets on a path, which both its ends work out alike.
+func (t *transmitter) mtuFor(p *path, pathMTU wire.MTU) wire.MTU {
+	if p != nil && p.route.Loopback && t.shared != nil {
+		return wire.MaxMTU
+	}
+	return pathMTU
+}
+
 // gathers reports whether posts for a path should wait for company. That of a UD QP is nil.
 func (t *transmitter) gathers(p *path) bool {
 	if p == nil {

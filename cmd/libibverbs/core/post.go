@@ -16,7 +16,8 @@ import (
 const batchSize = 64
 
 // posting is where a context's work requests are translated. Its QPs share a lock
-// in the verbs package anyway, so they lose nothing by sharing this.
+// in the verbs package anyway, so they lose nothing by sharing this. A lone request
+// with one buffer writes nothing here, and so takes no turn at it.
 type posting struct {
 	mu       sync.Mutex
 	sends    [batchSize]verbs.SendWR
@@ -111,14 +112,14 @@ func (qp *queuePair) flagsOf(in C.uint) (flags verbs.SendFlags) {
 	return flags
 }
 
-func (p *posting) translateSend(qp *queuePair, slot int, in *C.struct_ibv_send_wr) error {
+func (p *posting) translateSend(qp *queuePair, slot int, wr *verbs.SendWR, in *C.struct_ibv_send_wr) error {
 	if int(in.opcode) >= len(operations) || !operations[in.opcode].known {
 		return errOpcode
 	}
 	if in.send_flags&C.IBV_SEND_IP_CSUM != 0 {
 		return errChecksum
 	}
-	kind, wr := operations[in.opcode], &p.sends[slot]
+	kind := operations[in.opcode]
 	// This is the immediate, or the key to invalidate.
 	word := *as[uint32](&in.anon0)
 	*wr = verbs.SendWR{
@@ -205,7 +206,7 @@ func translateFlush(wr *verbs.SendWR, in *C.wr_flush) error {
 func (p *posting) translateBatch(qp *queuePair, wr *C.struct_ibv_send_wr) (batch []verbs.SendWR, rest *C.struct_ibv_send_wr, refusal error) {
 	n := 0
 	for ; wr != nil && n < batchSize; n, wr = n+1, wr.next {
-		if refusal = p.translateSend(qp, n, wr); refusal != nil {
+		if refusal = p.translateSend(qp, n, &p.sends[n], wr); refusal != nil {
 			break
 		}
 	}
@@ -225,12 +226,24 @@ func (p *posting) checkList(qp *queuePair, wr *C.struct_ibv_send_wr) (err error)
 	return err
 }
 
-// corePostSend counts the requests that it took. If whole is set, that is all or none.
+// corePostSend counts the requests that it took before a refusal. If whole is set, that is all or none.
 //
 //export corePostSend
 func corePostSend(public *C.struct_ibv_qp, wr *C.struct_ibv_send_wr, taken *C.int, whole C.bool) C.int {
 	qp := behind[queuePair](public)
 	p := &qp.context.posting
+	if wr == nil || wr.next != nil || wr.num_sge > 1 || wr.opcode == C.IBV_WR_BIND_MW {
+		return p.sendList(qp, wr, taken, bool(whole))
+	}
+	var lone [1]verbs.SendWR
+	err := p.translateSend(qp, 0, &lone[0], wr)
+	if err == nil {
+		_, err = qp.PostSend(lone[:]...)
+	}
+	return code(err)
+}
+
+func (p *posting) sendList(qp *queuePair, wr *C.struct_ibv_send_wr, taken *C.int, whole bool) C.int {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	var refusal error
@@ -251,6 +264,13 @@ func corePostSend(public *C.struct_ibv_qp, wr *C.struct_ibv_send_wr, taken *C.in
 	return code(refusal)
 }
 
+func (p *posting) translateReceive(slot int, wr *verbs.RecvWR, in *C.struct_ibv_recv_wr) error {
+	list, err := listOf(in.sg_list, in.num_sge)
+	wr.ID = uint64(in.wr_id)
+	wr.Local, wr.More = p.buffers(slot, list)
+	return err
+}
+
 func (p *posting) receive(post func(...verbs.RecvWR) (int, error), wr *C.struct_ibv_recv_wr, taken *C.int) C.int {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -258,13 +278,9 @@ func (p *posting) receive(post func(...verbs.RecvWR) (int, error), wr *C.struct_
 	for wr != nil && refusal == nil {
 		n := 0
 		for ; wr != nil && n < batchSize; n, wr = n+1, wr.next {
-			var list []C.struct_ibv_sge
-			if list, refusal = listOf(wr.sg_list, wr.num_sge); refusal != nil {
+			if refusal = p.translateReceive(n, &p.receives[n], wr); refusal != nil {
 				break
 			}
-			r := &p.receives[n]
-			r.ID = uint64(wr.wr_id)
-			r.Local, r.More = p.buffers(n, list)
 		}
 		n, err := post(p.receives[:n]...)
 		if *taken += C.int(n); err != nil {
@@ -277,7 +293,16 @@ func (p *posting) receive(post func(...verbs.RecvWR) (int, error), wr *C.struct_
 //export corePostRecv
 func corePostRecv(public *C.struct_ibv_qp, wr *C.struct_ibv_recv_wr, taken *C.int) C.int {
 	qp := behind[queuePair](public)
-	return qp.context.posting.receive(qp.PostRecv, wr, taken)
+	p := &qp.context.posting
+	if wr == nil || wr.next != nil || wr.num_sge > 1 {
+		return p.receive(qp.PostRecv, wr, taken)
+	}
+	var lone [1]verbs.RecvWR
+	err := p.translateReceive(0, &lone[0], wr)
+	if err == nil {
+		_, err = qp.PostRecv(lone[:]...)
+	}
+	return code(err)
 }
 
 //export corePostSRQRecv

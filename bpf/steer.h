@@ -11,6 +11,8 @@
 #include "segmenter.h"
 
 enum {
+	/* A train no longer than this is done sooner by the hook. */
+	SHORT_TRAIN = 512,
 	/* Past any watchdog of the library's, and short of the usual ACK timeout. */
 	STEERING_STALL_NS = 30 * 1000 * 1000,
 	/* The hash of a steered buffer, by which allowed.h knows to leave it. */
@@ -105,14 +107,14 @@ STAGE steer(struct __sk_buff *skb, struct packet *p, const struct segmenter *s)
 		s->stride ? dest_qpn_at(skb, s->offset) : be32(p->datagram + bth + 4) & PSN_MASK;
 	struct inbox *inbox = inner_element(&xr_inboxes, slot = qpn >> QP_INDEX_BITS, 0);
 	const struct qp *qp;
-	bool waiting;
+	bool worthwhile = s->stride && skb->len > SHORT_TRAIN, waiting;
 
 	/* A lone packet mostly need not wait for the library's cache line. */
-	if (!inbox || (!s->stride && inbox->known_collected == READ_ONCE(inbox->steered)))
+	if (!inbox || (!worthwhile && inbox->known_collected == READ_ONCE(inbox->steered)))
 		return STOP;
 	collected = READ_ONCE(inbox->collected);
 	waiting = collected != READ_ONCE(inbox->steered);
-	if (!waiting && !s->stride) {
+	if (!waiting && !worthwhile) {
 		inbox->known_collected = collected;
 		return STOP;
 	}

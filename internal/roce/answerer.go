@@ -268,8 +268,8 @@ func (a *answerer) sendPacket(b *burst, next *answer.Answer, how bundling) (done
 		}
 	}
 	b.commit(h.Opcode, len(payload))
-	if length > 0 {
-		a.packing.sent(next.PSN, b, how, qp.mtu)
+	if length > 0 && !next.Rewound && next.HoldsReadSlot {
+		a.packing.sent(next.PSN, b, qp.mtu)
 	}
 	a.sentData = a.sentData || next.Operation == wire.ReadResponse || next.Operation == wire.AtomicAcknowledge
 	next.PSN = next.PSN.Add(1)

@@ -10,8 +10,8 @@ import (
 )
 
 const (
-	// shortTrain is the most packets that are as cheap frame by frame as in one train.
-	shortTrain = 2
+	// firstFrames start a burst of posts, before its trains.
+	firstFrames = 2
 	// changeTime is the longest wait for frames to leave before trains follow them.
 	changeTime = time.Millisecond
 )
@@ -92,7 +92,8 @@ func (c *coupler) prefersTrains() bool {
 	case c.mirrored:
 		return false
 	default:
-		return c.batch.Queued() > shortTrain*len(c.batch.Trains()) || !c.trains.Drained()
+		// A train costs the kernel a little more than a frame.
+		return c.batch.Queued() >= 2*len(c.batch.Trains()) || !c.trains.Drained()
 	}
 }
 
@@ -102,7 +103,7 @@ func (c *coupler) framesHaveLeft() bool {
 	if !c.frames.Flush() {
 		return false
 	}
-	if c.framesSent > shortTrain && !c.frames.Drained() {
+	if c.framesSent > firstFrames && !c.frames.Drained() {
 		now := mono.Now()
 		if c.waitingSince == 0 {
 			c.waitingSince = now

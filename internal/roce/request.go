@@ -163,7 +163,7 @@ func (s *sender) sendPacket(b *burst, packet *requester.Packet, how bundling, no
 		d.counters.Retransmits++
 		s.packing.resent(qp, packet.PSN, 1, now)
 	} else {
-		s.packing.sent(packet.PSN, b, how, qp.mtu)
+		s.packing.sent(packet.PSN, b, qp.mtu)
 	}
 	if weight > 0 {
 		b.addReply(weight)

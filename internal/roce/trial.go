@@ -9,40 +9,28 @@ import (
 )
 
 const (
-	// After so many of a trial's packets in a row are lost, it rests for a while.
+	// After so many losses in a row, a way of sending rests for a while.
 	trialLosses = 4
 	trialRest   = 2 * time.Second
 )
 
-// trial finds out whether a way of sending gets through, by following one packet at a time.
-// Long bundles do not pass a hop with a small MTU. A train that crosses a veth whole is lost
-// on generic XDP, or on a peer that reads raw frames.
+// trial counts the losses of a way of sending that a path may not carry.
 type trial struct {
+	// psn is that of the packet to watch, if watching.
 	psn       rdma.PSN
-	running   bool
+	watching  bool
 	losses    int
 	restUntil mono.Time
 }
 
 func (t *trial) rests(now mono.Time) bool { return now < t.restUntil }
 
-// sent follows a packet's first transmission, and says whether that was by the way on trial.
-func (t *trial) sent(psn rdma.PSN, tried bool) {
-	// No PSN is sent before the one that far back has been acknowledged.
-	if t.running && psn.Sub(t.psn) >= requester.Span {
-		t.running, t.losses = false, 0
-	}
-	if !t.running && tried {
-		t.psn, t.running = psn, true
-	}
-}
+// passed reports whether a first transmission shows that the watched packet has arrived.
+// No PSN is sent before the one that far back has been acknowledged.
+func (t *trial) passed(psn rdma.PSN) bool { return t.watching && psn.Sub(t.psn) >= requester.Span }
 
-// resent follows a request to send count packets again, and reports whether that starts a rest.
-func (t *trial) resent(psn rdma.PSN, count uint32, now mono.Time) bool {
-	if !t.running || uint32(t.psn.Sub(psn)) >= count {
-		return false
-	}
-	t.running = false
+// lost reports whether that starts a rest.
+func (t *trial) lost(now mono.Time) bool {
 	t.losses++
 	if t.losses < trialLosses {
 		return false
@@ -53,19 +41,41 @@ func (t *trial) resent(psn rdma.PSN, count uint32, now mono.Time) bool {
 
 // packing is how one direction of a QP shares frames and system calls among its packets.
 // Packets that are sent again share neither.
-type packing struct{ bundles, trains trial }
-
-// sent follows the commit of a packet's first transmission.
-func (p *packing) sent(psn rdma.PSN, b *burst, how bundling, mtu rdma.MTU) {
-	if how.room > 0 {
-		p.bundles.sent(psn, b.bundled() > int(mtu))
-	}
-	p.trains.sent(psn, !how.apart && b.frames > shortTrain)
+type packing struct {
+	// bundles follows one long bundle at a time, which a hop with a small MTU would drop.
+	bundles trial
+	// trains counts runs of resends that come close together. A train that crosses a veth
+	// whole is lost on generic XDP, and on a peer that reads raw frames.
+	trains    trial
+	resending bool
 }
 
+// sent follows the commit of a packet's first transmission.
+func (p *packing) sent(psn rdma.PSN, b *burst, mtu rdma.MTU) {
+	p.resending = false
+	if p.trains.passed(psn) {
+		p.trains.watching, p.trains.losses = false, 0
+	}
+	t := &p.bundles
+	if t.passed(psn) {
+		t.watching, t.losses = false, 0
+	}
+	if !t.watching && b.bundled() > int(mtu) {
+		t.psn, t.watching = psn, true
+	}
+}
+
+// resent follows a request to send count packets again.
 func (p *packing) resent(qp *QP, psn rdma.PSN, count uint32, now mono.Time) {
-	p.trains.resent(psn, count, now)
-	if p.bundles.resent(psn, count, now) {
-		qp.dev.counters.BundleFallbacks++
+	if !p.resending {
+		p.resending = true
+		p.trains.psn, p.trains.watching = psn, true
+		p.trains.lost(now)
+	}
+	if t := &p.bundles; t.watching && uint32(t.psn.Sub(psn)) < count {
+		t.watching = false
+		if t.lost(now) {
+			qp.dev.counters.BundleFallbacks++
+		}
 	}
 }

@@ -11,8 +11,8 @@
 #include "segmenter.h"
 
 enum {
-	/* A train no longer than this is done sooner by the hook. */
-	SHORT_TRAIN = 512,
+	/* The hook is done with so few packets sooner than the socket would have them. */
+	SHORT_TRAIN = 4,
 	/* Past any watchdog of the library's, and short of the usual ACK timeout. */
 	STEERING_STALL_NS = 30 * 1000 * 1000,
 	/* The hash of a steered buffer, by which allowed.h knows to leave it. */
@@ -107,7 +107,7 @@ STAGE steer(struct __sk_buff *skb, struct packet *p, const struct segmenter *s)
 		s->stride ? dest_qpn_at(skb, s->offset) : be32(p->datagram + bth + 4) & PSN_MASK;
 	struct inbox *inbox = inner_element(&xr_inboxes, slot = qpn >> QP_INDEX_BITS, 0);
 	const struct qp *qp;
-	bool worthwhile = s->stride && skb->len > SHORT_TRAIN, waiting;
+	bool worthwhile = s->stride && skb->len > s->offset + SHORT_TRAIN * s->stride, waiting;
 
 	/* A lone packet mostly need not wait for the library's cache line. */
 	if (!inbox || (!worthwhile && inbox->known_collected == READ_ONCE(inbox->steered)))

@@ -54,6 +54,10 @@ func NewTrains(socket *os.File, usable bool) *Trains {
 // Linux 6.2. The batch that showed it was not sent.
 func (l *Trains) Refused() bool { return l.refused }
 
+// Offloaded reports whether the device has taken every train uncut. A veth does so only
+// if no ring lies ahead, in which each packet would take a place.
+func (l *Trains) Offloaded() bool { return !l.refused && !l.queues }
+
 // Headers returns the buffer for the next train's link, IP and UDP headers.
 func (l *Trains) Headers() []byte { return l.headers[l.count][offloadHeaderLen:] }
 

@@ -49,7 +49,13 @@ func (c *coupler) Burst() int {
 	return link.TrainPackets
 }
 
-func (c *coupler) Window(mtu int) int { return c.frames.Window(mtu) }
+// Window lets two trains be built while two are read, where they arrive whole.
+func (c *coupler) Window(mtu int) int {
+	if !c.trains.Offloaded() {
+		return c.frames.Window(mtu)
+	}
+	return 4 * link.TrainPackets
+}
 
 func (c *coupler) Next(t *wire.Template, _ wire.QPN) []byte {
 	if *t != c.template {

@@ -13,6 +13,8 @@ const (
 	burstGap = wakeCost
 	// Waiting gains nothing in a burst shorter than this.
 	longBurst = 3
+	// Reading the clock is a tenth of a post that waits, so only one in so many does.
+	postsPerReading = 8
 	// With more replies in one system call, the peer would stand idle meanwhile.
 	maxReplies = 3
 )
@@ -43,6 +45,11 @@ func (b *burst) end() {
 		b.posts = 0
 		b.declined = false
 	}
+}
+
+// needsClock reports whether the next post does. The timer bounds a wait whatever the posts see.
+func (b *burst) needsClock() bool {
+	return b.waitingSince == 0 || b.replies > 0 || b.posts%postsPerReading == 0
 }
 
 // waits reports whether a post that could use company should wait for it.

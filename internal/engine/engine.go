@@ -154,7 +154,10 @@ func (e *Engine) Offload(work func() error, finish func(error)) {
 
 // BeginPost comes before work is put on a send queue, and returns the time.
 func (e *Engine) BeginPost() mono.Time {
-	now := e.Now()
+	now := e.latest
+	if e.Policy.burst.needsClock() {
+		now = e.Now()
+	}
 	e.Policy.Posted(now)
 	return now
 }
@@ -167,12 +170,16 @@ func (e *Engine) MayWait() { e.mayWait = true }
 func (e *Engine) EndPost(now mono.Time) {
 	burst, mayWait := &e.Policy.burst, e.mayWait
 	e.mayWait = false
+	first := burst.waitingSince == 0
 	if !mayWait || e.AckWaits() || !burst.waits(now, e.Policy.MixedTrains && e.Policy.loan.eventsWait()) {
+		if !first {
+			now = e.Now()
+		}
 		e.sendPost(now)
 		if burst.posts > 0 {
 			burst.lastEnded = e.Now()
 		}
-	} else if burst.waitingSince == now {
+	} else if first {
 		e.putOffTransmit(now, maxWait)
 		e.rest(now)
 	}

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/internal/pattern"
+	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/verbs"
@@ -117,7 +118,7 @@ func TestOneDeviceLeavesNothingInTheRing(t *testing.T) {
 		for i := range uint64(50) {
 			before := c.Counted(c.B, "rx_packets")
 			a.Do(write(a, b, i, 0, c.Size))
-			c.Await("every packet", func() bool { return c.Counted(c.B, "rx_packets")-before >= c.Size/int(c.Attr.MTU) })
+			c.Await("every packet", func() bool { return c.Counted(c.B, "rx_packets")-before >= c.Size/int(wire.MaxMTU) })
 		}
 	})
 }

@@ -41,16 +41,17 @@ STAGE has_one_context(struct __sk_buff *skb, __u32 at, __u32 slot)
 	return false;
 }
 
-/* Reports whether the library has left its socket unread, as when its process is stopped. */
-static __always_inline bool has_stalled(struct inbox *inbox, __u32 collected, bool waiting)
+/* Returns for how long the library has left its socket unread, as a stopped process does. */
+static __always_inline __s64 unread_for(struct inbox *inbox)
 {
+	__u32 collected = READ_ONCE(inbox->collected);
 	__u64 at = bpf_ktime_get_ns();
 
-	if (!waiting || collected != inbox->known_collected) {
+	if (collected == READ_ONCE(inbox->steered) || collected != inbox->known_collected) {
 		inbox->known_collected = collected;
 		inbox->collected_at = at;
 	}
-	return (__s64)(at - inbox->collected_at) > STEERING_STALL_NS;
+	return at - inbox->collected_at;
 }
 
 /* Gives the buffer to the socket of a context. The kernel's path, with its firewall, follows. */
@@ -66,6 +67,10 @@ STAGE assign_socket(struct __sk_buff *skb, __u32 slot, __u32 wake_reasons)
 	if (!inbox || !READ_ONCE(inbox->takes_trains) || READ_ONCE(inbox->abandoned) ||
 	    !serves(owner, context) || skb->pkt_type != PACKET_HOST)
 		return STOP;
+	if (unread_for(inbox) > STEERING_STALL_NS) {
+		WRITE_ONCE(inbox->abandoned, 1);
+		return STOP;
+	}
 	/* It has the port on every address, of both families. */
 	tuple.ipv4.dport = bpf_htons(owner->port);
 	socket = bpf_sk_lookup_udp(skb, &tuple, sizeof(tuple.ipv4), BPF_F_CURRENT_NETNS, 0);
@@ -119,12 +124,9 @@ STAGE steer(struct __sk_buff *skb, struct packet *p, const struct segmenter *s)
 		return STOP;
 	}
 	qp = inner_element(&xr_qps, slot, qpn % MAX_QPS);
-	if (!qp || !READ_ONCE(qp->takes_trains) || p->envelope.multicast)
+	if (!qp || !READ_ONCE(qp->takes_trains) || READ_ONCE(inbox->abandoned) ||
+	    p->envelope.multicast)
 		return STOP;
-	if (has_stalled(inbox, collected, waiting)) {
-		WRITE_ONCE(inbox->abandoned, 1);
-		return STOP;
-	}
 	if ((s->stride && !has_one_context(skb, s->offset, slot)) || check_first_packet(skb, p, s))
 		return STOP;
 	operation = opcodes[p->datagram[bth]].operation;

@@ -24,6 +24,7 @@ type Trains struct {
 	// queues is set once trains go by the queueing discipline.
 	queues  bool
 	refused bool
+	taken   int
 }
 
 // BindTrains is BindPacket for NewTrains.
@@ -51,8 +52,11 @@ func NewTrains(socket *os.File, usable bool) *Trains {
 }
 
 // Refused reports whether the kernel has turned out to take no trains this way, as before
-// Linux 6.2. The batch that showed it was not sent.
+// Linux 6.2.
 func (l *Trains) Refused() bool { return l.refused }
+
+// Taken returns how many trains of the batch that showed it had gone by then.
+func (l *Trains) Taken() int { return l.taken }
 
 // Offloaded reports whether the device has taken every train uncut. A veth does so only
 // if no ring lies ahead, in which each packet would take a place.
@@ -93,6 +97,7 @@ func (l *Trains) Flush() bool {
 			l.sent += n
 		case errno == unix.EINVAL:
 			l.refused = true
+			l.taken = l.sent
 			l.sent = l.count
 		case errno == unix.ENOBUFS && !l.queues && !l.kernelHoldsFrames():
 			// Only that way does the kernel segment for a device that cannot.

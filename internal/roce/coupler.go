@@ -40,7 +40,13 @@ func newCoupler(frames *framer, trains *link.Trains) *coupler {
 	return &coupler{frames: frames, trains: trains, batch: link.NewTrainBatch[wire.Template]()}
 }
 
-func (c *coupler) Room() int { return link.MaxTrains - c.batch.Queued() }
+// Room is 0 while a batch is partly gone, since how it leaves was chosen for what it had then.
+func (c *coupler) Room() int {
+	if c.flushed > 0 || c.framed > 0 {
+		return 0
+	}
+	return link.MaxTrains - c.batch.Queued()
+}
 
 func (c *coupler) Burst() int {
 	if c.trains.Refused() {
@@ -85,8 +91,12 @@ func (c *coupler) Flush() bool {
 			c.clear()
 			return true
 		}
+		for _, t := range c.batch.Trains()[:c.trains.Taken()] {
+			c.framed += t.Packets
+		}
 	}
-	return c.sendFrames()
+	c.waitingSince = 0
+	return (!c.mirrored || c.trains.Drained()) && c.sendFrames()
 }
 
 func (c *coupler) prefersTrains() bool {

@@ -61,6 +61,8 @@ type Steered struct {
 	overdueSince mono.Time
 	// heard is set if anything has come since the last loss.
 	heard bool
+	// watchUntil is 0 unless what was written off may yet come, and be taken for a later one.
+	watchUntil mono.Time
 	// restUntil is 0 unless the hook has been told not to steer.
 	restUntil mono.Time
 }
@@ -77,7 +79,7 @@ func NewSteered(socket *os.File, count maps.Steering) *Steered {
 
 // Pending implements driver.Inlet.
 func (s *Steered) Pending() bool {
-	return s.more || s.count.Awaited(s.count.Steered()) > 0 || s.count.Abandoned()
+	return s.more || s.watchUntil != 0 || s.count.Awaited(s.count.Steered()) > 0 || s.count.Abandoned()
 }
 
 // Receive implements driver.Inlet.
@@ -92,6 +94,9 @@ func (s *Steered) Receive(to driver.Receiver, now mono.Time) bool {
 	if s.count.Abandoned() {
 		s.discard(now)
 		return false
+	}
+	if now >= s.watchUntil {
+		s.watchUntil = 0
 	}
 	steered := s.count.Steered()
 	n, more := s.in.read(to)
@@ -124,6 +129,7 @@ func (s *Steered) lost(now mono.Time) {
 		s.count.Allow(false)
 	}
 	s.heard = false
+	s.watchUntil = now.Add(2 * passage)
 }
 
 // Close implements driver.Inlet.

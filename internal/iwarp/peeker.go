@@ -17,6 +17,8 @@ type peeker struct {
 	lastWasShort bool
 	// peeked bytes have been handled, and are still in the socket. Up to mayStay may be at a peek.
 	peeked, mayStay int
+	// written counts bytes since the last arrival.
+	written int
 }
 
 func newPeeker(fd int) peeker {
@@ -40,8 +42,17 @@ func (p *peeker) prepare(fd int, direct bool) (flags uintptr) {
 
 func (p *peeker) arrived(n int, flags uintptr) {
 	p.lastWasShort = n <= shortArrival
+	p.written = 0
 	if flags&unix.MSG_PEEK != 0 {
 		p.peeked += n
+	}
+}
+
+// wrote leaves nothing unread behind more than a short answer. If the process exits, the
+// kernel resets a socket that has input, and discards the output that it has yet to send.
+func (p *peeker) wrote(fd, n int) {
+	if p.written += n; p.written > shortArrival {
+		p.drop(fd)
 	}
 }
 

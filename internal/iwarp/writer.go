@@ -170,6 +170,7 @@ func (s *stream) wrote(n int, errno unix.Errno, now mono.Time) {
 		s.giveUp(errno)
 	} else if n > 0 {
 		s.wroteAt = now
+		s.peeker.wrote(s.fd, n)
 	}
 }
 

@@ -151,7 +151,9 @@ func (f *flow) pace(p *path, dest rdma.QPN, controlled bool, now mono.Time) int 
 func (f *flow) spend(b *burst, a *allowance, more bool, now mono.Time) {
 	f.limit.Spend(b.wireBytes, more)
 	if a.controlled {
-		f.controlled.Spend(b.wireBytes, more)
+		// A wait for the window is not made up for. The next ACK would set off a burst,
+		// whose packets queue behind each other, and that would pass for congestion.
+		f.controlled.Spend(b.wireBytes, more && (a.window == 0 || f.qp.sender.Ready()))
 	}
 	f.qp.dev.scheduler.spend(b.wireBytes, more)
 	if f.controller != nil {

@@ -184,3 +184,23 @@ func TestStandardPeerSeesOnlyTheStandardWire(t *testing.T) {
 		})
 	}
 }
+
+// A loss has a whole window answered at once, and at 5% many take a timeout. Neither is congestion.
+func TestGoingBackNOnALossyLink(t *testing.T) {
+	w := newWorld(t, 1)
+	traffic := scenario.Traffic{Op: verbs.Write, Size: 64 << 10, MTU: 4096, Standard: true, Congestion: named("")}
+	for _, c := range []struct {
+		loss   float64
+		length time.Duration
+		want   congestion.Rate
+	}{
+		{0.001, time.Second, 800 * congestion.Mbps},
+		{0.05, 10 * time.Second, 35 * congestion.Mbps},
+	} {
+		rate, err := scenario.Goodput(w, scenario.Lossy(c.loss), traffic, c.length)
+		check(t, err)
+		if t.Logf("%v at a loss of %v", rate, c.loss); rate < c.want {
+			t.Errorf("want %v", c.want)
+		}
+	}
+}

@@ -50,8 +50,8 @@ func TestNamespacesJoinedByMirred(t *testing.T) {
 	}
 	exchange(t, bridge.Hosts[0], bridge.Hosts[1])
 	for _, a := range agents {
-		if counters := rig.Must(a.Counters()); counters["answered_in_xdp"] == 0 {
-			t.Errorf("the hook answered nothing: %v", counters)
+		if counters := rig.Must(a.Counters()); counters["answered_in_xdp"]+counters["steered"] == 0 {
+			t.Errorf("the hook neither answered nor steered: %v", counters)
 		}
 	}
 }

@@ -28,7 +28,7 @@ func (p *peer) connectOrdinary() *flow {
 func TestSteeredTrains(t *testing.T) {
 	l := startLab(t)
 	l.eachIP(t, "what follows a train does not overtake it", func(p *peer) {
-		const trains, each = 20, 3
+		const trains, each = 10, 6
 		f := p.connectOrdinary()
 		packets := f.writes(trains*each<<10, 1024)
 		for rest := packets; len(rest) > 0; rest = rest[each:] {

@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 
 	"github.com/xroce/xroce/internal/agent/cgroup"
 	"github.com/xroce/xroce/internal/agent/ipc"
@@ -152,7 +153,7 @@ func (a kernelBackend) newContext(t *tenant) ([]*os.File, error) {
 	if t.queue != noQueue {
 		a.warn("cannot record a context's queue", context.SetQueue(t.queue))
 	}
-	return append(files, shared.List()...), nil
+	return slices.Concat(files, shared.List()), nil
 }
 
 func (a kernelBackend) sendsTrains() bool {

@@ -16,8 +16,9 @@ import (
 	"github.com/xroce/xroce/testenv/guest"
 )
 
-// The guest has no disk to flush to, and tshark's test does not involve the kernel.
-const notInTheGuest = "PersistentFlush|Tshark"
+// The guest has no disk to flush to, and tshark's test does not involve the kernel. Before
+// Linux 6.2 an attached device sends no trains.
+const notInTheGuest = "PersistentFlush|Tshark|SegmentedTrains"
 
 func TestOnTheOldestKernel(t *testing.T) {
 	series := cmp.Or(os.Getenv("XROCE_OLDEST_KERNEL"), "6.1")

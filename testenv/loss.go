@@ -24,10 +24,16 @@ add rule bridge testenv loss udp dport 4791 numgen random mod %d offset 1 <= %d 
 var counterPackets = regexp.MustCompile(`packets (\d+)`)
 
 // SetLoss makes the bridge drop a random fraction, from 0 to 1, of the RoCEv2
-// packets that cross it. Other traffic is spared. It needs the nft program.
+// packets that cross it. Other traffic is spared. It needs the nft program. The hosts
+// segment their trains from then on, since the bridge would drop one whole.
 func (b *Bridge) SetLoss(fraction float64) error {
 	if !(fraction >= 0 && fraction <= 1) {
 		return fmt.Errorf("a loss of %v is out of range: use 0 to 1", fraction)
+	}
+	for _, host := range b.Hosts {
+		if err := host.Do(func() error { return setFeature(host.Interface, "tx-udp-segmentation", false) }); err != nil {
+			return err
+		}
 	}
 	_, err := b.nft(fmt.Sprintf(lossRules, lossScale, int(math.Round(fraction*lossScale))))
 	return err

@@ -35,7 +35,7 @@ func (line *perfLine) flags() []cli.Flag {
 		valueFlag("tx-depth t", &o.SendDepth, between(1, verbs.MaxQueueDepth), "send queue `DEPTH` (default: 128)"),
 		valueFlag("rx-depth r", &o.RecvDepth, between(1, verbs.MaxQueueDepth), "receive queue `DEPTH` (default: 512; more for UC and UD)"),
 		valueFlag("post_list post-list l", &o.PostList, between(1, verbs.MaxQueueDepth), "post `N` requests in each call (default: all that fit)"),
-		valueFlag("cq-mod Q", &o.CQModeration, between(1, verbs.MaxQueueDepth), "signal one request in `N` (default: 100; 1 above 8K; 16 for write_lat and send_lat)"),
+		valueFlag("cq-mod Q", &o.CQModeration, between(1, verbs.MaxQueueDepth), "signal one request in `N` (default: 32; 1 above 8K; 16 for write_lat and send_lat)"),
 		valueFlag("outs o", &o.MaxReads, between(1, verbs.MaxReads), "allow `N` outstanding READs and atomics (default: 16)"),
 		valueFlag("inline_size inline-size I", &o.Inline, inlineSize, "post messages of up to `SIZE` inline (default: none)"),
 		switchFlag("events e", &o.Events, "sleep on the CQ in place of polling"),

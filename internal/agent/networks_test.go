@@ -45,14 +45,15 @@ func TestLinkMTUs(t *testing.T) {
 			t.Run(fmt.Sprint(link, " ", mode), func(t *testing.T) {
 				pair := testenv.StartPair(t, testenv.Options{MTU: link})
 				a := xrocetest.Attach(t, pair.A, agent.Config{Mode: mode})
-				xrocetest.Attach(t, pair.B, agent.Config{Mode: mode})
+				b := xrocetest.Attach(t, pair.B, agent.Config{Mode: mode})
 				awaitMode(t, a, mode.String(), true, "--mode")
 				info, err := exchange(t, pair.A, pair.B)[0].QP.Query()
 				check(t, err)
 				if info.MTU != path || a.Status().PathMTU != path {
 					t.Errorf("the path MTU is %d, want %d", info.MTU, path)
 				}
-				if counter(t, a, "answered_in_xdp") == 0 {
+				// The other end has had a READ's response by then, and so may take trains itself.
+				if counter(t, b, "answered_in_xdp") == 0 {
 					t.Error("XDP answered nothing")
 				}
 			})

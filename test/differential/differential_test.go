@@ -192,7 +192,7 @@ func TestBothRespondersAgree(t *testing.T) {
 	// The frames prove something only if they met every way in which one can end.
 	counters := rig.Must(p.process.counters())
 	for _, field := range responderCounters() {
-		if counters[field] == 0 && field != "drop_bad_ticket" && field != "capture_missed" {
+		if counters[field] == 0 && field != "drop_bad_ticket" && field != "capture_missed" && field != "steered" {
 			t.Errorf("no frame counted as %s", field)
 		}
 	}

@@ -178,6 +178,8 @@ var features = []struct {
 func TestTransportFeatures(t *testing.T) { startLab(t).transportFeatures(t) }
 
 func (l lab) transportFeatures(t *testing.T) {
+	// virtio-net sets its multicast filter only some time after a join has returned.
+	rig.Must(l.guest.Run(patiently(t), "ip link set "+guest.Interface+" allmulticast on"))
 	puppets := preparePuppets(t, l)
 	w := &rig.World{A: rig.Open(t, l.host, l.agent)}
 	for _, f := range features {

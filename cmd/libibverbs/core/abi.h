@@ -41,7 +41,7 @@ struct handle {
 	uint32_t number;
 	/* How many events the program was given, and how many it is done with. */
 	uint32_t events, acknowledged;
-	/* How many of a CQ's had no completion behind them, and which thread took the last event. */
+	/* How many of a CQ's had no completion behind them, and which thread took the last. */
 	uint32_t empty_events;
 	uintptr_t taker;
 	/* Its context is closed, and the last acknowledgement frees it. */

@@ -104,11 +104,13 @@ func (t *transmitter) linkTo(p *path, dest wire.QPN, reliable bool) *outlet {
 }
 
 // pausedUntil returns until when a burst must wait for a context of this device, or 0.
+// What is never resent waits for the channel too, since the hook cannot pause its sender.
 func (t *transmitter) pausedUntil(p *path, dest wire.QPN, reliable bool, now mono.Time) mono.Time {
 	if !p.route.Loopback || t.shared == nil {
 		return 0
 	}
-	if until := t.shared.PausedUntil(dest, now); until != 0 && t.linkTo(p, dest, reliable) == t.local {
+	until := t.shared.PausedUntil(dest, now)
+	if until == 0 || t.linkTo(p, dest, reliable) == t.local || !reliable && !t.shared.Reaches(dest, reliable) {
 		return until
 	}
 	return 0

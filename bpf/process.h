@@ -119,6 +119,7 @@ int xroce_process(const struct train *t)
 	if (!addressed_to_us(p, device, 0))
 		return 0;
 	p->envelope.arrived_at = t->arrived_at;
+	p->envelope.in_process = true;
 	for (__u32 at = 0; at < t->length; at = packets * t->stride)
 		packets += 1 + receive_packet(p, t, at,
 					      AT_MOST(t->length - at, t->stride) - t->trailer);

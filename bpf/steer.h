@@ -111,11 +111,16 @@ STAGE steer(struct __sk_buff *skb, struct packet *p, const struct segmenter *s)
 	__u32 qpn =
 		s->stride ? dest_qpn_at(skb, s->offset) : be32(p->datagram + bth + 4) & PSN_MASK;
 	struct inbox *inbox = inner_element(&xr_inboxes, slot = qpn >> QP_INDEX_BITS, 0);
-	const struct qp *qp;
+	const struct qp *qp = inner_element(&xr_qps, slot, qpn % MAX_QPS);
 	bool worthwhile = s->stride && skb->len > s->offset + SHORT_TRAIN * s->stride, waiting;
 
+	if (!inbox || !qp)
+		return STOP;
+	/* Only the responder that keeps the packets behind a hole can execute them. */
+	if (READ_ONCE(qp->responder.early_span))
+		worthwhile = READ_ONCE(qp->responder.early_in_process);
 	/* A lone packet mostly need not wait for the library's cache line. */
-	if (!inbox || (!worthwhile && inbox->known_collected == READ_ONCE(inbox->steered)))
+	if (!worthwhile && inbox->known_collected == READ_ONCE(inbox->steered))
 		return STOP;
 	collected = READ_ONCE(inbox->collected);
 	waiting = collected != READ_ONCE(inbox->steered);
@@ -123,9 +128,7 @@ STAGE steer(struct __sk_buff *skb, struct packet *p, const struct segmenter *s)
 		inbox->known_collected = collected;
 		return STOP;
 	}
-	qp = inner_element(&xr_qps, slot, qpn % MAX_QPS);
-	if (!qp || !READ_ONCE(qp->takes_trains) || READ_ONCE(inbox->abandoned) ||
-	    p->envelope.multicast)
+	if (!READ_ONCE(qp->takes_trains) || READ_ONCE(inbox->abandoned) || p->envelope.multicast)
 		return STOP;
 	if ((s->stride && !has_one_context(skb, s->offset, slot)) || check_first_packet(skb, p, s))
 		return STOP;

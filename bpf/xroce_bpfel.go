@@ -261,6 +261,7 @@ const (
 	XDPLimitMAX_CPUS           XDPLimit = 1024
 	XDPLimitMAX_EARLY          XDPLimit = 512
 	XDPLimitMAX_BUNDLE_PACKETS XDPLimit = 128
+	XDPLimitMAX_LANES          XDPLimit = 64
 	XDPLimitREQUESTER_WINDOW   XDPLimit = 128
 	XDPLimitMAX_DATAGRAM       XDPLimit = 9216
 	XDPLimitMAX_REPLY          XDPLimit = 512
@@ -327,6 +328,7 @@ const (
 	XDPOperationOP_CNP             XDPOperation = 10
 	XDPOperationOP_SELECTIVE_ACK   XDPOperation = 11
 	XDPOperationOP_RESPONSE_BUNDLE XDPOperation = 12
+	XDPOperationOP_OFFER           XDPOperation = 13
 )
 
 type XDPOwner struct {
@@ -373,7 +375,8 @@ type XDPQp struct {
 	MinRnrTimer    uint8
 	Retired        uint32
 	ReadsRetired   uint32
-	Extensions     uint32
+	Extensions     uint16
+	Offered        uint16
 	TakesTrains    uint32
 	Paths          [2]XDPPath
 	Lock           uint32
@@ -458,7 +461,8 @@ type XDPRecord struct {
 	RecvQueue     uint32
 	RecvSlot      uint32
 	PayloadLength uint32
-	Unused        uint32
+	Lane          uint8
+	Unused        [3]uint8
 	Opcode        uint8
 	Action        uint8
 	Reply         uint8
@@ -512,7 +516,9 @@ type XDPResponder struct {
 	NextReplay           uint8
 	FetchesAnswered      uint16
 	Laps                 uint32
-	EarlySpan            uint32
+	EarlySpan            uint16
+	FirstPort            uint8
+	EarlyInProcess       uint8
 	RunEnd               uint32
 	RunLength            uint32
 	Packets              uint64

@@ -17,7 +17,8 @@ type Stall uint8
 const (
 	// StallUnanswered is all that is known at first.
 	StallUnanswered Stall = iota
-	// StallNoHost and StallNoQP differ in whether the peer's connection manager answers.
+	// StallNoHost and StallNoQP differ in whether the peer's connection manager answers. The
+	// second has the length of the payload, if it is not known whether that gets through.
 	StallNoHost
 	StallNoQP
 	// StallPSN has the PSN that the peer expects.
@@ -97,8 +98,12 @@ func (f *Failure) DescribeStall() string {
 		return fmt.Sprintf("no answer from %s, not even from its connection manager: the host is down or cut off, or it has no such manager and no QP %#06x; try `xroce ping %[1]s`",
 			peer, f.PeerQpn)
 	case StallNoQP:
-		return fmt.Sprintf("%s is up, but nothing comes from its QP %#06x: a QP number is wrong at one end, or that QP is gone or not ready",
+		text := fmt.Sprintf("%s is up, but nothing comes from its QP %#06x: a QP number is wrong at one end, or that QP is gone or not ready",
 			peer, f.PeerQpn)
+		if f.Detail != 0 {
+			text += fmt.Sprintf(", or the path does not carry %d bytes of payload, which takes ICMP to find out", f.Detail)
+		}
+		return text
 	case StallPSN:
 		distance, relation := rdma.PSN(f.UnackedPsn).Sub(rdma.PSN(f.Detail)), "ahead, and the peer sees a gap"
 		if distance < 0 {

@@ -27,10 +27,15 @@ func (q *QP) Configure(service uint8, domain rdma.DomainID, recvQueue RecvQueueI
 	q.PeerQpn = uint32(a.PeerQPN)
 	q.Qkey = uint32(a.QKey)
 	q.Pkey = uint16(a.PKey)
-	q.Extensions = uint32(a.Extensions)
 	q.Mtu = uint32(mtu)
 	q.MaxReads = uint32(a.MaxPeerReads)
 	q.MinRnrTimer = a.MinRNRTimer
+}
+
+// SetExtensions says which the responder uses, and which more it takes from a peer that
+// has agreed to them already.
+func (q *QP) SetExtensions(used, offered rdma.Extensions) {
+	q.Extensions, q.Offered = uint16(used), uint16(offered)
 }
 
 // Start has the responder accept packets, the first request with the given PSN. It

@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"reflect"
 	"slices"
 	"strings"
 	"syscall"
@@ -164,7 +165,7 @@ func runsSwitch(want *SwitchConfig) bool {
 		return err == nil || errors.Is(err, os.ErrNotExist)
 	}
 	status, err := AskSwitch()
-	return err == nil && status.Config.Seed == want.Seed && slices.Equal(status.Config.Ports, want.Ports)
+	return err == nil && status.Config.Seed == want.Seed && reflect.DeepEqual(status.Config.Ports, want.Ports)
 }
 
 // stopSwitchProcess returns once the process has ended.

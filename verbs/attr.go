@@ -75,7 +75,7 @@ type Attr struct {
 	MinRNRTimer uint8
 	// MaxReads and MaxPeerReads limit the READs and atomics that each end has outstanding.
 	MaxReads, MaxPeerReads int
-	// Extensions must be the same at both ends.
+	// Extensions must be the same at both ends. Without AttrExtensions, two xroce ends agree on them.
 	Extensions Extensions
 }
 

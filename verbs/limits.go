@@ -19,6 +19,7 @@ const (
 	MaxAlloc        = roce.MaxAlloc
 	MaxGroups       = roce.MaxGroups
 	MaxGroupMembers = roce.MaxGroupMembers
+	MaxPaths        = roce.MaxPaths
 )
 
 // Limits are what one Device can do. A request past one fails with ErrLimit.

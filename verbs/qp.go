@@ -38,7 +38,7 @@ func (pd *PD) NewQP(config QPConfig) (_ *QP, err error) {
 	}
 	qp := &QP{dev: d, pd: pd, config: config, firstPSN: randomPSN()}
 	qp.common = rdma.QP{
-		Type: rdma.QPType(config.Type), PD: pd.id,
+		Type: rdma.QPType(config.Type), PD: pd.id, Standard: config.Standard, Paths: config.Paths,
 		Sends: rdma.NewSendQueue(config.SendDepth, config.MaxBuffers, config.MaxInline),
 		Raise: func(t rdma.EventType) { d.events.queue.Add(Event{Type: EventType(t), QP: qp}) },
 	}

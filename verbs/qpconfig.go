@@ -44,8 +44,10 @@ type QPConfig struct {
 	SendDepth, RecvDepth, MaxBuffers, MaxInline int
 	// Local is the address for Endpoint and Connect. It defaults to the device's first.
 	Local netip.Addr
-	// Standard offers the peer no Extensions, in Endpoint or through package cm.
+	// Standard offers the peer no Extensions, by any means.
 	Standard bool
+	// Paths is how many source ports to spray over, given Selective. 0 is the interface's default.
+	Paths int
 	// QKey is for Init and Activate on a UD QP.
 	QKey QKey
 }
@@ -75,6 +77,7 @@ func (c *QPConfig) normalize(limits *Limits) error {
 		within("a send depth", c.SendDepth, "MaxQueueDepth", limits.MaxQueueDepth),
 		within("a receive depth", c.RecvDepth, "MaxQueueDepth", limits.MaxQueueDepth),
 		within("a buffer count", c.MaxBuffers, "MaxBuffers", limits.MaxBuffers),
+		within("a number of paths", c.Paths, "MaxPaths", MaxPaths),
 		within("an inline size", c.MaxInline, "MaxInline", limits.MaxInline),
 	)
 }

@@ -41,7 +41,7 @@ func (qp *QP) Query() (QPInfo, error) {
 	info.State, info.CurrentState = State(qp.common.State), State(qp.common.State)
 	info.SendPSN, info.RecvPSN = live.SendPSN, live.RecvPSN
 	info.Path, info.AltPath = Path(live.Path), Path(live.AltPath)
-	info.Migration = MigrationState(live.Migration)
+	info.Migration, info.Extensions = MigrationState(live.Migration), Extensions(live.Extensions)
 	if status, ok := errors.AsType[rdma.Status](info.Err); ok {
 		info.Err = rdma.Reword(Status(status), info.Err)
 	}

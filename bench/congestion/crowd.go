@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"slices"
 	"strconv"
 	"sync"
 	"time"
@@ -45,7 +46,7 @@ func runCrowd(mode loader.Mode, algorithm string, pairs int) (total float64, err
 	rates, failures := make([]float64, pairs), make([]error, pairs)
 	var running sync.WaitGroup
 	for i := range pairs {
-		running.Go(func() { rates[i], failures[i] = writeBandwidth(pair, 18515+i) })
+		running.Go(func() { rates[i], failures[i] = writeBandwidth(pair.A, pair.B, 18515+i) })
 	}
 	running.Wait()
 	for _, rate := range rates {
@@ -54,24 +55,28 @@ func runCrowd(mode loader.Mode, algorithm string, pairs int) (total float64, err
 	return total, errors.Join(failures...)
 }
 
+func awaitListener(ctx context.Context, host *testenv.Host, port int) {
+	for ; ctx.Err() == nil; time.Sleep(20 * time.Millisecond) {
+		if listeners, _ := host.Command(ctx, "ss", "-Hltn", "sport", "=", strconv.Itoa(port)).Output(); len(listeners) > 0 {
+			return
+		}
+	}
+}
+
 // averageColumn finds the fourth figure of perftest's row.
 var averageColumn = regexp.MustCompile(`(?m)^ *65536 +\S+ +\S+ +(\S+)`)
 
-func writeBandwidth(pair *testenv.Pair, port int) (float64, error) {
+// writeBandwidth returns Gbit/s. flags are those of xroce run.
+func writeBandwidth(to, from *testenv.Host, port int, flags ...string) (float64, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), 20*time.Second)
 	defer cancel()
-	args := []string{"run", "--", "ib_write_bw", "-F", "--report_gbits", "-D", "4", "-p", strconv.Itoa(port)}
-	server := pair.A.Command(ctx, *program, args...)
+	args := slices.Concat([]string{"run"}, flags, []string{"--", "ib_write_bw", "-F", "--report_gbits", "-D", "4", "-p", strconv.Itoa(port)})
+	server := to.Command(ctx, *program, args...)
 	if err := server.Start(); err != nil {
 		return 0, err
 	}
-	for ctx.Err() == nil {
-		if listeners, _ := pair.A.Command(ctx, "ss", "-Hltn", "sport", "=", strconv.Itoa(port)).Output(); len(listeners) > 0 {
-			break
-		}
-		time.Sleep(20 * time.Millisecond)
-	}
-	output, err := pair.B.Command(ctx, *program, append(args, pair.A.IPv4.String())...).CombinedOutput()
+	awaitListener(ctx, to, port)
+	output, err := from.Command(ctx, *program, append(args, to.IPv4.String())...).CombinedOutput()
 	match := averageColumn.FindSubmatch(output)
 	if err := errors.Join(err, server.Wait()); err != nil || match == nil {
 		return 0, errors.Join(fmt.Errorf("ib_write_bw printed %q", output), err)

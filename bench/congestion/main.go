@@ -17,7 +17,7 @@ import (
 var (
 	docs    = flag.String("docs", "docs", "the directory of congestion.md, and for its charts")
 	program = flag.String("xroce", "bin/xroce", "the xroce program")
-	only    = flag.String("only", "", "parts to run, of incast,churn,rivals,paths,limit,loss,overhead,crowd")
+	only    = flag.String("only", "", "parts to run, of incast,churn,rivals,paths,routes,stock,limit,loss,overhead,crowd")
 )
 
 type part struct {
@@ -27,7 +27,7 @@ type part struct {
 
 var parts = []part{
 	{"incast", incast}, {"churn", churn}, {"rivals", rivals}, {"paths", paths},
-	{"limit", limit}, {"loss", loss}, {"overhead", overhead}, {"crowd", crowd},
+	{"routes", routes}, {"stock", stock}, {"limit", limit}, {"loss", loss}, {"overhead", overhead}, {"crowd", crowd},
 }
 
 func main() {

@@ -72,6 +72,7 @@ const (
 	MAX_CPUS           = 1024
 	MAX_EARLY          = 512
 	MAX_BUNDLE_PACKETS = 128
+	MAX_LANES          = 64
 	REQUESTER_WINDOW   = 128
 	MAX_DATAGRAM       = 9216
 	MAX_REPLY          = 512

@@ -56,12 +56,13 @@ static __always_inline bool takes_opcode(const struct qp *qp, const struct heade
 {
 	switch (h->op.operation) {
 	case OP_CNP:
+	case OP_OFFER:
 		return true;
 	case OP_SELECTIVE_ACK:
-		return qp->extensions & EXTENSION_SELECTIVE;
+		return (qp->extensions | qp->offered) & EXTENSION_SELECTIVE;
 	case OP_REQUEST_BUNDLE:
 	case OP_RESPONSE_BUNDLE:
-		return qp->extensions & EXTENSION_BUNDLES;
+		return (qp->extensions | qp->offered) & EXTENSION_BUNDLES;
 	default:
 		return h->opcode >> 5 == qp->service;
 	}
@@ -111,6 +112,7 @@ STEP respond(struct packet *p, struct qp *qp)
 	if (!qp->first_psn)
 		qp->first_psn = p->h.psn + 1;
 	start_record(p);
+	p->record.lane = p->to.lane;
 	p->next = qp->responder;
 	p->plan = (struct plan){.pd = p->to.pd, .behind = p->next.queued != p->to.retired};
 
@@ -153,9 +155,23 @@ STAGE request_step(struct packet *p, struct qp *qp)
 	return next_request(p, qp);
 }
 
+/*
+ * Answers change their source port as the requests do. So the requester alone picks the
+ * routes of both, and a peer that keeps to one port sees one.
+ */
+static __always_inline void find_lane(struct packet *p, struct qp *qp)
+{
+	__u8 port = p->datagram[bth_offset(p->envelope.ipv6) - UDP_LEN + 1];
+
+	if (!qp->first_psn)
+		qp->responder.first_port = port;
+	p->to.lane = qp->service == SERVICE_UD ? 0 : (port ^ qp->responder.first_port) % MAX_LANES;
+}
+
 /* Goes through a bundle's header, its packets, and all that waited for them. */
 STEP respond_to_all(struct packet *p, struct qp *qp)
 {
+	find_lane(p, qp);
 	for (int step = 0; step < 1 + MAX_BUNDLE_PACKETS + MAX_EARLY; step++)
 		if (request_step(p, qp))
 			break;
@@ -209,7 +225,10 @@ STAGE response_step(struct packet *p, const struct qp *qp)
 
 STEP deliver_responses(struct packet *p, struct qp *qp)
 {
-	if (admit(p, qp, p->h.op.operation == OP_CNP ? ~0 : ACCEPTS_RESPONSES) ||
+	bool for_either_half = p->h.op.operation == OP_CNP || p->h.op.operation == OP_OFFER;
+
+	if (admit(p, qp, for_either_half ? ~0 : ACCEPTS_RESPONSES) ||
+	    (p->h.op.operation == OP_OFFER && !qp->offered) ||
 	    (p->h.op.operation == OP_RESPONSE_BUNDLE && open_bundle(p)))
 		return STOP;
 	for (int step = 0; step < 1 + MAX_BUNDLE_PACKETS; step++)

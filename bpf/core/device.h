@@ -26,6 +26,8 @@ enum limit {
 	/* How far past the expected PSN selective retransmission keeps packets. */
 	MAX_EARLY = 512,
 	MAX_BUNDLE_PACKETS = 128,
+	/* A QP's source ports differ only in their low bits, the lane. */
+	MAX_LANES = 64,
 	/* The packets that one QP's requester keeps in flight: half of a veth's ring. */
 	REQUESTER_WINDOW = 128,
 

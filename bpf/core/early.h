@@ -26,7 +26,8 @@ struct early_name {
 struct early_packet {
 	__u32 lock;
 	/* 0 if the entry is free. */
-	__u32 length;
+	__u16 length;
+	__u16 lane;
 	__u64 kept_at;
 	struct early_name name;
 	__u8 bytes[MAX_PACKET];
@@ -79,6 +80,7 @@ STAGE keep_early(struct packet *p)
 			bpf_dynptr_from_mem(entry->bytes, MAX_PACKET, 0, &view);
 			bpf_dynptr_write(&view, 0, packet, length, 0);
 			entry->length = length;
+			entry->lane = p->to.lane;
 			entry->kept_at = now;
 			entry->name = name;
 		}
@@ -109,6 +111,7 @@ STAGE take_early(struct packet *p, const struct responder *responder)
 			bpf_dynptr_from_mem(entry->bytes, MAX_PACKET, 0, &view);
 			bpf_dynptr_read(p->datagram + MAX_DATAGRAM, length, &view, 0, 0);
 			entry->length = 0;
+			p->to.lane = entry->lane % MAX_LANES;
 		}
 		unlock(&entry->lock);
 		if (length)

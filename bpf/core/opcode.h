@@ -19,6 +19,7 @@ enum operation {
 	OP_CNP,
 	OP_SELECTIVE_ACK,
 	OP_RESPONSE_BUNDLE,
+	OP_OFFER,
 };
 
 /* Header offsets count from the BTH, so 0 means absent. */

@@ -71,6 +71,7 @@ struct envelope {
 	__u8 congested;
 	/* The frame has waited for a lock in vain, and waits for no other. */
 	__u8 lock_timed_out;
+	__u8 in_process;
 };
 
 /* A packet's fields, in host order. Those that its opcode lacks are 0. */
@@ -95,6 +96,8 @@ struct addressee {
 	__u32 retired;
 	/* It came by the path that the QP has left, so the answer goes another way. */
 	__u32 by_former_path;
+	/* How the request's source port differs from that of the QP's first. */
+	__u32 lane;
 };
 
 /* What the checks have learned, besides the record, for commit to act on. */

@@ -56,7 +56,7 @@ static __always_inline void open_datagram(struct packet *p, __u32 length, bool l
 	e->local = local;
 	e->caller = caller;
 	e->reply_room = e->bundled = e->left = 0;
-	e->lock_timed_out = e->past_hook = false;
+	e->lock_timed_out = e->past_hook = e->in_process = false;
 	e->length = length;
 	e->ipv6 = ip[0] >> 4 == 6;
 	if (e->ipv6) {

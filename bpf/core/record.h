@@ -89,7 +89,9 @@ struct record {
 	__u32 recv_queue;
 	__u32 recv_slot;
 	__u32 payload_length;
-	__u32 unused;
+	/* An answer takes the lane of its request. */
+	__u8 lane;
+	__u8 unused[3];
 
 	__u8 opcode;
 	__u8 action;

@@ -117,6 +117,7 @@ STAGE build_reply(struct packet *p, const struct qp *qp)
 	p->reply_yields = r->reply <= REPLY_SELECTIVE && r->syndrome == SYNDROME_ACK;
 	p->reply_path = *reply_path(p, qp);
 	put_network(p, length, p->envelope.ipv6);
+	p->reply.bytes[bth_offset(p->envelope.ipv6) - UDP_LEN + 1] ^= r->lane;
 
 	flags = (-r->read_length & 3) << 4;
 	if (!(qp->routing & ROUTING_ALTERNATE) || p->to.path != (qp->routing & ROUTING_CURRENT))

@@ -169,6 +169,7 @@ STAGE plan_early(struct packet *p, const struct qp *qp, __u32 ahead)
 		run = taken + (p->h.psn == next->run_end ? next->run_length : 0);
 		next->run_length = run = run < ahead + taken ? run : ahead + taken;
 		next->run_end = end;
+		next->early_in_process = p->envelope.in_process;
 		if (next->early_span < ahead + taken)
 			next->early_span = ahead + taken;
 	}

@@ -147,7 +147,11 @@ struct responder {
 	/* How often expected_psn has wrapped. */
 	__u32 laps;
 	/* Early packets may be kept for this many PSNs from expected_psn. */
-	__u32 early_span;
+	__u16 early_span;
+	/* The low byte of the source port that the first request had. */
+	__u8 first_port;
+	/* The packets are kept by the responder in the process, and not by the kernel's. */
+	__u8 early_in_process;
 	/* The newest unbroken run of them: the PSN after it, and its length. */
 	__u32 run_end;
 	__u32 run_length;
@@ -218,7 +222,9 @@ struct qp {
 	/* The library's side of responder.queued and responder.reads_queued. */
 	__u32 retired;
 	__u32 reads_retired;
-	__u32 extensions;
+	/* The extensions that the QP uses, and any that its peer may start to use. */
+	__u16 extensions;
+	__u16 offered;
 	/* Set once the library has had work with its payloads anyway: see steer.h. */
 	__u32 takes_trains;
 	struct path paths[2];

@@ -31,6 +31,7 @@ func attachCommand() *cli.Command {
 			&cli.StringFlag{Name: "group", Usage: "let members of group `NAME` open the device, besides root"},
 			&cli.StringFlag{Name: "mode", Value: loader.Auto.String(), Usage: "receive in `MODE` auto, native, tc, generic or socket, which needs no root"},
 			&cli.StringFlag{Name: "cc", Usage: "control congestion by `ALGORITHM` delay, compete, dcqcn or none"},
+			&cli.IntFlag{Name: "paths", Value: 1, Usage: pathsUsage},
 			&cli.StringFlag{Name: "metrics", DefaultText: "off", Usage: "serve Prometheus metrics at `ADDRESS`, a host:port or a port of localhost"},
 			&cli.StringSliceFlag{Name: "pkey", DefaultText: "0xffff", Usage: "add `PKEY` to the P_Key table; repeat it for more"},
 			&cli.IntSliceFlag{Name: "zero-copy-queue", Usage: "send without copying on `QUEUE`, which must receive nothing; repeat it for more"},
@@ -69,6 +70,9 @@ func agentConfig(c *cli.Context) (config agent.Config, err error) {
 		if n := c.Int(limit); c.IsSet(limit) && (n < 1 || n > math.MaxInt32) {
 			return config, fmt.Errorf("--%s is %d; give a number from 1 to %d", limit, n, math.MaxInt32)
 		}
+	}
+	if config.Paths, err = parsePaths(strconv.Itoa(c.Int("paths"))); err != nil {
+		return config, fmt.Errorf("--paths: %w", err)
 	}
 	config.Group, config.ZeroCopyQueues = c.String("group"), c.IntSlice("zero-copy-queue")
 	config.Congestion = strings.ToLower(c.String("cc"))

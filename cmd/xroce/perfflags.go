@@ -49,6 +49,7 @@ func (line *perfLine) flags() []cli.Flag {
 		valueFlag("qp-timeout u", &o.Timeout, optional(between(0, 31)), "ACK timeout of 4.096 µs × 2^`N`"),
 		switchFlag("standard", &o.Standard, "keep xroce's extensions off the wire"),
 		valueFlag("cc", &o.Congestion, congestionName, "congestion control `ALGORITHM`: delay, compete, dcqcn or none (default: the interface's)"),
+		valueFlag("paths", &o.Paths, parsePaths, pathsUsage+" (default: the interface's)"),
 		valueFlag("rate_limit rate-limit", &o.RateLimit, perf.ParseRate, "limit the payload of each QP to `GBITS` a second"),
 		valueFlag("memory", &o.Memory, perf.ParseMemory, "`KIND` of buffers: device or heap (default: device)"),
 		switchFlag("verify", &o.Verify, "check every byte and every atomic's result"),
@@ -103,6 +104,10 @@ func between(least, most int) func(string) (int, error) {
 		return int(n), nil
 	}
 }
+
+const pathsUsage = "spray each QP to another xroce over `N` source ports"
+
+var parsePaths = between(1, verbs.MaxPaths)
 
 func congestionName(name string) (string, error) {
 	_, err := congestion.Named(name)

@@ -40,6 +40,8 @@ func runCommand() *cli.Command {
 		Flags: []cli.Flag{
 			&cli.BoolFlag{Name: "iwarp", Usage: "show each interface that is up as the iWARP device xiwarp_IFACE instead"},
 			&cli.BoolFlag{Name: "no-crc", Usage: "with --iwarp, do not ask for MPA's CRC"},
+			&cli.BoolFlag{Name: "standard", Usage: "keep xroce's extensions off the wire"},
+			&cli.IntFlag{Name: "paths", Usage: pathsUsage, DefaultText: "the interface's"},
 		},
 		SkipFlagParsing: true, // those after the program's name are its own
 		Action:          runProgram,
@@ -51,12 +53,17 @@ func runProgram(c *cli.Context) error {
 	flags := flag.NewFlagSet(c.Command.Name, flag.ContinueOnError)
 	flags.SetOutput(io.Discard)
 	iwarp, noCRC := flags.Bool("iwarp", false, ""), flags.Bool("no-crc", false, "")
+	var defaults sysfs.QPDefaults
+	flags.BoolVar(&defaults.Standard, "standard", false, "")
+	flags.Var(&parsedValue[int]{into: &defaults.Paths, parse: parsePaths}, "paths", "")
 	switch err := flags.Parse(c.Args().Slice()); {
 	case errors.Is(err, flag.ErrHelp):
 		cli.HelpPrinter(c.App.Writer, cli.CommandHelpTemplate, c.Command)
 		return nil
 	case err != nil:
 		return usageError(c, fmt.Errorf("%w; the program's own flags come after its name", err), false)
+	case defaults.Paths > 1 && (*iwarp || defaults.Standard):
+		return usageError(c, errors.New("only xroce's extensions of RoCE can spray: leave out --paths, or --iwarp and --standard"), false)
 	case *noCRC && !*iwarp:
 		return usageError(c, errors.New("only iWARP can go without its CRC: add --iwarp, or leave out --no-crc"), false)
 	}
@@ -71,7 +78,7 @@ func runProgram(c *cli.Context) error {
 	if err != nil {
 		return cli.Exit(err, statusCannotRun)
 	}
-	if err := chooseTransport(*iwarp, *noCRC); err != nil {
+	if err := errors.Join(chooseTransport(*iwarp, *noCRC), defaults.Export()); err != nil {
 		return err
 	}
 	if err := prepareEnvironment(); err != nil {

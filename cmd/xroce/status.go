@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"io"
+	"strconv"
 	"strings"
 	"text/tabwriter"
 
@@ -72,6 +73,9 @@ func printStatus(w io.Writer, s *protocol.Status) error {
 	row("mode", s.Mode+": "+s.ModeReason)
 	row("MTU", describeMTU(s))
 	row("cc", s.Congestion)
+	if s.Paths > 1 {
+		row("paths", strconv.Itoa(s.Paths))
+	}
 	if s.PortError != "" {
 		row("port", s.PortError)
 	}

@@ -46,6 +46,8 @@ var portFlags = []portFlag{
 	newPortFlag("pfc", "pause a host by the bytes it has queued, as `XOFF[:XON]`", "64KiB:32KiB", parsePFC,
 		func(p *fabric.Port) *fabric.PFC { return &p.PFC }),
 	newPortFlag("delay", "one-way `TIME`", "500us", time.ParseDuration, func(p *fabric.Port) *time.Duration { return &p.Delay }),
+	newPortFlag("routes", "parallel `ROUTES` to a port, each RATE:DELAY or dead, joined by +", "100Mbit:0s+100Mbit:2ms+dead", parseRoutes,
+		func(p *fabric.Port) *[]fabric.Route { return &p.Routes }),
 	newPortFlag("loss", "`CHANCE` that a frame is lost", "1%", parseChance, func(p *fabric.Port) *float64 { return &p.Loss }),
 	newPortFlag("reorder", "`CHANCE` that a frame is held back", "1%", parseChance, func(p *fabric.Port) *float64 { return &p.Reorder }),
 	newPortFlag("duplicate", "`CHANCE` that a frame comes twice", "1%", parseChance, func(p *fabric.Port) *float64 { return &p.Duplicate }),
@@ -148,6 +150,20 @@ func parsePFC(text string) (pfc fabric.PFC, err error) {
 	}
 	pfc.XOn, err = parseByteCount(on)
 	return pfc, err
+}
+
+func parseRoutes(text string) (routes []fabric.Route, err error) {
+	for one := range strings.SplitSeq(text, "+") {
+		route := fabric.Route{Dead: strings.TrimSpace(one) == "dead"}
+		if rate, delay, _ := strings.Cut(one, ":"); !route.Dead {
+			var rateErr, delayErr error
+			route.Rate, rateErr = parseBitRate(strings.TrimSpace(rate))
+			route.Delay, delayErr = time.ParseDuration(cmp.Or(strings.TrimSpace(delay), "0"))
+			err = errors.Join(err, rateErr, delayErr)
+		}
+		routes = append(routes, route)
+	}
+	return routes, err
 }
 
 func testenvStats(c *cli.Context) error {

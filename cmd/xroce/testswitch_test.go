@@ -1,7 +1,7 @@
 package main
 
 import (
-	"slices"
+	"reflect"
 	"strings"
 	"testing"
 	"time"
@@ -31,11 +31,12 @@ func TestSwitchFlags(t *testing.T) {
 		"--rate 1=1Gbit/s,2=10Mbps":           {{Rate: 1e9}, {Rate: 10e6}},
 		"--queue-limit 1MiB --delay 1=500us":  {{QueueLimit: 1 << 20, Delay: 500 * time.Microsecond}, {QueueLimit: 1 << 20}},
 		"--ecn 5KB:200KB:1%":                  both(fabric.Port{ECN: fabric.ECN{Min: 5000, Max: 200000, Probability: 0.01}}),
+		"--routes 1G:2ms+dead+5M":             both(fabric.Port{Routes: []fabric.Route{{Rate: 1e9, Delay: 2 * time.Millisecond}, {Dead: true}, {Rate: 5e6}}}),
 		"--ecn 64KiB":                         both(fabric.Port{ECN: fabric.ECN{Min: 65536, Max: 65536, Probability: 1}}),
 		"--pfc 1=64k --pfc 2=9k:1k":           {{PFC: fabric.PFC{XOff: 64000, XOn: 32000}}, {PFC: fabric.PFC{XOff: 9000, XOn: 1000}}},
 		"--loss 50% --reorder .1 --corrupt 1": both(fabric.Port{Faults: fabric.Faults{Loss: 0.5, Reorder: 0.1, Corrupt: 1}}),
 	} {
-		if config, err := parseSwitchLine(line); err != nil || !slices.Equal(config.Ports, want) {
+		if config, err := parseSwitchLine(line); err != nil || !reflect.DeepEqual(config.Ports, want) {
 			t.Errorf("%s gave %+v, %v", line, config.Ports, err)
 		}
 	}

@@ -87,6 +87,7 @@ func (a *Agent) commonStatus() protocol.Status {
 		Addresses:     []protocol.AddressStatus{},
 		PKeys:         port.PKeys,
 		Congestion:    cmp.Or(port.Congestion, "default"),
+		Paths:         max(port.Paths, 1),
 		Contexts:      a.contexts(),
 	}
 	for gid, addr := range port.Addresses {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/roce/cmcore"
+	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/internal/roce/mad"
 	"github.com/xroce/xroce/internal/roce/wire"
 )
@@ -19,6 +20,7 @@ type manager struct {
 	agent *Agent
 	qp1   *qp1
 	pings pings
+	paths pathMTUs
 
 	// mu guards the rest. The agent's mu is taken inside it.
 	mu      sync.Mutex
@@ -46,12 +48,20 @@ func startManager(a *Agent) *manager {
 		})
 	})
 	m.qp1 = newQP1(a.self, a.log)
-	m.qp1.serve(func(from cmcore.Route, message *mad.Message) {
-		if !m.pings.take(from, message) {
-			m.run(func(now mono.Time) { m.core.Receive(now, from, message) })
-		}
-	})
+	m.qp1.serve(m.receive)
 	return m
+}
+
+func (m *manager) receive(from cmcore.Route, datagram []byte) {
+	if greeting, ok := mad.ParseGreeting(datagram); ok {
+		m.greeted(from, greeting)
+		return
+	}
+	message, err := mad.Parse(datagram)
+	if err != nil || message.Kind == mad.DREP && m.pings.answer(ping{from, message.Transaction}, driver.Unidentified) {
+		return
+	}
+	m.run(func(now mono.Time) { m.core.Receive(now, from, message) })
 }
 
 // guidOf returns the EUI-64 of a MAC address, as every RoCE device does.

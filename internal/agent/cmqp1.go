@@ -48,8 +48,8 @@ func newQP1(gsi *gsi, log *zap.Logger) *qp1 {
 	return &qp1{log: log, gsi: gsi, destinations: map[cmcore.Route]*destination{}}
 }
 
-// serve hands each message to deliver, in the background.
-func (q *qp1) serve(deliver func(cmcore.Route, *mad.Message)) {
+// serve hands each message to deliver, in the background. That must not keep it.
+func (q *qp1) serve(deliver func(cmcore.Route, []byte)) {
 	ctx, stop := context.WithCancel(context.Background())
 	q.stop = stop
 	q.workers.Go(func() { q.listen(ctx, deliver) })
@@ -65,15 +65,13 @@ func (q *qp1) serve(deliver func(cmcore.Route, *mad.Message)) {
 	})
 }
 
-func (q *qp1) listen(ctx context.Context, deliver func(cmcore.Route, *mad.Message)) {
+func (q *qp1) listen(ctx context.Context, deliver func(cmcore.Route, []byte)) {
 	batch := make([]datagram, 0, 64)
 	for ctx.Err() == nil {
 		batch = q.gsi.receive(batch[:0])
 		for i := range batch {
-			back, ok := roce.ReplyPath(batch[i][:])
-			message, err := mad.Parse(batch[i][wire.GRHLen:])
-			if ok && err == nil && back.Local.IsValid() {
-				deliver(cmcore.Route{Local: back.Local, Peer: back.Peer}, message)
+			if back, ok := roce.ReplyPath(batch[i][:]); ok && back.Local.IsValid() {
+				deliver(cmcore.Route{Local: back.Local, Peer: back.Peer}, batch[i][wire.GRHLen:])
 			}
 		}
 		if len(batch) < cap(batch) {

@@ -44,7 +44,7 @@ func startCMSession(a *Agent, p *peer) func() {
 			client.Notify(cmcore.Event{Type: cmcore.Failed, ID: command.ID, Err: err})
 		}
 	})
-	a.servePing(p)
+	a.serveProbes(p)
 	routes := a.network.NewFollower(func(hostnet.Route) {})
 	protocol.CMResolve.Handle(p.conn, func(ctx context.Context, ends driver.Ends) (protocol.CMRoute, error) {
 		if ends.Peer.IsLoopback() || ends.Peer.IsUnspecified() {
@@ -55,7 +55,9 @@ func startCMSession(a *Agent, p *peer) func() {
 			return protocol.CMRoute{Err: &cmcore.Error{Errno: unix.EHOSTUNREACH, Text: err.Error()}}, nil //nolint:nilerr // the reply carries it, with its errno
 		}
 		routes.Forget(route.Ends, 1)
-		return protocol.CMRoute{Ends: route.Ends, Terms: m.terms()}, nil
+		terms := m.terms()
+		terms.MTU = a.chooseMTU(ctx, route.Route)
+		return protocol.CMRoute{Ends: route.Ends, Terms: terms}, nil
 	})
 	return func() {
 		routes.Close()

@@ -36,6 +36,8 @@ type Config struct {
 	PKeys []wire.PKey
 	// Congestion names the algorithm that programs get unless they choose one.
 	Congestion string
+	// Paths is how many source ports a QP sprays over, unless its program says. 0 means one.
+	Paths int
 	// ZeroCopyQueues are queues on which nothing is received, set aside for zero-copy.
 	ZeroCopyQueues []int
 	// UserContexts is how many contexts one user may hold.
@@ -62,6 +64,9 @@ func (c Config) withDefaults() (Config, error) {
 	}
 	if _, err := congestion.Named(c.Congestion); err != nil {
 		return c, err
+	}
+	if c.Paths < 0 || c.Paths > wire.MaxLanes {
+		return c, fmt.Errorf("%d paths are out of range: use 1 to %d", c.Paths, wire.MaxLanes)
 	}
 	return c, checkPKeys(c.PKeys)
 }

@@ -13,6 +13,7 @@ import (
 func (a *Agent) updatePort() {
 	port := a.state.Port
 	port.PKeys, port.Congestion = a.config.PKeys, a.config.Congestion
+	port.Paths = a.config.Paths
 	for slot := range a.tenants {
 		if slot != maps.AgentSlot {
 			port.Addresses = protocol.UpdateTable(a.port.Addresses, port.Addresses)

@@ -33,7 +33,7 @@ func (t *tenant) handleRequests() {
 	})
 	protocol.Forget.Handle(conn, func(r protocol.Release) { t.routes.Forget(r.Ends, r.Count) })
 	protocol.Suspect.Handle(conn, t.routes.Suspect)
-	t.agent.servePing(t.peer)
+	t.agent.serveProbes(t.peer)
 	protocol.AddSegment.HandleWithFiles(conn, func(_ context.Context, r protocol.SegmentRequest) (_ ipc.None, files []*os.File, err error) {
 		err = t.inTurn(func() error {
 			file, err := t.addSegment(r.Segment, r.Size)

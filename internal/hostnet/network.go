@@ -162,6 +162,16 @@ func (n *Network) Refresh() error {
 	return n.refresh()
 }
 
+// LinkOf returns the index of the interface, or of its VLAN, that has an address.
+func (n *Network) LinkOf(local netip.Addr) int {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if l := n.view.owner(local); l != nil {
+		return l.index
+	}
+	return n.index
+}
+
 func (n *Network) refresh() error {
 	v, err := n.reader.read()
 	if errors.Is(err, errGone) {

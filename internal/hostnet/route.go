@@ -141,6 +141,7 @@ func (n *Network) lookUp(ends driver.Ends, options netlink.RouteGetOptions) (way
 		return way{}, false
 	}
 	w := wayFrom(address{local, l}, ends.Peer)
+	w.MTU = route.MTU
 	if n.reader.sockets {
 		return w, true
 	}

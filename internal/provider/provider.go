@@ -143,6 +143,7 @@ type Info struct {
 	// Path and AltPath are zero if the QP has none.
 	Path, AltPath rdma.Path
 	Migration     rdma.MigrationState
+	Extensions    rdma.Extensions
 	// SendPSN and RecvPSN are the next ones to be used.
 	SendPSN, RecvPSN rdma.PSN
 	// Drained says that every message that has started has completed.

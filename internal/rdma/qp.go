@@ -13,6 +13,9 @@ type QP struct {
 	Sends          SendQueue
 	// Recvs is the QP's own queue, its SRQ, or nil.
 	Recvs *RecvQueue
+	// Standard keeps extensions off the wire, unless Attr has them. Paths is 0 for the default.
+	Standard bool
+	Paths    int
 	// Raise reports an asynchronous event about the QP.
 	Raise func(EventType)
 

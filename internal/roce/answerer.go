@@ -74,7 +74,7 @@ func (a *answerer) add(record *maps.Record, now mono.Time) {
 	a.ofReceive = record.Flags&maps.FlagCompletes != 0
 	psn := rdma.PSN(record.Psn)
 	next := answer.Answer{
-		Operation: wire.Acknowledge, Syndrome: wire.Syndrome(record.Syndrome),
+		Operation: wire.Acknowledge, Syndrome: wire.Syndrome(record.Syndrome), Lane: wire.Lane(record.Lane),
 		PSN: psn, End: psn.Add(qp.mtu.Packets(record.ReadLength)), MSN: record.Msn,
 		HoldsReadSlot: queued && record.Flags&maps.FlagTakesReadSlot != 0,
 	}
@@ -162,7 +162,9 @@ func (a *answerer) retire(now mono.Time) bool {
 
 // refuse answers a request that could not be executed.
 func (a *answerer) refuse(record *maps.Record, syndrome wire.Syndrome) {
-	a.queue.Add(&answer.Answer{Operation: wire.Acknowledge, Syndrome: syndrome, PSN: rdma.PSN(record.Psn), MSN: record.Msn})
+	a.queue.Add(&answer.Answer{
+		Operation: wire.Acknowledge, Syndrome: syndrome, Lane: wire.Lane(record.Lane), PSN: rdma.PSN(record.Psn), MSN: record.Msn,
+	})
 	a.book()
 }
 
@@ -215,7 +217,7 @@ func (a *answerer) send(now mono.Time) (frames int) {
 			a.book()
 			break
 		}
-		how.room = 0
+		how.room, how.lane = 0, next.Lane
 		how.more = a.queue.Len() > 1 || next.Length > uint32(qp.mtu)
 		again := next.Length > 0 && (!next.HoldsReadSlot || next.Rewound)
 		how.apart = again || a.packing.trains.rests(now)

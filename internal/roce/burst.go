@@ -33,7 +33,7 @@ type openFrame struct {
 	replies int
 }
 
-// bundling says how a packet may share a frame with the ones after it.
+// bundling says how a packet leaves, and may share a frame with the ones after it.
 type bundling struct {
 	opcode wire.Opcode
 	// room is the most that a bundle may hold, or 0 for none.
@@ -42,6 +42,7 @@ type bundling struct {
 	more bool
 	// apart keeps its frame out of trains.
 	apart bool
+	lane  wire.Lane
 }
 
 // over reports whether the burst has had its allowance.
@@ -53,9 +54,10 @@ func (b *burst) over(a *allowance) bool {
 // is there, commit adds the packet; otherwise the next one takes its place.
 func (b *burst) reserve(p *path, h *wire.Header, length int, how bundling) (payload []byte) {
 	f, size := &b.open, wire.PacketLen(h.Opcode, length)
-	if f.bytes == nil || f.length+size > min(f.room, how.room) || f.packets == maps.MaxBundlePackets {
+	if f.bytes == nil || f.length+size > min(f.room, how.room) || f.packets == maps.MaxBundlePackets || how.lane != p.template.Lane() {
 		b.close()
 		f.path = p
+		p.template.SetLane(how.lane)
 		f.link = b.out.linkTo(p, h.DestQPN, h.Opcode.Service().Reliable())
 		if how.apart {
 			f.link.Uncouple()

@@ -21,6 +21,12 @@ type marks struct {
 	nextCNP mono.Time
 }
 
+// notified follows news that a packet of the QP's own work was marked.
+func (qp *QP) notified(psn rdma.PSN, now mono.Time) {
+	qp.flow.notified(now)
+	qp.sender.Marked(psn)
+}
+
 // answer sends a CNP to the sender of a packet that a switch has marked.
 func (m *marks) answer(qp *QP, record *maps.Record, payload []byte, now mono.Time) {
 	d, operation := qp.dev, wire.Opcode(record.Opcode).Layout().Operation
@@ -51,10 +57,13 @@ func (m *marks) answer(qp *QP, record *maps.Record, payload []byte, now mono.Tim
 		e = qp.paths.current().envelope()
 	}
 	e.TrafficClass, e.Priority = cnpTrafficClass, cnpPriority
-	d.out.sendAlone(&e, &h)
+	if qp.agreement.used&Selective != 0 {
+		h.PSN = rdma.PSN(record.Psn) // which tells a QP that sprays of the lane
+	}
+	d.out.sendAlone(&e, &h, wire.Lane(record.Lane))
 	d.counters.CnpSent++
 	m.nextCNP = now.Add(cnpInterval)
 	if operation == wire.ReadResponse {
-		qp.flow.notified(now) // the window of READs is this end's to shrink
+		qp.notified(rdma.PSN(record.Psn), now) // the window of READs is this end's to shrink
 	}
 }

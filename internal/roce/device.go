@@ -31,6 +31,7 @@ const (
 	MaxAlloc        = maps.MaxSegmentSize
 	MaxGroups       = maps.MaxGroups
 	MaxGroupMembers = maps.MaxGroupMembers
+	MaxPaths        = wire.MaxLanes
 )
 
 // Device is a provider.Device on one context.

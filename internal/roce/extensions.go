@@ -19,7 +19,7 @@ const (
 
 // room returns how much a bundle of the QP may hold now.
 func (p *packing) room(qp *QP, now mono.Time) int {
-	if qp.Attr.Extensions&Bundles == 0 {
+	if qp.agreement.used&Bundles == 0 {
 		return 0
 	}
 	if p.bundles.rests(now) {

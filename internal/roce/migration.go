@@ -58,6 +58,7 @@ func (pp *pathPair) share(p *path) {
 	if p != pp.current() {
 		which ^= 1
 	}
+	p.template.SetLane(0)
 	shared := maps.NewPath(&p.template, p.route.VLAN != 0, pp.qp.dev.out.bypassesNetwork(p))
 	shared.Blocked = p.route.Blocked
 	pp.qp.record.SetPath(which, shared)

@@ -42,6 +42,8 @@ type QP struct {
 	executor executor
 	answerer answerer
 	marks    marks
+
+	agreement agreement
 }
 
 // NewQP implements provider.Device.
@@ -88,6 +90,7 @@ func (qp *QP) Modify(c *provider.Change) {
 	}
 	qp.configureResponder()
 	if connects {
+		qp.agreement.start(qp, c.Mask&rdma.AttrExtensions != 0)
 		qp.startResponder()
 		qp.flow.joinPeer()
 	}
@@ -125,7 +128,7 @@ func (qp *QP) Reset() {
 	d.flushFailed()
 
 	qp.State, qp.Attr, qp.Err = rdma.Reset, rdma.Attr{}, nil
-	qp.mtu = 0
+	qp.mtu, qp.agreement = 0, agreement{}
 	qp.generation = qp.record.Renew(qp.Type)
 	qp.sender.reset()
 	qp.executor.reset()
@@ -161,7 +164,7 @@ func (qp *QP) Query() provider.Info {
 	info := provider.Info{
 		Migration: qp.paths.migration, SendPSN: qp.Attr.SendPSN, RecvPSN: qp.Attr.RecvPSN, Drained: qp.sender.Drained(),
 		Resends: qp.record.Report.Resends, CongestionReports: qp.marks.count,
-		RoundTrip: qp.sender.RoundTrip(), RateLimit: qp.flow.limit.Rate,
+		RoundTrip: qp.sender.RoundTrip(), RateLimit: qp.flow.limit.Rate, Extensions: qp.agreement.used,
 	}
 	if qp.State >= rdma.ReadyToReceive {
 		info.RecvPSN = rdma.PSN(qp.record.Responder.ExpectedPsn)
@@ -213,7 +216,9 @@ func (qp *QP) handle(record *maps.Record, payload []byte, now mono.Time) {
 	case record.Action != maps.ActionResponse:
 		qp.executor.handle(record, layout, payload, now)
 	case layout.Operation == wire.CNP:
-		qp.flow.notified(now)
+		qp.notified(rdma.PSN(record.Psn), now)
+	case layout.Operation == wire.Offer:
+		qp.agreement.hear(qp, wire.Offered(record.Psn))
 	default:
 		qp.sender.handle(record, layout, payload, now)
 	}

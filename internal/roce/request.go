@@ -27,17 +27,20 @@ func (s *sender) send(now mono.Time) (frames int) {
 		return 0
 	}
 	s.Limit(allowed.window, allowed.readPackets)
+	lane, packets := s.StartBurst(now)
 	if !s.Ready() { // the window has shrunk
 		return 0
 	}
-	b, how := qp.dev.out.startBurst(), bundling{opcode: wire.OpcodeRequestBundle, room: s.packing.room(qp, now), apart: s.packing.trains.rests(now)}
+	b := qp.dev.out.startBurst()
+	how := bundling{opcode: wire.OpcodeRequestBundle, room: s.packing.room(qp, now), apart: s.packing.trains.rests(now), lane: lane}
 	var packet requester.Packet
 	qp.dev.keys.Space.BeginRun()
 	for how.more = true; how.more && !b.over(&allowed); {
 		s.Next(&packet, now)
-		how.more = s.continues(first, dest)
+		packets -= s.psnsOf(&packet)
+		how.more = packets > 0 && s.continues(first, dest)
 		if packet.OnlyAsks {
-			s.sendAsk(b, packet.PSN)
+			s.sendAsk(b, packet.PSN, lane)
 		} else if !s.sendPacket(b, &packet, how, now) {
 			s.fail(packet.Slot, rdma.ErrLocalProtection)
 			break
@@ -50,6 +53,13 @@ func (s *sender) send(now mono.Time) (frames int) {
 	b.close()
 	qp.flow.spend(b, &allowed, s.Backlogged(), now)
 	return b.frames
+}
+
+func (s *sender) psnsOf(packet *requester.Packet) int {
+	if packet.Length <= uint32(s.MTU) {
+		return 1
+	}
+	return int(s.MTU.Packets(packet.Length))
 }
 
 func (s *sender) pathFor(slot requester.Slot) *path {
@@ -98,11 +108,11 @@ func (s *sender) doLocalWork(slot requester.Slot) {
 }
 
 // sendAsk sends an empty WRITE with a PSN that the peer has already had. It is not
-// executed, and like any duplicate it draws an ACK of all that has arrived.
-func (s *sender) sendAsk(b *burst, psn rdma.PSN) {
+// executed, and like any duplicate it draws an ACK of all that has arrived. The peer must be xroce.
+func (s *sender) sendAsk(b *burst, psn rdma.PSN, lane wire.Lane) {
 	h := wire.Header{AckReq: true}
 	s.qp.address(&h, wire.Write, wire.Only, psn)
-	b.reserve(s.qp.paths.current(), &h, 0, bundling{})
+	b.reserve(s.qp.paths.current(), &h, 0, bundling{lane: lane})
 	b.commit(h.Opcode, 0)
 }
 

@@ -51,7 +51,6 @@ func (s *sender) modify(c *provider.Change) {
 	if c.Mask&(rdma.AttrSendPSN|rdma.RequesterAttrs) != 0 {
 		config := requester.Config{
 			Reliable: qp.Type.Reliable(), MTU: qp.mtu, Retries: a.Retries, RNRRetries: a.RNRRetries, MaxReads: a.MaxReads,
-			Selective: a.Extensions&Selective != 0,
 		}
 		if a.Timeout != 0 {
 			config.Timeout = rdma.Timeout(a.Timeout)
@@ -137,6 +136,7 @@ func (s *sender) handle(record *maps.Record, layout *wire.Layout, payload []byte
 		s.deliverKept(now)
 	}
 	s.lastAnswer = response.ArrivedAt
+	s.qp.agreement.seek(s.qp, now)
 	s.advance()
 }
 

@@ -5,6 +5,7 @@ import (
 
 	"github.com/xroce/xroce/internal/mono"
 	"github.com/xroce/xroce/internal/rdma"
+	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/internal/roce/requester"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/maps"
@@ -14,8 +15,8 @@ import (
 const hostPatience = 250 * time.Millisecond
 
 // An inquiry finds out why the oldest request goes unanswered. A single timeout is
-// ordinary loss. With each further one, the QP sends an empty duplicate, whose ACK names the
-// PSN that the peer expects (IBA 9.7.5.1.4), and has the peer's host probed.
+// ordinary loss. With each further one, the QP has the peer's host and the path probed. To
+// xroce it also sends an empty duplicate, whose ACK names the PSN that the peer expects.
 type inquiry struct {
 	// about is the PSN of that request. An inquiry ends when it is acknowledged.
 	about rdma.PSN
@@ -56,9 +57,10 @@ func (s *sender) inquire(now mono.Time) {
 	if _, retries := s.Waiting(); s.OutOfRetries() || retries < min(2, qp.Attr.Retries) {
 		return
 	}
-	if d.scheduler.makeRoom() {
+	if qp.peer() == driver.Xroce && d.scheduler.makeRoom() {
 		b := d.out.startBurst()
-		s.sendAsk(b, q.about.Add(1<<24-maps.ProbeAge))
+		lane, _ := s.StartBurst(now)
+		s.sendAsk(b, q.about.Add(1<<24-maps.ProbeAge), lane)
 		b.close()
 	}
 	if d.prober != nil && !q.heard {
@@ -71,7 +73,7 @@ func (s *sender) inquire(now mono.Time) {
 
 func (s *sender) conclude(q *inquiry, now mono.Time) (_ maps.Stall, detail uint32) {
 	if !q.heard || !s.Unanswered() {
-		return s.concludeFromSilence(q, now), 0
+		return s.concludeFromSilence(q, now)
 	}
 	payload, fetches := s.Oldest()
 	ahead := q.expected.Sub(q.about)
@@ -85,15 +87,21 @@ func (s *sender) conclude(q *inquiry, now mono.Time) (_ maps.Stall, detail uint3
 	return maps.StallIgnored, 0
 }
 
-func (s *sender) concludeFromSilence(q *inquiry, now mono.Time) maps.Stall {
-	if q.probedAt == 0 {
-		return maps.StallUnanswered
+func (s *sender) concludeFromSilence(q *inquiry, now mono.Time) (_ maps.Stall, detail uint32) {
+	if q.probedAt == 0 || !s.Unanswered() {
+		return maps.StallUnanswered, 0
 	}
-	switch at, asked := s.qp.dev.prober.Answered(s.qp.paths.current().route.Ends); {
-	case at >= q.probedAt:
-		return maps.StallNoQP
-	case asked && now.Sub(q.probedAt) >= hostPatience:
-		return maps.StallNoHost
+	payload, _ := s.Oldest()
+	switch found := s.qp.dev.prober.Findings(s.qp.paths.current().route.Ends); {
+	case found.MTU != 0 && payload > uint32(found.MTU):
+		return maps.StallMTU, payload
+	case found.AnsweredAt < q.probedAt:
+		if found.Asked && now.Sub(q.probedAt) >= hostPatience {
+			return maps.StallNoHost, 0
+		}
+		return maps.StallUnanswered, 0
+	case found.MTU == 0 && payload > uint32(rdma.MinMTU) && s.qp.peer() != driver.Xroce:
+		return maps.StallNoQP, payload
 	}
-	return maps.StallUnanswered
+	return maps.StallNoQP, 0
 }

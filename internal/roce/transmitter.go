@@ -76,10 +76,10 @@ func (t *transmitter) startBurst() *burst {
 }
 
 // sendAlone sends a packet that has no payload.
-func (t *transmitter) sendAlone(e *wire.Envelope, h *wire.Header) {
+func (t *transmitter) sendAlone(e *wire.Envelope, h *wire.Header, lane wire.Lane) {
 	t.alone.template = e.Template()
 	b := t.startBurst()
-	b.reserve(&t.alone, h, 0, bundling{})
+	b.reserve(&t.alone, h, 0, bundling{lane: lane})
 	b.commit(h.Opcode, 0)
 	b.close()
 }

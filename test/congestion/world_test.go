@@ -35,8 +35,11 @@ type host struct {
 func (h host) Device() *verbs.Device { return h.process.Device }
 
 // newWorld has a receiver, and senders that share their counters and pauses.
-func newWorld(t *testing.T, senders int) *world {
+func newWorld(t *testing.T, senders int) *world { return newWorldAt(t, senders, 9000) }
+
+func newWorldAt(t *testing.T, senders, linkMTU int) *world {
 	w := &world{Network: simnet.New(t), t: t, pollEvery: 100 * µs}
+	w.LinkMTU = linkMTU
 	w.add(1)
 	if senders > 0 {
 		w.add(senders)

@@ -32,7 +32,7 @@ func (p *peer) header(opcodes []wire.Opcode, ahead int) wire.Header {
 		PSN: wire.PSN(p.near(uint64(p.now.ExpectedPsn)+uint64(ahead))) & wire.MaxPSN,
 	}
 	if p.oneIn(40) {
-		h.Opcode = wire.Opcode(p.Uint32())
+		h.Opcode = pick(p.dice, wire.Opcode(p.Uint32()), wire.Opcode(p.Uint32()), wire.OpcodeOffer)
 	}
 	return h
 }
@@ -141,6 +141,7 @@ func (p *peer) frame() []byte {
 		path ^= 1
 	}
 	envelope := p.envelopes[path]
+	envelope.SourcePort ^= pick[uint16](p.dice, 0, 0, 1, 0x25, 0x140)
 	envelope.TrafficClass = pick[uint8](p.dice, 0, 2, 2, 2, 3)
 	if p.oneIn(40) || wire.Service(p.qp.Service) == wire.UD && p.oneIn(3) {
 		envelope.Dest, h.DestQPN = groups[p.family], wire.QPN(p.near(uint64(wire.MaxPSN)))&wire.QPN(wire.MaxPSN)

@@ -9,22 +9,26 @@ import (
 	"time"
 
 	"github.com/xroce/xroce/test/rig"
+	"github.com/xroce/xroce/testenv/fabric"
 	"github.com/xroce/xroce/testenv/simnet"
 )
 
-func TestSeededRuns(t *testing.T) { seededRuns(t, simnet.New(t), "placed_in_xdp") }
+func TestSeededRuns(t *testing.T) { seededRuns(t, simnet.New(t), "placed_in_xdp", false) }
+
+func TestSeededRunsWithSpraying(t *testing.T) { seededRuns(t, simnet.New(t), "placed_in_xdp", true) }
 
 func TestSeededRunsOnSockets(t *testing.T) {
 	net := simnet.New(t)
 	net.Sockets = true
-	seededRuns(t, net, "passed_to_library")
+	seededRuns(t, net, "passed_to_library", false)
 }
 
 // seededRuns also insists on a counter that only this kind of host has much of.
-func seededRuns(t *testing.T, net *simnet.Network, typical string) {
+func seededRuns(t *testing.T, net *simnet.Network, typical string, sprays bool) {
 	const runs = 1000
 	nodes := [2]*rig.Node{rig.StartSimulated(net.AddHost()), rig.StartSimulated(net.AddHost())}
-	w := newWorld(simulated{net, nodes}, nodes)
+	w := newWorld(simulated{net, nodes, sprays}, nodes)
+	w.sprays = sprays
 	for seed := range uint64(runs) {
 		if !t.Run(fmt.Sprint("seed", seed), func(t *testing.T) { w.run(t, seed) }) {
 			return
@@ -40,7 +44,7 @@ func seededRuns(t *testing.T, net *simnet.Network, typical string) {
 		typical, "placed_by_library", "retransmits", "ack_timeouts", "duplicate_requests",
 		"nak_sequence", "nak_rnr", "drop_bad_icrc", "stale_responses", "early_kept", "tail_probes", "rx_bundled",
 	} {
-		if counters[name] < runs/10 {
+		if counters[name] < runs/10 && (!sprays || name != "nak_sequence") {
 			t.Errorf("%s = %d after %d runs", name, counters[name], runs)
 		}
 	}
@@ -53,11 +57,20 @@ func seededRuns(t *testing.T, net *simnet.Network, typical string) {
 type simulated struct {
 	net   *simnet.Network
 	nodes [2]*rig.Node
+	// routed puts routes of unequal delay between them.
+	routed bool
 }
 
 func (s simulated) misbehave(_ *testing.T, seed uint64, random *rand.Rand) {
 	s.net.SetFaults(seed, faults(random))
 	for _, node := range s.nodes {
+		if s.routed {
+			port := fabric.Port{Delay: s.net.Delay, Faults: faults(random), Routes: make([]fabric.Route, 2+random.IntN(6))}
+			for i := range port.Routes {
+				port.Routes[i].Delay = time.Duration(random.IntN(200)) * time.Microsecond
+			}
+			node.Sim.Host.SetPort(port)
+		}
 		node.Sim.Latency = time.Duration(1+random.IntN(30)) * time.Microsecond
 		node.Sim.Host.SetReplies(random.IntN(8) > 0)
 	}

@@ -29,6 +29,7 @@ func TestSeededRunsOnASwitch(t *testing.T) {
 	w := newWorld(switched{s}, nodes)
 	(&rig.World{A: nodes[0], B: nodes[1]}).Once(t, xrocetest.Mode(t, s.Hosts[0]).String(), func(c *rig.Case) {
 		for seed := range uint64(runs) {
+			w.sprays = seed%4 == 3
 			c.Run(fmt.Sprint("seed", seed), func(t *testing.T) { w.run(t, seed) })
 		}
 		if w.runs == runs && (c.Counted(c.A, "retransmits") == 0 || c.Counted(c.B, "duplicate_requests") == 0) {

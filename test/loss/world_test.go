@@ -15,6 +15,8 @@ type world struct {
 	link                  link
 	ends                  [2]*end
 	runs, wraps, requests int
+	// sprays gives each QP several paths.
+	sprays bool
 }
 
 // A link joins the ends, on a clock of its own.
@@ -113,6 +115,9 @@ func (w *world) connect(t *testing.T, random *rand.Rand) (flows [2]*flow) {
 	for i, e := range w.ends {
 		out, in := flows[i], flows[1-i]
 		config := verbs.QPConfig{SendCQ: out.sendCQ, RecvCQ: in.recvCQ, SendDepth: 1 + random.IntN(48)}
+		if w.sprays {
+			config.Paths = 2 + random.IntN(verbs.MaxPaths-1)
+		}
 		srqConfig := verbs.SRQConfig{}
 		if kind == xrc {
 			config.Type, config.Domain = verbs.XRCInitiator, must(e.NewXRCDomain())
@@ -141,6 +146,11 @@ func (w *world) connect(t *testing.T, random *rand.Rand) (flows [2]*flow) {
 	}
 	attr.MaxPeerReads = attr.MaxReads
 	attr.Extensions = []verbs.Extensions{0, 0, verbs.Selective, verbs.Bundles, verbs.AllExtensions}[random.IntN(5)]
+	if w.sprays {
+		attr.Extensions |= verbs.Selective
+	}
+	// Some agree on theirs only once work is under way.
+	byHand := random.IntN(6) == 0
 	ipv6 := random.IntN(2) == 0
 	for i, f := range flows {
 		if attr.Path.Peer = f.to.IPv4; ipv6 {
@@ -148,10 +158,10 @@ func (w *world) connect(t *testing.T, random *rand.Rand) (flows [2]*flow) {
 		}
 		attr.SendPSN, attr.RecvPSN = f.firstPSN, flows[1-i].firstPSN
 		attr.PeerQPN = f.receiver.Number()
-		bringUp(t, f.sender, attr)
+		bringUp(t, f.sender, attr, byHand)
 		if kind == xrc {
 			attr.PeerQPN = flows[1-i].sender.Number()
-			bringUp(t, flows[1-i].receiver, attr)
+			bringUp(t, flows[1-i].receiver, attr, byHand)
 		}
 	}
 	for _, f := range flows {
@@ -163,7 +173,7 @@ func (w *world) connect(t *testing.T, random *rand.Rand) (flows [2]*flow) {
 	return flows
 }
 
-func bringUp(t *testing.T, qp *verbs.QP, attr verbs.Attr) {
+func bringUp(t *testing.T, qp *verbs.QP, attr verbs.Attr, byHand bool) {
 	const (
 		path      = verbs.AttrState | verbs.AttrPath | verbs.AttrMTU | verbs.AttrPeerQPN | verbs.AttrRecvPSN | verbs.AttrExtensions
 		responder = verbs.AttrMaxPeerReads | verbs.AttrMinRNRTimer
@@ -174,6 +184,9 @@ func bringUp(t *testing.T, qp *verbs.QP, attr verbs.Attr) {
 	mask := path | responder
 	if qp.Config().Type == verbs.XRCInitiator {
 		mask = path
+	}
+	if byHand {
+		mask &^= verbs.AttrExtensions
 	}
 	attr.State = verbs.ReadyToReceive
 	check(t, qp.Modify(attr, mask))

@@ -100,7 +100,7 @@ func (e *End) RaiseTo(to verbs.State, peer netip.Addr, qpn verbs.QPN) {
 	attr.Path.Peer, attr.PeerQPN = peer, qpn
 	for attr.State = e.State() + 1; attr.State <= to; attr.State++ {
 		mask := Required[kind][attr.State]
-		if attr.State == verbs.ReadyToReceive && attr.Extensions != 0 {
+		if attr.State == verbs.ReadyToReceive && kind != verbs.UC && kind != verbs.UD {
 			mask |= verbs.AttrExtensions
 		}
 		e.c.Check(e.Modify(attr, mask))

@@ -7,6 +7,7 @@ import (
 	"io"
 	"slices"
 
+	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/verbs"
 	"github.com/xroce/xroce/verbs/congestion"
 )
@@ -24,6 +25,9 @@ type Traffic struct {
 	// a loss makes the flow go back N.
 	Standard, StandardPeer bool
 	Congestion             congestion.Algorithm
+	Paths                  int
+	// ByHand connects as most programs do, and so says nothing of extensions.
+	ByHand bool
 }
 
 // A Flow is a connection that moves data one way as fast as it may.
@@ -67,7 +71,11 @@ func (f *Flow) connect(requester, responder *verbs.Device) (err error) {
 		return err
 	}
 	options := verbs.ConnectOptions{MTU: t.MTU, Path: t.Path}
-	if err := errors.Join(f.QP.ConnectWith(f.Peer.Endpoint(), options), f.Peer.ConnectWith(f.QP.Endpoint(), options)); err != nil {
+	connect := (*verbs.QP).ConnectWith
+	if t.ByHand {
+		connect = connectByHand
+	}
+	if err := errors.Join(connect(f.QP, f.Peer.Endpoint(), options), connect(f.Peer, f.QP.Endpoint(), options)); err != nil {
 		return err
 	}
 	f.sends = slices.Repeat([]verbs.SendWR{{Op: t.Op, Local: local.Slice(0, t.Size), Remote: remote.Region().At(0)}}, t.Depth)
@@ -76,6 +84,23 @@ func (f *Flow) connect(requester, responder *verbs.Device) (err error) {
 		_, err = f.Peer.PostRecv(f.receives...)
 	}
 	return err
+}
+
+func connectByHand(qp *verbs.QP, peer verbs.Endpoint, options verbs.ConnectOptions) error {
+	attr := verbs.Attr{
+		State: verbs.ReadyToReceive, Path: verbs.Path{Peer: peer.Addr}, MTU: options.MTU, PeerQPN: peer.QPN, RecvPSN: peer.PSN,
+		SendPSN: qp.Endpoint().PSN, MaxReads: peer.MaxReads, MaxPeerReads: peer.MaxReads, Timeout: 14, Retries: 7, RNRRetries: 7,
+	}
+	err := cmp.Or(qp.Init(), qp.Modify(attr, rig.Required[verbs.RC][attr.State]))
+	attr.State = verbs.ReadyToSend
+	return cmp.Or(err, qp.Modify(attr, rig.Required[verbs.RC][attr.State]))
+}
+
+// Unsignaled returns one more of the flow's messages, which will leave no completion.
+func (f *Flow) Unsignaled() verbs.SendWR {
+	wr := f.sends[0]
+	wr.Flags = verbs.Unsignaled
+	return wr
 }
 
 func (f *Flow) newEnd(device *verbs.Device, standard bool) (qp *verbs.QP, cq *verbs.CQ, mr *verbs.MR, err error) {
@@ -94,7 +119,7 @@ func (f *Flow) newEnd(device *verbs.Device, standard bool) (qp *verbs.QP, cq *ve
 		return nil, nil, nil, err
 	}
 	f.owned = append(f.owned, cq)
-	config := verbs.QPConfig{SendCQ: cq, RecvCQ: cq, SendDepth: t.Depth, RecvDepth: 1, MaxBuffers: 1, Standard: standard}
+	config := verbs.QPConfig{SendCQ: cq, RecvCQ: cq, SendDepth: t.Depth, RecvDepth: 1, MaxBuffers: 1, Standard: standard, Paths: t.Paths}
 	if t.Op == verbs.Send {
 		config.RecvDepth = 2 * t.Depth
 	}

@@ -38,9 +38,9 @@ type Switch struct {
 	now      time.Duration
 	minDelay time.Duration
 
-	queued, delayed agenda.Agenda[parcel]
-	delayedBytes    int
-	refreshes       agenda.Agenda[pauseKey]
+	routed, queued, delayed agenda.Agenda[parcel]
+	delayedBytes            int
+	refreshes               agenda.Agenda[pauseKey]
 
 	spare [][]byte
 	lent  []byte
@@ -98,18 +98,18 @@ func (s *Switch) Receive(now time.Duration, from PortID, frame []byte) {
 	}
 	s.Learn([6]byte(frame[6:]), from)
 	if to, known := s.stations[[6]byte(frame)]; known && !isMulticast(frame) {
-		s.enqueue(from, to, frame)
+		s.route(from, to, frame)
 		return
 	}
 	for to := range s.ports {
-		s.enqueue(from, PortID(to), frame)
+		s.route(from, PortID(to), frame)
 	}
 }
 
 // Deadline returns when Next is due, unless a frame arrives first.
 func (s *Switch) Deadline() time.Duration {
 	// Nothing that happens inside shows until it has crossed some port's delay.
-	inside := min(s.queued.Due(), s.refreshes.Due(), Never-s.minDelay)
+	inside := min(s.routed.Due(), s.queued.Due(), s.refreshes.Due(), Never-s.minDelay)
 	return min(s.delayed.Due(), inside+s.minDelay)
 }
 
@@ -167,7 +167,13 @@ func (s *Switch) Samples(now time.Duration, id PortID) []int {
 
 // advance does what is due inside the switch, each thing at its own time.
 func (s *Switch) advance(now time.Duration) {
-	for min(s.queued.Due(), s.refreshes.Due()) <= now {
+	for min(s.routed.Due(), s.queued.Due(), s.refreshes.Due()) <= now {
+		if s.routed.Due() < min(s.queued.Due(), s.refreshes.Due()) {
+			var p parcel
+			s.now, p = s.routed.Take()
+			s.leaveRoute(p)
+			continue
+		}
 		if s.refreshes.Due() < s.queued.Due() {
 			var key pauseKey
 			s.now, key = s.refreshes.Take()
@@ -201,7 +207,7 @@ func (s *Switch) dequeue(p parcel) {
 	out := &s.ports[p.to]
 	out.grow(s.now, -len(p.frame))
 	s.account(p.source, -len(p.frame))
-	if s.chance(out.ECN.chance(out.Depth)) && markCongested(p.frame) {
+	if s.chance(out.ECN.chance(out.Depth)) && Mark(p.frame) {
 		out.Marked++
 	}
 	s.depart(p.to, p.frame)

@@ -55,8 +55,8 @@ func priorityOf(frame []byte) uint8 {
 	return 0
 }
 
-// markCongested sets CE, and reports whether the packet allows that.
-func markCongested(frame []byte) bool {
+// Mark sets CE, and reports whether the packet allows that.
+func Mark(frame []byte) bool {
 	ip, shift, ok := trafficClass(frame)
 	if !ok || be.Uint16(ip)>>shift&ecnBits == 0 {
 		return false

@@ -12,6 +12,7 @@ const (
 	MinRate       congestion.Rate = 1000
 	MaxDelay                      = 10 * time.Second
 	MaxQueueLimit                 = 1 << 30
+	MaxRoutes                     = 16
 )
 
 // DefaultQueueLimit is the default of Port.QueueLimit.
@@ -30,6 +31,8 @@ type Port struct {
 	PFC        PFC
 	Delay      time.Duration
 	Faults
+	// Routes, if any, lead side by side to the queue.
+	Routes []Route `json:",omitempty"`
 }
 
 // ECN marks ECN-capable packets as they leave the queue, by the bytes that wait
@@ -70,7 +73,14 @@ func (p Port) Check() error {
 			return fmt.Errorf("a chance of %s of %v is out of range: use 0 to 1, or 0%% to 100%%", chance.of, chance.value)
 		}
 	}
+	for _, route := range p.Routes {
+		if err := (Port{Rate: route.Rate, Delay: route.Delay}).Check(); err != nil {
+			return err
+		}
+	}
 	switch {
+	case len(p.Routes) > MaxRoutes:
+		return fmt.Errorf("%d routes are too many: use up to %d", len(p.Routes), MaxRoutes)
 	case p.Rate != 0 && p.Rate < MinRate:
 		return fmt.Errorf("a rate of %v is too low: use at least %v", p.Rate, MinRate)
 	case p.Delay < 0 || p.Delay > MaxDelay:
@@ -106,6 +116,7 @@ type port struct {
 	idleAt       time.Duration
 	idleFraction uint64
 	ingress      [priorities]ingress
+	routeIdleAt  [MaxRoutes]time.Duration
 
 	sampleEvery, sampleAt time.Duration
 	samples               []int

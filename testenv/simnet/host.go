@@ -18,6 +18,8 @@ type Host struct {
 	IPv4, SecondIPv4, IPv6 netip.Addr
 	// PKeys is the P_Key table of the processes started from now on.
 	PKeys []wire.PKey
+	// Foreign makes the other hosts take it for another make of device.
+	Foreign bool
 
 	*program
 	net       *Network
@@ -36,7 +38,7 @@ type program struct {
 	lastSlot maps.Slot
 }
 
-// AddHost adds a host with a link MTU of 9000.
+// AddHost adds a host.
 func (n *Network) AddHost() *Host {
 	n.tb.Helper()
 	return n.AddHosts(1)[0]

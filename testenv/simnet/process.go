@@ -51,6 +51,7 @@ func (h *Host) Start() *Process {
 		Wire:    &p.wire,
 		Local:   p.local,
 		Control: &agent{process: p, context: context, pkeys: slices.Clone(h.PKeys)},
+		Prober:  prober{n},
 		Clock:   clock{p},
 	}
 	if h.sockets {
@@ -105,6 +106,19 @@ type clock struct{ process *Process }
 func (c clock) Now() mono.Time      { return c.process.Host.net.now }
 func (c clock) WakeAt(at mono.Time) { c.process.wakeAt(at) }
 
+// prober knows at once what each host is, and nothing else.
+type prober struct{ net *Network }
+
+func (prober) Probe(driver.Ends)                    {}
+func (prober) Findings(driver.Ends) driver.Findings { return driver.Findings{} }
+
+func (p prober) Identify(ends driver.Ends) driver.Peer {
+	if slices.ContainsFunc(p.net.hosts, func(h *Host) bool { return !h.Foreign && slices.Contains(h.addresses(), ends.Peer) }) {
+		return driver.Xroce
+	}
+	return driver.Foreign
+}
+
 // agent is the slow path of a network that never changes.
 type agent struct {
 	process *Process
@@ -114,7 +128,7 @@ type agent struct {
 
 func (a *agent) Port() driver.Port {
 	h := a.process.Host
-	return driver.Port{Index: 2, MAC: h.MAC, Up: true, LinkMTU: 9000, Addresses: h.addresses(), PKeys: a.pkeys}
+	return driver.Port{Index: 2, MAC: h.MAC, Up: true, LinkMTU: h.net.LinkMTU, Addresses: h.addresses(), PKeys: a.pkeys}
 }
 
 func (a *agent) Resolve(ends driver.Ends) (driver.Route, error) {

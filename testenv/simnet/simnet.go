@@ -28,6 +28,8 @@ type Network struct {
 	// Tap, if set, sees each frame as it is sent, and may change it or, by
 	// returning false, drop it.
 	Tap func(from *Host, frame []byte) bool
+	// LinkMTU is what the processes that start from now on take their links' to be. It starts at 9000.
+	LinkMTU int
 	// InKernel makes the hosts added from now on load the XDP program itself, and give
 	// it frames by test runs. That needs root.
 	InKernel bool
@@ -48,7 +50,7 @@ type Network struct {
 // New returns a network with no hosts and no faults, which ends with the test.
 func New(tb testing.TB) *Network {
 	return &Network{
-		Delay: 5 * time.Microsecond, tb: tb, now: mono.Time(time.Second),
+		Delay: 5 * time.Microsecond, LinkMTU: 9000, tb: tb, now: mono.Time(time.Second),
 		macs: map[wire.MAC]bool{}, fabric: fabric.New(0),
 	}
 }

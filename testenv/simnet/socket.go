@@ -73,7 +73,7 @@ func (l *socketLink) add(p *wire.Packet, packet []byte) {
 	}
 	next := driver.Train{
 		Source: p.Source, Dest: p.Dest, TrafficClass: p.TrafficClass, HopLimit: p.HopLimit, FlowLabel: p.FlowLabel,
-		Stride: len(packet), Trailer: wire.ICRCLen,
+		SourcePort: p.SourcePort, Stride: len(packet), Trailer: wire.ICRCLen,
 	}
 	if len(l.trains) == 0 || !joins(&l.trains[len(l.trains)-1], &next) {
 		l.trains = append(l.trains, next)

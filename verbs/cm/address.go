@@ -14,6 +14,7 @@ import (
 	"github.com/xroce/xroce/internal/agent/protocol"
 	"github.com/xroce/xroce/internal/roce/cmcore"
 	"github.com/xroce/xroce/internal/roce/driver"
+	"github.com/xroce/xroce/verbs"
 )
 
 // bindAttempts bounds the search for a port that is free on every device.
@@ -202,6 +203,13 @@ func (id *ID) ResolveRoute() error {
 	id.state = routeResolved
 	id.raise(&Event{Type: EventRouteResolved})
 	return nil
+}
+
+// PathMTU returns the MTU that a connection to peer would get. For verbs.ConnectOptions,
+// tell it to the peer, since both ends must use the same.
+func (h *Host) PathMTU(ctx context.Context, peer netip.Addr) (verbs.MTU, error) {
+	_, route, err := h.route(ctx, nil, netip.Addr{}, peer)
+	return route.Terms.MTU, err
 }
 
 // route finds the first of some links, or of all if they are nil, that reaches a peer.

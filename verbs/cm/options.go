@@ -12,7 +12,7 @@ type ECE = mad.ECE
 
 // Vendor marks the ECE options that are xroce's extensions. It is a locally
 // administered OUI, so no maker of hardware has it.
-const Vendor = 0x727863
+const Vendor = mad.Vendor
 
 type optional[T any] struct {
 	value T

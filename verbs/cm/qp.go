@@ -162,7 +162,8 @@ func (id *ID) attributes(state verbs.State) (verbs.Attr, verbs.AttrMask) {
 		if ours.RNRRetries == maxRetries {
 			attr.MinRNRTimer = shortRNRTimer
 		}
-		if attr.Extensions = extensionsOf(id.offeredECE()) & extensionsOf(theirs.ECE); attr.Extensions != 0 {
+		attr.Extensions = extensionsOf(id.offeredECE()) & extensionsOf(theirs.ECE)
+		if !id.datagram() && id.qpType != verbs.UC {
 			mask |= verbs.AttrExtensions
 		}
 	default:

@@ -30,6 +30,7 @@ type Flow struct {
 
 // Ack reports packets that have newly been acknowledged or answered.
 type Ack struct {
+	// Packets is 0 only for a QP with several paths, when a READ has arrived ahead of its turn.
 	Packets int
 	// RoundTrip is that of the newest of them, or 0 if it had been resent.
 	RoundTrip time.Duration

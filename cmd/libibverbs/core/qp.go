@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xroce/xroce/cmd/libibverbs/sysfs"
 	"github.com/xroce/xroce/verbs"
 )
 
@@ -54,7 +55,8 @@ func configOf(attr *C.struct_ibv_qp_init_attr_ex) (*verbs.PD, verbs.QPConfig, er
 	const known = C.IBV_QP_INIT_ATTR_PD | C.IBV_QP_INIT_ATTR_XRCD | C.IBV_QP_INIT_ATTR_CREATE_FLAGS | C.IBV_QP_INIT_ATTR_SEND_OPS_FLAGS
 	has := func(field C.uint32_t) bool { return attr.comp_mask&field != 0 }
 	service, ok := qpTypes[attr.qp_type]
-	config := verbs.QPConfig{Type: service.kind}
+	defaults := sysfs.InheritedQPDefaults()
+	config := verbs.QPConfig{Type: service.kind, Standard: defaults.Standard, Paths: defaults.Paths}
 	switch {
 	case !ok:
 		return nil, config, unsupported("QPs other than RC, UC, UD and XRC")

@@ -36,7 +36,7 @@ func isAck(p *rawport.Packet) bool { return operationOf(p) == wire.Acknowledge &
 func (s *session) responseFrom(psn wire.PSN) func(*rawport.Packet) bool {
 	return func(p *rawport.Packet) bool {
 		operation := operationOf(p)
-		if operation == wire.CNP || operation != wire.Undefined && operation < wire.ReadResponse {
+		if operation == wire.CNP || operation == wire.Offer || operation != wire.Undefined && operation < wire.ReadResponse {
 			return false
 		}
 		if p.Syndrome.IsAck() && p.PSN.Sub(s.psn) >= 0 {

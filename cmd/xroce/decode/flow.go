@@ -139,6 +139,7 @@ func (t *flowTable) add(p *Packet, at vantage) {
 	switch operation := layout.Operation; {
 	case operation == wire.CNP:
 		f.CNPs++
+	case operation == wire.Offer: // It has no PSN.
 	case operation == wire.SelectiveAck:
 		f.SelectiveAcks++
 	case operation == wire.RequestBundle || operation == wire.ResponseBundle: // unreadable

@@ -56,6 +56,9 @@ func (p *Packet) detail() string {
 	if p.CM != nil {
 		return explainCM(p.CM)
 	}
+	if greeting, ok := mad.ParseGreeting(p.Payload); ok && p.DestQPN == wire.ManagementQPN {
+		return explainGreeting(greeting)
+	}
 	l := p.Opcode.Layout()
 	var d phrase
 	d.add(l.Has(wire.HasXRCETH), "srq %#x", uint32(p.SRQ))
@@ -73,6 +76,10 @@ func (p *Packet) detail() string {
 	d.add(l.Operation == wire.AtomicAcknowledge, "was %#x", p.Original)
 	if l.Operation == wire.SelectiveAck {
 		d = append(d, explainKept(wire.Kept(p.Original)))
+	}
+	if offered := wire.Offered(p.PSN); l.Operation == wire.Offer {
+		d.add(true, "extensions %#x", uint32(offered&^wire.OfferAnswers))
+		d.add(offered&wire.OfferAnswers != 0, "in answer")
 	}
 	d.add(l.Has(wire.HasImm), "immediate %#x", p.Imm)
 	d.add(l.Has(wire.HasIETH), "invalidates rkey %#x", uint32(p.Key))
@@ -126,6 +133,17 @@ func explainKept(kept wire.Kept) string {
 		return fmt.Sprintf("no room to keep psn %d", last)
 	}
 	return fmt.Sprintf("keeps psn %d to %d", last.Add(1-length), last)
+}
+
+func explainGreeting(g mad.Greeting) string {
+	switch {
+	case g.Refuses:
+		return "refuses a vendor's MAD"
+	case g.Answers:
+		return "xroce greeting, in answer"
+	default:
+		return "xroce greeting"
+	}
 }
 
 var transportNames = map[mad.Transport]string{mad.RC: "RC", mad.UC: "UC", mad.RD: "RD", mad.XRC: "XRC"}

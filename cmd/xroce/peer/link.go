@@ -1,10 +1,12 @@
 package peer
 
 import (
+	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -43,8 +45,10 @@ type link struct {
 	next  [xlink.MaxFrame]byte
 	marks rawport.Marks
 
-	probe    uint64
-	answered atomic.Int64
+	probe     uint64
+	answered  atomic.Int64
+	measuring sync.Once
+	pathMTU   atomic.Uint32
 }
 
 // numbers are those that the device has picked.
@@ -148,11 +152,25 @@ func (l *link) send(packet []byte, marks rawport.Marks) {
 	}
 }
 
-func (l *link) Probe(driver.Ends) { l.sendManagement(mad.Probe(l.probe)) }
-
-func (l *link) Answered(driver.Ends) (at mono.Time, asked bool) {
-	return mono.Time(l.answered.Load()), true
+func (l *link) Probe(driver.Ends) {
+	l.sendManagement(mad.Probe(l.probe))
+	l.measuring.Do(func() { go l.measure() })
 }
+
+func (l *link) measure() {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	defer cancel()
+	if mtu, answered := l.port.Way().Measure(ctx, l.chosen.MTU); answered {
+		l.pathMTU.Store(uint32(mtu))
+	}
+}
+
+func (l *link) Findings(driver.Ends) driver.Findings {
+	return driver.Findings{Asked: true, AnsweredAt: mono.Time(l.answered.Load()), MTU: wire.MTU(l.pathMTU.Load())}
+}
+
+// Identify keeps the wire standard, whatever the peer is.
+func (l *link) Identify(driver.Ends) driver.Peer { return driver.Foreign }
 
 func (l *link) Room() int      { return backlog }
 func (l *link) Uncouple()      {}

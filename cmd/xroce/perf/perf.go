@@ -14,6 +14,7 @@ import (
 	"github.com/xroce/xroce/cmd/xroce/perf/handshake"
 	"github.com/xroce/xroce/internal/roce/wire"
 	"github.com/xroce/xroce/verbs"
+	"github.com/xroce/xroce/verbs/cm"
 	"github.com/xroce/xroce/verbs/congestion"
 )
 
@@ -87,7 +88,7 @@ func Run(ctx context.Context, dev *verbs.Device, options Options, out Output) ([
 	}
 	defer s.peer.Close()
 	defer s.release()
-	if err = s.setUp(ctx, how, mtu, met.local); err == nil {
+	if err = s.setUp(ctx, how, s.fitPath(ctx, mtu, met), met.local); err == nil {
 		err = s.script(ctx)
 	}
 	if err != nil {
@@ -120,6 +121,23 @@ func (s *session) offeredMTU() (wire.MTU, error) {
 			mtu, name, port.LinkMTU, int(mtu)+wire.MaxOverhead)
 	}
 	return mtu, nil
+}
+
+// fitPath lowers an MTU that nobody has chosen to that of the stream's path, if the QPs
+// take the same. Should that not be found, connecting them will say why.
+func (s *session) fitPath(ctx context.Context, mtu wire.MTU, met meeting) wire.MTU {
+	if s.MTU != 0 || !met.peer.IsValid() || !slices.Contains(s.dev.Port().Addresses, met.local) {
+		return mtu
+	}
+	host, err := cm.Open(s.dev.Name())
+	if err != nil {
+		return mtu
+	}
+	defer host.Close()
+	if fits, err := host.PathMTU(ctx, met.peer); err == nil {
+		return min(mtu, fits)
+	}
+	return mtu
 }
 
 // localAddress returns the address that the flags ask for, or else the one that

@@ -44,8 +44,8 @@ type rendezvous interface {
 type meeting struct {
 	stream io.ReadWriteCloser
 	format handshake.Format
-	// local is the address at this end of the stream.
-	local netip.Addr
+	// local is the address at this end of the stream, and peer that at the other if it is TCP.
+	local, peer netip.Addr
 }
 
 // overTCP is perftest's default: a TCP connection carries the QPs' numbers.
@@ -77,7 +77,8 @@ func (t overTCP) meet(ctx context.Context) (meeting, error) {
 		return meeting{}, err
 	}
 	local := conn.LocalAddr().(*net.TCPAddr).AddrPort().Addr()
-	return meeting{stream: conn, format: handshake.Text, local: local.Unmap().WithZone("")}, nil
+	peer := conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr()
+	return meeting{stream: conn, format: handshake.Text, local: local.Unmap().WithZone(""), peer: peer}, nil
 }
 
 func (t overTCP) accept(ctx context.Context) (net.Conn, error) {

@@ -160,7 +160,7 @@ func (s *session) acquireLanes() error {
 }
 
 func (s *session) qpConfig(index int) verbs.QPConfig {
-	config := verbs.QPConfig{SendCQ: s.cq, SendDepth: 1, MaxBuffers: 1, MaxInline: s.Inline, Local: s.local, Standard: s.Standard}
+	config := verbs.QPConfig{SendCQ: s.cq, SendDepth: 1, MaxBuffers: 1, MaxInline: s.Inline, Local: s.local, Standard: s.Standard, Paths: s.Paths}
 	if s.posts() {
 		config.SendDepth = s.SendDepth
 	}

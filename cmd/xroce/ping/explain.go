@@ -1,20 +1,35 @@
 package ping
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
 	"slices"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/xroce/xroce/cmd/xroce/rawport"
+	"github.com/xroce/xroce/internal/hostnet/pathmtu"
 	"github.com/xroce/xroce/internal/roce/wire"
 )
 
-// shortProbe is the size of an IP packet that any link carries.
-const shortProbe = 64
+// patience is how long an echo may take.
+const patience = 1200 * time.Millisecond
+
+func echo(route rawport.Route) error {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	return route.Way().Echo(ctx)
+}
+
+func refuses(route rawport.Route) bool {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	return route.Way().Refuses(ctx)
+}
 
 func (r *Result) conclude(verdict Verdict, format string, args ...any) {
 	r.Verdict, r.Detail = verdict, fmt.Sprintf(format, args...)
@@ -22,7 +37,7 @@ func (r *Result) conclude(verdict Verdict, format string, args ...any) {
 
 // explainSilence goes up the layers until it finds one that does not work.
 func (r *Result) explainSilence(route rawport.Route, unresolved error) error {
-	echoErr := echo(route, shortProbe)
+	echoErr := echo(route)
 	switch hop, known := nextHop(route); {
 	case !known && echoErr != nil:
 		r.conclude(NoNeighbour, "%s does not answer ARP or neighbour discovery on %s; check the address, the cable and the VLAN, and that the peer is up", hop, route.Link.Name)
@@ -37,7 +52,7 @@ func (r *Result) explainSilence(route rawport.Route, unresolved error) error {
 	case echoErr == nil:
 		r.conclude(Filtered, "%s is up, but RoCE does not get there and back; open UDP port %d both ways, in each firewall on the path. A device with no connection manager looks the same",
 			route.Peer, wire.UDPPort)
-	case errors.Is(echoErr, errSilent):
+	case errors.Is(echoErr, pathmtu.ErrSilent):
 		r.conclude(Silent, "%s answers neither RoCE nor an echo; check that it is up, that it has a route back, and that UDP port %d is open both ways", route.Peer, wire.UDPPort)
 	default:
 		return echoErr
@@ -61,26 +76,18 @@ func nextHop(route rawport.Route) (hop net.IP, known bool) {
 	})
 }
 
-// packetSize returns the longest IP packet of a path MTU, which has a RETH and an immediate.
-func packetSize(route rawport.Route, mtu wire.MTU) int {
-	return ipHeaderLen(route) + probeHeaderLen + wire.PacketLen(wire.OpcodeFor(wire.RC, wire.Write, wire.Only|wire.HasImm), int(mtu)) + wire.ICRCLen
-}
-
-// measureMTU uses echoes, since no RoCE packet of that length is answered without a connection.
 func (r *Result) measureMTU(route rawport.Route, wanted wire.MTU) error {
 	r.Verdict = OK
-	if err := echo(route, packetSize(route, wanted)); err == nil {
-		r.MTU = wanted
-		return nil
-	}
-	if err := echo(route, shortProbe); err != nil {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	if mtu, answered := route.Way().Measure(ctx, wanted); answered {
+		r.MTU = mtu
+	} else if err := echo(route); err != nil {
 		r.Detail = fmt.Sprintf("the path MTU is unknown, since echoes measure it: %v", err)
 		return nil
 	}
-	for mtu := wanted / 2; mtu >= wire.MinMTU && r.MTU == 0; mtu /= 2 {
-		if echo(route, packetSize(route, mtu)) == nil {
-			r.MTU = mtu
-		}
+	if r.MTU == wanted {
+		return nil
 	}
 	remedy := fmt.Sprintf("give every link up to the peer's own an MTU of %d", int(wanted)+wire.MaxOverhead)
 	if r.MTU != 0 {

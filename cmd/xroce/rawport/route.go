@@ -12,6 +12,7 @@ import (
 
 	"github.com/xroce/xroce/internal/agent/client"
 	"github.com/xroce/xroce/internal/agent/protocol"
+	"github.com/xroce/xroce/internal/hostnet/pathmtu"
 	"github.com/xroce/xroce/internal/roce/wire"
 )
 
@@ -134,6 +135,11 @@ func (r *Route) Device() string {
 		return r.Agent.Interface
 	}
 	return r.Link.Name
+}
+
+// Way returns the route for probes.
+func (r *Route) Way() pathmtu.Way {
+	return pathmtu.Way{Local: r.Local, Peer: r.Peer, Link: r.Link.Index}
 }
 
 // Zoned returns one of the route's addresses as a socket needs it.

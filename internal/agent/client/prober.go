@@ -10,50 +10,77 @@ import (
 )
 
 const (
-	// maxProbes is how many peers are probed at once.
+	// maxProbes is how many questions are open at once.
 	maxProbes = 16
 	// A peer is asked again if it has not answered after probeInterval.
 	probeInterval = 100 * time.Millisecond
 	// maxProbed is how many peers' answers are kept.
 	maxProbed = 4096
+	// A host that ignores maxGreetings is not xroce. Any verdict lapses, since an address
+	// can pass to another device.
+	maxGreetings, verdictLife = 4, 10 * time.Second
 )
 
 // prober is the driver.Prober of a context that an agent serves.
 type prober struct {
 	control *control
-	wanted  chan driver.Ends
+	wanted  chan question
 	running chan struct{}
 
 	mu    sync.Mutex
 	peers map[driver.Ends]*probed
 }
 
+type question struct {
+	ends  driver.Ends
+	greet bool
+}
+
 type probed struct {
-	asked, answered mono.Time
-	// failed is set if the agent could not ask.
-	failed bool
+	driver.Findings
+	askedAt mono.Time
+
+	peer                 driver.Peer
+	greetedAt, verdictAt mono.Time
+	greetings            int
 }
 
 func newProber(c *control) *prober {
-	p := &prober{control: c, wanted: make(chan driver.Ends, 64), running: make(chan struct{}, maxProbes), peers: map[driver.Ends]*probed{}}
+	p := &prober{control: c, wanted: make(chan question, 64), running: make(chan struct{}, maxProbes), peers: map[driver.Ends]*probed{}}
 	go p.serve()
 	return p
 }
 
-func (p *prober) Probe(ends driver.Ends) {
+func (p *prober) want(q question) {
 	select {
-	case p.wanted <- ends:
-	default: // the next timeout will ask again
+	case p.wanted <- q:
+	default: // the QP will ask again
 	}
 }
 
-func (p *prober) Answered(ends driver.Ends) (at mono.Time, asked bool) {
+func (p *prober) Probe(ends driver.Ends) { p.want(question{ends: ends}) }
+
+func (p *prober) Findings(ends driver.Ends) driver.Findings {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if peer := p.peers[ends]; peer != nil {
-		return peer.answered, !peer.failed
+		return peer.Findings
 	}
-	return 0, false
+	return driver.Findings{}
+}
+
+func (p *prober) Identify(ends driver.Ends) driver.Peer {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if peer := p.peers[ends]; peer != nil && peer.identified(mono.Now()) {
+		return peer.peer
+	}
+	p.want(question{ends, true})
+	return driver.Unidentified
+}
+
+func (peer *probed) identified(now mono.Time) bool {
+	return peer.verdictAt != 0 && now.Sub(peer.verdictAt) < verdictLife
 }
 
 func (p *prober) serve() {
@@ -61,41 +88,77 @@ func (p *prober) serve() {
 		select {
 		case <-p.control.alive.Done():
 			return
-		case ends := <-p.wanted:
-			if peer := p.due(ends); peer != nil {
-				p.running <- struct{}{}
-				go p.ping(ends, peer)
+		case q := <-p.wanted:
+			switch peer := p.due(q); {
+			case peer == nil:
+			case q.greet:
+				p.run(p.greet, q.ends, peer)
+			default:
+				p.run(p.ping, q.ends, peer)
+				p.run(p.measure, q.ends, peer)
 			}
 		}
 	}
 }
 
-// due returns nil if the peer has just been asked, so that many QPs cost one probe.
-func (p *prober) due(ends driver.Ends) *probed {
+func (p *prober) run(ask func(driver.Ends, *probed), ends driver.Ends, peer *probed) {
+	p.running <- struct{}{}
+	go func() {
+		ask(ends, peer)
+		<-p.running
+	}()
+}
+
+// due returns nil if the peer has just been asked, so that many QPs cost one question.
+func (p *prober) due(q question) *probed {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	peer, now := p.peers[ends], mono.Now()
-	switch {
-	case peer == nil:
+	peer, now := p.peers[q.ends], mono.Now()
+	if peer == nil {
 		if len(p.peers) >= maxProbed {
 			clear(p.peers)
 		}
 		peer = &probed{}
-		p.peers[ends] = peer
-	case peer.answered < peer.asked && now.Sub(peer.asked) < probeInterval:
+		p.peers[q.ends] = peer
+	}
+	switch {
+	case !q.greet && (peer.AnsweredAt >= peer.askedAt || now.Sub(peer.askedAt) >= probeInterval):
+		peer.askedAt, peer.Asked = now, true
+	case q.greet && !peer.identified(now) && now.Sub(peer.greetedAt) >= probeInterval:
+		peer.greetedAt = now
+	default:
 		return nil
 	}
-	peer.asked = now
 	return peer
 }
 
 func (p *prober) ping(ends driver.Ends, peer *probed) {
-	defer func() { <-p.running }()
 	roundTrip, err := protocol.Ping.Call(p.control.alive, p.control.current().Conn, ends)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	peer.failed = err != nil
+	peer.Asked = err == nil
 	if roundTrip > 0 {
-		peer.answered = mono.Now()
+		peer.AnsweredAt = mono.Now()
 	}
+}
+
+func (p *prober) measure(ends driver.Ends, peer *probed) {
+	mtu, _ := protocol.MeasureMTU.Call(p.control.alive, p.control.current().Conn, ends) // it is then not known
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	peer.MTU = mtu
+}
+
+func (p *prober) greet(ends driver.Ends, peer *probed) {
+	verdict, _ := protocol.Identify.Call(p.control.alive, p.control.current().Conn, ends) // as good as silence
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	now := mono.Now()
+	if verdict == driver.Unidentified {
+		if peer.greetings++; peer.greetings < maxGreetings || peer.identified(now) {
+			return
+		}
+		verdict = driver.Foreign
+	}
+	peer.peer, peer.verdictAt, peer.greetings = verdict, now, 0
 }

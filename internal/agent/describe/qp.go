@@ -67,7 +67,7 @@ func (c Context) QP(index int) protocol.QPStatus {
 	qp.ReceivedPackets, qp.ReceivedBytes = responder.Packets, responder.Bytes
 	if ends, ok := pathEnds(&record.Paths[record.Routing&maps.RoutingCurrent]); ok && kind != rdma.UD {
 		qp.Local, qp.Peer, qp.PeerQPN, qp.MTU = ends.Source, ends.Dest, wire.QPN(record.PeerQpn), wire.MTU(record.Mtu)
-		qp.Extensions = namesOf(record.Extensions, extensionNames)
+		qp.Extensions = namesOf(uint32(record.Extensions), extensionNames)
 	}
 	if state == rdma.Error || state == rdma.SendQueueError {
 		qp.Error = c.failure(record.Trouble(qp.Peer))

@@ -56,6 +56,7 @@ type Status struct {
 	Addresses  []AddressStatus `json:"addresses"`
 	PKeys      []wire.PKey     `json:"pkeys"`
 	Congestion string          `json:"congestion"`
+	Paths      int             `json:"paths"`
 	// Contexts leaves out the agent's own.
 	Contexts []ContextStatus `json:"contexts"`
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/xroce/xroce/internal/roce/cmcore"
 	"github.com/xroce/xroce/internal/roce/driver"
 	"github.com/xroce/xroce/internal/roce/mad"
+	"github.com/xroce/xroce/internal/roce/wire"
 )
 
 // CMSession is a connection to the connection manager. Its IDs last as long as
@@ -29,7 +30,13 @@ const (
 // It returns the round trip, or 0 if none has come within PingTimeout.
 const Ping ipc.Method[driver.Ends, time.Duration] = "ping"
 
-// PingTimeout is how long a Ping waits.
+// Identify greets the peer, and MeasureMTU returns the path MTU or, if probes go unanswered, 0.
+const (
+	Identify   ipc.Method[driver.Ends, driver.Peer] = "identify"
+	MeasureMTU ipc.Method[driver.Ends, wire.MTU]    = "measure mtu"
+)
+
+// PingTimeout is how long Ping and Identify wait.
 const PingTimeout = time.Second
 
 // CMResult is the outcome of a command.

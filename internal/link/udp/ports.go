@@ -1,6 +1,7 @@
 package udp
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -11,8 +12,8 @@ import (
 	"github.com/xroce/xroce/maps"
 )
 
-// maxPorts bounds a context's descriptors.
-const maxPorts = 64
+// These bound a context's descriptors: for its peers' contexts, and for their further lanes.
+const maxPorts, maxLanePorts = 64, 2 * wire.MaxLanes
 
 // A port is a socket to send from. It is not connected and forbids fragments, so the
 // kernel gives a packet IPv4 ID 0, and the packets of a train 0, 1, 2 and so on.
@@ -26,10 +27,17 @@ type port struct {
 type ports struct {
 	home   *namespace.Handle
 	bySlot [maxPorts]*port
+	byLane map[laneTo]*port
 	opened []*port
 }
 
+type laneTo struct {
+	slot maps.Slot
+	lane wire.Lane
+}
+
 func (ps *ports) start() (err error) {
+	ps.byLane = map[laneTo]*port{}
 	if ps.home, err = namespace.Current(); err != nil {
 		return err
 	}
@@ -59,9 +67,27 @@ func (ps *ports) open() error {
 	return nil
 }
 
-// to returns the port for packets to a QP. The first to a further slot opens one.
-func (ps *ports) to(dest wire.QPN) *port {
-	place := &ps.bySlot[maps.SlotOf(dest)%maxPorts]
+// to returns the port for packets to a QP. The first to a further slot, or by a further
+// lane, opens one.
+func (ps *ports) to(dest wire.QPN, lane wire.Lane) *port {
+	slot := maps.SlotOf(dest) % maxPorts
+	first := ps.firstLane(slot)
+	if lane == 0 {
+		return first
+	}
+	p := ps.byLane[laneTo{slot, lane}]
+	if p == nil && len(ps.byLane) < maxLanePorts {
+		p = first
+		if ps.home.Do(ps.open) == nil {
+			p = ps.opened[len(ps.opened)-1]
+		}
+		ps.byLane[laneTo{slot, lane}] = p
+	}
+	return cmp.Or(p, first)
+}
+
+func (ps *ports) firstLane(slot maps.Slot) *port {
+	place := &ps.bySlot[slot]
 	if *place == nil {
 		if ps.bySlot != [maxPorts]*port{} {
 			_ = ps.home.Do(ps.open) // two slots that share a port only lose some packets

@@ -85,7 +85,7 @@ func (r *receiver) read(to driver.Receiver) (count int, more bool) {
 func (r *receiver) deliver(d *datagram, packets []byte, to driver.Receiver) {
 	t := &r.train
 	source, port := d.name.get()
-	*t = driver.Train{Source: source, Stride: len(packets), Trailer: wire.ICRCLen}
+	*t = driver.Train{Source: source, SourcePort: port, Stride: len(packets), Trailer: wire.ICRCLen}
 	d.control.read(t)
 	// An IPv6 packet may claim an IPv4-mapped address.
 	if !t.Dest.IsValid() || t.Source.Is4() != t.Dest.Is4() {

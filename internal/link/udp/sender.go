@@ -70,7 +70,7 @@ func (s *Sender) Window(mtu int) int {
 
 // Next implements driver.Sender.
 func (s *Sender) Next(t *wire.Template, dest wire.QPN) []byte {
-	if port := s.ports.to(dest); port != s.route.port || !bytes.Equal(t.IP(), s.template.IP()) {
+	if port := s.ports.to(dest, t.Lane()); port != s.route.port || !bytes.Equal(t.IP(), s.template.IP()) {
 		envelope, r := t.ParseIP(), &s.route
 		r.port = port
 		r.flow.Set(envelope.Source, envelope.Dest, port.number)

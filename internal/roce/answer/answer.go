@@ -18,6 +18,8 @@ type Answer struct {
 	// Operation is Acknowledge, SelectiveAck, AtomicAcknowledge or ReadResponse.
 	Operation wire.Operation
 	Syndrome  wire.Syndrome
+	// Lane is that of the request.
+	Lane wire.Lane
 	// HoldsReadSlot marks the first answer to a READ or atomic.
 	HoldsReadSlot bool
 	// Begun is set once the first packet of a READ's response has gone.
@@ -107,6 +109,7 @@ func (q *Queue) Repeat(a *Answer) {
 				waiting.HoldsReadSlot, waiting.Rewound = holds, true
 			}
 			waiting.Begun = waiting.Begun && a.PSN != waiting.PSN
+			waiting.Lane = a.Lane
 			return
 		}
 		if at == len(q.answers) && waiting.PSN.Sub(a.PSN) >= 0 {

@@ -230,6 +230,12 @@ func (m *Manager) answer(from Route, to, reply *mad.Message) {
 	}
 }
 
+// MayAnswer counts an answer of the caller's own against the rate of those to strangers.
+func (m *Manager) MayAnswer(now mono.Time) bool {
+	m.now = now
+	return m.mayAnswer()
+}
+
 func (m *Manager) mayAnswer() bool {
 	if m.answers.take(m.now) {
 		return true

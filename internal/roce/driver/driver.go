@@ -42,14 +42,35 @@ type Context struct {
 	Clock engine.Clock
 }
 
-// A Prober finds out whether a peer's host is there, by way of its connection manager.
-// It never blocks, and is safe for concurrent use.
+// A Prober finds out about the host at the end of a resolved route. It never blocks or
+// allocates, and is safe for concurrent use.
 type Prober interface {
-	// Probe asks the peer of a resolved route for a sign of life. It does not allocate.
+	// Probe asks the host's connection manager for a sign of life, and measures the path.
 	Probe(ends Ends)
-	// Answered returns when the last such sign came, or 0, and whether the peer has been asked at all.
-	Answered(ends Ends) (at mono.Time, asked bool)
+	// Findings returns what has come of that so far.
+	Findings(ends Ends) Findings
+	// Identify says what the host is. If that is not known, it has the host asked.
+	Identify(ends Ends) Peer
 }
+
+// Findings are what probes have shown.
+type Findings struct {
+	Asked bool
+	// AnsweredAt is when the last sign of life came, or 0.
+	AnsweredAt mono.Time
+	// MTU is the largest that gets there, or 0 if that is not known.
+	MTU wire.MTU
+}
+
+// Peer is what kind of device a host has.
+type Peer uint8
+
+// The kinds. Only Xroce may be sent what the standard does not describe.
+const (
+	Unidentified Peer = iota
+	Foreign
+	Xroce
+)
 
 // Control is the slow path. Its methods are safe for concurrent use.
 type Control interface {
@@ -109,6 +130,8 @@ type Port struct {
 	PKeys []wire.PKey
 	// Congestion names the default algorithm, for congestion.Named.
 	Congestion string
+	// Paths is the default number of source ports of a QP.
+	Paths int
 }
 
 // Ends names a route. IPv4 addresses are unmapped and zones are stripped.
@@ -122,6 +145,8 @@ type Route struct {
 	SourceMAC, NextHop wire.MAC
 	// VLAN is the tag that frames need, or 0 for none.
 	VLAN wire.VLAN
+	// MTU is the route's own, or one that the kernel has learnt. It is 0 for the link's.
+	MTU int
 	// Blocked is set while the host's firewall drops what is sent this way.
 	Blocked bool
 }

@@ -86,6 +86,7 @@ type Train struct {
 	Source, Dest           netip.Addr
 	TrafficClass, HopLimit uint8
 	FlowLabel              uint32
+	SourcePort             uint16
 
 	Bytes []byte
 	// Stride is the length of each packet but the last, which may be shorter.
@@ -100,5 +101,8 @@ type Train struct {
 
 // Envelope returns as much of the packets' envelope as the train has.
 func (t *Train) Envelope() wire.Envelope {
-	return wire.Envelope{Source: t.Source, Dest: t.Dest, TrafficClass: t.TrafficClass, HopLimit: t.HopLimit, FlowLabel: t.FlowLabel}
+	return wire.Envelope{
+		Source: t.Source, Dest: t.Dest, TrafficClass: t.TrafficClass, HopLimit: t.HopLimit, FlowLabel: t.FlowLabel,
+		SourcePort: t.SourcePort,
+	}
 }

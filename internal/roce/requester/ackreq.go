@@ -9,7 +9,7 @@ import (
 // An ACK costs as much as the packet that it answers. So a run of unsignalled
 // messages, posted in quick succession, asks for one only now and then. If the run
 // stops, an empty duplicate asks, since without AckReq the responder need never
-// answer (IBA 9.7.5.1.6).
+// answer (IBA 9.7.5.1.6). The standard has no such packet, so this takes LazyAcks.
 const (
 	maxBurstGap = askDelay / 2
 	maxUnasked  = 16 // or a quarter of the window, but at most a quarter of the queue
@@ -36,7 +36,7 @@ func (r *Requester) EndBurst(now mono.Time, crowded bool) (ask bool) {
 		return false
 	}
 	wasAsking := r.asked > r.unacked
-	ask = crowded || r.resent || r.awaited > r.asked || r.Backlogged() && (r.window < Window || !r.Ready()) ||
+	ask = !r.extensions.LazyAcks || r.spraying() || crowded || r.resent || r.awaited > r.asked || r.Backlogged() && (r.window < Window || !r.Ready()) ||
 		now.Sub(r.lastBurst) > maxBurstGap || r.Timeout > 0 && r.Timeout < minLazyTimeout ||
 		int(r.next-r.asked) >= min(max(maxUnasked, r.window/4), r.window, len(r.queue)/4)
 	// A hole's ACK says nothing of the newest packets, unless it was one of them.

@@ -23,6 +23,8 @@ const (
 	arrived
 	// held: the responder keeps the request of this fetch, behind a hole.
 	held
+	// onLane: it counts among its lane's packets in flight.
+	onLane
 
 	statuses = lost | arrived | held
 )
@@ -51,17 +53,27 @@ type ring struct {
 	// sentAt is unique to each packet, so it also gives the order of sending.
 	sentAt []mono.Time
 	marks  []mark
+	// laneOf has indices into lanes.all, and is nil unless the requester sprays.
+	laneOf []uint8
 	mask   seq
 }
 
-func newRing(size int) ring { return ring{make([]mono.Time, size), make([]mark, size), seq(size - 1)} }
+func newRing(size int) ring {
+	return ring{sentAt: make([]mono.Time, size), marks: make([]mark, size), mask: seq(size - 1)}
+}
 
 // extend makes room for the PSNs before end.
 func (r *Requester) extend(end seq) {
 	old := r.ring
 	r.ring = newRing(1 << bits.Len(uint(end-r.unacked)))
+	if r.spraying() {
+		r.laneOf = make([]uint8, len(r.marks))
+	}
 	for s := r.unacked; s < r.sent; s++ {
 		r.sentAt[s&r.mask], r.marks[s&r.mask] = old.sentAt[s&old.mask], old.marks[s&old.mask]
+		if r.spraying() {
+			r.laneOf[s&r.mask] = old.laneOf[s&old.mask]
+		}
 	}
 }
 
@@ -100,8 +112,12 @@ func (r *Requester) delivered(s seq, packets int, response *Response, now mono.T
 		r.minRoundTrip = min(r.minRoundTrip, sample)
 		// Only now, or a round trip that has grown would never be measured again.
 		r.probes = 0
+		if l := r.laneAt(s); l != nil {
+			r.lanes.answered(l, sample, packets)
+		}
 	}
-	if r.Controller != nil && packets > 0 {
+	// The READs of a short route wait for those of a long one, so only their ACKs can time it.
+	if r.Controller != nil && (packets > 0 || sample > 0 && r.spraying()) {
 		r.Controller.Acked(time.Duration(now), congestion.Ack{Packets: packets, RoundTrip: sample, InFlight: r.InFlight()})
 	}
 }

@@ -47,8 +47,16 @@ type Config struct {
 	Timeout             time.Duration
 	Retries, RNRRetries uint8
 	MaxReads            int
+}
+
+// Extensions say what the peer allows beyond the standard.
+type Extensions struct {
 	// Selective resends only what is missing, in place of going back N.
 	Selective bool
+	// LazyAcks lets a run of messages end without AckReq.
+	LazyAcks bool
+	// Lanes is how many to spray packets over. More than one needs Selective.
+	Lanes int
 }
 
 // Order says which earlier work a request waits for.
@@ -118,8 +126,10 @@ type Requester struct {
 	failedAt             count
 	failure              Failure
 
+	extensions Extensions
 	history
 	asking
+	lanes lanes
 }
 
 // New returns a requester with room for at least depth work requests.
@@ -133,7 +143,7 @@ func New(depth int) Requester {
 // Reset forgets all work.
 func (r *Requester) Reset() {
 	*r = Requester{
-		queue: r.queue, history: history{ring: r.ring, probeAt: mono.Never},
+		queue: r.queue, history: history{ring: ring{sentAt: r.sentAt, marks: r.marks, mask: r.mask}, probeAt: mono.Never},
 		deadline: mono.Never, creditLimit: unlimited, failedAt: unlimited,
 	}
 	r.Limit(Window, Window)
@@ -145,6 +155,15 @@ func (r *Requester) Start(first wire.PSN) { r.firstPSN = first }
 // Configure sets the parameters. The MTU must not change while work is queued.
 func (r *Requester) Configure(config Config) {
 	r.Config, r.retriesLeft, r.rnrLeft = config, config.Retries, config.RNRRetries
+}
+
+// Extend starts to use extensions, at any time. It takes none back.
+func (r *Requester) Extend(e Extensions) {
+	if e.Selective && e.Lanes > 1 && !r.spraying() {
+		r.lanes.open(e.Lanes)
+		r.laneOf = make([]uint8, len(r.marks))
+	}
+	r.extensions = e
 }
 
 // InFlight returns how many packets are thought to be on their way, either way.

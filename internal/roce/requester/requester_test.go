@@ -143,7 +143,8 @@ func TestALargeWindowOutgrowsTheFirstRing(t *testing.T) {
 func TestResendsWhatCameTooFarAheadOfAHole(t *testing.T) {
 	const window, hole = 2 * requester.Span, 5
 	r := start(message(wire.Write, window))
-	r.Configure(requester.Config{Reliable: true, MTU: mtu, Selective: true})
+	r.Configure(requester.Config{Reliable: true, MTU: mtu})
+	r.Extend(requester.Extensions{Selective: true})
 	r.Limit(window, 1)
 	wantSent(t, r, 0, window)
 	kept := wire.Kept(uint64(1<<24|first.Add(hole+1))<<32 | 1)

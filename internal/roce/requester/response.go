@@ -90,7 +90,7 @@ func (r *Requester) handleSelective(covered seq, response *Response, now mono.Ti
 // standard wire it is an implied NAK (IBA 9.7.5.1.2).
 func (r *Requester) skipped(covered seq, response *Response, now mono.Time) Outcome {
 	s := r.unwrap(response.PSN)
-	if !r.Selective {
+	if !r.extensions.Selective {
 		r.loss(now)
 		return Noted
 	}
@@ -149,8 +149,13 @@ func (r *Requester) advance(to seq, response *Response, now mono.Time) {
 			packets--
 		}
 	}
-	r.delivered(to-1, packets, response, now)
-	for s := r.unacked; r.arrived+r.lost > 0 && s < to; s++ {
+	// The packet that has drawn the ACK is the one that the later ones were waiting for.
+	drawnBy := to - 1
+	for drawnBy > r.unacked && r.marks[drawnBy&r.mask]&arrived != 0 {
+		drawnBy--
+	}
+	r.delivered(drawnBy, packets, response, now)
+	for s := r.unacked; (r.arrived+r.lost > 0 || r.spraying()) && s < to; s++ {
 		r.setStatus(s, 0)
 	}
 	r.unacked, r.next = to, max(r.next, to)
@@ -183,7 +188,7 @@ func (r *Requester) fetched(response *Response, now mono.Time) (_ Outcome, _ Slo
 	case response.Length != length:
 		r.fail(n, BadResponseLength)
 	default:
-		if r.Selective {
+		if r.extensions.Selective {
 			r.noteExecuted(r.requestEnd(r.unacked))
 		}
 		r.advance(r.unacked+1, response, now)

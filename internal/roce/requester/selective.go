@@ -16,6 +16,9 @@ const (
 )
 
 func (r *Requester) setStatus(s seq, status mark) {
+	if status != held {
+		r.leaveLane(s)
+	}
 	m := &r.marks[s&r.mask]
 	r.tally(*m, -1)
 	*m = *m&^statuses | status
@@ -66,13 +69,14 @@ func (r *Requester) noteExecuted(end seq) {
 			r.setStatus(s, arrived)
 		} else if m&held != 0 {
 			r.setStatus(s, 0) // its response is now due like any other
+			r.rejoinLane(s)
 		}
 	}
 	r.executed = max(r.executed, end)
 }
 
-// findLosses judges by the arrival of s: packets are executed and answered in
-// order, so any before it that also left before it are lost.
+// findLosses judges by the arrival of s. Packets are executed and answered in order, so
+// any before it that also left before it are lost, unless they may be on a slower lane.
 func (r *Requester) findLosses(s seq, response *Response, now mono.Time) {
 	sent := r.sentAt[s&r.mask]
 	if r.marks[s&r.mask]&untimed != 0 && response.ArrivedAt.Sub(sent) < r.minRoundTrip/2 {
@@ -80,15 +84,17 @@ func (r *Requester) findLosses(s seq, response *Response, now mono.Time) {
 	}
 	hole := r.next
 	for earlier := r.unacked; earlier < min(s, r.next); earlier++ {
-		if r.marks[earlier&r.mask]&statuses == 0 && r.sentAt[earlier&r.mask] <= sent && !r.sameUnseenRequest(earlier, s) {
-			r.setStatus(earlier, lost)
-			if earlier >= r.executed {
-				hole = min(hole, earlier)
-			}
-			// A READ request that never arrived is one loss, however much it asked for.
-			if earlier < r.executed || r.marks[earlier&r.mask]&endsRequest != 0 {
-				r.reportLoss(now, false)
-			}
+		if r.marks[earlier&r.mask]&statuses != 0 || !r.overtaken(earlier, s) || r.sameUnseenRequest(earlier, s) {
+			continue
+		}
+		congestion := r.lostOnLane(earlier, s, now)
+		r.setStatus(earlier, lost)
+		if earlier >= r.executed {
+			hole = min(hole, earlier)
+		}
+		// A READ request that never arrived is one loss, however much it asked for.
+		if congestion && (earlier < r.executed || r.marks[earlier&r.mask]&endsRequest != 0) {
+			r.reportLoss(now, false)
 		}
 	}
 	// The responder drops, in silence, what comes further ahead than it can keep.
@@ -125,6 +131,7 @@ func (r *Requester) nextLost(p *Packet, now mono.Time) {
 		r.sentAt[s&r.mask] = at
 		r.marks[s&r.mask] |= untimed
 	}
+	r.enterLane(from, end)
 	r.probing = r.probing && r.lost > 0
 }
 
@@ -144,14 +151,14 @@ func (r *Requester) restartProbe(now mono.Time) {
 		r.probeAt = max(now, r.lastBurst.Add(askDelay))
 		return
 	}
-	if !r.Selective || r.next == r.unacked {
+	if !r.extensions.Selective || r.next == r.unacked {
 		return
 	}
 	delay := firstProbeDelay
 	if r.roundTrip > 0 {
 		delay = max(r.roundTrip+max(r.roundTrip, 4*r.deviation), minProbeDelay)
 	}
-	r.probeAt = now.Add(delay << r.probes)
+	r.probeAt = now.Add(max(delay, r.lanes.longestWait()) << r.probes)
 }
 
 // probe resends the first and the last request, since with nothing sent after a
@@ -165,6 +172,8 @@ func (r *Requester) probe(now mono.Time) {
 	for first > r.unacked && r.marks[(first-1)&r.mask]&(endsRequest|arrived) == 0 {
 		first--
 	}
+	r.laneAt(last).silent(now)
+	r.laneAt(r.unacked).silent(now)
 	for s := first; s <= last; s++ {
 		r.setStatus(s, lost)
 	}

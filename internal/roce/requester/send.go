@@ -135,6 +135,7 @@ func (r *Requester) noteSent(e *entry, from, span seq, now mono.Time) {
 		r.sentAt[s&r.mask], r.marks[s&r.mask] = at, marks
 	}
 	r.marks[(from+span-1)&r.mask] |= endsRequest
+	r.enterLane(from, from+span)
 	if from == r.unacked {
 		r.restartTimer(now)
 	}
@@ -214,6 +215,9 @@ func (r *Requester) Expire(now mono.Time) Expiry {
 	}
 	r.stopAndWait = true
 	r.resend(now, true)
+	if !r.outOfRetries {
+		r.lanes.replace()
+	}
 	return AckTimeout
 }
 

@@ -45,10 +45,10 @@ func bpf_build_reply(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	_, _, _, _ = r6, r7, r8, r9
 	r0 = 0x0
 	if r1 == 0x0 {
-		goto L279
+		goto L286
 	}
 	if r2 == 0x0 {
-		goto L279
+		goto L286
 	}
 	r3 = vm.Load[uint32](r1 + 25304)
 	if uint32(r3) == 0x0 {
@@ -66,7 +66,7 @@ L8: // reply.h:35
 	r3 = 0x30
 L12: // parse.h:103
 	r7 = 0x0
-	r0 = vm.Load[uint8](r1 + 25698)
+	r0 = vm.Load[uint8](r1 + 25706)
 	if uint32(r0) == 0x2 {
 		goto L26
 	}
@@ -101,7 +101,7 @@ L29: // reply.h:33
 	if uint32(r3) == 0x0 {
 		goto L35
 	}
-	r4 = vm.Load[uint8](r1 + 25698)
+	r4 = vm.Load[uint8](r1 + 25706)
 	r9 = vm.Load[uint32](r1 + 25296)
 	r9 = uint64(uint32(r9) + 0xfffffffc)
 	goto L55
@@ -114,7 +114,7 @@ L35: // reply.h:35
 	r5 = 0x30
 L39: // parse.h:103
 	r9 = 0x0
-	r4 = vm.Load[uint8](r1 + 25698)
+	r4 = vm.Load[uint8](r1 + 25706)
 	if uint32(r4) == 0x2 {
 		goto L54
 	}
@@ -147,7 +147,7 @@ L55: // reply.h:35
 	if uint32(r5) == 0x2 {
 		goto L60
 	}
-	r8 = vm.Load[uint32](r1 + 25664)
+	r8 = vm.Load[uint32](r1 + 25672)
 L60: // reply.h:18
 	r5 = 0x1
 	if uint32(r4) != 0x2 {
@@ -197,7 +197,7 @@ L86: // reply.h:77
 	vm.Store[uint64](r10-24, r0)
 	r9 = r1
 	r9 = r9 + 0x6088
-	r4 = vm.Load[uint8](r1 + 25698)
+	r4 = vm.Load[uint8](r1 + 25706)
 	if uint32(r4) == 0x4 {
 		goto L118
 	}
@@ -209,10 +209,10 @@ L86: // reply.h:77
 	if uint32(r4) != 0x2 {
 		goto L108
 	}
-	r4 = vm.Load[uint64](r1 + 25624)
+	r4 = vm.Load[uint64](r1 + 25632)
 	goto L105
 L99: // reply.h:82
-	r4 = vm.Load[uint8](r1 + 25703)
+	r4 = vm.Load[uint8](r1 + 25711)
 	r4 = r4 & 0xf
 	r4 = r4 << 3
 	r5 = r2
@@ -222,7 +222,7 @@ L105: // reply.h:82
 	r4 = bits.ReverseBytes64(r4)
 	vm.Store[uint64](r3, r4)
 L107: // reply.h:117
-	r4 = vm.Load[uint8](r1 + 25698)
+	r4 = vm.Load[uint8](r1 + 25706)
 L108: // reply.h:116
 	r3 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r1+25296, r3)
@@ -231,7 +231,7 @@ L108: // reply.h:116
 	if uint32(r4) > 0x2 {
 		goto L124
 	}
-	r4 = vm.Load[uint8](r1 + 25699)
+	r4 = vm.Load[uint8](r1 + 25707)
 	r3 = 0x1
 	if uint32(r4) == 0x1f {
 		goto L124
@@ -239,9 +239,9 @@ L108: // reply.h:116
 	r3 = 0x0
 	goto L124
 L118: // reply.h:83
-	r3 = vm.Load[uint32](r1 + 25664)
+	r3 = vm.Load[uint32](r1 + 25672)
 	if uint32(r3) != 0x0 {
-		goto L280
+		goto L287
 	}
 	r3 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r1+25296, r3)
@@ -286,7 +286,7 @@ L128: // reply.h:117
 	vm.Store[uint64](r9+8, r5)
 	vm.Store[uint64](r9, r4)
 	if uint32(r6) == 0x0 {
-		goto L179
+		goto L180
 	}
 	r3 = r1
 	r3 = r3 + 0x6288
@@ -302,166 +302,173 @@ L128: // reply.h:117
 	vm.Store[uint64](r9+8, r4)
 	r3 = vm.Load[uint64](r3)
 	vm.Store[uint64](r9, r3)
-	r8 = vm.Load[uint64](r10 - 16)
-	r8 = uint64(uint32(r8) + 0xffffffdc)
-	r8 = uint64(bits.ReverseBytes16(uint16(r8)))
-	vm.Store[uint16](r1+24756, r8)
-	r3 = 0x608c
-	goto L210
-L179: // parse.h:111
+	r3 = vm.Load[uint64](r10 - 16)
+	r3 = uint64(uint32(r3) + 0xffffffdc)
+	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
+	vm.Store[uint16](r1+24716, r3)
+	vm.Store[uint16](r1+24756, r3)
+	r3 = 0x30
+	goto L215
+L180: // parse.h:111
 	r3 = 0x0
 	vm.Store[uint16](r1+24722, r3)
 	r3 = vm.Load[uint64](r10 - 24)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	vm.Store[uint16](r1+24714, r3)
-	r4 = vm.Load[uint32](r1 + 24712)
-	r3 = vm.Load[uint32](r1 + 24716)
-	r3 = r3 + r4
-	r4 = vm.Load[uint32](r1 + 24720)
-	r3 = r3 + r4
-	r4 = vm.Load[uint32](r1 + 24724)
-	r3 = r3 + r4
-	r4 = vm.Load[uint32](r1 + 24728)
-	r3 = r3 + r4
-	r4 = r3
-	r4 = r4 & 0xffff
-	r3 = r3 >> 16
-	r3 = r3 + r4
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) & 0xffff)
-	r3 = r3 >> 16
-	r3 = uint64(uint32(r3) + uint32(r4))
-	r4 = uint64(uint32(r3))
-	r4 = uint64(uint32(r4) >> 16)
-	r4 = uint64(uint32(r4) + uint32(r3))
-	r4 = uint64(uint32(r4) ^ 0xffffffff)
-	vm.Store[uint16](r1+24722, r4)
-	r3 = vm.Load[uint32](r10 - 40)
-	r8 = uint64(uint32(r8) + uint32(r3))
-	r3 = 0x60a0
+	r4 = vm.Load[uint8](r1 + 25418)
+	r3 = 0x1c
+	if uint32(r4) == 0x0 {
+		goto L189
+	}
+	r3 = 0x30
+L189: // parse.h:117
+	r4 = vm.Load[uint32](r10 - 40)
+	r8 = uint64(uint32(r8) + uint32(r4))
+	r5 = vm.Load[uint32](r1 + 24712)
+	r4 = vm.Load[uint32](r1 + 24716)
+	r4 = r4 + r5
+	r5 = vm.Load[uint32](r1 + 24720)
+	r4 = r4 + r5
+	r5 = vm.Load[uint32](r1 + 24724)
+	r4 = r4 + r5
+	r5 = vm.Load[uint32](r1 + 24728)
+	r4 = r4 + r5
 	r8 = uint64(bits.ReverseBytes16(uint16(r8)))
-L210: // parse.h:117
-	r4 = r1
-	r4 = r4 + r3
-	vm.Store[uint16](r4, r8)
-	r3 = vm.Load[uint32](r1 + 25664)
-	r3 = uint64(uint32(r3) * 0x30)
-	r3 = uint64(uint32(r3) & 0x30)
-	r4 = vm.Load[uint32](r2 + 36)
+	vm.Store[uint16](r1+24736, r8)
+	r5 = r4
+	r5 = r5 & 0xffff
+	r4 = r4 >> 16
+	r4 = r4 + r5
 	r5 = uint64(uint32(r4))
-	r5 = uint64(uint32(r5) & 0x2)
-	if uint32(r5) == 0x0 {
-		goto L223
+	r5 = uint64(uint32(r5) & 0xffff)
+	r4 = r4 >> 16
+	r4 = uint64(uint32(r4) + uint32(r5))
+	r5 = uint64(uint32(r4))
+	r5 = uint64(uint32(r5) >> 16)
+	r5 = uint64(uint32(r5) + uint32(r4))
+	r5 = uint64(uint32(r5) ^ 0xffffffff)
+	vm.Store[uint16](r1+24722, r5)
+L215: // reply.h:120
+	r4 = uint64(uint32(r3))
+	r4 = uint64(uint32(r4) + 0xfffffff9)
+	r5 = r9
+	r5 = r5 + r4
+	r4 = vm.Load[uint8](r5)
+	r0 = vm.Load[uint8](r1 + 25700)
+	r4 = uint64(uint32(r4) ^ uint32(r0))
+	vm.Store[uint8](r5, r4)
+	r4 = vm.Load[uint32](r1 + 25672)
+	r4 = uint64(uint32(r4) * 0x30)
+	r4 = uint64(uint32(r4) & 0x30)
+	r5 = vm.Load[uint32](r2 + 36)
+	r0 = uint64(uint32(r5))
+	r0 = uint64(uint32(r0) & 0x2)
+	if uint32(r0) == 0x0 {
+		goto L233
 	}
-	r4 = uint64(uint32(r4) & 0x1)
-	r5 = vm.Load[uint32](r1 + 25568)
-	if uint32(r5) == uint32(r4) {
-		goto L224
+	r5 = uint64(uint32(r5) & 0x1)
+	r0 = vm.Load[uint32](r1 + 25568)
+	if uint32(r0) == uint32(r5) {
+		goto L234
 	}
-L223: // reply.h:123
-	r3 = uint64(uint32(r3) | 0x40)
-L224: // reply.h:124
-	r4 = r9
-	r4 = r4 + r7
+L233: // reply.h:124
+	r4 = uint64(uint32(r4) | 0x40)
+L234: // reply.h:125
+	r5 = r9
+	r5 = r5 + r7
 	r0 = 0xc0000000
-	r5 = vm.Load[uint8](r1 + 25698)
-	if uint32(r5) == 0x2 {
-		goto L239
+	r6 = vm.Load[uint8](r1 + 25706)
+	if uint32(r6) == 0x2 {
+		goto L250
 	}
 	r0 = vm.Load[uint8](r2 + 46)
-	if uint32(r5) != 0x3 {
-		goto L234
+	if uint32(r6) != 0x3 {
+		goto L244
 	}
 	r0 = uint64(uint32(r0) << 29)
 	r0 = uint64(uint32(r0) | 0x12000000)
-	goto L239
-L234: // reply.h:96
-	r6 = 0x10000000
-	if uint32(r5) == 0x4 {
-		goto L237
+	goto L250
+L244: // reply.h:96
+	r7 = 0x10000000
+	if uint32(r6) == 0x4 {
+		goto L247
 	}
-	r6 = 0x11000000
-L237: // reply.h:97
+	r7 = 0x11000000
+L247: // reply.h:97
 	r0 = uint64(uint32(r0) << 29)
+	r0 = uint64(uint32(r0) | uint32(r7))
+	r7 = vm.Load[uint64](r10 - 32)
+L250: // reply.h:126
+	r4 = uint64(uint32(r4) << 16)
+	r0 = uint64(uint32(r0) | uint32(r4))
+	r6 = vm.Load[uint16](r2 + 44)
 	r0 = uint64(uint32(r0) | uint32(r6))
-L239: // reply.h:125
-	r3 = uint64(uint32(r3) << 16)
-	r0 = uint64(uint32(r0) | uint32(r3))
-	r5 = vm.Load[uint16](r2 + 44)
-	r0 = uint64(uint32(r0) | uint32(r5))
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
-	vm.Store[uint32](r4, r0)
+	vm.Store[uint32](r5, r0)
 	r2 = vm.Load[uint32](r2 + 16)
 	r2 = uint64(uint32(r2) & 0xffffff)
 	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
-	vm.Store[uint32](r4+4, r2)
-	r2 = vm.Load[uint32](r1 + 25648)
+	vm.Store[uint32](r5+4, r2)
+	r2 = vm.Load[uint32](r1 + 25656)
 	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
-	vm.Store[uint32](r4+8, r2)
-	r2 = vm.Load[uint8](r1 + 25699)
+	vm.Store[uint32](r5+8, r2)
+	r2 = vm.Load[uint8](r1 + 25707)
 	r2 = uint64(uint32(r2) << 24)
-	r0 = vm.Load[uint32](r1 + 25652)
+	r0 = vm.Load[uint32](r1 + 25660)
 	r2 = uint64(uint32(r2) | uint32(r0))
 	r2 = uint64(bits.ReverseBytes32(uint32(r2)))
-	vm.Store[uint32](r4+12, r2)
+	vm.Store[uint32](r5+12, r2)
 	r0 = 0x0
-	r2 = vm.Load[uint32](r1 + 25304)
-	if uint32(r2) == 0x0 {
-		goto L279
+	r1 = vm.Load[uint32](r1 + 25304)
+	if uint32(r1) == 0x0 {
+		goto L286
 	}
-	r2 = vm.Load[uint8](r1 + 25418)
-	r1 = 0x1c
-	if uint32(r2) == 0x0 {
-		goto L265
-	}
-	r1 = 0x30
-L265: // reply.h:130
-	r9 = r9 + r1
-	r3 = uint64(uint32(r3) & 0x400000)
-	r3 = uint64(uint32(r3) | uint32(r5))
-	r3 = uint64(uint32(r3) | 0xc2000000)
-	r3 = uint64(bits.ReverseBytes32(uint32(r3)))
-	vm.Store[uint32](r9, r3)
+	r9 = r9 + r3
+	r4 = uint64(uint32(r4) & 0x400000)
+	r4 = uint64(uint32(r4) | uint32(r6))
+	r4 = uint64(uint32(r4) | 0xc2000000)
+	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
+	vm.Store[uint32](r9, r4)
 	r1 = 0x1000000
-	if r4 == c.Context {
+	if r5 == c.Context {
 		r2 = c.DataEnd
 	} else {
-		r2 = vm.Load[uint32](r4 + 4)
+		r2 = vm.Load[uint32](r5 + 4)
 	}
 	vm.Store[uint32](r9+8, r1)
 	vm.Store[uint32](r9+4, r2)
 	r1 = vm.Load[uint64](r10 - 16)
 	r1 = uint64(uint32(r1) - uint32(r7))
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	vm.Store[uint32](r4+4, r1)
-L279: // reply.h:139
+	vm.Store[uint32](r5+4, r1)
+L286: // reply.h:140
 	return
-L280: // reply.h:139
+L287: // reply.h:140
 	vm.Store[uint64](r10-56, r2)
 	r2 = vm.Load[uint64](r10 - 16)
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	if r2 < 0x1fc {
-		goto L285
+		goto L292
 	}
 	r2 = 0x1fc
-L285: // reply.h:85
+L292: // reply.h:85
 	r3 = r9
 	r3 = r3 + r2
 	r2 = 0x0
 	vm.Store[uint32](r3, r2)
-	r6 = vm.Load[uint32](r1 + 25664)
-	r3 = vm.Load[uint64](r1 + 25584)
+	r6 = vm.Load[uint32](r1 + 25672)
+	r3 = vm.Load[uint64](r1 + 25592)
 	r3 = r3 & 0x1fffff
 	vm.Store[uint64](r10-48, r1)
 	if uint32(r6) > 0x100 {
-		goto L348
+		goto L355
 	}
 	if r3 > 0x1fff00 {
-		goto L348
+		goto L355
 	}
 	r2 = vm.Load[uint32](r1 + 25556)
 	r2 = uint64(uint32(r2) << 6)
-	r1 = vm.Load[uint64](r1 + 25584)
+	r1 = vm.Load[uint64](r1 + 25592)
 	vm.Store[uint64](r10-72, r1)
 	r1 = r1 >> 32
 	r1 = uint64(uint32(r1) & 0x3f)
@@ -473,7 +480,7 @@ L285: // reply.h:85
 	vm.Store[uint64](r10-64, r3)
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L348
+		goto L355
 	}
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = uint64(uint32(r1) >> 21)
@@ -485,32 +492,32 @@ L285: // reply.h:85
 	r3 = vm.Load[uint64](r10 - 64)
 	r1 = vm.Load[uint64](r10 - 48)
 	if r0 == 0x0 {
-		goto L348
+		goto L355
 	}
 	r2 = uint64(uint32(r6))
 	r2 = uint64(uint32(r2) & 0x3)
 	if uint32(r2) != 0x0 {
-		goto L348
+		goto L355
 	}
 	if r7 < 0x200 {
-		goto L325
+		goto L332
 	}
 	r7 = 0x200
-L325: // memory.h:195
+L332: // memory.h:195
 	r2 = vm.Load[uint64](r10 - 56)
 	if r6 < 0x100 {
-		goto L328
+		goto L335
 	}
 	r6 = 0x100
-L328: // copy.h:20
+L335: // copy.h:20
 	r0 = r0 + r3
 	r3 = r9
 	r3 = r3 + r7
 	r4 = 0x0
 	if int64(r6) < 8 {
-		goto L342
+		goto L349
 	}
-L333: // copy.h:23
+L340: // copy.h:23
 	r5 = r3
 	r5 = r5 + r4
 	r7 = r0
@@ -520,9 +527,9 @@ L333: // copy.h:23
 	r6 = r6 + 0xfffffffffffffff8
 	r4 = r4 + 0x8
 	if int64(r6) > 7 {
-		goto L333
+		goto L340
 	}
-L342: // copy.h:25
+L349: // copy.h:25
 	if int64(r6) < 4 {
 		goto L107
 	}
@@ -535,7 +542,7 @@ L342: // copy.h:25
 	}
 	vm.Store[uint32](r3, r4)
 	goto L107
-L348: // memory.h:198
+L355: // memory.h:198
 	r1 = vm.Load[uint64](r10 - 48)
 	r2 = uint64(uint32(r7))
 	r3 = 0x0
@@ -563,7 +570,7 @@ L348: // memory.h:198
 	vm.Store[uint32](r1+25296, r2)
 	vm.Store[uint32](r1+25304, r2)
 	r0 = 0x1
-	goto L279
+	goto L286
 }
 
 //go:norace
@@ -693,18 +700,18 @@ func bpf_check_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L79
 	}
 	r2 = 0x3
-	vm.Store[uint8](r1+25698, r2)
-	vm.Store[uint8](r1+25697, r2)
+	vm.Store[uint8](r1+25706, r2)
+	vm.Store[uint8](r1+25705, r2)
 	r2 = vm.Load[uint64](r1 + 25464)
-	vm.Store[uint64](r1+25624, r2)
-	r2 = vm.Load[uint64](r1 + 25472)
 	vm.Store[uint64](r1+25632, r2)
-	r2 = vm.Load[uint8](r1 + 25781)
+	r2 = vm.Load[uint64](r1 + 25472)
+	vm.Store[uint64](r1+25640, r2)
+	r2 = vm.Load[uint8](r1 + 25789)
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) + 0x1)
-	vm.Store[uint8](r1+25781, r3)
+	vm.Store[uint8](r1+25789, r3)
 	r2 = uint64(uint32(r2) & 0xf)
-	vm.Store[uint8](r1+25703, r2)
+	vm.Store[uint8](r1+25711, r2)
 	r0 = 0x4
 	r6 = vm.Load[uint64](r1 + 25456)
 	r2 = r6
@@ -724,7 +731,7 @@ func bpf_check_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L34
 	}
 	r1 = r8
-	vm.Store[uint32](r1+25656, r7)
+	vm.Store[uint32](r1+25664, r7)
 	r0 = 0x7
 	goto L77
 L34: // memory.h:9
@@ -738,7 +745,7 @@ L34: // memory.h:9
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r0
 	r1 = r8
-	vm.Store[uint32](r1+25656, r7)
+	vm.Store[uint32](r1+25664, r7)
 	r0 = 0x7
 	if r2 == 0x0 {
 		goto L77
@@ -765,7 +772,7 @@ L34: // memory.h:9
 	if uint32(r4) != uint32(r7) {
 		goto L77
 	}
-	r4 = vm.Load[uint32](r1 + 25592)
+	r4 = vm.Load[uint32](r1 + 25600)
 	r5 = vm.Load[uint32](r2 + 12)
 	if uint32(r5) != uint32(r4) {
 		goto L77
@@ -775,7 +782,7 @@ L34: // memory.h:9
 	if uint32(r4) == 0x0 {
 		goto L65
 	}
-	r4 = vm.Load[uint32](r1 + 25640)
+	r4 = vm.Load[uint32](r1 + 25648)
 	r5 = vm.Load[uint32](r2 + 20)
 	if uint32(r5) != uint32(r4) {
 		goto L77
@@ -803,12 +810,12 @@ L65: // memory.h:27
 	}
 L77: // request.h:100
 	r2 = vm.Load[uint64](r1 + 25456)
-	vm.Store[uint64](r1+25616, r2)
+	vm.Store[uint64](r1+25624, r2)
 L79: // request.h:116
 	return
 L80: // memory.h:36
 	r4 = vm.Load[uint32](r2 + 8)
-	vm.Store[uint32](r1+25660, r4)
+	vm.Store[uint32](r1+25668, r4)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40)
 	r0 = 0x1
@@ -834,12 +841,12 @@ L92: // memory.h:39
 	r5 = 0x0
 L97: // memory.h:37
 	r2 = vm.Load[uint64](r2 + 40)
-	vm.Store[uint8](r1+25597, r5)
-	vm.Store[uint8](r1+25598, r4)
+	vm.Store[uint8](r1+25605, r5)
+	vm.Store[uint8](r1+25606, r4)
 	r3 = vm.Load[uint64](r1 + 25456)
-	vm.Store[uint64](r1+25616, r3)
+	vm.Store[uint64](r1+25624, r3)
 	r2 = r2 + r6
-	vm.Store[uint64](r1+25584, r2)
+	vm.Store[uint64](r1+25592, r2)
 	r2 = r2 & 0x7
 	if r2 != 0x0 {
 		goto L107
@@ -869,9 +876,9 @@ func bpf_check_atomic_write(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint6
 		goto L74
 	}
 	r2 = 0x1
-	vm.Store[uint8](r1+25697, r2)
+	vm.Store[uint8](r1+25705, r2)
 	r0 = 0x4
-	vm.Store[uint8](r1+25698, r0)
+	vm.Store[uint8](r1+25706, r0)
 	r6 = vm.Load[uint64](r1 + 25456)
 	r2 = r6
 	r2 = r2 & 0x7
@@ -890,7 +897,7 @@ func bpf_check_atomic_write(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint6
 		goto L29
 	}
 	r1 = r8
-	vm.Store[uint32](r1+25656, r7)
+	vm.Store[uint32](r1+25664, r7)
 	r0 = 0x7
 	goto L72
 L29: // memory.h:9
@@ -904,7 +911,7 @@ L29: // memory.h:9
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r0
 	r1 = r8
-	vm.Store[uint32](r1+25656, r7)
+	vm.Store[uint32](r1+25664, r7)
 	r0 = 0x7
 	if r2 == 0x0 {
 		goto L72
@@ -931,7 +938,7 @@ L29: // memory.h:9
 	if uint32(r4) != uint32(r7) {
 		goto L72
 	}
-	r4 = vm.Load[uint32](r1 + 25592)
+	r4 = vm.Load[uint32](r1 + 25600)
 	r5 = vm.Load[uint32](r2 + 12)
 	if uint32(r5) != uint32(r4) {
 		goto L72
@@ -941,7 +948,7 @@ L29: // memory.h:9
 	if uint32(r4) == 0x0 {
 		goto L60
 	}
-	r4 = vm.Load[uint32](r1 + 25640)
+	r4 = vm.Load[uint32](r1 + 25648)
 	r5 = vm.Load[uint32](r2 + 20)
 	if uint32(r5) != uint32(r4) {
 		goto L72
@@ -969,12 +976,12 @@ L60: // memory.h:27
 	}
 L72: // request.h:100
 	r2 = vm.Load[uint64](r1 + 25456)
-	vm.Store[uint64](r1+25616, r2)
+	vm.Store[uint64](r1+25624, r2)
 L74: // request.h:127
 	return
 L75: // memory.h:36
 	r4 = vm.Load[uint32](r2 + 8)
-	vm.Store[uint32](r1+25660, r4)
+	vm.Store[uint32](r1+25668, r4)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40)
 	r0 = 0x1
@@ -1000,12 +1007,12 @@ L87: // memory.h:39
 	r5 = 0x0
 L92: // memory.h:37
 	r2 = vm.Load[uint64](r2 + 40)
-	vm.Store[uint8](r1+25597, r5)
-	vm.Store[uint8](r1+25598, r4)
+	vm.Store[uint8](r1+25605, r5)
+	vm.Store[uint8](r1+25606, r4)
 	r3 = vm.Load[uint64](r1 + 25456)
-	vm.Store[uint64](r1+25616, r3)
+	vm.Store[uint64](r1+25624, r3)
 	r2 = r2 + r6
-	vm.Store[uint64](r1+25584, r2)
+	vm.Store[uint64](r1+25592, r2)
 	r2 = r2 & 0x7
 	if r2 != 0x0 {
 		goto L102
@@ -1082,16 +1089,16 @@ L41: // request.h:154
 	}
 	r4 = 0x0
 L43: // request.h:153
-	vm.Store[uint64](r6+25624, r5)
+	vm.Store[uint64](r6+25632, r5)
 	r2 = vm.Load[uint64](r6 + 25456)
-	vm.Store[uint64](r6+25616, r2)
+	vm.Store[uint64](r6+25624, r2)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	vm.Store[uint32](r10-40, r4)
 	if uint32(r4) != 0x1 {
 		goto L52
 	}
 	r2 = vm.Load[uint64](r1 + 24)
-	vm.Store[uint64](r6+25616, r2)
+	vm.Store[uint64](r6+25624, r2)
 	r5 = 0x0
 L52: // request.h:155
 	vm.Store[uint64](r10-32, r5)
@@ -1107,7 +1114,7 @@ L52: // request.h:155
 	if r0 != 0x0 {
 		goto L67
 	}
-	vm.Store[uint32](r6+25656, r7)
+	vm.Store[uint32](r6+25664, r7)
 	r0 = 0x7
 L66: // request.h:169
 	return
@@ -1121,7 +1128,7 @@ L67: // memory.h:9
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r0
-	vm.Store[uint32](r6+25656, r7)
+	vm.Store[uint32](r6+25664, r7)
 	r0 = 0x7
 	r2 = vm.Load[uint64](r10 - 16)
 	if r1 == 0x0 {
@@ -1149,7 +1156,7 @@ L67: // memory.h:9
 	if uint32(r4) != uint32(r7) {
 		goto L66
 	}
-	r4 = vm.Load[uint32](r6 + 25592)
+	r4 = vm.Load[uint32](r6 + 25600)
 	r5 = vm.Load[uint32](r1 + 12)
 	if uint32(r5) != uint32(r4) {
 		goto L66
@@ -1159,7 +1166,7 @@ L67: // memory.h:9
 	if uint32(r4) == 0x0 {
 		goto L98
 	}
-	r4 = vm.Load[uint32](r6 + 25640)
+	r4 = vm.Load[uint32](r6 + 25648)
 	r5 = vm.Load[uint32](r1 + 20)
 	if uint32(r5) != uint32(r4) {
 		goto L66
@@ -1205,29 +1212,29 @@ L119: // memory.h:39
 L122: // memory.h:39
 	r9 = uint64(uint32(r9) & 0x2)
 	r3 = vm.Load[uint32](r1 + 8)
-	vm.Store[uint32](r6+25660, r3)
+	vm.Store[uint32](r6+25668, r3)
 	r4 = uint64(uint32(r4) & uint32(r5))
 	r1 = vm.Load[uint64](r1 + 40)
-	vm.Store[uint8](r6+25598, r4)
+	vm.Store[uint8](r6+25606, r4)
 	r1 = r1 + r7
-	vm.Store[uint64](r6+25584, r1)
+	vm.Store[uint64](r6+25592, r1)
 	r1 = vm.Load[uint32](r10 - 40)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
 		goto L137
 	}
 	r1 = vm.Load[uint64](r2 + 24)
-	vm.Store[uint64](r6+25616, r1)
-	r1 = vm.Load[uint64](r2 + 32)
 	vm.Store[uint64](r6+25624, r1)
+	r1 = vm.Load[uint64](r2 + 32)
+	vm.Store[uint64](r6+25632, r1)
 L137: // request.h:163
 	r1 = 0x4
-	vm.Store[uint8](r6+25698, r1)
+	vm.Store[uint8](r6+25706, r1)
 	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) << 1)
-	vm.Store[uint8](r6+25697, r1)
+	vm.Store[uint8](r6+25705, r1)
 	r9 = uint64(uint32(r9) >> 1)
-	vm.Store[uint8](r6+25597, r9)
+	vm.Store[uint8](r6+25605, r9)
 	r0 = 0x0
 	goto L66
 }
@@ -1332,13 +1339,13 @@ L58: // pause.h:31
 	r1 = vm.Load[uint64](r0 + 104)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+104, r1)
-L70: // packet.h:217
+L70: // packet.h:220
 	r0 = vm.Load[uint64](r9 + 8)
 	if r0 != 0x0 {
 		goto L73
 	}
 	r0 = c.KtimeGetNs()
-L73: // packet.h:217
+L73: // packet.h:220
 	r1 = vm.Load[uint16](r10 - 80)
 	if uint32(r8) != 0x100 {
 		goto L115
@@ -1476,7 +1483,7 @@ L175: // pause.h:39
 	r2 = r2 + r0
 	vm.Store[uint64](r3+48, r2)
 	r2 = vm.Load[uint8](r10 - 79)
-L187: // packet.h:229
+L187: // packet.h:232
 	r1 = vm.Load[uint16](r10 - 64)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r2 = uint64(uint32(r2) << 24)
@@ -1512,7 +1519,7 @@ L198: // pause.h:40
 	r4 = vm.Load[uint64](r10 - 104)
 	vm.Store[uint32](r4, r3)
 	r3 = 0x12
-L214: // packet.h:229
+L214: // packet.h:232
 	r4 = vm.Load[uint16](r2 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
@@ -1679,7 +1686,7 @@ L30: // maps.h:81
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	vm.Store[uint64](r10-16, r0)
-L45: // deliver.h:224
+L45: // deliver.h:243
 	if r7 == 0x0 {
 		goto L54
 	}
@@ -1707,7 +1714,7 @@ L45: // deliver.h:224
 	if r1 != 0x0 {
 		goto L68
 	}
-L54: // deliver.h:236
+L54: // deliver.h:255
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1719,13 +1726,13 @@ L54: // deliver.h:236
 	if r1 == 0x0 {
 		goto L67
 	}
-L64: // deliver.h:237
+L64: // deliver.h:256
 	r2 = vm.Load[uint64](r1 + 192)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+192, r2)
-L67: // deliver.h:243
+L67: // deliver.h:262
 	return
-L68: // deliver.h:243
+L68: // deliver.h:262
 	r1 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r1+25556, r9)
 	r9 = r1
@@ -1745,7 +1752,7 @@ L68: // deliver.h:243
 	r2 = r1
 	r2 = r2 & 0x1
 	if r2 == 0x0 {
-		goto L126
+		goto L127
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -1762,14 +1769,17 @@ L68: // deliver.h:243
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+248, r2)
 	goto L67
-L99: // deliver.h:178
+L99: // deliver.h:194
 	r2 = 0xffffffff
 	r7 = vm.Load[uint64](r10 - 16)
 	if uint32(r1) == 0xa {
-		goto L103
+		goto L104
+	}
+	if uint32(r1) == 0xd {
+		goto L104
 	}
 	r2 = 0x2
-L103: // deliver.h:73
+L104: // deliver.h:74
 	if r7 == c.Context {
 		r3 = c.Data
 	} else {
@@ -1782,7 +1792,7 @@ L103: // deliver.h:73
 	r1 = r1 + r4
 	r3 = uint64(uint32(r3) & uint32(r2))
 	if uint32(r3) != 0x0 {
-		goto L187
+		goto L188
 	}
 	r6 = vm.Load[uint8](r1 + 576)
 	r1 = 0x0
@@ -1793,7 +1803,7 @@ L103: // deliver.h:73
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r0
 	if uint32(r6) == 0x0 {
-		goto L181
+		goto L182
 	}
 	r0 = 0x1
 	if r1 == 0x0 {
@@ -1803,7 +1813,7 @@ L103: // deliver.h:73
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+200, r2)
 	goto L67
-L126: // deliver.h:77
+L127: // deliver.h:78
 	r8 = r8 + 0x40
 	r1 = r1 | 0x1
 	vm.Store[uint64](r8, r1)
@@ -1811,18 +1821,18 @@ L126: // deliver.h:77
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r7+208, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L134
+		goto L135
 	}
 	r1 = 0x0
-L134: // deliver.h:180
+L135: // deliver.h:196
 	r7 = r7 + 0xd0
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L148
+		goto L149
 	}
 	r1 = vm.Load[uint8](r9 + 25421)
 	if uint32(r1) != 0x0 {
-		goto L167
+		goto L168
 	}
 	vm.Store[uint64](r10-8, r7)
 	r3 = r10
@@ -1832,9 +1842,9 @@ L134: // deliver.h:180
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) > 16383 {
-		goto L167
+		goto L168
 	}
-L148: // packet.h:209
+L149: // packet.h:212
 	r1 = vm.Load[uint64](r10 - 16)
 	if r1 == c.Context {
 		r2 = c.Data
@@ -1847,7 +1857,7 @@ L148: // packet.h:209
 	r1 = r1 + r3
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) != 0x0 {
-		goto L265
+		goto L271
 	}
 	r6 = vm.Load[uint8](r1 + 576)
 	r1 = 0x0
@@ -1857,14 +1867,14 @@ L148: // packet.h:209
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if uint32(r6) == 0x0 {
-		goto L184
+		goto L185
 	}
 	if r0 == 0x0 {
-		goto L337
+		goto L377
 	}
 	r0 = r0 + 0xc8
-	goto L334
-L167: // deliver.h:77
+	goto L374
+L168: // deliver.h:78
 	r1 = 0x1
 	vm.Store[uint8](r9+25421, r1)
 	r1 = 0x0
@@ -1874,75 +1884,80 @@ L167: // deliver.h:77
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L384
+		goto L424
 	}
 	r1 = vm.Load[uint64](r0 + 248)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+248, r1)
-	goto L384
-L181: // deliver.h:186
+	goto L424
+L182: // deliver.h:202
 	r0 = 0x1
 	if r1 == 0x0 {
 		goto L67
 	}
 	goto L64
-L184: // deliver.h:77
+L185: // deliver.h:78
 	if r0 == 0x0 {
-		goto L337
+		goto L377
 	}
 	r0 = r0 + 0xc0
-	goto L334
-L187: // deliver.h:57
+	goto L374
+L188: // deliver.h:57
 	r2 = vm.Load[uint8](r9 + 25440)
 	if int32(r2) > 10 {
-		goto L196
+		goto L197
 	}
 	if uint32(r2) == 0x8 {
-		goto L198
+		goto L200
 	}
 	if uint32(r2) == 0xa {
-		goto L201
+		goto L205
 	}
-L191: // deliver.h:66
+L192: // deliver.h:67
 	r3 = vm.Load[uint8](r1 + 46)
 	r4 = vm.Load[uint8](r9 + 25542)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) == uint32(r3) {
-		goto L201
+		goto L205
 	}
-	goto L251
-L196: // deliver.h:57
+	goto L257
+L197: // deliver.h:57
 	if uint32(r2) == 0xb {
-		goto L248
+		goto L252
+	}
+	if uint32(r2) == 0xd {
+		goto L205
 	}
 	if uint32(r2) != 0xc {
-		goto L191
+		goto L192
 	}
-L198: // deliver.h:64
-	r3 = vm.Load[uint32](r1 + 56)
-	r3 = uint64(uint32(r3) & 0x2)
-	if uint32(r3) == 0x0 {
-		goto L251
+L200: // deliver.h:65
+	r3 = vm.Load[uint16](r1 + 56)
+	r4 = vm.Load[uint16](r1 + 58)
+	r4 = uint64(uint32(r4) | uint32(r3))
+	r4 = uint64(uint32(r4) & 0x2)
+	if uint32(r4) == 0x0 {
+		goto L257
 	}
-L201: // deliver.h:80
+L205: // deliver.h:81
 	r4 = vm.Load[uint16](r1 + 44)
 	r3 = vm.Load[uint16](r9 + 25540)
 	r5 = uint64(uint32(r3))
 	r5 = uint64(uint32(r5) | uint32(r4))
 	if uint32(r5) < 0x8000 {
-		goto L212
+		goto L216
 	}
 	r5 = uint64(uint32(r4))
 	r5 = uint64(uint32(r5) & 0x7fff)
 	if uint32(r5) == 0x0 {
-		goto L212
+		goto L216
 	}
 	r3 = uint64(uint32(r3) ^ uint32(r4))
 	r3 = uint64(uint32(r3) & 0x7fff)
 	if uint32(r3) == 0x0 {
-		goto L226
+		goto L230
 	}
-L212: // deliver.h:11
+L216: // deliver.h:11
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1958,7 +1973,7 @@ L212: // deliver.h:11
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+216, r2)
 	goto L67
-L226: // deliver.h:82
+L230: // deliver.h:83
 	if r1 == c.Context {
 		r3 = c.DataEnd
 	} else {
@@ -1972,11 +1987,11 @@ L226: // deliver.h:82
 	vm.Store[uint32](r9+25572, r3)
 	r3 = vm.Load[uint8](r1 + 46)
 	if uint32(r3) == 0x3 {
-		goto L715
+		goto L750
 	}
 	r2 = vm.Load[uint8](r9 + 25419)
 	if uint32(r2) == 0x0 {
-		goto L581
+		goto L616
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -1989,14 +2004,16 @@ L226: // deliver.h:82
 	if r1 == 0x0 {
 		goto L67
 	}
-	goto L261
-L248: // deliver.h:61
-	r3 = vm.Load[uint32](r1 + 56)
-	r3 = uint64(uint32(r3) & 0x1)
-	if uint32(r3) != 0x0 {
-		goto L201
+	goto L267
+L252: // deliver.h:62
+	r3 = vm.Load[uint16](r1 + 56)
+	r4 = vm.Load[uint16](r1 + 58)
+	r4 = uint64(uint32(r4) | uint32(r3))
+	r4 = uint64(uint32(r4) & 0x1)
+	if uint32(r4) != 0x0 {
+		goto L205
 	}
-L251: // deliver.h:78
+L257: // deliver.h:79
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2008,62 +2025,67 @@ L251: // deliver.h:78
 	if r1 == 0x0 {
 		goto L67
 	}
-L261: // deliver.h:79
+L267: // deliver.h:80
 	r2 = vm.Load[uint64](r1 + 208)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+208, r2)
 	goto L67
-L265: // deliver.h:57
+L271: // deliver.h:57
 	r2 = vm.Load[uint8](r9 + 25440)
 	if int32(r2) > 10 {
-		goto L274
+		goto L280
 	}
 	if uint32(r2) == 0x8 {
-		goto L276
+		goto L283
 	}
 	if uint32(r2) == 0xa {
-		goto L279
+		goto L288
 	}
-L269: // deliver.h:66
+L275: // deliver.h:67
 	r2 = vm.Load[uint8](r1 + 46)
 	r3 = vm.Load[uint8](r9 + 25542)
 	r3 = uint64(uint32(r3) >> 5)
 	if uint32(r3) == uint32(r2) {
-		goto L279
+		goto L288
 	}
-	goto L325
-L274: // deliver.h:57
+	goto L365
+L280: // deliver.h:57
 	if uint32(r2) == 0xb {
-		goto L322
+		goto L360
+	}
+	if uint32(r2) == 0xd {
+		goto L288
 	}
 	if uint32(r2) != 0xc {
-		goto L269
+		goto L275
 	}
-L276: // deliver.h:64
-	r2 = vm.Load[uint32](r1 + 56)
-	r2 = uint64(uint32(r2) & 0x2)
-	if uint32(r2) == 0x0 {
-		goto L325
+L283: // deliver.h:65
+	r2 = vm.Load[uint16](r1 + 56)
+	r3 = vm.Load[uint16](r1 + 58)
+	r3 = uint64(uint32(r3) | uint32(r2))
+	r3 = uint64(uint32(r3) & 0x2)
+	if uint32(r3) == 0x0 {
+		goto L365
 	}
-L279: // deliver.h:80
+L288: // deliver.h:81
 	r3 = vm.Load[uint16](r1 + 44)
 	r2 = vm.Load[uint16](r9 + 25540)
 	r4 = uint64(uint32(r2))
 	r4 = uint64(uint32(r4) | uint32(r3))
 	if uint32(r4) < 0x8000 {
-		goto L290
+		goto L299
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x7fff)
 	if uint32(r4) == 0x0 {
-		goto L290
+		goto L299
 	}
 	r2 = uint64(uint32(r2) ^ uint32(r3))
 	r2 = uint64(uint32(r2) & 0x7fff)
 	if uint32(r2) == 0x0 {
-		goto L300
+		goto L309
 	}
-L290: // deliver.h:11
+L299: // deliver.h:11
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2071,11 +2093,11 @@ L290: // deliver.h:11
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L337
+		goto L377
 	}
 	r0 = r0 + 0xd8
-	goto L334
-L300: // deliver.h:82
+	goto L374
+L309: // deliver.h:83
 	if r1 == c.Context {
 		r2 = c.DataEnd
 	} else {
@@ -2088,14 +2110,59 @@ L300: // deliver.h:82
 	vm.Store[uint32](r9+25580, r2)
 	vm.Store[uint32](r9+25572, r2)
 	r2 = vm.Load[uint8](r1 + 46)
-	if uint32(r2) == 0x3 {
-		goto L526
+	if uint32(r2) != 0x3 {
+		goto L347
 	}
+	r4 = vm.Load[uint8](r9 + 25418)
+L319: // deliver.h:164
+	r1 = 0x15
+	if uint32(r4) == 0x0 {
+		goto L322
+	}
+	r1 = 0x29
+L322: // deliver.h:164
+	r2 = r9
+	r2 = r2 + r1
+	r1 = vm.Load[uint8](r2 + 8)
+	r3 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint32](r3 + 216)
+	if uint32(r2) != 0x0 {
+		goto L329
+	}
+	vm.Store[uint8](r3+350, r1)
+L329: // deliver.h:167
+	r2 = 0x0
+	r3 = vm.Load[uint8](r3 + 46)
+	if uint32(r3) == 0x3 {
+		goto L336
+	}
+	r2 = vm.Load[uint64](r10 - 16)
+	r2 = vm.Load[uint8](r2 + 350)
+	r2 = uint64(uint32(r2) ^ uint32(r1))
+	r2 = uint64(uint32(r2) & 0x3f)
+L336: // deliver.h:168
+	vm.Store[uint32](r9+25584, r2)
+	r1 = 0x280
+L338: // deliver.h:168
+	r6 = uint64(uint32(r1))
+	r1 = r9
+	r2 = vm.Load[uint64](r10 - 16)
+	r0 = bpf_request_step(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
+	if uint32(r0) != 0x0 {
+		goto L377
+	}
+	r1 = uint64(uint32(r6))
+	r1 = uint64(uint32(r1) + 0xffffffff)
+	if uint32(r6) == 0x0 {
+		goto L377
+	}
+	goto L338
+L347: // deliver.h:176
 	r2 = 0x1
 	vm.Store[uint32](r9+25572, r2)
 	r2 = vm.Load[uint8](r9 + 25419)
 	if uint32(r2) == 0x0 {
-		goto L389
+		goto L429
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2104,16 +2171,18 @@ L300: // deliver.h:82
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L337
+		goto L377
 	}
-	goto L333
-L322: // deliver.h:61
-	r2 = vm.Load[uint32](r1 + 56)
-	r2 = uint64(uint32(r2) & 0x1)
-	if uint32(r2) != 0x0 {
-		goto L279
+	goto L373
+L360: // deliver.h:62
+	r2 = vm.Load[uint16](r1 + 56)
+	r3 = vm.Load[uint16](r1 + 58)
+	r3 = uint64(uint32(r3) | uint32(r2))
+	r3 = uint64(uint32(r3) & 0x1)
+	if uint32(r3) != 0x0 {
+		goto L288
 	}
-L325: // deliver.h:78
+L365: // deliver.h:79
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2121,18 +2190,18 @@ L325: // deliver.h:78
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L337
+		goto L377
 	}
-L333: // deliver.h:79
+L373: // deliver.h:80
 	r0 = r0 + 0xd0
-L334: // deliver.h:79
+L374: // deliver.h:80
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-L337: // inbox.h:167
+L377: // inbox.h:167
 	r1 = vm.Load[uint32](r9 + 25436)
 	if uint32(r1) == 0x0 {
-		goto L382
+		goto L422
 	}
 	r6 = 0x0
 	vm.Store[uint32](r9+25436, r6)
@@ -2143,7 +2212,7 @@ L337: // inbox.h:167
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L382
+		goto L422
 	}
 	vm.Store[uint32](r10-8, r6)
 	r2 = r10
@@ -2151,7 +2220,7 @@ L337: // inbox.h:167
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L382
+		goto L422
 	}
 	r1 = vm.Load[uint64](r0)
 	r1 = vm.Swap[uint64](r0+64, r1)
@@ -2159,19 +2228,19 @@ L337: // inbox.h:167
 	vm.Store[uint32](r0+16, r1)
 	r2 = vm.Load[uint32](r9 + 25432)
 	if uint32(r2) == 0x0 {
-		goto L382
+		goto L422
 	}
 	r1 = vm.Load[uint32](r9 + 25556)
 	r3 = vm.Load[uint32](r0 + 136)
 	r3 = uint64(uint32(r3) & uint32(r2))
 	if uint32(r3) == 0x0 {
-		goto L382
+		goto L422
 	}
 	r0 = r0 + 0x88
 	r2 = 0x0
 	r2 = vm.Swap[uint32](r0, r2)
 	if uint32(r2) == 0x0 {
-		goto L382
+		goto L422
 	}
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2181,44 +2250,44 @@ L337: // inbox.h:167
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r6
 	if r0 == 0x0 {
-		goto L382
+		goto L422
 	}
 	r1 = r0
 	r3 = 0x4
 	r4 = 0x2
 	r0 = c.RingbufOutput(r1, r2, r3)
-L382: // inbox.h:158
+L422: // inbox.h:158
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r7, r1)
-L384: // deliver.h:188
+L424: // deliver.h:204
 	r1 = vm.Load[uint64](r8)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r8, r1)
-L387: // deliver.h:188
+L427: // deliver.h:204
 	r0 = 0x0
 	goto L67
-L389: // deliver.h:31
-	r5 = vm.Load[uint32](r1 + 36)
-	r4 = vm.Load[uint8](r9 + 25543)
-	r2 = r5
+L429: // deliver.h:31
+	r0 = vm.Load[uint32](r1 + 36)
+	r5 = vm.Load[uint8](r9 + 25543)
+	r2 = r0
 	r2 = 0
 	vm.Acquire()
 	r1 = r1 + r2
-	r2 = r1
-	r3 = vm.Load[uint8](r9 + 25416)
-	vm.Store[uint32](r10-32, r3)
-	if uint32(r3) == 0x0 {
-		goto L414
+	r3 = r1
+	r2 = vm.Load[uint8](r9 + 25416)
+	vm.Store[uint32](r10-32, r2)
+	if uint32(r2) == 0x0 {
+		goto L454
 	}
-	r0 = vm.Load[uint32](r9 + 25384)
-	r6 = vm.Load[uint32](r9 + 25556)
-	if uint32(r0) == uint32(r6) {
-		goto L414
+	r2 = vm.Load[uint32](r9 + 25384)
+	r4 = vm.Load[uint32](r9 + 25556)
+	if uint32(r2) == uint32(r4) {
+		goto L454
 	}
-	r6 = vm.Load[uint32](r2 + 16)
-	r6 = uint64(uint32(r6) >> 14)
-	if uint32(r0) == uint32(r6) {
-		goto L414
+	r4 = vm.Load[uint32](r3 + 16)
+	r4 = uint64(uint32(r4) >> 14)
+	if uint32(r2) == uint32(r4) {
+		goto L454
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2227,222 +2296,211 @@ L389: // deliver.h:31
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L337
+		goto L377
 	}
-L412: // deliver.h:37
+L452: // deliver.h:37
 	r0 = r0 + 0xe8
-	goto L334
-L414: // deliver.h:48
-	vm.Store[uint64](r10-40, r2)
-	r6 = uint64(uint32(r5))
+	goto L374
+L454: // deliver.h:48
+	vm.Store[uint64](r10-48, r3)
+	r6 = uint64(uint32(r0))
 	r6 = uint64(uint32(r6) & 0x1)
-	r0 = 0x40
+	r4 = 0x40
 	if uint32(r6) == 0x0 {
-		goto L420
-	}
-	r0 = 0x88
-L420: // reply.h:11
-	r4 = uint64(uint32(r4) & 0x40)
-	r9 = r1
-	r9 = r9 + r0
-	r2 = vm.Load[uint64](r10 - 24)
-	vm.Store[uint32](r2+25568, r6)
-	r3 = vm.Load[uint8](r2 + 8)
-	r2 = vm.Load[uint8](r9)
-	r0 = uint64(uint32(r3))
-	r0 = uint64(uint32(r0) ^ uint32(r2))
-	r0 = uint64(uint32(r0) & 0xff)
-	if uint32(r0) > 0xf {
-		goto L444
-	}
-	r2 = vm.Load[uint8](r9 + 67)
-	r0 = vm.Load[uint32](r10 - 32)
-	if uint32(r2) != uint32(r0) {
-		goto L444
-	}
-	r0 = vm.Load[uint64](r10 - 24)
-	r2 = vm.Load[uint8](r0 + 25418)
-	if uint32(r2) != 0x0 {
-		goto L502
-	}
-	r2 = vm.Load[uint32](r9 + 16)
-	r0 = vm.Load[uint32](r0 + 20)
-	if uint32(r0) != uint32(r2) {
-		goto L444
-	}
-	r2 = vm.Load[uint32](r9 + 12)
-	r0 = vm.Load[uint64](r10 - 24)
-	r0 = vm.Load[uint32](r0 + 24)
-	if uint32(r0) == uint32(r2) {
-		goto L517
-	}
-L444: // deliver.h:41
-	r2 = uint64(uint32(r5))
-	r2 = uint64(uint32(r2) & 0x4)
-	if uint32(r2) == 0x0 {
-		goto L473
+		goto L460
 	}
 	r4 = 0x88
+L460: // reply.h:11
+	r5 = uint64(uint32(r5) & 0x40)
+	r2 = r1
+	r2 = r2 + r4
+	vm.Store[uint32](r9+25568, r6)
+	r9 = vm.Load[uint8](r9 + 8)
+	r4 = vm.Load[uint8](r2)
+	vm.Store[uint32](r10-40, r9)
+	r9 = uint64(uint32(r9) ^ uint32(r4))
+	r9 = uint64(uint32(r9) & 0xff)
+	if uint32(r9) > 0xf {
+		goto L483
+	}
+	r4 = vm.Load[uint8](r2 + 67)
+	r9 = vm.Load[uint32](r10 - 32)
+	if uint32(r4) != uint32(r9) {
+		goto L483
+	}
+	r9 = vm.Load[uint64](r10 - 24)
+	r4 = vm.Load[uint8](r9 + 25418)
+	if uint32(r4) != 0x0 {
+		goto L544
+	}
+	r3 = vm.Load[uint32](r2 + 16)
+	r9 = vm.Load[uint32](r9 + 20)
+	if uint32(r9) != uint32(r3) {
+		goto L483
+	}
+	r2 = vm.Load[uint32](r2 + 12)
+	r9 = vm.Load[uint64](r10 - 24)
+	r9 = vm.Load[uint32](r9 + 24)
+	if uint32(r9) == uint32(r2) {
+		goto L561
+	}
+L483: // deliver.h:41
+	r2 = uint64(uint32(r0))
+	r2 = uint64(uint32(r2) & 0x4)
+	if uint32(r2) == 0x0 {
+		goto L513
+	}
+	r2 = 0x88
 	r9 = vm.Load[uint64](r10 - 24)
 	if uint32(r6) == 0x0 {
-		goto L451
+		goto L490
 	}
-	r4 = 0x40
-L451: // deliver.h:42
-	r1 = r1 + r4
+	r2 = 0x40
+L490: // deliver.h:42
+	r1 = r1 + r2
 	r2 = vm.Load[uint8](r1)
+	r3 = vm.Load[uint32](r10 - 40)
 	r2 = uint64(uint32(r2) ^ uint32(r3))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) > 0xf {
-		goto L549
+		goto L584
 	}
 	r2 = vm.Load[uint8](r1 + 67)
 	r3 = vm.Load[uint32](r10 - 32)
 	if uint32(r2) != uint32(r3) {
-		goto L549
+		goto L584
 	}
-	r2 = vm.Load[uint8](r9 + 25418)
-	if uint32(r2) != 0x0 {
-		goto L536
+	r4 = vm.Load[uint8](r9 + 25418)
+	if uint32(r4) != 0x0 {
+		goto L571
 	}
 	r2 = vm.Load[uint32](r1 + 16)
 	r9 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint32](r9 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L549
+		goto L584
 	}
 	r1 = vm.Load[uint32](r1 + 12)
 	r2 = vm.Load[uint32](r9 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L469
+		goto L509
 	}
-	goto L549
-L469: // deliver.h:42
+	goto L584
+L509: // deliver.h:42
 	r1 = 0x1
 	vm.Store[uint32](r9+25580, r1)
-	r4 = 0x0
-	goto L520
-L473: // deliver.h:46
+	r5 = 0x0
+	goto L564
+L513: // deliver.h:46
 	r2 = uint64(uint32(r6))
 	r2 = uint64(uint32(r2) ^ 0x1)
 	r9 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r9+25568, r2)
-	r5 = uint64(uint32(r5) & 0x2)
+	r0 = uint64(uint32(r0) & 0x2)
+	if uint32(r0) == 0x0 {
+		goto L607
+	}
 	if uint32(r5) == 0x0 {
-		goto L572
+		goto L607
 	}
-	if uint32(r4) == 0x0 {
-		goto L572
-	}
-	r4 = 0x88
+	r2 = 0x88
 	if uint32(r6) == 0x0 {
-		goto L483
+		goto L523
 	}
-	r4 = 0x40
-L483: // reply.h:11
-	r1 = r1 + r4
+	r2 = 0x40
+L523: // reply.h:11
+	r1 = r1 + r2
 	r2 = vm.Load[uint8](r1)
+	r3 = vm.Load[uint32](r10 - 40)
 	r2 = uint64(uint32(r2) ^ uint32(r3))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) > 0xf {
-		goto L572
+		goto L607
 	}
 	r2 = vm.Load[uint8](r1 + 67)
 	r3 = vm.Load[uint32](r10 - 32)
 	if uint32(r2) != uint32(r3) {
-		goto L572
+		goto L607
 	}
-	r2 = vm.Load[uint8](r9 + 25418)
-	if uint32(r2) != 0x0 {
-		goto L558
+	r4 = vm.Load[uint8](r9 + 25418)
+	if uint32(r4) != 0x0 {
+		goto L593
 	}
 	r2 = vm.Load[uint32](r1 + 16)
 	r9 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint32](r9 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L572
+		goto L607
 	}
-	r4 = 0x4
+	r5 = 0x4
+	r4 = 0x0
 	r1 = vm.Load[uint32](r1 + 12)
 	r2 = vm.Load[uint32](r9 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L520
+		goto L564
 	}
-	goto L572
-L502: // deliver.h:25
-	r2 = vm.Load[uint64](r9 + 24)
-	r0 = vm.Load[uint64](r0 + 16)
-	if r0 != r2 {
-		goto L444
+	goto L607
+L544: // deliver.h:25
+	r3 = vm.Load[uint64](r2 + 24)
+	vm.Store[uint64](r10-56, r3)
+	r9 = vm.Load[uint64](r9 + 16)
+	r3 = vm.Load[uint64](r10 - 56)
+	if r9 != r3 {
+		goto L483
 	}
-	r2 = vm.Load[uint64](r9 + 32)
-	r0 = vm.Load[uint64](r10 - 24)
-	r0 = vm.Load[uint64](r0 + 24)
-	if r0 != r2 {
-		goto L444
-	}
-	r2 = vm.Load[uint64](r9 + 8)
-	r0 = vm.Load[uint64](r10 - 24)
-	r0 = vm.Load[uint64](r0 + 32)
-	if r0 != r2 {
-		goto L444
-	}
-	r2 = vm.Load[uint64](r9 + 16)
-	r0 = vm.Load[uint64](r10 - 24)
-	r0 = vm.Load[uint64](r0 + 40)
-	if r0 != r2 {
-		goto L444
-	}
-L517: // deliver.h:40
-	r4 = uint64(uint32(r4) >> 5)
-	r4 = uint64(uint32(r4) ^ 0x2)
+	r3 = vm.Load[uint64](r2 + 32)
 	r9 = vm.Load[uint64](r10 - 24)
-L520: // deliver.h:51
+	r9 = vm.Load[uint64](r9 + 24)
+	if r9 != r3 {
+		goto L483
+	}
+	r3 = vm.Load[uint64](r2 + 8)
+	r9 = vm.Load[uint64](r10 - 24)
+	r9 = vm.Load[uint64](r9 + 32)
+	if r9 != r3 {
+		goto L483
+	}
+	r2 = vm.Load[uint64](r2 + 16)
+	r9 = vm.Load[uint64](r10 - 24)
+	r9 = vm.Load[uint64](r9 + 40)
+	if r9 != r2 {
+		goto L483
+	}
+L561: // deliver.h:40
+	r5 = uint64(uint32(r5) >> 5)
+	r5 = uint64(uint32(r5) ^ 0x2)
+	r9 = vm.Load[uint64](r10 - 24)
+L564: // deliver.h:51
 	r1 = vm.Load[uint32](r9 + 25572)
-	r1 = uint64(uint32(r1) | uint32(r4))
-	r2 = vm.Load[uint64](r10 - 40)
+	r1 = uint64(uint32(r1) | uint32(r5))
+	r2 = vm.Load[uint64](r10 - 48)
 	r2 = vm.Load[uint32](r2 + 40)
 	r1 = uint64(uint32(r1) & uint32(r2))
 	vm.Store[uint32](r9+25572, r1)
-L526: // deliver.h:51
-	r1 = 0x280
-L527: // deliver.h:51
-	r6 = uint64(uint32(r1))
-	r1 = r9
-	r2 = vm.Load[uint64](r10 - 16)
-	r0 = bpf_request_step(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	if uint32(r0) != 0x0 {
-		goto L337
-	}
-	r1 = uint64(uint32(r6))
-	r1 = uint64(uint32(r1) + 0xffffffff)
-	if uint32(r6) == 0x0 {
-		goto L337
-	}
-	goto L527
-L536: // deliver.h:25
+	goto L319
+L571: // deliver.h:25
 	r2 = vm.Load[uint64](r1 + 24)
 	r9 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint64](r9 + 16)
 	if r3 != r2 {
-		goto L549
+		goto L584
 	}
 	r2 = vm.Load[uint64](r1 + 32)
 	r3 = vm.Load[uint64](r9 + 24)
 	if r3 != r2 {
-		goto L549
+		goto L584
 	}
 	r2 = vm.Load[uint64](r1 + 8)
 	r3 = vm.Load[uint64](r9 + 32)
 	if r3 != r2 {
-		goto L549
+		goto L584
 	}
 	r1 = vm.Load[uint64](r1 + 16)
 	r2 = vm.Load[uint64](r9 + 40)
 	if r2 == r1 {
-		goto L469
+		goto L509
 	}
-L549: // deliver.h:42
+L584: // deliver.h:42
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2450,33 +2508,33 @@ L549: // deliver.h:42
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L337
+		goto L377
 	}
-	goto L412
-L558: // deliver.h:25
+	goto L452
+L593: // deliver.h:25
 	r2 = vm.Load[uint64](r1 + 24)
 	r9 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint64](r9 + 16)
 	if r3 != r2 {
-		goto L572
+		goto L607
 	}
 	r2 = vm.Load[uint64](r1 + 32)
 	r3 = vm.Load[uint64](r9 + 24)
 	if r3 != r2 {
-		goto L572
+		goto L607
 	}
 	r2 = vm.Load[uint64](r1 + 8)
 	r3 = vm.Load[uint64](r9 + 32)
 	if r3 != r2 {
-		goto L572
+		goto L607
 	}
-	r4 = 0x4
+	r5 = 0x4
 	r1 = vm.Load[uint64](r1 + 16)
 	r2 = vm.Load[uint64](r9 + 40)
 	if r2 == r1 {
-		goto L520
+		goto L564
 	}
-L572: // deliver.h:47
+L607: // deliver.h:47
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2484,10 +2542,10 @@ L572: // deliver.h:47
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L337
+		goto L377
 	}
-	goto L412
-L581: // deliver.h:31
+	goto L452
+L616: // deliver.h:31
 	r5 = vm.Load[uint32](r1 + 36)
 	r4 = vm.Load[uint8](r9 + 25543)
 	r2 = r5
@@ -2497,17 +2555,17 @@ L581: // deliver.h:31
 	r2 = r1
 	r3 = vm.Load[uint8](r9 + 25416)
 	if uint32(r3) == 0x0 {
-		goto L609
+		goto L644
 	}
 	r0 = vm.Load[uint32](r9 + 25384)
 	r6 = vm.Load[uint32](r9 + 25556)
 	if uint32(r0) == uint32(r6) {
-		goto L609
+		goto L644
 	}
 	r6 = vm.Load[uint32](r2 + 16)
 	r6 = uint64(uint32(r6) >> 14)
 	if uint32(r0) == uint32(r6) {
-		goto L609
+		goto L644
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2520,20 +2578,20 @@ L581: // deliver.h:31
 	if r1 == 0x0 {
 		goto L67
 	}
-L605: // deliver.h:37
+L640: // deliver.h:37
 	r2 = vm.Load[uint64](r1 + 232)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+232, r2)
 	goto L67
-L609: // deliver.h:38
+L644: // deliver.h:38
 	r6 = uint64(uint32(r5))
 	r6 = uint64(uint32(r6) & 0x1)
 	r0 = 0x40
 	if uint32(r6) == 0x0 {
-		goto L614
+		goto L649
 	}
 	r0 = 0x88
-L614: // reply.h:11
+L649: // reply.h:11
 	r4 = uint64(uint32(r4) & 0x40)
 	r7 = r1
 	r7 = r7 + r0
@@ -2544,146 +2602,146 @@ L614: // reply.h:11
 	r9 = uint64(uint32(r9) ^ uint32(r8))
 	r9 = uint64(uint32(r9) & 0xff)
 	if uint32(r9) > 0xf {
-		goto L636
+		goto L671
 	}
 	r8 = vm.Load[uint8](r7 + 67)
 	if uint32(r8) != uint32(r3) {
-		goto L636
+		goto L671
 	}
 	r9 = vm.Load[uint64](r10 - 24)
 	r8 = vm.Load[uint8](r9 + 25418)
 	if uint32(r8) != 0x0 {
-		goto L690
+		goto L725
 	}
 	r8 = vm.Load[uint32](r7 + 16)
 	r9 = vm.Load[uint32](r9 + 20)
 	if uint32(r9) != uint32(r8) {
-		goto L636
+		goto L671
 	}
 	r7 = vm.Load[uint32](r7 + 12)
 	r8 = vm.Load[uint64](r10 - 24)
 	r8 = vm.Load[uint32](r8 + 24)
 	if uint32(r8) == uint32(r7) {
-		goto L705
+		goto L740
 	}
-L636: // deliver.h:41
+L671: // deliver.h:41
 	r7 = uint64(uint32(r5))
 	r7 = uint64(uint32(r7) & 0x4)
 	if uint32(r7) == 0x0 {
-		goto L663
+		goto L698
 	}
 	r4 = 0x88
 	r9 = vm.Load[uint64](r10 - 24)
 	if uint32(r6) == 0x0 {
-		goto L643
+		goto L678
 	}
 	r4 = 0x40
-L643: // deliver.h:42
+L678: // deliver.h:42
 	r1 = r1 + r4
 	r4 = vm.Load[uint8](r1)
 	r4 = uint64(uint32(r4) ^ uint32(r0))
 	r4 = uint64(uint32(r4) & 0xff)
 	if uint32(r4) > 0xf {
-		goto L825
+		goto L865
 	}
 	r4 = vm.Load[uint8](r1 + 67)
 	if uint32(r4) != uint32(r3) {
-		goto L825
+		goto L865
 	}
 	r3 = vm.Load[uint8](r9 + 25418)
 	if uint32(r3) != 0x0 {
-		goto L813
+		goto L853
 	}
 	r3 = vm.Load[uint32](r1 + 16)
 	r4 = vm.Load[uint32](r9 + 20)
 	if uint32(r4) != uint32(r3) {
-		goto L825
+		goto L865
 	}
 	r1 = vm.Load[uint32](r1 + 12)
 	r3 = vm.Load[uint32](r9 + 24)
 	if uint32(r3) == uint32(r1) {
-		goto L659
+		goto L694
 	}
-	goto L825
-L659: // deliver.h:42
+	goto L865
+L694: // deliver.h:42
 	r1 = 0x1
 	vm.Store[uint32](r9+25580, r1)
 	r4 = 0x0
-	goto L708
-L663: // deliver.h:46
+	goto L743
+L698: // deliver.h:46
 	r7 = uint64(uint32(r6))
 	r7 = uint64(uint32(r7) ^ 0x1)
 	r9 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r9+25568, r7)
 	r5 = uint64(uint32(r5) & 0x2)
 	if uint32(r5) == 0x0 {
-		goto L849
+		goto L889
 	}
 	if uint32(r4) == 0x0 {
-		goto L849
+		goto L889
 	}
 	r4 = 0x88
 	if uint32(r6) == 0x0 {
-		goto L673
+		goto L708
 	}
 	r4 = 0x40
-L673: // reply.h:11
+L708: // reply.h:11
 	r1 = r1 + r4
 	r4 = vm.Load[uint8](r1)
 	r4 = uint64(uint32(r4) ^ uint32(r0))
 	r4 = uint64(uint32(r4) & 0xff)
 	if uint32(r4) > 0xf {
-		goto L849
+		goto L889
 	}
 	r4 = vm.Load[uint8](r1 + 67)
 	if uint32(r4) != uint32(r3) {
-		goto L849
+		goto L889
 	}
 	r3 = vm.Load[uint8](r9 + 25418)
 	if uint32(r3) != 0x0 {
-		goto L836
+		goto L876
 	}
 	r3 = vm.Load[uint32](r1 + 16)
 	r4 = vm.Load[uint32](r9 + 20)
 	if uint32(r4) != uint32(r3) {
-		goto L849
+		goto L889
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint32](r1 + 12)
 	r3 = vm.Load[uint32](r9 + 24)
 	if uint32(r3) == uint32(r1) {
-		goto L708
+		goto L743
 	}
-	goto L849
-L690: // deliver.h:25
+	goto L889
+L725: // deliver.h:25
 	r8 = vm.Load[uint64](r7 + 24)
 	r9 = vm.Load[uint64](r9 + 16)
 	if r9 != r8 {
-		goto L636
+		goto L671
 	}
 	r8 = vm.Load[uint64](r7 + 32)
 	r9 = vm.Load[uint64](r10 - 24)
 	r9 = vm.Load[uint64](r9 + 24)
 	if r9 != r8 {
-		goto L636
+		goto L671
 	}
 	r8 = vm.Load[uint64](r7 + 8)
 	r9 = vm.Load[uint64](r10 - 24)
 	r9 = vm.Load[uint64](r9 + 32)
 	if r9 != r8 {
-		goto L636
+		goto L671
 	}
 	r7 = vm.Load[uint64](r7 + 16)
 	r8 = vm.Load[uint64](r10 - 24)
 	r8 = vm.Load[uint64](r8 + 40)
 	if r8 != r7 {
-		goto L636
+		goto L671
 	}
-L705: // deliver.h:40
+L740: // deliver.h:40
 	r4 = uint64(uint32(r4) >> 5)
 	r4 = uint64(uint32(r4) ^ 0x2)
 	r9 = vm.Load[uint64](r10 - 24)
-L708: // deliver.h:51
+L743: // deliver.h:51
 	r1 = vm.Load[uint32](r9 + 25572)
 	r1 = uint64(uint32(r1) | uint32(r4))
 	r2 = vm.Load[uint32](r2 + 40)
@@ -2691,20 +2749,30 @@ L708: // deliver.h:51
 	vm.Store[uint32](r9+25572, r1)
 	r2 = vm.Load[uint8](r9 + 25440)
 	r7 = vm.Load[uint64](r10 - 16)
-L715: // deliver.h:213
-	if uint32(r2) != 0xc {
-		goto L754
+L750: // deliver.h:231
+	if uint32(r2) == 0xc {
+		goto L756
 	}
+	if uint32(r2) != 0xd {
+		goto L794
+	}
+	r0 = 0x1
+	r1 = vm.Load[uint16](r7 + 58)
+	if uint32(r1) == 0x0 {
+		goto L67
+	}
+	goto L794
+L756: // parse.h:217
 	r1 = vm.Load[uint32](r9 + 25528)
 	if uint32(r1) == 0x0 {
-		goto L721
+		goto L761
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x3)
 	if uint32(r2) == 0x0 {
-		goto L735
+		goto L775
 	}
-L721: // parse.h:217
+L761: // parse.h:217
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2720,10 +2788,10 @@ L721: // parse.h:217
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+168, r2)
 	goto L67
-L735: // parse.h:219
+L775: // parse.h:219
 	r2 = vm.Load[uint32](r9 + 25484)
 	if uint32(r2) == 0x1 {
-		goto L751
+		goto L791
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2740,26 +2808,26 @@ L735: // parse.h:219
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+184, r2)
 	goto L67
-L751: // parse.h:222
+L791: // parse.h:222
 	vm.Store[uint32](r9+25400, r1)
 	r1 = vm.Load[uint32](r9 + 25524)
 	vm.Store[uint32](r9+25396, r1)
-L754: // parse.h:221
+L794: // parse.h:221
 	r1 = 0x80
-L755: // parse.h:221
+L795: // parse.h:221
 	r6 = uint64(uint32(r1))
 	r1 = r9
 	r2 = r7
 	r0 = bpf_response_step(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L763
+		goto L803
 	}
 	r1 = uint64(uint32(r6))
 	r1 = uint64(uint32(r1) + 0xffffffff)
 	if uint32(r6) != 0x0 {
-		goto L755
+		goto L795
 	}
-L763: // deliver.h:216
+L803: // deliver.h:235
 	r0 = 0x0
 	r1 = vm.Load[uint32](r9 + 25436)
 	if uint32(r1) == 0x0 {
@@ -2821,29 +2889,29 @@ L763: // deliver.h:216
 	r3 = 0x4
 	r4 = 0x2
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L387
-L813: // deliver.h:25
+	goto L427
+L853: // deliver.h:25
 	r3 = vm.Load[uint64](r1 + 24)
 	r4 = vm.Load[uint64](r9 + 16)
 	if r4 != r3 {
-		goto L825
+		goto L865
 	}
 	r3 = vm.Load[uint64](r1 + 32)
 	r4 = vm.Load[uint64](r9 + 24)
 	if r4 != r3 {
-		goto L825
+		goto L865
 	}
 	r3 = vm.Load[uint64](r1 + 8)
 	r4 = vm.Load[uint64](r9 + 32)
 	if r4 != r3 {
-		goto L825
+		goto L865
 	}
 	r1 = vm.Load[uint64](r1 + 16)
 	r3 = vm.Load[uint64](r9 + 40)
 	if r3 == r1 {
-		goto L659
+		goto L694
 	}
-L825: // deliver.h:42
+L865: // deliver.h:42
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2855,30 +2923,30 @@ L825: // deliver.h:42
 	if r1 == 0x0 {
 		goto L67
 	}
-	goto L605
-L836: // deliver.h:25
+	goto L640
+L876: // deliver.h:25
 	r3 = vm.Load[uint64](r1 + 24)
 	r4 = vm.Load[uint64](r9 + 16)
 	if r4 != r3 {
-		goto L849
+		goto L889
 	}
 	r3 = vm.Load[uint64](r1 + 32)
 	r4 = vm.Load[uint64](r9 + 24)
 	if r4 != r3 {
-		goto L849
+		goto L889
 	}
 	r3 = vm.Load[uint64](r1 + 8)
 	r4 = vm.Load[uint64](r9 + 32)
 	if r4 != r3 {
-		goto L849
+		goto L889
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint64](r1 + 16)
 	r3 = vm.Load[uint64](r9 + 40)
 	if r3 == r1 {
-		goto L708
+		goto L743
 	}
-L849: // deliver.h:47
+L889: // deliver.h:47
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2890,7 +2958,7 @@ L849: // deliver.h:47
 	if r1 == 0x0 {
 		goto L67
 	}
-	goto L605
+	goto L640
 }
 
 //go:norace
@@ -2912,7 +2980,7 @@ func bpf_fetch_part(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r9 = 0x200
 L8: // memory.h:185
 	r1 = uint64(uint32(r3))
-	r7 = vm.Load[uint64](r6 + 25584)
+	r7 = vm.Load[uint64](r6 + 25592)
 	r7 = r7 + r1
 	r1 = r7
 	r1 = r1 >> 32
@@ -3807,9 +3875,9 @@ func bpf_keep_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r6 = r1
 	r0 = 0x0
 	if r6 == 0x0 {
-		goto L206
+		goto L209
 	}
-	r1 = vm.Load[uint32](r6 + 25704)
+	r1 = vm.Load[uint32](r6 + 25712)
 	r2 = vm.Load[uint32](r6 + 25484)
 	r3 = 0x1
 	vm.Store[uint32](r10-32, r2)
@@ -3817,9 +3885,9 @@ func bpf_keep_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L9
 	}
 	r3 = 0x0
-L9: // early.h:65
+L9: // early.h:66
 	vm.Store[uint32](r10-64, r3)
-	r1 = vm.Load[uint32](r6 + 25784)
+	r1 = vm.Load[uint32](r6 + 25792)
 	vm.Store[uint32](r10-48, r1)
 	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
@@ -3832,20 +3900,20 @@ L9: // early.h:65
 		goto L22
 	}
 	r1 = vm.Load[uint64](r0 + 16)
-L22: // early.h:66
-	r9 = vm.Load[uint32](r6 + 25516)
-	if r9 < 0x2400 {
+L22: // early.h:67
+	r8 = vm.Load[uint32](r6 + 25516)
+	if r8 < 0x2400 {
 		goto L25
 	}
-	r9 = 0x2400
-L25: // early.h:66
+	r8 = 0x2400
+L25: // early.h:67
 	vm.Store[uint64](r10-56, r1)
 	r7 = vm.Load[uint32](r6 + 25520)
 	if r7 < 0x1040 {
 		goto L29
 	}
 	r7 = 0x1040
-L29: // early.h:67
+L29: // early.h:68
 	r1 = vm.Load[uint32](r6 + 25560)
 	vm.Store[uint32](r10-72, r1)
 	r1 = vm.Load[uint32](r6 + 25552)
@@ -3856,19 +3924,19 @@ L29: // early.h:67
 	}
 	r0 = c.KtimeGetNs()
 	vm.Store[uint64](r6+25344, r0)
-L37: // packet.h:223
+L37: // packet.h:226
 	vm.Store[uint64](r10-40, r0)
 	r0 = 0x1
 	r1 = vm.Load[uint32](r6 + 25520)
 	if r7 != r1 {
-		goto L206
+		goto L209
 	}
-	r8 = vm.Load[uint32](r10 - 24)
-	r8 = uint64(uint32(r8) * 0xe3779b1)
-	r8 = uint64(uint32(r8) >> 16)
+	r9 = vm.Load[uint32](r10 - 24)
+	r9 = uint64(uint32(r9) * 0xe3779b1)
+	r9 = uint64(uint32(r9) >> 16)
 	r1 = vm.Load[uint32](r10 - 32)
-	r8 = uint64(uint32(r8) + uint32(r1))
-	r1 = uint64(uint32(r8))
+	r9 = uint64(uint32(r9) + uint32(r1))
+	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) & 0xfff)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -3877,7 +3945,7 @@ L37: // packet.h:223
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = r0
 	if r3 == 0x0 {
-		goto L109
+		goto L112
 	}
 	r1 = 0x1
 	r0 = 0x0
@@ -3886,15 +3954,11 @@ L37: // packet.h:223
 		goto L61
 	}
 	r1 = 0x0
-L61: // early.h:74
+L61: // early.h:75
 	if uint32(r1) != 0x1 {
-		goto L109
+		goto L112
 	}
-	if r3 == c.Context {
-		r1 = c.DataEnd
-	} else {
-		r1 = vm.Load[uint32](r3 + 4)
-	}
+	r1 = vm.Load[uint16](r3 + 4)
 	if uint32(r1) == 0x0 {
 		goto L71
 	}
@@ -3907,55 +3971,58 @@ L61: // early.h:74
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = r2 - r1
 	if int64(r2) < 200000001 {
-		goto L107
+		goto L110
 	}
-L71: // early.h:78
+L71: // early.h:79
 	vm.Store[uint64](r10-88, r3)
-	r6 = r6 + r9
+	r9 = r6
+	r9 = r9 + r8
 	r8 = vm.Load[uint32](r10 - 48)
 	r1 = vm.Load[uint32](r10 - 64)
 	r8 = uint64(uint32(r8) + uint32(r1))
-	r6 = r6 + 0x8
+	r9 = r9 + 0x8
 	r3 = r3 + 0x28
-	r9 = r10
-	r9 = r9 + 0xfffffffffffffff0
+	r4 = r10
+	r4 = r4 + 0xfffffffffffffff0
+	vm.Store[uint64](r10-48, r4)
 	r1 = r3
 	r2 = 0x1040
 	r3 = 0x0
-	r4 = r9
 	r0 = c.DynptrFromMem(r1, r2, r3, r4)
 	r1 = 0x0
 	vm.Store[uint32](r10-80, r1)
-	r1 = r9
+	r1 = vm.Load[uint64](r10 - 48)
 	r2 = 0x0
-	r3 = r6
+	r3 = r9
 	r4 = uint64(uint32(r7))
 	r5 = 0x0
 	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
 	r3 = vm.Load[uint64](r10 - 88)
-	r1 = vm.Load[uint32](r10 - 32)
-	vm.Store[uint32](r3+36, r1)
-	vm.Store[uint32](r3+32, r8)
-	r1 = vm.Load[uint32](r10 - 72)
-	vm.Store[uint32](r3+28, r1)
-	r1 = vm.Load[uint32](r10 - 24)
-	vm.Store[uint32](r3+24, r1)
-	r1 = vm.Load[uint64](r10 - 56)
-	vm.Store[uint64](r3+16, r1)
+	vm.Store[uint16](r3+4, r7)
+	r1 = vm.Load[uint32](r6 + 25584)
+	vm.Store[uint16](r3+6, r1)
 	r1 = vm.Load[uint64](r10 - 40)
 	vm.Store[uint64](r3+8, r1)
-	vm.Store[uint32](r3+4, r7)
-	goto L203
-L107: // early.h:81
+	r1 = vm.Load[uint64](r10 - 56)
+	vm.Store[uint64](r3+16, r1)
+	r1 = vm.Load[uint32](r10 - 24)
+	vm.Store[uint32](r3+24, r1)
+	r1 = vm.Load[uint32](r10 - 72)
+	vm.Store[uint32](r3+28, r1)
+	vm.Store[uint32](r3+32, r8)
+	r1 = vm.Load[uint32](r10 - 32)
+	vm.Store[uint32](r3+36, r1)
+	goto L206
+L110: // early.h:85
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
-L109: // early.h:70
+L112: // early.h:71
 	r1 = vm.Load[uint32](r6 + 25520)
 	r0 = 0x1
 	if r7 != r1 {
-		goto L206
+		goto L209
 	}
-	r1 = uint64(uint32(r8))
+	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) + 0x400)
 	r1 = uint64(uint32(r1) & 0xfff)
 	vm.Store[uint32](r10-16, r1)
@@ -3965,24 +4032,20 @@ L109: // early.h:70
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = r0
 	if r3 == 0x0 {
-		goto L140
+		goto L143
 	}
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r3, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L128
+		goto L131
 	}
 	r1 = 0x0
-L128: // early.h:74
+L131: // early.h:75
 	if uint32(r1) != 0x1 {
-		goto L140
+		goto L143
 	}
-	if r3 == c.Context {
-		r1 = c.DataEnd
-	} else {
-		r1 = vm.Load[uint32](r3 + 4)
-	}
+	r1 = vm.Load[uint16](r3 + 4)
 	if uint32(r1) == 0x0 {
 		goto L71
 	}
@@ -3999,13 +4062,13 @@ L128: // early.h:74
 	}
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
-L140: // early.h:70
+L143: // early.h:71
 	r1 = vm.Load[uint32](r6 + 25520)
 	r0 = 0x1
 	if r7 != r1 {
-		goto L206
+		goto L209
 	}
-	r1 = uint64(uint32(r8))
+	r1 = uint64(uint32(r9))
 	r1 = uint64(uint32(r1) & 0xfff)
 	r1 = uint64(uint32(r1) ^ 0x800)
 	vm.Store[uint32](r10-16, r1)
@@ -4015,24 +4078,20 @@ L140: // early.h:70
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = r0
 	if r3 == 0x0 {
-		goto L171
+		goto L174
 	}
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r3, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L159
+		goto L162
 	}
 	r1 = 0x0
-L159: // early.h:74
+L162: // early.h:75
 	if uint32(r1) != 0x1 {
-		goto L171
+		goto L174
 	}
-	if r3 == c.Context {
-		r1 = c.DataEnd
-	} else {
-		r1 = vm.Load[uint32](r3 + 4)
-	}
+	r1 = vm.Load[uint16](r3 + 4)
 	if uint32(r1) == 0x0 {
 		goto L71
 	}
@@ -4049,15 +4108,15 @@ L159: // early.h:74
 	}
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
-L171: // early.h:70
+L174: // early.h:71
 	r1 = vm.Load[uint32](r6 + 25520)
 	r0 = 0x1
 	if r7 != r1 {
-		goto L206
+		goto L209
 	}
-	r8 = uint64(uint32(r8) + 0xc00)
-	r8 = uint64(uint32(r8) & 0xfff)
-	vm.Store[uint32](r10-16, r8)
+	r9 = uint64(uint32(r9) + 0xc00)
+	r9 = uint64(uint32(r9) & 0xfff)
+	vm.Store[uint32](r10-16, r9)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[11].Handle() // xr_early
@@ -4065,25 +4124,21 @@ L171: // early.h:70
 	r3 = r0
 	r0 = 0x1
 	if r3 == 0x0 {
-		goto L206
+		goto L209
 	}
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r3, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L190
+		goto L193
 	}
 	r1 = 0x0
-L190: // sync.h:47
+L193: // sync.h:47
 	r0 = 0x1
 	if uint32(r1) != 0x1 {
-		goto L206
+		goto L209
 	}
-	if r3 == c.Context {
-		r1 = c.DataEnd
-	} else {
-		r1 = vm.Load[uint32](r3 + 4)
-	}
+	r1 = vm.Load[uint16](r3 + 4)
 	if uint32(r1) == 0x0 {
 		goto L71
 	}
@@ -4100,11 +4155,11 @@ L190: // sync.h:47
 	if int64(r2) > 200000000 {
 		goto L71
 	}
-L203: // early.h:78
+L206: // early.h:79
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3, r1)
 	r0 = vm.Load[uint32](r10 - 80)
-L206: // early.h:90
+L209: // early.h:92
 	return
 }
 
@@ -4389,7 +4444,7 @@ func bpf_may_invalidate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if uint32(r1) != uint32(r8) {
 		goto L34
 	}
-	r1 = vm.Load[uint32](r7 + 25640)
+	r1 = vm.Load[uint32](r7 + 25648)
 	r2 = vm.Load[uint32](r0 + 20)
 	r6 = 0x1
 	if uint32(r2) == uint32(r1) {
@@ -4490,7 +4545,7 @@ func bpf_place_part(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r9 = 0x3440
 L8: // memory.h:96
 	r1 = uint64(uint32(r2))
-	r7 = vm.Load[uint64](r6 + 25584)
+	r7 = vm.Load[uint64](r6 + 25592)
 	r7 = r7 + r1
 	r1 = r7
 	r1 = r1 >> 32
@@ -4579,7 +4634,7 @@ func bpf_place_payload(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	if uint32(r9) < 0x8 {
 		goto L15
 	}
-	r1 = vm.Load[uint64](r6 + 25584)
+	r1 = vm.Load[uint64](r6 + 25592)
 	r1 = uint64(uint32(r1) + uint32(r9))
 	r1 = r1 & 0x7
 	r7 = 0xfffffff8
@@ -4641,7 +4696,7 @@ L41: // memory.h:168
 	}
 	goto L84
 L50: // memory.h:101
-	r8 = vm.Load[uint64](r6 + 25584)
+	r8 = vm.Load[uint64](r6 + 25592)
 	r8 = r8 + r7
 	r1 = r8
 	r1 = r1 >> 32
@@ -4729,7 +4784,7 @@ L10: // request.h:195
 		goto L17
 	}
 	goto L93
-L17: // sequence.h:248
+L17: // sequence.h:249
 	r3 = vm.Load[uint32](r2 + 20)
 	r4 = vm.Load[uint32](r1 + 25504)
 	if uint32(r4) == uint32(r3) {
@@ -4750,11 +4805,11 @@ L17: // sequence.h:248
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+224, r2)
 	goto L150
-L34: // sequence.h:250
+L34: // sequence.h:251
 	r6 = vm.Load[uint32](r2 + 24)
 	r2 = 0x0
-	vm.Store[uint32](r1+25736, r2)
-	vm.Store[uint32](r1+25776, r6)
+	vm.Store[uint32](r1+25744, r2)
+	vm.Store[uint32](r1+25784, r6)
 	r7 = r1
 	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r1)
@@ -4771,7 +4826,7 @@ L34: // sequence.h:250
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r7
-	r2 = vm.Load[uint8](r1 + 25780)
+	r2 = vm.Load[uint8](r1 + 25788)
 	if uint32(r2) == 0x0 {
 		goto L56
 	}
@@ -4825,11 +4880,11 @@ L88: // inbox.h:49
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+296, r2)
 	goto L150
-L92: // sequence.h:246
+L92: // sequence.h:247
 	if uint32(r3) == 0x1000 {
 		goto L17
 	}
-L93: // sequence.h:246
+L93: // sequence.h:247
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -4842,14 +4897,14 @@ L93: // sequence.h:246
 		goto L150
 	}
 	goto L147
-L104: // sequence.h:247
+L104: // sequence.h:248
 	r1 = r7
-	r2 = vm.Load[uint8](r1 + 25780)
+	r2 = vm.Load[uint8](r1 + 25788)
 	if uint32(r2) == 0x0 {
 		goto L377
 	}
 L107: // receive.h:73
-	r8 = vm.Load[uint32](r1 + 25776)
+	r8 = vm.Load[uint32](r1 + 25784)
 	r6 = vm.Load[uint32](r1 + 25528)
 	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r1)
@@ -4868,14 +4923,14 @@ L107: // receive.h:73
 	if r0 == 0x0 {
 		goto L206
 	}
-	r2 = vm.Load[uint32](r7 + 25764)
+	r2 = vm.Load[uint32](r7 + 25772)
 	if uint32(r2) == 0x2 {
 		goto L206
 	}
 	r6 = uint64(uint32(r6) + 0x28)
 	r1 = r7
-	r8 = vm.Load[uint32](r1 + 25736)
-	r9 = vm.Load[uint32](r1 + 25752)
+	r8 = vm.Load[uint32](r1 + 25744)
+	r9 = vm.Load[uint32](r1 + 25760)
 	r3 = uint64(uint32(r9))
 	r3 = uint64(uint32(r3) - uint32(r8))
 	if uint32(r3) < uint32(r6) {
@@ -4884,8 +4939,8 @@ L107: // receive.h:73
 	if uint32(r6) != 0x0 {
 		goto L151
 	}
-	r3 = vm.Load[uint32](r1 + 25760)
-	r4 = vm.Load[uint32](r1 + 25776)
+	r3 = vm.Load[uint32](r1 + 25768)
+	r4 = vm.Load[uint32](r1 + 25784)
 	r2 = uint64(uint32(r8))
 	goto L167
 L137: // receive.h:81
@@ -4900,65 +4955,65 @@ L137: // receive.h:81
 	if r1 == 0x0 {
 		goto L150
 	}
-L147: // sequence.h:218
+L147: // sequence.h:219
 	r2 = vm.Load[uint64](r1 + 280)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+280, r2)
-L150: // sequence.h:260
+L150: // sequence.h:261
 	return
 L151: // receive.h:84
 	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25592, r3)
+	vm.Store[uint32](r1+25600, r3)
 	if uint32(r2) != 0x1 {
 		goto L192
 	}
 	r2 = 0x1
-	vm.Store[uint8](r1+25597, r2)
-	r4 = vm.Load[uint64](r1 + 25584)
+	vm.Store[uint8](r1+25605, r2)
+	r4 = vm.Load[uint64](r1 + 25592)
 	r2 = uint64(uint32(r8))
 L158: // receive.h:89
 	r3 = 0x2
-	vm.Store[uint8](r1+25697, r3)
+	vm.Store[uint8](r1+25705, r3)
 	r4 = r4 + r8
-	vm.Store[uint64](r1+25616, r8)
-	vm.Store[uint64](r1+25584, r4)
+	vm.Store[uint64](r1+25624, r8)
+	vm.Store[uint64](r1+25592, r4)
 	r2 = uint64(uint32(r2) + uint32(r6))
-	vm.Store[uint32](r1+25736, r2)
-	r3 = vm.Load[uint32](r1 + 25760)
-	r4 = vm.Load[uint32](r1 + 25776)
+	vm.Store[uint32](r1+25744, r2)
+	r3 = vm.Load[uint32](r1 + 25768)
+	r4 = vm.Load[uint32](r1 + 25784)
 L167: // receive.h:105
-	vm.Store[uint32](r1+25684, r3)
-	vm.Store[uint32](r1+25680, r4)
-	vm.Store[uint32](r1+25668, r2)
-	r0 = 0x0
-	vm.Store[uint8](r1+25780, r0)
-	r2 = vm.Load[uint32](r1 + 25496)
-	vm.Store[uint32](r1+25672, r2)
-	r2 = vm.Load[uint32](r1 + 25508)
+	vm.Store[uint32](r1+25692, r3)
+	vm.Store[uint32](r1+25688, r4)
 	vm.Store[uint32](r1+25676, r2)
+	r0 = 0x0
+	vm.Store[uint8](r1+25788, r0)
+	r2 = vm.Load[uint32](r1 + 25496)
+	vm.Store[uint32](r1+25680, r2)
+	r2 = vm.Load[uint32](r1 + 25508)
+	vm.Store[uint32](r1+25684, r2)
 	r2 = vm.Load[uint8](r1 + 25543)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25701)
+	r3 = vm.Load[uint8](r1 + 25709)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25701, r3)
+	vm.Store[uint8](r1+25709, r3)
 	r2 = 0x0
 	r3 = vm.Load[uint8](r1 + 25420)
 	if uint32(r3) == 0x0 {
 		goto L187
 	}
 	r2 = vm.Load[uint64](r1 + 25408)
-L187: // sequence.h:256
-	vm.Store[uint64](r1+25624, r2)
+L187: // sequence.h:257
+	vm.Store[uint64](r1+25632, r2)
 	r2 = 0x1
-	vm.Store[uint8](r1+25598, r2)
-	vm.Store[uint8](r1+25597, r2)
+	vm.Store[uint8](r1+25606, r2)
+	vm.Store[uint8](r1+25605, r2)
 	goto L150
 L192: // receive.h:87
-	r2 = vm.Load[uint64](r1 + 25744)
+	r2 = vm.Load[uint64](r1 + 25752)
 	vm.Store[uint64](r10-24, r2)
-	r2 = vm.Load[uint32](r1 + 25756)
+	r2 = vm.Load[uint32](r1 + 25764)
 	vm.Store[uint32](r10-16, r2)
 	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r1)
@@ -4970,35 +5025,35 @@ L192: // receive.h:87
 		goto L270
 	}
 	r1 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r7+25656, r1)
+	vm.Store[uint32](r7+25664, r1)
 L206: // memory.h:22
 	r1 = 0xa
-	vm.Store[uint8](r7+25700, r1)
+	vm.Store[uint8](r7+25708, r1)
 	r1 = 0x1
-	vm.Store[uint8](r7+25743, r1)
+	vm.Store[uint8](r7+25751, r1)
 	r0 = 0x0
-	vm.Store[uint8](r7+25697, r0)
-	vm.Store[uint8](r7+25597, r0)
-	r1 = vm.Load[uint8](r7 + 25780)
+	vm.Store[uint8](r7+25705, r0)
+	vm.Store[uint8](r7+25605, r0)
+	r1 = vm.Load[uint8](r7 + 25788)
 	if uint32(r1) == 0x0 {
 		goto L150
 	}
-	r1 = vm.Load[uint32](r7 + 25776)
-	vm.Store[uint32](r7+25680, r1)
-	r1 = vm.Load[uint32](r7 + 25760)
-	vm.Store[uint32](r7+25684, r1)
-	r1 = vm.Load[uint32](r7 + 25736)
-	vm.Store[uint32](r7+25668, r1)
+	r1 = vm.Load[uint32](r7 + 25784)
+	vm.Store[uint32](r7+25688, r1)
+	r1 = vm.Load[uint32](r7 + 25768)
+	vm.Store[uint32](r7+25692, r1)
+	r1 = vm.Load[uint32](r7 + 25744)
+	vm.Store[uint32](r7+25676, r1)
 	r1 = vm.Load[uint32](r7 + 25496)
-	vm.Store[uint32](r7+25672, r1)
+	vm.Store[uint32](r7+25680, r1)
 	r1 = vm.Load[uint8](r7 + 25543)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r2 = vm.Load[uint8](r7 + 25701)
+	r2 = vm.Load[uint8](r7 + 25709)
 	r2 = uint64(uint32(r2) | uint32(r1))
 	r2 = uint64(uint32(r2) | 0x8)
-	vm.Store[uint8](r7+25701, r2)
-	vm.Store[uint8](r7+25780, r0)
+	vm.Store[uint8](r7+25709, r2)
+	vm.Store[uint8](r7+25788, r0)
 	goto L150
 L232: // sequence.h:48
 	r2 = 0x1
@@ -5008,7 +5063,7 @@ L232: // sequence.h:48
 		goto L237
 	}
 	r2 = 0x0
-L237: // packet.h:209
+L237: // packet.h:212
 	r2 = uint64(uint32(r2) & 0x1)
 	r1 = r7
 	if uint32(r2) != 0x0 {
@@ -5031,7 +5086,7 @@ L237: // packet.h:209
 	if int64(r0) < 16384 {
 		goto L303
 	}
-L254: // packet.h:209
+L254: // packet.h:212
 	r2 = 0x1
 	vm.Store[uint8](r1+25421, r2)
 	r1 = 0x0
@@ -5059,7 +5114,7 @@ L270: // inbox.h:51
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r3 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r7+25656, r3)
+	vm.Store[uint32](r7+25664, r3)
 	if r0 == 0x0 {
 		goto L206
 	}
@@ -5085,7 +5140,7 @@ L270: // inbox.h:51
 	if uint32(r2) != uint32(r3) {
 		goto L206
 	}
-	r2 = vm.Load[uint32](r7 + 25592)
+	r2 = vm.Load[uint32](r7 + 25600)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
 		goto L206
@@ -5095,7 +5150,7 @@ L270: // inbox.h:51
 	if uint32(r2) == 0x0 {
 		goto L406
 	}
-	r2 = vm.Load[uint32](r7 + 25640)
+	r2 = vm.Load[uint32](r7 + 25648)
 	r3 = vm.Load[uint32](r0 + 20)
 	if uint32(r3) != uint32(r2) {
 		goto L206
@@ -5223,16 +5278,16 @@ L391: // receive.h:56
 	r0 = r0 + r6
 	r2 = vm.Load[uint64](r0 + 24)
 	r1 = r7
-	vm.Store[uint64](r1+25768, r2)
+	vm.Store[uint64](r1+25776, r2)
 	r2 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r1+25760, r2)
+	vm.Store[uint64](r1+25768, r2)
 	r2 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r1+25752, r2)
+	vm.Store[uint64](r1+25760, r2)
 	r2 = vm.Load[uint64](r0)
-	vm.Store[uint64](r1+25744, r2)
+	vm.Store[uint64](r1+25752, r2)
 	r2 = 0x1
-	vm.Store[uint8](r1+25780, r2)
-	vm.Store[uint8](r1+25599, r2)
+	vm.Store[uint8](r1+25788, r2)
+	vm.Store[uint8](r1+25607, r2)
 	goto L107
 L406: // memory.h:30
 	r2 = uint64(uint32(r1))
@@ -5281,13 +5336,13 @@ L429: // memory.h:38
 L432: // memory.h:36
 	r4 = vm.Load[uint32](r0 + 8)
 	r1 = r7
-	vm.Store[uint32](r1+25660, r4)
+	vm.Store[uint32](r1+25668, r4)
 	r4 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r1+25597, r9)
+	vm.Store[uint8](r1+25605, r9)
 	r5 = uint64(uint32(r5) & uint32(r2))
-	vm.Store[uint8](r1+25598, r5)
+	vm.Store[uint8](r1+25606, r5)
 	r4 = r4 + r3
-	r2 = vm.Load[uint32](r1 + 25736)
+	r2 = vm.Load[uint32](r1 + 25744)
 	goto L158
 }
 
@@ -5306,7 +5361,7 @@ func bpf_plan_duplicate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	}
 	r7 = r2
 	r8 = vm.Load[uint32](r6 + 25484)
-	r9 = vm.Load[uint32](r6 + 25704)
+	r9 = vm.Load[uint32](r6 + 25712)
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -5320,9 +5375,9 @@ func bpf_plan_duplicate(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+72, r1)
 L18: // sequence.h:116
-	r1 = vm.Load[uint8](r6 + 25701)
+	r1 = vm.Load[uint8](r6 + 25709)
 	r1 = uint64(uint32(r1) | 0x4)
-	vm.Store[uint8](r6+25701, r1)
+	vm.Store[uint8](r6+25709, r1)
 	r2 = vm.Load[uint8](r6 + 25440)
 	if int32(r2) > 3 {
 		goto L38
@@ -5383,35 +5438,35 @@ L46: // sequence.h:140
 	}
 	goto L142
 L61: // sequence.h:120
-	r2 = vm.Load[uint8](r6 + 25596)
+	r2 = vm.Load[uint8](r6 + 25604)
 	if uint32(r2) == 0x0 {
 		goto L66
 	}
 	r0 = 0x1
-	r2 = vm.Load[uint8](r6 + 25742)
+	r2 = vm.Load[uint8](r6 + 25750)
 	if uint32(r2) != 0x0 {
 		goto L145
 	}
 L66: // sequence.h:120
 	r2 = 0x1f01
-	vm.Store[uint16](r6+25698, r2)
+	vm.Store[uint16](r6+25706, r2)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25701, r1)
-	r1 = vm.Load[uint32](r6 + 25704)
+	vm.Store[uint8](r6+25709, r1)
+	r1 = vm.Load[uint32](r6 + 25712)
 	r1 = uint64(uint32(r1) + 0xffffffff)
 	r1 = uint64(uint32(r1) & 0xffffff)
-	vm.Store[uint32](r6+25648, r1)
+	vm.Store[uint32](r6+25656, r1)
 L74: // sequence.h:16
 	r0 = 0x0
-	vm.Store[uint8](r6+25697, r0)
-	vm.Store[uint32](r6+25664, r0)
-	vm.Store[uint8](r6+25597, r0)
+	vm.Store[uint8](r6+25705, r0)
+	vm.Store[uint32](r6+25672, r0)
+	vm.Store[uint8](r6+25605, r0)
 	goto L145
 L79: // sequence.h:143
-	vm.Store[uint8](r6+25703, r0)
+	vm.Store[uint8](r6+25711, r0)
 	r1 = 0x3
 L81: // sequence.h:143
-	vm.Store[uint8](r6+25698, r1)
+	vm.Store[uint8](r6+25706, r1)
 	r0 = 0x0
 	goto L145
 L84: // sequence.h:56
@@ -5500,7 +5555,7 @@ L145: // sequence.h:152
 	return
 L146: // sequence.h:132
 	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r6+25592, r1)
+	vm.Store[uint32](r6+25600, r1)
 	r8 = vm.Load[uint32](r6 + 25492)
 L149: // request.h:83
 	r1 = 0x3
@@ -5511,13 +5566,13 @@ L149: // request.h:83
 		goto L166
 	}
 	r2 = 0x0
-	r1 = vm.Load[uint8](r6 + 25597)
+	r1 = vm.Load[uint8](r6 + 25605)
 L154: // request.h:87
 	r3 = 0x4
-	vm.Store[uint8](r6+25698, r3)
+	vm.Store[uint8](r6+25706, r3)
 	r3 = vm.Load[uint64](r6 + 25456)
-	vm.Store[uint64](r6+25616, r3)
-	vm.Store[uint32](r6+25664, r2)
+	vm.Store[uint64](r6+25624, r3)
+	vm.Store[uint32](r6+25672, r2)
 	r0 = 0x0
 	r3 = 0x1
 	if uint32(r2) > 0x100 {
@@ -5526,7 +5581,7 @@ L154: // request.h:87
 	r3 = 0x0
 L163: // request.h:87
 	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint8](r6+25597, r1)
+	vm.Store[uint8](r6+25605, r1)
 	goto L145
 L166: // request.h:85
 	r7 = vm.Load[uint64](r6 + 25456)
@@ -5540,18 +5595,18 @@ L166: // request.h:85
 	if r0 != 0x0 {
 		goto L188
 	}
-	vm.Store[uint32](r6+25656, r9)
+	vm.Store[uint32](r6+25664, r9)
 	r1 = 0x7
 L178: // sequence.h:136
 	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	vm.Store[uint8](r6+25699, r0)
+	vm.Store[uint8](r6+25707, r0)
 	r1 = 0x1
-	vm.Store[uint8](r6+25698, r1)
+	vm.Store[uint8](r6+25706, r1)
 	r1 = vm.Load[uint32](r6 + 25484)
-	vm.Store[uint32](r6+25648, r1)
-	r1 = vm.Load[uint8](r6 + 25701)
+	vm.Store[uint32](r6+25656, r1)
+	r1 = vm.Load[uint8](r6 + 25709)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25701, r1)
+	vm.Store[uint8](r6+25709, r1)
 	goto L74
 L188: // memory.h:9
 	r1 = uint64(uint32(r9))
@@ -5562,7 +5617,7 @@ L188: // memory.h:9
 	r2 = r2 + 0xfffffffffffffffc
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25656, r9)
+	vm.Store[uint32](r6+25664, r9)
 	r1 = 0x7
 	if r0 == 0x0 {
 		goto L178
@@ -5589,7 +5644,7 @@ L188: // memory.h:9
 	if uint32(r3) != uint32(r9) {
 		goto L178
 	}
-	r3 = vm.Load[uint32](r6 + 25592)
+	r3 = vm.Load[uint32](r6 + 25600)
 	r4 = vm.Load[uint32](r0 + 12)
 	if uint32(r4) != uint32(r3) {
 		goto L178
@@ -5599,7 +5654,7 @@ L188: // memory.h:9
 	if uint32(r3) == 0x0 {
 		goto L217
 	}
-	r3 = vm.Load[uint32](r6 + 25640)
+	r3 = vm.Load[uint32](r6 + 25648)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
 		goto L178
@@ -5648,12 +5703,12 @@ L239: // memory.h:38
 	r1 = 0x0
 L242: // memory.h:36
 	r2 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25660, r2)
+	vm.Store[uint32](r6+25668, r2)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25598, r4)
+	vm.Store[uint8](r6+25606, r4)
 	r2 = r2 + r7
-	vm.Store[uint64](r6+25584, r2)
+	vm.Store[uint64](r6+25592, r2)
 	r2 = vm.Load[uint32](r6 + 25492)
 	goto L154
 }
@@ -5740,28 +5795,28 @@ L41: // sequence.h:165
 	vm.Store[uint64](r0+256, r1)
 L52: // sequence.h:166
 	r1 = 0x1f02
-	vm.Store[uint16](r6+25698, r1)
-	r1 = vm.Load[uint8](r6 + 25701)
+	vm.Store[uint16](r6+25706, r1)
+	r1 = vm.Load[uint8](r6 + 25709)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25701, r1)
-	r1 = vm.Load[uint32](r6 + 25704)
+	vm.Store[uint8](r6+25709, r1)
+	r1 = vm.Load[uint32](r6 + 25712)
 	r1 = uint64(uint32(r1) + 0xffffffff)
 	r1 = uint64(uint32(r1) & 0xffffff)
-	vm.Store[uint32](r6+25648, r1)
+	vm.Store[uint32](r6+25656, r1)
 	r7 = uint64(uint32(r7) + 0xffffffff)
 	r7 = uint64(uint32(r7) & 0xffffff)
 	r7 = uint64(uint32(r7) | 0x1000000)
 	r7 = r7 << 32
 	r1 = uint64(uint32(r8))
 	r7 = r7 | r1
-	vm.Store[uint64](r6+25624, r7)
+	vm.Store[uint64](r6+25632, r7)
 	r0 = 0x0
-	vm.Store[uint8](r6+25697, r0)
-	vm.Store[uint32](r6+25664, r0)
-	vm.Store[uint8](r6+25597, r0)
-L72: // sequence.h:179
+	vm.Store[uint8](r6+25705, r0)
+	vm.Store[uint32](r6+25672, r0)
+	vm.Store[uint8](r6+25605, r0)
+L72: // sequence.h:180
 	return
-L73: // sequence.h:179
+L73: // sequence.h:180
 	r8 = 0x0
 	vm.Store[uint32](r10-12, r8)
 	r2 = r10
@@ -5775,30 +5830,32 @@ L73: // sequence.h:179
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+88, r1)
 L84: // sequence.h:168
-	r1 = uint64(uint32(r7))
-	r1 = uint64(uint32(r1) & 0xffffff)
-	r3 = vm.Load[uint32](r6 + 25792)
+	r2 = uint64(uint32(r7))
+	r2 = uint64(uint32(r2) & 0xffffff)
+	r3 = vm.Load[uint32](r6 + 25800)
 	r4 = vm.Load[uint32](r6 + 25484)
-	r2 = vm.Load[uint32](r10 - 16)
+	r1 = vm.Load[uint32](r10 - 16)
 	if uint32(r4) != uint32(r3) {
 		goto L91
 	}
-	r8 = vm.Load[uint32](r6 + 25796)
+	r8 = vm.Load[uint32](r6 + 25804)
 L91: // sequence.h:171
-	vm.Store[uint32](r6+25792, r1)
+	vm.Store[uint32](r6+25800, r2)
+	r2 = vm.Load[uint8](r6 + 25422)
+	vm.Store[uint8](r6+25799, r2)
 	r8 = uint64(uint32(r8) + uint32(r9))
-	r9 = uint64(uint32(r9) + uint32(r2))
+	r9 = uint64(uint32(r9) + uint32(r1))
 	if uint32(r8) < uint32(r9) {
-		goto L96
+		goto L98
 	}
 	r8 = uint64(uint32(r9))
-L96: // sequence.h:170
-	vm.Store[uint32](r6+25796, r8)
-	r1 = vm.Load[uint32](r6 + 25788)
-	if uint32(r1) >= uint32(r9) {
+L98: // sequence.h:170
+	vm.Store[uint32](r6+25804, r8)
+	r1 = vm.Load[uint16](r6 + 25796)
+	if uint32(r9) <= uint32(r1) {
 		goto L52
 	}
-	vm.Store[uint32](r6+25788, r9)
+	vm.Store[uint16](r6+25796, r9)
 	goto L52
 }
 
@@ -5820,14 +5877,14 @@ func bpf_plan_unreliable(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) 
 	if uint32(r5) == 0x0 {
 		goto L30
 	}
-	vm.Store[uint8](r1+25740, r4)
+	vm.Store[uint8](r1+25748, r4)
 	r3 = vm.Load[uint32](r1 + 25484)
-L9: // sequence.h:234
+L9: // sequence.h:235
 	r0 = vm.Load[uint32](r1 + 25536)
 	r3 = uint64(uint32(r3) + uint32(r0))
 	r3 = uint64(uint32(r3) + 0x1)
 	r3 = uint64(uint32(r3) & 0xffffff)
-	vm.Store[uint32](r1+25704, r3)
+	vm.Store[uint32](r1+25712, r3)
 	r3 = vm.Load[uint8](r1 + 25440)
 	if uint32(r3) == 0x0 {
 		goto L106
@@ -5852,22 +5909,22 @@ L19: // request.h:207
 		goto L49
 	}
 	r9 = vm.Load[uint32](r2 + 24)
-	vm.Store[uint32](r1+25776, r9)
+	vm.Store[uint32](r1+25784, r9)
 	if uint32(r3) < 0x3 {
 		goto L93
 	}
 	goto L85
-L30: // sequence.h:232
+L30: // sequence.h:233
 	r3 = vm.Load[uint32](r1 + 25484)
-	r4 = vm.Load[uint32](r1 + 25704)
+	r4 = vm.Load[uint32](r1 + 25712)
 	if uint32(r3) != uint32(r4) {
 		goto L35
 	}
-	r4 = vm.Load[uint8](r1 + 25740)
+	r4 = vm.Load[uint8](r1 + 25748)
 	if uint32(r4) != 0x0 {
 		goto L9
 	}
-L35: // sequence.h:232
+L35: // sequence.h:233
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -5917,35 +5974,35 @@ L49: // request.h:180
 		goto L106
 	}
 	r9 = vm.Load[uint32](r1 + 25500)
-	r3 = vm.Load[uint8](r1 + 25740)
+	r3 = vm.Load[uint8](r1 + 25748)
 	if uint32(r3) == 0x0 {
 		goto L80
 	}
-	r3 = vm.Load[uint32](r1 + 25776)
+	r3 = vm.Load[uint32](r1 + 25784)
 	if uint32(r9) == uint32(r3) {
 		goto L81
 	}
 	goto L106
 L80: // request.h:185
-	vm.Store[uint32](r1+25776, r9)
+	vm.Store[uint32](r1+25784, r9)
 L81: // request.h:186
 	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25592, r3)
+	vm.Store[uint32](r1+25600, r3)
 	r3 = vm.Load[uint8](r1 + 25440)
 	if uint32(r3) < 0x3 {
 		goto L93
 	}
 L85: // request.h:214
-	r4 = vm.Load[uint32](r1 + 25716)
+	r4 = vm.Load[uint32](r1 + 25724)
 	r5 = vm.Load[uint32](r2 + 52)
 	r4 = uint64(uint32(r4) - uint32(r5))
 	r5 = vm.Load[uint32](r2 + 32)
 	if uint32(r4) >= uint32(r5) {
 		goto L106
 	}
-	r4 = vm.Load[uint8](r1 + 25701)
+	r4 = vm.Load[uint8](r1 + 25709)
 	r4 = uint64(uint32(r4) | 0x2)
-	vm.Store[uint8](r1+25701, r4)
+	vm.Store[uint8](r1+25709, r4)
 L93: // request.h:216
 	r8 = vm.Load[uint32](r1 + 25528)
 	r4 = vm.Load[uint8](r1 + 25443)
@@ -5990,7 +6047,7 @@ L106: // request.h:218
 	r2 = vm.Load[uint64](r1 + 280)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+280, r2)
-L119: // sequence.h:236
+L119: // sequence.h:237
 	return
 L120: // request.h:218
 	if uint32(r8) != uint32(r4) {
@@ -6003,7 +6060,7 @@ L122: // request.h:220
 		goto L125
 	}
 	r5 = 0x0
-	vm.Store[uint32](r1+25736, r5)
+	vm.Store[uint32](r1+25744, r5)
 L125: // request.h:222
 	r0 = vm.Load[uint8](r1 + 25442)
 	r5 = uint64(uint32(r3))
@@ -6012,7 +6069,7 @@ L125: // request.h:222
 	}
 	r5 = 0x0
 L129: // request.h:222
-	vm.Store[uint8](r1+25740, r5)
+	vm.Store[uint8](r1+25748, r5)
 	if int32(r3) > 2 {
 		goto L191
 	}
@@ -6028,9 +6085,9 @@ L134: // request.h:51
 		goto L139
 	}
 	r2 = vm.Load[uint64](r1 + 25456)
-	vm.Store[uint64](r1+25720, r2)
-	r2 = vm.Load[uint64](r1 + 25488)
 	vm.Store[uint64](r1+25728, r2)
+	r2 = vm.Load[uint64](r1 + 25488)
+	vm.Store[uint64](r1+25736, r2)
 L139: // request.h:53
 	r7 = vm.Load[uint32](r1 + 25536)
 	r2 = vm.Load[uint8](r1 + 25453)
@@ -6053,7 +6110,7 @@ L139: // request.h:53
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25780)
+	r2 = vm.Load[uint8](r1 + 25788)
 	if uint32(r2) == 0x0 {
 		goto L160
 	}
@@ -6128,13 +6185,13 @@ L199: // request.h:83
 		goto L307
 	}
 	r3 = 0x0
-	r2 = vm.Load[uint8](r1 + 25597)
+	r2 = vm.Load[uint8](r1 + 25605)
 L204: // request.h:87
 	r4 = 0x4
-	vm.Store[uint8](r1+25698, r4)
+	vm.Store[uint8](r1+25706, r4)
 	r4 = vm.Load[uint64](r1 + 25456)
-	vm.Store[uint64](r1+25616, r4)
-	vm.Store[uint32](r1+25664, r3)
+	vm.Store[uint64](r1+25624, r4)
+	vm.Store[uint32](r1+25672, r3)
 	r0 = 0x0
 	r4 = 0x1
 	if uint32(r3) > 0x100 {
@@ -6143,7 +6200,7 @@ L204: // request.h:87
 	r4 = 0x0
 L213: // request.h:87
 	r2 = uint64(uint32(r2) | uint32(r4))
-	vm.Store[uint8](r1+25597, r2)
+	vm.Store[uint8](r1+25605, r2)
 	goto L119
 L216: // request.h:91
 	r6 = r1
@@ -6152,7 +6209,7 @@ L216: // request.h:91
 		goto L220
 	}
 	goto L277
-L220: // sequence.h:207
+L220: // sequence.h:208
 	if uint32(r0) == 0x100 {
 		goto L777
 	}
@@ -6160,10 +6217,10 @@ L220: // sequence.h:207
 		goto L223
 	}
 	goto L106
-L223: // sequence.h:207
+L223: // sequence.h:208
 	r0 = 0x1
 	goto L119
-L225: // sequence.h:216
+L225: // sequence.h:217
 	r6 = r1
 	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r1)
@@ -6180,7 +6237,7 @@ L225: // sequence.h:216
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25780)
+	r2 = vm.Load[uint8](r1 + 25788)
 	if uint32(r2) == 0x0 {
 		goto L243
 	}
@@ -6234,7 +6291,7 @@ L274: // receive.h:53
 	if int32(r0) > 255 {
 		goto L220
 	}
-L277: // sequence.h:207
+L277: // sequence.h:208
 	r1 = r6
 	if uint32(r0) == 0x0 {
 		goto L119
@@ -6243,35 +6300,35 @@ L277: // sequence.h:207
 		goto L281
 	}
 	goto L106
-L281: // sequence.h:207
+L281: // sequence.h:208
 	r2 = 0xa
-	vm.Store[uint8](r1+25700, r2)
+	vm.Store[uint8](r1+25708, r2)
 	r2 = 0x1
-	vm.Store[uint8](r1+25743, r2)
+	vm.Store[uint8](r1+25751, r2)
 	r0 = 0x0
-	vm.Store[uint8](r1+25697, r0)
-	vm.Store[uint8](r1+25597, r0)
-	r2 = vm.Load[uint8](r1 + 25780)
+	vm.Store[uint8](r1+25705, r0)
+	vm.Store[uint8](r1+25605, r0)
+	r2 = vm.Load[uint8](r1 + 25788)
 	if uint32(r2) == 0x0 {
 		goto L119
 	}
-	r2 = vm.Load[uint32](r1 + 25776)
-	vm.Store[uint32](r1+25680, r2)
-	r2 = vm.Load[uint32](r1 + 25760)
-	vm.Store[uint32](r1+25684, r2)
-	r2 = vm.Load[uint32](r1 + 25736)
-	vm.Store[uint32](r1+25668, r2)
-L296: // sequence.h:235
+	r2 = vm.Load[uint32](r1 + 25784)
+	vm.Store[uint32](r1+25688, r2)
+	r2 = vm.Load[uint32](r1 + 25768)
+	vm.Store[uint32](r1+25692, r2)
+	r2 = vm.Load[uint32](r1 + 25744)
+	vm.Store[uint32](r1+25676, r2)
+L296: // sequence.h:236
 	r2 = vm.Load[uint32](r1 + 25496)
-	vm.Store[uint32](r1+25672, r2)
+	vm.Store[uint32](r1+25680, r2)
 	r2 = vm.Load[uint8](r1 + 25543)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25701)
+	r3 = vm.Load[uint8](r1 + 25709)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25701, r3)
-	vm.Store[uint8](r1+25780, r0)
+	vm.Store[uint8](r1+25709, r3)
+	vm.Store[uint8](r1+25788, r0)
 	goto L119
 L307: // request.h:85
 	r7 = vm.Load[uint64](r1 + 25456)
@@ -6295,7 +6352,7 @@ L307: // request.h:85
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r2+25656, r6)
+	vm.Store[uint32](r2+25664, r6)
 	if r0 == 0x0 {
 		goto L106
 	}
@@ -6321,7 +6378,7 @@ L307: // request.h:85
 	if uint32(r3) != uint32(r6) {
 		goto L106
 	}
-	r2 = vm.Load[uint32](r2 + 25592)
+	r2 = vm.Load[uint32](r2 + 25600)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
 		goto L106
@@ -6332,7 +6389,7 @@ L307: // request.h:85
 		goto L640
 	}
 	r2 = vm.Load[uint64](r10 - 16)
-	r2 = vm.Load[uint32](r2 + 25640)
+	r2 = vm.Load[uint32](r2 + 25648)
 	r3 = vm.Load[uint32](r0 + 20)
 	if uint32(r3) != uint32(r2) {
 		goto L106
@@ -6351,7 +6408,7 @@ L352: // memory.h:27
 		goto L357
 	}
 	r1 = 0x0
-L357: // packet.h:209
+L357: // packet.h:212
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L415
@@ -6372,7 +6429,7 @@ L357: // packet.h:209
 	if int64(r0) < 16384 {
 		goto L415
 	}
-L372: // packet.h:209
+L372: // packet.h:212
 	r1 = 0x1
 	vm.Store[uint8](r6+25421, r1)
 	r1 = 0x0
@@ -6393,7 +6450,7 @@ L383: // inbox.h:51
 		goto L388
 	}
 	r1 = 0x0
-L388: // packet.h:209
+L388: // packet.h:212
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L674
@@ -6414,7 +6471,7 @@ L388: // packet.h:209
 	if int64(r0) < 16384 {
 		goto L674
 	}
-L403: // packet.h:209
+L403: // packet.h:212
 	r1 = 0x1
 	vm.Store[uint8](r6+25421, r1)
 	r1 = 0x0
@@ -6529,25 +6586,25 @@ L488: // receive.h:56
 	r0 = r0 + r7
 	r2 = vm.Load[uint64](r0 + 24)
 	r1 = r6
-	vm.Store[uint64](r1+25768, r2)
+	vm.Store[uint64](r1+25776, r2)
 	r2 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r1+25760, r2)
+	vm.Store[uint64](r1+25768, r2)
 	r2 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r1+25752, r2)
+	vm.Store[uint64](r1+25760, r2)
 	r2 = vm.Load[uint64](r0)
-	vm.Store[uint64](r1+25744, r2)
+	vm.Store[uint64](r1+25752, r2)
 	r2 = 0x1
-	vm.Store[uint8](r1+25780, r2)
-	vm.Store[uint8](r1+25599, r2)
+	vm.Store[uint8](r1+25788, r2)
+	vm.Store[uint8](r1+25607, r2)
 	goto L506
 L503: // receive.h:58
 	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25780)
+	r2 = vm.Load[uint8](r1 + 25788)
 	if uint32(r2) == 0x0 {
 		goto L777
 	}
 L506: // receive.h:73
-	r9 = vm.Load[uint32](r1 + 25776)
+	r9 = vm.Load[uint32](r1 + 25784)
 	r8 = vm.Load[uint32](r1 + 25528)
 	r7 = vm.Load[uint32](r1 + 25536)
 	r1 = vm.Load[uint32](r1 + 25556)
@@ -6569,14 +6626,14 @@ L506: // receive.h:73
 	if r0 == 0x0 {
 		goto L281
 	}
-	r2 = vm.Load[uint32](r1 + 25764)
+	r2 = vm.Load[uint32](r1 + 25772)
 	if uint32(r2) == 0x2 {
 		goto L281
 	}
 	r7 = uint64(uint32(r7) + 0x1)
 	r7 = uint64(uint32(r7) * uint32(r8))
-	r8 = vm.Load[uint32](r1 + 25736)
-	r9 = vm.Load[uint32](r1 + 25752)
+	r8 = vm.Load[uint32](r1 + 25744)
+	r9 = vm.Load[uint32](r1 + 25760)
 	r3 = uint64(uint32(r9))
 	r3 = uint64(uint32(r3) - uint32(r8))
 	if uint32(r3) < uint32(r7) {
@@ -6586,28 +6643,28 @@ L506: // receive.h:73
 		goto L556
 	}
 	r3 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r1+25592, r3)
+	vm.Store[uint32](r1+25600, r3)
 	if uint32(r2) != 0x1 {
 		goto L587
 	}
 	r1 = 0x1
 	r2 = r6
-	vm.Store[uint8](r2+25597, r1)
-	r4 = vm.Load[uint64](r2 + 25584)
+	vm.Store[uint8](r2+25605, r1)
+	r4 = vm.Load[uint64](r2 + 25592)
 	r2 = uint64(uint32(r8))
 L543: // receive.h:89
 	r3 = 0x2
 	r1 = r6
-	vm.Store[uint8](r1+25697, r3)
+	vm.Store[uint8](r1+25705, r3)
 	r4 = r4 + r8
-	vm.Store[uint64](r1+25616, r8)
-	vm.Store[uint64](r1+25584, r4)
-	r3 = vm.Load[uint32](r1 + 25776)
-	vm.Store[uint32](r1+25680, r3)
-	r3 = vm.Load[uint32](r1 + 25760)
-	vm.Store[uint32](r1+25684, r3)
+	vm.Store[uint64](r1+25624, r8)
+	vm.Store[uint64](r1+25592, r4)
+	r3 = vm.Load[uint32](r1 + 25784)
+	vm.Store[uint32](r1+25688, r3)
+	r3 = vm.Load[uint32](r1 + 25768)
+	vm.Store[uint32](r1+25692, r3)
 	r2 = uint64(uint32(r2) + uint32(r7))
-	vm.Store[uint32](r1+25736, r2)
+	vm.Store[uint32](r1+25744, r2)
 	r8 = uint64(uint32(r2))
 L556: // receive.h:94
 	r0 = 0x0
@@ -6618,18 +6675,18 @@ L556: // receive.h:94
 	r2 = vm.Load[uint8](r1 + 25543)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r1 + 25701)
+	r3 = vm.Load[uint8](r1 + 25709)
 	r3 = uint64(uint32(r3) | uint32(r2))
-	vm.Store[uint32](r1+25668, r8)
-	r2 = vm.Load[uint32](r1 + 25776)
-	vm.Store[uint32](r1+25680, r2)
-	r2 = vm.Load[uint32](r1 + 25760)
-	vm.Store[uint32](r1+25684, r2)
+	vm.Store[uint32](r1+25676, r8)
+	r2 = vm.Load[uint32](r1 + 25784)
+	vm.Store[uint32](r1+25688, r2)
+	r2 = vm.Load[uint32](r1 + 25768)
+	vm.Store[uint32](r1+25692, r2)
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r1+25701, r3)
-	vm.Store[uint8](r1+25780, r0)
+	vm.Store[uint8](r1+25709, r3)
+	vm.Store[uint8](r1+25788, r0)
 	r2 = vm.Load[uint32](r1 + 25496)
-	vm.Store[uint32](r1+25672, r2)
+	vm.Store[uint32](r1+25680, r2)
 	r1 = vm.Load[uint8](r1 + 25454)
 	if uint32(r1) == 0x0 {
 		goto L119
@@ -6638,20 +6695,20 @@ L556: // receive.h:94
 	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r1 = uint64(uint32(r0))
 	r0 = 0x0
-	vm.Store[uint8](r6+25600, r1)
+	vm.Store[uint8](r6+25608, r1)
 	if uint32(r1) != 0x0 {
 		goto L119
 	}
 	r1 = 0x1
-	vm.Store[uint8](r6+25743, r1)
+	vm.Store[uint8](r6+25751, r1)
 	r1 = 0xb
-	vm.Store[uint8](r6+25700, r1)
+	vm.Store[uint8](r6+25708, r1)
 	goto L119
 L587: // request.h:38
 	r1 = r6
-	r2 = vm.Load[uint64](r1 + 25744)
+	r2 = vm.Load[uint64](r1 + 25752)
 	vm.Store[uint64](r10-24, r2)
-	r2 = vm.Load[uint32](r1 + 25756)
+	r2 = vm.Load[uint32](r1 + 25764)
 	vm.Store[uint32](r10-16, r2)
 	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r1)
@@ -6664,7 +6721,7 @@ L587: // request.h:38
 	}
 	r1 = r6
 	r2 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r1+25656, r2)
+	vm.Store[uint32](r1+25664, r2)
 	goto L281
 L604: // memory.h:22
 	r1 = vm.Load[uint32](r10 - 16)
@@ -6677,7 +6734,7 @@ L604: // memory.h:22
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = r6
 	r2 = vm.Load[uint32](r10 - 16)
-	vm.Store[uint32](r1+25656, r2)
+	vm.Store[uint32](r1+25664, r2)
 	if r0 == 0x0 {
 		goto L281
 	}
@@ -6704,7 +6761,7 @@ L604: // memory.h:22
 	if uint32(r3) != uint32(r4) {
 		goto L281
 	}
-	r3 = vm.Load[uint32](r1 + 25592)
+	r3 = vm.Load[uint32](r1 + 25600)
 	r4 = vm.Load[uint32](r0 + 12)
 	if uint32(r4) != uint32(r3) {
 		goto L281
@@ -6715,7 +6772,7 @@ L604: // memory.h:22
 		goto L898
 	}
 	r1 = r6
-	r3 = vm.Load[uint32](r1 + 25640)
+	r3 = vm.Load[uint32](r1 + 25648)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
 		goto L281
@@ -6771,12 +6828,12 @@ L661: // memory.h:38
 L664: // memory.h:36
 	r5 = vm.Load[uint32](r0 + 8)
 	r1 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r1+25660, r5)
+	vm.Store[uint32](r1+25668, r5)
 	r4 = uint64(uint32(r4) & uint32(r3))
 	r3 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r1+25598, r4)
+	vm.Store[uint8](r1+25606, r4)
 	r3 = r3 + r7
-	vm.Store[uint64](r1+25584, r3)
+	vm.Store[uint64](r1+25592, r3)
 	r3 = vm.Load[uint32](r1 + 25492)
 	goto L204
 L674: // inbox.h:52
@@ -6885,25 +6942,25 @@ L751: // receive.h:56
 	r0 = r0 + r9
 	r2 = vm.Load[uint64](r0 + 24)
 	r1 = r6
-	vm.Store[uint64](r1+25768, r2)
+	vm.Store[uint64](r1+25776, r2)
 	r2 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r1+25760, r2)
+	vm.Store[uint64](r1+25768, r2)
 	r2 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r1+25752, r2)
+	vm.Store[uint64](r1+25760, r2)
 	r2 = vm.Load[uint64](r0)
-	vm.Store[uint64](r1+25744, r2)
+	vm.Store[uint64](r1+25752, r2)
 	r2 = 0x1
-	vm.Store[uint8](r1+25780, r2)
-	vm.Store[uint8](r1+25599, r2)
+	vm.Store[uint8](r1+25788, r2)
+	vm.Store[uint8](r1+25607, r2)
 	goto L769
 L766: // receive.h:58
 	r1 = r6
-	r2 = vm.Load[uint8](r1 + 25780)
+	r2 = vm.Load[uint8](r1 + 25788)
 	if uint32(r2) == 0x0 {
 		goto L777
 	}
 L769: // request.h:58
-	r9 = vm.Load[uint32](r1 + 25732)
+	r9 = vm.Load[uint32](r1 + 25740)
 	if uint32(r9) > 0x80000000 {
 		goto L106
 	}
@@ -6941,29 +6998,29 @@ L792: // request.h:61
 	if uint32(r7) != 0x0 {
 		goto L810
 	}
-	r2 = vm.Load[uint64](r1 + 25720)
+	r2 = vm.Load[uint64](r1 + 25728)
 L794: // request.h:69
 	r2 = r2 + r7
 	r9 = uint64(uint32(r9) - uint32(r7))
-	vm.Store[uint32](r1+25732, r9)
-	vm.Store[uint64](r1+25720, r2)
-	r2 = vm.Load[uint32](r1 + 25736)
+	vm.Store[uint32](r1+25740, r9)
+	vm.Store[uint64](r1+25728, r2)
+	r2 = vm.Load[uint32](r1 + 25744)
 	r2 = uint64(uint32(r2) + uint32(r7))
 	r0 = 0x0
-	vm.Store[uint32](r1+25736, r2)
+	vm.Store[uint32](r1+25744, r2)
 	r3 = vm.Load[uint8](r1 + 25453)
 	if uint32(r3) == 0x0 {
 		goto L119
 	}
-	vm.Store[uint32](r1+25668, r2)
-	r2 = vm.Load[uint32](r1 + 25776)
-	vm.Store[uint32](r1+25680, r2)
-	r2 = vm.Load[uint32](r1 + 25760)
-	vm.Store[uint32](r1+25684, r2)
+	vm.Store[uint32](r1+25676, r2)
+	r2 = vm.Load[uint32](r1 + 25784)
+	vm.Store[uint32](r1+25688, r2)
+	r2 = vm.Load[uint32](r1 + 25768)
+	vm.Store[uint32](r1+25692, r2)
 	goto L296
 L810: // request.h:62
-	r8 = vm.Load[uint64](r1 + 25720)
-	r6 = vm.Load[uint32](r1 + 25728)
+	r8 = vm.Load[uint64](r1 + 25728)
+	r6 = vm.Load[uint32](r1 + 25736)
 	vm.Store[uint64](r10-16, r1)
 	r1 = vm.Load[uint32](r1 + 25556)
 	vm.Store[uint32](r10-8, r1)
@@ -6983,7 +7040,7 @@ L810: // request.h:62
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r2+25656, r6)
+	vm.Store[uint32](r2+25664, r6)
 	if r0 == 0x0 {
 		goto L106
 	}
@@ -7009,7 +7066,7 @@ L810: // request.h:62
 	if uint32(r3) != uint32(r6) {
 		goto L106
 	}
-	r2 = vm.Load[uint32](r2 + 25592)
+	r2 = vm.Load[uint32](r2 + 25600)
 	r3 = vm.Load[uint32](r0 + 12)
 	if uint32(r3) != uint32(r2) {
 		goto L106
@@ -7020,7 +7077,7 @@ L810: // request.h:62
 		goto L858
 	}
 	r2 = vm.Load[uint64](r10 - 16)
-	r3 = vm.Load[uint32](r2 + 25640)
+	r3 = vm.Load[uint32](r2 + 25648)
 	r4 = vm.Load[uint32](r0 + 20)
 	if uint32(r4) != uint32(r3) {
 		goto L106
@@ -7033,7 +7090,7 @@ L810: // request.h:62
 	goto L106
 L855: // memory.h:27
 	r1 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint32](r1+25656, r6)
+	vm.Store[uint32](r1+25664, r6)
 	goto L106
 L858: // memory.h:30
 	r3 = uint64(uint32(r1))
@@ -7057,7 +7114,7 @@ L862: // memory.h:32
 		goto L106
 	}
 	r3 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r2+25660, r3)
+	vm.Store[uint32](r2+25668, r3)
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x40)
 	r2 = 0x1
@@ -7085,14 +7142,14 @@ L882: // memory.h:39
 L887: // memory.h:37
 	r5 = vm.Load[uint64](r0 + 40)
 	r1 = vm.Load[uint64](r10 - 16)
-	vm.Store[uint8](r1+25597, r4)
-	vm.Store[uint8](r1+25697, r2)
-	vm.Store[uint8](r1+25598, r3)
+	vm.Store[uint8](r1+25605, r4)
+	vm.Store[uint8](r1+25705, r2)
+	vm.Store[uint8](r1+25606, r3)
 	r5 = r5 + r8
-	vm.Store[uint64](r1+25584, r5)
-	r2 = vm.Load[uint64](r1 + 25720)
-	vm.Store[uint64](r1+25616, r2)
-	r9 = vm.Load[uint32](r1 + 25732)
+	vm.Store[uint64](r1+25592, r5)
+	r2 = vm.Load[uint64](r1 + 25728)
+	vm.Store[uint64](r1+25624, r2)
+	r9 = vm.Load[uint32](r1 + 25740)
 	goto L794
 L898: // memory.h:30
 	r3 = uint64(uint32(r2))
@@ -7143,14 +7200,14 @@ L923: // memory.h:38
 L926: // memory.h:36
 	r2 = vm.Load[uint32](r0 + 8)
 	r9 = r6
-	vm.Store[uint32](r9+25660, r2)
+	vm.Store[uint32](r9+25668, r2)
 	r4 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r9+25597, r3)
+	vm.Store[uint8](r9+25605, r3)
 	r5 = uint64(uint32(r5) & uint32(r1))
-	vm.Store[uint8](r9+25598, r5)
+	vm.Store[uint8](r9+25606, r5)
 	r1 = vm.Load[uint64](r10 - 24)
 	r4 = r4 + r1
-	r2 = vm.Load[uint32](r9 + 25736)
+	r2 = vm.Load[uint32](r9 + 25744)
 	goto L543
 }
 
@@ -7225,10 +7282,10 @@ func bpf_request_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r6 = r1
 	r7 = 0x0
 	if r6 == 0x0 {
-		goto L430
+		goto L432
 	}
 	if r2 == 0x0 {
-		goto L430
+		goto L432
 	}
 	r4 = vm.Load[uint8](r6 + 25440)
 	if uint32(r4) == 0x8 {
@@ -7248,12 +7305,12 @@ func bpf_request_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L299
+		goto L301
 	}
 	r1 = vm.Load[uint64](r0 + 200)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+200, r1)
-	goto L299
+	goto L301
 L23: // parse.h:217
 	r1 = vm.Load[uint32](r6 + 25528)
 	if uint32(r1) == 0x0 {
@@ -7262,7 +7319,7 @@ L23: // parse.h:217
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x3)
 	if uint32(r3) == 0x0 {
-		goto L283
+		goto L285
 	}
 L28: // parse.h:217
 	r1 = 0x0
@@ -7273,10 +7330,10 @@ L28: // parse.h:217
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L430
+		goto L432
 	}
-	goto L426
-L38: // deliver.h:111
+	goto L428
+L38: // deliver.h:112
 	r1 = vm.Load[uint32](r2 + 216)
 	if uint32(r1) != 0x0 {
 		goto L43
@@ -7284,31 +7341,31 @@ L38: // deliver.h:111
 	r1 = vm.Load[uint32](r6 + 25484)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r2+216, r1)
-L43: // deliver.h:112
+L43: // deliver.h:113
 	r9 = r2
 	r9 = r9 + 0x108
 	r1 = 0x0
-	vm.Store[uint64](r6+25640, r1)
+	vm.Store[uint64](r6+25648, r1)
 	r3 = vm.Load[uint32](r6 + 25560)
-	vm.Store[uint32](r6+25644, r3)
-	vm.Store[uint64](r6+25696, r1)
+	vm.Store[uint32](r6+25652, r3)
+	vm.Store[uint64](r6+25704, r1)
 	r3 = vm.Load[uint32](r6 + 25572)
-	vm.Store[uint8](r6+25702, r3)
+	vm.Store[uint8](r6+25710, r3)
 	r3 = vm.Load[uint32](r6 + 25552)
 	r3 = uint64(uint32(r3) & 0x3fff)
-	vm.Store[uint32](r6+25640, r3)
+	vm.Store[uint32](r6+25648, r3)
+	vm.Store[uint64](r6+25696, r1)
 	vm.Store[uint64](r6+25688, r1)
 	vm.Store[uint64](r6+25680, r1)
 	vm.Store[uint64](r6+25672, r1)
 	vm.Store[uint64](r6+25664, r1)
 	vm.Store[uint64](r6+25656, r1)
-	vm.Store[uint64](r6+25648, r1)
+	vm.Store[uint64](r6+25640, r1)
 	vm.Store[uint64](r6+25632, r1)
 	vm.Store[uint64](r6+25624, r1)
 	vm.Store[uint64](r6+25616, r1)
-	vm.Store[uint64](r6+25608, r1)
 	r3 = vm.Load[uint8](r6 + 25542)
-	vm.Store[uint8](r6+25696, r3)
+	vm.Store[uint8](r6+25704, r3)
 	r7 = vm.Load[uint8](r6 + 25420)
 	r5 = 0x0
 	r3 = 0x1
@@ -7317,165 +7374,167 @@ L43: // deliver.h:112
 		goto L73
 	}
 	r0 = 0x0
-L73: // deliver.h:101
+L73: // deliver.h:102
 	r0 = uint64(uint32(r0) << 5)
-	vm.Store[uint8](r6+25701, r0)
+	vm.Store[uint8](r6+25709, r0)
+	r0 = vm.Load[uint32](r6 + 25584)
+	vm.Store[uint8](r6+25700, r0)
 	r0 = vm.Load[uint64](r9 + 112)
-	vm.Store[uint64](r6+25816, r0)
+	vm.Store[uint64](r6+25824, r0)
 	r0 = vm.Load[uint64](r9 + 104)
-	vm.Store[uint64](r6+25808, r0)
+	vm.Store[uint64](r6+25816, r0)
 	r0 = vm.Load[uint64](r9 + 96)
-	vm.Store[uint64](r6+25800, r0)
+	vm.Store[uint64](r6+25808, r0)
 	r0 = vm.Load[uint64](r9 + 88)
-	vm.Store[uint64](r6+25792, r0)
+	vm.Store[uint64](r6+25800, r0)
 	r0 = vm.Load[uint64](r9 + 80)
-	vm.Store[uint64](r6+25784, r0)
+	vm.Store[uint64](r6+25792, r0)
 	r0 = vm.Load[uint64](r9 + 72)
-	vm.Store[uint64](r6+25776, r0)
+	vm.Store[uint64](r6+25784, r0)
 	r0 = vm.Load[uint64](r9 + 64)
-	vm.Store[uint64](r6+25768, r0)
+	vm.Store[uint64](r6+25776, r0)
 	r0 = vm.Load[uint64](r9 + 56)
-	vm.Store[uint64](r6+25760, r0)
+	vm.Store[uint64](r6+25768, r0)
 	r0 = vm.Load[uint64](r9 + 48)
-	vm.Store[uint64](r6+25752, r0)
+	vm.Store[uint64](r6+25760, r0)
 	r0 = vm.Load[uint64](r9 + 40)
-	vm.Store[uint64](r6+25744, r0)
+	vm.Store[uint64](r6+25752, r0)
 	r0 = vm.Load[uint64](r9 + 32)
-	vm.Store[uint64](r6+25736, r0)
+	vm.Store[uint64](r6+25744, r0)
 	r0 = vm.Load[uint64](r9 + 24)
-	vm.Store[uint64](r6+25728, r0)
+	vm.Store[uint64](r6+25736, r0)
 	r0 = vm.Load[uint64](r9 + 16)
-	vm.Store[uint64](r6+25720, r0)
+	vm.Store[uint64](r6+25728, r0)
 	r0 = vm.Load[uint64](r9 + 8)
-	vm.Store[uint64](r6+25712, r0)
+	vm.Store[uint64](r6+25720, r0)
 	r0 = vm.Load[uint64](r9)
-	vm.Store[uint64](r6+25704, r0)
+	vm.Store[uint64](r6+25712, r0)
 	r0 = vm.Load[uint32](r6 + 25576)
-	r7 = vm.Load[uint32](r6 + 25712)
+	r7 = vm.Load[uint32](r6 + 25720)
 	if uint32(r7) != uint32(r0) {
-		goto L109
+		goto L111
 	}
 	r3 = 0x0
-L109: // deliver.h:115
-	vm.Store[uint8](r6+25604, r1)
-	vm.Store[uint8](r6+25603, r1)
-	vm.Store[uint8](r6+25602, r1)
-	vm.Store[uint8](r6+25601, r1)
-	vm.Store[uint8](r6+25600, r1)
-	vm.Store[uint8](r6+25599, r1)
-	vm.Store[uint8](r6+25598, r1)
-	vm.Store[uint8](r6+25597, r1)
-	vm.Store[uint64](r6+25584, r1)
-	vm.Store[uint8](r6+25606, r5)
-	vm.Store[uint8](r6+25605, r5)
-	vm.Store[uint8](r6+25607, r5)
+L111: // deliver.h:117
+	vm.Store[uint8](r6+25612, r1)
+	vm.Store[uint8](r6+25611, r1)
+	vm.Store[uint8](r6+25610, r1)
+	vm.Store[uint8](r6+25609, r1)
+	vm.Store[uint8](r6+25608, r1)
+	vm.Store[uint8](r6+25607, r1)
+	vm.Store[uint8](r6+25606, r1)
+	vm.Store[uint8](r6+25605, r1)
+	vm.Store[uint64](r6+25592, r1)
+	vm.Store[uint8](r6+25614, r5)
+	vm.Store[uint8](r6+25613, r5)
+	vm.Store[uint8](r6+25615, r5)
 	r1 = vm.Load[uint32](r6 + 25564)
-	vm.Store[uint32](r6+25592, r1)
-	vm.Store[uint8](r6+25596, r3)
+	vm.Store[uint32](r6+25600, r1)
+	vm.Store[uint8](r6+25604, r3)
 	r8 = r6
-	r8 = r8 + 0x63fd
+	r8 = r8 + 0x6405
 	r1 = r6
-	r1 = r1 + 0x6468
+	r1 = r1 + 0x6470
 	vm.Store[uint64](r10-24, r1)
 	r1 = vm.Load[uint8](r2 + 46)
 	if uint32(r1) == 0x1 {
-		goto L138
+		goto L140
 	}
 	if uint32(r1) != 0x3 {
-		goto L144
+		goto L146
 	}
 	r1 = r6
 	r7 = r2
 	r0 = bpf_plan_datagram(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L299
+		goto L301
 	}
-	goto L602
-L138: // deliver.h:120
+	goto L604
+L140: // deliver.h:122
 	r1 = r6
 	r7 = r2
 	r0 = bpf_plan_unreliable(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L299
+		goto L301
 	}
-	goto L602
-L144: // deliver.h:123
+	goto L604
+L146: // deliver.h:125
 	r1 = 0x1f
-	vm.Store[uint8](r6+25699, r1)
+	vm.Store[uint8](r6+25707, r1)
 	r3 = vm.Load[uint32](r6 + 25484)
-	vm.Store[uint32](r6+25648, r3)
-	r1 = vm.Load[uint32](r6 + 25704)
+	vm.Store[uint32](r6+25656, r3)
+	r1 = vm.Load[uint32](r6 + 25712)
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r3 = uint64(uint32(r3) & 0xffffff)
 	if uint32(r3) != 0x0 {
-		goto L172
+		goto L174
 	}
 	vm.Store[uint64](r10-32, r8)
 	r1 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L563
+		goto L565
 	}
-	r3 = vm.Load[uint8](r6 + 25740)
+	r3 = vm.Load[uint8](r6 + 25748)
 	r1 = vm.Load[uint8](r6 + 25441)
 	if uint32(r1) != 0x0 {
-		goto L159
+		goto L161
 	}
 	r5 = uint64(uint32(r4))
-L159: // request.h:207
+L161: // request.h:207
 	r1 = 0x1
 	if uint32(r5) != uint32(r3) {
-		goto L563
+		goto L565
 	}
 	r1 = 0x2
 	r3 = vm.Load[uint16](r6 + 25444)
 	r5 = vm.Load[uint32](r2 + 12)
 	r5 = uint64(uint32(r5) & uint32(r3))
 	if uint32(r5) != uint32(r3) {
-		goto L563
+		goto L565
 	}
 	r1 = vm.Load[uint8](r6 + 25446)
 	if uint32(r1) != 0x0 {
-		goto L231
+		goto L233
 	}
 	r8 = vm.Load[uint32](r2 + 24)
-	vm.Store[uint32](r6+25776, r8)
+	vm.Store[uint32](r6+25784, r8)
 	if uint32(r4) < 0x3 {
-		goto L277
+		goto L279
 	}
-	goto L268
-L172: // sequence.h:190
+	goto L270
+L174: // sequence.h:191
 	if uint32(r3) < 0x800000 {
-		goto L179
+		goto L181
 	}
 	r1 = r6
 	r7 = r2
 	r0 = bpf_plan_duplicate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L299
+		goto L301
 	}
-	goto L602
-L179: // sequence.h:192
-	r1 = vm.Load[uint32](r2 + 56)
+	goto L604
+L181: // sequence.h:193
+	r1 = vm.Load[uint16](r2 + 56)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L190
+		goto L192
 	}
-	r1 = vm.Load[uint8](r6 + 25741)
+	r1 = vm.Load[uint8](r6 + 25749)
 	if uint32(r1) != 0x0 {
-		goto L190
+		goto L192
 	}
 	r1 = r6
 	r7 = r2
 	r0 = bpf_plan_early(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r2 = r7
 	if uint32(r0) != 0x0 {
-		goto L299
+		goto L301
 	}
-	goto L602
-L190: // deliver.h:123
+	goto L604
+L192: // deliver.h:125
 	r7 = r2
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -7484,16 +7543,16 @@ L190: // deliver.h:123
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L202
+		goto L204
 	}
 	r1 = vm.Load[uint64](r0 + 256)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+256, r1)
-L202: // sequence.h:196
-	r1 = vm.Load[uint8](r6 + 25741)
+L204: // sequence.h:197
+	r1 = vm.Load[uint8](r6 + 25749)
 	r2 = r7
 	if uint32(r1) != 0x0 {
-		goto L299
+		goto L301
 	}
 	vm.Store[uint64](r10-32, r8)
 	r8 = 0x0
@@ -7503,27 +7562,27 @@ L202: // sequence.h:196
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L217
+		goto L219
 	}
 	r1 = vm.Load[uint64](r0 + 120)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+120, r1)
-L217: // sequence.h:198
+L219: // sequence.h:199
 	r1 = 0x1
-	vm.Store[uint8](r6+25741, r1)
+	vm.Store[uint8](r6+25749, r1)
 	r1 = 0x6001
-	vm.Store[uint16](r6+25698, r1)
-	vm.Store[uint8](r6+25697, r8)
-	vm.Store[uint32](r6+25664, r8)
-	vm.Store[uint8](r6+25597, r8)
-	r1 = vm.Load[uint32](r6 + 25704)
-	vm.Store[uint32](r6+25648, r1)
-	r1 = vm.Load[uint8](r6 + 25701)
+	vm.Store[uint16](r6+25706, r1)
+	vm.Store[uint8](r6+25705, r8)
+	vm.Store[uint32](r6+25672, r8)
+	vm.Store[uint8](r6+25605, r8)
+	r1 = vm.Load[uint32](r6 + 25712)
+	vm.Store[uint32](r6+25656, r1)
+	r1 = vm.Load[uint8](r6 + 25709)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25701, r1)
+	vm.Store[uint8](r6+25709, r1)
 	r2 = r7
-	goto L601
-L231: // request.h:180
+	goto L603
+L233: // request.h:180
 	r8 = vm.Load[uint32](r6 + 25500)
 	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
@@ -7536,7 +7595,7 @@ L231: // request.h:180
 	r2 = r7
 	r1 = 0xc
 	if r0 == 0x0 {
-		goto L563
+		goto L565
 	}
 	vm.Store[uint32](r10-16, r8)
 	r2 = r10
@@ -7546,63 +7605,63 @@ L231: // request.h:180
 	r1 = 0xc
 	r2 = r7
 	if r0 == 0x0 {
-		goto L563
+		goto L565
 	}
 	r3 = vm.Load[uint64](r0)
 	if r3 == 0x0 {
-		goto L563
+		goto L565
 	}
 	r3 = vm.Load[uint32](r2 + 8)
 	r4 = vm.Load[uint32](r0 + 16)
 	if uint32(r4) != uint32(r3) {
-		goto L563
+		goto L565
 	}
 	r8 = vm.Load[uint32](r6 + 25500)
-	r3 = vm.Load[uint8](r6 + 25740)
+	r3 = vm.Load[uint8](r6 + 25748)
 	if uint32(r3) == 0x0 {
-		goto L263
+		goto L265
 	}
-	r3 = vm.Load[uint32](r6 + 25776)
+	r3 = vm.Load[uint32](r6 + 25784)
 	if uint32(r8) == uint32(r3) {
-		goto L264
+		goto L266
 	}
-	goto L563
-L263: // request.h:185
-	vm.Store[uint32](r6+25776, r8)
-L264: // request.h:186
+	goto L565
+L265: // request.h:185
+	vm.Store[uint32](r6+25784, r8)
+L266: // request.h:186
 	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r6+25592, r1)
+	vm.Store[uint32](r6+25600, r1)
 	r4 = vm.Load[uint8](r6 + 25440)
 	if uint32(r4) < 0x3 {
-		goto L277
+		goto L279
 	}
-L268: // request.h:214
-	r3 = vm.Load[uint32](r6 + 25716)
+L270: // request.h:214
+	r3 = vm.Load[uint32](r6 + 25724)
 	r1 = vm.Load[uint32](r2 + 52)
 	r3 = uint64(uint32(r3) - uint32(r1))
 	r1 = 0x5
 	r5 = vm.Load[uint32](r2 + 32)
 	if uint32(r3) >= uint32(r5) {
-		goto L563
+		goto L565
 	}
-	r1 = vm.Load[uint8](r6 + 25701)
+	r1 = vm.Load[uint8](r6 + 25709)
 	r1 = uint64(uint32(r1) | 0x2)
-	vm.Store[uint8](r6+25701, r1)
-L277: // request.h:216
+	vm.Store[uint8](r6+25709, r1)
+L279: // request.h:216
 	r7 = vm.Load[uint32](r6 + 25528)
 	r1 = vm.Load[uint8](r6 + 25443)
 	if uint32(r1) != 0x0 {
-		goto L554
+		goto L556
 	}
 	r1 = 0x3
 	if uint32(r7) == 0x0 {
-		goto L1592
+		goto L1594
 	}
-	goto L563
-L283: // parse.h:219
+	goto L565
+L285: // parse.h:219
 	r3 = vm.Load[uint32](r6 + 25484)
 	if uint32(r3) == 0x1 {
-		goto L296
+		goto L298
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -7612,31 +7671,31 @@ L283: // parse.h:219
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L430
+		goto L432
 	}
-L294: // parse.h:220
+L296: // parse.h:220
 	r0 = r0 + 0xb8
-	goto L427
-L296: // parse.h:222
+	goto L429
+L298: // parse.h:222
 	vm.Store[uint32](r6+25400, r1)
 	r1 = vm.Load[uint32](r6 + 25524)
 	vm.Store[uint32](r6+25396, r1)
-L299: // deliver.h:132
+L301: // deliver.h:134
 	r1 = vm.Load[uint8](r6 + 25419)
 	r7 = 0x1
 	if uint32(r1) != 0x0 {
-		goto L430
+		goto L432
 	}
 	r1 = vm.Load[uint32](r6 + 25400)
 	if uint32(r1) == 0x0 {
-		goto L338
+		goto L340
 	}
 	r1 = vm.Load[uint32](r6 + 25396)
 	if r1 < 0x2400 {
-		goto L307
+		goto L309
 	}
 	r1 = 0x2400
-L307: // parse.h:231
+L309: // parse.h:231
 	r3 = r6
 	r3 = r3 + r1
 	r0 = vm.Load[uint32](r3 + 12)
@@ -7645,22 +7704,22 @@ L307: // parse.h:231
 	r3 = uint64(uint32(r3) + 0x1)
 	vm.Store[uint32](r6+25404, r3)
 	if uint32(r1) == 0x80 {
-		goto L322
+		goto L324
 	}
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	if uint32(r0) < 0xc {
-		goto L322
+		goto L324
 	}
 	r1 = uint64(uint32(r0))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L322
+		goto L324
 	}
 	r1 = vm.Load[uint32](r6 + 25400)
 	if uint32(r1) >= uint32(r0) {
-		goto L331
+		goto L333
 	}
-L322: // parse.h:233
+L324: // parse.h:233
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -7668,21 +7727,21 @@ L322: // parse.h:233
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L430
+		goto L432
 	}
-	goto L426
-L331: // parse.h:240
+	goto L428
+L333: // parse.h:240
 	r1 = uint64(uint32(r1) - uint32(r0))
 	vm.Store[uint32](r6+25400, r1)
 	r1 = vm.Load[uint32](r6 + 25396)
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) + uint32(r0))
 	vm.Store[uint32](r6+25396, r3)
-	goto L350
-L338: // deliver.h:136
-	r1 = vm.Load[uint32](r2 + 348)
+	goto L352
+L340: // deliver.h:138
+	r1 = vm.Load[uint16](r2 + 348)
 	if uint32(r1) == 0x0 {
-		goto L430
+		goto L432
 	}
 	r3 = r2
 	r3 = r3 + 0x108
@@ -7694,17 +7753,17 @@ L338: // deliver.h:136
 	r1 = 0x2400
 	r7 = 0x1
 	if uint32(r0) == 0x0 {
-		goto L430
+		goto L432
 	}
-L350: // deliver.h:138
+L352: // deliver.h:140
 	r3 = r6
 	r3 = r3 + 0x6360
 	r5 = r1
 	if r5 < 0x3440 {
-		goto L355
+		goto L357
 	}
 	r5 = 0x3440
-L355: // parse.h:185
+L357: // parse.h:185
 	r4 = r6
 	r4 = r4 + r5
 	r7 = vm.Load[uint8](r4 + 8)
@@ -7751,7 +7810,7 @@ L355: // parse.h:185
 	r8 = uint64(uint32(r7))
 	r8 = uint64(uint32(r8) & 0xf)
 	if uint32(r8) == 0x0 {
-		goto L412
+		goto L414
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -7761,16 +7820,16 @@ L355: // parse.h:185
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L430
+		goto L432
 	}
-	goto L294
-L412: // parse.h:203
+	goto L296
+L414: // parse.h:203
 	r8 = vm.Load[uint8](r6 + 25455)
 	r7 = uint64(uint32(r7) >> 4)
 	r7 = uint64(uint32(r7) & 0x3)
 	r7 = uint64(uint32(r7) + uint32(r8))
 	if uint32(r0) >= uint32(r7) {
-		goto L432
+		goto L434
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -7780,18 +7839,18 @@ L412: // parse.h:203
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L430
+		goto L432
 	}
-L426: // parse.h:205
+L428: // parse.h:205
 	r0 = r0 + 0xa8
-L427: // parse.h:205
+L429: // parse.h:205
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-L430: // deliver.h:154
+L432: // deliver.h:156
 	r0 = uint64(uint32(r7))
 	return
-L432: // deliver.h:154
+L434: // deliver.h:156
 	r4 = r4 + 0x8
 	vm.Store[uint32](r6+25520, r0)
 	r0 = uint64(uint32(r0) - uint32(r7))
@@ -7802,7 +7861,7 @@ L432: // deliver.h:154
 	vm.Store[uint32](r6+25524, r0)
 	r0 = vm.Load[uint8](r6 + 25449)
 	if r0 == 0x0 {
-		goto L454
+		goto L456
 	}
 	r7 = r4
 	r7 = r7 + r0
@@ -7815,11 +7874,11 @@ L432: // deliver.h:154
 	r0 = vm.Load[uint32](r7 + 12)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25492, r0)
-	goto L495
-L454: // parse.h:159
+	goto L497
+L456: // parse.h:159
 	r0 = vm.Load[uint8](r6 + 25450)
 	if r0 == 0x0 {
-		goto L473
+		goto L475
 	}
 	r7 = r4
 	r7 = r7 + r0
@@ -7837,11 +7896,11 @@ L454: // parse.h:159
 	r0 = vm.Load[uint64](r7 + 20)
 	r0 = bits.ReverseBytes64(r0)
 	vm.Store[uint64](r6+25472, r0)
-	goto L495
-L473: // parse.h:165
+	goto L497
+L475: // parse.h:165
 	r0 = vm.Load[uint8](r6 + 25451)
 	if r0 == 0x0 {
-		goto L484
+		goto L486
 	}
 	r7 = r4
 	r7 = r7 + r0
@@ -7855,11 +7914,11 @@ L473: // parse.h:165
 	r0 = uint64(uint32(r0) & 0xffffff00)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25512, r0)
-	goto L495
-L484: // parse.h:168
+	goto L497
+L486: // parse.h:168
 	r0 = vm.Load[uint8](r6 + 25447)
 	if r0 == 0x0 {
-		goto L495
+		goto L497
 	}
 	r7 = r4
 	r7 = r7 + r0
@@ -7878,14 +7937,14 @@ L484: // parse.h:168
 	r0 = uint64(uint32(r0) & 0xffffff00)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25508, r0)
-L495: // parse.h:172
+L497: // parse.h:172
 	r7 = vm.Load[uint8](r6 + 25453)
 	r0 = vm.Load[uint8](r6 + 25454)
 	r0 = uint64(uint32(r0) | uint32(r7))
 	r7 = uint64(uint32(r0))
 	r7 = uint64(uint32(r7) & 0xff)
 	if uint32(r7) == 0x0 {
-		goto L507
+		goto L509
 	}
 	r0 = r0 & 0xff
 	r7 = r4
@@ -7897,10 +7956,10 @@ L495: // parse.h:172
 	}
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25496, r0)
-L507: // parse.h:174
+L509: // parse.h:174
 	r0 = vm.Load[uint8](r6 + 25446)
 	if r0 == 0x0 {
-		goto L515
+		goto L517
 	}
 	r7 = r4
 	r7 = r7 + r0
@@ -7912,39 +7971,39 @@ L507: // parse.h:174
 	r0 = uint64(uint32(r0) & 0xffffff00)
 	r0 = uint64(bits.ReverseBytes32(uint32(r0)))
 	vm.Store[uint32](r6+25500, r0)
-L515: // parse.h:176
+L517: // parse.h:176
 	r0 = vm.Load[uint8](r6 + 25448)
 	if r0 == 0x0 {
-		goto L521
+		goto L523
 	}
 	r7 = r4
 	r7 = r7 + r0
 	r0 = vm.Load[uint8](r7 + 3)
 	vm.Store[uint8](r6+25546, r0)
-L521: // parse.h:178
+L523: // parse.h:178
 	r0 = vm.Load[uint8](r6 + 25452)
 	if r0 == 0x0 {
-		goto L527
+		goto L529
 	}
 	r4 = r4 + r0
 	r4 = vm.Load[uint64](r4)
 	r4 = bits.ReverseBytes64(r4)
 	vm.Store[uint64](r6+25464, r4)
-L527: // parse.h:179
+L529: // parse.h:179
 	r7 = 0x0
 	if uint32(r1) > 0x23ff {
-		goto L430
+		goto L432
 	}
 	r1 = vm.Load[uint8](r2 + 46)
 	r5 = uint64(uint32(r5) >> 5)
 	if uint32(r5) != uint32(r1) {
-		goto L534
+		goto L536
 	}
 	r1 = vm.Load[uint8](r3)
 	if uint32(r1) < 0x8 {
-		goto L545
+		goto L547
 	}
-L534: // parse.h:249
+L536: // parse.h:249
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -7953,108 +8012,108 @@ L534: // parse.h:249
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = 0x1
 	if r0 == 0x0 {
-		goto L430
+		goto L432
 	}
 	r0 = r0 + 0xd0
-	goto L427
-L545: // parse.h:251
+	goto L429
+L547: // parse.h:251
 	vm.Store[uint32](r10-16, r7)
 	r2 = r10
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L430
+		goto L432
 	}
 	r0 = r0 + 0x60
-	goto L427
-L554: // parse.h:252
+	goto L429
+L556: // parse.h:252
 	r3 = vm.Load[uint32](r2 + 28)
 	r1 = 0x3
 	if uint32(r7) > uint32(r3) {
-		goto L563
+		goto L565
 	}
 	if uint32(r7) > 0x1000 {
-		goto L563
+		goto L565
 	}
 	r5 = vm.Load[uint8](r6 + 25442)
 	if uint32(r5) == 0x0 {
-		goto L1591
+		goto L1593
 	}
 	r3 = vm.Load[uint8](r6 + 25441)
 	if uint32(r3) != 0x0 {
-		goto L1593
+		goto L1595
 	}
 	if uint32(r7) != 0x0 {
-		goto L1593
+		goto L1595
 	}
-L563: // request.h:218
+L565: // request.h:218
 	r8 = r2
-	vm.Store[uint8](r6+25700, r1)
+	vm.Store[uint8](r6+25708, r1)
 	r2 = 0x1
-	vm.Store[uint8](r6+25743, r2)
+	vm.Store[uint8](r6+25751, r2)
 	r7 = 0x0
-	vm.Store[uint8](r6+25697, r7)
-	vm.Store[uint8](r6+25597, r7)
-	r2 = vm.Load[uint8](r6 + 25780)
+	vm.Store[uint8](r6+25705, r7)
+	vm.Store[uint8](r6+25605, r7)
+	r2 = vm.Load[uint8](r6 + 25788)
 	if uint32(r2) == 0x0 {
-		goto L588
+		goto L590
 	}
-	vm.Store[uint8](r6+25780, r7)
-	r2 = vm.Load[uint32](r6 + 25776)
-	vm.Store[uint32](r6+25680, r2)
-	r2 = vm.Load[uint32](r6 + 25760)
-	vm.Store[uint32](r6+25684, r2)
-	r2 = vm.Load[uint32](r6 + 25736)
-	vm.Store[uint32](r6+25668, r2)
+	vm.Store[uint8](r6+25788, r7)
+	r2 = vm.Load[uint32](r6 + 25784)
+	vm.Store[uint32](r6+25688, r2)
+	r2 = vm.Load[uint32](r6 + 25768)
+	vm.Store[uint32](r6+25692, r2)
+	r2 = vm.Load[uint32](r6 + 25744)
+	vm.Store[uint32](r6+25676, r2)
 	r2 = vm.Load[uint32](r6 + 25496)
-	vm.Store[uint32](r6+25672, r2)
+	vm.Store[uint32](r6+25680, r2)
 	r2 = vm.Load[uint8](r6 + 25543)
 	r2 = uint64(uint32(r2) >> 3)
 	r2 = uint64(uint32(r2) & 0x10)
-	r3 = vm.Load[uint8](r6 + 25701)
+	r3 = vm.Load[uint8](r6 + 25709)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) | 0x8)
-	vm.Store[uint8](r6+25701, r3)
-L588: // sequence.h:76
+	vm.Store[uint8](r6+25709, r3)
+L590: // sequence.h:76
 	r0 = bpf_nak_for(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
-	vm.Store[uint8](r6+25699, r0)
+	vm.Store[uint8](r6+25707, r0)
 	r1 = 0x1
-	vm.Store[uint8](r6+25698, r1)
-	vm.Store[uint8](r6+25697, r7)
-	vm.Store[uint32](r6+25664, r7)
-	vm.Store[uint8](r6+25597, r7)
+	vm.Store[uint8](r6+25706, r1)
+	vm.Store[uint8](r6+25705, r7)
+	vm.Store[uint32](r6+25672, r7)
+	vm.Store[uint8](r6+25605, r7)
 	r1 = vm.Load[uint32](r6 + 25484)
-	vm.Store[uint32](r6+25648, r1)
-	r1 = vm.Load[uint8](r6 + 25701)
+	vm.Store[uint32](r6+25656, r1)
+	r1 = vm.Load[uint8](r6 + 25709)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25701, r1)
+	vm.Store[uint8](r6+25709, r1)
 	r2 = r8
-L601: // sequence.h:18
+L603: // sequence.h:18
 	r8 = vm.Load[uint64](r10 - 32)
-L602: // commit.h:118
-	r1 = vm.Load[uint32](r6 + 25708)
-	vm.Store[uint32](r6+25652, r1)
+L604: // commit.h:118
+	r1 = vm.Load[uint32](r6 + 25716)
+	vm.Store[uint32](r6+25660, r1)
 	r1 = vm.Load[uint32](r6 + 25532)
 	if uint32(r1) == 0x0 {
-		goto L611
+		goto L613
 	}
-	r1 = vm.Load[uint8](r6 + 25697)
+	r1 = vm.Load[uint8](r6 + 25705)
 	if uint32(r1) == 0x0 {
-		goto L611
+		goto L613
 	}
 	r1 = 0x1
 	vm.Store[uint8](r8, r1)
-	goto L613
-L611: // commit.h:121
+	goto L615
+L613: // commit.h:121
 	r1 = vm.Load[uint8](r8)
 	if uint32(r1) == 0x0 {
-		goto L697
+		goto L699
 	}
-L613: // inbox.h:46
+L615: // inbox.h:46
 	r1 = vm.Load[uint32](r6 + 25436)
 	if uint32(r1) != 0x0 {
-		goto L697
+		goto L699
 	}
 	vm.Store[uint64](r10-32, r8)
 	r8 = r2
@@ -8065,7 +8124,7 @@ L613: // inbox.h:46
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L633
+		goto L635
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8075,9 +8134,9 @@ L613: // inbox.h:46
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
 	if r7 != 0x0 {
-		goto L643
+		goto L645
 	}
-L633: // inbox.h:48
+L635: // inbox.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8086,25 +8145,25 @@ L633: // inbox.h:48
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L299
+		goto L301
 	}
-	goto L1759
-L643: // commit.h:138
+	goto L1761
+L645: // commit.h:138
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L648
+		goto L650
 	}
 	r1 = 0x0
-L648: // packet.h:209
+L650: // packet.h:212
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L675
+		goto L677
 	}
 	r1 = vm.Load[uint8](r6 + 25421)
 	if uint32(r1) != 0x0 {
-		goto L663
+		goto L665
 	}
 	r1 = r7
 	r1 = r1 + 0x10
@@ -8116,9 +8175,9 @@ L648: // packet.h:209
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L675
+		goto L677
 	}
-L663: // packet.h:209
+L665: // packet.h:212
 	r1 = 0x1
 	vm.Store[uint8](r6+25421, r1)
 	r1 = 0x0
@@ -8129,10 +8188,10 @@ L663: // packet.h:209
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L299
+		goto L301
 	}
-	goto L1914
-L675: // inbox.h:52
+	goto L1912
+L677: // inbox.h:52
 	r3 = vm.Load[uint64](r7 + 8)
 	r1 = vm.Load[uint64](r7)
 	r4 = r1
@@ -8140,82 +8199,82 @@ L675: // inbox.h:52
 	r2 = r8
 	r8 = vm.Load[uint64](r10 - 32)
 	if r4 < 0x8000 {
-		goto L692
+		goto L694
 	}
 	r4 = vm.Load[uint64](r7 + 128)
 	if r4 != r1 {
-		goto L689
+		goto L691
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r7, r1)
 	vm.Store[uint64](r7+72, r1)
 	r4 = r1
-L689: // inbox.h:37
+L691: // inbox.h:37
 	if r4 <= r3 {
-		goto L692
+		goto L694
 	}
 	vm.Store[uint64](r7+8, r4)
 	r3 = r4
-L692: // inbox.h:38
+L694: // inbox.h:38
 	r4 = 0x100000000
 	vm.Store[uint64](r6+25432, r4)
 	r1 = r1 - r3
 	vm.Store[uint64](r6+25424, r1)
-L697: // inbox.h:54
+L699: // inbox.h:54
 	r3 = 0x1
-	r1 = vm.Load[uint8](r6 + 25596)
+	r1 = vm.Load[uint8](r6 + 25604)
 	if uint32(r1) != 0x0 {
-		goto L780
+		goto L782
 	}
 	r1 = vm.Load[uint8](r8)
 	if uint32(r1) == 0x0 {
-		goto L706
+		goto L708
 	}
-	r1 = vm.Load[uint8](r6 + 25598)
+	r1 = vm.Load[uint8](r6 + 25606)
 	if uint32(r1) == 0x0 {
-		goto L780
+		goto L782
 	}
 	r1 = vm.Load[uint64](r6 + 25424)
 	if r1 > 0xfffff {
-		goto L780
+		goto L782
 	}
-L706: // commit.h:125
-	r1 = vm.Load[uint8](r6 + 25698)
+L708: // commit.h:125
+	r1 = vm.Load[uint8](r6 + 25706)
 	if uint32(r1) == 0x0 {
-		goto L783
+		goto L785
 	}
 	r3 = vm.Load[uint8](r6 + 25417)
 	if uint32(r3) == 0x0 {
-		goto L714
+		goto L716
 	}
 	if uint32(r1) < 0x3 {
-		goto L747
+		goto L749
 	}
 	r1 = 0x1
 	vm.Store[uint32](r2+212, r1)
-	goto L747
-L714: // commit.h:104
+	goto L749
+L716: // commit.h:104
 	r3 = vm.Load[uint32](r2 + 212)
-	r1 = vm.Load[uint8](r6 + 25701)
+	r1 = vm.Load[uint8](r6 + 25709)
 	if uint32(r3) == 0x0 {
-		goto L722
+		goto L724
 	}
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x4)
 	if uint32(r3) == 0x0 {
-		goto L747
+		goto L749
 	}
 	r3 = 0x0
 	vm.Store[uint32](r2+212, r3)
-L722: // commit.h:109
+L724: // commit.h:109
 	r1 = uint64(uint32(r1) & 0x8)
 	if uint32(r1) == 0x0 {
-		goto L783
+		goto L785
 	}
-	r1 = vm.Load[uint8](r6 + 25700)
+	r1 = vm.Load[uint8](r6 + 25708)
 	if uint32(r1) != 0x0 {
-		goto L783
+		goto L785
 	}
 	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
@@ -8227,7 +8286,7 @@ L722: // commit.h:109
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L783
+		goto L785
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8237,16 +8296,16 @@ L722: // commit.h:109
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L783
+		goto L785
 	}
 	r1 = vm.Load[uint32](r0 + 140)
 	if uint32(r1) == 0x0 {
-		goto L783
+		goto L785
 	}
-L747: // inbox.h:46
+L749: // inbox.h:46
 	r1 = vm.Load[uint32](r6 + 25436)
 	if uint32(r1) != 0x0 {
-		goto L777
+		goto L779
 	}
 	vm.Store[uint64](r10-32, r8)
 	r8 = r2
@@ -8257,7 +8316,7 @@ L747: // inbox.h:46
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L767
+		goto L769
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8267,9 +8326,9 @@ L747: // inbox.h:46
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
 	if r7 != 0x0 {
-		goto L1100
+		goto L1102
 	}
-L767: // inbox.h:48
+L769: // inbox.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8278,142 +8337,142 @@ L767: // inbox.h:48
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L299
+		goto L301
 	}
-	goto L1759
-L777: // commit.h:129
+	goto L1761
+L779: // commit.h:129
 	r1 = vm.Load[uint64](r6 + 25424)
-L778: // commit.h:129
+L780: // commit.h:129
 	r3 = 0x80
 	if r1 > 0x300000 {
-		goto L783
+		goto L785
 	}
-L780: // commit.h:129
-	r1 = vm.Load[uint8](r6 + 25701)
+L782: // commit.h:129
+	r1 = vm.Load[uint8](r6 + 25709)
 	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint8](r6+25701, r1)
-L783: // commit.h:68
-	r1 = vm.Load[uint8](r6 + 25701)
-	r3 = vm.Load[uint8](r6 + 25698)
+	vm.Store[uint8](r6+25709, r1)
+L785: // commit.h:68
+	r1 = vm.Load[uint8](r6 + 25709)
+	r3 = vm.Load[uint8](r6 + 25706)
 	if uint32(r3) == 0x0 {
-		goto L862
+		goto L864
 	}
 	r4 = uint64(uint32(r1))
 	r4 = uint64(uint32(r4) & 0x81)
 	if uint32(r4) != 0x0 {
-		goto L862
+		goto L864
 	}
 	r4 = vm.Load[uint32](r6 + 25580)
 	if uint32(r4) != 0x0 {
-		goto L860
+		goto L862
 	}
 	r5 = vm.Load[uint32](r6 + 25568)
 	r4 = 0x40
 	if uint32(r5) == 0x0 {
-		goto L795
+		goto L797
 	}
 	r4 = 0x88
-L795: // reply.h:11
+L797: // reply.h:11
 	r5 = r2
 	r5 = r5 + r4
 	r4 = vm.Load[uint8](r5 + 68)
 	if uint32(r4) != 0x0 {
-		goto L860
+		goto L862
 	}
 	r4 = vm.Load[uint32](r6 + 25304)
 	if uint32(r4) == 0x0 {
-		goto L820
+		goto L822
 	}
 	if uint32(r3) == 0x2 {
-		goto L860
+		goto L862
 	}
 	r0 = 0x8
 	r4 = vm.Load[uint32](r6 + 25296)
 	r3 = uint64(uint32(r3) & 0xfe)
 	if uint32(r3) == 0x2 {
-		goto L807
+		goto L809
 	}
-	r0 = vm.Load[uint32](r6 + 25664)
-L807: // reply.h:41
+	r0 = vm.Load[uint32](r6 + 25672)
+L809: // reply.h:41
 	r0 = uint64(uint32(r0) + 0x3)
 	r0 = uint64(uint32(r0) & 0xfffffffc)
 	r7 = uint64(uint32(r4))
 	r7 = uint64(uint32(r7) + uint32(r0))
 	r7 = uint64(uint32(r7) + 0x10)
 	if uint32(r7) < 0x201 {
-		goto L814
+		goto L816
 	}
-	goto L860
-L814: // reply.h:55
+	goto L862
+L816: // reply.h:55
 	r0 = vm.Load[uint8](r5 + 66)
 	r5 = 0xe
 	if uint32(r0) == 0x0 {
-		goto L818
+		goto L820
 	}
 	r5 = 0x12
-L818: // reply.h:34
+L820: // reply.h:34
 	r4 = uint64(uint32(r4) + 0xfffffffc)
-	goto L850
-L820: // reply.h:50
+	goto L852
+L822: // reply.h:50
 	r4 = vm.Load[uint32](r6 + 25296)
 	if uint32(r4) == 0x0 {
-		goto L824
+		goto L826
 	}
 	r4 = vm.Load[uint32](r6 + 25300)
 	if uint32(r4) == 0x0 {
-		goto L860
+		goto L862
 	}
-L824: // reply.h:35
+L826: // reply.h:35
 	r4 = vm.Load[uint8](r6 + 25418)
 	r0 = 0x1c
 	if uint32(r4) == 0x0 {
-		goto L828
+		goto L830
 	}
 	r0 = 0x30
-L828: // reply.h:55
+L830: // reply.h:55
 	r4 = vm.Load[uint8](r5 + 66)
 	r5 = 0xe
 	if uint32(r4) == 0x0 {
-		goto L832
+		goto L834
 	}
 	r5 = 0x12
-L832: // reply.h:55
+L834: // reply.h:55
 	r4 = 0x0
 	if uint32(r3) == 0x2 {
-		goto L848
+		goto L850
 	}
 	vm.Store[uint64](r10-32, r8)
 	r7 = 0x1
 	vm.Store[uint32](r10-48, r7)
 	if uint32(r3) != 0x1 {
-		goto L839
+		goto L841
 	}
 	r7 = 0x0
-L839: // reply.h:27
+L841: // reply.h:27
 	r8 = vm.Load[uint32](r6 + 25400)
 	if uint32(r8) != 0x0 {
-		goto L843
+		goto L845
 	}
 	r8 = 0x0
 	vm.Store[uint32](r10-48, r8)
-L843: // reply.h:27
+L845: // reply.h:27
 	r8 = vm.Load[uint32](r10 - 48)
 	r7 = uint64(uint32(r7) & uint32(r8))
 	r8 = vm.Load[uint64](r10 - 32)
 	if uint32(r7) != 0x1 {
-		goto L848
+		goto L850
 	}
 	r4 = 0xc
-L848: // reply.h:35
+L850: // reply.h:35
 	r4 = uint64(uint32(r4) + uint32(r0))
 	r3 = uint64(uint32(r3) & 0xfe)
-L850: // reply.h:17
+L852: // reply.h:17
 	r0 = 0x8
 	if uint32(r3) == 0x2 {
-		goto L853
+		goto L855
 	}
-	r0 = vm.Load[uint32](r6 + 25664)
-L853: // reply.h:41
+	r0 = vm.Load[uint32](r6 + 25672)
+L855: // reply.h:41
 	r5 = uint64(uint32(r5) + uint32(r4))
 	r0 = uint64(uint32(r0) + 0x3)
 	r0 = uint64(uint32(r0) & 0xfffffffc)
@@ -8421,82 +8480,82 @@ L853: // reply.h:41
 	r5 = uint64(uint32(r5) + 0x14)
 	r3 = vm.Load[uint32](r6 + 25392)
 	if uint32(r5) <= uint32(r3) {
-		goto L862
+		goto L864
 	}
-L860: // commit.h:133
+L862: // commit.h:133
 	r1 = uint64(uint32(r1) | 0x1)
-	vm.Store[uint8](r6+25701, r1)
-L862: // commit.h:68
+	vm.Store[uint8](r6+25709, r1)
+L864: // commit.h:68
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x20)
 	if uint32(r3) == 0x0 {
-		goto L876
+		goto L878
 	}
 	r0 = vm.Load[uint64](r6 + 25344)
 	if r0 != 0x0 {
-		goto L871
+		goto L873
 	}
 	r7 = r2
 	r0 = c.KtimeGetNs()
 	r2 = r7
 	vm.Store[uint64](r6+25344, r0)
-L871: // commit.h:69
-	r1 = vm.Load[uint64](r6 + 25816)
+L873: // commit.h:69
+	r1 = vm.Load[uint64](r6 + 25824)
 	r3 = r0
 	r3 = r3 - r1
 	if r3 > 0xc34f {
-		goto L888
+		goto L890
 	}
-	r1 = vm.Load[uint8](r6 + 25701)
-L876: // commit.h:73
+	r1 = vm.Load[uint8](r6 + 25709)
+L878: // commit.h:73
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x89)
 	if uint32(r3) != 0x0 {
-		goto L883
+		goto L885
 	}
-	r3 = vm.Load[uint8](r6 + 25700)
+	r3 = vm.Load[uint8](r6 + 25708)
 	if uint32(r3) != 0x0 {
-		goto L883
+		goto L885
 	}
-	r3 = vm.Load[uint8](r6 + 25702)
+	r3 = vm.Load[uint8](r6 + 25710)
 	if uint32(r3) == 0x0 {
-		goto L895
+		goto L897
 	}
-L883: // commit.h:74
+L885: // commit.h:74
 	r1 = 0x1
-	vm.Store[uint8](r6+25601, r1)
+	vm.Store[uint8](r6+25609, r1)
 	r5 = r6
-	r5 = r5 + 0x6401
-	goto L903
-L888: // packet.h:222
+	r5 = r5 + 0x6409
+	goto L905
+L890: // packet.h:225
 	if r0 != 0x0 {
-		goto L893
+		goto L895
 	}
 	r7 = r2
 	r0 = c.KtimeGetNs()
 	r2 = r7
 	vm.Store[uint64](r6+25344, r0)
-L893: // commit.h:70
-	vm.Store[uint64](r6+25816, r0)
-	goto L883
-L895: // commit.h:74
-	r3 = vm.Load[uint8](r6 + 25597)
+L895: // commit.h:70
+	vm.Store[uint64](r6+25824, r0)
+	goto L885
+L897: // commit.h:74
+	r3 = vm.Load[uint8](r6 + 25605)
 	r4 = 0x1
 	if uint32(r3) != 0x0 {
-		goto L899
+		goto L901
 	}
 	r4 = 0x0
-L899: // commit.h:134
-	vm.Store[uint8](r6+25601, r4)
+L901: // commit.h:134
+	vm.Store[uint8](r6+25609, r4)
 	r5 = r6
-	r5 = r5 + 0x6401
+	r5 = r5 + 0x6409
 	if uint32(r3) == 0x0 {
-		goto L1009
+		goto L1011
 	}
-L903: // inbox.h:46
+L905: // inbox.h:46
 	r1 = vm.Load[uint32](r6 + 25436)
 	if uint32(r1) != 0x0 {
-		goto L1006
+		goto L1008
 	}
 	vm.Store[uint64](r10-48, r5)
 	vm.Store[uint64](r10-32, r8)
@@ -8508,7 +8567,7 @@ L903: // inbox.h:46
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L924
+		goto L926
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8518,9 +8577,9 @@ L903: // inbox.h:46
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
 	if r7 != 0x0 {
-		goto L934
+		goto L936
 	}
-L924: // inbox.h:48
+L926: // inbox.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8529,25 +8588,25 @@ L924: // inbox.h:48
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L299
+		goto L301
 	}
-	goto L1759
-L934: // commit.h:138
+	goto L1761
+L936: // commit.h:138
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L939
+		goto L941
 	}
 	r1 = 0x0
-L939: // packet.h:209
+L941: // packet.h:212
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L966
+		goto L968
 	}
 	r1 = vm.Load[uint8](r6 + 25421)
 	if uint32(r1) != 0x0 {
-		goto L954
+		goto L956
 	}
 	r1 = r7
 	r1 = r1 + 0x10
@@ -8559,9 +8618,9 @@ L939: // packet.h:209
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L966
+		goto L968
 	}
-L954: // packet.h:209
+L956: // packet.h:212
 	r1 = 0x1
 	vm.Store[uint8](r6+25421, r1)
 	r1 = 0x0
@@ -8572,10 +8631,10 @@ L954: // packet.h:209
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L299
+		goto L301
 	}
-	goto L1914
-L966: // inbox.h:52
+	goto L1912
+L968: // inbox.h:52
 	r3 = vm.Load[uint64](r7 + 8)
 	r1 = vm.Load[uint64](r7)
 	r4 = r1
@@ -8584,33 +8643,33 @@ L966: // inbox.h:52
 	r8 = vm.Load[uint64](r10 - 32)
 	r5 = vm.Load[uint64](r10 - 48)
 	if r4 < 0x8000 {
-		goto L984
+		goto L986
 	}
 	r4 = vm.Load[uint64](r7 + 128)
 	if r4 != r1 {
-		goto L981
+		goto L983
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r7, r1)
 	vm.Store[uint64](r7+72, r1)
 	r4 = r1
-L981: // inbox.h:37
+L983: // inbox.h:37
 	if r4 <= r3 {
-		goto L984
+		goto L986
 	}
 	vm.Store[uint64](r7+8, r4)
 	r3 = r4
-L984: // inbox.h:38
+L986: // inbox.h:38
 	r4 = 0x100000000
 	vm.Store[uint64](r6+25432, r4)
 	r1 = r1 - r3
 	vm.Store[uint64](r6+25424, r1)
 	if r1 > 0x300000 {
-		goto L991
+		goto L993
 	}
-	goto L1008
-L991: // inbox.h:61
+	goto L1010
+L993: // inbox.h:61
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r3 = r10
@@ -8621,57 +8680,57 @@ L991: // inbox.h:61
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r7
 	if r0 == 0x0 {
-		goto L299
+		goto L301
 	}
 	r1 = vm.Load[uint64](r0 + 288)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+288, r1)
-	goto L299
-L1006: // inbox.h:61
+	goto L301
+L1008: // inbox.h:61
 	r1 = vm.Load[uint64](r6 + 25424)
 	if r1 > 0x300000 {
-		goto L991
+		goto L993
 	}
-L1008: // commit.h:137
-	r1 = vm.Load[uint8](r6 + 25701)
-L1009: // commit.h:137
+L1010: // commit.h:137
+	r1 = vm.Load[uint8](r6 + 25709)
+L1011: // commit.h:137
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x1)
 	vm.Store[uint64](r10-40, r2)
 	vm.Store[uint64](r10-48, r5)
 	if uint32(r3) != 0x0 {
-		goto L1220
+		goto L1222
 	}
 	r0 = 0x1
-	r3 = vm.Load[uint8](r6 + 25697)
+	r3 = vm.Load[uint8](r6 + 25705)
 	if uint32(r3) != 0x0 {
-		goto L1020
+		goto L1022
 	}
-	r4 = vm.Load[uint32](r6 + 25664)
+	r4 = vm.Load[uint32](r6 + 25672)
 	if uint32(r4) != 0x0 {
-		goto L1020
+		goto L1022
 	}
 	r0 = 0x0
-L1020: // commit.h:20
+L1022: // commit.h:20
 	r4 = vm.Load[uint8](r8)
 	if uint32(r4) != 0x0 {
-		goto L1200
+		goto L1202
 	}
 	vm.Store[uint32](r10-56, r0)
 	vm.Store[uint64](r10-32, r8)
 	if uint32(r3) == 0x0 {
-		goto L1180
+		goto L1182
 	}
 	if uint32(r3) != 0x3 {
-		goto L1040
+		goto L1042
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_run_atomic(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) == 0x0 {
-		goto L1180
+		goto L1182
 	}
-L1030: // commit.h:21
+L1032: // commit.h:21
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -8680,29 +8739,29 @@ L1030: // commit.h:21
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L299
+		goto L301
 	}
-	goto L1759
-L1040: // memory.h:123
+	goto L1761
+L1042: // memory.h:123
 	r7 = vm.Load[uint32](r6 + 25528)
 	if r7 < 0x100 {
-		goto L1043
+		goto L1045
 	}
 	r7 = 0x100
-L1043: // memory.h:124
+L1045: // memory.h:124
 	r1 = vm.Load[uint32](r6 + 25528)
-	r2 = vm.Load[uint64](r6 + 25584)
+	r2 = vm.Load[uint64](r6 + 25592)
 	r2 = r2 & 0x1fffff
 	r8 = 0x0
 	if uint32(r1) > 0x100 {
-		goto L1076
+		goto L1078
 	}
 	if r2 > 0x1fff00 {
-		goto L1076
+		goto L1078
 	}
 	r1 = vm.Load[uint32](r6 + 25556)
 	r1 = uint64(uint32(r1) << 6)
-	r3 = vm.Load[uint64](r6 + 25584)
+	r3 = vm.Load[uint64](r6 + 25592)
 	vm.Store[uint64](r10-64, r2)
 	vm.Store[uint64](r10-72, r3)
 	r2 = r3
@@ -8715,7 +8774,7 @@ L1043: // memory.h:124
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1076
+		goto L1078
 	}
 	r1 = vm.Load[uint64](r10 - 72)
 	r1 = uint64(uint32(r1) >> 21)
@@ -8726,65 +8785,65 @@ L1043: // memory.h:124
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint64](r10 - 64)
 	if r0 == 0x0 {
-		goto L1076
+		goto L1078
 	}
 	r0 = r0 + r1
 	r8 = r0
-L1076: // packet.h:244
+L1078: // packet.h:247
 	r2 = vm.Load[uint32](r6 + 25524)
 	if r2 < 0x3440 {
-		goto L1079
+		goto L1081
 	}
 	r2 = 0x3440
-L1079: // memory.h:127
+L1081: // memory.h:127
 	if r8 == 0x0 {
-		goto L1177
+		goto L1179
 	}
 	r1 = r6
 	r1 = r1 + r2
 	r1 = r1 + 0x8
 	if r7 > 0x7 {
-		goto L1155
+		goto L1157
 	}
 	if int64(r7) < 1 {
-		goto L1180
+		goto L1182
 	}
 	r2 = c.Maps[16].Base() + 4208 // .rodata
-	goto L1095
-L1088: // memory.h:132
+	goto L1097
+L1090: // memory.h:132
 	r3 = vm.Load[uint8](r1)
 	vm.Store[uint8](r8, r3)
 	r7 = r7 + 0xffffffffffffffff
 	r8 = r8 + 0x1
 	r1 = r1 + 0x1
 	if int64(r7) > 0 {
-		goto L1095
+		goto L1097
 	}
-	goto L1180
-L1095: // sync.h:40
+	goto L1182
+L1097: // sync.h:40
 	r3 = vm.Load[uint8](r2)
 	if uint32(r3) != 0x0 {
-		goto L1088
+		goto L1090
 	}
 	r3 = 0x0
 	r3 = vm.Swap[uint32](r6+25308, r3)
-	goto L1088
-L1100: // sync.h:28
+	goto L1090
+L1102: // sync.h:28
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r7+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L1105
+		goto L1107
 	}
 	r1 = 0x0
-L1105: // packet.h:209
+L1107: // packet.h:212
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1132
+		goto L1134
 	}
 	r1 = vm.Load[uint8](r6 + 25421)
 	if uint32(r1) != 0x0 {
-		goto L1120
+		goto L1122
 	}
 	r1 = r7
 	r1 = r1 + 0x10
@@ -8796,9 +8855,9 @@ L1105: // packet.h:209
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L1132
+		goto L1134
 	}
-L1120: // packet.h:209
+L1122: // packet.h:212
 	r1 = 0x1
 	vm.Store[uint8](r6+25421, r1)
 	r1 = 0x0
@@ -8809,10 +8868,10 @@ L1120: // packet.h:209
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r8
 	if r0 == 0x0 {
-		goto L299
+		goto L301
 	}
-	goto L1914
-L1132: // inbox.h:52
+	goto L1912
+L1134: // inbox.h:52
 	r3 = vm.Load[uint64](r7 + 8)
 	r1 = vm.Load[uint64](r7)
 	r4 = r1
@@ -8820,71 +8879,71 @@ L1132: // inbox.h:52
 	r2 = r8
 	r8 = vm.Load[uint64](r10 - 32)
 	if r4 < 0x8000 {
-		goto L1149
+		goto L1151
 	}
 	r4 = vm.Load[uint64](r7 + 128)
 	if r4 != r1 {
-		goto L1146
+		goto L1148
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r7, r1)
 	vm.Store[uint64](r7+72, r1)
 	r4 = r1
-L1146: // inbox.h:37
+L1148: // inbox.h:37
 	if r4 <= r3 {
-		goto L1149
+		goto L1151
 	}
 	vm.Store[uint64](r7+8, r4)
 	r3 = r4
-L1149: // inbox.h:38
+L1151: // inbox.h:38
 	r4 = 0x100000000
 	vm.Store[uint64](r6+25432, r4)
 	r1 = r1 - r3
 	vm.Store[uint64](r6+25424, r1)
-	goto L778
-L1155: // memory.h:136
+	goto L780
+L1157: // memory.h:136
 	r7 = r7 + 0xfffffffffffffff8
 	r2 = r7
 	if int64(r2) < 1 {
-		goto L1166
+		goto L1168
 	}
 	r3 = r8
 	r4 = r1
-L1160: // memory.h:139
+L1162: // memory.h:139
 	r5 = vm.Load[uint64](r4)
 	vm.Store[uint64](r3, r5)
 	r2 = r2 + 0xfffffffffffffff8
 	r3 = r3 + 0x8
 	r4 = r4 + 0x8
 	if int64(r2) > 0 {
-		goto L1160
+		goto L1162
 	}
-L1166: // sync.h:40
+L1168: // sync.h:40
 	r2 = c.Maps[16].Base() + 4208 // .rodata
 	r2 = vm.Load[uint8](r2)
 	if uint32(r2) != 0x0 {
-		goto L1172
+		goto L1174
 	}
 	r2 = 0x0
 	r2 = vm.Swap[uint32](r6+25308, r2)
-L1172: // memory.h:141
+L1174: // memory.h:141
 	r8 = r8 + r7
 	r1 = r1 + r7
 	r1 = vm.Load[uint64](r1)
 	vm.Store[uint64](r8, r1)
-	goto L1180
-L1177: // commit.h:22
+	goto L1182
+L1179: // commit.h:22
 	r1 = r6
 	r0 = bpf_place_payload(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L1030
+		goto L1032
 	}
-L1180: // commit.h:21
+L1182: // commit.h:21
 	r1 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) == 0x0 {
-		goto L1194
+		goto L1196
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -8893,87 +8952,87 @@ L1180: // commit.h:21
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1194
+		goto L1196
 	}
 	r1 = vm.Load[uint64](r0 + 32)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+32, r1)
-L1194: // commit.h:25
+L1196: // commit.h:25
 	r1 = 0x0
-	vm.Store[uint8](r6+25697, r1)
-	r1 = vm.Load[uint8](r6 + 25701)
+	vm.Store[uint8](r6+25705, r1)
+	r1 = vm.Load[uint8](r6 + 25709)
 	r2 = vm.Load[uint64](r10 - 40)
 	r8 = vm.Load[uint64](r10 - 32)
 	r5 = vm.Load[uint64](r10 - 48)
-L1200: // commit.h:28
-	r3 = vm.Load[uint8](r6 + 25698)
+L1202: // commit.h:28
+	r3 = vm.Load[uint8](r6 + 25706)
 	if uint32(r3) == 0x0 {
-		goto L1220
+		goto L1222
 	}
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) << 24)
 	r3 = uint64(uint32(int32(r3) >> 24))
 	if int32(r3) < 0 {
-		goto L1220
+		goto L1222
 	}
 	r1 = r6
 	r0 = bpf_build_reply(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L1030
+		goto L1032
 	}
-	r3 = vm.Load[uint8](r6 + 25698)
+	r3 = vm.Load[uint8](r6 + 25706)
 	r2 = 0x0
 	r1 = 0x1
 	if uint32(r3) > 0x2 {
-		goto L1214
+		goto L1216
 	}
 	r1 = 0x0
-L1214: // commit.h:33
-	vm.Store[uint8](r6+25698, r2)
-	r2 = vm.Load[uint16](r6 + 25782)
+L1216: // commit.h:33
+	vm.Store[uint8](r6+25706, r2)
+	r2 = vm.Load[uint16](r6 + 25790)
 	r2 = uint64(uint32(r2) + uint32(r1))
-	vm.Store[uint16](r6+25782, r2)
-	r1 = vm.Load[uint8](r6 + 25701)
+	vm.Store[uint16](r6+25790, r2)
+	r1 = vm.Load[uint8](r6 + 25709)
 	r2 = vm.Load[uint64](r10 - 40)
-L1220: // commit.h:44
+L1222: // commit.h:44
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) == 0x0 {
-		goto L1240
+		goto L1242
 	}
-	r3 = vm.Load[uint32](r6 + 25712)
+	r3 = vm.Load[uint32](r6 + 25720)
 	r3 = uint64(uint32(r3) + 0x1)
-	vm.Store[uint32](r6+25712, r3)
+	vm.Store[uint32](r6+25720, r3)
 	r1 = uint64(uint32(r1) >> 1)
 	r1 = uint64(uint32(r1) & 0x1)
-	r3 = vm.Load[uint32](r6 + 25716)
+	r3 = vm.Load[uint32](r6 + 25724)
 	r3 = uint64(uint32(r3) + uint32(r1))
-	vm.Store[uint32](r6+25716, r3)
+	vm.Store[uint32](r6+25724, r3)
 	r1 = 0x0
-	r3 = vm.Load[uint8](r6 + 25698)
+	r3 = vm.Load[uint8](r6 + 25706)
 	if uint32(r3) != 0x1 {
-		goto L1238
+		goto L1240
 	}
-	r3 = vm.Load[uint8](r6 + 25699)
+	r3 = vm.Load[uint8](r6 + 25707)
 	r1 = 0x1
 	if uint32(r3) == 0x1f {
-		goto L1238
+		goto L1240
 	}
 	r1 = 0x0
-L1238: // commit.h:47
+L1240: // commit.h:47
 	r1 = uint64(uint32(r1) & 0x1)
-	vm.Store[uint8](r6+25742, r1)
-L1240: // commit.h:49
+	vm.Store[uint8](r6+25750, r1)
+L1242: // commit.h:49
 	r1 = vm.Load[uint8](r2 + 341)
-	r3 = vm.Load[uint8](r6 + 25781)
+	r3 = vm.Load[uint8](r6 + 25789)
 	if uint32(r3) == uint32(r1) {
-		goto L1253
+		goto L1255
 	}
-	r1 = vm.Load[uint8](r6 + 25700)
+	r1 = vm.Load[uint8](r6 + 25708)
 	if uint32(r1) != 0x0 {
-		goto L1253
+		goto L1255
 	}
-	r1 = vm.Load[uint8](r6 + 25703)
+	r1 = vm.Load[uint8](r6 + 25711)
 	r1 = r1 & 0xf
 	r1 = r1 << 2
 	r3 = r2
@@ -8981,10 +9040,10 @@ L1240: // commit.h:49
 	r1 = vm.Load[uint32](r6 + 25484)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r3+384, r1)
-L1253: // commit.h:51
-	r1 = vm.Load[uint8](r6 + 25600)
+L1255: // commit.h:51
+	r1 = vm.Load[uint8](r6 + 25608)
 	if uint32(r1) == 0x0 {
-		goto L1274
+		goto L1276
 	}
 	r7 = vm.Load[uint32](r6 + 25496)
 	r1 = vm.Load[uint32](r6 + 25556)
@@ -8994,7 +9053,7 @@ L1253: // commit.h:51
 	r1 = c.Maps[3].Handle() // xr_keys
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1274
+		goto L1276
 	}
 	r7 = uint64(uint32(r7) >> 8)
 	r7 = uint64(uint32(r7) & 0xffff)
@@ -9004,36 +9063,36 @@ L1253: // commit.h:51
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1274
+		goto L1276
 	}
 	r1 = 0x0
 	vm.Store[uint32](r0, r1)
-L1274: // commit.h:53
-	r1 = vm.Load[uint8](r6 + 25702)
+L1276: // commit.h:53
+	r1 = vm.Load[uint8](r6 + 25710)
 	if uint32(r1) == 0x0 {
-		goto L1279
+		goto L1281
 	}
 	r1 = uint64(uint32(r1) ^ 0xffffffff)
 	r2 = vm.Load[uint64](r10 - 40)
 	vm.And[uint32](r2+40, r1)
-L1279: // commit.h:56
+L1281: // commit.h:56
 	r1 = vm.Load[uint32](r6 + 25536)
 	r1 = uint64(uint32(r1) + 0x1)
-	r2 = vm.Load[uint64](r6 + 25800)
+	r2 = vm.Load[uint64](r6 + 25808)
 	r2 = r2 + r1
 	r3 = 0x0
 	vm.Store[uint32](r6+25572, r3)
-	vm.Store[uint64](r6+25800, r2)
+	vm.Store[uint64](r6+25808, r2)
 	r2 = vm.Load[uint32](r6 + 25528)
 	r1 = uint64(uint32(r1) * uint32(r2))
-	r2 = vm.Load[uint64](r6 + 25808)
+	r2 = vm.Load[uint64](r6 + 25816)
 	r2 = r2 + r1
-	vm.Store[uint64](r6+25808, r2)
-	r1 = vm.Load[uint8](r6 + 25599)
+	vm.Store[uint64](r6+25816, r2)
+	r1 = vm.Load[uint8](r6 + 25607)
 	if uint32(r1) == 0x0 {
-		goto L1311
+		goto L1313
 	}
-	r7 = vm.Load[uint32](r6 + 25776)
+	r7 = vm.Load[uint32](r6 + 25784)
 	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9041,7 +9100,7 @@ L1279: // commit.h:56
 	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1311
+		goto L1313
 	}
 	vm.Store[uint32](r10-16, r7)
 	r2 = r10
@@ -9049,12 +9108,12 @@ L1279: // commit.h:56
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1311
+		goto L1313
 	}
 	r1 = vm.Load[uint32](r0 + 20)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r0+20, r1)
-L1311: // receive.h:67
+L1313: // receive.h:67
 	r2 = vm.Load[uint64](r10 - 24)
 	r1 = vm.Load[uint64](r2 + 112)
 	vm.Store[uint64](r9+112, r1)
@@ -9090,18 +9149,18 @@ L1311: // receive.h:67
 	r1 = vm.Load[uint8](r1)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) == 0x0 {
-		goto L299
+		goto L301
 	}
-	r1 = vm.Load[uint8](r6 + 25701)
+	r1 = vm.Load[uint8](r6 + 25709)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1351
+		goto L1353
 	}
 	r1 = vm.Load[uint8](r8)
 	if uint32(r1) == 0x0 {
-		goto L1362
+		goto L1364
 	}
-L1351: // commit.h:142
+L1353: // commit.h:142
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9109,13 +9168,13 @@ L1351: // commit.h:142
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1362
+		goto L1364
 	}
 	r1 = vm.Load[uint64](r0 + 48)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+48, r1)
-L1362: // commit.h:145
-	r7 = vm.Load[uint8](r6 + 25697)
+L1364: // commit.h:145
+	r7 = vm.Load[uint8](r6 + 25705)
 	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9124,7 +9183,7 @@ L1362: // commit.h:145
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L299
+		goto L301
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9134,7 +9193,7 @@ L1362: // commit.h:145
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L299
+		goto L301
 	}
 	r8 = r0
 	r8 = r8 + 0xc0
@@ -9145,11 +9204,11 @@ L1362: // commit.h:145
 	r7 = uint64(uint32(r7) + 0xffffffff)
 	r7 = uint64(uint32(r7) & 0xff)
 	if uint32(r7) > 0x1 {
-		goto L1474
+		goto L1476
 	}
 	r1 = vm.Load[uint32](r6 + 25532)
 	if uint32(r1) == 0x0 {
-		goto L1402
+		goto L1404
 	}
 	r3 = vm.Load[uint32](r6 + 25528)
 	r4 = vm.Load[uint32](r6 + 25536)
@@ -9157,21 +9216,21 @@ L1362: // commit.h:145
 	vm.Store[uint32](r9+100, r3)
 	vm.Store[uint32](r9+96, r1)
 	r1 = 0xc
-	vm.Store[uint32](r6+25688, r1)
-	r1 = vm.Load[uint8](r6 + 25701)
+	vm.Store[uint32](r6+25696, r1)
+	r1 = vm.Load[uint8](r6 + 25709)
 	r1 = uint64(uint32(r1) | 0x40)
-	vm.Store[uint8](r6+25701, r1)
-	goto L1474
-L1402: // inbox.h:125
+	vm.Store[uint8](r6+25709, r1)
+	goto L1476
+L1404: // inbox.h:125
 	r3 = r9
 	r3 = r3 + 0x60
 	r1 = vm.Load[uint8](r6 + 25447)
 	if uint32(r1) != 0x0 {
-		goto L1408
+		goto L1410
 	}
-	r1 = vm.Load[uint32](r6 + 25688)
-	goto L1417
-L1408: // inbox.h:129
+	r1 = vm.Load[uint32](r6 + 25696)
+	goto L1419
+L1410: // inbox.h:129
 	r1 = r6
 	r2 = r3
 	r7 = r0
@@ -9181,40 +9240,40 @@ L1408: // inbox.h:129
 	r1 = 0x28
 	r3 = r9
 	r3 = r3 + 0x88
-L1417: // inbox.h:133
+L1419: // inbox.h:133
 	r7 = vm.Load[uint32](r6 + 25528)
 	r1 = uint64(uint32(r1) + uint32(r7))
-	vm.Store[uint32](r6+25688, r1)
+	vm.Store[uint32](r6+25696, r1)
 	if r7 < 0x1000 {
-		goto L1422
+		goto L1424
 	}
 	r7 = 0x1000
-L1422: // copy.h:45
+L1424: // copy.h:45
 	if r7 > 0x100 {
-		goto L1453
+		goto L1455
 	}
 	vm.Store[uint64](r10-24, r8)
 	r4 = vm.Load[uint32](r6 + 25524)
 	if r4 < 0x3440 {
-		goto L1427
+		goto L1429
 	}
 	r4 = 0x3440
-L1427: // copy.h:46
+L1429: // copy.h:46
 	r7 = uint64(uint32(r7) + 0x3)
 	r7 = r7 & 0x3fc
 	if r7 < 0x100 {
-		goto L1431
+		goto L1433
 	}
 	r7 = 0x100
-L1431: // packet.h:244
+L1433: // packet.h:247
 	r1 = r6
 	r1 = r1 + r4
 	r4 = 0x0
 	r1 = r1 + 0x8
 	if int64(r7) < 8 {
-		goto L1446
+		goto L1448
 	}
-L1436: // copy.h:23
+L1438: // copy.h:23
 	r5 = r3
 	r5 = r5 + r4
 	r8 = r1
@@ -9225,12 +9284,12 @@ L1436: // copy.h:23
 	r7 = r7 + 0xfffffffffffffff8
 	r4 = r4 + 0x8
 	if int64(r7) > 7 {
-		goto L1436
+		goto L1438
 	}
-L1446: // copy.h:20
+L1448: // copy.h:20
 	r8 = vm.Load[uint64](r10 - 24)
 	if int64(r7) < 4 {
-		goto L1474
+		goto L1476
 	}
 	r3 = r3 + r4
 	r1 = r1 + r4
@@ -9240,8 +9299,8 @@ L1446: // copy.h:20
 		r1 = vm.Load[uint32](r1)
 	}
 	vm.Store[uint32](r3, r1)
-	goto L1474
-L1453: // copy.h:30
+	goto L1476
+L1455: // copy.h:30
 	vm.Store[uint64](r10-24, r0)
 	r4 = r10
 	r4 = r4 + 0xfffffffffffffff0
@@ -9252,10 +9311,10 @@ L1453: // copy.h:30
 	r0 = c.DynptrFromMem(r1, r2, r3, r4)
 	r1 = vm.Load[uint32](r6 + 25524)
 	if r1 < 0x3440 {
-		goto L1464
+		goto L1466
 	}
 	r1 = 0x3440
-L1464: // packet.h:244
+L1466: // packet.h:247
 	r3 = r6
 	r3 = r3 + r1
 	r3 = r3 + 0x8
@@ -9266,12 +9325,12 @@ L1464: // packet.h:244
 	r0 = c.DynptrWrite(r1, r2, r3, r4, r5)
 	r2 = vm.Load[uint64](r10 - 40)
 	r0 = vm.Load[uint64](r10 - 24)
-L1474: // copy.h:50
+L1476: // copy.h:50
 	r7 = r6
-	r7 = r7 + 0x6408
+	r7 = r7 + 0x6410
 	r1 = vm.Load[uint64](r6 + 25344)
 	if r1 != 0x0 {
-		goto L1484
+		goto L1486
 	}
 	vm.Store[uint64](r10-24, r0)
 	r0 = c.KtimeGetNs()
@@ -9279,8 +9338,8 @@ L1474: // copy.h:50
 	r1 = r0
 	r0 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint64](r6+25344, r1)
-L1484: // inbox.h:136
-	vm.Store[uint64](r6+25608, r1)
+L1486: // inbox.h:136
+	vm.Store[uint64](r6+25616, r1)
 	r1 = vm.Load[uint64](r7 + 88)
 	vm.Store[uint64](r9+88, r1)
 	r1 = vm.Load[uint64](r7 + 80)
@@ -9305,7 +9364,7 @@ L1484: // inbox.h:136
 	vm.Store[uint64](r9+8, r1)
 	r1 = vm.Load[uint64](r7)
 	vm.Store[uint64](r9, r1)
-	r1 = vm.Load[uint32](r6 + 25688)
+	r1 = vm.Load[uint32](r6 + 25696)
 	r1 = uint64(uint32(r1) + 0x9f)
 	r1 = uint64(uint32(r1) & 0xffffffc0)
 	r3 = vm.Load[uint64](r0)
@@ -9313,19 +9372,19 @@ L1484: // inbox.h:136
 	vm.Store[uint64](r0, r3)
 	r4 = vm.Load[uint32](r6 + 25400)
 	if uint32(r4) == 0x0 {
-		goto L1559
+		goto L1561
 	}
 	if uint32(r1) > 0x7ff {
-		goto L1559
+		goto L1561
 	}
 	r4 = r3
 	r4 = r4 & 0x7ff
 	if r4 >= r1 {
-		goto L1559
+		goto L1561
 	}
 	r4 = vm.Load[uint64](r6 + 25424)
 	if r4 > 0xfffff {
-		goto L1559
+		goto L1561
 	}
 	r3 = uint64(uint32(r3) + 0x800)
 	r3 = r3 & 0x3ff800
@@ -9363,108 +9422,108 @@ L1484: // inbox.h:136
 	vm.Store[uint8](r8+1856, r3)
 	vm.Store[uint8](r8+1920, r3)
 	vm.Store[uint8](r8+1984, r3)
-L1559: // inbox.h:143
+L1561: // inbox.h:143
 	r4 = vm.Load[uint64](r6 + 25424)
 	r4 = r4 + r1
 	vm.Store[uint64](r6+25424, r4)
-	r1 = vm.Load[uint8](r6 + 25700)
+	r1 = vm.Load[uint8](r6 + 25708)
 	r3 = 0x3
 	if uint32(r1) != 0x0 {
-		goto L1587
+		goto L1589
 	}
-	r1 = vm.Load[uint8](r6 + 25702)
+	r1 = vm.Load[uint8](r6 + 25710)
 	if uint32(r1) != 0x0 {
-		goto L1587
+		goto L1589
 	}
-	r1 = vm.Load[uint8](r6 + 25701)
+	r1 = vm.Load[uint8](r6 + 25709)
 	r5 = uint64(uint32(r1))
 	r5 = uint64(uint32(r5) & 0x20)
 	if uint32(r5) != 0x0 {
-		goto L1587
+		goto L1589
 	}
 	if r4 > 0x100000 {
-		goto L1587
+		goto L1589
 	}
 	r3 = vm.Load[uint8](r6 + 25442)
 	if uint32(r3) != 0x0 {
-		goto L1577
+		goto L1579
 	}
 	r3 = 0x0
-	r4 = vm.Load[uint8](r6 + 25698)
+	r4 = vm.Load[uint8](r6 + 25706)
 	if uint32(r4) == 0x0 {
-		goto L1587
+		goto L1589
 	}
-L1577: // inbox.h:74
+L1579: // inbox.h:74
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) & 0x1)
 	if uint32(r3) == 0x0 {
-		goto L1583
+		goto L1585
 	}
-	r4 = vm.Load[uint8](r6 + 25697)
+	r4 = vm.Load[uint8](r6 + 25705)
 	r3 = 0x3
 	if uint32(r4) != 0x2 {
-		goto L1587
+		goto L1589
 	}
-L1583: // inbox.h:75
+L1585: // inbox.h:75
 	r1 = uint64(uint32(r1) & 0x88)
 	r3 = 0x3
 	if uint32(r1) == 0x80 {
-		goto L1587
+		goto L1589
 	}
 	r3 = 0x2
-L1587: // inbox.h:144
+L1589: // inbox.h:144
 	r1 = vm.Load[uint32](r6 + 25432)
 	r1 = uint64(uint32(r1) | uint32(r3))
 	vm.Store[uint32](r6+25432, r1)
-	goto L299
-L1591: // request.h:218
+	goto L301
+L1593: // request.h:218
 	if uint32(r7) != uint32(r3) {
-		goto L563
+		goto L565
 	}
-L1592: // request.h:220
+L1594: // request.h:220
 	r3 = vm.Load[uint8](r6 + 25441)
-L1593: // request.h:220
+L1595: // request.h:220
 	if uint32(r3) == 0x0 {
-		goto L1596
+		goto L1598
 	}
 	r1 = 0x0
-	vm.Store[uint32](r6+25736, r1)
-L1596: // request.h:222
+	vm.Store[uint32](r6+25744, r1)
+L1598: // request.h:222
 	r5 = vm.Load[uint8](r6 + 25442)
 	r1 = uint64(uint32(r4))
 	if uint32(r5) == 0x0 {
-		goto L1600
+		goto L1602
 	}
 	r1 = 0x0
-L1600: // request.h:222
-	vm.Store[uint8](r6+25740, r1)
+L1602: // request.h:222
+	vm.Store[uint8](r6+25748, r1)
 	vm.Store[uint64](r10-40, r2)
 	if int32(r4) > 2 {
-		goto L1669
+		goto L1671
 	}
 	if uint32(r4) == 0x1 {
-		goto L1711
+		goto L1713
 	}
 	if uint32(r4) == 0x2 {
-		goto L1606
+		goto L1608
 	}
-	goto L2286
-L1606: // request.h:51
+	goto L2284
+L1608: // request.h:51
 	if uint32(r3) == 0x0 {
-		goto L1611
+		goto L1613
 	}
 	r1 = vm.Load[uint64](r6 + 25456)
-	vm.Store[uint64](r6+25720, r1)
-	r1 = vm.Load[uint64](r6 + 25488)
 	vm.Store[uint64](r6+25728, r1)
-L1611: // request.h:53
+	r1 = vm.Load[uint64](r6 + 25488)
+	vm.Store[uint64](r6+25736, r1)
+L1613: // request.h:53
 	r1 = vm.Load[uint32](r6 + 25536)
 	vm.Store[uint64](r10-48, r1)
 	r1 = vm.Load[uint8](r6 + 25453)
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = uint64(uint32(r7))
 	if uint32(r1) == 0x0 {
-		goto L2272
+		goto L2270
 	}
 	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
@@ -9473,7 +9532,7 @@ L1611: // request.h:53
 	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2268
+		goto L2266
 	}
 	vm.Store[uint32](r10-16, r8)
 	r2 = r10
@@ -9481,26 +9540,26 @@ L1611: // request.h:53
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	vm.Store[uint64](r10-56, r0)
-	r1 = vm.Load[uint8](r6 + 25780)
+	r1 = vm.Load[uint8](r6 + 25788)
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = uint64(uint32(r7))
 	if uint32(r1) == 0x0 {
-		goto L1636
+		goto L1638
 	}
-	goto L2272
-L1636: // receive.h:37
+	goto L2270
+L1638: // receive.h:37
 	r1 = vm.Load[uint64](r10 - 56)
 	if r1 == 0x0 {
-		goto L2293
+		goto L2291
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint32](r1 + 8)
 	if uint32(r1) == 0x0 {
-		goto L2196
+		goto L2194
 	}
 	r1 = vm.Load[uint32](r6 + 25436)
 	if uint32(r1) != 0x0 {
-		goto L2196
+		goto L2194
 	}
 	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
@@ -9509,7 +9568,7 @@ L1636: // receive.h:37
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1659
+		goto L1661
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9519,9 +9578,9 @@ L1636: // receive.h:37
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = r0
 	if r8 != 0x0 {
-		goto L1918
+		goto L1916
 	}
-L1659: // inbox.h:48
+L1661: // inbox.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9530,79 +9589,79 @@ L1659: // inbox.h:48
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L299
+		goto L301
 	}
-	goto L1759
-L1669: // request.h:224
+	goto L1761
+L1671: // request.h:224
 	if uint32(r4) == 0x3 {
-		goto L1677
+		goto L1679
 	}
 	if uint32(r4) == 0x6 {
-		goto L1695
+		goto L1697
 	}
 	if uint32(r4) == 0x7 {
-		goto L1673
+		goto L1675
 	}
-	goto L2286
-L1673: // request.h:234
+	goto L2284
+L1675: // request.h:234
 	r1 = r6
 	r0 = bpf_check_atomic_write(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	if uint32(r0) == 0x0 {
-		goto L1700
+		goto L1702
 	}
-	goto L2289
-L1677: // sequence.h:65
+	goto L2287
+L1679: // sequence.h:65
 	r1 = 0x3
 	r8 = vm.Load[uint32](r6 + 25492)
 	if uint32(r8) > 0x80000000 {
-		goto L563
+		goto L565
 	}
 	if uint32(r8) != 0x0 {
-		goto L1801
+		goto L1799
 	}
 	r2 = 0x0
 	r1 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint8](r1)
-L1684: // request.h:87
+L1686: // request.h:87
 	r3 = 0x4
-	vm.Store[uint8](r6+25698, r3)
+	vm.Store[uint8](r6+25706, r3)
 	r3 = 0x1
 	if uint32(r2) > 0x100 {
-		goto L1689
+		goto L1691
 	}
 	r3 = 0x0
-L1689: // request.h:90
-	vm.Store[uint32](r6+25664, r2)
+L1691: // request.h:90
+	vm.Store[uint32](r6+25672, r2)
 	r2 = vm.Load[uint64](r6 + 25456)
-	vm.Store[uint64](r6+25616, r2)
+	vm.Store[uint64](r6+25624, r2)
 	r1 = uint64(uint32(r1) | uint32(r3))
-	vm.Store[uint8](r6+25597, r1)
-	goto L1700
-L1695: // request.h:232
+	vm.Store[uint8](r6+25605, r1)
+	goto L1702
+L1697: // request.h:232
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 40)
 	r0 = bpf_check_flush(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) == 0x0 {
-		goto L1700
+		goto L1702
 	}
-	goto L2289
-L1700: // sequence.h:65
+	goto L2287
+L1702: // sequence.h:65
 	r1 = 0x0
-	vm.Store[uint8](r6+25741, r1)
+	vm.Store[uint8](r6+25749, r1)
 	r1 = vm.Load[uint8](r6 + 25440)
 	if uint32(r1) != 0x3 {
-		goto L1763
+		goto L1765
 	}
 	r1 = vm.Load[uint32](r6 + 25492)
 	if uint32(r1) == 0x0 {
-		goto L1763
+		goto L1765
 	}
 	r2 = vm.Load[uint64](r10 - 40)
 	r2 = vm.Load[uint32](r2 + 28)
 	r1 = uint64(uint32(r1) + 0xffffffff)
 	r1 = uint64(vm.Div(uint32(r1), uint32(r2)))
-	goto L1764
-L1711: // receive.h:20
+	goto L1766
+L1713: // receive.h:20
 	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9610,7 +9669,7 @@ L1711: // receive.h:20
 	r1 = c.Maps[17].Handle() // xr_recv_queues
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2037
+		goto L2035
 	}
 	vm.Store[uint32](r10-16, r8)
 	r2 = r10
@@ -9618,23 +9677,23 @@ L1711: // receive.h:20
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r7 = r0
-	r1 = vm.Load[uint8](r6 + 25780)
+	r1 = vm.Load[uint8](r6 + 25788)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) == 0x0 {
-		goto L1729
+		goto L1731
 	}
-	goto L2040
-L1729: // receive.h:37
+	goto L2038
+L1731: // receive.h:37
 	if r7 == 0x0 {
-		goto L2293
+		goto L2291
 	}
 	r1 = vm.Load[uint32](r7 + 8)
 	if uint32(r1) == 0x0 {
-		goto L1970
+		goto L1968
 	}
 	r1 = vm.Load[uint32](r6 + 25436)
 	if uint32(r1) != 0x0 {
-		goto L1970
+		goto L1968
 	}
 	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
@@ -9643,7 +9702,7 @@ L1729: // receive.h:37
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1750
+		goto L1752
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -9653,9 +9712,9 @@ L1729: // receive.h:37
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = r0
 	if r8 != 0x0 {
-		goto L1883
+		goto L1881
 	}
-L1750: // inbox.h:48
+L1752: // inbox.h:48
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -9664,16 +9723,16 @@ L1750: // inbox.h:48
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L299
+		goto L301
 	}
-L1759: // inbox.h:49
+L1761: // inbox.h:49
 	r1 = vm.Load[uint64](r0 + 296)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+296, r1)
-	goto L299
-L1763: // sequence.h:56
+	goto L301
+L1765: // sequence.h:56
 	r1 = vm.Load[uint32](r6 + 25536)
-L1764: // sequence.h:56
+L1766: // sequence.h:56
 	r1 = uint64(uint32(r1) + 0x1)
 	r4 = vm.Load[uint32](r6 + 25484)
 	r3 = uint64(uint32(r4))
@@ -9681,54 +9740,47 @@ L1764: // sequence.h:56
 	r3 = uint64(uint32(r3) & 0xffffff)
 	r2 = 0x1
 	if uint32(r3) < uint32(r4) {
-		goto L1772
+		goto L1774
 	}
 	r2 = 0x0
-L1772: // sequence.h:83
+L1774: // sequence.h:83
 	r4 = vm.Load[uint8](r6 + 25442)
-	r5 = vm.Load[uint32](r6 + 25708)
+	r5 = vm.Load[uint32](r6 + 25716)
 	r5 = uint64(uint32(r5) + uint32(r4))
-	vm.Store[uint32](r6+25704, r3)
+	vm.Store[uint32](r6+25712, r3)
 	r5 = uint64(uint32(r5) & 0xffffff)
-	vm.Store[uint32](r6+25708, r5)
-	r3 = vm.Load[uint32](r6 + 25784)
+	vm.Store[uint32](r6+25716, r5)
+	r3 = vm.Load[uint32](r6 + 25792)
 	r3 = uint64(uint32(r3) + uint32(r2))
-	vm.Store[uint32](r6+25784, r3)
-	r2 = vm.Load[uint8](r6 + 25698)
+	vm.Store[uint32](r6+25792, r3)
+	r2 = vm.Load[uint8](r6 + 25706)
 	if uint32(r2) != 0x0 {
-		goto L1789
+		goto L1791
 	}
 	r2 = vm.Load[uint8](r6 + 25544)
 	if uint32(r2) != 0x0 {
-		goto L1787
-	}
-	r2 = vm.Load[uint32](r6 + 25788)
-	if uint32(r2) == 0x0 {
 		goto L1789
 	}
-L1787: // sequence.h:85
+	r2 = vm.Load[uint16](r6 + 25796)
+	if uint32(r2) == 0x0 {
+		goto L1791
+	}
+L1789: // sequence.h:85
 	r2 = 0x1
-	vm.Store[uint8](r6+25698, r2)
-L1789: // sequence.h:87
-	r4 = vm.Load[uint32](r6 + 25788)
-	r2 = uint64(uint32(r4))
-	r2 = uint64(uint32(r2) - uint32(r1))
-	r1 = 0x0
-	r3 = 0x1
-	if uint32(r2) > uint32(r4) {
+	vm.Store[uint8](r6+25706, r2)
+L1791: // sequence.h:87
+	r2 = vm.Load[uint16](r6 + 25796)
+	r3 = 0x0
+	if uint32(r2) < uint32(r1) {
 		goto L1796
 	}
-	r3 = 0x0
+	r2 = uint64(uint32(r2) - uint32(r1))
+	r3 = uint64(uint32(r2))
 L1796: // sequence.h:87
-	if uint32(r3) != 0x0 {
-		goto L1798
-	}
-	r1 = uint64(uint32(r2))
-L1798: // sequence.h:87
-	vm.Store[uint32](r6+25788, r1)
+	vm.Store[uint16](r6+25796, r3)
 	r2 = vm.Load[uint64](r10 - 40)
-	goto L601
-L1801: // request.h:85
+	goto L603
+L1799: // request.h:85
 	r1 = vm.Load[uint64](r6 + 25456)
 	vm.Store[uint64](r10-48, r1)
 	r1 = vm.Load[uint32](r6 + 25488)
@@ -9741,7 +9793,7 @@ L1801: // request.h:85
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x7
 	if r0 == 0x0 {
-		goto L2474
+		goto L2472
 	}
 	r7 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r7))
@@ -9752,11 +9804,11 @@ L1801: // request.h:85
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25656, r7)
+	vm.Store[uint32](r6+25664, r7)
 	r1 = 0x7
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L563
+		goto L565
 	}
 	if r0 == c.Context {
 		r3 = c.Data
@@ -9770,7 +9822,7 @@ L1801: // request.h:85
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x10000)
 	if uint32(r4) == 0x0 {
-		goto L563
+		goto L565
 	}
 	if r0 == c.Context {
 		r4 = c.DataEnd
@@ -9779,94 +9831,94 @@ L1801: // request.h:85
 	}
 	r5 = vm.Load[uint32](r10 - 56)
 	if uint32(r4) != uint32(r5) {
-		goto L563
+		goto L565
 	}
-	r4 = vm.Load[uint32](r6 + 25592)
+	r4 = vm.Load[uint32](r6 + 25600)
 	r5 = vm.Load[uint32](r0 + 12)
 	if uint32(r5) != uint32(r4) {
-		goto L563
+		goto L565
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40000)
 	if uint32(r4) == 0x0 {
-		goto L1846
+		goto L1844
 	}
-	r4 = vm.Load[uint32](r6 + 25640)
+	r4 = vm.Load[uint32](r6 + 25648)
 	r5 = vm.Load[uint32](r0 + 20)
 	if uint32(r5) != uint32(r4) {
-		goto L563
+		goto L565
 	}
-L1846: // memory.h:27
+L1844: // memory.h:27
 	r1 = 0x8
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x4)
 	if uint32(r4) == 0x0 {
-		goto L563
+		goto L565
 	}
 	r1 = 0x9
 	r4 = vm.Load[uint64](r0 + 24)
 	r5 = vm.Load[uint64](r10 - 48)
 	if r5 < r4 {
-		goto L563
+		goto L565
 	}
 	r5 = vm.Load[uint64](r10 - 48)
 	r5 = r5 - r4
 	r4 = vm.Load[uint64](r0 + 32)
 	r7 = r5
 	if r4 < r5 {
-		goto L563
+		goto L565
 	}
 	r4 = r4 - r7
 	if r4 < r8 {
-		goto L563
+		goto L565
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40)
 	r1 = 0x1
 	r2 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L1867
+		goto L1865
 	}
 	r2 = 0x0
-L1867: // memory.h:39
+L1865: // memory.h:39
 	r5 = vm.Load[uint8](r6 + 25440)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L1871
+		goto L1869
 	}
 	r4 = 0x0
-L1871: // memory.h:38
+L1869: // memory.h:38
 	r3 = uint64(uint32(r3) & 0x20000)
 	if uint32(r3) == 0x0 {
-		goto L1874
+		goto L1872
 	}
 	r1 = 0x0
-L1874: // memory.h:36
+L1872: // memory.h:36
 	r3 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25660, r3)
+	vm.Store[uint32](r6+25668, r3)
 	r4 = uint64(uint32(r4) & uint32(r2))
 	r2 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25598, r4)
+	vm.Store[uint8](r6+25606, r4)
 	r2 = r2 + r7
-	vm.Store[uint64](r6+25584, r2)
+	vm.Store[uint64](r6+25592, r2)
 	r2 = vm.Load[uint32](r6 + 25492)
-	goto L1684
-L1883: // request.h:87
+	goto L1686
+L1881: // request.h:87
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L1888
+		goto L1886
 	}
 	r1 = 0x0
-L1888: // packet.h:209
+L1886: // packet.h:212
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L1950
+		goto L1948
 	}
 	r1 = vm.Load[uint8](r6 + 25421)
 	if uint32(r1) != 0x0 {
-		goto L1903
+		goto L1901
 	}
 	r1 = r8
 	r1 = r1 + 0x10
@@ -9878,9 +9930,9 @@ L1888: // packet.h:209
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L1950
+		goto L1948
 	}
-L1903: // packet.h:209
+L1901: // packet.h:212
 	r1 = 0x1
 	vm.Store[uint8](r6+25421, r1)
 	r1 = 0x0
@@ -9891,29 +9943,29 @@ L1903: // packet.h:209
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L299
+		goto L301
 	}
-L1914: // inbox.h:51
+L1912: // inbox.h:51
 	r1 = vm.Load[uint64](r0 + 248)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+248, r1)
-	goto L299
-L1918: // inbox.h:51
+	goto L301
+L1916: // inbox.h:51
 	r1 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r8+16, r0, r1)
 	if uint32(r0) == 0x0 {
-		goto L1923
+		goto L1921
 	}
 	r1 = 0x0
-L1923: // packet.h:209
+L1921: // packet.h:212
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L2176
+		goto L2174
 	}
 	r1 = vm.Load[uint8](r6 + 25421)
 	if uint32(r1) != 0x0 {
-		goto L1938
+		goto L1936
 	}
 	r1 = r8
 	r1 = r1 + 0x10
@@ -9925,9 +9977,9 @@ L1923: // packet.h:209
 	r4 = 0x0
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	if int64(r0) < 16384 {
-		goto L2176
+		goto L2174
 	}
-L1938: // packet.h:209
+L1936: // packet.h:212
 	r1 = 0x1
 	vm.Store[uint8](r6+25421, r1)
 	r1 = 0x0
@@ -9938,48 +9990,48 @@ L1938: // packet.h:209
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L299
+		goto L301
 	}
-	goto L1914
-L1950: // inbox.h:52
+	goto L1912
+L1948: // inbox.h:52
 	r2 = vm.Load[uint64](r8 + 8)
 	r1 = vm.Load[uint64](r8)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L1965
+		goto L1963
 	}
 	r3 = vm.Load[uint64](r8 + 128)
 	if r3 != r1 {
-		goto L1962
+		goto L1960
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r8, r1)
 	vm.Store[uint64](r8+72, r1)
 	r3 = r1
-L1962: // inbox.h:37
+L1960: // inbox.h:37
 	if r3 <= r2 {
-		goto L1965
+		goto L1963
 	}
 	vm.Store[uint64](r8+8, r3)
 	r2 = r3
-L1965: // inbox.h:38
+L1963: // inbox.h:38
 	r3 = 0x100000000
 	vm.Store[uint64](r6+25432, r3)
 	r1 = r1 - r2
 	vm.Store[uint64](r6+25424, r1)
-L1970: // receive.h:42
+L1968: // receive.h:42
 	r3 = vm.Load[uint32](r7 + 24)
 	r8 = vm.Load[uint32](r7 + 20)
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) - uint32(r8))
 	if int32(r1) > 0 {
-		goto L1977
+		goto L1975
 	}
 	r3 = vm.Load[uint32](r7 + 64)
 	vm.Store[uint32](r7+24, r3)
-L1977: // receive.h:45
+L1975: // receive.h:45
 	r1 = r3
 	r1 = 0
 	vm.Acquire()
@@ -9987,10 +10039,10 @@ L1977: // receive.h:45
 	r1 = vm.Load[uint64](r7)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r8) == uint32(r3) {
-		goto L2293
+		goto L2291
 	}
 	if r1 == 0x0 {
-		goto L2293
+		goto L2291
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1f)
@@ -10012,7 +10064,7 @@ L1977: // receive.h:45
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2013
+		goto L2011
 	}
 	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) >> 21)
@@ -10022,9 +10074,9 @@ L1977: // receive.h:45
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L2023
+		goto L2021
 	}
-L2013: // receive.h:52
+L2011: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10033,32 +10085,32 @@ L2013: // receive.h:52
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L299
+		goto L301
 	}
-	goto L1759
-L2023: // receive.h:56
+	goto L1761
+L2021: // receive.h:56
 	r8 = r8 & 0x1fffe0
 	r0 = r0 + r8
 	r1 = vm.Load[uint64](r0 + 24)
-	vm.Store[uint64](r6+25768, r1)
+	vm.Store[uint64](r6+25776, r1)
 	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r6+25760, r1)
+	vm.Store[uint64](r6+25768, r1)
 	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r6+25752, r1)
+	vm.Store[uint64](r6+25760, r1)
 	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r6+25744, r1)
+	vm.Store[uint64](r6+25752, r1)
 	r1 = 0x1
-	vm.Store[uint8](r6+25780, r1)
-	vm.Store[uint8](r6+25599, r1)
-	goto L2040
-L2037: // receive.h:35
-	r1 = vm.Load[uint8](r6 + 25780)
+	vm.Store[uint8](r6+25788, r1)
+	vm.Store[uint8](r6+25607, r1)
+	goto L2038
+L2035: // receive.h:35
+	r1 = vm.Load[uint8](r6 + 25788)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r1) == 0x0 {
-		goto L2293
+		goto L2291
 	}
-L2040: // receive.h:73
-	r8 = vm.Load[uint32](r6 + 25776)
+L2038: // receive.h:73
+	r8 = vm.Load[uint32](r6 + 25784)
 	r1 = vm.Load[uint32](r6 + 25528)
 	vm.Store[uint32](r10-48, r1)
 	r7 = vm.Load[uint32](r6 + 25536)
@@ -10071,7 +10123,7 @@ L2040: // receive.h:73
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = 0xa
 	if r0 == 0x0 {
-		goto L563
+		goto L565
 	}
 	vm.Store[uint32](r10-16, r8)
 	r2 = r10
@@ -10081,91 +10133,91 @@ L2040: // receive.h:73
 	r1 = 0xa
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L563
+		goto L565
 	}
-	r3 = vm.Load[uint32](r6 + 25764)
+	r3 = vm.Load[uint32](r6 + 25772)
 	if uint32(r3) == 0x2 {
-		goto L563
+		goto L565
 	}
 	r7 = uint64(uint32(r7) + 0x1)
 	r1 = vm.Load[uint32](r10 - 48)
 	r7 = uint64(uint32(r7) * uint32(r1))
-	r1 = vm.Load[uint32](r6 + 25736)
-	r8 = vm.Load[uint32](r6 + 25752)
+	r1 = vm.Load[uint32](r6 + 25744)
+	r8 = vm.Load[uint32](r6 + 25760)
 	r4 = uint64(uint32(r8))
 	vm.Store[uint64](r10-48, r1)
 	r4 = uint64(uint32(r4) - uint32(r1))
 	r1 = 0x6
 	if uint32(r4) < uint32(r7) {
-		goto L563
+		goto L565
 	}
 	if uint32(r7) == 0x0 {
-		goto L2095
+		goto L2093
 	}
 	r1 = vm.Load[uint32](r0 + 12)
-	vm.Store[uint32](r6+25592, r1)
+	vm.Store[uint32](r6+25600, r1)
 	if uint32(r3) != 0x1 {
-		goto L2125
+		goto L2123
 	}
 	r1 = 0x1
-	vm.Store[uint8](r6+25597, r1)
-	r3 = vm.Load[uint64](r6 + 25584)
+	vm.Store[uint8](r6+25605, r1)
+	r3 = vm.Load[uint64](r6 + 25592)
 	r1 = vm.Load[uint64](r10 - 48)
-L2082: // receive.h:89
+L2080: // receive.h:89
 	r2 = 0x2
-	vm.Store[uint8](r6+25697, r2)
+	vm.Store[uint8](r6+25705, r2)
 	r2 = vm.Load[uint64](r10 - 48)
 	r3 = r3 + r2
-	vm.Store[uint64](r6+25616, r2)
-	vm.Store[uint64](r6+25584, r3)
-	r2 = vm.Load[uint32](r6 + 25776)
-	vm.Store[uint32](r6+25680, r2)
-	r2 = vm.Load[uint32](r6 + 25760)
-	vm.Store[uint32](r6+25684, r2)
+	vm.Store[uint64](r6+25624, r2)
+	vm.Store[uint64](r6+25592, r3)
+	r2 = vm.Load[uint32](r6 + 25784)
+	vm.Store[uint32](r6+25688, r2)
+	r2 = vm.Load[uint32](r6 + 25768)
+	vm.Store[uint32](r6+25692, r2)
 	r1 = uint64(uint32(r1) + uint32(r7))
-	vm.Store[uint32](r6+25736, r1)
+	vm.Store[uint32](r6+25744, r1)
 	vm.Store[uint64](r10-48, r1)
-L2095: // request.h:29
+L2093: // request.h:29
 	r1 = vm.Load[uint8](r6 + 25442)
 	if uint32(r1) == 0x0 {
-		goto L1700
+		goto L1702
 	}
 	r1 = vm.Load[uint64](r10 - 48)
-	vm.Store[uint32](r6+25668, r1)
+	vm.Store[uint32](r6+25676, r1)
 	r1 = 0x0
-	vm.Store[uint8](r6+25780, r1)
-	r1 = vm.Load[uint32](r6 + 25776)
-	vm.Store[uint32](r6+25680, r1)
-	r1 = vm.Load[uint32](r6 + 25760)
-	vm.Store[uint32](r6+25684, r1)
+	vm.Store[uint8](r6+25788, r1)
+	r1 = vm.Load[uint32](r6 + 25784)
+	vm.Store[uint32](r6+25688, r1)
+	r1 = vm.Load[uint32](r6 + 25768)
+	vm.Store[uint32](r6+25692, r1)
 	r1 = vm.Load[uint8](r6 + 25543)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r2 = vm.Load[uint8](r6 + 25701)
+	r2 = vm.Load[uint8](r6 + 25709)
 	r2 = uint64(uint32(r2) | uint32(r1))
 	r2 = uint64(uint32(r2) | 0x8)
-	vm.Store[uint8](r6+25701, r2)
+	vm.Store[uint8](r6+25709, r2)
 	r2 = vm.Load[uint32](r6 + 25496)
-	vm.Store[uint32](r6+25672, r2)
+	vm.Store[uint32](r6+25680, r2)
 	r1 = vm.Load[uint8](r6 + 25454)
 	if uint32(r1) == 0x0 {
-		goto L1700
+		goto L1702
 	}
 	r1 = r6
 	r0 = bpf_may_invalidate(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	vm.Store[uint8](r6+25600, r0)
+	vm.Store[uint8](r6+25608, r0)
 	if uint32(r0) != 0x0 {
-		goto L1700
+		goto L1702
 	}
 	r1 = 0x1
-	vm.Store[uint8](r6+25743, r1)
+	vm.Store[uint8](r6+25751, r1)
 	r1 = 0xb
-	vm.Store[uint8](r6+25700, r1)
-	goto L1700
-L2125: // receive.h:87
-	r1 = vm.Load[uint64](r6 + 25744)
+	vm.Store[uint8](r6+25708, r1)
+	goto L1702
+L2123: // receive.h:87
+	r1 = vm.Load[uint64](r6 + 25752)
 	vm.Store[uint64](r10-64, r1)
-	r1 = vm.Load[uint32](r6 + 25756)
+	r1 = vm.Load[uint32](r6 + 25764)
 	vm.Store[uint32](r10-56, r1)
 	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
@@ -10175,7 +10227,7 @@ L2125: // receive.h:87
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0xa
 	if r0 == 0x0 {
-		goto L2474
+		goto L2472
 	}
 	r1 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r1) >> 8)
@@ -10186,11 +10238,11 @@ L2125: // receive.h:87
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = vm.Load[uint32](r10 - 56)
-	vm.Store[uint32](r6+25656, r1)
+	vm.Store[uint32](r6+25664, r1)
 	r1 = 0xa
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L563
+		goto L565
 	}
 	if r0 == c.Context {
 		r3 = c.Data
@@ -10204,7 +10256,7 @@ L2125: // receive.h:87
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x10000)
 	if uint32(r4) == 0x0 {
-		goto L563
+		goto L565
 	}
 	if r0 == c.Context {
 		r4 = c.DataEnd
@@ -10213,72 +10265,72 @@ L2125: // receive.h:87
 	}
 	r5 = vm.Load[uint32](r10 - 56)
 	if uint32(r4) != uint32(r5) {
-		goto L563
+		goto L565
 	}
-	r4 = vm.Load[uint32](r6 + 25592)
+	r4 = vm.Load[uint32](r6 + 25600)
 	r5 = vm.Load[uint32](r0 + 12)
 	if uint32(r5) != uint32(r4) {
-		goto L563
+		goto L565
 	}
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0x40000)
 	if uint32(r1) == 0x0 {
-		goto L2478
+		goto L2476
 	}
-	r4 = vm.Load[uint32](r6 + 25640)
+	r4 = vm.Load[uint32](r6 + 25648)
 	r5 = vm.Load[uint32](r0 + 20)
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = 0xa
 	if uint32(r5) != uint32(r4) {
-		goto L563
+		goto L565
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x1)
 	if uint32(r4) != 0x0 {
-		goto L2483
+		goto L2481
 	}
-	goto L563
-L2176: // inbox.h:52
+	goto L565
+L2174: // inbox.h:52
 	r2 = vm.Load[uint64](r8 + 8)
 	r1 = vm.Load[uint64](r8)
 	r3 = r1
 	r3 = r3 - r2
 	if r3 < 0x8000 {
-		goto L2191
+		goto L2189
 	}
 	r3 = vm.Load[uint64](r8 + 128)
 	if r3 != r1 {
-		goto L2188
+		goto L2186
 	}
 	r1 = r1 + 0x3fffff
 	r1 = r1 & 0xffffffffffc00000
 	vm.Store[uint64](r8, r1)
 	vm.Store[uint64](r8+72, r1)
 	r3 = r1
-L2188: // inbox.h:37
+L2186: // inbox.h:37
 	if r3 <= r2 {
-		goto L2191
+		goto L2189
 	}
 	vm.Store[uint64](r8+8, r3)
 	r2 = r3
-L2191: // inbox.h:38
+L2189: // inbox.h:38
 	r3 = 0x100000000
 	vm.Store[uint64](r6+25432, r3)
 	r1 = r1 - r2
 	vm.Store[uint64](r6+25424, r1)
-L2196: // inbox.h:54
+L2194: // inbox.h:54
 	r1 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint32](r1 + 24)
 	r8 = vm.Load[uint32](r1 + 20)
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) - uint32(r8))
 	if int32(r1) > 0 {
-		goto L2205
+		goto L2203
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint32](r1 + 64)
 	vm.Store[uint32](r1+24, r3)
-L2205: // receive.h:45
+L2203: // receive.h:45
 	r1 = r3
 	r2 = vm.Load[uint64](r10 - 56)
 	r1 = 0
@@ -10287,10 +10339,10 @@ L2205: // receive.h:45
 	r1 = vm.Load[uint64](r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if uint32(r8) == uint32(r3) {
-		goto L2293
+		goto L2291
 	}
 	if r1 == 0x0 {
-		goto L2293
+		goto L2291
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x1f)
@@ -10312,7 +10364,7 @@ L2205: // receive.h:45
 	r1 = c.Maps[0].Handle() // xr_memory
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2242
+		goto L2240
 	}
 	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) >> 21)
@@ -10322,9 +10374,9 @@ L2205: // receive.h:45
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L2252
+		goto L2250
 	}
-L2242: // receive.h:52
+L2240: // receive.h:52
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
 	r2 = r10
@@ -10333,38 +10385,38 @@ L2242: // receive.h:52
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L299
+		goto L301
 	}
-	goto L1759
-L2252: // receive.h:56
+	goto L1761
+L2250: // receive.h:56
 	r8 = r8 & 0x1fffe0
 	r0 = r0 + r8
 	r1 = vm.Load[uint64](r0 + 24)
-	vm.Store[uint64](r6+25768, r1)
+	vm.Store[uint64](r6+25776, r1)
 	r1 = vm.Load[uint64](r0 + 16)
-	vm.Store[uint64](r6+25760, r1)
+	vm.Store[uint64](r6+25768, r1)
 	r1 = vm.Load[uint64](r0 + 8)
-	vm.Store[uint64](r6+25752, r1)
+	vm.Store[uint64](r6+25760, r1)
 	r1 = vm.Load[uint64](r0)
-	vm.Store[uint64](r6+25744, r1)
+	vm.Store[uint64](r6+25752, r1)
 	r1 = 0x1
-	vm.Store[uint8](r6+25780, r1)
-	vm.Store[uint8](r6+25599, r1)
+	vm.Store[uint8](r6+25788, r1)
+	vm.Store[uint8](r6+25607, r1)
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = uint64(uint32(r7))
-	goto L2272
-L2268: // receive.h:35
-	r1 = vm.Load[uint8](r6 + 25780)
+	goto L2270
+L2266: // receive.h:35
+	r1 = vm.Load[uint8](r6 + 25788)
 	r2 = vm.Load[uint64](r10 - 40)
 	r3 = uint64(uint32(r7))
 	if uint32(r1) == 0x0 {
-		goto L2293
+		goto L2291
 	}
-L2272: // receive.h:35
+L2270: // receive.h:35
 	r1 = 0x3
-	r8 = vm.Load[uint32](r6 + 25732)
+	r8 = vm.Load[uint32](r6 + 25740)
 	if uint32(r8) > 0x80000000 {
-		goto L563
+		goto L565
 	}
 	r1 = vm.Load[uint64](r10 - 48)
 	r1 = uint64(uint32(r1) + 0x1)
@@ -10372,31 +10424,31 @@ L2272: // receive.h:35
 	vm.Store[uint64](r10-48, r1)
 	r1 = vm.Load[uint8](r6 + 25442)
 	if uint32(r1) == 0x0 {
-		goto L2353
+		goto L2351
 	}
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = 0x3
 	r3 = vm.Load[uint64](r10 - 48)
 	if uint32(r3) == uint32(r8) {
-		goto L2357
+		goto L2355
 	}
-	goto L563
-L2286: // request.h:236
+	goto L565
+L2284: // request.h:236
 	r1 = r6
 	r0 = bpf_check_atomic(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	if uint32(r0) == 0x0 {
-		goto L1700
+		goto L1702
 	}
-L2289: // sequence.h:65
+L2287: // sequence.h:65
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = uint64(uint32(r0))
 	if uint32(r0) == 0x101 {
-		goto L299
+		goto L301
 	}
 	if uint32(r1) != 0x100 {
-		goto L563
+		goto L565
 	}
-L2293: // sequence.h:65
+L2291: // sequence.h:65
 	r8 = r2
 	r7 = 0x0
 	vm.Store[uint32](r10-16, r7)
@@ -10405,12 +10457,12 @@ L2293: // sequence.h:65
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L2305
+		goto L2303
 	}
 	r1 = vm.Load[uint64](r0 + 128)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+128, r1)
-L2305: // sequence.h:69
+L2303: // sequence.h:69
 	r1 = vm.Load[uint64](r9 + 112)
 	r2 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint64](r2+112, r1)
@@ -10443,69 +10495,69 @@ L2305: // sequence.h:69
 	r1 = vm.Load[uint64](r9)
 	vm.Store[uint64](r2, r1)
 	r1 = 0x1
-	vm.Store[uint8](r6+25741, r1)
+	vm.Store[uint8](r6+25749, r1)
 	r2 = r8
 	r3 = vm.Load[uint8](r2 + 47)
-	vm.Store[uint8](r6+25698, r1)
+	vm.Store[uint8](r6+25706, r1)
 	r1 = vm.Load[uint32](r6 + 25484)
-	vm.Store[uint32](r6+25648, r1)
-	r1 = vm.Load[uint8](r6 + 25701)
+	vm.Store[uint32](r6+25656, r1)
+	r1 = vm.Load[uint8](r6 + 25709)
 	r1 = uint64(uint32(r1) & 0xfd)
-	vm.Store[uint8](r6+25701, r1)
-	vm.Store[uint8](r6+25697, r7)
-	vm.Store[uint32](r6+25664, r7)
-	vm.Store[uint8](r6+25597, r7)
+	vm.Store[uint8](r6+25709, r1)
+	vm.Store[uint8](r6+25705, r7)
+	vm.Store[uint32](r6+25672, r7)
+	vm.Store[uint8](r6+25605, r7)
 	r3 = uint64(uint32(r3) & 0x1f)
 	r3 = uint64(uint32(r3) | 0x20)
-	vm.Store[uint8](r6+25699, r3)
-	goto L601
-L2353: // sequence.h:15
+	vm.Store[uint8](r6+25707, r3)
+	goto L603
+L2351: // sequence.h:15
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = 0x3
 	r3 = vm.Load[uint64](r10 - 48)
 	if uint32(r3) >= uint32(r8) {
-		goto L563
+		goto L565
 	}
-L2357: // request.h:61
+L2355: // request.h:61
 	r1 = vm.Load[uint64](r10 - 48)
 	if uint32(r1) != 0x0 {
-		goto L2387
+		goto L2385
 	}
-	r1 = vm.Load[uint64](r6 + 25720)
-L2360: // request.h:69
+	r1 = vm.Load[uint64](r6 + 25728)
+L2358: // request.h:69
 	r7 = vm.Load[uint64](r10 - 48)
 	r8 = uint64(uint32(r8) - uint32(r7))
-	vm.Store[uint32](r6+25732, r8)
+	vm.Store[uint32](r6+25740, r8)
 	r1 = r1 + r7
-	vm.Store[uint64](r6+25720, r1)
-	r1 = vm.Load[uint32](r6 + 25736)
+	vm.Store[uint64](r6+25728, r1)
+	r1 = vm.Load[uint32](r6 + 25744)
 	r1 = uint64(uint32(r1) + uint32(r7))
-	vm.Store[uint32](r6+25736, r1)
+	vm.Store[uint32](r6+25744, r1)
 	r2 = vm.Load[uint8](r6 + 25453)
 	if uint32(r2) == 0x0 {
-		goto L1700
+		goto L1702
 	}
-	vm.Store[uint32](r6+25668, r1)
+	vm.Store[uint32](r6+25676, r1)
 	r1 = 0x0
-	vm.Store[uint8](r6+25780, r1)
-	r1 = vm.Load[uint32](r6 + 25776)
-	vm.Store[uint32](r6+25680, r1)
-	r1 = vm.Load[uint32](r6 + 25760)
-	vm.Store[uint32](r6+25684, r1)
+	vm.Store[uint8](r6+25788, r1)
+	r1 = vm.Load[uint32](r6 + 25784)
+	vm.Store[uint32](r6+25688, r1)
+	r1 = vm.Load[uint32](r6 + 25768)
+	vm.Store[uint32](r6+25692, r1)
 	r1 = vm.Load[uint32](r6 + 25496)
-	vm.Store[uint32](r6+25672, r1)
+	vm.Store[uint32](r6+25680, r1)
 	r1 = vm.Load[uint8](r6 + 25543)
 	r1 = uint64(uint32(r1) >> 3)
 	r1 = uint64(uint32(r1) & 0x10)
-	r2 = vm.Load[uint8](r6 + 25701)
+	r2 = vm.Load[uint8](r6 + 25709)
 	r2 = uint64(uint32(r2) | uint32(r1))
 	r2 = uint64(uint32(r2) | 0x8)
-	vm.Store[uint8](r6+25701, r2)
-	goto L1700
-L2387: // request.h:62
-	r1 = vm.Load[uint64](r6 + 25720)
+	vm.Store[uint8](r6+25709, r2)
+	goto L1702
+L2385: // request.h:62
+	r1 = vm.Load[uint64](r6 + 25728)
 	vm.Store[uint64](r10-64, r1)
-	r1 = vm.Load[uint32](r6 + 25728)
+	r1 = vm.Load[uint32](r6 + 25736)
 	vm.Store[uint32](r10-56, r1)
 	r1 = vm.Load[uint32](r6 + 25556)
 	vm.Store[uint32](r10-16, r1)
@@ -10515,7 +10567,7 @@ L2387: // request.h:62
 	r0 = c.MapLookupElem(r1, r2)
 	r1 = 0x7
 	if r0 == 0x0 {
-		goto L2474
+		goto L2472
 	}
 	r7 = vm.Load[uint32](r10 - 56)
 	r1 = uint64(uint32(r7))
@@ -10526,11 +10578,11 @@ L2387: // request.h:62
 	r2 = r2 + 0xfffffffffffffff0
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	vm.Store[uint32](r6+25656, r7)
+	vm.Store[uint32](r6+25664, r7)
 	r1 = 0x7
 	r2 = vm.Load[uint64](r10 - 40)
 	if r0 == 0x0 {
-		goto L563
+		goto L565
 	}
 	if r0 == c.Context {
 		r3 = c.Data
@@ -10544,7 +10596,7 @@ L2387: // request.h:62
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x10000)
 	if uint32(r4) == 0x0 {
-		goto L563
+		goto L565
 	}
 	if r0 == c.Context {
 		r4 = c.DataEnd
@@ -10553,146 +10605,146 @@ L2387: // request.h:62
 	}
 	r5 = vm.Load[uint32](r10 - 56)
 	if uint32(r4) != uint32(r5) {
-		goto L563
+		goto L565
 	}
-	r4 = vm.Load[uint32](r6 + 25592)
+	r4 = vm.Load[uint32](r6 + 25600)
 	r5 = vm.Load[uint32](r0 + 12)
 	if uint32(r5) != uint32(r4) {
-		goto L563
+		goto L565
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40000)
 	if uint32(r4) == 0x0 {
-		goto L2432
+		goto L2430
 	}
-	r4 = vm.Load[uint32](r6 + 25640)
+	r4 = vm.Load[uint32](r6 + 25648)
 	r5 = vm.Load[uint32](r0 + 20)
 	if uint32(r5) != uint32(r4) {
-		goto L563
+		goto L565
 	}
-L2432: // memory.h:27
+L2430: // memory.h:27
 	r1 = 0x8
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x2)
 	if uint32(r4) == 0x0 {
-		goto L563
+		goto L565
 	}
 	r1 = 0x9
 	r4 = vm.Load[uint64](r0 + 24)
 	r5 = vm.Load[uint64](r10 - 64)
 	if r5 < r4 {
-		goto L563
+		goto L565
 	}
 	r5 = vm.Load[uint64](r10 - 64)
 	r5 = r5 - r4
 	r4 = vm.Load[uint64](r0 + 32)
 	r7 = r5
 	if r4 < r5 {
-		goto L563
+		goto L565
 	}
 	r4 = r4 - r7
 	if r4 < r8 {
-		goto L563
+		goto L565
 	}
 	r1 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25660, r1)
+	vm.Store[uint32](r6+25668, r1)
 	r2 = uint64(uint32(r3))
 	r2 = uint64(uint32(r2) & 0x40)
 	r1 = 0x1
 	r4 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L2455
+		goto L2453
 	}
 	r4 = 0x0
-L2455: // memory.h:39
+L2453: // memory.h:39
 	r5 = vm.Load[uint8](r6 + 25440)
 	r2 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L2459
+		goto L2457
 	}
 	r2 = 0x0
-L2459: // memory.h:39
+L2457: // memory.h:39
 	r2 = uint64(uint32(r2) & uint32(r4))
 	r3 = uint64(uint32(r3) & 0x20000)
 	r4 = 0x1
 	if uint32(r3) == 0x0 {
-		goto L2464
+		goto L2462
 	}
 	r4 = 0x0
-L2464: // memory.h:37
+L2462: // memory.h:37
 	r3 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25597, r4)
-	vm.Store[uint8](r6+25697, r1)
-	vm.Store[uint8](r6+25598, r2)
+	vm.Store[uint8](r6+25605, r4)
+	vm.Store[uint8](r6+25705, r1)
+	vm.Store[uint8](r6+25606, r2)
 	r3 = r3 + r7
-	vm.Store[uint64](r6+25584, r3)
-	r1 = vm.Load[uint64](r6 + 25720)
-	vm.Store[uint64](r6+25616, r1)
-	r8 = vm.Load[uint32](r6 + 25732)
-	goto L2360
-L2474: // request.h:70
+	vm.Store[uint64](r6+25592, r3)
+	r1 = vm.Load[uint64](r6 + 25728)
+	vm.Store[uint64](r6+25624, r1)
+	r8 = vm.Load[uint32](r6 + 25740)
+	goto L2358
+L2472: // request.h:70
 	r2 = vm.Load[uint32](r10 - 56)
-	vm.Store[uint32](r6+25656, r2)
+	vm.Store[uint32](r6+25664, r2)
 	r2 = vm.Load[uint64](r10 - 40)
-	goto L563
-L2478: // memory.h:30
+	goto L565
+L2476: // memory.h:30
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x1)
 	r2 = vm.Load[uint64](r10 - 40)
 	r1 = 0xa
 	if uint32(r4) == 0x0 {
-		goto L563
+		goto L565
 	}
-L2483: // memory.h:32
+L2481: // memory.h:32
 	r4 = vm.Load[uint64](r0 + 24)
 	r5 = vm.Load[uint64](r10 - 64)
 	if r5 < r4 {
-		goto L563
+		goto L565
 	}
 	r5 = vm.Load[uint64](r10 - 64)
 	r5 = r5 - r4
 	r4 = vm.Load[uint64](r0 + 32)
 	vm.Store[uint64](r10-64, r5)
 	if r4 < r5 {
-		goto L563
+		goto L565
 	}
 	r5 = vm.Load[uint64](r10 - 64)
 	r4 = r4 - r5
 	if r4 < r8 {
-		goto L563
+		goto L565
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x40)
 	r2 = 0x1
 	r1 = 0x1
 	if uint32(r4) == 0x0 {
-		goto L2500
+		goto L2498
 	}
 	r1 = 0x0
-L2500: // memory.h:39
+L2498: // memory.h:39
 	r5 = vm.Load[uint8](r6 + 25440)
 	r4 = 0x1
 	if uint32(r5) == 0x1 {
-		goto L2504
+		goto L2502
 	}
 	r4 = 0x0
-L2504: // memory.h:38
+L2502: // memory.h:38
 	r3 = uint64(uint32(r3) & 0x20000)
 	if uint32(r3) == 0x0 {
-		goto L2507
+		goto L2505
 	}
 	r2 = 0x0
-L2507: // memory.h:36
+L2505: // memory.h:36
 	r3 = vm.Load[uint32](r0 + 8)
-	vm.Store[uint32](r6+25660, r3)
+	vm.Store[uint32](r6+25668, r3)
 	r3 = vm.Load[uint64](r0 + 40)
-	vm.Store[uint8](r6+25597, r2)
+	vm.Store[uint8](r6+25605, r2)
 	r4 = uint64(uint32(r4) & uint32(r1))
-	vm.Store[uint8](r6+25598, r4)
+	vm.Store[uint8](r6+25606, r4)
 	r1 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + r1
-	r1 = vm.Load[uint32](r6 + 25736)
-	goto L2082
+	r1 = vm.Load[uint32](r6 + 25744)
+	goto L2080
 }
 
 //go:norace
@@ -10713,27 +10765,27 @@ func bpf_response_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L407
 	}
 	r3 = 0x0
-	vm.Store[uint64](r6+25640, r3)
+	vm.Store[uint64](r6+25648, r3)
+	vm.Store[uint64](r6+25704, r3)
 	vm.Store[uint64](r6+25696, r3)
 	vm.Store[uint64](r6+25688, r3)
 	vm.Store[uint64](r6+25680, r3)
 	vm.Store[uint64](r6+25672, r3)
 	vm.Store[uint64](r6+25664, r3)
 	vm.Store[uint64](r6+25656, r3)
-	vm.Store[uint64](r6+25648, r3)
+	vm.Store[uint64](r6+25640, r3)
 	vm.Store[uint64](r6+25632, r3)
 	vm.Store[uint64](r6+25624, r3)
 	vm.Store[uint64](r6+25616, r3)
-	vm.Store[uint64](r6+25608, r3)
 	r3 = vm.Load[uint32](r6 + 25560)
-	vm.Store[uint32](r6+25644, r3)
+	vm.Store[uint32](r6+25652, r3)
 	r3 = vm.Load[uint32](r6 + 25572)
-	vm.Store[uint8](r6+25702, r3)
+	vm.Store[uint8](r6+25710, r3)
 	r3 = vm.Load[uint32](r6 + 25552)
 	r3 = uint64(uint32(r3) & 0x3fff)
-	vm.Store[uint32](r6+25640, r3)
+	vm.Store[uint32](r6+25648, r3)
 	r3 = vm.Load[uint8](r6 + 25542)
-	vm.Store[uint8](r6+25696, r3)
+	vm.Store[uint8](r6+25704, r3)
 	r5 = vm.Load[uint8](r6 + 25420)
 	r3 = 0x1
 	r4 = 0x1
@@ -10741,9 +10793,9 @@ func bpf_response_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L33
 	}
 	r4 = 0x0
-L33: // deliver.h:101
+L33: // deliver.h:102
 	r4 = uint64(uint32(r4) << 5)
-	vm.Store[uint8](r6+25701, r4)
+	vm.Store[uint8](r6+25709, r4)
 	r4 = vm.Load[uint8](r6 + 25443)
 	if uint32(r4) != 0x0 {
 		goto L38
@@ -10792,9 +10844,9 @@ L56: // inbox.h:186
 	vm.Store[uint64](r0+64, r1)
 L71: // inbox.h:187
 	r1 = 0x5
-	vm.Store[uint8](r6+25697, r1)
+	vm.Store[uint8](r6+25705, r1)
 	r1 = vm.Load[uint32](r6 + 25484)
-	vm.Store[uint32](r6+25648, r1)
+	vm.Store[uint32](r6+25656, r1)
 	r1 = 0x1f
 	r3 = vm.Load[uint8](r6 + 25451)
 	if uint32(r3) == 0x0 {
@@ -10803,11 +10855,11 @@ L71: // inbox.h:187
 	r1 = vm.Load[uint8](r6 + 25545)
 L79: // inbox.h:190
 	vm.Store[uint64](r10-24, r2)
-	vm.Store[uint8](r6+25699, r1)
+	vm.Store[uint8](r6+25707, r1)
 	r1 = vm.Load[uint32](r6 + 25512)
-	vm.Store[uint32](r6+25652, r1)
+	vm.Store[uint32](r6+25660, r1)
 	r1 = vm.Load[uint64](r6 + 25464)
-	vm.Store[uint64](r6+25624, r1)
+	vm.Store[uint64](r6+25632, r1)
 	r1 = vm.Load[uint32](r6 + 25436)
 	if uint32(r1) != 0x0 {
 		goto L210
@@ -10854,7 +10906,7 @@ L116: // inbox.h:49
 		goto L121
 	}
 	r1 = 0x0
-L121: // packet.h:209
+L121: // packet.h:212
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L151
@@ -10875,7 +10927,7 @@ L121: // packet.h:209
 	if int64(r0) < 16384 {
 		goto L151
 	}
-L136: // packet.h:209
+L136: // packet.h:212
 	r1 = 0x1
 	vm.Store[uint8](r6+25421, r1)
 	r1 = 0x0
@@ -10962,10 +11014,10 @@ L173: // inbox.h:25
 	vm.Store[uint32](r7+100, r3)
 	vm.Store[uint32](r7+96, r1)
 	r1 = 0xc
-	vm.Store[uint32](r6+25688, r1)
-	r1 = vm.Load[uint8](r6 + 25701)
+	vm.Store[uint32](r6+25696, r1)
+	r1 = vm.Load[uint8](r6 + 25709)
 	r1 = uint64(uint32(r1) | 0x40)
-	vm.Store[uint8](r6+25701, r1)
+	vm.Store[uint8](r6+25709, r1)
 	goto L292
 L210: // inbox.h:61
 	r1 = vm.Load[uint64](r6 + 25424)
@@ -10995,7 +11047,7 @@ L225: // inbox.h:61
 	if uint32(r1) != 0x0 {
 		goto L232
 	}
-	r1 = vm.Load[uint32](r6 + 25688)
+	r1 = vm.Load[uint32](r6 + 25696)
 	goto L238
 L232: // inbox.h:129
 	r1 = r6
@@ -11007,7 +11059,7 @@ L232: // inbox.h:129
 L238: // inbox.h:133
 	r8 = vm.Load[uint32](r6 + 25528)
 	r1 = uint64(uint32(r1) + uint32(r8))
-	vm.Store[uint32](r6+25688, r1)
+	vm.Store[uint32](r6+25696, r1)
 	if r8 < 0x1000 {
 		goto L243
 	}
@@ -11029,7 +11081,7 @@ L248: // copy.h:46
 		goto L252
 	}
 	r8 = 0x100
-L252: // packet.h:244
+L252: // packet.h:247
 	r1 = r6
 	r1 = r1 + r4
 	r4 = 0x0
@@ -11075,7 +11127,7 @@ L272: // copy.h:30
 		goto L282
 	}
 	r1 = 0x3440
-L282: // packet.h:244
+L282: // packet.h:247
 	r3 = r6
 	r3 = r3 + r1
 	r3 = r3 + 0x8
@@ -11089,7 +11141,7 @@ L291: // copy.h:50
 	r5 = vm.Load[uint64](r10 - 32)
 L292: // copy.h:50
 	r8 = r6
-	r8 = r8 + 0x6408
+	r8 = r8 + 0x6410
 	r0 = vm.Load[uint64](r6 + 25344)
 	if r0 != 0x0 {
 		goto L301
@@ -11100,7 +11152,7 @@ L292: // copy.h:50
 	r2 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint64](r6+25344, r0)
 L301: // inbox.h:136
-	vm.Store[uint64](r6+25608, r0)
+	vm.Store[uint64](r6+25616, r0)
 	r1 = vm.Load[uint64](r8 + 88)
 	vm.Store[uint64](r7+88, r1)
 	r1 = vm.Load[uint64](r8 + 80)
@@ -11125,7 +11177,7 @@ L301: // inbox.h:136
 	vm.Store[uint64](r7+8, r1)
 	r1 = vm.Load[uint64](r8)
 	vm.Store[uint64](r7, r1)
-	r1 = vm.Load[uint32](r6 + 25688)
+	r1 = vm.Load[uint32](r6 + 25696)
 	r1 = uint64(uint32(r1) + 0x9f)
 	r1 = uint64(uint32(r1) & 0xffffffc0)
 	r4 = vm.Load[uint64](r5)
@@ -11187,16 +11239,16 @@ L301: // inbox.h:136
 L377: // inbox.h:143
 	r3 = r3 + r1
 	vm.Store[uint64](r6+25424, r3)
-	r1 = vm.Load[uint8](r6 + 25700)
+	r1 = vm.Load[uint8](r6 + 25708)
 	r4 = 0x3
 	if uint32(r1) != 0x0 {
 		goto L404
 	}
-	r1 = vm.Load[uint8](r6 + 25702)
+	r1 = vm.Load[uint8](r6 + 25710)
 	if uint32(r1) != 0x0 {
 		goto L404
 	}
-	r1 = vm.Load[uint8](r6 + 25701)
+	r1 = vm.Load[uint8](r6 + 25709)
 	r5 = uint64(uint32(r1))
 	r5 = uint64(uint32(r5) & 0x20)
 	if uint32(r5) != 0x0 {
@@ -11210,7 +11262,7 @@ L377: // inbox.h:143
 		goto L394
 	}
 	r4 = 0x0
-	r3 = vm.Load[uint8](r6 + 25698)
+	r3 = vm.Load[uint8](r6 + 25706)
 	if uint32(r3) == 0x0 {
 		goto L404
 	}
@@ -11220,7 +11272,7 @@ L394: // inbox.h:74
 	if uint32(r3) == 0x0 {
 		goto L400
 	}
-	r3 = vm.Load[uint8](r6 + 25697)
+	r3 = vm.Load[uint8](r6 + 25705)
 	r4 = 0x3
 	if uint32(r3) != 0x2 {
 		goto L404
@@ -11295,9 +11347,9 @@ L441: // parse.h:235
 	r2 = vm.Load[uint64](r1)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1, r2)
-L444: // deliver.h:208
+L444: // deliver.h:224
 	return
-L445: // deliver.h:208
+L445: // deliver.h:224
 	r3 = r6
 	r3 = r3 + 0x6360
 	r4 = uint64(uint32(r4) - uint32(r5))
@@ -11533,7 +11585,7 @@ L617: // parse.h:178
 	r1 = vm.Load[uint64](r1)
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r6+25464, r1)
-L623: // deliver.h:207
+L623: // deliver.h:223
 	r1 = vm.Load[uint8](r2 + 46)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) != uint32(r1) {
@@ -11589,7 +11641,7 @@ func bpf_run_atomic(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	}
 	r1 = vm.Load[uint32](r7 + 25556)
 	r1 = uint64(uint32(r1) << 6)
-	r8 = vm.Load[uint64](r7 + 25584)
+	r8 = vm.Load[uint64](r7 + 25592)
 	r2 = r8
 	r2 = r2 >> 32
 	r2 = uint64(uint32(r2) & 0x3f)
@@ -11629,7 +11681,7 @@ L37: // memory.h:214
 	r0 = vm.Load[uint64](r7 + 25472)
 	r0 = vm.CompareSwap[uint64](r1, r0, r2)
 L40: // memory.h:215
-	r1 = vm.Load[uint8](r7 + 25703)
+	r1 = vm.Load[uint8](r7 + 25711)
 	r1 = r1 & 0xf
 	r1 = r1 << 3
 	r6 = r6 + r1
@@ -11794,10 +11846,10 @@ func bpf_take_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r6 = r1
 	r9 = 0x0
 	if r6 == 0x0 {
-		goto L54
+		goto L59
 	}
 	if r2 == 0x0 {
-		goto L54
+		goto L59
 	}
 	if r2 == c.Context {
 		r1 = c.Data
@@ -11819,7 +11871,7 @@ func bpf_take_early(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L19
 	}
 	r1 = vm.Load[uint64](r0 + 16)
-L19: // early.h:41
+L19: // early.h:42
 	vm.Store[uint64](r10-72, r1)
 	r1 = vm.Load[uint32](r6 + 25552)
 	vm.Store[uint32](r10-48, r1)
@@ -11834,8 +11886,8 @@ L19: // early.h:41
 	r1 = vm.Load[uint32](r6 + 25560)
 	vm.Store[uint32](r10-64, r1)
 	r7 = 0x0
-	goto L56
-L34: // early.h:109
+	goto L61
+L34: // early.h:111
 	r1 = r1 + 0x28
 	r4 = r10
 	r4 = r4 + 0xffffffffffffffe8
@@ -11850,26 +11902,31 @@ L34: // early.h:109
 	r5 = 0x0
 	r0 = c.DynptrRead(r1, r2, r3, r4, r5)
 	r1 = 0x0
-	vm.Store[uint32](r6+4, r1)
+	vm.Store[uint16](r6+4, r1)
+	r1 = vm.Load[uint16](r6 + 6)
+	r1 = uint64(uint32(r1) & 0x3f)
+	r2 = vm.Load[uint64](r10 - 80)
+	vm.Store[uint32](r2+25584, r1)
+	r1 = 0x0
 	r1 = vm.Swap[uint32](r6, r1)
 	if r9 != 0x0 {
-		goto L54
+		goto L59
 	}
-L51: // early.h:101
+L56: // early.h:103
 	r7 = uint64(uint32(r7) + 0x400)
 	r9 = 0x0
 	if uint32(r7) != 0x1000 {
-		goto L56
+		goto L61
 	}
-L54: // early.h:118
+L59: // early.h:121
 	r0 = uint64(uint32(r9))
 	return
-L56: // early.h:101
+L61: // early.h:103
 	r1 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint8](r1 + 37)
 	r9 = 0x0
 	if uint32(r1) != 0x0 {
-		goto L54
+		goto L59
 	}
 	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) + uint32(r7))
@@ -11880,60 +11937,56 @@ L56: // early.h:101
 	r1 = c.Maps[11].Handle() // xr_early
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L51
+		goto L56
 	}
 	r6 = r0
-	if r6 == c.Context {
-		r1 = c.DataEnd
-	} else {
-		r1 = vm.Load[uint32](r6 + 4)
-	}
+	r1 = vm.Load[uint16](r6 + 4)
 	if uint32(r1) == 0x0 {
-		goto L51
+		goto L56
 	}
 	r1 = vm.Load[uint32](r6 + 36)
 	r2 = vm.Load[uint32](r10 - 40)
 	if uint32(r1) != uint32(r2) {
-		goto L51
+		goto L56
 	}
 	r1 = vm.Load[uint32](r6 + 24)
 	r2 = vm.Load[uint32](r10 - 48)
 	if uint32(r1) != uint32(r2) {
-		goto L51
+		goto L56
 	}
 	r1 = vm.Load[uint32](r6 + 32)
 	r2 = vm.Load[uint32](r10 - 56)
 	if uint32(r1) != uint32(r2) {
-		goto L51
+		goto L56
 	}
 	r1 = vm.Load[uint32](r6 + 28)
 	r2 = vm.Load[uint32](r10 - 64)
 	if uint32(r1) != uint32(r2) {
-		goto L51
+		goto L56
 	}
 	r1 = vm.Load[uint64](r6 + 16)
 	r2 = vm.Load[uint64](r10 - 72)
 	if r1 != r2 {
-		goto L51
+		goto L56
 	}
 	r9 = r0
 	r2 = 0x1
 	r0 = 0x0
 	r0 = vm.CompareSwap[uint32](r6, r0, r2)
 	if uint32(r0) == 0x0 {
-		goto L94
+		goto L99
 	}
 	r2 = 0x0
-L94: // packet.h:209
+L99: // packet.h:212
 	r2 = uint64(uint32(r2) & 0x1)
 	r1 = r9
 	if uint32(r2) != 0x0 {
-		goto L114
+		goto L119
 	}
 	r1 = vm.Load[uint64](r10 - 80)
 	r1 = vm.Load[uint8](r1 + 25421)
 	if uint32(r1) != 0x0 {
-		goto L110
+		goto L115
 	}
 	vm.Store[uint64](r10-8, r6)
 	r3 = r10
@@ -11944,52 +11997,48 @@ L94: // packet.h:209
 	r0 = c.Loop(callback(r2), r10-vm.StackFrame, r1, r3, r4)
 	r1 = r9
 	if int64(r0) < 16384 {
-		goto L114
+		goto L119
 	}
-L110: // packet.h:211
+L115: // packet.h:214
 	r1 = vm.Load[uint64](r10 - 80)
 	r2 = 0x1
 	vm.Store[uint8](r1+25421, r2)
-	goto L51
-L114: // early.h:55
-	if r6 == c.Context {
-		r9 = c.DataEnd
-	} else {
-		r9 = vm.Load[uint32](r6 + 4)
-	}
-	if uint32(r9) == 0x0 {
-		goto L131
+	goto L56
+L119: // early.h:56
+	r9 = vm.Load[uint16](r6 + 4)
+	if r9 == 0x0 {
+		goto L136
 	}
 	r2 = vm.Load[uint32](r6 + 36)
 	r3 = vm.Load[uint32](r10 - 40)
 	if uint32(r2) != uint32(r3) {
-		goto L131
+		goto L136
 	}
 	r2 = vm.Load[uint32](r6 + 24)
 	r3 = vm.Load[uint32](r10 - 48)
 	if uint32(r2) != uint32(r3) {
-		goto L131
+		goto L136
 	}
 	r2 = vm.Load[uint32](r6 + 32)
 	r3 = vm.Load[uint32](r10 - 56)
 	if uint32(r2) != uint32(r3) {
-		goto L131
+		goto L136
 	}
 	r2 = vm.Load[uint32](r6 + 28)
 	r3 = vm.Load[uint32](r10 - 64)
 	if uint32(r2) != uint32(r3) {
-		goto L131
+		goto L136
 	}
 	r2 = vm.Load[uint64](r6 + 16)
 	r3 = vm.Load[uint64](r10 - 72)
 	if r2 == r3 {
-		goto L134
+		goto L139
 	}
-L131: // sync.h:28
+L136: // sync.h:28
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r6, r1)
-	goto L51
-L134: // early.h:108
+	goto L56
+L139: // early.h:110
 	if r9 < 0x1040 {
 		goto L34
 	}
@@ -12093,7 +12142,7 @@ L39: // xdp.h:231
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	vm.Store[uint32](r10-28, r4)
 	r9 = 0x12
-L60: // packet.h:229
+L60: // packet.h:232
 	r4 = vm.Load[uint16](r3 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
@@ -12195,12 +12244,12 @@ L107: // xdp.h:201
 		goto L122
 	}
 	r1 = 0x0
-L122: // packet.h:173
+L122: // packet.h:176
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L137
 	}
-L124: // packet.h:173
+L124: // packet.h:176
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -12213,7 +12262,7 @@ L124: // packet.h:173
 	r1 = vm.Load[uint64](r0 + 248)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+248, r1)
-L135: // packet.h:175
+L135: // packet.h:178
 	r0 = 0x1
 	goto L38
 L137: // xdp.h:231
@@ -12291,7 +12340,7 @@ L178: // parse.h:47
 	r1 = vm.Load[uint8](r3)
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L246
+		goto L247
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint16](r1 + 12)
@@ -12300,7 +12349,7 @@ L178: // parse.h:47
 	if r2 == r9 {
 		goto L187
 	}
-	goto L250
+	goto L251
 L187: // xdp.h:62
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
@@ -12314,7 +12363,7 @@ L187: // xdp.h:62
 L194: // xdp.h:62
 	r2 = vm.Load[uint32](r10 - 80)
 	if int64(r8) < 1 {
-		goto L553
+		goto L554
 	}
 	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + 0x8
@@ -12322,11 +12371,11 @@ L194: // xdp.h:62
 	r4 = uint64(uint32(r8))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L553
+		goto L554
 	}
 L202: // xdp.h:205
 	if uint32(r8) == 0x0 {
-		goto L553
+		goto L554
 	}
 	r1 = 0x0
 	r9 = vm.Load[uint64](r10 - 56)
@@ -12342,8 +12391,9 @@ L202: // xdp.h:205
 	}
 	r2 = 0x0
 L214: // parse.h:59
-	vm.Store[uint8](r9+25421, r3)
+	vm.Store[uint8](r9+25422, r3)
 	vm.Store[uint32](r9+25392, r3)
+	vm.Store[uint8](r9+25421, r3)
 	vm.Store[uint32](r9+25388, r8)
 	vm.Store[uint8](r9+25418, r2)
 	r2 = vm.Load[uint64](r10 - 64)
@@ -12352,7 +12402,7 @@ L214: // parse.h:59
 	r2 = r2 + 0x6308
 	vm.Store[uint64](r10-112, r2)
 	if uint32(r1) != 0x60 {
-		goto L252
+		goto L253
 	}
 	r1 = vm.Load[uint32](r9 + 28)
 	vm.Store[uint32](r2+12, r1)
@@ -12373,25 +12423,25 @@ L214: // parse.h:59
 	r2 = vm.Load[uint8](r9 + 32)
 	r1 = 0x1
 	if uint32(r2) == 0xff {
-		goto L244
+		goto L245
 	}
 	r1 = 0x0
-L244: // parse.h:65
+L245: // parse.h:65
 	r2 = 0xcf
-	goto L269
-L246: // packet.h:229
+	goto L270
+L247: // packet.h:232
 	r1 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint16](r1 + 10)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	if r2 == r9 {
 		goto L187
 	}
-L250: // xdp.h:52
+L251: // xdp.h:52
 	if r8 < r3 {
 		goto L187
 	}
 	goto L202
-L252: // xdp.h:52
+L253: // xdp.h:52
 	r1 = 0xffff0000
 	vm.Store[uint32](r9+25360, r1)
 	vm.Store[uint32](r9+25376, r1)
@@ -12407,12 +12457,12 @@ L252: // xdp.h:52
 	r2 = uint64(uint32(r2) & 0xf0)
 	r1 = 0x1
 	if uint32(r2) == 0xe0 {
-		goto L268
+		goto L269
 	}
 	r1 = 0x0
-L268: // parse.h:70
-	r2 = 0xfc
 L269: // parse.h:70
+	r2 = 0xfc
+L270: // parse.h:70
 	vm.Store[uint64](r10-96, r3)
 	r1 = uint64(uint32(r1) & 0x1)
 	vm.Store[uint8](r9+25419, r1)
@@ -12422,10 +12472,10 @@ L269: // parse.h:70
 	r7 = 0x0
 	r1 = 0x1
 	if uint32(r3) == 0xff {
-		goto L279
+		goto L280
 	}
 	r1 = 0x0
-L279: // parse.h:70
+L280: // parse.h:70
 	vm.Store[uint8](r9+25420, r1)
 	r1 = vm.Load[uint32](r10 - 28)
 	vm.Store[uint64](r10-104, r1)
@@ -12456,10 +12506,10 @@ L279: // parse.h:70
 	vm.Store[uint64](r10-128, r2)
 	vm.Store[uint64](r10-88, r8)
 	if r8 == 0x0 {
-		goto L553
+		goto L554
 	}
 	if r0 == 0x0 {
-		goto L553
+		goto L554
 	}
 	vm.Store[uint64](r10-136, r0)
 	r8 = vm.Load[uint64](r10 - 88)
@@ -12468,7 +12518,7 @@ L279: // parse.h:70
 	r3 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r3 + 25419)
 	if uint32(r1) == 0x0 {
-		goto L390
+		goto L391
 	}
 	r1 = c.Maps[19].Handle() // xr_groups
 	r2 = vm.Load[uint64](r10 - 96)
@@ -12476,27 +12526,27 @@ L279: // parse.h:70
 	r2 = vm.Load[uint32](r9 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L319
+		goto L320
 	}
 	r1 = 0x0
-L319: // parse.h:91
+L320: // parse.h:91
 	r8 = r8 + 0x14
 	if r0 == 0x0 {
-		goto L544
+		goto L545
 	}
-L321: // xdp.h:168
+L322: // xdp.h:168
 	vm.Store[uint64](r10-88, r8)
 	r1 = uint64(uint32(r1) & 0x1)
 	r7 = vm.Load[uint64](r10 - 136)
 	if uint32(r1) != 0x0 {
-		goto L329
+		goto L330
 	}
-L325: // xdp.h:175
+L326: // xdp.h:175
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 56)
 	r3 = 0x0
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L329: // xdp.h:175
+L330: // xdp.h:175
 	r1 = vm.Load[uint64](r10 - 64)
 	r1 = r1 + 0x8
 	vm.Store[uint64](r10-144, r1)
@@ -12508,23 +12558,23 @@ L329: // xdp.h:175
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = r0
 	if r8 == 0x0 {
-		goto L378
+		goto L379
 	}
 	r1 = vm.Load[uint8](r8 + 4)
 	if uint32(r1) != 0x1 {
-		goto L378
+		goto L379
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25416)
 	if uint32(r1) != 0x0 {
-		goto L378
+		goto L379
 	}
 	r1 = c.Maps[15].Handle() // xr_peers
 	r2 = vm.Load[uint64](r10 - 112)
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r0
 	if r0 == 0x0 {
-		goto L373
+		goto L374
 	}
 	if r8 == c.Context {
 		r1 = c.Data
@@ -12537,16 +12587,16 @@ L329: // xdp.h:175
 		r3 = vm.Load[uint32](r2 + 4)
 	}
 	if uint32(r3) != uint32(r1) {
-		goto L373
+		goto L374
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint8](r1 + 25418)
 	r1 = 0x1c
 	if uint32(r3) == 0x0 {
-		goto L360
+		goto L361
 	}
 	r1 = 0x30
-L360: // firewall.h:65
+L361: // firewall.h:65
 	r3 = vm.Load[uint64](r10 - 144)
 	r3 = r3 + r1
 	r4 = vm.Load[uint8](r3 - 8)
@@ -12554,26 +12604,26 @@ L360: // firewall.h:65
 	r1 = uint64(uint32(r1) ^ uint32(r4))
 	r1 = uint64(uint32(r1) & 0x7)
 	if r1 < 0x7 {
-		goto L368
+		goto L369
 	}
 	r1 = 0x7
-L368: // firewall.h:140
+L369: // firewall.h:140
 	r1 = r1 << 2
 	r0 = r0 + r1
 	r1 = vm.Load[uint32](r0 + 8)
 	r7 = vm.Load[uint64](r10 - 136)
 	if int32(r1) < 1 {
-		goto L378
+		goto L379
 	}
-L373: // firewall.h:142
+L374: // firewall.h:142
 	r1 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint64](r10 - 104)
 	r4 = 0x1
 	r0 = bpf_look_at_peer(c, r10-vm.StackFrame, r1, r2, r3, r4, 0)
 	if uint32(r0) == 0x0 {
-		goto L553
+		goto L554
 	}
-L378: // responder.h:47
+L379: // responder.h:47
 	r1 = vm.Load[uint64](r7)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r7, r1)
@@ -12581,63 +12631,63 @@ L378: // responder.h:47
 	r1 = vm.Load[uint8](r1)
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L414
+		goto L415
 	}
 	r0 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint16](r0 + 12)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r1 = r1 + 0x28
-	goto L417
-L390: // parse.h:92
+	goto L418
+L391: // parse.h:92
 	r1 = vm.Load[uint64](r3 + 25312)
 	if r1 != r7 {
-		goto L404
+		goto L405
 	}
 	r1 = vm.Load[uint32](r3 + 25368)
 	r2 = vm.Load[uint32](r3 + 25320)
 	if uint32(r2) != uint32(r1) {
-		goto L404
+		goto L405
 	}
 	r1 = vm.Load[uint32](r3 + 25372)
 	r2 = vm.Load[uint32](r3 + 25324)
 	if uint32(r2) != uint32(r1) {
-		goto L404
+		goto L405
 	}
 	r1 = vm.Load[uint32](r3 + 25376)
 	r2 = vm.Load[uint32](r3 + 25328)
 	if uint32(r2) != uint32(r1) {
-		goto L404
+		goto L405
 	}
 	r1 = vm.Load[uint32](r3 + 25380)
 	r2 = vm.Load[uint32](r3 + 25332)
 	if uint32(r2) == uint32(r1) {
-		goto L525
+		goto L526
 	}
-L404: // parse.h:92
+L405: // parse.h:92
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r3+25308, r1)
 	r1 = c.Maps[20].Handle() // xr_addresses
 	r2 = vm.Load[uint64](r10 - 96)
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L512
+		goto L513
 	}
 	r1 = vm.Load[uint32](r9 + 20)
 	if uint32(r1) == 0x0 {
-		goto L553
+		goto L554
 	}
-	goto L546
-L414: // xdp.h:170
+	goto L547
+L415: // xdp.h:170
 	r0 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint16](r0 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L417: // responder.h:49
+L418: // responder.h:49
 	r2 = vm.Load[uint32](r0 + 25388)
 	if r1 < r2 {
-		goto L420
+		goto L421
 	}
 	r1 = r2
-L420: // responder.h:49
+L421: // responder.h:49
 	r2 = vm.Load[uint64](r10 - 72)
 	r1 = r1 + r2
 	r2 = vm.Load[uint64](r7 + 8)
@@ -12647,29 +12697,29 @@ L420: // responder.h:49
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L433
+		goto L434
 	}
 	r2 = vm.Load[uint16](r0 + 12)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
 	r2 = uint64(uint32(r2) + 0x28)
-	goto L435
-L433: // packet.h:229
+	goto L436
+L434: // packet.h:232
 	r2 = vm.Load[uint16](r0 + 10)
 	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
-L435: // packet.h:229
+L436: // packet.h:232
 	r4 = 0x28
 	r5 = 0x34
 	r1 = vm.Load[uint8](r0 + 25418)
 	if uint32(r1) != 0x0 {
-		goto L479
+		goto L480
 	}
 	if uint32(r3) != 0x45 {
-		goto L467
+		goto L468
 	}
 	r3 = vm.Load[uint16](r0 + 14)
 	r3 = uint64(uint32(r3) & 0x20)
 	if uint32(r3) != 0x0 {
-		goto L467
+		goto L468
 	}
 	r4 = vm.Load[uint32](r0 + 8)
 	r3 = vm.Load[uint32](r0 + 12)
@@ -12695,9 +12745,9 @@ L435: // packet.h:229
 	r5 = 0x20
 	r0 = r0 & 0xffff
 	if r0 == 0xffff {
-		goto L479
+		goto L480
 	}
-L467: // parse.h:136
+L468: // parse.h:136
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -12705,13 +12755,13 @@ L467: // parse.h:136
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L553
+		goto L554
 	}
 	r1 = vm.Load[uint64](r0 + 160)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+160, r1)
-	goto L553
-L479: // parse.h:137
+	goto L554
+L480: // parse.h:137
 	vm.Store[uint64](r10-72, r9)
 	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + r5
@@ -12719,37 +12769,37 @@ L479: // parse.h:137
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r4 = uint64(uint32(r4) + uint32(r3))
 	if uint32(r2) != uint32(r4) {
-		goto L500
+		goto L501
 	}
 	r3 = 0x1c
 	if uint32(r1) == 0x0 {
-		goto L489
+		goto L490
 	}
 	r3 = 0x30
-L489: // parse.h:141
+L490: // parse.h:141
 	if uint32(r2) == uint32(r3) {
-		goto L553
+		goto L554
 	}
 	r3 = 0x2c
 	if uint32(r1) == 0x0 {
-		goto L493
+		goto L494
 	}
 	r3 = 0x40
-L493: // parse.h:141
+L494: // parse.h:141
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L500
+		goto L501
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint32](r1 + 25388)
 	if uint32(r2) > uint32(r1) {
-		goto L500
+		goto L501
 	}
 	if uint32(r2) >= uint32(r3) {
-		goto L558
+		goto L559
 	}
-L500: // parse.h:143
+L501: // parse.h:143
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -12757,14 +12807,14 @@ L500: // parse.h:143
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L553
+		goto L554
 	}
-L508: // responder.h:66
+L509: // responder.h:66
 	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+168, r1)
-	goto L553
-L512: // parse.h:96
+	goto L554
+L513: // parse.h:96
 	if r0 == c.Context {
 		r1 = c.Data
 	} else {
@@ -12790,10 +12840,10 @@ L512: // parse.h:96
 	vm.Store[uint32](r0+25320, r4)
 	vm.Store[uint32](r0+25332, r3)
 	vm.Store[uint32](r0+25328, r2)
-L525: // parse.h:98
+L526: // parse.h:98
 	r1 = vm.Load[uint64](r10 - 104)
 	if uint32(r1) != 0x0 {
-		goto L534
+		goto L535
 	}
 	r1 = vm.Load[uint64](r10 - 88)
 	r1 = r1 + 0x14
@@ -12801,75 +12851,75 @@ L525: // parse.h:98
 	r1 = vm.Load[uint32](r9 + 20)
 	r7 = vm.Load[uint64](r10 - 136)
 	if uint32(r1) == 0x0 {
-		goto L329
+		goto L330
 	}
-	goto L325
-L534: // xdp.h:174
+	goto L326
+L535: // xdp.h:174
 	r2 = vm.Load[uint32](r9 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L538
+		goto L539
 	}
 	r1 = 0x0
-L538: // xdp.h:174
+L539: // xdp.h:174
 	r8 = vm.Load[uint64](r10 - 88)
 	r8 = r8 + 0x14
 	r2 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r2 + 25336)
 	r3 = vm.Load[uint64](r10 - 104)
 	if uint32(r2) == uint32(r3) {
-		goto L321
+		goto L322
 	}
-L544: // xdp.h:170
+L545: // xdp.h:170
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L553
+		goto L554
 	}
-L546: // xdp.h:170
+L547: // xdp.h:170
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25416)
 	if uint32(r1) == 0x0 {
-		goto L553
+		goto L554
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 56)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L553: // xdp.h:171
+L554: // xdp.h:171
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint32](r2, r1)
 	r0 = 0x1
 	goto L38
-L558: // parse.h:146
+L559: // parse.h:146
 	r1 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint32](r1+25388, r2)
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	if r2 < 0x2400 {
-		goto L563
+		goto L564
 	}
 	r2 = 0x2400
-L563: // icrc.h:130
+L564: // icrc.h:130
 	r1 = vm.Load[uint64](r10 - 56)
 	r4 = vm.Load[uint8](r1 + 25418)
 	r1 = 0x14
 	if uint32(r4) == 0x0 {
-		goto L568
+		goto L569
 	}
 	r1 = 0x28
-L568: // icrc.h:110
+L569: // icrc.h:110
 	r3 = 0xff00
 	if uint32(r4) == 0x0 {
-		goto L572
+		goto L573
 	}
 	r3 = 0xff000000ffffff0f
-L572: // icrc.h:113
+L573: // icrc.h:113
 	r5 = 0xffff00ff
 	if uint32(r4) == 0x0 {
-		goto L575
+		goto L576
 	}
 	r5 = 0x0
-L575: // icrc.h:114
+L576: // icrc.h:114
 	r4 = vm.Load[uint64](r10 - 56)
 	r0 = vm.Load[uint64](r4 + 8)
 	vm.Store[uint64](r10-112, r0)
@@ -12899,7 +12949,7 @@ L575: // icrc.h:114
 	r1 = 0xdebb20e3
 	r3 = r0
 	if r2 < 0x200 {
-		goto L607
+		goto L608
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -12907,19 +12957,19 @@ L575: // icrc.h:114
 	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + 0x5a88
 	r2 = uint64(uint32(r0))
-L607: // icrc.h:24
+L608: // icrc.h:24
 	r4 = r2
 	if r4 < 0x1fc {
-		goto L610
+		goto L611
 	}
 	r4 = 0x1fc
-L610: // icrc.h:24
+L611: // icrc.h:24
 	r4 = r4 >> 3
 	if int64(r4) < 1 {
-		goto L685
+		goto L686
 	}
 	r5 = uint64(uint32(r1))
-L613: // icrc.h:26
+L614: // icrc.h:26
 	if r3 == c.Context {
 		r0 = c.DataEnd
 	} else {
@@ -12996,12 +13046,12 @@ L613: // icrc.h:26
 	r3 = r3 + 0x8
 	r5 = uint64(uint32(r1))
 	if int64(r4) > 0 {
-		goto L613
+		goto L614
 	}
-L685: // icrc.h:27
+L686: // icrc.h:27
 	r2 = r2 & 0x4
 	if r2 == 0x0 {
-		goto L721
+		goto L722
 	}
 	if r3 == c.Context {
 		r2 = c.Data
@@ -13041,7 +13091,7 @@ L685: // icrc.h:27
 		r2 = vm.Load[uint32](r3)
 	}
 	r1 = uint64(uint32(r1) ^ uint32(r2))
-L721: // icrc.h:15
+L722: // icrc.h:15
 	r2 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint32](r10 - 168)
 	vm.Store[uint32](r2+16, r3)
@@ -13052,7 +13102,7 @@ L721: // icrc.h:15
 	r2 = vm.Load[uint32](r10 - 152)
 	r1 = uint64(uint32(r1) ^ uint32(r2))
 	if uint32(r1) == 0xffffffff {
-		goto L743
+		goto L744
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
@@ -13061,37 +13111,37 @@ L721: // icrc.h:15
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L553
+		goto L554
 	}
 	r1 = vm.Load[uint64](r0 + 176)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+176, r1)
-	goto L553
-L743: // responder.h:56
+	goto L554
+L744: // responder.h:56
 	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint8](r1 + 25418)
 	r1 = 0x1c
 	if uint32(r2) == 0x0 {
-		goto L748
+		goto L749
 	}
 	r1 = 0x30
-L748: // responder.h:58
+L749: // responder.h:58
 	r2 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint8](r2 + 25420)
 	if uint32(r2) == 0x0 {
-		goto L755
+		goto L756
 	}
 	r3 = vm.Load[uint64](r10 - 136)
 	r2 = vm.Load[uint64](r3 + 56)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r3+56, r2)
-L755: // parse.h:185
+L756: // parse.h:185
 	r3 = r1
 	if r3 < 0x3440 {
-		goto L758
+		goto L759
 	}
 	r3 = 0x3440
-L758: // parse.h:185
+L759: // parse.h:185
 	r5 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r5 + 25388)
 	r7 = vm.Load[uint64](r10 - 144)
@@ -13145,7 +13195,7 @@ L758: // parse.h:185
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0xf)
 	if uint32(r4) == 0x0 {
-		goto L820
+		goto L821
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
@@ -13154,13 +13204,13 @@ L758: // parse.h:185
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L553
+		goto L554
 	}
 	r1 = vm.Load[uint64](r0 + 184)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+184, r1)
-	goto L553
-L820: // responder.h:60
+	goto L554
+L821: // responder.h:60
 	r2 = uint64(uint32(r2) - uint32(r1))
 	r2 = uint64(uint32(r2) + 0xfffffffc)
 	r4 = vm.Load[uint64](r10 - 56)
@@ -13169,7 +13219,7 @@ L820: // responder.h:60
 	r3 = uint64(uint32(r3) & 0x3)
 	r3 = uint64(uint32(r3) + uint32(r4))
 	if uint32(r2) >= uint32(r3) {
-		goto L837
+		goto L838
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
@@ -13178,10 +13228,10 @@ L820: // responder.h:60
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L553
+		goto L554
 	}
-	goto L508
-L837: // parse.h:205
+	goto L509
+L838: // parse.h:205
 	r5 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint32](r5+25520, r2)
 	r2 = uint64(uint32(r2) - uint32(r3))
@@ -13191,7 +13241,7 @@ L837: // parse.h:205
 	vm.Store[uint32](r5+25524, r1)
 	r1 = vm.Load[uint8](r5 + 25449)
 	if r1 == 0x0 {
-		goto L859
+		goto L860
 	}
 	r2 = r0
 	r2 = r2 + r1
@@ -13205,12 +13255,12 @@ L837: // parse.h:205
 	r1 = vm.Load[uint32](r2 + 12)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25492, r1)
-	goto L906
-L859: // parse.h:159
+	goto L907
+L860: // parse.h:159
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25450)
 	if r1 == 0x0 {
-		goto L880
+		goto L881
 	}
 	r2 = r0
 	r2 = r2 + r1
@@ -13229,12 +13279,12 @@ L859: // parse.h:159
 	r1 = vm.Load[uint64](r2 + 20)
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r4+25472, r1)
-	goto L906
-L880: // parse.h:165
+	goto L907
+L881: // parse.h:165
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25451)
 	if r1 == 0x0 {
-		goto L893
+		goto L894
 	}
 	r2 = r0
 	r2 = r2 + r1
@@ -13249,12 +13299,12 @@ L880: // parse.h:165
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25512, r1)
-	goto L906
-L893: // parse.h:168
+	goto L907
+L894: // parse.h:168
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25447)
 	if r1 == 0x0 {
-		goto L906
+		goto L907
 	}
 	r2 = r0
 	r2 = r2 + r1
@@ -13274,7 +13324,7 @@ L893: // parse.h:168
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25508, r1)
-L906: // parse.h:170
+L907: // parse.h:170
 	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint8](r1 + 25453)
 	r1 = vm.Load[uint8](r1 + 25454)
@@ -13282,7 +13332,7 @@ L906: // parse.h:170
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) == 0x0 {
-		goto L920
+		goto L921
 	}
 	r1 = r1 & 0xff
 	r2 = r0
@@ -13295,11 +13345,11 @@ L906: // parse.h:170
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint32](r2+25496, r1)
-L920: // parse.h:174
+L921: // parse.h:174
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25446)
 	if r1 == 0x0 {
-		goto L930
+		goto L931
 	}
 	r2 = r0
 	r2 = r2 + r1
@@ -13312,33 +13362,33 @@ L920: // parse.h:174
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint32](r2+25500, r1)
-L930: // parse.h:176
+L931: // parse.h:176
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25448)
 	if r1 == 0x0 {
-		goto L938
+		goto L939
 	}
 	r2 = r0
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2 + 3)
 	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint8](r2+25546, r1)
-L938: // parse.h:178
+L939: // parse.h:178
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25452)
 	if r1 == 0x0 {
-		goto L946
+		goto L947
 	}
 	r0 = r0 + r1
 	r1 = vm.Load[uint64](r0)
 	r1 = bits.ReverseBytes64(r1)
 	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint64](r2+25464, r1)
-L946: // xdp.h:180
+L947: // xdp.h:180
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25420)
 	if uint32(r1) == 0x0 {
-		goto L959
+		goto L960
 	}
 	r2 = vm.Load[uint64](r10 - 104)
 	r2 = r2 << 48
@@ -13350,7 +13400,7 @@ L946: // xdp.h:180
 	r2 = 0x6
 	r4 = 0x6
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-L959: // xdp.h:182
+L960: // xdp.h:182
 	r1 = vm.Load[uint32](r10 - 120)
 	r2 = vm.Load[uint32](r10 - 80)
 	r1 = uint64(uint32(r1) + uint32(r2))
@@ -13358,7 +13408,7 @@ L959: // xdp.h:182
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25416)
 	if uint32(r1) != 0x0 {
-		goto L969
+		goto L970
 	}
 	r1 = vm.Load[uint64](r10 - 72)
 	if r1 == c.Context {
@@ -13367,21 +13417,21 @@ L959: // xdp.h:182
 		r1 = vm.Load[uint32](r1 + 4)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1080
+		goto L1081
 	}
-L969: // xdp.h:100
+L970: // xdp.h:100
 	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r10 - 120)
 	vm.Store[uint32](r1+25392, r2)
 	if int32(r2) > 529 {
-		goto L1080
+		goto L1081
 	}
 	r7 = vm.Load[uint64](r10 - 64)
 	r7 = r7 + 0x6360
 	r9 = 0x0
 	r1 = vm.Load[uint8](r7)
 	if uint32(r1) > 0x8 {
-		goto L1049
+		goto L1050
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r8 = vm.Load[uint32](r1 + 25480)
@@ -13393,7 +13443,7 @@ L969: // xdp.h:100
 	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1049
+		goto L1050
 	}
 	r8 = uint64(uint32(r8) & 0x3fff)
 	vm.Store[uint32](r10-24, r8)
@@ -13403,30 +13453,30 @@ L969: // xdp.h:100
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = r0
 	if r8 == 0x0 {
-		goto L1049
+		goto L1050
 	}
 	r1 = vm.Load[uint8](r8 + 46)
 	r1 = uint64(uint32(r1) | 0x2)
 	if uint32(r1) == 0x3 {
-		goto L1049
+		goto L1050
 	}
 	r9 = 0x212
-	r1 = vm.Load[uint32](r8 + 348)
+	r1 = vm.Load[uint16](r8 + 348)
 	if uint32(r1) != 0x0 {
-		goto L1049
+		goto L1050
 	}
 	r2 = vm.Load[uint8](r7)
 	if uint32(r2) == 0x3 {
-		goto L1010
+		goto L1011
 	}
 	if uint32(r2) != 0x8 {
-		goto L1022
+		goto L1023
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r0 = bpf_bundle_response_length(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r9 = uint64(uint32(r0))
-	goto L1019
-L1010: // room.h:85
+	goto L1020
+L1011: // room.h:85
 	r1 = 0x10
 	r2 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r2 + 25492)
@@ -13435,84 +13485,84 @@ L1010: // room.h:85
 	r9 = uint64(uint32(r9) & 0xfffffffc)
 	r9 = uint64(uint32(r9) + 0x10)
 	if uint32(r2) < 0x101 {
-		goto L1019
+		goto L1020
 	}
-	goto L1026
-L1019: // room.h:22
+	goto L1027
+L1020: // room.h:22
 	r1 = uint64(uint32(r9))
 	if uint32(r9) > 0x17 {
-		goto L1032
+		goto L1033
 	}
-	goto L1026
-L1022: // room.h:88
+	goto L1027
+L1023: // room.h:88
 	r9 = 0x18
 	if uint32(r2) == 0x5 {
-		goto L1032
+		goto L1033
 	}
 	r1 = 0x10
 	if uint32(r2) == 0x4 {
-		goto L1032
+		goto L1033
 	}
-L1026: // room.h:88
+L1027: // room.h:88
 	r2 = vm.Load[uint32](r8 + 264)
 	r3 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint32](r3 + 25484)
 	r9 = uint64(uint32(r1))
 	if uint32(r3) == uint32(r2) {
-		goto L1032
+		goto L1033
 	}
 	r9 = 0x18
-L1032: // room.h:88
+L1033: // room.h:88
 	r1 = 0x12
 	r2 = vm.Load[uint8](r8 + 130)
 	if uint32(r2) != 0x0 {
-		goto L1039
+		goto L1040
 	}
 	r2 = vm.Load[uint8](r8 + 202)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L1039
+		goto L1040
 	}
 	r1 = 0x12
-L1039: // room.h:91
+L1040: // room.h:91
 	r2 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint8](r2 + 25418)
 	r2 = 0x1c
 	if uint32(r3) == 0x0 {
-		goto L1044
+		goto L1045
 	}
 	r2 = 0x30
-L1044: // room.h:91
+L1045: // room.h:91
 	r9 = uint64(uint32(r9) + uint32(r2))
 	r9 = uint64(uint32(r9) + 0x4)
 	if r9 < 0x200 {
-		goto L1048
+		goto L1049
 	}
 	r9 = 0x200
-L1048: // room.h:91
+L1049: // room.h:91
 	r9 = uint64(uint32(r9) + uint32(r1))
-L1049: // xdp.h:101
+L1050: // xdp.h:101
 	r1 = vm.Load[uint32](r10 - 120)
 	r9 = uint64(uint32(r9) - uint32(r1))
 	if int32(r9) < 1 {
-		goto L1080
+		goto L1081
 	}
 	r7 = 0xe
 	if uint32(r9) < 0xe {
-		goto L1057
+		goto L1058
 	}
 	r7 = r9
 	if r7 < 0xd8 {
-		goto L1057
+		goto L1058
 	}
 	r7 = 0xd8
-L1057: // xdp.h:84
+L1058: // xdp.h:84
 	r1 = r6
 	r2 = uint64(uint32(r9))
 	r0 = c.XdpAdjustTail(r1, r2)
 	r1 = uint64(uint32(r9))
 	if r0 == 0x0 {
-		goto L1076
+		goto L1077
 	}
 	r2 = uint64(uint32(r7))
 	r2 = uint64(-uint32(r2))
@@ -13520,10 +13570,10 @@ L1057: // xdp.h:84
 	r0 = c.XdpAdjustHead(r1, r2)
 	r1 = 0x0
 	if r0 != 0x0 {
-		goto L1076
+		goto L1077
 	}
 	if int32(r9) <= int32(r7) {
-		goto L1075
+		goto L1076
 	}
 	r2 = uint64(uint32(r9))
 	r2 = uint64(uint32(r2) - uint32(r7))
@@ -13531,16 +13581,16 @@ L1057: // xdp.h:84
 	r0 = c.XdpAdjustTail(r1, r2)
 	r1 = uint64(uint32(r9))
 	if r0 == 0x0 {
-		goto L1076
+		goto L1077
 	}
-L1075: // xdp.h:88
-	r1 = uint64(uint32(r7))
 L1076: // xdp.h:88
+	r1 = uint64(uint32(r7))
+L1077: // xdp.h:88
 	r3 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r3 + 25392)
 	r2 = uint64(uint32(r2) + uint32(r1))
 	vm.Store[uint32](r3+25392, r2)
-L1080: // xdp.h:103
+L1081: // xdp.h:103
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint32](r2+25296, r1)
@@ -13550,7 +13600,7 @@ L1080: // xdp.h:103
 	vm.Store[uint64](r2+25344, r1)
 	r1 = vm.Load[uint8](r2 + 25419)
 	if uint32(r1) == 0x0 {
-		goto L1123
+		goto L1124
 	}
 	r3 = vm.Load[uint64](r10 - 96)
 	r1 = vm.Load[uint32](r3 + 8)
@@ -13577,14 +13627,14 @@ L1080: // xdp.h:103
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = r0
 	if r8 == 0x0 {
-		goto L1110
+		goto L1111
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint32](r1 + 25480)
 	if uint32(r1) == 0xffffff {
-		goto L1388
+		goto L1389
 	}
-L1110: // deliver.h:252
+L1111: // deliver.h:271
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -13592,67 +13642,67 @@ L1110: // deliver.h:252
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1126
+		goto L1127
 	}
 	r0 = r0 + 0xc0
-L1119: // deliver.h:253
+L1120: // deliver.h:272
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-	goto L1126
-L1123: // deliver.h:253
+	goto L1127
+L1124: // deliver.h:272
 	r1 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r1 + 25480)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-L1126: // xdp.h:187
+L1127: // xdp.h:187
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint32](r1 + 25296)
 	if uint32(r1) == 0x0 {
-		goto L553
+		goto L554
 	}
 	if r1 < 0x200 {
-		goto L1131
+		goto L1132
 	}
 	r1 = 0x200
-L1131: // reply.h:146
+L1132: // reply.h:147
 	r2 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint8](r2 + 25418)
 	r3 = 0x14
 	if uint32(r2) == 0x0 {
-		goto L1136
+		goto L1137
 	}
 	r3 = 0x28
-L1136: // icrc.h:110
+L1137: // icrc.h:110
 	r5 = 0xff00
 	if uint32(r2) == 0x0 {
-		goto L1140
+		goto L1141
 	}
 	r5 = 0xff000000ffffff0f
-L1140: // icrc.h:113
+L1141: // icrc.h:113
 	r4 = vm.Load[uint64](r10 - 56)
 	r4 = vm.Load[uint8](r4 + 25290)
 	r0 = 0xffff00ff
 	if uint32(r2) == 0x0 {
-		goto L1145
+		goto L1146
 	}
 	r0 = 0x0
-L1145: // icrc.h:114
+L1146: // icrc.h:114
 	r2 = 0xfffffff2
 	vm.Store[uint32](r10-80, r2)
 	if uint32(r4) == 0x0 {
-		goto L1150
+		goto L1151
 	}
 	r2 = 0xffffffee
 	vm.Store[uint32](r10-80, r2)
-L1150: // reply.h:55
+L1151: // reply.h:55
 	r2 = 0xe
 	vm.Store[uint64](r10-96, r2)
 	if uint32(r4) == 0x0 {
-		goto L1155
+		goto L1156
 	}
 	r2 = 0x12
 	vm.Store[uint64](r10-96, r2)
-L1155: // reply.h:55
+L1156: // reply.h:55
 	r2 = vm.Load[uint64](r10 - 56)
 	r4 = vm.Load[uint64](r2 + 24712)
 	vm.Store[uint64](r10-104, r4)
@@ -13677,19 +13727,19 @@ L1155: // reply.h:55
 	r5 = uint64(uint32(r5) + 0xfffffffc)
 	r9 = r5
 	if r9 < 0x1fc {
-		goto L1181
+		goto L1182
 	}
 	r9 = 0x1fc
-L1181: // icrc.h:24
+L1182: // icrc.h:24
 	r9 = r9 >> 3
 	r8 = 0xdebb20e3
 	r3 = vm.Load[uint64](r10 - 72)
 	if int64(r9) < 1 {
-		goto L1259
+		goto L1260
 	}
 	r0 = 0xdebb20e3
 	r3 = vm.Load[uint64](r10 - 72)
-L1187: // icrc.h:26
+L1188: // icrc.h:26
 	if r3 == c.Context {
 		r7 = c.DataEnd
 	} else {
@@ -13766,13 +13816,13 @@ L1187: // icrc.h:26
 	r3 = r3 + 0x8
 	r0 = uint64(uint32(r8))
 	if int64(r9) > 0 {
-		goto L1187
+		goto L1188
 	}
-L1259: // icrc.h:27
+L1260: // icrc.h:27
 	r0 = uint64(uint32(r5))
 	r0 = uint64(uint32(r0) & 0x4)
 	if uint32(r0) == 0x0 {
-		goto L1296
+		goto L1297
 	}
 	if r3 == c.Context {
 		r3 = c.Data
@@ -13812,7 +13862,7 @@ L1259: // icrc.h:27
 		r2 = vm.Load[uint32](r0)
 	}
 	r8 = uint64(uint32(r8) ^ uint32(r2))
-L1296: // icrc.h:15
+L1297: // icrc.h:15
 	r2 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint32](r10 - 152)
 	vm.Store[uint32](r2+24720, r3)
@@ -13822,10 +13872,10 @@ L1296: // icrc.h:15
 	r3 = vm.Load[uint64](r10 - 144)
 	vm.Store[uint64](r2+6, r3)
 	if r5 < 0x1fc {
-		goto L1306
+		goto L1307
 	}
 	r5 = 0x1fc
-L1306: // icrc.h:157
+L1307: // icrc.h:157
 	r2 = vm.Load[uint64](r10 - 72)
 	r2 = r2 + r5
 	r8 = uint64(uint32(r8) ^ 0xffffffff)
@@ -13843,25 +13893,25 @@ L1306: // icrc.h:157
 	r3 = r3 - r2
 	r9 = r1
 	if int64(r9) < 1 {
-		goto L553
+		goto L554
 	}
 	r4 = vm.Load[uint32](r10 - 80)
 	r4 = uint64(uint32(r4) - uint32(r1))
 	r4 = uint64(uint32(r4) + uint32(r3))
 	r2 = uint64(uint32(r4))
 	if int32(r4) < 1 {
-		goto L1323
+		goto L1324
 	}
 	r1 = r6
 	r0 = c.XdpAdjustHead(r1, r2)
 	if r0 != 0x0 {
-		goto L553
+		goto L554
 	}
-L1323: // xdp.h:149
+L1324: // xdp.h:149
 	r1 = vm.Load[uint32](r10 - 120)
 	r2 = vm.Load[uint64](r10 - 128)
 	if uint32(r1) <= uint32(r2) {
-		goto L1333
+		goto L1334
 	}
 	r1 = vm.Load[uint64](r10 - 96)
 	r3 = uint64(uint32(r1))
@@ -13870,9 +13920,9 @@ L1323: // xdp.h:149
 	r2 = vm.Load[uint64](r10 - 56)
 	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L553
+		goto L554
 	}
-L1333: // xdp.h:110
+L1334: // xdp.h:110
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
@@ -13886,7 +13936,7 @@ L1333: // xdp.h:110
 	r3 = r1
 	r3 = r3 + 0x12
 	if r3 > r2 {
-		goto L1403
+		goto L1404
 	}
 	r4 = vm.Load[uint64](r10 - 56)
 	r3 = vm.Load[uint16](r4 + 25288)
@@ -13909,23 +13959,23 @@ L1333: // xdp.h:110
 	vm.Store[uint16](r1, r3)
 	r3 = r9
 	if r3 < 0x200 {
-		goto L1360
+		goto L1361
 	}
 	r3 = 0x200
-L1360: // copy.h:20
+L1361: // copy.h:20
 	r4 = vm.Load[uint64](r10 - 96)
 	r1 = r1 + r4
 	r4 = 0x0
 	if int64(r3) < 8 {
-		goto L1376
+		goto L1377
 	}
-L1364: // copy.h:20
+L1365: // copy.h:20
 	r5 = r1
 	r5 = r5 + r4
 	r0 = r5
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L1403
+		goto L1404
 	}
 	r0 = vm.Load[uint64](r10 - 72)
 	r0 = r0 + r4
@@ -13934,18 +13984,18 @@ L1364: // copy.h:20
 	r3 = r3 + 0xfffffffffffffff8
 	r4 = r4 + 0x8
 	if int64(r3) > 7 {
-		goto L1364
+		goto L1365
 	}
-L1376: // copy.h:20
+L1377: // copy.h:20
 	r7 = vm.Load[uint64](r10 - 136)
 	if int64(r3) < 4 {
-		goto L1417
+		goto L1418
 	}
 	r1 = r1 + r4
 	r3 = r1
 	r3 = r3 + 0x4
 	if r3 > r2 {
-		goto L1403
+		goto L1404
 	}
 	r2 = vm.Load[uint64](r10 - 72)
 	r2 = r2 + r4
@@ -13956,24 +14006,24 @@ L1376: // copy.h:20
 	}
 	vm.Store[uint32](r1, r2)
 	r7 = vm.Load[uint64](r10 - 136)
-	goto L1417
-L1388: // deliver.h:254
+	goto L1418
+L1389: // deliver.h:273
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25447)
 	if uint32(r1) == 0x0 {
-		goto L1450
+		goto L1451
 	}
 	r7 = 0x0
 	r9 = r8
 	r9 = r9 + 0x4
-L1394: // deliver.h:256
+L1395: // deliver.h:275
 	if r8 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r8)
 	}
 	if r7 >= r1 {
-		goto L1126
+		goto L1127
 	}
 	if r9 == c.Context {
 		r2 = c.Data
@@ -13985,10 +14035,10 @@ L1394: // deliver.h:256
 	r9 = r9 + 0x4
 	r7 = r7 + 0x1
 	if r7 == 0x40 {
-		goto L1126
+		goto L1127
 	}
-	goto L1394
-L1403: // deliver.h:256
+	goto L1395
+L1404: // deliver.h:275
 	r3 = vm.Load[uint64](r10 - 64)
 	r3 = r3 + 0x62b8
 	r1 = r6
@@ -13997,7 +14047,7 @@ L1403: // deliver.h:256
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	r7 = vm.Load[uint64](r10 - 136)
 	if r0 != 0x0 {
-		goto L553
+		goto L554
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 96)
@@ -14005,9 +14055,9 @@ L1403: // deliver.h:256
 	r4 = uint64(uint32(r9))
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	if r0 != 0x0 {
-		goto L553
+		goto L554
 	}
-L1417: // reply.h:152
+L1418: // reply.h:153
 	r1 = vm.Load[uint64](r7 + 40)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r7+40, r1)
@@ -14018,10 +14068,10 @@ L1417: // reply.h:152
 	r2 = vm.Load[uint8](r1 + 25290)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L1428
+		goto L1429
 	}
 	r1 = 0x12
-L1428: // reply.h:154
+L1429: // reply.h:155
 	r2 = vm.Load[uint64](r10 - 56)
 	r2 = vm.Load[uint32](r2 + 25296)
 	r1 = uint64(uint32(r1) + uint32(r2))
@@ -14036,24 +14086,24 @@ L1428: // reply.h:154
 		r1 = vm.Load[uint32](r1)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1445
+		goto L1446
 	}
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = vm.Load[uint8](r1 + 25416)
 	if uint32(r1) != 0x0 {
-		goto L1445
+		goto L1446
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 56)
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L1445: // xdp.h:191
+L1446: // xdp.h:191
 	r1 = 0x0
 	r2 = vm.Load[uint64](r10 - 56)
 	vm.Store[uint32](r2, r1)
 	r0 = 0x3
 	goto L38
-L1450: // packet.h:183
+L1451: // packet.h:186
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -14061,10 +14111,10 @@ L1450: // packet.h:183
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1126
+		goto L1127
 	}
 	r0 = r0 + 0xd0
-	goto L1119
+	goto L1120
 }
 
 //go:norace
@@ -14119,21 +14169,22 @@ func bpf_xroce_process(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r2 = 0x0
 L46: // parse.h:56
 	vm.Store[uint8](r0+25416, r2)
+	vm.Store[uint8](r0+25422, r7)
+	vm.Store[uint32](r0+25392, r7)
 	vm.Store[uint8](r0+25421, r7)
 	vm.Store[uint8](r0+25417, r7)
-	vm.Store[uint32](r0+25392, r7)
 	r2 = vm.Load[uint8](r0 + 8)
 	r2 = uint64(uint32(r2) & 0xf0)
 	if uint32(r2) == 0x60 {
-		goto L54
+		goto L55
 	}
 	r1 = 0x0
-L54: // parse.h:61
+L55: // parse.h:61
 	vm.Store[uint8](r0+25418, r1)
 	r9 = r0
 	r9 = r9 + 0x6318
 	if uint32(r2) != 0x60 {
-		goto L626
+		goto L629
 	}
 	r1 = r0
 	r1 = r1 + 0x6308
@@ -14158,43 +14209,45 @@ L54: // parse.h:61
 	r2 = 0x1
 	r1 = 0x1
 	if uint32(r3) == 0x30 {
-		goto L82
+		goto L83
 	}
 	r1 = 0x0
-L82: // parse.h:65
+L83: // parse.h:65
 	r3 = vm.Load[uint8](r0 + 32)
 	if uint32(r3) == 0xff {
-		goto L85
+		goto L86
 	}
 	r2 = 0x0
-L85: // parse.h:65
+L86: // parse.h:65
 	vm.Store[uint8](r0+25419, r2)
 	vm.Store[uint8](r0+25420, r1)
 	r6 = vm.Load[uint64](r6 + 24)
 	if uint32(r3) == 0xff {
-		goto L90
+		goto L91
 	}
-	goto L651
-L90: // parse.h:91
+	goto L654
+L91: // parse.h:91
 	r1 = c.Maps[19].Handle() // xr_groups
 	r2 = r9
 	r7 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L624
+		goto L627
 	}
-L96: // process.h:119
+L97: // process.h:119
 	vm.Store[uint64](r10-88, r9)
 	vm.Store[uint64](r10-104, r8)
 	r4 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint64](r4 + 8)
+	r2 = 0x1
+	vm.Store[uint8](r7+25422, r2)
 	vm.Store[uint64](r7+25344, r1)
 	r8 = 0x0
 	r1 = vm.Load[uint32](r4 + 64)
 	r6 = 0x0
 	r0 = r7
 	if uint32(r1) == 0x0 {
-		goto L604
+		goto L607
 	}
 	r2 = r0
 	r2 = r2 + 0x8
@@ -14206,22 +14259,22 @@ L96: // process.h:119
 	r9 = 0x0
 	r8 = 0x0
 	vm.Store[uint64](r10-32, r0)
-	goto L145
-L117: // process.h:89
+	goto L148
+L120: // process.h:89
 	if uint32(r6) < 0xc {
-		goto L124
+		goto L127
 	}
 	r1 = uint64(uint32(r6))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L124
+		goto L127
 	}
 	r1 = uint64(uint32(r5))
 	r1 = uint64(uint32(r1) ^ 0x23fc)
 	if uint32(r1) >= uint32(r6) {
-		goto L159
+		goto L162
 	}
-L124: // process.h:89
+L127: // process.h:89
 	r7 = 0x0
 	vm.Store[uint32](r10-24, r7)
 	r2 = r10
@@ -14229,13 +14282,13 @@ L124: // process.h:89
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L135
+		goto L138
 	}
-L132: // process.h:90
+L135: // process.h:90
 	r1 = vm.Load[uint64](r0 + 168)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+168, r1)
-L135: // process.h:123
+L138: // process.h:124
 	r8 = uint64(uint32(r8) + uint32(r7))
 	r8 = uint64(uint32(r8) + 0x1)
 	r4 = vm.Load[uint64](r10 - 40)
@@ -14245,44 +14298,44 @@ L135: // process.h:123
 	r6 = vm.Load[uint32](r4 + 64)
 	r0 = vm.Load[uint64](r10 - 32)
 	if uint32(r9) < uint32(r6) {
-		goto L145
+		goto L148
 	}
-	goto L604
-L145: // process.h:124
+	goto L607
+L148: // process.h:125
 	r6 = uint64(uint32(r6) - uint32(r9))
 	r1 = vm.Load[uint32](r4 + 68)
 	if r6 < r1 {
-		goto L149
+		goto L152
 	}
 	r6 = r1
-L149: // process.h:87
+L152: // process.h:87
 	r1 = vm.Load[uint8](r0 + 25418)
 	r5 = 0x1c
 	if uint32(r1) == 0x0 {
-		goto L153
+		goto L156
 	}
 	r5 = 0x30
-L153: // process.h:124
+L156: // process.h:125
 	r1 = vm.Load[uint32](r4 + 72)
 	r6 = uint64(uint32(r6) - uint32(r1))
 	r7 = r6
 	if r7 < 0x2c {
-		goto L117
+		goto L120
 	}
 	r7 = 0x2c
-	goto L117
-L159: // process.h:39
+	goto L120
+L162: // process.h:39
 	if uint32(r7) == 0x0 {
-		goto L173
+		goto L176
 	}
 	vm.Store[uint64](r10-64, r5)
 	r1 = vm.Load[uint8](r0 + 25418)
 	r2 = 0x1c
 	if uint32(r1) == 0x0 {
-		goto L165
+		goto L168
 	}
 	r2 = 0x30
-L165: // process.h:40
+L168: // process.h:40
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r2
 	r3 = vm.Load[uint64](r4)
@@ -14291,14 +14344,14 @@ L165: // process.h:40
 	r0 = c.ProbeReadKernel(r1, r2, r3)
 	r0 = vm.Load[uint64](r10 - 32)
 	r5 = vm.Load[uint64](r10 - 64)
-L173: // process.h:40
+L176: // process.h:40
 	vm.Store[uint64](r10-48, r8)
 	r1 = r5
 	if r1 < 0x3440 {
-		goto L177
+		goto L180
 	}
 	r1 = 0x3440
-L177: // parse.h:185
+L180: // parse.h:185
 	r2 = vm.Load[uint64](r10 - 56)
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2)
@@ -14350,7 +14403,7 @@ L177: // parse.h:185
 	r4 = uint64(uint32(r8))
 	r4 = uint64(uint32(r4) & 0xf)
 	if uint32(r4) == 0x0 {
-		goto L238
+		goto L241
 	}
 	r7 = 0x0
 	vm.Store[uint32](r10-24, r7)
@@ -14360,20 +14413,20 @@ L177: // parse.h:185
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = vm.Load[uint64](r10 - 48)
 	if r0 == 0x0 {
-		goto L135
+		goto L138
 	}
 	r1 = vm.Load[uint64](r0 + 184)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+184, r1)
-	goto L135
-L238: // parse.h:201
+	goto L138
+L241: // parse.h:201
 	vm.Store[uint64](r10-80, r3)
 	r3 = vm.Load[uint8](r0 + 25455)
 	r8 = uint64(uint32(r8) >> 4)
 	r8 = uint64(uint32(r8) & 0x3)
 	r8 = uint64(uint32(r8) + uint32(r3))
 	if uint32(r6) >= uint32(r8) {
-		goto L254
+		goto L257
 	}
 	r7 = 0x0
 	vm.Store[uint32](r10-24, r7)
@@ -14383,10 +14436,10 @@ L238: // parse.h:201
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = vm.Load[uint64](r10 - 48)
 	if r0 == 0x0 {
-		goto L135
+		goto L138
 	}
-	goto L132
-L254: // parse.h:205
+	goto L135
+L257: // parse.h:205
 	vm.Store[uint64](r10-96, r1)
 	r1 = r5
 	r5 = uint64(uint32(r6))
@@ -14400,7 +14453,7 @@ L254: // parse.h:205
 	vm.Store[uint32](r0+25524, r5)
 	r5 = vm.Load[uint8](r0 + 25449)
 	if r5 == 0x0 {
-		goto L283
+		goto L286
 	}
 	r0 = r2
 	r0 = r0 + r5
@@ -14417,11 +14470,11 @@ L254: // parse.h:205
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r0+25492, r5)
 	r4 = vm.Load[uint64](r10 - 80)
-	goto L336
-L283: // parse.h:159
+	goto L339
+L286: // parse.h:159
 	r5 = vm.Load[uint8](r0 + 25450)
 	if r5 == 0x0 {
-		goto L308
+		goto L311
 	}
 	r0 = r2
 	r0 = r0 + r5
@@ -14445,11 +14498,11 @@ L283: // parse.h:159
 	r5 = bits.ReverseBytes64(r5)
 	vm.Store[uint64](r0+25472, r5)
 	r4 = vm.Load[uint64](r10 - 80)
-	goto L336
-L308: // parse.h:165
+	goto L339
+L311: // parse.h:165
 	r5 = vm.Load[uint8](r0 + 25451)
 	if r5 == 0x0 {
-		goto L322
+		goto L325
 	}
 	r0 = r2
 	r0 = r0 + r5
@@ -14466,12 +14519,12 @@ L308: // parse.h:165
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r0+25512, r5)
 	r4 = vm.Load[uint64](r10 - 80)
-	goto L336
-L322: // parse.h:168
+	goto L339
+L325: // parse.h:168
 	r5 = vm.Load[uint8](r0 + 25447)
 	r4 = vm.Load[uint64](r10 - 80)
 	if r5 == 0x0 {
-		goto L336
+		goto L339
 	}
 	r0 = r2
 	r0 = r0 + r5
@@ -14492,7 +14545,7 @@ L322: // parse.h:168
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r0+25508, r5)
-L336: // parse.h:170
+L339: // parse.h:170
 	r1 = r0
 	r0 = vm.Load[uint8](r1 + 25453)
 	r5 = vm.Load[uint8](r1 + 25454)
@@ -14500,7 +14553,7 @@ L336: // parse.h:170
 	r0 = uint64(uint32(r5))
 	r0 = uint64(uint32(r0) & 0xff)
 	if uint32(r0) == 0x0 {
-		goto L349
+		goto L352
 	}
 	r5 = r5 & 0xff
 	r0 = r2
@@ -14512,10 +14565,10 @@ L336: // parse.h:170
 	}
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r1+25496, r5)
-L349: // parse.h:174
+L352: // parse.h:174
 	r5 = vm.Load[uint8](r1 + 25446)
 	if r5 == 0x0 {
-		goto L358
+		goto L361
 	}
 	r0 = r2
 	r0 = r0 + r5
@@ -14528,28 +14581,28 @@ L349: // parse.h:174
 	r5 = uint64(uint32(r5) & 0xffffff00)
 	r5 = uint64(bits.ReverseBytes32(uint32(r5)))
 	vm.Store[uint32](r1+25500, r5)
-L358: // parse.h:176
+L361: // parse.h:176
 	r5 = vm.Load[uint8](r1 + 25448)
 	if r5 == 0x0 {
-		goto L365
+		goto L368
 	}
 	r0 = r2
 	r0 = r0 + r5
 	r5 = vm.Load[uint8](r0 + 3)
 	r1 = vm.Load[uint64](r10 - 32)
 	vm.Store[uint8](r1+25546, r5)
-L365: // parse.h:178
+L368: // parse.h:178
 	r5 = vm.Load[uint8](r1 + 25452)
 	if r5 == 0x0 {
-		goto L371
+		goto L374
 	}
 	r2 = r2 + r5
 	r2 = vm.Load[uint64](r2)
 	r2 = bits.ReverseBytes64(r2)
 	vm.Store[uint64](r1+25464, r2)
-L371: // process.h:96
+L374: // process.h:96
 	if uint32(r6) == uint32(r8) {
-		goto L493
+		goto L496
 	}
 	r0 = uint64(uint32(r3))
 	r1 = vm.Load[uint64](r10 - 72)
@@ -14557,14 +14610,14 @@ L371: // process.h:96
 	r3 = uint64(uint32(r2))
 	r3 = uint64(uint32(r3) + 0xffffffff)
 	if uint32(r3) < 0x2 {
-		goto L443
+		goto L446
 	}
 	r5 = vm.Load[uint64](r10 - 64)
 	if uint32(r2) == 0x9 {
-		goto L381
+		goto L384
 	}
-	goto L474
-L381: // process.h:78
+	goto L477
+L384: // process.h:78
 	r2 = uint64(uint32(r9))
 	r2 = uint64(uint32(r2) + uint32(r0))
 	r1 = vm.Load[uint64](r10 - 32)
@@ -14572,17 +14625,17 @@ L381: // process.h:78
 	r2 = 0x0
 	r3 = vm.Load[uint8](r1 + 25441)
 	if uint32(r3) != 0x0 {
-		goto L440
+		goto L443
 	}
 	r1 = vm.Load[uint64](r10 - 32)
 	r3 = vm.Load[uint8](r1 + 25442)
 	if uint32(r3) != 0x0 {
-		goto L440
+		goto L443
 	}
 	r1 = vm.Load[uint64](r10 - 32)
 	r3 = vm.Load[uint8](r1 + 25544)
 	if uint32(r3) != 0x0 {
-		goto L440
+		goto L443
 	}
 	r4 = vm.Load[uint64](r10 - 40)
 	r3 = vm.Load[uint32](r4 + 68)
@@ -14591,7 +14644,7 @@ L381: // process.h:78
 	r0 = uint64(uint32(r0) + uint32(r3))
 	r8 = vm.Load[uint32](r4 + 64)
 	if uint32(r0) > uint32(r8) {
-		goto L440
+		goto L443
 	}
 	r4 = vm.Load[uint64](r10 - 56)
 	r4 = r4 + r5
@@ -14606,7 +14659,7 @@ L381: // process.h:78
 	r4 = vm.Load[uint64](r10 - 40)
 	r1 = vm.Load[uint64](r4)
 	vm.Store[uint64](r10-112, r1)
-L414: // process.h:54
+L417: // process.h:54
 	r7 = uint64(uint32(r3))
 	r7 = uint64(uint32(r7) + uint32(r9))
 	r5 = vm.Load[uint64](r10 - 112)
@@ -14614,7 +14667,7 @@ L414: // process.h:54
 	r7 = vm.Load[uint64](r5)
 	r1 = vm.Load[uint64](r10 - 80)
 	if r7 != r1 {
-		goto L440
+		goto L443
 	}
 	r1 = vm.Load[uint64](r10 - 96)
 	r7 = uint64(uint32(r1))
@@ -14623,32 +14676,32 @@ L414: // process.h:54
 	r4 = vm.Load[uint32](r5 + 8)
 	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
 	if uint32(r4) != uint32(r7) {
-		goto L440
+		goto L443
 	}
 	r1 = vm.Load[uint64](r10 - 32)
 	r4 = vm.Load[uint8](r1 + 25446)
 	if uint32(r4) == 0x0 {
-		goto L435
+		goto L438
 	}
 	r1 = vm.Load[uint64](r10 - 120)
 	r4 = vm.Load[uint32](r1 + 12)
 	r5 = vm.Load[uint32](r5 + 12)
 	if uint32(r5) != uint32(r4) {
-		goto L440
+		goto L443
 	}
-L435: // process.h:53
+L438: // process.h:53
 	r9 = uint64(uint32(r9) + uint32(r3))
 	r2 = uint64(uint32(r2) + 0x1)
 	r4 = uint64(uint32(r0))
 	r4 = uint64(uint32(r4) + uint32(r9))
 	if uint32(r4) <= uint32(r8) {
-		goto L414
+		goto L417
 	}
-L440: // process.h:53
+L443: // process.h:53
 	r1 = vm.Load[uint64](r10 - 32)
 	vm.Store[uint32](r1+25536, r2)
-	goto L493
-L443: // process.h:70
+	goto L496
+L446: // process.h:70
 	r1 = uint64(uint32(r4))
 	r1 = uint64(uint32(r1) >> 14)
 	vm.Store[uint32](r10-24, r1)
@@ -14658,7 +14711,7 @@ L443: // process.h:70
 	r8 = r4
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L474
+		goto L477
 	}
 	r8 = uint64(uint32(r8) & 0x3fff)
 	vm.Store[uint32](r10-24, r8)
@@ -14667,40 +14720,40 @@ L443: // process.h:70
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L474
+		goto L477
 	}
 	r1 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint8](r1 + 25447)
 	if uint32(r1) != 0x0 {
-		goto L474
+		goto L477
 	}
 	r1 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint32](r1 + 25484)
 	r2 = vm.Load[uint32](r0 + 264)
 	vm.Store[uint64](r10-96, r1)
 	if uint32(r1) != uint32(r2) {
-		goto L474
+		goto L477
 	}
-	r2 = vm.Load[uint32](r0 + 348)
+	r2 = vm.Load[uint16](r0 + 348)
 	if uint32(r2) != 0x0 {
-		goto L474
+		goto L477
 	}
 	r1 = vm.Load[uint64](r10 - 32)
 	r0 = vm.Load[uint8](r1 + 25455)
 	r5 = vm.Load[uint32](r1 + 25516)
-	goto L381
-L474: // process.h:48
+	goto L384
+L477: // process.h:48
 	r1 = vm.Load[uint64](r10 - 32)
 	if uint32(r6) <= uint32(r7) {
-		goto L493
+		goto L496
 	}
 	r1 = vm.Load[uint8](r1 + 25418)
 	r2 = 0x1c
 	if uint32(r1) == 0x0 {
-		goto L480
+		goto L483
 	}
 	r2 = 0x30
-L480: // process.h:40
+L483: // process.h:40
 	r1 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r2
 	r2 = uint64(uint32(r6))
@@ -14714,25 +14767,25 @@ L480: // process.h:40
 	r3 = r3 + r7
 	r0 = c.ProbeReadKernel(r1, r2, r3)
 	r1 = vm.Load[uint64](r10 - 32)
-L493: // process.h:98
+L496: // process.h:98
 	r2 = vm.Load[uint8](r1 + 25447)
 	r4 = vm.Load[uint64](r10 - 88)
 	r8 = vm.Load[uint64](r10 - 48)
 	if uint32(r2) == 0x0 {
-		goto L537
+		goto L540
 	}
 	r5 = vm.Load[uint64](r10 - 64)
 	r5 = uint64(uint32(r5) + uint32(r6))
 	r2 = vm.Load[uint8](r1 + 25418)
 	if uint32(r2) == 0x0 {
-		goto L506
+		goto L509
 	}
 	r5 = uint64(uint32(r5) + 0xffffffdc)
 	r5 = uint64(bits.ReverseBytes16(uint16(r5)))
 	vm.Store[uint16](r1+12, r5)
 	vm.Store[uint16](r1+52, r5)
-	goto L537
-L506: // parse.h:114
+	goto L540
+L509: // parse.h:114
 	r2 = 0x0
 	vm.Store[uint16](r1+18, r2)
 	r2 = uint64(uint32(r5))
@@ -14764,13 +14817,13 @@ L506: // parse.h:114
 	r2 = uint64(uint32(r2) + uint32(r3))
 	r2 = uint64(uint32(r2) ^ 0xffffffff)
 	vm.Store[uint16](r1+18, r2)
-L537: // process.h:101
+L540: // process.h:101
 	r2 = 0x0
 	vm.Store[uint64](r1+25400, r2)
 	r7 = vm.Load[uint32](r1 + 25536)
 	r2 = vm.Load[uint8](r1 + 25419)
 	if uint32(r2) == 0x0 {
-		goto L575
+		goto L578
 	}
 	r1 = vm.Load[uint32](r4 + 8)
 	r2 = vm.Load[uint32](r4 + 12)
@@ -14796,14 +14849,14 @@ L537: // process.h:101
 	r0 = c.MapLookupElem(r1, r2)
 	vm.Store[uint64](r10-64, r0)
 	if r0 == 0x0 {
-		goto L562
+		goto L565
 	}
 	r1 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint32](r1 + 25480)
 	if uint32(r1) == 0xffffff {
-		goto L578
+		goto L581
 	}
-L562: // deliver.h:252
+L565: // deliver.h:271
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -14811,28 +14864,28 @@ L562: // deliver.h:252
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L135
+		goto L138
 	}
 	r0 = r0 + 0xc0
-L571: // deliver.h:253
+L574: // deliver.h:272
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-	goto L135
-L575: // process.h:105
+	goto L138
+L578: // process.h:105
 	r2 = vm.Load[uint32](r1 + 25480)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	goto L135
-L578: // deliver.h:254
+	goto L138
+L581: // deliver.h:273
 	r1 = vm.Load[uint64](r10 - 32)
 	r1 = vm.Load[uint8](r1 + 25447)
 	if uint32(r1) == 0x0 {
-		goto L594
+		goto L597
 	}
 	r9 = 0x0
 	r6 = vm.Load[uint64](r10 - 64)
 	r6 = r6 + 0x4
-L584: // deliver.h:256
+L587: // deliver.h:275
 	r1 = vm.Load[uint64](r10 - 64)
 	if r1 == c.Context {
 		r1 = c.Data
@@ -14840,7 +14893,7 @@ L584: // deliver.h:256
 		r1 = vm.Load[uint32](r1)
 	}
 	if r9 >= r1 {
-		goto L135
+		goto L138
 	}
 	if r6 == c.Context {
 		r2 = c.Data
@@ -14852,10 +14905,10 @@ L584: // deliver.h:256
 	r6 = r6 + 0x4
 	r9 = r9 + 0x1
 	if r9 == 0x40 {
-		goto L135
+		goto L138
 	}
-	goto L584
-L594: // deliver.h:256
+	goto L587
+L597: // deliver.h:275
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -14863,11 +14916,11 @@ L594: // deliver.h:256
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L135
+		goto L138
 	}
 	r0 = r0 + 0xd0
-	goto L571
-L604: // deliver.h:255
+	goto L574
+L607: // deliver.h:274
 	r3 = vm.Load[uint64](r10 - 104)
 	r1 = vm.Load[uint64](r3)
 	r1 = r1 + r8
@@ -14875,10 +14928,10 @@ L604: // deliver.h:255
 	r2 = vm.Load[uint8](r0 + 25418)
 	r1 = 0x2e
 	if uint32(r2) == 0x0 {
-		goto L612
+		goto L615
 	}
 	r1 = 0x42
-L612: // process.h:128
+L615: // process.h:129
 	r2 = vm.Load[uint32](r4 + 72)
 	r1 = uint64(uint32(r1) - uint32(r2))
 	r1 = uint64(uint32(r1) * uint32(r8))
@@ -14888,15 +14941,15 @@ L612: // process.h:128
 	vm.Store[uint64](r3+8, r2)
 	r1 = vm.Load[uint8](r0 + 25420)
 	if uint32(r1) == 0x0 {
-		goto L624
+		goto L627
 	}
 	r1 = vm.Load[uint64](r3 + 56)
 	r1 = r1 + r8
 	vm.Store[uint64](r3+56, r1)
-L624: // process.h:132
+L627: // process.h:133
 	r0 = 0x0
 	return
-L626: // process.h:132
+L629: // process.h:133
 	r1 = 0xffff0000
 	vm.Store[uint32](r0+25360, r1)
 	vm.Store[uint32](r0+25376, r1)
@@ -14908,10 +14961,10 @@ L626: // process.h:132
 	r1 = 0x1
 	r3 = 0x1
 	if uint32(r4) == 0x3 {
-		goto L638
+		goto L641
 	}
 	r3 = 0x0
-L638: // parse.h:71
+L641: // parse.h:71
 	vm.Store[uint8](r0+25420, r3)
 	vm.Store[uint32](r0+25352, r2)
 	vm.Store[uint32](r0+25356, r2)
@@ -14921,49 +14974,49 @@ L638: // parse.h:71
 	vm.Store[uint32](r0+25380, r2)
 	r2 = uint64(uint32(r2) & 0xf0)
 	if uint32(r2) == 0xe0 {
-		goto L648
+		goto L651
 	}
 	r1 = 0x0
-L648: // parse.h:70
+L651: // parse.h:70
 	vm.Store[uint8](r0+25419, r1)
 	r6 = vm.Load[uint64](r6 + 24)
 	if uint32(r2) == 0xe0 {
-		goto L90
+		goto L91
 	}
-L651: // parse.h:92
+L654: // parse.h:92
 	r1 = vm.Load[uint64](r0 + 25312)
 	r7 = r0
 	if r1 != r6 {
-		goto L666
+		goto L669
 	}
 	r1 = vm.Load[uint32](r7 + 25368)
 	r2 = vm.Load[uint32](r7 + 25320)
 	if uint32(r2) != uint32(r1) {
-		goto L666
+		goto L669
 	}
 	r1 = vm.Load[uint32](r7 + 25372)
 	r2 = vm.Load[uint32](r7 + 25324)
 	if uint32(r2) != uint32(r1) {
-		goto L666
+		goto L669
 	}
 	r1 = vm.Load[uint32](r7 + 25376)
 	r2 = vm.Load[uint32](r7 + 25328)
 	if uint32(r2) != uint32(r1) {
-		goto L666
+		goto L669
 	}
 	r1 = vm.Load[uint32](r7 + 25380)
 	r2 = vm.Load[uint32](r7 + 25332)
 	if uint32(r2) == uint32(r1) {
-		goto L96
+		goto L97
 	}
-L666: // parse.h:92
+L669: // parse.h:92
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r7+25308, r1)
 	r1 = c.Maps[20].Handle() // xr_addresses
 	r2 = r9
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L624
+		goto L627
 	}
 	if r0 == c.Context {
 		r1 = c.Data
@@ -14988,7 +15041,7 @@ L666: // parse.h:92
 	vm.Store[uint32](r7+25320, r4)
 	vm.Store[uint32](r7+25332, r3)
 	vm.Store[uint32](r7+25328, r2)
-	goto L96
+	goto L97
 }
 
 //go:norace
@@ -15029,7 +15082,7 @@ func bpf_xroce_receive(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	vm.Store[uint32](r10-28, r4)
 	r9 = 0x12
-L21: // packet.h:229
+L21: // packet.h:232
 	r4 = vm.Load[uint16](r3 - 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
 	if uint32(r4) == 0x86dd {
@@ -15095,7 +15148,7 @@ L51: // xdp.h:37
 	r2 = r1
 	r2 = r2 + 0x56
 	if r2 <= r7 {
-		goto L549
+		goto L536
 	}
 	r7 = r7 - r1
 	r1 = r6
@@ -15103,7 +15156,7 @@ L51: // xdp.h:37
 	r1 = r0
 	r0 = 0x2
 	if r1 <= r7 {
-		goto L549
+		goto L536
 	}
 L64: // xdp.h:37
 	r3 = r10
@@ -15114,7 +15167,7 @@ L64: // xdp.h:37
 	r9 = uint64(uint32(r0))
 	r0 = 0x2
 	if uint32(r9) == 0x0 {
-		goto L549
+		goto L536
 	}
 L72: // xdp.h:201
 	r1 = 0x0
@@ -15135,12 +15188,12 @@ L72: // xdp.h:201
 		goto L87
 	}
 	r1 = 0x0
-L87: // packet.h:173
+L87: // packet.h:176
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
 		goto L103
 	}
-L89: // packet.h:173
+L89: // packet.h:176
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -15150,34 +15203,34 @@ L89: // packet.h:173
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L549
+		goto L536
 	}
 	r2 = vm.Load[uint64](r1 + 248)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+248, r2)
-	goto L549
-L103: // packet.h:175
-	vm.Store[uint64](r10-48, r3)
-	vm.Store[uint64](r10-40, r2)
+	goto L536
+L103: // packet.h:178
+	vm.Store[uint64](r10-40, r3)
+	vm.Store[uint64](r10-48, r2)
 	r1 = uint64(uint32(r9))
 	if r6 == c.Context {
-		r8 = c.Data
+		r7 = c.Data
 	} else {
-		r8 = vm.Load[uint32](r6)
+		r7 = vm.Load[uint32](r6)
 	}
 	vm.Store[uint64](r10-56, r1)
-	r8 = r8 + r1
+	r7 = r7 + r1
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
 		r2 = vm.Load[uint32](r6 + 4)
 	}
-	r7 = r2
-	r7 = r7 - r8
-	if r7 > 0x100 {
+	r8 = r2
+	r8 = r8 - r7
+	if r8 > 0x100 {
 		goto L152
 	}
-	r4 = r7
+	r4 = r8
 	r4 = r4 & 0x1fc
 	if r4 < 0x100 {
 		goto L117
@@ -15185,13 +15238,13 @@ L103: // packet.h:175
 	r4 = 0x100
 L117: // copy.h:20
 	r5 = 0x0
-	r3 = vm.Load[uint64](r10 - 48)
+	r3 = vm.Load[uint64](r10 - 40)
 	r3 = r3 + 0x8
 	if int64(r4) < 8 {
 		goto L133
 	}
 L121: // copy.h:20
-	r1 = r8
+	r1 = r7
 	r1 = r1 + r5
 	r0 = r1
 	r0 = r0 + 0x8
@@ -15211,7 +15264,7 @@ L133: // copy.h:25
 	if int64(r4) < 4 {
 		goto L143
 	}
-	r4 = r8
+	r4 = r7
 	r4 = r4 + r5
 	r1 = r4
 	r1 = r1 + 0x4
@@ -15232,65 +15285,65 @@ L143: // parse.h:47
 	if uint32(r1) != 0x60 {
 		goto L216
 	}
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 48)
 	r3 = vm.Load[uint16](r1 + 12)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r3 = r3 + 0x28
-	if r2 == r8 {
+	if r2 == r7 {
 		goto L152
 	}
 	goto L220
 L152: // xdp.h:62
 	r1 = r6
 	r0 = c.XdpGetBuffLen()
-	r7 = r0
+	r8 = r0
 	r1 = vm.Load[uint64](r10 - 56)
-	r7 = r7 - r1
-	if r7 < 0x2400 {
+	r8 = r8 - r1
+	if r8 < 0x2400 {
 		goto L159
 	}
-	r7 = 0x2400
+	r8 = 0x2400
 L159: // xdp.h:62
 	r0 = 0x2
-	r1 = vm.Load[uint64](r10 - 40)
-	if int64(r7) < 1 {
-		goto L546
+	r7 = vm.Load[uint64](r10 - 48)
+	if int64(r8) < 1 {
+		goto L534
 	}
-	r3 = vm.Load[uint64](r10 - 48)
+	r3 = vm.Load[uint64](r10 - 40)
 	r3 = r3 + 0x8
 	r1 = r6
 	r2 = uint64(uint32(r9))
-	r4 = uint64(uint32(r7))
+	r4 = uint64(uint32(r8))
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
 	r1 = r0
 	r0 = 0x2
 	if r1 != 0x0 {
-		goto L546
+		goto L534
 	}
 L171: // xdp.h:63
 	r0 = 0x2
-	if uint32(r7) == 0x0 {
-		goto L546
+	if uint32(r8) == 0x0 {
+		goto L534
 	}
 	r1 = 0x0
-	r4 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint64](r4+25400, r1)
-	r1 = vm.Load[uint8](r4 + 8)
+	vm.Store[uint64](r7+25400, r1)
+	r1 = vm.Load[uint8](r7 + 8)
 	r1 = uint64(uint32(r1) & 0xf0)
 	r2 = 0x0
 	r3 = 0x1
 	if uint32(r1) == 0x60 {
-		goto L182
+		goto L181
 	}
 	r3 = 0x0
-L182: // parse.h:57
-	vm.Store[uint32](r4+25384, r2)
-	vm.Store[uint16](r4+25416, r2)
-	vm.Store[uint8](r4+25421, r2)
-	vm.Store[uint32](r4+25392, r2)
-	vm.Store[uint32](r4+25388, r7)
-	vm.Store[uint8](r4+25418, r3)
-	r2 = vm.Load[uint64](r10 - 48)
+L181: // parse.h:57
+	vm.Store[uint32](r7+25384, r2)
+	vm.Store[uint16](r7+25416, r2)
+	vm.Store[uint8](r7+25422, r2)
+	vm.Store[uint32](r7+25392, r2)
+	vm.Store[uint8](r7+25421, r2)
+	vm.Store[uint32](r7+25388, r8)
+	vm.Store[uint8](r7+25418, r3)
+	r2 = vm.Load[uint64](r10 - 40)
 	r3 = r2
 	r3 = r3 + 0x6318
 	r2 = r2 + 0x6308
@@ -15298,23 +15351,23 @@ L182: // parse.h:57
 	if uint32(r1) != 0x60 {
 		goto L223
 	}
-	r1 = vm.Load[uint32](r4 + 28)
+	r1 = vm.Load[uint32](r7 + 28)
 	vm.Store[uint32](r2+12, r1)
-	r1 = vm.Load[uint32](r4 + 24)
+	r1 = vm.Load[uint32](r7 + 24)
 	vm.Store[uint32](r2+8, r1)
-	r1 = vm.Load[uint32](r4 + 20)
+	r1 = vm.Load[uint32](r7 + 20)
 	vm.Store[uint32](r2+4, r1)
-	r1 = vm.Load[uint32](r4 + 16)
+	r1 = vm.Load[uint32](r7 + 16)
 	vm.Store[uint32](r2, r1)
-	r1 = vm.Load[uint32](r4 + 40)
+	r1 = vm.Load[uint32](r7 + 40)
 	vm.Store[uint32](r3+8, r1)
-	r1 = vm.Load[uint32](r4 + 44)
+	r1 = vm.Load[uint32](r7 + 44)
 	vm.Store[uint32](r3+12, r1)
-	r1 = vm.Load[uint32](r4 + 32)
+	r1 = vm.Load[uint32](r7 + 32)
 	vm.Store[uint32](r3, r1)
-	r1 = vm.Load[uint32](r4 + 36)
+	r1 = vm.Load[uint32](r7 + 36)
 	vm.Store[uint32](r3+4, r1)
-	r2 = vm.Load[uint8](r4 + 32)
+	r2 = vm.Load[uint8](r7 + 32)
 	r1 = 0x1
 	if uint32(r2) == 0xff {
 		goto L214
@@ -15323,32 +15376,32 @@ L182: // parse.h:57
 L214: // parse.h:65
 	r2 = 0xcf
 	goto L240
-L216: // packet.h:229
-	r1 = vm.Load[uint64](r10 - 40)
+L216: // packet.h:232
+	r1 = vm.Load[uint64](r10 - 48)
 	r3 = vm.Load[uint16](r1 + 10)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
-	if r2 == r8 {
+	if r2 == r7 {
 		goto L152
 	}
 L220: // xdp.h:52
-	if r7 < r3 {
+	if r8 < r3 {
 		goto L152
 	}
-	r1 = vm.Load[uint64](r10 - 40)
+	r7 = vm.Load[uint64](r10 - 48)
 	goto L171
 L223: // xdp.h:52
 	r1 = 0xffff0000
-	vm.Store[uint32](r4+25360, r1)
-	vm.Store[uint32](r4+25376, r1)
-	r1 = vm.Load[uint32](r4 + 20)
-	vm.Store[uint32](r4+25364, r1)
+	vm.Store[uint32](r7+25360, r1)
+	vm.Store[uint32](r7+25376, r1)
+	r1 = vm.Load[uint32](r7 + 20)
+	vm.Store[uint32](r7+25364, r1)
 	r1 = 0x0
-	vm.Store[uint32](r4+25352, r1)
-	vm.Store[uint32](r4+25356, r1)
-	vm.Store[uint32](r4+25372, r1)
-	vm.Store[uint32](r4+25368, r1)
-	r2 = vm.Load[uint32](r4 + 24)
-	vm.Store[uint32](r4+25380, r2)
+	vm.Store[uint32](r7+25352, r1)
+	vm.Store[uint32](r7+25356, r1)
+	vm.Store[uint32](r7+25372, r1)
+	vm.Store[uint32](r7+25368, r1)
+	r2 = vm.Load[uint32](r7 + 24)
+	vm.Store[uint32](r7+25380, r2)
 	r2 = uint64(uint32(r2) & 0xf0)
 	r1 = 0x1
 	if uint32(r2) == 0xe0 {
@@ -15360,8 +15413,8 @@ L239: // parse.h:70
 L240: // parse.h:70
 	vm.Store[uint64](r10-72, r3)
 	r1 = uint64(uint32(r1) & 0x1)
-	vm.Store[uint8](r4+25419, r1)
-	r3 = vm.Load[uint8](r4 + 9)
+	vm.Store[uint8](r7+25419, r1)
+	r3 = vm.Load[uint8](r7 + 9)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) & 0xff)
 	r2 = 0x0
@@ -15371,14 +15424,13 @@ L240: // parse.h:70
 	}
 	r1 = 0x0
 L250: // parse.h:70
-	vm.Store[uint8](r4+25420, r1)
+	vm.Store[uint8](r7+25420, r1)
 	r1 = vm.Load[uint32](r10 - 28)
 	vm.Store[uint64](r10-80, r1)
 	vm.Store[uint32](r10-24, r2)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[4].Handle() // xr_device
-	r7 = r4
 	r0 = c.MapLookupElem(r1, r2)
 	r8 = r0
 	r1 = 0x0
@@ -15405,18 +15457,17 @@ L250: // parse.h:70
 	r0 = 0x2
 	vm.Store[uint64](r10-64, r8)
 	if r8 == 0x0 {
-		goto L546
+		goto L534
 	}
 	if r2 == 0x0 {
-		goto L546
+		goto L534
 	}
 	r8 = vm.Load[uint64](r10 - 64)
-	r5 = vm.Load[uint64](r8 + 24)
-	r3 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r3 + 25419)
+	r3 = vm.Load[uint64](r8 + 24)
+	r1 = vm.Load[uint8](r7 + 25419)
 	vm.Store[uint64](r10-112, r2)
 	if uint32(r1) == 0x0 {
-		goto L368
+		goto L364
 	}
 	r1 = c.Maps[19].Handle() // xr_groups
 	r2 = vm.Load[uint64](r10 - 72)
@@ -15424,28 +15475,29 @@ L250: // parse.h:70
 	r2 = vm.Load[uint32](r8 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L293
+		goto L291
 	}
 	r1 = 0x0
-L293: // parse.h:91
+L291: // parse.h:91
 	r2 = vm.Load[uint64](r10 - 64)
 	r2 = r2 + 0x14
 	vm.Store[uint64](r10-64, r2)
 	if r0 == 0x0 {
-		goto L535
+		goto L524
 	}
-L297: // xdp.h:174
+L295: // xdp.h:168
+	vm.Store[uint64](r10-128, r8)
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
-		goto L303
+		goto L302
 	}
-L299: // xdp.h:175
+L298: // xdp.h:175
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = r7
 	r3 = 0x0
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
-L303: // xdp.h:175
-	r1 = vm.Load[uint64](r10 - 48)
+L302: // xdp.h:175
+	r1 = vm.Load[uint64](r10 - 40)
 	r1 = r1 + 0x8
 	vm.Store[uint64](r10-120, r1)
 	r1 = 0x0
@@ -15454,19 +15506,18 @@ L303: // xdp.h:175
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[12].Handle() // xr_firewall
 	r0 = c.MapLookupElem(r1, r2)
-	r7 = r0
+	r8 = r0
 	r5 = vm.Load[uint64](r10 - 112)
-	if r7 == 0x0 {
-		goto L356
+	if r8 == 0x0 {
+		goto L353
 	}
-	r1 = vm.Load[uint8](r7 + 4)
+	r1 = vm.Load[uint8](r8 + 4)
 	if uint32(r1) != 0x1 {
-		goto L356
+		goto L353
 	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25416)
+	r1 = vm.Load[uint8](r7 + 25416)
 	if uint32(r1) != 0x0 {
-		goto L356
+		goto L353
 	}
 	r1 = c.Maps[15].Handle() // xr_peers
 	r2 = vm.Load[uint64](r10 - 88)
@@ -15474,12 +15525,12 @@ L303: // xdp.h:175
 	r5 = vm.Load[uint64](r10 - 112)
 	r2 = r0
 	if r0 == 0x0 {
-		goto L348
+		goto L345
 	}
-	if r7 == c.Context {
+	if r8 == c.Context {
 		r1 = c.Data
 	} else {
-		r1 = vm.Load[uint32](r7)
+		r1 = vm.Load[uint32](r8)
 	}
 	if r2 == c.Context {
 		r3 = c.DataEnd
@@ -15487,16 +15538,15 @@ L303: // xdp.h:175
 		r3 = vm.Load[uint32](r2 + 4)
 	}
 	if uint32(r3) != uint32(r1) {
-		goto L348
+		goto L345
 	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint8](r1 + 25418)
+	r3 = vm.Load[uint8](r7 + 25418)
 	r1 = 0x1c
 	if uint32(r3) == 0x0 {
-		goto L336
+		goto L333
 	}
 	r1 = 0x30
-L336: // firewall.h:65
+L333: // firewall.h:65
 	r3 = vm.Load[uint64](r10 - 120)
 	r3 = r3 + r1
 	r4 = vm.Load[uint8](r3 - 8)
@@ -15504,18 +15554,18 @@ L336: // firewall.h:65
 	r1 = uint64(uint32(r1) ^ uint32(r4))
 	r1 = uint64(uint32(r1) & 0x7)
 	if r1 < 0x7 {
-		goto L344
+		goto L341
 	}
 	r1 = 0x7
-L344: // firewall.h:140
+L341: // firewall.h:140
 	r1 = r1 << 2
 	r0 = r0 + r1
 	r1 = vm.Load[uint32](r0 + 8)
 	if int32(r1) < 1 {
-		goto L356
+		goto L353
 	}
-L348: // firewall.h:142
-	r1 = vm.Load[uint64](r10 - 40)
+L345: // firewall.h:142
+	r1 = r7
 	r3 = vm.Load[uint64](r10 - 80)
 	r4 = 0x1
 	r0 = bpf_look_at_peer(c, r10-vm.StackFrame, r1, r2, r3, r4, 0)
@@ -15523,9 +15573,9 @@ L348: // firewall.h:142
 	r1 = uint64(uint32(r0))
 	r0 = 0x2
 	if uint32(r1) == 0x0 {
-		goto L546
+		goto L534
 	}
-L356: // responder.h:47
+L353: // responder.h:47
 	r1 = vm.Load[uint64](r5)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r5, r1)
@@ -15533,112 +15583,107 @@ L356: // responder.h:47
 	r1 = vm.Load[uint8](r1)
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L398
+		goto L393
 	}
-	r0 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint16](r0 + 12)
+	r1 = vm.Load[uint16](r7 + 12)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
 	r1 = r1 + 0x28
-	goto L401
-L368: // parse.h:47
+	goto L395
+L364: // parse.h:92
+	r1 = vm.Load[uint64](r7 + 25312)
 	vm.Store[uint64](r10-128, r8)
-	r1 = vm.Load[uint64](r3 + 25312)
-	r7 = vm.Load[uint64](r10 - 72)
-	if r1 != r5 {
-		goto L384
+	if r1 != r3 {
+		goto L379
 	}
-	r1 = vm.Load[uint32](r3 + 25368)
-	r4 = vm.Load[uint32](r3 + 25320)
-	if uint32(r4) != uint32(r1) {
-		goto L384
+	r1 = vm.Load[uint32](r7 + 25368)
+	r2 = vm.Load[uint32](r7 + 25320)
+	if uint32(r2) != uint32(r1) {
+		goto L379
 	}
-	r1 = vm.Load[uint32](r3 + 25372)
-	r4 = vm.Load[uint32](r3 + 25324)
-	if uint32(r4) != uint32(r1) {
-		goto L384
+	r1 = vm.Load[uint32](r7 + 25372)
+	r2 = vm.Load[uint32](r7 + 25324)
+	if uint32(r2) != uint32(r1) {
+		goto L379
 	}
-	r1 = vm.Load[uint32](r3 + 25376)
-	r4 = vm.Load[uint32](r3 + 25328)
-	if uint32(r4) != uint32(r1) {
-		goto L384
+	r1 = vm.Load[uint32](r7 + 25376)
+	r2 = vm.Load[uint32](r7 + 25328)
+	if uint32(r2) != uint32(r1) {
+		goto L379
 	}
-	r1 = vm.Load[uint32](r3 + 25380)
-	r4 = vm.Load[uint32](r3 + 25332)
-	if uint32(r4) == uint32(r1) {
-		goto L515
+	r1 = vm.Load[uint32](r7 + 25380)
+	r2 = vm.Load[uint32](r7 + 25332)
+	if uint32(r2) == uint32(r1) {
+		goto L506
 	}
-L384: // parse.h:92
-	vm.Store[uint64](r10-120, r5)
+L379: // parse.h:92
+	vm.Store[uint64](r10-120, r3)
 	r1 = 0x0
-	r1 = vm.Swap[uint32](r3+25308, r1)
+	r1 = vm.Swap[uint32](r7+25308, r1)
 	r1 = c.Maps[20].Handle() // xr_addresses
-	r2 = r7
-	r8 = r3
+	r8 = vm.Load[uint64](r10 - 72)
+	r2 = r8
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 != 0x0 {
-		goto L502
+		goto L493
 	}
 	r1 = vm.Load[uint64](r10 - 128)
 	r1 = vm.Load[uint32](r1 + 20)
 	r0 = 0x2
 	if uint32(r1) == 0x0 {
-		goto L546
+		goto L534
 	}
-	goto L538
-L398: // xdp.h:170
-	r0 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint16](r0 + 10)
+	goto L527
+L393: // packet.h:232
+	r1 = vm.Load[uint16](r7 + 10)
 	r1 = uint64(bits.ReverseBytes16(uint16(r1)))
-L401: // responder.h:49
-	r2 = vm.Load[uint32](r0 + 25388)
+L395: // responder.h:49
+	r2 = vm.Load[uint32](r7 + 25388)
 	if r1 < r2 {
-		goto L404
+		goto L398
 	}
 	r1 = r2
-L404: // responder.h:49
+L398: // responder.h:49
 	r2 = vm.Load[uint64](r10 - 56)
 	r1 = r1 + r2
 	r2 = vm.Load[uint64](r5 + 8)
 	r1 = r1 + r2
 	vm.Store[uint64](r5+8, r1)
-	r3 = vm.Load[uint8](r0 + 8)
+	r3 = vm.Load[uint8](r7 + 8)
 	r1 = uint64(uint32(r3))
 	r1 = uint64(uint32(r1) & 0xf0)
 	if uint32(r1) != 0x60 {
-		goto L417
+		goto L411
 	}
-	r7 = vm.Load[uint16](r0 + 12)
-	r7 = uint64(bits.ReverseBytes16(uint16(r7)))
-	r7 = uint64(uint32(r7) + 0x28)
-	goto L419
-L417: // packet.h:229
-	r7 = vm.Load[uint16](r0 + 10)
-	r7 = uint64(bits.ReverseBytes16(uint16(r7)))
-L419: // packet.h:229
+	r2 = vm.Load[uint16](r7 + 12)
+	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
+	r2 = uint64(uint32(r2) + 0x28)
+	goto L413
+L411: // packet.h:232
+	r2 = vm.Load[uint16](r7 + 10)
+	r2 = uint64(bits.ReverseBytes16(uint16(r2)))
+L413: // packet.h:232
 	r4 = 0x28
 	r5 = 0x34
-	r1 = vm.Load[uint8](r0 + 25418)
+	r1 = vm.Load[uint8](r7 + 25418)
 	if uint32(r1) != 0x0 {
-		goto L467
+		goto L459
 	}
 	if uint32(r3) != 0x45 {
-		goto L453
+		goto L445
 	}
-	r2 = vm.Load[uint64](r10 - 40)
-	r3 = vm.Load[uint16](r2 + 14)
+	r3 = vm.Load[uint16](r7 + 14)
 	r3 = uint64(uint32(r3) & 0x20)
 	if uint32(r3) != 0x0 {
-		goto L453
+		goto L445
 	}
-	r2 = vm.Load[uint64](r10 - 40)
-	r4 = vm.Load[uint32](r2 + 8)
-	r3 = vm.Load[uint32](r2 + 12)
+	r4 = vm.Load[uint32](r7 + 8)
+	r3 = vm.Load[uint32](r7 + 12)
 	r3 = r3 + r4
-	r4 = vm.Load[uint32](r2 + 16)
+	r4 = vm.Load[uint32](r7 + 16)
 	r3 = r3 + r4
-	r4 = vm.Load[uint32](r2 + 20)
+	r4 = vm.Load[uint32](r7 + 20)
 	r3 = r3 + r4
-	r4 = vm.Load[uint32](r2 + 24)
+	r4 = vm.Load[uint32](r7 + 24)
 	r3 = r3 + r4
 	r4 = r3
 	r4 = r4 & 0xffff
@@ -15655,9 +15700,9 @@ L419: // packet.h:229
 	r5 = 0x20
 	r0 = r0 & 0xffff
 	if r0 == 0xffff {
-		goto L467
+		goto L459
 	}
-L453: // parse.h:136
+L445: // parse.h:136
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -15667,51 +15712,50 @@ L453: // parse.h:136
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L546
+		goto L534
 	}
 	r2 = vm.Load[uint64](r1 + 160)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+160, r2)
-	goto L546
-L467: // parse.h:137
-	r3 = vm.Load[uint64](r10 - 48)
+	goto L534
+L459: // parse.h:137
+	r3 = vm.Load[uint64](r10 - 40)
 	r3 = r3 + r5
 	r3 = vm.Load[uint16](r3)
 	r3 = uint64(bits.ReverseBytes16(uint16(r3)))
 	r4 = uint64(uint32(r4) + uint32(r3))
-	if uint32(r7) != uint32(r4) {
-		goto L488
+	if uint32(r2) != uint32(r4) {
+		goto L479
 	}
 	r3 = 0x1c
 	if uint32(r1) == 0x0 {
-		goto L476
+		goto L468
 	}
 	r3 = 0x30
-L476: // parse.h:103
+L468: // parse.h:103
 	r0 = 0x1
-	if uint32(r7) == uint32(r3) {
-		goto L546
+	if uint32(r2) == uint32(r3) {
+		goto L534
 	}
 	r3 = 0x2c
 	if uint32(r1) == 0x0 {
-		goto L481
+		goto L473
 	}
 	r3 = 0x40
-L481: // parse.h:141
-	r1 = uint64(uint32(r7))
+L473: // parse.h:141
+	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0x3)
 	if uint32(r1) != 0x0 {
-		goto L488
+		goto L479
 	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint32](r1 + 25388)
-	if uint32(r7) > uint32(r1) {
-		goto L488
+	r1 = vm.Load[uint32](r7 + 25388)
+	if uint32(r2) > uint32(r1) {
+		goto L479
 	}
-	if uint32(r7) >= uint32(r3) {
-		goto L550
+	if uint32(r2) >= uint32(r3) {
+		goto L537
 	}
-L488: // parse.h:143
+L479: // parse.h:143
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -15721,178 +15765,170 @@ L488: // parse.h:143
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L546
+		goto L534
 	}
-L498: // responder.h:66
+L489: // responder.h:66
 	r2 = vm.Load[uint64](r1 + 168)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+168, r2)
-	goto L546
-L502: // parse.h:96
+	goto L534
+L493: // parse.h:96
 	if r0 == c.Context {
 		r1 = c.Data
 	} else {
 		r1 = vm.Load[uint32](r0)
 	}
 	r2 = vm.Load[uint64](r10 - 120)
-	vm.Store[uint64](r8+25312, r2)
-	r2 = vm.Load[uint32](r7 + 8)
-	r3 = vm.Load[uint32](r7 + 12)
-	if r7 == c.Context {
+	vm.Store[uint64](r7+25312, r2)
+	r2 = vm.Load[uint32](r8 + 8)
+	r3 = vm.Load[uint32](r8 + 12)
+	if r8 == c.Context {
 		r4 = c.Data
 	} else {
-		r4 = vm.Load[uint32](r7)
+		r4 = vm.Load[uint32](r8)
 	}
-	if r7 == c.Context {
+	if r8 == c.Context {
 		r5 = c.DataEnd
 	} else {
-		r5 = vm.Load[uint32](r7 + 4)
+		r5 = vm.Load[uint32](r8 + 4)
 	}
-	vm.Store[uint32](r8+25336, r1)
-	vm.Store[uint32](r8+25324, r5)
-	vm.Store[uint32](r8+25320, r4)
-	vm.Store[uint32](r8+25332, r3)
-	vm.Store[uint32](r8+25328, r2)
-	r3 = r8
-L515: // parse.h:98
+	vm.Store[uint32](r7+25336, r1)
+	vm.Store[uint32](r7+25324, r5)
+	vm.Store[uint32](r7+25320, r4)
+	vm.Store[uint32](r7+25332, r3)
+	vm.Store[uint32](r7+25328, r2)
+	r8 = vm.Load[uint64](r10 - 128)
+L506: // parse.h:98
 	r1 = vm.Load[uint64](r10 - 80)
 	if uint32(r1) != 0x0 {
-		goto L524
+		goto L514
 	}
 	r1 = vm.Load[uint64](r10 - 64)
 	r1 = r1 + 0x14
 	vm.Store[uint64](r10-64, r1)
-	r8 = vm.Load[uint64](r10 - 128)
 	r1 = vm.Load[uint32](r8 + 20)
 	if uint32(r1) == 0x0 {
-		goto L303
+		goto L302
 	}
-	goto L299
-L524: // xdp.h:174
-	r8 = vm.Load[uint64](r10 - 128)
+	goto L298
+L514: // xdp.h:174
 	r2 = vm.Load[uint32](r8 + 20)
 	r1 = 0x1
 	if uint32(r2) == 0x0 {
-		goto L529
+		goto L518
 	}
 	r1 = 0x0
-L529: // xdp.h:174
+L518: // xdp.h:174
 	r2 = vm.Load[uint64](r10 - 64)
 	r2 = r2 + 0x14
 	vm.Store[uint64](r10-64, r2)
-	r2 = vm.Load[uint32](r3 + 25336)
+	r2 = vm.Load[uint32](r7 + 25336)
 	r3 = vm.Load[uint64](r10 - 80)
 	if uint32(r2) == uint32(r3) {
-		goto L297
+		goto L295
 	}
-L535: // xdp.h:170
+L524: // xdp.h:170
 	r1 = uint64(uint32(r1) & 0x1)
 	r0 = 0x2
 	if uint32(r1) != 0x0 {
-		goto L546
+		goto L534
 	}
-L538: // xdp.h:170
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25416)
+L527: // xdp.h:170
+	r1 = vm.Load[uint8](r7 + 25416)
 	if uint32(r1) == 0x0 {
-		goto L546
+		goto L534
 	}
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = r7
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r0 = 0x2
-L546: // xdp.h:171
+L534: // xdp.h:171
 	r1 = 0x0
-	r2 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r2, r1)
-L549: // xdp.h:217
+	vm.Store[uint32](r7, r1)
+L536: // xdp.h:217
 	return
-L550: // xdp.h:217
-	r1 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r1+25388, r7)
-	r7 = uint64(uint32(r7) + 0xfffffffc)
-	if r7 < 0x2400 {
-		goto L555
+L537: // parse.h:146
+	vm.Store[uint32](r7+25388, r2)
+	r2 = uint64(uint32(r2) + 0xfffffffc)
+	if r2 < 0x2400 {
+		goto L541
 	}
-	r7 = 0x2400
-L555: // icrc.h:130
-	r4 = vm.Load[uint8](r1 + 25418)
-	r2 = 0x14
+	r2 = 0x2400
+L541: // icrc.h:130
+	r4 = vm.Load[uint8](r7 + 25418)
+	r1 = 0x14
 	if uint32(r4) == 0x0 {
-		goto L559
+		goto L545
 	}
-	r2 = 0x28
-L559: // icrc.h:110
-	r5 = 0xff00
+	r1 = 0x28
+L545: // icrc.h:110
+	r3 = 0xff00
 	if uint32(r4) == 0x0 {
-		goto L563
+		goto L549
 	}
-	r5 = 0xff000000ffffff0f
-L563: // icrc.h:113
-	r3 = 0xffff00ff
+	r3 = 0xff000000ffffff0f
+L549: // icrc.h:113
+	r5 = 0xffff00ff
 	if uint32(r4) == 0x0 {
-		goto L566
+		goto L552
 	}
-	r3 = 0x0
-L566: // icrc.h:111
-	vm.Store[uint32](r10-56, r3)
-	r4 = vm.Load[uint64](r1 + 8)
-	vm.Store[uint64](r10-88, r4)
-	r5 = r5 | r4
+	r5 = 0x0
+L552: // icrc.h:111
+	r4 = vm.Load[uint64](r7 + 8)
+	vm.Store[uint64](r10-56, r4)
+	r3 = r3 | r4
 	r4 = vm.Load[uint64](r10 - 120)
 	r0 = r4
-	r0 = r0 + r2
-	r2 = r4
-	r2 = r2 + r7
-	if r2 == c.Context {
-		r2 = c.Data
+	r0 = r0 + r1
+	r1 = r4
+	r1 = r1 + r2
+	if r1 == c.Context {
+		r1 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r2)
+		r1 = vm.Load[uint32](r1)
 	}
-	vm.Store[uint32](r10-144, r2)
-	r3 = vm.Load[uint64](r0 + 6)
-	vm.Store[uint64](r1+8, r5)
-	r2 = vm.Load[uint32](r1 + 16)
-	vm.Store[uint32](r10-160, r2)
-	r5 = vm.Load[uint32](r10 - 56)
-	r2 = uint64(uint32(r2) | uint32(r5))
-	vm.Store[uint32](r1+16, r2)
-	r2 = 0xff00000000ffff
-	vm.Store[uint64](r10-152, r3)
-	r3 = r3 | r2
-	vm.Store[uint64](r10-136, r0)
+	vm.Store[uint32](r10-136, r1)
+	r8 = vm.Load[uint64](r0 + 6)
+	vm.Store[uint64](r7+8, r3)
+	r1 = vm.Load[uint32](r7 + 16)
+	vm.Store[uint32](r10-152, r1)
+	r1 = uint64(uint32(r1) | uint32(r5))
+	vm.Store[uint32](r7+16, r1)
+	r1 = 0xff00000000ffff
+	vm.Store[uint64](r10-144, r8)
+	r3 = r8
+	r3 = r3 | r1
+	vm.Store[uint64](r10-88, r0)
 	vm.Store[uint64](r0+6, r3)
-	r3 = 0xdebb20e3
-	r2 = r4
-	if r7 < 0x200 {
-		goto L599
+	r1 = 0xdebb20e3
+	r3 = r4
+	if r2 < 0x200 {
+		goto L584
 	}
-	r2 = uint64(uint32(r7))
+	r1 = r7
 	r0 = bpf_fold(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-	r3 = 0x0
-	r2 = vm.Load[uint64](r10 - 48)
-	r2 = r2 + 0x5a88
-	r7 = uint64(uint32(r0))
-L599: // icrc.h:136
-	vm.Store[uint64](r10-128, r8)
-	vm.Store[uint64](r10-56, r7)
-	r4 = r7
+	r1 = 0x0
+	r3 = vm.Load[uint64](r10 - 40)
+	r3 = r3 + 0x5a88
+	r2 = uint64(uint32(r0))
+L584: // icrc.h:24
+	r4 = r2
 	if r4 < 0x1fc {
-		goto L604
+		goto L587
 	}
 	r4 = 0x1fc
-L604: // icrc.h:24
+L587: // icrc.h:24
 	r4 = r4 >> 3
 	if int64(r4) < 1 {
-		goto L679
+		goto L662
 	}
-	r5 = uint64(uint32(r3))
-L607: // icrc.h:26
-	if r2 == c.Context {
+	r5 = uint64(uint32(r1))
+L590: // icrc.h:26
+	if r3 == c.Context {
 		r0 = c.DataEnd
 	} else {
-		r0 = vm.Load[uint32](r2 + 4)
+		r0 = vm.Load[uint32](r3 + 4)
 	}
 	r1 = uint64(uint32(r0))
 	r1 = uint64(uint32(r1) & 0xff)
@@ -15906,8 +15942,8 @@ L607: // icrc.h:26
 	r1 = r1 << 2
 	r8 = c.Maps[16].Base() + 4212 // .rodata
 	r8 = r8 + r1
-	r3 = vm.Load[uint32](r8 + 2048)
-	r3 = uint64(uint32(r3) ^ uint32(r7))
+	r1 = vm.Load[uint32](r8 + 2048)
+	r1 = uint64(uint32(r1) ^ uint32(r7))
 	r7 = uint64(uint32(r0))
 	r7 = uint64(uint32(r7) >> 16)
 	r7 = uint64(uint32(r7) & 0xff)
@@ -15915,7 +15951,7 @@ L607: // icrc.h:26
 	r8 = c.Maps[16].Base() + 4212 // .rodata
 	r8 = r8 + r7
 	r7 = vm.Load[uint32](r8 + 1024)
-	r3 = uint64(uint32(r3) ^ uint32(r7))
+	r1 = uint64(uint32(r1) ^ uint32(r7))
 	r0 = uint64(uint32(r0) >> 24)
 	r0 = r0 << 2
 	r7 = c.Maps[16].Base() + 4212 // .rodata
@@ -15925,11 +15961,11 @@ L607: // icrc.h:26
 	} else {
 		r0 = vm.Load[uint32](r7)
 	}
-	r3 = uint64(uint32(r3) ^ uint32(r0))
-	if r2 == c.Context {
+	r1 = uint64(uint32(r1) ^ uint32(r0))
+	if r3 == c.Context {
 		r0 = c.Data
 	} else {
-		r0 = vm.Load[uint32](r2)
+		r0 = vm.Load[uint32](r3)
 	}
 	r0 = uint64(uint32(r0) ^ uint32(r5))
 	r5 = uint64(uint32(r0))
@@ -15938,7 +15974,7 @@ L607: // icrc.h:26
 	r7 = c.Maps[16].Base() + 4212 // .rodata
 	r7 = r7 + r5
 	r5 = vm.Load[uint32](r7 + 7168)
-	r3 = uint64(uint32(r3) ^ uint32(r5))
+	r1 = uint64(uint32(r1) ^ uint32(r5))
 	r5 = uint64(uint32(r0))
 	r5 = uint64(uint32(r5) >> 8)
 	r5 = uint64(uint32(r5) & 0xff)
@@ -15946,7 +15982,7 @@ L607: // icrc.h:26
 	r7 = c.Maps[16].Base() + 4212 // .rodata
 	r7 = r7 + r5
 	r5 = vm.Load[uint32](r7 + 6144)
-	r3 = uint64(uint32(r3) ^ uint32(r5))
+	r1 = uint64(uint32(r1) ^ uint32(r5))
 	r5 = uint64(uint32(r0))
 	r5 = uint64(uint32(r5) >> 16)
 	r5 = uint64(uint32(r5) & 0xff)
@@ -15954,35 +15990,34 @@ L607: // icrc.h:26
 	r7 = c.Maps[16].Base() + 4212 // .rodata
 	r7 = r7 + r5
 	r5 = vm.Load[uint32](r7 + 5120)
-	r3 = uint64(uint32(r3) ^ uint32(r5))
+	r1 = uint64(uint32(r1) ^ uint32(r5))
 	r0 = uint64(uint32(r0) >> 24)
 	r0 = r0 << 2
 	r5 = c.Maps[16].Base() + 4212 // .rodata
 	r5 = r5 + r0
 	r5 = vm.Load[uint32](r5 + 4096)
-	r3 = uint64(uint32(r3) ^ uint32(r5))
+	r1 = uint64(uint32(r1) ^ uint32(r5))
 	r4 = r4 + 0xffffffffffffffff
-	r2 = r2 + 0x8
-	r5 = uint64(uint32(r3))
+	r3 = r3 + 0x8
+	r5 = uint64(uint32(r1))
 	if int64(r4) > 0 {
-		goto L607
+		goto L590
 	}
-L679: // icrc.h:24
-	r1 = vm.Load[uint64](r10 - 56)
-	r1 = r1 & 0x4
-	if r1 == 0x0 {
-		goto L716
+L662: // icrc.h:27
+	r2 = r2 & 0x4
+	if r2 == 0x0 {
+		goto L698
 	}
-	if r2 == c.Context {
+	if r3 == c.Context {
 		r2 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r2)
+		r2 = vm.Load[uint32](r3)
 	}
-	r2 = uint64(uint32(r2) ^ uint32(r3))
+	r2 = uint64(uint32(r2) ^ uint32(r1))
 	r1 = uint64(uint32(r2))
 	r1 = uint64(uint32(r1) & 0xff)
 	r1 = r1 << 2
-	r0 = c.Maps[16].Base() + 4212 // .rodata
+	r3 = c.Maps[16].Base() + 4212 // .rodata
 	r4 = c.Maps[16].Base() + 4212 // .rodata
 	r4 = r4 + r1
 	r4 = vm.Load[uint32](r4 + 3072)
@@ -15992,8 +16027,8 @@ L679: // icrc.h:24
 	r1 = r1 << 2
 	r5 = c.Maps[16].Base() + 4212 // .rodata
 	r5 = r5 + r1
-	r3 = vm.Load[uint32](r5 + 2048)
-	r3 = uint64(uint32(r3) ^ uint32(r4))
+	r1 = vm.Load[uint32](r5 + 2048)
+	r1 = uint64(uint32(r1) ^ uint32(r4))
 	r4 = uint64(uint32(r2))
 	r4 = uint64(uint32(r4) >> 16)
 	r4 = uint64(uint32(r4) & 0xff)
@@ -16001,29 +16036,29 @@ L679: // icrc.h:24
 	r5 = c.Maps[16].Base() + 4212 // .rodata
 	r5 = r5 + r4
 	r4 = vm.Load[uint32](r5 + 1024)
-	r3 = uint64(uint32(r3) ^ uint32(r4))
+	r1 = uint64(uint32(r1) ^ uint32(r4))
 	r2 = uint64(uint32(r2) >> 24)
 	r2 = r2 << 2
-	r0 = r0 + r2
-	if r0 == c.Context {
+	r3 = r3 + r2
+	if r3 == c.Context {
 		r2 = c.Data
 	} else {
-		r2 = vm.Load[uint32](r0)
+		r2 = vm.Load[uint32](r3)
 	}
-	r3 = uint64(uint32(r3) ^ uint32(r2))
-L716: // icrc.h:15
-	r5 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint32](r10 - 160)
-	vm.Store[uint32](r5+16, r1)
-	r1 = vm.Load[uint64](r10 - 88)
-	vm.Store[uint64](r5+8, r1)
-	r1 = vm.Load[uint64](r10 - 136)
-	r2 = vm.Load[uint64](r10 - 152)
-	vm.Store[uint64](r1+6, r2)
-	r1 = vm.Load[uint32](r10 - 144)
-	r3 = uint64(uint32(r3) ^ uint32(r1))
-	if uint32(r3) == 0xffffffff {
-		goto L741
+	r1 = uint64(uint32(r1) ^ uint32(r2))
+L698: // icrc.h:15
+	r7 = vm.Load[uint64](r10 - 48)
+	r2 = vm.Load[uint32](r10 - 152)
+	vm.Store[uint32](r7+16, r2)
+	r2 = vm.Load[uint64](r10 - 56)
+	vm.Store[uint64](r7+8, r2)
+	r2 = vm.Load[uint64](r10 - 88)
+	r3 = vm.Load[uint64](r10 - 144)
+	vm.Store[uint64](r2+6, r3)
+	r2 = vm.Load[uint32](r10 - 136)
+	r1 = uint64(uint32(r1) ^ uint32(r2))
+	if uint32(r1) == 0xffffffff {
+		goto L723
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-24, r1)
@@ -16034,87 +16069,112 @@ L716: // icrc.h:15
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L546
+		goto L534
 	}
 	r2 = vm.Load[uint64](r1 + 176)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+176, r2)
-	goto L546
-L741: // responder.h:56
-	r2 = vm.Load[uint8](r5 + 25418)
+	goto L534
+L723: // responder.h:56
+	r2 = vm.Load[uint8](r7 + 25418)
 	r1 = 0x1c
 	if uint32(r2) == 0x0 {
-		goto L745
+		goto L727
 	}
 	r1 = 0x30
-L745: // responder.h:58
-	r2 = vm.Load[uint8](r5 + 25420)
+L727: // responder.h:58
+	r2 = vm.Load[uint8](r7 + 25420)
 	r3 = vm.Load[uint64](r10 - 112)
 	if uint32(r2) == 0x0 {
-		goto L751
+		goto L733
 	}
 	r2 = vm.Load[uint64](r3 + 56)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r3+56, r2)
-L751: // parse.h:185
+L733: // parse.h:185
 	r3 = r1
 	if r3 < 0x3440 {
-		goto L754
+		goto L736
 	}
 	r3 = 0x3440
-L754: // parse.h:185
-	r2 = vm.Load[uint32](r5 + 25388)
-	r7 = vm.Load[uint64](r10 - 120)
-	r7 = r7 + r3
-	r4 = vm.Load[uint8](r7)
+L736: // parse.h:185
+	r2 = vm.Load[uint32](r7 + 25388)
+	r0 = vm.Load[uint64](r10 - 120)
+	r0 = r0 + r3
+	r4 = vm.Load[uint8](r0)
 	r4 = r4 << 4
 	r3 = c.Maps[16].Base() + 112 // .rodata
 	r3 = r3 + r4
 	r4 = 0x0
-	vm.Store[uint64](r5+25544, r4)
-	vm.Store[uint64](r5+25536, r4)
-	vm.Store[uint64](r5+25528, r4)
-	vm.Store[uint64](r5+25520, r4)
-	vm.Store[uint64](r5+25512, r4)
-	vm.Store[uint64](r5+25504, r4)
-	vm.Store[uint64](r5+25496, r4)
-	vm.Store[uint64](r5+25488, r4)
-	vm.Store[uint64](r5+25480, r4)
-	vm.Store[uint64](r5+25472, r4)
-	vm.Store[uint64](r5+25464, r4)
-	vm.Store[uint64](r5+25456, r4)
-	vm.Store[uint64](r5+25448, r4)
-	vm.Store[uint64](r5+25440, r4)
+	vm.Store[uint64](r7+25544, r4)
+	vm.Store[uint64](r7+25536, r4)
+	vm.Store[uint64](r7+25528, r4)
+	vm.Store[uint64](r7+25520, r4)
+	vm.Store[uint64](r7+25512, r4)
+	vm.Store[uint64](r7+25504, r4)
+	vm.Store[uint64](r7+25496, r4)
+	vm.Store[uint64](r7+25488, r4)
+	vm.Store[uint64](r7+25480, r4)
+	vm.Store[uint64](r7+25472, r4)
+	vm.Store[uint64](r7+25464, r4)
+	vm.Store[uint64](r7+25456, r4)
+	vm.Store[uint64](r7+25448, r4)
+	vm.Store[uint64](r7+25440, r4)
 	r4 = vm.Load[uint64](r3)
-	vm.Store[uint64](r5+25440, r4)
+	vm.Store[uint64](r7+25440, r4)
 	r3 = vm.Load[uint64](r3 + 8)
-	vm.Store[uint64](r5+25448, r3)
-	r3 = vm.Load[uint8](r7)
-	vm.Store[uint8](r5+25542, r3)
-	r3 = vm.Load[uint8](r7 + 1)
-	vm.Store[uint8](r5+25543, r3)
-	r4 = vm.Load[uint16](r7 + 2)
+	vm.Store[uint64](r7+25448, r3)
+	r3 = vm.Load[uint8](r0)
+	vm.Store[uint8](r7+25542, r3)
+	r3 = vm.Load[uint8](r0 + 1)
+	vm.Store[uint8](r7+25543, r3)
+	r4 = vm.Load[uint16](r0 + 2)
 	r4 = uint64(bits.ReverseBytes16(uint16(r4)))
-	vm.Store[uint16](r5+25540, r4)
-	if r7 == c.Context {
+	vm.Store[uint16](r7+25540, r4)
+	if r0 == c.Context {
 		r4 = c.DataEnd
 	} else {
-		r4 = vm.Load[uint32](r7 + 4)
+		r4 = vm.Load[uint32](r0 + 4)
 	}
 	r4 = uint64(uint32(r4) & 0xffffff00)
 	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
-	vm.Store[uint32](r5+25480, r4)
-	r4 = vm.Load[uint8](r7 + 8)
+	vm.Store[uint32](r7+25480, r4)
+	r4 = vm.Load[uint8](r0 + 8)
 	r4 = uint64(uint32(r4) & 0x80)
-	vm.Store[uint8](r5+25544, r4)
-	r0 = r7
-	r4 = vm.Load[uint32](r7 + 8)
+	vm.Store[uint8](r7+25544, r4)
+	r5 = r0
+	r4 = vm.Load[uint32](r0 + 8)
 	r4 = uint64(uint32(r4) & 0xffffff00)
 	r4 = uint64(bits.ReverseBytes32(uint32(r4)))
-	vm.Store[uint32](r5+25484, r4)
+	vm.Store[uint32](r7+25484, r4)
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0xf)
 	if uint32(r4) == 0x0 {
+		goto L799
+	}
+	r1 = 0x0
+	vm.Store[uint32](r10-24, r1)
+	r2 = r10
+	r2 = r2 + 0xffffffffffffffe8
+	r1 = c.Maps[2].Handle() // xr_counters
+	r0 = c.MapLookupElem(r1, r2)
+	r1 = r0
+	r0 = 0x1
+	if r1 == 0x0 {
+		goto L534
+	}
+	r2 = vm.Load[uint64](r1 + 184)
+	r2 = r2 + 0x1
+	vm.Store[uint64](r1+184, r2)
+	goto L534
+L799: // responder.h:60
+	r2 = uint64(uint32(r2) - uint32(r1))
+	r2 = uint64(uint32(r2) + 0xfffffffc)
+	r4 = vm.Load[uint8](r7 + 25455)
+	r3 = uint64(uint32(r3) >> 4)
+	r3 = uint64(uint32(r3) & 0x3)
+	r3 = uint64(uint32(r3) + uint32(r4))
+	if uint32(r2) >= uint32(r3) {
 		goto L817
 	}
 	r1 = 0x0
@@ -16126,51 +16186,25 @@ L754: // parse.h:185
 	r1 = r0
 	r0 = 0x1
 	if r1 == 0x0 {
-		goto L546
+		goto L534
 	}
-	r2 = vm.Load[uint64](r1 + 184)
-	r2 = r2 + 0x1
-	vm.Store[uint64](r1+184, r2)
-	goto L546
-L817: // responder.h:60
-	r2 = uint64(uint32(r2) - uint32(r1))
-	r2 = uint64(uint32(r2) + 0xfffffffc)
-	r4 = vm.Load[uint8](r5 + 25455)
-	r3 = uint64(uint32(r3) >> 4)
-	r3 = uint64(uint32(r3) & 0x3)
-	r3 = uint64(uint32(r3) + uint32(r4))
-	if uint32(r2) >= uint32(r3) {
-		goto L835
-	}
-	r1 = 0x0
-	vm.Store[uint32](r10-24, r1)
-	r2 = r10
-	r2 = r2 + 0xffffffffffffffe8
-	r1 = c.Maps[2].Handle() // xr_counters
-	r0 = c.MapLookupElem(r1, r2)
-	r1 = r0
-	r0 = 0x1
-	if r1 == 0x0 {
-		goto L546
-	}
-	goto L498
-L835: // parse.h:205
-	r5 = vm.Load[uint64](r10 - 40)
-	vm.Store[uint32](r5+25520, r2)
+	goto L489
+L817: // parse.h:207
+	vm.Store[uint32](r7+25520, r2)
 	r2 = uint64(uint32(r2) - uint32(r3))
-	vm.Store[uint32](r5+25528, r2)
-	vm.Store[uint32](r5+25516, r1)
+	vm.Store[uint32](r7+25528, r2)
+	vm.Store[uint32](r7+25516, r1)
 	r1 = uint64(uint32(r1) + uint32(r4))
-	vm.Store[uint32](r5+25524, r1)
-	r1 = vm.Load[uint8](r5 + 25449)
+	vm.Store[uint32](r7+25524, r1)
+	r1 = vm.Load[uint8](r7 + 25449)
 	if r1 == 0x0 {
-		goto L857
+		goto L838
 	}
-	r2 = r0
+	r2 = r5
 	r2 = r2 + r1
 	r1 = vm.Load[uint64](r2)
 	r1 = bits.ReverseBytes64(r1)
-	r3 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint64](r10 - 48)
 	vm.Store[uint64](r3+25456, r1)
 	r1 = vm.Load[uint32](r2 + 8)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
@@ -16178,18 +16212,18 @@ L835: // parse.h:205
 	r1 = vm.Load[uint32](r2 + 12)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25492, r1)
-	goto L904
-L857: // parse.h:159
-	r1 = vm.Load[uint64](r10 - 40)
+	goto L885
+L838: // parse.h:159
+	r1 = vm.Load[uint64](r10 - 48)
 	r1 = vm.Load[uint8](r1 + 25450)
 	if r1 == 0x0 {
-		goto L878
+		goto L859
 	}
-	r2 = r0
+	r2 = r5
 	r2 = r2 + r1
 	r1 = vm.Load[uint64](r2)
 	r1 = bits.ReverseBytes64(r1)
-	r4 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint64](r10 - 48)
 	vm.Store[uint64](r4+25456, r1)
 	r1 = vm.Load[uint32](r2 + 8)
 	r3 = 0x8
@@ -16202,17 +16236,17 @@ L857: // parse.h:159
 	r1 = vm.Load[uint64](r2 + 20)
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r4+25472, r1)
-	goto L904
-L878: // parse.h:165
-	r1 = vm.Load[uint64](r10 - 40)
+	goto L885
+L859: // parse.h:165
+	r1 = vm.Load[uint64](r10 - 48)
 	r1 = vm.Load[uint8](r1 + 25451)
 	if r1 == 0x0 {
-		goto L891
+		goto L872
 	}
-	r2 = r0
+	r2 = r5
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2)
-	r3 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint64](r10 - 48)
 	vm.Store[uint8](r3+25545, r1)
 	if r2 == c.Context {
 		r1 = c.Data
@@ -16222,14 +16256,14 @@ L878: // parse.h:165
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25512, r1)
-	goto L904
-L891: // parse.h:168
-	r1 = vm.Load[uint64](r10 - 40)
+	goto L885
+L872: // parse.h:168
+	r1 = vm.Load[uint64](r10 - 48)
 	r1 = vm.Load[uint8](r1 + 25447)
 	if r1 == 0x0 {
-		goto L904
+		goto L885
 	}
-	r2 = r0
+	r2 = r5
 	r2 = r2 + r1
 	if r2 == c.Context {
 		r1 = c.Data
@@ -16237,7 +16271,7 @@ L891: // parse.h:168
 		r1 = vm.Load[uint32](r2)
 	}
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
-	r3 = vm.Load[uint64](r10 - 40)
+	r3 = vm.Load[uint64](r10 - 48)
 	vm.Store[uint32](r3+25504, r1)
 	if r2 == c.Context {
 		r1 = c.DataEnd
@@ -16247,18 +16281,18 @@ L891: // parse.h:168
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r3+25508, r1)
-L904: // parse.h:170
-	r7 = vm.Load[uint64](r10 - 40)
+L885: // parse.h:170
+	r7 = vm.Load[uint64](r10 - 48)
 	r2 = vm.Load[uint8](r7 + 25453)
 	r1 = vm.Load[uint8](r7 + 25454)
 	r1 = uint64(uint32(r1) | uint32(r2))
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) == 0x0 {
-		goto L917
+		goto L898
 	}
 	r1 = r1 & 0xff
-	r2 = r0
+	r2 = r5
 	r2 = r2 + r1
 	if r2 == c.Context {
 		r1 = c.Data
@@ -16267,12 +16301,12 @@ L904: // parse.h:170
 	}
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r7+25496, r1)
-L917: // parse.h:174
+L898: // parse.h:174
 	r1 = vm.Load[uint8](r7 + 25446)
 	if r1 == 0x0 {
-		goto L925
+		goto L906
 	}
-	r2 = r0
+	r2 = r5
 	r2 = r2 + r1
 	if r2 == c.Context {
 		r1 = c.Data
@@ -16282,45 +16316,45 @@ L917: // parse.h:174
 	r1 = uint64(uint32(r1) & 0xffffff00)
 	r1 = uint64(bits.ReverseBytes32(uint32(r1)))
 	vm.Store[uint32](r7+25500, r1)
-L925: // parse.h:176
+L906: // parse.h:176
 	r1 = vm.Load[uint8](r7 + 25448)
 	if r1 == 0x0 {
-		goto L931
+		goto L912
 	}
-	r2 = r0
+	r2 = r5
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2 + 3)
 	vm.Store[uint8](r7+25546, r1)
-L931: // parse.h:178
+L912: // parse.h:178
 	r1 = vm.Load[uint8](r7 + 25452)
 	if r1 == 0x0 {
-		goto L937
+		goto L918
 	}
-	r0 = r0 + r1
-	r1 = vm.Load[uint64](r0)
+	r5 = r5 + r1
+	r1 = vm.Load[uint64](r5)
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r7+25464, r1)
-L937: // xdp.h:180
+L918: // xdp.h:180
 	r1 = vm.Load[uint8](r7 + 25420)
 	if uint32(r1) == 0x0 {
-		goto L948
+		goto L929
 	}
 	r1 = vm.Load[uint64](r10 - 80)
 	r1 = r1 << 48
 	vm.Store[uint64](r7+25408, r1)
-	r3 = vm.Load[uint64](r10 - 48)
+	r3 = vm.Load[uint64](r10 - 40)
 	r3 = r3 + 0x6340
 	r1 = r6
 	r2 = 0x6
 	r4 = 0x6
 	r0 = c.XdpLoadBytes(r1, r2, r3, r4)
-L948: // xdp.h:182
+L929: // xdp.h:182
 	r1 = vm.Load[uint32](r10 - 96)
 	r1 = uint64(uint32(r1) + uint32(r9))
 	vm.Store[uint32](r10-96, r1)
 	r1 = vm.Load[uint8](r7 + 25416)
 	if uint32(r1) != 0x0 {
-		goto L956
+		goto L937
 	}
 	r1 = vm.Load[uint64](r10 - 128)
 	if r1 == c.Context {
@@ -16329,24 +16363,24 @@ L948: // xdp.h:182
 		r1 = vm.Load[uint32](r1 + 4)
 	}
 	if uint32(r1) == 0x0 {
-		goto L1067
+		goto L1048
 	}
-L956: // xdp.h:98
+L937: // xdp.h:98
 	r1 = vm.Load[uint32](r10 - 96)
 	vm.Store[uint32](r7+25392, r1)
 	if int32(r1) > 529 {
-		goto L1067
+		goto L1048
 	}
-	r8 = vm.Load[uint64](r10 - 48)
-	r8 = r8 + 0x6360
+	r7 = vm.Load[uint64](r10 - 40)
+	r7 = r7 + 0x6360
 	r9 = 0x0
-	r1 = vm.Load[uint8](r8)
+	r1 = vm.Load[uint8](r7)
 	if uint32(r1) > 0x8 {
-		goto L1035
+		goto L1016
 	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r7 = vm.Load[uint32](r1 + 25480)
-	r1 = uint64(uint32(r7))
+	r1 = vm.Load[uint64](r10 - 48)
+	r8 = vm.Load[uint32](r1 + 25480)
+	r1 = uint64(uint32(r8))
 	r1 = uint64(uint32(r1) >> 14)
 	vm.Store[uint32](r10-24, r1)
 	r2 = r10
@@ -16354,127 +16388,127 @@ L956: // xdp.h:98
 	r1 = c.Maps[8].Handle() // xr_qps
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1035
+		goto L1016
 	}
-	r7 = uint64(uint32(r7) & 0x3fff)
-	vm.Store[uint32](r10-24, r7)
+	r8 = uint64(uint32(r8) & 0x3fff)
+	vm.Store[uint32](r10-24, r8)
 	r2 = r10
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
-	r7 = r0
-	if r7 == 0x0 {
-		goto L1035
+	r8 = r0
+	if r8 == 0x0 {
+		goto L1016
 	}
-	r1 = vm.Load[uint8](r7 + 46)
+	r1 = vm.Load[uint8](r8 + 46)
 	r1 = uint64(uint32(r1) | 0x2)
 	if uint32(r1) == 0x3 {
-		goto L1035
+		goto L1016
 	}
 	r9 = 0x212
-	r1 = vm.Load[uint32](r7 + 348)
+	r1 = vm.Load[uint16](r8 + 348)
 	if uint32(r1) != 0x0 {
-		goto L1035
+		goto L1016
 	}
-	r2 = vm.Load[uint8](r8)
+	r2 = vm.Load[uint8](r7)
 	if uint32(r2) == 0x3 {
-		goto L996
+		goto L977
 	}
 	if uint32(r2) != 0x8 {
-		goto L1008
+		goto L989
 	}
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 48)
 	r0 = bpf_bundle_response_length(c, r10-vm.StackFrame, r1, 0, 0, 0, 0)
 	r9 = uint64(uint32(r0))
-	goto L1005
-L996: // room.h:85
+	goto L986
+L977: // room.h:85
 	r1 = 0x10
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = vm.Load[uint64](r10 - 48)
 	r2 = vm.Load[uint32](r2 + 25492)
 	r9 = uint64(uint32(r2))
 	r9 = uint64(uint32(r9) + 0x3)
 	r9 = uint64(uint32(r9) & 0xfffffffc)
 	r9 = uint64(uint32(r9) + 0x10)
 	if uint32(r2) < 0x101 {
-		goto L1005
+		goto L986
 	}
-	goto L1012
-L1005: // room.h:22
+	goto L993
+L986: // room.h:22
 	r1 = uint64(uint32(r9))
 	if uint32(r9) > 0x17 {
-		goto L1018
+		goto L999
 	}
-	goto L1012
-L1008: // room.h:88
+	goto L993
+L989: // room.h:88
 	r9 = 0x18
 	if uint32(r2) == 0x5 {
-		goto L1018
+		goto L999
 	}
 	r1 = 0x10
 	if uint32(r2) == 0x4 {
-		goto L1018
+		goto L999
 	}
-L1012: // room.h:88
-	r2 = vm.Load[uint32](r7 + 264)
-	r3 = vm.Load[uint64](r10 - 40)
+L993: // room.h:88
+	r2 = vm.Load[uint32](r8 + 264)
+	r3 = vm.Load[uint64](r10 - 48)
 	r3 = vm.Load[uint32](r3 + 25484)
 	r9 = uint64(uint32(r1))
 	if uint32(r3) == uint32(r2) {
-		goto L1018
+		goto L999
 	}
 	r9 = 0x18
-L1018: // room.h:88
+L999: // room.h:88
 	r1 = 0x12
-	r2 = vm.Load[uint8](r7 + 130)
+	r2 = vm.Load[uint8](r8 + 130)
 	if uint32(r2) != 0x0 {
-		goto L1025
+		goto L1006
 	}
-	r2 = vm.Load[uint8](r7 + 202)
+	r2 = vm.Load[uint8](r8 + 202)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L1025
+		goto L1006
 	}
 	r1 = 0x12
-L1025: // room.h:91
-	r2 = vm.Load[uint64](r10 - 40)
+L1006: // room.h:91
+	r2 = vm.Load[uint64](r10 - 48)
 	r3 = vm.Load[uint8](r2 + 25418)
 	r2 = 0x1c
 	if uint32(r3) == 0x0 {
-		goto L1030
+		goto L1011
 	}
 	r2 = 0x30
-L1030: // room.h:91
+L1011: // room.h:91
 	r9 = uint64(uint32(r9) + uint32(r2))
 	r9 = uint64(uint32(r9) + 0x4)
 	if r9 < 0x200 {
-		goto L1034
+		goto L1015
 	}
 	r9 = 0x200
-L1034: // room.h:91
+L1015: // room.h:91
 	r9 = uint64(uint32(r9) + uint32(r1))
-L1035: // xdp.h:101
+L1016: // xdp.h:101
 	r1 = vm.Load[uint32](r10 - 96)
 	r9 = uint64(uint32(r9) - uint32(r1))
-	r7 = vm.Load[uint64](r10 - 40)
+	r7 = vm.Load[uint64](r10 - 48)
 	if int32(r9) < 1 {
-		goto L1067
+		goto L1048
 	}
 	r7 = 0xe
 	if uint32(r9) < 0xe {
-		goto L1044
+		goto L1025
 	}
 	r7 = r9
 	if r7 < 0xd8 {
-		goto L1044
+		goto L1025
 	}
 	r7 = 0xd8
-L1044: // xdp.h:84
+L1025: // xdp.h:84
 	r1 = r6
 	r2 = uint64(uint32(r9))
 	r0 = c.XdpAdjustTail(r1, r2)
 	r1 = uint64(uint32(r9))
 	if r0 == 0x0 {
-		goto L1063
+		goto L1044
 	}
 	r2 = uint64(uint32(r7))
 	r2 = uint64(-uint32(r2))
@@ -16482,10 +16516,10 @@ L1044: // xdp.h:84
 	r0 = c.XdpAdjustHead(r1, r2)
 	r1 = 0x0
 	if r0 != 0x0 {
-		goto L1063
+		goto L1044
 	}
 	if int32(r9) <= int32(r7) {
-		goto L1062
+		goto L1043
 	}
 	r2 = uint64(uint32(r9))
 	r2 = uint64(uint32(r2) - uint32(r7))
@@ -16493,16 +16527,16 @@ L1044: // xdp.h:84
 	r0 = c.XdpAdjustTail(r1, r2)
 	r1 = uint64(uint32(r9))
 	if r0 == 0x0 {
-		goto L1063
+		goto L1044
 	}
-L1062: // xdp.h:88
+L1043: // xdp.h:88
 	r1 = uint64(uint32(r7))
-L1063: // xdp.h:88
-	r7 = vm.Load[uint64](r10 - 40)
+L1044: // xdp.h:88
+	r7 = vm.Load[uint64](r10 - 48)
 	r2 = vm.Load[uint32](r7 + 25392)
 	r2 = uint64(uint32(r2) + uint32(r1))
 	vm.Store[uint32](r7+25392, r2)
-L1067: // xdp.h:103
+L1048: // xdp.h:103
 	r1 = 0x0
 	vm.Store[uint32](r7+25296, r1)
 	vm.Store[uint32](r7+25304, r1)
@@ -16511,7 +16545,7 @@ L1067: // xdp.h:103
 	vm.Store[uint64](r7+25344, r1)
 	r1 = vm.Load[uint8](r7 + 25419)
 	if uint32(r1) == 0x0 {
-		goto L1109
+		goto L1090
 	}
 	r3 = vm.Load[uint64](r10 - 72)
 	r1 = vm.Load[uint32](r3 + 8)
@@ -16536,16 +16570,16 @@ L1067: // xdp.h:103
 	r2 = r2 + 0xffffffffffffffe8
 	r1 = c.Maps[19].Handle() // xr_groups
 	r0 = c.MapLookupElem(r1, r2)
-	r7 = r0
-	if r7 == 0x0 {
-		goto L1096
+	r8 = r0
+	if r8 == 0x0 {
+		goto L1077
 	}
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 48)
 	r1 = vm.Load[uint32](r1 + 25480)
 	if uint32(r1) == 0xffffff {
-		goto L1383
+		goto L1364
 	}
-L1096: // deliver.h:252
+L1077: // deliver.h:271
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -16553,73 +16587,73 @@ L1096: // deliver.h:252
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1112
+		goto L1093
 	}
 	r0 = r0 + 0xc0
-L1105: // deliver.h:253
+L1086: // deliver.h:272
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-	goto L1112
-L1109: // deliver.h:253
-	r1 = vm.Load[uint64](r10 - 40)
+	goto L1093
+L1090: // deliver.h:272
+	r1 = vm.Load[uint64](r10 - 48)
 	r2 = vm.Load[uint32](r1 + 25480)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
-L1112: // responder.h:81
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint32](r1 + 25296)
+L1093: // responder.h:81
+	r7 = vm.Load[uint64](r10 - 48)
+	r1 = vm.Load[uint32](r7 + 25296)
 	r0 = 0x1
 	if uint32(r1) == 0x0 {
-		goto L546
+		goto L534
 	}
 	if r1 < 0x200 {
-		goto L1118
+		goto L1099
 	}
 	r1 = 0x200
-L1118: // reply.h:146
-	r2 = vm.Load[uint64](r10 - 40)
+L1099: // reply.h:147
+	r2 = vm.Load[uint64](r10 - 48)
 	r2 = vm.Load[uint8](r2 + 25418)
 	r3 = 0x14
 	if uint32(r2) == 0x0 {
-		goto L1123
+		goto L1104
 	}
 	r3 = 0x28
-L1123: // icrc.h:110
+L1104: // icrc.h:110
 	r5 = 0xff00
 	if uint32(r2) == 0x0 {
-		goto L1127
+		goto L1108
 	}
 	r5 = 0xff000000ffffff0f
-L1127: // icrc.h:113
-	r4 = vm.Load[uint64](r10 - 40)
+L1108: // icrc.h:113
+	r4 = vm.Load[uint64](r10 - 48)
 	r4 = vm.Load[uint8](r4 + 25290)
 	r0 = 0xffff00ff
 	if uint32(r2) == 0x0 {
-		goto L1132
+		goto L1113
 	}
 	r0 = 0x0
-L1132: // icrc.h:114
+L1113: // icrc.h:114
 	r2 = 0xfffffff2
 	vm.Store[uint32](r10-72, r2)
 	if uint32(r4) == 0x0 {
-		goto L1137
+		goto L1118
 	}
 	r2 = 0xffffffee
 	vm.Store[uint32](r10-72, r2)
-L1137: // reply.h:55
+L1118: // reply.h:55
 	r2 = 0xe
 	vm.Store[uint64](r10-80, r2)
 	if uint32(r4) == 0x0 {
-		goto L1142
+		goto L1123
 	}
 	r2 = 0x12
 	vm.Store[uint64](r10-80, r2)
-L1142: // reply.h:55
-	r2 = vm.Load[uint64](r10 - 40)
+L1123: // reply.h:55
+	r2 = vm.Load[uint64](r10 - 48)
 	r4 = vm.Load[uint64](r2 + 24712)
 	vm.Store[uint64](r10-88, r4)
 	r5 = r5 | r4
-	r4 = vm.Load[uint64](r10 - 48)
+	r4 = vm.Load[uint64](r10 - 40)
 	r4 = r4 + 0x6088
 	vm.Store[uint64](r10-56, r4)
 	r4 = r4 + r3
@@ -16639,19 +16673,19 @@ L1142: // reply.h:55
 	r5 = uint64(uint32(r5) + 0xfffffffc)
 	r9 = r5
 	if r9 < 0x1fc {
-		goto L1168
+		goto L1149
 	}
 	r9 = 0x1fc
-L1168: // icrc.h:24
+L1149: // icrc.h:24
 	r9 = r9 >> 3
 	r8 = 0xdebb20e3
 	r3 = vm.Load[uint64](r10 - 56)
 	if int64(r9) < 1 {
-		goto L1246
+		goto L1227
 	}
 	r0 = 0xdebb20e3
 	r3 = vm.Load[uint64](r10 - 56)
-L1174: // icrc.h:26
+L1155: // icrc.h:26
 	if r3 == c.Context {
 		r7 = c.DataEnd
 	} else {
@@ -16728,13 +16762,13 @@ L1174: // icrc.h:26
 	r3 = r3 + 0x8
 	r0 = uint64(uint32(r8))
 	if int64(r9) > 0 {
-		goto L1174
+		goto L1155
 	}
-L1246: // icrc.h:27
+L1227: // icrc.h:27
 	r0 = uint64(uint32(r5))
 	r0 = uint64(uint32(r0) & 0x4)
 	if uint32(r0) == 0x0 {
-		goto L1283
+		goto L1264
 	}
 	if r3 == c.Context {
 		r3 = c.Data
@@ -16774,8 +16808,8 @@ L1246: // icrc.h:27
 		r2 = vm.Load[uint32](r0)
 	}
 	r8 = uint64(uint32(r8) ^ uint32(r2))
-L1283: // icrc.h:15
-	r2 = vm.Load[uint64](r10 - 40)
+L1264: // icrc.h:15
+	r2 = vm.Load[uint64](r10 - 48)
 	r3 = vm.Load[uint32](r10 - 136)
 	vm.Store[uint32](r2+24720, r3)
 	r3 = vm.Load[uint64](r10 - 88)
@@ -16784,10 +16818,10 @@ L1283: // icrc.h:15
 	r3 = vm.Load[uint64](r10 - 128)
 	vm.Store[uint64](r2+6, r3)
 	if r5 < 0x1fc {
-		goto L1293
+		goto L1274
 	}
 	r5 = 0x1fc
-L1293: // icrc.h:157
+L1274: // icrc.h:157
 	r2 = vm.Load[uint64](r10 - 56)
 	r2 = r2 + r5
 	r8 = uint64(uint32(r8) ^ 0xffffffff)
@@ -16805,42 +16839,42 @@ L1293: // icrc.h:157
 	r3 = r3 - r2
 	r9 = r1
 	r0 = 0x1
-	r2 = vm.Load[uint64](r10 - 40)
+	r7 = vm.Load[uint64](r10 - 48)
 	if int64(r9) < 1 {
-		goto L546
+		goto L534
 	}
 	r4 = vm.Load[uint32](r10 - 72)
 	r4 = uint64(uint32(r4) - uint32(r1))
 	r4 = uint64(uint32(r4) + uint32(r3))
 	r2 = uint64(uint32(r4))
 	if int32(r4) < 1 {
-		goto L1314
+		goto L1295
 	}
 	r1 = r6
 	r0 = c.XdpAdjustHead(r1, r2)
 	r1 = r0
 	r0 = 0x1
 	if r1 != 0x0 {
-		goto L546
+		goto L534
 	}
-L1314: // xdp.h:149
+L1295: // xdp.h:149
 	r1 = vm.Load[uint32](r10 - 96)
 	r2 = vm.Load[uint64](r10 - 104)
 	if uint32(r1) <= uint32(r2) {
-		goto L1326
+		goto L1307
 	}
 	r1 = vm.Load[uint64](r10 - 80)
 	r3 = uint64(uint32(r1))
 	r3 = uint64(uint32(r3) + uint32(r9))
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = r7
 	r0 = bpf_clear_padding(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r1 = uint64(uint32(r0))
 	r0 = 0x1
 	if uint32(r1) != 0x0 {
-		goto L546
+		goto L534
 	}
-L1326: // xdp.h:110
+L1307: // xdp.h:110
 	if r6 == c.Context {
 		r2 = c.DataEnd
 	} else {
@@ -16854,9 +16888,9 @@ L1326: // xdp.h:110
 	r3 = r1
 	r3 = r3 + 0x12
 	if r3 > r2 {
-		goto L1398
+		goto L1379
 	}
-	r4 = vm.Load[uint64](r10 - 40)
+	r4 = vm.Load[uint64](r10 - 48)
 	r3 = vm.Load[uint16](r4 + 25288)
 	vm.Store[uint16](r1+16, r3)
 	r3 = vm.Load[uint16](r4 + 25286)
@@ -16877,23 +16911,23 @@ L1326: // xdp.h:110
 	vm.Store[uint16](r1, r3)
 	r3 = r9
 	if r3 < 0x200 {
-		goto L1353
+		goto L1334
 	}
 	r3 = 0x200
-L1353: // copy.h:20
+L1334: // copy.h:20
 	r4 = vm.Load[uint64](r10 - 80)
 	r1 = r1 + r4
 	r4 = 0x0
 	if int64(r3) < 8 {
-		goto L1369
+		goto L1350
 	}
-L1357: // copy.h:20
+L1338: // copy.h:20
 	r5 = r1
 	r5 = r5 + r4
 	r0 = r5
 	r0 = r0 + 0x8
 	if r0 > r2 {
-		goto L1398
+		goto L1379
 	}
 	r0 = vm.Load[uint64](r10 - 56)
 	r0 = r0 + r4
@@ -16902,19 +16936,19 @@ L1357: // copy.h:20
 	r3 = r3 + 0xfffffffffffffff8
 	r4 = r4 + 0x8
 	if int64(r3) > 7 {
-		goto L1357
+		goto L1338
 	}
-L1369: // copy.h:20
-	r5 = vm.Load[uint64](r10 - 40)
+L1350: // copy.h:20
+	r7 = vm.Load[uint64](r10 - 48)
 	r5 = vm.Load[uint64](r10 - 112)
 	if int64(r3) < 4 {
-		goto L1417
+		goto L1398
 	}
 	r1 = r1 + r4
 	r3 = r1
 	r3 = r3 + 0x4
 	if r3 > r2 {
-		goto L1398
+		goto L1379
 	}
 	r2 = vm.Load[uint64](r10 - 56)
 	r2 = r2 + r4
@@ -16924,42 +16958,42 @@ L1369: // copy.h:20
 		r2 = vm.Load[uint32](r2)
 	}
 	vm.Store[uint32](r1, r2)
-	r1 = vm.Load[uint64](r10 - 40)
+	r7 = vm.Load[uint64](r10 - 48)
 	r5 = vm.Load[uint64](r10 - 112)
-	goto L1417
-L1383: // deliver.h:254
-	r1 = vm.Load[uint64](r10 - 40)
+	goto L1398
+L1364: // deliver.h:273
+	r1 = vm.Load[uint64](r10 - 48)
 	r1 = vm.Load[uint8](r1 + 25447)
 	if uint32(r1) == 0x0 {
-		goto L1448
+		goto L1427
 	}
-	r8 = 0x0
-	r9 = r7
+	r7 = 0x0
+	r9 = r8
 	r9 = r9 + 0x4
-L1389: // deliver.h:256
-	if r7 == c.Context {
+L1370: // deliver.h:275
+	if r8 == c.Context {
 		r1 = c.Data
 	} else {
-		r1 = vm.Load[uint32](r7)
+		r1 = vm.Load[uint32](r8)
 	}
-	if r8 >= r1 {
-		goto L1112
+	if r7 >= r1 {
+		goto L1093
 	}
 	if r9 == c.Context {
 		r2 = c.Data
 	} else {
 		r2 = vm.Load[uint32](r9)
 	}
-	r1 = vm.Load[uint64](r10 - 40)
+	r1 = vm.Load[uint64](r10 - 48)
 	r0 = bpf_deliver(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	r9 = r9 + 0x4
-	r8 = r8 + 0x1
-	if r8 == 0x40 {
-		goto L1112
+	r7 = r7 + 0x1
+	if r7 == 0x40 {
+		goto L1093
 	}
-	goto L1389
-L1398: // deliver.h:256
-	r3 = vm.Load[uint64](r10 - 48)
+	goto L1370
+L1379: // deliver.h:275
+	r3 = vm.Load[uint64](r10 - 40)
 	r3 = r3 + 0x62b8
 	r1 = r6
 	r2 = 0x0
@@ -16967,9 +17001,9 @@ L1398: // deliver.h:256
 	r0 = c.XdpStoreBytes(r1, r2, r3, r4)
 	r1 = r0
 	r0 = 0x1
-	r2 = vm.Load[uint64](r10 - 40)
+	r7 = vm.Load[uint64](r10 - 48)
 	if r1 != 0x0 {
-		goto L546
+		goto L534
 	}
 	r1 = r6
 	r2 = vm.Load[uint64](r10 - 80)
@@ -16980,25 +17014,24 @@ L1398: // deliver.h:256
 	r1 = r0
 	r0 = 0x1
 	if r1 != 0x0 {
-		goto L546
+		goto L534
 	}
-L1417: // reply.h:152
+L1398: // reply.h:153
 	r1 = vm.Load[uint64](r5 + 40)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r5+40, r1)
 	r1 = vm.Load[uint64](r5 + 16)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r5+16, r1)
-	r1 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint8](r1 + 25290)
+	r2 = vm.Load[uint8](r7 + 25290)
 	r1 = 0xe
 	if uint32(r2) == 0x0 {
-		goto L1428
+		goto L1408
 	}
 	r1 = 0x12
-L1428: // reply.h:55
-	r2 = vm.Load[uint64](r10 - 40)
-	r2 = vm.Load[uint32](r2 + 25296)
+L1408: // reply.h:55
+	r7 = vm.Load[uint64](r10 - 48)
+	r2 = vm.Load[uint32](r7 + 25296)
 	r1 = uint64(uint32(r1) + uint32(r2))
 	r3 = vm.Load[uint64](r10 - 112)
 	r2 = vm.Load[uint64](r3 + 24)
@@ -17012,20 +17045,19 @@ L1428: // reply.h:55
 		r1 = vm.Load[uint32](r1)
 	}
 	if uint32(r1) == 0x0 {
-		goto L546
+		goto L534
 	}
-	r1 = vm.Load[uint64](r10 - 40)
-	r1 = vm.Load[uint8](r1 + 25416)
+	r1 = vm.Load[uint8](r7 + 25416)
 	if uint32(r1) != 0x0 {
-		goto L546
+		goto L534
 	}
 	r1 = r6
-	r2 = vm.Load[uint64](r10 - 40)
+	r2 = r7
 	r3 = 0x1
 	r0 = bpf_capture_frame(c, r10-vm.StackFrame, r1, r2, r3, 0, 0)
 	r0 = 0x3
-	goto L546
-L1448: // xdp.h:191
+	goto L534
+L1427: // xdp.h:191
 	r1 = 0x0
 	vm.Store[uint32](r10-4, r1)
 	r2 = r10
@@ -17033,8 +17065,8 @@ L1448: // xdp.h:191
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L1112
+		goto L1093
 	}
 	r0 = r0 + 0xd0
-	goto L1105
+	goto L1086
 }

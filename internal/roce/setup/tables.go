@@ -50,6 +50,7 @@ var roles = map[wire.Operation]struct {
 	wire.SelectiveAck:      {bpf.XDPOperationOP_SELECTIVE_ACK, 0},
 	wire.RequestBundle:     {bpf.XDPOperationOP_REQUEST_BUNDLE, 0},
 	wire.ResponseBundle:    {bpf.XDPOperationOP_RESPONSE_BUNDLE, 0},
+	wire.Offer:             {bpf.XDPOperationOP_OFFER, 0},
 	wire.CNP:               {bpf.XDPOperationOP_CNP, 0},
 }
 

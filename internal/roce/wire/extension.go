@@ -8,10 +8,17 @@ const (
 	OpcodeSelectiveAck   Opcode = abi.OPCODE_SELECTIVE_ACK
 	OpcodeRequestBundle  Opcode = 0xc1
 	OpcodeResponseBundle Opcode = abi.OPCODE_RESPONSE_BUNDLE
+	OpcodeOffer          Opcode = 0xc3
 
 	// BundleVersion goes in the PSN field of a bundle's own BTH.
 	BundleVersion PSN = abi.BUNDLE_VERSION
 )
+
+// Offered is what an Offer has in the place of a PSN: a QP's extensions, and OfferAnswers.
+type Offered uint32
+
+// OfferAnswers marks the answer to an Offer, which draws none itself.
+const OfferAnswers Offered = 1 << 23
 
 const selectiveVersion = abi.SELECTIVE_VERSION
 

@@ -42,10 +42,11 @@ const (
 	Acknowledge
 	AtomicAcknowledge
 	CNP
-	// The rest are xroce's own, and pass only between ends that have agreed to them.
+	// The rest are xroce's own, and pass only between its ends.
 	SelectiveAck
 	RequestBundle
 	ResponseBundle
+	Offer
 )
 
 // Trait is a set of properties of a packet: its place in the message and the
@@ -106,6 +107,8 @@ func (o Opcode) String() string {
 		return "xroce Request Bundle"
 	case ResponseBundle:
 		return "xroce Response Bundle"
+	case Offer:
+		return "xroce Offer"
 	default:
 		return o.Service().String() + " " + rows[o&0x1f].name
 	}
@@ -114,10 +117,14 @@ func (o Opcode) String() string {
 // OpcodeFor finds the opcode of an operation's packet. Of traits, only First,
 // Last, HasImm and HasIETH count. The service may not define the result.
 func OpcodeFor(service Service, operation Operation, traits Trait) Opcode {
-	if operation == SelectiveAck {
+	switch operation {
+	case SelectiveAck:
 		return OpcodeSelectiveAck
+	case Offer:
+		return OpcodeOffer
+	default:
+		return Opcode(service)<<5 | rowIndex[operation][variant(traits)]
 	}
-	return Opcode(service)<<5 | rowIndex[operation][variant(traits)]
 }
 
 // OpcodeCNP is the congestion notification packet (RoCEv2 A17.9.3).
@@ -196,6 +203,8 @@ func describe(o Opcode) (Operation, Trait) {
 		return RequestBundle, Only | HasPayload
 	case o == OpcodeResponseBundle:
 		return ResponseBundle, Only | HasPayload
+	case o == OpcodeOffer:
+		return Offer, Only
 	case operation == Undefined:
 	case service == RC, service == UC && plain, service == XRC && operation >= ReadResponse:
 		return operation, traits

@@ -49,12 +49,20 @@ func SourcePort(flowLabel uint32, local, peer QPN) uint16 {
 	return uint16(0xc000 | (flowLabel^flowLabel>>14)&0x3fff)
 }
 
+// A Lane is one of a QP's source ports, and so one of the ways that a network may pick for
+// it. It is the bits in which the port differs from the QP's first.
+type Lane uint8
+
+// MaxLanes is how many there are.
+const MaxLanes = abi.MAX_LANES
+
 // Template is an Envelope in wire form, with its lengths and checksum left 0.
 type Template struct {
 	bytes        [ethernetLen + vlanLen + ipv6Len + udpLen]byte
 	network, bth uint8 // offsets in bytes
 	ipv6         bool
 	multicast    bool
+	lane         Lane
 	partialSum   uint32 // of the IPv4 header
 }
 
@@ -80,6 +88,15 @@ func (e *Envelope) Template() Template {
 	t.bth = uint8(len(b))
 	return t
 }
+
+// SetLane changes the source port.
+func (t *Template) SetLane(lane Lane) {
+	t.bytes[t.bth-udpLen+1] ^= byte(t.lane ^ lane)
+	t.lane = lane
+}
+
+// Lane returns what SetLane has set.
+func (t *Template) Lane() Lane { return t.lane }
 
 // Link returns the Ethernet header and any VLAN tag.
 func (t *Template) Link() []byte { return t.bytes[:t.network] }

@@ -128,6 +128,7 @@ type XDPExtension uint32
 const (
 	XDPExtensionEXTENSION_SELECTIVE XDPExtension = 1
 	XDPExtensionEXTENSION_BUNDLES   XDPExtension = 2
+	XDPExtensionEXTENSION_OFFERS    XDPExtension = 32768
 )
 
 type XDPFault uint32

@@ -3,6 +3,7 @@ package maps
 import (
 	"sync/atomic"
 
+	"github.com/xroce/xroce/bpf"
 	"github.com/xroce/xroce/internal/rdma"
 )
 
@@ -35,7 +36,7 @@ func (q *QP) Configure(service uint8, domain rdma.DomainID, recvQueue RecvQueueI
 // SetExtensions says which the responder uses, and which more it takes from a peer that
 // has agreed to them already.
 func (q *QP) SetExtensions(used, offered rdma.Extensions) {
-	q.Extensions, q.Offered = uint16(used), uint16(offered)
+	q.Extensions, q.Offered = uint16(used), uint16(offered)|uint16(bpf.XDPExtensionEXTENSION_OFFERS)
 }
 
 // Start has the responder accept packets, the first request with the given PSN. It

@@ -56,8 +56,9 @@ static __always_inline bool takes_opcode(const struct qp *qp, const struct heade
 {
 	switch (h->op.operation) {
 	case OP_CNP:
-	case OP_OFFER:
 		return true;
+	case OP_OFFER:
+		return qp->offered & EXTENSION_OFFERS;
 	case OP_SELECTIVE_ACK:
 		return (qp->extensions | qp->offered) & EXTENSION_SELECTIVE;
 	case OP_REQUEST_BUNDLE:
@@ -228,7 +229,6 @@ STEP deliver_responses(struct packet *p, struct qp *qp)
 	bool for_either_half = p->h.op.operation == OP_CNP || p->h.op.operation == OP_OFFER;
 
 	if (admit(p, qp, for_either_half ? ~0 : ACCEPTS_RESPONSES) ||
-	    (p->h.op.operation == OP_OFFER && !qp->offered) ||
 	    (p->h.op.operation == OP_RESPONSE_BUNDLE && open_bundle(p)))
 		return STOP;
 	for (int step = 0; step < 1 + MAX_BUNDLE_PACKETS; step++)

@@ -107,6 +107,8 @@ enum routing {
 enum extension {
 	EXTENSION_SELECTIVE = 1 << 0,
 	EXTENSION_BUNDLES = 1 << 1,
+	/* Only in qp.offered: the library wants to hear of the peer's, even if it has none. */
+	EXTENSION_OFFERS = 1 << 15,
 };
 
 /* Things of which the library wants to hear once, even if the responder does all the work. */

@@ -98,6 +98,17 @@ func TestEachFaultHasItsOwnMessage(t *testing.T) {
 	wantMatches(t, succeed(t, there, "qp --failed"), `\Ano QP has failed\n\z`)
 }
 
+func TestPerfFitsItsMTUToThePath(t *testing.T) {
+	t.Parallel()
+	hosts := faultyLab(t, 2).Hosts
+	for _, flags := range []string{"", "-R"} {
+		server := startTool(t, hosts[1], nil, "perf write_bw -n 20 %s", flags)
+		server.Await("Waiting for a client")
+		wantMatches(t, succeed(t, hosts[0], "perf write_bw -n 20 --json "+flags+" "+narrowPeer), `"mtu":1024`)
+		check(t, server.Wait())
+	}
+}
+
 func TestFailuresOutlastAnAgentOnDemand(t *testing.T) {
 	t.Parallel()
 	pair, user := testenv.StartPair(t, testenv.Options{}), asUser("4000")

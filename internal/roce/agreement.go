@@ -72,6 +72,9 @@ func (a *agreement) try(qp *QP, now mono.Time) {
 
 // hear takes the peer's Offer.
 func (a *agreement) hear(qp *QP, theirs wire.Offered) {
+	if a.offered == 0 {
+		return
+	}
 	a.tryAt = 0
 	a.use(qp, a.used|a.offered&rdma.Extensions(theirs))
 	if theirs&wire.OfferAnswers == 0 {

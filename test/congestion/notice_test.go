@@ -43,13 +43,16 @@ func (r *recorder) algorithm(flow congestion.Flow) congestion.Controller {
 }
 
 // watchCNPs checks the form and spacing of CNPs, and counts them by the QP that they slow.
-func (w *world) watchCNPs(t *testing.T) map[verbs.QPN]int {
+func (w *world) watchCNPs(t *testing.T, standard bool) map[verbs.QPN]int {
 	counts, last := map[verbs.QPN]int{}, map[verbs.QPN]time.Duration{}
 	w.tap(t, func(from *simnet.Host, p *wire.Packet) bool {
 		if p.Opcode != wire.OpcodeCNP {
 			return true
 		}
 		want := wire.Header{Opcode: wire.OpcodeCNP, PKey: wire.DefaultPKey, DestQPN: p.DestQPN}
+		if !standard {
+			want.PSN = p.PSN
+		}
 		if p.Header != want || len(p.Payload) > 0 || from != w.hosts[0].Host || p.Dest != w.hosts[1].IPv4 {
 			t.Errorf("CNP %+v", p)
 		}
@@ -80,7 +83,7 @@ func TestCNPsComeOncePerIntervalAndQP(t *testing.T) {
 				traffic.Size, traffic.Congestion = 8<<10, controllers[i].algorithm
 				flows = append(flows, w.flow(t, traffic))
 			}
-			counts := w.watchCNPs(t)
+			counts := w.watchCNPs(t, traffic.Standard)
 			w.Run(length, flows.Step)
 			for i, f := range flows {
 				source := f.QP
@@ -116,7 +119,7 @@ func TestDatagramsDrawCNPsAndSlowDown(t *testing.T) {
 		AH: must(pds[1].NewAH(verbs.Path{Peer: w.hosts[0].IPv4})), QPN: qps[0].Number(), QKey: qkey,
 	}}
 	sends, receives := slices.Repeat([]verbs.SendWR{send}, 64), slices.Repeat([]verbs.RecvWR{{Local: buffers[0]}}, 64)
-	counts := w.watchCNPs(t)
+	counts := w.watchCNPs(t, true)
 	step := func() {
 		var done [64]verbs.Completion
 		must(cqs[0].Poll(done[:]))

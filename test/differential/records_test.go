@@ -85,7 +85,7 @@ func newConnection(d dice, generation uint32) *connection {
 		Access: uint32(d.near(uint64(allRights))), PeerQpn: 0x123456, Qkey: qkey, Pkey: uint16(wire.DefaultPKey),
 		Service: uint8(pick(d, wire.RC, wire.RC, wire.RC, wire.XRC, wire.XRC, wire.UC, wire.UD)), MinRnrTimer: 12,
 		RecvQueue: uint32(pick(d, qpIndex, srqIndex)), Mtu: pick[uint32](d, 256, 1024, 4096), MaxReads: pick[uint32](d, 2, 16, 16),
-		Extensions: uint16(d.IntN(8) | d.IntN(4)), Offered: pick[uint16](d, 0, 0, 3), Notices: uint32(d.IntN(8)),
+		Extensions: uint16(d.IntN(8) | d.IntN(4)), Offered: pick[uint16](d, 0, 0x8000, 0x8003), Notices: uint32(d.IntN(8)),
 		Routing:   uint32(d.IntN(2)) | pick(d, 0, 0, maps.RoutingAlternate, maps.RoutingFormer),
 		Responder: maps.Responder{ExpectedPsn: uint32(wire.MaxPSN) - uint32(d.IntN(16))},
 		Report:    maps.Report{Exists: uint8(d.IntN(2))},

@@ -11,6 +11,7 @@ import (
 	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/testenv/fabric"
 	"github.com/xroce/xroce/testenv/simnet"
+	"github.com/xroce/xroce/verbs/congestion"
 )
 
 func TestSeededRuns(t *testing.T) { seededRuns(t, simnet.New(t), "placed_in_xdp", false) }
@@ -28,7 +29,12 @@ func seededRuns(t *testing.T, net *simnet.Network, typical string, sprays bool) 
 	const runs = 1000
 	nodes := [2]*rig.Node{rig.StartSimulated(net.AddHost()), rig.StartSimulated(net.AddHost())}
 	w := newWorld(simulated{net, nodes, sprays}, nodes)
-	w.sprays = sprays
+	if w.sprays = sprays; sprays {
+		// A fifth of round trips may fail, which would else bring a flow nearly to a halt.
+		for _, node := range nodes {
+			node.SetCongestion(congestion.Delay{MinWindow: 4}.Algorithm())
+		}
+	}
 	for seed := range uint64(runs) {
 		if !t.Run(fmt.Sprint("seed", seed), func(t *testing.T) { w.run(t, seed) }) {
 			return

@@ -148,6 +148,7 @@ func (w *world) connect(t *testing.T, random *rand.Rand) (flows [2]*flow) {
 	attr.Extensions = []verbs.Extensions{0, 0, verbs.Selective, verbs.Bundles, verbs.AllExtensions}[random.IntN(5)]
 	if w.sprays {
 		attr.Extensions |= verbs.Selective
+		attr.Path.FlowLabel = 1 + random.Uint32N(0xfffff) // so that the seed picks the routes
 	}
 	// Some agree on theirs only once work is under way.
 	byHand := random.IntN(6) == 0

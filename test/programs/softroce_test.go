@@ -14,14 +14,15 @@ import (
 // softRoCE is a node and a guest with Soft-RoCE, on one bridge.
 type softRoCE struct {
 	node
-	guest *guest.Guest
+	guest  *guest.Guest
+	bridge *testenv.Bridge
 }
 
 func startSoftRoCE(t *testing.T) softRoCE {
 	t.Helper()
 	bridge := testenv.StartBridge(t, 1, testenv.Options{})
 	host := bridge.Hosts[0]
-	return softRoCE{node{host, xrocetest.Attach(t, host, agent.Config{})}, guest.Boot(t, guest.Options{Bridge: bridge})}
+	return softRoCE{node{host, xrocetest.Attach(t, host, agent.Config{})}, guest.Boot(t, guest.Options{Bridge: bridge}), bridge}
 }
 
 // In a command, GID stands for the flag that picks the IPv4 address.
@@ -66,8 +67,10 @@ func (s softRoCE) exchange(t *testing.T, exchanges ...exchange) {
 }
 
 func TestWithSoftRoCE(t *testing.T) {
-	startSoftRoCE(t).exchange(t,
+	s := startSoftRoCE(t)
+	s.exchange(t,
 		exchange{server: "rping -s -V -C 10 -S 5000 -p PORT -a SERVER", client: "rping -c -V -v -C 10 -S 5000 -p PORT -a SERVER", want: "rdma-ping-9: "},
 		perftest("read_bw", "-u 18 -n 20 GID", "65536"),
 	)
+	s.standardThroughout(t)
 }

@@ -287,7 +287,7 @@ func TestEveryOtherOpcode(t *testing.T) {
 			p.take()
 			p.qp.WantState(verbs.ReadyToSend)
 			c.WantCount(c.B, "cnp_received", 1)
-			if drops := c.Counted(c.B, "drop_wrong_service") + c.Counted(c.B, "drop_qp_state"); drops != 256-32-1 {
+			if drops := c.Counted(c.B, "drop_wrong_service") + c.Counted(c.B, "drop_qp_state"); drops != 256-32-2 { // all but the CNP and the Offer
 				c.Errorf("%d drops were counted", drops)
 			}
 		})

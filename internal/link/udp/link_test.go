@@ -126,6 +126,10 @@ func TestTrainsArriveWholeWithTheirEnvelope(t *testing.T) {
 		var lengths []int
 		for _, train := range b.expect(sent) {
 			lengths = append(lengths, (len(train.Bytes)+train.Stride-1)/train.Stride)
+			if train.SourcePort == 0 {
+				t.Error("the train has no source port")
+			}
+			envelope.SourcePort = train.SourcePort // the kernel's choice
 			if got := train.Envelope(); got != envelope {
 				t.Errorf("got %+v, want %+v", got, envelope)
 			}

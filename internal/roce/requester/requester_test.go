@@ -109,6 +109,7 @@ func TestALongREADStaysWithinTheWindow(t *testing.T) {
 func TestAnAckThatWasNotAskedForCostsNoRetry(t *testing.T) {
 	r := requester.New(64)
 	r.Configure(requester.Config{Reliable: true, MTU: mtu, Timeout: 10 * time.Millisecond})
+	r.Extend(requester.Extensions{LazyAcks: true})
 	r.Start(first)
 	var p requester.Packet
 	send := func(crowded bool) (asked bool) {

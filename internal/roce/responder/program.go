@@ -1769,7 +1769,7 @@ L68: // deliver.h:262
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+248, r2)
 	goto L67
-L99: // deliver.h:194
+L99: // deliver.h:195
 	r2 = 0xffffffff
 	r7 = vm.Load[uint64](r10 - 16)
 	if uint32(r1) == 0xa {
@@ -1779,7 +1779,7 @@ L99: // deliver.h:194
 		goto L104
 	}
 	r2 = 0x2
-L104: // deliver.h:74
+L104: // deliver.h:75
 	if r7 == c.Context {
 		r3 = c.Data
 	} else {
@@ -1813,7 +1813,7 @@ L104: // deliver.h:74
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+200, r2)
 	goto L67
-L127: // deliver.h:78
+L127: // deliver.h:79
 	r8 = r8 + 0x40
 	r1 = r1 | 0x1
 	vm.Store[uint64](r8, r1)
@@ -1824,7 +1824,7 @@ L127: // deliver.h:78
 		goto L135
 	}
 	r1 = 0x0
-L135: // deliver.h:196
+L135: // deliver.h:197
 	r7 = r7 + 0xd0
 	r1 = uint64(uint32(r1) & 0x1)
 	if uint32(r1) != 0x0 {
@@ -1857,7 +1857,7 @@ L149: // packet.h:212
 	r1 = r1 + r3
 	r2 = uint64(uint32(r2) & 0x1)
 	if uint32(r2) != 0x0 {
-		goto L271
+		goto L276
 	}
 	r6 = vm.Load[uint8](r1 + 576)
 	r1 = 0x0
@@ -1870,11 +1870,11 @@ L149: // packet.h:212
 		goto L185
 	}
 	if r0 == 0x0 {
-		goto L377
+		goto L387
 	}
 	r0 = r0 + 0xc8
-	goto L374
-L168: // deliver.h:78
+	goto L384
+L168: // deliver.h:79
 	r1 = 0x1
 	vm.Store[uint8](r9+25421, r1)
 	r1 = 0x0
@@ -1884,80 +1884,88 @@ L168: // deliver.h:78
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L424
+		goto L434
 	}
 	r1 = vm.Load[uint64](r0 + 248)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0+248, r1)
-	goto L424
-L182: // deliver.h:202
+	goto L434
+L182: // deliver.h:203
 	r0 = 0x1
 	if r1 == 0x0 {
 		goto L67
 	}
 	goto L64
-L185: // deliver.h:78
+L185: // deliver.h:79
 	if r0 == 0x0 {
-		goto L377
+		goto L387
 	}
 	r0 = r0 + 0xc0
-	goto L374
+	goto L384
 L188: // deliver.h:57
 	r2 = vm.Load[uint8](r9 + 25440)
 	if int32(r2) > 10 {
 		goto L197
 	}
 	if uint32(r2) == 0x8 {
-		goto L200
+		goto L206
 	}
 	if uint32(r2) == 0xa {
-		goto L205
+		goto L211
 	}
-L192: // deliver.h:67
+L192: // deliver.h:68
 	r3 = vm.Load[uint8](r1 + 46)
 	r4 = vm.Load[uint8](r9 + 25542)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) == uint32(r3) {
-		goto L205
+		goto L211
 	}
-	goto L257
+	goto L262
 L197: // deliver.h:57
-	if uint32(r2) == 0xb {
-		goto L252
-	}
 	if uint32(r2) == 0xd {
-		goto L205
+		goto L258
 	}
-	if uint32(r2) != 0xc {
+	if uint32(r2) == 0xc {
+		goto L206
+	}
+	if uint32(r2) != 0xb {
 		goto L192
 	}
-L200: // deliver.h:65
+	r3 = vm.Load[uint16](r1 + 56)
+	r4 = vm.Load[uint16](r1 + 58)
+	r4 = uint64(uint32(r4) | uint32(r3))
+	r4 = uint64(uint32(r4) & 0x1)
+	if uint32(r4) == 0x0 {
+		goto L262
+	}
+	goto L211
+L206: // deliver.h:66
 	r3 = vm.Load[uint16](r1 + 56)
 	r4 = vm.Load[uint16](r1 + 58)
 	r4 = uint64(uint32(r4) | uint32(r3))
 	r4 = uint64(uint32(r4) & 0x2)
 	if uint32(r4) == 0x0 {
-		goto L257
+		goto L262
 	}
-L205: // deliver.h:81
+L211: // deliver.h:82
 	r4 = vm.Load[uint16](r1 + 44)
 	r3 = vm.Load[uint16](r9 + 25540)
 	r5 = uint64(uint32(r3))
 	r5 = uint64(uint32(r5) | uint32(r4))
 	if uint32(r5) < 0x8000 {
-		goto L216
+		goto L222
 	}
 	r5 = uint64(uint32(r4))
 	r5 = uint64(uint32(r5) & 0x7fff)
 	if uint32(r5) == 0x0 {
-		goto L216
+		goto L222
 	}
 	r3 = uint64(uint32(r3) ^ uint32(r4))
 	r3 = uint64(uint32(r3) & 0x7fff)
 	if uint32(r3) == 0x0 {
-		goto L230
+		goto L236
 	}
-L216: // deliver.h:11
+L222: // deliver.h:11
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -1973,7 +1981,7 @@ L216: // deliver.h:11
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+216, r2)
 	goto L67
-L230: // deliver.h:83
+L236: // deliver.h:84
 	if r1 == c.Context {
 		r3 = c.DataEnd
 	} else {
@@ -1987,11 +1995,11 @@ L230: // deliver.h:83
 	vm.Store[uint32](r9+25572, r3)
 	r3 = vm.Load[uint8](r1 + 46)
 	if uint32(r3) == 0x3 {
-		goto L750
+		goto L760
 	}
 	r2 = vm.Load[uint8](r9 + 25419)
 	if uint32(r2) == 0x0 {
-		goto L616
+		goto L626
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2004,16 +2012,15 @@ L230: // deliver.h:83
 	if r1 == 0x0 {
 		goto L67
 	}
-	goto L267
-L252: // deliver.h:62
-	r3 = vm.Load[uint16](r1 + 56)
-	r4 = vm.Load[uint16](r1 + 58)
-	r4 = uint64(uint32(r4) | uint32(r3))
-	r4 = uint64(uint32(r4) & 0x1)
-	if uint32(r4) != 0x0 {
-		goto L205
+	goto L272
+L258: // deliver.h:61
+	r3 = vm.Load[uint16](r1 + 58)
+	r3 = uint64(uint32(r3) << 16)
+	r3 = uint64(uint32(int32(r3) >> 16))
+	if int32(r3) < 0 {
+		goto L211
 	}
-L257: // deliver.h:79
+L262: // deliver.h:80
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2025,67 +2032,75 @@ L257: // deliver.h:79
 	if r1 == 0x0 {
 		goto L67
 	}
-L267: // deliver.h:80
+L272: // deliver.h:81
 	r2 = vm.Load[uint64](r1 + 208)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+208, r2)
 	goto L67
-L271: // deliver.h:57
+L276: // deliver.h:57
 	r2 = vm.Load[uint8](r9 + 25440)
 	if int32(r2) > 10 {
-		goto L280
+		goto L285
 	}
 	if uint32(r2) == 0x8 {
-		goto L283
+		goto L294
 	}
 	if uint32(r2) == 0xa {
-		goto L288
+		goto L299
 	}
-L275: // deliver.h:67
+L280: // deliver.h:68
 	r2 = vm.Load[uint8](r1 + 46)
 	r3 = vm.Load[uint8](r9 + 25542)
 	r3 = uint64(uint32(r3) >> 5)
 	if uint32(r3) == uint32(r2) {
-		goto L288
+		goto L299
 	}
-	goto L365
-L280: // deliver.h:57
-	if uint32(r2) == 0xb {
-		goto L360
-	}
+	goto L375
+L285: // deliver.h:57
 	if uint32(r2) == 0xd {
-		goto L288
+		goto L371
 	}
-	if uint32(r2) != 0xc {
-		goto L275
+	if uint32(r2) == 0xc {
+		goto L294
 	}
-L283: // deliver.h:65
+	if uint32(r2) != 0xb {
+		goto L280
+	}
+	r2 = vm.Load[uint16](r1 + 56)
+	r3 = vm.Load[uint16](r1 + 58)
+	r3 = uint64(uint32(r3) | uint32(r2))
+	r3 = uint64(uint32(r3) & 0x1)
+	if uint32(r3) == 0x0 {
+		goto L375
+	}
+	goto L299
+L294: // deliver.h:66
 	r2 = vm.Load[uint16](r1 + 56)
 	r3 = vm.Load[uint16](r1 + 58)
 	r3 = uint64(uint32(r3) | uint32(r2))
 	r3 = uint64(uint32(r3) & 0x2)
 	if uint32(r3) == 0x0 {
-		goto L365
+		goto L375
 	}
-L288: // deliver.h:81
+L299: // deliver.h:82
 	r3 = vm.Load[uint16](r1 + 44)
 	r2 = vm.Load[uint16](r9 + 25540)
 	r4 = uint64(uint32(r2))
 	r4 = uint64(uint32(r4) | uint32(r3))
 	if uint32(r4) < 0x8000 {
-		goto L299
+		goto L310
 	}
 	r4 = uint64(uint32(r3))
 	r4 = uint64(uint32(r4) & 0x7fff)
 	if uint32(r4) == 0x0 {
-		goto L299
+		goto L310
 	}
 	r2 = uint64(uint32(r2) ^ uint32(r3))
 	r2 = uint64(uint32(r2) & 0x7fff)
 	if uint32(r2) == 0x0 {
-		goto L309
+		goto L320
 	}
-L299: // deliver.h:11
+L310: // deliver.h:11
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2093,11 +2108,11 @@ L299: // deliver.h:11
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L377
+		goto L387
 	}
 	r0 = r0 + 0xd8
-	goto L374
-L309: // deliver.h:83
+	goto L384
+L320: // deliver.h:84
 	if r1 == c.Context {
 		r2 = c.DataEnd
 	} else {
@@ -2111,58 +2126,58 @@ L309: // deliver.h:83
 	vm.Store[uint32](r9+25572, r2)
 	r2 = vm.Load[uint8](r1 + 46)
 	if uint32(r2) != 0x3 {
-		goto L347
+		goto L358
 	}
 	r4 = vm.Load[uint8](r9 + 25418)
-L319: // deliver.h:164
+L330: // deliver.h:165
 	r1 = 0x15
 	if uint32(r4) == 0x0 {
-		goto L322
+		goto L333
 	}
 	r1 = 0x29
-L322: // deliver.h:164
+L333: // deliver.h:165
 	r2 = r9
 	r2 = r2 + r1
 	r1 = vm.Load[uint8](r2 + 8)
 	r3 = vm.Load[uint64](r10 - 16)
 	r2 = vm.Load[uint32](r3 + 216)
 	if uint32(r2) != 0x0 {
-		goto L329
+		goto L340
 	}
 	vm.Store[uint8](r3+350, r1)
-L329: // deliver.h:167
+L340: // deliver.h:168
 	r2 = 0x0
 	r3 = vm.Load[uint8](r3 + 46)
 	if uint32(r3) == 0x3 {
-		goto L336
+		goto L347
 	}
 	r2 = vm.Load[uint64](r10 - 16)
 	r2 = vm.Load[uint8](r2 + 350)
 	r2 = uint64(uint32(r2) ^ uint32(r1))
 	r2 = uint64(uint32(r2) & 0x3f)
-L336: // deliver.h:168
+L347: // deliver.h:169
 	vm.Store[uint32](r9+25584, r2)
 	r1 = 0x280
-L338: // deliver.h:168
+L349: // deliver.h:169
 	r6 = uint64(uint32(r1))
 	r1 = r9
 	r2 = vm.Load[uint64](r10 - 16)
 	r0 = bpf_request_step(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L377
+		goto L387
 	}
 	r1 = uint64(uint32(r6))
 	r1 = uint64(uint32(r1) + 0xffffffff)
 	if uint32(r6) == 0x0 {
-		goto L377
+		goto L387
 	}
-	goto L338
-L347: // deliver.h:176
+	goto L349
+L358: // deliver.h:177
 	r2 = 0x1
 	vm.Store[uint32](r9+25572, r2)
 	r2 = vm.Load[uint8](r9 + 25419)
 	if uint32(r2) == 0x0 {
-		goto L429
+		goto L439
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2171,18 +2186,17 @@ L347: // deliver.h:176
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L377
+		goto L387
 	}
-	goto L373
-L360: // deliver.h:62
-	r2 = vm.Load[uint16](r1 + 56)
-	r3 = vm.Load[uint16](r1 + 58)
-	r3 = uint64(uint32(r3) | uint32(r2))
-	r3 = uint64(uint32(r3) & 0x1)
-	if uint32(r3) != 0x0 {
-		goto L288
+	goto L383
+L371: // deliver.h:61
+	r2 = vm.Load[uint16](r1 + 58)
+	r2 = uint64(uint32(r2) << 16)
+	r2 = uint64(uint32(int32(r2) >> 16))
+	if int32(r2) < 0 {
+		goto L299
 	}
-L365: // deliver.h:79
+L375: // deliver.h:80
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2190,18 +2204,18 @@ L365: // deliver.h:79
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L377
+		goto L387
 	}
-L373: // deliver.h:80
+L383: // deliver.h:81
 	r0 = r0 + 0xd0
-L374: // deliver.h:80
+L384: // deliver.h:81
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-L377: // inbox.h:167
+L387: // inbox.h:167
 	r1 = vm.Load[uint32](r9 + 25436)
 	if uint32(r1) == 0x0 {
-		goto L422
+		goto L432
 	}
 	r6 = 0x0
 	vm.Store[uint32](r9+25436, r6)
@@ -2212,7 +2226,7 @@ L377: // inbox.h:167
 	r1 = c.Maps[9].Handle() // xr_inboxes
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L422
+		goto L432
 	}
 	vm.Store[uint32](r10-8, r6)
 	r2 = r10
@@ -2220,7 +2234,7 @@ L377: // inbox.h:167
 	r1 = r0
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L422
+		goto L432
 	}
 	r1 = vm.Load[uint64](r0)
 	r1 = vm.Swap[uint64](r0+64, r1)
@@ -2228,19 +2242,19 @@ L377: // inbox.h:167
 	vm.Store[uint32](r0+16, r1)
 	r2 = vm.Load[uint32](r9 + 25432)
 	if uint32(r2) == 0x0 {
-		goto L422
+		goto L432
 	}
 	r1 = vm.Load[uint32](r9 + 25556)
 	r3 = vm.Load[uint32](r0 + 136)
 	r3 = uint64(uint32(r3) & uint32(r2))
 	if uint32(r3) == 0x0 {
-		goto L422
+		goto L432
 	}
 	r0 = r0 + 0x88
 	r2 = 0x0
 	r2 = vm.Swap[uint32](r0, r2)
 	if uint32(r2) == 0x0 {
-		goto L422
+		goto L432
 	}
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2250,23 +2264,23 @@ L377: // inbox.h:167
 	r0 = c.MapLookupElem(r1, r2)
 	r2 = r6
 	if r0 == 0x0 {
-		goto L422
+		goto L432
 	}
 	r1 = r0
 	r3 = 0x4
 	r4 = 0x2
 	r0 = c.RingbufOutput(r1, r2, r3)
-L422: // inbox.h:158
+L432: // inbox.h:158
 	r1 = 0x0
 	r1 = vm.Swap[uint32](r7, r1)
-L424: // deliver.h:204
+L434: // deliver.h:205
 	r1 = vm.Load[uint64](r8)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r8, r1)
-L427: // deliver.h:204
+L437: // deliver.h:205
 	r0 = 0x0
 	goto L67
-L429: // deliver.h:31
+L439: // deliver.h:31
 	r0 = vm.Load[uint32](r1 + 36)
 	r5 = vm.Load[uint8](r9 + 25543)
 	r2 = r0
@@ -2277,17 +2291,17 @@ L429: // deliver.h:31
 	r2 = vm.Load[uint8](r9 + 25416)
 	vm.Store[uint32](r10-32, r2)
 	if uint32(r2) == 0x0 {
-		goto L454
+		goto L464
 	}
 	r2 = vm.Load[uint32](r9 + 25384)
 	r4 = vm.Load[uint32](r9 + 25556)
 	if uint32(r2) == uint32(r4) {
-		goto L454
+		goto L464
 	}
 	r4 = vm.Load[uint32](r3 + 16)
 	r4 = uint64(uint32(r4) >> 14)
 	if uint32(r2) == uint32(r4) {
-		goto L454
+		goto L464
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2296,21 +2310,21 @@ L429: // deliver.h:31
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L377
+		goto L387
 	}
-L452: // deliver.h:37
+L462: // deliver.h:37
 	r0 = r0 + 0xe8
-	goto L374
-L454: // deliver.h:48
+	goto L384
+L464: // deliver.h:48
 	vm.Store[uint64](r10-48, r3)
 	r6 = uint64(uint32(r0))
 	r6 = uint64(uint32(r6) & 0x1)
 	r4 = 0x40
 	if uint32(r6) == 0x0 {
-		goto L460
+		goto L470
 	}
 	r4 = 0x88
-L460: // reply.h:11
+L470: // reply.h:11
 	r5 = uint64(uint32(r5) & 0x40)
 	r2 = r1
 	r2 = r2 + r4
@@ -2321,186 +2335,186 @@ L460: // reply.h:11
 	r9 = uint64(uint32(r9) ^ uint32(r4))
 	r9 = uint64(uint32(r9) & 0xff)
 	if uint32(r9) > 0xf {
-		goto L483
+		goto L493
 	}
 	r4 = vm.Load[uint8](r2 + 67)
 	r9 = vm.Load[uint32](r10 - 32)
 	if uint32(r4) != uint32(r9) {
-		goto L483
+		goto L493
 	}
 	r9 = vm.Load[uint64](r10 - 24)
 	r4 = vm.Load[uint8](r9 + 25418)
 	if uint32(r4) != 0x0 {
-		goto L544
+		goto L554
 	}
 	r3 = vm.Load[uint32](r2 + 16)
 	r9 = vm.Load[uint32](r9 + 20)
 	if uint32(r9) != uint32(r3) {
-		goto L483
+		goto L493
 	}
 	r2 = vm.Load[uint32](r2 + 12)
 	r9 = vm.Load[uint64](r10 - 24)
 	r9 = vm.Load[uint32](r9 + 24)
 	if uint32(r9) == uint32(r2) {
-		goto L561
+		goto L571
 	}
-L483: // deliver.h:41
+L493: // deliver.h:41
 	r2 = uint64(uint32(r0))
 	r2 = uint64(uint32(r2) & 0x4)
 	if uint32(r2) == 0x0 {
-		goto L513
+		goto L523
 	}
 	r2 = 0x88
 	r9 = vm.Load[uint64](r10 - 24)
 	if uint32(r6) == 0x0 {
-		goto L490
+		goto L500
 	}
 	r2 = 0x40
-L490: // deliver.h:42
+L500: // deliver.h:42
 	r1 = r1 + r2
 	r2 = vm.Load[uint8](r1)
 	r3 = vm.Load[uint32](r10 - 40)
 	r2 = uint64(uint32(r2) ^ uint32(r3))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) > 0xf {
-		goto L584
+		goto L594
 	}
 	r2 = vm.Load[uint8](r1 + 67)
 	r3 = vm.Load[uint32](r10 - 32)
 	if uint32(r2) != uint32(r3) {
-		goto L584
+		goto L594
 	}
 	r4 = vm.Load[uint8](r9 + 25418)
 	if uint32(r4) != 0x0 {
-		goto L571
+		goto L581
 	}
 	r2 = vm.Load[uint32](r1 + 16)
 	r9 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint32](r9 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L584
+		goto L594
 	}
 	r1 = vm.Load[uint32](r1 + 12)
 	r2 = vm.Load[uint32](r9 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L509
+		goto L519
 	}
-	goto L584
-L509: // deliver.h:42
+	goto L594
+L519: // deliver.h:42
 	r1 = 0x1
 	vm.Store[uint32](r9+25580, r1)
 	r5 = 0x0
-	goto L564
-L513: // deliver.h:46
+	goto L574
+L523: // deliver.h:46
 	r2 = uint64(uint32(r6))
 	r2 = uint64(uint32(r2) ^ 0x1)
 	r9 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r9+25568, r2)
 	r0 = uint64(uint32(r0) & 0x2)
 	if uint32(r0) == 0x0 {
-		goto L607
+		goto L617
 	}
 	if uint32(r5) == 0x0 {
-		goto L607
+		goto L617
 	}
 	r2 = 0x88
 	if uint32(r6) == 0x0 {
-		goto L523
+		goto L533
 	}
 	r2 = 0x40
-L523: // reply.h:11
+L533: // reply.h:11
 	r1 = r1 + r2
 	r2 = vm.Load[uint8](r1)
 	r3 = vm.Load[uint32](r10 - 40)
 	r2 = uint64(uint32(r2) ^ uint32(r3))
 	r2 = uint64(uint32(r2) & 0xff)
 	if uint32(r2) > 0xf {
-		goto L607
+		goto L617
 	}
 	r2 = vm.Load[uint8](r1 + 67)
 	r3 = vm.Load[uint32](r10 - 32)
 	if uint32(r2) != uint32(r3) {
-		goto L607
+		goto L617
 	}
 	r4 = vm.Load[uint8](r9 + 25418)
 	if uint32(r4) != 0x0 {
-		goto L593
+		goto L603
 	}
 	r2 = vm.Load[uint32](r1 + 16)
 	r9 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint32](r9 + 20)
 	if uint32(r3) != uint32(r2) {
-		goto L607
+		goto L617
 	}
 	r5 = 0x4
 	r4 = 0x0
 	r1 = vm.Load[uint32](r1 + 12)
 	r2 = vm.Load[uint32](r9 + 24)
 	if uint32(r2) == uint32(r1) {
-		goto L564
+		goto L574
 	}
-	goto L607
-L544: // deliver.h:25
+	goto L617
+L554: // deliver.h:25
 	r3 = vm.Load[uint64](r2 + 24)
 	vm.Store[uint64](r10-56, r3)
 	r9 = vm.Load[uint64](r9 + 16)
 	r3 = vm.Load[uint64](r10 - 56)
 	if r9 != r3 {
-		goto L483
+		goto L493
 	}
 	r3 = vm.Load[uint64](r2 + 32)
 	r9 = vm.Load[uint64](r10 - 24)
 	r9 = vm.Load[uint64](r9 + 24)
 	if r9 != r3 {
-		goto L483
+		goto L493
 	}
 	r3 = vm.Load[uint64](r2 + 8)
 	r9 = vm.Load[uint64](r10 - 24)
 	r9 = vm.Load[uint64](r9 + 32)
 	if r9 != r3 {
-		goto L483
+		goto L493
 	}
 	r2 = vm.Load[uint64](r2 + 16)
 	r9 = vm.Load[uint64](r10 - 24)
 	r9 = vm.Load[uint64](r9 + 40)
 	if r9 != r2 {
-		goto L483
+		goto L493
 	}
-L561: // deliver.h:40
+L571: // deliver.h:40
 	r5 = uint64(uint32(r5) >> 5)
 	r5 = uint64(uint32(r5) ^ 0x2)
 	r9 = vm.Load[uint64](r10 - 24)
-L564: // deliver.h:51
+L574: // deliver.h:51
 	r1 = vm.Load[uint32](r9 + 25572)
 	r1 = uint64(uint32(r1) | uint32(r5))
 	r2 = vm.Load[uint64](r10 - 48)
 	r2 = vm.Load[uint32](r2 + 40)
 	r1 = uint64(uint32(r1) & uint32(r2))
 	vm.Store[uint32](r9+25572, r1)
-	goto L319
-L571: // deliver.h:25
+	goto L330
+L581: // deliver.h:25
 	r2 = vm.Load[uint64](r1 + 24)
 	r9 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint64](r9 + 16)
 	if r3 != r2 {
-		goto L584
+		goto L594
 	}
 	r2 = vm.Load[uint64](r1 + 32)
 	r3 = vm.Load[uint64](r9 + 24)
 	if r3 != r2 {
-		goto L584
+		goto L594
 	}
 	r2 = vm.Load[uint64](r1 + 8)
 	r3 = vm.Load[uint64](r9 + 32)
 	if r3 != r2 {
-		goto L584
+		goto L594
 	}
 	r1 = vm.Load[uint64](r1 + 16)
 	r2 = vm.Load[uint64](r9 + 40)
 	if r2 == r1 {
-		goto L509
+		goto L519
 	}
-L584: // deliver.h:42
+L594: // deliver.h:42
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2508,33 +2522,33 @@ L584: // deliver.h:42
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L377
+		goto L387
 	}
-	goto L452
-L593: // deliver.h:25
+	goto L462
+L603: // deliver.h:25
 	r2 = vm.Load[uint64](r1 + 24)
 	r9 = vm.Load[uint64](r10 - 24)
 	r3 = vm.Load[uint64](r9 + 16)
 	if r3 != r2 {
-		goto L607
+		goto L617
 	}
 	r2 = vm.Load[uint64](r1 + 32)
 	r3 = vm.Load[uint64](r9 + 24)
 	if r3 != r2 {
-		goto L607
+		goto L617
 	}
 	r2 = vm.Load[uint64](r1 + 8)
 	r3 = vm.Load[uint64](r9 + 32)
 	if r3 != r2 {
-		goto L607
+		goto L617
 	}
 	r5 = 0x4
 	r1 = vm.Load[uint64](r1 + 16)
 	r2 = vm.Load[uint64](r9 + 40)
 	if r2 == r1 {
-		goto L564
+		goto L574
 	}
-L607: // deliver.h:47
+L617: // deliver.h:47
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2542,10 +2556,10 @@ L607: // deliver.h:47
 	r1 = c.Maps[2].Handle() // xr_counters
 	r0 = c.MapLookupElem(r1, r2)
 	if r0 == 0x0 {
-		goto L377
+		goto L387
 	}
-	goto L452
-L616: // deliver.h:31
+	goto L462
+L626: // deliver.h:31
 	r5 = vm.Load[uint32](r1 + 36)
 	r4 = vm.Load[uint8](r9 + 25543)
 	r2 = r5
@@ -2555,17 +2569,17 @@ L616: // deliver.h:31
 	r2 = r1
 	r3 = vm.Load[uint8](r9 + 25416)
 	if uint32(r3) == 0x0 {
-		goto L644
+		goto L654
 	}
 	r0 = vm.Load[uint32](r9 + 25384)
 	r6 = vm.Load[uint32](r9 + 25556)
 	if uint32(r0) == uint32(r6) {
-		goto L644
+		goto L654
 	}
 	r6 = vm.Load[uint32](r2 + 16)
 	r6 = uint64(uint32(r6) >> 14)
 	if uint32(r0) == uint32(r6) {
-		goto L644
+		goto L654
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2578,20 +2592,20 @@ L616: // deliver.h:31
 	if r1 == 0x0 {
 		goto L67
 	}
-L640: // deliver.h:37
+L650: // deliver.h:37
 	r2 = vm.Load[uint64](r1 + 232)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+232, r2)
 	goto L67
-L644: // deliver.h:38
+L654: // deliver.h:38
 	r6 = uint64(uint32(r5))
 	r6 = uint64(uint32(r6) & 0x1)
 	r0 = 0x40
 	if uint32(r6) == 0x0 {
-		goto L649
+		goto L659
 	}
 	r0 = 0x88
-L649: // reply.h:11
+L659: // reply.h:11
 	r4 = uint64(uint32(r4) & 0x40)
 	r7 = r1
 	r7 = r7 + r0
@@ -2602,146 +2616,146 @@ L649: // reply.h:11
 	r9 = uint64(uint32(r9) ^ uint32(r8))
 	r9 = uint64(uint32(r9) & 0xff)
 	if uint32(r9) > 0xf {
-		goto L671
+		goto L681
 	}
 	r8 = vm.Load[uint8](r7 + 67)
 	if uint32(r8) != uint32(r3) {
-		goto L671
+		goto L681
 	}
 	r9 = vm.Load[uint64](r10 - 24)
 	r8 = vm.Load[uint8](r9 + 25418)
 	if uint32(r8) != 0x0 {
-		goto L725
+		goto L735
 	}
 	r8 = vm.Load[uint32](r7 + 16)
 	r9 = vm.Load[uint32](r9 + 20)
 	if uint32(r9) != uint32(r8) {
-		goto L671
+		goto L681
 	}
 	r7 = vm.Load[uint32](r7 + 12)
 	r8 = vm.Load[uint64](r10 - 24)
 	r8 = vm.Load[uint32](r8 + 24)
 	if uint32(r8) == uint32(r7) {
-		goto L740
+		goto L750
 	}
-L671: // deliver.h:41
+L681: // deliver.h:41
 	r7 = uint64(uint32(r5))
 	r7 = uint64(uint32(r7) & 0x4)
 	if uint32(r7) == 0x0 {
-		goto L698
+		goto L708
 	}
 	r4 = 0x88
 	r9 = vm.Load[uint64](r10 - 24)
 	if uint32(r6) == 0x0 {
-		goto L678
+		goto L688
 	}
 	r4 = 0x40
-L678: // deliver.h:42
+L688: // deliver.h:42
 	r1 = r1 + r4
 	r4 = vm.Load[uint8](r1)
 	r4 = uint64(uint32(r4) ^ uint32(r0))
 	r4 = uint64(uint32(r4) & 0xff)
 	if uint32(r4) > 0xf {
-		goto L865
+		goto L870
 	}
 	r4 = vm.Load[uint8](r1 + 67)
 	if uint32(r4) != uint32(r3) {
-		goto L865
+		goto L870
 	}
 	r3 = vm.Load[uint8](r9 + 25418)
 	if uint32(r3) != 0x0 {
-		goto L853
+		goto L858
 	}
 	r3 = vm.Load[uint32](r1 + 16)
 	r4 = vm.Load[uint32](r9 + 20)
 	if uint32(r4) != uint32(r3) {
-		goto L865
+		goto L870
 	}
 	r1 = vm.Load[uint32](r1 + 12)
 	r3 = vm.Load[uint32](r9 + 24)
 	if uint32(r3) == uint32(r1) {
-		goto L694
+		goto L704
 	}
-	goto L865
-L694: // deliver.h:42
+	goto L870
+L704: // deliver.h:42
 	r1 = 0x1
 	vm.Store[uint32](r9+25580, r1)
 	r4 = 0x0
-	goto L743
-L698: // deliver.h:46
+	goto L753
+L708: // deliver.h:46
 	r7 = uint64(uint32(r6))
 	r7 = uint64(uint32(r7) ^ 0x1)
 	r9 = vm.Load[uint64](r10 - 24)
 	vm.Store[uint32](r9+25568, r7)
 	r5 = uint64(uint32(r5) & 0x2)
 	if uint32(r5) == 0x0 {
-		goto L889
+		goto L894
 	}
 	if uint32(r4) == 0x0 {
-		goto L889
+		goto L894
 	}
 	r4 = 0x88
 	if uint32(r6) == 0x0 {
-		goto L708
+		goto L718
 	}
 	r4 = 0x40
-L708: // reply.h:11
+L718: // reply.h:11
 	r1 = r1 + r4
 	r4 = vm.Load[uint8](r1)
 	r4 = uint64(uint32(r4) ^ uint32(r0))
 	r4 = uint64(uint32(r4) & 0xff)
 	if uint32(r4) > 0xf {
-		goto L889
+		goto L894
 	}
 	r4 = vm.Load[uint8](r1 + 67)
 	if uint32(r4) != uint32(r3) {
-		goto L889
+		goto L894
 	}
 	r3 = vm.Load[uint8](r9 + 25418)
 	if uint32(r3) != 0x0 {
-		goto L876
+		goto L881
 	}
 	r3 = vm.Load[uint32](r1 + 16)
 	r4 = vm.Load[uint32](r9 + 20)
 	if uint32(r4) != uint32(r3) {
-		goto L889
+		goto L894
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint32](r1 + 12)
 	r3 = vm.Load[uint32](r9 + 24)
 	if uint32(r3) == uint32(r1) {
-		goto L743
+		goto L753
 	}
-	goto L889
-L725: // deliver.h:25
+	goto L894
+L735: // deliver.h:25
 	r8 = vm.Load[uint64](r7 + 24)
 	r9 = vm.Load[uint64](r9 + 16)
 	if r9 != r8 {
-		goto L671
+		goto L681
 	}
 	r8 = vm.Load[uint64](r7 + 32)
 	r9 = vm.Load[uint64](r10 - 24)
 	r9 = vm.Load[uint64](r9 + 24)
 	if r9 != r8 {
-		goto L671
+		goto L681
 	}
 	r8 = vm.Load[uint64](r7 + 8)
 	r9 = vm.Load[uint64](r10 - 24)
 	r9 = vm.Load[uint64](r9 + 32)
 	if r9 != r8 {
-		goto L671
+		goto L681
 	}
 	r7 = vm.Load[uint64](r7 + 16)
 	r8 = vm.Load[uint64](r10 - 24)
 	r8 = vm.Load[uint64](r8 + 40)
 	if r8 != r7 {
-		goto L671
+		goto L681
 	}
-L740: // deliver.h:40
+L750: // deliver.h:40
 	r4 = uint64(uint32(r4) >> 5)
 	r4 = uint64(uint32(r4) ^ 0x2)
 	r9 = vm.Load[uint64](r10 - 24)
-L743: // deliver.h:51
+L753: // deliver.h:51
 	r1 = vm.Load[uint32](r9 + 25572)
 	r1 = uint64(uint32(r1) | uint32(r4))
 	r2 = vm.Load[uint32](r2 + 40)
@@ -2749,30 +2763,20 @@ L743: // deliver.h:51
 	vm.Store[uint32](r9+25572, r1)
 	r2 = vm.Load[uint8](r9 + 25440)
 	r7 = vm.Load[uint64](r10 - 16)
-L750: // deliver.h:231
-	if uint32(r2) == 0xc {
-		goto L756
+L760: // deliver.h:232
+	if uint32(r2) != 0xc {
+		goto L799
 	}
-	if uint32(r2) != 0xd {
-		goto L794
-	}
-	r0 = 0x1
-	r1 = vm.Load[uint16](r7 + 58)
-	if uint32(r1) == 0x0 {
-		goto L67
-	}
-	goto L794
-L756: // parse.h:217
 	r1 = vm.Load[uint32](r9 + 25528)
 	if uint32(r1) == 0x0 {
-		goto L761
+		goto L766
 	}
 	r2 = uint64(uint32(r1))
 	r2 = uint64(uint32(r2) & 0x3)
 	if uint32(r2) == 0x0 {
-		goto L775
+		goto L780
 	}
-L761: // parse.h:217
+L766: // parse.h:217
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2788,10 +2792,10 @@ L761: // parse.h:217
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+168, r2)
 	goto L67
-L775: // parse.h:219
+L780: // parse.h:219
 	r2 = vm.Load[uint32](r9 + 25484)
 	if uint32(r2) == 0x1 {
-		goto L791
+		goto L796
 	}
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
@@ -2808,26 +2812,26 @@ L775: // parse.h:219
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1+184, r2)
 	goto L67
-L791: // parse.h:222
+L796: // parse.h:222
 	vm.Store[uint32](r9+25400, r1)
 	r1 = vm.Load[uint32](r9 + 25524)
 	vm.Store[uint32](r9+25396, r1)
-L794: // parse.h:221
+L799: // parse.h:221
 	r1 = 0x80
-L795: // parse.h:221
+L800: // parse.h:221
 	r6 = uint64(uint32(r1))
 	r1 = r9
 	r2 = r7
 	r0 = bpf_response_step(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
 	if uint32(r0) != 0x0 {
-		goto L803
+		goto L808
 	}
 	r1 = uint64(uint32(r6))
 	r1 = uint64(uint32(r1) + 0xffffffff)
 	if uint32(r6) != 0x0 {
-		goto L795
+		goto L800
 	}
-L803: // deliver.h:235
+L808: // deliver.h:235
 	r0 = 0x0
 	r1 = vm.Load[uint32](r9 + 25436)
 	if uint32(r1) == 0x0 {
@@ -2889,29 +2893,29 @@ L803: // deliver.h:235
 	r3 = 0x4
 	r4 = 0x2
 	r0 = c.RingbufOutput(r1, r2, r3)
-	goto L427
-L853: // deliver.h:25
+	goto L437
+L858: // deliver.h:25
 	r3 = vm.Load[uint64](r1 + 24)
 	r4 = vm.Load[uint64](r9 + 16)
 	if r4 != r3 {
-		goto L865
+		goto L870
 	}
 	r3 = vm.Load[uint64](r1 + 32)
 	r4 = vm.Load[uint64](r9 + 24)
 	if r4 != r3 {
-		goto L865
+		goto L870
 	}
 	r3 = vm.Load[uint64](r1 + 8)
 	r4 = vm.Load[uint64](r9 + 32)
 	if r4 != r3 {
-		goto L865
+		goto L870
 	}
 	r1 = vm.Load[uint64](r1 + 16)
 	r3 = vm.Load[uint64](r9 + 40)
 	if r3 == r1 {
-		goto L694
+		goto L704
 	}
-L865: // deliver.h:42
+L870: // deliver.h:42
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2923,30 +2927,30 @@ L865: // deliver.h:42
 	if r1 == 0x0 {
 		goto L67
 	}
-	goto L640
-L876: // deliver.h:25
+	goto L650
+L881: // deliver.h:25
 	r3 = vm.Load[uint64](r1 + 24)
 	r4 = vm.Load[uint64](r9 + 16)
 	if r4 != r3 {
-		goto L889
+		goto L894
 	}
 	r3 = vm.Load[uint64](r1 + 32)
 	r4 = vm.Load[uint64](r9 + 24)
 	if r4 != r3 {
-		goto L889
+		goto L894
 	}
 	r3 = vm.Load[uint64](r1 + 8)
 	r4 = vm.Load[uint64](r9 + 32)
 	if r4 != r3 {
-		goto L889
+		goto L894
 	}
 	r4 = 0x4
 	r1 = vm.Load[uint64](r1 + 16)
 	r3 = vm.Load[uint64](r9 + 40)
 	if r3 == r1 {
-		goto L743
+		goto L753
 	}
-L889: // deliver.h:47
+L894: // deliver.h:47
 	r1 = 0x0
 	vm.Store[uint32](r10-8, r1)
 	r2 = r10
@@ -2958,7 +2962,7 @@ L889: // deliver.h:47
 	if r1 == 0x0 {
 		goto L67
 	}
-	goto L640
+	goto L650
 }
 
 //go:norace
@@ -7333,7 +7337,7 @@ L28: // parse.h:217
 		goto L432
 	}
 	goto L428
-L38: // deliver.h:112
+L38: // deliver.h:113
 	r1 = vm.Load[uint32](r2 + 216)
 	if uint32(r1) != 0x0 {
 		goto L43
@@ -7341,7 +7345,7 @@ L38: // deliver.h:112
 	r1 = vm.Load[uint32](r6 + 25484)
 	r1 = uint64(uint32(r1) + 0x1)
 	vm.Store[uint32](r2+216, r1)
-L43: // deliver.h:113
+L43: // deliver.h:114
 	r9 = r2
 	r9 = r9 + 0x108
 	r1 = 0x0
@@ -7374,7 +7378,7 @@ L43: // deliver.h:113
 		goto L73
 	}
 	r0 = 0x0
-L73: // deliver.h:102
+L73: // deliver.h:103
 	r0 = uint64(uint32(r0) << 5)
 	vm.Store[uint8](r6+25709, r0)
 	r0 = vm.Load[uint32](r6 + 25584)
@@ -7415,7 +7419,7 @@ L73: // deliver.h:102
 		goto L111
 	}
 	r3 = 0x0
-L111: // deliver.h:117
+L111: // deliver.h:118
 	vm.Store[uint8](r6+25612, r1)
 	vm.Store[uint8](r6+25611, r1)
 	vm.Store[uint8](r6+25610, r1)
@@ -7451,7 +7455,7 @@ L111: // deliver.h:117
 		goto L301
 	}
 	goto L604
-L140: // deliver.h:122
+L140: // deliver.h:123
 	r1 = r6
 	r7 = r2
 	r0 = bpf_plan_unreliable(c, r10-vm.StackFrame, r1, r2, 0, 0, 0)
@@ -7460,7 +7464,7 @@ L140: // deliver.h:122
 		goto L301
 	}
 	goto L604
-L146: // deliver.h:125
+L146: // deliver.h:126
 	r1 = 0x1f
 	vm.Store[uint8](r6+25707, r1)
 	r3 = vm.Load[uint32](r6 + 25484)
@@ -7534,7 +7538,7 @@ L181: // sequence.h:193
 		goto L301
 	}
 	goto L604
-L192: // deliver.h:125
+L192: // deliver.h:126
 	r7 = r2
 	r1 = 0x0
 	vm.Store[uint32](r10-16, r1)
@@ -7680,7 +7684,7 @@ L298: // parse.h:222
 	vm.Store[uint32](r6+25400, r1)
 	r1 = vm.Load[uint32](r6 + 25524)
 	vm.Store[uint32](r6+25396, r1)
-L301: // deliver.h:134
+L301: // deliver.h:135
 	r1 = vm.Load[uint8](r6 + 25419)
 	r7 = 0x1
 	if uint32(r1) != 0x0 {
@@ -7738,7 +7742,7 @@ L333: // parse.h:240
 	r3 = uint64(uint32(r3) + uint32(r0))
 	vm.Store[uint32](r6+25396, r3)
 	goto L352
-L340: // deliver.h:138
+L340: // deliver.h:139
 	r1 = vm.Load[uint16](r2 + 348)
 	if uint32(r1) == 0x0 {
 		goto L432
@@ -7755,7 +7759,7 @@ L340: // deliver.h:138
 	if uint32(r0) == 0x0 {
 		goto L432
 	}
-L352: // deliver.h:140
+L352: // deliver.h:141
 	r3 = r6
 	r3 = r3 + 0x6360
 	r5 = r1
@@ -7847,10 +7851,10 @@ L429: // parse.h:205
 	r1 = vm.Load[uint64](r0)
 	r1 = r1 + 0x1
 	vm.Store[uint64](r0, r1)
-L432: // deliver.h:156
+L432: // deliver.h:157
 	r0 = uint64(uint32(r7))
 	return
-L434: // deliver.h:156
+L434: // deliver.h:157
 	r4 = r4 + 0x8
 	vm.Store[uint32](r6+25520, r0)
 	r0 = uint64(uint32(r0) - uint32(r7))
@@ -10793,7 +10797,7 @@ func bpf_response_step(c *vm.CPU, r10, r1, r2, r3, r4, r5 uint64) (r0 uint64) {
 		goto L33
 	}
 	r4 = 0x0
-L33: // deliver.h:102
+L33: // deliver.h:103
 	r4 = uint64(uint32(r4) << 5)
 	vm.Store[uint8](r6+25709, r4)
 	r4 = vm.Load[uint8](r6 + 25443)
@@ -11347,9 +11351,9 @@ L441: // parse.h:235
 	r2 = vm.Load[uint64](r1)
 	r2 = r2 + 0x1
 	vm.Store[uint64](r1, r2)
-L444: // deliver.h:224
+L444: // deliver.h:225
 	return
-L445: // deliver.h:224
+L445: // deliver.h:225
 	r3 = r6
 	r3 = r3 + 0x6360
 	r4 = uint64(uint32(r4) - uint32(r5))
@@ -11585,7 +11589,7 @@ L617: // parse.h:178
 	r1 = vm.Load[uint64](r1)
 	r1 = bits.ReverseBytes64(r1)
 	vm.Store[uint64](r6+25464, r1)
-L623: // deliver.h:223
+L623: // deliver.h:224
 	r1 = vm.Load[uint8](r2 + 46)
 	r4 = uint64(uint32(r4) >> 5)
 	if uint32(r4) != uint32(r1) {

@@ -69,7 +69,7 @@ func stockRows() []row {
 		hooked.stock(byDefault, sendRate, tagRate, target(6, 25)),
 		hooked.stock(byDefault, bulkWrite, bulkTCP, target(0.5, 0.8)),
 		hooked.stock(byDefault, bulkRead, bulkTCP, target(0.4, 0.8)),
-		hooked.row("Other traffic: iperf3", report.Bandwidth, iperf(byDefault), bulkTCP, noTarget),
+		hooked.row("Other traffic: iperf3", report.Bandwidth, iperf(byDefault), bulkTCP, target(0.9, 1)),
 		local.stock(oneDevice, sendLatency, tagLatency, target(5, 12)),
 		local.stock(oneDevice, readLatency, fetchAdd, noTarget),
 		local.stock(oneDevice, writeRate, tagRate, target(10, 30)),
@@ -82,6 +82,7 @@ func jumboRows() []row {
 	return []row{
 		s.stock(byDefault, bulkWrite, bulkTCP, target(0.7, 1)),
 		s.stock(byDefault, bulkRead, bulkTCP, target(0.6, 1)),
+		s.row("Other traffic: iperf3", report.Bandwidth, iperf(byDefault), bulkTCP, target(0.9, 1)),
 	}
 }
 

@@ -251,7 +251,7 @@ type XDPLibraryCounters struct {
 type XDPLimit uint32
 
 const (
-	XDPLimitLAYOUT_VERSION     XDPLimit = 2
+	XDPLimitLAYOUT_VERSION     XDPLimit = 3
 	XDPLimitQP_INDEX_BITS      XDPLimit = 14
 	XDPLimitMAX_QPS            XDPLimit = 16384
 	XDPLimitMAX_CONTEXTS       XDPLimit = 1023

@@ -8,8 +8,8 @@ maintainer: The xroce authors
 homepage: https://github.com/xroce/xroce
 license: MIT
 description: |
-  RoCEv2 on any network interface, through XDP and AF_XDP
-  xroce makes an Ethernet interface an RDMA device, with no RDMA hardware and
+  RoCEv2 and iWARP on any network interface, through XDP, tc or sockets
+  xroce makes a network interface an RDMA device, with no RDMA hardware and
   no kernel module. Unmodified libibverbs programs use it through xroce run.
 depends:
   - libc6 (>= ${GLIBC})

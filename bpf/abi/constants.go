@@ -61,7 +61,7 @@ const (
 
 // From enum limit.
 const (
-	LAYOUT_VERSION     = 2
+	LAYOUT_VERSION     = 3
 	QP_INDEX_BITS      = 14
 	MAX_QPS            = 16384
 	MAX_CONTEXTS       = 1023

@@ -8,7 +8,7 @@
 
 enum limit {
 	/* Raise this with any change to a record that Go or a running agent shares. */
-	LAYOUT_VERSION = 2,
+	LAYOUT_VERSION = 3,
 
 	/* A QP number is its context's slot, then its index within the context. */
 	QP_INDEX_BITS = 14,

@@ -98,6 +98,25 @@ func TestEachFaultHasItsOwnMessage(t *testing.T) {
 	wantMatches(t, succeed(t, there, "qp --failed"), `\Ano QP has failed\n\z`)
 }
 
+// Packets within a device are longer than its link's.
+func TestAWrongQPNumberWithinADeviceIsNotBlamedOnTheMTU(t *testing.T) {
+	t.Parallel()
+	host := testenv.StartPair(t, testenv.Options{MTU: 1500}).A
+	xrocetest.Attach(t, host, xrocetest.Config(t, host))
+	a, err := xrocetest.NewEnd(xrocetest.Open(t, host), host.IPv4)
+	check(t, err)
+	absent := a.Offer
+	absent.QPN ^= 0x2000
+	check(t, a.Connect(absent))
+	post(t, a.QP, verbs.SendWR{Op: verbs.Write, Local: verbs.Buffer{Addr: absent.Region.Addr, Len: 10_000, Key: absent.Region.Key}, Remote: a.Peer.At(0)})
+	xrocetest.Eventually(t, "the QP to fail", func() bool {
+		info, _ := a.QP.Query()
+		err = info.Err
+		return err != nil
+	})
+	wantMatches(t, err.Error(), `nothing comes from its QP 0x\w+: a QP number is wrong`)
+}
+
 func TestPerfFitsItsMTUToThePath(t *testing.T) {
 	t.Parallel()
 	hosts := faultyLab(t, 2).Hosts

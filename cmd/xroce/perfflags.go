@@ -18,7 +18,7 @@ func (line *perfLine) flags() []cli.Flag {
 	o := &line.Options
 	text := func(s string) (string, error) { return s, nil }
 	return []cli.Flag{
-		valueFlag("ib-dev d", &line.Interface, text, "use the device on `IFACE` (default: the only one)"),
+		valueFlag("ib-dev d", &line.Interface, text, "use the device on `IFACE` (default: the one that is attached, or else the first)"),
 		valueFlag("port p", &o.Port, between(1, math.MaxUint16), "listen on or connect to `PORT` (default: 18515)"),
 		switchFlag("rdma_cm rdma-cm R", &o.CM, "connect through the connection manager, with no TCP"),
 		switchFlag("iwarp", &o.IWARP, "use iWARP, over TCP; implies -R"),
@@ -27,7 +27,7 @@ func (line *perfLine) flags() []cli.Flag {
 		switchFlag("all a", &o.AllSizes, "run every power of two from 2 B to 8 MiB"),
 		valueFlag("iters n", &o.Iterations, between(1, math.MaxInt32), "send `N` messages on each QP (default: 1000; 5000 for write_bw)"),
 		valueFlag("duration D", &o.Duration, perf.ParseDuration, "run for `SECONDS` in place of a count"),
-		valueFlag("mtu m", &o.MTU, perf.ParseMTU, "path `MTU`, from 256 to 4096 (default: the largest that fits both ends)"),
+		valueFlag("mtu m", &o.MTU, perf.ParseMTU, "path `MTU`, from 256 to 4096 (default: the largest that fits the path)"),
 		valueFlag("connection c", &o.Connection, perf.ParseConnection, "`SERVICE`: RC, UC, UD or XRC (default: RC)"),
 		valueFlag("qp q", &o.QPCount, between(1, verbs.MaxQPs), "use `N` QPs (default: 1)"),
 		switchFlag("bidirectional b", &o.Bidirectional, "send both ways at once"),

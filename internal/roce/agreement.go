@@ -12,8 +12,8 @@ import (
 )
 
 const (
-	// A QP tries to agree after firstTry, and then at doubling intervals: for 16 s in all, so
-	// that a peer's agent that is slow, or has to be asked again, is waited for.
+	// A QP tries to agree after firstTry, and then at doubling intervals, since the
+	// peer's host may be slow to say what it is, or have to be asked again.
 	firstTry = 250 * time.Microsecond
 	maxTries = 16
 	// maxOffers have gone unanswered if the peer's QP keeps to the standard.
@@ -28,12 +28,13 @@ type agreement struct {
 	used, offered rdma.Extensions
 	// tryAt is 0 unless the QP is seeking.
 	tryAt         mono.Time
+	connectedAt   mono.Time
 	tries, offers uint8
 }
 
 // start follows the move to ReadyToReceive. given says whether that has set the extensions.
 func (a *agreement) start(qp *QP, given bool) {
-	*a = agreement{offered: qp.Attr.Extensions}
+	*a = agreement{offered: qp.Attr.Extensions, connectedAt: qp.dev.engine.Now()}
 	if !given && !qp.Standard && qp.Type.Reliable() {
 		a.offered, a.tryAt = qp.dev.Extensions(), 1
 	}
@@ -70,15 +71,16 @@ func (a *agreement) try(qp *QP, now mono.Time) {
 	}
 }
 
-// hear takes the peer's Offer.
+// hear takes the peer's Offer. Only an answer shows that the peer has heard this QP's.
 func (a *agreement) hear(qp *QP, theirs wire.Offered) {
-	if a.offered == 0 {
+	if a.offered == 0 || !theirs.Signed() {
 		return
 	}
-	a.tryAt = 0
-	a.use(qp, a.used|a.offered&rdma.Extensions(theirs))
+	a.use(qp, a.used|a.offered&rdma.Extensions(theirs&wire.OfferExtensions))
 	if theirs&wire.OfferAnswers == 0 {
 		a.send(qp, wire.OfferAnswers)
+	} else {
+		a.tryAt = 0
 	}
 }
 
@@ -88,7 +90,7 @@ func (a *agreement) send(qp *QP, flags wire.Offered) {
 		return
 	}
 	var h wire.Header
-	qp.address(&h, wire.Offer, wire.Only, rdma.PSN(wire.Offered(a.offered)|flags))
+	qp.address(&h, wire.Offer, wire.Only, rdma.PSN(wire.OfferSignature|wire.Offered(a.offered)|flags))
 	b := qp.dev.out.startBurst()
 	b.reserve(p, &h, 0, bundling{lane: p.template.Lane(), apart: true})
 	b.commit(h.Opcode, 0)
@@ -100,9 +102,9 @@ func (qp *QP) peer() driver.Peer {
 	switch route := &qp.paths.current().route; {
 	case qp.agreement.used != 0 || route.Loopback:
 		return driver.Xroce
-	case qp.dev.prober == nil:
+	case qp.dev.prober == nil || qp.Standard:
 		return driver.Foreign
 	default:
-		return qp.dev.prober.Identify(route.Ends)
+		return qp.dev.prober.Identify(route.Ends, qp.agreement.connectedAt)
 	}
 }

@@ -92,8 +92,9 @@ func (s *sender) concludeFromSilence(q *inquiry, now mono.Time) (_ maps.Stall, d
 		return maps.StallUnanswered, 0
 	}
 	payload, _ := s.Oldest()
-	switch found := s.qp.dev.prober.Findings(s.qp.paths.current().route.Ends); {
-	case found.MTU != 0 && payload > uint32(found.MTU):
+	route := &s.qp.paths.current().route
+	switch found := s.qp.dev.prober.Findings(route.Ends); {
+	case found.MTU != 0 && !route.Loopback && payload > uint32(found.MTU):
 		return maps.StallMTU, payload
 	case found.AnsweredAt < q.probedAt:
 		if found.Asked && now.Sub(q.probedAt) >= hostPatience {

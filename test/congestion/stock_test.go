@@ -93,3 +93,40 @@ func TestAStandardQPIsOfferedLittleAndSendsNothing(t *testing.T) {
 		t.Errorf("%d offers, of which %d count as faults", offers, dropped)
 	}
 }
+
+func TestAQPWhoseAnswersWereLostOffersInItsTurn(t *testing.T) {
+	w := newWorld(t, 1)
+	scenario.Prepare(w, scenario.Link{Rate: 100 * congestion.Mbps})
+	deaf := true
+	w.tap(t, func(from *simnet.Host, p *wire.Packet) bool {
+		return p.Opcode != wire.OpcodeOffer || from == w.hosts[1].Host || !deaf
+	})
+	f := w.flow(t, byHand)
+	w.Run(300*ms, f.Step)
+	if got := must(f.QP.Query()).Extensions; got != 0 {
+		t.Fatalf("extensions %#x with no answer", got)
+	}
+	deaf = false
+	must(f.Peer.PostSend(verbs.SendWR{Op: verbs.Write}))
+	w.Run(50*ms, f.Step)
+	if got := must(f.QP.Query()).Extensions; got != verbs.AllExtensions {
+		t.Errorf("extensions %#x", got)
+	}
+}
+
+func TestAStandardQPDoesNotProbeItsSilentPeer(t *testing.T) {
+	w := newWorld(t, 1)
+	traffic := byHand
+	traffic.StandardPeer = true
+	psns := map[wire.PSN]int{}
+	w.tap(t, func(_ *simnet.Host, p *wire.Packet) bool {
+		psns[p.PSN]++
+		return false
+	})
+	f := scenario.NewFlow(w.hosts[1], w.hosts[0], traffic)
+	must(f.Peer.PostSend(verbs.SendWR{Op: verbs.Write}))
+	if w.Network.Run(10_000 * ms); must(f.Peer.Query()).Err == nil || len(psns) != 1 {
+		t.Errorf("it has sent the PSNs %v, and has the error %v", psns, must(f.Peer.Query()).Err)
+	}
+	check(t, f.Close())
+}

@@ -2,11 +2,16 @@
 
 package interop
 
-import "testing"
+import (
+	"testing"
+
+	"github.com/xroce/xroce/internal/agent"
+	"github.com/xroce/xroce/loader"
+)
 
 // The last packet of each message has fragments, which its ACK keeps as padding.
 func TestSoftRoCETakesPaddedACKs(t *testing.T) {
-	l := startLab(t)
+	l := startLabWith(t, agent.Config{Mode: loader.Native})
 	for _, test := range []string{"write_bw", "send_bw"} {
 		l.runPerfRole(t, perfCase{test: test, flags: "-m 4096 -s 12000 -n 20", size: 12000, iterations: 20}, false)
 	}

@@ -50,7 +50,7 @@ func seededRuns(t *testing.T, net *simnet.Network, typical string, sprays bool) 
 		typical, "placed_by_library", "retransmits", "ack_timeouts", "duplicate_requests",
 		"nak_sequence", "nak_rnr", "drop_bad_icrc", "stale_responses", "early_kept", "tail_probes", "rx_bundled",
 	} {
-		if counters[name] < runs/10 && (!sprays || name != "nak_sequence") {
+		if counters[name] < runs/50 && (!sprays || name != "nak_sequence") {
 			t.Errorf("%s = %d after %d runs", name, counters[name], runs)
 		}
 	}

@@ -3,15 +3,19 @@
 package programs
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
 
 	"github.com/xroce/xroce/internal/xrocetest"
+	"github.com/xroce/xroce/test/rig"
 	"github.com/xroce/xroce/testenv"
+	"github.com/xroce/xroce/testenv/guest"
 )
 
 // onBareHosts runs a test on one host, and then on two that a bridge joins.
@@ -45,6 +49,41 @@ func TestToolsAsNobody(t *testing.T) {
 		exchanges = append(exchanges, exchange{server: command, client: fmt.Sprintf("%s SERVER -w 5 %s %s", command, count, flags), want: fmt.Sprint(`^Final: +`, rounds, ` `)})
 	}
 	onBareHosts(t, func(t *testing.T, hosts []bareHost) { exchangeAsNobody(t, hosts[0], hosts[len(hosts)-1], exchanges...) })
+}
+
+// Each client is tried until its server listens.
+func TestNobodyWithSoftRoCE(t *testing.T) {
+	bridge := testenv.StartBridge(t, 1, testenv.Options{})
+	h, g := bareHost{bridge.Hosts[0]}, guest.Boot(t, guest.Options{Bridge: bridge})
+	index := regexp.MustCompile(`GID\[ *(\d+)\]:\s+` + h.IPv6.String()).FindStringSubmatch(h.run(t, "ibv_devinfo -v -d xroce_xr0"))
+	if index == nil {
+		t.Fatal("no GID has the IPv6 address")
+	}
+	for _, gid := range []struct{ family, ours, theirs string }{{"IPv4", " -x 0", " -x $GID4"}, {"IPv6", " -x " + index[1], " -x $GID6"}} {
+		for _, tool := range []string{"send_bw", "write_bw", "read_bw", "atomic_bw"} {
+			e := perftest(tool, "-u 18 -n 20", `\d+`)
+			t.Run(tool+","+gid.family, func(t *testing.T) {
+				ctx, cancel := context.WithTimeout(t.Context(), xrocetest.Patience)
+				defer cancel()
+				out, in := e.fill(g.IPv4), e.fill(h.IPv4)
+				theirServer := rig.Must(g.Start(out.server + gid.theirs))
+				defer theirServer.Kill()
+				var client *xrocetest.Process
+				xrocetest.Eventually(t, "the client to succeed", func() bool {
+					client = h.start(t, out.client+gid.ours)
+					return client.Wait() == nil
+				})
+				requireMatch(t, e.want, client.Stdout())
+				rig.Must(theirServer.Wait(ctx))
+
+				ourServer := h.start(t, in.server+gid.ours)
+				requireMatch(t, e.want, rig.Must(g.Run(ctx, "until "+in.client+gid.theirs+"; do sleep 0.1; done")).Stdout)
+				if err := ourServer.Wait(); err != nil {
+					t.Fatal(err)
+				}
+			})
+		}
+	}
 }
 
 func TestOpenMPIAsNobody(t *testing.T) {

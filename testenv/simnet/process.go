@@ -112,7 +112,7 @@ type prober struct{ net *Network }
 func (prober) Probe(driver.Ends)                    {}
 func (prober) Findings(driver.Ends) driver.Findings { return driver.Findings{} }
 
-func (p prober) Identify(ends driver.Ends) driver.Peer {
+func (p prober) Identify(ends driver.Ends, _ mono.Time) driver.Peer {
 	if slices.ContainsFunc(p.net.hosts, func(h *Host) bool { return !h.Foreign && slices.Contains(h.addresses(), ends.Peer) }) {
 		return driver.Xroce
 	}

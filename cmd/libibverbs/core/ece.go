@@ -89,7 +89,7 @@ func coreSetECE(public *C.struct_ibv_qp, ece *C.struct_ibv_ece) C.int {
 	if ece.comp_mask != 0 || info.State >= verbs.ReadyToReceive {
 		return code(invalid("ECE has no optional fields, and is set before RTR"))
 	}
-	theirs, _ := offerIn(ece) // another vendor's leaves the wire standard
+	theirs, _ := offerIn(ece) // another vendor's agrees on nothing
 	qp.peerOffer.Store(&theirs)
 	ece.options = C.uint32_t(offerOf(qp.Number(), qp.agreeWith(theirs.sender())))
 	return 0

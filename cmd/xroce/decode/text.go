@@ -77,8 +77,8 @@ func (p *Packet) detail() string {
 	if l.Operation == wire.SelectiveAck {
 		d = append(d, explainKept(wire.Kept(p.Original)))
 	}
-	if offered := wire.Offered(p.PSN); l.Operation == wire.Offer {
-		d.add(true, "extensions %#x", uint32(offered&^wire.OfferAnswers))
+	if offered := wire.Offered(p.PSN); l.Operation == wire.Offer && offered.Signed() {
+		d.add(true, "extensions %#x", uint32(offered&wire.OfferExtensions))
 		d.add(offered&wire.OfferAnswers != 0, "in answer")
 	}
 	d.add(l.Has(wire.HasImm), "immediate %#x", p.Imm)

@@ -170,7 +170,7 @@ func (l *link) Findings(driver.Ends) driver.Findings {
 }
 
 // Identify keeps the wire standard, whatever the peer is.
-func (l *link) Identify(driver.Ends) driver.Peer { return driver.Foreign }
+func (l *link) Identify(driver.Ends, mono.Time) driver.Peer { return driver.Foreign }
 
 func (l *link) Room() int      { return backlog }
 func (l *link) Uncouple()      {}

@@ -146,7 +146,7 @@ func (o Options) conflict() error {
 		{o.Connection == UC && test.fetches(), "UC has no READ or atomics: use -c RC or -c XRC"},
 		{o.NoCRC && !o.IWARP, "only iWARP can go without its CRC: add --iwarp, or leave out --no-crc"},
 		{o.IWARP && o.Connection != RC, "iWARP has only RC: leave out --iwarp, or -c and -g"},
-		{o.Paths > 1 && (o.IWARP || o.Standard), "only xroce's extensions of RoCE can spray: leave out --paths, or --iwarp and --standard"},
+		{o.Paths > 1 && !o.extended(), "only xroce's extensions of RoCE can spray: leave out --paths, or --iwarp and --standard"},
 		{o.IWARP && o.Congestion != "", "iWARP leaves congestion to TCP: leave out --cc"},
 		{o.CM && o.Connection != RC, "-R connects RC QPs only: leave out -R, or -c and -g"},
 		{o.SRQ && test.Verb != Send, "only SEND uses receives: use send_bw or send_lat, or leave out --use-srq"},
@@ -160,6 +160,9 @@ func (o Options) conflict() error {
 	}
 	return nil
 }
+
+// extended reports whether this end offers xroce's extensions.
+func (o Options) extended() bool { return !o.IWARP && !o.Standard }
 
 func (o Options) client() bool { return o.Server != "" }
 

@@ -16,8 +16,8 @@ const (
 	probeInterval = 100 * time.Millisecond
 	// maxProbed is how many peers' answers are kept.
 	maxProbed = 4096
-	// A host that ignores maxGreetings is not xroce. Any verdict lapses, since an address
-	// can pass to another device.
+	// A host that ignores maxGreetings is not xroce. For later connections a verdict
+	// lapses, since an address can pass to another device.
 	maxGreetings, verdictLife = 4, 10 * time.Second
 )
 
@@ -42,7 +42,7 @@ type probed struct {
 
 	peer                 driver.Peer
 	greetedAt, verdictAt mono.Time
-	greetings            int
+	greetings, ignored   int
 }
 
 func newProber(c *control) *prober {
@@ -69,10 +69,10 @@ func (p *prober) Findings(ends driver.Ends) driver.Findings {
 	return driver.Findings{}
 }
 
-func (p *prober) Identify(ends driver.Ends) driver.Peer {
+func (p *prober) Identify(ends driver.Ends, since mono.Time) driver.Peer {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if peer := p.peers[ends]; peer != nil && peer.identified(mono.Now()) {
+	if peer := p.peers[ends]; peer != nil && peer.identified(since) {
 		return peer.peer
 	}
 	p.want(question{ends, true})
@@ -124,8 +124,9 @@ func (p *prober) due(q question) *probed {
 	switch {
 	case !q.greet && (peer.AnsweredAt >= peer.askedAt || now.Sub(peer.askedAt) >= probeInterval):
 		peer.askedAt, peer.Asked = now, true
-	case q.greet && !peer.identified(now) && now.Sub(peer.greetedAt) >= probeInterval:
+	case q.greet && !peer.identified(now) && peer.greetings < maxGreetings && now.Sub(peer.greetedAt) >= probeInterval:
 		peer.greetedAt = now
+		peer.greetings++
 	default:
 		return nil
 	}
@@ -150,15 +151,24 @@ func (p *prober) measure(ends driver.Ends, peer *probed) {
 }
 
 func (p *prober) greet(ends driver.Ends, peer *probed) {
-	verdict, _ := protocol.Identify.Call(p.control.alive, p.control.current().Conn, ends) // as good as silence
+	verdict, err := protocol.Identify.Call(p.control.alive, p.control.current().Conn, ends)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	now := mono.Now()
-	if verdict == driver.Unidentified {
-		if peer.greetings++; peer.greetings < maxGreetings || peer.identified(now) {
+	peer.greeted(verdict, err, mono.Now())
+}
+
+func (peer *probed) greeted(verdict driver.Peer, err error, now mono.Time) {
+	switch {
+	case peer.identified(now): // by another greeting
+		return
+	case err != nil: // which is not the peer's
+		peer.greetings--
+		return
+	case verdict == driver.Unidentified:
+		if peer.ignored++; peer.ignored < maxGreetings {
 			return
 		}
 		verdict = driver.Foreign
 	}
-	peer.peer, peer.verdictAt, peer.greetings = verdict, now, 0
+	peer.peer, peer.verdictAt, peer.greetings, peer.ignored = verdict, now, 0, 0
 }

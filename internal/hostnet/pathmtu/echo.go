@@ -44,6 +44,8 @@ type Way struct {
 type probe struct {
 	socket  *os.File
 	request []byte
+	// size is that of the IP packet.
+	size int
 	// isReply is nil for a datagram.
 	isReply func([]byte) bool
 }
@@ -83,7 +85,7 @@ func newEcho(way Way, size int) (probe, error) {
 	for _, kind := range []int{unix.SOCK_DGRAM, unix.SOCK_RAW} {
 		if socket, err := connect(way, kind, f.icmp, 0); err == nil {
 			request, isReply := f.echoRequest(size-f.headerLen, kind == unix.SOCK_RAW)
-			return probe{socket, request, isReply}, nil
+			return probe{socket, request, size, isReply}, nil
 		}
 	}
 	return newKnock(way, closedPort, size)
@@ -94,7 +96,7 @@ func newKnock(way Way, port, size int) (probe, error) {
 	if err != nil {
 		return probe{}, fmt.Errorf("open a UDP socket: %w", err)
 	}
-	return probe{socket: socket, request: make([]byte, size-ipHeaderLen(way)-probeHeaderLen)}, nil
+	return probe{socket: socket, size: size, request: make([]byte, size-ipHeaderLen(way)-probeHeaderLen)}, nil
 }
 
 func (f family) echoRequest(length int, raw bool) (request []byte, isReply func([]byte) bool) {
@@ -146,7 +148,7 @@ func (p probe) exchange(ctx context.Context) error {
 	reply := make([]byte, len(p.request)+abi.MAX_IPV4_LEN)
 	for wait := firstResend; ; wait *= 2 {
 		_, err := p.socket.Write(p.request)
-		if err == nil || errors.Is(err, unix.ENOBUFS) { // a veth tells the sender that it has dropped a packet
+		if err = p.own(err); err == nil || errors.Is(err, unix.ENOBUFS) { // a veth tells the sender that it has dropped a packet
 			err = p.socket.SetReadDeadline(time.Now().Add(wait))
 		}
 		for err == nil {
@@ -154,6 +156,7 @@ func (p probe) exchange(ctx context.Context) error {
 			if n, err = p.socket.Read(reply); err == nil && p.isReply != nil && p.isReply(reply[:n]) {
 				return nil
 			}
+			err = p.own(err)
 		}
 		switch {
 		case p.isReply == nil && errors.Is(err, unix.ECONNREFUSED):
@@ -164,4 +167,26 @@ func (p probe) exchange(ctx context.Context) error {
 			return err
 		}
 	}
+}
+
+// own drops the "too big" that a longer probe has drawn: each raw socket with its addresses gets that.
+func (p probe) own(err error) (own error) {
+	raw, closed := p.socket.SyscallConn()
+	if !errors.Is(err, unix.EMSGSIZE) || closed != nil {
+		return err
+	}
+	closed = raw.Control(func(fd uintptr) {
+		for control := make([]byte, 128); ; {
+			_, n, _, _, empty := unix.Recvmsg(int(fd), nil, control, unix.MSG_ERRQUEUE)
+			if empty != nil {
+				return
+			}
+			var report unix.SockExtendedErr
+			_, short := binary.Decode(control[min(n, unix.CmsgLen(0)):n], binary.NativeEndian, &report)
+			if short != nil || unix.Errno(report.Errno) == unix.EMSGSIZE && int(report.Info) < p.size {
+				own = err
+			}
+		}
+	})
+	return errors.Join(own, closed)
 }

@@ -49,8 +49,9 @@ type Prober interface {
 	Probe(ends Ends)
 	// Findings returns what has come of that so far.
 	Findings(ends Ends) Findings
-	// Identify says what the host is. If that is not known, it has the host asked.
-	Identify(ends Ends) Peer
+	// Identify says what the host is that a QP has been connected to since then. If that
+	// is not known, it has the host asked.
+	Identify(ends Ends, since mono.Time) Peer
 }
 
 // Findings are what probes have shown.

@@ -156,3 +156,17 @@ func TestResendsWhatCameTooFarAheadOfAHole(t *testing.T) {
 	}
 	wantSent(t, r, hole+requester.Span, window)
 }
+
+func TestANAKThatOvertakesAREADStillFailsItsWork(t *testing.T) {
+	r := start(message(wire.Read, 1), message(wire.Write, 1), message(wire.Write, 2))
+	r.Extend(requester.Extensions{Selective: true})
+	r.Limit(8, 1)
+	wantSent(t, r, 0, 4)
+	answer(r, wire.NakAccess, 2)
+	r.Handle(&requester.Response{Operation: wire.ReadResponse, Length: uint32(mtu), Syndrome: wire.Ack, PSN: first, ArrivedAt: now}, now)
+	for i, want := range []requester.Failure{requester.None, requester.None, requester.RemoteAccess} {
+		if _, failure, ok := r.Retire(); !ok || failure != want {
+			t.Fatalf("work %d: retired %v with %v, want %v", i, ok, failure, want)
+		}
+	}
+}

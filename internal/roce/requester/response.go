@@ -94,6 +94,13 @@ func (r *Requester) skipped(covered seq, response *Response, now mono.Time) Outc
 		r.loss(now)
 		return Noted
 	}
+	if why := fatal(response.Syndrome); why != None { // It comes only once.
+		n := r.acked
+		for r.at(n).end <= s {
+			n++
+		}
+		r.fail(n, why)
+	}
 	if s >= r.next {
 		return Stale // it will be asked for again
 	}

@@ -14,11 +14,20 @@ const (
 	BundleVersion PSN = abi.BUNDLE_VERSION
 )
 
-// Offered is what an Offer has in the place of a PSN: a QP's extensions, and OfferAnswers.
+// Offered is what an Offer has in the place of a PSN.
 type Offered uint32
 
-// OfferAnswers marks the answer to an Offer, which draws none itself.
-const OfferAnswers Offered = 1 << 23
+const (
+	// OfferExtensions are the bits for the QP's extensions.
+	OfferExtensions Offered = 0xff
+	// OfferSignature tells an Offer from another vendor's use of its opcode.
+	OfferSignature Offered = 0x7872 << 8
+	// OfferAnswers marks the answer to an Offer, which draws none itself.
+	OfferAnswers Offered = 1 << 23
+)
+
+// Signed reports whether it is xroce's.
+func (o Offered) Signed() bool { return o&^(OfferExtensions|OfferAnswers) == OfferSignature }
 
 const selectiveVersion = abi.SELECTIVE_VERSION
 

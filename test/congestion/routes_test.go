@@ -151,3 +151,24 @@ func TestOnePathLeavesADeadRoute(t *testing.T) {
 		}
 	}
 }
+
+// Over half of all round trips fail, so some QPs hear nothing until they resend.
+func TestASprayedQPStartsPastDeadRoutes(t *testing.T) {
+	w := newWorldAt(t, 1, 1500)
+	w.setRoutes(fabric.Port{Routes: routes(0, -1, 0), Delay: 20 * µs})
+	var slowest time.Duration
+	for label := range uint32(200) {
+		traffic := sprayed(verbs.MaxPaths)
+		traffic.Path.FlowLabel += label * verbs.MaxPaths
+		f := scenario.NewFlow(w.hosts[1], w.hosts[0], traffic)
+		var took time.Duration
+		for ; f.Bytes < 200<<10 && took < 10*time.Second; took += 10 * ms {
+			w.Run(10*ms, f.Step)
+		}
+		slowest = max(slowest, took)
+		check(t, f.Close())
+	}
+	if t.Log(slowest); slowest > time.Second {
+		t.Error("want 200 KiB within a second")
+	}
+}

@@ -13,6 +13,8 @@ const (
 	// firstProbeDelay serves until a round trip has been measured.
 	firstProbeDelay = 10 * time.Millisecond
 	maxProbeBackoff = 16
+	// A requester that sprays tries so many lanes for each doubling, since any may be dead.
+	lanesPerBackoff = 4
 )
 
 func (r *Requester) setStatus(s seq, status mark) {
@@ -158,7 +160,11 @@ func (r *Requester) restartProbe(now mono.Time) {
 	if r.roundTrip > 0 {
 		delay = max(r.roundTrip+max(r.roundTrip, 4*r.deviation), minProbeDelay)
 	}
-	r.probeAt = now.Add(max(delay, r.lanes.longestWait()) << r.probes)
+	r.probeAt = now.Add(max(delay, r.lanes.longestWait()) << (r.probes / r.probesPerBackoff()))
+}
+
+func (r *Requester) probesPerBackoff() uint8 {
+	return uint8(min(max(len(r.lanes.all), 1), lanesPerBackoff))
 }
 
 // probe resends the first and the last request, since with nothing sent after a
@@ -180,6 +186,6 @@ func (r *Requester) probe(now mono.Time) {
 	// Even if it was kept, for the responder may have had to let it go.
 	r.setStatus(r.unacked, lost)
 	r.probing, r.retransmittedAt = true, r.stamp(now)
-	r.probes = min(r.probes+1, maxProbeBackoff)
+	r.probes = min(r.probes+1, maxProbeBackoff*r.probesPerBackoff())
 	r.restartProbe(now)
 }

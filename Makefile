@@ -65,7 +65,7 @@ test: test-tools
 	$(GO_TEST) $(TESTFLAGS) $(PACKAGES)
 
 test-full: test-tools
-	@$(INSTALL) openmpi-bin libopenmpi-dev libgloo-dev g++
+	@$(INSTALL) openmpi-bin libopenmpi-dev libgloo-dev g++ python3-pyverbs
 	@scripts/prepare-distributions
 	@KERNEL_SERIES=$(XROCE_OLDEST_KERNEL) scripts/softroce-vm --prepare
 	@scripts/softroce-vm --prepare --driver siw
@@ -88,7 +88,7 @@ FUZZ ?= .
 
 soak:
 	@$(INSTALL) nftables iproute2
-	$(GO_TEST) -v -timeout 0 $(TESTFLAGS) ./test/soak -duration $(SOAKTIME)
+	$(GO_TEST) -tags full -v -timeout 0 $(TESTFLAGS) ./test/soak -duration $(SOAKTIME)
 
 fuzz:
 	scripts/fuzz '$(FUZZTIME)' '$(FUZZ)' $(TESTFLAGS)
@@ -96,7 +96,7 @@ fuzz:
 # The last line has sudo ask for a password now, and not amid the tests' output.
 test-tools: library-tools
 	@$(INSTALL) tshark tcpdump bpftool jq ethtool nftables iptables iproute2 perftest rdmacm-utils ibverbs-utils
-	@$(INSTALL) qperf iperf3 fio infiniband-diags ucx-utils libfabric-bin python3-pyverbs
+	@$(INSTALL) qperf iperf3 fio infiniband-diags ucx-utils libfabric-bin
 	@scripts/softroce-vm --prepare
 	@go mod download
 	@"$(AS_ROOT)" true

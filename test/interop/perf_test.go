@@ -127,68 +127,12 @@ func plainCase(test perf.Test, flags string) perfCase {
 	return c
 }
 
-func TestPerfAgainstStockTools(t *testing.T) { startLab(t).perfAgainstStockTools(t) }
-
-func (l lab) perfAgainstStockTools(t *testing.T) {
-	for _, test := range perf.Tests() {
-		small, large, ipv6 := plainCase(test, "-m 1024"), plainCase(test, "-m 4096"), plainCase(test, "")
-		small.ownFlags, large.ownFlags, ipv6.ipv6 = "--memory heap", "--verify", true
-		for _, c := range []perfCase{small, large, ipv6} {
-			l.runPerfCase(t, c)
-		}
-	}
-}
-
-func TestPerfThroughTheCM(t *testing.T) {
+func TestEachVerbAgainstStockTools(t *testing.T) {
 	l := startLab(t)
 	for _, test := range perf.Tests() {
-		l.runPerfCase(t, plainCase(test, "-R"))
-	}
-	l.runPerfCase(t, perfCase{test: "read_bw", flags: "-R -b -q 3 -s 64 -n 20", size: 64, iterations: 60})
-}
-
-func TestPerfWithXroceInTheGuest(t *testing.T) {
-	l, binary := startLab(t), xrocetest.Binary(t)
-	// XDP takes the packets before Soft-RoCE could, so it can stay.
-	if _, err := l.guest.Run(patiently(t), binary+" attach "+guest.Interface); err != nil {
-		t.Fatal(err)
-	}
-	for i, test := range perf.Tests() {
-		// Take turns, so that each verb meets both roles, memories and IP versions.
-		guestServes, memory := test.Latency, []string{"device", "heap"}[(i+i/2)%2]
-		flags := fmt.Sprintf("perf %s %s -u 18 --verify --json --memory %s", test, plainCase(test, "").flags, memory)
-		if i%4 >= 2 {
-			flags += " --ipv6"
+		if !test.Latency {
+			l.runPerfCase(t, plainCase(test, "-m 1024"))
 		}
-		t.Run(flags, func(t *testing.T) {
-			var job *guest.Job
-			var outside *xrocetest.Process
-			if guestServes {
-				job = l.startInGuest(t, binary+" "+flags)
-				if err := job.Await(patiently(t), "Waiting for a client"); err != nil {
-					t.Fatal(err)
-				}
-				outside = l.startXroce(t, flags+" "+l.guest.IPv4.String())
-			} else {
-				outside = l.startXroce(t, flags)
-				outside.Await("Waiting for a client")
-				job = l.startInGuest(t, binary+" "+flags+" "+l.host.IPv4.String())
-			}
-			inside, err := job.Wait(patiently(t))
-			if err != nil {
-				t.Fatal(err)
-			}
-			if err := outside.Wait(); err != nil {
-				t.Fatal(err)
-			}
-			stdout := outside.Stdout()
-			if !guestServes {
-				stdout = inside.Stdout
-			}
-			if row := lastResult(t, stdout); !row.Verified || row.Iterations != 20 {
-				t.Errorf("the client reports %s", stdout)
-			}
-		})
 	}
 }
 

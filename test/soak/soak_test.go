@@ -1,3 +1,5 @@
+//go:build full
+
 // Package soak_test runs every service between eight hosts while packets are lost,
 // links flap, and applications and agents are killed. `make soak` runs it for long.
 package soak_test

@@ -3,6 +3,7 @@ package programs
 import (
 	"fmt"
 	"regexp"
+	"strings"
 	"testing"
 
 	"github.com/xroce/xroce/internal/xrocetest"
@@ -100,11 +101,28 @@ func TestRDMACMTools(t *testing.T) {
 }
 
 // qperf forks for each test, before it uses the device.
+// qperf's server gives out each port before it listens there, so on busy cores its
+// client can come too soon. Any device then rejects it.
 func TestQperf(t *testing.T) {
-	startLab(t).exchange(t, exchange{
-		"qperf -lp PORT", "qperf -lp PORT SERVER -cm1 -t 1 rc_bw rc_lat rc_rdma_write_poll_lat quit",
-		`(?s)bw += +[1-9].*latency += +[1-9].*latency += +[1-9]`, 10,
-	})
+	for tries := 5; ; tries-- {
+		l := startLab(t)
+		server, check := l.server.serve(t, "qperf"), l.crossing(t, 10)
+		client := l.client.start(t, fmt.Sprint("qperf ", l.server.IPv4, " -cm1 -t 1 rc_bw rc_lat rc_rdma_write_poll_lat quit"))
+		err := client.Wait()
+		if err != nil && tries > 1 && strings.Contains(client.Stderr(), "nothing listens on that port") {
+			t.Log("the client came too soon")
+			continue
+		}
+		if err != nil {
+			t.Fatalf("client: %v\nserver: %s%s", err, server.Stdout(), server.Stderr())
+		}
+		if err := server.Wait(); err != nil {
+			t.Fatalf("server: %v", err)
+		}
+		requireMatch(t, `(?s)bw += +[1-9].*latency += +[1-9].*latency += +[1-9]`, client.Stdout())
+		check()
+		return
+	}
 }
 
 // fio returns a run of its rdma engine. That allows no RNR retry, and counts on the

@@ -67,13 +67,18 @@ func TestEveryQueueReceives(t *testing.T) {
 	pair := testenv.StartPair(t, testenv.Options{Queues: queues})
 	xrocetest.AttachPair(t, pair)
 	target := xrocetest.Open(t, pair.B)
+	var senders []*verbs.Device
 	for range queues { // a veth delivers on the queue that sent
-		xrocetest.Connect(t, xrocetest.Open(t, pair.A), pair.A.IPv4, target, pair.B.IPv4)
+		senders = append(senders, xrocetest.Open(t, pair.A))
 	}
-	stats := xrocetest.Run(t, pair.B.Namespace, "ethtool", "-S", pair.B.Interface)
-	if used := regexp.MustCompile(`rx_queue_\d+_xdp_tx: [1-9]`).FindAllString(stats, -1); len(used) != queues {
-		t.Errorf("XDP answered on %d queues of %d:\n%s", len(used), queues, stats)
-	}
+	// A train leaves by a queue of the kernel's choice.
+	xrocetest.Eventually(t, "XDP to answer on each queue", func() bool {
+		for _, sender := range senders {
+			xrocetest.Connect(t, sender, pair.A.IPv4, target, pair.B.IPv4)
+		}
+		stats := xrocetest.Run(t, pair.B.Namespace, "ethtool", "-S", pair.B.Interface)
+		return len(regexp.MustCompile(`rx_queue_\d+_xdp_tx: [1-9]`).FindAllString(stats, -1)) == queues
+	})
 }
 
 func TestLocalPeers(t *testing.T) {

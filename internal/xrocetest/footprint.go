@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"strconv"
 	"strings"
 	"testing"
 )
@@ -37,6 +38,18 @@ func Exited(pid int) bool {
 	var state string
 	var threads int
 	return scanStatus(pid, "State", &state) != nil || state == "Z" && (scanStatus(pid, "Threads", &threads) != nil || threads == 1)
+}
+
+// InState reports whether each thread of a process has that state of proc(5).
+func InState(pid int, want string) bool {
+	threads, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
+	for _, thread := range threads {
+		var state string
+		if id, _ := strconv.Atoi(thread.Name()); scanStatus(id, "State", &state) != nil || state != want {
+			return false
+		}
+	}
+	return err == nil
 }
 
 func scanStatus[T int | string](pid int, field string, value *T) error {

@@ -6,12 +6,15 @@ import (
 	"testing"
 
 	"github.com/xroce/xroce/internal/agent"
+	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/loader"
 )
 
 // The last packet of each message has fragments, which its ACK keeps as padding.
 func TestSoftRoCETakesPaddedACKs(t *testing.T) {
 	l := startLabWith(t, agent.Config{Mode: loader.Native})
+	xrocetest.Run(t, l.bridge.Switch, "ethtool", "-K", l.host.Port, "gro", "on")
+	xrocetest.Eventually(t, "replies from XDP", func() bool { return l.agent.Status().XDPReplies })
 	for _, test := range []string{"write_bw", "send_bw"} {
 		l.runPerfRole(t, perfCase{test: test, flags: "-m 4096 -s 12000 -n 20", size: 12000, iterations: 20}, false)
 	}

@@ -153,8 +153,17 @@ func TestStoppedProcessIsServedWithinItsHost(t *testing.T) {
 		check(t, e.count())
 		return counters(t, host)["placed_by_library"] > 0
 	})
-	for _, signal := range []unix.Signal{unix.SIGSTOP, unix.SIGCONT, unix.SIGSTOP} {
-		check(t, server.Signal(signal))
+	await := func(state string) {
+		xrocetest.Eventually(t, "the server's state "+state, func() bool { return xrocetest.InState(server.Pid, state) })
+	}
+	for _, stop := range []bool{true, false, true} {
+		if stop { // In the middle of a packet, it would keep the QP locked.
+			await("S")
+			check(t, server.Signal(unix.SIGSTOP))
+			await("T")
+		} else {
+			check(t, server.Signal(unix.SIGCONT))
+		}
 		for range 100 {
 			check(t, e.count())
 		}

@@ -47,6 +47,7 @@ func (p *peer) wantPlaced(f *flow, length int) {
 	f.Synchronize()
 	p.Holds(f.Bytes(0, length), seed)
 	p.Untouched(f.MR.Bytes()[length:])
+	f.Synchronize() // with what is placed next
 }
 
 func TestTrains(t *testing.T) {

@@ -15,6 +15,7 @@ import (
 	"github.com/xroce/xroce/testenv"
 	"github.com/xroce/xroce/verbs"
 	"github.com/xroce/xroce/verbs/cm"
+	"github.com/xroce/xroce/verbs/congestion"
 )
 
 func routedWorld(t *testing.T, r *testenv.Routed, paths int) *rig.World {
@@ -113,6 +114,8 @@ func TestSprayingAcrossLinuxECMP(t *testing.T) {
 	}
 	routedWorld(t, r, verbs.MaxPaths).Each(t, "one route dead", func(c *rig.Case) {
 		c.Size, c.Attr.Extensions = 1<<20, verbs.AllExtensions
+		// A slow host's delay and so much loss would together bring the flow nearly to a halt.
+		c.A.SetCongestion(congestion.Delay{MinWindow: 8}.Algorithm())
 		a, b := c.Connect(verbs.RC)
 		a.Do(write(a, b, 5, 0, c.Size))
 		b.Synchronize()

@@ -21,7 +21,7 @@ DIST ?= dist
 C_FILES = $(shell find . -name '*.[ch]' -not -path './.git/*')
 SHELL_FILES = .ci/run packaging/build-deb $(shell grep -rlE '^.(!.*bash| shellcheck shell=)' scripts)
 
-.PHONY: build command library library-tools bench bench-congestion package cross demo test test-full test-modes soak fuzz test-tools generate check-modules check-generated bpf-tools lint format clean
+.PHONY: build command library library-tools bench bench-congestion package cross demo test test-full test-modes soak fuzz test-tools generate check-modules check-generated bpf-tools lint linter format clean
 
 build: command library
 
@@ -64,7 +64,7 @@ bench-congestion: build
 test: test-tools
 	$(GO_TEST) $(TESTFLAGS) $(PACKAGES)
 
-test-full: test-tools
+test-full: test-tools cross
 	@$(INSTALL) openmpi-bin libopenmpi-dev libgloo-dev g++ python3-pyverbs
 	@scripts/prepare-distributions
 	@KERNEL_SERIES=$(XROCE_OLDEST_KERNEL) scripts/softroce-vm --prepare
@@ -113,17 +113,19 @@ check-generated: bpf-tools
 bpf-tools:
 	@$(INSTALL) clang-19 llvm-19 libbpf-dev linux-libc-dev
 
-lint: $(LINT) library-tools
+lint: linter library-tools
 	@$(INSTALL) clang-format-19 shellcheck
 	go vet -tags full ./...
 	$(LINT) run ./...
 	clang-format-19 --dry-run --Werror $(C_FILES)
 	shellcheck $(SHELL_FILES)
 
-format: $(LINT)
+format: linter
 	@$(INSTALL) clang-format-19
 	$(LINT) fmt ./...
 	clang-format-19 -i $(C_FILES)
+
+linter: $(LINT)
 
 $(LINT):
 	GOBIN=$(LINT_DIR) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)

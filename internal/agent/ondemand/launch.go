@@ -85,7 +85,7 @@ func runStarter(names []string) (outcomes []outcome, err error) {
 	}
 	_ = reports.SetReadDeadline(time.Now().Add(startTime)) // A pipe has deadlines.
 	if err := json.NewDecoder(reports).Decode(&outcomes); err != nil || len(outcomes) != len(names) {
-		return nil, fmt.Errorf("%s, run again as %s, did not get as far as xroce; keep its package initialisers from failing then, or first run `xroce attach --mode socket %s`",
+		return nil, fmt.Errorf("%s, run again as %s, gave no answer: it ran short of threads or memory (see pids.max and ulimit), or one of its package initialisers failed; mend that, or first run `xroce attach --mode socket %s`",
 			path, agentName, names[0])
 	}
 	return outcomes, nil

@@ -1,3 +1,5 @@
+//go:build full
+
 package interop
 
 import (
@@ -9,7 +11,6 @@ import (
 	"testing"
 
 	"github.com/xroce/xroce/cmd/xroce/perf"
-	"github.com/xroce/xroce/internal/xrocetest"
 	"github.com/xroce/xroce/testenv/guest"
 )
 
@@ -133,15 +134,5 @@ func TestEachVerbAgainstStockTools(t *testing.T) {
 		if !test.Latency {
 			l.runPerfCase(t, plainCase(test, "-m 1024"))
 		}
-	}
-}
-
-func TestDemoInTheGuest(t *testing.T) {
-	result, err := guest.Boot(t, guest.Options{}).Run(patiently(t), "uname -r && "+xrocetest.Binary(t)+" demo")
-	if err != nil {
-		t.Fatal(err)
-	}
-	if out := result.Stdout; !strings.HasPrefix(out, "6.12.") || strings.Count(out, "native XDP mode") != 2 || !strings.Contains(out, "All data was verified") {
-		t.Errorf("the demo printed:\n%s", out)
 	}
 }

@@ -3,7 +3,6 @@ package firewall
 import (
 	"errors"
 	"fmt"
-	"net/netip"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -96,48 +95,3 @@ func (l *Listener) HoldPort() (err error) {
 
 // Close frees the port too.
 func (l *Listener) Close() { closeSockets(l.ipv4, l.ipv6, l.port) }
-
-// A Prober learns whether netfilter lets RoCE out. It is safe for concurrent use.
-type Prober struct{ ipv4, ipv6 socket }
-
-// NewProber opens its sockets.
-func NewProber() (*Prober, error) {
-	ipv4, ipv4Err := openSocket(unix.AF_INET, unix.SOCK_DGRAM, func(fd int) error {
-		return unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_MULTICAST_LOOP, 0)
-	})
-	ipv6, ipv6Err := openSocket(unix.AF_INET6, unix.SOCK_DGRAM, func(fd int) error {
-		return unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_LOOP, 0)
-	})
-	p := &Prober{ipv4, ipv6}
-	if err := errors.Join(ipv4Err, ipv6Err); err != nil {
-		p.Close()
-		return nil, fmt.Errorf("open a socket to ask the firewall: %w", err)
-	}
-	// Datagrams wait there for a neighbour that is gone. A full buffer would hide the verdict.
-	for _, s := range []socket{ipv4, ipv6} {
-		_ = unix.SetsockoptInt(int(s), unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, probeBuffer) // It may be noSocket.
-	}
-	return p, nil
-}
-
-const probeBuffer = 64 << 20
-
-// Drops sends an empty datagram to the peer's RoCE port, by the link with the given index,
-// and reports whether netfilter dropped it. With no BTH, it can reach no QP. known is false
-// if it did not get that far, as while the link is down.
-func (p *Prober) Drops(local, peer netip.Addr, link int) (drops, known bool) {
-	s := p.ipv6
-	source := unix.PktInfo6(&unix.Inet6Pktinfo{Addr: local.As16(), Ifindex: uint32(link)})
-	to := unix.Sockaddr(&unix.SockaddrInet6{Port: wire.UDPPort, Addr: peer.As16(), ZoneId: uint32(link)})
-	if peer.Is4() {
-		s = p.ipv4
-		source = unix.PktInfo4(&unix.Inet4Pktinfo{Spec_dst: local.As4(), Ifindex: int32(link)})
-		to = &unix.SockaddrInet4{Port: wire.UDPPort, Addr: peer.As4()}
-	}
-	err := unix.Sendmsg(int(s), nil, source, to, 0)
-	drops = errors.Is(err, unix.EPERM)
-	return drops, drops || err == nil
-}
-
-// Close must follow every other call.
-func (p *Prober) Close() { closeSockets(p.ipv4, p.ipv6) }

@@ -137,6 +137,7 @@ func (n *Network) resync() {
 		// A path that has lost its route or address keeps the old one, which may come back.
 		if w, err := n.findWay(ends); err == nil {
 			n.steer(p, w)
+			n.publish(p)
 		}
 	}
 	for _, nb := range n.neighbors {

@@ -91,7 +91,8 @@ func (f *Follower) hold(ends driver.Ends) (*path, error) {
 		p = &path{ready: make(chan struct{}), followers: map[*Follower]struct{}{}}
 		n.paths[w.Ends] = p
 	}
-	n.judge(p, w)
+	n.steer(p, w)
+	n.judge(p)
 	p.followers[f] = struct{}{}
 	f.holds[w.Ends]++
 	return p, nil
@@ -163,7 +164,6 @@ func (n *Network) steer(p *path, w way) {
 		n.leaveNeighbor(p)
 		n.joinNeighbor(p)
 	}
-	n.publish(p)
 }
 
 // publish tells a path's followers of its route, if that is complete and new.

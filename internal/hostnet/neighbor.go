@@ -73,7 +73,7 @@ func (n *Network) learn(nb *neighbor, entry *netlink.Neigh) {
 	}
 	nb.mac, nb.known = mac, true
 	for p := range nb.paths {
-		n.publish(p)
+		n.judge(p) // Only now does the firewall's probe reach the egress hook.
 	}
 }
 

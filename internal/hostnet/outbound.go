@@ -16,7 +16,7 @@ func (n *Network) Obey(firewall Firewall) {
 	defer n.mu.Unlock()
 	n.firewall = firewall
 	for _, p := range n.paths {
-		n.judge(p, p.way)
+		n.judge(p)
 	}
 }
 
@@ -26,7 +26,7 @@ func (n *Network) Appeal() {
 	defer n.mu.Unlock()
 	for _, p := range n.paths {
 		if p.blocked {
-			n.judge(p, p.way)
+			n.judge(p)
 		}
 	}
 }
@@ -34,22 +34,31 @@ func (n *Network) Appeal() {
 // Refusals counts the routes that have become blocked.
 func (n *Network) Refusals() uint64 { return n.refusals.Load() }
 
-// judge is steer, once the firewall has been asked about the way.
-func (n *Network) judge(p *path, w way) {
-	l := n.view.owner(w.Local)
+// judge is publish, once the firewall has been asked.
+func (n *Network) judge(p *path) {
+	l := n.view.owner(p.Local)
 	blocked := false
-	if n.firewall != nil && !w.Loopback {
+	if n.firewall != nil && !p.Loopback {
 		blocked = p.blocked // until there is a new verdict
 		if l != nil {
-			if drops, known := n.firewall(w.Local, w.Peer, l.index); known {
-				blocked = drops
+			if drops, known := n.firewall(p.Local, p.Peer, l.index); known {
+				blocked = drops || blocked && n.awaitsNeighbor(p.hop)
 			}
 		}
 	}
 	if blocked && !p.blocked {
 		n.refusals.Add(1)
-		n.log.Warn("the firewall drops what is sent to a peer", zap.Stringer("peer", w.Peer))
+		n.log.Warn("the firewall drops what is sent to a peer", zap.Stringer("peer", p.Peer))
 	}
 	p.blocked = blocked
-	n.steer(p, w)
+	n.publish(p)
+}
+
+// awaitsNeighbor reports whether what the kernel sends by a hop waits, short of the egress hook.
+func (n *Network) awaitsNeighbor(h hop) bool {
+	if !h.addr.IsValid() {
+		return false
+	}
+	entry, err := n.readEntry(h)
+	return err != nil || entry.State&validStates == 0
 }

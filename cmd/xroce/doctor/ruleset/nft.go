@@ -44,7 +44,7 @@ func InNFT(listing, iface string, except ...string) []Drop {
 
 func (c *chain) addNFT(text, handle, place, iface string) {
 	if base := nftBaseChain.FindStringSubmatch(text); base != nil {
-		if c.hook = base[1]; c.hook == "ingress" && !strings.Contains(text, iface) {
+		if c.hook = base[1]; (c.hook == "ingress" || c.hook == "egress") && !strings.Contains(text, iface) {
 			c.hook = ""
 		}
 		if base[2] == "drop" {

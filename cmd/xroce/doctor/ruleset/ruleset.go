@@ -99,7 +99,7 @@ func (t *table) chain(name string) *chain {
 func findDrops(tables []*table) (drops []Drop) {
 	for _, t := range tables {
 		for _, c := range t.chains {
-			outbound := c.hook == "output" || c.hook == "postrouting"
+			outbound := c.hook == "output" || c.hook == "postrouting" || c.hook == "egress"
 			if !outbound && c.hook != "input" && c.hook != "prerouting" && c.hook != "ingress" {
 				continue
 			}

@@ -26,39 +26,58 @@ var (
 	ibvQPTypes = map[verbs.QPType]int{verbs.RC: 2, verbs.UC: 3, verbs.UD: 4}
 	ibvOpcodes = map[verbs.Op]int{
 		verbs.Write: 0, verbs.WriteImm: 1, verbs.Send: 2, verbs.SendImm: 3, verbs.Read: 4,
-		verbs.SendInvalidate: 9, verbs.AtomicWrite: 15,
+		verbs.CompareSwap: 5, verbs.FetchAdd: 6, verbs.SendInvalidate: 9, verbs.AtomicWrite: 15,
 	}
 	// Soft-RoCE reports an invalidation by the kernel's flag, 4, and not by IBV_WC_WITH_INV.
 	ibvFlags = map[uint64]verbs.CompletionFlags{1: verbs.HasGRH, 2: verbs.HasImm, 4: verbs.HasInvalidated}
 )
 
-// puppets starts testdata/puppet.c in the guest, once for each case.
+// puppets starts testdata/puppet.c in the guest, once for each case. It needs no privilege.
 type puppets struct {
-	lab
-	program  string
-	listener *net.TCPListener
-	gids     map[bool]string // by whether they are IPv6
+	// listener always has a connection from the guest waiting, on which a line starts a puppet.
+	listener   *net.TCPListener
+	IPv4, IPv6 gid
+}
+
+// A gid is an address of the guest, and its place in Soft-RoCE's table.
+type gid struct {
+	Addr  netip.Addr
+	Index string
 }
 
 func preparePuppets(t *testing.T, l lab) *puppets {
-	p := &puppets{lab: l, program: filepath.Join(l.guest.Share, "puppet")}
-	if out, err := exec.Command("cc", "-Wall", "-Werror", "-o", p.program, "testdata/puppet.c", "-libverbs").CombinedOutput(); err != nil {
+	program := filepath.Join(l.guest.Share, "puppet")
+	if out, err := exec.Command("cc", "-Wall", "-Werror", "-o", program, "testdata/puppet.c", "-libverbs").CombinedOutput(); err != nil {
 		t.Fatalf("compile the peer: %v\n%s", err, out)
 	}
+	// virtio-net sets its multicast filter only some time after a join has returned.
+	indices := strings.Fields(rig.Must(l.guest.Run(patiently(t), "ip link set "+guest.Interface+" allmulticast on && echo $GID4 $GID6")).Stdout)
+	p := &puppets{IPv4: gid{l.guest.IPv4, indices[0]}, IPv6: gid{l.guest.IPv6, indices[1]}}
 	xrocetest.Do(t, l.host.Namespace, func() (err error) {
 		p.listener, err = net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(l.host.IPv4, 0)))
 		return err
 	})
-	t.Cleanup(func() { _ = p.listener.Close() })
-	gids := strings.Fields(rig.Must(l.guest.Run(patiently(t), "echo $GID4 $GID6")).Stdout)
-	p.gids = map[bool]string{false: gids[0], true: gids[1]}
+	job := l.startInGuest(t, fmt.Sprintf("while exec 7<>/dev/tcp/%s && read <&7; do %s <&7 >&7 & done",
+		strings.Replace(p.listener.Addr().String(), ":", "/", 1), program))
+	t.Cleanup(func() {
+		_ = p.listener.Close()
+		if t.Failed() {
+			t.Log("the guest:", job.Result().Stderr)
+		}
+	})
 	return p
+}
+
+func (ps *puppets) gid(c *rig.Case) gid {
+	if c.IPv6 {
+		return ps.IPv6
+	}
+	return ps.IPv4
 }
 
 // puppet is a QP of Soft-RoCE, with memory.
 type puppet struct {
 	c       *rig.Case
-	job     *guest.Job
 	conn    net.Conn
 	answers *bufio.Reader
 	gid     string
@@ -67,12 +86,12 @@ type puppet struct {
 }
 
 func (ps *puppets) start(c *rig.Case, kind verbs.QPType, srq bool) *puppet {
-	p := &puppet{c: c, gid: ps.gids[c.IPv6]}
-	p.job = ps.startInGuest(c.T, fmt.Sprintf("exec %s <>/dev/tcp/%s >&0", ps.program, strings.Replace(ps.listener.Addr().String(), ":", "/", 1)))
+	p := &puppet{c: c, gid: ps.gid(c).Index}
 	c.Check(ps.listener.SetDeadline(time.Now().Add(xrocetest.Patience)))
 	p.conn = rig.Keep(c, rig.Must(ps.listener.Accept()))
 	c.Check(p.conn.SetDeadline(time.Now().Add(xrocetest.Patience)))
 	p.answers = bufio.NewReader(p.conn)
+	rig.Must(fmt.Fprintln(p.conn))
 	made := p.ask("create %d %d", ibvQPTypes[kind], map[bool]int{true: 1}[srq])
 	p.number, p.memory = verbs.QPN(made[0]), verbs.Remote{Addr: made[1], Key: verbs.Key(made[2])}
 	return p
@@ -84,8 +103,7 @@ func (p *puppet) ask(format string, args ...any) (numbers []uint64) {
 	p.c.Check(err)
 	line, err := p.answers.ReadString('\n')
 	if err != nil {
-		p.job.Kill()
-		p.c.Fatalf("the peer did not answer %q: %v\n%s", format, err, p.job.Result().Stderr)
+		p.c.Fatalf("the peer did not answer %q: %v", format, err)
 	}
 	for field := range strings.FieldsSeq(line) {
 		numbers = append(numbers, rig.Must(strconv.ParseUint(field, 10, 64)))

@@ -3,8 +3,9 @@
 package interop
 
 import (
+	"encoding/binary"
 	"fmt"
-	"net/netip"
+	"math"
 	"slices"
 	"testing"
 
@@ -22,6 +23,7 @@ type side interface {
 	bytes(length int) []byte
 	region() verbs.Remote
 	receive()
+	// post has an atomic add imm, or swap it for all ones.
 	post(op verbs.Op, length int, remote verbs.Remote, imm uint32)
 	sent(want verbs.Status)
 	received(want verbs.Status) verbs.Completion
@@ -62,7 +64,11 @@ func (n *native) sent(want verbs.Status)                      { n.Sent(0, want) 
 func (n *native) received(want verbs.Status) verbs.Completion { return n.Received(0, want) }
 
 func (n *native) post(op verbs.Op, length int, remote verbs.Remote, imm uint32) {
-	n.Post(verbs.SendWR{Op: op, Local: n.MR.Slice(0, length), Remote: remote, Imm: imm})
+	wr := verbs.SendWR{Op: op, Local: n.MR.Slice(0, length), Remote: remote, Imm: imm, Operand: uint64(imm)}
+	if op == verbs.CompareSwap {
+		wr.Compare, wr.Operand = uint64(imm), math.MaxUint64
+	}
+	n.Post(wr)
 }
 
 func (n *native) bind(kind verbs.WindowType, length int) verbs.Remote {
@@ -132,6 +138,31 @@ func (l *link) moveAll(lengths []int, ops ...verbs.Op) {
 	}
 }
 
+// atomics checks what each returns, and what it leaves.
+func (l *link) atomics() {
+	l.to.fill(0, 0)
+	var before uint64
+	for _, step := range []struct {
+		op    verbs.Op
+		imm   uint32
+		after uint64
+	}{
+		{verbs.FetchAdd, immediate, immediate},
+		{verbs.CompareSwap, 1, immediate},
+		{verbs.CompareSwap, immediate, math.MaxUint64},
+		{verbs.FetchAdd, 2, 1},
+	} {
+		l.from.fill(1, 8)
+		l.from.post(step.op, 8, l.to.region(), step.imm)
+		l.from.sent(verbs.Success)
+		returned, left := binary.NativeEndian.Uint64(l.from.bytes(8)), binary.NativeEndian.Uint64(l.to.bytes(8))
+		if returned != before || left != step.after {
+			l.Fatalf("%s returned %#x and left %#x, want %#x and %#x", step.op, returned, left, before, step.after)
+		}
+		before = left
+	}
+}
+
 // refused requires that a WRITE fails and changes nothing.
 func (l *link) refused(remote verbs.Remote) {
 	l.Helper()
@@ -153,6 +184,8 @@ var features = []struct {
 	srq, group bool
 	run        func(*link)
 }{
+	{name: "SEND, WRITE and READ", kind: verbs.RC, run: func(l *link) { l.moveAll([]int{1, 9001}, verbs.Send, verbs.Write, verbs.Read) }},
+	{name: "atomics", kind: verbs.RC, run: (*link).atomics},
 	{name: "immediates", kind: verbs.RC, run: func(l *link) { l.moveAll([]int{0, 1, 2049}, verbs.SendImm, verbs.WriteImm) }},
 	{name: "ATOMIC WRITE", kind: verbs.RC, run: func(l *link) { l.moveAll([]int{8}, verbs.AtomicWrite) }},
 	{name: "SRQ", kind: verbs.RC, srq: true, run: func(l *link) { l.moveAll(manyPackets, verbs.Send, verbs.WriteImm) }},
@@ -180,25 +213,25 @@ var features = []struct {
 func TestTransportFeatures(t *testing.T) { startLab(t).transportFeatures(t) }
 
 func (l lab) transportFeatures(t *testing.T) {
-	// virtio-net sets its multicast filter only some time after a join has returned.
-	rig.Must(l.guest.Run(patiently(t), "ip link set "+guest.Interface+" allmulticast on"))
-	puppets := preparePuppets(t, l)
-	w := &rig.World{A: rig.Open(t, l.host, l.agent)}
+	preparePuppets(t, l).features(t, rig.Open(t, l.host, l.agent))
+}
+
+func (ps *puppets) features(t *testing.T, node *rig.Node) {
+	w := &rig.World{A: node}
 	for _, f := range features {
 		for _, direction := range []string{"to Soft-RoCE", "from Soft-RoCE"} {
 			w.Each(t, f.name+"/"+direction, func(c *rig.Case) {
-				ours, theirs := newNative(c, f.kind, f.srq), puppets.start(c, f.kind, f.srq)
+				ours, theirs := newNative(c, f.kind, f.srq), ps.start(c, f.kind, f.srq)
 				sides := []side{ours, theirs}
 				if direction == "from Soft-RoCE" {
 					slices.Reverse(sides)
 				}
-				guestAddr := map[bool]netip.Addr{false: l.guest.IPv4, true: l.guest.IPv6}[c.IPv6]
 				if f.group {
 					ours.RaiseTo(verbs.ReadyToSend, c.Group(), wire.MulticastQPN)
 					theirs.connect(c.Group(), wire.MulticastQPN)
 					join(c, sides[1])
 				} else {
-					ours.RaiseTo(verbs.ReadyToSend, guestAddr, theirs.number)
+					ours.RaiseTo(verbs.ReadyToSend, ps.gid(c).Addr, theirs.number)
 					theirs.connect(c.Addr(c.A), ours.Number())
 				}
 				f.run(&link{c, f.kind, sides[0], sides[1]})

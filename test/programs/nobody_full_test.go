@@ -5,6 +5,7 @@ package programs
 import (
 	"context"
 	"fmt"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -59,25 +60,33 @@ func TestNobodyWithSoftRoCE(t *testing.T) {
 	if index == nil {
 		t.Fatal("no GID has the IPv6 address")
 	}
-	for _, gid := range []struct{ family, ours, theirs string }{{"IPv4", " -x 0", " -x $GID4"}, {"IPv6", " -x " + index[1], " -x $GID6"}} {
-		for _, tool := range []string{"send_bw", "write_bw", "read_bw", "atomic_bw"} {
+	for _, gid := range []struct {
+		family, ours, theirs string
+		here, there          netip.Addr
+	}{{"IPv4", " -x 0", " -x $GID4", h.IPv4, g.IPv4}, {"IPv6", " -x " + index[1], " -x $GID6", h.IPv6, g.IPv6}} {
+		for _, tool := range []string{"send_bw", "write_bw", "read_bw", "atomic_bw", "rping"} {
 			e := perftest(tool, "-u 18 -n 20", `\d+`)
+			out, in := e.fill(g.IPv4), e.fill(h.IPv4) // perftest's own handshake
+			out.server, out.client, in.server, in.client = out.server+gid.theirs, out.client+gid.ours, in.server+gid.ours, in.client+gid.theirs
+			if tool == "rping" {
+				e = exchange{server: "rping -s -V -C 20 -p PORT -a SERVER", client: "rping -c -V -v -C 20 -p PORT -a SERVER", want: "rdma-ping-19: "}
+				out, in = e.fill(gid.there), e.fill(gid.here)
+			}
 			t.Run(tool+","+gid.family, func(t *testing.T) {
 				ctx, cancel := context.WithTimeout(t.Context(), xrocetest.Patience)
 				defer cancel()
-				out, in := e.fill(g.IPv4), e.fill(h.IPv4)
-				theirServer := rig.Must(g.Start(out.server + gid.theirs))
+				theirServer := rig.Must(g.Start(out.server))
 				defer theirServer.Kill()
 				var client *xrocetest.Process
 				xrocetest.Eventually(t, "the client to succeed", func() bool {
-					client = h.start(t, out.client+gid.ours)
+					client = h.start(t, out.client)
 					return client.Wait() == nil
 				})
 				requireMatch(t, e.want, client.Stdout())
 				rig.Must(theirServer.Wait(ctx))
 
-				ourServer := h.start(t, in.server+gid.ours)
-				requireMatch(t, e.want, rig.Must(g.Run(ctx, "until "+in.client+gid.theirs+"; do sleep 0.1; done")).Stdout)
+				ourServer := h.start(t, in.server)
+				requireMatch(t, e.want, rig.Must(g.Run(ctx, "until "+in.client+"; do sleep 0.1; done")).Stdout)
 				if err := ourServer.Wait(); err != nil {
 					t.Fatal(err)
 				}

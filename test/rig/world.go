@@ -146,6 +146,20 @@ func Attach(t *testing.T, host *testenv.Host, config agent.Config) *Node {
 // Open opens the device that an agent serves.
 func Open(t *testing.T, host *testenv.Host, a *agent.Agent) *Node { return open(t, host, a.Counters) }
 
+// OpenHere opens an interface of the process's own namespace, which needs no root.
+func OpenHere(t *testing.T, iface string, ipv4, ipv6 netip.Addr) *Node {
+	d := Must(verbs.Open(iface, verbs.Options{}))
+	t.Cleanup(func() {
+		if err := d.Close(); err != nil {
+			t.Error(err)
+		}
+	})
+	return &Node{
+		Device: d, PD: Must(d.NewPD()), IPv4: ipv4, IPv6: ipv6,
+		counters: func() map[string]uint64 { return Must(client.Ask(iface, protocol.GetCounters)) },
+	}
+}
+
 func open(t *testing.T, host *testenv.Host, counters func() (map[string]uint64, error)) *Node {
 	d := xrocetest.Open(t, host)
 	return &Node{

@@ -163,7 +163,7 @@ static void receive(void)
 	NEED(!(srq ? ibv_post_srq_recv(srq, &wr, &bad) : ibv_post_recv(qp, &wr, &bad)));
 }
 
-/* post OPCODE LENGTH ADDRESS KEY IMMEDIATE */
+/* post OPCODE LENGTH ADDRESS KEY IMMEDIATE: an atomic adds the last, or swaps it for all ones. */
 static void post(void)
 {
 	struct ibv_sge buffer = {(uintptr_t)memory, 0, mr->lkey};
@@ -181,6 +181,9 @@ static void post(void)
 		NEED(!ibv_wr_complete(extended));
 		return;
 	}
+	if (wr.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD || wr.opcode == IBV_WR_ATOMIC_CMP_AND_SWP)
+		wr.wr.atomic = (typeof(wr.wr.atomic)){wr.wr.rdma.remote_addr, ntohl(wr.imm_data),
+						      ~(uint64_t)0, wr.wr.rdma.rkey};
 	if (wr.opcode == IBV_WR_SEND_WITH_INV)
 		wr.invalidate_rkey = wr.wr.rdma.rkey;
 	if (ah)

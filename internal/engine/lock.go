@@ -19,7 +19,10 @@ const (
 // goroutine avoid blocking on each other, which would have the runtime pass their
 // threads between several others.
 type lock struct {
-	mu     sync.Mutex
+	mu sync.Mutex
+	// line lets one caller at a time wait for mu. With many waiting, a sync.Mutex soon hands
+	// itself from sleeper to sleeper, and every call then costs a wake-up.
+	line   sync.Mutex
 	closed bool
 	// serving is set while the background goroutine has the lock, and waiting while it
 	// has been woken and cannot get it.
@@ -41,7 +44,9 @@ func (l *lock) lockSlowly() {
 			break
 		}
 	}
+	l.line.Lock()
 	l.mu.Lock()
+	l.line.Unlock()
 }
 
 // Unlock drops the lock, after a change that sets no work going.

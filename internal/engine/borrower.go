@@ -82,7 +82,7 @@ func (e *Engine) Announced() { e.Policy.loan.announce() }
 func (e *Engine) Collect(channel ChannelID, ready bool) {
 	e.Policy.loan.unblock(channel)
 	now, b := e.Now(), e.holder
-	if b == nil || b.channel != channel || ready && !e.exposed {
+	if b == nil || b.channel != channel || !e.exposed && (ready || e.Policy.loan.hidden) {
 		return
 	}
 	rung := e.alarm.answer(b.epoll)
@@ -119,6 +119,7 @@ func (e *Engine) Drained(cq CQID, b *Borrower) {
 	l.advance(cq, drained)
 	if b != nil && e.alarm != nil && !l.relayed && l.grants(e.latest) {
 		if e.holder == nil || l.last == b.channel && l.run >= promptEvents {
+			l.hidden = false
 			e.lend(b)
 			ended = true
 		}

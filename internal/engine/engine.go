@@ -300,11 +300,13 @@ func (e *Engine) rest(now mono.Time) {
 		e.Timers.correct()
 		e.alarm.ensure(e.nextDue())
 	case e.holder != nil:
-		// The program may be asleep, so no timer can be left to its next call. One that
-		// keeps receding is moved only when it is near, since that is a system call.
-		e.Timers.correct()
 		_, due := e.Policy.timer(now, watchdog)
-		due = min(due, e.nextDue())
+		due = min(due, e.transmitDue)
+		if e.Policy.loan.maySleep() { // Then no timer can be left to its next call.
+			e.Timers.correct()
+			due = min(due, e.Timers.next())
+		}
+		// One that keeps receding is moved only when it is near, since that is a system call.
 		e.alarm.putOff(due, now.Add(min(due.Sub(now)/3, maxWait)))
 	default:
 		earliest, latest := e.Policy.timer(now, watchdog)

@@ -37,6 +37,8 @@ type loan struct {
 type term struct {
 	// relayed is set if the loan is to goroutines, which take no events.
 	active, relayed bool
+	// hidden is set while the doorbells are in a set that only a blocked caller sleeps on.
+	hidden bool
 	// taken and untaken count events.
 	taken, untaken int
 	job            job
@@ -131,7 +133,7 @@ func (l *loan) advance(cq CQID, done step) {
 // block comes before a caller sleeps on a channel, and unblock after.
 func (l *loan) block(channel ChannelID) {
 	l.shared = l.shared || l.sleeper != 0
-	l.sleeper = channel
+	l.sleeper, l.hidden = channel, true
 	l.job = job{}
 }
 
@@ -152,6 +154,9 @@ func (l *loan) park(now mono.Time) {
 
 // asleep reports whether the program may be waiting for a doorbell.
 func (l *loan) asleep() bool { return l.sleeper != 0 || l.untaken == 0 && l.job.channel == 0 }
+
+// maySleep reports whether the program can sleep on the doorbells before its next call.
+func (l *loan) maySleep() bool { return l.sleeper != 0 || !l.hidden }
 
 // eventsWait reports whether the program is about to take another event.
 func (l *loan) eventsWait() bool { return l.active && !l.relayed && l.untaken > 0 && l.sleeper == 0 }

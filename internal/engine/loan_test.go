@@ -74,6 +74,13 @@ func TestLentDoorbellsRingOnlyIfTheProgramMayBeAsleep(t *testing.T) {
 		p.loan.announce()
 		p.loan.block(second)
 		p.wantWake(t, "blocked, with an event on another channel", WakeOnAny)
+
+		p.loan.unblock(second)
+		p.loan.take(second, second, false, p.now)
+		p.loan.advance(second, drained|armed)
+		p.wantWake(t, "done, and yet to block again", WakeNever)
+		p.loan.block(second)
+		p.wantWake(t, "blocked again", WakeOnAny)
 	}
 }
 

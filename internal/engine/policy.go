@@ -180,7 +180,7 @@ func (p *Policy) Plan() (wake Wake, watchdog mono.Time) {
 		return p.planByMode()
 	case l.relayed:
 		wake, _ = p.planByMode()
-	case l.asleep() && p.spinners == 0:
+	case l.asleep() && l.maySleep() && p.spinners == 0:
 		wake = WakeOnAny
 	}
 	return wake, p.loan.deadline()

@@ -80,9 +80,10 @@ func (e *Engine) Announced() { e.Policy.loan.announce() }
 // Collect comes before a caller looks for an event of a channel, and does the work that
 // its borrowers may have been woken for. ready says that an event waits already.
 func (e *Engine) Collect(channel ChannelID, ready bool) {
+	slept := e.Policy.loan.maySleep()
 	e.Policy.loan.unblock(channel)
 	now, b := e.Now(), e.holder
-	if b == nil || b.channel != channel || !e.exposed && (ready || e.Policy.loan.hidden) {
+	if b == nil || b.channel != channel || !e.exposed && (ready || !slept) {
 		return
 	}
 	rung := e.alarm.answer(b.epoll)

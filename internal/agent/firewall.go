@@ -104,7 +104,7 @@ func (g *firewallGuard) review() error {
 	}
 	var outbound hostnet.Firewall
 	if g.rules.Any() {
-		outbound = g.prober.Drops
+		outbound = hostnet.Firewall{Drops: g.prober.Drops, Egress: g.rules.Egress}
 	}
 	err := g.inbound.lookAgain(g.rules.Any())
 	g.network.Obey(outbound)
@@ -132,7 +132,7 @@ func (g *firewallGuard) stop() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.network != nil {
-		g.network.Obey(nil)
+		g.network.Obey(hostnet.Firewall{})
 	}
 	g.network = nil
 	g.inbound.close()

@@ -51,17 +51,19 @@ func NewProber() (*Prober, error) {
 
 // Drops sends an empty datagram to the peer's RoCE port, by the link with the given index,
 // and reports whether netfilter dropped it. With no BTH, it can reach no QP. known is false
-// if it did not get that far, as while the link is down. The egress hook has its say only
-// if the kernel knows the next hop's MAC.
-func (p *Prober) Drops(local, peer netip.Addr, link int) (drops, known bool) {
+// if it did not get that far, as while the link is down. egress is that of Rules. That hook
+// has its say only if the kernel knows the next hop's MAC.
+func (p *Prober) Drops(local, peer netip.Addr, link int, egress bool) (drops, known bool) {
 	var before uint64
 	counted := false
 	for range probeTries {
 		err := p.send(local, peer, link)
-		if err == nil || errors.Is(err, unix.EPERM) {
-			return err != nil, true
-		}
-		if !errors.Is(err, unix.ENOBUFS) {
+		switch lost := errors.Is(err, unix.ENOBUFS); {
+		case errors.Is(err, unix.EPERM):
+			return true, true
+		case err == nil, lost && !egress:
+			return false, true
+		case !lost:
 			continue
 		}
 		// The egress hook gives the same error as a queue or a driver, but only those count the loss.
@@ -98,8 +100,8 @@ func (p *Prober) losses(index int) (sum uint64, err error) {
 			sum += uint64(stats.Queue.Drops)
 		}
 	}
-	// A VLAN's driver also counts what the hook of its parent drops.
-	if _, ok := link.(*netlink.Vlan); ok {
+	// A VLAN's driver also counts what the hook of its parent drops. Another namespace's rules are its own.
+	if _, ok := link.(*netlink.Vlan); ok && link.Attrs().NetNsID < 0 {
 		beneath, err := p.losses(link.Attrs().ParentIndex)
 		return sum + beneath, err
 	}

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"slices"
 
 	"github.com/vishvananda/netlink/nl"
 	"github.com/vishvananda/netns"
@@ -21,6 +22,8 @@ import (
 type Rules struct {
 	// NFTables includes what today's iptables makes.
 	NFTables bool
+	// Egress is set if one of its chains is on an interface's egress hook.
+	Egress bool
 	// Legacy is for iptables-legacy, whose changes nobody hears of.
 	Legacy bool
 	// generation differs after any change to nftables.
@@ -36,20 +39,20 @@ func ReadRules() (Rules, error) {
 	ipv4, ipv4Err := hasLegacyTables("ip_tables_names")
 	ipv6, ipv6Err := hasLegacyTables("ip6_tables_names")
 	if err := errors.Join(nftErr, ipv4Err, ipv6Err); err != nil {
-		return Rules{NFTables: true, Legacy: true}, fmt.Errorf("look for firewall rules: %w", err)
+		return Rules{NFTables: true, Egress: true, Legacy: true}, fmt.Errorf("look for firewall rules: %w", err)
 	}
 	rules.Legacy = ipv4 || ipv6
 	return rules, nil
 }
 
-func askNFTables(message, flags int) ([][]byte, error) {
+func askNFTables(family uint8, message, flags int) ([][]byte, error) {
 	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFTABLES<<8|message, flags)
-	request.AddData(&nl.Nfgenmsg{NfgenFamily: unix.AF_UNSPEC, Version: unix.NFNETLINK_V0})
+	request.AddData(&nl.Nfgenmsg{NfgenFamily: family, Version: unix.NFNETLINK_V0})
 	return request.Execute(unix.NETLINK_NETFILTER, 0)
 }
 
 func readNFTables() (rules Rules, err error) {
-	replies, err := askNFTables(unix.NFT_MSG_GETGEN, 0)
+	replies, err := askNFTables(unix.NFPROTO_UNSPEC, unix.NFT_MSG_GETGEN, 0)
 	if errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EINVAL) { // The kernel is built without it.
 		return rules, nil
 	}
@@ -62,12 +65,20 @@ func readNFTables() (rules Rules, err error) {
 			rules.generation = binary.BigEndian.Uint32(id)
 		}
 	}
-	tables, err := askNFTables(unix.NFT_MSG_GETTABLE, unix.NLM_F_DUMP)
-	rules.NFTables = len(tables) > 0
-	if errors.Is(err, nl.ErrDumpInterrupted) {
+	tables, tablesErr := askNFTables(unix.NFPROTO_UNSPEC, unix.NFT_MSG_GETTABLE, unix.NLM_F_DUMP)
+	chains, chainsErr := askNFTables(unix.NFPROTO_NETDEV, unix.NFT_MSG_GETCHAIN, unix.NLM_F_DUMP)
+	rules.NFTables, rules.Egress = len(tables) > 0, slices.ContainsFunc(chains, isOnEgress)
+	if err = errors.Join(tablesErr, chainsErr); errors.Is(err, nl.ErrDumpInterrupted) {
 		return rules, nil // The next reading has another generation.
 	}
 	return rules, err
+}
+
+func isOnEgress(chain []byte) bool {
+	attrs, _ := nl.ParseRouteAttrAsMap(chain[nl.SizeofNfgenmsg:])
+	hook, _ := nl.ParseRouteAttrAsMap(attrs[unix.NFTA_CHAIN_HOOK].Value) // nftables leaves out NLA_F_NESTED.
+	number := hook[unix.NFTA_HOOK_HOOKNUM].Value
+	return len(number) == 4 && binary.BigEndian.Uint32(number) == unix.NF_NETDEV_EGRESS
 }
 
 func hasLegacyTables(list string) (bool, error) {

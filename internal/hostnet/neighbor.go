@@ -68,12 +68,15 @@ func (n *Network) leaveNeighbor(p *path) {
 // learn takes a neighbour's MAC from the kernel's entry, if that has one.
 func (n *Network) learn(nb *neighbor, entry *netlink.Neigh) {
 	mac, ok := macFrom(entry.HardwareAddr)
-	if !ok || entry.State&validStates == 0 || nb.known && mac == nb.mac {
+	if !ok || entry.State&validStates == 0 {
 		return
 	}
+	isNew := !nb.known || mac != nb.mac
 	nb.mac, nb.known = mac, true
 	for p := range nb.paths {
-		n.judge(p) // Only now does the firewall's probe reach the egress hook.
+		if isNew || p.blocked {
+			n.judge(p)
+		}
 	}
 }
 

@@ -31,18 +31,21 @@ func TestEgressRules(t *testing.T) {
 			setRules(c, c.A, onEgress(host.Interface, "udp dport 53 drop"))
 			wantOpen(c)
 		})
-		eachVersion(t, w, "an open connection, whose neighbour is lost too", func(c *rig.Case) {
-			impatient(c)
-			a, b := c.Connect(verbs.RC)
-			setRules(c, c.A, onEgress(host.Interface, "policy drop"))
-			xrocetest.IP(c.T, host.Namespace, "neighbour flush all")
-			change(c, c.A, "nft", "add table inet other")
-			if !refused(c, c.A, c.B) {
-				c.Fatal("a route was given")
-			}
-			c.Await("the QP to hear", func() bool { return !write(c, a, b, 0) })
-			setRules(c, c.A, "")
-		})
+		for name, rule := range map[string]string{"found again": "udp dport 4791 drop", "lost": "policy drop"} {
+			eachVersion(t, w, "an open connection, whose neighbour is "+name, func(c *rig.Case) {
+				impatient(c)
+				a, b := c.Connect(verbs.RC)
+				setRules(c, c.A, onEgress(host.Interface, rule))
+				defer setRules(c, c.A, "")
+				xrocetest.IP(c.T, host.Namespace, "neighbour flush all")
+				change(c, c.A, "nft", "add table inet other")
+				if !refused(c, c.A, c.B) {
+					c.Fatal("a route was given")
+				}
+				c.WantCount(c.A, "firewall_refusals", 1)
+				c.Await("the QP to hear", func() bool { return !write(c, a, b, 0) })
+			})
+		}
 		eachVersion(t, w, "a full queue is no verdict", func(c *rig.Case) {
 			c.Connect(verbs.RC)
 			tc := func(edit string) { xrocetest.Run(c.T, host.Namespace, "tc", strings.Fields(edit)...) }

@@ -35,7 +35,7 @@ func TestEgressRulesBeneathAVLAN(t *testing.T) {
 	want := func(rules string, wantDrops, wantKnown bool) {
 		t.Helper()
 		xrocetest.Run(t, host.Namespace, "nft", "flush ruleset; "+rules)
-		drops, known := prober.Drops(netip.MustParseAddr("10.7.0.1"), netip.MustParseAddr("10.7.0.2"), tagged.Index)
+		drops, known := prober.Drops(netip.MustParseAddr("10.7.0.1"), netip.MustParseAddr("10.7.0.2"), tagged.Index, true)
 		if drops != wantDrops || known != wantKnown {
 			t.Errorf("with %q: drops %v, known %v", rules, drops, known)
 		}

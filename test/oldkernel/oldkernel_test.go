@@ -42,7 +42,7 @@ func TestOnTheOldestKernel(t *testing.T) {
 		{"transport", "native,tc", "."},
 		{"transport", "native", "StoppedTarget|XDPAnswersEveryShortREAD"},
 		{"safety", "tc", "AgentInAnotherPIDNamespace"},
-		{"firewall", "tc", "AnOpenPort|Trains"},
+		{"firewall", "tc", "AnOpenPort|Trains|Egress"},
 	} {
 		t.Run(suite.name+","+suite.modes, func(t *testing.T) {
 			program := filepath.Join(t.TempDir(), suite.name+".test")

@@ -44,7 +44,7 @@ func InNFT(listing, iface string, except ...string) []Drop {
 
 func (c *chain) addNFT(text, handle, place, iface string) {
 	if base := nftBaseChain.FindStringSubmatch(text); base != nil {
-		if c.hook = base[1]; (c.hook == "ingress" || c.hook == "egress") && !strings.Contains(text, iface) {
+		if c.hook = base[1]; (c.hook == "ingress" || c.hook == "egress") && !slices.Contains(strings.FieldsFunc(text, isNFTSeparator), iface) {
 			c.hook = ""
 		}
 		if base[2] == "drop" {
@@ -65,6 +65,8 @@ func (c *chain) addNFT(text, handle, place, iface string) {
 		c.rules = append(c.rules, r)
 	}
 }
+
+func isNFTSeparator(r rune) bool { return strings.ContainsRune(` ",`, r) }
 
 var nftVerdicts = map[string]verdict{"accept": accept, "drop": drop, "reject": drop, "return": back, "jump": jump, "goto": goTo}
 

@@ -41,6 +41,17 @@ func TestNFT(t *testing.T) {
 	}
 }
 
+func TestNFTOnAnInterface(t *testing.T) {
+	for devices, want := range map[string]string{
+		`device "eth1"`: "certain: policy drop", `devices = { eth0, eth1 }`: "certain: policy drop", `device "eth10"`: "",
+	} {
+		listing := "table netdev t { # handle 1\nchain c { # handle 1\ntype filter hook egress " + devices + " priority filter; policy drop;\n}\n}\n"
+		if got := describe(InNFT(listing, "eth1")); got != want {
+			t.Errorf("on %s: got %q, want %q", devices, got, want)
+		}
+	}
+}
+
 func TestIPTables(t *testing.T) {
 	const notLocal = "-A INPUT -j other\n-A other -m addrtype --dst-type LOCAL -j RETURN\n-A other -j DROP\n"
 	for _, c := range []struct{ tool, policy, rules, want string }{

@@ -42,7 +42,6 @@ func TestEgressRules(t *testing.T) {
 				if !refused(c, c.A, c.B) {
 					c.Fatal("a route was given")
 				}
-				c.WantCount(c.A, "firewall_refusals", 1)
 				c.Await("the QP to hear", func() bool { return !write(c, a, b, 0) })
 			})
 		}

@@ -82,19 +82,21 @@ func refused(c *rig.Case, from, to *rig.Node) bool {
 
 func TestOutboundRules(t *testing.T) {
 	inEachHook(t, func(t *testing.T, mode loader.Mode) {
-		w := rig.VethIn(t, mode)
-		eachVersion(t, w, "a new peer", func(c *rig.Case) {
-			setRules(c, c.A, onHook("output", "udp dport 4791 reject"))
-			if !refused(c, c.A, c.B) {
-				c.Fatal("a route was given")
-			}
-			if c.Counted(c.A, "firewall_refusals") == 0 { // The agent may still hold an earlier case's route too.
-				c.Error("no refusal was counted")
-			}
-			setRules(c, c.A, strict)
-			wantOpen(c)
-			c.WantCount(c.B, "drop_bad_length", 0)
-		})
+		var w *rig.World
+		for _, version := range []int{4, 6} {
+			w = rig.VethIn(t, mode) // An earlier case's route may still be held, and would be counted too.
+			w.Once(t, fmt.Sprint("a new peer,IPv", version), func(c *rig.Case) {
+				c.IPv6 = version == 6
+				setRules(c, c.A, onHook("output", "udp dport 4791 reject"))
+				if !refused(c, c.A, c.B) {
+					c.Fatal("a route was given")
+				}
+				c.WantCount(c.A, "firewall_refusals", 1)
+				setRules(c, c.A, strict)
+				wantOpen(c)
+				c.WantCount(c.B, "drop_bad_length", 0)
+			})
+		}
 		eachVersion(t, w, "requests and answers of open connections", func(c *rig.Case) {
 			impatient(c)
 			a, b := c.Connect(verbs.RC)
